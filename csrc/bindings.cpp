@@ -1,0 +1,227 @@
+// The Python module. Buffers cross as plain addresses: the callers in Python check their shapes.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "dispatch.h"
+#include "os.h"
+#include "reader.h"
+#include "sampling.h"
+#include "scalar_math.h"
+#include "team.h"
+
+namespace nb = nanobind;
+
+namespace outsize {
+namespace {
+
+using Address = uintptr_t;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+template <class T = float>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+// Paths are bytes, since file names need not be UTF-8.
+std::string text(const nb::bytes& path) { return {path.c_str(), path.size()}; }
+
+const Kernels& kernels_named(const std::string& name) {
+  for (const Isa& isa : supported_isas()) {
+    if (isa.name == name) return *isa.kernels;
+  }
+  throw std::invalid_argument("this processor cannot run the instruction set " + name);
+}
+
+// One instruction set's kernels and the threads that run them.
+struct Cpu {
+  Cpu(const std::string& isa, int threads) : kernels(kernels_named(isa)), team(threads) {}
+
+  const Kernels& kernels;
+  Team team;
+};
+
+void bind_weights(nb::class_<Cpu>& cpu) {
+  cpu.def(
+      "prepare",
+      [](Cpu& self, int format, Address x, int64_t tokens, int64_t columns, Address prepared) {
+        self.kernels.prepare(self.team, {Format{format}, at(x), tokens, columns, at(prepared)});
+      },
+      Unlocked());
+  cpu.def(
+      "matmul",
+      [](Cpu& self, int format, Address prepared, int64_t tokens, int64_t columns,
+         const std::vector<Address>& slabs, int64_t slab_rows, int64_t rows, Address bias,
+         Address out, int64_t out_stride) {
+        self.kernels.matmul(self.team, {Format{format}, at(prepared), tokens, columns, slabs.data(),
+                                        slab_rows, rows, at(bias), at(out), out_stride});
+      },
+      Unlocked());
+  cpu.def(
+      "pack",
+      [](Cpu& self, int source_format, int format, Address source, int64_t rows, int64_t columns,
+         Address packed) {
+        return self.kernels.pack(self.team, {Format{source_format}, Format{format}, at(source),
+                                             rows, columns, at(packed)});
+      },
+      Unlocked());
+  cpu.def("unpack_row",
+          [](Cpu& self, int format, Address slab, int64_t row, int64_t columns, Address out) {
+            FloatMode mode;
+            self.kernels.unpack_row(Format{format}, at(slab), row, columns, at(out));
+          });
+}
+
+void bind_attention(nb::class_<Cpu>& cpu) {
+  cpu.def(
+      "attention",
+      [](Cpu& self, Address queries, Address keys, Address values, Address out, int64_t tokens,
+         int64_t heads, int64_t kv_heads, int64_t head_dim, Address positions, Address table_starts,
+         Address page_table, Address cache, int64_t page_stride, int cache_format, int64_t window,
+         float scale) {
+        self.kernels.attention(
+            self.team,
+            {at(queries), at(keys), at(values), at(out), tokens, heads, kv_heads, head_dim,
+             at<int32_t>(positions), at<int32_t>(table_starts), at<int32_t>(page_table),
+             at<char>(cache), page_stride, Format{cache_format}, window, scale});
+      },
+      Unlocked());
+  cpu.def(
+      "rope_table",
+      [](Cpu&, Address positions, int64_t tokens, const std::vector<float>& frequencies,
+         float amplitude, Address table) {
+        FloatMode mode;
+        const size_t half = frequencies.size();
+        for (int64_t token = 0; token < tokens; ++token) {
+          float* row = at(table) + token * 2 * half;
+          for (size_t i = 0; i < half; ++i) {
+            // The angle is rounded to fp32, as it was when the models were trained.
+            const float angle = static_cast<float>(at<int32_t>(positions)[token]) * frequencies[i];
+            double sine, cosine;
+            sine_cosine(angle, sine, cosine);
+            row[i] = static_cast<float>(cosine) * amplitude;
+            row[half + i] = static_cast<float>(sine) * amplitude;
+          }
+        }
+      },
+      Unlocked());
+  cpu.def(
+      "rope",
+      [](Cpu& self, Address x, Address table, int64_t tokens, int64_t heads, int64_t head_dim,
+         Address out) {
+        self.kernels.rope(self.team, at(x), at(table), tokens, heads, head_dim, at(out));
+      },
+      Unlocked());
+}
+
+void bind_rowwise(nb::class_<Cpu>& cpu) {
+  cpu.def(
+      "rms_norm",
+      [](Cpu& self, Address x, Address gain, float epsilon, int64_t rows, int64_t columns,
+         Address out) {
+        self.kernels.rms_norm(self.team, at(x), at(gain), epsilon, rows, columns, at(out));
+      },
+      Unlocked());
+  cpu.def(
+      "swiglu",
+      [](Cpu& self, Address gate, Address up, int64_t count, Address out) {
+        self.kernels.swiglu(self.team, at(gate), at(up), count, at(out));
+      },
+      Unlocked());
+  cpu.def(
+      "add_scaled",
+      [](Cpu& self, Address x, Address y, float factor, int64_t count, Address out) {
+        self.kernels.add_scaled(self.team, at(x), at(y), factor, count, at(out));
+      },
+      Unlocked());
+  cpu.def(
+      "log_softmax",
+      [](Cpu& self, Address x, int64_t rows, int64_t columns, Address out) {
+        self.kernels.log_softmax(self.team, at(x), rows, columns, at(out));
+      },
+      Unlocked());
+}
+
+void bind_sampling(nb::module_& module, nb::class_<Cpu>& cpu) {
+  nb::class_<SamplingRule>(module, "SamplingRule")
+      .def(nb::init<std::vector<std::pair<int32_t, float>>, float, float, float, float, float,
+                    int64_t, float, uint64_t>(),
+           nb::kw_only(), nb::arg("biases"), nb::arg("repetition_penalty"),
+           nb::arg("frequency_penalty"), nb::arg("presence_penalty"), nb::arg("temperature"),
+           nb::arg("min_p"), nb::arg("top_k"), nb::arg("top_p"), nb::arg("seed"));
+  cpu.def(
+      "sample",
+      [](Cpu& self, Address logits, size_t count, const SamplingRule& rule, uint64_t choice,
+         uint64_t position, const std::vector<int32_t>& history, size_t prompt_length) {
+        return sample(self.kernels, {at(logits), count}, rule, choice, position, history,
+                      prompt_length);
+      },
+      Unlocked());
+  module.def(
+      "largest",
+      [](Address values, size_t size, size_t count) { return largest({at(values), size}, count); },
+      Unlocked());
+  module.def("rank", [](Address values, size_t size, int32_t token) {
+    return rank({at(values), size}, token);
+  });
+}
+
+void bind_system(nb::module_& module) {
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const std::system_error& error) {
+      errno = error.code().value();
+      PyErr_SetFromErrno(PyExc_OSError);
+    }
+  });
+  nb::class_<os::Mapping>(module, "Mapping")
+      .def(nb::init<size_t>())
+      .def_prop_ro("address",
+                   [](const os::Mapping& self) { return reinterpret_cast<Address>(self.data()); })
+      .def("discard", &os::Mapping::discard, Unlocked());
+  nb::class_<os::UncachedFile>(module, "UncachedFile")
+      .def("__init__", [](os::UncachedFile* self, const nb::bytes& path,
+                          bool try_direct) { new (self) os::UncachedFile(text(path), try_direct); })
+      .def_prop_ro("direct", &os::UncachedFile::direct);
+  nb::class_<Reader>(module, "Reader")
+      .def(nb::init<const os::UncachedFile&, size_t, int>(), nb::keep_alive<1, 2>())
+      .def(
+          "read",
+          [](Reader& self, Address destination, size_t size, int64_t offset) {
+            self.read(at<char>(destination), size, offset);
+          },
+          Unlocked());
+  module.def("is_memory_backed",
+             [](const nb::bytes& path) { return os::is_memory_backed(text(path)); });
+  module.def("trim_heap", &os::trim_heap);
+  module.attr("HUGE_PAGE") = os::kHugePage;
+}
+
+}  // namespace
+}  // namespace outsize
+
+NB_MODULE(_native, module) {
+  using namespace outsize;
+  nb::set_leak_warnings(false);  // A model still open at exit is no leak.
+  module.attr("PANEL_ROWS") = kPanelRows;
+  module.attr("GROUP_COLUMNS") = kGroupColumns;
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.def("supported_isas", [] {
+    std::vector<std::string> names;
+    for (const Isa& isa : supported_isas()) names.push_back(isa.name);
+    return names;
+  });
+  nb::class_<Cpu> cpu(module, "Cpu");
+  cpu.def(nb::init<const std::string&, int>());
+  bind_weights(cpu);
+  bind_attention(cpu);
+  bind_rowwise(cpu);
+  bind_sampling(module, cpu);
+  bind_system(module);
+}

@@ -1,0 +1,19 @@
+// Which builds of the kernels this processor can run.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/kernels.h"
+
+namespace outsize {
+
+struct Isa {
+  std::string name;
+  const Kernels* kernels;
+};
+
+// Fastest first.
+std::vector<Isa> supported_isas();
+
+}  // namespace outsize

@@ -1,0 +1,117 @@
+// The arithmetic of matmul. Each output is one chain of fused multiply-adds in ascending column
+// order (float weights), or over exact integer sums of ascending groups (quantised weights).
+// The tile's shape changes only how many chains advance together.
+#pragma once
+
+#include "kernels/layouts.h"
+
+namespace outsize::OUTSIZE_ISA {
+
+struct Tile {
+  const char* panels;
+  int64_t panel_stride;
+  int64_t first_group, end_group;
+  const void* activations;  // The record of group 0 and the tile's first token.
+  int64_t group_stride;     // In records.
+  F32* sums;                // [token][panel], carried from one range of groups to the next.
+  int64_t sums_stride;
+  // With each group, this many cache lines of each panel are fetched, starting at `ahead`.
+  const char* ahead;
+  int64_t ahead_lines;
+};
+
+template <int kPanels>
+OUTSIZE_INLINE void fetch_ahead(const Tile& tile, const char*& ahead) {
+  for (int64_t line = 0; line < tile.ahead_lines; ++line, ahead += 64) {
+    OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
+      __builtin_prefetch(ahead + p * tile.panel_stride, 0, 2);
+    }
+  }
+}
+
+template <class Layout, int kPanels, int kTokens>
+  requires(!Layout::kQuantised)
+void multiply_tile(const Tile& tile) {
+  F32 sums[kTokens][kPanels];
+  OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
+    OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) sums[t][p] =
+        tile.sums[t * tile.sums_stride + p];
+  }
+  const char* ahead = tile.ahead;
+  for (int64_t group = tile.first_group; group < tile.end_group; ++group) {
+    fetch_ahead<kPanels>(tile, ahead);
+    const auto* x = static_cast<const FloatGroup*>(tile.activations) + group * tile.group_stride;
+    const char* weights = tile.panels + group * Layout::kGroupBytes;
+    for (int pair = 0; pair < kGroupColumns; pair += 2, weights += Layout::kGroupBytes / 16) {
+      // The next tile's activations, a line at a time.
+      if (pair < 4 * kTokens) __builtin_prefetch(x[kTokens].values + pair * 8);
+      OUTSIZE_UNROLL for (int half = 0; half < 2; ++half) {
+        F32 column[kPanels];
+        OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
+          column[p] = Layout::column(weights + p * tile.panel_stride, half);
+        }
+        OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
+          const F32 input = splat(x[t].values[pair + half]);
+          OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) sums[t][p] =
+              fma(column[p], input, sums[t][p]);
+        }
+        asm volatile("" ::: "memory");  // Loading bf16 pairs again is cheaper than spilling sums.
+      }
+    }
+  }
+  OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
+    OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) tile.sums[t * tile.sums_stride + p] =
+        sums[t][p];
+  }
+}
+
+template <class Layout, int kPanels, int kTokens>
+  requires(Layout::kQuantised)
+void multiply_tile(const Tile& given) {
+  const Tile tile = given;  // Stores to the sums could otherwise alias it.
+  const char* ahead = tile.ahead;
+  for (int64_t group = tile.first_group; group < tile.end_group; ++group) {
+    fetch_ahead<kPanels>(tile, ahead);
+    const auto* x = static_cast<const Int8Group*>(tile.activations) + group * tile.group_stride;
+    OUTSIZE_UNROLL for (unsigned byte = 0; byte < kTokens * sizeof *x; byte += 64) {
+      __builtin_prefetch(reinterpret_cast<const char*>(x + kTokens) + byte);
+    }
+    I32 dots[kTokens][kPanels];
+    OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
+      const I32 start = splat_int(Layout::kHasOffsets ? 0 : x[t].q8_bias);
+      OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) dots[t][p] = start;
+    }
+    const char* codes = tile.panels + Layout::codes_at(group);
+    OUTSIZE_UNROLL for (int index = 0; index < kGroupColumns / 4; ++index) {
+      I32 quads[kPanels];
+      OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
+        quads[p] = Layout::quad(codes + p * tile.panel_stride, index);
+      }
+      OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
+        const I32 input = splat_int(read<int32_t>(x[t].values + 4 * index));
+        OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
+          dots[t][p] = Layout::kHasOffsets ? dot_nibbles(dots[t][p], quads[p], input)
+                                           : dot_bytes(dots[t][p], quads[p], input);
+        }
+      }
+    }
+    OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
+      const char* panel = tile.panels + p * tile.panel_stride;
+      const F32 scales = load_f16(panel + Layout::scales_at(group));
+      [[maybe_unused]] F32 offsets;
+      if constexpr (Layout::kHasOffsets) offsets = load_f16(panel + Layout::offsets_at(group));
+      OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
+        F32& sum = tile.sums[t * tile.sums_stride + p];
+        const F32 scale = scales * splat(x[t].scale);
+        if constexpr (Layout::kHasOffsets) {
+          sum = fma(offsets, splat(x[t].total),
+                    fma(to_float(finish_nibbles(dots[t][p])), scale, sum));
+        } else {
+          sum = fma(to_float(dots[t][p]), scale, sum);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace outsize::OUTSIZE_ISA

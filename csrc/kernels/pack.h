@@ -1,0 +1,108 @@
+// Between row-major matrices and panels.
+#pragma once
+
+#include "kernels/loops.h"
+#include "kernels/quantise.h"
+
+namespace outsize::OUTSIZE_ISA {
+
+// Copies one group of a panel into a float layout, bit for bit. Padding is zero.
+template <class Layout>
+void interleave(const PackArgs& args, int64_t panel, int64_t group, char* out) {
+  constexpr int64_t kLaneBytes = Layout::kValueBytes * Layout::kColumnsPerLane;
+  constexpr int64_t kRowBytes = Layout::kValueBytes * kGroupColumns;
+  const int64_t first_column = group * kGroupColumns;
+  const int64_t bytes = lesser(kGroupColumns, args.columns - first_column) * Layout::kValueBytes;
+  for (int64_t lane = 0; lane < kPanelRows; ++lane) {
+    const int64_t row = panel * kPanelRows + lane;
+    char padded[kRowBytes];
+    const char* values = padded;
+    if (row >= args.rows || bytes < kRowBytes) __builtin_memset(padded, 0, kRowBytes);
+    if (row < args.rows) {
+      const char* source = static_cast<const char*>(args.source) +
+                           (row * args.columns + first_column) * Layout::kValueBytes;
+      if (bytes == kRowBytes) {
+        values = source;
+      } else {
+        __builtin_memcpy(padded, source, bytes);
+      }
+    }
+    OUTSIZE_UNROLL for (int64_t at = 0; at < kRowBytes; at += kLaneBytes) {
+      __builtin_memcpy(out + at * kPanelRows + lane * kLaneBytes, values + at, kLaneBytes);
+    }
+  }
+}
+
+template <class Source, class Layout>
+bool pack_panel(const PackArgs& args, int64_t panel) {
+  const int64_t groups = ceil_div(args.columns, kGroupColumns);
+  char* out = static_cast<char*>(args.packed) + panel * Layout::panel_bytes(groups);
+  if constexpr (!Layout::kQuantised) {
+    for (int64_t group = 0; group < groups; ++group) {
+      interleave<Layout>(args, panel, group, out + group * Layout::kGroupBytes);
+    }
+    return true;
+  } else {
+    __builtin_memset(out, 0, Layout::panel_bytes(groups));
+    F32 outliers = zero();
+    for (int64_t group = 0; group < groups; ++group) {
+      alignas(64) char interleaved[Source::kGroupBytes];
+      interleave<Source>(args, panel, group, interleaved);
+      Columns columns;
+      for (int i = 0; i < kGroupColumns; ++i) {
+        columns[i] = Source::column(interleaved, i);
+        outliers = if_less(abs(columns[i]), splat(kLargestQuantisable), outliers, splat(1));
+      }
+      quantise(Layout{}, columns, out, group);
+    }
+    return max_lanes(outliers) == 0;
+  }
+}
+
+// A float format can be packed only from itself.
+inline bool pack(Team& team, const PackArgs& args) {
+  bool sound = true;
+  with_layout(args.source_format, [&]<class Source>() {
+    if constexpr (!Source::kQuantised) {
+      parallel_for(team, ceil_div(args.rows, kPanelRows), [&](int64_t panel) {
+        const bool packed = args.format == Format::kQ8   ? pack_panel<Source, Q8Layout>(args, panel)
+                            : args.format == Format::kQ4 ? pack_panel<Source, Q4Layout>(args, panel)
+                                                         : pack_panel<Source, Source>(args, panel);
+        if (!packed) __atomic_store_n(&sound, false, __ATOMIC_RELAXED);
+      });
+    }
+  });
+  return sound;
+}
+
+template <class Layout>
+OUTSIZE_INLINE F32 unpack_column(const char* panel, int64_t column) {
+  const int64_t group = column / kGroupColumns;
+  const int index = column % kGroupColumns;
+  if constexpr (!Layout::kQuantised) {
+    return Layout::column(panel + group * Layout::kGroupBytes, index);
+  } else {
+    const I32 quad = Layout::quad(panel + Layout::codes_at(group), index / 4);
+    const F32 code = to_float(quad >> index % 4 * 8 & splat_int(255));
+    const F32 scale = load_f16(panel + Layout::scales_at(group));
+    if constexpr (Layout::kHasOffsets) {
+      return fma(code, scale, load_f16(panel + Layout::offsets_at(group)));
+    } else {
+      return (code - splat(128)) * scale;
+    }
+  }
+}
+
+inline void unpack_row(Format format, const void* slab, int64_t row, int64_t columns, float* out) {
+  with_layout(format, [&]<class Layout>() {
+    const char* panel = static_cast<const char*>(slab) +
+                        row / kPanelRows * Layout::panel_bytes(ceil_div(columns, kGroupColumns));
+    for (int64_t column = 0; column < columns; ++column) {
+      float lanes[kLanes];
+      store(lanes, unpack_column<Layout>(panel, column));
+      out[column] = lanes[row % kPanelRows];
+    }
+  });
+}
+
+}  // namespace outsize::OUTSIZE_ISA

@@ -1,0 +1,81 @@
+#include "os.h"
+
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <malloc.h>
+#include <sys/mman.h>
+#include <sys/vfs.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <stdexcept>
+#include <system_error>
+
+namespace outsize::os {
+namespace {
+
+[[noreturn]] void fail(const std::string& what) {
+  throw std::system_error(errno, std::generic_category(), what);
+}
+
+// Some file systems accept O_DIRECT at open and refuse it at the first read.
+bool reads_directly(int descriptor) {
+  alignas(4096) char block[4096];
+  return pread(descriptor, block, sizeof block, 0) >= 0;
+}
+
+}  // namespace
+
+Mapping::Mapping(size_t size) : size_((size + kHugePage - 1) / kHugePage * kHugePage) {
+  start_ = mmap(nullptr, size_ + kHugePage, PROT_READ | PROT_WRITE,
+                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start_ == MAP_FAILED) fail("cannot reserve address space");
+  data_ = static_cast<char*>(start_) + (-reinterpret_cast<uintptr_t>(start_) & (kHugePage - 1));
+  // Both are advice. A forked child must not share pages that direct reads are filling.
+  madvise(data_, size_, MADV_HUGEPAGE);
+  madvise(data_, size_, MADV_DONTFORK);
+}
+
+Mapping::~Mapping() { munmap(start_, size_ + kHugePage); }
+
+void Mapping::discard(size_t offset, size_t size) {
+  if (offset > size_ || size > size_ - offset) throw std::out_of_range("outside the mapping");
+  if (madvise(data_ + offset, size, MADV_DONTNEED) != 0) fail("cannot release memory");
+}
+
+UncachedFile::UncachedFile(const std::string& path, bool try_direct) {
+  if (try_direct) descriptor_ = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT);
+  direct_ = descriptor_ >= 0 && reads_directly(descriptor_);
+  if (direct_) return;
+  if (descriptor_ >= 0) close(descriptor_);
+  descriptor_ = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  if (descriptor_ < 0) fail(path);
+  posix_fadvise(descriptor_, 0, 0, POSIX_FADV_RANDOM);  // The caller does its own read-ahead.
+}
+
+UncachedFile::~UncachedFile() { close(descriptor_); }
+
+int UncachedFile::read(char* destination, size_t size, int64_t offset) const {
+  for (size_t done = 0; done < size;) {
+    const ssize_t count = pread(descriptor_, destination + done, size - done, offset + done);
+    if (count == 0) return ENODATA;
+    if (count < 0 && errno != EINTR) return errno;
+    if (count > 0) done += count;
+  }
+  if (!direct_) posix_fadvise(descriptor_, offset, size, POSIX_FADV_DONTNEED);
+  return 0;
+}
+
+bool is_memory_backed(const std::string& path) {
+  struct statfs info;
+  if (statfs(path.c_str(), &info) != 0) fail(path);
+  return info.f_type == TMPFS_MAGIC || info.f_type == RAMFS_MAGIC;
+}
+
+void trim_heap() {
+#if defined(__GLIBC__)
+  malloc_trim(0);
+#endif
+}
+
+}  // namespace outsize::os

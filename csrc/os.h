@@ -1,0 +1,51 @@
+// Everything that the native code asks of the operating system. Failures throw std::system_error.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace outsize::os {
+
+constexpr size_t kHugePage = 2 << 20;
+
+// Address space, aligned to huge pages, that costs memory only where it has been touched.
+class Mapping {
+ public:
+  explicit Mapping(size_t size);
+  ~Mapping();
+  Mapping(const Mapping&) = delete;
+
+  char* data() const { return data_; }
+  // Hands whole pages back. They read as zeros afterwards.
+  void discard(size_t offset, size_t size);
+
+ private:
+  void* start_;
+  char* data_;
+  size_t size_;
+};
+
+// A file read past the page cache: directly where allowed, else by dropping the pages read.
+class UncachedFile {
+ public:
+  UncachedFile(const std::string& path, bool try_direct);
+  ~UncachedFile();
+  UncachedFile(const UncachedFile&) = delete;
+
+  bool direct() const { return direct_; }
+  // Returns 0 or an errno value; ENODATA if the file ends early. Arguments are 4 KiB-aligned.
+  int read(char* destination, size_t size, int64_t offset) const;
+
+ private:
+  int descriptor_ = -1;
+  bool direct_ = false;
+};
+
+// Whether files under `path` occupy RAM, as on tmpfs.
+bool is_memory_backed(const std::string& path);
+
+// Hands the allocator's free pages back.
+void trim_heap();
+
+}  // namespace outsize::os

@@ -1,0 +1,113 @@
+#include "sampling.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "scalar_math.h"
+#include "team.h"
+
+namespace outsize {
+namespace {
+
+auto descending(std::span<const float> values) {
+  return [values](int32_t a, int32_t b) {
+    return values[a] > values[b] || (values[a] == values[b] && a < b);
+  };
+}
+
+// One step of SplitMix64 (Steele, Lea and Flood, 2014), `index` steps on from `state`.
+uint64_t mix(uint64_t state, uint64_t index) {
+  uint64_t z = state + (index + 1) * 0x9e3779b97f4a7c15;
+  z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
+  z = (z ^ z >> 27) * 0x94d049bb133111eb;
+  return z ^ z >> 31;
+}
+
+void penalise(std::vector<float>& logits, const SamplingRule& rule,
+              std::span<const int32_t> history, size_t prompt_length) {
+  if (history.empty()) return;
+  std::vector<int32_t> generated(logits.size(), -1);  // -1 for tokens not seen at all.
+  for (size_t i = 0; i < history.size(); ++i) {
+    int32_t& count = generated[history[i]];
+    count = std::max(count, 0) + (i >= prompt_length);
+  }
+  for (size_t token = 0; token < logits.size(); ++token) {
+    if (generated[token] < 0) continue;
+    float& logit = logits[token];
+    logit = logit > 0 ? logit / rule.repetition_penalty : logit * rule.repetition_penalty;
+    if (generated[token] > 0)
+      logit -= rule.frequency_penalty * generated[token] + rule.presence_penalty;
+  }
+}
+
+// `weights` are probabilities over the largest one.
+std::vector<int32_t> candidates(std::span<const float> weights, const SamplingRule& rule) {
+  std::vector<int32_t> kept;
+  for (size_t token = 0; token < weights.size(); ++token) {
+    if (weights[token] > 0 && weights[token] >= rule.min_p) kept.push_back(token);
+  }
+  if (rule.top_k > 0 && static_cast<size_t>(rule.top_k) < kept.size()) {
+    std::partial_sort(kept.begin(), kept.begin() + rule.top_k, kept.end(), descending(weights));
+    kept.resize(rule.top_k);
+  }
+  if (rule.top_p < 1) {
+    double total = 0;
+    for (int32_t token : kept) total += weights[token];
+    // Tokens this light cannot outweigh the tail even together, so they need no sorting.
+    const double light = (1 - rule.top_p) * total / kept.size();
+    std::erase_if(kept, [&](int32_t token) { return weights[token] < light; });
+    std::sort(kept.begin(), kept.end(), descending(weights));
+    size_t count = 0;
+    for (double mass = 0; count < kept.size() && mass < rule.top_p * total;)
+      mass += weights[kept[count++]];
+    kept.resize(count);
+  }
+  return kept;
+}
+
+}  // namespace
+
+int32_t sample(const Kernels& kernels, std::span<const float> logits, const SamplingRule& rule,
+               uint64_t choice, uint64_t position, std::span<const int32_t> history,
+               size_t prompt_length) {
+  FloatMode mode;
+  std::vector<float> row(logits.begin(), logits.end());
+  for (auto [token, bias] : rule.biases) row[token] += bias;
+  penalise(row, rule, history, prompt_length);
+  int32_t winner = std::max_element(row.begin(), row.end()) - row.begin();
+  if (rule.temperature == 0) return winner;
+
+  kernels.exponentials(row.data(), row[winner], 1 / rule.temperature, row.size(), row.data());
+  // An exponential race: each token arrives after noise / weight, and the first one wins.
+  const uint64_t key = mix(mix(mix(rule.seed, 0), choice), position);
+  double earliest = __builtin_inf();
+  for (int32_t token : candidates(row, rule)) {
+    const double uniform = ((mix(key, token) >> 12) + 0.5) * 0x1p-52;
+    if (1 - uniform >= earliest * row[token]) continue;  // The noise is at least 1 - uniform.
+    const double arrival = -logarithm(uniform) / row[token];
+    if (arrival < earliest) {
+      earliest = arrival;
+      winner = token;
+    }
+  }
+  return winner;
+}
+
+std::vector<int32_t> largest(std::span<const float> values, size_t count) {
+  if (count == 0) return {};
+  std::vector<int32_t> ids(values.size());
+  std::iota(ids.begin(), ids.end(), 0);
+  count = std::min(count, ids.size());
+  std::partial_sort(ids.begin(), ids.begin() + count, ids.end(), descending(values));
+  ids.resize(count);
+  return ids;
+}
+
+int64_t rank(std::span<const float> values, int32_t token) {
+  const float own = values[token];
+  const auto split = values.begin() + token;
+  return 1 + std::count_if(values.begin(), split, [own](float x) { return x >= own; }) +
+         std::count_if(split, values.end(), [own](float x) { return x > own; });
+}
+
+}  // namespace outsize

@@ -1,0 +1,54 @@
+// The threads that run kernels.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace outsize {
+
+// Flushes denormals to zero while in scope, so results never depend on the caller's mode.
+class FloatMode {
+ public:
+  FloatMode();
+  ~FloatMode();
+
+ private:
+  uint64_t saved_;
+};
+
+// Items are claimed one by one, so a worker that is asleep or descheduled delays nobody.
+// No result may depend on which thread runs an item. One caller at a time.
+class Team {
+ public:
+  using Task = void (*)(const void* context, int64_t item);
+
+  explicit Team(int size);
+  ~Team();
+
+  int size() const;
+  // Runs items 0 to count - 1, on the calling thread too, and returns when all are done.
+  void run(int64_t count, Task task, const void* context);
+
+ private:
+  void work();
+  void run_unclaimed();
+  bool await_items();
+  void stop();
+
+  alignas(64) std::atomic<int64_t> unclaimed_{0};
+  Task task_ = nullptr;
+  const void* context_ = nullptr;
+  int64_t count_ = 0;
+  alignas(64) std::atomic<int64_t> unfinished_{0};
+  alignas(64) std::atomic<int> sleepers_{0};
+  bool stopping_ = false;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace outsize
