@@ -1,0 +1,34 @@
+"""Run Hugging Face language models larger than your memory. All sub-packages are internal."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from outsize.errors import OutsizeError
+
+if TYPE_CHECKING:
+    from outsize.engine.outputs import CompletionOutput, Logprob, RequestOutput
+    from outsize.engine.params import SamplingParams
+    from outsize.llm import LLM
+
+__all__ = ["LLM", "CompletionOutput", "Logprob", "OutsizeError", "RequestOutput", "SamplingParams"]
+
+# Imported on first use, since torch takes seconds and `outsize --help` should not.
+_HOMES = {
+    "LLM": "outsize.llm",
+    "CompletionOutput": "outsize.engine.outputs",
+    "Logprob": "outsize.engine.outputs",
+    "RequestOutput": "outsize.engine.outputs",
+    "SamplingParams": "outsize.engine.params",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("outsize")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'outsize' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
+
+.PHONY: run test lint format
+
+run: .venv/installed
+	$(BIN)/outsize run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --ram 520MiB --max-tokens 64
+
+test: lint
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: .venv/developing
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: .venv/developing
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/python
+	@echo "Installing Outsize and compiling its kernels. The first time takes a few minutes."
+	$(PIP) --editable .
+	touch $@
+
+.venv/developing: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/python
+	OUTSIZE_WERROR=ON $(PIP) --editable '.[dev]'
+	touch $@ .venv/installed

@@ -1,0 +1,130 @@
+from collections.abc import Sequence
+from typing import TypeAlias
+
+_Address: TypeAlias = int
+
+PANEL_ROWS: int
+GROUP_COLUMNS: int
+PAGE_TOKENS: int
+MAX_HEAD_DIM: int
+HUGE_PAGE: int
+
+def supported_isas() -> list[str]: ...
+def largest(values: _Address, size: int, count: int, /) -> list[int]: ...
+def rank(values: _Address, size: int, token: int, /) -> int: ...
+def is_memory_backed(path: bytes, /) -> bool: ...
+def trim_heap() -> None: ...
+
+class SamplingRule:
+    def __init__(
+        self,
+        *,
+        biases: Sequence[tuple[int, float]],
+        repetition_penalty: float,
+        frequency_penalty: float,
+        presence_penalty: float,
+        temperature: float,
+        min_p: float,
+        top_k: int,
+        top_p: float,
+        seed: int,
+    ) -> None: ...
+
+class Cpu:
+    def __init__(self, isa: str, threads: int, /) -> None: ...
+    def prepare(
+        self, format: int, x: _Address, tokens: int, columns: int, prepared: _Address, /
+    ) -> None: ...
+    def matmul(
+        self,
+        format: int,
+        prepared: _Address,
+        tokens: int,
+        columns: int,
+        slabs: Sequence[_Address],
+        slab_rows: int,
+        rows: int,
+        bias: _Address,
+        out: _Address,
+        out_stride: int,
+        /,
+    ) -> None: ...
+    def pack(
+        self,
+        source_format: int,
+        format: int,
+        source: _Address,
+        rows: int,
+        columns: int,
+        packed: _Address,
+        /,
+    ) -> bool: ...
+    def unpack_row(
+        self, format: int, slab: _Address, row: int, columns: int, out: _Address, /
+    ) -> None: ...
+    def attention(
+        self,
+        queries: _Address,
+        keys: _Address,
+        values: _Address,
+        out: _Address,
+        tokens: int,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        positions: _Address,
+        table_starts: _Address,
+        page_table: _Address,
+        cache: _Address,
+        page_stride: int,
+        cache_format: int,
+        window: int,
+        scale: float,
+        /,
+    ) -> None: ...
+    def rope_table(
+        self,
+        positions: _Address,
+        tokens: int,
+        frequencies: Sequence[float],
+        amplitude: float,
+        table: _Address,
+        /,
+    ) -> None: ...
+    def rope(
+        self, x: _Address, table: _Address, tokens: int, heads: int, head_dim: int, out: _Address, /
+    ) -> None: ...
+    def rms_norm(
+        self, x: _Address, gain: _Address, epsilon: float, rows: int, columns: int, out: _Address, /
+    ) -> None: ...
+    def swiglu(self, gate: _Address, up: _Address, count: int, out: _Address, /) -> None: ...
+    def add_scaled(
+        self, x: _Address, y: _Address, factor: float, count: int, out: _Address, /
+    ) -> None: ...
+    def log_softmax(self, x: _Address, rows: int, columns: int, out: _Address, /) -> None: ...
+    def sample(
+        self,
+        logits: _Address,
+        count: int,
+        rule: SamplingRule,
+        choice: int,
+        position: int,
+        history: Sequence[int],
+        prompt_length: int,
+        /,
+    ) -> int: ...
+
+class Mapping:
+    def __init__(self, size: int, /) -> None: ...
+    @property
+    def address(self) -> _Address: ...
+    def discard(self, offset: int, size: int, /) -> None: ...
+
+class UncachedFile:
+    def __init__(self, path: bytes, try_direct: bool, /) -> None: ...
+    @property
+    def direct(self) -> bool: ...
+
+class Reader:
+    def __init__(self, file: UncachedFile, request_bytes: int, depth: int, /) -> None: ...
+    def read(self, destination: _Address, size: int, offset: int, /) -> None: ...

@@ -1,0 +1,1 @@
+"""Hugging Face checkpoints in, packed models out."""

@@ -1,0 +1,104 @@
+"""The record of what a packed model holds. Writing it is what makes the model complete."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from outsize._native import PANEL_ROWS
+from outsize.errors import DamagedError, ModelError
+from outsize.files import read_json, write_atomically
+from outsize.formats.layouts import FORMATS
+from outsize.memory.drive import Extent, checksum
+from outsize.memory.weight import Role, Weight
+
+VERSION = 1
+MANIFEST_FILE = "outsize.json"
+JOURNAL_FILE = "outsize-partial.json"  # The manifest so far, while packing.
+WEIGHTS_FILE = "weights.outsize"
+LOCK_FILE = ".outsize.lock"
+
+
+@dataclass(frozen=True)
+class PackedTensor:
+    shape: list[int]
+    format: str
+    slab_rows: int
+    offset: int
+    checksums: list[str]
+
+
+@dataclass
+class Manifest:
+    source: str
+    fingerprint: str  # Of the source's weights, and of which tensors the model takes from them.
+    precision: str
+    size: int = 0
+    tensors: dict[str, PackedTensor] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest":
+        try:
+            stored = read_json(path)
+        except ModelError as error:
+            raise DamagedError(f"{path} is damaged or unreadable.") from error
+        version, body = stored.get("version"), stored.get("model")
+        if isinstance(version, int) and version > VERSION:
+            raise ModelError(f"{path.parent} was packed by a newer Outsize. Upgrade to open it.")
+        try:
+            if (
+                version != VERSION
+                or not isinstance(body, dict)
+                or stored["checksum"] != digest(body)
+            ):
+                raise ValueError("checksum")
+            tensors = {name: PackedTensor(**entry) for name, entry in body["tensors"].items()}
+            return cls(**{**body, "tensors": tensors})
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise DamagedError(f"{path} is damaged.") from error
+
+    def write(self, path: Path) -> None:
+        body = asdict(self)
+        stored = {"version": VERSION, "checksum": digest(body), "model": body}
+        write_atomically(path, json.dumps(stored).encode())
+
+    def weight(self, name: str, shape: tuple[int, ...], role: Role) -> Weight:
+        tensor = self.tensors.get(name)
+        if tensor is None or tuple(tensor.shape) != shape:
+            raise ModelError(
+                f"config.json asks for {name} of shape {list(shape)}, which the packed model "
+                "does not hold. Restore config.json, or pack the model again."
+            )
+        weight = Weight(
+            name, shape, role, FORMATS.get(tensor.format, FORMATS["f32"]), tensor.slab_rows
+        )
+        # The kernels trust this geometry, and a packed model may come from anyone.
+        step = shape[0] if role is Role.VECTOR else PANEL_ROWS
+        if (
+            tensor.format not in FORMATS
+            or tensor.slab_rows <= 0
+            or tensor.slab_rows % step
+            or len(weight.slabs) != len(tensor.checksums)
+        ):
+            raise DamagedError(f"The packed model's record of {name} is damaged.")
+        return weight
+
+    def extents(self, weight: Weight) -> list[Extent]:
+        tensor = self.tensors[weight.name]
+        extents, offset = [], tensor.offset
+        for slab, expected in zip(weight.slabs, tensor.checksums, strict=True):
+            extents.append(Extent(offset, int(expected, 16)))
+            offset += slab.size
+        return extents
+
+
+def digest(content: Any) -> str:
+    return f"{checksum(json.dumps(content, sort_keys=True).encode()):016x}"
+
+
+def read_packed(folder: Path) -> Manifest:
+    """The manifest of a complete packed model."""
+    manifest, path = Manifest.read(folder / MANIFEST_FILE), folder / WEIGHTS_FILE
+    if not path.is_file() or path.stat().st_size < manifest.size:
+        raise DamagedError(f"{path} is missing or cut short.")
+    return manifest

@@ -1,0 +1,214 @@
+"""Packs a checkpoint into a folder. A kill or a full disk loses only the last few tensors."""
+
+import errno
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from outsize.checkpoint.manifest import (
+    JOURNAL_FILE,
+    LOCK_FILE,
+    MANIFEST_FILE,
+    WEIGHTS_FILE,
+    Manifest,
+    digest,
+    read_packed,
+)
+from outsize.checkpoint.safetensors_file import StoredTensor, read_header
+from outsize.checkpoint.source import Source
+from outsize.checkpoint.writer import SlabWriter
+from outsize.errors import BudgetError, ModelError
+from outsize.files import write_atomically
+from outsize.memory.weight import Weight
+from outsize.processor import Processor
+from outsize.progress import bar, log
+from outsize.sizes import MIB, format_size
+
+SYNC_BYTES = 256 * MIB
+DISK_MARGIN = 64 * MIB
+
+
+class Packing:
+    """`weights` are those that the model declares. Their formats are only a forecast, since
+    `original` follows each tensor's own type. `tied` gives other names for some of them."""
+
+    def __init__(
+        self, source: Source, weights: Sequence[Weight], tied: Mapping[str, str], precision: str
+    ) -> None:
+        self.source = source
+        self.precision = precision
+        self._weights = {weight.name: weight for weight in weights}
+        self._names = {name: name for name in self._weights} | dict(tied)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        shapes = {name: weight.shape for name, weight in self._weights.items()}
+        return digest([self.source.fingerprint(), shapes, self.precision])
+
+    @property
+    def size(self) -> int:
+        return sum(weight.size for weight in self._weights.values())
+
+    def find(self, folder: Path) -> Manifest | None:
+        """The manifest in `folder`, if it holds this very model, complete."""
+        fingerprint = self.fingerprint
+        with suppress(ModelError):
+            if (manifest := read_packed(folder)).fingerprint == fingerprint:
+                return manifest
+        return None
+
+    def run(self, folder: Path, processor: Processor, keep_downloads: bool) -> Manifest:
+        """Replaces any other packed model in `folder`."""
+        self._check_tensors()
+        try:
+            with _locked(folder):
+                return self.find(folder) or self._pack(folder, processor, keep_downloads)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise BudgetError(
+                    f"Packing into {folder} stopped: {error.strerror}. Free some disk space and "
+                    "run the same command to carry on."
+                ) from error
+            raise ModelError(
+                f"Cannot pack into {folder}: {error.strerror}. Use another folder."
+            ) from error
+
+    def _pack(self, folder: Path, processor: Processor, keep_downloads: bool) -> Manifest:
+        journal, path = folder / JOURNAL_FILE, folder / WEIGHTS_FILE
+        manifest = self._resume(folder)
+        shards = self._shards_left(manifest)
+        keep_downloads = self._check_disk(folder, manifest, shards, keep_downloads)
+        log.info("Packing %s (%s, %s)", self.source.name, self.precision, format_size(self.size))
+        with path.open("ab") as file, bar("Packing", self.size, done=manifest.size) as progress:
+            writer, synced = SlabWriter(file, processor.start()), manifest.size
+            for shard in shards:
+                scratch = None if keep_downloads else folder / "download"
+                with self.source.open_shard(shard, scratch) as shard_path:
+                    for tensor, weight in self._tensors_in(shard_path):
+                        if weight.name not in manifest.tensors:
+                            manifest.tensors[weight.name] = writer.append(
+                                tensor, weight, progress.update
+                            )
+                            manifest.size = file.tell()
+                        elif self._is_twinned(weight):
+                            _check_twins(writer.checksums(tensor, weight), manifest, weight)
+                        if manifest.size - synced >= max(SYNC_BYTES, self.size // 200):
+                            writer.sync()
+                            manifest.write(journal)
+                            synced = manifest.size
+                    writer.sync()
+                    manifest.write(journal)
+        self._check_complete(set(manifest.tensors))
+        for side_file in self.source.side_files():
+            copy = folder / side_file.relative_to(self.source.folder)
+            copy.parent.mkdir(exist_ok=True)
+            write_atomically(copy, side_file.read_bytes())
+        journal.replace(folder / MANIFEST_FILE)
+        return manifest
+
+    def _resume(self, folder: Path) -> Manifest:
+        """Cuts the weights file back to what the journal vouches for, or starts afresh."""
+        journal, path = folder / JOURNAL_FILE, folder / WEIGHTS_FILE
+        (folder / MANIFEST_FILE).unlink(missing_ok=True)
+        with suppress(ModelError, FileNotFoundError):
+            manifest = Manifest.read(journal)
+            if manifest.fingerprint == self.fingerprint and path.stat().st_size >= manifest.size:
+                with path.open("r+b") as file:
+                    file.truncate(manifest.size)
+                return manifest
+        path.unlink(missing_ok=True)  # A process that has the old file open keeps reading it.
+        manifest = Manifest(self.source.name, self.fingerprint, self.precision)
+        manifest.write(journal)
+        return manifest
+
+    def _shards_left(self, manifest: Manifest) -> list[str]:
+        index = self.source.index()
+        if index is None:
+            return self.source.shards()
+        wanted = {
+            name for name, own in self._names.items() if own not in manifest.tensors or name != own
+        }
+        return sorted({shard for name, shard in index.items() if name in wanted})
+
+    def _check_disk(self, folder: Path, manifest: Manifest, shards: list[str], keep: bool) -> bool:
+        """Refuses if the disk is too small, and says whether downloads can be kept."""
+        downloads = [self.source.download_bytes(shard) for shard in shards]
+        side_bytes = sum(path.stat().st_size for path in self.source.side_files())
+        packed = self.size - manifest.size + side_bytes + DISK_MARGIN
+        free, need = shutil.disk_usage(folder).free, packed + max(downloads, default=0)
+        shared = self.source.folder.stat().st_dev == folder.stat().st_dev
+        room = shutil.disk_usage(self.source.folder).free - (packed if shared else DISK_MARGIN)
+        keep = keep and sum(downloads) <= room
+        if free < (packed if keep else need):
+            raise BudgetError(
+                f"Packing {self.source.name} needs {format_size(need)} of disk in {folder}, and "
+                f"{format_size(free)} is free. Free some, or use a folder on another drive."
+            )
+        return keep
+
+    def _check_tensors(self) -> None:
+        """Checks all that can be known without a download."""
+        index = self.source.index()
+        present = [s for s in self.source.shards() if (self.source.folder / s).is_file()]
+        found = {w.name for s in present for _, w in self._tensors_in(self.source.folder / s)}
+        if index:
+            found |= {
+                self._names[n] for n, s in index.items() if n in self._names and s not in present
+            }
+        if index or present:
+            self._check_complete(found)
+
+    def _check_complete(self, found: set[str]) -> None:
+        if missing := [name for name in self._weights if name not in found]:
+            others = f" and {len(missing) - 1} other tensors" if missing[1:] else ""
+            raise ModelError(
+                f"{self.source.name} lacks {missing[0]}{others}. Check that its weights are "
+                "complete and belong with its config.json."
+            )
+
+    def _tensors_in(self, path: Path) -> list[tuple[StoredTensor, Weight]]:
+        index, pairs = self.source.index(), []
+        for tensor in sorted(read_header(path).values(), key=lambda tensor: tensor.start):
+            if tensor.name not in self._names or (index and index.get(tensor.name) != path.name):
+                continue
+            wanted = self._weights[self._names[tensor.name]]
+            if tensor.shape != wanted.shape:
+                raise ModelError(
+                    f"{tensor.name} in {path} has shape {list(tensor.shape)}, but config.json "
+                    f"implies {list(wanted.shape)}. Check that the two belong together."
+                )
+            weight = Weight.lay_out(
+                wanted.name, wanted.shape, wanted.role, tensor.format, self.precision
+            )
+            pairs.append((tensor, weight))
+        return pairs
+
+    def _is_twinned(self, weight: Weight) -> bool:
+        return list(self._names.values()).count(weight.name) > 1
+
+
+def _check_twins(checksums: list[str], manifest: Manifest, weight: Weight) -> None:
+    if checksums != manifest.tensors[weight.name].checksums:
+        raise ModelError(
+            f"config.json ties the head to {weight.name}, but the checkpoint holds two different "
+            "matrices. Set tie_word_embeddings to false to use both."
+        )
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / LOCK_FILE)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        log.info("Waiting for another process that is packing into %s", folder)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()

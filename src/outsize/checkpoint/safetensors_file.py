@@ -1,0 +1,81 @@
+"""Reads safetensors files piece by piece. The library maps them, and mapped pages count as RSS."""
+
+import json
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from outsize.errors import ModelError
+from outsize.formats.layouts import BF16, F16, F32, Format
+
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_FORMATS = {"F32": F32, "F16": F16, "BF16": BF16}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+    size: int
+
+    @property
+    def format(self) -> Format:
+        if self.dtype not in _FORMATS:
+            raise ModelError(
+                f"{self.name} in {self.path} is {self.dtype}. Use a checkpoint in BF16, F16 or F32."
+            )
+        return _FORMATS[self.dtype]
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.start + offset)
+                count = file.readinto(buffer)
+        except OSError as error:
+            raise _unreadable(self.path, error.strerror) from error
+        if count != len(buffer):
+            raise _unreadable(self.path, f"it ends before the end of {self.name}")
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with path.open("rb") as file:
+            file_bytes = os.fstat(file.fileno()).st_size
+            prefix = file.read(8)
+            length = int.from_bytes(prefix, "little")
+            if prefix == b"version ":
+                raise ModelError(
+                    f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`."
+                )
+            if length > min(MAX_HEADER_BYTES, file_bytes - 8):
+                raise _unreadable(path, "it is cut short, or is not a safetensors file")
+            entries = json.loads(file.read(length))
+        entries.pop("__metadata__", None)
+        tensors = {name: _tensor(path, name, entry, 8 + length) for name, entry in entries.items()}
+    except OSError as error:
+        raise _unreadable(path, error.strerror) from error
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise _unreadable(path, "its header is damaged") from error
+    for tensor in tensors.values():
+        if tensor.start + tensor.size > file_bytes:
+            raise _unreadable(path, f"it is cut short, before the end of {tensor.name}")
+    return tensors
+
+
+def _tensor(path: Path, name: str, entry: dict[str, Any], data_start: int) -> StoredTensor:
+    begin, end = entry["data_offsets"]
+    shape, dtype = tuple(entry["shape"]), str(entry["dtype"])
+    if any(type(number) is not int or number < 0 for number in (begin, end, *shape)):
+        raise ValueError(name)
+    if dtype in _FORMATS and end - begin != math.prod(shape) * _FORMATS[dtype].value_bytes:
+        raise ValueError(name)
+    return StoredTensor(path, name, dtype, shape, data_start + begin, end - begin)
+
+
+def _unreadable(path: Path, reason: str | None) -> ModelError:
+    return ModelError(f"Cannot read {path}: {reason}. Copy or download it again.")

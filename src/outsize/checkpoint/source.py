@@ -1,0 +1,84 @@
+"""A checkpoint in a folder: its small files, and its shards of weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from outsize.errors import ModelError
+from outsize.files import read_json
+
+SINGLE_SHARD = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+# All that a model needs besides its weights.
+SIDE_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+)
+
+
+class Source:
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name = name
+        self.folder = folder
+
+    def config(self) -> dict[str, object]:
+        if not (self.folder / "config.json").exists():
+            raise ModelError(f"{self.name} has no config.json, so it is not a Hugging Face model.")
+        return read_json(self.folder / "config.json")
+
+    def side_files(self) -> list[Path]:
+        return [path for pattern in SIDE_FILES for path in sorted(self.folder.glob(pattern))]
+
+    def index(self) -> dict[str, str] | None:
+        """The shard of each tensor, or None if there is only one."""
+        path = self.folder / SHARD_INDEX
+        if (self.folder / SINGLE_SHARD).exists() or not path.exists():
+            return None
+        index = read_json(path).get("weight_map")
+        if not isinstance(index, dict) or not all(map(_is_plain_name, index.values())):
+            raise ModelError(f"{path} must have a weight_map that names files in its own folder.")
+        return index
+
+    def shards(self) -> list[str]:
+        index = self.index()
+        return [SINGLE_SHARD] if index is None else sorted(set(index.values()))
+
+    def fingerprint(self) -> str:
+        """Changes whenever the weights may have. Unlike mtime, ctime cannot be set back."""
+        stats = ((shard, self._present(shard).stat()) for shard in self.shards())
+        return " ".join(f"{n}:{s.st_size}:{s.st_mtime_ns}:{s.st_ctime_ns}" for n, s in stats)
+
+    def download_bytes(self, shard: str) -> int:
+        self._present(shard)
+        return 0
+
+    @contextmanager
+    def open_shard(self, shard: str, scratch: Path | None) -> Iterator[Path]:
+        """A shard's file. With `scratch`, a download goes there and is dropped afterwards."""
+        yield self._present(shard)
+
+    def no_shard(self, shard: str) -> ModelError:
+        if shard == SINGLE_SHARD:
+            return ModelError(
+                f"{self.name} has no safetensors weights. Other kinds, such as pickled .bin "
+                "files, are not read: save the model again with save_pretrained()."
+            )
+        return ModelError(f"{self.name} lacks {shard}, which its index names. Fetch it again.")
+
+    def _present(self, shard: str) -> Path:
+        if not (self.folder / shard).is_file():
+            raise self.no_shard(shard)
+        return self.folder / shard
+
+
+def _is_plain_name(name: object) -> bool:
+    return isinstance(name, str) and name not in ("", "..") and Path(name).name == name

@@ -1,0 +1,1 @@
+"""The command line: parse, call, print. Verbs import the library only when they run."""

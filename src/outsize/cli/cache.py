@@ -1,0 +1,72 @@
+"""`outsize cache`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from outsize.cli.options import CacheDir
+from outsize.cli.terminal import notice, print_table
+from outsize.errors import InputError
+from outsize.sizes import format_size
+
+app = typer.Typer(rich_markup_mode=None)
+
+
+@app.callback(invoke_without_command=True)
+def _cache(context: typer.Context, cache_dir: CacheDir = None) -> None:
+    """List or remove the packed models in the cache."""
+    context.obj = cache_dir
+    if context.invoked_subcommand is None:
+        list_entries(context)
+
+
+@app.command("list")
+def list_entries(context: typer.Context, cache_dir: CacheDir = None) -> None:
+    """List the packed models."""
+    from outsize.checkpoint.cache import Cache
+
+    cache = Cache(cache_dir or context.obj)
+    entries = cache.entries()
+    rows = [
+        [
+            entry.source,
+            entry.precision,
+            format_size(entry.size),
+            "ready" if entry.complete else "partial",
+        ]
+        for entry in entries
+    ]
+    if rows:
+        print_table([["MODEL", "WEIGHTS", "SIZE", "STATE"], *rows])
+    notice(f"{format_size(sum(entry.size for entry in entries))} of packed models in {cache.root}")
+
+
+@app.command()
+def remove(
+    context: typer.Context,
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="As listed.")] = None,
+    weights: Annotated[
+        str | None, typer.Option(metavar="original|q8|q4", help="Only this one.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Remove every model.")] = False,
+    cache_dir: CacheDir = None,
+) -> None:
+    """Remove packed models. Their sources are left alone."""
+    from outsize.checkpoint.cache import Cache
+
+    if (model is None) != everything:
+        raise InputError("Name one model to remove, or give --all.")
+    cache = Cache(cache_dir or context.obj)
+    names = (model, str(Path(model).expanduser().resolve())) if model else ()
+    chosen = [
+        entry
+        for entry in cache.entries()
+        if (everything or entry.source in names)
+        and (weights or entry.precision).lower() == entry.precision
+    ]
+    if not chosen and not everything:
+        raise InputError(f"The cache holds no such copy of {model}. `outsize cache` lists them.")
+    for entry in chosen:
+        cache.remove(entry)
+        notice(f"Removed {entry.source} ({entry.precision}, {format_size(entry.size)})")

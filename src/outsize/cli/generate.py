@@ -1,0 +1,157 @@
+"""`outsize run` and `outsize chat`."""
+
+import sys
+import time
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from outsize.cli.options import LOADING, SAMPLING, Model, with_options
+from outsize.cli.terminal import notice, write_reply
+from outsize.engine.params import SamplingParams
+from outsize.errors import InputError
+from outsize.sizes import MIB, format_size
+
+if TYPE_CHECKING:
+    from outsize.engine.engine import Engine
+
+MAX_PROMPT_BYTES = 16 * MIB
+System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
+
+
+@with_options(sampling=SAMPLING, loading=LOADING)
+def run(
+    model: Model,
+    prompt: Annotated[
+        str, Argument(metavar="PROMPT", help="The text, or - to read standard input.")
+    ],
+    system: System = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    *,
+    sampling: dict[str, Any],
+    loading: dict[str, Any],
+) -> None:
+    """Answer one prompt. Only the reply goes to standard output."""
+    if raw and system is not None:
+        raise InputError("--system needs the chat template, so it cannot go with --raw.")
+    text = _read_standard_input() if prompt == "-" else prompt
+    with closing(_open(model, sampling, loading)) as engine:
+        if not raw and system is None and not engine.tokenizer.has_chat_template:
+            notice("This model has no chat template, so it continues the text.")
+            raw = True
+        messages = [*_opening(system), {"role": "user", "content": text}]
+        _reply(
+            engine, engine.tokenizer.encode(text) if raw else _encode(engine, messages), sampling
+        )
+
+
+@with_options(sampling=SAMPLING, loading=LOADING)
+def chat(
+    model: Model, system: System = None, *, sampling: dict[str, Any], loading: dict[str, Any]
+) -> None:
+    """Talk with a model. /clear starts afresh, Ctrl-C drops a reply, /exit or Ctrl-D leaves."""
+    with closing(_open(model, sampling, loading)) as engine:
+        _encode(engine, [*_opening(system), {"role": "user", "content": "Hello"}])  # Fail early.
+        messages = _opening(system)
+        while (line := _read_turn()) not in (None, "/exit"):
+            if line == "/clear":
+                messages = _opening(system)
+            elif line:
+                asked = [*messages, {"role": "user", "content": line}]
+                try:
+                    reply = _reply(engine, _encode(engine, asked), sampling)
+                    messages = [*asked, {"role": "assistant", "content": reply}]
+                except InputError as error:
+                    notice(f"Error: {error} /clear starts a new conversation.")
+                except KeyboardInterrupt:
+                    notice("\nStopped. That turn is forgotten.")
+
+
+def _open(model: str, sampling: dict[str, Any], loading: dict[str, Any]) -> "Engine":
+    SamplingParams(**sampling)  # A bad value should not wait for the model.
+    from outsize.engine.engine import Engine
+    from outsize.runtime.options import Options
+
+    engine = Engine.open(model, Options.parse(**loading))
+    if (plan := engine.runner.plan).streamed:
+        notice(
+            f"{format_size(plan.pinned)} of the weights stay in memory, and "
+            f"{format_size(plan.streamed)} stream from disk."
+        )
+    return engine
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _encode(engine: "Engine", messages: list[dict[str, str]]) -> list[int]:
+    return engine.tokenizer.encode_chat(messages, add_generation_prompt=True)[1]
+
+
+def _read_standard_input() -> str:
+    from outsize.files import decode_text
+
+    data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
+    if len(data) > MAX_PROMPT_BYTES:
+        raise InputError(f"The prompt is over the limit of {format_size(MAX_PROMPT_BYTES)}.")
+    try:
+        return decode_text(data).replace("\r\n", "\n").removesuffix("\n")
+    except UnicodeDecodeError as error:
+        raise InputError("Standard input is not UTF-8 text. Convert it to UTF-8.") from error
+
+
+def _read_turn() -> str | None:
+    interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    if interactive:
+        with suppress(ImportError):
+            import readline  # noqa: F401 - importing it gives `input` editing and history
+    try:
+        return input("> " if interactive else "").removeprefix("\ufeff").strip()
+    except EOFError:
+        return None
+    except UnicodeDecodeError as error:
+        raise InputError("Standard input is not UTF-8 text. Convert it to UTF-8.") from error
+
+
+def _params(engine: "Engine", given: dict[str, Any]) -> SamplingParams:
+    """Greedy, unless the model or the user asks for sampling."""
+    values = {"max_tokens": None, **engine.defaults.sampling, **given}
+    if not (engine.defaults.samples or given.keys() & {"temperature", "top_k", "top_p", "min_p"}):
+        values["temperature"] = 0
+    return SamplingParams(**values)
+
+
+def _reply(engine: "Engine", tokens: list[int], sampling: dict[str, Any]) -> str:
+    """Streams a reply to standard output, and its speed to standard error."""
+    from outsize.progress import bar
+
+    request = engine.submit(tokens, _params(engine, sampling))
+    (output,) = request.result.outputs
+    started = time.perf_counter()
+    try:
+        with bar("Reading the prompt", len(tokens), " tokens") as progress:
+            while not (updates := engine.step()):
+                progress.update(engine.scheduler.running[0].computed - progress.n)
+        prefilled = time.perf_counter()
+        while updates:
+            write_reply(updates[0].text)
+            updates = engine.step()
+    finally:
+        engine.cancel(request)
+    write_reply("\n")
+    if request.error:
+        raise request.error
+    read, made = len(tokens) - request.result.num_cached_tokens, len(output.token_ids)
+    report = f"Prompt: {read} tokens at {read / (prefilled - started):.1f} tokens/s. Reply: {made}"
+    report += (
+        f" tokens at {(made - 1) / (time.perf_counter() - prefilled):.2f} tokens/s."
+        if made > 1
+        else " token."
+    )
+    if output.finish_reason == "length":
+        limit = "--max-tokens" if made == sampling.get("max_tokens") else "the end of the context"
+        report += f" It was cut off by {limit}."
+    notice(report)
+    return output.text

@@ -1,0 +1,76 @@
+"""Options that several verbs share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, or a folder.")]
+CacheDir = Annotated[
+    Path | None,
+    Option(
+        metavar="DIR",
+        help="Where packed models are kept. [default: $OUTSIZE_CACHE, or ~/.cache/outsize]",
+    ),
+]
+Verb = Callable[..., None]
+
+
+def _option(kind: type, metavar: str, help: str) -> Any:
+    return Annotated[kind | None, Option(metavar=metavar, help=help)]
+
+
+LOADING = {
+    "ram": _option(
+        str,
+        "SIZE",
+        "Peak memory of the whole process, like 1.5GiB. [default: 85% of what is available]",
+    ),
+    "disk": _option(
+        str, "SIZE", "The most that the cache folder may hold. [default: what is free]"
+    ),
+    "weights": _option(str, "original|q8|q4", "original keeps every bit. [default: original]"),
+    "kv_cache": _option(str, "f16|f32", "The type of keys and values. [default: f16]"),
+    "max_model_len": _option(int, "N", "The longest context. [default: the model's, or what fits]"),
+    "device": _option(str, "auto|cpu", "Where to compute. [default: auto]"),
+    "threads": _option(int, "N", "Threads to compute on. [default: the physical cores]"),
+    "cache_dir": CacheDir,
+}
+SAMPLING = {
+    "max_tokens": _option(int, "N", "The longest reply. [default: the rest of the context]"),
+    "temperature": _option(float, "T", "0 takes the likeliest token. [default: the model's, or 0]"),
+    "top_k": _option(int, "K", "Sample from the K likeliest tokens."),
+    "top_p": _option(float, "P", "Sample from the likeliest tokens that add up to P."),
+    "min_p": _option(float, "P", "Sample from tokens at least P times as likely as the best."),
+    "repetition_penalty": _option(float, "X", "Above 1, discourages tokens already seen."),
+    "seed": _option(int, "N", "Makes sampling repeatable."),
+}
+
+
+def with_options(**groups: dict[str, Any]) -> Callable[[Verb], Verb]:
+    """Adds each group's options to a verb, which gets those that were given as one dictionary."""
+
+    def decorate(verb: Verb) -> Verb:
+        @functools.wraps(verb)
+        def command(**arguments: Any) -> None:
+            for group, options in groups.items():
+                values = {name: arguments.pop(name) for name in options}
+                arguments[group] = {name: v for name, v in values.items() if v is not None}
+            verb(**arguments)
+
+        parameters = [
+            p for p in inspect.signature(verb).parameters.values() if p.name not in groups
+        ]
+        parameters += [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+            for options in groups.values()
+            for name, kind in options.items()
+        ]
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate

@@ -1,0 +1,106 @@
+"""`outsize plan` and `outsize pack`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from outsize.cli.options import LOADING, Model, with_options
+from outsize.cli.terminal import harmless, print_table
+from outsize.errors import InputError
+from outsize.sizes import format_size
+
+
+@with_options(loading=LOADING)
+def plan(
+    model: Model,
+    as_json: Annotated[bool, Option("--json", help="Print JSON, with sizes in bytes.")] = False,
+    *,
+    loading: dict[str, Any],
+) -> None:
+    """Show where a model would live and how fast it would run, without fetching its weights."""
+    from outsize.runtime.loader import Loader
+    from outsize.runtime.options import Options
+    from outsize.text.tokenizer import Tokenizer
+
+    options = Options.parse(**loading)
+    loader = Loader(model, options)
+    tokenizer = Tokenizer(loader.source.folder, loader.source.side_files())
+    chosen = loader.plan()
+    del tokenizer  # It only had to count in the process's measured share.
+    speeds = loader.forecast(chosen)
+    report = {
+        "model": loader.source.name,
+        "weights": loader.precision,
+        "parameters": sum(weight.parameters for weight in loader.model.weights),
+        **asdict(options.processor),
+        "max_model_len": chosen.max_model_len,
+        "step_tokens": chosen.step_tokens,
+        "bytes": {
+            "ram": chosen.ram,
+            "process": chosen.process,
+            "weights": chosen.weights,
+            "pinned": chosen.pinned,
+            "streamed": chosen.streamed,
+            "ring": chosen.ring if chosen.pinned < chosen.weights else 0,
+            "activations": chosen.workspace,
+            "kv_cache": chosen.kv_pages * chosen.kv_page,
+        },
+        **asdict(speeds),
+    }
+    if as_json:
+        print(json.dumps(report, indent=2))
+    else:
+        print_table(_plan_rows(report))
+
+
+def _plan_rows(report: dict[str, Any]) -> list[list[str]]:
+    size = {name: format_size(count) for name, count in report["bytes"].items()}
+    streamed = f"{size['streamed']} for each pass, through a ring of {size['ring']}"
+
+    def speed(phase: str) -> str:
+        rate, bottleneck = report[phase]["tokens_per_second"], report[phase]["bottleneck"]
+        return f"{rate:.{2 if rate < 10 else 0}f} tokens/s, limited by {bottleneck}"
+
+    return [
+        ["Model", f"{report['model']}, {report['parameters'] / 1e9:.2f} billion parameters"],
+        ["Processor", f"{report['threads']} threads, {report['isa']}"],
+        ["Budget", f"{size['ram']}, of which {size['process']} for Python and its libraries"],
+        ["Weights", f"{size['weights']}, {report['weights']}"],
+        ["  in memory", size["pinned"]],
+        ["  from disk", streamed if report["bytes"]["streamed"] else "nothing streams"],
+        ["Activations", f"up to {size['activations']}, for {report['step_tokens']} tokens a step"],
+        ["KV cache", f"up to {size['kv_cache']}, taken as it is needed"],
+        ["Context", f"{report['max_model_len']:,} tokens"],
+        ["Prefill", speed("prefill")],
+        ["Decode", speed("decode")],
+    ]
+
+
+@with_options(
+    loading={
+        name: LOADING[name]
+        for name in LOADING
+        if name not in ("kv_cache", "max_model_len", "device")
+    }
+)
+def pack(
+    model: Model,
+    out: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR", help="Write a model that runs without its source. [default: the cache]"
+        ),
+    ] = None,
+    *,
+    loading: dict[str, Any],
+) -> None:
+    """Pack a model's weights ahead of time, and print the folder."""
+    from outsize.runtime.loader import Loader
+    from outsize.runtime.options import Options
+
+    if out and "disk" in loading:
+        raise InputError("--disk limits the cache, which --out does not use. Leave one out.")
+    print(harmless(str(Loader(model, Options.parse(**loading)).pack(out and out.expanduser()))))

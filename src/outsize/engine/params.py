@@ -1,0 +1,81 @@
+"""How a request's tokens are chosen."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+from outsize.errors import InputError
+
+MAX_CHOICES = 1024
+MAX_LOGPROBS = 1024
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 4096
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """Named as in vLLM. docs/python.md describes each field."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = 16
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        _check("n", self.n, Integral, 1, MAX_CHOICES)
+        _check("temperature", self.temperature, Real, 0, 1e6)
+        _check("top_k", self.top_k, Integral, -1, 2**31)
+        _check("top_p", self.top_p, Real, 1e-30, 1)
+        _check("min_p", self.min_p, Real, 0, 1)
+        _check("presence_penalty", self.presence_penalty, Real, -2, 2)
+        _check("frequency_penalty", self.frequency_penalty, Real, -2, 2)
+        _check("repetition_penalty", self.repetition_penalty, Real, 1e-6, 1e6)
+        for name, least, most in (
+            ("seed", -(2**63), 2**64 - 1),
+            ("max_tokens", 0, math.inf),
+            ("logprobs", 0, MAX_LOGPROBS),
+            ("prompt_logprobs", 0, MAX_LOGPROBS),
+        ):
+            if getattr(self, name) is not None:
+                _check(name, getattr(self, name), Integral, least, most)
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise InputError("logit_bias must map token ids to numbers.")
+        for token, bias in (self.logit_bias or {}).items():
+            _check("A key of logit_bias", token, Integral, 0, 2**31)
+            _check("A value of logit_bias", bias, Real, -100, 100)
+        if not isinstance(self.stop_token_ids, Sequence | None):
+            raise InputError("stop_token_ids must be a list of token ids.")
+        for token in self.stop_token_ids or ():
+            _check("Each of stop_token_ids", token, Integral, 0, 2**31)
+        if not isinstance(self.stop, Sequence | None) or len(self.stops) > MAX_STOPS:
+            raise InputError(f"stop must be a string, or a list of up to {MAX_STOPS}.")
+        if not all(
+            isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stops
+        ):
+            raise InputError(f"Each stop must be a string of 1 to {MAX_STOP_LENGTH:,} characters.")
+
+    @property
+    def stops(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+
+def _check(name: str, value: object, kind: type, least: float, most: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:  # type: ignore[operator]
+        noun = "a whole number" if kind is Integral else "a number"
+        limit = "up" if most == math.inf else f"to {most:g}"
+        raise InputError(f"{name} must be {noun} from {least:g} {limit}, not {value!r}.")

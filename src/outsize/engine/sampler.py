@@ -1,0 +1,57 @@
+"""From one row of logits to a token and its scores."""
+
+import secrets
+
+from torch import Tensor
+
+from outsize import _native
+from outsize.engine.outputs import Logprob
+from outsize.engine.params import SamplingParams
+from outsize.engine.request import Choice
+from outsize.text.tokenizer import Tokenizer
+
+# Below this, the reciprocal would overflow, and only the likeliest token has a chance anyway.
+_COLDEST = 1e-12
+
+
+def make_rule(params: SamplingParams) -> _native.SamplingRule:
+    return _native.SamplingRule(
+        biases=[(int(token), float(bias)) for token, bias in (params.logit_bias or {}).items()],
+        repetition_penalty=float(params.repetition_penalty),
+        frequency_penalty=float(params.frequency_penalty),
+        presence_penalty=float(params.presence_penalty),
+        temperature=float(params.temperature) if params.temperature >= _COLDEST else 0.0,
+        min_p=float(params.min_p),
+        top_k=max(0, int(params.top_k)),
+        top_p=float(params.top_p),
+        seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
+    )
+
+
+def next_token(cpu: _native.Cpu, choice: Choice, logits: Tensor) -> int:
+    params = choice.request.params
+    penalised = (
+        params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+    )
+    return cpu.sample(
+        logits.data_ptr(),
+        len(logits),
+        choice.request.rule,
+        choice.output.index,
+        len(choice.tokens),
+        choice.tokens if penalised else (),
+        choice.prompt_length,
+    )
+
+
+def scores(tokenizer: Tokenizer, logprobs: Tensor, token: int, count: int) -> dict[int, Logprob]:
+    """Of `token`, and then of the `count` likeliest tokens."""
+    address, size, values = logprobs.data_ptr(), len(logprobs), logprobs.numpy()
+    ranks = {token: _native.rank(address, size, token)}
+    ranks |= {top: rank for rank, top in enumerate(_native.largest(address, size, count), 1)}
+
+    def score(token: int, rank: int) -> Logprob:
+        data = tokenizer.token_bytes(token)
+        return Logprob(float(values[token]), rank, data.decode(errors="backslashreplace"), data)
+
+    return {token: score(token, rank) for token, rank in ranks.items()}

@@ -1,0 +1,21 @@
+"""Faults that the user can mend. Each message names the cause and the mend."""
+
+
+class OutsizeError(Exception):
+    """The base of every error that Outsize raises on purpose."""
+
+
+class InputError(OutsizeError, ValueError):
+    """An option, prompt or sampling parameter is not valid."""
+
+
+class ModelError(OutsizeError):
+    """A model cannot be found, read or run."""
+
+
+class DamagedError(ModelError):
+    """A packed model no longer holds what was written to it."""
+
+
+class BudgetError(OutsizeError):
+    """The job does not fit the memory or disk that it may use."""

@@ -1,0 +1,1 @@
+"""Weight layouts. docs/formats.md describes their bytes."""

@@ -1,0 +1,36 @@
+"""The formats that a weight can be stored in, and their sizes."""
+
+from dataclasses import dataclass
+
+from outsize._native import GROUP_COLUMNS, PANEL_ROWS
+from outsize.sizes import ceil_div
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    code: int  # `Format` in csrc/kernels/kernels.h.
+    block_columns: int
+    block_bytes: int  # For one panel of 16 rows.
+    quantised: bool = False
+
+    @property
+    def value_bytes(self) -> int:
+        """The size of one value of a float format."""
+        return self.block_bytes // (self.block_columns * PANEL_ROWS)
+
+    def matrix_bytes(self, rows: int, columns: int) -> int:
+        return ceil_div(rows, PANEL_ROWS) * ceil_div(columns, self.block_columns) * self.block_bytes
+
+    def prepared_bytes(self, tokens: int, columns: int) -> int:
+        """The room that activations take once arranged for matmul with this format."""
+        return tokens * ceil_div(columns, GROUP_COLUMNS) * (44 if self.quantised else 128)
+
+
+F32 = Format("f32", 0, 32, 2048)
+F16 = Format("f16", 1, 32, 1024)
+BF16 = Format("bf16", 2, 32, 1024)
+Q8 = Format("q8", 3, 64, 1088, quantised=True)
+Q4 = Format("q4", 4, 32, 320, quantised=True)
+
+FORMATS = {format.name: format for format in (F32, F16, BF16, Q8, Q4)}

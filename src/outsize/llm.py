@@ -1,0 +1,148 @@
+"""The Python interface, named and shaped as in vLLM."""
+
+import os
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from outsize.engine.engine import Engine
+from outsize.engine.outputs import RequestOutput
+from outsize.engine.params import SamplingParams
+from outsize.engine.request import Request
+from outsize.errors import InputError, OutsizeError
+from outsize.progress import bar
+from outsize.runtime.options import Options
+from outsize.text.tokenizer import Message
+
+Prompt = str | Mapping[str, Any]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model, ready to generate. `model` is a Hugging Face id or a folder.
+
+    The options are those of the command line: see docs/commands.md.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        ram: str | int | None = None,
+        disk: str | int | None = None,
+        weights: str | None = None,
+        kv_cache: str = "f16",
+        max_model_len: int | None = None,
+        device: str = "auto",
+        threads: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        options = Options.parse(
+            ram, disk, weights, kv_cache, max_model_len, device, threads, cache_dir
+        )
+        self._open_engine: Engine | None = Engine.open(os.fspath(model), options)
+        self._close_engine = weakref.finalize(self, self._open_engine.close)
+        self._close_engine.atexit = False
+        self._lock = threading.Lock()
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Continues each prompt: a text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+        if isinstance(prompts, str | Mapping):
+            prompts = [prompts]
+        with self._lock:
+            return self._run(
+                [self._encode(prompt) for prompt in prompts], sampling_params, use_tqdm
+            )
+
+    def chat(
+        self,
+        messages: Sequence[Message] | Sequence[Sequence[Message]],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Replies to one conversation, or to each of a list of them."""
+        several = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
+        conversations: Sequence[Any] = messages if several else [messages]
+        options = {
+            "chat_template": chat_template,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "tools": tools,
+            **(chat_template_kwargs or {}),
+        }
+        with self._lock:
+            encode = self._engine.tokenizer.encode_chat
+            return self._run(
+                [encode(c, **options) for c in conversations], sampling_params, use_tqdm
+            )
+
+    def get_tokenizer(self) -> Any:
+        """The model's `transformers` tokenizer."""
+        return self._engine.tokenizer.backend
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """With the values of the model's `generation_config.json`."""
+        return SamplingParams(**self._engine.defaults.sampling)
+
+    def close(self) -> None:
+        """Gives all memory back."""
+        with self._lock:
+            self._close_engine()
+            self._open_engine = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._open_engine is None:
+            raise OutsizeError("This LLM is closed. Make a new one.")
+        return self._open_engine
+
+    def _encode(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:
+        fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+        text, ids = fields.get("prompt"), fields.get("prompt_token_ids")
+        if fields.keys() <= {"prompt", "prompt_token_ids"}:
+            if ids is not None and hasattr(ids, "__len__"):
+                return text, ids.tolist() if hasattr(ids, "tolist") else ids
+            if ids is None and isinstance(text, str):
+                return text, self._engine.tokenizer.encode(text)
+        raise InputError('A prompt must be a string, or like {"prompt_token_ids": [1, 2, 3]}.')
+
+    def _run(
+        self, prompts: Sequence[tuple[str | None, Sequence[int]]], params: Params, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        engine = self._engine
+        params = self.get_default_sampling_params() if params is None else params
+        each = params if isinstance(params, Sequence) else [params] * len(prompts)
+        if len(each) != len(prompts) or not all(isinstance(p, SamplingParams) for p in each):
+            raise InputError("sampling_params must be one SamplingParams, or one for each prompt.")
+        requests: list[Request] = []
+        try:
+            for (text, tokens), own in zip(prompts, each, strict=True):
+                requests.append(engine.submit(tokens, own, text))
+            with bar("Generating", sum(p.n for p in each), " replies", shown=use_tqdm) as progress:
+                while engine.busy:
+                    for update in engine.step():
+                        if update.request.error:
+                            raise update.request.error
+                        progress.update(update.output.finished())
+        finally:
+            engine.cancel(*requests)
+        return [request.result for request in requests]

@@ -1,0 +1,1 @@
+"""Tiers, budgets, leases and transfers."""

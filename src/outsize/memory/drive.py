@@ -1,0 +1,74 @@
+"""The disk tier: a file of slabs, read past the page cache and checked on arrival."""
+
+import ctypes
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from outsize import _native
+from outsize.errors import DamagedError, ModelError
+from outsize.memory.weight import Slab
+from outsize.sizes import KIB
+
+# While one slab is being checked, the others keep the drive's queue full.
+SLABS_IN_FLIGHT = 4
+
+
+@dataclass(frozen=True)
+class ReadPattern:
+    request_bytes: int = 512 * KIB
+    depth: int = 16
+
+
+class Extent(NamedTuple):
+    offset: int
+    checksum: int
+
+
+def checksum(data: bytes | memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(data)
+
+
+def open_reader(path: Path, pattern: ReadPattern, try_direct: bool = True) -> _native.Reader:
+    try:
+        file = _native.UncachedFile(os.fsencode(path), try_direct)
+    except OSError as error:
+        raise ModelError(f"Cannot open {path}: {error.strerror}.") from error
+    return _native.Reader(file, pattern.request_bytes, pattern.depth)
+
+
+class SlabFile:
+    def __init__(
+        self, path: Path, extents: Mapping[str, Sequence[Extent]], pattern: ReadPattern
+    ) -> None:
+        self.path = path
+        self._extents = extents
+        self._reader = open_reader(path, pattern)
+        self._pool = ThreadPoolExecutor(SLABS_IN_FLIGHT, thread_name_prefix="outsize-read")
+
+    def fetch(self, slab: Slab, address: int) -> Future[None]:
+        """Queues a read. `address` must stay valid until the future is done or cancelled."""
+        return self._pool.submit(self.read, slab, address)
+
+    def read(self, slab: Slab, address: int) -> None:
+        offset, expected = self._extents[slab.name][slab.index]
+        data = memoryview((ctypes.c_char * slab.size).from_address(address))
+        for _attempt in range(2):
+            try:
+                self._reader.read(address, slab.size, offset)
+            except OSError as error:
+                fault = f"cannot be read ({error.strerror})"
+                continue
+            if checksum(data) == expected:
+                return
+            fault = "fails its checksum"
+        raise DamagedError(f"{self.path} is damaged: {slab.name} {fault}.")
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        del self._reader

@@ -1,0 +1,77 @@
+"""Pages of keys and values. A page holds 16 positions of every layer, contiguously."""
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from outsize._native import PAGE_TOKENS
+from outsize.formats.layouts import Format
+from outsize.memory import arena
+from outsize.memory.weight import ALIGNMENT
+from outsize.sizes import ceil_div, round_up
+
+
+@dataclass(frozen=True, eq=False)
+class KVCache:
+    """One layer's cache, as its block declares it."""
+
+    kv_heads: int
+    head_dim: int
+    window: int | None = None
+
+
+class PageLayout:
+    def __init__(self, caches: Sequence[KVCache], format: Format) -> None:
+        self.format = format
+        self.offsets: dict[KVCache, int] = {}
+        size = 0
+        for cache in caches:
+            self.offsets[cache] = size
+            values_per_token = cache.kv_heads * (cache.head_dim + round_up(cache.head_dim, 16))
+            size += values_per_token * PAGE_TOKENS * format.value_bytes
+        # An odd number of blocks, or one head's pages would all compete for the same cache sets.
+        self.page_bytes = (ceil_div(size, ALIGNMENT) | 1) * ALIGNMENT
+
+
+class KVPages:
+    """Hands out the lowest free page, and gives memory back as soon as a granule is unused."""
+
+    def __init__(self, layout: PageLayout, count: int) -> None:
+        self.layout = layout
+        self.count = count
+        self.used = 0
+        self._arena = arena.Arena(count * layout.page_bytes)
+        self.address = self._arena.address
+        self._holes: list[int] = []
+        self._users: Counter[int] = Counter()  # Pages in each committed granule.
+
+    @property
+    def size(self) -> int:
+        return len(self._users) * arena.GRANULE
+
+    def allocate(self) -> int:
+        assert self.used < self.count
+        page = heapq.heappop(self._holes) if self._holes else self.used
+        self.used += 1
+        self._users.update(self._granules(page))
+        return page
+
+    def free(self, page: int) -> None:
+        heapq.heappush(self._holes, page)
+        self.used -= 1
+        for granule in self._granules(page):
+            self._users[granule] -= 1
+            if not self._users[granule]:
+                del self._users[granule]
+                self._arena.discard(granule * arena.GRANULE, arena.GRANULE)
+
+    def free_all(self) -> None:
+        self.used = 0
+        self._holes.clear()
+        self._users.clear()
+        self._arena.keep_first(0)
+
+    def _granules(self, page: int) -> range:
+        start, end = page * self.layout.page_bytes, (page + 1) * self.layout.page_bytes
+        return range(start // arena.GRANULE, ceil_div(end, arena.GRANULE))

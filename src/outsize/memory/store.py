@@ -1,0 +1,171 @@
+"""The owner of every large buffer. Weights are pinned in whatever room the others leave."""
+
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from itertools import accumulate
+from typing import NamedTuple
+
+from outsize.memory.arena import Arena, footprint
+from outsize.memory.drive import SLABS_IN_FLIGHT, SlabFile
+from outsize.memory.kv import KVPages
+from outsize.memory.ring import Ring
+from outsize.memory.weight import Role, Slab, Weight
+from outsize.memory.workspace import Workspace
+
+_GOLDEN_RATIO = 0.6180339887498949
+
+
+class Run(NamedTuple):
+    """Consecutive slabs of one weight, at addresses that are good until the next run."""
+
+    first_row: int
+    rows: int
+    addresses: list[int]
+
+
+def scan_order(weights: Sequence[Weight]) -> list[Slab]:
+    """The slabs of the matrices that every pass reads whole, in their order of use."""
+    return _slabs(weights, Role.PROJECTION, Role.HEAD)
+
+
+class PinOrder:
+    """Slabs by their claim to memory. Those pinned are always the first ones, packed together.
+
+    A pass is a cyclic scan, so a cache that evicts by recency would never hit. Instead any prefix
+    of this order is spread evenly over the pass, and the drive works while pinned slabs compute.
+    """
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        scan = scan_order(weights)
+        spread = sorted(range(len(scan)), key=lambda turn: turn * _GOLDEN_RATIO % 1)
+        vectors = _slabs(weights, Role.VECTOR)
+        self.slabs = [*vectors, *(scan[turn] for turn in spread), *_slabs(weights, Role.EMBEDDING)]
+        self.offsets = [0, *accumulate(slab.size for slab in self.slabs)]
+        self.required_bytes = footprint(self.offsets[len(vectors)])
+        self.scanned_bytes = self.offsets[len(vectors) + len(scan)]
+        self.total_bytes = footprint(self.offsets[-1])
+        self.slot_bytes = max(slab.size for slab in self.slabs)
+
+    def pinned_count(self, room: int, ring_bytes: int) -> int:
+        """How many slabs stay in `room`. Unless all do, it must hold the ring too."""
+        if self.total_bytes <= room:
+            return len(self.slabs)
+        assert room - ring_bytes >= self.required_bytes
+        return bisect_right(self.offsets, room - ring_bytes, key=footprint) - 1
+
+
+class Store:
+    """Keeps weights, KV pages and activations within `capacity` bytes. Not thread-safe."""
+
+    def __init__(
+        self,
+        weights: Sequence[Weight],
+        file: SlabFile,
+        kv: KVPages,
+        workspace: Workspace,
+        capacity: int,
+        ring_slots: int,
+    ) -> None:
+        self.kv = kv
+        self.workspace = workspace
+        self.capacity = capacity
+        self._weights = weights
+        self._file = file
+        self._order = PinOrder(weights)
+        self._arena = Arena(min(self._order.total_bytes, capacity))
+        self._ring = Ring(file, ring_slots, self._order.slot_bytes)
+        self._pinned: dict[Slab, int] = {}  # Addresses, in pin order.
+        self._whole: dict[Weight, tuple[Run]] = {}
+        self._indexed = False
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self._order.offsets[len(self._pinned)]
+
+    def shortfall(self, workspace_bytes: int) -> int:
+        """The memory missing for every weight to stay pinned. Negative if there is some spare."""
+        return self._order.total_bytes + self.kv.size + footprint(workspace_bytes) - self.capacity
+
+    def settle(self, workspace_bytes: int, on_read: Callable[[int], object] | None = None) -> None:
+        """Makes room for the KV pages and activations of the next step, and pins the rest.
+
+        Memory is always handed back before any is touched, so the budget holds throughout.
+        """
+        if self.shortfall(self.workspace.size) <= 0:  # Spare room: keep the pages warm.
+            workspace_bytes = max(workspace_bytes, self.workspace.size)
+        self.workspace.resize(workspace_bytes)
+        count = self._pinned_count(workspace_bytes)
+        if count == len(self._pinned) and self._indexed:
+            return
+        self._indexed = False
+        self._ring.empty()
+        while len(self._pinned) > count:
+            self._pinned.popitem()
+        self._arena.keep_first(self.pinned_bytes)
+        self._pin(count, on_read)
+        self._index()
+
+    def lease(self, weight: Weight) -> Iterable[Run]:
+        """All of a weight's rows, in order."""
+        return self._whole.get(weight) or self._stream(weight)
+
+    def vector(self, weight: Weight) -> int:
+        return self._pinned[weight.slabs[0]]
+
+    def lease_out_of_turn(self, slab: Slab) -> int:
+        """One slab, for a lookup. Its address is good until the next such call."""
+        return self._pinned.get(slab) or self._ring.take_out_of_turn(slab)
+
+    def close(self) -> None:
+        self._file.close()
+        self._ring.empty()
+        self._pinned.clear()
+        self._whole.clear()
+        self._arena.keep_first(0)
+        self.kv.free_all()
+        self.workspace.resize(0)
+
+    def _pinned_count(self, workspace_bytes: int) -> int:
+        room = self.capacity - self.kv.size - footprint(workspace_bytes)
+        return self._order.pinned_count(room, self._ring.size)
+
+    def _pin(self, count: int, on_read: Callable[[int], object] | None) -> None:
+        reads: deque[Future[None]] = deque()
+        try:
+            while (first := len(self._pinned)) < count:
+                for place in range(first + len(reads), min(count, first + 2 * SLABS_IN_FLIGHT)):
+                    reads.append(self._file.fetch(*self._home(place)))
+                reads[0].result()
+                reads.popleft()
+                slab, address = self._home(first)
+                self._pinned[slab] = address
+                if on_read:
+                    on_read(slab.size)
+        finally:
+            wait(reads)
+
+    def _home(self, place: int) -> tuple[Slab, int]:
+        return self._order.slabs[place], self._arena.address + self._order.offsets[place]
+
+    def _index(self) -> None:
+        pinned = self._pinned
+        self._whole = {
+            weight: (Run(0, weight.shape[0], [pinned[slab] for slab in weight.slabs]),)
+            for weight in self._weights
+            if all(slab in pinned for slab in weight.slabs)
+        }
+        self._ring.follow([slab for slab in scan_order(self._weights) if slab not in pinned])
+        self._indexed = True
+
+    def _stream(self, weight: Weight) -> Iterator[Run]:
+        for slab in weight.slabs:
+            address = self._pinned.get(slab)
+            yield Run(slab.first_row, slab.rows, [address or self._ring.take(slab)])
+            if address is None:
+                self._ring.release()
+
+
+def _slabs(weights: Sequence[Weight], *roles: Role) -> list[Slab]:
+    return [slab for weight in weights if weight.role in roles for slab in weight.slabs]

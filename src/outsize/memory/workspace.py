@@ -1,0 +1,46 @@
+"""Room for activations, taken in order and given back all at once."""
+
+import torch
+from torch import Tensor
+
+from outsize.memory.arena import Arena, footprint
+from outsize.sizes import round_up
+
+_KEPT_VIEWS = 1024
+
+
+def allocation_bytes(size: int) -> int:
+    return round_up(size, 64)
+
+
+class Workspace:
+    def __init__(self, limit: int) -> None:
+        self._arena = Arena(limit)
+        self._floats = self._arena.tensor().view(torch.float32)
+        # Every block takes the same shapes, and making a view costs more than a small kernel.
+        self._views: dict[tuple[int, int, int], Tensor] = {}
+        self.size = 0
+        self.top = 0  # Lowering it frees all that was taken since.
+
+    def resize(self, size: int) -> None:
+        assert size <= self._arena.size
+        if footprint(size) < self.size:
+            self._arena.keep_first(size)
+        self.size = footprint(size)
+
+    def take(self, rows: int, columns: int) -> Tensor:
+        start = self.top
+        self.top += allocation_bytes(4 * rows * columns)
+        assert self.top <= self.size
+        view = self._views.get((start, rows, columns))
+        if view is None:
+            if len(self._views) >= _KEPT_VIEWS:
+                self._views.clear()
+            view = self._floats[start // 4 : start // 4 + rows * columns].view(rows, columns)
+            self._views[start, rows, columns] = view
+        return view
+
+    def scratch(self, size: int) -> int:
+        """The address of `size` bytes that are good until the next `take`."""
+        assert self.top + size <= self.size
+        return self._arena.address + self.top

@@ -1,0 +1,49 @@
+"""From a `config.json` to the family that runs it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from transformers import AutoConfig
+
+from outsize.errors import ModelError
+from outsize.models import granite, llama, mistral, qwen2, qwen3
+from outsize.models.config import Config, invalid
+from outsize.models.decoder import layer_count
+from outsize.models.model import MakeWeight, Model, Weights
+
+FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
+    "granite": granite.build,
+    "llama": llama.build,
+    "mistral": mistral.build,
+    "qwen2": qwen2.build,
+    "qwen3": qwen3.build,
+}
+
+
+def read_config(stored: dict[str, Any]) -> Config:
+    """Refuses what cannot run, and has `transformers` fill in defaults and rename old keys."""
+    family = stored.get("model_type")
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise ModelError(
+            f"The model type {family!r} is not supported. These are: {', '.join(FAMILIES)}."
+        )
+    if quantisation := stored.get("quantization_config"):
+        method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
+        raise ModelError(
+            f"This checkpoint is quantised with {method or 'an unknown method'}, which is not "
+            "supported. Use the unquantised model, with --weights q8 or q4 to make it smaller."
+        )
+    if "num_hidden_layers" in stored:
+        layer_count(Config(stored))  # `transformers` would build a list of that length.
+    try:
+        config = Config(AutoConfig.for_model(**stored).to_dict())
+    except Exception as error:  # Its checks raise many unrelated types.
+        raise invalid(" ".join(str(error).split()).rstrip(".")) from error
+    architectures = config.get("architectures", [])
+    if architectures and not any(str(name).endswith("ForCausalLM") for name in architectures):
+        raise ModelError(f"{architectures[0]} does not generate text. Use a ForCausalLM model.")
+    return config
+
+
+def build_model(config: Config, make_weight: MakeWeight) -> Model:
+    return FAMILIES[config.get("model_type")](config, Weights(make_weight))

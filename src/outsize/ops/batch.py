@@ -1,0 +1,40 @@
+"""The tokens of one step: several sequences' segments, end to end, without padding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from outsize._native import PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class Segment:
+    token_ids: Sequence[int]
+    start: int  # The position of the first token. Earlier ones are in the cache.
+    pages: Sequence[int]  # The sequence's KV pages, from position 0.
+
+
+class Batch:
+    def __init__(self, segments: Sequence[Segment]) -> None:
+        self.segments = segments
+        self.token_ids = [token for segment in segments for token in segment.token_ids]
+        positions: list[int] = []
+        table_starts: list[int] = []
+        table_size = 0
+        for segment in segments:
+            end = segment.start + len(segment.token_ids)
+            assert end <= len(segment.pages) * PAGE_TOKENS
+            positions += range(segment.start, end)
+            table_starts += [table_size] * len(segment.token_ids)
+            table_size += len(segment.pages)
+        self.positions = np.array(positions, np.int32)
+        self.table_starts = np.array(table_starts, np.int32)
+        self.page_table = np.fromiter(chain.from_iterable(s.pages for s in segments), np.int32)
+        # Looked up once here, since every layer's attention needs them.
+        arrays = (self.positions, self.table_starts, self.page_table)
+        self.addresses: tuple[int, ...] = tuple(array.ctypes.data for array in arrays)
+
+    def __len__(self) -> int:
+        return len(self.token_ids)

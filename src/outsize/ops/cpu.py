@@ -1,0 +1,129 @@
+"""The operations on the native kernels, with weights leased from the Store."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from outsize import _native
+from outsize.memory.kv import KVCache
+from outsize.memory.store import Store
+from outsize.memory.weight import Weight
+from outsize.ops.batch import Batch
+from outsize.ops.interface import Linear, Norm, Rotary
+
+
+class CpuOps:
+    """Results lie in the Store's workspace. Kernels take bare addresses, so this checks shapes."""
+
+    def __init__(self, cpu: _native.Cpu, store: Store) -> None:
+        self._cpu = cpu
+        self._store = store
+        self._take = store.workspace.take
+        self._rope_tables: dict[Rotary, tuple[Batch, Tensor]] = {}
+
+    def embed(self, table: Weight, batch: Batch) -> Tensor:
+        rows, columns = table.shape
+        out = self._take(len(batch), columns)
+        by_slab = defaultdict(list)
+        for place, token in enumerate(batch.token_ids):
+            assert 0 <= token < rows
+            index, row = divmod(token, table.slab_rows)
+            by_slab[index].append((row, out.data_ptr() + 4 * place * columns))
+        for index, lookups in by_slab.items():
+            slab = self._store.lease_out_of_turn(table.slabs[index])
+            for row, destination in lookups:
+                self._cpu.unpack_row(table.format.code, slab, row, columns, destination)
+        return out
+
+    def linear(self, x: Tensor, *layers: Linear) -> list[Tensor]:
+        cpu, store = self._cpu, self._store
+        tokens, columns = x.shape
+        outs = [self._take(tokens, layer.weight.shape[0]) for layer in layers]
+        prepared_as = None
+        for layer, out in zip(layers, outs, strict=True):
+            weight, format = layer.weight, layer.weight.format
+            assert weight.shape[1] == columns
+            if format.quantised is not prepared_as:
+                prepared = store.workspace.scratch(format.prepared_bytes(tokens, columns))
+                cpu.prepare(format.code, x.data_ptr(), tokens, columns, prepared)
+                prepared_as = format.quantised
+            bias = store.vector(layer.bias) if layer.bias else 0
+            for first, rows, slabs in store.lease(weight):
+                cpu.matmul(
+                    format.code, prepared, tokens, columns, slabs, weight.slab_rows, rows,
+                    bias and bias + 4 * first, out.data_ptr() + 4 * first, weight.shape[0],
+                )  # fmt: skip
+        return outs
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        tokens, columns = x.shape
+        (width,) = norm.gain.shape
+        assert columns % width == 0
+        out, gain = self._take(tokens, columns), self._store.vector(norm.gain)
+        rows = tokens * columns // width
+        self._cpu.rms_norm(x.data_ptr(), gain, norm.epsilon, rows, width, out.data_ptr())
+        return out
+
+    def rope(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+        tokens, columns = x.shape
+        heads, rest = divmod(columns, head_dim := 2 * len(rotary.frequencies))
+        assert tokens == len(batch)
+        assert rest == 0
+        out, table = self._take(tokens, columns), self._rope_table(rotary, batch)
+        self._cpu.rope(x.data_ptr(), table.data_ptr(), tokens, heads, head_dim, out.data_ptr())
+        return out
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, scale: float, batch: Batch
+    ) -> Tensor:
+        tokens, columns = q.shape
+        assert k.shape == v.shape == (len(batch), cache.kv_heads * cache.head_dim)
+        assert tokens == len(batch)
+        assert columns % (cache.kv_heads * cache.head_dim) == 0
+        out, kv = self._take(tokens, columns), self._store.kv
+        positions, table_starts, page_table = batch.addresses
+        self._cpu.attention(
+            q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(),
+            tokens, columns // cache.head_dim, cache.kv_heads, cache.head_dim,
+            positions, table_starts, page_table,
+            kv.address + kv.layout.offsets[cache], kv.layout.page_bytes, kv.layout.format.code,
+            cache.window or 0, scale,
+        )  # fmt: skip
+        return out
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        assert gate.shape == up.shape
+        out = self._take(*gate.shape)
+        self._cpu.swiglu(gate.data_ptr(), up.data_ptr(), out.numel(), out.data_ptr())
+        return out
+
+    def add(self, x: Tensor, y: Tensor, factor: float = 1.0) -> Tensor:
+        assert x.shape == y.shape
+        out = self._take(*x.shape)
+        self._cpu.add_scaled(x.data_ptr(), y.data_ptr(), factor, out.numel(), out.data_ptr())
+        return out
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        out = self._take(*x.shape)
+        self._cpu.add_scaled(0, x.data_ptr(), factor, out.numel(), out.data_ptr())
+        return out
+
+    def log_softmax(self, x: Tensor) -> Tensor:
+        rows, columns = x.shape
+        out = self._take(rows, columns)
+        self._cpu.log_softmax(x.data_ptr(), rows, columns, out.data_ptr())
+        return out
+
+    def _rope_table(self, rotary: Rotary, batch: Batch) -> Tensor:
+        """Made once a step, and shared by every layer."""
+        known = self._rope_tables.get(rotary)
+        if known and known[0] is batch:
+            return known[1]
+        shape = (len(batch), 2 * len(rotary.frequencies))
+        table = torch.empty(shape, dtype=torch.float32, device="cpu")
+        self._cpu.rope_table(
+            batch.addresses[0], len(batch), rotary.frequencies, rotary.amplitude, table.data_ptr()
+        )
+        self._rope_tables[rotary] = batch, table
+        return table

@@ -1,0 +1,88 @@
+"""The operations in plain PyTorch: what the kernels are tested against."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from outsize._native import GROUP_COLUMNS, PAGE_TOKENS
+from outsize.memory.kv import KVCache
+from outsize.memory.weight import Weight
+from outsize.ops.batch import Batch
+from outsize.ops.interface import Linear, Norm, Rotary
+
+
+def round_activations(x: Tensor) -> Tensor:
+    """What quantised weights are multiplied by. csrc/kernels/activations.h explains the scale."""
+    tokens, columns = x.shape
+    pairs = functional.pad(x, (0, -columns % GROUP_COLUMNS)).view(tokens, -1, GROUP_COLUMNS // 2, 2)
+    extents = torch.maximum(pairs.abs().amax(-1), pairs.sum(-1).abs())
+    largest = extents.amax(-1)[..., None, None]
+    inverse = torch.where(largest > 1e-30, torch.full_like(largest, 127) / largest, 0)
+    return ((pairs * inverse).round() * (largest / 127)).view(tokens, -1)[:, :columns]
+
+
+class ReferenceOps:
+    def __init__(self, values: Mapping[str, Tensor], kv_dtype: torch.dtype) -> None:
+        self._values = values
+        self._kv_dtype = kv_dtype
+        self._slots: dict[tuple[KVCache, int, int], Tensor] = {}
+
+    def embed(self, table: Weight, batch: Batch) -> Tensor:
+        return self._values[table.name][batch.token_ids]
+
+    def linear(self, x: Tensor, *layers: Linear) -> list[Tensor]:
+        return [
+            functional.linear(
+                round_activations(x) if layer.weight.format.quantised else x,
+                self._values[layer.weight.name],
+                self._values[layer.bias.name] if layer.bias else None,
+            )
+            for layer in layers
+        ]
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        gain = self._values[norm.gain.name]
+        return functional.rms_norm(x.view(-1, len(gain)), [len(gain)], gain, norm.epsilon).view_as(
+            x
+        )
+
+    def rope(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+        angles = torch.from_numpy(batch.positions)[:, None, None] * torch.tensor(rotary.frequencies)
+        cosine, sine = angles.cos() * rotary.amplitude, angles.sin() * rotary.amplitude
+        first, second = x.view(len(x), -1, 2, len(rotary.frequencies)).unbind(2)
+        rotated = [first * cosine - second * sine, second * cosine + first * sine]
+        return torch.stack(rotated, dim=2).view_as(x)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, scale: float, batch: Batch
+    ) -> Tensor:
+        def slot(token: int, position: int) -> tuple[KVCache, int, int]:
+            page = batch.page_table[batch.table_starts[token] + position // PAGE_TOKENS]
+            return cache, int(page), position % PAGE_TOKENS
+
+        limit = torch.finfo(self._kv_dtype).max
+        rounded = torch.stack([k, v], dim=1).clamp(-limit, limit).to(self._kv_dtype).float()
+        positions = batch.positions.tolist()
+        for token, position in enumerate(positions):
+            self._slots[slot(token, position)] = rounded[token].view(2, cache.kv_heads, -1)
+        outs = []
+        for token, position in enumerate(positions):
+            seen = range(position + 1)[-(cache.window or 0) :]
+            keys, values = torch.stack([self._slots[slot(token, p)] for p in seen], dim=2)
+            queries = q[token].view(cache.kv_heads, -1, cache.head_dim)
+            outs.append(((queries @ keys.mT * scale).softmax(-1) @ values).flatten())
+        return torch.stack(outs)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return functional.silu(gate) * up
+
+    def add(self, x: Tensor, y: Tensor, factor: float = 1.0) -> Tensor:
+        return x + factor * y
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return factor * x
+
+    def log_softmax(self, x: Tensor) -> Tensor:
+        return x.log_softmax(-1)

@@ -1,0 +1,55 @@
+"""The operations without their arithmetic, to learn how much workspace a model takes."""
+
+import torch
+from torch import Tensor
+
+from outsize.memory.kv import KVCache
+from outsize.memory.weight import Weight
+from outsize.memory.workspace import allocation_bytes
+from outsize.ops.batch import Batch
+from outsize.ops.interface import Linear, Norm, Rotary
+
+
+class SizingOps:
+    """Counts what `CpuOps` would take."""
+
+    def __init__(self) -> None:
+        self.peak = 0
+        self._top = 0
+
+    def take(self, rows: int, columns: int) -> Tensor:
+        self._top += allocation_bytes(4 * rows * columns)
+        self.peak = max(self.peak, self._top)
+        return torch.empty(rows, columns, device="meta")
+
+    def embed(self, table: Weight, batch: Batch) -> Tensor:
+        return self.take(len(batch), table.shape[1])
+
+    def linear(self, x: Tensor, *layers: Linear) -> list[Tensor]:
+        outs = [self.take(len(x), layer.weight.shape[0]) for layer in layers]
+        scratch = max(layer.weight.format.prepared_bytes(*x.shape) for layer in layers)
+        self.peak = max(self.peak, self._top + scratch)
+        return outs
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return self.take(*x.shape)
+
+    def rope(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+        return self.take(*x.shape)
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, scale: float, batch: Batch
+    ) -> Tensor:
+        return self.take(*q.shape)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.take(*gate.shape)
+
+    def add(self, x: Tensor, y: Tensor, factor: float = 1.0) -> Tensor:
+        return self.take(*x.shape)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self.take(*x.shape)
+
+    def log_softmax(self, x: Tensor) -> Tensor:
+        return self.take(*x.shape)

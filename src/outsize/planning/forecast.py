@@ -1,0 +1,50 @@
+"""The speed that a Plan should reach, for one sequence with a short context."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from outsize.formats.layouts import Format
+from outsize.memory.weight import Role, Weight
+from outsize.planning.planner import Plan
+from outsize.planning.probe import ComputeRates
+
+
+@dataclass(frozen=True)
+class Speed:
+    tokens_per_second: float
+    bottleneck: str  # "disk", "memory" or "compute".
+
+
+@dataclass(frozen=True)
+class Forecast:
+    prefill: Speed
+    decode: Speed
+
+
+def forecast(
+    plan: Plan,
+    weights: Sequence[Weight],
+    compute: Mapping[Format, ComputeRates],
+    drive_bytes_per_second: float | None,
+) -> Forecast:
+    scanned = [weight for weight in weights if weight.role in (Role.PROJECTION, Role.HEAD)]
+
+    def speed(tokens: int, streamed: int) -> Speed:
+        def arithmetic(weight: Weight) -> float:
+            rows = 1 if weight.role is Role.HEAD else tokens
+            return 2 * rows * weight.parameters / compute[weight.format].operations_per_second
+
+        # The three overlap, so a step takes as long as the slowest.
+        seconds = {
+            "memory": sum(w.size / compute[w.format].bytes_per_second for w in scanned),
+            "compute": sum(map(arithmetic, scanned)),
+            "disk": streamed / drive_bytes_per_second if drive_bytes_per_second else 0,
+        }
+        bottleneck = max(seconds, key=seconds.__getitem__)
+        return Speed(tokens / seconds[bottleneck], bottleneck)
+
+    tokens = min(plan.step_tokens, plan.max_model_len)
+    displaced = plan.workspace if plan.streamed else 0
+    return Forecast(
+        speed(tokens, min(plan.weights, plan.streamed + displaced)), speed(1, plan.streamed)
+    )

@@ -1,0 +1,60 @@
+"""What a model asks of memory."""
+
+from dataclasses import dataclass
+
+from outsize._native import PAGE_TOKENS
+from outsize.formats.layouts import Format
+from outsize.memory.arena import footprint
+from outsize.memory.kv import PageLayout
+from outsize.memory.store import PinOrder
+from outsize.memory.workspace import allocation_bytes
+from outsize.models.model import Model
+from outsize.ops.batch import Batch, Segment
+from outsize.ops.sizing import SizingOps
+from outsize.sizes import ceil_div
+
+# The head makes logits for at least this many rows in one pass over its weights.
+MIN_HEAD_ROWS = 4
+
+
+@dataclass(frozen=True)
+class Needs:
+    context: int
+    pins: PinOrder
+    kv: PageLayout
+    hidden_bytes: int  # These three are for one token.
+    block_bytes: int
+    head_bytes: int
+
+    @classmethod
+    def of(cls, model: Model, kv_format: Format) -> "Needs":
+        batch = Batch([Segment([0], 0, [0])])
+        embedding, head = SizingOps(), SizingOps()
+        hidden = model.embed(embedding, batch)
+        block_bytes = embedding.peak
+        for block in model.blocks:
+            block(ops := SizingOps(), hidden, batch)
+            block_bytes = max(block_bytes, ops.peak)
+        head.log_softmax(model.head(head, head.take(*hidden.shape)))
+        return cls(
+            model.context,
+            PinOrder(model.weights),
+            PageLayout([block.cache for block in model.blocks], kv_format),
+            allocation_bytes(4 * model.hidden_size),
+            block_bytes,
+            head.peak,
+        )
+
+    def head_rows(self, step_tokens: int) -> int:
+        """How many rows of logits fit the room that the blocks need anyway."""
+        return max(MIN_HEAD_ROWS, step_tokens * self.block_bytes // self.head_bytes)
+
+    def workspace_bytes(self, tokens: int, head_rows: int) -> int:
+        peak = max(tokens * self.block_bytes, head_rows * self.head_bytes)
+        return footprint(tokens * self.hidden_bytes + peak)
+
+    def full_workspace_bytes(self, step_tokens: int) -> int:
+        return self.workspace_bytes(step_tokens, self.head_rows(step_tokens))
+
+    def kv_bytes(self, tokens: int) -> int:
+        return footprint(ceil_div(tokens, PAGE_TOKENS) * self.kv.page_bytes)

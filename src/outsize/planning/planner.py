@@ -1,0 +1,115 @@
+"""Divides a memory budget, or refuses it."""
+
+from dataclasses import dataclass
+
+from outsize._native import PAGE_TOKENS
+from outsize.errors import BudgetError, InputError
+from outsize.memory import arena
+from outsize.memory.ring import ring_bytes
+from outsize.planning.needs import Needs
+from outsize.sizes import MIB, ceil_div, format_size, round_up
+
+# For what the Store does not own: requests, stacks, code paged in later, and packing's buffers.
+RESERVE_BYTES = 56 * MIB
+THREAD_BYTES = MIB // 4
+# The interpreter's share varies a little between runs, and a suggested budget has to work.
+SUGGESTION_SLACK = 12 * MIB
+STEP_TOKENS = (512, 256, 128, 64, 32, 16)
+RING_SLOTS = (16, 12, 8, 6, 4, 3, 2)
+SHORTEST_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class Budget:
+    ram: int
+    process_bytes: int  # Measured, with the libraries and the tokenizer loaded.
+    threads: int
+    max_model_len: int | None = None
+    chosen: bool = True  # By the user, as opposed to what the machine has free.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes are in bytes. `pinned` and `streamed` are as at the first decoded token: KV pages and
+    a long step's activations unpin weights, and give the room back when they are done."""
+
+    ram: int
+    process: int
+    capacity: int  # What the Store divides among weights, ring, KV pages and activations.
+    weights: int
+    pinned: int
+    streamed: int
+    ring_slots: int
+    ring: int
+    step_tokens: int
+    workspace: int
+    max_model_len: int
+    kv_pages: int
+    kv_page: int
+
+
+def make_plan(needs: Needs, budget: Budget) -> Plan:
+    if budget.max_model_len and budget.max_model_len > needs.context:
+        raise InputError(
+            f"--max-model-len is {budget.max_model_len:,}, but the model's context is "
+            f"{needs.context:,} tokens. Choose that or less."
+        )
+    pins = needs.pins
+    process = budget.process_bytes + RESERVE_BYTES + budget.threads * THREAD_BYTES
+    capacity = (budget.ram - process) // arena.GRANULE * arena.GRANULE
+    context = budget.max_model_len or min(needs.context, SHORTEST_CONTEXT)
+
+    def without_kv(step_tokens: int, slots: int) -> int:
+        streaming = pins.required_bytes + ring_bytes(slots, pins.slot_bytes)
+        return min(pins.total_bytes, streaming) + needs.full_workspace_bytes(step_tokens)
+
+    def fits(step_tokens: int, slots: int) -> bool:
+        return without_kv(step_tokens, slots) + needs.kv_bytes(context) <= capacity
+
+    step_tokens, slots = STEP_TOKENS[-1], RING_SLOTS[-1]
+    if not fits(step_tokens, slots):
+        raise _too_small(budget, process + without_kv(step_tokens, slots) + needs.kv_bytes(context))
+    # Either buffer takes its room from the context and the weights, so each gets a small share.
+    for tokens in STEP_TOKENS:
+        if needs.full_workspace_bytes(tokens) <= capacity // 8 and fits(tokens, slots):
+            step_tokens = tokens
+            break
+    for count in RING_SLOTS:
+        if ring_bytes(count, pins.slot_bytes) <= capacity // 16 and fits(step_tokens, count):
+            slots = count
+            break
+
+    workspace, ring = needs.full_workspace_bytes(step_tokens), ring_bytes(slots, pins.slot_bytes)
+    kv_pages = (capacity - without_kv(step_tokens, slots)) // needs.kv.page_bytes
+    max_model_len = budget.max_model_len or min(needs.context, kv_pages * PAGE_TOKENS)
+    spare_pages = (capacity - pins.total_bytes - workspace) // needs.kv.page_bytes
+    if spare_pages > 0:  # The weights fit: only one long sequence may push them out, not a crowd.
+        kv_pages = max(spare_pages, ceil_div(max_model_len, PAGE_TOKENS))
+    room = capacity - needs.workspace_bytes(1, 1) - needs.kv_bytes(1)
+    pinned = pins.offsets[pins.pinned_count(room, ring)]
+    return Plan(
+        ram=budget.ram,
+        process=process,
+        capacity=capacity,
+        weights=pins.offsets[-1],
+        pinned=pinned,
+        streamed=max(0, pins.scanned_bytes - pinned),
+        ring_slots=slots,
+        ring=ring,
+        step_tokens=step_tokens,
+        workspace=workspace,
+        max_model_len=max_model_len,
+        kv_pages=kv_pages,
+        kv_page=needs.kv.page_bytes,
+    )
+
+
+def _too_small(budget: Budget, least: int) -> BudgetError:
+    smallest = round_up(least + SUGGESTION_SLACK, MIB) // MIB
+    cause = "--ram is" if budget.chosen else "This machine can spare"
+    context = " A lower --max-model-len needs less." if budget.max_model_len else ""
+    return BudgetError(
+        f"{cause} {format_size(budget.ram)}, too little for this model: the process already holds "
+        f"{format_size(budget.process_bytes)}. The smallest budget that works is "
+        f"--ram {smallest}MiB.{context}"
+    )

@@ -1,0 +1,81 @@
+"""The machine's measured rates, kept in the cache folder so that each is probed once."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+from outsize.errors import ModelError
+from outsize.files import nearest_existing, read_json, write_atomically
+from outsize.formats.layouts import Format
+from outsize.planning import probe
+from outsize.planning.probe import ComputeRates, DriveRate
+from outsize.processor import Processor
+from outsize.sizes import MIB
+
+VERSION = 1
+PROFILE_FILE = "hardware.json"
+
+_Rates = TypeVar("_Rates", ComputeRates, DriveRate)
+
+
+class HardwareProfile:
+    def __init__(self, cache_root: Path) -> None:
+        self._path = cache_root / PROFILE_FILE
+
+    def compute(self, processor: Processor, format: Format, spare_bytes: int) -> ComputeRates:
+        size = max(2 * MIB, min(probe.PROBE_BYTES, spare_bytes // (32 * MIB) * 32 * MIB))
+        # A probe that a small budget cut short may have measured the cache, so it is kept apart.
+        key = f"{_processor_name()}, {processor.isa} x {processor.threads}, {format.name}, {size}"
+        return self._recall(key, ComputeRates, lambda: probe.probe_compute(processor, format, size))
+
+    def drive(self, weights_file: Path) -> DriveRate:
+        """Of the drive that holds, or will hold, `weights_file`."""
+        folder = nearest_existing(weights_file.parent)
+
+        def measure() -> DriveRate:
+            if weights_file.is_file() and weights_file.stat().st_size >= probe.PROBE_BYTES // 4:
+                return probe.probe_drive(weights_file)
+            with tempfile.NamedTemporaryFile(dir=folder, prefix=".outsize-probe") as scratch:
+                probe.write_probe_file(Path(scratch.name))
+                return probe.probe_drive(Path(scratch.name))
+
+        try:
+            return self._recall(
+                f"{_processor_name()}, drive {folder.stat().st_dev}", DriveRate, measure
+            )
+        except OSError as error:
+            raise ModelError(
+                f"Cannot measure the drive under {folder}: {error.strerror}."
+            ) from error
+
+    def _recall(self, key: str, kind: type[_Rates], measure: Callable[[], _Rates]) -> _Rates:
+        known = self._read()
+        with suppress(KeyError, TypeError):
+            if all(value > 0 for value in known[key].values()):
+                return kind(**known[key])
+        rates = measure()
+        with suppress(OSError):  # A read-only cache only costs the probe again.
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            stored = {"version": VERSION, "rates": {**known, key: asdict(rates)}}
+            write_atomically(self._path, json.dumps(stored, indent=1).encode())
+        return rates
+
+    def _read(self) -> dict[str, dict[str, Any]]:
+        with suppress(ModelError, KeyError, AttributeError):
+            stored = read_json(self._path)
+            if stored["version"] == VERSION:
+                return {k: rates for k, rates in stored["rates"].items() if isinstance(rates, dict)}
+        return {}
+
+
+def _processor_name() -> str:
+    """Machines may share a home folder, and so a cache."""
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return "unknown processor"

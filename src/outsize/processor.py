@@ -1,0 +1,43 @@
+"""Which instruction set the kernels use, and on how many threads."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from outsize import _native
+from outsize.errors import InputError
+
+MAX_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Processor:
+    isa: str
+    threads: int
+
+    @classmethod
+    def detect(cls, threads: int | None = None) -> "Processor":
+        supported = _native.supported_isas()
+        isa = os.environ.get("OUTSIZE_ISA", "").strip().lower() or supported[0]
+        if isa not in supported:
+            raise InputError(
+                f"OUTSIZE_ISA is {isa!r}, but this processor runs only {', '.join(supported)}."
+            )
+        if threads is None:
+            threads = min(_physical_cores(), MAX_THREADS)
+        if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
+            raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}.")
+        return cls(isa, threads)
+
+    def start(self) -> _native.Cpu:
+        return _native.Cpu(self.isa, self.threads)
+
+
+def _physical_cores() -> int:
+    """Counts the cores that this process may run on. A second hardware thread adds no speed."""
+    allowed = os.sched_getaffinity(0)
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    try:
+        return len({Path(siblings.format(cpu)).read_text() for cpu in allowed})
+    except OSError:
+        return len(allowed)

@@ -1,0 +1,1 @@
+"""Opens a model under a Plan, and runs its blocks."""

@@ -1,0 +1,184 @@
+"""From a model's name to a Runner: check, plan, pack, open. Refusals come before any long work."""
+
+import os
+from pathlib import Path
+
+from outsize import _native
+from outsize.checkpoint.cache import Cache
+from outsize.checkpoint.hub import find_source
+from outsize.checkpoint.manifest import (
+    JOURNAL_FILE,
+    MANIFEST_FILE,
+    WEIGHTS_FILE,
+    Manifest,
+    read_packed,
+)
+from outsize.checkpoint.packing import Packing
+from outsize.errors import BudgetError, DamagedError, InputError, ModelError
+from outsize.files import nearest_existing
+from outsize.formats.layouts import BF16, F16, F32
+from outsize.memory import usage
+from outsize.memory.drive import ReadPattern, SlabFile
+from outsize.memory.weight import Role, Weight
+from outsize.models.families import build_model, read_config
+from outsize.planning.forecast import Forecast, forecast
+from outsize.planning.needs import Needs
+from outsize.planning.planner import Budget, Plan, make_plan
+from outsize.planning.probe import PROBE_BYTES
+from outsize.planning.profile import HardwareProfile
+from outsize.progress import log
+from outsize.runtime.options import Options
+from outsize.runtime.runner import Runner
+from outsize.sizes import MIB, format_size
+
+DEFAULT_RAM_SHARE = 0.85
+
+
+class Loader:
+    """Making one reads only the model's small files."""
+
+    def __init__(self, name: str, options: Options) -> None:
+        self.source = find_source(name)
+        self._options = options
+        self._cache = Cache(options.cache_dir)
+        self._profile = HardwareProfile(self._cache.root)
+        self._packing: Packing | None = None
+        self._manifest: Manifest | None = None
+        if (self.source.folder / JOURNAL_FILE).exists():
+            raise ModelError(f"{name} is only partly packed. Run the same `outsize pack` again.")
+        self.config = read_config(self.source.config())
+        if (self.source.folder / MANIFEST_FILE).exists():
+            self._find_packed()
+        else:
+            self._find_checkpoint()
+
+    def plan(self) -> Plan:
+        return self._plan(Needs.of(self.model, self._options.kv_format))
+
+    def forecast(self, plan: Plan) -> Forecast:
+        formats = {weight.format for weight in self.model.weights if weight.role is not Role.VECTOR}
+        processor, spare = self._options.processor, plan.capacity - 4 * MIB
+        compute = {format: self._profile.compute(processor, format, spare) for format in formats}
+        drive = self._profile.drive(self.folder / WEIGHTS_FILE) if plan.streamed else None
+        return forecast(
+            plan, self.model.weights, compute, drive.bytes_per_second if drive else None
+        )
+
+    def pack(self, out: Path | None = None) -> Path:
+        """Packs into `out`, or else into the cache, and returns the folder."""
+        if self._packing is None:
+            raise InputError(f"{self.source.name} is already packed. Copy the folder to move it.")
+        make_plan(Needs.of(self.model, self._options.kv_format), self._budget())
+        if out is None:
+            self._fill_cache()
+            return self.folder
+        if not self._packing.find(out):
+            _check_unused(out)
+            self._packing.run(out, self._options.processor, keep_downloads=False)
+        return out
+
+    def open(self) -> Runner:
+        if self._manifest is None:
+            self.plan()
+        try:
+            return self._open()
+        except DamagedError as error:
+            if self._packing is None:
+                raise self.damaged(error) from error
+            log.warning("%s Packing it again.", error)
+            self.damaged(error)
+        return self._open()
+
+    def damaged(self, error: DamagedError) -> DamagedError:
+        """Marks a cached copy to be packed again, and adds the mend to the error."""
+        if self._packing is None:
+            return DamagedError(f"{error} Copy or pack the model again.")
+        (self.folder / MANIFEST_FILE).unlink(missing_ok=True)
+        self._manifest = None
+        return DamagedError(f"{error} Load the model again, and it will be packed afresh.")
+
+    def _find_packed(self) -> None:
+        self.folder = self.source.folder
+        try:
+            self._use(read_packed(self.folder))
+        except DamagedError as error:
+            raise self.damaged(error) from error
+        if self._options.precision not in (None, self.precision):
+            raise InputError(
+                f"{self.source.name} is packed as {self.precision}. Leave out --weights, or use "
+                "the model that it was packed from."
+            )
+
+    def _find_checkpoint(self) -> None:
+        self.precision = precision = self._options.precision or "original"
+        self.folder = self._cache.folder_for(self.source.name, precision)
+        stated = {"float32": F32, "float16": F16}.get(str(self.config.get("dtype")), BF16)
+        self.model = build_model(
+            self.config,
+            lambda name, shape, role: Weight.lay_out(name, shape, role, stated, precision),
+        )
+        self._packing = Packing(self.source, self.model.weights, self.model.tied, precision)
+        if manifest := self._packing.find(self.folder):
+            self._use(manifest)
+
+    def _use(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self.precision = manifest.precision
+        self.model = build_model(self.config, manifest.weight)
+
+    def _fill_cache(self) -> Manifest:
+        if self._manifest:
+            return self._manifest
+        assert self._packing
+        self._cache.check_room(self.folder, self._packing.size, self._options.disk)
+        manifest = self._packing.run(self.folder, self._options.processor, keep_downloads=True)
+        self._use(manifest)
+        return manifest
+
+    def _open(self) -> Runner:
+        manifest, path = self._fill_cache(), self.folder / WEIGHTS_FILE
+        needs = Needs.of(self.model, self._options.kv_format)
+        plan = self._plan(needs)
+        if plan.max_model_len < needs.context and not self._options.max_model_len:
+            log.warning(
+                "The context is limited to %s of the model's %s tokens, the most that fits in %s.",
+                *(f"{plan.max_model_len:,}", f"{needs.context:,}", format_size(plan.ram)),
+            )
+        worth_probing = plan.streamed and manifest.size >= PROBE_BYTES
+        pattern = self._profile.drive(path).pattern if worth_probing else ReadPattern()
+        extents = {weight.name: manifest.extents(weight) for weight in self.model.weights}
+        file = SlabFile(path, extents, pattern)
+        runner = Runner(self.model, needs, plan, file, self._options.processor.start())
+        try:
+            runner.load()
+        except BaseException:
+            runner.close()
+            raise
+        return runner
+
+    def _budget(self) -> Budget:
+        options, process = self._options, usage.process_bytes()
+        free = usage.available_bytes() + process
+        ram = options.ram or int(DEFAULT_RAM_SHARE * free)
+        chosen = options.ram is not None and ram <= free
+        if ram > free:  # A budget is a ceiling, and planning past the machine would be fatal.
+            ram = int(DEFAULT_RAM_SHARE * free)
+            log.warning("Only %s of memory is available: using %s.", *map(format_size, (free, ram)))
+        return Budget(ram, process, options.processor.threads, options.max_model_len, chosen)
+
+    def _plan(self, needs: Needs) -> Plan:
+        plan = make_plan(needs, self._budget())
+        if plan.streamed and _native.is_memory_backed(os.fsencode(nearest_existing(self.folder))):
+            raise BudgetError(
+                f"The model does not fit in {format_size(plan.ram)}, and {self.folder} is itself "
+                "in memory (tmpfs). Keep the packed model on a drive: see --cache-dir."
+            )
+        return plan
+
+
+def _check_unused(out: Path) -> None:
+    """Only an empty folder, or one that a packing left unfinished, may be written to."""
+    if not out.exists() or (out / JOURNAL_FILE).exists():
+        return
+    if not out.is_dir() or any(not path.name.startswith(".outsize") for path in out.iterdir()):
+        raise InputError(f"{out} already holds something else. Choose a new folder, or remove it.")

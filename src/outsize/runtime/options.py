@@ -1,0 +1,54 @@
+"""The options of everything that loads a model."""
+
+import os
+from dataclasses import dataclass
+
+from outsize.errors import InputError
+from outsize.formats.layouts import FORMATS, Format
+from outsize.memory.weight import PRECISIONS
+from outsize.processor import Processor
+from outsize.sizes import parse_size
+
+
+@dataclass(frozen=True)
+class Options:
+    ram: int | None
+    disk: int | None
+    precision: str | None  # None is `original`, or whatever a packed model holds.
+    kv_format: Format
+    max_model_len: int | None
+    processor: Processor
+    cache_dir: str | os.PathLike[str] | None
+
+    @classmethod
+    def parse(
+        cls,
+        ram: str | int | None = None,
+        disk: str | int | None = None,
+        weights: str | None = None,
+        kv_cache: str = "f16",
+        max_model_len: int | None = None,
+        device: str = "auto",
+        threads: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> "Options":
+        if str(device).lower().startswith("cuda"):
+            raise InputError("This version of Outsize computes on the CPU only. Use --device cpu.")
+        _choose("--device", device, ("auto", "cpu"))
+        if max_model_len is not None and (type(max_model_len) is not int or max_model_len < 2):
+            raise InputError(f"--max-model-len must be 2 or more, not {max_model_len!r}.")
+        return cls(
+            None if ram is None else parse_size(ram, "--ram"),
+            None if disk is None else parse_size(disk, "--disk"),
+            None if weights is None else _choose("--weights", weights, PRECISIONS),
+            FORMATS[_choose("--kv-cache", kv_cache, ("f16", "f32"))],
+            max_model_len,
+            Processor.detect(threads),
+            cache_dir,
+        )
+
+
+def _choose(option: str, value: str, choices: tuple[str, ...]) -> str:
+    if (choice := str(value).strip().lower()) not in choices:
+        raise InputError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
+    return choice
