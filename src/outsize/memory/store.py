@@ -71,6 +71,7 @@ class Store:
         self.kv = kv
         self.workspace = workspace
         self.capacity = capacity
+        self.streamed_bytes = 0  # Leased from the ring so far.
         self._weights = weights
         self._file = file
         self._order = PinOrder(weights)
@@ -165,6 +166,7 @@ class Store:
             yield Run(slab.first_row, slab.rows, [address or self._ring.take(slab)])
             if address is None:
                 self._ring.release()
+                self.streamed_bytes += slab.size
 
 
 def _slabs(weights: Sequence[Weight], *roles: Role) -> list[Slab]:

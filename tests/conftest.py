@@ -1,0 +1,51 @@
+import functools
+import itertools
+
+import pytest
+from support import tiny
+
+from outsize import _native
+from outsize.memory import arena, usage, weight
+from outsize.planning import planner
+
+
+@pytest.fixture(autouse=True)
+def cache_dir(tmp_path, monkeypatch):
+    """Every test has its own cache, and none sees the developer's settings."""
+    monkeypatch.setenv("OUTSIZE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("OUTSIZE_ISA", raising=False)
+    return tmp_path / "cache"
+
+
+@pytest.fixture(params=_native.supported_isas())
+def isa(request, monkeypatch):
+    monkeypatch.setenv("OUTSIZE_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """A small Llama that tests share, and must not change."""
+    return tiny.save(tiny.random_model(), tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Saves a `transformers` model, with a tokenizer, into a new folder."""
+    numbers = itertools.count()
+
+    @functools.wraps(tiny.save)
+    def save_in_new_folder(model, **options):
+        return tiny.save(model, tmp_path / f"model-{next(numbers)}", **options)
+
+    return save_in_new_folder
+
+
+@pytest.fixture
+def miniature(monkeypatch):
+    """Scales memory down, so that a tiny model has many slabs and streams under `ram=`."""
+    monkeypatch.setattr(arena, "GRANULE", 4096)
+    monkeypatch.setattr(weight, "SLAB_BYTES", 12288)
+    monkeypatch.setattr(usage, "process_bytes", lambda: 0)
+    for name in "RESERVE_BYTES", "THREAD_BYTES", "SUGGESTION_SLACK":
+        monkeypatch.setattr(planner, name, 0)

@@ -1,0 +1,80 @@
+import random
+
+import pytest
+import torch
+from support.bench import Bench
+
+from outsize.formats.layouts import F16, F32
+from outsize.memory.kv import KVCache
+from outsize.ops.batch import Batch, Segment
+
+
+def attend(ops, cache, sequences, chunk):
+    """Feeds every sequence `chunk` tokens at a time, on scattered pages."""
+    pages = random.Random(0).sample(range(256), 256)
+    tables = [pages[number :: len(sequences)] for number in range(len(sequences))]
+    outs = [[] for _ in sequences]
+    for start in range(0, max(len(q) for q, _, _ in sequences), chunk):
+        parts = {
+            number: [x[start : start + chunk] for x in qkv]
+            for number, qkv in enumerate(sequences)
+            if start < len(qkv[0])
+        }
+        lengths = [len(q) for q, _, _ in parts.values()]
+        batch = Batch([Segment([0] * len(q), start, tables[n]) for n, (q, _, _) in parts.items()])
+        q, k, v = map(torch.cat, zip(*parts.values(), strict=True))
+        out = ops.attention(q, k, v, cache, 0.3, batch)
+        for number, part in zip(parts, out.split(lengths), strict=True):
+            outs[number].append(part)
+    return torch.cat([part for parts in outs for part in parts])
+
+
+def random_sequences(cache, group, *lengths):
+    torch.manual_seed(0)
+    width = cache.kv_heads * cache.head_dim
+    return [[torch.randn(n, width * heads) for heads in (group, 1, 1)] for n in lengths]
+
+
+@pytest.mark.parametrize("kv_format", [F16, F32], ids=["f16", "f32"])
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "head_dim", "window"),
+    [
+        (1, 1, 2, None),
+        (3, 3, 64, None),
+        (2, 1, 18, 1),
+        (2, 7, 40, 17),
+        (1, 2, 128, 260),
+        (1, 4, 512, 5),
+    ],
+)
+def test_attention(kv_format, kv_heads, group, head_dim, window):
+    cache = KVCache(kv_heads, head_dim, window)
+    sequences = random_sequences(cache, group, 290, 1, 33)
+    Bench([KVCache(1, 6), cache], kv_format).check(lambda ops: attend(ops, cache, sequences, 101))
+
+
+@pytest.mark.parametrize("window", [None, 40, 300])
+@pytest.mark.parametrize("group", [1, 3])
+def test_chunks_do_not_change_a_bit(isa, group, window):
+    cache = KVCache(2, 24, window)
+    bench, sequences = Bench([cache]), random_sequences(cache, group, 530, 17)
+    whole = attend(bench.native(isa, 2), cache, sequences, 530)
+    for chunk in 1, 2, 5, 16, 255:
+        assert torch.equal(attend(bench.native(isa, 2), cache, sequences, chunk), whole)
+
+
+def test_the_cache_saturates():
+    cache = KVCache(1, 16)
+    sequences = random_sequences(cache, 1, 20)
+    sequences[0][2][7, 3] = 1e9
+    out = Bench([cache]).check(lambda ops: attend(ops, cache, sequences, 20))
+    assert out.abs().max() <= 65504
+
+
+def test_what_a_page_held_before_does_not_matter(isa):
+    cache = KVCache(1, 24)
+    bench, sequences = Bench([cache]), random_sequences(cache, 2, 21)
+    fresh = attend(bench.native(isa, 1), cache, sequences, 4)
+    ops = bench.native(isa, 1)
+    attend(ops, cache, [[torch.full((64, n), torch.nan) for n in (48, 24, 24)]], 64)
+    assert torch.equal(attend(ops, cache, sequences, 4), fresh)

@@ -1,0 +1,105 @@
+import pytest
+import torch
+from support.bench import ISAS, Bench, pack
+
+from outsize.formats.layouts import BF16, F16, F32, FORMATS, Q4, Q8
+from outsize.formats.unpack import DTYPES, unpack
+from outsize.ops.batch import Batch, Segment
+from outsize.ops.interface import Linear
+
+every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@every_format
+@pytest.mark.parametrize(
+    ("tokens", "rows", "columns"),
+    [
+        (1, 1, 1),
+        (1, 257, 1031),
+        (2, 15, 31),
+        (3, 17, 33),
+        (5, 64, 64),
+        (7, 100, 97),
+        (16, 211, 290),
+        (33, 130, 576),
+        (263, 70, 161),
+    ],
+)
+def test_linear(format, tokens, rows, columns):
+    bench, x = Bench(), torch.randn(tokens, columns)
+    layer = Linear(bench.matrix(torch.randn(rows, columns), format), bench.gain(torch.randn(rows)))
+    bench.check(lambda ops: ops.linear(x, layer)[0])
+
+
+@every_format
+def test_a_tokens_result_does_not_depend_on_the_others(format, isa):
+    bench, x = Bench(), torch.randn(270, 200)
+    layer = Linear(bench.matrix(torch.randn(150, 200), format, slab_rows=160))
+    ops = bench.native(isa, 2)
+    (together,) = ops.linear(x, layer)
+    for size in (*range(1, 10), 16, 40):
+        apart = torch.cat([ops.linear(part, layer)[0] for part in x.split(size)])
+        assert torch.equal(apart, together)
+
+
+@pytest.mark.parametrize("format", [Q8, Q4], ids=["q8", "q4"])
+def test_extreme_codes_do_not_saturate(format):
+    """AVX2's byte multiply saturates at 16 bits."""
+    signs = torch.tensor([[1, 1], [-1, -1], [1, -1], [1, 0], [0, -1.0]]).repeat(1, 32)
+    weights = signs.clone()
+    weights[:, ::32] *= -1.004  # The other codes then lie at the far end of the range.
+    bench = Bench()
+    layer = Linear(bench.matrix(torch.cat([signs, weights]), format))
+    bench.check(lambda ops: ops.linear(signs, layer)[0])
+
+
+@every_format
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_an_input_that_is_not_finite_spoils_its_own_token_only(format, poison, isa):
+    bench, x = Bench(), torch.randn(3, 70)
+    x[1, 40] = poison
+    (out,) = bench.native(isa, 1).linear(x, Linear(bench.matrix(torch.randn(20, 70), format)))
+    assert out.isfinite().sum(1).tolist() == [20, 0, 20]
+
+
+@every_format
+def test_embed(format):
+    bench = Bench()
+    table = bench.matrix(torch.randn(101, 75), format)
+    batch = Batch([Segment([100, 0, 47, 48, 0, 15, 16], 0, [0])])
+    bench.check(lambda ops: ops.embed(table, batch), tolerance=1e-7)
+
+
+@pytest.mark.parametrize("format", [F32, F16, BF16], ids=["f32", "f16", "bf16"])
+def test_float_formats_keep_every_bit(format, isa):
+    matrix = (torch.randn(37, 45) * torch.logspace(-42, 4, 45)).to(DTYPES[format]).float()
+    assert torch.equal(unpack(pack(matrix, format, format, isa), format, 37, 45), matrix)
+
+
+@pytest.mark.parametrize(("format", "levels"), [(Q8, 254), (Q4, 15)], ids=["q8", "q4"])
+@pytest.mark.parametrize("source", [F32, F16, BF16], ids=["f32", "f16", "bf16"])
+def test_quantising_beats_plain_rounding_and_is_the_same_everywhere(source, format, levels):
+    matrix = torch.randn(70, 160).to(DTYPES[source]).float()
+    packed = [pack(matrix, source, format, isa) for isa in ISAS]
+    assert all(torch.equal(other, packed[0]) for other in packed)
+
+    groups = matrix.view(-1, 32)
+    low = groups.amin(1, True) if format is Q4 else -groups.abs().amax(1, True)
+    step = ((groups.amax(1, True) if format is Q4 else -low) - low) / levels
+    plain = ((groups - low) / step).round() * step + low
+    error = (unpack(packed[0], format, 70, 160) - matrix).square().sum()
+    assert error < 0.92 * (plain - groups).square().sum()
+
+
+@pytest.mark.parametrize("format", [Q8, Q4], ids=["q8", "q4"])
+def test_quantising_zeros_and_refusing_outliers(format, isa):
+    matrix = torch.zeros(3, 40)
+    assert torch.equal(unpack(pack(matrix, F32, format, isa), format, 3, 40), matrix)
+    for outlier in torch.nan, -torch.inf, 1e5:
+        matrix[2, 39] = outlier
+        assert pack(matrix, F32, format, isa) is None

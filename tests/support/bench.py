@@ -1,0 +1,70 @@
+"""The native operations and their PyTorch reference, side by side on the same weights."""
+
+import torch
+
+from outsize import _native
+from outsize.formats.layouts import F16, F32
+from outsize.formats.unpack import DTYPES, unpack
+from outsize.memory.kv import KVPages, PageLayout
+from outsize.memory.store import Run
+from outsize.memory.weight import Role, Weight
+from outsize.memory.workspace import Workspace
+from outsize.ops.cpu import CpuOps
+from outsize.ops.reference import ReferenceOps
+
+ISAS = _native.supported_isas()
+
+
+def pack(matrix, source, format, isa="portable"):
+    rows, columns = matrix.shape
+    values = matrix.to(DTYPES[source]).contiguous()
+    packed = torch.full([format.matrix_bytes(rows, columns)], 0xFF, dtype=torch.uint8)
+    sound = _native.Cpu(isa, 2).pack(
+        source.code, format.code, values.data_ptr(), rows, columns, packed.data_ptr()
+    )
+    return packed if sound else None
+
+
+class Bench:
+    """Stands in for the Store."""
+
+    def __init__(self, caches=(), kv_format=F16):
+        self._layout = PageLayout(caches, kv_format)
+        self._packed, self._values = {}, {}
+
+    def matrix(self, values, format, slab_rows=48):
+        name, source = str(len(self._values)), F32 if format.quantised else format
+        weight = Weight(name, tuple(values.shape), Role.PROJECTION, format, slab_rows)
+        self._packed[weight] = [pack(part, source, format) for part in values.split(slab_rows)]
+        self._values[name] = unpack(torch.cat(self._packed[weight]), format, *values.shape)
+        return weight
+
+    def gain(self, values):
+        weight = Weight(str(len(self._values)), (len(values),), Role.VECTOR, F32, len(values))
+        self._values[weight.name] = values
+        return weight
+
+    def lease(self, weight):
+        return [Run(0, weight.shape[0], [slab.data_ptr() for slab in self._packed[weight]])]
+
+    def lease_out_of_turn(self, slab):
+        (weight,) = [weight for weight in self._packed if weight.name == slab.name]
+        return self._packed[weight][slab.index].data_ptr()
+
+    def vector(self, weight):
+        return self._values[weight.name].data_ptr()
+
+    def native(self, isa, threads):
+        self.kv, self.workspace = KVPages(self._layout, 256), Workspace(1 << 26)
+        self.workspace.resize(1 << 26)
+        return CpuOps(_native.Cpu(isa, threads), self)
+
+    def check(self, work, tolerance=2e-5):
+        """`work(ops)` is close to the reference, and the same bits on every ISA and team."""
+        expected = work(ReferenceOps(self._values, DTYPES[self._layout.format]))
+        results = [work(self.native(isa, n)).clone() for isa in ISAS for n in (1, 3)]
+        scale = float(expected.abs().max())
+        torch.testing.assert_close(results[0], expected, rtol=0, atol=tolerance * scale)
+        for result in results[1:]:
+            assert torch.equal(result.view(torch.int32), results[0].view(torch.int32))
+        return results[0]

@@ -1,0 +1,65 @@
+"""Enough of the Hugging Face Hub, on the loopback interface, for its own client."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+REPO = "someone/tiny"
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.folder = folder
+        self.commit = "a" * 40
+        self.downloads = []
+        self.before_download = lambda name: None
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+        name = path.rpartition("/")[2]
+        if path.startswith(f"/api/models/{REPO}/tree"):
+            entries = [
+                {"type": "file", "path": name, "size": len(data), "oid": _digest(data)}
+                for name, data in files.items()
+            ]
+            self._reply(200, json.dumps(entries).encode())
+        elif path.startswith(f"/api/models/{REPO}"):
+            siblings = [{"rfilename": name} for name in files]
+            info = {"id": REPO, "sha": hub.commit, "siblings": siblings}
+            self._reply(200, json.dumps(info).encode())
+        elif not path.startswith(f"/{REPO}/resolve/"):
+            self._reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif name not in files:
+            self._reply(404, b"", {"X-Error-Code": "EntryNotFound"})
+        else:
+            if self.command == "GET":
+                hub.before_download(name)
+                hub.downloads.append(name)
+            headers = {"ETag": f'"{_digest(files[name])}"', "X-Repo-Commit": hub.commit}
+            self._reply(200, files[name], headers)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def _reply(self, status, body, headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+def _digest(data):
+    return hashlib.sha1(data).hexdigest()

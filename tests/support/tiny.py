@@ -1,0 +1,79 @@
+"""Models small enough to build in a test, made and saved by `transformers`."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+BOS, EOS, END_OF_TURN = 0, 1, 2
+SPECIAL = ["<s>", "</s>", "<|end|>"]
+WORDS = ["one", "two ST", "O", "P three", "ST", "OR", "Y"]
+VOCAB_SIZE = 275  # A few more than the tokenizer has, as in many real models.
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% endif %}"
+)
+# No size is a whole number of panels or groups.
+SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 72,
+    "intermediate_size": 136,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 12,
+    "max_position_embeddings": 640,
+    "tie_word_embeddings": False,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+
+
+def tokenizer():
+    """Every byte is a token, so is each of WORDS, and a BOS is added."""
+    level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    words = [level.pre_tokenize_str(word)[0][0] for word in WORDS]
+    pieces = dict.fromkeys([*SPECIAL, *sorted(level.alphabet()), *words])
+    backend = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    backend.pre_tokenizer, backend.decoder = level, decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL)
+    backend.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def word_ids(*words):
+    known = tokenizer()
+    by_text = {known.decode([token]): token for token in range(len(known))}
+    return [by_text[word] for word in words]
+
+
+def random_model(family="llama", seed=0, dtype=torch.float32, **config):
+    """Gains and biases are random too, or a model that ignored them would pass."""
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | config))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.normal_(1 if "norm" in name else 0, 0.15)
+            parameter.copy_(parameter.to(dtype))
+    model.saved_as = dtype
+    return model.eval()
+
+
+def reciting_model(script, **config):
+    """Follows each token of `script` with the next one. Its blocks add nothing."""
+    assert len(set(script[:-1])) == len(script) - 1
+    model = random_model(hidden_size=288, num_hidden_layers=1, **config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter.fill_("norm" in name)
+        model.model.embed_tokens.weight.fill_diagonal_(1)
+        model.lm_head.weight[script[1:], script[:-1]] = 1
+    return model
+
+
+def save(model, folder, **options):
+    values = {name: p.detach().to(model.saved_as) for name, p in model.named_parameters()}
+    model.save_pretrained(folder, state_dict=values, **options)
+    tokenizer().save_pretrained(folder)
+    return folder

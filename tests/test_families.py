@@ -1,0 +1,104 @@
+"""Every family and option against `transformers`, on tiny random models."""
+
+import pytest
+import torch
+from support import tiny
+from support.driving import edit_json, greedy, ids, prompt_logprobs, signature
+
+from outsize import LLM, OutsizeError
+from outsize.models.families import FAMILIES
+
+TOKENS = torch.randint(tiny.VOCAB_SIZE, [300], generator=torch.Generator().manual_seed(0))
+SLIDING = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
+GRANITE = {
+    "attention_multiplier": 0.11,
+    "embedding_multiplier": 5.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.7,
+}
+VARIANTS = [
+    ("llama", {"tie_word_embeddings": True}),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
+    ("llama", {"head_dim": 40, "num_key_value_heads": 1, "rms_norm_eps": 0.01}),
+    ("llama", {"dtype": torch.bfloat16}),
+    ("llama", {"dtype": torch.float16}),
+    ("mistral", {"sliding_window": 21}),
+    ("mistral", {"sliding_window": None}),
+    ("qwen2", SLIDING),
+    ("qwen2", SLIDING | {"use_sliding_window": False}),
+    ("qwen3", SLIDING | {"attention_bias": True, "head_dim": 32}),
+    ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+]
+TRAINED = {"original_max_position_embeddings": 160, "factor": 4.0}
+LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | TRAINED
+YARN = {"rope_type": "yarn"} | TRAINED
+SCALINGS = [
+    {"rope_type": "default", "rope_theta": 500.0},
+    {"rope_type": "linear", "factor": 2.5},
+    LLAMA3,
+    LLAMA3 | {"low_freq_factor": 2.0, "high_freq_factor": 12.0, "factor": 8.0},
+    YARN,
+    YARN | {"beta_fast": 4.0, "beta_slow": 0.1},
+    YARN | {"truncate": False},
+    YARN | {"attention_factor": 0.8},
+    YARN | {"mscale": 2.0, "mscale_all_dim": 0.7},
+]
+
+
+def oracle(model, tokens=TOKENS):
+    with torch.no_grad():
+        return model(tokens[None]).logits[0, :-1].log_softmax(-1)
+
+
+def ours(folder, **options):
+    with LLM(folder, **options) as llm:
+        return prompt_logprobs(llm, TOKENS.tolist(), tiny.VOCAB_SIZE)
+
+
+def assert_matches(model, folder):
+    torch.testing.assert_close(ours(folder, kv_cache="f32"), oracle(model), rtol=0, atol=3e-4)
+
+
+@pytest.mark.parametrize(("family", "config"), [(f, {}) for f in FAMILIES] + VARIANTS, ids=str)
+def test_logprobs_and_greedy_tokens(save, family, config):
+    model = tiny.random_model(family, **config)
+    folder = save(model)
+    assert_matches(model, folder)
+    expected = model.generate(TOKENS[None, :30], max_new_tokens=24, do_sample=False)[0, 30:]
+    with LLM(folder, kv_cache="f32") as llm:
+        (result,) = llm.generate(ids(TOKENS[:30].tolist()), greedy(24))
+    assert result.outputs[0].token_ids == expected.tolist()
+
+
+@pytest.mark.parametrize("scaling", SCALINGS, ids=str)
+def test_rope_scaling(save, scaling):
+    model = tiny.random_model(head_dim=32, rope_parameters={"rope_theta": 1e4} | scaling)
+    assert (oracle(model) - oracle(tiny.random_model(head_dim=32))).abs().max() > 0.1
+    assert_matches(model, save(model))
+
+
+def test_rope_scaling_under_its_older_keys(save):
+    scaling = {"rope_type": "linear", "factor": 2.0, "rope_theta": 300.0}
+    folder = save(tiny.random_model(rope_parameters=scaling))
+    expected = signature(folder)
+    older = {"rope_scaling": {"type": "linear", "factor": 2.0}, "rope_theta": 300.0}
+    edit_json(folder / "config.json", rope_parameters=None, **older)
+    assert signature(folder) == expected
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "spiral"])
+def test_an_unknown_rope_type_is_refused(save, kind):
+    folder = save(tiny.random_model())
+    scaling = {"rope_type": kind, "factor": 2.0, "rope_theta": 1e4}
+    edit_json(folder / "config.json", rope_parameters=scaling)
+    with pytest.raises(OutsizeError, match=kind):
+        LLM(folder)
+
+
+def test_each_precision_loses_what_it_should(tiny_folder):
+    expected = oracle(tiny.random_model())
+
+    def divergence(weights):
+        return (expected.exp() * (expected - ours(tiny_folder, weights=weights))).sum(-1).mean()
+
+    assert divergence("original") < 1e-5 < divergence("q8") < 5e-3 < divergence("q4") < 0.2
