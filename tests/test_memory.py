@@ -169,7 +169,7 @@ def test_the_hardware_profile_is_read_or_else_rebuilt(tmp_path, monkeypatch):
         rates = profile.HardwareProfile(tmp_path).compute(Processor("portable", 1), BF16, GIB)
         return rates.bytes_per_second
 
-    monkeypatch.setattr(profile, "_processor_name", lambda: "Example")
+    monkeypatch.setattr(profile, "processor_name", lambda: "Example")
     monkeypatch.setattr(probe, "probe_compute", lambda *_: probe.ComputeRates(5.0, 6.0, 7))
     path = tmp_path / "hardware.json"
     shutil.copy(Path(__file__).parent / "fixtures/hardware-v1.json", path)

@@ -29,7 +29,7 @@ class HardwareProfile:
     def compute(self, processor: Processor, format: Format, spare_bytes: int) -> ComputeRates:
         size = max(2 * MIB, min(probe.PROBE_BYTES, spare_bytes // (32 * MIB) * 32 * MIB))
         # A probe that a small budget cut short may have measured the cache, so it is kept apart.
-        key = f"{_processor_name()}, {processor.isa} x {processor.threads}, {format.name}, {size}"
+        key = f"{processor_name()}, {processor.isa} x {processor.threads}, {format.name}, {size}"
         return self._recall(key, ComputeRates, lambda: probe.probe_compute(processor, format, size))
 
     def drive(self, weights_file: Path) -> DriveRate:
@@ -45,7 +45,7 @@ class HardwareProfile:
 
         try:
             return self._recall(
-                f"{_processor_name()}, drive {folder.stat().st_dev}", DriveRate, measure
+                f"{processor_name()}, drive {folder.stat().st_dev}", DriveRate, measure
             )
         except OSError as error:
             raise ModelError(
@@ -72,7 +72,7 @@ class HardwareProfile:
         return {}
 
 
-def _processor_name() -> str:
+def processor_name() -> str:
     """Machines may share a home folder, and so a cache."""
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         for line in lines:
