@@ -1,7 +1,7 @@
 // Arranges activations for matmul, once for all the weights that read them.
 #pragma once
 
-#include "kernels/kernels.h"
+#include "kernels/hadamard.h"
 #include "kernels/loops.h"
 
 namespace outsize::OUTSIZE_ISA {
@@ -11,20 +11,26 @@ OUTSIZE_INLINE void fill_group(F32 first, F32 second, FloatGroup& group) {
   store(group.values + kLanes, second);
 }
 
-// The scale also bounds the sum of each pair of neighbours, to 128 after rounding. Their dot
-// product with two bytes then fits 16 bits, so processors without VNNI can use their saturating
-// byte multiply on full 8-bit weights, and get the same integers.
+// Without VNNI, x86 sums byte products in 16 bits, here of columns i, i + 1, i + 4 and i + 5. The
+// scale keeps the positive codes among any such four, and the negative ones, to a sum of 128 after
+// rounding. Full 8-bit weights then cannot overflow, and every processor gets the same integers.
 OUTSIZE_INLINE void fill_group(F32 first, F32 second, Int8Group& group) {
-  const auto extent = [](F32 x) { return max(abs(x), abs(x + exchange<1>(x))); };
+  constexpr float kReach = 126;
+  const auto four = [](F32 x) {
+    const F32 two = x + exchange<1>(x);
+    return two + exchange<4>(two);
+  };
+  const auto extent = [&](F32 x) { return (four(abs(x)) + abs(four(x))) * splat(0.5f); };
+  hadamard(first, second);
   const float largest = max_lanes(max(extent(first), extent(second)));
-  const F32 inverse = splat(largest > 1e-30f ? 127 / largest : 0);
-  const I32 first_codes = round_to_int(clamp(first * inverse, -127, 127));
-  const I32 second_codes = round_to_int(clamp(second * inverse, -127, 127));
+  const F32 inverse = splat(largest > 1e-30f ? kReach / largest : 0);
+  const I32 first_codes = round_to_int(clamp(first * inverse, -kReach, kReach));
+  const I32 second_codes = round_to_int(clamp(second * inverse, -kReach, kReach));
   store_int8(group.values, first_codes);
   store_int8(group.values + kLanes, second_codes);
   const float sum = sum_lanes(to_float(first_codes + second_codes));
-  // The second term is zero, unless an input is not finite. That must reach the output.
-  group.scale = largest / 127 + sum_lanes(first * zero() + second * zero());
+  // The second term is zero, unless any input is not finite. That must reach the output.
+  group.scale = largest / (kReach * kGroupColumns) + first_lane(first * zero());
   group.q8_bias = -128 * static_cast<int32_t>(sum);
   group.total = group.scale * sum;
 }

@@ -21,20 +21,54 @@ struct Block {
 };
 
 template <class Layout>
-void multiply_block(const MatmulArgs& args, const Block& block, F32* sums) {
-  constexpr int kTileTokens = Layout::kQuantised ? kInt8TileTokens : kFloatTileTokens;
-  constexpr int64_t kRecordBytes = Layout::kQuantised ? sizeof(Int8Group) : sizeof(FloatGroup);
-  constexpr int64_t kChunkGroups = kChunkBytes / kStreams / Layout::kGroupBytes;
-  const int64_t groups = ceil_div(args.columns, kGroupColumns);
-  const int64_t token_tiles = ceil_div(block.tokens, kTileTokens);
-  // The token tiles share the work of fetching the next chunk, so that it is spread evenly.
-  const int64_t lines_per_group = ceil_div(Layout::kGroupBytes, 64 * token_tiles);
+constexpr int kTileSums = Layout::kQuantised ? kInt8Accumulators : kAccumulators;
+template <class Layout>
+constexpr int kTileTokens = lesser(kTileSums<Layout>, Layout::kQuantised ? 4 : 6);
 
-  Tile tile;
-  tile.panel_stride = block.spacing * Layout::panel_bytes(groups);
+template <class Layout>
+constexpr int64_t kRecordBytes = Layout::kQuantised ? sizeof(Int8Group) : sizeof(FloatGroup);
+
+// For all of the block's columns, from its first token.
+template <class Layout>
+Tile whole_tile(const MatmulArgs& args, const Block& block) {
+  Tile tile{};
+  tile.end_group = ceil_div(args.columns, kGroupColumns);
+  tile.panel_stride = block.spacing * Layout::panel_bytes(tile.end_group);
+  tile.activations =
+      static_cast<const char*>(args.prepared) + block.first_token * kRecordBytes<Layout>;
   tile.group_stride = args.tokens;
   tile.sums_stride = kStreams;
-  for (tile.first_group = 0; tile.first_group < groups; tile.first_group = tile.end_group) {
+  return tile;
+}
+
+// The fewer tokens a tile has, the more panels it reads side by side.
+template <class Layout, int kTokens>
+void multiply_few(const MatmulArgs& args, const Block& block, F32* sums) {
+  constexpr int kRoom = kTileSums<Layout> / kTokens;
+  constexpr int kPanels = kRoom >= kStreams ? kStreams : lesser(kRoom, 2);
+  Tile tile = whole_tile<Layout>(args, block);
+  for (int64_t panel = 0; panel < block.panel_count;) {
+    const bool whole = panel + kPanels <= block.panel_count;
+    tile.panels = block.panels + panel * tile.panel_stride;
+    tile.sums = sums + panel;
+    whole ? multiply_tile<Layout, kPanels, kTokens, Turn::kLone>(tile)
+          : multiply_tile<Layout, 1, kTokens, Turn::kLone>(tile);
+    panel += whole ? kPanels : 1;
+  }
+}
+
+template <class Layout>
+void multiply_many(const MatmulArgs& args, const Block& block, F32* sums) {
+  constexpr int kTilePanels = kTileSums<Layout> / kTileTokens<Layout>;
+  constexpr int64_t kChunkGroups = kChunkBytes / kStreams / Layout::kGroupBytes;
+  // The token tiles share the work of fetching the next chunk, so that it is spread evenly.
+  const int64_t token_tiles = ceil_div(block.tokens, kTileTokens<Layout>);
+  const int64_t lines_per_group = ceil_div(Layout::kGroupBytes, 64 * token_tiles);
+
+  Tile tile = whole_tile<Layout>(args, block);
+  const int64_t groups = tile.end_group;
+  const char* activations = static_cast<const char*>(tile.activations);
+  for (; tile.first_group < groups; tile.first_group = tile.end_group) {
     tile.end_group = lesser(groups, tile.first_group + kChunkGroups);
     const int64_t chunk_groups = tile.end_group - tile.first_group;
     for (int64_t panel = 0; panel < block.panel_count;) {
@@ -42,14 +76,13 @@ void multiply_block(const MatmulArgs& args, const Block& block, F32* sums) {
       tile.panels = block.panels + panel * tile.panel_stride;
       tile.ahead = tile.panels + (tile.first_group + kChunkGroups) * Layout::kGroupBytes;
       const char* ahead_end = tile.ahead + chunk_groups * Layout::kGroupBytes;
-      for (int64_t token = 0; token < block.tokens; token += kTileTokens) {
-        tile.activations =
-            static_cast<const char*>(args.prepared) + (block.first_token + token) * kRecordBytes;
+      for (int64_t token = 0; token < block.tokens; token += kTileTokens<Layout>) {
+        tile.activations = activations + token * kRecordBytes<Layout>;
         tile.sums = sums + token * kStreams + panel;
         tile.ahead_lines = tile.ahead < ahead_end ? lines_per_group : 0;
-        with_constant<kTileTokens>(block.tokens - token, [&]<int kTokens>() {
-          whole ? multiply_tile<Layout, kTilePanels, kTokens>(tile)
-                : multiply_tile<Layout, 1, kTokens>(tile);
+        with_constant<kTileTokens<Layout>>(block.tokens - token, [&]<int kTokens>() {
+          whole ? multiply_tile<Layout, kTilePanels, kTokens, Turn::kShared>(tile)
+                : multiply_tile<Layout, 1, kTokens, Turn::kShared>(tile);
         });
         tile.ahead += tile.ahead_lines * chunk_groups * 64;
       }
@@ -99,7 +132,12 @@ void matmul_as(Team& team, const MatmulArgs& args) {
       block.panel_count = ceil_div(count - step, block.spacing);
       F32 sums[kBlockTokens * kStreams];
       for (int64_t i = 0; i < block.tokens * kStreams; ++i) sums[i] = zero();
-      multiply_block<Layout>(args, block, sums);
+      if (block.tokens > kTileTokens<Layout>) {
+        multiply_many<Layout>(args, block, sums);
+      } else {
+        with_constant<kTileTokens<Layout>>(
+            block.tokens, [&]<int kTokens>() { multiply_few<Layout, kTokens>(args, block, sums); });
+      }
       write_block(args, block, sums);
     }
   });

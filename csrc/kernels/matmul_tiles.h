@@ -15,13 +15,17 @@ struct Tile {
   int64_t group_stride;     // In records.
   F32* sums;                // [token][panel], carried from one range of groups to the next.
   int64_t sums_stride;
-  // With each group, this many cache lines of each panel are fetched, starting at `ahead`.
+  // With each group, a shared tile fetches this many cache lines of each panel, from `ahead` on.
   const char* ahead;
   int64_t ahead_lines;
 };
 
+// A lone tile has all the tokens, and reads its weights once, straight from memory. Shared tiles
+// take turns on weights that are in the cache, and fetch the next ones between them.
+enum class Turn { kLone, kShared };
+
 template <int kPanels>
-OUTSIZE_INLINE void fetch_ahead(const Tile& tile, const char*& ahead) {
+OUTSIZE_INLINE void fetch_share(const Tile& tile, const char*& ahead) {
   for (int64_t line = 0; line < tile.ahead_lines; ++line, ahead += 64) {
     OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
       __builtin_prefetch(ahead + p * tile.panel_stride, 0, 2);
@@ -29,7 +33,16 @@ OUTSIZE_INLINE void fetch_ahead(const Tile& tile, const char*& ahead) {
   }
 }
 
-template <class Layout, int kPanels, int kTokens>
+// A steady trickle, with a few dozen lines under way in all, fills the bus better than bursts do.
+template <int kPanels, int kBytes>
+OUTSIZE_INLINE void fetch_beyond(const char* weights) {
+  constexpr int kBytesUnderWay = 2304;
+  OUTSIZE_UNROLL for (int byte = 0; byte < kBytes; byte += 64) {
+    __builtin_prefetch(weights + kBytesUnderWay / kPanels + byte, 0, 2);
+  }
+}
+
+template <class Layout, int kPanels, int kTokens, Turn kTurn>
   requires(!Layout::kQuantised)
 void multiply_tile(const Tile& tile) {
   F32 sums[kTokens][kPanels];
@@ -39,12 +52,17 @@ void multiply_tile(const Tile& tile) {
   }
   const char* ahead = tile.ahead;
   for (int64_t group = tile.first_group; group < tile.end_group; ++group) {
-    fetch_ahead<kPanels>(tile, ahead);
+    if constexpr (kTurn == Turn::kShared) fetch_share<kPanels>(tile, ahead);
     const auto* x = static_cast<const FloatGroup*>(tile.activations) + group * tile.group_stride;
     const char* weights = tile.panels + group * Layout::kGroupBytes;
     for (int pair = 0; pair < kGroupColumns; pair += 2, weights += Layout::kGroupBytes / 16) {
-      // The next tile's activations, a line at a time.
-      if (pair < 4 * kTokens) __builtin_prefetch(x[kTokens].values + pair * 8);
+      if constexpr (kTurn == Turn::kLone) {
+        OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
+          fetch_beyond<kPanels, Layout::kGroupBytes / 16>(weights + p * tile.panel_stride);
+        }
+      } else if (pair < 4 * kTokens) {
+        __builtin_prefetch(x[kTokens].values + pair * 8);  // The next tile's, a line at a time.
+      }
       OUTSIZE_UNROLL for (int half = 0; half < 2; ++half) {
         F32 column[kPanels];
         OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
@@ -65,16 +83,18 @@ void multiply_tile(const Tile& tile) {
   }
 }
 
-template <class Layout, int kPanels, int kTokens>
+template <class Layout, int kPanels, int kTokens, Turn kTurn>
   requires(Layout::kQuantised)
 void multiply_tile(const Tile& given) {
   const Tile tile = given;  // Stores to the sums could otherwise alias it.
   const char* ahead = tile.ahead;
   for (int64_t group = tile.first_group; group < tile.end_group; ++group) {
-    fetch_ahead<kPanels>(tile, ahead);
+    if constexpr (kTurn == Turn::kShared) fetch_share<kPanels>(tile, ahead);
     const auto* x = static_cast<const Int8Group*>(tile.activations) + group * tile.group_stride;
-    OUTSIZE_UNROLL for (unsigned byte = 0; byte < kTokens * sizeof *x; byte += 64) {
-      __builtin_prefetch(reinterpret_cast<const char*>(x + kTokens) + byte);
+    if constexpr (kTurn == Turn::kShared) {
+      OUTSIZE_UNROLL for (unsigned byte = 0; byte < kTokens * sizeof *x; byte += 64) {
+        __builtin_prefetch(reinterpret_cast<const char*>(x + kTokens) + byte);
+      }
     }
     I32 dots[kTokens][kPanels];
     OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
@@ -82,21 +102,27 @@ void multiply_tile(const Tile& given) {
       OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) dots[t][p] = start;
     }
     const char* codes = tile.panels + Layout::codes_at(group);
-    OUTSIZE_UNROLL for (int index = 0; index < kGroupColumns / 4; ++index) {
-      I32 quads[kPanels];
+    OUTSIZE_UNROLL for (int index = 0; index < kGroupColumns / 4; index += 2) {
       OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
-        quads[p] = Layout::quad(codes + p * tile.panel_stride, index);
-      }
-      OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
-        const I32 input = splat_int(read<int32_t>(x[t].values + 4 * index));
-        OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
-          dots[t][p] = Layout::kHasOffsets ? dot_nibbles(dots[t][p], quads[p], input)
-                                           : dot_bytes(dots[t][p], quads[p], input);
+        if constexpr (kTurn == Turn::kLone) {
+          constexpr int kStepBytes = Layout::kHasOffsets ? 64 : 128;
+          fetch_beyond<kPanels, kStepBytes>(codes + p * tile.panel_stride + index / 2 * kStepBytes);
+        }
+        const I32 quad = Layout::quad(codes + p * tile.panel_stride, index);
+        const I32 next_quad = Layout::quad(codes + p * tile.panel_stride, index + 1);
+        OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
+          const I32 input = splat_int(read<int32_t>(x[t].values + 4 * index));
+          const I32 next_input = splat_int(read<int32_t>(x[t].values + 4 * index + 4));
+          I32& dot = dots[t][p];
+          dot = Layout::kHasOffsets ? dot_nibbles(dot, quad, input, next_quad, next_input)
+                                    : dot_bytes(dot, quad, input, next_quad, next_input);
         }
       }
     }
     OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
       const char* panel = tile.panels + p * tile.panel_stride;
+      if constexpr (kTurn == Turn::kLone)
+        fetch_beyond<kPanels, 1>(panel + Layout::scales_at(group));
       const F32 scales = load_f16(panel + Layout::scales_at(group));
       [[maybe_unused]] F32 offsets;
       if constexpr (Layout::kHasOffsets) offsets = load_f16(panel + Layout::offsets_at(group));

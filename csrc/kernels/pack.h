@@ -49,9 +49,10 @@ bool pack_panel(const PackArgs& args, int64_t panel) {
       alignas(64) char interleaved[Source::kGroupBytes];
       interleave<Source>(args, panel, group, interleaved);
       Columns columns;
-      for (int i = 0; i < kGroupColumns; ++i) {
-        columns[i] = Source::column(interleaved, i);
-        outliers = if_less(abs(columns[i]), splat(kLargestQuantisable), outliers, splat(1));
+      for (int i = 0; i < kGroupColumns; ++i) columns[i] = Source::column(interleaved, i);
+      hadamard(columns);
+      for (const F32& x : columns) {
+        outliers = if_less(abs(x), splat(kLargestQuantisable), outliers, splat(1));
       }
       quantise(Layout{}, columns, out, group);
     }
@@ -76,9 +77,7 @@ inline bool pack(Team& team, const PackArgs& args) {
 }
 
 template <class Layout>
-OUTSIZE_INLINE F32 unpack_column(const char* panel, int64_t column) {
-  const int64_t group = column / kGroupColumns;
-  const int index = column % kGroupColumns;
+OUTSIZE_INLINE F32 stored_column(const char* panel, int64_t group, int index) {
   if constexpr (!Layout::kQuantised) {
     return Layout::column(panel + group * Layout::kGroupBytes, index);
   } else {
@@ -97,10 +96,21 @@ inline void unpack_row(Format format, const void* slab, int64_t row, int64_t col
   with_layout(format, [&]<class Layout>() {
     const char* panel = static_cast<const char*>(slab) +
                         row / kPanelRows * Layout::panel_bytes(ceil_div(columns, kGroupColumns));
-    for (int64_t column = 0; column < columns; ++column) {
-      float lanes[kLanes];
-      store(lanes, unpack_column<Layout>(panel, column));
-      out[column] = lanes[row % kPanelRows];
+    for (int64_t column = 0; column < columns; column += kGroupColumns) {
+      float values[kGroupColumns], lanes[kLanes];
+      for (int i = 0; i < kGroupColumns; ++i) {
+        store(lanes, stored_column<Layout>(panel, column / kGroupColumns, i));
+        values[i] = lanes[row % kPanelRows];
+      }
+      F32 first = load(values), second = load(values + kLanes);
+      if constexpr (Layout::kQuantised) {
+        hadamard(first, second);
+        first = first * splat(1.f / kGroupColumns);
+        second = second * splat(1.f / kGroupColumns);
+      }
+      const int64_t left = columns - column;
+      store_first(out + column, left, first);
+      if (left > kLanes) store_first(out + column + kLanes, left - kLanes, second);
     }
   });
 }

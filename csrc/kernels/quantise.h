@@ -1,11 +1,10 @@
 // Rounds one group of 16 rows. Each lane is a row, so the search needs no horizontal step.
 #pragma once
 
+#include "kernels/hadamard.h"
 #include "kernels/layouts.h"
 
 namespace outsize::OUTSIZE_ISA {
-
-using Columns = F32[kGroupColumns];
 
 // With this bound every scale and offset fits f16.
 constexpr float kLargestQuantisable = 60000;

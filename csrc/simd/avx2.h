@@ -6,9 +6,7 @@
 namespace outsize::OUTSIZE_ISA {
 
 constexpr int kAccumulators = 6;
-constexpr int kTilePanels = 1;
-constexpr int kFloatTileTokens = 6;
-constexpr int kInt8TileTokens = 4;
+constexpr int kInt8Accumulators = 4;
 
 struct F32 {
   __m256 low, high;
@@ -104,12 +102,17 @@ OUTSIZE_INLINE I32 finish_nibbles(I32 sum) {
   const I32 ones = splat_int(0x00010001);
   return OUTSIZE_BOTH(_mm256_madd_epi16, sum, ones);
 }
-OUTSIZE_INLINE I32 dot_bytes(I32 sum, I32 u, I32 s) {
-  return in_order(sum + finish_nibbles(OUTSIZE_BOTH(_mm256_maddubs_epi16, u, s)));
-}
-OUTSIZE_INLINE I32 dot_nibbles(I32 sum, I32 u, I32 s) {
+OUTSIZE_INLINE I32 half_sums(I32 u, I32 s, I32 next_u, I32 next_s) {
   const I32 pairs = OUTSIZE_BOTH(_mm256_maddubs_epi16, u, s);
-  return in_order(OUTSIZE_BOTH(_mm256_add_epi16, sum, pairs));
+  const I32 next_pairs = OUTSIZE_BOTH(_mm256_maddubs_epi16, next_u, next_s);
+  return OUTSIZE_BOTH(_mm256_add_epi16, pairs, next_pairs);
+}
+OUTSIZE_INLINE I32 dot_bytes(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
+  return in_order(sum + finish_nibbles(half_sums(u, s, next_u, next_s)));
+}
+OUTSIZE_INLINE I32 dot_nibbles(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
+  const I32 halves = half_sums(u, s, next_u, next_s);
+  return in_order(OUTSIZE_BOTH(_mm256_add_epi16, sum, halves));
 }
 
 #undef OUTSIZE_BOTH

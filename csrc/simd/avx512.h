@@ -13,9 +13,7 @@
 namespace outsize::OUTSIZE_ISA {
 
 constexpr int kAccumulators = 24;
-constexpr int kTilePanels = 4;
-constexpr int kFloatTileTokens = 6;
-constexpr int kInt8TileTokens = 4;
+constexpr int kInt8Accumulators = 16;
 
 struct F32 {
   __m512 v;
@@ -69,10 +67,12 @@ OUTSIZE_INLINE I32 bits_of(F32 a) { return {_mm512_castps_si512(a.v)}; }
 OUTSIZE_INLINE F32 from_bits(I32 a) { return {_mm512_castsi512_ps(a.v)}; }
 
 #if defined(__AVX512VNNI__)
-OUTSIZE_INLINE I32 dot_bytes(I32 sum, I32 u, I32 s) {
-  return {_mm512_dpbusd_epi32(sum.v, u.v, s.v)};
+OUTSIZE_INLINE I32 dot_bytes(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
+  return {_mm512_dpbusd_epi32(_mm512_dpbusd_epi32(sum.v, u.v, s.v), next_u.v, next_s.v)};
 }
-OUTSIZE_INLINE I32 dot_nibbles(I32 sum, I32 u, I32 s) { return dot_bytes(sum, u, s); }
+OUTSIZE_INLINE I32 dot_nibbles(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
+  return dot_bytes(sum, u, s, next_u, next_s);
+}
 OUTSIZE_INLINE I32 finish_nibbles(I32 sum) { return sum; }
 #else
 // Stops the compiler from regrouping a chain of integer sums, which spills every register.
@@ -83,11 +83,15 @@ OUTSIZE_INLINE I32 in_order(__m512i sum) {
 OUTSIZE_INLINE I32 finish_nibbles(I32 sum) {
   return {_mm512_madd_epi16(sum.v, _mm512_set1_epi16(1))};
 }
-OUTSIZE_INLINE I32 dot_bytes(I32 sum, I32 u, I32 s) {
-  return in_order((sum + finish_nibbles({_mm512_maddubs_epi16(u.v, s.v)})).v);
+OUTSIZE_INLINE I32 half_sums(I32 u, I32 s, I32 next_u, I32 next_s) {
+  return {
+      _mm512_add_epi16(_mm512_maddubs_epi16(u.v, s.v), _mm512_maddubs_epi16(next_u.v, next_s.v))};
 }
-OUTSIZE_INLINE I32 dot_nibbles(I32 sum, I32 u, I32 s) {
-  return in_order(_mm512_add_epi16(sum.v, _mm512_maddubs_epi16(u.v, s.v)));
+OUTSIZE_INLINE I32 dot_bytes(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
+  return in_order((sum + finish_nibbles(half_sums(u, s, next_u, next_s))).v);
+}
+OUTSIZE_INLINE I32 dot_nibbles(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
+  return in_order(_mm512_add_epi16(sum.v, half_sums(u, s, next_u, next_s).v));
 }
 #endif
 

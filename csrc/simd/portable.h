@@ -3,11 +3,9 @@
 
 namespace outsize::OUTSIZE_ISA {
 
-// How many vectors stay in registers, and the matmul tiles that suit that.
+// How many vectors of sums stay in registers: of floats, and in the matmul of bytes.
 constexpr int kAccumulators = 2;
-constexpr int kTilePanels = 1;
-constexpr int kFloatTileTokens = 2;
-constexpr int kInt8TileTokens = 2;
+constexpr int kInt8Accumulators = 2;
 
 struct F32 {
   float v[16];
@@ -83,8 +81,7 @@ inline I32 bits_of(F32 a) { return __builtin_bit_cast(I32, a); }
 inline F32 from_bits(I32 a) { return __builtin_bit_cast(F32, a); }
 
 // Adds to each lane the dot product of its four unsigned bytes in `u` and signed bytes in `s`.
-// Each half of it must fit 16 bits, where x86 without VNNI saturates: see activations.h.
-inline I32 dot_bytes(I32 sum, I32 u, I32 s) {
+inline I32 dot_quad(I32 sum, I32 u, I32 s) {
   for (int shift = 0; shift < 32; shift += 8) {
     for (int i = 0; i < 16; ++i) {
       sum.v[i] += static_cast<uint8_t>(u.v[i] >> shift) * static_cast<int8_t>(s.v[i] >> shift);
@@ -92,8 +89,15 @@ inline I32 dot_bytes(I32 sum, I32 u, I32 s) {
   }
   return sum;
 }
-// The same for bytes of `u` below 16. Up to eight calls from zero, then `finish_nibbles`.
-inline I32 dot_nibbles(I32 sum, I32 u, I32 s) { return dot_bytes(sum, u, s); }
+// Two of those. The low halves of both must sum within 16 bits, and so must the high halves: see
+// activations.h.
+inline I32 dot_bytes(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
+  return dot_quad(dot_quad(sum, u, s), next_u, next_s);
+}
+// The same for unsigned bytes below 16. Up to four calls from zero, then `finish_nibbles`.
+inline I32 dot_nibbles(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
+  return dot_bytes(sum, u, s, next_u, next_s);
+}
 inline I32 finish_nibbles(I32 sum) { return sum; }
 
 #undef OUTSIZE_LANES

@@ -3,7 +3,7 @@ import torch
 from support.bench import ISAS, Bench, pack
 
 from outsize.formats.layouts import BF16, F16, F32, FORMATS, Q4, Q8
-from outsize.formats.unpack import DTYPES, unpack
+from outsize.formats.unpack import DTYPES, hadamard, unpack
 from outsize.ops.batch import Batch, Segment
 from outsize.ops.interface import Linear
 
@@ -49,13 +49,22 @@ def test_a_tokens_result_does_not_depend_on_the_others(format, isa):
 
 @pytest.mark.parametrize("format", [Q8, Q4], ids=["q8", "q4"])
 def test_extreme_codes_do_not_saturate(format):
-    """AVX2's byte multiply saturates at 16 bits."""
-    signs = torch.tensor([[1, 1], [-1, -1], [1, -1], [1, 0], [0, -1.0]]).repeat(1, 32)
-    weights = signs.clone()
-    weights[:, ::32] *= -1.004  # The other codes then lie at the far end of the range.
-    bench = Bench()
-    layer = Linear(bench.matrix(torch.cat([signs, weights]), format))
-    bench.check(lambda ops: ops.linear(signs, layer)[0])
+    """Without VNNI, bytes are multiplied and summed in 16 bits."""
+    signs = torch.cartesian_prod(*[torch.tensor([-1.0, 0, 1])] * 8).repeat(1, 4)[::7]
+    weights = torch.ones(2, 32)
+    weights[1, 0] = -1.004  # The other codes then lie at the far end of the range.
+    bench, x = Bench(), hadamard(signs * (1 + 0.02 * torch.rand_like(signs)))
+    layer = Linear(bench.matrix(hadamard(weights), format))
+    bench.check(lambda ops: ops.linear(x, layer)[0])
+
+
+def test_outliers_in_the_input_are_spread_over_their_group():
+    x, matrix, bench = torch.randn(50, 32), torch.randn(50, 32), Bench()
+    x[range(50), torch.randint(32, [50])] = 100
+    (out,) = bench.native(ISAS[0], 1).linear(x, Linear(bench.matrix(matrix, Q8)))
+    matrix = unpack(pack(matrix, F32, Q8), Q8, 50, 32)
+    plain = (x * 1.27).round() / 1.27
+    assert (out - x @ matrix.T).std() < 0.7 * ((plain - x) @ matrix.T).std()
 
 
 @every_format
@@ -72,7 +81,7 @@ def test_embed(format):
     bench = Bench()
     table = bench.matrix(torch.randn(101, 75), format)
     batch = Batch([Segment([100, 0, 47, 48, 0, 15, 16], 0, [0])])
-    bench.check(lambda ops: ops.embed(table, batch), tolerance=1e-7)
+    bench.check(lambda ops: ops.embed(table, batch), tolerance=1e-6)
 
 
 @pytest.mark.parametrize("format", [F32, F16, BF16], ids=["f32", "f16", "bf16"])

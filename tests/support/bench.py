@@ -11,6 +11,7 @@ from outsize.memory.weight import Role, Weight
 from outsize.memory.workspace import Workspace
 from outsize.ops.cpu import CpuOps
 from outsize.ops.reference import ReferenceOps
+from outsize.sizes import round_up
 
 ISAS = _native.supported_isas()
 
@@ -36,7 +37,8 @@ class Bench:
         name, source = str(len(self._values)), F32 if format.quantised else format
         weight = Weight(name, tuple(values.shape), Role.PROJECTION, format, slab_rows)
         self._packed[weight] = [pack(part, source, format) for part in values.split(slab_rows)]
-        self._values[name] = unpack(torch.cat(self._packed[weight]), format, *values.shape)
+        columns = round_up(values.shape[1], 32 if format.quantised else 1)
+        self._values[name] = unpack(torch.cat(self._packed[weight]), format, len(values), columns)
         return weight
 
     def gain(self, values):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from outsize._native import PANEL_ROWS
+from outsize._native import GROUP_COLUMNS, PANEL_ROWS
 from outsize.formats.layouts import BF16, F16, F32, Q4, Q8, Format
 from outsize.sizes import ceil_div
 
@@ -25,7 +25,16 @@ def unpack(packed: Tensor, format: Format, rows: int, columns: int) -> Tensor:
     else:
         lane = 2 if format is BF16 else 1
         values = blocks.view(DTYPES[format]).view(panels, -1, PANEL_ROWS, lane).float()
-    return values.movedim(-2, 1).reshape(panels * PANEL_ROWS, -1)[:rows, :columns]
+    matrix = values.movedim(-2, 1).reshape(panels * PANEL_ROWS, -1)[:rows]
+    return (hadamard(matrix) / GROUP_COLUMNS if format.quantised else matrix)[:, :columns]
+
+
+def hadamard(x: Tensor) -> Tensor:
+    """Transforms each group of columns. csrc/kernels/hadamard.h says why."""
+    for distance in 16, 8, 4, 2, 1:
+        low, high = x.reshape(-1, 2, distance).unbind(1)
+        x = torch.stack([low + high, low - high], dim=1).view(x.shape)
+    return x
 
 
 def _halves(data: Tensor) -> Tensor:

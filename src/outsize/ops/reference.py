@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outsize._native import GROUP_COLUMNS, PAGE_TOKENS
+from outsize.formats.unpack import hadamard
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
@@ -15,22 +16,26 @@ from outsize.ops.interface import Linear, Norm, Rotary
 
 def round_activations(x: Tensor) -> Tensor:
     """What quantised weights are multiplied by. csrc/kernels/activations.h explains the scale."""
-    tokens, columns = x.shape
-    pairs = functional.pad(x, (0, -columns % GROUP_COLUMNS)).view(tokens, -1, GROUP_COLUMNS // 2, 2)
-    extents = torch.maximum(pairs.abs().amax(-1), pairs.sum(-1).abs())
-    largest = extents.amax(-1)[..., None, None]
-    inverse = torch.where(largest > 1e-30, torch.full_like(largest, 127) / largest, 0)
-    return ((pairs * inverse).round() * (largest / 127)).view(tokens, -1)[:, :columns]
+
+    def four(values: Tensor) -> Tensor:
+        return values.view(-1, 4, 2, 2, 2).sum(4).sum(2).flatten(1)
+
+    groups = hadamard(functional.pad(x, (0, -x.shape[1] % GROUP_COLUMNS))).view(-1, GROUP_COLUMNS)
+    largest = ((four(groups.abs()) + four(groups).abs()) / 2).amax(1, keepdim=True)
+    codes = (groups * torch.where(largest > 1e-30, torch.tensor(126.0).div(largest), 0)).round()
+    return hadamard(codes * (largest / (126 * GROUP_COLUMNS))).view(len(x), -1)
 
 
 class ReferenceOps:
+    """The `values` of a quantised matrix include the columns that pad it to whole groups."""
+
     def __init__(self, values: Mapping[str, Tensor], kv_dtype: torch.dtype) -> None:
         self._values = values
         self._kv_dtype = kv_dtype
         self._slots: dict[tuple[KVCache, int, int], Tensor] = {}
 
     def embed(self, table: Weight, batch: Batch) -> Tensor:
-        return self._values[table.name][batch.token_ids]
+        return self._values[table.name][batch.token_ids, : table.shape[1]]
 
     def linear(self, x: Tensor, *layers: Linear) -> list[Tensor]:
         return [
@@ -44,9 +49,8 @@ class ReferenceOps:
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         gain = self._values[norm.gain.name]
-        return functional.rms_norm(x.view(-1, len(gain)), [len(gain)], gain, norm.epsilon).view_as(
-            x
-        )
+        runs = x.view(-1, len(gain))
+        return functional.rms_norm(runs, [len(gain)], gain, norm.epsilon).view_as(x)
 
     def rope(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
         angles = torch.from_numpy(batch.positions)[:, None, None] * torch.tensor(rotary.frequencies)
