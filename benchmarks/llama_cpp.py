@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,6 @@ from outsize.processor import Processor
 RELEASE = "0.3.38"
 TOOLS = ("llama-bench", "llama-batched-bench", "llama-perplexity", "llama-quantize")
 UNWANTED = ("CURL", "OPENSSL", "BUILD_TESTS", "BUILD_SERVER", "BUILD_EXAMPLES")
-FLASH_ATTENTION = ("on", "off")  # Which is faster depends on the work, so each line tries both.
 
 
 def _run(*command: object) -> str:
@@ -31,6 +31,7 @@ class LlamaCpp:
         self._work = work
         self._sources = work / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
         self._build = self._sources / "build"
+        self._flash_attention: dict[str, str] = {}
         if not all((self._build / "bin" / tool).exists() for tool in TOOLS):
             self._compile()
 
@@ -50,18 +51,20 @@ class LlamaCpp:
         return path
 
     def prefill(self, gguf: Path, tokens: int) -> float:
-        return max(self._bench(gguf, "-p", tokens, "-n", 0, "-fa", fa) for fa in FLASH_ATTENTION)
+        return self._best("prefill", lambda fa: self._bench(gguf, "-p", tokens, "-n", 0, "-fa", fa))
 
     def decode(self, gguf: Path, tokens: int) -> float:
-        return max(self._bench(gguf, "-p", 0, "-n", tokens, "-fa", fa) for fa in FLASH_ATTENTION)
+        return self._best("decode", lambda fa: self._bench(gguf, "-p", 0, "-n", tokens, "-fa", fa))
 
     def batched_decode(self, gguf: Path, sequences: int, context: int, tokens: int) -> float:
         shape = ("-npp", context, "-ntg", tokens, "-npl", sequences, "-c", sequences * 256)
-        reports = [
-            self._tool("llama-batched-bench", gguf, *shape, "-fa", fa, "--output-format", "jsonl")
-            for fa in FLASH_ATTENTION
-        ]
-        return max(float(json.loads(r[r.index("{") :])["speed_tg"]) for r in reports)
+
+        def rate(fa: str) -> float:
+            options = (*shape, "-fa", fa, "--output-format", "jsonl")
+            report = self._tool("llama-batched-bench", gguf, *options)
+            return float(json.loads(report[report.index("{") :])["speed_tg"])
+
+        return self._best("batched decode", rate)
 
     def logprobs(self, gguf: Path, text: Path, windows: int, size: int) -> tuple[Tensor, Tensor]:
         """Each window's tokens, and the distributions that predict its second half."""
@@ -78,6 +81,14 @@ class LlamaCpp:
         step, floor = np.split(rows[..., :4].copy().view(np.float32), 2, axis=-1)
         logprobs = rows[..., 4 : 4 + vocabulary] * step + floor
         return torch.from_numpy(tokens).long(), torch.from_numpy(logprobs)
+
+    def _best(self, work: str, rate: Callable[[str], float]) -> float:
+        """Tries flash attention on and off the first time, and keeps to the faster."""
+        known = self._flash_attention.get(work)
+        best, self._flash_attention[work] = max(
+            (rate(fa), fa) for fa in ([known] if known else ["on", "off"])
+        )
+        return best
 
     def _bench(self, gguf: Path, *options: object) -> float:
         (result,) = json.loads(self._tool("llama-bench", gguf, *options, "-r", 1, "-o", "json"))

@@ -15,8 +15,8 @@ from outsize.errors import DamagedError, ModelError
 from outsize.memory.weight import Slab
 from outsize.sizes import KIB
 
-# While one slab is being checked, the others keep the drive's queue full.
-SLABS_IN_FLIGHT = 4
+# While some slabs are being checked, or wait for a core, the others keep the drive's queue full.
+SLABS_IN_FLIGHT = 8
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from outsize.sizes import KIB, MIB
 
 PATTERNS = tuple(
     ReadPattern(kibibytes * KIB, depth)
-    for kibibytes, depth in ((128, 16), (128, 48), (512, 16), (1024, 4), (1024, 16), (4096, 4))
+    for kibibytes, depth in ((128, 16), (128, 48), (512, 16), (1024, 4), (1024, 16), (4096, 8))
 )
 PROBE_BYTES = 256 * MIB  # Beyond the last cache of most processors.
 _READ_BYTES = 8 * MIB
-_READERS = 3
+_READERS = 4
 _COLUMNS = 2048
 
 
