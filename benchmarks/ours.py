@@ -13,11 +13,11 @@ from outsize.engine.request import Request
 from outsize.ops.batch import Batch, Segment
 
 
-def _submit(engine: Engine, length: int, max_tokens: int) -> Request:
+def _submit(engine: Engine, length: int, max_tokens: int, adapter: str | None = None) -> Request:
     """A random prompt, so that the prefix cache cannot help."""
     tokens = random.choices(range(engine.runner.model.vocab_size), k=length)
     params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
-    return engine.submit(tokens, params)
+    return engine.submit(tokens, params, adapter=adapter)
 
 
 def prefill(engine: Engine, tokens: int) -> float:
@@ -28,9 +28,12 @@ def prefill(engine: Engine, tokens: int) -> float:
     return tokens / (time.perf_counter() - start)
 
 
-def decode(engine: Engine, sequences: int, context: int, tokens: int) -> float:
-    requests = [_submit(engine, context, sequences + tokens + 1) for _ in range(sequences)]
-    while not requests[-1].result.outputs[0].token_ids:
+def decode(
+    engine: Engine, sequences: int, context: int, tokens: int, adapters: Sequence[str] | None = None
+) -> float:
+    names = adapters or [None] * sequences
+    requests = [_submit(engine, context, 2 * sequences + tokens, name) for name in names]
+    while not all(request.result.outputs[0].token_ids for request in requests):
         engine.step()
     start = time.perf_counter()
     made = sum(len(engine.step()) for _ in range(tokens))

@@ -41,7 +41,7 @@ def measure(model: str, max_tokens: int) -> Parity:
     with closing(Engine.open(model, Options.parse())) as engine:
         for question in QUESTIONS:
             messages = [{"role": "user", "content": question}]
-            _, prompt = engine.tokenizer.encode_chat(messages, add_generation_prompt=True)
+            prompt = engine.template.prompt(messages).tokens
             request = engine.submit(prompt, SamplingParams(temperature=0, max_tokens=max_tokens))
             while engine.busy:
                 engine.step()

@@ -2,12 +2,14 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cerrno>
 #include <system_error>
 
 #include "dispatch.h"
+#include "low_rank.h"
 #include "os.h"
 #include "reader.h"
 #include "sampling.h"
@@ -59,6 +61,18 @@ void bind_weights(nb::class_<Cpu>& cpu) {
          Address out, int64_t out_stride) {
         self.kernels.matmul(self.team, {Format{format}, at(prepared), tokens, columns, slabs.data(),
                                         slab_rows, rows, at(bias), at(out), out_stride});
+      },
+      Unlocked());
+  using Update = std::tuple<int64_t, int64_t, int64_t, int, Address, Address, float>;
+  cpu.def(
+      "add_low_rank",
+      [](Cpu& self, const std::vector<Update>& given, Address x, int64_t columns, Address out,
+         int64_t rows) {
+        std::vector<LowRankUpdate> updates;
+        for (const auto& [first, tokens, rank, format, down, up, scale] : given) {
+          updates.push_back({first, tokens, rank, Format{format}, down, up, scale});
+        }
+        add_low_rank(self.kernels, self.team, updates, at(x), columns, at(out), rows);
       },
       Unlocked());
   cpu.def(

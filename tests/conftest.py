@@ -47,5 +47,5 @@ def miniature(monkeypatch):
     monkeypatch.setattr(arena, "GRANULE", 4096)
     monkeypatch.setattr(weight, "SLAB_BYTES", 12288)
     monkeypatch.setattr(usage, "process_bytes", lambda: 0)
-    for name in "RESERVE_BYTES", "THREAD_BYTES", "SUGGESTION_SLACK":
+    for name in "RESERVE_BYTES", "THREAD_BYTES", "ADAPTER_THREAD_BYTES", "SUGGESTION_SLACK":
         monkeypatch.setattr(planner, name, 0)

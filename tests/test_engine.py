@@ -4,6 +4,7 @@ import pytest
 from support.driving import greedy
 
 from outsize.engine.engine import Engine
+from outsize.engine.pace import Pace
 from outsize.ops.cpu import CpuOps
 from outsize.runtime.options import Options
 
@@ -43,11 +44,11 @@ def test_choices_share_their_prompts_pages(engine):
 
 
 def test_preemption_changes_nothing_but_time(engine):
-    together = [submit(engine, first, 40, 200) for first in range(3, 8)]
+    together = [submit(engine, first, 100, 60) for first in range(3, 8)]
     finish(engine)
     assert engine.scheduler.preemptions > 0
     for first, request in enumerate(together, 3):
-        alone = submit(engine, first, 40, 200)
+        alone = submit(engine, first, 100, 60)
         finish(engine)
         assert alone.result.outputs == request.result.outputs
 
@@ -77,3 +78,77 @@ def test_an_interrupted_step_leaves_no_unfilled_page_to_reuse(engine, monkeypatc
     finish(engine)
     assert again.result.num_cached_tokens == 0
     assert len(again.result.outputs[0].token_ids) == 5
+
+
+@pytest.fixture
+def paced(tiny_folder, monkeypatch):
+    """By its clock a token takes 10 ms, and the target is 200 ms."""
+    monkeypatch.setattr(Pace, "observe", lambda *arguments: None)
+    engine = Engine.open(str(tiny_folder), Options.parse())
+    engine.pace.target, engine.pace.token_seconds = 0.2, 0.01
+    yield engine
+    engine.close()
+
+
+def test_prefill_keeps_to_the_target_and_lets_short_prompts_pass(paced):
+    talker = submit(paced, 3, 2, 100)
+    paced.step()
+    long = submit(paced, 4, 600, 1)
+    for _ in range(3):
+        assert [update.request for update in paced.step()] == [talker]
+    assert 45 <= paced.scheduler.running[1].computed <= 57
+    short = submit(paced, 5, 10, 1)
+    for _ in range(2):
+        paced.step()
+    assert short.result.finished
+    for first in range(6, 100):  # Nor does a crowd of them starve the long one.
+        submit(paced, first, 19, 1)
+        paced.step()
+    assert long.result.finished
+
+
+def test_pace_learns_what_tokens_and_context_cost():
+    def chunks(pass_seconds):
+        pace, start, times = Pace(0.3), 0, []
+        for spans in [(5, 6)], [(0, 32)]:
+            pace.observe(spans, max(pass_seconds, 0.01 * (spans[0][1] - spans[0][0])), 1e-9)
+        while start < 4000:
+            count = max(1, pace.chunk(start, 512, pace.allowance(pace.cost(50, 51)), 1))
+            attending = 2e-6 * count * (start + count / 2)
+            times.append(max(pass_seconds, 0.01 * (count + 1)) + attending)
+            pace.observe([(50, 51), (start, start + count)], times[-1], attending)
+            start += count
+        return times
+
+    assert 0.22 < min(chunks(0.06)[:-1]) < max(chunks(0.06)) < 0.4
+    assert len(chunks(3)) < 30  # A streamed pass is filled with tokens.
+
+
+def test_priority_goes_first_but_waiting_catches_up(engine):
+    def order(*requests):
+        for request in requests:
+            engine.add(request)
+        ended = []
+        while engine.busy:
+            ended += [update.request for update in engine.step() if update.output.finished()]
+        return [requests.index(request) for request in ended]
+
+    def request(first, priority, waited=0):
+        params = greedy(3, ignore_eos=True)
+        prepared = engine.intake.prepare([first] + [7] * 300, params, priority=priority)
+        prepared.arrival -= waited
+        return prepared
+
+    assert order(request(3, 1), request(4, 0), request(5, -1)) == [2, 1, 0]
+    assert order(request(6, -1), request(8, 5, waited=100)) == [1, 0]
+
+
+def test_a_higher_priority_takes_the_pages_of_a_lower(engine):
+    slow = submit(engine, 3, 300, 15)
+    engine.step()
+    urgent = engine.submit([4] * 300, greedy(1), priority=-1)
+    while not urgent.result.finished:
+        engine.step()
+    assert slow.result.outputs[0].token_ids == []
+    finish(engine)
+    assert len(slow.result.outputs[0].token_ids) == 15

@@ -54,11 +54,12 @@ def alone(folder, options, prompt, params):
 
 def jumbled(engine, requests, rng, seen):
     """Requests arrive at random steps of random sizes, among others that are cancelled."""
+    engine.pace.target = rng.choice([None, 1e-3])
     queue, submitted = rng.sample(list(enumerate(requests)), len(requests)), {}
     while queue or engine.busy:
         while queue and rng.random() < 0.6:
             number, (prompt, params) = queue.pop()
-            submitted[number] = engine.submit(prompt, params)
+            submitted[number] = engine.submit(prompt, params, priority=rng.randint(-1, 1))
         intruder = engine.submit(*rng.choice(requests)) if rng.random() < 0.1 else None
         engine.scheduler.step_tokens = rng.randint(1, engine.runner.plan.step_tokens)
         engine.step()
@@ -66,7 +67,6 @@ def jumbled(engine, requests, rng, seen):
         if intruder:
             engine.cancel(intruder)
     seen["cached"] += sum(request.result.num_cached_tokens for request in submitted.values())
-    seen["pre-empted"] += engine.scheduler.preemptions
     return [outcome(submitted[number]) for number in range(len(requests))]
 
 
@@ -95,7 +95,10 @@ def test_same_bits(seed, save, monkeypatch):
     for isa in ISAS:
         monkeypatch.setenv("OUTSIZE_ISA", isa)
         for ram in tight, rng.randrange(tight, 3 * tight), None:
-            chosen = Options.parse(ram=ram, threads=rng.randint(1, 5), **options)
+            on_disk = rng.random() < 0.5
+            chosen = Options.parse(
+                ram=ram, threads=rng.randint(1, 5), prompt_cache=on_disk, **options
+            )
             with closing(Engine.open(str(folder), chosen)) as engine:
                 assert jumbled(engine, requests, rng, seen) == expected
                 seen["streamed"] += engine.runner.store.streamed_bytes

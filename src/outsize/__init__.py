@@ -7,10 +7,18 @@ from outsize.errors import OutsizeError
 
 if TYPE_CHECKING:
     from outsize.engine.outputs import CompletionOutput, Logprob, RequestOutput
-    from outsize.engine.params import SamplingParams
+    from outsize.engine.params import SamplingParams, StructuredOutputsParams
     from outsize.llm import LLM
 
-__all__ = ["LLM", "CompletionOutput", "Logprob", "OutsizeError", "RequestOutput", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "OutsizeError",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
 
 # Imported on first use, since torch takes seconds and `outsize --help` should not.
 _HOMES = {
@@ -19,6 +27,7 @@ _HOMES = {
     "Logprob": "outsize.engine.outputs",
     "RequestOutput": "outsize.engine.outputs",
     "SamplingParams": "outsize.engine.params",
+    "StructuredOutputsParams": "outsize.engine.params",
 }
 
 

@@ -49,6 +49,15 @@ class Cpu:
         out_stride: int,
         /,
     ) -> None: ...
+    def add_low_rank(
+        self,
+        updates: Sequence[tuple[int, int, int, int, _Address, _Address, float]],
+        x: _Address,
+        columns: int,
+        out: _Address,
+        rows: int,
+        /,
+    ) -> None: ...
     def pack(
         self,
         source_format: int,

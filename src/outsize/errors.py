@@ -9,6 +9,10 @@ class InputError(OutsizeError, ValueError):
     """An option, prompt or sampling parameter is not valid."""
 
 
+class ContextError(InputError):
+    """A prompt is too long for the context."""
+
+
 class ModelError(OutsizeError):
     """A model cannot be found, read or run."""
 

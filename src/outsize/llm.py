@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 from outsize.engine.engine import Engine
@@ -13,10 +14,13 @@ from outsize.engine.request import Request
 from outsize.errors import InputError, OutsizeError
 from outsize.progress import bar
 from outsize.runtime.options import Options
-from outsize.text.tokenizer import Message
+from outsize.text.chat import ChatTemplate, Message
+from outsize.text.grammar import Thinking
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = str | Sequence[str | None] | None
+_Encoded = tuple[str | None, Sequence[int], Thinking]
 
 
 class LLM:
@@ -37,11 +41,22 @@ class LLM:
         device: str = "auto",
         threads: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        lora: str | os.PathLike[str] | Mapping[str, str | Path] | None = None,
+        prompt_cache: str | int | bool = False,
     ) -> None:
         options = Options.parse(
-            ram, disk, weights, kv_cache, max_model_len, device, threads, cache_dir
+            ram,
+            disk,
+            weights,
+            kv_cache,
+            max_model_len,
+            device,
+            threads,
+            cache_dir,
+            lora or (),
+            prompt_cache,
         )
-        self._open_engine: Engine | None = Engine.open(os.fspath(model), options)
+        self._open_engine: Engine | None = Engine.open(os.fspath(model), options, grammars=True)
         self._close_engine = weakref.finalize(self, self._open_engine.close)
         self._close_engine.atexit = False
         self._lock = threading.Lock()
@@ -52,13 +67,14 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        adapter: Adapters = None,
     ) -> list[RequestOutput]:
         """Continues each prompt: a text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
         if isinstance(prompts, str | Mapping):
             prompts = [prompts]
         with self._lock:
             return self._run(
-                [self._encode(prompt) for prompt in prompts], sampling_params, use_tqdm
+                [self._encode(prompt) for prompt in prompts], sampling_params, adapter, use_tqdm
             )
 
     def chat(
@@ -67,6 +83,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        adapter: Adapters = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -76,18 +93,19 @@ class LLM:
         """Replies to one conversation, or to each of a list of them."""
         several = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
         conversations: Sequence[Any] = messages if several else [messages]
-        options = {
-            "chat_template": chat_template,
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": continue_final_message,
-            "tools": tools,
-            **(chat_template_kwargs or {}),
-        }
         with self._lock:
-            encode = self._engine.tokenizer.encode_chat
-            return self._run(
-                [encode(c, **options) for c in conversations], sampling_params, use_tqdm
-            )
+            template = ChatTemplate(self._engine.tokenizer, chat_template)
+            prompts = [
+                template.prompt(
+                    conversation,
+                    tools=tools,
+                    add_generation_prompt=add_generation_prompt,
+                    continue_final_message=continue_final_message,
+                    variables=chat_template_kwargs,
+                )
+                for conversation in conversations
+            ]
+            return self._run(prompts, sampling_params, adapter, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The model's `transformers` tokenizer."""
@@ -115,28 +133,33 @@ class LLM:
             raise OutsizeError("This LLM is closed. Make a new one.")
         return self._open_engine
 
-    def _encode(self, prompt: Prompt) -> tuple[str | None, Sequence[int]]:
+    def _encode(self, prompt: Prompt) -> _Encoded:
         fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
         text, ids = fields.get("prompt"), fields.get("prompt_token_ids")
         if fields.keys() <= {"prompt", "prompt_token_ids"}:
             if ids is not None and hasattr(ids, "__len__"):
-                return text, ids.tolist() if hasattr(ids, "tolist") else ids
+                return text, ids.tolist() if hasattr(ids, "tolist") else ids, Thinking.NEVER
             if ids is None and isinstance(text, str):
-                return text, self._engine.tokenizer.encode(text)
+                return text, self._engine.tokenizer.encode(text), Thinking.NEVER
         raise InputError('A prompt must be a string, or like {"prompt_token_ids": [1, 2, 3]}.')
 
     def _run(
-        self, prompts: Sequence[tuple[str | None, Sequence[int]]], params: Params, use_tqdm: bool
+        self, prompts: Sequence[_Encoded], params: Params, adapter: Adapters, use_tqdm: bool
     ) -> list[RequestOutput]:
         engine = self._engine
         params = self.get_default_sampling_params() if params is None else params
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts) or not all(isinstance(p, SamplingParams) for p in each):
             raise InputError("sampling_params must be one SamplingParams, or one for each prompt.")
+        names = [adapter] * len(prompts) if isinstance(adapter, str | None) else adapter
+        if len(names) != len(prompts):
+            raise InputError("adapter must be one name, or a name or None for each prompt.")
         requests: list[Request] = []
         try:
-            for (text, tokens), own in zip(prompts, each, strict=True):
-                requests.append(engine.submit(tokens, own, text))
+            for (text, tokens, thinking), own, name in zip(prompts, each, names, strict=True):
+                requests.append(
+                    engine.submit(tokens, own, text=text, adapter=name, thinking=thinking)
+                )
             with bar("Generating", sum(p.n for p in each), " replies", shown=use_tqdm) as progress:
                 while engine.busy:
                     for update in engine.step():

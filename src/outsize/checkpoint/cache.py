@@ -1,4 +1,4 @@
-"""The folder of packed models that can be rebuilt from their sources."""
+"""The folder of what can be rebuilt: packed models, and the KV pages of prompts."""
 
 import os
 import re
@@ -11,7 +11,10 @@ from filelock import FileLock, Timeout
 
 from outsize.checkpoint.manifest import JOURNAL_FILE, LOCK_FILE, MANIFEST_FILE, Manifest, digest
 from outsize.errors import BudgetError, InputError, ModelError
-from outsize.sizes import format_size
+from outsize.files import nearest_existing
+from outsize.sizes import GIB, format_size
+
+DEFAULT_PROMPT_BYTES = 20 * GIB
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Cache:
     def __init__(self, root: str | os.PathLike[str] | None) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "outsize"
         self.root = Path(root or os.environ.get("OUTSIZE_CACHE") or default).expanduser().absolute()
+        self.prompts = self.root / "prompts"
 
     def folder_for(self, source: str, precision: str) -> Path:
         label = re.sub(r"[^\w.-]", "_", Path(source).name, flags=re.ASCII)[:64]
@@ -47,6 +51,21 @@ class Cache:
                 "room with `outsize cache remove`."
             )
 
+    def prompt_bytes(self) -> int:
+        return _folder_bytes(self.prompts)
+
+    def room_for_prompts(self, asked: int | None, limit: int | None) -> int:
+        """Prompts get what the packed models leave of `limit`, and never take their room."""
+        free = shutil.disk_usage(nearest_existing(self.prompts)).free + self.prompt_bytes()
+        room = asked or min(DEFAULT_PROMPT_BYTES, free // 10)
+        models = sum(entry.size for entry in self.entries())
+        return room if limit is None else max(0, min(room, limit - models))
+
+    def remove_prompts(self) -> None:
+        """To a running server, they become misses."""
+        for path in self.prompts.glob("*"):
+            path.unlink(missing_ok=True)
+
     def remove(self, entry: Entry) -> None:
         """A process that is running the model keeps its open file."""
         try:
@@ -59,11 +78,16 @@ class Cache:
             raise ModelError(f"Cannot remove {entry.folder}: {error.strerror}.") from error
 
 
-def _describe(folder: Path) -> Entry:
+def _folder_bytes(folder: Path) -> int:
     size = 0
     for path in folder.rglob("*"):
         with suppress(OSError):
             size += path.stat().st_size
+    return size
+
+
+def _describe(folder: Path) -> Entry:
+    size = _folder_bytes(folder)
     for name in MANIFEST_FILE, JOURNAL_FILE:
         with suppress(ModelError):
             manifest = Manifest.read(folder / name)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import outsize
-from outsize.cli import cache, generate, prepare
+from outsize.cli import cache, generate, prepare, serve
 from outsize.cli.terminal import NoticeHandler, notice
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(generate.run)
 app.command()(generate.chat)
+app.command()(serve.serve)
 app.command()(prepare.plan)
 app.command()(prepare.pack)
 app.add_typer(cache.app, name="cache")

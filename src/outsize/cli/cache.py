@@ -15,7 +15,7 @@ app = typer.Typer(rich_markup_mode=None)
 
 @app.callback(invoke_without_command=True)
 def _cache(context: typer.Context, cache_dir: CacheDir = None) -> None:
-    """List or remove the packed models in the cache."""
+    """List or remove the packed models and the prompts in the cache."""
     context.obj = cache_dir
     if context.invoked_subcommand is None:
         list_entries(context)
@@ -39,7 +39,10 @@ def list_entries(context: typer.Context, cache_dir: CacheDir = None) -> None:
     ]
     if rows:
         print_table([["MODEL", "WEIGHTS", "SIZE", "STATE"], *rows])
-    notice(f"{format_size(sum(entry.size for entry in entries))} of packed models in {cache.root}")
+    notice(
+        f"{format_size(sum(entry.size for entry in entries))} of packed models and "
+        f"{format_size(cache.prompt_bytes())} of prompts in {cache.root}"
+    )
 
 
 @app.command()
@@ -49,15 +52,22 @@ def remove(
     weights: Annotated[
         str | None, typer.Option(metavar="original|q8|q4", help="Only this one.")
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Remove every model.")] = False,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Remove every model and prompt.")
+    ] = False,
+    prompts: Annotated[bool, typer.Option("--prompts", help="Remove the prompts.")] = False,
     cache_dir: CacheDir = None,
 ) -> None:
-    """Remove packed models. Their sources are left alone."""
+    """Remove packed models, or prompts. The models' sources are left alone."""
     from outsize.checkpoint.cache import Cache
 
-    if (model is None) != everything:
-        raise InputError("Name one model to remove, or give --all.")
+    if bool(model) + everything + prompts != 1:
+        raise InputError("Name one model to remove, or give --prompts or --all.")
     cache = Cache(cache_dir or context.obj)
+    if prompts or (everything and not weights):
+        size = cache.prompt_bytes()
+        cache.remove_prompts()
+        notice(f"Removed {format_size(size)} of prompts")
     names = (model, str(Path(model).expanduser().resolve())) if model else ()
     chosen = [
         entry
@@ -65,7 +75,7 @@ def remove(
         if (everything or entry.source in names)
         and (weights or entry.precision).lower() == entry.precision
     ]
-    if not chosen and not everything:
+    if model and not chosen:
         raise InputError(f"The cache holds no such copy of {model}. `outsize cache` lists them.")
     for entry in chosen:
         cache.remove(entry)

@@ -37,7 +37,7 @@ def run(
         raise InputError("--system needs the chat template, so it cannot go with --raw.")
     text = _read_standard_input() if prompt == "-" else prompt
     with closing(_open(model, sampling, loading)) as engine:
-        if not raw and system is None and not engine.tokenizer.has_chat_template:
+        if not raw and system is None and not engine.template:
             notice("This model has no chat template, so it continues the text.")
             raw = True
         messages = [*_opening(system), {"role": "user", "content": text}]
@@ -87,7 +87,7 @@ def _opening(system: str | None) -> list[dict[str, str]]:
 
 
 def _encode(engine: "Engine", messages: list[dict[str, str]]) -> list[int]:
-    return engine.tokenizer.encode_chat(messages, add_generation_prompt=True)[1]
+    return engine.template.prompt(messages).tokens
 
 
 def _read_standard_input() -> str:

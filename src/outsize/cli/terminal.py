@@ -34,4 +34,4 @@ def print_table(rows: list[list[str]]) -> None:
 
 class NoticeHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        notice(record.getMessage())
+        notice(self.format(record))

@@ -1,90 +1,97 @@
 """Continuous batching: requests join and leave between steps, and never affect each other."""
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from numbers import Integral
-from typing import NamedTuple
+import random
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
 
 from torch import Tensor
 
-from outsize.engine import sampler
+from outsize.checkpoint.adapters import AdapterFolder
+from outsize.engine.constraint import Vocabulary
 from outsize.engine.defaults import GenerationDefaults
-from outsize.engine.outputs import CompletionOutput, RequestOutput
+from outsize.engine.intake import Intake
+from outsize.engine.pace import Pace
 from outsize.engine.params import SamplingParams
 from outsize.engine.prefix_cache import PrefixCache
-from outsize.engine.request import Choice, Request
+from outsize.engine.request import Request
 from outsize.engine.scheduler import Scheduler, Work
-from outsize.errors import DamagedError, InputError, ModelError
+from outsize.engine.writer import ReplyWriter, Update
+from outsize.errors import DamagedError, ModelError
 from outsize.ops.batch import Batch, Segment
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
 from outsize.runtime.runner import Runner
-from outsize.text.reply import ReplyText
+from outsize.text.chat import ChatTemplate
 from outsize.text.tokenizer import Tokenizer
 
 # When weights stream anyway, idle KV pages may take this share of the Store's room from them.
 IDLE_SHARE = 1 / 16
 
 
-class Update(NamedTuple):
-    """A choice gained a token, or ended. `text` is what its text grew by."""
-
-    request: Request
-    output: CompletionOutput
-    text: str
-
-
 class Engine:
-    """Not thread-safe."""
+    """Only `intake`, `template` and `tokenizer` may be used from a second thread."""
 
     def __init__(
         self,
         runner: Runner,
-        tokenizer: Tokenizer,
+        vocabulary: Vocabulary,
         defaults: GenerationDefaults,
+        adapters: Mapping[str, AdapterFolder],
         on_damage: Callable[[DamagedError], DamagedError],
     ) -> None:
         self.runner = runner
-        self.tokenizer = tokenizer
+        self.tokenizer = vocabulary.tokenizer
+        self.tokenizer.limit = runner.plan.max_model_len
+        self.template = ChatTemplate(self.tokenizer)
         self.defaults = defaults
-        self.scheduler = Scheduler(PrefixCache(runner.store.kv), runner.plan.step_tokens)
+        self.intake = Intake(runner, vocabulary, adapters)
+        self.pace = Pace(None)
+        self.scheduler = self._new_scheduler()
+        self._writer = ReplyWriter(runner.cpu, self.tokenizer, defaults.eos_token_ids)
         self._on_damage = on_damage
-        self._ids = itertools.count()
 
     @classmethod
-    def open(cls, model: str, options: Options) -> "Engine":
+    def open(cls, model: str, options: Options, grammars: bool = False) -> "Engine":
+        """With `grammars`, the tables of structured output are built now, within the budget."""
         loader = Loader(model, options)
-        # Loaded first, so that the planner measures the memory that it takes.
+        # These come first, so that the planner measures the memory that they take.
         tokenizer = Tokenizer(loader.source.folder, loader.source.side_files())
         eos = loader.config.get("eos_token_id"), tokenizer.eos_token_id
         defaults = GenerationDefaults.read(loader.source.folder, *eos)
-        return cls(loader.open(), tokenizer, defaults, loader.damaged)
+        vocabulary = Vocabulary(tokenizer, loader.model.vocab_size, defaults.eos_token_ids)
+        if grammars and vocabulary.can_end:
+            _ = vocabulary.compiled
+        return cls(loader.open(), vocabulary, defaults, loader.adapters, loader.damaged)
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def submit(
-        self, tokens: Sequence[int], params: SamplingParams, text: str | None = None
-    ) -> Request:
-        params = replace(params)  # Checks it again, in case a field was set since.
-        self._check(tokens, params)
-        prompt = [int(token) for token in tokens]
-        outputs = [CompletionOutput(index) for index in range(params.n)]
-        result = RequestOutput(str(next(self._ids)), text, prompt, outputs)
-        if params.prompt_logprobs is not None:
-            result.prompt_logprobs = [None]
-        room = self.runner.plan.max_model_len - len(prompt)
-        max_tokens = room if params.max_tokens is None else min(room, params.max_tokens)
-        request = Request(result, params, sampler.make_rule(params), max_tokens)
-        preceding = b"".join(map(self.tokenizer.token_bytes, prompt[-3:]))
-        for output in outputs:
-            output.logprobs = None if params.logprobs is None else []
-            reply = ReplyText(params.stops, params.include_stop_str_in_output, preceding)
-            self.scheduler.waiting.append(Choice(request, output, reply, list(prompt)))
+    def aim_for(self, seconds_per_token: float) -> float:
+        """Times a few steps, and gives the time between tokens that the engine can keep to."""
+        plan, vocab_size = self.runner.plan, self.runner.model.vocab_size
+        length = max(1, min(32, plan.max_model_len - 3))
+        for tokens, max_tokens in (1, 1), (length, 3):
+            self.pace.pass_seconds = 0  # The very first step also touches new memory.
+            prompt = random.choices(range(vocab_size), k=tokens)
+            self.submit(prompt, SamplingParams(max_tokens=max_tokens, ignore_eos=True))
+            while self.busy:
+                self._step(self.scheduler.schedule())
+        self._abort_all()  # None of that should be cached, or counted.
+        self.pace.target = seconds_per_token
+        return self.pace.reachable_target
+
+    def submit(self, tokens: Sequence[int], params: SamplingParams, **options: Any) -> Request:
+        """Takes what `Intake.prepare` does."""
+        self.add(request := self.intake.prepare(tokens, params, **options))
         return request
+
+    def add(self, request: Request) -> None:
+        for choice in self._writer.choices(request):
+            self.scheduler.add(choice)
 
     def cancel(self, *requests: Request) -> None:
         """Frees their memory at once."""
@@ -92,118 +99,107 @@ class Engine:
             for output in request.result.outputs:
                 output.finish_reason = output.finish_reason or "abort"
         self.scheduler.drop_finished(also_waiting=True)
+        self.scheduler.cache.write_behind()
 
     def step(self) -> list[Update]:
         """Runs one batch. If it raises, even for Ctrl-C, every request is aborted."""
         try:
-            return self._step(self.scheduler.schedule()) if self.busy else []
+            updates = self._drop_unloadable()
+            updates += self._step(self.scheduler.schedule())
+            self.scheduler.cache.write_behind()
         except BaseException as error:
             self._abort_all()
             if isinstance(error, DamagedError):
                 raise self._on_damage(error) from error
             raise
+        return updates
 
     def close(self) -> None:
         self._abort_all()
         self.runner.close()
 
-    def _check(self, tokens: Sequence[int], params: SamplingParams) -> None:
-        context, vocabulary = self.runner.plan.max_model_len, self.runner.model.vocab_size
-        if len(tokens) == 0:
-            raise InputError("The prompt is empty. It needs at least one token.")
-        if len(tokens) + (params.max_tokens != 0) > context:
-            wider = ", or raise --max-model-len and --ram" * (context < self.runner.model.context)
-            raise InputError(
-                f"The prompt has {len(tokens)} tokens, but the context holds {context}, reply "
-                f"included. Shorten the prompt{wider}."
-            )
-        for name, ids in ("The prompt", tokens), ("logit_bias", params.logit_bias or ()):
-            for token in ids:
-                if not isinstance(token, Integral) or not 0 <= int(token) < vocabulary:
-                    raise InputError(
-                        f"{name} has {token!r}, but token ids run from 0 to {vocabulary - 1}."
-                    )
-
     def _step(self, work: list[Work]) -> list[Update]:
+        if not work:
+            self._await_transfers()
+            return []
+        # Sequences that share an adapter then share the reading of it.
+        work.sort(key=lambda item: item.choice.request.identity)
         segments, wanted, rows, first_row = [], [], [], 0
         for choice, start, end in work:
-            segments.append(Segment(choice.tokens[start:end], start, choice.pages))
-            unscored = choice.unscored
+            adapter, unscored = choice.request.adapter, choice.unscored
+            segments.append(Segment(choice.tokens[start:end], start, choice.pages, adapter))
             positions = [*range(max(start, unscored.start), min(end, unscored.stop))]
             if end == len(choice.tokens) and choice.request.max_tokens:
                 positions.append(end - 1)
             wanted += [(choice, position) for position in positions]
             rows += [first_row + position - start for position in positions]
             first_row += end - start
-        self._trim_idle_pages(self.runner.workspace_bytes(first_row, len(rows)))
+        self._make_room(first_row, len(rows))
 
-        updates = []
+        started, attended = time.perf_counter(), self.runner.attention_seconds
+        updates, failed = [], {}
         results = self.runner.run(Batch(segments), rows)
         for (choice, position), (logits, logprobs) in zip(wanted, results, strict=True):
-            if choice.output.finished():
-                continue
-            if math.isnan(logprobs[0]):
-                updates += self._fail(choice.request)
-            elif position < len(choice.tokens) - 1:
-                self._score_prompt(choice, choice.tokens[position + 1], logprobs)
-            else:
-                updates.append(self._extend(choice, logits, logprobs))
+            try:
+                _check_finite(logprobs)
+                updates += self._writer.write(choice, position, logits, logprobs)
+            except Exception as error:  # One request's fault ends only that request.
+                failed[choice.request] = error
         for choice, _, end in work:
             choice.computed = end
-            if end == len(choice.tokens) and not choice.output.finished():  # It only scores.
+            if not choice.left and not choice.request.max_tokens:  # It only scores.
                 choice.output.finish_reason = "length"
                 updates.append(Update(choice.request, choice.output, ""))
         self.scheduler.drop_finished()
-        return updates
+        attending = self.runner.attention_seconds - attended
+        self.pace.observe([item[1:] for item in work], time.perf_counter() - started, attending)
+        return updates + [self._fail(*failure) for failure in failed.items()]
 
-    def _score_prompt(self, choice: Choice, token: int, logprobs: Tensor) -> None:
-        known, count = choice.request.result.prompt_logprobs, choice.request.params.prompt_logprobs
-        assert known is not None
-        known.append(sampler.scores(self.tokenizer, logprobs, token, count or 0))
+    def _await_transfers(self) -> None:
+        self._make_room(1, 1)
+        transfers: list[Future[Any]] = []
+        for choice in self.scheduler.running:
+            transfers += [restore.sound for restore in choice.restores][:1]
+            if choice.adapter_arrival and not choice.adapter_arrival.done():
+                transfers.append(choice.adapter_arrival)
+        wait(transfers, timeout=0.02, return_when=FIRST_COMPLETED)
 
-    def _extend(self, choice: Choice, logits: Tensor, logprobs: Tensor) -> Update:
-        params, output, reply = choice.request.params, choice.output, choice.reply
-        token = sampler.next_token(self.runner.cpu, choice, logits)
-        choice.tokens.append(token)
-        output.token_ids.append(token)
-        output.cumulative_logprob += float(logprobs[token])
-        if output.logprobs is not None:
-            output.logprobs.append(
-                sampler.scores(self.tokenizer, logprobs, token, params.logprobs or 0)
-            )
+    def _drop_unloadable(self) -> list[Update]:
+        arrivals = {choice.request: choice.adapter_arrival for choice in self.scheduler.running}
+        return [
+            self._fail(request, error)
+            for request, arrival in arrivals.items()
+            if arrival and arrival.done() and isinstance(error := arrival.exception(), Exception)
+        ]
 
-        is_eos = token in self.defaults.eos_token_ids and not params.ignore_eos
-        is_stop = is_eos or token in (params.stop_token_ids or ())
-        hidden = is_stop and not params.include_stop_str_in_output
-        hidden = hidden or (params.skip_special_tokens and self.tokenizer.is_special(token))
-        text = "" if hidden else reply.add(self.tokenizer.token_bytes(token))
-        if is_stop or reply.stopped_by:
-            output.finish_reason = "stop"
-            output.stop_reason = reply.stopped_by or (None if is_eos else token)
-        elif len(output.token_ids) == choice.request.max_tokens:
-            output.finish_reason = "length"
-        if output.finished():
-            text += reply.finish()
-        output.text += text
-        return Update(choice.request, output, text)
-
-    def _fail(self, request: Request) -> list[Update]:
-        request.error = ModelError("The model's logits are not finite. Check its weights for NaNs.")
-        unfinished = [output for output in request.result.outputs if not output.finished()]
+    def _fail(self, request: Request, error: Exception) -> Update:
+        request.error = error
         self.cancel(request)
-        return [Update(request, output, "") for output in unfinished]
+        return Update(request, request.result.outputs[0], "")
 
-    def _trim_idle_pages(self, workspace_bytes: int) -> None:
+    def _make_room(self, tokens: int, scored: int) -> None:
         """Idle pages never push out a model that would otherwise fit."""
         cache, store = self.scheduler.cache, self.runner.store
+        workspace_bytes = self.runner.workspace_bytes(tokens, scored)
         while cache.idle_bytes and (shortfall := store.shortfall(workspace_bytes)) > 0:
             if shortfall > cache.idle_bytes <= IDLE_SHARE * store.capacity:
                 break
             cache.evict()
+        store.settle(workspace_bytes)
+
+    def _new_scheduler(self) -> Scheduler:
+        store = self.runner.store
+        cache = PrefixCache(store.kv, store.disk_pages)
+        return Scheduler(cache, store.adapters, self.pace, self.runner.plan.step_tokens)
 
     def _abort_all(self) -> None:
-        """Forgets the prefix cache too, since it may name pages that were never filled."""
+        """Forgets the pages in memory too, since some may never have been filled."""
         for choice in (*self.scheduler.running, *self.scheduler.waiting):
             choice.output.finish_reason = choice.output.finish_reason or "abort"
-        self.runner.store.kv.free_all()
-        self.scheduler = Scheduler(PrefixCache(self.runner.store.kv), self.scheduler.step_tokens)
+        self.runner.store.forget_sequences()
+        self.scheduler = self._new_scheduler()
+
+
+def _check_finite(logprobs: Tensor) -> None:
+    if math.isnan(logprobs[0]):
+        raise ModelError("The model's logits are not finite. Check its weights for NaNs.")

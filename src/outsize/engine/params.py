@@ -1,16 +1,50 @@
 """How a request's tokens are chosen."""
 
+import json
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 from outsize.errors import InputError
+from outsize.text.grammar import Grammar
 
 MAX_CHOICES = 1024
 MAX_LOGPROBS = 1024
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
+
+
+@dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """Set one field. Named as in vLLM."""
+
+    json: str | Mapping[str, Any] | None = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+
+    def as_grammar(self) -> Grammar:
+        given = [self.json, self.json_object or None, self.regex, self.choice]
+        if given.count(None) != len(given) - 1:
+            raise InputError(
+                "structured_outputs needs just one of json, json_object, regex, choice."
+            )
+        if isinstance(self.regex, str):
+            return Grammar.regex(self.regex)
+        if isinstance(self.choice, list | tuple) and {*map(type, self.choice)} == {str}:
+            return Grammar.choice(self.choice)
+        schema: object = {"type": "object"} if self.json_object else self.json
+        if isinstance(schema, str):
+            with suppress(ValueError, RecursionError):
+                schema = json.loads(schema)
+        if not isinstance(schema, Mapping):
+            raise InputError(
+                "json must be a JSON Schema, regex a string, and choice a list of them."
+            )
+        return Grammar.json(schema)
 
 
 @dataclass(kw_only=True)
@@ -35,6 +69,8 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    thinking_token_budget: int | None = None
 
     def __post_init__(self) -> None:
         _check("n", self.n, Integral, 1, MAX_CHOICES)
@@ -48,11 +84,14 @@ class SamplingParams:
         for name, least, most in (
             ("seed", -(2**63), 2**64 - 1),
             ("max_tokens", 0, math.inf),
+            ("thinking_token_budget", 0, math.inf),
             ("logprobs", 0, MAX_LOGPROBS),
             ("prompt_logprobs", 0, MAX_LOGPROBS),
         ):
             if getattr(self, name) is not None:
                 _check(name, getattr(self, name), Integral, least, most)
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise InputError("structured_outputs must be a StructuredOutputsParams.")
         if not isinstance(self.logit_bias, Mapping | None):
             raise InputError("logit_bias must map token ids to numbers.")
         for token, bias in (self.logit_bias or {}).items():

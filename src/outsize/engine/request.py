@@ -1,12 +1,20 @@
 """A request, and the state of each of its choices."""
 
+from collections import deque
+from collections.abc import Collection
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from outsize import _native
+from outsize.engine.constraint import Constraint
 from outsize.engine.outputs import CompletionOutput, RequestOutput
 from outsize.engine.params import SamplingParams
-from outsize.errors import OutsizeError
+from outsize.memory.adapters import Adapter
+from outsize.memory.disk_pages import Restore
 from outsize.text.reply import ReplyText
+
+# One level of priority is worth this much waiting, so a request of any level gets its turn.
+PRIORITY_SECONDS = 10
 
 
 @dataclass(eq=False)
@@ -15,7 +23,13 @@ class Request:
     params: SamplingParams
     rule: _native.SamplingRule
     max_tokens: int
-    error: OutsizeError | None = None
+    arrival: float
+    priority: int  # Lower goes first.
+    adapter: Adapter | None
+    identity: bytes  # Of all besides tokens that its keys and values depend on.
+    constraint: Constraint | None
+    shown_tokens: Collection[int]  # Special tokens that stay in the text.
+    error: Exception | None = None
 
 
 @dataclass(eq=False)
@@ -25,10 +39,30 @@ class Choice:
     request: Request
     output: CompletionOutput
     reply: ReplyText
+    constraint: Constraint | None
     tokens: list[int]
     computed: int = 0
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
+    restores: deque[Restore] = field(default_factory=deque)
+    adapter_arrival: Future[None] | None = None
+    preempted: bool = False
+
+    @property
+    def turn(self) -> float:
+        return self.request.arrival + PRIORITY_SECONDS * self.request.priority
+
+    @property
+    def left(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def ready(self) -> bool:
+        """Whether nothing that it needs is still on its way from disk."""
+        arrival = self.adapter_arrival
+        return not self.restores and (
+            arrival is None or (arrival.done() and not arrival.exception())
+        )
 
     @property
     def prompt_length(self) -> int:

@@ -2,6 +2,7 @@
 
 import secrets
 
+import numpy as np
 from torch import Tensor
 
 from outsize import _native
@@ -33,8 +34,12 @@ def next_token(cpu: _native.Cpu, choice: Choice, logits: Tensor) -> int:
     penalised = (
         params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
     )
+    address = logits.data_ptr()
+    if choice.constraint and (allowed := choice.constraint.allowed()) is not None:
+        narrowed = np.where(allowed, logits.numpy(), np.float32("-inf"))
+        address = narrowed.ctypes.data
     return cpu.sample(
-        logits.data_ptr(),
+        address,
         len(logits),
         choice.request.rule,
         choice.output.index,

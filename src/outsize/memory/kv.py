@@ -43,12 +43,16 @@ class KVPages:
         self.used = 0
         self._arena = arena.Arena(count * layout.page_bytes)
         self.address = self._arena.address
+        self._bytes = self._arena.view()
         self._holes: list[int] = []
         self._users: Counter[int] = Counter()  # Pages in each committed granule.
 
     @property
     def size(self) -> int:
         return len(self._users) * arena.GRANULE
+
+    def view(self, page: int) -> memoryview:
+        return self._bytes[page * self.layout.page_bytes :][: self.layout.page_bytes]
 
     def allocate(self) -> int:
         assert self.used < self.count

@@ -2,11 +2,12 @@
 
 from collections import deque
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from outsize.memory.arena import Arena, footprint
 from outsize.memory.drive import SlabFile
+from outsize.memory.transfers import abandon
 from outsize.memory.weight import Slab
 
 
@@ -47,7 +48,7 @@ class Ring:
             self._restart(self._turns[slab])
             self._read_ahead()
         while self._reads[0].slab is not slab:  # The pass skipped some, such as the head.
-            _abandon(self._reads[0])
+            abandon(self._reads[0].arrival)
             self.release()
         self._reads[0].arrival.result()
         return self._reads[0].address
@@ -74,12 +75,7 @@ class Ring:
 
     def _restart(self, turn: int) -> None:
         for read in reversed(self._reads):
-            _abandon(read)
+            abandon(read.arrival)
         self._reads.clear()
         self._free = list(self._slots)
         self._next = turn
-
-
-def _abandon(read: _Read) -> None:
-    if not read.arrival.cancel():
-        wait([read.arrival])

@@ -5,12 +5,16 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from itertools import accumulate
+from pathlib import Path
 from typing import NamedTuple
 
+from outsize.memory.adapters import AdapterPool
 from outsize.memory.arena import Arena, footprint
+from outsize.memory.disk_pages import DiskPages
 from outsize.memory.drive import SLABS_IN_FLIGHT, SlabFile
 from outsize.memory.kv import KVPages
 from outsize.memory.ring import Ring
+from outsize.memory.transfers import Transfers
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.memory.workspace import Workspace
 
@@ -57,7 +61,7 @@ class PinOrder:
 
 
 class Store:
-    """Keeps weights, KV pages and activations within `capacity` bytes. Not thread-safe."""
+    """Keeps weights, adapters, KV pages and activations within `capacity`. Not thread-safe."""
 
     def __init__(
         self,
@@ -67,7 +71,11 @@ class Store:
         workspace: Workspace,
         capacity: int,
         ring_slots: int,
+        adapter_bytes: int,
     ) -> None:
+        self._transfers = Transfers()
+        self.adapters = AdapterPool(adapter_bytes, self._transfers)
+        self.disk_pages: DiskPages | None = None
         self.kv = kv
         self.workspace = workspace
         self.capacity = capacity
@@ -85,28 +93,31 @@ class Store:
     def pinned_bytes(self) -> int:
         return self._order.offsets[len(self._pinned)]
 
+    def keep_pages_in(self, folder: Path, limit: int) -> None:
+        self.disk_pages = DiskPages(folder, limit, self.kv, self._transfers)
+
     def shortfall(self, workspace_bytes: int) -> int:
         """The memory missing for every weight to stay pinned. Negative if there is some spare."""
-        return self._order.total_bytes + self.kv.size + footprint(workspace_bytes) - self.capacity
+        return self._order.total_bytes - self._room(workspace_bytes)
 
     def settle(self, workspace_bytes: int, on_read: Callable[[int], object] | None = None) -> None:
-        """Makes room for the KV pages and activations of the next step, and pins the rest.
+        """Makes room for all else that the next step needs, and pins weights in the rest.
 
         Memory is always handed back before any is touched, so the budget holds throughout.
         """
         if self.shortfall(self.workspace.size) <= 0:  # Spare room: keep the pages warm.
             workspace_bytes = max(workspace_bytes, self.workspace.size)
         self.workspace.resize(workspace_bytes)
-        count = self._pinned_count(workspace_bytes)
-        if count == len(self._pinned) and self._indexed:
-            return
-        self._indexed = False
-        self._ring.empty()
-        while len(self._pinned) > count:
-            self._pinned.popitem()
-        self._arena.keep_first(self.pinned_bytes)
-        self._pin(count, on_read)
-        self._index()
+        count = self._order.pinned_count(self._room(workspace_bytes), self._ring.size)
+        if count != len(self._pinned) or not self._indexed:
+            self._indexed = False
+            self._ring.empty()
+            while len(self._pinned) > count:
+                self._pinned.popitem()
+            self._arena.keep_first(self.pinned_bytes)
+            self._pin(count, on_read)
+            self._index()
+        self._transfers.start()
 
     def lease(self, weight: Weight) -> Iterable[Run]:
         """All of a weight's rows, in order."""
@@ -119,18 +130,28 @@ class Store:
         """One slab, for a lookup. Its address is good until the next such call."""
         return self._pinned.get(slab) or self._ring.take_out_of_turn(slab)
 
+    def forget_sequences(self) -> None:
+        """Frees every KV page and adapter, whoever holds it."""
+        self._transfers.abandon_all()
+        if self.disk_pages:
+            self.disk_pages.drain()
+        self.kv.free_all()
+        self.adapters.free_all()
+
     def close(self) -> None:
+        self.forget_sequences()
+        if self.disk_pages:
+            self.disk_pages.close()
+        self._transfers.close()
         self._file.close()
         self._ring.empty()
         self._pinned.clear()
         self._whole.clear()
         self._arena.keep_first(0)
-        self.kv.free_all()
         self.workspace.resize(0)
 
-    def _pinned_count(self, workspace_bytes: int) -> int:
-        room = self.capacity - self.kv.size - footprint(workspace_bytes)
-        return self._order.pinned_count(room, self._ring.size)
+    def _room(self, workspace_bytes: int) -> int:
+        return self.capacity - self.kv.size - self.adapters.size - footprint(workspace_bytes)
 
     def _pin(self, count: int, on_read: Callable[[int], object] | None) -> None:
         reads: deque[Future[None]] = deque()

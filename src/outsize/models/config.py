@@ -11,10 +11,10 @@ MAX_DIMENSION = 1 << 24
 
 class Config:
     def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = values
+        self.values = values
 
     def get(self, name: str, default: Any = None) -> Any:
-        value = self._values.get(name)
+        value = self.values.get(name)
         return default if value is None else value
 
     def count(self, name: str, default: int | None = None, limit: int = MAX_DIMENSION) -> int:

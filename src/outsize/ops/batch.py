@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 
 from outsize._native import PAGE_TOKENS
+from outsize.memory.adapters import Adapter
 
 
 @dataclass(frozen=True)
@@ -14,12 +15,14 @@ class Segment:
     token_ids: Sequence[int]
     start: int  # The position of the first token. Earlier ones are in the cache.
     pages: Sequence[int]  # The sequence's KV pages, from position 0.
+    adapter: Adapter | None = None
 
 
 class Batch:
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = segments
         self.token_ids = [token for segment in segments for token in segment.token_ids]
+        self.adapters = [segment.adapter for segment in segments for _ in segment.token_ids]
         positions: list[int] = []
         table_starts: list[int] = []
         table_size = 0

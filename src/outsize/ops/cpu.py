@@ -1,11 +1,15 @@
 """The operations on the native kernels, with weights leased from the Store."""
 
+import time
 from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
 from outsize import _native
+from outsize.memory.adapters import Adapter
 from outsize.memory.kv import KVCache
 from outsize.memory.store import Store
 from outsize.memory.weight import Weight
@@ -14,13 +18,24 @@ from outsize.ops.interface import Linear, Norm, Rotary
 
 
 class CpuOps:
-    """Results lie in the Store's workspace. Kernels take bare addresses, so this checks shapes."""
+    """For one set of rows, each under its own adapter or none. Results lie in the Store's
+    workspace. Kernels take bare addresses, so this checks shapes."""
 
-    def __init__(self, cpu: _native.Cpu, store: Store) -> None:
+    def __init__(
+        self, cpu: _native.Cpu, store: Store, adapters: Sequence[Adapter | None] = ()
+    ) -> None:
+        self.attention_seconds = 0.0
         self._cpu = cpu
         self._store = store
         self._take = store.workspace.take
         self._rope_tables: dict[Rotary, tuple[Batch, Tensor]] = {}
+        self._rows = 0
+        self._adapted: list[tuple[int, int, Adapter, int]] = []
+        for adapter, run in groupby(adapters):
+            count = len(list(run))
+            if adapter:
+                self._adapted.append((self._rows, count, adapter, store.adapters.address(adapter)))
+            self._rows += count
 
     def embed(self, table: Weight, batch: Batch) -> Tensor:
         rows, columns = table.shape
@@ -54,6 +69,8 @@ class CpuOps:
                     format.code, prepared, tokens, columns, slabs, weight.slab_rows, rows,
                     bias and bias + 4 * first, out.data_ptr() + 4 * first, weight.shape[0],
                 )  # fmt: skip
+            if self._adapted:
+                self._add_low_rank(x, weight, out)
         return outs
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -83,6 +100,7 @@ class CpuOps:
         assert columns % (cache.kv_heads * cache.head_dim) == 0
         out, kv = self._take(tokens, columns), self._store.kv
         positions, table_starts, page_table = batch.addresses
+        started = time.perf_counter()
         self._cpu.attention(
             q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(),
             tokens, columns // cache.head_dim, cache.kv_heads, cache.head_dim,
@@ -90,6 +108,7 @@ class CpuOps:
             kv.address + kv.layout.offsets[cache], kv.layout.page_bytes, kv.layout.format.code,
             cache.window or 0, scale,
         )  # fmt: skip
+        self.attention_seconds += time.perf_counter() - started
         return out
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
@@ -114,6 +133,16 @@ class CpuOps:
         out = self._take(rows, columns)
         self._cpu.log_softmax(x.data_ptr(), rows, columns, out.data_ptr())
         return out
+
+    def _add_low_rank(self, x: Tensor, weight: Weight, out: Tensor) -> None:
+        assert len(x) == self._rows
+        updates = [
+            (first, count, u.rank, u.format.code, address + u.down, address + u.up, u.scale)
+            for first, count, adapter, address in self._adapted
+            if (u := adapter.updates.get(weight.name))
+        ]
+        rows, columns = weight.shape
+        self._cpu.add_low_rank(updates, x.data_ptr(), columns, out.data_ptr(), rows)
 
     def _rope_table(self, rotary: Rotary, batch: Batch) -> Tensor:
         """Made once a step, and shared by every layer."""

@@ -1,5 +1,6 @@
 """What a model asks of memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outsize._native import PAGE_TOKENS
@@ -25,9 +26,10 @@ class Needs:
     hidden_bytes: int  # These three are for one token.
     block_bytes: int
     head_bytes: int
+    adapters: Sequence[int]  # The size of each.
 
     @classmethod
-    def of(cls, model: Model, kv_format: Format) -> "Needs":
+    def of(cls, model: Model, kv_format: Format, adapters: Sequence[int] = ()) -> "Needs":
         batch = Batch([Segment([0], 0, [0])])
         embedding, head = SizingOps(), SizingOps()
         hidden = model.embed(embedding, batch)
@@ -43,6 +45,7 @@ class Needs:
             allocation_bytes(4 * model.hidden_size),
             block_bytes,
             head.peak,
+            [footprint(size) for size in adapters],
         )
 
     def head_rows(self, step_tokens: int) -> int:

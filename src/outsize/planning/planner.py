@@ -12,6 +12,7 @@ from outsize.sizes import MIB, ceil_div, format_size, round_up
 # For what the Store does not own: requests, stacks, code paged in later, and packing's buffers.
 RESERVE_BYTES = 56 * MIB
 THREAD_BYTES = MIB // 4
+ADAPTER_THREAD_BYTES = 2 * MIB
 # The interpreter's share varies a little between runs, and a suggested budget has to work.
 SUGGESTION_SLACK = 12 * MIB
 STEP_TOKENS = (512, 256, 128, 64, 32, 16)
@@ -26,6 +27,7 @@ class Budget:
     threads: int
     max_model_len: int | None = None
     chosen: bool = True  # By the user, as opposed to what the machine has free.
+    reserve: int = 0  # For the caller's own later needs.
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Plan:
 
     ram: int
     process: int
-    capacity: int  # What the Store divides among weights, ring, KV pages and activations.
+    capacity: int  # What the Store divides among weights, ring, adapters, KV and activations.
     weights: int
     pinned: int
     streamed: int
@@ -46,6 +48,7 @@ class Plan:
     max_model_len: int
     kv_pages: int
     kv_page: int
+    adapters: int
 
 
 def make_plan(needs: Needs, budget: Budget) -> Plan:
@@ -55,13 +58,15 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
             f"{needs.context:,} tokens. Choose that or less."
         )
     pins = needs.pins
-    process = budget.process_bytes + RESERVE_BYTES + budget.threads * THREAD_BYTES
+    threads = budget.threads * (THREAD_BYTES + ADAPTER_THREAD_BYTES * bool(needs.adapters))
+    process = budget.process_bytes + RESERVE_BYTES + budget.reserve + threads
     capacity = (budget.ram - process) // arena.GRANULE * arena.GRANULE
     context = budget.max_model_len or min(needs.context, SHORTEST_CONTEXT)
+    adapters = max(needs.adapters, default=0)
 
     def without_kv(step_tokens: int, slots: int) -> int:
         streaming = pins.required_bytes + ring_bytes(slots, pins.slot_bytes)
-        return min(pins.total_bytes, streaming) + needs.full_workspace_bytes(step_tokens)
+        return min(pins.total_bytes, streaming) + adapters + needs.full_workspace_bytes(step_tokens)
 
     def fits(step_tokens: int, slots: int) -> bool:
         return without_kv(step_tokens, slots) + needs.kv_bytes(context) <= capacity
@@ -80,9 +85,14 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
             break
 
     workspace, ring = needs.full_workspace_bytes(step_tokens), ring_bytes(slots, pins.slot_bytes)
-    kv_pages = (capacity - without_kv(step_tokens, slots)) // needs.kv.page_bytes
+    # Adapters get up to half of what the weights leave, and may double if they are overwritten.
+    share = max(capacity // 8, (capacity - pins.total_bytes - workspace) // 2)
+    spare = capacity - without_kv(step_tokens, slots) - needs.kv_bytes(context)
+    adapters = max(adapters, min(2 * sum(needs.adapters), share, adapters + spare))
+    kv_room = (capacity - without_kv(step_tokens, slots)) // arena.GRANULE * arena.GRANULE
+    kv_pages = kv_room // needs.kv.page_bytes
     max_model_len = budget.max_model_len or min(needs.context, kv_pages * PAGE_TOKENS)
-    spare_pages = (capacity - pins.total_bytes - workspace) // needs.kv.page_bytes
+    spare_pages = (capacity - pins.total_bytes - workspace - adapters) // needs.kv.page_bytes
     if spare_pages > 0:  # The weights fit: only one long sequence may push them out, not a crowd.
         kv_pages = max(spare_pages, ceil_div(max_model_len, PAGE_TOKENS))
     room = capacity - needs.workspace_bytes(1, 1) - needs.kv_bytes(1)
@@ -101,6 +111,7 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
         max_model_len=max_model_len,
         kv_pages=kv_pages,
         kv_page=needs.kv.page_bytes,
+        adapters=adapters,
     )
 
 

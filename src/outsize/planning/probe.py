@@ -1,6 +1,8 @@
 """Measures the processor and the drive, with the code that will use them."""
 
+import itertools
 import os
+import random
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -77,7 +79,7 @@ def probe_drive(path: Path, seconds: float = 0.1) -> DriveRate:
     buffers = Arena(_READERS * _READ_BYTES)
     size = min(_READ_BYTES, path.stat().st_size // 4096 * 4096)
     pieces = path.stat().st_size // size
-    turns = iter(range(1 << 62))
+    turns = itertools.count(random.randrange(pieces))  # No probe warms a cache for the next.
 
     def rate(pattern: ReadPattern) -> float:
         reader = open_reader(path, pattern)

@@ -1,9 +1,13 @@
 """From a model's name to a Runner: check, plan, pack, open. Refusals come before any long work."""
 
+import hashlib
+import json
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 from outsize import _native
+from outsize.checkpoint.adapters import AdapterFolder
 from outsize.checkpoint.cache import Cache
 from outsize.checkpoint.hub import find_source
 from outsize.checkpoint.manifest import (
@@ -32,6 +36,7 @@ from outsize.runtime.runner import Runner
 from outsize.sizes import MIB, format_size
 
 DEFAULT_RAM_SHARE = 0.85
+NUMERICS = "cpu 1"  # Change it with any bit of the arithmetic: KV pages on disk depend on it.
 
 
 class Loader:
@@ -51,9 +56,13 @@ class Loader:
             self._find_packed()
         else:
             self._find_checkpoint()
+        self.adapters = {
+            adapter: AdapterFolder(folder, self.model.weights, options.processor.isa)
+            for adapter, folder in options.adapters.items()
+        }
 
     def plan(self) -> Plan:
-        return self._plan(Needs.of(self.model, self._options.kv_format))
+        return self._plan(self._needs())
 
     def forecast(self, plan: Plan) -> Forecast:
         formats = {weight.format for weight in self.model.weights if weight.role is not Role.VECTOR}
@@ -68,7 +77,7 @@ class Loader:
         """Packs into `out`, or else into the cache, and returns the folder."""
         if self._packing is None:
             raise InputError(f"{self.source.name} is already packed. Copy the folder to move it.")
-        make_plan(Needs.of(self.model, self._options.kv_format), self._budget())
+        make_plan(self._needs(), self._budget())
         if out is None:
             self._fill_cache()
             return self.folder
@@ -137,7 +146,7 @@ class Loader:
 
     def _open(self) -> Runner:
         manifest, path = self._fill_cache(), self.folder / WEIGHTS_FILE
-        needs = Needs.of(self.model, self._options.kv_format)
+        needs = self._needs()
         plan = self._plan(needs)
         if plan.max_model_len < needs.context and not self._options.max_model_len:
             log.warning(
@@ -148,13 +157,40 @@ class Loader:
         pattern = self._profile.drive(path).pattern if worth_probing else ReadPattern()
         extents = {weight.name: manifest.extents(weight) for weight in self.model.weights}
         file = SlabFile(path, extents, pattern)
-        runner = Runner(self.model, needs, plan, file, self._options.processor.start())
+        runner = Runner(
+            self.model, needs, plan, file, self._options.processor.start(), self._identity(manifest)
+        )
         try:
+            if self._options.prompt_cache:
+                self._open_prompt_cache(runner)
             runner.load()
         except BaseException:
             runner.close()
             raise
         return runner
+
+    def _open_prompt_cache(self, runner: Runner) -> None:
+        asked, folder = self._options.prompt_cache, self._cache.prompts
+        if _is_in_memory(folder):
+            log.warning("Prompts are not kept on disk, since %s is in memory (tmpfs).", folder)
+            return
+        try:
+            room = self._cache.room_for_prompts(
+                None if asked is True else asked, self._options.disk
+            )
+            runner.store.keep_pages_in(folder, room)
+        except OSError as error:
+            log.warning("Cannot keep prompts in %s: %s.", folder, error.strerror)
+
+    def _identity(self, manifest: Manifest) -> bytes:
+        weights = {name: (t.format, t.checksums) for name, t in manifest.tensors.items()}
+        formats = NUMERICS, version("outsize"), self._options.kv_format.name
+        facts = json.dumps([formats, weights, self.config.values], sort_keys=True, default=str)
+        return hashlib.sha256(facts.encode()).digest()
+
+    def _needs(self) -> Needs:
+        sizes = [adapter.size for adapter in self.adapters.values()]
+        return Needs.of(self.model, self._options.kv_format, sizes)
 
     def _budget(self) -> Budget:
         options, process = self._options, usage.process_bytes()
@@ -164,16 +200,21 @@ class Loader:
         if ram > free:  # A budget is a ceiling, and planning past the machine would be fatal.
             ram = int(DEFAULT_RAM_SHARE * free)
             log.warning("Only %s of memory is available: using %s.", *map(format_size, (free, ram)))
-        return Budget(ram, process, options.processor.threads, options.max_model_len, chosen)
+        threads = options.processor.threads
+        return Budget(ram, process, threads, options.max_model_len, chosen, options.reserve)
 
     def _plan(self, needs: Needs) -> Plan:
         plan = make_plan(needs, self._budget())
-        if plan.streamed and _native.is_memory_backed(os.fsencode(nearest_existing(self.folder))):
+        if plan.streamed and _is_in_memory(self.folder):
             raise BudgetError(
                 f"The model does not fit in {format_size(plan.ram)}, and {self.folder} is itself "
                 "in memory (tmpfs). Keep the packed model on a drive: see --cache-dir."
             )
         return plan
+
+
+def _is_in_memory(folder: Path) -> bool:
+    return _native.is_memory_backed(os.fsencode(nearest_existing(folder)))
 
 
 def _check_unused(out: Path) -> None:

@@ -1,8 +1,11 @@
 """The options of everything that loads a model."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from outsize.checkpoint.adapters import find_adapters
 from outsize.errors import InputError
 from outsize.formats.layouts import FORMATS, Format
 from outsize.memory.weight import PRECISIONS
@@ -19,6 +22,9 @@ class Options:
     max_model_len: int | None
     processor: Processor
     cache_dir: str | os.PathLike[str] | None
+    adapters: Mapping[str, Path]
+    prompt_cache: int | bool  # Whether KV pages are kept on disk, or how many bytes of them.
+    reserve: int = 0  # Memory that the caller will take later.
 
     @classmethod
     def parse(
@@ -31,6 +37,8 @@ class Options:
         device: str = "auto",
         threads: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        lora: str | os.PathLike[str] | Sequence[str] | Mapping[str, str | Path] = (),
+        prompt_cache: str | int | bool = False,
     ) -> "Options":
         if str(device).lower().startswith("cuda"):
             raise InputError("This version of Outsize computes on the CPU only. Use --device cpu.")
@@ -45,6 +53,10 @@ class Options:
             max_model_len,
             Processor.detect(threads),
             cache_dir,
+            find_adapters([os.fspath(lora)] if isinstance(lora, str | os.PathLike) else lora),
+            prompt_cache
+            if isinstance(prompt_cache, bool)
+            else parse_size(prompt_cache, "--prompt-cache-size"),
         )
 
 

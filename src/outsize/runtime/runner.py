@@ -19,17 +19,28 @@ from outsize.progress import bar
 
 
 class Runner:
+    """`identity` stands for all that KV pages depend on, besides tokens and adapters."""
+
     def __init__(
-        self, model: Model, needs: Needs, plan: Plan, file: SlabFile, cpu: _native.Cpu
+        self,
+        model: Model,
+        needs: Needs,
+        plan: Plan,
+        file: SlabFile,
+        cpu: _native.Cpu,
+        identity: bytes,
     ) -> None:
         self.model = model
         self.plan = plan
         self.cpu = cpu
+        self.identity = identity
+        self.attention_seconds = 0.0  # In all steps so far.
         self._needs = needs
         self._head_rows = needs.head_rows(plan.step_tokens)
         kv, workspace = KVPages(needs.kv, plan.kv_pages), Workspace(plan.workspace)
-        self.store = Store(model.weights, file, kv, workspace, plan.capacity, plan.ring_slots)
-        self._ops = CpuOps(cpu, self.store)
+        self.store = Store(
+            model.weights, file, kv, workspace, plan.capacity, plan.ring_slots, plan.adapters
+        )
 
     def load(self) -> None:
         """Reads the weights that stay in memory."""
@@ -43,7 +54,8 @@ class Runner:
         """Fills the batch's KV pages, then gives the logits and log-probabilities that follow each
         `scored` token. Each pair is good until the next is asked for."""
         self.store.settle(self.workspace_bytes(len(batch), len(scored)))
-        model, ops, workspace = self.model, self._ops, self.store.workspace
+        model, workspace = self.model, self.store.workspace
+        ops = CpuOps(self.cpu, self.store, batch.adapters)
         workspace.top = 0
         hidden = workspace.take(len(batch), model.hidden_size)
         after_hidden = workspace.top
@@ -51,13 +63,14 @@ class Runner:
         for block in model.blocks:
             workspace.top = after_hidden
             _copy(hidden, block(ops, hidden, batch))
-        return self._score(hidden, scored, after_hidden)
+        self.attention_seconds += ops.attention_seconds
+        return self._score(batch, hidden, scored, after_hidden)
 
     def close(self) -> None:
         self.store.close()
 
     def _score(
-        self, hidden: Tensor, scored: Sequence[int], top: int
+        self, batch: Batch, hidden: Tensor, scored: Sequence[int], top: int
     ) -> Iterator[tuple[Tensor, Tensor]]:
         workspace = self.store.workspace
         for first in range(0, len(scored), self._head_rows):
@@ -66,8 +79,9 @@ class Runner:
             chosen = workspace.take(len(rows), self.model.hidden_size)
             for place, row in enumerate(rows):
                 _copy(chosen[place], hidden[row])
-            logits = self.model.head(self._ops, chosen)
-            yield from zip(logits, self._ops.log_softmax(logits), strict=True)
+            ops = CpuOps(self.cpu, self.store, [batch.adapters[row] for row in rows])
+            logits = self.model.head(ops, chosen)
+            yield from zip(logits, ops.log_softmax(logits), strict=True)
 
 
 def _copy(destination: Tensor, source: Tensor) -> None:

@@ -23,7 +23,7 @@ class ReplyText:
             end, start, self.stopped_by = min(found)
             self._held = ""
             return text[: end if self._include_stop else start]
-        safe = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
+        safe = min((possible_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -33,7 +33,7 @@ class ReplyText:
         return held
 
 
-def _possible_start(text: str, stop: str) -> int:
+def possible_start(text: str, stop: str) -> int:
     """Where the longest end of `text` that `stop` begins with starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -1,19 +1,18 @@
-"""A model's tokenizer and chat template."""
+"""A model's tokenizer."""
 
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
-from outsize.errors import InputError, ModelError
+from outsize.errors import ContextError, InputError, ModelError
 from outsize.files import has_byte_order_mark, read_text
 
-Message = Mapping[str, Any]
-
+_PIECE_LETTERS = 1 << 16
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies spell visible bytes as themselves, and the rest from U+0100 upwards.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -34,40 +33,38 @@ class Tokenizer:
                 decoder = self.backend.backend_tokenizer.decoder
             except Exception as error:  # Its loaders raise many unrelated types.
                 raise ModelError(
-                    f"Cannot load the tokenizer in {folder}: {_brief(error)}."
+                    f"Cannot load the tokenizer in {folder}: {brief(error)}."
                 ) from error
         self._byte_level = "ByteLevel" in repr(decoder)
         self._added = self.backend.added_tokens_decoder
         self._special = {token for token, added in self._added.items() if added.special}
         self._anchor = self.backend.encode("a", add_special_tokens=False)
         self.eos_token_id: int | None = self.backend.eos_token_id
+        self.limit: int | None = None  # A text of far more tokens than this is refused unread.
 
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(self.backend.chat_template)
-
-    def encode(self, text: str) -> list[int]:
-        """Adds the tokenizer's special tokens, but no second BOS."""
-        ids = self._encode(text, add_special_tokens=True)
-        bos = self.backend.bos_token_id
-        if ids[:2] == [bos, bos] and self._encode("", add_special_tokens=True)[:1] == [bos]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Never adds a second BOS."""
+        self._check_length(text)
+        ids, bos = self._encode(text, add_special_tokens), self.backend.bos_token_id
+        if add_special_tokens and ids[:2] == [bos, bos] and self._encode("", True)[:1] == [bos]:
             return ids[1:]
         return ids
 
-    def encode_chat(self, messages: Sequence[Message], **options: Any) -> tuple[str, list[int]]:
-        """The template alone supplies special tokens. `options` go to it."""
-        if not (self.has_chat_template or options.get("chat_template")):
-            raise InputError(
-                "This model has no chat template. Use an instruct model, or plain text."
-            )
-        if not messages:
-            raise InputError("A conversation needs at least one message.")
-        plain = [_with_text_content(message) for message in messages]
-        try:
-            text = self.backend.apply_chat_template(plain, tokenize=False, **options)
-        except Exception as error:  # A template may raise anything.
-            raise InputError(f"The chat template refused the messages: {_brief(error)}.") from error
-        return text, self._encode(text, add_special_tokens=False)
+    def encode_continuation(self, text: str) -> list[int]:
+        """Without the space that some tokenizers put before a whole text."""
+        for lead in "", "\x02":
+            ids = self._encode(lead + text, False)[len(self._encode(lead, False)) :]
+            if b"".join(map(self.token_bytes, ids)) == text.encode():
+                break
+        return ids
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.backend.backend_tokenizer.decode(tokens, skip_special_tokens=False))
+
+    def ids_of(self, texts: Iterable[str]) -> frozenset[int]:
+        """Of those that are added tokens."""
+        wanted = set(texts)
+        return frozenset(token for token, added in self._added.items() if added.content in wanted)
 
     def is_special(self, token: int) -> bool:
         return token in self._special
@@ -87,6 +84,20 @@ class Tokenizer:
         decode = self.backend.backend_tokenizer.decode
         return str(decode([*self._anchor, token])[len(decode(self._anchor)) :]).encode()
 
+    def _check_length(self, text: str) -> None:
+        """Tokenizing takes a hundred times a text's memory, so a huge one is counted in pieces."""
+        if self.limit is None or len(text) <= _PIECE_LETTERS:
+            return
+        count = 0
+        for start in range(0, len(text), _PIECE_LETTERS):
+            count += len(self._encode(text[start : start + _PIECE_LETTERS], False))
+            if count > 2 * self.limit:
+                estimate = count * len(text) // min(len(text), start + _PIECE_LETTERS)
+                raise ContextError(
+                    f"The prompt has about {estimate} tokens, but the context holds "
+                    f"{self.limit}. Shorten the prompt."
+                )
+
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
             text.encode()
@@ -95,22 +106,6 @@ class Tokenizer:
                 f"The prompt is not valid UTF-8 at character {error.start}."
             ) from error
         return list(self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False))
-
-
-def _with_text_content(message: Message) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError('Each message must be like {"role": "user", "content": "Hello"}.')
-    content = message.get("content")
-    if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-        if not all(isinstance(text, str) for text in texts):
-            raise InputError("A message has a part that is not text. Only text is supported.")
-        content = "\n".join(map(str, texts))
-    elif content is None and message.get("tool_calls"):
-        content = ""
-    if not isinstance(content, str):
-        raise InputError("A message's content must be a string, or a list of text parts.")
-    return {**message, "content": content}
 
 
 @contextmanager
@@ -131,5 +126,5 @@ def _as_plain_utf8(folder: Path, files: Sequence[Path]) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def _brief(error: Exception) -> str:
+def brief(error: Exception) -> str:
     return " ".join(str(error).split())[:300].rstrip(".")

@@ -1,0 +1,60 @@
+#include "low_rank.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "team.h"
+
+namespace outsize {
+namespace {
+
+constexpr int64_t kItemTokens = 6;
+
+struct Job {
+  const Kernels& kernels;
+  const float* x;
+  float* out;
+  int64_t columns, rows;
+  std::vector<LowRankUpdate> items;
+};
+
+// The matrices are too small to divide, so each item is one thread's from start to end.
+void run_item(const Job& job, const LowRankUpdate& item) {
+  thread_local Team alone(1);
+  thread_local std::vector<FloatGroup> prepared;
+  thread_local std::vector<float> product;
+  const auto multiply = [&](const float* x, int64_t columns, uintptr_t matrix, int64_t rows) {
+    prepared.resize(std::max<size_t>(prepared.size(), item.tokens * (columns / kGroupColumns + 1)));
+    job.kernels.prepare(alone, {item.format, x, item.tokens, columns, prepared.data()});
+    product.resize(std::max<size_t>(product.size(), item.tokens * rows));
+    job.kernels.matmul(alone, {item.format, prepared.data(), item.tokens, columns, &matrix,
+                               rows + kPanelRows, rows, nullptr, product.data(), rows});
+  };
+  multiply(job.x + item.first_token * job.columns, job.columns, item.down, item.rank);
+  multiply(product.data(), item.rank, item.up, job.rows);
+  float* out = job.out + item.first_token * job.rows;
+  job.kernels.add_scaled(alone, out, product.data(), item.scale, item.tokens * job.rows, out);
+}
+
+}  // namespace
+
+void add_low_rank(const Kernels& kernels, Team& team, std::span<const LowRankUpdate> updates,
+                  const float* x, int64_t columns, float* out, int64_t rows) {
+  Job job{kernels, x, out, columns, rows, {}};
+  for (LowRankUpdate item : updates) {
+    const int64_t end = item.first_token + item.tokens;
+    for (; item.first_token < end; item.first_token += kItemTokens) {
+      item.tokens = std::min(kItemTokens, end - item.first_token);
+      job.items.push_back(item);
+    }
+  }
+  team.run(
+      job.items.size(),
+      [](const void* context, int64_t item) {
+        const Job& job = *static_cast<const Job*>(context);
+        run_item(job, job.items[item]);
+      },
+      &job);
+}
+
+}  // namespace outsize

@@ -1,0 +1,71 @@
+"""`outsize serve`."""
+
+import re
+from typing import Annotated, Any
+
+from typer import Option
+
+from outsize.cli.options import LOADING, Model, with_options
+from outsize.errors import InputError
+
+
+@with_options(loading=LOADING)
+def serve(
+    model: Model,
+    host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8000,
+    served_model_name: Annotated[
+        str | None, Option(metavar="NAME", help="What clients call it. [default: MODEL]")
+    ] = None,
+    api_key: Annotated[
+        str | None, Option(metavar="KEY", envvar="OUTSIZE_API_KEY", help="Refuse those without it.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(metavar="URL", help="Let this site's pages call. Repeatable.")
+    ] = None,
+    lora: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=PATH|DIR", help="A PEFT adapter, or a folder of them. Repeatable."),
+    ] = None,
+    target_tpot: Annotated[
+        str, Option(metavar="TIME", help="The longest that prefill may hold up a stream's token.")
+    ] = "250ms",
+    max_queue: Annotated[
+        int, Option(metavar="N", min=1, help="Sequences, running or waiting, before a 429.")
+    ] = 256,
+    prompt_cache_size: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE", help="Disk for prompts. [default: 20GiB, or a tenth of what is free]"
+        ),
+    ] = None,
+    no_prompt_cache: Annotated[
+        bool, Option("--no-prompt-cache", help="Keep prompts off the disk.")
+    ] = False,
+    *,
+    loading: dict[str, Any],
+) -> None:
+    """Serve a model over the OpenAI and Anthropic APIs."""
+    if no_prompt_cache and prompt_cache_size:
+        raise InputError("--prompt-cache-size cannot go with --no-prompt-cache. Leave one out.")
+    if api_key is not None and not api_key.strip():
+        raise InputError("--api-key is empty. Give a key, or leave the option out.")
+    seconds = _parse_time(target_tpot)
+    from outsize.runtime.options import Options
+    from outsize.server import serving
+
+    prompt_cache = prompt_cache_size or not no_prompt_cache
+    options = Options.parse(**loading, lora=lora or (), prompt_cache=prompt_cache)
+    origins = [origin.rstrip("/").lower() for origin in allow_origin or ()]
+    name = served_model_name or model
+    settings = serving.Settings(
+        host, port, name, api_key and api_key.strip(), origins, seconds, max_queue
+    )
+    serving.serve(model, options, settings)
+
+
+def _parse_time(text: str) -> float:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+)\s*(ms|s)", text.strip().lower())
+    if match is None or float(match[1]) == 0:
+        raise InputError(f"--target-tpot must be a time with a unit, like 300ms, not {text!r}.")
+    return float(match[1]) / (1000 if match[2] == "ms" else 1)

@@ -1,0 +1,119 @@
+"""Narrows each token to those that a grammar, or a budget for reasoning, allows."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import llguidance
+import numpy as np
+
+from outsize.errors import InputError, ModelError
+from outsize.text.grammar import THINK_CLOSE, THINK_OPEN, Grammar, Thinking
+from outsize.text.tokenizer import Tokenizer
+from outsize.text.tools import MARKERS
+
+_LIMITS = llguidance.LLParserLimits(max_lexer_states=20_000, verbose_errors=False)
+
+
+class Vocabulary:
+    """The tokenizer as `llguidance` wants it. Markers count as text, even if they are special."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, eos: Collection[int]) -> None:
+        self.tokenizer = tokenizer
+        self.size = size
+        self._eos = sorted(token for token in eos if 0 <= token < size)
+        self.can_end = bool(self._eos)
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self.tokenizer.encode_continuation(text.decode(errors="ignore"))
+
+    @cached_property
+    def compiled(self) -> llguidance.LLTokenizer:
+        if not self.can_end:
+            raise ModelError("Structured output needs an eos_token_id, and the model names none.")
+        markers = self.tokenizer.ids_of((*MARKERS, THINK_OPEN, THINK_CLOSE))
+        pieces = [self.tokenizer.token_bytes(token) for token in range(self.size)]
+        self.eos_token_id = self._eos[0]
+        self.special_token_ids = [
+            token
+            for token, piece in enumerate(pieces)
+            if token in self._eos
+            or not piece
+            or (self.tokenizer.is_special(token) and token not in markers)
+        ]
+        for token in self.special_token_ids:
+            pieces[token] = b"\xff<[%d]>" % token  # No text can hold the first byte.
+        self.tokens = pieces
+        compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=self._eos)
+        del self.tokens
+        return compiled
+
+
+@dataclass
+class Constraint:
+    vocabulary: Vocabulary
+    matcher: llguidance.LLMatcher | None
+    thinking: Thinking
+    budget: int | None  # The tokens that reasoning may still take.
+    thought: bytes = b""  # Its last few bytes.
+    closing: tuple[int, ...] = ()  # Tokens that end it, once the budget is spent.
+
+    @classmethod
+    def of(
+        cls, vocabulary: Vocabulary, grammar: Grammar | None, thinking: Thinking, budget: int | None
+    ) -> "Constraint | None":
+        if grammar is None:
+            free = budget is None or thinking is Thinking.NEVER
+            return None if free else cls(vocabulary, None, thinking, budget)
+        lark = grammar.lark(thinking)
+        matcher = llguidance.LLMatcher(vocabulary.compiled, lark, log_level=0, limits=_LIMITS)
+        _check(matcher)
+        return cls(vocabulary, matcher, thinking, budget)
+
+    def fork(self) -> "Constraint":
+        return replace(self, matcher=self.matcher and self.matcher.deep_copy())
+
+    @property
+    def complete(self) -> bool:
+        """Whether nothing but the end may follow."""
+        return bool(self.matcher and self.matcher.is_stopped())
+
+    def allowed(self) -> np.ndarray | None:
+        """A flag for each token, or None for all."""
+        size = self.vocabulary.size
+        if self.thinking is Thinking.BEGUN and self.budget is not None and self.budget <= 0:
+            closing = self.closing or tuple(self.vocabulary(THINK_CLOSE.encode()))
+            # The grammar refuses only in the middle of a character.
+            if not self.matcher or self.matcher.validate_tokens([closing[0]]):
+                self.closing = closing
+                return np.isin(np.arange(size), closing[0])
+        if self.matcher is None:
+            return None
+        bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
+        _check(self.matcher)
+        return np.unpackbits(bits, count=size, bitorder="little").view(bool)
+
+    def advance(self, token: int) -> None:
+        if self.matcher:
+            self.matcher.consume_token(token)
+            _check(self.matcher)
+        if self.thinking is Thinking.NEVER or self.budget is None:
+            return
+        self.thought = self.thought[-16:] + self.vocabulary.tokenizer.token_bytes(token)
+        self.closing, opening = self.closing[1:], THINK_OPEN.encode()
+        if THINK_CLOSE.encode() in self.thought:
+            self.thinking = Thinking.NEVER
+        elif self.thinking is Thinking.BEGUN:
+            self.budget -= 1
+        elif self.thought.lstrip().startswith(opening):
+            self.thinking = Thinking.BEGUN
+        elif not opening.startswith(self.thought.lstrip()):
+            self.thinking = Thinking.NEVER
+
+
+def _check(matcher: llguidance.LLMatcher) -> None:
+    if matcher.is_error():
+        reason = " ".join(matcher.get_error().partition("\n")[0].split())[:300].rstrip(".")
+        raise InputError(f"Cannot follow the schema or pattern: {reason}. Simplify or mend it.")

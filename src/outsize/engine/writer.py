@@ -1,0 +1,87 @@
+"""Turns rows of logits into replies: the next token, its text, and whether to stop."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from torch import Tensor
+
+from outsize import _native
+from outsize.engine import sampler
+from outsize.engine.outputs import CompletionOutput
+from outsize.engine.request import Choice, Request
+from outsize.text.reply import ReplyText
+from outsize.text.tokenizer import Tokenizer
+
+
+class Update(NamedTuple):
+    """A choice gained a token or ended, or its request failed. Its text grew by `text`."""
+
+    request: Request
+    output: CompletionOutput
+    text: str
+
+
+class ReplyWriter:
+    def __init__(self, cpu: _native.Cpu, tokenizer: Tokenizer, eos: Collection[int]) -> None:
+        self._cpu = cpu
+        self._tokenizer = tokenizer
+        self._eos = eos
+
+    def choices(self, request: Request) -> list[Choice]:
+        params, prompt, choices = request.params, request.result.prompt_token_ids, []
+        preceding = b"".join(map(self._tokenizer.token_bytes, prompt[-3:]))
+        for output in request.result.outputs:
+            output.logprobs = None if params.logprobs is None else []
+            reply = ReplyText(params.stops, params.include_stop_str_in_output, preceding)
+            constraint = request.constraint and request.constraint.fork()
+            choices.append(Choice(request, output, reply, constraint, list(prompt)))
+        return choices
+
+    def write(
+        self, choice: Choice, position: int, logits: Tensor, logprobs: Tensor
+    ) -> list[Update]:
+        """Takes in what the model predicts after `position`."""
+        if position == len(choice.tokens) - 1:
+            return [self._extend(choice, logits, logprobs)]
+        known, count = choice.request.result.prompt_logprobs, choice.request.params.prompt_logprobs
+        assert known is not None
+        known.append(
+            sampler.scores(self._tokenizer, logprobs, choice.tokens[position + 1], count or 0)
+        )
+        return []
+
+    def _extend(self, choice: Choice, logits: Tensor, logprobs: Tensor) -> Update:
+        request, output, reply, constraint = (
+            choice.request,
+            choice.output,
+            choice.reply,
+            choice.constraint,
+        )
+        params, tokenizer = request.params, self._tokenizer
+        token = sampler.next_token(self._cpu, choice, logits)
+        choice.tokens.append(token)
+        output.token_ids.append(token)
+        output.cumulative_logprob += float(logprobs[token])
+        if output.logprobs is not None:
+            output.logprobs.append(sampler.scores(tokenizer, logprobs, token, params.logprobs or 0))
+        if constraint:
+            constraint.advance(token)
+
+        is_eos = token in self._eos and not params.ignore_eos
+        is_stop = is_eos or token in (params.stop_token_ids or ())
+        special = tokenizer.is_special(token) and token not in request.shown_tokens
+        hidden = (is_stop and not params.include_stop_str_in_output) or (
+            special and params.skip_special_tokens
+        )
+        text = "" if hidden else reply.add(tokenizer.token_bytes(token))
+        if is_stop or reply.stopped_by:
+            output.finish_reason = "stop"
+            output.stop_reason = reply.stopped_by or (None if is_eos else token)
+        elif constraint and constraint.complete:
+            output.finish_reason = "stop"
+        elif len(output.token_ids) == request.max_tokens:
+            output.finish_reason = "length"
+        if output.finished():
+            text += reply.finish()
+        output.text += text
+        return Update(request, output, text)

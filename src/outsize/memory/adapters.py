@@ -1,0 +1,85 @@
+"""Adapters in memory: loaded when a sequence needs one, and dropped least recently used first."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from outsize.formats.layouts import Format
+from outsize.memory.arena import Arena, footprint
+from outsize.memory.transfers import Transfers, abandon
+
+
+class LowRank(NamedTuple):
+    """Adds scale * up @ down to a weight. The two are offsets into the adapter's bytes."""
+
+    rank: int
+    format: Format
+    down: int
+    up: int
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    digest: bytes  # Of its content, so a name may come to mean another.
+    size: int
+    updates: Mapping[str, LowRank]  # By the name of the weight.
+    load: Callable[[int], None]  # Writes its bytes to an address.
+
+
+@dataclass
+class _Resident:
+    arena: Arena
+    arrival: Future[None]
+    holders: int = 0
+
+
+class AdapterPool:
+    def __init__(self, limit: int, transfers: Transfers) -> None:
+        self.limit = limit
+        self.size = self.hits = self.loads = 0
+        self._transfers = transfers
+        self._residents: OrderedDict[bytes, _Resident] = OrderedDict()
+
+    def has_room(self, adapter: Adapter) -> bool:
+        held = sum(resident.arena.size for resident in self._residents.values() if resident.holders)
+        return adapter.digest in self._residents or held + footprint(adapter.size) <= self.limit
+
+    def hold(self, adapter: Adapter) -> Future[None]:
+        """Keeps an adapter that has room until `release`. It is usable once the future is done."""
+        if adapter.digest in self._residents:
+            self.hits += 1
+        else:
+            while self.size + footprint(adapter.size) > self.limit:
+                self._drop(next(key for key, r in self._residents.items() if not r.holders))
+            arena = Arena(adapter.size)
+            address = arena.address
+            arrival = self._transfers.defer(lambda: adapter.load(address))
+            self._residents[adapter.digest] = _Resident(arena, arrival)
+            self.size += arena.size
+            self.loads += 1
+        resident = self._residents[adapter.digest]
+        resident.holders += 1
+        return resident.arrival
+
+    def release(self, adapter: Adapter) -> None:
+        resident = self._residents[adapter.digest]
+        resident.holders -= 1
+        self._residents.move_to_end(adapter.digest)
+        if not resident.holders and resident.arrival.done() and resident.arrival.exception():
+            self._drop(adapter.digest)
+
+    def address(self, adapter: Adapter) -> int:
+        return self._residents[adapter.digest].arena.address
+
+    def free_all(self) -> None:
+        for digest in list(self._residents):
+            self._drop(digest)
+
+    def _drop(self, digest: bytes) -> None:
+        resident = self._residents.pop(digest)
+        abandon(resident.arrival)
+        resident.arena.keep_first(0)
+        self.size -= resident.arena.size

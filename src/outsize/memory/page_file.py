@@ -1,0 +1,91 @@
+"""One file of KV pages. docs/formats.md describes its bytes."""
+
+import mmap
+import os
+import struct
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from outsize.memory.weight import ALIGNMENT
+
+VERSION = 1
+SUFFIX, DRAFT_SUFFIX = ".kv", ".draft"
+MAX_PAGES = 100  # Their entries fill the header's block.
+_MAGIC = b"OUTSIZKV"
+_HEADER = struct.Struct("<8sIIQ")
+_ENTRY = struct.Struct("<32sQ")
+
+
+@dataclass(frozen=True, eq=False)
+class PageFile:
+    path: Path
+    size: int
+    entries: Sequence[tuple[bytes, int]]  # Each page's key and checksum.
+
+    @classmethod
+    def open(cls, path: Path, page_bytes: int) -> "PageFile":
+        """A file that is damaged, or of another version or page size, has no entries."""
+        with path.open("rb") as file:
+            size, block = os.fstat(file.fileno()).st_size, file.read(ALIGNMENT)
+        count = (size - ALIGNMENT) // page_bytes
+        if not 0 < count <= MAX_PAGES or not block.startswith(_header(count, page_bytes)):
+            return cls(path, size, [])
+        entries = block[_HEADER.size :][: count * _ENTRY.size]
+        return cls(path, size, list(_ENTRY.iter_unpack(entries)))
+
+    @classmethod
+    def write(cls, path: Path, keys: Sequence[bytes], pages: Sequence[memoryview]) -> "PageFile":
+        """There is no sync: after a power cut, the checksums turn a torn file into a miss."""
+        entries = [(key, _checksum(key, page)) for key, page in zip(keys, pages, strict=True)]
+        header = _header(len(pages), len(pages[0])) + b"".join(_ENTRY.pack(*e) for e in entries)
+        block = memoryview(mmap.mmap(-1, ALIGNMENT))  # Aligned, as direct I/O needs.
+        block[: len(header)] = header
+        draft, size = path.with_suffix(DRAFT_SUFFIX), ALIGNMENT + sum(map(len, pages))
+        try:
+            if _transfer(draft, os.O_WRONLY | os.O_CREAT, [block, *pages], 0) != size:
+                raise OSError(0, "The disk is full")
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        return cls(path, size, entries)
+
+    def read(self, first: int, pages: Sequence[memoryview]) -> int:
+        """Fills `pages` from entry `first` on, and says how many were sound before a fault."""
+        try:
+            _transfer(self.path, os.O_RDONLY, pages, ALIGNMENT + first * len(pages[0]))
+        except OSError:
+            return 0
+        for count, page in enumerate(pages):
+            key, expected = self.entries[first + count]
+            if _checksum(key, page) != expected:
+                return count
+        return len(pages)
+
+
+def _header(count: int, page_bytes: int) -> bytes:
+    return _HEADER.pack(_MAGIC, VERSION, count, page_bytes)
+
+
+def _checksum(key: bytes, page: memoryview) -> int:
+    digest = xxhash.xxh3_64(key)
+    digest.update(page)
+    return digest.intdigest()
+
+
+def _transfer(path: Path, mode: int, buffers: Sequence[memoryview], offset: int) -> int:
+    """One request, past the page cache where the file system allows."""
+
+    def attempt(flags: int) -> int:
+        descriptor = os.open(path, flags, 0o600)
+        try:
+            return (os.pwritev if mode & os.O_WRONLY else os.preadv)(descriptor, buffers, offset)
+        finally:
+            os.close(descriptor)
+
+    with suppress(OSError):
+        return attempt(mode | os.O_DIRECT)
+    return attempt(mode)

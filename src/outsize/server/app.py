@@ -1,0 +1,158 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from outsize.errors import InputError
+from outsize.server.asking import Desk, Job
+from outsize.server.errors import ApiError
+from outsize.server.guard import Guard, take_json
+from outsize.server.metrics import Metrics
+from outsize.server.protocols.chat import ChatBody, ChatFields
+from outsize.server.protocols.completions import TextBody
+from outsize.server.protocols.fields import Body, Fields
+from outsize.server.protocols.messages import MessagesBody
+from outsize.server.protocols.responses import ResponsesBody
+from outsize.server.transport import Json, ReplyResponse, error_response, json_response
+from outsize.server.worker import Worker
+
+PROTOCOLS: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": TextBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+}
+Route = Callable[[Request], Awaitable[Response]]
+
+
+class TokenizeText(Fields):
+    model: str | None = None
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class TokenizeChat(ChatFields):
+    model: str | None = None
+
+
+class Detokenize(Fields):
+    model: str | None = None
+    tokens: list[int]
+
+
+class Routes:
+    def __init__(self, desk: Desk, worker: Worker, metrics: Metrics) -> None:
+        self._desk, self._worker, self._metrics = desk, worker, metrics
+        self._created = int(time.time())
+        # Parsing, templates and grammars stay off the event loop, and take memory one at a time.
+        self._clerk = ThreadPoolExecutor(1, thread_name_prefix="outsize-desk")
+
+    def generating(self, protocol: type[Body]) -> Route:
+        def prepare(given: Any) -> tuple[Body, Job]:
+            body = protocol.model_validate(given)
+            self._worker.check_size(body.choices)
+            return body, self._desk.prepare(body.ask())
+
+        async def route(request: Request) -> Response:
+            self._worker.check_room(1)
+            body, job = await self._with_body(request, prepare)
+            reply = body.reply(job)
+            return ReplyResponse(self._worker.open(job.requests), reply, body.stream)
+
+        return route
+
+    def answering(self, answer: Callable[[Any], Json]) -> Route:
+        async def route(request: Request) -> Response:
+            return json_response(await self._with_body(request, answer))
+
+        return route
+
+    def tokenize(self, given: Any) -> Json:
+        is_chat = isinstance(given, dict) and "messages" in given
+        body = TokenizeChat.model_validate(given) if is_chat else TokenizeText.model_validate(given)
+        self._desk.adapter_for(body.model)
+        if isinstance(body, TokenizeChat):
+            tokens = self._desk.render(body.conversation()).tokens
+        else:
+            tokens = self._desk.engine.tokenizer.encode(body.prompt, body.add_special_tokens)
+        return {"count": len(tokens), "max_model_len": self._context, "tokens": tokens}
+
+    def detokenize(self, given: Any) -> Json:
+        body, size = Detokenize.model_validate(given), self._desk.engine.runner.model.vocab_size
+        self._desk.adapter_for(body.model)
+        if len(body.tokens) > 2 * self._context or not all(0 <= t < size for t in body.tokens):
+            raise InputError(f"tokens must be up to {2 * self._context} ids, from 0 to {size - 1}.")
+        return {"prompt": self._desk.engine.tokenizer.decode(body.tokens)}
+
+    def count_tokens(self, given: Any) -> Json:
+        body = MessagesBody.model_validate(given)
+        self._desk.adapter_for(body.model)
+        return {"input_tokens": len(self._desk.render(body.conversation()).tokens)}
+
+    async def models(self, request: Request) -> Response:
+        if name := request.path_params.get("name"):
+            self._desk.adapter_for(name)
+            return json_response(self._model(name))
+        return json_response({"object": "list", "data": list(map(self._model, self._desk.names))})
+
+    async def health(self, request: Request) -> Response:
+        self._worker.check_room(0)
+        return json_response({"status": "ok"})
+
+    async def metrics(self, request: Request) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @property
+    def _context(self) -> int:
+        return self._desk.engine.runner.plan.max_model_len
+
+    def _model(self, name: str) -> Json:
+        entry = {"id": name, "object": "model", "created": self._created, "owned_by": "outsize"}
+        parent = None if name == self._desk.name else self._desk.name
+        return entry | {"parent": parent, "max_model_len": self._context}
+
+    async def _with_body(self, request: Request, work: Callable[[Any], Any]) -> Any:
+        return await asyncio.wrap_future(self._clerk.submit(lambda: work(take_json(request))))
+
+
+def build_app(routes: Routes, api_key: str | None, origins: Collection[str]) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    posts = {path: routes.generating(protocol) for path, protocol in PROTOCOLS.items()}
+    posts["/v1/messages/count_tokens"] = routes.answering(routes.count_tokens)
+    posts["/tokenize"] = routes.answering(routes.tokenize)
+    posts["/detokenize"] = routes.answering(routes.detokenize)
+    gets = {"/v1/models": routes.models, "/v1/models/{name:path}": routes.models}
+    gets |= {"/health": routes.health, "/metrics": routes.metrics}
+    for method, table in ("POST", posts), ("GET", gets):
+        for path, route in table.items():
+            app.add_route(path, _with_errors(route), [method])
+    app.add_exception_handler(HTTPException, _no_route)
+    app.add_middleware(Guard, api_key=api_key, origins=origins)
+    if origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=list(origins), allow_methods=["*"], allow_headers=["*"]
+        )
+    return app
+
+
+def _with_errors(route: Route) -> Route:
+    async def guarded(request: Request) -> Response:
+        try:
+            return await route(request)
+        except Exception as error:
+            return error_response(error)
+
+    return guarded
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    status = error.status_code if isinstance(error, HTTPException) else 404
+    return error_response(ApiError(status, f"There is no {request.method} {request.url.path}."))

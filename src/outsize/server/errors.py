@@ -1,0 +1,62 @@
+"""Faults as clients see them."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from outsize.errors import ContextError, InputError, OutsizeError
+from outsize.progress import log
+
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "api_error",
+}
+
+
+class ApiError(OutsizeError):
+    def __init__(
+        self, status: int, message: str, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+    @classmethod
+    def of(cls, error: BaseException) -> "ApiError":
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, ValidationError):
+            return _invalid_field(error)
+        if isinstance(error, InputError):
+            too_long = isinstance(error, ContextError)
+            return cls(400, str(error), "context_length_exceeded" if too_long else None)
+        if isinstance(error, OutsizeError):
+            log.error("Error: %s", error)
+            return cls(500, str(error))
+        log.error("A request failed.", exc_info=error)
+        return cls(500, "The request failed on a fault of the server's. Its log has the cause.")
+
+    def body(self) -> dict[str, Any]:
+        """OpenAI's shape. The outer `type` makes it Anthropic's too."""
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        error = {"message": str(self)[:2000], "type": kind, "param": self.param, "code": self.code}
+        return {"type": "error", "error": error}
+
+
+def unsupported(param: str, mend: str = "Leave it out.") -> ApiError:
+    return ApiError(400, f"{param} is not supported. {mend}", "unsupported_parameter", param)
+
+
+def _invalid_field(error: ValidationError) -> ApiError:
+    """Of the alternatives that a value failed, the deepest is nearest to what was meant."""
+    fault = max(error.errors(include_url=False), key=lambda fault: len(fault["loc"]))
+    steps = [str(step)[:80] for step in fault["loc"]]
+    param = ".".join(
+        s for s in steps if "[" not in s and s not in ("str", "int") and not s.istitle()
+    )
+    if fault["type"] == "extra_forbidden":
+        return unsupported(param)
+    return ApiError(400, f"{param or 'The body'}: {fault['msg']}.", param=param or None)

@@ -1,0 +1,115 @@
+"""What every request passes before any route sees it: who may ask, and how much."""
+
+import asyncio
+import hmac
+import json
+from collections.abc import Collection
+from typing import Any
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from outsize.files import decode_text
+from outsize.server.errors import ApiError
+from outsize.server.transport import error_response
+from outsize.sizes import MIB, format_size
+
+MAX_BODY_BYTES = 8 * MIB
+MAX_OPEN_BODY_BYTES = 24 * MIB  # Of all the requests that are being answered.
+MAX_NESTING = 64
+MAX_VALUES = 500_000
+BODY_SECONDS = 60
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str]) -> None:
+        self._app = app
+        self._key = api_key and api_key.encode()
+        self._origins = origins
+        self._open_bytes = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        scope["body"] = body = bytearray()
+        size = 0
+        try:
+            self._check_caller(scope["path"], headers := Headers(scope=scope))
+            _check_size(int(headers.get("content-length") or 0))
+            more, deadline = True, asyncio.get_running_loop().time() + BODY_SECONDS
+            while more:
+                piece, more = await _next_piece(receive, deadline)
+                size += len(piece)
+                self._open_bytes += len(piece)
+                _check_size(size)
+                if piece and self._open_bytes > MAX_OPEN_BODY_BYTES:
+                    raise ApiError(429, "Too many large requests are open. Try again soon.")
+                body += piece
+            await self._app(scope, receive, send)
+        except ApiError as error:
+            await error_response(error)(scope, receive, send)
+        finally:
+            self._open_bytes -= size
+
+    def _check_caller(self, path: str, headers: Headers) -> None:
+        # Any web page can make a browser post to localhost, but cannot hide where it comes from.
+        origin = headers.get("origin")
+        if origin is not None and not {origin, "*"} & set(self._origins):
+            raise ApiError(403, "Web pages may not call this server. See --allow-origin.")
+        if self._key and path != "/health":
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            given = [headers.get("x-api-key", ""), bearer.strip() * (scheme.lower() == "bearer")]
+            if not any(hmac.compare_digest(key.encode("latin-1"), self._key) for key in given):
+                raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
+
+
+def take_json(request: Request) -> Any:
+    """The body that `Guard` has read."""
+    data = request.scope["body"]
+    # Counted before parsing, which takes up to 30 times the size of a body of empty lists.
+    if data.count(b"[") + data.count(b"{") > MAX_VALUES:
+        raise ApiError(400, f"The body is over the limit of {MAX_VALUES:,} lists and objects.")
+    try:
+        content = json.loads(decode_text(bytes(data)), parse_constant=_no_constant)
+    except RecursionError:
+        raise _too_deep() from None
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from error
+    data.clear()
+    level = [content]
+    for _ in range(MAX_NESTING + 1):
+        inner = (
+            value.values() if type(value) is dict else value for value in level if _nests(value)
+        )
+        if not (level := [value for values in inner for value in values if _nests(value)]):
+            return content
+    raise _too_deep()
+
+
+async def _next_piece(receive: Receive, deadline: float) -> tuple[bytes, bool]:
+    try:
+        async with asyncio.timeout_at(deadline):
+            message = await receive()
+    except TimeoutError:
+        raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
+    if message["type"] == "http.disconnect":
+        raise ApiError(400, "The body was cut short.")
+    return message.get("body", b""), message.get("more_body", False)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"The body is over the limit of {format_size(MAX_BODY_BYTES)}.")
+
+
+def _nests(value: object) -> bool:
+    return type(value) in (dict, list)
+
+
+def _no_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number in JSON")
+
+
+def _too_deep() -> ApiError:
+    return ApiError(400, f"The body is nested more than {MAX_NESTING} deep.")

@@ -1,0 +1,1 @@
+"""One file for each protocol: its fields in, and its replies out."""

@@ -1,0 +1,145 @@
+"""The engine on a thread of its own, and each client's line to it."""
+
+import asyncio
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from outsize.engine.engine import Engine
+from outsize.engine.outputs import Logprob
+from outsize.engine.request import Request
+from outsize.engine.writer import Update
+from outsize.server.errors import ApiError
+from outsize.server.metrics import Metrics
+
+
+class Piece(NamedTuple):
+    """What one choice has gained. Choices are numbered across all of a ticket's prompts."""
+
+    choice: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[dict[int, Logprob]]
+    finish_reason: str | None
+    stop_reason: int | str | None
+
+
+class Ticket:
+    def __init__(self, requests: Sequence[Request], on_close: Callable[["Ticket"], None]) -> None:
+        self.requests = requests
+        self.choices = self._open_choices = sum(request.params.n for request in requests)
+        self.inbox: asyncio.Queue[Piece | BaseException] = asyncio.Queue()
+        self._on_close = on_close
+
+    @property
+    def finished(self) -> bool:
+        return not self._open_choices
+
+    def close(self) -> None:
+        self._on_close(self)
+
+    async def next(self) -> Piece:
+        piece = await self.inbox.get()
+        if isinstance(piece, BaseException):
+            raise piece
+        self._open_choices -= piece.finish_reason is not None
+        return piece
+
+
+class _Line(NamedTuple):
+    ticket: Ticket
+    first_choice: int
+    sent: list[int]  # Tokens, of each choice.
+
+
+class Worker:
+    """`open` and a ticket's methods belong to the event loop's thread."""
+
+    def __init__(self, engine: Engine, metrics: Metrics, max_queue: int) -> None:
+        self.fault: BaseException | None = None
+        self._engine, self._metrics, self._max_queue = engine, metrics, max_queue
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._lines: dict[Request, _Line] = {}  # The engine thread's own.
+        self._tickets: set[Ticket] = set()
+        self._thread = threading.Thread(target=self._run, name="outsize-engine", daemon=True)
+
+    def start(self, on_death: Callable[[], None]) -> None:
+        self._loop, self._on_death = asyncio.get_running_loop(), on_death
+        self._thread.start()
+
+    async def stop(self) -> None:
+        self._commands.put(None)
+        await asyncio.to_thread(self._thread.join)
+
+    def check_size(self, choices: int) -> None:
+        if choices > self._max_queue:
+            raise ApiError(
+                400, f"Prompts times n is {choices}, over the limit of {self._max_queue}."
+            )
+
+    def check_room(self, choices: int) -> None:
+        if self.fault:
+            raise _stopped()
+        if sum(ticket.choices for ticket in self._tickets) + choices > self._max_queue:
+            raise ApiError(429, "The server's queue is full. Try again soon.", "queue_full")
+
+    def open(self, requests: Sequence[Request]) -> Ticket:
+        ticket = Ticket(requests, self._close)
+        self.check_room(ticket.choices)
+        self._tickets.add(ticket)
+        self._commands.put(partial(self._add, ticket))
+        return ticket
+
+    def _close(self, ticket: Ticket) -> None:
+        self._tickets.discard(ticket)
+        self._commands.put(partial(self._drop, ticket))
+
+    def _add(self, ticket: Ticket) -> None:
+        for number, request in enumerate(ticket.requests):
+            self._lines[request] = _Line(ticket, number * request.params.n, [0] * request.params.n)
+            self._engine.add(request)
+
+    def _drop(self, ticket: Ticket) -> None:
+        self._engine.cancel(*ticket.requests)
+        for request in ticket.requests:
+            del self._lines[request]
+            self._metrics.count_finished(request)
+
+    def _run(self) -> None:
+        try:
+            while True:
+                while not (self._engine.busy and self._commands.empty()):
+                    if (command := self._commands.get()) is None:
+                        return
+                    command()
+                if mail := [self._address(update) for update in self._engine.step()]:
+                    self._loop.call_soon_threadsafe(_deliver, mail)
+        except BaseException as error:
+            self._loop.call_soon_threadsafe(self._die, error)
+
+    def _address(self, update: Update) -> tuple[Ticket, Piece | BaseException]:
+        request, output, text = update
+        ticket, first_choice, sent = self._lines[request]
+        if request.error:
+            return ticket, request.error
+        self._metrics.count_token(request, output.index)
+        start, sent[output.index] = sent[output.index], len(output.token_ids)
+        tokens, logprobs = output.token_ids[start:], (output.logprobs or [])[start:]
+        ending = output.finish_reason, output.stop_reason
+        return ticket, Piece(first_choice + output.index, text, tokens, logprobs, *ending)
+
+    def _die(self, error: BaseException) -> None:
+        self.fault = error
+        _deliver([(ticket, _stopped()) for ticket in self._tickets])
+        self._on_death()
+
+
+def _deliver(mail: Sequence[tuple[Ticket, Piece | BaseException]]) -> None:
+    for ticket, item in mail:
+        ticket.inbox.put_nowait(item)
+
+
+def _stopped() -> ApiError:
+    return ApiError(503, "The engine has failed, and the server is stopping. See its log.")

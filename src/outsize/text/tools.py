@@ -1,0 +1,153 @@
+"""How each family of templates writes tool calls, and the grammar that holds a reply to it."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from outsize.errors import InputError
+from outsize.text.grammar import ANY_TEXT, BLANK, Grammar, any_of, json_rule, literal
+
+MAX_TOOLS = 512
+NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+MARKERS = (
+    "<tool_call>",
+    "</tool_call>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "<|tool_call|>",
+    "<|python_tag|>",
+)
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str | None
+    parameters: Mapping[str, Any] | None
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        if not NAME.fullmatch(self.name):
+            raise InputError(
+                f"The tool name {self.name[:140]!r} must be 1 to 128 letters, digits, or _ . -"
+            )
+
+    def for_template(self) -> dict[str, Any]:
+        parameters = self.parameters or {"type": "object", "properties": {}}
+        function = {
+            "name": self.name,
+            "description": self.description or "",
+            "parameters": parameters,
+        }
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """Calls are: marker, first, name, middle, arguments, (between, name, ...)*, last."""
+
+    markers: tuple[str, ...]
+    first: str
+    middle: str
+    between: str
+    last: str
+    alone: bool = False  # The markers are ordinary text too, so calls must be the whole answer.
+
+    def write(self, calls: Sequence[tuple[str, Any]]) -> str:
+        each = [name + self.middle + json.dumps(given, ensure_ascii=False) for name, given in calls]
+        return self.markers[0] + self.first + self.between.join(each) + self.last
+
+
+_NAME_KEY, _ARGUMENTS_KEY = '{"name": "', '", "arguments": '
+_JSON_LIST = ("[" + _NAME_KEY, _ARGUMENTS_KEY, "}, " + _NAME_KEY, "}]")
+HERMES = CallFormat(
+    ("<tool_call>",),
+    "\n" + _NAME_KEY,
+    _ARGUMENTS_KEY,
+    "}\n</tool_call>\n<tool_call>\n" + _NAME_KEY,
+    "}\n</tool_call>",
+)
+LLAMA3 = CallFormat(
+    ('{"', '{"type": "function", "', '<|python_tag|>{"', '<|python_tag|>{"type": "function", "'),
+    'name": "',
+    '", "parameters": ',
+    "}; " + _NAME_KEY,
+    "}",
+    alone=True,
+)
+MISTRAL = CallFormat(("[TOOL_CALLS]",), *_JSON_LIST)
+MISTRAL_ARGS = CallFormat(("[TOOL_CALLS]",), "", "[ARGS]", "[TOOL_CALLS]", "")
+GRANITE = CallFormat(("<|tool_call|>", "<tool_call>"), *_JSON_LIST)
+
+
+def call_format(template: str) -> CallFormat:
+    """A template that knows nothing of tools is taught the Hermes form."""
+    if "<function=" in template or "<arg_key>" in template:
+        raise InputError("This model writes tool calls as XML, which is not supported.")
+    if "[TOOL_CALLS]" in template:
+        return MISTRAL_ARGS if "[ARGS]" in template else MISTRAL
+    if "<tool_call>" not in template:
+        if "<|start_of_role|>" in template:
+            return GRANITE
+        if "<|start_header_id|>" in template and "ipython" in template:
+            return LLAMA3
+    return HERMES
+
+
+@dataclass(frozen=True)
+class Calls:
+    """The calls that one reply may make."""
+
+    format: CallFormat
+    tools: Sequence[Tool]
+    required: bool
+    parallel: bool
+    otherwise: Grammar | None  # For an answer that makes no call. None is any text.
+
+    @property
+    def leading(self) -> bool:
+        """Whether calls cannot follow text."""
+        return self.format.alone or self.required or self.otherwise is not None
+
+    @property
+    def openings(self) -> Sequence[str]:
+        """Text that can only be the start of calls."""
+        form = self.format
+        if not form.alone:
+            return form.markers
+        return [m + form.first + t.name + form.middle for m in form.markers for t in self.tools]
+
+    def grammar(self) -> Grammar:
+        """Calls are always well formed. Arguments follow their schema if it is strict or forced."""
+        form, rules = self.format, [f"any_object: {json_rule({'type': 'object'})}"]
+        for number, tool in enumerate(self.tools):
+            arguments = "any_object"
+            if tool.strict or self.required:
+                schema = tool.parameters or {"properties": {}, "additionalProperties": False}
+                rules.append(f"arguments_{number}: {json_rule({**schema, 'type': 'object'})}")
+                arguments = f"arguments_{number}"
+            rules.append(f"call_{number}: {literal(tool.name + form.middle)} {arguments}")
+        more = f"({literal(form.between)} call)*" * self.parallel
+        space = '" "?' * form.first.startswith("[")
+        rules += [
+            "call: " + " | ".join(f"call_{number}" for number in range(len(self.tools))),
+            f"calls: {space} {literal(form.first)} call {more} {literal(form.last)}",
+        ]
+        markers = any_of(form.markers)
+        if self.required:
+            rules.append(f"answer: {markers} calls")
+        elif self.otherwise:
+            other = self.otherwise.rules.replace("answer:", "other:", 1)
+            rules += [f"answer: {markers} calls | other", other]
+        elif form.alone:
+            # Text gives way as soon as it has become an opening.
+            rules += [
+                "answer: TEXT | opened_call",
+                f"TEXT: {ANY_TEXT} & ~({BLANK} {any_of(self.openings)} {ANY_TEXT})",
+                f"opened_call: {BLANK} {markers} calls",
+            ]
+        else:
+            rules += [f"answer: {ANY_TEXT} | lead calls", f"lead[lazy]: {ANY_TEXT} {markers}"]
+        return Grammar("\n".join(rules))

@@ -1,0 +1,53 @@
+import os
+
+import anthropic
+import openai
+import pytest
+from support import templates, tiny
+from support.adapters import save_adapter
+from support.openapi import Specification
+
+from benchmarks.server import Server
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """A model whose template knows tools and reasoning, and whose call marker is special."""
+    folder = tmp_path_factory.mktemp("served")
+    tiny.save(tiny.random_model(max_position_embeddings=30_000), folder)
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>"], special_tokens=True)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.chat_template = templates.HERMES
+    tokenizer.save_pretrained(folder)
+    save_adapter(tiny.random_model(), folder / "adapters/tuned")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def server(folder, tmp_path_factory):
+    options = ["--served-model-name=tiny", "--lora", folder / "adapters", "--kv-cache=f32"]
+    with Server(folder, *options, "--cache-dir", tmp_path_factory.mktemp("cache")) as server:
+        yield server
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="session")
+def client(server):
+    """Checks each reply against OpenAI's own description of the API,
+    if $OPENAI_OPENAPI names a copy."""
+    path = os.environ.get("OPENAI_OPENAPI")
+    hooks = {"response": [Specification(path).check] if path else []}
+    http = openai.DefaultHttpxClient(event_hooks=hooks, trust_env=False)
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="-", max_retries=0, http_client=http)
+
+
+@pytest.fixture(scope="session")
+def claude(server):
+    return anthropic.Anthropic(
+        base_url=server.url,
+        api_key="-",
+        max_retries=0,
+        http_client=anthropic.DefaultHttpxClient(trust_env=False),
+        _strict_response_validation=True,
+    )
