@@ -121,7 +121,7 @@ def test_pace_learns_what_tokens_and_context_cost():
         return times
 
     assert 0.22 < min(chunks(0.06)[:-1]) < max(chunks(0.06)) < 0.4
-    assert len(chunks(3)) < 30  # A streamed pass is filled with tokens.
+    assert len(chunks(3)) < 20  # A streamed pass is filled with tokens.
 
 
 def test_priority_goes_first_but_waiting_catches_up(engine):

@@ -135,6 +135,7 @@ def test_each_familys_calls_are_allowed_and_parsed(tokenizer, family):
     assert allows(tokenizer, required, thought, Thinking.MAYBE)
     assert split(required, thought, Thinking.MAYBE) == [("reasoning", f"Not {written}?"), *CALLS]
 
+    written = "<|python_tag|>" * form.alone + written
     either = Calls(form, TOOLS, False, True, Grammar.json(SCHEMA))
     assert [allows(tokenizer, either, text) for text in (written, TRICKY, "Hi")] == [
         True,

@@ -28,7 +28,7 @@ def test_lm_eval_scores_as_it_does_through_transformers(server, folder, tmp_path
         "metric_list": [{"metric": "acc"}],
     }
 
-    def evaluate(model, **arguments):
+    def evaluate(model, /, **arguments):
         results = lm_eval.simple_evaluate(
             model,
             {"add_bos_token": True, **arguments},

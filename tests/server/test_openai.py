@@ -94,7 +94,7 @@ def test_an_adapter_is_chosen_by_model(client, folder):
     ]
     assert [r.choices[0].text for r in replies] == [r.outputs[0].text for r in expected]
     assert replies[0].choices[0].text != replies[1].choices[0].text
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="There is no model"):
         client.completions.create(model=str(folder / "adapters/tuned"), prompt="Hi")
 
 
@@ -127,7 +127,7 @@ def test_echo_scores_the_prompt(client, server, max_tokens):
 def test_every_tool_choice(chat, server):
     def names(**fields):
         called = []
-        for choice in chat(tools=TOOLS, n=8, **fields).choices:
+        for choice in chat(tools=TOOLS, n=8, temperature=2, **fields).choices:
             calls = choice.message.tool_calls or []
             if calls and choice.finish_reason != "length":
                 assert choice.finish_reason == "tool_calls"
@@ -229,8 +229,11 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
     [
         ({"messages": IMAGE}, r"not text \(image_url\)"),
         ({"messages": []}, "at least one message"),
-        ({"messages": [{"role": "user", "content": "x" * 30_000}]}, "30024 tokens.*holds 30000"),
-        ({"messages": [{"role": "user", "content": "x" * 5_000_000}]}, "about 50.*holds 30000"),
+        ({"messages": [{"role": "user", "content": "x" * 30_000}]}, "30022 tokens.*holds 30000"),
+        (
+            {"messages": [{"role": "user", "content": "x" * 5_000_000}]},
+            r"about 49\d{5} tokens.*holds 30000",
+        ),
         ({"logit_bias": {"word": 1}}, "no token id"),
         ({"logit_bias": {"275": 1}}, "from 0 to 274"),
         ({"n": 129}, "n: .* 128"),

@@ -17,8 +17,7 @@ def attention_work(start: int, end: int) -> int:
 
 class Pace:
     """A step takes the longer of one pass over the weights and its tokens' arithmetic, and then
-    its attention. While the pass dominates, tokens look dearer than they are, and each step lets
-    the next take more."""
+    its attention. While the pass dominates, it hides what tokens cost, so each step tries more."""
 
     def __init__(self, target: float | None) -> None:
         self.target = target
@@ -34,7 +33,9 @@ class Pace:
         work = sum(attention_work(*span) for span in spans)
         if tokens == 1 or dense < self.pass_seconds:
             self.pass_seconds = _blend(self.pass_seconds, dense)
-        if tokens >= _MANY_TOKENS or dense < tokens * self.token_seconds:
+        if tokens >= _MANY_TOKENS and dense < 1.1 * self.pass_seconds:
+            self.token_seconds = dense / tokens / 1.5
+        elif tokens >= _MANY_TOKENS or dense < tokens * self.token_seconds:
             self.token_seconds = _blend(self.token_seconds, dense / tokens)
         if work >= 500:  # Less is mostly overhead.
             self._work_seconds = _blend(self._work_seconds, attending / work)

@@ -12,7 +12,7 @@ from outsize.sizes import KIB, format_size
 MAX_GRAMMAR_BYTES = 512 * KIB
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 ANY_TEXT = r"/(.|\n)*/"
-BLANK = r"/[ \n]{1,4}/?"
+_BLANK = r"/[ \n]{1,4}/?"
 # With no bound on white space, a model that dislikes its schema may never write anything else.
 _JSON_STYLE = {"whitespace_pattern": r"[ \n\t]{1,24}", "coerce_one_of": False}
 
@@ -49,8 +49,8 @@ class Grammar:
             raise InputError(f"The schemas are over the limit of {format_size(MAX_GRAMMAR_BYTES)}.")
         lead = {
             Thinking.NEVER: "",
-            Thinking.MAYBE: f"({literal(THINK_OPEN)} thought {BLANK})?",
-            Thinking.BEGUN: f"thought {BLANK}",
+            Thinking.MAYBE: f"({literal(THINK_OPEN)} thought {_BLANK})?",
+            Thinking.BEGUN: f"thought {_BLANK}",
         }[thinking]
         thought = f"thought[lazy]: {ANY_TEXT} {literal(THINK_CLOSE)}"
         return f"%llguidance {{}}\nstart: {lead} answer\n{thought}\n{self.rules}\n"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from outsize.errors import InputError
-from outsize.text.grammar import ANY_TEXT, BLANK, Grammar, any_of, json_rule, literal
+from outsize.text.grammar import ANY_TEXT, Grammar, any_of, json_rule, literal
 
 MAX_TOOLS = 512
 NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
@@ -112,12 +112,16 @@ class Calls:
         return self.format.alone or self.required or self.otherwise is not None
 
     @property
+    def markers(self) -> Sequence[str]:
+        """Beside an answer in JSON, those that begin like JSON would be ambiguous."""
+        return [m for m in self.format.markers if not (self.otherwise and m.startswith("{"))]
+
+    @property
     def openings(self) -> Sequence[str]:
         """Text that can only be the start of calls."""
-        form = self.format
-        if not form.alone:
-            return form.markers
-        return [m + form.first + t.name + form.middle for m in form.markers for t in self.tools]
+        if not self.format.alone:
+            return self.markers
+        return [opening for tool in self.tools for opening in self._openings_of(tool)]
 
     def grammar(self) -> Grammar:
         """Calls are always well formed. Arguments follow their schema if it is strict or forced."""
@@ -126,28 +130,34 @@ class Calls:
             arguments = "any_object"
             if tool.strict or self.required:
                 schema = tool.parameters or {"properties": {}, "additionalProperties": False}
-                rules.append(f"arguments_{number}: {json_rule({**schema, 'type': 'object'})}")
-                arguments = f"arguments_{number}"
-            rules.append(f"call_{number}: {literal(tool.name + form.middle)} {arguments}")
+                arguments = json_rule({**schema, "type": "object"})
+            rules.append(f"arguments_{number}: {arguments}")
+        named = [f"{literal(t.name + form.middle)} arguments_{n}" for n, t in enumerate(self.tools)]
         more = f"({literal(form.between)} call)*" * self.parallel
         space = '" "?' * form.first.startswith("[")
         rules += [
-            "call: " + " | ".join(f"call_{number}" for number in range(len(self.tools))),
-            f"calls: {space} {literal(form.first)} call {more} {literal(form.last)}",
+            f"call: {' | '.join(named)}",
+            f"rest: {more} {literal(form.last)}",
+            f"calls: {space} {literal(form.first)} call rest",
         ]
-        markers = any_of(form.markers)
+        return Grammar("\n".join([*self._answer_rules(), *rules]))
+
+    def _answer_rules(self) -> list[str]:
+        markers = any_of(self.markers)
         if self.required:
-            rules.append(f"answer: {markers} calls")
-        elif self.otherwise:
+            return [f"answer: {markers} calls"]
+        if self.otherwise:
             other = self.otherwise.rules.replace("answer:", "other:", 1)
-            rules += [f"answer: {markers} calls | other", other]
-        elif form.alone:
-            # Text gives way as soon as it has become an opening.
-            rules += [
-                "answer: TEXT | opened_call",
-                f"TEXT: {ANY_TEXT} & ~({BLANK} {any_of(self.openings)} {ANY_TEXT})",
-                f"opened_call: {BLANK} {markers} calls",
-            ]
-        else:
-            rules += [f"answer: {ANY_TEXT} | lead calls", f"lead[lazy]: {ANY_TEXT} {markers}"]
-        return Grammar("\n".join(rules))
+            return [f"answer: {markers} calls | other", other]
+        if not self.format.alone:
+            return [f"answer: {ANY_TEXT} | lead calls", f"lead[lazy]: {ANY_TEXT} {markers}"]
+        # The lexer never goes back, so an opening must end just where it stops being text.
+        numbers = range(len(self.tools))
+        return [
+            "answer: TEXT | " + " | ".join(f"OPEN_{n} arguments_{n} rest" for n in numbers),
+            *(f"OPEN_{n}: /\\s*/ {any_of(self._openings_of(self.tools[n]))}" for n in numbers),
+            f"TEXT: {ANY_TEXT} & ~(({' | '.join(f'OPEN_{n}' for n in numbers)}) {ANY_TEXT})",
+        ]
+
+    def _openings_of(self, tool: Tool) -> list[str]:
+        return [m + self.format.first + tool.name + self.format.middle for m in self.markers]
