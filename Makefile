@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
-.PHONY: run test lint format
+.PHONY: run test lint format benchmark
 
 run: .venv/installed
 	$(BIN)/outsize run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --ram 520MiB --max-tokens 64
@@ -22,6 +22,12 @@ format: .venv/developing
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(NATIVE)
+
+# For example: make benchmark NAME=resident ARGS="--text wiki.test.raw"
+NAME = resident
+benchmark: .venv/installed
+	$(PIP) --editable '.[benchmarks]'
+	$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -96,7 +96,7 @@ def main() -> None:
     parser = setting.parser(__doc__)
     parser.add_argument("--layers", type=int, default=216)
     parser.add_argument("--ram", default="20GiB")
-    parser.add_argument("--tokens", type=int, default=4)
+    parser.add_argument("--tokens", type=int, default=6)
     arguments = parser.parse_args()
     setting.print_machine()
     peer = LlamaCpp(arguments.work)

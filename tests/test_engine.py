@@ -152,3 +152,12 @@ def test_a_higher_priority_takes_the_pages_of_a_lower(engine):
     assert slow.result.outputs[0].token_ids == []
     finish(engine)
     assert len(slow.result.outputs[0].token_ids) == 15
+
+
+def test_a_prompts_scores_are_whole_before_any_choice_replies(paced):
+    submit(paced, 3, 300, 1)
+    finish(paced)
+    request = submit(paced, 3, 300, 1, n=3, prompt_logprobs=0)
+    while not paced.step():
+        pass
+    assert len(request.result.prompt_logprobs) == 300

@@ -143,10 +143,9 @@ def test_every_tool_choice(chat, server):
         "allowed_tools": {"mode": "required", "tools": [only_visit]},
     }
     assert names(tool_choice="none", max_tokens=5, **eager) == {()}
-    assert names(tool_choice="auto", parallel_tool_calls=False, **eager) == {
-        ("weather",),
-        ("visit",),
-    }
+    for name in "weather", "visit":
+        biases = eager["logit_bias"] | {token_id(server, name[0]): 100}
+        assert names(tool_choice="auto", parallel_tool_calls=False, logit_bias=biases) == {(name,)}
     assert names(max_tokens=5, logit_bias={token_id(server, "<tool_call>"): -100}) == {()}
     assert names(tool_choice=only_visit) == {("visit",)}
     assert {name for called in names(tool_choice=allowed) for name in called} == {"visit"}

@@ -49,8 +49,8 @@ class Choice:
     preempted: bool = False
 
     @property
-    def turn(self) -> float:
-        return self.request.arrival + PRIORITY_SECONDS * self.request.priority
+    def turn(self) -> tuple[float, int]:
+        return self.request.arrival + PRIORITY_SECONDS * self.request.priority, self.output.index
 
     @property
     def left(self) -> int:
@@ -75,6 +75,12 @@ class Choice:
         if scores is None or self.output.index > 0:
             return range(0)
         return range(len(scores) - 1, self.prompt_length - 1)
+
+    @property
+    def awaits_scores(self) -> bool:
+        """The other choices wait for that, so the prompt's scores precede every reply."""
+        scores = self.request.result.prompt_logprobs
+        return self.output.index > 0 and scores is not None and len(scores) < self.prompt_length
 
     @property
     def reusable(self) -> int:
