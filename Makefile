@@ -8,8 +8,9 @@ NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 run: .venv/installed
 	$(BIN)/outsize run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --ram 520MiB --max-tokens 64
 
+# The temporary folder may be in memory, where nothing streams.
 test: lint
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --basetemp .venv/scratch $(PYTEST_ARGS)
 
 lint: .venv/developing
 	$(BIN)/ruff check

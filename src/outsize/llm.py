@@ -26,7 +26,7 @@ _Encoded = tuple[str | None, Sequence[int], Thinking]
 class LLM:
     """A model, ready to generate. `model` is a Hugging Face id or a folder.
 
-    The options are those of the command line: see docs/commands.md.
+    The options are those of the command line: see docs/commands.md and docs/python.md.
     """
 
     def __init__(

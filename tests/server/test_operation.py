@@ -61,7 +61,7 @@ def streaming(server, **body):
         (b"[]", 400, "The body"),
         (b'{"prompt": ' + b"[" * 70 + b"]" * 70 + b"}", 400, "nested more than 64"),
         (b"[" * 100_000, 400, "nested more than 64"),
-        (b"[" + b"[]," * 600_000, 400, "500,000"),
+        (b"[" + b'"ab",' * 600_000, 400, "500,000"),
         (b" " * (9 << 20), 413, "8 MiB"),
         (iter([b" " * (1 << 20)] * 9), 413, "8 MiB"),
         (json.dumps({"prompt": ["a"] * 100, "n": 3}).encode(), 400, "limit of 256"),
@@ -75,7 +75,9 @@ def test_bad_bodies(server, content, status, complaint):
 
 
 def test_a_body_as_an_editor_saves_it(server):
-    body = json.dumps({"prompt": "語", "temperature": 0}, indent=1, ensure_ascii=False)
+    body = json.dumps(
+        {"prompt": "語", "temperature": 0, "max_tokens": 9.0}, indent=1, ensure_ascii=False
+    )
     replies = [
         server.http.post("/v1/completions", content=content).json()["choices"]
         for content in (body, body.replace("\n", "\r\n").encode("utf-8-sig"), body.encode("utf-16"))

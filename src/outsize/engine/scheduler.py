@@ -115,7 +115,11 @@ class Scheduler:
         """Passes over only those that wait for another choice's work."""
         following = None
         for place, choice in enumerate(self.waiting):
-            if choice.request is following or choice.awaits_scores or self.cache.is_promised(choice):
+            if (
+                choice.request is following
+                or choice.awaits_scores
+                or self.cache.is_promised(choice)
+            ):
                 following = choice.request
                 continue
             if not self._has_room(choice):

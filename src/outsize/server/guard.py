@@ -67,9 +67,9 @@ class Guard:
 def take_json(request: Request) -> Any:
     """The body that `Guard` has read."""
     data = request.scope["body"]
-    # Counted before parsing, which takes up to 30 times the size of a body of empty lists.
-    if data.count(b"[") + data.count(b"{") > MAX_VALUES:
-        raise ApiError(400, f"The body is over the limit of {MAX_VALUES:,} lists and objects.")
+    # Counted before parsing, which takes up to 30 times the size of a body of small values.
+    if sum(map(data.count, b"[{,")) > MAX_VALUES:
+        raise ApiError(400, f"The body is over the limit of {MAX_VALUES:,} commas and brackets.")
     try:
         content = json.loads(decode_text(bytes(data)), parse_constant=_no_constant)
     except RecursionError:

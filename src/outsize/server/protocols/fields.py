@@ -31,7 +31,7 @@ class Fields(BaseModel):
         if not isinstance(given, dict):
             return given
         return {
-            name: value
+            name: int(value) if _is_whole(value) else value
             for name, value in given.items()
             if name not in cls.harmless and value not in (None, *cls.neutral.get(name, ()))
         }
@@ -83,6 +83,11 @@ class SchemaFormat(Fields):
         if self.json_schema is None:
             raise ApiError(400, "A format of type json_schema needs a schema.")
         return StructuredOutputsParams(json=self.json_schema)
+
+
+def _is_whole(value: object) -> bool:
+    """In JSON, 16.0 is an integer."""
+    return isinstance(value, float) and value.is_integer() and abs(value) < 2**53
 
 
 def effort_variables(effort: Effort | None) -> Json:
