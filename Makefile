@@ -10,7 +10,7 @@ run: .venv/installed
 
 # The temporary folder may be in memory, where nothing streams.
 test: lint
-	$(BIN)/pytest --basetemp .venv/scratch $(PYTEST_ARGS)
+	$(BIN)/pytest --basetemp .venv/scratch -n 2 --dist loadfile $(PYTEST_ARGS)
 
 lint: .venv/developing
 	$(BIN)/ruff check

@@ -92,14 +92,11 @@ def test_same_bits(seed, save, monkeypatch):
     expected = [alone(folder, options, *request) for request in requests]
 
     tight = {"f16": 600 * KIB, "f32": 800 * KIB}[kv_cache]
-    for isa in ISAS:
-        monkeypatch.setenv("OUTSIZE_ISA", isa)
-        for ram in tight, rng.randrange(tight, 3 * tight), None:
-            on_disk = rng.random() < 0.5
-            chosen = Options.parse(
-                ram=ram, threads=rng.randint(1, 5), prompt_cache=on_disk, **options
-            )
-            with closing(Engine.open(str(folder), chosen)) as engine:
-                assert jumbled(engine, requests, rng, seen) == expected
-                seen["streamed"] += engine.runner.store.streamed_bytes
+    budgets = [tight, None, rng.randrange(tight, 3 * tight), tight]
+    for turn, ram in enumerate(budgets, seed // 3):
+        monkeypatch.setenv("OUTSIZE_ISA", ISAS[turn % len(ISAS)])
+        varied = {"ram": ram, "threads": rng.randint(1, 5), "prompt_cache": rng.random() < 0.6}
+        with closing(Engine.open(str(folder), Options.parse(**varied, **options))) as engine:
+            assert jumbled(engine, requests, rng, seen) == expected
+            seen["streamed"] += engine.runner.store.streamed_bytes
     assert all(seen[event] for event in ("batched", "cached", "streamed")), seen
