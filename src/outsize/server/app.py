@@ -18,7 +18,7 @@ from outsize.server.guard import Guard, take_json
 from outsize.server.metrics import Metrics
 from outsize.server.protocols.chat import ChatBody, ChatFields
 from outsize.server.protocols.completions import TextBody
-from outsize.server.protocols.fields import Body, Fields
+from outsize.server.protocols.fields import Body, Fields, Items
 from outsize.server.protocols.messages import MessagesBody
 from outsize.server.protocols.responses import ResponsesBody
 from outsize.server.transport import Json, ReplyResponse, error_response, json_response
@@ -45,7 +45,7 @@ class TokenizeChat(ChatFields):
 
 class Detokenize(Fields):
     model: str | None = None
-    tokens: list[int]
+    tokens: Items[int]
 
 
 class Routes:

@@ -18,7 +18,7 @@ from outsize.sizes import MIB, format_size
 MAX_BODY_BYTES = 8 * MIB
 MAX_OPEN_BODY_BYTES = 24 * MIB  # Of all the requests that are being answered.
 MAX_NESTING = 64
-MAX_VALUES = 500_000
+MAX_VALUES = 300_000
 BODY_SECONDS = 60
 
 

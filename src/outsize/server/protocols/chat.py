@@ -8,6 +8,7 @@ from outsize.server.errors import ApiError, unsupported
 from outsize.server.protocols.fields import (
     Effort,
     Fields,
+    Items,
     TopCount,
     effort_budget,
     effort_variables,
@@ -42,7 +43,7 @@ class FunctionTool(Fields):
 
 class AllowedTools(Fields):
     mode: Literal["auto", "required"]
-    tools: list[FunctionTool]
+    tools: Items[FunctionTool]
 
 
 class ToolChoice(Fields):
@@ -54,8 +55,8 @@ class ToolChoice(Fields):
 class ChatFields(Fields):
     """All that the prompt depends on."""
 
-    messages: list[Json]
-    tools: list[FunctionTool] | None = None
+    messages: Items[Json]
+    tools: Items[FunctionTool] | None = None
     tool_choice: ToolMode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None

@@ -1,7 +1,7 @@
 """What the protocols' bodies share. A field that is not declared is refused, and null is absent."""
 
 import uuid
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
@@ -11,8 +11,12 @@ from outsize.server.asking import Ask, Job
 from outsize.server.errors import ApiError, unsupported
 from outsize.server.transport import Json, Reply
 
+MAX_FIELDS = 128
 MAX_N = 128
 MAX_TOP_LOGPROBS = 20
+_Item = TypeVar("_Item")
+# A report on every wrong item of a long list would take a hundred times the body's memory.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _EFFORT_TOKENS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
@@ -30,6 +34,8 @@ class Fields(BaseModel):
     def _without_idle_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        if len(given) > MAX_FIELDS:
+            raise ValueError(f"it has more than {MAX_FIELDS} fields")
         return {
             name: int(value) if _is_whole(value) else value
             for name, value in given.items()

@@ -12,6 +12,7 @@ from outsize.server.protocols.fields import (
     Body,
     Effort,
     Fields,
+    Items,
     SchemaFormat,
     effort_budget,
     effort_variables,
@@ -34,7 +35,7 @@ _KEEP_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
 
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Json]
+    content: str | Items[Json]
 
 
 class ClientTool(Fields):
@@ -70,11 +71,11 @@ class MessagesBody(Body):
         "context_management": (_KEEP_THINKING, {"edits": []}),
         "speed": ("standard",),
     }
-    messages: Annotated[list[Turn], Field(min_length=1)]
-    system: str | list[Json] = ""
+    messages: Annotated[Items[Turn], Field(min_length=1)]
+    system: str | Items[Json] = ""
     max_tokens: int | None = None
-    stop_sequences: list[str] | None = None
-    tools: list[ClientTool] | None = None
+    stop_sequences: Items[str] | None = None
+    tools: Items[ClientTool] | None = None
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thought | None = None
     output_config: OutputConfig = OutputConfig.model_validate({})

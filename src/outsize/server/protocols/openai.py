@@ -9,7 +9,15 @@ from pydantic import Field
 from outsize.engine.params import StructuredOutputsParams
 from outsize.server.asking import Job
 from outsize.server.errors import ApiError
-from outsize.server.protocols.fields import MAX_N, Body, Fields, SchemaFormat, new_id, only_one
+from outsize.server.protocols.fields import (
+    MAX_N,
+    Body,
+    Fields,
+    Items,
+    SchemaFormat,
+    new_id,
+    only_one,
+)
 from outsize.server.transport import Json
 
 HARMLESS = (
@@ -55,7 +63,7 @@ class Structured(Fields):
     schema_: Json | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Items[str] | None = None
 
 
 class CompletionBody(Body):
@@ -65,9 +73,9 @@ class CompletionBody(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    logit_bias: Json | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None

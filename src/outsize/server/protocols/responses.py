@@ -13,6 +13,7 @@ from outsize.server.protocols.fields import (
     Body,
     Effort,
     Fields,
+    Items,
     SchemaFormat,
     effort_budget,
     effort_variables,
@@ -40,7 +41,7 @@ class ToolChoice(Fields):
     type: Literal["function", "allowed_tools"]
     name: str = ""
     mode: Literal["auto", "required"] = "auto"
-    tools: list[FunctionTool] | None = None
+    tools: Items[FunctionTool] | None = None
 
 
 class TextConfig(Fields):
@@ -61,10 +62,10 @@ class ResponsesBody(Body):
         "top_logprobs": (0,),
         "truncation": ("disabled",),
     }
-    input: str | list[Json]
+    input: str | Items[Json]
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: list[FunctionTool] | None = None
+    tools: Items[FunctionTool] | None = None
     tool_choice: ToolMode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
@@ -221,7 +222,7 @@ def _new_item(part: Part) -> Json:
 
 def _messages(items: list[Json]) -> list[Json]:
     """An assistant's reasoning, text and calls are separate items, but one message."""
-    messages: list[Json] = []
+    messages: Items[Json] = []
 
     def assistant(lacking: str) -> Json:
         last = messages[-1] if messages else {}
