@@ -6,7 +6,7 @@ from support import tiny
 
 from outsize import _native
 from outsize.memory import arena, usage, weight
-from outsize.planning import planner
+from outsize.planning import planner, training
 
 
 @pytest.fixture(autouse=True)
@@ -49,3 +49,5 @@ def miniature(monkeypatch):
     monkeypatch.setattr(usage, "process_bytes", lambda: 0)
     for name in "RESERVE_BYTES", "THREAD_BYTES", "ADAPTER_THREAD_BYTES", "SUGGESTION_SLACK":
         monkeypatch.setattr(planner, name, 0)
+    for name in "THREAD_BYTES", "PIECE_BYTES", "TOKEN_BYTES":
+        monkeypatch.setattr(training, name, 0)

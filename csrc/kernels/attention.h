@@ -30,7 +30,8 @@ class AttentionTile {
       const int64_t at = (token * args.heads + head) * args.head_dim;
       const int64_t end = args.positions[token] + 1;
       const int64_t begin = args.window ? greater(0, end - args.window) : 0;
-      queries_[q] = {args.queries + at, args.out + at, begin, end, -kInfinity, 0};
+      float* softmax = args.softmax ? args.softmax + 2 * (token * args.heads + head) : nullptr;
+      queries_[q] = {args.queries + at, args.out + at, softmax, begin, end, -kInfinity, 0};
       for (int64_t v = 0; v < vectors_; ++v) merged_[q][v] = zero();
     }
   }
@@ -50,6 +51,10 @@ class AttentionTile {
         store_first(queries_[q].out + v * kLanes, pages_.head_dim - v * kLanes,
                     merged_[q][v] / splat(queries_[q].total));
       }
+      if (float* softmax = queries_[q].softmax) {
+        softmax[0] = queries_[q].largest;
+        softmax[1] = queries_[q].total;
+      }
     }
   }
 
@@ -61,7 +66,7 @@ class AttentionTile {
 
   struct Query {
     const float* values;
-    float* out;
+    float *out, *softmax;
     int64_t begin, end;  // The positions it sees.
     float largest, total;
     float old_share = 1, new_share = 0;  // How the present segment merges in.

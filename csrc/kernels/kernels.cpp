@@ -3,17 +3,23 @@
 
 #include "kernels/activations.h"
 #include "kernels/attention.h"
+#include "kernels/attention_backward.h"
+#include "kernels/linear.h"
 #include "kernels/matmul.h"
+#include "kernels/optimiser.h"
 #include "kernels/pack.h"
 #include "kernels/rowwise.h"
+#include "kernels/rowwise_backward.h"
 
 namespace outsize::OUTSIZE_ISA {
 
 extern const Kernels kKernels = {
     .prepare = prepare,
     .matmul = matmul,
+    .linear = linear,
     .pack = pack,
     .unpack_row = unpack_row,
+    .unpack = unpack,
     .attention = attention,
     .rms_norm = rms_norm,
     .rope = rope,
@@ -21,6 +27,16 @@ extern const Kernels kKernels = {
     .add_scaled = add_scaled,
     .log_softmax = log_softmax,
     .exponentials = exponentials,
+    .linear_input_gradient = linear_input_gradient,
+    .linear_weight_gradient = linear_weight_gradient,
+    .bias_gradient = bias_gradient,
+    .embedding_gradient = embedding_gradient,
+    .attention_gradient = attention_gradient,
+    .rms_norm_gradient = rms_norm_gradient,
+    .swiglu_gradient = swiglu_gradient,
+    .loss_gradient = loss_gradient,
+    .adamw = adamw,
+    .sum_squares = sum_squares,
 };
 
 }  // namespace outsize::OUTSIZE_ISA

@@ -37,7 +37,7 @@ struct PrepareArgs {
 
 struct MatmulArgs {
   Format format;
-  const void* prepared;
+  const void* x;  // Prepared for `matmul`, and row-major for `linear`.
   int64_t tokens, columns;
   // Consecutive slabs of one weight, `rows` in all. Each but the last holds `slab_rows`.
   const uintptr_t* slabs;
@@ -66,20 +66,59 @@ struct AttentionArgs {
   Format cache_format;
   int64_t window;  // 0 for none.
   float scale;
+  float* softmax;  // May be null. Gets each query's largest score, and its sum of weights.
+};
+
+// One slab of a linear layer, in the backward pass.
+struct SlabArgs {
+  Format format;
+  void* slab;  // The weights, or their gradient.
+  int64_t rows, columns, tokens;
+  const float* gradient;  // Of the slab's outputs.
+  int64_t gradient_stride;
+  float* inputs;  // Their gradient, or their values.
+  bool fresh;     // Whether to overwrite the result, rather than add to it.
+};
+
+struct NormGradientArgs {
+  const float *x, *gain;
+  float epsilon;
+  int64_t rows, columns;
+  const float* gradient;
+  float* inverses;                    // Scratch, a float for each row.
+  float *x_gradient, *gain_gradient;  // The second may be null, and is added to.
+};
+
+struct AttentionGradientArgs {
+  const float *queries, *keys, *values, *out, *softmax, *gradient;
+  float *query_gradient, *key_gradient, *value_gradient;
+  const int64_t* bounds;  // Each sequence's first token, and then the end of the last.
+  int64_t sequences, heads, kv_heads, head_dim;
+  Format cache_format;
+  int64_t window;
+  float scale;
+};
+
+// One step's constants.
+struct AdamRule {
+  float clip, first_rate, second_rate, second_decay, second_correction, epsilon, weight_decay, step;
 };
 
 struct Kernels {
   void (*prepare)(Team&, const PrepareArgs&);
   void (*matmul)(Team&, const MatmulArgs&);
+  // The same bits as those two, for float weights, and faster with many tokens.
+  void (*linear)(Team&, const MatmulArgs&);
   // False if a value is not finite or too large to quantise.
   bool (*pack)(Team&, const PackArgs&);
   void (*unpack_row)(Format, const void* slab, int64_t row, int64_t columns, float* out);
+  void (*unpack)(Team&, Format, const void* slab, int64_t rows, int64_t columns, float* out);
   void (*attention)(Team&, const AttentionArgs&);
   void (*rms_norm)(Team&, const float* x, const float* gain, float epsilon, int64_t rows,
                    int64_t columns, float* out);
-  // `table` holds each token's cosines, then its sines.
+  // `table` holds each token's cosines, then its sines. A `direction` of -1 turns back.
   void (*rope)(Team&, const float* x, const float* table, int64_t tokens, int64_t heads,
-               int64_t head_dim, float* out);
+               int64_t head_dim, float direction, float* out);
   void (*swiglu)(Team&, const float* gate, const float* up, int64_t count, float* out);
   // out = x + factor * y, where a null x counts as zero.
   void (*add_scaled)(Team&, const float* x, const float* y, float factor, int64_t count,
@@ -87,6 +126,21 @@ struct Kernels {
   void (*log_softmax)(Team&, const float* x, int64_t rows, int64_t columns, float* out);
   // out = exp((x - shift) * factor)
   void (*exponentials)(const float* x, float shift, float factor, int64_t count, float* out);
+
+  void (*linear_input_gradient)(Team&, const SlabArgs&);
+  void (*linear_weight_gradient)(Team&, const SlabArgs&);
+  void (*bias_gradient)(Team&, const float* gradient, int64_t rows, int64_t columns, float* sums);
+  void (*embedding_gradient)(Team&, const float* gradient, const int32_t* tokens,
+                             const int32_t* rows, int64_t count, int64_t columns, float* slab);
+  void (*attention_gradient)(Team&, const AttentionGradientArgs&);
+  void (*rms_norm_gradient)(Team&, const NormGradientArgs&);
+  void (*swiglu_gradient)(Team&, const float* gate, const float* up, const float* gradient,
+                          int64_t count, float* gate_gradient, float* up_gradient);
+  void (*loss_gradient)(Team&, float* logprobs, const int32_t* labels, const float* weights,
+                        int64_t rows, int64_t columns);
+  void (*adamw)(Team&, const AdamRule&, float* weights, const float* gradients,
+                float* first_moments, float* second_moments, int64_t count);
+  double (*sum_squares)(Team&, const float* x, int64_t count);
 };
 
 }  // namespace outsize

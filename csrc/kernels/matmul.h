@@ -34,8 +34,7 @@ Tile whole_tile(const MatmulArgs& args, const Block& block) {
   Tile tile{};
   tile.end_group = ceil_div(args.columns, kGroupColumns);
   tile.panel_stride = block.spacing * Layout::panel_bytes(tile.end_group);
-  tile.activations =
-      static_cast<const char*>(args.prepared) + block.first_token * kRecordBytes<Layout>;
+  tile.activations = static_cast<const char*>(args.x) + block.first_token * kRecordBytes<Layout>;
   tile.group_stride = args.tokens;
   tile.sums_stride = kStreams;
   return tile;

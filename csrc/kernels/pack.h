@@ -3,6 +3,7 @@
 
 #include "kernels/loops.h"
 #include "kernels/quantise.h"
+#include "simd/transpose.h"
 
 namespace outsize::OUTSIZE_ISA {
 
@@ -90,6 +91,44 @@ OUTSIZE_INLINE F32 stored_column(const char* panel, int64_t group, int index) {
       return (code - splat(128)) * scale;
     }
   }
+}
+
+// Writes a group's 16 rows, as two halves of 16 columns.
+template <class Layout>
+OUTSIZE_INLINE void unpack_group(const char* panel, int64_t group, float* out, int64_t row_stride,
+                                 int64_t half_stride) {
+  Columns columns;
+  const float* values = reinterpret_cast<const float*>(panel) + group * kPanelRows * kGroupColumns;
+  if constexpr (!__is_same(Layout, F32Layout)) {
+    OUTSIZE_UNROLL for (int i = 0; i < kGroupColumns; ++i) columns[i] =
+        stored_column<Layout>(panel, group, i);
+    values = reinterpret_cast<const float*>(columns);
+  }
+  if constexpr (Layout::kQuantised) {
+    hadamard(columns);
+    for (F32& column : columns) column = column * splat(1.f / kGroupColumns);
+  }
+  transpose(values, kLanes, out, row_stride);
+  transpose(values + kLanes * kLanes, kLanes, out + half_stride, row_stride);
+}
+
+inline void unpack(Team& team, Format format, const void* slab, int64_t rows, int64_t columns,
+                   float* out) {
+  const int64_t groups = ceil_div(columns, kGroupColumns);
+  with_layout(format, [&]<class Layout>() {
+    parallel_for(team, ceil_div(rows, kPanelRows), [&](int64_t panel) {
+      for (int64_t group = 0, column = 0; group < groups; ++group, column += kGroupColumns) {
+        float values[kPanelRows][kGroupColumns];
+        unpack_group<Layout>(static_cast<const char*>(slab) + panel * Layout::panel_bytes(groups),
+                             group, values[0], kGroupColumns, kLanes);
+        for (int64_t row = panel * kPanelRows; row < lesser(rows, (panel + 1) * kPanelRows);
+             ++row) {
+          __builtin_memcpy(out + row * columns + column, values[row % kPanelRows],
+                           lesser(kGroupColumns, columns - column) * sizeof(float));
+        }
+      }
+    });
+  });
 }
 
 inline void unpack_row(Format format, const void* slab, int64_t row, int64_t columns, float* out) {

@@ -16,16 +16,20 @@ void parallel_vectors(Team& team, int64_t count, const Body& body) {
   });
 }
 
+OUTSIZE_INLINE float inverse_rms(const float* x, int64_t columns, float epsilon) {
+  F32 squares = zero();
+  for (int64_t i = 0; i < columns; i += kLanes) {
+    const F32 value = load_first(x + i, columns - i);
+    squares = fma(value, value, squares);
+  }
+  return 1 / __builtin_sqrtf(sum_lanes(squares) / columns + epsilon);
+}
+
 inline void rms_norm(Team& team, const float* x, const float* gain, float epsilon, int64_t rows,
                      int64_t columns, float* out) {
   parallel_rows(team, rows, columns, [&](int64_t row) {
     const float* in = x + row * columns;
-    F32 squares = zero();
-    for (int64_t i = 0; i < columns; i += kLanes) {
-      const F32 value = load_first(in + i, columns - i);
-      squares = fma(value, value, squares);
-    }
-    const F32 inverse = splat(1 / __builtin_sqrtf(sum_lanes(squares) / columns + epsilon));
+    const F32 inverse = splat(inverse_rms(in, columns, epsilon));
     for (int64_t i = 0; i < columns; i += kLanes) {
       const int64_t left = columns - i;
       store_first(out + row * columns + i, left,
@@ -35,13 +39,13 @@ inline void rms_norm(Team& team, const float* x, const float* gain, float epsilo
 }
 
 inline void rope(Team& team, const float* x, const float* table, int64_t tokens, int64_t heads,
-                 int64_t head_dim, float* out) {
+                 int64_t head_dim, float direction, float* out) {
   const int64_t half = head_dim / 2;
   parallel_rows(team, tokens, heads * head_dim, [&](int64_t token) {
     for (int64_t i = 0; i < half; i += kLanes) {
       const int64_t left = half - i;
       const F32 cosine = load_first(table + token * head_dim + i, left);
-      const F32 sine = load_first(table + token * head_dim + half + i, left);
+      const F32 sine = load_first(table + token * head_dim + half + i, left) * splat(direction);
       for (int64_t head = 0; head < heads; ++head) {
         const int64_t at = (token * heads + head) * head_dim + i;
         const F32 first = load_first(x + at, left), second = load_first(x + at + half, left);

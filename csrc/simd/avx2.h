@@ -40,6 +40,7 @@ OUTSIZE_INLINE F32 operator/(F32 a, F32 b) { return OUTSIZE_BOTH(_mm256_div_ps, 
 OUTSIZE_INLINE F32 fma(F32 a, F32 b, F32 c) {
   return {_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
 }
+OUTSIZE_INLINE F32 sqrt(F32 a) { return {_mm256_sqrt_ps(a.low), _mm256_sqrt_ps(a.high)}; }
 OUTSIZE_INLINE F32 max(F32 a, F32 b) { return OUTSIZE_BOTH(_mm256_max_ps, a, b); }
 OUTSIZE_INLINE F32 min(F32 a, F32 b) { return OUTSIZE_BOTH(_mm256_min_ps, a, b); }
 OUTSIZE_INLINE F32 if_less(F32 a, F32 b, F32 then, F32 otherwise) {

@@ -37,6 +37,7 @@ OUTSIZE_INLINE F32 operator-(F32 a, F32 b) { return {_mm512_sub_ps(a.v, b.v)}; }
 OUTSIZE_INLINE F32 operator*(F32 a, F32 b) { return {_mm512_mul_ps(a.v, b.v)}; }
 OUTSIZE_INLINE F32 operator/(F32 a, F32 b) { return {_mm512_div_ps(a.v, b.v)}; }
 OUTSIZE_INLINE F32 fma(F32 a, F32 b, F32 c) { return {_mm512_fmadd_ps(a.v, b.v, c.v)}; }
+OUTSIZE_INLINE F32 sqrt(F32 a) { return {_mm512_sqrt_ps(a.v)}; }
 OUTSIZE_INLINE F32 max(F32 a, F32 b) { return {_mm512_max_ps(a.v, b.v)}; }
 OUTSIZE_INLINE F32 min(F32 a, F32 b) { return {_mm512_min_ps(a.v, b.v)}; }
 OUTSIZE_INLINE F32 if_less(F32 a, F32 b, F32 then, F32 otherwise) {

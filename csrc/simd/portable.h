@@ -52,6 +52,7 @@ inline F32 operator-(F32 a, F32 b) { OUTSIZE_LANES(F32, a.v[i] - b.v[i]); }
 inline F32 operator*(F32 a, F32 b) { OUTSIZE_LANES(F32, a.v[i] * b.v[i]); }
 inline F32 operator/(F32 a, F32 b) { OUTSIZE_LANES(F32, a.v[i] / b.v[i]); }
 inline F32 fma(F32 a, F32 b, F32 c) { OUTSIZE_LANES(F32, __builtin_fmaf(a.v[i], b.v[i], c.v[i])); }
+inline F32 sqrt(F32 a) { OUTSIZE_LANES(F32, __builtin_sqrtf(a.v[i])); }
 // Both give `b` if either is NaN.
 inline F32 max(F32 a, F32 b) { OUTSIZE_LANES(F32, a.v[i] > b.v[i] ? a.v[i] : b.v[i]); }
 inline F32 min(F32 a, F32 b) { OUTSIZE_LANES(F32, a.v[i] < b.v[i] ? a.v[i] : b.v[i]); }

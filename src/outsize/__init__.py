@@ -1,4 +1,4 @@
-"""Run Hugging Face language models larger than your memory. All sub-packages are internal."""
+"""Run and fine-tune language models larger than your memory. All sub-packages are internal."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from outsize.engine.outputs import CompletionOutput, Logprob, RequestOutput
     from outsize.engine.params import SamplingParams, StructuredOutputsParams
     from outsize.llm import LLM
+    from outsize.training.api import train
 
 __all__ = [
     "LLM",
@@ -18,6 +19,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "train",
 ]
 
 # Imported on first use, since torch takes seconds and `outsize --help` should not.
@@ -28,6 +30,7 @@ _HOMES = {
     "RequestOutput": "outsize.engine.outputs",
     "SamplingParams": "outsize.engine.params",
     "StructuredOutputsParams": "outsize.engine.params",
+    "train": "outsize.training.api",
 }
 
 

@@ -30,6 +30,20 @@ class SamplingRule:
         seed: int,
     ) -> None: ...
 
+class AdamRule:
+    def __init__(
+        self,
+        *,
+        clip: float,
+        first_rate: float,
+        second_rate: float,
+        second_decay: float,
+        second_correction: float,
+        epsilon: float,
+        weight_decay: float,
+        step: float,
+    ) -> None: ...
+
 class Cpu:
     def __init__(self, isa: str, threads: int, /) -> None: ...
     def prepare(
@@ -49,6 +63,7 @@ class Cpu:
         out_stride: int,
         /,
     ) -> None: ...
+    linear = matmul
     def add_low_rank(
         self,
         updates: Sequence[tuple[int, int, int, int, _Address, _Address, float]],
@@ -89,6 +104,7 @@ class Cpu:
         cache_format: int,
         window: int,
         scale: float,
+        softmax: _Address,
         /,
     ) -> None: ...
     def rope_table(
@@ -101,7 +117,15 @@ class Cpu:
         /,
     ) -> None: ...
     def rope(
-        self, x: _Address, table: _Address, tokens: int, heads: int, head_dim: int, out: _Address, /
+        self,
+        x: _Address,
+        table: _Address,
+        tokens: int,
+        heads: int,
+        head_dim: int,
+        direction: float,
+        out: _Address,
+        /,
     ) -> None: ...
     def rms_norm(
         self, x: _Address, gain: _Address, epsilon: float, rows: int, columns: int, out: _Address, /
@@ -111,6 +135,107 @@ class Cpu:
         self, x: _Address, y: _Address, factor: float, count: int, out: _Address, /
     ) -> None: ...
     def log_softmax(self, x: _Address, rows: int, columns: int, out: _Address, /) -> None: ...
+    def linear_input_gradient(
+        self,
+        format: int,
+        slab: _Address,
+        rows: int,
+        columns: int,
+        tokens: int,
+        gradient: _Address,
+        gradient_stride: int,
+        out: _Address,
+        fresh: bool,
+        /,
+    ) -> None: ...
+    def linear_weight_gradient(
+        self,
+        slab: _Address,
+        rows: int,
+        columns: int,
+        tokens: int,
+        gradient: _Address,
+        gradient_stride: int,
+        x: _Address,
+        fresh: bool,
+        /,
+    ) -> None: ...
+    def bias_gradient(
+        self, gradient: _Address, rows: int, columns: int, sums: _Address, /
+    ) -> None: ...
+    def embedding_gradient(
+        self,
+        gradient: _Address,
+        tokens: Sequence[int],
+        rows: Sequence[int],
+        columns: int,
+        slab: _Address,
+        /,
+    ) -> None: ...
+    def rms_norm_gradient(
+        self,
+        x: _Address,
+        gain: _Address,
+        epsilon: float,
+        rows: int,
+        columns: int,
+        gradient: _Address,
+        inverses: _Address,
+        x_gradient: _Address,
+        gain_gradient: _Address,
+        /,
+    ) -> None: ...
+    def swiglu_gradient(
+        self,
+        gate: _Address,
+        up: _Address,
+        gradient: _Address,
+        count: int,
+        gate_gradient: _Address,
+        up_gradient: _Address,
+        /,
+    ) -> None: ...
+    def attention_gradient(
+        self,
+        buffers: Sequence[_Address],
+        bounds: Sequence[int],
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        cache_format: int,
+        window: int,
+        scale: float,
+        /,
+    ) -> None:
+        """`buffers` are q, k, v, the result, its softmax and gradient, then room for three more."""
+    def loss_gradient(
+        self, logprobs: _Address, labels: Sequence[int], weights: Sequence[float], columns: int, /
+    ) -> None: ...
+    def adamw(
+        self,
+        rule: AdamRule,
+        weights: _Address,
+        gradients: _Address,
+        first: _Address,
+        second: _Address,
+        count: int,
+        /,
+    ) -> None: ...
+    def sum_squares(self, x: _Address, count: int, /) -> float: ...
+    def copy(self, destination: _Address, source: _Address, size: int, /) -> None:
+        """A `source` of 0 gives zeros."""
+    def copy_rows(
+        self,
+        destination: _Address,
+        to: Sequence[int],
+        source: _Address,
+        rows: Sequence[int],
+        columns: int,
+        /,
+    ) -> None: ...
+    def unpack(
+        self, format: int, slab: _Address, rows: int, columns: int, out: _Address, /
+    ) -> None: ...
     def sample(
         self,
         logits: _Address,

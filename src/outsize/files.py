@@ -4,10 +4,12 @@ import codecs
 import json
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from outsize.errors import ModelError
+from outsize.errors import InputError, ModelError
 from outsize.sizes import MIB, format_size
 
 MAX_TEXT_BYTES = 256 * MIB
@@ -45,16 +47,39 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with atomic_file(path) as file:
+        file.write(data)
+
+
+def sync_folder(folder: Path) -> None:
+    """Makes the renames in it durable."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def check_unused(out: Path) -> None:
+    """Refuses to write into anything but a new folder, or one with only our lock and drafts."""
+    if not nearest_existing(out).is_dir() or (
+        out.exists() and any(not path.name.startswith(".outsize") for path in out.iterdir())
+    ):
+        raise InputError(f"{out} already holds something else. Choose a new folder, or remove it.")
 
 
 def nearest_existing(path: Path) -> Path:

@@ -1,14 +1,22 @@
 """What Outsize reports while it works: log lines, and bars if standard error is a terminal."""
 
 import logging
+import time
+from collections.abc import Mapping
 from typing import Any
 
 from tqdm import tqdm
 
+from outsize.sizes import format_duration
+
+LOG_SECONDS = 30
+
 log = logging.getLogger("outsize")
 
 
-def bar(title: str, total: int, unit: str = "B", done: int = 0, shown: bool = True) -> "tqdm[Any]":
+def bar(
+    title: str, total: int | None, unit: str = "B", done: int = 0, shown: bool = True
+) -> "tqdm[Any]":
     return tqdm(
         desc=title,
         total=total,
@@ -21,3 +29,50 @@ def bar(title: str, total: int, unit: str = "B", done: int = 0, shown: bool = Tr
         delay=0.5,
         dynamic_ncols=True,
     )
+
+
+class StepBar:
+    """A run's progress, which moves within a step too. Without a terminal it logs a line now and
+    then."""
+
+    def __init__(self, done: int, steps: int) -> None:
+        self._first = self._done = done
+        self._steps = steps
+        self._started, self._logged = time.monotonic(), float("-inf")
+        self._figures = ""
+        self._bar = tqdm(
+            total=steps,
+            disable=None,
+            dynamic_ncols=True,
+            bar_format="{percentage:3.0f}%|{bar}| {desc}",
+        )
+
+    def advance(self, share: float) -> None:
+        if not self._bar.disable:
+            self._bar.set_description_str(self._status(share), refresh=False)
+            self._bar.update(self._done + share - self._bar.n)
+
+    def finish_step(self, record: Mapping[str, float]) -> None:
+        self._done += 1
+        losses = [f"{name} {record[name]:.4f}" for name in ("loss", "eval_loss") if name in record]
+        self._figures = (
+            f", {', '.join(losses)}, {record['tokens'] / record['seconds']:.0f} tokens/s"
+        )
+        self.advance(0)
+        due = self._done == self._steps or time.monotonic() - self._logged >= LOG_SECONDS
+        if "eval_loss" in record or (self._bar.disable and due):
+            self._logged = time.monotonic()
+            log.info("%s", self._status(0))
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _status(self, share: float) -> str:
+        status, taken = (
+            f"Step {self._done:,} of {self._steps:,}{self._figures}",
+            self._done - self._first,
+        )
+        if taken + share < 0.2 or self._done == self._steps:
+            return status
+        pace = (time.monotonic() - self._started) / (taken + share)
+        return f"{status}, {format_duration(pace * (self._steps - self._done - share))} left"

@@ -1,4 +1,4 @@
-"""Byte counts, as people write and read them."""
+"""Byte counts and durations, as people write and read them."""
 
 import re
 from decimal import Decimal
@@ -29,6 +29,13 @@ def format_size(size: float) -> str:
         if size >= unit:
             return f"{size / unit:.{digits}f} {name}"
     return f"{size:.0f} B"
+
+
+def format_duration(seconds: float) -> str:
+    for unit, name in (86400, "days"), (3600, "hours"), (60, "minutes"):
+        if seconds >= 2 * unit:
+            return f"{seconds / unit:.1f} {name}"
+    return f"{seconds:.1f} s"
 
 
 def ceil_div(amount: int, unit: int) -> int:

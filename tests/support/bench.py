@@ -49,9 +49,9 @@ class Bench:
     def lease(self, weight):
         return [Run(0, weight.shape[0], [slab.data_ptr() for slab in self._packed[weight]])]
 
-    def lease_out_of_turn(self, slab):
-        (weight,) = [weight for weight in self._packed if weight.name == slab.name]
-        return self._packed[weight][slab.index].data_ptr()
+    def lease_out_of_turn(self, slabs):
+        (weight,) = [weight for weight in self._packed if weight.name == slabs[0].name]
+        return (self._packed[weight][slab.index].data_ptr() for slab in slabs)
 
     def vector(self, weight):
         return self._values[weight.name].data_ptr()

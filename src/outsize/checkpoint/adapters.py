@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outsize import _native
-from outsize.checkpoint.safetensors_file import StoredTensor, read_header
+from outsize.checkpoint.safetensors_file import StoredTensor, read_header, read_metadata
 from outsize.errors import InputError, ModelError
 from outsize.files import read_json
 from outsize.memory.adapters import Adapter, LowRank
 from outsize.memory.drive import checksum
-from outsize.memory.weight import Role, Weight
+from outsize.memory.weight import PRECISIONS, Role, Weight
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+BASE_PRECISION_KEY = "outsize_base_weights"  # In the metadata of the weights file.
 MAX_RANK = 1024
 _MATRIX = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # Each of these makes an adapter compute something other than plain LoRA.
@@ -125,6 +126,26 @@ class AdapterFolder:
 
     def _unsupported(self, reason: str) -> ModelError:
         return _unsupported(self._folder, reason)
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / CONFIG_FILE).is_file() and not (folder / "config.json").exists()
+
+
+def base_model(folder: Path) -> str:
+    name = _read_config(folder).get("base_model_name_or_path")
+    if not name or not isinstance(name, str):
+        raise ModelError(
+            f"The adapter in {folder} does not say which model it is for. Name that too."
+        )
+    return name
+
+
+def base_precision(folder: Path) -> str | None:
+    """The `--weights` that it was trained over, if Outsize trained it."""
+    path = folder / WEIGHTS_FILE
+    stated = read_metadata(path).get(BASE_PRECISION_KEY) if path.is_file() else None
+    return stated if stated in PRECISIONS else None
 
 
 def find_adapters(specs: Sequence[str] | Mapping[str, str | Path]) -> dict[str, Path]:

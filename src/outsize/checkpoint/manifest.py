@@ -62,6 +62,10 @@ class Manifest:
         stored = {"version": VERSION, "checksum": digest(body), "model": body}
         write_atomically(path, json.dumps(stored).encode())
 
+    def contents(self) -> dict[str, tuple[str, list[str]]]:
+        """Stands for every bit of the weights."""
+        return {name: (tensor.format, tensor.checksums) for name, tensor in self.tensors.items()}
+
     def weight(self, name: str, shape: tuple[int, ...], role: Role) -> Weight:
         tensor = self.tensors.get(name)
         if tensor is None or tuple(tensor.shape) != shape:

@@ -43,6 +43,14 @@ class StoredTensor:
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
+    return _read(path)[0]
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    return _read(path)[1]
+
+
+def _read(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     try:
         with path.open("rb") as file:
             file_bytes = os.fstat(file.fileno()).st_size
@@ -55,7 +63,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             if length > min(MAX_HEADER_BYTES, file_bytes - 8):
                 raise _unreadable(path, "it is cut short, or is not a safetensors file")
             entries = json.loads(file.read(length))
-        entries.pop("__metadata__", None)
+        metadata = dict(entries.pop("__metadata__", None) or {})
         tensors = {name: _tensor(path, name, entry, 8 + length) for name, entry in entries.items()}
     except OSError as error:
         raise _unreadable(path, error.strerror) from error
@@ -64,7 +72,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     for tensor in tensors.values():
         if tensor.start + tensor.size > file_bytes:
             raise _unreadable(path, f"it is cut short, before the end of {tensor.name}")
-    return tensors
+    return tensors, metadata
 
 
 def _tensor(path: Path, name: str, entry: dict[str, Any], data_start: int) -> StoredTensor:

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 import outsize
-from outsize.cli import cache, generate, prepare, serve
-from outsize.cli.terminal import NoticeHandler, notice
+from outsize.cli import cache, generate, prepare, serve, train
+from outsize.cli.printing import NoticeHandler, notice
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,6 +21,8 @@ app = typer.Typer(
 app.command()(generate.run)
 app.command()(generate.chat)
 app.command()(serve.serve)
+app.command()(train.train)
+app.command()(train.merge)
 app.command()(prepare.plan)
 app.command()(prepare.pack)
 app.add_typer(cache.app, name="cache")
@@ -41,7 +43,7 @@ def _root(
         ),
     ] = False,
 ) -> None:
-    """Run Hugging Face language models larger than your memory."""
+    """Run and fine-tune Hugging Face language models larger than your memory."""
 
 
 def main() -> None:

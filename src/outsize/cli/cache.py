@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from outsize.cli.options import CacheDir
-from outsize.cli.terminal import notice, print_table
+from outsize.cli.printing import notice
 from outsize.errors import InputError
 from outsize.sizes import format_size
+from outsize.terminal import table
 
 app = typer.Typer(rich_markup_mode=None)
 
@@ -38,7 +39,7 @@ def list_entries(context: typer.Context, cache_dir: CacheDir = None) -> None:
         for entry in entries
     ]
     if rows:
-        print_table([["MODEL", "WEIGHTS", "SIZE", "STATE"], *rows])
+        print(table([["MODEL", "WEIGHTS", "SIZE", "STATE"], *rows]))
     notice(
         f"{format_size(sum(entry.size for entry in entries))} of packed models and "
         f"{format_size(cache.prompt_bytes())} of prompts in {cache.root}"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option
 
 from outsize.cli.options import LOADING, SAMPLING, Model, with_options
-from outsize.cli.terminal import notice, write_reply
+from outsize.cli.printing import notice, write_reply
 from outsize.engine.params import SamplingParams
 from outsize.errors import InputError
 from outsize.sizes import MIB, format_size

@@ -19,35 +19,37 @@ CacheDir = Annotated[
 Verb = Callable[..., None]
 
 
-def _option(kind: type, metavar: str, help: str) -> Any:
+def option(kind: type, metavar: str, help: str) -> Any:
     return Annotated[kind | None, Option(metavar=metavar, help=help)]
 
 
 LOADING = {
-    "ram": _option(
+    "ram": option(
         str,
         "SIZE",
         "Peak memory of the whole process, like 1.5GiB. [default: 85% of what is available]",
     ),
-    "disk": _option(
-        str, "SIZE", "The most that the cache folder may hold. [default: what is free]"
-    ),
-    "weights": _option(str, "original|q8|q4", "original keeps every bit. [default: original]"),
-    "kv_cache": _option(str, "f16|f32", "The type of keys and values. [default: f16]"),
-    "max_model_len": _option(int, "N", "The longest context. [default: the model's, or what fits]"),
-    "device": _option(str, "auto|cpu", "Where to compute. [default: auto]"),
-    "threads": _option(int, "N", "Threads to compute on. [default: the physical cores]"),
+    "disk": option(str, "SIZE", "The most that the cache folder may hold. [default: what is free]"),
+    "weights": option(str, "original|q8|q4", "original keeps every bit. [default: original]"),
+    "kv_cache": option(str, "f16|f32", "The type of keys and values. [default: f16]"),
+    "max_model_len": option(int, "N", "The longest context. [default: the model's, or what fits]"),
+    "device": option(str, "auto|cpu", "Where to compute. [default: auto]"),
+    "threads": option(int, "N", "Threads to compute on. [default: the physical cores]"),
     "cache_dir": CacheDir,
 }
 SAMPLING = {
-    "max_tokens": _option(int, "N", "The longest reply. [default: the rest of the context]"),
-    "temperature": _option(float, "T", "0 takes the likeliest token. [default: the model's, or 0]"),
-    "top_k": _option(int, "K", "Sample from the K likeliest tokens."),
-    "top_p": _option(float, "P", "Sample from the likeliest tokens that add up to P."),
-    "min_p": _option(float, "P", "Sample from tokens at least P times as likely as the best."),
-    "repetition_penalty": _option(float, "X", "Above 1, discourages tokens already seen."),
-    "seed": _option(int, "N", "Makes sampling repeatable."),
+    "max_tokens": option(int, "N", "The longest reply. [default: the rest of the context]"),
+    "temperature": option(float, "T", "0 takes the likeliest token. [default: the model's, or 0]"),
+    "top_k": option(int, "K", "Sample from the K likeliest tokens."),
+    "top_p": option(float, "P", "Sample from the likeliest tokens that add up to P."),
+    "min_p": option(float, "P", "Sample from tokens at least P times as likely as the best."),
+    "repetition_penalty": option(float, "X", "Above 1, discourages tokens already seen."),
+    "seed": option(int, "N", "Makes sampling repeatable."),
 }
+
+
+def loading_without(*names: str) -> dict[str, Any]:
+    return {name: kind for name, kind in LOADING.items() if name not in names}
 
 
 def with_options(**groups: dict[str, Any]) -> Callable[[Verb], Verb]:

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from outsize.cli.options import LOADING, Model, with_options
-from outsize.cli.terminal import harmless, print_table
+from outsize.cli.options import LOADING, Model, loading_without, with_options
 from outsize.errors import InputError
 from outsize.sizes import format_size
+from outsize.terminal import harmless, table
 
 
 @with_options(loading=LOADING)
@@ -53,7 +53,7 @@ def plan(
     if as_json:
         print(json.dumps(report, indent=2))
     else:
-        print_table(_plan_rows(report))
+        print(table(_plan_rows(report)))
 
 
 def _plan_rows(report: dict[str, Any]) -> list[list[str]]:
@@ -79,13 +79,7 @@ def _plan_rows(report: dict[str, Any]) -> list[list[str]]:
     ]
 
 
-@with_options(
-    loading={
-        name: LOADING[name]
-        for name in LOADING
-        if name not in ("kv_cache", "max_model_len", "device")
-    }
-)
+@with_options(loading=loading_without("kv_cache", "max_model_len", "device"))
 def pack(
     model: Model,
     out: Annotated[

@@ -40,6 +40,7 @@ class Engine:
         vocabulary: Vocabulary,
         defaults: GenerationDefaults,
         adapters: Mapping[str, AdapterFolder],
+        own_adapter: AdapterFolder | None,
         on_damage: Callable[[DamagedError], DamagedError],
     ) -> None:
         self.runner = runner
@@ -47,7 +48,7 @@ class Engine:
         self.tokenizer.limit = runner.plan.max_model_len
         self.template = ChatTemplate(self.tokenizer)
         self.defaults = defaults
-        self.intake = Intake(runner, vocabulary, adapters)
+        self.intake = Intake(runner, vocabulary, adapters, own_adapter)
         self.pace = Pace(None)
         self.scheduler = self._new_scheduler()
         self._writer = ReplyWriter(runner.cpu, self.tokenizer, defaults.eos_token_ids)
@@ -64,7 +65,9 @@ class Engine:
         vocabulary = Vocabulary(tokenizer, loader.model.vocab_size, defaults.eos_token_ids)
         if grammars and vocabulary.can_end:
             _ = vocabulary.compiled
-        return cls(loader.open(), vocabulary, defaults, loader.adapters, loader.damaged)
+        return cls(
+            loader.open(), vocabulary, defaults, loader.adapters, loader.own_adapter, loader.damaged
+        )
 
     @property
     def busy(self) -> bool:

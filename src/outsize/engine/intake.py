@@ -23,9 +23,14 @@ MAX_PRIORITY = 100
 
 class Intake:
     def __init__(
-        self, runner: Runner, vocabulary: Vocabulary, adapters: Mapping[str, AdapterFolder]
+        self,
+        runner: Runner,
+        vocabulary: Vocabulary,
+        adapters: Mapping[str, AdapterFolder],
+        own_adapter: AdapterFolder | None,
     ) -> None:
         self.adapters = adapters
+        self._own_adapter = own_adapter  # For requests that name none.
         self._runner = runner
         self._vocabulary = vocabulary
         self._ids = itertools.count()
@@ -55,7 +60,7 @@ class Intake:
         if grammar is None and params.structured_outputs:
             grammar = params.structured_outputs.as_grammar()
         room = self._runner.plan.max_model_len - len(prompt)
-        chosen = None if adapter is None else self._adapter(adapter)
+        chosen = self._adapter(adapter)
         return Request(
             result,
             params,
@@ -69,12 +74,15 @@ class Intake:
             shown_tokens,
         )
 
-    def _adapter(self, name: str) -> Adapter:
-        if name not in self.adapters:
+    def _adapter(self, name: str | None) -> Adapter | None:
+        if name is not None and name not in self.adapters:
             raise InputError(f"There is no adapter named {name!r}. Give it in `lora`.")
-        adapter = self.adapters[name].current()
-        if footprint(adapter.size) > self._runner.plan.adapters:
-            raise BudgetError(f"{name} has outgrown the room planned for adapters. Start afresh.")
+        folder = self._own_adapter if name is None else self.adapters[name]
+        adapter = folder.current() if folder else None
+        if adapter and footprint(adapter.size) > self._runner.plan.adapters:
+            raise BudgetError(
+                f"{name or 'The adapter'} has outgrown the room planned for adapters. Start afresh."
+            )
         return adapter
 
     def _check(self, tokens: Sequence[int], params: SamplingParams) -> None:

@@ -42,13 +42,34 @@ def open_reader(path: Path, pattern: ReadPattern, try_direct: bool = True) -> _n
     return _native.Reader(file, pattern.request_bytes, pattern.depth)
 
 
+class CheckedFile:
+    def __init__(self, path: Path, pattern: ReadPattern) -> None:
+        self.path = path
+        self._reader = open_reader(path, pattern)
+
+    def read(self, address: int, size: int, extent: Extent, name: str) -> None:
+        data = memoryview((ctypes.c_char * size).from_address(address))
+        for _attempt in range(2):
+            try:
+                self._reader.read(address, size, extent.offset)
+            except OSError as error:
+                fault = f"cannot be read ({error.strerror})"
+                continue
+            if checksum(data) == extent.checksum:
+                return
+            fault = "fails its checksum"
+        raise DamagedError(f"{self.path} is damaged: {name} {fault}.")
+
+    def close(self) -> None:
+        del self._reader
+
+
 class SlabFile:
     def __init__(
         self, path: Path, extents: Mapping[str, Sequence[Extent]], pattern: ReadPattern
     ) -> None:
-        self.path = path
         self._extents = extents
-        self._reader = open_reader(path, pattern)
+        self._file = CheckedFile(path, pattern)
         self._pool = ThreadPoolExecutor(SLABS_IN_FLIGHT, thread_name_prefix="outsize-read")
 
     def fetch(self, slab: Slab, address: int) -> Future[None]:
@@ -56,19 +77,8 @@ class SlabFile:
         return self._pool.submit(self.read, slab, address)
 
     def read(self, slab: Slab, address: int) -> None:
-        offset, expected = self._extents[slab.name][slab.index]
-        data = memoryview((ctypes.c_char * slab.size).from_address(address))
-        for _attempt in range(2):
-            try:
-                self._reader.read(address, slab.size, offset)
-            except OSError as error:
-                fault = f"cannot be read ({error.strerror})"
-                continue
-            if checksum(data) == expected:
-                return
-            fault = "fails its checksum"
-        raise DamagedError(f"{self.path} is damaged: {slab.name} {fault}.")
+        self._file.read(address, slab.size, self._extents[slab.name][slab.index], slab.name)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
-        del self._reader
+        self._file.close()

@@ -22,14 +22,16 @@ class KVCache:
 
 
 class PageLayout:
-    def __init__(self, caches: Sequence[KVCache], format: Format) -> None:
+    """With `shared`, the layers take turns on the same bytes, which suits whole sequences."""
+
+    def __init__(self, caches: Sequence[KVCache], format: Format, shared: bool = False) -> None:
         self.format = format
         self.offsets: dict[KVCache, int] = {}
         size = 0
         for cache in caches:
-            self.offsets[cache] = size
+            self.offsets[cache] = start = 0 if shared else size
             values_per_token = cache.kv_heads * (cache.head_dim + round_up(cache.head_dim, 16))
-            size += values_per_token * PAGE_TOKENS * format.value_bytes
+            size = max(size, start + values_per_token * PAGE_TOKENS * format.value_bytes)
         # An odd number of blocks, or one head's pages would all compete for the same cache sets.
         self.page_bytes = (ceil_div(size, ALIGNMENT) | 1) * ALIGNMENT
 

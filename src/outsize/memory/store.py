@@ -4,21 +4,22 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from itertools import accumulate
+from itertools import accumulate, cycle
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from outsize.memory.adapters import AdapterPool
+from outsize.memory.adapters import Adapter, AdapterPool
 from outsize.memory.arena import Arena, footprint
 from outsize.memory.disk_pages import DiskPages
 from outsize.memory.drive import SLABS_IN_FLIGHT, SlabFile
 from outsize.memory.kv import KVPages
-from outsize.memory.ring import Ring
+from outsize.memory.ring import Ring, ring_bytes
 from outsize.memory.transfers import Transfers
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.memory.workspace import Workspace
 
 _GOLDEN_RATIO = 0.6180339887498949
+_Item = TypeVar("_Item")
 
 
 class Run(NamedTuple):
@@ -34,6 +35,12 @@ def scan_order(weights: Sequence[Weight]) -> list[Slab]:
     return _slabs(weights, Role.PROJECTION, Role.HEAD)
 
 
+def spread(items: Sequence[_Item]) -> list[_Item]:
+    """In an order whose every prefix is spread evenly over the given one."""
+    turns = sorted(range(len(items)), key=lambda turn: turn * _GOLDEN_RATIO % 1)
+    return [items[turn] for turn in turns]
+
+
 class PinOrder:
     """Slabs by their claim to memory. Those pinned are always the first ones, packed together.
 
@@ -43,9 +50,8 @@ class PinOrder:
 
     def __init__(self, weights: Sequence[Weight]) -> None:
         scan = scan_order(weights)
-        spread = sorted(range(len(scan)), key=lambda turn: turn * _GOLDEN_RATIO % 1)
         vectors = _slabs(weights, Role.VECTOR)
-        self.slabs = [*vectors, *(scan[turn] for turn in spread), *_slabs(weights, Role.EMBEDDING)]
+        self.slabs = [*vectors, *spread(scan), *_slabs(weights, Role.EMBEDDING)]
         self.offsets = [0, *accumulate(slab.size for slab in self.slabs)]
         self.required_bytes = footprint(self.offsets[len(vectors)])
         self.scanned_bytes = self.offsets[len(vectors) + len(scan)]
@@ -84,7 +90,9 @@ class Store:
         self._file = file
         self._order = PinOrder(weights)
         self._arena = Arena(min(self._order.total_bytes, capacity))
-        self._ring = Ring(file, ring_slots, self._order.slot_bytes)
+        slot_bytes = self._order.slot_bytes
+        self._ring = Ring(ring_bytes(ring_slots, slot_bytes), file.fetch, spare_bytes=slot_bytes)
+        self._streamed: list[Slab] = []
         self._pinned: dict[Slab, int] = {}  # Addresses, in pin order.
         self._whole: dict[Weight, tuple[Run]] = {}
         self._indexed = False
@@ -126,9 +134,15 @@ class Store:
     def vector(self, weight: Weight) -> int:
         return self._pinned[weight.slabs[0]]
 
-    def lease_out_of_turn(self, slab: Slab) -> int:
-        """One slab, for a lookup. Its address is good until the next such call."""
-        return self._pinned.get(slab) or self._ring.take_out_of_turn(slab)
+    def lease_out_of_turn(self, slabs: Sequence[Slab]) -> Iterator[int]:
+        """For lookups. Each address is good until the next is asked for."""
+        for slab in slabs:
+            if slab not in self._pinned:
+                self._file.read(slab, self._ring.spare)
+            yield self._pinned.get(slab, self._ring.spare)
+
+    def adapter_address(self, adapter: Adapter) -> int:
+        return self.adapters.address(adapter)
 
     def forget_sequences(self) -> None:
         """Frees every KV page and adapter, whoever holds it."""
@@ -178,16 +192,23 @@ class Store:
             for weight in self._weights
             if all(slab in pinned for slab in weight.slabs)
         }
-        self._ring.follow([slab for slab in scan_order(self._weights) if slab not in pinned])
+        self._streamed = [slab for slab in scan_order(self._weights) if slab not in pinned]
         self._indexed = True
 
     def _stream(self, weight: Weight) -> Iterator[Run]:
         for slab in weight.slabs:
             address = self._pinned.get(slab)
-            yield Run(slab.first_row, slab.rows, [address or self._ring.take(slab)])
+            yield Run(slab.first_row, slab.rows, [address or self._take(slab)])
             if address is None:
-                self._ring.release()
+                self._ring.release(slab)
                 self.streamed_bytes += slab.size
+
+    def _take(self, slab: Slab) -> int:
+        """Reading runs on into the next pass, so the drive never idles."""
+        if not self._ring.awaits(slab):
+            turn = self._streamed.index(slab)
+            self._ring.follow(cycle(self._streamed[turn:] + self._streamed[:turn]))
+        return self._ring.take(slab)
 
 
 def _slabs(weights: Sequence[Weight], *roles: Role) -> list[Slab]:

@@ -11,10 +11,23 @@ from torch import Tensor
 from outsize import _native
 from outsize.memory.adapters import Adapter
 from outsize.memory.kv import KVCache
-from outsize.memory.store import Store
-from outsize.memory.weight import Weight
+from outsize.memory.weight import Slab, Weight
 from outsize.ops.batch import Batch
+from outsize.ops.holdings import Holdings
 from outsize.ops.interface import Linear, Norm, Rotary
+
+# From this many tokens on, float weights are worth copying into blocks. The bits are the same.
+BLOCKED_TOKENS = 64
+
+
+def lookups_by_slab(table: Weight, batch: Batch) -> dict[Slab, list[tuple[int, int]]]:
+    """For each token that a slab holds: its place in the batch, and its row in the slab."""
+    lookups = defaultdict(list)
+    for place, token in enumerate(batch.token_ids):
+        assert 0 <= token < table.shape[0]
+        index, row = divmod(token, table.slab_rows)
+        lookups[table.slabs[index]].append((place, row))
+    return lookups
 
 
 class CpuOps:
@@ -22,7 +35,7 @@ class CpuOps:
     workspace. Kernels take bare addresses, so this checks shapes."""
 
     def __init__(
-        self, cpu: _native.Cpu, store: Store, adapters: Sequence[Adapter | None] = ()
+        self, cpu: _native.Cpu, store: Holdings, adapters: Sequence[Adapter | None] = ()
     ) -> None:
         self.attention_seconds = 0.0
         self._cpu = cpu
@@ -34,39 +47,40 @@ class CpuOps:
         for adapter, run in groupby(adapters):
             count = len(list(run))
             if adapter:
-                self._adapted.append((self._rows, count, adapter, store.adapters.address(adapter)))
+                self._adapted.append((self._rows, count, adapter, store.adapter_address(adapter)))
             self._rows += count
 
     def embed(self, table: Weight, batch: Batch) -> Tensor:
-        rows, columns = table.shape
-        out = self._take(len(batch), columns)
-        by_slab = defaultdict(list)
-        for place, token in enumerate(batch.token_ids):
-            assert 0 <= token < rows
-            index, row = divmod(token, table.slab_rows)
-            by_slab[index].append((row, out.data_ptr() + 4 * place * columns))
-        for index, lookups in by_slab.items():
-            slab = self._store.lease_out_of_turn(table.slabs[index])
-            for row, destination in lookups:
-                self._cpu.unpack_row(table.format.code, slab, row, columns, destination)
+        columns, lookups = table.shape[1], lookups_by_slab(table, batch)
+        out, slabs = self._take(len(batch), columns), list(lookups)
+        for address, slab in zip(self._store.lease_out_of_turn(slabs), slabs, strict=True):
+            for place, row in lookups[slab]:
+                destination = out.data_ptr() + 4 * place * columns
+                self._cpu.unpack_row(table.format.code, address, row, columns, destination)
         return out
+
+    def outputs(self, x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:
+        """Room for what `linear` gives."""
+        return [self._take(x.shape[0], layer.weight.shape[0]) for layer in layers]
 
     def linear(self, x: Tensor, *layers: Linear) -> list[Tensor]:
         cpu, store = self._cpu, self._store
         tokens, columns = x.shape
-        outs = [self._take(tokens, layer.weight.shape[0]) for layer in layers]
+        outs = self.outputs(x, layers)
         prepared_as = None
         for layer, out in zip(layers, outs, strict=True):
             weight, format = layer.weight, layer.weight.format
             assert weight.shape[1] == columns
-            if format.quantised is not prepared_as:
+            blocked = tokens >= BLOCKED_TOKENS and not format.quantised
+            if not blocked and format.quantised is not prepared_as:
                 prepared = store.workspace.scratch(format.prepared_bytes(tokens, columns))
                 cpu.prepare(format.code, x.data_ptr(), tokens, columns, prepared)
                 prepared_as = format.quantised
+            multiply, inputs = (cpu.linear, x.data_ptr()) if blocked else (cpu.matmul, prepared)
             bias = store.vector(layer.bias) if layer.bias else 0
             for first, rows, slabs in store.lease(weight):
-                cpu.matmul(
-                    format.code, prepared, tokens, columns, slabs, weight.slab_rows, rows,
+                multiply(
+                    format.code, inputs, tokens, columns, slabs, weight.slab_rows, rows,
                     bias and bias + 4 * first, out.data_ptr() + 4 * first, weight.shape[0],
                 )  # fmt: skip
             if self._adapted:
@@ -82,17 +96,26 @@ class CpuOps:
         self._cpu.rms_norm(x.data_ptr(), gain, norm.epsilon, rows, width, out.data_ptr())
         return out
 
-    def rope(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+    def rope(self, x: Tensor, rotary: Rotary, batch: Batch, direction: int = 1) -> Tensor:
         tokens, columns = x.shape
         heads, rest = divmod(columns, head_dim := 2 * len(rotary.frequencies))
         assert tokens == len(batch)
         assert rest == 0
         out, table = self._take(tokens, columns), self._rope_table(rotary, batch)
-        self._cpu.rope(x.data_ptr(), table.data_ptr(), tokens, heads, head_dim, out.data_ptr())
+        self._cpu.rope(
+            x.data_ptr(), table.data_ptr(), tokens, heads, head_dim, direction, out.data_ptr()
+        )
         return out
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, scale: float, batch: Batch
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: KVCache,
+        scale: float,
+        batch: Batch,
+        softmax: int = 0,
     ) -> Tensor:
         tokens, columns = q.shape
         assert k.shape == v.shape == (len(batch), cache.kv_heads * cache.head_dim)
@@ -106,10 +129,17 @@ class CpuOps:
             tokens, columns // cache.head_dim, cache.kv_heads, cache.head_dim,
             positions, table_starts, page_table,
             kv.address + kv.layout.offsets[cache], kv.layout.page_bytes, kv.layout.format.code,
-            cache.window or 0, scale,
+            cache.window or 0, scale, softmax,
         )  # fmt: skip
         self.attention_seconds += time.perf_counter() - started
         return out
+
+    def attention_with_softmax(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, scale: float, batch: Batch
+    ) -> tuple[Tensor, Tensor]:
+        """Also gives what the backward pass needs of each query's softmax."""
+        softmax = self._take(len(q), 2 * q.shape[1] // cache.head_dim)
+        return self.attention(q, k, v, cache, scale, batch, softmax.data_ptr()), softmax
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         assert gate.shape == up.shape

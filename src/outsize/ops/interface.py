@@ -56,6 +56,3 @@ class Ops(Protocol):
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         """factor * x."""
-
-    def log_softmax(self, x: Tensor) -> Tensor:
-        """Along each row."""

@@ -11,7 +11,7 @@ from outsize.sizes import MIB, ceil_div, format_size, round_up
 
 # For what the Store does not own: requests, stacks, code paged in later, and packing's buffers.
 RESERVE_BYTES = 56 * MIB
-THREAD_BYTES = MIB // 4
+THREAD_BYTES = MIB // 2
 ADAPTER_THREAD_BYTES = 2 * MIB
 # The interpreter's share varies a little between runs, and a suggested budget has to work.
 SUGGESTION_SLACK = 12 * MIB
@@ -73,7 +73,7 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
 
     step_tokens, slots = STEP_TOKENS[-1], RING_SLOTS[-1]
     if not fits(step_tokens, slots):
-        raise _too_small(budget, process + without_kv(step_tokens, slots) + needs.kv_bytes(context))
+        raise too_small(budget, process + without_kv(step_tokens, slots) + needs.kv_bytes(context))
     # Either buffer takes its room from the context and the weights, so each gets a small share.
     for tokens in STEP_TOKENS:
         if needs.full_workspace_bytes(tokens) <= capacity // 8 and fits(tokens, slots):
@@ -115,7 +115,7 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
     )
 
 
-def _too_small(budget: Budget, least: int) -> BudgetError:
+def too_small(budget: Budget, least: int) -> BudgetError:
     smallest = round_up(least + SUGGESTION_SLACK, MIB) // MIB
     cause = "--ram is" if budget.chosen else "This machine can spare"
     context = " A lower --max-model-len needs less." if budget.max_model_len else ""

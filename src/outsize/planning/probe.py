@@ -6,12 +6,16 @@ import random
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from outsize.formats.layouts import Format
 from outsize.memory.arena import Arena
 from outsize.memory.drive import ReadPattern, open_reader
+from outsize.memory.pieces import WrittenFile
+from outsize.ops.cpu import BLOCKED_TOKENS
 from outsize.processor import Processor
 from outsize.sizes import KIB, MIB
 
@@ -53,7 +57,8 @@ def probe_compute(processor: Processor, format: Format, probe_bytes: int) -> Com
 
     def multiply(tokens: int, rows: int) -> None:
         out = scratch.address + 2 * MIB
-        cpu.matmul(
+        blocked = tokens >= BLOCKED_TOKENS and not format.quantised
+        (cpu.linear if blocked else cpu.matmul)(
             format.code,
             scratch.address,
             tokens,
@@ -103,6 +108,18 @@ def probe_drive(path: Path, seconds: float = 0.1) -> DriveRate:
     rates = {pattern: (a + b) / 2 for pattern, a, b in zip(PATTERNS, there, back, strict=True)}
     best = max(rates, key=rates.__getitem__)
     return DriveRate(rates[best], best.request_bytes, best.depth)
+
+
+def probe_writes(path: Path) -> DriveRate:
+    """Fills the empty file twice, as a run overwrites its state, and times the second turn."""
+    buffer, offsets = Arena(_READ_BYTES), range(0, PROBE_BYTES, _READ_BYTES)
+    buffer.view(_READ_BYTES)[:] = os.urandom(_READ_BYTES)
+    with closing(WrittenFile(path, ReadPattern())) as file, ThreadPoolExecutor(_READERS) as pool:
+        for _turn in range(2):
+            start = time.perf_counter()
+            list(pool.map(partial(file.write, buffer.address, _READ_BYTES), offsets))
+            file.sync()
+    return DriveRate(PROBE_BYTES / (time.perf_counter() - start), _READ_BYTES, _READERS)
 
 
 def write_probe_file(path: Path) -> None:

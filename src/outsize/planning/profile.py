@@ -43,10 +43,21 @@ class HardwareProfile:
                 probe.write_probe_file(Path(scratch.name))
                 return probe.probe_drive(Path(scratch.name))
 
+        return self._recall_drive(folder, "drive", measure)
+
+    def drive_writes(self, place: Path) -> DriveRate:
+        folder = nearest_existing(place)
+
+        def measure() -> DriveRate:
+            with tempfile.NamedTemporaryFile(dir=folder, prefix=".outsize-probe") as scratch:
+                return probe.probe_writes(Path(scratch.name))
+
+        return self._recall_drive(folder, "writes to drive", measure)
+
+    def _recall_drive(self, folder: Path, kind: str, measure: Callable[[], DriveRate]) -> DriveRate:
+        key = f"{processor_name()}, {kind} {folder.stat().st_dev}"
         try:
-            return self._recall(
-                f"{processor_name()}, drive {folder.stat().st_dev}", DriveRate, measure
-            )
+            return self._recall(key, DriveRate, measure)
         except OSError as error:
             raise ModelError(
                 f"Cannot measure the drive under {folder}: {error.strerror}."

@@ -3,11 +3,12 @@
 import hashlib
 import json
 import os
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
 from outsize import _native
-from outsize.checkpoint.adapters import AdapterFolder
+from outsize.checkpoint.adapters import AdapterFolder, base_model, base_precision, is_adapter
 from outsize.checkpoint.cache import Cache
 from outsize.checkpoint.hub import find_source
 from outsize.checkpoint.manifest import (
@@ -19,7 +20,7 @@ from outsize.checkpoint.manifest import (
 )
 from outsize.checkpoint.packing import Packing
 from outsize.errors import BudgetError, DamagedError, InputError, ModelError
-from outsize.files import nearest_existing
+from outsize.files import check_unused, nearest_existing
 from outsize.formats.layouts import BF16, F16, F32
 from outsize.memory import usage
 from outsize.memory.drive import ReadPattern, SlabFile
@@ -40,13 +41,18 @@ NUMERICS = "cpu 1"  # Change it with any bit of the arithmetic: KV pages on disk
 
 
 class Loader:
-    """Making one reads only the model's small files."""
+    """Making one reads only the model's small files. An adapter's folder stands for its model,
+    with that adapter as `own_adapter`."""
 
     def __init__(self, name: str, options: Options) -> None:
+        own = Path(name).expanduser().absolute() if is_adapter(Path(name).expanduser()) else None
+        if own:
+            name = base_model(own)
+            options = replace(options, precision=options.precision or base_precision(own))
         self.source = find_source(name)
         self._options = options
         self._cache = Cache(options.cache_dir)
-        self._profile = HardwareProfile(self._cache.root)
+        self.profile = HardwareProfile(self._cache.root)
         self._packing: Packing | None = None
         self._manifest: Manifest | None = None
         if (self.source.folder / JOURNAL_FILE).exists():
@@ -56,10 +62,19 @@ class Loader:
             self._find_packed()
         else:
             self._find_checkpoint()
+        isa = options.processor.isa
         self.adapters = {
-            adapter: AdapterFolder(folder, self.model.weights, options.processor.isa)
+            adapter: AdapterFolder(folder, self.model.weights, isa)
             for adapter, folder in options.adapters.items()
         }
+        self.own_adapter = AdapterFolder(own, self.model.weights, isa) if own else None
+        for folder in filter(None, [own, *options.adapters.values()]):
+            if (trained_on := base_precision(folder)) not in (None, self.precision):
+                log.warning(
+                    "The adapter in %s was trained over %s weights, and these are %s, so results "
+                    "will differ a little. --weights %s gives what was trained.",
+                    *(folder, trained_on, self.precision, trained_on),
+                )
 
     def plan(self) -> Plan:
         return self._plan(self._needs())
@@ -67,8 +82,8 @@ class Loader:
     def forecast(self, plan: Plan) -> Forecast:
         formats = {weight.format for weight in self.model.weights if weight.role is not Role.VECTOR}
         processor, spare = self._options.processor, plan.capacity - 4 * MIB
-        compute = {format: self._profile.compute(processor, format, spare) for format in formats}
-        drive = self._profile.drive(self.folder / WEIGHTS_FILE) if plan.streamed else None
+        compute = {format: self.profile.compute(processor, format, spare) for format in formats}
+        drive = self.profile.drive(self.folder / WEIGHTS_FILE) if plan.streamed else None
         return forecast(
             plan, self.model.weights, compute, drive.bytes_per_second if drive else None
         )
@@ -77,14 +92,48 @@ class Loader:
         """Packs into `out`, or else into the cache, and returns the folder."""
         if self._packing is None:
             raise InputError(f"{self.source.name} is already packed. Copy the folder to move it.")
-        make_plan(self._needs(), self._budget())
+        make_plan(self._needs(), self.budget())
         if out is None:
-            self._fill_cache()
+            self.packed()
             return self.folder
         if not self._packing.find(out):
-            _check_unused(out)
+            if not (out / JOURNAL_FILE).exists():
+                check_unused(out)
             self._packing.run(out, self._options.processor, keep_downloads=False)
         return out
+
+    def packed(self) -> Manifest:
+        if self._manifest:
+            return self._manifest
+        assert self._packing
+        self._cache.check_room(self.folder, self._packing.size, self._options.disk)
+        manifest = self._packing.run(self.folder, self._options.processor, keep_downloads=True)
+        self._use(manifest)
+        return manifest
+
+    def bytes_to_pack(self) -> int:
+        return self._packing.size if self._packing and not self._manifest else 0
+
+    def read_pattern(self, streams: bool) -> ReadPattern:
+        if streams and self.packed().size >= PROBE_BYTES:
+            return self.profile.drive(self.folder / WEIGHTS_FILE).pattern
+        return ReadPattern()
+
+    def open_file(self, streams: bool = False) -> SlabFile:
+        manifest = self.packed()
+        extents = {weight.name: manifest.extents(weight) for weight in self.model.weights}
+        return SlabFile(self.folder / WEIGHTS_FILE, extents, self.read_pattern(streams))
+
+    def budget(self) -> Budget:
+        options, process = self._options, usage.process_bytes()
+        free = usage.available_bytes() + process
+        ram = options.ram or int(DEFAULT_RAM_SHARE * free)
+        chosen = options.ram is not None and ram <= free
+        if ram > free:  # A budget is a ceiling, and planning past the machine would be fatal.
+            ram = int(DEFAULT_RAM_SHARE * free)
+            log.warning("Only %s of memory is available: using %s.", *map(format_size, (free, ram)))
+        threads = options.processor.threads
+        return Budget(ram, process, threads, options.max_model_len, chosen, options.reserve)
 
     def open(self) -> Runner:
         if self._manifest is None:
@@ -135,17 +184,8 @@ class Loader:
         self.precision = manifest.precision
         self.model = build_model(self.config, manifest.weight)
 
-    def _fill_cache(self) -> Manifest:
-        if self._manifest:
-            return self._manifest
-        assert self._packing
-        self._cache.check_room(self.folder, self._packing.size, self._options.disk)
-        manifest = self._packing.run(self.folder, self._options.processor, keep_downloads=True)
-        self._use(manifest)
-        return manifest
-
     def _open(self) -> Runner:
-        manifest, path = self._fill_cache(), self.folder / WEIGHTS_FILE
+        manifest = self.packed()
         needs = self._needs()
         plan = self._plan(needs)
         if plan.max_model_len < needs.context and not self._options.max_model_len:
@@ -153,10 +193,7 @@ class Loader:
                 "The context is limited to %s of the model's %s tokens, the most that fits in %s.",
                 *(f"{plan.max_model_len:,}", f"{needs.context:,}", format_size(plan.ram)),
             )
-        worth_probing = plan.streamed and manifest.size >= PROBE_BYTES
-        pattern = self._profile.drive(path).pattern if worth_probing else ReadPattern()
-        extents = {weight.name: manifest.extents(weight) for weight in self.model.weights}
-        file = SlabFile(path, extents, pattern)
+        file = self.open_file(streams=bool(plan.streamed))
         runner = Runner(
             self.model, needs, plan, file, self._options.processor.start(), self._identity(manifest)
         )
@@ -183,28 +220,17 @@ class Loader:
             log.warning("Cannot keep prompts in %s: %s.", folder, error.strerror)
 
     def _identity(self, manifest: Manifest) -> bytes:
-        weights = {name: (t.format, t.checksums) for name, t in manifest.tensors.items()}
+        weights = manifest.contents()
         formats = NUMERICS, version("outsize"), self._options.kv_format.name
         facts = json.dumps([formats, weights, self.config.values], sort_keys=True, default=str)
         return hashlib.sha256(facts.encode()).digest()
 
     def _needs(self) -> Needs:
-        sizes = [adapter.size for adapter in self.adapters.values()]
+        sizes = [adapter.size for adapter in (*self.adapters.values(), self.own_adapter) if adapter]
         return Needs.of(self.model, self._options.kv_format, sizes)
 
-    def _budget(self) -> Budget:
-        options, process = self._options, usage.process_bytes()
-        free = usage.available_bytes() + process
-        ram = options.ram or int(DEFAULT_RAM_SHARE * free)
-        chosen = options.ram is not None and ram <= free
-        if ram > free:  # A budget is a ceiling, and planning past the machine would be fatal.
-            ram = int(DEFAULT_RAM_SHARE * free)
-            log.warning("Only %s of memory is available: using %s.", *map(format_size, (free, ram)))
-        threads = options.processor.threads
-        return Budget(ram, process, threads, options.max_model_len, chosen, options.reserve)
-
     def _plan(self, needs: Needs) -> Plan:
-        plan = make_plan(needs, self._budget())
+        plan = make_plan(needs, self.budget())
         if plan.streamed and _is_in_memory(self.folder):
             raise BudgetError(
                 f"The model does not fit in {format_size(plan.ram)}, and {self.folder} is itself "
@@ -215,11 +241,3 @@ class Loader:
 
 def _is_in_memory(folder: Path) -> bool:
     return _native.is_memory_backed(os.fsencode(nearest_existing(folder)))
-
-
-def _check_unused(out: Path) -> None:
-    """Only an empty folder, or one that a packing left unfinished, may be written to."""
-    if not out.exists() or (out / JOURNAL_FILE).exists():
-        return
-    if not out.is_dir() or any(not path.name.startswith(".outsize") for path in out.iterdir()):
-        raise InputError(f"{out} already holds something else. Choose a new folder, or remove it.")

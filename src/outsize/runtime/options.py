@@ -42,14 +42,14 @@ class Options:
     ) -> "Options":
         if str(device).lower().startswith("cuda"):
             raise InputError("This version of Outsize computes on the CPU only. Use --device cpu.")
-        _choose("--device", device, ("auto", "cpu"))
+        choose("--device", device, ("auto", "cpu"))
         if max_model_len is not None and (type(max_model_len) is not int or max_model_len < 2):
             raise InputError(f"--max-model-len must be 2 or more, not {max_model_len!r}.")
         return cls(
             None if ram is None else parse_size(ram, "--ram"),
             None if disk is None else parse_size(disk, "--disk"),
-            None if weights is None else _choose("--weights", weights, PRECISIONS),
-            FORMATS[_choose("--kv-cache", kv_cache, ("f16", "f32"))],
+            None if weights is None else choose("--weights", weights, PRECISIONS),
+            FORMATS[choose("--kv-cache", kv_cache, ("f16", "f32"))],
             max_model_len,
             Processor.detect(threads),
             cache_dir,
@@ -60,7 +60,7 @@ class Options:
         )
 
 
-def _choose(option: str, value: str, choices: tuple[str, ...]) -> str:
+def choose(option: str, value: str, choices: tuple[str, ...]) -> str:
     if (choice := str(value).strip().lower()) not in choices:
         raise InputError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
     return choice

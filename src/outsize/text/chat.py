@@ -43,7 +43,16 @@ class ChatTemplate:
     def call_format(self) -> CallFormat:
         return call_format(self._text)
 
-    def prompt(
+    def prompt(self, messages: Sequence[Message], **options: Any) -> Prompt:
+        """Takes the options of `text`."""
+        text, thinking = self.text(messages, **options), Thinking.NEVER
+        if text.rstrip().endswith(THINK_OPEN):
+            thinking = Thinking.BEGUN
+        elif THINK_CLOSE in self._text and not text.rstrip().endswith(THINK_CLOSE):
+            thinking = Thinking.NEVER if options.get("continue_final_message") else Thinking.MAYBE
+        return Prompt(text, self._tokenizer.encode(text, add_special_tokens=False), thinking)
+
+    def text(
         self,
         messages: Sequence[Message],
         *,
@@ -51,34 +60,32 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
-    ) -> Prompt:
+    ) -> str:
         if not self:
             raise InputError(
                 "This model has no chat template. Use an instruct model, or plain text."
             )
         if not messages:
             raise InputError("A conversation needs at least one message.")
-        reserved = inspect.signature(self._tokenizer.backend.apply_chat_template).parameters
-        if taken := sorted((variables or {}).keys() & {*reserved, "messages"} - {"documents"}):
+        if taken := sorted((variables or {}).keys() & self._reserved):
             raise InputError(f"chat_template_kwargs cannot set {taken[0]}.")
         turns = [self._plain(message) for message in messages]
         if any(turn.get("tool_calls") or turn["role"] == "tool" for turn in turns):
             turns = self._with_calls_it_can_show(turns)
         if tools and not self._shows("probe_tool", [], tools=[_PROBE_TOOL]):
             turns, tools = self._with_guide(turns, tools), None
-        text = self._render(
+        return self._render(
             turns,
             tools=tools or None,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             **(variables or {}),
         )
-        thinking = Thinking.NEVER
-        if text.rstrip().endswith(THINK_OPEN):
-            thinking = Thinking.BEGUN
-        elif THINK_CLOSE in self._text and not text.rstrip().endswith(THINK_CLOSE):
-            thinking = Thinking.NEVER if continue_final_message else Thinking.MAYBE
-        return Prompt(text, self._tokenizer.encode(text, add_special_tokens=False), thinking)
+
+    @cached_property
+    def _reserved(self) -> set[str]:
+        own = inspect.signature(self._tokenizer.backend.apply_chat_template).parameters
+        return {*own, "messages"} - {"documents"}
 
     def _render(self, turns: list[_Turn], **options: Any) -> str:
         render = self._tokenizer.backend.apply_chat_template

@@ -45,10 +45,18 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Never adds a second BOS."""
         self._check_length(text)
-        ids, bos = self._encode(text, add_special_tokens), self.backend.bos_token_id
-        if add_special_tokens and ids[:2] == [bos, bos] and self._encode("", True)[:1] == [bos]:
-            return ids[1:]
-        return ids
+        ids = self._encode(text, add_special_tokens)
+        return ids[add_special_tokens and self._doubles_bos(ids) :]
+
+    def encode_with_offsets(
+        self, text: str, add_special_tokens: bool
+    ) -> tuple[list[int], list[tuple[int, int]]]:
+        """Also gives the letters that each token covers."""
+        encoded = self.backend(
+            text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
+        )
+        first = add_special_tokens and self._doubles_bos(encoded["input_ids"])
+        return encoded["input_ids"][first:], encoded["offset_mapping"][first:]
 
     def encode_continuation(self, text: str) -> list[int]:
         """Without the space that some tokenizers put before a whole text."""
@@ -83,6 +91,10 @@ class Tokenizer:
         # Decoders drop the space before a text's first token, so decode it as the second.
         decode = self.backend.backend_tokenizer.decode
         return str(decode([*self._anchor, token])[len(decode(self._anchor)) :]).encode()
+
+    def _doubles_bos(self, ids: Sequence[int]) -> bool:
+        bos = self.backend.bos_token_id
+        return ids[:2] == [bos, bos] and self._encode("", True)[:1] == [bos]
 
     def _check_length(self, text: str) -> None:
         """Tokenizing takes a hundred times a text's memory, so a huge one is counted in pieces."""

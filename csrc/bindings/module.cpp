@@ -1,5 +1,4 @@
-// The Python module. Buffers cross as plain addresses: the callers in Python check their shapes.
-#include <nanobind/nanobind.h>
+// The Python module.
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -8,26 +7,16 @@
 #include <cerrno>
 #include <system_error>
 
+#include "bindings/bindings.h"
 #include "dispatch.h"
 #include "low_rank.h"
 #include "os.h"
 #include "reader.h"
 #include "sampling.h"
 #include "scalar_math.h"
-#include "team.h"
-
-namespace nb = nanobind;
 
 namespace outsize {
 namespace {
-
-using Address = uintptr_t;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
-template <class T = float>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
-}
 
 // Paths are bytes, since file names need not be UTF-8.
 std::string text(const nb::bytes& path) { return {path.c_str(), path.size()}; }
@@ -39,14 +28,6 @@ const Kernels& kernels_named(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the instruction set " + name);
 }
 
-// One instruction set's kernels and the threads that run them.
-struct Cpu {
-  Cpu(const std::string& isa, int threads) : kernels(kernels_named(isa)), team(threads) {}
-
-  const Kernels& kernels;
-  Team team;
-};
-
 void bind_weights(nb::class_<Cpu>& cpu) {
   cpu.def(
       "prepare",
@@ -54,15 +35,18 @@ void bind_weights(nb::class_<Cpu>& cpu) {
         self.kernels.prepare(self.team, {Format{format}, at(x), tokens, columns, at(prepared)});
       },
       Unlocked());
-  cpu.def(
-      "matmul",
-      [](Cpu& self, int format, Address prepared, int64_t tokens, int64_t columns,
-         const std::vector<Address>& slabs, int64_t slab_rows, int64_t rows, Address bias,
-         Address out, int64_t out_stride) {
-        self.kernels.matmul(self.team, {Format{format}, at(prepared), tokens, columns, slabs.data(),
-                                        slab_rows, rows, at(bias), at(out), out_stride});
-      },
-      Unlocked());
+  for (auto [name, kernel] :
+       {std::pair{"matmul", &Kernels::matmul}, {"linear", &Kernels::linear}}) {
+    cpu.def(
+        name,
+        [kernel](Cpu& self, int format, Address x, int64_t tokens, int64_t columns,
+                 const std::vector<Address>& slabs, int64_t slab_rows, int64_t rows, Address bias,
+                 Address out, int64_t out_stride) {
+          (self.kernels.*kernel)(self.team, {Format{format}, at(x), tokens, columns, slabs.data(),
+                                             slab_rows, rows, at(bias), at(out), out_stride});
+        },
+        Unlocked());
+  }
   using Update = std::tuple<int64_t, int64_t, int64_t, int, Address, Address, float>;
   cpu.def(
       "add_low_rank",
@@ -96,12 +80,12 @@ void bind_attention(nb::class_<Cpu>& cpu) {
       [](Cpu& self, Address queries, Address keys, Address values, Address out, int64_t tokens,
          int64_t heads, int64_t kv_heads, int64_t head_dim, Address positions, Address table_starts,
          Address page_table, Address cache, int64_t page_stride, int cache_format, int64_t window,
-         float scale) {
+         float scale, Address softmax) {
         self.kernels.attention(
             self.team,
             {at(queries), at(keys), at(values), at(out), tokens, heads, kv_heads, head_dim,
              at<int32_t>(positions), at<int32_t>(table_starts), at<int32_t>(page_table),
-             at<char>(cache), page_stride, Format{cache_format}, window, scale});
+             at<char>(cache), page_stride, Format{cache_format}, window, scale, at(softmax)});
       },
       Unlocked());
   cpu.def(
@@ -126,8 +110,8 @@ void bind_attention(nb::class_<Cpu>& cpu) {
   cpu.def(
       "rope",
       [](Cpu& self, Address x, Address table, int64_t tokens, int64_t heads, int64_t head_dim,
-         Address out) {
-        self.kernels.rope(self.team, at(x), at(table), tokens, heads, head_dim, at(out));
+         float direction, Address out) {
+        self.kernels.rope(self.team, at(x), at(table), tokens, heads, head_dim, direction, at(out));
       },
       Unlocked());
 }
@@ -217,6 +201,9 @@ void bind_system(nb::module_& module) {
 }
 
 }  // namespace
+
+Cpu::Cpu(const std::string& isa, int threads) : kernels(kernels_named(isa)), team(threads) {}
+
 }  // namespace outsize
 
 NB_MODULE(_native, module) {
@@ -237,5 +224,6 @@ NB_MODULE(_native, module) {
   bind_attention(cpu);
   bind_rowwise(cpu);
   bind_sampling(module, cpu);
+  bind_training(module, cpu);
   bind_system(module);
 }

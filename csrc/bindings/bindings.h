@@ -1,0 +1,34 @@
+// What the parts of the Python module share. Buffers cross as plain addresses: the callers in
+// Python check their shapes.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <string>
+
+#include "kernels/kernels.h"
+#include "team.h"
+
+namespace nb = nanobind;
+
+namespace outsize {
+
+using Address = uintptr_t;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+template <class T = float>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+// One instruction set's kernels and the threads that run them.
+struct Cpu {
+  Cpu(const std::string& isa, int threads);
+
+  const Kernels& kernels;
+  Team team;
+};
+
+void bind_training(nb::module_& module, nb::class_<Cpu>& cpu);
+
+}  // namespace outsize

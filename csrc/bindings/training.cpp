@@ -1,0 +1,150 @@
+// The bindings that only training needs.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "bindings/bindings.h"
+
+namespace outsize {
+namespace {
+
+void bind_gradients(nb::class_<Cpu>& cpu) {
+  cpu.def(
+      "linear_input_gradient",
+      [](Cpu& self, int format, Address slab, int64_t rows, int64_t columns, int64_t tokens,
+         Address gradient, int64_t gradient_stride, Address out, bool fresh) {
+        self.kernels.linear_input_gradient(
+            self.team, {Format{format}, at(slab), rows, columns, tokens, at(gradient),
+                        gradient_stride, at(out), fresh});
+      },
+      Unlocked());
+  cpu.def(
+      "linear_weight_gradient",
+      [](Cpu& self, Address slab, int64_t rows, int64_t columns, int64_t tokens, Address gradient,
+         int64_t gradient_stride, Address x, bool fresh) {
+        self.kernels.linear_weight_gradient(
+            self.team, {Format::kF32, at(slab), rows, columns, tokens, at(gradient),
+                        gradient_stride, at(x), fresh});
+      },
+      Unlocked());
+  cpu.def(
+      "bias_gradient",
+      [](Cpu& self, Address gradient, int64_t rows, int64_t columns, Address sums) {
+        self.kernels.bias_gradient(self.team, at(gradient), rows, columns, at(sums));
+      },
+      Unlocked());
+  cpu.def(
+      "embedding_gradient",
+      [](Cpu& self, Address gradient, const std::vector<int32_t>& tokens,
+         const std::vector<int32_t>& rows, int64_t columns, Address slab) {
+        self.kernels.embedding_gradient(self.team, at(gradient), tokens.data(), rows.data(),
+                                        rows.size(), columns, at(slab));
+      },
+      Unlocked());
+  cpu.def(
+      "rms_norm_gradient",
+      [](Cpu& self, Address x, Address gain, float epsilon, int64_t rows, int64_t columns,
+         Address gradient, Address inverses, Address x_gradient, Address gain_gradient) {
+        self.kernels.rms_norm_gradient(
+            self.team, {at(x), at(gain), epsilon, rows, columns, at(gradient), at(inverses),
+                        at(x_gradient), at(gain_gradient)});
+      },
+      Unlocked());
+  cpu.def(
+      "swiglu_gradient",
+      [](Cpu& self, Address gate, Address up, Address gradient, int64_t count,
+         Address gate_gradient, Address up_gradient) {
+        self.kernels.swiglu_gradient(self.team, at(gate), at(up), at(gradient), count,
+                                     at(gate_gradient), at(up_gradient));
+      },
+      Unlocked());
+  cpu.def(
+      "attention_gradient",
+      [](Cpu& self, const std::array<Address, 9>& buffers, const std::vector<int64_t>& bounds,
+         int64_t heads, int64_t kv_heads, int64_t head_dim, int cache_format, int64_t window,
+         float scale) {
+        const auto [q, k, v, out, softmax, gradient, to_q, to_k, to_v] = buffers;
+        self.kernels.attention_gradient(
+            self.team, {at(q), at(k), at(v), at(out), at(softmax), at(gradient), at(to_q), at(to_k),
+                        at(to_v), bounds.data(), std::ssize(bounds) - 1, heads, kv_heads, head_dim,
+                        Format{cache_format}, window, scale});
+      },
+      Unlocked());
+  cpu.def(
+      "loss_gradient",
+      [](Cpu& self, Address logprobs, const std::vector<int32_t>& labels,
+         const std::vector<float>& weights, int64_t columns) {
+        self.kernels.loss_gradient(self.team, at(logprobs), labels.data(), weights.data(),
+                                   labels.size(), columns);
+      },
+      Unlocked());
+}
+
+void bind_optimiser(nb::module_& module, nb::class_<Cpu>& cpu) {
+  nb::class_<AdamRule>(module, "AdamRule")
+      .def(nb::init<float, float, float, float, float, float, float, float>(), nb::kw_only(),
+           nb::arg("clip"), nb::arg("first_rate"), nb::arg("second_rate"), nb::arg("second_decay"),
+           nb::arg("second_correction"), nb::arg("epsilon"), nb::arg("weight_decay"),
+           nb::arg("step"));
+  cpu.def(
+      "adamw",
+      [](Cpu& self, const AdamRule& rule, Address weights, Address gradients, Address first,
+         Address second, int64_t count) {
+        self.kernels.adamw(self.team, rule, at(weights), at(gradients), at(first), at(second),
+                           count);
+      },
+      Unlocked());
+  cpu.def(
+      "sum_squares",
+      [](Cpu& self, Address x, int64_t count) {
+        return self.kernels.sum_squares(self.team, at(x), count);
+      },
+      Unlocked());
+}
+
+void bind_moves(nb::class_<Cpu>& cpu) {
+  cpu.def(
+      "copy",
+      [](Cpu& self, Address destination, Address source, int64_t size) {
+        constexpr int64_t kPiece = 256 << 10;
+        const auto piece = [=](int64_t item) {
+          const int64_t start = item * kPiece, count = std::min(kPiece, size - start);
+          source ? std::memcpy(at<char>(destination) + start, at<char>(source) + start, count)
+                 : std::memset(at<char>(destination) + start, 0, count);
+        };
+        self.team.run((size + kPiece - 1) / kPiece,
+                      [](const void* context, int64_t item) {
+                        (*static_cast<decltype(&piece)>(context))(item);
+                      },
+                      &piece);
+      },
+      Unlocked());
+  cpu.def(
+      "copy_rows",
+      [](Cpu&, Address destination, const std::vector<int64_t>& to, Address source,
+         const std::vector<int64_t>& from, int64_t columns) {
+        for (size_t i = 0; i < to.size(); ++i) {
+          std::copy_n(at(source) + from.at(i) * columns, columns,
+                      at(destination) + to[i] * columns);
+        }
+      },
+      Unlocked());
+  cpu.def(
+      "unpack",
+      [](Cpu& self, int format, Address slab, int64_t rows, int64_t columns, Address out) {
+        self.kernels.unpack(self.team, Format{format}, at(slab), rows, columns, at(out));
+      },
+      Unlocked());
+}
+
+}  // namespace
+
+void bind_training(nb::module_& module, nb::class_<Cpu>& cpu) {
+  bind_gradients(cpu);
+  bind_optimiser(module, cpu);
+  bind_moves(cpu);
+}
+
+}  // namespace outsize

@@ -1,0 +1,163 @@
+// The gradient of attention, for whole sequences, with weights made again from their scores as in
+// FlashAttention (Dao et al., 2022). The rounding of keys and values passes gradients through.
+//
+// One thread sums a sequence's KV head, in an order that depends on nothing else in the batch.
+#pragma once
+
+#include "kernels/kv_pages.h"
+#include "kernels/product.h"
+
+namespace outsize::OUTSIZE_ISA {
+
+template <class Cache>
+class HeadGradient {
+ public:
+  HeadGradient(const AttentionGradientArgs& args, int64_t first_token, int64_t tokens,
+               int64_t kv_head)
+      : args_(args),
+        first_token_(first_token),
+        tokens_(tokens),
+        kv_head_(kv_head),
+        panels_(ceil_div(args.head_dim, kLanes)),
+        width_(panels_ * kLanes) {}
+
+  void run() {
+    const int64_t group = args_.heads / args_.kv_heads;
+    for (first_key_ = 0; first_key_ < tokens_; first_key_ += kKeys) {
+      const int64_t keys = lesser(kKeys, tokens_ - first_key_);
+      load_keys(keys);
+      const int64_t end =
+          args_.window ? lesser(tokens_, first_key_ + keys - 1 + args_.window) : tokens_;
+      for (int64_t head = kv_head_ * group; head < (kv_head_ + 1) * group; ++head) {
+        for (int64_t first = first_key_; first < end; first += kQueries) {
+          const int64_t queries = lesser(kQueries, end - first);
+          add_queries(head, first, queries, lesser(keys, first + queries - first_key_));
+        }
+      }
+      for (int64_t key = 0; key < keys; ++key) {
+        write(key_gradients_ + key * width_, args_.key_gradient + key_at(key));
+        write(value_gradients_ + key * width_, args_.value_gradient + key_at(key));
+      }
+    }
+  }
+
+ private:
+  static constexpr int64_t kKeys = 96, kQueries = 24;
+
+  int64_t key_at(int64_t key) const {
+    return ((first_token_ + first_key_ + key) * args_.kv_heads + kv_head_) * args_.head_dim;
+  }
+
+  void read(const float* from, float* to) const {
+    for (int64_t i = 0; i < width_; i += kLanes)
+      store(to + i, load_first(from + i, args_.head_dim - i));
+  }
+
+  void write(const float* from, float* to) const {
+    for (int64_t i = 0; i < width_; i += kLanes)
+      store_first(to + i, args_.head_dim - i, load(from + i));
+  }
+
+  void load_keys(int64_t keys) {
+    const int64_t padded = ceil_div(keys, kLanes) * kLanes;
+    const auto round_and_transpose = [&](const float* source, float* columns) {
+      for (int64_t key = 0; key < padded; ++key) {
+        for (int64_t i = 0; i < width_; i += kLanes) {
+          typename Cache::Value rounded[kLanes];
+          Cache::narrow(rounded,
+                        load_first(source + key_at(key) + i, key < keys ? args_.head_dim - i : 0));
+          store(keys_ + key * width_ + i, Cache::widen(rounded));
+        }
+      }
+      for (int64_t key = 0; key < padded; key += kLanes) {
+        for (int64_t i = 0; i < width_; i += kLanes) {
+          transpose(keys_ + key * width_ + i, width_, columns + key * width_ + i * kLanes, kLanes);
+        }
+      }
+    };
+    round_and_transpose(args_.values, value_columns_);
+    round_and_transpose(args_.keys, key_columns_);
+    __builtin_memset(key_gradients_, 0, keys * width_ * sizeof(float));
+    __builtin_memset(value_gradients_, 0, keys * width_ * sizeof(float));
+  }
+
+  __attribute__((noinline)) static void multiply(Scalars left, Panels<const float> right,
+                                                 int64_t rows, int64_t panels, int64_t depth,
+                                                 Panels<float> result, bool fresh) {
+    product_tiles(left, right, rows, panels, depth, result, fresh, [](int64_t, int64_t) {});
+  }
+
+  void add_queries(int64_t head, int64_t first, int64_t queries, int64_t keys) {
+    const auto query = [&](int64_t q) { return (first_token_ + first + q) * args_.heads + head; };
+    for (int64_t q = 0; q < queries; ++q) {
+      read(args_.queries + query(q) * args_.head_dim, queries_ + q * width_);
+      read(args_.gradient + query(q) * args_.head_dim, gradients_ + q * width_);
+      const int64_t earliest = args_.window ? greater(0, first + q + 1 - args_.window) : 0;
+      if (earliest < first_key_) {
+        read(args_.query_gradient + query(q) * args_.head_dim, query_gradients_ + q * width_);
+      } else {
+        __builtin_memset(query_gradients_ + q * width_, 0, width_ * sizeof(float));
+      }
+    }
+    const int64_t key_panels = ceil_div(keys, kLanes), dim = args_.head_dim;
+    multiply({queries_, width_, 1}, {key_columns_, kLanes, width_ * kLanes}, queries, key_panels,
+             dim, {weights_, kKeys, kLanes}, true);
+    multiply({gradients_, width_, 1}, {value_columns_, kLanes, width_ * kLanes}, queries,
+             key_panels, dim, {slopes_, kKeys, kLanes}, true);
+    for (int64_t q = 0; q < queries; ++q) soften(q, query(q), first + q + 1 - first_key_, keys);
+    multiply({slopes_, kKeys, 1}, {keys_, width_, kLanes}, queries, panels_, keys,
+             {query_gradients_, width_, kLanes}, false);
+    multiply({slopes_, 1, kKeys}, {queries_, width_, kLanes}, keys, panels_, queries,
+             {key_gradients_, width_, kLanes}, false);
+    multiply({weights_, 1, kKeys}, {gradients_, width_, kLanes}, keys, panels_, queries,
+             {value_gradients_, width_, kLanes}, false);
+    for (int64_t q = 0; q < queries; ++q) {
+      write(query_gradients_ + q * width_, args_.query_gradient + query(q) * args_.head_dim);
+    }
+  }
+
+  // Turns scores into weights, and the weights' gradients into the scores'.
+  void soften(int64_t q, int64_t query, int64_t end, int64_t keys) {
+    F32 products = zero();
+    for (int64_t i = 0; i < width_; i += kLanes) {
+      const F32 out = load_first(args_.out + query * args_.head_dim + i, args_.head_dim - i);
+      products = fma(out, load(gradients_ + q * width_ + i), products);
+    }
+    const F32 mean = splat(sum_lanes(products)), scale = splat(args_.scale);
+    const F32 largest = splat(args_.softmax[2 * query]),
+              inverse = splat(1 / args_.softmax[2 * query + 1]);
+    const int64_t begin = args_.window ? end - args_.window : 0;
+    for (int64_t i = 0; i < keys; i += kLanes) {
+      float *weights = weights_ + q * kKeys + i, *slopes = slopes_ + q * kKeys + i;
+      F32 weight = exp(load(weights) * scale - largest) * inverse;
+      if (i < begin) weight = if_less(lane_numbers(), splat(begin - i), zero(), weight);
+      if (i + kLanes > end) weight = if_less(lane_numbers(), splat(end - i), weight, zero());
+      store(weights, weight);
+      store(slopes, weight * (load(slopes) - mean) * scale);
+    }
+  }
+
+  const AttentionGradientArgs& args_;
+  const int64_t first_token_, tokens_, kv_head_, panels_, width_;
+  int64_t first_key_;
+  alignas(64) float keys_[kKeys * kMaxHeadDim], key_columns_[kKeys * kMaxHeadDim],
+      value_columns_[kKeys * kMaxHeadDim];
+  alignas(64) float key_gradients_[kKeys * kMaxHeadDim], value_gradients_[kKeys * kMaxHeadDim];
+  alignas(64) float queries_[kQueries * kMaxHeadDim], gradients_[kQueries * kMaxHeadDim],
+      query_gradients_[kQueries * kMaxHeadDim];
+  alignas(64) float weights_[kQueries * kKeys], slopes_[kQueries * kKeys];
+};
+
+inline void attention_gradient(Team& team, const AttentionGradientArgs& args) {
+  parallel_for(team, args.sequences * args.kv_heads, [&](int64_t item) {
+    const int64_t* bounds = args.bounds + item / args.kv_heads;
+    const int64_t first = bounds[0], tokens = bounds[1] - first, kv_head = item % args.kv_heads;
+    if (args.cache_format == Format::kF16) {
+      HeadGradient<F16Cache>(args, first, tokens, kv_head).run();
+    } else {
+      HeadGradient<F32Cache>(args, first, tokens, kv_head).run();
+    }
+  });
+}
+
+}  // namespace outsize::OUTSIZE_ISA

@@ -1,0 +1,113 @@
+"""Writes Hugging Face and PEFT folders a slab at a time. The file that makes one loadable, its
+config, comes last."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from outsize.checkpoint import adapters
+from outsize.checkpoint.source import SHARD_INDEX, SINGLE_SHARD, Source
+from outsize.files import atomic_file, has_byte_order_mark, read_text, write_atomically
+from outsize.memory.weight import Weight
+from outsize.progress import bar
+from outsize.sizes import round_up
+
+SHARD_BYTES = 5 * 10**9
+SAVE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_STORED_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+
+Rows = Iterator[np.ndarray]  # All of the weights' rows in fp32, in order, in parts.
+
+
+def export_bytes(weights: Sequence[Weight], dtype: torch.dtype) -> int:
+    return dtype.itemsize * sum(weight.parameters for weight in weights)
+
+
+def export_model(
+    out: Path, source: Source, weights: Sequence[Weight], rows: Rows, dtype: torch.dtype
+) -> None:
+    shards: list[list[Weight]] = [[]]
+    for weight in weights:
+        if shards[-1] and export_bytes([*shards[-1], weight], dtype) > SHARD_BYTES:
+            shards.append([])
+        shards[-1].append(weight)
+    names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
+    for stale in out.glob("model*.safetensors*"):  # Of an export that was cut short.
+        stale.unlink()
+    for name, shard in zip(names if shards[1:] else [SINGLE_SHARD], shards, strict=True):
+        _write_tensors(out / name, shard, rows, dtype, {})
+    if shards[1:]:
+        places = {w.name: name for name, shard in zip(names, shards, strict=True) for w in shard}
+        total = {"total_size": export_bytes(weights, dtype)}
+        _write_json(out / SHARD_INDEX, {"metadata": total, "weight_map": places})
+    _copy_side_files(source, out)
+    config = source.config()
+    for key in {"dtype", *config.keys() & {"torch_dtype"}}:
+        config[key] = str(dtype).removeprefix("torch.")
+    _write_json(out / "config.json", config)
+
+
+def export_adapter(
+    out: Path,
+    source: Source,
+    precision: str,
+    weights: Sequence[Weight],
+    rows: Rows,
+    dtype: torch.dtype,
+    alpha: float,
+) -> None:
+    """`weights` are the factors under PEFT's names, each A before its B."""
+    metadata = {adapters.BASE_PRECISION_KEY: precision}
+    _write_tensors(out / adapters.WEIGHTS_FILE, weights, rows, dtype, metadata)
+    _copy_side_files(source, out)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": source.name,
+        "r": weights[0].shape[0],
+        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "target_modules": sorted({weight.name.split(".")[-3] for weight in weights}),
+        "inference_mode": True,
+    }
+    _write_json(out / adapters.CONFIG_FILE, config)
+
+
+def _write_tensors(
+    path: Path,
+    weights: Sequence[Weight],
+    rows: Rows,
+    dtype: torch.dtype,
+    metadata: Mapping[str, str],
+) -> None:
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    size = 0
+    for weight in weights:
+        offsets = [size, size := size + export_bytes([weight], dtype)]
+        entry = {"dtype": _STORED_NAMES[dtype], "shape": weight.shape, "data_offsets": offsets}
+        entries[weight.name] = entry
+    header = json.dumps(entries).encode()
+    header = header.ljust(round_up(len(header), 8))
+    with atomic_file(path) as file, bar(f"Writing {path.name}", size) as progress:
+        file.write(len(header).to_bytes(8, "little") + header)
+        while size:
+            data = torch.from_numpy(next(rows)).to(dtype).view(torch.uint8).numpy()
+            size -= file.write(data.data)
+            progress.update(data.nbytes)
+
+
+def _copy_side_files(source: Source, out: Path) -> None:
+    for path in source.side_files():
+        if path.name != "config.json":
+            copy = out / path.relative_to(source.folder)
+            copy.parent.mkdir(exist_ok=True)
+            marked = has_byte_order_mark(path)  # `transformers` cannot read such a file.
+            write_atomically(copy, read_text(path).encode() if marked else path.read_bytes())
+
+
+def _write_json(path: Path, content: object) -> None:
+    write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")

@@ -1,0 +1,78 @@
+"""Between slabs and plain fp32 rows."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from outsize import _native
+from outsize._native import PANEL_ROWS
+from outsize.formats.layouts import F32
+from outsize.memory.arena import Arena
+from outsize.memory.drive import SlabFile
+from outsize.memory.weight import Role, Slab, Weight
+
+
+class SlabRows:
+    """Each array that it gives is good until the next."""
+
+    def __init__(self, cpu: _native.Cpu) -> None:
+        self._cpu = cpu
+        self._floats = np.empty(0, np.float32)
+
+    def room(self, weight: Weight, rows: int) -> np.ndarray:
+        shape = (rows, *weight.shape[1:])
+        if len(self._floats) < (count := int(np.prod(shape))):
+            self._floats = np.empty(count, np.float32)
+        return self._floats[:count].reshape(shape)
+
+    def unpack(self, weight: Weight, slab: Slab, address: int) -> np.ndarray:
+        self.unpack_into(out := self.room(weight, slab.rows), weight, address)
+        return out
+
+    def unpack_into(self, out: np.ndarray, weight: Weight, address: int) -> None:
+        if weight.role is Role.VECTOR:
+            self._cpu.copy(out.ctypes.data, address, out.nbytes)
+        else:
+            self._cpu.unpack(weight.format.code, address, len(out), out.shape[1], out.ctypes.data)
+
+
+class PackedRows:
+    """Reads a packed model with one slab in memory. Each array is good until the next."""
+
+    def __init__(self, cpu: _native.Cpu, file: SlabFile, weights: Sequence[Weight]) -> None:
+        self._file, self._rows = file, SlabRows(cpu)
+        self._buffer = Arena(max(weight.slabs[0].size for weight in weights))
+        self._slab: Slab | None = None
+
+    def read(self, weight: Weight, first: int, count: int) -> np.ndarray:
+        """`first` begins a panel."""
+        assert first % PANEL_ROWS == 0
+        out = self._rows.room(weight, count)
+        for slab in weight.slabs[first // weight.slab_rows :]:
+            start = max(first, slab.first_row)
+            if (end := min(first + count, slab.first_row + slab.rows)) <= start:
+                break
+            if slab is not self._slab:
+                self._slab = None
+                self._file.read(slab, self._buffer.address)
+                self._slab = slab
+            skipped = weight.format.matrix_bytes(start - slab.first_row, weight.shape[-1])
+            part = out[start - first : end - first]
+            self._rows.unpack_into(part, weight, self._buffer.address + skipped)
+        return out
+
+    def scan(self, weight: Weight) -> Iterator[tuple[int, np.ndarray]]:
+        """All of a weight's rows in parts, each after the number of its first row."""
+        for slab in Weight.lay_out(weight.name, weight.shape, weight.role, F32, "original").slabs:
+            yield slab.first_row, self.read(weight, slab.first_row, slab.rows)
+
+
+def pack_rows(cpu: _native.Cpu, weight: Weight, slab: Slab, rows: np.ndarray, address: int) -> None:
+    """Into a slab of an fp32 weight."""
+    assert rows.shape == (slab.rows, *weight.shape[1:])
+    assert rows.dtype == np.float32
+    cpu.copy(address, 0, slab.size)
+    if weight.role is Role.VECTOR:
+        cpu.copy(address, rows.ctypes.data, rows.nbytes)
+    else:
+        cpu.pack(F32.code, F32.code, rows.ctypes.data, slab.rows, weight.shape[1], address)

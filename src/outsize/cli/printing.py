@@ -1,0 +1,28 @@
+"""Where the command writes: replies to standard output, and all else to standard error."""
+
+import logging
+import sys
+
+from outsize.terminal import harmless
+
+
+def notice(text: str) -> None:
+    print(harmless(text), file=sys.stderr, flush=True)
+
+
+def write_reply(text: str) -> None:
+    """A file or pipe gets the exact text, as UTF-8."""
+    if sys.stdout.isatty():
+        data = harmless(text.replace("\r", "")).encode(sys.stdout.encoding, "replace")
+    else:
+        data = text.encode()
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+class NoticeHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm  # Here, so that `--help` does not wait for it.
+
+        with tqdm.external_write_mode(sys.stderr):  # Keeps any bar below the line.
+            notice(self.format(record))

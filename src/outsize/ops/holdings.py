@@ -1,0 +1,59 @@
+"""What the native operations ask of whoever holds the memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from outsize.memory.adapters import Adapter
+from outsize.memory.kv import KVPages
+from outsize.memory.store import Run
+from outsize.memory.weight import Slab, Weight
+
+
+class Room(Protocol):
+    def take(self, rows: int, columns: int) -> Tensor: ...
+
+    def scratch(self, size: int) -> int: ...
+
+
+class Holdings(Protocol):
+    @property
+    def workspace(self) -> Room: ...
+
+    @property
+    def kv(self) -> KVPages: ...
+
+    def lease(self, weight: Weight) -> Iterable[Run]:
+        """All of a weight's rows, in order."""
+
+    def lease_out_of_turn(self, slabs: Sequence[Slab]) -> Iterator[int]:
+        """Each address is good until the next is asked for."""
+
+    def vector(self, weight: Weight) -> int:
+        """The address of a weight that is always in memory."""
+
+    def adapter_address(self, adapter: Adapter) -> int: ...
+
+
+class Factors(NamedTuple):
+    """A low-rank update that is being trained: scale * up @ down. Each factor is one slab."""
+
+    down: Weight
+    up: Weight
+    scale: float
+
+
+class GradientSlab(NamedTuple):
+    slab: Slab
+    address: int
+    fresh: bool  # Nothing was added yet, so its bytes are arbitrary.
+
+
+class TrainedHoldings(Holdings, Protocol):
+    def trains(self, weight: Weight) -> bool: ...
+
+    def factors(self, weight: Weight) -> Factors | None: ...
+
+    def gradients(self, slabs: Sequence[Slab], lookup: bool = False) -> Iterator[GradientSlab]:
+        """To be added to. `lookup` marks the gradient of an embedding's rows."""

@@ -1,0 +1,172 @@
+"""Runs operations as inference does, and records how to run them backwards."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from outsize.memory.kv import KVCache
+from outsize.memory.weight import Weight
+from outsize.ops.batch import Batch
+from outsize.ops.cpu import CpuOps
+from outsize.ops.cpu_backward import CpuBackward
+from outsize.ops.interface import Linear, Norm, Rotary
+
+Saved = Callable[[], Tensor]
+Keep = Callable[[Tensor], Saved]
+_Rule = Callable[..., Sequence[Tensor | None]]
+
+
+@dataclass(eq=False)
+class _Value:
+    """Stands for a tensor without keeping it alive."""
+
+    wanted: bool  # Whether any trained weight lies behind it.
+    gradient: Tensor | None = None
+    saved: Callable[[], Saved | None] = lambda: None  # Weak: the nodes that read it own it.
+    remake: Saved | None = None  # For results that are cheaper to compute again than to keep.
+
+    def pop(self) -> Tensor:
+        gradient, self.gradient = self.gradient, None
+        assert gradient is not None
+        return gradient
+
+
+class Tape:
+    """For one stretch of a model, with one input at most and one result.
+
+    `keep` decides where the tensors that the backward pass reads are kept. A replay gives the
+    first run's `last_saver` as `needed`, and skips the products after it, which nothing reads.
+    """
+
+    def __init__(
+        self, ops: CpuOps, backward: CpuBackward, keep: Keep, needed: int | None = None
+    ) -> None:
+        self.last_saver = 0
+        self._ops, self._backward, self._keep, self._needed = ops, backward, keep, needed
+        self._values: dict[int, _Value] = {}  # By `id`. A new tensor replaces a dead one's entry.
+        self._nodes: list[tuple[_Rule, list[_Value], list[_Value]]] = []
+        self._input = self._result = _Value(False)
+
+    @property
+    def wanted(self) -> bool:
+        """Whether the result's gradient matters."""
+        return self._result.wanted
+
+    def begin(self, x: Tensor, wanted: bool) -> Tensor:
+        self._values[id(x)] = self._input = _Value(wanted)
+        return x
+
+    def end(self, result: Tensor) -> Tensor:
+        self._result = self._values[id(result)]
+        self._values.clear()
+        return result
+
+    def backward(self, gradient: Tensor) -> Tensor | None:
+        """From the result's gradient to the input's. It frees what was saved as it goes."""
+        self._result.gradient = gradient
+        del gradient
+        while self._nodes:
+            self._run_node(*self._nodes.pop())
+        return self._input.pop() if self._input.wanted else None
+
+    def embed(self, table: Weight, batch: Batch) -> Tensor:
+        backward = self._backward
+
+        def rule(gradient: Tensor) -> list[Tensor]:
+            backward.embed(table, batch, gradient)
+            return []
+
+        return self._record(rule, [], [self._ops.embed(table, batch)], backward.trains(table))[0]
+
+    def linear(self, x: Tensor, *layers: Linear) -> list[Tensor]:
+        backward, wanted = self._backward, self._values[id(x)].wanted
+        trains = any(backward.trains(layer.weight, layer.bias) for layer in layers)
+        saved = self._save(x) if trains else None
+        skipped = self._needed is not None and len(self._nodes) >= self._needed
+        outs = self._ops.outputs(x, layers) if skipped else self._ops.linear(x, *layers)
+        return self._record(
+            lambda *gradients: [backward.linear(saved, layers, gradients, wanted)],
+            [x],
+            outs,
+            trains,
+        )
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        ops, backward, saved = self._ops, self._backward, self._save(x)
+        (out,) = self._record(
+            lambda gradient: [backward.rms_norm(saved(), norm, gradient)],
+            [x],
+            [ops.rms_norm(x, norm)],
+            backward.trains(norm.gain),
+        )
+        self._values[id(out)].remake = lambda: ops.rms_norm(saved(), norm)
+        return out
+
+    def rope(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+        ops = self._ops
+        out = ops.rope(x, rotary, batch)
+        return self._record(lambda g: [ops.rope(g, rotary, batch, direction=-1)], [x], [out])[0]
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, scale: float, batch: Batch
+    ) -> Tensor:
+        backward, saved = self._backward, [self._save(x) for x in (q, k, v)]
+        out, softmax = self._ops.attention_with_softmax(q, k, v, cache, scale, batch)
+        self._record(
+            lambda gradient: backward.attention(
+                [x() for x in saved], cache, scale, batch, gradient
+            ),
+            [q, k, v],
+            [out],
+        )
+        saved += [self._save(out), self._keep(softmax)]
+        return out
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        ops, backward = self._ops, self._backward
+        saved_gate, saved_up = self._save(gate), self._save(up)
+        (out,) = self._record(
+            lambda gradient: backward.swiglu(saved_gate(), saved_up(), gradient),
+            [gate, up],
+            [ops.swiglu(gate, up)],
+        )
+        self._values[id(out)].remake = lambda: ops.swiglu(saved_gate(), saved_up())
+        return out
+
+    def add(self, x: Tensor, y: Tensor, factor: float = 1.0) -> Tensor:
+        ops = self._ops
+        return self._record(
+            lambda g: [g, g if factor == 1 else ops.scale(g, factor)],
+            [x, y],
+            [ops.add(x, y, factor)],
+        )[0]
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        ops = self._ops
+        return self._record(lambda g: [ops.scale(g, factor)], [x], [ops.scale(x, factor)])[0]
+
+    def _save(self, x: Tensor) -> Saved:
+        self.last_saver = len(self._nodes)
+        value = self._values[id(x)]
+        saved = value.remake or value.saved() or self._keep(x)
+        value.saved = weakref.ref(saved)
+        return saved
+
+    def _record(
+        self, rule: _Rule, inputs: list[Tensor], outs: list[Tensor], trains: bool = False
+    ) -> list[Tensor]:
+        sources = [self._values[id(x)] for x in inputs]
+        results = [_Value(trains or any(source.wanted for source in sources)) for _ in outs]
+        self._values.update(zip(map(id, outs), results, strict=True))
+        self._nodes.append((rule, sources, results))
+        return outs
+
+    def _run_node(self, rule: _Rule, sources: list[_Value], results: list[_Value]) -> None:
+        if not results[0].wanted:
+            return
+        for source, share in zip(sources, rule(*(value.pop() for value in results)), strict=True):
+            if source.wanted and share is not None:
+                known = source.gradient
+                source.gradient = share if known is None else self._ops.add(known, share)

@@ -1,0 +1,265 @@
+"""Divides a budget among a training run's activations and state, or refuses it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+from outsize._native import PAGE_TOKENS
+from outsize.errors import BudgetError
+from outsize.memory import arena, weight
+from outsize.memory.pager import MOST_HELD
+from outsize.memory.pieces import Home, Piece
+from outsize.memory.ring import ring_bytes
+from outsize.memory.store import spread
+from outsize.planning import planner
+from outsize.planning.planner import Budget
+from outsize.sizes import MIB, round_up
+
+THREAD_BYTES = 2 * MIB  # The kernels' blocks and bands, and an adapter's products.
+PIECE_BYTES = 1536  # What Python holds for each piece.
+TOKEN_BYTES = 160  # And for each token of a step.
+PASS_TOKENS = (8192, 4096, 3072, 2048, 1536, 1024, 768, 512, 384, 256, 128, 64)
+AMPLE_PASS_TOKENS = 1024, 2048  # Below these, products slow down. Above, they gain nothing.
+LARGEST_RING = 256 * MIB
+# Filling a block of weights takes as long as multiplying it by this many tokens.
+FILL_TOKENS = 24
+RECOMPUTED_SHARE = 0.75  # A block's last product is not made again.
+BUSY_SECONDS_PER_BYTE = 0.15e-9  # Checksums, copies and the OS, for each byte moved.
+OVERLAPPED_SHARE = 0.7  # Of the arithmetic's time, which I/O can hide in. It comes in bursts.
+WEAR_SECONDS_PER_BYTE = 1e-9  # A plan that writes a gigabyte more must save a second.
+
+
+@dataclass(frozen=True)
+class Tactic:
+    """The last `kept_blocks` keep what their backward pass reads in memory. The others `spill`
+    it, or `recompute` it from their input, which they then keep or `spill`."""
+
+    pass_tokens: int
+    head_rows: int
+    kept_blocks: int
+    spill: bool = False
+    recompute: bool = False
+
+
+class Usage(NamedTuple):
+    heap: int
+    prepared: int
+    kv: int
+    spilled: int  # By one full pass.
+
+    @property
+    def memory(self) -> int:
+        return self.heap + self.prepared + self.kv
+
+
+@dataclass(frozen=True)
+class Group:
+    """Pieces that a step uses equally often: in each pass, and in each chunk of the head."""
+
+    name: str
+    pieces: Sequence[Piece]
+    required: bool = False
+    reads_per_pass: int = 0
+    reads_per_chunk: int = 0
+    summed: bool = False  # Written as often as read.
+    updated: bool = False  # Written once a step.
+
+
+@dataclass(frozen=True)
+class Rates:
+    forward_seconds: float  # For one token, through all blocks.
+    backward_seconds: float
+    head_seconds: float  # For one label, both ways.
+    read_bytes_per_second: float
+    write_bytes_per_second: float
+
+
+@dataclass(frozen=True)
+class TrainingNeeds:
+    groups: Sequence[Group]
+    blocks: int
+    head_share: float  # The rows of logits that take as much room as one token in a block.
+    measure: Callable[[Tactic], Usage]
+    longest: int  # These count slots: each sequence's tokens, rounded up to whole pages.
+    largest_step: int
+    step_tokens: float  # These are means.
+    step_labels: float
+    sequence_slots: float
+    checkpoints: bool
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    ram: int
+    process: int
+    tactic: Tactic
+    usage: Usage
+    resident: Sequence[Piece]
+    ring: int
+    in_memory: Counter[str]  # Bytes, by the name of the group.
+    on_disk: Counter[str]
+    disk: int
+    scratch: int  # The part of `disk` that is neither weights nor moments.
+    passes: float  # These are for a mean step.
+    read: float
+    written: float
+
+    @property
+    def memory(self) -> int:
+        return self.process + self.usage.memory + self.ring + self.in_memory.total()
+
+
+def make_training_plan(
+    needs: TrainingNeeds, budget: Budget, free_disk: int, rates: Callable[[], Rates]
+) -> TrainingPlan:
+    """`rates` is asked for only if something has to give. If no plan fits the disk, it gives the
+    one that needs least."""
+    search = _Search(needs, budget)
+    if ample := search.ample():
+        return ample
+    plans = list(search.plans())
+    if not plans:
+        shorter = " A lower --max-length needs less." * (needs.longest > PASS_TOKENS[-3])
+        raise BudgetError(f"{planner.too_small(budget, search.least())}{shorter}")
+    if not (fitting := [plan for plan in plans if plan.disk <= free_disk]):
+        return min(plans, key=lambda plan: plan.disk)
+    known = rates()
+    return min(
+        fitting, key=lambda p: step_seconds(p, needs, known) + WEAR_SECONDS_PER_BYTE * p.written
+    )
+
+
+def step_seconds(plan: TrainingPlan, needs: TrainingNeeds, rates: Rates) -> float:
+    tactic = plan.tactic
+    forwards = (1 + RECOMPUTED_SHARE * _recomputed(tactic, needs)) * rates.forward_seconds
+    tokens = needs.step_tokens + FILL_TOKENS * plan.passes
+    labels = needs.step_labels + FILL_TOKENS * _chunks(tactic, needs, plan.passes)
+    compute = tokens * (forwards + rates.backward_seconds) + labels * rates.head_seconds
+    drive = plan.read / rates.read_bytes_per_second + plan.written / rates.write_bytes_per_second
+    busy = BUSY_SECONDS_PER_BYTE * (plan.read + plan.written)
+    return compute + busy + max(0, drive - OVERLAPPED_SHARE * compute)
+
+
+def describe_activations(tactic: Tactic, blocks: int) -> str:
+    if tactic.kept_blocks == blocks:
+        return "all kept in memory"
+    others = "recomputed" if tactic.recompute else "spilled to disk"
+    inputs = " from inputs on disk" * (tactic.recompute and tactic.spill)
+    return f"{tactic.kept_blocks} of {blocks} blocks' kept in memory, the others {others}{inputs}"
+
+
+class _Search:
+    def __init__(self, needs: TrainingNeeds, budget: Budget) -> None:
+        self._needs, self._ram = needs, budget.ram
+        self._measure = cache(needs.measure)
+        pieces = [piece for group in needs.groups for piece in group.pieces]
+        self._process = budget.process_bytes + planner.RESERVE_BYTES + budget.threads * THREAD_BYTES
+        self._process += len(pieces) * PIECE_BYTES + needs.largest_step * TOKEN_BYTES
+        self._capacity = (budget.ram - self._process) // arena.GRANULE * arena.GRANULE
+        self._all = arena.footprint(_bytes(pieces))
+        self._required = arena.footprint(sum(_bytes(g.pieces) for g in needs.groups if g.required))
+        self._state = _bytes([piece for piece in pieces if piece.home is Home.STATE])
+        largest = max(weight.SLAB_BYTES, *(piece.size for piece in pieces))
+        self._least_ring = ring_bytes(MOST_HELD, largest)
+        self._ring = max(self._least_ring, arena.footprint(min(LARGEST_RING, self._capacity // 8)))
+        self._groups = [replace(group, pieces=spread(group.pieces)) for group in needs.groups]
+
+    def ample(self) -> TrainingPlan | None:
+        for tokens in self._sizes(AMPLE_PASS_TOKENS):
+            tactic = self._tactic(tokens, self._needs.blocks)
+            if self._all <= self._capacity - self._measure(tactic).memory:
+                return self._place(tactic)
+        return None
+
+    def plans(self) -> Iterator[TrainingPlan]:
+        for tokens in self._sizes(PASS_TOKENS):
+            tactics = [self._tactic(tokens, self._needs.blocks)]
+            for spill, recompute in (True, False), (False, True), (True, True):
+                bare = self._tactic(tokens, 0, spill, recompute)
+                tactics.append(bare)
+                for state in self._required, self._all:
+                    tactics += self._keeping(bare, self._capacity - self._ring - state)
+            yield from filter(None, map(self._place, dict.fromkeys(tactics)))
+
+    def least(self) -> int:
+        tokens, blocks = self._sizes(PASS_TOKENS)[-1], self._needs.blocks
+        tactics = [self._tactic(tokens, 0, True, again) for again in (False, True)]
+        paged = min(self._measure(t).memory for t in tactics) + self._least_ring + self._required
+        whole = self._measure(self._tactic(tokens, blocks)).memory + self._all
+        return self._process + min(paged, whole)
+
+    def _sizes(self, choices: Sequence[int]) -> list[int]:
+        needs = self._needs
+        sizes = {max(needs.longest, min(needs.largest_step, tokens)) for tokens in choices}
+        return sorted((round_up(size, PAGE_TOKENS) for size in sizes), reverse=True)
+
+    def _tactic(self, tokens: int, kept: int, spill: bool = False, again: bool = False) -> Tactic:
+        head_rows = min(tokens, max(PAGE_TOKENS, int(tokens * self._needs.head_share)))
+        return Tactic(tokens, head_rows, kept, spill, again)
+
+    def _keeping(self, bare: Tactic, room: int) -> list[Tactic]:
+        """The same, with as many blocks kept as fit in `room`, if that is some but not all."""
+        blocks, least = self._needs.blocks, self._measure(bare).memory
+        most = self._measure(self._tactic(bare.pass_tokens, blocks)).memory
+        if not least < room < most:
+            return []
+        for kept in range(blocks * (room - least) // (most - least), 0, -1):
+            if self._measure(tactic := replace(bare, kept_blocks=kept)).memory <= room:
+                return [tactic]
+        return []
+
+    def _place(self, tactic: Tactic) -> TrainingPlan | None:
+        needs, usage = self._needs, self._measure(tactic)
+        room = self._capacity - usage.memory
+        ring = min(self._ring, room - self._required) if usage.spilled or room < self._all else 0
+        if room < self._required + (self._least_ring if usage.spilled or room < self._all else 0):
+            return None
+        room -= ring
+        slots = needs.step_tokens + needs.step_tokens / needs.sequence_slots * PAGE_TOKENS / 2
+        filled = max(needs.sequence_slots, tactic.pass_tokens - needs.sequence_slots / 2)
+        passes = 1.0 if needs.largest_step <= tactic.pass_tokens else max(1, slots / filled + 0.5)
+
+        def traffic(group: Group) -> tuple[float, float]:
+            replays = _recomputed(tactic, needs) * (group.reads_per_pass > 1)
+            reads = (group.reads_per_pass + replays) * passes
+            reads += group.reads_per_chunk * _chunks(tactic, needs, passes)
+            return max(1, reads), reads if group.summed else group.updated
+
+        def claim(group: Group) -> float:
+            reads, writes = traffic(group)
+            return math.inf if group.required else reads + 2 * writes
+
+        resident, in_memory, on_disk = [], Counter[str](), Counter[str]()
+        read = written = usage.spilled * needs.step_tokens / tactic.pass_tokens
+        state, scratch = 2 * self._state * needs.checkpoints, usage.spilled
+        for group in sorted(self._groups, key=claim, reverse=True):
+            reads, writes = traffic(group)
+            for piece in group.pieces:
+                if piece.size <= room:
+                    room -= piece.size
+                    resident.append(piece)
+                    in_memory[group.name] += piece.size
+                    continue
+                on_disk[group.name] += piece.size
+                read, written = read + reads * piece.size, written + writes * piece.size
+                state += piece.size * (piece.home is Home.STATE and not needs.checkpoints)
+                scratch += piece.size * (piece.home is Home.SCRATCH)
+        return TrainingPlan(
+            self._ram, self._process, tactic, usage, resident, ring, in_memory, on_disk,
+            state + scratch, scratch, passes, read, written,
+        )  # fmt: skip
+
+
+def _recomputed(tactic: Tactic, needs: TrainingNeeds) -> float:
+    return tactic.recompute * (1 - tactic.kept_blocks / needs.blocks)
+
+
+def _chunks(tactic: Tactic, needs: TrainingNeeds, passes: float) -> float:
+    return passes * math.ceil(needs.step_labels / passes / tactic.head_rows)
+
+
+def _bytes(pieces: Sequence[Piece]) -> int:
+    return sum(piece.size for piece in pieces)

@@ -1,0 +1,1 @@
+"""Fine-tuning: data, the blockwise step, the optimiser, checkpoints and export."""

@@ -1,0 +1,118 @@
+"""`outsize.train`."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from outsize.checkpoint.export import SAVE_DTYPES
+from outsize.errors import InputError
+from outsize.progress import log
+from outsize.runtime.options import Options, choose
+from outsize.terminal import harmless, table
+from outsize.training import loop, report
+from outsize.training.data.shapes import parse_columns
+from outsize.training.data.sources import Data
+from outsize.training.job import Job, Outputs
+from outsize.training.metrics import tensorboard_writer
+from outsize.training.run_folder import RunFolder
+from outsize.training.settings import Settings, whole
+
+
+def train(
+    model: str | os.PathLike[str],
+    data: Data,
+    out: str | os.PathLike[str],
+    *,
+    columns: str | Mapping[str, str] | None = None,
+    eval_data: Data | None = None,
+    batch_size: int = 8,
+    lr: float | None = None,
+    lr_scheduler: str = "linear",
+    warmup_steps: int = 0,
+    weight_decay: float = 0.0,
+    max_grad_norm: float = 1.0,
+    epochs: float | None = None,
+    max_steps: int | None = None,
+    max_length: int | None = None,
+    seed: int = 0,
+    shuffle: bool = True,
+    lora_rank: int | None = None,
+    lora_alpha: float | None = None,
+    save_steps: int | None = None,
+    save_dtype: str = "fp32",
+    eval_steps: int | None = None,
+    tensorboard: bool = False,
+    dry_run: bool = False,
+    ram: str | int | None = None,
+    disk: str | int | None = None,
+    weights: str | None = None,
+    kv_cache: str = "f16",
+    device: str = "auto",
+    threads: int | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> Path:
+    """Fine-tunes `model` into the folder `out`, or resumes the run there, and gives that folder.
+
+    The options are those of the command line: see docs/training.md.
+    """
+    options = Options.parse(ram, disk, weights, kv_cache, None, device, threads, cache_dir)
+    settings = Settings.parse(
+        batch_size, lr, lr_scheduler, warmup_steps, weight_decay, max_grad_norm,
+        epochs, max_steps, max_length, seed, shuffle, lora_rank, lora_alpha,
+    )  # fmt: skip
+    if eval_steps is not None and eval_data is None:
+        raise InputError("--eval-steps says how often to score --eval-data. Give that too.")
+    outputs = Outputs(
+        None if save_steps is None else whole("--save-steps", save_steps, 0),
+        choose("--save-dtype", save_dtype, tuple(SAVE_DTYPES)),
+        None if eval_steps is None else whole("--eval-steps", eval_steps, 1),
+        tensorboard_writer() if tensorboard else None,
+    )
+    named, folder = parse_columns(columns), RunFolder(Path(out).expanduser().absolute())
+    job = Job(os.fspath(model), folder, options, settings, outputs)
+    with ExitStack() as stack:
+        job.read(stack, data, eval_data, named)
+        if dry_run:
+            print(harmless(report.preview(job, job.plan())))
+            return folder.path
+        if not folder.finished and job.loader.bytes_to_pack():
+            job.plan()
+        job.pack()
+        if folder.finished:
+            folder.drop_state()
+            log.info("This run has already finished.")
+            return folder.path
+        plan = job.plan()
+        log.info("%s", table(report.summary(job, plan)))
+        with _stop_requests() as stop_asked:
+            loop.run(job, plan, stop_asked)
+    return folder.path
+
+
+@contextmanager
+def _stop_requests() -> Iterator[Callable[[], bool]]:
+    """The first Ctrl-C or SIGTERM asks to stop where that is safe. The second acts at once."""
+    asked = threading.Event()
+    defaults = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    main = threading.current_thread() is threading.main_thread()
+    taken = {
+        s: handler for s, handler in defaults.items() if main and signal.getsignal(s) == handler
+    }
+
+    def restore() -> None:
+        for number, handler in taken.items():
+            signal.signal(number, handler)
+
+    def ask(*_: object) -> None:
+        asked.set()
+        restore()
+
+    for number in taken:
+        signal.signal(number, ask)
+    try:
+        yield asked.is_set
+    finally:
+        restore()

@@ -1,0 +1,104 @@
+"""Which piece holds each slab of the weights, and of the gradients and moments of those trained."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from outsize._native import PANEL_ROWS
+from outsize.formats.layouts import F32
+from outsize.memory.pieces import Home, Piece
+from outsize.memory.weight import Role, Slab, Weight
+from outsize.models.model import Model
+from outsize.ops.holdings import Factors
+from outsize.planning.training import Group
+from outsize.sizes import round_up
+
+
+class Layout:
+    """With a `lora` rank and alpha, the model is frozen. Otherwise its weights are the fp32
+    masters. Checkpoints rely on the order in which pieces of state are placed."""
+
+    def __init__(self, model: Model, lora: tuple[int, float] | None) -> None:
+        self.factors: dict[Weight, Factors] = {}
+        if lora:
+            projections = (weight for weight in model.weights if weight.role is Role.PROJECTION)
+            self.factors = {weight: _factors(weight, *lora) for weight in projections}
+        adapters = [matrix for factors in self.factors.values() for matrix in factors[:2]]
+        self.frozen = list(model.weights) if lora else []
+        self.trained = adapters if lora else list(model.weights)
+        self.ends = Counter[Home]()
+        self.values = self._place(self.frozen, Home.BASE) | self._place(self.trained, Home.STATE)
+        self.first_moments = self._place(self.trained, Home.STATE)
+        self.second_moments = self._place(self.trained, Home.STATE)
+        self.gradients = self._place(self.trained, Home.SCRATCH)
+        # A tied table's two gradients are summed apart, or the order would depend on the passes.
+        tied = [weight for weight in self.trained if weight.name in model.tied.values()]
+        self.lookup_gradients = self._place(tied, Home.SCRATCH)
+        # The floats of each slab, without the bytes that pad it for direct I/O.
+        self.counts = {slab: _count(w, slab) for w in self.trained for slab in w.slabs}
+        vectors = [weight for weight in model.weights if weight.role is Role.VECTOR]
+        self.always_resident = _slabs([*vectors, *adapters])
+        self._model = model
+
+    def groups(self) -> list[Group]:
+        """The pieces, by how often a step uses them."""
+        weights, frozen = self._model.weights, bool(self.frozen)
+        vectors, projections, head, embedding = (
+            _slabs([weight for weight in weights if weight.role is role]) for role in Role
+        )
+        vectors_state = (self.gradients, self.first_moments, self.second_moments)
+        small = [pieces[slab] for slab in vectors for pieces in vectors_state if slab in pieces]
+        matrices = [slab for w in self.trained if w.role is not Role.VECTOR for slab in w.slabs]
+        in_head = set(head)
+
+        def pieces(of: dict[Slab, Piece], slabs: Sequence[Slab]) -> list[Piece]:
+            return [of[slab] for slab in slabs if slab in of]
+
+        values, gradients = self.values, self.gradients
+        moments = [m[slab] for slab in matrices for m in (self.first_moments, self.second_moments)]
+        return [
+            Group("weights", pieces(values, self.always_resident), required=True),
+            Group("optimiser", small, required=True),
+            Group("weights", pieces(values, head), reads_per_chunk=2, updated=not frozen),
+            Group("weights", pieces(values, projections), reads_per_pass=2, updated=not frozen),
+            Group("weights", pieces(values, embedding), reads_per_pass=1, updated=not frozen),
+            Group("gradients", pieces(gradients, head), reads_per_chunk=1, summed=True),
+            Group(
+                "gradients",
+                pieces(gradients, [slab for slab in matrices if slab not in in_head])
+                + list(self.lookup_gradients.values()),
+                reads_per_pass=1,
+                summed=True,
+            ),
+            Group("optimiser", moments, updated=True),
+        ]
+
+    def _place(self, weights: Sequence[Weight], home: Home) -> dict[Slab, Piece]:
+        pieces = {}
+        for slab in _slabs(weights):
+            pieces[slab] = Piece(home, self.ends[home], slab.size)
+            self.ends[home] += slab.size
+        return pieces
+
+
+def master(name: str, shape: tuple[int, ...], role: Role) -> Weight:
+    return Weight.lay_out(name, shape, role, F32, "original")
+
+
+def _factors(weight: Weight, rank: int, alpha: float) -> Factors:
+    def matrix(letter: str, rows: int, columns: int) -> Weight:
+        name = f"base_model.model.{weight.name.removesuffix('.weight')}.lora_{letter}.weight"
+        whole = round_up(rows, PANEL_ROWS)
+        return replace(weight, name=name, shape=(rows, columns), format=F32, slab_rows=whole)
+
+    rows, columns = weight.shape
+    return Factors(matrix("A", rank, columns), matrix("B", rows, rank), alpha / rank)
+
+
+def _count(weight: Weight, slab: Slab) -> int:
+    vector = weight.role is Role.VECTOR
+    return slab.rows if vector else F32.matrix_bytes(slab.rows, weight.shape[1]) // 4
+
+
+def _slabs(weights: Sequence[Weight]) -> list[Slab]:
+    return [slab for weight in weights for slab in weight.slabs]

@@ -1,0 +1,152 @@
+"""A run from its checkpoint to its exported result."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+from outsize.checkpoint.export import SAVE_DTYPES, export_adapter, export_model
+from outsize.errors import DamagedError, OutsizeError
+from outsize.memory.pieces import cannot_write
+from outsize.planning.training import TrainingPlan
+from outsize.progress import StepBar, log
+from outsize.training.data.dataset import Dataset
+from outsize.training.job import Job
+from outsize.training.metrics import Metrics
+from outsize.training.opening import open_trainer
+from outsize.training.trainer import Trainer
+
+SAVE_SECONDS = 600
+PLOT_SECONDS = 60
+MOST_SKIPS = 20
+
+
+class _StopError(Exception):
+    pass
+
+
+def run(job: Job, plan: TrainingPlan, stop_asked: Callable[[], bool]) -> None:
+    """Once `stop_asked`, it saves the last whole step and raises KeyboardInterrupt."""
+    folder = job.folder
+    with folder.claimed(job.identity):
+        start = folder.checkpoint()
+        if start.step:
+            log.info("Resuming after step %s of %s", f"{start.step:,}", f"{job.schedule.steps:,}")
+        try:
+            with ExitStack() as stack:
+                metrics = Metrics(
+                    folder.path, start.step, job.schedule.steps, job.outputs.tensorboard
+                )
+                stack.enter_context(closing(metrics))
+                trainer = open_trainer(stack, job, plan, start)
+                _Loop(job, trainer, metrics, start.step, stop_asked).run()
+                _export(job, trainer)
+        except DamagedError as error:
+            if str(folder.state) in str(error):
+                raise folder.damaged(str(error)) from error
+            raise job.loader.damaged(error) from error
+        finally:
+            if folder.checkpoint().copies is None:
+                folder.drop_state()
+        folder.finish(job.identity | {"save_dtype": job.outputs.save_dtype})
+
+
+class _Loop:
+    def __init__(
+        self, job: Job, trainer: Trainer, metrics: Metrics, done: int, stop: Callable[[], bool]
+    ) -> None:
+        self._job, self._trainer, self._metrics, self._stop_asked = job, trainer, metrics, stop
+        self._done = self._saved = done
+        self._saved_at = self._plotted_at = time.monotonic()
+        self._skips = 0
+        self._bar = StepBar(done, job.schedule.steps)
+
+    def run(self) -> None:
+        job = self._job
+        with closing(self._bar), suppress(_StopError):
+            while self._done < job.schedule.steps:
+                self._step()
+        if job.outputs.save_steps != 0 and self._done > self._saved:
+            self._save()
+        finished = self._done == job.schedule.steps
+        if finished or job.outputs.save_steps != 0:
+            self._trainer.settle()
+        self._metrics.plot()
+        if not finished:
+            log.warning("Stopped. The same command resumes after step %s.", f"{self._saved:,}")
+            raise KeyboardInterrupt
+
+    def _step(self) -> None:
+        job, trainer, pager, step = self._job, self._trainer, self._trainer.pager, self._done + 1
+        started, waited, written = time.perf_counter(), pager.waited, pager.bytes_written
+        examples, lr = job.data.examples(job.schedule.rows(step - 1)), job.schedule.lr(step - 1)
+        loss, grad_norm = trainer.step(examples, lr, self._progress)
+        record: dict[str, Any] = {
+            "step": step,
+            "loss": loss,
+            "grad_norm": grad_norm,
+            "lr": lr,
+            "tokens": sum(len(example.tokens) for example in examples),
+            "trained_tokens": sum(int(example.trained.sum()) for example in examples),
+            "seconds": time.perf_counter() - started,
+            "io_wait_seconds": pager.waited - waited,
+            "bytes_written": pager.bytes_written - written,
+        }
+        if not math.isfinite(grad_norm):
+            record["skipped"] = True
+            log.warning("Step %s is skipped, since its gradients are not finite.", step)
+        self._skips = self._skips + 1 if "skipped" in record else 0
+        every = job.outputs.eval_steps or job.schedule.steps_per_epoch
+        if job.eval_data and (step % every == 0 or step == job.schedule.steps):
+            record["eval_loss"] = self._evaluate(job.eval_data)
+        self._metrics.add(record)
+        self._done = step
+        self._bar.finish_step(record)
+        if self._skips == min(MOST_SKIPS, job.schedule.steps):
+            raise OutsizeError(
+                f"The gradients were not finite for {self._skips} steps running. Check the "
+                "model's weights, or start afresh with a lower --lr."
+            )
+        now, save_steps = time.monotonic(), job.outputs.save_steps
+        if save_steps is None and now - self._saved_at >= SAVE_SECONDS:
+            save_steps = 1
+        if save_steps and step % save_steps == 0:
+            self._save()
+        if now - self._plotted_at >= PLOT_SECONDS:
+            self._metrics.plot()
+            self._plotted_at = now
+
+    def _evaluate(self, data: Dataset) -> float:
+        """A stop waits for it, since the step's update is already under way."""
+        rows, size = range(data.rows), self._job.settings.batch_size
+        batches = (data.examples(rows[first : first + size]) for first in rows[::size])
+        return self._trainer.evaluate(batches, lambda _: None)
+
+    def _progress(self, share: float) -> None:
+        if self._stop_asked():
+            raise _StopError
+        self._bar.advance(share)
+
+    def _save(self) -> None:
+        step, updates = self._done, self._trainer.updates
+
+        def record(copies: Any) -> None:
+            self._metrics.sync()
+            self._job.folder.record(step, updates, copies)
+
+        self._trainer.checkpoint(record)
+        self._saved, self._saved_at = step, time.monotonic()
+
+
+def _export(job: Job, trainer: Trainer) -> None:
+    trainer.pager.drop_scratch()
+    weights, dtype = job.layout.trained, SAVE_DTYPES[job.outputs.save_dtype]
+    out, source, rows = job.folder.path, job.loader.source, trainer.rows(weights)
+    try:
+        if alpha := job.settings.lora_alpha:
+            export_adapter(out, source, job.loader.precision, weights, rows, dtype, alpha)
+        else:
+            export_model(out, source, weights, rows, dtype)
+    except OSError as error:
+        raise cannot_write(out, error) from error

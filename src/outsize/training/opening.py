@@ -1,0 +1,82 @@
+"""Opens a run's state: from its checkpoint, or else from the model."""
+
+import hashlib
+from contextlib import ExitStack, closing
+
+import numpy as np
+
+from outsize import _native
+from outsize.checkpoint.manifest import WEIGHTS_FILE
+from outsize.checkpoint.rows import PackedRows
+from outsize.memory.drive import CheckedFile
+from outsize.memory.pager import Pager
+from outsize.memory.pieces import Copy, Home, Piece, WrittenFile
+from outsize.memory.weight import Slab, Weight
+from outsize.planning.training import TrainingPlan
+from outsize.progress import bar
+from outsize.training.job import Job
+from outsize.training.run_folder import Checkpoint
+from outsize.training.trainer import Trainer
+
+
+def open_trainer(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoint) -> Trainer:
+    pager, cpu = _open_pager(stack, job, plan, start), job.options.processor.start()
+    pager.load()
+    trainer = Trainer(
+        job.model, job.layout, plan, pager, cpu, job.options.kv_format, job.settings, start.updates
+    )
+    if start.copies is None and job.layout.factors:
+        trainer.initialise(lambda weight, _: first_factor(weight, job.settings.seed))
+    elif start.copies is None:
+        _widen_model(job, trainer, cpu)
+    return trainer
+
+
+def first_factor(weight: Weight, seed: int) -> np.ndarray:
+    """As PEFT starts them: B is zero, and A is uniform within 1 / sqrt(its columns)."""
+    if ".lora_B." in weight.name:
+        return np.zeros(weight.shape, np.float32)
+    name = int.from_bytes(hashlib.sha256(weight.name.encode()).digest())
+    # NumPy promises that raw bits stay the same, but not what its distributions make of them.
+    bits = np.random.PCG64([seed, name]).random_raw(weight.shape) >> np.uint64(40)
+    return np.asarray((bits / 2**23 - 1) / weight.shape[1] ** 0.5, np.float32)
+
+
+def _widen_model(job: Job, trainer: Trainer, cpu: _native.Cpu) -> None:
+    stored = {weight.name: weight for weight in job.loader.model.weights}
+    size = sum(weight.size for weight in job.layout.trained)
+    with closing(job.loader.open_file()) as file, bar("Loading", size) as progress:
+        rows = PackedRows(cpu, file, list(stored.values()))
+
+        def values(weight: Weight, slab: Slab) -> np.ndarray:
+            progress.update(slab.size)
+            return rows.read(stored[weight.name], slab.first_row, slab.rows)
+
+        trainer.initialise(values)
+
+
+def _open_pager(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoint) -> Pager:
+    layout, folder, resident = job.layout, job.folder, set(plan.resident)
+    pattern = job.loader.read_pattern(streams=bool(plan.ring))
+    base = stack.enter_context(closing(CheckedFile(job.loader.folder / WEIGHTS_FILE, pattern)))
+    *slots, scratch = (
+        stack.enter_context(closing(WrittenFile(path, pattern)))
+        for path in (*folder.slots, folder.scratch)
+    )
+    pieces = [piece for group in layout.groups() for piece in group.pieces]
+    state = [piece for piece in pieces if piece.home is Home.STATE]
+    if not set(state) >= set(start.copies or ()):
+        raise folder.damaged(f"The checkpoint in {folder.state} does not fit this model.")
+    for file in slots if job.checkpoints else slots[:1]:
+        file.reserve(piece for piece in state if job.checkpoints or piece not in resident)
+    spill = Piece(Home.SCRATCH, layout.ends[Home.SCRATCH], plan.usage.spilled)
+    scratch.reserve(
+        p for p in (*pieces, spill) if p.home is Home.SCRATCH and p.size and p not in resident
+    )
+    copies = dict(start.copies or {})
+    for weight in layout.frozen:
+        for slab, extent in zip(weight.slabs, job.manifest.extents(weight), strict=True):
+            copies[layout.values[slab]] = Copy(0, extent)
+    return stack.enter_context(
+        closing(Pager(plan.resident, plan.ring, base, slots, scratch, copies))
+    )

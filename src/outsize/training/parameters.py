@@ -1,0 +1,125 @@
+"""Weights and gradients for one step: what the operations lease during training."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from outsize import _native
+from outsize.formats.layouts import F32
+from outsize.memory.adapters import Adapter, LowRank
+from outsize.memory.heap import Heap
+from outsize.memory.kv import KVPages
+from outsize.memory.pager import Fate, Paging
+from outsize.memory.store import Run
+from outsize.memory.weight import Slab, Weight
+from outsize.ops.holdings import Factors, GradientSlab
+from outsize.training.layout import Layout
+from outsize.training.optimiser import Update
+
+
+class Parameters:
+    """Clipping needs every gradient, so no weight can change during the backward pass. Instead the
+    last step's `update` is applied slab by slab as this step reads, which hides its I/O."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        pager: Paging,
+        cpu: _native.Cpu,
+        workspace: Heap,
+        kv: KVPages,
+        update: Update | None,
+    ) -> None:
+        self.layout, self.pager, self.cpu = layout, pager, cpu
+        self.workspace, self.kv = workspace, kv
+        self.last_pass = False  # Then a gradient is measured while it is at hand.
+        self._update = update
+        self._squares: dict[Slab, float | None] = {}
+        self._looked_up: dict[Slab, None] = {}
+        self._bring_up_to_date(layout.always_resident)
+        updates = {
+            weight.name: LowRank(down.shape[0], F32, self.vector(down), self.vector(up), scale)
+            for weight, (down, up, scale) in layout.factors.items()
+        }
+        self.adapter = Adapter(b"", 0, updates, lambda _: None) if updates else None
+
+    def lease(self, weight: Weight) -> Iterator[Run]:
+        for address, slab in zip(self.lease_out_of_turn(weight.slabs), weight.slabs, strict=True):
+            yield Run(slab.first_row, slab.rows, [address])
+
+    def lease_out_of_turn(self, slabs: Sequence[Slab]) -> Iterator[int]:
+        for slab in slabs:
+            piece = self.layout.values[slab]
+            address = self.pager.hold(piece)
+            changed = self._apply_update(slab, address)
+            yield address
+            self.pager.release(piece, Fate.CHANGED if changed else Fate.SAME)
+
+    def vector(self, weight: Weight) -> int:
+        return self.pager.address(self.layout.values[weight.slabs[0]])
+
+    def adapter_address(self, adapter: Adapter) -> int:
+        return 0  # Its offsets are addresses already.
+
+    def trains(self, weight: Weight) -> bool:
+        return weight.slabs[0] in self.layout.gradients
+
+    def factors(self, weight: Weight) -> Factors | None:
+        return self.layout.factors.get(weight)
+
+    def gradients(self, slabs: Sequence[Slab], lookup: bool = False) -> Iterator[GradientSlab]:
+        layout = self.layout
+        for slab in slabs:
+            assert not (self._update and slab in self._update.stale)
+            apart = lookup and slab in layout.lookup_gradients
+            piece = (layout.lookup_gradients if apart else layout.gradients)[slab]
+            address = self.pager.hold(piece)
+            yield GradientSlab(slab, address, self.pager.is_empty(piece))
+            if apart:
+                self._looked_up[slab] = None
+            else:
+                self._squares[slab] = self._measure(slab, address) if self.last_pass else None
+            self.pager.release(piece, Fate.CHANGED)
+
+    def finish_update(self) -> None:
+        if self._update:
+            self._bring_up_to_date(list(self._update.stale))
+
+    def gradient_norm(self) -> float:
+        """Completes the gradients, once every pass is done."""
+        layout, pager = self.layout, self.pager
+        for slab in self._looked_up:
+            total, part = layout.gradients[slab], layout.lookup_gradients[slab]
+            address = pager.hold(total)
+            self.cpu.add_scaled(address, pager.hold(part), 1, layout.counts[slab], address)
+            self._squares[slab] = self._measure(slab, address)
+            pager.release(total, Fate.CHANGED)
+            pager.release(part, Fate.SPENT)
+        squares = []
+        for slab, known in self._squares.items():
+            if known is None:
+                known = self._measure(slab, pager.hold(layout.gradients[slab]))
+                pager.release(layout.gradients[slab], Fate.SAME)
+            squares.append(known)
+        return math.sqrt(math.fsum(squares))
+
+    def _measure(self, slab: Slab, address: int) -> float:
+        return self.cpu.sum_squares(address, self.layout.counts[slab])
+
+    def _bring_up_to_date(self, slabs: Sequence[Slab]) -> None:
+        for _ in self.lease_out_of_turn(slabs):
+            pass
+
+    def _apply_update(self, slab: Slab, values: int) -> bool:
+        if not self._update or slab not in self._update.stale:
+            return False
+        layout, pager = self.layout, self.pager
+        pieces = layout.gradients[slab], layout.first_moments[slab], layout.second_moments[slab]
+        gradient, first, second = addresses = [pager.hold(piece) for piece in pieces]
+        for piece, address in zip(pieces, addresses, strict=True):
+            if pager.is_empty(piece):
+                self.cpu.copy(address, 0, piece.size)
+        self.cpu.adamw(self._update.rule, values, gradient, first, second, layout.counts[slab])
+        del self._update.stale[slab]
+        for piece, fate in zip(pieces, (Fate.SPENT, Fate.CHANGED, Fate.CHANGED), strict=True):
+            pager.release(piece, fate)
+        return True

@@ -1,0 +1,45 @@
+"""Divides a step's sequences into passes through the model. The division changes no bit."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+import numpy as np
+
+from outsize._native import PAGE_TOKENS
+from outsize.ops.batch import Batch, Segment
+from outsize.training.data.example import Example
+
+
+class Pass:
+    """Whole sequences, end to end. `rows` are the places whose next token is trained."""
+
+    def __init__(self, examples: Sequence[Example]) -> None:
+        self.rows: list[int] = []
+        self.labels: list[int] = []
+        segments, tokens, page = [], 0, 0
+        for example in examples:
+            trained = np.flatnonzero(example.trained)
+            self.rows += (trained + (tokens - 1)).tolist()
+            self.labels += example.tokens[trained].tolist()
+            pages = range(page, page := page + example.slots // PAGE_TOKENS)
+            segments.append(Segment(example.tokens[: example.inputs].tolist(), 0, pages))
+            tokens += example.inputs
+        self.batch = Batch(segments)
+
+
+def divide(examples: Sequence[Example], most_slots: int) -> list[Pass]:
+    """In order, into as few passes as fit, and as evenly as may be."""
+    slots = [example.slots for example in examples]
+
+    def starts(limit: int) -> list[int]:
+        found, room = [], 0
+        for place, size in enumerate(slots):
+            if size > room:
+                found.append(place)
+                room = limit
+            room -= size
+        return found
+
+    limits, fewest = range(max(slots), most_slots + 1), len(starts(most_slots))
+    firsts = starts(limits[bisect_left(limits, True, key=lambda x: len(starts(x)) == fewest)])
+    return [Pass(examples[a:b]) for a, b in zip(firsts, [*firsts[1:], None], strict=True)]

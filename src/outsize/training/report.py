@@ -1,0 +1,84 @@
+"""Describes a run before it starts."""
+
+from itertools import groupby
+
+from outsize.memory.pieces import Home
+from outsize.planning.training import TrainingPlan, describe_activations, step_seconds
+from outsize.sizes import format_duration, format_size
+from outsize.terminal import table
+from outsize.training.data.dataset import Dataset
+from outsize.training.data.example import Example
+from outsize.training.job import Job
+from outsize.training.loop import SAVE_SECONDS
+
+SHOWN_ROWS = 3
+SHOWN_LETTERS = 600
+
+
+def summary(job: Job, plan: TrainingPlan) -> list[list[str]]:
+    def parameters(count: int) -> str:
+        return f"{count / 1e9:.2f} billion" if count >= 1e9 else f"{count / 1e6:.3g} million"
+
+    trained = parameters(sum(weight.parameters for weight in job.layout.trained))
+    rank, schedule, data = job.settings.lora_rank, job.schedule, job.data
+    method = f"LoRA of rank {rank} over {job.loader.precision}" if rank else "full"
+    rows = [
+        ["Training", f"{job.loader.source.name}: {method}, {trained} parameters"],
+        ["Data", _describe(data, job.max_length)],
+        *[["Evaluation", _describe(e, job.max_length)] for e in [job.eval_data] if e],
+        [
+            "Steps",
+            f"{schedule.steps:,}, of about {data.tokens // schedule.steps_per_epoch:,} tokens",
+        ],
+        ["Memory", f"up to {format_size(plan.memory)} of {format_size(plan.ram)}"],
+    ]
+    for name in "weights", "gradients", "optimiser":
+        places = {"in memory": plan.in_memory[name], "on disk": plan.on_disk[name]}
+        rows.append(
+            [f"  {name}", ", ".join(f"{format_size(n)} {p}" for p, n in places.items() if n)]
+        )
+    kept = describe_activations(plan.tactic, len(job.model.blocks))
+    rows.append(["  activations", f"{kept}; up to {plan.tactic.pass_tokens:,} tokens a pass"])
+    rows.append(["Disk", f"up to {format_size(job.disk_bytes(plan))} in {job.folder.path}"])
+    return rows
+
+
+def preview(job: Job, plan: TrainingPlan) -> str:
+    """With the rows as they would be trained, and predictions from the machine's probes."""
+    steps, seconds = job.schedule.steps, step_seconds(plan, job.needs(), job.rates())
+    every = job.outputs.save_steps
+    if every is None:
+        every = max(1, round(SAVE_SECONDS / seconds))
+    saves = -(-steps // every) if every else 0
+    state = sum(piece.size for piece in plan.resident if piece.home is Home.STATE)
+    written = steps * plan.written + saves * state + job.export_bytes
+    rows = [
+        *summary(job, plan),
+        ["SSD writes", f"{format_size(plan.written)} a step, {format_size(written)} in all"],
+        ["Time", f"{format_duration(seconds)} a step, {format_duration(steps * seconds)} in all"],
+    ]
+    lines = [table(rows), "", "The first rows, with their trained tokens between [[ and ]]:"]
+    for example in job.data.examples(range(min(SHOWN_ROWS, job.data.rows))):
+        lines += ["", _marked(job, example)]
+    for data in filter(None, [job.data, job.eval_data]):
+        if data.drops:
+            more = data.dropped - len(data.drops)
+            lines += ["", "Dropped:", *data.drops, *[f"and {more:,} more"] * bool(more)]
+    return "\n".join(lines)
+
+
+def _describe(data: Dataset, max_length: int) -> str:
+    shapes = ", ".join(data.shapes)
+    text = f"{data.rows:,} rows ({shapes}), {data.tokens:,} tokens, {data.labels:,} trained"
+    text += f"; {data.truncated:,} cut at {max_length:,} tokens" * bool(data.truncated)
+    return text + f"; {data.dropped:,} dropped, with nothing to train" * bool(data.dropped)
+
+
+def _marked(job: Job, example: Example) -> str:
+    parts, half = [], SHOWN_LETTERS // 2
+    pairs = zip(example.tokens.tolist(), example.trained.tolist(), strict=True)
+    for trained, run in groupby(pairs, key=lambda pair: pair[1]):
+        text = b"".join(job.tokenizer.token_bytes(t) for t, _ in run).decode(errors="replace")
+        text = text if len(text) <= SHOWN_LETTERS else f"{text[:half]} ... {text[-half:]}"
+        parts.append(f"[[{text}]]" if trained else text)
+    return "".join(parts).rstrip("\n")

@@ -1,0 +1,142 @@
+"""A run's folder: whose it is, its last checkpoint, and the files of its state."""
+
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from outsize.checkpoint.manifest import LOCK_FILE, digest
+from outsize.errors import InputError, ModelError
+from outsize.files import check_unused, nearest_existing, read_json, sync_folder, write_atomically
+from outsize.memory.drive import Extent
+from outsize.memory.pieces import Copy, Home, Piece, cannot_write
+
+VERSION = 1
+RUN_FILE = "outsize-run.json"
+_NAMES = {"model": "the model", "data": "the data", "shuffle": "--no-shuffle"}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int = 0
+    updates: int = 0
+    copies: Mapping[Piece, Copy] | None = None  # None before the first one.
+
+
+class RunFolder:
+    """`identity` is all that the result depends on."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.state = path / "state"
+        self.slots = [self.state / f"slot-{slot}.bin" for slot in (0, 1)]
+        self.scratch = self.state / "scratch.bin"
+        self._checkpoint = self.state / "checkpoint.json"
+
+    def check(self, identity: Mapping[str, Any]) -> None:
+        """Refuses unless the folder is unused, or holds a run that agrees with `identity`."""
+        stored = self._stored().get("identity", {})
+        differences = [
+            _difference(name, stored[name], value)
+            for name, value in identity.items()
+            if stored.get(name, value) != value
+        ]
+        if differences:
+            raise InputError(
+                f"{self.path} holds another run: {'; '.join(differences)}. Repeat that run's "
+                "command to resume it, or choose another --out."
+            )
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._stored().get("finished"))
+
+    def free_disk(self) -> int:
+        """What the run may take, with what it has already."""
+        own = sum(512 * path.stat().st_blocks for path in self.state.glob("*.bin"))
+        return shutil.disk_usage(nearest_existing(self.path)).free + own
+
+    @contextmanager
+    def claimed(self, identity: Mapping[str, Any]) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / LOCK_FILE)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise InputError(f"Another process is training in {self.path}. Let it end.") from None
+        try:
+            self.check(identity)
+            for draft in *self.path.glob(".*.tmp"), *self.state.glob(".*.tmp"):
+                draft.unlink()
+            if not self._stored():
+                _write(self.path / RUN_FILE, {"identity": identity, "finished": False})
+            self.state.mkdir(exist_ok=True)
+            self.scratch.unlink(missing_ok=True)
+            yield
+        finally:
+            self.scratch.unlink(missing_ok=True)
+            lock.release()
+
+    def checkpoint(self) -> Checkpoint:
+        if not self._checkpoint.exists():
+            return Checkpoint()
+        stored = self._read(self._checkpoint)
+        copies = {
+            Piece(Home.STATE, offset, size): Copy(slot, Extent(offset, int(checksum, 16)))
+            for offset, size, slot, checksum in stored["pieces"]
+        }
+        return Checkpoint(stored["step"], stored["updates"], copies)
+
+    def record(self, step: int, updates: int, copies: Mapping[Piece, Copy]) -> None:
+        pieces = [[*p[1:], c.slot, f"{c.extent.checksum:016x}"] for p, c in copies.items()]
+        _write(self._checkpoint, {"step": step, "updates": updates, "pieces": pieces})
+
+    def finish(self, identity: Mapping[str, Any]) -> None:
+        _write(self.path / RUN_FILE, {"identity": identity, "finished": True})
+        self.drop_state()
+
+    def drop_state(self) -> None:
+        self._checkpoint.unlink(missing_ok=True)
+        shutil.rmtree(self.state, ignore_errors=True)
+
+    def damaged(self, cause: str) -> ModelError:
+        return ModelError(f"{cause} Restore it from a copy, or remove {self.path} to start afresh.")
+
+    def _stored(self) -> dict[str, Any]:
+        if (self.path / RUN_FILE).exists():
+            return self._read(self.path / RUN_FILE)
+        check_unused(self.path)
+        return {}
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        try:
+            stored = read_json(path)
+        except ModelError as error:
+            raise self.damaged(f"{path} is damaged.") from error
+        version, body = stored.get("version"), stored.get("run")
+        if isinstance(version, int) and version > VERSION:
+            raise ModelError(f"{self.path} was written by a newer Outsize. Upgrade to resume it.")
+        if not isinstance(body, dict) or stored.get("checksum") != digest(body):
+            raise self.damaged(f"{path} is damaged.")
+        return body
+
+
+def _write(path: Path, body: Mapping[str, Any]) -> None:
+    stored = {"version": VERSION, "checksum": digest(body), "run": body}
+    try:
+        write_atomically(path, json.dumps(stored).encode())
+        sync_folder(path.parent)  # The slot that this record leaves is about to be overwritten.
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
+def _difference(name: str, was: Any, now: Any) -> str:
+    if name in _NAMES:
+        return f"{_NAMES[name]} differs"
+    was, now = ("not given" if value is None else value for value in (was, now))
+    return f"--{name.replace('_', '-')} was {was}, and is now {now}"

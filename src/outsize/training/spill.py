@@ -1,0 +1,46 @@
+"""Saved activations on their way to the drive and back."""
+
+from functools import cache
+
+from torch import Tensor
+
+from outsize.memory import weight
+from outsize.memory.pager import Fate
+from outsize.memory.pieces import Home, Piece
+from outsize.ops.tape import Saved
+from outsize.sizes import round_up
+from outsize.training.parameters import Parameters
+
+
+class Spill:
+    """For one pass. Its pieces follow the gradients in the scratch file."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self.size = 0
+        self._pager, self._cpu, self._heap = parameters.pager, parameters.cpu, parameters.workspace
+        self._start = parameters.layout.ends[Home.SCRATCH]
+        self._pieces: list[Piece] = []
+
+    def __call__(self, x: Tensor) -> Saved:
+        (rows, columns), parts = x.shape, []
+        for offset in range(0, x.nbytes, weight.SLAB_BYTES):
+            size = min(weight.SLAB_BYTES, x.nbytes - offset)
+            piece = Piece(Home.SCRATCH, self._start + self.size, round_up(size, weight.ALIGNMENT))
+            self._cpu.copy(self._pager.hold(piece), x.data_ptr() + offset, size)
+            self._pager.release(piece, Fate.CHANGED)
+            self.size += piece.size
+            self._pieces.append(piece)
+            parts.append((piece, offset, size))
+
+        @cache
+        def restore() -> Tensor:
+            out = self._heap.take(rows, columns)
+            for piece, offset, size in parts:
+                self._cpu.copy(out.data_ptr() + offset, self._pager.hold(piece), size)
+                self._pager.release(piece, Fate.SPENT)
+            return out
+
+        return restore
+
+    def close(self) -> None:
+        self._pager.discard(self._pieces)

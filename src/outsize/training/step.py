@@ -1,0 +1,152 @@
+"""One step's arithmetic: each pass forwards block by block, through the loss, and back."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from outsize.models.model import Block, Model
+from outsize.ops.batch import Batch
+from outsize.ops.cpu import CpuOps
+from outsize.ops.cpu_backward import CpuBackward
+from outsize.ops.tape import Keep, Saved, Tape
+from outsize.planning.training import Tactic
+from outsize.training.parameters import Parameters
+from outsize.training.passes import Pass
+from outsize.training.spill import Spill
+
+
+class Outcome(NamedTuple):
+    loss: float
+    grad_norm: float
+
+
+class Hooks(NamedTuple):
+    # Called where no piece is held, so it may raise.
+    between_blocks: Callable[[], None] = lambda: None
+    # Called once the weights have taken the last step's update.
+    updated: Callable[[], None] = lambda: None
+
+
+class Step:
+    def __init__(self, model: Model, tactic: Tactic, parameters: Parameters, hooks: Hooks) -> None:
+        self.spilled = 0  # The most bytes of any pass.
+        self.parameters = parameters
+        self._model, self._tactic, self._hooks = model, tactic, hooks
+        self._cpu, self._heap = parameters.cpu, parameters.workspace
+        self._backward = CpuBackward(self._cpu, parameters)
+        self._heap.rows = tactic.pass_tokens
+
+    def train(self, passes: Sequence[Pass]) -> Outcome:
+        """Leaves the gradients of the mean loss over all trained tokens."""
+        count = sum(len(each.labels) for each in passes)
+        logprobs: list[float] = []
+        for each in passes:
+            self.parameters.last_pass = each is passes[-1]
+            logprobs += self._train_pass(each, 1 / count, first=each is passes[0])
+        return Outcome(-math.fsum(logprobs) / count, self.parameters.gradient_norm())
+
+    def score(self, each: Pass) -> list[float]:
+        """The log-probability of each label."""
+        ops = self._ops(len(each.batch))
+        hidden = self._model.embed(ops, each.batch)
+        for block in self._model.blocks:
+            self._hooks.between_blocks()
+            hidden = block(ops, hidden, each.batch)
+        return self._head(each, hidden, None, 0)
+
+    def _train_pass(self, each: Pass, weight: float, first: bool) -> list[float]:
+        model, tactic, batch = self._model, self._tactic, each.batch
+        ops, spill = self._ops(len(batch)), Spill(self.parameters)
+        tape = Tape(ops, self._backward, _in_memory)
+        hidden = tape.end(model.embed(tape, batch))
+        tapes: list[Callable[[], Tape]] = [partial(_same, tape)]
+        for place, block in enumerate(model.blocks):
+            self._hooks.between_blocks()
+            kept = place >= len(model.blocks) - tactic.kept_blocks
+            keep: Keep = spill if tactic.spill and not kept else _in_memory
+            wanted = tape.wanted
+            if tactic.recompute and not kept:
+                saved, tape = keep(hidden), Tape(ops, self._backward, _nowhere)
+                hidden = tape.end(block(tape, tape.begin(hidden, wanted), batch))
+                tapes.append(partial(self._replay, ops, block, batch, saved, wanted, tape))
+                del saved
+            else:
+                tape = Tape(ops, self._backward, keep)
+                hidden = tape.end(block(tape, tape.begin(hidden, wanted), batch))
+                tapes.append(partial(_same, tape))
+
+        gradient: Tensor | None = self._heap.take(*hidden.shape)
+        logprobs = self._head(each, hidden, gradient, weight)
+        del hidden
+        if first:
+            self.parameters.finish_update()
+            self._hooks.updated()
+        while gradient is not None:
+            self._hooks.between_blocks()
+            gradient = tapes.pop()().backward(gradient)
+        spill.close()
+        self.spilled = max(self.spilled, spill.size)
+        return logprobs
+
+    def _replay(
+        self, ops: CpuOps, block: Block, batch: Batch, saved: Saved, wanted: bool, first: Tape
+    ) -> Tape:
+        tape = Tape(ops, self._backward, _in_memory, first.last_saver)
+        tape.end(block(tape, tape.begin(saved(), wanted), batch))
+        return tape
+
+    def _head(
+        self, each: Pass, hidden: Tensor, gradient: Tensor | None, weight: float
+    ) -> list[float]:
+        """Logits are made for trained rows only, a chunk at a time. Fills `gradient` if given."""
+        if gradient is not None:
+            self._cpu.copy(gradient.data_ptr(), 0, gradient.nbytes)
+        logprobs: list[float] = []
+        self._heap.rows = size = self._tactic.head_rows
+        for first in range(0, len(each.rows), size):
+            self._hooks.between_blocks()
+            chunk = slice(first, first + size)
+            logprobs += self._chunk(each.rows[chunk], each.labels[chunk], hidden, gradient, weight)
+        self._heap.rows = self._tactic.pass_tokens
+        return logprobs
+
+    def _chunk(
+        self,
+        rows: list[int],
+        labels: list[int],
+        hidden: Tensor,
+        gradient: Tensor | None,
+        weight: float,
+    ) -> list[float]:
+        cpu, backward, width, places = self._cpu, self._backward, hidden.shape[1], range(len(rows))
+        chosen = self._heap.take(len(rows), width)
+        cpu.copy_rows(chosen.data_ptr(), places, hidden.data_ptr(), rows, width)
+        tape = Tape(self._ops(len(rows)), backward, _in_memory)
+        logits = tape.end(self._model.head(tape, tape.begin(chosen, wanted=True)))
+        logprobs = backward.label_logprobs(logits, labels)
+        if gradient is not None:
+            part = tape.backward(backward.loss(logits, labels, [weight] * len(rows)))
+            assert part is not None
+            cpu.copy_rows(gradient.data_ptr(), rows, part.data_ptr(), places, width)
+        return logprobs
+
+    def _ops(self, rows: int) -> CpuOps:
+        return CpuOps(self._cpu, self.parameters, [self.parameters.adapter] * rows)
+
+
+def _same(tape: Tape) -> Tape:
+    return tape
+
+
+def _in_memory(x: Tensor) -> Saved:
+    return lambda: x
+
+
+def _nowhere(x: Tensor) -> Saved:
+    def lost() -> Tensor:
+        raise AssertionError("a block that is recomputed keeps only its input")
+
+    return lost

@@ -1,0 +1,122 @@
+"""Takes steps on a run's state."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from outsize import _native
+from outsize.checkpoint.rows import SlabRows, pack_rows
+from outsize.formats.layouts import Format
+from outsize.memory.heap import Heap
+from outsize.memory.pager import Fate, Pager
+from outsize.memory.pieces import Copy, Piece
+from outsize.memory.weight import Slab, Weight
+from outsize.models.model import Model
+from outsize.planning.training import TrainingPlan
+from outsize.training.data.example import Example
+from outsize.training.layout import Layout
+from outsize.training.optimiser import Update, adam_rule
+from outsize.training.parameters import Parameters
+from outsize.training.passes import divide
+from outsize.training.rehearsal import pages_for, rehearsal_of
+from outsize.training.settings import Settings
+from outsize.training.step import Hooks, Outcome, Step
+
+Record = Callable[[Mapping[Piece, Copy]], None]
+Progress = Callable[[float], None]  # Gets the share that is done. It may raise, to stop the work.
+_Result = TypeVar("_Result")
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: Model,
+        layout: Layout,
+        plan: TrainingPlan,
+        pager: Pager,
+        cpu: _native.Cpu,
+        kv_format: Format,
+        settings: Settings,
+        updates: int,
+    ) -> None:
+        self.pager = pager
+        self.updates = updates  # Steps so far, less those that were skipped.
+        self._model, self._layout, self._tactic = model, layout, plan.tactic
+        self._cpu, self._settings = cpu, settings
+        self._heap = Heap(plan.usage.heap, plan.usage.prepared)
+        self._kv = pages_for(model, kv_format, plan.tactic.pass_tokens)
+        self._update: Update | None = None
+        self._record: Record | None = None
+
+    def initialise(self, values: Callable[[Weight, Slab], np.ndarray]) -> None:
+        """Sets every trained slab from its rows in fp32."""
+        slabs = [(weight, slab) for weight in self._layout.trained for slab in weight.slabs]
+        self.pager.follow(self._layout.values[slab] for _, slab in slabs)
+        for weight, slab in slabs:
+            piece = self._layout.values[slab]
+            pack_rows(self._cpu, weight, slab, values(weight, slab), self.pager.hold(piece))
+            self.pager.release(piece, Fate.CHANGED)
+
+    def step(self, examples: Sequence[Example], lr: float, progress: Progress) -> Outcome:
+        """A step whose gradients are not finite changes nothing."""
+        passes = divide(examples, self._tactic.pass_tokens)
+        outcome = self._perform(lambda step: step.train(passes), progress)
+        if math.isfinite(outcome.grad_norm):
+            self.updates += 1
+            rule = adam_rule(self._settings, lr, self.updates, outcome.grad_norm)
+            self._update = Update(rule, self._layout.gradients)
+        else:
+            self.pager.discard(self._layout.gradients.values())
+        return outcome
+
+    def evaluate(self, batches: Iterable[Sequence[Example]], progress: Progress) -> float:
+        """The mean loss over all trained tokens."""
+        total, count = 0.0, 0
+        for examples in batches:
+            passes = divide(examples, self._tactic.pass_tokens)
+            logprobs = self._perform(
+                lambda step: [x for each in passes for x in step.score(each)],  # noqa: B023
+                progress,
+            )
+            total, count = total - math.fsum(logprobs), count + len(logprobs)
+        return total / count
+
+    def checkpoint(self, record: Record) -> None:
+        """Of the state after the last step. It is written behind the next one, or by `settle`."""
+        self._record = record
+
+    def settle(self) -> None:
+        """Applies the last update now, and waits for any checkpoint."""
+        self._perform(lambda step: step.parameters.finish_update(), lambda _: None)
+        self._begin_checkpoint()
+        self.pager.await_seal()
+
+    def rows(self, weights: Sequence[Weight]) -> Iterator[np.ndarray]:
+        """The settled values of each slab in turn. Each array is good until the next."""
+        values, rows = self._layout.values, SlabRows(self._cpu)
+        self.pager.follow(values[slab] for weight in weights for slab in weight.slabs)
+        for weight in weights:
+            for slab in weight.slabs:
+                yield rows.unpack(weight, slab, self.pager.hold(values[slab]))
+                self.pager.release(values[slab], Fate.SAME)
+
+    def _perform(self, work: Callable[[Step], _Result], progress: Progress) -> _Result:
+        if self._update and len(self._update.stale) == len(self._layout.gradients):
+            self.pager.await_seal()
+        parameters, rehearsal = rehearsal_of(self._layout, self._kv, self._update)
+        marks: list[None] = []
+        work(Step(self._model, self._tactic, parameters, Hooks(lambda: marks.append(None))))
+        self.pager.follow(rehearsal.itinerary)
+        shares = (place / len(marks) for place in range(len(marks)))
+        hooks = Hooks(lambda: progress(next(shares)), self._begin_checkpoint)
+        parameters = Parameters(
+            self._layout, self.pager, self._cpu, self._heap, self._kv, self._update
+        )
+        return work(Step(self._model, self._tactic, parameters, hooks))
+
+    def _begin_checkpoint(self) -> None:
+        if record := self._record:
+            self._record = None
+            self.pager.seal(record)

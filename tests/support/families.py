@@ -1,0 +1,24 @@
+"""Every family, with the options that change its arithmetic."""
+
+import torch
+
+SLIDING = {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}
+GRANITE = {
+    "attention_multiplier": 0.11,
+    "embedding_multiplier": 5.0,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.7,
+}
+VARIANTS = [
+    ("llama", {"tie_word_embeddings": True}),
+    ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
+    ("llama", {"head_dim": 40, "num_key_value_heads": 1, "rms_norm_eps": 0.01}),
+    ("llama", {"dtype": torch.bfloat16}),
+    ("llama", {"dtype": torch.float16}),
+    ("mistral", {"sliding_window": 21}),
+    ("mistral", {"sliding_window": None}),
+    ("qwen2", SLIDING),
+    ("qwen2", SLIDING | {"use_sliding_window": False}),
+    ("qwen3", SLIDING | {"attention_bias": True, "head_dim": 32}),
+    ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+]

@@ -1,0 +1,125 @@
+"""Training data, a plain PyTorch loop as the oracle, and ways to look into a run."""
+
+import json
+import random
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import get_scheduler
+
+import outsize
+from outsize.checkpoint.rows import SlabRows
+from outsize.memory.pager import Fate
+from outsize.planning import planner
+from outsize.training.trainer import Trainer
+
+
+def chats(count, seed=0, longest=60):
+    rng = random.Random(seed)
+
+    def words():
+        return "".join(rng.choices("abcdefgh ", k=rng.randint(1, longest))) + "."
+
+    def turns():
+        roles = ["user", "assistant"] * rng.choice([1, 1, 2])
+        return [{"role": role, "content": words()} for role in roles]
+
+    return [{"messages": turns()} for _ in range(count)]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def labelled(tokenizer, messages):
+    """Ids and labels, for a template that only ever appends, and ends a turn with a line break."""
+
+    def ids(turns, **options):
+        return tokenizer.apply_chat_template(turns, return_dict=False, **options)
+
+    tokens = ids(messages)
+    labels = [-100] * len(tokens)
+    for place, message in enumerate(messages):
+        if message["role"] == "assistant":
+            start = len(ids(messages[:place], add_generation_prompt=True))
+            end = len(ids(messages[: place + 1])) - 1
+            labels[start:end] = tokens[start:end]
+    return torch.tensor([tokens]), torch.tensor([labels])
+
+
+def reference_run(model, tokenizer, rows, *, batch_size, max_steps, lr, **options):
+    """Gives each step's figures, and the first step's gradients."""
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    optimiser = torch.optim.AdamW(trained.values(), lr, weight_decay=options.get("weight_decay", 0))
+    kind = options.get("lr_scheduler", "linear").replace("constant", "constant_with_warmup")
+    scheduler = get_scheduler(kind, optimiser, options.get("warmup_steps", 0), max_steps)
+    batches = [rows[first : first + batch_size] for first in range(0, len(rows), batch_size)]
+    steps, gradients = [], None
+    for step in range(max_steps):
+        batch = [labelled(tokenizer, row["messages"]) for row in batches[step % len(batches)]]
+        count, total = sum(int((labels != -100).sum()) for _, labels in batch), 0
+        for tokens, labels in batch:
+            loss = model(tokens, labels=labels, num_items_in_batch=count).loss
+            loss.backward()
+            total += loss.item()
+        gradients = gradients or {_saved_name(n): p.grad.clone() for n, p in trained.items()}
+        norm = torch.nn.utils.clip_grad_norm_(trained.values(), options.get("max_grad_norm", 1))
+        figures = {"loss": total, "grad_norm": float(norm), "lr": scheduler.get_last_lr()[0]}
+        steps.append(figures | {"tokens": sum(tokens.numel() for tokens, _ in batch)})
+        optimiser.step()
+        scheduler.step()
+        optimiser.zero_grad()
+    return steps, gradients, {_saved_name(name): p.detach() for name, p in trained.items()}
+
+
+def _saved_name(name):
+    return name.replace(".default.", ".")
+
+
+def metrics(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def tensors(out):
+    return {name: t for path in out.glob("*.safetensors") for name, t in load_file(path).items()}
+
+
+def signature(out):
+    """Every bit of a run's result."""
+    steps = [(m["step"], m["loss"], m["grad_norm"], m["lr"], m["tokens"]) for m in metrics(out)]
+    return steps, {path.name: hash(path.read_bytes()) for path in out.glob("*.safetensors")}
+
+
+def smallest_budget(*arguments, **options):
+    with (
+        mock.patch.object(planner, "too_small", wraps=planner.too_small) as refusal,
+        pytest.raises(outsize.OutsizeError, match="smallest budget"),
+    ):
+        outsize.train(*arguments, **options | {"ram": 1})
+    return refusal.call_args.args[1]
+
+
+def train_noting_gradients(*arguments, **options):
+    """Gives the first step's gradients."""
+    step, gradients = Trainer.step, {}
+
+    def noting(trainer, *given):
+        outcome, layout = step(trainer, *given), trainer._layout
+        for weight in () if gradients else layout.trained:
+            parts = []
+            for slab in weight.slabs:
+                piece = layout.gradients[slab]
+                rows = SlabRows(trainer._cpu).unpack(weight, slab, trainer.pager.hold(piece))
+                parts.append(
+                    torch.zeros(rows.shape) if trainer.pager.is_empty(piece) else torch.tensor(rows)
+                )
+                trainer.pager.release(piece, Fate.SAME)
+            gradients[weight.name] = torch.cat(parts)
+        return outcome
+
+    with mock.patch.object(Trainer, "step", noting):
+        outsize.train(*arguments, **options)
+    return gradients

@@ -1,0 +1,146 @@
+"""Gradients and steps against `transformers`, PEFT and `torch.optim.AdamW`."""
+
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from support import tiny, tuning
+from support.bench import pack
+from support.driving import prompt_logprobs
+from support.families import VARIANTS
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import outsize
+from outsize.formats.layouts import F32, Q4, Q8
+from outsize.formats.unpack import unpack
+from outsize.memory.weight import Role, Weight
+from outsize.training.opening import first_factor
+
+ROWS = tuning.chats(11)  # Not a whole number of batches.
+STEPS = {"batch_size": 3, "max_steps": 10, "lr": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.02}
+EXACT = {"kv_cache": "f32", "shuffle": False}
+SCHEDULES = [
+    {},
+    {"lr_scheduler": "cosine", "warmup_steps": 3},
+    {"lr_scheduler": "constant", "warmup_steps": 2},
+]
+
+
+def with_adapter(model, rank, alpha):
+    """PEFT's model, starting where ours does."""
+    model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear"))
+    for name, parameter in model.named_parameters():
+        if "lora_A" in name:
+            weight = Weight(name.replace(".default", ""), parameter.shape, Role.PROJECTION, None, 0)
+            parameter.data.copy_(torch.from_numpy(first_factor(weight, 0)))
+    return model
+
+
+def assert_same_steps(out, expected, tolerance=1e-4):
+    for ours, theirs in zip(tuning.metrics(out), expected, strict=True):
+        assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=tolerance)
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora_rank": 5, "lora_alpha": 7}], ids=["full", "lora"])
+@pytest.mark.parametrize("case", range(len(VARIANTS)))
+def test_gradients_and_ten_clipped_steps(case, lora, save, miniature, plans, tmp_path, monkeypatch):
+    monkeypatch.setattr("outsize.memory.weight.SLAB_BYTES", 20480)  # The widest case needs it.
+    family, config = VARIANTS[case]
+    model, steps = tiny.random_model(family, **config), STEPS | SCHEDULES[case % 3]
+    folder = save(model)
+    model = with_adapter(model, *lora.values()) if lora else model
+    expected, gradients, weights = tuning.reference_run(model, tiny.tokenizer(), ROWS, **steps)
+    assert all(step["grad_norm"] > STEPS["max_grad_norm"] for step in expected)
+    options = steps | EXACT | lora
+    least = tuning.smallest_budget(folder, ROWS, tmp_path / "none", **options)
+    for ram in None, least:
+        out = tmp_path / str(ram)
+        ours = tuning.train_noting_gradients(folder, ROWS, out, ram=ram, **options)
+        assert ours.keys() == gradients.keys()
+        scale = max(float(gradient.abs().max()) for gradient in gradients.values())
+        for name, gradient in gradients.items():
+            limit = 1e-4 * float(gradient.abs().max()) + 1e-7 * scale
+            torch.testing.assert_close(ours[name], gradient, rtol=0, atol=limit, msg=name)
+        assert_same_steps(out, expected)
+        torch.testing.assert_close(tuning.tensors(out), weights, rtol=0, atol=1e-4)
+    assert not plans[0].on_disk
+    spare = 16 * 4096 + (plans[-1].in_memory["weights"] if lora else 0)  # Vectors stay too.
+    assert plans[-1].in_memory.total() - spare < plans[-1].on_disk.total() / 6
+    assert plans[-1].tactic.spill
+
+
+def test_a_tiny_learning_rate_moves_weights_as_in_fp32(save, out):
+    model = tiny.random_model(dtype=torch.bfloat16)
+    folder, before = save(model), {n: p.detach().clone() for n, p in model.named_parameters()}
+    steps = {"batch_size": 1, "max_steps": 50, "lr": 1e-6, "lr_scheduler": "constant"}
+    _, _, expected = tuning.reference_run(model, tiny.tokenizer(), ROWS, **steps)
+    ours = tuning.tensors(outsize.train(folder, ROWS, out, **steps | EXACT))
+    moved, missed = (
+        torch.cat([(weights[name] - expected[name]).flatten() for name in expected]).norm()
+        for weights in (before, ours)
+    )
+    assert missed < 1e-3 * moved
+
+
+@pytest.mark.parametrize(("precision", "format"), [("q8", Q8), ("q4", Q4)])
+def test_gradients_pass_straight_through_a_quantised_base(precision, format, save, tmp_path):
+    """The oracle has the rounded weights, but does not round its activations."""
+    model = tiny.random_model()
+    folder, steps = save(model), STEPS | {"max_steps": 3}
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 2:
+            own = format if "proj" in name else Q8
+            parameter.data = unpack(pack(parameter.data, F32, own), own, *parameter.shape).clone()
+    expected, gradients, _ = tuning.reference_run(
+        with_adapter(model, 4, 8), tiny.tokenizer(), ROWS, **steps
+    )
+    ours = tuning.train_noting_gradients(
+        folder, ROWS, tmp_path / "out", lora_rank=4, weights=precision, **steps | EXACT
+    )
+    assert_same_steps(tmp_path / "out", expected, tolerance=0.03)
+    for name, gradient in gradients.items():
+        assert (ours[name] - gradient).norm() <= 0.15 * gradient.norm()
+
+
+@pytest.mark.parametrize("lora_rank", [None, 4])
+def test_the_result_is_the_trained_model_for_transformers_and_for_us(lora_rank, tiny_folder, out):
+    options = {"eval_data": ROWS[:3], "lora_rank": lora_rank, "lr": 3e-3, "epochs": 2}
+    outsize.train(tiny_folder, ROWS, out, batch_size=2, kv_cache="f32", **options)
+    model = AutoModelForCausalLM.from_pretrained(tiny_folder if lora_rank else out)
+    model = PeftModel.from_pretrained(model, out) if lora_rank else model
+    tokenizer = AutoTokenizer.from_pretrained(out)
+    rows = [tuning.labelled(tokenizer, row["messages"]) for row in ROWS[:3]]
+    count = sum(int((labels != -100).sum()) for _, labels in rows)
+    with torch.no_grad():
+        loss = sum(model(x, labels=labels, num_items_in_batch=count).loss for x, labels in rows)
+        expected = model(rows[0][0]).logits[0, :-1].log_softmax(-1)
+    scored = {m["step"]: m["eval_loss"] for m in tuning.metrics(out) if "eval_loss" in m}
+    assert list(scored) == [6, 12]
+    assert scored[6] > scored[12] == pytest.approx(float(loss), rel=1e-5)
+    with outsize.LLM(out, kv_cache="f32") as llm:
+        ours = prompt_logprobs(llm, rows[0][0][0].tolist(), tiny.VOCAB_SIZE)
+    torch.testing.assert_close(ours, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("weights", ["original", "q8"])
+def test_the_trainer_scores_with_the_sampler_s_bits(weights, tiny_folder, out):
+    rows = tuning.chats(1, longest=200)
+    outsize.train(tiny_folder, rows, out, eval_data=rows, lora_rank=4, lr=0.01, weights=weights)
+    (tokens,), (labels,) = tuning.labelled(tiny.tokenizer(), rows[0]["messages"])
+    with outsize.LLM(out) as llm:
+        logprobs = prompt_logprobs(llm, tokens.tolist(), tiny.VOCAB_SIZE).double()
+    loss = torch.nn.functional.nll_loss(logprobs, labels[1:])
+    assert tuning.metrics(out)[0]["eval_loss"] == pytest.approx(float(loss), rel=1e-14)
+
+
+def test_a_step_with_gradients_that_are_not_finite_changes_nothing(save, tmp_path):
+    model = tiny.random_model()
+    model.model.embed_tokens.weight.data[tiny.tokenizer().convert_tokens_to_ids("Z")] = torch.inf
+    folder, bad = save(model), {"text": "Z"}
+    options = {"batch_size": 1, "lr": 1e-3, "lr_scheduler": "constant", "shuffle": False}
+    with_bad = outsize.train(folder, [ROWS[0], bad, ROWS[1]], tmp_path / "a", **options)
+    without = outsize.train(folder, ROWS[:2], tmp_path / "b", **options)
+    assert tuning.signature(with_bad)[1] == tuning.signature(without)[1]
+    skipped = tuning.metrics(with_bad)[1]
+    assert (skipped["skipped"], skipped["grad_norm"]) == (True, None)
+    with pytest.raises(outsize.OutsizeError, match="not finite for 20 steps"):
+        outsize.train(folder, [bad], tmp_path / "c", max_steps=30)
