@@ -1,10 +1,14 @@
 import functools
+import io
 import itertools
+import sys
+from types import SimpleNamespace
 
 import pytest
 from support import tiny
 
 from outsize import _native
+from outsize.cli.app import main
 from outsize.memory import arena, usage, weight
 from outsize.planning import planner, training
 
@@ -51,3 +55,18 @@ def miniature(monkeypatch):
         monkeypatch.setattr(planner, name, 0)
     for name in "THREAD_BYTES", "PIECE_BYTES", "TOKEN_BYTES":
         monkeypatch.setattr(training, name, 0)
+
+
+@pytest.fixture
+def call(monkeypatch, capfd):
+    """Runs the command in this process, which saves importing torch again."""
+
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr(sys, "argv", ["outsize", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return SimpleNamespace(code=stop.value.code, **capfd.readouterr()._asdict())
+
+    return run

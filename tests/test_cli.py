@@ -1,33 +1,15 @@
-import io
 import json
 import re
 import signal
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 from support import tiny
 from support.driving import COMMAND, greedy, outsize
 
 from outsize import LLM, SamplingParams
-from outsize.cli.app import main
 from outsize.planning import probe
-
-
-@pytest.fixture
-def call(monkeypatch, capfd):
-    """Runs the command in this process, which saves importing torch again."""
-
-    def run(*arguments, stdin=b""):
-        monkeypatch.setattr(sys, "argv", ["outsize", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin), "utf-8"))
-        capfd.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return SimpleNamespace(code=stop.value.code, **capfd.readouterr()._asdict())
-
-    return run
 
 
 def reply(folder, params, *turns):

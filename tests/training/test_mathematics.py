@@ -15,7 +15,7 @@ from outsize.formats.unpack import unpack
 from outsize.memory.weight import Role, Weight
 from outsize.training.opening import first_factor
 
-ROWS = tuning.chats(11)  # Not a whole number of batches.
+ROWS = tuning.chats(11, longest=25)  # Not a whole number of batches.
 STEPS = {"batch_size": 3, "max_steps": 10, "lr": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.02}
 EXACT = {"kv_cache": "f32", "shuffle": False}
 SCHEDULES = [

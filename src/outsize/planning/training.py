@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from statistics import fmean
 from typing import NamedTuple
 
 from outsize._native import PAGE_TOKENS
@@ -21,7 +22,7 @@ from outsize.sizes import MIB, round_up
 THREAD_BYTES = 2 * MIB  # The kernels' blocks and bands, and an adapter's products.
 PIECE_BYTES = 1536  # What Python holds for each piece.
 TOKEN_BYTES = 160  # And for each token of a step.
-PASS_TOKENS = (8192, 4096, 3072, 2048, 1536, 1024, 768, 512, 384, 256, 128, 64)
+PASS_TOKENS = (8192, 6144, 4864, 3584, 2560, 2048, 1536, 1024, 768, 512, 384, 256, 128, 64)
 AMPLE_PASS_TOKENS = 1024, 2048  # Below these, products slow down. Above, they gain nothing.
 LARGEST_RING = 256 * MIB
 # Filling a block of weights takes as long as multiplying it by this many tokens.
@@ -85,9 +86,9 @@ class TrainingNeeds:
     measure: Callable[[Tactic], Usage]
     longest: int  # These count slots: each sequence's tokens, rounded up to whole pages.
     largest_step: int
-    step_tokens: float  # These are means.
+    first_steps: Sequence[Sequence[int]]  # The slots of their sequences.
+    step_tokens: float  # These two are means.
     step_labels: float
-    sequence_slots: float
     checkpoints: bool
 
 
@@ -130,6 +131,17 @@ def make_training_plan(
     return min(
         fitting, key=lambda p: step_seconds(p, needs, known) + WEAR_SECONDS_PER_BYTE * p.written
     )
+
+
+def pass_starts(slots: Sequence[int], limit: int) -> list[int]:
+    """The sequences that begin a pass, if each pass takes as many as fit."""
+    starts, room = [], 0
+    for place, size in enumerate(slots):
+        if size > room:
+            starts.append(place)
+            room = limit
+        room -= size
+    return starts
 
 
 def step_seconds(plan: TrainingPlan, needs: TrainingNeeds, rates: Rates) -> float:
@@ -218,9 +230,7 @@ class _Search:
         if room < self._required + (self._least_ring if usage.spilled or room < self._all else 0):
             return None
         room -= ring
-        slots = needs.step_tokens + needs.step_tokens / needs.sequence_slots * PAGE_TOKENS / 2
-        filled = max(needs.sequence_slots, tactic.pass_tokens - needs.sequence_slots / 2)
-        passes = 1.0 if needs.largest_step <= tactic.pass_tokens else max(1, slots / filled + 0.5)
+        passes = fmean(len(pass_starts(step, tactic.pass_tokens)) for step in needs.first_steps)
 
         def traffic(group: Group) -> tuple[float, float]:
             replays = _recomputed(tactic, needs) * (group.reads_per_pass > 1)

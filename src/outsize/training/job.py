@@ -21,7 +21,7 @@ from outsize.planning.training import Rates, TrainingNeeds, TrainingPlan, make_t
 from outsize.progress import log
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
-from outsize.sizes import MIB, format_size
+from outsize.sizes import MIB, ceil_div, format_size
 from outsize.text.tokenizer import Tokenizer
 from outsize.training import rehearsal
 from outsize.training.data.dataset import Dataset
@@ -34,6 +34,7 @@ from outsize.training.settings import Settings
 
 # Attention's products are small, and run at about this share of the large ones' rate.
 ATTENTION_EFFICIENCY = 0.5
+SAMPLED_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -106,6 +107,7 @@ class Job:
         data, sets = self.data, list(filter(None, [self.data, self.eval_data]))
         batch = self.settings.batch_size
         share = 1 / self.schedule.steps_per_epoch
+        sampled = range(min(self.schedule.steps, ceil_div(SAMPLED_ROWS, batch)))
         inference = Needs.of(self.model, self.options.kv_format)
         return TrainingNeeds(
             self.layout.groups(),
@@ -114,9 +116,9 @@ class Job:
             partial(rehearsal.measure, self.model, self.layout, self.options.kv_format),
             max(each.longest for each in sets),
             max(min(each.slots, batch * each.largest_row) for each in sets),
+            [[example.slots for example in data.examples(self.schedule.rows(s))] for s in sampled],
             data.inputs * share,
             data.labels * share,
-            data.slots / data.sequences,
             self.checkpoints,
         )
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from outsize._native import PAGE_TOKENS
 from outsize.ops.batch import Batch, Segment
+from outsize.planning.training import pass_starts
 from outsize.training.data.example import Example
 
 
@@ -30,16 +31,7 @@ class Pass:
 def divide(examples: Sequence[Example], most_slots: int) -> list[Pass]:
     """In order, into as few passes as fit, and as evenly as may be."""
     slots = [example.slots for example in examples]
-
-    def starts(limit: int) -> list[int]:
-        found, room = [], 0
-        for place, size in enumerate(slots):
-            if size > room:
-                found.append(place)
-                room = limit
-            room -= size
-        return found
-
-    limits, fewest = range(max(slots), most_slots + 1), len(starts(most_slots))
-    firsts = starts(limits[bisect_left(limits, True, key=lambda x: len(starts(x)) == fewest)])
+    limits, fewest = range(max(slots), most_slots + 1), len(pass_starts(slots, most_slots))
+    least = bisect_left(limits, True, key=lambda limit: len(pass_starts(slots, limit)) == fewest)
+    firsts = pass_starts(slots, limits[least])
     return [Pass(examples[a:b]) for a, b in zip(firsts, [*firsts[1:], None], strict=True)]

@@ -1,0 +1,103 @@
+"""The backward kernels against PyTorch, at sizes that cross their blocks."""
+
+import random
+
+import pytest
+import torch
+from support.bench import ISAS, pack
+
+from outsize import _native
+from outsize.formats.layouts import BF16, F16, F32, Q4, Q8
+from outsize.formats.unpack import unpack
+from outsize.sizes import round_up
+
+
+def same_everywhere(work, expected):
+    results = [work(_native.Cpu(isa, threads)) for isa in ISAS for threads in (1, 5)]
+    torch.testing.assert_close(results[0], expected, rtol=0, atol=2e-5 * expected.abs().max())
+    assert all(torch.equal(result, results[0]) for result in results[1:])
+    return results[0]
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_a_linear_layer_s_three_products(seed):
+    rng, format = random.Random(seed), [F32, BF16, F16, Q8, Q4][seed % 5]
+    torch.manual_seed(seed)
+    tokens, rows, columns = (rng.choice([rng.randint(2, 50), rng.randint(280, 620)]) for _ in "abc")
+    x, gradient, bias = torch.randn(tokens, columns), torch.randn(tokens, rows), torch.randn(rows)
+    packed = pack(torch.randn(rows, columns), F32 if format.quantised else format, format)
+    weight, slab = unpack(packed, format, rows, columns), packed.data_ptr()
+
+    def forward(cpu, blocked=True):
+        out, inputs = torch.full([tokens, rows], torch.nan), x
+        if not blocked:
+            inputs = torch.empty(format.prepared_bytes(tokens, columns), dtype=torch.uint8)
+            cpu.prepare(format.code, x.data_ptr(), tokens, columns, inputs.data_ptr())
+        (cpu.linear if blocked else cpu.matmul)(
+            format.code, inputs.data_ptr(), tokens, columns, [slab], round_up(rows, 16), rows,
+            bias.data_ptr(), out.data_ptr(), rows,
+        )  # fmt: skip
+        return out
+
+    def to_input(cpu):
+        out = torch.full([tokens, columns], torch.nan)
+        cpu.linear_input_gradient(
+            format.code,
+            slab,
+            rows,
+            columns,
+            tokens,
+            gradient.data_ptr(),
+            rows,
+            out.data_ptr(),
+            True,
+        )
+        return out
+
+    def to_weight(cpu):
+        """In two calls, cut anywhere."""
+        out, cut = (
+            torch.full([F32.matrix_bytes(rows, columns)], 255).byte(),
+            rng.randrange(1, tokens),
+        )
+        for part in slice(0, cut), slice(cut, None):
+            cpu.linear_weight_gradient(
+                out.data_ptr(), rows, columns, len(x[part]),
+                gradient[part].data_ptr(), rows, x[part].data_ptr(), part.start == 0,
+            )  # fmt: skip
+        return out.view(torch.float32)
+
+    if not format.quantised:
+        result = same_everywhere(forward, x @ weight.T + bias)
+        assert torch.equal(result, forward(_native.Cpu(ISAS[0], 2), blocked=False))
+    same_everywhere(to_input, gradient @ weight)
+    same_everywhere(to_weight, pack(gradient.T @ x, F32, F32).view(torch.float32))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_attention(seed):
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    lengths, window = [1, rng.randint(2, 96), rng.randint(97, 300)], rng.choice([0, 0, 7, 110])
+    kv_heads, group, dim = rng.randint(1, 2), rng.randint(1, 3), rng.choice([6, 40, 64])
+    tokens, heads = sum(lengths), kv_heads * group
+    q, k, v = (torch.randn(tokens, n, dim, requires_grad=True) for n in (heads, kv_heads, kv_heads))
+    # The cache's rounding passes gradients straight through.
+    keys, values = ((x + (x.half() - x).detach()).repeat_interleave(group, 1) for x in (k, v))
+    distance = torch.arange(tokens)[:, None] - torch.arange(tokens)
+    seen = torch.block_diag(*(torch.ones(n, n) for n in lengths)).bool() & (distance >= 0)
+    seen &= distance < (window or tokens)
+    scores = (torch.einsum("qhd,khd->qhk", q, keys) * 0.3).masked_fill(~seen[:, None], -torch.inf)
+    out = torch.einsum("qhk,khd->qhd", scores.softmax(-1), values).contiguous()
+    largest = scores.amax(-1)
+    softmax = torch.stack([largest, (scores - largest[..., None]).exp().sum(-1)], -1).contiguous()
+    out.backward(gradient := torch.randn(out.shape))
+
+    def backward(cpu):
+        results = [torch.full(x.shape, torch.nan) for x in (q, k, v)]
+        buffers = [x.data_ptr() for x in (q, k, v, out, softmax, gradient, *results)]
+        bounds = [0, *torch.tensor(lengths).cumsum(0).tolist()]
+        cpu.attention_gradient(buffers, bounds, heads, kv_heads, dim, F16.code, window, 0.3)
+        return torch.cat(results, 1)
+
+    same_everywhere(backward, torch.cat([q.grad, k.grad, v.grad], 1))
