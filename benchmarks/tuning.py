@@ -14,7 +14,11 @@ def main() -> None:
     setting.print_machine()
     works = {
         "full": (tuning_runs.SMALL_MODEL, ["--max-steps", 4], {None: 1.3, "1.25GiB": 0.9}),
-        "lora": (arguments.model, ["--max-steps", 2, "--lora-rank", 16], {"2GiB": 1.2}),
+        "lora": (
+            arguments.model,
+            ["--max-steps", 2, "--batch-size", 4, "--lora-rank", 16],
+            {"2GiB": 1.2},
+        ),
     }
     for name, (model, options, targets) in works.items():
         if arguments.only not in (None, name):

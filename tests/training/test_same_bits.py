@@ -60,7 +60,9 @@ def test_any_plan_gives_the_same_bits(seed, save, miniature, plans, monkeypatch,
 
 
 @pytest.mark.parametrize("lora_rank", [None, 3])
-def test_every_tactic_and_instruction_set_gives_the_same_bits(lora_rank, save, miniature, monkeypatch, tmp_path):
+def test_every_tactic_and_instruction_set_gives_the_same_bits(
+    lora_rank, save, miniature, monkeypatch, tmp_path
+):
     folder = save(tiny.random_model(tie_word_embeddings=True))
     options = {"batch_size": 6, "max_steps": 2, "lr": 1e-2, "lora_rank": lora_rank}
     expected = tuning.signature(outsize.train(folder, ROWS, tmp_path / "kept", **options))
