@@ -31,7 +31,8 @@ def main() -> None:
     print(f"I/O waits take {waits:.1%} of the time. Target 8%: {setting.verdict(waits < 0.08)}")
     print(
         f"{run.tokens_per_second:.1f} tokens/s are {gflops:.0f} GFLOP/s, {share:.0%} of the FMA "
-        f"rate ({before:.0f} before, {after:.0f} after). Target 50%: {setting.verdict(share >= 0.5)}"
+        f"rate ({before:.0f} before, {after:.0f} after). "
+        f"Target 50%: {setting.verdict(share >= 0.5)}"
     )
 
 

@@ -12,7 +12,7 @@ from outsize.memory.workspace import allocation_bytes
 
 class Heap:
     """Every tensor gets room for `rows` rows, however few it has. Any pass therefore lays memory
-    out as the rehearsal of a full one did. Without a size, it only measures."""
+    out as any other does, to scale. Without a size, it only measures."""
 
     def __init__(self, size: int | None = None, scratch_bytes: int = 0) -> None:
         self.rows = 0
@@ -24,7 +24,7 @@ class Heap:
 
     def take(self, rows: int, columns: int) -> Tensor:
         assert rows <= self.rows
-        size = allocation_bytes(4 * self.rows * columns)
+        size = self.rows * allocation_bytes(4 * columns)
         fitting = (place for place, (start, end) in enumerate(self._holes) if end - start >= size)
         start, end = self._holes[place := next(fitting)]
         self._holes[place : place + 1] = [(start + size, end)] if start + size < end else []

@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from statistics import fmean
 from typing import NamedTuple
 
@@ -39,10 +38,14 @@ class Tactic:
     it, or `recompute` it from their input, which they then keep or `spill`."""
 
     pass_tokens: int
-    head_rows: int
+    head_sixteenths: int  # Of that: the rows in a chunk of the head.
     kept_blocks: int
     spill: bool = False
     recompute: bool = False
+
+    @property
+    def head_rows(self) -> int:
+        return self.pass_tokens * self.head_sixteenths // 16
 
 
 class Usage(NamedTuple):
@@ -166,7 +169,7 @@ def describe_activations(tactic: Tactic, blocks: int) -> str:
 class _Search:
     def __init__(self, needs: TrainingNeeds, budget: Budget) -> None:
         self._needs, self._ram = needs, budget.ram
-        self._measure = cache(needs.measure)
+        self._measure = needs.measure
         pieces = [piece for group in needs.groups for piece in group.pieces]
         self._process = budget.process_bytes + planner.RESERVE_BYTES + budget.threads * THREAD_BYTES
         self._process += len(pieces) * PIECE_BYTES + needs.largest_step * TOKEN_BYTES
@@ -209,8 +212,7 @@ class _Search:
         return sorted((round_up(size, PAGE_TOKENS) for size in sizes), reverse=True)
 
     def _tactic(self, tokens: int, kept: int, spill: bool = False, again: bool = False) -> Tactic:
-        head_rows = min(tokens, max(PAGE_TOKENS, int(tokens * self._needs.head_share)))
-        return Tactic(tokens, head_rows, kept, spill, again)
+        return Tactic(tokens, min(16, math.ceil(16 * self._needs.head_share)), kept, spill, again)
 
     def _keeping(self, bare: Tactic, room: int) -> list[Tactic]:
         """The same, with as many blocks kept as fit in `room`, if that is some but not all."""

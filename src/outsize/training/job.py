@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from functools import partial
 from typing import Any
 
 from outsize import _native
@@ -23,11 +22,11 @@ from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
 from outsize.sizes import MIB, ceil_div, format_size
 from outsize.text.tokenizer import Tokenizer
-from outsize.training import rehearsal
 from outsize.training.data.dataset import Dataset
 from outsize.training.data.masks import Marker
 from outsize.training.data.sources import Data
 from outsize.training.layout import Layout, master
+from outsize.training.rehearsal import Measurer
 from outsize.training.run_folder import RunFolder
 from outsize.training.schedule import Schedule
 from outsize.training.settings import Settings
@@ -113,7 +112,7 @@ class Job:
             self.layout.groups(),
             len(self.model.blocks),
             2 * inference.block_bytes / inference.head_bytes,  # Here the softmax is in place.
-            partial(rehearsal.measure, self.model, self.layout, self.options.kv_format),
+            Measurer(self.model, self.layout, self.options.kv_format),
             max(each.longest for each in sets),
             max(min(each.slots, batch * each.largest_row) for each in sets),
             [[example.slots for example in data.examples(self.schedule.rows(s))] for s in sampled],

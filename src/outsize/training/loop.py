@@ -30,6 +30,8 @@ def run(job: Job, plan: TrainingPlan, stop_asked: Callable[[], bool]) -> None:
     """Once `stop_asked`, it saves the last whole step and raises KeyboardInterrupt."""
     folder = job.folder
     with folder.claimed(job.identity):
+        if folder.finished:  # By another process, just now.
+            return
         start = folder.checkpoint()
         if start.step:
             log.info("Resuming after step %s of %s", f"{start.step:,}", f"{job.schedule.steps:,}")

@@ -1,17 +1,19 @@
 """A step with no arithmetic and no memory. It shows the order of reads, and the room it takes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 
 from outsize import _native
+from outsize._native import PAGE_TOKENS
 from outsize.formats.layouts import Format
 from outsize.memory.arena import footprint
 from outsize.memory.heap import Heap
 from outsize.memory.kv import KVPages, PageLayout
 from outsize.memory.pager import Rehearsal
-from outsize.memory.weight import Role
+from outsize.memory.weight import ALIGNMENT, Role
 from outsize.models.model import Model
 from outsize.ops.cpu import BLOCKED_TOKENS
 from outsize.planning.training import Tactic, Usage
@@ -20,6 +22,7 @@ from outsize.training.layout import Layout
 from outsize.training.optimiser import Update
 from outsize.training.parameters import Parameters
 from outsize.training.passes import Pass
+from outsize.training.spill import Spilled
 from outsize.training.step import Hooks, Step
 
 
@@ -38,21 +41,40 @@ def rehearsal_of(
 
 def pages_for(model: Model, kv_format: Format, tokens: int) -> KVPages:
     layout = PageLayout([block.cache for block in model.blocks], kv_format, shared=True)
-    return KVPages(layout, tokens // _native.PAGE_TOKENS)
+    return KVPages(layout, tokens // PAGE_TOKENS)
 
 
-def measure(model: Model, layout: Layout, kv_format: Format, tactic: Tactic) -> Usage:
-    tokens = tactic.pass_tokens
-    kv = pages_for(model, kv_format, tokens)
-    parameters, _ = rehearsal_of(layout, kv, None)
-    step = Step(model, tactic, parameters, Hooks())
-    full = Pass([Example(np.zeros(tokens + 1, np.int32), np.arange(tokens + 1) > 0)])
-    step.train([full])
-    step.score(full)
-    prepared = max(
-        w.format.prepared_bytes(tokens if w.format.quantised else BLOCKED_TOKENS, w.shape[1])
-        for w in model.weights
-        if w.role is not Role.VECTOR
-    )
-    pages = footprint(kv.count * kv.layout.page_bytes)
-    return Usage(footprint(parameters.workspace.peak), footprint(prepared), pages, step.spilled)
+class Measurer:
+    """The heap's layout scales with a pass's tokens, so one small rehearsal serves every size."""
+
+    def __init__(self, model: Model, layout: Layout, kv_format: Format) -> None:
+        self._model, self._layout = model, layout
+        self._kv = pages_for(model, kv_format, PAGE_TOKENS)
+        self._inputs = {(w.format, w.shape[1]) for w in model.weights if w.role is not Role.VECTOR}
+        self._known: dict[Tactic, tuple[int, Spilled]] = {}
+
+    def __call__(self, tactic: Tactic) -> Usage:
+        if (small := replace(tactic, pass_tokens=PAGE_TOKENS)) not in self._known:
+            self._known[small] = self._rehearse(small)
+        (heap, spilled), scale = self._known[small], tactic.pass_tokens // PAGE_TOKENS
+        prepared = max(
+            format.prepared_bytes(
+                tactic.pass_tokens if format.quantised else BLOCKED_TOKENS, columns
+            )
+            for format, columns in self._inputs
+        )
+        return Usage(
+            footprint(scale * heap),
+            footprint(prepared),
+            footprint(scale * self._kv.layout.page_bytes),
+            scale * spilled.size + spilled.tensors * ALIGNMENT,
+        )
+
+    def _rehearse(self, tactic: Tactic) -> tuple[int, Spilled]:
+        parameters, _ = rehearsal_of(self._layout, self._kv, None)
+        step, places = Step(self._model, tactic, parameters, Hooks()), np.arange(PAGE_TOKENS + 1)
+        # Two chunks of the head lay memory out as any more would.
+        whole = Pass([Example(0 * places, places > max(0, PAGE_TOKENS - 2 * tactic.head_rows))])
+        step.train([whole])
+        step.score(whole)
+        return parameters.workspace.peak, step.spilled

@@ -1,6 +1,7 @@
 """Saved activations on their way to the drive and back."""
 
 from functools import cache
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,23 +13,29 @@ from outsize.sizes import round_up
 from outsize.training.parameters import Parameters
 
 
+class Spilled(NamedTuple):
+    tensors: int = 0
+    size: int = 0  # Without the padding of each.
+
+
 class Spill:
     """For one pass. Its pieces follow the gradients in the scratch file."""
 
     def __init__(self, parameters: Parameters) -> None:
-        self.size = 0
+        self.total = Spilled()
         self._pager, self._cpu, self._heap = parameters.pager, parameters.cpu, parameters.workspace
-        self._start = parameters.layout.ends[Home.SCRATCH]
+        self._end = parameters.layout.ends[Home.SCRATCH]
         self._pieces: list[Piece] = []
 
     def __call__(self, x: Tensor) -> Saved:
         (rows, columns), parts = x.shape, []
+        self.total = Spilled(self.total.tensors + 1, self.total.size + x.nbytes)
         for offset in range(0, x.nbytes, weight.SLAB_BYTES):
             size = min(weight.SLAB_BYTES, x.nbytes - offset)
-            piece = Piece(Home.SCRATCH, self._start + self.size, round_up(size, weight.ALIGNMENT))
+            piece = Piece(Home.SCRATCH, self._end, round_up(size, weight.ALIGNMENT))
             self._cpu.copy(self._pager.hold(piece), x.data_ptr() + offset, size)
             self._pager.release(piece, Fate.CHANGED)
-            self.size += piece.size
+            self._end += piece.size
             self._pieces.append(piece)
             parts.append((piece, offset, size))
 

@@ -15,7 +15,7 @@ from outsize.ops.tape import Keep, Saved, Tape
 from outsize.planning.training import Tactic
 from outsize.training.parameters import Parameters
 from outsize.training.passes import Pass
-from outsize.training.spill import Spill
+from outsize.training.spill import Spill, Spilled
 
 
 class Outcome(NamedTuple):
@@ -32,7 +32,7 @@ class Hooks(NamedTuple):
 
 class Step:
     def __init__(self, model: Model, tactic: Tactic, parameters: Parameters, hooks: Hooks) -> None:
-        self.spilled = 0  # The most bytes of any pass.
+        self.spilled = Spilled()  # By the last pass.
         self.parameters = parameters
         self._model, self._tactic, self._hooks = model, tactic, hooks
         self._cpu, self._heap = parameters.cpu, parameters.workspace
@@ -88,7 +88,7 @@ class Step:
             self._hooks.between_blocks()
             gradient = tapes.pop()().backward(gradient)
         spill.close()
-        self.spilled = max(self.spilled, spill.size)
+        self.spilled = spill.total
         return logprobs
 
     def _replay(
