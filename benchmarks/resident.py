@@ -19,8 +19,13 @@ Rate = Callable[[], float]
 
 
 def compare_speed(engine: Engine, peer: LlamaCpp, gguf: Path, rounds: int) -> None:
+    prefill = 3.5 if engine.runner.model.mixtures else 2.5
     lines: dict[str, tuple[Rate, Rate, float]] = {
-        "Prefill of 512": (lambda: ours.prefill(engine, 512), lambda: peer.prefill(gguf, 512), 2.5),
+        "Prefill of 512": (
+            lambda: ours.prefill(engine, 512),
+            lambda: peer.prefill(gguf, 512),
+            prefill,
+        ),
         "Decode": (lambda: ours.decode(engine, 1, 1, 64), lambda: peer.decode(gguf, 64), 1.3),
         "Decode of 16": (
             lambda: ours.decode(engine, 16, 128, 32),

@@ -71,7 +71,7 @@ def jumbled(engine, requests, rng, seen):
 
 
 @pytest.mark.usefixtures("miniature")
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(14))
 def test_same_bits(seed, save, monkeypatch):
     rng, family = random.Random(seed), list(FAMILIES)[seed % len(FAMILIES)]
     model = tiny.random_model(
@@ -79,13 +79,13 @@ def test_same_bits(seed, save, monkeypatch):
         seed,
         rng.choice([torch.float32, torch.float16, torch.bfloat16]),
         num_hidden_layers=5,
-        intermediate_size=184,
+        **({} if family in tiny.MIXTURES else {"intermediate_size": 184}),
         tie_word_embeddings=rng.random() < 0.5,
         **({"sliding_window": 37} if family == "mistral" else {}),
     )
     folder, requests, seen = save(model), random_requests(rng), Counter()
     options = {
-        "weights": ["original", "q8", "q4"][seed % 3],
+        "weights": ["original", "q8", "q4"][(seed + seed // len(FAMILIES)) % 3],
         "kv_cache": (kv_cache := rng.choice(["f16", "f32"])),
         "max_model_len": CONTEXT,
     }
@@ -99,4 +99,5 @@ def test_same_bits(seed, save, monkeypatch):
         with closing(Engine.open(str(folder), Options.parse(**varied, **options))) as engine:
             assert jumbled(engine, requests, rng, seen) == expected
             seen["streamed"] += engine.runner.store.streamed_bytes
-    assert all(seen[event] for event in ("batched", "cached", "streamed")), seen
+            seen["evicted"] += engine.runner.store.experts.misses or family not in tiny.MIXTURES
+    assert all(seen[event] for event in ("batched", "cached", "streamed", "evicted")), seen

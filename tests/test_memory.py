@@ -67,7 +67,7 @@ def test_a_refusal_names_the_smallest_budget(large, max_model_len):
 @pytest.mark.parametrize("share", [0.1, 0.5, 0.9])
 def test_every_block_has_about_the_same_share_pinned(large, share):
     order = Needs.of(large, F16).pins
-    pinned = set(order.slabs[: order.pinned_count(int(share * order.scanned_bytes), 0)])
+    pinned = set(order.slabs[: order.divide(int(share * order.scanned_bytes), 0)[0]])
     for layer in range(32):
         slabs = [slab for slab in scan_order(large.weights) if f".{layer}." in slab.name]
         assert sum(slab in pinned for slab in slabs) / len(slabs) == pytest.approx(share, abs=0.06)

@@ -213,6 +213,7 @@ NB_MODULE(_native, module) {
   module.attr("GROUP_COLUMNS") = kGroupColumns;
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
+  module.attr("BLOCKED_TOKENS") = kBlockedTokens;
   module.def("supported_isas", [] {
     std::vector<std::string> names;
     for (const Isa& isa : supported_isas()) names.push_back(isa.name);
@@ -224,6 +225,7 @@ NB_MODULE(_native, module) {
   bind_attention(cpu);
   bind_rowwise(cpu);
   bind_sampling(module, cpu);
+  bind_experts(module, cpu);
   bind_training(module, cpu);
   bind_system(module);
 }

@@ -4,6 +4,7 @@
 #include "kernels/activations.h"
 #include "kernels/attention.h"
 #include "kernels/attention_backward.h"
+#include "kernels/combine.h"
 #include "kernels/linear.h"
 #include "kernels/matmul.h"
 #include "kernels/optimiser.h"
@@ -24,6 +25,7 @@ extern const Kernels kKernels = {
     .rms_norm = rms_norm,
     .rope = rope,
     .swiglu = swiglu,
+    .combine = combine,
     .add_scaled = add_scaled,
     .log_softmax = log_softmax,
     .exponentials = exponentials,
@@ -34,6 +36,7 @@ extern const Kernels kKernels = {
     .attention_gradient = attention_gradient,
     .rms_norm_gradient = rms_norm_gradient,
     .swiglu_gradient = swiglu_gradient,
+    .combine_gradient = combine_gradient,
     .loss_gradient = loss_gradient,
     .adamw = adamw,
     .sum_squares = sum_squares,

@@ -16,6 +16,8 @@ constexpr int kPanelRows = 16;
 constexpr int kGroupColumns = 32;
 constexpr int kPageTokens = 16;
 constexpr int kMaxHeadDim = 512;
+// From this many tokens on, `linear` is faster than `matmul`.
+constexpr int kBlockedTokens = 64;
 
 // Activations as matmul reads them: one record per group of columns and token, group-major.
 struct FloatGroup {
@@ -69,6 +71,12 @@ struct AttentionArgs {
   float* softmax;  // May be null. Gets each query's largest score, and its sum of weights.
 };
 
+struct CombineArgs {
+  const float *grouped, *weights;  // Null weights count as ones.
+  const int32_t* places;           // The row of `grouped` for each token's choices.
+  int64_t tokens, top_k, columns;
+};
+
 // One slab of a linear layer, in the backward pass.
 struct SlabArgs {
   Format format;
@@ -120,6 +128,7 @@ struct Kernels {
   void (*rope)(Team&, const float* x, const float* table, int64_t tokens, int64_t heads,
                int64_t head_dim, float direction, float* out);
   void (*swiglu)(Team&, const float* gate, const float* up, int64_t count, float* out);
+  void (*combine)(Team&, const CombineArgs&, float* out);
   // out = x + factor * y, where a null x counts as zero.
   void (*add_scaled)(Team&, const float* x, const float* y, float factor, int64_t count,
                      float* out);
@@ -136,6 +145,8 @@ struct Kernels {
   void (*rms_norm_gradient)(Team&, const NormGradientArgs&);
   void (*swiglu_gradient)(Team&, const float* gate, const float* up, const float* gradient,
                           int64_t count, float* gate_gradient, float* up_gradient);
+  void (*combine_gradient)(Team&, const CombineArgs&, const float* gradient, float* to_grouped,
+                           float* to_weights);
   void (*loss_gradient)(Team&, float* logprobs, const int32_t* labels, const float* weights,
                         int64_t rows, int64_t columns);
   void (*adamw)(Team&, const AdamRule&, float* weights, const float* gradients,

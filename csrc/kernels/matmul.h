@@ -143,6 +143,7 @@ void matmul_as(Team& team, const MatmulArgs& args) {
 }
 
 inline void matmul(Team& team, const MatmulArgs& args) {
+  if (args.tokens == 0) return;
   with_layout(args.format, [&]<class Layout>() { matmul_as<Layout>(team, args); });
 }
 

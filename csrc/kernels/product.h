@@ -230,6 +230,7 @@ void multiply_blocked(Team& team, const Product& product, const Fill& fill) {
   constexpr int64_t kPair = kGroupColumns / kLanes;
   // Every part fills its own blocks, so rows are cut only as far as keeps the threads level.
   constexpr int64_t kPartBands = 16;
+  if (product.rows == 0 || product.depth == 0) return;
   const int64_t panels = ceil_div(product.columns, kLanes), pairs = ceil_div(panels, kPair);
   const int64_t bands = ceil_div(product.rows, kBandRows),
                 tiles = ceil_div(product.rows, kProductRows);

@@ -7,6 +7,7 @@ PANEL_ROWS: int
 GROUP_COLUMNS: int
 PAGE_TOKENS: int
 MAX_HEAD_DIM: int
+BLOCKED_TOKENS: int
 HUGE_PAGE: int
 
 def supported_isas() -> list[str]: ...
@@ -43,6 +44,24 @@ class AdamRule:
         weight_decay: float,
         step: float,
     ) -> None: ...
+
+class Routing:
+    def __init__(self, experts: int, top_k: int, normalise: bool, /) -> None: ...
+    @property
+    def starts(self) -> list[int]: ...
+    @property
+    def shares(self) -> list[float]: ...
+    def used(self) -> list[int]: ...
+
+class ExpertMatrix:
+    def __init__(
+        self, format: int, rows: int, columns: int, offset: int, slab_rows: int, slab_bytes: int, /
+    ) -> None: ...
+
+class ExpertShape:
+    def __init__(self, gate: ExpertMatrix, up: ExpertMatrix, down: ExpertMatrix, /) -> None: ...
+    @property
+    def row_floats(self) -> int: ...
 
 class Cpu:
     def __init__(self, isa: str, threads: int, /) -> None: ...
@@ -235,6 +254,43 @@ class Cpu:
     ) -> None: ...
     def unpack(
         self, format: int, slab: _Address, rows: int, columns: int, out: _Address, /
+    ) -> None: ...
+    def route(
+        self, routing: Routing, logits: _Address, tokens: int, weights: _Address, /
+    ) -> None: ...
+    def run_experts(
+        self,
+        shape: ExpertShape,
+        routing: Routing,
+        wave: Sequence[tuple[int, _Address]],
+        x: _Address,
+        scratch: _Address,
+        out: _Address,
+        /,
+    ) -> None: ...
+    def dispatch(self, routing: Routing, x: _Address, columns: int, out: _Address, /) -> None: ...
+    def combine(
+        self, routing: Routing, grouped: _Address, weights: _Address, columns: int, out: _Address, /
+    ) -> None: ...
+    def combine_gradient(
+        self,
+        routing: Routing,
+        grouped: _Address,
+        weights: _Address,
+        columns: int,
+        gradient: _Address,
+        to_grouped: _Address,
+        to_weights: _Address,
+        /,
+    ) -> None: ...
+    def route_gradient(
+        self,
+        routing: Routing,
+        logits: _Address,
+        weights: _Address,
+        gradient: _Address,
+        out: _Address,
+        /,
     ) -> None: ...
     def sample(
         self,

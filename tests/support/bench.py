@@ -29,6 +29,8 @@ def pack(matrix, source, format, isa="portable"):
 class Bench:
     """Stands in for the Store."""
 
+    experts = None
+
     def __init__(self, caches=(), kv_format=F16):
         self._layout = PageLayout(caches, kv_format)
         self._packed, self._values = {}, {}

@@ -21,4 +21,8 @@ VARIANTS = [
     ("qwen2", SLIDING | {"use_sliding_window": False}),
     ("qwen3", SLIDING | {"attention_bias": True, "head_dim": 32}),
     ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    ("granitemoe", GRANITE | {"tie_word_embeddings": True, "dtype": torch.bfloat16}),
+    ("mixtral", {"sliding_window": 21}),
+    ("olmoe", {"attention_bias": True, "num_experts": 40, "num_experts_per_tok": 2}),
+    ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [0], "head_dim": 32}),
 ]

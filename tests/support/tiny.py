@@ -26,6 +26,12 @@ SHAPE = {
     "bos_token_id": BOS,
     "eos_token_id": EOS,
 }
+MIXTURES = {
+    "granitemoe": {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 40},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 40},
+    "olmoe": {"num_experts": 9, "num_experts_per_tok": 4, "intermediate_size": 24},
+    "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40},
+}
 
 
 def tokenizer():
@@ -51,7 +57,8 @@ def word_ids(*words):
 def random_model(family="llama", seed=0, dtype=torch.float32, **config):
     """Gains and biases are random too, or a model that ignored them would pass."""
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | config))
+    config = SHAPE | MIXTURES.get(family, {}) | config
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(1 if "norm" in name else 0, 0.15)

@@ -118,8 +118,17 @@ def train_noting_gradients(*arguments, **options):
                 )
                 trainer.pager.release(piece, Fate.SAME)
             gradients[weight.name] = torch.cat(parts)
+        for name, (shape, parts) in trainer._model.stacks.items():
+            if parts[0].name in gradients:
+                gradients[name] = torch.cat([gradients.pop(p.name) for p in parts]).view(shape)
         return outcome
 
     with mock.patch.object(Trainer, "step", noting):
         outsize.train(*arguments, **options)
     return gradients
+
+
+def as_stored(model, values, folder):
+    """Under a checkpoint's names, which for experts are not those of `transformers` in memory."""
+    model.save_pretrained(folder, state_dict={name: x.clone() for name, x in values.items()})
+    return tensors(folder)

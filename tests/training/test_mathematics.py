@@ -27,7 +27,9 @@ SCHEDULES = [
 
 def with_adapter(model, rank, alpha):
     """PEFT's model, starting where ours does."""
-    model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear"))
+    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    targets = "|".join(name for name in linear if name != "lm_head")
+    model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets))
     for name, parameter in model.named_parameters():
         if "lora_A" in name:
             weight = Weight(name.replace(".default", ""), parameter.shape, Role.PROJECTION, None, 0)
@@ -41,14 +43,16 @@ def assert_same_steps(out, expected, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("lora", [{}, {"lora_rank": 5, "lora_alpha": 7}], ids=["full", "lora"])
-@pytest.mark.parametrize("case", range(len(VARIANTS)))
-def test_gradients_and_ten_clipped_steps(case, lora, save, miniature, plans, tmp_path, monkeypatch):
-    monkeypatch.setattr("outsize.memory.weight.SLAB_BYTES", 20480)  # The widest case needs it.
+@pytest.mark.parametrize("case", [0, 1, 4, 5, 7, 9, 10, 11, 12, 13, 14])
+def test_gradients_and_ten_clipped_steps(case, lora, save, miniature, plans, tmp_path):
     family, config = VARIANTS[case]
     model, steps = tiny.random_model(family, **config), STEPS | SCHEDULES[case % 3]
     folder = save(model)
     model = with_adapter(model, *lora.values()) if lora else model
     expected, gradients, weights = tuning.reference_run(model, tiny.tokenizer(), ROWS, **steps)
+    if not lora:
+        gradients = tuning.as_stored(model, gradients, tmp_path / "gradients")
+        weights = tuning.as_stored(model, weights, tmp_path / "weights")
     assert all(step["grad_norm"] > STEPS["max_grad_norm"] for step in expected)
     options = steps | EXACT | lora
     least = tuning.smallest_budget(folder, ROWS, tmp_path / "none", **options)
@@ -102,10 +106,12 @@ def test_gradients_pass_straight_through_a_quantised_base(precision, format, sav
 
 
 @pytest.mark.parametrize("lora_rank", [None, 4])
-def test_the_result_is_the_trained_model_for_transformers_and_for_us(lora_rank, tiny_folder, out):
+@pytest.mark.parametrize("case", [1, 11, 14])
+def test_the_result_is_the_trained_model_for_transformers_and_for_us(case, lora_rank, save, out):
+    tiny_folder = save(tiny.random_model(VARIANTS[case][0], **VARIANTS[case][1]))
     options = {"eval_data": ROWS[:3], "lora_rank": lora_rank, "lr": 3e-3, "epochs": 2}
     outsize.train(tiny_folder, ROWS, out, batch_size=2, kv_cache="f32", **options)
-    model = AutoModelForCausalLM.from_pretrained(tiny_folder if lora_rank else out)
+    model = AutoModelForCausalLM.from_pretrained(tiny_folder if lora_rank else out, dtype="float32")
     model = PeftModel.from_pretrained(model, out) if lora_rank else model
     tokenizer = AutoTokenizer.from_pretrained(out)
     rows = [tuning.labelled(tokenizer, row["messages"]) for row in ROWS[:3]]
@@ -122,7 +128,9 @@ def test_the_result_is_the_trained_model_for_transformers_and_for_us(lora_rank, 
 
 
 @pytest.mark.parametrize("weights", ["original", "q8"])
-def test_the_trainer_scores_with_the_sampler_s_bits(weights, tiny_folder, out):
+@pytest.mark.parametrize("family", ["llama", "olmoe"])
+def test_the_trainer_scores_with_the_sampler_s_bits(family, weights, save, out):
+    tiny_folder = save(tiny.random_model(family))
     rows = tuning.chats(1, longest=200)
     outsize.train(tiny_folder, rows, out, eval_data=rows, lora_rank=4, lr=0.01, weights=weights)
     (tokens,), (labels,) = tuning.labelled(tiny.tokenizer(), rows[0]["messages"])

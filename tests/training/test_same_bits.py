@@ -24,7 +24,7 @@ ROWS = tuning.chats(13, longest=40)
 def test_any_plan_gives_the_same_bits(seed, save, miniature, plans, monkeypatch, tmp_path):
     """Each run takes a random one of the plans that fit, and resumes from the one before it."""
     rng = random.Random(seed)
-    family, config = VARIANTS[[0, 1, 5, 7, 9, 10, 0, 3][seed]]
+    family, config = VARIANTS[[0, 1, 5, 7, 13, 10, 11, 12][seed]]
     folder = save(tiny.random_model(family, **config))
     options = {"batch_size": 5, "max_steps": 5, "lr": 1e-2, "seed": seed, "eval_data": ROWS[:2]}
     if seed % 2:

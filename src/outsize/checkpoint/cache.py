@@ -36,6 +36,9 @@ class Cache:
         label = re.sub(r"[^\w.-]", "_", Path(source).name, flags=re.ASCII)[:64]
         return self.root / "models" / f"{label}-{precision}-{digest(source)}"
 
+    def scores_for(self, source: str) -> Path:
+        return self.root / "experts" / f"{digest(source)}.json"
+
     def entries(self) -> list[Entry]:
         return [_describe(folder) for folder in sorted(self.root.glob("models/*/"))]
 

@@ -2,7 +2,8 @@
 config, comes last."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from outsize.checkpoint import adapters
 from outsize.checkpoint.source import SHARD_INDEX, SINGLE_SHARD, Source
 from outsize.files import atomic_file, has_byte_order_mark, read_text, write_atomically
-from outsize.memory.weight import Weight
+from outsize.memory.weight import Stack, Weight
 from outsize.progress import bar
 from outsize.sizes import round_up
 
@@ -19,7 +20,7 @@ SHARD_BYTES = 5 * 10**9
 SAVE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _STORED_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 
-Rows = Iterator[np.ndarray]  # All of the weights' rows in fp32, in order, in parts.
+Rows = Callable[[Sequence[Weight]], Iterator[np.ndarray]]  # All their rows in fp32, in parts.
 
 
 def export_bytes(weights: Sequence[Weight], dtype: torch.dtype) -> int:
@@ -27,22 +28,24 @@ def export_bytes(weights: Sequence[Weight], dtype: torch.dtype) -> int:
 
 
 def export_model(
-    out: Path, source: Source, weights: Sequence[Weight], rows: Rows, dtype: torch.dtype
+    out: Path, source: Source, tensors: Mapping[str, Stack], rows: Rows, dtype: torch.dtype
 ) -> None:
-    shards: list[list[Weight]] = [[]]
-    for weight in weights:
-        if shards[-1] and export_bytes([*shards[-1], weight], dtype) > SHARD_BYTES:
-            shards.append([])
-        shards[-1].append(weight)
+    shards: list[dict[str, Stack]] = []
+    total = room = 0
+    for name, stack in tensors.items():
+        if (size := export_bytes(stack.parts, dtype)) > room:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name] = stack
+        total, room = total + size, room - size
     names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
     for stale in out.glob("model*.safetensors*"):  # Of an export that was cut short.
         stale.unlink()
     for name, shard in zip(names if shards[1:] else [SINGLE_SHARD], shards, strict=True):
         _write_tensors(out / name, shard, rows, dtype, {})
     if shards[1:]:
-        places = {w.name: name for name, shard in zip(names, shards, strict=True) for w in shard}
-        total = {"total_size": export_bytes(weights, dtype)}
-        _write_json(out / SHARD_INDEX, {"metadata": total, "weight_map": places})
+        places = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
+        _write_json(out / SHARD_INDEX, {"metadata": {"total_size": total}, "weight_map": places})
     _copy_side_files(source, out)
     config = source.config()
     for key in {"dtype", *config.keys() & {"torch_dtype"}}:
@@ -61,7 +64,8 @@ def export_adapter(
 ) -> None:
     """`weights` are the factors under PEFT's names, each A before its B."""
     metadata = {adapters.BASE_PRECISION_KEY: precision}
-    _write_tensors(out / adapters.WEIGHTS_FILE, weights, rows, dtype, metadata)
+    tensors = {weight.name: Stack(weight.shape, [weight]) for weight in weights}
+    _write_tensors(out / adapters.WEIGHTS_FILE, tensors, rows, dtype, metadata)
     _copy_side_files(source, out)
     config = {
         "peft_type": "LORA",
@@ -79,25 +83,23 @@ def export_adapter(
 
 def _write_tensors(
     path: Path,
-    weights: Sequence[Weight],
+    tensors: Mapping[str, Stack],
     rows: Rows,
     dtype: torch.dtype,
     metadata: Mapping[str, str],
 ) -> None:
     entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     size = 0
-    for weight in weights:
-        offsets = [size, size := size + export_bytes([weight], dtype)]
-        entry = {"dtype": _STORED_NAMES[dtype], "shape": weight.shape, "data_offsets": offsets}
-        entries[weight.name] = entry
+    for name, (shape, _) in tensors.items():
+        offsets = [size, size := size + dtype.itemsize * math.prod(shape)]
+        entries[name] = {"dtype": _STORED_NAMES[dtype], "shape": shape, "data_offsets": offsets}
     header = json.dumps(entries).encode()
     header = header.ljust(round_up(len(header), 8))
     with atomic_file(path) as file, bar(f"Writing {path.name}", size) as progress:
         file.write(len(header).to_bytes(8, "little") + header)
-        while size:
-            data = torch.from_numpy(next(rows)).to(dtype).view(torch.uint8).numpy()
-            size -= file.write(data.data)
-            progress.update(data.nbytes)
+        for part in rows([weight for stack in tensors.values() for weight in stack.parts]):
+            data = torch.from_numpy(part).to(dtype).view(torch.uint8).numpy()
+            progress.update(file.write(data.data))
 
 
 def _copy_side_files(source: Source, out: Path) -> None:

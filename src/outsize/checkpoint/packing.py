@@ -2,8 +2,9 @@
 
 import errno
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from outsize.checkpoint.source import Source
 from outsize.checkpoint.writer import SlabWriter
 from outsize.errors import BudgetError, ModelError
 from outsize.files import write_atomically
-from outsize.memory.weight import Weight
+from outsize.memory.weight import Stack, Weight
 from outsize.processor import Processor
 from outsize.progress import bar, log
 from outsize.sizes import MIB, format_size
@@ -33,16 +34,18 @@ DISK_MARGIN = 64 * MIB
 
 
 class Packing:
-    """`weights` are those that the model declares. Their formats are only a forecast, since
-    `original` follows each tensor's own type. `tied` gives other names for some of them."""
+    """`stored` has the tensors that the model needs. Their weights' formats are only a forecast,
+    since `original` follows each tensor's own type. `tied` gives other names for some of them."""
 
     def __init__(
-        self, source: Source, weights: Sequence[Weight], tied: Mapping[str, str], precision: str
+        self, source: Source, stored: Mapping[str, Stack], tied: Mapping[str, str], precision: str
     ) -> None:
         self.source = source
         self.precision = precision
-        self._weights = {weight.name: weight for weight in weights}
-        self._names = {name: name for name in self._weights} | dict(tied)
+        self._weights = {part.name: part for stack in stored.values() for part in stack.parts}
+        self._stored = stored
+        self._twinned = set(tied.values())
+        self._names = {name: name for name in stored} | dict(tied)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -94,7 +97,7 @@ class Packing:
                                 tensor, weight, progress.update
                             )
                             manifest.size = file.tell()
-                        elif self._is_twinned(weight):
+                        elif weight.name in self._twinned:
                             _check_twins(writer.checksums(tensor, weight), manifest, weight)
                         if manifest.size - synced >= max(SYNC_BYTES, self.size // 200):
                             writer.sync()
@@ -130,7 +133,9 @@ class Packing:
         if index is None:
             return self.source.shards()
         wanted = {
-            name for name, own in self._names.items() if own not in manifest.tensors or name != own
+            name
+            for name, own in self._names.items()
+            if name != own or not self._parts(name) <= manifest.tensors.keys()
         }
         return sorted({shard for name, shard in index.items() if name in wanted})
 
@@ -156,14 +161,13 @@ class Packing:
         present = [s for s in self.source.shards() if (self.source.folder / s).is_file()]
         found = {w.name for s in present for _, w in self._tensors_in(self.source.folder / s)}
         if index:
-            found |= {
-                self._names[n] for n, s in index.items() if n in self._names and s not in present
-            }
+            awaited = (n for n, s in index.items() if n in self._names and s not in present)
+            found = found.union(*map(self._parts, awaited))
         if index or present:
             self._check_complete(found)
 
     def _check_complete(self, found: set[str]) -> None:
-        if missing := [name for name in self._weights if name not in found]:
+        if missing := [name for name in self._stored if not self._parts(name) <= found]:
             others = f" and {len(missing) - 1} other tensors" if missing[1:] else ""
             raise ModelError(
                 f"{self.source.name} lacks {missing[0]}{others}. Check that its weights are "
@@ -175,20 +179,25 @@ class Packing:
         for tensor in sorted(read_header(path).values(), key=lambda tensor: tensor.start):
             if tensor.name not in self._names or (index and index.get(tensor.name) != path.name):
                 continue
-            wanted = self._weights[self._names[tensor.name]]
+            wanted = self._stored[self._names[tensor.name]]
             if tensor.shape != wanted.shape:
                 raise ModelError(
                     f"{tensor.name} in {path} has shape {list(tensor.shape)}, but config.json "
                     f"implies {list(wanted.shape)}. Check that the two belong together."
                 )
-            weight = Weight.lay_out(
-                wanted.name, wanted.shape, wanted.role, tensor.format, self.precision
-            )
-            pairs.append((tensor, weight))
+            size = tensor.size // len(wanted.parts)
+            for place, part in enumerate(wanted.parts):
+                piece = replace(
+                    tensor, shape=part.shape, start=tensor.start + place * size, size=size
+                )
+                weight = Weight.lay_out(
+                    part.name, part.shape, part.role, tensor.format, self.precision
+                )
+                pairs.append((piece, weight))
         return pairs
 
-    def _is_twinned(self, weight: Weight) -> bool:
-        return list(self._names.values()).count(weight.name) > 1
+    def _parts(self, name: str) -> set[str]:
+        return {part.name for part in self._stored[self._names[name]].parts}
 
 
 def _check_twins(checksums: list[str], manifest: Manifest, weight: Weight) -> None:

@@ -38,6 +38,7 @@ def plan(
         **asdict(options.processor),
         "max_model_len": chosen.max_model_len,
         "step_tokens": chosen.step_tokens,
+        "experts": {"all": chosen.experts, "in_memory": chosen.cached_experts},
         "bytes": {
             "ram": chosen.ram,
             "process": chosen.process,
@@ -71,6 +72,8 @@ def _plan_rows(report: dict[str, Any]) -> list[list[str]]:
         ["Weights", f"{size['weights']}, {report['weights']}"],
         ["  in memory", size["pinned"]],
         ["  from disk", streamed if report["bytes"]["streamed"] else "nothing streams"],
+        *[["  experts", "{in_memory:,} of {all:,} in memory".format(**report["experts"])]]
+        * bool(report["experts"]["all"]),
         ["Activations", f"up to {size['activations']}, for {report['step_tokens']} tokens a step"],
         ["KV cache", f"up to {size['kv_cache']}, taken as it is needed"],
         ["Context", f"{report['max_model_len']:,} tokens"],

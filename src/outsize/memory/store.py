@@ -12,6 +12,7 @@ from outsize.memory.adapters import Adapter, AdapterPool
 from outsize.memory.arena import Arena, footprint
 from outsize.memory.disk_pages import DiskPages
 from outsize.memory.drive import SLABS_IN_FLIGHT, SlabFile
+from outsize.memory.experts import ExpertCache, Experts
 from outsize.memory.kv import KVPages
 from outsize.memory.ring import Ring, ring_bytes
 from outsize.memory.transfers import Transfers
@@ -46,24 +47,31 @@ class PinOrder:
 
     A pass is a cyclic scan, so a cache that evicts by recency would never hit. Instead any prefix
     of this order is spread evenly over the pass, and the drive works while pinned slabs compute.
+    Experts get the room that is left, and come before an embedding that is only looked up.
     """
 
     def __init__(self, weights: Sequence[Weight]) -> None:
         scan = scan_order(weights)
-        vectors = _slabs(weights, Role.VECTOR)
+        vectors = _slabs(weights, Role.VECTOR, Role.ROUTER)
+        self.experts = Experts(weights)
         self.slabs = [*vectors, *spread(scan), *_slabs(weights, Role.EMBEDDING)]
         self.offsets = [0, *accumulate(slab.size for slab in self.slabs)]
-        self.required_bytes = footprint(self.offsets[len(vectors)])
-        self.scanned_bytes = self.offsets[len(vectors) + len(scan)]
-        self.total_bytes = footprint(self.offsets[-1])
+        self._scanned = len(vectors) + len(scan)
+        self.required_bytes = footprint(self.offsets[len(vectors)]) + self.experts.least_bytes
+        self.scanned_bytes = self.offsets[self._scanned]
+        self.total_bytes = footprint(self.offsets[-1]) + self.experts.total_bytes
         self.slot_bytes = max(slab.size for slab in self.slabs)
 
-    def pinned_count(self, room: int, ring_bytes: int) -> int:
-        """How many slabs stay in `room`. Unless all do, it must hold the ring too."""
+    def divide(self, room: int, ring_bytes: int) -> tuple[int, int]:
+        """How many slabs and experts stay in `room`. Unless all slabs do, it holds the ring too."""
         if self.total_bytes <= room:
-            return len(self.slabs)
+            return len(self.slabs), self.experts.count
         assert room - ring_bytes >= self.required_bytes
-        return bisect_right(self.offsets, room - ring_bytes, key=footprint) - 1
+        dense_room = room - ring_bytes - self.experts.least_bytes
+        count = bisect_right(self.offsets, dense_room, key=footprint) - 1
+        count = min(count, self._scanned) if self.experts.count else count
+        ring_bytes *= count < len(self.slabs)
+        return count, self.experts.fitting(room - ring_bytes - footprint(self.offsets[count]))
 
 
 class Store:
@@ -86,10 +94,11 @@ class Store:
         self.workspace = workspace
         self.capacity = capacity
         self.streamed_bytes = 0  # Leased from the ring so far.
-        self._weights = weights
+        self._weights = [weight for weight in weights if weight.role is not Role.EXPERT]
         self._file = file
         self._order = PinOrder(weights)
-        self._arena = Arena(min(self._order.total_bytes, capacity))
+        self._arena = Arena(min(self._order.offsets[-1], capacity))
+        self.experts = ExpertCache(self._order.experts, file)
         slot_bytes = self._order.slot_bytes
         self._ring = Ring(ring_bytes(ring_slots, slot_bytes), file.fetch, spare_bytes=slot_bytes)
         self._streamed: list[Slab] = []
@@ -116,7 +125,8 @@ class Store:
         if self.shortfall(self.workspace.size) <= 0:  # Spare room: keep the pages warm.
             workspace_bytes = max(workspace_bytes, self.workspace.size)
         self.workspace.resize(workspace_bytes)
-        count = self._order.pinned_count(self._room(workspace_bytes), self._ring.size)
+        count, slots = self._order.divide(self._room(workspace_bytes), self._ring.size)
+        self.experts.resize(slots)
         if count != len(self._pinned) or not self._indexed:
             self._indexed = False
             self._ring.empty()
@@ -157,6 +167,7 @@ class Store:
         if self.disk_pages:
             self.disk_pages.close()
         self._transfers.close()
+        self.experts.resize(0)
         self._file.close()
         self._ring.empty()
         self._pinned.clear()

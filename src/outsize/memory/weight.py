@@ -1,9 +1,11 @@
 """Handles to weights. A handle holds no values: the Store leases them, slab by slab."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
+from typing import NamedTuple
 
 from outsize._native import PANEL_ROWS
 from outsize.errors import ModelError
@@ -20,6 +22,8 @@ class Role(Enum):
     PROJECTION = auto()
     HEAD = auto()  # Also the embedding, when the two are tied.
     EMBEDDING = auto()  # Only looked up, so a pass reads little of it.
+    ROUTER = auto()  # Never rounded, and always in memory, so that it can foresee experts.
+    EXPERT = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +53,9 @@ class Weight:
         if role is Role.VECTOR:
             return cls(name, shape, role, F32, shape[0])
         # Errors in the vocabulary's matrices reach the logits undiluted, so they keep 8 bits.
-        narrow = Q4 if role is Role.PROJECTION else Q8
+        narrow = Q4 if role in (Role.PROJECTION, Role.EXPERT) else Q8
         format = {"original": source, "q8": Q8, "q4": narrow}[precision]
+        format = source if role is Role.ROUTER else format
         panels = SLAB_BYTES // format.matrix_bytes(PANEL_ROWS, shape[1])
         if panels == 0:
             raise ModelError(f"{name} has {shape[1]:,} columns, more than a slab can hold.")
@@ -74,3 +79,10 @@ class Weight:
     @property
     def parameters(self) -> int:
         return math.prod(self.shape)
+
+
+class Stack(NamedTuple):
+    """A checkpoint's tensor that holds the rows of several weights, one after another."""
+
+    shape: tuple[int, ...]
+    parts: Sequence[Weight]

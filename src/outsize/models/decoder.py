@@ -1,7 +1,7 @@
-"""The pre-norm transformer that the dense families share, under Hugging Face's tensor names."""
+"""The pre-norm transformer that the families share, under Hugging Face's tensor names."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -15,6 +15,8 @@ from outsize.models.rope import build_rotary
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Linear, Ops
 
+Mlp = Callable[[Ops, Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -24,11 +26,13 @@ class Variant:
     output_bias: bool = False
     mlp_bias: bool = False
     head_norms: bool = False  # Normalise each query and key head before RoPE.
+    row_norms: bool = False  # The same, across all heads together.
     windows: Sequence[int | None] = ()  # For each layer. Empty if none slides.
     attention_scale: float | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    mlp: Callable[[int], Mlp | None] = lambda layer: None  # Builds a layer's, if it is not plain.
 
 
 class Dimensions:
@@ -55,8 +59,14 @@ class Attention:
             weights.linear(f"{name}.{x}_proj", heads * size.head_dim, size.hidden, variant.qkv_bias)
             for x, heads in widths.items()
         ]
-        normed = "qk" if variant.head_norms else ""
-        self.norms = [weights.norm(f"{name}.{x}_norm", size.head_dim, size.epsilon) for x in normed]
+        self.norms = [
+            weights.norm(
+                f"{name}.{x}_norm",
+                size.head_dim * (widths[x] if variant.row_norms else 1),
+                size.epsilon,
+            )
+            for x in ("qk" if variant.head_norms or variant.row_norms else "")
+        ]
         self.output = weights.linear(
             f"{name}.o_proj", size.hidden, size.heads * size.head_dim, variant.output_bias
         )
@@ -89,7 +99,7 @@ class DecoderBlock:
         self.attention_norm = weights.norm(f"{name}.input_layernorm", size.hidden, size.epsilon)
         self.attention = Attention(weights, f"{name}.self_attn", size, variant, window)
         self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", size.hidden, size.epsilon)
-        self.mlp = GatedMlp(weights, f"{name}.mlp", size, variant.mlp_bias)
+        self.mlp = variant.mlp(layer) or GatedMlp(weights, f"{name}.mlp", size, variant.mlp_bias)
         self.residual_scale = variant.residual_scale
         self.cache = self.attention.cache
 
@@ -110,6 +120,13 @@ def declared_windows(config: Config) -> list[int | None]:
     if len(kinds) != layer_count(config) or set(kinds) - {"full_attention", "sliding_attention"}:
         raise invalid("layer_types must name full_attention or sliding_attention for each layer")
     return [None if kind == "full_attention" else config.count("sliding_window") for kind in kinds]
+
+
+def shared_window(config: Config) -> list[int | None]:
+    """The same, for families in which one `sliding_window` may cover every layer."""
+    if config.get("layer_types") or config.get("sliding_window") is None:
+        return declared_windows(config)
+    return [config.count("sliding_window")] * layer_count(config)
 
 
 def build_decoder(config: Config, weights: Weights, variant: Variant) -> Model:
@@ -139,6 +156,8 @@ def build_decoder(config: Config, weights: Weights, variant: Variant) -> Model:
         size.hidden,
         vocab_size,
         config.count("max_position_embeddings"),
+        weights.stacks,
+        weights.mixtures,
     )
 
 

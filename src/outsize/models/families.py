@@ -6,17 +6,31 @@ from typing import Any
 from transformers import AutoConfig
 
 from outsize.errors import ModelError
-from outsize.models import granite, llama, mistral, qwen2, qwen3
+from outsize.models import (
+    granite,
+    granitemoe,
+    llama,
+    mistral,
+    mixtral,
+    olmoe,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
 from outsize.models.config import Config, invalid
 from outsize.models.decoder import layer_count
 from outsize.models.model import MakeWeight, Model, Weights
 
 FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
     "granite": granite.build,
+    "granitemoe": granitemoe.build,
     "llama": llama.build,
     "mistral": mistral.build,
+    "mixtral": mixtral.build,
+    "olmoe": olmoe.build,
     "qwen2": qwen2.build,
     "qwen3": qwen3.build,
+    "qwen3_moe": qwen3_moe.build,
 }
 
 

@@ -6,7 +6,11 @@ from outsize.models.model import Model, Weights
 
 
 def build(config: Config, weights: Weights) -> Model:
-    variant = Variant(
+    return build_decoder(config, weights, variant(config))
+
+
+def variant(config: Config) -> Variant:
+    return Variant(
         qkv_bias=config.flag("attention_bias"),
         output_bias=config.flag("attention_bias"),
         mlp_bias=config.flag("mlp_bias"),
@@ -15,4 +19,3 @@ def build(config: Config, weights: Weights) -> Model:
         residual_scale=config.number("residual_multiplier"),
         logit_scale=1 / config.number("logits_scaling"),
     )
-    return build_decoder(config, weights, variant)

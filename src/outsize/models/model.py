@@ -1,15 +1,15 @@
 """What the runtime sees of a model, and how a family declares its weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
 
 from outsize.memory.kv import KVCache
-from outsize.memory.weight import Role, Weight
+from outsize.memory.weight import Role, Stack, Weight
 from outsize.ops.batch import Batch
-from outsize.ops.interface import Linear, Norm, Ops
+from outsize.ops.interface import Linear, Mixture, Norm, Ops
 
 MakeWeight = Callable[[str, tuple[int, ...], Role], Weight]
 
@@ -20,6 +20,8 @@ class Weights:
     def __init__(self, make: MakeWeight) -> None:
         self._make = make
         self.declared: list[Weight] = []
+        self.stacks: dict[str, Stack] = {}
+        self.mixtures: list[Mixture] = []
 
     def declare(self, name: str, role: Role, *shape: int) -> Weight:
         self.declared.append(self._make(name, shape, role))
@@ -30,6 +32,11 @@ class Weights:
             self.declare(f"{name}.weight", Role.PROJECTION, rows, columns),
             self.declare(f"{name}.bias", Role.VECTOR, rows) if bias else None,
         )
+
+    def stack(self, name: str, count: int, parts: Sequence[Weight]) -> None:
+        """Says that checkpoints hold `parts` as one tensor of `count` matrices."""
+        rows, columns = parts[0].shape
+        self.stacks[name] = Stack((count, rows * len(parts) // count, columns), parts)
 
     def norm(self, name: str, width: int, epsilon: float) -> Norm:
         return Norm(self.declare(f"{name}.weight", Role.VECTOR, width), epsilon)
@@ -52,3 +59,17 @@ class Model:
     hidden_size: int
     vocab_size: int
     context: int
+    stacks: Mapping[str, Stack]
+    mixtures: Sequence[Mixture]
+
+    def use(self, weight: Weight) -> float:
+        """The share of tokens that it multiplies."""
+        if weight.role is Role.EXPERT:
+            return self.mixtures[0].top_k / len(self.mixtures[0].gates)
+        return float(weight.role in (Role.PROJECTION, Role.HEAD, Role.ROUTER))
+
+    def stored(self) -> dict[str, Stack]:
+        """Every tensor of a checkpoint, with the weights that it is made of."""
+        stacked = {part for stack in self.stacks.values() for part in stack.parts}
+        alone = {w.name: Stack(w.shape, [w]) for w in self.weights if w not in stacked}
+        return alone | dict(self.stacks)

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from outsize import _native
+from outsize._native import BLOCKED_TOKENS, Routing
 from outsize.memory.adapters import Adapter
+from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Slab, Weight
 from outsize.ops.batch import Batch
+from outsize.ops.cpu_experts import CpuExperts, groups, ungrouped
 from outsize.ops.holdings import Holdings
-from outsize.ops.interface import Linear, Norm, Rotary
-
-# From this many tokens on, float weights are worth copying into blocks. The bits are the same.
-BLOCKED_TOKENS = 64
+from outsize.ops.interface import Linear, Mixture, Norm, Rotary
 
 
 def lookups_by_slab(table: Weight, batch: Batch) -> dict[Slab, list[tuple[int, int]]]:
@@ -38,6 +38,7 @@ class CpuOps:
         self, cpu: _native.Cpu, store: Holdings, adapters: Sequence[Adapter | None] = ()
     ) -> None:
         self.attention_seconds = 0.0
+        self.experts = CpuExperts(cpu, store.workspace)
         self._cpu = cpu
         self._store = store
         self._take = store.workspace.take
@@ -64,27 +65,34 @@ class CpuOps:
         return [self._take(x.shape[0], layer.weight.shape[0]) for layer in layers]
 
     def linear(self, x: Tensor, *layers: Linear) -> list[Tensor]:
-        cpu, store = self._cpu, self._store
-        tokens, columns = x.shape
-        outs = self.outputs(x, layers)
-        prepared_as = None
-        for layer, out in zip(layers, outs, strict=True):
-            weight, format = layer.weight, layer.weight.format
-            assert weight.shape[1] == columns
-            blocked = tokens >= BLOCKED_TOKENS and not format.quantised
-            if not blocked and format.quantised is not prepared_as:
-                prepared = store.workspace.scratch(format.prepared_bytes(tokens, columns))
-                cpu.prepare(format.code, x.data_ptr(), tokens, columns, prepared)
-                prepared_as = format.quantised
-            multiply, inputs = (cpu.linear, x.data_ptr()) if blocked else (cpu.matmul, prepared)
-            bias = store.vector(layer.bias) if layer.bias else 0
-            for first, rows, slabs in store.lease(weight):
-                multiply(
-                    format.code, inputs, tokens, columns, slabs, weight.slab_rows, rows,
-                    bias and bias + 4 * first, out.data_ptr() + 4 * first, weight.shape[0],
-                )  # fmt: skip
-            if self._adapted:
-                self._add_low_rank(x, weight, out)
+        self._multiply(x, layers, outs := self.outputs(x, layers))
+        if self._adapted:
+            for layer, out in zip(layers, outs, strict=True):
+                self._add_low_rank(x, layer.weight, out)
+        return outs
+
+    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+        cache, experts = self._store.experts, self.experts
+        routing, weights = experts.route(self.linear(x, layer.router)[0], layer)
+        if cache is None:
+            grouped = experts.dispatch(x, routing, layer.top_k)
+            inner = self.swiglu(*self.grouped_linear(grouped, routing, layer.gates, layer.ups))
+            (grouped,) = self.grouped_linear(inner, routing, layer.downs)
+        else:
+            cache.request(layer.gates[0].weight, routing.used())
+            if not cache.is_whole:
+                cache.observe(routing.shares, len(x))
+                self._foresee(x, layer.following, cache)
+            grouped = experts.run(x, layer, routing, cache)
+        return experts.combine(grouped, routing, weights, layer.top_k)
+
+    def grouped_linear(self, x: Tensor, routing: Routing, *kinds: Sequence[Linear]) -> list[Tensor]:
+        """Each expert's matrices on its own rows. It leases them all, as its rehearsal did."""
+        rows = ungrouped(x, kinds[0], 1)
+        outs = [self._take(len(x), len(rows) // len(x) * kind[0].weight.shape[0]) for kind in kinds]
+        views = [ungrouped(out, kind, 0) for out, kind in zip(outs, kinds, strict=True)]
+        for (own, *results), *layers in zip(groups(routing, rows, *views), *kinds, strict=True):
+            self._multiply(own, layers, results)
         return outs
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
@@ -163,6 +171,32 @@ class CpuOps:
         out = self._take(rows, columns)
         self._cpu.log_softmax(x.data_ptr(), rows, columns, out.data_ptr())
         return out
+
+    def _foresee(self, x: Tensor, layer: Mixture | None, cache: ExpertCache) -> None:
+        """The hidden state changes little in a layer, so the next router can guess from it."""
+        if layer:
+            guess, _ = self.experts.route(self.linear(x, layer.router)[0], layer)
+            cache.prefetch(layer.gates[0].weight, guess.used())
+
+    def _multiply(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None:
+        cpu, store = self._cpu, self._store
+        tokens, columns = x.shape
+        prepared_as = None
+        for layer, out in zip(layers, outs, strict=True):
+            weight, format = layer.weight, layer.weight.format
+            assert weight.shape[1] == columns
+            blocked = tokens >= BLOCKED_TOKENS and not format.quantised
+            if not blocked and format.quantised is not prepared_as:
+                prepared = store.workspace.scratch(format.prepared_bytes(tokens, columns))
+                cpu.prepare(format.code, x.data_ptr(), tokens, columns, prepared)
+                prepared_as = format.quantised
+            multiply, inputs = (cpu.linear, x.data_ptr()) if blocked else (cpu.matmul, prepared)
+            bias = store.vector(layer.bias) if layer.bias else 0
+            for first, rows, slabs in store.lease(weight):
+                multiply(
+                    format.code, inputs, tokens, columns, slabs, weight.slab_rows, rows,
+                    bias and bias + 4 * first, out.data_ptr() + 4 * first, weight.shape[0],
+                )  # fmt: skip
 
     def _add_low_rank(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         assert len(x) == self._rows

@@ -11,6 +11,7 @@ from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
 from outsize.ops.cpu import lookups_by_slab
+from outsize.ops.cpu_experts import groups, ungrouped
 from outsize.ops.holdings import Factors, TrainedHoldings
 from outsize.ops.interface import Linear, Norm
 
@@ -50,6 +51,25 @@ class CpuBackward:
             x = saved()
             for layer, gradient in pairs:
                 self._to_weights(layer, x, gradient, out)
+        return out
+
+    def grouped_linear(
+        self,
+        saved: Callable[[], Tensor] | None,
+        routing: _native.Routing,
+        kinds: Sequence[Sequence[Linear]],
+        gradients: Sequence[Tensor],
+    ) -> Tensor:
+        views = [ungrouped(x, kind, 0) for x, kind in zip(gradients, kinds, strict=True)]
+        tokens, columns = len(gradients[0]), kinds[0][0].weight.shape[1]
+        out = self._take(tokens, len(views[0]) // tokens * columns)
+        x = saved() if saved else out
+        parts = groups(routing, ungrouped(x, kinds[0], 1), ungrouped(out, kinds[0], 1), *views)
+        for (own, result, *slopes), *layers in zip(parts, *kinds, strict=True):
+            for place, (layer, slope) in enumerate(zip(layers, slopes, strict=True)):
+                self._to_input(layer.weight, slope, result, fresh=place == 0)
+                if saved:
+                    self._to_matrix(layer.weight, own, slope)
         return out
 
     def rms_norm(self, x: Tensor, norm: Norm, gradient: Tensor) -> Tensor:
@@ -123,6 +143,8 @@ class CpuBackward:
     def _to_matrix(self, weight: Weight, x: Tensor, gradient: Tensor) -> None:
         assert (gradient.shape[1], x.shape[1]) == weight.shape
         for slab, address, fresh in self._store.gradients(weight.slabs):
+            if fresh and len(x) == 0:
+                self._cpu.copy(address, 0, slab.size)
             self._cpu.linear_weight_gradient(
                 address, slab.rows, weight.shape[1], len(x),
                 gradient.data_ptr() + 4 * slab.first_row, weight.shape[0], x.data_ptr(), fresh,

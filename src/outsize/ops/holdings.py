@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from outsize.memory.adapters import Adapter
+from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVPages
 from outsize.memory.store import Run
 from outsize.memory.weight import Slab, Weight
@@ -23,6 +24,10 @@ class Holdings(Protocol):
 
     @property
     def kv(self) -> KVPages: ...
+
+    @property
+    def experts(self) -> ExpertCache | None:
+        """None where experts are leased like any other weight."""
 
     def lease(self, weight: Weight) -> Iterable[Run]:
         """All of a weight's rows, in order."""

@@ -1,10 +1,15 @@
 """What each operation means. Activations are contiguous fp32 [tokens, columns]."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from typing import Protocol
 
 from torch import Tensor
 
+from outsize._native import ExpertMatrix, ExpertShape
+from outsize.errors import ModelError
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
@@ -26,6 +31,35 @@ class Norm:
 class Rotary:
     frequencies: tuple[float, ...]  # Radians per position, for each pair of a head's columns.
     amplitude: float = 1.0
+
+
+@dataclass(eq=False)
+class Mixture:
+    router: Linear
+    gates: Sequence[Linear]  # These three have one matrix for each expert.
+    ups: Sequence[Linear]
+    downs: Sequence[Linear]
+    top_k: int
+    normalise: bool  # Whether the chosen experts' probabilities are scaled to add up to 1.
+    following: "Mixture | None" = None  # The next in the model.
+
+    @cached_property
+    def shape(self) -> ExpertShape:
+        """How each expert's slabs lie in memory, end to end."""
+        kinds = self.gates, self.ups, self.downs
+        first = [layers[0].weight for layers in kinds]
+        for model, layers in zip(first, kinds, strict=True):
+            for weight in (layer.weight for layer in layers):
+                if (weight.format, weight.slab_rows) != (model.format, model.slab_rows):
+                    raise ModelError(f"{weight.name} and {model.name} must have the same type.")
+        offsets = accumulate((weight.size for weight in first), initial=0)
+        gate, up, down = (
+            ExpertMatrix(
+                w.format.code, w.shape[0], w.shape[1], offset, w.slab_rows, w.slabs[0].size
+            )
+            for w, offset in zip(first, offsets, strict=False)
+        )
+        return ExpertShape(gate, up, down)
 
 
 class Ops(Protocol):
@@ -50,6 +84,10 @@ class Ops(Protocol):
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         """silu(gate) * up."""
+
+    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+        """The sum of down(swiglu(gate(x), up(x))) over a token's likeliest experts, best first,
+        each times its probability. Ties go to the lower index."""
 
     def add(self, x: Tensor, y: Tensor, factor: float = 1.0) -> Tensor:
         """x + factor * y."""

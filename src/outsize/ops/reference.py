@@ -11,7 +11,7 @@ from outsize.formats.unpack import hadamard
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
-from outsize.ops.interface import Linear, Norm, Rotary
+from outsize.ops.interface import Linear, Mixture, Norm, Rotary
 
 
 def round_activations(x: Tensor) -> Tensor:
@@ -81,6 +81,17 @@ class ReferenceOps:
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return functional.silu(gate) * up
+
+    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+        (logits,) = self.linear(x, layer.router)
+        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : layer.top_k]
+        weights = torch.zeros_like(logits).scatter(1, chosen, logits.softmax(1).gather(1, chosen))
+        weights = weights / weights.sum(1, keepdim=True) if layer.normalise else weights
+        results = [
+            self.linear(self.swiglu(*self.linear(x, gate, up)), down)[0]
+            for gate, up, down in zip(layer.gates, layer.ups, layer.downs, strict=True)
+        ]
+        return (torch.stack(results, dim=1) * weights[..., None]).sum(1)
 
     def add(self, x: Tensor, y: Tensor, factor: float = 1.0) -> Tensor:
         return x + factor * y

@@ -7,7 +7,7 @@ from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.memory.workspace import allocation_bytes
 from outsize.ops.batch import Batch
-from outsize.ops.interface import Linear, Norm, Rotary
+from outsize.ops.interface import Linear, Mixture, Norm, Rotary
 
 
 class SizingOps:
@@ -44,6 +44,14 @@ class SizingOps:
 
     def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
         return self.take(*gate.shape)
+
+    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+        for routed in filter(None, [layer, layer.following]):
+            self.linear(x, routed.router)
+            self.take(len(x), routed.top_k)
+        self.take(len(x), layer.top_k * x.shape[1])
+        self.take(len(x), layer.top_k * layer.shape.row_floats)
+        return self.take(*x.shape)
 
     def add(self, x: Tensor, y: Tensor, factor: float = 1.0) -> Tensor:
         return self.take(*x.shape)

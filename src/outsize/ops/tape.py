@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from outsize._native import Routing
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
 from outsize.ops.cpu import CpuOps
 from outsize.ops.cpu_backward import CpuBackward
-from outsize.ops.interface import Linear, Norm, Rotary
+from outsize.ops.interface import Linear, Mixture, Norm, Rotary
 
 Saved = Callable[[], Tensor]
 Keep = Callable[[Tensor], Saved]
@@ -135,6 +136,31 @@ class Tape:
         self._values[id(out)].remake = lambda: ops.swiglu(saved_gate(), saved_up())
         return out
 
+    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+        experts, top_k, (logits,) = self._ops.experts, layer.top_k, self.linear(x, layer.router)
+        saved_x, saved_logits = self._save(x), self._save(logits)
+        routing, weights = experts.route(logits, layer)
+        self._record(
+            lambda g: [experts.route_gradient(saved_logits(), routing, saved_weights(), g)],
+            [logits],
+            [weights],
+        )
+        saved_weights = self._save(weights)
+        (grouped,) = self._record(
+            lambda g: [experts.combine(g, routing, None, top_k)],
+            [x],
+            [experts.dispatch(x, routing, top_k)],
+        )
+        self._values[id(grouped)].remake = lambda: experts.dispatch(saved_x(), routing, top_k)
+        inner = self.swiglu(*self._grouped_linear(grouped, routing, layer.gates, layer.ups))
+        (grouped,) = self._grouped_linear(inner, routing, layer.downs)
+        saved = self._save(grouped)
+        return self._record(
+            lambda g: experts.combine_gradient(saved(), routing, saved_weights(), g),
+            [grouped, weights],
+            [experts.combine(grouped, routing, weights, top_k)],
+        )[0]
+
     def add(self, x: Tensor, y: Tensor, factor: float = 1.0) -> Tensor:
         ops = self._ops
         return self._record(
@@ -146,6 +172,18 @@ class Tape:
     def scale(self, x: Tensor, factor: float) -> Tensor:
         ops = self._ops
         return self._record(lambda g: [ops.scale(g, factor)], [x], [ops.scale(x, factor)])[0]
+
+    def _grouped_linear(
+        self, x: Tensor, routing: Routing, *kinds: Sequence[Linear]
+    ) -> list[Tensor]:
+        backward = self._backward
+        saved = self._save(x) if backward.trains(kinds[0][0].weight) else None
+        return self._record(
+            lambda *gradients: [backward.grouped_linear(saved, routing, kinds, gradients)],
+            [x],
+            self._ops.grouped_linear(x, routing, *kinds),
+            saved is not None,
+        )
 
     def _save(self, x: Tensor) -> Saved:
         self.last_saver = len(self._nodes)

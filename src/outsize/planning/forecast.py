@@ -1,10 +1,11 @@
 """The speed that a Plan should reach, for one sequence with a short context."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from outsize.formats.layouts import Format
 from outsize.memory.weight import Role, Weight
+from outsize.models.model import Model
 from outsize.planning.planner import Plan
 from outsize.planning.probe import ComputeRates
 
@@ -23,20 +24,24 @@ class Forecast:
 
 def forecast(
     plan: Plan,
-    weights: Sequence[Weight],
+    model: Model,
     compute: Mapping[Format, ComputeRates],
     drive_bytes_per_second: float | None,
 ) -> Forecast:
-    scanned = [weight for weight in weights if weight.role in (Role.PROJECTION, Role.HEAD)]
+    scanned = [weight for weight in model.weights if model.use(weight)]
 
     def speed(tokens: int, streamed: int) -> Speed:
         def arithmetic(weight: Weight) -> float:
-            rows = 1 if weight.role is Role.HEAD else tokens
+            rows = 1 if weight.role is Role.HEAD else tokens * model.use(weight)
             return 2 * rows * weight.parameters / compute[weight.format].operations_per_second
+
+        def reading(weight: Weight) -> float:
+            chance = 1 - (1 - model.use(weight)) ** tokens
+            return chance * weight.size / compute[weight.format].bytes_per_second
 
         # The three overlap, so a step takes as long as the slowest.
         seconds = {
-            "memory": sum(w.size / compute[w.format].bytes_per_second for w in scanned),
+            "memory": sum(map(reading, scanned)),
             "compute": sum(map(arithmetic, scanned)),
             "disk": streamed / drive_bytes_per_second if drive_bytes_per_second else 0,
         }
@@ -44,7 +49,6 @@ def forecast(
         return Speed(tokens / seconds[bottleneck], bottleneck)
 
     tokens = min(plan.step_tokens, plan.max_model_len)
+    absent = plan.weights - plan.pinned if plan.cached_experts < plan.experts else plan.streamed
     displaced = plan.workspace if plan.streamed else 0
-    return Forecast(
-        speed(tokens, min(plan.weights, plan.streamed + displaced)), speed(1, plan.streamed)
-    )
+    return Forecast(speed(tokens, min(plan.weights, absent + displaced)), speed(1, plan.streamed))

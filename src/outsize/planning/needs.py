@@ -27,6 +27,7 @@ class Needs:
     block_bytes: int
     head_bytes: int
     adapters: Sequence[int]  # The size of each.
+    expert_use: float  # The share of the experts that a token needs.
 
     @classmethod
     def of(cls, model: Model, kv_format: Format, adapters: Sequence[int] = ()) -> "Needs":
@@ -40,12 +41,13 @@ class Needs:
         head.log_softmax(model.head(head, head.take(*hidden.shape)))
         return cls(
             model.context,
-            PinOrder(model.weights),
+            pins := PinOrder(model.weights),
             PageLayout([block.cache for block in model.blocks], kv_format),
             allocation_bytes(4 * model.hidden_size),
             block_bytes,
             head.peak,
             [footprint(size) for size in adapters],
+            model.use(pins.experts.matrices[0][0]) if model.mixtures else 0,
         )
 
     def head_rows(self, step_tokens: int) -> int:

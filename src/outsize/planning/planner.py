@@ -40,7 +40,9 @@ class Plan:
     capacity: int  # What the Store divides among weights, ring, adapters, KV and activations.
     weights: int
     pinned: int
-    streamed: int
+    streamed: int  # For one token, if every expert were as likely as any other.
+    experts: int  # These two are counts.
+    cached_experts: int
     ring_slots: int
     ring: int
     step_tokens: int
@@ -96,14 +98,18 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
     if spare_pages > 0:  # The weights fit: only one long sequence may push them out, not a crowd.
         kv_pages = max(spare_pages, ceil_div(max_model_len, PAGE_TOKENS))
     room = capacity - needs.workspace_bytes(1, 1) - needs.kv_bytes(1)
-    pinned = pins.offsets[pins.pinned_count(room, ring)]
+    slabs, experts = pins.divide(room, ring)
+    pinned, expert_bytes = pins.offsets[slabs], pins.experts.slot_bytes
+    absent_experts = (pins.experts.count - experts) * expert_bytes
     return Plan(
         ram=budget.ram,
         process=process,
         capacity=capacity,
-        weights=pins.offsets[-1],
-        pinned=pinned,
-        streamed=max(0, pins.scanned_bytes - pinned),
+        weights=pins.offsets[-1] + pins.experts.count * expert_bytes,
+        pinned=pinned + experts * expert_bytes,
+        streamed=max(0, pins.scanned_bytes - pinned) + int(needs.expert_use * absent_experts),
+        experts=pins.experts.count,
+        cached_experts=experts,
         ring_slots=slots,
         ring=ring,
         step_tokens=step_tokens,

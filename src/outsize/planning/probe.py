@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from outsize._native import BLOCKED_TOKENS
 from outsize.formats.layouts import Format
 from outsize.memory.arena import Arena
 from outsize.memory.drive import ReadPattern, open_reader
 from outsize.memory.pieces import WrittenFile
-from outsize.ops.cpu import BLOCKED_TOKENS
 from outsize.processor import Processor
 from outsize.sizes import KIB, MIB
 

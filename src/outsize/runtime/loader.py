@@ -84,9 +84,7 @@ class Loader:
         processor, spare = self._options.processor, plan.capacity - 4 * MIB
         compute = {format: self.profile.compute(processor, format, spare) for format in formats}
         drive = self.profile.drive(self.folder / WEIGHTS_FILE) if plan.streamed else None
-        return forecast(
-            plan, self.model.weights, compute, drive.bytes_per_second if drive else None
-        )
+        return forecast(plan, self.model, compute, drive.bytes_per_second if drive else None)
 
     def pack(self, out: Path | None = None) -> Path:
         """Packs into `out`, or else into the cache, and returns the folder."""
@@ -175,7 +173,7 @@ class Loader:
             self.config,
             lambda name, shape, role: Weight.lay_out(name, shape, role, stated, precision),
         )
-        self._packing = Packing(self.source, self.model.weights, self.model.tied, precision)
+        self._packing = Packing(self.source, self.model.stored(), self.model.tied, precision)
         if manifest := self._packing.find(self.folder):
             self._use(manifest)
 
@@ -194,9 +192,8 @@ class Loader:
                 *(f"{plan.max_model_len:,}", f"{needs.context:,}", format_size(plan.ram)),
             )
         file = self.open_file(streams=bool(plan.streamed))
-        runner = Runner(
-            self.model, needs, plan, file, self._options.processor.start(), self._identity(manifest)
-        )
+        cpu, scores = self._options.processor.start(), self._cache.scores_for(self.source.name)
+        runner = Runner(self.model, needs, plan, file, cpu, self._identity(manifest), scores)
         try:
             if self._options.prompt_cache:
                 self._open_prompt_cache(runner)

@@ -1,7 +1,9 @@
 """Runs a model's blocks over one batch, within the Plan."""
 
 import ctypes
+import time
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from torch import Tensor
 
@@ -16,6 +18,9 @@ from outsize.ops.cpu import CpuOps
 from outsize.planning.needs import Needs
 from outsize.planning.planner import Plan
 from outsize.progress import bar
+from outsize.runtime.expert_scores import read_scores, write_scores
+
+SCORES_SECONDS = 300  # How often they are saved, in case the process is killed.
 
 
 class Runner:
@@ -29,6 +34,7 @@ class Runner:
         file: SlabFile,
         cpu: _native.Cpu,
         identity: bytes,
+        scores_file: Path,
     ) -> None:
         self.model = model
         self.plan = plan
@@ -36,6 +42,7 @@ class Runner:
         self.identity = identity
         self.attention_seconds = 0.0  # In all steps so far.
         self._needs = needs
+        self._scores_file, self._scores_saved = scores_file, time.monotonic()
         self._head_rows = needs.head_rows(plan.step_tokens)
         kv, workspace = KVPages(needs.kv, plan.kv_pages), Workspace(plan.workspace)
         self.store = Store(
@@ -46,6 +53,9 @@ class Runner:
         """Reads the weights that stay in memory."""
         with bar("Loading", self.plan.pinned) as progress:
             self.store.settle(self.workspace_bytes(1, 1), progress.update)
+            if self.model.mixtures:
+                read_scores(self._scores_file, self.store.experts.scores)
+                self.store.experts.fill(progress.update)
 
     def workspace_bytes(self, tokens: int, scored: int) -> int:
         return self._needs.workspace_bytes(tokens, min(scored, self._head_rows))
@@ -54,6 +64,8 @@ class Runner:
         """Fills the batch's KV pages, then gives the logits and log-probabilities that follow each
         `scored` token. Each pair is good until the next is asked for."""
         self.store.settle(self.workspace_bytes(len(batch), len(scored)))
+        if time.monotonic() - self._scores_saved > SCORES_SECONDS:
+            self._save_scores()
         model, workspace = self.model, self.store.workspace
         ops = CpuOps(self.cpu, self.store, batch.adapters)
         workspace.top = 0
@@ -67,7 +79,13 @@ class Runner:
         return self._score(batch, hidden, scored, after_hidden)
 
     def close(self) -> None:
+        self._save_scores()
         self.store.close()
+
+    def _save_scores(self) -> None:
+        self._scores_saved = time.monotonic()
+        if self.store.experts.scores.any():
+            write_scores(self._scores_file, self.store.experts.scores)
 
     def _score(
         self, batch: Batch, hidden: Tensor, scored: Sequence[int], top: int

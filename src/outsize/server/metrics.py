@@ -56,7 +56,7 @@ class Metrics(Collector):
         pages = {"held": held, "idle": idle, "free": kv.count - kv.used}
         yield _gauge("kv_pages", "In memory.", "state", pages)
         in_ram = {
-            "weights": store.pinned_bytes,
+            "weights": store.pinned_bytes + store.experts.size,
             "kv": kv.size,
             "adapters": adapters.size,
             "activations": store.workspace.size,
@@ -64,7 +64,11 @@ class Metrics(Collector):
         yield _gauge("ram_bytes", "What the Store holds.", "content", in_ram)
         on_disk = {"weights": self._engine.runner.plan.weights, "kv": disk.size if disk else 0}
         yield _gauge("disk_bytes", "What the cache folder holds.", "content", on_disk)
-        reads = {"weights": store.streamed_bytes, "kv": disk.read_bytes if disk else 0}
+        experts = store.experts
+        reads = {
+            "weights": store.streamed_bytes + experts.bytes_read,
+            "kv": disk.read_bytes if disk else 0,
+        }
         yield _counter("disk_read_bytes", "While serving.", "content", reads)
         writes = {"kv": disk.written_bytes if disk else 0}
         yield _counter("disk_written_bytes", "While serving.", "content", writes)
@@ -72,6 +76,8 @@ class Metrics(Collector):
         yield _counter("prompt_tokens", "By where their KV came from.", "tier", sources)
         uses = {"ram": adapters.hits, "disk": adapters.loads}
         yield _counter("adapter_uses", "By where the adapter was.", "tier", uses)
+        uses = {"ram": experts.hits, "foreseen": experts.foreseen, "disk": experts.misses}
+        yield _counter("expert_uses", "By where the expert was.", "tier", uses)
         yield CounterMetricFamily("outsize_preemptions", "For want of room.", scheduler.preemptions)
 
 

@@ -158,11 +158,16 @@ class Job:
                 format: profile.compute(processor, format, 32 * MIB).operations_per_second
                 for format in {F32, *(weight.format for weight in weights)}
             }
-            forwards = sum(2 * weight.parameters / rates[weight.format] for weight in weights)
-            return forwards, sum(2 * weight.parameters for weight in weights) / rates[F32]
+            work = [
+                (2 * model.use(weight) * weight.parameters, weight.format) for weight in weights
+            ]
+            return sum(n / rates[format] for n, format in work), sum(n for n, _ in work) / rates[
+                F32
+            ]
 
-        (blocks, plain_blocks), (head, plain_head) = seconds(Role.PROJECTION), seconds(Role.HEAD)
-        projections = sum(w.parameters for w in model.weights if w.role is Role.PROJECTION)
+        inner = Role.PROJECTION, Role.EXPERT
+        (blocks, plain_blocks), (head, plain_head) = seconds(*inner), seconds(Role.HEAD)
+        projections = sum(model.use(w) * w.parameters for w in model.weights if w.role in inner)
         seen = len(model.blocks) * model.hidden_size * self.data.slots / self.data.sequences
         attention = plain_blocks * seen / projections / ATTENTION_EFFICIENCY
         products = 1 if self.layout.frozen else 2

@@ -43,8 +43,14 @@ class Layout:
     def groups(self) -> list[Group]:
         """The pieces, by how often a step uses them."""
         weights, frozen = self._model.weights, bool(self.frozen)
+        roles = (
+            [Role.VECTOR],
+            [Role.PROJECTION, Role.ROUTER, Role.EXPERT],
+            [Role.HEAD],
+            [Role.EMBEDDING],
+        )
         vectors, projections, head, embedding = (
-            _slabs([weight for weight in weights if weight.role is role]) for role in Role
+            _slabs([weight for weight in weights if weight.role in each]) for each in roles
         )
         vectors_state = (self.gradients, self.first_moments, self.second_moments)
         small = [pieces[slab] for slab in vectors for pieces in vectors_state if slab in pieces]

@@ -144,11 +144,11 @@ class _Loop:
 def _export(job: Job, trainer: Trainer) -> None:
     trainer.pager.drop_scratch()
     weights, dtype = job.layout.trained, SAVE_DTYPES[job.outputs.save_dtype]
-    out, source, rows = job.folder.path, job.loader.source, trainer.rows(weights)
+    out, source, rows = job.folder.path, job.loader.source, trainer.rows
     try:
         if alpha := job.settings.lora_alpha:
             export_adapter(out, source, job.loader.precision, weights, rows, dtype, alpha)
         else:
-            export_model(out, source, weights, rows, dtype)
+            export_model(out, source, job.model.stored(), rows, dtype)
     except OSError as error:
         raise cannot_write(out, error) from error

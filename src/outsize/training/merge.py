@@ -1,7 +1,7 @@
 """Folds an adapter into its model, a slab at a time."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from outsize.files import check_unused, nearest_existing
 from outsize.memory import arena, weight
 from outsize.memory.adapters import LowRank
 from outsize.memory.pieces import cannot_write
+from outsize.memory.weight import Weight
 from outsize.planning import planner
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options, choose
@@ -55,8 +56,8 @@ def merge(model: str, adapter: Path, out: Path, options: Options, save_dtype: st
     with closing(loader.open_file()) as file:
         packed = PackedRows(cpu, file, weights)
 
-        def merged() -> Iterator[np.ndarray]:
-            for each in weights:
+        def merged(wanted: Sequence[Weight]) -> Iterator[np.ndarray]:
+            for each in wanted:
                 for first, rows in packed.scan(each):
                     if update := factors.updates.get(each.name):
                         _add(cpu, rows, first, update, memory.address)
@@ -64,7 +65,7 @@ def merge(model: str, adapter: Path, out: Path, options: Options, save_dtype: st
 
         try:
             draft.mkdir(parents=True)
-            export_model(draft, loader.source, weights, merged(), dtype)
+            export_model(draft, loader.source, loader.model.stored(), merged, dtype)
             draft.replace(out)
         except DamagedError as error:
             raise loader.damaged(error) from error

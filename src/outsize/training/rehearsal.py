@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 
 from outsize import _native
-from outsize._native import PAGE_TOKENS
+from outsize._native import BLOCKED_TOKENS, PAGE_TOKENS
 from outsize.formats.layouts import Format
 from outsize.memory.arena import footprint
 from outsize.memory.heap import Heap
@@ -15,7 +15,6 @@ from outsize.memory.kv import KVPages, PageLayout
 from outsize.memory.pager import Rehearsal
 from outsize.memory.weight import ALIGNMENT, Role
 from outsize.models.model import Model
-from outsize.ops.cpu import BLOCKED_TOKENS
 from outsize.planning.training import Tactic, Usage
 from outsize.training.data.example import Example
 from outsize.training.layout import Layout

@@ -1,0 +1,91 @@
+// The bindings for mixtures of experts.
+#include "experts.h"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "bindings/bindings.h"
+
+namespace outsize {
+namespace {
+
+CombineArgs combining(const Routing& routing, Address grouped, Address weights, int64_t columns) {
+  return {at(grouped),      at(weights),   routing.places.data(),
+          routing.tokens(), routing.top_k, columns};
+}
+
+void bind_types(nb::module_& module) {
+  nb::class_<Routing>(module, "Routing")
+      .def(nb::init<int, int, bool>())
+      .def_ro("starts", &Routing::starts)
+      .def_ro("shares", &Routing::shares)
+      .def("used", [](const Routing& self) {
+        std::vector<int> used;
+        for (int expert = 0; expert < self.experts; ++expert) {
+          if (self.starts[expert + 1] > self.starts[expert]) used.push_back(expert);
+        }
+        return used;
+      });
+  nb::class_<ExpertMatrix>(module, "ExpertMatrix")
+      .def("__init__", [](ExpertMatrix* self, int format, int64_t rows, int64_t columns,
+                          int64_t offset, int64_t slab_rows, int64_t slab_bytes) {
+        new (self) ExpertMatrix{Format{format}, rows, columns, offset, slab_rows, slab_bytes};
+      });
+  nb::class_<ExpertShape>(module, "ExpertShape")
+      .def(nb::init<ExpertMatrix, ExpertMatrix, ExpertMatrix>())
+      .def_prop_ro("row_floats", &ExpertShape::row_floats);
+}
+
+}  // namespace
+
+void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu) {
+  bind_types(module);
+  cpu.def(
+      "route",
+      [](Cpu& self, Routing& routing, Address logits, int64_t tokens, Address weights) {
+        route(self.kernels, routing, at(logits), tokens, at(weights));
+      },
+      Unlocked());
+  cpu.def(
+      "run_experts",
+      [](Cpu& self, const ExpertShape& shape, const Routing& routing,
+         const std::vector<std::pair<int, Address>>& wave, Address x, Address scratch,
+         Address out) {
+        run_experts(self.kernels, self.team, shape, routing, wave, at(x), at(scratch), at(out));
+      },
+      Unlocked());
+  cpu.def(
+      "dispatch",
+      [](Cpu&, const Routing& routing, Address x, int64_t columns, Address out) {
+        for (size_t row = 0; row < routing.sources.size(); ++row) {
+          std::copy_n(at(x) + routing.sources[row] * columns, columns, at(out) + row * columns);
+        }
+      },
+      Unlocked());
+  cpu.def(
+      "combine",
+      [](Cpu& self, const Routing& routing, Address grouped, Address weights, int64_t columns,
+         Address out) {
+        self.kernels.combine(self.team, combining(routing, grouped, weights, columns), at(out));
+      },
+      Unlocked());
+  cpu.def(
+      "combine_gradient",
+      [](Cpu& self, const Routing& routing, Address grouped, Address weights, int64_t columns,
+         Address gradient, Address to_grouped, Address to_weights) {
+        self.kernels.combine_gradient(self.team, combining(routing, grouped, weights, columns),
+                                      at(gradient), at(to_grouped), at(to_weights));
+      },
+      Unlocked());
+  cpu.def(
+      "route_gradient",
+      [](Cpu& self, const Routing& routing, Address logits, Address weights, Address gradient,
+         Address out) {
+        route_gradient(self.kernels, routing, at(logits), at(weights), at(gradient), at(out));
+      },
+      Unlocked());
+}
+
+}  // namespace outsize

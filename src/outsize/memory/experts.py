@@ -1,0 +1,178 @@
+"""The experts that are in memory. Unlike a dense pass, their use is skewed, so they are cached."""
+
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+
+import numpy as np
+
+from outsize.memory import arena
+from outsize.memory.drive import SLABS_IN_FLIGHT, SlabFile
+from outsize.memory.transfers import abandon
+from outsize.memory.weight import Role, Weight
+
+SCORE_RATE = 0.05  # How much of an expert's score one token replaces.
+Wave = list[tuple[int, int]]  # Each expert's number within its layer, and its address.
+
+
+class Experts:
+    """A model's experts, numbered through all its layers. Each is three consecutive weights."""
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        own = [weight for weight in weights if weight.role is Role.EXPERT]
+        self.matrices = [own[first : first + 3] for first in range(0, len(own), 3)]
+        self.count = len(self.matrices)
+        self.slot_bytes = max((sum(w.size for w in each) for each in self.matrices), default=0)
+        self.total_bytes = arena.footprint(self.count * self.slot_bytes)
+        self.least_bytes = arena.footprint(self.slot_bytes)
+
+    def fitting(self, room: int) -> int:
+        whole = room // arena.GRANULE * arena.GRANULE
+        return min(self.count, whole // self.slot_bytes) if self.count else 0
+
+
+class ExpertCache:
+    """Keeps the experts with the best moving average of their router's probability.
+
+    A layer calls `request`, perhaps `prefetch` for the next layer, and then takes its `waves`.
+    """
+
+    def __init__(self, experts: Experts, file: SlabFile) -> None:
+        self.scores = np.zeros(experts.count, np.float32)
+        self.slots = 0
+        self.hits = self.foreseen = self.misses = self.bytes_read = 0
+        self._experts, self._file = experts, file
+        self._numbers = {matrices[0]: number for number, matrices in enumerate(experts.matrices)}
+        self._arena = arena.Arena(experts.total_bytes)
+        self._addresses: dict[int, int] = {}
+        self._free: list[int] = []
+        self._arriving: dict[int, list[Future[None]]] = {}
+        self._barred = np.full(experts.count, np.inf, np.float32)  # 0 where one may be evicted.
+        self._first = 0  # The present layer's first expert.
+        self._wanted: list[int] = []
+        self._expected: list[int] = []
+
+    @property
+    def size(self) -> int:
+        return arena.footprint(self.slots * self._experts.slot_bytes)
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self._addresses) == self._experts.count and not self._arriving
+
+    def resize(self, slots: int) -> None:
+        """Between steps. The best experts stay, and move down if their slot goes."""
+        if slots == self.slots:
+            return
+        self._unbar()
+        for number in list(self._arriving):
+            self._evict(number)
+        while len(self._addresses) > slots:
+            self._evict(self._victim())
+        size, start = self._experts.slot_bytes, self._arena.address
+        homes = range(start, start + slots * size, size or 1)
+        self._free = sorted(set(homes) - set(self._addresses.values()), reverse=True)
+        for number, address in self._addresses.items():
+            if address not in homes:
+                self._addresses[number] = self._free.pop()
+                ctypes.memmove(self._addresses[number], address, size)
+        self._arena.keep_first(slots * size)
+        self.slots = slots
+
+    def fill(self, on_read: Callable[[int], object]) -> None:
+        """Loads the best experts into the free slots."""
+        best = np.argsort(-self.scores, kind="stable").tolist()
+        absent = [number for number in best if number not in self._addresses][: len(self._free)]
+        for first in range(0, len(absent), SLABS_IN_FLIGHT):
+            for number in (batch := absent[first : first + SLABS_IN_FLIGHT]):
+                self._load(number)
+            for number in batch:
+                self._await(number)
+                self._barred[number] = 0
+                on_read(self._experts.slot_bytes)
+
+    def request(self, layer: Weight, used: Sequence[int]) -> None:
+        """`layer` is its first weight. Starts to read whichever of `used` are missing."""
+        self._unbar()
+        self._first = first = self._numbers[layer]
+        self._wanted = [first + expert for expert in used]
+        if self.is_whole:
+            self.hits += len(used)
+            return
+        for number in self._wanted:
+            self._barred[number] = np.inf
+            absent, coming = number not in self._addresses, number in self._arriving
+            self.misses += absent
+            self.foreseen += coming
+            self.hits += not (absent or coming)
+        self._load_all(self._wanted)
+
+    def observe(self, shares: Sequence[float], tokens: int) -> None:
+        """Takes in the present layer's mean probabilities."""
+        scores = self.scores[self._first : self._first + len(shares)]
+        rate = 1 - (1 - SCORE_RATE) ** min(tokens, 16)  # A prompt says less about its reply.
+        scores += rate * (np.nan_to_num(np.array(shares, np.float32)) - scores)
+
+    def prefetch(self, layer: Weight, likely: Sequence[int]) -> None:
+        """Never at the cost of the present layer."""
+        if all(number in self._addresses for number in self._wanted):
+            self._expected = [self._numbers[layer] + expert for expert in likely]
+            self._barred[self._expected] = np.inf
+            self._load_all(self._expected)
+
+    def waves(self) -> Iterator[Wave]:
+        """The requested experts: those at hand first, while the others are on their way."""
+        while self._wanted:
+            ready = [number for number in self._wanted if self._has_arrived(number)]
+            if not ready:
+                self._await(next(number for number in self._wanted if number in self._arriving))
+                continue
+            yield [(number - self._first, self._addresses[number]) for number in ready]
+            self._barred[ready] = 0
+            self._wanted = [number for number in self._wanted if number not in ready]
+            self._load_all(self._wanted)
+
+    def _unbar(self) -> None:
+        for number in (*self._wanted, *self._expected):
+            self._barred[number] = 0 if number in self._addresses else np.inf
+        self._wanted, self._expected = [], []
+
+    def _load_all(self, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            if number not in self._addresses:
+                if not self._free:
+                    if self._barred[victim := self._victim()]:
+                        return
+                    self._evict(victim)
+                self._load(number)
+
+    def _victim(self) -> int:
+        return int((self.scores + self._barred).argmin())
+
+    def _load(self, number: int) -> None:
+        self._addresses[number] = address = self._free.pop()
+        self._arriving[number] = reads = []
+        for slab in (slab for weight in self._experts.matrices[number] for slab in weight.slabs):
+            reads.append(self._file.fetch(slab, address))
+            address += slab.size
+            self.bytes_read += slab.size
+
+    def _has_arrived(self, number: int) -> bool:
+        if number in self._arriving and all(read.done() for read in self._arriving[number]):
+            self._await(number)
+        return number in self._addresses and number not in self._arriving
+
+    def _await(self, number: int) -> None:
+        try:
+            for read in self._arriving[number]:
+                read.result()
+        except BaseException:
+            self._evict(number)
+            raise
+        del self._arriving[number]
+
+    def _evict(self, number: int) -> None:
+        for read in reversed(self._arriving.pop(number, [])):
+            abandon(read)
+        self._free.append(self._addresses.pop(number))
+        self._barred[number] = np.inf

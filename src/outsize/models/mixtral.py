@@ -1,0 +1,14 @@
+"""Mixtral: Mistral with a mixture of experts in every layer."""
+
+from outsize.models.config import Config
+from outsize.models.decoder import Mlp, Variant, build_decoder, shared_window
+from outsize.models.model import Model, Weights
+from outsize.models.sparse import build_sparse
+
+
+def build(config: Config, weights: Weights) -> Model:
+    def mlp(layer: int) -> Mlp:
+        name = f"model.layers.{layer}.block_sparse_moe"
+        return build_sparse(config, weights, name, matrices=("w1", "w3", "w2"))
+
+    return build_decoder(config, weights, Variant(windows=shared_window(config), mlp=mlp))

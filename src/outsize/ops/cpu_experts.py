@@ -1,0 +1,83 @@
+"""A mixture of experts on the native kernels."""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+
+from torch import Tensor
+
+from outsize import _native
+from outsize._native import Routing
+from outsize.memory.experts import ExpertCache
+from outsize.ops.holdings import Room
+from outsize.ops.interface import Linear, Mixture
+
+
+def groups(routing: Routing, *matrices: Tensor) -> Iterator[list[Tensor]]:
+    """Each expert's grouped rows of the matrices, which may be none."""
+    for start, end in pairwise(routing.starts):
+        yield [matrix[start:end] for matrix in matrices]
+
+
+def ungrouped(x: Tensor, layers: Sequence[Linear], side: int) -> Tensor:
+    """Grouped rows are held `top_k` to a token, so that their room depends on the tokens alone."""
+    return x.view(-1, layers[0].weight.shape[side])
+
+
+class CpuExperts:
+    def __init__(self, cpu: _native.Cpu, workspace: Room) -> None:
+        self._cpu = cpu
+        self._take = workspace.take
+
+    def route(self, logits: Tensor, layer: Mixture) -> tuple[Routing, Tensor]:
+        """Also gives each choice's weight."""
+        tokens, experts = logits.shape
+        assert experts == len(layer.gates)
+        routing = Routing(experts, layer.top_k, layer.normalise)
+        weights = self._take(tokens, layer.top_k)
+        self._cpu.route(routing, logits.data_ptr(), tokens, weights.data_ptr())
+        return routing, weights
+
+    def run(self, x: Tensor, layer: Mixture, routing: Routing, cache: ExpertCache) -> Tensor:
+        """The results of the experts that were requested, grouped."""
+        tokens, columns = x.shape
+        assert columns == layer.gates[0].weight.shape[1]
+        out = self._take(tokens, layer.top_k * columns)
+        scratch = self._take(tokens, layer.top_k * layer.shape.row_floats)
+        for wave in cache.waves():
+            self._cpu.run_experts(
+                layer.shape, routing, wave, x.data_ptr(), scratch.data_ptr(), out.data_ptr()
+            )
+        return out
+
+    def dispatch(self, x: Tensor, routing: Routing, top_k: int) -> Tensor:
+        tokens, columns = x.shape
+        out = self._take(tokens, top_k * columns)
+        self._cpu.dispatch(routing, x.data_ptr(), columns, out.data_ptr())
+        return out
+
+    def combine(
+        self, grouped: Tensor, routing: Routing, weights: Tensor | None, top_k: int
+    ) -> Tensor:
+        tokens, columns = grouped.shape[0], grouped.shape[1] // top_k
+        out, address = self._take(tokens, columns), 0 if weights is None else weights.data_ptr()
+        self._cpu.combine(routing, grouped.data_ptr(), address, columns, out.data_ptr())
+        return out
+
+    def combine_gradient(
+        self, grouped: Tensor, routing: Routing, weights: Tensor, gradient: Tensor
+    ) -> list[Tensor]:
+        outs = [self._take(*grouped.shape), self._take(*weights.shape)]
+        self._cpu.combine_gradient(
+            routing, grouped.data_ptr(), weights.data_ptr(), gradient.shape[1],
+            gradient.data_ptr(), outs[0].data_ptr(), outs[1].data_ptr(),
+        )  # fmt: skip
+        return outs
+
+    def route_gradient(
+        self, logits: Tensor, routing: Routing, weights: Tensor, gradient: Tensor
+    ) -> Tensor:
+        out = self._take(*logits.shape)
+        self._cpu.route_gradient(
+            routing, logits.data_ptr(), weights.data_ptr(), gradient.data_ptr(), out.data_ptr()
+        )
+        return out
