@@ -56,7 +56,10 @@ def main() -> None:
     setting.print_machine()
     arguments.work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=arguments.work) as folder:
-        oracle, options = make_adapters(arguments.model, Path(folder)), Options.parse(lora=folder)
+        oracle, options = (
+            make_adapters(arguments.model, Path(folder)),
+            Options.parse(lora=folder, speculation="off"),
+        )
         with closing(Engine.open(arguments.model, options)) as engine:
             prompts = [engine.tokenizer.encode(question) for question in QUESTIONS[:2]]
             cases: list[Case] = [(prompt, name) for prompt in prompts for name in NAMES]

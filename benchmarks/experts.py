@@ -17,7 +17,7 @@ Trace = list[tuple[int, bool]]  # Each use of an expert, and whether it was for 
 
 
 def run(arguments: argparse.Namespace, lru: bool) -> tuple[mt_bench.Replies, float]:
-    options = Options.parse(weights=arguments.weights)
+    options = Options.parse(weights=arguments.weights, speculation="off")
     with closing(Engine.open(arguments.model, options)) as engine:
         store, plan = engine.runner.store, engine.runner.plan
         cache, trace, counts, decoding, clock = store.experts, Trace(), Counter(), [False], count(1)

@@ -76,7 +76,9 @@ def main() -> None:
     setting.print_machine()
     peer = LlamaCpp(arguments.work)
     gguf = peer.gguf(arguments.model, "Q8_0")
-    with closing(Engine.open(arguments.model, Options.parse(weights="q8"))) as engine:
+    with closing(
+        Engine.open(arguments.model, Options.parse(weights="q8", speculation="off"))
+    ) as engine:
         if arguments.rounds:
             compare_speed(engine, peer, gguf, arguments.rounds)
         if arguments.text:

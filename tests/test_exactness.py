@@ -45,7 +45,9 @@ def outcome(request):
 
 
 def alone(folder, options, prompt, params):
-    with closing(Engine.open(str(folder), Options.parse(threads=1, **options))) as engine:
+    with closing(
+        Engine.open(str(folder), Options.parse(threads=1, speculation="off", **options))
+    ) as engine:
         request = engine.submit(prompt, params)
         while engine.busy:
             engine.step()

@@ -43,6 +43,8 @@ class LLM:
         cache_dir: str | os.PathLike[str] | None = None,
         lora: str | os.PathLike[str] | Mapping[str, str | Path] | None = None,
         prompt_cache: str | int | bool = False,
+        speculation: str = "auto",
+        draft: str | os.PathLike[str] | None = None,
     ) -> None:
         options = Options.parse(
             ram,
@@ -55,6 +57,8 @@ class LLM:
             cache_dir,
             lora or (),
             prompt_cache,
+            speculation,
+            draft,
         )
         self._open_engine: Engine | None = Engine.open(os.fspath(model), options, grammars=True)
         self._close_engine = weakref.finalize(self, self._open_engine.close)
@@ -165,7 +169,7 @@ class LLM:
                     for update in engine.step():
                         if update.request.error:
                             raise update.request.error
-                        progress.update(update.output.finished())
+                        progress.update(update.is_last)
         finally:
             engine.cancel(*requests)
         return [request.result for request in requests]

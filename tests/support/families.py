@@ -23,6 +23,6 @@ VARIANTS = [
     ("granite", GRANITE | {"attention_bias": True, "mlp_bias": True}),
     ("granitemoe", GRANITE | {"tie_word_embeddings": True, "dtype": torch.bfloat16}),
     ("mixtral", {"sliding_window": 21}),
-    ("olmoe", {"attention_bias": True, "num_experts": 40, "num_experts_per_tok": 2}),
+    ("olmoe", {"attention_bias": True, "num_experts": 14, "num_experts_per_tok": 1}),
     ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [0], "head_dim": 32}),
 ]

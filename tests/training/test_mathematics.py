@@ -28,7 +28,8 @@ SCHEDULES = [
 def with_adapter(model, rank, alpha):
     """PEFT's model, starting where ours does."""
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    targets = "|".join(name for name in linear if name != "lm_head")
+    kind = "self_attn" if model.config.model_type in tiny.MIXTURES else "proj"
+    targets = "|".join(name for name in linear if kind in name)
     model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets))
     for name, parameter in model.named_parameters():
         if "lora_A" in name:

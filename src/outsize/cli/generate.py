@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from outsize.cli.options import LOADING, SAMPLING, Model, with_options
+from outsize.cli.options import GENERATING, SAMPLING, Model, with_options
 from outsize.cli.printing import notice, write_reply
 from outsize.engine.params import SamplingParams
 from outsize.errors import InputError
@@ -20,7 +20,7 @@ MAX_PROMPT_BYTES = 16 * MIB
 System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
 
 
-@with_options(sampling=SAMPLING, loading=LOADING)
+@with_options(sampling=SAMPLING, loading=GENERATING)
 def run(
     model: Model,
     prompt: Annotated[
@@ -46,7 +46,7 @@ def run(
         )
 
 
-@with_options(sampling=SAMPLING, loading=LOADING)
+@with_options(sampling=SAMPLING, loading=GENERATING)
 def chat(
     model: Model, system: System = None, *, sampling: dict[str, Any], loading: dict[str, Any]
 ) -> None:
@@ -136,7 +136,7 @@ def _reply(engine: "Engine", tokens: list[int], sampling: dict[str, Any]) -> str
                 progress.update(engine.scheduler.running[0].computed - progress.n)
         prefilled = time.perf_counter()
         while updates:
-            write_reply(updates[0].text)
+            write_reply("".join(update.text for update in updates))
             updates = engine.step()
     finally:
         engine.cancel(request)

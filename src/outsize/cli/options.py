@@ -37,6 +37,12 @@ LOADING = {
     "threads": option(int, "N", "Threads to compute on. [default: the physical cores]"),
     "cache_dir": CacheDir,
 }
+GENERATING = LOADING | {
+    "speculation": option(
+        str, "auto|off", "Guess ahead where it pays. Same output. [default: auto]"
+    ),
+    "draft": option(str, "MODEL", "A small model with the same tokenizer, to make those guesses."),
+}
 SAMPLING = {
     "max_tokens": option(int, "N", "The longest reply. [default: the rest of the context]"),
     "temperature": option(float, "T", "0 takes the likeliest token. [default: the model's, or 0]"),

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from outsize.cli.options import LOADING, Model, loading_without, with_options
+from outsize.cli.options import GENERATING, Model, loading_without, with_options
 from outsize.errors import InputError
 from outsize.sizes import format_size
 from outsize.terminal import harmless, table
 
 
-@with_options(loading=LOADING)
+@with_options(loading=GENERATING)
 def plan(
     model: Model,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with sizes in bytes.")] = False,
@@ -31,6 +31,8 @@ def plan(
     chosen = loader.plan()
     del tokenizer  # It only had to count in the process's measured share.
     speeds = loader.forecast(chosen)
+    draft = "the model in q4" if loader.substitute(chosen) else "prompt lookup"
+    draft = loader.draft.source.name if loader.draft else draft
     report = {
         "model": loader.source.name,
         "weights": loader.precision,
@@ -38,6 +40,7 @@ def plan(
         **asdict(options.processor),
         "max_model_len": chosen.max_model_len,
         "step_tokens": chosen.step_tokens,
+        "draft": draft if options.speculation else None,
         "experts": {"all": chosen.experts, "in_memory": chosen.cached_experts},
         "bytes": {
             "ram": chosen.ram,
@@ -78,7 +81,10 @@ def _plan_rows(report: dict[str, Any]) -> list[list[str]]:
         ["KV cache", f"up to {size['kv_cache']}, taken as it is needed"],
         ["Context", f"{report['max_model_len']:,} tokens"],
         ["Prefill", speed("prefill")],
-        ["Decode", speed("decode")],
+        [
+            "Decode",
+            speed("decode") + f", before guesses by {report['draft']}" * bool(report["draft"]),
+        ],
     ]
 
 

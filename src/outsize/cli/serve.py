@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from outsize.cli.options import LOADING, Model, with_options
+from outsize.cli.options import GENERATING, Model, with_options
 from outsize.errors import InputError
 
 
-@with_options(loading=LOADING)
+@with_options(loading=GENERATING)
 def serve(
     model: Model,
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",

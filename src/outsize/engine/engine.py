@@ -12,14 +12,16 @@ from torch import Tensor
 from outsize.checkpoint.adapters import AdapterFolder
 from outsize.engine.constraint import Vocabulary
 from outsize.engine.defaults import GenerationDefaults
+from outsize.engine.drafts import Proposal
 from outsize.engine.intake import Intake
 from outsize.engine.pace import Pace
 from outsize.engine.params import SamplingParams
 from outsize.engine.prefix_cache import PrefixCache
-from outsize.engine.request import Request
+from outsize.engine.request import Choice, Request
 from outsize.engine.scheduler import Scheduler, Work
+from outsize.engine.speculation import Speculator
 from outsize.engine.writer import ReplyWriter, Update
-from outsize.errors import DamagedError, ModelError
+from outsize.errors import DamagedError, InputError, ModelError
 from outsize.ops.batch import Batch, Segment
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
@@ -42,6 +44,7 @@ class Engine:
         adapters: Mapping[str, AdapterFolder],
         own_adapter: AdapterFolder | None,
         on_damage: Callable[[DamagedError], DamagedError],
+        speculation: bool,
     ) -> None:
         self.runner = runner
         self.tokenizer = vocabulary.tokenizer
@@ -51,6 +54,7 @@ class Engine:
         self.intake = Intake(runner, vocabulary, adapters, own_adapter)
         self.pace = Pace(None)
         self.scheduler = self._new_scheduler()
+        self.speculator = Speculator(runner) if speculation else None
         self._writer = ReplyWriter(runner.cpu, self.tokenizer, defaults.eos_token_ids)
         self._on_damage = on_damage
 
@@ -60,13 +64,25 @@ class Engine:
         loader = Loader(model, options)
         # These come first, so that the planner measures the memory that they take.
         tokenizer = Tokenizer(loader.source.folder, loader.source.side_files())
+        if loader.draft:
+            source = loader.draft.source
+            if not tokenizer.agrees_with(Tokenizer(source.folder, source.side_files())):
+                raise InputError(
+                    f"{source.name} has another tokenizer, so it cannot be the --draft."
+                )
         eos = loader.config.get("eos_token_id"), tokenizer.eos_token_id
         defaults = GenerationDefaults.read(loader.source.folder, *eos)
         vocabulary = Vocabulary(tokenizer, loader.model.vocab_size, defaults.eos_token_ids)
         if grammars and vocabulary.can_end:
             _ = vocabulary.compiled
         return cls(
-            loader.open(), vocabulary, defaults, loader.adapters, loader.own_adapter, loader.damaged
+            loader.open(),
+            vocabulary,
+            defaults,
+            loader.adapters,
+            loader.own_adapter,
+            loader.damaged,
+            options.speculation,
         )
 
     @property
@@ -82,7 +98,7 @@ class Engine:
             prompt = random.choices(range(vocab_size), k=tokens)
             self.submit(prompt, SamplingParams(max_tokens=max_tokens, ignore_eos=True))
             while self.busy:
-                self._step(self.scheduler.schedule())
+                self._step(self.scheduler.schedule(), None)
         self._abort_all()  # None of that should be cached, or counted.
         self.pace.target = seconds_per_token
         return self.pace.reachable_target
@@ -108,7 +124,7 @@ class Engine:
         """Runs one batch. If it raises, even for Ctrl-C, every request is aborted."""
         try:
             updates = self._drop_unloadable()
-            updates += self._step(self.scheduler.schedule())
+            updates += self._step(self.scheduler.schedule(), self.speculator)
             self.scheduler.cache.write_behind()
         except BaseException as error:
             self._abort_all()
@@ -121,41 +137,48 @@ class Engine:
         self._abort_all()
         self.runner.close()
 
-    def _step(self, work: list[Work]) -> list[Update]:
+    def _step(self, work: list[Work], speculator: Speculator | None) -> list[Update]:
         if not work:
             self._await_transfers()
             return []
         # Sequences that share an adapter then share the reading of it.
         work.sort(key=lambda item: item.choice.request.identity)
-        segments, wanted, rows, first_row = [], [], [], 0
-        for choice, start, end in work:
-            adapter, unscored = choice.request.adapter, choice.unscored
-            segments.append(Segment(choice.tokens[start:end], start, choice.pages, adapter))
-            positions = [*range(max(start, unscored.start), min(end, unscored.stop))]
-            if end == len(choice.tokens) and choice.request.max_tokens:
-                positions.append(end - 1)
-            wanted += [(choice, position) for position in positions]
-            rows += [first_row + position - start for position in positions]
-            first_row += end - start
-        self._make_room(first_row, len(rows))
+        streams = [c for c, start, _ in work if c.output.token_ids and start == len(c.tokens) - 1]
+        alone = streams if len(streams) == len(work) else []
+        proposals = speculator.propose(alone, self.scheduler) if speculator else {}
+        batch, wanted, rows = _assemble(work, proposals)
+        self._make_room(len(batch), len(rows))
 
         started, attended = time.perf_counter(), self.runner.attention_seconds
         updates, failed = [], {}
-        results = self.runner.run(Batch(segments), rows)
-        for (choice, position), (logits, logprobs) in zip(wanted, results, strict=True):
+        accepted = dict.fromkeys(proposals.values(), 0)
+        for (choice, position, guess), row in zip(
+            wanted, self.runner.run(batch, rows), strict=True
+        ):
+            if guess is not None:
+                agreed = choice.tokens[position:] == [guess]
+                if not agreed or choice.output.finished() or choice.request in failed:
+                    continue
+                accepted[proposals[choice]] += 1
             try:
-                _check_finite(logprobs)
-                updates += self._writer.write(choice, position, logits, logprobs)
+                _check_finite(row[1])
+                updates += self._writer.write(choice, position, *row)
             except Exception as error:  # One request's fault ends only that request.
                 failed[choice.request] = error
         for choice, _, end in work:
             choice.computed = end
             if not choice.left and not choice.request.max_tokens:  # It only scores.
                 choice.output.finish_reason = "length"
-                updates.append(Update(choice.request, choice.output, ""))
+                updates.append(Update(choice.request, choice.output, "", 0))
+        for proposal, count in accepted.items():
+            self.scheduler.cache.publish(proposal.choice, proposal.choice.computed + count)
+            proposal.choice.computed += count
         self.scheduler.drop_finished()
-        attending = self.runner.attention_seconds - attended
-        self.pace.observe([item[1:] for item in work], time.perf_counter() - started, attending)
+        seconds, attending = time.perf_counter() - started, self.runner.attention_seconds - attended
+        spans = [(each.start, each.start + len(each.token_ids)) for each in batch.segments]
+        self.pace.observe(spans, seconds, attending)
+        if speculator:
+            speculator.observe(accepted, seconds)
         return updates + [self._fail(*failure) for failure in failed.items()]
 
     def _await_transfers(self) -> None:
@@ -178,7 +201,7 @@ class Engine:
     def _fail(self, request: Request, error: Exception) -> Update:
         request.error = error
         self.cancel(request)
-        return Update(request, request.result.outputs[0], "")
+        return Update(request, request.result.outputs[0], "", 0)
 
     def _make_room(self, tokens: int, scored: int) -> None:
         """Idle pages never push out a model that would otherwise fit."""
@@ -188,7 +211,7 @@ class Engine:
             if shortfall > cache.idle_bytes <= IDLE_SHARE * store.capacity:
                 break
             cache.evict()
-        store.settle(workspace_bytes)
+        self.runner.make_room(tokens, scored)
 
     def _new_scheduler(self) -> Scheduler:
         store = self.runner.store
@@ -201,6 +224,25 @@ class Engine:
             choice.output.finish_reason = choice.output.finish_reason or "abort"
         self.runner.store.forget_sequences()
         self.scheduler = self._new_scheduler()
+
+
+def _assemble(
+    work: Sequence[Work], proposals: Mapping[Choice, Proposal]
+) -> tuple[Batch, list[tuple[Choice, int, int | None]], list[int]]:
+    """Also gives the tokens whose logits are wanted: whose each is, its position, and the token
+    itself if it is a guess; and then their rows in the batch."""
+    segments, wanted, rows, first_row = [], [], [], 0
+    for choice, start, end in work:
+        unscored, guesses = choice.unscored, proposals[choice].tokens if choice in proposals else []
+        tokens = choice.tokens[start:end] + guesses
+        segments.append(Segment(tokens, start, choice.pages, choice.request.adapter))
+        positions = [*range(max(start, unscored.start), min(end, unscored.stop))]
+        if end == len(choice.tokens) and choice.request.max_tokens:
+            positions += range(end - 1, end + len(guesses))
+        wanted += [(choice, p, guesses[p - end] if p >= end else None) for p in positions]
+        rows += [first_row + position - start for position in positions]
+        first_row += len(tokens)
+    return Batch(segments), wanted, rows
 
 
 def _check_finite(logprobs: Tensor) -> None:

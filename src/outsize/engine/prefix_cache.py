@@ -72,9 +72,9 @@ class PrefixCache:
             if sound.result() < pages:
                 _stop_restoring(choice)
 
-    def grow(self, choice: Choice) -> bool:
-        """Adds pages for a choice's newest tokens, if there is room."""
-        while len(choice.pages) < _pages_for(choice):
+    def grow(self, choice: Choice, guessed: int = 0) -> bool:
+        """Adds pages for a choice's newest tokens, and any guessed ones, if there is room."""
+        while len(choice.pages) < ceil_div(len(choice.tokens) + guessed, PAGE_TOKENS):
             if self.held_pages == self._kv.count:
                 return False
             if self._kv.used == self._kv.count:
@@ -82,6 +82,16 @@ class PrefixCache:
             choice.pages.append(self._kv.allocate())
             self._holders[choice.pages[-1]] = 1
         return True
+
+    def trim(self, choice: Choice) -> None:
+        """Frees the pages that only wrong guesses needed."""
+        while len(choice.pages) > _pages_for(choice):
+            del self._holders[choice.pages[-1]]
+            self._kv.free(choice.pages.pop())
+
+    @property
+    def free_pages(self) -> int:
+        return self._kv.count - self.held_pages
 
     def publish(self, choice: Choice, end: int) -> None:
         """Offers the pages that this step fills, up to position `end`. Others may use them in the

@@ -38,6 +38,9 @@ class Scheduler:
 
     def schedule(self) -> list[Work]:
         self._steps += 1
+        if self.waiting or self.cache.free_pages < len(self.running):
+            for running in self.running:
+                self.cache.trim(running)
         crowded = self._grow()
         if not crowded:
             self._yield_to_priority()

@@ -14,11 +14,19 @@ from outsize.text.tokenizer import Tokenizer
 
 
 class Update(NamedTuple):
-    """A choice gained a token or ended, or its request failed. Its text grew by `text`."""
+    """A choice gained a token or ended, or its request failed. Its text grew by `text`.
+
+    A step may give several for one choice, so `output` may be further on than `length` tokens.
+    """
 
     request: Request
     output: CompletionOutput
     text: str
+    length: int
+
+    @property
+    def is_last(self) -> bool:
+        return self.output.finished() and self.length == len(self.output.token_ids)
 
 
 class ReplyWriter:
@@ -84,4 +92,4 @@ class ReplyWriter:
         if output.finished():
             text += reply.finish()
         output.text += text
-        return Update(request, output, text)
+        return Update(request, output, text, len(output.token_ids))

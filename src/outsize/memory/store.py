@@ -18,6 +18,7 @@ from outsize.memory.ring import Ring, ring_bytes
 from outsize.memory.transfers import Transfers
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.memory.workspace import Workspace
+from outsize.sizes import MIB
 
 _GOLDEN_RATIO = 0.6180339887498949
 _Item = TypeVar("_Item")
@@ -93,6 +94,7 @@ class Store:
         self.kv = kv
         self.workspace = workspace
         self.capacity = capacity
+        self.lent = 0  # Of the capacity, to a draft model.
         self.streamed_bytes = 0  # Leased from the ring so far.
         self._weights = [weight for weight in weights if weight.role is not Role.EXPERT]
         self._file = file
@@ -117,12 +119,21 @@ class Store:
         """The memory missing for every weight to stay pinned. Negative if there is some spare."""
         return self._order.total_bytes - self._room(workspace_bytes)
 
+    def spare(self, workspace_bytes: int) -> int:
+        """What could still be lent, if every weight streamed."""
+        least = min(self._order.total_bytes, self._order.required_bytes + self._ring.size)
+        return self._room(workspace_bytes) - least
+
     def settle(self, workspace_bytes: int, on_read: Callable[[int], object] | None = None) -> None:
         """Makes room for all else that the next step needs, and pins weights in the rest.
 
         Memory is always handed back before any is touched, so the budget holds throughout.
         """
-        if self.shortfall(self.workspace.size) <= 0:  # Spare room: keep the pages warm.
+        # Spare room keeps its pages warm, and a little is not worth pinning and unpinning for.
+        slight = self.workspace.size - workspace_bytes <= min(self.capacity // 64, 32 * MIB)
+        if self.shortfall(self.workspace.size) <= 0 or (
+            slight and self.spare(self.workspace.size) >= 0
+        ):
             workspace_bytes = max(workspace_bytes, self.workspace.size)
         self.workspace.resize(workspace_bytes)
         count, slots = self._order.divide(self._room(workspace_bytes), self._ring.size)
@@ -176,7 +187,8 @@ class Store:
         self.workspace.resize(0)
 
     def _room(self, workspace_bytes: int) -> int:
-        return self.capacity - self.kv.size - self.adapters.size - footprint(workspace_bytes)
+        taken = self.lent + self.kv.size + self.adapters.size + footprint(workspace_bytes)
+        return self.capacity - taken
 
     def _pin(self, count: int, on_read: Callable[[int], object] | None) -> None:
         reads: deque[Future[None]] = deque()

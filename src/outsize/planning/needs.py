@@ -30,22 +30,32 @@ class Needs:
     expert_use: float  # The share of the experts that a token needs.
 
     @classmethod
-    def of(cls, model: Model, kv_format: Format, adapters: Sequence[int] = ()) -> "Needs":
-        batch = Batch([Segment([0], 0, [0])])
-        embedding, head = SizingOps(), SizingOps()
-        hidden = model.embed(embedding, batch)
-        block_bytes = embedding.peak
-        for block in model.blocks:
-            block(ops := SizingOps(), hidden, batch)
-            block_bytes = max(block_bytes, ops.peak)
-        head.log_softmax(model.head(head, head.take(*hidden.shape)))
+    def of(
+        cls,
+        model: Model,
+        kv_format: Format,
+        adapters: Sequence[int] = (),
+        draft: Model | None = None,
+    ) -> "Needs":
+        """A `draft` takes turns on the workspace, and has its keys and values in the same pages."""
+        batch, models = Batch([Segment([0], 0, [0])]), list(filter(None, [model, draft]))
+        block_bytes = head_bytes = 0
+        for each in models:
+            embedding, head = SizingOps(), SizingOps()
+            hidden = each.embed(embedding, batch)
+            block_bytes = max(block_bytes, embedding.peak)
+            for block in each.blocks:
+                block(ops := SizingOps(), hidden, batch)
+                block_bytes = max(block_bytes, ops.peak)
+            head.log_softmax(each.head(head, head.take(*hidden.shape)))
+            head_bytes = max(head_bytes, head.peak)
         return cls(
             model.context,
             pins := PinOrder(model.weights),
-            PageLayout([block.cache for block in model.blocks], kv_format),
-            allocation_bytes(4 * model.hidden_size),
+            PageLayout([block.cache for each in models for block in each.blocks], kv_format),
+            allocation_bytes(4 * max(each.hidden_size for each in models)),
             block_bytes,
-            head.peak,
+            head_bytes,
             [footprint(size) for size in adapters],
             model.use(pins.experts.matrices[0][0]) if model.mixtures else 0,
         )

@@ -18,6 +18,11 @@ SUGGESTION_SLACK = 12 * MIB
 STEP_TOKENS = (512, 256, 128, 64, 32, 16)
 RING_SLOTS = (16, 12, 8, 6, 4, 3, 2)
 SHORTEST_CONTEXT = 256
+# A round of self-speculation gives about 5 tokens, and its guesses take about as long as reading
+# the substitute from the drive once. Below some size, overheads hide the drive.
+TOKENS_A_ROUND = 5
+LEAST_GAIN = 1.3
+LEAST_STREAMED_BYTES = 256 * MIB
 
 
 @dataclass(frozen=True)
@@ -119,6 +124,16 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
         kv_page=needs.kv.page_bytes,
         adapters=adapters,
     )
+
+
+def substitute_pays(plan: Plan, needs: Needs, size: int) -> bool:
+    """Whether a resident draft of `size` gains more than the weights that it displaces cost."""
+    least = (
+        needs.pins.required_bytes + plan.ring + plan.workspace + needs.kv_bytes(SHORTEST_CONTEXT)
+    )
+    gain = TOKENS_A_ROUND * plan.streamed / (plan.streamed + 2 * size)
+    fits = size + least + plan.adapters <= plan.capacity
+    return fits and gain >= LEAST_GAIN and plan.streamed >= LEAST_STREAMED_BYTES
 
 
 def too_small(budget: Budget, least: int) -> BudgetError:

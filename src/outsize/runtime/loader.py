@@ -24,14 +24,16 @@ from outsize.files import check_unused, nearest_existing
 from outsize.formats.layouts import BF16, F16, F32
 from outsize.memory import usage
 from outsize.memory.drive import ReadPattern, SlabFile
+from outsize.memory.guest import guest_bytes
 from outsize.memory.weight import Role, Weight
 from outsize.models.families import build_model, read_config
 from outsize.planning.forecast import Forecast, forecast
 from outsize.planning.needs import Needs
-from outsize.planning.planner import Budget, Plan, make_plan
+from outsize.planning.planner import Budget, Plan, make_plan, substitute_pays
 from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.profile import HardwareProfile
 from outsize.progress import log
+from outsize.runtime.drafting import Drafter, check_draft, open_substitute, options_for_draft
 from outsize.runtime.options import Options
 from outsize.runtime.runner import Runner
 from outsize.sizes import MIB, format_size
@@ -68,6 +70,11 @@ class Loader:
             for adapter, folder in options.adapters.items()
         }
         self.own_adapter = AdapterFolder(own, self.model.weights, isa) if own else None
+        self.draft: Loader | None = None
+        if options.draft is not None:
+            packed = (Path(options.draft).expanduser() / MANIFEST_FILE).exists()
+            self.draft = Loader(options.draft, options_for_draft(options, None if packed else "q8"))
+            check_draft(self.draft)
         for folder in filter(None, [own, *options.adapters.values()]):
             if (trained_on := base_precision(folder)) not in (None, self.precision):
                 log.warning(
@@ -85,6 +92,20 @@ class Loader:
         compute = {format: self.profile.compute(processor, format, spare) for format in formats}
         drive = self.profile.drive(self.folder / WEIGHTS_FILE) if plan.streamed else None
         return forecast(plan, self.model, compute, drive.bytes_per_second if drive else None)
+
+    def substitute(self, plan: Plan) -> "Loader | None":
+        """The same model in `q4`, if it would pay as a draft."""
+        rounded = self.precision == "q4" or self._packing is None
+        if (
+            not (self._options.speculation and plan.streamed)
+            or rounded
+            or self.draft
+            or self.model.mixtures
+        ):
+            return None
+        substitute = Loader(self.source.name, options_for_draft(self._options, "q4"))
+        size = guest_bytes(substitute.model.weights)
+        return substitute if substitute_pays(plan, self._needs(), size) else None
 
     def pack(self, out: Path | None = None) -> Path:
         """Packs into `out`, or else into the cache, and returns the folder."""
@@ -131,7 +152,8 @@ class Loader:
             ram = int(DEFAULT_RAM_SHARE * free)
             log.warning("Only %s of memory is available: using %s.", *map(format_size, (free, ram)))
         threads = options.processor.threads
-        return Budget(ram, process, threads, options.max_model_len, chosen, options.reserve)
+        reserve = options.reserve + (guest_bytes(self.draft.model.weights) if self.draft else 0)
+        return Budget(ram, process, threads, options.max_model_len, chosen, reserve)
 
     def open(self) -> Runner:
         if self._manifest is None:
@@ -184,6 +206,9 @@ class Loader:
 
     def _open(self) -> Runner:
         manifest = self.packed()
+        identity = self._identity(manifest)
+        if self.draft:
+            identity += self.draft._identity(self.draft.packed())
         needs = self._needs()
         plan = self._plan(needs)
         if plan.max_model_len < needs.context and not self._options.max_model_len:
@@ -193,7 +218,8 @@ class Loader:
             )
         file = self.open_file(streams=bool(plan.streamed))
         cpu, scores = self._options.processor.start(), self._cache.scores_for(self.source.name)
-        runner = Runner(self.model, needs, plan, file, cpu, self._identity(manifest), scores)
+        drafter = self._open_drafter(plan)
+        runner = Runner(self.model, needs, plan, file, cpu, identity, scores, drafter)
         try:
             if self._options.prompt_cache:
                 self._open_prompt_cache(runner)
@@ -202,6 +228,12 @@ class Loader:
             runner.close()
             raise
         return runner
+
+    def _open_drafter(self, plan: Plan) -> Drafter | None:
+        if self.draft:
+            return Drafter(self.draft.model, self.draft.open_file(), False, self.draft.damaged)
+        substitute = self.substitute(plan)
+        return open_substitute(substitute) if substitute else None
 
     def _open_prompt_cache(self, runner: Runner) -> None:
         asked, folder = self._options.prompt_cache, self._cache.prompts
@@ -224,7 +256,9 @@ class Loader:
 
     def _needs(self) -> Needs:
         sizes = [adapter.size for adapter in (*self.adapters.values(), self.own_adapter) if adapter]
-        return Needs.of(self.model, self._options.kv_format, sizes)
+        return Needs.of(
+            self.model, self._options.kv_format, sizes, self.draft.model if self.draft else None
+        )
 
     def _plan(self, needs: Needs) -> Plan:
         plan = make_plan(needs, self.budget())

@@ -24,6 +24,8 @@ class Options:
     cache_dir: str | os.PathLike[str] | None
     adapters: Mapping[str, Path]
     prompt_cache: int | bool  # Whether KV pages are kept on disk, or how many bytes of them.
+    speculation: bool
+    draft: str | None
     reserve: int = 0  # Memory that the caller will take later.
 
     @classmethod
@@ -39,7 +41,12 @@ class Options:
         cache_dir: str | os.PathLike[str] | None = None,
         lora: str | os.PathLike[str] | Sequence[str] | Mapping[str, str | Path] = (),
         prompt_cache: str | int | bool = False,
+        speculation: str = "auto",
+        draft: str | os.PathLike[str] | None = None,
     ) -> "Options":
+        speculates = choose("--speculation", speculation, ("auto", "off")) == "auto"
+        if draft is not None and not speculates:
+            raise InputError("--draft cannot go with --speculation off. Leave one out.")
         if str(device).lower().startswith("cuda"):
             raise InputError("This version of Outsize computes on the CPU only. Use --device cpu.")
         choose("--device", device, ("auto", "cpu"))
@@ -57,6 +64,8 @@ class Options:
             prompt_cache
             if isinstance(prompt_cache, bool)
             else parse_size(prompt_cache, "--prompt-cache-size"),
+            speculates,
+            None if draft is None else os.fspath(draft),
         )
 
 

@@ -8,19 +8,25 @@ from pathlib import Path
 from torch import Tensor
 
 from outsize import _native
+from outsize.errors import DamagedError, ModelError
 from outsize.memory.drive import SlabFile
+from outsize.memory.guest import Guest
 from outsize.memory.kv import KVPages
 from outsize.memory.store import Store
 from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
-from outsize.ops.batch import Batch
+from outsize.ops.batch import Batch, Segment
 from outsize.ops.cpu import CpuOps
+from outsize.ops.holdings import Holdings
 from outsize.planning.needs import Needs
 from outsize.planning.planner import Plan
-from outsize.progress import bar
+from outsize.progress import bar, log
+from outsize.runtime.drafting import Drafter
 from outsize.runtime.expert_scores import read_scores, write_scores
 
 SCORES_SECONDS = 300  # How often they are saved, in case the process is killed.
+
+Scores = Iterator[tuple[Tensor, Tensor]]
 
 
 class Runner:
@@ -35,6 +41,7 @@ class Runner:
         cpu: _native.Cpu,
         identity: bytes,
         scores_file: Path,
+        drafter: Drafter | None,
     ) -> None:
         self.model = model
         self.plan = plan
@@ -48,26 +55,113 @@ class Runner:
         self.store = Store(
             model.weights, file, kv, workspace, plan.capacity, plan.ring_slots, plan.adapters
         )
+        self.workspace_floor = 0  # Rows that it keeps room for while a model drafts.
+        self._drafter = drafter
+        self._guest = Guest(drafter.model.weights, drafter.file, self.store) if drafter else None
+        if drafter and drafter.is_substitute:
+            for own, shared in zip(drafter.model.blocks, model.blocks, strict=True):
+                kv.layout.offsets[own.cache] = kv.layout.offsets[shared.cache]
+
+    @property
+    def drafts(self) -> bool:
+        """Whether a draft model is in memory."""
+        return bool(self._guest and self._guest.loaded)
+
+    @property
+    def has_substitute(self) -> bool:
+        return bool(self._drafter and self._drafter.is_substitute)
 
     def load(self) -> None:
         """Reads the weights that stay in memory."""
+        if self._drafter and self._guest and not self.has_substitute:
+            try:
+                self._guest.load()
+            except DamagedError as error:  # Not as such, or the model itself would be packed again.
+                raise ModelError(str(self._drafter.on_damage(error))) from error
         with bar("Loading", self.plan.pinned) as progress:
             self.store.settle(self.workspace_bytes(1, 1), progress.update)
             if self.model.mixtures:
                 read_scores(self._scores_file, self.store.experts.scores)
                 self.store.experts.fill(progress.update)
 
+    def load_substitute(self) -> None:
+        """If there is room to spare for it and for a little growth."""
+        assert self._drafter
+        assert self._guest
+        if self.store.spare(self.plan.workspace) < self._guest.size:
+            return
+        self.store.lent = self._guest.size
+        self.store.settle(self.workspace_bytes(1, 1))
+        try:
+            self._guest.load()
+        except DamagedError as error:
+            log.warning("Decoding without a draft. %s", self._drafter.on_damage(error))
+            self._drafter = None
+        finally:
+            if not self._guest.loaded:
+                self.unload_substitute()
+
+    def unload_substitute(self) -> None:
+        assert self._guest
+        self._guest.unload()
+        self.store.lent = self.workspace_floor = 0
+
     def workspace_bytes(self, tokens: int, scored: int) -> int:
+        tokens, scored = max(tokens, self.workspace_floor), max(scored, self.workspace_floor)
         return self._needs.workspace_bytes(tokens, min(scored, self._head_rows))
 
-    def run(self, batch: Batch, scored: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
+    def make_room(self, tokens: int, scored: int) -> None:
+        """The substitute gives way to everything else."""
+        if self.store.lent and self.store.spare(self.workspace_bytes(tokens, scored)) < 0:
+            self.unload_substitute()
+        self.store.settle(self.workspace_bytes(tokens, scored))
+
+    def run(self, batch: Batch, scored: Sequence[int]) -> Scores:
         """Fills the batch's KV pages, then gives the logits and log-probabilities that follow each
         `scored` token. Each pair is good until the next is asked for."""
-        self.store.settle(self.workspace_bytes(len(batch), len(scored)))
+        self.make_room(len(batch), len(scored))
         if time.monotonic() - self._scores_saved > SCORES_SECONDS:
             self._save_scores()
-        model, workspace = self.model, self.store.workspace
-        ops = CpuOps(self.cpu, self.store, batch.adapters)
+        if self.drafts and not self.has_substitute:
+            self._run_draft(batch, [])
+        return self._run(self.model, self.store, batch, scored)
+
+    def prepare_draft(self) -> bool:
+        """Makes room for any new pages, and says whether the draft model is still there."""
+        self.make_room(1, 1)
+        return self.drafts
+
+    def draft(self, batch: Batch) -> Scores:
+        """As `run`, for every token, with the draft model."""
+        return self._run_draft(batch, range(len(batch)))
+
+    def close(self) -> None:
+        self._save_scores()
+        self.store.close()
+        if self._guest:
+            self._guest.close()
+
+    def _save_scores(self) -> None:
+        self._scores_saved = time.monotonic()
+        if self.store.experts.scores.any():
+            write_scores(self._scores_file, self.store.experts.scores)
+
+    def _run_draft(self, batch: Batch, scored: Sequence[int]) -> Scores:
+        assert self._drafter
+        assert self._guest
+        model = self._drafter.model
+        if not self.has_substitute:  # It lacks the model's adapters, and perhaps its padding.
+            last = model.vocab_size - 1
+            batch = Batch(
+                [
+                    Segment([min(t, last) for t in s.token_ids], s.start, s.pages)
+                    for s in batch.segments
+                ]
+            )
+        return self._run(model, self._guest, batch, scored)
+
+    def _run(self, model: Model, store: Holdings, batch: Batch, scored: Sequence[int]) -> Scores:
+        workspace, ops = self.store.workspace, CpuOps(self.cpu, store, batch.adapters)
         workspace.top = 0
         hidden = workspace.take(len(batch), model.hidden_size)
         after_hidden = workspace.top
@@ -76,29 +170,26 @@ class Runner:
             workspace.top = after_hidden
             _copy(hidden, block(ops, hidden, batch))
         self.attention_seconds += ops.attention_seconds
-        return self._score(batch, hidden, scored, after_hidden)
-
-    def close(self) -> None:
-        self._save_scores()
-        self.store.close()
-
-    def _save_scores(self) -> None:
-        self._scores_saved = time.monotonic()
-        if self.store.experts.scores.any():
-            write_scores(self._scores_file, self.store.experts.scores)
+        return self._score(model, store, batch, hidden, scored, after_hidden)
 
     def _score(
-        self, batch: Batch, hidden: Tensor, scored: Sequence[int], top: int
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+        self,
+        model: Model,
+        store: Holdings,
+        batch: Batch,
+        hidden: Tensor,
+        scored: Sequence[int],
+        top: int,
+    ) -> Scores:
         workspace = self.store.workspace
         for first in range(0, len(scored), self._head_rows):
             rows = scored[first : first + self._head_rows]
             workspace.top = top
-            chosen = workspace.take(len(rows), self.model.hidden_size)
+            chosen = workspace.take(len(rows), model.hidden_size)
             for place, row in enumerate(rows):
                 _copy(chosen[place], hidden[row])
-            ops = CpuOps(self.cpu, self.store, [batch.adapters[row] for row in rows])
-            logits = self.model.head(ops, chosen)
+            ops = CpuOps(self.cpu, store, [batch.adapters[row] for row in rows])
+            logits = model.head(ops, chosen)
             yield from zip(logits, ops.log_softmax(logits), strict=True)
 
 

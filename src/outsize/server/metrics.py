@@ -56,7 +56,7 @@ class Metrics(Collector):
         pages = {"held": held, "idle": idle, "free": kv.count - kv.used}
         yield _gauge("kv_pages", "In memory.", "state", pages)
         in_ram = {
-            "weights": store.pinned_bytes + store.experts.size,
+            "weights": store.pinned_bytes + store.experts.size + store.lent,
             "kv": kv.size,
             "adapters": adapters.size,
             "activations": store.workspace.size,
@@ -78,6 +78,8 @@ class Metrics(Collector):
         yield _counter("adapter_uses", "By where the adapter was.", "tier", uses)
         uses = {"ram": experts.hits, "foreseen": experts.foreseen, "disk": experts.misses}
         yield _counter("expert_uses", "By where the expert was.", "tier", uses)
+        guesses = self._engine.speculator.guesses if self._engine.speculator else {}
+        yield _counter("guessed_tokens", "By speculation.", "outcome", guesses)
         yield CounterMetricFamily("outsize_preemptions", "For want of room.", scheduler.preemptions)
 
 

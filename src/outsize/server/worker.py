@@ -120,14 +120,14 @@ class Worker:
             self._loop.call_soon_threadsafe(self._die, error)
 
     def _address(self, update: Update) -> tuple[Ticket, Piece | BaseException]:
-        request, output, text = update
+        request, output, text, end = update
         ticket, first_choice, sent = self._lines[request]
         if request.error:
             return ticket, request.error
         self._metrics.count_token(request, output.index)
-        start, sent[output.index] = sent[output.index], len(output.token_ids)
-        tokens, logprobs = output.token_ids[start:], (output.logprobs or [])[start:]
-        ending = output.finish_reason, output.stop_reason
+        start, sent[output.index] = sent[output.index], end
+        tokens, logprobs = output.token_ids[start:end], (output.logprobs or [])[start:end]
+        ending = (output.finish_reason, output.stop_reason) if update.is_last else (None, None)
         return ticket, Piece(first_choice + output.index, text, tokens, logprobs, *ending)
 
     def _die(self, error: BaseException) -> None:

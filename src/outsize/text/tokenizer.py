@@ -74,6 +74,14 @@ class Tokenizer:
         wanted = set(texts)
         return frozenset(token for token, added in self._added.items() if added.content in wanted)
 
+    def agrees_with(self, other: "Tokenizer") -> bool:
+        """Whether ids mean the same to both, but for added tokens."""
+        own, theirs = self.backend.backend_tokenizer, other.backend.backend_tokenizer
+        size, added = own.get_vocab_size(False), self._added.keys() | other._added.keys()
+        return all(
+            own.id_to_token(i) == theirs.id_to_token(i) for i in range(size) if i not in added
+        )
+
     def is_special(self, token: int) -> bool:
         return token in self._special
 

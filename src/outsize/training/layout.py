@@ -21,7 +21,13 @@ class Layout:
     def __init__(self, model: Model, lora: tuple[int, float] | None) -> None:
         self.factors: dict[Weight, Factors] = {}
         if lora:
-            projections = (weight for weight in model.weights if weight.role is Role.PROJECTION)
+            # In a mixture, PEFT takes the names of an MLP's layers to mean the experts.
+            projections = (
+                weight
+                for weight in model.weights
+                if weight.role is Role.PROJECTION
+                and not (model.mixtures and ".mlp." in weight.name)
+            )
             self.factors = {weight: _factors(weight, *lora) for weight in projections}
         adapters = [matrix for factors in self.factors.values() for matrix in factors[:2]]
         self.frozen = list(model.weights) if lora else []

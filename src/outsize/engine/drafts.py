@@ -1,0 +1,114 @@
+"""Cheap guesses at the tokens that come next."""
+
+import math
+from array import array
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outsize.engine import sampler
+from outsize.engine.request import Choice
+from outsize.errors import InputError
+from outsize.ops.batch import Batch, Segment
+from outsize.runtime.runner import Runner
+
+# For the longest end of a sequence that occurs earlier: the chance that it goes on as it did there.
+_MATCHES = {8: 0.85, 5: 0.7, 3: 0.45, 2: 0.25}
+_LOOKUP_TOKENS = 1 << 15
+_CONFIDENCE_BANDS = 5
+
+
+class Guess(NamedTuple):
+    token: int
+    kind: Hashable  # Guesses of one kind are right about equally often.
+    prior: float  # How often, until that has been measured.
+
+
+@dataclass(eq=False)
+class Proposal:
+    choice: Choice
+    guesses: list[Guess] = field(default_factory=list)
+    chance: float = 1.0  # That all of them are right.
+    shadow: Choice | None = None  # The choice as it would then be, for a draft that samples.
+
+    @property
+    def tokens(self) -> list[int]:
+        return [guess.token for guess in self.guesses]
+
+
+class Draft(Protocol):
+    def guess(self, proposals: Sequence[Proposal]) -> list[Guess | None]:
+        """The token after each proposal's last. One that drops its guess is not given again."""
+
+
+class PromptLookup:
+    """Replies repeat their prompt and themselves: in code, quotations and edits."""
+
+    def __init__(self) -> None:
+        self._texts = WeakKeyDictionary[Choice, bytearray]()
+
+    def guess(self, proposals: Sequence[Proposal]) -> list[Guess | None]:
+        return [self._guess(proposal.choice, proposal.tokens) for proposal in proposals]
+
+    def _guess(self, choice: Choice, guessed: list[int]) -> Guess | None:
+        text = self._texts.setdefault(choice, bytearray())
+        text += array("i", choice.tokens[len(text) // 4 :]).tobytes()
+        ending = text[-4 * max(_MATCHES) :] + array("i", guessed).tobytes()
+        first, found = max(0, len(text) - 4 * _LOOKUP_TOKENS), None
+        for length, prior in reversed(_MATCHES.items()):
+            key, at = ending[-4 * length :], len(text) - 3
+            if len(key) < 4 * length:
+                break
+            while (at := text.rfind(key, first, min(at + len(key) - 1, len(text) - 4))) % 4:
+                if at < 0:
+                    return found
+            found = Guess(array("i", text[at + len(key) : at + len(key) + 4])[0], length, prior)
+        return found
+
+
+class ModelDraft:
+    """It samples with the very noise that the model will, so the two mostly agree."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+
+    def guess(self, proposals: Sequence[Proposal]) -> list[Guess | None]:
+        shadows = [_shadow(proposal) for proposal in proposals]
+        segments = [
+            Segment(each.tokens[-1:], len(each.tokens) - 1, each.pages, each.request.adapter)
+            for each in shadows
+        ]
+        rows = self._runner.draft(Batch(segments))
+        return [self._pick(shadow, *row) for shadow, row in zip(shadows, rows, strict=True)]
+
+    def _pick(self, shadow: Choice, logits: Tensor, logprobs: Tensor) -> Guess | None:
+        if math.isnan(logprobs[0]) or (shadow.constraint and shadow.constraint.complete):
+            return None
+        if len(logits) != (size := self._runner.model.vocab_size):  # They are padded differently.
+            padded = np.full(size, -np.inf, np.float32)
+            padded[: len(logits)] = logits.numpy()[:size]
+            logits = torch.from_numpy(padded)
+        try:
+            token = sampler.next_token(self._runner.cpu, shadow, logits)
+            if shadow.constraint:
+                shadow.constraint.advance(token)
+        except InputError:  # The grammar's fault is for the model's own token to meet.
+            return None
+        shadow.tokens.append(token)
+        confidence = math.exp(logprobs[token]) if token < len(logprobs) else 0
+        band = min(_CONFIDENCE_BANDS - 1, int(confidence * _CONFIDENCE_BANDS))
+        greedy = shadow.request.params.temperature == 0
+        return Guess(token, (greedy, band), 0.4 + 0.6 * (band + 0.8) / _CONFIDENCE_BANDS)
+
+
+def _shadow(proposal: Proposal) -> Choice:
+    if proposal.shadow is None:
+        choice = proposal.choice
+        constraint = choice.constraint and choice.constraint.fork()
+        proposal.shadow = replace(choice, tokens=list(choice.tokens), constraint=constraint)
+    return proposal.shadow

@@ -1,0 +1,64 @@
+"""Learns what guessing gains and costs, from the steps before."""
+
+from collections.abc import Hashable, Sequence
+
+from outsize.engine.drafts import Guess
+
+_KEPT = 0.95  # Of the timings' weight, with each step.
+_PRIOR_GUESSES = 6  # A prior counts for this many.
+_KEPT_GUESSES = 0.997  # Evidence fades, so a draft that was given up on is tried again.
+
+
+class Payoff:
+    """A step that verifies n tokens takes about a + b * n seconds, and gives at least one token a
+    sequence. A guess pays if its chance is more than the tokens that its time would otherwise give.
+
+    `token_share` is b / (a + b), until that has been measured.
+    """
+
+    def __init__(self, token_share: float) -> None:
+        self.steps = 0
+        self.guess_seconds = 0.0  # For one round of guesses.
+        self._token_share = token_share
+        self._moments = [0.0] * 5  # Sums of 1, n, t, n * n and n * t.
+        self._made = self._spent = 0.0
+        self._evidence: dict[Hashable, tuple[float, float]] = {}  # Right, and in all.
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self._made / self._spent
+
+    @property
+    def token_seconds(self) -> float:
+        weight, n, t, nn, nt = self._moments
+        prior = t / weight * self._token_share / (1 + self._token_share * (n / weight - 1))
+        return max(prior / 4, (nt - n * t / weight + 4 * prior) / (nn - n * n / weight + 4))
+
+    def chance(self, guess: Guess) -> float:
+        right, tried = self._evidence.get(guess.kind, (0, 0))
+        return (right + _PRIOR_GUESSES * guess.prior) / (tried + _PRIOR_GUESSES)
+
+    @property
+    def usual_chance(self) -> float:
+        right, tried = (sum(pair[side] for pair in self._evidence.values()) for side in (0, 1))
+        return (right + _PRIOR_GUESSES * 0.85) / (tried + _PRIOR_GUESSES)
+
+    def observe_step(self, verified: int, verifying: float, made: int, seconds: float) -> None:
+        self.steps += 1
+        seen = 1, verified, verifying, verified * verified, verified * verifying
+        self._moments = [_KEPT * old + new for old, new in zip(self._moments, seen, strict=True)]
+        self._made, self._spent = _KEPT * self._made + made, _KEPT * self._spent + seconds
+        self._evidence = {
+            kind: (_KEPT_GUESSES * right, _KEPT_GUESSES * tried)
+            for kind, (right, tried) in self._evidence.items()
+        }
+
+    def observe_round(self, seconds: float) -> None:
+        known = self.guess_seconds or seconds
+        self.guess_seconds = known + 0.1 * (min(seconds, 2 * known) - known)
+
+    def observe_guesses(self, guesses: Sequence[Guess], accepted: int) -> None:
+        """Those after the first wrong one say nothing."""
+        for place, guess in enumerate(guesses[: accepted + 1]):
+            right, tried = self._evidence.get(guess.kind, (0, 0))
+            self._evidence[guess.kind] = right + (place < accepted), tried + 1
