@@ -28,6 +28,11 @@ void Reader::stop() {
 
 void Reader::read(char* destination, size_t size, int64_t offset) {
   if (size == 0) return;
+  if (size <= 2 * request_bytes_) {  // Waking another thread would cost more than it saves.
+    const int error = file_.read(destination, size, offset);
+    if (error != 0) throw std::system_error(error, std::generic_category());
+    return;
+  }
   Job job{destination, size, offset};
   std::unique_lock lock(mutex_);
   jobs_.push_back(&job);

@@ -47,7 +47,6 @@ void route(const Kernels& kernels, Routing& routing, const float* logits, int64_
   const int experts = routing.experts, top_k = routing.top_k;
   std::vector<float> probabilities(experts);
   routing.chosen.resize(tokens * top_k);
-  routing.shares.assign(experts, 0);
   for (int64_t token = 0; token < tokens; ++token, logits += experts, weights += top_k) {
     int32_t* chosen = &routing.chosen[token * top_k];
     choose(logits, experts, top_k, chosen);
@@ -55,7 +54,6 @@ void route(const Kernels& kernels, Routing& routing, const float* logits, int64_
     float total = 0;
     for (int i = 0; i < top_k; ++i) total += weights[i] = probabilities[chosen[i]];
     for (int i = 0; i < top_k && routing.normalise; ++i) weights[i] /= total;
-    for (int e = 0; e < experts; ++e) routing.shares[e] += probabilities[e] / tokens;
   }
   group(routing);
 }

@@ -11,11 +11,7 @@ namespace outsize {
 // expert, and within an expert by token.
 struct Routing {
   Routing(int experts, int top_k, bool normalise)
-      : experts(experts),
-        top_k(top_k),
-        normalise(normalise),
-        starts(experts + 1),
-        shares(experts) {}
+      : experts(experts), top_k(top_k), normalise(normalise), starts(experts + 1) {}
 
   int64_t tokens() const { return chosen.size() / top_k; }
 
@@ -25,7 +21,6 @@ struct Routing {
   std::vector<int32_t> places;   // and its grouped row.
   std::vector<int32_t> sources;  // For each grouped row, its token.
   std::vector<int32_t> starts;   // Each expert's first grouped row, and then their end.
-  std::vector<float> shares;     // Each expert's mean probability. Only caches read it.
 };
 
 // Ties go to the lower index. `weights` gets each choice's weight.

@@ -20,7 +20,6 @@ void bind_types(nb::module_& module) {
   nb::class_<Routing>(module, "Routing")
       .def(nb::init<int, int, bool>())
       .def_ro("starts", &Routing::starts)
-      .def_ro("shares", &Routing::shares)
       .def("used", [](const Routing& self) {
         std::vector<int> used;
         for (int expert = 0; expert < self.experts; ++expert) {

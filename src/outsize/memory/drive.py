@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,6 +76,16 @@ class SlabFile:
     def fetch(self, slab: Slab, address: int) -> Future[None]:
         """Queues a read. `address` must stay valid until the future is done or cancelled."""
         return self._pool.submit(self.read, slab, address)
+
+    def fetch_all(self, slabs: Sequence[Slab], address: int) -> Future[None]:
+        """The same, end to end, as one piece of work."""
+
+        def read_all() -> None:
+            starts = accumulate((slab.size for slab in slabs), initial=address)
+            for slab, start in zip(slabs, starts, strict=False):
+                self.read(slab, start)
+
+        return self._pool.submit(read_all)
 
     def read(self, slab: Slab, address: int) -> None:
         self._file.read(address, slab.size, self._extents[slab.name][slab.index], slab.name)

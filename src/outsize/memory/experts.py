@@ -11,7 +11,7 @@ from outsize.memory.drive import SLABS_IN_FLIGHT, SlabFile
 from outsize.memory.transfers import abandon
 from outsize.memory.weight import Role, Weight
 
-SCORE_RATE = 0.05  # How much of an expert's score one token replaces.
+SCORE_RATE = 0.04  # How much of an expert's score one token replaces.
 Wave = list[tuple[int, int]]  # Each expert's number within its layer, and its address.
 
 
@@ -32,7 +32,7 @@ class Experts:
 
 
 class ExpertCache:
-    """Keeps the experts with the best moving average of their router's probability.
+    """Keeps the experts with the best moving average of being chosen.
 
     A layer calls `request`, perhaps `prefetch` for the next layer, and then takes its `waves`.
     """
@@ -46,7 +46,7 @@ class ExpertCache:
         self._arena = arena.Arena(experts.total_bytes)
         self._addresses: dict[int, int] = {}
         self._free: list[int] = []
-        self._arriving: dict[int, list[Future[None]]] = {}
+        self._arriving: dict[int, Future[None]] = {}
         self._barred = np.full(experts.count, np.inf, np.float32)  # 0 where one may be evicted.
         self._first = 0  # The present layer's first expert.
         self._wanted: list[int] = []
@@ -107,11 +107,11 @@ class ExpertCache:
             self.hits += not (absent or coming)
         self._load_all(self._wanted)
 
-    def observe(self, shares: Sequence[float], tokens: int) -> None:
-        """Takes in the present layer's mean probabilities."""
-        scores = self.scores[self._first : self._first + len(shares)]
+    def observe(self, starts: Sequence[int], tokens: int) -> None:
+        """Takes in where each of the present layer's experts begins among the grouped rows."""
+        scores, bounds = self.scores[self._first : self._first + len(starts) - 1], np.array(starts)
         rate = 1 - (1 - SCORE_RATE) ** min(tokens, 16)  # A prompt says less about its reply.
-        scores += rate * (np.nan_to_num(np.array(shares, np.float32)) - scores)
+        scores += rate * ((bounds[1:] - bounds[:-1]) / tokens - scores)
 
     def prefetch(self, layer: Weight, likely: Sequence[int]) -> None:
         """Never at the cost of the present layer."""
@@ -151,28 +151,25 @@ class ExpertCache:
 
     def _load(self, number: int) -> None:
         self._addresses[number] = address = self._free.pop()
-        self._arriving[number] = reads = []
-        for slab in (slab for weight in self._experts.matrices[number] for slab in weight.slabs):
-            reads.append(self._file.fetch(slab, address))
-            address += slab.size
-            self.bytes_read += slab.size
+        slabs = [slab for weight in self._experts.matrices[number] for slab in weight.slabs]
+        self._arriving[number] = self._file.fetch_all(slabs, address)
+        self.bytes_read += self._experts.slot_bytes
 
     def _has_arrived(self, number: int) -> bool:
-        if number in self._arriving and all(read.done() for read in self._arriving[number]):
+        if number in self._arriving and self._arriving[number].done():
             self._await(number)
         return number in self._addresses and number not in self._arriving
 
     def _await(self, number: int) -> None:
         try:
-            for read in self._arriving[number]:
-                read.result()
+            self._arriving[number].result()
         except BaseException:
             self._evict(number)
             raise
         del self._arriving[number]
 
     def _evict(self, number: int) -> None:
-        for read in reversed(self._arriving.pop(number, [])):
+        if read := self._arriving.pop(number, None):
             abandon(read)
         self._free.append(self._addresses.pop(number))
         self._barred[number] = np.inf

@@ -18,6 +18,7 @@ from outsize.ops.batch import Batch
 from outsize.ops.cpu_experts import CpuExperts, groups, ungrouped
 from outsize.ops.holdings import Holdings
 from outsize.ops.interface import Linear, Mixture, Norm, Rotary
+from outsize.sizes import ceil_div
 
 
 def lookups_by_slab(table: Weight, batch: Batch) -> dict[Slab, list[tuple[int, int]]]:
@@ -81,7 +82,7 @@ class CpuOps:
         else:
             cache.request(layer.gates[0].weight, routing.used())
             if not cache.is_whole:
-                cache.observe(routing.shares, len(x))
+                cache.observe(routing.starts, len(x))
                 self._foresee(x, layer.following, cache)
             grouped = experts.run(x, layer, routing, cache)
         return experts.combine(grouped, routing, weights, layer.top_k)
@@ -175,7 +176,8 @@ class CpuOps:
     def _foresee(self, x: Tensor, layer: Mixture | None, cache: ExpertCache) -> None:
         """The hidden state changes little in a layer, so the next router can guess from it."""
         if layer:
-            guess, _ = self.experts.route(self.linear(x, layer.router)[0], layer)
+            sure = ceil_div(3 * layer.top_k, 4)  # The last few guesses are too often wrong.
+            guess, _ = self.experts.route(self.linear(x, layer.router)[0], layer, sure)
             cache.prefetch(layer.gates[0].weight, guess.used())
 
     def _multiply(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None:

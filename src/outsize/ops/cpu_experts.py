@@ -28,12 +28,12 @@ class CpuExperts:
         self._cpu = cpu
         self._take = workspace.take
 
-    def route(self, logits: Tensor, layer: Mixture) -> tuple[Routing, Tensor]:
+    def route(self, logits: Tensor, layer: Mixture, top_k: int = 0) -> tuple[Routing, Tensor]:
         """Also gives each choice's weight."""
         tokens, experts = logits.shape
         assert experts == len(layer.gates)
-        routing = Routing(experts, layer.top_k, layer.normalise)
-        weights = self._take(tokens, layer.top_k)
+        routing = Routing(experts, top_k or layer.top_k, layer.normalise)
+        weights = self._take(tokens, top_k or layer.top_k)
         self._cpu.route(routing, logits.data_ptr(), tokens, weights.data_ptr())
         return routing, weights
 
