@@ -75,6 +75,7 @@ def main() -> None:
     arguments.work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=arguments.work) as cache:
         options = (arguments.model, "--weights=q8", "--target-tpot=300ms", "--cache-dir", cache)
+        options += ("--speculation=off",)  # Replies to random prompts loop, which lookup flatters.
         tokens = prompt(2000)
         with Server(*options) as server:
             cold, _, expected = timed(server, tokens, 32)

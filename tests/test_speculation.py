@@ -41,6 +41,7 @@ def model(**config):
 def eager(monkeypatch):
     """A tiny model's timings would never justify a guess."""
     monkeypatch.setattr(Payoff, "tokens_per_second", 0.1)
+    monkeypatch.setattr(Payoff, "stream_tokens_per_second", 0.1)
     monkeypatch.setattr(speculation, "MOST_GUESSES", 5)
     monkeypatch.setattr(planner, "LEAST_STREAMED_BYTES", 1)
 
@@ -115,6 +116,19 @@ def test_the_substitute_gives_way_to_a_long_context(folder):
     assert len(request.result.outputs[0].token_ids) == 490
     assert any(loaded)
     assert not loaded[-1]
+
+
+@pytest.mark.usefixtures("eager")
+def test_a_substitute_that_loses_its_trial_stays_away(folder, monkeypatch):
+    with closing(Engine.open(str(folder), Options.parse(**TIGHT))) as engine:
+        rate = property(lambda payoff: 1 if payoff is engine.speculator._payoffs[False] else 0.9)
+        monkeypatch.setattr(Payoff, "stream_tokens_per_second", rate)
+        engine.submit([4], greedy(80, ignore_eos=True))
+        loaded = 0
+        while engine.busy:
+            engine.step()
+            loaded += engine.runner.drafts
+        assert (loaded, engine.runner.store.lent) == (speculation.TRIAL_STEPS, 0)
 
 
 @pytest.mark.usefixtures("eager")

@@ -21,12 +21,16 @@ class Payoff:
         self.guess_seconds = 0.0  # For one round of guesses.
         self._token_share = token_share
         self._moments = [0.0] * 5  # Sums of 1, n, t, n * n and n * t.
-        self._made = self._spent = 0.0
+        self._made = self._made_each = self._spent = 0.0
         self._evidence: dict[Hashable, tuple[float, float]] = {}  # Right, and in all.
 
     @property
     def tokens_per_second(self) -> float:
         return self._made / self._spent
+
+    @property
+    def stream_tokens_per_second(self) -> float:
+        return self._made_each / self._spent
 
     @property
     def token_seconds(self) -> float:
@@ -43,7 +47,10 @@ class Payoff:
         right, tried = (sum(pair[side] for pair in self._evidence.values()) for side in (0, 1))
         return (right + _PRIOR_GUESSES * 0.85) / (tried + _PRIOR_GUESSES)
 
-    def observe_step(self, verified: int, verifying: float, made: int, seconds: float) -> None:
+    def observe_step(
+        self, verified: int, verifying: float, made: int, seconds: float, streams: int = 1
+    ) -> None:
+        self._made_each = _KEPT * self._made_each + made / streams
         self.steps += 1
         seen = 1, verified, verifying, verified * verified, verified * verifying
         self._moments = [_KEPT * old + new for old, new in zip(self._moments, seen, strict=True)]

@@ -22,8 +22,8 @@ MOST_STREAMS = 4
 LEAST_TOKENS_LEFT = 16
 # and leaves after this many steps without guesses, or a trial in which it lost.
 IDLE_STEPS = 4
-TRIAL_STEPS = 4
-REST_FACTOR = 30  # It then stays away this many times as long as the trial took.
+TRIAL_STEPS = 8
+REST_FACTOR = 10  # It then stays away this many times as long as the trial took.
 
 
 class Speculator:
@@ -58,7 +58,9 @@ class Speculator:
         self._idle_steps = 0 if guessed else self._idle_steps + 1
         if streams := self._streams:
             seconds = time.perf_counter() - self._started
-            self._payoff.observe_step(streams + guessed, verifying, streams + right, seconds)
+            self._payoff.observe_step(
+                streams + guessed, verifying, streams + right, seconds, streams
+            )
             for proposal, count in accepted.items():
                 self._payoff.observe_guesses(proposal.guesses, count)
 
@@ -101,11 +103,12 @@ class Speculator:
         plain = self._payoffs.get(False)
         if runner.drafts:
             payoff = self._payoff
-            tried = plain and payoff.steps >= TRIAL_STEPS
-            lost = plain and tried and payoff.tokens_per_second < plain.tokens_per_second
+            lost = False
+            if plain and payoff.steps >= TRIAL_STEPS:
+                lost = payoff.stream_tokens_per_second < plain.stream_tokens_per_second
             if lost or self._idle_steps >= IDLE_STEPS or len(streams) > MOST_STREAMS:
                 runner.unload_substitute()
-                self._rests_until = now + REST_FACTOR * min(now - self._loaded_at, 10) * bool(lost)
+                self._rests_until = now + REST_FACTOR * min(now - self._loaded_at, 10) * lost
         elif plain and plain.steps and now >= self._rests_until and _are_worth_it(streams):
             runner.load_substitute()
             self._idle_steps, self._loaded_at = 0, now

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
+from outsize.checkpoint.manifest import MANIFEST_FILE
 from outsize.errors import DamagedError, InputError, OutsizeError
 from outsize.memory.drive import SlabFile
 from outsize.models.model import Model
 from outsize.progress import log
 from outsize.runtime.options import Options
-
-if TYPE_CHECKING:
-    from outsize.runtime.loader import Loader
+from outsize.runtime.packed_model import PackedModel
 
 
 class Drafter(NamedTuple):
@@ -24,16 +24,15 @@ class Drafter(NamedTuple):
     on_damage: Callable[[DamagedError], DamagedError]
 
 
-def options_for_draft(options: Options, precision: str | None) -> Options:
-    return replace(options, precision=precision, adapters={}, draft=None, speculation=False)
-
-
-def check_draft(draft: "Loader") -> None:
-    if draft.model.mixtures or draft.own_adapter:
+def find_draft(name: str, options: Options) -> PackedModel:
+    packed = (Path(name).expanduser() / MANIFEST_FILE).exists()
+    draft = PackedModel(name, replace(options, precision=None if packed else "q8"))
+    if draft.model.mixtures:
         raise InputError(f"--draft must be a dense model, which {draft.source.name} is not.")
+    return draft
 
 
-def open_substitute(substitute: "Loader") -> Drafter | None:
+def open_substitute(substitute: PackedModel) -> Drafter | None:
     """It is only ever a gain, so it is not worth a download, and a failure is no error."""
     source = substitute.source
     if substitute.bytes_to_pack() and not all(

@@ -1,80 +1,49 @@
 """From a model's name to a Runner: check, plan, pack, open. Refusals come before any long work."""
 
-import hashlib
-import json
 import os
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 
 from outsize import _native
 from outsize.checkpoint.adapters import AdapterFolder, base_model, base_precision, is_adapter
-from outsize.checkpoint.cache import Cache
-from outsize.checkpoint.hub import find_source
 from outsize.checkpoint.manifest import (
-    JOURNAL_FILE,
-    MANIFEST_FILE,
     WEIGHTS_FILE,
-    Manifest,
-    read_packed,
 )
-from outsize.checkpoint.packing import Packing
-from outsize.errors import BudgetError, DamagedError, InputError, ModelError
-from outsize.files import check_unused, nearest_existing
-from outsize.formats.layouts import BF16, F16, F32
+from outsize.errors import BudgetError, DamagedError, InputError
+from outsize.files import nearest_existing
 from outsize.memory import usage
-from outsize.memory.drive import ReadPattern, SlabFile
 from outsize.memory.guest import guest_bytes
-from outsize.memory.weight import Role, Weight
-from outsize.models.families import build_model, read_config
+from outsize.memory.weight import Role
 from outsize.planning.forecast import Forecast, forecast
 from outsize.planning.needs import Needs
 from outsize.planning.planner import Budget, Plan, make_plan, substitute_pays
-from outsize.planning.probe import PROBE_BYTES
-from outsize.planning.profile import HardwareProfile
 from outsize.progress import log
-from outsize.runtime.drafting import Drafter, check_draft, open_substitute, options_for_draft
+from outsize.runtime.drafting import Drafter, find_draft, open_substitute
 from outsize.runtime.options import Options
+from outsize.runtime.packed_model import PackedModel
 from outsize.runtime.runner import Runner
 from outsize.sizes import MIB, format_size
 
 DEFAULT_RAM_SHARE = 0.85
-NUMERICS = "cpu 1"  # Change it with any bit of the arithmetic: KV pages on disk depend on it.
 
 
-class Loader:
-    """Making one reads only the model's small files. An adapter's folder stands for its model,
-    with that adapter as `own_adapter`."""
+class Loader(PackedModel):
+    """Adds adapters, a draft and a plan. An adapter's folder stands for its model, with that
+    adapter as `own_adapter`."""
 
     def __init__(self, name: str, options: Options) -> None:
         own = Path(name).expanduser().absolute() if is_adapter(Path(name).expanduser()) else None
         if own:
             name = base_model(own)
             options = replace(options, precision=options.precision or base_precision(own))
-        self.source = find_source(name)
-        self._options = options
-        self._cache = Cache(options.cache_dir)
-        self.profile = HardwareProfile(self._cache.root)
-        self._packing: Packing | None = None
-        self._manifest: Manifest | None = None
-        if (self.source.folder / JOURNAL_FILE).exists():
-            raise ModelError(f"{name} is only partly packed. Run the same `outsize pack` again.")
-        self.config = read_config(self.source.config())
-        if (self.source.folder / MANIFEST_FILE).exists():
-            self._find_packed()
-        else:
-            self._find_checkpoint()
+        super().__init__(name, options)
         isa = options.processor.isa
         self.adapters = {
             adapter: AdapterFolder(folder, self.model.weights, isa)
             for adapter, folder in options.adapters.items()
         }
         self.own_adapter = AdapterFolder(own, self.model.weights, isa) if own else None
-        self.draft: Loader | None = None
-        if options.draft is not None:
-            packed = (Path(options.draft).expanduser() / MANIFEST_FILE).exists()
-            self.draft = Loader(options.draft, options_for_draft(options, None if packed else "q8"))
-            check_draft(self.draft)
+        self.draft = None if options.draft is None else find_draft(options.draft, options)
         for folder in filter(None, [own, *options.adapters.values()]):
             if (trained_on := base_precision(folder)) not in (None, self.precision):
                 log.warning(
@@ -93,17 +62,12 @@ class Loader:
         drive = self.profile.drive(self.folder / WEIGHTS_FILE) if plan.streamed else None
         return forecast(plan, self.model, compute, drive.bytes_per_second if drive else None)
 
-    def substitute(self, plan: Plan) -> "Loader | None":
+    def substitute(self, plan: Plan) -> PackedModel | None:
         """The same model in `q4`, if it would pay as a draft."""
-        rounded = self.precision == "q4" or self._packing is None
-        if (
-            not (self._options.speculation and plan.streamed)
-            or rounded
-            or self.draft
-            or self.model.mixtures
-        ):
+        wanted = self._options.speculation and plan.streamed and not self.draft
+        if not wanted or self.precision == "q4" or self._packing is None or self.model.mixtures:
             return None
-        substitute = Loader(self.source.name, options_for_draft(self._options, "q4"))
+        substitute = PackedModel(self.source.name, replace(self._options, precision="q4"))
         size = guest_bytes(substitute.model.weights)
         return substitute if substitute_pays(plan, self._needs(), size) else None
 
@@ -115,33 +79,8 @@ class Loader:
         if out is None:
             self.packed()
             return self.folder
-        if not self._packing.find(out):
-            if not (out / JOURNAL_FILE).exists():
-                check_unused(out)
-            self._packing.run(out, self._options.processor, keep_downloads=False)
+        self.pack_into(out)
         return out
-
-    def packed(self) -> Manifest:
-        if self._manifest:
-            return self._manifest
-        assert self._packing
-        self._cache.check_room(self.folder, self._packing.size, self._options.disk)
-        manifest = self._packing.run(self.folder, self._options.processor, keep_downloads=True)
-        self._use(manifest)
-        return manifest
-
-    def bytes_to_pack(self) -> int:
-        return self._packing.size if self._packing and not self._manifest else 0
-
-    def read_pattern(self, streams: bool) -> ReadPattern:
-        if streams and self.packed().size >= PROBE_BYTES:
-            return self.profile.drive(self.folder / WEIGHTS_FILE).pattern
-        return ReadPattern()
-
-    def open_file(self, streams: bool = False) -> SlabFile:
-        manifest = self.packed()
-        extents = {weight.name: manifest.extents(weight) for weight in self.model.weights}
-        return SlabFile(self.folder / WEIGHTS_FILE, extents, self.read_pattern(streams))
 
     def budget(self) -> Budget:
         options, process = self._options, usage.process_bytes()
@@ -167,48 +106,8 @@ class Loader:
             self.damaged(error)
         return self._open()
 
-    def damaged(self, error: DamagedError) -> DamagedError:
-        """Marks a cached copy to be packed again, and adds the mend to the error."""
-        if self._packing is None:
-            return DamagedError(f"{error} Copy or pack the model again.")
-        (self.folder / MANIFEST_FILE).unlink(missing_ok=True)
-        self._manifest = None
-        return DamagedError(f"{error} Load the model again, and it will be packed afresh.")
-
-    def _find_packed(self) -> None:
-        self.folder = self.source.folder
-        try:
-            self._use(read_packed(self.folder))
-        except DamagedError as error:
-            raise self.damaged(error) from error
-        if self._options.precision not in (None, self.precision):
-            raise InputError(
-                f"{self.source.name} is packed as {self.precision}. Leave out --weights, or use "
-                "the model that it was packed from."
-            )
-
-    def _find_checkpoint(self) -> None:
-        self.precision = precision = self._options.precision or "original"
-        self.folder = self._cache.folder_for(self.source.name, precision)
-        stated = {"float32": F32, "float16": F16}.get(str(self.config.get("dtype")), BF16)
-        self.model = build_model(
-            self.config,
-            lambda name, shape, role: Weight.lay_out(name, shape, role, stated, precision),
-        )
-        self._packing = Packing(self.source, self.model.stored(), self.model.tied, precision)
-        if manifest := self._packing.find(self.folder):
-            self._use(manifest)
-
-    def _use(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self.precision = manifest.precision
-        self.model = build_model(self.config, manifest.weight)
-
     def _open(self) -> Runner:
-        manifest = self.packed()
-        identity = self._identity(manifest)
-        if self.draft:
-            identity += self.draft._identity(self.draft.packed())
+        identity = self.identity() + (self.draft.identity() if self.draft else b"")
         needs = self._needs()
         plan = self._plan(needs)
         if plan.max_model_len < needs.context and not self._options.max_model_len:
@@ -247,12 +146,6 @@ class Loader:
             runner.store.keep_pages_in(folder, room)
         except OSError as error:
             log.warning("Cannot keep prompts in %s: %s.", folder, error.strerror)
-
-    def _identity(self, manifest: Manifest) -> bytes:
-        weights = manifest.contents()
-        formats = NUMERICS, version("outsize"), self._options.kv_format.name
-        facts = json.dumps([formats, weights, self.config.values], sort_keys=True, default=str)
-        return hashlib.sha256(facts.encode()).digest()
 
     def _needs(self) -> Needs:
         sizes = [adapter.size for adapter in (*self.adapters.values(), self.own_adapter) if adapter]

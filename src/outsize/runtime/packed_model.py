@@ -1,0 +1,119 @@
+"""A model and its packed copy, which is made when it is first needed."""
+
+import hashlib
+import json
+from importlib.metadata import version
+from pathlib import Path
+
+from outsize.checkpoint.cache import Cache
+from outsize.checkpoint.hub import find_source
+from outsize.checkpoint.manifest import (
+    JOURNAL_FILE,
+    MANIFEST_FILE,
+    WEIGHTS_FILE,
+    Manifest,
+    read_packed,
+)
+from outsize.checkpoint.packing import Packing
+from outsize.errors import DamagedError, InputError, ModelError
+from outsize.files import check_unused
+from outsize.formats.layouts import BF16, F16, F32
+from outsize.memory.drive import ReadPattern, SlabFile
+from outsize.memory.weight import Weight
+from outsize.models.families import build_model, read_config
+from outsize.planning.probe import PROBE_BYTES
+from outsize.planning.profile import HardwareProfile
+from outsize.runtime.options import Options
+
+NUMERICS = "cpu 1"  # Change it with any bit of the arithmetic: KV pages on disk depend on it.
+
+
+class PackedModel:
+    """Making one reads only the model's small files."""
+
+    def __init__(self, name: str, options: Options) -> None:
+        self.source = find_source(name)
+        self._options = options
+        self._cache = Cache(options.cache_dir)
+        self.profile = HardwareProfile(self._cache.root)
+        self._packing: Packing | None = None
+        self._manifest: Manifest | None = None
+        if (self.source.folder / JOURNAL_FILE).exists():
+            raise ModelError(f"{name} is only partly packed. Run the same `outsize pack` again.")
+        self.config = read_config(self.source.config())
+        if (self.source.folder / MANIFEST_FILE).exists():
+            self._find_packed()
+        else:
+            self._find_checkpoint()
+
+    def packed(self) -> Manifest:
+        if self._manifest:
+            return self._manifest
+        assert self._packing
+        self._cache.check_room(self.folder, self._packing.size, self._options.disk)
+        manifest = self._packing.run(self.folder, self._options.processor, keep_downloads=True)
+        self._use(manifest)
+        return manifest
+
+    def bytes_to_pack(self) -> int:
+        return self._packing.size if self._packing and not self._manifest else 0
+
+    def read_pattern(self, streams: bool) -> ReadPattern:
+        if streams and self.packed().size >= PROBE_BYTES:
+            return self.profile.drive(self.folder / WEIGHTS_FILE).pattern
+        return ReadPattern()
+
+    def open_file(self, streams: bool = False) -> SlabFile:
+        manifest = self.packed()
+        extents = {weight.name: manifest.extents(weight) for weight in self.model.weights}
+        return SlabFile(self.folder / WEIGHTS_FILE, extents, self.read_pattern(streams))
+
+    def pack_into(self, out: Path) -> None:
+        assert self._packing
+        if not self._packing.find(out):
+            if not (out / JOURNAL_FILE).exists():
+                check_unused(out)
+            self._packing.run(out, self._options.processor, keep_downloads=False)
+
+    def identity(self) -> bytes:
+        """Stands for all that its keys and values depend on, besides tokens and adapters."""
+        formats = NUMERICS, version("outsize"), self._options.kv_format.name
+        facts = [formats, self.packed().contents(), self.config.values]
+        return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()
+
+    def damaged(self, error: DamagedError) -> DamagedError:
+        """Marks a cached copy to be packed again, and adds the mend to the error."""
+        if self._packing is None:
+            return DamagedError(f"{error} Copy or pack the model again.")
+        (self.folder / MANIFEST_FILE).unlink(missing_ok=True)
+        self._manifest = None
+        return DamagedError(f"{error} Load the model again, and it will be packed afresh.")
+
+    def _find_packed(self) -> None:
+        self.folder = self.source.folder
+        try:
+            self._use(read_packed(self.folder))
+        except DamagedError as error:
+            raise self.damaged(error) from error
+        if self._options.precision not in (None, self.precision):
+            raise InputError(
+                f"{self.source.name} is packed as {self.precision}. Leave out --weights, or use "
+                "the model that it was packed from."
+            )
+
+    def _find_checkpoint(self) -> None:
+        self.precision = precision = self._options.precision or "original"
+        self.folder = self._cache.folder_for(self.source.name, precision)
+        stated = {"float32": F32, "float16": F16}.get(str(self.config.get("dtype")), BF16)
+        self.model = build_model(
+            self.config,
+            lambda name, shape, role: Weight.lay_out(name, shape, role, stated, precision),
+        )
+        self._packing = Packing(self.source, self.model.stored(), self.model.tied, precision)
+        if manifest := self._packing.find(self.folder):
+            self._use(manifest)
+
+    def _use(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self.precision = manifest.precision
+        self.model = build_model(self.config, manifest.weight)
