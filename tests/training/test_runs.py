@@ -1,6 +1,7 @@
 """A run's folder: refusals, faults, what is reported, and what is exported."""
 
 import errno
+import io
 import json
 import logging
 import os
@@ -204,11 +205,13 @@ def test_a_large_model_is_exported_in_shards_and_in_bf16_on_request(tiny_folder,
 
 
 @pytest.mark.probes
-def test_a_dry_run_shows_and_predicts_but_writes_nothing(tiny_folder, out, capsys, cache_dir):
-    rows = [{"user": "Q\x1b[2J", "assistant": "A"}, {"user": "Q" * 99, "assistant": "A"}]
+def test_a_dry_run_shows_and_predicts_but_writes_nothing(tiny_folder, out, monkeypatch, cache_dir):
+    monkeypatch.setattr("sys.stdout", screen := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    rows = [{"user": "é\x1b[2J", "assistant": "A"}, {"user": "Q" * 99, "assistant": "A"}]
     outsize.train(tiny_folder, rows, out, dry_run=True, max_length=50)
-    report = capsys.readouterr().out
-    assert "user: Q\\x1b[2J<|end|>\nassistant: [[A<|end|>]]" in report
+    screen.seek(0)
+    report = screen.read()
+    assert "user: \\xe9\\x1b[2J<|end|>\nassistant: [[A<|end|>]]" in report
     assert "row 2: no reply within --max-length" in report
     assert all(re.search(rf"^{x} +.*\d", report, re.M) for x in ("Time", "Memory", "SSD writes"))
     assert not out.exists()

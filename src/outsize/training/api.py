@@ -11,7 +11,7 @@ from outsize.checkpoint.export import SAVE_DTYPES
 from outsize.errors import InputError
 from outsize.progress import log
 from outsize.runtime.options import Options, choose
-from outsize.terminal import harmless, table
+from outsize.terminal import show, table
 from outsize.training import loop, report
 from outsize.training.data.shapes import parse_columns
 from outsize.training.data.sources import Data
@@ -76,7 +76,7 @@ def train(
     with ExitStack() as stack:
         job.read(stack, data, eval_data, named)
         if dry_run:
-            print(harmless(report.preview(job, job.plan())))
+            show(report.preview(job, job.plan()))
             return folder.path
         if not folder.finished and job.loader.bytes_to_pack():
             job.plan()
