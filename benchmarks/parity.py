@@ -34,11 +34,11 @@ def divergence(reference: Tensor, other: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def measure(model: str, max_tokens: int) -> Parity:
+def measure(model: str, max_tokens: int, kv_cache: str = "f16") -> Parity:
     """`transformers` scores our replies, so one near-tie does not hide the tokens after it."""
     oracle = AutoModelForCausalLM.from_pretrained(setting.checkpoint(model), dtype=torch.float32)
     gaps, divergences = [], []
-    with closing(Engine.open(model, Options.parse())) as engine:
+    with closing(Engine.open(model, Options.parse(kv_cache=kv_cache))) as engine:
         for question in QUESTIONS:
             messages = [{"role": "user", "content": question}]
             prompt = engine.template.prompt(messages).tokens
@@ -56,9 +56,11 @@ def measure(model: str, max_tokens: int) -> Parity:
 
 
 def main() -> None:
-    arguments = setting.parser(__doc__).parse_args()
+    parser = setting.parser(__doc__)
+    parser.add_argument("--kv-cache", default="f16")
+    arguments = parser.parse_args()
     setting.print_machine()
-    parity = measure(arguments.model, 128)
+    parity = measure(arguments.model, 128, arguments.kv_cache)
     print(f"{parity.different} of {parity.tokens} greedy tokens differ", end="")
     print(f", by at most {parity.widest_tie:.1e} in log-probability")
     print(

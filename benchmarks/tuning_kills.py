@@ -17,8 +17,8 @@ KILLS = 20
 def main() -> None:
     parser = tuning_runs.parser(__doc__)
     parser.set_defaults(model=tuning_runs.SMALL_MODEL)
-    parser.add_argument("--steps", type=int, default=24)
-    parser.add_argument("--longest-life", type=float, default=9, help="seconds after the plan")
+    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--longest-life", type=float, default=15, help="seconds after the plan")
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
     rng = random.Random(0)
@@ -46,6 +46,7 @@ def main() -> None:
             saved.append(json.loads(record.read_text())["run"]["step"] if record.exists() else 0)
         subprocess.run(varied(broken), check=True, capture_output=True)
         print(f"The checkpoint's step after each of {KILLS} kills: {saved}")
+        assert len(set(saved)) > 4, "too few lives reached a checkpoint: raise --longest-life"
         print(f"The same weights and losses: {setting.verdict(_result(whole) == _result(broken))}")
 
 
