@@ -5,6 +5,7 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
+from statistics import median
 
 from benchmarks import mt_bench, setting
 from benchmarks.budget import watching
@@ -32,16 +33,23 @@ def main() -> None:
     parser.add_argument("--ram", default="2GiB", help="or none")
     parser.add_argument("--weights")
     parser.add_argument("--draft")
+    parser.add_argument("--rounds", type=int, default=1)
     arguments = parser.parse_args()
     setting.print_machine()
     # Each has its own process, and so its own budget.
     with ProcessPoolExecutor(
         1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
     ) as pool:
-        auto, off = (pool.submit(run, arguments, mode).result() for mode in ("auto", "off"))
-    ratio, target = off.seconds / auto.seconds, 0.95 if arguments.ram == "none" else 3
-    print(f"The same tokens and log-probabilities: {setting.verdict(auto[:2] == off[:2])}")
-    print(f"{ratio:.2f} times as fast. Target {target}: {setting.verdict(ratio >= target)}")
+        modes = ["auto", "off"] * arguments.rounds
+        runs = [pool.submit(run, arguments, mode).result() for mode in modes]
+    ratios = [off.seconds / auto.seconds for auto, off in zip(runs[::2], runs[1::2], strict=True)]
+    ratio, target = median(ratios), 0.95 if arguments.ram == "none" else 3
+    same = all(each[:2] == runs[0][:2] for each in runs)
+    print(f"The same tokens and log-probabilities: {setting.verdict(same)}")
+    print(
+        f"{ratio:.2f} times as fast (rounds {min(ratios):.2f} to {max(ratios):.2f}). "
+        f"Target {target}: {setting.verdict(ratio >= target)}"
+    )
 
 
 if __name__ == "__main__":
