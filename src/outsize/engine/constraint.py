@@ -9,6 +9,8 @@ import numpy as np
 
 from outsize.errors import InputError, ModelError
 from outsize.text.grammar import THINK_CLOSE, THINK_OPEN, Grammar, Thinking
+from outsize.text.harmony import grammar as harmony
+from outsize.text.harmony.markers import ANALYSIS, ASSISTANT, END, FINAL, end_tokens
 from outsize.text.tokenizer import Tokenizer
 from outsize.text.tools import MARKERS
 
@@ -23,7 +25,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, size: int, eos: Collection[int]) -> None:
         self.tokenizer = tokenizer
         self.size = size
-        self._eos = sorted(token for token in eos if 0 <= token < size)
+        self._eos = sorted(token for token in end_tokens(tokenizer, eos) if 0 <= token < size)
         self.can_end = bool(self._eos)
 
     def __call__(self, text: bytes) -> list[int]:
@@ -64,13 +66,17 @@ class Constraint:
     def of(
         cls, vocabulary: Vocabulary, grammar: Grammar | None, thinking: Thinking, budget: int | None
     ) -> "Constraint | None":
+        kind = ChannelConstraint if thinking.has_channels else cls
         if grammar is None:
             free = budget is None or thinking is Thinking.NEVER
-            return None if free else cls(vocabulary, None, thinking, budget)
-        lark = grammar.lark(thinking)
+            return None if free else kind(vocabulary, None, thinking, budget)
+        if thinking.has_channels:
+            lark = harmony.lark(grammar, thinking, vocabulary.tokenizer)
+        else:
+            lark = grammar.lark(thinking)
         matcher = llguidance.LLMatcher(vocabulary.compiled, lark, log_level=0, limits=_LIMITS)
         _check(matcher)
-        return cls(vocabulary, matcher, thinking, budget)
+        return kind(vocabulary, matcher, thinking, budget)
 
     def fork(self) -> "Constraint":
         return replace(self, matcher=self.matcher and self.matcher.deep_copy())
@@ -83,8 +89,9 @@ class Constraint:
     def allowed(self) -> np.ndarray | None:
         """A flag for each token, or None for all."""
         size = self.vocabulary.size
-        if self.thinking is Thinking.BEGUN and self.budget is not None and self.budget <= 0:
-            closing = self.closing or tuple(self.vocabulary(THINK_CLOSE.encode()))
+        spent = self.thinking is Thinking.BEGUN and self.budget is not None and self.budget <= 0
+        if spent or self.closing:
+            closing = self.closing or tuple(self.vocabulary(self._closing_text().encode()))
             # The grammar refuses only in the middle of a character.
             if not self.matcher or self.matcher.validate_tokens([closing[0]]):
                 self.closing = closing
@@ -101,16 +108,38 @@ class Constraint:
             _check(self.matcher)
         if self.thinking is Thinking.NEVER or self.budget is None:
             return
-        self.thought = self.thought[-16:] + self.vocabulary.tokenizer.token_bytes(token)
-        self.closing, opening = self.closing[1:], THINK_OPEN.encode()
+        self.thought = self.thought[-32:] + self.vocabulary.tokenizer.token_bytes(token)
+        self.closing = self.closing[1:]
+        self.budget -= self.thinking is Thinking.BEGUN
+        self._follow_reasoning()
+
+    def _closing_text(self) -> str:
+        return THINK_CLOSE
+
+    def _follow_reasoning(self) -> None:
+        opening = THINK_OPEN.encode()
         if THINK_CLOSE.encode() in self.thought:
             self.thinking = Thinking.NEVER
         elif self.thinking is Thinking.BEGUN:
-            self.budget -= 1
+            return
         elif self.thought.lstrip().startswith(opening):
             self.thinking = Thinking.BEGUN
         elif not opening.startswith(self.thought.lstrip()):
             self.thinking = Thinking.NEVER
+
+
+class ChannelConstraint(Constraint):
+    """For the harmony format, where reasoning is a message on the analysis channel."""
+
+    def _closing_text(self) -> str:
+        """A grammar allows no second thought, and may want a call and not an answer."""
+        return END if self.matcher else END + ASSISTANT + FINAL
+
+    def _follow_reasoning(self) -> None:
+        if self.thought.endswith(ANALYSIS.encode()):
+            self.thinking = Thinking.BEGUN
+        elif self.thought.endswith((END.encode(), FINAL.encode())):
+            self.thinking = Thinking.BEFORE_HEADER
 
 
 def _check(matcher: llguidance.LLMatcher) -> None:

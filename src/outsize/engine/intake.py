@@ -17,6 +17,7 @@ from outsize.memory.adapters import Adapter
 from outsize.memory.arena import footprint
 from outsize.runtime.runner import Runner
 from outsize.text.grammar import Grammar, Thinking
+from outsize.text.harmony import markers
 
 MAX_PRIORITY = 100
 
@@ -59,6 +60,8 @@ class Intake:
             result.prompt_logprobs = [None]
         if grammar is None and params.structured_outputs:
             grammar = params.structured_outputs.as_grammar()
+        if thinking.has_channels:  # Without them, headers would run into the text.
+            shown_tokens = self._vocabulary.tokenizer.ids_of(markers.WITHIN_REPLY)
         room = self._runner.plan.max_model_len - len(prompt)
         chosen = self._adapter(adapter)
         return Request(

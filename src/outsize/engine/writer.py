@@ -9,6 +9,7 @@ from outsize import _native
 from outsize.engine import sampler
 from outsize.engine.outputs import CompletionOutput
 from outsize.engine.request import Choice, Request
+from outsize.text.harmony.markers import end_tokens
 from outsize.text.reply import ReplyText
 from outsize.text.tokenizer import Tokenizer
 
@@ -33,7 +34,7 @@ class ReplyWriter:
     def __init__(self, cpu: _native.Cpu, tokenizer: Tokenizer, eos: Collection[int]) -> None:
         self._cpu = cpu
         self._tokenizer = tokenizer
-        self._eos = eos
+        self._eos = end_tokens(tokenizer, eos)
 
     def choices(self, request: Request) -> list[Choice]:
         params, prompt, choices = request.params, request.result.prompt_token_ids, []

@@ -10,7 +10,9 @@ from outsize.engine.request import Request
 from outsize.errors import InputError
 from outsize.server.errors import ApiError
 from outsize.text.chat import Message, Prompt
-from outsize.text.grammar import THINK_CLOSE, THINK_OPEN, Thinking
+from outsize.text.grammar import THINK_CLOSE, THINK_OPEN, Grammar, Thinking
+from outsize.text.harmony.grammar import ANY_ANSWER, call_grammar
+from outsize.text.harmony.parts import ChannelSplitter
 from outsize.text.parts import PartSplitter
 from outsize.text.tokenizer import Tokenizer
 from outsize.text.tools import MARKERS, MAX_TOOLS, Calls, Tool
@@ -53,7 +55,10 @@ class Job:
     thinking: Thinking = Thinking.NEVER
     calls: Calls | None = None
 
-    def splitter(self) -> PartSplitter:
+    def splitter(self) -> PartSplitter | ChannelSplitter:
+        if self.thinking.has_channels:
+            structured = self.requests[0].params.structured_outputs is not None
+            return ChannelSplitter(self.thinking, self.calls, structured)
         return PartSplitter(self.thinking, self.calls)
 
     @property
@@ -111,7 +116,7 @@ class Desk:
             _, tokens, job.thinking = self.render(ask.subject)
             shown = [*MARKERS * bool(job.calls), THINK_OPEN, THINK_CLOSE]
             options["shown_tokens"] = engine.tokenizer.ids_of(shown)
-            options["grammar"] = job.calls and job.calls.grammar()
+            options["grammar"] = _grammar(job, ask.subject, params)
             job.requests = [engine.intake.prepare(tokens, params, thinking=job.thinking, **options)]
             return job
         for prompt in ask.subject:
@@ -139,3 +144,13 @@ class Desk:
             chat.parallel_calls,
             params.structured_outputs.as_grammar() if params.structured_outputs else None,
         )
+
+
+def _grammar(job: Job, chat: Conversation, params: SamplingParams) -> Grammar | None:
+    """None leaves it to `params`."""
+    if not job.thinking.has_channels:
+        return job.calls.grammar() if job.calls else None
+    if job.calls:
+        return call_grammar(job.calls)
+    # Earlier calls may tempt the model to another, which would leave the reply without an answer.
+    return ANY_ANSWER if chat.tools and not params.structured_outputs else None

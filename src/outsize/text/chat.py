@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from outsize.errors import InputError
 from outsize.text.grammar import THINK_CLOSE, THINK_OPEN, Thinking
+from outsize.text.harmony import history, markers
 from outsize.text.tokenizer import Tokenizer, brief
 from outsize.text.tools import CallFormat, call_format
 
@@ -40,13 +41,19 @@ class ChatTemplate:
         return bool(self._text)
 
     @property
+    def is_harmony(self) -> bool:
+        return markers.is_harmony(self._text)
+
+    @property
     def call_format(self) -> CallFormat:
-        return call_format(self._text)
+        return markers.CALL_FORMAT if self.is_harmony else call_format(self._text)
 
     def prompt(self, messages: Sequence[Message], **options: Any) -> Prompt:
         """Takes the options of `text`."""
         text, thinking = self.text(messages, **options), Thinking.NEVER
-        if text.rstrip().endswith(THINK_OPEN):
+        if self.is_harmony:
+            thinking = markers.reply_start(text)
+        elif text.rstrip().endswith(THINK_OPEN):
             thinking = Thinking.BEGUN
         elif THINK_CLOSE in self._text and not text.rstrip().endswith(THINK_CLOSE):
             thinking = Thinking.NEVER if options.get("continue_final_message") else Thinking.MAYBE
@@ -70,7 +77,15 @@ class ChatTemplate:
         if taken := sorted((variables or {}).keys() & self._reserved):
             raise InputError(f"chat_template_kwargs cannot set {taken[0]}.")
         turns = [self._plain(message) for message in messages]
-        if any(turn.get("tool_calls") or turn["role"] == "tool" for turn in turns):
+        has_calls = any(turn.get("tool_calls") or turn["role"] == "tool" for turn in turns)
+        if self.is_harmony:
+            if (tools or has_calls) and not self._shows_results:
+                raise InputError("This harmony chat template cannot show tools. Leave them out.")
+            turns, variables = (
+                history.for_template(turns),
+                history.with_known_effort(variables or {}),
+            )
+        elif has_calls:
             turns = self._with_calls_it_can_show(turns)
         if tools and not self._shows("probe_tool", [], tools=[_PROBE_TOOL]):
             turns, tools = self._with_guide(turns, tools), None

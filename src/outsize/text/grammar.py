@@ -23,6 +23,14 @@ class Thinking(Enum):
     NEVER = auto()
     MAYBE = auto()  # If it opens with THINK_OPEN.
     BEGUN = auto()  # The prompt has opened it.
+    # In the harmony format, that depends on where in a message the prompt ends.
+    BEFORE_HEADER = auto()
+    IN_HEADER = auto()
+    IN_FINAL = auto()
+
+    @property
+    def has_channels(self) -> bool:
+        return self in (Thinking.BEFORE_HEADER, Thinking.IN_HEADER, Thinking.IN_FINAL)
 
 
 @dataclass(frozen=True)
@@ -43,10 +51,13 @@ class Grammar:
     def choice(cls, options: Sequence[str]) -> "Grammar":
         return cls(f"answer: {any_of(options)}")
 
-    def lark(self, thinking: Thinking) -> str:
-        """The rules bind the answer, and leave the reasoning before it free."""
+    def check_size(self) -> None:
         if len(self.rules) > MAX_GRAMMAR_BYTES:
             raise InputError(f"The schemas are over the limit of {format_size(MAX_GRAMMAR_BYTES)}.")
+
+    def lark(self, thinking: Thinking) -> str:
+        """The rules bind the answer, and leave the reasoning before it free."""
+        self.check_size()
         lead = {
             Thinking.NEVER: "",
             Thinking.MAYBE: f"({literal(THINK_OPEN)} thought {_BLANK})?",

@@ -16,6 +16,34 @@ class Part(NamedTuple):
     text: str  # A call's is the tool's name. The others continue the part before, if alike.
 
 
+class ObjectScanner:
+    """Follows JSON objects that come in pieces."""
+
+    def __init__(self) -> None:
+        self._depth, self._quoted, self._escaped = 0, False, False
+
+    def end_in(self, piece: str) -> int | None:
+        """Where in this next piece the object ends, if it does."""
+        for place, letter in enumerate(piece):
+            if self._escaped:
+                self._escaped = False
+            elif self._quoted:
+                self._escaped, self._quoted = letter == "\\", letter != '"'
+            else:
+                self._quoted = letter == '"'
+                self._depth += (letter == "{") - (letter == "}")
+                if not self._depth:
+                    return place + 1
+        return None
+
+
+def first_marker(text: str, markers: Sequence[str]) -> tuple[int, bool]:
+    """Where the first marker starts, or else where one may be starting."""
+    if starts := [at for marker in markers if (at := text.find(marker)) >= 0]:
+        return min(starts), True
+    return min(possible_start(text, marker) for marker in markers), False
+
+
 class PartSplitter:
     """The parts are the same however the text is cut. Calls are taken to follow their grammar."""
 
@@ -24,7 +52,7 @@ class PartSplitter:
         self._openings = calls.openings if calls else ()
         self._held = ""
         self._parts: list[Part] = []
-        self._depth, self._quoted, self._escaped = 0, False, False
+        self._scanner = ObjectScanner()
         # Each state takes what it can of the held text, and may name the next state.
         starts = {
             Thinking.NEVER: self._answer_start,
@@ -60,7 +88,7 @@ class PartSplitter:
         self._skip_space(self._reasoning)
 
     def _reasoning(self) -> None:
-        end, found = self._until([THINK_CLOSE])
+        end, found = first_marker(self._held, [THINK_CLOSE])
         self._emit("reasoning", len(self._held[:end].rstrip()))
         if found:
             self._held = self._held.lstrip().removeprefix(THINK_CLOSE)
@@ -80,7 +108,7 @@ class PartSplitter:
         if not self._calls or self._calls.leading:
             self._emit("text", len(self._held))
             return
-        end, found = self._until(self._openings)
+        end, found = first_marker(self._held, self._openings)
         self._emit("text", len(self._held[:end].rstrip()))
         if found:
             self._state = self._name
@@ -93,25 +121,10 @@ class PartSplitter:
             self._held, self._state = self._held[match.end() :], self._arguments
 
     def _arguments(self) -> None:
-        for place, letter in enumerate(self._held):
-            if self._escaped:
-                self._escaped = False
-            elif self._quoted:
-                self._escaped, self._quoted = letter == "\\", letter != '"'
-            else:
-                self._quoted = letter == '"'
-                self._depth += (letter == "{") - (letter == "}")
-                if not self._depth:
-                    self._emit("arguments", place + 1)
-                    self._state = self._name
-                    return
-        self._emit("arguments", len(self._held))
-
-    def _until(self, markers: Sequence[str]) -> tuple[int, bool]:
-        """Where the first marker starts, or else where one may be starting."""
-        if starts := [at for marker in markers if (at := self._held.find(marker)) >= 0]:
-            return min(starts), True
-        return min(possible_start(self._held, marker) for marker in markers), False
+        end = self._scanner.end_in(self._held)
+        self._emit("arguments", end or len(self._held))
+        if end:
+            self._state = self._name
 
     def _skip_space(self, then: Callable[[], None]) -> None:
         self._held = self._held.lstrip()

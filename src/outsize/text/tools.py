@@ -123,15 +123,20 @@ class Calls:
             return self.markers
         return [opening for tool in self.tools for opening in self._openings_of(tool)]
 
-    def grammar(self) -> Grammar:
-        """Calls are always well formed. Arguments follow their schema if it is strict or forced."""
-        form, rules = self.format, [f"any_object: {json_rule({'type': 'object'})}"]
+    def argument_rules(self) -> list[str]:
+        """Arguments follow their schema if it is strict or forced."""
+        rules = [f"any_object: {json_rule({'type': 'object'})}"]
         for number, tool in enumerate(self.tools):
             arguments = "any_object"
             if tool.strict or self.required:
                 schema = tool.parameters or {"properties": {}, "additionalProperties": False}
                 arguments = json_rule({**schema, "type": "object"})
             rules.append(f"arguments_{number}: {arguments}")
+        return rules
+
+    def grammar(self) -> Grammar:
+        """Calls are always well formed."""
+        form, rules = self.format, self.argument_rules()
         named = [f"{literal(t.name + form.middle)} arguments_{n}" for n, t in enumerate(self.tools)]
         more = f"({literal(form.between)} call)*" * self.parallel
         space = '" "?' * form.first.startswith("[")

@@ -1,0 +1,59 @@
+"""Holds a reply to: perhaps reasoning, perhaps a preamble, and then an answer or one call."""
+
+from dataclasses import dataclass
+
+from outsize.errors import ModelError
+from outsize.text.grammar import ANY_TEXT, Grammar, Thinking, any_of, literal
+from outsize.text.harmony import markers
+from outsize.text.tokenizer import Tokenizer
+from outsize.text.tools import Calls
+
+# Parts are split from text, where a marker that was spelled out would pass for the token.
+_FRAME = f"""FREE: {ANY_TEXT} & ~({ANY_TEXT} {any_of(markers.ALL)} {ANY_TEXT})
+opening: start_token "assistant"
+next: end_token opening
+json_type: " json" | " "? constrain_token "json"
+thought: channel_token "analysis" message_token FREE next
+preamble: channel_token "commentary" message_token FREE next
+final: channel_token "final" json_type? message_token answer
+call_channel: channel_token ("commentary" | "analysis")"""
+ANY_ANSWER = Grammar("answer: FREE")
+
+
+@dataclass(frozen=True)
+class CallGrammar(Grammar):
+    """Its rules also define `call`."""
+
+    calls: Calls
+
+
+def call_grammar(calls: Calls) -> CallGrammar:
+    each = []
+    for number, tool in enumerate(calls.tools):
+        recipient = literal(f" to={markers.FUNCTIONS}{tool.name}")
+        header = f"({recipient} call_channel | call_channel {recipient}) json_type?"
+        each.append(f"{header} message_token arguments_{number}")
+    call = f"call: ({' | '.join(each)}) call_token"
+    answer = (calls.otherwise or ANY_ANSWER).rules
+    return CallGrammar("\n".join([answer, call, *calls.argument_rules()]), calls)
+
+
+def lark(grammar: Grammar, thinking: Thinking, tokenizer: Tokenizer) -> str:
+    grammar.check_size()
+    calls = grammar.calls if isinstance(grammar, CallGrammar) else None
+    text_may_lead = bool(calls and not calls.leading)
+    if thinking is Thinking.IN_FINAL:
+        lead, answer, call = "", "answer", f"{'FREE' * text_may_lead} next call"
+    else:
+        opening = "opening" * (thinking is Thinking.BEFORE_HEADER)
+        lead, answer, call = f"{opening} thought? {'preamble?' * text_may_lead}", "final", "call"
+    ending = answer if not calls else call if calls.required else f"{answer} | {call}"
+    tokens = [_token_rule(marker, tokenizer) for marker in markers.ALL]
+    start = f"start: {lead} ({ending})"
+    return "\n".join(["%llguidance {}", start, _FRAME, *tokens, grammar.rules, ""])
+
+
+def _token_rule(marker: str, tokenizer: Tokenizer) -> str:
+    if not (ids := tokenizer.ids_of([marker])):
+        raise ModelError(f"The chat template is harmony's, but the tokenizer has no {marker}.")
+    return f"{marker.strip('<|>')}_token: <[{min(ids)}]>"

@@ -1,0 +1,81 @@
+"""Reshapes a conversation, so that a harmony template neither drops nor refuses any of it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+from outsize.errors import InputError
+from outsize.text.grammar import Thinking
+from outsize.text.harmony import markers
+from outsize.text.harmony.parts import ChannelSplitter
+
+_Turn = dict[str, Any]
+_INSTRUCTING = ("system", "developer")
+_THOUGHT_FIELDS = ("thinking", "reasoning_content", "reasoning")
+# The model knows only low, medium and high.
+_NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+
+
+def for_template(turns: Sequence[_Turn]) -> list[_Turn]:
+    """The template reads instructions only from the first message."""
+    instructions = [turn["content"] for turn in turns if turn["role"] in _INSTRUCTING]
+    rest = [
+        _with_thinking(turn) if turn["role"] == "assistant" else turn
+        for turn in turns
+        if turn["role"] not in _INSTRUCTING
+    ]
+    first = {"role": "system", "content": "\n\n".join(filter(None, instructions))}
+    return [first] * bool(instructions) + [turn for _, turn in one_call_a_turn(rest)]
+
+
+def with_known_effort(variables: Mapping[str, Any]) -> Mapping[str, Any]:
+    effort = _NEAREST_EFFORT.get(str(variables.get("reasoning_effort")))
+    return {**variables, "reasoning_effort": effort} if effort else variables
+
+
+def one_call_a_turn(turns: Sequence[_Turn]) -> Iterator[tuple[int, _Turn]]:
+    """Each with the place that it came from. The template shows only a turn's first call, and
+    names a result after the call before it."""
+    place = 0
+    while place < len(turns):
+        turn, calls = turns[place], turns[place].get("tool_calls")
+        if not isinstance(calls, list) or len(calls) < 2:
+            yield place, turn
+            place += 1
+            continue
+        later = range(place + 1, len(turns))
+        results = list(takewhile(lambda at: turns[at]["role"] == "tool", later))
+        following = place + 1 + len(results)
+        answers = [_take_result(call, results, turns) for call in calls]
+        for call, answer in zip(calls, answers, strict=True):
+            yield place, turn | {"tool_calls": [call]}
+            turn = {"role": turn["role"], "content": ""}
+            if answer is None and results:  # Results that no id claims go by their order.
+                answer = results.pop(0)
+            if answer is not None:
+                yield answer, turns[answer]
+        yield from ((at, turns[at]) for at in results)
+        place = following
+
+
+def _take_result(call: object, results: list[int], turns: Sequence[_Turn]) -> int | None:
+    wanted = call.get("id") if isinstance(call, Mapping) else None
+    found = next((at for at in results if turns[at].get("tool_call_id") == wanted), None)
+    if found is not None:
+        results.remove(found)
+    return found
+
+
+def _with_thinking(turn: _Turn) -> _Turn:
+    thought = next((turn[name] for name in _THOUGHT_FIELDS if turn.get(name)), "")
+    if not isinstance(thought, str):
+        raise InputError("A message's reasoning must be a string.")
+    content = turn["content"]
+    if content.startswith(markers.CHANNEL):  # A whole reply, as `LLM.chat` gives it.
+        parts = ChannelSplitter(Thinking.IN_HEADER, None).add(content, last=True)
+        content = "".join(part.text for part in parts if part.kind == "text")
+        thought = thought or "".join(part.text for part in parts if part.kind == "reasoning")
+    if thought and turn.get("tool_calls"):  # The template has room for one text before a call.
+        thought, content = "\n\n".join(filter(None, [thought, content])), ""
+    rest = {name: value for name, value in turn.items() if name not in _THOUGHT_FIELDS}
+    return rest | {"content": content} | ({"thinking": thought} if thought else {})
