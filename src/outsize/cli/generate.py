@@ -12,9 +12,14 @@ from outsize.cli.printing import notice, write_reply
 from outsize.engine.params import SamplingParams
 from outsize.errors import InputError
 from outsize.sizes import MIB, format_size
+from outsize.terminal import harmless
+from outsize.text.grammar import Thinking
+from outsize.text.harmony.parts import ChannelSplitter
+from outsize.text.parts import Part
 
 if TYPE_CHECKING:
     from outsize.engine.engine import Engine
+    from outsize.text.chat import Prompt
 
 MAX_PROMPT_BYTES = 16 * MIB
 System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
@@ -41,9 +46,7 @@ def run(
             notice("This model has no chat template, so it continues the text.")
             raw = True
         messages = [*_opening(system), {"role": "user", "content": text}]
-        _reply(
-            engine, engine.tokenizer.encode(text) if raw else _encode(engine, messages), sampling
-        )
+        _reply(engine, _as_it_is(engine, text) if raw else _encode(engine, messages), sampling)
 
 
 @with_options(sampling=SAMPLING, loading=GENERATING)
@@ -86,8 +89,14 @@ def _opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def _encode(engine: "Engine", messages: list[dict[str, str]]) -> list[int]:
-    return engine.template.prompt(messages).tokens
+def _encode(engine: "Engine", messages: list[dict[str, str]]) -> "Prompt":
+    return engine.template.prompt(messages)
+
+
+def _as_it_is(engine: "Engine", text: str) -> "Prompt":
+    from outsize.text.chat import Prompt
+
+    return Prompt(text, engine.tokenizer.encode(text), Thinking.NEVER)
 
 
 def _read_standard_input() -> str:
@@ -123,11 +132,42 @@ def _params(engine: "Engine", given: dict[str, Any]) -> SamplingParams:
     return SamplingParams(**values)
 
 
-def _reply(engine: "Engine", tokens: list[int], sampling: dict[str, Any]) -> str:
+class _Display:
+    """Writes a reply as it comes. Where it has channels, reasoning goes to standard error."""
+
+    def __init__(self, thinking: Thinking) -> None:
+        self.answer = ""
+        self._splitter = ChannelSplitter(thinking, None) if thinking.has_channels else None
+        self._reasoning = False
+
+    def add(self, text: str, last: bool = False) -> None:
+        for part in self._splitter.add(text, last) if self._splitter else [Part("text", text)]:
+            if part.kind == "reasoning":
+                self._aside("Thinking: " * (not self._reasoning) + part.text)
+                self._reasoning = True
+            else:
+                self._end_reasoning()
+                write_reply(part.text)
+                self.answer += part.text
+        if last:
+            self._end_reasoning()
+            write_reply("\n")
+
+    def _end_reasoning(self) -> None:
+        if self._reasoning:
+            self._aside("\n\n")
+        self._reasoning = False
+
+    def _aside(self, text: str) -> None:
+        print(harmless(text), end="", file=sys.stderr, flush=True)
+
+
+def _reply(engine: "Engine", prompt: "Prompt", sampling: dict[str, Any]) -> str:
     """Streams a reply to standard output, and its speed to standard error."""
     from outsize.progress import bar
 
-    request = engine.submit(tokens, _params(engine, sampling))
+    tokens, display = prompt.tokens, _Display(prompt.thinking)
+    request = engine.submit(tokens, _params(engine, sampling), thinking=prompt.thinking)
     (output,) = request.result.outputs
     started = time.perf_counter()
     try:
@@ -136,11 +176,11 @@ def _reply(engine: "Engine", tokens: list[int], sampling: dict[str, Any]) -> str
                 progress.update(engine.scheduler.running[0].computed - progress.n)
         prefilled = time.perf_counter()
         while updates:
-            write_reply("".join(update.text for update in updates))
+            display.add("".join(update.text for update in updates))
             updates = engine.step()
     finally:
         engine.cancel(request)
-    write_reply("\n")
+    display.add("", last=True)
     if request.error:
         raise request.error
     read, made = len(tokens) - request.result.num_cached_tokens, len(output.token_ids)
@@ -154,4 +194,4 @@ def _reply(engine: "Engine", tokens: list[int], sampling: dict[str, Any]) -> str
         limit = "--max-tokens" if made == sampling.get("max_tokens") else "the end of the context"
         report += f" It was cut off by {limit}."
     notice(report)
-    return output.text
+    return display.answer
