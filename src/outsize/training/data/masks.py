@@ -8,6 +8,8 @@ import numpy as np
 
 from outsize.errors import InputError
 from outsize.text.chat import ChatTemplate
+from outsize.text.harmony.history import one_call_a_turn
+from outsize.text.harmony.markers import ASSISTANT
 from outsize.text.tokenizer import Tokenizer
 from outsize.training.data.example import Example
 from outsize.training.data.shapes import Conversation, Text
@@ -15,6 +17,7 @@ from outsize.training.data.shapes import Conversation, Text
 # No vocabulary averages this many letters a token, so text beyond is cut before it is tokenized.
 _LETTERS_PER_TOKEN = 32
 _MARKER = "\ue000reply\ue000"
+_NO_INSTRUCTIONS = {"role": "system", "content": ""}
 
 Span = tuple[int, int]
 
@@ -71,18 +74,34 @@ class Marker:
         """Each reply is trained after the very text that it would be generated from. That is one
         sequence, unless the template rewrites a reply once another follows it."""
         text, spans = "", list[Span]()
-        for place in row.trained:
-            longer = self._render(row.turns[: place + 1], row.tools)
+        replies = self._harmony_replies if self.template.is_harmony else self._replies
+        for longer, start in replies(row):
             if spans and not longer.startswith(text[: spans[-1][1]]):
                 yield text, spans
                 spans = []
             text = longer
-            start = self._reply_start(row.turns[:place], row.tools, text)
             spans.append((start, len(text.removesuffix(self._after_end_token))))
             if start > self._max_letters:
                 break
         if spans:
             yield text, spans
+
+    def _replies(self, row: Conversation) -> Iterator[tuple[str, int]]:
+        """The text up to the end of each trained reply, and where in it that reply starts."""
+        for place in row.trained:
+            text = self._render(row.turns[: place + 1], row.tools)
+            yield text, self._reply_start(row.turns[:place], row.tools, text)
+
+    def _harmony_replies(self, row: Conversation) -> Iterator[tuple[str, int]]:
+        """Each call is a reply. Replies are rendered apart from their prompts, because an answer
+        makes the template drop the reasoning of the calls that led to it."""
+        before: list[dict[str, Any]] = []
+        for place, turn in one_call_a_turn(row.turns):
+            if place in row.trained:
+                prompt = self._render(before or [_NO_INSTRUCTIONS], row.tools, reply_follows=True)
+                reply = self._render([turn], None).partition(ASSISTANT)[2]
+                yield prompt + reply, len(prompt)
+            before.append(turn)
 
     def _reply_start(self, before: Sequence[Mapping[str, Any]], tools: Any, text: str) -> int:
         if before and text.startswith(prompt := self._render(before, tools, reply_follows=True)):
