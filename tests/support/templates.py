@@ -34,3 +34,38 @@ FAMILIES = {
     "llama3": _template(_ONE + _each(_CALL, "", "parameters"), "<|start_header_id|>{# ipython #}"),
     "granite": _template("", "<|start_of_role|>"),
 }
+
+# Like gpt-oss's, it shows one call a turn, reads instructions only from the first message, and
+# keeps reasoning only for the last turn, or for calls that no answer has followed yet.
+HARMONY = """
+{%- macro says(header, text, ending="<|end|>") -%}
+<|start|>{{ header }}<|message|>{{ text }}{{ ending }}
+{%- endmacro -%}
+{{ says("system", "Reasoning: " ~ reasoning_effort | default("medium")) }}
+{%- set rules = messages[0].content if messages[0].role in ("system", "developer") else "" -%}
+{%- if rules or tools -%}
+  {{ says("developer", rules ~ (tools or []) | map(attribute="function.name") | join(",")) }}
+{%- endif -%}
+{%- set state = namespace(tool=none) -%}
+{%- for m in messages -%}
+  {%- if m.role == "user" -%}
+    {{ says("user", m.content) }}
+  {%- elif m.role == "tool" -%}
+    {{ says("functions." + state.tool + " to=assistant<|channel|>commentary", m.content | tojson) }}
+  {%- elif m.tool_calls -%}
+    {%- if m.content and m.thinking %}{{ raise_exception("One text before a call") }}{% endif -%}
+    {%- set later = messages[loop.index:] | selectattr("role", "eq", "assistant") -%}
+    {%- if (m.content or m.thinking) and not later | rejectattr("tool_calls") | list -%}
+      {{ says("assistant<|channel|>analysis", m.content or m.thinking) }}
+    {%- endif -%}
+    {%- set state.tool = m.tool_calls[0].function.name -%}
+    {%- set header = "assistant to=functions." ~ state.tool ~ "<|channel|>commentary json" -%}
+    {{ says(header, m.tool_calls[0].function.arguments | tojson, "<|call|>") }}
+  {%- elif m.role == "assistant" -%}
+    {%- set ends = loop.last and not add_generation_prompt -%}
+    {%- if ends and m.thinking %}{{ says("assistant<|channel|>analysis", m.thinking) }}{% endif -%}
+    {{ says("assistant<|channel|>final", m.content, "<|return|>" if ends else "<|end|>") }}
+  {%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt %}<|start|>assistant{% endif -%}
+"""
