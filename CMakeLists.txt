@@ -19,9 +19,10 @@ target_compile_options(settings INTERFACE
   -ffp-contract=off -fno-math-errno -Wall -Wextra $<$<BOOL:${OUTSIZE_WERROR}>:-Werror>)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/bindings/experts.cpp csrc/bindings/module.cpp csrc/bindings/training.cpp
-  csrc/dispatch.cpp csrc/experts.cpp csrc/low_rank.cpp csrc/os.cpp csrc/reader.cpp
-  csrc/routing.cpp csrc/sampling.cpp csrc/scalar_math.cpp csrc/team.cpp)
+  csrc/bindings/attention.cpp csrc/bindings/experts.cpp csrc/bindings/module.cpp
+  csrc/bindings/training.cpp
+  csrc/compression.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/heads.cpp csrc/low_rank.cpp
+  csrc/os.cpp csrc/reader.cpp csrc/routing.cpp csrc/sampling.cpp csrc/scalar_math.cpp csrc/team.cpp)
 target_link_libraries(_native PRIVATE settings Threads::Threads)
 
 function(add_kernels isa)

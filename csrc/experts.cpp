@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <numeric>
 
 #include "team.h"
 
@@ -20,42 +21,47 @@ struct Job {
   const ExpertShape& shape;
   const Routing& routing;
   const float* x;
-  float *scratch, *out;
-  std::vector<std::pair<int, uintptr_t>> experts;  // The busiest first.
-  mutable std::atomic<size_t> next = 0;
+  float* out;
+  std::span<const std::pair<int, uintptr_t>> wave;
+  std::span<const uintptr_t> biases;
 
-  int64_t tokens(int expert) const { return routing.starts[expert + 1] - routing.starts[expert]; }
+  int64_t tokens(size_t member) const {
+    const int expert = wave[member].first;
+    return routing.starts[expert + 1] - routing.starts[expert];
+  }
 };
 
-void run_expert(const Job& job, Team& team, int expert, uintptr_t address, float* scratch) {
-  const auto& [gate, up, down] = job.shape;
-  const int64_t first = job.routing.starts[expert], tokens = job.tokens(expert);
+void run_expert(const Job& job, Team& team, size_t member, float* scratch) {
+  const auto& [gate, up, down, gating] = job.shape;
+  const int expert = job.wave[member].first;
+  const int64_t first = job.routing.starts[expert], tokens = job.tokens(member);
   float* const x = scratch;
   float* const gated = x + tokens * padded(gate.columns);
   float* const raised = gated + tokens * padded(gate.rows);
   float* const prepared = raised + tokens * padded(gate.rows);
-  const auto multiply = [&](const ExpertMatrix& matrix, const float* in, bool is_prepared,
-                            float* out) {
+  const auto multiply = [&](const ExpertMatrix& matrix, int place, const float* in,
+                            bool is_prepared, float* out) {
     thread_local std::vector<uintptr_t> slabs;
     slabs.clear();
-    for (int64_t slab = 0; slab * matrix.slab_rows < matrix.rows; ++slab) {
-      slabs.push_back(address + matrix.offset + slab * matrix.slab_bytes);
-    }
-    const bool blocked = tokens >= kBlockedTokens && matrix.format < Format::kQ8;
+    for (int64_t offset : matrix.offsets[expert]) slabs.push_back(job.wave[member].second + offset);
+    const uintptr_t bias = job.biases.empty() ? 0 : job.biases[3 * member + place];
+    const bool quantised = matrix.format == Format::kQ8 || matrix.format == Format::kQ4;
+    const bool blocked = tokens >= kBlockedTokens && !quantised;
     if (!blocked && !is_prepared)
       job.kernels.prepare(team, {matrix.format, in, tokens, matrix.columns, prepared});
     (blocked ? job.kernels.linear : job.kernels.matmul)(
-        team, {matrix.format, blocked ? in : prepared, tokens, matrix.columns, slabs.data(),
-               matrix.slab_rows, matrix.rows, nullptr, out, matrix.rows});
+        team,
+        {matrix.format, blocked ? in : prepared, tokens, matrix.columns, slabs.data(),
+         matrix.slab_rows, matrix.rows, reinterpret_cast<const float*>(bias), out, matrix.rows});
   };
   for (int64_t row = 0; row < tokens; ++row) {
     std::copy_n(job.x + job.routing.sources[first + row] * gate.columns, gate.columns,
                 x + row * gate.columns);
   }
-  multiply(gate, x, false, gated);
-  multiply(up, x, up.format == gate.format, raised);
-  job.kernels.swiglu(team, gated, raised, tokens * gate.rows, gated);
-  multiply(down, gated, false, job.out + first * down.rows);
+  multiply(gate, 0, x, false, gated);
+  multiply(up, 1, x, up.format == gate.format, raised);
+  job.kernels.swiglu(team, gating, gated, raised, tokens * gate.rows, gated);
+  multiply(down, 2, gated, false, job.out + first * down.rows);
 }
 
 }  // namespace
@@ -66,29 +72,25 @@ int64_t ExpertShape::row_floats() const {
 
 void run_experts(const Kernels& kernels, Team& team, const ExpertShape& shape,
                  const Routing& routing, std::span<const std::pair<int, uintptr_t>> wave,
-                 const float* x, float* scratch, float* out) {
-  Job job{kernels, shape, routing, x, scratch, out, {wave.begin(), wave.end()}};
+                 std::span<const uintptr_t> biases, const float* x, float* scratch, float* out) {
   if (wave.empty()) return;
-  std::ranges::sort(job.experts,
-                    [&](auto a, auto b) { return job.tokens(a.first) > job.tokens(b.first); });
-  const int64_t most = job.tokens(job.experts[0].first);
+  const Job job{kernels, shape, routing, x, out, wave, biases};
+  std::vector<size_t> busiest(wave.size());
+  std::iota(busiest.begin(), busiest.end(), 0);
+  std::ranges::sort(busiest, [&](size_t a, size_t b) { return job.tokens(a) > job.tokens(b); });
+  const int64_t most = job.tokens(busiest[0]);
   if (wave.size() < kExpertsPerThread * team.size() ||
       most * team.size() > std::ssize(routing.chosen)) {
-    for (auto [expert, address] : job.experts) run_expert(job, team, expert, address, scratch);
+    for (size_t member : busiest) run_expert(job, team, member, scratch);
     return;
   }
-  team.run(
-      team.size(),
-      [](const void* context, int64_t lane) {
-        thread_local Team alone(1);
-        const Job& job = *static_cast<const Job*>(context);
-        float* scratch =
-            job.scratch + lane * job.tokens(job.experts[0].first) * job.shape.row_floats();
-        for (size_t turn; (turn = job.next++) < job.experts.size();) {
-          run_expert(job, alone, job.experts[turn].first, job.experts[turn].second, scratch);
-        }
-      },
-      &job);
+  std::atomic<size_t> next = 0;
+  team.run(team.size(), [&](int64_t lane) {
+    thread_local Team alone(1);
+    for (size_t turn; (turn = next++) < busiest.size();) {
+      run_expert(job, alone, busiest[turn], scratch + lane * most * shape.row_floats());
+    }
+  });
 }
 
 }  // namespace outsize

@@ -48,13 +48,7 @@ void add_low_rank(const Kernels& kernels, Team& team, std::span<const LowRankUpd
       job.items.push_back(item);
     }
   }
-  team.run(
-      job.items.size(),
-      [](const void* context, int64_t item) {
-        const Job& job = *static_cast<const Job*>(context);
-        run_item(job, job.items[item]);
-      },
-      &job);
+  team.run(job.items.size(), [&](int64_t item) { run_item(job, job.items[item]); });
 }
 
 }  // namespace outsize

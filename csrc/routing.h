@@ -7,25 +7,32 @@
 
 namespace outsize {
 
+// Without groups, an expert's score is its share of a softmax. With them it is DeepSeek's: a
+// sigmoid, and only experts in the `top_groups` whose two best add up highest may be chosen.
+struct RoutingRule {
+  int experts, top_k;
+  bool normalise;  // Whether the chosen experts' scores are scaled to add up to 1.
+  int groups, top_groups;
+  float scale;  // On every weight, with groups.
+};
+
 // A choice is one of a token's `top_k` experts, best first. Grouped rows are the choices ordered by
 // expert, and within an expert by token.
-struct Routing {
-  Routing(int experts, int top_k, bool normalise)
-      : experts(experts), top_k(top_k), normalise(normalise), starts(experts + 1) {}
+struct Routing : RoutingRule {
+  explicit Routing(RoutingRule rule) : RoutingRule(rule), starts(experts + 1) {}
 
   int64_t tokens() const { return chosen.size() / top_k; }
 
-  int experts, top_k;
-  bool normalise;                // Whether the softmax is over the chosen experts only.
   std::vector<int32_t> chosen;   // For each choice: its expert,
   std::vector<int32_t> places;   // and its grouped row.
   std::vector<int32_t> sources;  // For each grouped row, its token.
   std::vector<int32_t> starts;   // Each expert's first grouped row, and then their end.
 };
 
-// Ties go to the lower index. `weights` gets each choice's weight.
-void route(const Kernels& kernels, Routing& routing, const float* logits, int64_t tokens,
-           float* weights);
+// Ties go to the lower index. `weights` gets each choice's weight. With groups, `offsets` are
+// added to the scores for choosing, but not for weighing.
+void route(const Kernels& kernels, Routing& routing, const float* logits, const float* offsets,
+           int64_t tokens, float* weights);
 
 void route_gradient(const Kernels& kernels, const Routing& routing, const float* logits,
                     const float* weights, const float* gradient, float* out);

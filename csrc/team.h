@@ -32,6 +32,13 @@ class Team {
   int size() const;
   // Runs items 0 to count - 1, on the calling thread too, and returns when all are done.
   void run(int64_t count, Task task, const void* context);
+  template <class Body>
+  void run(int64_t count, const Body& body) {
+    run(
+        count,
+        [](const void* context, int64_t item) { (*static_cast<const Body*>(context))(item); },
+        &body);
+  }
 
  private:
   void work();

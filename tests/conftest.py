@@ -9,6 +9,8 @@ from support import tiny
 
 from outsize import _native
 from outsize.cli.app import main
+from outsize.engine import speculation
+from outsize.engine.payoff import Payoff
 from outsize.memory import arena, usage, weight
 from outsize.planning import planner, training
 
@@ -55,6 +57,15 @@ def miniature(monkeypatch):
         monkeypatch.setattr(planner, name, 0)
     for name in "THREAD_BYTES", "PIECE_BYTES", "TOKEN_BYTES":
         monkeypatch.setattr(training, name, 0)
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Makes speculation guess, which a tiny model's timings would never justify."""
+    monkeypatch.setattr(Payoff, "tokens_per_second", 0.1)
+    monkeypatch.setattr(Payoff, "stream_tokens_per_second", 0.1)
+    monkeypatch.setattr(speculation, "MOST_GUESSES", 5)
+    monkeypatch.setattr(planner, "LEAST_STREAMED_BYTES", 1)
 
 
 @pytest.fixture

@@ -9,21 +9,31 @@ import pytest
 import torch
 from support import tiny
 from support.bench import ISAS
+from support.driving import smallest_budget
 
-from outsize import SamplingParams
+from outsize import LLM, SamplingParams
+from outsize.checkpoint.cache import Cache
 from outsize.engine.engine import Engine
 from outsize.models.families import FAMILIES
+from outsize.planning import planner
 from outsize.runtime.options import Options
 from outsize.sizes import KIB
 
-CONTEXT = 320
+CONTEXT = 640
 
 
 def random_requests(rng):
     """Prompts that share beginnings, and reach across pages and attention's segments."""
-    stems = [rng.choices(range(tiny.VOCAB_SIZE), k=290) for _ in range(2)]
+    stems = [rng.choices(range(tiny.VOCAB_SIZE), k=590) for _ in range(2)]
     requests = []
-    for length in 1, 16, 33, rng.randrange(250, 290), *rng.sample(range(40, 200), 4):
+    for length in (
+        1,
+        16,
+        33,
+        rng.randrange(500, 590),
+        rng.randrange(240, 270),
+        *rng.sample(range(40, 200), 2),
+    ):
         prompt = rng.choice(stems)[:length] + rng.choices(range(200), k=rng.randrange(3))
         params = SamplingParams(
             n=rng.choice([1, 1, 3]),
@@ -38,6 +48,13 @@ def random_requests(rng):
         )
         requests.append((prompt, params))
     return requests
+
+
+def repetitive(temperature):
+    bias = dict.fromkeys([5, 6, 7], 20)
+    return [5, 6, 7] * 4, SamplingParams(
+        temperature=temperature, logit_bias=bias, seed=0, max_tokens=24, logprobs=1
+    )
 
 
 def outcome(request):
@@ -68,40 +85,61 @@ def jumbled(engine, requests, rng, seen):
         seen["batched"] += len(engine.scheduler.running) > 1
         if intruder:
             engine.cancel(intruder)
+    for temperature in 0, 0.9:  # Alone, so that there is room to guess.
+        submitted[len(submitted)] = engine.submit(*repetitive(temperature))
+        while engine.busy:
+            engine.step()
+            seen["drafted"] += engine.runner.drafts
     seen["cached"] += sum(request.result.num_cached_tokens for request in submitted.values())
-    return [outcome(submitted[number]) for number in range(len(requests))]
+    return [outcome(submitted[number]) for number in range(len(submitted))]
 
 
-@pytest.mark.usefixtures("miniature")
-@pytest.mark.parametrize("seed", range(14))
-def test_same_bits(seed, save, monkeypatch):
+@pytest.mark.usefixtures("miniature", "eager")
+@pytest.mark.parametrize("seed", range(len(FAMILIES)))
+def test_same_bits(seed, save, monkeypatch, cache_dir):
+    monkeypatch.setattr(planner, "LEAST_GAIN", 0)
     rng, family = random.Random(seed), list(FAMILIES)[seed % len(FAMILIES)]
+    weights = ["original", "original", "q8", "q4"][seed % 4]
+    dtype = [torch.bfloat16, torch.float32, torch.float16, torch.bfloat16][seed % 4]
     model = tiny.random_model(
         family,
         seed,
-        rng.choice([torch.float32, torch.float16, torch.bfloat16]),
+        dtype,
         num_hidden_layers=5,
         **({} if family in tiny.MIXTURES else {"intermediate_size": 184}),
         tie_word_embeddings=rng.random() < 0.5,
         **({"sliding_window": 37} if family == "mistral" else {}),
     )
     folder, requests, seen = save(model), random_requests(rng), Counter()
-    options = {
-        "weights": ["original", "q8", "q4"][(seed + seed // len(FAMILIES)) % 3],
-        "kv_cache": (kv_cache := rng.choice(["f16", "f32"])),
-        "max_model_len": CONTEXT,
-    }
-    expected = [alone(folder, options, *request) for request in requests]
+    kv_cache = ["f16", "f32", "q8"][seed % 3]
+    options = {"weights": weights, "kv_cache": kv_cache, "max_model_len": CONTEXT}
+    expected = [alone(folder, options, *each) for each in (*requests, *map(repetitive, (0, 0.9)))]
 
-    tight = {"f16": 600 * KIB, "f32": 800 * KIB}[kv_cache]
-    budgets = [tight, None, rng.randrange(tight, 3 * tight), tight]
-    for turn, ram in enumerate(budgets, seed // 3):
+    tight = smallest_budget(lambda ram: LLM(folder, ram=ram, **options)) + 80 * KIB
+    draft = save(tiny.random_model(num_hidden_layers=1))
+    settings = [
+        {"ram": rng.choice([None, 2 * tight]), "draft": draft},
+        {"ram": tight},
+        {"ram": max(tight, rng.randrange(1200, 1300) * KIB), "compression": "off"},
+    ]
+    for turn, varied in enumerate(settings, seed // 3):
         monkeypatch.setenv("OUTSIZE_ISA", ISAS[turn % len(ISAS)])
-        varied = {"ram": ram, "threads": rng.randint(1, 5), "prompt_cache": rng.random() < 0.6}
+        varied |= {"threads": rng.randint(1, 5), "prompt_cache": rng.random() < 0.6}
         with closing(Engine.open(str(folder), Options.parse(**varied, **options))) as engine:
+            drafted = seen["drafted"]
             assert jumbled(engine, requests, rng, seen) == expected
             store = engine.runner.store
-            seen["streamed"] += (
-                store.experts.misses if family in tiny.MIXTURES else store.streamed_bytes
+            seen["streamed"] += store.experts.misses + store.streamed_bytes
+            seen["evicted"] += store.experts.misses
+            seen["spilled"] += store.spilled.read_bytes if store.spilled else 0
+            kind = "substitute" if engine.runner.has_substitute else "model"
+            seen[kind if seen["drafted"] > drafted else "lookup"] += (
+                engine.speculator.guesses.total()
             )
-    assert all(seen[event] for event in ("batched", "cached", "streamed")), seen
+    seen["compressed"] = any(
+        entry.precision == "compressed" for entry in Cache(cache_dir).entries()
+    )
+    events = ["batched", "cached", "streamed", "spilled", "lookup", "model"]
+    events += ["evicted"] * (family in tiny.MIXTURES) + ["compressed"] * (seed % 4 == 0)
+    events += ["substitute"] * (seed % 4 == 1 and family not in tiny.MIXTURES)
+    assert all(seen[event] for event in events), seen

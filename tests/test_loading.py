@@ -160,7 +160,7 @@ def test_files_as_editors_save_them(folder, resave):
     [
         ({"ram": "12"}, "--ram must be a size with a unit"),
         ({"weights": "q5"}, "original, q8, q4"),
-        ({"kv_cache": "q8"}, "f16, f32"),
+        ({"kv_cache": "q4"}, "f16, f32"),
         ({"threads": 0}, "threads"),
         ({"device": "cuda"}, "CPU only"),
         ({"max_model_len": 641}, "641.*640"),

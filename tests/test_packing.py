@@ -58,9 +58,9 @@ def appended(clean, monkeypatch):
     """The names of the tensors that get packed from here on."""
     names, append = [], SlabWriter.append
 
-    def record(self, tensor, *arguments):
-        packed = append(self, tensor, *arguments)
-        names.append(tensor.name)
+    def record(self, part, *arguments):
+        packed = append(self, part, *arguments)
+        names.append(part.tensor.name)
         return packed
 
     monkeypatch.setattr(SlabWriter, "append", record)
@@ -168,7 +168,7 @@ def test_packing_never_overwrites_other_files(tiny_folder, clean):
 
 
 def test_a_newer_format_is_refused(clean):
-    edit_json(clean / "outsize.json", version=2)
+    edit_json(clean / "outsize.json", version=3)
     with pytest.raises(OutsizeError, match="newer Outsize"):
         LLM(clean)
 

@@ -16,7 +16,6 @@ from outsize.engine import speculation
 from outsize.engine.drafts import Guess, PromptLookup, Proposal
 from outsize.engine.engine import Engine
 from outsize.engine.payoff import Payoff
-from outsize.planning import planner
 from outsize.runtime.options import Options
 
 pytestmark = pytest.mark.usefixtures("miniature")
@@ -35,15 +34,6 @@ def model(**config):
         for name, parameter in result.named_parameters():
             parameter *= 0.3 if "proj" in name else 1
     return result
-
-
-@pytest.fixture
-def eager(monkeypatch):
-    """A tiny model's timings would never justify a guess."""
-    monkeypatch.setattr(Payoff, "tokens_per_second", 0.1)
-    monkeypatch.setattr(Payoff, "stream_tokens_per_second", 0.1)
-    monkeypatch.setattr(speculation, "MOST_GUESSES", 5)
-    monkeypatch.setattr(planner, "LEAST_STREAMED_BYTES", 1)
 
 
 def requests(seed):

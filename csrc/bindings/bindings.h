@@ -29,6 +29,7 @@ struct Cpu {
   Team team;
 };
 
+void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu);
 void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu);
 void bind_training(nb::module_& module, nb::class_<Cpu>& cpu);
 

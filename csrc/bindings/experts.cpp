@@ -18,7 +18,11 @@ CombineArgs combining(const Routing& routing, Address grouped, Address weights, 
 
 void bind_types(nb::module_& module) {
   nb::class_<Routing>(module, "Routing")
-      .def(nb::init<int, int, bool>())
+      .def("__init__",
+           [](Routing* self, int experts, int top_k, bool normalise, int groups, int top_groups,
+              float scale) {
+             new (self) Routing({experts, top_k, normalise, groups, top_groups, scale});
+           })
       .def_ro("starts", &Routing::starts)
       .def("used", [](const Routing& self) {
         std::vector<int> used;
@@ -29,11 +33,11 @@ void bind_types(nb::module_& module) {
       });
   nb::class_<ExpertMatrix>(module, "ExpertMatrix")
       .def("__init__", [](ExpertMatrix* self, int format, int64_t rows, int64_t columns,
-                          int64_t offset, int64_t slab_rows, int64_t slab_bytes) {
-        new (self) ExpertMatrix{Format{format}, rows, columns, offset, slab_rows, slab_bytes};
+                          int64_t slab_rows, const std::vector<std::vector<int64_t>>& offsets) {
+        new (self) ExpertMatrix{Format{format}, rows, columns, slab_rows, offsets};
       });
   nb::class_<ExpertShape>(module, "ExpertShape")
-      .def(nb::init<ExpertMatrix, ExpertMatrix, ExpertMatrix>())
+      .def(nb::init<ExpertMatrix, ExpertMatrix, ExpertMatrix, Gating>())
       .def_prop_ro("row_floats", &ExpertShape::row_floats);
 }
 
@@ -43,16 +47,18 @@ void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu) {
   bind_types(module);
   cpu.def(
       "route",
-      [](Cpu& self, Routing& routing, Address logits, int64_t tokens, Address weights) {
-        route(self.kernels, routing, at(logits), tokens, at(weights));
+      [](Cpu& self, Routing& routing, Address logits, Address offsets, int64_t tokens,
+         Address weights) {
+        route(self.kernels, routing, at(logits), at(offsets), tokens, at(weights));
       },
       Unlocked());
   cpu.def(
       "run_experts",
       [](Cpu& self, const ExpertShape& shape, const Routing& routing,
-         const std::vector<std::pair<int, Address>>& wave, Address x, Address scratch,
-         Address out) {
-        run_experts(self.kernels, self.team, shape, routing, wave, at(x), at(scratch), at(out));
+         const std::vector<std::pair<int, Address>>& wave, const std::vector<Address>& biases,
+         Address x, Address scratch, Address out) {
+        run_experts(self.kernels, self.team, shape, routing, wave, biases, at(x), at(scratch),
+                    at(out));
       },
       Unlocked());
   cpu.def(

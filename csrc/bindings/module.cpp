@@ -4,16 +4,17 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 
 #include "bindings/bindings.h"
+#include "compression.h"
 #include "dispatch.h"
 #include "low_rank.h"
 #include "os.h"
 #include "reader.h"
 #include "sampling.h"
-#include "scalar_math.h"
 
 namespace outsize {
 namespace {
@@ -28,7 +29,7 @@ const Kernels& kernels_named(const std::string& name) {
   throw std::invalid_argument("this processor cannot run the instruction set " + name);
 }
 
-void bind_weights(nb::class_<Cpu>& cpu) {
+void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu) {
   cpu.def(
       "prepare",
       [](Cpu& self, int format, Address x, int64_t tokens, int64_t columns, Address prepared) {
@@ -67,6 +68,16 @@ void bind_weights(nb::class_<Cpu>& cpu) {
                                              rows, columns, at(packed)});
       },
       Unlocked());
+  cpu.def(
+      "compress",
+      [](Cpu& self, Address plain, int64_t rows, int64_t columns, Address out) {
+        return compress(self.team, at<char>(plain), rows, columns, at<char>(out));
+      },
+      Unlocked());
+  module.def("compressed_room", &compressed_room);
+  module.def("is_well_formed", [](Address slab, int64_t size, int64_t rows, int64_t columns) {
+    return is_well_formed(at<char>(slab), size, rows, columns);
+  });
   cpu.def("unpack_row",
           [](Cpu& self, int format, Address slab, int64_t row, int64_t columns, Address out) {
             FloatMode mode;
@@ -74,49 +85,21 @@ void bind_weights(nb::class_<Cpu>& cpu) {
           });
 }
 
-void bind_attention(nb::class_<Cpu>& cpu) {
+void bind_rowwise(nb::module_& module, nb::class_<Cpu>& cpu) {
+  nb::class_<Gating>(module, "Gating")
+      .def(nb::init<float, float>())
+      .def_ro("steepness", &Gating::steepness)
+      .def_ro("limit", &Gating::limit);
   cpu.def(
-      "attention",
-      [](Cpu& self, Address queries, Address keys, Address values, Address out, int64_t tokens,
-         int64_t heads, int64_t kv_heads, int64_t head_dim, Address positions, Address table_starts,
-         Address page_table, Address cache, int64_t page_stride, int cache_format, int64_t window,
-         float scale, Address softmax) {
-        self.kernels.attention(
-            self.team,
-            {at(queries), at(keys), at(values), at(out), tokens, heads, kv_heads, head_dim,
-             at<int32_t>(positions), at<int32_t>(table_starts), at<int32_t>(page_table),
-             at<char>(cache), page_stride, Format{cache_format}, window, scale, at(softmax)});
-      },
-      Unlocked());
-  cpu.def(
-      "rope_table",
-      [](Cpu&, Address positions, int64_t tokens, const std::vector<float>& frequencies,
-         float amplitude, Address table) {
-        FloatMode mode;
-        const size_t half = frequencies.size();
-        for (int64_t token = 0; token < tokens; ++token) {
-          float* row = at(table) + token * 2 * half;
-          for (size_t i = 0; i < half; ++i) {
-            // The angle is rounded to fp32, as it was when the models were trained.
-            const float angle = static_cast<float>(at<int32_t>(positions)[token]) * frequencies[i];
-            double sine, cosine;
-            sine_cosine(angle, sine, cosine);
-            row[i] = static_cast<float>(cosine) * amplitude;
-            row[half + i] = static_cast<float>(sine) * amplitude;
-          }
+      "copy_columns",
+      [](Cpu&, Address destination, int64_t destination_stride, Address source,
+         int64_t source_stride, int64_t rows, int64_t columns) {
+        for (int64_t row = 0; row < rows; ++row) {
+          std::copy_n(at(source) + row * source_stride, columns,
+                      at(destination) + row * destination_stride);
         }
       },
       Unlocked());
-  cpu.def(
-      "rope",
-      [](Cpu& self, Address x, Address table, int64_t tokens, int64_t heads, int64_t head_dim,
-         float direction, Address out) {
-        self.kernels.rope(self.team, at(x), at(table), tokens, heads, head_dim, direction, at(out));
-      },
-      Unlocked());
-}
-
-void bind_rowwise(nb::class_<Cpu>& cpu) {
   cpu.def(
       "rms_norm",
       [](Cpu& self, Address x, Address gain, float epsilon, int64_t rows, int64_t columns,
@@ -126,8 +109,8 @@ void bind_rowwise(nb::class_<Cpu>& cpu) {
       Unlocked());
   cpu.def(
       "swiglu",
-      [](Cpu& self, Address gate, Address up, int64_t count, Address out) {
-        self.kernels.swiglu(self.team, at(gate), at(up), count, at(out));
+      [](Cpu& self, const Gating& gating, Address gate, Address up, int64_t count, Address out) {
+        self.kernels.swiglu(self.team, gating, at(gate), at(up), count, at(out));
       },
       Unlocked());
   cpu.def(
@@ -212,6 +195,7 @@ NB_MODULE(_native, module) {
   module.attr("PANEL_ROWS") = kPanelRows;
   module.attr("GROUP_COLUMNS") = kGroupColumns;
   module.attr("PAGE_TOKENS") = kPageTokens;
+  module.attr("SEGMENT_TOKENS") = kSegmentTokens;
   module.attr("MAX_HEAD_DIM") = kMaxHeadDim;
   module.attr("BLOCKED_TOKENS") = kBlockedTokens;
   module.def("supported_isas", [] {
@@ -221,9 +205,9 @@ NB_MODULE(_native, module) {
   });
   nb::class_<Cpu> cpu(module, "Cpu");
   cpu.def(nb::init<const std::string&, int>());
-  bind_weights(cpu);
-  bind_attention(cpu);
-  bind_rowwise(cpu);
+  bind_weights(module, cpu);
+  bind_attention(module, cpu);
+  bind_rowwise(module, cpu);
   bind_sampling(module, cpu);
   bind_experts(module, cpu);
   bind_training(module, cpu);

@@ -1,5 +1,4 @@
 // The bindings that only training needs.
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -54,22 +53,10 @@ void bind_gradients(nb::class_<Cpu>& cpu) {
       Unlocked());
   cpu.def(
       "swiglu_gradient",
-      [](Cpu& self, Address gate, Address up, Address gradient, int64_t count,
+      [](Cpu& self, const Gating& gating, Address gate, Address up, Address gradient, int64_t count,
          Address gate_gradient, Address up_gradient) {
-        self.kernels.swiglu_gradient(self.team, at(gate), at(up), at(gradient), count,
+        self.kernels.swiglu_gradient(self.team, gating, at(gate), at(up), at(gradient), count,
                                      at(gate_gradient), at(up_gradient));
-      },
-      Unlocked());
-  cpu.def(
-      "attention_gradient",
-      [](Cpu& self, const std::array<Address, 9>& buffers, const std::vector<int64_t>& bounds,
-         int64_t heads, int64_t kv_heads, int64_t head_dim, int cache_format, int64_t window,
-         float scale) {
-        const auto [q, k, v, out, softmax, gradient, to_q, to_k, to_v] = buffers;
-        self.kernels.attention_gradient(
-            self.team, {at(q), at(k), at(v), at(out), at(softmax), at(gradient), at(to_q), at(to_k),
-                        at(to_v), bounds.data(), std::ssize(bounds) - 1, heads, kv_heads, head_dim,
-                        Format{cache_format}, window, scale});
       },
       Unlocked());
   cpu.def(
@@ -114,11 +101,7 @@ void bind_moves(nb::class_<Cpu>& cpu) {
           source ? std::memcpy(at<char>(destination) + start, at<char>(source) + start, count)
                  : std::memset(at<char>(destination) + start, 0, count);
         };
-        self.team.run((size + kPiece - 1) / kPiece,
-                      [](const void* context, int64_t item) {
-                        (*static_cast<decltype(&piece)>(context))(item);
-                      },
-                      &piece);
+        self.team.run((size + kPiece - 1) / kPiece, piece);
       },
       Unlocked());
   cpu.def(
@@ -133,8 +116,10 @@ void bind_moves(nb::class_<Cpu>& cpu) {
       Unlocked());
   cpu.def(
       "unpack",
-      [](Cpu& self, int format, Address slab, int64_t rows, int64_t columns, Address out) {
-        self.kernels.unpack(self.team, Format{format}, at(slab), rows, columns, at(out));
+      [](Cpu& self, int format, Address slab, int64_t first_row, int64_t rows, int64_t columns,
+         Address out) {
+        self.kernels.unpack(self.team, Format{format}, at(slab), first_row / kPanelRows, rows,
+                            columns, at(out));
       },
       Unlocked());
 }

@@ -10,7 +10,6 @@
 
 namespace outsize::OUTSIZE_ISA {
 
-constexpr int64_t kSegmentTokens = 256;
 constexpr int kTileQueries = lesser(6, kAccumulators);
 
 // kQueries queries of one sequence that share a KV head, in ascending position.
@@ -21,24 +20,33 @@ class AttentionTile {
   AttentionTile(const AttentionArgs& args, int64_t kv_head, int64_t first_token,
                 int64_t first_query)
       : pages_(args, first_token, kv_head),
-        scale_(args.scale),
-        vectors_(pages_.value_stride / kLanes) {
-    const int64_t group = args.heads / args.kv_heads;
+        scale_(args.shape.scale),
+        from_(args.from),
+        until_(args.until),
+        vectors_(ceil_div(pages_.value_dim, kLanes)) {
+    const AttentionShape& shape = args.shape;
+    const int64_t group = shape.heads / shape.kv_heads;
     for (int q = 0; q < kQueries; ++q) {
       const int64_t token = first_token + (first_query + q) / group;
       const int64_t head = kv_head * group + (first_query + q) % group;
-      const int64_t at = (token * args.heads + head) * args.head_dim;
-      const int64_t end = args.positions[token] + 1;
-      const int64_t begin = args.window ? greater(0, end - args.window) : 0;
-      float* softmax = args.softmax ? args.softmax + 2 * (token * args.heads + head) : nullptr;
-      queries_[q] = {args.queries + at, args.out + at, softmax, begin, end, -kInfinity, 0};
-      for (int64_t v = 0; v < vectors_; ++v) merged_[q][v] = zero();
+      const int64_t at = token * shape.heads + head, end = args.positions[token] + 1;
+      Query& query = queries_[q] = {args.queries + at * shape.key_dim,
+                                    args.out + at * shape.value_dim,
+                                    args.softmax ? args.softmax + 2 * at : nullptr,
+                                    shape.window ? greater(0, end - shape.window) : 0,
+                                    end,
+                                    args.sinks ? args.sinks[head] : -kInfinity,
+                                    args.sinks ? 1.f : 0};
+      if (from_) query.largest = query.softmax[0], query.total = query.softmax[1];
+      for (int64_t v = 0, i = 0; v < vectors_; ++v, i += kLanes) {
+        merged_[q][v] = from_ ? load_first(query.out + i, shape.value_dim - i) : zero();
+      }
     }
   }
 
   void run() {
-    const int64_t last = queries_[kQueries - 1].end;
-    for (begin_ = queries_[0].begin; begin_ < last; begin_ = end_) {
+    const int64_t last = lesser(until_, queries_[kQueries - 1].end);
+    for (begin_ = greater(from_, queries_[0].begin); begin_ < last; begin_ = end_) {
       end_ = lesser(last, (begin_ / kSegmentTokens + 1) * kSegmentTokens);
       first_page_ = begin_ / kPageTokens;
       page_count_ = ceil_div(end_, kPageTokens) - first_page_;
@@ -47,9 +55,10 @@ class AttentionTile {
       in_runs(vectors_, [&]<int kCount>(int64_t vector) { gather<kCount>(vector); });
     }
     for (int q = 0; q < kQueries; ++q) {
+      const F32 divisor = splat(queries_[q].end <= until_ ? queries_[q].total : 1);
       for (int64_t v = 0; v < vectors_; ++v) {
-        store_first(queries_[q].out + v * kLanes, pages_.head_dim - v * kLanes,
-                    merged_[q][v] / splat(queries_[q].total));
+        store_first(queries_[q].out + v * kLanes, pages_.value_dim - v * kLanes,
+                    merged_[q][v] / divisor);
       }
       if (float* softmax = queries_[q].softmax) {
         softmax[0] = queries_[q].largest;
@@ -59,7 +68,6 @@ class AttentionTile {
   }
 
  private:
-  using Value = typename Cache::Value;
   static constexpr int kRun = lesser(4, kAccumulators / kQueries);
   // With so little arithmetic per byte, the cache is read at the speed of memory.
   static constexpr bool kFetchAhead = kQueries <= 4;
@@ -83,20 +91,20 @@ class AttentionTile {
   template <int kPages>
   void score(int64_t page) {
     F32 sums[kQueries][kPages];
-    const Value *keys[kPages], *next_keys[kPages];
+    const char *keys[kPages], *next_keys[kPages];
     OUTSIZE_UNROLL for (int p = 0; p < kPages; ++p) {
       keys[p] = pages_.keys(first_page_ + page + p);
       next_keys[p] = pages_.keys(first_page_ + lesser(page + p + kPages, page_count_ - 1));
       OUTSIZE_UNROLL for (int q = 0; q < kQueries; ++q) sums[q][p] = zero();
     }
-    for (int64_t i = 0; i < pages_.head_dim; ++i) {
+    for (int64_t i = 0; i < pages_.key_dim; ++i) {
       F32 key[kPages];
       OUTSIZE_UNROLL for (int p = 0; p < kPages; ++p) {
-        key[p] = Cache::widen(keys[p] + i * kPageTokens);
+        key[p] = Cache::key(keys[p], i);
         if constexpr (kFetchAhead) {
           // Even steps fetch this page's values, odd steps the next run's keys.
-          const Value* later = i % 2 ? next_keys[p] : keys[p] + pages_.head_dim * kPageTokens;
-          __builtin_prefetch(later + i * kPageTokens, 0, 2);
+          const char* later = i % 2 ? next_keys[p] : keys[p] + pages_.key_bytes;
+          __builtin_prefetch(later + i * Cache::kColumnBytes, 0, 2);
         }
       }
       OUTSIZE_UNROLL for (int q = 0; q < kQueries; ++q) {
@@ -153,12 +161,12 @@ class AttentionTile {
     }
     for (int64_t page = 0; page < page_count_; ++page) {
       const int64_t origin = (first_page_ + page) * kPageTokens;
-      const Value* values = pages_.values(first_page_ + page) + vector * kLanes;
+      const char* values = pages_.values(first_page_ + page);
       const int64_t end = lesser(kPageTokens, end_ - origin);
       for (int64_t slot = greater(0, begin_ - origin); slot < end; ++slot) {
         F32 value[kVectors];
         OUTSIZE_UNROLL for (int v = 0; v < kVectors; ++v) {
-          value[v] = Cache::widen(values + slot * pages_.value_stride + v * kLanes);
+          value[v] = Cache::value(values + slot * pages_.row_bytes, vector + v);
         }
         OUTSIZE_UNROLL for (int q = 0; q < kQueries; ++q) {
           const F32 weight = splat(weights_[q][page * kPageTokens + slot]);
@@ -177,7 +185,7 @@ class AttentionTile {
 
   const HeadPages<Cache> pages_;
   const float scale_;
-  const int64_t vectors_;
+  const int64_t from_, until_, vectors_;
   int64_t begin_, end_, first_page_, page_count_;  // The part of the present segment in sight.
   Query queries_[kQueries];
   alignas(64) float weights_[kQueries][kSegmentTokens];
@@ -186,26 +194,33 @@ class AttentionTile {
 
 template <class Cache>
 void attention_as(Team& team, const AttentionArgs& args) {
+  const AttentionShape& shape = args.shape;
   // All of the batch is written first, so a sequence may read pages that another fills in it.
-  parallel_rows(team, args.kv_heads, 8 * args.tokens * args.head_dim, [&](int64_t kv_head) {
+  parallel_rows(team, shape.kv_heads, 8 * args.tokens * shape.key_dim, [&](int64_t kv_head) {
     for (int64_t token = 0; token < args.tokens; ++token) {
-      const int64_t at = (token * args.kv_heads + kv_head) * args.head_dim;
+      if (args.positions[token] >= args.until) continue;
+      const int64_t at = token * shape.kv_heads + kv_head;
       HeadPages<Cache>(args, token, kv_head)
-          .write(args.positions[token], args.keys + at, args.values + at);
+          .write(args.positions[token], args.keys + at * shape.key_dim,
+                 args.values + at * shape.value_dim);
     }
   });
 
-  const int64_t group = args.heads / args.kv_heads;
-  const int64_t fair_span = args.tokens * args.kv_heads / (8 * team.size());
+  const int64_t group = shape.heads / shape.kv_heads;
+  const int64_t fair_span = args.tokens * shape.kv_heads / (8 * team.size());
   const int64_t span = fair_span >= 4 * kTileQueries ? 4 * kTileQueries
                                                      : greater(1, lesser(fair_span, kTileQueries));
   const int64_t spans = ceil_div(args.tokens, span);
-  parallel_for(team, args.kv_heads * spans, [&](int64_t item) {
-    const int64_t limit = lesser(args.tokens, (item % spans + 1) * span);
+  // With few KV heads, threads take turns on the tiles of one.
+  const int64_t shares = lesser(ceil_div(span * group, kTileQueries),
+                                ceil_div(2 * team.size(), shape.kv_heads * spans));
+  parallel_for(team, shape.kv_heads * spans * shares, [&](int64_t share) {
+    const int64_t item = share / shares, limit = lesser(args.tokens, (item % spans + 1) * span);
     for (int64_t begin = item % spans * span, end = begin; begin < limit; begin = end) {
       while (end < limit && args.table_starts[end] == args.table_starts[begin]) ++end;
       const int64_t queries = (end - begin) * group;
-      for (int64_t query = 0; query < queries; query += kTileQueries) {
+      for (int64_t query = share % shares * kTileQueries; query < queries;
+           query += shares * kTileQueries) {
         with_constant<kTileQueries>(queries - query, [&]<int kQueries>() {
           AttentionTile<Cache, kQueries>(args, item / spans, begin, query).run();
         });
@@ -215,8 +230,8 @@ void attention_as(Team& team, const AttentionArgs& args) {
 }
 
 inline void attention(Team& team, const AttentionArgs& args) {
-  args.cache_format == Format::kF16 ? attention_as<F16Cache>(team, args)
-                                    : attention_as<F32Cache>(team, args);
+  if (args.tokens == 0) return;
+  with_cache(args.shape.cache_format, [&]<class Cache>() { attention_as<Cache>(team, args); });
 }
 
 }  // namespace outsize::OUTSIZE_ISA

@@ -9,25 +9,37 @@
 
 namespace outsize::OUTSIZE_ISA {
 
+// The mean over a query's positions, by their weights, of the weights' gradients.
+inline float mean_slope(const AttentionGradientArgs& args, int64_t query) {
+  const int64_t dim = args.shape.value_dim, at = query * dim;
+  F32 products = zero();
+  for (int64_t i = 0; i < dim; i += kLanes) {
+    products = fma(load_first(args.out + at + i, dim - i),
+                   load_first(args.gradient + at + i, dim - i), products);
+  }
+  return sum_lanes(products);
+}
+
 template <class Cache>
 class HeadGradient {
  public:
   HeadGradient(const AttentionGradientArgs& args, int64_t first_token, int64_t tokens,
                int64_t kv_head)
       : args_(args),
+        shape_(args.shape),
         first_token_(first_token),
         tokens_(tokens),
         kv_head_(kv_head),
-        panels_(ceil_div(args.head_dim, kLanes)),
+        panels_(ceil_div(greater(shape_.key_dim, shape_.value_dim), kLanes)),
         width_(panels_ * kLanes) {}
 
   void run() {
-    const int64_t group = args_.heads / args_.kv_heads;
+    const int64_t group = shape_.heads / shape_.kv_heads;
     for (first_key_ = 0; first_key_ < tokens_; first_key_ += kKeys) {
       const int64_t keys = lesser(kKeys, tokens_ - first_key_);
       load_keys(keys);
       const int64_t end =
-          args_.window ? lesser(tokens_, first_key_ + keys - 1 + args_.window) : tokens_;
+          shape_.window ? lesser(tokens_, first_key_ + keys - 1 + shape_.window) : tokens_;
       for (int64_t head = kv_head_ * group; head < (kv_head_ + 1) * group; ++head) {
         for (int64_t first = first_key_; first < end; first += kQueries) {
           const int64_t queries = lesser(kQueries, end - first);
@@ -35,8 +47,9 @@ class HeadGradient {
         }
       }
       for (int64_t key = 0; key < keys; ++key) {
-        write(key_gradients_ + key * width_, args_.key_gradient + key_at(key));
-        write(value_gradients_ + key * width_, args_.value_gradient + key_at(key));
+        write(key_gradients_ + key * width_, args_.key_gradient, key_row(key), shape_.key_dim);
+        write(value_gradients_ + key * width_, args_.value_gradient, key_row(key),
+              shape_.value_dim);
       }
     }
   }
@@ -44,29 +57,30 @@ class HeadGradient {
  private:
   static constexpr int64_t kKeys = 96, kQueries = 24;
 
-  int64_t key_at(int64_t key) const {
-    return ((first_token_ + first_key_ + key) * args_.kv_heads + kv_head_) * args_.head_dim;
+  int64_t key_row(int64_t key) const {
+    return (first_token_ + first_key_ + key) * shape_.kv_heads + kv_head_;
   }
 
-  void read(const float* from, float* to) const {
+  // Keys and values are both padded with zeros to the width of the wider.
+  void read(const float* matrix, int64_t row, int64_t dim, float* to) const {
     for (int64_t i = 0; i < width_; i += kLanes)
-      store(to + i, load_first(from + i, args_.head_dim - i));
+      store(to + i, load_first(matrix + row * dim + i, dim - i));
   }
 
-  void write(const float* from, float* to) const {
-    for (int64_t i = 0; i < width_; i += kLanes)
-      store_first(to + i, args_.head_dim - i, load(from + i));
+  static void write(const float* from, float* matrix, int64_t row, int64_t dim) {
+    for (int64_t i = 0; i < dim; i += kLanes)
+      store_first(matrix + row * dim + i, dim - i, load(from + i));
   }
 
   void load_keys(int64_t keys) {
     const int64_t padded = ceil_div(keys, kLanes) * kLanes;
-    const auto round_and_transpose = [&](const float* source, float* columns) {
+    const auto round_and_transpose = [&](const float* source, int64_t dim, float* columns) {
       for (int64_t key = 0; key < padded; ++key) {
+        char rounded[Cache::row_bytes(kMaxHeadDim)];
+        if (key < keys) Cache::round(source + key_row(key) * dim, dim, rounded);
         for (int64_t i = 0; i < width_; i += kLanes) {
-          typename Cache::Value rounded[kLanes];
-          Cache::narrow(rounded,
-                        load_first(source + key_at(key) + i, key < keys ? args_.head_dim - i : 0));
-          store(keys_ + key * width_ + i, Cache::widen(rounded));
+          store(keys_ + key * width_ + i,
+                key < keys && i < dim ? Cache::value(rounded, i / kLanes) : zero());
         }
       }
       for (int64_t key = 0; key < padded; key += kLanes) {
@@ -75,8 +89,8 @@ class HeadGradient {
         }
       }
     };
-    round_and_transpose(args_.values, value_columns_);
-    round_and_transpose(args_.keys, key_columns_);
+    round_and_transpose(args_.values, shape_.value_dim, value_columns_);
+    round_and_transpose(args_.keys, shape_.key_dim, key_columns_);
     __builtin_memset(key_gradients_, 0, keys * width_ * sizeof(float));
     __builtin_memset(value_gradients_, 0, keys * width_ * sizeof(float));
   }
@@ -88,22 +102,22 @@ class HeadGradient {
   }
 
   void add_queries(int64_t head, int64_t first, int64_t queries, int64_t keys) {
-    const auto query = [&](int64_t q) { return (first_token_ + first + q) * args_.heads + head; };
+    const auto query = [&](int64_t q) { return (first_token_ + first + q) * shape_.heads + head; };
     for (int64_t q = 0; q < queries; ++q) {
-      read(args_.queries + query(q) * args_.head_dim, queries_ + q * width_);
-      read(args_.gradient + query(q) * args_.head_dim, gradients_ + q * width_);
-      const int64_t earliest = args_.window ? greater(0, first + q + 1 - args_.window) : 0;
+      read(args_.queries, query(q), shape_.key_dim, queries_ + q * width_);
+      read(args_.gradient, query(q), shape_.value_dim, gradients_ + q * width_);
+      const int64_t earliest = shape_.window ? greater(0, first + q + 1 - shape_.window) : 0;
       if (earliest < first_key_) {
-        read(args_.query_gradient + query(q) * args_.head_dim, query_gradients_ + q * width_);
+        read(args_.query_gradient, query(q), shape_.key_dim, query_gradients_ + q * width_);
       } else {
         __builtin_memset(query_gradients_ + q * width_, 0, width_ * sizeof(float));
       }
     }
-    const int64_t key_panels = ceil_div(keys, kLanes), dim = args_.head_dim;
+    const int64_t key_panels = ceil_div(keys, kLanes);
     multiply({queries_, width_, 1}, {key_columns_, kLanes, width_ * kLanes}, queries, key_panels,
-             dim, {weights_, kKeys, kLanes}, true);
+             shape_.key_dim, {weights_, kKeys, kLanes}, true);
     multiply({gradients_, width_, 1}, {value_columns_, kLanes, width_ * kLanes}, queries,
-             key_panels, dim, {slopes_, kKeys, kLanes}, true);
+             key_panels, shape_.value_dim, {slopes_, kKeys, kLanes}, true);
     for (int64_t q = 0; q < queries; ++q) soften(q, query(q), first + q + 1 - first_key_, keys);
     multiply({slopes_, kKeys, 1}, {keys_, width_, kLanes}, queries, panels_, keys,
              {query_gradients_, width_, kLanes}, false);
@@ -112,21 +126,16 @@ class HeadGradient {
     multiply({weights_, 1, kKeys}, {gradients_, width_, kLanes}, keys, panels_, queries,
              {value_gradients_, width_, kLanes}, false);
     for (int64_t q = 0; q < queries; ++q) {
-      write(query_gradients_ + q * width_, args_.query_gradient + query(q) * args_.head_dim);
+      write(query_gradients_ + q * width_, args_.query_gradient, query(q), shape_.key_dim);
     }
   }
 
   // Turns scores into weights, and the weights' gradients into the scores'.
   void soften(int64_t q, int64_t query, int64_t end, int64_t keys) {
-    F32 products = zero();
-    for (int64_t i = 0; i < width_; i += kLanes) {
-      const F32 out = load_first(args_.out + query * args_.head_dim + i, args_.head_dim - i);
-      products = fma(out, load(gradients_ + q * width_ + i), products);
-    }
-    const F32 mean = splat(sum_lanes(products)), scale = splat(args_.scale);
+    const F32 mean = splat(mean_slope(args_, query)), scale = splat(shape_.scale);
     const F32 largest = splat(args_.softmax[2 * query]),
               inverse = splat(1 / args_.softmax[2 * query + 1]);
-    const int64_t begin = args_.window ? end - args_.window : 0;
+    const int64_t begin = shape_.window ? end - shape_.window : 0;
     for (int64_t i = 0; i < keys; i += kLanes) {
       float *weights = weights_ + q * kKeys + i, *slopes = slopes_ + q * kKeys + i;
       F32 weight = exp(load(weights) * scale - largest) * inverse;
@@ -138,6 +147,7 @@ class HeadGradient {
   }
 
   const AttentionGradientArgs& args_;
+  const AttentionShape shape_;
   const int64_t first_token_, tokens_, kv_head_, panels_, width_;
   int64_t first_key_;
   alignas(64) float keys_[kKeys * kMaxHeadDim], key_columns_[kKeys * kMaxHeadDim],
@@ -149,13 +159,19 @@ class HeadGradient {
 };
 
 inline void attention_gradient(Team& team, const AttentionGradientArgs& args) {
-  parallel_for(team, args.sequences * args.kv_heads, [&](int64_t item) {
-    const int64_t* bounds = args.bounds + item / args.kv_heads;
-    const int64_t first = bounds[0], tokens = bounds[1] - first, kv_head = item % args.kv_heads;
-    if (args.cache_format == Format::kF16) {
-      HeadGradient<F16Cache>(args, first, tokens, kv_head).run();
-    } else {
-      HeadGradient<F32Cache>(args, first, tokens, kv_head).run();
+  const int64_t heads = args.shape.heads, kv_heads = args.shape.kv_heads;
+  parallel_for(team, args.sequences * kv_heads, [&](int64_t item) {
+    const int64_t* bounds = args.bounds + item / kv_heads;
+    with_cache(args.shape.cache_format, [&]<class Cache>() {
+      HeadGradient<Cache>(args, bounds[0], bounds[1] - bounds[0], item % kv_heads).run();
+    });
+  });
+  if (!args.sink_gradient) return;
+  parallel_for(team, heads, [&](int64_t head) {
+    for (int64_t query = head; query < args.bounds[args.sequences] * heads; query += heads) {
+      const float* softmax = args.softmax + 2 * query;
+      const float weight = first_lane(exp(splat(args.sinks[head] - softmax[0]))) / softmax[1];
+      args.sink_gradient[head] -= weight * mean_slope(args, query);
     }
   });
 }

@@ -10,12 +10,15 @@ namespace outsize {
 class Team;
 
 // Layouts are described in docs/formats.md.
-enum class Format : int { kF32, kF16, kBF16, kQ8, kQ4 };
+enum class Format : int { kF32, kF16, kBF16, kQ8, kQ4, kCompressed, kFP8, kMXFP4 };
 
 constexpr int kPanelRows = 16;
 constexpr int kGroupColumns = 32;
 constexpr int kPageTokens = 16;
-constexpr int kMaxHeadDim = 512;
+constexpr int kSegmentTokens = 256;  // Attention takes a softmax over each, and merges them.
+constexpr int kMaxHeadDim = 576;
+constexpr int kCompressedGroupBytes = 11 * 64;
+constexpr uint32_t kUncompressedPanel = 0xffffffff;
 // From this many tokens on, `linear` is faster than `matmul`.
 constexpr int kBlockedTokens = 64;
 
@@ -47,6 +50,7 @@ struct MatmulArgs {
   const float* bias;  // May be null.
   float* out;
   int64_t out_stride;
+  int64_t x_stride = columns;  // For `linear`.
 };
 
 struct PackArgs {
@@ -56,19 +60,33 @@ struct PackArgs {
   void* packed;
 };
 
-struct AttentionArgs {
-  const float *queries, *keys, *values;
-  float* out;
-  int64_t tokens, heads, kv_heads, head_dim;
-  const int32_t* positions;     // Per token.
-  const int32_t* table_starts;  // Per token: where its sequence's pages begin in `page_table`.
-  const int32_t* page_table;
-  char* cache;  // This layer's part of page 0.
-  int64_t page_stride;
+struct AttentionShape {
+  int64_t heads, kv_heads, key_dim, value_dim;
   Format cache_format;
   int64_t window;  // 0 for none.
   float scale;
+};
+
+struct AttentionArgs {
+  AttentionShape shape;
+  const float *queries, *keys, *values;
+  const float* sinks;  // May be null. For each head, the score of a position with no value.
+  float* out;
   float* softmax;  // May be null. Gets each query's largest score, and its sum of weights.
+  int64_t tokens;
+  const int32_t* positions;     // Per token.
+  const int32_t* table_starts;  // Per token: where its sequence's pages begin in `page_table`.
+  const int32_t* page_table;    // Null if the pages lie end to end, starting with that of `from`.
+  char* cache;                  // This layer's part of the first page.
+  int64_t page_stride;
+  // The positions that this call writes and reads, in whole segments. Queries that lie beyond
+  // leave their sums in `out` and `softmax`, and the next call carries on from those.
+  int64_t from, until;
+};
+
+// With a limit, gpt-oss's: the gate is capped, and `up` is clamped and then has 1 added.
+struct Gating {
+  float steepness, limit;
 };
 
 struct CombineArgs {
@@ -86,6 +104,7 @@ struct SlabArgs {
   int64_t gradient_stride;
   float* inputs;  // Their gradient, or their values.
   bool fresh;     // Whether to overwrite the result, rather than add to it.
+  int64_t inputs_stride = columns;
 };
 
 struct NormGradientArgs {
@@ -98,13 +117,13 @@ struct NormGradientArgs {
 };
 
 struct AttentionGradientArgs {
+  AttentionShape shape;
   const float *queries, *keys, *values, *out, *softmax, *gradient;
   float *query_gradient, *key_gradient, *value_gradient;
   const int64_t* bounds;  // Each sequence's first token, and then the end of the last.
-  int64_t sequences, heads, kv_heads, head_dim;
-  Format cache_format;
-  int64_t window;
-  float scale;
+  int64_t sequences;
+  const float* sinks;
+  float* sink_gradient;  // May be null, and is added to.
 };
 
 // One step's constants.
@@ -120,14 +139,15 @@ struct Kernels {
   // False if a value is not finite or too large to quantise.
   bool (*pack)(Team&, const PackArgs&);
   void (*unpack_row)(Format, const void* slab, int64_t row, int64_t columns, float* out);
-  void (*unpack)(Team&, Format, const void* slab, int64_t rows, int64_t columns, float* out);
+  void (*unpack)(Team&, Format, const void* slab, int64_t first_panel, int64_t rows,
+                 int64_t columns, float* out);
   void (*attention)(Team&, const AttentionArgs&);
   void (*rms_norm)(Team&, const float* x, const float* gain, float epsilon, int64_t rows,
                    int64_t columns, float* out);
   // `table` holds each token's cosines, then its sines. A `direction` of -1 turns back.
   void (*rope)(Team&, const float* x, const float* table, int64_t tokens, int64_t heads,
                int64_t head_dim, float direction, float* out);
-  void (*swiglu)(Team&, const float* gate, const float* up, int64_t count, float* out);
+  void (*swiglu)(Team&, Gating, const float* gate, const float* up, int64_t count, float* out);
   void (*combine)(Team&, const CombineArgs&, float* out);
   // out = x + factor * y, where a null x counts as zero.
   void (*add_scaled)(Team&, const float* x, const float* y, float factor, int64_t count,
@@ -143,7 +163,7 @@ struct Kernels {
                              const int32_t* rows, int64_t count, int64_t columns, float* slab);
   void (*attention_gradient)(Team&, const AttentionGradientArgs&);
   void (*rms_norm_gradient)(Team&, const NormGradientArgs&);
-  void (*swiglu_gradient)(Team&, const float* gate, const float* up, const float* gradient,
+  void (*swiglu_gradient)(Team&, Gating, const float* gate, const float* up, const float* gradient,
                           int64_t count, float* gate_gradient, float* up_gradient);
   void (*combine_gradient)(Team&, const CombineArgs&, const float* gradient, float* to_grouped,
                            float* to_weights);

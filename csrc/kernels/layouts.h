@@ -68,16 +68,4 @@ struct Q4Layout {
   }
 };
 
-// Calls body<Layout>().
-template <class Body>
-OUTSIZE_INLINE void with_layout(Format format, const Body& body) {
-  switch (format) {
-    case Format::kF32: return body.template operator()<F32Layout>();
-    case Format::kF16: return body.template operator()<F16Layout>();
-    case Format::kBF16: return body.template operator()<BF16Layout>();
-    case Format::kQ8: return body.template operator()<Q8Layout>();
-    case Format::kQ4: return body.template operator()<Q4Layout>();
-  }
-}
-
 }  // namespace outsize::OUTSIZE_ISA

@@ -7,7 +7,7 @@
 namespace outsize::OUTSIZE_ISA {
 
 inline void linear(Team& team, const MatmulArgs& args) {
-  const Product product = {{static_cast<const float*>(args.x), args.columns, args.tokens, false},
+  const Product product = {{static_cast<const float*>(args.x), args.x_stride, args.tokens, false},
                            {args.out, args.out_stride, kLanes},
                            args.tokens,
                            args.rows,
@@ -16,46 +16,43 @@ inline void linear(Team& team, const MatmulArgs& args) {
                            args.bias};
   with_layout(args.format, [&]<class Layout>() {
     if constexpr (!Layout::kQuantised) {
-      const int64_t panel_bytes = Layout::panel_bytes(ceil_div(args.columns, kGroupColumns));
       const int64_t slab_panels = args.slab_rows / kPanelRows;
-      multiply_blocked(
-          team, product,
-          [&](int64_t first_panel, int64_t panels, int64_t first, int64_t depth,
-              Panels<float> block) {
-            for (int64_t p = 0; p < panels; ++p) {
-              const int64_t panel = first_panel + p;
-              const char* group = reinterpret_cast<const char*>(args.slabs[panel / slab_panels]) +
-                                  panel % slab_panels * panel_bytes +
-                                  first / kGroupColumns * Layout::kGroupBytes;
-              for (int64_t k = 0; k < depth; k += kGroupColumns, group += Layout::kGroupBytes) {
-                OUTSIZE_UNROLL for (int i = 0; i < kGroupColumns; ++i) {
-                  store(block.from(k + i, p).at, Layout::column(group, i));
-                }
-              }
-            }
-          });
+      multiply_blocked(team, product,
+                       [&](int64_t first_panel, int64_t panels, int64_t first, int64_t depth,
+                           Panels<float> block) {
+                         for (int64_t p = 0; p < panels; ++p) {
+                           const int64_t index = first_panel + p;
+                           Panel<Layout> panel(
+                               reinterpret_cast<const void*>(args.slabs[index / slab_panels]),
+                               index % slab_panels, args.columns);
+                           for (int64_t k = 0; k < depth; k += kGroupColumns) {
+                             const auto group = panel.group((first + k) / kGroupColumns);
+                             OUTSIZE_UNROLL for (int i = 0; i < kGroupColumns; ++i) {
+                               store(block.from(k + i, p).at, group.column(i));
+                             }
+                           }
+                         }
+                       });
     }
   });
 }
 
 inline void linear_input_gradient(Team& team, const SlabArgs& args) {
   const Product product = {{args.gradient, args.gradient_stride, args.tokens, false},
-                           {args.inputs, args.columns, kLanes},
+                           {args.inputs, args.inputs_stride, kLanes},
                            args.tokens,
                            args.columns,
                            args.rows,
                            args.fresh};
   with_layout(args.format, [&]<class Layout>() {
-    const int64_t panel_bytes = Layout::panel_bytes(ceil_div(args.columns, kGroupColumns));
     multiply_blocked(team, product,
                      [&](int64_t first_panel, int64_t panels, int64_t first, int64_t depth,
                          Panels<float> block) {
                        for (int64_t k = 0; k < depth; k += kPanelRows) {
-                         const char* weights = static_cast<const char*>(args.slab) +
-                                               (first + k) / kPanelRows * panel_bytes;
+                         Panel<Layout> panel(args.slab, (first + k) / kPanelRows, args.columns);
                          for (int64_t p = 0; p < panels; p += 2) {
-                           unpack_group<Layout>(weights, (first_panel + p) / 2, block.from(k, p).at,
-                                                kLanes, block.panel_stride);
+                           unpack_group(panel.group((first_panel + p) / 2), block.from(k, p).at,
+                                        kLanes, block.panel_stride);
                          }
                        }
                      });
@@ -65,7 +62,7 @@ inline void linear_input_gradient(Team& team, const SlabArgs& args) {
 // The result is a slab in the f32 layout, whose padding is zero.
 inline void linear_weight_gradient(Team& team, const SlabArgs& args) {
   const int64_t columns = ceil_div(args.columns, kGroupColumns) * kGroupColumns;
-  const Product product = {{args.inputs, args.columns, args.columns, true},
+  const Product product = {{args.inputs, args.inputs_stride, args.columns, true},
                            {static_cast<float*>(args.slab), kLanes, columns * kLanes},
                            columns,
                            ceil_div(args.rows, kLanes) * kLanes,

@@ -8,9 +8,7 @@ namespace outsize::OUTSIZE_ISA {
 
 template <class Body>
 void parallel_for(Team& team, int64_t count, const Body& body) {
-  team.run(
-      count, [](const void* context, int64_t item) { (*static_cast<const Body*>(context))(item); },
-      &body);
+  team.run(count, body);
 }
 
 // Calls body(row) for each row, in items large enough to be worth handing to another thread.

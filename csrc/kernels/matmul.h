@@ -3,6 +3,7 @@
 
 #include "kernels/loops.h"
 #include "kernels/matmul_tiles.h"
+#include "kernels/panels.h"
 
 namespace outsize::OUTSIZE_ISA {
 
@@ -15,7 +16,8 @@ constexpr int64_t kItemsPerThread = 8;
 
 // Up to kStreams panels, `spacing` panels apart, and the tokens to multiply by them.
 struct Block {
-  const char* panels;
+  const char* slab;
+  int64_t first_panel;  // Within the slab.
   int64_t first_row, panel_count, spacing;
   int64_t first_token, tokens;
 };
@@ -33,6 +35,7 @@ template <class Layout>
 Tile whole_tile(const MatmulArgs& args, const Block& block) {
   Tile tile{};
   tile.end_group = ceil_div(args.columns, kGroupColumns);
+  tile.panels = block.slab + block.first_panel * Layout::panel_bytes(tile.end_group);
   tile.panel_stride = block.spacing * Layout::panel_bytes(tile.end_group);
   tile.activations = static_cast<const char*>(args.x) + block.first_token * kRecordBytes<Layout>;
   tile.group_stride = args.tokens;
@@ -41,19 +44,21 @@ Tile whole_tile(const MatmulArgs& args, const Block& block) {
 }
 
 // The fewer tokens a tile has, the more panels it reads side by side.
-template <class Layout, int kTokens>
-void multiply_few(const MatmulArgs& args, const Block& block, F32* sums) {
-  constexpr int kRoom = kTileSums<Layout> / kTokens;
-  constexpr int kPanels = kRoom >= kStreams ? kStreams : lesser(kRoom, 2);
-  Tile tile = whole_tile<Layout>(args, block);
-  for (int64_t panel = 0; panel < block.panel_count;) {
-    const bool whole = panel + kPanels <= block.panel_count;
-    tile.panels = block.panels + panel * tile.panel_stride;
-    tile.sums = sums + panel;
-    whole ? multiply_tile<Layout, kPanels, kTokens, Turn::kLone>(tile)
-          : multiply_tile<Layout, 1, kTokens, Turn::kLone>(tile);
-    panel += whole ? kPanels : 1;
-  }
+template <class Layout, Turn kTurn>
+void multiply_few(Tile tile, int64_t panels, int64_t tokens) {
+  with_constant<kTileTokens<Layout>>(tokens, [&]<int kTokens>() {
+    constexpr int kRoom = kTileSums<Layout> / kTokens;
+    constexpr int kPanels = kRoom >= kStreams ? kStreams : lesser(kRoom, 2);
+    while (panels > 0) {
+      const int64_t taken = panels >= kPanels ? kPanels : 1;
+      panels >= kPanels ? multiply_tile<Layout, kPanels, kTokens, kTurn>(tile)
+                        : multiply_tile<Layout, 1, kTokens, kTurn>(tile);
+      tile.panels += taken * tile.panel_stride;
+      tile.sums += taken;
+      if constexpr (kTurn == Turn::kExpanded) tile.coded += taken;
+      panels -= taken;
+    }
+  });
 }
 
 template <class Layout>
@@ -66,13 +71,14 @@ void multiply_many(const MatmulArgs& args, const Block& block, F32* sums) {
 
   Tile tile = whole_tile<Layout>(args, block);
   const int64_t groups = tile.end_group;
+  const char* panels = tile.panels;
   const char* activations = static_cast<const char*>(tile.activations);
   for (; tile.first_group < groups; tile.first_group = tile.end_group) {
     tile.end_group = lesser(groups, tile.first_group + kChunkGroups);
     const int64_t chunk_groups = tile.end_group - tile.first_group;
     for (int64_t panel = 0; panel < block.panel_count;) {
       const bool whole = panel + kTilePanels <= block.panel_count;
-      tile.panels = block.panels + panel * tile.panel_stride;
+      tile.panels = panels + panel * tile.panel_stride;
       tile.ahead = tile.panels + (tile.first_group + kChunkGroups) * Layout::kGroupBytes;
       const char* ahead_end = tile.ahead + chunk_groups * Layout::kGroupBytes;
       for (int64_t token = 0; token < block.tokens; token += kTileTokens<Layout>) {
@@ -86,6 +92,49 @@ void multiply_many(const MatmulArgs& args, const Block& block, F32* sums) {
         tile.ahead += tile.ahead_lines * chunk_groups * 64;
       }
       panel += whole ? kTilePanels : 1;
+    }
+  }
+}
+
+template <class Layout>
+void multiply_block(const MatmulArgs& args, const Block& block, F32* sums) {
+  if (block.tokens > kTileTokens<Layout>) return multiply_many<Layout>(args, block, sums);
+  Tile tile = whole_tile<Layout>(args, block);
+  tile.sums = sums;
+  multiply_few<Layout, Turn::kLone>(tile, block.panel_count, block.tokens);
+}
+
+template <Coded Layout>
+void multiply_block(const MatmulArgs& args, const Block& block, F32* sums) {
+  using Plain = typename Layout::Plain;
+  constexpr int64_t kChunkGroups = kChunkBytes / kStreams / Plain::kGroupBytes;
+  static_assert(kChunkGroups % 2 == 0);
+  alignas(64) char chunk[kStreams][kChunkGroups * Plain::kGroupBytes];
+  const int64_t groups = ceil_div(args.columns, kGroupColumns);
+  Tile tile = whole_tile<Plain>(args, block);
+  const auto* activations = static_cast<const FloatGroup*>(tile.activations);
+  tile.panels = chunk[0];
+  tile.panel_stride = sizeof chunk[0];
+  const char* next[kStreams];
+  tile.coded = next;
+  // The token tiles share the work of fetching the next chunk.
+  tile.coded_step =
+      ceil_div(Layout::kCodedGroupBytes, 16 * ceil_div(block.tokens, kTileTokens<Plain>));
+  for (int64_t first = 0; first < groups; first += kChunkGroups) {
+    tile.end_group = lesser(kChunkGroups, groups - first);
+    for (int64_t p = 0; p < block.panel_count; ++p) {
+      const char* panel = Layout::panel(block.slab, block.first_panel + p * block.spacing, groups);
+      for (int64_t group = 0; group < tile.end_group; group += 2) {
+        Layout::expand(panel, groups, (first + group) / 2, chunk[p] + group * Plain::kGroupBytes);
+      }
+      next[p] = panel + (first + kChunkGroups) * Layout::kCodedGroupBytes + 128;
+    }
+    for (int64_t token = 0; token < block.tokens; token += kTileTokens<Plain>) {
+      tile.activations = activations + first * args.tokens + token;
+      tile.sums = sums + token * kStreams;
+      multiply_few<Plain, Turn::kExpanded>(tile, block.panel_count, block.tokens - token);
+      for (int64_t p = 0; p < block.panel_count; ++p)
+        next[p] += 16 * kChunkGroups * tile.coded_step;
     }
   }
 }
@@ -106,7 +155,6 @@ inline void write_block(const MatmulArgs& args, const Block& block, const F32* s
 // panels of the span, so fetching past the end of a panel fetches the one that it needs next.
 template <class Layout>
 void matmul_as(Team& team, const MatmulArgs& args) {
-  const int64_t panel_bytes = Layout::panel_bytes(ceil_div(args.columns, kGroupColumns));
   const int64_t panels = ceil_div(args.rows, kPanelRows);
   const int64_t slab_panels = lesser(panels, args.slab_rows / kPanelRows);
   const int64_t token_blocks = ceil_div(args.tokens, kBlockTokens);
@@ -122,21 +170,17 @@ void matmul_as(Team& team, const MatmulArgs& args) {
     const int64_t count =
         lesser(span_panels, lesser(slab_panels, panels - slab * slab_panels) - begin);
     Block block;
+    block.slab = reinterpret_cast<const char*>(args.slabs[slab]);
     block.spacing = ceil_div(count, kStreams);
     block.first_token = item / spans * kBlockTokens;
     block.tokens = lesser(kBlockTokens, args.tokens - block.first_token);
     for (int64_t step = 0; step < block.spacing; ++step) {
-      block.panels = reinterpret_cast<const char*>(args.slabs[slab]) + (begin + step) * panel_bytes;
+      block.first_panel = begin + step;
       block.first_row = (slab * slab_panels + begin + step) * kPanelRows;
       block.panel_count = ceil_div(count - step, block.spacing);
       F32 sums[kBlockTokens * kStreams];
       for (int64_t i = 0; i < block.tokens * kStreams; ++i) sums[i] = zero();
-      if (block.tokens > kTileTokens<Layout>) {
-        multiply_many<Layout>(args, block, sums);
-      } else {
-        with_constant<kTileTokens<Layout>>(
-            block.tokens, [&]<int kTokens>() { multiply_few<Layout, kTokens>(args, block, sums); });
-      }
+      multiply_block<Layout>(args, block, sums);
       write_block(args, block, sums);
     }
   });

@@ -18,11 +18,15 @@ struct Tile {
   // With each group, a shared tile fetches this many cache lines of each panel, from `ahead` on.
   const char* ahead;
   int64_t ahead_lines;
+  // An expanded tile fetches `coded_step` bytes for each pair of columns, from each panel's place.
+  const char* const* coded;
+  int64_t coded_step;
 };
 
 // A lone tile has all the tokens, and reads its weights once, straight from memory. Shared tiles
-// take turns on weights that are in the cache, and fetch the next ones between them.
-enum class Turn { kLone, kShared };
+// take turns on weights that are in the cache, and fetch the next ones between them. An expanded
+// one works on a copy, while the next part of the original is on its way.
+enum class Turn { kLone, kShared, kExpanded };
 
 template <int kPanels>
 OUTSIZE_INLINE void fetch_share(const Tile& tile, const char*& ahead) {
@@ -51,6 +55,7 @@ void multiply_tile(const Tile& tile) {
         tile.sums[t * tile.sums_stride + p];
   }
   const char* ahead = tile.ahead;
+  [[maybe_unused]] int64_t fetched = 0;
   for (int64_t group = tile.first_group; group < tile.end_group; ++group) {
     if constexpr (kTurn == Turn::kShared) fetch_share<kPanels>(tile, ahead);
     const auto* x = static_cast<const FloatGroup*>(tile.activations) + group * tile.group_stride;
@@ -60,6 +65,10 @@ void multiply_tile(const Tile& tile) {
         OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
           fetch_beyond<kPanels, Layout::kGroupBytes / 16>(weights + p * tile.panel_stride);
         }
+      } else if constexpr (kTurn == Turn::kExpanded) {
+        OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p)
+            __builtin_prefetch(tile.coded[p] + fetched, 0, 2);
+        fetched += tile.coded_step;
       } else if (pair < 4 * kTokens) {
         __builtin_prefetch(x[kTokens].values + pair * 8);  // The next tile's, a line at a time.
       }
@@ -71,7 +80,7 @@ void multiply_tile(const Tile& tile) {
         OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
           const F32 input = splat(x[t].values[pair + half]);
           OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) sums[t][p] =
-              fma(column[p], input, sums[t][p]);
+              in_register(fma(column[p], input, sums[t][p]));
         }
         asm volatile("" ::: "memory");  // Loading bf16 pairs again is cheaper than spilling sums.
       }

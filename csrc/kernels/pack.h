@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/loops.h"
+#include "kernels/panels.h"
 #include "kernels/quantise.h"
 #include "simd/transpose.h"
 
@@ -65,7 +66,7 @@ bool pack_panel(const PackArgs& args, int64_t panel) {
 inline bool pack(Team& team, const PackArgs& args) {
   bool sound = true;
   with_layout(args.source_format, [&]<class Source>() {
-    if constexpr (!Source::kQuantised) {
+    if constexpr (!Source::kQuantised && !Coded<Source>) {
       parallel_for(team, ceil_div(args.rows, kPanelRows), [&](int64_t panel) {
         const bool packed = args.format == Format::kQ8   ? pack_panel<Source, Q8Layout>(args, panel)
                             : args.format == Format::kQ4 ? pack_panel<Source, Q4Layout>(args, panel)
@@ -77,31 +78,15 @@ inline bool pack(Team& team, const PackArgs& args) {
   return sound;
 }
 
-template <class Layout>
-OUTSIZE_INLINE F32 stored_column(const char* panel, int64_t group, int index) {
-  if constexpr (!Layout::kQuantised) {
-    return Layout::column(panel + group * Layout::kGroupBytes, index);
-  } else {
-    const I32 quad = Layout::quad(panel + Layout::codes_at(group), index / 4);
-    const F32 code = to_float(quad >> index % 4 * 8 & splat_int(255));
-    const F32 scale = load_f16(panel + Layout::scales_at(group));
-    if constexpr (Layout::kHasOffsets) {
-      return fma(code, scale, load_f16(panel + Layout::offsets_at(group)));
-    } else {
-      return (code - splat(128)) * scale;
-    }
-  }
-}
-
 // Writes a group's 16 rows, as two halves of 16 columns.
 template <class Layout>
-OUTSIZE_INLINE void unpack_group(const char* panel, int64_t group, float* out, int64_t row_stride,
+OUTSIZE_INLINE void unpack_group(Group<Layout> group, float* out, int64_t row_stride,
                                  int64_t half_stride) {
   Columns columns;
-  const float* values = reinterpret_cast<const float*>(panel) + group * kPanelRows * kGroupColumns;
+  const float* values =
+      reinterpret_cast<const float*>(group.panel) + group.index * kPanelRows * kGroupColumns;
   if constexpr (!__is_same(Layout, F32Layout)) {
-    OUTSIZE_UNROLL for (int i = 0; i < kGroupColumns; ++i) columns[i] =
-        stored_column<Layout>(panel, group, i);
+    OUTSIZE_UNROLL for (int i = 0; i < kGroupColumns; ++i) columns[i] = group.column(i);
     values = reinterpret_cast<const float*>(columns);
   }
   if constexpr (Layout::kQuantised) {
@@ -112,16 +97,15 @@ OUTSIZE_INLINE void unpack_group(const char* panel, int64_t group, float* out, i
   transpose(values + kLanes * kLanes, kLanes, out + half_stride, row_stride);
 }
 
-inline void unpack(Team& team, Format format, const void* slab, int64_t rows, int64_t columns,
-                   float* out) {
-  const int64_t groups = ceil_div(columns, kGroupColumns);
+inline void unpack(Team& team, Format format, const void* slab, int64_t first_panel, int64_t rows,
+                   int64_t columns, float* out) {
   with_layout(format, [&]<class Layout>() {
-    parallel_for(team, ceil_div(rows, kPanelRows), [&](int64_t panel) {
-      for (int64_t group = 0, column = 0; group < groups; ++group, column += kGroupColumns) {
+    parallel_for(team, ceil_div(rows, kPanelRows), [&](int64_t index) {
+      Panel<Layout> panel(slab, first_panel + index, columns);
+      for (int64_t column = 0; column < columns; column += kGroupColumns) {
         float values[kPanelRows][kGroupColumns];
-        unpack_group<Layout>(static_cast<const char*>(slab) + panel * Layout::panel_bytes(groups),
-                             group, values[0], kGroupColumns, kLanes);
-        for (int64_t row = panel * kPanelRows; row < lesser(rows, (panel + 1) * kPanelRows);
+        unpack_group(panel.group(column / kGroupColumns), values[0], kGroupColumns, kLanes);
+        for (int64_t row = index * kPanelRows; row < lesser(rows, (index + 1) * kPanelRows);
              ++row) {
           __builtin_memcpy(out + row * columns + column, values[row % kPanelRows],
                            lesser(kGroupColumns, columns - column) * sizeof(float));
@@ -133,12 +117,12 @@ inline void unpack(Team& team, Format format, const void* slab, int64_t rows, in
 
 inline void unpack_row(Format format, const void* slab, int64_t row, int64_t columns, float* out) {
   with_layout(format, [&]<class Layout>() {
-    const char* panel = static_cast<const char*>(slab) +
-                        row / kPanelRows * Layout::panel_bytes(ceil_div(columns, kGroupColumns));
+    Panel<Layout> panel(slab, row / kPanelRows, columns);
     for (int64_t column = 0; column < columns; column += kGroupColumns) {
+      const auto group = panel.group(column / kGroupColumns);
       float values[kGroupColumns], lanes[kLanes];
       for (int i = 0; i < kGroupColumns; ++i) {
-        store(lanes, stored_column<Layout>(panel, column / kGroupColumns, i));
+        store(lanes, group.column(i));
         values[i] = lanes[row % kPanelRows];
       }
       F32 first = load(values), second = load(values + kLanes);

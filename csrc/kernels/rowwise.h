@@ -56,10 +56,25 @@ inline void rope(Team& team, const float* x, const float* table, int64_t tokens,
   });
 }
 
-inline void swiglu(Team& team, const float* gate, const float* up, int64_t count, float* out) {
+// The two factors of a gated unit, and what the first is divided by.
+struct Gated {
+  F32 gate, up, divisor;
+
+  OUTSIZE_INLINE Gated(Gating gating, F32 given_gate, F32 given_up)
+      : gate(given_gate), up(given_up) {
+    if (gating.limit > 0) {  // These orders keep NaN.
+      gate = min(splat(gating.limit), gate);
+      up = min(splat(gating.limit), max(splat(-gating.limit), up)) + splat(1);
+    }
+    divisor = splat(1) + exp(gate * splat(-gating.steepness));
+  }
+};
+
+inline void swiglu(Team& team, Gating gating, const float* gate, const float* up, int64_t count,
+                   float* out) {
   parallel_vectors(team, count, [&](int64_t i, int64_t left) {
-    const F32 x = load_first(gate + i, left);
-    store_first(out + i, left, x / (splat(1) + exp(zero() - x)) * load_first(up + i, left));
+    const Gated unit(gating, load_first(gate + i, left), load_first(up + i, left));
+    store_first(out + i, left, unit.gate / unit.divisor * unit.up);
   });
 }
 

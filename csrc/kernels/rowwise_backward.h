@@ -53,14 +53,17 @@ inline void rms_norm_gradient(Team& team, const NormGradientArgs& args) {
       });
 }
 
-inline void swiglu_gradient(Team& team, const float* gate, const float* up, const float* gradient,
-                            int64_t count, float* gate_gradient, float* up_gradient) {
+inline void swiglu_gradient(Team& team, Gating gating, const float* gate, const float* up,
+                            const float* gradient, int64_t count, float* gate_gradient,
+                            float* up_gradient) {
+  const F32 limit = splat(gating.limit > 0 ? gating.limit : kInfinity);
   parallel_vectors(team, count, [&](int64_t i, int64_t left) {
-    const F32 x = load_first(gate + i, left), sigmoid = splat(1) / (splat(1) + exp(zero() - x));
-    const F32 gated = load_first(gradient + i, left) * sigmoid;
-    const F32 slope = gated * load_first(up + i, left) * fma(x, splat(1) - sigmoid, splat(1));
-    store_first(gate_gradient + i, left, slope);
-    store_first(up_gradient + i, left, gated * x);
+    const F32 x = load_first(gate + i, left), y = load_first(up + i, left);
+    const Gated unit(gating, x, y);
+    const F32 sigmoid = splat(1) / unit.divisor, gated = load_first(gradient + i, left) * sigmoid;
+    const F32 bend = fma(unit.gate * splat(gating.steepness), splat(1) - sigmoid, splat(1));
+    store_first(gate_gradient + i, left, if_less(limit, x, zero(), gated * unit.up * bend));
+    store_first(up_gradient + i, left, if_less(limit, abs(y), zero(), gated * unit.gate));
   });
 }
 

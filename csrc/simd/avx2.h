@@ -63,6 +63,9 @@ OUTSIZE_INLINE I32 load_int(const void* p) {
   const auto* halves = static_cast<const __m256i*>(p);
   return {_mm256_loadu_si256(halves), _mm256_loadu_si256(halves + 1)};
 }
+OUTSIZE_INLINE I32 load_int8(const char* p) {
+  return {_mm256_cvtepi8_epi32(_mm_loadu_si64(p)), _mm256_cvtepi8_epi32(_mm_loadu_si64(p + 8))};
+}
 OUTSIZE_INLINE void store_int(void* p, I32 a) {
   _mm256_storeu_si256(static_cast<__m256i*>(p), a.low);
   _mm256_storeu_si256(static_cast<__m256i*>(p) + 1, a.high);
@@ -94,6 +97,10 @@ OUTSIZE_INLINE F32 from_bits(I32 a) {
   return {_mm256_castsi256_ps(a.low), _mm256_castsi256_ps(a.high)};
 }
 
+OUTSIZE_INLINE F32 in_register(F32 sum) {
+  asm volatile("" : "+x"(sum.low), "+x"(sum.high));
+  return sum;
+}
 // Stops the compiler from regrouping a chain of integer sums, which spills every register.
 OUTSIZE_INLINE I32 in_order(I32 sum) {
   asm volatile("" : "+x"(sum.low), "+x"(sum.high));

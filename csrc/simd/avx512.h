@@ -54,6 +54,9 @@ OUTSIZE_INLINE float first_lane(F32 a) { return _mm512_cvtss_f32(a.v); }
 
 OUTSIZE_INLINE I32 splat_int(int32_t x) { return {_mm512_set1_epi32(x)}; }
 OUTSIZE_INLINE I32 load_int(const void* p) { return {_mm512_loadu_si512(p)}; }
+OUTSIZE_INLINE I32 load_int8(const char* p) {
+  return {_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)))};
+}
 OUTSIZE_INLINE void store_int(void* p, I32 a) { _mm512_storeu_si512(p, a.v); }
 OUTSIZE_INLINE void store_int8(int8_t* p, I32 a) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtepi32_epi8(a.v));
@@ -66,6 +69,8 @@ OUTSIZE_INLINE I32 round_to_int(F32 a) { return {_mm512_cvtps_epi32(a.v)}; }
 OUTSIZE_INLINE F32 to_float(I32 a) { return {_mm512_cvtepi32_ps(a.v)}; }
 OUTSIZE_INLINE I32 bits_of(F32 a) { return {_mm512_castps_si512(a.v)}; }
 OUTSIZE_INLINE F32 from_bits(I32 a) { return {_mm512_castsi512_ps(a.v)}; }
+
+OUTSIZE_INLINE F32 in_register(F32 sum) { return sum; }
 
 #if defined(__AVX512VNNI__)
 OUTSIZE_INLINE I32 dot_bytes(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {

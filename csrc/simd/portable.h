@@ -67,6 +67,7 @@ inline float first_lane(F32 a) { return a.v[0]; }
 
 inline I32 splat_int(int32_t x) { OUTSIZE_LANES(I32, x); }
 inline I32 load_int(const void* p) { return read<I32>(p); }
+inline I32 load_int8(const char* p) { OUTSIZE_LANES(I32, static_cast<int8_t>(p[i])); }
 inline void store_int(void* p, I32 a) { __builtin_memcpy(p, &a, sizeof a); }
 // For lanes that fit.
 inline void store_int8(int8_t* p, I32 a) {
@@ -80,6 +81,9 @@ inline I32 round_to_int(F32 a) { OUTSIZE_LANES(I32, __builtin_lrintf(a.v[i])); }
 inline F32 to_float(I32 a) { OUTSIZE_LANES(F32, static_cast<float>(static_cast<int32_t>(a.v[i]))); }
 inline I32 bits_of(F32 a) { return __builtin_bit_cast(I32, a); }
 inline F32 from_bits(I32 a) { return __builtin_bit_cast(F32, a); }
+
+// Where registers are few, it keeps the compiler from spilling a sum rather than a constant.
+inline F32 in_register(F32 sum) { return sum; }
 
 // Adds to each lane the dot product of its four unsigned bytes in `u` and signed bytes in `s`.
 inline I32 dot_quad(I32 sum, I32 u, I32 s) {

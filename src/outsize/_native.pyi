@@ -6,6 +6,7 @@ _Address: TypeAlias = int
 PANEL_ROWS: int
 GROUP_COLUMNS: int
 PAGE_TOKENS: int
+SEGMENT_TOKENS: int
 MAX_HEAD_DIM: int
 BLOCKED_TOKENS: int
 HUGE_PAGE: int
@@ -14,6 +15,8 @@ def supported_isas() -> list[str]: ...
 def largest(values: _Address, size: int, count: int, /) -> list[int]: ...
 def rank(values: _Address, size: int, token: int, /) -> int: ...
 def is_memory_backed(path: bytes, /) -> bool: ...
+def compressed_room(rows: int, columns: int, /) -> int: ...
+def is_well_formed(slab: _Address, size: int, rows: int, columns: int, /) -> bool: ...
 def trim_heap() -> None: ...
 
 class SamplingRule:
@@ -45,19 +48,56 @@ class AdamRule:
         step: float,
     ) -> None: ...
 
+class Gating:
+    def __init__(self, steepness: float, limit: float, /) -> None: ...
+    @property
+    def steepness(self) -> float: ...
+    @property
+    def limit(self) -> float: ...
+
+class AttentionShape:
+    def __init__(
+        self,
+        heads: int,
+        kv_heads: int,
+        key_dim: int,
+        value_dim: int,
+        cache_format: int,
+        window: int,
+        scale: float,
+        /,
+    ) -> None: ...
+
 class Routing:
-    def __init__(self, experts: int, top_k: int, normalise: bool, /) -> None: ...
+    def __init__(
+        self,
+        experts: int,
+        top_k: int,
+        normalise: bool,
+        groups: int,
+        top_groups: int,
+        scale: float,
+        /,
+    ) -> None: ...
     @property
     def starts(self) -> list[int]: ...
     def used(self) -> list[int]: ...
 
 class ExpertMatrix:
     def __init__(
-        self, format: int, rows: int, columns: int, offset: int, slab_rows: int, slab_bytes: int, /
+        self,
+        format: int,
+        rows: int,
+        columns: int,
+        slab_rows: int,
+        offsets: Sequence[Sequence[int]],
+        /,
     ) -> None: ...
 
 class ExpertShape:
-    def __init__(self, gate: ExpertMatrix, up: ExpertMatrix, down: ExpertMatrix, /) -> None: ...
+    def __init__(
+        self, gate: ExpertMatrix, up: ExpertMatrix, down: ExpertMatrix, gating: Gating, /
+    ) -> None: ...
     @property
     def row_floats(self) -> int: ...
 
@@ -103,25 +143,46 @@ class Cpu:
     def unpack_row(
         self, format: int, slab: _Address, row: int, columns: int, out: _Address, /
     ) -> None: ...
+    def compress(self, plain: _Address, rows: int, columns: int, out: _Address, /) -> int: ...
     def attention(
         self,
-        queries: _Address,
-        keys: _Address,
-        values: _Address,
-        out: _Address,
+        shape: AttentionShape,
+        sinks: _Address,
         tokens: int,
-        heads: int,
-        kv_heads: int,
-        head_dim: int,
-        positions: _Address,
-        table_starts: _Address,
+        rows: Sequence[_Address],
         page_table: _Address,
         cache: _Address,
         page_stride: int,
-        cache_format: int,
-        window: int,
-        scale: float,
-        softmax: _Address,
+        start: int,
+        until: int,
+        /,
+    ) -> None:
+        """`rows` are q, k, v, the result, its softmax, the positions and the table starts."""
+    def multiply_heads(
+        self,
+        result: int,
+        format: int,
+        slab: _Address,
+        panel_bytes: int,
+        first_row: int,
+        rows: int,
+        heads: int,
+        head_rows: int,
+        columns: int,
+        tokens: int,
+        narrow: _Address,
+        wide: _Address,
+        fresh: bool,
+        /,
+    ) -> None: ...
+    def copy_columns(
+        self,
+        destination: _Address,
+        destination_stride: int,
+        source: _Address,
+        source_stride: int,
+        rows: int,
+        columns: int,
         /,
     ) -> None: ...
     def rope_table(
@@ -147,7 +208,9 @@ class Cpu:
     def rms_norm(
         self, x: _Address, gain: _Address, epsilon: float, rows: int, columns: int, out: _Address, /
     ) -> None: ...
-    def swiglu(self, gate: _Address, up: _Address, count: int, out: _Address, /) -> None: ...
+    def swiglu(
+        self, gating: Gating, gate: _Address, up: _Address, count: int, out: _Address, /
+    ) -> None: ...
     def add_scaled(
         self, x: _Address, y: _Address, factor: float, count: int, out: _Address, /
     ) -> None: ...
@@ -204,6 +267,7 @@ class Cpu:
     ) -> None: ...
     def swiglu_gradient(
         self,
+        gating: Gating,
         gate: _Address,
         up: _Address,
         gradient: _Address,
@@ -214,14 +278,11 @@ class Cpu:
     ) -> None: ...
     def attention_gradient(
         self,
+        shape: AttentionShape,
         buffers: Sequence[_Address],
         bounds: Sequence[int],
-        heads: int,
-        kv_heads: int,
-        head_dim: int,
-        cache_format: int,
-        window: int,
-        scale: float,
+        sinks: _Address,
+        sink_gradient: _Address,
         /,
     ) -> None:
         """`buffers` are q, k, v, the result, its softmax and gradient, then room for three more."""
@@ -251,16 +312,23 @@ class Cpu:
         /,
     ) -> None: ...
     def unpack(
-        self, format: int, slab: _Address, rows: int, columns: int, out: _Address, /
+        self, format: int, slab: _Address, first_row: int, rows: int, columns: int, out: _Address, /
     ) -> None: ...
     def route(
-        self, routing: Routing, logits: _Address, tokens: int, weights: _Address, /
+        self,
+        routing: Routing,
+        logits: _Address,
+        offsets: _Address,
+        tokens: int,
+        weights: _Address,
+        /,
     ) -> None: ...
     def run_experts(
         self,
         shape: ExpertShape,
         routing: Routing,
         wave: Sequence[tuple[int, _Address]],
+        biases: Sequence[_Address],
         x: _Address,
         scratch: _Address,
         out: _Address,

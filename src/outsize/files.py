@@ -51,7 +51,7 @@ def read_json(path: Path) -> dict[str, Any]:
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("wb") as file:
+        with draft.open("w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -45,6 +45,7 @@ class LLM:
         prompt_cache: str | int | bool = False,
         speculation: str = "auto",
         draft: str | os.PathLike[str] | None = None,
+        compression: str = "auto",
     ) -> None:
         options = Options.parse(
             ram,
@@ -59,6 +60,7 @@ class LLM:
             prompt_cache,
             speculation,
             draft,
+            compression,
         )
         self._open_engine: Engine | None = Engine.open(os.fspath(model), options, grammars=True)
         self._close_engine = weakref.finalize(self, self._open_engine.close)

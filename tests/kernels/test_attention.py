@@ -4,12 +4,12 @@ import pytest
 import torch
 from support.bench import Bench
 
-from outsize.formats.layouts import F16, F32
+from outsize.formats.layouts import F16, F32, Q8
 from outsize.memory.kv import KVCache
 from outsize.ops.batch import Batch, Segment
 
 
-def attend(ops, cache, sequences, chunk):
+def attend(ops, cache, sequences, chunk, sinks=None):
     """Feeds every sequence `chunk` tokens at a time, on scattered pages."""
     pages = random.Random(0).sample(range(256), 256)
     tables = [pages[number :: len(sequences)] for number in range(len(sequences))]
@@ -23,7 +23,7 @@ def attend(ops, cache, sequences, chunk):
         lengths = [len(q) for q, _, _ in parts.values()]
         batch = Batch([Segment([0] * len(q), start, tables[n]) for n, (q, _, _) in parts.items()])
         q, k, v = map(torch.cat, zip(*parts.values(), strict=True))
-        out = ops.attention(q, k, v, cache, 0.3, batch)
+        out = ops.attention(q, k, v, cache, 0.3, batch, sinks)
         for number, part in zip(parts, out.split(lengths), strict=True):
             outs[number].append(part)
     return torch.cat([part for parts in outs for part in parts])
@@ -31,11 +31,11 @@ def attend(ops, cache, sequences, chunk):
 
 def random_sequences(cache, group, *lengths):
     torch.manual_seed(0)
-    width = cache.kv_heads * cache.head_dim
-    return [[torch.randn(n, width * heads) for heads in (group, 1, 1)] for n in lengths]
+    widths = group * cache.head_dim, cache.head_dim, cache.value_dim
+    return [[torch.randn(n, cache.kv_heads * width) for width in widths] for n in lengths]
 
 
-@pytest.mark.parametrize("kv_format", [F16, F32], ids=["f16", "f32"])
+@pytest.mark.parametrize("kv_format", [F16, F32, Q8], ids=["f16", "f32", "q8"])
 @pytest.mark.parametrize(
     ("kv_heads", "group", "head_dim", "window"),
     [
@@ -51,6 +51,13 @@ def test_attention(kv_format, kv_heads, group, head_dim, window):
     cache = KVCache(kv_heads, head_dim, window)
     sequences = random_sequences(cache, group, 290, 1, 33)
     Bench([KVCache(1, 6), cache], kv_format).check(lambda ops: attend(ops, cache, sequences, 101))
+
+
+@pytest.mark.parametrize("cache", [KVCache(2, 24, 30), KVCache(1, 576, narrower_values=512)])
+def test_sinks_and_latents(cache):
+    bench, sequences = Bench([cache]), random_sequences(cache, 14, 45, 1)
+    sinks = bench.gain(5 * torch.randn(14 * cache.kv_heads))
+    bench.check(lambda ops: attend(ops, cache, sequences, 44, sinks), 1e-4)
 
 
 @pytest.mark.parametrize("window", [None, 40, 300])

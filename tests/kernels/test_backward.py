@@ -4,10 +4,10 @@ import random
 
 import pytest
 import torch
-from support.bench import ISAS, pack
+from support.bench import ISAS, in_format, pack
 
 from outsize import _native
-from outsize.formats.layouts import BF16, F16, F32, Q4, Q8
+from outsize.formats.layouts import F16, F32, FORMATS
 from outsize.formats.unpack import unpack
 from outsize.sizes import round_up
 
@@ -19,13 +19,13 @@ def same_everywhere(work, expected):
     return results[0]
 
 
-@pytest.mark.parametrize("seed", range(15))
+@pytest.mark.parametrize("seed", range(24))
 def test_a_linear_layer_s_three_products(seed):
-    rng, format = random.Random(seed), [F32, BF16, F16, Q8, Q4][seed % 5]
+    rng, format = random.Random(seed), list(FORMATS.values())[seed % len(FORMATS)]
     torch.manual_seed(seed)
     tokens, rows, columns = (rng.choice([rng.randint(2, 50), rng.randint(280, 620)]) for _ in "abc")
     x, gradient, bias = torch.randn(tokens, columns), torch.randn(tokens, rows), torch.randn(rows)
-    packed = pack(torch.randn(rows, columns), F32 if format.quantised else format, format)
+    packed = in_format(torch.randn(rows, columns), format)
     weight, slab = unpack(packed, format, rows, columns), packed.data_ptr()
 
     def forward(cpu, blocked=True):
@@ -97,7 +97,8 @@ def test_attention(seed):
         results = [torch.full(x.shape, torch.nan) for x in (q, k, v)]
         buffers = [x.data_ptr() for x in (q, k, v, out, softmax, gradient, *results)]
         bounds = [0, *torch.tensor(lengths).cumsum(0).tolist()]
-        cpu.attention_gradient(buffers, bounds, heads, kv_heads, dim, F16.code, window, 0.3)
+        shape = _native.AttentionShape(heads, kv_heads, dim, dim, F16.code, window, 0.3)
+        cpu.attention_gradient(shape, buffers, bounds, 0, 0)
         return torch.cat(results, 1)
 
     same_everywhere(backward, torch.cat([q.grad, k.grad, v.grad], 1))

@@ -2,10 +2,10 @@ import pytest
 import torch
 from support.bench import ISAS, Bench, pack
 
-from outsize.formats.layouts import BF16, F16, F32, FORMATS, Q4, Q8
+from outsize.formats.layouts import BF16, F16, F32, FORMATS, FP8, Q4, Q8
 from outsize.formats.unpack import DTYPES, hadamard, unpack
 from outsize.ops.batch import Batch, Segment
-from outsize.ops.interface import Linear
+from outsize.ops.interface import Linear, PerHead
 
 every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 
@@ -74,6 +74,14 @@ def test_an_input_that_is_not_finite_spoils_its_own_token_only(format, poison, i
     x[1, 40] = poison
     (out,) = bench.native(isa, 1).linear(x, Linear(bench.matrix(torch.randn(20, 70), format)))
     assert out.isfinite().sum(1).tolist() == [20, 0, 20]
+
+
+@pytest.mark.parametrize("format", [BF16, FP8], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_matrix_for_each_head_across_slabs(format, transposed):
+    bench, x = Bench(), torch.randn(7, 5 * (32 if transposed else 137))
+    layer = PerHead(bench.matrix(torch.randn(5 * 32, 137), format), 5)
+    bench.check(lambda ops: ops.per_head(x, layer, transposed))
 
 
 @every_format

@@ -3,7 +3,8 @@
 import torch
 
 from outsize import _native
-from outsize.formats.layouts import F16, F32
+from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FP8, MXFP4
+from outsize.formats.scaled import pack_scaled
 from outsize.formats.unpack import DTYPES, unpack
 from outsize.memory.kv import KVPages, PageLayout
 from outsize.memory.store import Run
@@ -11,7 +12,7 @@ from outsize.memory.weight import Role, Weight
 from outsize.memory.workspace import Workspace
 from outsize.ops.cpu import CpuOps
 from outsize.ops.reference import ReferenceOps
-from outsize.sizes import round_up
+from outsize.sizes import ceil_div, round_up
 
 ISAS = _native.supported_isas()
 
@@ -26,21 +27,47 @@ def pack(matrix, source, format, isa="portable"):
     return packed if sound else None
 
 
+def compress(matrix):
+    plain = pack(matrix, BF16, BF16)
+    out = torch.full([_native.compressed_room(*matrix.shape)], 0xFF, dtype=torch.uint8)
+    return out[
+        : _native.Cpu("portable", 2).compress(plain.data_ptr(), *matrix.shape, out.data_ptr())
+    ]
+
+
+def in_format(matrix, format):
+    """FP8 and MXFP4 get random codes, so that all of theirs are tried."""
+    rows, columns = matrix.shape
+    if format is FP8:
+        codes = torch.randint(127, matrix.shape) + 128 * torch.randint(2, matrix.shape)
+        scales = torch.rand(rows, ceil_div(columns, 128)) / 50
+    elif format is MXFP4:
+        codes = torch.randint(256, (rows, ceil_div(columns, 2)))
+        scales = torch.randint(122, 128, (rows, ceil_div(columns, 32))).byte()
+    elif format is COMPRESSED:
+        return compress(matrix)
+    else:
+        return pack(matrix, F32 if format.quantised else format, format)
+    return torch.from_numpy(pack_scaled(format, codes.byte().numpy(), scales.numpy()))
+
+
 class Bench:
     """Stands in for the Store."""
 
-    experts = None
+    experts = spilled = None
 
     def __init__(self, caches=(), kv_format=F16):
         self._layout = PageLayout(caches, kv_format)
         self._packed, self._values = {}, {}
 
     def matrix(self, values, format, slab_rows=48):
-        name, source = str(len(self._values)), F32 if format.quantised else format
-        weight = Weight(name, tuple(values.shape), Role.PROJECTION, format, slab_rows)
-        self._packed[weight] = [pack(part, source, format) for part in values.split(slab_rows)]
+        weight = Weight(
+            str(len(self._values)), tuple(values.shape), Role.PROJECTION, format, slab_rows
+        )
+        self._packed[weight] = slabs = [in_format(part, format) for part in values.split(slab_rows)]
         columns = round_up(values.shape[1], 32 if format.quantised else 1)
-        self._values[name] = unpack(torch.cat(self._packed[weight]), format, len(values), columns)
+        parts = [unpack(slabs[s.index], format, s.rows, columns) for s in weight.slabs]
+        self._values[weight.name] = torch.cat(parts)
         return weight
 
     def gain(self, values):
@@ -65,7 +92,7 @@ class Bench:
 
     def check(self, work, tolerance=2e-5):
         """`work(ops)` is close to the reference, and the same bits on every ISA and team."""
-        expected = work(ReferenceOps(self._values, DTYPES[self._layout.format]))
+        expected = work(ReferenceOps(self._values, self._layout.format))
         results = [work(self.native(isa, n)).clone() for isa in ISAS for n in (1, 3)]
         scale = float(expected.abs().max())
         torch.testing.assert_close(results[0], expected, rtol=0, atol=tolerance * scale)

@@ -3,10 +3,13 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
+import pytest
 import torch
 
-from outsize import LLM, SamplingParams
+from outsize import LLM, OutsizeError, SamplingParams
+from outsize.planning import planner
 
 COMMAND = [sys.executable, "-m", "outsize"]
 
@@ -31,6 +34,16 @@ def prompt_logprobs(llm, tokens, vocab_size):
     (result,) = llm.generate(ids(tokens), greedy(0, prompt_logprobs=vocab_size))
     rows = result.prompt_logprobs[1:]
     return torch.tensor([[row[token].logprob for token in range(vocab_size)] for row in rows])
+
+
+def smallest_budget(attempt):
+    """To the byte, for what `attempt(ram)` does."""
+    with (
+        mock.patch.object(planner, "too_small", wraps=planner.too_small) as refusal,
+        pytest.raises(OutsizeError, match="smallest budget"),
+    ):
+        attempt(1)
+    return refusal.call_args.args[1]
 
 
 def outsize(*arguments, **options):

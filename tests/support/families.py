@@ -9,6 +9,14 @@ GRANITE = {
     "residual_multiplier": 0.4,
     "logits_scaling": 1.7,
 }
+DEEPSEEK_YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 160,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.8,
+}
 VARIANTS = [
     ("llama", {"tie_word_embeddings": True}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
@@ -25,4 +33,7 @@ VARIANTS = [
     ("mixtral", {"sliding_window": 21}),
     ("olmoe", {"attention_bias": True, "num_experts": 14, "num_experts_per_tok": 1}),
     ("qwen3_moe", {"norm_topk_prob": True, "mlp_only_layers": [0], "head_dim": 32}),
+    ("gpt_oss", {"dtype": torch.bfloat16, "attention_bias": False, "swiglu_limit": 2.0}),
+    ("deepseek_v3", {"rope_parameters": DEEPSEEK_YARN, "attention_bias": True, "v_head_dim": 32}),
+    ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}),
 ]

@@ -26,7 +26,24 @@ SHAPE = {
     "bos_token_id": BOS,
     "eos_token_id": EOS,
 }
+LATENT = {
+    "num_key_value_heads": 6,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 24,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 16,
+}
+GROUPED = {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 1}
 MIXTURES = {
+    "deepseek_v3": LATENT | GROUPED | {"num_experts_per_tok": 3, "moe_intermediate_size": 24},
+    "gpt_oss": {
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "intermediate_size": 40,
+        "sliding_window": 23,
+        "swiglu_limit": 1.5,
+    },
     "granitemoe": {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 40},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 40},
     "olmoe": {"num_experts": 9, "num_experts_per_tok": 4, "intermediate_size": 24},
@@ -63,6 +80,9 @@ def random_model(family="llama", seed=0, dtype=torch.float32, **config):
         for name, parameter in model.named_parameters():
             parameter.normal_(1 if "norm" in name else 0, 0.15)
             parameter.copy_(parameter.to(dtype))
+        for name, offsets in model.named_buffers():
+            if "correction_bias" in name:
+                offsets.normal_(0, 0.15)
     model.saved_as = dtype
     return model.eval()
 
@@ -81,6 +101,7 @@ def reciting_model(script, **config):
 
 def save(model, folder, **options):
     values = {name: p.detach().to(model.saved_as) for name, p in model.named_parameters()}
+    values |= {name: b for name, b in model.named_buffers() if "correction_bias" in name}
     model.save_pretrained(folder, state_dict=values, **options)
     tokenizer().save_pretrained(folder)
     return folder

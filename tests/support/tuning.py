@@ -4,7 +4,6 @@ import json
 import random
 from unittest import mock
 
-import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import get_scheduler
@@ -12,8 +11,8 @@ from transformers import get_scheduler
 import outsize
 from outsize.checkpoint.rows import SlabRows
 from outsize.memory.pager import Fate
-from outsize.planning import planner
 from outsize.training.trainer import Trainer
+from support import driving
 
 
 def chats(count, seed=0, longest=60):
@@ -94,12 +93,7 @@ def signature(out):
 
 
 def smallest_budget(*arguments, **options):
-    with (
-        mock.patch.object(planner, "too_small", wraps=planner.too_small) as refusal,
-        pytest.raises(outsize.OutsizeError, match="smallest budget"),
-    ):
-        outsize.train(*arguments, **options | {"ram": 1})
-    return refusal.call_args.args[1]
+    return driving.smallest_budget(lambda ram: outsize.train(*arguments, **options | {"ram": ram}))
 
 
 def train_noting_gradients(*arguments, **options):
@@ -118,14 +112,26 @@ def train_noting_gradients(*arguments, **options):
                 )
                 trainer.pager.release(piece, Fate.SAME)
             gradients[weight.name] = torch.cat(parts)
-        for name, (shape, parts) in trainer._model.stacks.items():
-            if parts[0].name in gradients:
-                gradients[name] = torch.cat([gradients.pop(p.name) for p in parts]).view(shape)
+        for name, stack in trainer._model.stacks.items():
+            if stack.parts[0].name in gradients:
+                gradients[name] = _stacked(stack, [gradients.pop(p.name) for p in stack.parts])
         return outcome
 
     with mock.patch.object(Trainer, "step", noting):
         outsize.train(*arguments, **options)
     return gradients
+
+
+def _stacked(stack, parts):
+    turns = len(runs := stack.runs or [len(parts[0])])
+    pieces = [part.split(runs[place % turns]) for place, part in enumerate(parts)]
+    matrices = [
+        torch.cat(
+            [run for turn in zip(*pieces[first : first + turns], strict=True) for run in turn]
+        )
+        for first in range(0, len(parts), turns)
+    ]
+    return torch.stack([x.T if stack.transposed else x for x in matrices]).view(stack.shape)
 
 
 def as_stored(model, values, folder):

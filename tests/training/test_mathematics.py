@@ -29,7 +29,7 @@ def with_adapter(model, rank, alpha):
     """PEFT's model, starting where ours does."""
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     kind = "self_attn" if model.config.model_type in tiny.MIXTURES else "proj"
-    targets = "|".join(name for name in linear if kind in name)
+    targets = "|".join(name for name in linear if kind in name and "kv_b" not in name)
     model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets))
     for name, parameter in model.named_parameters():
         if "lora_A" in name:
@@ -44,7 +44,7 @@ def assert_same_steps(out, expected, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("lora", [{}, {"lora_rank": 5, "lora_alpha": 7}], ids=["full", "lora"])
-@pytest.mark.parametrize("case", [0, 1, 4, 5, 7, 9, 10, 11, 12, 13, 14])
+@pytest.mark.parametrize("case", [0, 1, 4, 5, 7, 9, 10, 11, 12, 13, 14, 15, 16, 17])
 def test_gradients_and_ten_clipped_steps(case, lora, save, miniature, plans, tmp_path):
     family, config = VARIANTS[case]
     model, steps = tiny.random_model(family, **config), STEPS | SCHEDULES[case % 3]
@@ -53,7 +53,8 @@ def test_gradients_and_ten_clipped_steps(case, lora, save, miniature, plans, tmp
     expected, gradients, weights = tuning.reference_run(model, tiny.tokenizer(), ROWS, **steps)
     if not lora:
         gradients = tuning.as_stored(model, gradients, tmp_path / "gradients")
-        weights = tuning.as_stored(model, weights, tmp_path / "weights")
+        buffers = {name: x for name, x in model.named_buffers() if "correction_bias" in name}
+        weights = tuning.as_stored(model, weights | buffers, tmp_path / "weights")
     assert all(step["grad_norm"] > STEPS["max_grad_norm"] for step in expected)
     options = steps | EXACT | lora
     least = tuning.smallest_budget(folder, ROWS, tmp_path / "none", **options)
@@ -107,7 +108,7 @@ def test_gradients_pass_straight_through_a_quantised_base(precision, format, sav
 
 
 @pytest.mark.parametrize("lora_rank", [None, 4])
-@pytest.mark.parametrize("case", [1, 11, 14])
+@pytest.mark.parametrize("case", [1, 11, 14, 15, 16])
 def test_the_result_is_the_trained_model_for_transformers_and_for_us(case, lora_rank, save, out):
     tiny_folder = save(tiny.random_model(VARIANTS[case][0], **VARIANTS[case][1]))
     options = {"eval_data": ROWS[:3], "lora_rank": lora_rank, "lr": 3e-3, "epochs": 2}
@@ -129,7 +130,7 @@ def test_the_result_is_the_trained_model_for_transformers_and_for_us(case, lora_
 
 
 @pytest.mark.parametrize("weights", ["original", "q8"])
-@pytest.mark.parametrize("family", ["llama", "olmoe"])
+@pytest.mark.parametrize("family", ["llama", "gpt_oss", "deepseek_v3"])
 def test_the_trainer_scores_with_the_sampler_s_bits(family, weights, save, out):
     tiny_folder = save(tiny.random_model(family))
     rows = tuning.chats(1, longest=200)

@@ -3,16 +3,19 @@ config, comes last."""
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
 
-from outsize.checkpoint import adapters
+from outsize.checkpoint import adapters, quantisation
 from outsize.checkpoint.source import SHARD_INDEX, SINGLE_SHARD, Source
 from outsize.files import atomic_file, has_byte_order_mark, read_text, write_atomically
-from outsize.memory.weight import Stack, Weight
+from outsize.memory.stack import Stack
+from outsize.memory.weight import Weight
 from outsize.progress import bar
 from outsize.sizes import round_up
 
@@ -28,8 +31,14 @@ def export_bytes(weights: Sequence[Weight], dtype: torch.dtype) -> int:
 
 
 def export_model(
-    out: Path, source: Source, tensors: Mapping[str, Stack], rows: Rows, dtype: torch.dtype
+    out: Path,
+    source: Source,
+    tensors: Mapping[str, Stack],
+    rows: Rows,
+    dtype: torch.dtype,
+    buffers: Collection[Weight],
 ) -> None:
+    """`buffers` stay in fp32, as `transformers` keeps them."""
     shards: list[dict[str, Stack]] = []
     total = room = 0
     for name, stack in tensors.items():
@@ -42,12 +51,13 @@ def export_model(
     for stale in out.glob("model*.safetensors*"):  # Of an export that was cut short.
         stale.unlink()
     for name, shard in zip(names if shards[1:] else [SINGLE_SHARD], shards, strict=True):
-        _write_tensors(out / name, shard, rows, dtype, {})
+        _write_tensors(out / name, shard, rows, dtype, {}, buffers)
     if shards[1:]:
         places = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
         _write_json(out / SHARD_INDEX, {"metadata": {"total_size": total}, "weight_map": places})
     _copy_side_files(source, out)
     config = source.config()
+    config.pop(quantisation.CONFIG_KEY, None)
     for key in {"dtype", *config.keys() & {"torch_dtype"}}:
         config[key] = str(dtype).removeprefix("torch.")
     _write_json(out / "config.json", config)
@@ -87,19 +97,57 @@ def _write_tensors(
     rows: Rows,
     dtype: torch.dtype,
     metadata: Mapping[str, str],
+    buffers: Collection[Weight] = (),
 ) -> None:
     entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
     size = 0
-    for name, (shape, _) in tensors.items():
-        offsets = [size, size := size + dtype.itemsize * math.prod(shape)]
-        entries[name] = {"dtype": _STORED_NAMES[dtype], "shape": shape, "data_offsets": offsets}
+    dtypes = {
+        name: torch.float32 if s.parts[0] in buffers else dtype for name, s in tensors.items()
+    }
+    for name, (shape, *_) in tensors.items():
+        offsets = [size, size := size + dtypes[name].itemsize * math.prod(shape)]
+        kind = _STORED_NAMES[dtypes[name]]
+        entries[name] = {"dtype": kind, "shape": shape, "data_offsets": offsets}
     header = json.dumps(entries).encode()
     header = header.ljust(round_up(len(header), 8))
     with atomic_file(path) as file, bar(f"Writing {path.name}", size) as progress:
         file.write(len(header).to_bytes(8, "little") + header)
-        for part in rows([weight for stack in tensors.values() for weight in stack.parts]):
-            data = torch.from_numpy(part).to(dtype).view(torch.uint8).numpy()
-            progress.update(file.write(data.data))
+        chunks = rows([weight for stack in tensors.values() for weight in stack.parts])
+        for name, stack in tensors.items():
+            start = file.tell()
+            for index, weight in enumerate(stack.parts):
+                first = 0
+                while first < weight.shape[0]:
+                    chunk = torch.from_numpy(next(chunks)).to(dtypes[name])
+                    values = chunk.view(len(chunk), -1).view(torch.uint8).numpy()
+                    if stack.runs:
+                        _scatter(file, start, stack, index, first, values)
+                    else:
+                        file.write(values.data)
+                    first += len(chunk)
+                    progress.update(values.nbytes)
+            file.seek(start + dtypes[name].itemsize * math.prod(stack.shape))
+        assert next(chunks, None) is None  # Asking lets go of the last slab.
+
+
+def _scatter(
+    file: BinaryIO, start: int, stack: Stack, part: int, first: int, values: np.ndarray
+) -> None:
+    """Writes rows of a part among those of the others, with no whole matrix in memory."""
+    matrix, rows = stack.locate(part, first, len(values))
+    start += matrix * stack.matrix_rows * values.shape[1]
+    if not stack.transposed:
+        for row, data in zip(rows.tolist(), values, strict=True):
+            file.seek(start + row * len(data))
+            file.write(data.data)
+        return
+    size = values.shape[1] // stack.parts[part].shape[1]
+    line = np.zeros(rows[-1] + 1 - rows[0], f"u{size}")
+    for number, column in enumerate(values.view(line.dtype).T):
+        place = file.seek(start + (number * stack.matrix_rows + int(rows[0])) * size)
+        os.preadv(file.fileno(), [line.data], place)
+        line[rows - rows[0]] = column
+        file.write(line.data)
 
 
 def _copy_side_files(source: Source, out: Path) -> None:

@@ -8,11 +8,12 @@ from typing import Any
 from outsize._native import PANEL_ROWS
 from outsize.errors import DamagedError, ModelError
 from outsize.files import read_json, write_atomically
-from outsize.formats.layouts import FORMATS
+from outsize.formats.layouts import COMPRESSED, FORMATS
 from outsize.memory.drive import Extent, checksum
-from outsize.memory.weight import Role, Weight
+from outsize.memory.weight import ALIGNMENT, Role, Weight
+from outsize.sizes import ceil_div
 
-VERSION = 1
+VERSION = 2  # It only adds to version 1.
 MANIFEST_FILE = "outsize.json"
 JOURNAL_FILE = "outsize-partial.json"  # The manifest so far, while packing.
 WEIGHTS_FILE = "weights.outsize"
@@ -26,6 +27,7 @@ class PackedTensor:
     slab_rows: int
     offset: int
     checksums: list[str]
+    sizes: list[int] = field(default_factory=list)  # Of each slab, if it is compressed.
 
 
 @dataclass
@@ -47,7 +49,7 @@ class Manifest:
             raise ModelError(f"{path.parent} was packed by a newer Outsize. Upgrade to open it.")
         try:
             if (
-                version != VERSION
+                version not in range(1, VERSION + 1)
                 or not isinstance(body, dict)
                 or stored["checksum"] != digest(body)
             ):
@@ -73,16 +75,18 @@ class Manifest:
                 f"config.json asks for {name} of shape {list(shape)}, which the packed model "
                 "does not hold. Restore config.json, or pack the model again."
             )
-        weight = Weight(
-            name, shape, role, FORMATS.get(tensor.format, FORMATS["f32"]), tensor.slab_rows
-        )
+        format, sizes = FORMATS.get(tensor.format, FORMATS["f32"]), tuple(tensor.sizes)
+        weight = Weight(name, shape, role, format, tensor.slab_rows, sizes)
         # The kernels trust this geometry, and a packed model may come from anyone.
         step = shape[0] if role is Role.VECTOR else PANEL_ROWS
         if (
             tensor.format not in FORMATS
             or tensor.slab_rows <= 0
             or tensor.slab_rows % step
-            or len(weight.slabs) != len(tensor.checksums)
+            or ceil_div(shape[0], tensor.slab_rows) != len(tensor.checksums)
+            or len(sizes) != (len(tensor.checksums) if format is COMPRESSED else 0)
+            or any(type(size) is not int or size <= 0 or size % ALIGNMENT for size in sizes)
+            or (format is COMPRESSED and role in (Role.VECTOR, Role.LATENT))
         ):
             raise DamagedError(f"The packed model's record of {name} is damaged.")
         return weight
@@ -91,7 +95,8 @@ class Manifest:
         tensor = self.tensors[weight.name]
         extents, offset = [], tensor.offset
         for slab, expected in zip(weight.slabs, tensor.checksums, strict=True):
-            extents.append(Extent(offset, int(expected, 16)))
+            shape = (slab.rows, weight.shape[1]) if weight.format is COMPRESSED else None
+            extents.append(Extent(offset, int(expected, 16), shape))
             offset += slab.size
         return extents
 

@@ -2,10 +2,9 @@
 
 import errno
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, cached_property
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -19,12 +18,16 @@ from outsize.checkpoint.manifest import (
     digest,
     read_packed,
 )
+from outsize.checkpoint.part import BLOCKS_SUFFIX, Part, parts_of
+from outsize.checkpoint.quantisation import Quantisation
 from outsize.checkpoint.safetensors_file import StoredTensor, read_header
 from outsize.checkpoint.source import Source
 from outsize.checkpoint.writer import SlabWriter
 from outsize.errors import BudgetError, ModelError
 from outsize.files import write_atomically
-from outsize.memory.weight import Stack, Weight
+from outsize.formats.layouts import MXFP4
+from outsize.memory.stack import Stack
+from outsize.memory.weight import Weight
 from outsize.processor import Processor
 from outsize.progress import bar, log
 from outsize.sizes import MIB, format_size
@@ -32,25 +35,36 @@ from outsize.sizes import MIB, format_size
 SYNC_BYTES = 256 * MIB
 DISK_MARGIN = 64 * MIB
 
+_Headers = Callable[[str], Mapping[str, StoredTensor]]
+
 
 class Packing:
     """`stored` has the tensors that the model needs. Their weights' formats are only a forecast,
     since `original` follows each tensor's own type. `tied` gives other names for some of them."""
 
     def __init__(
-        self, source: Source, stored: Mapping[str, Stack], tied: Mapping[str, str], precision: str
+        self,
+        source: Source,
+        stored: Mapping[str, Stack],
+        tied: Mapping[str, str],
+        precision: str,
+        quantisation: Quantisation | None = None,
     ) -> None:
+        self._quantisation = quantisation
         self.source = source
         self.precision = precision
         self._weights = {part.name: part for stack in stored.values() for part in stack.parts}
         self._stored = stored
-        self._twinned = set(tied.values())
+        self._tied = tied
         self._names = {name: name for name in stored} | dict(tied)
+        if quantisation and quantisation.format is MXFP4:
+            self._names |= {name + BLOCKS_SUFFIX: name for name in stored}
 
     @cached_property
     def fingerprint(self) -> str:
         shapes = {name: weight.shape for name, weight in self._weights.items()}
-        return digest([self.source.fingerprint(), shapes, self.precision])
+        block = self._quantisation.block if self._quantisation else ()
+        return digest([self.source.fingerprint(), shapes, self.precision, *block])
 
     @property
     def size(self) -> int:
@@ -90,15 +104,17 @@ class Packing:
             writer, synced = SlabWriter(file, processor.start()), manifest.size
             for shard in shards:
                 scratch = None if keep_downloads else folder / "download"
-                with self.source.open_shard(shard, scratch) as shard_path:
-                    for tensor, weight in self._tensors_in(shard_path):
+                with self._headers(scratch) as header:
+                    for part, weight in self._tensors_in(shard, header):
                         if weight.name not in manifest.tensors:
+                            whole = self._with_scales(part, shard, header)
                             manifest.tensors[weight.name] = writer.append(
-                                tensor, weight, progress.update
+                                whole, weight, progress.update
                             )
                             manifest.size = file.tell()
-                        elif weight.name in self._twinned:
-                            _check_twins(writer.checksums(tensor, weight), manifest, weight)
+                        elif weight.name in self._tied.values():
+                            whole = self._with_scales(part, shard, header)
+                            _check_twins(writer.checksums(whole, weight), manifest, weight)
                         if manifest.size - synced >= max(SYNC_BYTES, self.size // 200):
                             writer.sync()
                             manifest.write(journal)
@@ -129,13 +145,13 @@ class Packing:
         return manifest
 
     def _shards_left(self, manifest: Manifest) -> list[str]:
-        index = self.source.index()
+        index = self._index
         if index is None:
             return self.source.shards()
         wanted = {
             name
-            for name, own in self._names.items()
-            if name != own or not self._parts(name) <= manifest.tensors.keys()
+            for name in self._names
+            if name in self._tied or not self._parts(name) <= manifest.tensors.keys()
         }
         return sorted({shard for name, shard in index.items() if name in wanted})
 
@@ -144,7 +160,8 @@ class Packing:
         downloads = [self.source.download_bytes(shard) for shard in shards]
         side_bytes = sum(path.stat().st_size for path in self.source.side_files())
         packed = self.size - manifest.size + side_bytes + DISK_MARGIN
-        free, need = shutil.disk_usage(folder).free, packed + max(downloads, default=0)
+        at_once = sum(sorted(downloads)[-2 if self._quantisation else -1 :])
+        free, need = shutil.disk_usage(folder).free, packed + at_once
         shared = self.source.folder.stat().st_dev == folder.stat().st_dev
         room = shutil.disk_usage(self.source.folder).free - (packed if shared else DISK_MARGIN)
         keep = keep and sum(downloads) <= room
@@ -157,9 +174,15 @@ class Packing:
 
     def _check_tensors(self) -> None:
         """Checks all that can be known without a download."""
-        index = self.source.index()
+        index = self._index
         present = [s for s in self.source.shards() if (self.source.folder / s).is_file()]
-        found = {w.name for s in present for _, w in self._tensors_in(self.source.folder / s)}
+        found = set()
+        with self._headers(None) as header:
+            for shard in present:
+                for part, weight in self._tensors_in(shard, header):
+                    if (index or {}).get(part.scales_name or "", shard) in present:
+                        self._with_scales(part, shard, header)
+                    found.add(weight.name)
         if index:
             awaited = (n for n, s in index.items() if n in self._names and s not in present)
             found = found.union(*map(self._parts, awaited))
@@ -174,27 +197,43 @@ class Packing:
                 "complete and belong with its config.json."
             )
 
-    def _tensors_in(self, path: Path) -> list[tuple[StoredTensor, Weight]]:
-        index, pairs = self.source.index(), []
-        for tensor in sorted(read_header(path).values(), key=lambda tensor: tensor.start):
-            if tensor.name not in self._names or (index and index.get(tensor.name) != path.name):
+    @cached_property
+    def _index(self) -> dict[str, str] | None:
+        return self.source.index()
+
+    @contextmanager
+    def _headers(self, scratch: Path | None) -> Iterator[_Headers]:
+        """A shard is fetched when its header is first asked for, and is there until the end."""
+        with ExitStack() as shards:
+
+            @cache
+            def header(shard: str) -> dict[str, StoredTensor]:
+                place = scratch and scratch.with_name(f"{scratch.name}-{digest(shard)}")
+                return read_header(shards.enter_context(self.source.open_shard(shard, place)))
+
+            yield header
+
+    def _tensors_in(self, shard: str, header: _Headers) -> Iterator[tuple[Part, Weight]]:
+        for tensor in sorted(header(shard).values(), key=lambda tensor: tensor.start):
+            if tensor.name not in self._names or (
+                self._index and self._index.get(tensor.name) != shard
+            ):
                 continue
-            wanted = self._stored[self._names[tensor.name]]
-            if tensor.shape != wanted.shape:
-                raise ModelError(
-                    f"{tensor.name} in {path} has shape {list(tensor.shape)}, but config.json "
-                    f"implies {list(wanted.shape)}. Check that the two belong together."
-                )
-            size = tensor.size // len(wanted.parts)
-            for place, part in enumerate(wanted.parts):
-                piece = replace(
-                    tensor, shape=part.shape, start=tensor.start + place * size, size=size
-                )
-                weight = Weight.lay_out(
-                    part.name, part.shape, part.role, tensor.format, self.precision
-                )
-                pairs.append((piece, weight))
-        return pairs
+            for part in parts_of(
+                tensor, self._stored[self._names[tensor.name]], self._quantisation
+            ):
+                name, shape, role = part.weight.name, part.weight.shape, part.weight.role
+                yield part, Weight.lay_out(name, shape, role, part.format, self.precision)
+
+    def _with_scales(self, part: Part, shard: str, header: _Headers) -> Part:
+        """They may be in another shard."""
+        if (name := part.scales_name) is None:
+            return part
+        if (scales := header((self._index or {}).get(name, shard)).get(name)) is None:
+            raise ModelError(
+                f"{self.source.name} lacks {name}. Check that its weights are complete."
+            )
+        return part.with_scales(scales)
 
     def _parts(self, name: str) -> set[str]:
         return {part.name for part in self._stored[self._names[name]].parts}

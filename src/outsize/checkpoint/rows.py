@@ -29,11 +29,13 @@ class SlabRows:
         self.unpack_into(out := self.room(weight, slab.rows), weight, address)
         return out
 
-    def unpack_into(self, out: np.ndarray, weight: Weight, address: int) -> None:
+    def unpack_into(self, out: np.ndarray, weight: Weight, address: int, first: int = 0) -> None:
+        """From the slab's row `first` on."""
         if weight.role is Role.VECTOR:
             self._cpu.copy(out.ctypes.data, address, out.nbytes)
         else:
-            self._cpu.unpack(weight.format.code, address, len(out), out.shape[1], out.ctypes.data)
+            rows, columns = out.shape
+            self._cpu.unpack(weight.format.code, address, first, rows, columns, out.ctypes.data)
 
 
 class PackedRows:
@@ -41,7 +43,7 @@ class PackedRows:
 
     def __init__(self, cpu: _native.Cpu, file: SlabFile, weights: Sequence[Weight]) -> None:
         self._file, self._rows = file, SlabRows(cpu)
-        self._buffer = Arena(max(weight.slabs[0].size for weight in weights))
+        self._buffer = Arena(max(slab.size for weight in weights for slab in weight.slabs))
         self._slab: Slab | None = None
 
     def read(self, weight: Weight, first: int, count: int) -> np.ndarray:
@@ -56,9 +58,8 @@ class PackedRows:
                 self._slab = None
                 self._file.read(slab, self._buffer.address)
                 self._slab = slab
-            skipped = weight.format.matrix_bytes(start - slab.first_row, weight.shape[-1])
             part = out[start - first : end - first]
-            self._rows.unpack_into(part, weight, self._buffer.address + skipped)
+            self._rows.unpack_into(part, weight, self._buffer.address, start - slab.first_row)
         return out
 
     def scan(self, weight: Weight) -> Iterator[tuple[int, np.ndarray]]:

@@ -7,11 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from outsize.errors import ModelError
 from outsize.formats.layouts import BF16, F16, F32, Format
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _FORMATS = {"F32": F32, "F16": F16, "BF16": BF16}
+_SIZES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1}
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,25 @@ class StoredTensor:
         return _FORMATS[self.dtype]
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
+        self.read_lines(np.frombuffer(buffer, np.uint8)[None], offset, 0)
+
+    def read_lines(self, lines: np.ndarray, offset: int, stride: int) -> None:
+        """Fills each row from `stride` bytes after the one before."""
         try:
             with self.path.open("rb") as file:
-                file.seek(self.start + offset)
-                count = file.readinto(buffer)
+                for number, line in enumerate(lines):
+                    file.seek(self.start + offset + number * stride)
+                    if file.readinto(line.data) != line.nbytes:
+                        raise _unreadable(self.path, f"it ends before the end of {self.name}")
         except OSError as error:
             raise _unreadable(self.path, error.strerror) from error
-        if count != len(buffer):
-            raise _unreadable(self.path, f"it ends before the end of {self.name}")
+
+
+def widen(data: np.ndarray, format: Format) -> np.ndarray:
+    """From bytes to fp32."""
+    if format is BF16:
+        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return data.view(np.float16).astype(np.float32) if format is F16 else data.view(np.float32)
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
@@ -80,7 +94,7 @@ def _tensor(path: Path, name: str, entry: dict[str, Any], data_start: int) -> St
     shape, dtype = tuple(entry["shape"]), str(entry["dtype"])
     if any(type(number) is not int or number < 0 for number in (begin, end, *shape)):
         raise ValueError(name)
-    if dtype in _FORMATS and end - begin != math.prod(shape) * _FORMATS[dtype].value_bytes:
+    if dtype in _SIZES and end - begin != math.prod(shape) * _SIZES[dtype]:
         raise ValueError(name)
     return StoredTensor(path, name, dtype, shape, data_start + begin, end - begin)
 

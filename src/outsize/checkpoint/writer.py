@@ -1,44 +1,44 @@
 """Appends tensors to a packed model's weights file, one slab in memory at a time."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import BinaryIO
 
 import numpy as np
 
 from outsize import _native
 from outsize.checkpoint.manifest import PackedTensor
-from outsize.checkpoint.safetensors_file import StoredTensor
+from outsize.checkpoint.part import Part
+from outsize.checkpoint.safetensors_file import widen
 from outsize.errors import ModelError
-from outsize.formats.layouts import BF16, F16, Format
+from outsize.formats.layouts import BF16, COMPRESSED, F32, Format
+from outsize.formats.scaled import pack_scaled
 from outsize.memory.drive import checksum
 from outsize.memory.weight import ALIGNMENT, Role, Slab, Weight
-from outsize.sizes import MIB
+from outsize.sizes import MIB, round_up
 
-READ_BYTES = 4 * MIB
+READ_BYTES = 2 * MIB
 
 
 class SlabWriter:
     def __init__(self, file: BinaryIO, cpu: _native.Cpu) -> None:
         self._file = file
         self._cpu = cpu
-        self._source = self._packed = np.empty(0, np.uint8)
+        self._buffers = [np.empty(0, np.uint8)] * 2
 
-    def append(
-        self, tensor: StoredTensor, weight: Weight, on_write: Callable[[int], object]
-    ) -> PackedTensor:
-        offset, checksums = self._file.tell(), []
-        for data in self._slabs(tensor, weight):
-            self._file.write(data)
+    def append(self, part: Part, weight: Weight, on_write: Callable[[int], object]) -> PackedTensor:
+        offset, checksums, sizes = self._file.tell(), [], []
+        for slab in weight.slabs:
+            sizes.append(self._file.write(data := self._pack(part, weight, slab)))
             checksums.append(f"{checksum(data):016x}")
-            on_write(len(data))
-        return PackedTensor(
-            list(weight.shape), weight.format.name, weight.slab_rows, offset, checksums
-        )
+            on_write(slab.size)
+        shape, format = list(weight.shape), weight.format
+        sizes = sizes if format is COMPRESSED else []
+        return PackedTensor(shape, format.name, weight.slab_rows, offset, checksums, sizes)
 
-    def checksums(self, tensor: StoredTensor, weight: Weight) -> list[str]:
+    def checksums(self, part: Part, weight: Weight) -> list[str]:
         """What `append` would record, with nothing written."""
-        return [f"{checksum(data):016x}" for data in self._slabs(tensor, weight)]
+        return [f"{checksum(self._pack(part, weight, slab)):016x}" for slab in weight.slabs]
 
     def sync(self) -> None:
         """Also drops the written pages from the page cache, since direct reads never use them."""
@@ -46,41 +46,51 @@ class SlabWriter:
         os.fdatasync(self._file.fileno())
         os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def _slabs(self, tensor: StoredTensor, weight: Weight) -> Iterator[memoryview]:
-        for slab in weight.slabs:
-            if len(self._packed) < slab.size:
-                self._packed = np.empty(slab.size, np.uint8)
-            self._packed[slab.size - ALIGNMENT : slab.size] = 0  # The padding.
-            if weight.role is Role.VECTOR:
-                values = _widen(self._read(tensor, 0, tensor.size), tensor.format)
-                self._packed[: values.nbytes] = values.view(np.uint8)
-            else:
-                self._pack_matrix(tensor, weight, slab)
-            yield self._packed[: slab.size].data
+    def _pack(self, part: Part, weight: Weight, slab: Slab) -> memoryview:
+        """Good until the next."""
+        if weight.role is Role.VECTOR:
+            packed, size = self._buffer(0, slab.size), 4 * slab.rows
+            packed[:size] = widen(part.read(0, slab.rows), part.format).view(np.uint8).ravel()
+        elif weight.format is COMPRESSED:
+            plain, columns = self._pack_matrix(part, BF16, slab), weight.shape[1]
+            packed = self._buffer(1, _native.compressed_room(slab.rows, columns))
+            size = self._cpu.compress(plain.ctypes.data, slab.rows, columns, packed.ctypes.data)
+        else:
+            packed = self._pack_matrix(part, weight.format, slab)
+            size = weight.format.matrix_bytes(slab.rows, weight.shape[1])
+        packed[size : (end := round_up(size, ALIGNMENT))] = 0
+        return packed[:end].data
 
-    def _pack_matrix(self, tensor: StoredTensor, weight: Weight, slab: Slab) -> None:
-        columns, panel = weight.shape[1], _native.PANEL_ROWS
-        row_bytes = columns * tensor.format.value_bytes
-        step = max(1, READ_BYTES // row_bytes // panel) * panel
+    def _pack_matrix(self, part: Part, format: Format, slab: Slab) -> np.ndarray:
+        columns, panel = part.weight.shape[1], _native.PANEL_ROWS
+        packed = self._buffer(0, format.matrix_bytes(slab.rows, columns))
+        step = max(1, READ_BYTES // max(part.row_bytes, 2 * columns) // panel) * panel
         for first in range(0, slab.rows, step):
-            rows = min(step, slab.rows - first)
-            source = self._read(tensor, (slab.first_row + first) * row_bytes, rows * row_bytes)
-            packed = self._packed.ctypes.data + weight.format.matrix_bytes(first, columns)
-            codes = tensor.format.code, weight.format.code
-            if not self._cpu.pack(*codes, source.ctypes.data, rows, columns, packed):
+            rows, out = min(step, slab.rows - first), packed[format.matrix_bytes(first, columns) :]
+            if not self._convert(part, slab.first_row + first, rows, format, out):
+                advice = ", or use --weights original" * format.quantised
                 raise ModelError(
-                    f"{tensor.name} holds values that are not finite, or too large for "
-                    f"{weight.format.name}. Check the checkpoint, or use --weights original."
+                    f"{part.tensor.name} holds values that are not finite, or too large for "
+                    f"{format.name}. Check the checkpoint{advice}."
                 )
+        return packed
 
-    def _read(self, tensor: StoredTensor, offset: int, size: int) -> np.ndarray:
-        if len(self._source) < size:
-            self._source = np.empty(size, np.uint8)
-        tensor.read_into(self._source[:size].data, offset)
-        return self._source[:size]
+    def _convert(self, part: Part, first: int, rows: int, format: Format, out: np.ndarray) -> bool:
+        values, source, columns = part.read(first, rows), part.format, part.weight.shape[1]
+        if part.scales:
+            scaled = pack_scaled(source, values, part.read_scales(first, rows))
+            if scaled is None:
+                return False
+            if format is source:
+                out[: len(scaled)] = scaled
+                return True
+            values = np.empty((rows, columns), np.float32)
+            self._cpu.unpack(source.code, scaled.ctypes.data, 0, rows, columns, values.ctypes.data)
+            source = F32
+        codes = source.code, format.code
+        return self._cpu.pack(*codes, values.ctypes.data, rows, columns, out.ctypes.data)
 
-
-def _widen(data: np.ndarray, format: Format) -> np.ndarray:
-    if format is BF16:
-        return data.view(np.uint16).astype(np.uint32) << 16
-    return data.view(np.float16).astype(np.float32) if format is F16 else data
+    def _buffer(self, which: int, size: int) -> np.ndarray:
+        if len(self._buffers[which]) < (size := round_up(size, ALIGNMENT)):
+            self._buffers[which] = np.empty(size, np.uint8)
+        return self._buffers[which]

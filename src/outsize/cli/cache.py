@@ -51,7 +51,7 @@ def remove(
     context: typer.Context,
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help="As listed.")] = None,
     weights: Annotated[
-        str | None, typer.Option(metavar="original|q8|q4", help="Only this one.")
+        str | None, typer.Option(metavar="KIND", help="Only this one, as listed.")
     ] = None,
     everything: Annotated[
         bool, typer.Option("--all", help="Remove every model and prompt.")

@@ -31,18 +31,29 @@ LOADING = {
     ),
     "disk": option(str, "SIZE", "The most that the cache folder may hold. [default: what is free]"),
     "weights": option(str, "original|q8|q4", "original keeps every bit. [default: original]"),
-    "kv_cache": option(str, "f16|f32", "The type of keys and values. [default: f16]"),
+    "kv_cache": option(str, "f16|f32|q8", "The type of keys and values. [default: f16]"),
     "max_model_len": option(int, "N", "The longest context. [default: the model's, or what fits]"),
     "device": option(str, "auto|cpu", "Where to compute. [default: auto]"),
     "threads": option(int, "N", "Threads to compute on. [default: the physical cores]"),
     "cache_dir": CacheDir,
 }
-GENERATING = LOADING | {
-    "speculation": option(
-        str, "auto|off", "Guess ahead where it pays. Same output. [default: auto]"
-    ),
-    "draft": option(str, "MODEL", "A small model with the same tokenizer, to make those guesses."),
+COMPRESSING = {
+    "compression": option(
+        str, "auto|off", "Shrink bf16 weights that would stream. Same output. [default: auto]"
+    )
 }
+GENERATING = (
+    LOADING
+    | COMPRESSING
+    | {
+        "speculation": option(
+            str, "auto|off", "Guess ahead where it pays. Same output. [default: auto]"
+        ),
+        "draft": option(
+            str, "MODEL", "A small model with the same tokenizer, to make those guesses."
+        ),
+    }
+)
 SAMPLING = {
     "max_tokens": option(int, "N", "The longest reply. [default: the rest of the context]"),
     "temperature": option(float, "T", "0 takes the likeliest token. [default: the model's, or 0]"),

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from outsize.cli.options import GENERATING, Model, loading_without, with_options
+from outsize.cli.options import COMPRESSING, GENERATING, Model, loading_without, with_options
 from outsize.errors import InputError
 from outsize.sizes import format_size
 from outsize.terminal import harmless, table
@@ -21,6 +21,7 @@ def plan(
     loading: dict[str, Any],
 ) -> None:
     """Show where a model would live and how fast it would run, without fetching its weights."""
+    from outsize._native import PAGE_TOKENS
     from outsize.runtime.loader import Loader
     from outsize.runtime.options import Options
     from outsize.text.tokenizer import Tokenizer
@@ -30,15 +31,18 @@ def plan(
     tokenizer = Tokenizer(loader.source.folder, loader.source.side_files())
     chosen = loader.plan()
     del tokenizer  # It only had to count in the process's measured share.
+    spill = chosen.spill
     speeds = loader.forecast(chosen)
     draft = "the model in q4" if loader.substitute(chosen) else "prompt lookup"
     draft = loader.draft.source.name if loader.draft else draft
     report = {
         "model": loader.source.name,
         "weights": loader.precision,
+        "compressed": loader.packed_as != loader.precision,
         "parameters": sum(weight.parameters for weight in loader.model.weights),
         **asdict(options.processor),
         "max_model_len": chosen.max_model_len,
+        "tokens_in_memory": spill.resident_pages * PAGE_TOKENS if spill else chosen.max_model_len,
         "step_tokens": chosen.step_tokens,
         "draft": draft if options.speculation else None,
         "experts": {"all": chosen.experts, "in_memory": chosen.cached_experts},
@@ -72,7 +76,10 @@ def _plan_rows(report: dict[str, Any]) -> list[list[str]]:
         ["Model", f"{report['model']}, {report['parameters'] / 1e9:.2f} billion parameters"],
         ["Processor", f"{report['threads']} threads, {report['isa']}"],
         ["Budget", f"{size['ram']}, of which {size['process']} for Python and its libraries"],
-        ["Weights", f"{size['weights']}, {report['weights']}"],
+        [
+            "Weights",
+            f"{size['weights']}, {report['weights']}" + ", compressed" * report["compressed"],
+        ],
         ["  in memory", size["pinned"]],
         ["  from disk", streamed if report["bytes"]["streamed"] else "nothing streams"],
         *[["  experts", "{in_memory:,} of {all:,} in memory".format(**report["experts"])]]
@@ -80,6 +87,8 @@ def _plan_rows(report: dict[str, Any]) -> list[list[str]]:
         ["Activations", f"up to {size['activations']}, for {report['step_tokens']} tokens a step"],
         ["KV cache", f"up to {size['kv_cache']}, taken as it is needed"],
         ["Context", f"{report['max_model_len']:,} tokens"],
+        *[["  on disk", f"keys and values after the first {report['tokens_in_memory']:,}"]]
+        * (report["tokens_in_memory"] < report["max_model_len"]),
         ["Prefill", speed("prefill")],
         [
             "Decode",
@@ -88,7 +97,7 @@ def _plan_rows(report: dict[str, Any]) -> list[list[str]]:
     ]
 
 
-@with_options(loading=loading_without("kv_cache", "max_model_len", "device"))
+@with_options(loading=loading_without("kv_cache", "max_model_len", "device") | COMPRESSING)
 def pack(
     model: Model,
     out: Annotated[

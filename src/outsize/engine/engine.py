@@ -215,7 +215,7 @@ class Engine:
 
     def _new_scheduler(self) -> Scheduler:
         store = self.runner.store
-        cache = PrefixCache(store.kv, store.disk_pages)
+        cache = PrefixCache(store.kv, store.disk_pages, store.spilled)
         return Scheduler(cache, store.adapters, self.pace, self.runner.plan.step_tokens)
 
     def _abort_all(self) -> None:

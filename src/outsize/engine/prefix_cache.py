@@ -1,54 +1,80 @@
 """Shares full KV pages among sequences that begin with the same tokens, in memory and on disk."""
 
 import hashlib
+import sys
 from array import array
 from collections import Counter, OrderedDict
 
 from outsize._native import PAGE_TOKENS
 from outsize.engine.request import Choice
 from outsize.memory.disk_pages import DiskPages
-from outsize.memory.kv import KVPages
+from outsize.memory.kv import KVPages, PageNumbers
+from outsize.memory.kv_spill import SpilledPages
 from outsize.memory.transfers import abandon
 from outsize.sizes import ceil_div
+
+
+class _Tier:
+    """The pages in memory, or those on the drive. A sequence's `places` are of this tier."""
+
+    def __init__(self, pages: PageNumbers, places: range) -> None:
+        self.pages, self.places = pages, places
+        self.holders: Counter[int] = Counter()
+        self.idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
+
+    @property
+    def room(self) -> int:
+        return self.pages.count - len(self.holders)
 
 
 class PrefixCache:
     """A page that nobody holds stays findable, as an idle page, until its room is wanted."""
 
-    def __init__(self, kv: KVPages, disk: DiskPages | None) -> None:
+    def __init__(
+        self, kv: KVPages, disk: DiskPages | None, spilled: SpilledPages | None = None
+    ) -> None:
         self.prompt_tokens = Counter({"asked": 0, "ram": 0, "disk": 0})
         self._kv = kv
         self._disk = disk
-        self._holders: Counter[int] = Counter()
+        self._resident = spilled.resident_pages if spilled else sys.maxsize
+        self._tiers = [_Tier(kv, range(self._resident))]
+        self._tiers += [_Tier(spilled, range(self._resident, sys.maxsize))] if spilled else []
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._promised: dict[bytes, Choice] = {}  # Pages that a running choice has yet to fill.
         self._filling: list[int] = []  # Published in this step.
+        self._unwritten: set[int] = set()  # Those of them that are bound for the drive.
 
     @property
     def held_pages(self) -> int:
-        return len(self._holders)
+        return len(self._tiers[0].holders)
 
     @property
     def idle_bytes(self) -> int:
-        return len(self._idle) * self._kv.layout.page_bytes
+        return len(self._tiers[0].idle) * self._kv.layout.page_bytes
 
     def is_promised(self, choice: Choice) -> bool:
         """Whether waiting would save the choice some work."""
         index = len(self._known(choice))
-        return index < choice.reusable // PAGE_TOKENS and _key(choice, index) in self._promised
+        if index >= choice.reusable // PAGE_TOKENS:
+            return False
+        key = _key(choice, index)
+        return key in self._promised or self._pages.get(key) in self._unwritten
 
     def has_room(self, choice: Choice) -> bool:
-        shared = sum(page in self._holders for page in self._known(choice))
-        return self.held_pages + _pages_for(choice) - shared <= self._kv.count
+        known, places = self._known(choice), range(_pages_for(choice))
+        return all(
+            len(places[tier.places.start : tier.places.stop])
+            <= tier.room + sum(page in tier.holders for page in known)
+            for tier in self._tiers
+        )
 
     def admit(self, choice: Choice, token_seconds: float) -> None:
         """Gives a choice that has room pages for all its tokens, reusing what is known."""
         known = self._known(choice)
-        for page in known:
-            self._idle.pop(page, None)
-            self._holders[page] += 1
+        for place, page in enumerate(known):
+            self._tier(place).idle.pop(page, None)
+            self._tier(place).holders[page] += 1
         choice.pages, choice.computed = list(known), len(known) * PAGE_TOKENS
         self.grow(choice)
         self._count(choice, "asked", choice.prompt_length)
@@ -75,27 +101,28 @@ class PrefixCache:
     def grow(self, choice: Choice, guessed: int = 0) -> bool:
         """Adds pages for a choice's newest tokens, and any guessed ones, if there is room."""
         while len(choice.pages) < ceil_div(len(choice.tokens) + guessed, PAGE_TOKENS):
-            if self.held_pages == self._kv.count:
+            if not (tier := self._tier(len(choice.pages))).room:
                 return False
-            if self._kv.used == self._kv.count:
-                self.evict()
-            choice.pages.append(self._kv.allocate())
-            self._holders[choice.pages[-1]] = 1
+            if tier.pages.used == tier.pages.count:
+                self._evict(tier)
+            choice.pages.append(tier.pages.allocate())
+            tier.holders[choice.pages[-1]] = 1
         return True
 
     def trim(self, choice: Choice) -> None:
         """Frees the pages that only wrong guesses needed."""
         while len(choice.pages) > _pages_for(choice):
-            del self._holders[choice.pages[-1]]
-            self._kv.free(choice.pages.pop())
+            page, tier = choice.pages.pop(), self._tier(len(choice.pages))
+            del tier.holders[page]
+            tier.pages.free(page)
 
     @property
     def free_pages(self) -> int:
-        return self._kv.count - self.held_pages
+        return min(tier.room for tier in self._tiers)
 
     def publish(self, choice: Choice, end: int) -> None:
-        """Offers the pages that this step fills, up to position `end`. Others may use them in the
-        same step, because attention writes the whole batch before it reads."""
+        """Offers the pages that this step fills, up to position `end`. Others may use those in
+        memory in the same step, because attention writes the whole batch before it reads."""
         for index in range(choice.computed // PAGE_TOKENS, end // PAGE_TOKENS):
             key, page = _key(choice, index), choice.pages[index]
             self._promised.pop(key, None)
@@ -103,45 +130,56 @@ class PrefixCache:
                 self._keys[page] = key
                 if not choice.restores:
                     self._filling.append(page)
+                if index >= self._resident:
+                    self._unwritten.add(page)
 
     def write_behind(self) -> None:
         """For when the step has filled its pages."""
         filled, self._filling = self._filling, []
+        self._unwritten.clear()
         if self._disk:
             for page in filled:
                 if page in self._keys:
                     self._disk.save(self._keys[page], page)
-            self._disk.flush(only_if_due=bool(self._holders))
+            self._disk.flush(only_if_due=any(tier.holders for tier in self._tiers))
 
     def release(self, choice: Choice) -> None:
         _stop_restoring(choice)
         for key in choice.page_keys[choice.computed // PAGE_TOKENS :]:
             if self._promised.get(key) is choice:
                 del self._promised[key]
-        for page in reversed(choice.pages):  # So that a prefix outlives what follows it.
-            self._holders[page] -= 1
-            if self._holders[page]:
+        while choice.pages:  # From the end, so that a prefix outlives what follows it.
+            page, tier = choice.pages.pop(), self._tier(len(choice.pages))
+            tier.holders[page] -= 1
+            if tier.holders[page]:
                 continue
-            del self._holders[page]
+            del tier.holders[page]
             if page in self._keys:
-                self._idle[page] = None
+                tier.idle[page] = None
             else:
-                self._kv.free(page)
+                tier.pages.free(page)
         if self._disk:
             self._disk.refresh(choice.page_keys)
-        choice.pages, choice.computed = [], 0
+        choice.computed = 0
 
     def evict(self) -> None:
-        page, _ = self._idle.popitem(last=False)
+        """The page in memory that has been idle longest."""
+        self._evict(self._tiers[0])
+
+    def _tier(self, place: int) -> _Tier:
+        return self._tiers[place >= self._resident]
+
+    def _evict(self, tier: _Tier) -> None:
+        page, _ = tier.idle.popitem(last=False)
         del self._pages[self._keys.pop(page)]
         if self._disk:
             self._disk.finish_with(page)
-        self._kv.free(page)
+        tier.pages.free(page)
 
     def _known(self, choice: Choice) -> list[int]:
         known = []
         for index in range(choice.reusable // PAGE_TOKENS):
-            if (page := self._pages.get(_key(choice, index))) is None:
+            if (page := self._pages.get(_key(choice, index))) is None or page in self._unwritten:
                 break
             known.append(page)
         return known

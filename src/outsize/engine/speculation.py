@@ -101,15 +101,24 @@ class Speculator:
         if not runner.has_substitute:
             return
         plain = self._payoffs.get(False)
+        # Every guess would read the keys and values that are on the drive.
+        spill = runner.plan.spill
+        spilled = bool(spill and any(len(each.pages) > spill.resident_pages for each in streams))
         if runner.drafts:
             payoff = self._payoff
             lost = False
             if plain and payoff.steps >= TRIAL_STEPS:
                 lost = payoff.stream_tokens_per_second < plain.stream_tokens_per_second
-            if lost or self._idle_steps >= IDLE_STEPS or len(streams) > MOST_STREAMS:
+            if lost or spilled or self._idle_steps >= IDLE_STEPS or len(streams) > MOST_STREAMS:
                 runner.unload_substitute()
                 self._rests_until = now + REST_FACTOR * min(now - self._loaded_at, 10) * lost
-        elif plain and plain.steps and now >= self._rests_until and _are_worth_it(streams):
+        elif (
+            plain
+            and plain.steps
+            and now >= self._rests_until
+            and not spilled
+            and _are_worth_it(streams)
+        ):
             runner.load_substitute()
             self._idle_steps, self._loaded_at = 0, now
             self._payoffs.pop(True, None)

@@ -12,7 +12,7 @@ class Format:
     code: int  # `Format` in csrc/kernels/kernels.h.
     block_columns: int
     block_bytes: int  # For one panel of 16 rows.
-    quantised: bool = False
+    quantised: bool = False  # Whether it is multiplied by int8 activations, rather than fp32.
 
     @property
     def value_bytes(self) -> int:
@@ -32,5 +32,8 @@ F16 = Format("f16", 1, 32, 1024)
 BF16 = Format("bf16", 2, 32, 1024)
 Q8 = Format("q8", 3, 64, 1088, quantised=True)
 Q4 = Format("q4", 4, 32, 320, quantised=True)
+COMPRESSED = Format("compressed", 5, 64, 1456)  # Its true size depends on the values.
+FP8 = Format("fp8", 6, 128, 2112)
+MXFP4 = Format("mxfp4", 7, 64, 544)
 
-FORMATS = {format.name: format for format in (F32, F16, BF16, Q8, Q4)}
+FORMATS = {format.name: format for format in (F32, F16, BF16, Q8, Q4, COMPRESSED, FP8, MXFP4)}

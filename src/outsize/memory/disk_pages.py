@@ -5,14 +5,17 @@ import threading
 import time
 import uuid
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+from outsize.errors import OutsizeError
 from outsize.memory.kv import KVPages
+from outsize.memory.kv_spill import SpilledPages
 from outsize.memory.page_file import DRAFT_SUFFIX, MAX_PAGES, SUFFIX, PageFile
 from outsize.memory.transfers import Transfers
 from outsize.progress import log
@@ -31,7 +34,15 @@ class Restore(NamedTuple):
 class DiskPages:
     """Any fault here is a miss, never an error. A file's modification time is its last use."""
 
-    def __init__(self, folder: Path, limit: int, kv: KVPages, transfers: Transfers) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        limit: int,
+        kv: KVPages,
+        transfers: Transfers,
+        spilled: SpilledPages | None = None,
+    ) -> None:
+        self._spilled = spilled
         self.size = self.read_bytes = self.written_bytes = 0
         self.page_seconds = 0.0  # What reading a page has lately taken.
         self._folder, self._limit, self._kv, self._transfers = folder, limit, kv, transfers
@@ -97,7 +108,14 @@ class DiskPages:
 
     def _read(self, file: PageFile, first: int, pages: list[int]) -> int:
         start = time.perf_counter()
-        sound = file.read(first, [self._kv.view(page) for page in pages])
+        # A sequence's pages in memory come before any on the drive.
+        views = [self._kv.view(page) for page in pages if page < self._kv.count]
+        sound = file.read(first, views) if views else 0
+        if self._spilled and sound == len(views):
+            with self._spilled.staging_lock, suppress(OutsizeError):
+                while sound < len(pages) and file.read(first + sound, [self._spilled.staged]):
+                    self._spilled.scatter(pages[sound])
+                    sound += 1
         with self._lock:
             self.page_seconds += 0.3 * (
                 (time.perf_counter() - start) / len(pages) - self.page_seconds
@@ -108,18 +126,29 @@ class DiskPages:
         return sound
 
     def _write(self, batch: dict[int, bytes]) -> None:
-        pages = [self._kv.view(page) for page in batch]
         try:
             if time.monotonic() > self._scanned_at + RESCAN_SECONDS or not self._folder.exists():
                 self._scan()
-            if self._make_room(4096 + sum(map(len, pages))):
+            if self._make_room(4096 + len(batch) * self._kv.layout.page_bytes):
                 path = self._folder / f"{uuid.uuid4().hex}{SUFFIX}"
-                self._add(file := PageFile.write(path, list(batch.values()), pages))
+                with closing(self._contents(list(batch))) as runs:
+                    self._add(file := PageFile.write(path, list(batch.values()), runs))
                 self.written_bytes += file.size
-        except OSError as error:
+        except (OSError, OutsizeError) as error:
             if not self._warned:
-                log.warning("Cannot keep prompts in %s: %s.", self._folder, error.strerror)
+                reason = f"{error.strerror}." if isinstance(error, OSError) else error
+                log.warning("Cannot keep prompts in %s: %s", self._folder, reason)
             self._warned = True
+
+    def _contents(self, pages: Sequence[int]) -> Generator[list[memoryview], None, None]:
+        for in_memory, run in groupby(pages, lambda page: page < self._kv.count):
+            if in_memory:
+                yield [self._kv.view(page) for page in run]
+            elif self._spilled:
+                for page in run:
+                    with self._spilled.staging_lock:
+                        self._spilled.gather(page)
+                        yield [self._spilled.staged]
 
     def _touch(self, keys: Iterable[bytes]) -> None:
         for file in dict.fromkeys(place[0] for place in map(self._places.get, keys) if place):

@@ -29,6 +29,7 @@ class ReadPattern:
 class Extent(NamedTuple):
     offset: int
     checksum: int
+    compressed: tuple[int, int] | None = None  # The rows and columns of such a slab.
 
 
 def checksum(data: bytes | memoryview) -> int:
@@ -49,14 +50,25 @@ class CheckedFile:
         self._reader = open_reader(path, pattern)
 
     def read(self, address: int, size: int, extent: Extent, name: str) -> None:
+        self.read_parts(address, size, extent.offset, [extent.checksum], name)
+        # A packed model may come from anyone, with checksums to match.
+        if extent.compressed and not _native.is_well_formed(address, size, *extent.compressed):
+            raise DamagedError(f"{self.path} is damaged: {name} is not well formed.")
+
+    def read_parts(
+        self, address: int, part_bytes: int, offset: int, checksums: Sequence[int], name: str
+    ) -> None:
+        """In one request."""
+        size = part_bytes * len(checksums)
         data = memoryview((ctypes.c_char * size).from_address(address))
         for _attempt in range(2):
             try:
-                self._reader.read(address, size, extent.offset)
+                self._reader.read(address, size, offset)
             except OSError as error:
                 fault = f"cannot be read ({error.strerror})"
                 continue
-            if checksum(data) == extent.checksum:
+            parts = (data[start : start + part_bytes] for start in range(0, size, part_bytes))
+            if list(map(checksum, parts)) == list(checksums):
                 return
             fault = "fails its checksum"
         raise DamagedError(f"{self.path} is damaged: {name} {fault}.")

@@ -22,7 +22,7 @@ class Guest:
 
     def __init__(self, weights: Sequence[Weight], file: SlabFile, store: Store) -> None:
         self.size, self.loaded = guest_bytes(weights), False
-        self.workspace, self.kv = store.workspace, store.kv
+        self.workspace, self.kv, self.spilled = store.workspace, store.kv, store.spilled
         self._file, self._store, self._arena = file, store, Arena(self.size)
         slabs = [slab for weight in weights for slab in weight.slabs]
         starts = accumulate((slab.size for slab in slabs), initial=self._arena.address)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from outsize._native import PAGE_TOKENS
+from outsize._native import GROUP_COLUMNS, PAGE_TOKENS
 from outsize.formats.layouts import Format
 from outsize.memory import arena
 from outsize.memory.weight import ALIGNMENT
@@ -19,6 +19,19 @@ class KVCache:
     kv_heads: int
     head_dim: int
     window: int | None = None
+    narrower_values: int | None = None
+
+    @property
+    def value_dim(self) -> int:
+        return self.narrower_values or self.head_dim
+
+    def page_bytes(self, format: Format) -> int:
+        """csrc/kernels/kv_pages.h has the layouts."""
+        if format.quantised:
+            groups = sum(ceil_div(dim, GROUP_COLUMNS) for dim in (self.head_dim, self.value_dim))
+            return PAGE_TOKENS * self.kv_heads * groups * (4 + GROUP_COLUMNS)
+        values = self.head_dim + round_up(self.value_dim, 16)
+        return PAGE_TOKENS * self.kv_heads * values * format.value_bytes
 
 
 class PageLayout:
@@ -27,26 +40,47 @@ class PageLayout:
     def __init__(self, caches: Sequence[KVCache], format: Format, shared: bool = False) -> None:
         self.format = format
         self.offsets: dict[KVCache, int] = {}
+        self.sizes: dict[int, int] = {}  # Of each layer's part, by its offset.
         size = 0
         for cache in caches:
             self.offsets[cache] = start = 0 if shared else size
-            values_per_token = cache.kv_heads * (cache.head_dim + round_up(cache.head_dim, 16))
-            size = max(size, start + values_per_token * PAGE_TOKENS * format.value_bytes)
+            self.sizes[start] = cache.page_bytes(format)
+            size = max(size, start + self.sizes[start])
         # An odd number of blocks, or one head's pages would all compete for the same cache sets.
         self.page_bytes = (ceil_div(size, ALIGNMENT) | 1) * ALIGNMENT
 
 
-class KVPages:
-    """Hands out the lowest free page, and gives memory back as soon as a granule is unused."""
+class PageNumbers:
+    """Hands out the lowest free one of `count` numbers, which start at `first`."""
+
+    def __init__(self, count: int, first: int = 0) -> None:
+        self.count, self.first = count, first
+        self.used = 0
+        self._holes: list[int] = []
+
+    def allocate(self) -> int:
+        assert self.used < self.count
+        self.used += 1
+        return heapq.heappop(self._holes) if self._holes else self.first + self.used - 1
+
+    def free(self, page: int) -> None:
+        heapq.heappush(self._holes, page)
+        self.used -= 1
+
+    def free_all(self) -> None:
+        self.used = 0
+        self._holes.clear()
+
+
+class KVPages(PageNumbers):
+    """The pages in memory, which is given back as soon as a granule is unused."""
 
     def __init__(self, layout: PageLayout, count: int) -> None:
+        super().__init__(count)
         self.layout = layout
-        self.count = count
-        self.used = 0
         self._arena = arena.Arena(count * layout.page_bytes)
         self.address = self._arena.address
         self._bytes = self._arena.view()
-        self._holes: list[int] = []
         self._users: Counter[int] = Counter()  # Pages in each committed granule.
 
     @property
@@ -57,15 +91,12 @@ class KVPages:
         return self._bytes[page * self.layout.page_bytes :][: self.layout.page_bytes]
 
     def allocate(self) -> int:
-        assert self.used < self.count
-        page = heapq.heappop(self._holes) if self._holes else self.used
-        self.used += 1
+        page = super().allocate()
         self._users.update(self._granules(page))
         return page
 
     def free(self, page: int) -> None:
-        heapq.heappush(self._holes, page)
-        self.used -= 1
+        super().free(page)
         for granule in self._granules(page):
             self._users[granule] -= 1
             if not self._users[granule]:
@@ -73,8 +104,7 @@ class KVPages:
                 self._arena.discard(granule * arena.GRANULE, arena.GRANULE)
 
     def free_all(self) -> None:
-        self.used = 0
-        self._holes.clear()
+        super().free_all()
         self._users.clear()
         self._arena.keep_first(0)
 

@@ -3,7 +3,7 @@
 import mmap
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,16 +38,22 @@ class PageFile:
         return cls(path, size, list(_ENTRY.iter_unpack(entries)))
 
     @classmethod
-    def write(cls, path: Path, keys: Sequence[bytes], pages: Sequence[memoryview]) -> "PageFile":
-        """There is no sync: after a power cut, the checksums turn a torn file into a miss."""
-        entries = [(key, _checksum(key, page)) for key, page in zip(keys, pages, strict=True)]
-        header = _header(len(pages), len(pages[0])) + b"".join(_ENTRY.pack(*e) for e in entries)
-        block = memoryview(mmap.mmap(-1, ALIGNMENT))  # Aligned, as direct I/O needs.
-        block[: len(header)] = header
-        draft, size = path.with_suffix(DRAFT_SUFFIX), ALIGNMENT + sum(map(len, pages))
+    def write(
+        cls, path: Path, keys: Sequence[bytes], runs: Iterable[Sequence[memoryview]]
+    ) -> "PageFile":
+        """Each run of pages is written before the next is asked for. There is no sync: after a
+        power cut, the checksums turn a torn file into a miss."""
+        entries: list[tuple[bytes, int]] = []
+        draft, size = path.with_suffix(DRAFT_SUFFIX), ALIGNMENT
         try:
-            if _transfer(draft, os.O_WRONLY | os.O_CREAT, [block, *pages], 0) != size:
-                raise OSError(0, "The disk is full")
+            for pages in runs:
+                pairs = zip(keys[len(entries) :], pages, strict=False)
+                entries += [(key, _checksum(key, page)) for key, page in pairs]
+                size += _write_whole(draft, pages, size)
+            header = _header(len(keys), len(pages[0])) + b"".join(_ENTRY.pack(*e) for e in entries)
+            block = memoryview(mmap.mmap(-1, ALIGNMENT))  # Aligned, as direct I/O needs.
+            block[: len(header)] = header
+            _write_whole(draft, [block], 0)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
@@ -74,6 +80,14 @@ def _checksum(key: bytes, page: memoryview) -> int:
     digest = xxhash.xxh3_64(key)
     digest.update(page)
     return digest.intdigest()
+
+
+def _write_whole(path: Path, buffers: Sequence[memoryview], offset: int) -> int:
+    if (size := _transfer(path, os.O_WRONLY | os.O_CREAT, buffers, offset)) < sum(
+        map(len, buffers)
+    ):
+        raise OSError(0, "The disk is full")
+    return size
 
 
 def _transfer(path: Path, mode: int, buffers: Sequence[memoryview], offset: int) -> int:

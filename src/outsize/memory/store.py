@@ -14,6 +14,7 @@ from outsize.memory.disk_pages import DiskPages
 from outsize.memory.drive import SLABS_IN_FLIGHT, SlabFile
 from outsize.memory.experts import ExpertCache, Experts
 from outsize.memory.kv import KVPages
+from outsize.memory.kv_spill import SpilledPages
 from outsize.memory.ring import Ring, ring_bytes
 from outsize.memory.transfers import Transfers
 from outsize.memory.weight import Role, Slab, Weight
@@ -34,7 +35,7 @@ class Run(NamedTuple):
 
 def scan_order(weights: Sequence[Weight]) -> list[Slab]:
     """The slabs of the matrices that every pass reads whole, in their order of use."""
-    return _slabs(weights, Role.PROJECTION, Role.HEAD)
+    return _slabs(weights, Role.PROJECTION, Role.LATENT, Role.HEAD)
 
 
 def spread(items: Sequence[_Item]) -> list[_Item]:
@@ -87,11 +88,13 @@ class Store:
         capacity: int,
         ring_slots: int,
         adapter_bytes: int,
+        spilled: SpilledPages | None = None,
     ) -> None:
         self._transfers = Transfers()
         self.adapters = AdapterPool(adapter_bytes, self._transfers)
         self.disk_pages: DiskPages | None = None
         self.kv = kv
+        self.spilled = spilled
         self.workspace = workspace
         self.capacity = capacity
         self.lent = 0  # Of the capacity, to a draft model.
@@ -113,7 +116,7 @@ class Store:
         return self._order.offsets[len(self._pinned)]
 
     def keep_pages_in(self, folder: Path, limit: int) -> None:
-        self.disk_pages = DiskPages(folder, limit, self.kv, self._transfers)
+        self.disk_pages = DiskPages(folder, limit, self.kv, self._transfers, self.spilled)
 
     def shortfall(self, workspace_bytes: int) -> int:
         """The memory missing for every weight to stay pinned. Negative if there is some spare."""
@@ -171,12 +174,16 @@ class Store:
         if self.disk_pages:
             self.disk_pages.drain()
         self.kv.free_all()
+        if self.spilled:
+            self.spilled.free_all()
         self.adapters.free_all()
 
     def close(self) -> None:
         self.forget_sequences()
         if self.disk_pages:
             self.disk_pages.close()
+        if self.spilled:
+            self.spilled.close()
         self._transfers.close()
         self.experts.resize(0)
         self._file.close()
@@ -188,7 +195,7 @@ class Store:
 
     def _room(self, workspace_bytes: int) -> int:
         taken = self.lent + self.kv.size + self.adapters.size + footprint(workspace_bytes)
-        return self.capacity - taken
+        return self.capacity - taken - (self.spilled.size if self.spilled else 0)
 
     def _pin(self, count: int, on_read: Callable[[int], object] | None) -> None:
         reads: deque[Future[None]] = deque()

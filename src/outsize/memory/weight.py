@@ -1,20 +1,19 @@
 """Handles to weights. A handle holds no values: the Store leases them, slab by slab."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from typing import NamedTuple
 
 from outsize._native import PANEL_ROWS
 from outsize.errors import ModelError
-from outsize.formats.layouts import F32, Q4, Q8, Format
+from outsize.formats.layouts import BF16, COMPRESSED, F32, Q4, Q8, Format
 from outsize.sizes import MIB, round_up
 
 ALIGNMENT = 4096  # What direct I/O asks of offsets, sizes and addresses.
 SLAB_BYTES = 8 * MIB
 PRECISIONS = ("original", "q8", "q4")
+LOSSLESS = "compressed"  # As a precision, it is `original` in fewer bytes.
 
 
 class Role(Enum):
@@ -24,6 +23,7 @@ class Role(Enum):
     EMBEDDING = auto()  # Only looked up, so a pass reads little of it.
     ROUTER = auto()  # Never rounded, and always in memory, so that it can foresee experts.
     EXPERT = auto()
+    LATENT = auto()  # A matrix for each head. It is small, and never rounded or compressed.
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +44,7 @@ class Weight:
     role: Role
     format: Format
     slab_rows: int
+    slab_sizes: tuple[int, ...] = ()  # Known once it is packed, if they depend on its values.
 
     @classmethod
     def lay_out(
@@ -54,9 +55,11 @@ class Weight:
             return cls(name, shape, role, F32, shape[0])
         # Errors in the vocabulary's matrices reach the logits undiluted, so they keep 8 bits.
         narrow = Q4 if role in (Role.PROJECTION, Role.EXPERT) else Q8
-        format = {"original": source, "q8": Q8, "q4": narrow}[precision]
-        format = source if role is Role.ROUTER else format
-        panels = SLAB_BYTES // format.matrix_bytes(PANEL_ROWS, shape[1])
+        smaller = COMPRESSED if source is BF16 else source
+        format = {"original": source, LOSSLESS: smaller, "q8": Q8, "q4": narrow}[precision]
+        format = source if role in (Role.ROUTER, Role.LATENT) else format
+        widest = BF16 if format is COMPRESSED else format
+        panels = SLAB_BYTES // widest.matrix_bytes(PANEL_ROWS, shape[1])
         if panels == 0:
             raise ModelError(f"{name} has {shape[1]:,} columns, more than a slab can hold.")
         whole_tiles = panels // 4 * 4 or panels
@@ -69,6 +72,7 @@ class Weight:
             rows = min(self.slab_rows, self.shape[0] - first)
             vector = self.role is Role.VECTOR
             size = 4 * rows if vector else self.format.matrix_bytes(rows, self.shape[1])
+            size = self.slab_sizes[index] if self.slab_sizes else size
             slabs.append(Slab(self.name, index, first, rows, round_up(size, ALIGNMENT)))
         return tuple(slabs)
 
@@ -79,10 +83,3 @@ class Weight:
     @property
     def parameters(self) -> int:
         return math.prod(self.shape)
-
-
-class Stack(NamedTuple):
-    """A checkpoint's tensor that holds the rows of several weights, one after another."""
-
-    shape: tuple[int, ...]
-    parts: Sequence[Weight]

@@ -10,7 +10,7 @@ from outsize._native import MAX_HEAD_DIM
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Role
 from outsize.models.config import Config, invalid
-from outsize.models.model import Model, Weights
+from outsize.models.model import Block, Model, Weights
 from outsize.models.rope import build_rotary
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Linear, Ops
@@ -27,11 +27,13 @@ class Variant:
     mlp_bias: bool = False
     head_norms: bool = False  # Normalise each query and key head before RoPE.
     row_norms: bool = False  # The same, across all heads together.
+    sinks: bool = False
     windows: Sequence[int | None] = ()  # For each layer. Empty if none slides.
     attention_scale: float | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    attention: Callable[[str], Block] | None = None  # Builds one of another kind, from its name.
     mlp: Callable[[int], Mlp | None] = lambda layer: None  # Builds a layer's, if it is not plain.
 
 
@@ -70,6 +72,9 @@ class Attention:
         self.output = weights.linear(
             f"{name}.o_proj", size.hidden, size.heads * size.head_dim, variant.output_bias
         )
+        self.sinks = (
+            weights.declare(f"{name}.sinks", Role.VECTOR, size.heads) if variant.sinks else None
+        )
         self.rotary = size.rotary
         self.scale = variant.attention_scale or 1 / math.sqrt(size.head_dim)
         self.cache = KVCache(size.kv_heads, size.head_dim, window)
@@ -79,17 +84,21 @@ class Attention:
         if self.norms:
             q, k = ops.rms_norm(q, self.norms[0]), ops.rms_norm(k, self.norms[1])
         q, k = ops.rope(q, self.rotary, batch), ops.rope(k, self.rotary, batch)
-        return ops.linear(ops.attention(q, k, v, self.cache, self.scale, batch), self.output)[0]
+        attended = ops.attention(q, k, v, self.cache, self.scale, batch, self.sinks)
+        return ops.linear(attended, self.output)[0]
 
 
 class GatedMlp:
-    def __init__(self, weights: Weights, name: str, size: Dimensions, bias: bool) -> None:
-        self.gate = weights.linear(f"{name}.gate_proj", size.inner, size.hidden, bias)
-        self.up = weights.linear(f"{name}.up_proj", size.inner, size.hidden, bias)
-        self.down = weights.linear(f"{name}.down_proj", size.hidden, size.inner, bias)
+    def __init__(
+        self, weights: Weights, name: str, hidden: int, inner: int, bias: bool = False
+    ) -> None:
+        self.gate = weights.linear(f"{name}.gate_proj", inner, hidden, bias)
+        self.up = weights.linear(f"{name}.up_proj", inner, hidden, bias)
+        self.down = weights.linear(f"{name}.down_proj", hidden, inner, bias)
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.linear(ops.swiglu(*ops.linear(x, self.gate, self.up)), self.down)[0]
+        gate, up = ops.linear(x, self.gate, self.up)
+        return ops.linear(ops.swiglu(gate, up), self.down)[0]
 
 
 class DecoderBlock:
@@ -97,9 +106,12 @@ class DecoderBlock:
         name = f"model.layers.{layer}"
         window = variant.windows[layer] if variant.windows else None
         self.attention_norm = weights.norm(f"{name}.input_layernorm", size.hidden, size.epsilon)
-        self.attention = Attention(weights, f"{name}.self_attn", size, variant, window)
+        build = variant.attention or (lambda own: Attention(weights, own, size, variant, window))
+        self.attention = build(f"{name}.self_attn")
         self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", size.hidden, size.epsilon)
-        self.mlp = variant.mlp(layer) or GatedMlp(weights, f"{name}.mlp", size, variant.mlp_bias)
+        self.mlp = variant.mlp(layer) or GatedMlp(
+            weights, f"{name}.mlp", size.hidden, size.inner, variant.mlp_bias
+        )
         self.residual_scale = variant.residual_scale
         self.cache = self.attention.cache
 

@@ -7,6 +7,8 @@ from transformers import AutoConfig
 
 from outsize.errors import ModelError
 from outsize.models import (
+    deepseek_v3,
+    gpt_oss,
     granite,
     granitemoe,
     llama,
@@ -22,6 +24,8 @@ from outsize.models.decoder import layer_count
 from outsize.models.model import MakeWeight, Model, Weights
 
 FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
+    "deepseek_v3": deepseek_v3.build,
+    "gpt_oss": gpt_oss.build,
     "granite": granite.build,
     "granitemoe": granitemoe.build,
     "llama": llama.build,
@@ -40,12 +44,6 @@ def read_config(stored: dict[str, Any]) -> Config:
     if not isinstance(family, str) or family not in FAMILIES:
         raise ModelError(
             f"The model type {family!r} is not supported. These are: {', '.join(FAMILIES)}."
-        )
-    if quantisation := stored.get("quantization_config"):
-        method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
-        raise ModelError(
-            f"This checkpoint is quantised with {method or 'an unknown method'}, which is not "
-            "supported. Use the unquantised model, with --weights q8 or q4 to make it smaller."
         )
     if "num_hidden_layers" in stored:
         layer_count(Config(stored))  # `transformers` would build a list of that length.

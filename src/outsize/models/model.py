@@ -7,7 +7,8 @@ from typing import Protocol
 from torch import Tensor
 
 from outsize.memory.kv import KVCache
-from outsize.memory.weight import Role, Stack, Weight
+from outsize.memory.stack import Stack
+from outsize.memory.weight import Role, Weight
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Linear, Mixture, Norm, Ops
 
@@ -27,16 +28,26 @@ class Weights:
         self.declared.append(self._make(name, shape, role))
         return self.declared[-1]
 
-    def linear(self, name: str, rows: int, columns: int, bias: bool = False) -> Linear:
+    def linear(
+        self, name: str, rows: int, columns: int, bias: bool = False, role: Role = Role.PROJECTION
+    ) -> Linear:
         return Linear(
-            self.declare(f"{name}.weight", Role.PROJECTION, rows, columns),
+            self.declare(f"{name}.weight", role, rows, columns),
             self.declare(f"{name}.bias", Role.VECTOR, rows) if bias else None,
         )
 
-    def stack(self, name: str, count: int, parts: Sequence[Weight]) -> None:
-        """Says that checkpoints hold `parts` as one tensor of `count` matrices."""
-        rows, columns = parts[0].shape
-        self.stacks[name] = Stack((count, rows * len(parts) // count, columns), parts)
+    def stack(
+        self,
+        name: str,
+        count: int,
+        parts: Sequence[Weight],
+        runs: Sequence[int] = (),
+        transposed: bool = False,
+    ) -> None:
+        """Says that checkpoints hold `parts` as one tensor of `count` matrices or vectors."""
+        rows, *columns = parts[0].shape
+        shape = (rows * len(parts) // count, *columns)[:: -1 if transposed else 1]
+        self.stacks[name] = Stack((count, *shape), parts, runs, transposed)
 
     def norm(self, name: str, width: int, epsilon: float) -> Norm:
         return Norm(self.declare(f"{name}.weight", Role.VECTOR, width), epsilon)
@@ -46,7 +57,7 @@ class Block(Protocol):
     @property
     def cache(self) -> KVCache: ...
 
-    def __call__(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor: ...
+    def __call__(self, ops: Ops, hidden: Tensor, batch: Batch, /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -62,11 +73,16 @@ class Model:
     stacks: Mapping[str, Stack]
     mixtures: Sequence[Mixture]
 
+    @property
+    def buffers(self) -> list[Weight]:
+        """The weights that gradients do not change."""
+        return [mixture.groups.offsets for mixture in self.mixtures if mixture.groups]
+
     def use(self, weight: Weight) -> float:
         """The share of tokens that it multiplies."""
         if weight.role is Role.EXPERT:
             return self.mixtures[0].top_k / len(self.mixtures[0].gates)
-        return float(weight.role in (Role.PROJECTION, Role.HEAD, Role.ROUTER))
+        return float(weight.role in (Role.PROJECTION, Role.LATENT, Role.HEAD, Role.ROUTER))
 
     def stored(self) -> dict[str, Stack]:
         """Every tensor of a checkpoint, with the weights that it is made of."""

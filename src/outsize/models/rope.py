@@ -25,6 +25,18 @@ def build_rotary(config: Config, head_dim: int) -> Rotary:
     return _SCALINGS[kind](plain, rope, config)
 
 
+def score_amplitude(config: Config) -> float:
+    """DeepSeek's further factor on queries and on keys, turned or not."""
+    rope = Config(config.get("rope_parameters", {}))
+    if rope.get("rope_type", "default") == "default" or not rope.get("mscale_all_dim"):
+        return 1
+    return _amplitude(rope.number("factor"), rope.number("mscale_all_dim"))
+
+
+def _amplitude(factor: float, strength: float = 1) -> float:
+    return 1 + 0.1 * strength * _log(max(factor, 1))
+
+
 def _log(x: float) -> float:
     return float(_DECIMAL.ln(Decimal(x)))
 
@@ -61,18 +73,16 @@ def _yarn(plain: list[float], rope: Config, config: Config) -> Rotary:
     def pair_making(turns: float) -> float:
         return len(plain) * _log(trained / (turns * math.tau)) / _log(rope.number("rope_theta"))
 
-    def amplitude(strength: float) -> float:
-        return 1 + 0.1 * strength * _log(max(factor, 1))
-
     first = pair_making(rope.number("beta_fast", 32))
     last = pair_making(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * len(plain) - 1)
     ramp = (last - first) or 0.001
-    suggested = amplitude(1)
+    suggested = _amplitude(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        suggested = amplitude(rope.number("mscale")) / amplitude(rope.number("mscale_all_dim"))
+        own, shared = (_amplitude(factor, rope.number(key)) for key in ("mscale", "mscale_all_dim"))
+        suggested = own / shared
     return Rotary(
         tuple(_blend(f, factor, (pair - first) / ramp) for pair, f in enumerate(plain)),
         rope.number("attention_factor", suggested),

@@ -7,7 +7,7 @@ from torch import Tensor
 from outsize.memory.weight import Role
 from outsize.models.config import Config, invalid
 from outsize.models.model import Weights
-from outsize.ops.interface import Linear, Mixture, Ops
+from outsize.ops.interface import Mixture, Ops
 
 MAX_EXPERTS = 1024
 
@@ -29,18 +29,19 @@ def build_sparse(
     matrices: Sequence[str] = ("gate_proj", "up_proj", "down_proj"),
     inner: str = "intermediate_size",
     normalise: bool = True,
+    bias: bool = False,
 ) -> SparseMlp:
     """`inner` is the config's name for an expert's width."""
-    key = "num_experts" if config.get("num_experts") else "num_local_experts"
+    key = next(filter(config.get, ["num_experts", "n_routed_experts"]), "num_local_experts")
     count, top_k = config.count(key, limit=MAX_EXPERTS), config.count("num_experts_per_tok")
     if top_k > count:
         raise invalid(f"num_experts_per_tok must be at most {key}")
     hidden, width = config.count("hidden_size"), config.count(inner)
     shapes = (width, hidden), (width, hidden), (hidden, width)
-    scorer = Linear(weights.declare(f"{name}.{router}.weight", Role.ROUTER, count, hidden))
+    scorer = weights.linear(f"{name}.{router}", count, hidden, bias, Role.ROUTER)
     experts = [
         [
-            Linear(weights.declare(f"{name}.experts.{expert}.{matrix}.weight", Role.EXPERT, *shape))
+            weights.linear(f"{name}.experts.{expert}.{matrix}", *shape, bias, Role.EXPERT)
             for matrix, shape in zip(matrices, shapes, strict=True)
         ]
         for expert in range(count)

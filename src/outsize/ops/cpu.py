@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from outsize import _native
-from outsize._native import BLOCKED_TOKENS, Routing
+from outsize._native import BLOCKED_TOKENS, Gating, Routing
 from outsize.memory.adapters import Adapter
 from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Slab, Weight
 from outsize.ops.batch import Batch
+from outsize.ops.cpu_attention import attend
 from outsize.ops.cpu_experts import CpuExperts, groups, ungrouped
+from outsize.ops.cpu_heads import Result, multiply_heads
 from outsize.ops.holdings import Holdings
-from outsize.ops.interface import Linear, Mixture, Norm, Rotary
+from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
 from outsize.sizes import ceil_div
 
 
@@ -39,7 +41,7 @@ class CpuOps:
         self, cpu: _native.Cpu, store: Holdings, adapters: Sequence[Adapter | None] = ()
     ) -> None:
         self.attention_seconds = 0.0
-        self.experts = CpuExperts(cpu, store.workspace)
+        self.experts = CpuExperts(cpu, store)
         self._cpu = cpu
         self._store = store
         self._take = store.workspace.take
@@ -77,7 +79,8 @@ class CpuOps:
         routing, weights = experts.route(self.linear(x, layer.router)[0], layer)
         if cache is None:
             grouped = experts.dispatch(x, routing, layer.top_k)
-            inner = self.swiglu(*self.grouped_linear(grouped, routing, layer.gates, layer.ups))
+            gate, up = self.grouped_linear(grouped, routing, layer.gates, layer.ups)
+            inner = self.swiglu(gate, up, layer.gating)
             (grouped,) = self.grouped_linear(inner, routing, layer.downs)
         else:
             cache.request(layer.gates[0].weight, routing.used())
@@ -95,6 +98,32 @@ class CpuOps:
         for (own, *results), *layers in zip(groups(routing, rows, *views), *kinds, strict=True):
             self._multiply(own, layers, results)
         return outs
+
+    def per_head(self, x: Tensor, layer: PerHead, transposed: bool = False) -> Tensor:
+        out, slabs = self._take(len(x), layer.columns(transposed)), iter(layer.weight.slabs)
+        result, narrow, wide = (Result.WIDE, x, out) if transposed else (Result.NARROW, out, x)
+        for run in self._store.lease(layer.weight):
+            for address in run.addresses:
+                multiply_heads(self._cpu, result, layer, next(slabs), address, narrow, wide)
+        return out
+
+    def split(self, x: Tensor, left: int, right: int) -> list[Tensor]:
+        runs, rest = divmod(x.shape[1], stride := left + right)
+        assert rest == 0
+        outs = [self._take(len(x), runs * width) for width in (left, right)]
+        for out, first, width in zip(outs, (0, left), (left, right), strict=True):
+            source = x.data_ptr() + 4 * first
+            self._cpu.copy_columns(out.data_ptr(), width, source, stride, len(x) * runs, width)
+        return outs
+
+    def join(self, left: Tensor, right: Tensor, runs: int) -> Tensor:
+        assert len(left) == len(right)
+        out = self._take(len(left), left.shape[1] + right.shape[1])
+        for x, first in (left, 0), (right, left.shape[1] // runs):
+            width, stride = x.shape[1] // runs, out.shape[1] // runs
+            destination = out.data_ptr() + 4 * first
+            self._cpu.copy_columns(destination, stride, x.data_ptr(), width, len(x) * runs, width)
+        return out
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         tokens, columns = x.shape
@@ -124,36 +153,22 @@ class CpuOps:
         cache: KVCache,
         scale: float,
         batch: Batch,
-        softmax: int = 0,
+        sinks: Weight | None = None,
+        softmax: Tensor | None = None,
     ) -> Tensor:
-        tokens, columns = q.shape
-        assert k.shape == v.shape == (len(batch), cache.kv_heads * cache.head_dim)
-        assert tokens == len(batch)
-        assert columns % (cache.kv_heads * cache.head_dim) == 0
-        out, kv = self._take(tokens, columns), self._store.kv
-        positions, table_starts, page_table = batch.addresses
-        started = time.perf_counter()
-        self._cpu.attention(
-            q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(),
-            tokens, columns // cache.head_dim, cache.kv_heads, cache.head_dim,
-            positions, table_starts, page_table,
-            kv.address + kv.layout.offsets[cache], kv.layout.page_bytes, kv.layout.format.code,
-            cache.window or 0, scale, softmax,
-        )  # fmt: skip
+        started, scores = time.perf_counter(), self._store.vector(sinks) if sinks else 0
+        out = attend(self._cpu, self._store, (q, k, v), cache, scale, batch, scores, softmax)
         self.attention_seconds += time.perf_counter() - started
         return out
 
-    def attention_with_softmax(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, scale: float, batch: Batch
-    ) -> tuple[Tensor, Tensor]:
-        """Also gives what the backward pass needs of each query's softmax."""
-        softmax = self._take(len(q), 2 * q.shape[1] // cache.head_dim)
-        return self.attention(q, k, v, cache, scale, batch, softmax.data_ptr()), softmax
+    def room_for_softmax(self, q: Tensor, cache: KVCache) -> Tensor:
+        """`attention` fills it with what the backward pass needs."""
+        return self._take(len(q), 2 * q.shape[1] // cache.head_dim)
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+    def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor:
         assert gate.shape == up.shape
         out = self._take(*gate.shape)
-        self._cpu.swiglu(gate.data_ptr(), up.data_ptr(), out.numel(), out.data_ptr())
+        self._cpu.swiglu(gating, gate.data_ptr(), up.data_ptr(), out.numel(), out.data_ptr())
         return out
 
     def add(self, x: Tensor, y: Tensor, factor: float = 1.0) -> Tensor:

@@ -11,9 +11,11 @@ from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
 from outsize.ops.cpu import lookups_by_slab
+from outsize.ops.cpu_attention import attention_shape
 from outsize.ops.cpu_experts import groups, ungrouped
+from outsize.ops.cpu_heads import Result, multiply_heads
 from outsize.ops.holdings import Factors, TrainedHoldings
-from outsize.ops.interface import Linear, Norm
+from outsize.ops.interface import Linear, Norm, PerHead
 
 
 class CpuBackward:
@@ -69,8 +71,13 @@ class CpuBackward:
             for place, (layer, slope) in enumerate(zip(layers, slopes, strict=True)):
                 self._to_input(layer.weight, slope, result, fresh=place == 0)
                 if saved:
-                    self._to_matrix(layer.weight, own, slope)
+                    self._to_weights(layer, own, slope, None)
         return out
+
+    def per_head(self, layer: PerHead, narrow: Tensor, wide: Tensor) -> None:
+        """Adds to the weight's gradient. One of the two is an input, and the other a gradient."""
+        for slab, address, fresh in self._store.gradients(layer.weight.slabs):
+            multiply_heads(self._cpu, Result.WEIGHT, layer, slab, address, narrow, wide, fresh)
 
     def rms_norm(self, x: Tensor, norm: Norm, gradient: Tensor) -> Tensor:
         (width,), (tokens, columns) = norm.gain.shape, x.shape
@@ -84,23 +91,31 @@ class CpuBackward:
         return out
 
     def attention(
-        self, saved: Sequence[Tensor], cache: KVCache, scale: float, batch: Batch, gradient: Tensor
+        self,
+        saved: Sequence[Tensor],
+        cache: KVCache,
+        scale: float,
+        batch: Batch,
+        sinks: Weight | None,
+        gradient: Tensor,
     ) -> list[Tensor]:
         """`saved` holds q, k, v, the result and its softmax. Sequences must be whole."""
         assert all(segment.start == 0 for segment in batch.segments)
         outs = [self._take(*x.shape) for x in saved[:3]]
-        self._cpu.attention_gradient(
-            [x.data_ptr() for x in (*saved, gradient, *outs)],
-            list(accumulate((len(segment.token_ids) for segment in batch.segments), initial=0)),
-            gradient.shape[1] // cache.head_dim, cache.kv_heads, cache.head_dim,
-            self._store.kv.layout.format.code, cache.window or 0, scale,
-        )  # fmt: skip
+        shape = attention_shape(saved[0], cache, self._store.kv.layout.format, scale)
+        buffers = [x.data_ptr() for x in (*saved, gradient, *outs)]
+        bounds = list(accumulate((len(each.token_ids) for each in batch.segments), initial=0))
+        scores = self._store.vector(sinks) if sinks else 0
+        for sums in self._vector_sums(sinks) if sinks and self._store.trains(sinks) else [0]:
+            self._cpu.attention_gradient(shape, buffers, bounds, scores, sums)
         return outs
 
-    def swiglu(self, gate: Tensor, up: Tensor, gradient: Tensor) -> list[Tensor]:
+    def swiglu(
+        self, gate: Tensor, up: Tensor, gating: _native.Gating, gradient: Tensor
+    ) -> list[Tensor]:
         outs = [self._take(*gate.shape), self._take(*up.shape)]
         self._cpu.swiglu_gradient(
-            gate.data_ptr(), up.data_ptr(), gradient.data_ptr(), gate.numel(),
+            gating, gate.data_ptr(), up.data_ptr(), gradient.data_ptr(), gate.numel(),
             outs[0].data_ptr(), outs[1].data_ptr(),
         )  # fmt: skip
         return outs

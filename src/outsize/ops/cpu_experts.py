@@ -8,7 +8,7 @@ from torch import Tensor
 from outsize import _native
 from outsize._native import Routing
 from outsize.memory.experts import ExpertCache
-from outsize.ops.holdings import Room
+from outsize.ops.holdings import Holdings
 from outsize.ops.interface import Linear, Mixture
 
 
@@ -24,17 +24,22 @@ def ungrouped(x: Tensor, layers: Sequence[Linear], side: int) -> Tensor:
 
 
 class CpuExperts:
-    def __init__(self, cpu: _native.Cpu, workspace: Room) -> None:
+    def __init__(self, cpu: _native.Cpu, store: Holdings) -> None:
         self._cpu = cpu
-        self._take = workspace.take
+        self._take, self._vector = store.workspace.take, store.vector
 
     def route(self, logits: Tensor, layer: Mixture, top_k: int = 0) -> tuple[Routing, Tensor]:
         """Also gives each choice's weight."""
         tokens, experts = logits.shape
         assert experts == len(layer.gates)
-        routing = Routing(experts, top_k or layer.top_k, layer.normalise)
-        weights = self._take(tokens, top_k or layer.top_k)
-        self._cpu.route(routing, logits.data_ptr(), tokens, weights.data_ptr())
+        top_k, groups = top_k or layer.top_k, layer.groups
+        rule = (groups.number, groups.kept, groups.scale) if groups else (0, 0, 1.0)
+        routing, weights = (
+            Routing(experts, top_k, layer.normalise, *rule),
+            self._take(tokens, top_k),
+        )
+        offsets = self._vector(groups.offsets) if groups else 0
+        self._cpu.route(routing, logits.data_ptr(), offsets, tokens, weights.data_ptr())
         return routing, weights
 
     def run(self, x: Tensor, layer: Mixture, routing: Routing, cache: ExpertCache) -> Tensor:
@@ -44,8 +49,10 @@ class CpuExperts:
         out = self._take(tokens, layer.top_k * columns)
         scratch = self._take(tokens, layer.top_k * layer.shape.row_floats)
         for wave in cache.waves():
+            kinds = (layer.gates, layer.ups, layer.downs) if layer.gates[0].bias else ()
+            biases = [self._vector(b) for e, _ in wave for kind in kinds if (b := kind[e].bias)]
             self._cpu.run_experts(
-                layer.shape, routing, wave, x.data_ptr(), scratch.data_ptr(), out.data_ptr()
+                layer.shape, routing, wave, biases, x.data_ptr(), scratch.data_ptr(), out.data_ptr()
             )
         return out
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from outsize.memory.adapters import Adapter
 from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVPages
+from outsize.memory.kv_spill import SpilledPages
 from outsize.memory.store import Run
 from outsize.memory.weight import Slab, Weight
 
@@ -24,6 +25,9 @@ class Holdings(Protocol):
 
     @property
     def kv(self) -> KVPages: ...
+
+    @property
+    def spilled(self) -> SpilledPages | None: ...
 
     @property
     def experts(self) -> ExpertCache | None:

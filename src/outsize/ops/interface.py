@@ -4,21 +4,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from outsize._native import ExpertMatrix, ExpertShape
+from outsize._native import ExpertMatrix, ExpertShape, Gating
 from outsize.errors import ModelError
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
+
+SILU = Gating(1, 0)
 
 
 @dataclass(frozen=True)
 class Linear:
     weight: Weight
     bias: Weight | None = None
+
+
+@dataclass(frozen=True)
+class PerHead:
+    weight: Weight  # Its rows are each head's matrix in turn.
+    heads: int
+
+    def columns(self, transposed: bool) -> int:
+        """Of a product's result."""
+        return self.heads * self.weight.shape[1] if transposed else self.weight.shape[0]
 
 
 @dataclass(frozen=True)
@@ -33,6 +45,16 @@ class Rotary:
     amplitude: float = 1.0
 
 
+class Groups(NamedTuple):
+    """DeepSeek's routing. Scores are sigmoids, and are compared with `offsets` added. Experts come
+    from the `kept` groups whose two best add up highest, and their weights are times `scale`."""
+
+    number: int
+    kept: int
+    offsets: Weight
+    scale: float
+
+
 @dataclass(eq=False)
 class Mixture:
     router: Linear
@@ -41,6 +63,8 @@ class Mixture:
     downs: Sequence[Linear]
     top_k: int
     normalise: bool  # Whether the chosen experts' probabilities are scaled to add up to 1.
+    gating: Gating = SILU
+    groups: Groups | None = None  # Without them, scores are a softmax.
     following: "Mixture | None" = None  # The next in the model.
 
     @cached_property
@@ -52,14 +76,17 @@ class Mixture:
             for weight in (layer.weight for layer in layers):
                 if (weight.format, weight.slab_rows) != (model.format, model.slab_rows):
                     raise ModelError(f"{weight.name} and {model.name} must have the same type.")
-        offsets = accumulate((weight.size for weight in first), initial=0)
+        offsets: list[list[list[int]]] = [[], [], []]
+        for expert in zip(*kinds, strict=True):
+            start = 0
+            for known, layer in zip(offsets, expert, strict=True):
+                *starts, start = accumulate((s.size for s in layer.weight.slabs), initial=start)
+                known.append(starts)
         gate, up, down = (
-            ExpertMatrix(
-                w.format.code, w.shape[0], w.shape[1], offset, w.slab_rows, w.slabs[0].size
-            )
-            for w, offset in zip(first, offsets, strict=False)
+            ExpertMatrix(w.format.code, w.shape[0], w.shape[1], w.slab_rows, known)
+            for w, known in zip(first, offsets, strict=True)
         )
-        return ExpertShape(gate, up, down)
+        return ExpertShape(gate, up, down, self.gating)
 
 
 class Ops(Protocol):
@@ -71,6 +98,15 @@ class Ops(Protocol):
     def linear(self, x: Tensor, *layers: Linear) -> list[Tensor]:
         """x @ weight.T + bias for each layer. Quantised weights see x rounded to int8."""
 
+    def per_head(self, x: Tensor, layer: PerHead, transposed: bool = False) -> Tensor:
+        """Each head's columns of x @ its matrix.T, or if `transposed`, @ its matrix."""
+
+    def split(self, x: Tensor, left: int, right: int) -> list[Tensor]:
+        """Deals columns out in turn: `left` to the first result, then `right` to the second."""
+
+    def join(self, left: Tensor, right: Tensor, runs: int) -> Tensor:
+        """Undoes a `split` that went round `runs` times."""
+
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         """Normalises each run of columns as long as the gain: a whole row, or each head."""
 
@@ -78,12 +114,20 @@ class Ops(Protocol):
         """Rotates column i of each head with column i + head_dim / 2."""
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, scale: float, batch: Batch
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: KVCache,
+        scale: float,
+        batch: Batch,
+        sinks: Weight | None = None,
     ) -> Tensor:
-        """Adds k and v to the cache, rounded to its type, then attends to it causally."""
+        """Adds k and v to the cache, rounded to its type, then attends to it causally. A sink is,
+        for each head, the score of one more position, whose value is zero."""
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        """silu(gate) * up."""
+    def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor:
+        """silu(gate) * up, or with a limit, the form in csrc/kernels/kernels.h."""
 
     def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
         """The sum of down(swiglu(gate(x), up(x))) over a token's likeliest experts, best first,

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outsize._native import GROUP_COLUMNS, PAGE_TOKENS
-from outsize.formats.unpack import hadamard
+from outsize._native import GROUP_COLUMNS, PAGE_TOKENS, Gating
+from outsize.formats.layouts import Format
+from outsize.formats.unpack import DTYPES, hadamard
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
-from outsize.ops.interface import Linear, Mixture, Norm, Rotary
+from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
 
 
 def round_activations(x: Tensor) -> Tensor:
@@ -26,12 +27,24 @@ def round_activations(x: Tensor) -> Tensor:
     return hadamard(codes * (largest / (126 * GROUP_COLUMNS))).view(len(x), -1)
 
 
+def round_kv(x: Tensor, format: Format) -> Tensor:
+    """What the cache holds for heads that lie along the last dimension."""
+    if not format.quantised:
+        limit = torch.finfo(DTYPES[format]).max
+        return x.clamp(-limit, limit).to(DTYPES[format]).float()
+    padded = functional.pad(x.clamp(-1e30, 1e30), (0, -x.shape[-1] % GROUP_COLUMNS))
+    groups = padded.view(*x.shape[:-1], -1, GROUP_COLUMNS)
+    largest = groups.abs().amax(-1, keepdim=True)
+    codes = (groups * torch.where(largest > 1e-30, torch.tensor(127.0).div(largest), 0)).round()
+    return (codes * (largest / 127)).flatten(-2)[..., : x.shape[-1]]
+
+
 class ReferenceOps:
     """The `values` of a quantised matrix include the columns that pad it to whole groups."""
 
-    def __init__(self, values: Mapping[str, Tensor], kv_dtype: torch.dtype) -> None:
+    def __init__(self, values: Mapping[str, Tensor], kv_format: Format) -> None:
         self._values = values
-        self._kv_dtype = kv_dtype
+        self._kv_format = kv_format
         self._slots: dict[tuple[KVCache, int, int], Tensor] = {}
 
     def embed(self, table: Weight, batch: Batch) -> Tensor:
@@ -47,6 +60,18 @@ class ReferenceOps:
             for layer in layers
         ]
 
+    def per_head(self, x: Tensor, layer: PerHead, transposed: bool = False) -> Tensor:
+        matrices = self._values[layer.weight.name].reshape(layer.heads, -1, layer.weight.shape[1])
+        heads = x.view(len(x), layer.heads, 1, -1)
+        return (heads @ (matrices if transposed else matrices.mT)).flatten(1)
+
+    def split(self, x: Tensor, left: int, right: int) -> list[Tensor]:
+        runs = x.view(len(x), -1, left + right)
+        return [part.flatten(1).contiguous() for part in runs.tensor_split([left], dim=2)]
+
+    def join(self, left: Tensor, right: Tensor, runs: int) -> Tensor:
+        return torch.cat([x.view(len(x), runs, -1) for x in (left, right)], dim=2).flatten(1)
+
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         gain = self._values[norm.gain.name]
         runs = x.view(-1, len(gain))
@@ -60,35 +85,56 @@ class ReferenceOps:
         return torch.stack(rotated, dim=2).view_as(x)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, scale: float, batch: Batch
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: KVCache,
+        scale: float,
+        batch: Batch,
+        sinks: Weight | None = None,
     ) -> Tensor:
         def slot(token: int, position: int) -> tuple[KVCache, int, int]:
             page = batch.page_table[batch.table_starts[token] + position // PAGE_TOKENS]
             return cache, int(page), position % PAGE_TOKENS
 
-        limit = torch.finfo(self._kv_dtype).max
-        rounded = torch.stack([k, v], dim=1).clamp(-limit, limit).to(self._kv_dtype).float()
+        heads = [round_kv(x.view(len(x), cache.kv_heads, -1), self._kv_format) for x in (k, v)]
         positions = batch.positions.tolist()
         for token, position in enumerate(positions):
-            self._slots[slot(token, position)] = rounded[token].view(2, cache.kv_heads, -1)
+            self._slots[slot(token, position)] = torch.cat([x[token] for x in heads], dim=1)
         outs = []
         for token, position in enumerate(positions):
             seen = range(position + 1)[-(cache.window or 0) :]
-            keys, values = torch.stack([self._slots[slot(token, p)] for p in seen], dim=2)
-            queries = q[token].view(cache.kv_heads, -1, cache.head_dim)
-            outs.append(((queries @ keys.mT * scale).softmax(-1) @ values).flatten())
+            both = torch.stack([self._slots[slot(token, p)] for p in seen], dim=1)
+            keys, values = both.tensor_split([cache.head_dim], dim=2)
+            scores = q[token].view(cache.kv_heads, -1, cache.head_dim) @ keys.mT * scale
+            if sinks:
+                scores = torch.cat([scores, self._values[sinks.name].view(len(scores), -1, 1)], 2)
+            outs.append((scores.softmax(-1)[..., : len(seen)] @ values).flatten())
         return torch.stack(outs)
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
-        return functional.silu(gate) * up
+    def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor:
+        if limit := gating.limit:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+        return gate * (gating.steepness * gate).sigmoid() * up
 
     def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
         (logits,) = self.linear(x, layer.router)
-        chosen = logits.argsort(dim=1, descending=True, stable=True)[:, : layer.top_k]
-        weights = torch.zeros_like(logits).scatter(1, chosen, logits.softmax(1).gather(1, chosen))
+        scores, merits = logits.softmax(1), logits
+        if groups := layer.groups:
+            scores = logits.sigmoid()
+            merits = (scores + self._values[groups.offsets.name]).view(len(x), groups.number, -1)
+            order = merits.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True)
+            dropped = order.argsort(dim=1)[..., None] >= groups.kept
+            merits = merits.masked_fill(dropped, -torch.inf).flatten(1)
+        chosen = merits.argsort(dim=1, descending=True, stable=True)[:, : layer.top_k]
+        weights = torch.zeros_like(logits).scatter(1, chosen, scores.gather(1, chosen))
         weights = weights / weights.sum(1, keepdim=True) if layer.normalise else weights
+        weights = weights * groups.scale if groups else weights
         results = [
-            self.linear(self.swiglu(*self.linear(x, gate, up)), down)[0]
+            self.linear(
+                self.swiglu(self.linear(x, gate)[0], self.linear(x, up)[0], layer.gating), down
+            )[0]
             for gate, up, down in zip(layer.gates, layer.ups, layer.downs, strict=True)
         ]
         return (torch.stack(results, dim=1) * weights[..., None]).sum(1)

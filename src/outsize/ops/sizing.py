@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from outsize._native import Gating
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.memory.workspace import allocation_bytes
 from outsize.ops.batch import Batch
-from outsize.ops.interface import Linear, Mixture, Norm, Rotary
+from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
 
 
 class SizingOps:
@@ -31,6 +32,15 @@ class SizingOps:
         self.peak = max(self.peak, self._top + scratch)
         return outs
 
+    def per_head(self, x: Tensor, layer: PerHead, transposed: bool = False) -> Tensor:
+        return self.take(len(x), layer.columns(transposed))
+
+    def split(self, x: Tensor, left: int, right: int) -> list[Tensor]:
+        return [self.take(len(x), x.shape[1] // (left + right) * width) for width in (left, right)]
+
+    def join(self, left: Tensor, right: Tensor, runs: int) -> Tensor:
+        return self.take(len(left), left.shape[1] + right.shape[1])
+
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return self.take(*x.shape)
 
@@ -38,11 +48,20 @@ class SizingOps:
         return self.take(*x.shape)
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, scale: float, batch: Batch
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: KVCache,
+        scale: float,
+        batch: Batch,
+        sinks: Weight | None = None,
     ) -> Tensor:
-        return self.take(*q.shape)
+        heads = q.shape[1] // cache.head_dim
+        self.take(len(q), 2 * heads)
+        return self.take(len(q), heads * cache.value_dim)
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+    def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor:
         return self.take(*gate.shape)
 
     def mixture(self, x: Tensor, layer: Mixture) -> Tensor:

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from outsize._native import Routing
+from outsize._native import Gating, Routing
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
 from outsize.ops.cpu import CpuOps
 from outsize.ops.cpu_backward import CpuBackward
-from outsize.ops.interface import Linear, Mixture, Norm, Rotary
+from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
 
 Saved = Callable[[], Tensor]
 Keep = Callable[[Tensor], Saved]
@@ -94,6 +94,27 @@ class Tape:
             trains,
         )
 
+    def per_head(self, x: Tensor, layer: PerHead, transposed: bool = False) -> Tensor:
+        ops, backward = self._ops, self._backward
+        saved = self._save(x) if backward.trains(layer.weight) else None
+
+        def rule(gradient: Tensor) -> list[Tensor]:
+            share = ops.per_head(gradient, layer, not transposed)
+            if saved:
+                backward.per_head(layer, *(gradient, saved())[:: -1 if transposed else 1])
+            return [share]
+
+        return self._record(rule, [x], [ops.per_head(x, layer, transposed)], saved is not None)[0]
+
+    def split(self, x: Tensor, left: int, right: int) -> list[Tensor]:
+        ops, runs = self._ops, x.shape[1] // (left + right)
+        return self._record(lambda a, b: [ops.join(a, b, runs)], [x], ops.split(x, left, right))
+
+    def join(self, left: Tensor, right: Tensor, runs: int) -> Tensor:
+        ops, widths = self._ops, (left.shape[1] // runs, right.shape[1] // runs)
+        out = ops.join(left, right, runs)
+        return self._record(lambda gradient: ops.split(gradient, *widths), [left, right], [out])[0]
+
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         ops, backward, saved = self._ops, self._backward, self._save(x)
         (out,) = self._record(
@@ -111,29 +132,38 @@ class Tape:
         return self._record(lambda g: [ops.rope(g, rotary, batch, direction=-1)], [x], [out])[0]
 
     def attention(
-        self, q: Tensor, k: Tensor, v: Tensor, cache: KVCache, scale: float, batch: Batch
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        cache: KVCache,
+        scale: float,
+        batch: Batch,
+        sinks: Weight | None = None,
     ) -> Tensor:
         backward, saved = self._backward, [self._save(x) for x in (q, k, v)]
-        out, softmax = self._ops.attention_with_softmax(q, k, v, cache, scale, batch)
+        softmax = self._ops.room_for_softmax(q, cache)
+        out = self._ops.attention(q, k, v, cache, scale, batch, sinks, softmax)
         self._record(
             lambda gradient: backward.attention(
-                [x() for x in saved], cache, scale, batch, gradient
+                [x() for x in saved], cache, scale, batch, sinks, gradient
             ),
             [q, k, v],
             [out],
+            backward.trains(sinks),
         )
         saved += [self._save(out), self._keep(softmax)]
         return out
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+    def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor:
         ops, backward = self._ops, self._backward
         saved_gate, saved_up = self._save(gate), self._save(up)
         (out,) = self._record(
-            lambda gradient: backward.swiglu(saved_gate(), saved_up(), gradient),
+            lambda gradient: backward.swiglu(saved_gate(), saved_up(), gating, gradient),
             [gate, up],
-            [ops.swiglu(gate, up)],
+            [ops.swiglu(gate, up, gating)],
         )
-        self._values[id(out)].remake = lambda: ops.swiglu(saved_gate(), saved_up())
+        self._values[id(out)].remake = lambda: ops.swiglu(saved_gate(), saved_up(), gating)
         return out
 
     def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
@@ -152,7 +182,9 @@ class Tape:
             [experts.dispatch(x, routing, top_k)],
         )
         self._values[id(grouped)].remake = lambda: experts.dispatch(saved_x(), routing, top_k)
-        inner = self.swiglu(*self._grouped_linear(grouped, routing, layer.gates, layer.ups))
+        gate, up = self._grouped_linear(grouped, routing, layer.gates, layer.ups)
+        inner = self.swiglu(gate, up, layer.gating)
+        del gate, up
         (grouped,) = self._grouped_linear(inner, routing, layer.downs)
         saved = self._save(grouped)
         return self._record(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from outsize._native import PAGE_TOKENS
 from outsize.errors import BudgetError, InputError
 from outsize.memory import arena
+from outsize.memory.kv_spill import SEGMENT_PAGES, Spill, spill_memory, spilled_page_bytes
 from outsize.memory.ring import ring_bytes
 from outsize.planning.needs import Needs
 from outsize.sizes import MIB, ceil_div, format_size, round_up
@@ -17,6 +18,7 @@ ADAPTER_THREAD_BYTES = 2 * MIB
 SUGGESTION_SLACK = 12 * MIB
 STEP_TOKENS = (512, 256, 128, 64, 32, 16)
 RING_SLOTS = (16, 12, 8, 6, 4, 3, 2)
+SPILL_RING_SLOTS = (16, 8, 4, 2, 1)
 SHORTEST_CONTEXT = 256
 # A round of self-speculation gives about 5 tokens, and its guesses take about as long as reading
 # the substitute from the drive once. Below some size, overheads hide the drive.
@@ -33,6 +35,7 @@ class Budget:
     max_model_len: int | None = None
     chosen: bool = True  # By the user, as opposed to what the machine has free.
     reserve: int = 0  # For the caller's own later needs.
+    spill_disk: int = 0  # For keys and values that do not fit in memory.
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Plan:
     kv_pages: int
     kv_page: int
     adapters: int
+    spill: Spill | None
 
 
 def make_plan(needs: Needs, budget: Budget) -> Plan:
@@ -69,18 +73,21 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
     process = budget.process_bytes + RESERVE_BYTES + budget.reserve + threads
     capacity = (budget.ram - process) // arena.GRANULE * arena.GRANULE
     context = budget.max_model_len or min(needs.context, SHORTEST_CONTEXT)
-    adapters = max(needs.adapters, default=0)
+    adapters, least_kv = max(needs.adapters, default=0), needs.kv_bytes(context)
+    if ceil_div(context, PAGE_TOKENS) * spilled_page_bytes(needs.kv) <= budget.spill_disk:
+        spilling = needs.kv_bytes(SHORTEST_CONTEXT) + spill_memory(needs.kv, SPILL_RING_SLOTS[-1])
+        least_kv = min(least_kv, spilling)
 
     def without_kv(step_tokens: int, slots: int) -> int:
         streaming = pins.required_bytes + ring_bytes(slots, pins.slot_bytes)
         return min(pins.total_bytes, streaming) + adapters + needs.full_workspace_bytes(step_tokens)
 
     def fits(step_tokens: int, slots: int) -> bool:
-        return without_kv(step_tokens, slots) + needs.kv_bytes(context) <= capacity
+        return without_kv(step_tokens, slots) + least_kv <= capacity
 
     step_tokens, slots = STEP_TOKENS[-1], RING_SLOTS[-1]
     if not fits(step_tokens, slots):
-        raise too_small(budget, process + without_kv(step_tokens, slots) + needs.kv_bytes(context))
+        raise too_small(budget, process + without_kv(step_tokens, slots) + least_kv)
     # Either buffer takes its room from the context and the weights, so each gets a small share.
     for tokens in STEP_TOKENS:
         if needs.full_workspace_bytes(tokens) <= capacity // 8 and fits(tokens, slots):
@@ -94,13 +101,17 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
     workspace, ring = needs.full_workspace_bytes(step_tokens), ring_bytes(slots, pins.slot_bytes)
     # Adapters get up to half of what the weights leave, and may double if they are overwritten.
     share = max(capacity // 8, (capacity - pins.total_bytes - workspace) // 2)
-    spare = capacity - without_kv(step_tokens, slots) - needs.kv_bytes(context)
+    spare = capacity - without_kv(step_tokens, slots) - least_kv
     adapters = max(adapters, min(2 * sum(needs.adapters), share, adapters + spare))
     kv_room = (capacity - without_kv(step_tokens, slots)) // arena.GRANULE * arena.GRANULE
-    kv_pages = kv_room // needs.kv.page_bytes
+    spare_room = capacity - pins.total_bytes - workspace - adapters
+    kv_pages, spare_pages = kv_room // needs.kv.page_bytes, spare_room // needs.kv.page_bytes
     max_model_len = budget.max_model_len or min(needs.context, kv_pages * PAGE_TOKENS)
-    spare_pages = (capacity - pins.total_bytes - workspace - adapters) // needs.kv.page_bytes
-    if spare_pages > 0:  # The weights fit: only one long sequence may push them out, not a crowd.
+    if spill := _plan_spill(needs, budget, kv_room, spare_room):
+        kv_pages = (kv_room - spill_memory(needs.kv, spill.ring_slots)) // needs.kv.page_bytes
+        longest = (spill.resident_pages + spill.pages) * PAGE_TOKENS
+        max_model_len = budget.max_model_len or min(needs.context, longest)
+    elif spare_pages > 0:  # The weights fit: one long sequence may push them out, not a crowd.
         kv_pages = max(spare_pages, ceil_div(max_model_len, PAGE_TOKENS))
     room = capacity - needs.workspace_bytes(1, 1) - needs.kv_bytes(1)
     slabs, experts = pins.divide(room, ring)
@@ -123,7 +134,22 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
         kv_pages=kv_pages,
         kv_page=needs.kv.page_bytes,
         adapters=adapters,
+        spill=spill,
     )
+
+
+def _plan_spill(needs: Needs, budget: Budget, kv_room: int, spare_room: int) -> Spill | None:
+    """A step reads a byte of KV as often as a byte of weights, so it matters little which stays.
+    A long sequence leaves some of `kv_room` to others, unless the weights have it to spare."""
+    wanted = ceil_div(budget.max_model_len or needs.context, PAGE_TOKENS)
+    page_bytes, fewest = needs.kv.page_bytes, SPILL_RING_SLOTS[-1]
+    slots = next((n for n in SPILL_RING_SLOTS if spill_memory(needs.kv, n) <= kv_room // 8), fewest)
+    if wanted <= kv_room // page_bytes or (buffers := spill_memory(needs.kv, slots)) > kv_room:
+        return None
+    resident = max(spare_room - buffers, (kv_room - buffers) * 3 // 4) // page_bytes
+    resident = min(resident, (kv_room - buffers) // page_bytes) // SEGMENT_PAGES * SEGMENT_PAGES
+    pages = min(wanted - resident, budget.spill_disk // spilled_page_bytes(needs.kv))
+    return Spill(resident, pages, slots) if resident + pages > kv_room // page_bytes else None
 
 
 def substitute_pays(plan: Plan, needs: Needs, size: int) -> bool:

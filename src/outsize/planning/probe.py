@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from outsize._native import BLOCKED_TOKENS
-from outsize.formats.layouts import Format
+import numpy as np
+
+from outsize._native import BLOCKED_TOKENS, Cpu
+from outsize.formats.layouts import COMPRESSED, Format
 from outsize.memory.arena import Arena
 from outsize.memory.drive import ReadPattern, open_reader
 from outsize.memory.pieces import WrittenFile
@@ -26,7 +28,7 @@ PATTERNS = tuple(
 PROBE_BYTES = 256 * MIB  # Beyond the last cache of most processors.
 _READ_BYTES = 8 * MIB
 _READERS = 4
-_COLUMNS = 2048
+_SLAB_ROWS, _COLUMNS = 128, 2048
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,11 @@ def probe_compute(processor: Processor, format: Format, probe_bytes: int) -> Com
     """Uses `probe_bytes` of memory for weights, and 4 MiB more."""
     cpu, weights, scratch = processor.start(), Arena(probe_bytes), Arena(4 * MIB)
     weights.tensor().numpy().fill(0x3C)  # An ordinary number in every format.
-    rows = probe_bytes // format.matrix_bytes(16, _COLUMNS) * 16
+    slab_bytes = format.matrix_bytes(_SLAB_ROWS, _COLUMNS)
+    if format is COMPRESSED:
+        slab_bytes = _fill_compressed(cpu, weights)
+    slabs = range(weights.address, weights.address + probe_bytes - slab_bytes + 1, slab_bytes)
+    rows = len(slabs) * _SLAB_ROWS
 
     def multiply(tokens: int, rows: int) -> None:
         out = scratch.address + 2 * MIB
@@ -63,8 +69,8 @@ def probe_compute(processor: Processor, format: Format, probe_bytes: int) -> Com
             scratch.address,
             tokens,
             _COLUMNS,
-            [weights.address],
-            rows,
+            slabs,
+            _SLAB_ROWS,
             rows,
             0,
             out,
@@ -77,6 +83,16 @@ def probe_compute(processor: Processor, format: Format, probe_bytes: int) -> Com
         2 * 128 * few_rows * _COLUMNS / _typical_seconds(lambda: multiply(128, few_rows)),
         probe_bytes,
     )
+
+
+def _fill_compressed(cpu: Cpu, weights: Arena) -> int:
+    """With copies of one slab of normal values. Gives its size."""
+    normal = np.random.default_rng(0).standard_normal(_SLAB_ROWS * _COLUMNS, np.float32)
+    plain = (normal.view(np.uint32) >> 16).astype(np.uint16)
+    size = cpu.compress(plain.ctypes.data, _SLAB_ROWS, _COLUMNS, weights.address)
+    for start in range(size, weights.size - size + 1, size):
+        cpu.copy(weights.address + start, weights.address, size)
+    return size
 
 
 def probe_drive(path: Path, seconds: float = 0.1) -> DriveRate:

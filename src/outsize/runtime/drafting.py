@@ -34,10 +34,7 @@ def find_draft(name: str, options: Options) -> PackedModel:
 
 def open_substitute(substitute: PackedModel) -> Drafter | None:
     """It is only ever a gain, so it is not worth a download, and a failure is no error."""
-    source = substitute.source
-    if substitute.bytes_to_pack() and not all(
-        (source.folder / s).is_file() for s in source.shards()
-    ):
+    if substitute.needs_download:
         return None
     try:
         file = substitute.open_file()

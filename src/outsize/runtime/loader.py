@@ -1,6 +1,7 @@
 """From a model's name to a Runner: check, plan, pack, open. Refusals come before any long work."""
 
 import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,14 +10,18 @@ from outsize.checkpoint.adapters import AdapterFolder, base_model, base_precisio
 from outsize.checkpoint.manifest import (
     WEIGHTS_FILE,
 )
+from outsize.checkpoint.packing import DISK_MARGIN
 from outsize.errors import BudgetError, DamagedError, InputError
 from outsize.files import nearest_existing
+from outsize.formats.layouts import BF16
 from outsize.memory import usage
 from outsize.memory.guest import guest_bytes
-from outsize.memory.weight import Role
+from outsize.memory.kv_spill import SpilledPages, spilled_page_bytes
+from outsize.memory.weight import LOSSLESS, Role
 from outsize.planning.forecast import Forecast, forecast
 from outsize.planning.needs import Needs
 from outsize.planning.planner import Budget, Plan, make_plan, substitute_pays
+from outsize.planning.probe import PROBE_BYTES
 from outsize.progress import log
 from outsize.runtime.drafting import Drafter, find_draft, open_substitute
 from outsize.runtime.options import Options
@@ -25,6 +30,8 @@ from outsize.runtime.runner import Runner
 from outsize.sizes import MIB, format_size
 
 DEFAULT_RAM_SHARE = 0.85
+LEAST_COMPRESSIBLE = 0.15  # The share of a model that must be bf16, to be worth compressing.
+LEAST_COMPRESSION_GAIN = 1.05
 
 
 class Loader(PackedModel):
@@ -37,6 +44,7 @@ class Loader(PackedModel):
             name = base_model(own)
             options = replace(options, precision=options.precision or base_precision(own))
         super().__init__(name, options)
+        self._may_compress = options.compression
         isa = options.processor.isa
         self.adapters = {
             adapter: AdapterFolder(folder, self.model.weights, isa)
@@ -53,6 +61,7 @@ class Loader(PackedModel):
                 )
 
     def plan(self) -> Plan:
+        self._choose_compression()
         return self._plan(self._needs())
 
     def forecast(self, plan: Plan) -> Forecast:
@@ -75,6 +84,7 @@ class Loader(PackedModel):
         """Packs into `out`, or else into the cache, and returns the folder."""
         if self._packing is None:
             raise InputError(f"{self.source.name} is already packed. Copy the folder to move it.")
+        self._choose_compression(in_cache=out is None)
         make_plan(self._needs(), self.budget())
         if out is None:
             self.packed()
@@ -92,9 +102,12 @@ class Loader(PackedModel):
             log.warning("Only %s of memory is available: using %s.", *map(format_size, (free, ram)))
         threads = options.processor.threads
         reserve = options.reserve + (guest_bytes(self.draft.model.weights) if self.draft else 0)
-        return Budget(ram, process, threads, options.max_model_len, chosen, reserve)
+        return Budget(
+            ram, process, threads, options.max_model_len, chosen, reserve, self._spill_disk()
+        )
 
     def open(self) -> Runner:
+        self._choose_compression()
         if self._manifest is None:
             self.plan()
         try:
@@ -112,13 +125,18 @@ class Loader(PackedModel):
         plan = self._plan(needs)
         if plan.max_model_len < needs.context and not self._options.max_model_len:
             log.warning(
-                "The context is limited to %s of the model's %s tokens, the most that fits in %s.",
+                "The context is limited to %s of the model's %s tokens, the most that fits in %s "
+                "and the cache folder.",
                 *(f"{plan.max_model_len:,}", f"{needs.context:,}", format_size(plan.ram)),
             )
         file = self.open_file(streams=bool(plan.streamed))
         cpu, scores = self._options.processor.start(), self._cache.scores_for(self.source.name)
         drafter = self._open_drafter(plan)
-        runner = Runner(self.model, needs, plan, file, cpu, identity, scores, drafter)
+        spilled = None
+        if plan.spill:
+            pattern = self.read_pattern(streams=bool(plan.streamed))
+            spilled = SpilledPages(needs.kv, plan.spill, plan.kv_pages, self._cache.root, pattern)
+        runner = Runner(self.model, needs, plan, file, cpu, identity, scores, drafter, spilled)
         try:
             if self._options.prompt_cache:
                 self._open_prompt_cache(runner)
@@ -127,6 +145,42 @@ class Loader(PackedModel):
             runner.close()
             raise
         return runner
+
+    def _choose_compression(self, in_cache: bool = True) -> None:
+        """Once, for a model that would stream. It is never worth a download or a refusal."""
+        wanted, self._may_compress = self._may_compress, False
+        if not (wanted and self._packing and self.packed_as == "original"):
+            return
+        bf16 = sum(weight.size for weight in self.model.weights if weight.format is BF16)
+        plan = make_plan(self._needs(), self.budget())
+        if not plan.streamed or bf16 < LEAST_COMPRESSIBLE * plan.weights:
+            return
+        # Timings say little about a small model.
+        plain = self._decode_rate() if plan.weights >= PROBE_BYTES else 0
+        at_hand = self._manifest is not None
+        self._find_checkpoint(LOSSLESS)
+        least_gain = 1 if self._manifest else LEAST_COMPRESSION_GAIN
+        if plain and self._decode_rate() < least_gain * plain:
+            self._find_checkpoint("original")
+        elif at_hand and in_cache and (self.needs_download or self._disk_left() < 0):
+            log.info("Streaming without compression, which needs the checkpoint and more disk.")
+            self._find_checkpoint("original")
+
+    def _decode_rate(self) -> float:
+        return self.forecast(self._plan(self._needs())).decode.tokens_per_second
+
+    def _disk_left(self) -> int:
+        """In the cache, once the model is packed."""
+        room = shutil.disk_usage(nearest_existing(self._cache.root)).free - DISK_MARGIN
+        if self._options.disk is not None:
+            room = min(room, self._options.disk - sum(e.size for e in self._cache.entries()))
+        return room - self.bytes_to_pack()
+
+    def _spill_disk(self) -> int:
+        """Half is left for prompts, and for everything else on the drive."""
+        folder = nearest_existing(self._cache.root)
+        usable = os.access(folder, os.W_OK) and not _is_in_memory(folder)
+        return max(0, self._disk_left() // 2) if usable else 0
 
     def _open_drafter(self, plan: Plan) -> Drafter | None:
         if self.draft:
@@ -140,9 +194,10 @@ class Loader(PackedModel):
             log.warning("Prompts are not kept on disk, since %s is in memory (tmpfs).", folder)
             return
         try:
-            room = self._cache.room_for_prompts(
-                None if asked is True else asked, self._options.disk
-            )
+            spill, limit = runner.plan.spill, self._options.disk
+            if spill and limit is not None:
+                limit -= spill.pages * spilled_page_bytes(runner.store.kv.layout)
+            room = self._cache.room_for_prompts(None if asked is True else asked, limit)
             runner.store.keep_pages_in(folder, room)
         except OSError as error:
             log.warning("Cannot keep prompts in %s: %s.", folder, error.strerror)

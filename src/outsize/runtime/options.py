@@ -26,6 +26,7 @@ class Options:
     prompt_cache: int | bool  # Whether KV pages are kept on disk, or how many bytes of them.
     speculation: bool
     draft: str | None
+    compression: bool
     reserve: int = 0  # Memory that the caller will take later.
 
     @classmethod
@@ -43,6 +44,7 @@ class Options:
         prompt_cache: str | int | bool = False,
         speculation: str = "auto",
         draft: str | os.PathLike[str] | None = None,
+        compression: str = "auto",
     ) -> "Options":
         speculates = choose("--speculation", speculation, ("auto", "off")) == "auto"
         if draft is not None and not speculates:
@@ -56,7 +58,7 @@ class Options:
             None if ram is None else parse_size(ram, "--ram"),
             None if disk is None else parse_size(disk, "--disk"),
             None if weights is None else choose("--weights", weights, PRECISIONS),
-            FORMATS[choose("--kv-cache", kv_cache, ("f16", "f32"))],
+            FORMATS[choose("--kv-cache", kv_cache, ("f16", "f32", "q8"))],
             max_model_len,
             Processor.detect(threads),
             cache_dir,
@@ -66,6 +68,7 @@ class Options:
             else parse_size(prompt_cache, "--prompt-cache-size"),
             speculates,
             None if draft is None else os.fspath(draft),
+            choose("--compression", compression, ("auto", "off")) == "auto",
         )
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,11 +16,13 @@ from outsize.checkpoint.manifest import (
     read_packed,
 )
 from outsize.checkpoint.packing import Packing
+from outsize.checkpoint.quantisation import read_quantisation
+from outsize.checkpoint.safetensors_file import read_header
 from outsize.errors import DamagedError, InputError, ModelError
 from outsize.files import check_unused
-from outsize.formats.layouts import BF16, F16, F32
+from outsize.formats.layouts import BF16, F16, F32, Format
 from outsize.memory.drive import ReadPattern, SlabFile
-from outsize.memory.weight import Weight
+from outsize.memory.weight import LOSSLESS, Role, Weight
 from outsize.models.families import build_model, read_config
 from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.profile import HardwareProfile
@@ -40,11 +43,12 @@ class PackedModel:
         self._manifest: Manifest | None = None
         if (self.source.folder / JOURNAL_FILE).exists():
             raise ModelError(f"{name} is only partly packed. Run the same `outsize pack` again.")
+        self._quantisation = read_quantisation(self.source.config())
         self.config = read_config(self.source.config())
         if (self.source.folder / MANIFEST_FILE).exists():
             self._find_packed()
         else:
-            self._find_checkpoint()
+            self._find_checkpoint(options.precision or "original")
 
     def packed(self) -> Manifest:
         if self._manifest:
@@ -54,6 +58,17 @@ class PackedModel:
         manifest = self._packing.run(self.folder, self._options.processor, keep_downloads=True)
         self._use(manifest)
         return manifest
+
+    @property
+    def precision(self) -> str:
+        return "original" if self.packed_as == LOSSLESS else self.packed_as
+
+    @property
+    def needs_download(self) -> bool:
+        folder = self.source.folder
+        return bool(self.bytes_to_pack()) and not all(
+            (folder / shard).is_file() for shard in self.source.shards()
+        )
 
     def bytes_to_pack(self) -> int:
         return self._packing.size if self._packing and not self._manifest else 0
@@ -100,20 +115,34 @@ class PackedModel:
                 f"{self.source.name} is packed as {self.precision}. Leave out --weights, or use "
                 "the model that it was packed from."
             )
+        if self.packed_as == LOSSLESS and not self._options.compression:
+            raise InputError(
+                f"{self.source.name} is packed with compression. Leave out --compression off, or "
+                "pack the model again with it."
+            )
 
-    def _find_checkpoint(self) -> None:
-        self.precision = precision = self._options.precision or "original"
+    def _find_checkpoint(self, precision: str) -> None:
+        self.packed_as, self._manifest = precision, None
         self.folder = self._cache.folder_for(self.source.name, precision)
-        stated = {"float32": F32, "float16": F16}.get(str(self.config.get("dtype")), BF16)
-        self.model = build_model(
-            self.config,
-            lambda name, shape, role: Weight.lay_out(name, shape, role, stated, precision),
-        )
-        self._packing = Packing(self.source, self.model.stored(), self.model.tied, precision)
+        stated, quantisation = self._likely_format(), self._quantisation
+
+        def forecast(name: str, shape: tuple[int, ...], role: Role) -> Weight:
+            source = quantisation.format if quantisation and quantisation.covers(role) else stated
+            return Weight.lay_out(name, shape, role, source, precision)
+
+        self.model = model = build_model(self.config, forecast)
+        self._packing = Packing(self.source, model.stored(), model.tied, precision, quantisation)
         if manifest := self._packing.find(self.folder):
             self._use(manifest)
 
+    def _likely_format(self) -> Format:
+        """That of the first shard's largest tensor, or before a download, the config's."""
+        with suppress(ModelError, ValueError, IndexError):
+            tensors = read_header(self.source.folder / self.source.shards()[0]).values()
+            return max(tensors, key=lambda tensor: tensor.size).format
+        return {"float32": F32, "float16": F16}.get(str(self.config.get("dtype")), BF16)
+
     def _use(self, manifest: Manifest) -> None:
         self._manifest = manifest
-        self.precision = manifest.precision
+        self.packed_as = manifest.precision
         self.model = build_model(self.config, manifest.weight)

@@ -12,6 +12,7 @@ from outsize.errors import DamagedError, ModelError
 from outsize.memory.drive import SlabFile
 from outsize.memory.guest import Guest
 from outsize.memory.kv import KVPages
+from outsize.memory.kv_spill import Span, SpilledPages
 from outsize.memory.store import Store
 from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
@@ -42,6 +43,7 @@ class Runner:
         identity: bytes,
         scores_file: Path,
         drafter: Drafter | None,
+        spilled: SpilledPages | None,
     ) -> None:
         self.model = model
         self.plan = plan
@@ -53,7 +55,14 @@ class Runner:
         self._head_rows = needs.head_rows(plan.step_tokens)
         kv, workspace = KVPages(needs.kv, plan.kv_pages), Workspace(plan.workspace)
         self.store = Store(
-            model.weights, file, kv, workspace, plan.capacity, plan.ring_slots, plan.adapters
+            model.weights,
+            file,
+            kv,
+            workspace,
+            plan.capacity,
+            plan.ring_slots,
+            plan.adapters,
+            spilled,
         )
         self.workspace_floor = 0  # Rows that it keeps room for while a model drafts.
         self._drafter = drafter
@@ -166,9 +175,14 @@ class Runner:
         hidden = workspace.take(len(batch), model.hidden_size)
         after_hidden = workspace.top
         _copy(hidden, model.embed(ops, batch))
+        if spilled := store.spilled:
+            spans = (Span(s.start, s.start + len(s.token_ids), s.pages) for s in batch.segments)
+            spilled.begin([block.cache for block in model.blocks], spans)
         for block in model.blocks:
             workspace.top = after_hidden
             _copy(hidden, block(ops, hidden, batch))
+        if spilled:
+            spilled.end()
         self.attention_seconds += ops.attention_seconds
         return self._score(model, store, batch, hidden, scored, after_hidden)
 

@@ -64,13 +64,17 @@ class Metrics(Collector):
         yield _gauge("ram_bytes", "What the Store holds.", "content", in_ram)
         on_disk = {"weights": self._engine.runner.plan.weights, "kv": disk.size if disk else 0}
         yield _gauge("disk_bytes", "What the cache folder holds.", "content", on_disk)
-        experts = store.experts
+        experts, spilled = store.experts, store.spilled
         reads = {
             "weights": store.streamed_bytes + experts.bytes_read,
             "kv": disk.read_bytes if disk else 0,
+            "spilled_kv": spilled.read_bytes if spilled else 0,
         }
         yield _counter("disk_read_bytes", "While serving.", "content", reads)
-        writes = {"kv": disk.written_bytes if disk else 0}
+        writes = {
+            "kv": disk.written_bytes if disk else 0,
+            "spilled_kv": spilled.written_bytes if spilled else 0,
+        }
         yield _counter("disk_written_bytes", "While serving.", "content", writes)
         sources = {"ram": ram, "disk": restored, "computed": asked - ram - restored}
         yield _counter("prompt_tokens", "By where their KV came from.", "tier", sources)

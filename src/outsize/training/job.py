@@ -135,7 +135,7 @@ class Job:
                 f"{format_size(max(0, free))} is free. Free some, choose another --out, or need "
                 "less with --save-steps 0, --lora-rank or more --ram."
             )
-        frozen_on_disk = self.layout.frozen and plan.on_disk["weights"]
+        frozen_on_disk = self.layout.factors and plan.on_disk["weights"]
         for folder, used in (place, plan.written), (loader.folder, frozen_on_disk):
             if used and _native.is_memory_backed(os.fsencode(nearest_existing(folder))):
                 raise BudgetError(
@@ -165,12 +165,12 @@ class Job:
                 F32
             ]
 
-        inner = Role.PROJECTION, Role.EXPERT
+        inner = Role.PROJECTION, Role.LATENT, Role.EXPERT
         (blocks, plain_blocks), (head, plain_head) = seconds(*inner), seconds(Role.HEAD)
         projections = sum(model.use(w) * w.parameters for w in model.weights if w.role in inner)
         seen = len(model.blocks) * model.hidden_size * self.data.slots / self.data.sequences
         attention = plain_blocks * seen / projections / ATTENTION_EFFICIENCY
-        products = 1 if self.layout.frozen else 2
+        products = 1 if self.layout.factors else 2
         drive = profile.drive(self.folder.scratch)
         return Rates(
             blocks + attention,

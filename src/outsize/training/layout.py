@@ -30,8 +30,9 @@ class Layout:
             )
             self.factors = {weight: _factors(weight, *lora) for weight in projections}
         adapters = [matrix for factors in self.factors.values() for matrix in factors[:2]]
-        self.frozen = list(model.weights) if lora else []
-        self.trained = adapters if lora else list(model.weights)
+        self.frozen = list(model.weights) if lora else model.buffers
+        frozen = set(self.frozen)
+        self.trained = adapters + [weight for weight in model.weights if weight not in frozen]
         self.ends = Counter[Home]()
         self.values = self._place(self.frozen, Home.BASE) | self._place(self.trained, Home.STATE)
         self.first_moments = self._place(self.trained, Home.STATE)
@@ -48,10 +49,10 @@ class Layout:
 
     def groups(self) -> list[Group]:
         """The pieces, by how often a step uses them."""
-        weights, frozen = self._model.weights, bool(self.frozen)
+        weights, frozen = self._model.weights, bool(self.factors)
         roles = (
             [Role.VECTOR],
-            [Role.PROJECTION, Role.ROUTER, Role.EXPERT],
+            [Role.PROJECTION, Role.LATENT, Role.ROUTER, Role.EXPERT],
             [Role.HEAD],
             [Role.EMBEDDING],
         )
@@ -101,7 +102,9 @@ def _factors(weight: Weight, rank: int, alpha: float) -> Factors:
     def matrix(letter: str, rows: int, columns: int) -> Weight:
         name = f"base_model.model.{weight.name.removesuffix('.weight')}.lora_{letter}.weight"
         whole = round_up(rows, PANEL_ROWS)
-        return replace(weight, name=name, shape=(rows, columns), format=F32, slab_rows=whole)
+        return replace(
+            weight, name=name, shape=(rows, columns), format=F32, slab_rows=whole, slab_sizes=()
+        )
 
     rows, columns = weight.shape
     return Factors(matrix("A", rank, columns), matrix("B", rows, rank), alpha / rank)

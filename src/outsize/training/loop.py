@@ -149,6 +149,6 @@ def _export(job: Job, trainer: Trainer) -> None:
         if alpha := job.settings.lora_alpha:
             export_adapter(out, source, job.loader.precision, weights, rows, dtype, alpha)
         else:
-            export_model(out, source, job.model.stored(), rows, dtype)
+            export_model(out, source, job.model.stored(), rows, dtype, job.model.buffers)
     except OSError as error:
         raise cannot_write(out, error) from error

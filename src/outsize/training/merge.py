@@ -65,7 +65,9 @@ def merge(model: str, adapter: Path, out: Path, options: Options, save_dtype: st
 
         try:
             draft.mkdir(parents=True)
-            export_model(draft, loader.source, loader.model.stored(), merged, dtype)
+            export_model(
+                draft, loader.source, loader.model.stored(), merged, dtype, loader.model.buffers
+            )
             draft.replace(out)
         except DamagedError as error:
             raise loader.damaged(error) from error
@@ -80,7 +82,7 @@ def _add(cpu: _native.Cpu, rows: np.ndarray, first: int, update: LowRank, addres
     (count, columns), rank, format = rows.shape, update.rank, update.format
     up = np.empty((count, rank), np.float32)
     up_address = address + update.up + format.matrix_bytes(first, rank)
-    cpu.unpack(format.code, up_address, count, rank, up.ctypes.data)
+    cpu.unpack(format.code, up_address, 0, count, rank, up.ctypes.data)
     up *= update.scale
     cpu.linear_input_gradient(
         format.code, address + update.down, rank, columns, count,

@@ -31,6 +31,7 @@ class Parameters:
     ) -> None:
         self.layout, self.pager, self.cpu = layout, pager, cpu
         self.workspace, self.kv = workspace, kv
+        self.spilled = None
         self.experts = None  # A pass of training uses nearly all of them, so a cache would not hit.
         self.last_pass = False  # Then a gradient is measured while it is at hand.
         self._update = update

@@ -1,0 +1,79 @@
+// The bindings for attention, forwards and backwards.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/bindings.h"
+#include "heads.h"
+#include "scalar_math.h"
+
+namespace outsize {
+
+void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
+  nb::class_<AttentionShape>(module, "AttentionShape")
+      .def("__init__", [](AttentionShape* self, int64_t heads, int64_t kv_heads, int64_t key_dim,
+                          int64_t value_dim, int cache_format, int64_t window, float scale) {
+        new (self) AttentionShape{heads,  kv_heads, key_dim, value_dim, Format{cache_format},
+                                  window, scale};
+      });
+  cpu.def(
+      "attention",
+      [](Cpu& self, const AttentionShape& shape, Address sinks, int64_t tokens,
+         const std::array<Address, 7>& rows, Address page_table, Address cache, int64_t page_stride,
+         int64_t from, int64_t until) {
+        const auto [q, k, v, out, softmax, positions, table_starts] = rows;
+        self.kernels.attention(
+            self.team, {shape, at(q), at(k), at(v), at(sinks), at(out), at(softmax), tokens,
+                        at<int32_t>(positions), at<int32_t>(table_starts), at<int32_t>(page_table),
+                        at<char>(cache), page_stride, from, until});
+      },
+      Unlocked());
+  cpu.def(
+      "attention_gradient",
+      [](Cpu& self, const AttentionShape& shape, const std::array<Address, 9>& buffers,
+         const std::vector<int64_t>& bounds, Address sinks, Address to_sinks) {
+        const auto [q, k, v, out, softmax, gradient, to_q, to_k, to_v] = buffers;
+        self.kernels.attention_gradient(
+            self.team,
+            {shape, at(q), at(k), at(v), at(out), at(softmax), at(gradient), at(to_q), at(to_k),
+             at(to_v), bounds.data(), std::ssize(bounds) - 1, at(sinks), at(to_sinks)});
+      },
+      Unlocked());
+  cpu.def(
+      "multiply_heads",
+      [](Cpu& self, int result, int format, Address slab, int64_t panel_bytes, int64_t first_row,
+         int64_t rows, int64_t heads, int64_t head_rows, int64_t columns, int64_t tokens,
+         Address narrow, Address wide, bool fresh) {
+        multiply_heads(self.kernels, self.team,
+                       {HeadResult{result}, Format{format}, at<char>(slab), panel_bytes, first_row,
+                        rows, heads, head_rows, columns, tokens, at(narrow), at(wide), fresh});
+      },
+      Unlocked());
+  cpu.def(
+      "rope_table",
+      [](Cpu&, Address positions, int64_t tokens, const std::vector<float>& frequencies,
+         float amplitude, Address table) {
+        FloatMode mode;
+        const size_t half = frequencies.size();
+        for (int64_t token = 0; token < tokens; ++token) {
+          float* row = at(table) + token * 2 * half;
+          for (size_t i = 0; i < half; ++i) {
+            // The angle is rounded to fp32, as it was when the models were trained.
+            const float angle = static_cast<float>(at<int32_t>(positions)[token]) * frequencies[i];
+            double sine, cosine;
+            sine_cosine(angle, sine, cosine);
+            row[i] = static_cast<float>(cosine) * amplitude;
+            row[half + i] = static_cast<float>(sine) * amplitude;
+          }
+        }
+      },
+      Unlocked());
+  cpu.def(
+      "rope",
+      [](Cpu& self, Address x, Address table, int64_t tokens, int64_t heads, int64_t head_dim,
+         float direction, Address out) {
+        self.kernels.rope(self.team, at(x), at(table), tokens, heads, head_dim, direction, at(out));
+      },
+      Unlocked());
+}
+
+}  // namespace outsize

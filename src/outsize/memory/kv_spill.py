@@ -1,0 +1,254 @@
+"""KV pages that live on the drive: those of a sequence's later positions, when it outgrows RAM."""
+
+import ctypes
+import os
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from outsize._native import PAGE_TOKENS, SEGMENT_TOKENS
+from outsize.errors import DamagedError, ModelError
+from outsize.memory import weight
+from outsize.memory.arena import Arena, footprint
+from outsize.memory.drive import SLABS_IN_FLIGHT, ReadPattern
+from outsize.memory.kv import KVCache, PageLayout, PageNumbers
+from outsize.memory.pieces import WrittenFile, cannot_write
+from outsize.memory.ring import Ring
+from outsize.sizes import ceil_div, round_up
+
+SEGMENT_PAGES = SEGMENT_TOKENS // PAGE_TOKENS
+
+
+class Spill(NamedTuple):
+    """A sequence's first `resident_pages`, whole segments of attention, are in memory. Any later
+    page is one of `pages` on the drive."""
+
+    resident_pages: int
+    pages: int
+    ring_slots: int
+
+
+class Span(NamedTuple):
+    """A sequence's tokens in a step."""
+
+    start: int
+    end: int
+    pages: Sequence[int]
+
+
+@dataclass(eq=False)
+class Stretch:
+    """One layer's part of some consecutive pages of a sequence: whole segments of attention."""
+
+    offset: int  # The layer's, in a page.
+    stride: int
+    start: int  # These two are positions.
+    end: int
+    rows: range  # The step's tokens that see it.
+    pages: Sequence[int]
+    read: range  # These two are places in `pages`.
+    written: range
+
+    @property
+    def size(self) -> int:
+        return self.stride * len(self.pages)
+
+
+def spilled_page_bytes(layout: PageLayout) -> int:
+    return sum(_strides(layout).values())
+
+
+def spill_memory(layout: PageLayout, ring_slots: int) -> int:
+    return _ring_bytes(layout, ring_slots) + footprint(_staging_bytes(layout))
+
+
+class SpilledPages(PageNumbers):
+    """The file is laid out layer by layer, so attention reads a sequence in long runs. It has no
+    name, and so cannot outlive the process. Page numbers start at `first`."""
+
+    def __init__(
+        self, layout: PageLayout, spill: Spill, first: int, folder: Path, pattern: ReadPattern
+    ) -> None:
+        super().__init__(spill.pages, first)
+        self.resident_pages = spill.resident_pages
+        self.read_bytes = self.written_bytes = 0
+        self.staging_lock = threading.Lock()  # For `staged`, `gather` and `scatter`.
+        self._layout, self._folder, self._pattern = layout, folder, pattern
+        self._memory = spill_memory(layout, spill.ring_slots)
+        self._strides = _strides(layout)
+        starts = accumulate((spill.pages * stride for stride in self._strides.values()), initial=0)
+        self._starts = dict(zip(self._strides, starts, strict=False))
+        self._checksums = {offset: np.zeros(spill.pages, np.uint64) for offset in self._strides}
+        self._ring = Ring(_ring_bytes(layout, spill.ring_slots), self._fetch)
+        self._staging = Arena(_staging_bytes(layout))
+        self.staged = self._staging.view(layout.page_bytes)
+        self._pool = ThreadPoolExecutor(SLABS_IN_FLIGHT, thread_name_prefix="outsize-spill")
+        self._file: WrittenFile | None = None
+        self._stretches: dict[KVCache, list[Stretch]] = {}
+        self._writes: list[Future[None]] = []
+
+    @property
+    def size(self) -> int:
+        return self._memory if self.used else 0
+
+    def allocate(self) -> int:
+        if self._file is None:
+            self._file = _nameless_file(self._folder, self._pattern)
+        return super().allocate()
+
+    def free(self, page: int) -> None:
+        super().free(page)
+        if not self.used:
+            self.free_all()
+
+    def free_all(self) -> None:
+        super().free_all()
+        self._ring.empty()
+        self._writes, self._stretches = [], {}
+        self._staging.keep_first(0)
+        if self._file:
+            self._file.close()
+            self._file = None
+
+    def close(self) -> None:
+        self.free_all()
+        self._pool.shutdown()
+
+    def begin(self, caches: Sequence[KVCache], spans: Iterable[Span]) -> None:
+        """Plans the reads of a pass that visits `caches` in order."""
+        long, row = [], 0
+        for span in spans:
+            row += span.end - span.start
+            if span.end > self.resident_pages * PAGE_TOKENS:
+                long.append((span, row))
+        self._stretches = {
+            cache: [stretch for each in long for stretch in self._divide(cache, *each)]
+            for cache in (caches if long else ())
+        }
+        self._ring.follow(chain.from_iterable(self._stretches.values()))
+
+    @property
+    def in_use(self) -> bool:
+        """Whether the present pass has any position on the drive."""
+        return bool(self._stretches)
+
+    def visit(self, cache: KVCache) -> Iterator[tuple[Stretch, int]]:
+        """Each stretch is at its address until the next is asked for, and is then written back."""
+        for stretch in self._stretches[cache]:
+            address = self._ring.take(stretch)
+            yield stretch, address
+            write = self._pool.submit(self._write, stretch, address) if stretch.written else None
+            self._writes += [write] if write else []
+            self._ring.release(stretch, write)
+
+    def end(self) -> None:
+        """Returns once the pass's keys and values are on the drive."""
+        wait(self._writes)
+        while self._writes:
+            self._writes.pop().result()
+
+    def gather(self, page: int) -> None:
+        """Reads a full page into `staged`."""
+        for stretch, buffer, place, size in self._layers_of(page):
+            self._read(stretch, buffer)
+            ctypes.memmove(place, buffer, size)
+
+    def scatter(self, page: int) -> None:
+        """Writes `staged` as a page."""
+        for stretch, buffer, place, size in self._layers_of(page):
+            ctypes.memmove(buffer, place, size)
+            self._write(stretch, buffer)
+
+    def _layers_of(self, page: int) -> Iterator[tuple[Stretch, int, int, int]]:
+        staged = self._staging.address
+        for offset, size in self._layout.sizes.items():
+            stretch = Stretch(
+                offset, self._strides[offset], 0, 0, range(0), [page], range(1), range(1)
+            )
+            yield stretch, staged + self._layout.page_bytes, staged + offset, size
+
+    def _divide(self, cache: KVCache, span: Span, end_row: int) -> Iterator[Stretch]:
+        offset = self._layout.offsets[cache]
+        stride, last = self._strides[offset], ceil_div(span.end, PAGE_TOKENS)
+        seen = max(0, span.start + 1 - cache.window) // PAGE_TOKENS if cache.window else 0
+        known, fresh = ceil_div(span.start, PAGE_TOKENS), span.start // PAGE_TOKENS
+        step = _stretch_pages(stride)
+        for first in range(max(self.resident_pages, seen - seen % SEGMENT_PAGES), last, step):
+            start, count = first * PAGE_TOKENS, min(step, last - first)
+            yield Stretch(
+                offset,
+                stride,
+                start,
+                start + step * PAGE_TOKENS,
+                range(end_row - span.end + max(start, span.start), end_row),
+                span.pages[first : first + count],
+                range(max(0, seen - first), min(count, known - first)),
+                range(max(0, fresh - first), count),
+            )
+
+    def _fetch(self, stretch: Stretch, address: int) -> Future[None]:
+        return self._pool.submit(self._read, stretch, address)
+
+    def _read(self, stretch: Stretch, address: int) -> None:
+        assert self._file
+        pages, stride, first = stretch.pages, stretch.stride, stretch.read.start
+        for end in (place + 1 for place in stretch.read):
+            if end in stretch.read and pages[end] == pages[end - 1] + 1:
+                continue
+            slot = pages[first] - self.first
+            checksums = self._checksums[stretch.offset][slot : slot + end - first].tolist()
+            offset = self._starts[stretch.offset] + slot * stride
+            try:
+                self._file.read_parts(address + first * stride, stride, offset, checksums, "a page")
+            except DamagedError as error:  # As such, it would have the model packed again.
+                raise ModelError(
+                    f"Keys and values did not come back whole from {self._folder}. Check that "
+                    "drive, and try again."
+                ) from error
+            self.read_bytes += (end - first) * stride
+            first = end
+
+    def _write(self, stretch: Stretch, address: int) -> None:
+        assert self._file
+        for place in stretch.written:
+            slot, stride = stretch.pages[place] - self.first, stretch.stride
+            offset = self._starts[stretch.offset] + slot * stride
+            extent = self._file.write(address + place * stride, stride, offset)
+            self._checksums[stretch.offset][slot] = extent.checksum
+            self.written_bytes += stride
+
+
+def _strides(layout: PageLayout) -> dict[int, int]:
+    return {offset: round_up(size, weight.ALIGNMENT) for offset, size in layout.sizes.items()}
+
+
+def _stretch_pages(stride: int) -> int:
+    return max(1, weight.SLAB_BYTES // 2 // (SEGMENT_PAGES * stride)) * SEGMENT_PAGES
+
+
+def _ring_bytes(layout: PageLayout, slots: int) -> int:
+    return footprint(slots * max(size * _stretch_pages(size) for size in _strides(layout).values()))
+
+
+def _staging_bytes(layout: PageLayout) -> int:
+    return layout.page_bytes + max(_strides(layout).values())
+
+
+def _nameless_file(folder: Path, pattern: ReadPattern) -> WrittenFile:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor, name = tempfile.mkstemp(prefix=".outsize-kv", dir=folder)
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+    try:
+        return WrittenFile(Path(name), pattern)
+    finally:
+        os.close(descriptor)
+        Path(name).unlink()

@@ -1,0 +1,29 @@
+"""How a checkpoint's tensor is made of weights."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from outsize.memory.weight import Weight
+
+
+class Stack(NamedTuple):
+    """One or more matrices, end to end. With `runs`, each matrix is that many of the parts, which
+    take turns to give it a run of rows. A vector counts as a matrix of one column."""
+
+    shape: tuple[int, ...]
+    parts: Sequence[Weight]
+    runs: Sequence[int] = ()
+    transposed: bool = False  # Whether each matrix is stored column by column.
+
+    @property
+    def matrix_rows(self) -> int:
+        return sum(part.shape[0] for part in self.parts[: len(self.runs) or 1])
+
+    def locate(self, part: int, first: int, count: int) -> tuple[int, np.ndarray]:
+        """Which matrix holds `count` rows of a part, and which rows of that they are."""
+        runs = self.runs or [1]
+        matrix, turn = divmod(part, len(runs))
+        rounds, rests = np.divmod(np.arange(first, first + count), runs[turn])
+        return matrix, rounds * sum(runs) + sum(runs[:turn]) + rests

@@ -1,0 +1,44 @@
+"""DeepSeek V3 and R1: latent attention, and many small experts beside a shared one."""
+
+from functools import partial
+
+from torch import Tensor
+
+from outsize.memory.weight import Role
+from outsize.models.config import Config, invalid
+from outsize.models.decoder import GatedMlp, Mlp, Variant, build_decoder
+from outsize.models.latent import LatentAttention
+from outsize.models.model import Model, Weights
+from outsize.models.sparse import build_sparse
+from outsize.ops.interface import Groups, Ops
+
+
+def build(config: Config, weights: Weights) -> Model:
+    dense_layers = config.get("first_k_dense_replace", 0)
+    if type(dense_layers) is not int:
+        raise invalid(f"first_k_dense_replace must be a whole number, not {dense_layers!r}")
+
+    def mlp(layer: int) -> Mlp | None:
+        sparse = layer >= dense_layers
+        return _sparse(config, weights, f"model.layers.{layer}.mlp") if sparse else None
+
+    attention = partial(LatentAttention, config, weights)
+    return build_decoder(config, weights, Variant(attention=attention, mlp=mlp))
+
+
+def _sparse(config: Config, weights: Weights, name: str) -> Mlp:
+    normalise = config.flag("norm_topk_prob")
+    routed = build_sparse(config, weights, name, inner="moe_intermediate_size", normalise=normalise)
+    experts, groups = len(routed.mixture.gates), config.count("n_group", 1)
+    kept, (size, rest) = config.count("topk_group", 1, groups), divmod(experts, groups)
+    if rest or size < 2 or routed.mixture.top_k > kept * size:
+        raise invalid("n_group must divide the experts, and topk_group leave enough to choose from")
+    offsets = weights.declare(f"{name}.gate.e_score_correction_bias", Role.VECTOR, experts)
+    routed.mixture.groups = Groups(groups, kept, offsets, config.number("routed_scaling_factor"))
+    width = config.count("moe_intermediate_size") * config.count("n_shared_experts")
+    shared = GatedMlp(weights, f"{name}.shared_experts", config.count("hidden_size"), width)
+
+    def mlp(ops: Ops, x: Tensor) -> Tensor:
+        return ops.add(routed(ops, x), shared(ops, x))
+
+    return mlp
