@@ -71,7 +71,9 @@ def write_gguf(original: Path, path: Path, layers: int) -> None:
 
 
 def measure_ours(folder: Path, ram: int, tokens: int) -> float:
-    options = Options.parse(ram=ram, cache_dir=folder / "cache", speculation="off")
+    options = Options.parse(
+        ram=ram, cache_dir=folder / "cache", speculation="off", compression="off"
+    )
     path = Loader(str(folder), options).pack() / "weights.outsize"
     os.sync()
     with watching(os.getpid()) as marks, closing(Engine.open(str(folder), options)) as engine:

@@ -1,4 +1,4 @@
-"""Decoding with `--speculation auto` against `off`: its speed, and that its output is the same."""
+"""Decoding with speculation and compression against neither: the speed, and the same output."""
 
 import argparse
 import multiprocessing
@@ -17,7 +17,13 @@ from outsize.sizes import format_size
 def run(arguments: argparse.Namespace, speculation: str) -> mt_bench.Replies:
     draft = arguments.draft if speculation == "auto" else None
     ram = None if arguments.ram == "none" else arguments.ram
-    options = Options.parse(ram, weights=arguments.weights, speculation=speculation, draft=draft)
+    options = Options.parse(
+        ram,
+        weights=arguments.weights,
+        speculation=speculation,
+        draft=draft,
+        compression=speculation,
+    )
     with watching(os.getpid()) as marks, closing(Engine.open(arguments.model, options)) as engine:
         replies = mt_bench.answer(engine, arguments)
         guesses = dict(engine.speculator.guesses) if engine.speculator else {}
