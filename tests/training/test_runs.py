@@ -13,7 +13,9 @@ from pathlib import Path
 from unittest import mock
 from xml.etree import ElementTree
 
+from datetime import date
 import pytest
+from outsize.training import run_folder
 import torch
 from filelock import FileLock
 from support import tiny, tuning
@@ -216,3 +218,15 @@ def test_a_dry_run_shows_and_predicts_but_writes_nothing(tiny_folder, out, monke
     assert all(re.search(rf"^{x} +.*\d", report, re.M) for x in ("Time", "Memory", "SSD writes"))
     assert not out.exists()
     assert not (cache_dir / "models").exists()
+
+
+def test_a_template_that_prints_the_date_keeps_to_the_first_day(save, out, monkeypatch):
+    folder, rows = save(tiny.random_model()), tuning.chats(2)
+    (folder / "chat_template.jinja").write_text("{{ strftime_now('%B') }}" + tiny.TEMPLATE)
+
+    def train(month, out):
+        today = {"today": lambda: date(2030, month, 1)}
+        monkeypatch.setattr(run_folder, "date", type("Then", (date,), today))
+        return tuning.signature(outsize.train(folder, rows, out, max_steps=1))
+
+    assert train(1, out) == train(2, out) != train(2, out.with_name("other"))

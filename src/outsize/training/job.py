@@ -78,7 +78,8 @@ class Job:
     def read(
         self, stack: ExitStack, data: Data, eval_data: Data | None, columns: Mapping[str, str]
     ) -> None:
-        marker = Marker(self.tokenizer, self.max_length)
+        marker = Marker(self.tokenizer, self.max_length, day := self.folder.first_day)
+        self.identity["day"] = day.isoformat()
 
         def dataset(rows: Data) -> Dataset:
             result = stack.enter_context(Dataset(nearest_existing(self.folder.path)))

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,12 @@ class RunFolder:
     @property
     def finished(self) -> bool:
         return bool(self._stored().get("finished"))
+
+    @property
+    def first_day(self) -> date:
+        """Some templates print the date, and a resumed run must see the same rows."""
+        day = self._stored().get("identity", {}).get("day")
+        return date.fromisoformat(day) if day else date.today()
 
     def free_disk(self) -> int:
         """What the run may take, with what it has already."""

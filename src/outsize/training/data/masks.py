@@ -1,6 +1,7 @@
 """Tokenizes a row, and marks what is trained: replies and their end tokens."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -28,7 +29,9 @@ class Marked(NamedTuple):
 
 
 class Marker:
-    def __init__(self, tokenizer: Tokenizer, max_length: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, max_length: int, day: date | None = None) -> None:
+        """`day` is what templates that print the date take it to be."""
+        self._clock = {"strftime_now": day.strftime} if day else {}
         self.template = ChatTemplate(tokenizer)
         self._tokenizer = tokenizer
         self._max_length = max_length
@@ -125,4 +128,4 @@ class Marker:
     def _render(
         self, turns: Sequence[Mapping[str, Any]], tools: Any, reply_follows: bool = False
     ) -> str:
-        return self.template.text(turns, tools=tools, add_generation_prompt=reply_follows)
+        return self.template.text(turns, tools=tools, add_generation_prompt=reply_follows, variables=self._clock)
