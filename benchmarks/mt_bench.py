@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import setting
-from outsize import SamplingParams
+from outsize import CompletionOutput, SamplingParams
 from outsize.engine.engine import Engine
 
 
@@ -29,19 +29,28 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     return result
 
 
+def questions(arguments: argparse.Namespace) -> list[str]:
+    firsts: dict[str, str] = {}
+    for row in map(json.loads, arguments.questions.read_text().splitlines()):
+        firsts.setdefault(row["category"], row["turns"][0])
+    return list(firsts.values())
+
+
+def submit(engine: Engine, question: str, max_tokens: int) -> CompletionOutput:
+    prompt = engine.template.prompt([{"role": "user", "content": question}]).tokens
+    return engine.submit(
+        prompt, SamplingParams(temperature=0, max_tokens=max_tokens)
+    ).result.outputs[0]
+
+
 def answer(
     engine: Engine,
     arguments: argparse.Namespace,
     decoding: Callable[[bool], object] = lambda begins: None,
 ) -> Replies:
-    firsts: dict[str, str] = {}
-    for row in map(json.loads, arguments.questions.read_text().splitlines()):
-        firsts.setdefault(row["category"], row["turns"][0])
     outputs, seconds = [], 0.0
-    for question in firsts.values():
-        prompt = engine.template.prompt([{"role": "user", "content": question}]).tokens
-        params = SamplingParams(temperature=0, max_tokens=arguments.max_tokens)
-        outputs.append(output := engine.submit(prompt, params).result.outputs[0])
+    for question in questions(arguments):
+        outputs.append(output := submit(engine, question, arguments.max_tokens))
         while not output.token_ids:
             engine.step()
         decoding(True)
