@@ -178,3 +178,10 @@ def test_models_packed_in_version_1_still_run(name, tmp_path):
     shutil.unpack_archive(FIXTURES / "packed-v1.tar.xz", tmp_path, filter="data")
     tokens, logprob = json.loads((tmp_path / "expected.json").read_text())[name]
     assert signature(tmp_path / name) == (tokens, pytest.approx(logprob, rel=1e-5))
+
+
+@pytest.mark.parametrize("name", ["compressed", "fp8", "mxfp4"])
+def test_models_packed_in_version_2_still_run(name, tmp_path):
+    shutil.unpack_archive(FIXTURES / "packed-v2.tar.xz", tmp_path, filter="data")
+    tokens, logprob = json.loads((tmp_path / "expected.json").read_text())[name]
+    assert signature(tmp_path / name) == (tokens, pytest.approx(logprob, rel=1e-5))
