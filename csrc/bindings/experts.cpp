@@ -24,6 +24,8 @@ void bind_types(nb::module_& module) {
              new (self) Routing({experts, top_k, normalise, groups, top_groups, scale});
            })
       .def_ro("starts", &Routing::starts)
+      .def_ro("places", &Routing::places)
+      .def_ro("sources", &Routing::sources)
       .def("used", [](const Routing& self) {
         std::vector<int> used;
         for (int expert = 0; expert < self.experts; ++expert) {

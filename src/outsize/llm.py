@@ -46,6 +46,8 @@ class LLM:
         speculation: str = "auto",
         draft: str | os.PathLike[str] | None = None,
         compression: str = "auto",
+        vram: str | int | None = None,
+        placement: str | None = None,
     ) -> None:
         options = Options.parse(
             ram,
@@ -61,6 +63,8 @@ class LLM:
             speculation,
             draft,
             compression,
+            vram,
+            placement,
         )
         self._open_engine: Engine | None = Engine.open(os.fspath(model), options, grammars=True)
         self._close_engine = weakref.finalize(self, self._open_engine.close)

@@ -9,13 +9,12 @@ import re
 import shutil
 import signal
 import tarfile
+from datetime import date
 from pathlib import Path
 from unittest import mock
 from xml.etree import ElementTree
 
-from datetime import date
 import pytest
-from outsize.training import run_folder
 import torch
 from filelock import FileLock
 from support import tiny, tuning
@@ -25,6 +24,7 @@ from transformers import AutoModelForCausalLM
 import outsize
 from outsize.checkpoint import export
 from outsize.memory.ring import Ring
+from outsize.training import run_folder
 from outsize.training.trainer import Trainer
 
 ROWS = tuning.chats(9, longest=30)

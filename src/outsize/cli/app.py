@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import outsize
-from outsize.cli import cache, generate, prepare, serve, train
+from outsize.cli import cache, doctor, generate, prepare, serve, train
 from outsize.cli.printing import NoticeHandler, notice
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app.command()(train.train)
 app.command()(train.merge)
 app.command()(prepare.plan)
 app.command()(prepare.pack)
+app.command()(doctor.doctor)
 app.add_typer(cache.app, name="cache")
 
 

@@ -77,10 +77,13 @@ def _open(model: str, sampling: dict[str, Any], loading: dict[str, Any]) -> "Eng
     from outsize.runtime.options import Options
 
     engine = Engine.open(model, Options.parse(**loading))
-    if (plan := engine.runner.plan).streamed:
+    plan = engine.runner.plan
+    place, way = ("on the GPU", "cross the bus") if plan.gpu else ("in memory", "stream from disk")
+    others = [f"the CPU multiplies {format_size(plan.cpu.weights)}"] if plan.cpu else []
+    others += [f"{format_size(plan.streamed)} {way}"] if plan.streamed else []
+    if others:
         notice(
-            f"{format_size(plan.pinned)} of the weights stay in memory, and "
-            f"{format_size(plan.streamed)} stream from disk."
+            f"{format_size(plan.pinned)} of the weights stay {place}, and {' and '.join(others)}."
         )
     return engine
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-import llguidance
 import numpy as np
 
 from outsize.errors import InputError, ModelError
@@ -14,7 +14,10 @@ from outsize.text.harmony.markers import ANALYSIS, ASSISTANT, END, FINAL, end_to
 from outsize.text.tokenizer import Tokenizer
 from outsize.text.tools import MARKERS
 
-_LIMITS = llguidance.LLParserLimits(max_lexer_states=20_000, verbose_errors=False)
+if TYPE_CHECKING:  # An engine that is given no grammar runs without it.
+    import llguidance
+
+_LEXER_STATES = 20_000
 
 
 class Vocabulary:
@@ -32,7 +35,7 @@ class Vocabulary:
         return self.tokenizer.encode_continuation(text.decode(errors="ignore"))
 
     @cached_property
-    def compiled(self) -> llguidance.LLTokenizer:
+    def compiled(self) -> "llguidance.LLTokenizer":
         if not self.can_end:
             raise ModelError("Structured output needs an eos_token_id, and the model names none.")
         markers = self.tokenizer.ids_of((*MARKERS, THINK_OPEN, THINK_CLOSE))
@@ -48,6 +51,8 @@ class Vocabulary:
         for token in self.special_token_ids:
             pieces[token] = b"\xff<[%d]>" % token  # No text can hold the first byte.
         self.tokens = pieces
+        import llguidance
+
         compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=self._eos)
         del self.tokens
         return compiled
@@ -56,7 +61,7 @@ class Vocabulary:
 @dataclass
 class Constraint:
     vocabulary: Vocabulary
-    matcher: llguidance.LLMatcher | None
+    matcher: "llguidance.LLMatcher | None"
     thinking: Thinking
     budget: int | None  # The tokens that reasoning may still take.
     thought: bytes = b""  # Its last few bytes.
@@ -74,7 +79,10 @@ class Constraint:
             lark = harmony.lark(grammar, thinking, vocabulary.tokenizer)
         else:
             lark = grammar.lark(thinking)
-        matcher = llguidance.LLMatcher(vocabulary.compiled, lark, log_level=0, limits=_LIMITS)
+        import llguidance
+
+        limits = llguidance.LLParserLimits(max_lexer_states=_LEXER_STATES, verbose_errors=False)
+        matcher = llguidance.LLMatcher(vocabulary.compiled, lark, log_level=0, limits=limits)
         _check(matcher)
         return kind(vocabulary, matcher, thinking, budget)
 
@@ -142,7 +150,7 @@ class ChannelConstraint(Constraint):
             self.thinking = Thinking.BEFORE_HEADER
 
 
-def _check(matcher: llguidance.LLMatcher) -> None:
+def _check(matcher: "llguidance.LLMatcher") -> None:
     if matcher.is_error():
         reason = " ".join(matcher.get_error().partition("\n")[0].split())[:300].rstrip(".")
         raise InputError(f"Cannot follow the schema or pattern: {reason}. Simplify or mend it.")

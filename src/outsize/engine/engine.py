@@ -23,7 +23,7 @@ from outsize.engine.speculation import Speculator
 from outsize.engine.writer import ReplyWriter, Update
 from outsize.errors import DamagedError, InputError, ModelError
 from outsize.ops.batch import Batch, Segment
-from outsize.runtime.loader import Loader
+from outsize.runtime.gpu_loader import find_loader
 from outsize.runtime.options import Options
 from outsize.runtime.runner import Runner
 from outsize.text.chat import ChatTemplate
@@ -61,7 +61,7 @@ class Engine:
     @classmethod
     def open(cls, model: str, options: Options, grammars: bool = False) -> "Engine":
         """With `grammars`, the tables of structured output are built now, within the budget."""
-        loader = Loader(model, options)
+        loader = find_loader(model, options)
         # These come first, so that the planner measures the memory that they take.
         tokenizer = Tokenizer(loader.source.folder, loader.source.side_files())
         if loader.draft:

@@ -15,8 +15,7 @@ def unpack(packed: Tensor, format: Format, rows: int, columns: int) -> Tensor:
     """Turns a matrix's bytes into fp32 [rows, columns]."""
     panels = ceil_div(rows, PANEL_ROWS)
     if format is COMPRESSED:
-        starts = packed[: 4 * panels].view(torch.int32).tolist()
-        packed, format = torch.cat([_expand(packed[start:], columns) for start in starts]), BF16
+        packed, format = expand(packed, rows, columns), BF16
     blocks = packed[: format.matrix_bytes(rows, columns)].view(panels, -1, format.block_bytes)
     # Each branch gives [panel, ..., row, column within a lane].
     if format is Q8:
@@ -34,12 +33,18 @@ def unpack(packed: Tensor, format: Format, rows: int, columns: int) -> Tensor:
         scales = (blocks[..., :32].float() - 127).exp2().view(panels, -1, 1, PANEL_ROWS, 1)
         both = blocks[..., 32:].reshape(panels, -1, 8, PANEL_ROWS, 2).long()
         codes = torch.stack([both & 15, both >> 4], dim=-1).flatten(-2)
-        values = torch.cat([_E2M1, -_E2M1])[codes] * scales
+        values = torch.cat([_E2M1, -_E2M1]).to(codes.device)[codes] * scales
     else:
         lane = 2 if format is BF16 else 1
         values = blocks.view(DTYPES[format]).view(panels, -1, PANEL_ROWS, lane).float()
     matrix = values.movedim(-2, 1).reshape(panels * PANEL_ROWS, -1)[:rows]
     return (hadamard(matrix) / GROUP_COLUMNS if format.quantised else matrix)[:, :columns]
+
+
+def expand(compressed: Tensor, rows: int, columns: int) -> Tensor:
+    """A compressed slab's bytes in bf16."""
+    starts = compressed[: 4 * ceil_div(rows, PANEL_ROWS)].view(torch.int32).tolist()
+    return torch.cat([_expand_panel(compressed[start:], columns) for start in starts])
 
 
 def hadamard(x: Tensor) -> Tensor:
@@ -50,8 +55,7 @@ def hadamard(x: Tensor) -> Tensor:
     return x
 
 
-def _expand(panel: Tensor, columns: int) -> Tensor:
-    """The bytes in bf16 of a compressed panel."""
+def _expand_panel(panel: Tensor, columns: int) -> Tensor:
     groups = ceil_div(columns, GROUP_COLUMNS)
     if (panel[:4] == 255).all():
         return panel[64:][: groups * BF16.block_bytes]

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from outsize.formats.layouts import Format
-from outsize.memory.arena import Arena, footprint
+from outsize.memory.arena import footprint
+from outsize.memory.space import Buffer, Space
 from outsize.memory.transfers import Transfers, abandon
 
 
@@ -31,13 +32,14 @@ class Adapter:
 
 @dataclass
 class _Resident:
-    arena: Arena
+    arena: Buffer
     arrival: Future[None]
     holders: int = 0
 
 
 class AdapterPool:
-    def __init__(self, limit: int, transfers: Transfers) -> None:
+    def __init__(self, limit: int, transfers: Transfers, space: Space) -> None:
+        self._space = space
         self.limit = limit
         self.size = self.hits = self.loads = 0
         self._transfers = transfers
@@ -54,9 +56,11 @@ class AdapterPool:
         else:
             while self.size + footprint(adapter.size) > self.limit:
                 self._drop(next(key for key, r in self._residents.items() if not r.holders))
-            arena = Arena(adapter.size)
+            arena = self._space.buffer(adapter.size)
             address = arena.address
-            arrival = self._transfers.defer(lambda: adapter.load(address))
+            arrival = self._transfers.defer(
+                lambda: self._space.write(address, adapter.size, adapter.load)
+            )
             self._residents[adapter.digest] = _Resident(arena, arrival)
             self.size += arena.size
             self.loads += 1

@@ -108,14 +108,16 @@ class DiskPages:
 
     def _read(self, file: PageFile, first: int, pages: list[int]) -> int:
         start = time.perf_counter()
-        # A sequence's pages in memory come before any on the drive.
-        views = [self._kv.view(page) for page in pages if page < self._kv.count]
+        # A sequence's pages in RAM come before any others.
+        views = [self._kv.view(page) for page in pages if not self._staged_by(page)]
         sound = file.read(first, views) if views else 0
-        if self._spilled and sound == len(views):
-            with self._spilled.staging_lock, suppress(OutsizeError):
-                while sound < len(pages) and file.read(first + sound, [self._spilled.staged]):
-                    self._spilled.scatter(pages[sound])
-                    sound += 1
+        with suppress(OutsizeError):
+            while len(views) <= sound < len(pages) and (pool := self._staged_by(pages[sound])):
+                with pool.staging.lock:
+                    if not file.read(first + sound, [pool.staging.page]):
+                        break
+                    pool.scatter(pages[sound])
+                sound += 1
         with self._lock:
             self.page_seconds += 0.3 * (
                 (time.perf_counter() - start) / len(pages) - self.page_seconds
@@ -141,14 +143,19 @@ class DiskPages:
             self._warned = True
 
     def _contents(self, pages: Sequence[int]) -> Generator[list[memoryview], None, None]:
-        for in_memory, run in groupby(pages, lambda page: page < self._kv.count):
-            if in_memory:
+        for pool, run in groupby(pages, self._staged_by):
+            if pool is None:
                 yield [self._kv.view(page) for page in run]
-            elif self._spilled:
-                for page in run:
-                    with self._spilled.staging_lock:
-                        self._spilled.gather(page)
-                        yield [self._spilled.staged]
+                continue
+            for page in run:
+                with pool.staging.lock:
+                    pool.gather(page)
+                    yield [pool.staging.page]
+
+    def _staged_by(self, page: int) -> KVPages | SpilledPages | None:
+        if page >= self._kv.count:
+            return self._spilled
+        return None if self._kv.in_ram else self._kv
 
     def _touch(self, keys: Iterable[bytes]) -> None:
         for file in dict.fromkeys(place[0] for place in map(self._places.get, keys) if place):

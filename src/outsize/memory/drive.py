@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import xxhash
 
@@ -75,6 +75,18 @@ class CheckedFile:
 
     def close(self) -> None:
         del self._reader
+
+
+class Slabs(Protocol):
+    """Whoever brings slabs to the addresses of a Store."""
+
+    def fetch(self, slab: Slab, address: int) -> Future[None]: ...
+
+    def fetch_all(self, slabs: Sequence[Slab], address: int) -> Future[None]: ...
+
+    def read(self, slab: Slab, address: int) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class SlabFile:

@@ -7,7 +7,8 @@ from concurrent.futures import Future
 import numpy as np
 
 from outsize.memory import arena
-from outsize.memory.drive import SLABS_IN_FLIGHT, SlabFile
+from outsize.memory.drive import SLABS_IN_FLIGHT, Slabs
+from outsize.memory.space import Buffer
 from outsize.memory.transfers import abandon
 from outsize.memory.weight import Role, Weight
 
@@ -37,13 +38,13 @@ class ExpertCache:
     A layer calls `request`, perhaps `prefetch` for the next layer, and then takes its `waves`.
     """
 
-    def __init__(self, experts: Experts, file: SlabFile) -> None:
+    def __init__(self, experts: Experts, file: Slabs, buffer: Buffer) -> None:
         self.scores = np.zeros(experts.count, np.float32)
         self.slots = 0
         self.hits = self.foreseen = self.misses = self.bytes_read = 0
         self._experts, self._file = experts, file
         self._numbers = {matrices[0]: number for number, matrices in enumerate(experts.matrices)}
-        self._arena = arena.Arena(experts.total_bytes)
+        self._arena = buffer
         self._addresses: dict[int, int] = {}
         self._free: list[int] = []
         self._arriving: dict[int, Future[None]] = {}
@@ -115,7 +116,7 @@ class ExpertCache:
 
     def prefetch(self, layer: Weight, likely: Sequence[int]) -> None:
         """Never at the cost of the present layer."""
-        if all(number in self._addresses for number in self._wanted):
+        if layer in self._numbers and all(number in self._addresses for number in self._wanted):
             self._expected = [self._numbers[layer] + expert for expert in likely]
             self._barred[self._expected] = np.inf
             self._load_all(self._expected)

@@ -5,8 +5,8 @@ from concurrent.futures import wait
 from itertools import accumulate
 
 from outsize.memory.adapters import Adapter
-from outsize.memory.arena import Arena, footprint
-from outsize.memory.drive import SlabFile
+from outsize.memory.arena import footprint
+from outsize.memory.drive import Slabs
 from outsize.memory.store import Run, Store
 from outsize.memory.weight import Slab, Weight
 
@@ -20,10 +20,10 @@ class Guest:
 
     experts = None
 
-    def __init__(self, weights: Sequence[Weight], file: SlabFile, store: Store) -> None:
+    def __init__(self, weights: Sequence[Weight], file: Slabs, store: Store) -> None:
         self.size, self.loaded = guest_bytes(weights), False
         self.workspace, self.kv, self.spilled = store.workspace, store.kv, store.spilled
-        self._file, self._store, self._arena = file, store, Arena(self.size)
+        self._file, self._store, self._arena = file, store, store.space.buffer(self.size)
         slabs = [slab for weight in weights for slab in weight.slabs]
         starts = accumulate((slab.size for slab in slabs), initial=self._arena.address)
         self._addresses = dict(zip(slabs, starts, strict=False))

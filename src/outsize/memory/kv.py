@@ -1,6 +1,8 @@
 """Pages of keys and values. A page holds 16 positions of every layer, contiguously."""
 
+import ctypes
 import heapq
+import threading
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +10,7 @@ from dataclasses import dataclass
 from outsize._native import GROUP_COLUMNS, PAGE_TOKENS
 from outsize.formats.layouts import Format
 from outsize.memory import arena
+from outsize.memory.space import RAM, Space
 from outsize.memory.weight import ALIGNMENT
 from outsize.sizes import ceil_div, round_up
 
@@ -72,15 +75,25 @@ class PageNumbers:
         self._holes.clear()
 
 
+class Staging:
+    """The way to and from pages that have no address in RAM. Hold `lock` while using it."""
+
+    def __init__(self, page_bytes: int, spare_bytes: int = 0) -> None:
+        self.lock = threading.Lock()
+        self.arena = arena.Arena(page_bytes + spare_bytes)
+        self.page = self.arena.view(page_bytes)
+
+
 class KVPages(PageNumbers):
     """The pages in memory, which is given back as soon as a granule is unused."""
 
-    def __init__(self, layout: PageLayout, count: int) -> None:
+    def __init__(self, layout: PageLayout, count: int, space: Space = RAM) -> None:
         super().__init__(count)
         self.layout = layout
-        self._arena = arena.Arena(count * layout.page_bytes)
+        self._arena = space.buffer(count * layout.page_bytes)
         self.address = self._arena.address
-        self._bytes = self._arena.view()
+        self.in_ram, self._space = space.is_ram, space
+        self.staging = Staging(layout.page_bytes)
         self._users: Counter[int] = Counter()  # Pages in each committed granule.
 
     @property
@@ -88,7 +101,21 @@ class KVPages(PageNumbers):
         return len(self._users) * arena.GRANULE
 
     def view(self, page: int) -> memoryview:
-        return self._bytes[page * self.layout.page_bytes :][: self.layout.page_bytes]
+        assert isinstance(self._arena, arena.Arena)
+        return self._arena.view()[page * self.layout.page_bytes :][: self.layout.page_bytes]
+
+    def gather(self, page: int) -> None:
+        """Reads a page into the staging one."""
+        size, staged = self.layout.page_bytes, self.staging.arena.address
+        self._space.read(
+            self.address + page * size, size, lambda x: ctypes.memmove(staged, x, size)
+        )
+
+    def scatter(self, page: int) -> None:
+        size, staged = self.layout.page_bytes, self.staging.arena.address
+        self._space.write(
+            self.address + page * size, size, lambda x: ctypes.memmove(x, staged, size)
+        )
 
     def allocate(self) -> int:
         page = super().allocate()

@@ -1,12 +1,12 @@
-"""KV pages that live on the drive: those of a sequence's later positions, when it outgrows RAM."""
+"""KV pages that live a tier down: those of the later positions of a long sequence."""
 
 import ctypes
 import os
 import tempfile
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import NamedTuple
@@ -18,9 +18,10 @@ from outsize.errors import DamagedError, ModelError
 from outsize.memory import weight
 from outsize.memory.arena import Arena, footprint
 from outsize.memory.drive import SLABS_IN_FLIGHT, ReadPattern
-from outsize.memory.kv import KVCache, PageLayout, PageNumbers
+from outsize.memory.kv import KVCache, PageLayout, PageNumbers, Staging
 from outsize.memory.pieces import WrittenFile, cannot_write
 from outsize.memory.ring import Ring
+from outsize.memory.space import RAM, Mark, Space
 from outsize.sizes import ceil_div, round_up
 
 SEGMENT_PAGES = SEGMENT_TOKENS // PAGE_TOKENS
@@ -28,11 +29,12 @@ SEGMENT_PAGES = SEGMENT_TOKENS // PAGE_TOKENS
 
 class Spill(NamedTuple):
     """A sequence's first `resident_pages`, whole segments of attention, are in memory. Any later
-    page is one of `pages` on the drive."""
+    page is one of `pages` on the drive, or beneath a GPU, in RAM for the first `ram_pages`."""
 
     resident_pages: int
     pages: int
     ring_slots: int
+    ram_pages: int = 0
 
 
 class Span(NamedTuple):
@@ -66,7 +68,7 @@ def spilled_page_bytes(layout: PageLayout) -> int:
 
 
 def spill_memory(layout: PageLayout, ring_slots: int) -> int:
-    return _ring_bytes(layout, ring_slots) + footprint(_staging_bytes(layout))
+    return spill_ring_bytes(layout, ring_slots) + footprint(staging_bytes(layout))
 
 
 class SpilledPages(PageNumbers):
@@ -74,21 +76,27 @@ class SpilledPages(PageNumbers):
     name, and so cannot outlive the process. Page numbers start at `first`."""
 
     def __init__(
-        self, layout: PageLayout, spill: Spill, first: int, folder: Path, pattern: ReadPattern
+        self,
+        layout: PageLayout,
+        spill: Spill,
+        first: int,
+        folder: Path,
+        pattern: ReadPattern,
+        space: Space = RAM,
     ) -> None:
         super().__init__(spill.pages, first)
         self.resident_pages = spill.resident_pages
         self.read_bytes = self.written_bytes = 0
-        self.staging_lock = threading.Lock()  # For `staged`, `gather` and `scatter`.
+        self._space, self._ram_pages = space, spill.ram_pages
         self._layout, self._folder, self._pattern = layout, folder, pattern
         self._memory = spill_memory(layout, spill.ring_slots)
         self._strides = _strides(layout)
-        starts = accumulate((spill.pages * stride for stride in self._strides.values()), initial=0)
-        self._starts = dict(zip(self._strides, starts, strict=False))
+        *starts, page_bytes = accumulate(self._strides.values(), initial=0)
+        self._starts = dict(zip(self._strides, starts, strict=True))  # Times the number of pages.
+        self._ram = Arena(spill.ram_pages * page_bytes)
         self._checksums = {offset: np.zeros(spill.pages, np.uint64) for offset in self._strides}
-        self._ring = Ring(_ring_bytes(layout, spill.ring_slots), self._fetch)
-        self._staging = Arena(_staging_bytes(layout))
-        self.staged = self._staging.view(layout.page_bytes)
+        self._ring = Ring(spill_ring_bytes(layout, spill.ring_slots), self._fetch, space=space)
+        self.staging = Staging(layout.page_bytes, max(self._strides.values()))
         self._pool = ThreadPoolExecutor(SLABS_IN_FLIGHT, thread_name_prefix="outsize-spill")
         self._file: WrittenFile | None = None
         self._stretches: dict[KVCache, list[Stretch]] = {}
@@ -99,7 +107,7 @@ class SpilledPages(PageNumbers):
         return self._memory if self.used else 0
 
     def allocate(self) -> int:
-        if self._file is None:
+        if self._file is None and self.used >= self._ram_pages:
             self._file = _nameless_file(self._folder, self._pattern)
         return super().allocate()
 
@@ -112,7 +120,8 @@ class SpilledPages(PageNumbers):
         super().free_all()
         self._ring.empty()
         self._writes, self._stretches = [], {}
-        self._staging.keep_first(0)
+        self.staging.arena.keep_first(0)
+        self._ram.keep_first(0)
         if self._file:
             self._file.close()
             self._file = None
@@ -144,8 +153,10 @@ class SpilledPages(PageNumbers):
         for stretch in self._stretches[cache]:
             address = self._ring.take(stretch)
             yield stretch, address
-            write = self._pool.submit(self._write, stretch, address) if stretch.written else None
-            self._writes += [write] if write else []
+            write = None
+            if stretch.written:
+                write = self._pool.submit(self._write_back, stretch, address, self._space.mark())
+                self._writes.append(write)
             self._ring.release(stretch, write)
 
     def end(self) -> None:
@@ -155,19 +166,18 @@ class SpilledPages(PageNumbers):
             self._writes.pop().result()
 
     def gather(self, page: int) -> None:
-        """Reads a full page into `staged`."""
+        """Reads a full page into the staging one."""
         for stretch, buffer, place, size in self._layers_of(page):
             self._read(stretch, buffer)
             ctypes.memmove(place, buffer, size)
 
     def scatter(self, page: int) -> None:
-        """Writes `staged` as a page."""
         for stretch, buffer, place, size in self._layers_of(page):
             ctypes.memmove(buffer, place, size)
             self._write(stretch, buffer)
 
     def _layers_of(self, page: int) -> Iterator[tuple[Stretch, int, int, int]]:
-        staged = self._staging.address
+        staged = self.staging.arena.address
         for offset, size in self._layout.sizes.items():
             stretch = Stretch(
                 offset, self._strides[offset], 0, 0, range(0), [page], range(1), range(1)
@@ -194,35 +204,64 @@ class SpilledPages(PageNumbers):
             )
 
     def _fetch(self, stretch: Stretch, address: int) -> Future[None]:
-        return self._pool.submit(self._read, stretch, address)
+        size, fill = stretch.stride * stretch.read.stop, partial(self._read, stretch)
+        if not stretch.read:
+            return self._pool.submit(lambda: None)
+        return self._pool.submit(self._space.write, address, size, fill, self._space.mark())
+
+    def _write_back(self, stretch: Stretch, address: int, after: Mark | None) -> None:
+        skipped = stretch.written.start * stretch.stride
+        self._space.read(
+            address + skipped,
+            stretch.size - skipped,
+            lambda x: self._write(stretch, x - skipped),
+            after,
+        )
 
     def _read(self, stretch: Stretch, address: int) -> None:
-        assert self._file
         pages, stride, first = stretch.pages, stretch.stride, stretch.read.start
         for end in (place + 1 for place in stretch.read):
-            if end in stretch.read and pages[end] == pages[end - 1] + 1:
-                continue
-            slot = pages[first] - self.first
-            checksums = self._checksums[stretch.offset][slot : slot + end - first].tolist()
-            offset = self._starts[stretch.offset] + slot * stride
-            try:
-                self._file.read_parts(address + first * stride, stride, offset, checksums, "a page")
-            except DamagedError as error:  # As such, it would have the model packed again.
-                raise ModelError(
-                    f"Keys and values did not come back whole from {self._folder}. Check that "
-                    "drive, and try again."
-                ) from error
-            self.read_bytes += (end - first) * stride
-            first = end
+            runs_on = end in stretch.read and pages[end] == pages[end - 1] + 1
+            if not runs_on or pages[end] == self.first + self._ram_pages:
+                self._read_run(
+                    stretch, pages[first] - self.first, end - first, address + first * stride
+                )
+                first = end
+
+    def _read_run(self, stretch: Stretch, slot: int, count: int, address: int) -> None:
+        stride, place = stretch.stride, self._place(stretch, slot)
+        self.read_bytes += count * stride
+        if slot < self._ram_pages:
+            ctypes.memmove(address, place, count * stride)
+            return
+        assert self._file
+        checksums = self._checksums[stretch.offset][slot : slot + count].tolist()
+        try:
+            self._file.read_parts(address, stride, place, checksums, "a page")
+        except DamagedError as error:  # As such, it would have the model packed again.
+            raise ModelError(
+                f"Keys and values did not come back whole from {self._folder}. Check that drive, "
+                "and try again."
+            ) from error
 
     def _write(self, stretch: Stretch, address: int) -> None:
-        assert self._file
-        for place in stretch.written:
-            slot, stride = stretch.pages[place] - self.first, stretch.stride
-            offset = self._starts[stretch.offset] + slot * stride
-            extent = self._file.write(address + place * stride, stride, offset)
-            self._checksums[stretch.offset][slot] = extent.checksum
+        for index in stretch.written:
+            slot, stride = stretch.pages[index] - self.first, stretch.stride
+            source, place = address + index * stride, self._place(stretch, slot)
+            if slot < self._ram_pages:
+                ctypes.memmove(place, source, stride)
+            else:
+                assert self._file
+                extent = self._file.write(source, stride, place)
+                self._checksums[stretch.offset][slot] = extent.checksum
             self.written_bytes += stride
+
+    def _place(self, stretch: Stretch, slot: int) -> int:
+        """An address in RAM, or an offset in the file."""
+        start, within = self._starts[stretch.offset], slot * stretch.stride
+        if slot < self._ram_pages:
+            return self._ram.address + start * self._ram_pages + within
+        return start * self.count + within
 
 
 def _strides(layout: PageLayout) -> dict[int, int]:
@@ -233,11 +272,11 @@ def _stretch_pages(stride: int) -> int:
     return max(1, weight.SLAB_BYTES // 2 // (SEGMENT_PAGES * stride)) * SEGMENT_PAGES
 
 
-def _ring_bytes(layout: PageLayout, slots: int) -> int:
+def spill_ring_bytes(layout: PageLayout, slots: int) -> int:
     return footprint(slots * max(size * _stretch_pages(size) for size in _strides(layout).values()))
 
 
-def _staging_bytes(layout: PageLayout) -> int:
+def staging_bytes(layout: PageLayout) -> int:
     return layout.page_bytes + max(_strides(layout).values())
 
 

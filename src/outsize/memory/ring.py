@@ -6,7 +6,8 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
-from outsize.memory.arena import Arena, footprint
+from outsize.memory.arena import footprint
+from outsize.memory.space import RAM, Space
 from outsize.memory.transfers import abandon
 
 
@@ -36,9 +37,13 @@ class Ring(Generic[Item]):
     """Reads an itinerary of items in order, as far ahead as there is room."""
 
     def __init__(
-        self, size: int, fetch: Callable[[Item, int], Future[None]], spare_bytes: int = 0
+        self,
+        size: int,
+        fetch: Callable[[Item, int], Future[None]],
+        spare_bytes: int = 0,
+        space: Space = RAM,
     ) -> None:
-        self._arena = Arena(size)
+        self._arena = space.buffer(size)
         self.size = self._arena.size
         self._limit = self.size - spare_bytes
         self.spare = self._arena.address + self._limit  # The owner's, for reads out of turn.

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from outsize.memory.adapters import Adapter, AdapterPool
-from outsize.memory.arena import Arena, footprint
+from outsize.memory.arena import footprint
 from outsize.memory.disk_pages import DiskPages
-from outsize.memory.drive import SLABS_IN_FLIGHT, SlabFile
+from outsize.memory.drive import SLABS_IN_FLIGHT, Slabs
 from outsize.memory.experts import ExpertCache, Experts
 from outsize.memory.kv import KVPages
 from outsize.memory.kv_spill import SpilledPages
 from outsize.memory.ring import Ring, ring_bytes
+from outsize.memory.space import RAM, Space
 from outsize.memory.transfers import Transfers
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.memory.workspace import Workspace
@@ -58,9 +59,9 @@ class PinOrder:
         self.experts = Experts(weights)
         self.slabs = [*vectors, *spread(scan), *_slabs(weights, Role.EMBEDDING)]
         self.offsets = [0, *accumulate(slab.size for slab in self.slabs)]
-        self._scanned = len(vectors) + len(scan)
+        self.scanned_count = len(vectors) + len(scan)
         self.required_bytes = footprint(self.offsets[len(vectors)]) + self.experts.least_bytes
-        self.scanned_bytes = self.offsets[self._scanned]
+        self.scanned_bytes = self.offsets[self.scanned_count]
         self.total_bytes = footprint(self.offsets[-1]) + self.experts.total_bytes
         self.slot_bytes = max(slab.size for slab in self.slabs)
 
@@ -71,27 +72,33 @@ class PinOrder:
         assert room - ring_bytes >= self.required_bytes
         dense_room = room - ring_bytes - self.experts.least_bytes
         count = bisect_right(self.offsets, dense_room, key=footprint) - 1
-        count = min(count, self._scanned) if self.experts.count else count
+        count = min(count, self.scanned_count) if self.experts.count else count
         ring_bytes *= count < len(self.slabs)
         return count, self.experts.fitting(room - ring_bytes - footprint(self.offsets[count]))
 
 
 class Store:
-    """Keeps weights, adapters, KV pages and activations within `capacity`. Not thread-safe."""
+    """Keeps weights, adapters, KV pages and activations within `capacity`. Not thread-safe.
+
+    A device's buffers cannot shrink, so there the weights have a `fixed_room` of their own.
+    """
 
     def __init__(
         self,
         weights: Sequence[Weight],
-        file: SlabFile,
+        file: Slabs,
         kv: KVPages,
         workspace: Workspace,
         capacity: int,
         ring_slots: int,
         adapter_bytes: int,
         spilled: SpilledPages | None = None,
+        space: Space = RAM,
+        fixed_room: int | None = None,
     ) -> None:
+        self.space, self._fixed_room = space, fixed_room
         self._transfers = Transfers()
-        self.adapters = AdapterPool(adapter_bytes, self._transfers)
+        self.adapters = AdapterPool(adapter_bytes, self._transfers, space)
         self.disk_pages: DiskPages | None = None
         self.kv = kv
         self.spilled = spilled
@@ -101,11 +108,16 @@ class Store:
         self.streamed_bytes = 0  # Leased from the ring so far.
         self._weights = [weight for weight in weights if weight.role is not Role.EXPERT]
         self._file = file
-        self._order = PinOrder(weights)
-        self._arena = Arena(min(self._order.offsets[-1], capacity))
-        self.experts = ExpertCache(self._order.experts, file)
-        slot_bytes = self._order.slot_bytes
-        self._ring = Ring(ring_bytes(ring_slots, slot_bytes), file.fetch, spare_bytes=slot_bytes)
+        self._order = order = PinOrder(weights)
+        dense, experts = min(order.offsets[-1], capacity), order.experts.total_bytes
+        self._ring_bytes = ring = ring_bytes(ring_slots, order.slot_bytes)
+        if fixed_room is not None:
+            count, slots = order.divide(fixed_room, ring)
+            dense, experts = order.offsets[count], slots * order.experts.slot_bytes
+            ring *= count < len(order.slabs)
+        self._arena = space.buffer(dense)
+        self.experts = ExpertCache(order.experts, file, space.buffer(experts))
+        self._ring = Ring(ring, file.fetch, order.slot_bytes, space)
         self._streamed: list[Slab] = []
         self._pinned: dict[Slab, int] = {}  # Addresses, in pin order.
         self._whole: dict[Weight, tuple[Run]] = {}
@@ -120,6 +132,8 @@ class Store:
 
     def shortfall(self, workspace_bytes: int) -> int:
         """The memory missing for every weight to stay pinned. Negative if there is some spare."""
+        if self._fixed_room is not None:
+            return 0  # Nothing that others give up would be of use to them.
         return self._order.total_bytes - self._room(workspace_bytes)
 
     def spare(self, workspace_bytes: int) -> int:
@@ -139,7 +153,7 @@ class Store:
         ):
             workspace_bytes = max(workspace_bytes, self.workspace.size)
         self.workspace.resize(workspace_bytes)
-        count, slots = self._order.divide(self._room(workspace_bytes), self._ring.size)
+        count, slots = self._order.divide(self._room(workspace_bytes), self._ring_bytes)
         self.experts.resize(slots)
         if count != len(self._pinned) or not self._indexed:
             self._indexed = False
@@ -171,6 +185,7 @@ class Store:
     def forget_sequences(self) -> None:
         """Frees every KV page and adapter, whoever holds it."""
         self._transfers.abandon_all()
+        self.space.finish()
         if self.disk_pages:
             self.disk_pages.drain()
         self.kv.free_all()
@@ -194,6 +209,8 @@ class Store:
         self.workspace.resize(0)
 
     def _room(self, workspace_bytes: int) -> int:
+        if self._fixed_room is not None:
+            return self._fixed_room
         taken = self.lent + self.kv.size + self.adapters.size + footprint(workspace_bytes)
         return self.capacity - taken - (self.spilled.size if self.spilled else 0)
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from outsize.memory.arena import Arena, footprint
+from outsize.memory.arena import footprint
+from outsize.memory.space import RAM, Space
 from outsize.sizes import round_up
 
 _KEPT_VIEWS = 1024
@@ -14,8 +15,8 @@ def allocation_bytes(size: int) -> int:
 
 
 class Workspace:
-    def __init__(self, limit: int) -> None:
-        self._arena = Arena(limit)
+    def __init__(self, limit: int, space: Space = RAM) -> None:
+        self._arena = space.buffer(limit)
         self._floats = self._arena.tensor().view(torch.float32)
         # Every block takes the same shapes, and making a view costs more than a small kernel.
         self._views: dict[tuple[int, int, int], Tensor] = {}
@@ -38,6 +39,12 @@ class Workspace:
                 self._views.clear()
             view = self._floats[start // 4 : start // 4 + rows * columns].view(rows, columns)
             self._views[start, rows, columns] = view
+        return view
+
+    def borrow(self, rows: int, columns: int) -> Tensor:
+        """Good until the next `take`."""
+        top, view = self.top, self.take(rows, columns)
+        self.top = top
         return view
 
     def scratch(self, size: int) -> int:

@@ -20,7 +20,6 @@ from outsize.ops.cpu_experts import CpuExperts, groups, ungrouped
 from outsize.ops.cpu_heads import Result, multiply_heads
 from outsize.ops.holdings import Holdings
 from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
-from outsize.sizes import ceil_div
 
 
 def lookups_by_slab(table: Weight, batch: Batch) -> dict[Slab, list[tuple[int, int]]]:
@@ -31,6 +30,28 @@ def lookups_by_slab(table: Weight, batch: Batch) -> dict[Slab, list[tuple[int, i
         index, row = divmod(token, table.slab_rows)
         lookups[table.slabs[index]].append((place, row))
     return lookups
+
+
+def adapted_runs(
+    store: Holdings, adapters: Sequence[Adapter | None]
+) -> list[tuple[int, int, Adapter, int]]:
+    """Each run of rows under one adapter: its start and length, the adapter, and its address."""
+    runs, first = [], 0
+    for adapter, run in groupby(adapters):
+        count = len(list(run))
+        if adapter:
+            runs.append((first, count, adapter, store.adapter_address(adapter)))
+        first += count
+    return runs
+
+
+def rope_table(cpu: _native.Cpu, rotary: Rotary, batch: Batch) -> Tensor:
+    """Each token's cosines, and then its sines."""
+    table = torch.empty(len(batch), 2 * len(rotary.frequencies), dtype=torch.float32, device="cpu")
+    cpu.rope_table(
+        batch.addresses[0], len(batch), rotary.frequencies, rotary.amplitude, table.data_ptr()
+    )
+    return table
 
 
 class CpuOps:
@@ -46,13 +67,7 @@ class CpuOps:
         self._store = store
         self._take = store.workspace.take
         self._rope_tables: dict[Rotary, tuple[Batch, Tensor]] = {}
-        self._rows = 0
-        self._adapted: list[tuple[int, int, Adapter, int]] = []
-        for adapter, run in groupby(adapters):
-            count = len(list(run))
-            if adapter:
-                self._adapted.append((self._rows, count, adapter, store.adapter_address(adapter)))
-            self._rows += count
+        self._rows, self._adapted = len(adapters), adapted_runs(store, adapters)
 
     def embed(self, table: Weight, batch: Batch) -> Tensor:
         columns, lookups = table.shape[1], lookups_by_slab(table, batch)
@@ -191,8 +206,7 @@ class CpuOps:
     def _foresee(self, x: Tensor, layer: Mixture | None, cache: ExpertCache) -> None:
         """The hidden state changes little in a layer, so the next router can guess from it."""
         if layer:
-            sure = ceil_div(3 * layer.top_k, 4)  # The last few guesses are too often wrong.
-            guess, _ = self.experts.route(self.linear(x, layer.router)[0], layer, sure)
+            guess, _ = self.experts.route(self.linear(x, layer.router)[0], layer, layer.sure_k)
             cache.prefetch(layer.gates[0].weight, guess.used())
 
     def _multiply(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None:
@@ -230,10 +244,6 @@ class CpuOps:
         known = self._rope_tables.get(rotary)
         if known and known[0] is batch:
             return known[1]
-        shape = (len(batch), 2 * len(rotary.frequencies))
-        table = torch.empty(shape, dtype=torch.float32, device="cpu")
-        self._cpu.rope_table(
-            batch.addresses[0], len(batch), rotary.frequencies, rotary.amplitude, table.data_ptr()
-        )
+        table = rope_table(self._cpu, rotary, batch)
         self._rope_tables[rotary] = batch, table
         return table

@@ -33,11 +33,7 @@ class CpuExperts:
         tokens, experts = logits.shape
         assert experts == len(layer.gates)
         top_k, groups = top_k or layer.top_k, layer.groups
-        rule = (groups.number, groups.kept, groups.scale) if groups else (0, 0, 1.0)
-        routing, weights = (
-            Routing(experts, top_k, layer.normalise, *rule),
-            self._take(tokens, top_k),
-        )
+        routing, weights = layer.routing(top_k), self._take(tokens, top_k)
         offsets = self._vector(groups.offsets) if groups else 0
         self._cpu.route(routing, logits.data_ptr(), offsets, tokens, weights.data_ptr())
         return routing, weights

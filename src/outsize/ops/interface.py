@@ -8,11 +8,12 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from outsize._native import ExpertMatrix, ExpertShape, Gating
+from outsize._native import ExpertMatrix, ExpertShape, Gating, Routing
 from outsize.errors import ModelError
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
+from outsize.sizes import ceil_div
 
 SILU = Gating(1, 0)
 
@@ -67,24 +68,38 @@ class Mixture:
     groups: Groups | None = None  # Without them, scores are a softmax.
     following: "Mixture | None" = None  # The next in the model.
 
+    @property
+    def sure_k(self) -> int:
+        """How many experts to foresee. The last few guesses are too often wrong."""
+        return ceil_div(3 * self.top_k, 4)
+
+    def routing(self, top_k: int) -> Routing:
+        groups = self.groups
+        rule = (groups.number, groups.kept, groups.scale) if groups else (0, 0, 1.0)
+        return Routing(len(self.gates), top_k, self.normalise, *rule)
+
+    @cached_property
+    def offsets(self) -> list[list[list[int]]]:
+        """Of each slab from its expert's address: by kind of matrix, and then by expert."""
+        offsets: list[list[list[int]]] = [[], [], []]
+        for expert in zip(self.gates, self.ups, self.downs, strict=True):
+            start = 0
+            for known, layer in zip(offsets, expert, strict=True):
+                *starts, start = accumulate((s.size for s in layer.weight.slabs), initial=start)
+                known.append(starts)
+        return offsets
+
     @cached_property
     def shape(self) -> ExpertShape:
-        """How each expert's slabs lie in memory, end to end."""
         kinds = self.gates, self.ups, self.downs
         first = [layers[0].weight for layers in kinds]
         for model, layers in zip(first, kinds, strict=True):
             for weight in (layer.weight for layer in layers):
                 if (weight.format, weight.slab_rows) != (model.format, model.slab_rows):
                     raise ModelError(f"{weight.name} and {model.name} must have the same type.")
-        offsets: list[list[list[int]]] = [[], [], []]
-        for expert in zip(*kinds, strict=True):
-            start = 0
-            for known, layer in zip(offsets, expert, strict=True):
-                *starts, start = accumulate((s.size for s in layer.weight.slabs), initial=start)
-                known.append(starts)
         gate, up, down = (
             ExpertMatrix(w.format.code, w.shape[0], w.shape[1], w.slab_rows, known)
-            for w, known in zip(first, offsets, strict=True)
+            for w, known in zip(first, self.offsets, strict=True)
         )
         return ExpertShape(gate, up, down, self.gating)
 

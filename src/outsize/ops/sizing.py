@@ -4,11 +4,13 @@ import torch
 from torch import Tensor
 
 from outsize._native import Gating
+from outsize.gpu.interface import VALUE_BLOCK
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.memory.workspace import allocation_bytes
 from outsize.ops.batch import Batch
 from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
+from outsize.sizes import ceil_div
 
 
 class SizingOps:
@@ -58,7 +60,7 @@ class SizingOps:
         sinks: Weight | None = None,
     ) -> Tensor:
         heads = q.shape[1] // cache.head_dim
-        self.take(len(q), 2 * heads)
+        self.take(len(q), 2 * heads * ceil_div(cache.value_dim, VALUE_BLOCK))
         return self.take(len(q), heads * cache.value_dim)
 
     def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor:

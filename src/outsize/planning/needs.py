@@ -1,18 +1,20 @@
 """What a model asks of memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from outsize._native import PAGE_TOKENS
+from outsize._native import GROUP_COLUMNS, PAGE_TOKENS
+from outsize.checkpoint.adapters import MAX_RANK
 from outsize.formats.layouts import Format
 from outsize.memory.arena import footprint
 from outsize.memory.kv import PageLayout
+from outsize.memory.ring import ring_bytes
 from outsize.memory.store import PinOrder
 from outsize.memory.workspace import allocation_bytes
 from outsize.models.model import Model
 from outsize.ops.batch import Batch, Segment
 from outsize.ops.sizing import SizingOps
-from outsize.sizes import ceil_div
+from outsize.sizes import ceil_div, round_up
 
 # The head makes logits for at least this many rows in one pass over its weights.
 MIN_HEAD_ROWS = 4
@@ -36,6 +38,7 @@ class Needs:
         kv_format: Format,
         adapters: Sequence[int] = (),
         draft: Model | None = None,
+        gpu: bool = False,
     ) -> "Needs":
         """A `draft` takes turns on the workspace, and has its keys and values in the same pages."""
         batch, models = Batch([Segment([0], 0, [0])]), list(filter(None, [model, draft]))
@@ -49,6 +52,10 @@ class Needs:
                 block_bytes = max(block_bytes, ops.peak)
             head.log_softmax(each.head(head, head.take(*hidden.shape)))
             head_bytes = max(head_bytes, head.peak)
+        if gpu:  # There a quantised product's input is in fp32, and an adapter needs room too.
+            rotated = [w.shape[1] for each in models for w in each.weights if w.format.quantised]
+            scratch = 4 * round_up(max([*rotated, MAX_RANK * bool(adapters)]), GROUP_COLUMNS)
+            block_bytes, head_bytes = block_bytes + scratch, head_bytes + scratch
         return cls(
             model.context,
             pins := PinOrder(model.weights),
@@ -60,6 +67,10 @@ class Needs:
             model.use(pins.experts.matrices[0][0]) if model.mixtures else 0,
         )
 
+    def for_models(self, *models: Model | None) -> "Needs":
+        caches = [block.cache for each in models if each for block in each.blocks]
+        return replace(self, kv=PageLayout(caches, self.kv.format))
+
     def head_rows(self, step_tokens: int) -> int:
         """How many rows of logits fit the room that the blocks need anyway."""
         return max(MIN_HEAD_ROWS, step_tokens * self.block_bytes // self.head_bytes)
@@ -70,6 +81,11 @@ class Needs:
 
     def full_workspace_bytes(self, step_tokens: int) -> int:
         return self.workspace_bytes(step_tokens, self.head_rows(step_tokens))
+
+    def least_bytes(self, step_tokens: int, ring_slots: int) -> int:
+        """For the weights and the activations, if as much as possible streams."""
+        streaming = self.pins.required_bytes + ring_bytes(ring_slots, self.pins.slot_bytes)
+        return min(self.pins.total_bytes, streaming) + self.full_workspace_bytes(step_tokens)
 
     def kv_bytes(self, tokens: int) -> int:
         return footprint(ceil_div(tokens, PAGE_TOKENS) * self.kv.page_bytes)

@@ -1,5 +1,6 @@
 """Divides a memory budget, or refuses it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from outsize._native import PAGE_TOKENS
@@ -36,6 +37,33 @@ class Budget:
     chosen: bool = True  # By the user, as opposed to what the machine has free.
     reserve: int = 0  # For the caller's own later needs.
     spill_disk: int = 0  # For keys and values that do not fit in memory.
+    taken: int = 0  # Beside a GPU, by the weights that the CPU multiplies.
+
+
+@dataclass(frozen=True)
+class GpuShare:
+    """With it, a Plan's memory is the GPU's, and what it streams crosses the bus."""
+
+    vram: int
+    room: int  # For weights and their ring.
+    slabs: int  # How many stay on the GPU.
+    buffers: int  # Pinned in RAM, for transfers.
+    buffer_bytes: int
+    kept: int  # How many of the other slabs stay in RAM.
+    kept_bytes: int
+    from_disk: int  # For one token.
+    ram_room: int  # What those slabs, and keys and values, may take of RAM.
+
+
+@dataclass(frozen=True)
+class CpuShare:
+    """Weights that the CPU multiplies beside a GPU, in a Store of their own."""
+
+    names: frozenset[str]
+    weights: int
+    capacity: int
+    ring_slots: int
+    streamed: int
 
 
 @dataclass(frozen=True)
@@ -60,14 +88,26 @@ class Plan:
     kv_page: int
     adapters: int
     spill: Spill | None
+    gpu: GpuShare | None = None
+    cpu: CpuShare | None = None
+
+    @property
+    def from_disk(self) -> int:
+        if self.gpu is None:
+            return self.streamed
+        return self.gpu.from_disk + (self.cpu.streamed if self.cpu else 0)
 
 
-def make_plan(needs: Needs, budget: Budget) -> Plan:
+def check_context(needs: Needs, budget: Budget) -> None:
     if budget.max_model_len and budget.max_model_len > needs.context:
         raise InputError(
             f"--max-model-len is {budget.max_model_len:,}, but the model's context is "
             f"{needs.context:,} tokens. Choose that or less."
         )
+
+
+def make_plan(needs: Needs, budget: Budget) -> Plan:
+    check_context(needs, budget)
     pins = needs.pins
     threads = budget.threads * (THREAD_BYTES + ADAPTER_THREAD_BYTES * bool(needs.adapters))
     process = budget.process_bytes + RESERVE_BYTES + budget.reserve + threads
@@ -79,25 +119,12 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
         least_kv = min(least_kv, spilling)
 
     def without_kv(step_tokens: int, slots: int) -> int:
-        streaming = pins.required_bytes + ring_bytes(slots, pins.slot_bytes)
-        return min(pins.total_bytes, streaming) + adapters + needs.full_workspace_bytes(step_tokens)
+        return needs.least_bytes(step_tokens, slots) + adapters
 
-    def fits(step_tokens: int, slots: int) -> bool:
-        return without_kv(step_tokens, slots) + least_kv <= capacity
-
-    step_tokens, slots = STEP_TOKENS[-1], RING_SLOTS[-1]
-    if not fits(step_tokens, slots):
-        raise too_small(budget, process + without_kv(step_tokens, slots) + least_kv)
-    # Either buffer takes its room from the context and the weights, so each gets a small share.
-    for tokens in STEP_TOKENS:
-        if needs.full_workspace_bytes(tokens) <= capacity // 8 and fits(tokens, slots):
-            step_tokens = tokens
-            break
-    for count in RING_SLOTS:
-        if ring_bytes(count, pins.slot_bytes) <= capacity // 16 and fits(step_tokens, count):
-            slots = count
-            break
-
+    if (least := without_kv(STEP_TOKENS[-1], RING_SLOTS[-1]) + least_kv) > capacity:
+        raise too_small(budget, process + least)
+    room = capacity - adapters - least_kv
+    step_tokens, slots = choose_buffers(needs, room, STEP_TOKENS, capacity // 8, capacity // 16)
     workspace, ring = needs.full_workspace_bytes(step_tokens), ring_bytes(slots, pins.slot_bytes)
     # Adapters get up to half of what the weights leave, and may double if they are overwritten.
     share = max(capacity // 8, (capacity - pins.total_bytes - workspace) // 2)
@@ -136,6 +163,18 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
         adapters=adapters,
         spill=spill,
     )
+
+
+def choose_buffers(
+    needs: Needs, room: int, choices: Sequence[int], most_workspace: int, most_ring: int
+) -> tuple[int, int]:
+    """The tokens of a step, and the ring's slots. Either takes its room from the context and the
+    weights, so each gets a small share."""
+    slots = RING_SLOTS[-1]
+    modest = (count for count in choices if needs.full_workspace_bytes(count) <= most_workspace)
+    tokens = next((n for n in modest if needs.least_bytes(n, slots) <= room), choices[-1])
+    modest = (n for n in RING_SLOTS if ring_bytes(n, needs.pins.slot_bytes) <= most_ring)
+    return tokens, next((n for n in modest if needs.least_bytes(tokens, n) <= room), slots)
 
 
 def _plan_spill(needs: Needs, budget: Budget, kv_room: int, spare_room: int) -> Spill | None:

@@ -79,8 +79,8 @@ def probe_compute(processor: Processor, format: Format, probe_bytes: int) -> Com
 
     few_rows = min(rows, 2048)
     return ComputeRates(
-        format.matrix_bytes(rows, _COLUMNS) / _typical_seconds(lambda: multiply(1, rows)),
-        2 * 128 * few_rows * _COLUMNS / _typical_seconds(lambda: multiply(128, few_rows)),
+        format.matrix_bytes(rows, _COLUMNS) / typical_seconds(lambda: multiply(1, rows)),
+        2 * 128 * few_rows * _COLUMNS / typical_seconds(lambda: multiply(128, few_rows)),
         probe_bytes,
     )
 
@@ -148,7 +148,7 @@ def write_probe_file(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _typical_seconds(work: Callable[[], None]) -> float:
+def typical_seconds(work: Callable[[], None]) -> float:
     times: list[float] = []
     while len(times) < 3 or sum(times) < 0.3:
         start = time.perf_counter()

@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 from outsize.errors import ModelError
 from outsize.files import nearest_existing, read_json, write_atomically
 from outsize.formats.layouts import Format
+from outsize.gpu.interface import Device, Kernels
 from outsize.planning import probe
+from outsize.planning.gpu_probe import BusRate, probe_bus, probe_gpu
 from outsize.planning.probe import ComputeRates, DriveRate
 from outsize.processor import Processor
 from outsize.sizes import MIB
@@ -19,7 +21,7 @@ from outsize.sizes import MIB
 VERSION = 1
 PROFILE_FILE = "hardware.json"
 
-_Rates = TypeVar("_Rates", ComputeRates, DriveRate)
+_Rates = TypeVar("_Rates", ComputeRates, DriveRate, BusRate)
 
 
 class HardwareProfile:
@@ -31,6 +33,17 @@ class HardwareProfile:
         # A probe that a small budget cut short may have measured the cache, so it is kept apart.
         key = f"{processor_name()}, {processor.isa} x {processor.threads}, {format.name}, {size}"
         return self._recall(key, ComputeRates, lambda: probe.probe_compute(processor, format, size))
+
+    def gpu(
+        self, device: Device, kernels: Kernels, format: Format, spare_bytes: int
+    ) -> ComputeRates:
+        size = max(2 * MIB, min(2 * probe.PROBE_BYTES, spare_bytes // (32 * MIB) * 32 * MIB))
+        key = f"{device.name}, {format.name}, {size}"
+        return self._recall(key, ComputeRates, lambda: probe_gpu(device, kernels, format, size))
+
+    def bus(self, device: Device) -> BusRate:
+        key = f"{processor_name()}, bus to {device.name}"
+        return self._recall(key, BusRate, lambda: probe_bus(device))
 
     def drive(self, weights_file: Path) -> DriveRate:
         """Of the drive that holds, or will hold, `weights_file`."""

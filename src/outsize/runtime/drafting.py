@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from outsize.checkpoint.manifest import MANIFEST_FILE
 from outsize.errors import DamagedError, InputError, OutsizeError
-from outsize.memory.drive import SlabFile
+from outsize.memory.drive import Slabs
 from outsize.models.model import Model
 from outsize.progress import log
 from outsize.runtime.options import Options
@@ -19,7 +19,7 @@ class Drafter(NamedTuple):
     and goes. Any other draft has its own in the same pages, so it runs on every batch."""
 
     model: Model
-    file: SlabFile
+    file: Slabs
     is_substitute: bool
     on_damage: Callable[[DamagedError], DamagedError]
 

@@ -7,22 +7,23 @@ from pathlib import Path
 
 from outsize import _native
 from outsize.checkpoint.adapters import AdapterFolder, base_model, base_precision, is_adapter
-from outsize.checkpoint.manifest import (
-    WEIGHTS_FILE,
-)
+from outsize.checkpoint.manifest import WEIGHTS_FILE, digest
 from outsize.checkpoint.packing import DISK_MARGIN
 from outsize.errors import BudgetError, DamagedError, InputError
 from outsize.files import nearest_existing
 from outsize.formats.layouts import BF16
 from outsize.memory import usage
+from outsize.memory.drive import Slabs
 from outsize.memory.guest import guest_bytes
 from outsize.memory.kv_spill import SpilledPages, spilled_page_bytes
 from outsize.memory.weight import LOSSLESS, Role
+from outsize.models.model import Model
 from outsize.planning.forecast import Forecast, forecast
 from outsize.planning.needs import Needs
 from outsize.planning.planner import Budget, Plan, make_plan, substitute_pays
 from outsize.planning.probe import PROBE_BYTES
 from outsize.progress import log
+from outsize.runtime.backends import Backend, CpuBackend
 from outsize.runtime.drafting import Drafter, find_draft, open_substitute
 from outsize.runtime.options import Options
 from outsize.runtime.packed_model import PackedModel
@@ -123,20 +124,32 @@ class Loader(PackedModel):
         identity = self.identity() + (self.draft.identity() if self.draft else b"")
         needs = self._needs()
         plan = self._plan(needs)
+        if plan.cpu:  # The two processors round differently.
+            identity += digest(sorted(plan.cpu.names)).encode()
         if plan.max_model_len < needs.context and not self._options.max_model_len:
             log.warning(
                 "The context is limited to %s of the model's %s tokens, the most that fits in %s "
                 "and the cache folder.",
                 *(f"{plan.max_model_len:,}", f"{needs.context:,}", format_size(plan.ram)),
             )
-        file = self.open_file(streams=bool(plan.streamed))
         cpu, scores = self._options.processor.start(), self._cache.scores_for(self.source.name)
-        drafter = self._open_drafter(plan)
-        spilled = None
-        if plan.spill:
-            pattern = self.read_pattern(streams=bool(plan.streamed))
-            spilled = SpilledPages(needs.kv, plan.spill, plan.kv_pages, self._cache.root, pattern)
-        runner = Runner(self.model, needs, plan, file, cpu, identity, scores, drafter, spilled)
+        backend, spilled = self._backend(needs, plan, cpu), None
+        try:
+            model, file = self._supply(self, plan, backend)
+            drafter = self._open_drafter(plan, backend)
+            # Pages are laid out by the caches of the very models that will run.
+            needs = needs.for_models(model, drafter.model if drafter and self.draft else None)
+            if plan.spill:
+                pattern = self.read_pattern(streams=bool(plan.from_disk))
+                spilled = SpilledPages(
+                    needs.kv, plan.spill, plan.kv_pages, self._cache.root, pattern, backend.space
+                )
+            runner = Runner(
+                model, needs, plan, file, cpu, backend, identity, scores, drafter, spilled
+            )
+        except BaseException:
+            backend.close()
+            raise
         try:
             if self._options.prompt_cache:
                 self._open_prompt_cache(runner)
@@ -152,7 +165,7 @@ class Loader(PackedModel):
         if not (wanted and self._packing and self.packed_as == "original"):
             return
         bf16 = sum(weight.size for weight in self.model.weights if weight.format is BF16)
-        plan = make_plan(self._needs(), self.budget())
+        plan = self._divide(self._needs())
         if not plan.streamed or bf16 < LEAST_COMPRESSIBLE * plan.weights:
             return
         # Timings say little about a small model.
@@ -182,9 +195,21 @@ class Loader(PackedModel):
         usable = os.access(folder, os.W_OK) and not _is_in_memory(folder)
         return max(0, self._disk_left() // 2) if usable else 0
 
-    def _open_drafter(self, plan: Plan) -> Drafter | None:
+    def _divide(self, needs: Needs) -> Plan:
+        return make_plan(needs, self.budget())
+
+    def _backend(self, needs: Needs, plan: Plan, cpu: _native.Cpu) -> Backend:
+        return CpuBackend(cpu)
+
+    def _supply(self, packed: PackedModel, plan: Plan, backend: Backend) -> tuple[Model, Slabs]:
+        """This model or its draft as it runs, and where its slabs come from."""
+        file = packed.open_file(streams=packed is self and bool(plan.streamed))
+        return packed.model, file
+
+    def _open_drafter(self, plan: Plan, backend: Backend) -> Drafter | None:
         if self.draft:
-            return Drafter(self.draft.model, self.draft.open_file(), False, self.draft.damaged)
+            model, file = self._supply(self.draft, plan, backend)
+            return Drafter(model, file, False, self.draft.damaged)
         substitute = self.substitute(plan)
         return open_substitute(substitute) if substitute else None
 
@@ -196,21 +221,26 @@ class Loader(PackedModel):
         try:
             spill, limit = runner.plan.spill, self._options.disk
             if spill and limit is not None:
-                limit -= spill.pages * spilled_page_bytes(runner.store.kv.layout)
+                limit -= (spill.pages - spill.ram_pages) * spilled_page_bytes(
+                    runner.store.kv.layout
+                )
             room = self._cache.room_for_prompts(None if asked is True else asked, limit)
             runner.store.keep_pages_in(folder, room)
         except OSError as error:
             log.warning("Cannot keep prompts in %s: %s.", folder, error.strerror)
 
+    def _adapter_sizes(self) -> list[int]:
+        return [adapter.size for adapter in (*self.adapters.values(), self.own_adapter) if adapter]
+
     def _needs(self) -> Needs:
-        sizes = [adapter.size for adapter in (*self.adapters.values(), self.own_adapter) if adapter]
+        sizes = self._adapter_sizes()
         return Needs.of(
             self.model, self._options.kv_format, sizes, self.draft.model if self.draft else None
         )
 
     def _plan(self, needs: Needs) -> Plan:
-        plan = make_plan(needs, self.budget())
-        if plan.streamed and _is_in_memory(self.folder):
+        plan = self._divide(needs)
+        if plan.from_disk and _is_in_memory(self.folder):
             raise BudgetError(
                 f"The model does not fit in {format_size(plan.ram)}, and {self.folder} is itself "
                 "in memory (tmpfs). Keep the packed model on a drive: see --cache-dir."

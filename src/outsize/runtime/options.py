@@ -27,6 +27,8 @@ class Options:
     speculation: bool
     draft: str | None
     compression: bool
+    placement: str | None  # None without a GPU.
+    vram: int | None
     reserve: int = 0  # Memory that the caller will take later.
 
     @classmethod
@@ -45,13 +47,17 @@ class Options:
         speculation: str = "auto",
         draft: str | os.PathLike[str] | None = None,
         compression: str = "auto",
+        vram: str | int | None = None,
+        placement: str | None = None,
     ) -> "Options":
         speculates = choose("--speculation", speculation, ("auto", "off")) == "auto"
         if draft is not None and not speculates:
             raise InputError("--draft cannot go with --speculation off. Leave one out.")
-        if str(device).lower().startswith("cuda"):
-            raise InputError("This version of Outsize computes on the CPU only. Use --device cpu.")
-        choose("--device", device, ("auto", "cpu"))
+        gpu = choose("--device", device, ("auto", "cpu", "cuda")) == "cuda"
+        for option, value in ("--vram", vram), ("--placement", placement):
+            if value is not None and not gpu:
+                raise InputError(f"{option} is for a GPU, so it needs --device cuda.")
+        placement = choose("--placement", placement or "hybrid", ("gpu", "hybrid")) if gpu else None
         if max_model_len is not None and (type(max_model_len) is not int or max_model_len < 2):
             raise InputError(f"--max-model-len must be 2 or more, not {max_model_len!r}.")
         return cls(
@@ -69,6 +75,8 @@ class Options:
             speculates,
             None if draft is None else os.fspath(draft),
             choose("--compression", compression, ("auto", "off")) == "auto",
+            placement,
+            None if vram is None else parse_size(vram, "--vram"),
         )
 
 

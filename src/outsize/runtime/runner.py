@@ -1,15 +1,15 @@
 """Runs a model's blocks over one batch, within the Plan."""
 
-import ctypes
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
 from torch import Tensor
 
 from outsize import _native
 from outsize.errors import DamagedError, ModelError
-from outsize.memory.drive import SlabFile
+from outsize.memory.drive import Slabs
 from outsize.memory.guest import Guest
 from outsize.memory.kv import KVPages
 from outsize.memory.kv_spill import Span, SpilledPages
@@ -17,17 +17,14 @@ from outsize.memory.store import Store
 from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
 from outsize.ops.batch import Batch, Segment
-from outsize.ops.cpu import CpuOps
-from outsize.ops.holdings import Holdings
 from outsize.planning.needs import Needs
 from outsize.planning.planner import Plan
 from outsize.progress import bar, log
+from outsize.runtime.backends import Backend, Scores
 from outsize.runtime.drafting import Drafter
 from outsize.runtime.expert_scores import read_scores, write_scores
 
 SCORES_SECONDS = 300  # How often they are saved, in case the process is killed.
-
-Scores = Iterator[tuple[Tensor, Tensor]]
 
 
 class Runner:
@@ -38,8 +35,9 @@ class Runner:
         model: Model,
         needs: Needs,
         plan: Plan,
-        file: SlabFile,
+        file: Slabs,
         cpu: _native.Cpu,
+        backend: Backend,
         identity: bytes,
         scores_file: Path,
         drafter: Drafter | None,
@@ -53,17 +51,19 @@ class Runner:
         self._needs = needs
         self._scores_file, self._scores_saved = scores_file, time.monotonic()
         self._head_rows = needs.head_rows(plan.step_tokens)
-        kv, workspace = KVPages(needs.kv, plan.kv_pages), Workspace(plan.workspace)
+        self._backend, space = backend, backend.space
+        kv, workspace = KVPages(needs.kv, plan.kv_pages, space), Workspace(plan.workspace, space)
+        host = backend.host
+        weights = [weight for weight in model.weights if not (host and weight in host.weights)]
         self.store = Store(
-            model.weights,
-            file,
-            kv,
-            workspace,
-            plan.capacity,
-            plan.ring_slots,
-            plan.adapters,
-            spilled,
-        )
+            weights, file, kv, workspace, plan.capacity, plan.ring_slots, plan.adapters,
+            spilled, space, plan.gpu.room if plan.gpu else None,
+        )  # fmt: skip
+        self._stores = [self.store, *([host.store] if host else [])]
+        # Scores are kept for the cache that has to choose.
+        self._experts = (
+            host.store if host and len(host.store.experts.scores) else self.store
+        ).experts
         self.workspace_floor = 0  # Rows that it keeps room for while a model drafts.
         self._drafter = drafter
         self._guest = Guest(drafter.model.weights, drafter.file, self.store) if drafter else None
@@ -87,11 +87,12 @@ class Runner:
                 self._guest.load()
             except DamagedError as error:  # Not as such, or the model itself would be packed again.
                 raise ModelError(str(self._drafter.on_damage(error))) from error
-        with bar("Loading", self.plan.pinned) as progress:
-            self.store.settle(self.workspace_bytes(1, 1), progress.update)
-            if self.model.mixtures:
-                read_scores(self._scores_file, self.store.experts.scores)
-                self.store.experts.fill(progress.update)
+        read_scores(self._scores_file, self._experts.scores)
+        on_cpu = min(cpu.weights, cpu.capacity) if (cpu := self.plan.cpu) else 0
+        with bar("Loading", self.plan.pinned + on_cpu) as progress:
+            for store in self._stores:
+                store.settle(self.workspace_bytes(1, 1), progress.update)
+                store.experts.fill(progress.update)
 
     def load_substitute(self) -> None:
         """If there is room to spare for it and for a little growth."""
@@ -123,7 +124,8 @@ class Runner:
         """The substitute gives way to everything else."""
         if self.store.lent and self.store.spare(self.workspace_bytes(tokens, scored)) < 0:
             self.unload_substitute()
-        self.store.settle(self.workspace_bytes(tokens, scored))
+        for store in self._stores:
+            store.settle(self.workspace_bytes(tokens, scored))
 
     def run(self, batch: Batch, scored: Sequence[int]) -> Scores:
         """Fills the batch's KV pages, then gives the logits and log-probabilities that follow each
@@ -149,11 +151,12 @@ class Runner:
         self.store.close()
         if self._guest:
             self._guest.close()
+        self._backend.close()
 
     def _save_scores(self) -> None:
         self._scores_saved = time.monotonic()
-        if self.store.experts.scores.any():
-            write_scores(self._scores_file, self.store.experts.scores)
+        if self._experts.scores.any():
+            write_scores(self._scores_file, self._experts.scores)
 
     def _run_draft(self, batch: Batch, scored: Sequence[int]) -> Scores:
         assert self._drafter
@@ -169,27 +172,30 @@ class Runner:
             )
         return self._run(model, self._guest, batch, scored)
 
-    def _run(self, model: Model, store: Holdings, batch: Batch, scored: Sequence[int]) -> Scores:
-        workspace, ops = self.store.workspace, CpuOps(self.cpu, store, batch.adapters)
+    def _run(
+        self, model: Model, store: Store | Guest, batch: Batch, scored: Sequence[int]
+    ) -> Scores:
+        workspace, ops = self.store.workspace, self._backend.ops(store, batch.adapters)
         workspace.top = 0
         hidden = workspace.take(len(batch), model.hidden_size)
         after_hidden = workspace.top
-        _copy(hidden, model.embed(ops, batch))
+        self._backend.copy(hidden, model.embed(ops, batch))
         if spilled := store.spilled:
             spans = (Span(s.start, s.start + len(s.token_ids), s.pages) for s in batch.segments)
             spilled.begin([block.cache for block in model.blocks], spans)
         for block in model.blocks:
             workspace.top = after_hidden
-            _copy(hidden, block(ops, hidden, batch))
+            self._backend.copy(hidden, block(ops, hidden, batch))
         if spilled:
             spilled.end()
+        self._backend.space.finish()
         self.attention_seconds += ops.attention_seconds
         return self._score(model, store, batch, hidden, scored, after_hidden)
 
     def _score(
         self,
         model: Model,
-        store: Holdings,
+        store: Store | Guest,
         batch: Batch,
         hidden: Tensor,
         scored: Sequence[int],
@@ -200,14 +206,10 @@ class Runner:
             rows = scored[first : first + self._head_rows]
             workspace.top = top
             chosen = workspace.take(len(rows), model.hidden_size)
-            for place, row in enumerate(rows):
-                _copy(chosen[place], hidden[row])
-            ops = CpuOps(self.cpu, store, [batch.adapters[row] for row in rows])
+            for skipped, run in groupby(range(len(rows)), lambda place: rows[place] - place):  # noqa: B023
+                start, *others = run
+                end = start + 1 + len(others)
+                self._backend.copy(chosen[start:end], hidden[start + skipped : end + skipped])
+            ops = self._backend.ops(store, [batch.adapters[row] for row in rows])
             logits = model.head(ops, chosen)
-            yield from zip(logits, ops.log_softmax(logits), strict=True)
-
-
-def _copy(destination: Tensor, source: Tensor) -> None:
-    """Torch's own copy would wake its threads, which then spin against the kernels' team."""
-    assert destination.shape == source.shape
-    ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.nbytes)
+            yield from self._backend.rows_in_ram(logits, ops.log_softmax(logits))

@@ -62,7 +62,11 @@ class Metrics(Collector):
             "activations": store.workspace.size,
         }
         yield _gauge("ram_bytes", "What the Store holds.", "content", in_ram)
-        on_disk = {"weights": self._engine.runner.plan.weights, "kv": disk.size if disk else 0}
+        plan = self._engine.runner.plan
+        on_disk = {
+            "weights": plan.weights + (plan.cpu.weights if plan.cpu else 0),
+            "kv": disk.size if disk else 0,
+        }
         yield _gauge("disk_bytes", "What the cache folder holds.", "content", on_disk)
         experts, spilled = store.experts, store.spilled
         reads = {

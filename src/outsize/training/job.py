@@ -53,6 +53,8 @@ class Job:
         self, model: str, folder: RunFolder, options: Options, settings: Settings, outputs: Outputs
     ) -> None:
         self.folder, self.options, self.settings, self.outputs = folder, options, settings, outputs
+        if options.placement:
+            raise InputError("Fine-tuning runs on the CPU only. Use --device cpu.")
         self.loader = loader = Loader(model, options)
         if loader.own_adapter:
             raise InputError(

@@ -128,4 +128,6 @@ class Marker:
     def _render(
         self, turns: Sequence[Mapping[str, Any]], tools: Any, reply_follows: bool = False
     ) -> str:
-        return self.template.text(turns, tools=tools, add_generation_prompt=reply_follows, variables=self._clock)
+        return self.template.text(
+            turns, tools=tools, add_generation_prompt=reply_follows, variables=self._clock
+        )

@@ -1,0 +1,77 @@
+"""`outsize doctor`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import typer
+
+from outsize.cli.options import CacheDir
+from outsize.errors import InputError
+from outsize.sizes import MIB, format_size
+from outsize.terminal import table
+
+if TYPE_CHECKING:
+    from outsize.planning.probe import ComputeRates
+    from outsize.planning.profile import HardwareProfile
+
+_FAILED = "FAILED: it "
+
+
+def doctor(cache_dir: CacheDir = None) -> None:
+    """Show the hardware and its measured rates, and check each kernel on the GPU."""
+    from outsize.checkpoint.cache import Cache
+    from outsize.checkpoint.manifest import WEIGHTS_FILE
+    from outsize.formats.layouts import BF16, Q8
+    from outsize.memory.usage import available_bytes
+    from outsize.planning.profile import HardwareProfile, processor_name
+    from outsize.processor import Processor
+
+    root, processor, free = Cache(cache_dir).root, Processor.detect(), available_bytes()
+    profile = HardwareProfile(root)
+    drive = profile.drive(root / WEIGHTS_FILE).bytes_per_second
+    rows = [
+        ["Processor", f"{processor_name()}, {processor.threads} threads, {processor.isa}"],
+        *(
+            [f"  {each.name}", _rates(profile.compute(processor, each, free // 2))]
+            for each in (BF16, Q8)
+        ),
+        ["Memory", f"{format_size(free)} available"],
+        ["Drive", f"{drive / 1e9:.1f} GB/s, under {root}"],
+        *_gpu_rows(profile),
+    ]
+    print(table(rows))
+    if any(text.startswith(_FAILED) for _, text in rows):
+        raise typer.Exit(1)
+
+
+def _gpu_rows(profile: "HardwareProfile") -> Iterator[list[str]]:
+    from outsize.formats.layouts import BF16, F16, F32, FORMATS, Q8
+    from outsize.gpu import cuda
+    from outsize.gpu.cases import cases
+    from outsize.gpu.trust import check
+
+    try:
+        device = cuda.open_device()
+        kernels = device.kernels()
+    except InputError as refusal:
+        yield ["GPU", f"none in use. {refusal}"]
+        return
+    yield ["GPU", f"{device.name}, {format_size(free := device.free_bytes())} free"]
+    yield ["  bus", f"{profile.bus(device).bytes_per_second / 1e9:.1f} GB/s"]
+    verdicts = check(device, kernels, cases(FORMATS.values(), [F16, F32, Q8]))
+    if not any(each.fault for each in verdicts if each.case.kernel == "matmul"):
+        for format in BF16, Q8:
+            yield [
+                f"  {format.name}",
+                _rates(profile.gpu(device, kernels, format, free - 64 * MIB)),
+            ]
+    for case, error, fault in verdicts:
+        outcome = _FAILED + fault if fault else f"passed, within {error:.0e}"
+        yield [f"  {case.kernel} {case.label}".rstrip(), outcome]
+
+
+def _rates(rates: "ComputeRates") -> str:
+    return (
+        f"{rates.bytes_per_second / 1e9:.0f} GB/s for one token, "
+        f"{rates.operations_per_second / 1e9:,.0f} Gop/s for many"
+    )

@@ -1,0 +1,1 @@
+"""The GPU as the top tier: its memory, streams and kernels."""

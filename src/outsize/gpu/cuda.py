@@ -1,0 +1,139 @@
+"""A GPU through PyTorch's CUDA interface, which ROCm also has. It holds no policy."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outsize.errors import BudgetError, InputError
+from outsize.gpu.interface import Device, Kernels
+from outsize.gpu.reference import TorchKernels
+from outsize.memory.space import Mark
+from outsize.sizes import format_size
+
+LEAST_CAPABILITY = (8, 0)  # Tensor cores for bf16.
+
+
+class _Event:
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self.event = torch.cuda.Event(blocking=True)  # A thread that waits for it sleeps.
+        self.event.record(stream)
+
+    def wait(self) -> None:
+        self.event.synchronize()
+
+
+class _Stream:
+    def __init__(self, device: "CudaDevice", stream: torch.cuda.Stream) -> None:
+        self._view, self._stream = device.view, stream
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        with self.present():
+            self._view(destination, size).copy_(self._view(source, size), non_blocking=True)
+
+    def mark(self) -> Mark:
+        return _Event(self._stream)
+
+    def wait_for(self, mark: Mark) -> None:
+        assert isinstance(mark, _Event)
+        self._stream.wait_event(mark.event)
+
+    def present(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream)
+
+
+class Allocations:
+    """Finds the tensor that an address lies in, without keeping it alive."""
+
+    def __init__(self) -> None:
+        self._known = weakref.WeakValueDictionary[int, Tensor]()
+        self._lock = threading.Lock()
+
+    def add(self, memory: Tensor) -> Tensor:
+        with self._lock:
+            self._known[memory.data_ptr()] = memory
+        return memory
+
+    def remove(self, memory: Tensor) -> None:
+        with self._lock:
+            self._known.pop(memory.data_ptr(), None)
+
+    def view(self, address: int, size: int) -> Tensor:
+        with self._lock:
+            start, memory = max(pair for pair in self._known.items() if pair[0] <= address)
+        assert address + size <= start + len(memory)
+        return memory[address - start : address - start + size]
+
+
+class CudaDevice:
+    """The first visible GPU."""
+
+    def __init__(self) -> None:
+        self.name = torch.cuda.get_device_name()
+        self._allocations = Allocations()
+        self.compute = _Stream(self, torch.cuda.default_stream())
+        self.uploads, self.downloads = (_Stream(self, torch.cuda.Stream()) for _ in range(2))
+
+    def free_bytes(self) -> int:
+        self.trim()
+        return torch.cuda.mem_get_info()[0]
+
+    def allocate(self, size: int) -> Tensor:
+        try:
+            return self._allocations.add(torch.empty(size, dtype=torch.uint8, device="cuda"))
+        except torch.OutOfMemoryError as error:
+            raise BudgetError(
+                f"The GPU could not spare {format_size(size)} more. If other programs use it, "
+                "choose a lower --vram."
+            ) from error
+
+    def free(self, memory: Tensor) -> None:
+        self._allocations.remove(memory)
+        memory.untyped_storage().resize_(0)
+
+    def view(self, address: int, size: int) -> Tensor:
+        return self._allocations.view(address, size)
+
+    def put(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).pin_memory().to("cuda", non_blocking=True)
+
+    @contextmanager
+    def pinned(self, memory: Tensor) -> Iterator[None]:
+        """In place, since PyTorch's own pinned allocations are rounded up to powers of two."""
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), len(memory), 0))
+        try:
+            self._allocations.add(memory)
+            yield
+        finally:
+            self._allocations.remove(memory)
+            runtime.cudaHostUnregister(memory.data_ptr())
+
+    def kernels(self) -> Kernels:
+        try:
+            from outsize.gpu.triton.launch import TritonKernels
+        except ImportError as error:
+            raise InputError("--device cuda needs Triton. Run `pip install triton`.") from error
+        return TritonKernels(self.put)
+
+    def reference_kernels(self) -> Kernels:
+        return TorchKernels(self.view)
+
+    def trim(self) -> None:
+        torch.cuda.empty_cache()
+
+
+def open_device() -> Device:
+    if not torch.cuda.is_available():
+        built = torch.version.cuda or torch.version.hip
+        cause = "finds no GPU. Check the driver" if built else "is built without CUDA. Reinstall it"
+        raise InputError(f"PyTorch {cause}, or use --device cpu.")
+    if torch.cuda.get_device_capability() < LEAST_CAPABILITY:
+        raise InputError(
+            f"The {torch.cuda.get_device_name()} is older than Ampere. Use --device cpu."
+        )
+    return CudaDevice()

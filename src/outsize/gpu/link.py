@@ -1,0 +1,137 @@
+"""A device's memory, and the fixed pool of pinned buffers that everything crosses the bus in."""
+
+import ctypes
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from queue import SimpleQueue
+from weakref import WeakSet
+
+from torch import Tensor
+
+from outsize.gpu.interface import Device, Kernels
+from outsize.memory.arena import Arena, footprint
+from outsize.memory.space import Access, Buffer, Mark, Space
+
+
+class DeviceBuffer:
+    """It holds all its memory for as long as it lives."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        self.size = footprint(size)
+        self._bytes = device.allocate(self.size)
+        self.address = self._bytes.data_ptr()
+
+    def tensor(self) -> Tensor:
+        return self._bytes
+
+    def discard(self, offset: int, size: int) -> None:
+        pass
+
+    def keep_first(self, size: int) -> None:
+        pass
+
+
+class Link(Space):
+    """Any thread may transfer. Several do at once, so reading, copying and the bus overlap."""
+
+    is_ram = False
+
+    def __init__(self, device: Device, kernels: Kernels, buffers: int, buffer_bytes: int) -> None:
+        self.buffer_bytes = buffer_bytes
+        self._device, self._kernels = device, kernels
+        self._buffers = WeakSet[DeviceBuffer]()
+        self._compressed = self.buffer(buffer_bytes)
+        self._expanding = threading.Lock()
+        self._stack, self._free = ExitStack(), SimpleQueue[int]()
+        pool = Arena(buffers * buffer_bytes)
+        self._stack.enter_context(device.pinned(pool.tensor()))
+        for number in range(buffers):
+            self._free.put(pool.address + number * buffer_bytes)
+
+    def buffer(self, size: int) -> Buffer:
+        self._buffers.add(buffer := DeviceBuffer(self._device, size))
+        return buffer
+
+    def mark(self) -> Mark:
+        return self._device.compute.mark()
+
+    def write(self, address: int, size: int, fill: Access, after: Mark | None = None) -> None:
+        if size > self.buffer_bytes:
+            fill((whole := Arena(size)).address)
+            self._send(address, whole.address, size)
+            return
+        uploads = self._device.uploads
+        with self._staging() as staging:
+            fill(staging)
+            uploads.wait_for(after or self.mark())
+            uploads.copy(address, staging, size)
+            uploads.mark().wait()
+
+    def write_compressed(
+        self, address: int, size: int, shape: tuple[int, int], fill: Access, after: Mark
+    ) -> None:
+        """A slab crosses the bus as `size` compressed bytes, and lands in bf16."""
+        uploads, landing = self._device.uploads, self._compressed.address
+        with self._staging() as staging:
+            fill(staging)
+            with self._expanding, uploads.present():
+                uploads.copy(landing, staging, size)
+                uploads.wait_for(after)
+                self._kernels.expand(landing, size, address, *shape)
+                landed = uploads.mark()
+            landed.wait()
+
+    def read(self, address: int, size: int, take: Access, after: Mark | None = None) -> None:
+        assert size <= self.buffer_bytes
+        downloads = self._device.downloads
+        with self._staging() as staging:
+            downloads.wait_for(after or self.mark())
+            downloads.copy(staging, address, size)
+            downloads.mark().wait()
+            take(staging)
+
+    def fetch(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        """A copy in RAM."""
+        out = x.new_empty(x.shape, device="cpu") if out is None else out
+        for start in range(0, x.nbytes, self.buffer_bytes):
+            size = min(self.buffer_bytes, x.nbytes - start)
+            self.read(x.data_ptr() + start, size, partial(_copy_out, out.data_ptr() + start, size))
+        return out
+
+    def send(self, out: Tensor, x: Tensor) -> None:
+        """From RAM."""
+        assert out.shape == x.shape
+        self._send(out.data_ptr(), x.data_ptr(), x.nbytes)
+
+    def finish(self) -> None:
+        self.mark().wait()
+
+    def close(self) -> None:
+        self.finish()
+        self._stack.close()
+        while self._buffers:
+            self._device.free(self._buffers.pop().tensor())
+        self._device.trim()
+
+    def _send(self, destination: int, source: int, size: int) -> None:
+        for start in range(0, size, self.buffer_bytes):
+            part = min(self.buffer_bytes, size - start)
+            self.write(destination + start, part, partial(_copy_in, source + start, part))
+
+    @contextmanager
+    def _staging(self) -> Iterator[int]:
+        address = self._free.get()
+        try:
+            yield address
+        finally:
+            self._free.put(address)
+
+
+def _copy_in(source: int, size: int, staging: int) -> None:
+    ctypes.memmove(staging, source, size)
+
+
+def _copy_out(destination: int, size: int, staging: int) -> None:
+    ctypes.memmove(destination, staging, size)

@@ -1,0 +1,75 @@
+"""Slabs on their way to a device: from RAM if they are kept there, and otherwise from the drive."""
+
+import ctypes
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+
+from outsize.formats.layouts import BF16, COMPRESSED
+from outsize.gpu.link import Link
+from outsize.memory.arena import Arena
+from outsize.memory.drive import SLABS_IN_FLIGHT, SlabFile
+from outsize.memory.space import Mark
+from outsize.memory.weight import Slab, Weight
+
+
+def on_device(weight: Weight) -> Weight:
+    """What a stored weight is once it has crossed the bus."""
+    return replace(weight, format=BF16, slab_sizes=()) if weight.format is COMPRESSED else weight
+
+
+class DeviceSlabs:
+    """It is asked for the slabs of weights `on_device`. `kept` are stored slabs, each of which
+    stays in RAM once it has been read."""
+
+    def __init__(
+        self, file: SlabFile, stored: Sequence[Weight], link: Link, kept: Sequence[Slab] = ()
+    ) -> None:
+        self.bytes_from_drive = 0
+        self._file, self._link = file, link
+        self._stored = {weight.name: weight for weight in stored}
+        *starts, size = accumulate((slab.size for slab in kept), initial=0)
+        self._arena = Arena(size)
+        self._homes = {
+            slab: self._arena.address + at for slab, at in zip(kept, starts, strict=True)
+        }
+        self._at_home: set[Slab] = set()
+        self._pool = ThreadPoolExecutor(SLABS_IN_FLIGHT, thread_name_prefix="outsize-upload")
+
+    def fetch(self, slab: Slab, address: int) -> Future[None]:
+        return self.fetch_all([slab], address)
+
+    def fetch_all(self, slabs: Sequence[Slab], address: int) -> Future[None]:
+        # Marked now, or a late start would wait for kernels that have nothing to do with it.
+        return self._pool.submit(self._carry, slabs, address, self._link.mark())
+
+    def read(self, slab: Slab, address: int) -> None:
+        self._carry([slab], address, self._link.mark())
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        self._file.close()
+        self._arena.keep_first(0)
+
+    def _carry(self, slabs: Sequence[Slab], address: int, after: Mark) -> None:
+        for slab in slabs:
+            weight = self._stored[slab.name]
+            fill = partial(self._fill, stored := weight.slabs[slab.index])
+            if weight.format is COMPRESSED:
+                shape = slab.rows, weight.shape[1]
+                self._link.write_compressed(address, stored.size, shape, fill, after)
+            else:
+                self._link.write(address, stored.size, fill, after)
+            address += slab.size
+
+    def _fill(self, slab: Slab, staging: int) -> None:
+        if slab in self._at_home:
+            ctypes.memmove(staging, self._homes[slab], slab.size)
+            return
+        self._file.read(slab, staging)
+        self.bytes_from_drive += slab.size
+        if slab in self._homes:
+            ctypes.memmove(self._homes[slab], staging, slab.size)
+            self._at_home.add(slab)

@@ -1,0 +1,1 @@
+"""The kernels. Only this package imports Triton, and only a GPU imports it."""

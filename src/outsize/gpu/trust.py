@@ -1,0 +1,61 @@
+"""Checks each kernel on the GPU at hand, before any result depends on it."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import NamedTuple, cast
+
+from torch import Tensor
+
+from outsize.gpu.cases import Case, Sample
+from outsize.gpu.interface import Device, Kernels
+from outsize.progress import log
+
+# Of the largest result: for kernels in fp32, and for those that round their operands to 16 bits.
+TOLERANCES = 2e-5, 1.5e-2
+
+
+class Verdict(NamedTuple):
+    case: Case
+    error: float  # As a share of the largest result.
+    fault: str | None
+
+
+def check(device: Device, kernels: Kernels, cases: Sequence[Case]) -> list[Verdict]:
+    reference, verdicts = device.reference_kernels(), []
+    for case in cases:
+        expected = _result(device, reference, case)
+        try:
+            error = float(
+                (_result(device, kernels, case) - expected).abs().max() / expected.abs().max()
+            )
+        except Exception as failure:  # A compiler may raise anything.
+            reason = (str(failure).strip().splitlines() or [type(failure).__name__])[-1]
+            verdicts.append(Verdict(case, float("nan"), f"does not run ({reason})"))
+            continue
+        sound = error <= TOLERANCES[case.rounds]
+        verdicts.append(Verdict(case, error, None if sound else f"is wrong by {error:.1%}"))
+    return verdicts
+
+
+def trusted_kernels(device: Device, cases: Sequence[Case]) -> tuple[Kernels, list[str]]:
+    """Also names those for which the reference stands in."""
+    kernels, reference = device.kernels(), device.reference_kernels()
+    faults = {each.case.kernel: each.fault for each in check(device, kernels, cases) if each.fault}
+    for name, fault in faults.items():
+        log.warning(
+            "On the %s, the kernel %s %s. PyTorch stands in for it, which is slower, and whose "
+            "last bits may depend on the batch.",
+            *(device.name, name, fault),
+        )
+    names = (name for name in vars(Kernels) if not name.startswith("_"))
+    chosen = {name: getattr(reference if name in faults else kernels, name) for name in names}
+    return cast(Kernels, SimpleNamespace(**chosen)), sorted(faults)
+
+
+def _result(device: Device, kernels: Kernels, case: Case) -> Tensor:
+    sample = Sample(device)
+    try:
+        out = case.run(kernels, sample)
+    finally:
+        device.compute.mark().wait()
+    return out.cpu().double()

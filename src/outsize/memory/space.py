@@ -1,0 +1,55 @@
+"""Where buffers lie: in RAM, or in a device's memory."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from torch import Tensor
+
+from outsize.memory.arena import Arena
+
+Access = Callable[[int], object]  # Is given an address in RAM.
+
+
+class Buffer(Protocol):
+    address: int
+    size: int
+
+    def tensor(self) -> Tensor: ...
+
+    def discard(self, offset: int, size: int) -> None: ...
+
+    def keep_first(self, size: int) -> None: ...
+
+
+class Mark(Protocol):
+    """A point in the work that has been handed to a device."""
+
+    def wait(self) -> None: ...
+
+
+class Space:
+    """RAM, where a buffer costs memory only as it is used, and work is done when its call returns.
+
+    On a device, work is only queued. So a transfer waits for all that came before its mark, or
+    before its own start, and returns when it is done. That makes any buffer safe to reuse.
+    """
+
+    is_ram = True
+
+    def buffer(self, size: int) -> Buffer:
+        return Arena(size)
+
+    def mark(self) -> Mark | None:
+        return None
+
+    def write(self, address: int, size: int, fill: Access, after: Mark | None = None) -> None:
+        fill(address)
+
+    def read(self, address: int, size: int, take: Access, after: Mark | None = None) -> None:
+        take(address)
+
+    def finish(self) -> None:
+        """Waits for all work so far."""
+
+
+RAM = Space()

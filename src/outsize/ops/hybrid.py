@@ -1,0 +1,60 @@
+"""A GPU's operations, with a fixed set of weights multiplied on the CPU, where they lie."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from outsize.memory.adapters import Adapter
+from outsize.memory.guest import Guest
+from outsize.memory.store import Store
+from outsize.memory.weight import Weight
+from outsize.ops.batch import Batch
+from outsize.ops.cpu import CpuOps
+from outsize.ops.gpu import Gpu, GpuOps
+from outsize.ops.interface import Linear, Mixture
+
+
+class Host(NamedTuple):
+    store: Store
+    weights: Collection[Weight]
+
+
+class HybridOps(GpuOps):
+    """Only activations cross the bus for those weights. Adapters stay on the GPU."""
+
+    def __init__(
+        self, gpu: Gpu, store: Store | Guest, adapters: Sequence[Adapter | None], host: Host
+    ) -> None:
+        super().__init__(gpu, store, adapters)
+        self._host, self._cpu_ops = host, CpuOps(gpu.cpu, host.store)
+
+    def embed(self, table: Weight, batch: Batch) -> Tensor:
+        if table not in self._host.weights:
+            return super().embed(table, batch)
+        self._host.store.workspace.top = 0
+        return self._to_gpu(self._cpu_ops.embed(table, batch))
+
+    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+        if layer.gates[0].weight not in self._host.weights:
+            return super().mixture(x, layer)
+        return self._to_gpu(self._cpu_ops.mixture(self._to_cpu(x), layer))
+
+    def _multiply(self, x: Tensor, pairs: Sequence[tuple[Linear, Tensor]]) -> None:
+        theirs = {layer: out for layer, out in pairs if layer.weight in self._host.weights}
+        inputs = self._to_cpu(x) if theirs else None
+        super()._multiply(x, [pair for pair in pairs if pair[0] not in theirs])
+        if inputs is not None:  # The GPU works on its own meanwhile.
+            for out, result in zip(
+                theirs.values(), self._cpu_ops.linear(inputs, *theirs), strict=True
+            ):
+                self._gpu.link.send(out, result)
+
+    def _to_cpu(self, x: Tensor) -> Tensor:
+        workspace = self._host.store.workspace
+        workspace.top = 0
+        return self._gpu.link.fetch(x, workspace.take(*x.shape))
+
+    def _to_gpu(self, x: Tensor) -> Tensor:
+        self._gpu.link.send(out := self._take(*x.shape), x)
+        return out

@@ -1,0 +1,81 @@
+"""The little that running a model does differently on a CPU and on a GPU."""
+
+import ctypes
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from outsize import _native
+from outsize.memory.adapters import Adapter
+from outsize.memory.guest import Guest
+from outsize.memory.space import RAM, Space
+from outsize.memory.store import Store
+from outsize.ops.cpu import CpuOps
+from outsize.ops.gpu import Gpu, GpuOps
+from outsize.ops.hybrid import Host, HybridOps
+
+Scores = Iterator[tuple[Tensor, Tensor]]
+
+
+class Backend(Protocol):
+    @property
+    def space(self) -> Space: ...
+
+    @property
+    def host(self) -> Host | None:
+        """What the CPU multiplies beside a GPU."""
+
+    def ops(self, store: Store | Guest, adapters: Sequence[Adapter | None]) -> CpuOps | GpuOps: ...
+
+    def copy(self, destination: Tensor, source: Tensor) -> None: ...
+
+    def rows_in_ram(self, logits: Tensor, logprobs: Tensor) -> Scores: ...
+
+    def close(self) -> None: ...
+
+
+class CpuBackend:
+    space, host = RAM, None
+
+    def __init__(self, cpu: _native.Cpu) -> None:
+        self._cpu = cpu
+
+    def ops(self, store: Store | Guest, adapters: Sequence[Adapter | None]) -> CpuOps:
+        return CpuOps(self._cpu, store, adapters)
+
+    def copy(self, destination: Tensor, source: Tensor) -> None:
+        """Torch's own copy would wake its threads, which then spin against the kernels' team."""
+        assert destination.shape == source.shape
+        ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.nbytes)
+
+    def rows_in_ram(self, logits: Tensor, logprobs: Tensor) -> Scores:
+        return zip(logits, logprobs, strict=True)
+
+    def close(self) -> None:
+        pass
+
+
+class GpuBackend:
+    def __init__(self, gpu: Gpu, host: Host | None) -> None:
+        self.space, self.host, self._gpu = gpu.link, host, gpu
+
+    def ops(self, store: Store | Guest, adapters: Sequence[Adapter | None]) -> GpuOps:
+        if self.host:
+            return HybridOps(self._gpu, store, adapters, self.host)
+        return GpuOps(self._gpu, store, adapters)
+
+    def copy(self, destination: Tensor, source: Tensor) -> None:
+        assert destination.shape == source.shape
+        self._gpu.kernels.add_scaled(None, source, 1.0, destination)
+
+    def rows_in_ram(self, logits: Tensor, logprobs: Tensor) -> Scores:
+        """A buffer's worth at a time."""
+        rows = max(1, self.space.buffer_bytes // logits[0].nbytes)
+        for parts in zip(logits.split(rows), logprobs.split(rows), strict=True):
+            yield from zip(*map(self.space.fetch, parts), strict=True)
+
+    def close(self) -> None:
+        if self.host:
+            self.host.store.close()
+        self.space.close()

@@ -1,0 +1,150 @@
+"""The Loader for a model on a GPU, which may leave some of its arithmetic to the CPU."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from outsize import _native
+from outsize.checkpoint.manifest import WEIGHTS_FILE
+from outsize.errors import BudgetError
+from outsize.gpu.slabs import DeviceSlabs, on_device
+from outsize.memory.drive import Slabs
+from outsize.memory.guest import guest_bytes
+from outsize.memory.kv import KVPages
+from outsize.memory.store import PinOrder, Store
+from outsize.memory.weight import Role
+from outsize.memory.workspace import Workspace
+from outsize.models.families import build_model
+from outsize.models.model import Model
+from outsize.ops.hybrid import Host
+from outsize.planning.forecast import Forecast, forecast, in_turn
+from outsize.planning.gpu import make_gpu_plan, off_device
+from outsize.planning.hybrid import in_host_store, left_to_cpu, make_hybrid_plan
+from outsize.planning.needs import Needs
+from outsize.planning.planner import Budget, Plan
+from outsize.planning.probe import PROBE_BYTES
+from outsize.runtime.accelerator import Accelerator
+from outsize.runtime.backends import Backend, GpuBackend
+from outsize.runtime.loader import Loader
+from outsize.runtime.options import Options
+from outsize.runtime.packed_model import PackedModel
+from outsize.sizes import MIB
+
+
+def find_loader(name: str, options: Options) -> Loader:
+    return (GpuLoader if options.placement else Loader)(name, options)
+
+
+class GpuLoader(Loader):
+    def __init__(self, name: str, options: Options) -> None:
+        super().__init__(name, options)
+        weights = [*self.model.weights, *(self.draft.model.weights if self.draft else ())]
+        adapted = bool(self.adapters or self.own_adapter)
+        self.accelerator = Accelerator(weights, options.kv_format, options.vram, adapted)
+
+    def identity(self) -> bytes:
+        return super().identity() + self.accelerator.numerics.encode()
+
+    def placements(self) -> dict[str, Plan]:
+        """The plans that copy whatever is off the GPU, and that leave it to the CPU."""
+        needs, budget = self._needs(), self._own_budget()
+        plans = {"gpu": (plan := self._plan_gpu(needs, budget))}
+        assert plan.gpu
+        if plan.streamed and (names := left_to_cpu(_placed(self), plan.gpu.room)):
+            kept = [weight for weight in _placed(self).weights if weight.name not in names]
+            needs = replace(needs, pins=PinOrder(kept))
+            try:
+                plans["hybrid"] = make_hybrid_plan(
+                    needs, budget, self.model.weights, names, self._plan_gpu
+                )
+            except BudgetError:
+                return plans  # There is RAM enough to copy, but not to compute.
+        return plans
+
+    def forecast(self, plan: Plan) -> Forecast:
+        assert plan.gpu
+        names, profile = plan.cpu.names if plan.cpu else (), self.profile
+        device, kernels, model = (
+            self.accelerator.device,
+            self.accelerator.kernels,
+            _placed(self, names),
+        )
+        own = replace(model, weights=[w for w in model.weights if w.name not in names])
+        formats = {weight.format for weight in own.weights if weight.role is not Role.VECTOR}
+        compute = {
+            each: profile.gpu(device, kernels, each, plan.capacity - 24 * MIB) for each in formats
+        }
+        drive = profile.drive(self.folder / WEIGHTS_FILE).bytes_per_second if plan.from_disk else 0
+        rates = {"bus": profile.bus(device).bytes_per_second}
+        if plan.gpu.from_disk:
+            rates["disk"] = drive * plan.streamed / plan.gpu.from_disk
+        slowest = min(rates, key=rates.__getitem__)
+        speeds = forecast(plan, own, compute, rates[slowest], slowest)
+        if not (cpu := plan.cpu):
+            return speeds
+        others = replace(model, weights=[w for w in model.weights if w.name in names])
+        processor, formats = self._options.processor, {weight.format for weight in others.weights}
+        compute = {
+            each: profile.compute(processor, each, cpu.capacity - 4 * MIB) for each in formats
+        }
+        host = replace(
+            plan, weights=cpu.weights, streamed=cpu.streamed, cached_experts=plan.experts
+        )
+        return in_turn(speeds, forecast(host, others, compute, drive))
+
+    def substitute(self, plan: Plan) -> None:
+        """It would need room that comes and goes."""
+
+    def _decode_rate(self) -> float:
+        return 0  # Compression always pays, since a GPU expands far faster than any bus.
+
+    def _needs(self) -> Needs:
+        draft = _placed(self.draft) if self.draft else None
+        return Needs.of(
+            _placed(self), self._options.kv_format, self._adapter_sizes(), draft, gpu=True
+        )
+
+    def _divide(self, needs: Needs) -> Plan:
+        """`hybrid` leaves work to the CPU only where that decodes faster than copying."""
+        if self._options.placement == "gpu":
+            return self._plan_gpu(needs, self._own_budget())
+        copying, *others = self.placements().values()
+        if not others or copying.weights < PROBE_BYTES:  # Timings say little about a small model.
+            return (others or [copying])[0]
+        return max(copying, *others, key=lambda plan: self.forecast(plan).decode.tokens_per_second)
+
+    def _own_budget(self) -> Budget:
+        """A draft is on the GPU, and takes no RAM."""
+        return replace(self.budget(), reserve=self._options.reserve)
+
+    def _plan_gpu(self, needs: Needs, budget: Budget) -> Plan:
+        draft = guest_bytes(_placed(self.draft).weights) if self.draft else 0
+        return make_gpu_plan(needs, budget, self.accelerator.vram, self.model.weights, draft)
+
+    def _backend(self, needs: Needs, plan: Plan, cpu: _native.Cpu) -> Backend:
+        assert plan.gpu
+        host = None
+        if share := plan.cpu:
+            weights = in_host_store(self.model.weights, share.names)
+            file, workspace = self.open_file(bool(share.streamed)), Workspace(plan.workspace)
+            store = Store(
+                weights, file, KVPages(needs.kv, 0), workspace, share.capacity, share.ring_slots, 0
+            )
+            host = Host(store, {weight for weight in weights if weight.name in share.names})
+        return GpuBackend(self.accelerator.open(plan.gpu, cpu), host)
+
+    def _supply(self, packed: PackedModel, plan: Plan, backend: Backend) -> tuple[Model, Slabs]:
+        assert plan.gpu
+        assert isinstance(backend, GpuBackend)
+        file = packed.open_file(streams=packed is self and bool(plan.gpu.from_disk))
+        if packed is not self:
+            return _placed(packed), DeviceSlabs(file, packed.model.weights, backend.space)
+        names, stored = plan.cpu.names if plan.cpu else (), self.model.weights
+        model = _placed(self, names)
+        pins = PinOrder([weight for weight in model.weights if weight.name not in names])
+        kept = off_device(pins, stored, plan.gpu.slabs, plan.cached_experts)[: plan.gpu.kept]
+        return model, DeviceSlabs(file, stored, backend.space, kept)
+
+
+def _placed(packed: PackedModel, on_cpu: Collection[str] = ()) -> Model:
+    placed = {w.name: w if w.name in on_cpu else on_device(w) for w in packed.model.weights}
+    return build_model(packed.config, lambda name, *_: placed[name])

@@ -1,0 +1,71 @@
+"""On a real GPU, with nothing installed that `make gpu-check` does not ask for."""
+
+import random
+from contextlib import closing
+
+import pytest
+import torch
+from support import tiny
+from support.driving import greedy
+
+from outsize import SamplingParams
+from outsize.engine.engine import Engine
+from outsize.formats.layouts import F16, F32, FORMATS, Q8
+from outsize.gpu import cuda
+from outsize.gpu.cases import cases
+from outsize.gpu.trust import check
+from outsize.runtime.options import Options
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+TOKENS = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=560)
+FAMILIES = ["qwen3", "gpt_oss", "deepseek_v3"]
+
+
+def results(folder, requests, step_tokens=None, **options):
+    with closing(Engine.open(str(folder), Options.parse(device="cuda", **options))) as engine:
+        engine.scheduler.step_tokens = step_tokens or engine.scheduler.step_tokens
+        made = [engine.submit(*request).result for request in requests]
+        while engine.busy:
+            engine.step()
+    return made, engine.runner.plan
+
+
+def test_every_kernel():
+    device = cuda.open_device()
+    verdicts = check(device, device.kernels(), cases(FORMATS.values(), [F16, F32, Q8]))
+    assert [(v.case.kernel, v.case.label, v.fault) for v in verdicts if v.fault] == []
+
+
+@pytest.mark.usefixtures("small_reserves")
+@pytest.mark.parametrize("options", [{}, {"vram": "1100KiB"}], ids=["resident", "hybrid"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_is_close_to_transformers(family, options, save):
+    model, request = tiny.random_model(family), (TOKENS[:200], greedy(0, prompt_logprobs=0))
+    (result,), _ = results(save(model), [request], **options)
+    ours = torch.tensor(
+        [row[t].logprob for t, row in zip(TOKENS[1:], result.prompt_logprobs[1:], strict=False)]
+    )
+    with torch.no_grad():
+        logprobs = model(torch.tensor([TOKENS[:200]])).logits[0, :-1].log_softmax(-1)
+    assert (ours - logprobs[range(199), TOKENS[1:200]]).abs().median() < 0.05
+
+
+@pytest.mark.usefixtures("small_reserves")
+@pytest.mark.parametrize("weights", ["original", "q4"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_same_bits_in_any_batch_and_budget(family, weights, save):
+    folder = save(tiny.random_model(family, dtype=torch.bfloat16, num_hidden_layers=4))
+    params = SamplingParams(seed=1, max_tokens=8, logprobs=2, ignore_eos=True)
+    requests = [(prompt, params) for prompt in (TOKENS, TOKENS[:300], TOKENS[5:9])]
+    options = {"weights": weights, "placement": "gpu", "max_model_len": 640}
+    expected = [results(folder, [request], **options)[0][0].outputs for request in requests]
+    for varied in {}, {"step_tokens": 7}, {"vram": "900KiB"}:
+        made, plan = results(folder, requests, **options | varied)
+        assert [result.outputs for result in made] == expected
+    assert plan.streamed or plan.spill
+
+
+def test_closing_gives_its_memory_back(tiny_folder):
+    before = torch.cuda.memory_allocated()
+    results(tiny_folder, [([5], greedy())])
+    assert torch.cuda.memory_allocated() < before + (1 << 20)

@@ -1,0 +1,222 @@
+"""The engine on a simulated accelerator, whose kernels are the CPU's: the bits must be too."""
+
+import json
+import random
+import re
+from contextlib import closing
+
+import pytest
+import torch
+from support import tiny, tuning
+from support.adapters import save_adapter
+from support.driving import signature
+from support.native_kernels import NativeKernels
+
+import outsize
+from outsize import LLM, OutsizeError, SamplingParams
+from outsize.engine.engine import Engine
+from outsize.gpu import cuda
+from outsize.gpu.interface import Kernels
+from outsize.memory import weight
+from outsize.planning import gpu
+from outsize.planning.gpu_probe import BusRate
+from outsize.planning.probe import ComputeRates, DriveRate
+from outsize.planning.profile import HardwareProfile
+from outsize.runtime import gpu_loader
+from outsize.runtime.options import Options
+from outsize.sizes import KIB
+
+TOKENS = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=560)
+COPYING = {"device": "cuda", "placement": "gpu"}
+
+
+def replies(folder, prompts=(TOKENS, TOKENS[:300], TOKENS[5:9]), adapter=None, **options):
+    """Also gives the closed engine."""
+    params = SamplingParams(n=2, seed=1, max_tokens=6, logprobs=2, ignore_eos=True)
+    with closing(Engine.open(str(folder), Options.parse(**options))) as engine:
+        requests = [
+            engine.submit(prompt, params, adapter=adapter if place % 2 == 0 else None)
+            for place, prompt in enumerate(prompts)
+        ]
+        while engine.busy:
+            engine.step()
+    return [request.result.outputs for request in requests], engine
+
+
+def least(option, folder, monkeypatch, **options):
+    """The smallest budget, to the byte."""
+    module, name = (gpu, "_too_small") if option == "vram" else (gpu.planner, "too_small")
+    with monkeypatch.context() as patch:
+        patch.setattr(module, name, lambda _, size: OutsizeError(size))
+        with pytest.raises(OutsizeError) as refusal:
+            LLM(folder, **options | {option: 1})
+    return refusal.value.args[0]
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "weights", "kv_cache"),
+    [
+        ("qwen3", torch.bfloat16, "original", "f16"),
+        ("granite", torch.float32, "q4", "q8"),
+        ("gpt_oss", torch.bfloat16, "original", "f16"),
+        ("deepseek_v3", torch.float16, "q8", "f32"),
+    ],
+)
+def test_the_same_bits_within_any_budgets(
+    family, dtype, weights, kv_cache, save, simulate, monkeypatch
+):
+    folder = save(tiny.random_model(family, dtype=dtype, tie_word_embeddings=family == "granite"))
+    options = {"weights": weights, "kv_cache": kv_cache, "max_model_len": 640}
+    expected, _ = replies(folder, **options)
+    simulate()
+    vram = least("vram", folder, monkeypatch, **options | COPYING) + 40 * KIB
+    ram = least("ram", folder, monkeypatch, vram=vram, **options | COPYING) + 60 * KIB
+    settings = [
+        {},
+        {"vram": vram},
+        {"vram": vram, "ram": ram},
+        {"vram": vram, "placement": "hybrid"},
+    ]
+    plans = []
+    for seed, varied in enumerate(settings):
+        device = simulate(size=varied.get("vram", 1 << 26), seed=seed)
+        results, engine = replies(folder, **options | COPYING | varied)
+        assert results == expected
+        assert device.used == 0
+        plans.append(engine.runner.plan)
+    ample, copying, from_disk, hybrid = plans
+    assert not ample.streamed
+    assert copying.streamed > 0 == copying.from_disk
+    assert copying.spill.ram_pages == copying.spill.pages
+    assert from_disk.from_disk > 0
+    assert from_disk.spill.ram_pages < from_disk.spill.pages
+    assert hybrid.cpu.weights > 0
+
+
+def test_ram_spares_the_drive_and_compression_the_bus(save, simulate, monkeypatch):
+    monkeypatch.setattr(weight, "SLAB_BYTES", 64 * KIB)
+    shape = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32}
+    folder, sent = save(tiny.random_model(dtype=torch.bfloat16, **shape)), {}
+    for compression in "auto", "off":
+        device = simulate()
+        options = {"vram": "900KiB", "compression": compression, "max_model_len": 64}
+        _, engine = replies(folder, [TOKENS[:4]], **options | COPYING)
+        sent[compression] = device.uploaded
+        assert engine.runner.store._file.bytes_from_drive <= engine.runner.plan.weights
+    assert 4 * engine.runner.plan.streamed < sent["off"] > 1.2 * sent["auto"]
+
+
+@pytest.mark.usefixtures("eager")
+@pytest.mark.parametrize("placement", ["gpu", "hybrid"])
+def test_adapters_a_draft_and_the_prompt_cache(placement, tiny_folder, save, simulate, tmp_path):
+    save_adapter(tiny.random_model(), tmp_path / "a", target_modules="all-linear")
+    options = {"lora": tmp_path / "a", "adapter": "a", "max_model_len": 640}
+    expected, _ = replies(tiny_folder, **options)
+    options |= {"device": "cuda", "placement": placement, "vram": "1200KiB", "prompt_cache": True}
+    options["draft"] = save(tiny.random_model(num_hidden_layers=1))
+    for restarted in False, True:
+        simulate(size=1200 * KIB)
+        results, engine = replies(tiny_folder, **options)
+        assert results == expected
+        assert engine.runner.plan.spill
+        assert engine.speculator.guesses.total() > 0
+        assert (engine.runner.store.disk_pages.read_bytes > 0) == restarted
+
+
+@pytest.mark.parametrize("stream", ["uploads", "downloads"])
+def test_a_missing_wait_is_noticed(stream, tiny_folder, simulate, monkeypatch):
+    """Which shows that the tests above can fail."""
+    expected, device = signature(tiny_folder), simulate(delays=0.5)
+    monkeypatch.setattr(getattr(device, stream), "wait_for", lambda mark: None)
+    try:
+        assert signature(tiny_folder, vram="400KiB", max_model_len=64, **COPYING) != expected
+    except OutsizeError as error:
+        complaint = str(error)
+    else:
+        return
+    assert "not finite" in complaint
+
+
+@pytest.mark.parametrize("fault", ["wrong", "raises"])
+@pytest.mark.parametrize("kernel", ["matmul", "attention"])
+def test_the_reference_stands_in_for_a_kernel_that_fails(
+    kernel, fault, save, simulate, monkeypatch, caplog
+):
+    def broken(*_):
+        if fault == "raises":
+            raise RuntimeError("out of resources")
+
+    folder = save(tiny.random_model("olmoe"))
+    tokens, logprob = signature(folder, kv_cache="f32")
+    monkeypatch.setattr(NativeKernels, kernel, broken)
+    simulate(checked=True)
+    assert signature(folder, kv_cache="f32", device="cuda") == (
+        tokens,
+        pytest.approx(logprob, abs=1e-3),
+    )
+    reason = "does not run .out of resources." if fault == "raises" else "is wrong by"
+    assert re.search(f"the kernel {kernel} {reason}", caplog.text)
+    assert "rms_norm" not in caplog.text
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
+def test_the_reference_alone_runs_a_model(family, save, simulate):
+    folder, device = save(tiny.random_model(family)), simulate()
+    device.kernels = device.reference_kernels
+    tokens, logprob = signature(folder, kv_cache="f32")
+    assert signature(folder, kv_cache="f32", device="cuda") == (
+        tokens,
+        pytest.approx(logprob, abs=1e-3),
+    )
+
+
+@pytest.fixture
+def rates(monkeypatch):
+    def install(bus):
+        monkeypatch.setattr(gpu_loader, "PROBE_BYTES", 0)
+        monkeypatch.setattr(HardwareProfile, "bus", lambda *_: BusRate(bus))
+        monkeypatch.setattr(HardwareProfile, "drive", lambda *_: DriveRate(1e9, 4096, 1))
+        monkeypatch.setattr(HardwareProfile, "gpu", lambda *_: ComputeRates(1e12, 1e14, 1))
+        monkeypatch.setattr(HardwareProfile, "compute", lambda *_: ComputeRates(3e10, 2e11, 1))
+
+    return install
+
+
+@pytest.mark.parametrize(("bus", "best"), [(1e10, "hybrid"), (1e11, "gpu")])
+def test_the_plan_shows_both_placements_and_takes_the_faster(
+    bus, best, tiny_folder, simulate, rates, call
+):
+    simulate(), rates(bus)
+    arguments = "plan", tiny_folder, "--device", "cuda", "--vram", "500KiB"
+    report = json.loads(call(*arguments, "--json").out)
+    assert report["decode"] == report["placements"][best]["decode"]
+    assert (report["bytes"]["on_cpu"] > 0) == (best == "hybrid")
+    assert re.search(r"if gpu .* limited by bus.*\n +if hybrid .* the CPU's", call(*arguments).out)
+
+
+def test_doctor(simulate, rates, call, monkeypatch):
+    rates(1e10)
+    if not torch.cuda.is_available():
+        assert re.search("GPU +none in use", call("doctor").out)
+    monkeypatch.setattr(NativeKernels, "rope", lambda *_: None)
+    device = simulate()
+    ours, reference = device.kernels(), device.reference_kernels()
+    names = [name for name in vars(Kernels) if not name.startswith("_")]
+    kernels = {name: getattr(ours if name == "rope" else reference, name) for name in names}
+    device.kernels = lambda: type("Mixed", (), {n: staticmethod(k) for n, k in kernels.items()})
+    done = call("doctor")
+    assert done.code == 1
+    assert re.search("bus +10.0 GB/s", done.out)
+    assert re.findall(r"(\w+) +FAILED", done.out) == ["rope"]
+
+
+def test_refusals(tiny_folder, simulate, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_available", lambda: False)
+        with pytest.raises(OutsizeError, match="or use --device cpu"):
+            cuda.open_device()
+    simulate()
+    with pytest.raises(OutsizeError, match=r"smallest budget that works is --vram 1MiB"):
+        LLM(tiny_folder, device="cuda", vram="100KiB")
+    with pytest.raises(OutsizeError, match="CPU only"):
+        outsize.train(tiny_folder, tuning.chats(1), tmp_path / "out", device="cuda")

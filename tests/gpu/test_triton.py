@@ -1,0 +1,93 @@
+"""The kernels, in Triton's interpreter and through its compiler."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support import tiny
+from support.driving import prompt_logprobs
+from support.simulator import Simulator
+
+from outsize import LLM
+from outsize.formats.layouts import F16, F32, FORMATS, Q8
+from outsize.gpu.cases import cases
+from outsize.gpu.interface import Kernels
+from outsize.gpu.trust import TOLERANCES, check
+
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the GPU instead")
+CASES = cases(FORMATS.values(), [F16, F32, Q8])
+SHARED_LIMITS = {"sm_80": 163 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+PRODUCTS = {"matmul", "per_head", "attend"}
+
+
+def interpreting(device, kind):
+    from outsize.gpu.triton.launch import TritonKernels
+
+    device.implementation = TritonKernels(device.put, kind)
+    return device
+
+
+def test_every_kernel_has_a_case():
+    assert {case.kernel for case in CASES} == {n for n in vars(Kernels) if not n.startswith("_")}
+
+
+@interpreted
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.kernel} {case.label}")
+def test_against_the_reference(case):
+    def error(kind):
+        device = interpreting(Simulator(delays=0), kind)
+        (verdict,) = check(device, device.kernels(), [case])
+        assert verdict.fault is None
+        return verdict.error
+
+    # A tie may round either way in the cache.
+    assert error("f32") <= (
+        1e-3 if case.kernel == "attention" and case.label == "q8" else TOLERANCES[0]
+    )
+    if case.rounds and (case.kernel != "attention" or case.label == "f16"):
+        error("rounded")
+
+
+@interpreted
+@pytest.mark.parametrize(("family", "weights"), [("gpt_oss", "q8"), ("deepseek_v3", "original")])
+def test_a_whole_model_is_close_to_the_cpu(family, weights, save, simulate):
+    small = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    folder = save(tiny.random_model(family, first_k_dense_replace=0, **small))
+
+    def logprobs(**options):
+        with LLM(folder, weights=weights, kv_cache="f32", max_model_len=32, **options) as llm:
+            return prompt_logprobs(llm, [5, 70, 200, 9], tiny.VOCAB_SIZE)
+
+    interpreting(simulate(), "f32")
+    tolerance = 1e-4 if weights == "original" else 0.1  # Only the CPU rounds its activations.
+    torch.testing.assert_close(logprobs(device="cuda"), logprobs(), rtol=0, atol=tolerance)
+
+
+def test_they_compile_for_each_target():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, "-m", "support.compiling"],
+        cwd=Path(__file__).parents[1],
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    seen = {}
+    for report in map(json.loads, done.stdout.splitlines()):
+        if isinstance(report, str):
+            seen[target := report] = set()
+            continue
+        seen[target].add(report["kernel"])
+        assert report["shared"] <= SHARED_LIMITS[target], (target, report)
+        assert not report["atomics"], (target, report)
+        if report["kernel"] in PRODUCTS and report["constants"]["kind"] != "f32":
+            assert report["tensor_cores"], (target, report)
+    assert list(seen) == list(SHARED_LIMITS)
+    assert all(len(kernels) == 13 and kernels > PRODUCTS for kernels in seen.values())

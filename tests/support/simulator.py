@@ -1,0 +1,181 @@
+"""An accelerator with its own memory limit, and streams that are threads.
+
+Work is delayed at random, and memory is poisoned when it is handed out and when it is freed. So
+code that does not wait for what it should gets wrong results here.
+"""
+
+import ctypes
+import random
+import threading
+import time
+import weakref
+from contextlib import contextmanager
+from functools import partial
+from queue import SimpleQueue
+
+import torch
+
+from outsize.errors import BudgetError
+from outsize.gpu.cuda import Allocations
+from outsize.gpu.reference import TorchKernels
+from support.native_kernels import NativeKernels
+
+POISON = 0xFF  # A NaN in every float format.
+
+
+class Mark:
+    def __init__(self, device):
+        self.reached, self._device = threading.Event(), device
+
+    def wait(self):
+        assert self.reached.wait(120), "a stream is stuck"
+        if self._device.faults:
+            fault, self._device.faults[:] = self._device.faults[0], []
+            raise fault
+
+
+class Stream:
+    def __init__(self, device, seed):
+        self.busy_seconds = 0.0  # As the device's rates have it.
+        self._device, self._queue = weakref.proxy(device), SimpleQueue()
+        arguments = self._queue, random.Random(seed), device.delays, device.faults
+        threading.Thread(target=_serve, args=arguments, daemon=True).start()
+        weakref.finalize(self, self._queue.put, None)
+
+    def add(self, work, seconds=0.0):
+        self.busy_seconds += seconds
+        self._queue.put((work, seconds))
+
+    def copy(self, destination, source, size):
+        device = self._device
+        uploading = self is device.uploads
+        device.allocated.view(destination if uploading else source, size)
+        device.locked.view(source if uploading else destination, size)
+        device.uploaded += size * uploading
+        self.add(partial(ctypes.memmove, destination, source, size), size / device.bus_rate)
+
+    def mark(self):
+        self.add((mark := Mark(self._device)).reached.set)
+        return mark
+
+    def wait_for(self, mark):
+        self.add(mark.reached.wait)
+
+    @contextmanager
+    def present(self):
+        self._device.local.stream = self
+        try:
+            yield
+        finally:
+            del self._device.local.stream
+
+
+def _serve(queue, rng, delays, faults):
+    due = 0.0
+    while item := queue.get():
+        if rng.random() < delays:
+            time.sleep(rng.uniform(0, 0.003))
+        due = max(due, time.perf_counter() - 2e-4) + item[1]  # Makes up for a sleep that ran over.
+        try:
+            item[0]()
+        except Exception as error:
+            faults.append(error)
+        if item[1]:
+            time.sleep(max(0, due - time.perf_counter()))
+        del item
+
+
+class Queued:
+    """Sends each call to the present stream."""
+
+    def __init__(self, device, kernels):
+        self._device, self._kernels = device, kernels
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            stream = getattr(self._device.local, "stream", self._device.compute)
+            stream.add(
+                partial(getattr(self._kernels, name), *arguments),
+                self._device.cost(name, arguments),
+            )
+
+        return call
+
+
+class Simulator:
+    """`delays` is the share of work that is held up. Rates are in bytes a second."""
+
+    name = "simulated accelerator"
+
+    def __init__(self, size=1 << 30, seed=0, delays=0.01, bus_rate=1e30, weight_rate=1e30):
+        self.size, self.delays, self.bus_rate, self.weight_rate = (
+            size,
+            delays,
+            bus_rate,
+            weight_rate,
+        )
+        self.peak = self.uploaded = 0
+        self.faults, self.local = [], threading.local()
+        self.allocated, self.locked = Allocations(), Allocations()
+        self.implementation = NativeKernels()
+        self._held = {}
+        self.compute, self.uploads, self.downloads = (Stream(self, 3 * seed + n) for n in range(3))
+
+    @property
+    def used(self):
+        return sum(size for size, _ in list(self._held.values()))
+
+    def cost(self, kernel, arguments):
+        matrix = arguments[1] if kernel == "matmul" else None
+        return (
+            matrix.format.matrix_bytes(matrix.rows, matrix.columns) / self.weight_rate
+            if matrix
+            else 0
+        )
+
+    def free_bytes(self):
+        return self.size - self.used
+
+    def allocate(self, size):
+        if size > self.free_bytes():
+            raise BudgetError("The simulated accelerator is out of memory.")
+        backing = torch.full([size + 64], POISON, dtype=torch.uint8)
+        memory = torch.from_numpy(values := backing.numpy()[:size])  # Every view holds `values`.
+        memory = memory if size else backing[:0]
+        release = weakref.finalize(values, _release, self._held, memory.data_ptr(), backing)
+        self._held[memory.data_ptr()] = size, release
+        self.peak = max(self.peak, self.used)
+        return self.allocated.add(memory)
+
+    def free(self, memory):
+        self.allocated.remove(memory)
+        if len(memory):
+            self._held[memory.data_ptr()][1]()
+
+    def view(self, address, size):
+        return self.allocated.view(address, size)
+
+    def put(self, values):
+        return torch.from_numpy(values.copy())
+
+    @contextmanager
+    def pinned(self, memory):
+        self.locked.add(memory)
+        try:
+            yield
+        finally:
+            self.locked.remove(memory)
+
+    def kernels(self):
+        return Queued(self, self.implementation)
+
+    def reference_kernels(self):
+        return Queued(self, TorchKernels(self.view))
+
+    def trim(self):
+        pass
+
+
+def _release(held, address, backing):
+    backing.numpy().fill(POISON)
+    held.pop(address, None)
