@@ -3,14 +3,14 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 
-.PHONY: run test lint format benchmark
+.PHONY: run test lint format benchmark gpu-check
 
 run: .venv/installed
 	$(BIN)/outsize run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --ram 520MiB --max-tokens 64
 
 # The temporary folder may be in memory, where nothing streams.
 test: lint
-	$(BIN)/pytest --basetemp .venv/scratch -n 2 --dist loadfile $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --basetemp .venv/scratch -n 2 --dist worksteal $(PYTEST_ARGS)
 
 lint: .venv/developing
 	$(BIN)/ruff check
@@ -29,6 +29,14 @@ NAME = resident
 benchmark: .venv/installed
 	$(PIP) --editable '.[benchmarks]'
 	$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
+
+# It is offline, and takes PyTorch, Triton and the build tools from $(PYTHON) as they are.
+gpu-check: export PYTHONPATH := $(CURDIR)/build/gpu-check
+gpu-check:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
+	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/gpu-check .
+	$(PYTHON) -m pytest -m gpu --basetemp build/gpu-scratch tests/gpu/test_hardware.py
+	$(PYTHON) -m benchmarks.gpu
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
