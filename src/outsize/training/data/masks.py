@@ -1,5 +1,7 @@
 """Tokenizes a row, and marks what is trained: replies and their end tokens."""
 
+import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
 from functools import cached_property
@@ -17,6 +19,7 @@ from outsize.training.data.shapes import Conversation, Text
 
 # No vocabulary averages this many letters a token, so text beyond is cut before it is tokenized.
 _LETTERS_PER_TOKEN = 32
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _MARKER = "\ue000reply\ue000"
 _NO_INSTRUCTIONS = {"role": "system", "content": ""}
 
@@ -31,8 +34,9 @@ class Marked(NamedTuple):
 class Marker:
     def __init__(self, tokenizer: Tokenizer, max_length: int, day: date | None = None) -> None:
         """`day` is what templates that print the date take it to be."""
-        self._clock = {"strftime_now": day.strftime} if day else {}
-        self.template = ChatTemplate(tokenizer)
+        self.template = ChatTemplate(
+            tokenizer, day and _dated(tokenizer.backend.chat_template, day)
+        )
         self._tokenizer = tokenizer
         self._max_length = max_length
         self._max_letters = _LETTERS_PER_TOKEN * max_length
@@ -128,6 +132,11 @@ class Marker:
     def _render(
         self, turns: Sequence[Mapping[str, Any]], tools: Any, reply_follows: bool = False
     ) -> str:
-        return self.template.text(
-            turns, tools=tools, add_generation_prompt=reply_follows, variables=self._clock
-        )
+        return self.template.text(turns, tools=tools, add_generation_prompt=reply_follows)
+
+
+def _dated(template: object, day: date) -> str | None:
+    """The template with each reading of the clock replaced by its result, if it has any."""
+    if not isinstance(template, str) or not _CLOCK.search(template):
+        return None
+    return _CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), template)
