@@ -150,6 +150,7 @@ def test_a_full_queue_a_failing_request_and_then_a_drain(slow, cache_dir):
             others.enter_context(streaming(slow, n=2))
             full = complete(slow)
             assert (full.status_code, full.headers["retry-after"]) == (429, "1")
+        slow.wait_for("choices_total:abort", 2)
         slow.wait_for("sequences:running", 0, 1)
         assert complete(slow, logit_bias={"999": 1}).status_code == 400
         assert complete(slow, seed=13).status_code == 500
