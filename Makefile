@@ -47,5 +47,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/developing: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/python
-	OUTSIZE_WERROR=ON $(PIP) --editable '.[dev]'
+	OUTSIZE_WERROR=ON $(PIP) --no-compile --editable '.[dev]'
 	touch $@ .venv/installed
