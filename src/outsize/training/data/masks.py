@@ -34,9 +34,8 @@ class Marked(NamedTuple):
 class Marker:
     def __init__(self, tokenizer: Tokenizer, max_length: int, day: date | None = None) -> None:
         """`day` is what templates that print the date take it to be."""
-        self.template = ChatTemplate(
-            tokenizer, day and _dated(tokenizer.backend.chat_template, day)
-        )
+        source = _dated(tokenizer.backend.chat_template, day) if day else None
+        self.template = ChatTemplate(tokenizer, source)
         self._tokenizer = tokenizer
         self._max_length = max_length
         self._max_letters = _LETTERS_PER_TOKEN * max_length
