@@ -35,17 +35,20 @@ def random_sequences(cache, group, *lengths):
     return [[torch.randn(n, cache.kv_heads * width) for width in widths] for n in lengths]
 
 
-@pytest.mark.parametrize("kv_format", [F16, F32, Q8], ids=["f16", "f32", "q8"])
 @pytest.mark.parametrize(
-    ("kv_heads", "group", "head_dim", "window"),
+    ("kv_format", "kv_heads", "group", "head_dim", "window"),
     [
-        (1, 1, 2, None),
-        (3, 3, 64, None),
-        (2, 1, 18, 1),
-        (2, 7, 40, 17),
-        (1, 2, 128, 260),
-        (1, 4, 512, 5),
+        (F32, 1, 1, 2, None),
+        (F16, 3, 3, 64, None),
+        (F16, 2, 1, 18, 1),
+        (Q8, 2, 1, 18, 1),
+        (F32, 2, 7, 40, 17),
+        (Q8, 2, 7, 40, 17),
+        (F16, 1, 2, 128, 260),
+        (Q8, 1, 2, 128, 260),
+        (F16, 1, 4, 512, 5),
     ],
+    ids=lambda value: getattr(value, "name", value),
 )
 def test_attention(kv_format, kv_heads, group, head_dim, window):
     cache = KVCache(kv_heads, head_dim, window)

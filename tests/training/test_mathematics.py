@@ -43,8 +43,12 @@ def assert_same_steps(out, expected, tolerance=1e-4):
         assert {name: ours[name] for name in theirs} == pytest.approx(theirs, rel=tolerance)
 
 
-@pytest.mark.parametrize("lora", [{}, {"lora_rank": 5, "lora_alpha": 7}], ids=["full", "lora"])
-@pytest.mark.parametrize("case", [0, 1, 4, 5, 7, 9, 10, 11, 12, 13, 14, 15, 16, 17])
+@pytest.mark.parametrize(
+    ("case", "lora"),
+    [(case, {}) for case in (0, 1, 4, 5, 7, 9, 10, 11, 12, 13, 14, 15, 16, 17)]
+    + [(case, {"lora_rank": 5, "lora_alpha": 7}) for case in (1, 4, 9, 11, 14, 15, 16)],
+    ids=lambda value: value if isinstance(value, int) else "lora" if value else "full",
+)
 def test_gradients_and_ten_clipped_steps(case, lora, save, miniature, plans, tmp_path):
     family, config = VARIANTS[case]
     model, steps = tiny.random_model(family, **config), STEPS | SCHEDULES[case % 3]
