@@ -56,7 +56,9 @@ def compare_kernels(device: Device, width: int) -> None:
     memory = device.allocate(tokens // 16 * cache.page_bytes(F16))
     buffers = [torch.randn(tokens, n, device=place) for n in (*[width] * 4, 2 * cache.kv_heads)]
     pages = Pages(cache, F16, memory.data_ptr(), cache.page_bytes(F16), 0, tokens)
-    places = Places(np.arange(tokens, dtype=np.int32), np.zeros(tokens, np.int32), None)
+    places = Places.of(
+        np.arange(tokens, dtype=np.int32), np.zeros(tokens, np.int32), None, device.put
+    )
     own = seconds(device, partial(kernels.attention, buffers, pages, places, 0.1, 0))
     heads = [x.view(1, tokens, -1, 128).transpose(1, 2).half() for x in buffers[:3]]
     peer = seconds(device, partial(functional.scaled_dot_product_attention, *heads, is_causal=True))

@@ -13,6 +13,7 @@ from outsize.engine import speculation
 from outsize.engine.payoff import Payoff
 from outsize.memory import arena, usage, weight
 from outsize.planning import planner, training
+from outsize.training.job import Job
 
 
 @pytest.fixture(autouse=True)
@@ -57,6 +58,14 @@ def miniature(monkeypatch):
         monkeypatch.setattr(planner, name, 0)
     for name in "THREAD_BYTES", "PIECE_BYTES", "TOKEN_BYTES":
         monkeypatch.setattr(training, name, 0)
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Each plan that is made."""
+    made, plan = [], Job.plan
+    monkeypatch.setattr(Job, "plan", lambda job: made.append(plan(job)) or made[-1])
+    return made
 
 
 @pytest.fixture

@@ -30,12 +30,13 @@ void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
   cpu.def(
       "attention_gradient",
       [](Cpu& self, const AttentionShape& shape, const std::array<Address, 9>& buffers,
-         const std::vector<int64_t>& bounds, Address sinks, Address to_sinks) {
+         const std::vector<int64_t>& bounds, const std::vector<int64_t>& starts, Address sinks,
+         Address to_sinks) {
         const auto [q, k, v, out, softmax, gradient, to_q, to_k, to_v] = buffers;
         self.kernels.attention_gradient(
             self.team,
             {shape, at(q), at(k), at(v), at(out), at(softmax), at(gradient), at(to_q), at(to_k),
-             at(to_v), bounds.data(), std::ssize(bounds) - 1, at(sinks), at(to_sinks)});
+             at(to_v), bounds.data(), starts.data(), std::ssize(starts), at(sinks), at(to_sinks)});
       },
       Unlocked());
   cpu.def(

@@ -1,7 +1,8 @@
 // The gradient of attention, for whole sequences, with weights made again from their scores as in
 // FlashAttention (Dao et al., 2022). The rounding of keys and values passes gradients through.
 //
-// One thread sums a sequence's KV head, in an order that depends on nothing else in the batch.
+// A segment that starts beyond position 0 is a branch: it continues the last one that does not.
+// One thread sums a KV head of a trunk and its branches, in an order that depends on nothing else.
 #pragma once
 
 #include "kernels/kv_pages.h"
@@ -23,27 +24,46 @@ inline float mean_slope(const AttentionGradientArgs& args, int64_t query) {
 template <class Cache>
 class HeadGradient {
  public:
-  HeadGradient(const AttentionGradientArgs& args, int64_t first_token, int64_t tokens,
-               int64_t kv_head)
+  HeadGradient(const AttentionGradientArgs& args, int64_t kv_head)
       : args_(args),
         shape_(args.shape),
-        first_token_(first_token),
-        tokens_(tokens),
         kv_head_(kv_head),
+        group_(shape_.heads / shape_.kv_heads),
         panels_(ceil_div(greater(shape_.key_dim, shape_.value_dim), kLanes)),
         width_(panels_ * kLanes) {}
 
-  void run() {
-    const int64_t group = shape_.heads / shape_.kv_heads;
-    for (first_key_ = 0; first_key_ < tokens_; first_key_ += kKeys) {
-      const int64_t keys = lesser(kKeys, tokens_ - first_key_);
+  void run(int64_t trunk) {
+    int64_t end = trunk + 1;
+    while (end < args_.segments && args_.starts[end]) ++end;
+    for (int64_t token = args_.bounds[trunk]; token < args_.bounds[end]; ++token) {
+      float* row =
+          args_.query_gradient + (token * shape_.heads + kv_head_ * group_) * shape_.key_dim;
+      __builtin_memset(row, 0, group_ * shape_.key_dim * sizeof(float));
+    }
+    for (int64_t segment = trunk; segment < end; ++segment)
+      add_keys(segment, segment == trunk ? end : segment + 1);
+  }
+
+ private:
+  static constexpr int64_t kKeys = 96, kQueries = 24;
+
+  // The keys of a segment, which it and those after it see, up to `seers_end`.
+  void add_keys(int64_t segment, int64_t seers_end) {
+    const int64_t *bounds = args_.bounds, *starts = args_.starts;
+    for (first_key_ = bounds[segment]; first_key_ < bounds[segment + 1]; first_key_ += kKeys) {
+      const int64_t keys = lesser(kKeys, bounds[segment + 1] - first_key_);
       load_keys(keys);
-      const int64_t end =
-          shape_.window ? lesser(tokens_, first_key_ + keys - 1 + shape_.window) : tokens_;
-      for (int64_t head = kv_head_ * group; head < (kv_head_ + 1) * group; ++head) {
-        for (int64_t first = first_key_; first < end; first += kQueries) {
-          const int64_t queries = lesser(kQueries, end - first);
-          add_queries(head, first, queries, lesser(keys, first + queries - first_key_));
+      for (int64_t head = kv_head_ * group_; head < (kv_head_ + 1) * group_; ++head) {
+        for (int64_t seer = segment; seer < seers_end; ++seer) {
+          // The token that the first key would be, if it lay in the seer.
+          const int64_t origin =
+              first_key_ + (bounds[seer] - starts[seer]) - (bounds[segment] - starts[segment]);
+          int64_t end = bounds[seer + 1];
+          if (shape_.window) end = lesser(end, origin + keys - 1 + shape_.window);
+          for (int64_t first = greater(origin, bounds[seer]); first < end; first += kQueries) {
+            const int64_t queries = lesser(kQueries, end - first), distance = first - origin;
+            add_queries(head, first, queries, distance, lesser(keys, distance + queries));
+          }
         }
       }
       for (int64_t key = 0; key < keys; ++key) {
@@ -54,12 +74,7 @@ class HeadGradient {
     }
   }
 
- private:
-  static constexpr int64_t kKeys = 96, kQueries = 24;
-
-  int64_t key_row(int64_t key) const {
-    return (first_token_ + first_key_ + key) * shape_.kv_heads + kv_head_;
-  }
+  int64_t key_row(int64_t key) const { return (first_key_ + key) * shape_.kv_heads + kv_head_; }
 
   // Keys and values are both padded with zeros to the width of the wider.
   void read(const float* matrix, int64_t row, int64_t dim, float* to) const {
@@ -101,24 +116,20 @@ class HeadGradient {
     product_tiles(left, right, rows, panels, depth, result, fresh, [](int64_t, int64_t) {});
   }
 
-  void add_queries(int64_t head, int64_t first, int64_t queries, int64_t keys) {
-    const auto query = [&](int64_t q) { return (first_token_ + first + q) * shape_.heads + head; };
+  // The first query lies `distance` positions after the first key.
+  void add_queries(int64_t head, int64_t first, int64_t queries, int64_t distance, int64_t keys) {
+    const auto query = [&](int64_t q) { return (first + q) * shape_.heads + head; };
     for (int64_t q = 0; q < queries; ++q) {
       read(args_.queries, query(q), shape_.key_dim, queries_ + q * width_);
       read(args_.gradient, query(q), shape_.value_dim, gradients_ + q * width_);
-      const int64_t earliest = shape_.window ? greater(0, first + q + 1 - shape_.window) : 0;
-      if (earliest < first_key_) {
-        read(args_.query_gradient, query(q), shape_.key_dim, query_gradients_ + q * width_);
-      } else {
-        __builtin_memset(query_gradients_ + q * width_, 0, width_ * sizeof(float));
-      }
+      read(args_.query_gradient, query(q), shape_.key_dim, query_gradients_ + q * width_);
     }
     const int64_t key_panels = ceil_div(keys, kLanes);
     multiply({queries_, width_, 1}, {key_columns_, kLanes, width_ * kLanes}, queries, key_panels,
              shape_.key_dim, {weights_, kKeys, kLanes}, true);
     multiply({gradients_, width_, 1}, {value_columns_, kLanes, width_ * kLanes}, queries,
              key_panels, shape_.value_dim, {slopes_, kKeys, kLanes}, true);
-    for (int64_t q = 0; q < queries; ++q) soften(q, query(q), first + q + 1 - first_key_, keys);
+    for (int64_t q = 0; q < queries; ++q) soften(q, query(q), distance + q + 1, keys);
     multiply({slopes_, kKeys, 1}, {keys_, width_, kLanes}, queries, panels_, keys,
              {query_gradients_, width_, kLanes}, false);
     multiply({slopes_, 1, kKeys}, {queries_, width_, kLanes}, keys, panels_, queries,
@@ -148,7 +159,7 @@ class HeadGradient {
 
   const AttentionGradientArgs& args_;
   const AttentionShape shape_;
-  const int64_t first_token_, tokens_, kv_head_, panels_, width_;
+  const int64_t kv_head_, group_, panels_, width_;
   int64_t first_key_;
   alignas(64) float keys_[kKeys * kMaxHeadDim], key_columns_[kKeys * kMaxHeadDim],
       value_columns_[kKeys * kMaxHeadDim];
@@ -160,15 +171,15 @@ class HeadGradient {
 
 inline void attention_gradient(Team& team, const AttentionGradientArgs& args) {
   const int64_t heads = args.shape.heads, kv_heads = args.shape.kv_heads;
-  parallel_for(team, args.sequences * kv_heads, [&](int64_t item) {
-    const int64_t* bounds = args.bounds + item / kv_heads;
+  parallel_for(team, args.segments * kv_heads, [&](int64_t item) {
+    if (args.starts[item / kv_heads]) return;
     with_cache(args.shape.cache_format, [&]<class Cache>() {
-      HeadGradient<Cache>(args, bounds[0], bounds[1] - bounds[0], item % kv_heads).run();
+      HeadGradient<Cache>(args, item % kv_heads).run(item / kv_heads);
     });
   });
   if (!args.sink_gradient) return;
   parallel_for(team, heads, [&](int64_t head) {
-    for (int64_t query = head; query < args.bounds[args.sequences] * heads; query += heads) {
+    for (int64_t query = head; query < args.bounds[args.segments] * heads; query += heads) {
       const float* softmax = args.softmax + 2 * query;
       const float weight = first_lane(exp(splat(args.sinks[head] - softmax[0]))) / softmax[1];
       args.sink_gradient[head] -= weight * mean_slope(args, query);

@@ -120,8 +120,9 @@ struct AttentionGradientArgs {
   AttentionShape shape;
   const float *queries, *keys, *values, *out, *softmax, *gradient;
   float *query_gradient, *key_gradient, *value_gradient;
-  const int64_t* bounds;  // Each sequence's first token, and then the end of the last.
-  int64_t sequences;
+  const int64_t* bounds;  // Each segment's first token, and then the end of the last.
+  const int64_t* starts;  // The position of that token.
+  int64_t segments;
   const float* sinks;
   float* sink_gradient;  // May be null, and is added to.
 };

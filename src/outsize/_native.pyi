@@ -285,6 +285,7 @@ class Cpu:
         shape: AttentionShape,
         buffers: Sequence[_Address],
         bounds: Sequence[int],
+        starts: Sequence[int],
         sinks: _Address,
         sink_gradient: _Address,
         /,

@@ -48,6 +48,7 @@ class LLM:
         compression: str = "auto",
         vram: str | int | None = None,
         placement: str | None = None,
+        portable_math: bool = False,
     ) -> None:
         options = Options.parse(
             ram,
@@ -65,6 +66,7 @@ class LLM:
             compression,
             vram,
             placement,
+            portable_math,
         )
         self._open_engine: Engine | None = Engine.open(os.fspath(model), options, grammars=True)
         self._close_engine = weakref.finalize(self, self._open_engine.close)

@@ -25,8 +25,9 @@ def simulate(small_reserves, monkeypatch):
     def install(checked=False, **options):
         device = Simulator(**options)
         monkeypatch.setattr(cuda, "open_device", lambda: device)
-        monkeypatch.setattr(accelerator, "cases", real_cases if checked else lambda *_: [])
+        for name, real in cases.items():
+            monkeypatch.setattr(accelerator, name, real if checked else lambda *_: [])
         return device
 
-    real_cases = accelerator.cases
+    cases = {name: getattr(accelerator, name) for name in ("cases", "gradient_cases")}
     return install

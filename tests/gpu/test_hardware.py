@@ -10,9 +10,8 @@ from support.driving import greedy
 
 from outsize import SamplingParams
 from outsize.engine.engine import Engine
-from outsize.formats.layouts import F16, F32, FORMATS, Q8
 from outsize.gpu import cuda
-from outsize.gpu.cases import cases
+from outsize.gpu.gradient_cases import all_cases
 from outsize.gpu.trust import check
 from outsize.runtime.options import Options
 
@@ -32,7 +31,7 @@ def results(folder, requests, step_tokens=None, **options):
 
 def test_every_kernel():
     device = cuda.open_device()
-    verdicts = check(device, device.kernels(), cases(FORMATS.values(), [F16, F32, Q8]))
+    verdicts = check(device, device.kernels(), all_cases())
     assert [(v.case.kernel, v.case.label, v.fault) for v in verdicts if v.fault] == []
 
 

@@ -7,12 +7,11 @@ from contextlib import closing
 
 import pytest
 import torch
-from support import tiny, tuning
+from support import tiny
 from support.adapters import save_adapter
 from support.driving import signature
 from support.native_kernels import NativeKernels
 
-import outsize
 from outsize import LLM, OutsizeError, SamplingParams
 from outsize.engine.engine import Engine
 from outsize.gpu import cuda
@@ -45,7 +44,7 @@ def replies(folder, prompts=(TOKENS, TOKENS[:300], TOKENS[5:9]), adapter=None, *
 
 def least(option, folder, monkeypatch, **options):
     """The smallest budget, to the byte."""
-    module, name = (gpu, "_too_small") if option == "vram" else (gpu.planner, "too_small")
+    module, name = (gpu, "too_small") if option == "vram" else (gpu.planner, "too_small")
     with monkeypatch.context() as patch:
         patch.setattr(module, name, lambda _, size: OutsizeError(size))
         with pytest.raises(OutsizeError) as refusal:
@@ -162,7 +161,7 @@ def test_the_reference_stands_in_for_a_kernel_that_fails(
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
 def test_the_reference_alone_runs_a_model(family, save, simulate):
     folder, device = save(tiny.random_model(family)), simulate()
-    device.kernels = device.reference_kernels
+    device.kernels = lambda _: device.reference_kernels()
     tokens, logprob = signature(folder, kv_cache="f32")
     assert signature(folder, kv_cache="f32", device="cuda") == (
         tokens,
@@ -203,20 +202,20 @@ def test_doctor(simulate, rates, call, monkeypatch):
     ours, reference = device.kernels(), device.reference_kernels()
     names = [name for name in vars(Kernels) if not name.startswith("_")]
     kernels = {name: getattr(ours if name == "rope" else reference, name) for name in names}
-    device.kernels = lambda: type("Mixed", (), {n: staticmethod(k) for n, k in kernels.items()})
+    device.kernels = lambda *_: type("Mixed", (), {n: staticmethod(k) for n, k in kernels.items()})
     done = call("doctor")
     assert done.code == 1
     assert re.search("bus +10.0 GB/s", done.out)
     assert re.findall(r"(\w+) +FAILED", done.out) == ["rope"]
 
 
-def test_refusals(tiny_folder, simulate, monkeypatch, tmp_path):
+def test_refusals(tiny_folder, simulate, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_available", lambda: False)
         with pytest.raises(OutsizeError, match="or use --device cpu"):
             cuda.open_device()
     simulate()
     with pytest.raises(OutsizeError, match=r"smallest budget that works is --vram 1MiB"):
-        LLM(tiny_folder, device="cuda", vram="100KiB")
-    with pytest.raises(OutsizeError, match="CPU only"):
-        outsize.train(tiny_folder, tuning.chats(1), tmp_path / "out", device="cuda")
+        LLM(tiny_folder, vram="100KiB")
+    with pytest.raises(OutsizeError, match="--portable-math is for a GPU"):
+        LLM(tiny_folder, device="cpu", portable_math=True)

@@ -13,20 +13,19 @@ from support.driving import prompt_logprobs
 from support.simulator import Simulator
 
 from outsize import LLM
-from outsize.formats.layouts import F16, F32, FORMATS, Q8
-from outsize.gpu.cases import cases
+from outsize.gpu.gradient_cases import all_cases
 from outsize.gpu.interface import Kernels
 from outsize.gpu.trust import TOLERANCES, check
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the GPU instead")
-CASES = cases(FORMATS.values(), [F16, F32, Q8])
+CASES = all_cases()
 SHARED_LIMITS = {"sm_80": 163 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
 PRODUCTS = {"matmul", "per_head", "attend"}
 
 
 def interpreting(device, kind):
-    from outsize.gpu.triton.launch import TritonKernels
+    from outsize.gpu.triton.launch_gradients import TritonKernels
 
     device.implementation = TritonKernels(device.put, kind)
     return device
@@ -47,9 +46,9 @@ def test_against_the_reference(case):
 
     # A tie may round either way in the cache.
     assert error("f32") <= (
-        1e-3 if case.kernel == "attention" and case.label == "q8" else TOLERANCES[0]
+        1e-3 if "attention" in case.kernel and case.label == "q8" else TOLERANCES[0]
     )
-    if case.rounds and (case.kernel != "attention" or case.label == "f16"):
+    if case.rounds and ("attention" not in case.kernel or case.label == "f16"):
         error("rounded")
 
 

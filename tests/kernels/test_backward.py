@@ -80,13 +80,20 @@ def test_attention(seed):
     torch.manual_seed(seed)
     lengths, window = [1, rng.randint(2, 96), rng.randint(97, 300)], rng.choice([0, 0, 7, 110])
     kv_heads, group, dim = rng.randint(1, 2), rng.randint(1, 3), rng.choice([6, 40, 64])
+    starts = [0, 0, 0]
+    if seed % 2:  # The last has two branches.
+        lengths, starts = [*lengths, rng.randint(1, 120), 3], starts + lengths[-1:] * 2
     tokens, heads = sum(lengths), kv_heads * group
     q, k, v = (torch.randn(tokens, n, dim, requires_grad=True) for n in (heads, kv_heads, kv_heads))
     # The cache's rounding passes gradients straight through.
     keys, values = ((x + (x.half() - x).detach()).repeat_interleave(group, 1) for x in (k, v))
-    distance = torch.arange(tokens)[:, None] - torch.arange(tokens)
-    seen = torch.block_diag(*(torch.ones(n, n) for n in lengths)).bool() & (distance >= 0)
-    seen &= distance < (window or tokens)
+    positions = torch.cat(
+        [start + torch.arange(n) for start, n in zip(starts, lengths, strict=True)]
+    )
+    seen = torch.block_diag(*(torch.ones(n, n) for n in lengths)).bool()
+    seen[sum(lengths[:3]) :, sum(lengths[:2]) : sum(lengths[:3])] = True
+    distance = positions[:, None] - positions
+    seen &= (distance >= 0) & (distance < (window or tokens))
     scores = (torch.einsum("qhd,khd->qhk", q, keys) * 0.3).masked_fill(~seen[:, None], -torch.inf)
     out = torch.einsum("qhk,khd->qhd", scores.softmax(-1), values).contiguous()
     largest = scores.amax(-1)
@@ -98,7 +105,7 @@ def test_attention(seed):
         buffers = [x.data_ptr() for x in (q, k, v, out, softmax, gradient, *results)]
         bounds = [0, *torch.tensor(lengths).cumsum(0).tolist()]
         shape = _native.AttentionShape(heads, kv_heads, dim, dim, F16.code, window, 0.3)
-        cpu.attention_gradient(shape, buffers, bounds, 0, 0)
+        cpu.attention_gradient(shape, buffers, bounds, starts, 0, 0)
         return torch.cat(results, 1)
 
     same_everywhere(backward, torch.cat([q.grad, k.grad, v.grad], 1))

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from outsize import _native
-from outsize.formats.layouts import BF16, COMPRESSED
+from outsize.formats.layouts import BF16, COMPRESSED, F32
+from outsize.ops.cpu_attention import attention_shape
 from outsize.sizes import round_up
 
 
@@ -76,15 +77,79 @@ class NativeKernels:
         self._cpu.log_softmax(x.data_ptr(), *x.shape, out.data_ptr())
 
     def attention(self, buffers, pages, places, scale, sinks):
-        (q, k, v, out, softmax), cache = buffers, pages.cache
-        heads = q.shape[1] // cache.head_dim
-        shape = _native.AttentionShape(
-            heads, cache.kv_heads, cache.head_dim, cache.value_dim, pages.format.code,
-            cache.window or 0, scale,
-        )  # fmt: skip
-        sums = softmax.numpy()[:, : 2 * heads].copy()
+        q, k, v, out, _ = buffers
+        shape, sums = (
+            attention_shape(q, pages.cache, pages.format, scale),
+            _sums(buffers, pages.cache),
+        )
+        own = sums.copy()
         rows = [x.data_ptr() for x in (q, k, v, out)]
-        rows += [x.ctypes.data for x in (sums, places.positions, places.table_starts)]
-        table = 0 if places.page_table is None else places.page_table.ctypes.data
+        rows += [own.ctypes.data, places.positions.data_ptr(), places.table_starts.data_ptr()]
+        table = 0 if places.page_table is None else places.page_table.data_ptr()
         self._cpu.attention(shape, sinks, len(q), rows, table, *pages[2:])
-        softmax.numpy()[:, : 2 * heads] = sums
+        sums[:] = own
+
+    def copy(self, *arguments):
+        self._cpu.copy(*arguments)
+
+    def copy_rows(self, *arguments):
+        self._cpu.copy_rows(*arguments)
+
+    def input_gradient(self, gradient, matrix, out, fresh):
+        for slab, part in zip(matrix.slabs, gradient.split(matrix.slab_rows, 1), strict=True):
+            self._cpu.linear_input_gradient(
+                matrix.format.code, slab, part.shape[1], matrix.columns, len(out),
+                part.data_ptr(), part.stride(0), out.data_ptr(), fresh,
+            )  # fmt: skip
+            fresh = False
+
+    def weight_gradient(self, gradient, x, blocks, slab, fresh):
+        assert [blocks[0], blocks[-1]] == [0, len(x)]
+        rows, x = gradient.shape[1], np.ascontiguousarray(x.numpy())
+        if fresh and len(x) == 0:
+            self._cpu.copy(slab, 0, F32.matrix_bytes(rows, x.shape[1]))
+        self._cpu.linear_weight_gradient(
+            slab, rows, x.shape[1], len(x), gradient.data_ptr(), gradient.stride(0),
+            x.ctypes.data, fresh,
+        )  # fmt: skip
+
+    def bias_gradient(self, gradient, blocks, sums):
+        self._cpu.bias_gradient(gradient.data_ptr(), *gradient.shape, sums)
+
+    def embedding_gradient(self, gradient, places, rows, slab):
+        self._cpu.embedding_gradient(gradient.data_ptr(), places, rows, gradient.shape[1], slab)
+
+    def rms_norm_gradient(self, buffers, gain, epsilon, blocks, sums):
+        x, *others = _addresses(buffers)
+        rows = buffers[2].numel()
+        self._cpu.rms_norm_gradient(
+            x, gain, epsilon, rows, buffers[0].numel() // rows, *others, sums
+        )
+
+    def swiglu_gradient(self, buffers, gating):
+        *inputs, to_gate, to_up = _addresses(buffers)
+        self._cpu.swiglu_gradient(gating, *inputs, buffers[0].numel(), to_gate, to_up)
+
+    def combine_gradient(self, buffers, routing):
+        grouped, weights, *others = _addresses(buffers)
+        self._cpu.combine_gradient(routing, grouped, weights, buffers[2].shape[1], *others)
+
+    def loss_gradient(self, logprobs, labels, weights):
+        self._cpu.loss_gradient(logprobs.data_ptr(), labels, weights, logprobs.shape[1])
+
+    def attention_gradient(self, buffers, cache, format, segments, scale, sinks, sums):
+        addresses, softmax = _addresses(buffers[:9]), _sums(buffers, cache).copy()
+        addresses[4], shape = softmax.ctypes.data, attention_shape(buffers[0], cache, format, scale)
+        self._cpu.attention_gradient(
+            shape, addresses, segments.bounds, segments.starts, sinks, sums
+        )
+
+
+def _addresses(buffers):
+    return [x.data_ptr() for x in buffers]
+
+
+def _sums(buffers, cache):
+    """The CPU keeps one pair for each head."""
+    tokens, columns = buffers[0].shape
+    return buffers[4].numpy().reshape(tokens, columns // cache.head_dim, -1)[..., :2]

@@ -17,7 +17,7 @@ import torch
 
 from outsize.errors import BudgetError
 from outsize.gpu.cuda import Allocations
-from outsize.gpu.reference import TorchKernels
+from outsize.gpu.reference_gradients import TorchKernels
 from support.native_kernels import NativeKernels
 
 POISON = 0xFF  # A NaN in every float format.
@@ -85,6 +85,18 @@ def _serve(queue, rng, delays, faults):
         del item
 
 
+def _alias(x):
+    """Queued work must not keep a tensor's room from being reused, since a GPU's does not."""
+    if type(x) in (list, tuple):
+        return [_alias(each) for each in x]
+    return x.detach() if isinstance(x, torch.Tensor) else x
+
+
+class Recording(list):
+    def add(self, *work):
+        self.append(work)
+
+
 class Queued:
     """Sends each call to the present stream."""
 
@@ -93,11 +105,8 @@ class Queued:
 
     def __getattr__(self, name):
         def call(*arguments):
-            stream = getattr(self._device.local, "stream", self._device.compute)
-            stream.add(
-                partial(getattr(self._kernels, name), *arguments),
-                self._device.cost(name, arguments),
-            )
+            work = partial(getattr(self._kernels, name), *map(_alias, arguments))
+            self._device.present.add(work, self._device.cost(name, arguments))
 
         return call
 
@@ -114,7 +123,7 @@ class Simulator:
             bus_rate,
             weight_rate,
         )
-        self.peak = self.uploaded = 0
+        self.peak = self.uploaded = self.replays = 0
         self.faults, self.local = [], threading.local()
         self.allocated, self.locked = Allocations(), Allocations()
         self.implementation = NativeKernels()
@@ -124,6 +133,27 @@ class Simulator:
     @property
     def used(self):
         return sum(size for size, _ in list(self._held.values()))
+
+    @property
+    def present(self):
+        return getattr(self.local, "stream", self.compute)
+
+    def stream(self):
+        return Stream(self, 7)
+
+    def record(self, work):
+        self.local.stream = recording = Recording()
+        try:
+            work()
+        finally:
+            del self.local.stream
+
+        def replay():
+            self.replays += 1
+            for item in recording:
+                self.present.add(*item)
+
+        return replay
 
     def cost(self, kernel, arguments):
         matrix = arguments[1] if kernel == "matmul" else None
@@ -156,7 +186,11 @@ class Simulator:
         return self.allocated.view(address, size)
 
     def put(self, values):
+        assert not isinstance(self.present, Recording)
         return torch.from_numpy(values.copy())
+
+    def put_into(self, out, values):
+        self.present.add(partial(out[: len(values)].copy_, self.put(values)))
 
     @contextmanager
     def pinned(self, memory):
@@ -166,7 +200,7 @@ class Simulator:
         finally:
             self.locked.remove(memory)
 
-    def kernels(self):
+    def kernels(self, portable=False):
         return Queued(self, self.implementation)
 
     def reference_kernels(self):

@@ -14,11 +14,3 @@ def fixed_rates(request, monkeypatch):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    """Each plan that is made."""
-    made, plan = [], Job.plan
-    monkeypatch.setattr(Job, "plan", lambda job: made.append(plan(job)) or made[-1])
-    return made

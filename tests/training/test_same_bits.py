@@ -69,9 +69,9 @@ def test_every_tactic_and_instruction_set_gives_the_same_bits(
     for kept, spill, recompute in (0, True, False), (1, False, True), (2, True, True):
 
         def forced(search, kept=kept, spill=spill, recompute=recompute):
-            return search._place(training.Tactic(search._needs.longest, 3, kept, spill, recompute))
+            return search.place(training.Tactic(search._needs.longest, 3, kept, spill, recompute))
 
-        monkeypatch.setattr(training._Search, "ample", forced)
+        monkeypatch.setattr(training.Search, "ample", forced)
         monkeypatch.setenv("OUTSIZE_ISA", (_native.supported_isas() * 3)[-1 - kept])
         out = outsize.train(folder, ROWS, tmp_path / str(kept), **options)
         assert tuning.signature(out) == expected

@@ -45,9 +45,9 @@ def doctor(cache_dir: CacheDir = None) -> None:
 
 
 def _gpu_rows(profile: "HardwareProfile") -> Iterator[list[str]]:
-    from outsize.formats.layouts import BF16, F16, F32, FORMATS, Q8
+    from outsize.formats.layouts import BF16, Q8
     from outsize.gpu import cuda
-    from outsize.gpu.cases import cases
+    from outsize.gpu.gradient_cases import all_cases
     from outsize.gpu.trust import check
 
     try:
@@ -58,7 +58,7 @@ def _gpu_rows(profile: "HardwareProfile") -> Iterator[list[str]]:
         return
     yield ["GPU", f"{device.name}, {format_size(free := device.free_bytes())} free"]
     yield ["  bus", f"{profile.bus(device).bytes_per_second / 1e9:.1f} GB/s"]
-    verdicts = check(device, kernels, cases(FORMATS.values(), [F16, F32, Q8]))
+    verdicts = check(device, kernels, all_cases())
     if not any(each.fault for each in verdicts if each.case.kernel == "matmul"):
         for format in BF16, Q8:
             yield [

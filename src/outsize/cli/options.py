@@ -33,7 +33,11 @@ LOADING = {
     "weights": option(str, "original|q8|q4", "original keeps every bit. [default: original]"),
     "kv_cache": option(str, "f16|f32|q8", "The type of keys and values. [default: f16]"),
     "max_model_len": option(int, "N", "The longest context. [default: the model's, or what fits]"),
-    "device": option(str, "auto|cpu|cuda", "Where to compute. [default: auto, which is the CPU]"),
+    "device": option(
+        str,
+        "auto|cpu|cuda",
+        "Where to compute. auto is the CPU, unless an option for a GPU is given.",
+    ),
     "threads": option(int, "N", "Threads to compute on. [default: the physical cores]"),
     "cache_dir": CacheDir,
 }
@@ -42,13 +46,19 @@ COMPRESSING = {
         str, "auto|off", "Shrink bf16 weights that would stream. Same output. [default: auto]"
     )
 }
+GPU = {
+    "vram": option(str, "SIZE", "The most GPU memory to take. [default: 92% of what is free]"),
+    "portable_math": Annotated[
+        bool | None, Option("--portable-math", help="Slower, IEEE-only arithmetic on a GPU.")
+    ],
+}
 GENERATING = (
     LOADING
     | COMPRESSING
+    | GPU
     | {
-        "vram": option(str, "SIZE", "The most GPU memory to take. [default: 92% of what is free]"),
         "placement": option(
-            str, "gpu|hybrid", "Whether the CPU may compute what is off the GPU. [default: hybrid]"
+            str, "gpu|hybrid|dynamic", "What the CPU may compute beside a GPU. [default: hybrid]"
         ),
         "speculation": option(
             str, "auto|off", "Guess ahead where it pays. Same output. [default: auto]"

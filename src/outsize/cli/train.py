@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from outsize.cli.options import Model, loading_without, option, with_options
+from outsize.cli.options import GPU, Model, loading_without, option, with_options
 from outsize.cli.printing import notice
 from outsize.errors import InputError
 
@@ -33,7 +33,7 @@ TRAINING = {
 }
 
 
-@with_options(training=TRAINING, loading=loading_without("max_model_len"))
+@with_options(training=TRAINING, loading=loading_without("max_model_len") | GPU)
 def train(
     model: Model,
     data: Annotated[

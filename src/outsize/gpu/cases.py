@@ -29,6 +29,12 @@ class Sample:
         self._held.append(memory := self._device.allocate(values.nbytes))
         return memory.copy_(torch.from_numpy(values.ravel().view(np.uint8)))
 
+    def table(self, values: np.ndarray) -> Tensor:
+        return self._device.put(values)
+
+    def finish(self) -> None:
+        self._device.compute.mark().wait()
+
     def normal(self, *shape: int) -> Tensor:
         values = self.random.standard_normal(shape, np.float32)
         return self.put(values).view(torch.float32).view(shape)
@@ -154,10 +160,12 @@ def _attention(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
         sinks = sample.normal(heads).data_ptr() if cache.window else 0
         near, far = (sample.put(np.full(n * stride, 255, np.uint8)).data_ptr() for n in (5, 1))
         pages = Pages(cache, format, near, stride, 0, 64)
-        kernels.attention(buffers, pages, Places(positions, starts, table), 0.2, sinks)
+        kernels.attention(
+            buffers, pages, Places.of(positions, starts, table, sample.table), 0.2, sinks
+        )
         pages, places = (
             Pages(cache, format, far, stride, 64, 128),
-            Places(positions[64:71], starts[64:71], None),
+            Places.of(positions[64:71], starts[64:71], None, sample.table),
         )
         kernels.attention([x[64:71] for x in buffers], pages, places, 0.2, sinks)
     return result

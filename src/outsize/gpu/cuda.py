@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from outsize.errors import BudgetError, InputError
 from outsize.gpu.interface import Device, Kernels
-from outsize.gpu.reference import TorchKernels
+from outsize.gpu.reference_gradients import TorchKernels
 from outsize.memory.space import Mark
 from outsize.sizes import format_size
 
@@ -76,7 +76,11 @@ class CudaDevice:
         self.name = torch.cuda.get_device_name()
         self._allocations = Allocations()
         self.compute = _Stream(self, torch.cuda.default_stream())
-        self.uploads, self.downloads = (_Stream(self, torch.cuda.Stream()) for _ in range(2))
+        self.uploads, self.downloads = self.stream(), self.stream()
+        self._recording = _Stream(self, torch.cuda.Stream(priority=-1))  # Apart from their pool.
+
+    def stream(self) -> _Stream:
+        return _Stream(self, torch.cuda.Stream())
 
     def free_bytes(self) -> int:
         self.trim()
@@ -101,6 +105,20 @@ class CudaDevice:
     def put(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(values).pin_memory().to("cuda", non_blocking=True)
 
+    def put_into(self, out: Tensor, values: np.ndarray) -> None:
+        out[: len(values)].copy_(torch.from_numpy(values).pin_memory(), non_blocking=True)
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Not by `torch.cuda.graph`, which waits for every stream and empties the caches."""
+        graph = torch.cuda.CUDAGraph()
+        with self._recording.present():
+            graph.capture_begin(capture_error_mode="thread_local")  # Transfers may carry on.
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        return graph.replay
+
     @contextmanager
     def pinned(self, memory: Tensor) -> Iterator[None]:
         """In place, since PyTorch's own pinned allocations are rounded up to powers of two."""
@@ -113,12 +131,12 @@ class CudaDevice:
             self._allocations.remove(memory)
             runtime.cudaHostUnregister(memory.data_ptr())
 
-    def kernels(self) -> Kernels:
+    def kernels(self, portable: bool = False) -> Kernels:
         try:
-            from outsize.gpu.triton.launch import TritonKernels
+            from outsize.gpu.triton.launch_gradients import TritonKernels
         except ImportError as error:
             raise InputError("--device cuda needs Triton. Run `pip install triton`.") from error
-        return TritonKernels(self.put)
+        return TritonKernels(self.put, "f32" if portable else "bf16")
 
     def reference_kernels(self) -> Kernels:
         return TorchKernels(self.view)

@@ -1,8 +1,9 @@
 """What a device provides. Activations are fp32 tensors in its memory, and weights are addresses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +15,8 @@ from outsize.memory.kv import KVCache
 from outsize.memory.space import Mark
 
 VALUE_BLOCK = 128  # Attention keeps a softmax's two sums for each this many columns of a value.
+BLOCK_TOKENS = 32  # A weight's gradient takes in this many of a sequence's tokens at a time.
+Put = Callable[[np.ndarray], Tensor]
 
 
 class Matrix(NamedTuple):
@@ -39,9 +42,35 @@ class Group(NamedTuple):
 class Places:
     """Where some tokens lie, as in a `Batch`. With no table, their pages lie end to end."""
 
-    positions: np.ndarray
-    table_starts: np.ndarray
-    page_table: np.ndarray | None
+    positions: Tensor
+    table_starts: Tensor
+    page_table: Tensor | None
+    bounds: Sequence[int]  # Each sequence's first token, and then the end of the last.
+
+    @classmethod
+    def of(
+        cls, positions: np.ndarray, starts: np.ndarray, table: np.ndarray | None, put: Put
+    ) -> "Places":
+        bounds = [0, *(np.flatnonzero(np.diff(starts)) + 1).tolist(), len(starts)]
+        return cls(put(positions), put(starts), None if table is None else put(table), bounds)
+
+
+@dataclass(eq=False)
+class Segments:
+    """Those of a pass in training. One that `starts` beyond position 0 is a branch."""
+
+    bounds: Sequence[int]
+    starts: Sequence[int]
+    blocks: Tensor
+
+    @classmethod
+    def of(cls, bounds: Sequence[int], starts: Sequence[int], put: Put) -> "Segments":
+        return cls(bounds, starts, put(block_edges(bounds)))
+
+
+def block_edges(bounds: Sequence[int]) -> np.ndarray:
+    firsts = (first for pair in pairwise(bounds) for first in range(*pair, BLOCK_TOKENS))
+    return np.array([*firsts, bounds[-1]], np.int32)
 
 
 class Pages(NamedTuple):
@@ -99,6 +128,55 @@ class Kernels(Protocol):
         """`buffers` are q, k, v, the result and the softmax's sums. A query that lies beyond
         `pages.until` leaves its sums in the last two, and the next call carries on from them."""
 
+    def copy(self, destination: int, source: int, size: int) -> None:
+        """A `source` of 0 gives zeros. Only training needs this kernel and those below."""
+
+    def copy_rows(
+        self, destination: int, to: Sequence[int], source: int, rows: Sequence[int], columns: int
+    ) -> None: ...
+
+    def input_gradient(self, gradient: Tensor, matrix: Matrix, out: Tensor, fresh: bool) -> None:
+        """Adds to `out`, unless that is `fresh`. The rows of `gradient` may lie apart."""
+
+    def weight_gradient(
+        self, gradient: Tensor, x: Tensor, blocks: Tensor, slab: int, fresh: bool
+    ) -> None:
+        """The same for a slab in f32. `blocks` are `block_edges`."""
+
+    def bias_gradient(self, gradient: Tensor, blocks: Tensor, sums: int) -> None: ...
+
+    def embedding_gradient(
+        self, gradient: Tensor, places: Sequence[int], rows: Sequence[int], slab: int
+    ) -> None: ...
+
+    def rms_norm_gradient(
+        self, buffers: Sequence[Tensor], gain: int, epsilon: float, blocks: Tensor, sums: int
+    ) -> None:
+        """`buffers` are x, the gradient, room for a float for each run, and the result."""
+
+    def swiglu_gradient(self, buffers: Sequence[Tensor], gating: Gating) -> None:
+        """`buffers` are gate, up, the gradient, and then room for two more."""
+
+    def combine_gradient(self, buffers: Sequence[Tensor], routing: Routing) -> None:
+        """`buffers` are the grouped rows, the weights, the gradient, and then room for two more."""
+
+    def loss_gradient(
+        self, logprobs: Tensor, labels: Sequence[int], weights: Sequence[float]
+    ) -> None: ...
+
+    def attention_gradient(
+        self,
+        buffers: Sequence[Tensor],
+        cache: KVCache,
+        format: Format,
+        segments: Segments,
+        scale: float,
+        sinks: int,
+        sums: int,
+    ) -> None:
+        """`buffers` are those of `attention`, the gradient, room for three more, and room for two
+        floats for each query. `sums` are the sinks'."""
+
 
 class Stream(Protocol):
     """Its work runs in order, beside that of other streams."""
@@ -127,6 +205,9 @@ class Device(Protocol):
     @property
     def downloads(self) -> Stream: ...
 
+    def stream(self) -> Stream:
+        """Another, for arithmetic."""
+
     def free_bytes(self) -> int: ...
 
     def allocate(self, size: int) -> Tensor:
@@ -139,12 +220,20 @@ class Device(Protocol):
         """Of bytes that are allocated or pinned."""
 
     def put(self, values: np.ndarray) -> Tensor:
-        """A copy of a small array, for the kernels on `compute`."""
+        """A copy of a small array, for the kernels on the present stream."""
+
+    def put_into(self, out: Tensor, values: np.ndarray) -> None:
+        """The same, over the start of an earlier copy."""
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Gives what replays the kernels of `work`, without running them now. `work` must have run
+        before, and may neither `put` nor wait."""
 
     def pinned(self, memory: Tensor) -> AbstractContextManager[object]:
         """Lets streams copy to and from some RAM."""
 
-    def kernels(self) -> Kernels: ...
+    def kernels(self, portable: bool = False) -> Kernels:
+        """`portable` ones use IEEE operations in fp32 alone."""
 
     def reference_kernels(self) -> Kernels: ...
 

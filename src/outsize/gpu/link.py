@@ -109,7 +109,8 @@ class Link(Space):
         self.mark().wait()
 
     def close(self) -> None:
-        self.finish()
+        for stream in self._device.compute, self._device.uploads, self._device.downloads:
+            stream.mark().wait()
         self._stack.close()
         while self._buffers:
             self._device.free(self._buffers.pop().tensor())

@@ -15,7 +15,7 @@ from outsize.gpu.interface import Group, Matrix, Pages, Places
 from outsize.gpu.reference_pages import read_head_pages, write_head_pages
 
 
-class TorchKernels:
+class ForwardTorchKernels:
     """`view` gives the bytes at an address."""
 
     def __init__(self, view: Callable[[int, int], Tensor]) -> None:
@@ -78,9 +78,7 @@ class TorchKernels:
         out.copy_(torch.cat(turned, 2).flatten(1))
 
     def swiglu(self, gate: Tensor, up: Tensor, gating: Gating, out: Tensor) -> None:
-        if limit := gating.limit:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
-        out.copy_(gate * (gating.steepness * gate).sigmoid() * up)
+        out.copy_(gated(gate, up, gating))
 
     def add_scaled(self, x: Tensor | None, y: Tensor, factor: float, out: Tensor) -> None:
         out.copy_(factor * y if x is None else x + factor * y)
@@ -95,20 +93,19 @@ class TorchKernels:
         self, buffers: Sequence[Tensor], pages: Pages, places: Places, scale: float, sinks: int
     ) -> None:
         (q, k, v, out, softmax), cache = buffers, pages.cache
-        heads, starts = q.shape[1] // cache.head_dim, places.table_starts
+        heads = q.shape[1] // cache.head_dim
         state = softmax.view(len(q), heads, -1)[..., :2]
         if pages.start == 0:
             out.zero_()
             state[..., 0] = self._floats(sinks, heads) if sinks else -torch.inf
             state[..., 1] = bool(sinks)
-        edges = [0, *(np.flatnonzero(np.diff(starts)) + 1).tolist(), len(starts)]
-        runs = [slice(*pair) for pair in pairwise(edges)]
+        runs = [slice(*pair) for pair in pairwise(places.bounds)]
         for token, position in enumerate(places.positions.tolist()):
             if position < pages.until:
                 page = self._page(pages, places, token, position)
                 write_head_pages(page, pages, position % PAGE_TOKENS, k[token], v[token])
         for run in runs:
-            ends = torch.tensor(places.positions[run] + 1, device=q.device)[:, None]
+            ends = places.positions[run, None] + 1
             first = max(pages.start, int(ends[0]) - cache.window if cache.window else 0)
             if first < (last := min(pages.until, int(ends[-1]))):
                 origins = range(first - first % PAGE_TOKENS, last, PAGE_TOKENS)
@@ -134,6 +131,12 @@ class TorchKernels:
 
     def _values(self, format: Format, slab: int, rows: int, columns: int) -> Tensor:
         return unpack(self._view(slab, format.matrix_bytes(rows, columns)), format, rows, columns)
+
+
+def gated(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
+    if limit := gating.limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+    return gate * (gating.steepness * gate).sigmoid() * up
 
 
 def _merge(

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from outsize._native import GROUP_COLUMNS, PAGE_TOKENS
+from outsize.formats.layouts import Format
 from outsize.formats.unpack import DTYPES
 from outsize.gpu.interface import Pages
 from outsize.sizes import ceil_div
@@ -14,13 +15,9 @@ def write_head_pages(page: Tensor, pages: Pages, slot: int, key: Tensor, value: 
     for (codes, scales), x in zip(_parts(page[None], pages), (key, value), strict=True):
         x = x.view(pages.cache.kv_heads, -1)
         width = codes[0, 0, 0].numel()
-        limit = 1e30 if pages.format.quantised else torch.finfo(codes.dtype).max
-        x = functional.pad(x.nan_to_num(-limit).clamp(-limit, limit), (0, width - x.shape[1]))
+        x = functional.pad(_saturated(x, pages.format), (0, width - x.shape[1]))
         if scales is not None:
-            x = x.view(len(x), -1, GROUP_COLUMNS)
-            largest = x.abs().amax(-1, keepdim=True)
-            x = (x * torch.where(largest > 1e-30, 127 / largest, 0)).round()
-            scales[0, slot] = largest / 127
+            x, scales[0, slot] = _quantised(x)
         codes[0, slot] = x
 
 
@@ -31,6 +28,26 @@ def read_head_pages(held: Tensor, pages: Pages) -> list[Tensor]:
         (codes.float() if scales is None else codes * scales).flatten(3).flatten(0, 1)[..., :dim]
         for (codes, scales), dim in zip(_parts(held, pages), dims, strict=True)
     ]
+
+
+def as_cached(x: Tensor, format: Format) -> Tensor:
+    """What would be read back. The last dimension is a head's."""
+    x, width = _saturated(x, format), x.shape[-1]
+    if not format.quantised:
+        return x.to(DTYPES[format]).float()
+    codes, scales = _quantised(functional.pad(x, (0, -width % GROUP_COLUMNS)))
+    return (codes * scales).flatten(-2)[..., :width]
+
+
+def _saturated(x: Tensor, format: Format) -> Tensor:
+    limit = 1e30 if format.quantised else torch.finfo(DTYPES[format]).max
+    return x.nan_to_num(-limit).clamp(-limit, limit)
+
+
+def _quantised(x: Tensor) -> tuple[Tensor, Tensor]:
+    x = x.unflatten(-1, (-1, GROUP_COLUMNS))
+    largest = x.abs().amax(-1, keepdim=True)
+    return (x * torch.where(largest > 1e-30, 127 / largest, 0)).round(), largest / 127
 
 
 def _parts(held: Tensor, pages: Pages) -> list[tuple[Tensor, Tensor | None]]:

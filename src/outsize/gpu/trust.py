@@ -37,9 +37,11 @@ def check(device: Device, kernels: Kernels, cases: Sequence[Case]) -> list[Verdi
     return verdicts
 
 
-def trusted_kernels(device: Device, cases: Sequence[Case]) -> tuple[Kernels, list[str]]:
+def trusted_kernels(
+    device: Device, cases: Sequence[Case], portable: bool = False
+) -> tuple[Kernels, list[str]]:
     """Also names those for which the reference stands in."""
-    kernels, reference = device.kernels(), device.reference_kernels()
+    kernels, reference = device.kernels(portable), device.reference_kernels()
     faults = {each.case.kernel: each.fault for each in check(device, kernels, cases) if each.fault}
     for name, fault in faults.items():
         log.warning(
@@ -57,5 +59,5 @@ def _result(device: Device, kernels: Kernels, case: Case) -> Tensor:
     try:
         out = case.run(kernels, sample)
     finally:
-        device.compute.mark().wait()
+        sample.finish()
     return out.cpu().double()

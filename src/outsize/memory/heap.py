@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from outsize.memory.arena import Arena
+from outsize.memory.space import RAM, Space
 from outsize.memory.workspace import allocation_bytes
 
 
@@ -14,12 +15,13 @@ class Heap:
     """Every tensor gets room for `rows` rows, however few it has. Any pass therefore lays memory
     out as any other does, to scale. Without a size, it only measures."""
 
-    def __init__(self, size: int | None = None, scratch_bytes: int = 0) -> None:
+    def __init__(self, size: int | None = None, scratch_bytes: int = 0, space: Space = RAM) -> None:
         self.rows = 0
         self.peak = 0
         self._scratch = Arena(scratch_bytes)
         self._scratch_bytes = scratch_bytes
-        self._floats = None if size is None else Arena(size).tensor().view(torch.float32)
+        self.buffer = buffer = None if size is None else space.buffer(size)
+        self._floats = None if buffer is None else buffer.tensor().view(torch.float32)
         self._holes = [(0, 1 << 62)]  # Starts and ends, in order.
 
     def take(self, rows: int, columns: int) -> Tensor:
@@ -35,6 +37,8 @@ class Heap:
             tensor = self._floats.as_strided((rows, columns), (columns, 1), start // 4)
         weakref.finalize(tensor, self._free, start, start + size).atexit = False
         return tensor
+
+    borrow = take
 
     def scratch(self, size: int) -> int:
         assert self._floats is None or size <= self._scratch_bytes

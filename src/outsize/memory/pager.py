@@ -23,8 +23,8 @@ class Fate(Enum):
 
 
 class Paging(Protocol):
-    def address(self, piece: Piece) -> int:
-        """Of a piece that stays in memory."""
+    def resting(self, piece: Piece) -> int | None:
+        """The address of a piece that stays in memory."""
 
     def is_empty(self, piece: Piece) -> bool:
         """Whether it was never written, or is spent. Holding it then gives arbitrary bytes."""
@@ -43,8 +43,8 @@ class Rehearsal:
     def __init__(self) -> None:
         self.itinerary: list[Piece] = []
 
-    def address(self, piece: Piece) -> int:
-        return 0
+    def resting(self, piece: Piece) -> int | None:
+        return None
 
     def is_empty(self, piece: Piece) -> bool:
         return False
@@ -62,7 +62,8 @@ class Rehearsal:
 
 class Pager:
     """`copies` are those of the packed model and of the last checkpoint. A piece of state is
-    always written to the slot that the last checkpoint does not rely on."""
+    always written to the slot that the last checkpoint does not rely on. Pieces in a `span` of the
+    scratch file stay in memory too."""
 
     def __init__(
         self,
@@ -72,13 +73,15 @@ class Pager:
         slots: Sequence[WrittenFile],
         scratch: WrittenFile,
         copies: Mapping[Piece, Copy],
+        span: range = range(0),
     ) -> None:
         self.waited = 0.0  # Seconds in which the arithmetic stood still.
         self.bytes_written = 0
         self._base, self._slots, self._scratch = base, slots, scratch
         self._copies, self._sealed = dict(copies), dict(copies)
         self._filled = set(copies)
-        *starts, size = accumulate((piece.size for piece in resident), initial=0)
+        *starts, size = accumulate((piece.size for piece in resident), initial=len(span))
+        self._span = span
         self._arena = Arena(size)
         self._resident = {p: self._arena.address + s for p, s in zip(resident, starts, strict=True)}
         self._ring = Ring(ring_bytes, self._fetch)
@@ -95,16 +98,18 @@ class Pager:
             read.result()
 
     def follow(self, itinerary: Iterable[Piece]) -> None:
-        self._ring.follow([piece for piece in itinerary if piece not in self._resident])
+        self._ring.follow([piece for piece in itinerary if not self.resting(piece)])
 
-    def address(self, piece: Piece) -> int:
-        return self._resident[piece]
+    def resting(self, piece: Piece) -> int | None:
+        if piece.home is Home.SCRATCH and piece.offset in self._span:
+            return self._arena.address + piece.offset - self._span.start
+        return self._resident.get(piece)
 
     def is_empty(self, piece: Piece) -> bool:
         return piece not in self._filled
 
     def hold(self, piece: Piece) -> int:
-        if address := self._resident.get(piece):
+        if address := self.resting(piece):
             return address
         started = time.perf_counter()
         self._held[piece] = address = self._ring.take(piece)
@@ -116,7 +121,7 @@ class Pager:
             self._filled.add(piece)
         elif fate is Fate.SPENT:
             self.discard([piece])
-        if piece not in self._resident:
+        if not self.resting(piece):
             address, write = self._held.pop(piece), None
             if fate is Fate.CHANGED:
                 self._writes[piece] = write = self._writers.submit(self._write, piece, address)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class Batch:
         self.segments = segments
         self.token_ids = [token for segment in segments for token in segment.token_ids]
         self.adapters = [segment.adapter for segment in segments for _ in segment.token_ids]
+        self.bounds = [0, *accumulate(len(segment.token_ids) for segment in segments)]
         positions: list[int] = []
         table_starts: list[int] = []
         table_size = 0

@@ -9,17 +9,18 @@ import torch
 from torch import Tensor
 
 from outsize import _native
-from outsize._native import BLOCKED_TOKENS, Gating, Routing
+from outsize._native import BLOCKED_TOKENS, Gating
 from outsize.memory.adapters import Adapter
 from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Slab, Weight
 from outsize.ops.batch import Batch
 from outsize.ops.cpu_attention import attend
-from outsize.ops.cpu_experts import CpuExperts, groups, ungrouped
+from outsize.ops.cpu_experts import CpuExperts
 from outsize.ops.cpu_heads import Result, multiply_heads
 from outsize.ops.holdings import Holdings
 from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
+from outsize.ops.leasing import LeasingOps
 
 
 def lookups_by_slab(table: Weight, batch: Batch) -> dict[Slab, list[tuple[int, int]]]:
@@ -54,18 +55,18 @@ def rope_table(cpu: _native.Cpu, rotary: Rotary, batch: Batch) -> Tensor:
     return table
 
 
-class CpuOps:
+class CpuOps(LeasingOps):
     """For one set of rows, each under its own adapter or none. Results lie in the Store's
     workspace. Kernels take bare addresses, so this checks shapes."""
 
     def __init__(
         self, cpu: _native.Cpu, store: Holdings, adapters: Sequence[Adapter | None] = ()
     ) -> None:
+        super().__init__(store.workspace)
         self.attention_seconds = 0.0
         self.experts = CpuExperts(cpu, store)
         self._cpu = cpu
         self._store = store
-        self._take = store.workspace.take
         self._rope_tables: dict[Rotary, tuple[Batch, Tensor]] = {}
         self._rows, self._adapted = len(adapters), adapted_runs(store, adapters)
 
@@ -78,10 +79,6 @@ class CpuOps:
                 self._cpu.unpack_row(table.format.code, address, row, columns, destination)
         return out
 
-    def outputs(self, x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:
-        """Room for what `linear` gives."""
-        return [self._take(x.shape[0], layer.weight.shape[0]) for layer in layers]
-
     def linear(self, x: Tensor, *layers: Linear) -> list[Tensor]:
         self._multiply(x, layers, outs := self.outputs(x, layers))
         if self._adapted:
@@ -93,10 +90,7 @@ class CpuOps:
         cache, experts = self._store.experts, self.experts
         routing, weights = experts.route(self.linear(x, layer.router)[0], layer)
         if cache is None:
-            grouped = experts.dispatch(x, routing, layer.top_k)
-            gate, up = self.grouped_linear(grouped, routing, layer.gates, layer.ups)
-            inner = self.swiglu(gate, up, layer.gating)
-            (grouped,) = self.grouped_linear(inner, routing, layer.downs)
+            grouped = self._run_leased(experts.dispatch(x, routing, layer.top_k), routing, layer)
         else:
             cache.request(layer.gates[0].weight, routing.used())
             if not cache.is_whole:
@@ -104,15 +98,6 @@ class CpuOps:
                 self._foresee(x, layer.following, cache)
             grouped = experts.run(x, layer, routing, cache)
         return experts.combine(grouped, routing, weights, layer.top_k)
-
-    def grouped_linear(self, x: Tensor, routing: Routing, *kinds: Sequence[Linear]) -> list[Tensor]:
-        """Each expert's matrices on its own rows. It leases them all, as its rehearsal did."""
-        rows = ungrouped(x, kinds[0], 1)
-        outs = [self._take(len(x), len(rows) // len(x) * kind[0].weight.shape[0]) for kind in kinds]
-        views = [ungrouped(out, kind, 0) for out, kind in zip(outs, kinds, strict=True)]
-        for (own, *results), *layers in zip(groups(routing, rows, *views), *kinds, strict=True):
-            self._multiply(own, layers, results)
-        return outs
 
     def per_head(self, x: Tensor, layer: PerHead, transposed: bool = False) -> Tensor:
         out, slabs = self._take(len(x), layer.columns(transposed)), iter(layer.weight.slabs)

@@ -1,26 +1,12 @@
 """A mixture of experts on the native kernels."""
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
-
 from torch import Tensor
 
 from outsize import _native
 from outsize._native import Routing
 from outsize.memory.experts import ExpertCache
 from outsize.ops.holdings import Holdings
-from outsize.ops.interface import Linear, Mixture
-
-
-def groups(routing: Routing, *matrices: Tensor) -> Iterator[list[Tensor]]:
-    """Each expert's grouped rows of the matrices, which may be none."""
-    for start, end in pairwise(routing.starts):
-        yield [matrix[start:end] for matrix in matrices]
-
-
-def ungrouped(x: Tensor, layers: Sequence[Linear], side: int) -> Tensor:
-    """Grouped rows are held `top_k` to a token, so that their room depends on the tokens alone."""
-    return x.view(-1, layers[0].weight.shape[side])
+from outsize.ops.interface import Mixture
 
 
 class CpuExperts:
@@ -29,7 +15,6 @@ class CpuExperts:
         self._take, self._vector = store.workspace.take, store.vector
 
     def route(self, logits: Tensor, layer: Mixture, top_k: int = 0) -> tuple[Routing, Tensor]:
-        """Also gives each choice's weight."""
         tokens, experts = logits.shape
         assert experts == len(layer.gates)
         top_k, groups = top_k or layer.top_k, layer.groups

@@ -16,7 +16,21 @@ from outsize.memory.weight import Slab, Weight
 class Room(Protocol):
     def take(self, rows: int, columns: int) -> Tensor: ...
 
+    def borrow(self, rows: int, columns: int) -> Tensor:
+        """Good until the next `take`."""
+
     def scratch(self, size: int) -> int: ...
+
+
+class Mover(Protocol):
+    """Copies within the memory that activations lie in."""
+
+    def copy(self, destination: int, source: int, size: int, /) -> None:
+        """A `source` of 0 gives zeros."""
+
+    def copy_rows(
+        self, destination: int, to: Sequence[int], source: int, rows: Sequence[int], columns: int, /
+    ) -> None: ...
 
 
 class Holdings(Protocol):

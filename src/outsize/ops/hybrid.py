@@ -11,7 +11,8 @@ from outsize.memory.store import Store
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
 from outsize.ops.cpu import CpuOps
-from outsize.ops.gpu import Gpu, GpuOps
+from outsize.ops.gpu import GpuOps
+from outsize.ops.gpu_experts import Gpu
 from outsize.ops.interface import Linear, Mixture
 
 
@@ -40,10 +41,11 @@ class HybridOps(GpuOps):
             return super().mixture(x, layer)
         return self._to_gpu(self._cpu_ops.mixture(self._to_cpu(x), layer))
 
-    def _multiply(self, x: Tensor, pairs: Sequence[tuple[Linear, Tensor]]) -> None:
-        theirs = {layer: out for layer, out in pairs if layer.weight in self._host.weights}
+    def _multiply(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None:
+        pairs = dict(zip(layers, outs, strict=True))
+        theirs = {layer: pairs.pop(layer) for layer in layers if layer.weight in self._host.weights}
         inputs = self._to_cpu(x) if theirs else None
-        super()._multiply(x, [pair for pair in pairs if pair[0] not in theirs])
+        super()._multiply(x, list(pairs), list(pairs.values()))
         if inputs is not None:  # The GPU works on its own meanwhile.
             for out, result in zip(
                 theirs.values(), self._cpu_ops.linear(inputs, *theirs), strict=True

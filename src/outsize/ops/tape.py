@@ -9,10 +9,12 @@ from torch import Tensor
 from outsize._native import Gating, Routing
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
+from outsize.ops.backward import Backward
 from outsize.ops.batch import Batch
 from outsize.ops.cpu import CpuOps
-from outsize.ops.cpu_backward import CpuBackward
+from outsize.ops.gpu import GpuOps
 from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
+from outsize.ops.leasing import Grouping
 
 Saved = Callable[[], Tensor]
 Keep = Callable[[Tensor], Saved]
@@ -42,7 +44,7 @@ class Tape:
     """
 
     def __init__(
-        self, ops: CpuOps, backward: CpuBackward, keep: Keep, needed: int | None = None
+        self, ops: CpuOps | GpuOps, backward: Backward, keep: Keep, needed: int | None = None
     ) -> None:
         self.last_saver = 0
         self._ops, self._backward, self._keep, self._needed = ops, backward, keep, needed
@@ -146,7 +148,7 @@ class Tape:
         out = self._ops.attention(q, k, v, cache, scale, batch, sinks, softmax)
         self._record(
             lambda gradient: backward.attention(
-                [x() for x in saved], cache, scale, batch, sinks, gradient
+                [x() for x in saved], cache, scale, sinks, gradient
             ),
             [q, k, v],
             [out],
@@ -167,7 +169,8 @@ class Tape:
         return out
 
     def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
-        experts, top_k, (logits,) = self._ops.experts, layer.top_k, self.linear(x, layer.router)
+        experts: Grouping = self._ops.experts
+        top_k, (logits,) = layer.top_k, self.linear(x, layer.router)
         saved_x, saved_logits = self._save(x), self._save(logits)
         routing, weights = experts.route(logits, layer)
         self._record(

@@ -60,7 +60,7 @@ def make_gpu_plan(
     fixed = VRAM_RESERVE_BYTES + arena.footprint(buffer) + draft_bytes
     capacity = (vram - fixed) // arena.GRANULE * arena.GRANULE
     if capacity < (least := _least(needs, context, STEP_TOKENS[-1], RING_SLOTS[-1])):
-        raise _too_small(vram, fixed + least)
+        raise too_small(vram, fixed + least)
     own = _divide(needs, context, capacity)
     ring = ring_bytes(own.ring_slots, pins.slot_bytes)
     slabs, experts = pins.divide(own.room, ring)
@@ -180,7 +180,7 @@ def off_device(pins: PinOrder, stored: Sequence[Weight], slabs: int, experts: in
     return [own[slab.name][slab.index] for slab in order]
 
 
-def _too_small(vram: int, least: int) -> BudgetError:
+def too_small(vram: int, least: int) -> BudgetError:
     return BudgetError(
         f"{format_size(vram)} of GPU memory is too little for this model. The smallest budget that "
         f"works is --vram {ceil_div(least + arena.GRANULE, MIB)}MiB."

@@ -35,10 +35,10 @@ class HardwareProfile:
         return self._recall(key, ComputeRates, lambda: probe.probe_compute(processor, format, size))
 
     def gpu(
-        self, device: Device, kernels: Kernels, format: Format, spare_bytes: int
+        self, device: Device, kernels: Kernels, format: Format, spare_bytes: int, label: str = ""
     ) -> ComputeRates:
         size = max(2 * MIB, min(2 * probe.PROBE_BYTES, spare_bytes // (32 * MIB) * 32 * MIB))
-        key = f"{device.name}, {format.name}, {size}"
+        key = f"{label or device.name}, {format.name}, {size}"
         return self._recall(key, ComputeRates, lambda: probe_gpu(device, kernels, format, size))
 
     def bus(self, device: Device) -> BusRate:

@@ -18,6 +18,7 @@ from outsize.planning import planner
 from outsize.planning.planner import Budget
 from outsize.sizes import MIB, round_up
 
+OPTIMISER = "optimiser"  # The name of the moments' groups.
 THREAD_BYTES = 2 * MIB  # The kernels' blocks and bands, and an adapter's products.
 PIECE_BYTES = 1536  # What Python holds for each piece.
 TOKEN_BYTES = 160  # And for each token of a step.
@@ -53,10 +54,11 @@ class Usage(NamedTuple):
     prepared: int
     kv: int
     spilled: int  # By one full pass.
+    held: int = 0  # In RAM, of what a GPU spills.
 
     @property
     def memory(self) -> int:
-        return self.heap + self.prepared + self.kv
+        return self.heap + self.prepared + self.kv + self.held
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class Group:
     required: bool = False
     reads_per_pass: int = 0
     reads_per_chunk: int = 0
+    reads_per_step: int = 0
     summed: bool = False  # Written as often as read.
     updated: bool = False  # Written once a step.
 
@@ -79,6 +82,7 @@ class Rates:
     head_seconds: float  # For one label, both ways.
     read_bytes_per_second: float
     write_bytes_per_second: float
+    bus_bytes_per_second: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -93,6 +97,7 @@ class TrainingNeeds:
     step_tokens: float  # These two are means.
     step_labels: float
     checkpoints: bool
+    least_head_rows: int = 1
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,8 @@ class TrainingPlan:
     passes: float  # These are for a mean step.
     read: float
     written: float
+    gpu: "TrainingPlan | None" = None  # Its memory is the GPU's, and its disk is all below that.
+    staging: int = 0  # The pinned part of `process`.
 
     @property
     def memory(self) -> int:
@@ -121,19 +128,24 @@ def make_training_plan(
 ) -> TrainingPlan:
     """`rates` is asked for only if something has to give. If no plan fits the disk, it gives the
     one that needs least."""
-    search = _Search(needs, budget)
+    search = Search(needs, budget.ram, process_bytes(needs, budget))
     if ample := search.ample():
         return ample
     plans = list(search.plans())
     if not plans:
-        shorter = " A lower --max-length needs less." * (needs.longest > PASS_TOKENS[-3])
-        raise BudgetError(f"{planner.too_small(budget, search.least())}{shorter}")
+        raise BudgetError(f"{planner.too_small(budget, search.least())}{search.shorter}")
     if not (fitting := [plan for plan in plans if plan.disk <= free_disk]):
         return min(plans, key=lambda plan: plan.disk)
     known = rates()
     return min(
         fitting, key=lambda p: step_seconds(p, needs, known) + WEAR_SECONDS_PER_BYTE * p.written
     )
+
+
+def process_bytes(needs: TrainingNeeds, budget: Budget) -> int:
+    fixed = budget.process_bytes + planner.RESERVE_BYTES + budget.threads * THREAD_BYTES
+    pieces = sum(len(group.pieces) for group in needs.groups)
+    return fixed + pieces * PIECE_BYTES + needs.largest_step * TOKEN_BYTES
 
 
 def pass_starts(slots: Sequence[int], limit: int) -> list[int]:
@@ -158,22 +170,31 @@ def step_seconds(plan: TrainingPlan, needs: TrainingNeeds, rates: Rates) -> floa
     return compute + busy + max(0, drive - OVERLAPPED_SHARE * compute)
 
 
-def describe_activations(tactic: Tactic, blocks: int) -> str:
+def describe_activations(plan: TrainingPlan, blocks: int) -> str:
+    tactic, near = plan.tactic, "on the GPU" if plan.gpu else "in memory"
     if tactic.kept_blocks == blocks:
-        return "all kept in memory"
-    others = "recomputed" if tactic.recompute else "spilled to disk"
-    inputs = " from inputs on disk" * (tactic.recompute and tactic.spill)
-    return f"{tactic.kept_blocks} of {blocks} blocks' kept in memory, the others {others}{inputs}"
+        return f"all kept {near}"
+    far = "in RAM" if plan.usage.held else "on disk"
+    others = f"recomputed{f' from inputs {far}' * tactic.spill}" if tactic.recompute else far
+    return f"{tactic.kept_blocks} of {blocks} blocks' kept {near}, the others {others}"
 
 
-class _Search:
-    def __init__(self, needs: TrainingNeeds, budget: Budget) -> None:
-        self._needs, self._ram = needs, budget.ram
-        self._measure = needs.measure
+class Search:
+    """Among the ways to use what `process` leaves of `ram`."""
+
+    def __init__(
+        self,
+        needs: TrainingNeeds,
+        ram: int,
+        process: int,
+        pass_tokens: Sequence[int] = PASS_TOKENS,
+        ample_tokens: Sequence[int] = AMPLE_PASS_TOKENS,
+    ) -> None:
+        self.shorter = " A lower --max-length needs less." * (needs.longest > PASS_TOKENS[-3])
+        self._needs, self._ram, self._process = needs, ram, process
+        self._measure, self._choices, self._ample = needs.measure, pass_tokens, ample_tokens
         pieces = [piece for group in needs.groups for piece in group.pieces]
-        self._process = budget.process_bytes + planner.RESERVE_BYTES + budget.threads * THREAD_BYTES
-        self._process += len(pieces) * PIECE_BYTES + needs.largest_step * TOKEN_BYTES
-        self._capacity = (budget.ram - self._process) // arena.GRANULE * arena.GRANULE
+        self._capacity = (ram - process) // arena.GRANULE * arena.GRANULE
         self._all = arena.footprint(_bytes(pieces))
         self._required = arena.footprint(sum(_bytes(g.pieces) for g in needs.groups if g.required))
         self._state = _bytes([piece for piece in pieces if piece.home is Home.STATE])
@@ -183,36 +204,42 @@ class _Search:
         self._groups = [replace(group, pieces=spread(group.pieces)) for group in needs.groups]
 
     def ample(self) -> TrainingPlan | None:
-        for tokens in self._sizes(AMPLE_PASS_TOKENS):
+        for tokens in self._sizes(self._ample):
             tactic = self._tactic(tokens, self._needs.blocks)
             if self._all <= self._capacity - self._measure(tactic).memory:
-                return self._place(tactic)
+                return self.place(tactic)
         return None
 
     def plans(self) -> Iterator[TrainingPlan]:
-        for tokens in self._sizes(PASS_TOKENS):
+        for tokens in self._sizes(self._choices):
             tactics = [self._tactic(tokens, self._needs.blocks)]
             for spill, recompute in (True, False), (False, True), (True, True):
                 bare = self._tactic(tokens, 0, spill, recompute)
                 tactics.append(bare)
                 for state in self._required, self._all:
                     tactics += self._keeping(bare, self._capacity - self._ring - state)
-            yield from filter(None, map(self._place, dict.fromkeys(tactics)))
+            yield from filter(None, map(self.place, dict.fromkeys(tactics)))
 
     def least(self) -> int:
-        tokens, blocks = self._sizes(PASS_TOKENS)[-1], self._needs.blocks
+        tokens, blocks = self._sizes(self._choices)[-1], self._needs.blocks
         tactics = [self._tactic(tokens, 0, True, again) for again in (False, True)]
-        paged = min(self._measure(t).memory for t in tactics) + self._least_ring + self._required
-        whole = self._measure(self._tactic(tokens, blocks)).memory + self._all
-        return self._process + min(paged, whole)
+        return min(map(self.least_for, [*tactics, self._tactic(tokens, blocks)]))
+
+    def least_for(self, tactic: Tactic) -> int:
+        usage, paged = self._measure(tactic), self._least_ring + self._required
+        return self._process + usage.memory + (paged if usage.spilled else min(paged, self._all))
 
     def _sizes(self, choices: Sequence[int]) -> list[int]:
         needs = self._needs
-        sizes = {max(needs.longest, min(needs.largest_step, tokens)) for tokens in choices}
+        sizes = {
+            max(needs.longest, needs.least_head_rows, min(needs.largest_step, tokens))
+            for tokens in choices
+        }
         return sorted((round_up(size, PAGE_TOKENS) for size in sizes), reverse=True)
 
     def _tactic(self, tokens: int, kept: int, spill: bool = False, again: bool = False) -> Tactic:
-        return Tactic(tokens, min(16, math.ceil(16 * self._needs.head_share)), kept, spill, again)
+        share = max(self._needs.head_share, self._needs.least_head_rows / tokens)
+        return Tactic(tokens, min(16, math.ceil(16 * share)), kept, spill, again)
 
     def _keeping(self, bare: Tactic, room: int) -> list[Tactic]:
         """The same, with as many blocks kept as fit in `room`, if that is some but not all."""
@@ -225,7 +252,7 @@ class _Search:
                 return [tactic]
         return []
 
-    def _place(self, tactic: Tactic) -> TrainingPlan | None:
+    def place(self, tactic: Tactic) -> TrainingPlan | None:
         needs, usage = self._needs, self._measure(tactic)
         room = self._capacity - usage.memory
         ring = min(self._ring, room - self._required) if usage.spilled or room < self._all else 0
@@ -238,7 +265,8 @@ class _Search:
             replays = _recomputed(tactic, needs) * (group.reads_per_pass > 1)
             reads = (group.reads_per_pass + replays) * passes
             reads += group.reads_per_chunk * _chunks(tactic, needs, passes)
-            return max(1, reads), reads if group.summed else group.updated
+            reads += group.reads_per_step
+            return reads or group.updated, reads if group.summed else group.updated
 
         def claim(group: Group) -> float:
             reads, writes = traffic(group)

@@ -6,36 +6,50 @@ from outsize import _native
 from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, Format
 from outsize.gpu import cuda
 from outsize.gpu.cases import cases
+from outsize.gpu.gradient_cases import gradient_cases
 from outsize.gpu.link import Link
 from outsize.gpu.trust import trusted_kernels
 from outsize.memory.weight import Role, Weight
-from outsize.ops.gpu import Gpu
-from outsize.planning.planner import GpuShare
+from outsize.ops.gpu_experts import Gpu
+from outsize.planning.probe import ComputeRates
+from outsize.planning.profile import HardwareProfile
 from outsize.progress import log
+from outsize.runtime.options import Options
 from outsize.sizes import format_size
 
 DEFAULT_VRAM_SHARE = 0.92
-NUMERICS = "gpu 1"  # Change it with any bit of the arithmetic: KV pages on disk depend on it.
+NUMERICS = "gpu 2"  # Change it with any bit of the arithmetic: KV pages on disk depend on it.
 
 
 class Accelerator:
     """Make it before the process is measured, since the driver and the compiler take much RAM."""
 
     def __init__(
-        self, weights: Sequence[Weight], kv_format: Format, vram: int | None, adapted: bool
+        self,
+        weights: Sequence[Weight],
+        options: Options,
+        adapted: bool = False,
+        training: bool = False,
     ) -> None:
         self.device = device = cuda.open_device()
         formats = {weight.format for weight in weights if weight.role is not Role.VECTOR}
         formats |= {F32, F16, BF16} if adapted else set()
         formats |= {COMPRESSED} if BF16 in formats else set()  # The plan may yet choose it.
-        self.kernels, replaced = trusted_kernels(device, cases(formats, [kv_format]))
-        self.numerics = f"{NUMERICS}, {device.name}, {replaced}"
+        checks, vram = cases(formats, [options.kv_format]), options.vram
+        checks += gradient_cases(formats, [options.kv_format]) if training else []
+        self.kernels, replaced = trusted_kernels(device, checks, options.portable_math)
+        self._label = device.name + ", portable" * options.portable_math
+        self.numerics = f"{NUMERICS}, {self._label}, {replaced}"
+        self.is_whole = not replaced  # The reference's kernels cannot be recorded.
         free = device.free_bytes()
         self.vram = vram if vram and vram <= free else int(DEFAULT_VRAM_SHARE * free)
         if vram and vram > free:
             sizes = map(format_size, (free, self.vram))
             log.warning("Only %s of the GPU's memory is free: using %s.", *sizes)
 
-    def open(self, share: GpuShare, cpu: _native.Cpu) -> Gpu:
-        link = Link(self.device, self.kernels, share.buffers, share.buffer_bytes)
+    def rates(self, profile: HardwareProfile, format: Format, spare_bytes: int) -> ComputeRates:
+        return profile.gpu(self.device, self.kernels, format, spare_bytes, self._label)
+
+    def open(self, buffers: int, buffer_bytes: int, cpu: _native.Cpu) -> Gpu:
+        link = Link(self.device, self.kernels, buffers, buffer_bytes)
         return Gpu(self.device, self.kernels, link, cpu)

@@ -12,7 +12,8 @@ from outsize.memory.guest import Guest
 from outsize.memory.space import RAM, Space
 from outsize.memory.store import Store
 from outsize.ops.cpu import CpuOps
-from outsize.ops.gpu import Gpu, GpuOps
+from outsize.ops.gpu import GpuOps
+from outsize.ops.gpu_experts import Gpu
 from outsize.ops.hybrid import Host, HybridOps
 
 Scores = Iterator[tuple[Tensor, Tensor]]

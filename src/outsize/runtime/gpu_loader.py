@@ -39,7 +39,7 @@ class GpuLoader(Loader):
         super().__init__(name, options)
         weights = [*self.model.weights, *(self.draft.model.weights if self.draft else ())]
         adapted = bool(self.adapters or self.own_adapter)
-        self.accelerator = Accelerator(weights, options.kv_format, options.vram, adapted)
+        self.accelerator = Accelerator(weights, options, adapted)
 
     def identity(self) -> bytes:
         return super().identity() + self.accelerator.numerics.encode()
@@ -63,15 +63,12 @@ class GpuLoader(Loader):
     def forecast(self, plan: Plan) -> Forecast:
         assert plan.gpu
         names, profile = plan.cpu.names if plan.cpu else (), self.profile
-        device, kernels, model = (
-            self.accelerator.device,
-            self.accelerator.kernels,
-            _placed(self, names),
-        )
+        device, model = self.accelerator.device, _placed(self, names)
         own = replace(model, weights=[w for w in model.weights if w.name not in names])
         formats = {weight.format for weight in own.weights if weight.role is not Role.VECTOR}
         compute = {
-            each: profile.gpu(device, kernels, each, plan.capacity - 24 * MIB) for each in formats
+            each: self.accelerator.rates(profile, each, plan.capacity - 24 * MIB)
+            for each in formats
         }
         drive = profile.drive(self.folder / WEIGHTS_FILE).bytes_per_second if plan.from_disk else 0
         rates = {"bus": profile.bus(device).bytes_per_second}
@@ -130,7 +127,7 @@ class GpuLoader(Loader):
                 weights, file, KVPages(needs.kv, 0), workspace, share.capacity, share.ring_slots, 0
             )
             host = Host(store, {weight for weight in weights if weight.name in share.names})
-        return GpuBackend(self.accelerator.open(plan.gpu, cpu), host)
+        return GpuBackend(self.accelerator.open(plan.gpu.buffers, plan.gpu.buffer_bytes, cpu), host)
 
     def _supply(self, packed: PackedModel, plan: Plan, backend: Backend) -> tuple[Model, Slabs]:
         assert plan.gpu

@@ -12,6 +12,8 @@ from outsize.memory.weight import PRECISIONS
 from outsize.processor import Processor
 from outsize.sizes import parse_size
 
+PLACEMENTS = "gpu", "hybrid", "dynamic"
+
 
 @dataclass(frozen=True)
 class Options:
@@ -29,6 +31,7 @@ class Options:
     compression: bool
     placement: str | None  # None without a GPU.
     vram: int | None
+    portable_math: bool
     reserve: int = 0  # Memory that the caller will take later.
 
     @classmethod
@@ -49,15 +52,18 @@ class Options:
         compression: str = "auto",
         vram: str | int | None = None,
         placement: str | None = None,
+        portable_math: bool = False,
     ) -> "Options":
         speculates = choose("--speculation", speculation, ("auto", "off")) == "auto"
         if draft is not None and not speculates:
             raise InputError("--draft cannot go with --speculation off. Leave one out.")
-        gpu = choose("--device", device, ("auto", "cpu", "cuda")) == "cuda"
-        for option, value in ("--vram", vram), ("--placement", placement):
-            if value is not None and not gpu:
-                raise InputError(f"{option} is for a GPU, so it needs --device cuda.")
-        placement = choose("--placement", placement or "hybrid", ("gpu", "hybrid")) if gpu else None
+        device = choose("--device", device, ("auto", "cpu", "cuda"))
+        given = {"--vram": vram, "--placement": placement, "--portable-math": portable_math or None}
+        for_gpu = [option for option, value in given.items() if value is not None]
+        if for_gpu and device == "cpu":
+            raise InputError(f"{for_gpu[0]} is for a GPU, so it cannot go with --device cpu.")
+        if for_gpu or device == "cuda":
+            placement = choose("--placement", placement or "hybrid", PLACEMENTS)
         if max_model_len is not None and (type(max_model_len) is not int or max_model_len < 2):
             raise InputError(f"--max-model-len must be 2 or more, not {max_model_len!r}.")
         return cls(
@@ -77,6 +83,7 @@ class Options:
             choose("--compression", compression, ("auto", "off")) == "auto",
             placement,
             None if vram is None else parse_size(vram, "--vram"),
+            bool(portable_math),
         )
 
 

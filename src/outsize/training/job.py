@@ -1,5 +1,6 @@
 """All that is known of a run before it starts: its model, data, schedule and plan."""
 
+import math
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -12,12 +13,16 @@ from outsize.checkpoint.manifest import digest
 from outsize.checkpoint.packing import DISK_MARGIN
 from outsize.errors import BudgetError, InputError
 from outsize.files import nearest_existing
-from outsize.formats.layouts import F32
+from outsize.formats.layouts import COMPRESSED, F32, Format
+from outsize.gpu.interface import BLOCK_TOKENS
 from outsize.memory.weight import Role
 from outsize.models.families import build_model
+from outsize.planning.gpu_training import make_gpu_training_plan
 from outsize.planning.needs import Needs
+from outsize.planning.probe import ComputeRates
 from outsize.planning.training import Rates, TrainingNeeds, TrainingPlan, make_training_plan
 from outsize.progress import log
+from outsize.runtime.accelerator import Accelerator
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
 from outsize.sizes import MIB, ceil_div, format_size
@@ -53,8 +58,6 @@ class Job:
         self, model: str, folder: RunFolder, options: Options, settings: Settings, outputs: Outputs
     ) -> None:
         self.folder, self.options, self.settings, self.outputs = folder, options, settings, outputs
-        if options.placement:
-            raise InputError("Fine-tuning runs on the CPU only. Use --device cpu.")
         self.loader = loader = Loader(model, options)
         if loader.own_adapter:
             raise InputError(
@@ -76,6 +79,7 @@ class Job:
         folder.check(self.identity | {"save_dtype": outputs.save_dtype})
         self.tokenizer = Tokenizer(loader.source.folder, loader.source.side_files())
         self._lay_out()
+        self.accelerator = self._find_gpu() if options.placement else None
 
     def read(
         self, stack: ExitStack, data: Data, eval_data: Data | None, columns: Mapping[str, str]
@@ -115,13 +119,14 @@ class Job:
             self.layout.groups(),
             len(self.model.blocks),
             2 * inference.block_bytes / inference.head_bytes,  # Here the softmax is in place.
-            Measurer(self.model, self.layout, self.options.kv_format),
+            Measurer(self.model, self.layout, self.options.kv_format, bool(self.accelerator)),
             max(each.longest for each in sets),
             max(min(each.slots, batch * each.largest_row) for each in sets),
             [[example.slots for example in data.examples(self.schedule.rows(s))] for s in sampled],
             data.inputs * share,
             data.labels * share,
             self.checkpoints,
+            BLOCK_TOKENS if self.accelerator else 1,
         )
 
     def plan(self) -> TrainingPlan:
@@ -131,7 +136,10 @@ class Job:
         if nearest_existing(loader.folder).stat().st_dev == place.stat().st_dev:
             free -= loader.bytes_to_pack()
         budget = loader.budget()
-        plan = make_training_plan(self.needs(), budget, free - self.export_bytes, self.rates)
+        if self.accelerator:
+            plan = make_gpu_training_plan(self.needs(), budget, self.accelerator.vram, self.rates)
+        else:
+            plan = make_training_plan(self.needs(), budget, free - self.export_bytes, self.rates)
         if self.disk_bytes(plan) > free:
             raise BudgetError(
                 f"This run needs {format_size(self.disk_bytes(plan))} of disk in {place}, and "
@@ -152,13 +160,18 @@ class Job:
         return plan.disk + max(0, self.export_bytes - plan.scratch)
 
     def rates(self) -> Rates:
-        profile, model, processor = self.loader.profile, self.model, self.options.processor
+        profile, model, gpu = self.loader.profile, self.model, self.accelerator
+
+        def probe(format: Format) -> ComputeRates:
+            if gpu:
+                return gpu.rates(profile, format, 32 * MIB)
+            return profile.compute(self.options.processor, format, 32 * MIB)
 
         def seconds(*roles: Role) -> tuple[float, float]:
             """For a token: forwards in the weights' formats, and for one product in fp32."""
             weights = [weight for weight in model.weights if weight.role in roles]
             rates = {
-                format: profile.compute(processor, format, 32 * MIB).operations_per_second
+                format: probe(format).operations_per_second
                 for format in {F32, *(weight.format for weight in weights)}
             }
             work = [
@@ -181,11 +194,20 @@ class Job:
             head + products * plain_head,
             drive.bytes_per_second,
             profile.drive_writes(self.folder.path).bytes_per_second,
+            profile.bus(gpu.device).bytes_per_second if gpu else math.inf,
         )
 
     @property
     def export_bytes(self) -> int:
         return export_bytes(self.layout.trained, SAVE_DTYPES[self.outputs.save_dtype])
+
+    def _find_gpu(self) -> Accelerator:
+        if any(weight.format is COMPRESSED for weight in self.model.weights):
+            raise InputError(
+                f"A GPU cannot train an adapter over {self.loader.source.name}, which is packed "
+                "with compression. Name the model that it was packed from."
+            )
+        return Accelerator([*self.model.weights, *self.layout.trained], self.options, training=True)
 
     def _lay_out(self) -> None:
         rank, alpha = self.settings.lora_rank, self.settings.lora_alpha

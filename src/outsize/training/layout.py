@@ -10,7 +10,7 @@ from outsize.memory.pieces import Home, Piece
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.models.model import Model
 from outsize.ops.holdings import Factors
-from outsize.planning.training import Group
+from outsize.planning.training import OPTIMISER, Group
 from outsize.sizes import round_up
 
 
@@ -45,6 +45,8 @@ class Layout:
         self.counts = {slab: _count(w, slab) for w in self.trained for slab in w.slabs}
         vectors = [weight for weight in model.weights if weight.role is Role.VECTOR]
         self.always_resident = _slabs([*vectors, *adapters])
+        heads = [weight for weight in model.weights if weight.role is Role.HEAD]
+        self.summed_by_chunk = set(_slabs([*vectors, *heads]))  # Or at least, may be.
         self._model = model
 
     def groups(self) -> list[Group]:
@@ -59,8 +61,6 @@ class Layout:
         vectors, projections, head, embedding = (
             _slabs([weight for weight in weights if weight.role in each]) for each in roles
         )
-        vectors_state = (self.gradients, self.first_moments, self.second_moments)
-        small = [pieces[slab] for slab in vectors for pieces in vectors_state if slab in pieces]
         matrices = [slab for w in self.trained if w.role is not Role.VECTOR for slab in w.slabs]
         in_head = set(head)
 
@@ -68,10 +68,14 @@ class Layout:
             return [of[slab] for slab in slabs if slab in of]
 
         values, gradients = self.values, self.gradients
-        moments = [m[slab] for slab in matrices for m in (self.first_moments, self.second_moments)]
+        both = self.first_moments, self.second_moments
+        small, moments = (
+            [m[slab] for slab in slabs for m in both if slab in m] for slabs in (vectors, matrices)
+        )
         return [
             Group("weights", pieces(values, self.always_resident), required=True),
-            Group("optimiser", small, required=True),
+            Group("gradients", pieces(gradients, vectors), required=True),
+            Group(OPTIMISER, small, required=True),
             Group("weights", pieces(values, head), reads_per_chunk=2, updated=not frozen),
             Group("weights", pieces(values, projections), reads_per_pass=2, updated=not frozen),
             Group("weights", pieces(values, embedding), reads_per_pass=1, updated=not frozen),
@@ -83,7 +87,7 @@ class Layout:
                 reads_per_pass=1,
                 summed=True,
             ),
-            Group("optimiser", moments, updated=True),
+            Group(OPTIMISER, moments, updated=True),
         ]
 
     def _place(self, weights: Sequence[Weight], home: Home) -> dict[Slab, Piece]:

@@ -8,13 +8,16 @@ import numpy as np
 from outsize import _native
 from outsize.checkpoint.manifest import WEIGHTS_FILE
 from outsize.checkpoint.rows import PackedRows
+from outsize.memory import weight as weights
 from outsize.memory.drive import CheckedFile
 from outsize.memory.pager import Pager
 from outsize.memory.pieces import Copy, Home, Piece, WrittenFile
 from outsize.memory.weight import Slab, Weight
+from outsize.planning.gpu_training import LINK_BUFFERS
 from outsize.planning.training import TrainingPlan
 from outsize.progress import bar
 from outsize.training.job import Job
+from outsize.training.places import CpuPlace, open_on_cpu, open_on_gpu
 from outsize.training.run_folder import Checkpoint
 from outsize.training.trainer import Trainer
 
@@ -22,9 +25,12 @@ from outsize.training.trainer import Trainer
 def open_trainer(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoint) -> Trainer:
     pager, cpu = _open_pager(stack, job, plan, start), job.options.processor.start()
     pager.load()
-    trainer = Trainer(
-        job.model, job.layout, plan, pager, cpu, job.options.kv_format, job.settings, start.updates
-    )
+    if job.accelerator:
+        gpu = job.accelerator.open(LINK_BUFFERS, weights.SLAB_BYTES, cpu)
+        place: CpuPlace = open_on_gpu(stack, gpu, job.model, job.options.kv_format, plan)
+    else:
+        place = open_on_cpu(cpu, job.model, job.options.kv_format, plan)
+    trainer = Trainer(job.model, job.layout, plan, pager, place, job.settings, start.updates)
     if start.copies is None and job.layout.factors:
         trainer.initialise(lambda weight, _: first_factor(weight, job.settings.seed))
     elif start.copies is None:
@@ -77,6 +83,7 @@ def _open_pager(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoin
     for weight in layout.frozen:
         for slab, extent in zip(weight.slabs, job.manifest.extents(weight), strict=True):
             copies[layout.values[slab]] = Copy(0, extent)
+    held = range(spill.offset, spill.offset + plan.usage.held)
     return stack.enter_context(
-        closing(Pager(plan.resident, plan.ring, base, slots, scratch, copies))
+        closing(Pager(plan.resident, plan.ring, base, slots, scratch, copies, held))
     )

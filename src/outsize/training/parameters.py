@@ -1,7 +1,7 @@
 """Weights and gradients for one step: what the operations lease during training."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from outsize import _native
 from outsize.formats.layouts import F32
@@ -9,9 +9,14 @@ from outsize.memory.adapters import Adapter, LowRank
 from outsize.memory.heap import Heap
 from outsize.memory.kv import KVPages
 from outsize.memory.pager import Fate, Paging
+from outsize.memory.pieces import Piece
 from outsize.memory.store import Run
 from outsize.memory.weight import Slab, Weight
-from outsize.ops.holdings import Factors, GradientSlab
+from outsize.ops.backward import Backward
+from outsize.ops.cpu import CpuOps
+from outsize.ops.cpu_backward import CpuBackward
+from outsize.ops.gpu import GpuOps
+from outsize.ops.holdings import Factors, GradientSlab, Mover
 from outsize.training.layout import Layout
 from outsize.training.optimiser import Update
 
@@ -37,27 +42,39 @@ class Parameters:
         self._update = update
         self._squares: dict[Slab, float | None] = {}
         self._looked_up: dict[Slab, None] = {}
-        self._bring_up_to_date(layout.always_resident)
+        self._runs: dict[Weight, list[Run]] = {}
+        for _ in self.lease_out_of_turn(layout.always_resident):
+            pass
         updates = {
             weight.name: LowRank(down.shape[0], F32, self.vector(down), self.vector(up), scale)
             for weight, (down, up, scale) in layout.factors.items()
         }
         self.adapter = Adapter(b"", 0, updates, lambda _: None) if updates else None
 
-    def lease(self, weight: Weight) -> Iterator[Run]:
-        for address, slab in zip(self.lease_out_of_turn(weight.slabs), weight.slabs, strict=True):
-            yield Run(slab.first_row, slab.rows, [address])
+    @property
+    def mover(self) -> Mover:
+        return self.cpu
+
+    def ops(self, rows: int) -> CpuOps | GpuOps:
+        return CpuOps(self.cpu, self, [self.adapter] * rows)
+
+    def backward(self, bounds: Sequence[int], starts: Sequence[int]) -> Backward:
+        return CpuBackward(self.cpu, self, bounds, starts)
+
+    def lease(self, weight: Weight) -> Iterable[Run]:
+        if weight not in self._runs:
+            addresses = [at for slab in weight.slabs if (at := self._at_rest(slab)) is not None]
+            if len(addresses) < len(weight.slabs):
+                leased = zip(self.lease_out_of_turn(weight.slabs), weight.slabs, strict=True)
+                return (Run(slab.first_row, slab.rows, [address]) for address, slab in leased)
+            self._runs[weight] = [Run(0, weight.shape[0], addresses)]
+        return self._runs[weight]
 
     def lease_out_of_turn(self, slabs: Sequence[Slab]) -> Iterator[int]:
-        for slab in slabs:
-            piece = self.layout.values[slab]
-            address = self.pager.hold(piece)
-            changed = self._apply_update(slab, address)
-            yield address
-            self.pager.release(piece, Fate.CHANGED if changed else Fate.SAME)
+        return self._lease_in_ram(slabs)
 
     def vector(self, weight: Weight) -> int:
-        return self.pager.address(self.layout.values[weight.slabs[0]])
+        return self.pager.resting(self.layout.values[weight.slabs[0]]) or 0
 
     def adapter_address(self, adapter: Adapter) -> int:
         return 0  # Its offsets are addresses already.
@@ -69,22 +86,27 @@ class Parameters:
         return self.layout.factors.get(weight)
 
     def gradients(self, slabs: Sequence[Slab], lookup: bool = False) -> Iterator[GradientSlab]:
-        layout = self.layout
         for slab in slabs:
-            assert not (self._update and slab in self._update.stale)
-            apart = lookup and slab in layout.lookup_gradients
-            piece = (layout.lookup_gradients if apart else layout.gradients)[slab]
-            address = self.pager.hold(piece)
+            address = self.pager.hold(piece := self._gradient_piece(slab, lookup))
             yield GradientSlab(slab, address, self.pager.is_empty(piece))
-            if apart:
-                self._looked_up[slab] = None
-            else:
-                self._squares[slab] = self._measure(slab, address) if self.last_pass else None
+            self._note_gradient(slab, piece, address if self.last_pass else None)
             self.pager.release(piece, Fate.CHANGED)
 
+    def put_away(self, piece: Piece, address: int, size: int) -> None:
+        """For a saved activation."""
+        self.cpu.copy(self.pager.hold(piece), address, size)
+        self.pager.release(piece, Fate.CHANGED)
+
+    def bring_back(self, piece: Piece, address: int, size: int) -> None:
+        self.cpu.copy(address, self.pager.hold(piece), size)
+        self.pager.release(piece, Fate.SPENT)
+
+    def abandon(self, pieces: Sequence[Piece]) -> None:
+        self.pager.discard(pieces)
+
     def finish_update(self) -> None:
-        if self._update:
-            self._bring_up_to_date(list(self._update.stale))
+        for _ in self._lease_in_ram(list(self._update.stale) if self._update else ()):
+            pass
 
     def gradient_norm(self) -> float:
         """Completes the gradients, once every pass is done."""
@@ -107,9 +129,30 @@ class Parameters:
     def _measure(self, slab: Slab, address: int) -> float:
         return self.cpu.sum_squares(address, self.layout.counts[slab])
 
-    def _bring_up_to_date(self, slabs: Sequence[Slab]) -> None:
-        for _ in self.lease_out_of_turn(slabs):
-            pass
+    def _lease_in_ram(self, slabs: Sequence[Slab]) -> Iterator[int]:
+        for slab in slabs:
+            piece = self.layout.values[slab]
+            address = self.pager.hold(piece)
+            changed = self._apply_update(slab, address)
+            yield address
+            self.pager.release(piece, Fate.CHANGED if changed else Fate.SAME)
+
+    def _at_rest(self, slab: Slab) -> int | None:
+        """Its address, if it needs no lease."""
+        stale = self._update and slab in self._update.stale
+        return None if stale else self.pager.resting(self.layout.values[slab])
+
+    def _gradient_piece(self, slab: Slab, lookup: bool) -> Piece:
+        assert not (self._update and slab in self._update.stale)
+        apart = lookup and slab in self.layout.lookup_gradients
+        return (self.layout.lookup_gradients if apart else self.layout.gradients)[slab]
+
+    def _note_gradient(self, slab: Slab, piece: Piece, address: int | None) -> None:
+        """With its `address`, it is measured now."""
+        if piece != self.layout.gradients[slab]:
+            self._looked_up[slab] = None
+        else:
+            self._squares[slab] = None if address is None else self._measure(slab, address)
 
     def _apply_update(self, slab: Slab, values: int) -> bool:
         if not self._update or slab not in self._update.stale:

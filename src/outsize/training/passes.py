@@ -1,11 +1,13 @@
 """Divides a step's sequences into passes through the model. The division changes no bit."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from outsize._native import PAGE_TOKENS
+from outsize.gpu.interface import BLOCK_TOKENS
 from outsize.ops.batch import Batch, Segment
 from outsize.planning.training import pass_starts
 from outsize.training.data.example import Example
@@ -17,15 +19,30 @@ class Pass:
     def __init__(self, examples: Sequence[Example]) -> None:
         self.rows: list[int] = []
         self.labels: list[int] = []
+        self.label_bounds = [0]  # Where each sequence's labels begin, and then their end.
         segments, tokens, page = [], 0, 0
         for example in examples:
             trained = np.flatnonzero(example.trained)
             self.rows += (trained + (tokens - 1)).tolist()
             self.labels += example.tokens[trained].tolist()
+            self.label_bounds.append(len(self.labels))
             pages = range(page, page := page + example.slots // PAGE_TOKENS)
             segments.append(Segment(example.tokens[: example.inputs].tolist(), 0, pages))
             tokens += example.inputs
         self.batch = Batch(segments)
+
+    def chunks(self, size: int) -> Iterator[list[int]]:
+        """The edges of the blocks of labels in each chunk of at most `size`."""
+        pairs, step = pairwise(self.label_bounds), min(size, BLOCK_TOKENS)
+        edges = [0]
+        for end in (
+            min(at + step, last) for first, last in pairs for at in range(first, last, step)
+        ):
+            if end - edges[0] > size:
+                yield edges
+                edges = [edges[-1]]
+            edges.append(end)
+        yield edges
 
 
 def divide(examples: Sequence[Example], most_slots: int) -> list[Pass]:

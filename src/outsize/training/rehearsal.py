@@ -1,17 +1,12 @@
 """A step with no arithmetic and no memory. It shows the order of reads, and the room it takes."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, cast
 
 import numpy as np
 
-from outsize import _native
 from outsize._native import BLOCKED_TOKENS, PAGE_TOKENS
 from outsize.formats.layouts import Format
 from outsize.memory.arena import footprint
-from outsize.memory.heap import Heap
-from outsize.memory.kv import KVPages, PageLayout
 from outsize.memory.pager import Rehearsal
 from outsize.memory.weight import ALIGNMENT, Role
 from outsize.models.model import Model
@@ -21,33 +16,23 @@ from outsize.training.layout import Layout
 from outsize.training.optimiser import Update
 from outsize.training.parameters import Parameters
 from outsize.training.passes import Pass
+from outsize.training.places import CpuPlace, idle_place, pages_for
 from outsize.training.spill import Spilled
 from outsize.training.step import Hooks, Step
 
 
-class _IdleCpu:
-    def __getattr__(self, kernel: str) -> Callable[..., Any]:
-        return lambda *arguments: 0.0
-
-
 def rehearsal_of(
-    layout: Layout, kv: KVPages, update: Update | None
+    layout: Layout, place: CpuPlace, update: Update | None
 ) -> tuple[Parameters, Rehearsal]:
-    pager, cpu = Rehearsal(), cast(_native.Cpu, _IdleCpu())
     update = update and Update(update.rule, update.stale)
-    return Parameters(layout, pager, cpu, Heap(), kv, update), pager
-
-
-def pages_for(model: Model, kv_format: Format, tokens: int) -> KVPages:
-    layout = PageLayout([block.cache for block in model.blocks], kv_format, shared=True)
-    return KVPages(layout, tokens // PAGE_TOKENS)
+    return place.idle().parameters(layout, pager := Rehearsal(), update), pager
 
 
 class Measurer:
     """The heap's layout scales with a pass's tokens, so one small rehearsal serves every size."""
 
-    def __init__(self, model: Model, layout: Layout, kv_format: Format) -> None:
-        self._model, self._layout = model, layout
+    def __init__(self, model: Model, layout: Layout, kv_format: Format, on_gpu: bool) -> None:
+        self._model, self._layout, self._on_gpu = model, layout, on_gpu
         self._kv = pages_for(model, kv_format, PAGE_TOKENS)
         self._inputs = {(w.format, w.shape[1]) for w in model.weights if w.role is not Role.VECTOR}
         self._known: dict[Tactic, tuple[int, Spilled]] = {}
@@ -64,13 +49,15 @@ class Measurer:
         )
         return Usage(
             footprint(scale * heap),
-            footprint(prepared),
+            0 if self._on_gpu else footprint(prepared),
             footprint(scale * self._kv.layout.page_bytes),
             scale * spilled.size + spilled.tensors * ALIGNMENT,
         )
 
     def _rehearse(self, tactic: Tactic) -> tuple[int, Spilled]:
-        parameters, _ = rehearsal_of(self._layout, self._kv, None)
+        parameters, _ = rehearsal_of(
+            self._layout, idle_place(self._layout, self._kv, self._on_gpu), None
+        )
         step, places = Step(self._model, tactic, parameters, Hooks()), np.arange(PAGE_TOKENS + 1)
         # Two chunks of the head lay memory out as any more would.
         whole = Pass([Example(0 * places, places > max(0, PAGE_TOKENS - 2 * tactic.head_rows))])

@@ -3,6 +3,7 @@
 from itertools import groupby
 
 from outsize.memory.pieces import Home
+from outsize.planning.gpu_training import gpu_step_seconds
 from outsize.planning.training import TrainingPlan, describe_activations, step_seconds
 from outsize.sizes import format_duration, format_size
 from outsize.terminal import table
@@ -32,12 +33,16 @@ def summary(job: Job, plan: TrainingPlan) -> list[list[str]]:
         ],
         ["Memory", f"up to {format_size(plan.memory)} of {format_size(plan.ram)}"],
     ]
+    if plan.gpu and job.accelerator:
+        size = f"up to {format_size(plan.gpu.memory)} of {format_size(plan.gpu.ram)}"
+        rows.append(["GPU", f"{job.accelerator.device.name}, {size}"])
     for name in "weights", "gradients", "optimiser":
         places = {"in memory": plan.in_memory[name], "on disk": plan.on_disk[name]}
+        places["of that also on the GPU"] = plan.gpu.in_memory[name] if plan.gpu else 0
         rows.append(
             [f"  {name}", ", ".join(f"{format_size(n)} {p}" for p, n in places.items() if n)]
         )
-    kept = describe_activations(plan.tactic, len(job.model.blocks))
+    kept = describe_activations(plan, len(job.model.blocks))
     rows.append(["  activations", f"{kept}; up to {plan.tactic.pass_tokens:,} tokens a pass"])
     rows.append(["Disk", f"up to {format_size(job.disk_bytes(plan))} in {job.folder.path}"])
     return rows
@@ -45,7 +50,8 @@ def summary(job: Job, plan: TrainingPlan) -> list[list[str]]:
 
 def preview(job: Job, plan: TrainingPlan) -> str:
     """With the rows as they would be trained, and predictions from the machine's probes."""
-    steps, seconds = job.schedule.steps, step_seconds(plan, job.needs(), job.rates())
+    predict = gpu_step_seconds if plan.gpu else step_seconds
+    steps, seconds = job.schedule.steps, predict(plan, job.needs(), job.rates())
     every = job.outputs.save_steps
     if every is None:
         every = max(1, round(SAVE_SECONDS / seconds))

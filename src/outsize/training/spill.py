@@ -1,4 +1,4 @@
-"""Saved activations on their way to the drive and back."""
+"""Saved activations on their way down a tier, and back."""
 
 from functools import cache
 from typing import NamedTuple
@@ -6,7 +6,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from outsize.memory import weight
-from outsize.memory.pager import Fate
 from outsize.memory.pieces import Home, Piece
 from outsize.ops.tape import Saved
 from outsize.sizes import round_up
@@ -23,7 +22,7 @@ class Spill:
 
     def __init__(self, parameters: Parameters) -> None:
         self.total = Spilled()
-        self._pager, self._cpu, self._heap = parameters.pager, parameters.cpu, parameters.workspace
+        self._parameters = parameters
         self._end = parameters.layout.ends[Home.SCRATCH]
         self._pieces: list[Piece] = []
 
@@ -33,21 +32,19 @@ class Spill:
         for offset in range(0, x.nbytes, weight.SLAB_BYTES):
             size = min(weight.SLAB_BYTES, x.nbytes - offset)
             piece = Piece(Home.SCRATCH, self._end, round_up(size, weight.ALIGNMENT))
-            self._cpu.copy(self._pager.hold(piece), x.data_ptr() + offset, size)
-            self._pager.release(piece, Fate.CHANGED)
+            self._parameters.put_away(piece, x.data_ptr() + offset, size)
             self._end += piece.size
             self._pieces.append(piece)
             parts.append((piece, offset, size))
 
         @cache
         def restore() -> Tensor:
-            out = self._heap.take(rows, columns)
+            out = self._parameters.workspace.take(rows, columns)
             for piece, offset, size in parts:
-                self._cpu.copy(out.data_ptr() + offset, self._pager.hold(piece), size)
-                self._pager.release(piece, Fate.SPENT)
+                self._parameters.bring_back(piece, out.data_ptr() + offset, size)
             return out
 
         return restore
 
     def close(self) -> None:
-        self._pager.discard(self._pieces)
+        self._parameters.abandon(self._pieces)

@@ -9,8 +9,6 @@ from torch import Tensor
 
 from outsize.models.model import Block, Model
 from outsize.ops.batch import Batch
-from outsize.ops.cpu import CpuOps
-from outsize.ops.cpu_backward import CpuBackward
 from outsize.ops.tape import Keep, Saved, Tape
 from outsize.planning.training import Tactic
 from outsize.training.parameters import Parameters
@@ -35,8 +33,7 @@ class Step:
         self.spilled = Spilled()  # By the last pass.
         self.parameters = parameters
         self._model, self._tactic, self._hooks = model, tactic, hooks
-        self._cpu, self._heap = parameters.cpu, parameters.workspace
-        self._backward = CpuBackward(self._cpu, parameters)
+        self._mover, self._heap = parameters.mover, parameters.workspace
         self._heap.rows = tactic.pass_tokens
 
     def train(self, passes: Sequence[Pass]) -> Outcome:
@@ -50,7 +47,7 @@ class Step:
 
     def score(self, each: Pass) -> list[float]:
         """The log-probability of each label."""
-        ops = self._ops(len(each.batch))
+        ops = self.parameters.ops(len(each.batch))
         hidden = self._model.embed(ops, each.batch)
         for block in self._model.blocks:
             self._hooks.between_blocks()
@@ -59,8 +56,10 @@ class Step:
 
     def _train_pass(self, each: Pass, weight: float, first: bool) -> list[float]:
         model, tactic, batch = self._model, self._tactic, each.batch
-        ops, spill = self._ops(len(batch)), Spill(self.parameters)
-        tape = Tape(ops, self._backward, _in_memory)
+        backward = self.parameters.backward(batch.bounds, [s.start for s in batch.segments])
+        new_tape = partial(Tape, self.parameters.ops(len(batch)), backward)
+        spill = Spill(self.parameters)
+        tape = new_tape(_in_memory)
         hidden = tape.end(model.embed(tape, batch))
         tapes: list[Callable[[], Tape]] = [partial(_same, tape)]
         for place, block in enumerate(model.blocks):
@@ -69,12 +68,12 @@ class Step:
             keep: Keep = spill if tactic.spill and not kept else _in_memory
             wanted = tape.wanted
             if tactic.recompute and not kept:
-                saved, tape = keep(hidden), Tape(ops, self._backward, _nowhere)
+                saved, tape = keep(hidden), new_tape(_nowhere)
                 hidden = tape.end(block(tape, tape.begin(hidden, wanted), batch))
-                tapes.append(partial(self._replay, ops, block, batch, saved, wanted, tape))
+                tapes.append(partial(_replay, new_tape, block, batch, saved, wanted, tape))
                 del saved
             else:
-                tape = Tape(ops, self._backward, keep)
+                tape = new_tape(keep)
                 hidden = tape.end(block(tape, tape.begin(hidden, wanted), batch))
                 tapes.append(partial(_same, tape))
 
@@ -91,50 +90,54 @@ class Step:
         self.spilled = spill.total
         return logprobs
 
-    def _replay(
-        self, ops: CpuOps, block: Block, batch: Batch, saved: Saved, wanted: bool, first: Tape
-    ) -> Tape:
-        tape = Tape(ops, self._backward, _in_memory, first.last_saver)
-        tape.end(block(tape, tape.begin(saved(), wanted), batch))
-        return tape
-
     def _head(
         self, each: Pass, hidden: Tensor, gradient: Tensor | None, weight: float
     ) -> list[float]:
         """Logits are made for trained rows only, a chunk at a time. Fills `gradient` if given."""
         if gradient is not None:
-            self._cpu.copy(gradient.data_ptr(), 0, gradient.nbytes)
+            self._mover.copy(gradient.data_ptr(), 0, gradient.nbytes)
         logprobs: list[float] = []
         self._heap.rows = size = self._tactic.head_rows
-        for first in range(0, len(each.rows), size):
+        for edges in each.chunks(size):
             self._hooks.between_blocks()
-            chunk = slice(first, first + size)
-            logprobs += self._chunk(each.rows[chunk], each.labels[chunk], hidden, gradient, weight)
+            logprobs += self._chunk(each, edges, hidden, gradient, weight)
         self._heap.rows = self._tactic.pass_tokens
         return logprobs
 
     def _chunk(
         self,
-        rows: list[int],
-        labels: list[int],
+        each: Pass,
+        edges: list[int],
         hidden: Tensor,
         gradient: Tensor | None,
         weight: float,
     ) -> list[float]:
-        cpu, backward, width, places = self._cpu, self._backward, hidden.shape[1], range(len(rows))
+        rows, labels = (x[edges[0] : edges[-1]] for x in (each.rows, each.labels))
+        backward = self.parameters.backward([edge - edges[0] for edge in edges], ())
+        width, places = hidden.shape[1], range(len(rows))
         chosen = self._heap.take(len(rows), width)
-        cpu.copy_rows(chosen.data_ptr(), places, hidden.data_ptr(), rows, width)
-        tape = Tape(self._ops(len(rows)), backward, _in_memory)
+        self._mover.copy_rows(chosen.data_ptr(), places, hidden.data_ptr(), rows, width)
+        tape = Tape(self.parameters.ops(len(rows)), backward, _in_memory)
         logits = tape.end(self._model.head(tape, tape.begin(chosen, wanted=True)))
         logprobs = backward.label_logprobs(logits, labels)
         if gradient is not None:
             part = tape.backward(backward.loss(logits, labels, [weight] * len(rows)))
             assert part is not None
-            cpu.copy_rows(gradient.data_ptr(), rows, part.data_ptr(), places, width)
+            self._mover.copy_rows(gradient.data_ptr(), rows, part.data_ptr(), places, width)
         return logprobs
 
-    def _ops(self, rows: int) -> CpuOps:
-        return CpuOps(self._cpu, self.parameters, [self.parameters.adapter] * rows)
+
+def _replay(
+    new_tape: Callable[..., Tape],
+    block: Block,
+    batch: Batch,
+    saved: Saved,
+    wanted: bool,
+    first: Tape,
+) -> Tape:
+    tape = new_tape(_in_memory, first.last_saver)
+    tape.end(block(tape, tape.begin(saved(), wanted), batch))
+    return tape
 
 
 def _same(tape: Tape) -> Tape:

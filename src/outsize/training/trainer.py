@@ -6,10 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from outsize import _native
 from outsize.checkpoint.rows import SlabRows, pack_rows
-from outsize.formats.layouts import Format
-from outsize.memory.heap import Heap
 from outsize.memory.pager import Fate, Pager
 from outsize.memory.pieces import Copy, Piece
 from outsize.memory.weight import Slab, Weight
@@ -18,9 +15,9 @@ from outsize.planning.training import TrainingPlan
 from outsize.training.data.example import Example
 from outsize.training.layout import Layout
 from outsize.training.optimiser import Update, adam_rule
-from outsize.training.parameters import Parameters
 from outsize.training.passes import divide
-from outsize.training.rehearsal import pages_for, rehearsal_of
+from outsize.training.places import CpuPlace
+from outsize.training.rehearsal import rehearsal_of
 from outsize.training.settings import Settings
 from outsize.training.step import Hooks, Outcome, Step
 
@@ -36,17 +33,14 @@ class Trainer:
         layout: Layout,
         plan: TrainingPlan,
         pager: Pager,
-        cpu: _native.Cpu,
-        kv_format: Format,
+        place: CpuPlace,
         settings: Settings,
         updates: int,
     ) -> None:
         self.pager = pager
         self.updates = updates  # Steps so far, less those that were skipped.
         self._model, self._layout, self._tactic = model, layout, plan.tactic
-        self._cpu, self._settings = cpu, settings
-        self._heap = Heap(plan.usage.heap, plan.usage.prepared)
-        self._kv = pages_for(model, kv_format, plan.tactic.pass_tokens)
+        self._place, self._cpu, self._settings = place, place.cpu, settings
         self._update: Update | None = None
         self._record: Record | None = None
 
@@ -105,15 +99,13 @@ class Trainer:
     def _perform(self, work: Callable[[Step], _Result], progress: Progress) -> _Result:
         if self._update and len(self._update.stale) == len(self._layout.gradients):
             self.pager.await_seal()
-        parameters, rehearsal = rehearsal_of(self._layout, self._kv, self._update)
+        parameters, rehearsal = rehearsal_of(self._layout, self._place, self._update)
         marks: list[None] = []
         work(Step(self._model, self._tactic, parameters, Hooks(lambda: marks.append(None))))
         self.pager.follow(rehearsal.itinerary)
         shares = (place / len(marks) for place in range(len(marks)))
         hooks = Hooks(lambda: progress(next(shares)), self._begin_checkpoint)
-        parameters = Parameters(
-            self._layout, self.pager, self._cpu, self._heap, self._kv, self._update
-        )
+        parameters = self._place.parameters(self._layout, self.pager, self._update)
         return work(Step(self._model, self._tactic, parameters, hooks))
 
     def _begin_checkpoint(self) -> None:

@@ -7,6 +7,7 @@ see leaves its sums as they were, so the bits are the same whichever queries sha
 import triton
 import triton.language as tl
 
+from outsize.gpu.triton.portable import inverse, softmax_exp
 from outsize.gpu.triton.tiles import F16, Q8, at, only_if, operand
 
 QUERIES, KEYS, DIMS = tl.constexpr(16), tl.constexpr(64), tl.constexpr(64)
@@ -65,15 +66,28 @@ def _read(places, scales, wanted, format: tl.constexpr):
 
 
 @triton.jit
-def _write(places, scales, x, dim, wanted, format: tl.constexpr):
-    """`x` and `dim` are [groups, 32]. NaN becomes the lowest value."""
+def saturated(x, format: tl.constexpr):
+    """NaN becomes the lowest value."""
     limit: tl.constexpr = 65504.0 if format == F16 else 1e30 if format == Q8 else 3.4028234e38
-    x = tl.where(x > limit, limit, tl.where(x > -limit, x, -limit))
+    return tl.where(x > limit, limit, tl.where(x > -limit, x, -limit))
+
+
+@triton.jit
+def quantised(x):
+    """From [groups, 32] to codes and their scales."""
+    largest = tl.broadcast_to(tl.max(tl.abs(x), 1, keep_dims=True), x.shape)
+    codes = x * tl.where(largest > 1e-30, tl.div_rn(127.0, largest), 0)
+    return tl.floor(codes + 0.5), tl.div_rn(largest, 127.0)
+
+
+@triton.jit
+def _write(places, scales, x, dim, wanted, format: tl.constexpr):
+    """`x` and `dim` are [groups, 32]."""
+    x = saturated(x, format)
     if format == Q8:
-        largest = tl.broadcast_to(tl.max(tl.abs(x), 1, keep_dims=True), x.shape)
-        codes = x * tl.where(largest > 1e-30, tl.div_rn(127.0, largest), 0)
-        tl.store(places, tl.floor(codes + 0.5).to(tl.int8), wanted)
-        tl.store(scales, tl.div_rn(largest, 127.0), wanted & (dim % 32 == 0))
+        codes, steps = quantised(x)
+        tl.store(places, codes.to(tl.int8), wanted)
+        tl.store(scales, steps, wanted & (dim % 32 == 0))
     else:
         tl.store(places, x.to(places.dtype.element_ty), wanted)
 
@@ -176,7 +190,10 @@ def attend(
         scores = tl.where(seen, scores * scale, float("-inf"))
         overall = tl.maximum(largest, tl.max(scores, 1))
         shift = tl.where(overall > float("-inf"), overall, 0)
-        weights, kept = tl.exp(scores - shift[:, None]), tl.exp(largest - shift)
+        weights, kept = (
+            softmax_exp(scores - shift[:, None], kind),
+            softmax_exp(largest - shift, kind),
+        )
         value_rows = pages + key_bytes + slot * row_bytes
         places, scales = _value_places(value_rows[:, None], dims, format)
         v = _read(places, scales, held[:, None] & (dims < value_dim), format)
@@ -184,6 +201,6 @@ def attend(
         merged = tl.dot(operand(weights, kind), operand(v, kind), merged, input_precision="ieee")
         largest, total = overall, total * kept + tl.sum(weights, 1)
 
-    tl.store(results, tl.where((ends <= until)[:, None], merged / total[:, None], merged), written)
+    tl.store(results, merged * tl.where(ends <= until, inverse(total), 1)[:, None], written)
     tl.store(state, largest, present)
     tl.store(state + 1, total, present)

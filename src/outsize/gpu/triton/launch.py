@@ -1,7 +1,7 @@
 """Divides each call among programs, and starts them."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache
 from itertools import pairwise
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,34 +18,35 @@ from outsize.sizes import ceil_div
 
 # The compiler may not fuse what it likes, or each shape of tile could round in its own way.
 OPTIONS = {"enable_fp_fusion": False}
-_KEPT_TABLES = 1 << 14
-_TILE_ROWS, _DEPTH, _BLOCK = products.TILE_ROWS.value, tiles.DEPTH.value, rowwise.BLOCK.value
+TILE_ROWS, DEPTH, BLOCK = products.TILE_ROWS.value, tiles.DEPTH.value, rowwise.BLOCK.value
 
 
-class TritonKernels:
+class ForwardTritonKernels:
     """`put` copies an array to the device. `kind` is what products round their operands to,
     unless the weights are in f16."""
 
     def __init__(self, put: Callable[[np.ndarray], Tensor], kind: str = "bf16") -> None:
         self._put, self._kind = put, kind
-        self._table = lru_cache(_KEPT_TABLES)(lambda slabs: put(np.array(slabs, np.int64)))
-        self._placed = WeakKeyDictionary[Places, dict[int, list[Tensor | None]]]()
+        self._stages = 1 if kind == "f32" else 2  # Tiles in fp32 take twice the shared memory.
+        # Recorded kernels rely on these two. Only weights that stay in place have a table.
+        self._table = cache(lambda slabs: put(np.array(slabs, np.int64)))
+        self._tiles = WeakKeyDictionary[Places, dict[int, Tensor]]()
 
     def launch(
         self, kernel: Any, grid: Sequence[int], *arguments: object, **constants: Any
     ) -> None:
-        kernel[tuple(grid)](*addresses(arguments), **constants, **OPTIONS)
+        if all(grid):
+            kernel[tuple(grid)](*addresses(arguments), **constants, **OPTIONS)
 
     def expand(self, source: int, size: int, out: int, rows: int, columns: int) -> None:
         grid = ceil_div(rows, PANEL_ROWS), ceil_div(columns, 64)
         self.launch(tiles.expand, grid, source, out, columns)
 
     def rotate(self, x: Tensor, out: Tensor) -> None:
-        self.launch(products.rotate, _row_blocks(out), x, out, x.shape[1])
+        self.launch(products.rotate, row_blocks(out), x, out, x.shape[1])
 
     def matmul(self, x: Tensor, matrix: Matrix, out: Tensor, scale: float = 0) -> None:
-        slabs = self._table(tuple(matrix.slabs)) if len(matrix.slabs) > 1 else matrix.slabs[0]
-        size = _tile_tokens(len(x))
+        slabs, size = self._slabs(matrix), _tile_tokens(len(x))
         self._multiply(x, matrix, out, ceil_div(len(x), size), size, (None, None, slabs), scale)
 
     def grouped_matmul(
@@ -65,7 +66,7 @@ class TritonKernels:
         self, slab: Matrix, first_row: int, narrow: Tensor, wide: Tensor, transposed: bool
     ) -> None:
         head_rows = narrow.shape[1] // (heads := wide.shape[1] // slab.columns)
-        parts = ceil_div(slab.columns, _DEPTH) if transposed else ceil_div(head_rows, _TILE_ROWS)
+        parts = ceil_div(slab.columns, DEPTH) if transposed else ceil_div(head_rows, TILE_ROWS)
         touched = ceil_div(first_row + slab.rows, head_rows) - first_row // head_rows
         self.launch(
             products.per_head, (ceil_div(len(wide), 16), parts, touched),
@@ -75,30 +76,30 @@ class TritonKernels:
         )  # fmt: skip
 
     def embed(self, format: Format, lookups: np.ndarray, out: Tensor) -> None:
-        grid = len(lookups), ceil_div(columns := out.shape[1], _DEPTH)
+        grid = len(lookups), ceil_div(columns := out.shape[1], DEPTH)
         self.launch(products.embed, grid, self._put(lookups), out, columns, format=format.code)
 
     def rms_norm(self, x: Tensor, gain: int, epsilon: float, out: Tensor) -> None:
-        block = min(_BLOCK, next_power_of_2(width := x.shape[1]))
+        block = min(BLOCK, next_power_of_2(width := x.shape[1]))
         self.launch(rowwise.rms_norm, [len(x)], x, gain, out, epsilon, width, block=block)
 
     def rope(self, x: Tensor, table: Tensor, out: Tensor) -> None:
-        self.launch(rowwise.rope, _row_blocks(x), x, table, out, x.shape[1], table.shape[1] // 2)
+        self.launch(rowwise.rope, row_blocks(x), x, table, out, x.shape[1], table.shape[1] // 2)
 
     def swiglu(self, gate: Tensor, up: Tensor, gating: Gating, out: Tensor) -> None:
         shape = out.shape[1], gating.steepness, gating.limit
-        self.launch(rowwise.swiglu, _row_blocks(out), gate, up, out, *shape)
+        self.launch(rowwise.swiglu, row_blocks(out), gate, up, out, *shape)
 
     def add_scaled(self, x: Tensor | None, y: Tensor, factor: float, out: Tensor) -> None:
         arguments = x, y, y.stride(0), out, out.stride(0), out.shape[1], factor
-        self.launch(rowwise.add_scaled, _row_blocks(out), *arguments)
+        self.launch(rowwise.add_scaled, row_blocks(out), *arguments)
 
     def combine(self, grouped: Tensor, routing: Routing, weights: Tensor, out: Tensor) -> None:
         places, shape = (
             self._put(np.array(routing.places, np.int32)),
             (out.shape[1], weights.shape[1]),
         )
-        self.launch(rowwise.combine, _row_blocks(out), grouped, places, weights, out, *shape)
+        self.launch(rowwise.combine, row_blocks(out), grouped, places, weights, out, *shape)
 
     def log_softmax(self, x: Tensor, out: Tensor) -> None:
         self.launch(rowwise.log_softmax, [len(x)], x, out, x.shape[1])
@@ -108,8 +109,8 @@ class TritonKernels:
     ) -> None:
         (q, k, v, out, softmax), cache, format = buffers, pages.cache, pages.format
         group, dims = q.shape[1] // k.shape[1], (cache.head_dim, cache.value_dim)
-        bounds, *arrays = self._place(places, group)
-        assert bounds is not None
+        bounds = self._query_tiles(places, group)
+        arrays = places.positions, places.table_starts, places.page_table
         where = *arrays, pages.address, pages.stride, pages.start, pages.until
         self.launch(
             attention.write_kv, (len(q), cache.kv_heads), k, v, *where, *dims,
@@ -118,12 +119,18 @@ class TritonKernels:
         self.launch(
             attention.attend, (len(bounds), cache.kv_heads, ceil_div(cache.value_dim, VALUE_BLOCK)),
             q, out, softmax, sinks, bounds, *where, group, *dims, cache.window, scale,
-            format=format.code, kind="f32" if format is F32 else self._kind_for(F16),
+            format=format.code, kind=self._kind_for_scores(format),
             width=max(16, min(VALUE_BLOCK, next_power_of_2(cache.value_dim))), num_stages=1,
         )  # fmt: skip
 
     def _kind_for(self, format: Format) -> str:
         return "f16" if format is F16 and self._kind != "f32" else self._kind
+
+    def _kind_for_scores(self, format: Format) -> str:
+        return "f32" if format is F32 else self._kind_for(F16)
+
+    def _slabs(self, matrix: Matrix) -> Tensor | int:
+        return self._table(tuple(matrix.slabs)) if len(matrix.slabs) > 1 else matrix.slabs[0]
 
     def _multiply(
         self,
@@ -139,25 +146,23 @@ class TritonKernels:
         format, rows, _, slab_rows, slabs, bias = matrix
         slab_rows = min(slab_rows, rows)
         self.launch(
-            products.matmul, (count, len(slabs) * ceil_div(slab_rows, _TILE_ROWS)),
+            products.matmul, (count, len(slabs) * ceil_div(slab_rows, TILE_ROWS)),
             x, x.stride(0), out, out.stride(0), len(out), *tables, slab_rows, rows, x.shape[1],
             bias, float(scale),
-            format=format.code, kind=self._kind_for(format), tile_tokens=size, num_stages=2,
+            format=format.code, kind=self._kind_for(format), tile_tokens=size,
+            num_stages=self._stages,
         )  # fmt: skip
 
-    def _place(self, places: Places, group: int) -> list[Tensor | None]:
-        """The tiles' bounds and the three arrays, which every layer of a pass shares."""
-        known = self._placed.setdefault(places, {})
+    def _query_tiles(self, places: Places, group: int) -> Tensor:
+        """Every layer of a pass shares them."""
+        known, size = self._tiles.setdefault(places, {}), attention.QUERIES.value
         if group not in known:
-            starts, size = places.table_starts, attention.QUERIES.value
-            edges = [0, *(np.flatnonzero(np.diff(starts)) + 1).tolist(), len(starts)]
             bounds = [
                 (first, min(first + size, end * group))
-                for begin, end in pairwise(edges)
+                for begin, end in pairwise(places.bounds)
                 for first in range(begin * group, end * group, size)
             ]
-            arrays = np.array(bounds, np.int32), places.positions, starts, places.page_table
-            known[group] = [None if array is None else self._put(array) for array in arrays]
+            known[group] = self._put(np.array(bounds, np.int32))
         return known[group]
 
 
@@ -170,5 +175,5 @@ def _tile_tokens(tokens: int) -> int:
     return 16 if tokens <= 32 else 128
 
 
-def _row_blocks(x: Tensor) -> tuple[int, int]:
-    return len(x), ceil_div(x.shape[1], _BLOCK)
+def row_blocks(x: Tensor) -> tuple[int, int]:
+    return len(x), ceil_div(x.shape[1], BLOCK)

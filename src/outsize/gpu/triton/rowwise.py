@@ -3,19 +3,30 @@
 import triton
 import triton.language as tl
 
+from outsize.gpu.triton.portable import exp, inverse, log
 from outsize.gpu.triton.tiles import at
 
 BLOCK = tl.constexpr(1024)
 
 
 @triton.jit
-def _row(matrix, columns):
+def own_row(matrix, columns):
     return at(matrix, tl.float32) + tl.program_id(0).to(tl.int64) * columns
 
 
 @triton.jit
-def _columns():
+def own_columns():
     return tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
+def inverse_rms(x, width, epsilon, block: tl.constexpr):
+    squares = tl.zeros((block,), tl.float32)
+    for first in range(0, width, block):
+        column = first + tl.arange(0, block)
+        values = tl.load(own_row(x, width) + column, column < width, 0)
+        squares += values * values
+    return inverse(tl.sqrt_rn(tl.div_rn(tl.sum(squares), width.to(tl.float32)) + epsilon))
 
 
 @triton.jit
@@ -27,29 +38,24 @@ def rms_norm(
     width: tl.int32,
     block: tl.constexpr,
 ):
-    squares = tl.zeros((block,), tl.float32)
+    scale = inverse_rms(x, width, epsilon, block)
     for first in range(0, width, block):
         column = first + tl.arange(0, block)
-        values = tl.load(_row(x, width) + column, column < width, 0)
-        squares += values * values
-    inverse = 1 / tl.sqrt_rn(tl.sum(squares) / width + epsilon)
-    for first in range(0, width, block):
-        column = first + tl.arange(0, block)
-        values = tl.load(_row(x, width) + column, column < width, 0) * inverse
+        values = tl.load(own_row(x, width) + column, column < width, 0) * scale
         values *= tl.load(at(gain, tl.float32) + column, column < width, 0)
-        tl.store(_row(out, width) + column, values, column < width)
+        tl.store(own_row(out, width) + column, values, column < width)
 
 
 @triton.jit
 def rope(x: tl.int64, table: tl.int64, out: tl.int64, columns: tl.int32, half: tl.int32):
     """A row of `table` is a token's cosines, then its sines."""
-    column = _columns()
+    column = own_columns()
     inside, is_first = column < columns, column // half % 2 == 0
-    own = tl.load(_row(x, columns) + column, inside, 0)
-    other = tl.load(_row(x, columns) + column + tl.where(is_first, half, -half), inside, 0)
-    angles = _row(table, 2 * half) + column % half
+    own = tl.load(own_row(x, columns) + column, inside, 0)
+    other = tl.load(own_row(x, columns) + column + tl.where(is_first, half, -half), inside, 0)
+    angles = own_row(table, 2 * half) + column % half
     turned = own * tl.load(angles) + tl.where(is_first, -other, other) * tl.load(angles + half)
-    tl.store(_row(out, columns) + column, turned, inside)
+    tl.store(own_row(out, columns) + column, turned, inside)
 
 
 @triton.jit
@@ -61,13 +67,15 @@ def swiglu(
     steepness: tl.float32,
     limit: tl.float32,
 ):
-    column = _columns()
-    x = tl.load(_row(gate, columns) + column, column < columns, 0)
-    y = tl.load(_row(up, columns) + column, column < columns, 0)
+    column = own_columns()
+    x = tl.load(own_row(gate, columns) + column, column < columns, 0)
+    y = tl.load(own_row(up, columns) + column, column < columns, 0)
     if limit > 0:
         x = tl.where(x > limit, limit, x)
         y = tl.where(y > limit, limit, tl.where(y < -limit, -limit, y)) + 1
-    tl.store(_row(out, columns) + column, x / (1 + tl.exp(-steepness * x)) * y, column < columns)
+    tl.store(
+        own_row(out, columns) + column, tl.div_rn(x, 1 + exp(-steepness * x)) * y, column < columns
+    )
 
 
 @triton.jit
@@ -81,11 +89,11 @@ def add_scaled(
     factor: tl.float32,
 ):
     """out = x + factor * y, where a null x counts as zero."""
-    column = _columns()
-    values = factor * tl.load(_row(y, y_stride) + column, column < columns, 0)
+    column = own_columns()
+    values = factor * tl.load(own_row(y, y_stride) + column, column < columns, 0)
     if x != 0:
-        values += tl.load(_row(x, columns) + column, column < columns, 0)
-    tl.store(_row(out, out_stride) + column, values, column < columns)
+        values += tl.load(own_row(x, columns) + column, column < columns, 0)
+    tl.store(own_row(out, out_stride) + column, values, column < columns)
 
 
 @triton.jit
@@ -97,18 +105,18 @@ def combine(
     columns: tl.int32,
     top_k: tl.int32,
 ):
-    column, sums = _columns(), tl.zeros((BLOCK,), tl.float32)
+    column, sums = own_columns(), tl.zeros((BLOCK,), tl.float32)
     for turn in range(top_k):
         choice = tl.program_id(0) * top_k + turn
         place = tl.load(at(places, tl.int32) + choice).to(tl.int64)
         values = tl.load(at(grouped, tl.float32) + place * columns + column, column < columns, 0)
         sums += values * tl.load(at(weights, tl.float32) + choice)
-    tl.store(_row(out, columns) + column, sums, column < columns)
+    tl.store(own_row(out, columns) + column, sums, column < columns)
 
 
 @triton.jit
 def log_softmax(x: tl.int64, out: tl.int64, columns: tl.int32):
-    logits, lanes = _row(x, columns), tl.arange(0, BLOCK)
+    logits, lanes = own_row(x, columns), tl.arange(0, BLOCK)
     peaks, totals = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for first in range(0, columns, BLOCK):
         values = tl.load(logits + first + lanes, first + lanes < columns, float("-inf"))
@@ -116,8 +124,8 @@ def log_softmax(x: tl.int64, out: tl.int64, columns: tl.int32):
     largest = tl.max(peaks)
     for first in range(0, columns, BLOCK):
         values = tl.load(logits + first + lanes, first + lanes < columns, float("-inf"))
-        totals += tl.exp(values - largest)
-    log_total = tl.log(tl.sum(totals))
+        totals += exp(values - largest)
+    log_total = log(tl.sum(totals))
     for first in range(0, columns, BLOCK):
         values = tl.load(logits + first + lanes, first + lanes < columns, 0) - largest - log_total
-        tl.store(_row(out, columns) + first + lanes, values, first + lanes < columns)
+        tl.store(own_row(out, columns) + first + lanes, values, first + lanes < columns)

@@ -1,0 +1,165 @@
+"""Adds the kernels that only training needs."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from torch import Tensor
+from triton import next_power_of_2
+
+from outsize._native import Gating, Routing
+from outsize.formats.layouts import F32, Format
+from outsize.gpu.interface import BLOCK_TOKENS, VALUE_BLOCK, Matrix, Segments
+from outsize.gpu.triton import attention_gradients, gradients
+from outsize.gpu.triton.launch import BLOCK, DEPTH, TILE_ROWS, ForwardTritonKernels, row_blocks
+from outsize.memory.kv import KVCache
+from outsize.sizes import ceil_div
+
+_WIDE = gradients.WIDE.value
+
+
+class TritonKernels(ForwardTritonKernels):
+    """Gradients are never rounded to f16, whose range is too small for them."""
+
+    def __init__(self, put: Callable[[np.ndarray], Tensor], kind: str = "bf16") -> None:
+        super().__init__(put, kind)
+        self._records = WeakKeyDictionary[Segments, Tensor]()
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        self.launch(gradients.copy, [ceil_div(size, 4 * BLOCK)], destination, source, size // 4)
+
+    def copy_rows(
+        self, destination: int, to: Sequence[int], source: int, rows: Sequence[int], columns: int
+    ) -> None:
+        pairs = self._put(np.stack([to, rows], 1, dtype=np.int64))
+        grid = len(rows), ceil_div(columns, BLOCK)
+        self.launch(gradients.copy_rows, grid, destination, source, pairs, columns)
+
+    def input_gradient(self, gradient: Tensor, matrix: Matrix, out: Tensor, fresh: bool) -> None:
+        self.launch(
+            gradients.input_gradient, (ceil_div(len(out), _WIDE), ceil_div(matrix.columns, DEPTH)),
+            gradient, gradient.stride(0), out, len(out), self._slabs(matrix),
+            min(matrix.slab_rows, matrix.rows), matrix.rows, matrix.columns, int(fresh),
+            format=matrix.format.code, kind=self._kind, num_stages=self._stages,
+        )  # fmt: skip
+
+    def weight_gradient(
+        self, gradient: Tensor, x: Tensor, blocks: Tensor, slab: int, fresh: bool
+    ) -> None:
+        rows, columns = gradient.shape[1], x.shape[1]
+        self.launch(
+            gradients.weight_gradient, (ceil_div(rows, TILE_ROWS), ceil_div(columns, _WIDE)),
+            gradient, gradient.stride(0), x, x.stride(0), blocks, len(blocks) - 1, slab, rows,
+            columns, int(fresh), kind=self._kind, num_stages=self._stages,
+        )  # fmt: skip
+
+    def bias_gradient(self, gradient: Tensor, blocks: Tensor, sums: int) -> None:
+        self._sum_columns(gradient, None, None, blocks, 1, sums)
+
+    def embedding_gradient(
+        self, gradient: Tensor, places: Sequence[int], rows: Sequence[int], slab: int
+    ) -> None:
+        distinct, counts = np.unique(rows, return_counts=True)
+        records = np.stack([distinct, counts.cumsum() - counts, counts.cumsum()], 1)
+        ordered = np.array(places)[np.argsort(rows, kind="stable")]
+        self.launch(
+            gradients.embedding_gradient, (len(records), ceil_div(gradient.shape[1], BLOCK)),
+            gradient, *(self._put(x.astype(np.int32)) for x in (records, ordered)), slab,
+            gradient.shape[1],
+        )  # fmt: skip
+
+    def rms_norm_gradient(
+        self, buffers: Sequence[Tensor], gain: int, epsilon: float, blocks: Tensor, sums: int
+    ) -> None:
+        x, gradient, inverses, out = buffers
+        width = x.shape[1] // (runs := inverses.shape[1])
+        self.launch(
+            gradients.rms_norm_gradient, [inverses.numel()], x, gain, gradient, inverses, out,
+            epsilon, width, block=min(BLOCK, next_power_of_2(width)),
+        )  # fmt: skip
+        if sums:
+            self._sum_columns(gradient, x, inverses, blocks, runs, sums)
+
+    def swiglu_gradient(self, buffers: Sequence[Tensor], gating: Gating) -> None:
+        shape = buffers[0].shape[1], gating.steepness, gating.limit
+        self.launch(gradients.swiglu_gradient, row_blocks(buffers[0]), *buffers, *shape)
+
+    def combine_gradient(self, buffers: Sequence[Tensor], routing: Routing) -> None:
+        grouped, weights, gradient, *outs = buffers
+        self.launch(
+            gradients.combine_gradient, [weights.numel()], grouped,
+            self._put(np.array(routing.places, np.int32)), weights, gradient, *outs,
+            gradient.shape[1], weights.shape[1],
+        )  # fmt: skip
+
+    def loss_gradient(
+        self, logprobs: Tensor, labels: Sequence[int], weights: Sequence[float]
+    ) -> None:
+        tables = self._put(np.array(labels, np.int32)), self._put(np.array(weights, np.float32))
+        self.launch(
+            gradients.loss_gradient, row_blocks(logprobs), logprobs, *tables, logprobs.shape[1]
+        )
+
+    def attention_gradient(
+        self,
+        buffers: Sequence[Tensor],
+        cache: KVCache,
+        format: Format,
+        segments: Segments,
+        scale: float,
+        sinks: int,
+        sums: int,
+    ) -> None:
+        q, k, v, out, softmax, gradient, to_q, to_k, to_v, means = buffers
+        heads, dims = q.shape[1] // cache.head_dim, (cache.head_dim, cache.value_dim)
+        state, blocks = (softmax, softmax.shape[1] // heads), segments.blocks
+        self.launch(
+            attention_gradients.attention_means, (len(q), heads),
+            out, gradient, *state, sinks, means, cache.value_dim,
+        )  # fmt: skip
+        if sums:
+            self._sum_columns(means[:, heads:], None, None, blocks, 1, sums)
+        if segments not in self._records:
+            self._records[segments] = self._put(_block_records(segments))
+        width = max(32, min(VALUE_BLOCK, next_power_of_2(max(dims))))
+        for of_keys, count in (False, heads), (True, cache.kv_heads):
+            self.launch(
+                attention_gradients.attention_gradient,
+                (len(blocks) - 1, count, ceil_div(max(dims), width)),
+                q, k, v, *state, gradient, means, to_q, to_k, to_v, blocks,
+                self._records[segments], heads, heads // cache.kv_heads, *dims, cache.window, scale,
+                format=format.code, score_kind=self._kind_for_scores(format),
+                kind="f32" if format is F32 else self._kind, width=width, of_keys=of_keys,
+                num_stages=1,
+            )  # fmt: skip
+
+    def _sum_columns(
+        self,
+        gradient: Tensor,
+        x: Tensor | None,
+        inverses: Tensor | None,
+        blocks: Tensor,
+        runs: int,
+        sums: int,
+    ) -> None:
+        width = gradient.shape[1] // runs
+        self.launch(
+            gradients.column_sums, [ceil_div(width, 32)],
+            gradient, gradient.stride(0), x, inverses, blocks, len(blocks) - 1, runs, width, sums,
+        )  # fmt: skip
+
+
+def _block_records(segments: Segments) -> np.ndarray:
+    records: list[list[int]] = []
+    trunk = range(0)
+    for start, (begin, end) in zip(segments.starts, pairwise(segments.bounds), strict=True):
+        own = range(len(records), len(records) + ceil_div(end - begin, BLOCK_TOKENS))
+        trunk = trunk if start else own
+        behind = (trunk.start, trunk.stop) if start else (0, 0)
+        records += [
+            [start + BLOCK_TOKENS * n, *behind, own.start, own.stop] for n in range(len(own))
+        ]
+        for block in trunk:
+            records[block][-1] = own.stop
+    return np.array(records, np.int32)

@@ -1,0 +1,70 @@
+"""What operations on any kernels share: mixtures whose experts are leased like other weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Protocol
+
+from torch import Tensor
+
+from outsize._native import Gating, Routing
+from outsize.ops.holdings import Room
+from outsize.ops.interface import SILU, Linear, Mixture
+
+
+def groups(routing: Routing, *matrices: Tensor) -> Iterator[list[Tensor]]:
+    """Each expert's grouped rows of the matrices, which may be none."""
+    for start, end in pairwise(routing.starts):
+        yield [matrix[start:end] for matrix in matrices]
+
+
+def ungrouped(x: Tensor, layers: Sequence[Linear], side: int) -> Tensor:
+    """Grouped rows are held `top_k` to a token, so that their room depends on the tokens alone."""
+    return x.view(-1, layers[0].weight.shape[side])
+
+
+class Grouping(Protocol):
+    def route(self, logits: Tensor, layer: Mixture, top_k: int = 0) -> tuple[Routing, Tensor]:
+        """Also gives each choice's weight."""
+
+    def dispatch(self, x: Tensor, routing: Routing, top_k: int) -> Tensor: ...
+
+    def combine(
+        self, grouped: Tensor, routing: Routing, weights: Tensor | None, top_k: int
+    ) -> Tensor: ...
+
+    def combine_gradient(
+        self, grouped: Tensor, routing: Routing, weights: Tensor, gradient: Tensor
+    ) -> list[Tensor]: ...
+
+    def route_gradient(
+        self, logits: Tensor, routing: Routing, weights: Tensor, gradient: Tensor
+    ) -> Tensor: ...
+
+
+class LeasingOps(ABC):
+    def __init__(self, workspace: Room) -> None:
+        self._take = workspace.take
+
+    def outputs(self, x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:
+        """Room for what `linear` gives."""
+        return [self._take(x.shape[0], layer.weight.shape[0]) for layer in layers]
+
+    def grouped_linear(self, x: Tensor, routing: Routing, *kinds: Sequence[Linear]) -> list[Tensor]:
+        """Each expert's matrices on its own rows. It leases them all, as its rehearsal did."""
+        rows = ungrouped(x, kinds[0], 1)
+        outs = [self._take(len(x), len(rows) // len(x) * kind[0].weight.shape[0]) for kind in kinds]
+        views = [ungrouped(out, kind, 0) for out, kind in zip(outs, kinds, strict=True)]
+        for (own, *results), *layers in zip(groups(routing, rows, *views), *kinds, strict=True):
+            self._multiply(own, layers, results)
+        return outs
+
+    @abstractmethod
+    def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor: ...
+
+    @abstractmethod
+    def _multiply(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None: ...
+
+    def _run_leased(self, grouped: Tensor, routing: Routing, layer: Mixture) -> Tensor:
+        gate, up = self.grouped_linear(grouped, routing, layer.gates, layer.ups)
+        return self.grouped_linear(self.swiglu(gate, up, layer.gating), routing, layer.downs)[0]

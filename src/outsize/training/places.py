@@ -1,0 +1,116 @@
+"""Where a run computes: the memory that outlives a step, on a CPU or on a GPU."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from itertools import accumulate
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outsize import _native
+from outsize._native import PAGE_TOKENS
+from outsize.formats.layouts import Format
+from outsize.gpu.window import Span, WindowRoom
+from outsize.memory.arena import Arena
+from outsize.memory.heap import Heap
+from outsize.memory.kv import KVPages, PageLayout
+from outsize.memory.pager import Paging
+from outsize.memory.space import RAM, Space
+from outsize.models.model import Model
+from outsize.ops.gpu_experts import Gpu
+from outsize.planning.training import TrainingPlan
+from outsize.training.gpu_parameters import GpuParameters
+from outsize.training.layout import Layout
+from outsize.training.optimiser import Update
+from outsize.training.parameters import Parameters
+
+
+class _Idle:
+    """Stands in for kernels, and for a device, its streams and its link."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *arguments: 0.0
+
+    @property
+    def compute(self) -> "_Idle":
+        return self
+
+    uploads = downloads = compute
+
+    def mark(self) -> "_Idle":
+        return self
+
+    def put(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values)
+
+    def view(self, address: int, size: int) -> Tensor:
+        return torch.empty(size, device="meta")
+
+    def fetch(self, x: Tensor) -> Tensor:
+        return torch.from_numpy(np.zeros(x.shape, np.float32))
+
+
+_IDLE = cast(Any, _Idle())
+
+
+class CpuPlace:
+    space: Space = RAM
+
+    def __init__(self, cpu: _native.Cpu, heap: Heap, kv: KVPages) -> None:
+        self.cpu, self.heap, self.kv = cpu, heap, kv
+
+    def parameters(self, layout: Layout, pager: Paging, update: Update | None) -> Parameters:
+        return Parameters(layout, pager, self.cpu, self.heap, self.kv, update)
+
+    def idle(self) -> "CpuPlace":
+        """The same, with no arithmetic and no memory."""
+        return CpuPlace(_IDLE, Heap(), self.kv)
+
+
+class GpuPlace(CpuPlace):
+    def __init__(self, gpu: Gpu, heap: Heap, kv: KVPages, room: WindowRoom) -> None:
+        super().__init__(gpu.cpu, heap, kv)
+        self.space, self.gpu, self._room = gpu.link, gpu, room
+
+    def parameters(self, layout: Layout, pager: Paging, update: Update | None) -> Parameters:
+        return GpuParameters(layout, pager, self.gpu, self.heap, self.kv, update, self._room)
+
+    def idle(self) -> "GpuPlace":
+        room = self._room._replace(filled=set(self._room.filled))
+        return GpuPlace(Gpu(_IDLE, _IDLE, _IDLE, _IDLE), Heap(), self.kv, room)
+
+
+def pages_for(model: Model, kv_format: Format, tokens: int, space: Space = RAM) -> KVPages:
+    layout = PageLayout([block.cache for block in model.blocks], kv_format, shared=True)
+    return KVPages(layout, tokens // PAGE_TOKENS, space)
+
+
+def idle_place(layout: Layout, kv: KVPages, on_gpu: bool) -> CpuPlace:
+    if not on_gpu:
+        return CpuPlace(_IDLE, Heap(), kv)
+    places = dict.fromkeys((layout.values[slab] for slab in layout.always_resident), 0)
+    room = WindowRoom(places, set(), Span(0, 1 << 40), Span(0, 1 << 40))
+    return GpuPlace(Gpu(_IDLE, _IDLE, _IDLE, _IDLE), Heap(), kv, room)
+
+
+def open_on_cpu(cpu: _native.Cpu, model: Model, kv_format: Format, plan: TrainingPlan) -> CpuPlace:
+    heap = Heap(plan.usage.heap, plan.usage.prepared)
+    return CpuPlace(cpu, heap, pages_for(model, kv_format, plan.tactic.pass_tokens))
+
+
+def open_on_gpu(
+    stack: ExitStack, gpu: Gpu, model: Model, kv_format: Format, plan: TrainingPlan
+) -> GpuPlace:
+    own, link, staging = plan.gpu, gpu.link, Arena(plan.staging)
+    assert own
+    stack.enter_context(gpu.device.pinned(staging.tensor()))
+    stack.enter_context(closing(link))
+    *starts, size = accumulate((piece.size for piece in own.resident), initial=0)
+    buffer = link.buffer(size + own.ring)
+    places = {p: buffer.address + start for p, start in zip(own.resident, starts, strict=True)}
+    ring, pinned = Span(buffer.address + size, own.ring), Span(staging.address, plan.staging)
+    kv = pages_for(model, kv_format, own.tactic.pass_tokens, link)
+    room = WindowRoom(places, set(), ring, pinned, buffer)
+    return GpuPlace(gpu, Heap(own.usage.heap, 0, link), kv, room)
