@@ -1,11 +1,15 @@
 """A GPU against cuBLAS, SDPA, `transformers` and its own bandwidths, on generated weights."""
 
 import argparse
+import json
+import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -13,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
+import outsize
 from benchmarks import ours, setting
 from benchmarks.parity import divergence
 from outsize.engine.engine import Engine
@@ -24,6 +29,7 @@ from outsize.planning.gpu_probe import probe_bus
 from outsize.planning.probe import typical_seconds
 from outsize.runtime.options import Options
 from outsize.sizes import MIB
+from outsize.training import loop
 from tests.support import tiny
 
 REPEATS = 20
@@ -120,10 +126,33 @@ def compare_model(device: Device, folder: Path, width: int, layers: int) -> None
     print(f"Streaming: {share:.0%} of the bus. Aim 90%: {setting.verdict(share >= 0.9)}")
 
 
+def compare_training(folder: Path, tokens: int) -> None:
+    """The third step of a full fine-tune, with all on the GPU and with half of that."""
+    rng = np.random.default_rng(0)
+    rows = [{"text": "".join(rng.choice(list("abcdefgh"), 500))} for _ in range(tokens // 512)]
+    options: dict[str, Any] = {"batch_size": len(rows), "max_steps": 3, "save_steps": 0}
+    options |= {"cache_dir": folder / "cache", "device": "cuda", "save_dtype": "bf16"}
+
+    def step_seconds(vram: int | None) -> float:
+        out = outsize.train(folder, rows, folder / "out", vram=vram, **options)
+        last = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
+        shutil.rmtree(out)
+        return float(last["seconds"])
+
+    with mock.patch.object(loop, "run", wraps=loop.run) as run:
+        resident = step_seconds(None)
+    share = resident / step_seconds(run.call_args.args[1].gpu.memory // 2)
+    print(
+        f"Training: {tokens / resident:,.0f} tokens/s resident, and {share:.0%} of that in half "
+        f"the memory. Aim 90%: {setting.verdict(share >= 0.9)}"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=4096)
     parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--tokens", type=int, default=32768, help="in a step of training")
     arguments, device = parser.parse_args(), cuda.open_device()
     setting.print_machine()
     print(device.name, flush=True)
@@ -131,6 +160,7 @@ def main() -> None:
     Path("build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir="build") as scratch:
         compare_model(device, Path(scratch), arguments.width, arguments.layers)
+        compare_training(Path(scratch), arguments.tokens)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,30 @@
-"""How well copies overlap arithmetic, on a SIMULATED accelerator with given rates.
+"""On a SIMULATED accelerator: how well copies overlap arithmetic, and what `dynamic` gains.
 
-Its kernels take the time that the rates imply, and no more: only the logits are filled in.
+Its kernels take the time that given rates imply, and no more: only the logits are filled in.
+So does the CPU's attention.
 """
 
 import sys
 import tempfile
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import torch
 
 from benchmarks import ours, setting
+from outsize import SamplingParams
 from outsize.engine.engine import Engine
+from outsize.engine.prefix_cache import PrefixCache
+from outsize.engine.request import Choice
 from outsize.gpu import cuda
+from outsize.memory.kv import KVCache
+from outsize.memory.store import Store
+from outsize.ops import cpu
+from outsize.ops.batch import Batch
 from outsize.runtime import accelerator
 from outsize.runtime.options import Options
 
@@ -23,8 +33,10 @@ from support import tiny
 from support.simulator import Simulator
 
 SHAPE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 40, "head_dim": 64}
-HEADS = {"num_attention_heads": 16, "num_key_value_heads": 4}
+HEADS = {"max_position_embeddings": 32768, "num_attention_heads": 16, "num_key_value_heads": 4}
 BUS, TOKENS = 1e9, 8
+# A hundredth of a workstation's, so that the simulation's own time does not count.
+GPU_RATE, RAM_RATE, SLOW_BUS = 8e9, 0.6e9, 0.25e9
 
 
 class Idle:
@@ -35,16 +47,64 @@ class Idle:
         return lambda *_: None
 
 
-def measure(folder: Path, weight_rate: float) -> None:
-    device = Simulator(delays=0, bus_rate=BUS, weight_rate=weight_rate)
+@contextmanager
+def simulated(folder: Path, bus_rate: float, weight_rate: float, **given: Any) -> Iterator[Engine]:
+    device = Simulator(4 << 30, delays=0, bus_rate=bus_rate, weight_rate=weight_rate)
     device.implementation = Idle()
-    fixed = {"device": "cuda", "placement": "gpu", "speculation": "off", "compression": "off"}
-    options = Options.parse(vram="768MiB", max_model_len=64, cache_dir=folder / "cache", **fixed)
+    options = Options.parse(
+        cache_dir=folder / "cache", speculation="off", compression="off", **given
+    )
     with (
         mock.patch.object(cuda, "open_device", return_value=device),
         mock.patch.object(accelerator, "cases", return_value=[]),
         closing(Engine.open(str(folder), options)) as engine,
     ):
+        yield engine
+
+
+def compare_placements(folder: Path, sequences: int, context: int, replies: int) -> None:
+    """Prompts count as computed, since their keys and values do not matter."""
+    rates, admit = {}, PrefixCache.admit
+
+    def skipping(cache: PrefixCache, choice: Choice, token_seconds: float) -> None:
+        admit(cache, choice, token_seconds)
+        cache.publish(choice, len(choice.tokens) - 1)
+        choice.computed = len(choice.tokens) - 1
+
+    def attend(
+        _: Any, store: Store, qkv: Any, cache: KVCache, scale: float, batch: Batch, *rest: Any
+    ) -> Any:
+        pages = (batch.positions + 1).sum() / 16
+        time.sleep(pages * cache.page_bytes(store.kv.layout.format) / RAM_RATE)
+        return store.workspace.take(*qkv[0].shape)
+
+    for placement in "gpu", "dynamic":
+        options = {"vram": "1460MiB", "max_model_len": context + replies, "placement": placement}
+        with (
+            simulated(folder, SLOW_BUS, GPU_RATE, **options) as engine,
+            mock.patch.object(PrefixCache, "admit", skipping),
+            mock.patch.object(cpu, "attend", attend),
+        ):
+            for number in range(sequences):
+                engine.submit(
+                    [number] * context, SamplingParams(max_tokens=replies, ignore_eos=True)
+                )
+            plan, started, tokens = engine.runner.plan, time.perf_counter(), 0
+            while engine.busy:
+                tokens += len(engine.step())
+            rates[placement] = tokens / (time.perf_counter() - started)
+        print(f"  {placement}: the GPU holds {plan.kv_pages * 16:,} tokens", flush=True)
+    gain = rates["dynamic"] / rates["gpu"]
+    print(
+        f"Simulated: {sequences} x {context:,} tokens decode at {rates['gpu']:.1f}/s with gpu and "
+        f"{rates['dynamic']:.1f}/s with dynamic: {setting.verdict(gain > 1)}",
+        flush=True,
+    )
+
+
+def measure(folder: Path, weight_rate: float) -> None:
+    options = {"vram": "768MiB", "max_model_len": 64, "placement": "gpu"}
+    with simulated(folder, BUS, weight_rate, **options) as engine:
         ours.decode(engine, 1, 1, 1)
         plan, started = engine.runner.plan, time.perf_counter()
         ours.decode(engine, 1, 1, TOKENS - 1)
@@ -65,6 +125,8 @@ def main() -> None:
         folder = tiny.save(tiny.random_model(dtype=torch.bfloat16, **SHAPE | HEADS), Path(scratch))
         for weight_rate in 8e9, 1.9e9, 0.8e9:
             measure(folder, weight_rate)
+        for load in (48, 224, 32), (1, 8000, 6):
+            compare_placements(folder, *load)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,10 @@ from support.simulator import Simulator
 
 from outsize.gpu import cuda
 from outsize.planning import gpu
-from outsize.runtime import accelerator
+from outsize.planning.gpu_probe import BusRate
+from outsize.planning.probe import ComputeRates, DriveRate
+from outsize.planning.profile import HardwareProfile
+from outsize.runtime import accelerator, gpu_loader
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -30,4 +33,16 @@ def simulate(small_reserves, monkeypatch):
         return device
 
     cases = {name: getattr(accelerator, name) for name in ("cases", "gradient_cases")}
+    return install
+
+
+@pytest.fixture
+def rates(monkeypatch):
+    def install(bus):
+        monkeypatch.setattr(gpu_loader, "PROBE_BYTES", 0)
+        monkeypatch.setattr(HardwareProfile, "bus", lambda *_: BusRate(bus))
+        monkeypatch.setattr(HardwareProfile, "drive", lambda *_: DriveRate(1e9, 4096, 1))
+        monkeypatch.setattr(HardwareProfile, "gpu", lambda *_: ComputeRates(1e12, 1e14, 1))
+        monkeypatch.setattr(HardwareProfile, "compute", lambda *_: ComputeRates(3e10, 2e11, 1))
+
     return install

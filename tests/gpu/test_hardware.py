@@ -5,9 +5,10 @@ from contextlib import closing
 
 import pytest
 import torch
-from support import tiny
+from support import tiny, tuning
 from support.driving import greedy
 
+import outsize
 from outsize import SamplingParams
 from outsize.engine.engine import Engine
 from outsize.gpu import cuda
@@ -62,6 +63,42 @@ def test_the_same_bits_in_any_batch_and_budget(family, weights, save):
         made, plan = results(folder, requests, **options | varied)
         assert [result.outputs for result in made] == expected
     assert plan.streamed or plan.spill
+
+
+@pytest.mark.usefixtures("small_reserves")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_training_follows_the_cpu_and_has_the_same_bits_in_any_budget(
+    family, save, plans, tmp_path
+):
+    folder, rows = save(tiny.random_model(family)), tuning.chats(8, longest=30)
+
+    def run(name, **options):
+        return outsize.train(folder, rows, tmp_path / name, max_steps=3, lr=1e-3, **options)
+
+    expected, resident = run("cpu"), run("resident", device="cuda")
+    for ours, theirs in zip(tuning.metrics(resident), tuning.metrics(expected), strict=True):
+        assert ours["loss"] == pytest.approx(theirs["loss"], rel=0.02)
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=0.1)
+    sliding = run("sliding", vram=plans[-1].gpu.memory // 4)
+    assert tuning.signature(sliding) == tuning.signature(resident)
+
+
+@pytest.mark.usefixtures("small_reserves")
+@pytest.mark.parametrize(
+    "options", [{"portable_math": True}, {"placement": "dynamic", "vram": "1200KiB"}], ids=str
+)
+def test_the_other_modes_are_close(options, tiny_folder):
+    requests = [(TOKENS[n:], greedy(0, prompt_logprobs=0)) for n in range(3)]
+    made = [
+        results(tiny_folder, requests, max_model_len=640, **given)[0] for given in ({}, options)
+    ]
+    ours, expected = (
+        torch.tensor(
+            [next(iter(row.values())).logprob for r in each for row in r.prompt_logprobs[1:]]
+        )
+        for each in made
+    )
+    assert 0 < (ours - expected).abs().mean() < 0.05
 
 
 def test_closing_gives_its_memory_back(tiny_folder):

@@ -1,9 +1,7 @@
 """The engine on a simulated accelerator, whose kernels are the CPU's: the bits must be too."""
 
 import json
-import random
 import re
-from contextlib import closing
 
 import pytest
 import torch
@@ -11,45 +9,15 @@ from support import tiny
 from support.adapters import save_adapter
 from support.driving import signature
 from support.native_kernels import NativeKernels
+from support.replies import TOKENS, least, replies
 
-from outsize import LLM, OutsizeError, SamplingParams
-from outsize.engine.engine import Engine
+from outsize import LLM, OutsizeError
 from outsize.gpu import cuda
 from outsize.gpu.interface import Kernels
 from outsize.memory import weight
-from outsize.planning import gpu
-from outsize.planning.gpu_probe import BusRate
-from outsize.planning.probe import ComputeRates, DriveRate
-from outsize.planning.profile import HardwareProfile
-from outsize.runtime import gpu_loader
-from outsize.runtime.options import Options
 from outsize.sizes import KIB
 
-TOKENS = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=560)
 COPYING = {"device": "cuda", "placement": "gpu"}
-
-
-def replies(folder, prompts=(TOKENS, TOKENS[:300], TOKENS[5:9]), adapter=None, **options):
-    """Also gives the closed engine."""
-    params = SamplingParams(n=2, seed=1, max_tokens=6, logprobs=2, ignore_eos=True)
-    with closing(Engine.open(str(folder), Options.parse(**options))) as engine:
-        requests = [
-            engine.submit(prompt, params, adapter=adapter if place % 2 == 0 else None)
-            for place, prompt in enumerate(prompts)
-        ]
-        while engine.busy:
-            engine.step()
-    return [request.result.outputs for request in requests], engine
-
-
-def least(option, folder, monkeypatch, **options):
-    """The smallest budget, to the byte."""
-    module, name = (gpu, "too_small") if option == "vram" else (gpu.planner, "too_small")
-    with monkeypatch.context() as patch:
-        patch.setattr(module, name, lambda _, size: OutsizeError(size))
-        with pytest.raises(OutsizeError) as refusal:
-            LLM(folder, **options | {option: 1})
-    return refusal.value.args[0]
 
 
 @pytest.mark.parametrize(
@@ -82,6 +50,7 @@ def test_the_same_bits_within_any_budgets(
         results, engine = replies(folder, **options | COPYING | varied)
         assert results == expected
         assert device.used == 0
+        assert (device.replays > 0) == (not varied and family not in tiny.MIXTURES)
         plans.append(engine.runner.plan)
     ample, copying, from_disk, hybrid = plans
     assert not ample.streamed
@@ -106,7 +75,7 @@ def test_ram_spares_the_drive_and_compression_the_bus(save, simulate, monkeypatc
 
 
 @pytest.mark.usefixtures("eager")
-@pytest.mark.parametrize("placement", ["gpu", "hybrid"])
+@pytest.mark.parametrize("placement", ["gpu", "hybrid", "dynamic"])
 def test_adapters_a_draft_and_the_prompt_cache(placement, tiny_folder, save, simulate, tmp_path):
     save_adapter(tiny.random_model(), tmp_path / "a", target_modules="all-linear")
     options = {"lora": tmp_path / "a", "adapter": "a", "max_model_len": 640}
@@ -117,9 +86,10 @@ def test_adapters_a_draft_and_the_prompt_cache(placement, tiny_folder, save, sim
         simulate(size=1200 * KIB)
         results, engine = replies(tiny_folder, **options)
         assert results == expected
-        assert engine.runner.plan.spill
+        assert engine.runner.plan.spill or engine.runner.far_kv
         assert engine.speculator.guesses.total() > 0
-        assert (engine.runner.store.disk_pages.read_bytes > 0) == restarted
+        if placement != "dynamic":  # Pages in RAM are not kept.
+            assert (engine.runner.store.disk_pages.read_bytes > 0) == restarted
 
 
 @pytest.mark.parametrize("stream", ["uploads", "downloads"])
@@ -167,18 +137,6 @@ def test_the_reference_alone_runs_a_model(family, save, simulate):
         tokens,
         pytest.approx(logprob, abs=1e-3),
     )
-
-
-@pytest.fixture
-def rates(monkeypatch):
-    def install(bus):
-        monkeypatch.setattr(gpu_loader, "PROBE_BYTES", 0)
-        monkeypatch.setattr(HardwareProfile, "bus", lambda *_: BusRate(bus))
-        monkeypatch.setattr(HardwareProfile, "drive", lambda *_: DriveRate(1e9, 4096, 1))
-        monkeypatch.setattr(HardwareProfile, "gpu", lambda *_: ComputeRates(1e12, 1e14, 1))
-        monkeypatch.setattr(HardwareProfile, "compute", lambda *_: ComputeRates(3e10, 2e11, 1))
-
-    return install
 
 
 @pytest.mark.parametrize(("bus", "best"), [(1e10, "hybrid"), (1e11, "gpu")])

@@ -21,7 +21,14 @@ pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWar
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the GPU instead")
 CASES = all_cases()
 SHARED_LIMITS = {"sm_80": 163 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
-PRODUCTS = {"matmul", "per_head", "attend"}
+PRODUCTS = {
+    "matmul",
+    "per_head",
+    "attend",
+    "input_gradient",
+    "weight_gradient",
+    "attention_gradient",
+}
 
 
 def interpreting(device, kind):
@@ -67,10 +74,10 @@ def test_a_whole_model_is_close_to_the_cpu(family, weights, save, simulate):
     torch.testing.assert_close(logprobs(device="cuda"), logprobs(), rtol=0, atol=tolerance)
 
 
-def test_they_compile_for_each_target():
+def compiled(*arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
-        [sys.executable, "-m", "support.compiling"],
+        [sys.executable, "-m", "support.compiling", *arguments],
         cwd=Path(__file__).parents[1],
         env=environment,
         capture_output=True,
@@ -78,15 +85,27 @@ def test_they_compile_for_each_target():
         check=False,
     )
     assert done.returncode == 0, done.stderr[-3000:]
-    seen = {}
-    for report in map(json.loads, done.stdout.splitlines()):
-        if isinstance(report, str):
-            seen[target := report] = set()
-            continue
-        seen[target].add(report["kernel"])
-        assert report["shared"] <= SHARED_LIMITS[target], (target, report)
-        assert not report["atomics"], (target, report)
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.mark.parametrize("target", SHARED_LIMITS)
+def test_they_compile(target):
+    reports = compiled(target)
+    for report in reports:
+        assert report["shared"] <= SHARED_LIMITS[target], report
+        assert not report["atomics"], report
         if report["kernel"] in PRODUCTS and report["constants"]["kind"] != "f32":
-            assert report["tensor_cores"], (target, report)
-    assert list(seen) == list(SHARED_LIMITS)
-    assert all(len(kernels) == 13 and kernels > PRODUCTS for kernels in seen.values())
+            assert report["tensor_cores"], report
+    kernels = {report["kernel"] for report in reports}
+    assert len(kernels) == 25
+    assert kernels > PRODUCTS
+    assert any(report["approximate"] for report in reports) == target.startswith("sm")
+
+
+def test_portable_math_compiles_to_ieee_operations_alone():
+    reports = compiled("sm_89", "--portable")
+    assert {report["kernel"] for report in reports} >= {"attend", "attention_gradient", "swiglu"}
+    for report in reports:
+        assert report["shared"] <= SHARED_LIMITS["sm_89"], report
+        assert not report["approximate"], report
+        assert not report["tensor_cores"], report

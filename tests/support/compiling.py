@@ -1,7 +1,8 @@
-"""Compiles each kernel, as the checks launch it, for each target. Prints a line of JSON each.
+"""Compiles each kernel, as the checks launch it, for a target. Prints a line of JSON each.
 
-It runs as its own process, since Triton decides on import whether to interpret. Every
-target takes bf16, and a share of the other formats. `--all` gives each of them all.
+It runs as its own process, since Triton decides on import whether to interpret. The target that
+is named takes bf16, and a share of the other formats. `--all` gives it all, and `--portable` is
+`--portable-math`.
 """
 
 import json
@@ -14,7 +15,9 @@ from triton.backends.compiler import GPUTarget
 
 from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FORMATS, Q8
 from outsize.gpu.cases import Sample, cases
-from outsize.gpu.triton.launch import OPTIONS, TritonKernels, addresses
+from outsize.gpu.gradient_cases import gradient_cases
+from outsize.gpu.triton.launch import OPTIONS, addresses
+from outsize.gpu.triton.launch_gradients import TritonKernels
 from support.simulator import Simulator
 
 TARGETS = {
@@ -42,8 +45,8 @@ class Driver:
 
 
 class Compiler(TritonKernels):
-    def __init__(self, name):
-        super().__init__(torch.from_numpy)
+    def __init__(self, name, kind):
+        super().__init__(torch.from_numpy, kind)
         self._target, self._done = TARGETS[name], set()
         triton.runtime.driver.set_active(Driver(name))
 
@@ -58,16 +61,19 @@ class Compiler(TritonKernels):
             "constants": constants,
             "shared": compiled.metadata.shared,
             "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|v_mfma", code)),
+            "approximate": bool(re.search(r"\.approx|div\.full|\.tf32", code)),
             "atomics": bool(re.search(r"\b(atom|red)\.|_atomic_", code)),
         }
         print(json.dumps(report), flush=True)
 
 
 if __name__ == "__main__":
-    shares = 1 if "--all" in sys.argv else len(TARGETS)
+    (name,), everything = set(sys.argv) & set(TARGETS), "--all" in sys.argv
+    share = slice(None) if everything else slice(list(TARGETS).index(name), None, len(TARGETS))
     weights, caches = [each for each in FORMATS.values() if each is not BF16], [Q8, F32]
-    for turn, name in enumerate(TARGETS):
-        print(json.dumps(name))
-        compiler, device, share = Compiler(name), Simulator(), slice(turn % shares, None, shares)
-        for case in cases([BF16, COMPRESSED, *weights[share]], [F16, *caches[share]]):
+    chosen = cases([BF16, COMPRESSED, *weights[share]], [F16, *caches[share]])
+    chosen += gradient_cases([BF16, *weights[share]], [F16, *caches * everything])
+    compiler, device = Compiler(name, "f32" if "--portable" in sys.argv else "bf16"), Simulator()
+    for case in chosen:
+        if "--portable" not in sys.argv or everything or case.label in ("", "f16"):
             case.run(compiler, Sample(device))

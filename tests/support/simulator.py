@@ -156,6 +156,10 @@ class Simulator:
         return replay
 
     def cost(self, kernel, arguments):
+        if kernel == "attention":
+            _, pages, places, *_ = arguments
+            seen = (places.positions.numpy() + 1).clip(pages.start, pages.until) - pages.start
+            return int(seen.sum()) / 16 * pages.cache.page_bytes(pages.format) / self.weight_rate
         matrix = arguments[1] if kernel == "matmul" else None
         return (
             matrix.format.matrix_bytes(matrix.rows, matrix.columns) / self.weight_rate

@@ -46,6 +46,7 @@ def plan_report(loader: Loader, options: Options, chosen: Plan) -> dict[str, Any
             "in_ram": chosen.gpu.kept_bytes,
             "on_cpu": chosen.cpu.weights if chosen.cpu else 0,
             "from_disk": chosen.from_disk,
+            "kv_for_cpu": chosen.cpu.kv_pages * chosen.kv_page if chosen.cpu else 0,
         }
         report["bytes"]["weights"] += report["bytes"]["on_cpu"]
         placements = loader.placements().items()
@@ -91,6 +92,8 @@ def plan_rows(report: dict[str, Any]) -> list[list[str]]:
             "KV cache",
             size["kv_cache"] if gpu else f"up to {size['kv_cache']}, taken as it is needed",
         ],
+        *[["  in RAM", f"up to {size.get('kv_for_cpu')} more, which the CPU attends to"]]
+        * bool(report["bytes"].get("kv_for_cpu")),
         ["Context", f"{report['max_model_len']:,} tokens"],
     ]
     if (near := report["tokens_in_memory"]) < report["max_model_len"]:

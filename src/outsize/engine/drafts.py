@@ -80,7 +80,9 @@ class ModelDraft:
     def guess(self, proposals: Sequence[Proposal]) -> list[Guess | None]:
         shadows = [_shadow(proposal) for proposal in proposals]
         segments = [
-            Segment(each.tokens[-1:], len(each.tokens) - 1, each.pages, each.request.adapter)
+            Segment(
+                each.tokens[-1:], len(each.tokens) - 1, each.pages, each.request.adapter, each.far
+            )
             for each in shadows
         ]
         rows = self._runner.draft(Batch(segments))

@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -23,6 +23,7 @@ from outsize.engine.speculation import Speculator
 from outsize.engine.writer import ReplyWriter, Update
 from outsize.errors import DamagedError, InputError, ModelError
 from outsize.ops.batch import Batch, Segment
+from outsize.runtime.backends import Scores
 from outsize.runtime.gpu_loader import find_loader
 from outsize.runtime.options import Options
 from outsize.runtime.runner import Runner
@@ -31,6 +32,15 @@ from outsize.text.tokenizer import Tokenizer
 
 # When weights stream anyway, idle KV pages may take this share of the Store's room from them.
 IDLE_SHARE = 1 / 16
+_Wanted = list[tuple[Choice, int, int | None]]
+
+
+class _Aside(NamedTuple):
+    """A step that is under way in the lane."""
+
+    work: list[Work]
+    wanted: _Wanted
+    scores: Future[Scores]
 
 
 class Engine:
@@ -54,6 +64,7 @@ class Engine:
         self.intake = Intake(runner, vocabulary, adapters, own_adapter)
         self.pace = Pace(None)
         self.scheduler = self._new_scheduler()
+        self._aside: _Aside | None = None
         self.speculator = Speculator(runner) if speculation else None
         self._writer = ReplyWriter(runner.cpu, self.tokenizer, defaults.eos_token_ids)
         self._on_damage = on_damage
@@ -87,7 +98,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._aside)
 
     def aim_for(self, seconds_per_token: float) -> float:
         """Times a few steps, and gives the time between tokens that the engine can keep to."""
@@ -98,7 +109,7 @@ class Engine:
             prompt = random.choices(range(vocab_size), k=tokens)
             self.submit(prompt, SamplingParams(max_tokens=max_tokens, ignore_eos=True))
             while self.busy:
-                self._step(self.scheduler.schedule(), None)
+                self._step(None)
         self._abort_all()  # None of that should be cached, or counted.
         self.pace.target = seconds_per_token
         return self.pace.reachable_target
@@ -114,18 +125,20 @@ class Engine:
 
     def cancel(self, *requests: Request) -> None:
         """Frees their memory at once."""
+        if self._aside and any(choice.request in requests for choice, *_ in self._aside.work):
+            wait([self._aside.scores])  # It is still using that memory.
         for request in requests:
             for output in request.result.outputs:
                 output.finish_reason = output.finish_reason or "abort"
         self.scheduler.drop_finished(also_waiting=True)
-        self.scheduler.cache.write_behind()
+        self.scheduler.write_behind()
 
     def step(self) -> list[Update]:
         """Runs one batch. If it raises, even for Ctrl-C, every request is aborted."""
         try:
             updates = self._drop_unloadable()
-            updates += self._step(self.scheduler.schedule(), self.speculator)
-            self.scheduler.cache.write_behind()
+            updates += self._step(self.speculator)
+            self.scheduler.write_behind()
         except BaseException as error:
             self._abort_all()
             if isinstance(error, DamagedError):
@@ -137,12 +150,26 @@ class Engine:
         self._abort_all()
         self.runner.close()
 
-    def _step(self, work: list[Work], speculator: Speculator | None) -> list[Update]:
-        if not work:
-            self._await_transfers()
-            return []
+    def _step(self, speculator: Speculator | None) -> list[Update]:
+        updates = []
+        if (aside := self._aside) and aside.scores.done():
+            self._aside, self.scheduler.far_is_busy = None, False
+            updates += self._take_in(aside.work, aside.wanted, aside.scores.result(), {})[0]
         # Sequences that share an adapter then share the reading of it.
-        work.sort(key=lambda item: item.choice.request.identity)
+        work = sorted(
+            self.scheduler.schedule(), key=lambda w: (w.choice.far, w.choice.request.identity)
+        )
+        if self.runner.lane and (far := [item for item in work if item.choice.far]):
+            batch, wanted, rows = _assemble(far, {})
+            self._aside = _Aside(far, wanted, self.runner.run_aside(batch, rows))
+            work, self.scheduler.far_is_busy = work[: -len(far)], True
+        if work:
+            return updates + self._run(work, speculator)
+        if not updates:
+            self._await_transfers()
+        return updates
+
+    def _run(self, work: list[Work], speculator: Speculator | None) -> list[Update]:
         streams = [c for c, start, _ in work if c.output.token_ids and start == len(c.tokens) - 1]
         alone = streams if len(streams) == len(work) else []
         proposals = speculator.propose(alone, self.scheduler) if speculator else {}
@@ -150,11 +177,28 @@ class Engine:
         self._make_room(len(batch), len(rows))
 
         started, attended = time.perf_counter(), self.runner.attention_seconds
+        updates, accepted = self._take_in(work, wanted, self.runner.run(batch, rows), proposals)
+        seconds, attending = time.perf_counter() - started, self.runner.attention_seconds - attended
+        spans = [(each.start, each.start + len(each.token_ids)) for each in batch.segments]
+        self.pace.observe(spans, seconds, attending)
+        if speculator:
+            speculator.observe(accepted, seconds)
+        return updates
+
+    def _take_in(
+        self,
+        work: list[Work],
+        wanted: _Wanted,
+        scores: Scores,
+        proposals: Mapping[Choice, Proposal],
+    ) -> tuple[list[Update], dict[Proposal, int]]:
+        """Also says how many guesses of each proposal were right."""
         updates, failed = [], {}
         accepted = dict.fromkeys(proposals.values(), 0)
-        for (choice, position, guess), row in zip(
-            wanted, self.runner.run(batch, rows), strict=True
-        ):
+        cancelled = {choice for choice, *_ in work if choice.output.finished()}
+        for (choice, position, guess), row in zip(wanted, scores, strict=True):
+            if choice in cancelled:
+                continue
             if guess is not None:
                 agreed = choice.tokens[position:] == [guess]
                 if not agreed or choice.output.finished() or choice.request in failed:
@@ -167,23 +211,21 @@ class Engine:
                 failed[choice.request] = error
         for choice, _, end in work:
             choice.computed = end
-            if not choice.left and not choice.request.max_tokens:  # It only scores.
+            if not (
+                choice.left or choice.request.max_tokens or choice in cancelled
+            ):  # It only scores.
                 choice.output.finish_reason = "length"
                 updates.append(Update(choice.request, choice.output, "", 0))
         for proposal, count in accepted.items():
-            self.scheduler.cache.publish(proposal.choice, proposal.choice.computed + count)
-            proposal.choice.computed += count
+            choice = proposal.choice
+            self.scheduler.cache_of(choice).publish(choice, choice.computed + count)
+            choice.computed += count
         self.scheduler.drop_finished()
-        seconds, attending = time.perf_counter() - started, self.runner.attention_seconds - attended
-        spans = [(each.start, each.start + len(each.token_ids)) for each in batch.segments]
-        self.pace.observe(spans, seconds, attending)
-        if speculator:
-            speculator.observe(accepted, seconds)
-        return updates + [self._fail(*failure) for failure in failed.items()]
+        return updates + [self._fail(*failure) for failure in failed.items()], accepted
 
     def _await_transfers(self) -> None:
         self._make_room(1, 1)
-        transfers: list[Future[Any]] = []
+        transfers: list[Future[Any]] = [self._aside.scores] if self._aside else []
         for choice in self.scheduler.running:
             transfers += [restore.sound for restore in choice.restores][:1]
             if choice.adapter_arrival and not choice.adapter_arrival.done():
@@ -216,26 +258,34 @@ class Engine:
     def _new_scheduler(self) -> Scheduler:
         store = self.runner.store
         cache = PrefixCache(store.kv, store.disk_pages, store.spilled)
-        return Scheduler(cache, store.adapters, self.pace, self.runner.plan.step_tokens)
+        far = PrefixCache(self.runner.far_kv, None) if self.runner.far_kv else None
+        if far:
+            far.prompt_tokens = cache.prompt_tokens
+        plan = self.runner.plan
+        lane_tokens = plan.cpu.lane_tokens if plan.cpu else 0
+        return Scheduler(cache, store.adapters, self.pace, plan.step_tokens, far, lane_tokens)
 
     def _abort_all(self) -> None:
         """Forgets the pages in memory too, since some may never have been filled."""
         for choice in (*self.scheduler.running, *self.scheduler.waiting):
             choice.output.finish_reason = choice.output.finish_reason or "abort"
-        self.runner.store.forget_sequences()
+        if self._aside:
+            wait([self._aside.scores])
+            self._aside = None
+        self.runner.forget_sequences()
         self.scheduler = self._new_scheduler()
 
 
 def _assemble(
     work: Sequence[Work], proposals: Mapping[Choice, Proposal]
-) -> tuple[Batch, list[tuple[Choice, int, int | None]], list[int]]:
+) -> tuple[Batch, _Wanted, list[int]]:
     """Also gives the tokens whose logits are wanted: whose each is, its position, and the token
     itself if it is a guess; and then their rows in the batch."""
     segments, wanted, rows, first_row = [], [], [], 0
     for choice, start, end in work:
         unscored, guesses = choice.unscored, proposals[choice].tokens if choice in proposals else []
         tokens = choice.tokens[start:end] + guesses
-        segments.append(Segment(tokens, start, choice.pages, choice.request.adapter))
+        segments.append(Segment(tokens, start, choice.pages, choice.request.adapter, choice.far))
         positions = [*range(max(start, unscored.start), min(end, unscored.stop))]
         if end == len(choice.tokens) and choice.request.max_tokens:
             positions += range(end - 1, end + len(guesses))

@@ -4,6 +4,7 @@ import hashlib
 import sys
 from array import array
 from collections import Counter, OrderedDict
+from dataclasses import replace
 
 from outsize._native import PAGE_TOKENS
 from outsize.engine.request import Choice
@@ -71,21 +72,29 @@ class PrefixCache:
 
     def admit(self, choice: Choice, token_seconds: float) -> None:
         """Gives a choice that has room pages for all its tokens, reusing what is known."""
-        known = self._known(choice)
-        for place, page in enumerate(known):
-            self._tier(place).idle.pop(page, None)
-            self._tier(place).holders[page] += 1
-        choice.pages, choice.computed = list(known), len(known) * PAGE_TOKENS
-        self.grow(choice)
+        known = self._hold(choice)
         self._count(choice, "asked", choice.prompt_length)
         self._count(choice, "ram", choice.computed)
-        keys = [_key(choice, i) for i in range(len(known), len(choice.tokens) // PAGE_TOKENS)]
+        keys = [_key(choice, i) for i in range(known, len(choice.tokens) // PAGE_TOKENS)]
         self._promised |= dict.fromkeys(keys, choice)
         if self._disk:
             # A pre-empted choice swaps back in only if that beats computing its pages again.
             slower = choice.preempted and self._disk.page_seconds > PAGE_TOKENS * token_seconds
-            wanted = [] if slower else choice.pages[len(known) : choice.reusable // PAGE_TOKENS]
+            wanted = [] if slower else choice.pages[known : choice.reusable // PAGE_TOKENS]
             choice.restores.extend(self._disk.restore(keys, wanted))
+
+    def adopt(self, choice: Choice, source: "PrefixCache") -> bool:
+        """Takes over a decoding choice with its pages, if there is room for them in memory."""
+        if _pages_for(choice) > self._resident or not self.has_room(choice):
+            return False
+        before = replace(choice)
+        known = self._hold(choice)
+        for page, old in zip(choice.pages[known:], before.pages[known:], strict=False):
+            self._kv.copy_in(page, source._kv, old)
+        self.publish(choice, before.computed)
+        choice.computed = before.computed
+        source.release(before)
+        return True
 
     def absorb(self, choice: Choice) -> None:
         """Takes in the pages that have arrived from disk."""
@@ -165,6 +174,16 @@ class PrefixCache:
     def evict(self) -> None:
         """The page in memory that has been idle longest."""
         self._evict(self._tiers[0])
+
+    def _hold(self, choice: Choice) -> int:
+        """Gives it pages, and says how many are known."""
+        known = self._known(choice)
+        for place, page in enumerate(known):
+            self._tier(place).idle.pop(page, None)
+            self._tier(place).holders[page] += 1
+        choice.pages, choice.computed = list(known), len(known) * PAGE_TOKENS
+        self.grow(choice)
+        return len(known)
 
     def _tier(self, place: int) -> _Tier:
         return self._tiers[place >= self._resident]

@@ -47,6 +47,7 @@ class Choice:
     restores: deque[Restore] = field(default_factory=deque)
     adapter_arrival: Future[None] | None = None
     preempted: bool = False
+    far: bool = False  # Whether its pages are in RAM, beside a GPU's.
 
     @property
     def turn(self) -> tuple[float, int]:

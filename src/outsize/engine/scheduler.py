@@ -22,9 +22,19 @@ class Work(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, cache: PrefixCache, adapters: AdapterPool, pace: Pace, step_tokens: int
+        self,
+        cache: PrefixCache,
+        adapters: AdapterPool,
+        pace: Pace,
+        step_tokens: int,
+        far: PrefixCache | None = None,
+        lane_tokens: int = 0,
     ) -> None:
-        self.cache = cache
+        """Beside a GPU, choices that `cache` has no room for may go to the `far` one, and come back
+        when it has. With `lane_tokens`, those have steps of their own, of that size."""
+        self._lane_tokens = lane_tokens
+        self.cache, self._caches = cache, [cache, *([far] if far else [])]
+        self.far_is_busy = False  # Those are left alone while their step is under way.
         self.pace = pace
         self.step_tokens = step_tokens
         self.waiting: list[Choice] = []  # Both are in order of turn.
@@ -36,26 +46,37 @@ class Scheduler:
     def add(self, choice: Choice) -> None:
         insort(self.waiting, choice, key=_turn)
 
+    def cache_of(self, choice: Choice) -> PrefixCache:
+        return self._caches[choice.far]
+
+    def write_behind(self) -> None:
+        for cache in self._caches:
+            cache.write_behind()
+
     def schedule(self) -> list[Work]:
         self._steps += 1
         if self.waiting or self.cache.free_pages < len(self.running):
-            for running in self.running:
-                self.cache.trim(running)
+            for running in self._at_hand():
+                self.cache_of(running).trim(running)
         crowded = self._grow()
         if not crowded:
+            self._bring_near()
             self._yield_to_priority()
-        streams = [c for c in self.running if c.output.token_ids and c.left == 1 and c.ready]
+        streams = [c for c in self._at_hand() if c.output.token_ids and c.left == 1 and c.ready]
         work = [self._take(choice, 1) for choice in streams[: self.step_tokens]]
+        far_room = (self._lane_tokens or self.step_tokens) - sum(c.far for c in streams)
         tokens, passed = len(work), set(streams)
         seconds = self.pace.allowance(sum(self.pace.cost(start, end) for _, start, end in work))
         while tokens < self.step_tokens and (choice := self._next_prompt(passed, not crowded)):
             most = min(choice.left, self.step_tokens - tokens)
+            most = min(most, far_room) if choice.far else most
             count = self.pace.chunk(choice.computed, most, seconds, tokens)
             if tokens <= len(streams):  # Prefill never stops altogether.
-                count = max(count, 1)
+                count = max(count, min(most, 1))
             if count:
                 work.append(self._take(choice, count))
-            if count < choice.left:
+            far_room -= count * choice.far
+            if count < choice.left and not (choice.far and self._lane_tokens):
                 break
             passed.add(choice)
             seconds -= self.pace.cost(choice.computed, choice.computed + count)
@@ -70,32 +91,43 @@ class Scheduler:
         if also_waiting:
             self.waiting = [choice for choice in self.waiting if not choice.output.finished()]
 
+    def _at_hand(self) -> list[Choice]:
+        return [c for c in self.running if not c.far] if self.far_is_busy else self.running
+
     def _take(self, choice: Choice, count: int) -> Work:
-        self.cache.publish(choice, choice.computed + count)
+        self.cache_of(choice).publish(choice, choice.computed + count)
         return Work(choice, choice.computed, choice.computed + count)
 
     def _grow(self) -> bool:
         """Gives each choice room for its newest token, and says whether any had to leave."""
         before, place = self.preemptions, 0
         while place < len(self.running):
-            self.cache.absorb(self.running[place])
-            if self.cache.grow(self.running[place]):
+            cache = self.cache_of(choice := self.running[place])
+            cache.absorb(choice)
+            if (choice.far and self.far_is_busy) or cache.grow(choice):
                 place += 1
             else:
-                self._preempt_last()
+                self._preempt(next(c for c in reversed(self.running) if c.far == choice.far))
         return self.preemptions > before
+
+    def _bring_near(self) -> None:
+        for choice in self._at_hand():
+            if choice.far and choice.output.token_ids and choice.left == 1:
+                if not self.cache.adopt(choice, self.cache_of(choice)):
+                    return
+                choice.far = False
 
     def _yield_to_priority(self) -> None:
         while self.waiting and self.running:
             first, last = self.waiting[0], self.running[-1]
             outranks = first.request.priority < last.request.priority and first.turn < last.turn
-            if not outranks or self._has_room(first):
+            if not outranks or self._find_room(first) or (last.far and self.far_is_busy):
                 break
-            self._preempt_last()
+            self._preempt(last)
 
     def _next_prompt(self, passed: set[Choice], may_admit: bool) -> Choice | None:
         """Every other step is for the first in turn, so nothing starves behind short prompts."""
-        prompts = [choice for choice in self.running if choice not in passed]
+        prompts = [choice for choice in self._at_hand() if choice not in passed]
         ready = [choice for choice in prompts if choice.ready]
         while may_admit and len(prompts) < OPEN_PROMPTS and (self.pace.target or not ready):
             if (choice := self._admit()) is None:
@@ -106,13 +138,21 @@ class Scheduler:
             return min(ready, key=lambda c: (c.request.priority, c.left), default=None)
         return min(ready, key=_turn, default=None)
 
-    def _has_room(self, choice: Choice) -> bool:
+    def _find_room(self, choice: Choice) -> bool:
+        """Also chooses its cache."""
         adapter = choice.request.adapter
-        return (
-            len(self.running) < self.step_tokens
-            and (adapter is None or self._adapters.has_room(adapter))
-            and self.cache.has_room(choice)
-        )
+        if len(self.running) >= self.step_tokens or (
+            adapter and not self._adapters.has_room(adapter)
+        ):
+            return False
+        choice.far = len(self._caches) > 1 and not self.cache.has_room(choice)
+        if choice.far and self._lane_tokens:
+            # Its step takes a pass over the weights from the GPU, so it must give more tokens.
+            far = sum(each.far for each in self.running)
+            pays = far + len(self.waiting) > len(self.running) - far
+            if self.far_is_busy or far >= self._lane_tokens or not pays:
+                return False
+        return self.cache_of(choice).has_room(choice)
 
     def _admit(self) -> Choice | None:
         """Passes over only those that wait for another choice's work."""
@@ -121,27 +161,28 @@ class Scheduler:
             if (
                 choice.request is following
                 or choice.awaits_scores
-                or self.cache.is_promised(choice)
+                or any(cache.is_promised(choice) for cache in self._caches)
             ):
                 following = choice.request
                 continue
-            if not self._has_room(choice):
+            if not self._find_room(choice):
                 break
             insort(self.running, self.waiting.pop(place), key=_turn)
             if choice.request.adapter:
                 choice.adapter_arrival = self._adapters.hold(choice.request.adapter)
-            self.cache.admit(choice, self.pace.token_seconds)
+            self.cache_of(choice).admit(choice, self.pace.token_seconds)
             return choice
         return None
 
-    def _preempt_last(self) -> None:
+    def _preempt(self, choice: Choice) -> None:
         """It keeps its tokens. By its turn, its pages are in memory, on disk or recomputed."""
-        self._release(choice := self.running.pop())
+        self.running.remove(choice)
+        self._release(choice)
         choice.preempted = True
         self.add(choice)
         self.preemptions += 1
 
     def _release(self, choice: Choice) -> None:
-        self.cache.release(choice)
+        self.cache_of(choice).release(choice)
         if choice.request.adapter:
             self._adapters.release(choice.request.adapter)

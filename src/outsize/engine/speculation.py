@@ -79,7 +79,11 @@ class Speculator:
             if active and draft is self._model:
                 least = rate * (token_seconds + payoff.guess_seconds / len(active))
                 active = [each for each in active if each.chance * payoff.usual_chance > least]
-                active = [each for each in active if scheduler.cache.grow(each.choice, depth)]
+                active = [
+                    each
+                    for each in active
+                    if scheduler.cache_of(each.choice).grow(each.choice, depth)
+                ]
                 if active and not self._runner.prepare_draft():
                     return
             if not active:
@@ -90,7 +94,11 @@ class Speculator:
             for proposal, guess in zip(guessing, guesses, strict=True):
                 chance = proposal.chance * payoff.chance(guess) if guess else 0
                 pays = chance > rate * token_seconds
-                if guess and pays and scheduler.cache.grow(proposal.choice, depth):
+                if (
+                    guess
+                    and pays
+                    and scheduler.cache_of(proposal.choice).grow(proposal.choice, depth)
+                ):
                     proposal.guesses.append(guess)
                     proposal.chance = chance
                     active.append(proposal)

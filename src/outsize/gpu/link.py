@@ -10,7 +10,7 @@ from weakref import WeakSet
 
 from torch import Tensor
 
-from outsize.gpu.interface import Device, Kernels
+from outsize.gpu.interface import Device, Kernels, Stream
 from outsize.memory.arena import Arena, footprint
 from outsize.memory.space import Access, Buffer, Mark, Space
 
@@ -43,7 +43,7 @@ class Link(Space):
         self._device, self._kernels = device, kernels
         self._buffers = WeakSet[DeviceBuffer]()
         self._compressed = self.buffer(buffer_bytes)
-        self._expanding = threading.Lock()
+        self._expanding, self._local = threading.Lock(), threading.local()
         self._stack, self._free = ExitStack(), SimpleQueue[int]()
         pool = Arena(buffers * buffer_bytes)
         self._stack.enter_context(device.pinned(pool.tensor()))
@@ -55,7 +55,18 @@ class Link(Space):
         return buffer
 
     def mark(self) -> Mark:
-        return self._device.compute.mark()
+        stream: Stream = getattr(self._local, "stream", self._device.compute)
+        return stream.mark()
+
+    @contextmanager
+    def computing_on(self, stream: Stream) -> Iterator[None]:
+        """This thread's kernels go there, and its transfers wait for those alone."""
+        self._local.stream = stream
+        try:
+            with stream.present():
+                yield
+        finally:
+            del self._local.stream
 
     def write(self, address: int, size: int, fill: Access, after: Mark | None = None) -> None:
         if size > self.buffer_bytes:

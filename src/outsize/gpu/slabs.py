@@ -48,6 +48,10 @@ class DeviceSlabs:
     def read(self, slab: Slab, address: int) -> None:
         self._carry([slab], address, self._link.mark())
 
+    def home(self, slabs: Sequence[Slab]) -> int | None:
+        """Of stored slabs that are kept side by side, if they have been read."""
+        return self._homes[slabs[0]] if self._at_home.issuperset(slabs) else None
+
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
         self._file.close()

@@ -92,6 +92,10 @@ class ExpertCache:
                 self._barred[number] = 0
                 on_read(self._experts.slot_bytes)
 
+    def missing(self, layer: Weight, used: Sequence[int]) -> list[int]:
+        """Those that are not even on their way."""
+        return [e for e in used if self._numbers[layer] + e not in self._addresses]
+
     def request(self, layer: Weight, used: Sequence[int]) -> None:
         """`layer` is its first weight. Starts to read whichever of `used` are missing."""
         self._unbar()

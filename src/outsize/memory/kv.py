@@ -112,10 +112,11 @@ class KVPages(PageNumbers):
         )
 
     def scatter(self, page: int) -> None:
-        size, staged = self.layout.page_bytes, self.staging.arena.address
-        self._space.write(
-            self.address + page * size, size, lambda x: ctypes.memmove(x, staged, size)
-        )
+        self._write(page, self.staging.arena.address)
+
+    def copy_in(self, page: int, source: "KVPages", original: int) -> None:
+        """From pages in RAM."""
+        self._write(page, source.address + original * self.layout.page_bytes)
 
     def allocate(self) -> int:
         page = super().allocate()
@@ -134,6 +135,12 @@ class KVPages(PageNumbers):
         super().free_all()
         self._users.clear()
         self._arena.keep_first(0)
+
+    def _write(self, page: int, source: int) -> None:
+        size = self.layout.page_bytes
+        self._space.write(
+            self.address + page * size, size, lambda x: ctypes.memmove(x, source, size)
+        )
 
     def _granules(self, page: int) -> range:
         start, end = page * self.layout.page_bytes, (page + 1) * self.layout.page_bytes

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, chain
 
 import numpy as np
@@ -16,6 +17,7 @@ class Segment:
     start: int  # The position of the first token. Earlier ones are in the cache.
     pages: Sequence[int]  # The sequence's KV pages, from position 0.
     adapter: Adapter | None = None
+    far: bool = False  # Whether its pages are in RAM, beside a GPU's.
 
 
 class Batch:
@@ -40,5 +42,19 @@ class Batch:
         arrays = (self.positions, self.table_starts, self.page_table)
         self.addresses: tuple[int, ...] = tuple(array.ctypes.data for array in arrays)
 
+    @property
+    def by_tier(self) -> tuple["Batch", "Batch"]:
+        """Its segments that are not `far`, and those that are, which come last."""
+        return self._divided if self.segments[-1].far else (self, _EMPTY)
+
+    @cached_property
+    def _divided(self) -> tuple["Batch", "Batch"]:
+        cut = next(place for place, segment in enumerate(self.segments) if segment.far)
+        assert all(segment.far for segment in self.segments[cut:])
+        return Batch(self.segments[:cut]), Batch(self.segments[cut:])
+
     def __len__(self) -> int:
         return len(self.token_ids)
+
+
+_EMPTY = Batch([])

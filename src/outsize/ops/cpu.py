@@ -96,7 +96,7 @@ class CpuOps(LeasingOps):
             if not cache.is_whole:
                 cache.observe(routing.starts, len(x))
                 self._foresee(x, layer.following, cache)
-            grouped = experts.run(x, layer, routing, cache)
+            grouped = experts.run(x, layer, routing, cache.waves())
         return experts.combine(grouped, routing, weights, layer.top_k)
 
     def per_head(self, x: Tensor, layer: PerHead, transposed: bool = False) -> Tensor:

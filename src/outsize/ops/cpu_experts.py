@@ -1,10 +1,12 @@
 """A mixture of experts on the native kernels."""
 
+from collections.abc import Iterable
+
 from torch import Tensor
 
 from outsize import _native
 from outsize._native import Routing
-from outsize.memory.experts import ExpertCache
+from outsize.memory.experts import Wave
 from outsize.ops.holdings import Holdings
 from outsize.ops.interface import Mixture
 
@@ -23,13 +25,13 @@ class CpuExperts:
         self._cpu.route(routing, logits.data_ptr(), offsets, tokens, weights.data_ptr())
         return routing, weights
 
-    def run(self, x: Tensor, layer: Mixture, routing: Routing, cache: ExpertCache) -> Tensor:
-        """The results of the experts that were requested, grouped."""
+    def run(self, x: Tensor, layer: Mixture, routing: Routing, waves: Iterable[Wave]) -> Tensor:
+        """The results of those experts, grouped."""
         tokens, columns = x.shape
         assert columns == layer.gates[0].weight.shape[1]
         out = self._take(tokens, layer.top_k * columns)
         scratch = self._take(tokens, layer.top_k * layer.shape.row_floats)
-        for wave in cache.waves():
+        for wave in waves:
             kinds = (layer.gates, layer.ups, layer.downs) if layer.gates[0].bias else ()
             biases = [self._vector(b) for e, _ in wave for kind in kinds if (b := kind[e].bias)]
             self._cpu.run_experts(

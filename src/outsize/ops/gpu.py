@@ -22,6 +22,11 @@ from outsize.sizes import ceil_div, round_up
 _NO_END = 1 << 30
 
 
+def table_room(batch: Batch) -> int:
+    """A page table has room to grow, so that a recorded step serves for long."""
+    return max(1024, 1 << len(batch.page_table).bit_length())
+
+
 class GpuOps(LeasingOps):
     """For one set of rows, each under its own adapter or none, as `CpuOps` is."""
 
@@ -32,7 +37,7 @@ class GpuOps(LeasingOps):
         self._gpu, self._kernels, self._store = gpu, gpu.kernels, store
         self.experts = GpuExperts(gpu, store)
         self._put = gpu.device.put
-        self._adapted = adapted_runs(store, adapters)
+        self.adapted = adapted_runs(store, adapters)
         self._rope_tables: dict[tuple[Rotary, Batch, int], Tensor] = {}
         self._places: dict[Batch, Places] = {}
 
@@ -100,22 +105,9 @@ class GpuOps(LeasingOps):
         sinks: Weight | None = None,
         softmax: Tensor | None = None,
     ) -> Tensor:
-        kv, spilled, scores = self._store.kv, self._store.spilled, self._vector(sinks)
-        heads, layout = q.shape[1] // cache.head_dim, kv.layout
         sums = self.room_for_softmax(q, cache) if softmax is None else softmax
-        out = self._take(len(q), heads * cache.value_dim)
-        buffers = q, k, v, out, sums
-        spilled = spilled if spilled and spilled.in_use else None
-        until = spilled.resident_pages * PAGE_TOKENS if spilled else _NO_END
-        pages = Pages(
-            cache, layout.format, kv.address + layout.offsets[cache], layout.page_bytes, 0, until
-        )
-        self._kernels.attention(buffers, pages, self._places_of(batch), scale, scores)
-        for stretch, address in spilled.visit(cache) if spilled else ():
-            rows = slice(stretch.rows.start, stretch.rows.stop)
-            pages = Pages(cache, layout.format, address, stretch.stride, stretch.start, stretch.end)
-            places = Places.of(batch.positions[rows], batch.table_starts[rows], None, self._put)
-            self._kernels.attention([x[rows] for x in buffers], pages, places, scale, scores)
+        out = self._take(len(q), q.shape[1] // cache.head_dim * cache.value_dim)
+        self._attend((q, k, v, out, sums), cache, scale, batch, sinks)
         return out
 
     def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor:
@@ -142,6 +134,38 @@ class GpuOps(LeasingOps):
     def log_softmax(self, x: Tensor) -> Tensor:
         self._kernels.log_softmax(x, out := self._take(*x.shape))
         return out
+
+    def refill(self, batch: Batch) -> None:
+        """Makes the tables of the batch that it ran those of another of the same shape."""
+        put_into, (places,) = self._gpu.device.put_into, self._places.values()
+        for (rotary, _, _), table in self._rope_tables.items():
+            put_into(table, rope_table(self._gpu.cpu, rotary, batch).numpy())
+        assert places.page_table is not None
+        put_into(places.positions, batch.positions)
+        put_into(places.table_starts, batch.table_starts)
+        put_into(places.page_table, batch.page_table)
+
+    def _attend(
+        self,
+        buffers: Sequence[Tensor],
+        cache: KVCache,
+        scale: float,
+        batch: Batch,
+        sinks: Weight | None,
+    ) -> None:
+        kv, spilled, scores = self._store.kv, self._store.spilled, self._vector(sinks)
+        layout = kv.layout
+        spilled = spilled if spilled and spilled.in_use else None
+        until = spilled.resident_pages * PAGE_TOKENS if spilled else _NO_END
+        pages = Pages(
+            cache, layout.format, kv.address + layout.offsets[cache], layout.page_bytes, 0, until
+        )
+        self._kernels.attention(buffers, pages, self._places_of(batch), scale, scores)
+        for stretch, address in spilled.visit(cache) if spilled else ():
+            rows = slice(stretch.rows.start, stretch.rows.stop)
+            pages = Pages(cache, layout.format, address, stretch.stride, stretch.start, stretch.end)
+            places = Places.of(batch.positions[rows], batch.table_starts[rows], None, self._put)
+            self._kernels.attention([x[rows] for x in buffers], pages, places, scale, scores)
 
     def _multiply(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None:
         quantised = any(layer.weight.format.quantised for layer in layers)
@@ -185,12 +209,12 @@ class GpuOps(LeasingOps):
 
     def _places_of(self, batch: Batch) -> Places:
         if batch not in self._places:
-            arrays = batch.positions, batch.table_starts, batch.page_table
-            self._places[batch] = Places.of(*arrays, self._put)
+            table = np.pad(batch.page_table, (0, table_room(batch) - len(batch.page_table)))
+            self._places[batch] = Places.of(batch.positions, batch.table_starts, table, self._put)
         return self._places[batch]
 
     def _add_low_rank(self, x: Tensor, weight: Weight, out: Tensor) -> None:
-        for first, count, adapter, address in self._adapted:
+        for first, count, adapter, address in self.adapted:
             if (update := adapter.updates.get(weight.name)) and update.scale:
                 (rows, columns), rank, own = weight.shape, update.rank, slice(first, first + count)
                 down, up = (

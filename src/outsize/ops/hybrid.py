@@ -6,13 +6,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from outsize.memory.adapters import Adapter
-from outsize.memory.guest import Guest
 from outsize.memory.store import Store
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
 from outsize.ops.cpu import CpuOps
 from outsize.ops.gpu import GpuOps
 from outsize.ops.gpu_experts import Gpu
+from outsize.ops.holdings import Holdings
 from outsize.ops.interface import Linear, Mixture
 
 
@@ -25,7 +25,7 @@ class HybridOps(GpuOps):
     """Only activations cross the bus for those weights. Adapters stay on the GPU."""
 
     def __init__(
-        self, gpu: Gpu, store: Store | Guest, adapters: Sequence[Adapter | None], host: Host
+        self, gpu: Gpu, store: Holdings, adapters: Sequence[Adapter | None], host: Host
     ) -> None:
         super().__init__(gpu, store, adapters)
         self._host, self._cpu_ops = host, CpuOps(gpu.cpu, host.store)

@@ -64,6 +64,8 @@ class CpuShare:
     capacity: int
     ring_slots: int
     streamed: int
+    kv_pages: int = 0  # For sequences that the GPU has no room for.
+    lane_tokens: int = 0  # In a step of theirs, if they run at their own pace.
 
 
 @dataclass(frozen=True)

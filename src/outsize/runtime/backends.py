@@ -1,20 +1,22 @@
 """The little that running a model does differently on a CPU and on a GPU."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from torch import Tensor
 
 from outsize import _native
 from outsize.memory.adapters import Adapter
-from outsize.memory.guest import Guest
 from outsize.memory.space import RAM, Space
-from outsize.memory.store import Store
+from outsize.ops.batch import Batch
 from outsize.ops.cpu import CpuOps
+from outsize.ops.dynamic import DynamicOps, ExpertsInRam
 from outsize.ops.gpu import GpuOps
 from outsize.ops.gpu_experts import Gpu
+from outsize.ops.holdings import Holdings
 from outsize.ops.hybrid import Host, HybridOps
+from outsize.runtime.replay import Replays
 
 Scores = Iterator[tuple[Tensor, Tensor]]
 
@@ -27,7 +29,12 @@ class Backend(Protocol):
     def host(self) -> Host | None:
         """What the CPU multiplies beside a GPU."""
 
-    def ops(self, store: Store | Guest, adapters: Sequence[Adapter | None]) -> CpuOps | GpuOps: ...
+    def ops(self, store: Holdings, adapters: Sequence[Adapter | None]) -> CpuOps | GpuOps: ...
+
+    def perform(
+        self, work: Callable[[], None], store: Holdings, ops: CpuOps | GpuOps, batch: Batch
+    ) -> None:
+        """Runs a pass's blocks."""
 
     def copy(self, destination: Tensor, source: Tensor) -> None: ...
 
@@ -42,8 +49,13 @@ class CpuBackend:
     def __init__(self, cpu: _native.Cpu) -> None:
         self._cpu = cpu
 
-    def ops(self, store: Store | Guest, adapters: Sequence[Adapter | None]) -> CpuOps:
+    def ops(self, store: Holdings, adapters: Sequence[Adapter | None]) -> CpuOps:
         return CpuOps(self._cpu, store, adapters)
+
+    def perform(
+        self, work: Callable[[], None], store: Holdings, ops: CpuOps | GpuOps, batch: Batch
+    ) -> None:
+        work()
 
     def copy(self, destination: Tensor, source: Tensor) -> None:
         """Torch's own copy would wake its threads, which then spin against the kernels' team."""
@@ -58,13 +70,26 @@ class CpuBackend:
 
 
 class GpuBackend:
-    def __init__(self, gpu: Gpu, host: Host | None) -> None:
-        self.space, self.host, self._gpu = gpu.link, host, gpu
+    def __init__(self, gpu: Gpu, host: Host | None, dynamic: bool, replays: bool) -> None:
+        self.space, self.device, self.host, self._gpu = gpu.link, gpu.device, host, gpu
+        self.experts_in_ram: ExpertsInRam | None = None
+        self._dynamic, self._replays = dynamic, Replays(gpu.device) if replays else None
 
-    def ops(self, store: Store | Guest, adapters: Sequence[Adapter | None]) -> GpuOps:
+    def ops(self, store: Holdings, adapters: Sequence[Adapter | None]) -> GpuOps:
+        if self.host and self._dynamic:
+            return DynamicOps(self._gpu, store, adapters, self.host, self.experts_in_ram)
         if self.host:
             return HybridOps(self._gpu, store, adapters, self.host)
         return GpuOps(self._gpu, store, adapters)
+
+    def perform(
+        self, work: Callable[[], None], store: Holdings, ops: CpuOps | GpuOps, batch: Batch
+    ) -> None:
+        assert isinstance(ops, GpuOps)
+        if self._replays and not batch.by_tier[1] and not (store.spilled and store.spilled.in_use):
+            self._replays.run(id(store), ops, batch, work)
+        else:
+            work()
 
     def copy(self, destination: Tensor, source: Tensor) -> None:
         assert destination.shape == source.shape
@@ -80,3 +105,5 @@ class GpuBackend:
         if self.host:
             self.host.store.close()
         self.space.close()
+        if self._replays:
+            self._replays.clear()

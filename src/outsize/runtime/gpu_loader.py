@@ -1,7 +1,9 @@
 """The Loader for a model on a GPU, which may leave some of its arithmetic to the CPU."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from outsize import _native
 from outsize.checkpoint.manifest import WEIGHTS_FILE
@@ -15,7 +17,9 @@ from outsize.memory.weight import Role
 from outsize.memory.workspace import Workspace
 from outsize.models.families import build_model
 from outsize.models.model import Model
+from outsize.ops.dynamic import ExpertCosts, ExpertsInRam
 from outsize.ops.hybrid import Host
+from outsize.planning.dynamic import LANE_TOKENS, with_overflow
 from outsize.planning.forecast import Forecast, forecast, in_turn
 from outsize.planning.gpu import make_gpu_plan, off_device
 from outsize.planning.hybrid import in_host_store, left_to_cpu, make_hybrid_plan
@@ -76,7 +80,7 @@ class GpuLoader(Loader):
             rates["disk"] = drive * plan.streamed / plan.gpu.from_disk
         slowest = min(rates, key=rates.__getitem__)
         speeds = forecast(plan, own, compute, rates[slowest], slowest)
-        if not (cpu := plan.cpu):
+        if not ((cpu := plan.cpu) and names):
             return speeds
         others = replace(model, weights=[w for w in model.weights if w.name in names])
         processor, formats = self._options.processor, {weight.format for weight in others.weights}
@@ -104,18 +108,41 @@ class GpuLoader(Loader):
         """`hybrid` leaves work to the CPU only where that decodes faster than copying."""
         if self._options.placement == "gpu":
             return self._plan_gpu(needs, self._own_budget())
+        if self._options.placement == "dynamic":
+            return self._plan_dynamic(needs)
+        return self._plan_hybrid()
+
+    def _plan_hybrid(self) -> Plan:
         copying, *others = self.placements().values()
         if not others or copying.weights < PROBE_BYTES:  # Timings say little about a small model.
             return (others or [copying])[0]
         return max(copying, *others, key=lambda plan: self.forecast(plan).decode.tokens_per_second)
 
+    def _plan_dynamic(self, needs: Needs) -> Plan:
+        """Experts move one by one, so no layer of them is left to the CPU for good."""
+        budget, dense = self._own_budget(), not self.model.mixtures
+
+        def beside_host(reserved: int) -> Plan:
+            plan_gpu = partial(self._plan_gpu, reserved=reserved)
+            return make_hybrid_plan(needs, budget, self.model.weights, frozenset(), plan_gpu)
+
+        plan, lane = self._plan_hybrid() if dense else None, 0
+        if not (plan and plan.cpu):
+            plan = beside_host(0)
+            tokens = min(LANE_TOKENS, plan.step_tokens)
+            with suppress(BudgetError):
+                apart = beside_host(needs.full_workspace_bytes(tokens))
+                if dense and not self.draft and _is_whole(apart):
+                    plan, lane = apart, min(tokens, apart.step_tokens)
+        return with_overflow(plan, needs, budget.max_model_len or needs.context, lane)
+
     def _own_budget(self) -> Budget:
         """A draft is on the GPU, and takes no RAM."""
         return replace(self.budget(), reserve=self._options.reserve)
 
-    def _plan_gpu(self, needs: Needs, budget: Budget) -> Plan:
-        draft = guest_bytes(_placed(self.draft).weights) if self.draft else 0
-        return make_gpu_plan(needs, budget, self.accelerator.vram, self.model.weights, draft)
+    def _plan_gpu(self, needs: Needs, budget: Budget, reserved: int = 0) -> Plan:
+        reserved += guest_bytes(_placed(self.draft).weights) if self.draft else 0
+        return make_gpu_plan(needs, budget, self.accelerator.vram, self.model.weights, reserved)
 
     def _backend(self, needs: Needs, plan: Plan, cpu: _native.Cpu) -> Backend:
         assert plan.gpu
@@ -123,11 +150,13 @@ class GpuLoader(Loader):
         if share := plan.cpu:
             weights = in_host_store(self.model.weights, share.names)
             file, workspace = self.open_file(bool(share.streamed)), Workspace(plan.workspace)
-            store = Store(
-                weights, file, KVPages(needs.kv, 0), workspace, share.capacity, share.ring_slots, 0
-            )
+            kv = KVPages(needs.kv, share.kv_pages)
+            store = Store(weights, file, kv, workspace, share.capacity, share.ring_slots, 0)
             host = Host(store, {weight for weight in weights if weight.name in share.names})
-        return GpuBackend(self.accelerator.open(plan.gpu.buffers, plan.gpu.buffer_bytes, cpu), host)
+        gpu = self.accelerator.open(plan.gpu.buffers, plan.gpu.buffer_bytes, cpu)
+        routes = self.model.mixtures or (self.draft and self.draft.model.mixtures)
+        replays = self.accelerator.is_whole and _is_whole(plan) and not routes
+        return GpuBackend(gpu, host, self._options.placement == "dynamic", replays)
 
     def _supply(self, packed: PackedModel, plan: Plan, backend: Backend) -> tuple[Model, Slabs]:
         assert plan.gpu
@@ -139,7 +168,27 @@ class GpuLoader(Loader):
         model = _placed(self, names)
         pins = PinOrder([weight for weight in model.weights if weight.name not in names])
         kept = off_device(pins, stored, plan.gpu.slabs, plan.cached_experts)[: plan.gpu.kept]
-        return model, DeviceSlabs(file, stored, backend.space, kept)
+        slabs = DeviceSlabs(file, stored, backend.space, kept)
+        if self._options.placement == "dynamic" and plan.cached_experts < plan.experts:
+            layers = {layer.router.weight.name: layer for layer in self.model.mixtures}
+            backend.experts_in_ram = ExpertsInRam(layers, slabs.home, self._expert_costs(plan))
+        return model, slabs
+
+    def _expert_costs(self, plan: Plan) -> ExpertCosts:
+        assert plan.gpu
+        layer = self.model.mixtures[0]
+        matrices = [kind[0].weight for kind in (layer.gates, layer.ups, layer.downs)]
+        size, parameters = sum(w.size for w in matrices), sum(w.parameters for w in matrices)
+        cpu = self.profile.compute(self._options.processor, matrices[0].format, plan.gpu.ram_room)
+        return ExpertCosts(
+            size / self.profile.bus(self.accelerator.device).bytes_per_second,
+            size / cpu.bytes_per_second,
+            2 * parameters / cpu.operations_per_second,
+        )
+
+
+def _is_whole(plan: Plan) -> bool:
+    return plan.pinned == plan.weights and not (plan.cpu and plan.cpu.names)
 
 
 def _placed(packed: PackedModel, on_cpu: Collection[str] = ()) -> Model:

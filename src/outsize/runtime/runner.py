@@ -2,27 +2,28 @@
 
 import time
 from collections.abc import Sequence
-from itertools import groupby
+from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
-
-from torch import Tensor
 
 from outsize import _native
 from outsize.errors import DamagedError, ModelError
 from outsize.memory.drive import Slabs
 from outsize.memory.guest import Guest
 from outsize.memory.kv import KVPages
-from outsize.memory.kv_spill import Span, SpilledPages
+from outsize.memory.kv_spill import SpilledPages
 from outsize.memory.store import Store
 from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
-from outsize.ops.batch import Batch, Segment
+from outsize.ops.batch import Batch
 from outsize.planning.needs import Needs
 from outsize.planning.planner import Plan
 from outsize.progress import bar, log
-from outsize.runtime.backends import Backend, Scores
+from outsize.runtime.backends import Backend, GpuBackend, Scores
 from outsize.runtime.drafting import Drafter
 from outsize.runtime.expert_scores import read_scores, write_scores
+from outsize.runtime.lane import Lane
+from outsize.runtime.passing import ModelPass
 
 SCORES_SECONDS = 300  # How often they are saved, in case the process is killed.
 
@@ -64,6 +65,12 @@ class Runner:
         self._experts = (
             host.store if host and len(host.store.experts.scores) else self.store
         ).experts
+        self.far_kv = host.store.kv if host and host.store.kv.count else None
+        if self.far_kv:
+            self.far_kv.layout = needs.kv
+        self.lane: Lane | None = None
+        if isinstance(backend, GpuBackend) and plan.cpu and (tokens := plan.cpu.lane_tokens):
+            self.lane = Lane(model, backend, self.store, needs, tokens)
         self.workspace_floor = 0  # Rows that it keeps room for while a model drafts.
         self._drafter = drafter
         self._guest = Guest(drafter.model.weights, drafter.file, self.store) if drafter else None
@@ -137,6 +144,16 @@ class Runner:
             self._run_draft(batch, [])
         return self._run(self.model, self.store, batch, scored)
 
+    def run_aside(self, batch: Batch, scored: Sequence[int]) -> Future[Scores]:
+        """As `run`, in the lane."""
+        assert self.lane
+        self.make_room(len(batch), len(scored))
+        return self.lane.start(batch, scored)
+
+    def forget_sequences(self) -> None:
+        for store in self._stores:
+            store.forget_sequences()
+
     def prepare_draft(self) -> bool:
         """Makes room for any new pages, and says whether the draft model is still there."""
         self.make_room(1, 1)
@@ -148,6 +165,8 @@ class Runner:
 
     def close(self) -> None:
         self._save_scores()
+        if self.lane:
+            self.lane.close()
         self.store.close()
         if self._guest:
             self._guest.close()
@@ -166,7 +185,7 @@ class Runner:
             last = model.vocab_size - 1
             batch = Batch(
                 [
-                    Segment([min(t, last) for t in s.token_ids], s.start, s.pages)
+                    replace(s, token_ids=[min(t, last) for t in s.token_ids], adapter=None)
                     for s in batch.segments
                 ]
             )
@@ -175,41 +194,6 @@ class Runner:
     def _run(
         self, model: Model, store: Store | Guest, batch: Batch, scored: Sequence[int]
     ) -> Scores:
-        workspace, ops = self.store.workspace, self._backend.ops(store, batch.adapters)
-        workspace.top = 0
-        hidden = workspace.take(len(batch), model.hidden_size)
-        after_hidden = workspace.top
-        self._backend.copy(hidden, model.embed(ops, batch))
-        if spilled := store.spilled:
-            spans = (Span(s.start, s.start + len(s.token_ids), s.pages) for s in batch.segments)
-            spilled.begin([block.cache for block in model.blocks], spans)
-        for block in model.blocks:
-            workspace.top = after_hidden
-            self._backend.copy(hidden, block(ops, hidden, batch))
-        if spilled:
-            spilled.end()
-        self._backend.space.finish()
-        self.attention_seconds += ops.attention_seconds
-        return self._score(model, store, batch, hidden, scored, after_hidden)
-
-    def _score(
-        self,
-        model: Model,
-        store: Store | Guest,
-        batch: Batch,
-        hidden: Tensor,
-        scored: Sequence[int],
-        top: int,
-    ) -> Scores:
-        workspace = self.store.workspace
-        for first in range(0, len(scored), self._head_rows):
-            rows = scored[first : first + self._head_rows]
-            workspace.top = top
-            chosen = workspace.take(len(rows), model.hidden_size)
-            for skipped, run in groupby(range(len(rows)), lambda place: rows[place] - place):  # noqa: B023
-                start, *others = run
-                end = start + 1 + len(others)
-                self._backend.copy(chosen[start:end], hidden[start + skipped : end + skipped])
-            ops = self._backend.ops(store, [batch.adapters[row] for row in rows])
-            logits = model.head(ops, chosen)
-            yield from self._backend.rows_in_ram(logits, ops.log_softmax(logits))
+        done = ModelPass(model, self._backend, store, self.store.workspace, batch)
+        self.attention_seconds += done.attention_seconds
+        return done.scores(scored, self._head_rows)

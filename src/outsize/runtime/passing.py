@@ -1,0 +1,56 @@
+"""One pass of a model over a batch."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from outsize.memory.kv_spill import Span
+from outsize.memory.workspace import Workspace
+from outsize.models.model import Model
+from outsize.ops.batch import Batch
+from outsize.ops.holdings import Holdings
+from outsize.runtime.backends import Backend, Scores
+
+
+class ModelPass:
+    """Making one fills the batch's KV pages. `workspace` is that of `store`."""
+
+    def __init__(
+        self, model: Model, backend: Backend, store: Holdings, workspace: Workspace, batch: Batch
+    ) -> None:
+        self._model, self._backend, self._store, self._batch = model, backend, store, batch
+        self._workspace, ops = workspace, backend.ops(store, batch.adapters)
+        workspace.top = 0
+        self._hidden = hidden = workspace.take(len(batch), model.hidden_size)
+        self._top = top = workspace.top
+        backend.copy(hidden, model.embed(ops, batch))
+        if spilled := store.spilled:
+            near = batch.by_tier[0].segments
+            spans = (Span(s.start, s.start + len(s.token_ids), s.pages) for s in near)
+            spilled.begin([block.cache for block in model.blocks], spans)
+
+        def run_blocks() -> None:
+            for block in model.blocks:
+                workspace.top = top
+                backend.copy(hidden, block(ops, hidden, batch))
+
+        backend.perform(run_blocks, store, ops, batch)
+        if spilled:
+            spilled.end()
+        backend.space.finish()
+        self.attention_seconds = ops.attention_seconds
+
+    def scores(self, scored: Sequence[int], head_rows: int) -> Scores:
+        """The logits and log-probabilities that follow each `scored` token. Each pair is good
+        until the next is asked for."""
+        backend, workspace = self._backend, self._workspace
+        for first in range(0, len(scored), head_rows):
+            rows = scored[first : first + head_rows]
+            workspace.top = self._top
+            chosen = workspace.take(len(rows), self._model.hidden_size)
+            for skipped, run in groupby(range(len(rows)), lambda place: rows[place] - place):  # noqa: B023
+                start, *others = run
+                end = start + 1 + len(others)
+                backend.copy(chosen[start:end], self._hidden[start + skipped : end + skipped])
+            ops = backend.ops(self._store, [self._batch.adapters[row] for row in rows])
+            logits = self._model.head(ops, chosen)
+            yield from backend.rows_in_ram(logits, ops.log_softmax(logits))
