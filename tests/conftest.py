@@ -61,6 +61,12 @@ def miniature(monkeypatch):
 
 
 @pytest.fixture
+def fixed_rates(monkeypatch):
+    """Probing takes seconds, and would let the machine's mood choose a run's plan."""
+    monkeypatch.setattr(Job, "rates", lambda job: training.Rates(1e-3, 2e-3, 1e-3, 2e9, 1e9, 1e10))
+
+
+@pytest.fixture
 def plans(monkeypatch):
     """Each plan that is made."""
     made, plan = [], Job.plan

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from outsize.engine.outputs import CompletionOutput, Logprob, RequestOutput
     from outsize.engine.params import SamplingParams, StructuredOutputsParams
     from outsize.llm import LLM
+    from outsize.reinforcement.api import rl
     from outsize.training.api import train
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "rl",
     "train",
 ]
 
@@ -30,6 +32,7 @@ _HOMES = {
     "RequestOutput": "outsize.engine.outputs",
     "SamplingParams": "outsize.engine.params",
     "StructuredOutputsParams": "outsize.engine.params",
+    "rl": "outsize.reinforcement.api",
     "train": "outsize.training.api",
 }
 

@@ -23,3 +23,7 @@ class DamagedError(ModelError):
 
 class BudgetError(OutsizeError):
     """The job does not fit the memory or disk that it may use."""
+
+
+class RewardError(OutsizeError):
+    """The user's reward function failed. What it raised is this error's cause."""

@@ -54,13 +54,14 @@ class StepBar:
 
     def finish_step(self, record: Mapping[str, float]) -> None:
         self._done += 1
-        losses = [f"{name} {record[name]:.4f}" for name in ("loss", "eval_loss") if name in record]
+        names = ("reward", "eval_reward") if "reward" in record else ("loss", "eval_loss")
+        losses = [f"{name} {record[name]:.4f}" for name in names if name in record]
         self._figures = (
             f", {', '.join(losses)}, {record['tokens'] / record['seconds']:.0f} tokens/s"
         )
         self.advance(0)
         due = self._done == self._steps or time.monotonic() - self._logged >= LOG_SECONDS
-        if "eval_loss" in record or (self._bar.disable and due):
+        if names[1] in record or (self._bar.disable and due):
             self._logged = time.monotonic()
             log.info("%s", self._status(0))
 

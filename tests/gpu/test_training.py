@@ -9,33 +9,28 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
-from support import tiny, tuning
+from support import rewarding, tiny, tuning
 from support.native_kernels import NativeKernels
 
 import outsize
 from outsize import OutsizeError
 from outsize.planning import gpu, gpu_training, planner
-from outsize.planning.training import Rates, Search, Tactic
-from outsize.training.job import Job
+from outsize.planning.training import Search, Tactic
 from outsize.training.trainer import Trainer
 
 ROWS = tuning.chats(7, longest=30)
 STEPS = {"batch_size": 4, "max_steps": 3, "lr": 1e-2, "eval_data": ROWS[:1]}
+pytestmark = pytest.mark.usefixtures("fixed_rates")
 
 
-@pytest.fixture(autouse=True)
-def fixed_rates(monkeypatch):
-    monkeypatch.setattr(Job, "rates", lambda job: Rates(1e-3, 2e-3, 1e-3, 2e9, 1e9, 1e10))
-
-
-def least(option, monkeypatch, *arguments, **options):
+def least(option, monkeypatch, *arguments, verb=outsize.train, **options):
     """The smallest budget, to the byte."""
     with monkeypatch.context() as patch:
         patch.setattr(
             gpu if option == "vram" else planner, "too_small", lambda _, n: OutsizeError(n)
         )
         with pytest.raises(OutsizeError) as refusal:
-            outsize.train(*arguments, **options | {option: 1})
+            verb(*arguments, **options | {option: 1})
     return int(re.match(r"\d+", str(refusal.value))[0])
 
 
@@ -77,6 +72,22 @@ def test_the_same_bits_within_any_budgets(
     assert sliding.usage.held > 0 == sliding.on_disk.total()
     assert from_disk.on_disk["weights"]
     assert from_disk.usage.spilled
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("qwen3", {"beta": 0.1}), ("olmoe", {"lora_rank": 3})]
+)
+def test_rl_has_the_same_bits_too(family, options, save, simulate, monkeypatch, tmp_path):
+    job = save(tiny.random_model(family, num_hidden_layers=1)), rewarding.PROMPTS, rewarding.varied
+    options = options | rewarding.STEPS | {"max_steps": 2}
+    expected = rewarding.signature(outsize.rl(*job, tmp_path / "cpu", **options))
+    simulate()
+    vram = least("vram", monkeypatch, *job, tmp_path / "none", verb=outsize.rl, **options)
+    ram = least("ram", monkeypatch, *job, tmp_path / "none", verb=outsize.rl, vram=vram, **options)
+    for seed, varied in enumerate([{"device": "cuda"}, {"vram": vram, "ram": ram}]):
+        simulate(size=varied.get("vram", 1 << 26), seed=seed, delays=0.002)
+        out = outsize.rl(*job, tmp_path / str(seed), **options | varied)
+        assert rewarding.signature(out) == expected
 
 
 def test_a_run_that_is_cut_short_resumes_in_other_budgets(

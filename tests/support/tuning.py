@@ -11,8 +11,10 @@ from transformers import get_scheduler
 import outsize
 from outsize.checkpoint.rows import SlabRows
 from outsize.memory.pager import Fate
+from outsize.memory.weight import Role, Weight
+from outsize.training.opening import first_factor
 from outsize.training.trainer import Trainer
-from support import driving
+from support import driving, tiny
 
 
 def chats(count, seed=0, longest=60):
@@ -47,6 +49,21 @@ def labelled(tokenizer, messages):
             end = len(ids(messages[: place + 1])) - 1
             labels[start:end] = tokens[start:end]
     return torch.tensor([tokens]), torch.tensor([labels])
+
+
+def with_adapter(model, rank, alpha):
+    """PEFT's model, starting where ours does."""
+    from peft import LoraConfig, get_peft_model  # `make gpu-check` does without it.
+
+    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    kind = "self_attn" if model.config.model_type in tiny.MIXTURES else "proj"
+    targets = "|".join(name for name in linear if kind in name and "kv_b" not in name)
+    model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets))
+    for name, parameter in model.named_parameters():
+        if "lora_A" in name:
+            weight = Weight(name.replace(".default", ""), parameter.shape, Role.PROJECTION, None, 0)
+            parameter.data.copy_(torch.from_numpy(first_factor(weight, 0)))
+    return model
 
 
 def reference_run(model, tokenizer, rows, *, batch_size, max_steps, lr, **options):

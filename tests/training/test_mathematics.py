@@ -2,18 +2,17 @@
 
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import PeftModel
 from support import tiny, tuning
 from support.bench import pack
 from support.driving import prompt_logprobs
 from support.families import VARIANTS
+from support.tuning import with_adapter
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import outsize
 from outsize.formats.layouts import F32, Q4, Q8
 from outsize.formats.unpack import unpack
-from outsize.memory.weight import Role, Weight
-from outsize.training.opening import first_factor
 
 ROWS = tuning.chats(11, longest=25)  # Not a whole number of batches.
 STEPS = {"batch_size": 3, "max_steps": 10, "lr": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.02}
@@ -23,19 +22,6 @@ SCHEDULES = [
     {"lr_scheduler": "cosine", "warmup_steps": 3},
     {"lr_scheduler": "constant", "warmup_steps": 2},
 ]
-
-
-def with_adapter(model, rank, alpha):
-    """PEFT's model, starting where ours does."""
-    linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    kind = "self_attn" if model.config.model_type in tiny.MIXTURES else "proj"
-    targets = "|".join(name for name in linear if kind in name and "kv_b" not in name)
-    model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets))
-    for name, parameter in model.named_parameters():
-        if "lora_A" in name:
-            weight = Weight(name.replace(".default", ""), parameter.shape, Role.PROJECTION, None, 0)
-            parameter.data.copy_(torch.from_numpy(first_factor(weight, 0)))
-    return model
 
 
 def assert_same_steps(out, expected, tolerance=1e-4):

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import outsize
-from outsize.cli import cache, doctor, generate, prepare, serve, train
+from outsize.cli import cache, doctor, generate, prepare, rl, serve, train
 from outsize.cli.printing import NoticeHandler, notice
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command()(generate.run)
 app.command()(generate.chat)
 app.command()(serve.serve)
 app.command()(train.train)
+app.command()(rl.rl)
 app.command()(train.merge)
 app.command()(prepare.plan)
 app.command()(prepare.pack)

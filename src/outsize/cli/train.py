@@ -9,6 +9,13 @@ from outsize.cli.options import GPU, Model, loading_without, option, with_option
 from outsize.cli.printing import notice
 from outsize.errors import InputError
 
+Data = Annotated[
+    str,
+    Option(metavar="FILE", help="JSONL, JSON, CSV, Parquet, or a data set's ID[:CONFIG[:SPLIT]]."),
+]
+Out = Annotated[Path, Option(metavar="DIR", help="For the checkpoints, and then the result.")]
+Shuffle = Annotated[bool, Option(help="Whether each epoch has a new order.")]
+Tensorboard = Annotated[bool, Option("--tensorboard", help="Also write its events.")]
 SAVE_DTYPE = option(
     str, "fp32|bf16", "bf16 halves the size, but rounds small updates away. [default: fp32]"
 )
@@ -36,15 +43,10 @@ TRAINING = {
 @with_options(training=TRAINING, loading=loading_without("max_model_len") | GPU)
 def train(
     model: Model,
-    data: Annotated[
-        str,
-        Option(
-            metavar="FILE", help="JSONL, JSON, CSV, Parquet, or a data set's ID[:CONFIG[:SPLIT]]."
-        ),
-    ],
-    out: Annotated[Path, Option(metavar="DIR", help="For the checkpoints, and then the result.")],
-    shuffle: Annotated[bool, Option(help="Whether each epoch has a new order.")] = True,
-    tensorboard: Annotated[bool, Option("--tensorboard", help="Also write its events.")] = False,
+    data: Data,
+    out: Out,
+    shuffle: Shuffle = True,
+    tensorboard: Tensorboard = False,
     dry_run: Annotated[
         bool, Option("--dry-run", help="Show the trained tokens and the plan, and stop.")
     ] = False,

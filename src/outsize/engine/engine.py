@@ -1,15 +1,13 @@
 """Continuous batching: requests join and leave between steps, and never affect each other."""
 
-import math
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from outsize.checkpoint.adapters import AdapterFolder
+from outsize.engine.assembly import Wanted, assemble, check_finite
 from outsize.engine.constraint import Vocabulary
 from outsize.engine.defaults import GenerationDefaults
 from outsize.engine.drafts import Proposal
@@ -21,8 +19,7 @@ from outsize.engine.request import Choice, Request
 from outsize.engine.scheduler import Scheduler, Work
 from outsize.engine.speculation import Speculator
 from outsize.engine.writer import ReplyWriter, Update
-from outsize.errors import DamagedError, InputError, ModelError
-from outsize.ops.batch import Batch, Segment
+from outsize.errors import DamagedError, InputError
 from outsize.runtime.backends import Scores
 from outsize.runtime.gpu_loader import find_loader
 from outsize.runtime.options import Options
@@ -32,14 +29,13 @@ from outsize.text.tokenizer import Tokenizer
 
 # When weights stream anyway, idle KV pages may take this share of the Store's room from them.
 IDLE_SHARE = 1 / 16
-_Wanted = list[tuple[Choice, int, int | None]]
 
 
 class _Aside(NamedTuple):
     """A step that is under way in the lane."""
 
     work: list[Work]
-    wanted: _Wanted
+    wanted: Wanted
     scores: Future[Scores]
 
 
@@ -160,7 +156,7 @@ class Engine:
             self.scheduler.schedule(), key=lambda w: (w.choice.far, w.choice.request.identity)
         )
         if self.runner.lane and (far := [item for item in work if item.choice.far]):
-            batch, wanted, rows = _assemble(far, {})
+            batch, wanted, rows = assemble(far, {})
             self._aside = _Aside(far, wanted, self.runner.run_aside(batch, rows))
             work, self.scheduler.far_is_busy = work[: -len(far)], True
         if work:
@@ -173,7 +169,7 @@ class Engine:
         streams = [c for c, start, _ in work if c.output.token_ids and start == len(c.tokens) - 1]
         alone = streams if len(streams) == len(work) else []
         proposals = speculator.propose(alone, self.scheduler) if speculator else {}
-        batch, wanted, rows = _assemble(work, proposals)
+        batch, wanted, rows = assemble(work, proposals)
         self._make_room(len(batch), len(rows))
 
         started, attended = time.perf_counter(), self.runner.attention_seconds
@@ -188,7 +184,7 @@ class Engine:
     def _take_in(
         self,
         work: list[Work],
-        wanted: _Wanted,
+        wanted: Wanted,
         scores: Scores,
         proposals: Mapping[Choice, Proposal],
     ) -> tuple[list[Update], dict[Proposal, int]]:
@@ -205,7 +201,7 @@ class Engine:
                     continue
                 accepted[proposals[choice]] += 1
             try:
-                _check_finite(row[1])
+                check_finite(row[1])
                 updates += self._writer.write(choice, position, *row)
             except Exception as error:  # One request's fault ends only that request.
                 failed[choice.request] = error
@@ -274,27 +270,3 @@ class Engine:
             self._aside = None
         self.runner.forget_sequences()
         self.scheduler = self._new_scheduler()
-
-
-def _assemble(
-    work: Sequence[Work], proposals: Mapping[Choice, Proposal]
-) -> tuple[Batch, _Wanted, list[int]]:
-    """Also gives the tokens whose logits are wanted: whose each is, its position, and the token
-    itself if it is a guess; and then their rows in the batch."""
-    segments, wanted, rows, first_row = [], [], [], 0
-    for choice, start, end in work:
-        unscored, guesses = choice.unscored, proposals[choice].tokens if choice in proposals else []
-        tokens = choice.tokens[start:end] + guesses
-        segments.append(Segment(tokens, start, choice.pages, choice.request.adapter, choice.far))
-        positions = [*range(max(start, unscored.start), min(end, unscored.stop))]
-        if end == len(choice.tokens) and choice.request.max_tokens:
-            positions += range(end - 1, end + len(guesses))
-        wanted += [(choice, p, guesses[p - end] if p >= end else None) for p in positions]
-        rows += [first_row + position - start for position in positions]
-        first_row += len(tokens)
-    return Batch(segments), wanted, rows
-
-
-def _check_finite(logprobs: Tensor) -> None:
-    if math.isnan(logprobs[0]):
-        raise ModelError("The model's logits are not finite. Check its weights for NaNs.")

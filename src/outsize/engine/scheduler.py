@@ -24,7 +24,7 @@ class Scheduler:
     def __init__(
         self,
         cache: PrefixCache,
-        adapters: AdapterPool,
+        adapters: AdapterPool | None,
         pace: Pace,
         step_tokens: int,
         far: PrefixCache | None = None,
@@ -142,7 +142,7 @@ class Scheduler:
         """Also chooses its cache."""
         adapter = choice.request.adapter
         if len(self.running) >= self.step_tokens or (
-            adapter and not self._adapters.has_room(adapter)
+            adapter and self._adapters and not self._adapters.has_room(adapter)
         ):
             return False
         choice.far = len(self._caches) > 1 and not self.cache.has_room(choice)
@@ -168,7 +168,7 @@ class Scheduler:
             if not self._find_room(choice):
                 break
             insort(self.running, self.waiting.pop(place), key=_turn)
-            if choice.request.adapter:
+            if choice.request.adapter and self._adapters:
                 choice.adapter_arrival = self._adapters.hold(choice.request.adapter)
             self.cache_of(choice).admit(choice, self.pace.token_seconds)
             return choice
@@ -184,5 +184,5 @@ class Scheduler:
 
     def _release(self, choice: Choice) -> None:
         self.cache_of(choice).release(choice)
-        if choice.request.adapter:
+        if choice.request.adapter and self._adapters:
             self._adapters.release(choice.request.adapter)

@@ -12,25 +12,7 @@ from torch import Tensor
 
 from outsize.gpu.interface import Device, Kernels, Stream
 from outsize.memory.arena import Arena, footprint
-from outsize.memory.space import Access, Buffer, Mark, Space
-
-
-class DeviceBuffer:
-    """It holds all its memory for as long as it lives."""
-
-    def __init__(self, device: Device, size: int) -> None:
-        self.size = footprint(size)
-        self._bytes = device.allocate(self.size)
-        self.address = self._bytes.data_ptr()
-
-    def tensor(self) -> Tensor:
-        return self._bytes
-
-    def discard(self, offset: int, size: int) -> None:
-        pass
-
-    def keep_first(self, size: int) -> None:
-        pass
+from outsize.memory.space import Access, Buffer, Fixed, Mark, Space
 
 
 class Link(Space):
@@ -41,7 +23,7 @@ class Link(Space):
     def __init__(self, device: Device, kernels: Kernels, buffers: int, buffer_bytes: int) -> None:
         self.buffer_bytes = buffer_bytes
         self._device, self._kernels = device, kernels
-        self._buffers = WeakSet[DeviceBuffer]()
+        self._buffers = WeakSet[Fixed]()
         self._compressed = self.buffer(buffer_bytes)
         self._expanding, self._local = threading.Lock(), threading.local()
         self._stack, self._free = ExitStack(), SimpleQueue[int]()
@@ -51,7 +33,7 @@ class Link(Space):
             self._free.put(pool.address + number * buffer_bytes)
 
     def buffer(self, size: int) -> Buffer:
-        self._buffers.add(buffer := DeviceBuffer(self._device, size))
+        self._buffers.add(buffer := Fixed(self._device.allocate(footprint(size))))
         return buffer
 
     def mark(self) -> Mark:

@@ -53,3 +53,31 @@ class Space:
 
 
 RAM = Space()
+
+
+class Lent(Space):
+    """Hands out parts of a buffer that its owner does not need for now."""
+
+    def __init__(self, whole: Buffer) -> None:
+        self._left = whole.tensor()
+
+    def buffer(self, size: int) -> Buffer:
+        assert size <= len(self._left)
+        part, self._left = self._left[:size], self._left[size:]
+        return Fixed(part)
+
+
+class Fixed:
+    """A buffer that holds all its memory for as long as it lives."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self._memory, self.address, self.size = memory, memory.data_ptr(), len(memory)
+
+    def tensor(self) -> Tensor:
+        return self._memory
+
+    def discard(self, offset: int, size: int) -> None:
+        pass
+
+    def keep_first(self, size: int) -> None:
+        pass

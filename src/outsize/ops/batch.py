@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 
@@ -41,6 +41,14 @@ class Batch:
         # Looked up once here, since every layer's attention needs them.
         arrays = (self.positions, self.table_starts, self.page_table)
         self.addresses: tuple[int, ...] = tuple(array.ctypes.data for array in arrays)
+
+    @cached_property
+    def turns(self) -> list[slice]:
+        """The rows that may be attended together. In training, the branches of a prompt take
+        turns on the same pages."""
+        pairs = zip(self.bounds[1:], pairwise(self.segments), strict=False)
+        cuts = (row for row, (a, b) in pairs if a.pages is b.pages and a.start == b.start)
+        return [slice(*pair) for pair in pairwise([0, *cuts, len(self)])]
 
     @property
     def by_tier(self) -> tuple["Batch", "Batch"]:

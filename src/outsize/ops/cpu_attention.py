@@ -1,5 +1,7 @@
 """Attention on the native kernels, over pages in memory and on the drive."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from outsize import _native
@@ -46,14 +48,19 @@ def attend(
     sums = 0 if softmax is None else softmax.data_ptr()
     rows = q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), sums, positions, table_starts
     pages = kv.address + kv.layout.offsets[cache]
-    cpu.attention(shape, sinks, tokens, rows, page_table, pages, kv.layout.page_bytes, 0, until)
-    if spilled and spilled.in_use:
-        widths = *(x.shape[1] for x in (q, k, v, out)), 2 * heads, 1, 1
-        for stretch, pages in spilled.visit(cache):
-            skipped = 4 * stretch.rows.start
-            seeing = [row + skipped * width for row, width in zip(rows, widths, strict=True)]
-            cpu.attention(
-                shape, sinks, len(stretch.rows), seeing, 0, pages, stretch.stride,
-                stretch.start, stretch.end,
-            )  # fmt: skip
+    widths = *(x.shape[1] for x in (q, k, v, out)), 2 * heads * bool(sums), 1, 1
+
+    def from_row(first: int) -> Sequence[int]:
+        return [row + 4 * first * n for row, n in zip(rows, widths, strict=True)] if first else rows
+
+    for turn in batch.turns:
+        cpu.attention(
+            shape, sinks, turn.stop - turn.start, from_row(turn.start), page_table, pages,
+            kv.layout.page_bytes, 0, until,
+        )  # fmt: skip
+    for stretch, pages in spilled.visit(cache) if spilled and spilled.in_use else ():
+        cpu.attention(
+            shape, sinks, len(stretch.rows), from_row(stretch.rows.start), 0, pages,
+            stretch.stride, stretch.start, stretch.end,
+        )  # fmt: skip
     return out

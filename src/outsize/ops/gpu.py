@@ -39,7 +39,7 @@ class GpuOps(LeasingOps):
         self._put = gpu.device.put
         self.adapted = adapted_runs(store, adapters)
         self._rope_tables: dict[tuple[Rotary, Batch, int], Tensor] = {}
-        self._places: dict[Batch, Places] = {}
+        self._places: dict[Batch, list[Places]] = {}
 
     def embed(self, table: Weight, batch: Batch) -> Tensor:
         out, lookups = self._take(len(batch), table.shape[1]), lookups_by_slab(table, batch)
@@ -137,7 +137,7 @@ class GpuOps(LeasingOps):
 
     def refill(self, batch: Batch) -> None:
         """Makes the tables of the batch that it ran those of another of the same shape."""
-        put_into, (places,) = self._gpu.device.put_into, self._places.values()
+        put_into, ((places,),) = self._gpu.device.put_into, self._places.values()
         for (rotary, _, _), table in self._rope_tables.items():
             put_into(table, rope_table(self._gpu.cpu, rotary, batch).numpy())
         assert places.page_table is not None
@@ -160,7 +160,8 @@ class GpuOps(LeasingOps):
         pages = Pages(
             cache, layout.format, kv.address + layout.offsets[cache], layout.page_bytes, 0, until
         )
-        self._kernels.attention(buffers, pages, self._places_of(batch), scale, scores)
+        for rows, places in zip(batch.turns, self._places_of(batch), strict=True):
+            self._kernels.attention([x[rows] for x in buffers], pages, places, scale, scores)
         for stretch, address in spilled.visit(cache) if spilled else ():
             rows = slice(stretch.rows.start, stretch.rows.stop)
             pages = Pages(cache, layout.format, address, stretch.stride, stretch.start, stretch.end)
@@ -207,10 +208,13 @@ class GpuOps(LeasingOps):
             self._rope_tables[key] = self._put(table)
         return self._rope_tables[key]
 
-    def _places_of(self, batch: Batch) -> Places:
+    def _places_of(self, batch: Batch) -> list[Places]:
         if batch not in self._places:
             table = np.pad(batch.page_table, (0, table_room(batch) - len(batch.page_table)))
-            self._places[batch] = Places.of(batch.positions, batch.table_starts, table, self._put)
+            self._places[batch] = [
+                Places.of(batch.positions[rows], batch.table_starts[rows], table, self._put)
+                for rows in batch.turns
+            ]
         return self._places[batch]
 
     def _add_low_rank(self, x: Tensor, weight: Weight, out: Tensor) -> None:

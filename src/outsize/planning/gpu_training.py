@@ -45,7 +45,9 @@ def make_gpu_training_plan(
         beneath = replace(needs, groups=groups, measure=lambda _, usage=usage: usage)  # type: ignore[misc]
         search = Search(beneath, budget.ram, process + staging)
         # An activation is written once and read once, as a moment is, so it has no better claim.
-        if (plan := search.place(own.tactic)) and not (usage.held and plan.on_disk):
+        if (plan := search.place(replace(own.tactic, lent=own.usage.heap))) and not (
+            usage.held and plan.on_disk
+        ):
             return replace(plan, gpu=own, staging=staging)
     raise planner.too_small(budget, search.least_for(own.tactic))
 

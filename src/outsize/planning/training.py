@@ -16,6 +16,7 @@ from outsize.memory.ring import ring_bytes
 from outsize.memory.store import spread
 from outsize.planning import planner
 from outsize.planning.planner import Budget
+from outsize.planning.sampling import Sampling
 from outsize.sizes import MIB, round_up
 
 OPTIMISER = "optimiser"  # The name of the moments' groups.
@@ -27,6 +28,7 @@ AMPLE_PASS_TOKENS = 1024, 2048  # Below these, products slow down. Above, they g
 LARGEST_RING = 256 * MIB
 # Filling a block of weights takes as long as multiplying it by this many tokens.
 FILL_TOKENS = 24
+DECODING_FILL_TOKENS = 8
 RECOMPUTED_SHARE = 0.75  # A block's last product is not made again.
 BUSY_SECONDS_PER_BYTE = 0.15e-9  # Checksums, copies and the OS, for each byte moved.
 OVERLAPPED_SHARE = 0.7  # Of the arithmetic's time, which I/O can hide in. It comes in bursts.
@@ -43,6 +45,7 @@ class Tactic:
     kept_blocks: int
     spill: bool = False
     recompute: bool = False
+    lent: int = 0  # The least size of the heap, which rollouts use between steps.
 
     @property
     def head_rows(self) -> int:
@@ -73,6 +76,7 @@ class Group:
     reads_per_step: int = 0
     summed: bool = False  # Written as often as read.
     updated: bool = False  # Written once a step.
+    sampled: bool = False  # Read by each pass of the rollouts.
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,8 @@ class TrainingNeeds:
     step_labels: float
     checkpoints: bool
     least_head_rows: int = 1
+    sampling: Sampling | None = None
+    updates: int = 1  # In a step.
 
 
 @dataclass(frozen=True)
@@ -115,6 +121,7 @@ class TrainingPlan:
     passes: float  # These are for a mean step.
     read: float
     written: float
+    sampled: float  # Read by the rollouts.
     gpu: "TrainingPlan | None" = None  # Its memory is the GPU's, and its disk is all below that.
     staging: int = 0  # The pinned part of `process`.
 
@@ -167,7 +174,13 @@ def step_seconds(plan: TrainingPlan, needs: TrainingNeeds, rates: Rates) -> floa
     compute = tokens * (forwards + rates.backward_seconds) + labels * rates.head_seconds
     drive = plan.read / rates.read_bytes_per_second + plan.written / rates.write_bytes_per_second
     busy = BUSY_SECONDS_PER_BYTE * (plan.read + plan.written)
-    return compute + busy + max(0, drive - OVERLAPPED_SHARE * compute)
+    compute, sampling = compute * needs.updates, 0.0
+    if needs.sampling:  # Its passes are too short to hide their reads.
+        passes = needs.sampling.passes((plan.gpu or plan).usage.heap)
+        tokens = needs.step_tokens + DECODING_FILL_TOKENS * passes
+        reading = plan.sampled / rates.read_bytes_per_second
+        sampling = max(reading, tokens * (rates.forward_seconds + rates.head_seconds / 3))
+    return sampling + compute + busy + max(0, drive - OVERLAPPED_SHARE * compute)
 
 
 def describe_activations(plan: TrainingPlan, blocks: int) -> str:
@@ -195,6 +208,7 @@ class Search:
         self._measure, self._choices, self._ample = needs.measure, pass_tokens, ample_tokens
         pieces = [piece for group in needs.groups for piece in group.pieces]
         self._capacity = (ram - process) // arena.GRANULE * arena.GRANULE
+        self._loans = needs.sampling.loans() if needs.sampling else [0]
         self._all = arena.footprint(_bytes(pieces))
         self._required = arena.footprint(sum(_bytes(g.pieces) for g in needs.groups if g.required))
         self._state = _bytes([piece for piece in pieces if piece.home is Home.STATE])
@@ -205,7 +219,7 @@ class Search:
 
     def ample(self) -> TrainingPlan | None:
         for tokens in self._sizes(self._ample):
-            tactic = self._tactic(tokens, self._needs.blocks)
+            tactic = replace(self._tactic(tokens, self._needs.blocks), lent=self._loans[0])
             if self._all <= self._capacity - self._measure(tactic).memory:
                 return self.place(tactic)
         return None
@@ -218,6 +232,8 @@ class Search:
                 tactics.append(bare)
                 for state in self._required, self._all:
                     tactics += self._keeping(bare, self._capacity - self._ring - state)
+            heaps = {tactic: self._measure(tactic).heap for tactic in tactics}
+            tactics += [replace(t, lent=n) for t in heaps for n in self._loans if n > heaps[t]]
             yield from filter(None, map(self.place, dict.fromkeys(tactics)))
 
     def least(self) -> int:
@@ -239,7 +255,7 @@ class Search:
 
     def _tactic(self, tokens: int, kept: int, spill: bool = False, again: bool = False) -> Tactic:
         share = max(self._needs.head_share, self._needs.least_head_rows / tokens)
-        return Tactic(tokens, min(16, math.ceil(16 * share)), kept, spill, again)
+        return Tactic(tokens, min(16, math.ceil(16 * share)), kept, spill, again, self._loans[-1])
 
     def _keeping(self, bare: Tactic, room: int) -> list[Tactic]:
         """The same, with as many blocks kept as fit in `room`, if that is some but not all."""
@@ -261,6 +277,9 @@ class Search:
         room -= ring
         passes = fmean(len(pass_starts(step, tactic.pass_tokens)) for step in needs.first_steps)
 
+        heap = usage.heap or tactic.lent
+        decoding = needs.sampling.passes(heap) if needs.sampling else 0
+
         def traffic(group: Group) -> tuple[float, float]:
             replays = _recomputed(tactic, needs) * (group.reads_per_pass > 1)
             reads = (group.reads_per_pass + replays) * passes
@@ -270,10 +289,15 @@ class Search:
 
         def claim(group: Group) -> float:
             reads, writes = traffic(group)
-            return math.inf if group.required else reads + 2 * writes
+            return (
+                math.inf
+                if group.required
+                else (reads + 2 * writes) * needs.updates + decoding * group.sampled
+            )
 
         resident, in_memory, on_disk = [], Counter[str](), Counter[str]()
         read = written = usage.spilled * needs.step_tokens / tactic.pass_tokens
+        sampled = 0.0
         state, scratch = 2 * self._state * needs.checkpoints, usage.spilled
         for group in sorted(self._groups, key=claim, reverse=True):
             reads, writes = traffic(group)
@@ -285,11 +309,13 @@ class Search:
                     continue
                 on_disk[group.name] += piece.size
                 read, written = read + reads * piece.size, written + writes * piece.size
+                sampled += decoding * group.sampled * piece.size
                 state += piece.size * (piece.home is Home.STATE and not needs.checkpoints)
                 scratch += piece.size * (piece.home is Home.SCRATCH)
         return TrainingPlan(
             self._ram, self._process, tactic, usage, resident, ring, in_memory, on_disk,
-            state + scratch, scratch, passes, read, written,
+            state + scratch, scratch, passes, read * needs.updates, written * needs.updates,
+            sampled,
         )  # fmt: skip
 
 

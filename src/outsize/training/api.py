@@ -7,18 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from outsize.checkpoint.export import SAVE_DTYPES
-from outsize.errors import InputError
 from outsize.progress import log
-from outsize.runtime.options import Options, choose
+from outsize.runtime.options import Options
 from outsize.terminal import show, table
 from outsize.training import loop, report
 from outsize.training.data.shapes import parse_columns
 from outsize.training.data.sources import Data
 from outsize.training.job import Job, Outputs
-from outsize.training.metrics import tensorboard_writer
 from outsize.training.run_folder import RunFolder
-from outsize.training.settings import Settings, whole
+from outsize.training.settings import Settings
+from outsize.training.supervised import SupervisedJob
 
 
 def train(
@@ -76,16 +74,20 @@ def train(
         batch_size, lr, lr_scheduler, warmup_steps, weight_decay, max_grad_norm,
         epochs, max_steps, max_length, seed, shuffle, lora_rank, lora_alpha,
     )  # fmt: skip
-    if eval_steps is not None and eval_data is None:
-        raise InputError("--eval-steps says how often to score --eval-data. Give that too.")
-    outputs = Outputs(
-        None if save_steps is None else whole("--save-steps", save_steps, 0),
-        choose("--save-dtype", save_dtype, tuple(SAVE_DTYPES)),
-        None if eval_steps is None else whole("--eval-steps", eval_steps, 1),
-        tensorboard_writer() if tensorboard else None,
-    )
-    named, folder = parse_columns(columns), RunFolder(Path(out).expanduser().absolute())
-    job = Job(os.fspath(model), folder, options, settings, outputs)
+    outputs = Outputs.parse(save_steps, save_dtype, eval_steps, eval_data is not None, tensorboard)
+    folder = RunFolder(Path(out).expanduser().absolute())
+    job = SupervisedJob(os.fspath(model), folder, options, settings, outputs)
+    return carry_out(job, data, eval_data, columns, dry_run)
+
+
+def carry_out(
+    job: Job,
+    data: Data,
+    eval_data: Data | None,
+    columns: str | Mapping[str, str] | None,
+    dry_run: bool,
+) -> Path:
+    named, folder = parse_columns(columns), job.folder
     with ExitStack() as stack:
         job.read(stack, data, eval_data, named)
         if dry_run:

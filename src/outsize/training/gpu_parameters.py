@@ -1,7 +1,7 @@
 """Weights and gradients for one step on a GPU. The state stays in RAM, where the CPU updates it."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from outsize.gpu.window import Window, WindowRoom
 from outsize.memory.heap import Heap
@@ -9,10 +9,10 @@ from outsize.memory.kv import KVPages
 from outsize.memory.pager import Fate, Paging
 from outsize.memory.pieces import Piece
 from outsize.memory.weight import Slab, Weight
-from outsize.ops.gpu import GpuOps
 from outsize.ops.gpu_backward import GpuBackward
 from outsize.ops.gpu_experts import Gpu
 from outsize.ops.holdings import GradientSlab, Mover
+from outsize.runtime.backends import GpuBackend
 from outsize.training.layout import Layout
 from outsize.training.optimiser import Update
 from outsize.training.parameters import Parameters
@@ -44,8 +44,9 @@ class GpuParameters(Parameters):
     def mover(self) -> Mover:
         return self._gpu.kernels
 
-    def ops(self, rows: int) -> GpuOps:
-        return GpuOps(self._gpu, self, [self.adapter] * rows)
+    @cached_property
+    def backend(self) -> GpuBackend:
+        return GpuBackend(self._gpu, None, dynamic=False, replays=False)
 
     def backward(self, bounds: Sequence[int], starts: Sequence[int]) -> GpuBackward:
         return GpuBackward(self._gpu, self, bounds, starts)

@@ -2,10 +2,11 @@
 
 import math
 import os
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from outsize import _native
 from outsize.checkpoint.export import SAVE_DTYPES, export_bytes
@@ -17,28 +18,29 @@ from outsize.formats.layouts import COMPRESSED, F32, Format
 from outsize.gpu.interface import BLOCK_TOKENS
 from outsize.memory.weight import Role
 from outsize.models.families import build_model
+from outsize.models.model import Model
 from outsize.planning.gpu_training import make_gpu_training_plan
 from outsize.planning.needs import Needs
 from outsize.planning.probe import ComputeRates
+from outsize.planning.sampling import Sampling
 from outsize.planning.training import Rates, TrainingNeeds, TrainingPlan, make_training_plan
 from outsize.progress import log
 from outsize.runtime.accelerator import Accelerator
 from outsize.runtime.loader import Loader
-from outsize.runtime.options import Options
-from outsize.sizes import MIB, ceil_div, format_size
+from outsize.runtime.options import Options, choose
+from outsize.sizes import MIB, format_size
 from outsize.text.tokenizer import Tokenizer
-from outsize.training.data.dataset import Dataset
-from outsize.training.data.masks import Marker
 from outsize.training.data.sources import Data
 from outsize.training.layout import Layout, master
+from outsize.training.metrics import tensorboard_writer
 from outsize.training.rehearsal import Measurer
 from outsize.training.run_folder import RunFolder
 from outsize.training.schedule import Schedule
-from outsize.training.settings import Settings
+from outsize.training.settings import Settings, whole
+from outsize.training.trainer import Progress, Trainer
 
 # Attention's products are small, and run at about this share of the large ones' rate.
 ATTENTION_EFFICIENCY = 0.5
-SAMPLED_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,57 @@ class Outputs:
     eval_steps: int | None
     tensorboard: Any  # The writer's class, if one is wanted.
 
+    @classmethod
+    def parse(
+        cls,
+        save_steps: int | None,
+        dtype: str,
+        eval_steps: int | None,
+        evaluates: bool,
+        events: bool,
+    ) -> "Outputs":
+        if eval_steps is not None and not evaluates:
+            raise InputError("--eval-steps says how often to score --eval-data. Give that too.")
+        return cls(
+            None if save_steps is None else whole("--save-steps", save_steps, 0),
+            choose("--save-dtype", dtype, tuple(SAVE_DTYPES)),
+            None if eval_steps is None else whole("--eval-steps", eval_steps, 1),
+            tensorboard_writer() if events else None,
+        )
 
-class Job:
+
+class Load(NamedTuple):
+    """What the steps hold. `TrainingNeeds` explains the first five."""
+
+    longest: int
+    largest_step: int
+    first_steps: Sequence[Sequence[int]]
+    step_tokens: float
+    step_labels: float
+    sequence_tokens: float  # A mean.
+    sampling: Sampling | None = None
+    updates: int = 1
+
+
+class Rows(Protocol):
+    dropped: int
+    drops: list[str]
+
+
+class Learner(Protocol):
+    def step(self, step: int, lr: float, progress: Progress) -> dict[str, Any]:
+        """Gives its metrics. Steps count from 0."""
+
+    def evaluate(self, step: int) -> dict[str, float]: ...
+
+
+class Job(ABC):
     """Making one reads only the model's small files. Any refusal comes before the long work."""
+
+    plotted: str  # The metric that matters most.
+    data: Rows  # These three are set by `read`.
+    eval_data: Rows | None
+    schedule: Schedule
 
     def __init__(
         self, model: str, folder: RunFolder, options: Options, settings: Settings, outputs: Outputs
@@ -70,33 +120,35 @@ class Job:
             )
         if loader.config.get("attention_dropout"):
             log.warning("The model's config asks for attention dropout, which is not applied.")
-        self.max_length = settings.length_limit(loader.model.context)
+        self.max_length = self._length_limit(loader.model.context)
         self.identity: dict[str, Any] = asdict(settings) | {
             "max_length": self.max_length,
             "weights": loader.precision,
             "kv_cache": options.kv_format.name,
         }
         folder.check(self.identity | {"save_dtype": outputs.save_dtype})
+        self.day = folder.first_day
+        self.identity["day"] = self.day.isoformat()
         self.tokenizer = Tokenizer(loader.source.folder, loader.source.side_files())
         self._lay_out()
         self.accelerator = self._find_gpu() if options.placement else None
 
+    @abstractmethod
     def read(
         self, stack: ExitStack, data: Data, eval_data: Data | None, columns: Mapping[str, str]
     ) -> None:
-        marker = Marker(self.tokenizer, self.max_length, day := self.folder.first_day)
-        self.identity["day"] = day.isoformat()
+        """Checks and tokenizes the rows."""
 
-        def dataset(rows: Data) -> Dataset:
-            result = stack.enter_context(Dataset(nearest_existing(self.folder.path)))
-            result.read(rows, columns, marker, self.model.vocab_size)
-            return result
+    @abstractmethod
+    def learner(self, stack: ExitStack, trainer: Trainer, done: int) -> Learner: ...
 
-        self.data = dataset(data)
-        self.eval_data = None if eval_data is None else dataset(eval_data)
-        self.schedule = Schedule(self.settings, self.data.rows)
-        self.identity["data"] = self.data.digest
-        self.folder.check(self.identity)
+    @abstractmethod
+    def describe(self) -> list[list[str]]:
+        """Its data and steps, as rows of a table."""
+
+    @abstractmethod
+    def examples(self) -> list[str]:
+        """Lines that show the first rows as the model gets them."""
 
     def pack(self) -> None:
         self.manifest = manifest = self.loader.packed()
@@ -110,23 +162,17 @@ class Job:
         return self.outputs.save_steps != 0 or self.folder.checkpoint().copies is not None
 
     def needs(self) -> TrainingNeeds:
-        data, sets = self.data, list(filter(None, [self.data, self.eval_data]))
-        batch = self.settings.batch_size
-        share = 1 / self.schedule.steps_per_epoch
-        sampled = range(min(self.schedule.steps, ceil_div(SAMPLED_ROWS, batch)))
-        inference = Needs.of(self.model, self.options.kv_format)
+        load, inference = self._load(), Needs.of(self.model, self.options.kv_format)
         return TrainingNeeds(
             self.layout.groups(),
             len(self.model.blocks),
             2 * inference.block_bytes / inference.head_bytes,  # Here the softmax is in place.
             Measurer(self.model, self.layout, self.options.kv_format, bool(self.accelerator)),
-            max(each.longest for each in sets),
-            max(min(each.slots, batch * each.largest_row) for each in sets),
-            [[example.slots for example in data.examples(self.schedule.rows(s))] for s in sampled],
-            data.inputs * share,
-            data.labels * share,
+            *load[:5],
             self.checkpoints,
             BLOCK_TOKENS if self.accelerator else 1,
+            load.sampling,
+            load.updates,
         )
 
     def plan(self) -> TrainingPlan:
@@ -146,7 +192,7 @@ class Job:
                 f"{format_size(max(0, free))} is free. Free some, choose another --out, or need "
                 "less with --save-steps 0, --lora-rank or more --ram."
             )
-        frozen_on_disk = self.layout.factors and plan.on_disk["weights"]
+        frozen_on_disk = (self.layout.factors or self.reference) and plan.on_disk["weights"]
         for folder, used in (place, plan.written), (loader.folder, frozen_on_disk):
             if used and _native.is_memory_backed(os.fsencode(nearest_existing(folder))):
                 raise BudgetError(
@@ -184,7 +230,7 @@ class Job:
         inner = Role.PROJECTION, Role.LATENT, Role.EXPERT
         (blocks, plain_blocks), (head, plain_head) = seconds(*inner), seconds(Role.HEAD)
         projections = sum(model.use(w) * w.parameters for w in model.weights if w.role in inner)
-        seen = len(model.blocks) * model.hidden_size * self.data.slots / self.data.sequences
+        seen = len(model.blocks) * model.hidden_size * self._load().sequence_tokens
         attention = plain_blocks * seen / projections / ATTENTION_EFFICIENCY
         products = 1 if self.layout.factors else 2
         drive = profile.drive(self.folder.scratch)
@@ -201,16 +247,30 @@ class Job:
     def export_bytes(self) -> int:
         return export_bytes(self.layout.trained, SAVE_DTYPES[self.outputs.save_dtype])
 
+    @abstractmethod
+    def _load(self) -> Load: ...
+
+    def _length_limit(self, context: int) -> int:
+        return self.settings.length_limit(context)
+
+    def _wants_reference(self) -> bool:
+        return False
+
+    def _adapt(self, model: Model) -> Model:
+        return model
+
     def _find_gpu(self) -> Accelerator:
-        if any(weight.format is COMPRESSED for weight in self.model.weights):
+        if any(weight.format is COMPRESSED for weight in self.layout.frozen):
             raise InputError(
-                f"A GPU cannot train an adapter over {self.loader.source.name}, which is packed "
+                f"A GPU cannot train over {self.loader.source.name}, which is packed "
                 "with compression. Name the model that it was packed from."
             )
-        return Accelerator([*self.model.weights, *self.layout.trained], self.options, training=True)
+        return Accelerator([*self.layout.frozen, *self.layout.trained], self.options, training=True)
 
     def _lay_out(self) -> None:
         rank, alpha = self.settings.lora_rank, self.settings.lora_alpha
         lora = (rank, alpha) if rank and alpha else None
-        self.model = self.loader.model if lora else build_model(self.loader.config, master)
-        self.layout = Layout(self.model, lora)
+        packed = self._adapt(self.loader.model)
+        self.model = packed if lora else self._adapt(build_model(self.loader.config, master))
+        self.reference = packed if self._wants_reference() else None  # Without any adapter.
+        self.layout = Layout(self.model, lora, None if lora else self.reference)

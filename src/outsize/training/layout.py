@@ -16,9 +16,14 @@ from outsize.sizes import round_up
 
 class Layout:
     """With a `lora` rank and alpha, the model is frozen. Otherwise its weights are the fp32
-    masters. Checkpoints rely on the order in which pieces of state are placed."""
+    masters. Checkpoints rely on the order in which pieces of state are placed. A `reference`
+    is the model as it is packed, to be scored beside the masters."""
 
-    def __init__(self, model: Model, lora: tuple[int, float] | None) -> None:
+    def __init__(
+        self, model: Model, lora: tuple[int, float] | None, reference: Model | None = None
+    ) -> None:
+        self.caches = [block.cache for each in (model, reference) if each for block in each.blocks]
+        self._reference = list(reference.weights) if reference else []
         self.factors: dict[Weight, Factors] = {}
         if lora:
             # In a mixture, PEFT takes the names of an MLP's layers to mean the experts.
@@ -30,7 +35,7 @@ class Layout:
             )
             self.factors = {weight: _factors(weight, *lora) for weight in projections}
         adapters = [matrix for factors in self.factors.values() for matrix in factors[:2]]
-        self.frozen = list(model.weights) if lora else model.buffers
+        self.frozen = list(model.weights) if lora else model.buffers + self._reference
         frozen = set(self.frozen)
         self.trained = adapters + [weight for weight in model.weights if weight not in frozen]
         self.ends = Counter[Home]()
@@ -43,7 +48,9 @@ class Layout:
         self.lookup_gradients = self._place(tied, Home.SCRATCH)
         # The floats of each slab, without the bytes that pad it for direct I/O.
         self.counts = {slab: _count(w, slab) for w in self.trained for slab in w.slabs}
-        vectors = [weight for weight in model.weights if weight.role is Role.VECTOR]
+        vectors = [
+            weight for weight in (*model.weights, *self._reference) if weight.role is Role.VECTOR
+        ]
         self.always_resident = _slabs([*vectors, *adapters])
         heads = [weight for weight in model.weights if weight.role is Role.HEAD]
         self.summed_by_chunk = set(_slabs([*vectors, *heads]))  # Or at least, may be.
@@ -76,8 +83,16 @@ class Layout:
             Group("weights", pieces(values, self.always_resident), required=True),
             Group("gradients", pieces(gradients, vectors), required=True),
             Group(OPTIMISER, small, required=True),
-            Group("weights", pieces(values, head), reads_per_chunk=2, updated=not frozen),
-            Group("weights", pieces(values, projections), reads_per_pass=2, updated=not frozen),
+            Group(
+                "weights", pieces(values, head), reads_per_chunk=2, updated=not frozen, sampled=True
+            ),
+            Group(
+                "weights",
+                pieces(values, projections),
+                reads_per_pass=2,
+                updated=not frozen,
+                sampled=True,
+            ),
             Group("weights", pieces(values, embedding), reads_per_pass=1, updated=not frozen),
             Group("gradients", pieces(gradients, head), reads_per_chunk=1, summed=True),
             Group(
@@ -86,6 +101,11 @@ class Layout:
                 + list(self.lookup_gradients.values()),
                 reads_per_pass=1,
                 summed=True,
+            ),
+            Group(
+                "weights",
+                pieces(values, _slabs([w for w in self._reference if w.role is not Role.VECTOR])),
+                reads_per_pass=1,
             ),
             Group(OPTIMISER, moments, updated=True),
         ]

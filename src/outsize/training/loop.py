@@ -3,16 +3,15 @@
 import math
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from typing import Any
 
 from outsize.checkpoint.export import SAVE_DTYPES, export_adapter, export_model
-from outsize.errors import DamagedError, OutsizeError
+from outsize.errors import DamagedError, OutsizeError, RewardError
 from outsize.memory.pieces import cannot_write
 from outsize.planning.training import TrainingPlan
 from outsize.progress import StepBar, log
-from outsize.training.data.dataset import Dataset
-from outsize.training.job import Job
+from outsize.training.job import Job, Learner
 from outsize.training.metrics import Metrics
 from outsize.training.opening import open_trainer
 from outsize.training.trainer import Trainer
@@ -38,11 +37,16 @@ def run(job: Job, plan: TrainingPlan, stop_asked: Callable[[], bool]) -> None:
         try:
             with ExitStack() as stack:
                 metrics = Metrics(
-                    folder.path, start.step, job.schedule.steps, job.outputs.tensorboard
+                    folder.path,
+                    start.step,
+                    job.schedule.steps,
+                    job.outputs.tensorboard,
+                    job.plotted,
                 )
                 stack.enter_context(closing(metrics))
                 trainer = open_trainer(stack, job, plan, start)
-                _Loop(job, trainer, metrics, start.step, stop_asked).run()
+                learner = job.learner(stack, trainer, start.step)
+                _Loop(job, trainer, learner, metrics, start.step, stop_asked).run()
                 _export(job, trainer)
         except DamagedError as error:
             if str(folder.state) in str(error):
@@ -56,9 +60,16 @@ def run(job: Job, plan: TrainingPlan, stop_asked: Callable[[], bool]) -> None:
 
 class _Loop:
     def __init__(
-        self, job: Job, trainer: Trainer, metrics: Metrics, done: int, stop: Callable[[], bool]
+        self,
+        job: Job,
+        trainer: Trainer,
+        learner: Learner,
+        metrics: Metrics,
+        done: int,
+        stop: Callable[[], bool],
     ) -> None:
         self._job, self._trainer, self._metrics, self._stop_asked = job, trainer, metrics, stop
+        self._learner = learner
         self._done = self._saved = done
         self._saved_at = self._plotted_at = time.monotonic()
         self._skips = 0
@@ -66,44 +77,47 @@ class _Loop:
 
     def run(self) -> None:
         job = self._job
-        with closing(self._bar), suppress(_StopError):
-            while self._done < job.schedule.steps:
-                self._step()
+        halt: BaseException | None = None
+        try:
+            with closing(self._bar):
+                while self._done < job.schedule.steps:
+                    self._step()
+        except _StopError:
+            halt = KeyboardInterrupt()
+        except RewardError as error:
+            halt = error
         if job.outputs.save_steps != 0 and self._done > self._saved:
             self._save()
-        finished = self._done == job.schedule.steps
-        if finished or job.outputs.save_steps != 0:
+        if not halt or job.outputs.save_steps != 0:
             self._trainer.settle()
         self._metrics.plot()
-        if not finished:
+        if halt:
             log.warning("Stopped. The same command resumes after step %s.", f"{self._saved:,}")
-            raise KeyboardInterrupt
+            raise halt
 
     def _step(self) -> None:
-        job, trainer, pager, step = self._job, self._trainer, self._trainer.pager, self._done + 1
+        job, pager, step = self._job, self._trainer.pager, self._done + 1
         started, waited, written = time.perf_counter(), pager.waited, pager.bytes_written
-        examples, lr = job.data.examples(job.schedule.rows(step - 1)), job.schedule.lr(step - 1)
-        loss, grad_norm = trainer.step(examples, lr, self._progress)
-        record: dict[str, Any] = {
+        lr = job.schedule.lr(step - 1)
+        record: dict[str, Any] = {"step": step} | self._learner.step(step - 1, lr, self._progress)
+        record |= {
             "step": step,
-            "loss": loss,
-            "grad_norm": grad_norm,
             "lr": lr,
-            "tokens": sum(len(example.tokens) for example in examples),
-            "trained_tokens": sum(int(example.trained.sum()) for example in examples),
             "seconds": time.perf_counter() - started,
             "io_wait_seconds": pager.waited - waited,
             "bytes_written": pager.bytes_written - written,
         }
-        if not math.isfinite(grad_norm):
+        if not math.isfinite(record["grad_norm"]):
             record["skipped"] = True
             log.warning("Step %s is skipped, since its gradients are not finite.", step)
         self._skips = self._skips + 1 if "skipped" in record else 0
         every = job.outputs.eval_steps or job.schedule.steps_per_epoch
-        if job.eval_data and (step % every == 0 or step == job.schedule.steps):
-            record["eval_loss"] = self._evaluate(job.eval_data)
-        self._metrics.add(record)
-        self._done = step
+        try:  # The step's update is under way, so a stop waits, and a fault does not undo it.
+            if job.eval_data and (step % every == 0 or step == job.schedule.steps):
+                record |= self._learner.evaluate(step)
+        finally:
+            self._metrics.add(record)
+            self._done = step
         self._bar.finish_step(record)
         if self._skips == min(MOST_SKIPS, job.schedule.steps):
             raise OutsizeError(
@@ -118,12 +132,6 @@ class _Loop:
         if now - self._plotted_at >= PLOT_SECONDS:
             self._metrics.plot()
             self._plotted_at = now
-
-    def _evaluate(self, data: Dataset) -> float:
-        """A stop waits for it, since the step's update is already under way."""
-        rows, size = range(data.rows), self._job.settings.batch_size
-        batches = (data.examples(rows[first : first + size]) for first in rows[::size])
-        return self._trainer.evaluate(batches, lambda _: None)
 
     def _progress(self, share: float) -> None:
         if self._stop_asked():

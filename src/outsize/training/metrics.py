@@ -1,4 +1,4 @@
-"""What a run reports: `metrics.jsonl`, the plot of its loss, and TensorBoard's events."""
+"""What a run reports: `metrics.jsonl`, the plot of its loss or reward, and TensorBoard's events."""
 
 import json
 import math
@@ -10,9 +10,9 @@ from typing import Any
 
 from outsize.errors import InputError
 from outsize.files import write_atomically
-from outsize.training.plot import loss_plot
+from outsize.training.plot import plot
 
-METRICS_FILE, PLOT_FILE, EVENTS_FOLDER = "metrics.jsonl", "loss.svg", "tensorboard"
+METRICS_FILE, EVENTS_FOLDER = "metrics.jsonl", "tensorboard"
 
 
 def tensorboard_writer() -> Any:
@@ -23,45 +23,54 @@ def tensorboard_writer() -> Any:
     return SummaryWriter
 
 
-class Metrics:
-    """Opening it drops the steps after `step`, since a resumed run takes those again."""
+class Journal:
+    """A line of JSON for each step. Opening it drops those after `step`, since a resumed run takes
+    them again."""
 
-    def __init__(self, folder: Path, step: int, steps: int, writer_type: Any) -> None:
-        self._folder, self._steps = folder, steps
-        self._file = (folder / METRICS_FILE).open("a+b", buffering=0)
-        self._file.truncate(
-            max((end for r, end in self._records() if r["step"] <= step), default=0)
-        )
-        self._events = writer_type and writer_type(folder / EVENTS_FOLDER, purge_step=step + 1)
+    def __init__(self, path: Path, step: int) -> None:
+        self._path, self._file = path, path.open("a+b", buffering=0)
+        self._file.truncate(max((end for r, end in self.records() if r["step"] <= step), default=0))
 
-    def add(self, record: Mapping[str, float]) -> None:
-        """JSON has no NaN, so what is not finite is null."""
-        plain = {name: value if math.isfinite(value) else None for name, value in record.items()}
-        line = json.dumps(plain).encode() + b"\n"
+    def add(self, record: Mapping[str, Any]) -> None:
+        line = json.dumps(record, default=str).encode() + b"\n"
         while line:
             line = line[self._file.write(line) :]
-        if self._events:
-            for name in record.keys() - {"step"}:
-                self._events.add_scalar(name, record[name], record["step"])
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())
 
-    def plot(self) -> None:
-        drawing = loss_plot((record for record, _ in self._records()), self._steps)
-        write_atomically(self._folder / PLOT_FILE, drawing.encode())
-
     def close(self) -> None:
-        if self._events:
-            self._events.close()
         self._file.close()
 
-    def _records(self) -> Iterator[tuple[dict[str, Any], int]]:
+    def records(self) -> Iterator[tuple[dict[str, Any], int]]:
         """Each whole line, and where it ends."""
         end = 0
-        with (self._folder / METRICS_FILE).open("rb") as lines:
+        with self._path.open("rb") as lines:
             for line in lines:
                 end += len(line)
                 with suppress(ValueError, TypeError, KeyError):
                     if line.endswith(b"\n") and (record := json.loads(line))["step"] > 0:
                         yield record, end
+
+
+class Metrics(Journal):
+    def __init__(self, folder: Path, step: int, steps: int, writer_type: Any, plotted: str) -> None:
+        super().__init__(folder / METRICS_FILE, step)
+        self._steps, self._plotted = steps, plotted
+        self._events = writer_type and writer_type(folder / EVENTS_FOLDER, purge_step=step + 1)
+
+    def add(self, record: Mapping[str, float]) -> None:
+        """JSON has no NaN, so what is not finite is null."""
+        super().add({name: x if math.isfinite(x) else None for name, x in record.items()})
+        if self._events:
+            for name in record.keys() - {"step"}:
+                self._events.add_scalar(name, record[name], record["step"])
+
+    def plot(self) -> None:
+        drawing = plot((record for record, _ in self.records()), self._steps, self._plotted)
+        write_atomically(self._path.with_name(f"{self._plotted}.svg"), drawing.encode())
+
+    def close(self) -> None:
+        if self._events:
+            self._events.close()
+        super().close()

@@ -27,9 +27,9 @@ def open_trainer(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoi
     pager.load()
     if job.accelerator:
         gpu = job.accelerator.open(LINK_BUFFERS, weights.SLAB_BYTES, cpu)
-        place: CpuPlace = open_on_gpu(stack, gpu, job.model, job.options.kv_format, plan)
+        place: CpuPlace = open_on_gpu(stack, gpu, job.layout, job.options.kv_format, plan)
     else:
-        place = open_on_cpu(cpu, job.model, job.options.kv_format, plan)
+        place = open_on_cpu(cpu, job.layout, job.options.kv_format, plan)
     trainer = Trainer(job.model, job.layout, plan, pager, place, job.settings, start.updates)
     if start.copies is None and job.layout.factors:
         trainer.initialise(lambda weight, _: first_factor(weight, job.settings.seed))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 from outsize import _native
 from outsize.formats.layouts import F32
@@ -16,7 +17,8 @@ from outsize.ops.backward import Backward
 from outsize.ops.cpu import CpuOps
 from outsize.ops.cpu_backward import CpuBackward
 from outsize.ops.gpu import GpuOps
-from outsize.ops.holdings import Factors, GradientSlab, Mover
+from outsize.ops.holdings import Factors, GradientSlab, Mover, Room
+from outsize.runtime.backends import Backend, CpuBackend
 from outsize.training.layout import Layout
 from outsize.training.optimiser import Update
 
@@ -35,7 +37,8 @@ class Parameters:
         update: Update | None,
     ) -> None:
         self.layout, self.pager, self.cpu = layout, pager, cpu
-        self.workspace, self.kv = workspace, kv
+        self.heap, self.kv = workspace, kv
+        self.workspace: Room = workspace
         self.spilled = None
         self.experts = None  # A pass of training uses nearly all of them, so a cache would not hit.
         self.last_pass = False  # Then a gradient is measured while it is at hand.
@@ -55,8 +58,12 @@ class Parameters:
     def mover(self) -> Mover:
         return self.cpu
 
+    @cached_property
+    def backend(self) -> Backend:
+        return CpuBackend(self.cpu)
+
     def ops(self, rows: int) -> CpuOps | GpuOps:
-        return CpuOps(self.cpu, self, [self.adapter] * rows)
+        return self.backend.ops(self, [self.adapter] * rows)
 
     def backward(self, bounds: Sequence[int], starts: Sequence[int]) -> Backward:
         return CpuBackward(self.cpu, self, bounds, starts)

@@ -4,31 +4,29 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-import numpy as np
-
 from outsize._native import PAGE_TOKENS
 from outsize.gpu.interface import BLOCK_TOKENS
 from outsize.ops.batch import Batch, Segment
 from outsize.planning.training import pass_starts
-from outsize.training.data.example import Example
+from outsize.training.data.example import Example, Family
 
 
 class Pass:
     """Whole sequences, end to end. `rows` are the places whose next token is trained."""
 
-    def __init__(self, examples: Sequence[Example]) -> None:
+    def __init__(self, examples: Sequence[Example | Family]) -> None:
         self.rows: list[int] = []
         self.labels: list[int] = []
         self.label_bounds = [0]  # Where each sequence's labels begin, and then their end.
         segments, tokens, page = [], 0, 0
         for example in examples:
-            trained = np.flatnonzero(example.trained)
-            self.rows += (trained + (tokens - 1)).tolist()
-            self.labels += example.tokens[trained].tolist()
-            self.label_bounds.append(len(self.labels))
             pages = range(page, page := page + example.slots // PAGE_TOKENS)
-            segments.append(Segment(example.tokens[: example.inputs].tolist(), 0, pages))
-            tokens += example.inputs
+            for inputs, start, rows, labels in example.strands():
+                self.rows += (rows + tokens).tolist()
+                self.labels += labels.tolist()
+                self.label_bounds += [len(self.labels)] * bool(len(labels))
+                segments.append(Segment(inputs.tolist(), start, pages))
+                tokens += len(inputs)
         self.batch = Batch(segments)
 
     def chunks(self, size: int) -> Iterator[list[int]]:
@@ -45,7 +43,7 @@ class Pass:
         yield edges
 
 
-def divide(examples: Sequence[Example], most_slots: int) -> list[Pass]:
+def divide(examples: Sequence[Example | Family], most_slots: int) -> list[Pass]:
     """In order, into as few passes as fit, and as evenly as may be."""
     slots = [example.slots for example in examples]
     limits, fewest = range(max(slots), most_slots + 1), len(pass_starts(slots, most_slots))

@@ -18,7 +18,6 @@ from outsize.memory.heap import Heap
 from outsize.memory.kv import KVPages, PageLayout
 from outsize.memory.pager import Paging
 from outsize.memory.space import RAM, Space
-from outsize.models.model import Model
 from outsize.ops.gpu_experts import Gpu
 from outsize.planning.training import TrainingPlan
 from outsize.training.gpu_parameters import GpuParameters
@@ -29,6 +28,8 @@ from outsize.training.parameters import Parameters
 
 class _Idle:
     """Stands in for kernels, and for a device, its streams and its link."""
+
+    buffer_bytes = 1 << 40
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return lambda *arguments: 0.0
@@ -56,8 +57,6 @@ _IDLE = cast(Any, _Idle())
 
 
 class CpuPlace:
-    space: Space = RAM
-
     def __init__(self, cpu: _native.Cpu, heap: Heap, kv: KVPages) -> None:
         self.cpu, self.heap, self.kv = cpu, heap, kv
 
@@ -72,7 +71,7 @@ class CpuPlace:
 class GpuPlace(CpuPlace):
     def __init__(self, gpu: Gpu, heap: Heap, kv: KVPages, room: WindowRoom) -> None:
         super().__init__(gpu.cpu, heap, kv)
-        self.space, self.gpu, self._room = gpu.link, gpu, room
+        self.gpu, self._room = gpu, room
 
     def parameters(self, layout: Layout, pager: Paging, update: Update | None) -> Parameters:
         return GpuParameters(layout, pager, self.gpu, self.heap, self.kv, update, self._room)
@@ -82,9 +81,8 @@ class GpuPlace(CpuPlace):
         return GpuPlace(Gpu(_IDLE, _IDLE, _IDLE, _IDLE), Heap(), self.kv, room)
 
 
-def pages_for(model: Model, kv_format: Format, tokens: int, space: Space = RAM) -> KVPages:
-    layout = PageLayout([block.cache for block in model.blocks], kv_format, shared=True)
-    return KVPages(layout, tokens // PAGE_TOKENS, space)
+def pages_for(layout: Layout, kv_format: Format, tokens: int, space: Space = RAM) -> KVPages:
+    return KVPages(PageLayout(layout.caches, kv_format, shared=True), tokens // PAGE_TOKENS, space)
 
 
 def idle_place(layout: Layout, kv: KVPages, on_gpu: bool) -> CpuPlace:
@@ -95,13 +93,15 @@ def idle_place(layout: Layout, kv: KVPages, on_gpu: bool) -> CpuPlace:
     return GpuPlace(Gpu(_IDLE, _IDLE, _IDLE, _IDLE), Heap(), kv, room)
 
 
-def open_on_cpu(cpu: _native.Cpu, model: Model, kv_format: Format, plan: TrainingPlan) -> CpuPlace:
+def open_on_cpu(
+    cpu: _native.Cpu, layout: Layout, kv_format: Format, plan: TrainingPlan
+) -> CpuPlace:
     heap = Heap(plan.usage.heap, plan.usage.prepared)
-    return CpuPlace(cpu, heap, pages_for(model, kv_format, plan.tactic.pass_tokens))
+    return CpuPlace(cpu, heap, pages_for(layout, kv_format, plan.tactic.pass_tokens))
 
 
 def open_on_gpu(
-    stack: ExitStack, gpu: Gpu, model: Model, kv_format: Format, plan: TrainingPlan
+    stack: ExitStack, gpu: Gpu, layout: Layout, kv_format: Format, plan: TrainingPlan
 ) -> GpuPlace:
     own, link, staging = plan.gpu, gpu.link, Arena(plan.staging)
     assert own
@@ -111,6 +111,6 @@ def open_on_gpu(
     buffer = link.buffer(size + own.ring)
     places = {p: buffer.address + start for p, start in zip(own.resident, starts, strict=True)}
     ring, pinned = Span(buffer.address + size, own.ring), Span(staging.address, plan.staging)
-    kv = pages_for(model, kv_format, own.tactic.pass_tokens, link)
+    kv = pages_for(layout, kv_format, own.tactic.pass_tokens, link)
     room = WindowRoom(places, set(), ring, pinned, buffer)
     return GpuPlace(gpu, Heap(own.usage.heap, 0, link), kv, room)

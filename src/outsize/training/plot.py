@@ -1,4 +1,4 @@
-"""The loss by step, as SVG. A plotting library would take a good part of a small budget."""
+"""A figure by step, as SVG. A plotting library would take a good part of a small budget."""
 
 import math
 from collections import defaultdict
@@ -7,41 +7,42 @@ from typing import Any
 
 from outsize.sizes import ceil_div
 
-_LINES = {"loss": "#1f6feb", "eval_loss": "#d1600a"}
 _LEFT, _RIGHT, _TOP, _BOTTOM = 60, 700, 30, 360
 _MOST_POINTS = 1000
 
 
-def loss_plot(records: Iterable[Mapping[str, Any]], steps: int) -> str:
+def plot(records: Iterable[Mapping[str, Any]], steps: int, figure: str) -> str:
     """In a long run, each point is the mean of several steps."""
-    sums = {name: defaultdict[int, list[float]](lambda: [0, 0, 0]) for name in _LINES}
+    colours = {figure: "#1f6feb", f"eval_{figure}": "#d1600a"}
+    sums = {name: defaultdict[int, list[float]](lambda: [0, 0, 0]) for name in colours}
     for record in records:
-        for name in _LINES:
+        for name in colours:
             if record.get(name) is not None:
                 point = sums[name][record["step"] // ceil_div(steps, _MOST_POINTS)]
                 point[:] = point[0] + 1, point[1] + record["step"], point[2] + record[name]
-    lines = {name: [(x / n, y / n) for n, x, y in sums[name].values()] for name in _LINES}
-    highest = max((y for points in lines.values() for _, y in points), default=1) or 1
-    x_tick, y_tick = max(1, _tick(steps)), _tick(highest)
-    top = math.ceil(highest / y_tick) * y_tick
+    lines = {name: [(x / n, y / n) for n, x, y in sums[name].values()] for name in colours}
+    values = [0, *(y for points in lines.values() for _, y in points)]
+    x_tick, y_tick = max(1, _tick(steps)), _tick(max(values) - min(values) or 1)
+    lowest = math.floor(min(values) / y_tick)
+    ticks = range(lowest, max(lowest + 1, math.ceil(max(values) / y_tick)) + 1)
 
     def x(step: float) -> str:
         return f"{_LEFT + (_RIGHT - _LEFT) * step / steps:.1f}"
 
-    def y(loss: float) -> str:
-        return f"{_BOTTOM - (_BOTTOM - _TOP) * loss / top:.1f}"
+    def y(value: float) -> str:
+        return f"{_BOTTOM - (_BOTTOM - _TOP) * (value / y_tick - lowest) / (len(ticks) - 1):.1f}"
 
     parts = ['<rect width="100%" height="100%" fill="white"/>']
-    for loss in (y_tick * n for n in range(round(top / y_tick) + 1)):
-        parts.append(f'<path d="M{_LEFT} {y(loss)}H{_RIGHT}" stroke="#ddd"/>')
+    for value in (y_tick * n for n in ticks):
+        parts.append(f'<path d="M{_LEFT} {y(value)}H{_RIGHT}" stroke="#ddd"/>')
         parts.append(
-            f'<text x="{_LEFT - 8}" y="{y(loss)}" dy="4" text-anchor="end">{loss:g}</text>'
+            f'<text x="{_LEFT - 8}" y="{y(value)}" dy="4" text-anchor="end">{value:g}</text>'
         )
     for step in range(0, steps + 1, round(x_tick)):
         parts.append(f'<text x="{x(step)}" y="{_BOTTOM + 18}" text-anchor="middle">{step}</text>')
     parts.append(f'<text x="{x(steps / 2)}" y="{_BOTTOM + 36}" text-anchor="middle">step</text>')
     for place, (name, points) in enumerate(line for line in lines.items() if line[1]):
-        colour, path = _LINES[name], " ".join(f"{x(a)},{y(b)}" for a, b in points)
+        colour, path = colours[name], " ".join(f"{x(a)},{y(b)}" for a, b in points)
         parts.append(
             f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
         )

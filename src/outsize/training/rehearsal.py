@@ -33,12 +33,12 @@ class Measurer:
 
     def __init__(self, model: Model, layout: Layout, kv_format: Format, on_gpu: bool) -> None:
         self._model, self._layout, self._on_gpu = model, layout, on_gpu
-        self._kv = pages_for(model, kv_format, PAGE_TOKENS)
+        self._kv = pages_for(layout, kv_format, PAGE_TOKENS)
         self._inputs = {(w.format, w.shape[1]) for w in model.weights if w.role is not Role.VECTOR}
         self._known: dict[Tactic, tuple[int, Spilled]] = {}
 
     def __call__(self, tactic: Tactic) -> Usage:
-        if (small := replace(tactic, pass_tokens=PAGE_TOKENS)) not in self._known:
+        if (small := replace(tactic, pass_tokens=PAGE_TOKENS, lent=0)) not in self._known:
             self._known[small] = self._rehearse(small)
         (heap, spilled), scale = self._known[small], tactic.pass_tokens // PAGE_TOKENS
         prepared = max(
@@ -48,7 +48,7 @@ class Measurer:
             for format, columns in self._inputs
         )
         return Usage(
-            footprint(scale * heap),
+            max(tactic.lent, footprint(scale * heap)),
             0 if self._on_gpu else footprint(prepared),
             footprint(scale * self._kv.layout.page_bytes),
             scale * spilled.size + spilled.tensors * ALIGNMENT,
@@ -61,6 +61,6 @@ class Measurer:
         step, places = Step(self._model, tactic, parameters, Hooks()), np.arange(PAGE_TOKENS + 1)
         # Two chunks of the head lay memory out as any more would.
         whole = Pass([Example(0 * places, places > max(0, PAGE_TOKENS - 2 * tactic.head_rows))])
-        step.train([whole])
+        step.train([whole], lambda each, score: score())
         step.score(whole)
-        return parameters.workspace.peak, step.spilled
+        return parameters.heap.peak, step.spilled

@@ -1,14 +1,10 @@
 """Describes a run before it starts."""
 
-from itertools import groupby
-
 from outsize.memory.pieces import Home
 from outsize.planning.gpu_training import gpu_step_seconds
 from outsize.planning.training import TrainingPlan, describe_activations, step_seconds
 from outsize.sizes import format_duration, format_size
 from outsize.terminal import table
-from outsize.training.data.dataset import Dataset
-from outsize.training.data.example import Example
 from outsize.training.job import Job
 from outsize.training.loop import SAVE_SECONDS
 
@@ -21,16 +17,11 @@ def summary(job: Job, plan: TrainingPlan) -> list[list[str]]:
         return f"{count / 1e9:.2f} billion" if count >= 1e9 else f"{count / 1e6:.3g} million"
 
     trained = parameters(sum(weight.parameters for weight in job.layout.trained))
-    rank, schedule, data = job.settings.lora_rank, job.schedule, job.data
+    rank = job.settings.lora_rank
     method = f"LoRA of rank {rank} over {job.loader.precision}" if rank else "full"
     rows = [
         ["Training", f"{job.loader.source.name}: {method}, {trained} parameters"],
-        ["Data", _describe(data, job.max_length)],
-        *[["Evaluation", _describe(e, job.max_length)] for e in [job.eval_data] if e],
-        [
-            "Steps",
-            f"{schedule.steps:,}, of about {data.tokens // schedule.steps_per_epoch:,} tokens",
-        ],
+        *job.describe(),
         ["Memory", f"up to {format_size(plan.memory)} of {format_size(plan.ram)}"],
     ]
     if plan.gpu and job.accelerator:
@@ -63,9 +54,7 @@ def preview(job: Job, plan: TrainingPlan) -> str:
         ["SSD writes", f"{format_size(plan.written)} a step, {format_size(written)} in all"],
         ["Time", f"{format_duration(seconds)} a step, {format_duration(steps * seconds)} in all"],
     ]
-    lines = [table(rows), "", "The first rows, with their trained tokens between [[ and ]]:"]
-    for example in job.data.examples(range(min(SHOWN_ROWS, job.data.rows))):
-        lines += ["", _marked(job, example)]
+    lines = [table(rows), "", *job.examples()]
     for data in filter(None, [job.data, job.eval_data]):
         if data.drops:
             more = data.dropped - len(data.drops)
@@ -73,18 +62,6 @@ def preview(job: Job, plan: TrainingPlan) -> str:
     return "\n".join(lines)
 
 
-def _describe(data: Dataset, max_length: int) -> str:
-    shapes = ", ".join(data.shapes)
-    text = f"{data.rows:,} rows ({shapes}), {data.tokens:,} tokens, {data.labels:,} trained"
-    text += f"; {data.truncated:,} cut at {max_length:,} tokens" * bool(data.truncated)
-    return text + f"; {data.dropped:,} dropped, with nothing to train" * bool(data.dropped)
-
-
-def _marked(job: Job, example: Example) -> str:
-    parts, half = [], SHOWN_LETTERS // 2
-    pairs = zip(example.tokens.tolist(), example.trained.tolist(), strict=True)
-    for trained, run in groupby(pairs, key=lambda pair: pair[1]):
-        text = b"".join(job.tokenizer.token_bytes(t) for t, _ in run).decode(errors="replace")
-        text = text if len(text) <= SHOWN_LETTERS else f"{text[:half]} ... {text[-half:]}"
-        parts.append(f"[[{text}]]" if trained else text)
-    return "".join(parts).rstrip("\n")
+def abridged(text: str) -> str:
+    half = SHOWN_LETTERS // 2
+    return text if len(text) <= SHOWN_LETTERS else f"{text[:half]} ... {text[-half:]}"

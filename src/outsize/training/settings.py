@@ -50,19 +50,19 @@ class Settings:
         if lora_rank is not None:
             lora_rank = whole("--lora-rank", lora_rank, 1, MAX_RANK)
             alpha = 2 * lora_rank if lora_alpha is None else lora_alpha
-            lora_alpha = _number("--lora-alpha", alpha, positive=True)
+            lora_alpha = number("--lora-alpha", alpha, positive=True)
         elif lora_alpha is not None:
             raise InputError("--lora-alpha scales an adapter. Give --lora-rank too.")
         if epochs is None and max_steps is None:
             epochs = 1
         return cls(
             whole("--batch-size", batch_size, 1, MAX_BATCH_SIZE),
-            _number("--lr", (2e-4 if lora_rank else 2e-5) if lr is None else lr),
+            number("--lr", (2e-4 if lora_rank else 2e-5) if lr is None else lr),
             choose("--lr-scheduler", lr_scheduler, SCHEDULERS),
             whole("--warmup-steps", warmup_steps, 0),
-            _number("--weight-decay", weight_decay),
-            _number("--max-grad-norm", max_grad_norm),
-            None if epochs is None else _number("--epochs", epochs, positive=True),
+            number("--weight-decay", weight_decay),
+            number("--max-grad-norm", max_grad_norm),
+            None if epochs is None else number("--epochs", epochs, positive=True),
             None if max_steps is None else whole("--max-steps", max_steps, 1),
             None if max_length is None else whole("--max-length", max_length, 2),
             whole("--seed", seed, 0, (1 << 64) - 1),
@@ -71,13 +71,13 @@ class Settings:
             lora_alpha,
         )
 
-    def length_limit(self, context: int) -> int:
+    def length_limit(self, context: int, default: int = DEFAULT_MAX_LENGTH) -> int:
         if self.max_length and self.max_length > context:
             raise InputError(
                 f"--max-length is {self.max_length:,}, but the model's context is {context:,} "
                 "tokens. Choose that or less."
             )
-        return self.max_length or min(context, DEFAULT_MAX_LENGTH)
+        return self.max_length or min(context, default)
 
 
 def whole(option: str, value: object, least: int, most: int = MAX_COUNT) -> int:
@@ -92,9 +92,9 @@ def whole(option: str, value: object, least: int, most: int = MAX_COUNT) -> int:
     return int(value)
 
 
-def _number(option: str, value: object, positive: bool = False) -> float:
-    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not 0 <= number <= MAX_COUNT or (positive and number == 0):
+def number(option: str, value: object, positive: bool = False) -> float:
+    real = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not 0 <= real <= MAX_COUNT or (positive and real == 0):
         least = "above 0" if positive else "of 0 or more"
         raise InputError(f"{option} must be a finite number {least}, not {value!r}.")
-    return number
+    return real

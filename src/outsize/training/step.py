@@ -1,6 +1,5 @@
 """One step's arithmetic: each pass forwards block by block, through the loss, and back."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -15,9 +14,12 @@ from outsize.training.parameters import Parameters
 from outsize.training.passes import Pass
 from outsize.training.spill import Spill, Spilled
 
+# Gives how much each of a pass's labels counts. It may ask for their log-probabilities first.
+Weigh = Callable[[Pass, Callable[[], list[float]]], Sequence[float]]
+
 
 class Outcome(NamedTuple):
-    loss: float
+    logprobs: list[float]  # Of each label.
     grad_norm: float
 
 
@@ -33,17 +35,16 @@ class Step:
         self.spilled = Spilled()  # By the last pass.
         self.parameters = parameters
         self._model, self._tactic, self._hooks = model, tactic, hooks
-        self._mover, self._heap = parameters.mover, parameters.workspace
+        self._mover, self._heap = parameters.mover, parameters.heap
         self._heap.rows = tactic.pass_tokens
 
-    def train(self, passes: Sequence[Pass]) -> Outcome:
-        """Leaves the gradients of the mean loss over all trained tokens."""
-        count = sum(len(each.labels) for each in passes)
+    def train(self, passes: Sequence[Pass], weigh: Weigh) -> Outcome:
+        """Leaves the gradients of the sum of each label's -weight * logprob."""
         logprobs: list[float] = []
         for each in passes:
             self.parameters.last_pass = each is passes[-1]
-            logprobs += self._train_pass(each, 1 / count, first=each is passes[0])
-        return Outcome(-math.fsum(logprobs) / count, self.parameters.gradient_norm())
+            logprobs += self._train_pass(each, weigh, first=each is passes[0])
+        return Outcome(logprobs, self.parameters.gradient_norm())
 
     def score(self, each: Pass) -> list[float]:
         """The log-probability of each label."""
@@ -52,9 +53,9 @@ class Step:
         for block in self._model.blocks:
             self._hooks.between_blocks()
             hidden = block(ops, hidden, each.batch)
-        return self._head(each, hidden, None, 0)
+        return self._head(each, hidden, None, ())
 
-    def _train_pass(self, each: Pass, weight: float, first: bool) -> list[float]:
+    def _train_pass(self, each: Pass, weigh: Weigh, first: bool) -> list[float]:
         model, tactic, batch = self._model, self._tactic, each.batch
         backward = self.parameters.backward(batch.bounds, [s.start for s in batch.segments])
         new_tape = partial(Tape, self.parameters.ops(len(batch)), backward)
@@ -78,7 +79,8 @@ class Step:
                 tapes.append(partial(_same, tape))
 
         gradient: Tensor | None = self._heap.take(*hidden.shape)
-        logprobs = self._head(each, hidden, gradient, weight)
+        weights = weigh(each, partial(self._head, each, hidden, None, ()))
+        logprobs = self._head(each, hidden, gradient, weights)
         del hidden
         if first:
             self.parameters.finish_update()
@@ -91,7 +93,7 @@ class Step:
         return logprobs
 
     def _head(
-        self, each: Pass, hidden: Tensor, gradient: Tensor | None, weight: float
+        self, each: Pass, hidden: Tensor, gradient: Tensor | None, weights: Sequence[float]
     ) -> list[float]:
         """Logits are made for trained rows only, a chunk at a time. Fills `gradient` if given."""
         if gradient is not None:
@@ -100,7 +102,7 @@ class Step:
         self._heap.rows = size = self._tactic.head_rows
         for edges in each.chunks(size):
             self._hooks.between_blocks()
-            logprobs += self._chunk(each, edges, hidden, gradient, weight)
+            logprobs += self._chunk(each, edges, hidden, gradient, weights)
         self._heap.rows = self._tactic.pass_tokens
         return logprobs
 
@@ -110,7 +112,7 @@ class Step:
         edges: list[int],
         hidden: Tensor,
         gradient: Tensor | None,
-        weight: float,
+        weights: Sequence[float],
     ) -> list[float]:
         rows, labels = (x[edges[0] : edges[-1]] for x in (each.rows, each.labels))
         backward = self.parameters.backward([edge - edges[0] for edge in edges], ())
@@ -121,7 +123,7 @@ class Step:
         logits = tape.end(self._model.head(tape, tape.begin(chosen, wanted=True)))
         logprobs = backward.label_logprobs(logits, labels)
         if gradient is not None:
-            part = tape.backward(backward.loss(logits, labels, [weight] * len(rows)))
+            part = tape.backward(backward.loss(logits, labels, weights[edges[0] : edges[-1]]))
             assert part is not None
             self._mover.copy_rows(gradient.data_ptr(), rows, part.data_ptr(), places, width)
         return logprobs

@@ -1,28 +1,34 @@
 """Takes steps on a run's state."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from outsize.checkpoint.rows import SlabRows, pack_rows
+from outsize.memory.kv import KVPages
 from outsize.memory.pager import Fate, Pager
 from outsize.memory.pieces import Copy, Piece
 from outsize.memory.weight import Slab, Weight
+from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
 from outsize.planning.training import TrainingPlan
-from outsize.training.data.example import Example
+from outsize.runtime.backends import Scores
+from outsize.training.data.example import Example, Family
 from outsize.training.layout import Layout
 from outsize.training.optimiser import Update, adam_rule
-from outsize.training.passes import divide
+from outsize.training.parameters import Parameters
+from outsize.training.passes import Pass, divide
 from outsize.training.places import CpuPlace
 from outsize.training.rehearsal import rehearsal_of
 from outsize.training.settings import Settings
-from outsize.training.step import Hooks, Outcome, Step
+from outsize.training.step import Hooks, Outcome, Step, Weigh
 
 Record = Callable[[Mapping[Piece, Copy]], None]
 Progress = Callable[[float], None]  # Gets the share that is done. It may raise, to stop the work.
+Perform = Callable[[Callable[[Parameters], Scores]], Scores]
 _Result = TypeVar("_Result")
 
 
@@ -40,7 +46,7 @@ class Trainer:
         self.pager = pager
         self.updates = updates  # Steps so far, less those that were skipped.
         self._model, self._layout, self._tactic = model, layout, plan.tactic
-        self._place, self._cpu, self._settings = place, place.cpu, settings
+        self.place, self._cpu, self._settings = place, place.cpu, settings
         self._update: Update | None = None
         self._record: Record | None = None
 
@@ -53,10 +59,20 @@ class Trainer:
             pack_rows(self._cpu, weight, slab, values(weight, slab), self.pager.hold(piece))
             self.pager.release(piece, Fate.CHANGED)
 
+    def divide(self, examples: Sequence[Example | Family]) -> list[Pass]:
+        return divide(examples, self._tactic.pass_tokens)
+
     def step(self, examples: Sequence[Example], lr: float, progress: Progress) -> Outcome:
-        """A step whose gradients are not finite changes nothing."""
-        passes = divide(examples, self._tactic.pass_tokens)
-        outcome = self._perform(lambda step: step.train(passes), progress)
+        """On the mean loss over all trained tokens."""
+        passes = self.divide(examples)
+        weight = 1 / sum(len(each.labels) for each in passes)
+        return self.update(passes, lambda each, _: [weight] * len(each.labels), lr, progress)
+
+    def update(
+        self, passes: Sequence[Pass], weigh: Weigh, lr: float, progress: Progress
+    ) -> Outcome:
+        """Gradients that are not finite change nothing."""
+        outcome = self._perform(lambda step: step.train(passes, weigh), progress)
         if math.isfinite(outcome.grad_norm):
             self.updates += 1
             rule = adam_rule(self._settings, lr, self.updates, outcome.grad_norm)
@@ -65,17 +81,31 @@ class Trainer:
             self.pager.discard(self._layout.gradients.values())
         return outcome
 
-    def evaluate(self, batches: Iterable[Sequence[Example]], progress: Progress) -> float:
-        """The mean loss over all trained tokens."""
-        total, count = 0.0, 0
-        for examples in batches:
-            passes = divide(examples, self._tactic.pass_tokens)
-            logprobs = self._perform(
-                lambda step: [x for each in passes for x in step.score(each)],  # noqa: B023
-                progress,
-            )
-            total, count = total - math.fsum(logprobs), count + len(logprobs)
-        return total / count
+    def score(
+        self, passes: Sequence[Pass], progress: Progress, reference: Model | None = None
+    ) -> list[float]:
+        """The log-probability of each label. A `reference` is scored without the adapter."""
+        return self._perform(
+            lambda step: [x for each in passes for x in step.score(each)], progress, reference
+        )
+
+    def lend(self, workspace: Workspace, kv: KVPages) -> tuple[Parameters, Perform]:
+        """The newest weights, for passes of inference until the next step."""
+        self._catch_up()
+        twin, rehearsal = rehearsal_of(self._layout, self.place, None)
+        real = self.place.parameters(self._layout, self.pager, None)
+        for each in twin, real:
+            each.workspace, each.kv = workspace, kv
+        streams = not all(map(self.pager.resting, self._layout.values.values()))
+
+        def perform(work: Callable[[Parameters], Scores]) -> Scores:
+            if streams:
+                rehearsal.itinerary.clear()
+                deque(work(twin), maxlen=0)
+                self.pager.follow(rehearsal.itinerary)
+            return work(real)
+
+        return real, perform
 
     def checkpoint(self, record: Record) -> None:
         """Of the state after the last step. It is written behind the next one, or by `settle`."""
@@ -83,8 +113,7 @@ class Trainer:
 
     def settle(self) -> None:
         """Applies the last update now, and waits for any checkpoint."""
-        self._perform(lambda step: step.parameters.finish_update(), lambda _: None)
-        self._begin_checkpoint()
+        self._catch_up()
         self.pager.await_seal()
 
     def rows(self, weights: Sequence[Weight]) -> Iterator[np.ndarray]:
@@ -96,17 +125,27 @@ class Trainer:
                 yield rows.unpack(weight, slab, self.pager.hold(values[slab]))
                 self.pager.release(values[slab], Fate.SAME)
 
-    def _perform(self, work: Callable[[Step], _Result], progress: Progress) -> _Result:
+    def _catch_up(self) -> None:
+        self._perform(lambda step: step.parameters.finish_update(), lambda _: None)
+        self._begin_checkpoint()
+
+    def _perform(
+        self, work: Callable[[Step], _Result], progress: Progress, reference: Model | None = None
+    ) -> _Result:
+        def stepping(parameters: Parameters, hooks: Hooks) -> Step:
+            parameters.adapter = None if reference else parameters.adapter
+            return Step(reference or self._model, self._tactic, parameters, hooks)
+
         if self._update and len(self._update.stale) == len(self._layout.gradients):
             self.pager.await_seal()
-        parameters, rehearsal = rehearsal_of(self._layout, self._place, self._update)
+        parameters, rehearsal = rehearsal_of(self._layout, self.place, self._update)
         marks: list[None] = []
-        work(Step(self._model, self._tactic, parameters, Hooks(lambda: marks.append(None))))
+        work(stepping(parameters, Hooks(lambda: marks.append(None))))
         self.pager.follow(rehearsal.itinerary)
         shares = (place / len(marks) for place in range(len(marks)))
         hooks = Hooks(lambda: progress(next(shares)), self._begin_checkpoint)
-        parameters = self._place.parameters(self._layout, self.pager, self._update)
-        return work(Step(self._model, self._tactic, parameters, hooks))
+        parameters = self.place.parameters(self._layout, self.pager, self._update)
+        return work(stepping(parameters, hooks))
 
     def _begin_checkpoint(self) -> None:
         if record := self._record:

@@ -1,7 +1,5 @@
 """A data set, checked and tokenized once into a temporary file, so it need not fit in memory."""
 
-import os
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,6 +13,7 @@ from outsize.progress import bar
 from outsize.training.data.example import Example
 from outsize.training.data.masks import Marker
 from outsize.training.data.shapes import read_row
+from outsize.training.data.shelf import Shelf
 from outsize.training.data.sources import Data, describe, read_rows
 
 LISTED_DROPS = 20
@@ -31,11 +30,10 @@ class Dataset:
         self.shapes = Counter[str]()
         self.drops: list[str] = []  # The first few: where, and why.
         self.digest = ""  # Of the tokens and their marks, so how a file was saved does not matter.
-        self._values, self._ends = (tempfile.TemporaryFile(dir=folder) for _ in range(2))  # noqa: SIM115
+        self._shelf = Shelf(folder)
 
     def read(self, data: Data, columns: Mapping[str, str], marker: Marker, vocab_size: int) -> None:
         digest = xxhash.xxh3_128()
-        self._ends.write(np.int64(0).tobytes())
         with bar("Reading", None, " rows") as progress:
             for place, row in read_rows(data):
                 try:
@@ -58,8 +56,6 @@ class Dataset:
         if not self.rows:
             cause = f"Its first row is {self.drops[0]}." if self.drops else "It is empty."
             raise InputError(f"No row of {describe(data)} has a token to train. {cause}")
-        self._values.flush()
-        self._ends.flush()
         self.digest = digest.hexdigest()
 
     def examples(self, rows: Sequence[int]) -> list[Example]:
@@ -69,8 +65,7 @@ class Dataset:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._values.close()
-        self._ends.close()
+        self._shelf.close()
 
     def _append(self, examples: Sequence[Example]) -> bytes:
         data = b""
@@ -88,12 +83,10 @@ class Dataset:
             max(self.longest, *slots),
             max(self.largest_row, sum(slots)),
         )
-        self._values.write(data)
-        self._ends.write(end := np.int64(4 * self.tokens).tobytes())
-        return data + end
+        self._shelf.append(data)
+        return data + np.int64(4 * self.tokens).tobytes()
 
     def _row(self, row: int) -> Iterator[Example]:
-        start, end = np.frombuffer(os.pread(self._ends.fileno(), 16, 8 * row), np.int64).tolist()
-        values = np.frombuffer(os.pread(self._values.fileno(), end - start, start), "<i4")
+        values = np.frombuffer(self._shelf[row], "<i4")
         for part in np.split(values, np.flatnonzero(values & _FIRST)[1:]):
             yield Example(part & (_FIRST - 1), part & _TRAINED != 0)

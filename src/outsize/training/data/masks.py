@@ -33,9 +33,7 @@ class Marked(NamedTuple):
 
 class Marker:
     def __init__(self, tokenizer: Tokenizer, max_length: int, day: date | None = None) -> None:
-        """`day` is what templates that print the date take it to be."""
-        source = _dated(tokenizer.backend.chat_template, day) if day else None
-        self.template = ChatTemplate(tokenizer, source)
+        self.template = dated_template(tokenizer, day)
         self._tokenizer = tokenizer
         self._max_length = max_length
         self._max_letters = _LETTERS_PER_TOKEN * max_length
@@ -132,6 +130,11 @@ class Marker:
         self, turns: Sequence[Mapping[str, Any]], tools: Any, reply_follows: bool = False
     ) -> str:
         return self.template.text(turns, tools=tools, add_generation_prompt=reply_follows)
+
+
+def dated_template(tokenizer: Tokenizer, day: date | None) -> ChatTemplate:
+    """`day` is what a template that prints the date takes it to be."""
+    return ChatTemplate(tokenizer, _dated(tokenizer.backend.chat_template, day) if day else None)
 
 
 def _dated(template: object, day: date) -> str | None:

@@ -1,7 +1,9 @@
 """Recognises a row's columns, and makes it a conversation or a text."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from outsize.errors import InputError
@@ -17,6 +19,7 @@ SHAPES = {
 }
 ROLES = (*(name for names in SHAPES.values() for name in names), "input", "system", "tools")
 MAX_TURNS = 2048
+_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
 _SPEAKERS = {
     "human": "user",
     "gpt": "assistant",
@@ -57,18 +60,8 @@ def read_row(
     row: object, columns: Mapping[str, str], has_template: bool
 ) -> tuple[str, Conversation | Text]:
     """Also gives the name of the shape."""
-    if not isinstance(row, Mapping):
-        raise InputError('each row must be an object, like {"text": "Hello"}.')
-    cells: dict[str, Any] = {}
-    for name, value in row.items():
-        if cells.setdefault(_key(name), value) is not value and _key(name) in (
-            *ROLES,
-            *columns.values(),
-        ):
-            raise InputError(f"two columns are named {_key(name)}. Rename one.")
-    if missing := [name for name in columns.values() if name not in cells]:
-        raise InputError(f"there is no column {missing[0]}, only {_listed(row)}.")
-    cells |= {role: cells[name] for role, name in columns.items()}
+    cells = _cells(row, columns)
+    assert isinstance(row, Mapping)
     fitting = [s for s, names in SHAPES.items() if all(cells.get(n) is not None for n in names)]
     asked = [shape for shape, names in SHAPES.items() if columns.keys() & names]
     if not (shape := next((s for s in fitting if s in asked or not asked), None)):
@@ -81,13 +74,61 @@ def read_row(
     return shape, _shaped(shape, cells, has_template)
 
 
-def _shaped(shape: str, cells: Mapping[str, Any], has_template: bool) -> Conversation | Text:
-    def text(name: str) -> str:
-        value = cells.get(name)
-        if value is not None and type(value) not in (str, int, float):
-            raise InputError(f"{name} must be text, not {type(value).__name__}.")
-        return "" if value is None else str(value)
+def read_prompt(
+    row: object, columns: Mapping[str, str], has_template: bool
+) -> tuple[str | list[dict[str, Any]], Any, dict[str, Any]]:
+    """A text to continue or turns to answer, any tools, and the row's own columns."""
+    cells, shapes = _cells(row, columns), ("prompt", "user", "messages", "conversations")
+    assert isinstance(row, Mapping)
+    asked = [shape for shape in shapes if shape in columns] or shapes
+    if not (shape := next((each for each in asked if cells.get(each) is not None), None)):
+        filled = {name: value for name, value in row.items() if value is not None}
+        raise InputError(
+            f"the row has {_listed(filled)}, but needs a prompt, as text or as messages. Name "
+            "another column like --columns user=question."
+        )
+    content, system = cells[shape], _text(cells, "system")
+    if shape == "prompt" and isinstance(content, str) and _MESSAGES_AS_JSON.match(content):
+        content = _structured(content, shape)
+    if shape == "prompt" and not isinstance(content, list):
+        content = _text(cells, shape)
+    elif shape == "user" and not has_template:
+        content = "\n\n".join(filter(None, [system, _text(cells, shape)])) + "\n\n"
+    else:
+        given = [_turn(shape, _text(cells, shape))] if shape == "user" else content
+        content = _turns(_structured(given, shape), shape)
+        content = content[:-1] if content[1:] and content[-1]["role"] == "assistant" else content
+        content = [_turn("system", system)] * bool(
+            system and content[0]["role"] != "system"
+        ) + content
+    others = {str(name).strip(): value for name, value in row.items() if _key(name) != "prompt"}
+    return content, _structured(cells.get("tools") or None, "tools"), others
 
+
+def _cells(row: object, columns: Mapping[str, str]) -> dict[str, Any]:
+    if not isinstance(row, Mapping):
+        raise InputError('each row must be an object, like {"text": "Hello"}.')
+    cells: dict[str, Any] = {}
+    for name, value in row.items():
+        if cells.setdefault(_key(name), value) is not value and _key(name) in (
+            *ROLES,
+            *columns.values(),
+        ):
+            raise InputError(f"two columns are named {_key(name)}. Rename one.")
+    if missing := [name for name in columns.values() if name not in cells]:
+        raise InputError(f"there is no column {missing[0]}, only {_listed(row)}.")
+    return cells | {role: cells[name] for role, name in columns.items()}
+
+
+def _text(cells: Mapping[str, Any], name: str) -> str:
+    value = cells.get(name)
+    if value is not None and type(value) not in (str, int, float):
+        raise InputError(f"{name} must be text, not {type(value).__name__}.")
+    return "" if value is None else str(value)
+
+
+def _shaped(shape: str, cells: Mapping[str, Any], has_template: bool) -> Conversation | Text:
+    text = partial(_text, cells)
     context: list[dict[str, Any]] = []
     if shape == "text":
         return Text("", text("text"))

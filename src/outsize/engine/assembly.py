@@ -1,0 +1,38 @@
+"""From a step's work to its batch."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from outsize.engine.drafts import Proposal
+from outsize.engine.request import Choice
+from outsize.engine.scheduler import Work
+from outsize.errors import ModelError
+from outsize.ops.batch import Batch, Segment
+
+Wanted = list[tuple[Choice, int, int | None]]
+
+
+def assemble(
+    work: Sequence[Work], proposals: Mapping[Choice, Proposal]
+) -> tuple[Batch, Wanted, list[int]]:
+    """Also gives the tokens whose logits are wanted: whose each is, its position, and the token
+    itself if it is a guess; and then their rows in the batch."""
+    segments, wanted, rows, first_row = [], [], [], 0
+    for choice, start, end in work:
+        unscored, guesses = choice.unscored, proposals[choice].tokens if choice in proposals else []
+        tokens = choice.tokens[start:end] + guesses
+        segments.append(Segment(tokens, start, choice.pages, choice.request.adapter, choice.far))
+        positions = [*range(max(start, unscored.start), min(end, unscored.stop))]
+        if end == len(choice.tokens) and choice.request.max_tokens:
+            positions += range(end - 1, end + len(guesses))
+        wanted += [(choice, p, guesses[p - end] if p >= end else None) for p in positions]
+        rows += [first_row + position - start for position in positions]
+        first_row += len(tokens)
+    return Batch(segments), wanted, rows
+
+
+def check_finite(logprobs: Tensor) -> None:
+    if math.isnan(logprobs[0]):
+        raise ModelError("The model's logits are not finite. Check its weights for NaNs.")

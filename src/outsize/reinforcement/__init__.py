@@ -1,0 +1,1 @@
+"""Reinforcement learning: rollouts, rewards and losses, over the engine and the trainer."""

@@ -1,0 +1,52 @@
+"""The rewards that need no code."""
+
+import re
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+from typing import Any
+
+from outsize.errors import InputError
+
+# A minus that follows a letter, digit or bracket is a hyphen or a subtraction.
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+)")
+
+
+def final_number(text: object) -> Decimal | None:
+    if isinstance(text, float):
+        return Decimal(repr(text))
+    numbers = _NUMBER.findall(str(text).replace("\N{MINUS SIGN}", "-"))
+    return Decimal(numbers[-1].replace(",", "")) if numbers else None
+
+
+def number_reward(column: str) -> Callable[..., list[float | None]]:
+    """1 if the completion's last number is that of `column`. None where that has no number."""
+
+    def number(completions: Sequence[Any], **columns: Any) -> list[float | None]:
+        named = {name.lower(): values for name, values in columns.items()}
+        if (answers := named.get(column.lower())) is None:
+            raise InputError(
+                f"there is no column {column}. Name another like --reward number:NAME."
+            )
+        return [
+            None if answer is None else float(final_number(_text(completion)) == answer)
+            for completion, answer in zip(completions, map(final_number, answers), strict=True)
+        ]
+
+    return number
+
+
+def regex_reward(pattern: str) -> Callable[..., list[float]]:
+    """1 if the whole completion matches, but for space at its ends."""
+    try:
+        compiled = re.compile(pattern, re.DOTALL)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise InputError(f"The pattern of --reward regex: is not valid: {error}.") from error
+
+    def regex(completions: Sequence[Any], **_: Any) -> list[float]:
+        return [float(bool(compiled.fullmatch(_text(each).strip()))) for each in completions]
+
+    return regex
+
+
+def _text(completion: Any) -> str:
+    return completion if isinstance(completion, str) else str(completion[0]["content"])

@@ -1,0 +1,134 @@
+"""Samples from the very weights that are being trained, with the engine's scheduler."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from torch import Tensor
+
+from outsize._native import PAGE_TOKENS
+from outsize.engine import sampler
+from outsize.engine.assembly import assemble, check_finite
+from outsize.engine.outputs import CompletionOutput, RequestOutput
+from outsize.engine.pace import Pace
+from outsize.engine.params import SamplingParams
+from outsize.engine.prefix_cache import PrefixCache
+from outsize.engine.request import Choice, Request
+from outsize.engine.scheduler import Scheduler
+from outsize.engine.writer import ReplyWriter
+from outsize.memory.kv import KVPages
+from outsize.memory.space import Lent
+from outsize.memory.workspace import Workspace
+from outsize.models.model import Model
+from outsize.ops.batch import Batch
+from outsize.planning.needs import Needs
+from outsize.planning.sampling import divide_loan
+from outsize.runtime.backends import Scores
+from outsize.runtime.passing import ModelPass
+from outsize.text.tokenizer import Tokenizer
+from outsize.training.parameters import Parameters
+from outsize.training.trainer import Progress, Trainer
+
+
+@dataclass(eq=False)
+class Rollout:
+    output: CompletionOutput
+    logprobs: list[float] = field(default_factory=list)
+
+
+class _GroupCache(PrefixCache):
+    """A prompt's last page is only part full, so it is copied from a sibling, not shared."""
+
+    def __init__(self, kv: KVPages, copy: Callable[[int, int, int], None]) -> None:
+        super().__init__(kv, None)
+        self.groups: dict[Request, list[Choice]] = {}
+        self._copy = copy
+
+    def admit(self, choice: Choice, token_seconds: float) -> None:
+        super().admit(choice, token_seconds)
+        length, size = choice.prompt_length, self._kv.layout.page_bytes
+        donor = next(
+            (c for c in self.groups[choice.request] if c.pages and c.computed >= length), None
+        )
+        if donor and 0 < length - choice.computed < PAGE_TOKENS:
+            to, source = (
+                self._kv.address + c.pages[length // PAGE_TOKENS] * size for c in (choice, donor)
+            )
+            self._copy(to, source, size)
+            choice.computed = length
+
+
+class Sampler:
+    """Its keys, values and activations lie in the trainer's heap, which is idle between steps.
+    Nothing is kept from one call to the next, so no rollout can come from older weights."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        model: Model,
+        needs: Needs,
+        tokenizer: Tokenizer,
+        eos: Collection[int],
+        longest: int,
+    ) -> None:
+        place = trainer.place
+        assert place.heap.buffer
+        self._tokens, workspace, pages = divide_loan(needs, place.heap.buffer.size, longest)
+        loan = Lent(place.heap.buffer)
+        self._workspace, self._kv = Workspace(workspace, loan), KVPages(needs.kv, pages, loan)
+        self._workspace.resize(workspace)
+        self._trainer, self._model, self._head_rows = trainer, model, needs.head_rows(self._tokens)
+        self._writer = ReplyWriter(place.cpu, tokenizer, eos)
+
+    def sample(
+        self, prompts: Sequence[list[int]], params: Sequence[SamplingParams], progress: Progress
+    ) -> list[list[Rollout]]:
+        self._kv.free_all()
+        parameters, perform = self._trainer.lend(self._workspace, self._kv)
+        cache = _GroupCache(self._kv, parameters.mover.copy)
+        scheduler = Scheduler(cache, None, Pace(None), self._tokens)
+        for turn, (tokens, own) in enumerate(zip(prompts, params, strict=True)):
+            request = _request(turn, tokens, own)
+            cache.groups[request] = self._writer.choices(request)
+            scheduler.add(cache.groups[request][0])
+        rollouts = {c: Rollout(c.output) for group in cache.groups.values() for c in group}
+        done, most = 0, sum(choice.request.max_tokens for choice in rollouts)
+        while scheduler.running or scheduler.waiting:
+            progress(done / most)
+            batch, wanted, rows = assemble(work := scheduler.schedule(), {})
+            scores = perform(partial(self._pass, batch, rows))
+            for (choice, position, _), (logits, logprobs) in zip(wanted, scores, strict=True):
+                check_finite(logprobs)
+                # The first choice reads the prompt for the whole group.
+                for each in [choice] if choice.output.token_ids else cache.groups[choice.request]:
+                    self._writer.write(each, position, logits, logprobs)
+                    rollouts[each].logprobs.append(_value(logprobs, each.tokens[-1]))
+                    finished = each.output.finished()
+                    done += (
+                        each.request.max_tokens - len(each.output.token_ids) + 1 if finished else 1
+                    )
+                    if each is not choice and not finished:
+                        scheduler.add(each)
+            for choice, _, end in work:
+                choice.computed = end
+            scheduler.drop_finished()
+            scheduler.write_behind()
+        return [[rollouts[choice] for choice in group] for group in cache.groups.values()]
+
+    def _pass(self, batch: Batch, rows: Sequence[int], parameters: Parameters) -> Scores:
+        if parameters.adapter:
+            batch = Batch([replace(each, adapter=parameters.adapter) for each in batch.segments])
+        done = ModelPass(self._model, parameters.backend, parameters, self._workspace, batch)
+        return done.scores(rows, self._head_rows)
+
+
+def _request(turn: int, tokens: list[int], params: SamplingParams) -> Request:
+    result = RequestOutput(str(turn), None, tokens, [CompletionOutput(n) for n in range(params.n)])
+    assert params.max_tokens
+    return Request(
+        result, params, sampler.make_rule(params), params.max_tokens, turn, 0, None, b"", None, ()
+    )
+
+
+def _value(row: Tensor, place: int) -> float:
+    return float(row.numpy()[place])
