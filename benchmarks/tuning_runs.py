@@ -52,13 +52,13 @@ def command(model: str, gsm8k: Path, out: Path, *options: object) -> list[str]:
 def ours(model: str, arguments: argparse.Namespace, *options: object) -> Run:
     arguments.work.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=arguments.work) as out:
-        _, report, peak = _watch(command(model, arguments.gsm8k, Path(out), *options))
+        _, report, peak = watch(command(model, arguments.gsm8k, Path(out), *options))
         return Run(read_steps(Path(out)), peak, report)
 
 
 def peer(model: str, arguments: argparse.Namespace, *options: object) -> Run:
     words = ["-m", "benchmarks.tuning_peer", model, arguments.gsm8k, *options]
-    lines, report, peak = _watch([sys.executable, *map(str, words)], **PEER_ALLOCATOR)
+    lines, report, peak = watch([sys.executable, *map(str, words)], **PEER_ALLOCATOR)
     return Run([json.loads(line) for line in lines.splitlines()], peak, report)
 
 
@@ -76,7 +76,7 @@ def fma_gflops(work: Path) -> float:
     return sorted(float(subprocess.check_output([program, threads])) for _ in range(5))[2]
 
 
-def _watch(words: Sequence[str], **settings: str) -> tuple[str, str, int]:
+def watch(words: Sequence[str], **settings: str) -> tuple[str, str, int]:
     pipe = subprocess.PIPE
     with (
         subprocess.Popen(

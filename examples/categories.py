@@ -29,7 +29,7 @@ def questions(count):
     while len(rows) < count:
         chosen = {kind: rng.choice(words.split()) for kind, words in WORDS.items()}
         kind, listed = rng.choice(list(chosen)), rng.sample(list(chosen.values()), len(chosen))
-        text = f"{', '.join(listed)}. Which one is the {kind}?"
+        text = f"Pick the {kind}: {', '.join(listed)}"
         rows[text] = {"prompt": [{"role": "user", "content": text}], "answer": chosen[kind]}
     return list(rows.values())
 
@@ -62,7 +62,7 @@ def main():
         correct,
         arguments.out,
         max_completion_length=LONGEST_REPLY,
-        max_steps=60,
+        max_steps=50,
         lr=3e-5,
         seed=arguments.seed,
     )

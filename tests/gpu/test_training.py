@@ -170,5 +170,6 @@ def test_the_command_shows_what_is_where(tiny_folder, simulate, call, tmp_path):
     data = tuning.write_jsonl(tmp_path / "rows.jsonl", ROWS)
     arguments = "train", tiny_folder, "--data", data, "--out", tmp_path / "out", "--dry-run"
     assert "smallest budget that works is --vram" in call(*arguments, "--vram", "9KiB").err
-    shown = call(*arguments, "--vram", "1200KiB", "--portable-math").out
+    assert "Use --placement gpu" in call(*arguments, "--placement", "hybrid").err
+    shown = call(*arguments, "--placement", "gpu", "--vram", "1200KiB", "--portable-math").out
     assert re.search(r"GPU +simulated accelerator, up to .*\n +weights .* also on the GPU", shown)

@@ -48,6 +48,7 @@ COMPRESSING = {
 }
 GPU = {
     "vram": option(str, "SIZE", "The most GPU memory to take. [default: 92% of what is free]"),
+    "placement": option(str, "gpu", "Training has only this one."),
     "portable_math": Annotated[
         bool | None, Option("--portable-math", help="Slower, IEEE-only arithmetic on a GPU.")
     ],

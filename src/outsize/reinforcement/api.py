@@ -59,14 +59,15 @@ def rl(
     threads: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     vram: str | int | None = None,
+    placement: str | None = None,
     portable_math: bool = False,
 ) -> Path:
     """Trains `model` on `reward` into the folder `out`, or resumes the run there, and gives that
     folder. The options are those of the command line: see docs/rl.md.
     """
-    options = Options.parse(
-        ram, disk, weights, kv_cache, None, device, threads, cache_dir,
-        vram=vram, portable_math=portable_math,
+    options = Options.for_training(
+        placement, ram=ram, disk=disk, weights=weights, kv_cache=kv_cache, device=device,
+        threads=threads, cache_dir=cache_dir, vram=vram, portable_math=portable_math,
     )  # fmt: skip
     lr = (1e-5 if lora_rank else 1e-6) if lr is None else lr
     settings = Settings.parse(

@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from outsize.checkpoint.adapters import find_adapters
 from outsize.errors import InputError
@@ -85,6 +86,12 @@ class Options:
             None if vram is None else parse_size(vram, "--vram"),
             bool(portable_math),
         )
+
+    @classmethod
+    def for_training(cls, placement: str | None, **given: Any) -> "Options":
+        if placement is not None and choose("--placement", placement, PLACEMENTS) != "gpu":
+            raise InputError("Training does all its products on the GPU. Use --placement gpu.")
+        return cls.parse(placement=placement, **given)
 
 
 def choose(option: str, value: str, choices: tuple[str, ...]) -> str:

@@ -52,24 +52,17 @@ def train(
     threads: int | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     vram: str | int | None = None,
+    placement: str | None = None,
     portable_math: bool = False,
 ) -> Path:
     """Fine-tunes `model` into the folder `out`, or resumes the run there, and gives that folder.
 
     The options are those of the command line: see docs/training.md.
     """
-    options = Options.parse(
-        ram,
-        disk,
-        weights,
-        kv_cache,
-        None,
-        device,
-        threads,
-        cache_dir,
-        vram=vram,
-        portable_math=portable_math,
-    )
+    options = Options.for_training(
+        placement, ram=ram, disk=disk, weights=weights, kv_cache=kv_cache, device=device,
+        threads=threads, cache_dir=cache_dir, vram=vram, portable_math=portable_math,
+    )  # fmt: skip
     settings = Settings.parse(
         batch_size, lr, lr_scheduler, warmup_steps, weight_decay, max_grad_norm,
         epochs, max_steps, max_length, seed, shuffle, lora_rank, lora_alpha,
