@@ -42,7 +42,9 @@ def run_ours(arguments: argparse.Namespace, out: str) -> list[float]:
             batch_size=PROMPTS, num_generations=GROUP, max_completion_length=LENGTH, save_steps=0,
         )  # fmt: skip
     steps = tuning_runs.read_steps(Path(out))
-    assert {(s["trained_tokens"], s["logprob_gap"]) for s in steps} == {(PROMPTS * GROUP * LENGTH, 0)}
+    assert {(s["trained_tokens"], s["logprob_gap"]) for s in steps} == {
+        (PROMPTS * GROUP * LENGTH, 0)
+    }
     return [step["seconds"] for step in steps]
 
 
@@ -74,12 +76,12 @@ def run_trl(arguments: argparse.Namespace, out: str) -> list[float]:
 
 
 def measure(arguments: argparse.Namespace, side: str, rows: int = 0) -> float:
-    """The mean of the steps after the first."""
+    """Without the first two steps, by when each side has touched all its memory."""
     words = ["--gsm8k", arguments.gsm8k, "--work", arguments.work, "--steps", arguments.steps]
     command = [sys.executable, "-m", "benchmarks.rl", *words, "--side", side, "--rows", rows]
     allocator = tuning_runs.PEER_ALLOCATOR if side == "trl" else {}
     lines, _, peak = tuning_runs.watch(list(map(str, command)), **allocator)
-    steps = json.loads(lines.splitlines()[-1])[1:]
+    steps = json.loads(lines.splitlines()[-1])[2:]
     name = f"TRL, {rows} rows a pass" if rows else "Outsize"
     print(f"  {name}: {sum(steps) / len(steps):.2f} s, {format_size(peak)}", flush=True)
     return float(sum(steps) / len(steps))
@@ -87,9 +89,11 @@ def measure(arguments: argparse.Namespace, side: str, rows: int = 0) -> float:
 
 def main() -> None:
     parser = tuning_runs.parser(__doc__)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--tried", type=int, nargs="+", default=[2, 4, 8, 16], help="TRL's rows a pass")
+    parser.add_argument(
+        "--tried", type=int, nargs="+", default=[2, 4, 8, 16], help="TRL's rows a pass"
+    )
     parser.add_argument("--side", choices=["ours", "trl"], help=argparse.SUPPRESS)
     parser.add_argument("--rows", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

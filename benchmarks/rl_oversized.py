@@ -39,7 +39,9 @@ def main() -> None:
         tuning_runs.watch(command(broken, "2GiB"))
         names = "adapter_model.safetensors", "completions.jsonl"
         same = all((whole / name).read_bytes() == (broken / name).read_bytes() for name in names)
-        gaps = {step["logprob_gap"] for out in (whole, broken) for step in tuning_runs.read_steps(out)}
+        gaps = {
+            step["logprob_gap"] for out in (whole, broken) for step in tuning_runs.read_steps(out)
+        }
         print(f"The same adapter and completions: {setting.verdict(same)}. logprob_gap: {gaps}")
 
 

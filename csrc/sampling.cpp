@@ -81,13 +81,20 @@ int32_t sample(const Kernels& kernels, std::span<const float> logits, const Samp
   // An exponential race: each token arrives after noise / weight, and the first one wins.
   const uint64_t key = mix(mix(mix(rule.seed, 0), choice), position);
   double earliest = __builtin_inf();
-  for (int32_t token : candidates(row, rule)) {
+  const auto race = [&](int32_t token) {
     const double uniform = ((mix(key, token) >> 12) + 0.5) * 0x1p-52;
-    if (1 - uniform >= earliest * row[token]) continue;  // The noise is at least 1 - uniform.
+    if (1 - uniform >= earliest * row[token]) return;  // The noise is at least 1 - uniform.
     const double arrival = -logarithm(uniform) / row[token];
     if (arrival < earliest) {
       earliest = arrival;
       winner = token;
+    }
+  };
+  if (rule.top_k > 0 || rule.top_p < 1 || rule.min_p > 0) {
+    for (int32_t token : candidates(row, rule)) race(token);
+  } else {
+    for (size_t token = 0; token < row.size(); ++token) {
+      if (row[token] > 0) race(token);
     }
   }
   return winner;

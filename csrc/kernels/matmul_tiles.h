@@ -57,7 +57,6 @@ void multiply_tile(const Tile& tile) {
   const char* ahead = tile.ahead;
   [[maybe_unused]] int64_t fetched = 0;
   for (int64_t group = tile.first_group; group < tile.end_group; ++group) {
-    if constexpr (kTurn == Turn::kShared) fetch_share<kPanels>(tile, ahead);
     const auto* x = static_cast<const FloatGroup*>(tile.activations) + group * tile.group_stride;
     const char* weights = tile.panels + group * Layout::kGroupBytes;
     for (int pair = 0; pair < kGroupColumns; pair += 2, weights += Layout::kGroupBytes / 16) {
@@ -69,13 +68,18 @@ void multiply_tile(const Tile& tile) {
         OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p)
             __builtin_prefetch(tile.coded[p] + fetched, 0, 2);
         fetched += tile.coded_step;
-      } else if (pair < 4 * kTokens) {
-        __builtin_prefetch(x[kTokens].values + pair * 8);  // The next tile's, a line at a time.
+      } else {
+        OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p)
+            __builtin_prefetch(ahead + p * tile.panel_stride, 0, 3);
+        ahead += tile.ahead_lines * 64 / (kGroupColumns / 2);
+        // The next tile's, a line at a time.
+        if (pair < 4 * kTokens) __builtin_prefetch(x[kTokens].values + pair * 8);
       }
       OUTSIZE_UNROLL for (int half = 0; half < 2; ++half) {
         F32 column[kPanels];
         OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
-          column[p] = Layout::column(weights + p * tile.panel_stride, half);
+          // Or the compiler loads fp32 again for each token, and loads become the limit.
+          column[p] = in_register(Layout::column(weights + p * tile.panel_stride, half));
         }
         OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
           const F32 input = splat(x[t].values[pair + half]);

@@ -24,10 +24,10 @@ from outsize.server import transport
 
 transport.SILENCE_SECONDS, run, next_token = 0.05, Runner.run, sampler.next_token
 
-def run_slowly(self, batch, scored):
+def run_slowly(self, batch, *rest):
     time.sleep(0.02 + 0.002 * len(batch))
     assert batch.token_ids[-3:] != [66, 6, 66], "The engine dies."
-    return run(self, batch, scored)
+    return run(self, batch, *rest)
 
 def fail_one(cpu, choice, logits):
     assert choice.request.params.seed != 13, "One request fails."
