@@ -43,6 +43,11 @@ class Idle:
     def log_softmax(self, x: torch.Tensor, out: torch.Tensor) -> None:
         x.numpy()[:] = out.numpy()[:] = 0
 
+    def sample(
+        self, logits: torch.Tensor, logprobs: torch.Tensor, draws: Any, out: torch.Tensor
+    ) -> None:
+        out.numpy()[:] = 0
+
     def __getattr__(self, name: str) -> object:
         return lambda *_: None
 

@@ -1,4 +1,4 @@
-"""A step of GRPO under --ram 3GiB against TRL's `GRPOTrainer`: 2 prompts x 8 completions x 64 tokens.
+"""A step of GRPO under --ram 3GiB against TRL: 2 prompts x 8 completions x 64 tokens.
 
 Each side runs as its own process. TRL is tried with each of several settings, and the best counts.
 """

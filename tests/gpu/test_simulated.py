@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import tiny
 from support.adapters import save_adapter
-from support.driving import signature
+from support.driving import greedy, signature
 from support.native_kernels import NativeKernels
 from support.replies import TOKENS, least, replies
 
@@ -97,12 +97,14 @@ def test_a_missing_wait_is_noticed(stream, tiny_folder, simulate, monkeypatch):
     """Which shows that the tests above can fail."""
     expected, device = signature(tiny_folder), simulate(delays=0.5)
     monkeypatch.setattr(getattr(device, stream), "wait_for", lambda mark: None)
-    try:
-        assert signature(tiny_folder, vram="400KiB", max_model_len=64, **COPYING) != expected
-    except OutsizeError as error:
-        complaint = str(error)
-    else:
-        return
+    with LLM(tiny_folder, vram="400KiB", max_model_len=64, **COPYING) as llm:
+        try:
+            (output,) = llm.generate("Why?", greedy(ignore_eos=True, logprobs=0))[0].outputs
+        except OutsizeError as error:
+            complaint = str(error)
+        else:
+            assert (output.token_ids, output.cumulative_logprob) != expected
+            return
     assert "not finite" in complaint
 
 

@@ -97,7 +97,7 @@ def test_they_compile(target):
         if report["kernel"] in PRODUCTS and report["constants"]["kind"] != "f32":
             assert report["tensor_cores"], report
     kernels = {report["kernel"] for report in reports}
-    assert len(kernels) == 25
+    assert len(kernels) == 26
     assert kernels > PRODUCTS
     assert any(report["approximate"] for report in reports) == target.startswith("sm")
 

@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from outsize import _native
+from outsize import SamplingParams, _native
+from outsize.engine.sampler import make_rule
 from outsize.formats.layouts import BF16, COMPRESSED, F32
 from outsize.ops.cpu_attention import attention_shape
 from outsize.sizes import round_up
@@ -75,6 +76,12 @@ class NativeKernels:
 
     def log_softmax(self, x, out):
         self._cpu.log_softmax(x.data_ptr(), *x.shape, out.data_ptr())
+
+    def sample(self, logits, logprobs, draws, out):
+        for row, (temperature, seed, *place) in enumerate(draws):
+            rule = make_rule(SamplingParams(temperature=temperature, seed=seed))
+            token = self._cpu.sample(logits[row].data_ptr(), logits.shape[1], rule, *place, (), 0)
+            out.numpy()[row] = token, logprobs.numpy()[row, token]
 
     def attention(self, buffers, pages, places, scale, sinks):
         q, k, v, out, _ = buffers

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -13,13 +14,16 @@ from support import tiny
 
 TOKENS = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=560)
 PARAMS = SamplingParams(n=2, seed=1, max_tokens=6, logprobs=2, ignore_eos=True)
+PLAIN = replace(PARAMS, logprobs=None, temperature=0.7)  # A GPU samples these itself.
 
 
 def replies(folder, prompts=(TOKENS, TOKENS[:300], TOKENS[5:9]), adapter=None, **options):
     """Also gives the closed engine."""
     with closing(Engine.open(str(folder), Options.parse(**options))) as engine:
         requests = [
-            engine.submit(prompt, PARAMS, adapter=adapter if place % 2 == 0 else None)
+            engine.submit(
+                prompt, PLAIN if place % 2 else PARAMS, adapter=None if place % 2 else adapter
+            )
             for place, prompt in enumerate(prompts)
         ]
         while engine.busy:

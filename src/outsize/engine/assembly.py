@@ -3,13 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from torch import Tensor
-
 from outsize.engine.drafts import Proposal
 from outsize.engine.request import Choice
+from outsize.engine.sampler import draw_for
 from outsize.engine.scheduler import Work
 from outsize.errors import ModelError
+from outsize.gpu.draws import Drawn
 from outsize.ops.batch import Batch, Segment
+from outsize.runtime.backends import Draws, Row
 
 Wanted = list[tuple[Choice, int, int | None]]
 
@@ -33,6 +34,10 @@ def assemble(
     return Batch(segments), wanted, rows
 
 
-def check_finite(logprobs: Tensor) -> None:
-    if math.isnan(logprobs[0]):
+def draws(wanted: Wanted) -> Draws:
+    return [draw_for(choice, position) for choice, position, _ in wanted]
+
+
+def check_finite(row: Row) -> None:
+    if math.isnan(row.logprob if isinstance(row, Drawn) else row[1][0]):
         raise ModelError("The model's logits are not finite. Check its weights for NaNs.")

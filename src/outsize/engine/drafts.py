@@ -9,12 +9,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from outsize.engine import sampler
 from outsize.engine.request import Choice
 from outsize.errors import InputError
+from outsize.gpu.draws import Drawn
 from outsize.ops.batch import Batch, Segment
+from outsize.runtime.backends import Row
 from outsize.runtime.runner import Runner
 
 # For the longest end of a sequence that occurs earlier: the chance that it goes on as it did there.
@@ -86,9 +87,11 @@ class ModelDraft:
             for each in shadows
         ]
         rows = self._runner.draft(Batch(segments))
-        return [self._pick(shadow, *row) for shadow, row in zip(shadows, rows, strict=True)]
+        return [self._pick(shadow, row) for shadow, row in zip(shadows, rows, strict=True)]
 
-    def _pick(self, shadow: Choice, logits: Tensor, logprobs: Tensor) -> Guess | None:
+    def _pick(self, shadow: Choice, row: Row) -> Guess | None:
+        assert not isinstance(row, Drawn)
+        logits, logprobs = row
         if math.isnan(logprobs[0]) or (shadow.constraint and shadow.constraint.complete):
             return None
         if len(logits) != (size := self._runner.model.vocab_size):  # They are padded differently.

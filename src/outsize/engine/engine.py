@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, NamedTuple
 
 from outsize.checkpoint.adapters import AdapterFolder
-from outsize.engine.assembly import Wanted, assemble, check_finite
+from outsize.engine.assembly import Wanted, assemble, check_finite, draws
 from outsize.engine.constraint import Vocabulary
 from outsize.engine.defaults import GenerationDefaults
 from outsize.engine.drafts import Proposal
@@ -157,7 +157,7 @@ class Engine:
         )
         if self.runner.lane and (far := [item for item in work if item.choice.far]):
             batch, wanted, rows = assemble(far, {})
-            self._aside = _Aside(far, wanted, self.runner.run_aside(batch, rows))
+            self._aside = _Aside(far, wanted, self.runner.run_aside(batch, rows, draws(wanted)))
             work, self.scheduler.far_is_busy = work[: -len(far)], True
         if work:
             return updates + self._run(work, speculator)
@@ -173,7 +173,9 @@ class Engine:
         self._make_room(len(batch), len(rows))
 
         started, attended = time.perf_counter(), self.runner.attention_seconds
-        updates, accepted = self._take_in(work, wanted, self.runner.run(batch, rows), proposals)
+        updates, accepted = self._take_in(
+            work, wanted, self.runner.run(batch, rows, draws(wanted)), proposals
+        )
         seconds, attending = time.perf_counter() - started, self.runner.attention_seconds - attended
         spans = [(each.start, each.start + len(each.token_ids)) for each in batch.segments]
         self.pace.observe(spans, seconds, attending)
@@ -201,8 +203,8 @@ class Engine:
                     continue
                 accepted[proposals[choice]] += 1
             try:
-                check_finite(row[1])
-                updates += self._writer.write(choice, position, *row)
+                check_finite(row)
+                updates += self._writer.write(choice, position, row)
             except Exception as error:  # One request's fault ends only that request.
                 failed[choice.request] = error
         for choice, _, end in work:

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from numbers import Integral
 
 from outsize.checkpoint.adapters import AdapterFolder
@@ -49,7 +48,7 @@ class Intake:
         shown_tokens: Collection[int] = (),
     ) -> Request:
         """A `grammar` replaces the one that `params` asks for."""
-        params = replace(params)  # Checks it again, in case a field was set since.
+        params = sampler.with_seed(params)
         self._check(tokens, params)
         if abs(priority) > MAX_PRIORITY:
             raise InputError(f"priority must be from -{MAX_PRIORITY} to {MAX_PRIORITY}.")

@@ -42,6 +42,7 @@ class Choice:
     constraint: Constraint | None
     tokens: list[int]
     computed: int = 0
+    logprob: float = 0.0  # Of its newest token.
     pages: list[int] = field(default_factory=list)
     page_keys: list[bytes] = field(default_factory=list)
     restores: deque[Restore] = field(default_factory=deque)

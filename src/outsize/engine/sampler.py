@@ -1,6 +1,7 @@
 """From one row of logits to a token and its scores."""
 
 import secrets
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -9,10 +10,27 @@ from outsize import _native
 from outsize.engine.outputs import Logprob
 from outsize.engine.params import SamplingParams
 from outsize.engine.request import Choice
+from outsize.gpu.draws import Draw
 from outsize.text.tokenizer import Tokenizer
 
 # Below this, the reciprocal would overflow, and only the likeliest token has a chance anyway.
 _COLDEST = 1e-12
+
+
+def with_seed(params: SamplingParams) -> SamplingParams:
+    """A copy, which is checked again, in case a field was set since."""
+    return replace(params, seed=secrets.randbits(64) if params.seed is None else params.seed)
+
+
+def draw_for(choice: Choice, position: int) -> Draw | None:
+    """For the token after `position`, if all that it needs is its row of logits."""
+    params = choice.request.params
+    temperature = _temperature(params)
+    narrowed = temperature and (params.top_k > 0 or params.top_p < 1 or params.min_p)
+    changed = params.logit_bias or choice.constraint or _is_penalised(params)
+    if narrowed or changed or params.logprobs is not None or position < len(choice.tokens) - 1:
+        return None
+    return Draw(temperature, _seed(params), choice.output.index, position + 1)
 
 
 def make_rule(params: SamplingParams) -> _native.SamplingRule:
@@ -21,19 +39,16 @@ def make_rule(params: SamplingParams) -> _native.SamplingRule:
         repetition_penalty=float(params.repetition_penalty),
         frequency_penalty=float(params.frequency_penalty),
         presence_penalty=float(params.presence_penalty),
-        temperature=float(params.temperature) if params.temperature >= _COLDEST else 0.0,
+        temperature=_temperature(params),
         min_p=float(params.min_p),
         top_k=max(0, int(params.top_k)),
         top_p=float(params.top_p),
-        seed=secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
+        seed=_seed(params),
     )
 
 
 def next_token(cpu: _native.Cpu, choice: Choice, logits: Tensor) -> int:
-    params = choice.request.params
-    penalised = (
-        params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
-    )
+    penalised = _is_penalised(choice.request.params)
     address = logits.data_ptr()
     if choice.constraint and (allowed := choice.constraint.allowed()) is not None:
         narrowed = np.where(allowed, logits.numpy(), np.float32("-inf"))
@@ -60,3 +75,17 @@ def scores(tokenizer: Tokenizer, logprobs: Tensor, token: int, count: int) -> di
         return Logprob(float(values[token]), rank, data.decode(errors="backslashreplace"), data)
 
     return {token: score(token, rank) for token, rank in ranks.items()}
+
+
+def _temperature(params: SamplingParams) -> float:
+    return float(params.temperature) if params.temperature >= _COLDEST else 0.0
+
+
+def _seed(params: SamplingParams) -> int:
+    return int(params.seed or 0) % 2**64
+
+
+def _is_penalised(params: SamplingParams) -> bool:
+    return bool(
+        params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+    )

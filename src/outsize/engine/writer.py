@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from torch import Tensor
-
 from outsize import _native
 from outsize.engine import sampler
 from outsize.engine.outputs import CompletionOutput
 from outsize.engine.request import Choice, Request
+from outsize.gpu.draws import Drawn
+from outsize.runtime.backends import Row
 from outsize.text.harmony.markers import end_tokens
 from outsize.text.reply import ReplyText
 from outsize.text.tokenizer import Tokenizer
@@ -46,20 +46,19 @@ class ReplyWriter:
             choices.append(Choice(request, output, reply, constraint, list(prompt)))
         return choices
 
-    def write(
-        self, choice: Choice, position: int, logits: Tensor, logprobs: Tensor
-    ) -> list[Update]:
+    def write(self, choice: Choice, position: int, row: Row) -> list[Update]:
         """Takes in what the model predicts after `position`."""
         if position == len(choice.tokens) - 1:
-            return [self._extend(choice, logits, logprobs)]
+            return [self._extend(choice, row)]
+        assert not isinstance(row, Drawn)
         known, count = choice.request.result.prompt_logprobs, choice.request.params.prompt_logprobs
         assert known is not None
         known.append(
-            sampler.scores(self._tokenizer, logprobs, choice.tokens[position + 1], count or 0)
+            sampler.scores(self._tokenizer, row[1], choice.tokens[position + 1], count or 0)
         )
         return []
 
-    def _extend(self, choice: Choice, logits: Tensor, logprobs: Tensor) -> Update:
+    def _extend(self, choice: Choice, row: Row) -> Update:
         request, output, reply, constraint = (
             choice.request,
             choice.output,
@@ -67,12 +66,18 @@ class ReplyWriter:
             choice.constraint,
         )
         params, tokenizer = request.params, self._tokenizer
-        token = sampler.next_token(self._cpu, choice, logits)
+        if isinstance(row, Drawn):
+            token, choice.logprob = row
+        else:
+            token = sampler.next_token(self._cpu, choice, row[0])
+            choice.logprob = float(row[1].numpy()[token])
+            if output.logprobs is not None:
+                output.logprobs.append(
+                    sampler.scores(tokenizer, row[1], token, params.logprobs or 0)
+                )
         choice.tokens.append(token)
         output.token_ids.append(token)
-        output.cumulative_logprob += float(logprobs[token])
-        if output.logprobs is not None:
-            output.logprobs.append(sampler.scores(tokenizer, logprobs, token, params.logprobs or 0))
+        output.cumulative_logprob += choice.logprob
         if constraint:
             constraint.advance(token)
 

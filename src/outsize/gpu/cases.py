@@ -13,6 +13,7 @@ from outsize._native import Gating, Routing
 from outsize.formats.layouts import BF16, COMPRESSED, F32, FP8, MXFP4, Format
 from outsize.formats.scaled import pack_scaled
 from outsize.formats.unpack import DTYPES
+from outsize.gpu.draws import Draw
 from outsize.gpu.interface import VALUE_BLOCK, Device, Group, Kernels, Matrix, Pages, Places
 from outsize.memory.kv import KVCache
 from outsize.sizes import ceil_div, round_up
@@ -94,6 +95,7 @@ def cases(formats: Collection[Format], kv_formats: Collection[Format]) -> list[C
         if not format.quantised and format is not MXFP4:
             found.append(Case("per_head", format.name, partial(_per_head, format), True))
     found += [Case("attention", each.name, partial(_attention, each), True) for each in kv_formats]
+    found.append(Case("sample", "", _sample))
     return found + [Case(name, "", partial(_rowwise, name)) for name in _ROWWISE]
 
 
@@ -169,6 +171,14 @@ def _attention(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
         )
         kernels.attention([x[64:71] for x in buffers], pages, places, 0.2, sinks)
     return result
+
+
+def _sample(kernels: Kernels, sample: Sample) -> Tensor:
+    draws = [Draw(heat, 2**64 - 1 - n, n, 7 * n) for n, heat in enumerate([0, 0.01, 0.7, 1, 1, 30])]
+    kernels.sample(
+        sample.normal(6, 1100), sample.normal(6, 1100), draws, out := sample.normal(6, 2)
+    )
+    return out
 
 
 _ROWWISE = ("rotate", "rms_norm", "rope", "swiglu", "add_scaled", "combine", "log_softmax")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from outsize._native import Gating, Routing
 from outsize.formats.layouts import Format
+from outsize.gpu.draws import Draw
 from outsize.memory.kv import KVCache
 from outsize.memory.space import Mark
 
@@ -121,6 +122,9 @@ class Kernels(Protocol):
     def combine(self, grouped: Tensor, routing: Routing, weights: Tensor, out: Tensor) -> None: ...
 
     def log_softmax(self, x: Tensor, out: Tensor) -> None: ...
+
+    def sample(self, logits: Tensor, logprobs: Tensor, draws: Sequence[Draw], out: Tensor) -> None:
+        """Each row of `out` gets a token and its log-probability."""
 
     def attention(
         self, buffers: Sequence[Tensor], pages: Pages, places: Places, scale: float, sinks: int

@@ -11,6 +11,7 @@ from torch.nn import functional
 from outsize._native import GROUP_COLUMNS, PAGE_TOKENS, PANEL_ROWS, Gating, Routing
 from outsize.formats.layouts import Format
 from outsize.formats.unpack import expand, hadamard, unpack
+from outsize.gpu.draws import Draw, mix
 from outsize.gpu.interface import Group, Matrix, Pages, Places
 from outsize.gpu.reference_pages import read_head_pages, write_head_pages
 
@@ -88,6 +89,14 @@ class ForwardTorchKernels:
 
     def log_softmax(self, x: Tensor, out: Tensor) -> None:
         out.copy_(x.log_softmax(1))
+
+    def sample(self, logits: Tensor, logprobs: Tensor, draws: Sequence[Draw], out: Tensor) -> None:
+        tokens = np.arange(logits.shape[1], dtype=np.uint64)
+        for scores, own, draw, result in zip(logits, logprobs, draws, out, strict=True):
+            if draw.temperature:
+                noise = -np.log(((mix(draw.key, tokens) >> np.uint64(12)) + 0.5) / 2**52)
+                scores = scores / draw.temperature - scores.new_tensor(np.log(noise))
+            result[0], result[1] = (token := scores.argmax()), own[token]
 
     def attention(
         self, buffers: Sequence[Tensor], pages: Pages, places: Places, scale: float, sinks: int

@@ -52,10 +52,13 @@ class Needs:
                 block_bytes = max(block_bytes, ops.peak)
             head.log_softmax(each.head(head, head.take(*hidden.shape)))
             head_bytes = max(head_bytes, head.peak)
-        if gpu:  # There a quantised product's input is in fp32, and an adapter needs room too.
+        if gpu:  # There quantised products take fp32, and adapters and sampling need room too.
             rotated = [w.shape[1] for each in models for w in each.weights if w.format.quantised]
             scratch = 4 * round_up(max([*rotated, MAX_RANK * bool(adapters)]), GROUP_COLUMNS)
-            block_bytes, head_bytes = block_bytes + scratch, head_bytes + scratch
+            block_bytes, head_bytes = (
+                block_bytes + scratch,
+                head_bytes + max(scratch, allocation_bytes(8)),
+            )
         return cls(
             model.context,
             pins := PinOrder(model.weights),

@@ -4,8 +4,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from torch import Tensor
-
 from outsize._native import PAGE_TOKENS
 from outsize.engine import sampler
 from outsize.engine.assembly import assemble, check_finite
@@ -14,6 +12,7 @@ from outsize.engine.pace import Pace
 from outsize.engine.params import SamplingParams
 from outsize.engine.prefix_cache import PrefixCache
 from outsize.engine.request import Choice, Request
+from outsize.engine.sampler import draw_for
 from outsize.engine.scheduler import Scheduler
 from outsize.engine.writer import ReplyWriter
 from outsize.memory.kv import KVPages
@@ -23,7 +22,7 @@ from outsize.models.model import Model
 from outsize.ops.batch import Batch
 from outsize.planning.needs import Needs
 from outsize.planning.sampling import divide_loan
-from outsize.runtime.backends import Scores
+from outsize.runtime.backends import Draws, Scores
 from outsize.runtime.passing import ModelPass
 from outsize.text.tokenizer import Tokenizer
 from outsize.training.parameters import Parameters
@@ -96,13 +95,17 @@ class Sampler:
         while scheduler.running or scheduler.waiting:
             progress(done / most)
             batch, wanted, rows = assemble(work := scheduler.schedule(), {})
-            scores = perform(partial(self._pass, batch, rows))
-            for (choice, position, _), (logits, logprobs) in zip(wanted, scores, strict=True):
-                check_finite(logprobs)
+            # A prompt's row serves its whole group, so it has no one draw.
+            draws = [
+                draw_for(c, position) if c.output.token_ids else None for c, position, _ in wanted
+            ]
+            scores = perform(partial(self._pass, batch, rows, draws))
+            for (choice, position, _), row in zip(wanted, scores, strict=True):
+                check_finite(row)
                 # The first choice reads the prompt for the whole group.
                 for each in [choice] if choice.output.token_ids else cache.groups[choice.request]:
-                    self._writer.write(each, position, logits, logprobs)
-                    rollouts[each].logprobs.append(_value(logprobs, each.tokens[-1]))
+                    self._writer.write(each, position, row)
+                    rollouts[each].logprobs.append(each.logprob)
                     finished = each.output.finished()
                     done += (
                         each.request.max_tokens - len(each.output.token_ids) + 1 if finished else 1
@@ -115,11 +118,13 @@ class Sampler:
             scheduler.write_behind()
         return [[rollouts[choice] for choice in group] for group in cache.groups.values()]
 
-    def _pass(self, batch: Batch, rows: Sequence[int], parameters: Parameters) -> Scores:
+    def _pass(
+        self, batch: Batch, rows: Sequence[int], draws: Draws, parameters: Parameters
+    ) -> Scores:
         if parameters.adapter:
             batch = Batch([replace(each, adapter=parameters.adapter) for each in batch.segments])
         done = ModelPass(self._model, parameters.backend, parameters, self._workspace, batch)
-        return done.scores(rows, self._head_rows)
+        return done.scores(rows, self._head_rows, draws)
 
 
 def _request(turn: int, tokens: list[int], params: SamplingParams) -> Request:
@@ -128,7 +133,3 @@ def _request(turn: int, tokens: list[int], params: SamplingParams) -> Request:
     return Request(
         result, params, sampler.make_rule(params), params.max_tokens, turn, 0, None, b"", None, ()
     )
-
-
-def _value(row: Tensor, place: int) -> float:
-    return float(row.numpy()[place])

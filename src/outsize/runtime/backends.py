@@ -2,11 +2,13 @@
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
 from typing import Protocol
 
 from torch import Tensor
 
 from outsize import _native
+from outsize.gpu.draws import Draw, Drawn
 from outsize.memory.adapters import Adapter
 from outsize.memory.space import RAM, Space
 from outsize.ops.batch import Batch
@@ -14,11 +16,13 @@ from outsize.ops.cpu import CpuOps
 from outsize.ops.dynamic import DynamicOps, ExpertsInRam
 from outsize.ops.gpu import GpuOps
 from outsize.ops.gpu_experts import Gpu
-from outsize.ops.holdings import Holdings
+from outsize.ops.holdings import Holdings, Room
 from outsize.ops.hybrid import Host, HybridOps
 from outsize.runtime.replay import Replays
 
-Scores = Iterator[tuple[Tensor, Tensor]]
+Row = tuple[Tensor, Tensor] | Drawn  # Logits and log-probabilities in RAM, or what they gave.
+Scores = Iterator[Row]
+Draws = Sequence[Draw | None]
 
 
 class Backend(Protocol):
@@ -38,7 +42,8 @@ class Backend(Protocol):
 
     def copy(self, destination: Tensor, source: Tensor) -> None: ...
 
-    def rows_in_ram(self, logits: Tensor, logprobs: Tensor) -> Scores: ...
+    def rows(self, logits: Tensor, logprobs: Tensor, draws: Draws, room: Room) -> Scores:
+        """It may sample those that have `draws`."""
 
     def close(self) -> None: ...
 
@@ -62,7 +67,7 @@ class CpuBackend:
         assert destination.shape == source.shape
         ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.nbytes)
 
-    def rows_in_ram(self, logits: Tensor, logprobs: Tensor) -> Scores:
+    def rows(self, logits: Tensor, logprobs: Tensor, draws: Draws, room: Room) -> Scores:
         return zip(logits, logprobs, strict=True)
 
     def close(self) -> None:
@@ -95,11 +100,22 @@ class GpuBackend:
         assert destination.shape == source.shape
         self._gpu.kernels.add_scaled(None, source, 1.0, destination)
 
-    def rows_in_ram(self, logits: Tensor, logprobs: Tensor) -> Scores:
-        """A buffer's worth at a time."""
-        rows = max(1, self.space.buffer_bytes // logits[0].nbytes)
-        for parts in zip(logits.split(rows), logprobs.split(rows), strict=True):
-            yield from zip(*map(self.space.fetch, parts), strict=True)
+    def rows(self, logits: Tensor, logprobs: Tensor, draws: Draws, room: Room) -> Scores:
+        """Whole rows come a buffer's worth at a time."""
+        drawn: list[list[float]] = []
+        if any(draws):
+            out, every = room.borrow(len(logits), 2), [draw or Draw(0, 0, 0, 0) for draw in draws]
+            self._gpu.kernels.sample(logits, logprobs, every, out)
+            drawn = self.space.fetch(out).numpy().tolist()
+        size = max(1, self.space.buffer_bytes // logits[0].nbytes)
+        for is_drawn, run in groupby(range(len(logits)), lambda n: bool(drawn and draws[n])):
+            rows = list(run)
+            if is_drawn:
+                yield from (Drawn(int(drawn[row][0]), drawn[row][1]) for row in rows)
+                continue
+            for first in rows[::size]:
+                own = slice(first, min(first + size, rows[-1] + 1))
+                yield from zip(*map(self.space.fetch, (logits[own], logprobs[own])), strict=True)
 
     def close(self) -> None:
         if self.host:

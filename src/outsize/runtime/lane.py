@@ -12,7 +12,7 @@ from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
 from outsize.ops.batch import Batch
 from outsize.planning.needs import Needs
-from outsize.runtime.backends import GpuBackend, Scores
+from outsize.runtime.backends import Draws, GpuBackend, Scores
 from outsize.runtime.passing import ModelPass
 
 
@@ -32,13 +32,13 @@ class Lane:
         self._model, self._backend, self._stream = model, backend, backend.device.stream()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="outsize-lane")
 
-    def start(self, batch: Batch, scored: Sequence[int]) -> Future[Scores]:
+    def start(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Future[Scores]:
         """The last batch's scores must have been read."""
 
         def run() -> Scores:
             with self._backend.space.computing_on(self._stream):
                 done = ModelPass(self._model, self._backend, self, self.workspace, batch)
-            return done.scores(scored, self._head_rows)
+            return done.scores(scored, self._head_rows, draws)
 
         return self._thread.submit(run)
 

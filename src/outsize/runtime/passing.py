@@ -8,7 +8,7 @@ from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
 from outsize.ops.batch import Batch
 from outsize.ops.holdings import Holdings
-from outsize.runtime.backends import Backend, Scores
+from outsize.runtime.backends import Backend, Draws, Scores
 
 
 class ModelPass:
@@ -39,7 +39,7 @@ class ModelPass:
         backend.space.finish()
         self.attention_seconds = ops.attention_seconds
 
-    def scores(self, scored: Sequence[int], head_rows: int) -> Scores:
+    def scores(self, scored: Sequence[int], head_rows: int, draws: Draws = ()) -> Scores:
         """The logits and log-probabilities that follow each `scored` token. Each pair is good
         until the next is asked for."""
         backend, workspace = self._backend, self._workspace
@@ -53,4 +53,5 @@ class ModelPass:
                 backend.copy(chosen[start:end], self._hidden[start + skipped : end + skipped])
             ops = backend.ops(self._store, [self._batch.adapters[row] for row in rows])
             logits = self._model.head(ops, chosen)
-            yield from backend.rows_in_ram(logits, ops.log_softmax(logits))
+            own = draws[first : first + head_rows]
+            yield from backend.rows(logits, ops.log_softmax(logits), own, workspace)

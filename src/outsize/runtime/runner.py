@@ -19,7 +19,7 @@ from outsize.ops.batch import Batch
 from outsize.planning.needs import Needs
 from outsize.planning.planner import Plan
 from outsize.progress import bar, log
-from outsize.runtime.backends import Backend, GpuBackend, Scores
+from outsize.runtime.backends import Backend, Draws, GpuBackend, Scores
 from outsize.runtime.drafting import Drafter
 from outsize.runtime.expert_scores import read_scores, write_scores
 from outsize.runtime.lane import Lane
@@ -134,7 +134,7 @@ class Runner:
         for store in self._stores:
             store.settle(self.workspace_bytes(tokens, scored))
 
-    def run(self, batch: Batch, scored: Sequence[int]) -> Scores:
+    def run(self, batch: Batch, scored: Sequence[int], draws: Draws = ()) -> Scores:
         """Fills the batch's KV pages, then gives the logits and log-probabilities that follow each
         `scored` token. Each pair is good until the next is asked for."""
         self.make_room(len(batch), len(scored))
@@ -142,13 +142,13 @@ class Runner:
             self._save_scores()
         if self.drafts and not self.has_substitute:
             self._run_draft(batch, [])
-        return self._run(self.model, self.store, batch, scored)
+        return self._run(self.model, self.store, batch, scored, draws)
 
-    def run_aside(self, batch: Batch, scored: Sequence[int]) -> Future[Scores]:
+    def run_aside(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Future[Scores]:
         """As `run`, in the lane."""
         assert self.lane
         self.make_room(len(batch), len(scored))
-        return self.lane.start(batch, scored)
+        return self.lane.start(batch, scored, draws)
 
     def forget_sequences(self) -> None:
         for store in self._stores:
@@ -192,8 +192,13 @@ class Runner:
         return self._run(model, self._guest, batch, scored)
 
     def _run(
-        self, model: Model, store: Store | Guest, batch: Batch, scored: Sequence[int]
+        self,
+        model: Model,
+        store: Store | Guest,
+        batch: Batch,
+        scored: Sequence[int],
+        draws: Draws = (),
     ) -> Scores:
         done = ModelPass(model, self._backend, store, self.store.workspace, batch)
         self.attention_seconds += done.attention_seconds
-        return done.scores(scored, self._head_rows)
+        return done.scores(scored, self._head_rows, draws)

@@ -12,8 +12,9 @@ from triton import next_power_of_2
 
 from outsize._native import PANEL_ROWS, Gating, Routing
 from outsize.formats.layouts import F16, F32, Format
+from outsize.gpu.draws import Draw
 from outsize.gpu.interface import VALUE_BLOCK, Group, Matrix, Pages, Places
-from outsize.gpu.triton import attention, products, rowwise, tiles
+from outsize.gpu.triton import attention, products, rowwise, sampling, tiles
 from outsize.sizes import ceil_div
 
 # The compiler may not fuse what it likes, or each shape of tile could round in its own way.
@@ -103,6 +104,14 @@ class ForwardTritonKernels:
 
     def log_softmax(self, x: Tensor, out: Tensor) -> None:
         self.launch(rowwise.log_softmax, [len(x)], x, out, x.shape[1])
+
+    def sample(self, logits: Tensor, logprobs: Tensor, draws: Sequence[Draw], out: Tensor) -> None:
+        keys = np.concatenate([draw.key for draw in draws]).view(np.int64)
+        factors = np.array(
+            [draw.temperature and 1 / draw.temperature for draw in draws], np.float32
+        )
+        tables = self._put(keys), self._put(factors)
+        self.launch(sampling.sample, [len(out)], logits, logprobs, *tables, out, logits.shape[1])
 
     def attention(
         self, buffers: Sequence[Tensor], pages: Pages, places: Places, scale: float, sinks: int

@@ -18,7 +18,7 @@ def exp(x):
 
 @triton.jit
 def log(x):
-    """For x of 1 or more. A NaN stays one."""
+    """For a normal x above 0. A NaN stays one."""
     power = (x.to(tl.int32, bitcast=True) - 0x3F3504F3) >> 23
     near = x * ((127 - power) << 23).to(
         tl.float32, bitcast=True
