@@ -163,7 +163,7 @@ def test_files_as_editors_save_them(folder, resave):
         ({"kv_cache": "q4"}, "f16, f32"),
         ({"threads": 0}, "threads"),
         ({"device": "tpu"}, "auto, cpu, cuda"),
-        ({"vram": "1GiB"}, "needs --device cuda"),
+        ({"vram": "1GiB", "device": "cpu"}, "cannot go with --device cpu"),
         ({"max_model_len": 641}, "641.*640"),
         ({"disk": "100KB"}, "--disk is 98 KiB"),
     ],

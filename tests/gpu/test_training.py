@@ -15,7 +15,8 @@ from support.native_kernels import NativeKernels
 import outsize
 from outsize import OutsizeError
 from outsize.planning import gpu, gpu_training, planner
-from outsize.planning.training import Search, Tactic
+from outsize.planning.training import Search
+from outsize.planning.training_plan import Tactic
 from outsize.training.trainer import Trainer
 
 ROWS = tuning.chats(7, longest=30)

@@ -51,12 +51,12 @@ def test_against_the_reference(case):
         assert verdict.fault is None
         return verdict.error
 
-    # A tie may round either way in the cache.
-    assert error("f32") <= (
-        1e-3 if "attention" in case.kernel and case.label == "q8" else TOLERANCES[0]
-    )
-    if case.rounds and ("attention" not in case.kernel or case.label == "f16"):
+    # Attention is slow to interpret, so its formats share the two kinds out.
+    attends = "attention" in case.kernel
+    if case.rounds and (not attends or case.label == "f16"):
         error("rounded")
+    if not attends or case.label != "f16":  # In q8, a tie may round either way.
+        assert error("f32") <= (1e-3 if attends and case.label == "q8" else TOLERANCES[0])
 
 
 @interpreted

@@ -6,7 +6,7 @@ import transformers
 from support.bench import ISAS
 
 from outsize import SamplingParams, _native
-from outsize.engine.sampler import make_rule
+from outsize.engine.sampler import make_rule, with_seed
 
 DRAWS = 20_000
 LOGITS = 1.5 * torch.randn(37, generator=torch.Generator().manual_seed(0))
@@ -15,7 +15,7 @@ PROMPT_LENGTH = 3
 
 
 def draw(count, isa=ISAS[0], logits=LOGITS, choice=0, seed=1, **fields):
-    cpu, rule = _native.Cpu(isa, 1), make_rule(SamplingParams(seed=seed, **fields))
+    cpu, rule = _native.Cpu(isa, 1), make_rule(with_seed(SamplingParams(seed=seed, **fields)))
     return [
         cpu.sample(logits.data_ptr(), len(logits), rule, choice, position, HISTORY, PROMPT_LENGTH)
         for position in range(count)

@@ -75,5 +75,7 @@ if __name__ == "__main__":
     chosen += gradient_cases([BF16, *weights[share]], [F16, *caches * everything])
     compiler, device = Compiler(name, "f32" if "--portable" in sys.argv else "bf16"), Simulator()
     for case in chosen:
-        if "--portable" not in sys.argv or everything or case.label in ("", "f16"):
+        # Products in fp32 are slow to compile, and these three are as `matmul` is.
+        alike = case.kernel in ("grouped_matmul", "per_head", "input_gradient")
+        if "--portable" not in sys.argv or everything or (case.label in ("", "f16") and not alike):
             case.run(compiler, Sample(device))

@@ -82,7 +82,8 @@ def _temperature(params: SamplingParams) -> float:
 
 
 def _seed(params: SamplingParams) -> int:
-    return int(params.seed or 0) % 2**64
+    assert params.seed is not None, "see with_seed"
+    return int(params.seed) % 2**64
 
 
 def _is_penalised(params: SamplingParams) -> bool:

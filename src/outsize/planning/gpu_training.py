@@ -8,16 +8,14 @@ from outsize.errors import BudgetError
 from outsize.memory import arena, weight
 from outsize.planning import gpu, planner
 from outsize.planning.planner import Budget
-from outsize.planning.training import (
+from outsize.planning.training import Search, process_bytes, step_seconds
+from outsize.planning.training_plan import (
     OPTIMISER,
     Group,
     Rates,
-    Search,
     TrainingNeeds,
     TrainingPlan,
     Usage,
-    process_bytes,
-    step_seconds,
 )
 from outsize.sizes import MIB
 

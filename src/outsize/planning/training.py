@@ -3,9 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from statistics import fmean
-from typing import NamedTuple
 
 from outsize._native import PAGE_TOKENS
 from outsize.errors import BudgetError
@@ -16,10 +15,9 @@ from outsize.memory.ring import ring_bytes
 from outsize.memory.store import spread
 from outsize.planning import planner
 from outsize.planning.planner import Budget
-from outsize.planning.sampling import Sampling
+from outsize.planning.training_plan import Group, Rates, Tactic, TrainingNeeds, TrainingPlan
 from outsize.sizes import MIB, round_up
 
-OPTIMISER = "optimiser"  # The name of the moments' groups.
 THREAD_BYTES = 2 * MIB  # The kernels' blocks and bands, and an adapter's products.
 PIECE_BYTES = 1536  # What Python holds for each piece.
 TOKEN_BYTES = 160  # And for each token of a step.
@@ -33,101 +31,6 @@ RECOMPUTED_SHARE = 0.75  # A block's last product is not made again.
 BUSY_SECONDS_PER_BYTE = 0.15e-9  # Checksums, copies and the OS, for each byte moved.
 OVERLAPPED_SHARE = 0.7  # Of the arithmetic's time, which I/O can hide in. It comes in bursts.
 WEAR_SECONDS_PER_BYTE = 1e-9  # A plan that writes a gigabyte more must save a second.
-
-
-@dataclass(frozen=True)
-class Tactic:
-    """The last `kept_blocks` keep what their backward pass reads in memory. The others `spill`
-    it, or `recompute` it from their input, which they then keep or `spill`."""
-
-    pass_tokens: int
-    head_sixteenths: int  # Of that: the rows in a chunk of the head.
-    kept_blocks: int
-    spill: bool = False
-    recompute: bool = False
-    lent: int = 0  # The least size of the heap, which rollouts use between steps.
-
-    @property
-    def head_rows(self) -> int:
-        return self.pass_tokens * self.head_sixteenths // 16
-
-
-class Usage(NamedTuple):
-    heap: int
-    prepared: int
-    kv: int
-    spilled: int  # By one full pass.
-    held: int = 0  # In RAM, of what a GPU spills.
-
-    @property
-    def memory(self) -> int:
-        return self.heap + self.prepared + self.kv + self.held
-
-
-@dataclass(frozen=True)
-class Group:
-    """Pieces that a step uses equally often: in each pass, and in each chunk of the head."""
-
-    name: str
-    pieces: Sequence[Piece]
-    required: bool = False
-    reads_per_pass: int = 0
-    reads_per_chunk: int = 0
-    reads_per_step: int = 0
-    summed: bool = False  # Written as often as read.
-    updated: bool = False  # Written once a step.
-    sampled: bool = False  # Read by each pass of the rollouts.
-
-
-@dataclass(frozen=True)
-class Rates:
-    forward_seconds: float  # For one token, through all blocks.
-    backward_seconds: float
-    head_seconds: float  # For one label, both ways.
-    read_bytes_per_second: float
-    write_bytes_per_second: float
-    bus_bytes_per_second: float = math.inf
-
-
-@dataclass(frozen=True)
-class TrainingNeeds:
-    groups: Sequence[Group]
-    blocks: int
-    head_share: float  # The rows of logits that take as much room as one token in a block.
-    measure: Callable[[Tactic], Usage]
-    longest: int  # These count slots: each sequence's tokens, rounded up to whole pages.
-    largest_step: int
-    first_steps: Sequence[Sequence[int]]  # The slots of their sequences.
-    step_tokens: float  # These two are means.
-    step_labels: float
-    checkpoints: bool
-    least_head_rows: int = 1
-    sampling: Sampling | None = None
-    updates: int = 1  # In a step.
-
-
-@dataclass(frozen=True)
-class TrainingPlan:
-    ram: int
-    process: int
-    tactic: Tactic
-    usage: Usage
-    resident: Sequence[Piece]
-    ring: int
-    in_memory: Counter[str]  # Bytes, by the name of the group.
-    on_disk: Counter[str]
-    disk: int
-    scratch: int  # The part of `disk` that is neither weights nor moments.
-    passes: float  # These are for a mean step.
-    read: float
-    written: float
-    sampled: float  # Read by the rollouts.
-    gpu: "TrainingPlan | None" = None  # Its memory is the GPU's, and its disk is all below that.
-    staging: int = 0  # The pinned part of `process`.
-
-    @property
-    def memory(self) -> int:
-        return self.process + self.usage.memory + self.ring + self.in_memory.total()
 
 
 def make_training_plan(
@@ -181,15 +84,6 @@ def step_seconds(plan: TrainingPlan, needs: TrainingNeeds, rates: Rates) -> floa
         reading = plan.sampled / rates.read_bytes_per_second
         sampling = max(reading, tokens * (rates.forward_seconds + rates.head_seconds / 3))
     return sampling + compute + busy + max(0, drive - OVERLAPPED_SHARE * compute)
-
-
-def describe_activations(plan: TrainingPlan, blocks: int) -> str:
-    tactic, near = plan.tactic, "on the GPU" if plan.gpu else "in memory"
-    if tactic.kept_blocks == blocks:
-        return f"all kept {near}"
-    far = "in RAM" if plan.usage.held else "on disk"
-    others = f"recomputed{f' from inputs {far}' * tactic.spill}" if tactic.recompute else far
-    return f"{tactic.kept_blocks} of {blocks} blocks' kept {near}, the others {others}"
 
 
 class Search:

@@ -72,7 +72,7 @@ class RlLearner:
         """With each prompt's likeliest completion."""
         data, rl, totals = self._job.eval_data, self._job.rl, []
         assert data
-        params = SamplingParams(temperature=0, max_tokens=rl.max_completion_length)
+        params = SamplingParams(temperature=0, seed=0, max_tokens=rl.max_completion_length)
         size = self._job.settings.batch_size * rl.num_generations
         for first in range(0, data.rows, size):
             prompts = [data[row] for row in range(first, min(first + size, data.rows))]

@@ -23,7 +23,8 @@ from outsize.planning.gpu_training import make_gpu_training_plan
 from outsize.planning.needs import Needs
 from outsize.planning.probe import ComputeRates
 from outsize.planning.sampling import Sampling
-from outsize.planning.training import Rates, TrainingNeeds, TrainingPlan, make_training_plan
+from outsize.planning.training import make_training_plan
+from outsize.planning.training_plan import Rates, TrainingNeeds, TrainingPlan
 from outsize.progress import log
 from outsize.runtime.accelerator import Accelerator
 from outsize.runtime.loader import Loader

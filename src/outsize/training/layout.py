@@ -10,7 +10,7 @@ from outsize.memory.pieces import Home, Piece
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.models.model import Model
 from outsize.ops.holdings import Factors
-from outsize.planning.training import OPTIMISER, Group
+from outsize.planning.training_plan import OPTIMISER, Group
 from outsize.sizes import round_up
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from outsize.checkpoint.export import SAVE_DTYPES, export_adapter, export_model
 from outsize.errors import DamagedError, OutsizeError, RewardError
 from outsize.memory.pieces import cannot_write
-from outsize.planning.training import TrainingPlan
+from outsize.planning.training_plan import TrainingPlan
 from outsize.progress import StepBar, log
 from outsize.training.job import Job, Learner
 from outsize.training.metrics import Metrics

@@ -14,7 +14,7 @@ from outsize.memory.pager import Pager
 from outsize.memory.pieces import Copy, Home, Piece, WrittenFile
 from outsize.memory.weight import Slab, Weight
 from outsize.planning.gpu_training import LINK_BUFFERS
-from outsize.planning.training import TrainingPlan
+from outsize.planning.training_plan import TrainingPlan
 from outsize.progress import bar
 from outsize.training.job import Job
 from outsize.training.places import CpuPlace, open_on_cpu, open_on_gpu

@@ -19,7 +19,7 @@ from outsize.memory.kv import KVPages, PageLayout
 from outsize.memory.pager import Paging
 from outsize.memory.space import RAM, Space
 from outsize.ops.gpu_experts import Gpu
-from outsize.planning.training import TrainingPlan
+from outsize.planning.training_plan import TrainingPlan
 from outsize.training.gpu_parameters import GpuParameters
 from outsize.training.layout import Layout
 from outsize.training.optimiser import Update

@@ -10,7 +10,7 @@ from outsize.memory.arena import footprint
 from outsize.memory.pager import Rehearsal
 from outsize.memory.weight import ALIGNMENT, Role
 from outsize.models.model import Model
-from outsize.planning.training import Tactic, Usage
+from outsize.planning.training_plan import Tactic, Usage
 from outsize.training.data.example import Example
 from outsize.training.layout import Layout
 from outsize.training.optimiser import Update

@@ -2,7 +2,8 @@
 
 from outsize.memory.pieces import Home
 from outsize.planning.gpu_training import gpu_step_seconds
-from outsize.planning.training import TrainingPlan, describe_activations, step_seconds
+from outsize.planning.training import step_seconds
+from outsize.planning.training_plan import TrainingPlan, describe_activations
 from outsize.sizes import format_duration, format_size
 from outsize.terminal import table
 from outsize.training.job import Job

@@ -9,7 +9,7 @@ from torch import Tensor
 from outsize.models.model import Block, Model
 from outsize.ops.batch import Batch
 from outsize.ops.tape import Keep, Saved, Tape
-from outsize.planning.training import Tactic
+from outsize.planning.training_plan import Tactic
 from outsize.training.parameters import Parameters
 from outsize.training.passes import Pass
 from outsize.training.spill import Spill, Spilled

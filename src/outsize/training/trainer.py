@@ -14,7 +14,7 @@ from outsize.memory.pieces import Copy, Piece
 from outsize.memory.weight import Slab, Weight
 from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
-from outsize.planning.training import TrainingPlan
+from outsize.planning.training_plan import TrainingPlan
 from outsize.runtime.backends import Scores
 from outsize.training.data.example import Example, Family
 from outsize.training.layout import Layout

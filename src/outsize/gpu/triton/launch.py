@@ -30,7 +30,7 @@ class ForwardTritonKernels:
         self._put, self._kind = put, kind
         self._stages = 1 if kind == "f32" else 2  # Tiles in fp32 take twice the shared memory.
         # Recorded kernels rely on these two. Only weights that stay in place have a table.
-        self._table = cache(lambda slabs: put(np.array(slabs, np.int64)))
+        self._table = cache(self._new_table)
         self._tiles = WeakKeyDictionary[Places, dict[int, Tensor]]()
 
     def launch(
@@ -140,6 +140,11 @@ class ForwardTritonKernels:
 
     def _slabs(self, matrix: Matrix) -> Tensor | int:
         return self._table(tuple(matrix.slabs)) if len(matrix.slabs) > 1 else matrix.slabs[0]
+
+    def _new_table(self, slabs: tuple[int, ...]) -> Tensor:
+        table = self._put(np.array(slabs, np.int64))
+        table.cpu()  # Waits until it is there, since other streams will read it too.
+        return table
 
     def _multiply(
         self,

@@ -1,0 +1,116 @@
+"""What a training run asks of memory, and how that is divided."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from outsize.memory.pieces import Piece
+from outsize.planning.sampling import Sampling
+
+OPTIMISER = "optimiser"  # The name of the moments' groups.
+
+
+@dataclass(frozen=True)
+class Tactic:
+    """The last `kept_blocks` keep what their backward pass reads in memory. The others `spill`
+    it, or `recompute` it from their input, which they then keep or `spill`."""
+
+    pass_tokens: int
+    head_sixteenths: int  # Of that: the rows in a chunk of the head.
+    kept_blocks: int
+    spill: bool = False
+    recompute: bool = False
+    lent: int = 0  # The least size of the heap, which rollouts use between steps.
+
+    @property
+    def head_rows(self) -> int:
+        return self.pass_tokens * self.head_sixteenths // 16
+
+
+class Usage(NamedTuple):
+    heap: int
+    prepared: int
+    kv: int
+    spilled: int  # By one full pass.
+    held: int = 0  # In RAM, of what a GPU spills.
+
+    @property
+    def memory(self) -> int:
+        return self.heap + self.prepared + self.kv + self.held
+
+
+@dataclass(frozen=True)
+class Group:
+    """Pieces that a step uses equally often: in each pass, and in each chunk of the head."""
+
+    name: str
+    pieces: Sequence[Piece]
+    required: bool = False
+    reads_per_pass: int = 0
+    reads_per_chunk: int = 0
+    reads_per_step: int = 0
+    summed: bool = False  # Written as often as read.
+    updated: bool = False  # Written once a step.
+    sampled: bool = False  # Read by each pass of the rollouts.
+
+
+@dataclass(frozen=True)
+class Rates:
+    forward_seconds: float  # For one token, through all blocks.
+    backward_seconds: float
+    head_seconds: float  # For one label, both ways.
+    read_bytes_per_second: float
+    write_bytes_per_second: float
+    bus_bytes_per_second: float = math.inf
+
+
+@dataclass(frozen=True)
+class TrainingNeeds:
+    groups: Sequence[Group]
+    blocks: int
+    head_share: float  # The rows of logits that take as much room as one token in a block.
+    measure: Callable[[Tactic], Usage]
+    longest: int  # These count slots: each sequence's tokens, rounded up to whole pages.
+    largest_step: int
+    first_steps: Sequence[Sequence[int]]  # The slots of their sequences.
+    step_tokens: float  # These two are means.
+    step_labels: float
+    checkpoints: bool
+    least_head_rows: int = 1
+    sampling: Sampling | None = None
+    updates: int = 1  # In a step.
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    ram: int
+    process: int
+    tactic: Tactic
+    usage: Usage
+    resident: Sequence[Piece]
+    ring: int
+    in_memory: Counter[str]  # Bytes, by the name of the group.
+    on_disk: Counter[str]
+    disk: int
+    scratch: int  # The part of `disk` that is neither weights nor moments.
+    passes: float  # These are for a mean step.
+    read: float
+    written: float
+    sampled: float  # Read by the rollouts.
+    gpu: "TrainingPlan | None" = None  # Its memory is the GPU's, and its disk is all below that.
+    staging: int = 0  # The pinned part of `process`.
+
+    @property
+    def memory(self) -> int:
+        return self.process + self.usage.memory + self.ring + self.in_memory.total()
+
+
+def describe_activations(plan: TrainingPlan, blocks: int) -> str:
+    tactic, near = plan.tactic, "on the GPU" if plan.gpu else "in memory"
+    if tactic.kept_blocks == blocks:
+        return f"all kept {near}"
+    far = "in RAM" if plan.usage.held else "on disk"
+    others = f"recomputed{f' from inputs {far}' * tactic.spill}" if tactic.recompute else far
+    return f"{tactic.kept_blocks} of {blocks} blocks' kept {near}, the others {others}"
