@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
+# Only what gets imported is compiled, so that must be kept: the tests start many processes.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint format benchmark gpu-check
+.PHONY: run test test-processors lint format benchmark gpu-check
 
 run: .venv/installed
 	$(BIN)/outsize run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --ram 520MiB --max-tokens 64
@@ -12,17 +14,21 @@ run: .venv/installed
 test: lint
 	OMP_NUM_THREADS=1 $(BIN)/pytest --basetemp .venv/scratch -n 2 --dist worksteal $(PYTEST_ARGS)
 
+# It needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-processors: .venv/developing
+	$(BIN)/pytest -m elsewhere tests/kernels/test_processors.py
+
 lint: .venv/developing
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/native/*
 
 format: .venv/developing
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(NATIVE)
+	$(BIN)/clang-format -i $(NATIVE) tests/native/*
 
 # For example: make benchmark NAME=resident ARGS="--text wiki.test.raw"
 NAME = resident
