@@ -16,29 +16,36 @@ add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE csrc)
 # The compiler may not fuse or reorder floating-point operations: every build gives the same bits.
 target_compile_options(settings INTERFACE
-  -ffp-contract=off -fno-math-errno -Wall -Wextra $<$<BOOL:${OUTSIZE_WERROR}>:-Werror>)
+  -ffp-contract=off -fno-math-errno -fsigned-char
+  -Wall -Wextra $<$<BOOL:${OUTSIZE_WERROR}>:-Werror>)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/bindings/attention.cpp csrc/bindings/experts.cpp csrc/bindings/module.cpp
-  csrc/bindings/training.cpp
-  csrc/compression.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/heads.cpp csrc/low_rank.cpp
-  csrc/os.cpp csrc/reader.cpp csrc/routing.cpp csrc/sampling.cpp csrc/scalar_math.cpp csrc/team.cpp)
+  csrc/bindings/attention.cpp csrc/bindings/experts.cpp csrc/bindings/measuring.cpp
+  csrc/bindings/module.cpp csrc/bindings/products.cpp csrc/bindings/training.cpp
+  csrc/compression.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/fingerprints.cpp csrc/heads.cpp
+  csrc/low_rank.cpp csrc/os.cpp csrc/reader.cpp csrc/routing.cpp csrc/sampling.cpp
+  csrc/scalar_math.cpp csrc/team.cpp csrc/timeline.cpp)
 target_link_libraries(_native PRIVATE settings Threads::Threads)
 
-function(add_kernels isa)
-  add_library(kernels_${isa} OBJECT csrc/kernels/kernels.cpp)
+function(add_kernels source isa)
+  add_library(kernels_${isa} OBJECT csrc/kernels/${source}.cpp)
   target_link_libraries(kernels_${isa} PRIVATE settings)
   target_compile_options(kernels_${isa} PRIVATE -DOUTSIZE_ISA=${isa} ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${isa})
 endfunction()
 
-add_kernels(portable)
+add_kernels(kernels portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 -DOUTSIZE_SIMD_AVX512 ${avx2} -mavx512f -mavx512bw -mavx512vl)
-  add_kernels(avx2 -DOUTSIZE_SIMD_AVX2 ${avx2})
-  add_kernels(avx512 ${avx512})
-  add_kernels(avx512_vnni ${avx512} -mavx512vnni)
+  set(avx512_vnni ${avx512} -DOUTSIZE_VNNI -mavx512vnni)
+  add_kernels(kernels avx2 -DOUTSIZE_SIMD_AVX2 ${avx2})
+  add_kernels(kernels avx512 ${avx512})
+  add_kernels(refined avx_vnni -DOUTSIZE_SIMD_AVX2 ${avx2} -DOUTSIZE_VNNI -mavxvnni)
+  add_kernels(refined avx512_vnni ${avx512_vnni})
+  add_kernels(refined amx ${avx512_vnni} -DOUTSIZE_AMX -mamx-tile -mamx-int8)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(kernels neon -DOUTSIZE_SIMD_NEON -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION outsize)

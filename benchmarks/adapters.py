@@ -9,10 +9,11 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from benchmarks import ours, setting
+from benchmarks import setting
 from benchmarks.parity import QUESTIONS
 from outsize import CompletionOutput, SamplingParams
 from outsize.engine.engine import Engine
+from outsize.measuring import speed
 from outsize.runtime.options import Options
 
 NAMES = [f"adapter-{number}" for number in range(8)]
@@ -68,7 +69,7 @@ def main() -> None:
             same = together == [replies(engine, [case])[0] for case in cases]
             print(f"The same bits as each alone: {setting.verdict(same)}", flush=True)
             rates = [
-                [ours.decode(engine, 16, 16, 12, names) for names in (MIXED, None)]
+                [speed.decode(engine, 16, 16, 12, names) for names in (MIXED, None)]
                 for _ in range(3)
             ]
             mixed, base = map(median, zip(*rates, strict=True))

@@ -3,8 +3,9 @@
 from contextlib import closing
 from statistics import median
 
-from benchmarks import ours, setting
+from benchmarks import setting
 from outsize.engine.engine import Engine
+from outsize.measuring import speed
 from outsize.planning.probe import probe_drive
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
@@ -29,9 +30,9 @@ def main() -> None:
 
     def rates(folder: object, ram: str | None) -> tuple[float, float, float]:
         with closing(Engine.open(str(folder), Options.parse(ram, speculation="off"))) as engine:
-            ours.decode(engine, 1, 1, 1)
-            one, eight = ours.decode(engine, 1, 1, TOKENS), ours.decode(engine, 8, 1, TOKENS // 2)
-            return one, eight, ours.prefill(engine, 128)
+            speed.decode(engine, 1, 1, 1)
+            one, eight = speed.decode(engine, 1, 1, TOKENS), speed.decode(engine, 8, 1, TOKENS // 2)
+            return one, eight, speed.prefill(engine, 128)
 
     for ram in None, arguments.ram:
         rounds = [[rates(folder, ram) for folder in folders] for _ in range(arguments.rounds)]

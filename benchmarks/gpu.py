@@ -24,6 +24,7 @@ from outsize.engine.engine import Engine
 from outsize.formats.layouts import BF16, F16
 from outsize.gpu import cuda
 from outsize.gpu.interface import Device, Matrix, Pages, Places
+from outsize.measuring import speed
 from outsize.memory.kv import KVCache
 from outsize.planning.gpu_probe import probe_bus
 from outsize.planning.probe import typical_seconds
@@ -107,8 +108,8 @@ def compare_model(device: Device, folder: Path, width: int, layers: int) -> None
         return closing(Engine.open(str(folder), options))
 
     with opened(None) as engine:
-        ours.decode(engine, 1, 1, 4)
-        rate, weights = ours.decode(engine, 1, 1, 32), engine.runner.plan.weights
+        speed.decode(engine, 1, 1, 4)
+        rate, weights = speed.decode(engine, 1, 1, 32), engine.runner.plan.weights
         logprobs = ours.logprobs(engine, tokens[0].tolist(), range(256))
     share = rate * weights / bandwidth
     print(
@@ -121,8 +122,8 @@ def compare_model(device: Device, folder: Path, width: int, layers: int) -> None
         f"Aim 1.5x: {setting.verdict(own <= 1.5 * peer)}"
     )
     with opened(weights // 4 + 128 * MIB) as engine:
-        ours.decode(engine, 1, 1, 2)
-        share = ours.decode(engine, 1, 1, 16) * engine.runner.plan.streamed / bus
+        speed.decode(engine, 1, 1, 2)
+        share = speed.decode(engine, 1, 1, 16) * engine.runner.plan.streamed / bus
     print(f"Streaming: {share:.0%} of the bus. Aim 90%: {setting.verdict(share >= 0.9)}")
 
 

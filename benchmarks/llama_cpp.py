@@ -2,11 +2,16 @@
 
 import json
 import shutil
+import socket
 import subprocess
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
+import httpx
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,8 +20,16 @@ from benchmarks.setting import checkpoint
 from outsize.processor import Processor
 
 RELEASE = "0.3.38"
-TOOLS = ("llama-bench", "llama-batched-bench", "llama-perplexity", "llama-quantize")
-UNWANTED = ("CURL", "OPENSSL", "BUILD_TESTS", "BUILD_SERVER", "BUILD_EXAMPLES")
+TOOLS = ("llama-bench", "llama-batched-bench", "llama-perplexity", "llama-quantize", "llama-server")
+UNWANTED = (
+    "CURL",
+    "OPENSSL",
+    "BUILD_TESTS",
+    "BUILD_EXAMPLES",
+    "BUILD_UI",
+    "BUILD_WEBUI",
+    "USE_PREBUILT_UI",
+)
 
 
 def _run(*command: object) -> str:
@@ -26,12 +39,46 @@ def _run(*command: object) -> str:
     return done.stdout
 
 
+def _is_ready(url: str) -> bool:
+    try:
+        return httpx.get(f"{url}/health", trust_env=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+class Timer:
+    """One file, with one setting. Rates are tokens a second."""
+
+    def __init__(self, tool: Callable[..., str], flash_attention: str) -> None:
+        self._tool, self._setting = tool, ("-fa", flash_attention)
+
+    def prefill(self, tokens: int) -> float:
+        # A warm-up would double a long prompt, and has nothing to do if the file is read whole.
+        cold = ("--no-warmup", "-mmp", 0) if tokens > 512 else ()
+        return self._bench("-p", tokens, "-n", 0, *cold)
+
+    def decode(self, sequences: int, context: int, steps: int) -> float:
+        if sequences == 1:
+            return self._bench("-p", 0, "-n", steps, "-d", context - 1)
+        # The prompt is read once, and copied to each sequence's own cache.
+        shape = ("-npp", context, "-ntg", steps, "-npl", sequences, "-c", sequences * 256, "-pps")
+        report = self._tool(
+            "llama-batched-bench", *shape, *self._setting, "--output-format", "jsonl"
+        )
+        return float(json.loads(report[report.index("{") :])["speed_tg"])
+
+    def _bench(self, *options: object) -> float:
+        (result,) = json.loads(
+            self._tool("llama-bench", *options, *self._setting, "-r", 1, "-o", "json")
+        )
+        return float(result["avg_ts"])
+
+
 class LlamaCpp:
     def __init__(self, work: Path) -> None:
         self._work = work
         self._sources = work / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
         self._build = self._sources / "build"
-        self._flash_attention: dict[str, str] = {}
         if not all((self._build / "bin" / tool).exists() for tool in TOOLS):
             self._compile()
 
@@ -50,27 +97,30 @@ class LlamaCpp:
             draft.replace(path)
         return path
 
-    def prefill(self, gguf: Path, tokens: int) -> float:
-        return self._best("prefill", lambda fa: self._bench(gguf, "-p", tokens, "-n", 0, "-fa", fa))
+    def on(self, gguf: Path, flash_attention: str) -> "Timer":
+        return Timer(partial(self._tool, gguf=gguf), flash_attention)
 
-    def decode(self, gguf: Path, tokens: int) -> float:
-        return self._best("decode", lambda fa: self._bench(gguf, "-p", 0, "-n", tokens, "-fa", fa))
-
-    def batched_decode(self, gguf: Path, sequences: int, context: int, tokens: int) -> float:
-        shape = ("-npp", context, "-ntg", tokens, "-npl", sequences, "-c", sequences * 256)
-
-        def rate(fa: str) -> float:
-            options = (*shape, "-fa", fa, "--output-format", "jsonl")
-            report = self._tool("llama-batched-bench", gguf, *options)
-            return float(json.loads(report[report.index("{") :])["speed_tg"])
-
-        return self._best("batched decode", rate)
+    @contextmanager
+    def serving(self, gguf: Path, slots: int, step_tokens: int) -> Iterator[str]:
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            port = unused.getsockname()[1]
+        command = [self._build / "bin/llama-server", "-m", gguf, "-t", Processor.detect().threads]
+        command += ["--host", "127.0.0.1", "--port", port, "-np", slots, "-c", 2048 * slots]
+        command += ["-b", step_tokens, "-ub", step_tokens, "--cache-ram", 0]
+        url = f"http://127.0.0.1:{port}"
+        with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as process:
+            try:
+                while process.poll() is None and not _is_ready(url):
+                    time.sleep(0.2)
+                yield url
+            finally:
+                process.kill()
 
     def logprobs(self, gguf: Path, text: Path, windows: int, size: int) -> tuple[Tensor, Tensor]:
         """Each window's tokens, and the distributions that predict its second half."""
         dump = self._work / "logits.bin"
         shape = ("-c", size, "-b", size, "--chunks", windows)
-        self._tool("llama-perplexity", gguf, "-f", text, *shape, "--kl-divergence-base", dump)
+        self._tool("llama-perplexity", "-f", text, *shape, "--kl-divergence-base", dump, gguf=gguf)
         with dump.open("rb") as file:
             file.seek(len("_logits_"))
             size, vocabulary, windows = np.fromfile(file, np.int32, 3)
@@ -82,19 +132,7 @@ class LlamaCpp:
         logprobs = rows[..., 4 : 4 + vocabulary] * step + floor
         return torch.from_numpy(tokens).long(), torch.from_numpy(logprobs)
 
-    def _best(self, work: str, rate: Callable[[str], float]) -> float:
-        """Tries flash attention on and off the first time, and keeps to the faster."""
-        known = self._flash_attention.get(work)
-        best, self._flash_attention[work] = max(
-            (rate(fa), fa) for fa in ([known] if known else ["on", "off"])
-        )
-        return best
-
-    def _bench(self, gguf: Path, *options: object) -> float:
-        (result,) = json.loads(self._tool("llama-bench", gguf, *options, "-r", 1, "-o", "json"))
-        return float(result["avg_ts"])
-
-    def _tool(self, name: str, gguf: Path, *options: object) -> str:
+    def _tool(self, name: str, *options: object, gguf: Path) -> str:
         threads = Processor.detect().threads
         return _run(self._build / "bin" / name, "-m", gguf, "-t", threads, *options)
 

@@ -1,45 +1,12 @@
-"""Outsize's side of each measurement, through the engine that users get."""
+"""Outsize's whole distributions, for measures of quality."""
 
-import random
-import time
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from outsize import SamplingParams
 from outsize.engine.engine import Engine
-from outsize.engine.request import Request
 from outsize.ops.batch import Batch, Segment
-
-
-def _submit(engine: Engine, length: int, max_tokens: int, adapter: str | None = None) -> Request:
-    """A random prompt, so that the prefix cache cannot help."""
-    tokens = random.choices(range(engine.runner.model.vocab_size), k=length)
-    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
-    return engine.submit(tokens, params, adapter=adapter)
-
-
-def prefill(engine: Engine, tokens: int) -> float:
-    start = time.perf_counter()
-    _submit(engine, tokens, 1)
-    while engine.busy:
-        engine.step()
-    return tokens / (time.perf_counter() - start)
-
-
-def decode(
-    engine: Engine, sequences: int, context: int, tokens: int, adapters: Sequence[str] | None = None
-) -> float:
-    names = adapters or [None] * sequences
-    requests = [_submit(engine, context, 2 * sequences + tokens, name) for name in names]
-    while not all(request.result.outputs[0].token_ids for request in requests):
-        engine.step()
-    start = time.perf_counter()
-    made = sum(len(engine.step()) for _ in range(tokens))
-    seconds = time.perf_counter() - start
-    engine.cancel(*requests)
-    return made / seconds
 
 
 def logprobs(engine: Engine, tokens: Sequence[int], positions: Sequence[int]) -> Tensor:

@@ -15,12 +15,13 @@ from unittest import mock
 
 import torch
 
-from benchmarks import ours, setting
+from benchmarks import setting
 from outsize import SamplingParams
 from outsize.engine.engine import Engine
 from outsize.engine.prefix_cache import PrefixCache
 from outsize.engine.request import Choice
 from outsize.gpu import cuda
+from outsize.measuring import speed
 from outsize.memory.kv import KVCache
 from outsize.memory.store import Store
 from outsize.ops import cpu
@@ -110,9 +111,9 @@ def compare_placements(folder: Path, sequences: int, context: int, replies: int)
 def measure(folder: Path, weight_rate: float) -> None:
     options = {"vram": "768MiB", "max_model_len": 64, "placement": "gpu"}
     with simulated(folder, BUS, weight_rate, **options) as engine:
-        ours.decode(engine, 1, 1, 1)
+        speed.decode(engine, 1, 1, 1)
         plan, started = engine.runner.plan, time.perf_counter()
-        ours.decode(engine, 1, 1, TOKENS - 1)
+        speed.decode(engine, 1, 1, TOKENS - 1)
         step = (time.perf_counter() - started) / TOKENS
     copying, computing = plan.streamed / BUS, plan.weights / weight_rate
     ratio = step / max(copying, computing)

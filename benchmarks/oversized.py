@@ -14,11 +14,12 @@ from pathlib import Path
 
 import gguf
 
-from benchmarks import ours, setting
+from benchmarks import setting
 from benchmarks.budget import watching
 from benchmarks.llama_cpp import LlamaCpp
 from outsize.checkpoint.source import SINGLE_SHARD, Source
 from outsize.engine.engine import Engine
+from outsize.measuring import speed
 from outsize.planning.probe import probe_drive
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
@@ -78,7 +79,7 @@ def measure_ours(folder: Path, ram: int, tokens: int) -> float:
     os.sync()
     with watching(os.getpid()) as marks, closing(Engine.open(str(folder), options)) as engine:
         before = probe_drive(path, seconds=1).bytes_per_second
-        seconds = 1 / ours.decode(engine, 1, 1, tokens)
+        seconds = 1 / speed.decode(engine, 1, 1, tokens)
         weights = engine.runner.plan.weights
     after = probe_drive(path, seconds=1).bytes_per_second
     floor, peak = (weights - (ram - GIB)) / max(before, after), sum(marks.values())
@@ -109,7 +110,7 @@ def main() -> None:
         path = Path(scratch) / "deep.gguf"
         write_gguf(peer.gguf(arguments.model, "BF16"), path, arguments.layers)
         os.sync()
-        other = peer.decode(path, arguments.tokens)
+        other = max(peer.on(path, fa).decode(1, 1, arguments.tokens) for fa in ("on", "off"))
     print(
         f"Decode: {own:.3f} tokens/s against {other:.3f}, {own / other:.2f}x; "
         f"target 3x: {setting.verdict(own >= 3 * other)}"

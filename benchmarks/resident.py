@@ -1,88 +1,143 @@
-"""A model that fits, in `q8`, against llama.cpp's Q8_0: speed, and distance from the original."""
+"""Models that fit, against llama.cpp and OpenVINO GenAI: speed, size and quality."""
 
-from collections.abc import Callable
+import argparse
+import json
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 
-import torch
-from transformers import AutoModelForCausalLM
-
-from benchmarks import ours, setting
+from benchmarks import chart, quality, setting
 from benchmarks.llama_cpp import LlamaCpp
-from benchmarks.parity import divergence
+from benchmarks.openvino_peer import GROUP_SIZES, OpenVino
 from outsize.engine.engine import Engine
+from outsize.measuring import speed
+from outsize.planning.limits import READ_BYTES, probe_bandwidth
+from outsize.processor import Processor
 from outsize.runtime.options import Options
 
-WINDOWS, WINDOW = 16, 512
+SMALL, MIXTURE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 Rate = Callable[[], float]
 
 
-def compare_speed(engine: Engine, peer: LlamaCpp, gguf: Path, rounds: int) -> None:
-    prefill = 3.5 if engine.runner.model.mixtures else 2.5
-    lines: dict[str, tuple[Rate, Rate, float]] = {
-        "Prefill of 512": (
-            lambda: ours.prefill(engine, 512),
-            lambda: peer.prefill(gguf, 512),
-            prefill,
-        ),
-        "Decode": (lambda: ours.decode(engine, 1, 1, 64), lambda: peer.decode(gguf, 64), 1.3),
-        "Decode of 16": (
-            lambda: ours.decode(engine, 16, 128, 32),
-            lambda: peer.batched_decode(gguf, 16, 128, 32),
-            2.5,
-        ),
-    }
-    ours.prefill(engine, 512)  # The peer's tools warm up too.
-    for name, (our_rate, peer_rate, target) in lines.items():
-        # In turns, so that a machine whose speed drifts treats both alike.
-        rates = [(our_rate(), peer_rate()) for _ in range(rounds)]
-        own, other = map(median, zip(*rates, strict=True))
-        ratios = [a / b for a, b in rates]
-        print(
-            f"{name}: {own:.1f} tokens/s against {other:.1f}, {own / other:.2f}x "
-            f"(rounds {min(ratios):.2f} to {max(ratios):.2f}); "
-            f"target {target}x: {setting.verdict(own >= target * other)}",
-            flush=True,
-        )
+@dataclass(frozen=True)
+class Line:
+    name: str
+    method: str  # Of each engine, which takes the `sizes`.
+    sizes: tuple[int, ...]
+    target: float | None = None  # Times the best peer.
+    of_bandwidth: float | None = None
 
 
-@torch.no_grad()
-def compare_quality(engine: Engine, peer: LlamaCpp, gguf: Path, model: str, text: Path) -> None:
-    """One reference for both: the checkpoint's own weights, in `transformers` and fp32."""
-    windows, peer_logprobs = peer.logprobs(gguf, text, WINDOWS, WINDOW)
-    oracle = AutoModelForCausalLM.from_pretrained(setting.checkpoint(model), dtype=torch.float32)
-    positions, own, other = range(WINDOW // 2, WINDOW - 1), 0.0, 0.0
-    for tokens, peer_rows in zip(windows, peer_logprobs, strict=True):
-        expected = oracle(tokens[None], logits_to_keep=torch.tensor(positions)).logits[0]
-        rows = ours.logprobs(engine, tokens.tolist(), positions)
-        # The peer's file reaches only this far below each row's best, so cut all three there.
-        expected, rows = (x.maximum(x.amax(-1, True) - 16) for x in (expected, rows))
-        own += float(divergence(expected, rows).mean()) / len(windows)
-        other += float(divergence(expected, peer_rows).mean()) / len(windows)
-    print(
-        f"Mean KL on {len(windows)} windows: {own:.5f} against {other:.5f}, {own / other:.2f}x; "
-        f"target at most 1.1x: {setting.verdict(own <= 1.1 * other)}"
-    )
+@dataclass(frozen=True)
+class Case:
+    model: str
+    weights: str
+    kinds: Sequence[str]  # Of llama.cpp's files. Quality is compared with the last.
+    openvino: bool
+    lines: Sequence[Line]
+
+
+def prefill(target: float, tokens: int = 512) -> Line:
+    return Line(f"Prefill of {tokens:,}", "prefill", (tokens,), target)
+
+
+def decode(target: float | None = None, of_bandwidth: float | None = None) -> Line:
+    return Line("Decode", "decode", (1, 1, 32), target, of_bandwidth)
+
+
+BATCH = Line("Decode of 16", "decode", (16, 128, 16), 1.4)
+LONG = prefill(1, 4096), Line("Decode after 4,096", "decode", (1, 4096, 32), 1)
+CASES = {
+    "1.7B q8": Case(setting.MODEL, "q8", ["Q8_0"], True, [prefill(1.6), decode(None, 0.85), BATCH]),
+    "1.7B q4": Case(
+        setting.MODEL, "q4", ["Q4_0", "Q4_K_M"], True, [prefill(1.3), decode(None, 0.8)]
+    ),
+    "1.7B original": Case(
+        setting.MODEL, "original", ["BF16"], False, [prefill(1.7), decode(None, 0.8)]
+    ),
+    "135M q8": Case(SMALL, "q8", ["Q8_0"], False, [prefill(2.5), decode(1.5), *LONG]),
+    "MoE q8": Case(MIXTURE, "q8", ["Q8_0"], False, [prefill(3.5), decode(1.3)]),
+    "1.7B q8, long": Case(setting.MODEL, "q8", ["Q8_0"], False, LONG),
+}
+
+
+def compare(
+    line: Line, engine: Engine, peers: dict[str, list[Rate]], rounds: int
+) -> dict[str, float]:
+    """In turns, so that a machine whose speed drifts treats all alike. After the first round, each
+    peer keeps to its fastest setting."""
+    rates: dict[str, list[float]] = {"Outsize": [], **{name: [] for name in peers}}
+    shares, plan = [], engine.runner.plan
+    for _ in range(rounds):
+        rates["Outsize"].append(getattr(speed, line.method)(engine, *line.sizes))
+        if line.of_bandwidth:
+            bandwidth = probe_bandwidth(Processor.detect(), READ_BYTES)
+            shares.append((rates["Outsize"][-1] * plan.weights / bandwidth, bandwidth))
+        for name, settings in peers.items():
+            rate, best = max((rate(), place) for place, rate in enumerate(settings))
+            peers[name] = [settings[best]]
+            rates[name].append(rate)
+    medians = {name: median(each) for name, each in rates.items()}
+    best_peer = max(peers, key=medians.__getitem__)
+    ratio = medians["Outsize"] / medians[best_peer]
+    ratios = [a / b for a, b in zip(rates["Outsize"], rates[best_peer], strict=True)]
+    text = ", ".join(f"{name} {rate:.1f}" for name, rate in medians.items())
+    text += f": {ratio:.2f}x (rounds {min(ratios):.2f} to {max(ratios):.2f})"
+    if line.target:
+        text += f"; target {line.target}x: {setting.verdict(ratio >= line.target)}"
+    if line.of_bandwidth:
+        share, bandwidth = map(median, zip(*shares, strict=True))
+        text += f"; {share:.1%} of {bandwidth / 1e9:.1f} GB/s"
+        text += f"; target {line.of_bandwidth:.0%}: {setting.verdict(share >= line.of_bandwidth)}"
+    print(f"  {line.name}, tokens/s: {text}", flush=True)
+    return medians
+
+
+def run(case: Case, llama: LlamaCpp, arguments: argparse.Namespace) -> dict[str, dict[str, float]]:
+    files, found = [llama.gguf(case.model, kind) for kind in case.kinds], {}
+    options = Options.parse(weights=case.weights, speculation="off")
+    with closing(Engine.open(case.model, options)) as engine:
+        if arguments.rounds:
+            settings = {"llama.cpp": [llama.on(file, fa) for file in files for fa in ("on", "off")]}
+            if case.openvino:
+                settings["OpenVINO"] = [OpenVino(files[0], size) for size in GROUP_SIZES]
+            speed.prefill(engine, 512)  # The peers warm up too.
+            for line in case.lines:
+                peers = {
+                    name: [partial(getattr(peer, line.method), *line.sizes) for peer in each]
+                    for name, each in settings.items()
+                }
+                found[line.name] = compare(line, engine, peers, arguments.rounds)
+            del settings, peers
+        if arguments.text and case.weights != "original" and case.lines is not LONG:
+            quality.compare(engine, llama, files[-1], case.model, arguments.text, arguments.windows)
+    return found
 
 
 def main() -> None:
-    parser = setting.parser(__doc__)
+    parser = setting.parser(__doc__, with_model=False)
+    parser.add_argument("--case", action="append", choices=CASES, help="default: all of them")
     parser.add_argument("--text", type=Path, help="WikiText-2's test split, to measure KL on")
+    parser.add_argument("--windows", type=int, default=4, help="of 512 tokens each, for KL")
     parser.add_argument("--rounds", type=int, default=3, help="0 measures KL alone")
+    parser.add_argument("--chart", type=Path, help="an SVG file, for each case's latest figures")
     arguments = parser.parse_args()
     if arguments.text and not arguments.text.is_file():
         parser.error(f"{arguments.text} is not a file")
     setting.print_machine()
-    peer = LlamaCpp(arguments.work)
-    gguf = peer.gguf(arguments.model, "Q8_0")
-    with closing(
-        Engine.open(arguments.model, Options.parse(weights="q8", speculation="off"))
-    ) as engine:
-        if arguments.rounds:
-            compare_speed(engine, peer, gguf, arguments.rounds)
-        if arguments.text:
-            compare_quality(engine, peer, gguf, arguments.model, arguments.text)
+    llama, saved = LlamaCpp(arguments.work), arguments.work / "resident.json"
+    latest = json.loads(saved.read_text()) if saved.exists() else {}
+    for name in arguments.case or CASES:
+        print(name, flush=True)
+        latest[name] = run(CASES[name], llama, arguments) or latest.get(name, {})
+        saved.write_text(json.dumps(latest))
+    if arguments.chart:
+        arguments.chart.write_text(
+            chart.bars({name: latest[name] for name in CASES if name in latest})
+        )
 
 
 if __name__ == "__main__":

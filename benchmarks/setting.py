@@ -15,9 +15,12 @@ from outsize.sizes import format_size
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, with_model: bool = True) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
-    result.add_argument("--model", default=MODEL, help="a Hugging Face id (default: %(default)s)")
+    if with_model:
+        result.add_argument(
+            "--model", default=MODEL, help="a Hugging Face id (default: %(default)s)"
+        )
     result.add_argument(
         "--work",
         type=lambda text: Path(text).absolute(),

@@ -10,10 +10,10 @@ namespace outsize {
 
 struct Isa {
   std::string name;
-  const Kernels* kernels;
+  Kernels kernels;
 };
 
 // Fastest first.
-std::vector<Isa> supported_isas();
+const std::vector<Isa>& supported_isas();
 
 }  // namespace outsize

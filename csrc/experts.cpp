@@ -45,8 +45,7 @@ void run_expert(const Job& job, Team& team, size_t member, float* scratch) {
     slabs.clear();
     for (int64_t offset : matrix.offsets[expert]) slabs.push_back(job.wave[member].second + offset);
     const uintptr_t bias = job.biases.empty() ? 0 : job.biases[3 * member + place];
-    const bool quantised = matrix.format == Format::kQ8 || matrix.format == Format::kQ4;
-    const bool blocked = tokens >= kBlockedTokens && !quantised;
+    const bool blocked = tokens >= kBlockedTokens && !is_quantised(matrix.format);
     if (!blocked && !is_prepared)
       job.kernels.prepare(team, {matrix.format, in, tokens, matrix.columns, prepared});
     (blocked ? job.kernels.linear : job.kernels.matmul)(
@@ -73,13 +72,14 @@ int64_t ExpertShape::row_floats() const {
 void run_experts(const Kernels& kernels, Team& team, const ExpertShape& shape,
                  const Routing& routing, std::span<const std::pair<int, uintptr_t>> wave,
                  std::span<const uintptr_t> biases, const float* x, float* scratch, float* out) {
-  if (wave.empty()) return;
   const Job job{kernels, shape, routing, x, out, wave, biases};
   std::vector<size_t> busiest(wave.size());
   std::iota(busiest.begin(), busiest.end(), 0);
+  std::erase_if(busiest, [&](size_t member) { return job.tokens(member) == 0; });
+  if (busiest.empty()) return;
   std::ranges::sort(busiest, [&](size_t a, size_t b) { return job.tokens(a) > job.tokens(b); });
   const int64_t most = job.tokens(busiest[0]);
-  if (wave.size() < kExpertsPerThread * team.size() ||
+  if (busiest.size() < kExpertsPerThread * team.size() ||
       most * team.size() > std::ssize(routing.chosen)) {
     for (size_t member : busiest) run_expert(job, team, member, scratch);
     return;

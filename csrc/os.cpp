@@ -2,8 +2,11 @@
 
 #include <fcntl.h>
 #include <linux/magic.h>
+#include <linux/mempolicy.h>
 #include <malloc.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <sys/vfs.h>
 #include <unistd.h>
 
@@ -43,6 +46,19 @@ void Mapping::discard(size_t offset, size_t size) {
   if (madvise(data_ + offset, size, MADV_DONTNEED) != 0) fail("cannot release memory");
 }
 
+bool Mapping::interleave(const std::vector<int>& nodes) {
+  constexpr int kMostNodes = 1024;
+  int policy;
+  if (syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0) != 0 || policy != MPOL_DEFAULT) {
+    return false;
+  }
+  uint64_t mask[kMostNodes / 64] = {};
+  for (unsigned node : nodes) {
+    if (node < kMostNodes) mask[node / 64] |= uint64_t{1} << node % 64;
+  }
+  return syscall(SYS_mbind, data_, size_, MPOL_INTERLEAVE, mask, kMostNodes + 1, 0) == 0;
+}
+
 UncachedFile::UncachedFile(const std::string& path, bool try_direct) {
   if (try_direct) descriptor_ = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT);
   direct_ = descriptor_ >= 0 && reads_directly(descriptor_);
@@ -77,5 +93,33 @@ void trim_heap() {
   malloc_trim(0);
 #endif
 }
+
+bool append(int descriptor, const void* data, size_t size) {
+  for (size_t done = 0; done < size;) {
+    const ssize_t count = write(descriptor, static_cast<const char*>(data) + done, size - done);
+    if (count < 0 && errno != EINTR) return false;
+    if (count > 0) done += count;
+  }
+  return true;
+}
+
+bool allow_amx() {
+#if defined(__x86_64__)
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+bool has_neon_dot_product() {
+#if defined(__aarch64__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#else
+  return false;
+#endif
+}
+
+int thread_id() { return syscall(SYS_gettid); }
 
 }  // namespace outsize::os

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 namespace outsize::os {
 
@@ -19,6 +20,8 @@ class Mapping {
   char* data() const { return data_; }
   // Hands whole pages back. They read as zeros afterwards.
   void discard(size_t offset, size_t size);
+  // Spreads its pages over NUMA nodes, unless the process has a policy. False if it did not.
+  bool interleave(const std::vector<int>& nodes);
 
  private:
   void* start_;
@@ -47,5 +50,12 @@ bool is_memory_backed(const std::string& path);
 
 // Hands the allocator's free pages back.
 void trim_heap();
+
+// These three give false rather than throw.
+bool append(int descriptor, const void* data, size_t size);
+bool allow_amx();
+bool has_neon_dot_product();
+
+int thread_id();
 
 }  // namespace outsize::os

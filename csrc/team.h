@@ -20,7 +20,8 @@ class FloatMode {
   uint64_t saved_;
 };
 
-// Items are claimed one by one, so a worker that is asleep or descheduled delays nobody.
+// Each thread has a share of consecutive items, on a cache line of its own, and then takes what is
+// left of the others'. So a worker that is asleep or descheduled delays nobody.
 // No result may depend on which thread runs an item. One caller at a time.
 class Team {
  public:
@@ -39,17 +40,26 @@ class Team {
         [](const void* context, int64_t item) { (*static_cast<const Body*>(context))(item); },
         &body);
   }
+  // The most items that any job has had since the last call.
+  int64_t take_widest();
 
  private:
-  void work();
-  void run_unclaimed();
-  bool await_items();
+  struct alignas(64) Share {
+    std::atomic<uint64_t> items{0};  // The first in the low half, and the end in the high one.
+
+    bool is_empty() const;
+    int64_t claim(bool from_end);  // Or -1.
+  };
+
+  void work(int own);
+  void run_shares(int own, bool others);
+  bool await_items(const Share& share);
   void stop();
 
-  alignas(64) std::atomic<int64_t> unclaimed_{0};
+  std::vector<Share> shares_;
   Task task_ = nullptr;
   const void* context_ = nullptr;
-  int64_t count_ = 0;
+  int64_t count_ = 0, widest_ = 0;
   alignas(64) std::atomic<int64_t> unfinished_{0};
   alignas(64) std::atomic<int> sleepers_{0};
   bool stopping_ = false;

@@ -12,7 +12,7 @@ from outsize.cli.app import main
 from outsize.engine import speculation
 from outsize.engine.payoff import Payoff
 from outsize.memory import arena, usage, weight
-from outsize.planning import planner, training
+from outsize.planning import limits, planner, probe, training
 from outsize.training.job import Job
 
 
@@ -64,6 +64,14 @@ def miniature(monkeypatch):
 def fixed_rates(monkeypatch):
     """Probing takes seconds, and would let the machine's mood choose a run's plan."""
     monkeypatch.setattr(Job, "rates", lambda job: training.Rates(1e-3, 2e-3, 1e-3, 2e9, 1e9, 1e10))
+
+
+@pytest.fixture
+def quick_probes(monkeypatch):
+    monkeypatch.setattr(probe, "PROBE_BYTES", 16 << 20)
+    monkeypatch.setattr(probe, "TIMED_SECONDS", 0)
+    monkeypatch.setattr(limits, "READ_BYTES", 16 << 20)
+    monkeypatch.setattr(limits, "TIMED_SECONDS", 0.01)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from support import tiny
 from support.driving import COMMAND, greedy, outsize
 
 from outsize import LLM, SamplingParams
-from outsize.planning import probe
+from outsize.cli import plan_report
 
 
 def reply(folder, params, *turns):
@@ -51,16 +51,16 @@ def test_chat_remembers_until_cleared(call, tiny_folder):
     assert "the context holds 640" in run.err
 
 
-@pytest.mark.usefixtures("miniature")
+@pytest.mark.usefixtures("miniature", "quick_probes")
 def test_plan(call, tiny_folder, cache_dir, monkeypatch):
-    monkeypatch.setattr(probe, "PROBE_BYTES", 16 << 20)
+    monkeypatch.setattr(plan_report, "likely_bytes", lambda _: 0)
     roomy = json.loads(call("plan", tiny_folder, "--json").out)
     tight = json.loads(call("plan", tiny_folder, "--json", "--ram", "700KiB").out)
     assert roomy["parameters"] == tiny.random_model().num_parameters()
     assert roomy["bytes"]["streamed"] == 0 < tight["bytes"]["streamed"]
     assert roomy["decode"]["bottleneck"] != "disk"
     text = call("plan", tiny_folder, "--ram", "700KiB").out
-    assert f"{tight['decode']['tokens_per_second']:.0f} tokens/s, limited by" in text
+    assert f"{tight['decode']['tokens_per_second']:,.0f} tokens/s, limited by" in text
     assert [path.name for path in cache_dir.iterdir()] == ["hardware.json"]
 
 

@@ -13,7 +13,7 @@ from support.driving import edit_json, flip_byte, greedy, signature
 
 from outsize import LLM, OutsizeError
 from outsize.engine.engine import Engine
-from outsize.formats.layouts import BF16, Q4
+from outsize.formats.layouts import BF16, Q4Z
 from outsize.memory.arena import footprint
 from outsize.ops.interface import Linear, Mixture
 from outsize.runtime.options import Options
@@ -96,7 +96,7 @@ def test_a_stack_in_shards_and_one_that_is_missing(save, folder):
         LLM(folder)
 
 
-@pytest.mark.parametrize("format", [BF16, Q4])
+@pytest.mark.parametrize("format", [BF16, Q4Z])
 @pytest.mark.parametrize("tokens", [1, 150])
 def test_the_operation_against_its_reference(format, tokens):
     torch.manual_seed(tokens)

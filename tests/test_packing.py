@@ -168,20 +168,28 @@ def test_packing_never_overwrites_other_files(tiny_folder, clean):
 
 
 def test_a_newer_format_is_refused(clean):
-    edit_json(clean / "outsize.json", version=3)
+    edit_json(clean / "outsize.json", version=4)
     with pytest.raises(OutsizeError, match="newer Outsize"):
         LLM(clean)
 
 
-@pytest.mark.parametrize("name", ["original", "q4"])
-def test_models_packed_in_version_1_still_run(name, tmp_path):
-    shutil.unpack_archive(FIXTURES / "packed-v1.tar.xz", tmp_path, filter="data")
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(1, "original"), (1, "q4"), (2, "compressed"), (2, "fp8"), (2, "mxfp4"), (3, "q4")],
+)
+def test_models_packed_in_every_version_still_run(version, name, tmp_path):
+    shutil.unpack_archive(FIXTURES / f"packed-v{version}.tar.xz", tmp_path, filter="data")
     tokens, logprob = json.loads((tmp_path / "expected.json").read_text())[name]
     assert signature(tmp_path / name) == (tokens, pytest.approx(logprob, rel=1e-5))
 
 
-@pytest.mark.parametrize("name", ["compressed", "fp8", "mxfp4"])
-def test_models_packed_in_version_2_still_run(name, tmp_path):
-    shutil.unpack_archive(FIXTURES / "packed-v2.tar.xz", tmp_path, filter="data")
-    tokens, logprob = json.loads((tmp_path / "expected.json").read_text())[name]
-    assert signature(tmp_path / name) == (tokens, pytest.approx(logprob, rel=1e-5))
+def test_q4_keeps_a_few_tensors_wide_as_its_plan_foresees(save):
+    folder = save(tiny.random_model(num_hidden_layers=8))
+    loader = Loader(str(folder), Options.parse(weights="q4"))
+    foreseen = {weight.name: weight.format.name for weight in loader.model.weights}
+    assert {name: tensor.format for name, tensor in loader.packed().tensors.items()} == foreseen
+    wide = {name for name, format in foreseen.items() if format == "q8" and "layers" in name}
+    assert wide == {
+        "model.layers.7.mlp.down_proj.weight",
+        *(f"model.layers.{n}.self_attn.v_proj.weight" for n in (0, 7)),
+    }

@@ -7,6 +7,22 @@
 #include "scalar_math.h"
 
 namespace outsize {
+namespace {
+
+void fill_rope_row(int32_t position, const std::vector<float>& frequencies, float amplitude,
+                   float* row) {
+  const size_t half = frequencies.size();
+  for (size_t i = 0; i < half; ++i) {
+    // The angle is rounded to fp32, as it was when the models were trained.
+    const float angle = static_cast<float>(position) * frequencies[i];
+    double sine, cosine;
+    sine_cosine(angle, sine, cosine);
+    row[i] = static_cast<float>(cosine) * amplitude;
+    row[half + i] = static_cast<float>(sine) * amplitude;
+  }
+}
+
+}  // namespace
 
 void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
   nb::class_<AttentionShape>(module, "AttentionShape")
@@ -20,11 +36,32 @@ void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
       [](Cpu& self, const AttentionShape& shape, Address sinks, int64_t tokens,
          const std::array<Address, 7>& rows, Address page_table, Address cache, int64_t page_stride,
          int64_t from, int64_t until) {
-        const auto [q, k, v, out, softmax, positions, table_starts] = rows;
-        self.kernels.attention(
-            self.team, {shape, at(q), at(k), at(v), at(sinks), at(out), at(softmax), tokens,
-                        at<int32_t>(positions), at<int32_t>(table_starts), at<int32_t>(page_table),
-                        at<char>(cache), page_stride, from, until});
+        const auto positions = self.input(rows[5]), table_starts = self.input(rows[6]);
+        const auto args = [=, table = self.input(page_table)] {
+          return AttentionArgs{shape,
+                               at(rows[0]),
+                               at(rows[1]),
+                               at(rows[2]),
+                               at(sinks),
+                               at(rows[3]),
+                               at(rows[4]),
+                               tokens,
+                               positions.get(),
+                               table_starts.get(),
+                               table.get(),
+                               at<char>(cache),
+                               page_stride,
+                               from,
+                               until};
+        };
+        self.perform(
+            "attention",
+            [=, &self] {
+              const int64_t start = timeline::now();
+              self.kernels.attention(self.team, args());
+              self.attention_seconds += 1e-9 * (timeline::now() - start);
+            },
+            [=] { return timeline::attention_cost(args()); });
       },
       Unlocked());
   cpu.def(
@@ -33,10 +70,24 @@ void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
          const std::vector<int64_t>& bounds, const std::vector<int64_t>& starts, Address sinks,
          Address to_sinks) {
         const auto [q, k, v, out, softmax, gradient, to_q, to_k, to_v] = buffers;
-        self.kernels.attention_gradient(
-            self.team,
-            {shape, at(q), at(k), at(v), at(out), at(softmax), at(gradient), at(to_q), at(to_k),
-             at(to_v), bounds.data(), starts.data(), std::ssize(starts), at(sinks), at(to_sinks)});
+        const AttentionGradientArgs args = {shape,
+                                            at(q),
+                                            at(k),
+                                            at(v),
+                                            at(out),
+                                            at(softmax),
+                                            at(gradient),
+                                            at(to_q),
+                                            at(to_k),
+                                            at(to_v),
+                                            bounds.data(),
+                                            starts.data(),
+                                            std::ssize(starts),
+                                            at(sinks),
+                                            at(to_sinks)};
+        self.perform_once(
+            "attention gradient", [&] { self.kernels.attention_gradient(self.team, args); },
+            timeline::attention_gradient_cost(args));
       },
       Unlocked());
   cpu.def(
@@ -44,35 +95,37 @@ void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
       [](Cpu& self, int result, int format, Address slab, int64_t panel_bytes, int64_t first_row,
          int64_t rows, int64_t heads, int64_t head_rows, int64_t columns, int64_t tokens,
          Address narrow, Address wide, bool fresh) {
-        multiply_heads(self.kernels, self.team,
-                       {HeadResult{result}, Format{format}, at<char>(slab), panel_bytes, first_row,
-                        rows, heads, head_rows, columns, tokens, at(narrow), at(wide), fresh});
+        self.perform(
+            "matmul by head",
+            [=, &self] {
+              multiply_heads(
+                  self.kernels, self.team,
+                  {HeadResult{result}, Format{format}, at<char>(slab), panel_bytes, first_row, rows,
+                   heads, head_rows, columns, tokens, at(narrow), at(wide), fresh});
+            },
+            [=] { return timeline::product_cost(Format{format}, tokens, rows, columns); });
       },
       Unlocked());
   cpu.def(
       "rope_table",
-      [](Cpu&, Address positions, int64_t tokens, const std::vector<float>& frequencies,
+      [](Cpu& self, Address given, int64_t tokens, const std::vector<float>& frequencies,
          float amplitude, Address table) {
-        FloatMode mode;
-        const size_t half = frequencies.size();
-        for (int64_t token = 0; token < tokens; ++token) {
-          float* row = at(table) + token * 2 * half;
-          for (size_t i = 0; i < half; ++i) {
-            // The angle is rounded to fp32, as it was when the models were trained.
-            const float angle = static_cast<float>(at<int32_t>(positions)[token]) * frequencies[i];
-            double sine, cosine;
-            sine_cosine(angle, sine, cosine);
-            row[i] = static_cast<float>(cosine) * amplitude;
-            row[half + i] = static_cast<float>(sine) * amplitude;
-          }
-        }
+        self.perform("rope", [=, &self, positions = self.input(given)] {
+          self.team.run(tokens, [&](int64_t token) {
+            fill_rope_row(positions.get()[token], frequencies, amplitude,
+                          at(table) + token * 2 * frequencies.size());
+          });
+        });
       },
       Unlocked());
   cpu.def(
       "rope",
       [](Cpu& self, Address x, Address table, int64_t tokens, int64_t heads, int64_t head_dim,
          float direction, Address out) {
-        self.kernels.rope(self.team, at(x), at(table), tokens, heads, head_dim, direction, at(out));
+        self.perform("rope", [=, &self] {
+          self.kernels.rope(self.team, at(x), at(table), tokens, heads, head_dim, direction,
+                            at(out));
+        });
       },
       Unlocked());
 }

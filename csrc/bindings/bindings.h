@@ -4,10 +4,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include <string>
-
-#include "kernels/kernels.h"
-#include "team.h"
+#include "cpu.h"
 
 namespace nb = nanobind;
 
@@ -21,16 +18,10 @@ T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
-// One instruction set's kernels and the threads that run them.
-struct Cpu {
-  Cpu(const std::string& isa, int threads);
-
-  const Kernels& kernels;
-  Team team;
-};
-
 void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu);
 void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu);
+void bind_measuring(nb::module_& module, nb::class_<Cpu>& cpu);
+void bind_products(nb::module_& module, nb::class_<Cpu>& cpu);
 void bind_training(nb::module_& module, nb::class_<Cpu>& cpu);
 
 }  // namespace outsize

@@ -1,7 +1,7 @@
 // The Python module.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -11,7 +11,6 @@
 #include "bindings/bindings.h"
 #include "compression.h"
 #include "dispatch.h"
-#include "low_rank.h"
 #include "os.h"
 #include "reader.h"
 #include "sampling.h"
@@ -24,54 +23,32 @@ std::string text(const nb::bytes& path) { return {path.c_str(), path.size()}; }
 
 const Kernels& kernels_named(const std::string& name) {
   for (const Isa& isa : supported_isas()) {
-    if (isa.name == name) return *isa.kernels;
+    if (isa.name == name) return isa.kernels;
   }
   throw std::invalid_argument("this processor cannot run the instruction set " + name);
 }
 
 void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu) {
   cpu.def(
-      "prepare",
-      [](Cpu& self, int format, Address x, int64_t tokens, int64_t columns, Address prepared) {
-        self.kernels.prepare(self.team, {Format{format}, at(x), tokens, columns, at(prepared)});
-      },
-      Unlocked());
-  for (auto [name, kernel] :
-       {std::pair{"matmul", &Kernels::matmul}, {"linear", &Kernels::linear}}) {
-    cpu.def(
-        name,
-        [kernel](Cpu& self, int format, Address x, int64_t tokens, int64_t columns,
-                 const std::vector<Address>& slabs, int64_t slab_rows, int64_t rows, Address bias,
-                 Address out, int64_t out_stride) {
-          (self.kernels.*kernel)(self.team, {Format{format}, at(x), tokens, columns, slabs.data(),
-                                             slab_rows, rows, at(bias), at(out), out_stride});
-        },
-        Unlocked());
-  }
-  using Update = std::tuple<int64_t, int64_t, int64_t, int, Address, Address, float>;
-  cpu.def(
-      "add_low_rank",
-      [](Cpu& self, const std::vector<Update>& given, Address x, int64_t columns, Address out,
-         int64_t rows) {
-        std::vector<LowRankUpdate> updates;
-        for (const auto& [first, tokens, rank, format, down, up, scale] : given) {
-          updates.push_back({first, tokens, rank, Format{format}, down, up, scale});
-        }
-        add_low_rank(self.kernels, self.team, updates, at(x), columns, at(out), rows);
-      },
-      Unlocked());
-  cpu.def(
       "pack",
       [](Cpu& self, int source_format, int format, Address source, int64_t rows, int64_t columns,
          Address packed) {
-        return self.kernels.pack(self.team, {Format{source_format}, Format{format}, at(source),
-                                             rows, columns, at(packed)});
+        bool sound;
+        self.perform_once("pack", [&] {
+          sound = self.kernels.pack(self.team, {Format{source_format}, Format{format}, at(source),
+                                                rows, columns, at(packed)});
+        });
+        return sound;
       },
       Unlocked());
   cpu.def(
       "compress",
       [](Cpu& self, Address plain, int64_t rows, int64_t columns, Address out) {
-        return compress(self.team, at<char>(plain), rows, columns, at<char>(out));
+        int64_t size;
+        self.perform_once("compress", [&] {
+          size = compress(self.team, at<char>(plain), rows, columns, at<char>(out));
+        });
+        return size;
       },
       Unlocked());
   module.def("compressed_room", &compressed_room);
@@ -80,8 +57,10 @@ void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu) {
   });
   cpu.def("unpack_row",
           [](Cpu& self, int format, Address slab, int64_t row, int64_t columns, Address out) {
-            FloatMode mode;
-            self.kernels.unpack_row(Format{format}, at(slab), row, columns, at(out));
+            self.perform_once("embed", [&] {
+              FloatMode mode;
+              self.kernels.unpack_row(Format{format}, at(slab), row, columns, at(out));
+            });
           });
 }
 
@@ -92,37 +71,47 @@ void bind_rowwise(nb::module_& module, nb::class_<Cpu>& cpu) {
       .def_ro("limit", &Gating::limit);
   cpu.def(
       "copy_columns",
-      [](Cpu&, Address destination, int64_t destination_stride, Address source,
+      [](Cpu& self, Address destination, int64_t destination_stride, Address source,
          int64_t source_stride, int64_t rows, int64_t columns) {
-        for (int64_t row = 0; row < rows; ++row) {
-          std::copy_n(at(source) + row * source_stride, columns,
-                      at(destination) + row * destination_stride);
-        }
+        self.perform("copy", [=] {
+          for (int64_t row = 0; row < rows; ++row) {
+            std::copy_n(at(source) + row * source_stride, columns,
+                        at(destination) + row * destination_stride);
+          }
+        });
       },
       Unlocked());
   cpu.def(
       "rms_norm",
       [](Cpu& self, Address x, Address gain, float epsilon, int64_t rows, int64_t columns,
          Address out) {
-        self.kernels.rms_norm(self.team, at(x), at(gain), epsilon, rows, columns, at(out));
+        self.perform("norm", [=, &self] {
+          self.kernels.rms_norm(self.team, at(x), at(gain), epsilon, rows, columns, at(out));
+        });
       },
       Unlocked());
   cpu.def(
       "swiglu",
       [](Cpu& self, const Gating& gating, Address gate, Address up, int64_t count, Address out) {
-        self.kernels.swiglu(self.team, gating, at(gate), at(up), count, at(out));
+        self.perform("activation", [=, &self] {
+          self.kernels.swiglu(self.team, gating, at(gate), at(up), count, at(out));
+        });
       },
       Unlocked());
   cpu.def(
       "add_scaled",
       [](Cpu& self, Address x, Address y, float factor, int64_t count, Address out) {
-        self.kernels.add_scaled(self.team, at(x), at(y), factor, count, at(out));
+        self.perform("add", [=, &self] {
+          self.kernels.add_scaled(self.team, at(x), at(y), factor, count, at(out));
+        });
       },
       Unlocked());
   cpu.def(
       "log_softmax",
       [](Cpu& self, Address x, int64_t rows, int64_t columns, Address out) {
-        self.kernels.log_softmax(self.team, at(x), rows, columns, at(out));
+        self.perform("softmax", [=, &self] {
+          self.kernels.log_softmax(self.team, at(x), rows, columns, at(out));
+        });
       },
       Unlocked());
 }
@@ -138,8 +127,12 @@ void bind_sampling(nb::module_& module, nb::class_<Cpu>& cpu) {
       "sample",
       [](Cpu& self, Address logits, size_t count, const SamplingRule& rule, uint64_t choice,
          uint64_t position, const std::vector<int32_t>& history, size_t prompt_length) {
-        return sample(self.kernels, {at(logits), count}, rule, choice, position, history,
-                      prompt_length);
+        int32_t token;
+        self.perform_once("sample", [&] {
+          token = sample(self.kernels, {at(logits), count}, rule, choice, position, history,
+                         prompt_length);
+        });
+        return token;
       },
       Unlocked());
   module.def(
@@ -149,6 +142,25 @@ void bind_sampling(nb::module_& module, nb::class_<Cpu>& cpu) {
   module.def("rank", [](Address values, size_t size, int32_t token) {
     return rank({at(values), size}, token);
   });
+}
+
+void bind_replay(nb::module_& module, nb::class_<Cpu>& cpu) {
+  using Inputs = decltype(Program::inputs);
+  nb::class_<Program>(module, "Program").def(nb::init<>()).def_ro("whole", &Program::whole);
+  cpu.def("record", [](Cpu& self, Program& program, const Inputs& inputs) {
+    program.inputs = inputs;
+    self.recording = &program;
+  });
+  cpu.def("stop_recording", [](Cpu& self) { self.recording = nullptr; });
+  cpu.def(
+      "replay",
+      [](Cpu& self, Program& program, const Inputs& inputs) {
+        program.inputs = inputs;
+        self.attention_seconds = 0;
+        for (const auto& call : program.calls) call();
+        return self.attention_seconds;
+      },
+      Unlocked());
 }
 
 void bind_system(nb::module_& module) {
@@ -164,7 +176,8 @@ void bind_system(nb::module_& module) {
       .def(nb::init<size_t>())
       .def_prop_ro("address",
                    [](const os::Mapping& self) { return reinterpret_cast<Address>(self.data()); })
-      .def("discard", &os::Mapping::discard, Unlocked());
+      .def("discard", &os::Mapping::discard, Unlocked())
+      .def("interleave", &os::Mapping::interleave);
   nb::class_<os::UncachedFile>(module, "UncachedFile")
       .def("__init__", [](os::UncachedFile* self, const nb::bytes& path,
                           bool try_direct) { new (self) os::UncachedFile(text(path), try_direct); })
@@ -206,10 +219,13 @@ NB_MODULE(_native, module) {
   nb::class_<Cpu> cpu(module, "Cpu");
   cpu.def(nb::init<const std::string&, int>());
   bind_weights(module, cpu);
+  bind_products(module, cpu);
   bind_attention(module, cpu);
   bind_rowwise(module, cpu);
   bind_sampling(module, cpu);
   bind_experts(module, cpu);
   bind_training(module, cpu);
+  bind_replay(module, cpu);
+  bind_measuring(module, cpu);
   bind_system(module);
 }

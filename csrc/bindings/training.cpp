@@ -9,62 +9,87 @@
 namespace outsize {
 namespace {
 
+timeline::Cost in_floats(timeline::Cost cost) {
+  cost.arithmetic = Arithmetic::kFloat;
+  return cost;
+}
+
 void bind_gradients(nb::class_<Cpu>& cpu) {
   cpu.def(
       "linear_input_gradient",
       [](Cpu& self, int format, Address slab, int64_t rows, int64_t columns, int64_t tokens,
          Address gradient, int64_t gradient_stride, Address out, bool fresh) {
-        self.kernels.linear_input_gradient(
-            self.team, {Format{format}, at(slab), rows, columns, tokens, at(gradient),
-                        gradient_stride, at(out), fresh});
+        self.perform_once(
+            "input gradient",
+            [&] {
+              self.kernels.linear_input_gradient(
+                  self.team, {Format{format}, at(slab), rows, columns, tokens, at(gradient),
+                              gradient_stride, at(out), fresh});
+            },
+            in_floats(timeline::product_cost(Format{format}, tokens, rows, columns)));
       },
       Unlocked());
   cpu.def(
       "linear_weight_gradient",
       [](Cpu& self, Address slab, int64_t rows, int64_t columns, int64_t tokens, Address gradient,
          int64_t gradient_stride, Address x, bool fresh) {
-        self.kernels.linear_weight_gradient(
-            self.team, {Format::kF32, at(slab), rows, columns, tokens, at(gradient),
-                        gradient_stride, at(x), fresh});
+        self.perform_once(
+            "weight gradient",
+            [&] {
+              self.kernels.linear_weight_gradient(
+                  self.team, {Format::kF32, at(slab), rows, columns, tokens, at(gradient),
+                              gradient_stride, at(x), fresh});
+            },
+            timeline::product_cost(Format::kF32, tokens, rows, columns));
       },
       Unlocked());
   cpu.def(
       "bias_gradient",
       [](Cpu& self, Address gradient, int64_t rows, int64_t columns, Address sums) {
-        self.kernels.bias_gradient(self.team, at(gradient), rows, columns, at(sums));
+        self.perform_once("add", [&] {
+          self.kernels.bias_gradient(self.team, at(gradient), rows, columns, at(sums));
+        });
       },
       Unlocked());
   cpu.def(
       "embedding_gradient",
       [](Cpu& self, Address gradient, const std::vector<int32_t>& tokens,
          const std::vector<int32_t>& rows, int64_t columns, Address slab) {
-        self.kernels.embedding_gradient(self.team, at(gradient), tokens.data(), rows.data(),
-                                        rows.size(), columns, at(slab));
+        self.perform_once("embed", [&] {
+          self.kernels.embedding_gradient(self.team, at(gradient), tokens.data(), rows.data(),
+                                          rows.size(), columns, at(slab));
+        });
       },
       Unlocked());
   cpu.def(
       "rms_norm_gradient",
       [](Cpu& self, Address x, Address gain, float epsilon, int64_t rows, int64_t columns,
          Address gradient, Address inverses, Address x_gradient, Address gain_gradient) {
-        self.kernels.rms_norm_gradient(
-            self.team, {at(x), at(gain), epsilon, rows, columns, at(gradient), at(inverses),
-                        at(x_gradient), at(gain_gradient)});
+        self.perform_once("norm", [&] {
+          self.kernels.rms_norm_gradient(
+              self.team, {at(x), at(gain), epsilon, rows, columns, at(gradient), at(inverses),
+                          at(x_gradient), at(gain_gradient)});
+        });
       },
       Unlocked());
   cpu.def(
       "swiglu_gradient",
       [](Cpu& self, const Gating& gating, Address gate, Address up, Address gradient, int64_t count,
          Address gate_gradient, Address up_gradient) {
-        self.kernels.swiglu_gradient(self.team, gating, at(gate), at(up), at(gradient), count,
-                                     at(gate_gradient), at(up_gradient));
+        self.perform_once("activation", [&] {
+          self.kernels.swiglu_gradient(self.team, gating, at(gate), at(up), at(gradient), count,
+                                       at(gate_gradient), at(up_gradient));
+        });
       },
       Unlocked());
   cpu.def(
       "loss_gradient",
       [](Cpu& self, Address logprobs, const std::vector<int32_t>& labels,
          const std::vector<float>& weights, int64_t columns) {
-        self.kernels.loss_gradient(self.team, at(logprobs), labels.data(), weights.data(),
-                                   labels.size(), columns);
+        self.perform_once("softmax", [&] {
+          self.kernels.loss_gradient(self.team, at(logprobs), labels.data(), weights.data(),
+                                     labels.size(), columns);
+        });
       },
       Unlocked());
 }
@@ -79,14 +104,22 @@ void bind_optimiser(nb::module_& module, nb::class_<Cpu>& cpu) {
       "adamw",
       [](Cpu& self, const AdamRule& rule, Address weights, Address gradients, Address first,
          Address second, int64_t count) {
-        self.kernels.adamw(self.team, rule, at(weights), at(gradients), at(first), at(second),
-                           count);
+        self.perform_once("update",
+                          [&] {
+                            self.kernels.adamw(self.team, rule, at(weights), at(gradients),
+                                               at(first), at(second), count);
+                          },
+                          {.bytes = 28.0 * count});
       },
       Unlocked());
   cpu.def(
       "sum_squares",
       [](Cpu& self, Address x, int64_t count) {
-        return self.kernels.sum_squares(self.team, at(x), count);
+        double sum;
+        self.perform_once("gradient norm",
+                          [&] { sum = self.kernels.sum_squares(self.team, at(x), count); },
+                          {.bytes = 4.0 * count});
+        return sum;
       },
       Unlocked());
 }
@@ -95,31 +128,40 @@ void bind_moves(nb::class_<Cpu>& cpu) {
   cpu.def(
       "copy",
       [](Cpu& self, Address destination, Address source, int64_t size) {
-        constexpr int64_t kPiece = 256 << 10;
-        const auto piece = [=](int64_t item) {
-          const int64_t start = item * kPiece, count = std::min(kPiece, size - start);
-          source ? std::memcpy(at<char>(destination) + start, at<char>(source) + start, count)
-                 : std::memset(at<char>(destination) + start, 0, count);
-        };
-        self.team.run((size + kPiece - 1) / kPiece, piece);
+        self.perform(
+            "copy",
+            [=, &self] {
+              constexpr int64_t kPiece = 256 << 10;
+              const auto piece = [=](int64_t item) {
+                const int64_t start = item * kPiece, count = std::min(kPiece, size - start);
+                source ? std::memcpy(at<char>(destination) + start, at<char>(source) + start, count)
+                       : std::memset(at<char>(destination) + start, 0, count);
+              };
+              self.team.run((size + kPiece - 1) / kPiece, piece);
+            },
+            [=] { return timeline::Cost{.bytes = 2.0 * size}; });
       },
       Unlocked());
   cpu.def(
       "copy_rows",
-      [](Cpu&, Address destination, const std::vector<int64_t>& to, Address source,
+      [](Cpu& self, Address destination, const std::vector<int64_t>& to, Address source,
          const std::vector<int64_t>& from, int64_t columns) {
-        for (size_t i = 0; i < to.size(); ++i) {
-          std::copy_n(at(source) + from.at(i) * columns, columns,
-                      at(destination) + to[i] * columns);
-        }
+        self.perform_once("copy", [&] {
+          for (size_t i = 0; i < to.size(); ++i) {
+            std::copy_n(at(source) + from.at(i) * columns, columns,
+                        at(destination) + to[i] * columns);
+          }
+        });
       },
       Unlocked());
   cpu.def(
       "unpack",
       [](Cpu& self, int format, Address slab, int64_t first_row, int64_t rows, int64_t columns,
          Address out) {
-        self.kernels.unpack(self.team, Format{format}, at(slab), first_row / kPanelRows, rows,
-                            columns, at(out));
+        self.perform_once("unpack", [&] {
+          self.kernels.unpack(self.team, Format{format}, at(slab), first_row / kPanelRows, rows,
+                              columns, at(out));
+        });
       },
       Unlocked());
 }

@@ -55,8 +55,8 @@ void prepare_as(Team& team, const PrepareArgs& args) {
 }
 
 inline void prepare(Team& team, const PrepareArgs& args) {
-  const bool quantised = args.format == Format::kQ8 || args.format == Format::kQ4;
-  quantised ? prepare_as<Int8Group>(team, args) : prepare_as<FloatGroup>(team, args);
+  is_quantised(args.format) ? prepare_as<Int8Group>(team, args)
+                            : prepare_as<FloatGroup>(team, args);
 }
 
 }  // namespace outsize::OUTSIZE_ISA

@@ -5,6 +5,7 @@
 #include "kernels/attention.h"
 #include "kernels/attention_backward.h"
 #include "kernels/combine.h"
+#include "kernels/limits.h"
 #include "kernels/linear.h"
 #include "kernels/matmul.h"
 #include "kernels/optimiser.h"
@@ -13,6 +14,12 @@
 #include "kernels/rowwise_backward.h"
 
 namespace outsize::OUTSIZE_ISA {
+
+static void matmul(Team& team, const MatmulArgs& chain) {
+  multiply_blocks(team, chain, [](const MatmulArgs& args, const Block& block, F32* sums) {
+    with_layout(args.format, [&]<class Layout>() { multiply_block<Layout>(args, block, sums); });
+  });
+}
 
 extern const Kernels kKernels = {
     .prepare = prepare,
@@ -40,6 +47,8 @@ extern const Kernels kKernels = {
     .loss_gradient = loss_gradient,
     .adamw = adamw,
     .sum_squares = sum_squares,
+    .read_memory = read_memory,
+    .spin = spin,
 };
 
 }  // namespace outsize::OUTSIZE_ISA

@@ -10,7 +10,19 @@ namespace outsize {
 class Team;
 
 // Layouts are described in docs/formats.md.
-enum class Format : int { kF32, kF16, kBF16, kQ8, kQ4, kCompressed, kFP8, kMXFP4 };
+enum class Format : int { kF32, kF16, kBF16, kQ8, kQ4, kCompressed, kFP8, kMXFP4, kQ4Z };
+
+// The kinds of multiply-add: fp32, and int8 activations with wide or narrow weights.
+enum class Arithmetic : int { kFloat, kBytes, kNibbles };
+
+static constexpr Arithmetic arithmetic_of(Format format) {
+  if (format == Format::kQ8) return Arithmetic::kBytes;
+  return format == Format::kQ4 || format == Format::kQ4Z ? Arithmetic::kNibbles
+                                                         : Arithmetic::kFloat;
+}
+static constexpr bool is_quantised(Format format) {
+  return arithmetic_of(format) != Arithmetic::kFloat;
+}
 
 constexpr int kPanelRows = 16;
 constexpr int kGroupColumns = 32;
@@ -21,6 +33,7 @@ constexpr int kCompressedGroupBytes = 11 * 64;
 constexpr uint32_t kUncompressedPanel = 0xffffffff;
 // From this many tokens on, `linear` is faster than `matmul`.
 constexpr int kBlockedTokens = 64;
+constexpr int kMostFusedWeights = 4;
 
 // Activations as matmul reads them: one record per group of columns and token, group-major.
 struct FloatGroup {
@@ -51,6 +64,8 @@ struct MatmulArgs {
   float* out;
   int64_t out_stride;
   int64_t x_stride = columns;  // For `linear`.
+  // For `matmul`: another weight for the same `x`, whose work the threads share at the same time.
+  const MatmulArgs* next = nullptr;
 };
 
 struct PackArgs {
@@ -173,6 +188,9 @@ struct Kernels {
   void (*adamw)(Team&, const AdamRule&, float* weights, const float* gradients,
                 float* first_moments, float* second_moments, int64_t count);
   double (*sum_squares)(Team&, const float* x, int64_t count);
+
+  float (*read_memory)(const char* data, int64_t size, int streams, int ahead);
+  double (*spin)(Arithmetic, int64_t rounds);
 };
 
 }  // namespace outsize

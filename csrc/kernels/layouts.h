@@ -60,11 +60,30 @@ struct Q4Layout {
   static constexpr int64_t kGroupBytes = 320;
   static constexpr int64_t panel_bytes(int64_t groups) { return groups * kGroupBytes; }
   static constexpr int64_t scales_at(int64_t group) { return group * kGroupBytes; }
-  static constexpr int64_t offsets_at(int64_t group) { return group * kGroupBytes + 32; }
   static constexpr int64_t codes_at(int64_t group) { return group * kGroupBytes + 64; }
   static OUTSIZE_INLINE I32 quad(const char* codes, int index) {
     const I32 both = load_int(codes + index / 2 * 64);
     return (index % 2 == 0 ? both : both >> 4) & splat_int(0x0f0f0f0f);
+  }
+  static OUTSIZE_INLINE F32 offsets(const char* panel, int64_t group, F32) {
+    return load_f16(panel + scales_at(group) + 32);
+  }
+};
+
+// The same codes in 4.5 bits: a scale's last six bits also give the code of zero, in eighths.
+struct Q4ZLayout : Q4Layout {
+  static constexpr int64_t kGroupBytes = 288;
+  static constexpr int kZeroShift = 13;  // Of those bits, in the scale as fp32.
+  static constexpr int64_t panel_bytes(int64_t groups) { return ceil_div(groups, 2) * 576; }
+  static constexpr int64_t scales_at(int64_t group) {
+    return (group >> 1) * 576 + (group & 1) * 32;
+  }
+  static constexpr int64_t codes_at(int64_t group) {
+    return (group >> 1) * 576 + 64 + (group & 1) * 256;
+  }
+  static OUTSIZE_INLINE F32 offsets(const char*, int64_t, F32 scales) {
+    const F32 zeros = to_float(bits_of(scales) & splat_int(63 << kZeroShift));
+    return scales * (zeros * splat(-0.125f / (1 << kZeroShift)));
   }
 };
 

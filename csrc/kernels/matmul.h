@@ -2,25 +2,14 @@
 #pragma once
 
 #include "kernels/loops.h"
+#include "kernels/matmul_blocks.h"
 #include "kernels/matmul_tiles.h"
 #include "kernels/panels.h"
 
 namespace outsize::OUTSIZE_ISA {
 
-// Panels that a thread reads side by side. One sequential stream cannot fill the bus.
-constexpr int kStreams = 4;
 // The weights that all of a block's tokens pass over while they stay in the L1 cache.
 constexpr int64_t kChunkBytes = 18 << 10;
-constexpr int64_t kBlockTokens = 256;
-constexpr int64_t kItemsPerThread = 8;
-
-// Up to kStreams panels, `spacing` panels apart, and the tokens to multiply by them.
-struct Block {
-  const char* slab;
-  int64_t first_panel;  // Within the slab.
-  int64_t first_row, panel_count, spacing;
-  int64_t first_token, tokens;
-};
 
 template <class Layout>
 constexpr int kTileSums = Layout::kQuantised ? kInt8Accumulators : kAccumulators;
@@ -137,58 +126,6 @@ void multiply_block(const MatmulArgs& args, const Block& block, F32* sums) {
         next[p] += 16 * kChunkGroups * tile.coded_step;
     }
   }
-}
-
-inline void write_block(const MatmulArgs& args, const Block& block, const F32* sums) {
-  for (int64_t token = 0; token < block.tokens; ++token) {
-    float* out = args.out + (block.first_token + token) * args.out_stride;
-    for (int64_t panel = 0; panel < block.panel_count; ++panel) {
-      const int64_t row = block.first_row + panel * block.spacing * kPanelRows;
-      F32 sum = sums[token * kStreams + panel];
-      if (args.bias) sum = sum + load_first(args.bias + row, args.rows - row);
-      store_first(out + row, args.rows - row, sum);
-    }
-  }
-}
-
-// An item is a span of one slab's panels for one block of tokens. Each stream takes consecutive
-// panels of the span, so fetching past the end of a panel fetches the one that it needs next.
-template <class Layout>
-void matmul_as(Team& team, const MatmulArgs& args) {
-  const int64_t panels = ceil_div(args.rows, kPanelRows);
-  const int64_t slab_panels = lesser(panels, args.slab_rows / kPanelRows);
-  const int64_t token_blocks = ceil_div(args.tokens, kBlockTokens);
-  const int64_t wanted_spans = args.tokens > 32 ? panels : kItemsPerThread * team.size();
-  const int64_t span_panels =
-      kStreams * greater(1, lesser(panels / wanted_spans, slab_panels) / kStreams);
-  const int64_t slab_spans = ceil_div(slab_panels, span_panels);
-  const int64_t spans = ceil_div(panels, slab_panels) * slab_spans;
-
-  parallel_for(team, token_blocks * spans, [&](int64_t item) {
-    const int64_t slab = item % spans / slab_spans;
-    const int64_t begin = item % slab_spans * span_panels;
-    const int64_t count =
-        lesser(span_panels, lesser(slab_panels, panels - slab * slab_panels) - begin);
-    Block block;
-    block.slab = reinterpret_cast<const char*>(args.slabs[slab]);
-    block.spacing = ceil_div(count, kStreams);
-    block.first_token = item / spans * kBlockTokens;
-    block.tokens = lesser(kBlockTokens, args.tokens - block.first_token);
-    for (int64_t step = 0; step < block.spacing; ++step) {
-      block.first_panel = begin + step;
-      block.first_row = (slab * slab_panels + begin + step) * kPanelRows;
-      block.panel_count = ceil_div(count - step, block.spacing);
-      F32 sums[kBlockTokens * kStreams];
-      for (int64_t i = 0; i < block.tokens * kStreams; ++i) sums[i] = zero();
-      multiply_block<Layout>(args, block, sums);
-      write_block(args, block, sums);
-    }
-  });
-}
-
-inline void matmul(Team& team, const MatmulArgs& args) {
-  if (args.tokens == 0) return;
-  with_layout(args.format, [&]<class Layout>() { matmul_as<Layout>(team, args); });
 }
 
 }  // namespace outsize::OUTSIZE_ISA

@@ -96,6 +96,23 @@ void multiply_tile(const Tile& tile) {
   }
 }
 
+// Adds a group's integer sums for one panel to the chains.
+template <class Layout>
+struct Scaling {
+  F32 scales, offsets;
+
+  OUTSIZE_INLINE Scaling(const char* panel, int64_t group)
+      : scales(load_f16(panel + Layout::scales_at(group))) {
+    if constexpr (Layout::kHasOffsets) offsets = Layout::offsets(panel, group, scales);
+  }
+
+  OUTSIZE_INLINE F32 fold(I32 dots, const Int8Group& x, F32 sum) const {
+    sum = fma(to_float(dots), scales * splat(x.scale), sum);
+    if constexpr (Layout::kHasOffsets) sum = fma(offsets, splat(x.total), sum);
+    return sum;
+  }
+};
+
 template <class Layout, int kPanels, int kTokens, Turn kTurn>
   requires(Layout::kQuantised)
 void multiply_tile(const Tile& given) {
@@ -111,7 +128,7 @@ void multiply_tile(const Tile& given) {
     }
     I32 dots[kTokens][kPanels];
     OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
-      const I32 start = splat_int(Layout::kHasOffsets ? 0 : x[t].q8_bias);
+      const I32 start = Layout::kHasOffsets ? splat_int(0) : start_bytes(x[t].q8_bias);
       OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) dots[t][p] = start;
     }
     const char* codes = tile.panels + Layout::codes_at(group);
@@ -136,18 +153,11 @@ void multiply_tile(const Tile& given) {
       const char* panel = tile.panels + p * tile.panel_stride;
       if constexpr (kTurn == Turn::kLone)
         fetch_beyond<kPanels, 1>(panel + Layout::scales_at(group));
-      const F32 scales = load_f16(panel + Layout::scales_at(group));
-      [[maybe_unused]] F32 offsets;
-      if constexpr (Layout::kHasOffsets) offsets = load_f16(panel + Layout::offsets_at(group));
+      const Scaling<Layout> scaling(panel, group);
       OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
         F32& sum = tile.sums[t * tile.sums_stride + p];
-        const F32 scale = scales * splat(x[t].scale);
-        if constexpr (Layout::kHasOffsets) {
-          sum = fma(offsets, splat(x[t].total),
-                    fma(to_float(finish_nibbles(dots[t][p])), scale, sum));
-        } else {
-          sum = fma(to_float(dots[t][p]), scale, sum);
-        }
+        sum =
+            scaling.fold(Layout::kHasOffsets ? finish_nibbles(dots[t][p]) : dots[t][p], x[t], sum);
       }
     }
   }

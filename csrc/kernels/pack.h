@@ -62,15 +62,16 @@ bool pack_panel(const PackArgs& args, int64_t panel) {
   }
 }
 
-// A float format can be packed only from itself.
+// Into q8, q4z, or the float format that it has.
 inline bool pack(Team& team, const PackArgs& args) {
   bool sound = true;
   with_layout(args.source_format, [&]<class Source>() {
     if constexpr (!Source::kQuantised && !Coded<Source>) {
       parallel_for(team, ceil_div(args.rows, kPanelRows), [&](int64_t panel) {
-        const bool packed = args.format == Format::kQ8   ? pack_panel<Source, Q8Layout>(args, panel)
-                            : args.format == Format::kQ4 ? pack_panel<Source, Q4Layout>(args, panel)
-                                                         : pack_panel<Source, Source>(args, panel);
+        const bool packed = args.format == Format::kQ8 ? pack_panel<Source, Q8Layout>(args, panel)
+                            : args.format == Format::kQ4Z
+                                ? pack_panel<Source, Q4ZLayout>(args, panel)
+                                : pack_panel<Source, Source>(args, panel);
         if (!packed) __atomic_store_n(&sound, false, __ATOMIC_RELAXED);
       });
     }

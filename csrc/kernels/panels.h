@@ -14,6 +14,7 @@ OUTSIZE_INLINE void with_layout(Format format, const Body& body) {
     case Format::kBF16: return body.template operator()<BF16Layout>();
     case Format::kQ8: return body.template operator()<Q8Layout>();
     case Format::kQ4: return body.template operator()<Q4Layout>();
+    case Format::kQ4Z: return body.template operator()<Q4ZLayout>();
     case Format::kCompressed: return body.template operator()<CompressedLayout>();
     case Format::kFP8: return body.template operator()<FP8Layout>();
     case Format::kMXFP4: return body.template operator()<MXFP4Layout>();
@@ -34,7 +35,7 @@ struct Group {
       const F32 code = to_float(quad >> column % 4 * 8 & splat_int(255));
       const F32 scale = load_f16(panel + Layout::scales_at(index));
       if constexpr (Layout::kHasOffsets) {
-        return fma(code, scale, load_f16(panel + Layout::offsets_at(index)));
+        return fma(code, scale, Layout::offsets(panel, index, scale));
       } else {
         return (code - splat(128)) * scale;
       }

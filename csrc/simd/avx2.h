@@ -101,6 +101,25 @@ OUTSIZE_INLINE F32 in_register(F32 sum) {
   asm volatile("" : "+x"(sum.low), "+x"(sum.high));
   return sum;
 }
+OUTSIZE_INLINE I32 afresh(I32& a) {
+  asm volatile("" : "+x"(a.low), "+x"(a.high));
+  return a;
+}
+
+OUTSIZE_INLINE I32 start_bytes(int32_t bias) { return splat_int(bias); }
+#if defined(OUTSIZE_VNNI)
+OUTSIZE_INLINE I32 dot_quad(I32 sum, I32 u, I32 s) {
+  return {_mm256_dpbusd_avx_epi32(sum.low, u.low, s.low),
+          _mm256_dpbusd_avx_epi32(sum.high, u.high, s.high)};
+}
+OUTSIZE_INLINE I32 dot_bytes(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
+  return dot_quad(dot_quad(sum, u, s), next_u, next_s);
+}
+OUTSIZE_INLINE I32 dot_nibbles(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
+  return dot_bytes(sum, u, s, next_u, next_s);
+}
+OUTSIZE_INLINE I32 finish_nibbles(I32 sum) { return sum; }
+#else
 // Stops the compiler from regrouping a chain of integer sums, which spills every register.
 OUTSIZE_INLINE I32 in_order(I32 sum) {
   asm volatile("" : "+x"(sum.low), "+x"(sum.high));
@@ -122,6 +141,7 @@ OUTSIZE_INLINE I32 dot_nibbles(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
   const I32 halves = half_sums(u, s, next_u, next_s);
   return in_order(OUTSIZE_BOTH(_mm256_add_epi16, sum, halves));
 }
+#endif
 
 #undef OUTSIZE_BOTH
 

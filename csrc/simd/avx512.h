@@ -71,8 +71,13 @@ OUTSIZE_INLINE I32 bits_of(F32 a) { return {_mm512_castps_si512(a.v)}; }
 OUTSIZE_INLINE F32 from_bits(I32 a) { return {_mm512_castsi512_ps(a.v)}; }
 
 OUTSIZE_INLINE F32 in_register(F32 sum) { return sum; }
+OUTSIZE_INLINE I32 afresh(I32& a) {
+  asm volatile("" : "+v"(a.v));
+  return a;
+}
 
-#if defined(__AVX512VNNI__)
+OUTSIZE_INLINE I32 start_bytes(int32_t bias) { return splat_int(bias); }
+#if defined(OUTSIZE_VNNI)
 OUTSIZE_INLINE I32 dot_bytes(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
   return {_mm512_dpbusd_epi32(_mm512_dpbusd_epi32(sum.v, u.v, s.v), next_u.v, next_s.v)};
 }

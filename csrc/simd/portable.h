@@ -84,6 +84,11 @@ inline F32 from_bits(I32 a) { return __builtin_bit_cast(F32, a); }
 
 // Where registers are few, it keeps the compiler from spilling a sum rather than a constant.
 inline F32 in_register(F32 sum) { return sum; }
+// The same value, which the compiler must take for a new one.
+inline I32 afresh(I32& a) {
+  asm volatile("" : "+m"(a));
+  return a;
+}
 
 // Adds to each lane the dot product of its four unsigned bytes in `u` and signed bytes in `s`.
 inline I32 dot_quad(I32 sum, I32 u, I32 s) {
@@ -95,7 +100,8 @@ inline I32 dot_quad(I32 sum, I32 u, I32 s) {
   return sum;
 }
 // Two of those. The low halves of both must sum within 16 bits, and so must the high halves: see
-// activations.h.
+// activations.h. Only a whole group's sum is defined, from `start_bytes` of its `q8_bias`.
+inline I32 start_bytes(int32_t bias) { return splat_int(bias); }
 inline I32 dot_bytes(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
   return dot_quad(dot_quad(sum, u, s), next_u, next_s);
 }

@@ -22,6 +22,8 @@ OUTSIZE_INLINE T read(const void* p) {
 #include "simd/avx512.h"
 #elif defined(OUTSIZE_SIMD_AVX2)
 #include "simd/avx2.h"
+#elif defined(OUTSIZE_SIMD_NEON)
+#include "simd/neon.h"
 #else
 #include "simd/portable.h"
 #endif

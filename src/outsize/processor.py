@@ -2,10 +2,10 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 from outsize import _native
 from outsize.errors import InputError
+from outsize.topology import usable_cores
 
 MAX_THREADS = 1024
 
@@ -24,20 +24,10 @@ class Processor:
                 f"OUTSIZE_ISA is {isa!r}, but this processor runs only {', '.join(supported)}."
             )
         if threads is None:
-            threads = min(_physical_cores(), MAX_THREADS)
+            threads = min(usable_cores(), MAX_THREADS)
         if type(threads) is not int or not 1 <= threads <= MAX_THREADS:
             raise InputError(f"threads must be from 1 to {MAX_THREADS}, not {threads!r}.")
         return cls(isa, threads)
 
     def start(self) -> _native.Cpu:
         return _native.Cpu(self.isa, self.threads)
-
-
-def _physical_cores() -> int:
-    """Counts the cores that this process may run on. A second hardware thread adds no speed."""
-    allowed = os.sched_getaffinity(0)
-    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    try:
-        return len({Path(siblings.format(cpu)).read_text() for cpu in allowed})
-    except OSError:
-        return len(allowed)

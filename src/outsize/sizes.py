@@ -24,6 +24,17 @@ def parse_size(size: str | int, option: str) -> int:
     return int(Decimal(match[1]) * base**power)
 
 
+def parse_duration(text: str, option: str) -> float:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+)\s*(ms|s)", text.strip().lower())
+    if match is None or float(match[1]) == 0:
+        raise InputError(f"{option} must be a time with a unit, like 300ms, not {text!r}.")
+    return float(match[1]) / (1000 if match[2] == "ms" else 1)
+
+
+def format_rate(rate: float) -> str:
+    return f"{rate:,.{2 if rate < 10 else 1 if rate < 100 else 0}f}"
+
+
 def format_size(size: float) -> str:
     for unit, name, digits in (TIB, "TiB", 2), (GIB, "GiB", 2), (MIB, "MiB", 0), (KIB, "KiB", 0):
         if size >= unit:

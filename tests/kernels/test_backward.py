@@ -29,14 +29,22 @@ def test_a_linear_layer_s_three_products(seed):
     weight, slab = unpack(packed, format, rows, columns), packed.data_ptr()
 
     def forward(cpu, blocked=True):
-        out, inputs = torch.full([tokens, rows], torch.nan), x
-        if not blocked:
+        out = torch.full([tokens, rows], torch.nan)
+        target = (
+            format.code,
+            [slab],
+            round_up(rows, 16),
+            rows,
+            bias.data_ptr(),
+            out.data_ptr(),
+            rows,
+        )
+        if blocked:
+            cpu.linear(x.data_ptr(), tokens, columns, target)
+        else:
             inputs = torch.empty(format.prepared_bytes(tokens, columns), dtype=torch.uint8)
             cpu.prepare(format.code, x.data_ptr(), tokens, columns, inputs.data_ptr())
-        (cpu.linear if blocked else cpu.matmul)(
-            format.code, inputs.data_ptr(), tokens, columns, [slab], round_up(rows, 16), rows,
-            bias.data_ptr(), out.data_ptr(), rows,
-        )  # fmt: skip
+            cpu.matmul(inputs.data_ptr(), tokens, columns, [target])
         return out
 
     def to_input(cpu):

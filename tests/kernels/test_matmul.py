@@ -2,7 +2,7 @@ import pytest
 import torch
 from support.bench import ISAS, Bench, pack
 
-from outsize.formats.layouts import BF16, F16, F32, FORMATS, FP8, Q4, Q8
+from outsize.formats.layouts import BF16, F16, F32, FORMATS, FP8, Q4Z, Q8
 from outsize.formats.unpack import DTYPES, hadamard, unpack
 from outsize.ops.batch import Batch, Segment
 from outsize.ops.interface import Linear, PerHead
@@ -47,7 +47,7 @@ def test_a_tokens_result_does_not_depend_on_the_others(format, isa):
         assert torch.equal(apart, together)
 
 
-@pytest.mark.parametrize("format", [Q8, Q4], ids=["q8", "q4"])
+@pytest.mark.parametrize("format", [Q8, Q4Z], ids=["q8", "q4"])
 def test_extreme_codes_do_not_saturate(format):
     """Without VNNI, bytes are multiplied and summed in 16 bits."""
     signs = torch.cartesian_prod(*[torch.tensor([-1.0, 0, 1])] * 8).repeat(1, 4)[::7]
@@ -98,7 +98,7 @@ def test_float_formats_keep_every_bit(format, isa):
     assert torch.equal(unpack(pack(matrix, format, format, isa), format, 37, 45), matrix)
 
 
-@pytest.mark.parametrize(("format", "levels"), [(Q8, 254), (Q4, 15)], ids=["q8", "q4"])
+@pytest.mark.parametrize(("format", "levels"), [(Q8, 254), (Q4Z, 15)], ids=["q8", "q4"])
 @pytest.mark.parametrize("source", [F32, F16, BF16], ids=["f32", "f16", "bf16"])
 def test_quantising_beats_plain_rounding_and_is_the_same_everywhere(source, format, levels):
     matrix = torch.randn(70, 160).to(DTYPES[source]).float()
@@ -106,14 +106,14 @@ def test_quantising_beats_plain_rounding_and_is_the_same_everywhere(source, form
     assert all(torch.equal(other, packed[0]) for other in packed)
 
     groups = matrix.view(-1, 32)
-    low = groups.amin(1, True) if format is Q4 else -groups.abs().amax(1, True)
-    step = ((groups.amax(1, True) if format is Q4 else -low) - low) / levels
+    low = groups.amin(1, True) if format is Q4Z else -groups.abs().amax(1, True)
+    step = ((groups.amax(1, True) if format is Q4Z else -low) - low) / levels
     plain = ((groups - low) / step).round() * step + low
     error = (unpack(packed[0], format, 70, 160) - matrix).square().sum()
     assert error < 0.92 * (plain - groups).square().sum()
 
 
-@pytest.mark.parametrize("format", [Q8, Q4], ids=["q8", "q4"])
+@pytest.mark.parametrize("format", [Q8, Q4Z], ids=["q8", "q4"])
 def test_quantising_zeros_and_refusing_outliers(format, isa):
     matrix = torch.zeros(3, 40)
     assert torch.equal(unpack(pack(matrix, F32, format, isa), format, 3, 40), matrix)

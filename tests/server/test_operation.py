@@ -196,3 +196,10 @@ def test_refusing_a_body_full_of_faults_takes_little_memory(folder):
         assert {complete(server, **body).status_code for body in bodies} == {400}
         server.stop()
     assert 0 < sum(marks.values()) - before < RESERVE_BYTES
+
+
+def test_the_load_generator_gets_the_lengths_that_it_asks_for(call, server, tmp_path):
+    (tmp_path / "trace.csv").write_text("time,prompt_tokens,output_tokens\n0,5,30\n0.05,9,7\n")
+    run = call("bench", "--url", server.url, "--trace", tmp_path / "trace.csv", "--json")
+    (figures,) = json.loads(run.out)["runs"]
+    assert (run.code, figures["reply_tokens"], figures["cut_short"]) == (0, 37, 0)

@@ -3,7 +3,7 @@
 import torch
 
 from outsize import _native
-from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FP8, MXFP4
+from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FP8, MXFP4, Q4
 from outsize.formats.scaled import pack_scaled
 from outsize.formats.unpack import DTYPES, unpack
 from outsize.memory.kv import KVPages, PageLayout
@@ -36,7 +36,7 @@ def compress(matrix):
 
 
 def in_format(matrix, format):
-    """FP8 and MXFP4 get random codes, so that all of theirs are tried."""
+    """FP8, MXFP4 and Q4 get random codes, so that all of theirs are tried."""
     rows, columns = matrix.shape
     if format is FP8:
         codes = torch.randint(127, matrix.shape) + 128 * torch.randint(2, matrix.shape)
@@ -44,6 +44,11 @@ def in_format(matrix, format):
     elif format is MXFP4:
         codes = torch.randint(256, (rows, ceil_div(columns, 2)))
         scales = torch.randint(122, 128, (rows, ceil_div(columns, 32))).byte()
+    elif format is Q4:
+        blocks = torch.randint(256, (format.matrix_bytes(rows, columns) // 320, 320)).byte()
+        halves = (1 + torch.rand(len(blocks), 32)) * torch.tensor([1] * 16 + [-7] * 16)
+        blocks[:, :64] = halves.half().view(torch.uint8)
+        return blocks.flatten()
     elif format is COMPRESSED:
         return compress(matrix)
     else:

@@ -30,11 +30,9 @@ class NativeKernels:
         prepared = np.empty(format.prepared_bytes(tokens, columns), np.uint8)
         product = np.empty(out.shape, np.float32)
         self._cpu.prepare(format.code, x.data_ptr(), tokens, columns, prepared.ctypes.data)
-        self._cpu.matmul(
-            format.code, prepared.ctypes.data, tokens, columns, matrix.slabs,
-            round_up(matrix.slab_rows, 16), matrix.rows, matrix.bias,
-            product.ctypes.data, matrix.rows,
-        )  # fmt: skip
+        weights = format.code, matrix.slabs, round_up(matrix.slab_rows, 16), matrix.rows
+        target = *weights, matrix.bias, product.ctypes.data, matrix.rows
+        self._cpu.matmul(prepared.ctypes.data, tokens, columns, [target])
         out.numpy()[:] = out.numpy() + product * np.float32(scale) if scale else product
 
     def grouped_matmul(self, x, routing, groups, out):

@@ -11,7 +11,7 @@ from support.tuning import with_adapter
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import outsize
-from outsize.formats.layouts import F32, Q4, Q8
+from outsize.formats.layouts import F32, Q4Z, Q8
 from outsize.formats.unpack import unpack
 
 ROWS = tuning.chats(11, longest=25)  # Not a whole number of batches.
@@ -77,7 +77,7 @@ def test_a_tiny_learning_rate_moves_weights_as_in_fp32(save, out):
     assert missed < 1e-3 * moved
 
 
-@pytest.mark.parametrize(("precision", "format"), [("q8", Q8), ("q4", Q4)])
+@pytest.mark.parametrize(("precision", "format"), [("q8", Q8), ("q4", Q4Z)])
 def test_gradients_pass_straight_through_a_quantised_base(precision, format, save, tmp_path):
     """The oracle has the rounded weights, but does not round its activations."""
     model = tiny.random_model()

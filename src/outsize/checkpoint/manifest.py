@@ -13,7 +13,7 @@ from outsize.memory.drive import Extent, checksum
 from outsize.memory.weight import ALIGNMENT, Role, Weight
 from outsize.sizes import ceil_div
 
-VERSION = 2  # It only adds to version 1.
+VERSION = 3  # Each only adds to the one before.
 MANIFEST_FILE = "outsize.json"
 JOURNAL_FILE = "outsize-partial.json"  # The manifest so far, while packing.
 WEIGHTS_FILE = "weights.outsize"

@@ -21,6 +21,7 @@ from outsize.checkpoint.manifest import (
 from outsize.checkpoint.part import BLOCKS_SUFFIX, Part, parts_of
 from outsize.checkpoint.quantisation import Quantisation
 from outsize.checkpoint.safetensors_file import StoredTensor, read_header
+from outsize.checkpoint.sensitivity import Mix
 from outsize.checkpoint.source import Source
 from outsize.checkpoint.writer import SlabWriter
 from outsize.errors import BudgetError, ModelError
@@ -31,6 +32,7 @@ from outsize.memory.weight import Weight
 from outsize.processor import Processor
 from outsize.progress import bar, log
 from outsize.sizes import MIB, format_size
+from outsize.timeline import Span
 
 SYNC_BYTES = 256 * MIB
 DISK_MARGIN = 64 * MIB
@@ -54,6 +56,7 @@ class Packing:
         self.source = source
         self.precision = precision
         self._weights = {part.name: part for stack in stored.values() for part in stack.parts}
+        self._mix = Mix(self._weights.values(), precision)
         self._stored = stored
         self._tied = tied
         self._names = {name: name for name in stored} | dict(tied)
@@ -82,7 +85,7 @@ class Packing:
         """Replaces any other packed model in `folder`."""
         self._check_tensors()
         try:
-            with _locked(folder):
+            with _locked(folder), Span("phase", "packing"):
                 return self.find(folder) or self._pack(folder, processor, keep_downloads)
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -223,7 +226,7 @@ class Packing:
                 tensor, self._stored[self._names[tensor.name]], self._quantisation
             ):
                 name, shape, role = part.weight.name, part.weight.shape, part.weight.role
-                yield part, Weight.lay_out(name, shape, role, part.format, self.precision)
+                yield part, self._mix.lay_out(name, shape, role, part.format)
 
     def _with_scales(self, part: Part, shard: str, header: _Headers) -> Part:
         """They may be in another shard."""

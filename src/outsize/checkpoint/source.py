@@ -80,5 +80,18 @@ class Source:
         return self.folder / shard
 
 
+class ConfigSource(Source):
+    """Only a config, which is enough for a plan."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path), path)  # As a folder, it holds nothing.
+
+    def config(self) -> dict[str, object]:
+        return read_json(self.folder)
+
+    def fingerprint(self) -> str:
+        return ""
+
+
 def _is_plain_name(name: object) -> bool:
     return isinstance(name, str) and name not in ("", "..") and Path(name).name == name

@@ -16,6 +16,7 @@ from outsize.formats.scaled import pack_scaled
 from outsize.memory.drive import checksum
 from outsize.memory.weight import ALIGNMENT, Role, Slab, Weight
 from outsize.sizes import MIB, round_up
+from outsize.timeline import Span
 
 READ_BYTES = 2 * MIB
 
@@ -29,7 +30,9 @@ class SlabWriter:
     def append(self, part: Part, weight: Weight, on_write: Callable[[int], object]) -> PackedTensor:
         offset, checksums, sizes = self._file.tell(), [], []
         for slab in weight.slabs:
-            sizes.append(self._file.write(data := self._pack(part, weight, slab)))
+            data = self._pack(part, weight, slab)
+            with Span("wait", "transfer"), Span("disk", "write", len(data)):
+                sizes.append(self._file.write(data))
             checksums.append(f"{checksum(data):016x}")
             on_write(slab.size)
         shape, format = list(weight.shape), weight.format

@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 import outsize
-from outsize.cli import cache, doctor, generate, prepare, rl, serve, train
+from outsize.cli import bench, cache, doctor, generate, pack, plan, rl, serve, train
+from outsize.cli.options import with_profile
 from outsize.cli.printing import NoticeHandler, notice
 
 app = typer.Typer(
@@ -18,15 +19,11 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(generate.run)
-app.command()(generate.chat)
-app.command()(serve.serve)
-app.command()(train.train)
-app.command()(rl.rl)
-app.command()(train.merge)
-app.command()(prepare.plan)
-app.command()(prepare.pack)
-app.command()(doctor.doctor)
+for verb in (
+    generate.run, generate.chat, serve.serve, train.train, rl.rl, train.merge,
+    plan.plan, pack.pack, bench.bench, doctor.doctor,
+):  # fmt: skip
+    app.command()(with_profile(verb))
 app.add_typer(cache.app, name="cache")
 
 

@@ -1,7 +1,7 @@
 """`outsize doctor`."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -17,20 +17,47 @@ if TYPE_CHECKING:
 _FAILED = "FAILED: it "
 
 
-def doctor(cache_dir: CacheDir = None) -> None:
-    """Show the hardware and its measured rates, and check each kernel on the GPU."""
+def doctor(
+    cache_dir: CacheDir = None,
+    toml: Annotated[
+        bool, typer.Option("--toml", help="Describe the machine for `plan --hardware`.")
+    ] = False,
+) -> None:
+    """Show the hardware and its measured rates, and check each kernel."""
+    from outsize import _native
     from outsize.checkpoint.cache import Cache
     from outsize.checkpoint.manifest import WEIGHTS_FILE
     from outsize.formats.layouts import BF16, Q8
     from outsize.memory.usage import available_bytes
+    from outsize.planning.hardware import Hardware, write_hardware
+    from outsize.planning.limits import probe_limits
     from outsize.planning.profile import HardwareProfile, processor_name
     from outsize.processor import Processor
 
     root, processor, free = Cache(cache_dir).root, Processor.detect(), available_bytes()
-    profile = HardwareProfile(root)
+    profile, limits = HardwareProfile(root), probe_limits(processor, free // 2)
     drive = profile.drive(root / WEIGHTS_FILE).bytes_per_second
+    if toml:
+        sizes = processor.threads, free, profile.free_disk(root)
+        rates = limits.bytes_per_second, limits.float_operations, limits.byte_operations, drive
+        writes = profile.drive_writes(root).bytes_per_second
+        print(write_hardware(Hardware(processor_name(), *sizes, *rates, writes)))
+        return
+    agrees = processor.start().fingerprints() == _native.Cpu("portable", 1).fingerprints()
     rows = [
         ["Processor", f"{processor_name()}, {processor.threads} threads, {processor.isa}"],
+        [
+            "  kernels",
+            "give the bits of plain C++"
+            if agrees
+            else _FAILED + "differs from plain C++. Set OUTSIZE_ISA=portable",
+        ],
+        [
+            "  limits",
+            f"{limits.bytes_per_second / 1e9:.0f} GB/s, "
+            f"{limits.float_operations / 1e9:,.0f} Gop/s in fp32, "
+            f"{limits.byte_operations / 1e9:,.0f} in int8",
+        ],
         *(
             [f"  {each.name}", _rates(profile.compute(processor, each, free // 2))]
             for each in (BF16, Q8)

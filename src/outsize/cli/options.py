@@ -8,6 +8,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from outsize.cli.printing import notice
+
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, or a folder.")]
 CacheDir = Annotated[
     Path | None,
@@ -95,16 +97,33 @@ def with_options(**groups: dict[str, Any]) -> Callable[[Verb], Verb]:
                 arguments[group] = {name: v for name, v in values.items() if v is not None}
             verb(**arguments)
 
-        parameters = [
-            p for p in inspect.signature(verb).parameters.values() if p.name not in groups
-        ]
-        parameters += [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
-            for options in groups.values()
-            for name, kind in options.items()
-        ]
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return command
+        kept = [p for p in inspect.signature(verb).parameters.values() if p.name not in groups]
+        return _signed(
+            command, kept, {n: kind for group in groups.values() for n, kind in group.items()}
+        )
 
     return decorate
+
+
+def with_profile(verb: Verb) -> Verb:
+    @functools.wraps(verb)
+    def command(profile: Path | None, **arguments: Any) -> None:
+        if profile is None:
+            return verb(**arguments)
+        from outsize.measuring.profile import profiling
+
+        with profiling(profile.expanduser(), arguments.get("threads"), notice):
+            return verb(**arguments)
+
+    kind = option(Path, "FILE", "Write a trace for Perfetto, and say where the time went.")
+    return _signed(command, list(inspect.signature(verb).parameters.values()), {"profile": kind})
+
+
+def _signed(command: Verb, parameters: list[inspect.Parameter], options: dict[str, Any]) -> Verb:
+    parameters += [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+        for name, kind in options.items()
+    ]
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command

@@ -1,19 +1,93 @@
 """What `outsize plan` prints."""
 
-from dataclasses import asdict
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
 from typing import Any
 
 from outsize._native import PAGE_TOKENS
+from outsize.checkpoint.source import Source
+from outsize.errors import BudgetError, InputError
+from outsize.formats.layouts import COMPRESSED
+from outsize.planning.forecast import Workload
 from outsize.planning.planner import Plan
-from outsize.runtime.gpu_loader import GpuLoader
+from outsize.runtime.foresight import budgets, with_ram, with_vram
+from outsize.runtime.gpu_loader import GpuLoader, find_loader
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
-from outsize.sizes import format_size
+from outsize.sizes import format_rate, format_size
+from outsize.text.tokenizer import likely_bytes
 
 
-def plan_report(loader: Loader, options: Options, chosen: Plan) -> dict[str, Any]:
+def report(source: Source, options: Options, given: dict[str, int]) -> dict[str, Any]:
+    workload, vocab_size = Workload.parse(**given), find_loader(source, options).model.vocab_size
+    options = replace(options, reserve=options.reserve + likely_bytes(vocab_size))
+    chosen = (loader := find_loader(source, options)).plan()
+    if max(given.get("prompt_tokens", 0), given.get("context", 0)) > chosen.max_model_len:
+        raise InputError(
+            f"Only {chosen.max_model_len:,} tokens fit. Lower --prompt-tokens or --context."
+        )
+    found = _placement(loader, options, chosen, workload)
+
+    def sweep(name: str, enough: int) -> list[dict[str, Any]]:
+        speeds = []
+        for size in budgets(enough):
+            with suppress(BudgetError):
+                other = find_loader(
+                    source, (with_ram if name == "ram" else with_vram)(options, size)
+                )
+                speeds.append({name: size} | asdict(other.forecast(other.plan(), workload)))
+        return speeds[::-1]
+
+    whole = sum(
+        2 * w.parameters if w.format is COMPRESSED else w.size for w in loader.model.weights
+    )
+    whole += chosen.workspace + workload.kv_tokens * chosen.kv_page // PAGE_TOKENS
+    off_gpu = whole - chosen.pinned if chosen.gpu else whole
+    found["budgets"] = sweep("ram", chosen.process + off_gpu) + (
+        sweep("vram", whole) if chosen.gpu else []
+    )
+    if chosen.gpu:
+        with suppress(BudgetError):
+            plain = Loader(
+                source, replace(options, placement=None, reserve=likely_bytes(vocab_size))
+            )
+            found["without_gpu"] = asdict(plain.forecast(plain.plan(), workload))
+    return found
+
+
+def machine(options: Options) -> dict[str, Any]:
+    hardware = options.hardware and (options.hardware.name or "As described")
+    return asdict(options.processor) | {"hardware": hardware}
+
+
+def tables(report: dict[str, Any]) -> list[list[list[str]]]:
+    def speeds(each: dict[str, Any]) -> list[str]:
+        return [_speed(each[phase]) for phase in ("prefill", "decode")]
+
+    return [_rows(report), *budget_table(report["budgets"], ["Prefill", "Decode"], speeds)]
+
+
+def budget_table(
+    swept: list[dict[str, Any]], columns: list[str], cells: Callable[[dict[str, Any]], list[str]]
+) -> list[list[list[str]]]:
+    rows = [
+        [f"--{name} {each[name] / 2**30:g}GiB", *cells(each)]
+        for each in swept
+        for name in each.keys() & {"ram", "vram"}
+    ]
+    return [[["With", *columns], *rows]] if rows else []
+
+
+def _speed(speed: dict[str, Any]) -> str:
+    return f"{format_rate(speed['tokens_per_second'])} tokens/s, limited by {speed['bottleneck']}"
+
+
+def _placement(
+    loader: Loader, options: Options, chosen: Plan, workload: Workload
+) -> dict[str, Any]:
     spill, experts = chosen.spill, sum(len(mixture.gates) for mixture in loader.model.mixtures)
-    speeds = loader.forecast(chosen)
+    speeds = loader.forecast(chosen, workload)
     draft = "the model in q4" if loader.substitute(chosen) else "prompt lookup"
     draft = loader.draft.source.name if loader.draft else draft
     report: dict[str, Any] = {
@@ -21,7 +95,8 @@ def plan_report(loader: Loader, options: Options, chosen: Plan) -> dict[str, Any
         "weights": loader.precision,
         "compressed": loader.packed_as != loader.precision,
         "parameters": sum(weight.parameters for weight in loader.model.weights),
-        **asdict(options.processor),
+        **machine(options),
+        "workload": workload._asdict(),
         "max_model_len": chosen.max_model_len,
         "tokens_in_memory": spill.resident_pages * PAGE_TOKENS if spill else chosen.max_model_len,
         "step_tokens": chosen.step_tokens,
@@ -40,7 +115,7 @@ def plan_report(loader: Loader, options: Options, chosen: Plan) -> dict[str, Any
         **asdict(speeds),
     }
     if chosen.gpu and isinstance(loader, GpuLoader):
-        report["gpu"] = loader.accelerator.device.name
+        report["gpu"] = loader.accelerator.name
         report["bytes"] |= {
             "vram": chosen.gpu.vram,
             "in_ram": chosen.gpu.kept_bytes,
@@ -50,17 +125,15 @@ def plan_report(loader: Loader, options: Options, chosen: Plan) -> dict[str, Any
         }
         report["bytes"]["weights"] += report["bytes"]["on_cpu"]
         placements = loader.placements().items()
-        report["placements"] = {name: asdict(loader.forecast(each)) for name, each in placements}
+        report["placements"] = {
+            name: asdict(loader.forecast(each, workload)) for name, each in placements
+        }
     return report
 
 
-def plan_rows(report: dict[str, Any]) -> list[list[str]]:
+def _rows(report: dict[str, Any]) -> list[list[str]]:
     size = {name: format_size(count) for name, count in report["bytes"].items()}
     streamed = f"{size['streamed']} for each pass, through a ring of {size['ring']}"
-
-    def speed(phase: str, source: dict[str, Any] = report) -> str:
-        rate, bottleneck = source[phase]["tokens_per_second"], source[phase]["bottleneck"]
-        return f"{rate:.{2 if rate < 10 else 0}f} tokens/s, limited by {bottleneck}"
 
     streamed = streamed if report["bytes"]["streamed"] else "nothing streams"
     placements = report.get("placements", {})
@@ -77,7 +150,7 @@ def plan_rows(report: dict[str, Any]) -> list[list[str]]:
     weights = f"{size['weights']}, {report['weights']}" + ", compressed" * report["compressed"]
     rows = [
         ["Model", f"{report['model']}, {report['parameters'] / 1e9:.2f} billion parameters"],
-        ["Processor", f"{report['threads']} threads, {report['isa']}"],
+        ["Processor", f"{report['threads']} threads, {report['hardware'] or report['isa']}"],
         *gpu,
         ["Budget", f"{size['ram']}, of which {size['process']} for Python and its libraries"],
         ["Weights", weights],
@@ -101,9 +174,17 @@ def plan_rows(report: dict[str, Any]) -> list[list[str]]:
             ["  off the GPU" if gpu else "  on disk", f"keys and values after the first {near:,}"]
         ]
     guesses = f", before guesses by {report['draft']}" * bool(report["draft"])
-    rows += [["Prefill", speed("prefill")], ["Decode", speed("decode") + guesses]]
-    for name, each in placements.items() if len(placements) > 1 else ():
+    work = report["workload"]
+    prompt, batch = (
+        f"for {work['prompt_tokens']:,} tokens",
+        f"of {work['batch']:,} after {work['context']:,} tokens",
+    )
+    rows += [["Prefill", f"{prompt}: {_speed(report['prefill'])}"]]
+    rows += [["Decode", f"{batch}: {_speed(report['decode'])}{guesses}"]]
+    others = {f"if {name}": each for name, each in placements.items() if len(placements) > 1}
+    others |= {"with no GPU": report["without_gpu"]} if "without_gpu" in report else {}
+    for name, each in others.items():
         rows += [
-            [f"  if {name}", f"prefill {speed('prefill', each)}; decode {speed('decode', each)}"]
+            [f"  {name}", f"prefill {_speed(each['prefill'])}; decode {_speed(each['decode'])}"]
         ]
     return rows

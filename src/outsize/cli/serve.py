@@ -1,12 +1,12 @@
 """`outsize serve`."""
 
-import re
 from typing import Annotated, Any
 
 from typer import Option
 
 from outsize.cli.options import GENERATING, Model, with_options
 from outsize.errors import InputError
+from outsize.sizes import parse_duration
 
 
 @with_options(loading=GENERATING)
@@ -50,7 +50,7 @@ def serve(
         raise InputError("--prompt-cache-size cannot go with --no-prompt-cache. Leave one out.")
     if api_key is not None and not api_key.strip():
         raise InputError("--api-key is empty. Give a key, or leave the option out.")
-    seconds = _parse_time(target_tpot)
+    seconds = parse_duration(target_tpot, "--target-tpot")
     from outsize.runtime.options import Options
     from outsize.server import serving
 
@@ -62,10 +62,3 @@ def serve(
         host, port, name, api_key and api_key.strip(), origins, seconds, max_queue
     )
     serving.serve(model, options, settings)
-
-
-def _parse_time(text: str) -> float:
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d*)?|\.\d+)\s*(ms|s)", text.strip().lower())
-    if match is None or float(match[1]) == 0:
-        raise InputError(f"--target-tpot must be a time with a unit, like 300ms, not {text!r}.")
-    return float(match[1]) / (1000 if match[2] == "ms" else 1)

@@ -26,6 +26,7 @@ from outsize.runtime.options import Options
 from outsize.runtime.runner import Runner
 from outsize.text.chat import ChatTemplate
 from outsize.text.tokenizer import Tokenizer
+from outsize.timeline import Span
 
 # When weights stream anyway, idle KV pages may take this share of the Store's room from them.
 IDLE_SHARE = 1 / 16
@@ -61,6 +62,7 @@ class Engine:
         self.pace = Pace(None)
         self.scheduler = self._new_scheduler()
         self._aside: _Aside | None = None
+        self._phase = Span("phase", "idle")
         self.speculator = Speculator(runner) if speculation else None
         self._writer = ReplyWriter(runner.cpu, self.tokenizer, defaults.eos_token_ids)
         self._on_damage = on_damage
@@ -132,9 +134,10 @@ class Engine:
     def step(self) -> list[Update]:
         """Runs one batch. If it raises, even for Ctrl-C, every request is aborted."""
         try:
-            updates = self._drop_unloadable()
-            updates += self._step(self.speculator)
-            self.scheduler.write_behind()
+            with Span("phase", "idle") as self._phase:
+                updates = self._drop_unloadable()
+                updates += self._step(self.speculator)
+                self.scheduler.write_behind()
         except BaseException as error:
             self._abort_all()
             if isinstance(error, DamagedError):
@@ -168,6 +171,7 @@ class Engine:
     def _run(self, work: list[Work], speculator: Speculator | None) -> list[Update]:
         streams = [c for c, start, _ in work if c.output.token_ids and start == len(c.tokens) - 1]
         alone = streams if len(streams) == len(work) else []
+        self._phase.name = "decode" if alone else "prefill and decode" if streams else "prefill"
         proposals = speculator.propose(alone, self.scheduler) if speculator else {}
         batch, wanted, rows = assemble(work, proposals)
         self._make_room(len(batch), len(rows))
@@ -228,7 +232,8 @@ class Engine:
             transfers += [restore.sound for restore in choice.restores][:1]
             if choice.adapter_arrival and not choice.adapter_arrival.done():
                 transfers.append(choice.adapter_arrival)
-        wait(transfers, timeout=0.02, return_when=FIRST_COMPLETED)
+        with Span("wait", "transfer"):
+            wait(transfers, timeout=0.02, return_when=FIRST_COMPLETED)
 
     def _drop_unloadable(self) -> list[Update]:
         arrivals = {choice.request: choice.adapter_arrival for choice in self.scheduler.running}

@@ -15,6 +15,11 @@ class Format:
     quantised: bool = False  # Whether it is multiplied by int8 activations, rather than fp32.
 
     @property
+    def arithmetic(self) -> int:
+        """`Arithmetic` in csrc/kernels/kernels.h."""
+        return self.quantised + (self.quantised and self is not Q8)
+
+    @property
     def value_bytes(self) -> int:
         """The size of one value of a float format."""
         return self.block_bytes // (self.block_columns * PANEL_ROWS)
@@ -31,9 +36,10 @@ F32 = Format("f32", 0, 32, 2048)
 F16 = Format("f16", 1, 32, 1024)
 BF16 = Format("bf16", 2, 32, 1024)
 Q8 = Format("q8", 3, 64, 1088, quantised=True)
-Q4 = Format("q4", 4, 32, 320, quantised=True)
+Q4 = Format("q4", 4, 32, 320, quantised=True)  # Only read, in models of versions 1 and 2.
 COMPRESSED = Format("compressed", 5, 64, 1456)  # Its true size depends on the values.
 FP8 = Format("fp8", 6, 128, 2112)
 MXFP4 = Format("mxfp4", 7, 64, 544)
+Q4Z = Format("q4z", 8, 64, 576, quantised=True)
 
-FORMATS = {format.name: format for format in (F32, F16, BF16, Q8, Q4, COMPRESSED, FP8, MXFP4)}
+FORMATS = {format.name: format for format in (F32, F16, BF16, Q8, Q4, COMPRESSED, FP8, MXFP4, Q4Z)}

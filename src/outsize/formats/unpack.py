@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from outsize._native import GROUP_COLUMNS, PANEL_ROWS
-from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FP8, MXFP4, Q4, Q8, Format
+from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FP8, MXFP4, Q4, Q4Z, Q8, Format
 from outsize.sizes import ceil_div
 
 DTYPES = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}
@@ -25,6 +25,11 @@ def unpack(packed: Tensor, format: Format, rows: int, columns: int) -> Tensor:
         scales, offsets = _halves(blocks[..., :64]).view(panels, -1, 2, PANEL_ROWS, 1).chunk(2, 2)
         both = blocks[..., 64:].reshape(panels, -1, 4, PANEL_ROWS, 4)
         values = torch.cat([both & 15, both >> 4], dim=-1).float() * scales + offsets
+    elif format is Q4Z:
+        scales = _halves(blocks[..., :64]).view(panels, -1, 1, PANEL_ROWS, 1)
+        zeros = (scales.view(torch.int32) >> 13 & 63) / 8
+        both = blocks[..., 64:].reshape(panels, -1, 4, PANEL_ROWS, 4)
+        values = (torch.cat([both & 15, both >> 4], dim=-1) - zeros) * scales
     elif format is FP8:
         scales = blocks[..., :64].contiguous().view(torch.float32)[..., None, :, None]
         codes = blocks[..., 64:].reshape(panels, -1, 64, PANEL_ROWS, 2)

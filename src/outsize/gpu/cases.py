@@ -10,7 +10,7 @@ from torch import Tensor
 
 from outsize import _native
 from outsize._native import Gating, Routing
-from outsize.formats.layouts import BF16, COMPRESSED, F32, FP8, MXFP4, Format
+from outsize.formats.layouts import BF16, COMPRESSED, F32, FP8, MXFP4, Q4, Format
 from outsize.formats.scaled import pack_scaled
 from outsize.formats.unpack import DTYPES
 from outsize.gpu.draws import Draw
@@ -41,6 +41,13 @@ class Sample:
         return self.put(values).view(torch.float32).view(shape)
 
     def packed(self, format: Format, rows: int, columns: int) -> np.ndarray:
+        if format is Q4:  # Nothing packs it any more.
+            blocks = self.random.integers(
+                256, size=format.matrix_bytes(rows, columns), dtype=np.uint8
+            )
+            halves = blocks.reshape(-1, format.block_bytes)[:, :64].view(np.float16)
+            halves[:] = self.random.uniform(1, 2, halves.shape) * np.repeat([1, -7], 16)
+            return blocks
         if format in (FP8, MXFP4):
             width = columns if format is FP8 else ceil_div(columns, 2)
             codes = self.random.integers(256, size=(rows, width), dtype=np.uint8)

@@ -13,6 +13,7 @@ from torch import Tensor
 from outsize.gpu.interface import Device, Kernels, Stream
 from outsize.memory.arena import Arena, footprint
 from outsize.memory.space import Access, Buffer, Fixed, Mark, Space
+from outsize.timeline import Span
 
 
 class Link(Space):
@@ -58,9 +59,10 @@ class Link(Space):
         uploads = self._device.uploads
         with self._staging() as staging:
             fill(staging)
-            uploads.wait_for(after or self.mark())
-            uploads.copy(address, staging, size)
-            uploads.mark().wait()
+            with Span("copy", "upload", size):
+                uploads.wait_for(after or self.mark())
+                uploads.copy(address, staging, size)
+                uploads.mark().wait()
 
     def write_compressed(
         self, address: int, size: int, shape: tuple[int, int], fill: Access, after: Mark
@@ -69,20 +71,22 @@ class Link(Space):
         uploads, landing = self._device.uploads, self._compressed.address
         with self._staging() as staging:
             fill(staging)
-            with self._expanding, uploads.present():
-                uploads.copy(landing, staging, size)
-                uploads.wait_for(after)
-                self._kernels.expand(landing, size, address, *shape)
-                landed = uploads.mark()
-            landed.wait()
+            with Span("copy", "upload", size):
+                with self._expanding, uploads.present():
+                    uploads.copy(landing, staging, size)
+                    uploads.wait_for(after)
+                    self._kernels.expand(landing, size, address, *shape)
+                    landed = uploads.mark()
+                landed.wait()
 
     def read(self, address: int, size: int, take: Access, after: Mark | None = None) -> None:
         assert size <= self.buffer_bytes
         downloads = self._device.downloads
         with self._staging() as staging:
-            downloads.wait_for(after or self.mark())
-            downloads.copy(staging, address, size)
-            downloads.mark().wait()
+            with Span("wait", "GPU"), Span("copy", "download", size):
+                downloads.wait_for(after or self.mark())
+                downloads.copy(staging, address, size)
+                downloads.mark().wait()
             take(staging)
 
     def fetch(self, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -99,7 +103,8 @@ class Link(Space):
         self._send(out.data_ptr(), x.data_ptr(), x.nbytes)
 
     def finish(self) -> None:
-        self.mark().wait()
+        with Span("wait", "GPU"):
+            self.mark().wait()
 
     def close(self) -> None:
         for stream in self._device.compute, self._device.uploads, self._device.downloads:

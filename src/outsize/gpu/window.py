@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from outsize import timeline
 from outsize.gpu.interface import Device
 from outsize.memory.pieces import Piece
 from outsize.memory.space import Access, Buffer, Mark
@@ -123,7 +124,8 @@ class Window:
 
     def _land(self, berth: _Berth) -> None:
         assert berth.mark
-        berth.mark.wait()
+        with timeline.Span("wait", "GPU"):
+            berth.mark.wait()
         if berth.take:
             self._leaving.remove(berth.piece)
             berth.take(berth.address)

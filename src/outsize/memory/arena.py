@@ -1,14 +1,17 @@
 """Address space on huge pages, which costs memory only where it has been touched."""
 
 import ctypes
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from outsize import _native
 from outsize.sizes import round_up
+from outsize.topology import memory_nodes
 
 GRANULE = _native.HUGE_PAGE  # Memory is committed and handed back in these units.
+_nodes = cache(memory_nodes)
 
 
 def footprint(size: int) -> int:
@@ -21,6 +24,10 @@ class Arena:
         self.size = footprint(max(size, 1))
         self._mapping = _native.Mapping(self.size)
         self.address = self._mapping.address
+        if (
+            len(nodes := _nodes()) > 1
+        ):  # Every thread reads every weight, so all buses should serve.
+            self._mapping.interleave(nodes)
 
     def view(self, size: int | None = None) -> memoryview:
         """The first `size` bytes. The view keeps their addresses valid."""

@@ -15,6 +15,7 @@ from outsize import _native
 from outsize.errors import DamagedError, ModelError
 from outsize.memory.weight import Slab
 from outsize.sizes import KIB
+from outsize.timeline import Span
 
 # While some slabs are being checked, or wait for a core, the others keep the drive's queue full.
 SLABS_IN_FLIGHT = 8
@@ -63,7 +64,8 @@ class CheckedFile:
         data = memoryview((ctypes.c_char * size).from_address(address))
         for _attempt in range(2):
             try:
-                self._reader.read(address, size, offset)
+                with Span("disk", "read", size):
+                    self._reader.read(address, size, offset)
             except OSError as error:
                 fault = f"cannot be read ({error.strerror})"
                 continue

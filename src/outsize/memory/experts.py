@@ -11,6 +11,7 @@ from outsize.memory.drive import SLABS_IN_FLIGHT, Slabs
 from outsize.memory.space import Buffer
 from outsize.memory.transfers import abandon
 from outsize.memory.weight import Role, Weight
+from outsize.timeline import awaited
 
 SCORE_RATE = 0.04  # How much of an expert's score one token replaces.
 Wave = list[tuple[int, int]]  # Each expert's number within its layer, and its address.
@@ -40,7 +41,7 @@ class ExpertCache:
 
     def __init__(self, experts: Experts, file: Slabs, buffer: Buffer) -> None:
         self.scores = np.zeros(experts.count, np.float32)
-        self.slots = 0
+        self.slots = self.loads = 0
         self.hits = self.foreseen = self.misses = self.bytes_read = 0
         self._experts, self._file = experts, file
         self._numbers = {matrices[0]: number for number, matrices in enumerate(experts.matrices)}
@@ -91,6 +92,10 @@ class ExpertCache:
                 self._await(number)
                 self._barred[number] = 0
                 on_read(self._experts.slot_bytes)
+
+    def whole_layer(self, layer: Weight, count: int) -> Wave:
+        first = self._numbers[layer]
+        return [(expert, self._addresses[first + expert]) for expert in range(count)]
 
     def missing(self, layer: Weight, used: Sequence[int]) -> list[int]:
         """Those that are not even on their way."""
@@ -159,6 +164,7 @@ class ExpertCache:
         slabs = [slab for weight in self._experts.matrices[number] for slab in weight.slabs]
         self._arriving[number] = self._file.fetch_all(slabs, address)
         self.bytes_read += self._experts.slot_bytes
+        self.loads += 1
 
     def _has_arrived(self, number: int) -> bool:
         if number in self._arriving and self._arriving[number].done():
@@ -167,7 +173,7 @@ class ExpertCache:
 
     def _await(self, number: int) -> None:
         try:
-            self._arriving[number].result()
+            awaited(self._arriving[number])
         except BaseException:
             self._evict(number)
             raise

@@ -9,6 +9,7 @@ from outsize.memory.arena import footprint
 from outsize.memory.drive import Slabs
 from outsize.memory.store import Run, Store
 from outsize.memory.weight import Slab, Weight
+from outsize.timeline import awaited
 
 
 def guest_bytes(weights: Sequence[Weight]) -> int:
@@ -21,7 +22,7 @@ class Guest:
     experts = None
 
     def __init__(self, weights: Sequence[Weight], file: Slabs, store: Store) -> None:
-        self.size, self.loaded = guest_bytes(weights), False
+        self.size, self.loaded, self.arrangement = guest_bytes(weights), False, object()
         self.workspace, self.kv, self.spilled = store.workspace, store.kv, store.spilled
         self._file, self._store, self._arena = file, store, store.space.buffer(self.size)
         slabs = [slab for weight in weights for slab in weight.slabs]
@@ -36,7 +37,7 @@ class Guest:
         reads = [self._file.fetch(slab, address) for slab, address in self._addresses.items()]
         try:
             for read in reads:
-                read.result()
+                awaited(read)
         finally:
             wait([read for read in reads if not read.cancel()])
         self.loaded = True

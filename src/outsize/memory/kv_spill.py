@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from outsize import timeline
 from outsize._native import PAGE_TOKENS, SEGMENT_TOKENS
 from outsize.errors import DamagedError, ModelError
 from outsize.memory import weight
@@ -161,7 +162,8 @@ class SpilledPages(PageNumbers):
 
     def end(self) -> None:
         """Returns once the pass's keys and values are on the drive."""
-        wait(self._writes)
+        with timeline.Span("wait", "transfer"):
+            wait(self._writes)
         while self._writes:
             self._writes.pop().result()
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import xxhash
 
 from outsize.memory.weight import ALIGNMENT
+from outsize.timeline import Span
 
 VERSION = 1
 SUFFIX, DRAFT_SUFFIX = ".kv", ".draft"
@@ -100,6 +101,7 @@ def _transfer(path: Path, mode: int, buffers: Sequence[memoryview], offset: int)
         finally:
             os.close(descriptor)
 
-    with suppress(OSError):
-        return attempt(mode | os.O_DIRECT)
-    return attempt(mode)
+    with Span("disk", "write" if mode & os.O_WRONLY else "read", sum(map(len, buffers))):
+        with suppress(OSError):
+            return attempt(mode | os.O_DIRECT)
+        return attempt(mode)

@@ -11,6 +11,7 @@ from outsize.memory.arena import Arena
 from outsize.memory.drive import SLABS_IN_FLIGHT, CheckedFile
 from outsize.memory.pieces import Copy, Home, Piece, WrittenFile
 from outsize.memory.ring import Ring
+from outsize.timeline import awaited
 
 MOST_HELD = 4  # A weight, its gradient and its two moments.
 _WRITES_IN_FLIGHT = 4
@@ -95,7 +96,7 @@ class Pager:
     def load(self) -> None:
         """Reads the pieces that stay in memory."""
         for read in [self._fetch(piece, address) for piece, address in self._resident.items()]:
-            read.result()
+            awaited(read)
 
     def follow(self, itinerary: Iterable[Piece]) -> None:
         self._ring.follow([piece for piece in itinerary if not self.resting(piece)])
@@ -132,7 +133,7 @@ class Pager:
         for piece in pieces:
             self._filled.discard(piece)
             if write := self._writes.pop(piece, None):
-                write.result()  # It must not land on what takes its place.
+                awaited(write)  # It must not land on what takes its place.
             self._copies.pop(piece, None)
 
     def seal(self, record: Callable[[Mapping[Piece, Copy]], None]) -> None:
@@ -161,7 +162,7 @@ class Pager:
     def await_seal(self) -> None:
         if self._sealing:
             started = time.perf_counter()
-            self._sealing.result()
+            awaited(self._sealing)
             self.waited += time.perf_counter() - started
 
     def drop_scratch(self) -> None:

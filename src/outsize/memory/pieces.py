@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from outsize.errors import BudgetError
 from outsize.memory.drive import CheckedFile, Extent, ReadPattern, checksum
+from outsize.timeline import Span
 
 
 class Home(Enum):
@@ -62,8 +63,9 @@ class WrittenFile(CheckedFile):
     def write(self, address: int, size: int, offset: int) -> Extent:
         data, done = memoryview((ctypes.c_char * size).from_address(address)), 0
         try:
-            while done < size:
-                done += os.pwrite(self._descriptor, data[done:], offset + done)
+            with Span("disk", "write", size):
+                while done < size:
+                    done += os.pwrite(self._descriptor, data[done:], offset + done)
             if not self._direct:
                 os.posix_fadvise(self._descriptor, offset, size, os.POSIX_FADV_DONTNEED)
         except OSError as error:

@@ -9,6 +9,7 @@ from typing import Generic, Protocol, TypeVar
 from outsize.memory.arena import footprint
 from outsize.memory.space import RAM, Space
 from outsize.memory.transfers import abandon
+from outsize.timeline import Span, awaited
 
 
 class Sized(Protocol):
@@ -76,7 +77,8 @@ class Ring(Generic[Item]):
             self._read_ahead()
             while item not in self._coming:
                 assert self._berths[0].released, "more is held than the ring has room for"
-                wait([self._berths[0].transfer])
+                with Span("wait", "room"):
+                    wait([self._berths[0].transfer])
                 self._read_ahead()
         while (first := next(iter(self._coming))) != item:
             skipped = self._coming.pop(first)
@@ -84,7 +86,7 @@ class Ring(Generic[Item]):
             skipped.released = True
         self._held[item] = berth = self._coming.pop(item)
         self._read_ahead()
-        berth.transfer.result()
+        awaited(berth.transfer)
         return self._arena.address + berth.start
 
     def release(self, item: Item, write: Future[None] | None = None) -> None:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from itertools import accumulate, cycle
 from pathlib import Path
@@ -21,6 +21,7 @@ from outsize.memory.transfers import Transfers
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.memory.workspace import Workspace
 from outsize.sizes import MIB
+from outsize.timeline import Span, awaited
 
 _GOLDEN_RATIO = 0.6180339887498949
 _Item = TypeVar("_Item")
@@ -127,6 +128,12 @@ class Store:
     def pinned_bytes(self) -> int:
         return self._order.offsets[len(self._pinned)]
 
+    @property
+    def arrangement(self) -> Hashable | None:
+        """A pinned slab always has the same address."""
+        whole = self._indexed and not self._streamed and self.experts.is_whole
+        return (id(self), self.experts.loads) if whole else None
+
     def keep_pages_in(self, folder: Path, limit: int) -> None:
         self.disk_pages = DiskPages(folder, limit, self.kv, self._transfers, self.spilled)
 
@@ -176,7 +183,8 @@ class Store:
         """For lookups. Each address is good until the next is asked for."""
         for slab in slabs:
             if slab not in self._pinned:
-                self._file.read(slab, self._ring.spare)
+                with Span("wait", "transfer"):
+                    self._file.read(slab, self._ring.spare)
             yield self._pinned.get(slab, self._ring.spare)
 
     def adapter_address(self, adapter: Adapter) -> int:
@@ -220,7 +228,7 @@ class Store:
             while (first := len(self._pinned)) < count:
                 for place in range(first + len(reads), min(count, first + 2 * SLABS_IN_FLIGHT)):
                     reads.append(self._file.fetch(*self._home(place)))
-                reads[0].result()
+                awaited(reads[0])
                 reads.popleft()
                 slab, address = self._home(first)
                 self._pinned[slab] = address

@@ -6,15 +6,17 @@ from pathlib import Path
 import psutil
 
 from outsize import _native
+from outsize.topology import control_groups
 
-# For each version of cgroups: its mount, its limit and usage files, and its page cache counters.
-_V2 = ("", "memory.max", "memory.current", ("active_file", "inactive_file"))
-_V1 = (
-    "memory",
-    "memory.limit_in_bytes",
-    "memory.usage_in_bytes",
-    ("total_active_file", "total_inactive_file"),
-)
+# For each version of cgroups: its limit and usage files, and its page cache counters.
+_FILES = {
+    1: (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+    2: ("memory.max", "memory.current", ("active_file", "inactive_file")),
+}
 
 
 def process_bytes() -> int:
@@ -35,26 +37,11 @@ def available_bytes() -> int:
 
 def cgroup_headrooms(root: Path) -> list[int]:
     """The room left in each limited cgroup that holds this process, from the inside out."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return []
     headrooms = []
-    for membership in memberships:
-        _, controllers, group = membership.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, limit_file, usage_file, cache_counters = _V1 if controllers else _V2
-        # In a container the group's own folder may be missing, and the mount stands for it.
-        inner = Path(group.lstrip("/"))
-        for level in (inner, *inner.parents):
-            folder = root / "sys/fs/cgroup" / mount / level
-            with suppress(OSError, ValueError):  # Absent, or "max".
-                room = int((folder / limit_file).read_text()) - int(
-                    (folder / usage_file).read_text()
-                )
-                counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                headrooms.append(
-                    max(0, room + sum(int(counters.get(c, 0)) for c in cache_counters))
-                )
+    for folder, version in control_groups(root, "memory"):
+        limit_file, usage_file, cache_counters = _FILES[version]
+        with suppress(OSError, ValueError):  # Absent, or "max".
+            room = int((folder / limit_file).read_text()) - int((folder / usage_file).read_text())
+            counters = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+            headrooms.append(max(0, room + sum(int(counters.get(c, 0)) for c in cache_counters)))
     return headrooms

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from outsize._native import PANEL_ROWS
 from outsize.errors import ModelError
-from outsize.formats.layouts import BF16, COMPRESSED, F32, Q4, Q8, Format
+from outsize.formats.layouts import BF16, COMPRESSED, F32, Q4Z, Q8, Format
 from outsize.sizes import MIB, round_up
 
 ALIGNMENT = 4096  # What direct I/O asks of offsets, sizes and addresses.
@@ -54,7 +54,7 @@ class Weight:
         if role is Role.VECTOR:
             return cls(name, shape, role, F32, shape[0])
         # Errors in the vocabulary's matrices reach the logits undiluted, so they keep 8 bits.
-        narrow = Q4 if role in (Role.PROJECTION, Role.EXPERT) else Q8
+        narrow = Q4Z if role in (Role.PROJECTION, Role.EXPERT) else Q8
         smaller = COMPRESSED if source is BF16 else source
         format = {"original": source, LOSSLESS: smaller, "q8": Q8, "q4": narrow}[precision]
         format = source if role in (Role.ROUTER, Role.LATENT) else format

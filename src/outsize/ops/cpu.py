@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from outsize import _native
-from outsize._native import BLOCKED_TOKENS, Gating
+from outsize._native import BLOCKED_TOKENS, MOST_FUSED_WEIGHTS, Gating
 from outsize.memory.adapters import Adapter
 from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVCache
@@ -68,7 +68,7 @@ class CpuOps(LeasingOps):
         self._cpu = cpu
         self._store = store
         self._rope_tables: dict[Rotary, tuple[Batch, Tensor]] = {}
-        self._rows, self._adapted = len(adapters), adapted_runs(store, adapters)
+        self._rows, self.adapted = len(adapters), adapted_runs(store, adapters)
 
     def embed(self, table: Weight, batch: Batch) -> Tensor:
         columns, lookups = table.shape[1], lookups_by_slab(table, batch)
@@ -81,7 +81,7 @@ class CpuOps(LeasingOps):
 
     def linear(self, x: Tensor, *layers: Linear) -> list[Tensor]:
         self._multiply(x, layers, outs := self.outputs(x, layers))
-        if self._adapted:
+        if self.adapted:
             for layer, out in zip(layers, outs, strict=True):
                 self._add_low_rank(x, layer.weight, out)
         return outs
@@ -91,11 +91,13 @@ class CpuOps(LeasingOps):
         routing, weights = experts.route(self.linear(x, layer.router)[0], layer)
         if cache is None:
             grouped = self._run_leased(experts.dispatch(x, routing, layer.top_k), routing, layer)
+        elif cache.is_whole:  # Nothing here depends on the routing, so it can be replayed.
+            everyone = cache.whole_layer(layer.gates[0].weight, len(layer.gates))
+            grouped = experts.run(x, layer, routing, [everyone])
         else:
             cache.request(layer.gates[0].weight, routing.used())
-            if not cache.is_whole:
-                cache.observe(routing.starts, len(x))
-                self._foresee(x, layer.following, cache)
+            cache.observe(routing.starts, len(x))
+            self._foresee(x, layer.following, cache)
             grouped = experts.run(x, layer, routing, cache.waves())
         return experts.combine(grouped, routing, weights, layer.top_k)
 
@@ -195,30 +197,36 @@ class CpuOps(LeasingOps):
             cache.prefetch(layer.gates[0].weight, guess.used())
 
     def _multiply(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None:
+        """Weights that are in memory whole are multiplied together, with one barrier."""
         cpu, store = self._cpu, self._store
-        tokens, columns = x.shape
-        prepared_as = None
-        for layer, out in zip(layers, outs, strict=True):
-            weight, format = layer.weight, layer.weight.format
-            assert weight.shape[1] == columns
-            blocked = tokens >= BLOCKED_TOKENS and not format.quantised
-            if not blocked and format.quantised is not prepared_as:
-                prepared = store.workspace.scratch(format.prepared_bytes(tokens, columns))
-                cpu.prepare(format.code, x.data_ptr(), tokens, columns, prepared)
-                prepared_as = format.quantised
-            multiply, inputs = (cpu.linear, x.data_ptr()) if blocked else (cpu.matmul, prepared)
-            bias = store.vector(layer.bias) if layer.bias else 0
-            for first, rows, slabs in store.lease(weight):
-                multiply(
-                    format.code, inputs, tokens, columns, slabs, weight.slab_rows, rows,
-                    bias and bias + 4 * first, out.data_ptr() + 4 * first, weight.shape[0],
-                )  # fmt: skip
+        (tokens, columns), pairs = x.shape, zip(layers, outs, strict=True)
+        for quantised, alike in groupby(pairs, lambda pair: pair[0].weight.format.quantised):
+            blocked, prepared = tokens >= BLOCKED_TOKENS and not quantised, 0
+            fused: list[_native.Target] = []
+            for layer, out in alike:
+                weight, format = layer.weight, layer.weight.format
+                assert weight.shape[1] == columns
+                if not (blocked or prepared):
+                    prepared = store.workspace.scratch(format.prepared_bytes(tokens, columns))
+                    cpu.prepare(format.code, x.data_ptr(), tokens, columns, prepared)
+                bias, runs = store.vector(layer.bias) if layer.bias else 0, store.lease(weight)
+                for first, rows, slabs in runs:
+                    places = bias and bias + 4 * first, out.data_ptr() + 4 * first
+                    target = format.code, slabs, weight.slab_rows, rows, *places, weight.shape[0]
+                    if blocked:
+                        cpu.linear(x.data_ptr(), tokens, columns, target)
+                    elif isinstance(runs, Sequence) and len(fused) < MOST_FUSED_WEIGHTS:
+                        fused.append(target)
+                    else:
+                        cpu.matmul(prepared, tokens, columns, [target])
+            if fused:
+                cpu.matmul(prepared, tokens, columns, fused)
 
     def _add_low_rank(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         assert len(x) == self._rows
         updates = [
             (first, count, u.rank, u.format.code, address + u.down, address + u.up, u.scale)
-            for first, count, adapter, address in self._adapted
+            for first, count, adapter, address in self.adapted
             if (u := adapter.updates.get(weight.name))
         ]
         rows, columns = weight.shape

@@ -116,10 +116,9 @@ class CpuBackward(Backward):
 
     def _project(self, factor: Weight, x: Tensor, out: Tensor) -> None:
         rank, columns = factor.shape
-        self._cpu.linear(
-            factor.format.code, x.data_ptr(), len(x), columns, [self._store.vector(factor)],
-            factor.slab_rows, rank, 0, out.data_ptr(), rank,
-        )  # fmt: skip
+        slabs = [self._store.vector(factor)]
+        target = factor.format.code, slabs, factor.slab_rows, rank, 0, out.data_ptr(), rank
+        self._cpu.linear(x.data_ptr(), len(x), columns, target)
 
     def _scale(self, x: Tensor, factor: float) -> None:
         self._cpu.add_scaled(0, x.data_ptr(), factor, x.numel(), x.data_ptr())

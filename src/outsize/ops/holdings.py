@@ -1,6 +1,6 @@
 """What the native operations ask of whoever holds the memory."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -47,8 +47,12 @@ class Holdings(Protocol):
     def experts(self) -> ExpertCache | None:
         """None where experts are leased like any other weight."""
 
+    @property
+    def arrangement(self) -> Hashable | None:
+        """Stands for the addresses of all that a pass multiplies by. None if any can move in it."""
+
     def lease(self, weight: Weight) -> Iterable[Run]:
-        """All of a weight's rows, in order."""
+        """All of a weight's rows, in order. A Sequence stays good for the whole step."""
 
     def lease_out_of_turn(self, slabs: Sequence[Slab]) -> Iterator[int]:
         """Each address is good until the next is asked for."""

@@ -18,6 +18,7 @@ class SizingOps:
 
     def __init__(self) -> None:
         self.peak = 0
+        self.attention_operations = 0  # For a token and each position that it sees.
         self._top = 0
 
     def take(self, rows: int, columns: int) -> Tensor:
@@ -60,6 +61,7 @@ class SizingOps:
         sinks: Weight | None = None,
     ) -> Tensor:
         heads = q.shape[1] // cache.head_dim
+        self.attention_operations += 2 * heads * (cache.head_dim + cache.value_dim)
         self.take(len(q), 2 * heads * ceil_div(cache.value_dim, VALUE_BLOCK))
         return self.take(len(q), heads * cache.value_dim)
 

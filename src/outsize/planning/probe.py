@@ -26,6 +26,7 @@ PATTERNS = tuple(
     for kibibytes, depth in ((128, 16), (128, 48), (512, 16), (1024, 4), (1024, 16), (4096, 8))
 )
 PROBE_BYTES = 256 * MIB  # Beyond the last cache of most processors.
+TIMED_SECONDS = 0.3
 _READ_BYTES = 8 * MIB
 _READERS = 4
 _SLAB_ROWS, _COLUMNS = 128, 2048
@@ -63,19 +64,11 @@ def probe_compute(processor: Processor, format: Format, probe_bytes: int) -> Com
 
     def multiply(tokens: int, rows: int) -> None:
         out = scratch.address + 2 * MIB
-        blocked = tokens >= BLOCKED_TOKENS and not format.quantised
-        (cpu.linear if blocked else cpu.matmul)(
-            format.code,
-            scratch.address,
-            tokens,
-            _COLUMNS,
-            slabs,
-            _SLAB_ROWS,
-            rows,
-            0,
-            out,
-            rows,
-        )
+        target = format.code, slabs, _SLAB_ROWS, rows, 0, out, rows
+        if tokens >= BLOCKED_TOKENS and not format.quantised:
+            cpu.linear(scratch.address, tokens, _COLUMNS, target)
+        else:
+            cpu.matmul(scratch.address, tokens, _COLUMNS, [target])
 
     few_rows = min(rows, 2048)
     return ComputeRates(
@@ -150,7 +143,7 @@ def write_probe_file(path: Path) -> None:
 
 def typical_seconds(work: Callable[[], None]) -> float:
     times: list[float] = []
-    while len(times) < 3 or sum(times) < 0.3:
+    while len(times) < 3 or sum(times) < TIMED_SECONDS:
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)

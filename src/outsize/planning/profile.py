@@ -1,6 +1,7 @@
 """The machine's measured rates, kept in the cache folder so that each is probed once."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +13,7 @@ from outsize.errors import ModelError
 from outsize.files import nearest_existing, read_json, write_atomically
 from outsize.formats.layouts import Format
 from outsize.gpu.interface import Device, Kernels
+from outsize.memory import usage
 from outsize.planning import probe
 from outsize.planning.gpu_probe import BusRate, probe_bus, probe_gpu
 from outsize.planning.probe import ComputeRates, DriveRate
@@ -27,6 +29,13 @@ _Rates = TypeVar("_Rates", ComputeRates, DriveRate, BusRate)
 class HardwareProfile:
     def __init__(self, cache_root: Path) -> None:
         self._path = cache_root / PROFILE_FILE
+
+    def free_memory(self) -> int:
+        """With what this process holds already."""
+        return usage.available_bytes() + usage.process_bytes()
+
+    def free_disk(self, place: Path) -> int:
+        return shutil.disk_usage(nearest_existing(place)).free
 
     def compute(self, processor: Processor, format: Format, spare_bytes: int) -> ComputeRates:
         size = max(2 * MIB, min(probe.PROBE_BYTES, spare_bytes // (32 * MIB) * 32 * MIB))

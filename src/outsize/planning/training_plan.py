@@ -106,6 +106,11 @@ class TrainingPlan:
     def memory(self) -> int:
         return self.process + self.usage.memory + self.ring + self.in_memory.total()
 
+    @property
+    def ample_bytes(self) -> int:
+        """About what would hold its state and its activations whole."""
+        return self.usage.memory + self.usage.spilled + (self.in_memory + self.on_disk).total()
+
 
 def describe_activations(plan: TrainingPlan, blocks: int) -> str:
     tactic, near = plan.tactic, "on the GPU" if plan.gpu else "in memory"

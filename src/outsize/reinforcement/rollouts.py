@@ -25,6 +25,7 @@ from outsize.planning.sampling import divide_loan
 from outsize.runtime.backends import Draws, Scores
 from outsize.runtime.passing import ModelPass
 from outsize.text.tokenizer import Tokenizer
+from outsize.timeline import Span
 from outsize.training.parameters import Parameters
 from outsize.training.trainer import Progress, Trainer
 
@@ -80,6 +81,12 @@ class Sampler:
         self._writer = ReplyWriter(place.cpu, tokenizer, eos)
 
     def sample(
+        self, prompts: Sequence[list[int]], params: Sequence[SamplingParams], progress: Progress
+    ) -> list[list[Rollout]]:
+        with Span("phase", "rollouts"):
+            return self._sample(prompts, params, progress)
+
+    def _sample(
         self, prompts: Sequence[list[int]], params: Sequence[SamplingParams], progress: Progress
     ) -> list[list[Rollout]]:
         self._kv.free_all()

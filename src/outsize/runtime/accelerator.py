@@ -11,6 +11,8 @@ from outsize.gpu.link import Link
 from outsize.gpu.trust import trusted_kernels
 from outsize.memory.weight import Role, Weight
 from outsize.ops.gpu_experts import Gpu
+from outsize.planning.described import gpu_rates
+from outsize.planning.hardware import GpuHardware
 from outsize.planning.probe import ComputeRates
 from outsize.planning.profile import HardwareProfile
 from outsize.progress import log
@@ -35,21 +37,52 @@ class Accelerator:
         formats = {weight.format for weight in weights if weight.role is not Role.VECTOR}
         formats |= {F32, F16, BF16} if adapted else set()
         formats |= {COMPRESSED} if BF16 in formats else set()  # The plan may yet choose it.
-        checks, vram = cases(formats, [options.kv_format]), options.vram
+        checks = cases(formats, [options.kv_format])
         checks += gradient_cases(formats, [options.kv_format]) if training else []
         self.kernels, replaced = trusted_kernels(device, checks, options.portable_math)
         self._label = device.name + ", portable" * options.portable_math
         self.numerics = f"{NUMERICS}, {self._label}, {replaced}"
         self.is_whole = not replaced  # The reference's kernels cannot be recorded.
-        free = device.free_bytes()
-        self.vram = vram if vram and vram <= free else int(DEFAULT_VRAM_SHARE * free)
-        if vram and vram > free:
-            sizes = map(format_size, (free, self.vram))
-            log.warning("Only %s of the GPU's memory is free: using %s.", *sizes)
+        self.name, self.vram = device.name, _budget(options, device.free_bytes())
 
     def rates(self, profile: HardwareProfile, format: Format, spare_bytes: int) -> ComputeRates:
         return profile.gpu(self.device, self.kernels, format, spare_bytes, self._label)
 
+    def bus_rate(self, profile: HardwareProfile) -> float:
+        return profile.bus(self.device).bytes_per_second
+
     def open(self, buffers: int, buffer_bytes: int, cpu: _native.Cpu) -> Gpu:
         link = Link(self.device, self.kernels, buffers, buffer_bytes)
         return Gpu(self.device, self.kernels, link, cpu)
+
+
+class DescribedAccelerator(Accelerator):
+    """It can be planned for, but not opened."""
+
+    def __init__(self, gpu: GpuHardware, options: Options) -> None:
+        self.name, self.vram, self._gpu = gpu.name, _budget(options, gpu.vram), gpu
+
+    def rates(self, profile: HardwareProfile, format: Format, spare_bytes: int) -> ComputeRates:
+        return gpu_rates(self._gpu)
+
+    def bus_rate(self, profile: HardwareProfile) -> float:
+        return self._gpu.bus_rate
+
+
+def find_accelerator(
+    weights: Sequence[Weight], options: Options, adapted: bool = False, training: bool = False
+) -> Accelerator:
+    if options.hardware and options.hardware.gpu:
+        return DescribedAccelerator(options.hardware.gpu, options)
+    return Accelerator(weights, options, adapted, training)
+
+
+def _budget(options: Options, free: int) -> int:
+    if options.vram and (options.vram <= free or options.any_vram):
+        return options.vram
+    vram = int(DEFAULT_VRAM_SHARE * free)
+    if options.vram:
+        log.warning(
+            "Only %s of the GPU's memory is free: using %s.", *map(format_size, (free, vram))
+        )
+    return vram

@@ -1,9 +1,8 @@
 """The little that running a model does differently on a CPU and on a GPU."""
 
-import ctypes
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import groupby
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
@@ -18,11 +17,13 @@ from outsize.ops.gpu import GpuOps
 from outsize.ops.gpu_experts import Gpu
 from outsize.ops.holdings import Holdings, Room
 from outsize.ops.hybrid import Host, HybridOps
-from outsize.runtime.replay import Replays
+from outsize.runtime.replay import MOST_STREAMS, CpuReplays, GpuReplays
 
 Row = tuple[Tensor, Tensor] | Drawn  # Logits and log-probabilities in RAM, or what they gave.
 Scores = Iterator[Row]
+Head = tuple[Tensor, Tensor]  # Rows of logits, and of log-probabilities.
 Draws = Sequence[Draw | None]
+_Result = TypeVar("_Result")
 
 
 class Backend(Protocol):
@@ -40,6 +41,11 @@ class Backend(Protocol):
     ) -> None:
         """Runs a pass's blocks."""
 
+    def conclude(
+        self, work: Callable[[], Head], store: Holdings, ops: CpuOps | GpuOps, x: Tensor
+    ) -> Head:
+        """Runs its head on `x`."""
+
     def copy(self, destination: Tensor, source: Tensor) -> None: ...
 
     def rows(self, logits: Tensor, logprobs: Tensor, draws: Draws, room: Room) -> Scores:
@@ -52,7 +58,7 @@ class CpuBackend:
     space, host = RAM, None
 
     def __init__(self, cpu: _native.Cpu) -> None:
-        self._cpu = cpu
+        self._cpu, self._replays = cpu, CpuReplays(cpu)
 
     def ops(self, store: Holdings, adapters: Sequence[Adapter | None]) -> CpuOps:
         return CpuOps(self._cpu, store, adapters)
@@ -60,25 +66,48 @@ class CpuBackend:
     def perform(
         self, work: Callable[[], None], store: Holdings, ops: CpuOps | GpuOps, batch: Batch
     ) -> None:
-        work()
+        assert isinstance(ops, CpuOps)
+        plain = len(batch.segments) == 1 or len(batch.turns) == 1
+        if plain and not (store.spilled and store.spilled.in_use):
+            self._replay(("blocks", len(batch)), work, store, ops, batch.addresses)
+        else:
+            work()
+
+    def conclude(
+        self, work: Callable[[], Head], store: Holdings, ops: CpuOps | GpuOps, x: Tensor
+    ) -> Head:
+        assert isinstance(ops, CpuOps)
+        return self._replay((x.data_ptr(), x.shape[0]), work, store, ops, (0, 0, 0))
 
     def copy(self, destination: Tensor, source: Tensor) -> None:
         """Torch's own copy would wake its threads, which then spin against the kernels' team."""
         assert destination.shape == source.shape
-        ctypes.memmove(destination.data_ptr(), source.data_ptr(), source.nbytes)
+        self._cpu.copy(destination.data_ptr(), source.data_ptr(), source.nbytes)
 
     def rows(self, logits: Tensor, logprobs: Tensor, draws: Draws, room: Room) -> Scores:
         return zip(logits, logprobs, strict=True)
 
     def close(self) -> None:
-        pass
+        self._replays.clear()
+
+    def _replay(
+        self,
+        shape: tuple[Hashable, int],
+        work: Callable[[], _Result],
+        store: Holdings,
+        ops: CpuOps,
+        inputs: Sequence[int],
+    ) -> _Result:
+        if shape[1] > MOST_STREAMS or (arrangement := store.arrangement) is None:
+            return work()
+        return self._replays.run((shape, arrangement, *ops.adapted), ops, inputs, work)
 
 
 class GpuBackend:
     def __init__(self, gpu: Gpu, host: Host | None, dynamic: bool, replays: bool) -> None:
         self.space, self.device, self.host, self._gpu = gpu.link, gpu.device, host, gpu
         self.experts_in_ram: ExpertsInRam | None = None
-        self._dynamic, self._replays = dynamic, Replays(gpu.device) if replays else None
+        self._dynamic, self._replays = dynamic, GpuReplays(gpu.device) if replays else None
 
     def ops(self, store: Holdings, adapters: Sequence[Adapter | None]) -> GpuOps:
         if self.host and self._dynamic:
@@ -95,6 +124,11 @@ class GpuBackend:
             self._replays.run(id(store), ops, batch, work)
         else:
             work()
+
+    def conclude(
+        self, work: Callable[[], Head], store: Holdings, ops: CpuOps | GpuOps, x: Tensor
+    ) -> Head:
+        return work()
 
     def copy(self, destination: Tensor, source: Tensor) -> None:
         assert destination.shape == source.shape

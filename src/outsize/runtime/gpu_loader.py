@@ -7,6 +7,7 @@ from functools import partial
 
 from outsize import _native
 from outsize.checkpoint.manifest import WEIGHTS_FILE
+from outsize.checkpoint.source import Source
 from outsize.errors import BudgetError
 from outsize.gpu.slabs import DeviceSlabs, on_device
 from outsize.memory.drive import Slabs
@@ -19,14 +20,15 @@ from outsize.models.families import build_model
 from outsize.models.model import Model
 from outsize.ops.dynamic import ExpertCosts, ExpertsInRam
 from outsize.ops.hybrid import Host
+from outsize.planning.demand import Demand
 from outsize.planning.dynamic import LANE_TOKENS, with_overflow
-from outsize.planning.forecast import Forecast, forecast, in_turn
+from outsize.planning.forecast import USUAL, Forecast, Workload, forecast, in_turn
 from outsize.planning.gpu import make_gpu_plan, off_device
 from outsize.planning.hybrid import in_host_store, left_to_cpu, make_hybrid_plan
 from outsize.planning.needs import Needs
 from outsize.planning.planner import Budget, Plan
 from outsize.planning.probe import PROBE_BYTES
-from outsize.runtime.accelerator import Accelerator
+from outsize.runtime.accelerator import find_accelerator
 from outsize.runtime.backends import Backend, GpuBackend
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
@@ -34,16 +36,16 @@ from outsize.runtime.packed_model import PackedModel
 from outsize.sizes import MIB
 
 
-def find_loader(name: str, options: Options) -> Loader:
-    return (GpuLoader if options.placement else Loader)(name, options)
+def find_loader(model: str | Source, options: Options) -> Loader:
+    return (GpuLoader if options.placement else Loader)(model, options)
 
 
 class GpuLoader(Loader):
-    def __init__(self, name: str, options: Options) -> None:
-        super().__init__(name, options)
+    def __init__(self, model: str | Source, options: Options) -> None:
+        super().__init__(model, options)
         weights = [*self.model.weights, *(self.draft.model.weights if self.draft else ())]
         adapted = bool(self.adapters or self.own_adapter)
-        self.accelerator = Accelerator(weights, options, adapted)
+        self.accelerator = find_accelerator(weights, options, adapted)
 
     def identity(self) -> bytes:
         return super().identity() + self.accelerator.numerics.encode()
@@ -64,10 +66,10 @@ class GpuLoader(Loader):
                 return plans  # There is RAM enough to copy, but not to compute.
         return plans
 
-    def forecast(self, plan: Plan) -> Forecast:
+    def forecast(self, plan: Plan, workload: Workload = USUAL) -> Forecast:
         assert plan.gpu
         names, profile = plan.cpu.names if plan.cpu else (), self.profile
-        device, model = self.accelerator.device, _placed(self, names)
+        model, kv_format = _placed(self, names), self._options.kv_format
         own = replace(model, weights=[w for w in model.weights if w.name not in names])
         formats = {weight.format for weight in own.weights if weight.role is not Role.VECTOR}
         compute = {
@@ -75,11 +77,14 @@ class GpuLoader(Loader):
             for each in formats
         }
         drive = profile.drive(self.folder / WEIGHTS_FILE).bytes_per_second if plan.from_disk else 0
-        rates = {"bus": profile.bus(device).bytes_per_second}
+        rates = {"bus": self.accelerator.bus_rate(profile)}
         if plan.gpu.from_disk:
             rates["disk"] = drive * plan.streamed / plan.gpu.from_disk
         slowest = min(rates, key=rates.__getitem__)
-        speeds = forecast(plan, own, compute, rates[slowest], slowest)
+        floats = max(each.operations_per_second for each in compute.values())
+        speeds = forecast(
+            plan, Demand.of(own, kv_format), workload, compute, floats, rates[slowest], slowest
+        )
         if not ((cpu := plan.cpu) and names):
             return speeds
         others = replace(model, weights=[w for w in model.weights if w.name in names])
@@ -90,7 +95,9 @@ class GpuLoader(Loader):
         host = replace(
             plan, weights=cpu.weights, streamed=cpu.streamed, cached_experts=plan.experts
         )
-        return in_turn(speeds, forecast(host, others, compute, drive))
+        return in_turn(
+            speeds, forecast(host, Demand.of(others, kv_format), workload, compute, None, drive)
+        )
 
     def substitute(self, plan: Plan) -> None:
         """It would need room that comes and goes."""
@@ -181,7 +188,7 @@ class GpuLoader(Loader):
         size, parameters = sum(w.size for w in matrices), sum(w.parameters for w in matrices)
         cpu = self.profile.compute(self._options.processor, matrices[0].format, plan.gpu.ram_room)
         return ExpertCosts(
-            size / self.profile.bus(self.accelerator.device).bytes_per_second,
+            size / self.accelerator.bus_rate(self.profile),
             size / cpu.bytes_per_second,
             2 * parameters / cpu.operations_per_second,
         )

@@ -19,7 +19,7 @@ from outsize.runtime.passing import ModelPass
 class Lane:
     """For a dense model that is all on the GPU, so that leasing changes nothing."""
 
-    spilled = experts = None
+    spilled = experts = arrangement = None
 
     def __init__(
         self, model: Model, backend: GpuBackend, store: Store, needs: Needs, tokens: int

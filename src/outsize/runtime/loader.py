@@ -1,24 +1,26 @@
 """From a model's name to a Runner: check, plan, pack, open. Refusals come before any long work."""
 
 import os
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
 from outsize import _native
+from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.adapters import AdapterFolder, base_model, base_precision, is_adapter
 from outsize.checkpoint.manifest import WEIGHTS_FILE, digest
 from outsize.checkpoint.packing import DISK_MARGIN
+from outsize.checkpoint.source import Source
 from outsize.errors import BudgetError, DamagedError, InputError
 from outsize.files import nearest_existing
-from outsize.formats.layouts import BF16
+from outsize.formats.layouts import BF16, F32
 from outsize.memory import usage
 from outsize.memory.drive import Slabs
 from outsize.memory.guest import guest_bytes
 from outsize.memory.kv_spill import SpilledPages, spilled_page_bytes
-from outsize.memory.weight import LOSSLESS, Role
+from outsize.memory.weight import LOSSLESS
 from outsize.models.model import Model
-from outsize.planning.forecast import Forecast, forecast
+from outsize.planning.demand import Demand
+from outsize.planning.forecast import USUAL, Forecast, Workload, forecast
 from outsize.planning.needs import Needs
 from outsize.planning.planner import Budget, Plan, make_plan, substitute_pays
 from outsize.planning.probe import PROBE_BYTES
@@ -39,12 +41,12 @@ class Loader(PackedModel):
     """Adds adapters, a draft and a plan. An adapter's folder stands for its model, with that
     adapter as `own_adapter`."""
 
-    def __init__(self, name: str, options: Options) -> None:
-        own = Path(name).expanduser().absolute() if is_adapter(Path(name).expanduser()) else None
-        if own:
-            name = base_model(own)
+    def __init__(self, model: str | Source, options: Options) -> None:
+        path = Path(model if isinstance(model, str) else model.name).expanduser()
+        if own := path.absolute() if is_adapter(path) else None:
+            model = base_model(own)
             options = replace(options, precision=options.precision or base_precision(own))
-        super().__init__(name, options)
+        super().__init__(model, options)
         self._may_compress = options.compression
         isa = options.processor.isa
         self.adapters = {
@@ -65,19 +67,28 @@ class Loader(PackedModel):
         self._choose_compression()
         return self._plan(self._needs())
 
-    def forecast(self, plan: Plan) -> Forecast:
-        formats = {weight.format for weight in self.model.weights if weight.role is not Role.VECTOR}
+    def demand(self) -> Demand:
+        return Demand.of(self.model, self._options.kv_format)
+
+    def forecast(self, plan: Plan, workload: Workload = USUAL) -> Forecast:
+        formats = {weight.format for weight in self.model.weights if self.model.use(weight)}
         processor, spare = self._options.processor, plan.capacity - 4 * MIB
         compute = {format: self.profile.compute(processor, format, spare) for format in formats}
-        drive = self.profile.drive(self.folder / WEIGHTS_FILE) if plan.streamed else None
-        return forecast(plan, self.model, compute, drive.bytes_per_second if drive else None)
+        floats = next((rates for format, rates in compute.items() if not format.quantised), None)
+        floats = floats or self.profile.compute(processor, F32, min(spare, 32 * MIB))
+        held = plan.weights + plan.workspace + workload.kv_tokens * plan.kv_page // PAGE_TOKENS
+        drive = self.profile.drive(self.folder / WEIGHTS_FILE) if held > plan.capacity else None
+        return forecast(
+            plan, self.demand(), workload, compute, floats.operations_per_second,
+            drive.bytes_per_second if drive else None,
+        )  # fmt: skip
 
     def substitute(self, plan: Plan) -> PackedModel | None:
         """The same model in `q4`, if it would pay as a draft."""
         wanted = self._options.speculation and plan.streamed and not self.draft
         if not wanted or self.precision == "q4" or self._packing is None or self.model.mixtures:
             return None
-        substitute = PackedModel(self.source.name, replace(self._options, precision="q4"))
+        substitute = PackedModel(self.source, replace(self._options, precision="q4"))
         size = guest_bytes(substitute.model.weights)
         return substitute if substitute_pays(plan, self._needs(), size) else None
 
@@ -95,7 +106,7 @@ class Loader(PackedModel):
 
     def budget(self) -> Budget:
         options, process = self._options, usage.process_bytes()
-        free = usage.available_bytes() + process
+        free = self.profile.free_memory()
         ram = options.ram or int(DEFAULT_RAM_SHARE * free)
         chosen = options.ram is not None and ram <= free
         if ram > free:  # A budget is a ceiling, and planning past the machine would be fatal.
@@ -184,7 +195,7 @@ class Loader(PackedModel):
 
     def _disk_left(self) -> int:
         """In the cache, once the model is packed."""
-        room = shutil.disk_usage(nearest_existing(self._cache.root)).free - DISK_MARGIN
+        room = self.profile.free_disk(self._cache.root) - DISK_MARGIN
         if self._options.disk is not None:
             room = min(room, self._options.disk - sum(e.size for e in self._cache.entries()))
         return room - self.bytes_to_pack()

@@ -10,6 +10,7 @@ from outsize.checkpoint.adapters import find_adapters
 from outsize.errors import InputError
 from outsize.formats.layouts import FORMATS, Format
 from outsize.memory.weight import PRECISIONS
+from outsize.planning.hardware import Hardware
 from outsize.processor import Processor
 from outsize.sizes import parse_size
 
@@ -34,6 +35,8 @@ class Options:
     vram: int | None
     portable_math: bool
     reserve: int = 0  # Memory that the caller will take later.
+    hardware: Hardware | None = None  # These two are only for plans.
+    any_vram: bool = False  # Whether `vram` stands, even if the GPU has less.
 
     @classmethod
     def parse(

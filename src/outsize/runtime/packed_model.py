@@ -18,12 +18,15 @@ from outsize.checkpoint.manifest import (
 from outsize.checkpoint.packing import Packing
 from outsize.checkpoint.quantisation import read_quantisation
 from outsize.checkpoint.safetensors_file import read_header
+from outsize.checkpoint.sensitivity import Mix
+from outsize.checkpoint.source import Source
 from outsize.errors import DamagedError, InputError, ModelError
 from outsize.files import check_unused
 from outsize.formats.layouts import BF16, F16, F32, Format
 from outsize.memory.drive import ReadPattern, SlabFile
 from outsize.memory.weight import LOSSLESS, Role, Weight
 from outsize.models.families import build_model, read_config
+from outsize.planning.described import DescribedProfile
 from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.profile import HardwareProfile
 from outsize.runtime.options import Options
@@ -34,15 +37,18 @@ NUMERICS = "cpu 1"  # Change it with any bit of the arithmetic: KV pages on disk
 class PackedModel:
     """Making one reads only the model's small files."""
 
-    def __init__(self, name: str, options: Options) -> None:
-        self.source = find_source(name)
+    def __init__(self, model: str | Source, options: Options) -> None:
+        self.source = find_source(model) if isinstance(model, str) else model
         self._options = options
         self._cache = Cache(options.cache_dir)
-        self.profile = HardwareProfile(self._cache.root)
+        root, hardware = self._cache.root, options.hardware
+        self.profile = DescribedProfile(root, hardware) if hardware else HardwareProfile(root)
         self._packing: Packing | None = None
         self._manifest: Manifest | None = None
         if (self.source.folder / JOURNAL_FILE).exists():
-            raise ModelError(f"{name} is only partly packed. Run the same `outsize pack` again.")
+            raise ModelError(
+                f"{self.source.name} is only partly packed. Run the same `outsize pack` again."
+            )
         self._quantisation = read_quantisation(self.source.config())
         self.config = read_config(self.source.config())
         if (self.source.folder / MANIFEST_FILE).exists():
@@ -128,8 +134,11 @@ class PackedModel:
 
         def forecast(name: str, shape: tuple[int, ...], role: Role) -> Weight:
             source = quantisation.format if quantisation and quantisation.covers(role) else stated
-            return Weight.lay_out(name, shape, role, source, precision)
+            return mix.lay_out(name, shape, role, source)
 
+        mix = Mix([], precision)
+        if precision == "q4":  # It has to see the whole model first.
+            mix = Mix(build_model(self.config, forecast).weights, precision)
         self.model = model = build_model(self.config, forecast)
         self._packing = Packing(self.source, model.stored(), model.tied, precision, quantisation)
         if manifest := self._packing.find(self.folder):

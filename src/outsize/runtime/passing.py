@@ -1,14 +1,19 @@
 """One pass of a model over a batch."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
+
+from torch import Tensor
 
 from outsize.memory.kv_spill import Span
 from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
 from outsize.ops.batch import Batch
+from outsize.ops.cpu import CpuOps
+from outsize.ops.gpu import GpuOps
 from outsize.ops.holdings import Holdings
-from outsize.runtime.backends import Backend, Draws, Scores
+from outsize.runtime.backends import Backend, Draws, Head, Scores
 
 
 class ModelPass:
@@ -52,6 +57,9 @@ class ModelPass:
                 end = start + 1 + len(others)
                 backend.copy(chosen[start:end], self._hidden[start + skipped : end + skipped])
             ops = backend.ops(self._store, [self._batch.adapters[row] for row in rows])
-            logits = self._model.head(ops, chosen)
-            own = draws[first : first + head_rows]
-            yield from backend.rows(logits, ops.log_softmax(logits), own, workspace)
+            head = backend.conclude(partial(self._head, ops, chosen), self._store, ops, chosen)
+            yield from backend.rows(*head, draws[first : first + head_rows], workspace)
+
+    def _head(self, ops: CpuOps | GpuOps, hidden: Tensor) -> Head:
+        logits = self._model.head(ops, hidden)
+        return logits, ops.log_softmax(logits)

@@ -24,6 +24,7 @@ from outsize.runtime.drafting import Drafter
 from outsize.runtime.expert_scores import read_scores, write_scores
 from outsize.runtime.lane import Lane
 from outsize.runtime.passing import ModelPass
+from outsize.timeline import Span
 
 SCORES_SECONDS = 300  # How often they are saved, in case the process is killed.
 
@@ -96,7 +97,7 @@ class Runner:
                 raise ModelError(str(self._drafter.on_damage(error))) from error
         read_scores(self._scores_file, self._experts.scores)
         on_cpu = min(cpu.weights, cpu.capacity) if (cpu := self.plan.cpu) else 0
-        with bar("Loading", self.plan.pinned + on_cpu) as progress:
+        with Span("phase", "loading"), bar("Loading", self.plan.pinned + on_cpu) as progress:
             for store in self._stores:
                 store.settle(self.workspace_bytes(1, 1), progress.update)
                 store.experts.fill(progress.update)

@@ -21,6 +21,11 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 }
 
 
+def likely_bytes(vocab_size: int) -> int:
+    """The memory that one takes."""
+    return 1536 * vocab_size
+
+
 class Tokenizer:
     def __init__(self, folder: Path, files: Sequence[Path]) -> None:
         if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & {path.name for path in files}:

@@ -12,6 +12,7 @@ from outsize import _native
 from outsize.checkpoint.export import SAVE_DTYPES, export_bytes
 from outsize.checkpoint.manifest import digest
 from outsize.checkpoint.packing import DISK_MARGIN
+from outsize.checkpoint.source import Source
 from outsize.errors import BudgetError, InputError
 from outsize.files import nearest_existing
 from outsize.formats.layouts import COMPRESSED, F32, Format
@@ -19,14 +20,15 @@ from outsize.gpu.interface import BLOCK_TOKENS
 from outsize.memory.weight import Role
 from outsize.models.families import build_model
 from outsize.models.model import Model
-from outsize.planning.gpu_training import make_gpu_training_plan
+from outsize.planning.forecast import ATTENTION_EFFICIENCY
+from outsize.planning.gpu_training import gpu_step_seconds, make_gpu_training_plan
 from outsize.planning.needs import Needs
 from outsize.planning.probe import ComputeRates
 from outsize.planning.sampling import Sampling
-from outsize.planning.training import make_training_plan
+from outsize.planning.training import make_training_plan, step_seconds
 from outsize.planning.training_plan import Rates, TrainingNeeds, TrainingPlan
 from outsize.progress import log
-from outsize.runtime.accelerator import Accelerator
+from outsize.runtime.accelerator import Accelerator, find_accelerator
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options, choose
 from outsize.sizes import MIB, format_size
@@ -39,9 +41,6 @@ from outsize.training.run_folder import RunFolder
 from outsize.training.schedule import Schedule
 from outsize.training.settings import Settings, whole
 from outsize.training.trainer import Progress, Trainer
-
-# Attention's products are small, and run at about this share of the large ones' rate.
-ATTENTION_EFFICIENCY = 0.5
 
 
 @dataclass(frozen=True)
@@ -97,22 +96,23 @@ class Learner(Protocol):
     def evaluate(self, step: int) -> dict[str, float]: ...
 
 
-class Job(ABC):
+class PlannedJob(ABC):
     """Making one reads only the model's small files. Any refusal comes before the long work."""
 
-    plotted: str  # The metric that matters most.
-    data: Rows  # These three are set by `read`.
-    eval_data: Rows | None
-    schedule: Schedule
-
     def __init__(
-        self, model: str, folder: RunFolder, options: Options, settings: Settings, outputs: Outputs
+        self,
+        model: str | Source,
+        folder: RunFolder,
+        options: Options,
+        settings: Settings,
+        outputs: Outputs,
     ) -> None:
         self.folder, self.options, self.settings, self.outputs = folder, options, settings, outputs
         self.loader = loader = Loader(model, options)
         if loader.own_adapter:
             raise InputError(
-                f"{model} is an adapter. Train its model, or `outsize merge` it first."
+                f"{getattr(model, 'name', model)} is an adapter. "
+                "Train its model, or `outsize merge` it first."
             )
         if loader.precision != "original" and not settings.lora_rank:
             raise InputError(
@@ -130,32 +130,13 @@ class Job(ABC):
         folder.check(self.identity | {"save_dtype": outputs.save_dtype})
         self.day = folder.first_day
         self.identity["day"] = self.day.isoformat()
-        self.tokenizer = Tokenizer(loader.source.folder, loader.source.side_files())
+        self._open_tokenizer()
         self._lay_out()
         self.accelerator = self._find_gpu() if options.placement else None
 
     @abstractmethod
-    def read(
-        self, stack: ExitStack, data: Data, eval_data: Data | None, columns: Mapping[str, str]
-    ) -> None:
-        """Checks and tokenizes the rows."""
-
-    @abstractmethod
-    def learner(self, stack: ExitStack, trainer: Trainer, done: int) -> Learner: ...
-
-    @abstractmethod
     def describe(self) -> list[list[str]]:
         """Its data and steps, as rows of a table."""
-
-    @abstractmethod
-    def examples(self) -> list[str]:
-        """Lines that show the first rows as the model gets them."""
-
-    def pack(self) -> None:
-        self.manifest = manifest = self.loader.packed()
-        self.identity["model"] = digest([manifest.contents(), self.loader.source.config()])
-        self.folder.check(self.identity)
-        self._lay_out()  # The formats were only a forecast.
 
     @property
     def checkpoints(self) -> bool:
@@ -179,7 +160,7 @@ class Job(ABC):
     def plan(self) -> TrainingPlan:
         """Refuses a run that the memory or the disk cannot hold."""
         loader, place = self.loader, nearest_existing(self.folder.path)
-        free = self.folder.free_disk() - DISK_MARGIN
+        free = loader.profile.free_disk(place) + self.folder.bytes_held() - DISK_MARGIN
         if nearest_existing(loader.folder).stat().st_dev == place.stat().st_dev:
             free -= loader.bytes_to_pack()
         budget = loader.budget()
@@ -201,6 +182,9 @@ class Job(ABC):
                     "memory (tmpfs). Put --out and --cache-dir on a drive."
                 )
         return plan
+
+    def step_seconds(self, plan: TrainingPlan) -> float:
+        return (gpu_step_seconds if plan.gpu else step_seconds)(plan, self.needs(), self.rates())
 
     def disk_bytes(self, plan: TrainingPlan) -> int:
         """The result is written once the scratch file is gone."""
@@ -241,7 +225,7 @@ class Job(ABC):
             head + products * plain_head,
             drive.bytes_per_second,
             profile.drive_writes(self.folder.path).bytes_per_second,
-            profile.bus(gpu.device).bytes_per_second if gpu else math.inf,
+            gpu.bus_rate(profile) if gpu else math.inf,
         )
 
     @property
@@ -250,6 +234,9 @@ class Job(ABC):
 
     @abstractmethod
     def _load(self) -> Load: ...
+
+    def _open_tokenizer(self) -> None:
+        self.tokenizer = Tokenizer(self.loader.source.folder, self.loader.source.side_files())
 
     def _length_limit(self, context: int) -> int:
         return self.settings.length_limit(context)
@@ -266,7 +253,9 @@ class Job(ABC):
                 f"A GPU cannot train over {self.loader.source.name}, which is packed "
                 "with compression. Name the model that it was packed from."
             )
-        return Accelerator([*self.layout.frozen, *self.layout.trained], self.options, training=True)
+        return find_accelerator(
+            [*self.layout.frozen, *self.layout.trained], self.options, training=True
+        )
 
     def _lay_out(self) -> None:
         rank, alpha = self.settings.lora_rank, self.settings.lora_alpha
@@ -275,3 +264,31 @@ class Job(ABC):
         self.model = packed if lora else self._adapt(build_model(self.loader.config, master))
         self.reference = packed if self._wants_reference() else None  # Without any adapter.
         self.layout = Layout(self.model, lora, None if lora else self.reference)
+
+
+class Job(PlannedJob):
+    """One that can run."""
+
+    plotted: str  # The metric that matters most.
+    data: Rows  # These three are set by `read`.
+    eval_data: Rows | None
+    schedule: Schedule
+
+    @abstractmethod
+    def read(
+        self, stack: ExitStack, data: Data, eval_data: Data | None, columns: Mapping[str, str]
+    ) -> None:
+        """Checks and tokenizes the rows."""
+
+    @abstractmethod
+    def learner(self, stack: ExitStack, trainer: Trainer, done: int) -> Learner: ...
+
+    @abstractmethod
+    def examples(self) -> list[str]:
+        """Lines that show the first rows as the model gets them."""
+
+    def pack(self) -> None:
+        self.manifest = manifest = self.loader.packed()
+        self.identity["model"] = digest([manifest.contents(), self.loader.source.config()])
+        self.folder.check(self.identity)
+        self._lay_out()  # The formats were only a forecast.

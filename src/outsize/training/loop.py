@@ -11,6 +11,7 @@ from outsize.errors import DamagedError, OutsizeError, RewardError
 from outsize.memory.pieces import cannot_write
 from outsize.planning.training_plan import TrainingPlan
 from outsize.progress import StepBar, log
+from outsize.timeline import Span
 from outsize.training.job import Job, Learner
 from outsize.training.metrics import Metrics
 from outsize.training.opening import open_trainer
@@ -44,10 +45,12 @@ def run(job: Job, plan: TrainingPlan, stop_asked: Callable[[], bool]) -> None:
                     job.plotted,
                 )
                 stack.enter_context(closing(metrics))
-                trainer = open_trainer(stack, job, plan, start)
+                with Span("phase", "loading"):
+                    trainer = open_trainer(stack, job, plan, start)
                 learner = job.learner(stack, trainer, start.step)
                 _Loop(job, trainer, learner, metrics, start.step, stop_asked).run()
-                _export(job, trainer)
+                with Span("phase", "export"):
+                    _export(job, trainer)
         except DamagedError as error:
             if str(folder.state) in str(error):
                 raise folder.damaged(str(error)) from error
@@ -81,7 +84,8 @@ class _Loop:
         try:
             with closing(self._bar):
                 while self._done < job.schedule.steps:
-                    self._step()
+                    with Span("phase", "training"):
+                        self._step()
         except _StopError:
             halt = KeyboardInterrupt()
         except RewardError as error:
@@ -114,7 +118,8 @@ class _Loop:
         every = job.outputs.eval_steps or job.schedule.steps_per_epoch
         try:  # The step's update is under way, so a stop waits, and a fault does not undo it.
             if job.eval_data and (step % every == 0 or step == job.schedule.steps):
-                record |= self._learner.evaluate(step)
+                with Span("phase", "evaluation"):
+                    record |= self._learner.evaluate(step)
         finally:
             self._metrics.add(record)
             self._done = step

@@ -22,6 +22,7 @@ from outsize.planning import planner
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options, choose
 from outsize.sizes import format_size
+from outsize.timeline import Span
 
 
 def merge(model: str, adapter: Path, out: Path, options: Options, save_dtype: str) -> None:
@@ -53,7 +54,7 @@ def merge(model: str, adapter: Path, out: Path, options: Options, save_dtype: st
     # A folder that appears whole, so a merge that is cut short can simply be run again.
     draft = out.with_name(f".{out.name}.outsize-merge")
     shutil.rmtree(draft, ignore_errors=True)
-    with closing(loader.open_file()) as file:
+    with closing(loader.open_file()) as file, Span("phase", "merging"):
         packed = PackedRows(cpu, file, weights)
 
         def merged(wanted: Sequence[Weight]) -> Iterator[np.ndarray]:

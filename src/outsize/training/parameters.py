@@ -40,6 +40,7 @@ class Parameters:
         self.heap, self.kv = workspace, kv
         self.workspace: Room = workspace
         self.spilled = None
+        self.arrangement = None  # Leases drive the paging, so no pass can be replayed.
         self.experts = None  # A pass of training uses nearly all of them, so a cache would not hit.
         self.last_pass = False  # Then a gradient is measured while it is at hand.
         self._update = update

@@ -1,19 +1,17 @@
 """Describes a run before it starts."""
 
 from outsize.memory.pieces import Home
-from outsize.planning.gpu_training import gpu_step_seconds
-from outsize.planning.training import step_seconds
 from outsize.planning.training_plan import TrainingPlan, describe_activations
 from outsize.sizes import format_duration, format_size
 from outsize.terminal import table
-from outsize.training.job import Job
+from outsize.training.job import Job, PlannedJob
 from outsize.training.loop import SAVE_SECONDS
 
 SHOWN_ROWS = 3
 SHOWN_LETTERS = 600
 
 
-def summary(job: Job, plan: TrainingPlan) -> list[list[str]]:
+def summary(job: PlannedJob, plan: TrainingPlan) -> list[list[str]]:
     def parameters(count: int) -> str:
         return f"{count / 1e9:.2f} billion" if count >= 1e9 else f"{count / 1e6:.3g} million"
 
@@ -27,7 +25,7 @@ def summary(job: Job, plan: TrainingPlan) -> list[list[str]]:
     ]
     if plan.gpu and job.accelerator:
         size = f"up to {format_size(plan.gpu.memory)} of {format_size(plan.gpu.ram)}"
-        rows.append(["GPU", f"{job.accelerator.device.name}, {size}"])
+        rows.append(["GPU", f"{job.accelerator.name}, {size}"])
     for name in "weights", "gradients", "optimiser":
         places = {"in memory": plan.in_memory[name], "on disk": plan.on_disk[name]}
         places["of that also on the GPU"] = plan.gpu.in_memory[name] if plan.gpu else 0
@@ -42,8 +40,7 @@ def summary(job: Job, plan: TrainingPlan) -> list[list[str]]:
 
 def preview(job: Job, plan: TrainingPlan) -> str:
     """With the rows as they would be trained, and predictions from the machine's probes."""
-    predict = gpu_step_seconds if plan.gpu else step_seconds
-    steps, seconds = job.schedule.steps, predict(plan, job.needs(), job.rates())
+    steps, seconds = job.schedule.steps, job.step_seconds(plan)
     every = job.outputs.save_steps
     if every is None:
         every = max(1, round(SAVE_SECONDS / seconds))

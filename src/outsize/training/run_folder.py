@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from outsize.checkpoint.manifest import LOCK_FILE, digest
 from outsize.errors import InputError, ModelError
-from outsize.files import check_unused, nearest_existing, read_json, sync_folder, write_atomically
+from outsize.files import check_unused, read_json, sync_folder, write_atomically
 from outsize.memory.drive import Extent
 from outsize.memory.pieces import Copy, Home, Piece, cannot_write
 
@@ -63,10 +63,8 @@ class RunFolder:
         day = self._stored().get("identity", {}).get("day")
         return date.fromisoformat(day) if day else date.today()
 
-    def free_disk(self) -> int:
-        """What the run may take, with what it has already."""
-        own = sum(512 * path.stat().st_blocks for path in self.state.glob("*.bin"))
-        return shutil.disk_usage(nearest_existing(self.path)).free + own
+    def bytes_held(self) -> int:
+        return sum(512 * path.stat().st_blocks for path in self.state.glob("*.bin"))
 
     @contextmanager
     def claimed(self, identity: Mapping[str, Any]) -> Iterator[None]:

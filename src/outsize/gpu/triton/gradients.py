@@ -11,7 +11,17 @@ from outsize.gpu.interface import BLOCK_TOKENS
 from outsize.gpu.triton.portable import exp, inverse
 from outsize.gpu.triton.products import TILE_ROWS
 from outsize.gpu.triton.rowwise import BLOCK, inverse_rms, own_columns, own_row
-from outsize.gpu.triton.tiles import DEPTH, Q4, Q8, at, load_tile, only_if, operand, rotate_groups
+from outsize.gpu.triton.tiles import (
+    DEPTH,
+    Q4,
+    Q4Z,
+    Q8,
+    at,
+    load_tile,
+    only_if,
+    operand,
+    rotate_groups,
+)
 
 TOKENS, WIDE = tl.constexpr(BLOCK_TOKENS), tl.constexpr(128)
 
@@ -71,7 +81,7 @@ def input_gradient(
         for start in range(0, count, TILE_ROWS):
             row = start + tl.arange(0, TILE_ROWS)
             tile = load_tile(tl.multiple_of(slab, 16), row, row < count, part, columns, format)
-            if format == Q8 or format == Q4:
+            if format == Q8 or format == Q4 or format == Q4Z:
                 tile = rotate_groups(tile)
             own = slopes + (index * slab_rows + row)[:, None]
             slope = operand(tl.load(own, present & (row < count)[:, None], 0), kind)

@@ -7,7 +7,17 @@ same instruction. One program sums each result, over ascending blocks of columns
 import triton
 import triton.language as tl
 
-from outsize.gpu.triton.tiles import DEPTH, Q4, Q8, at, load_tile, only_if, operand, rotate_groups
+from outsize.gpu.triton.tiles import (
+    DEPTH,
+    Q4,
+    Q4Z,
+    Q8,
+    at,
+    load_tile,
+    only_if,
+    operand,
+    rotate_groups,
+)
 
 TILE_ROWS = tl.constexpr(64)
 
@@ -130,7 +140,7 @@ def embed(lookups: tl.int64, out: tl.int64, columns: tl.int32, format: tl.conste
     record, block = at(lookups, tl.int64) + 3 * tl.program_id(0), tl.program_id(1)
     row = tl.load(record + 1).to(tl.int32) + tl.zeros((1,), tl.int32)
     values = load_tile(tl.load(record), row, row >= 0, block, columns, format)
-    if format == Q8 or format == Q4:
+    if format == Q8 or format == Q4 or format == Q4Z:
         values = rotate_groups(values)
     column = block * DEPTH + tl.arange(0, DEPTH)[None, :]
     tl.store(at(out, tl.float32) + tl.load(record + 2) * columns + column, values, column < columns)

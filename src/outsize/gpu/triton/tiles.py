@@ -5,9 +5,9 @@ import triton.language as tl
 
 from outsize.formats import layouts
 
-F32, F16, BF16, Q8, Q4, FP8, MXFP4 = (
+F32, F16, BF16, Q8, Q4, FP8, MXFP4, Q4Z = (
     tl.constexpr(layouts.FORMATS[name].code)
-    for name in ("f32", "f16", "bf16", "q8", "q4", "fp8", "mxfp4")
+    for name in ("f32", "f16", "bf16", "q8", "q4", "fp8", "mxfp4", "q4z")
 )
 DEPTH = tl.constexpr(64)
 
@@ -90,6 +90,13 @@ def load_tile(slab, rows, wanted, block, columns, format: tl.constexpr):
         words = tl.load(lines, wanted & (2 * block + line // 4 < groups), 0)
         nibbles = _fields(words, tl.arange(0, 8) % 4 * 8 + tl.arange(0, 8) // 4 * 4) & 15
         tile = nibbles * _repeated(scales) + _repeated(offsets)
+    elif format == Q4Z:
+        start = slab + (panel * pairs + block) * 576
+        scales = tl.load(at(start, tl.float16) + both * 16 + lane, wanted, 0).to(tl.float32)
+        zeros = ((scales.to(tl.int32, bitcast=True) >> 13) & 63) * 0.125
+        words = tl.load(at(start + 64, tl.int32) + tl.arange(0, 8)[None, :] * 16 + lane, wanted, 0)
+        nibbles = _fields(words, tl.arange(0, 8) % 4 * 8 + tl.arange(0, 8) // 4 * 4) & 15
+        tile = (nibbles - _repeated(zeros)) * _repeated(scales)
     elif format == FP8:
         start = slab + (panel * tl.cdiv(columns, 128) + block // 2) * 2112
         scales = tl.load(at(start, tl.float32) + lane, wanted, 0)

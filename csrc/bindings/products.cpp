@@ -1,0 +1,86 @@
+// The bindings for a linear layer's forward products.
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <stdexcept>
+
+#include "bindings/bindings.h"
+#include "low_rank.h"
+
+namespace outsize {
+namespace {
+
+// The format, the slabs and their rows, the rows in all, the bias, the result and its stride.
+using Target = std::tuple<int, std::vector<Address>, int64_t, int64_t, Address, Address, int64_t>;
+
+MatmulArgs arguments(Address x, int64_t tokens, int64_t columns, const Target& target) {
+  const auto& [format, slabs, slab_rows, rows, bias, out, stride] = target;
+  return {Format{format}, at(x), tokens,   columns, slabs.data(),
+          slab_rows,      rows,  at(bias), at(out), stride};
+}
+
+timeline::Cost cost_of(const MatmulArgs& args) {
+  return timeline::product_cost(args.format, args.tokens, args.rows, args.columns);
+}
+
+void multiply(Cpu& self, Address x, int64_t tokens, int64_t columns,
+              const std::vector<Target>& targets) {
+  if (targets.empty() || targets.size() > kMostFusedWeights) throw std::length_error("targets");
+  const auto work = [=, &self] {
+    MatmulArgs chain[kMostFusedWeights] = {};
+    for (size_t i = 0; i < targets.size(); ++i) {
+      chain[i] = arguments(x, tokens, columns, targets[i]);
+      if (i) chain[i - 1].next = chain + i;
+    }
+    self.kernels.matmul(self.team, *chain);
+  };
+  self.perform("matmul", work, [=] {
+    timeline::Cost cost;
+    for (const Target& target : targets)
+      cost = cost + cost_of(arguments(x, tokens, columns, target));
+    return cost;
+  });
+}
+
+using Update = std::tuple<int64_t, int64_t, int64_t, int, Address, Address, float>;
+
+void add_updates(Cpu& self, const std::vector<Update>& given, Address x, int64_t columns,
+                 Address out, int64_t rows) {
+  std::vector<LowRankUpdate> updates;
+  timeline::Cost cost;
+  for (const auto& [first, tokens, rank, format, down, up, scale] : given) {
+    updates.push_back({first, tokens, rank, Format{format}, down, up, scale});
+    cost = cost + timeline::product_cost(Format{format}, tokens, rank, columns) +
+           timeline::product_cost(Format{format}, tokens, rows, rank);
+  }
+  self.perform(
+      "adapters",
+      [=, &self] { add_low_rank(self.kernels, self.team, updates, at(x), columns, at(out), rows); },
+      [=] { return cost; });
+}
+
+}  // namespace
+
+void bind_products(nb::module_& module, nb::class_<Cpu>& cpu) {
+  module.attr("MOST_FUSED_WEIGHTS") = kMostFusedWeights;
+  cpu.def(
+      "prepare",
+      [](Cpu& self, int format, Address x, int64_t tokens, int64_t columns, Address prepared) {
+        const PrepareArgs args = {Format{format}, at(x), tokens, columns, at(prepared)};
+        self.perform("prepare", [=, &self] { self.kernels.prepare(self.team, args); });
+      },
+      Unlocked());
+  cpu.def("matmul", &multiply, Unlocked());
+  cpu.def(
+      "linear",
+      [](Cpu& self, Address x, int64_t tokens, int64_t columns, const Target& target) {
+        const auto args = [=] { return arguments(x, tokens, columns, target); };
+        self.perform(
+            "matmul", [=, &self] { self.kernels.linear(self.team, args()); },
+            [=] { return cost_of(args()); });
+      },
+      Unlocked());
+  cpu.def("add_low_rank", &add_updates, Unlocked());
+}
+
+}  // namespace outsize

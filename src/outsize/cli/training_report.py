@@ -1,0 +1,78 @@
+"""What `outsize plan --train` prints."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from outsize.checkpoint.source import Source
+from outsize.cli.plan_report import budget_table, machine
+from outsize.errors import BudgetError
+from outsize.planning.training_plan import TrainingPlan
+from outsize.runtime.foresight import budgets, with_ram, with_vram
+from outsize.runtime.options import Options
+from outsize.sizes import format_duration, format_rate, format_size
+from outsize.text.tokenizer import likely_bytes
+from outsize.training.imagined import ImaginedJob
+from outsize.training.report import summary
+from outsize.training.settings import Settings
+
+ROW_TOKENS = 512
+
+
+def report(source: Source, options: Options, given: dict[str, Any]) -> dict[str, Any]:
+    job = ImaginedJob(source, options, Settings.parse(**given))
+    settings = replace(
+        job.settings, max_length=job.settings.length_limit(job.model.context, ROW_TOKENS)
+    )
+    options = replace(options, reserve=options.reserve + likely_bytes(job.model.vocab_size))
+
+    def figures(job: ImaginedJob, plan: TrainingPlan) -> dict[str, Any]:
+        seconds = job.step_seconds(plan)
+        sizes = {"memory": plan.memory, "disk": job.disk_bytes(plan), "written": int(plan.written)}
+        return {
+            "step_seconds": seconds,
+            "tokens_per_second": job.step_tokens / seconds,
+            "bytes": sizes,
+        }
+
+    def sweep(name: str, enough: int) -> list[dict[str, Any]]:
+        found = []
+        for size in budgets(enough):
+            with suppress(BudgetError):
+                other = ImaginedJob(
+                    source, (with_ram if name == "ram" else with_vram)(options, size), settings
+                )
+                found.append({name: size} | figures(other, other.plan()))
+        return found[::-1]
+
+    job = ImaginedJob(source, options, settings)
+    plan = job.plan()
+    swept = sweep("ram", plan.process + plan.ample_bytes)
+    swept += sweep("vram", plan.gpu.process + plan.gpu.ample_bytes) if plan.gpu else []
+    rows = summary(job, plan)[:-1]
+    return {
+        "model": source.name,
+        **machine(options),
+        **figures(job, plan),
+        "summary": rows,
+        "budgets": swept,
+    }
+
+
+def tables(report: dict[str, Any]) -> list[list[list[str]]]:
+    def speed(each: dict[str, Any]) -> list[str]:
+        written = format_size(each["bytes"]["written"])
+        return [
+            f"{format_rate(each['tokens_per_second'])} tokens/s",
+            format_duration(each["step_seconds"]),
+            written,
+        ]
+
+    tokens, step, written = speed(report)
+    rows = [
+        *[["Machine", report["hardware"]]] * bool(report["hardware"]),
+        *report["summary"],
+        ["Disk", f"up to {format_size(report['bytes']['disk'])}, and {written} written in a step"],
+        ["Speed", f"{tokens}, {step} a step"],
+    ]
+    return [rows, *budget_table(report["budgets"], ["Speed", "A step", "Written in it"], speed)]

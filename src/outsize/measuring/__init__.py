@@ -1,0 +1,1 @@
+"""Profiles, benchmarks and the load generator."""

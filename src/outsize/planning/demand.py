@@ -1,0 +1,76 @@
+"""The arithmetic and the reading that a step needs, whatever machine runs it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from outsize._native import PAGE_TOKENS
+from outsize.formats.layouts import Format
+from outsize.memory.weight import Role
+from outsize.models.model import Model
+from outsize.ops.batch import Batch, Segment
+from outsize.ops.sizing import SizingOps
+
+
+class Step(NamedTuple):
+    sequences: int
+    tokens: int  # For each, and then those that it has already.
+    context: int
+
+    @property
+    def rows(self) -> int:
+        return self.sequences * self.tokens
+
+
+class Amount(NamedTuple):
+    operations: float
+    size: float  # The bytes read.
+
+
+@dataclass(frozen=True)
+class Demand:
+    # Parameters and bytes, by format, share of the tokens, and whether it is the head.
+    parameters: Counter[tuple[Format, float, bool]]
+    sizes: Counter[tuple[Format, float, bool]]
+    # For a query and a position, by window.
+    attention_operations: Counter[int | None]
+    attention_bytes: Counter[int | None]
+    activation_bytes: int  # That one token's pass writes.
+    blocks: int
+
+    @classmethod
+    def of(cls, model: Model, kv_format: Format) -> "Demand":
+        parameters, sizes = (
+            Counter[tuple[Format, float, bool]](),
+            Counter[tuple[Format, float, bool]](),
+        )
+        for weight in model.weights:
+            if use := model.use(weight):
+                parameters[kind := (weight.format, use, weight.role is Role.HEAD)] += (
+                    weight.parameters
+                )
+                sizes[kind] += weight.size
+        operations, reads, written = Counter[int | None](), Counter[int | None](), 0
+        hidden = model.embed(SizingOps(), batch := Batch([Segment([0], 0, [0])]))
+        for block in model.blocks:
+            block(ops := SizingOps(), hidden, batch)
+            operations[block.cache.window] += ops.attention_operations
+            reads[block.cache.window] += block.cache.page_bytes(kv_format) // PAGE_TOKENS
+            written += ops.peak
+        return cls(parameters, sizes, operations, reads, written, len(model.blocks))
+
+    def products(self, step: Step) -> Iterator[tuple[Format, Amount]]:
+        for (format, use, is_head), count in self.parameters.items():
+            rows = step.sequences if is_head else step.rows * use
+            chance = 1 - (1 - use) ** step.rows
+            yield format, Amount(2 * rows * count, chance * self.sizes[format, use, is_head])
+
+    def attention(self, step: Step) -> Amount:
+        operations = size = 0.0
+        for window, each in self.attention_operations.items():
+            seen = step.context + (step.tokens + 1) / 2
+            operations += step.rows * each * min(seen, window or seen)
+            read = min(step.context, window or step.context) + step.tokens
+            size += step.sequences * self.attention_bytes[window] * read
+        return Amount(operations, size)

@@ -1,0 +1,59 @@
+"""What the processor and its memory can do at best, measured with the least code that shows it."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from outsize.formats.layouts import F32, Q4Z, Q8, Format
+from outsize.memory.arena import Arena
+from outsize.processor import Processor
+from outsize.sizes import GIB
+
+READ_BYTES = GIB  # Far beyond any processor's caches.
+# Streams for each thread, and the bytes that it fetches ahead. Machines differ in which is best.
+_READINGS = (1, 0), (1, 2048), (4, 0), (4, 2048), (8, 0), (8, 4096)
+TIMED_SECONDS = 0.1
+_ROUNDS = 200_000
+
+
+@dataclass(frozen=True)
+class Limits:
+    bytes_per_second: float
+    float_operations: float  # These three are for a second.
+    byte_operations: float
+    nibble_operations: float
+
+    def operations_per_second(self, format: Format) -> float:
+        peaks = self.float_operations, self.byte_operations, self.nibble_operations
+        return peaks[format.arithmetic]
+
+
+def probe_limits(processor: Processor, spare_bytes: int) -> Limits:
+    return Limits(probe_bandwidth(processor, min(READ_BYTES, spare_bytes)), *probe_peaks(processor))
+
+
+def probe_peaks(processor: Processor) -> list[float]:
+    """Operations a second in registers, for each `Format.arithmetic`."""
+    cpu = processor.start()
+    return [_best_rate(partial(cpu.spin, f.arithmetic, _ROUNDS)) for f in (F32, Q8, Q4Z)]
+
+
+def probe_bandwidth(processor: Processor, size: int) -> float:
+    """Takes `size` bytes of memory."""
+    cpu, buffer = processor.start(), Arena(size)
+    cpu.copy(buffer.address, 0, size)
+
+    def read(streams: int, ahead: int) -> float:
+        cpu.read_memory(buffer.address, size, streams, ahead)
+        return size
+
+    return max(_best_rate(partial(read, *reading)) for reading in _READINGS)
+
+
+def _best_rate(work: Callable[[], float]) -> float:
+    rates, end = list[float](), time.perf_counter() + TIMED_SECONDS
+    while len(rates) < 2 or time.perf_counter() < end:
+        start = time.perf_counter()
+        rates.append(work() / (time.perf_counter() - start))
+    return max(rates)

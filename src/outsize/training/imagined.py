@@ -1,0 +1,36 @@
+"""A run on rows of one length that do not exist, which is enough to plan it."""
+
+import uuid
+
+from outsize._native import PAGE_TOKENS
+from outsize.checkpoint.cache import Cache
+from outsize.checkpoint.source import Source
+from outsize.runtime.options import Options
+from outsize.sizes import round_up
+from outsize.training.job import Load, Outputs, PlannedJob
+from outsize.training.run_folder import RunFolder
+from outsize.training.settings import Settings
+
+
+class ImaginedJob(PlannedJob):
+    """Its folder would be on the cache's drive, and every token would be trained."""
+
+    def __init__(self, model: Source, options: Options, settings: Settings) -> None:
+        folder = RunFolder(Cache(options.cache_dir).root / uuid.uuid4().hex)
+        super().__init__(model, folder, options, settings, Outputs(None, "fp32", None, None))
+
+    @property
+    def step_tokens(self) -> int:
+        return self.settings.batch_size * self.max_length
+
+    def describe(self) -> list[list[str]]:
+        return [["Steps", f"{self.settings.batch_size:,} rows of {self.max_length:,} tokens"]]
+
+    def _open_tokenizer(self) -> None:
+        """The plan counts its memory, since its files may not be there."""
+
+    def _load(self) -> Load:
+        rows, slots = self.settings.batch_size, round_up(self.max_length, PAGE_TOKENS)
+        return Load(
+            slots, rows * slots, [[slots] * rows], self.step_tokens, self.step_tokens, slots
+        )

@@ -1,0 +1,152 @@
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from xml.etree import ElementTree
+
+import pytest
+
+from outsize import OutsizeError
+from outsize.measuring import latency, traces
+from outsize.measuring.load import Outcome
+from outsize.measuring.traces import Arrival
+
+AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
+2023-11-16 18:15:59.9000000,40,12
+2023-11-16 18:16:00.0000000,8,1
+2023-11-16 18:16:00.1000000,400,20
+"""
+
+
+class Plain(BaseHTTPRequestHandler):
+    """Knows no extensions, counts nothing, takes 0.1 s to start, and refuses long prompts."""
+
+    def do_GET(self):
+        self.answer(200, json.dumps({"data": [{"id": "plain"}]}))
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if "ignore_eos" in body or len(body["prompt"].split()) > 99 or body["model"] != "plain":
+            return self.answer(400, "No\x1b[2J")
+        self.answer(200, ": wait\n\n")
+        time.sleep(0.1)
+        for left in reversed(range(body["max_tokens"])):
+            choice = {"text": "a", "finish_reason": None if left else "length"}
+            self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\r\n\r\n".encode())
+        return None
+
+    def answer(self, status, text):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def url():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Plain) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.fixture
+def trace(tmp_path):
+    (path := tmp_path / "trace.csv").write_text(AZURE)
+    return path
+
+
+@pytest.mark.usefixtures("quick_probes")
+def test_speeds_beside_their_rooflines(call, tiny_folder):
+    given = "--prompt-tokens=40", "--context=20", "--batch=1,3", "--rounds=1", "--weights=q8"
+    report = json.loads(call("bench", tiny_folder, *given, "--json").out)
+    assert [line["work"] for line in report["lines"]] == [
+        "Prefill of 40",
+        "Decode of 1",
+        "Decode of 3",
+    ]
+    for line in report["lines"]:
+        assert 0 < line["tokens_per_second"] < line["roofline"]["tokens_per_second"]
+    assert "Measured  Predicted  Roofline" in call("bench", tiny_folder, *given).out
+    assert "Lower --batch" in call("bench", tiny_folder, "--batch=600", "--context=1").err
+    assert "Lower --prompt-tokens" in call("bench", tiny_folder, "--context=639").err
+
+
+def test_a_trace_against_a_plain_server(call, url, trace, tmp_path):
+    given = "--requests=2", "--rate=50,100", "--ttft=50ms", "--plot", tmp_path / "plot.svg"
+    run = call("bench", "--url", url, "--trace", trace, *given, "--json")
+    assert run.code == 0
+    assert "does not take ignore_eos" in run.err
+    runs = json.loads(run.out)["runs"]
+    assert [each["rate"] for each in runs] == pytest.approx([50, 100])
+    for each in runs:
+        assert (each["prompt_tokens"], each["reply_tokens"], each["goodput"]) == (48, 13, 0)
+        assert each["ttft"]["p50"] >= 0.1
+    assert len(ElementTree.parse(tmp_path / "plot.svg").findall(".//{*}polyline")) == 4
+
+    failed = call("bench", "--url", url, "--trace", trace)
+    assert (failed.code, "TTFT" in failed.out) == (1, True)
+    assert "1 requests failed" in failed.err
+    assert "HTTP 400 No\\x1b[2J" in failed.err
+    assert "Cannot use the server" in call("bench", "other", "--url", url, "--trace", trace).err
+
+
+def test_percentiles_and_goodput():
+    outcomes = [Outcome(n, 11, n + n / 10, n + n / 10 + 0.5, 5, 11) for n in range(11)]
+    outcomes[0].last = 2  # It starts at once, but is slow.
+    found = latency.figures(
+        [*outcomes, Outcome(11, 5, last=12, error="HTTP 429")], latency.Aims(0.55, 0.1)
+    )
+    assert found["ttft"] == pytest.approx({"p50": 0.5, "p90": 0.9, "p99": 0.99})
+    assert found["tpot"]["p50"] == pytest.approx(0.05)
+    assert (found["rate"], found["within_aims"], found["goodput"]) == (1, 5 / 12, 5 / 12)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", AZURE),
+        ("b.CSV", "\ufeff" + AZURE.lower().replace(",", ";").replace("\n", "\r\n\r\n")),
+        (
+            "c.csv",
+            "Timestamp,Model,Request tokens,Response tokens\n5.1,x,8,1\n5,x,40,12\n5.2,x,400,20",
+        ),
+    ],
+)
+def test_traces_as_people_save_them(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    arrivals = traces.at_rate(traces.read_trace(tmp_path / name, None, 0.25), 2)
+    assert arrivals == [
+        pytest.approx(Arrival(*each), abs=1e-4) for each in [(0, 10, 3), (0.5, 2, 1), (1, 100, 5)]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (AZURE.replace(",400,", ",1.400,"), "line 4: a length must be a whole number"),
+        (AZURE.replace("2023-11-16 18:16:00.0", "11/16/23 0"), "line 3: a time must be"),
+        (AZURE.replace("Generated", "Made"), "needs one column for its reply"),
+        ("TIMESTAMP,ContextTokens,GeneratedTokens\n", "must have from 1 to"),
+    ],
+)
+def test_a_bad_trace(trace, text, complaint):
+    trace.write_text(text)
+    with pytest.raises(OutsizeError, match=complaint):
+        traces.read_trace(trace, None, 1)
+
+
+@pytest.mark.parametrize(
+    ("given", "complaint"),
+    [
+        ([], "Name a MODEL"),
+        (["model", "--rate=1"], "--rate needs --url"),
+        (["model", "--batch=0"], "--batch must be"),
+        (["--url=x", "--ram=1GiB"], "--ram cannot go with --url"),
+        (["--url=x"], "needs a --trace"),
+    ],
+)
+def test_options_that_do_not_go_together(call, given, complaint):
+    assert complaint in call("bench", *given).err
