@@ -34,7 +34,7 @@ function(add_kernels source isa)
   target_link_libraries(_native PRIVATE kernels_${isa})
 endfunction()
 
-add_kernels(kernels portable)
+add_kernels(kernels portable -O2)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 -DOUTSIZE_SIMD_AVX512 ${avx2} -mavx512f -mavx512bw -mavx512vl)

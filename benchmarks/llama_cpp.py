@@ -54,7 +54,7 @@ class Timer:
 
     def prefill(self, tokens: int) -> float:
         # A warm-up would double a long prompt, and has nothing to do if the file is read whole.
-        cold = ("--no-warmup", "-mmp", 0) if tokens > 512 else ()
+        cold = ("--no-warmup", "-lm", "none") if tokens > 512 else ()
         return self._bench("-p", tokens, "-n", 0, *cold)
 
     def decode(self, sequences: int, context: int, steps: int) -> float:

@@ -16,7 +16,8 @@ PEER_SETTINGS = (4, 32), (4, 512), (2, 64)
 
 
 def sustains(url: str, name: str, arrivals: Sequence[traces.Arrival], rate: float) -> bool:
-    run = latency.figures(Target(url, None, None).replay(traces.at_rate(arrivals, rate)), AIMS)
+    target, schedule = Target(url, None, None), traces.at_rate(arrivals, rate)
+    run = latency.figures(setting.undisturbed(lambda: target.replay(schedule)), AIMS)
     ttft, tpot = run["ttft"]["p90"], run["tpot"]["p90"]
     met = not (run["errors"] or run["cut_short"]) and ttft < AIMS.ttft and tpot < AIMS.tpot
     print(

@@ -3,6 +3,7 @@
 import random
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import openvino
@@ -47,7 +48,7 @@ class OpenVino:
         self._finish()
         return sequences * steps / seconds
 
-    def _submit(self, length: int, most: int) -> openvino_genai.GenerationHandle:
+    def _submit(self, length: int, most: int) -> Any:
         config = openvino_genai.GenerationConfig()
         config.max_new_tokens, config.ignore_eos = most, True
         tokens = openvino.Tensor(np.array([random.choices(range(100, 30_000), k=length)]))

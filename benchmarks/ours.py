@@ -16,7 +16,7 @@ def logprobs(engine: Engine, tokens: Sequence[int], positions: Sequence[int]) ->
     for start in range(0, len(tokens), step := runner.plan.step_tokens):
         batch = Batch([Segment(tokens[start : start + step], start, pages)])
         scored = [position - start for position in positions if 0 <= position - start < step]
-        rows += [row.clone() for _, row in runner.run(batch, scored)]
+        rows += [row.logprobs.clone() for row in runner.run(batch, scored)]
     for page in pages:
         runner.store.kv.free(page)
     return torch.stack(rows)

@@ -72,12 +72,16 @@ def compare(
     rates: dict[str, list[float]] = {"Outsize": [], **{name: [] for name in peers}}
     shares, plan = [], engine.runner.plan
     for _ in range(rounds):
-        rates["Outsize"].append(getattr(speed, line.method)(engine, *line.sizes))
+        rates["Outsize"].append(
+            setting.undisturbed(partial(getattr(speed, line.method), engine, *line.sizes))
+        )
         if line.of_bandwidth:
             bandwidth = probe_bandwidth(Processor.detect(), READ_BYTES)
             shares.append((rates["Outsize"][-1] * plan.weights / bandwidth, bandwidth))
         for name, settings in peers.items():
-            rate, best = max((rate(), place) for place, rate in enumerate(settings))
+            rate, best = max(
+                (setting.undisturbed(rate), place) for place, rate in enumerate(settings)
+            )
             peers[name] = [settings[best]]
             rates[name].append(rate)
     medians = {name: median(each) for name, each in rates.items()}

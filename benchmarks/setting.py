@@ -2,7 +2,9 @@
 
 import argparse
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
 from huggingface_hub import snapshot_download
@@ -13,6 +15,7 @@ from outsize.processor import Processor
 from outsize.sizes import format_size
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+Result = TypeVar("Result")
 
 
 def parser(description: str | None, with_model: bool = True) -> argparse.ArgumentParser:
@@ -37,6 +40,17 @@ def checkpoint(model: str) -> Path:
 def print_machine() -> None:
     processor, memory = Processor.detect(), format_size(psutil.virtual_memory().total)
     print(f"{processor_name()}, {processor.threads} threads, {processor.isa}, {memory}", flush=True)
+
+
+def undisturbed(measure: Callable[[], Result]) -> Result:
+    """Measures again, twice at most, if the host took over 5% of a virtual machine's time."""
+    for _attempt in range(3):
+        before, result = psutil.cpu_times(), measure()
+        after = psutil.cpu_times()
+        if (stolen := (after.steal - before.steal) / (sum(after) - sum(before))) <= 0.05:
+            break
+        print(f"  (The host took {stolen:.0%} of the time.)", flush=True)
+    return result
 
 
 def verdict(met: bool) -> str:

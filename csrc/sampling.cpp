@@ -71,10 +71,13 @@ int32_t sample(const Kernels& kernels, std::span<const float> logits, const Samp
                uint64_t choice, uint64_t position, std::span<const int32_t> history,
                size_t prompt_length) {
   FloatMode mode;
+  if (rule.temperature == 0 && rule.biases.empty() && history.empty()) {
+    return kernels.first_largest(logits.data(), logits.size());
+  }
   std::vector<float> row(logits.begin(), logits.end());
   for (auto [token, bias] : rule.biases) row[token] += bias;
   penalise(row, rule, history, prompt_length);
-  int32_t winner = std::max_element(row.begin(), row.end()) - row.begin();
+  int32_t winner = kernels.first_largest(row.data(), row.size());
   if (rule.temperature == 0) return winner;
 
   kernels.exponentials(row.data(), row[winner], 1 / rule.temperature, row.size(), row.data());

@@ -6,50 +6,66 @@
 
 namespace outsize::OUTSIZE_ISA {
 
-OUTSIZE_INLINE void fill_group(F32 first, F32 second, FloatGroup& group) {
-  store(group.values, first);
-  store(group.values + kLanes, second);
+// Writing a few tokens' records at a time fills whole cache lines.
+constexpr int64_t kTokensAtOnce = 8;
+using GroupInputs = F32[kTokensAtOnce][2];
+
+OUTSIZE_INLINE void fill_groups(GroupInputs& x, int64_t count, FloatGroup* groups) {
+  for (int64_t t = 0; t < count; ++t) {
+    store(groups[t].values, x[t][0]);
+    store(groups[t].values + kLanes, x[t][1]);
+  }
 }
 
 // Without VNNI, x86 sums byte products in 16 bits, here of columns i, i + 1, i + 4 and i + 5. The
 // scale keeps the positive codes among any such four, and the negative ones, to a sum of 128 after
 // rounding. Full 8-bit weights then cannot overflow, and every processor gets the same integers.
-OUTSIZE_INLINE void fill_group(F32 first, F32 second, Int8Group& group) {
+// Each stage is a long chain, so it is done for all the tokens before the next, and they overlap.
+OUTSIZE_INLINE void fill_groups(GroupInputs& x, int64_t count, Int8Group* groups) {
   constexpr float kReach = 126;
   const auto four = [](F32 x) {
     const F32 two = x + exchange<1>(x);
     return two + exchange<4>(two);
   };
   const auto extent = [&](F32 x) { return (four(abs(x)) + abs(four(x))) * splat(0.5f); };
-  hadamard(first, second);
-  const float largest = max_lanes(max(extent(first), extent(second)));
-  const F32 inverse = splat(largest > 1e-30f ? kReach / largest : 0);
-  const I32 first_codes = round_to_int(clamp(first * inverse, -kReach, kReach));
-  const I32 second_codes = round_to_int(clamp(second * inverse, -kReach, kReach));
-  store_int8(group.values, first_codes);
-  store_int8(group.values + kLanes, second_codes);
-  const float sum = sum_lanes(to_float(first_codes + second_codes));
-  // The second term is zero, unless any input is not finite. That must reach the output.
-  group.scale = largest / (kReach * kGroupColumns) + first_lane(first * zero());
-  group.q8_bias = -128 * static_cast<int32_t>(sum);
-  group.total = group.scale * sum;
+  float largest[kTokensAtOnce], inverses[kTokensAtOnce];
+  for (int64_t t = 0; t < count; ++t) hadamard(x[t][0], x[t][1]);
+  for (int64_t t = 0; t < count; ++t) largest[t] = max_lanes(max(extent(x[t][0]), extent(x[t][1])));
+  for (int64_t t = 0; t < count; ++t) {
+    inverses[t] = largest[t] > 1e-30f ? kReach / largest[t] : 0;
+    // The second term is zero, unless any input is not finite. That must reach the output.
+    groups[t].scale = largest[t] / (kReach * kGroupColumns) + first_lane(x[t][0]) * 0;
+  }
+  for (int64_t t = 0; t < count; ++t) {
+    const I32 first = round_to_int(clamp(x[t][0] * splat(inverses[t]), -kReach, kReach));
+    const I32 second = round_to_int(clamp(x[t][1] * splat(inverses[t]), -kReach, kReach));
+    store_int8(groups[t].values, first);
+    store_int8(groups[t].values + kLanes, second);
+    const float sum = sum_lanes(to_float(first + second));
+    groups[t].q8_bias = -128 * static_cast<int32_t>(sum);
+    groups[t].total = groups[t].scale * sum;
+  }
 }
 
 template <class Group>
 void prepare_as(Team& team, const PrepareArgs& args) {
-  // Writing a few tokens' records at a time fills whole cache lines.
-  constexpr int64_t kTokensAtOnce = 8;
   const int64_t tokens = args.tokens, columns = args.columns;
-  parallel_rows(team, ceil_div(tokens, kTokensAtOnce), kTokensAtOnce * columns, [&](int64_t run) {
-    const int64_t begin = run * kTokensAtOnce, end = lesser(tokens, begin + kTokensAtOnce);
-    auto* groups = static_cast<Group*>(args.prepared);
-    for (int64_t column = 0; column < columns; column += kGroupColumns, groups += tokens) {
-      const int64_t left = columns - column;
-      for (int64_t token = begin; token < end; ++token) {
-        const float* x = args.x + token * columns + column;
-        const F32 second = left > kLanes ? load_first(x + kLanes, left - kLanes) : zero();
-        fill_group(load_first(x, left), second, groups[token]);
+  const int64_t groups = ceil_div(columns, kGroupColumns);
+  // One token's records are adjacent too, so there its groups take the place of tokens.
+  const bool lone = tokens == 1;
+  const int64_t count = lone ? groups : tokens, step = lone ? kGroupColumns : columns;
+  const int64_t floats = kTokensAtOnce * (lone ? 8 * kGroupColumns : columns);
+  parallel_rows(team, ceil_div(count, kTokensAtOnce), floats, [&](int64_t run) {
+    const int64_t begin = run * kTokensAtOnce, taken = lesser(kTokensAtOnce, count - begin);
+    for (int64_t group = 0; group < (lone ? 1 : groups); ++group) {
+      GroupInputs inputs;
+      for (int64_t t = 0; t < taken; ++t) {
+        const float* x = args.x + (begin + t) * step + group * kGroupColumns;
+        const int64_t left = columns - (lone ? begin + t : group) * kGroupColumns;
+        inputs[t][0] = load_first(x, left);
+        inputs[t][1] = left > kLanes ? load_first(x + kLanes, left - kLanes) : zero();
       }
+      fill_groups(inputs, taken, static_cast<Group*>(args.prepared) + group * tokens + begin);
     }
   });
 }

@@ -35,6 +35,7 @@ extern const Kernels kKernels = {
     .combine = combine,
     .add_scaled = add_scaled,
     .log_softmax = log_softmax,
+    .first_largest = first_largest,
     .exponentials = exponentials,
     .linear_input_gradient = linear_input_gradient,
     .linear_weight_gradient = linear_weight_gradient,

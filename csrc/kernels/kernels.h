@@ -169,6 +169,7 @@ struct Kernels {
   void (*add_scaled)(Team&, const float* x, const float* y, float factor, int64_t count,
                      float* out);
   void (*log_softmax)(Team&, const float* x, int64_t rows, int64_t columns, float* out);
+  int64_t (*first_largest)(const float* x, int64_t count);
   // out = exp((x - shift) * factor)
   void (*exponentials)(const float* x, float shift, float factor, int64_t count, float* out);
 

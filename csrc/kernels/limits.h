@@ -23,38 +23,38 @@ inline float read_memory(const char* data, int64_t size, int streams, int ahead)
   return max_lanes(largest);
 }
 
-// Independent multiply-adds in registers. Gives the number of operations.
-inline double spin(Arithmetic arithmetic, int64_t rounds) {
-  constexpr int kChains = lesser(12, kAccumulators), kSums = lesser(8, kInt8Accumulators);
-  alignas(64) float memory[kLanes] = {};
-  const auto opaque = [&] {
-    asm volatile("" : : "r"(memory) : "memory");
-    return load(memory);
-  };
-  if (arithmetic == Arithmetic::kFloat) {
-    F32 sums[kChains], factor = opaque();
-    OUTSIZE_UNROLL for (F32& sum : sums) sum = opaque();
-    for (int64_t round = 0; round < rounds; ++round) {
-      OUTSIZE_UNROLL for (F32& sum : sums) sum = in_register(fma(factor, factor, sum));
-    }
-    OUTSIZE_UNROLL for (F32& sum : sums) store(memory, sum + opaque());
-    opaque();
-    return 2.0 * kLanes * kChains * rounds;
+// Runs step(sum, seed) on independent sums, which stay in registers.
+template <int kSums, class Step>
+__attribute__((noinline)) void repeat(int64_t rounds, const Step& step) {
+  alignas(64) float memory[kSums + 1][kLanes] = {};
+  const auto escape = [&] { asm volatile("" : : "r"(memory) : "memory"); };
+  escape();
+  F32 sums[kSums], seed = load(memory[kSums]);
+  OUTSIZE_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = load(memory[i]);
+  for (int64_t round = 0; round < rounds; ++round) {
+    OUTSIZE_UNROLL for (int i = 0; i < kSums; ++i) sums[i] = step(sums[i], seed);
   }
-  I32 sums[kSums], codes = bits_of(opaque());
-  OUTSIZE_UNROLL for (I32& sum : sums) sum = bits_of(opaque());
-  const auto repeat = [&](auto dot) {
-    for (int64_t round = 0; round < rounds; ++round) {
-      OUTSIZE_UNROLL for (I32& sum : sums) sum = dot(sum, afresh(codes), afresh(codes));
-    }
+  OUTSIZE_UNROLL for (int i = 0; i < kSums; ++i) store(memory[i], sums[i]);
+  escape();
+}
+
+// Multiply-adds and nothing else. Gives the number of operations.
+inline double spin(Arithmetic arithmetic, int64_t rounds) {
+  constexpr int kSums = lesser(16, kAccumulators);
+  if (arithmetic == Arithmetic::kFloat) {
+    repeat<kSums>(rounds, [](F32 sum, F32 seed) { return fma(seed, seed, sum); });
+    return 2.0 * kLanes * kSums * rounds;
+  }
+  // Each sum is also an operand, so that no product can be made ahead of the loop.
+  const auto with = [&](auto dot) {
+    repeat<kSums>(rounds,
+                  [&](F32 sum, F32 seed) { return from_bits(dot(bits_of(sum), bits_of(seed))); });
   };
   if (arithmetic == Arithmetic::kBytes) {
-    repeat([](I32 sum, I32 a, I32 b) { return dot_bytes(sum, a, a, b, b); });
+    with([](I32 sum, I32 seed) { return dot_bytes(sum, seed, sum, sum, seed); });
   } else {
-    repeat([](I32 sum, I32 a, I32 b) { return dot_nibbles(sum, a, a, b, b); });
+    with([](I32 sum, I32 seed) { return dot_nibbles(sum, seed, sum, sum, seed); });
   }
-  OUTSIZE_UNROLL for (I32& sum : sums) store(memory, from_bits(sum) + opaque());
-  opaque();
   return 2.0 * 8 * kLanes * kSums * rounds;
 }
 

@@ -28,6 +28,12 @@ struct Tile {
 // one works on a copy, while the next part of the original is on its way.
 enum class Turn { kLone, kShared, kExpanded };
 
+// Or the compiler keeps an offset on the stack for every load from it.
+OUTSIZE_INLINE const char* opaque(const char* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 template <int kPanels>
 OUTSIZE_INLINE void fetch_share(const Tile& tile, const char*& ahead) {
   for (int64_t line = 0; line < tile.ahead_lines; ++line, ahead += 64) {
@@ -131,15 +137,18 @@ void multiply_tile(const Tile& given) {
       const I32 start = Layout::kHasOffsets ? splat_int(0) : start_bytes(x[t].q8_bias);
       OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) dots[t][p] = start;
     }
-    const char* codes = tile.panels + Layout::codes_at(group);
+    const char* codes[kPanels];
+    OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
+      codes[p] = opaque(tile.panels + Layout::codes_at(group) + p * tile.panel_stride);
+    }
     OUTSIZE_UNROLL for (int index = 0; index < kGroupColumns / 4; index += 2) {
       OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
         if constexpr (kTurn == Turn::kLone) {
           constexpr int kStepBytes = Layout::kHasOffsets ? 64 : 128;
-          fetch_beyond<kPanels, kStepBytes>(codes + p * tile.panel_stride + index / 2 * kStepBytes);
+          fetch_beyond<kPanels, kStepBytes>(codes[p] + index / 2 * kStepBytes);
         }
-        const I32 quad = Layout::quad(codes + p * tile.panel_stride, index);
-        const I32 next_quad = Layout::quad(codes + p * tile.panel_stride, index + 1);
+        const I32 quad = Layout::quad(codes[p], index);
+        const I32 next_quad = Layout::quad(codes[p], index + 1);
         OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
           const I32 input = splat_int(read<int32_t>(x[t].values + 4 * index));
           const I32 next_input = splat_int(read<int32_t>(x[t].values + 4 * index + 4));

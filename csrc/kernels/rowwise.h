@@ -102,6 +102,21 @@ inline void log_softmax(Team& team, const float* x, int64_t rows, int64_t column
   });
 }
 
+inline int64_t first_largest(const float* x, int64_t count) {
+  constexpr int64_t kRun = 256;
+  float best = -kInfinity;
+  int64_t place = 0;
+  for (int64_t run = 0; run < count; run += kRun) {
+    F32 lanes = splat(-kInfinity);
+    for (int64_t i = run; i < lesser(count, run + kRun); i += kLanes) {
+      lanes = max(load_first(x + i, count - i, -kInfinity), lanes);
+    }
+    if (const float largest = max_lanes(lanes); largest > best) best = largest, place = run;
+  }
+  while (best > -kInfinity && x[place] != best) ++place;
+  return place;
+}
+
 inline void exponentials(const float* x, float shift, float factor, int64_t count, float* out) {
   for (int64_t i = 0; i < count; i += kLanes) {
     store_first(out + i, count - i,

@@ -101,10 +101,6 @@ OUTSIZE_INLINE F32 in_register(F32 sum) {
   asm volatile("" : "+x"(sum.low), "+x"(sum.high));
   return sum;
 }
-OUTSIZE_INLINE I32 afresh(I32& a) {
-  asm volatile("" : "+x"(a.low), "+x"(a.high));
-  return a;
-}
 
 OUTSIZE_INLINE I32 start_bytes(int32_t bias) { return splat_int(bias); }
 #if defined(OUTSIZE_VNNI)

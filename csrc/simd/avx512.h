@@ -71,10 +71,6 @@ OUTSIZE_INLINE I32 bits_of(F32 a) { return {_mm512_castps_si512(a.v)}; }
 OUTSIZE_INLINE F32 from_bits(I32 a) { return {_mm512_castsi512_ps(a.v)}; }
 
 OUTSIZE_INLINE F32 in_register(F32 sum) { return sum; }
-OUTSIZE_INLINE I32 afresh(I32& a) {
-  asm volatile("" : "+v"(a.v));
-  return a;
-}
 
 OUTSIZE_INLINE I32 start_bytes(int32_t bias) { return splat_int(bias); }
 #if defined(OUTSIZE_VNNI)

@@ -90,10 +90,6 @@ OUTSIZE_INLINE I32 bits_of(F32 a) { OUTSIZE_QUARTERS(I32, vreinterpretq_u32_f32(
 OUTSIZE_INLINE F32 from_bits(I32 a) { OUTSIZE_QUARTERS(F32, vreinterpretq_f32_u32(a.v[i])); }
 
 OUTSIZE_INLINE F32 in_register(F32 sum) { return sum; }
-OUTSIZE_INLINE I32 afresh(I32& a) {
-  asm volatile("" : "+w"(a.v[0]), "+w"(a.v[1]), "+w"(a.v[2]), "+w"(a.v[3]));
-  return a;
-}
 
 OUTSIZE_INLINE I32 dot_signed(I32 sum, I32 a, I32 b) {
   OUTSIZE_QUARTERS(I32, vreinterpretq_u32_s32(vdotq_s32(vreinterpretq_s32_u32(sum.v[i]),

@@ -84,11 +84,6 @@ inline F32 from_bits(I32 a) { return __builtin_bit_cast(F32, a); }
 
 // Where registers are few, it keeps the compiler from spilling a sum rather than a constant.
 inline F32 in_register(F32 sum) { return sum; }
-// The same value, which the compiler must take for a new one.
-inline I32 afresh(I32& a) {
-  asm volatile("" : "+m"(a));
-  return a;
-}
 
 // Adds to each lane the dot product of its four unsigned bytes in `u` and signed bytes in `s`.
 inline I32 dot_quad(I32 sum, I32 u, I32 s) {

@@ -4,8 +4,13 @@
 
 #include <cstdint>
 
+#if defined(OUTSIZE_SIMD_AVX512) || defined(OUTSIZE_SIMD_AVX2) || defined(OUTSIZE_SIMD_NEON)
 #define OUTSIZE_INLINE inline __attribute__((always_inline))
 #define OUTSIZE_UNROLL _Pragma("GCC unroll 16")
+#else  // Plain lanes stay in memory anyway, and these would take minutes to compile.
+#define OUTSIZE_INLINE inline
+#define OUTSIZE_UNROLL
+#endif
 
 namespace outsize::OUTSIZE_ISA {
 

@@ -39,5 +39,5 @@ def draws(wanted: Wanted) -> Draws:
 
 
 def check_finite(row: Row) -> None:
-    if math.isnan(row.logprob if isinstance(row, Drawn) else row[1][0]):
+    if math.isnan(row.logprob if isinstance(row, Drawn) else row.logprob_of[0]):
         raise ModelError("The model's logits are not finite. Check its weights for NaNs.")

@@ -15,7 +15,7 @@ from outsize.engine.request import Choice
 from outsize.errors import InputError
 from outsize.gpu.draws import Drawn
 from outsize.ops.batch import Batch, Segment
-from outsize.runtime.backends import Row
+from outsize.runtime.backends import Distribution, Row
 from outsize.runtime.runner import Runner
 
 # For the longest end of a sequence that occurs earlier: the chance that it goes on as it did there.
@@ -91,21 +91,20 @@ class ModelDraft:
 
     def _pick(self, shadow: Choice, row: Row) -> Guess | None:
         assert not isinstance(row, Drawn)
-        logits, logprobs = row
-        if math.isnan(logprobs[0]) or (shadow.constraint and shadow.constraint.complete):
+        if math.isnan(row.logprob_of[0]) or (shadow.constraint and shadow.constraint.complete):
             return None
-        if len(logits) != (size := self._runner.model.vocab_size):  # They are padded differently.
+        if row.size != (size := self._runner.model.vocab_size):  # They are padded differently.
             padded = np.full(size, -np.inf, np.float32)
-            padded[: len(logits)] = logits.numpy()[:size]
-            logits = torch.from_numpy(padded)
+            padded[: row.size] = row.logits.numpy()[:size]
+            row = Distribution(torch.from_numpy(padded), row.logprobs)
         try:
-            token = sampler.next_token(self._runner.cpu, shadow, logits)
+            token = sampler.next_token(self._runner.cpu, shadow, row)
             if shadow.constraint:
                 shadow.constraint.advance(token)
         except InputError:  # The grammar's fault is for the model's own token to meet.
             return None
         shadow.tokens.append(token)
-        confidence = math.exp(logprobs[token]) if token < len(logprobs) else 0
+        confidence = math.exp(row.logprob_of[token]) if token < len(row.logprob_of) else 0
         band = min(_CONFIDENCE_BANDS - 1, int(confidence * _CONFIDENCE_BANDS))
         greedy = shadow.request.params.temperature == 0
         return Guess(token, (greedy, band), 0.4 + 0.6 * (band + 0.8) / _CONFIDENCE_BANDS)

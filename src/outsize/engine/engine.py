@@ -155,9 +155,8 @@ class Engine:
             self._aside, self.scheduler.far_is_busy = None, False
             updates += self._take_in(aside.work, aside.wanted, aside.scores.result(), {})[0]
         # Sequences that share an adapter then share the reading of it.
-        work = sorted(
-            self.scheduler.schedule(), key=lambda w: (w.choice.far, w.choice.request.identity)
-        )
+        if len(work := self.scheduler.schedule()) > 1:
+            work.sort(key=lambda w: (w.choice.far, w.choice.request.identity))
         if self.runner.lane and (far := [item for item in work if item.choice.far]):
             batch, wanted, rows = assemble(far, {})
             self._aside = _Aside(far, wanted, self.runner.run_aside(batch, rows, draws(wanted)))
@@ -177,9 +176,8 @@ class Engine:
         self._make_room(len(batch), len(rows))
 
         started, attended = time.perf_counter(), self.runner.attention_seconds
-        updates, accepted = self._take_in(
-            work, wanted, self.runner.run(batch, rows, draws(wanted)), proposals
-        )
+        scores = self.runner.run(batch, rows, draws(wanted) if self.runner.plan.gpu else ())
+        updates, accepted = self._take_in(work, wanted, scores, proposals)
         seconds, attending = time.perf_counter() - started, self.runner.attention_seconds - attended
         spans = [(each.start, each.start + len(each.token_ids)) for each in batch.segments]
         self.pace.observe(spans, seconds, attending)
@@ -236,6 +234,8 @@ class Engine:
             wait(transfers, timeout=0.02, return_when=FIRST_COMPLETED)
 
     def _drop_unloadable(self) -> list[Update]:
+        if not self.runner.plan.adapters:
+            return []
         arrivals = {choice.request: choice.adapter_arrival for choice in self.scheduler.running}
         return [
             self._fail(request, error)

@@ -11,6 +11,7 @@ from outsize.engine.outputs import Logprob
 from outsize.engine.params import SamplingParams
 from outsize.engine.request import Choice
 from outsize.gpu.draws import Draw
+from outsize.runtime.backends import Distribution
 from outsize.text.tokenizer import Tokenizer
 
 # Below this, the reciprocal would overflow, and only the likeliest token has a chance anyway.
@@ -47,15 +48,15 @@ def make_rule(params: SamplingParams) -> _native.SamplingRule:
     )
 
 
-def next_token(cpu: _native.Cpu, choice: Choice, logits: Tensor) -> int:
+def next_token(cpu: _native.Cpu, choice: Choice, row: Distribution) -> int:
     penalised = _is_penalised(choice.request.params)
-    address = logits.data_ptr()
+    address = row.address
     if choice.constraint and (allowed := choice.constraint.allowed()) is not None:
-        narrowed = np.where(allowed, logits.numpy(), np.float32("-inf"))
+        narrowed = np.where(allowed, row.logits.numpy(), np.float32("-inf"))
         address = narrowed.ctypes.data
     return cpu.sample(
         address,
-        len(logits),
+        row.size,
         choice.request.rule,
         choice.output.index,
         len(choice.tokens),

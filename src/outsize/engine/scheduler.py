@@ -64,6 +64,8 @@ class Scheduler:
             self._yield_to_priority()
         streams = [c for c in self._at_hand() if c.output.token_ids and c.left == 1 and c.ready]
         work = [self._take(choice, 1) for choice in streams[: self.step_tokens]]
+        if len(work) == len(self.running) and not self.waiting:
+            return work
         far_room = (self._lane_tokens or self.step_tokens) - sum(c.far for c in streams)
         tokens, passed = len(work), set(streams)
         seconds = self.pace.allowance(sum(self.pace.cost(start, end) for _, start, end in work))

@@ -54,7 +54,7 @@ class ReplyWriter:
         known, count = choice.request.result.prompt_logprobs, choice.request.params.prompt_logprobs
         assert known is not None
         known.append(
-            sampler.scores(self._tokenizer, row[1], choice.tokens[position + 1], count or 0)
+            sampler.scores(self._tokenizer, row.logprobs, choice.tokens[position + 1], count or 0)
         )
         return []
 
@@ -69,11 +69,11 @@ class ReplyWriter:
         if isinstance(row, Drawn):
             token, choice.logprob = row
         else:
-            token = sampler.next_token(self._cpu, choice, row[0])
-            choice.logprob = float(row[1].numpy()[token])
+            token = sampler.next_token(self._cpu, choice, row)
+            choice.logprob = row.logprob_of[token]
             if output.logprobs is not None:
                 output.logprobs.append(
-                    sampler.scores(tokenizer, row[1], token, params.logprobs or 0)
+                    sampler.scores(tokenizer, row.logprobs, token, params.logprobs or 0)
                 )
         choice.tokens.append(token)
         output.token_ids.append(token)

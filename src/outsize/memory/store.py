@@ -123,6 +123,7 @@ class Store:
         self._pinned: dict[Slab, int] = {}  # Addresses, in pin order.
         self._whole: dict[Weight, tuple[Run]] = {}
         self._indexed = False
+        self._settled: Hashable = None
 
     @property
     def pinned_bytes(self) -> int:
@@ -153,23 +154,18 @@ class Store:
 
         Memory is always handed back before any is touched, so the budget holds throughout.
         """
-        # Spare room keeps its pages warm, and a little is not worth pinning and unpinning for.
-        slight = self.workspace.size - workspace_bytes <= min(self.capacity // 64, 32 * MIB)
-        if self.shortfall(self.workspace.size) <= 0 or (
-            slight and self.spare(self.workspace.size) >= 0
-        ):
-            workspace_bytes = max(workspace_bytes, self.workspace.size)
-        self.workspace.resize(workspace_bytes)
-        count, slots = self._order.divide(self._room(workspace_bytes), self._ring_bytes)
-        self.experts.resize(slots)
-        if count != len(self._pinned) or not self._indexed:
-            self._indexed = False
-            self._ring.empty()
-            while len(self._pinned) > count:
-                self._pinned.popitem()
-            self._arena.keep_first(self.pinned_bytes)
-            self._pin(count, on_read)
-            self._index()
+        # Most steps ask for what the last one did.
+        asked = (
+            workspace_bytes,
+            self.lent,
+            self.kv.size,
+            self.adapters.size,
+            self.spilled and self.spilled.size,
+        )
+        if asked != self._settled or not self._indexed:
+            self._settled = None
+            self._rearrange(workspace_bytes, on_read)
+            self._settled = asked
         self._transfers.start()
 
     def lease(self, weight: Weight) -> Iterable[Run]:
@@ -215,6 +211,25 @@ class Store:
         self._whole.clear()
         self._arena.keep_first(0)
         self.workspace.resize(0)
+
+    def _rearrange(self, workspace_bytes: int, on_read: Callable[[int], object] | None) -> None:
+        # Spare room keeps its pages warm, and a little is not worth pinning and unpinning for.
+        slight = self.workspace.size - workspace_bytes <= min(self.capacity // 64, 32 * MIB)
+        if self.shortfall(self.workspace.size) <= 0 or (
+            slight and self.spare(self.workspace.size) >= 0
+        ):
+            workspace_bytes = max(workspace_bytes, self.workspace.size)
+        self.workspace.resize(workspace_bytes)
+        count, slots = self._order.divide(self._room(workspace_bytes), self._ring_bytes)
+        self.experts.resize(slots)
+        if count != len(self._pinned) or not self._indexed:
+            self._indexed = False
+            self._ring.empty()
+            while len(self._pinned) > count:
+                self._pinned.popitem()
+            self._arena.keep_first(self.pinned_bytes)
+            self._pin(count, on_read)
+            self._index()
 
     def _room(self, workspace_bytes: int) -> int:
         if self._fixed_room is not None:

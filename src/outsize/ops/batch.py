@@ -1,9 +1,10 @@
 """The tokens of one step: several sequences' segments, end to end, without padding."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
+from itertools import pairwise
 
 import numpy as np
 
@@ -23,24 +24,34 @@ class Segment:
 class Batch:
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = segments
-        self.token_ids = [token for segment in segments for token in segment.token_ids]
-        self.adapters = [segment.adapter for segment in segments for _ in segment.token_ids]
-        self.bounds = [0, *accumulate(len(segment.token_ids) for segment in segments)]
-        positions: list[int] = []
-        table_starts: list[int] = []
-        table_size = 0
+        self.token_ids: list[int] = []
+        self.adapters: list[Adapter | None] = []
+        self.bounds = [0]
+        # Plain arrays, since NumPy would take a good part of a small model's step.
+        self._arrays = positions, starts, table = array("i"), array("i"), array("i")
         for segment in segments:
-            end = segment.start + len(segment.token_ids)
-            assert end <= len(segment.pages) * PAGE_TOKENS
-            positions += range(segment.start, end)
-            table_starts += [table_size] * len(segment.token_ids)
-            table_size += len(segment.pages)
-        self.positions = np.array(positions, np.int32)
-        self.table_starts = np.array(table_starts, np.int32)
-        self.page_table = np.fromiter(chain.from_iterable(s.pages for s in segments), np.int32)
-        # Looked up once here, since every layer's attention needs them.
-        arrays = (self.positions, self.table_starts, self.page_table)
-        self.addresses: tuple[int, ...] = tuple(array.ctypes.data for array in arrays)
+            count = len(segment.token_ids)
+            assert segment.start + count <= len(segment.pages) * PAGE_TOKENS
+            self.token_ids += segment.token_ids
+            self.adapters += [segment.adapter] * count
+            self.bounds.append(len(self.token_ids))
+            positions.extend(range(segment.start, segment.start + count))
+            starts.extend([len(table)] * count)
+            table.extend(segment.pages)
+        self.addresses = positions.buffer_info()[0], starts.buffer_info()[0], table.buffer_info()[0]
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        return np.asarray(self._arrays[0])
+
+    @cached_property
+    def table_starts(self) -> np.ndarray:
+        """For each token, where its sequence's pages begin in `page_table`."""
+        return np.asarray(self._arrays[1])
+
+    @cached_property
+    def page_table(self) -> np.ndarray:
+        return np.asarray(self._arrays[2])
 
     @cached_property
     def turns(self) -> list[slice]:

@@ -38,7 +38,7 @@ def adapted_runs(
 ) -> list[tuple[int, int, Adapter, int]]:
     """Each run of rows under one adapter: its start and length, the adapter, and its address."""
     runs, first = [], 0
-    for adapter, run in groupby(adapters):
+    for adapter, run in groupby(adapters) if any(adapters) else ():
         count = len(list(run))
         if adapter:
             runs.append((first, count, adapter, store.adapter_address(adapter)))

@@ -15,13 +15,24 @@ from outsize.ops.cpu import CpuOps
 from outsize.ops.dynamic import DynamicOps, ExpertsInRam
 from outsize.ops.gpu import GpuOps
 from outsize.ops.gpu_experts import Gpu
-from outsize.ops.holdings import Holdings, Room
+from outsize.ops.holdings import Holdings
 from outsize.ops.hybrid import Host, HybridOps
 from outsize.runtime.replay import MOST_STREAMS, CpuReplays, GpuReplays
 
-Row = tuple[Tensor, Tensor] | Drawn  # Logits and log-probabilities in RAM, or what they gave.
+
+class Distribution:
+    """A row of logits and of log-probabilities, in RAM. Any call into torch is slow beside a small
+    model's step, so sampling goes by these addresses."""
+
+    def __init__(self, logits: Tensor, logprobs: Tensor) -> None:
+        self.logits, self.logprobs = logits, logprobs
+        self.address, self.size = logits.data_ptr(), len(logits)
+        self.logprob_of = logprobs.numpy().data
+
+
+Row = Distribution | Drawn
 Scores = Iterator[Row]
-Head = tuple[Tensor, Tensor]  # Rows of logits, and of log-probabilities.
+Head = Callable[[], tuple[Tensor, Tensor]]  # Makes rows of logits, and of log-probabilities.
 Draws = Sequence[Draw | None]
 _Result = TypeVar("_Result")
 
@@ -41,15 +52,12 @@ class Backend(Protocol):
     ) -> None:
         """Runs a pass's blocks."""
 
-    def conclude(
-        self, work: Callable[[], Head], store: Holdings, ops: CpuOps | GpuOps, x: Tensor
-    ) -> Head:
-        """Runs its head on `x`."""
-
     def copy(self, destination: Tensor, source: Tensor) -> None: ...
 
-    def rows(self, logits: Tensor, logprobs: Tensor, draws: Draws, room: Room) -> Scores:
-        """It may sample those that have `draws`."""
+    def rows(
+        self, head: Head, x: Tensor, store: Holdings, ops: CpuOps | GpuOps, draws: Draws
+    ) -> Scores:
+        """Runs the `head`, which reads `x`. It may sample the rows that have `draws`."""
 
     def close(self) -> None: ...
 
@@ -73,19 +81,19 @@ class CpuBackend:
         else:
             work()
 
-    def conclude(
-        self, work: Callable[[], Head], store: Holdings, ops: CpuOps | GpuOps, x: Tensor
-    ) -> Head:
-        assert isinstance(ops, CpuOps)
-        return self._replay((x.data_ptr(), x.shape[0]), work, store, ops, (0, 0, 0))
-
     def copy(self, destination: Tensor, source: Tensor) -> None:
         """Torch's own copy would wake its threads, which then spin against the kernels' team."""
         assert destination.shape == source.shape
         self._cpu.copy(destination.data_ptr(), source.data_ptr(), source.nbytes)
 
-    def rows(self, logits: Tensor, logprobs: Tensor, draws: Draws, room: Room) -> Scores:
-        return zip(logits, logprobs, strict=True)
+    def rows(
+        self, head: Head, x: Tensor, store: Holdings, ops: CpuOps | GpuOps, draws: Draws
+    ) -> Scores:
+        def work() -> list[Distribution]:
+            return list(map(Distribution, *head()))
+
+        assert isinstance(ops, CpuOps)
+        return iter(self._replay((x.data_ptr(), x.shape[0]), work, store, ops, (0, 0, 0)))
 
     def close(self) -> None:
         self._replays.clear()
@@ -125,17 +133,15 @@ class GpuBackend:
         else:
             work()
 
-    def conclude(
-        self, work: Callable[[], Head], store: Holdings, ops: CpuOps | GpuOps, x: Tensor
-    ) -> Head:
-        return work()
-
     def copy(self, destination: Tensor, source: Tensor) -> None:
         assert destination.shape == source.shape
         self._gpu.kernels.add_scaled(None, source, 1.0, destination)
 
-    def rows(self, logits: Tensor, logprobs: Tensor, draws: Draws, room: Room) -> Scores:
+    def rows(
+        self, head: Head, x: Tensor, store: Holdings, ops: CpuOps | GpuOps, draws: Draws
+    ) -> Scores:
         """Whole rows come a buffer's worth at a time."""
+        (logits, logprobs), room = head(), store.workspace
         drawn: list[list[float]] = []
         if any(draws):
             out, every = room.borrow(len(logits), 2), [draw or Draw(0, 0, 0, 0) for draw in draws]
@@ -149,7 +155,7 @@ class GpuBackend:
                 continue
             for first in rows[::size]:
                 own = slice(first, min(first + size, rows[-1] + 1))
-                yield from zip(*map(self.space.fetch, (logits[own], logprobs[own])), strict=True)
+                yield from map(Distribution, *map(self.space.fetch, (logits[own], logprobs[own])))
 
     def close(self) -> None:
         if self.host:

@@ -13,7 +13,7 @@ from outsize.ops.batch import Batch
 from outsize.ops.cpu import CpuOps
 from outsize.ops.gpu import GpuOps
 from outsize.ops.holdings import Holdings
-from outsize.runtime.backends import Backend, Draws, Head, Scores
+from outsize.runtime.backends import Backend, Draws, Scores
 
 
 class ModelPass:
@@ -47,19 +47,24 @@ class ModelPass:
     def scores(self, scored: Sequence[int], head_rows: int, draws: Draws = ()) -> Scores:
         """The logits and log-probabilities that follow each `scored` token. Each pair is good
         until the next is asked for."""
-        backend, workspace = self._backend, self._workspace
         for first in range(0, len(scored), head_rows):
             rows = scored[first : first + head_rows]
-            workspace.top = self._top
-            chosen = workspace.take(len(rows), self._model.hidden_size)
-            for skipped, run in groupby(range(len(rows)), lambda place: rows[place] - place):  # noqa: B023
-                start, *others = run
-                end = start + 1 + len(others)
-                backend.copy(chosen[start:end], self._hidden[start + skipped : end + skipped])
-            ops = backend.ops(self._store, [self._batch.adapters[row] for row in rows])
-            head = backend.conclude(partial(self._head, ops, chosen), self._store, ops, chosen)
-            yield from backend.rows(*head, draws[first : first + head_rows], workspace)
+            hidden = self._gather(rows)
+            ops = self._backend.ops(self._store, [self._batch.adapters[row] for row in rows])
+            head, own = partial(self._head, ops, hidden), draws[first : first + head_rows]
+            yield from self._backend.rows(head, hidden, self._store, ops, own)
 
-    def _head(self, ops: CpuOps | GpuOps, hidden: Tensor) -> Head:
+    def _gather(self, rows: Sequence[int]) -> Tensor:
+        self._workspace.top = self._top
+        if list(rows) == list(range(len(self._batch))):
+            return self._hidden
+        chosen = self._workspace.take(len(rows), self._model.hidden_size)
+        for skipped, run in groupby(range(len(rows)), lambda place: rows[place] - place):
+            start, *others = run
+            end = start + 1 + len(others)
+            self._backend.copy(chosen[start:end], self._hidden[start + skipped : end + skipped])
+        return chosen
+
+    def _head(self, ops: CpuOps | GpuOps, hidden: Tensor) -> tuple[Tensor, Tensor]:
         logits = self._model.head(ops, hidden)
         return logits, ops.log_softmax(logits)

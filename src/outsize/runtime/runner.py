@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from outsize import _native
@@ -50,7 +51,7 @@ class Runner:
         self.cpu = cpu
         self.identity = identity
         self.attention_seconds = 0.0  # In all steps so far.
-        self._needs = needs
+        self._workspace_for = lru_cache(256)(needs.workspace_bytes)
         self._scores_file, self._scores_saved = scores_file, time.monotonic()
         self._head_rows = needs.head_rows(plan.step_tokens)
         self._backend, space = backend, backend.space
@@ -126,14 +127,15 @@ class Runner:
 
     def workspace_bytes(self, tokens: int, scored: int) -> int:
         tokens, scored = max(tokens, self.workspace_floor), max(scored, self.workspace_floor)
-        return self._needs.workspace_bytes(tokens, min(scored, self._head_rows))
+        return self._workspace_for(tokens, min(scored, self._head_rows))
 
     def make_room(self, tokens: int, scored: int) -> None:
         """The substitute gives way to everything else."""
         if self.store.lent and self.store.spare(self.workspace_bytes(tokens, scored)) < 0:
             self.unload_substitute()
+        workspace_bytes = self.workspace_bytes(tokens, scored)
         for store in self._stores:
-            store.settle(self.workspace_bytes(tokens, scored))
+            store.settle(workspace_bytes)
 
     def run(self, batch: Batch, scored: Sequence[int], draws: Draws = ()) -> Scores:
         """Fills the batch's KV pages, then gives the logits and log-probabilities that follow each

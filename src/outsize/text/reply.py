@@ -17,6 +17,8 @@ class ReplyText:
 
     def add(self, data: bytes) -> str:
         text = self._held + self._decoder.decode(data)
+        if not self._stops:
+            return text
         # The stop that ends first wins, so the result is the same however tokens cut the text.
         found = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:

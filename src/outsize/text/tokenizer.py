@@ -13,6 +13,7 @@ from outsize.errors import ContextError, InputError, ModelError
 from outsize.files import has_byte_order_mark, read_text
 
 _PIECE_LETTERS = 1 << 16
+_KEPT_SPELLINGS = 8192
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies spell visible bytes as themselves, and the rest from U+0100 upwards.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -43,6 +44,7 @@ class Tokenizer:
         self._byte_level = "ByteLevel" in repr(decoder)
         self._added = self.backend.added_tokens_decoder
         self._special = {token for token, added in self._added.items() if added.special}
+        self._spellings: dict[int, bytes] = {}
         self._anchor = self.backend.encode("a", add_special_tokens=False)
         self.eos_token_id: int | None = self.backend.eos_token_id
         self.limit: int | None = None  # A text of far more tokens than this is refused unread.
@@ -92,6 +94,13 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a text. Nothing, for an id that the vocabulary lacks."""
+        if (known := self._spellings.get(token)) is None:
+            if len(self._spellings) >= _KEPT_SPELLINGS:
+                self._spellings.clear()
+            known = self._spellings[token] = self._spell(token)
+        return known
+
+    def _spell(self, token: int) -> bytes:
         if token in self._added and (self._byte_level or token in self._special):
             return str(self._added[token].content).encode()
         piece = self.backend.backend_tokenizer.id_to_token(token)
