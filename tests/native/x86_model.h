@@ -55,7 +55,8 @@ inline void zero(int tile) {
 inline void load(int tile, const void* base, int64_t stride) {
   zero(tile);
   for (int row = 0; row < config.rows[tile]; ++row) {
-    std::memcpy(tiles[tile][row], static_cast<const char*>(base) + row * stride, config.row_bytes[tile]);
+    std::memcpy(tiles[tile][row], static_cast<const char*>(base) + row * stride,
+                config.row_bytes[tile]);
   }
 }
 
