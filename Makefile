@@ -1,22 +1,29 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
+NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')LIST_DEV := import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+  print(*p['dependencies'], *p['optional-dependencies']['dev'], sep='\n')
+# Runs two commands side by side, and fails if either does. Ctrl-C ends both.
+together = $(1) & trap "kill $$!; exit 130" INT; $(2); status=$$?; wait $$! && exit $$status
+
 # Only what gets imported is compiled, so that must be kept: the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-processors lint format benchmark gpu-check
+.PHONY: run test test-thorough lint format benchmark gpu-check
 
 run: .venv/installed
 	$(BIN)/outsize run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --ram 520MiB --max-tokens 64
 
-# The temporary folder may be in memory, where nothing streams.
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --basetemp .venv/scratch -n 2 --dist worksteal $(PYTEST_ARGS)
+# Collecting compiles the imports once for both workers. The temporary folder may be in memory,
+# where nothing streams.
+test: export OMP_NUM_THREADS = 1
+test: .venv/developing
+	$(call together,$(MAKE) lint,$(BIN)/pytest --collect-only -qq > /dev/null || true)
+	$(BIN)/pytest --basetemp .venv/scratch -n 2 --dist worksteal $(PYTEST_ARGS)
 
 # It needs Debian's g++-aarch64-linux-gnu and qemu-user.
-test-processors: .venv/developing
-	$(BIN)/pytest -m elsewhere tests/kernels/test_processors.py
+test-thorough: .venv/developing
+	$(BIN)/pytest -m thorough -n 2
 
 lint: .venv/developing
 	$(BIN)/ruff check
@@ -53,5 +60,6 @@ $(BIN)/python:
 	touch $@
 
 .venv/developing: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/python
-	OUTSIZE_WERROR=ON $(PIP) --no-compile --editable '.[dev]'
+	$(BIN)/python -c "$(LIST_DEV)" > .venv/requirements.txt
+	$(call together,OUTSIZE_WERROR=ON $(PIP) --no-deps --editable .,$(PIP) --no-compile -r .venv/requirements.txt)
 	touch $@ .venv/installed

@@ -20,6 +20,7 @@ from outsize.runtime.options import Options
 from outsize.sizes import KIB
 
 CONTEXT = 640
+USUAL_SEEDS = 0, 2, 3, 5, 6  # Between them, every format, cache type and kind of event.
 
 
 def random_requests(rng):
@@ -95,7 +96,13 @@ def jumbled(engine, requests, rng, seen):
 
 
 @pytest.mark.usefixtures("miniature", "eager")
-@pytest.mark.parametrize("seed", range(len(FAMILIES)))
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(n, marks=[pytest.mark.thorough] * (n not in USUAL_SEEDS))
+        for n in range(len(FAMILIES))
+    ],
+)
 def test_same_bits(seed, save, monkeypatch, cache_dir):
     monkeypatch.setattr(planner, "LEAST_GAIN", 0)
     rng, family = random.Random(seed), list(FAMILIES)[seed % len(FAMILIES)]

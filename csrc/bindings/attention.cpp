@@ -110,11 +110,13 @@ void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
       "rope_table",
       [](Cpu& self, Address given, int64_t tokens, const std::vector<float>& frequencies,
          float amplitude, Address table) {
-        self.perform("rope", [=, &self, positions = self.input(given)] {
-          self.team.run(tokens, [&](int64_t token) {
+        // Not on the team: beside a GPU, another thread may be attending with that.
+        self.perform("rope", [=, positions = self.input(given)] {
+          FloatMode mode;
+          for (int64_t token = 0; token < tokens; ++token) {
             fill_rope_row(positions.get()[token], frequencies, amplitude,
                           at(table) + token * 2 * frequencies.size());
-          });
+          }
         });
       },
       Unlocked());

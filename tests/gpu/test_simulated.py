@@ -15,6 +15,7 @@ from outsize import LLM, OutsizeError
 from outsize.gpu import cuda
 from outsize.gpu.interface import Kernels
 from outsize.memory import weight
+from outsize.planning import forecast
 from outsize.sizes import KIB
 
 COPYING = {"device": "cuda", "placement": "gpu"}
@@ -143,8 +144,9 @@ def test_the_reference_alone_runs_a_model(family, save, simulate):
 
 @pytest.mark.parametrize(("bus", "best"), [(1e10, "hybrid"), (1e11, "gpu")])
 def test_the_plan_shows_both_placements_and_takes_the_faster(
-    bus, best, tiny_folder, simulate, rates, call
+    bus, best, tiny_folder, simulate, rates, call, monkeypatch
 ):
+    monkeypatch.setattr(forecast, "BLOCK_SECONDS", 0)  # It would be all of a tiny model's time.
     simulate(), rates(bus)
     arguments = "plan", tiny_folder, "--device", "cuda", "--vram", "500KiB"
     report = json.loads(call(*arguments, "--json").out)

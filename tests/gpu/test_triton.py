@@ -43,7 +43,16 @@ def test_every_kernel_has_a_case():
 
 
 @interpreted
-@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.kernel} {case.label}")
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(
+            c, marks=[pytest.mark.thorough] * ("attention" in c.kernel and c.label != "f16")
+        )
+        for c in CASES
+    ],
+    ids=lambda case: f"{case.kernel} {case.label}",
+)
 def test_against_the_reference(case):
     def error(kind):
         device = interpreting(Simulator(delays=0), kind)
@@ -88,9 +97,10 @@ def compiled(*arguments):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+@pytest.mark.parametrize("formats", ["--bf16", pytest.param("--share", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("target", SHARED_LIMITS)
-def test_they_compile(target):
-    reports = compiled(target)
+def test_they_compile(target, formats):
+    reports = compiled(target, formats)
     for report in reports:
         assert report["shared"] <= SHARED_LIMITS[target], report
         assert not report["atomics"], report
@@ -102,6 +112,7 @@ def test_they_compile(target):
     assert any(report["approximate"] for report in reports) == target.startswith("sm")
 
 
+@pytest.mark.thorough
 def test_portable_math_compiles_to_ieee_operations_alone():
     reports = compiled("sm_89", "--portable")
     assert {report["kernel"] for report in reports} >= {"attend", "attention_gradient", "swiglu"}

@@ -49,7 +49,7 @@ def test_avx_vnni_and_amx_on_their_models(tmp_path, expected):
     assert found["products"] > 0
 
 
-@pytest.mark.elsewhere
+@pytest.mark.thorough
 @pytest.mark.skipif("avx512" not in ISAS, reason="the models run on AVX-512")
 def test_avx512_vnni_and_amx_on_their_models(tmp_path, expected):
     avx512 = ["-DOUTSIZE_SIMD_AVX512", *AVX2[1:], "-mavx512f", "-mavx512bw", "-mavx512vl"]
@@ -57,7 +57,7 @@ def test_avx512_vnni_and_amx_on_their_models(tmp_path, expected):
     assert found["quantised"] == expected["quantised"]
 
 
-@pytest.mark.elsewhere
+@pytest.mark.thorough
 def test_neon_under_emulation(tmp_path, expected):
     assert all(map(shutil.which, [ARM, "qemu-aarch64"])), (
         "install g++-aarch64-linux-gnu and qemu-user"

@@ -1,8 +1,8 @@
 """Compiles each kernel, as the checks launch it, for a target. Prints a line of JSON each.
 
 It runs as its own process, since Triton decides on import whether to interpret. The target that
-is named takes bf16, and a share of the other formats. `--all` gives it all, and `--portable` is
-`--portable-math`.
+is named takes bf16, and with `--share` a quarter of the other formats, or with `--all` all of
+them. `--portable` is `--portable-math`.
 """
 
 import json
@@ -70,6 +70,7 @@ class Compiler(TritonKernels):
 if __name__ == "__main__":
     (name,), everything = set(sys.argv) & set(TARGETS), "--all" in sys.argv
     share = slice(None) if everything else slice(list(TARGETS).index(name), None, len(TARGETS))
+    share = share if everything or "--share" in sys.argv else slice(0)
     weights, caches = [each for each in FORMATS.values() if each is not BF16], [Q8, F32]
     chosen = cases([BF16, COMPRESSED, *weights[share]], [F16, *caches[share]])
     chosen += gradient_cases([BF16, *weights[share]], [F16, *caches * everything])
