@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')LIST_DEV := import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
+LIST_DEV := import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
   print(*p['dependencies'], *p['optional-dependencies']['dev'], sep='\n')
 # Runs two commands side by side, and fails if either does. Ctrl-C ends both.
 together = $(1) & trap "kill $$!; exit 130" INT; $(2); status=$$?; wait $$! && exit $$status

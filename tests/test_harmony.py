@@ -15,6 +15,7 @@ from outsize import LLM, OutsizeError
 from outsize.engine import sampler
 from outsize.engine.constraint import Constraint, Vocabulary
 from outsize.engine.engine import Engine
+from outsize.runtime.backends import Distribution
 from outsize.runtime.options import Options
 from outsize.server.app import Routes, build_app
 from outsize.server.asking import Desk
@@ -92,12 +93,12 @@ def wants(monkeypatch, tokenizer):
     def wants(text):
         script, prompts = tokenizer.encode(text, False), []
 
-        def next_token(cpu, choice, logits):
-            logits, place = logits.clone(), len(choice.output.token_ids)
+        def next_token(cpu, choice, row):
+            logits, place = row.logits.clone(), len(choice.output.token_ids)
             logits[script[place : place + 1]] += 1000
             if not place:
                 prompts.append(tokenizer.decode(choice.tokens))
-            return real(cpu, choice, logits)
+            return real(cpu, choice, Distribution(logits, row.logprobs))
 
         monkeypatch.setattr(sampler, "next_token", next_token)
         return prompts

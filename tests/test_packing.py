@@ -191,5 +191,5 @@ def test_q4_keeps_a_few_tensors_wide_as_its_plan_foresees(save):
     wide = {name for name, format in foreseen.items() if format == "q8" and "layers" in name}
     assert wide == {
         "model.layers.7.mlp.down_proj.weight",
-        *(f"model.layers.{n}.self_attn.v_proj.weight" for n in (0, 7)),
+        *(f"model.layers.{n}.self_attn.v_proj.weight" for n in (0, 1, 6, 7)),
     }

@@ -1,5 +1,7 @@
 """Gradients and steps against `transformers`, PEFT and `torch.optim.AdamW`."""
 
+from functools import partial
+
 import pytest
 import torch
 from peft import PeftModel
@@ -11,17 +13,21 @@ from support.tuning import with_adapter
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import outsize
-from outsize.formats.layouts import F32, Q4Z, Q8
+from outsize.formats.layouts import F32
 from outsize.formats.unpack import unpack
+from outsize.runtime.loader import Loader
+from outsize.runtime.options import Options
 
 ROWS = tuning.chats(11, longest=25)  # Not a whole number of batches.
 STEPS = {"batch_size": 3, "max_steps": 10, "lr": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.02}
 EXACT = {"kv_cache": "f32", "shuffle": False}
+LORA = {"lora_rank": 5, "lora_alpha": 7}
 SCHEDULES = [
     {},
     {"lr_scheduler": "cosine", "warmup_steps": 3},
     {"lr_scheduler": "constant", "warmup_steps": 2},
 ]
+thorough = partial(pytest.param, marks=pytest.mark.thorough)
 
 
 def assert_same_steps(out, expected, tolerance=1e-4):
@@ -31,8 +37,10 @@ def assert_same_steps(out, expected, tolerance=1e-4):
 
 @pytest.mark.parametrize(
     ("case", "lora"),
-    [(case, {}) for case in (0, 1, 4, 5, 7, 9, 10, 11, 12, 13, 14, 15, 16, 17)]
-    + [(case, {"lora_rank": 5, "lora_alpha": 7}) for case in (1, 4, 9, 11, 14, 15, 16)],
+    [(case, {}) for case in (1, 9, 11, 15, 16)]
+    + [(case, LORA) for case in (4, 14)]
+    + [thorough(case, {}) for case in (0, 4, 5, 7, 10, 12, 13, 14, 17)]
+    + [thorough(case, LORA) for case in (1, 9, 11, 15, 16)],
     ids=lambda value: value if isinstance(value, int) else "lora" if value else "full",
 )
 def test_gradients_and_ten_clipped_steps(case, lora, save, miniature, plans, tmp_path):
@@ -77,14 +85,18 @@ def test_a_tiny_learning_rate_moves_weights_as_in_fp32(save, out):
     assert missed < 1e-3 * moved
 
 
-@pytest.mark.parametrize(("precision", "format"), [("q8", Q8), ("q4", Q4Z)])
-def test_gradients_pass_straight_through_a_quantised_base(precision, format, save, tmp_path):
+@pytest.mark.parametrize("precision", ["q8", "q4"])
+def test_gradients_pass_straight_through_a_quantised_base(precision, save, tmp_path):
     """The oracle has the rounded weights, but does not round its activations."""
     model = tiny.random_model()
     folder, steps = save(model), STEPS | {"max_steps": 3}
+    formats = {
+        w.name: w.format
+        for w in Loader(str(folder), Options.parse(weights=precision)).model.weights
+    }
     for name, parameter in model.named_parameters():
         if parameter.dim() == 2:
-            own = format if "proj" in name else Q8
+            own = formats[name]
             parameter.data = unpack(pack(parameter.data, F32, own), own, *parameter.shape).clone()
     expected, gradients, _ = tuning.reference_run(
         with_adapter(model, 4, 8), tiny.tokenizer(), ROWS, **steps

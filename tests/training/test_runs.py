@@ -193,7 +193,7 @@ def test_the_plot_and_tensorboard_have_every_step(tiny_folder, out):
     assert {e.step: e.value for e in events} == pytest.approx(
         {step["step"]: step["loss"] for step in tuning.metrics(out)}
     )
-    lines = ElementTree.parse(out / "loss.svg").findall("{*}polyline")
+    lines = ElementTree.parse(out / "loss.svg").findall(".//{*}polyline")
     assert [len(line.get("points").split()) for line in lines] == [6, 2]
 
 
