@@ -45,6 +45,11 @@ inline double spin(Arithmetic arithmetic, int64_t rounds) {
     repeat<kSums>(rounds, [](F32 sum, F32 seed) { return fma(seed, seed, sum); });
     return 2.0 * kLanes * kSums * rounds;
   }
+#if defined(OUTSIZE_DOT_QUADS)
+  repeat<kSums>(2 * rounds, [](F32 sum, F32 seed) {
+    return from_bits(dot_quads(bits_of(sum), bits_of(seed), bits_of(seed)));
+  });
+#else
   // Each sum is also an operand, so that no product can be made ahead of the loop.
   const auto with = [&](auto dot) {
     repeat<kSums>(rounds,
@@ -55,6 +60,7 @@ inline double spin(Arithmetic arithmetic, int64_t rounds) {
   } else {
     with([](I32 sum, I32 seed) { return dot_nibbles(sum, seed, sum, sum, seed); });
   }
+#endif
   return 2.0 * 8 * kLanes * kSums * rounds;
 }
 

@@ -28,7 +28,6 @@ Tile whole_tile(const MatmulArgs& args, const Block& block) {
   tile.panel_stride = block.spacing * Layout::panel_bytes(tile.end_group);
   tile.activations = static_cast<const char*>(args.x) + block.first_token * kRecordBytes<Layout>;
   tile.group_stride = args.tokens;
-  tile.sums_stride = kStreams;
   return tile;
 }
 
@@ -50,12 +49,15 @@ void multiply_few(Tile tile, int64_t panels, int64_t tokens) {
   });
 }
 
+// Each tile's results are written as soon as they are whole, behind the next one's arithmetic.
 template <class Layout>
 void multiply_many(const MatmulArgs& args, const Block& block, F32* sums) {
-  constexpr int kTilePanels = kTileSums<Layout> / kTileTokens<Layout>;
+  constexpr bool kCarried = Layout::kQuantised && kCarriesInt8Sums;
+  constexpr int kMostTokens = kCarried ? 6 : kTileTokens<Layout>;
+  constexpr int kTilePanels = (kCarried ? kAccumulators / 2 : kTileSums<Layout>) / kMostTokens;
   constexpr int64_t kChunkGroups = kChunkBytes / kStreams / Layout::kGroupBytes;
   // The token tiles share the work of fetching the next chunk, so that it is spread evenly.
-  const int64_t token_tiles = ceil_div(block.tokens, kTileTokens<Layout>);
+  const int64_t token_tiles = ceil_div(block.tokens, kMostTokens);
   const int64_t lines_per_group = ceil_div(Layout::kGroupBytes, 64 * token_tiles);
 
   Tile tile = whole_tile<Layout>(args, block);
@@ -70,15 +72,18 @@ void multiply_many(const MatmulArgs& args, const Block& block, F32* sums) {
       tile.panels = panels + panel * tile.panel_stride;
       tile.ahead = tile.panels + (tile.first_group + kChunkGroups) * Layout::kGroupBytes;
       const char* ahead_end = tile.ahead + chunk_groups * Layout::kGroupBytes;
-      for (int64_t token = 0; token < block.tokens; token += kTileTokens<Layout>) {
+      for (int64_t token = 0; token < block.tokens; token += kMostTokens) {
         tile.activations = activations + token * kRecordBytes<Layout>;
         tile.sums = sums + token * kStreams + panel;
         tile.ahead_lines = tile.ahead < ahead_end ? lines_per_group : 0;
-        with_constant<kTileTokens<Layout>>(block.tokens - token, [&]<int kTokens>() {
+        with_constant<kMostTokens>(block.tokens - token, [&]<int kTokens>() {
           whole ? multiply_tile<Layout, kTilePanels, kTokens, Turn::kShared>(tile)
                 : multiply_tile<Layout, 1, kTokens, Turn::kShared>(tile);
         });
         tile.ahead += tile.ahead_lines * chunk_groups * 64;
+        if (tile.end_group < groups) continue;
+        write_sums(args, block, sums, {token, lesser(block.tokens, token + kMostTokens)},
+                   {panel, panel + (whole ? kTilePanels : 1)});
       }
       panel += whole ? kTilePanels : 1;
     }
@@ -91,6 +96,7 @@ void multiply_block(const MatmulArgs& args, const Block& block, F32* sums) {
   Tile tile = whole_tile<Layout>(args, block);
   tile.sums = sums;
   multiply_few<Layout, Turn::kLone>(tile, block.panel_count, block.tokens);
+  write_block(args, block, sums);
 }
 
 template <Coded Layout>
@@ -126,6 +132,7 @@ void multiply_block(const MatmulArgs& args, const Block& block, F32* sums) {
         next[p] += 16 * kChunkGroups * tile.coded_step;
     }
   }
+  write_block(args, block, sums);
 }
 
 }  // namespace outsize::OUTSIZE_ISA

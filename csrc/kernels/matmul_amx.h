@@ -94,6 +94,7 @@ void multiply_on_tiles(const MatmulArgs& args, const Block& block, F32* sums) {
         }
       }
     }
+    write_sums(args, block, sums, {0, tiled}, {0, block.panel_count});
   }
   Block rest = block;
   rest.first_token += tiled;

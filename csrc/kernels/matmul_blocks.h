@@ -33,16 +33,25 @@ struct Spans {
         count(panels / slab_panels * in_slab + ceil_div(panels % slab_panels, length)) {}
 };
 
-inline void write_block(const MatmulArgs& args, const Block& block, const F32* sums) {
-  for (int64_t token = 0; token < block.tokens; ++token) {
+struct Range {
+  int64_t first, end;
+};
+
+OUTSIZE_INLINE void write_sums(const MatmulArgs& args, const Block& block, const F32* sums,
+                               Range tokens, Range panels) {
+  for (int64_t token = tokens.first; token < tokens.end; ++token) {
     float* out = args.out + (block.first_token + token) * args.out_stride;
-    for (int64_t panel = 0; panel < block.panel_count; ++panel) {
+    for (int64_t panel = panels.first; panel < panels.end; ++panel) {
       const int64_t row = block.first_row + panel * block.spacing * kPanelRows;
       F32 sum = sums[token * kStreams + panel];
       if (args.bias) sum = sum + load_first(args.bias + row, args.rows - row);
       store_first(out + row, args.rows - row, sum);
     }
   }
+}
+
+inline void write_block(const MatmulArgs& args, const Block& block, const F32* sums) {
+  write_sums(args, block, sums, {0, block.tokens}, {0, block.panel_count});
 }
 
 // Each stream takes consecutive panels of the span, so fetching past the end of a panel fetches the
@@ -63,12 +72,11 @@ void multiply_span(const MatmulArgs& args, const Spans& spans, int64_t span, Blo
     F32 sums[kBlockTokens * kStreams];
     for (int64_t i = 0; i < block.tokens * kStreams; ++i) sums[i] = zero();
     multiply(args, block, sums);
-    write_block(args, block, sums);
   }
 }
 
-// Calls multiply(args, block, sums) for every block of the chain of weights. An item is a span for
-// one block of tokens. Both shrink until every thread has work.
+// Calls multiply(args, block, sums) for every block of the chain of weights, which is to write it.
+// An item is a span for one block of tokens. Both shrink until every thread has work.
 template <class Multiply>
 void multiply_blocks(Team& team, const MatmulArgs& chain, const Multiply& multiply) {
   if (chain.tokens == 0) return;

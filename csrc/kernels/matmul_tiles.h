@@ -4,8 +4,17 @@
 #pragma once
 
 #include "kernels/layouts.h"
+#include "kernels/matmul_blocks.h"
 
 namespace outsize::OUTSIZE_ISA {
+
+// Where bytes multiply this fast, loads and stores are the limit. A smaller tile, whose fp32 sums
+// stay in registers too, then does better.
+#if defined(OUTSIZE_DOT_QUADS)
+constexpr bool kCarriesInt8Sums = true;
+#else
+constexpr bool kCarriesInt8Sums = false;
+#endif
 
 struct Tile {
   const char* panels;
@@ -14,7 +23,6 @@ struct Tile {
   const void* activations;  // The record of group 0 and the tile's first token.
   int64_t group_stride;     // In records.
   F32* sums;                // [token][panel], carried from one range of groups to the next.
-  int64_t sums_stride;
   // With each group, a shared tile fetches this many cache lines of each panel, from `ahead` on.
   const char* ahead;
   int64_t ahead_lines;
@@ -34,12 +42,16 @@ OUTSIZE_INLINE const char* opaque(const char* pointer) {
   return pointer;
 }
 
-template <int kPanels>
-OUTSIZE_INLINE void fetch_share(const Tile& tile, const char*& ahead) {
+// And the next tile's activations, which follow `x`.
+template <int kPanels, int kTokens>
+OUTSIZE_INLINE void fetch_share(const Tile& tile, const char*& ahead, const Int8Group* x) {
   for (int64_t line = 0; line < tile.ahead_lines; ++line, ahead += 64) {
     OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
       __builtin_prefetch(ahead + p * tile.panel_stride, 0, 2);
     }
+  }
+  OUTSIZE_UNROLL for (unsigned byte = 0; byte < kTokens * sizeof *x; byte += 64) {
+    __builtin_prefetch(reinterpret_cast<const char*>(x + kTokens) + byte);
   }
 }
 
@@ -57,8 +69,7 @@ template <class Layout, int kPanels, int kTokens, Turn kTurn>
 void multiply_tile(const Tile& tile) {
   F32 sums[kTokens][kPanels];
   OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
-    OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) sums[t][p] =
-        tile.sums[t * tile.sums_stride + p];
+    OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) sums[t][p] = tile.sums[t * kStreams + p];
   }
   const char* ahead = tile.ahead;
   [[maybe_unused]] int64_t fetched = 0;
@@ -97,8 +108,7 @@ void multiply_tile(const Tile& tile) {
     }
   }
   OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
-    OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) tile.sums[t * tile.sums_stride + p] =
-        sums[t][p];
+    OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) tile.sums[t * kStreams + p] = sums[t][p];
   }
 }
 
@@ -107,6 +117,7 @@ template <class Layout>
 struct Scaling {
   F32 scales, offsets;
 
+  Scaling() = default;
   OUTSIZE_INLINE Scaling(const char* panel, int64_t group)
       : scales(load_f16(panel + Layout::scales_at(group))) {
     if constexpr (Layout::kHasOffsets) offsets = Layout::offsets(panel, group, scales);
@@ -120,18 +131,13 @@ struct Scaling {
 };
 
 template <class Layout, int kPanels, int kTokens, Turn kTurn>
-  requires(Layout::kQuantised)
+  requires(Layout::kQuantised && !(kCarriesInt8Sums && kTurn == Turn::kShared))
 void multiply_tile(const Tile& given) {
   const Tile tile = given;  // Stores to the sums could otherwise alias it.
   const char* ahead = tile.ahead;
   for (int64_t group = tile.first_group; group < tile.end_group; ++group) {
-    if constexpr (kTurn == Turn::kShared) fetch_share<kPanels>(tile, ahead);
     const auto* x = static_cast<const Int8Group*>(tile.activations) + group * tile.group_stride;
-    if constexpr (kTurn == Turn::kShared) {
-      OUTSIZE_UNROLL for (unsigned byte = 0; byte < kTokens * sizeof *x; byte += 64) {
-        __builtin_prefetch(reinterpret_cast<const char*>(x + kTokens) + byte);
-      }
-    }
+    if constexpr (kTurn == Turn::kShared) fetch_share<kPanels, kTokens>(tile, ahead, x);
     I32 dots[kTokens][kPanels];
     OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
       const I32 start = Layout::kHasOffsets ? splat_int(0) : start_bytes(x[t].q8_bias);
@@ -164,12 +170,56 @@ void multiply_tile(const Tile& given) {
         fetch_beyond<kPanels, 1>(panel + Layout::scales_at(group));
       const Scaling<Layout> scaling(panel, group);
       OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
-        F32& sum = tile.sums[t * tile.sums_stride + p];
+        F32& sum = tile.sums[t * kStreams + p];
         sum =
             scaling.fold(Layout::kHasOffsets ? finish_nibbles(dots[t][p]) : dots[t][p], x[t], sum);
       }
     }
   }
 }
+
+#if defined(OUTSIZE_DOT_QUADS)
+template <class Layout, int kPanels, int kTokens, Turn kTurn>
+  requires(Layout::kQuantised && kTurn == Turn::kShared)
+void multiply_tile(const Tile& given) {
+  const Tile tile = given;
+  const char* ahead = tile.ahead;
+  F32 sums[kTokens][kPanels];
+  OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
+    OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) sums[t][p] = tile.sums[t * kStreams + p];
+  }
+  for (int64_t group = tile.first_group; group < tile.end_group; ++group) {
+    const auto* x = static_cast<const Int8Group*>(tile.activations) + group * tile.group_stride;
+    fetch_share<kPanels, kTokens>(tile, ahead, x);
+    I32 dots[kTokens][kPanels], quads[kPanels];
+    OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
+      const I32 start = splat_int(Layout::kHasOffsets ? 0 : x[t].q8_bias);
+      OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) dots[t][p] = start;
+    }
+    const char* codes[kPanels];
+    OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
+      codes[p] = opaque(tile.panels + Layout::codes_at(group) + p * tile.panel_stride);
+    }
+    OUTSIZE_UNROLL for (int index = 0; index < kGroupColumns / 4; ++index) {
+      OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) quads[p] = Layout::quad(codes[p], index);
+      OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
+        const I32 input = splat_int(read<int32_t>(x[t].values + 4 * index));
+        OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) dots[t][p] =
+            dot_quads(dots[t][p], quads[p], input);
+      }
+    }
+    Scaling<Layout> scalings[kPanels];
+    OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p)
+        scalings[p] = {tile.panels + p * tile.panel_stride, group};
+    OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
+      OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) sums[t][p] =
+          scalings[p].fold(dots[t][p], x[t], sums[t][p]);
+    }
+  }
+  OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
+    OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) tile.sums[t * kStreams + p] = sums[t][p];
+  }
+}
+#endif
 
 }  // namespace outsize::OUTSIZE_ISA

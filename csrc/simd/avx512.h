@@ -81,6 +81,13 @@ OUTSIZE_INLINE I32 dot_nibbles(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
   return dot_bytes(sum, u, s, next_u, next_s);
 }
 OUTSIZE_INLINE I32 finish_nibbles(I32 sum) { return sum; }
+#define OUTSIZE_DOT_QUADS
+// Half of dot_bytes. It keeps its place, or the compiler loads far ahead and runs out of registers.
+OUTSIZE_INLINE I32 dot_quads(I32 sum, I32 u, I32 s) {
+  __m512i total = _mm512_dpbusd_epi32(sum.v, u.v, s.v);
+  asm volatile("" : "+v"(total));
+  return {total};
+}
 #else
 // Stops the compiler from regrouping a chain of integer sums, which spills every register.
 OUTSIZE_INLINE I32 in_order(__m512i sum) {
