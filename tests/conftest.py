@@ -5,14 +5,11 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from support import tiny
+from support import scaling, tiny
 
 from outsize import _native
 from outsize.cli.app import main
-from outsize.engine import speculation
-from outsize.engine.payoff import Payoff
-from outsize.memory import arena, usage, weight
-from outsize.planning import limits, planner, probe, training
+from outsize.planning import limits, probe
 from outsize.training.job import Job
 
 
@@ -51,19 +48,13 @@ def save(tmp_path):
 @pytest.fixture
 def miniature(monkeypatch):
     """Scales memory down, so that a tiny model has many slabs and streams under `ram=`."""
-    monkeypatch.setattr(arena, "GRANULE", 4096)
-    monkeypatch.setattr(weight, "SLAB_BYTES", 12288)
-    monkeypatch.setattr(usage, "process_bytes", lambda: 0)
-    for name in "RESERVE_BYTES", "THREAD_BYTES", "ADAPTER_THREAD_BYTES", "SUGGESTION_SLACK":
-        monkeypatch.setattr(planner, name, 0)
-    for name in "THREAD_BYTES", "PIECE_BYTES", "TOKEN_BYTES":
-        monkeypatch.setattr(training, name, 0)
+    scaling.shrink(monkeypatch)
 
 
 @pytest.fixture
 def fixed_rates(monkeypatch):
     """Probing takes seconds, and would let the machine's mood choose a run's plan."""
-    monkeypatch.setattr(Job, "rates", lambda job: training.Rates(1e-3, 2e-3, 1e-3, 2e9, 1e9, 1e10))
+    scaling.fix_rates(monkeypatch)
 
 
 @pytest.fixture
@@ -85,10 +76,7 @@ def plans(monkeypatch):
 @pytest.fixture
 def eager(monkeypatch):
     """Makes speculation guess, which a tiny model's timings would never justify."""
-    monkeypatch.setattr(Payoff, "tokens_per_second", 0.1)
-    monkeypatch.setattr(Payoff, "stream_tokens_per_second", 0.1)
-    monkeypatch.setattr(speculation, "MOST_GUESSES", 5)
-    monkeypatch.setattr(planner, "LEAST_STREAMED_BYTES", 1)
+    scaling.guess_eagerly(monkeypatch)
 
 
 @pytest.fixture

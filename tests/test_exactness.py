@@ -3,15 +3,15 @@
 import random
 from collections import Counter
 from contextlib import closing
-from dataclasses import replace
 
 import pytest
 import torch
 from support import tiny
 from support.bench import ISAS
 from support.driving import smallest_budget
+from support.jumbling import alone, jumbled, random_requests, repetitive
 
-from outsize import LLM, SamplingParams
+from outsize import LLM
 from outsize.checkpoint.cache import Cache
 from outsize.engine.engine import Engine
 from outsize.models.families import FAMILIES
@@ -21,78 +21,6 @@ from outsize.sizes import KIB
 
 CONTEXT = 640
 USUAL_SEEDS = 0, 2, 3, 5, 6  # Between them, every format, cache type and kind of event.
-
-
-def random_requests(rng):
-    """Prompts that share beginnings, and reach across pages and attention's segments."""
-    stems = [rng.choices(range(tiny.VOCAB_SIZE), k=590) for _ in range(2)]
-    requests = []
-    for length in (
-        1,
-        16,
-        33,
-        rng.randrange(500, 590),
-        rng.randrange(240, 270),
-        *rng.sample(range(40, 200), 2),
-    ):
-        prompt = rng.choice(stems)[:length] + rng.choices(range(200), k=rng.randrange(3))
-        params = SamplingParams(
-            n=rng.choice([1, 1, 3]),
-            temperature=rng.choice([0, 0.8, 1.5]),
-            top_k=rng.choice([0, 20]),
-            top_p=rng.choice([1, 0.9]),
-            repetition_penalty=rng.choice([1, 1.2]),
-            seed=rng.getrandbits(32),
-            max_tokens=rng.randrange(1, 28),
-            logprobs=3,
-            prompt_logprobs=rng.choice([None, None, 1]),
-        )
-        requests.append((prompt, params))
-    return requests
-
-
-def repetitive(temperature):
-    bias = dict.fromkeys([5, 6, 7], 20)
-    return [5, 6, 7] * 4, SamplingParams(
-        temperature=temperature, logit_bias=bias, seed=0, max_tokens=24, logprobs=1
-    )
-
-
-def outcome(request):
-    return replace(request.result, request_id="", num_cached_tokens=0)
-
-
-def alone(folder, options, prompt, params):
-    with closing(
-        Engine.open(str(folder), Options.parse(threads=1, speculation="off", **options))
-    ) as engine:
-        request = engine.submit(prompt, params)
-        while engine.busy:
-            engine.step()
-        return outcome(request)
-
-
-def jumbled(engine, requests, rng, seen):
-    """Requests arrive at random steps of random sizes, among others that are cancelled."""
-    engine.pace.target = rng.choice([None, 1e-3])
-    queue, submitted = rng.sample(list(enumerate(requests)), len(requests)), {}
-    while queue or engine.busy:
-        while queue and rng.random() < 0.6:
-            number, (prompt, params) = queue.pop()
-            submitted[number] = engine.submit(prompt, params, priority=rng.randint(-1, 1))
-        intruder = engine.submit(*rng.choice(requests)) if rng.random() < 0.1 else None
-        engine.scheduler.step_tokens = rng.randint(1, engine.runner.plan.step_tokens)
-        engine.step()
-        seen["batched"] += len(engine.scheduler.running) > 1
-        if intruder:
-            engine.cancel(intruder)
-    for temperature in 0, 0.9:  # Alone, so that there is room to guess.
-        submitted[len(submitted)] = engine.submit(*repetitive(temperature))
-        while engine.busy:
-            engine.step()
-            seen["drafted"] += engine.runner.drafts
-    seen["cached"] += sum(request.result.num_cached_tokens for request in submitted.values())
-    return [outcome(submitted[number]) for number in range(len(submitted))]
 
 
 @pytest.mark.usefixtures("miniature", "eager")

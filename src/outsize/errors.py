@@ -27,3 +27,7 @@ class BudgetError(OutsizeError):
 
 class RewardError(OutsizeError):
     """The user's reward function failed. What it raised is this error's cause."""
+
+
+class RankError(OutsizeError):
+    """Another process of the job has failed, died or fallen silent. That is logged already."""

@@ -24,11 +24,16 @@ def bar(
         unit=unit,
         unit_scale=unit == "B",
         unit_divisor=1024,
-        disable=None if shown else True,
+        disable=None if shown and _speaks() else True,
         leave=False,
         delay=0.5,
         dynamic_ncols=True,
     )
+
+
+def _speaks() -> bool:
+    """Among ranks, only the first does."""
+    return log.level < logging.CRITICAL
 
 
 class StepBar:
@@ -42,7 +47,7 @@ class StepBar:
         self._figures = ""
         self._bar = tqdm(
             total=steps,
-            disable=None,
+            disable=None if _speaks() else True,
             dynamic_ncols=True,
             bar_format="{percentage:3.0f}%|{bar}| {desc}",
         )

@@ -18,6 +18,11 @@ def varied(completion_ids):
     return [sum(ids) % 11 for ids in completion_ids]
 
 
+def failing_later(completion_ids, trainer_state):
+    assert trainer_state.global_step < 2
+    return varied(completion_ids)
+
+
 def signature(out):
     kept = "loss", "grad_norm", "reward", "completion_length", "logprob_gap", "kl", "eval_reward"
     steps = [[step.get(name) for name in kept] for step in tuning.metrics(out)]

@@ -11,6 +11,7 @@ import outsize
 from outsize.cli import bench, cache, doctor, generate, pack, plan, rl, serve, train
 from outsize.cli.options import with_profile
 from outsize.cli.printing import NoticeHandler, notice
+from outsize.errors import RankError
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -52,6 +53,8 @@ def main() -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
         app(prog_name="outsize")
+    except RankError:
+        sys.exit(1)
     except outsize.OutsizeError as error:
         notice(f"Error: {error}")
         sys.exit(1)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from outsize.cli.options import GENERATING, SAMPLING, Model, with_options
+from outsize.cli.options import GENERATING, PARALLEL, SAMPLING, Model, with_options
 from outsize.cli.printing import notice, write_reply
 from outsize.engine.params import SamplingParams
 from outsize.errors import InputError
@@ -19,13 +19,14 @@ from outsize.text.parts import Part
 
 if TYPE_CHECKING:
     from outsize.engine.engine import Engine
+    from outsize.runtime.options import Options
     from outsize.text.chat import Prompt
 
 MAX_PROMPT_BYTES = 16 * MIB
 System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
 
 
-@with_options(sampling=SAMPLING, loading=GENERATING)
+@with_options(sampling=SAMPLING, loading=GENERATING | PARALLEL)
 def run(
     model: Model,
     prompt: Annotated[
@@ -40,13 +41,19 @@ def run(
     """Answer one prompt. Only the reply goes to standard output."""
     if raw and system is not None:
         raise InputError("--system needs the chat template, so it cannot go with --raw.")
-    text = _read_standard_input() if prompt == "-" else prompt
-    with closing(_open(model, sampling, loading)) as engine:
-        if not raw and system is None and not engine.template:
-            notice("This model has no chat template, so it continues the text.")
-            raw = True
-        messages = [*_opening(system), {"role": "user", "content": text}]
-        _reply(engine, _as_it_is(engine, text) if raw else _encode(engine, messages), sampling)
+    options = _options(sampling, loading)
+    from outsize.runtime.parallel.opening import lead_or_follow
+
+    def answer(joined: "Options") -> None:
+        text = _read_standard_input() if prompt == "-" else prompt
+        with closing(_open(model, joined)) as engine:
+            if bare := not raw and system is None and not engine.template:
+                notice("This model has no chat template, so it continues the text.")
+            messages = [*_opening(system), {"role": "user", "content": text}]
+            encoded = _as_it_is(engine, text) if raw or bare else _encode(engine, messages)
+            _reply(engine, encoded, sampling)
+
+    lead_or_follow(model, options, answer)
 
 
 @with_options(sampling=SAMPLING, loading=GENERATING)
@@ -54,7 +61,7 @@ def chat(
     model: Model, system: System = None, *, sampling: dict[str, Any], loading: dict[str, Any]
 ) -> None:
     """Talk with a model. /clear starts afresh, Ctrl-C drops a reply, /exit or Ctrl-D leaves."""
-    with closing(_open(model, sampling, loading)) as engine:
+    with closing(_open(model, _options(sampling, loading))) as engine:
         _encode(engine, [*_opening(system), {"role": "user", "content": "Hello"}])  # Fail early.
         messages = _opening(system)
         while (line := _read_turn()) not in (None, "/exit"):
@@ -71,17 +78,22 @@ def chat(
                     notice("\nStopped. That turn is forgotten.")
 
 
-def _open(model: str, sampling: dict[str, Any], loading: dict[str, Any]) -> "Engine":
+def _options(sampling: dict[str, Any], loading: dict[str, Any]) -> "Options":
     SamplingParams(**sampling)  # A bad value should not wait for the model.
-    from outsize.engine.engine import Engine
     from outsize.runtime.options import Options
 
-    engine = Engine.open(model, Options.parse(**loading))
+    return Options.parse(**loading)
+
+
+def _open(model: str, options: "Options") -> "Engine":
+    from outsize.engine.engine import Engine
+
+    engine = Engine.open(model, options)
     plan = engine.runner.plan
     place, way = ("on the GPU", "cross the bus") if plan.gpu else ("in memory", "stream from disk")
     others = [f"the CPU multiplies {format_size(plan.cpu.weights)}"] if plan.cpu else []
     others += [f"{format_size(plan.streamed)} {way}"] if plan.streamed else []
-    if others:
+    if others and options.ranks.size == 1:
         notice(
             f"{format_size(plan.pinned)} of the weights stay {place}, and {' and '.join(others)}."
         )

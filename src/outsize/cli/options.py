@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from outsize.cli.printing import notice
+from outsize.ranks.launch import Launch
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, or a folder.")]
 CacheDir = Annotated[
@@ -71,6 +72,12 @@ GENERATING = (
         ),
     }
 )
+PARALLEL = {
+    "parallel": option(
+        str, "pipeline|tensor|expert|auto", "Share the model among torchrun's ranks."
+    )
+}
+DATA_PARALLEL = {"parallel": option(str, "data|auto", "Share the rows among torchrun's ranks.")}
 SAMPLING = {
     "max_tokens": option(int, "N", "The longest reply. [default: the rest of the context]"),
     "temperature": option(float, "T", "0 takes the likeliest token. [default: the model's, or 0]"),
@@ -105,6 +112,10 @@ def with_options(**groups: dict[str, Any]) -> Callable[[Verb], Verb]:
     return decorate
 
 
+def own_rank(given: dict[str, Any]) -> int:
+    return Launch.read().rank if given.get("parallel") else 0
+
+
 def with_profile(verb: Verb) -> Verb:
     @functools.wraps(verb)
     def command(profile: Path | None, **arguments: Any) -> None:
@@ -112,7 +123,10 @@ def with_profile(verb: Verb) -> Verb:
             return verb(**arguments)
         from outsize.measuring.profile import profiling
 
-        with profiling(profile.expanduser(), arguments.get("threads"), notice):
+        if rank := own_rank(arguments):
+            profile = profile.with_stem(f"{profile.stem}-rank-{rank}")
+        report = (lambda _: None) if rank else notice
+        with profiling(profile.expanduser(), arguments.get("threads"), report):
             return verb(**arguments)
 
     kind = option(Path, "FILE", "Write a trace for Perfetto, and say where the time went.")

@@ -5,7 +5,15 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from outsize.cli.options import GPU, Model, loading_without, option, with_options
+from outsize.cli.options import (
+    DATA_PARALLEL,
+    GPU,
+    Model,
+    loading_without,
+    option,
+    own_rank,
+    with_options,
+)
 from outsize.cli.printing import notice
 from outsize.cli.train import TRAINING, Data, Out, Shuffle, Tensorboard
 from outsize.errors import RewardError
@@ -40,7 +48,7 @@ LEARNING = (
 )
 
 
-@with_options(learning=LEARNING, loading=loading_without("max_model_len") | GPU)
+@with_options(learning=LEARNING, loading=loading_without("max_model_len") | GPU | DATA_PARALLEL)
 def rl(
     model: Model,
     data: Data,
@@ -71,5 +79,5 @@ def rl(
         if error.__cause__:
             notice("".join(traceback.format_exception(error.__cause__)).rstrip())
         raise
-    if not dry_run:
+    if not (dry_run or own_rank(loading)):
         notice(f"The {'adapter' if 'lora_rank' in learning else 'model'} is in {folder}")

@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from outsize.cli.options import GENERATING, Model, with_options
+from outsize.cli.options import GENERATING, PARALLEL, Model, with_options
 from outsize.errors import InputError
 from outsize.sizes import parse_duration
 
 
-@with_options(loading=GENERATING)
+@with_options(loading=GENERATING | PARALLEL)
 def serve(
     model: Model,
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
@@ -52,6 +52,7 @@ def serve(
         raise InputError("--api-key is empty. Give a key, or leave the option out.")
     seconds = parse_duration(target_tpot, "--target-tpot")
     from outsize.runtime.options import Options
+    from outsize.runtime.parallel.opening import lead_or_follow
     from outsize.server import serving
 
     prompt_cache = prompt_cache_size or not no_prompt_cache
@@ -61,4 +62,4 @@ def serve(
     settings = serving.Settings(
         host, port, name, api_key and api_key.strip(), origins, seconds, max_queue
     )
-    serving.serve(model, options, settings)
+    lead_or_follow(model, options, lambda joined: serving.serve(model, joined, settings))

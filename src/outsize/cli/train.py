@@ -5,7 +5,15 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from outsize.cli.options import GPU, Model, loading_without, option, with_options
+from outsize.cli.options import (
+    DATA_PARALLEL,
+    GPU,
+    Model,
+    loading_without,
+    option,
+    own_rank,
+    with_options,
+)
 from outsize.cli.printing import notice
 from outsize.errors import InputError
 
@@ -40,7 +48,7 @@ TRAINING = {
 }
 
 
-@with_options(training=TRAINING, loading=loading_without("max_model_len") | GPU)
+@with_options(training=TRAINING, loading=loading_without("max_model_len") | GPU | DATA_PARALLEL)
 def train(
     model: Model,
     data: Data,
@@ -59,7 +67,7 @@ def train(
 
     training |= {"shuffle": shuffle, "tensorboard": tensorboard, "dry_run": dry_run}
     folder = api.train(model, data, out, **training, **loading)
-    if not dry_run:
+    if not (dry_run or own_rank(loading)):
         notice(f"The {'adapter' if 'lora_rank' in training else 'model'} is in {folder}")
 
 

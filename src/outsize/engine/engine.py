@@ -2,6 +2,7 @@
 
 import random
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from outsize.errors import DamagedError, InputError
 from outsize.runtime.backends import Scores
 from outsize.runtime.gpu_loader import find_loader
 from outsize.runtime.options import Options
+from outsize.runtime.parallel.opening import open_share
 from outsize.runtime.runner import Runner
 from outsize.text.chat import ChatTemplate
 from outsize.text.tokenizer import Tokenizer
@@ -38,6 +40,16 @@ class _Aside(NamedTuple):
     work: list[Work]
     wanted: Wanted
     scores: Future[Scores]
+
+
+class _Flight(NamedTuple):
+    """A step that is on its way through the other ranks."""
+
+    work: list[Work]  # Without the chunks of prompts that no scores come back for.
+    wanted: Wanted
+    finish: Callable[[], Scores]
+    spans: list[tuple[int, int]]
+    started: float
 
 
 class Engine:
@@ -62,6 +74,7 @@ class Engine:
         self.pace = Pace(None)
         self.scheduler = self._new_scheduler()
         self._aside: _Aside | None = None
+        self._flights: deque[_Flight] = deque()
         self._phase = Span("phase", "idle")
         self.speculator = Speculator(runner) if speculation else None
         self._writer = ReplyWriter(runner.cpu, self.tokenizer, defaults.eos_token_ids)
@@ -85,7 +98,7 @@ class Engine:
         if grammars and vocabulary.can_end:
             _ = vocabulary.compiled
         return cls(
-            loader.open(),
+            open_share(loader, options),
             vocabulary,
             defaults,
             loader.adapters,
@@ -96,7 +109,9 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self._aside)
+        return bool(
+            self.scheduler.running or self.scheduler.waiting or self._aside or self._flights
+        )
 
     def aim_for(self, seconds_per_token: float) -> float:
         """Times a few steps, and gives the time between tokens that the engine can keep to."""
@@ -154,9 +169,9 @@ class Engine:
         if (aside := self._aside) and aside.scores.done():
             self._aside, self.scheduler.far_is_busy = None, False
             updates += self._take_in(aside.work, aside.wanted, aside.scores.result(), {})[0]
-        # Sequences that share an adapter then share the reading of it.
-        if len(work := self.scheduler.schedule()) > 1:
-            work.sort(key=lambda w: (w.choice.far, w.choice.request.identity))
+        work = self._schedule()
+        if self.runner.depth > 1 and (self._flights or self._leaves_more(work)):
+            return self._relay(work)
         if self.runner.lane and (far := [item for item in work if item.choice.far]):
             batch, wanted, rows = assemble(far, {})
             self._aside = _Aside(far, wanted, self.runner.run_aside(batch, rows, draws(wanted)))
@@ -167,10 +182,52 @@ class Engine:
             self._await_transfers()
         return updates
 
-    def _run(self, work: list[Work], speculator: Speculator | None) -> list[Update]:
+    def _schedule(self) -> list[Work]:
+        # Sequences that share an adapter then share the reading of it.
+        if len(work := self.scheduler.schedule()) > 1:
+            work.sort(key=lambda w: (w.choice.far, w.choice.request.identity))
+        return work
+
+    def _leaves_more(self, work: list[Work]) -> bool:
+        """Whether another step could start before this one is over."""
+        whole = sum(end == len(choice.tokens) for choice, _, end in work)
+        return bool(work) and whole < len(self.scheduler.running)
+
+    def _relay(self, work: list[Work]) -> list[Update]:
+        """Starts a step for each rank that has none, and takes in the oldest."""
+        while work:
+            self._launch(work)
+            work = self._schedule() if len(self._flights) < self.runner.depth else []
+        flight = self._flights.popleft()
+        self.scheduler.busy -= {item.choice for item in flight.work}
+        updates, _ = self._take_in(flight.work, flight.wanted, flight.finish(), {})
+        self.pace.observe(flight.spans, time.perf_counter() - flight.started, 0)
+        return updates
+
+    def _launch(self, work: list[Work]) -> None:
+        self._name_phase(work)
+        batch, wanted, rows = assemble(work, {})
+        self._make_room(len(batch), len(rows))
+        started, scored, awaited = time.perf_counter(), {choice for choice, *_ in wanted}, []
+        finish = self.runner.start(batch, rows, draws(wanted) if self.runner.plan.gpu else ())
+        for item in work:
+            if item.choice in scored or item.end == len(item.choice.tokens):
+                awaited.append(item)
+                self.scheduler.busy.add(item.choice)
+            else:
+                item.choice.computed = item.end
+        spans = [(start, end) for _, start, end in work]
+        self._flights.append(_Flight(awaited, wanted, finish, spans, started))
+
+    def _name_phase(self, work: list[Work]) -> list[Choice]:
+        """Gives the streams, if the step is theirs alone."""
         streams = [c for c, start, _ in work if c.output.token_ids and start == len(c.tokens) - 1]
         alone = streams if len(streams) == len(work) else []
         self._phase.name = "decode" if alone else "prefill and decode" if streams else "prefill"
+        return alone
+
+    def _run(self, work: list[Work], speculator: Speculator | None) -> list[Update]:
+        alone = self._name_phase(work)
         proposals = speculator.propose(alone, self.scheduler) if speculator else {}
         batch, wanted, rows = assemble(work, proposals)
         self._make_room(len(batch), len(rows))
@@ -251,8 +308,7 @@ class Engine:
     def _make_room(self, tokens: int, scored: int) -> None:
         """Idle pages never push out a model that would otherwise fit."""
         cache, store = self.scheduler.cache, self.runner.store
-        workspace_bytes = self.runner.workspace_bytes(tokens, scored)
-        while cache.idle_bytes and (shortfall := store.shortfall(workspace_bytes)) > 0:
+        while cache.idle_bytes and (shortfall := self.runner.shortfall(tokens, scored)) > 0:
             if shortfall > cache.idle_bytes <= IDLE_SHARE * store.capacity:
                 break
             cache.evict()
@@ -266,7 +322,9 @@ class Engine:
             far.prompt_tokens = cache.prompt_tokens
         plan = self.runner.plan
         lane_tokens = plan.cpu.lane_tokens if plan.cpu else 0
-        return Scheduler(cache, store.adapters, self.pace, plan.step_tokens, far, lane_tokens)
+        return Scheduler(
+            cache, store.adapters, self.pace, plan.step_tokens, far, lane_tokens, self.runner.depth
+        )
 
     def _abort_all(self) -> None:
         """Forgets the pages in memory too, since some may never have been filled."""
@@ -275,5 +333,6 @@ class Engine:
         if self._aside:
             wait([self._aside.scores])
             self._aside = None
+        self._flights.clear()
         self.runner.forget_sequences()
         self.scheduler = self._new_scheduler()

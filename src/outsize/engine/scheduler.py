@@ -8,6 +8,7 @@ from outsize.engine.pace import Pace
 from outsize.engine.prefix_cache import PrefixCache
 from outsize.engine.request import Choice
 from outsize.memory.adapters import AdapterPool
+from outsize.planning.cluster import micro_batch
 
 # Under a latency target, this many prompts may be part-read, so a short one can pass a long one.
 OPEN_PROMPTS = 8
@@ -29,10 +30,13 @@ class Scheduler:
         step_tokens: int,
         far: PrefixCache | None = None,
         lane_tokens: int = 0,
+        depth: int = 1,
     ) -> None:
         """Beside a GPU, choices that `cache` has no room for may go to the `far` one, and come back
-        when it has. With `lane_tokens`, those have steps of their own, of that size."""
-        self._lane_tokens = lane_tokens
+        when it has. With `lane_tokens`, those have steps of their own, of that size. Streams are
+        spread over as many steps as may be under way at once, which is `depth`."""
+        self._lane_tokens, self._depth = lane_tokens, depth
+        self.busy: set[Choice] = set()  # They await the scores of such a step.
         self.cache, self._caches = cache, [cache, *([far] if far else [])]
         self.far_is_busy = False  # Those are left alone while their step is under way.
         self.pace = pace
@@ -58,12 +62,14 @@ class Scheduler:
         if self.waiting or self.cache.free_pages < len(self.running):
             for running in self._at_hand():
                 self.cache_of(running).trim(running)
-        crowded = self._grow()
+        if (crowded := self._grow()) is None:
+            return []
         if not crowded:
             self._bring_near()
             self._yield_to_priority()
         streams = [c for c in self._at_hand() if c.output.token_ids and c.left == 1 and c.ready]
-        work = [self._take(choice, 1) for choice in streams[: self.step_tokens]]
+        most = min(self.step_tokens, micro_batch(len(streams) + len(self.busy), self._depth))
+        work = [self._take(choice, 1) for choice in streams[:most]]
         if len(work) == len(self.running) and not self.waiting:
             return work
         far_room = (self._lane_tokens or self.step_tokens) - sum(c.far for c in streams)
@@ -94,22 +100,32 @@ class Scheduler:
             self.waiting = [choice for choice in self.waiting if not choice.output.finished()]
 
     def _at_hand(self) -> list[Choice]:
-        return [c for c in self.running if not c.far] if self.far_is_busy else self.running
+        if self.far_is_busy or self.busy:
+            return [choice for choice in self.running if not self._is_busy(choice)]
+        return self.running
+
+    def _is_busy(self, choice: Choice) -> bool:
+        return choice in self.busy or (choice.far and self.far_is_busy)
 
     def _take(self, choice: Choice, count: int) -> Work:
         self.cache_of(choice).publish(choice, choice.computed + count)
         return Work(choice, choice.computed, choice.computed + count)
 
-    def _grow(self) -> bool:
-        """Gives each choice room for its newest token, and says whether any had to leave."""
+    def _grow(self) -> bool | None:
+        """Gives each choice room for its newest token, and says whether any had to leave. None
+        means that one has to, once its step is over."""
         before, place = self.preemptions, 0
         while place < len(self.running):
             cache = self.cache_of(choice := self.running[place])
             cache.absorb(choice)
-            if (choice.far and self.far_is_busy) or cache.grow(choice):
+            if self._is_busy(choice) or cache.grow(choice):
                 place += 1
-            else:
-                self._preempt(next(c for c in reversed(self.running) if c.far == choice.far))
+                continue
+            if (
+                last := next(c for c in reversed(self.running) if c.far == choice.far)
+            ) in self.busy:
+                return None
+            self._preempt(last)
         return self.preemptions > before
 
     def _bring_near(self) -> None:
@@ -123,7 +139,7 @@ class Scheduler:
         while self.waiting and self.running:
             first, last = self.waiting[0], self.running[-1]
             outranks = first.request.priority < last.request.priority and first.turn < last.turn
-            if not outranks or self._find_room(first) or (last.far and self.far_is_busy):
+            if not outranks or self._find_room(first) or self._is_busy(last):
                 break
             self._preempt(last)
 

@@ -21,7 +21,8 @@ from outsize.terminal import table
 
 VERSION = 1
 MOST_SPANS = 1_000_000
-PARTS = "arithmetic", "padding", "memory", "I/O waits", "GPU waits", "host"
+PARTS = "arithmetic", "padding", "memory", "I/O waits", "GPU waits", "rank waits", "host"
+_RARE_WAITS = {"GPU waits": "GPU", "rank waits": "rank"}
 _SPANS_AT_ONCE = 8192
 _SHOWN_KERNELS = 8
 # `Span` in csrc/timeline.h.
@@ -64,7 +65,9 @@ class Summary:
             self.phases[name]["host"] += seconds
 
     def text(self) -> str:
-        parts = [p for p in PARTS if p != "GPU waits" or ("wait", "GPU") in self.totals]
+        parts = [
+            p for p in PARTS if p not in _RARE_WAITS or ("wait", _RARE_WAITS[p]) in self.totals
+        ]
         phases = [["Phase", "Count", "Seconds", *(p[0].upper() + p[1:] for p in parts)]]
         for name, own in reversed(self.phases.items()):
             whole = sum(own.values())
@@ -90,7 +93,7 @@ class Summary:
     ) -> None:
         phase["host"] -= seconds
         if kind == "wait":
-            phase["GPU waits" if name == "GPU" else "I/O waits"] += seconds
+            phase[f"{name} waits" if name in _RARE_WAITS.values() else "I/O waits"] += seconds
         elif kind == "kernel":
             computed = span.operations + span.padding
             at_peak = min(seconds, computed / self._peaks[span.arithmetic])

@@ -17,6 +17,12 @@ SCORE_RATE = 0.04  # How much of an expert's score one token replaces.
 Wave = list[tuple[int, int]]  # Each expert's number within its layer, and its address.
 
 
+def blend_scores(scores: np.ndarray, starts: Sequence[int], tokens: int) -> None:
+    bounds = np.array(starts)
+    rate = 1 - (1 - SCORE_RATE) ** min(tokens, 16)  # A prompt says less about its reply.
+    scores += rate * ((bounds[1:] - bounds[:-1]) / tokens - scores)
+
+
 class Experts:
     """A model's experts, numbered through all its layers. Each is three consecutive weights."""
 
@@ -119,9 +125,7 @@ class ExpertCache:
 
     def observe(self, starts: Sequence[int], tokens: int) -> None:
         """Takes in where each of the present layer's experts begins among the grouped rows."""
-        scores, bounds = self.scores[self._first : self._first + len(starts) - 1], np.array(starts)
-        rate = 1 - (1 - SCORE_RATE) ** min(tokens, 16)  # A prompt says less about its reply.
-        scores += rate * ((bounds[1:] - bounds[:-1]) / tokens - scores)
+        blend_scores(self.scores[self._first : self._first + len(starts) - 1], starts, tokens)
 
     def prefetch(self, layer: Weight, likely: Sequence[int]) -> None:
         """Never at the cost of the present layer."""

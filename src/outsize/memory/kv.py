@@ -95,6 +95,9 @@ class KVPages(PageNumbers):
         self.in_ram, self._space = space.is_ram, space
         self.staging = Staging(layout.page_bytes)
         self._users: Counter[int] = Counter()  # Pages in each committed granule.
+        # A list here takes each page that is allocated, its complement when it is freed, and None
+        # when all are.
+        self.changes: list[int | None] | None = None
 
     @property
     def size(self) -> int:
@@ -121,10 +124,12 @@ class KVPages(PageNumbers):
     def allocate(self) -> int:
         page = super().allocate()
         self._users.update(self._granules(page))
+        self._note(page)
         return page
 
     def free(self, page: int) -> None:
         super().free(page)
+        self._note(~page)
         for granule in self._granules(page):
             self._users[granule] -= 1
             if not self._users[granule]:
@@ -135,6 +140,22 @@ class KVPages(PageNumbers):
         super().free_all()
         self._users.clear()
         self._arena.keep_first(0)
+        self._note(None)
+
+    def repeat(self, changes: Sequence[int | None]) -> None:
+        """Those of other pages, which were as these are."""
+        for change in changes:
+            if change is None:
+                self.free_all()
+            elif change < 0:
+                self.free(~change)
+            else:
+                page = self.allocate()
+                assert page == change
+
+    def _note(self, change: int | None) -> None:
+        if self.changes is not None:
+            self.changes.append(change)
 
     def _write(self, page: int, source: int) -> None:
         size = self.layout.page_bytes

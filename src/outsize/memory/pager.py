@@ -1,5 +1,6 @@
 """Keeps a training run's pieces in memory or on the drive, and moves them beside the arithmetic."""
 
+import ctypes
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -135,6 +136,18 @@ class Pager:
             if write := self._writes.pop(piece, None):
                 awaited(write)  # It must not land on what takes its place.
             self._copies.pop(piece, None)
+
+    def park(self, piece: Piece, address: int) -> None:
+        """Writes a piece that is never held, for the next checkpoint."""
+        self._write(piece, address)
+        self._filled.add(piece)
+        self.bytes_written += piece.size
+
+    def unpark(self, piece: Piece, address: int) -> None:
+        if piece in self._filled:
+            self._read(piece, address, None)
+        else:
+            ctypes.memset(address, 0, piece.size)
 
     def seal(self, record: Callable[[Mapping[Piece, Copy]], None]) -> None:
         """In the background, makes the state durable and then calls `record`. No state may change

@@ -121,7 +121,7 @@ class Store:
         self._ring = Ring(ring, file.fetch, order.slot_bytes, space)
         self._streamed: list[Slab] = []
         self._pinned: dict[Slab, int] = {}  # Addresses, in pin order.
-        self._whole: dict[Weight, tuple[Run]] = {}
+        self._whole: dict[Weight, list[Run]] = {}
         self._indexed = False
         self._settled: Hashable = None
 
@@ -258,7 +258,7 @@ class Store:
     def _index(self) -> None:
         pinned = self._pinned
         self._whole = {
-            weight: (Run(0, weight.shape[0], [pinned[slab] for slab in weight.slabs]),)
+            weight: _runs(weight, [pinned[slab] for slab in weight.slabs])
             for weight in self._weights
             if all(slab in pinned for slab in weight.slabs)
         }
@@ -279,6 +279,14 @@ class Store:
             turn = self._streamed.index(slab)
             self._ring.follow(cycle(self._streamed[turn:] + self._streamed[:turn]))
         return self._ring.take(slab)
+
+
+def _runs(weight: Weight, addresses: list[int]) -> list[Run]:
+    """All but the last slab of a run are full, and a weight's part may begin with a short one."""
+    first, rows = weight.slabs[0].rows, weight.shape[0]
+    if first in (rows, weight.slab_rows):
+        return [Run(0, rows, addresses)]
+    return [Run(0, first, addresses[:1]), Run(first, rows - first, addresses[1:])]
 
 
 def _slabs(weights: Sequence[Weight], *roles: Role) -> list[Slab]:

@@ -1,7 +1,7 @@
 """Handles to weights. A handle holds no values: the Store leases them, slab by slab."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
 
@@ -45,6 +45,7 @@ class Weight:
     format: Format
     slab_rows: int
     slab_sizes: tuple[int, ...] = ()  # Known once it is packed, if they depend on its values.
+    first_row: int = 0  # In the whole weight, if this is a part of one.
 
     @classmethod
     def lay_out(
@@ -65,14 +66,27 @@ class Weight:
         whole_tiles = panels // 4 * 4 or panels
         return cls(name, shape, role, format, whole_tiles * PANEL_ROWS)
 
+    def part(self, first: int, end: int) -> "Weight":
+        """Those rows. Its slabs end where the whole one's do, so the first may be short."""
+        assert not self.slab_sizes
+        return replace(self, shape=(end - first, *self.shape[1:]), first_row=first)
+
+    def row_bytes(self, rows: int) -> int:
+        return (
+            4 * rows if self.role is Role.VECTOR else self.format.matrix_bytes(rows, self.shape[1])
+        )
+
+    def locate(self, row: int) -> tuple[Slab, int]:
+        """The slab that holds a row, and its place there."""
+        slab = self.slabs[(row + self.first_row % self.slab_rows) // self.slab_rows]
+        return slab, row - slab.first_row
+
     @cached_property
     def slabs(self) -> tuple[Slab, ...]:
-        slabs = []
-        for index, first in enumerate(range(0, self.shape[0], self.slab_rows)):
-            rows = min(self.slab_rows, self.shape[0] - first)
-            vector = self.role is Role.VECTOR
-            size = 4 * rows if vector else self.format.matrix_bytes(rows, self.shape[1])
-            size = self.slab_sizes[index] if self.slab_sizes else size
+        slabs, (before, skipped) = [], divmod(self.first_row, self.slab_rows)
+        for index, start in enumerate(range(-skipped, self.shape[0], self.slab_rows), before):
+            rows = min(start + self.slab_rows, self.shape[0]) - (first := max(0, start))
+            size = self.slab_sizes[index] if self.slab_sizes else self.row_bytes(rows)
             slabs.append(Slab(self.name, index, first, rows, round_up(size, ALIGNMENT)))
         return tuple(slabs)
 

@@ -2,16 +2,16 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
 
 from outsize import _native
-from outsize._native import BLOCKED_TOKENS, MOST_FUSED_WEIGHTS, Gating
+from outsize._native import BLOCKED_TOKENS, MOST_FUSED_WEIGHTS, Gating, Routing
 from outsize.memory.adapters import Adapter
-from outsize.memory.experts import ExpertCache
+from outsize.memory.experts import ExpertCache, Wave
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Slab, Weight
 from outsize.ops.batch import Batch
@@ -28,8 +28,8 @@ def lookups_by_slab(table: Weight, batch: Batch) -> dict[Slab, list[tuple[int, i
     lookups = defaultdict(list)
     for place, token in enumerate(batch.token_ids):
         assert 0 <= token < table.shape[0]
-        index, row = divmod(token, table.slab_rows)
-        lookups[table.slabs[index]].append((place, row))
+        slab, row = table.locate(token)
+        lookups[slab].append((place, row))
     return lookups
 
 
@@ -63,7 +63,7 @@ class CpuOps(LeasingOps):
         self, cpu: _native.Cpu, store: Holdings, adapters: Sequence[Adapter | None] = ()
     ) -> None:
         super().__init__(store.workspace)
-        self.attention_seconds = 0.0
+        self.attention_seconds, self.take = 0.0, self._take
         self.experts = CpuExperts(cpu, store)
         self._cpu = cpu
         self._store = store
@@ -100,6 +100,21 @@ class CpuOps(LeasingOps):
             self._foresee(x, layer.following, cache)
             grouped = experts.run(x, layer, routing, cache.waves())
         return experts.combine(grouped, routing, weights, layer.top_k)
+
+    def run_experts(
+        self, x: Tensor, layer: Mixture, routing: Routing, own: Sequence[int]
+    ) -> Tensor:
+        """Writes the grouped rows of the `own` experts, which are all that the Store has."""
+        cache, starts = self._store.experts, routing.starts
+        waves: Iterable[Wave] = ()
+        if cache and own:
+            counts = [starts[expert + 1] - starts[expert] for expert in own]
+            cache.request(
+                layer.gates[own[0]].weight, [n for n, count in enumerate(counts) if count]
+            )
+            cache.observe([0, *accumulate(counts)], len(x))
+            waves = ([(own[n], address) for n, address in wave] for wave in cache.waves())
+        return self.experts.run(x, layer, routing, waves)
 
     def per_head(self, x: Tensor, layer: PerHead, transposed: bool = False) -> Tensor:
         out, slabs = self._take(len(x), layer.columns(transposed)), iter(layer.weight.slabs)
@@ -190,6 +205,20 @@ class CpuOps(LeasingOps):
         self._cpu.log_softmax(x.data_ptr(), rows, columns, out.data_ptr())
         return out
 
+    def multiplies_in_chunks(self, weight: Weight) -> bool:
+        """Whether `linear` may take a few of the rows at a time, at no cost in reading."""
+        return not self.adapted and isinstance(self._store.lease(weight), Sequence)
+
+    def copy_rows(self, out: Tensor, to: Sequence[int], x: Tensor, rows: Sequence[int]) -> None:
+        """Rows are as wide as the narrower of the two has them."""
+        self._cpu.copy_rows(out.data_ptr(), to, x.data_ptr(), rows, min(x.shape[1], out.shape[1]))
+
+    def copy_columns(self, out: Tensor, to: int, x: Tensor, first: int, count: int) -> None:
+        assert len(out) == len(x)
+        if count:
+            destination, source = out.data_ptr() + 4 * to, x.data_ptr() + 4 * first
+            self._cpu.copy_columns(destination, out.shape[1], source, x.shape[1], len(x), count)
+
     def _foresee(self, x: Tensor, layer: Mixture | None, cache: ExpertCache) -> None:
         """The hidden state changes little in a layer, so the next router can guess from it."""
         if layer:
@@ -224,11 +253,11 @@ class CpuOps(LeasingOps):
 
     def _add_low_rank(self, x: Tensor, weight: Weight, out: Tensor) -> None:
         assert len(x) == self._rows
-        updates = [
-            (first, count, u.rank, u.format.code, address + u.down, address + u.up, u.scale)
-            for first, count, adapter, address in self.adapted
-            if (u := adapter.updates.get(weight.name))
-        ]
+        updates = []
+        for first, count, adapter, address in self.adapted:
+            if u := adapter.updates.get(weight.name):
+                up = address + u.up + u.format.matrix_bytes(weight.first_row, u.rank)
+                updates.append((first, count, u.rank, u.format.code, address + u.down, up, u.scale))
         rows, columns = weight.shape
         self._cpu.add_low_rank(updates, x.data_ptr(), columns, out.data_ptr(), rows)
 

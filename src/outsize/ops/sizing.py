@@ -82,5 +82,8 @@ class SizingOps:
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self.take(*x.shape)
 
+    def copy_columns(self, out: Tensor, to: int, x: Tensor, first: int, count: int) -> None:
+        pass
+
     def log_softmax(self, x: Tensor) -> Tensor:
         return self.take(*x.shape)

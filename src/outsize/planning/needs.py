@@ -67,7 +67,7 @@ class Needs:
             block_bytes,
             head_bytes,
             [footprint(size) for size in adapters],
-            model.use(pins.experts.matrices[0][0]) if model.mixtures else 0,
+            model.use(pins.experts.matrices[0][0]) if pins.experts.count else 0,
         )
 
     def for_models(self, *models: Model | None) -> "Needs":

@@ -116,7 +116,7 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
     capacity = (budget.ram - process) // arena.GRANULE * arena.GRANULE
     context = budget.max_model_len or min(needs.context, SHORTEST_CONTEXT)
     adapters, least_kv = max(needs.adapters, default=0), needs.kv_bytes(context)
-    if ceil_div(context, PAGE_TOKENS) * spilled_page_bytes(needs.kv) <= budget.spill_disk:
+    if 0 < ceil_div(context, PAGE_TOKENS) * spilled_page_bytes(needs.kv) <= budget.spill_disk:
         spilling = needs.kv_bytes(SHORTEST_CONTEXT) + spill_memory(needs.kv, SPILL_RING_SLOTS[-1])
         least_kv = min(least_kv, spilling)
 
@@ -182,6 +182,8 @@ def choose_buffers(
 def _plan_spill(needs: Needs, budget: Budget, kv_room: int, spare_room: int) -> Spill | None:
     """A step reads a byte of KV as often as a byte of weights, so it matters little which stays.
     A long sequence leaves some of `kv_room` to others, unless the weights have it to spare."""
+    if not budget.spill_disk:
+        return None
     wanted = ceil_div(budget.max_model_len or needs.context, PAGE_TOKENS)
     page_bytes, fewest = needs.kv.page_bytes, SPILL_RING_SLOTS[-1]
     slots = next((n for n in SPILL_RING_SLOTS if spill_memory(needs.kv, n) <= kv_room // 8), fewest)

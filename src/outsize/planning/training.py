@@ -53,7 +53,8 @@ def make_training_plan(
 
 
 def process_bytes(needs: TrainingNeeds, budget: Budget) -> int:
-    fixed = budget.process_bytes + planner.RESERVE_BYTES + budget.threads * THREAD_BYTES
+    fixed = budget.process_bytes + planner.RESERVE_BYTES + budget.reserve
+    fixed += budget.threads * THREAD_BYTES
     pieces = sum(len(group.pieces) for group in needs.groups)
     return fixed + pieces * PIECE_BYTES + needs.largest_step * TOKEN_BYTES
 

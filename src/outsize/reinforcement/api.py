@@ -8,10 +8,9 @@ from outsize.reinforcement.job import RlJob
 from outsize.reinforcement.rewards import Reward, Rewards
 from outsize.reinforcement.settings import RlSettings
 from outsize.runtime.options import Options
-from outsize.training.api import carry_out
+from outsize.training.api import carry_out, taking_part
 from outsize.training.data.sources import Data
 from outsize.training.job import Outputs
-from outsize.training.run_folder import RunFolder
 from outsize.training.settings import Settings
 
 
@@ -61,6 +60,7 @@ def rl(
     vram: str | int | None = None,
     placement: str | None = None,
     portable_math: bool = False,
+    parallel: str | None = None,
 ) -> Path:
     """Trains `model` on `reward` into the folder `out`, or resumes the run there, and gives that
     folder. The options are those of the command line: see docs/rl.md.
@@ -68,6 +68,7 @@ def rl(
     options = Options.for_training(
         placement, ram=ram, disk=disk, weights=weights, kv_cache=kv_cache, device=device,
         threads=threads, cache_dir=cache_dir, vram=vram, portable_math=portable_math,
+        parallel=parallel,
     )  # fmt: skip
     lr = (1e-5 if lora_rank else 1e-6) if lr is None else lr
     settings = Settings.parse(
@@ -79,6 +80,8 @@ def rl(
         epsilon, epsilon_high, num_iterations,
     )  # fmt: skip
     outputs = Outputs.parse(save_steps, save_dtype, eval_steps, eval_data is not None, tensorboard)
-    folder, rewards = RunFolder(Path(out).expanduser().absolute()), Rewards(reward, reward_weights)
-    job = RlJob(os.fspath(model), folder, options, settings, outputs, own, rewards)
-    return carry_out(job, data, eval_data, columns, dry_run)
+    rewards = Rewards(reward, reward_weights)
+    with taking_part(out, options, "rl") as (folder, options):
+        job = RlJob(os.fspath(model), folder, options, settings, outputs, own, rewards)
+        carry_out(job, data, eval_data, columns, dry_run)
+    return Path(out).expanduser().absolute()

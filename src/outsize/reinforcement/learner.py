@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from outsize.engine.params import SamplingParams
+from outsize.errors import RewardError
 from outsize.reinforcement.learning import Learning
 from outsize.reinforcement.objective import VARIANTS, advantages
 from outsize.reinforcement.prompts import Prompt, PromptSet
@@ -90,6 +91,26 @@ class RlLearner:
         )
 
     def _score(
+        self,
+        step: int,
+        data: PromptSet,
+        prompts: Sequence[Prompt],
+        groups: Sequence[Sequence[Rollout]],
+    ) -> _Scored:
+        """Only rank 0 calls the rewards, so they see whole batches, and may keep state."""
+        if not (ranks := self._trainer.ranks).leads:
+            if (totals := ranks.share(None)) is None:
+                raise RewardError("A reward has failed on rank 0.")
+            return _Scored(totals, {}, {})
+        try:
+            scored = self._call_rewards(step, data, prompts, groups)
+        except RewardError:
+            ranks.share(None)
+            raise
+        ranks.share(scored.totals)
+        return scored
+
+    def _call_rewards(
         self,
         step: int,
         data: PromptSet,

@@ -58,19 +58,24 @@ class Learning:
         ]
         self._has_gradient = any(lessons)
         lessons[0] = lessons[0] if self._has_gradient else [_Lesson(groups[0][0], 0)]
-        self._lessons = [lesson for group in lessons for lesson in group]
-        families = [f for pair in zip(prompts, lessons, strict=True) for f in _families(*pair)]
+        taught = [f for pair in zip(prompts, lessons, strict=True) for f in _families(*pair)]
+        taught = [taught[n] for n in trainer.own([family.slots for family, _ in taught])]
+        families, self._lessons = [f for f, _ in taught], [x for _, own in taught for x in own]
         self._passes, remaining = trainer.divide(families), iter(self._lessons)
         self._of_pass = {p: [next(remaining) for _ in p.label_bounds[1:]] for p in self._passes}
 
     def run(self, lr: float, reference: Model | None, progress: Progress) -> dict[str, float]:
         """Gives the figures of the first update, with the mean loss and clipping of them all."""
-        trainer, count = self._trainer, self._settings.num_iterations
+        total, trainer, count = (
+            self._trainer.ranks.total,
+            self._trainer,
+            self._settings.num_iterations,
+        )
         sampled = [x for lesson in self._lessons for x in lesson.rollout.logprobs]
         if not self._has_gradient:  # One completion is still scored, to measure the gap.
-            gap = _gap(trainer.score(self._passes, progress), sampled)
+            gap = self._gap(trainer.score(self._passes, progress), sampled)
             return {"loss": 0.0, "grad_norm": 0.0, "trained_tokens": 0, "logprob_gap": gap}
-        figures: dict[str, float] = {"trained_tokens": len(sampled)}
+        figures: dict[str, float] = {"trained_tokens": int(total(len(sampled)))}
         if reference:
             figures["kl"] = self._score_reference(reference, progress)
         losses, norms, clipped = [], [], 0
@@ -78,12 +83,12 @@ class Learning:
             # Only the first update may be cut short, since a checkpoint is of a whole step.
             told = (lambda _: None) if turn else lambda share: progress(share / count)
             outcome = trainer.update(self._passes, partial(self._weigh, turn), lr, told)
-            figures.setdefault("logprob_gap", _gap(outcome.logprobs, sampled))
+            figures.setdefault("logprob_gap", self._gap(outcome.logprobs, sampled))
             pairs = list(_shared_out(self._lessons, outcome.logprobs))
-            losses.append(math.fsum(self._term(*pair).loss for pair in pairs))
+            losses.append(total(math.fsum(self._term(*pair).loss for pair in pairs)))
             clipped += sum(self._policy(*p).slopes.count(0) for p in pairs if p[0].advantage)
             norms.append(outcome.grad_norm)
-        figures["clipped"] = clipped / count / self._totals.tokens
+        figures["clipped"] = total(clipped) / count / self._totals.tokens
         return {"loss": sum(losses) / count, "grad_norm": sum(norms) / count} | figures
 
     def _score_reference(self, model: Model, progress: Progress) -> float:
@@ -94,7 +99,13 @@ class Learning:
         terms = (
             kl_term(x.rollout.logprobs, x.rollout.logprobs, x.reference) for x in self._lessons
         )
-        return math.fsum(term.loss for term in terms) / self._totals.tokens
+        return (
+            self._trainer.ranks.total(math.fsum(term.loss for term in terms)) / self._totals.tokens
+        )
+
+    def _gap(self, ours: Sequence[float], sampled: Sequence[float]) -> float:
+        own = float(np.abs(np.subtract(ours, sampled)).max(initial=0))
+        return float(np.max(self._trainer.ranks.gather(own)))
 
     def _weigh(self, turn: int, each: Pass, score: Callable[[], list[float]]) -> list[float]:
         """In the first update, the sampler has given the very log-probabilities already."""
@@ -123,10 +134,13 @@ def family_sizes(lengths: Sequence[int]) -> Iterator[int]:
         yield count
 
 
-def _families(prompt: list[int], lessons: Sequence[_Lesson]) -> Iterator[Family]:
+def _families(
+    prompt: list[int], lessons: Sequence[_Lesson]
+) -> Iterator[tuple[Family, Sequence[_Lesson]]]:
     completions, first = [np.array(each.rollout.output.token_ids) for each in lessons], 0
     for count in family_sizes([len(each) for each in completions]):
-        yield Family(np.array(prompt), completions[first : (first := first + count)])
+        own = slice(first, first := first + count)
+        yield Family(np.array(prompt), completions[own]), lessons[own]
 
 
 def _shared_out(
@@ -134,7 +148,3 @@ def _shared_out(
 ) -> Iterator[tuple[_Lesson, Sequence[float]]]:
     ends = np.cumsum([0, *(len(lesson.rollout.logprobs) for lesson in lessons)]).tolist()
     return zip(lessons, (logprobs[start:end] for start, end in pairwise(ends)), strict=True)
-
-
-def _gap(ours: Sequence[float], sampled: Sequence[float]) -> float:
-    return float(np.abs(np.subtract(ours, sampled)).max())

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 from outsize._native import PAGE_TOKENS
 from outsize.engine import sampler
@@ -83,8 +84,15 @@ class Sampler:
     def sample(
         self, prompts: Sequence[list[int]], params: Sequence[SamplingParams], progress: Progress
     ) -> list[list[Rollout]]:
+        """Ranks each sample some of the groups, and all get them all."""
+        ranks, own = self._trainer.ranks, self._trainer.own([1] * len(prompts))
         with Span("phase", "rollouts"):
-            return self._sample(prompts, params, progress)
+            groups = self._sample([prompts[n] for n in own], [params[n] for n in own], progress)
+        if ranks.size == 1:
+            return groups
+        sent = [[n, list(map(_written, group))] for n, group in zip(own, groups, strict=True)]
+        known = dict(pair for pairs in ranks.gather(sent) for pair in pairs)
+        return [list(map(_read, known[n])) for n in range(len(prompts))]
 
     def _sample(
         self, prompts: Sequence[list[int]], params: Sequence[SamplingParams], progress: Progress
@@ -132,6 +140,18 @@ class Sampler:
             batch = Batch([replace(each, adapter=parameters.adapter) for each in batch.segments])
         done = ModelPass(self._model, parameters.backend, parameters, self._workspace, batch)
         return done.scores(rows, self._head_rows, draws)
+
+
+def _written(rollout: Rollout) -> list[Any]:
+    output = rollout.output
+    fields = {
+        name: getattr(output, name) for name in ("index", "text", "token_ids", "finish_reason")
+    }
+    return [fields, rollout.logprobs]
+
+
+def _read(written: list[Any]) -> Rollout:
+    return Rollout(CompletionOutput(**written[0]), written[1])
 
 
 def _request(turn: int, tokens: list[int], params: SamplingParams) -> Request:

@@ -54,6 +54,12 @@ class Backend(Protocol):
 
     def copy(self, destination: Tensor, source: Tensor) -> None: ...
 
+    def put(self, destination: Tensor, source: Tensor) -> None:
+        """From RAM."""
+
+    def fetch(self, x: Tensor) -> Tensor:
+        """A copy in RAM."""
+
     def rows(
         self, head: Head, x: Tensor, store: Holdings, ops: CpuOps | GpuOps, draws: Draws
     ) -> Scores:
@@ -65,8 +71,9 @@ class Backend(Protocol):
 class CpuBackend:
     space, host = RAM, None
 
-    def __init__(self, cpu: _native.Cpu) -> None:
+    def __init__(self, cpu: _native.Cpu, replays: bool = True) -> None:
         self._cpu, self._replays = cpu, CpuReplays(cpu)
+        self._most_replayed = MOST_STREAMS * replays
 
     def ops(self, store: Holdings, adapters: Sequence[Adapter | None]) -> CpuOps:
         return CpuOps(self._cpu, store, adapters)
@@ -85,6 +92,12 @@ class CpuBackend:
         """Torch's own copy would wake its threads, which then spin against the kernels' team."""
         assert destination.shape == source.shape
         self._cpu.copy(destination.data_ptr(), source.data_ptr(), source.nbytes)
+
+    put = copy
+
+    def fetch(self, x: Tensor) -> Tensor:
+        self.copy(out := x.new_empty(x.shape), x)
+        return out
 
     def rows(
         self, head: Head, x: Tensor, store: Holdings, ops: CpuOps | GpuOps, draws: Draws
@@ -106,7 +119,7 @@ class CpuBackend:
         ops: CpuOps,
         inputs: Sequence[int],
     ) -> _Result:
-        if shape[1] > MOST_STREAMS or (arrangement := store.arrangement) is None:
+        if shape[1] > self._most_replayed or (arrangement := store.arrangement) is None:
             return work()
         return self._replays.run((shape, arrangement, *ops.adapted), ops, inputs, work)
 
@@ -136,6 +149,12 @@ class GpuBackend:
     def copy(self, destination: Tensor, source: Tensor) -> None:
         assert destination.shape == source.shape
         self._gpu.kernels.add_scaled(None, source, 1.0, destination)
+
+    def put(self, destination: Tensor, source: Tensor) -> None:
+        self.space.send(destination, source)
+
+    def fetch(self, x: Tensor) -> Tensor:
+        return self.space.fetch(x)
 
     def rows(
         self, head: Head, x: Tensor, store: Holdings, ops: CpuOps | GpuOps, draws: Draws

@@ -1,27 +1,14 @@
 """Which model drafts for speculative decoding, if any."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 from outsize.checkpoint.manifest import MANIFEST_FILE
-from outsize.errors import DamagedError, InputError, OutsizeError
-from outsize.memory.drive import Slabs
-from outsize.models.model import Model
+from outsize.errors import InputError, OutsizeError
 from outsize.progress import log
 from outsize.runtime.options import Options
 from outsize.runtime.packed_model import PackedModel
-
-
-class Drafter(NamedTuple):
-    """A substitute is the model itself in `q4`. It shares the model's keys and values, and comes
-    and goes. Any other draft has its own in the same pages, so it runs on every batch."""
-
-    model: Model
-    file: Slabs
-    is_substitute: bool
-    on_damage: Callable[[DamagedError], DamagedError]
+from outsize.runtime.runner import Drafter
 
 
 def find_draft(name: str, options: Options) -> PackedModel:

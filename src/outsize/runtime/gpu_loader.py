@@ -102,6 +102,9 @@ class GpuLoader(Loader):
     def substitute(self, plan: Plan) -> None:
         """It would need room that comes and goes."""
 
+    def overflow_rate(self) -> float:
+        return self.accelerator.bus_rate(self.profile)
+
     def _decode_rate(self) -> float:
         return 0  # Compression always pays, since a GPU expands far faster than any bus.
 
@@ -145,7 +148,7 @@ class GpuLoader(Loader):
 
     def _own_budget(self) -> Budget:
         """A draft is on the GPU, and takes no RAM."""
-        return replace(self.budget(), reserve=self._options.reserve)
+        return replace(self.budget(), reserve=self._reserve())
 
     def _plan_gpu(self, needs: Needs, budget: Budget, reserved: int = 0) -> Plan:
         reserved += guest_bytes(_placed(self.draft).weights) if self.draft else 0
@@ -199,5 +202,5 @@ def _is_whole(plan: Plan) -> bool:
 
 
 def _placed(packed: PackedModel, on_cpu: Collection[str] = ()) -> Model:
-    placed = {w.name: w if w.name in on_cpu else on_device(w) for w in packed.model.weights}
-    return build_model(packed.config, lambda name, *_: placed[name])
+    placed = {w.name: w if w.name in on_cpu else on_device(w) for w in packed.whole.weights}
+    return packed.share.cut(build_model(packed.config, lambda name, *_: placed[name]))

@@ -22,14 +22,14 @@ from outsize.models.model import Model
 from outsize.planning.demand import Demand
 from outsize.planning.forecast import USUAL, Forecast, Workload, forecast
 from outsize.planning.needs import Needs
-from outsize.planning.planner import Budget, Plan, make_plan, substitute_pays
+from outsize.planning.planner import STEP_TOKENS, Budget, Plan, make_plan, substitute_pays
 from outsize.planning.probe import PROBE_BYTES
 from outsize.progress import log
 from outsize.runtime.backends import Backend, CpuBackend
-from outsize.runtime.drafting import Drafter, find_draft, open_substitute
+from outsize.runtime.drafting import find_draft, open_substitute
 from outsize.runtime.options import Options
 from outsize.runtime.packed_model import PackedModel
-from outsize.runtime.runner import Runner
+from outsize.runtime.runner import Drafter, Runner
 from outsize.sizes import MIB, format_size
 
 DEFAULT_RAM_SHARE = 0.85
@@ -85,7 +85,7 @@ class Loader(PackedModel):
 
     def substitute(self, plan: Plan) -> PackedModel | None:
         """The same model in `q4`, if it would pay as a draft."""
-        wanted = self._options.speculation and plan.streamed and not self.draft
+        wanted = self._options.speculation and plan.streamed and not (self.draft or self.share.name)
         if not wanted or self.precision == "q4" or self._packing is None or self.model.mixtures:
             return None
         substitute = PackedModel(self.source, replace(self._options, precision="q4"))
@@ -104,37 +104,51 @@ class Loader(PackedModel):
         self.pack_into(out)
         return out
 
+    def pack_with_others(self, may_compress: bool) -> None:
+        """Ranks know each other's weights by their checksums, so all compress or none does."""
+        self._may_compress &= may_compress
+        self._choose_compression()
+        if not all(self._options.ranks.gather(self.packed_as == LOSSLESS)) and self._packing:
+            self._find_checkpoint(self.precision)
+        self.packed()
+
     def budget(self) -> Budget:
         options, process = self._options, usage.process_bytes()
         free = self.profile.free_memory()
+        if options.launch:  # Each of the others on this machine holds about as much already.
+            free = process + (free - process) // options.launch.local_size
         ram = options.ram or int(DEFAULT_RAM_SHARE * free)
         chosen = options.ram is not None and ram <= free
         if ram > free:  # A budget is a ceiling, and planning past the machine would be fatal.
             ram = int(DEFAULT_RAM_SHARE * free)
             log.warning("Only %s of memory is available: using %s.", *map(format_size, (free, ram)))
         threads = options.processor.threads
-        reserve = options.reserve + (guest_bytes(self.draft.model.weights) if self.draft else 0)
+        reserve = self._reserve() + (guest_bytes(self.draft.model.weights) if self.draft else 0)
         return Budget(
             ram, process, threads, options.max_model_len, chosen, reserve, self._spill_disk()
         )
 
-    def open(self) -> Runner:
+    def overflow_rate(self) -> float:
+        """Of the weights that do not stay."""
+        return self.profile.drive(self.folder / WEIGHTS_FILE).bytes_per_second
+
+    def open(self, plan: Plan | None = None) -> Runner:
         self._choose_compression()
         if self._manifest is None:
             self.plan()
         try:
-            return self._open()
+            return self._open(plan)
         except DamagedError as error:
             if self._packing is None:
                 raise self.damaged(error) from error
             log.warning("%s Packing it again.", error)
             self.damaged(error)
-        return self._open()
+        return self._open(plan)
 
-    def _open(self) -> Runner:
+    def _open(self, agreed: Plan | None) -> Runner:
         identity = self.identity() + (self.draft.identity() if self.draft else b"")
         needs = self._needs()
-        plan = self._plan(needs)
+        plan = agreed or self._plan(needs)
         if plan.cpu:  # The two processors round differently.
             identity += digest(sorted(plan.cpu.names)).encode()
         if plan.max_model_len < needs.context and not self._options.max_model_len:
@@ -143,7 +157,7 @@ class Loader(PackedModel):
                 "and the cache folder.",
                 *(f"{plan.max_model_len:,}", f"{needs.context:,}", format_size(plan.ram)),
             )
-        cpu, scores = self._options.processor.start(), self._cache.scores_for(self.source.name)
+        cpu, scores = self._options.processor.start(), self.scores_file(self.share.name)
         backend, spilled = self._backend(needs, plan, cpu), None
         try:
             model, file = self._supply(self, plan, backend)
@@ -155,20 +169,26 @@ class Loader(PackedModel):
                 spilled = SpilledPages(
                     needs.kv, plan.spill, plan.kv_pages, self._cache.root, pattern, backend.space
                 )
-            runner = Runner(
+            runner = self.share.runner(
                 model, needs, plan, file, cpu, backend, identity, scores, drafter, spilled
             )
         except BaseException:
             backend.close()
             raise
         try:
-            if self._options.prompt_cache:
+            if self._options.prompt_cache and self.share.has_whole_pages:
                 self._open_prompt_cache(runner)
             runner.load()
         except BaseException:
             runner.close()
             raise
         return runner
+
+    def scores_file(self, share: str = "") -> Path:
+        return self._cache.scores_for(self.source.name + share)
+
+    def _reserve(self) -> int:
+        return self._options.reserve + self.share.buffer_bytes(self.model, STEP_TOKENS[0])
 
     def _choose_compression(self, in_cache: bool = True) -> None:
         """Once, for a model that would stream. It is never worth a download or a refusal."""
@@ -203,14 +223,15 @@ class Loader(PackedModel):
     def _spill_disk(self) -> int:
         """Half is left for prompts, and for everything else on the drive."""
         folder = nearest_existing(self._cache.root)
-        usable = os.access(folder, os.W_OK) and not _is_in_memory(folder)
+        usable = self.share.has_whole_pages and os.access(folder, os.W_OK)
+        usable = usable and not _is_in_memory(folder)
         return max(0, self._disk_left() // 2) if usable else 0
 
     def _divide(self, needs: Needs) -> Plan:
         return make_plan(needs, self.budget())
 
     def _backend(self, needs: Needs, plan: Plan, cpu: _native.Cpu) -> Backend:
-        return CpuBackend(cpu)
+        return CpuBackend(cpu, self.share.replays)
 
     def _supply(self, packed: PackedModel, plan: Plan, backend: Backend) -> tuple[Model, Slabs]:
         """This model or its draft as it runs, and where its slabs come from."""

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,11 @@ from outsize.checkpoint.adapters import find_adapters
 from outsize.errors import InputError
 from outsize.formats.layouts import FORMATS, Format
 from outsize.memory.weight import PRECISIONS
+from outsize.planning.cluster import MODES
 from outsize.planning.hardware import Hardware
 from outsize.processor import Processor
+from outsize.ranks.group import ALONE, Ranks
+from outsize.ranks.launch import Launch
 from outsize.sizes import parse_size
 
 PLACEMENTS = "gpu", "hybrid", "dynamic"
@@ -34,6 +37,9 @@ class Options:
     placement: str | None  # None without a GPU.
     vram: int | None
     portable_math: bool
+    parallel: str | None = None
+    launch: Launch | None = None
+    ranks: Ranks = ALONE  # Once they have met.
     reserve: int = 0  # Memory that the caller will take later.
     hardware: Hardware | None = None  # These two are only for plans.
     any_vram: bool = False  # Whether `vram` stands, even if the GPU has less.
@@ -57,6 +63,8 @@ class Options:
         vram: str | int | None = None,
         placement: str | None = None,
         portable_math: bool = False,
+        parallel: str | None = None,
+        modes: tuple[str, ...] = (*MODES, "auto"),
     ) -> "Options":
         speculates = choose("--speculation", speculation, ("auto", "off")) == "auto"
         if draft is not None and not speculates:
@@ -70,13 +78,20 @@ class Options:
             placement = choose("--placement", placement or "hybrid", PLACEMENTS)
         if max_model_len is not None and (type(max_model_len) is not int or max_model_len < 2):
             raise InputError(f"--max-model-len must be 2 or more, not {max_model_len!r}.")
+        parallel = None if parallel is None else choose("--parallel", parallel, modes)
+        launch, processor = Launch.read() if parallel else None, Processor.detect(threads)
+        if launch and threads is None:
+            processor = replace(processor, threads=max(1, processor.threads // launch.local_size))
+        if launch and placement:
+            _check_gpu_mode(parallel, placement)
+            launch.claim_gpu()
         return cls(
             None if ram is None else parse_size(ram, "--ram"),
             None if disk is None else parse_size(disk, "--disk"),
             None if weights is None else choose("--weights", weights, PRECISIONS),
             FORMATS[choose("--kv-cache", kv_cache, ("f16", "f32", "q8"))],
             max_model_len,
-            Processor.detect(threads),
+            processor,
             cache_dir,
             find_adapters([os.fspath(lora)] if isinstance(lora, str | os.PathLike) else lora),
             prompt_cache
@@ -88,13 +103,22 @@ class Options:
             placement,
             None if vram is None else parse_size(vram, "--vram"),
             bool(portable_math),
+            parallel,
+            launch,
         )
 
     @classmethod
     def for_training(cls, placement: str | None, **given: Any) -> "Options":
         if placement is not None and choose("--placement", placement, PLACEMENTS) != "gpu":
             raise InputError("Training does all its products on the GPU. Use --placement gpu.")
-        return cls.parse(placement=placement, **given)
+        return cls.parse(placement=placement, modes=("data", "auto"), **given)
+
+
+def _check_gpu_mode(parallel: str | None, placement: str) -> None:
+    if parallel in ("tensor", "expert"):
+        raise InputError(f"--parallel {parallel} is for CPUs. With GPUs, use --parallel pipeline.")
+    if placement == "dynamic":
+        raise InputError("--placement dynamic cannot go with --parallel. Use hybrid or gpu.")
 
 
 def choose(option: str, value: str, choices: tuple[str, ...]) -> str:

@@ -24,12 +24,14 @@ from outsize.errors import DamagedError, InputError, ModelError
 from outsize.files import check_unused
 from outsize.formats.layouts import BF16, F16, F32, Format
 from outsize.memory.drive import ReadPattern, SlabFile
+from outsize.memory.parts import PartFile
 from outsize.memory.weight import LOSSLESS, Role, Weight
 from outsize.models.families import build_model, read_config
 from outsize.planning.described import DescribedProfile
 from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.profile import HardwareProfile
 from outsize.runtime.options import Options
+from outsize.runtime.share import Share
 
 NUMERICS = "cpu 1"  # Change it with any bit of the arithmetic: KV pages on disk depend on it.
 
@@ -39,7 +41,7 @@ class PackedModel:
 
     def __init__(self, model: str | Source, options: Options) -> None:
         self.source = find_source(model) if isinstance(model, str) else model
-        self._options = options
+        self._options, self.share = options, Share()
         self._cache = Cache(options.cache_dir)
         root, hardware = self._cache.root, options.hardware
         self.profile = DescribedProfile(root, hardware) if hardware else HardwareProfile(root)
@@ -86,8 +88,16 @@ class PackedModel:
 
     def open_file(self, streams: bool = False) -> SlabFile:
         manifest = self.packed()
-        extents = {weight.name: manifest.extents(weight) for weight in self.model.weights}
-        return SlabFile(self.folder / WEIGHTS_FILE, extents, self.read_pattern(streams))
+        extents = {weight.name: manifest.extents(weight) for weight in self.whole.weights}
+        path, pattern = self.folder / WEIGHTS_FILE, self.read_pattern(streams)
+        if self.share.wholes:
+            return PartFile(path, extents, pattern, self.share.wholes)
+        return SlabFile(path, extents, pattern)
+
+    def keep_only(self, share: Share) -> None:
+        """From now on, `model` is that share of the `whole`."""
+        self.share = share
+        self._use(self.packed())
 
     def pack_into(self, out: Path) -> None:
         assert self._packing
@@ -139,7 +149,7 @@ class PackedModel:
         mix = Mix([], precision)
         if precision == "q4":  # It has to see the whole model first.
             mix = Mix(build_model(self.config, forecast).weights, precision)
-        self.model = model = build_model(self.config, forecast)
+        self.model = self.whole = model = build_model(self.config, forecast)
         self._packing = Packing(self.source, model.stored(), model.tied, precision, quantisation)
         if manifest := self._packing.find(self.folder):
             self._use(manifest)
@@ -154,4 +164,5 @@ class PackedModel:
     def _use(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self.packed_as = manifest.precision
-        self.model = build_model(self.config, manifest.weight)
+        self.whole = build_model(self.config, manifest.weight)
+        self.model = self.share.cut(self.whole)

@@ -17,17 +17,27 @@ from outsize.runtime.backends import Backend, Draws, Scores
 
 
 class ModelPass:
-    """Making one fills the batch's KV pages. `workspace` is that of `store`."""
+    """Making one fills the batch's KV pages. `workspace` is that of `store`. Hidden states that
+    are `given`, in RAM, take the place of the embedding."""
 
     def __init__(
-        self, model: Model, backend: Backend, store: Holdings, workspace: Workspace, batch: Batch
+        self,
+        model: Model,
+        backend: Backend,
+        store: Holdings,
+        workspace: Workspace,
+        batch: Batch,
+        given: Tensor | None = None,
     ) -> None:
         self._model, self._backend, self._store, self._batch = model, backend, store, batch
         self._workspace, ops = workspace, backend.ops(store, batch.adapters)
         workspace.top = 0
         self._hidden = hidden = workspace.take(len(batch), model.hidden_size)
         self._top = top = workspace.top
-        backend.copy(hidden, model.embed(ops, batch))
+        if given is None:
+            backend.copy(hidden, model.embed(ops, batch))
+        else:
+            backend.put(hidden, given)
         if spilled := store.spilled:
             near = batch.by_tier[0].segments
             spans = (Span(s.start, s.start + len(s.token_ids), s.pages) for s in near)
@@ -38,7 +48,8 @@ class ModelPass:
                 workspace.top = top
                 backend.copy(hidden, block(ops, hidden, batch))
 
-        backend.perform(run_blocks, store, ops, batch)
+        if model.blocks:
+            backend.perform(run_blocks, store, ops, batch)
         if spilled:
             spilled.end()
         backend.space.finish()
@@ -53,6 +64,10 @@ class ModelPass:
             ops = self._backend.ops(self._store, [self._batch.adapters[row] for row in rows])
             head, own = partial(self._head, ops, hidden), draws[first : first + head_rows]
             yield from self._backend.rows(head, hidden, self._store, ops, own)
+
+    def states(self, rows: Sequence[int]) -> Tensor:
+        """A copy in RAM of those tokens' hidden states."""
+        return self._backend.fetch(self._gather(rows))
 
     def _gather(self, rows: Sequence[int]) -> Tensor:
         self._workspace.top = self._top

@@ -1,11 +1,12 @@
 """Runs a model's blocks over one batch, within the Plan."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from outsize import _native
 from outsize.errors import DamagedError, ModelError
@@ -20,8 +21,8 @@ from outsize.ops.batch import Batch
 from outsize.planning.needs import Needs
 from outsize.planning.planner import Plan
 from outsize.progress import bar, log
+from outsize.ranks.group import ALONE
 from outsize.runtime.backends import Backend, Draws, GpuBackend, Scores
-from outsize.runtime.drafting import Drafter
 from outsize.runtime.expert_scores import read_scores, write_scores
 from outsize.runtime.lane import Lane
 from outsize.runtime.passing import ModelPass
@@ -30,8 +31,21 @@ from outsize.timeline import Span
 SCORES_SECONDS = 300  # How often they are saved, in case the process is killed.
 
 
+class Drafter(NamedTuple):
+    """A substitute is the model itself in `q4`. It shares the model's keys and values, and comes
+    and goes. Any other draft has its own in the same pages, so it runs on every batch."""
+
+    model: Model
+    file: Slabs
+    is_substitute: bool
+    on_damage: Callable[[DamagedError], DamagedError]
+
+
 class Runner:
     """`identity` stands for all that KV pages depend on, besides tokens and adapters."""
+
+    ranks = ALONE
+    depth = 1  # How many steps may be under way at once.
 
     def __init__(
         self,
@@ -129,6 +143,10 @@ class Runner:
         tokens, scored = max(tokens, self.workspace_floor), max(scored, self.workspace_floor)
         return self._workspace_for(tokens, min(scored, self._head_rows))
 
+    def shortfall(self, tokens: int, scored: int) -> int:
+        """The memory missing for every weight to stay through such a step."""
+        return self.store.shortfall(self.workspace_bytes(tokens, scored))
+
     def make_room(self, tokens: int, scored: int) -> None:
         """The substitute gives way to everything else."""
         if self.store.lent and self.store.spare(self.workspace_bytes(tokens, scored)) < 0:
@@ -140,12 +158,12 @@ class Runner:
     def run(self, batch: Batch, scored: Sequence[int], draws: Draws = ()) -> Scores:
         """Fills the batch's KV pages, then gives the logits and log-probabilities that follow each
         `scored` token. Each pair is good until the next is asked for."""
-        self.make_room(len(batch), len(scored))
-        if time.monotonic() - self._scores_saved > SCORES_SECONDS:
-            self._save_scores()
-        if self.drafts and not self.has_substitute:
-            self._run_draft(batch, [])
-        return self._run(self.model, self.store, batch, scored, draws)
+        self._prepare(batch, scored)
+        return self._pass(self.model, self.store, batch).scores(scored, self._head_rows, draws)
+
+    def start(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Callable[[], Scores]:
+        """As `run`, in two halves. Steps are finished in the order that they were started."""
+        return lambda: self.run(batch, scored, draws)
 
     def run_aside(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Future[Scores]:
         """As `run`, in the lane."""
@@ -175,6 +193,13 @@ class Runner:
             self._guest.close()
         self._backend.close()
 
+    def _prepare(self, batch: Batch, scored: Sequence[int]) -> None:
+        self.make_room(len(batch), len(scored))
+        if time.monotonic() - self._scores_saved > SCORES_SECONDS:
+            self._save_scores()
+        if self.drafts and not self.has_substitute:
+            self._run_draft(batch, [])
+
     def _save_scores(self) -> None:
         self._scores_saved = time.monotonic()
         if self._experts.scores.any():
@@ -192,16 +217,9 @@ class Runner:
                     for s in batch.segments
                 ]
             )
-        return self._run(model, self._guest, batch, scored)
+        return self._pass(model, self._guest, batch).scores(scored, self._head_rows)
 
-    def _run(
-        self,
-        model: Model,
-        store: Store | Guest,
-        batch: Batch,
-        scored: Sequence[int],
-        draws: Draws = (),
-    ) -> Scores:
+    def _pass(self, model: Model, store: Store | Guest, batch: Batch) -> ModelPass:
         done = ModelPass(model, self._backend, store, self.store.workspace, batch)
         self.attention_seconds += done.attention_seconds
-        return done.scores(scored, self._head_rows, draws)
+        return done

@@ -68,6 +68,9 @@ class Worker:
     def start(self, on_death: Callable[[], None]) -> None:
         self._loop, self._on_death = asyncio.get_running_loop(), on_death
         self._thread.start()
+        self._engine.runner.ranks.on_fault(
+            lambda _: self._commands.put(self._engine.runner.ranks.check)
+        )
 
     async def stop(self) -> None:
         self._commands.put(None)

@@ -5,16 +5,18 @@ import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from outsize.progress import log
+from outsize.ranks.joining import joined
 from outsize.runtime.options import Options
 from outsize.terminal import show, table
 from outsize.training import loop, report
 from outsize.training.data.shapes import parse_columns
 from outsize.training.data.sources import Data
 from outsize.training.job import Job, Outputs
-from outsize.training.run_folder import RunFolder
+from outsize.training.run_folder import RankFolder, RunFolder
 from outsize.training.settings import Settings
 from outsize.training.supervised import SupervisedJob
 
@@ -54,6 +56,7 @@ def train(
     vram: str | int | None = None,
     placement: str | None = None,
     portable_math: bool = False,
+    parallel: str | None = None,
 ) -> Path:
     """Fine-tunes `model` into the folder `out`, or resumes the run there, and gives that folder.
 
@@ -62,15 +65,27 @@ def train(
     options = Options.for_training(
         placement, ram=ram, disk=disk, weights=weights, kv_cache=kv_cache, device=device,
         threads=threads, cache_dir=cache_dir, vram=vram, portable_math=portable_math,
+        parallel=parallel,
     )  # fmt: skip
     settings = Settings.parse(
         batch_size, lr, lr_scheduler, warmup_steps, weight_decay, max_grad_norm,
         epochs, max_steps, max_length, seed, shuffle, lora_rank, lora_alpha,
     )  # fmt: skip
     outputs = Outputs.parse(save_steps, save_dtype, eval_steps, eval_data is not None, tensorboard)
-    folder = RunFolder(Path(out).expanduser().absolute())
-    job = SupervisedJob(os.fspath(model), folder, options, settings, outputs)
-    return carry_out(job, data, eval_data, columns, dry_run)
+    with taking_part(out, options, "train") as (folder, options):
+        job = SupervisedJob(os.fspath(model), folder, options, settings, outputs)
+        carry_out(job, data, eval_data, columns, dry_run)
+    return Path(out).expanduser().absolute()
+
+
+@contextmanager
+def taking_part(
+    out: str | os.PathLike[str], options: Options, verb: str
+) -> Iterator[tuple[RunFolder, Options]]:
+    path = Path(out).expanduser().absolute()
+    with joined(options.launch, verb) as ranks:
+        folder = RunFolder(path) if ranks.leads else RankFolder(path, ranks.rank)
+        yield folder, replace(options, ranks=ranks)
 
 
 def carry_out(
@@ -79,25 +94,26 @@ def carry_out(
     eval_data: Data | None,
     columns: str | Mapping[str, str] | None,
     dry_run: bool,
-) -> Path:
-    named, folder = parse_columns(columns), job.folder
+) -> None:
+    named, folder, ranks = parse_columns(columns), job.folder, job.options.ranks
     with ExitStack() as stack:
         job.read(stack, data, eval_data, named)
         if dry_run:
-            show(report.preview(job, job.plan()))
-            return folder.path
+            preview = report.preview(job, job.plan())
+            if ranks.leads:
+                show(preview)
+            return
         if not folder.finished and job.loader.bytes_to_pack():
             job.plan()
         job.pack()
-        if folder.finished:
+        if ranks.share(folder.finished):
             folder.drop_state()
             log.info("This run has already finished.")
-            return folder.path
+            return
         plan = job.plan()
         log.info("%s", table(report.summary(job, plan)))
         with _stop_requests() as stop_asked:
             loop.run(job, plan, stop_asked)
-    return folder.path
 
 
 @contextmanager

@@ -22,6 +22,8 @@ class GpuParameters(Parameters):
     """A gradient that does not stay on the GPU goes there and back in each pass, so that it is
     one chain of sums at any budget."""
 
+    adds_in_ram = False
+
     def __init__(
         self,
         layout: Layout,
@@ -86,11 +88,11 @@ class GpuParameters(Parameters):
         self._window.await_landing(pieces)
         super().abandon(pieces)
 
-    def gradient_norm(self) -> float:
+    def complete_gradients(self) -> None:
         for piece, slab in self._away.items():
             self._window.release(piece, partial(self._take_gradient, slab, piece, True))
         self._window.drain()
-        return super().gradient_norm()
+        super().complete_gradients()
 
     def _at_rest(self, slab: Slab) -> int | None:
         room, piece = self._window.room, self.layout.values[slab]

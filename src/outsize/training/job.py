@@ -5,7 +5,8 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from datetime import date
 from typing import Any, NamedTuple, Protocol
 
 from outsize import _native
@@ -17,6 +18,7 @@ from outsize.errors import BudgetError, InputError
 from outsize.files import nearest_existing
 from outsize.formats.layouts import COMPRESSED, F32, Format
 from outsize.gpu.interface import BLOCK_TOKENS
+from outsize.memory.pieces import Piece
 from outsize.memory.weight import Role
 from outsize.models.families import build_model
 from outsize.models.model import Model
@@ -83,10 +85,20 @@ class Load(NamedTuple):
     sampling: Sampling | None = None
     updates: int = 1
 
+    def shared_by(self, ranks: int) -> "Load":
+        return self._replace(
+            first_steps=[step[::ranks] for step in self.first_steps],
+            step_tokens=self.step_tokens / ranks,
+            step_labels=self.step_labels / ranks,
+        )
+
 
 class Rows(Protocol):
     dropped: int
     drops: list[str]
+
+    @property
+    def digest(self) -> str: ...
 
 
 class Learner(Protocol):
@@ -128,7 +140,7 @@ class PlannedJob(ABC):
             "kv_cache": options.kv_format.name,
         }
         folder.check(self.identity | {"save_dtype": outputs.save_dtype})
-        self.day = folder.first_day
+        self.day = date.fromisoformat(options.ranks.share(folder.first_day.isoformat()))
         self.identity["day"] = self.day.isoformat()
         self._open_tokenizer()
         self._lay_out()
@@ -141,10 +153,18 @@ class PlannedJob(ABC):
     @property
     def checkpoints(self) -> bool:
         """Whether the state needs both of its slots."""
-        return self.outputs.save_steps != 0 or self.folder.checkpoint().copies is not None
+        wanted = self.outputs.save_steps != 0 and self.options.ranks.leads
+        return wanted or self.folder.checkpoint().copies is not None
+
+    def parked(self) -> list[Piece]:
+        """The other ranks' moments, in the checkpoints of rank 0."""
+        return [piece for piece, _ in self.layout.foreign_moments()] if self.checkpoints else []
 
     def needs(self) -> TrainingNeeds:
-        load, inference = self._load(), Needs.of(self.model, self.options.kv_format)
+        load, inference = (
+            self._load().shared_by(self.options.ranks.size),
+            Needs.of(self.model, self.options.kv_format),
+        )
         return TrainingNeeds(
             self.layout.groups(),
             len(self.model.blocks),
@@ -164,6 +184,7 @@ class PlannedJob(ABC):
         if nearest_existing(loader.folder).stat().st_dev == place.stat().st_dev:
             free -= loader.bytes_to_pack()
         budget = loader.budget()
+        budget = replace(budget, reserve=budget.reserve + self.layout.window_bytes)
         if self.accelerator:
             plan = make_gpu_training_plan(self.needs(), budget, self.accelerator.vram, self.rates)
         else:
@@ -188,7 +209,8 @@ class PlannedJob(ABC):
 
     def disk_bytes(self, plan: TrainingPlan) -> int:
         """The result is written once the scratch file is gone."""
-        return plan.disk + max(0, self.export_bytes - plan.scratch)
+        parked = 2 * sum(piece.size for piece in self.parked())
+        return plan.disk + parked + max(0, self.export_bytes - plan.scratch)
 
     def rates(self) -> Rates:
         profile, model, gpu = self.loader.profile, self.model, self.accelerator
@@ -230,7 +252,8 @@ class PlannedJob(ABC):
 
     @property
     def export_bytes(self) -> int:
-        return export_bytes(self.layout.trained, SAVE_DTYPES[self.outputs.save_dtype])
+        size = export_bytes(self.layout.trained, SAVE_DTYPES[self.outputs.save_dtype])
+        return size * self.options.ranks.leads
 
     @abstractmethod
     def _load(self) -> Load: ...
@@ -263,7 +286,7 @@ class PlannedJob(ABC):
         packed = self._adapt(self.loader.model)
         self.model = packed if lora else self._adapt(build_model(self.loader.config, master))
         self.reference = packed if self._wants_reference() else None  # Without any adapter.
-        self.layout = Layout(self.model, lora, None if lora else self.reference)
+        self.layout = Layout(self.model, lora, None if lora else self.reference, self.options.ranks)
 
 
 class Job(PlannedJob):
@@ -291,4 +314,7 @@ class Job(PlannedJob):
         self.manifest = manifest = self.loader.packed()
         self.identity["model"] = digest([manifest.contents(), self.loader.source.config()])
         self.folder.check(self.identity)
+        timing = {"save_steps": self.outputs.save_steps, "eval_steps": self.outputs.eval_steps}
+        scored = {"eval_data": self.eval_data and self.eval_data.digest}
+        self.options.ranks.agree(self.identity | timing | scored)
         self._lay_out()  # The formats were only a forecast.

@@ -11,16 +11,23 @@ from outsize.memory.weight import Role, Slab, Weight
 from outsize.models.model import Model
 from outsize.ops.holdings import Factors
 from outsize.planning.training_plan import OPTIMISER, Group
+from outsize.ranks.group import ALONE, Ranks
 from outsize.sizes import round_up
+from outsize.training.courier import window_bytes
 
 
 class Layout:
     """With a `lora` rank and alpha, the model is frozen. Otherwise its weights are the fp32
     masters. Checkpoints rely on the order in which pieces of state are placed. A `reference`
-    is the model as it is packed, to be scored beside the masters."""
+    is the model as it is packed, to be scored beside the masters. Among `ranks`, each has the
+    moments of the slabs that it owns, and rank 0 also has a place for all in its checkpoints."""
 
     def __init__(
-        self, model: Model, lora: tuple[int, float] | None, reference: Model | None = None
+        self,
+        model: Model,
+        lora: tuple[int, float] | None,
+        reference: Model | None = None,
+        ranks: Ranks = ALONE,
     ) -> None:
         self.caches = [block.cache for each in (model, reference) if each for block in each.blocks]
         self._reference = list(reference.weights) if reference else []
@@ -39,13 +46,17 @@ class Layout:
         frozen = set(self.frozen)
         self.trained = adapters + [weight for weight in model.weights if weight not in frozen]
         self.ends = Counter[Home]()
-        self.values = self._place(self.frozen, Home.BASE) | self._place(self.trained, Home.STATE)
-        self.first_moments = self._place(self.trained, Home.STATE)
-        self.second_moments = self._place(self.trained, Home.STATE)
-        self.gradients = self._place(self.trained, Home.SCRATCH)
+        slabs, self._rank = _slabs(self.trained), ranks.rank
+        self.owners = _owners(slabs, ranks.size)
+        self.owned = [slab for slab in slabs if self.owners[slab] == ranks.rank]
+        self.window_bytes = window_bytes(max(slab.size for slab in slabs)) * (ranks.size > 1)
+        self.values = self._place(_slabs(self.frozen), Home.BASE) | self._place(slabs, Home.STATE)
+        self.first_moments = self._place(slabs if ranks.leads else self.owned, Home.STATE)
+        self.second_moments = self._place(slabs if ranks.leads else self.owned, Home.STATE)
+        self.gradients = self._place(slabs, Home.SCRATCH)
         # A tied table's two gradients are summed apart, or the order would depend on the passes.
         tied = [weight for weight in self.trained if weight.name in model.tied.values()]
-        self.lookup_gradients = self._place(tied, Home.SCRATCH)
+        self.lookup_gradients = self._place(_slabs(tied), Home.SCRATCH)
         # The floats of each slab, without the bytes that pad it for direct I/O.
         self.counts = {slab: _count(w, slab) for w in self.trained for slab in w.slabs}
         vectors = [
@@ -55,6 +66,16 @@ class Layout:
         heads = [weight for weight in model.weights if weight.role is Role.HEAD]
         self.summed_by_chunk = set(_slabs([*vectors, *heads]))  # Or at least, may be.
         self._model = model
+
+    def trained_slabs(self, weight: Weight) -> list[Slab]:
+        """A weight's own, or its adapter's."""
+        slabs = _slabs(self.factors[weight][:2] if weight in self.factors else [weight])
+        return [slab for slab in slabs if slab in self.gradients]
+
+    def foreign_moments(self) -> list[tuple[Piece, int]]:
+        """Those that have a place here and that rank 0 does not own, with their owners."""
+        both = self.first_moments, self.second_moments
+        return [(m[s], rank) for s, rank in self.owners.items() if rank for m in both if s in m]
 
     def groups(self) -> list[Group]:
         """The pieces, by how often a step uses them."""
@@ -77,7 +98,8 @@ class Layout:
         values, gradients = self.values, self.gradients
         both = self.first_moments, self.second_moments
         small, moments = (
-            [m[slab] for slab in slabs for m in both if slab in m] for slabs in (vectors, matrices)
+            [m[slab] for slab in slabs for m in both if self.owners.get(slab) == self._rank]
+            for slabs in (vectors, matrices)
         )
         return [
             Group("weights", pieces(values, self.always_resident), required=True),
@@ -110,9 +132,9 @@ class Layout:
             Group(OPTIMISER, moments, updated=True),
         ]
 
-    def _place(self, weights: Sequence[Weight], home: Home) -> dict[Slab, Piece]:
+    def _place(self, slabs: Sequence[Slab], home: Home) -> dict[Slab, Piece]:
         pieces = {}
-        for slab in _slabs(weights):
+        for slab in slabs:
             pieces[slab] = Piece(home, self.ends[home], slab.size)
             self.ends[home] += slab.size
         return pieces
@@ -132,6 +154,15 @@ def _factors(weight: Weight, rank: int, alpha: float) -> Factors:
 
     rows, columns = weight.shape
     return Factors(matrix("A", rank, columns), matrix("B", rows, rank), alpha / rank)
+
+
+def _owners(slabs: Sequence[Slab], ranks: int) -> dict[Slab, int]:
+    """Every stretch of the model is spread evenly, so that no rank adds or updates alone."""
+    owners, held = {}, [0] * ranks
+    for slab in slabs:
+        owners[slab] = rank = held.index(min(held))
+        held[rank] += slab.size
+    return owners
 
 
 def _count(weight: Weight, slab: Slab) -> int:

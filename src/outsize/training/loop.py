@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 from outsize.checkpoint.export import SAVE_DTYPES, export_adapter, export_model
@@ -28,11 +29,18 @@ class _StopError(Exception):
 
 def run(job: Job, plan: TrainingPlan, stop_asked: Callable[[], bool]) -> None:
     """Once `stop_asked`, it saves the last whole step and raises KeyboardInterrupt."""
-    folder = job.folder
-    with folder.claimed(job.identity):
-        if folder.finished:  # By another process, just now.
-            return
+    folder, ranks = job.folder, job.options.ranks
+    with ExitStack() as claim:
+        if ranks.leads:
+            claim.enter_context(folder.claimed(job.identity))
         start = folder.checkpoint()
+        # Another process may have finished it just now.
+        finished, step, updates = ranks.share([folder.finished, start.step, start.updates])
+        if finished:
+            return
+        if not ranks.leads:
+            claim.enter_context(folder.claimed(job.identity))
+        start = replace(start, step=step, updates=updates)
         if start.step:
             log.info("Resuming after step %s of %s", f"{start.step:,}", f"{job.schedule.steps:,}")
         try:
@@ -49,6 +57,8 @@ def run(job: Job, plan: TrainingPlan, stop_asked: Callable[[], bool]) -> None:
                     trainer = open_trainer(stack, job, plan, start)
                 learner = job.learner(stack, trainer, start.step)
                 _Loop(job, trainer, learner, metrics, start.step, stop_asked).run()
+                if not ranks.leads:
+                    return
                 with Span("phase", "export"):
                     _export(job, trainer)
         except DamagedError as error:
@@ -95,7 +105,7 @@ class _Loop:
         if not halt or job.outputs.save_steps != 0:
             self._trainer.settle()
         self._metrics.plot()
-        if halt:
+        if halt and self._trainer.ranks.leads:  # The others wait for it, and end with it.
             log.warning("Stopped. The same command resumes after step %s.", f"{self._saved:,}")
             raise halt
 
@@ -132,14 +142,19 @@ class _Loop:
         now, save_steps = time.monotonic(), job.outputs.save_steps
         if save_steps is None and now - self._saved_at >= SAVE_SECONDS:
             save_steps = 1
-        if save_steps and step % save_steps == 0:
+        due = bool(save_steps and step % save_steps == 0)
+        wishes = self._trainer.ranks.gather([due, self._stop_asked()])
+        if wishes[0][0]:
             self._save()
+        if any(stop for _, stop in wishes) and step < job.schedule.steps:
+            raise _StopError
         if now - self._plotted_at >= PLOT_SECONDS:
             self._metrics.plot()
             self._plotted_at = now
 
     def _progress(self, share: float) -> None:
-        if self._stop_asked():
+        (ranks := self._trainer.ranks).check()
+        if self._stop_asked() and ranks.size == 1:  # Ranks stop together, between steps.
             raise _StopError
         self._bar.advance(share)
 

@@ -16,9 +16,11 @@ from outsize.memory.weight import Slab, Weight
 from outsize.planning.gpu_training import LINK_BUFFERS
 from outsize.planning.training_plan import TrainingPlan
 from outsize.progress import bar
+from outsize.runtime.parallel.survey import kind_of
 from outsize.training.job import Job
 from outsize.training.places import CpuPlace, open_on_cpu, open_on_gpu
 from outsize.training.run_folder import Checkpoint
+from outsize.training.shared_trainer import SharedTrainer
 from outsize.training.trainer import Trainer
 
 
@@ -30,12 +32,30 @@ def open_trainer(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoi
         place: CpuPlace = open_on_gpu(stack, gpu, job.layout, job.options.kv_format, plan)
     else:
         place = open_on_cpu(cpu, job.layout, job.options.kv_format, plan)
-    trainer = Trainer(job.model, job.layout, plan, pager, place, job.settings, start.updates)
-    if start.copies is None and job.layout.factors:
+    ranks = job.options.ranks
+    arguments = job.model, job.layout, plan, pager, place, job.settings, start.updates
+    trainer = (
+        SharedTrainer(ranks, _speeds(job), *arguments) if ranks.size > 1 else Trainer(*arguments)
+    )
+    if not ranks.share(start.copies is None):
+        if isinstance(trainer, SharedTrainer):
+            trainer.resume()
+    elif job.layout.factors:
         trainer.initialise(lambda weight, _: first_factor(weight, job.settings.seed))
-    elif start.copies is None:
+    else:
         _widen_model(job, trainer, cpu)
     return trainer
+
+
+def _speeds(job: Job) -> list[float]:
+    """Ranks of one kind count as equally fast."""
+    ranks = job.options.ranks
+    kinds = ranks.gather(kind_of(job.options, job.accelerator.name if job.accelerator else None))
+    if len(set(kinds)) == 1:
+        return [1.0] * ranks.size
+    rates = job.rates()
+    speeds = ranks.gather(1 / (rates.forward_seconds + rates.backward_seconds + rates.head_seconds))
+    return [speeds[kinds.index(kind)] for kind in kinds]
 
 
 def first_factor(weight: Weight, seed: int) -> np.ndarray:
@@ -71,6 +91,7 @@ def _open_pager(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoin
     )
     pieces = [piece for group in layout.groups() for piece in group.pieces]
     state = [piece for piece in pieces if piece.home is Home.STATE]
+    state += job.parked()
     if not set(state) >= set(start.copies or ()):
         raise folder.damaged(f"The checkpoint in {folder.state} does not fit this model.")
     for file in slots if job.checkpoints else slots[:1]:

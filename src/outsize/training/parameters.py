@@ -27,6 +27,8 @@ class Parameters:
     """Clipping needs every gradient, so no weight can change during the backward pass. Instead the
     last step's `update` is applied slab by slab as this step reads, which hides its I/O."""
 
+    adds_in_ram = True
+
     def __init__(
         self,
         layout: Layout,
@@ -116,8 +118,8 @@ class Parameters:
         for _ in self._lease_in_ram(list(self._update.stale) if self._update else ()):
             pass
 
-    def gradient_norm(self) -> float:
-        """Completes the gradients, once every pass is done."""
+    def complete_gradients(self) -> None:
+        """Once every pass is done."""
         layout, pager = self.layout, self.pager
         for slab in self._looked_up:
             total, part = layout.gradients[slab], layout.lookup_gradients[slab]
@@ -126,7 +128,9 @@ class Parameters:
             self._squares[slab] = self._measure(slab, address)
             pager.release(total, Fate.CHANGED)
             pager.release(part, Fate.SPENT)
-        squares = []
+
+    def gradient_norm(self) -> float:
+        layout, pager, squares = self.layout, self.pager, []
         for slab, known in self._squares.items():
             if known is None:
                 known = self._measure(slab, pager.hold(layout.gradients[slab]))

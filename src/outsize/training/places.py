@@ -1,6 +1,6 @@
 """Where a run computes: the memory that outlives a step, on a CPU or on a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from itertools import accumulate
 from typing import Any, cast
@@ -17,6 +17,7 @@ from outsize.memory.arena import Arena
 from outsize.memory.heap import Heap
 from outsize.memory.kv import KVPages, PageLayout
 from outsize.memory.pager import Paging
+from outsize.memory.pieces import Piece
 from outsize.memory.space import RAM, Space
 from outsize.ops.gpu_experts import Gpu
 from outsize.planning.training_plan import TrainingPlan
@@ -63,6 +64,9 @@ class CpuPlace:
     def parameters(self, layout: Layout, pager: Paging, update: Update | None) -> Parameters:
         return Parameters(layout, pager, self.cpu, self.heap, self.kv, update)
 
+    def forget(self, pieces: Iterable[Piece]) -> None:
+        """They have changed in RAM."""
+
     def idle(self) -> "CpuPlace":
         """The same, with no arithmetic and no memory."""
         return CpuPlace(_IDLE, Heap(), self.kv)
@@ -75,6 +79,9 @@ class GpuPlace(CpuPlace):
 
     def parameters(self, layout: Layout, pager: Paging, update: Update | None) -> Parameters:
         return GpuParameters(layout, pager, self.gpu, self.heap, self.kv, update, self._room)
+
+    def forget(self, pieces: Iterable[Piece]) -> None:
+        self._room.filled.difference_update(pieces)
 
     def idle(self) -> "GpuPlace":
         room = self._room._replace(filled=set(self._room.filled))

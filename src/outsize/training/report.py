@@ -21,6 +21,8 @@ def summary(job: PlannedJob, plan: TrainingPlan) -> list[list[str]]:
     rows = [
         ["Training", f"{job.loader.source.name}: {method}, {trained} parameters"],
         *job.describe(),
+        *[["Ranks", f"{job.options.ranks.size}; what follows is rank 0's"]]
+        * (job.options.ranks.size > 1),
         ["Memory", f"up to {format_size(plan.memory)} of {format_size(plan.ram)}"],
     ]
     if plan.gpu and job.accelerator:

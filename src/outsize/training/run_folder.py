@@ -19,6 +19,7 @@ from outsize.memory.pieces import Copy, Home, Piece, cannot_write
 
 VERSION = 1
 RUN_FILE = "outsize-run.json"
+RANK_PREFIX = ".outsize-rank-"
 _NAMES = {"model": "the model", "data": "the data", "shuffle": "--no-shuffle"}
 
 
@@ -78,6 +79,8 @@ class RunFolder:
             self.check(identity)
             for draft in *self.path.glob(".*.tmp"), *self.state.glob(".*.tmp"):
                 draft.unlink()
+            for left in self.path.glob(f"{RANK_PREFIX}*"):
+                shutil.rmtree(left, ignore_errors=True)
             if not self._stored():
                 _write(self.path / RUN_FILE, {"identity": identity, "finished": False})
             self.state.mkdir(exist_ok=True)
@@ -129,6 +132,25 @@ class RunFolder:
         if not isinstance(body, dict) or stored.get("checksum") != digest(body):
             raise self.damaged(f"{path} is damaged.")
         return body
+
+
+class RankFolder(RunFolder):
+    """That of a rank other than 0. Nothing in it outlives the process, or is read by another."""
+
+    def __init__(self, run: Path, rank: int) -> None:
+        super().__init__(run / f"{RANK_PREFIX}{rank}")
+
+    @contextmanager
+    def claimed(self, identity: Mapping[str, Any]) -> Iterator[None]:
+        shutil.rmtree(self.path, ignore_errors=True)
+        self.state.mkdir(parents=True)
+        try:
+            yield
+        finally:
+            shutil.rmtree(self.path, ignore_errors=True)
+
+    def _stored(self) -> dict[str, Any]:
+        return {}
 
 
 def _write(path: Path, body: Mapping[str, Any]) -> None:

@@ -16,6 +16,7 @@ from outsize.training.spill import Spill, Spilled
 
 # Gives how much each of a pass's labels counts. It may ask for their log-probabilities first.
 Weigh = Callable[[Pass, Callable[[], list[float]]], Sequence[float]]
+Done = Callable[[int], None]  # Gets the first block whose gradients are complete.
 
 
 class Outcome(NamedTuple):
@@ -40,11 +41,17 @@ class Step:
 
     def train(self, passes: Sequence[Pass], weigh: Weigh) -> Outcome:
         """Leaves the gradients of the sum of each label's -weight * logprob."""
+        return Outcome(self.accumulate(passes, weigh), self.parameters.gradient_norm())
+
+    def accumulate(
+        self, passes: Sequence[Pass], weigh: Weigh, done_from: Done = lambda block: None
+    ) -> list[float]:
         logprobs: list[float] = []
         for each in passes:
             self.parameters.last_pass = each is passes[-1]
-            logprobs += self._train_pass(each, weigh, first=each is passes[0])
-        return Outcome(logprobs, self.parameters.gradient_norm())
+            logprobs += self._train_pass(each, weigh, each is passes[0], done_from)
+        self.parameters.complete_gradients()
+        return logprobs
 
     def score(self, each: Pass) -> list[float]:
         """The log-probability of each label."""
@@ -55,7 +62,7 @@ class Step:
             hidden = block(ops, hidden, each.batch)
         return self._head(each, hidden, None, ())
 
-    def _train_pass(self, each: Pass, weigh: Weigh, first: bool) -> list[float]:
+    def _train_pass(self, each: Pass, weigh: Weigh, first: bool, done_from: Done) -> list[float]:
         model, tactic, batch = self._model, self._tactic, each.batch
         backward = self.parameters.backward(batch.bounds, [s.start for s in batch.segments])
         new_tape = partial(Tape, self.parameters.ops(len(batch)), backward)
@@ -88,6 +95,8 @@ class Step:
         while gradient is not None:
             self._hooks.between_blocks()
             gradient = tapes.pop()().backward(gradient)
+            if self.parameters.last_pass and self.parameters.adds_in_ram:
+                done_from(len(tapes) - 1)
         spill.close()
         self.spilled = spill.total
         return logprobs

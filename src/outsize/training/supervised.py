@@ -91,11 +91,12 @@ class _Learner:
     def step(self, step: int, lr: float, progress: Progress) -> dict[str, Any]:
         examples = self._job.data.examples(self._job.schedule.rows(step))
         logprobs, grad_norm = self._trainer.step(examples, lr, progress)
+        labels = sum(example.labels for example in examples)
         return {
-            "loss": -math.fsum(logprobs) / len(logprobs),
+            "loss": -self._trainer.ranks.total(math.fsum(logprobs)) / labels,
             "grad_norm": grad_norm,
             "tokens": sum(len(example.tokens) for example in examples),
-            "trained_tokens": len(logprobs),
+            "trained_tokens": labels,
         }
 
     def evaluate(self, step: int) -> dict[str, float]:
@@ -103,6 +104,6 @@ class _Learner:
         data, size, total = self._job.eval_data, self._job.settings.batch_size, 0.0
         assert data
         for first in range(0, data.rows, size):
-            passes = self._trainer.divide(data.examples(range(data.rows)[first : first + size]))
+            passes = self._trainer.own_passes(data.examples(range(data.rows)[first : first + size]))
             total -= math.fsum(self._trainer.score(passes, lambda _: None))
-        return {"eval_loss": total / data.labels}
+        return {"eval_loss": self._trainer.ranks.total(total) / data.labels}

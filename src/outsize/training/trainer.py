@@ -15,6 +15,7 @@ from outsize.memory.weight import Slab, Weight
 from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
 from outsize.planning.training_plan import TrainingPlan
+from outsize.ranks.group import ALONE
 from outsize.runtime.backends import Scores
 from outsize.training.data.example import Example, Family
 from outsize.training.layout import Layout
@@ -33,6 +34,8 @@ _Result = TypeVar("_Result")
 
 
 class Trainer:
+    ranks = ALONE
+
     def __init__(
         self,
         model: Model,
@@ -59,13 +62,19 @@ class Trainer:
             pack_rows(self._cpu, weight, slab, values(weight, slab), self.pager.hold(piece))
             self.pager.release(piece, Fate.CHANGED)
 
+    def own(self, sizes: Sequence[int]) -> Sequence[int]:
+        """The places of this rank's share of things of those sizes."""
+        return range(len(sizes))
+
     def divide(self, examples: Sequence[Example | Family]) -> list[Pass]:
-        return divide(examples, self._tactic.pass_tokens)
+        return divide(examples, self._tactic.pass_tokens) if examples else []
+
+    def own_passes(self, examples: Sequence[Example]) -> list[Pass]:
+        return self.divide([examples[n] for n in self.own([each.inputs for each in examples])])
 
     def step(self, examples: Sequence[Example], lr: float, progress: Progress) -> Outcome:
         """On the mean loss over all trained tokens."""
-        passes = self.divide(examples)
-        weight = 1 / sum(len(each.labels) for each in passes)
+        passes, weight = self.own_passes(examples), 1 / sum(each.labels for each in examples)
         return self.update(passes, lambda each, _: [weight] * len(each.labels), lr, progress)
 
     def update(

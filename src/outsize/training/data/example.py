@@ -29,8 +29,12 @@ class Example:
         return int(np.flatnonzero(self.trained)[-1])
 
     @property
+    def labels(self) -> int:
+        return int(np.count_nonzero(self.trained))
+
+    @property
     def slots(self) -> int:
-        """Those, rounded up to whole KV pages."""
+        """Its inputs, rounded up to whole KV pages."""
         return round_up(self.inputs, PAGE_TOKENS)
 
     def strands(self) -> Iterator[Strand]:

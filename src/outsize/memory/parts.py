@@ -1,0 +1,63 @@
+"""Reads parts of weights. A checksum covers a whole slab, and a part may end within one."""
+
+import ctypes
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from outsize.memory.arena import Arena
+from outsize.memory.drive import Extent, ReadPattern, SlabFile, checksum
+from outsize.memory.weight import ALIGNMENT, Slab, Weight
+from outsize.sizes import round_up
+
+
+class _Cut(NamedTuple):
+    whole: Slab
+    start: int  # These two are bytes.
+    size: int
+
+
+class PartFile(SlabFile):
+    """The first read of a slab that is cut takes all of it, and works out its part's checksum.
+    `wholes` has the whole weight of each part."""
+
+    def __init__(
+        self,
+        path: Path,
+        extents: Mapping[str, Sequence[Extent]],
+        pattern: ReadPattern,
+        wholes: Mapping[Weight, Weight],
+    ) -> None:
+        super().__init__(path, extents, pattern)
+        self._cuts: dict[Slab, _Cut] = {}
+        for part, weight in wholes.items():
+            for slab in part.slabs:
+                if (whole := weight.slabs[slab.index]).rows != slab.rows:
+                    before = part.first_row + slab.first_row - whole.first_row
+                    self._cuts[slab] = _Cut(whole, *map(weight.row_bytes, (before, slab.rows)))
+        self._room = Arena(max((cut.whole.size for cut in self._cuts.values()), default=0))
+        self._lock = threading.Lock()
+        self._checked: dict[Slab, Extent] = {}
+
+    def read(self, slab: Slab, address: int) -> None:
+        if (cut := self._cuts.get(slab)) is None:
+            return super().read(slab, address)
+        skipped, room = cut.start % ALIGNMENT, self._room
+        size, extent = round_up(skipped + cut.size, ALIGNMENT), self._checked.get(slab)
+        if extent and not skipped:
+            return self._file.read(address, size, extent, slab.name)
+        with self._lock:
+            if extent:
+                self._file.read(room.address, size, extent, slab.name)
+            else:
+                super().read(cut.whole, room.address)
+                first = cut.start - skipped
+                offset = self._extents[slab.name][slab.index].offset + first
+                self._checked[slab] = Extent(offset, checksum(room.view()[first : first + size]))
+            ctypes.memmove(address, room.address + (skipped if extent else cut.start), cut.size)
+        return None
+
+    def close(self) -> None:
+        super().close()
+        self._room.keep_first(0)

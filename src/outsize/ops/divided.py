@@ -1,0 +1,214 @@
+"""The operations with each matrix's rows divided among ranks.
+
+An output is always summed whole on one rank, so no bit depends on the division. The price is that a
+product's input has to be gathered first.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from torch import Tensor
+
+from outsize._native import Gating
+from outsize.memory.kv import KVCache
+from outsize.memory.weight import Weight
+from outsize.ops.batch import Batch, Segment
+from outsize.ops.cpu import CpuOps
+from outsize.ops.divided_experts import DividedExperts
+from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
+from outsize.ops.sizing import SizingOps
+from outsize.ranks.group import Ranks
+
+CHUNK_TOKENS = 128  # One chunk is multiplied while the others travel.
+Edges = Sequence[int]  # Where each rank's share begins, and then their end.
+
+
+class Divided(NamedTuple):
+    own: Tensor  # This rank's columns, which may be none.
+    edges: Edges
+
+
+Held = Tensor | Divided
+
+
+@dataclass(frozen=True)
+class Division:
+    ranks: Ranks
+    edges: Mapping[Weight | KVCache, Edges]  # Of rows, or of KV heads.
+    parts: Mapping[Weight, Weight]  # This rank's, where it has any.
+    caches: Mapping[KVCache, KVCache]
+    experts: DividedExperts
+
+
+class DividedOps:
+    """A model passes its results on unseen, so they need not be tensors."""
+
+    def __init__(self, ops: CpuOps | SizingOps, division: Division) -> None:
+        self._ops, self._division, self._ranks = ops, division, division.ranks
+
+    def whole(self, x: Held, receivers: Sequence[int] | None = None) -> Tensor:
+        """Ranks that are not among the `receivers` get a column of no meaning."""
+        if isinstance(x, Tensor):
+            return x
+        wanted = receivers is None or self._ranks.rank in receivers
+        out = self._ops.take(len(x.own), x.edges[-1] if wanted else 1)
+        self._gather(x, out, receivers)()
+        return out
+
+    def embed(self, table: Weight, batch: Batch) -> Tensor:
+        ops, ranks, columns = self._ops, self._ranks, table.shape[1]
+        out, room = ops.take(len(batch), columns), ops.take(len(batch), columns)
+        if isinstance(ops, SizingOps):
+            return ops.embed(table, batch)
+        tokens, edges = batch.token_ids, self._division.edges[table]
+        places = [[n for n, t in enumerate(tokens) if a <= t < b] for a, b in pairwise(edges)]
+        rows = list(room.split(list(map(len, places))))
+        if ids := [tokens[place] - edges[ranks.rank] for place in places[ranks.rank]]:
+            own = Batch([Segment(ids, 0, range(len(ids)))])
+            rows[ranks.rank] = ops.embed(self._division.parts[table], own)
+        transfers = [ranks.receive(rows[peer], peer) for peer in ranks.peers]
+        ranks.wait(transfers + [ranks.send(rows[ranks.rank], peer) for peer in ranks.peers])
+        for to, source in zip(places, rows, strict=True):
+            ops.copy_rows(out, to, source, range(len(to)))
+        return out
+
+    def linear(self, x: Held, *layers: Linear) -> Sequence[Held]:
+        if isinstance(x, Divided) and len(layers) == 1:
+            return [self._through(x, layers[0])]
+        return self._multiply(self.whole(x), layers)
+
+    def per_head(self, x: Held, layer: PerHead, transposed: bool = False) -> Tensor:
+        return self._ops.per_head(self.whole(x), layer, transposed)
+
+    def split(self, x: Held, left: int, right: int) -> list[Tensor]:
+        return self._ops.split(self.whole(x), left, right)
+
+    def join(self, left: Held, right: Held, runs: int) -> Tensor:
+        return self._ops.join(self.whole(left), self.whole(right), runs)
+
+    def rms_norm(self, x: Held, norm: Norm) -> Held:
+        return self._by_runs(x, norm.gain.shape[0], lambda own: self._ops.rms_norm(own, norm))
+
+    def rope(self, x: Held, rotary: Rotary, batch: Batch) -> Held:
+        head_dim = 2 * len(rotary.frequencies)
+        return self._by_runs(x, head_dim, lambda own: self._ops.rope(own, rotary, batch))
+
+    def attention(
+        self,
+        q: Held,
+        k: Held,
+        v: Held,
+        cache: KVCache,
+        scale: float,
+        batch: Batch,
+        sinks: Weight | None = None,
+    ) -> Held:
+        """Latent attention has one cache for all its heads, so every rank does all of it."""
+        ops, division = self._ops, self._division
+        if (heads := division.edges.get(cache)) is None:
+            return ops.attention(
+                self.whole(q), self.whole(k), self.whole(v), cache, scale, batch, sinks
+            )
+        widths = [_width(x) // cache.kv_heads for x in (q, k, v)]
+        queries, keys, out = (
+            self._narrowed(x, [head * width for head in heads])
+            for x, width in zip((q, k, v), widths, strict=True)
+        )
+        if (own := division.caches[cache]).kv_heads:
+            out = ops.attention(
+                queries, keys, out, own, scale, batch, sinks and division.parts[sinks]
+            )
+        return Divided(
+            out, [head * widths[0] // cache.head_dim * cache.value_dim for head in heads]
+        )
+
+    def swiglu(self, gate: Divided, up: Divided, gating: Gating = SILU) -> Held:
+        assert gate.edges == up.edges
+        return self._by_runs(gate, 1, lambda own: self._ops.swiglu(own, up.own, gating))
+
+    def mixture(self, x: Held, layer: Mixture) -> Tensor:
+        return self._division.experts.run_everywhere(self._ops, self.whole(x), layer)
+
+    def add(self, x: Held, y: Held, factor: float = 1.0) -> Tensor:
+        return self._ops.add(self.whole(x), self.whole(y), factor)
+
+    def scale(self, x: Held, factor: float) -> Held:
+        return self._by_runs(x, 1, lambda own: self._ops.scale(own, factor))
+
+    def _by_runs(self, x: Held, width: int, work: Callable[[Tensor], Tensor]) -> Held:
+        """For work on each run of `width` columns apart."""
+        if isinstance(x, Divided) and not any(edge % width for edge in x.edges):
+            return Divided(work(x.own) if x.own.shape[1] else x.own, x.edges)
+        return work(self.whole(x))
+
+    def _narrowed(self, x: Held, edges: Edges) -> Tensor:
+        if isinstance(x, Divided) and x.edges == edges:
+            return x.own
+        whole, (first, end) = self.whole(x), edges[self._ranks.rank :][:2]
+        out = self._ops.take(len(whole), end - first)
+        self._ops.copy_columns(out, 0, whole, first, end - first)
+        return out
+
+    def _multiply(self, x: Tensor, layers: Sequence[Linear]) -> list[Divided]:
+        parts, edges = self._division.parts, self._division.edges
+        own = [
+            Linear(parts[layer.weight], layer.bias and parts[layer.bias])
+            for layer in layers
+            if layer.weight in parts
+        ]
+        outs = iter(self._ops.linear(x, *own) if own else ())
+        return [
+            Divided(next(outs) if weight in parts else self._ops.take(len(x), 0), edges[weight])
+            for weight in (layer.weight for layer in layers)
+        ]
+
+    def _through(self, x: Divided, layer: Linear) -> Tensor:
+        """Gathers, multiplies, and gathers again."""
+        ops, rows = self._ops, len(x.own)
+        inputs, out = ops.take(rows, x.edges[-1]), ops.take(rows, layer.weight.shape[0])
+        if (count := rows // CHUNK_TOKENS) < 2:
+            self._gather(x, inputs)()
+            self._gather(self._multiply(inputs, [layer])[0], out)()
+            return out
+        chunks = [slice(rows * n // count, rows * (n + 1) // count) for n in range(count)]
+        arrivals = [self._gather(Divided(x.own[c], x.edges), inputs[c]) for c in chunks]
+        part, results = self._division.parts.get(layer.weight), []
+        if part and isinstance(ops, CpuOps) and ops.multiplies_in_chunks(part):
+            for chunk, arrive in zip(chunks, arrivals, strict=True):
+                arrive()
+                results.append(self._gather(self._multiply(inputs[chunk], [layer])[0], out[chunk]))
+        else:
+            for arrive in arrivals:
+                arrive()
+            ((own, edges),) = self._multiply(inputs, [layer])
+            results = [self._gather(Divided(own[c], edges), out[c]) for c in chunks]
+        for arrive in results:
+            arrive()
+        return out
+
+    def _gather(
+        self, x: Divided, out: Tensor, receivers: Sequence[int] | None = None
+    ) -> Callable[[], None]:
+        """Starts the transfers, and gives what completes them."""
+        ops, ranks, edges = self._ops, self._ranks, x.edges
+        receivers = range(ranks.size) if receivers is None else receivers
+        senders = ranks.peers if ranks.rank in receivers else ()
+        parts = {peer: ops.take(len(out), edges[peer + 1] - edges[peer]) for peer in senders}
+        if isinstance(ops, SizingOps):
+            return lambda: None
+        transfers = [ranks.receive(part, peer) for peer, part in parts.items()]
+        transfers += [ranks.send(x.own, peer) for peer in ranks.peers if peer in receivers]
+        parts |= {ranks.rank: x.own} if parts else {}
+
+        def complete() -> None:
+            ranks.wait(transfers)
+            for rank, part in parts.items():
+                ops.copy_columns(out, edges[rank], part, 0, part.shape[1])
+
+        return complete
+
+
+def _width(x: Held) -> int:
+    return x.shape[1] if isinstance(x, Tensor) else x.edges[-1]

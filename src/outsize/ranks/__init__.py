@@ -1,0 +1,1 @@
+"""The processes that share one job, and the messages between them."""

@@ -1,0 +1,110 @@
+"""Messages among ranks. They are raw numbers or JSON, so nothing that arrives is unpickled."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outsize.errors import InputError, RankError
+from outsize.ranks.watch import Watch
+from outsize.timeline import Span
+
+MAX_MESSAGE_BYTES = 1 << 30
+_FOR_EVER = timedelta(days=36500)  # The watch ends any wait that is in vain.
+
+
+class Transfer(NamedTuple):
+    """Its tensor must be left alone until it has been awaited."""
+
+    work: Any
+    peer: int
+
+
+class Ranks:
+    """Between two ranks, messages keep their order. With no arguments, it is a process alone."""
+
+    def __init__(
+        self, rank: int = 0, size: int = 1, group: Any = None, watch: Watch | None = None
+    ) -> None:
+        self.rank, self.size, self._group, self._watch = rank, size, group, watch
+        self.leads = rank == 0
+        self.peers = [peer for peer in range(size) if peer != rank]
+
+    def send(self, x: Tensor, peer: int) -> Transfer:
+        return self._post(self._group.send, x, peer)
+
+    def receive(self, out: Tensor, peer: int) -> Transfer:
+        return self._post(self._group.recv, out, peer)
+
+    def wait(self, transfers: Iterable[Transfer]) -> None:
+        for work, peer in transfers:
+            try:
+                with Span("wait", "rank"):
+                    _ = work and work.wait(_FOR_EVER)
+            except RuntimeError as error:
+                raise self._explain(peer) from error
+
+    def tell(self, value: Any, peer: int) -> list[Transfer]:
+        data = np.frombuffer(bytearray(json.dumps(value, separators=(",", ":")).encode()), np.uint8)
+        return [self.send(torch.from_numpy(x), peer) for x in (np.array([len(data)]), data)]
+
+    def hear(self, peer: int) -> Any:
+        self.wait([self.receive(torch.from_numpy(size := np.zeros(1, np.int64)), peer)])
+        if not 0 < size[0] <= MAX_MESSAGE_BYTES:
+            raise InputError(f"Rank {peer} sent a message of {size[0]:,} bytes, past the limit.")
+        self.wait([self.receive(torch.from_numpy(data := np.empty(size[0], np.uint8)), peer)])
+        return json.loads(data.tobytes())
+
+    def share(self, value: Any) -> Any:
+        """Rank 0's value. Every rank must call this, as it must those below."""
+        if not self.leads:
+            return self.hear(0)
+        self.wait([sent for peer in self.peers for sent in self.tell(value, peer)])
+        return value
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's value."""
+        if not self.leads:
+            self.wait(self.tell(value, 0))
+        return list(self.share([value, *map(self.hear, self.peers)] if self.leads else None))
+
+    def total(self, value: float) -> float:
+        return math.fsum(self.gather(value))
+
+    def agree(self, facts: Mapping[str, Any]) -> None:
+        """Refuses to go on unless all have the same facts."""
+        first, *others = self.gather(json.loads(json.dumps(facts)))
+        for rank, own in enumerate(others, 1):
+            for name in first:
+                if own.get(name) != first[name]:
+                    raise InputError(
+                        f"The ranks disagree on {name}: rank 0 has {first[name]}, and rank {rank} "
+                        f"has {own.get(name)}. Give all the same release, files and options."
+                    )
+
+    def check(self) -> None:
+        """For long work between messages."""
+        if self._watch and self._watch.fault:
+            raise self._watch.fault
+
+    def on_fault(self, listener: Callable[[RankError], None]) -> None:
+        if self._watch:
+            self._watch.on_fault(listener)
+
+    def _post(self, post: Any, x: Tensor, peer: int) -> Transfer:
+        try:
+            return Transfer(post([x], peer, 0) if x.numel() else None, peer)
+        except RuntimeError as error:
+            raise self._explain(peer) from error
+
+    def _explain(self, peer: int) -> RankError:
+        assert self._watch
+        return self._watch.explain(peer)
+
+
+ALONE = Ranks()

@@ -1,0 +1,120 @@
+"""Each rank has some of every layer's experts. Rank 0 also has all the rest of the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from torch import Tensor
+
+from outsize.memory.kv import KVCache
+from outsize.memory.weight import Weight
+from outsize.models.model import Block, Model
+from outsize.ops.batch import Batch
+from outsize.ops.cpu import CpuOps
+from outsize.ops.divided_experts import DividedExperts
+from outsize.ops.interface import Mixture, Ops
+from outsize.ops.tracing import Trace
+from outsize.planning.cluster import deal
+from outsize.ranks.group import Ranks
+from outsize.runtime.expert_scores import read_scores, write_scores
+from outsize.runtime.parallel.shared_runner import SharedRunner
+from outsize.runtime.share import Share
+
+
+class ExpertShare(Share):
+    """Experts are dealt by the loads that rank 0 saw when it last ran the model."""
+
+    replays = False  # Ranks meet in the middle of a block.
+
+    def __init__(
+        self, mode: str, ranks: Ranks, shares: Sequence[int], model: Model, loads_file: Path
+    ) -> None:
+        super().__init__(mode, ranks)
+        self._shares, self._loads_file = shares, loads_file
+        count = len(model.mixtures[0].gates) if model.mixtures else 0
+        self._loads = np.zeros((len(model.mixtures), count), np.float32)
+        read_scores(loads_file, self._loads.reshape(-1))
+        self._hands = [
+            deal(loads, shares, even=True) for loads in ranks.share(self._loads.tolist())
+        ]
+
+    def save(self) -> None:
+        if self.ranks.leads and self._loads.any():
+            write_scores(self._loads_file, self._loads.reshape(-1))
+
+    def _divide_experts(self, model: Model) -> tuple[DividedExperts, set[Weight]]:
+        """Also gives the weights of the other ranks' experts."""
+        owned = dict(zip(model.mixtures, self._hands, strict=True))
+        foreign = {
+            weight
+            for layer, hands in owned.items()
+            for expert in (expert for peer in self.ranks.peers for expert in hands[peer])
+            for kind in (layer.gates, layer.ups, layer.downs)
+            for weight in filter(None, [kind[expert].weight, kind[expert].bias])
+        }
+        return DividedExperts(self.ranks, owned, self._loads), foreign
+
+
+class Experts(ExpertShare):
+    @property
+    def has_whole_pages(self) -> bool:
+        return self.ranks.leads
+
+    def cut(self, model: Model) -> Model:
+        self.experts, foreign = self._divide_experts(model)
+        blocks: list[Block] = [_LeadingBlock(b.cache, b, self.experts) for b in model.blocks]
+        if not self.ranks.leads:
+            blocks = [_FollowingBlock(KVCache(0, 0), layer) for layer in model.mixtures]
+            used = [Trace.of(block, model.hidden_size).weights for block in blocks]
+            foreign |= set(model.weights).difference(*used)
+        return replace(model, blocks=blocks, weights=[w for w in model.weights if w not in foreign])
+
+    def runner(self, *arguments: Any) -> SharedRunner:
+        return _DispatchingRunner(self, *arguments)
+
+
+class _LeadingOps:
+    def __init__(self, ops: Any, experts: DividedExperts) -> None:
+        self._ops, self._experts = ops, experts
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+        return self._experts.run_for_leader(self._ops, x, layer)
+
+
+@dataclass(frozen=True)
+class _LeadingBlock:
+    cache: KVCache
+    block: Block
+    experts: DividedExperts
+
+    def __call__(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor:
+        return self.block(cast(Ops, _LeadingOps(ops, self.experts)), hidden, batch)
+
+
+@dataclass(frozen=True)
+class _FollowingBlock:
+    """It is only ever sized. It takes the room that `DividedExperts.answer` does."""
+
+    cache: KVCache
+    layer: Mixture
+
+    def __call__(self, ops: Any, hidden: Tensor, batch: Batch) -> Tensor:
+        ops.take(len(hidden), self.layer.top_k * hidden.shape[1])
+        return cast(Tensor, ops.mixture(hidden, self.layer))
+
+
+class _DispatchingRunner(SharedRunner):
+    def __init__(self, share: Experts, *arguments: Any) -> None:
+        super().__init__(share, *arguments)
+        self._dispatch = share.experts
+
+    def obey(self, order: Any) -> None:
+        number, tokens = order
+        self.make_room(tokens, 1)
+        self.store.workspace.top = 0
+        self._dispatch.answer(CpuOps(self.cpu, self.store), number, tokens)

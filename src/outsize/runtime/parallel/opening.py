@@ -1,0 +1,121 @@
+"""From a launch to every rank's Runner: agree, divide, plan, load."""
+
+import signal
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+
+from outsize.checkpoint.manifest import digest
+from outsize.errors import InputError
+from outsize.memory.weight import LOSSLESS
+from outsize.planning.cluster import CHUNK_TOKENS, LOADED, Cluster, Member, fastest
+from outsize.planning.planner import Plan
+from outsize.progress import log
+from outsize.ranks.joining import joined
+from outsize.runtime.gpu_loader import find_loader
+from outsize.runtime.loader import Loader
+from outsize.runtime.options import Options
+from outsize.runtime.parallel.experts import Experts
+from outsize.runtime.parallel.pipeline import Stage
+from outsize.runtime.parallel.shared_runner import LockstepRunner, SharedRunner
+from outsize.runtime.parallel.survey import cluster_of, describe, measure_link
+from outsize.runtime.parallel.tensor import Rows
+from outsize.runtime.runner import Runner
+from outsize.sizes import format_size
+
+
+def lead_or_follow(model: str, options: Options, lead: Callable[[Options], None]) -> None:
+    """Rank 0, or a process alone, does `lead`, which is to open an Engine."""
+    with joined(options.launch, f"inference, --parallel {options.parallel}") as ranks:
+        options = replace(options, ranks=ranks)
+        if ranks.leads:
+            lead(options)
+            ranks.share(None)
+        else:
+            follow(model, options)
+
+
+def follow(model: str, options: Options) -> None:
+    options = replace(options, draft=None, prompt_cache=False)
+    with closing(open_share(find_loader(model, options), options)) as runner:
+        assert isinstance(runner, SharedRunner)
+        # A launcher signals every rank, and rank 0 may first want to finish its open requests.
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, lambda number, _: signal.signal(number, signal.SIG_DFL))
+        while (order := options.ranks.hear(0)) is not None:
+            runner.obey(order)
+
+
+def open_share(loader: Loader, options: Options) -> Runner:
+    if (ranks := options.ranks).size == 1:
+        return loader.open()
+    folders = [*loader.adapters.values(), *filter(None, [loader.own_adapter])]
+    ranks.agree(
+        {
+            "the model's config.json": digest(loader.source.config()),
+            "--weights": loader.precision,
+            "--kv-cache": options.kv_format.name,
+            "--max-model-len": options.max_model_len,
+            "--lora": digest(sorted(folder.size for folder in folders)),
+        }
+    )
+    survey = replace(options, compression=loader.packed_as == LOSSLESS, max_model_len=2)
+    own = describe(find_loader(loader.source, survey), options, LOADED, ranks.size)
+    members = [Member(*each) for each in ranks.gather(own)]
+    cluster = cluster_of(loader, options, members, options.max_model_len)
+    mode = _choose(loader, options, cluster)
+    loader.pack_with_others(mode != "tensor" and not cluster.fits(mode))
+    ranks.agree({"the model's weights": digest(loader.packed().contents())})
+
+    counts = cluster.counts(mode)
+    if mode == "pipeline":
+        loader.keep_only(Stage(ranks, counts))
+    else:
+        kind = Rows if mode == "tensor" else Experts
+        loader.keep_only(kind(mode, ranks, counts, loader.whole, loader.scores_file()))
+    runner = loader.open(_agree_on_plan(loader.plan(), options, mode))
+    if isinstance(runner, LockstepRunner):
+        runner.fall_in(folders)
+    return runner
+
+
+def possible_modes(loader: Loader, cluster: Cluster, gpus: bool) -> dict[str, str | None]:
+    """For each, why it cannot be used, if so."""
+    reasons = {mode: cluster.refusal(mode) for mode in ("pipeline", "tensor", "expert")}
+    if loader.packed_as == LOSSLESS:
+        reasons["tensor"] = "this model is packed with compression, and its rows cannot be cut"
+    return reasons | dict.fromkeys(["tensor", "expert"] * gpus, "it is for CPUs")
+
+
+def _choose(loader: Loader, options: Options, cluster: Cluster) -> str:
+    ranks, mode = options.ranks, str(options.parallel)
+    reasons = possible_modes(loader, cluster, any(ranks.gather(bool(options.placement))))
+    if mode == "auto":
+        link = measure_link(ranks)
+        speeds = {m: cluster.speeds(m, link, LOADED) for m in reasons if not reasons[m]}
+        mode = ranks.share(fastest(speeds) if speeds else "pipeline")
+    if reasons[mode]:
+        raise InputError(
+            f"--parallel {mode} is not possible, since {reasons[mode]}. Choose another."
+        )
+    if options.prompt_cache not in (True, False) and mode != "expert":
+        raise InputError(
+            f"--parallel {mode} keeps no prompts on disk. Leave out --prompt-cache-size."
+        )
+    return mode
+
+
+def _agree_on_plan(plan: Plan, options: Options, mode: str) -> Plan:
+    names = ["step_tokens"]
+    names += ["max_model_len", "kv_pages", "adapters"] * (mode != "expert")
+    known = options.ranks.gather({n: getattr(plan, n) for n in (*names, "weights", "pinned")})
+    least = {name: min(each[name] for each in known) for name in names}
+    if mode == "pipeline" and all(each["pinned"] == each["weights"] for each in known):
+        least["step_tokens"] = min(least["step_tokens"], CHUNK_TOKENS * (4 if plan.gpu else 1))
+    for rank, each in enumerate(known):
+        absent = each["weights"] - each["pinned"]
+        rest = f", and {format_size(absent)} of them stream" * bool(absent)
+        log.info(
+            "Rank %s (%s) has %s of weights%s.", rank, mode, format_size(each["weights"]), rest
+        )
+    return replace(plan, **least)

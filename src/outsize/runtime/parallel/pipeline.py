@@ -1,0 +1,104 @@
+"""Each rank has a run of blocks. Hidden states go round, back to rank 0, which has the head."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from outsize.errors import RankError
+from outsize.models.model import Model
+from outsize.ops.batch import Batch, Segment
+from outsize.ops.tracing import Trace
+from outsize.ranks.group import Ranks, Transfer
+from outsize.runtime.backends import Draws, Scores
+from outsize.runtime.parallel.shared_runner import LockstepRunner, SharedRunner
+from outsize.runtime.passing import ModelPass
+from outsize.runtime.share import Share
+
+
+class Stage(Share):
+    def __init__(self, ranks: Ranks, counts: Sequence[int]) -> None:
+        super().__init__("pipeline", ranks)
+        self._blocks = slice(first := sum(counts[: ranks.rank]), first + counts[ranks.rank])
+
+    def cut(self, model: Model) -> Model:
+        used = [Trace.of(block, model.hidden_size).weights for block in model.blocks]
+        own = {weight for each in used[self._blocks] for weight in each}
+        if self.ranks.leads:
+            own |= set(model.weights).difference(*used)
+        if mixtures := [layer for layer in model.mixtures if layer.router.weight in own]:
+            mixtures[-1].following = None
+        weights = [weight for weight in model.weights if weight in own]
+        return replace(model, blocks=model.blocks[self._blocks], weights=weights, mixtures=mixtures)
+
+    def buffer_bytes(self, model: Model, tokens: int) -> int:
+        return 4 * (2 * self.ranks.size + 1) * tokens * model.hidden_size
+
+    def runner(self, *arguments: Any) -> SharedRunner:
+        return _PipelineRunner(self, *arguments)
+
+
+class _PipelineRunner(LockstepRunner):
+    """Steps pass every rank in order. So one may read the pages that an earlier one is still to
+    fill, and may take those that an earlier one is still to read."""
+
+    def __init__(self, share: Share, *arguments: Any) -> None:
+        super().__init__(share, *arguments)
+        self.depth, self._head_model = self.ranks.size, replace(self.model, blocks=())
+        self._under_way: deque[list[Transfer]] = deque()
+
+    def run(self, batch: Batch, scored: Sequence[int], draws: Draws = ()) -> Scores:
+        return self.start(batch, scored, draws)()
+
+    def start(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Callable[[], Scores]:
+        ranks, stack = self.ranks, ExitStack()
+        stack.enter_context(self._holding(batch))  # Its request may be cancelled meanwhile.
+        self._prepare(batch, scored)
+        states = self._pass(self.model, self.store, batch).states(range(len(batch)))
+        returning = torch.empty(len(scored) or 1, self.model.hidden_size, dtype=torch.float32)
+        transfers = [*self._order(batch, scored), ranks.send(states, 1)]
+        transfers.append(ranks.receive(returning, ranks.size - 1))
+        self._under_way.append(transfers)
+
+        def finish() -> Scores:
+            while any(each is transfers for each in self._under_way):
+                ranks.wait(self._under_way.popleft())
+            scores: Scores = iter(())
+            if scored:
+                rows = Batch([Segment([0], 0, [0], batch.adapters[row]) for row in scored])
+                self.make_room(len(rows), len(rows))
+                done = ModelPass(
+                    self._head_model,
+                    self._backend,
+                    self.store,
+                    self.store.workspace,
+                    rows,
+                    returning,
+                )
+                scores = done.scores(range(len(rows)), self._head_rows, draws)
+            with stack:
+                yield from scores
+
+        return finish
+
+    def close(self) -> None:
+        with suppress(RankError):
+            self._drain()
+        super().close()
+
+    def _follow(self, batch: Batch, scored: Sequence[int]) -> None:
+        ranks, store = self.ranks, self.store
+        states = torch.empty(len(batch), self.model.hidden_size, dtype=torch.float32)
+        ranks.wait([ranks.receive(states, ranks.rank - 1)])
+        done = ModelPass(self.model, self._backend, store, store.workspace, batch, states)
+        following = (ranks.rank + 1) % ranks.size
+        states = done.states(range(len(batch)) if following else scored or [0])
+        self._drain()
+        self._under_way.append([ranks.send(states, following)])
+
+    def _drain(self) -> None:
+        while self._under_way:
+            self.ranks.wait(self._under_way.popleft())

@@ -1,0 +1,90 @@
+"""Each rank has some rows of every matrix, some KV heads, and some of the experts."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from torch import Tensor
+
+from outsize._native import PANEL_ROWS
+from outsize.memory.kv import KVCache
+from outsize.memory.weight import Role, Weight
+from outsize.models.model import Block, Model
+from outsize.ops.batch import Batch
+from outsize.ops.divided import DividedOps, Division, Edges
+from outsize.ops.interface import Ops
+from outsize.ops.tracing import Trace
+from outsize.planning.cluster import edges_for
+from outsize.runtime.backends import Draws, Scores
+from outsize.runtime.parallel.experts import ExpertShare
+from outsize.runtime.parallel.shared_runner import LockstepRunner, SharedRunner
+from outsize.sizes import ceil_div, round_up
+
+
+@dataclass(frozen=True)
+class _DividedBlock:
+    cache: KVCache
+    block: Block
+    division: Division
+
+    def __call__(self, ops: Any, hidden: Tensor, batch: Batch) -> Tensor:
+        return self.block(cast(Ops, DividedOps(ops, self.division)), hidden, batch)
+
+
+class Rows(ExpertShare):
+    def cut(self, model: Model) -> Model:
+        rank, edges = self.ranks.rank, self._edges(model)
+        parts, caches, self.wholes = {}, {}, {}
+        for whole, (first, end) in ((whole, own[rank:][:2]) for whole, own in edges.items()):
+            if isinstance(whole, KVCache):
+                caches[whole] = replace(whole, kv_heads=end - first)
+            elif first < end:
+                parts[whole] = part = whole.part(first, end)
+                self.wholes[part] = whole
+        experts, foreign = self._divide_experts(model)
+        division = Division(self.ranks, edges, parts, caches, experts)
+
+        def embed(ops: Any, batch: Batch) -> Tensor:
+            return model.embed(cast(Ops, DividedOps(ops, division)), batch)
+
+        def head(ops: Any, hidden: Tensor) -> Tensor:
+            divided = DividedOps(ops, division)
+            return divided.whole(model.head(cast(Ops, divided), hidden), receivers=[0])
+
+        blocks = [_DividedBlock(caches.get(b.cache, b.cache), b, division) for b in model.blocks]
+        weights = [parts.get(w) if w in edges else w for w in model.weights if w not in foreign]
+        own = list(filter(None, weights))
+        return replace(model, embed=embed, blocks=blocks, head=head, weights=own)
+
+    def buffer_bytes(self, model: Model, tokens: int) -> int:
+        return max((whole.slabs[0].size for whole in self.wholes.values()), default=0)
+
+    def runner(self, *arguments: Any) -> SharedRunner:
+        return _TensorRunner(self, *arguments)
+
+    def _edges(self, model: Model) -> dict[Weight | KVCache, Edges]:
+        """Where heads do not end with a panel of rows, attention moves the few that are astray."""
+        edges: dict[Weight | KVCache, Edges] = {}
+        for weight in model.weights:
+            if weight.role in (Role.PROJECTION, Role.HEAD, Role.EMBEDDING):
+                panels = edges_for(ceil_div(weight.shape[0], PANEL_ROWS), self._shares)
+                edges[weight] = [min(n * PANEL_ROWS, weight.shape[0]) for n in panels]
+        for block in model.blocks:
+            trace, count = Trace.of(block, model.hidden_size), block.cache.kv_heads
+            if trace.by_head:
+                edges[block.cache] = heads = edges_for(count, self._shares)
+            for weight in trace.by_head:
+                rows, unit = weight.shape[0], 1 if weight.role is Role.VECTOR else PANEL_ROWS
+                edges[weight] = [min(round_up(n * rows // count, unit), rows) for n in heads]
+            edges |= {layer.bias: edges[layer.weight] for layer in trace.layers if layer.bias}
+        return edges
+
+
+class _TensorRunner(LockstepRunner):
+    def run(self, batch: Batch, scored: Sequence[int], draws: Draws = ()) -> Scores:
+        self.ranks.wait(self._order(batch, scored))
+        return super().run(batch, scored, draws)
+
+    def _follow(self, batch: Batch, scored: Sequence[int]) -> None:
+        deque(super().run(batch, scored), maxlen=0)

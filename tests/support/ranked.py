@@ -1,0 +1,179 @@
+"""Runs a function on several ranks. They are real processes, forked from one that has done the
+imports."""
+
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import traceback
+from collections import Counter
+from contextlib import closing, contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+import outsize
+from outsize.cli.app import main
+from outsize.engine.engine import Engine
+from outsize.gpu import cuda
+from outsize.ops import divided
+from outsize.planning import gpu
+from outsize.planning.probe import DriveRate
+from outsize.planning.profile import HardwareProfile
+from outsize.reinforcement import api  # noqa: F401 - so that no rank has to import it
+from outsize.runtime import accelerator
+from outsize.runtime.options import Options
+from outsize.runtime.parallel.opening import lead_or_follow
+from outsize.server import serving  # noqa: F401
+from outsize.training.trainer import Trainer
+from support import jumbling, scaling, tiny
+from support.simulator import Simulator
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload([__name__])
+PATIENCE = 60
+AutoConfig.for_model("llama"), tiny.tokenizer()  # They import much more on first use.
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        return unused.getsockname()[1]
+
+
+class Rank:
+    def __init__(self, environment, work, arguments, output):
+        self._results, theirs = _CONTEXT.Pipe(duplex=False)
+        self.process = _CONTEXT.Process(
+            target=_live, args=(environment, work, arguments, theirs, output)
+        )
+        with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[1])):
+            self.process.start()
+        theirs.close()
+
+    def result(self):
+        """What it returned or raised, or None if it died."""
+        assert self._results.poll(PATIENCE), "a rank hangs"
+        try:
+            return self._results.recv()
+        except EOFError:
+            return None
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+
+@contextmanager
+def launched(work, *each, folder=None, **variables):
+    """`each` has a rank's arguments. With a `folder`, its output goes to N.txt there."""
+    size, ranks = len(each), []
+    shared = os.environ | variables | {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"MASTER_PORT": free_port(), "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    try:
+        for rank, arguments in enumerate(each):
+            own = {k: str(v) for k, v in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+            ranks.append(Rank(own, work, arguments, folder and folder / f"{rank}.txt"))
+        yield ranks
+    finally:
+        for rank in ranks:
+            rank.process.kill()
+            rank.process.join()
+
+
+def outcomes(work, *each, **options):
+    with launched(work, *each, **options) as ranks:
+        return [rank.result() for rank in ranks]
+
+
+def succeed(work, *each, **options):
+    """Gives rank 0's result."""
+    results = outcomes(work, *each, **options)
+    assert not (faults := [r for r in results if isinstance(r, BaseException)]), "\n".join(
+        note for fault in faults for note in fault.__notes__
+    )
+    return results[0]
+
+
+def _live(environment, work, arguments, results, output):
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    for descriptor in (1, 2) if output else ():
+        os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    patch = pytest.MonkeyPatch()
+    for change in scaling.shrink, scaling.fix_rates, scaling.guess_eagerly:
+        change(patch)
+    patch.setattr(divided, "CHUNK_TOKENS", 5)
+    patch.setattr(HardwareProfile, "drive", lambda *_: DriveRate(1e9, 4096, 1))
+    patch.setattr(cuda, "open_device", Simulator)
+    for name in "cases", "gradient_cases":
+        patch.setattr(accelerator, name, lambda *_: [])
+    for name in "VRAM_RESERVE_BYTES", "RAM_RESERVE_BYTES":
+        patch.setattr(gpu, name, 0)
+    try:
+        results.send(work(*arguments))
+    except BaseException as error:
+        error.add_note(traceback.format_exc())
+        results.send(error)
+
+
+def generate(folder, options, requests, seed=0):
+    """Gives the outcomes, and counts of what happened on the way."""
+    found, seen = [], Counter()
+
+    def lead(joined):
+        with closing(Engine.open(str(folder), joined)) as engine:
+            launch = engine._launch
+            engine._launch = lambda work: (launch(work), seen.update([len(engine._flights)]))
+            found.extend(jumbling.jumbled(engine, requests, random.Random(seed), seen))
+            store = engine.runner.store
+            seen["streamed"] = store.streamed_bytes + store.experts.misses
+            seen["guessed"] = engine.speculator.guesses.total()
+            seen["weights"] = engine.runner.plan.weights
+            seen["preempted"] = engine.scheduler.preemptions
+
+    lead_or_follow(str(folder), Options.parse(**options), lead)
+    return found, seen
+
+
+def complete(folder, options, adapters, params):
+    """A prompt under each adapter, all at once."""
+    found = []
+
+    def lead(joined):
+        with closing(Engine.open(str(folder), joined)) as engine:
+            prompts = ([place + 3] * 20 for place in range(len(adapters)))
+            pairs = zip(prompts, adapters, strict=True)
+            requests = [engine.submit(prompt, params, adapter=name) for prompt, name in pairs]
+            while engine.busy:
+                engine.step()
+            found.extend(map(jumbling.outcome, requests))
+
+    lead_or_follow(str(folder), Options.parse(**options), lead)
+    return found
+
+
+def learn(verb, arguments, options, fault=None):
+    """A `fault` is a signal that this rank gets, and the update that it comes before."""
+    divide = Trainer.divide
+
+    def dividing(trainer, examples):
+        if fault and trainer.updates == fault[1]:
+            trainer.pager.await_seal()
+            signal.raise_signal(fault[0])
+        return divide(trainer, examples)
+
+    with mock.patch.object(Trainer, "divide", dividing):
+        return getattr(outsize, verb)(*arguments, **options)
+
+
+def command(*arguments):
+    with (
+        mock.patch("sys.argv", ["outsize", *map(str, arguments)]),
+        pytest.raises(SystemExit) as end,
+    ):
+        main()
+    return end.value.code

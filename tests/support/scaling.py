@@ -1,0 +1,28 @@
+"""Makes the product treat a tiny model as it would a large one."""
+
+from outsize.engine import speculation
+from outsize.engine.payoff import Payoff
+from outsize.memory import arena, usage, weight
+from outsize.planning import planner, training
+from outsize.training.job import Job
+
+
+def shrink(monkeypatch):
+    monkeypatch.setattr(arena, "GRANULE", 4096)
+    monkeypatch.setattr(weight, "SLAB_BYTES", 12288)
+    monkeypatch.setattr(usage, "process_bytes", lambda: 0)
+    for name in "RESERVE_BYTES", "THREAD_BYTES", "ADAPTER_THREAD_BYTES", "SUGGESTION_SLACK":
+        monkeypatch.setattr(planner, name, 0)
+    for name in "THREAD_BYTES", "PIECE_BYTES", "TOKEN_BYTES":
+        monkeypatch.setattr(training, name, 0)
+
+
+def fix_rates(monkeypatch):
+    monkeypatch.setattr(Job, "rates", lambda job: training.Rates(1e-3, 2e-3, 1e-3, 2e9, 1e9, 1e10))
+
+
+def guess_eagerly(monkeypatch):
+    monkeypatch.setattr(Payoff, "tokens_per_second", 0.1)
+    monkeypatch.setattr(Payoff, "stream_tokens_per_second", 0.1)
+    monkeypatch.setattr(speculation, "MOST_GUESSES", 5)
+    monkeypatch.setattr(planner, "LEAST_STREAMED_BYTES", 1)
