@@ -1,6 +1,7 @@
 import functools
 import io
 import itertools
+import signal
 import sys
 from types import SimpleNamespace
 
@@ -11,6 +12,9 @@ from outsize import _native
 from outsize.cli.app import main
 from outsize.planning import limits, probe
 from outsize.training.job import Job
+
+# A job in a shell's background ignores Ctrl-C, and so would the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

@@ -32,6 +32,9 @@ def plan(
         Path | None,
         Option(metavar="FILE", help="Another machine, as `doctor --toml` describes one."),
     ] = None,
+    cluster: Annotated[
+        Path | None, Option(metavar="FILE", help="Several ranks, and the link between them.")
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with sizes in bytes.")] = False,
     *,
     workload: dict[str, int],
@@ -47,15 +50,22 @@ def plan(
         raise InputError(
             f"--{stray[0].replace('_', '-')} {'cannot go with' if train else 'needs'} --train."
         )
-    from outsize.cli import plan_report, training_report
-    from outsize.runtime.foresight import foresee
+    if hardware and cluster:
+        raise InputError("--hardware cannot go with --cluster, which describes every machine.")
+    if cluster and (stray := sorted(loading.keys() & {"speculation", "draft", "compression"})):
+        raise InputError(f"--{stray[0]} cannot go with --cluster, whose plan is without it.")
+    from outsize.cli import cluster_report, plan_report, training_report
+    from outsize.planning.hardware import read_cluster, read_hardware
+    from outsize.runtime.foresight import find_described, foresee
 
-    source, options = foresee(model, hardware, loading, train)
-    if train:
-        report = training_report.report(source, options, training)
+    given = training if train else workload
+    if cluster:
+        machines, link = read_cluster(cluster.expanduser())
+        ranks = [foresee(machine, loading, train) for machine in machines]
+        predict = cluster_report.training if train else cluster_report.serving
+        report, tables = predict(find_described(model), ranks, link, given), cluster_report.tables
     else:
-        report = plan_report.report(source, options, workload)
-    if as_json:
-        print(json.dumps(report, indent=2))
-    else:
-        print("\n\n".join(map(table, (training_report if train else plan_report).tables(report))))
+        options = foresee(hardware and read_hardware(hardware.expanduser()), loading, train)
+        kind = training_report if train else plan_report
+        report, tables = kind.report(find_described(model), options, given), kind.tables
+    print(json.dumps(report, indent=2) if as_json else "\n\n".join(map(table, tables(report))))

@@ -19,12 +19,18 @@ from outsize.training.settings import Settings
 ROW_TOKENS = 512
 
 
-def report(source: Source, options: Options, given: dict[str, Any]) -> dict[str, Any]:
+def imagine(source: Source, options: Options, given: dict[str, Any]) -> ImaginedJob:
     job = ImaginedJob(source, options, Settings.parse(**given))
     settings = replace(
         job.settings, max_length=job.settings.length_limit(job.model.context, ROW_TOKENS)
     )
     options = replace(options, reserve=options.reserve + likely_bytes(job.model.vocab_size))
+    return ImaginedJob(source, options, settings)
+
+
+def report(source: Source, options: Options, given: dict[str, Any]) -> dict[str, Any]:
+    job = imagine(source, options, given)
+    options, settings = job.options, job.settings
 
     def figures(job: ImaginedJob, plan: TrainingPlan) -> dict[str, Any]:
         seconds = job.step_seconds(plan)
@@ -45,7 +51,6 @@ def report(source: Source, options: Options, given: dict[str, Any]) -> dict[str,
                 found.append({name: size} | figures(other, other.plan()))
         return found[::-1]
 
-    job = ImaginedJob(source, options, settings)
     plan = job.plan()
     swept = sweep("ram", plan.process + plan.ample_bytes)
     swept += sweep("vram", plan.gpu.process + plan.gpu.ample_bytes) if plan.gpu else []

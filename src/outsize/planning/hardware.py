@@ -8,7 +8,9 @@ from typing import Any
 
 from outsize.errors import InputError, ModelError
 from outsize.files import read_text
+from outsize.planning.cluster import Link
 from outsize.processor import MAX_THREADS
+from outsize.ranks.launch import MAX_RANKS
 from outsize.sizes import KIB, format_size, parse_size
 
 MAX_FILE_BYTES = 64 * KIB
@@ -24,6 +26,7 @@ _MACHINE = {
     "drive_read_gb_s": ("read_rate", 1e9),
     "drive_write_gb_s": ("write_rate", 1e9),
 }
+_LINK = {"link_gb_s": ("rate", 1e9), "link_latency_us": ("latency", 1e-6)}
 _GPU = {
     "name": ("name", 0),
     "vram": ("vram", 0),
@@ -59,10 +62,31 @@ class Hardware:
 
 
 def read_hardware(path: Path) -> Hardware:
+    return _machine(_read(path), path, str(path))
+
+
+def read_cluster(path: Path) -> tuple[list[Hardware], Link]:
+    given, machines = _read(path), []
+    tables = given.pop("rank", None)
+    if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
+        raise InputError(f"{path} has no [[rank]] tables. See examples/cluster.toml.")
+    for number, table in enumerate(tables, 1):
+        own, place = _folded(table, path), f"{path}, [[rank]] {number}"
+        if type(count := own.pop("count", 1)) is not int or not 1 <= count <= MAX_RANKS:
+            raise InputError(f"{place}: count must be from 1 to {MAX_RANKS}, not {count!r}.")
+        machines += [_machine(own, path, place)] * count
+    if not 2 <= len(machines) <= MAX_RANKS:
+        raise InputError(f"{path} must have from 2 to {MAX_RANKS} ranks, not {len(machines)}.")
+    if len(link := _fields(given, _LINK, str(path))) < len(_LINK):
+        raise InputError(f"{path} needs {' and '.join(_LINK)}, before its first [[rank]].")
+    return machines, Link(**link)
+
+
+def _read(path: Path) -> dict[str, Any]:
     try:
         if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES // KIB} KiB.")
-        given = _folded(
+        return _folded(
             tomllib.loads(read_text(path).replace("\r\n", "\n").replace("\r", "\n")), path
         )
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -71,14 +95,17 @@ def read_hardware(path: Path) -> Hardware:
         ) from error
     except ModelError as error:
         raise InputError(str(error)) from error
+
+
+def _machine(given: dict[str, Any], path: Path, place: str) -> Hardware:
     if (gpu := given.pop("gpu", None)) is not None:
         fields = _fields(
-            _folded(gpu, path) if isinstance(gpu, dict) else {}, _GPU, f"{path}, [gpu]"
+            _folded(gpu, path) if isinstance(gpu, dict) else {}, _GPU, f"{place}, [gpu]"
         )
         if missing := [key for key, (field, _) in _GPU.items() if field not in {"name", *fields}]:
-            raise InputError(f"{path}: its [gpu] table lacks {', '.join(missing)}. Add that.")
+            raise InputError(f"{place}: its [gpu] table lacks {', '.join(missing)}. Add that.")
         gpu = GpuHardware(**fields)
-    return Hardware(**_fields(given, _MACHINE, str(path)), gpu=gpu)
+    return Hardware(**_fields(given, _MACHINE, place), gpu=gpu)
 
 
 def write_hardware(hardware: Hardware) -> str:

@@ -10,17 +10,14 @@ from outsize.checkpoint.hub import find_source
 from outsize.checkpoint.manifest import JOURNAL_FILE, MANIFEST_FILE
 from outsize.checkpoint.source import ConfigSource, Source
 from outsize.errors import InputError
-from outsize.planning.hardware import Hardware, read_hardware
+from outsize.planning.hardware import Hardware
 from outsize.runtime.options import Options
 from outsize.sizes import MIB
 
 DRIVER_BYTES = 1024 * MIB  # A guess at what CUDA's libraries and Triton hold in RAM.
 
 
-def foresee(
-    model: str, file: Path | None, given: dict[str, Any], training: bool
-) -> tuple[Source, Options]:
-    hardware = read_hardware(file.expanduser()) if file else None
+def foresee(hardware: Hardware | None, given: dict[str, Any], training: bool) -> Options:
     gpu = hardware and hardware.gpu
     if gpu and str(given.get("device", "auto")).strip().lower() == "auto":
         given = given | {"device": "cuda"}
@@ -30,11 +27,11 @@ def foresee(
     if hardware and hardware.cores:
         if "threads" in given:
             raise InputError(
-                f"--threads cannot go with the cores in {file}, which its rates are for."
+                "--threads cannot go with the cores in the file, which its rates are for."
             )
         options = replace(options, processor=replace(options.processor, threads=hardware.cores))
     reserve = DRIVER_BYTES if gpu and options.placement else 0
-    return _find(model), replace(options, hardware=hardware, reserve=reserve)
+    return replace(options, hardware=hardware, reserve=reserve)
 
 
 def with_ram(options: Options, ram: int) -> Options:
@@ -60,7 +57,7 @@ def _round_sizes() -> Iterator[int]:
     return (size * MIB << shift for shift in count() for size in (512, 768))
 
 
-def _find(model: str) -> Source:
+def find_described(model: str) -> Source:
     path = Path(model).expanduser()
     if path.is_file() and path.suffix.lower() == ".json":
         return ConfigSource(path.resolve())

@@ -1,0 +1,95 @@
+"""What `outsize plan --cluster` prints."""
+
+from dataclasses import replace
+from typing import Any
+
+from outsize.checkpoint.source import Source
+from outsize.cli.training_report import imagine
+from outsize.planning.cluster import LOADED, Link, fastest
+from outsize.planning.forecast import Workload
+from outsize.ranks.group import Ranks
+from outsize.runtime.gpu_loader import find_loader
+from outsize.runtime.options import Options
+from outsize.runtime.parallel.opening import possible_modes
+from outsize.runtime.parallel.survey import cluster_of, describe
+from outsize.sizes import format_duration, format_rate, format_size
+from outsize.text.tokenizer import likely_bytes
+
+
+class _Imagined(Ranks):
+    def share(self, value: Any) -> Any:
+        return value
+
+
+def serving(
+    source: Source, ranks: list[Options], link: Link, given: dict[str, int]
+) -> dict[str, Any]:
+    workload, loader = Workload.parse(**LOADED._asdict() | given), find_loader(source, ranks[0])
+    members = []
+    for rank, options in enumerate(ranks):
+        reserve = options.reserve + likely_bytes(loader.model.vocab_size) * (rank == 0)
+        own = replace(options, reserve=reserve, compression=False, max_model_len=2)
+        member = describe(find_loader(source, own), own, workload, len(ranks))
+        members.append(member._replace(kind=str(rank)))
+    cluster = cluster_of(loader, ranks[0], members, ranks[0].max_model_len)
+    reasons = possible_modes(loader, cluster, any(options.placement for options in ranks))
+    speeds = {mode: cluster.speeds(mode, link, workload) for mode in reasons if not reasons[mode]}
+    modes = {
+        mode: own._asdict() | {"fits": cluster.fits(mode), "bytes": cluster.held(mode)}
+        for mode, own in speeds.items()
+    }
+    return {
+        "model": source.name,
+        "ranks": len(ranks),
+        "workload": workload._asdict(),
+        "modes": modes,
+        "impossible": {mode: reason for mode, reason in reasons.items() if reason},
+        "fastest": fastest(speeds) if speeds else None,
+    }
+
+
+def training(
+    source: Source, ranks: list[Options], link: Link, given: dict[str, Any]
+) -> dict[str, Any]:
+    """Rows go by speed. Each trained weight crosses a link as a gradient, and then updated."""
+    size = len(ranks)
+    jobs = [
+        imagine(source, replace(options, ranks=_Imagined(rank, size)), given)
+        for rank, options in enumerate(ranks)
+    ]
+    plans = [job.plan() for job in jobs]
+    seconds = size / sum(1 / job.step_seconds(plan) for job, plan in zip(jobs, plans, strict=True))
+    seconds += 2 * sum(w.size for w in jobs[0].layout.trained) * (size - 1) / size / link.rate
+    return {
+        "model": source.name,
+        "ranks": size,
+        "step_seconds": seconds,
+        "tokens_per_second": jobs[0].step_tokens / seconds,
+        "bytes": {"memory": [plan.memory for plan in plans]},
+    }
+
+
+def tables(report: dict[str, Any]) -> list[list[list[str]]]:
+    def sizes(each: list[int]) -> str:
+        return ", ".join(map(format_size, each))
+
+    rows = [["Model", report["model"]], ["Ranks", str(report["ranks"])]]
+    if "modes" not in report:
+        rate, step = (
+            format_rate(report["tokens_per_second"]),
+            format_duration(report["step_seconds"]),
+        )
+        rows += [["Memory", sizes(report["bytes"]["memory"])]]
+        return [[*rows, ["Speed", f"{rate} tokens/s, {step} a step, with --parallel data"]]]
+    rows += [["Fastest", f"--parallel {report['fastest']}"]] * bool(report["fastest"])
+    rows += [[f"No {mode}", reason] for mode, reason in report["impossible"].items()]
+    batch = f"Decode of {report['workload']['batch']:,}"
+    speeds = [
+        [
+            mode,
+            *(format_rate(own[work]) for work in ("prefill", "decode", "batch")),
+            sizes(own["bytes"]) + "; some stream" * (not own["fits"]),
+        ]
+        for mode, own in report["modes"].items()
+    ]
+    return [rows, [["Tokens/s", "Prefill", "Decode", batch, "Each rank's weights"], *speeds]]
