@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,13 +12,20 @@ ROOT = Path("/")
 
 def usable_cores(root: Path = ROOT) -> int:
     """A second hardware thread adds no speed, and threads beyond a quota are stalled in turn."""
-    allowed = os.sched_getaffinity(0)
-    siblings = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    try:
-        cores = len({(root / siblings.format(cpu)).read_text() for cpu in allowed})
-    except OSError:
-        cores = len(allowed)
-    return min([cores, *(max(1, math.floor(quota + 0.25)) for quota in _quotas(root))])
+    quotas = (max(1, math.floor(quota + 0.25)) for quota in _quotas(root))
+    return min([len(physical_cores(root)), *quotas])
+
+
+def physical_cores(root: Path = ROOT) -> list[set[int]]:
+    """The hardware threads of each that this process may run on."""
+    cores = defaultdict[object, set[int]](set)
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"
+        try:
+            cores[siblings.read_text()].add(cpu)
+        except OSError:
+            cores[cpu].add(cpu)
+    return list(cores.values())
 
 
 def memory_nodes(root: Path = ROOT) -> list[int]:

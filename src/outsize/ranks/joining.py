@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 from outsize.errors import OutsizeError, RankError
 from outsize.progress import log
+from outsize.ranks.cores import calm_gloo, on_own_cores
 from outsize.ranks.group import ALONE, Ranks
 from outsize.ranks.launch import Launch
 from outsize.ranks.meeting import meet
@@ -16,12 +17,19 @@ PROTOCOL = 1  # Change it with any message.
 
 
 @contextmanager
-def joined(launch: Launch | None, work: str) -> Iterator[Ranks]:
+def joined(launch: Launch | None, threads: int, work: str) -> Iterator[Ranks]:
     """A fault on any rank ends them all. The first rank of each machine says why."""
     if launch is None or launch.size == 1:
         yield ALONE
         return
+    with on_own_cores(launch, threads), _watched(launch, work) as ranks:
+        yield ranks
+
+
+@contextmanager
+def _watched(launch: Launch, work: str) -> Iterator[Ranks]:
     group, lines = meet(launch)
+    calm_gloo()
     watch, level, last_words = Watch(launch, lines, group), log.level, None
     ranks = Ranks(launch.rank, launch.size, group, watch)
     if not ranks.leads:

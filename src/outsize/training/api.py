@@ -83,7 +83,7 @@ def taking_part(
     out: str | os.PathLike[str], options: Options, verb: str
 ) -> Iterator[tuple[RunFolder, Options]]:
     path = Path(out).expanduser().absolute()
-    with joined(options.launch, verb) as ranks:
+    with joined(options.launch, options.processor.threads, verb) as ranks:
         folder = RunFolder(path) if ranks.leads else RankFolder(path, ranks.rank)
         yield folder, replace(options, ranks=ranks)
 

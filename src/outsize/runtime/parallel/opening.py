@@ -26,7 +26,8 @@ from outsize.sizes import format_size
 
 def lead_or_follow(model: str, options: Options, lead: Callable[[Options], None]) -> None:
     """Rank 0, or a process alone, does `lead`, which is to open an Engine."""
-    with joined(options.launch, f"inference, --parallel {options.parallel}") as ranks:
+    work = f"inference, --parallel {options.parallel}"
+    with joined(options.launch, options.processor.threads, work) as ranks:
         options = replace(options, ranks=ranks)
         if ranks.leads:
             lead(options)
