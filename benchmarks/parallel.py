@@ -16,7 +16,7 @@ from benchmarks.server import COMMAND, Server
 
 TORCHRUN = sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
 TWO = *TORCHRUN, "-m", "outsize", "--"
-STREAMS, STEPS = 64, 12
+STREAMS, STEPS = 64, 10
 Rate = Callable[[], float]
 
 
@@ -44,22 +44,29 @@ def prefill(server: Server) -> Rate:
 
 
 def decode(server: Server) -> Rate:
-    """Prompts of one token, so that every step is a decode step."""
-    return lambda: STREAMS * STEPS / seconds(server, [[9 + n] for n in range(STREAMS)], STEPS)
+    """Less a short run, which takes out the prompts, and the filling of a pipeline."""
+
+    def taken(steps: int) -> float:
+        return seconds(server, [[9 + n] for n in range(STREAMS)], steps)
+
+    return lambda: STREAMS * STEPS / (taken(2 + STEPS) - taken(2))
 
 
 def serving(arguments: argparse.Namespace) -> None:
-    options = "--weights=q8", "--threads=1", "--served-model-name=m", "--speculation=off"
-    given = arguments.model, *options, "--target-tpot=1000s", "--no-prompt-cache"
-    with Server(*given) as one:
-        for name, mode, work in (
-            (f"Pipeline, decode of {STREAMS}", "pipeline", decode),
-            ("Tensor, prefill of 512", "tensor", prefill),
-        ):
-            with ExitStack() as stack:
-                two = Server(*given, f"--parallel={mode}", command=TWO)
-                stack.callback(two.stop)
-                compare(name, work(one), work(two), 2 * arguments.rounds - 1, 1.6)
+    options = "--threads=1", "--served-model-name=m", "--speculation=off", "--no-prompt-cache"
+    for weights in arguments.weights or ("original", "q8"):
+        given = arguments.model, f"--weights={weights}", *options, "--target-tpot=1000s"
+        with Server(*given) as one:
+            for name, mode, work in (
+                (f"Pipeline, {weights}, decode of {STREAMS}", "pipeline", decode),
+                (f"Tensor, {weights}, prefill of 512", "tensor", prefill),
+            ):
+                with ExitStack() as stack:
+                    two = Server(*given, f"--parallel={mode}", command=TWO)
+                    stack.callback(two.stop)
+                    for server in one, two:  # Memory is touched for the first time.
+                        seconds(server, [[9 + n] * 2 for n in range(STREAMS)], 1)
+                    compare(name, work(one), work(two), arguments.rounds, 1.6)
 
 
 def training(arguments: argparse.Namespace) -> None:
@@ -95,6 +102,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (serving, training, pooling)}
     parser = tuning_runs.parser(__doc__)
     parser.add_argument("--part", action="append", choices=parts, help="default: all of them")
+    parser.add_argument("--weights", action="append", help="default: original and q8")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)

@@ -16,7 +16,13 @@ BIASED = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 CASES = [
     ("pipeline", 2, "llama", BIASED, "q8"),
     ("pipeline", 3, "qwen3_moe", {"mlp_only_layers": [0, 1]}, "original"),
-    ("tensor", 2, "qwen3", {"head_dim": 32, "num_key_value_heads": 3}, "q4"),
+    (
+        "tensor",
+        2,
+        "qwen3",
+        {"head_dim": 32, "num_key_value_heads": 3, "intermediate_size": 160},
+        "q4",
+    ),
     ("tensor", 3, "gpt_oss", {"dtype": torch.bfloat16}, "original"),
     ("expert", 2, "deepseek_v3", {}, "original"),
     ("expert", 3, "granitemoe", families.GRANITE, "q8"),
@@ -26,7 +32,7 @@ CASES = [
 @pytest.mark.usefixtures("miniature")
 @pytest.mark.parametrize(("mode", "size", "family", "config", "weights"), CASES)
 def test_same_bits(mode, size, family, config, weights, save):
-    """The ranks differ in threads and memory, and the first has to stream."""
+    """The ranks differ in threads, and so in their shares."""
     folder = save(tiny.random_model(family, num_hidden_layers=5, **config))
     options = {"weights": weights, "max_model_len": 640}
     requests = random_requests(random.Random(size))

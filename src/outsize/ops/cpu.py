@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outsize import _native
 from outsize._native import BLOCKED_TOKENS, MOST_FUSED_WEIGHTS, Gating, Routing
+from outsize.formats.layouts import Format
 from outsize.memory.adapters import Adapter
 from outsize.memory.experts import ExpertCache, Wave
 from outsize.memory.kv import KVCache
@@ -85,6 +86,16 @@ class CpuOps(LeasingOps):
             for layer, out in zip(layers, outs, strict=True):
                 self._add_low_rank(x, layer.weight, out)
         return outs
+
+    def prepare(self, x: Tensor, format: Format, out: Tensor) -> None:
+        """Groups of columns follow each other, so `x` may be some of a product's input."""
+        assert out.nbytes == format.prepared_bytes(*x.shape)
+        self._cpu.prepare(format.code, x.data_ptr(), len(x), x.shape[1], out.data_ptr())
+
+    def linear_prepared(self, x: Tensor, layer: Linear) -> Tensor:
+        """With no adapter. `x` has the input's shape, and begins with its prepared form."""
+        self._multiply(x, [layer], outs := self.outputs(x, [layer]), x.data_ptr())
+        return outs[0]
 
     def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
         cache, experts = self._store.experts, self.experts
@@ -205,10 +216,6 @@ class CpuOps(LeasingOps):
         self._cpu.log_softmax(x.data_ptr(), rows, columns, out.data_ptr())
         return out
 
-    def multiplies_in_chunks(self, weight: Weight) -> bool:
-        """Whether `linear` may take a few of the rows at a time, at no cost in reading."""
-        return not self.adapted and isinstance(self._store.lease(weight), Sequence)
-
     def copy_rows(self, out: Tensor, to: Sequence[int], x: Tensor, rows: Sequence[int]) -> None:
         """Rows are as wide as the narrower of the two has them."""
         self._cpu.copy_rows(out.data_ptr(), to, x.data_ptr(), rows, min(x.shape[1], out.shape[1]))
@@ -225,12 +232,14 @@ class CpuOps(LeasingOps):
             guess, _ = self.experts.route(self.linear(x, layer.router)[0], layer, layer.sure_k)
             cache.prefetch(layer.gates[0].weight, guess.used())
 
-    def _multiply(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None:
+    def _multiply(
+        self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor], given: int = 0
+    ) -> None:
         """Weights that are in memory whole are multiplied together, with one barrier."""
         cpu, store = self._cpu, self._store
         (tokens, columns), pairs = x.shape, zip(layers, outs, strict=True)
         for quantised, alike in groupby(pairs, lambda pair: pair[0].weight.format.quantised):
-            blocked, prepared = tokens >= BLOCKED_TOKENS and not quantised, 0
+            blocked, prepared = tokens >= BLOCKED_TOKENS and not quantised, given
             fused: list[_native.Target] = []
             for layer, out in alike:
                 weight, format = layer.weight, layer.weight.format

@@ -6,12 +6,14 @@ product's input has to be gathered first.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 from torch import Tensor
 
-from outsize._native import Gating
+from outsize._native import GROUP_COLUMNS, Gating
+from outsize.formats.layouts import Format
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch, Segment
@@ -21,7 +23,7 @@ from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
 from outsize.ops.sizing import SizingOps
 from outsize.ranks.group import Ranks
 
-CHUNK_TOKENS = 128  # One chunk is multiplied while the others travel.
+CHUNK_TOKENS = 256  # One chunk is multiplied while the others travel.
 Edges = Sequence[int]  # Where each rank's share begins, and then their end.
 
 
@@ -33,13 +35,14 @@ class Divided(NamedTuple):
 Held = Tensor | Divided
 
 
-@dataclass(frozen=True)
+@dataclass
 class Division:
     ranks: Ranks
     edges: Mapping[Weight | KVCache, Edges]  # Of rows, or of KV heads.
     parts: Mapping[Weight, Weight]  # This rank's, where it has any.
     caches: Mapping[KVCache, KVCache]
     experts: DividedExperts
+    resident: bool = False  # Whether no rank streams, so that a weight may serve chunk after chunk.
 
 
 class DividedOps:
@@ -151,14 +154,19 @@ class DividedOps:
         self._ops.copy_columns(out, 0, whole, first, end - first)
         return out
 
-    def _multiply(self, x: Tensor, layers: Sequence[Linear]) -> list[Divided]:
+    def _multiply(
+        self, x: Tensor, layers: Sequence[Linear], rounded: bool = False
+    ) -> list[Divided]:
         parts, edges = self._division.parts, self._division.edges
         own = [
             Linear(parts[layer.weight], layer.bias and parts[layer.bias])
             for layer in layers
             if layer.weight in parts
         ]
-        outs = iter(self._ops.linear(x, *own) if own else ())
+        if rounded and isinstance(self._ops, CpuOps):
+            outs = iter([self._ops.linear_prepared(x, layer) for layer in own])
+        else:
+            outs = iter(self._ops.linear(x, *own) if own else ())
         return [
             Divided(next(outs) if weight in parts else self._ops.take(len(x), 0), edges[weight])
             for weight in (layer.weight for layer in layers)
@@ -168,25 +176,35 @@ class DividedOps:
         """Gathers, multiplies, and gathers again."""
         ops, rows = self._ops, len(x.own)
         inputs, out = ops.take(rows, x.edges[-1]), ops.take(rows, layer.weight.shape[0])
-        if (count := rows // CHUNK_TOKENS) < 2:
-            self._gather(x, inputs)()
-            self._gather(self._multiply(inputs, [layer])[0], out)()
-            return out
-        chunks = [slice(rows * n // count, rows * (n + 1) // count) for n in range(count)]
-        arrivals = [self._gather(Divided(x.own[c], x.edges), inputs[c]) for c in chunks]
-        part, results = self._division.parts.get(layer.weight), []
-        if part and isinstance(ops, CpuOps) and ops.multiplies_in_chunks(part):
-            for chunk, arrive in zip(chunks, arrivals, strict=True):
-                arrive()
-                results.append(self._gather(self._multiply(inputs[chunk], [layer])[0], out[chunk]))
-        else:
-            for arrive in arrivals:
-                arrive()
-            ((own, edges),) = self._multiply(inputs, [layer])
-            results = [self._gather(Divided(own[c], edges), out[c]) for c in chunks]
+        plain = isinstance(ops, CpuOps) and not ops.adapted
+        count = max(1, rows // CHUNK_TOKENS) if plain and self._division.resident else 1
+        rounded = plain and layer.weight.format.quantised
+        rounded = rounded and not any(edge % GROUP_COLUMNS for edge in x.edges)
+        cuts = [rows * n // count for n in range(1, count)]
+        chunks = [each.tensor_split(cuts) if cuts else [each] for each in (x.own, inputs, out)]
+        gather = partial(self._gather_rounded, layer.weight.format) if rounded else self._gather
+        arrivals = [
+            gather(Divided(own, x.edges), whole) for own, whole, _ in zip(*chunks, strict=True)
+        ]
+        results = []
+        for arrive, _, whole, result in zip(arrivals, *chunks, strict=True):
+            arrive()
+            results.append(self._gather(self._multiply(whole, [layer], rounded)[0], result))
         for arrive in results:
             arrive()
         return out
+
+    def _gather_rounded(self, format: Format, x: Divided, out: Tensor) -> Callable[[], None]:
+        """Inputs to quantised weights travel as int8, which is a third of the bytes."""
+        assert isinstance(self._ops, CpuOps)
+        ranks, floats = self._ranks, out.view(-1)
+        ends = [format.prepared_bytes(len(out), edge) // 4 for edge in x.edges]
+        parts = [floats[start:end] for start, end in pairwise(ends)]
+        if x.own.shape[1]:
+            self._ops.prepare(x.own, format, parts[ranks.rank])
+        transfers = [ranks.receive(parts[peer], peer) for peer in ranks.peers]
+        transfers += [ranks.send(parts[ranks.rank], peer) for peer in ranks.peers]
+        return lambda: ranks.wait(transfers)
 
     def _gather(
         self, x: Divided, out: Tensor, receivers: Sequence[int] | None = None

@@ -7,7 +7,8 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from outsize._native import PANEL_ROWS
+from outsize._native import GROUP_COLUMNS, PANEL_ROWS
+from outsize.checkpoint.adapters import AdapterFolder
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Role, Weight
 from outsize.models.model import Block, Model
@@ -43,7 +44,7 @@ class Rows(ExpertShare):
                 parts[whole] = part = whole.part(first, end)
                 self.wholes[part] = whole
         experts, foreign = self._divide_experts(model)
-        division = Division(self.ranks, edges, parts, caches, experts)
+        self.division = division = Division(self.ranks, edges, parts, caches, experts)
 
         def embed(ops: Any, batch: Batch) -> Tensor:
             return model.embed(cast(Ops, DividedOps(ops, division)), batch)
@@ -68,8 +69,8 @@ class Rows(ExpertShare):
         edges: dict[Weight | KVCache, Edges] = {}
         for weight in model.weights:
             if weight.role in (Role.PROJECTION, Role.HEAD, Role.EMBEDDING):
-                panels = edges_for(ceil_div(weight.shape[0], PANEL_ROWS), self._shares)
-                edges[weight] = [min(n * PANEL_ROWS, weight.shape[0]) for n in panels]
+                groups = edges_for(ceil_div(weight.shape[0], GROUP_COLUMNS), self._shares)
+                edges[weight] = [min(n * GROUP_COLUMNS, weight.shape[0]) for n in groups]
         for block in model.blocks:
             trace, count = Trace.of(block, model.hidden_size), block.cache.kv_heads
             if trace.by_head:
@@ -82,6 +83,13 @@ class Rows(ExpertShare):
 
 
 class _TensorRunner(LockstepRunner):
+    def fall_in(self, folders: Sequence[AdapterFolder]) -> None:
+        super().fall_in(folders)
+        assert isinstance(self._share, Rows)
+        self._share.division.resident = all(
+            self.ranks.gather(self.plan.pinned == self.plan.weights)
+        )
+
     def run(self, batch: Batch, scored: Sequence[int], draws: Draws = ()) -> Scores:
         self.ranks.wait(self._order(batch, scored))
         return super().run(batch, scored, draws)
