@@ -27,7 +27,7 @@ COPYING = {"device": "cuda", "placement": "gpu"}
         ("qwen3", torch.bfloat16, "original", "f16"),
         ("granite", torch.float32, "q4", "q8"),
         ("gpt_oss", torch.bfloat16, "original", "f16"),
-        ("deepseek_v3", torch.float16, "q8", "f32"),
+        pytest.param("deepseek_v3", torch.float16, "q8", "f32", marks=pytest.mark.thorough),
     ],
 )
 def test_the_same_bits_within_any_budgets(

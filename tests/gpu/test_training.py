@@ -46,7 +46,7 @@ def force(monkeypatch, *tactic):
         ("qwen3", {}),
         ("granite", {"lora_rank": 3, "weights": "q4", "kv_cache": "q8"}),
         ("gpt_oss", {}),
-        ("deepseek_v3", {"kv_cache": "f32"}),
+        pytest.param("deepseek_v3", {"kv_cache": "f32"}, marks=pytest.mark.thorough),
     ],
 )
 def test_the_same_bits_within_any_budgets(

@@ -54,6 +54,7 @@ def test_merge_gives_what_peft_does(dtype, call, save, miniature, tmp_path, out)
 
 
 @pytest.mark.hub
+@pytest.mark.thorough
 def test_a_real_model_trains_within_its_smallest_budget(tmp_path, out):
     data = tuning.write_jsonl(tmp_path / "rows.jsonl", [{"user": "Hi", "assistant": "Ahoy!"}] * 3)
     command = [*COMMAND, "train", "HuggingFaceTB/SmolLM2-135M-Instruct", "--data", data]

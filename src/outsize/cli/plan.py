@@ -65,7 +65,9 @@ def plan(
         predict = cluster_report.training if train else cluster_report.serving
         report, tables = predict(find_described(model), ranks, link, given), cluster_report.tables
     else:
-        options = foresee(hardware and read_hardware(hardware.expanduser()), loading, train)
+        options = foresee(
+            read_hardware(hardware.expanduser()) if hardware else None, loading, train
+        )
         kind = training_report if train else plan_report
         report, tables = kind.report(find_described(model), options, given), kind.tables
     print(json.dumps(report, indent=2) if as_json else "\n\n".join(map(table, tables(report))))

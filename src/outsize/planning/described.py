@@ -13,7 +13,7 @@ from outsize.processor import Processor
 # The shares of a processor's limits that matmul reaches, as `outsize bench` measures them.
 READ_SHARE = 0.9
 FLOAT_SHARE = 0.7
-BYTE_SHARE = 0.65
+BYTE_SHARE = 0.55
 # With one token, a value takes as long as this many operations, which may be slower than memory.
 PLAIN_OPERATIONS, CODED_OPERATIONS = 4, 18
 # These are aims, which no GPU has confirmed.
