@@ -45,12 +45,17 @@ class DividedExperts:
             return ops.mixture(x, layer)
         routing, weights, rows = self._route(ops, x, layer)
         parts, sources, transfers = room.split(list(map(len, rows))), routing.sources, []
+        sends = []
         for peer in ranks.peers:
             if theirs := sorted({sources[row] for row in rows[peer]}):
                 sent, outgoing = outgoing[: len(theirs)], outgoing[len(theirs) :]
                 ops.copy_rows(sent, range(len(theirs)), x, theirs)
-                transfers += ranks.tell([self._numbers[layer], len(theirs)], peer)
-                transfers += [ranks.send(sent, peer), ranks.receive(parts[peer], peer)]
+                sends += [
+                    *ranks.tell([self._numbers[layer], len(theirs)], peer),
+                    ranks.send(sent, peer),
+                ]
+                transfers.append(ranks.receive(parts[peer], peer))
+        ranks.wait(sends)  # Or they would wait for a core, until the work here is done.
         grouped = ops.run_experts(x, layer, routing, self._owned[layer][0])
         ranks.wait(transfers)
         return self._combine(ops, grouped, parts, rows, routing, weights)

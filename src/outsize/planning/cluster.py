@@ -18,8 +18,9 @@ LOADED = Workload(batch=16)  # What a division is made for.
 CHUNK_TOKENS = 128  # A pipeline's step, so that one prompt keeps several ranks busy,
 FEWEST_STREAMS = 4  # and its smallest batch, below which reading the weights takes all the time.
 _GRAINS = 256
-# With the copies and the Python on both sides, a gather takes this many one-way messages' time.
-_GATHER_LATENCIES = 3
+# A meeting of two ranks takes a round trip, and this long in Python and sockets with cold caches.
+_MEETING_SECONDS = 400e-6
+_DISPATCH_MEETINGS = 3  # Sending tokens to their experts, and back, takes as long as this many.
 
 
 class Member(NamedTuple):
@@ -130,24 +131,24 @@ class Cluster:
         def times(work: str, tokens: int) -> list[float]:
             return [self._seconds(mode, rank, n, work, tokens) for rank, n in enumerate(counts)]
 
-        def sending(messages: float, floats: float) -> float:
-            return messages * link.latency + 4 * floats / link.rate
+        def sending(meetings: float, floats: float) -> float:
+            return meetings * (2 * link.latency + _MEETING_SECONDS) + 4 * floats / link.rate
 
         if mode == "pipeline":
             chunks, micro = ceil_div(prompt, CHUNK_TOKENS), micro_batch(batch, size)
             each, stages = times("prefill", prompt), times("micro_batch", micro)
-            hop = sending(_GATHER_LATENCIES, micro * model.hidden_size)
+            hop = sending(1, micro * model.hidden_size)
             round_trip = max(sum(stages) + size * hop, batch / micro * (max(stages) + hop))
             prefill = (sum(each) + (chunks - 1) * max(each)) / chunks
             return Speeds(
                 prompt / (prefill + sending(size * chunks, prompt * model.hidden_size)),
-                1
-                / (sum(times("decode", 1)) + size * sending(_GATHER_LATENCIES, model.hidden_size)),
+                1 / (sum(times("decode", 1)) + size * sending(1, model.hidden_size)),
                 batch / round_trip,
             )
 
         top_k = model.mixtures[0].top_k if model.mixtures else 0
         gathers, floats = len(model.mixtures), len(model.mixtures) * top_k * model.hidden_size
+        gathers *= _DISPATCH_MEETINGS
         if mode == "tensor":
             closing = [x.weight for t in self.traces for x in t.layers if x.weight not in t.by_head]
             closing = [weight for weight in closing if weight.shape[0] == model.hidden_size]
@@ -157,12 +158,11 @@ class Cluster:
             )
 
         def rate(work: str, tokens: int) -> float:
-            seconds = max(each := times(work, tokens))
+            seconds = max(times(work, tokens))
             if mode == "expert":  # The others wait for rank 0's dense layers.
-                dense = (1 - self._expert_work) * getattr(self.members[0], work)
-                seconds = max(each[0], dense + max(each[1:]))
-            messages = _GATHER_LATENCIES * gathers * (size - 1)
-            return tokens / (seconds + sending(messages, tokens * floats * (size - 1) / size))
+                seconds += (1 - self._expert_work) * getattr(self.members[0], work)
+            meetings = gathers * (size - 1)
+            return tokens / (seconds + sending(meetings, tokens * floats * (size - 1) / size))
 
         return Speeds(rate("prefill", prompt), rate("decode", 1), rate("batch", batch))
 
@@ -170,13 +170,14 @@ class Cluster:
         return len(self.traces) if mode == "pipeline" else _GRAINS
 
     def _part(self, mode: str, rank: int, count: int, kv: int) -> tuple[float, float]:
-        """A rank's share of the work, and its bytes."""
+        """A rank's share of the work that they do side by side, and its bytes."""
         share, leads = count / self._units(mode), rank == 0
         if mode == "tensor":
             return share, share * (self._size + kv)
-        work, size = self._end_work, self._ends
         if mode == "expert":
-            work, size = 1 - self._expert_work, self._size - self._experts + kv
+            dense = self._size - self._experts + kv
+            return share * self._expert_work, leads * dense + share * self._experts
+        work, size = self._end_work, self._ends
         return leads * work + share * (1 - work), leads * size + share * (self._size + kv - size)
 
     def _seconds(self, mode: str, rank: int, count: int, work: str, tokens: int) -> float:

@@ -77,6 +77,7 @@ def open_share(loader: Loader, options: Options) -> Runner:
     runner = loader.open(_agree_on_plan(loader.plan(), options, mode))
     if isinstance(runner, LockstepRunner):
         runner.fall_in(folders)
+    ranks.gather(None)  # No request is to wait for a rank that is still loading.
     return runner
 
 
