@@ -1,11 +1,30 @@
 """What a process holds of a model: all of it, unless ranks divide it."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
+
+from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
-from outsize.models.model import Model
+from outsize.models.model import Block, Model
+from outsize.ops.batch import Batch
+from outsize.ops.interface import Ops
 from outsize.ranks.group import ALONE, Ranks
 from outsize.runtime.runner import Runner
+
+
+@dataclass(frozen=True)
+class WrappedBlock:
+    """A model's block, on operations that know of ranks."""
+
+    cache: KVCache
+    block: Block
+    wrap: Callable[[Any], Any]
+
+    def __call__(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor:
+        return self.block(self.wrap(ops), hidden, batch)
 
 
 class Share:

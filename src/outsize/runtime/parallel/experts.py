@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -14,13 +15,13 @@ from outsize.models.model import Block, Model
 from outsize.ops.batch import Batch
 from outsize.ops.cpu import CpuOps
 from outsize.ops.divided_experts import DividedExperts
-from outsize.ops.interface import Mixture, Ops
+from outsize.ops.interface import Mixture
 from outsize.ops.tracing import Trace
 from outsize.planning.cluster import deal
 from outsize.ranks.group import Ranks
 from outsize.runtime.expert_scores import read_scores, write_scores
 from outsize.runtime.parallel.shared_runner import SharedRunner
-from outsize.runtime.share import Share
+from outsize.runtime.share import Share, WrappedBlock
 
 
 class ExpertShare(Share):
@@ -64,7 +65,8 @@ class Experts(ExpertShare):
 
     def cut(self, model: Model) -> Model:
         self.experts, foreign = self._divide_experts(model)
-        blocks: list[Block] = [_LeadingBlock(b.cache, b, self.experts) for b in model.blocks]
+        wrap = partial(_LeadingOps, experts=self.experts)
+        blocks: list[Block] = [WrappedBlock(b.cache, b, wrap) for b in model.blocks]
         if not self.ranks.leads:
             blocks = [_FollowingBlock(KVCache(0, 0), layer) for layer in model.mixtures]
             used = [Trace.of(block, model.hidden_size).weights for block in blocks]
@@ -84,16 +86,6 @@ class _LeadingOps:
 
     def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
         return self._experts.run_for_leader(self._ops, x, layer)
-
-
-@dataclass(frozen=True)
-class _LeadingBlock:
-    cache: KVCache
-    block: Block
-    experts: DividedExperts
-
-    def __call__(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor:
-        return self.block(cast(Ops, _LeadingOps(ops, self.experts)), hidden, batch)
 
 
 @dataclass(frozen=True)

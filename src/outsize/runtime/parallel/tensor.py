@@ -2,7 +2,8 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from torch import Tensor
@@ -11,7 +12,7 @@ from outsize._native import GROUP_COLUMNS, PANEL_ROWS
 from outsize.checkpoint.adapters import AdapterFolder
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Role, Weight
-from outsize.models.model import Block, Model
+from outsize.models.model import Model
 from outsize.ops.batch import Batch
 from outsize.ops.divided import DividedOps, Division, Edges
 from outsize.ops.interface import Ops
@@ -20,17 +21,8 @@ from outsize.planning.cluster import edges_for
 from outsize.runtime.backends import Draws, Scores
 from outsize.runtime.parallel.experts import ExpertShare
 from outsize.runtime.parallel.shared_runner import LockstepRunner, SharedRunner
+from outsize.runtime.share import WrappedBlock
 from outsize.sizes import ceil_div, round_up
-
-
-@dataclass(frozen=True)
-class _DividedBlock:
-    cache: KVCache
-    block: Block
-    division: Division
-
-    def __call__(self, ops: Any, hidden: Tensor, batch: Batch) -> Tensor:
-        return self.block(cast(Ops, DividedOps(ops, self.division)), hidden, batch)
 
 
 class Rows(ExpertShare):
@@ -53,7 +45,8 @@ class Rows(ExpertShare):
             divided = DividedOps(ops, division)
             return divided.whole(model.head(cast(Ops, divided), hidden), receivers=[0])
 
-        blocks = [_DividedBlock(caches.get(b.cache, b.cache), b, division) for b in model.blocks]
+        wrap = partial(DividedOps, division=division)
+        blocks = [WrappedBlock(caches.get(b.cache, b.cache), b, wrap) for b in model.blocks]
         weights = [parts.get(w) if w in edges else w for w in model.weights if w not in foreign]
         own = list(filter(None, weights))
         return replace(model, embed=embed, blocks=blocks, head=head, weights=own)
