@@ -1,4 +1,5 @@
 // The bindings for a linear layer's forward products.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -10,13 +11,22 @@
 namespace outsize {
 namespace {
 
-// The format, the slabs and their rows, the rows in all, the bias, the result and its stride.
-using Target = std::tuple<int, std::vector<Address>, int64_t, int64_t, Address, Address, int64_t>;
+// The residual or the gate, the factor and the gating.
+using Ending = std::optional<std::tuple<Address, Address, float, Gating>>;
+// The format, the slabs and their rows, the rows in all, the bias, the result, its stride, and the
+// epilogue.
+using Target =
+    std::tuple<int, std::vector<Address>, int64_t, int64_t, Address, Address, int64_t, Ending>;
 
 MatmulArgs arguments(Address x, int64_t tokens, int64_t columns, const Target& target) {
-  const auto& [format, slabs, slab_rows, rows, bias, out, stride] = target;
-  return {Format{format}, at(x), tokens,   columns, slabs.data(),
-          slab_rows,      rows,  at(bias), at(out), stride};
+  const auto& [format, slabs, slab_rows, rows, bias, out, stride, ending] = target;
+  MatmulArgs args = {Format{format}, at(x), tokens,   columns, slabs.data(),
+                     slab_rows,      rows,  at(bias), at(out), stride};
+  if (ending) {
+    const auto& [residual, gate, factor, gating] = *ending;
+    args.epilogue = {at(residual), at(gate), factor, gating};
+  }
+  return args;
 }
 
 timeline::Cost cost_of(const MatmulArgs& args) {

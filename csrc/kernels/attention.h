@@ -49,13 +49,20 @@ template <class Cache>
 void attention_as(Team& team, const AttentionArgs& args) {
   const AttentionShape& shape = args.shape;
   // All of the batch is written first, so a sequence may read pages that another fills in it.
-  parallel_rows(team, shape.kv_heads, 8 * args.tokens * shape.key_dim, [&](int64_t kv_head) {
-    for (int64_t token = 0; token < args.tokens; ++token) {
-      if (args.positions[token] >= args.until) continue;
-      const int64_t at = token * shape.kv_heads + kv_head;
-      HeadPages<Cache>(args, token, kv_head)
-          .write(args.positions[token], args.keys + at * shape.key_dim,
-                 args.values + at * shape.value_dim);
+  // A long batch is cut by pages, so that threads do not both fault in the same new memory.
+  const int64_t runs = ceil_div(args.tokens, kPageTokens);
+  const int64_t heads = runs >= 2 * team.size() ? shape.kv_heads : 1;
+  const int64_t floats = 8 * heads * lesser(args.tokens, kPageTokens) * shape.key_dim;
+  parallel_rows(team, runs * shape.kv_heads / heads, floats, [&](int64_t item) {
+    const int64_t first = item % runs * kPageTokens, first_head = item / runs;
+    for (int64_t kv_head = first_head; kv_head < first_head + heads; ++kv_head) {
+      for (int64_t token = first; token < lesser(args.tokens, first + kPageTokens); ++token) {
+        if (args.positions[token] >= args.until) continue;
+        const int64_t at = token * shape.kv_heads + kv_head;
+        HeadPages<Cache>(args, token, kv_head)
+            .write(args.positions[token], args.keys + at * shape.key_dim,
+                   args.values + at * shape.value_dim);
+      }
     }
   });
 

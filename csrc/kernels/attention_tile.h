@@ -37,6 +37,13 @@ class AttentionTile {
                                     end,
                                     args.sinks ? args.sinks[head] : -kInfinity,
                                     args.sinks ? 1.f : 0};
+      if constexpr (!kFetchAhead) {  // The next tile's, which lie too far apart to be foreseen.
+        for (int64_t i = 0; i < shape.key_dim; i += kLanes) {
+          const int64_t later = ceil_div(kQueries, group) * shape.heads;
+          __builtin_prefetch(query.values + later * shape.key_dim + i, 0, 2);
+          __builtin_prefetch(query.out + i, 1, 2);
+        }
+      }
       if (from_) query.largest = query.softmax[0], query.total = query.softmax[1];
       for (int64_t v = 0, i = 0; v < vectors_; ++v, i += kLanes) {
         merged_[q][v] = from_ ? load_first(query.out + i, shape.value_dim - i) : zero();

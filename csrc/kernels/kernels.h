@@ -53,6 +53,19 @@ struct PrepareArgs {
   void* prepared;
 };
 
+// With a limit, gpt-oss's: the gate is capped, and `up` is clamped and then has 1 added.
+struct Gating {
+  float steepness, limit;
+};
+
+// What becomes of a product: residual + factor * it, or swiglu(gate, it). Either matrix has the
+// stride of the result.
+struct Epilogue {
+  const float *residual = nullptr, *gate = nullptr;
+  float factor = 1;
+  Gating gating = {1, 0};
+};
+
 struct MatmulArgs {
   Format format;
   const void* x;  // Prepared for `matmul`, and row-major for `linear`.
@@ -66,6 +79,7 @@ struct MatmulArgs {
   int64_t x_stride = columns;  // For `linear`.
   // For `matmul`: another weight for the same `x`, whose work the threads share at the same time.
   const MatmulArgs* next = nullptr;
+  Epilogue epilogue = {};
 };
 
 struct PackArgs {
@@ -97,11 +111,6 @@ struct AttentionArgs {
   // The positions that this call writes and reads, in whole segments. Queries that lie beyond
   // leave their sums in `out` and `softmax`, and the next call carries on from those.
   int64_t from, until;
-};
-
-// With a limit, gpt-oss's: the gate is capped, and `up` is clamped and then has 1 added.
-struct Gating {
-  float steepness, limit;
 };
 
 struct CombineArgs {

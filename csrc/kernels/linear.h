@@ -7,13 +7,14 @@
 namespace outsize::OUTSIZE_ISA {
 
 inline void linear(Team& team, const MatmulArgs& args) {
-  const Product product = {{static_cast<const float*>(args.x), args.x_stride, args.tokens, false},
-                           {args.out, args.out_stride, kLanes},
-                           args.tokens,
-                           args.rows,
-                           args.columns,
-                           true,
-                           args.bias};
+  const Product product = {
+      {static_cast<const float*>(args.x), args.x_stride, args.tokens, false},
+      {args.out, args.out_stride, kLanes},
+      args.tokens,
+      args.rows,
+      args.columns,
+      true,
+      args.bias || args.epilogue.residual || args.epilogue.gate ? &args : nullptr};
   with_layout(args.format, [&]<class Layout>() {
     if constexpr (!Layout::kQuantised) {
       const int64_t slab_panels = args.slab_rows / kPanelRows;

@@ -76,14 +76,18 @@ void multiply_many(const MatmulArgs& args, const Block& block, F32* sums) {
         tile.activations = activations + token * kRecordBytes<Layout>;
         tile.sums = sums + token * kStreams + panel;
         tile.ahead_lines = tile.ahead < ahead_end ? lines_per_group : 0;
+        const Range own_tokens = {token, lesser(block.tokens, token + kMostTokens)};
+        const Range own_panels = {panel, panel + (whole ? kTilePanels : 1)};
+        if (tile.end_group == groups) {
+          each_result(block, own_tokens, own_panels,
+                      [&](int64_t t, int64_t row, int64_t) { fetch_results(args, t, row); });
+        }
         with_constant<kMostTokens>(block.tokens - token, [&]<int kTokens>() {
           whole ? multiply_tile<Layout, kTilePanels, kTokens, Turn::kShared>(tile)
                 : multiply_tile<Layout, 1, kTokens, Turn::kShared>(tile);
         });
         tile.ahead += tile.ahead_lines * chunk_groups * 64;
-        if (tile.end_group < groups) continue;
-        write_sums(args, block, sums, {token, lesser(block.tokens, token + kMostTokens)},
-                   {panel, panel + (whole ? kTilePanels : 1)});
+        if (tile.end_group == groups) write_sums(args, block, sums, own_tokens, own_panels);
       }
       panel += whole ? kTilePanels : 1;
     }

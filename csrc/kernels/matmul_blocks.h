@@ -1,7 +1,7 @@
 // How matmul is cut into items for the threads, and each item into blocks.
 #pragma once
 
-#include "kernels/kernels.h"
+#include "kernels/epilogue.h"
 #include "kernels/loops.h"
 
 namespace outsize::OUTSIZE_ISA {
@@ -37,17 +37,22 @@ struct Range {
   int64_t first, end;
 };
 
-OUTSIZE_INLINE void write_sums(const MatmulArgs& args, const Block& block, const F32* sums,
-                               Range tokens, Range panels) {
+// Calls body(token, row, place among the block's sums) for each vector of results.
+template <class Body>
+OUTSIZE_INLINE void each_result(const Block& block, Range tokens, Range panels, const Body& body) {
   for (int64_t token = tokens.first; token < tokens.end; ++token) {
-    float* out = args.out + (block.first_token + token) * args.out_stride;
     for (int64_t panel = panels.first; panel < panels.end; ++panel) {
-      const int64_t row = block.first_row + panel * block.spacing * kPanelRows;
-      F32 sum = sums[token * kStreams + panel];
-      if (args.bias) sum = sum + load_first(args.bias + row, args.rows - row);
-      store_first(out + row, args.rows - row, sum);
+      body(block.first_token + token, block.first_row + panel * block.spacing * kPanelRows,
+           token * kStreams + panel);
     }
   }
+}
+
+OUTSIZE_INLINE void write_sums(const MatmulArgs& args, const Block& block, const F32* sums,
+                               Range tokens, Range panels) {
+  each_result(block, tokens, panels, [&](int64_t token, int64_t row, int64_t place) {
+    finish_sums(args, token, row, sums[place]);
+  });
 }
 
 inline void write_block(const MatmulArgs& args, const Block& block, const F32* sums) {

@@ -5,7 +5,7 @@
 // the result held. So the bits are those of matmul_tiles.h, however the depth is cut into calls.
 #pragma once
 
-#include "kernels/loops.h"
+#include "kernels/epilogue.h"
 #include "simd/transpose.h"
 
 namespace outsize::OUTSIZE_ISA {
@@ -92,8 +92,8 @@ struct Product {
   Left left;
   Panels<float> result;
   int64_t rows, columns, depth;
-  bool fresh;  // Whether the chains start from zero.
-  const float* bias = nullptr;
+  bool fresh;                         // Whether the chains start from zero.
+  const MatmulArgs* layer = nullptr;  // For its bias and epilogue.
 };
 
 // One thread's share of a product: some rows and panels, through all of the depth.
@@ -124,7 +124,7 @@ class ProductPart {
         product_.left.transposed ? transpose_band(row, rows) : copy_band(row, rows);
         multiply_band(row, rows);
         if (columns_ % kLanes) multiply_edge(row, rows);
-        if (product_.bias && first_ + depth_ == product_.depth) add_bias(row, rows);
+        if (product_.layer && first_ + depth_ == product_.depth) finish(row, rows);
       }
     }
   }
@@ -207,13 +207,12 @@ class ProductPart {
     }
   }
 
-  void add_bias(int64_t first_row, int64_t rows) {
+  void finish(int64_t first_row, int64_t rows) {
     for (int64_t row = first_row; row < first_row + rows; ++row) {
       for (int64_t panel = 0; panel < panels_; ++panel) {
-        float* sum = product_.result.from(row, first_panel_ + panel).at;
-        const float* bias = product_.bias + (first_panel_ + panel) * kLanes;
-        const int64_t width = columns_ - panel * kLanes;
-        store_first(sum, width, load_first(sum, width) + load_first(bias, width));
+        const float* sums = product_.result.from(row, first_panel_ + panel).at;
+        finish_sums(*product_.layer, row, (first_panel_ + panel) * kLanes,
+                    load_first(sums, columns_ - panel * kLanes));
       }
     }
   }

@@ -1,6 +1,7 @@
 // Kernels whose rows are independent. Sums run down 16 lanes, which are then folded.
 #pragma once
 
+#include "kernels/kernels.h"
 #include "kernels/loops.h"
 #include "scalar_math.h"
 
@@ -68,13 +69,15 @@ struct Gated {
     }
     divisor = splat(1) + exp(gate * splat(-gating.steepness));
   }
+
+  OUTSIZE_INLINE F32 value() const { return gate / divisor * up; }
 };
 
 inline void swiglu(Team& team, Gating gating, const float* gate, const float* up, int64_t count,
                    float* out) {
   parallel_vectors(team, count, [&](int64_t i, int64_t left) {
     const Gated unit(gating, load_first(gate + i, left), load_first(up + i, left));
-    store_first(out + i, left, unit.gate / unit.divisor * unit.up);
+    store_first(out + i, left, unit.value());
   });
 }
 

@@ -3,7 +3,8 @@ from typing import TypeAlias
 
 _Address: TypeAlias = int
 # The format, the slabs and their rows, the rows in all, the bias, the result and its stride.
-Target: TypeAlias = tuple[int, Sequence[_Address], int, int, _Address, _Address, int]
+Ending: TypeAlias = tuple[_Address, _Address, float, Gating] | None
+Target: TypeAlias = tuple[int, Sequence[_Address], int, int, _Address, _Address, int, Ending]
 
 PANEL_ROWS: int
 GROUP_COLUMNS: int

@@ -38,6 +38,7 @@ def test_a_linear_layer_s_three_products(seed):
             bias.data_ptr(),
             out.data_ptr(),
             rows,
+            None,
         )
         if blocked:
             cpu.linear(x.data_ptr(), tokens, columns, target)

@@ -37,6 +37,20 @@ def test_linear(format, tokens, rows, columns):
 
 
 @every_format
+@pytest.mark.parametrize("tokens", [1, 7, 70])
+def test_epilogues_give_the_bits_of_separate_operations(format, tokens, isa):
+    bench, x, residual = Bench(), torch.randn(tokens, 300), torch.randn(tokens, 107)
+    gate, up = (
+        Linear(bench.matrix(torch.randn(107, 300) / 9, format), bench.gain(torch.randn(107)))
+        for _ in range(2)
+    )
+    ops = bench.native(isa, 2)
+    gates, ups = ops.linear(x, gate, up)
+    assert torch.equal(ops.gated_linear(x, gate, up), ops.swiglu(gates, ups))
+    assert torch.equal(ops.add_linear(residual, x, up, 0.3), ops.add(residual, ups, 0.3))
+
+
+@every_format
 def test_a_tokens_result_does_not_depend_on_the_others(format, isa):
     bench, x = Bench(), torch.randn(270, 200)
     layer = Linear(bench.matrix(torch.randn(150, 200), format, slab_rows=160))

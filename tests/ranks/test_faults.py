@@ -26,7 +26,7 @@ def ask(url, **fields):
 
 
 def serving(folder, mode):
-    return "serve", folder, "--port=0", "--served-model-name=m", f"--parallel={mode}"
+    return "serve", folder, "--port=0", "--served-model-name=m", *f"--parallel={mode}".split()
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,7 @@ def serving(folder, mode):
     [
         ("pipeline", signal.SIGSTOP, "Rank 2 has been silent for 3 s"),
         ("tensor", signal.SIGSTOP, "Rank 2 has been silent for 3 s"),
+        ("tensor --device=cuda", signal.SIGSTOP, "Rank 2 has been silent for 3 s"),
         ("pipeline", signal.SIGKILL, "Rank 2 has died"),
     ],
 )

@@ -50,6 +50,29 @@ def test_same_bits(mode, size, family, config, weights, save):
 
 
 @pytest.mark.usefixtures("miniature")
+@pytest.mark.parametrize(
+    ("mode", "size", "family", "shared_gpu"),
+    [
+        ("tensor", 2, "qwen3", ""),
+        ("tensor", 3, "mixtral", "one"),
+        ("expert", 3, "deepseek_v3", ""),
+        ("expert", 2, "mixtral", "one"),
+    ],
+)
+def test_same_bits_on_simulated_gpus(mode, size, family, shared_gpu, save):
+    """Ranks that share a GPU cannot use NCCL, and trade through RAM."""
+    folder, options = save(tiny.random_model(family)), {"max_model_len": 640}
+    requests = random_requests(random.Random(size))[:4]
+    expected = [alone(folder, options, *each) for each in (*requests, *map(repetitive, (0, 0.9)))]
+    each = [(folder, options | {"parallel": mode, "device": "cuda"}, requests)] * size
+
+    found, seen = ranked.succeed(ranked.generate, *each, SIMULATED_GPU=shared_gpu)
+
+    assert found == expected
+    assert bool(seen["direct"]) != bool(shared_gpu)
+
+
+@pytest.mark.usefixtures("miniature")
 @pytest.mark.parametrize("mode", ["pipeline", "tensor", "expert"])
 def test_tight_budgets_stream_and_change_nothing(mode, save):
     family = "mixtral" if mode == "expert" else "llama"
@@ -89,6 +112,7 @@ def test_every_family_divides_by_rows(family, config, save):
         {"parallel": "tensor"},
         {"parallel": "auto"},
         {"parallel": "pipeline", "placement": "gpu"},
+        {"parallel": "tensor", "device": "cuda"},
     ],
     ids=str,
 )

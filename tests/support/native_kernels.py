@@ -31,7 +31,7 @@ class NativeKernels:
         product = np.empty(out.shape, np.float32)
         self._cpu.prepare(format.code, x.data_ptr(), tokens, columns, prepared.ctypes.data)
         weights = format.code, matrix.slabs, round_up(matrix.slab_rows, 16), matrix.rows
-        target = *weights, matrix.bias, product.ctypes.data, matrix.rows
+        target = *weights, matrix.bias, product.ctypes.data, matrix.rows, None
         self._cpu.matmul(prepared.ctypes.data, tokens, columns, [target])
         out.numpy()[:] = out.numpy() + product * np.float32(scale) if scale else product
 

@@ -132,6 +132,8 @@ def generate(folder, options, requests, seed=0):
             store = engine.runner.store
             seen["streamed"] = store.streamed_bytes + store.experts.misses
             seen["guessed"] = engine.speculator.guesses.total()
+            device = getattr(engine.runner._backend, "device", None)
+            seen["direct"] = device.exchanges if device else 0
             seen["weights"] = engine.runner.plan.weights
             seen["preempted"] = engine.scheduler.preemptions
 

@@ -5,11 +5,12 @@ code that does not wait for what it should gets wrong results here.
 """
 
 import ctypes
+import os
 import random
 import threading
 import time
 import weakref
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import SimpleQueue
 
@@ -18,6 +19,7 @@ import torch
 from outsize.errors import BudgetError
 from outsize.gpu.cuda import Allocations
 from outsize.gpu.reference_gradients import TorchKernels
+from outsize.ranks.direct import DirectGroup
 from support.native_kernels import NativeKernels
 
 POISON = 0xFF  # A NaN in every float format.
@@ -111,6 +113,31 @@ class Queued:
         return call
 
 
+class Interconnect:
+    """Gloo, behaving as NCCL does: transfers are queued on a stream of their own."""
+
+    def __init__(self, device, *meeting):
+        self._device, self._stream = device, device.stream()
+        self._group = DirectGroup("gloo", torch.device("cpu"), *meeting)
+
+    def exchange(self, sends, receives):
+        for x in *sends.values(), *receives.values():
+            assert x.is_contiguous()
+            _ = x.numel() and self._device.view(x.data_ptr(), x.nbytes)
+        self._device.exchanges += 1
+        self._stream.wait_for(self._device.present.mark())
+        self._stream.add(partial(self._transfer, dict(sends), dict(receives)))
+        done = self._stream.mark()
+        return lambda: self._device.present.wait_for(done)
+
+    def _transfer(self, sends, receives):
+        with suppress(RuntimeError, ValueError):  # An aborted kernel just ends.
+            self._group.exchange(sends, receives)()
+
+    def close(self):
+        self._group.close()
+
+
 class Simulator:
     """`delays` is the share of work that is held up. Rates are in bytes a second."""
 
@@ -123,7 +150,8 @@ class Simulator:
             bus_rate,
             weight_rate,
         )
-        self.peak = self.uploaded = self.replays = 0
+        self.peak = self.uploaded = self.replays = self.exchanges = 0
+        self.direct_name = os.environ.get("SIMULATED_GPU") or str(os.getpid())
         self.faults, self.local = [], threading.local()
         self.allocated, self.locked = Allocations(), Allocations()
         self.implementation = NativeKernels()
@@ -209,6 +237,9 @@ class Simulator:
 
     def reference_kernels(self):
         return Queued(self, TorchKernels(self.view))
+
+    def connect(self, *meeting):
+        return Interconnect(self, *meeting)
 
     def trim(self):
         pass

@@ -32,7 +32,7 @@ def serving(
         member = describe(find_loader(source, own), own, workload, len(ranks))
         members.append(member._replace(kind=str(rank)))
     cluster = cluster_of(loader, ranks[0], members, ranks[0].max_model_len)
-    reasons = possible_modes(loader, cluster, any(options.placement for options in ranks))
+    reasons = possible_modes(loader, cluster, [options.placement for options in ranks])
     speeds = {mode: cluster.speeds(mode, link, workload) for mode in reasons if not reasons[mode]}
     modes = {
         mode: own._asdict() | {"fits": cluster.fits(mode), "bytes": cluster.held(mode)}

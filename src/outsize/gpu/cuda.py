@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from outsize.errors import BudgetError, InputError
 from outsize.gpu.interface import Device, Kernels
 from outsize.gpu.reference_gradients import TorchKernels
 from outsize.memory.space import Mark
+from outsize.ranks.direct import DirectGroup
 from outsize.sizes import format_size
 
 LEAST_CAPABILITY = (8, 0)  # Tensor cores for bf16.
@@ -74,6 +76,8 @@ class CudaDevice:
 
     def __init__(self) -> None:
         self.name = torch.cuda.get_device_name()
+        unique = str(torch.cuda.get_device_properties(0).uuid)
+        self.direct_name = unique if torch.distributed.is_nccl_available() else None
         self._allocations = Allocations()
         self.compute = _Stream(self, torch.cuda.default_stream())
         self.uploads, self.downloads = self.stream(), self.stream()
@@ -140,6 +144,9 @@ class CudaDevice:
 
     def reference_kernels(self) -> Kernels:
         return TorchKernels(self.view)
+
+    def connect(self, keys: Any, rank: int, size: int) -> DirectGroup:
+        return DirectGroup("nccl", torch.device("cuda", 0), keys, rank, size)
 
     def trim(self) -> None:
         torch.cuda.empty_cache()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +14,7 @@ from outsize.formats.layouts import Format
 from outsize.gpu.draws import Draw
 from outsize.memory.kv import KVCache
 from outsize.memory.space import Mark
+from outsize.ranks.group import Route
 
 VALUE_BLOCK = 128  # Attention keeps a softmax's two sums for each this many columns of a value.
 BLOCK_TOKENS = 32  # A weight's gradient takes in this many of a sequence's tokens at a time.
@@ -199,6 +200,7 @@ class Stream(Protocol):
 
 class Device(Protocol):
     name: str
+    direct_name: str | None  # Its own in all the world, if it can `connect`.
 
     @property
     def compute(self) -> Stream: ...
@@ -240,6 +242,9 @@ class Device(Protocol):
         """`portable` ones use IEEE operations in fp32 alone."""
 
     def reference_kernels(self) -> Kernels: ...
+
+    def connect(self, keys: Any, rank: int, size: int) -> Route:
+        """To the other ranks' devices. Transfers take their turn on the present stream."""
 
     def trim(self) -> None:
         """Hands freed memory back to the system."""

@@ -60,7 +60,7 @@ class DeviceSlabs:
     def _carry(self, slabs: Sequence[Slab], address: int, after: Mark) -> None:
         for slab in slabs:
             weight = self._stored[slab.name]
-            fill = partial(self._fill, stored := weight.slabs[slab.index])
+            fill = partial(self._fill, stored := weight.slabs[slab.index - weight.slabs[0].index])
             if weight.format is COMPRESSED:
                 shape = slab.rows, weight.shape[1]
                 self._link.write_compressed(address, stored.size, shape, fill, after)

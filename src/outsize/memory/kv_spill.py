@@ -267,7 +267,7 @@ class SpilledPages(PageNumbers):
 
 
 def _strides(layout: PageLayout) -> dict[int, int]:
-    return {offset: round_up(size, weight.ALIGNMENT) for offset, size in layout.sizes.items()}
+    return {offset: round_up(size or 1, weight.ALIGNMENT) for offset, size in layout.sizes.items()}
 
 
 def _stretch_pages(stride: int) -> int:

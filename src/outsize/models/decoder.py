@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from torch import Tensor
 
@@ -10,12 +11,21 @@ from outsize._native import MAX_HEAD_DIM
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Role
 from outsize.models.config import Config, invalid
-from outsize.models.model import Block, Model, Weights
+from outsize.models.model import Model, Weights
 from outsize.models.rope import build_rotary
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Linear, Ops
 
 Mlp = Callable[[Ops, Tensor], Tensor]
+
+
+class Mixer(Protocol):
+    """What tokens exchange through. Its result is yet to be projected by `output`."""
+
+    cache: KVCache
+    output: Linear
+
+    def __call__(self, ops: Ops, x: Tensor, batch: Batch, /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -33,7 +43,7 @@ class Variant:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
-    attention: Callable[[str], Block] | None = None  # Builds one of another kind, from its name.
+    attention: Callable[[str], Mixer] | None = None  # Builds one of another kind, from its name.
     mlp: Callable[[int], Mlp | None] = lambda layer: None  # Builds a layer's, if it is not plain.
 
 
@@ -84,8 +94,7 @@ class Attention:
         if self.norms:
             q, k = ops.rms_norm(q, self.norms[0]), ops.rms_norm(k, self.norms[1])
         q, k = ops.rope(q, self.rotary, batch), ops.rope(k, self.rotary, batch)
-        attended = ops.attention(q, k, v, self.cache, self.scale, batch, self.sinks)
-        return ops.linear(attended, self.output)[0]
+        return ops.attention(q, k, v, self.cache, self.scale, batch, self.sinks)
 
 
 class GatedMlp:
@@ -97,8 +106,10 @@ class GatedMlp:
         self.down = weights.linear(f"{name}.down_proj", hidden, inner, bias)
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        gate, up = ops.linear(x, self.gate, self.up)
-        return ops.linear(ops.swiglu(gate, up), self.down)[0]
+        return ops.linear(self.inner(ops, x), self.down)[0]
+
+    def inner(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.gated_linear(x, self.gate, self.up)
 
 
 class DecoderBlock:
@@ -116,10 +127,18 @@ class DecoderBlock:
         self.cache = self.attention.cache
 
     def __call__(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor:
-        attended = self.attention(ops, ops.rms_norm(hidden, self.attention_norm), batch)
-        hidden = ops.add(hidden, attended, self.residual_scale)
-        mixed = self.mlp(ops, ops.rms_norm(hidden, self.mlp_norm))
-        return ops.add(hidden, mixed, self.residual_scale)
+        return self.feed(ops, self.mix(ops, hidden, batch))
+
+    def mix(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor:
+        mixed = self.attention(ops, ops.rms_norm(hidden, self.attention_norm), batch)
+        return ops.add_linear(hidden, mixed, self.attention.output, self.residual_scale)
+
+    def feed(self, ops: Ops, hidden: Tensor) -> Tensor:
+        mlp, scale = self.mlp, self.residual_scale
+        if isinstance(mlp, GatedMlp):
+            inner = mlp.inner(ops, ops.rms_norm(hidden, self.mlp_norm))
+            return ops.add_linear(hidden, inner, mlp.down, scale)
+        return ops.add(hidden, mlp(ops, ops.rms_norm(hidden, self.mlp_norm)), scale)
 
 
 def layer_count(config: Config) -> int:

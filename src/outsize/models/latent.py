@@ -71,7 +71,7 @@ class LatentAttention:
         q = ops.join(q, self._turn(ops, q_turned, self.heads, batch), self.heads)
         k = ops.join(latent, self._turn(ops, k_turned, 1, batch), 1)
         attended = ops.attention(q, k, latent, self.cache, self.scale, batch)
-        return ops.linear(ops.per_head(attended, self.to_values), self.output)[0]
+        return ops.per_head(attended, self.to_values)
 
     def _turn(self, ops: Ops, x: Tensor, heads: int, batch: Batch) -> Tensor:
         if self.interleaved:  # Queries and keys are reordered alike, so their products stay.

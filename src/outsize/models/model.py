@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -58,6 +58,15 @@ class Block(Protocol):
     def cache(self) -> KVCache: ...
 
     def __call__(self, ops: Ops, hidden: Tensor, batch: Batch, /) -> Tensor: ...
+
+
+@runtime_checkable
+class Halved(Protocol):
+    """A block that is `mix`, which fills its cache, then `feed`, which sees each token alone."""
+
+    def mix(self, ops: Ops, hidden: Tensor, batch: Batch, /) -> Tensor: ...
+
+    def feed(self, ops: Ops, hidden: Tensor, /) -> Tensor: ...
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, groupby
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from outsize import _native
 from outsize._native import BLOCKED_TOKENS, MOST_FUSED_WEIGHTS, Gating, Routing
 from outsize.formats.layouts import Format
 from outsize.memory.adapters import Adapter
-from outsize.memory.experts import ExpertCache, Wave
+from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Slab, Weight
 from outsize.ops.batch import Batch
@@ -21,7 +22,7 @@ from outsize.ops.cpu_experts import CpuExperts
 from outsize.ops.cpu_heads import Result, multiply_heads
 from outsize.ops.holdings import Holdings
 from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
-from outsize.ops.leasing import LeasingOps
+from outsize.ops.leasing import LeasingOps, own_waves
 
 
 def lookups_by_slab(table: Weight, batch: Batch) -> dict[Slab, list[tuple[int, int]]]:
@@ -56,6 +57,17 @@ def rope_table(cpu: _native.Cpu, rotary: Rotary, batch: Batch) -> Tensor:
     return table
 
 
+class _Epilogue(NamedTuple):
+    residual: Tensor | None = None
+    gate: Tensor | None = None
+    factor: float = 1.0
+    gating: Gating = SILU
+
+    def from_column(self, first: int) -> "_native.Ending":
+        residual, gate = (0 if x is None else x.data_ptr() + 4 * first for x in self[:2])
+        return residual, gate, self.factor, self.gating
+
+
 class CpuOps(LeasingOps):
     """For one set of rows, each under its own adapter or none. Results lie in the Store's
     workspace. Kernels take bare addresses, so this checks shapes."""
@@ -87,6 +99,21 @@ class CpuOps(LeasingOps):
                 self._add_low_rank(x, layer.weight, out)
         return outs
 
+    def gated_linear(self, x: Tensor, gate: Linear, up: Linear, gating: Gating = SILU) -> Tensor:
+        if self.adapted or len(x) < BLOCKED_TOKENS:  # Few tokens gain more from one barrier less.
+            return super().gated_linear(x, gate, up, gating)
+        gates, out = outs = self.outputs(x, [gate, up])
+        self._multiply(x, [gate, up], outs, epilogue=_Epilogue(gate=gates, gating=gating))
+        return out
+
+    def add_linear(self, residual: Tensor, x: Tensor, layer: Linear, factor: float = 1.0) -> Tensor:
+        if self.adapted:
+            return super().add_linear(residual, x, layer, factor)
+        (out,) = self.outputs(x, [layer])
+        assert residual.shape == out.shape
+        self._multiply(x, [layer], [out], epilogue=_Epilogue(residual, factor=factor))
+        return out
+
     def prepare(self, x: Tensor, format: Format, out: Tensor) -> None:
         """Groups of columns follow each other, so `x` may be some of a product's input."""
         assert out.nbytes == format.prepared_bytes(*x.shape)
@@ -116,15 +143,7 @@ class CpuOps(LeasingOps):
         self, x: Tensor, layer: Mixture, routing: Routing, own: Sequence[int]
     ) -> Tensor:
         """Writes the grouped rows of the `own` experts, which are all that the Store has."""
-        cache, starts = self._store.experts, routing.starts
-        waves: Iterable[Wave] = ()
-        if cache and own:
-            counts = [starts[expert + 1] - starts[expert] for expert in own]
-            cache.request(
-                layer.gates[own[0]].weight, [n for n, count in enumerate(counts) if count]
-            )
-            cache.observe([0, *accumulate(counts)], len(x))
-            waves = ([(own[n], address) for n, address in wave] for wave in cache.waves())
+        waves = own_waves(self._store.experts, layer, routing, own, len(x))
         return self.experts.run(x, layer, routing, waves)
 
     def per_head(self, x: Tensor, layer: PerHead, transposed: bool = False) -> Tensor:
@@ -233,9 +252,15 @@ class CpuOps(LeasingOps):
             cache.prefetch(layer.gates[0].weight, guess.used())
 
     def _multiply(
-        self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor], given: int = 0
+        self,
+        x: Tensor,
+        layers: Sequence[Linear],
+        outs: Sequence[Tensor],
+        given: int = 0,
+        epilogue: _Epilogue | None = None,
     ) -> None:
-        """Weights that are in memory whole are multiplied together, with one barrier."""
+        """Weights that are in memory whole are multiplied together, with one barrier. The
+        `epilogue` is the last layer's, and may read the others' results."""
         cpu, store = self._cpu, self._store
         (tokens, columns), pairs = x.shape, zip(layers, outs, strict=True)
         for quantised, alike in groupby(pairs, lambda pair: pair[0].weight.format.quantised):
@@ -247,10 +272,15 @@ class CpuOps(LeasingOps):
                 if not (blocked or prepared):
                     prepared = store.workspace.scratch(format.prepared_bytes(tokens, columns))
                     cpu.prepare(format.code, x.data_ptr(), tokens, columns, prepared)
+                last = epilogue if layer is layers[-1] else None
+                if last and fused:
+                    cpu.matmul(prepared, tokens, columns, fused)
+                    fused = []
                 bias, runs = store.vector(layer.bias) if layer.bias else 0, store.lease(weight)
                 for first, rows, slabs in runs:
                     places = bias and bias + 4 * first, out.data_ptr() + 4 * first
-                    target = format.code, slabs, weight.slab_rows, rows, *places, weight.shape[0]
+                    ending = weight.shape[0], last.from_column(first) if last else None
+                    target = format.code, slabs, weight.slab_rows, rows, *places, *ending
                     if blocked:
                         cpu.linear(x.data_ptr(), tokens, columns, target)
                     elif isinstance(runs, Sequence) and len(fused) < MOST_FUSED_WEIGHTS:

@@ -117,7 +117,7 @@ class CpuBackward(Backward):
     def _project(self, factor: Weight, x: Tensor, out: Tensor) -> None:
         rank, columns = factor.shape
         slabs = [self._store.vector(factor)]
-        target = factor.format.code, slabs, factor.slab_rows, rank, 0, out.data_ptr(), rank
+        target = factor.format.code, slabs, factor.slab_rows, rank, 0, out.data_ptr(), rank, None
         self._cpu.linear(x.data_ptr(), len(x), columns, target)
 
     def _scale(self, x: Tensor, factor: float) -> None:

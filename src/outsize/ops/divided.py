@@ -19,7 +19,8 @@ from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch, Segment
 from outsize.ops.cpu import CpuOps
 from outsize.ops.divided_experts import DividedExperts
-from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
+from outsize.ops.gpu import GpuOps
+from outsize.ops.interface import SILU, Compounds, Linear, Mixture, Norm, PerHead, Rotary
 from outsize.ops.sizing import SizingOps
 from outsize.ranks.group import Ranks
 
@@ -45,10 +46,10 @@ class Division:
     resident: bool = False  # Whether no rank streams, so that a weight may serve chunk after chunk.
 
 
-class DividedOps:
+class DividedOps(Compounds):
     """A model passes its results on unseen, so they need not be tensors."""
 
-    def __init__(self, ops: CpuOps | SizingOps, division: Division) -> None:
+    def __init__(self, ops: CpuOps | GpuOps | SizingOps, division: Division) -> None:
         self._ops, self._division, self._ranks = ops, division, division.ranks
 
     def whole(self, x: Held, receivers: Sequence[int] | None = None) -> Tensor:
@@ -71,8 +72,7 @@ class DividedOps:
         if ids := [tokens[place] - edges[ranks.rank] for place in places[ranks.rank]]:
             own = Batch([Segment(ids, 0, range(len(ids)))])
             rows[ranks.rank] = ops.embed(self._division.parts[table], own)
-        transfers = [ranks.receive(rows[peer], peer) for peer in ranks.peers]
-        ranks.wait(transfers + [ranks.send(rows[ranks.rank], peer) for peer in ranks.peers])
+        self._trade(rows)()
         for to, source in zip(places, rows, strict=True):
             ops.copy_rows(out, to, source, range(len(to)))
         return out
@@ -81,6 +81,12 @@ class DividedOps:
         if isinstance(x, Divided) and len(layers) == 1:
             return [self._through(x, layers[0])]
         return self._multiply(self.whole(x), layers)
+
+    def gated_linear(self, x: Held, gate: Linear, up: Linear, gating: Gating = SILU) -> Held:  # type: ignore[override]
+        x, edges = self.whole(x), self._division.edges[gate.weight]
+        if own := self._own([gate, up]):
+            return Divided(self._ops.gated_linear(x, own[0], own[1], gating), edges)
+        return Divided(self._ops.take(len(x), 0), edges)
 
     def per_head(self, x: Held, layer: PerHead, transposed: bool = False) -> Tensor:
         return self._ops.per_head(self.whole(x), layer, transposed)
@@ -154,15 +160,19 @@ class DividedOps:
         self._ops.copy_columns(out, 0, whole, first, end - first)
         return out
 
-    def _multiply(
-        self, x: Tensor, layers: Sequence[Linear], rounded: bool = False
-    ) -> list[Divided]:
-        parts, edges = self._division.parts, self._division.edges
-        own = [
+    def _own(self, layers: Sequence[Linear]) -> list[Linear]:
+        """This rank's part of each layer that it has any of."""
+        parts = self._division.parts
+        return [
             Linear(parts[layer.weight], layer.bias and parts[layer.bias])
             for layer in layers
             if layer.weight in parts
         ]
+
+    def _multiply(
+        self, x: Tensor, layers: Sequence[Linear], rounded: bool = False
+    ) -> list[Divided]:
+        parts, edges, own = self._division.parts, self._division.edges, self._own(layers)
         if rounded and isinstance(self._ops, CpuOps):
             outs = iter([self._ops.linear_prepared(x, layer) for layer in own])
         else:
@@ -176,9 +186,9 @@ class DividedOps:
         """Gathers, multiplies, and gathers again."""
         ops, rows = self._ops, len(x.own)
         inputs, out = ops.take(rows, x.edges[-1]), ops.take(rows, layer.weight.shape[0])
-        plain = isinstance(ops, CpuOps) and not ops.adapted
+        plain = not (isinstance(ops, SizingOps) or ops.adapted)
         count = max(1, rows // CHUNK_TOKENS) if plain and self._division.resident else 1
-        rounded = plain and layer.weight.format.quantised
+        rounded = plain and isinstance(ops, CpuOps) and layer.weight.format.quantised
         rounded = rounded and not any(edge % GROUP_COLUMNS for edge in x.edges)
         cuts = [rows * n // count for n in range(1, count)]
         chunks = [each.tensor_split(cuts) if cuts else [each] for each in (x.own, inputs, out)]
@@ -202,9 +212,13 @@ class DividedOps:
         parts = [floats[start:end] for start, end in pairwise(ends)]
         if x.own.shape[1]:
             self._ops.prepare(x.own, format, parts[ranks.rank])
-        transfers = [ranks.receive(parts[peer], peer) for peer in ranks.peers]
-        transfers += [ranks.send(parts[ranks.rank], peer) for peer in ranks.peers]
-        return lambda: ranks.wait(transfers)
+        return self._trade(parts)
+
+    def _trade(self, parts: Sequence[Tensor]) -> Callable[[], None]:
+        """Each rank's part goes to all the others."""
+        ranks = self._ranks
+        sends = dict.fromkeys(ranks.peers, parts[ranks.rank])
+        return ranks.exchange(sends, {peer: parts[peer] for peer in ranks.peers})
 
     def _gather(
         self, x: Divided, out: Tensor, receivers: Sequence[int] | None = None
@@ -216,12 +230,11 @@ class DividedOps:
         parts = {peer: ops.take(len(out), edges[peer + 1] - edges[peer]) for peer in senders}
         if isinstance(ops, SizingOps):
             return lambda: None
-        transfers = [ranks.receive(part, peer) for peer, part in parts.items()]
-        transfers += [ranks.send(x.own, peer) for peer in ranks.peers if peer in receivers]
-        parts |= {ranks.rank: x.own} if parts else {}
+        arrive = ranks.exchange({peer: x.own for peer in ranks.peers if peer in receivers}, parts)
+        parts = parts | {ranks.rank: x.own} if parts else {}
 
         def complete() -> None:
-            ranks.wait(transfers)
+            arrive()
             for rank, part in parts.items():
                 ops.copy_columns(out, edges[rank], part, 0, part.shape[1])
 

@@ -8,9 +8,12 @@ from torch import Tensor
 from outsize._native import Routing
 from outsize.memory.experts import blend_scores
 from outsize.ops.cpu import CpuOps
+from outsize.ops.gpu import GpuOps
 from outsize.ops.interface import Mixture
 from outsize.ops.sizing import SizingOps
 from outsize.ranks.group import Ranks
+
+Native = CpuOps | GpuOps
 
 
 class DividedExperts:
@@ -24,19 +27,19 @@ class DividedExperts:
         self._layers = list(owned)
         self._numbers = {layer: number for number, layer in enumerate(owned)}
 
-    def run_everywhere(self, ops: CpuOps | SizingOps, x: Tensor, layer: Mixture) -> Tensor:
+    def run_everywhere(self, ops: Native | SizingOps, x: Tensor, layer: Mixture) -> Tensor:
         """When every rank has all the tokens, and wants all the results."""
         ranks, room = self._ranks, ops.take(len(x), layer.top_k * x.shape[1])
         if isinstance(ops, SizingOps):
             return ops.mixture(x, layer)
         routing, weights, rows = self._route(ops, x, layer)
         parts = room.view(-1, x.shape[1]).split(list(map(len, rows)))
-        transfers = [ranks.receive(parts[peer], peer) for peer in ranks.peers]
         grouped = self._run_own(ops, x, layer, routing, rows, parts[ranks.rank])
-        ranks.wait(transfers + [ranks.send(parts[ranks.rank], peer) for peer in ranks.peers])
+        sends = dict.fromkeys(ranks.peers, parts[ranks.rank])
+        ranks.exchange(sends, {peer: parts[peer] for peer in ranks.peers})()
         return self._combine(ops, grouped, parts, rows, routing, weights)
 
-    def run_for_leader(self, ops: CpuOps | SizingOps, x: Tensor, layer: Mixture) -> Tensor:
+    def run_for_leader(self, ops: Native | SizingOps, x: Tensor, layer: Mixture) -> Tensor:
         """Rank 0 sends each token to the ranks of its experts, and runs its own meanwhile."""
         ranks, (tokens, columns) = self._ranks, x.shape
         room = ops.take(tokens, layer.top_k * columns).view(-1, columns)
@@ -44,34 +47,33 @@ class DividedExperts:
         if isinstance(ops, SizingOps):
             return ops.mixture(x, layer)
         routing, weights, rows = self._route(ops, x, layer)
-        parts, sources, transfers = room.split(list(map(len, rows))), routing.sources, []
-        sends = []
+        parts, sources = room.split(list(map(len, rows))), routing.sources
+        sends, orders = {}, []
         for peer in ranks.peers:
             if theirs := sorted({sources[row] for row in rows[peer]}):
-                sent, outgoing = outgoing[: len(theirs)], outgoing[len(theirs) :]
-                ops.copy_rows(sent, range(len(theirs)), x, theirs)
-                sends += [
-                    *ranks.tell([self._numbers[layer], len(theirs)], peer),
-                    ranks.send(sent, peer),
-                ]
-                transfers.append(ranks.receive(parts[peer], peer))
-        ranks.wait(sends)  # Or they would wait for a core, until the work here is done.
+                sends[peer], outgoing = outgoing[: len(theirs)], outgoing[len(theirs) :]
+                ops.copy_rows(sends[peer], range(len(theirs)), x, theirs)
+                orders += ranks.tell([self._numbers[layer], len(theirs)], peer)
+        sent = ranks.exchange(sends, {})
+        arrive = ranks.exchange({}, {peer: parts[peer] for peer in sends})
+        ranks.wait(orders)
+        sent()  # Or they would wait for a core, until the work here is done.
         grouped = ops.run_experts(x, layer, routing, self._owned[layer][0])
-        ranks.wait(transfers)
+        arrive()
         return self._combine(ops, grouped, parts, rows, routing, weights)
 
-    def answer(self, ops: CpuOps, number: int, tokens: int) -> None:
+    def answer(self, ops: Native, number: int, tokens: int) -> None:
         """Routing the tokens again gives the very choices that rank 0 made."""
         ranks, layer = self._ranks, self._layers[number]
         x = ops.take(tokens, columns := layer.router.weight.shape[1])
-        ranks.wait([ranks.receive(x, 0)])
+        ranks.exchange({}, {0: x})()
         routing, _, rows = self._route(ops, x, layer)
         out = ops.take(tokens, layer.top_k * columns).view(-1, columns)[: len(rows[ranks.rank])]
         self._run_own(ops, x, layer, routing, rows, out)
-        ranks.wait([ranks.send(out, 0)])
+        ranks.exchange({0: out}, {})()
 
     def _route(
-        self, ops: CpuOps, x: Tensor, layer: Mixture
+        self, ops: Native, x: Tensor, layer: Mixture
     ) -> tuple[Routing, Tensor, list[list[int]]]:
         """Also gives each rank's grouped rows."""
         routing, weights = ops.experts.route(ops.linear(x, layer.router)[0], layer)
@@ -84,7 +86,7 @@ class DividedExperts:
 
     def _run_own(
         self,
-        ops: CpuOps,
+        ops: Native,
         x: Tensor,
         layer: Mixture,
         routing: Routing,
@@ -98,7 +100,7 @@ class DividedExperts:
 
     def _combine(
         self,
-        ops: CpuOps,
+        ops: Native,
         grouped: Tensor,
         parts: Sequence[Tensor],
         rows: list[list[int]],

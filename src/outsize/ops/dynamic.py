@@ -90,7 +90,7 @@ class DynamicOps(HybridOps):
         self._request(x, routing, layer, cache, [e for e in routing.used() if e not in theirs])
         stored, width = self._in_ram.stored[layer.router.weight.name], x.shape[1]
         results = self._cpu_ops.experts.run(inputs, stored, routing, [wave]).view(-1, width)
-        grouped = self.experts.run(x, layer, routing, cache)
+        grouped = self.experts.run(x, layer, routing, cache.waves())
         for expert in theirs:
             rows = slice(starts[expert], starts[expert + 1])
             self._gpu.link.send(grouped.view(-1, width)[rows], results[rows])

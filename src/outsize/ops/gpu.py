@@ -16,7 +16,7 @@ from outsize.ops.cpu import adapted_runs, lookups_by_slab, rope_table
 from outsize.ops.gpu_experts import Gpu, GpuExperts, rotated
 from outsize.ops.holdings import Holdings
 from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
-from outsize.ops.leasing import LeasingOps
+from outsize.ops.leasing import LeasingOps, own_waves
 from outsize.sizes import ceil_div, round_up
 
 _NO_END = 1 << 30
@@ -36,7 +36,7 @@ class GpuOps(LeasingOps):
         super().__init__(store.workspace)
         self._gpu, self._kernels, self._store = gpu, gpu.kernels, store
         self.experts = GpuExperts(gpu, store)
-        self._put = gpu.device.put
+        self._put, self.take = gpu.device.put, self._take
         self.adapted = adapted_runs(store, adapters)
         self._rope_tables: dict[tuple[Rotary, Batch, int], Tensor] = {}
         self._places: dict[Batch, list[Places]] = {}
@@ -55,6 +55,13 @@ class GpuOps(LeasingOps):
         for layer, out in zip(layers, outs, strict=True):
             self._add_low_rank(x, layer.weight, out)
         return outs
+
+    def run_experts(
+        self, x: Tensor, layer: Mixture, routing: Routing, own: Sequence[int]
+    ) -> Tensor:
+        """Writes the grouped rows of the `own` experts, which are all that the Store has."""
+        waves = own_waves(self._store.experts, layer, routing, own, len(x))
+        return self.experts.run(x, layer, routing, waves)
 
     def per_head(self, x: Tensor, layer: PerHead, transposed: bool = False) -> Tensor:
         out, weight = self._take(len(x), layer.columns(transposed)), layer.weight
@@ -135,6 +142,17 @@ class GpuOps(LeasingOps):
         self._kernels.log_softmax(x, out := self._take(*x.shape))
         return out
 
+    def copy_rows(self, out: Tensor, to: Sequence[int], x: Tensor, rows: Sequence[int]) -> None:
+        """Rows are as wide as the narrower of the two has them."""
+        if rows:
+            columns = min(x.shape[1], out.shape[1])
+            self._kernels.copy_rows(out.data_ptr(), to, x.data_ptr(), rows, columns)
+
+    def copy_columns(self, out: Tensor, to: int, x: Tensor, first: int, count: int) -> None:
+        if count:
+            source, destination = x[:, first : first + count], out[:, to : to + count]
+            self._kernels.add_scaled(None, source, 1.0, destination)
+
     def refill(self, batch: Batch) -> None:
         """Makes the tables of the batch that it ran those of another of the same shape."""
         put_into, ((places,),) = self._gpu.device.put_into, self._places.values()
@@ -187,7 +205,7 @@ class GpuOps(LeasingOps):
         self, x: Tensor, routing: Routing, layer: Mixture, cache: ExpertCache
     ) -> Tensor:
         self._request(x, routing, layer, cache, routing.used())
-        return self.experts.run(x, layer, routing, cache)
+        return self.experts.run(x, layer, routing, cache.waves())
 
     def _request(
         self, x: Tensor, routing: Routing, layer: Mixture, cache: ExpertCache, used: Sequence[int]
@@ -221,9 +239,10 @@ class GpuOps(LeasingOps):
         for first, count, adapter, address in self.adapted:
             if (update := adapter.updates.get(weight.name)) and update.scale:
                 (rows, columns), rank, own = weight.shape, update.rank, slice(first, first + count)
+                part = update.up + update.format.matrix_bytes(weight.first_row, rank)
                 down, up = (
                     Matrix(update.format, n, width, round_up(n, PANEL_ROWS), [address + offset])
-                    for n, width, offset in ((rank, columns, update.down), (rows, rank, update.up))
+                    for n, width, offset in ((rank, columns, update.down), (rows, rank, part))
                 )
                 self._kernels.matmul(x[own], down, low := self._store.workspace.borrow(count, rank))
                 self._kernels.matmul(low, up, out[own], update.scale)

@@ -1,6 +1,6 @@
 """A mixture of experts on a GPU's kernels. The host routes, since it has to bring the experts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from outsize import _native
 from outsize._native import GROUP_COLUMNS, Routing
 from outsize.gpu.interface import Device, Group, Kernels, Matrix
 from outsize.gpu.link import Link
-from outsize.memory.experts import ExpertCache, Wave
+from outsize.memory.experts import Wave
 from outsize.ops.holdings import Holdings
 from outsize.ops.interface import Mixture
 from outsize.sizes import round_up
@@ -45,8 +45,8 @@ class GpuExperts:
         self._gpu.cpu.route(routing, logits.data_ptr(), address, len(logits), weights.ctypes.data)
         return routing, self._sent(weights)
 
-    def run(self, x: Tensor, layer: Mixture, routing: Routing, cache: ExpertCache) -> Tensor:
-        """The results of the experts that were requested, grouped."""
+    def run(self, x: Tensor, layer: Mixture, routing: Routing, waves: Iterable[Wave]) -> Tensor:
+        """The results of those experts, grouped."""
         (inner, columns), kernels = layer.gates[0].weight.shape, self._kernels
         quantised = layer.gates[0].weight.format.quantised
         widths = inner, inner, round_up(inner, GROUP_COLUMNS) * quantised, columns
@@ -54,7 +54,7 @@ class GpuExperts:
             self._take(len(x), layer.top_k * n).view(len(x) * layer.top_k, n) for n in widths
         )
         inputs = rotated(kernels, self._store, x) if quantised else x
-        for wave in cache.waves():
+        for wave in waves:
             gates, ups, downs = self._groups(layer, routing.starts, wave)
             kernels.grouped_matmul(inputs, routing, gates, gate)
             kernels.grouped_matmul(inputs, routing, ups, up)

@@ -151,5 +151,26 @@ class Ops(Protocol):
     def add(self, x: Tensor, y: Tensor, factor: float = 1.0) -> Tensor:
         """x + factor * y."""
 
+    def gated_linear(self, x: Tensor, gate: Linear, up: Linear, gating: Gating = SILU) -> Tensor:
+        """swiglu(gate(x), up(x))."""
+
+    def add_linear(self, residual: Tensor, x: Tensor, layer: Linear, factor: float = 1.0) -> Tensor:
+        """residual + factor * layer(x)."""
+
     def scale(self, x: Tensor, factor: float) -> Tensor:
         """factor * x."""
+
+
+class Compounds:
+    """Operations that are defined by others. Kernels may fuse them, to the same bits."""
+
+    def gated_linear(
+        self: Ops, x: Tensor, gate: Linear, up: Linear, gating: Gating = SILU
+    ) -> Tensor:
+        gates, ups = self.linear(x, gate, up)
+        return self.swiglu(gates, ups, gating)
+
+    def add_linear(
+        self: Ops, residual: Tensor, x: Tensor, layer: Linear, factor: float = 1.0
+    ) -> Tensor:
+        return self.add(residual, self.linear(x, layer)[0], factor)

@@ -1,15 +1,16 @@
 """What operations on any kernels share: mixtures whose experts are leased like other weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Protocol
 
 from torch import Tensor
 
 from outsize._native import Gating, Routing
+from outsize.memory.experts import ExpertCache, Wave
 from outsize.ops.holdings import Room
-from outsize.ops.interface import SILU, Linear, Mixture
+from outsize.ops.interface import SILU, Compounds, Linear, Mixture
 
 
 def groups(routing: Routing, *matrices: Tensor) -> Iterator[list[Tensor]]:
@@ -21,6 +22,19 @@ def groups(routing: Routing, *matrices: Tensor) -> Iterator[list[Tensor]]:
 def ungrouped(x: Tensor, layers: Sequence[Linear], side: int) -> Tensor:
     """Grouped rows are held `top_k` to a token, so that their room depends on the tokens alone."""
     return x.view(-1, layers[0].weight.shape[side])
+
+
+def own_waves(
+    cache: ExpertCache | None, layer: Mixture, routing: Routing, own: Sequence[int], tokens: int
+) -> Iterable[Wave]:
+    """Requests experts of a cache that has only the `own` ones."""
+    if not (cache and own):
+        return ()
+    starts = routing.starts
+    counts = [starts[expert + 1] - starts[expert] for expert in own]
+    cache.request(layer.gates[own[0]].weight, [n for n, count in enumerate(counts) if count])
+    cache.observe([0, *accumulate(counts)], tokens)
+    return ([(own[n], address) for n, address in wave] for wave in cache.waves())
 
 
 class Grouping(Protocol):
@@ -42,7 +56,7 @@ class Grouping(Protocol):
     ) -> Tensor: ...
 
 
-class LeasingOps(ABC):
+class LeasingOps(Compounds, ABC):
     def __init__(self, workspace: Room) -> None:
         self._take = workspace.take
 

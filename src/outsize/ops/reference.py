@@ -12,7 +12,7 @@ from outsize.formats.unpack import DTYPES, hadamard
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
-from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
+from outsize.ops.interface import SILU, Compounds, Linear, Mixture, Norm, PerHead, Rotary
 
 
 def round_activations(x: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def round_kv(x: Tensor, format: Format) -> Tensor:
     return (codes * (largest / 127)).flatten(-2)[..., : x.shape[-1]]
 
 
-class ReferenceOps:
+class ReferenceOps(Compounds):
     """The `values` of a quantised matrix include the columns that pad it to whole groups."""
 
     def __init__(self, values: Mapping[str, Tensor], kv_format: Format) -> None:

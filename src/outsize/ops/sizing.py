@@ -9,11 +9,11 @@ from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.memory.workspace import allocation_bytes
 from outsize.ops.batch import Batch
-from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
+from outsize.ops.interface import SILU, Compounds, Linear, Mixture, Norm, PerHead, Rotary
 from outsize.sizes import ceil_div
 
 
-class SizingOps:
+class SizingOps(Compounds):
     """Counts what `CpuOps` would take."""
 
     def __init__(self) -> None:

@@ -13,7 +13,7 @@ from outsize.ops.backward import Backward
 from outsize.ops.batch import Batch
 from outsize.ops.cpu import CpuOps
 from outsize.ops.gpu import GpuOps
-from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
+from outsize.ops.interface import SILU, Compounds, Linear, Mixture, Norm, PerHead, Rotary
 from outsize.ops.leasing import Grouping
 
 Saved = Callable[[], Tensor]
@@ -36,7 +36,7 @@ class _Value:
         return gradient
 
 
-class Tape:
+class Tape(Compounds):
     """For one stretch of a model, with one input at most and one result.
 
     `keep` decides where the tensors that the backward pass reads are kept. A replay gives the

@@ -113,7 +113,7 @@ def make_gpu_plan(
 
 
 def _least_kv(needs: Needs, context: int) -> int:
-    spilling = needs.kv_bytes(SHORTEST_CONTEXT) + spill_ring_bytes(needs.kv, 1)
+    spilling = needs.kv_bytes(SHORTEST_CONTEXT) + spill_ring_bytes(needs.kv, 1) * needs.spills
     return min(needs.kv_bytes(context), spilling)
 
 
@@ -139,7 +139,7 @@ def _divide(needs: Needs, context: int, capacity: int) -> _Division:
         kv_room = min(least_kv + spare - more, max(least_kv, capacity // 8))
     kv_room = kv_room // arena.GRANULE * arena.GRANULE
     kv_pages, spill = min(kv_room // layout.page_bytes, MOST_CONTEXTS * wanted), None
-    if kv_pages < wanted:
+    if kv_pages < wanted and needs.spills:
         kv_slots = next(
             (n for n in SPILL_RING_SLOTS if spill_ring_bytes(layout, n) <= kv_room // 8), 1
         )
@@ -177,7 +177,7 @@ def off_device(pins: PinOrder, stored: Sequence[Weight], slabs: int, experts: in
     others = [slab for expert in cached for matrix in expert for slab in matrix.slabs]
     scanned = max(slabs, pins.scanned_count)
     order = *pins.slabs[slabs:scanned], *others, *pins.slabs[scanned:]
-    return [own[slab.name][slab.index] for slab in order]
+    return [own[slab.name][slab.index - own[slab.name][0].index] for slab in order]
 
 
 def too_small(vram: int, least: int) -> BudgetError:

@@ -30,6 +30,7 @@ class Needs:
     head_bytes: int
     adapters: Sequence[int]  # The size of each.
     expert_use: float  # The share of the experts that a token needs.
+    spills: bool = True  # Whether keys and values may leave the memory that attends to them.
 
     @classmethod
     def of(

@@ -64,7 +64,7 @@ def probe_compute(processor: Processor, format: Format, probe_bytes: int) -> Com
 
     def multiply(tokens: int, rows: int) -> None:
         out = scratch.address + 2 * MIB
-        target = format.code, slabs, _SLAB_ROWS, rows, 0, out, rows
+        target = format.code, slabs, _SLAB_ROWS, rows, 0, out, rows, None
         if tokens >= BLOCKED_TOKENS and not format.quantised:
             cpu.linear(scratch.address, tokens, _COLUMNS, target)
         else:

@@ -4,13 +4,14 @@ import json
 import math
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from outsize.errors import InputError, RankError
+from outsize.ranks.meeting import dist
 from outsize.ranks.watch import Watch
 from outsize.timeline import Span
 
@@ -25,15 +26,55 @@ class Transfer(NamedTuple):
     peer: int
 
 
+class Route(Protocol):
+    def exchange(
+        self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
+    ) -> Callable[[], None]:
+        """Starts the transfers with those peers, and gives what completes them."""
+
+    def close(self) -> None: ...
+
+
 class Ranks:
     """Between two ranks, messages keep their order. With no arguments, it is a process alone."""
 
     def __init__(
-        self, rank: int = 0, size: int = 1, group: Any = None, watch: Watch | None = None
+        self,
+        rank: int = 0,
+        size: int = 1,
+        group: Any = None,
+        watch: Watch | None = None,
+        store: Any = None,
     ) -> None:
         self.rank, self.size, self._group, self._watch = rank, size, group, watch
         self.leads = rank == 0
         self.peers = [peer for peer in range(size) if peer != rank]
+        self.route: Route | None = None  # For activations that lie on a GPU.
+        self._store, self._groups = store, 0
+
+    def keys(self, name: str) -> Any:
+        """A fresh part of the launcher's store, for another group of all the ranks."""
+        self._groups += 1
+        return dist.PrefixStore(f"{name}/{self._groups}", self._store)
+
+    def exchange(
+        self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
+    ) -> Callable[[], None]:
+        """As a Route does, for activations."""
+        if self.route is None:
+            return self.exchange_in_ram(sends, receives)
+        self.check()
+        try:
+            return self.route.exchange(sends, receives)
+        except (RuntimeError, ValueError) as error:
+            raise self._explain(next(iter({**receives, **sends}))) from error
+
+    def exchange_in_ram(
+        self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
+    ) -> Callable[[], None]:
+        transfers = [self.receive(out, peer) for peer, out in receives.items()]
+        transfers += [self.send(x, peer) for peer, x in sends.items()]
+        return lambda: self.wait(transfers)
 
     def send(self, x: Tensor, peer: int) -> Transfer:
         return self._post(self._group.send, x, peer)

@@ -28,10 +28,10 @@ def joined(launch: Launch | None, threads: int, work: str) -> Iterator[Ranks]:
 
 @contextmanager
 def _watched(launch: Launch, work: str) -> Iterator[Ranks]:
-    group, lines = meet(launch)
+    store, group, lines = meet(launch)
     calm_gloo()
     watch, level, last_words = Watch(launch, lines, group), log.level, None
-    ranks = Ranks(launch.rank, launch.size, group, watch)
+    ranks = Ranks(launch.rank, launch.size, group, watch, store)
     if not ranks.leads:
         log.setLevel(logging.CRITICAL)
     try:

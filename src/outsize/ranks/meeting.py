@@ -15,22 +15,28 @@ MEETING_SECONDS = 300
 dist: Any = torch.distributed  # Its types omit what is used here.
 
 
-def meet(launch: Launch) -> tuple[Any, dict[int, Any]]:
-    """Gives gloo's group of all ranks, and for each other rank a group of only the two."""
+def meet(launch: Launch) -> tuple[Any, Any, dict[int, Any]]:
+    """Gives the job's store, gloo's group of all ranks, and for each other rank a group of only
+    the two."""
     patience, own = timedelta(seconds=MEETING_SECONDS), launch.rank
     try:
         store, _, _ = next(dist.rendezvous("env://", own, launch.size, timeout=patience))
         attempt = _answer(store, own) if own else _call_roll(store, launch.size)
 
-        def group(name: str, rank: int, size: int) -> Any:
-            keys = dist.PrefixStore(f"outsize/{attempt}/{name}", store)
-            return dist.ProcessGroupGloo(keys, rank, size, patience)
+        keys = dist.PrefixStore(f"outsize/{attempt}", store)
 
-        return group("all", own, launch.size), {
-            peer: group(f"{min(own, peer)}-{max(own, peer)}", int(own > peer), 2)
-            for peer in range(launch.size)
-            if peer != own
-        }
+        def group(name: str, rank: int, size: int) -> Any:
+            return dist.ProcessGroupGloo(dist.PrefixStore(name, keys), rank, size, patience)
+
+        return (
+            keys,
+            group("all", own, launch.size),
+            {
+                peer: group(f"{min(own, peer)}-{max(own, peer)}", int(own > peer), 2)
+                for peer in range(launch.size)
+                if peer != own
+            },
+        )
     except (RuntimeError, ValueError) as error:
         raise OutsizeError(
             f"Rank {own} cannot reach the others: {str(error).splitlines()[0]} Check the "

@@ -26,7 +26,7 @@ from outsize.planning.forecast import USUAL, Forecast, Workload, forecast, in_tu
 from outsize.planning.gpu import make_gpu_plan, off_device
 from outsize.planning.hybrid import in_host_store, left_to_cpu, make_hybrid_plan
 from outsize.planning.needs import Needs
-from outsize.planning.planner import Budget, Plan
+from outsize.planning.planner import STEP_TOKENS, Budget, Plan
 from outsize.planning.probe import PROBE_BYTES
 from outsize.runtime.accelerator import find_accelerator
 from outsize.runtime.backends import Backend, GpuBackend
@@ -110,9 +110,9 @@ class GpuLoader(Loader):
 
     def _needs(self) -> Needs:
         draft = _placed(self.draft) if self.draft else None
-        return Needs.of(
-            _placed(self), self._options.kv_format, self._adapter_sizes(), draft, gpu=True
-        )
+        kv_format, adapters = self._options.kv_format, self._adapter_sizes()
+        needs = Needs.of(_placed(self), kv_format, adapters, draft, gpu=True)
+        return needs if self.share.has_whole_pages else replace(needs, spills=False)
 
     def _divide(self, needs: Needs) -> Plan:
         """`hybrid` leaves work to the CPU only where that decodes faster than copying."""
@@ -146,6 +146,9 @@ class GpuLoader(Loader):
                     plan, lane = apart, min(tokens, apart.step_tokens)
         return with_overflow(plan, needs, budget.max_model_len or needs.context, lane)
 
+    def _reserve(self) -> int:
+        return super()._reserve() + self.share.staged_bytes(self.model, STEP_TOKENS[0])
+
     def _own_budget(self) -> Budget:
         """A draft is on the GPU, and takes no RAM."""
         return replace(self.budget(), reserve=self._reserve())
@@ -165,7 +168,9 @@ class GpuLoader(Loader):
             host = Host(store, {weight for weight in weights if weight.name in share.names})
         gpu = self.accelerator.open(plan.gpu.buffers, plan.gpu.buffer_bytes, cpu)
         routes = self.model.mixtures or (self.draft and self.draft.model.mixtures)
-        replays = self.accelerator.is_whole and _is_whole(plan) and not routes
+        replays = (
+            self.accelerator.is_whole and _is_whole(plan) and self.share.replays and not routes
+        )
         return GpuBackend(gpu, host, self._options.placement == "dynamic", replays)
 
     def _supply(self, packed: PackedModel, plan: Plan, backend: Backend) -> tuple[Model, Slabs]:

@@ -74,11 +74,12 @@ class Options:
         for_gpu = [option for option, value in given.items() if value is not None]
         if for_gpu and device == "cpu":
             raise InputError(f"{for_gpu[0]} is for a GPU, so it cannot go with --device cpu.")
+        parallel = None if parallel is None else choose("--parallel", parallel, modes)
         if for_gpu or device == "cuda":
-            placement = choose("--placement", placement or "hybrid", PLACEMENTS)
+            usual = "gpu" if parallel in ("tensor", "expert", "auto") else "hybrid"
+            placement = choose("--placement", placement or usual, PLACEMENTS)
         if max_model_len is not None and (type(max_model_len) is not int or max_model_len < 2):
             raise InputError(f"--max-model-len must be 2 or more, not {max_model_len!r}.")
-        parallel = None if parallel is None else choose("--parallel", parallel, modes)
         launch, processor = Launch.read() if parallel else None, Processor.detect(threads)
         if launch and threads is None:
             processor = replace(processor, threads=max(1, processor.threads // launch.local_size))
@@ -115,8 +116,8 @@ class Options:
 
 
 def _check_gpu_mode(parallel: str | None, placement: str) -> None:
-    if parallel in ("tensor", "expert"):
-        raise InputError(f"--parallel {parallel} is for CPUs. With GPUs, use --parallel pipeline.")
+    if parallel in ("tensor", "expert") and placement != "gpu":
+        raise InputError(f"--parallel {parallel} works on the GPUs alone. Use --placement gpu.")
     if placement == "dynamic":
         raise InputError("--placement dynamic cannot go with --parallel. Use hybrid or gpu.")
 

@@ -45,6 +45,7 @@ class PackedModel:
         self._cache = Cache(options.cache_dir)
         root, hardware = self._cache.root, options.hardware
         self.profile = DescribedProfile(root, hardware) if hardware else HardwareProfile(root)
+        self._wholes: dict[Weight, Weight] = {}  # For the parts of weights in `model`.
         self._packing: Packing | None = None
         self._manifest: Manifest | None = None
         if (self.source.folder / JOURNAL_FILE).exists():
@@ -90,8 +91,8 @@ class PackedModel:
         manifest = self.packed()
         extents = {weight.name: manifest.extents(weight) for weight in self.whole.weights}
         path, pattern = self.folder / WEIGHTS_FILE, self.read_pattern(streams)
-        if self.share.wholes:
-            return PartFile(path, extents, pattern, self.share.wholes)
+        if self._wholes:
+            return PartFile(path, extents, pattern, self._wholes)
         return SlabFile(path, extents, pattern)
 
     def keep_only(self, share: Share) -> None:
@@ -166,3 +167,4 @@ class PackedModel:
         self.packed_as = manifest.precision
         self.whole = build_model(self.config, manifest.weight)
         self.model = self.share.cut(self.whole)
+        self._wholes = self.share.wholes

@@ -1,6 +1,6 @@
 """One pass of a model over a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -8,17 +8,20 @@ from torch import Tensor
 
 from outsize.memory.kv_spill import Span
 from outsize.memory.workspace import Workspace
-from outsize.models.model import Model
+from outsize.models.model import Halved, Model
 from outsize.ops.batch import Batch
 from outsize.ops.cpu import CpuOps
 from outsize.ops.gpu import GpuOps
 from outsize.ops.holdings import Holdings
+from outsize.ops.interface import Ops
 from outsize.runtime.backends import Backend, Draws, Scores
+from outsize.runtime.replay import MOST_STREAMS
 
 
 class ModelPass:
     """Making one fills the batch's KV pages. `workspace` is that of `store`. Hidden states that
-    are `given`, in RAM, take the place of the embedding."""
+    are `given`, in RAM, take the place of the embedding. Only a `resident` model can use its
+    weights out of turn at no cost."""
 
     def __init__(
         self,
@@ -28,6 +31,7 @@ class ModelPass:
         workspace: Workspace,
         batch: Batch,
         given: Tensor | None = None,
+        resident: bool = False,
     ) -> None:
         self._model, self._backend, self._store, self._batch = model, backend, store, batch
         self._workspace, ops = workspace, backend.ops(store, batch.adapters)
@@ -43,8 +47,19 @@ class ModelPass:
             spans = (Span(s.start, s.start + len(s.token_ids), s.pages) for s in near)
             spilled.begin([block.cache for block in model.blocks], spans)
 
+        # Of a long step, few tokens are scored, and only those need the last block's second half.
+        self._unfinished: Halved | None = None
+        blocks: list[Callable[[Ops, Tensor, Batch], Tensor]] = list(model.blocks)
+        if (
+            resident
+            and len(batch) > MOST_STREAMS
+            and blocks
+            and isinstance(last := blocks[-1], Halved)
+        ):
+            self._unfinished, blocks[-1] = last, last.mix
+
         def run_blocks() -> None:
-            for block in model.blocks:
+            for block in blocks:
                 workspace.top = top
                 backend.copy(hidden, block(ops, hidden, batch))
 
@@ -70,6 +85,15 @@ class ModelPass:
         return self._backend.fetch(self._gather(rows))
 
     def _gather(self, rows: Sequence[int]) -> Tensor:
+        chosen = self._choose(rows)
+        if self._unfinished and rows:
+            top = self._workspace.top
+            ops = self._backend.ops(self._store, [self._batch.adapters[row] for row in rows])
+            self._backend.copy(chosen, self._unfinished.feed(ops, chosen))
+            self._workspace.top = top
+        return chosen
+
+    def _choose(self, rows: Sequence[int]) -> Tensor:
         self._workspace.top = self._top
         if list(rows) == list(range(len(self._batch))):
             return self._hidden

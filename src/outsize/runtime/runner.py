@@ -219,7 +219,11 @@ class Runner:
             )
         return self._pass(model, self._guest, batch).scores(scored, self._head_rows)
 
+    def _is_resident(self) -> bool:
+        return self.store.arrangement is not None
+
     def _pass(self, model: Model, store: Store | Guest, batch: Batch) -> ModelPass:
-        done = ModelPass(model, self._backend, store, self.store.workspace, batch)
+        resident = store is not self.store or self._is_resident()
+        done = ModelPass(model, self._backend, store, self.store.workspace, batch, None, resident)
         self.attention_seconds += done.attention_seconds
         return done

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
-from outsize.models.model import Block, Model
+from outsize.models.model import Block, Halved, Model
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
 from outsize.ranks.group import ALONE, Ranks
@@ -25,6 +25,12 @@ class WrappedBlock:
 
     def __call__(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor:
         return self.block(self.wrap(ops), hidden, batch)
+
+    def mix(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor:
+        return cast(Halved, self.block).mix(self.wrap(ops), hidden, batch)
+
+    def feed(self, ops: Ops, hidden: Tensor) -> Tensor:
+        return cast(Halved, self.block).feed(self.wrap(ops), hidden)
 
 
 class Share:
@@ -44,6 +50,10 @@ class Share:
 
     def buffer_bytes(self, model: Model, tokens: int) -> int:
         """What it needs beside the Store, for steps of so many tokens."""
+        return 0
+
+    def staged_bytes(self, model: Model, tokens: int) -> int:
+        """What it needs in RAM besides, if a GPU's activations have to pass through there."""
         return 0
 
     def runner(self, *arguments: Any) -> Runner:

@@ -10,10 +10,9 @@ import numpy as np
 from torch import Tensor
 
 from outsize.memory.kv import KVCache
-from outsize.memory.weight import Weight
+from outsize.memory.weight import Role, Weight
 from outsize.models.model import Block, Model
 from outsize.ops.batch import Batch
-from outsize.ops.cpu import CpuOps
 from outsize.ops.divided_experts import DividedExperts
 from outsize.ops.interface import Mixture
 from outsize.ops.tracing import Trace
@@ -40,6 +39,11 @@ class ExpertShare(Share):
         self._hands = [
             deal(loads, shares, even=True) for loads in ranks.share(self._loads.tolist())
         ]
+
+    def staged_bytes(self, model: Model, tokens: int) -> int:
+        top_k = max((layer.top_k for layer in model.mixtures), default=0)
+        widths = (weight.shape[1] for weight in model.weights if weight.role is Role.PROJECTION)
+        return 8 * tokens * max([top_k * model.hidden_size, *widths])
 
     def save(self) -> None:
         if self.ranks.leads and self._loads.any():
@@ -109,4 +113,5 @@ class _DispatchingRunner(SharedRunner):
         number, tokens = order
         self.make_room(tokens, 1)
         self.store.workspace.top = 0
-        self._dispatch.answer(CpuOps(self.cpu, self.store), number, tokens)
+        self._dispatch.answer(self._backend.ops(self.store, ()), number, tokens)
+        self._backend.space.finish()

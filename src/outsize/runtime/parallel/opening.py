@@ -1,7 +1,7 @@
 """From a launch to every rank's Runner: agree, divide, plan, load."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -75,23 +75,29 @@ def open_share(loader: Loader, options: Options) -> Runner:
         kind = Rows if mode == "tensor" else Experts
         loader.keep_only(kind(mode, ranks, counts, loader.whole, loader.scores_file()))
     runner = loader.open(_agree_on_plan(loader.plan(), options, mode))
+    if mode != "pipeline" and isinstance(runner, SharedRunner):
+        runner.connect()
     if isinstance(runner, LockstepRunner):
         runner.fall_in(folders)
     ranks.gather(None)  # No request is to wait for a rank that is still loading.
     return runner
 
 
-def possible_modes(loader: Loader, cluster: Cluster, gpus: bool) -> dict[str, str | None]:
+def possible_modes(
+    loader: Loader, cluster: Cluster, placements: Sequence[str | None]
+) -> dict[str, str | None]:
     """For each, why it cannot be used, if so."""
     reasons = {mode: cluster.refusal(mode) for mode in ("pipeline", "tensor", "expert")}
     if loader.packed_as == LOSSLESS:
         reasons["tensor"] = "this model is packed with compression, and its rows cannot be cut"
-    return reasons | dict.fromkeys(["tensor", "expert"] * gpus, "it is for CPUs")
+    if set(placements) not in ({None}, {"gpu"}):  # Each would round its share in its own way.
+        reasons["tensor"] = reasons["expert"] = "it needs CPUs alone, or --placement gpu everywhere"
+    return reasons
 
 
 def _choose(loader: Loader, options: Options, cluster: Cluster) -> str:
     ranks, mode = options.ranks, str(options.parallel)
-    reasons = possible_modes(loader, cluster, any(ranks.gather(bool(options.placement))))
+    reasons = possible_modes(loader, cluster, ranks.gather(options.placement))
     if mode == "auto":
         link = measure_link(ranks)
         speeds = {m: cluster.speeds(m, link, LOADED) for m in reasons if not reasons[m]}

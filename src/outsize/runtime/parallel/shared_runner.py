@@ -7,9 +7,11 @@ from typing import Any
 
 from outsize.checkpoint.adapters import AdapterFolder
 from outsize.errors import ModelError
+from outsize.gpu.routes import find_route
 from outsize.memory.adapters import Adapter
 from outsize.ops.batch import Batch, Segment
 from outsize.ranks.group import Transfer
+from outsize.runtime.backends import Draws, GpuBackend, Scores
 from outsize.runtime.runner import Runner
 from outsize.runtime.share import Share
 
@@ -18,6 +20,26 @@ class SharedRunner(Runner, ABC):
     def __init__(self, share: Share, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._share, self.ranks = share, share.ranks
+
+    def connect(self) -> None:
+        """For ranks that meet in the middle of a block."""
+        if isinstance(backend := self._backend, GpuBackend):
+            self.ranks.route = find_route(self.ranks, backend.device, backend.space)
+
+    def run(self, batch: Batch, scored: Sequence[int], draws: Draws = ()) -> Scores:
+        return self._checked(super().run(batch, scored, draws))
+
+    def close(self) -> None:
+        if route := self.ranks.route:
+            self.ranks.route = None
+            route.close()
+        super().close()
+
+    def _checked(self, scores: Scores) -> Scores:
+        """A GPU carries on after a transfer that was ended, with numbers that never came."""
+        for row in scores:
+            self.ranks.check()
+            yield row
 
     @abstractmethod
     def obey(self, order: Any) -> None:

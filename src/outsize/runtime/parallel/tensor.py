@@ -87,5 +87,11 @@ class _TensorRunner(LockstepRunner):
         self.ranks.wait(self._order(batch, scored))
         return super().run(batch, scored, draws)
 
+    def _is_resident(self) -> bool:
+        """The same on every rank, since they all must do their work in one order."""
+        assert isinstance(self._share, Rows)
+        return self._share.division.resident
+
     def _follow(self, batch: Batch, scored: Sequence[int]) -> None:
         deque(super().run(batch, scored), maxlen=0)
+        self._backend.space.finish()

@@ -1,0 +1,29 @@
+// What a product does with each finished vector of sums, while that is still in a register.
+#pragma once
+
+#include "kernels/rowwise.h"
+
+namespace outsize::OUTSIZE_ISA {
+
+// `row` is the weight's first for this vector. The bits are those of add_scaled and swiglu.
+OUTSIZE_INLINE void finish_sums(const MatmulArgs& args, int64_t token, int64_t row, F32 sums) {
+  const int64_t at = token * args.out_stride + row, left = args.rows - row;
+  const Epilogue& epilogue = args.epilogue;
+  if (args.bias) sums = sums + load_first(args.bias + row, left);
+  if (epilogue.residual) {
+    sums = load_first(epilogue.residual + at, left) + sums * splat(epilogue.factor);
+  } else if (epilogue.gate) {
+    sums = Gated(epilogue.gating, load_first(epilogue.gate + at, left), sums).value();
+  }
+  store_first(args.out + at, left, sums);
+}
+
+// Fetches what `finish_sums` will read and write.
+OUTSIZE_INLINE void fetch_results(const MatmulArgs& args, int64_t token, int64_t row) {
+  const int64_t at = token * args.out_stride + row;
+  const float* other = args.epilogue.residual ? args.epilogue.residual : args.epilogue.gate;
+  if (other) __builtin_prefetch(other + at);
+  __builtin_prefetch(args.out + at, 1);
+}
+
+}  // namespace outsize::OUTSIZE_ISA

@@ -1,0 +1,41 @@
+"""How activations get from one rank's GPU to another's."""
+
+from collections.abc import Callable, Mapping
+
+from torch import Tensor
+
+from outsize.gpu.interface import Device
+from outsize.gpu.link import Link
+from outsize.ranks.group import Ranks, Route
+
+
+def find_route(ranks: Ranks, device: Device, link: Link) -> Route:
+    """NCCL needs a GPU for each rank. Every rank must call this."""
+    names = ranks.gather(device.direct_name)
+    if None in names or len(set(names)) < ranks.size:
+        return _ThroughRam(ranks, link)
+    route = device.connect(ranks.keys("devices"), ranks.rank, ranks.size)
+    ranks.on_fault(lambda _: route.close())  # Or a kernel would wait for the lost rank for ever.
+    return route
+
+
+class _ThroughRam:
+    def __init__(self, ranks: Ranks, link: Link) -> None:
+        self._ranks, self._link = ranks, link
+
+    def exchange(
+        self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
+    ) -> Callable[[], None]:
+        fetched = {x: self._link.fetch(x) for x in set(sends.values())}
+        arrivals = {peer: x.new_empty(x.shape, device="cpu") for peer, x in receives.items()}
+        arrive = self._ranks.exchange_in_ram({p: fetched[x] for p, x in sends.items()}, arrivals)
+
+        def complete() -> None:
+            arrive()
+            for peer, x in arrivals.items():
+                self._link.send(receives[peer], x)
+
+        return complete
+
+    def close(self) -> None:
+        pass
