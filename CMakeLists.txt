@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(outsize LANGUAGES CXX)
 
 option(OUTSIZE_WERROR "Treat compiler warnings as errors" OFF)
+set(OUTSIZE_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -18,10 +19,16 @@ target_include_directories(settings INTERFACE csrc)
 target_compile_options(settings INTERFACE
   -ffp-contract=off -fno-math-errno -fsigned-char
   -Wall -Wextra $<$<BOOL:${OUTSIZE_WERROR}>:-Werror>)
+if(OUTSIZE_SANITIZE)
+  target_compile_options(settings INTERFACE
+    -fsanitize=${OUTSIZE_SANITIZE} -fno-sanitize-recover=all -O1 -g1 -DOUTSIZE_LOOPS)
+  target_link_options(settings INTERFACE -fsanitize=${OUTSIZE_SANITIZE})
+endif()
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   csrc/bindings/attention.cpp csrc/bindings/experts.cpp csrc/bindings/measuring.cpp
-  csrc/bindings/module.cpp csrc/bindings/products.cpp csrc/bindings/training.cpp
+  csrc/bindings/module.cpp csrc/bindings/products.cpp csrc/bindings/recurrence.cpp
+  csrc/bindings/training.cpp
   csrc/compression.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/fingerprints.cpp csrc/heads.cpp
   csrc/low_rank.cpp csrc/os.cpp csrc/reader.cpp csrc/routing.cpp csrc/sampling.cpp
   csrc/scalar_math.cpp csrc/team.cpp csrc/timeline.cpp)

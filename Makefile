@@ -10,7 +10,7 @@ together = $(1) & trap "kill $$!; exit 130" INT; $(2); status=$$?; wait $$! && e
 # Only what gets imported is compiled, so that must be kept: the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-thorough lint format benchmark gpu-check
+.PHONY: run test test-thorough sanitize lint format benchmark gpu-check
 
 run: .venv/installed
 	$(BIN)/outsize run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --ram 520MiB --max-tokens 64
@@ -26,17 +26,31 @@ test: .venv/developing
 test-thorough: .venv/developing
 	$(BIN)/pytest -m thorough -n 2
 
+SANITIZED := tests/kernels tests/test_compression.py tests/test_replay.py tests/test_gguf.py \
+  tests/test_memory.py::test_the_reader tests/measuring/test_profile.py -k 'not on_their_models'
+sanitize: sanitize-address sanitize-thread
+sanitize-address: KINDS = address,undefined
+sanitize-address: RUNTIME = asan
+sanitize-thread: KINDS = thread
+sanitize-thread: RUNTIME = tsan
+sanitize-%: .venv/developing
+	$(PIP) --no-deps --upgrade --target build/$@ -Cbuild-dir=build/$@-objects -Cinstall.strip=false \
+	  -Ccmake.define.OUTSIZE_SANITIZE=$(KINDS) .
+	OMP_NUM_THREADS=1 ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=halt_on_error=1 setarch -R env \
+	  LD_PRELOAD="$$($(CXX) -print-file-name=lib$(RUNTIME).so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  $(BIN)/python tests/native/sanitized.py build/$@/outsize/_native*.so -q --capture=sys $(SANITIZED)
+
 lint: .venv/developing
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/native/*
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) tests/native/*.cpp tests/native/*.h
 
 format: .venv/developing
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
-	$(BIN)/clang-format -i $(NATIVE) tests/native/*
+	$(BIN)/clang-format -i $(NATIVE) tests/native/*.cpp tests/native/*.h
 
 # For example: make benchmark NAME=resident ARGS="--text wiki.test.raw"
 NAME = resident

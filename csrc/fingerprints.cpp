@@ -32,7 +32,7 @@ uint64_t digest(const Buffers&... buffers) {
 
 // Ragged in every direction, and with more groups than any chunk.
 struct Layer {
-  static constexpr int64_t kRows = 85, kColumns = 1061, kRoom = 96 * 1152;
+  static constexpr int64_t kRows = 85, kColumns = 1061, kRoom = 96 * 1280;
 
   Layer(const Kernels& given_kernels, Team& given_team, Format given_format)
       : kernels(given_kernels), team(given_team), format(given_format) {
@@ -108,6 +108,24 @@ uint64_t rowwise(const Kernels& kernels, Team& team) {
   return digest(normed, turned, gated, logs, weights, first, second);
 }
 
+uint64_t recurrence(const Kernels& kernels, Team& team) {
+  constexpr int64_t kTokens = 9, kColumns = 2 * 20 + 2 * 70, kRecords = kTokens * 2 * 112;
+  const DeltaShape shape = {1, 2, 20, 70};
+  const int64_t bounds[] = {0, 5, kTokens}, starts[] = {0, 5};
+  const Runs runs = {bounds, starts, 2, nullptr, nullptr, nullptr, 0, 0};
+  const Floats x = noise(kTokens * kColumns, 11), y = noise(kRecords, 12);
+  Floats qkv(x.size()), records(kRecords), out(x.size()), to_records(kRecords), to_x(x.size()),
+      to_taps(4 * kColumns);
+  kernels.convolve(team, {runs, x.data(), y.data(), kColumns, 4, qkv.data()});
+  kernels.delta_inputs(team, {shape, kTokens, qkv.data(), x.data(), y.data(), x.data(), y.data()},
+                       records.data());
+  kernels.delta_rule(team, {shape, runs, records.data()}, out.data());
+  kernels.delta_rule_gradient(team, {shape, runs, records.data()}, y.data(), to_records.data());
+  kernels.convolve_gradient(team, {runs, x.data(), y.data(), kColumns, 4, to_x.data()}, y.data(),
+                            to_taps.data());
+  return digest(out, to_records, to_x, to_taps);
+}
+
 }  // namespace
 
 uint64_t quantised_fingerprint(const Kernels& kernels, Team& team) {
@@ -121,8 +139,10 @@ uint64_t quantised_fingerprint(const Kernels& kernels, Team& team) {
 
 std::map<std::string, uint64_t> fingerprints(const Kernels& kernels, Team& team) {
   std::map<std::string, uint64_t> found = {{"quantised", quantised_fingerprint(kernels, team)},
-                                           {"rowwise", rowwise(kernels, team)}};
-  for (Format format : {Format::kF32, Format::kF16, Format::kBF16, Format::kFP8, Format::kMXFP4}) {
+                                           {"rowwise", rowwise(kernels, team)},
+                                           {"recurrence", recurrence(kernels, team)}};
+  for (Format format : {Format::kF32, Format::kF16, Format::kBF16, Format::kFP8, Format::kMXFP4,
+                        Format::kQ5_1, Format::kQ8_0, Format::kQ5_K, Format::kQ6_K}) {
     const Layer layer(kernels, team, format);
     found["floats"] += digest(layer.times(1), layer.times(9), layer.times(9, true));
   }

@@ -20,6 +20,9 @@ from outsize.runtime.options import Options
 from outsize.sizes import KIB
 
 CONTEXT = 640
+# tests/test_recurrent.py has the others.
+LATER = ["gemma3_text", "glm4_moe", "phi3"]
+PAGED = [name for name in FAMILIES if name not in LATER and "qwen3_5" not in name] + LATER
 USUAL_SEEDS = 0, 2, 3, 5, 6  # Between them, every format, cache type and kind of event.
 
 
@@ -28,12 +31,12 @@ USUAL_SEEDS = 0, 2, 3, 5, 6  # Between them, every format, cache type and kind o
     "seed",
     [
         pytest.param(n, marks=[pytest.mark.thorough] * (n not in USUAL_SEEDS))
-        for n in range(len(FAMILIES))
+        for n in range(len(PAGED))
     ],
 )
 def test_same_bits(seed, save, monkeypatch, cache_dir):
     monkeypatch.setattr(planner, "LEAST_GAIN", 0)
-    rng, family = random.Random(seed), list(FAMILIES)[seed % len(FAMILIES)]
+    rng, family = random.Random(seed), PAGED[seed]
     weights = ["original", "original", "q8", "q4"][seed % 4]
     dtype = [torch.bfloat16, torch.float32, torch.float16, torch.bfloat16][seed % 4]
     model = tiny.random_model(

@@ -5,6 +5,7 @@ import torch
 from support import tiny
 from support.driving import edit_json, greedy, ids, prompt_logprobs, signature
 from support.families import VARIANTS
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 from outsize import LLM, OutsizeError
 from outsize.models.families import FAMILIES
@@ -56,6 +57,34 @@ def test_rope_scaling(save, scaling):
     model = tiny.random_model(head_dim=32, rope_parameters={"rope_theta": 1e4} | scaling)
     assert (oracle(model) - oracle(tiny.random_model(head_dim=32))).abs().max() > 0.1
     assert_matches(model, save(model))
+
+
+def test_longrope_takes_its_table_from_the_context_that_is_asked_for(save):
+    tables = {"short_factor": [1.0, 1.1, 1.2, 1.5, 2, 2], "long_factor": [1.0, 2, 3, 5, 8, 9]}
+    scaling = {"rope_type": "longrope", "rope_theta": 1e4} | tables
+    model = tiny.random_model("phi3", rope_parameters=scaling, original_max_position_embeddings=160)
+    folder = save(model)
+    for tokens, longest in (TOKENS[:150], None), (TOKENS, 400):
+        with LLM(folder, kv_cache="f32", max_model_len=longest) as llm:
+            found = prompt_logprobs(llm, tokens.tolist(), tiny.VOCAB_SIZE)
+        torch.testing.assert_close(found, oracle(model, tokens), rtol=0, atol=3e-4)
+    with pytest.raises(OutsizeError, match="160"):
+        ours(folder)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("original_names", [True, False])
+def test_the_text_half_of_a_multimodal_checkpoint(family, original_names, tmp_path):
+    text = tiny.random_model(f"{family}_text", tie_word_embeddings=family == "gemma3")
+    vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 1, "out_hidden_size": 72}
+    config = AutoConfig.for_model(family, text_config=text.config.to_dict(), vision_config=vision)
+    whole = AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(tmp_path, save_original_format=original_names, max_shard_size="300KB")
+    tiny.tokenizer().save_pretrained(tmp_path)
+    assert_matches(text, tmp_path)
 
 
 def test_rope_scaling_under_its_older_keys(save):

@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, hf_api
-from support import tiny
+from peft import PeftConfig
+from support import tiny, tuning
 from support.driving import edit_json, signature
 from support.hub import REPO, Hub
 
-from outsize import LLM, OutsizeError
+from outsize import LLM, OutsizeError, train
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
 
@@ -44,6 +45,29 @@ def test_a_new_commit_is_packed_again(hub, save):
     before = signature(REPO)
     hub.folder, hub.commit = save(tiny.random_model(seed=1)), "b" * 40
     assert signature(REPO) == signature(hub.folder) != before
+
+
+def test_a_revision_is_kept_to_also_by_an_adapter(hub, save, tmp_path, fixed_rates):
+    hub.revisions["v1"] = "c" * 40, (older := save(tiny.random_model(seed=1)))
+    assert signature(f"{REPO}@v1") == signature(older) != signature(REPO)
+    out = train(f"{REPO}@v1", tuning.chats(2), tmp_path / "out", lora_rank=2, max_steps=1, lr=1e-30)
+    config = PeftConfig.from_pretrained(out)
+    assert (config.base_model_name_or_path, config.revision) == (REPO, "v1")
+    assert signature(out)[0] == signature(older)[0]
+    with pytest.raises(OutsizeError, match="names no branch"):
+        LLM(f"{REPO}@v2")
+
+
+def test_a_gate_and_being_offline_are_named(hub, monkeypatch):
+    hub.gated = True
+    with pytest.raises(OutsizeError, match="is gated"):
+        LLM(REPO)
+    hub.gated = False
+    Loader(REPO, Options.parse())  # It fetches all but the weights.
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for name in REPO, "someone/else":
+        with pytest.raises(OutsizeError, match="Unset HF_HUB_OFFLINE"):
+            LLM(name)
 
 
 def test_pack_out_holds_one_shard_at_a_time(hub, tmp_path):

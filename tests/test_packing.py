@@ -175,7 +175,15 @@ def test_a_newer_format_is_refused(clean):
 
 @pytest.mark.parametrize(
     ("version", "name"),
-    [(1, "original"), (1, "q4"), (2, "compressed"), (2, "fp8"), (2, "mxfp4"), (3, "q4")],
+    [
+        (1, "original"),
+        (1, "q4"),
+        (2, "compressed"),
+        (2, "fp8"),
+        (2, "mxfp4"),
+        (3, "q4"),
+        (4, "gguf"),
+    ],
 )
 def test_models_packed_in_every_version_still_run(version, name, tmp_path):
     shutil.unpack_archive(FIXTURES / f"packed-v{version}.tar.xz", tmp_path, filter="data")

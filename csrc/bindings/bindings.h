@@ -19,6 +19,7 @@ T* at(Address address) {
 }
 
 void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu);
+void bind_recurrence(nb::module_& module, nb::class_<Cpu>& cpu);
 void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu);
 void bind_measuring(nb::module_& module, nb::class_<Cpu>& cpu);
 void bind_products(nb::module_& module, nb::class_<Cpu>& cpu);

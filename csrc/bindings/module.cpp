@@ -66,7 +66,10 @@ void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu) {
 
 void bind_rowwise(nb::module_& module, nb::class_<Cpu>& cpu) {
   nb::class_<Gating>(module, "Gating")
-      .def(nb::init<float, float>())
+      .def(nb::init<float, float, float, bool>(), nb::arg(), nb::arg(), nb::arg("cubic") = 0.f,
+           nb::arg("bare") = false)
+      .def_ro("cubic", &Gating::cubic)
+      .def_ro("bare", &Gating::bare)
       .def_ro("steepness", &Gating::steepness)
       .def_ro("limit", &Gating::limit);
   cpu.def(
@@ -223,6 +226,7 @@ NB_MODULE(_native, module) {
   bind_attention(module, cpu);
   bind_rowwise(module, cpu);
   bind_sampling(module, cpu);
+  bind_recurrence(module, cpu);
   bind_experts(module, cpu);
   bind_training(module, cpu);
   bind_replay(module, cpu);

@@ -102,8 +102,9 @@ void bind_optimiser(nb::module_& module, nb::class_<Cpu>& cpu) {
            nb::arg("step"));
   cpu.def(
       "adamw",
-      [](Cpu& self, const AdamRule& rule, Address weights, Address gradients, Address first,
+      [](Cpu& self, AdamRule rule, float centre, Address weights, Address gradients, Address first,
          Address second, int64_t count) {
+        rule.centre = centre;
         self.perform_once("update",
                           [&] {
                             self.kernels.adamw(self.team, rule, at(weights), at(gradients),

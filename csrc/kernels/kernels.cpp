@@ -5,6 +5,8 @@
 #include "kernels/attention.h"
 #include "kernels/attention_backward.h"
 #include "kernels/combine.h"
+#include "kernels/convolution.h"
+#include "kernels/delta_rule.h"
 #include "kernels/limits.h"
 #include "kernels/linear.h"
 #include "kernels/matmul.h"
@@ -29,6 +31,9 @@ extern const Kernels kKernels = {
     .unpack_row = unpack_row,
     .unpack = unpack,
     .attention = attention,
+    .convolve = convolve,
+    .delta_inputs = delta_inputs,
+    .delta_rule = delta_rule,
     .rms_norm = rms_norm,
     .rope = rope,
     .swiglu = swiglu,
@@ -42,6 +47,9 @@ extern const Kernels kKernels = {
     .bias_gradient = bias_gradient,
     .embedding_gradient = embedding_gradient,
     .attention_gradient = attention_gradient,
+    .convolve_gradient = convolve_gradient,
+    .delta_inputs_gradient = delta_inputs_gradient,
+    .delta_rule_gradient = delta_rule_gradient,
     .rms_norm_gradient = rms_norm_gradient,
     .swiglu_gradient = swiglu_gradient,
     .combine_gradient = combine_gradient,

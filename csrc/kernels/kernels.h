@@ -10,7 +10,25 @@ namespace outsize {
 class Team;
 
 // Layouts are described in docs/formats.md.
-enum class Format : int { kF32, kF16, kBF16, kQ8, kQ4, kCompressed, kFP8, kMXFP4, kQ4Z };
+enum class Format : int {
+  kF32,
+  kF16,
+  kBF16,
+  kQ8,
+  kQ4,
+  kCompressed,
+  kFP8,
+  kMXFP4,
+  kQ4Z,
+  kQ4_0,
+  kQ4_1,
+  kQ5_0,
+  kQ5_1,
+  kQ8_0,
+  kQ4_K,
+  kQ5_K,
+  kQ6_K
+};
 
 // The kinds of multiply-add: fp32, and int8 activations with wide or narrow weights.
 enum class Arithmetic : int { kFloat, kBytes, kNibbles };
@@ -34,6 +52,8 @@ constexpr uint32_t kUncompressedPanel = 0xffffffff;
 // From this many tokens on, `linear` is faster than `matmul`.
 constexpr int kBlockedTokens = 64;
 constexpr int kMostFusedWeights = 4;
+constexpr int kStateLag = 16;  // How many tokens a recurrent state may have yet to take in.
+constexpr int kMaxTaps = 8, kMaxDeltaDim = 128;
 
 // Activations as matmul reads them: one record per group of columns and token, group-major.
 struct FloatGroup {
@@ -53,9 +73,11 @@ struct PrepareArgs {
   void* prepared;
 };
 
+// up * gate * sigmoid(steepness * (gate + cubic * gate^3)), or if `bare`, without that first gate.
 // With a limit, gpt-oss's: the gate is capped, and `up` is clamped and then has 1 added.
 struct Gating {
-  float steepness, limit;
+  float steepness, limit, cubic = 0;
+  bool bare = false;
 };
 
 // What becomes of a product: residual + factor * it, or swiglu(gate, it). Either matrix has the
@@ -113,6 +135,39 @@ struct AttentionArgs {
   int64_t from, until;
 };
 
+// A batch's sequences. With no table they have no stored states, and one that starts beyond
+// position 0 is a branch of the last that does not.
+struct Runs {
+  const int64_t *bounds, *starts;  // Each one's first row, then the end; and that row's position.
+  int64_t count;
+  const int32_t *table_starts, *page_table;
+  float* pages;
+  int64_t page_floats, offset;  // That of this layer, within a state.
+};
+
+struct ConvolutionArgs {
+  Runs runs;
+  const float *x, *taps;  // Each column has `width` taps, the oldest input's first.
+  int64_t columns, width;
+  float* out;
+};
+
+struct DeltaShape {
+  int64_t key_heads, value_heads, key_dim, value_dim;
+};
+
+struct DeltaInputArgs {
+  DeltaShape shape;
+  int64_t tokens;
+  const float *qkv, *a, *b, *rates, *biases;
+};
+
+struct DeltaArgs {
+  DeltaShape shape;
+  Runs runs;
+  const float* records;
+};
+
 struct CombineArgs {
   const float *grouped, *weights;  // Null weights count as ones.
   const int32_t* places;           // The row of `grouped` for each token's choices.
@@ -154,6 +209,7 @@ struct AttentionGradientArgs {
 // One step's constants.
 struct AdamRule {
   float clip, first_rate, second_rate, second_decay, second_correction, epsilon, weight_decay, step;
+  float centre = 0;  // What weights decay towards.
 };
 
 struct Kernels {
@@ -167,6 +223,9 @@ struct Kernels {
   void (*unpack)(Team&, Format, const void* slab, int64_t first_panel, int64_t rows,
                  int64_t columns, float* out);
   void (*attention)(Team&, const AttentionArgs&);
+  void (*convolve)(Team&, const ConvolutionArgs&);
+  void (*delta_inputs)(Team&, const DeltaInputArgs&, float* records);
+  void (*delta_rule)(Team&, const DeltaArgs&, float* out);
   void (*rms_norm)(Team&, const float* x, const float* gain, float epsilon, int64_t rows,
                    int64_t columns, float* out);
   // `table` holds each token's cosines, then its sines. A `direction` of -1 turns back.
@@ -188,6 +247,10 @@ struct Kernels {
   void (*embedding_gradient)(Team&, const float* gradient, const int32_t* tokens,
                              const int32_t* rows, int64_t count, int64_t columns, float* slab);
   void (*attention_gradient)(Team&, const AttentionGradientArgs&);
+  void (*convolve_gradient)(Team&, const ConvolutionArgs&, const float* gradient, float* to_taps);
+  void (*delta_inputs_gradient)(Team&, const DeltaInputArgs&, const float* gradient,
+                                float* const* outs);
+  void (*delta_rule_gradient)(Team&, const DeltaArgs&, const float* gradient, float* out);
   void (*rms_norm_gradient)(Team&, const NormGradientArgs&);
   void (*swiglu_gradient)(Team&, Gating, const float* gate, const float* up, const float* gradient,
                           int64_t count, float* gate_gradient, float* up_gradient);

@@ -13,7 +13,8 @@ inline void adamw(Team& team, const AdamRule& given, float* weights, const float
     first = fma(gradient - first, splat(rule.first_rate), first);
     second = fma(gradient * splat(rule.second_rate), gradient, second * splat(rule.second_decay));
     const F32 spread = fma(sqrt(second), splat(rule.second_correction), splat(rule.epsilon));
-    const F32 kept = load_first(weights + i, left) * splat(rule.weight_decay);
+    F32 kept = load_first(weights + i, left) * splat(rule.weight_decay);
+    if (rule.centre) kept = kept + splat(rule.centre * (1 - rule.weight_decay));
     store_first(weights + i, left, fma(first / spread, splat(-rule.step), kept));
     store_first(first_moments + i, left, first);
     store_first(second_moments + i, left, second);

@@ -1,7 +1,7 @@
 // Reads any format's panels, group by group.
 #pragma once
 
-#include "kernels/coded.h"
+#include "kernels/gguf_blocks.h"
 
 namespace outsize::OUTSIZE_ISA {
 
@@ -18,6 +18,14 @@ OUTSIZE_INLINE void with_layout(Format format, const Body& body) {
     case Format::kCompressed: return body.template operator()<CompressedLayout>();
     case Format::kFP8: return body.template operator()<FP8Layout>();
     case Format::kMXFP4: return body.template operator()<MXFP4Layout>();
+    case Format::kQ4_0: return body.template operator()<GgufLayout<4, false>>();
+    case Format::kQ4_1: return body.template operator()<GgufLayout<4, true>>();
+    case Format::kQ5_0: return body.template operator()<GgufLayout<5, false>>();
+    case Format::kQ5_1: return body.template operator()<GgufLayout<5, true>>();
+    case Format::kQ8_0: return body.template operator()<GgufLayout<8, false>>();
+    case Format::kQ4_K: return body.template operator()<GgufKLayout<4>>();
+    case Format::kQ5_K: return body.template operator()<GgufKLayout<5>>();
+    case Format::kQ6_K: return body.template operator()<GgufQ6KLayout>();
   }
 }
 

@@ -59,7 +59,7 @@ inline void rope(Team& team, const float* x, const float* table, int64_t tokens,
 
 // The two factors of a gated unit, and what the first is divided by.
 struct Gated {
-  F32 gate, up, divisor;
+  F32 gate, up, divisor, factor;
 
   OUTSIZE_INLINE Gated(Gating gating, F32 given_gate, F32 given_up)
       : gate(given_gate), up(given_up) {
@@ -67,10 +67,12 @@ struct Gated {
       gate = min(splat(gating.limit), gate);
       up = min(splat(gating.limit), max(splat(-gating.limit), up)) + splat(1);
     }
-    divisor = splat(1) + exp(gate * splat(-gating.steepness));
+    const F32 bent = gating.cubic ? fma(gate * gate * splat(gating.cubic), gate, gate) : gate;
+    divisor = splat(1) + exp(bent * splat(-gating.steepness));
+    factor = gating.bare ? splat(1) : gate;
   }
 
-  OUTSIZE_INLINE F32 value() const { return gate / divisor * up; }
+  OUTSIZE_INLINE F32 value() const { return factor / divisor * up; }
 };
 
 inline void swiglu(Team& team, Gating gating, const float* gate, const float* up, int64_t count,

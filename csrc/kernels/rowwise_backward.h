@@ -61,9 +61,11 @@ inline void swiglu_gradient(Team& team, Gating gating, const float* gate, const 
     const F32 x = load_first(gate + i, left), y = load_first(up + i, left);
     const Gated unit(gating, x, y);
     const F32 sigmoid = splat(1) / unit.divisor, gated = load_first(gradient + i, left) * sigmoid;
-    const F32 bend = fma(unit.gate * splat(gating.steepness), splat(1) - sigmoid, splat(1));
+    F32 rate = splat(gating.steepness);
+    if (gating.cubic) rate = rate * fma(unit.gate * unit.gate, splat(3 * gating.cubic), splat(1));
+    const F32 bend = fma(unit.factor * rate, splat(1) - sigmoid, splat(!gating.bare));
     store_first(gate_gradient + i, left, if_less(limit, x, zero(), gated * unit.up * bend));
-    store_first(up_gradient + i, left, if_less(limit, abs(y), zero(), gated * unit.gate));
+    store_first(up_gradient + i, left, if_less(limit, abs(y), zero(), gated * unit.factor));
   });
 }
 

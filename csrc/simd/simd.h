@@ -4,10 +4,11 @@
 
 #include <cstdint>
 
-#if defined(OUTSIZE_SIMD_AVX512) || defined(OUTSIZE_SIMD_AVX2) || defined(OUTSIZE_SIMD_NEON)
+#if !defined(OUTSIZE_LOOPS) && \
+    (defined(OUTSIZE_SIMD_AVX512) || defined(OUTSIZE_SIMD_AVX2) || defined(OUTSIZE_SIMD_NEON))
 #define OUTSIZE_INLINE inline __attribute__((always_inline))
 #define OUTSIZE_UNROLL _Pragma("GCC unroll 16")
-#else  // Plain lanes stay in memory anyway, and these would take minutes to compile.
+#else  // With plain lanes or sanitizers, these would gain nothing and take minutes to compile.
 #define OUTSIZE_INLINE inline
 #define OUTSIZE_UNROLL
 #endif

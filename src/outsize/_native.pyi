@@ -7,6 +7,9 @@ Ending: TypeAlias = tuple[_Address, _Address, float, Gating] | None
 Target: TypeAlias = tuple[int, Sequence[_Address], int, int, _Address, _Address, int, Ending]
 
 PANEL_ROWS: int
+STATE_LAG: int
+MAX_TAPS: int
+MAX_DELTA_DIM: int
 GROUP_COLUMNS: int
 PAGE_TOKENS: int
 SEGMENT_TOKENS: int
@@ -61,7 +64,13 @@ class AdamRule:
     ) -> None: ...
 
 class Gating:
-    def __init__(self, steepness: float, limit: float, /) -> None: ...
+    def __init__(
+        self, steepness: float, limit: float, /, cubic: float = 0, bare: bool = False
+    ) -> None: ...
+    @property
+    def cubic(self) -> float: ...
+    @property
+    def bare(self) -> bool: ...
     @property
     def steepness(self) -> float: ...
     @property
@@ -131,6 +140,54 @@ class Cpu:
     def replay(self, program: Program, inputs: Sequence[_Address], /) -> float:
         """Gives the seconds that attention took."""
     def read_memory(self, data: _Address, size: int, streams: int, ahead: int, /) -> None: ...
+    def convolve(
+        self,
+        x: _Address,
+        columns: int,
+        taps: _Address,
+        width: int,
+        states: Sequence[int],
+        out: _Address,
+        /,
+    ) -> None: ...
+    def delta_inputs(
+        self, shape: Sequence[int], tokens: int, inputs: Sequence[_Address], out: _Address, /
+    ) -> None: ...
+    def delta_rule(
+        self, shape: Sequence[int], records: _Address, states: Sequence[int], out: _Address, /
+    ) -> None: ...
+    def convolve_gradient(
+        self,
+        x: _Address,
+        columns: int,
+        taps: _Address,
+        width: int,
+        bounds: Sequence[int],
+        starts: Sequence[int],
+        gradient: _Address,
+        out: _Address,
+        to_taps: _Address,
+        /,
+    ) -> None: ...
+    def delta_inputs_gradient(
+        self,
+        shape: Sequence[int],
+        tokens: int,
+        inputs: Sequence[_Address],
+        gradient: _Address,
+        outs: Sequence[_Address],
+        /,
+    ) -> None: ...
+    def delta_rule_gradient(
+        self,
+        shape: Sequence[int],
+        records: _Address,
+        bounds: Sequence[int],
+        starts: Sequence[int],
+        gradient: _Address,
+        out: _Address,
+        /,
+    ) -> None: ...
     def spin(self, arithmetic: int, rounds: int, /) -> float: ...
     def take_widest(self) -> int: ...
     def fingerprints(self) -> dict[str, int]: ...
@@ -306,6 +363,7 @@ class Cpu:
     def adamw(
         self,
         rule: AdamRule,
+        centre: float,
         weights: _Address,
         gradients: _Address,
         first: _Address,

@@ -18,7 +18,7 @@ from outsize.runtime.options import Options
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 TOKENS = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=560)
-FAMILIES = ["qwen3", "gpt_oss", "deepseek_v3"]
+FAMILIES = ["qwen3", "gpt_oss", "deepseek_v3", "qwen3_5_text"]
 
 
 def results(folder, requests, step_tokens=None, **options):

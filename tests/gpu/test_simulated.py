@@ -62,6 +62,12 @@ def test_the_same_bits_within_any_budgets(
     assert hybrid.cpu.weights > 0
 
 
+def test_recurrent_states_lie_on_the_device_and_are_replayed(save, simulate):
+    folder, device = save(tiny.random_model("qwen3_5_text")), simulate()
+    assert replies(folder, max_model_len=640, **COPYING)[0] == replies(folder, max_model_len=640)[0]
+    assert device.replays > 0
+
+
 def test_ram_spares_the_drive_and_compression_the_bus(save, simulate, monkeypatch):
     monkeypatch.setattr(weight, "SLAB_BYTES", 64 * KIB)
     shape = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32}

@@ -76,7 +76,8 @@ def test_the_same_bits_within_any_budgets(
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("qwen3", {"beta": 0.1}), ("olmoe", {"lora_rank": 3})]
+    ("family", "options"),
+    [("qwen3", {"beta": 0.1}), ("olmoe", {"lora_rank": 3}), ("qwen3_5_text", {})],
 )
 def test_rl_has_the_same_bits_too(family, options, save, simulate, monkeypatch, tmp_path):
     job = save(tiny.random_model(family, num_hidden_layers=1)), rewarding.PROMPTS, rewarding.varied

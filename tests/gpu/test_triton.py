@@ -13,6 +13,7 @@ from support.driving import prompt_logprobs
 from support.simulator import Simulator
 
 from outsize import LLM
+from outsize.formats.gguf_blocks import BLOCKS
 from outsize.gpu.gradient_cases import all_cases
 from outsize.gpu.interface import Kernels
 from outsize.gpu.trust import TOLERANCES, check
@@ -38,19 +39,19 @@ def interpreting(device, kind):
     return device
 
 
+def is_slow(case):
+    gguf = case.label in (format.name for format in BLOCKS)
+    return (gguf and case.kernel != "embed") or ("attention" in case.kernel and case.label != "f16")
+
+
 def test_every_kernel_has_a_case():
-    assert {case.kernel for case in CASES} == {n for n in vars(Kernels) if not n.startswith("_")}
+    assert {case.kernel for case in CASES} == {n for n in dir(Kernels) if not n.startswith("_")}
 
 
 @interpreted
 @pytest.mark.parametrize(
     "case",
-    [
-        pytest.param(
-            c, marks=[pytest.mark.thorough] * ("attention" in c.kernel and c.label != "f16")
-        )
-        for c in CASES
-    ],
+    [pytest.param(c, marks=[pytest.mark.thorough] * is_slow(c)) for c in CASES],
     ids=lambda case: f"{case.kernel} {case.label}",
 )
 def test_against_the_reference(case):
@@ -107,7 +108,7 @@ def test_they_compile(target, formats):
         if report["kernel"] in PRODUCTS and report["constants"]["kind"] != "f32":
             assert report["tensor_cores"], report
     kernels = {report["kernel"] for report in reports}
-    assert len(kernels) == 26
+    assert len(kernels) == 31
     assert kernels > PRODUCTS
     assert any(report["approximate"] for report in reports) == target.startswith("sm")
 

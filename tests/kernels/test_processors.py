@@ -38,7 +38,7 @@ def printed(folder, source, flags, compiler="g++", runner=()):
 
 def test_every_build_here_has_the_same_fingerprints(isa, expected):
     assert _native.Cpu(isa, 3).fingerprints() == expected
-    assert len(set(expected.values())) == 5
+    assert len(set(expected.values())) == 6
 
 
 @pytest.mark.skipif("avx2" not in ISAS, reason="the models run on AVX2")

@@ -24,6 +24,8 @@ CASES = [
         "q4",
     ),
     ("tensor", 3, "gpt_oss", {"dtype": torch.bfloat16}, "original"),
+    ("pipeline", 3, "qwen3_5_text", {}, "original"),
+    pytest.param("tensor", 2, "qwen3_5_moe_text", {}, "q8", marks=pytest.mark.thorough),
     ("expert", 2, "deepseek_v3", {}, "original"),
     ("expert", 3, "granitemoe", families.GRANITE, "q8"),
 ]

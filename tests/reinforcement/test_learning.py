@@ -35,7 +35,8 @@ def stopping_often(save, family, **config):
 
 
 @pytest.mark.parametrize(
-    ("family", "lora"), [("mistral", None), ("gpt_oss", 4), ("deepseek_v3", None)]
+    ("family", "lora"),
+    [("mistral", None), ("gpt_oss", 4), ("deepseek_v3", None), ("qwen3_5_text", None)],
 )
 def test_it_learns_as_plain_pytorch_does(family, lora, save, tmp_path):
     """The oracle is given our completions, and computes each with its own copy of the prompt."""

@@ -1,8 +1,10 @@
 """The native operations and their PyTorch reference, side by side on the same weights."""
 
+import numpy as np
 import torch
 
 from outsize import _native
+from outsize.formats.gguf_blocks import BLOCKS, pack_blocks, random_blocks
 from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FP8, MXFP4, Q4
 from outsize.formats.scaled import pack_scaled
 from outsize.formats.unpack import DTYPES, unpack
@@ -36,7 +38,7 @@ def compress(matrix):
 
 
 def in_format(matrix, format):
-    """FP8, MXFP4 and Q4 get random codes, so that all of theirs are tried."""
+    """Formats that only checkpoints give get random codes, so that all of theirs are tried."""
     rows, columns = matrix.shape
     if format is FP8:
         codes = torch.randint(127, matrix.shape) + 128 * torch.randint(2, matrix.shape)
@@ -49,6 +51,11 @@ def in_format(matrix, format):
         halves = (1 + torch.rand(len(blocks), 32)) * torch.tensor([1] * 16 + [-7] * 16)
         blocks[:, :64] = halves.half().view(torch.uint8)
         return blocks.flatten()
+    elif format in BLOCKS:
+        blocks = random_blocks(
+            format, rows, columns, np.random.default_rng(int(torch.randint(999, [])))
+        )
+        return torch.from_numpy(pack_blocks(format, blocks))
     elif format is COMPRESSED:
         return compress(matrix)
     else:

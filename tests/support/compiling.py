@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FORMATS, Q8
 from outsize.gpu.cases import Sample, cases
 from outsize.gpu.gradient_cases import gradient_cases
+from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.gpu.triton.launch import OPTIONS, addresses
 from outsize.gpu.triton.launch_gradients import TritonKernels
 from support.simulator import Simulator
@@ -74,6 +75,7 @@ if __name__ == "__main__":
     weights, caches = [each for each in FORMATS.values() if each is not BF16], [Q8, F32]
     chosen = cases([BF16, COMPRESSED, *weights[share]], [F16, *caches[share]])
     chosen += gradient_cases([BF16, *weights[share]], [F16, *caches * everything])
+    chosen += recurrent_cases(training=True)
     compiler, device = Compiler(name, "f32" if "--portable" in sys.argv else "bf16"), Simulator()
     for case in chosen:
         # Products in fp32 are slow to compile, and these three are as `matmul` is.

@@ -36,4 +36,12 @@ VARIANTS = [
     ("gpt_oss", {"dtype": torch.bfloat16, "attention_bias": False, "swiglu_limit": 2.0}),
     ("deepseek_v3", {"rope_parameters": DEEPSEEK_YARN, "attention_bias": True, "v_head_dim": 32}),
     ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}),
+    (
+        "gemma3_text",
+        {"rope_scaling": {"rope_type": "linear", "factor": 4.0}, "tie_word_embeddings": True},
+    ),
+    ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 21}),
+    ("glm4_moe", {"use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 1.5}),
+    ("qwen3_5_text", {"attention_bias": True, "linear_conv_kernel_dim": 3}),
+    ("qwen3_5_moe_text", {"linear_num_value_heads": 2, "linear_value_head_dim": 70}),
 ]

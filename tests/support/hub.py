@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -14,7 +15,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder = folder
         self.commit = "a" * 40
-        self.downloads = []
+        self.downloads, self.gated = [], False
+        self.revisions = {}  # Other commits, and their folders.
         self.before_download = lambda name: None
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
@@ -23,7 +25,13 @@ class Hub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
-        files = {file.name: file.read_bytes() for file in hub.folder.iterdir()}
+        named = re.search(r"/(?:revision|tree|resolve)/([^/]+)", path)
+        known = {"main": (hub.commit, hub.folder)} | hub.revisions
+        known |= {commit: (commit, folder) for commit, folder in known.values()}
+        if (found := known.get(named[1] if named else "main")) is None:
+            self._reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+            return
+        commit, files = found[0], {file.name: file.read_bytes() for file in found[1].iterdir()}
         name = path.rpartition("/")[2]
         if path.startswith(f"/api/models/{REPO}/tree"):
             entries = [
@@ -33,17 +41,19 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(200, json.dumps(entries).encode())
         elif path.startswith(f"/api/models/{REPO}"):
             siblings = [{"rfilename": name} for name in files]
-            info = {"id": REPO, "sha": hub.commit, "siblings": siblings}
+            info = {"id": REPO, "sha": commit, "siblings": siblings}
             self._reply(200, json.dumps(info).encode())
         elif not path.startswith(f"/{REPO}/resolve/"):
             self._reply(404, b"", {"X-Error-Code": "RepoNotFound"})
+        elif hub.gated:
+            self._reply(401, b"", {"X-Error-Code": "GatedRepo"})
         elif name not in files:
             self._reply(404, b"", {"X-Error-Code": "EntryNotFound"})
         else:
             if self.command == "GET":
                 hub.before_download(name)
                 hub.downloads.append(name)
-            headers = {"ETag": f'"{_digest(files[name])}"', "X-Repo-Commit": hub.commit}
+            headers = {"ETag": f'"{_digest(files[name])}"', "X-Repo-Commit": commit}
             self._reply(200, files[name], headers)
 
     def do_HEAD(self):

@@ -7,10 +7,11 @@ from outsize import SamplingParams, _native
 from outsize.engine.sampler import make_rule
 from outsize.formats.layouts import BF16, COMPRESSED, F32
 from outsize.ops.cpu_attention import attention_shape
+from outsize.ops.cpu_recurrence import CpuRecurrence
 from outsize.sizes import round_up
 
 
-class NativeKernels:
+class NativeKernels(CpuRecurrence):
     def __init__(self):
         self._isa = _native.supported_isas()[0]
         self._cpu = _native.Cpu(self._isa, 1)
@@ -94,6 +95,14 @@ class NativeKernels:
         self._cpu.attention(shape, sinks, len(q), rows, table, *pages[2:])
         sums[:] = own
 
+    def convolve(self, x, taps, width, states, out):
+        super().convolve(x, taps, width, _sequences(states, tables := []), out)
+        del tables
+
+    def delta_rule(self, records, shape, states, out):
+        super().delta_rule(records, shape, _sequences(states, tables := []), out)
+        del tables
+
     def copy(self, *arguments):
         self._cpu.copy(*arguments)
 
@@ -148,6 +157,17 @@ class NativeKernels:
         self._cpu.attention_gradient(
             shape, addresses, segments.bounds, segments.starts, sinks, sums
         )
+
+
+def _sequences(states, tables):
+    """`tables` keeps alive what it makes."""
+    if places := states.places:
+        tables += places.positions, places.table_starts, places.page_table
+    else:
+        records = states.segments.records()
+        rows = [(at + n, first) for first, end, _, at in records for n in range(end - first)]
+        tables += torch.tensor(rows, dtype=torch.int32).T.contiguous()
+    return len(tables[0]), *[*_addresses(tables), 0][:3], *states[2:]
 
 
 def _addresses(buffers):

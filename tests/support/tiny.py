@@ -35,7 +35,34 @@ LATENT = {
     "v_head_dim": 16,
 }
 GROUPED = {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 1}
+RECURRENT = {
+    "layer_types": ["linear_attention", "full_attention"],  # Over and over.
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 18,
+    "head_dim": 16,
+}
+ZERO_CENTRED = "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"
+DENSE = {
+    "gemma3_text": {
+        "sliding_window": 23,
+        "sliding_window_pattern": 2,
+        "query_pre_attn_scalar": 20,
+        "pad_token_id": None,
+    },
+    "phi3": {"pad_token_id": None},
+    "qwen3_5_text": RECURRENT,
+}
 MIXTURES = {
+    "glm4_moe": GROUPED | {"num_experts_per_tok": 3, "moe_intermediate_size": 24},
+    "qwen3_5_moe_text": RECURRENT
+    | {
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "shared_expert_intermediate_size": 22,
+    },
     "deepseek_v3": LATENT | GROUPED | {"num_experts_per_tok": 3, "moe_intermediate_size": 24},
     "gpt_oss": {
         "num_local_experts": 5,
@@ -74,11 +101,15 @@ def word_ids(*words):
 def random_model(family="llama", seed=0, dtype=torch.float32, **config):
     """Gains and biases are random too, or a model that ignored them would pass."""
     torch.manual_seed(seed)
-    config = SHAPE | MIXTURES.get(family, {}) | config
+    config = SHAPE | (DENSE | MIXTURES).get(family, {}) | config
+    if "linear_key_head_dim" in config:
+        count = config["num_hidden_layers"]
+        config["layer_types"] = (config["layer_types"] * count)[:count]
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            parameter.normal_(1 if "norm" in name else 0, 0.15)
+            is_gain = "norm" in name and (family not in ZERO_CENTRED or "linear_attn" in name)
+            parameter.normal_(-2 if "A_log" in name else is_gain, 0.5 if "conv" in name else 0.15)
             parameter.copy_(parameter.to(dtype))
         for name, offsets in model.named_buffers():
             if "correction_bias" in name:

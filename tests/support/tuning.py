@@ -56,7 +56,7 @@ def with_adapter(model, rank, alpha):
     from peft import LoraConfig, get_peft_model  # `make gpu-check` does without it.
 
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    kind = "self_attn" if model.config.model_type in tiny.MIXTURES else "proj"
+    kind = "_attn" if model.config.model_type in tiny.MIXTURES else "proj"
     targets = "|".join(name for name in linear if kind in name and "kv_b" not in name)
     model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets))
     for name, parameter in model.named_parameters():
@@ -141,6 +141,8 @@ def train_noting_gradients(*arguments, **options):
 
 def _stacked(stack, parts):
     turns = len(runs := stack.runs or [len(parts[0])])
+    if len(parts) == 1:
+        return parts[0].view(stack.shape)
     pieces = [part.split(runs[place % turns]) for place, part in enumerate(parts)]
     matrices = [
         torch.cat(

@@ -37,10 +37,10 @@ def assert_same_steps(out, expected, tolerance=1e-4):
 
 @pytest.mark.parametrize(
     ("case", "lora"),
-    [(case, {}) for case in (1, 9, 11, 15, 16)]
-    + [(case, LORA) for case in (4, 14)]
-    + [thorough(case, {}) for case in (0, 4, 5, 7, 10, 12, 13, 14, 17)]
-    + [thorough(case, LORA) for case in (1, 9, 11, 15, 16)],
+    [(case, {}) for case in (1, 9, 11, 15, 16, 18, 22)]
+    + [(case, LORA) for case in (4, 14, 21)]
+    + [thorough(case, {}) for case in (0, 4, 5, 7, 10, 12, 13, 14, 17, 19, 20, 21)]
+    + [thorough(case, LORA) for case in (1, 9, 11, 15, 16, 18, 19, 20, 22)],
     ids=lambda value: value if isinstance(value, int) else "lora" if value else "full",
 )
 def test_gradients_and_ten_clipped_steps(case, lora, save, miniature, plans, tmp_path):

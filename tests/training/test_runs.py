@@ -1,6 +1,7 @@
 """A run's folder: refusals, faults, what is reported, and what is exported."""
 
 import errno
+import fcntl
 import io
 import json
 import logging
@@ -136,6 +137,19 @@ def test_a_full_disk_loses_no_checkpoint(share, tiny_folder, miniature, out, mon
     assert (out / "state/checkpoint.json").exists() == (share > 0.1)
     left[0] = 10**9
     assert tuning.signature(outsize.train(tiny_folder, ROWS, out, **options)) == expected
+
+
+def test_direct_writes_that_are_refused_late_are_buffered(tiny_folder, out, monkeypatch):
+    expected, write = outsize.train(tiny_folder, ROWS, out.with_name("whole"), **STEPS), os.pwrite
+
+    def fussy(descriptor, *rest):
+        if fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_DIRECT:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        return write(descriptor, *rest)
+
+    monkeypatch.setattr(os, "pwrite", fussy)
+    found = outsize.train(tiny_folder, ROWS, out, save_steps=1, **STEPS)
+    assert tuning.signature(found) == tuning.signature(expected)
 
 
 def test_a_damaged_or_newer_checkpoint_is_never_misread(tiny_folder, out):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outsize import _native
+from outsize.checkpoint.multimodal import text_name
 from outsize.checkpoint.safetensors_file import StoredTensor, read_header, read_metadata
 from outsize.errors import InputError, ModelError
 from outsize.files import read_json
@@ -86,7 +87,7 @@ class AdapterFolder:
         targets["lm_head.weight"] = head.shape
         updates, tensors, size = {}, [], 0
         for module, pair in sorted(self._pairs().items()):
-            name, down, up = f"{module}.weight", pair.get("A"), pair.get("B")
+            name, down, up = f"{text_name(module)}.weight", pair.get("A"), pair.get("B")
             rank = down.shape[0] if down and down.shape else 0
             rows, columns = targets.get(name, (-1, -1))
             if not down or not up or (down.shape, up.shape) != ((rank, columns), (rows, rank)):
@@ -98,7 +99,7 @@ class AdapterFolder:
                 raise self._unsupported(f"{module} needs one type, and a rank up to {MAX_RANK}")
             middle = size + down.format.matrix_bytes(rank, columns)
             update = LowRank(rank, down.format, size, middle, self._scale(config, module, rank))
-            updates[head.name if module == "lm_head" else name] = update
+            updates[head.name if name == "lm_head.weight" else name] = update
             tensors += [(down, size), (up, middle)]
             size = middle + up.format.matrix_bytes(rows, rank)
         if not updates:
@@ -133,12 +134,13 @@ def is_adapter(folder: Path) -> bool:
 
 
 def base_model(folder: Path) -> str:
-    name = _read_config(folder).get("base_model_name_or_path")
+    config = _read_config(folder)
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not name or not isinstance(name, str):
         raise ModelError(
             f"The adapter in {folder} does not say which model it is for. Name that too."
         )
-    return name
+    return f"{name}@{revision}" if revision and not Path(name).exists() else name
 
 
 def base_precision(folder: Path) -> str | None:

@@ -80,7 +80,7 @@ def export_adapter(
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": source.name,
+        **source.for_peft(),
         "r": weights[0].shape[0],
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": 0.0,
@@ -118,7 +118,8 @@ def _write_tensors(
             for index, weight in enumerate(stack.parts):
                 first = 0
                 while first < weight.shape[0]:
-                    chunk = torch.from_numpy(next(chunks)).to(dtypes[name])
+                    chunk = torch.from_numpy(next(chunks))
+                    chunk = (chunk - stack.shift if stack.shift else chunk).to(dtypes[name])
                     values = chunk.view(len(chunk), -1).view(torch.uint8).numpy()
                     if stack.runs:
                         _scatter(file, start, stack, index, first, values)

@@ -13,19 +13,29 @@ from huggingface_hub.utils.tqdm import (
     enable_progress_bars,
 )
 
+from outsize.checkpoint.gguf.source import GgufSource
 from outsize.checkpoint.source import SHARD_INDEX, SIDE_FILES, Source
 from outsize.errors import ModelError
 from outsize.progress import log
 
 
 class HubSource(Source):
+    """Its name may end in @REVISION, for a branch, a tag or a commit."""
+
     def __init__(self, name: str) -> None:
+        self._repository, _, revision = name.partition("@")
         with _explained(name), _without_bars():
             folder = huggingface_hub.snapshot_download(
-                name, allow_patterns=[*SIDE_FILES, SHARD_INDEX]
+                self._repository,
+                revision=revision or None,
+                allow_patterns=[*SIDE_FILES, SHARD_INDEX],
             )
         super().__init__(name, Path(folder))
         self._commit = self.folder.name
+
+    def for_peft(self) -> dict[str, str | None]:
+        revision = self.name.partition("@")[2] or None
+        return {"base_model_name_or_path": self._repository, "revision": revision}
 
     def fingerprint(self) -> str:
         return self._commit
@@ -34,7 +44,7 @@ class HubSource(Source):
         if (self.folder / shard).is_file():
             return 0
         with _explained(self.name):
-            url = huggingface_hub.hf_hub_url(self.name, shard, revision=self._commit)
+            url = huggingface_hub.hf_hub_url(self._repository, shard, revision=self._commit)
             try:
                 return huggingface_hub.get_hf_file_metadata(url).size or 0
             except errors.EntryNotFoundError as error:
@@ -48,20 +58,22 @@ class HubSource(Source):
         log.info("Downloading %s", shard)
         with _explained(self.name), _plain_http():
             path = huggingface_hub.hf_hub_download(
-                self.name, shard, revision=self._commit, local_dir=scratch
+                self._repository, shard, revision=self._commit, local_dir=scratch
             )
         yield Path(path)
         if scratch:
             shutil.rmtree(scratch)
 
 
-def find_source(model: str) -> Source:
-    """A folder, if there is one of that name, and otherwise a Hub id."""
+def find_source(model: str, cache: Path) -> Source:
+    """A folder or a GGUF file, if there is one of that name, and otherwise a Hub id."""
     path = Path(model).expanduser()
     if model and path.is_dir():
         return Source(str(path.resolve()), path.resolve())
     if path.is_file():
-        raise ModelError(f"{model} is a file. Name a model's folder, or its Hugging Face id.")
+        return GgufSource(path.absolute(), cache)
+    if path.suffix.lower() == ".gguf":
+        raise ModelError(f"There is no file {model}. Download it first, with `hf download`.")
     return HubSource(model)
 
 
@@ -77,7 +89,17 @@ def _explained(name: str) -> Iterator[None]:
         raise ModelError(
             f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
         ) from error
-    except (errors.RepositoryNotFoundError, errors.LocalEntryNotFoundError) as error:
+    except errors.RevisionNotFoundError as error:
+        raise ModelError(f"{name} names no branch, tag or commit of that model.") from error
+    except (
+        errors.RepositoryNotFoundError,
+        errors.LocalEntryNotFoundError,
+        errors.OfflineModeIsEnabled,
+    ) as error:
+        if constants.HF_HUB_OFFLINE:
+            raise ModelError(
+                f"{name} is not a folder, and has not been downloaded. Unset HF_HUB_OFFLINE."
+            ) from error
         raise ModelError(
             f"{name} is not a folder, and could not be found on Hugging Face. Check the name and "
             "the network; a private or gated model needs `hf auth login`."

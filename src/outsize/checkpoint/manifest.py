@@ -10,10 +10,10 @@ from outsize.errors import DamagedError, ModelError
 from outsize.files import read_json, write_atomically
 from outsize.formats.layouts import COMPRESSED, FORMATS
 from outsize.memory.drive import Extent, checksum
-from outsize.memory.weight import ALIGNMENT, Role, Weight
+from outsize.memory.weight import ALIGNMENT, LOSSLESS, PRECISIONS, Role, Weight
 from outsize.sizes import ceil_div
 
-VERSION = 3  # Each only adds to the one before.
+VERSION = 4  # Each only adds to the one before.
 MANIFEST_FILE = "outsize.json"
 JOURNAL_FILE = "outsize-partial.json"  # The manifest so far, while packing.
 WEIGHTS_FILE = "weights.outsize"
@@ -55,9 +55,28 @@ class Manifest:
             ):
                 raise ValueError("checksum")
             tensors = {name: PackedTensor(**entry) for name, entry in body["tensors"].items()}
-            return cls(**{**body, "tensors": tensors})
+            manifest = cls(**{**body, "tensors": tensors})
+            if not manifest._is_well_formed():
+                raise ValueError("types")
+            return manifest
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise DamagedError(f"{path} is damaged.") from error
+
+    def _is_well_formed(self) -> bool:
+        def counts(*values: object) -> bool:
+            return all(type(value) is int and 0 <= value < 1 << 60 for value in values)
+
+        return (
+            counts(self.size)
+            and type(self.source) is type(self.fingerprint) is str
+            and self.precision in (*PRECISIONS, LOSSLESS)
+            and all(
+                counts(*each.shape, each.slab_rows, each.offset, *each.sizes)
+                and type(each.format) is str
+                and all(0 <= int(text, 16) < 1 << 64 for text in each.checksums)
+                for each in self.tensors.values()
+            )
+        )
 
     def write(self, path: Path) -> None:
         body = asdict(self)
@@ -85,7 +104,7 @@ class Manifest:
             or tensor.slab_rows % step
             or ceil_div(shape[0], tensor.slab_rows) != len(tensor.checksums)
             or len(sizes) != (len(tensor.checksums) if format is COMPRESSED else 0)
-            or any(type(size) is not int or size <= 0 or size % ALIGNMENT for size in sizes)
+            or any(size == 0 or size % ALIGNMENT for size in sizes)
             or (format is COMPRESSED and role in (Role.VECTOR, Role.LATENT))
         ):
             raise DamagedError(f"The packed model's record of {name} is damaged.")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from outsize.checkpoint.gguf.source import GgufSource
 from outsize.checkpoint.manifest import (
     JOURNAL_FILE,
     LOCK_FILE,
@@ -18,12 +19,13 @@ from outsize.checkpoint.manifest import (
     digest,
     read_packed,
 )
+from outsize.checkpoint.multimodal import text_name
 from outsize.checkpoint.part import BLOCKS_SUFFIX, Part, parts_of
 from outsize.checkpoint.quantisation import Quantisation
 from outsize.checkpoint.safetensors_file import StoredTensor, read_header
 from outsize.checkpoint.sensitivity import Mix
 from outsize.checkpoint.source import Source
-from outsize.checkpoint.writer import SlabWriter
+from outsize.checkpoint.writer import AnyPart, SlabWriter
 from outsize.errors import BudgetError, ModelError
 from outsize.files import write_atomically
 from outsize.formats.layouts import MXFP4
@@ -42,7 +44,8 @@ _Headers = Callable[[str], Mapping[str, StoredTensor]]
 
 class Packing:
     """`stored` has the tensors that the model needs. Their weights' formats are only a forecast,
-    since `original` follows each tensor's own type. `tied` gives other names for some of them."""
+    since `original` follows each tensor's own type. `tied` gives other names for some of them,
+    and `alternatives` other tensors that hold the same weights."""
 
     def __init__(
         self,
@@ -51,6 +54,7 @@ class Packing:
         tied: Mapping[str, str],
         precision: str,
         quantisation: Quantisation | None = None,
+        alternatives: Mapping[str, Stack] | None = None,
     ) -> None:
         self._quantisation = quantisation
         self.source = source
@@ -59,9 +63,10 @@ class Packing:
         self._mix = Mix(self._weights.values(), precision)
         self._stored = stored
         self._tied = tied
-        self._names = {name: name for name in stored} | dict(tied)
+        self._stacks = {**(alternatives or {}), **stored}
+        self._stacks |= {name: stored[original] for name, original in tied.items()}
         if quantisation and quantisation.format is MXFP4:
-            self._names |= {name + BLOCKS_SUFFIX: name for name in stored}
+            self._stacks |= {name + BLOCKS_SUFFIX: stack for name, stack in stored.items()}
 
     @cached_property
     def fingerprint(self) -> str:
@@ -151,12 +156,13 @@ class Packing:
         index = self._index
         if index is None:
             return self.source.shards()
-        wanted = {
-            name
-            for name in self._names
-            if name in self._tied or not self._parts(name) <= manifest.tensors.keys()
-        }
-        return sorted({shard for name, shard in index.items() if name in wanted})
+        return sorted(
+            {
+                shard
+                for name, shard in index.items()
+                if text_name(name) in self._tied or not self._parts(name) <= manifest.tensors.keys()
+            }
+        )
 
     def _check_disk(self, folder: Path, manifest: Manifest, shards: list[str], keep: bool) -> bool:
         """Refuses if the disk is too small, and says whether downloads can be kept."""
@@ -187,7 +193,7 @@ class Packing:
                         self._with_scales(part, shard, header)
                     found.add(weight.name)
         if index:
-            awaited = (n for n, s in index.items() if n in self._names and s not in present)
+            awaited = (n for n, s in index.items() if s not in present)
             found = found.union(*map(self._parts, awaited))
         if index or present:
             self._check_complete(found)
@@ -216,21 +222,24 @@ class Packing:
 
             yield header
 
-    def _tensors_in(self, shard: str, header: _Headers) -> Iterator[tuple[Part, Weight]]:
-        for tensor in sorted(header(shard).values(), key=lambda tensor: tensor.start):
-            if tensor.name not in self._names or (
-                self._index and self._index.get(tensor.name) != shard
-            ):
-                continue
-            for part in parts_of(
-                tensor, self._stored[self._names[tensor.name]], self._quantisation
-            ):
-                name, shape, role = part.weight.name, part.weight.shape, part.weight.role
-                yield part, self._mix.lay_out(name, shape, role, part.format)
+    def _tensors_in(self, shard: str, header: _Headers) -> Iterator[tuple[AnyPart, Weight]]:
+        for part in self._parts_in(shard, header):
+            name, shape, role = part.weight.name, part.weight.shape, part.weight.role
+            yield part, self._mix.lay_out(name, shape, role, part.format)
 
-    def _with_scales(self, part: Part, shard: str, header: _Headers) -> Part:
+    def _parts_in(self, shard: str, header: _Headers) -> Iterator[AnyPart]:
+        if isinstance(self.source, GgufSource):
+            yield from self.source.parts(list(self._weights.values()))
+            return
+        for tensor in sorted(header(shard).values(), key=lambda tensor: tensor.start):
+            stack = self._stacks.get(text_name(tensor.name))
+            if stack is None or (self._index and self._index.get(tensor.name) != shard):
+                continue
+            yield from parts_of(tensor, stack, self._quantisation)
+
+    def _with_scales(self, part: AnyPart, shard: str, header: _Headers) -> AnyPart:
         """They may be in another shard."""
-        if (name := part.scales_name) is None:
+        if not isinstance(part, Part) or (name := part.scales_name) is None:
             return part
         if (scales := header((self._index or {}).get(name, shard)).get(name)) is None:
             raise ModelError(
@@ -239,7 +248,8 @@ class Packing:
         return part.with_scales(scales)
 
     def _parts(self, name: str) -> set[str]:
-        return {part.name for part in self._stored[self._names[name]].parts}
+        stack = self._stacks.get(text_name(name))
+        return {part.name for part in stack.parts} if stack else set()
 
 
 def _check_twins(checksums: list[str], manifest: Manifest, weight: Weight) -> None:

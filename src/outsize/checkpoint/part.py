@@ -9,6 +9,7 @@ from outsize.checkpoint.quantisation import Quantisation
 from outsize.checkpoint.safetensors_file import StoredTensor, widen
 from outsize.errors import ModelError
 from outsize.formats.layouts import FP8, MXFP4, Format
+from outsize.formats.scaled import pack_scaled
 from outsize.memory.stack import Stack
 from outsize.memory.weight import Role, Weight
 from outsize.sizes import ceil_div
@@ -37,6 +38,14 @@ class Part:
         return f"{self.tensor.name}_scale_inv" if self.format is FP8 else None
 
     @property
+    def shift(self) -> float:
+        return self.stack.shift
+
+    @property
+    def is_coded(self) -> bool:
+        return self.scales is not None
+
+    @property
     def row_bytes(self) -> int:
         return self.tensor.size // self._all_rows
 
@@ -54,19 +63,23 @@ class Part:
         matrix, rows = self.stack.locate(self.index, first, count)
         height = self.stack.matrix_rows
         if not self.stack.transposed:
-            return _read_rows(self.tensor, matrix * height + rows, self.row_bytes)
+            return read_rows(self.tensor, matrix * height + rows, self.row_bytes)
         size, columns = self.format.value_bytes, self.weight.shape[1]
         lines = np.empty((columns, rows[-1] + 1 - rows[0]), f"u{size}")
         start = matrix * height * columns + int(rows[0])
         self.tensor.read_lines(lines, start * size, height * size)
         return np.ascontiguousarray(lines.T[rows - rows[0]]).view(np.uint8)
 
-    def read_scales(self, first: int, count: int) -> np.ndarray:
+    def read_coded(self, first: int, count: int) -> np.ndarray | None:
+        """Those rows, packed in their own format. None if they hold what is not a number."""
+        return pack_scaled(self.format, self.read(first, count), self._read_scales(first, count))
+
+    def _read_scales(self, first: int, count: int) -> np.ndarray:
         """Those of each row, as `pack_scaled` takes them."""
         assert self.scales
         matrix, rows = self.stack.locate(self.index, first, count)
         rows = (matrix * self.stack.matrix_rows + rows) // self.block[0]
-        data = _read_rows(self.scales, rows, self.scales.size // math.prod(self.scales.shape[:-1]))
+        data = read_rows(self.scales, rows, self.scales.size // math.prod(self.scales.shape[:-1]))
         if self.format is MXFP4:
             return data
         if self.scales.dtype == "F8_E8M0":
@@ -92,7 +105,7 @@ def parts_of(tensor: StoredTensor, stack: Stack, quantisation: Quantisation | No
     return [Part(tensor, format, stack, index, block) for index in range(len(stack.parts))]
 
 
-def _read_rows(tensor: StoredTensor, rows: np.ndarray, row_bytes: int) -> np.ndarray:
+def read_rows(tensor: StoredTensor, rows: np.ndarray, row_bytes: int) -> np.ndarray:
     """`rows` never descend."""
     span = np.empty((rows[-1] + 1 - rows[0], row_bytes), np.uint8)
     tensor.read_into(span.ravel().data, int(rows[0]) * row_bytes)

@@ -44,9 +44,9 @@ class StoredTensor:
                 for number, line in enumerate(lines):
                     file.seek(self.start + offset + number * stride)
                     if file.readinto(line.data) != line.nbytes:
-                        raise _unreadable(self.path, f"it ends before the end of {self.name}")
+                        raise unreadable(self.path, f"it ends before the end of {self.name}")
         except OSError as error:
-            raise _unreadable(self.path, error.strerror) from error
+            raise unreadable(self.path, error.strerror) from error
 
 
 def widen(data: np.ndarray, format: Format) -> np.ndarray:
@@ -75,17 +75,17 @@ def _read(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
                     f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull`."
                 )
             if length > min(MAX_HEADER_BYTES, file_bytes - 8):
-                raise _unreadable(path, "it is cut short, or is not a safetensors file")
+                raise unreadable(path, "it is cut short, or is not a safetensors file")
             entries = json.loads(file.read(length))
         metadata = dict(entries.pop("__metadata__", None) or {})
         tensors = {name: _tensor(path, name, entry, 8 + length) for name, entry in entries.items()}
     except OSError as error:
-        raise _unreadable(path, error.strerror) from error
+        raise unreadable(path, error.strerror) from error
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise _unreadable(path, "its header is damaged") from error
+        raise unreadable(path, "its header is damaged") from error
     for tensor in tensors.values():
         if tensor.start + tensor.size > file_bytes:
-            raise _unreadable(path, f"it is cut short, before the end of {tensor.name}")
+            raise unreadable(path, f"it is cut short, before the end of {tensor.name}")
     return tensors, metadata
 
 
@@ -99,5 +99,5 @@ def _tensor(path: Path, name: str, entry: dict[str, Any], data_start: int) -> St
     return StoredTensor(path, name, dtype, shape, data_start + begin, end - begin)
 
 
-def _unreadable(path: Path, reason: str | None) -> ModelError:
+def unreadable(path: Path, reason: str | None) -> ModelError:
     return ModelError(f"Cannot read {path}: {reason}. Copy or download it again.")

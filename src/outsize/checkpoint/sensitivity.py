@@ -6,6 +6,8 @@ from outsize.formats.layouts import Format
 from outsize.memory.weight import Role, Weight
 
 WIDE_SHARE = 0.05  # Of the narrow matrices' parameters. They then average 4.7 bits.
+# A few rows each, which scale whole heads or experts.
+_GATES = ".in_proj_a.weight", ".in_proj_b.weight", ".shared_expert_gate.weight"
 
 
 class Mix:
@@ -30,7 +32,8 @@ def _kept_wide(weights: Iterable[Weight]) -> set[str]:
     inwards = sorted(
         range(len(values)), key=lambda layer: min(layer + 0.5, len(values) - 1 - layer)
     )
-    names, room = set(), WIDE_SHARE * sum(weight.parameters for weight in narrow)
+    names = {weight.name for weight in dense if weight.name.endswith(_GATES)}
+    room = WIDE_SHARE * sum(weight.parameters for weight in narrow)
     for weight in (*outputs[-1:], *outputs[1:2], *(values[layer] for layer in inwards)):
         if weight.parameters <= room and weight.name not in names:
             names.add(weight.name)

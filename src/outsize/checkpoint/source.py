@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from outsize.checkpoint.multimodal import text_config
 from outsize.errors import ModelError
 from outsize.files import read_json
+from outsize.formats.layouts import Format
 
 SINGLE_SHARD = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -33,7 +35,7 @@ class Source:
     def config(self) -> dict[str, object]:
         if not (self.folder / "config.json").exists():
             raise ModelError(f"{self.name} has no config.json, so it is not a Hugging Face model.")
-        return read_json(self.folder / "config.json")
+        return text_config(read_json(self.folder / "config.json"))
 
     def side_files(self) -> list[Path]:
         return [path for pattern in SIDE_FILES for path in sorted(self.folder.glob(pattern))]
@@ -56,6 +58,14 @@ class Source:
         """Changes whenever the weights may have. Unlike mtime, ctime cannot be set back."""
         stats = ((shard, self._present(shard).stat()) for shard in self.shards())
         return " ".join(f"{n}:{s.st_size}:{s.st_mtime_ns}:{s.st_ctime_ns}" for n, s in stats)
+
+    def for_peft(self) -> dict[str, str | None]:
+        """How an adapter's config names it."""
+        return {"base_model_name_or_path": self.name}
+
+    def format_of(self, name: str) -> Format | None:
+        """A weight's type, if that is known without a download."""
+        return None
 
     def download_bytes(self, shard: str) -> int:
         self._present(shard)
@@ -87,7 +97,7 @@ class ConfigSource(Source):
         super().__init__(str(path), path)  # As a folder, it holds nothing.
 
     def config(self) -> dict[str, object]:
-        return read_json(self.folder)
+        return text_config(read_json(self.folder))
 
     def fingerprint(self) -> str:
         return ""

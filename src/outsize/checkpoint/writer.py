@@ -7,18 +7,19 @@ from typing import BinaryIO
 import numpy as np
 
 from outsize import _native
+from outsize.checkpoint.gguf.part import GgufPart
 from outsize.checkpoint.manifest import PackedTensor
 from outsize.checkpoint.part import Part
 from outsize.checkpoint.safetensors_file import widen
 from outsize.errors import ModelError
 from outsize.formats.layouts import BF16, COMPRESSED, F32, Format
-from outsize.formats.scaled import pack_scaled
 from outsize.memory.drive import checksum
 from outsize.memory.weight import ALIGNMENT, Role, Slab, Weight
 from outsize.sizes import MIB, round_up
 from outsize.timeline import Span
 
 READ_BYTES = 2 * MIB
+AnyPart = Part | GgufPart
 
 
 class SlabWriter:
@@ -27,7 +28,9 @@ class SlabWriter:
         self._cpu = cpu
         self._buffers = [np.empty(0, np.uint8)] * 2
 
-    def append(self, part: Part, weight: Weight, on_write: Callable[[int], object]) -> PackedTensor:
+    def append(
+        self, part: AnyPart, weight: Weight, on_write: Callable[[int], object]
+    ) -> PackedTensor:
         offset, checksums, sizes = self._file.tell(), [], []
         for slab in weight.slabs:
             data = self._pack(part, weight, slab)
@@ -39,7 +42,7 @@ class SlabWriter:
         sizes = sizes if format is COMPRESSED else []
         return PackedTensor(shape, format.name, weight.slab_rows, offset, checksums, sizes)
 
-    def checksums(self, part: Part, weight: Weight) -> list[str]:
+    def checksums(self, part: AnyPart, weight: Weight) -> list[str]:
         """What `append` would record, with nothing written."""
         return [f"{checksum(self._pack(part, weight, slab)):016x}" for slab in weight.slabs]
 
@@ -49,11 +52,12 @@ class SlabWriter:
         os.fdatasync(self._file.fileno())
         os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
-    def _pack(self, part: Part, weight: Weight, slab: Slab) -> memoryview:
+    def _pack(self, part: AnyPart, weight: Weight, slab: Slab) -> memoryview:
         """Good until the next."""
         if weight.role is Role.VECTOR:
             packed, size = self._buffer(0, slab.size), 4 * slab.rows
-            packed[:size] = widen(part.read(0, slab.rows), part.format).view(np.uint8).ravel()
+            values, shift = widen(part.read(0, slab.rows), part.format), part.shift
+            packed[:size] = (values + shift if shift else values).view(np.uint8).ravel()
         elif weight.format is COMPRESSED:
             plain, columns = self._pack_matrix(part, BF16, slab), weight.shape[1]
             packed = self._buffer(1, _native.compressed_room(slab.rows, columns))
@@ -64,7 +68,7 @@ class SlabWriter:
         packed[size : (end := round_up(size, ALIGNMENT))] = 0
         return packed[:end].data
 
-    def _pack_matrix(self, part: Part, format: Format, slab: Slab) -> np.ndarray:
+    def _pack_matrix(self, part: AnyPart, format: Format, slab: Slab) -> np.ndarray:
         columns, panel = part.weight.shape[1], _native.PANEL_ROWS
         packed = self._buffer(0, format.matrix_bytes(slab.rows, columns))
         step = max(1, READ_BYTES // max(part.row_bytes, 2 * columns) // panel) * panel
@@ -78,11 +82,14 @@ class SlabWriter:
                 )
         return packed
 
-    def _convert(self, part: Part, first: int, rows: int, format: Format, out: np.ndarray) -> bool:
-        values, source, columns = part.read(first, rows), part.format, part.weight.shape[1]
-        if part.scales:
-            scaled = pack_scaled(source, values, part.read_scales(first, rows))
-            if scaled is None:
+    def _convert(
+        self, part: AnyPart, first: int, rows: int, format: Format, out: np.ndarray
+    ) -> bool:
+        source, columns = part.format, part.weight.shape[1]
+        if not part.is_coded:
+            values = part.read(first, rows)
+        else:
+            if (scaled := part.read_coded(first, rows)) is None:
                 return False
             if format is source:
                 out[: len(scaled)] = scaled

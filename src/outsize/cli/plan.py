@@ -63,11 +63,17 @@ def plan(
         machines, link = read_cluster(cluster.expanduser())
         ranks = [foresee(machine, loading, train) for machine in machines]
         predict = cluster_report.training if train else cluster_report.serving
-        report, tables = predict(find_described(model), ranks, link, given), cluster_report.tables
+        report, tables = (
+            predict(find_described(model, loading.get("cache_dir")), ranks, link, given),
+            cluster_report.tables,
+        )
     else:
         options = foresee(
             read_hardware(hardware.expanduser()) if hardware else None, loading, train
         )
         kind = training_report if train else plan_report
-        report, tables = kind.report(find_described(model), options, given), kind.tables
+        report, tables = (
+            kind.report(find_described(model, loading.get("cache_dir")), options, given),
+            kind.tables,
+        )
     print(json.dumps(report, indent=2) if as_json else "\n\n".join(map(table, tables(report))))

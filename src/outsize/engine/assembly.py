@@ -24,7 +24,8 @@ def assemble(
     for choice, start, end in work:
         unscored, guesses = choice.unscored, proposals[choice].tokens if choice in proposals else []
         tokens = choice.tokens[start:end] + guesses
-        segments.append(Segment(tokens, start, choice.pages, choice.request.adapter, choice.far))
+        adapter = choice.request.adapter
+        segments.append(Segment(tokens, start, choice.pages, adapter, choice.far, choice.state))
         positions = [*range(max(start, unscored.start), min(end, unscored.stop))]
         if end == len(choice.tokens) and choice.request.max_tokens:
             positions += range(end - 1, end + len(guesses))

@@ -80,13 +80,7 @@ class ModelDraft:
 
     def guess(self, proposals: Sequence[Proposal]) -> list[Guess | None]:
         shadows = [_shadow(proposal) for proposal in proposals]
-        segments = [
-            Segment(
-                each.tokens[-1:], len(each.tokens) - 1, each.pages, each.request.adapter, each.far
-            )
-            for each in shadows
-        ]
-        rows = self._runner.draft(Batch(segments))
+        rows = self._runner.draft(Batch([_last_token(shadow) for shadow in shadows]))
         return [self._pick(shadow, row) for shadow, row in zip(shadows, rows, strict=True)]
 
     def _pick(self, shadow: Choice, row: Row) -> Guess | None:
@@ -108,6 +102,13 @@ class ModelDraft:
         band = min(_CONFIDENCE_BANDS - 1, int(confidence * _CONFIDENCE_BANDS))
         greedy = shadow.request.params.temperature == 0
         return Guess(token, (greedy, band), 0.4 + 0.6 * (band + 0.8) / _CONFIDENCE_BANDS)
+
+
+def _last_token(choice: Choice) -> Segment:
+    """A draft leaves a recurrent state as it is."""
+    state = choice.state and choice.state._replace(firm=choice.state.taken)
+    where = len(choice.tokens) - 1, choice.pages
+    return Segment(choice.tokens[-1:], *where, choice.request.adapter, choice.far, state)
 
 
 def _shadow(proposal: Proposal) -> Choice:

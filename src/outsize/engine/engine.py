@@ -19,6 +19,7 @@ from outsize.engine.prefix_cache import PrefixCache
 from outsize.engine.request import Choice, Request
 from outsize.engine.scheduler import Scheduler, Work
 from outsize.engine.speculation import Speculator
+from outsize.engine.state_cache import StateCache
 from outsize.engine.writer import ReplyWriter, Update
 from outsize.errors import DamagedError, InputError
 from outsize.runtime.backends import Scores
@@ -317,6 +318,8 @@ class Engine:
     def _new_scheduler(self) -> Scheduler:
         store = self.runner.store
         cache = PrefixCache(store.kv, store.disk_pages, store.spilled)
+        if state_pages := self.runner.plan.state_pages:
+            cache = StateCache(store.kv, state_pages)
         far = PrefixCache(self.runner.far_kv, None) if self.runner.far_kv else None
         if far:
             far.prompt_tokens = cache.prompt_tokens

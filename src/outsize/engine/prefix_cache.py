@@ -27,6 +27,10 @@ class _Tier:
     def room(self) -> int:
         return self.pages.count - len(self.holders)
 
+    def hold(self, page: int) -> None:
+        self.idle.pop(page, None)
+        self.holders[page] += 1
+
 
 class PrefixCache:
     """A page that nobody holds stays findable, as an idle page, until its room is wanted."""
@@ -59,11 +63,11 @@ class PrefixCache:
         index = len(self._known(choice))
         if index >= choice.reusable // PAGE_TOKENS:
             return False
-        key = _key(choice, index)
+        key = page_key(choice, index)
         return key in self._promised or self._pages.get(key) in self._unwritten
 
     def has_room(self, choice: Choice) -> bool:
-        known, places = self._known(choice), range(_pages_for(choice))
+        known, places = self._known(choice), range(pages_for(choice))
         return all(
             len(places[tier.places.start : tier.places.stop])
             <= tier.room + sum(page in tier.holders for page in known)
@@ -75,7 +79,7 @@ class PrefixCache:
         known = self._hold(choice)
         self._count(choice, "asked", choice.prompt_length)
         self._count(choice, "ram", choice.computed)
-        keys = [_key(choice, i) for i in range(known, len(choice.tokens) // PAGE_TOKENS)]
+        keys = [page_key(choice, i) for i in range(known, len(choice.tokens) // PAGE_TOKENS)]
         self._promised |= dict.fromkeys(keys, choice)
         if self._disk:
             # A pre-empted choice swaps back in only if that beats computing its pages again.
@@ -85,7 +89,7 @@ class PrefixCache:
 
     def adopt(self, choice: Choice, source: "PrefixCache") -> bool:
         """Takes over a decoding choice with its pages, if there is room for them in memory."""
-        if _pages_for(choice) > self._resident or not self.has_room(choice):
+        if pages_for(choice) > self._resident or not self.has_room(choice):
             return False
         before = replace(choice)
         known = self._hold(choice)
@@ -112,15 +116,12 @@ class PrefixCache:
         while len(choice.pages) < ceil_div(len(choice.tokens) + guessed, PAGE_TOKENS):
             if not (tier := self._tier(len(choice.pages))).room:
                 return False
-            if tier.pages.used == tier.pages.count:
-                self._evict(tier)
-            choice.pages.append(tier.pages.allocate())
-            tier.holders[choice.pages[-1]] = 1
+            choice.pages.append(self._allocate(tier))
         return True
 
     def trim(self, choice: Choice) -> None:
         """Frees the pages that only wrong guesses needed."""
-        while len(choice.pages) > _pages_for(choice):
+        while len(choice.pages) > pages_for(choice):
             page, tier = choice.pages.pop(), self._tier(len(choice.pages))
             del tier.holders[page]
             tier.pages.free(page)
@@ -129,11 +130,17 @@ class PrefixCache:
     def free_pages(self) -> int:
         return min(tier.room for tier in self._tiers)
 
+    def longest_chunk(self, choice: Choice) -> int:
+        return choice.left
+
+    def begin_step(self, choice: Choice, end: int) -> None:
+        self.publish(choice, end)
+
     def publish(self, choice: Choice, end: int) -> None:
         """Offers the pages that this step fills, up to position `end`. Others may use those in
         memory in the same step, because attention writes the whole batch before it reads."""
         for index in range(choice.computed // PAGE_TOKENS, end // PAGE_TOKENS):
-            key, page = _key(choice, index), choice.pages[index]
+            key, page = page_key(choice, index), choice.pages[index]
             self._promised.pop(key, None)
             if self._pages.setdefault(key, page) == page:
                 self._keys[page] = key
@@ -158,15 +165,7 @@ class PrefixCache:
             if self._promised.get(key) is choice:
                 del self._promised[key]
         while choice.pages:  # From the end, so that a prefix outlives what follows it.
-            page, tier = choice.pages.pop(), self._tier(len(choice.pages))
-            tier.holders[page] -= 1
-            if tier.holders[page]:
-                continue
-            del tier.holders[page]
-            if page in self._keys:
-                tier.idle[page] = None
-            else:
-                tier.pages.free(page)
+            self._drop(self._tier(len(choice.pages) - 1), choice.pages.pop())
         if self._disk:
             self._disk.refresh(choice.page_keys)
         choice.computed = 0
@@ -179,11 +178,26 @@ class PrefixCache:
         """Gives it pages, and says how many are known."""
         known = self._known(choice)
         for place, page in enumerate(known):
-            self._tier(place).idle.pop(page, None)
-            self._tier(place).holders[page] += 1
+            self._tier(place).hold(page)
         choice.pages, choice.computed = list(known), len(known) * PAGE_TOKENS
         self.grow(choice)
         return len(known)
+
+    def _allocate(self, tier: _Tier) -> int:
+        if tier.pages.used == tier.pages.count:
+            self._evict(tier)
+        tier.hold(page := tier.pages.allocate())
+        return page
+
+    def _drop(self, tier: _Tier, page: int) -> None:
+        tier.holders[page] -= 1
+        if tier.holders[page]:
+            return
+        del tier.holders[page]
+        if page in self._keys:
+            tier.idle[page] = None
+        else:
+            tier.pages.free(page)
 
     def _tier(self, place: int) -> _Tier:
         return self._tiers[place >= self._resident]
@@ -198,7 +212,9 @@ class PrefixCache:
     def _known(self, choice: Choice) -> list[int]:
         known = []
         for index in range(choice.reusable // PAGE_TOKENS):
-            if (page := self._pages.get(_key(choice, index))) is None or page in self._unwritten:
+            if (
+                page := self._pages.get(page_key(choice, index))
+            ) is None or page in self._unwritten:
                 break
             known.append(page)
         return known
@@ -214,11 +230,11 @@ def _stop_restoring(choice: Choice) -> None:
         abandon(choice.restores.pop().sound)
 
 
-def _pages_for(choice: Choice) -> int:
+def pages_for(choice: Choice) -> int:
     return ceil_div(len(choice.tokens), PAGE_TOKENS)
 
 
-def _key(choice: Choice, index: int) -> bytes:
+def page_key(choice: Choice, index: int) -> bytes:
     """Stands for the weights, the adapter, and all the tokens up to the end of page `index`."""
     keys = choice.page_keys
     while len(keys) <= index:

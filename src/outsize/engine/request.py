@@ -11,6 +11,7 @@ from outsize.engine.outputs import CompletionOutput, RequestOutput
 from outsize.engine.params import SamplingParams
 from outsize.memory.adapters import Adapter
 from outsize.memory.disk_pages import Restore
+from outsize.ops.batch import State
 from outsize.text.reply import ReplyText
 
 # One level of priority is worth this much waiting, so a request of any level gets its turn.
@@ -49,6 +50,7 @@ class Choice:
     adapter_arrival: Future[None] | None = None
     preempted: bool = False
     far: bool = False  # Whether its pages are in RAM, beside a GPU's.
+    state: State | None = None
 
     @property
     def turn(self) -> tuple[float, int]:

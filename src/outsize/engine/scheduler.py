@@ -76,7 +76,7 @@ class Scheduler:
         tokens, passed = len(work), set(streams)
         seconds = self.pace.allowance(sum(self.pace.cost(start, end) for _, start, end in work))
         while tokens < self.step_tokens and (choice := self._next_prompt(passed, not crowded)):
-            most = min(choice.left, self.step_tokens - tokens)
+            most = min(self.cache_of(choice).longest_chunk(choice), self.step_tokens - tokens)
             most = min(most, far_room) if choice.far else most
             count = self.pace.chunk(choice.computed, most, seconds, tokens)
             if tokens <= len(streams):  # Prefill never stops altogether.
@@ -108,7 +108,7 @@ class Scheduler:
         return choice in self.busy or (choice.far and self.far_is_busy)
 
     def _take(self, choice: Choice, count: int) -> Work:
-        self.cache_of(choice).publish(choice, choice.computed + count)
+        self.cache_of(choice).begin_step(choice, choice.computed + count)
         return Work(choice, choice.computed, choice.computed + count)
 
     def _grow(self) -> bool | None:

@@ -41,5 +41,15 @@ COMPRESSED = Format("compressed", 5, 64, 1456)  # Its true size depends on the v
 FP8 = Format("fp8", 6, 128, 2112)
 MXFP4 = Format("mxfp4", 7, 64, 544)
 Q4Z = Format("q4z", 8, 64, 576, quantised=True)
+# GGUF's, which only a GGUF file gives.
+Q4_0 = Format("q4_0", 9, 64, 576)
+Q4_1 = Format("q4_1", 10, 64, 640)
+Q5_0 = Format("q5_0", 11, 64, 704)
+Q5_1 = Format("q5_1", 12, 64, 768)
+Q8_0 = Format("q8_0", 13, 64, 1088)
+Q4_K = Format("q4_k", 14, 256, 2304)
+Q5_K = Format("q5_k", 15, 256, 2816)
+Q6_K = Format("q6_k", 16, 256, 3360)
 
-FORMATS = {format.name: format for format in (F32, F16, BF16, Q8, Q4, COMPRESSED, FP8, MXFP4, Q4Z)}
+_OWN = F32, F16, BF16, Q8, Q4, COMPRESSED, FP8, MXFP4, Q4Z
+FORMATS = {each.name: each for each in (*_OWN, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K)}

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from outsize._native import GROUP_COLUMNS, PANEL_ROWS
+from outsize.formats.gguf_blocks import BLOCKS, unpack_blocks
 from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FP8, MXFP4, Q4, Q4Z, Q8, Format
 from outsize.sizes import ceil_div
 
@@ -39,6 +40,8 @@ def unpack(packed: Tensor, format: Format, rows: int, columns: int) -> Tensor:
         both = blocks[..., 32:].reshape(panels, -1, 8, PANEL_ROWS, 2).long()
         codes = torch.stack([both & 15, both >> 4], dim=-1).flatten(-2)
         values = torch.cat([_E2M1, -_E2M1]).to(codes.device)[codes] * scales
+    elif format in BLOCKS:
+        values = unpack_blocks(blocks, format)
     else:
         lane = 2 if format is BF16 else 1
         values = blocks.view(DTYPES[format]).view(panels, -1, PANEL_ROWS, lane).float()

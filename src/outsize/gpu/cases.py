@@ -10,6 +10,7 @@ from torch import Tensor
 
 from outsize import _native
 from outsize._native import Gating, Routing
+from outsize.formats.gguf_blocks import BLOCKS, pack_blocks, random_blocks
 from outsize.formats.layouts import BF16, COMPRESSED, F32, FP8, MXFP4, Q4, Format
 from outsize.formats.scaled import pack_scaled
 from outsize.formats.unpack import DTYPES
@@ -48,6 +49,10 @@ class Sample:
             halves = blocks.reshape(-1, format.block_bytes)[:, :64].view(np.float16)
             halves[:] = self.random.uniform(1, 2, halves.shape) * np.repeat([1, -7], 16)
             return blocks
+        if format in BLOCKS:
+            interleaved = pack_blocks(format, random_blocks(format, rows, columns, self.random))
+            assert interleaved is not None
+            return interleaved
         if format in (FP8, MXFP4):
             width = columns if format is FP8 else ceil_div(columns, 2)
             codes = self.random.integers(256, size=(rows, width), dtype=np.uint8)
@@ -201,7 +206,8 @@ def _rowwise(name: str, kernels: Kernels, sample: Sample) -> Tensor:
         kernels.rope(x, sample.normal(3, 44), out)
     elif name == "swiglu":
         kernels.swiglu(x[:1], y[:1], Gating(1, 0), out[:1])
-        kernels.swiglu(x[1:], y[1:], Gating(1.7, 0.8), out[1:])
+        kernels.swiglu(x[1:2], y[1:2], Gating(1.7, 0.8), out[1:2])
+        kernels.swiglu(x[2:], y[2:], Gating(1.6, 0, 0.04, True), out[2:])
     elif name == "add_scaled":
         kernels.add_scaled(x, y, 0.3, out)
         kernels.add_scaled(None, y[:, 5:12], 2.0, out[:, 1:8])

@@ -11,12 +11,14 @@ from outsize._native import Gating
 from outsize.formats.layouts import COMPRESSED, F16, F32, FORMATS, Q8, Format
 from outsize.gpu.cases import Case, Sample, cases
 from outsize.gpu.interface import VALUE_BLOCK, Kernels, Pages, Places, Segments
+from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.memory.kv import KVCache
 from outsize.sizes import ceil_div
 
 
 def all_cases() -> list[Case]:
-    return [c for kind in (cases, gradient_cases) for c in kind(FORMATS.values(), [F16, F32, Q8])]
+    found = [c for kind in (cases, gradient_cases) for c in kind(FORMATS.values(), [F16, F32, Q8])]
+    return found + recurrent_cases(training=True)
 
 
 def gradient_cases(formats: Collection[Format], kv_formats: Collection[Format]) -> list[Case]:
@@ -101,6 +103,7 @@ def _small(name: str, kernels: Kernels, sample: Sample) -> Tensor:
     elif name == "swiglu_gradient":
         kernels.swiglu_gradient([x, y, gradient, first[:3], first[3:]], Gating(1, 0))
         kernels.swiglu_gradient([x, y, gradient, second[:3], second[3:]], Gating(1.7, 0.8))
+        kernels.swiglu_gradient([x, y, gradient, third[:3], third[3:]], Gating(1.6, 0, 0.04, True))
     elif name == "combine_gradient":
         inputs = sample.normal(6, 1100), sample.normal(3, 2), gradient
         kernels.combine_gradient([*inputs, first, second[0, :6].view(3, 2)], sample.routing(3))

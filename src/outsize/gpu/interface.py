@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from outsize._native import Gating, Routing
+from outsize._native import STATE_LAG, Gating, Routing
 from outsize.formats.layouts import Format
 from outsize.gpu.draws import Draw
 from outsize.memory.kv import KVCache
@@ -19,6 +19,8 @@ from outsize.ranks.group import Route
 VALUE_BLOCK = 128  # Attention keeps a softmax's two sums for each this many columns of a value.
 BLOCK_TOKENS = 32  # A weight's gradient takes in this many of a sequence's tokens at a time.
 Put = Callable[[np.ndarray], Tensor]
+_States = TypeVar("_States", contravariant=True)
+_Runs = TypeVar("_Runs", contravariant=True)
 
 
 class Matrix(NamedTuple):
@@ -69,6 +71,50 @@ class Segments:
     def of(cls, bounds: Sequence[int], starts: Sequence[int], put: Put) -> "Segments":
         return cls(bounds, starts, put(block_edges(bounds)))
 
+    def records(self) -> list[tuple[int, int, int, int]]:
+        """Each one's first row and end, its trunk's first row, and its start."""
+        found, trunk = [], 0
+        for (first, end), start in zip(pairwise(self.bounds), self.starts, strict=True):
+            trunk = trunk if start else first
+            found.append((first, end, trunk, start))
+        return found
+
+
+class States(NamedTuple):
+    """Where a recurrent layer's states lie. Without `places` there are none, as in training."""
+
+    segments: Segments
+    places: Places | None = None
+    pages: int = 0
+    page_floats: int = 1
+    offset: int = 0
+
+
+class DeltaShape(NamedTuple):
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def group(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def columns(self) -> int:
+        """Of all queries, keys and values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def record(self) -> int:
+        """A head's query, key and value, its decay's logarithm, and its strength."""
+        return 2 * self.key_dim + self.value_dim + 2
+
+    @property
+    def state_floats(self) -> int:
+        waiting = STATE_LAG * (self.record - self.key_dim)
+        return self.value_heads * (self.key_dim * self.value_dim + waiting)
+
 
 def block_edges(bounds: Sequence[int]) -> np.ndarray:
     firsts = (first for pair in pairwise(bounds) for first in range(*pair, BLOCK_TOKENS))
@@ -86,7 +132,38 @@ class Pages(NamedTuple):
     until: int
 
 
-class Kernels(Protocol):
+class RecurrentKernels(Protocol[_States, _Runs]):
+    """A CPU has them too, with its own way to say where sequences lie."""
+
+    def convolve(self, x: Tensor, taps: int, width: int, states: _States, out: Tensor) -> None: ...
+
+    def delta_inputs(
+        self, buffers: Sequence[Tensor], shape: DeltaShape, rates: int, biases: int
+    ) -> None:
+        """`buffers` are qkv, a, b, and room for the records."""
+
+    def delta_rule(
+        self, records: Tensor, shape: DeltaShape, states: _States, out: Tensor
+    ) -> None: ...
+
+    def convolve_gradient(
+        self, buffers: Sequence[Tensor], taps: int, width: int, runs: _Runs, sums: int
+    ) -> None:
+        """`buffers` are x, the gradient, and room for one more. `sums` are the taps'."""
+
+    def delta_inputs_gradient(
+        self, buffers: Sequence[Tensor], shape: DeltaShape, rates: int, biases: int
+    ) -> None:
+        """`buffers` are qkv, a, b, the gradient, and room for three more and for each token's share
+        of the rates' gradient."""
+
+    def delta_rule_gradient(
+        self, buffers: Sequence[Tensor], shape: DeltaShape, runs: _Runs
+    ) -> None:
+        """`buffers` are the records, the gradient, and room for one more."""
+
+
+class Kernels(RecurrentKernels[States, Segments], Protocol):
     """Each call is queued on the present stream. ops/interface.py says what they mean."""
 
     def expand(self, source: int, size: int, out: int, rows: int, columns: int) -> None:

@@ -1,6 +1,6 @@
 """The kernels in plain PyTorch. Each checks its counterpart, and stands in if that fails."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -14,13 +14,11 @@ from outsize.formats.unpack import expand, hadamard, unpack
 from outsize.gpu.draws import Draw, mix
 from outsize.gpu.interface import Group, Matrix, Pages, Places
 from outsize.gpu.reference_pages import read_head_pages, write_head_pages
+from outsize.gpu.reference_recurrence import TorchRecurrence
 
 
-class ForwardTorchKernels:
+class ForwardTorchKernels(TorchRecurrence):
     """`view` gives the bytes at an address."""
-
-    def __init__(self, view: Callable[[int, int], Tensor]) -> None:
-        self._view = view
 
     def expand(self, source: int, size: int, out: int, rows: int, columns: int) -> None:
         plain = expand(self._view(source, size).cpu(), rows, columns)
@@ -135,9 +133,6 @@ class ForwardTorchKernels:
         size = pages.cache.page_bytes(pages.format)
         return self._view(pages.address + number * pages.stride, size)
 
-    def _floats(self, address: int, count: int) -> Tensor:
-        return self._view(address, 4 * count).view(torch.float32)
-
     def _values(self, format: Format, slab: int, rows: int, columns: int) -> Tensor:
         return unpack(self._view(slab, format.matrix_bytes(rows, columns)), format, rows, columns)
 
@@ -145,7 +140,8 @@ class ForwardTorchKernels:
 def gated(gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
     if limit := gating.limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
-    return gate * (gating.steepness * gate).sigmoid() * up
+    bent = gate + gating.cubic * gate**3 if gating.cubic else gate
+    return (1 if gating.bare else gate) * (gating.steepness * bent).sigmoid() * up
 
 
 def _merge(

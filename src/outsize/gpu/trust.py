@@ -49,7 +49,7 @@ def trusted_kernels(
             "last bits may depend on the batch.",
             *(device.name, name, fault),
         )
-    names = (name for name in vars(Kernels) if not name.startswith("_"))
+    names = (name for name in dir(Kernels) if not name.startswith("_"))
     chosen = {name: getattr(reference if name in faults else kernels, name) for name in names}
     return cast(Kernels, SimpleNamespace(**chosen)), sorted(faults)
 

@@ -14,6 +14,8 @@ from outsize.memory.space import RAM, Space
 from outsize.memory.weight import ALIGNMENT
 from outsize.sizes import ceil_div, round_up
 
+MOST_STATE_PAGES = 512
+
 
 @dataclass(frozen=True, eq=False)
 class KVCache:
@@ -23,6 +25,7 @@ class KVCache:
     head_dim: int
     window: int | None = None
     narrower_values: int | None = None
+    state_floats: int = 0  # A recurrent layer has no heads, but this much for each sequence.
 
     @property
     def value_dim(self) -> int:
@@ -38,19 +41,28 @@ class KVCache:
 
 
 class PageLayout:
-    """With `shared`, the layers take turns on the same bytes, which suits whole sequences."""
+    """With `shared`, the layers take turns on the same bytes, which suits whole sequences.
+    Otherwise a sequence also has a state, if any layer is recurrent, in `state_pages` more."""
 
     def __init__(self, caches: Sequence[KVCache], format: Format, shared: bool = False) -> None:
         self.format = format
         self.offsets: dict[KVCache, int] = {}
         self.sizes: dict[int, int] = {}  # Of each layer's part, by its offset.
-        size = 0
+        self.state_offsets: dict[KVCache, int] = {}  # In floats.
+        size = state = 0
         for cache in caches:
+            self.state_offsets[cache], state = state, state + cache.state_floats * (not shared)
             self.offsets[cache] = start = 0 if shared else size
             self.sizes[start] = cache.page_bytes(format)
             size = max(size, start + self.sizes[start])
         # An odd number of blocks, or one head's pages would all compete for the same cache sets.
+        size = max(size, ceil_div(4 * state, MOST_STATE_PAGES))
         self.page_bytes = (ceil_div(size, ALIGNMENT) | 1) * ALIGNMENT
+        self.state_pages = ceil_div(4 * state, self.page_bytes)
+
+    def tokens_in(self, pages: int) -> int:
+        """Of one sequence."""
+        return (pages - self.state_pages) * PAGE_TOKENS
 
 
 class PageNumbers:

@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import os
 from collections.abc import Iterable
 from enum import Enum, auto
@@ -65,7 +66,7 @@ class WrittenFile(CheckedFile):
         try:
             with Span("disk", "write", size):
                 while done < size:
-                    done += os.pwrite(self._descriptor, data[done:], offset + done)
+                    done += self._write_some(data[done:], offset + done)
             if not self._direct:
                 os.posix_fadvise(self._descriptor, offset, size, os.POSIX_FADV_DONTNEED)
         except OSError as error:
@@ -84,6 +85,19 @@ class WrittenFile(CheckedFile):
     def close(self) -> None:
         super().close()
         os.close(self._descriptor)
+
+    def _write_some(self, data: memoryview, offset: int) -> int:
+        """A file system may accept O_DIRECT at open and refuse it at a write."""
+        was_direct = self._direct
+        try:
+            return os.pwrite(self._descriptor, data, offset)
+        except OSError as error:
+            if error.errno != errno.EINVAL or not was_direct:
+                raise
+        flags = fcntl.fcntl(self._descriptor, fcntl.F_GETFL)
+        fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags & ~os.O_DIRECT)
+        self._direct = False
+        return os.pwrite(self._descriptor, data, offset)
 
 
 def cannot_write(path: Path, error: OSError) -> BudgetError:

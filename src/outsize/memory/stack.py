@@ -16,6 +16,15 @@ class Stack(NamedTuple):
     parts: Sequence[Weight]
     runs: Sequence[int] = ()
     transposed: bool = False  # Whether each matrix is stored column by column.
+    shift: float = 0  # What is added to a vector's stored values.
+
+    @classmethod
+    def of(
+        cls, count: int, parts: Sequence[Weight], runs: Sequence[int] = (), transposed: bool = False
+    ) -> "Stack":
+        rows, *columns = parts[0].shape
+        shape = (rows * len(parts) // count, *columns)[:: -1 if transposed else 1]
+        return cls((count, *shape), parts, runs, transposed)
 
     @property
     def matrix_rows(self) -> int:

@@ -1,106 +1,28 @@
 """The pre-norm transformer that the families share, under Hugging Face's tensor names."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
-
 from torch import Tensor
 
-from outsize._native import MAX_HEAD_DIM
-from outsize.memory.kv import KVCache
+from outsize._native import Gating
 from outsize.memory.weight import Role
+from outsize.models.attention import Attention
 from outsize.models.config import Config, invalid
 from outsize.models.model import Model, Weights
-from outsize.models.rope import build_rotary
+from outsize.models.variant import Dimensions, Variant
 from outsize.ops.batch import Batch
-from outsize.ops.interface import Linear, Ops
-
-Mlp = Callable[[Ops, Tensor], Tensor]
-
-
-class Mixer(Protocol):
-    """What tokens exchange through. Its result is yet to be projected by `output`."""
-
-    cache: KVCache
-    output: Linear
-
-    def __call__(self, ops: Ops, x: Tensor, batch: Batch, /) -> Tensor: ...
-
-
-@dataclass(frozen=True)
-class Variant:
-    """How a family departs from the plain decoder."""
-
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    head_norms: bool = False  # Normalise each query and key head before RoPE.
-    row_norms: bool = False  # The same, across all heads together.
-    sinks: bool = False
-    windows: Sequence[int | None] = ()  # For each layer. Empty if none slides.
-    attention_scale: float | None = None
-    embedding_scale: float = 1.0
-    residual_scale: float = 1.0
-    logit_scale: float = 1.0
-    attention: Callable[[str], Mixer] | None = None  # Builds one of another kind, from its name.
-    mlp: Callable[[int], Mlp | None] = lambda layer: None  # Builds a layer's, if it is not plain.
-
-
-class Dimensions:
-    def __init__(self, config: Config) -> None:
-        self.hidden = config.count("hidden_size")
-        self.inner = config.count("intermediate_size")
-        self.heads = config.count("num_attention_heads")
-        self.kv_heads = config.count("num_key_value_heads", self.heads)
-        self.head_dim = config.count("head_dim", self.hidden // self.heads, MAX_HEAD_DIM)
-        self.epsilon = config.number("rms_norm_eps")
-        if self.heads % self.kv_heads or self.head_dim % 2:
-            raise invalid("num_key_value_heads must divide the heads, and head_dim must be even")
-        if config.get("hidden_act") not in ("silu", "swish"):
-            raise invalid(f"hidden_act is {config.get('hidden_act')!r}, and only silu is supported")
-        self.rotary = build_rotary(config, self.head_dim)
-
-
-class Attention:
-    def __init__(
-        self, weights: Weights, name: str, size: Dimensions, variant: Variant, window: int | None
-    ) -> None:
-        widths = {"q": size.heads, "k": size.kv_heads, "v": size.kv_heads}
-        self.qkv = [
-            weights.linear(f"{name}.{x}_proj", heads * size.head_dim, size.hidden, variant.qkv_bias)
-            for x, heads in widths.items()
-        ]
-        self.norms = [
-            weights.norm(
-                f"{name}.{x}_norm",
-                size.head_dim * (widths[x] if variant.row_norms else 1),
-                size.epsilon,
-            )
-            for x in ("qk" if variant.head_norms or variant.row_norms else "")
-        ]
-        self.output = weights.linear(
-            f"{name}.o_proj", size.hidden, size.heads * size.head_dim, variant.output_bias
-        )
-        self.sinks = (
-            weights.declare(f"{name}.sinks", Role.VECTOR, size.heads) if variant.sinks else None
-        )
-        self.rotary = size.rotary
-        self.scale = variant.attention_scale or 1 / math.sqrt(size.head_dim)
-        self.cache = KVCache(size.kv_heads, size.head_dim, window)
-
-    def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
-        q, k, v = ops.linear(x, *self.qkv)
-        if self.norms:
-            q, k = ops.rms_norm(q, self.norms[0]), ops.rms_norm(k, self.norms[1])
-        q, k = ops.rope(q, self.rotary, batch), ops.rope(k, self.rotary, batch)
-        return ops.attention(q, k, v, self.cache, self.scale, batch, self.sinks)
+from outsize.ops.interface import GELU, SILU, Linear, Ops
 
 
 class GatedMlp:
     def __init__(
-        self, weights: Weights, name: str, hidden: int, inner: int, bias: bool = False
+        self,
+        weights: Weights,
+        name: str,
+        hidden: int,
+        inner: int,
+        bias: bool = False,
+        gating: Gating = SILU,
     ) -> None:
+        self.gating = gating
         self.gate = weights.linear(f"{name}.gate_proj", inner, hidden, bias)
         self.up = weights.linear(f"{name}.up_proj", inner, hidden, bias)
         self.down = weights.linear(f"{name}.down_proj", hidden, inner, bias)
@@ -109,29 +31,31 @@ class GatedMlp:
         return ops.linear(self.inner(ops, x), self.down)[0]
 
     def inner(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.gated_linear(x, self.gate, self.up)
+        return ops.gated_linear(x, self.gate, self.up, self.gating)
 
 
 class DecoderBlock:
+    mlp_norm_name = "post_attention_layernorm"
+
     def __init__(self, weights: Weights, layer: int, size: Dimensions, variant: Variant) -> None:
         name = f"model.layers.{layer}"
-        window = variant.windows[layer] if variant.windows else None
-        self.attention_norm = weights.norm(f"{name}.input_layernorm", size.hidden, size.epsilon)
-        build = variant.attention or (lambda own: Attention(weights, own, size, variant, window))
-        self.attention = build(f"{name}.self_attn")
-        self.mlp_norm = weights.norm(f"{name}.post_attention_layernorm", size.hidden, size.epsilon)
+        self.mixer_norm = size.norm(weights, f"{name}.input_layernorm")
+        build = variant.mixer or (lambda layer: Attention(weights, layer, size, variant))
+        self.mixer = build(layer)
+        self.mlp_norm = size.norm(weights, f"{name}.{self.mlp_norm_name}")
         self.mlp = variant.mlp(layer) or GatedMlp(
-            weights, f"{name}.mlp", size.hidden, size.inner, variant.mlp_bias
-        )
+            weights, f"{name}.mlp", size.hidden, size.config.count("intermediate_size"),
+            variant.mlp_bias, GELU if variant.gelu else SILU,
+        )  # fmt: skip
         self.residual_scale = variant.residual_scale
-        self.cache = self.attention.cache
+        self.cache = self.mixer.cache
 
     def __call__(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor:
         return self.feed(ops, self.mix(ops, hidden, batch))
 
     def mix(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor:
-        mixed = self.attention(ops, ops.rms_norm(hidden, self.attention_norm), batch)
-        return ops.add_linear(hidden, mixed, self.attention.output, self.residual_scale)
+        mixed = self.mixer(ops, ops.rms_norm(hidden, self.mixer_norm), batch)
+        return ops.add_linear(hidden, mixed, self.mixer.output, self.residual_scale)
 
     def feed(self, ops: Ops, hidden: Tensor) -> Tensor:
         mlp, scale = self.mlp, self.residual_scale
@@ -145,11 +69,17 @@ def layer_count(config: Config) -> int:
     return config.count("num_hidden_layers", limit=4096)
 
 
+def layer_kinds(config: Config, other: str) -> list[str]:
+    """Its `layer_types`, each of which is full attention or the `other`."""
+    kinds = config.get("layer_types", ["full_attention"] * layer_count(config))
+    if len(kinds) != layer_count(config) or set(kinds) - {"full_attention", other}:
+        raise invalid(f"layer_types must name full_attention or {other} for each layer")
+    return list(kinds)
+
+
 def declared_windows(config: Config) -> list[int | None]:
     """Each layer's window, for families whose config lists `layer_types`."""
-    kinds = config.get("layer_types", ["full_attention"] * layer_count(config))
-    if len(kinds) != layer_count(config) or set(kinds) - {"full_attention", "sliding_attention"}:
-        raise invalid("layer_types must name full_attention or sliding_attention for each layer")
+    kinds = layer_kinds(config, "sliding_attention")
     return [None if kind == "full_attention" else config.count("sliding_window") for kind in kinds]
 
 
@@ -160,11 +90,13 @@ def shared_window(config: Config) -> list[int | None]:
     return [config.count("sliding_window")] * layer_count(config)
 
 
-def build_decoder(config: Config, weights: Weights, variant: Variant) -> Model:
-    size = Dimensions(config)
+def build_decoder(
+    config: Config, weights: Weights, variant: Variant, block: type[DecoderBlock] = DecoderBlock
+) -> Model:
+    size = Dimensions(config, variant)
     vocab_size = config.count("vocab_size")
-    blocks = [DecoderBlock(weights, layer, size, variant) for layer in range(layer_count(config))]
-    norm = weights.norm("model.norm", size.hidden, size.epsilon)
+    blocks = [block(weights, layer, size, variant) for layer in range(layer_count(config))]
+    norm = size.norm(weights, "model.norm")
     table_name, head_name = "model.embed_tokens.weight", "lm_head.weight"
     tied = config.flag("tie_word_embeddings")
     table = weights.declare(
@@ -189,6 +121,7 @@ def build_decoder(config: Config, weights: Weights, variant: Variant) -> Model:
         config.count("max_position_embeddings"),
         weights.stacks,
         weights.mixtures,
+        weights.alternatives,
     )
 
 

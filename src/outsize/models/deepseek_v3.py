@@ -1,19 +1,27 @@
 """DeepSeek V3 and R1: latent attention, and many small experts beside a shared one."""
 
-from functools import partial
+from collections.abc import Callable
 
 from torch import Tensor
 
 from outsize.memory.weight import Role
 from outsize.models.config import Config, invalid
-from outsize.models.decoder import GatedMlp, Mlp, Variant, build_decoder
+from outsize.models.decoder import GatedMlp, build_decoder
 from outsize.models.latent import LatentAttention
-from outsize.models.model import Model, Weights
+from outsize.models.model import Mlp, Model, Weights
 from outsize.models.sparse import build_sparse
+from outsize.models.variant import Variant
 from outsize.ops.interface import Groups, Ops
 
 
 def build(config: Config, weights: Weights) -> Model:
+    def mixer(layer: int) -> LatentAttention:
+        return LatentAttention(config, weights, f"model.layers.{layer}.self_attn")
+
+    return build_decoder(config, weights, Variant(mixer=mixer, mlp=grouped_mlps(config, weights)))
+
+
+def grouped_mlps(config: Config, weights: Weights) -> Callable[[int], Mlp | None]:
     dense_layers = config.get("first_k_dense_replace", 0)
     if type(dense_layers) is not int:
         raise invalid(f"first_k_dense_replace must be a whole number, not {dense_layers!r}")
@@ -22,8 +30,7 @@ def build(config: Config, weights: Weights) -> Model:
         sparse = layer >= dense_layers
         return _sparse(config, weights, f"model.layers.{layer}.mlp") if sparse else None
 
-    attention = partial(LatentAttention, config, weights)
-    return build_decoder(config, weights, Variant(attention=attention, mlp=mlp))
+    return mlp
 
 
 def _sparse(config: Config, weights: Weights, name: str) -> Mlp:

@@ -8,6 +8,8 @@ from transformers import AutoConfig
 from outsize.errors import ModelError
 from outsize.models import (
     deepseek_v3,
+    gemma3,
+    glm4_moe,
     gpt_oss,
     granite,
     granitemoe,
@@ -15,8 +17,10 @@ from outsize.models import (
     mistral,
     mixtral,
     olmoe,
+    phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
 )
 from outsize.models.config import Config, invalid
@@ -25,6 +29,8 @@ from outsize.models.model import MakeWeight, Model, Weights
 
 FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
     "deepseek_v3": deepseek_v3.build,
+    "gemma3_text": gemma3.build,
+    "glm4_moe": glm4_moe.build,
     "gpt_oss": gpt_oss.build,
     "granite": granite.build,
     "granitemoe": granitemoe.build,
@@ -32,8 +38,11 @@ FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
     "mistral": mistral.build,
     "mixtral": mixtral.build,
     "olmoe": olmoe.build,
+    "phi3": phi3.build,
     "qwen2": qwen2.build,
     "qwen3": qwen3.build,
+    "qwen3_5_moe_text": qwen3_5.build,
+    "qwen3_5_text": qwen3_5.build,
     "qwen3_moe": qwen3_moe.build,
 }
 
@@ -52,6 +61,8 @@ def read_config(stored: dict[str, Any]) -> Config:
     except Exception as error:  # Its checks raise many unrelated types.
         raise invalid(" ".join(str(error).split()).rstrip(".")) from error
     architectures = config.get("architectures", [])
+    if not isinstance(architectures, list):
+        raise invalid("architectures must be a list")
     if architectures and not any(str(name).endswith("ForCausalLM") for name in architectures):
         raise ModelError(f"{architectures[0]} does not generate text. Use a ForCausalLM model.")
     return config

@@ -2,9 +2,10 @@
 
 from outsize._native import Gating
 from outsize.models.config import Config
-from outsize.models.decoder import Mlp, Variant, build_decoder, declared_windows
-from outsize.models.model import Model, Weights
+from outsize.models.decoder import build_decoder, declared_windows
+from outsize.models.model import Mlp, Model, Weights
 from outsize.models.sparse import build_sparse
+from outsize.models.variant import Variant
 
 
 def build(config: Config, weights: Weights) -> Model:

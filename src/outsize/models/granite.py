@@ -1,8 +1,9 @@
 """Granite: Llama with four constant multipliers."""
 
 from outsize.models.config import Config
-from outsize.models.decoder import Variant, build_decoder
+from outsize.models.decoder import build_decoder
 from outsize.models.model import Model, Weights
+from outsize.models.variant import Variant
 
 
 def build(config: Config, weights: Weights) -> Model:

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from outsize.models import granite
 from outsize.models.config import Config
-from outsize.models.decoder import Mlp, build_decoder
-from outsize.models.model import Model, Weights
+from outsize.models.decoder import build_decoder
+from outsize.models.model import Mlp, Model, Weights
 from outsize.models.sparse import build_sparse
 
 

@@ -13,6 +13,7 @@ from outsize.ops.batch import Batch
 from outsize.ops.interface import Linear, Mixture, Norm, Ops
 
 MakeWeight = Callable[[str, tuple[int, ...], Role], Weight]
+Mlp = Callable[[Ops, Tensor], Tensor]
 
 
 class Weights:
@@ -22,6 +23,7 @@ class Weights:
         self._make = make
         self.declared: list[Weight] = []
         self.stacks: dict[str, Stack] = {}
+        self.alternatives: dict[str, Stack] = {}
         self.mixtures: list[Mixture] = []
 
     def declare(self, name: str, role: Role, *shape: int) -> Weight:
@@ -45,12 +47,22 @@ class Weights:
         transposed: bool = False,
     ) -> None:
         """Says that checkpoints hold `parts` as one tensor of `count` matrices or vectors."""
-        rows, *columns = parts[0].shape
-        shape = (rows * len(parts) // count, *columns)[:: -1 if transposed else 1]
-        self.stacks[name] = Stack((count, *shape), parts, runs, transposed)
+        self.stacks[name] = Stack.of(count, parts, runs, transposed)
 
-    def norm(self, name: str, width: int, epsilon: float) -> Norm:
-        return Norm(self.declare(f"{name}.weight", Role.VECTOR, width), epsilon)
+    def norm(self, name: str, width: int, epsilon: float, shift: float = 0) -> Norm:
+        gain = self.declare(f"{name}.weight", Role.VECTOR, width)
+        if shift:
+            self.stacks[gain.name] = Stack(gain.shape, [gain], shift=shift)
+        return Norm(gain, epsilon)
+
+
+class Mixer(Protocol):
+    """What tokens exchange through. Its result is yet to be projected by `output`."""
+
+    cache: KVCache
+    output: Linear
+
+    def __call__(self, ops: Ops, x: Tensor, batch: Batch, /) -> Tensor: ...
 
 
 class Block(Protocol):
@@ -81,6 +93,7 @@ class Model:
     context: int
     stacks: Mapping[str, Stack]
     mixtures: Sequence[Mixture]
+    alternatives: Mapping[str, Stack]  # Tensors that a checkpoint may hold in place of others.
 
     @property
     def buffers(self) -> list[Weight]:

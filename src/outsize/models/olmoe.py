@@ -1,9 +1,10 @@
 """OLMoE: a mixture of experts, and one norm across all the queries and one across all the keys."""
 
 from outsize.models.config import Config, invalid
-from outsize.models.decoder import Mlp, Variant, build_decoder
-from outsize.models.model import Model, Weights
+from outsize.models.decoder import build_decoder
+from outsize.models.model import Mlp, Model, Weights
 from outsize.models.sparse import build_sparse
+from outsize.models.variant import Variant
 
 
 def build(config: Config, weights: Weights) -> Model:

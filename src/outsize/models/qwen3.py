@@ -1,8 +1,9 @@
 """Qwen3: a norm on each query and key head."""
 
 from outsize.models.config import Config
-from outsize.models.decoder import Variant, build_decoder, declared_windows
+from outsize.models.decoder import build_decoder, declared_windows
 from outsize.models.model import Model, Weights
+from outsize.models.variant import Variant
 
 
 def build(config: Config, weights: Weights) -> Model:

@@ -1,9 +1,10 @@
 """Qwen3 with a mixture of experts in some or all of its layers."""
 
 from outsize.models.config import Config
-from outsize.models.decoder import Mlp, Variant, build_decoder, shared_window
-from outsize.models.model import Model, Weights
+from outsize.models.decoder import build_decoder, shared_window
+from outsize.models.model import Mlp, Model, Weights
 from outsize.models.sparse import build_sparse
+from outsize.models.variant import Variant
 
 
 def build(config: Config, weights: Weights) -> Model:

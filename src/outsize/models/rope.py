@@ -1,4 +1,5 @@
-"""Rotary frequencies and their scalings: linear, Llama 3's, and YaRN (Peng et al., 2023).
+"""Rotary frequencies and their scalings: linear, Llama 3's, YaRN (Peng et al., 2023), and LongRoPE
+(Ding et al., 2024).
 
 Powers and logarithms are taken in decimal arithmetic, which, unlike libm, is the same everywhere.
 """
@@ -11,18 +12,37 @@ from outsize.models.config import Config, invalid
 from outsize.ops.interface import Rotary
 
 _DECIMAL = Context(prec=24)
+_TRAINED = "original_max_position_embeddings"
 
 
-def build_rotary(config: Config, head_dim: int) -> Rotary:
+def build_rotary(config: Config, head_dim: int, partial: bool = False) -> Rotary:
     rope = Config(config.get("rope_parameters", {}))
     kind = rope.get("rope_type", "default")
-    if kind not in _SCALINGS:
+    if not isinstance(kind, str) or kind not in _SCALINGS:
         raise invalid(f"the RoPE type {kind!r} is not one of {', '.join(_SCALINGS)}")
-    if rope.number("partial_rotary_factor", 1) != 1:
+    if (share := rope.number("partial_rotary_factor", 1)) != 1 and not partial:
         raise invalid("partial_rotary_factor is not supported for this family")
+    if share > 1 or (head_dim := int(head_dim * share)) % 2 or not head_dim:
+        raise invalid("partial_rotary_factor must leave an even part of each head")
     base = Decimal(rope.number("rope_theta"))
     plain = [float(_DECIMAL.power(base, Decimal(-i / head_dim))) for i in range(0, head_dim, 2)]
     return _SCALINGS[kind](plain, rope, config)
+
+
+def for_context(config: Config, longest: int | None) -> Config:
+    """LongRoPE has one table for the context that was first trained, and one for longer ones.
+    `transformers` changes over as a sequence grows, which would make its keys depend on its length.
+    So the `longest` context chooses, and unless it is given the model keeps to the first."""
+    rope = Config(config.get("rope_parameters", {}))
+    if rope.get("rope_type") != "longrope" or rope.get("short_factor") == rope.get("long_factor"):
+        return config
+    trained, most = rope.count(_TRAINED), config.count("max_position_embeddings")
+    if longest and longest > trained:
+        return config
+    own = {**rope.values, "factor": rope.number("factor", most / trained)}
+    return Config(
+        {**config.values, "rope_parameters": own, "max_position_embeddings": min(trained, most)}
+    )
 
 
 def score_amplitude(config: Config) -> float:
@@ -57,7 +77,7 @@ def _linear(plain: list[float], rope: Config, config: Config) -> Rotary:
 
 def _llama3(plain: list[float], rope: Config, config: Config) -> Rotary:
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    trained = rope.count("original_max_position_embeddings")
+    trained = rope.count(_TRAINED)
 
     def stretched(frequency: float) -> float:
         turns = trained * frequency / math.tau
@@ -67,7 +87,7 @@ def _llama3(plain: list[float], rope: Config, config: Config) -> Rotary:
 
 
 def _yarn(plain: list[float], rope: Config, config: Config) -> Rotary:
-    trained = rope.count("original_max_position_embeddings")
+    trained = rope.count(_TRAINED)
     factor = rope.number("factor", config.count("max_position_embeddings") / trained)
 
     def pair_making(turns: float) -> float:
@@ -89,9 +109,25 @@ def _yarn(plain: list[float], rope: Config, config: Config) -> Rotary:
     )
 
 
+def _longrope(plain: list[float], rope: Config, config: Config) -> Rotary:
+    trained, most = rope.count(_TRAINED), config.count("max_position_embeddings")
+    key, factor = (
+        "long_factor" if most > trained else "short_factor",
+        rope.number("factor", most / trained),
+    )
+    if not isinstance(factors := rope.get(key), list) or len(factors) != len(plain):
+        raise invalid(f"{key} must be a list of {len(plain)} numbers")
+    suggested = math.sqrt(1 + _log(max(factor, 1)) / _log(max(trained, 2)))
+    return Rotary(
+        tuple(f / Config({key: own}).number(key) for f, own in zip(plain, factors, strict=True)),
+        rope.number("attention_factor", suggested),
+    )
+
+
 _SCALINGS: dict[str, Callable[[list[float], Config, Config], Rotary]] = {
     "default": _default,
     "linear": _linear,
     "llama3": _llama3,
+    "longrope": _longrope,
     "yarn": _yarn,
 }

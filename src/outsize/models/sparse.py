@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from outsize.memory.stack import Stack
 from outsize.memory.weight import Role
 from outsize.models.config import Config, invalid
 from outsize.models.model import Weights
@@ -48,6 +49,10 @@ def build_sparse(
     ]
     gates, ups, downs = zip(*experts, strict=True)
     mixture = Mixture(scorer, gates, ups, downs, top_k, normalise)
+    # `transformers` may save a layer's experts as it holds them, in two tensors.
+    inputs = [x.weight for pair in zip(gates, ups, strict=True) for x in pair]
+    for kind, parts in ("gate_up", inputs), ("down", [x.weight for x in downs]):
+        weights.alternatives[f"{name}.experts.{kind}_proj"] = Stack.of(count, parts)
     if weights.mixtures:
         weights.mixtures[-1].following = mixture
     weights.mixtures.append(mixture)

@@ -2,24 +2,31 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
 from outsize._native import Gating, Routing
+from outsize.gpu.interface import RecurrentKernels
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
 from outsize.ops.holdings import Factors, Mover, TrainedHoldings
-from outsize.ops.interface import Linear, Norm, PerHead
+from outsize.ops.interface import Linear, Norm, PerHead, Recurrence
 from outsize.ops.leasing import groups, ungrouped
 
 
 class Backward(ABC):
     """For one set of rows."""
 
-    def __init__(self, store: TrainedHoldings, mover: Mover) -> None:
-        self._store, self._mover = store, mover
+    def __init__(
+        self,
+        store: TrainedHoldings,
+        mover: Mover,
+        recurrent: RecurrentKernels[Any, Any],
+        runs: object,
+    ) -> None:
+        self._store, self._mover, self._recurrent, self._runs = store, mover, recurrent, runs
         self._take = store.workspace.take
 
     def trains(self, *weights: Weight | None) -> bool:
@@ -64,6 +71,23 @@ class Backward(ABC):
                 if saved:
                     expert._to_weights(layer, own, slope, None)
         return out
+
+    def recur(self, saved: Sequence[Tensor], layer: Recurrence, gradient: Tensor) -> list[Tensor]:
+        """`saved` holds qkv, a, b, and the `recurrent_inputs`."""
+        (qkv, a, b, convolved, records), kernels = saved, self._recurrent
+        slopes, to_qkv, *outs = (self._take(*x.shape) for x in (records, qkv, qkv, a, b, a))
+        kernels.delta_rule_gradient([records, gradient, slopes], layer.shape, self._runs)
+        taps, rates, biases = map(self._store.vector, (layer.taps, layer.rates, layer.biases))
+        kernels.delta_inputs_gradient([convolved, a, b, slopes, *outs], layer.shape, rates, biases)
+        to_convolved, to_a, to_b, to_rates = outs
+        for weight, shares in (layer.rates, to_rates), (layer.biases, to_a):
+            for sums in filter(None, self._vector_sums(weight)):
+                self._to_bias(shares, sums)
+        for sums in self._vector_sums(layer.taps):
+            kernels.convolve_gradient(
+                [qkv, to_convolved, to_qkv], taps, layer.width, self._runs, sums
+            )
+        return [to_qkv, to_a, to_b]
 
     @abstractmethod
     def embed(self, table: Weight, batch: Batch, gradient: Tensor) -> None: ...

@@ -4,12 +4,28 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from outsize._native import PAGE_TOKENS
 from outsize.memory.adapters import Adapter
+
+
+class State(NamedTuple):
+    """A sequence's recurrent state in one step. Tokens from `firm` on wait beside it, so the next
+    step may start at any of them. There may be STATE_LAG of those."""
+
+    source: list[int]  # The pages that it is read from,
+    target: list[int]  # and written to.
+    taken: int  # How many tokens it has taken in,
+    firm: int  # and is to have.
+
+    def entries(self) -> list[int]:
+        """Kernels find these just before the sequence's pages, and count from their end."""
+        pairs = zip(reversed(self.target), reversed(self.source), strict=True)
+        return [*chain.from_iterable(pairs), self.firm, self.taken]
 
 
 @dataclass(frozen=True)
@@ -19,6 +35,7 @@ class Segment:
     pages: Sequence[int]  # The sequence's KV pages, from position 0.
     adapter: Adapter | None = None
     far: bool = False  # Whether its pages are in RAM, beside a GPU's.
+    state: State | None = None
 
 
 class Batch:
@@ -36,6 +53,8 @@ class Batch:
             self.adapters += [segment.adapter] * count
             self.bounds.append(len(self.token_ids))
             positions.extend(range(segment.start, segment.start + count))
+            if segment.state:
+                table.extend(segment.state.entries())
             starts.extend([len(table)] * count)
             table.extend(segment.pages)
         self.addresses = positions.buffer_info()[0], starts.buffer_info()[0], table.buffer_info()[0]

@@ -20,6 +20,7 @@ from outsize.ops.batch import Batch
 from outsize.ops.cpu_attention import attend
 from outsize.ops.cpu_experts import CpuExperts
 from outsize.ops.cpu_heads import Result, multiply_heads
+from outsize.ops.cpu_recurrence import CpuRecurrence
 from outsize.ops.holdings import Holdings
 from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
 from outsize.ops.leasing import LeasingOps, own_waves
@@ -75,11 +76,10 @@ class CpuOps(LeasingOps):
     def __init__(
         self, cpu: _native.Cpu, store: Holdings, adapters: Sequence[Adapter | None] = ()
     ) -> None:
-        super().__init__(store.workspace)
+        super().__init__(store, CpuRecurrence(cpu))
         self.attention_seconds, self.take = 0.0, self._take
         self.experts = CpuExperts(cpu, store)
         self._cpu = cpu
-        self._store = store
         self._rope_tables: dict[Rotary, tuple[Batch, Tensor]] = {}
         self._rows, self.adapted = len(adapters), adapted_runs(store, adapters)
 
@@ -244,6 +244,11 @@ class CpuOps(LeasingOps):
         if count:
             destination, source = out.data_ptr() + 4 * to, x.data_ptr() + 4 * first
             self._cpu.copy_columns(destination, out.shape[1], source, x.shape[1], len(x), count)
+
+    def _states(self, batch: Batch, offset: int) -> tuple[int, ...]:
+        (positions, starts, table), kv = batch.addresses, self._store.kv
+        table *= bool(batch.segments[0].state)
+        return len(batch), positions, starts, table, kv.address, kv.layout.page_bytes // 4, offset
 
     def _foresee(self, x: Tensor, layer: Mixture | None, cache: ExpertCache) -> None:
         """The hidden state changes little in a layer, so the next router can guess from it."""

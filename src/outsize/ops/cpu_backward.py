@@ -13,6 +13,7 @@ from outsize.ops.batch import Batch
 from outsize.ops.cpu import lookups_by_slab
 from outsize.ops.cpu_attention import attention_shape
 from outsize.ops.cpu_heads import Result, multiply_heads
+from outsize.ops.cpu_recurrence import CpuRecurrence, Runs
 from outsize.ops.holdings import TrainedHoldings
 from outsize.ops.interface import Norm, PerHead
 
@@ -23,7 +24,7 @@ class CpuBackward(Backward):
     def __init__(
         self, cpu: _native.Cpu, store: TrainedHoldings, bounds: Sequence[int], starts: Sequence[int]
     ) -> None:
-        super().__init__(store, cpu)
+        super().__init__(store, cpu, CpuRecurrence(cpu), Runs(bounds, starts))
         self._cpu, self._bounds, self._starts = cpu, bounds, starts
 
     def embed(self, table: Weight, batch: Batch, gradient: Tensor) -> None:

@@ -20,7 +20,16 @@ from outsize.ops.batch import Batch, Segment
 from outsize.ops.cpu import CpuOps
 from outsize.ops.divided_experts import DividedExperts
 from outsize.ops.gpu import GpuOps
-from outsize.ops.interface import SILU, Compounds, Linear, Mixture, Norm, PerHead, Rotary
+from outsize.ops.interface import (
+    SILU,
+    Compounds,
+    Linear,
+    Mixture,
+    Norm,
+    PerHead,
+    Recurrence,
+    Rotary,
+)
 from outsize.ops.sizing import SizingOps
 from outsize.ranks.group import Ranks
 
@@ -104,6 +113,14 @@ class DividedOps(Compounds):
         head_dim = 2 * len(rotary.frequencies)
         return self._by_runs(x, head_dim, lambda own: self._ops.rope(own, rotary, batch))
 
+    def partial_rope(self, x: Held, rotary: Rotary, head_dim: int, batch: Batch) -> Held:  # type: ignore[override]
+        turn = partial(self._ops.partial_rope, rotary=rotary, head_dim=head_dim, batch=batch)
+        return self._by_runs(x, head_dim, turn)
+
+    def recur(self, qkv: Held, a: Held, b: Held, layer: Recurrence, batch: Batch) -> Tensor:
+        """Every rank keeps the whole state."""
+        return self._ops.recur(self.whole(qkv), self.whole(a), self.whole(b), layer, batch)
+
     def attention(
         self,
         q: Held,
@@ -133,9 +150,11 @@ class DividedOps(Compounds):
             out, [head * widths[0] // cache.head_dim * cache.value_dim for head in heads]
         )
 
-    def swiglu(self, gate: Divided, up: Divided, gating: Gating = SILU) -> Held:
-        assert gate.edges == up.edges
-        return self._by_runs(gate, 1, lambda own: self._ops.swiglu(own, up.own, gating))
+    def swiglu(self, gate: Held, up: Held, gating: Gating = SILU) -> Held:
+        if isinstance(gate, Tensor):
+            return self._ops.swiglu(gate, self.whole(up), gating)
+        ups = self._narrowed(up, gate.edges)
+        return self._by_runs(gate, 1, lambda own: self._ops.swiglu(own, ups, gating))
 
     def mixture(self, x: Held, layer: Mixture) -> Tensor:
         return self._division.experts.run_everywhere(self._ops, self.whole(x), layer)

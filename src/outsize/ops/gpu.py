@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from outsize._native import PAGE_TOKENS, PANEL_ROWS, Gating, Routing
-from outsize.gpu.interface import VALUE_BLOCK, Matrix, Pages, Places
+from outsize.gpu.interface import VALUE_BLOCK, Matrix, Pages, Places, Segments, States
 from outsize.memory.adapters import Adapter
 from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVCache
@@ -33,13 +33,14 @@ class GpuOps(LeasingOps):
     attention_seconds = 0.0  # It is not timed apart.
 
     def __init__(self, gpu: Gpu, store: Holdings, adapters: Sequence[Adapter | None] = ()) -> None:
-        super().__init__(store.workspace)
-        self._gpu, self._kernels, self._store = gpu, gpu.kernels, store
+        super().__init__(store, gpu.kernels)
+        self._gpu, self._kernels = gpu, gpu.kernels
         self.experts = GpuExperts(gpu, store)
         self._put, self.take = gpu.device.put, self._take
         self.adapted = adapted_runs(store, adapters)
         self._rope_tables: dict[tuple[Rotary, Batch, int], Tensor] = {}
         self._places: dict[Batch, list[Places]] = {}
+        self._segments: dict[Batch, Segments] = {}
 
     def embed(self, table: Weight, batch: Batch) -> Tensor:
         out, lookups = self._take(len(batch), table.shape[1]), lookups_by_slab(table, batch)
@@ -197,6 +198,13 @@ class GpuOps(LeasingOps):
                 own = bias and bias + 4 * first
                 matrix = Matrix(weight.format, rows, x.shape[1], weight.slab_rows, slabs, own)
                 self._kernels.matmul(inputs, matrix, out[:, first : first + rows])
+
+    def _states(self, batch: Batch, offset: int) -> States:
+        if batch not in self._segments:
+            starts = [segment.start for segment in batch.segments]
+            self._segments[batch] = Segments.of(batch.bounds, starts, self._put)
+        places, kv = self._places_of(batch)[0] if batch.segments[0].state else None, self._store.kv
+        return States(self._segments[batch], places, kv.address, kv.layout.page_bytes // 4, offset)
 
     def _vector(self, weight: Weight | None) -> int:
         return self._store.vector(weight) if weight else 0

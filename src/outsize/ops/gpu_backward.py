@@ -23,9 +23,9 @@ class GpuBackward(Backward):
     def __init__(
         self, gpu: Gpu, store: TrainedHoldings, bounds: Sequence[int], starts: Sequence[int]
     ) -> None:
-        super().__init__(store, gpu.kernels)
         self._gpu, self._kernels = gpu, gpu.kernels
         self._segments = Segments.of(bounds, starts, gpu.device.put)
+        super().__init__(store, gpu.kernels, gpu.kernels, self._segments)
 
     def embed(self, table: Weight, batch: Batch, gradient: Tensor) -> None:
         lookups = lookups_by_slab(table, batch)

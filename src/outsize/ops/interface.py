@@ -8,14 +8,16 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from outsize._native import ExpertMatrix, ExpertShape, Gating, Routing
+from outsize._native import STATE_LAG, ExpertMatrix, ExpertShape, Gating, Routing
 from outsize.errors import ModelError
+from outsize.gpu.interface import DeltaShape
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
 from outsize.sizes import ceil_div
 
-SILU = Gating(1, 0)
+SILU, SIGMOID = Gating(1, 0), Gating(1, 0, bare=True)
+GELU = Gating(1.5957691216057308, 0, cubic=0.044715)  # Its form with tanh.
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,27 @@ class Norm:
 class Rotary:
     frequencies: tuple[float, ...]  # Radians per position, for each pair of a head's columns.
     amplitude: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    shape: DeltaShape
+    taps: Weight  # Each column's in turn, the oldest input's first.
+    rates: Weight  # These two are for each value head.
+    biases: Weight
+
+    @property
+    def width(self) -> int:
+        return self.taps.shape[0] // self.shape.columns
+
+    @property
+    def input_floats(self) -> int:
+        """Its state begins with the latest inputs."""
+        return (STATE_LAG + self.width - 1) * self.shape.columns
+
+    @cached_property
+    def cache(self) -> KVCache:
+        return KVCache(0, 0, state_floats=self.input_floats + self.shape.state_floats)
 
 
 class Groups(NamedTuple):
@@ -128,6 +151,14 @@ class Ops(Protocol):
     def rope(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
         """Rotates column i of each head with column i + head_dim / 2."""
 
+    def partial_rope(self, x: Tensor, rotary: Rotary, head_dim: int, batch: Batch) -> Tensor:
+        """The same for the first columns of each head, as many as `rotary` covers."""
+
+    def recur(self, qkv: Tensor, a: Tensor, b: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
+        """Convolves qkv causally, applies silu, and scales each query and key to length 1. Each
+        value head's matrix S then decays by exp(-exp(rate) * softplus(a + bias)), gains
+        sigmoid(b) * k (v - S.T k).T, and gives S.T q / sqrt(key_dim)."""
+
     def attention(
         self,
         q: Tensor,
@@ -163,6 +194,12 @@ class Ops(Protocol):
 
 class Compounds:
     """Operations that are defined by others. Kernels may fuse them, to the same bits."""
+
+    def partial_rope(self: Ops, x: Tensor, rotary: Rotary, head_dim: int, batch: Batch) -> Tensor:
+        if (width := 2 * len(rotary.frequencies)) == head_dim:
+            return self.rope(x, rotary, batch)
+        turned, plain = self.split(x, width, head_dim - width)
+        return self.join(self.rope(turned, rotary, batch), plain, x.shape[1] // head_dim)
 
     def gated_linear(
         self: Ops, x: Tensor, gate: Linear, up: Linear, gating: Gating = SILU

@@ -1,16 +1,18 @@
-"""What operations on any kernels share: mixtures whose experts are leased like other weights."""
+"""What operations on any kernels share: recurrent layers, and experts leased like other weights."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
 from outsize._native import Gating, Routing
+from outsize.gpu.interface import RecurrentKernels
 from outsize.memory.experts import ExpertCache, Wave
-from outsize.ops.holdings import Room
-from outsize.ops.interface import SILU, Compounds, Linear, Mixture
+from outsize.ops.batch import Batch
+from outsize.ops.holdings import Holdings
+from outsize.ops.interface import SILU, Compounds, Linear, Mixture, Recurrence
 
 
 def groups(routing: Routing, *matrices: Tensor) -> Iterator[list[Tensor]]:
@@ -57,8 +59,28 @@ class Grouping(Protocol):
 
 
 class LeasingOps(Compounds, ABC):
-    def __init__(self, workspace: Room) -> None:
-        self._take = workspace.take
+    def __init__(self, store: Holdings, recurrent: RecurrentKernels[Any, Any]) -> None:
+        self._store, self._recurrent, self._take = store, recurrent, store.workspace.take
+
+    def recur(self, qkv: Tensor, a: Tensor, b: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
+        records, shape = self.recurrent_inputs(qkv, a, b, layer, batch)[1], layer.shape
+        offset = self._store.kv.layout.state_offsets[layer.cache] + layer.input_floats
+        out = self._take(len(qkv), shape.value_heads * shape.value_dim)
+        self._recurrent.delta_rule(records, shape, self._states(batch, offset), out)
+        return out
+
+    def recurrent_inputs(
+        self, qkv: Tensor, a: Tensor, b: Tensor, layer: Recurrence, batch: Batch
+    ) -> list[Tensor]:
+        """The convolution's result, and each head's record."""
+        shape, vector = layer.shape, self._store.vector
+        assert (qkv.shape[1], a.shape[1], b.shape[1]) == (shape.columns, *[shape.value_heads] * 2)
+        outs = [self._take(len(qkv), n) for n in (shape.columns, shape.value_heads * shape.record)]
+        states = self._states(batch, self._store.kv.layout.state_offsets[layer.cache])
+        self._recurrent.convolve(qkv, vector(layer.taps), layer.width, states, outs[0])
+        vectors = vector(layer.rates), vector(layer.biases)
+        self._recurrent.delta_inputs([outs[0], a, b, outs[1]], shape, *vectors)
+        return outs
 
     def outputs(self, x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:
         """Room for what `linear` gives."""
@@ -75,6 +97,10 @@ class LeasingOps(Compounds, ABC):
 
     @abstractmethod
     def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor: ...
+
+    @abstractmethod
+    def _states(self, batch: Batch, offset: int) -> object:
+        """Where its sequences' states lie, as the kernels take that."""
 
     @abstractmethod
     def _multiply(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None: ...

@@ -1,6 +1,7 @@
 """The operations in plain PyTorch: what the kernels are tested against."""
 
 from collections.abc import Mapping
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -9,10 +10,21 @@ from torch.nn import functional
 from outsize._native import GROUP_COLUMNS, PAGE_TOKENS, Gating
 from outsize.formats.layouts import Format
 from outsize.formats.unpack import DTYPES, hadamard
+from outsize.gpu.reference import gated
+from outsize.gpu.reference_recurrence import convolved, delta_records, delta_step
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
-from outsize.ops.interface import SILU, Compounds, Linear, Mixture, Norm, PerHead, Rotary
+from outsize.ops.interface import (
+    SILU,
+    Compounds,
+    Linear,
+    Mixture,
+    Norm,
+    PerHead,
+    Recurrence,
+    Rotary,
+)
 
 
 def round_activations(x: Tensor) -> Tensor:
@@ -46,6 +58,7 @@ class ReferenceOps(Compounds):
         self._values = values
         self._kv_format = kv_format
         self._slots: dict[tuple[KVCache, int, int], Tensor] = {}
+        self._inputs: dict[tuple[Recurrence, int], Tensor] = {}
 
     def embed(self, table: Weight, batch: Batch) -> Tensor:
         return self._values[table.name][batch.token_ids, : table.shape[1]]
@@ -84,6 +97,23 @@ class ReferenceOps(Compounds):
         rotated = [first * cosine - second * sine, second * cosine + first * sine]
         return torch.stack(rotated, dim=2).view_as(x)
 
+    def recur(self, qkv: Tensor, a: Tensor, b: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
+        """It keeps every sequence's inputs, and starts from the first each time."""
+        shape, outs = layer.shape, []
+        taps, *vectors = (self._values[w.name] for w in (layer.taps, layer.rates, layer.biases))
+        for segment, rows in zip(batch.segments, pairwise(batch.bounds), strict=True):
+            key, new = (layer, segment.pages[0]), torch.cat([qkv, a, b], 1)[slice(*rows)]
+            self._inputs[key] = x = torch.cat([self._inputs.get(key, new)[: segment.start], new])
+            x, *gates = x.split([shape.columns, shape.value_heads, shape.value_heads], 1)
+            x = convolved(
+                functional.pad(x, (0, 0, layer.width - 1, 0)), taps.view(shape.columns, -1)
+            )
+            matrix = x.new_zeros(shape.value_heads, shape.key_dim, shape.value_dim)
+            for position, record in enumerate(delta_records([x, *gates, *vectors], shape)):
+                matrix, result = delta_step(matrix, record, shape)
+                outs += [result] * (position >= segment.start)
+        return torch.stack(outs)
+
     def attention(
         self,
         q: Tensor,
@@ -114,9 +144,7 @@ class ReferenceOps(Compounds):
         return torch.stack(outs)
 
     def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor:
-        if limit := gating.limit:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
-        return gate * (gating.steepness * gate).sigmoid() * up
+        return gated(gate, up, gating)
 
     def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
         (logits,) = self.linear(x, layer.router)

@@ -9,7 +9,16 @@ from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.memory.workspace import allocation_bytes
 from outsize.ops.batch import Batch
-from outsize.ops.interface import SILU, Compounds, Linear, Mixture, Norm, PerHead, Rotary
+from outsize.ops.interface import (
+    SILU,
+    Compounds,
+    Linear,
+    Mixture,
+    Norm,
+    PerHead,
+    Recurrence,
+    Rotary,
+)
 from outsize.sizes import ceil_div
 
 
@@ -49,6 +58,12 @@ class SizingOps(Compounds):
 
     def rope(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
         return self.take(*x.shape)
+
+    def recur(self, qkv: Tensor, a: Tensor, b: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
+        shape = layer.shape
+        self.take(len(qkv), shape.columns)
+        self.take(len(qkv), shape.value_heads * shape.record)
+        return self.take(len(qkv), shape.value_heads * shape.value_dim)
 
     def attention(
         self,

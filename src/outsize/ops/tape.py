@@ -13,7 +13,16 @@ from outsize.ops.backward import Backward
 from outsize.ops.batch import Batch
 from outsize.ops.cpu import CpuOps
 from outsize.ops.gpu import GpuOps
-from outsize.ops.interface import SILU, Compounds, Linear, Mixture, Norm, PerHead, Rotary
+from outsize.ops.interface import (
+    SILU,
+    Compounds,
+    Linear,
+    Mixture,
+    Norm,
+    PerHead,
+    Recurrence,
+    Rotary,
+)
 from outsize.ops.leasing import Grouping
 
 Saved = Callable[[], Tensor]
@@ -132,6 +141,17 @@ class Tape(Compounds):
         ops = self._ops
         out = ops.rope(x, rotary, batch)
         return self._record(lambda g: [ops.rope(g, rotary, batch, direction=-1)], [x], [out])[0]
+
+    def recur(self, qkv: Tensor, a: Tensor, b: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
+        ops, backward, saved = self._ops, self._backward, [self._save(x) for x in (qkv, a, b)]
+
+        def rule(gradient: Tensor) -> list[Tensor]:
+            x, y, z = (each() for each in saved)
+            inputs = [x, y, z, *ops.recurrent_inputs(x, y, z, layer, batch)]
+            return backward.recur(inputs, layer, gradient)
+
+        trains = backward.trains(layer.taps, layer.rates, layer.biases)
+        return self._record(rule, [qkv, a, b], [ops.recur(qkv, a, b, layer, batch)], trains)[0]
 
     def attention(
         self,

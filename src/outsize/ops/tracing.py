@@ -8,7 +8,7 @@ from torch import Tensor
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch, Segment
-from outsize.ops.interface import Linear, Mixture, Norm, Ops, PerHead, Rotary
+from outsize.ops.interface import Linear, Mixture, Norm, Ops, PerHead, Recurrence, Rotary
 from outsize.ops.sizing import SizingOps
 
 ONE_TOKEN = Batch([Segment([0], 0, [0])])
@@ -49,6 +49,13 @@ class Trace(SizingOps):
 
     def rope(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
         return x
+
+    def partial_rope(self, x: Tensor, rotary: Rotary, head_dim: int, batch: Batch) -> Tensor:
+        return x
+
+    def recur(self, qkv: Tensor, a: Tensor, b: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
+        self._note(layer.taps, layer.rates, layer.biases)
+        return super().recur(qkv, a, b, layer, batch)
 
     def attention(
         self,

@@ -38,6 +38,7 @@ class Demand:
     attention_bytes: Counter[int | None]
     activation_bytes: int  # That one token's pass writes.
     blocks: int
+    state_floats: int
 
     @classmethod
     def of(cls, model: Model, kv_format: Format) -> "Demand":
@@ -58,7 +59,8 @@ class Demand:
             operations[block.cache.window] += ops.attention_operations
             reads[block.cache.window] += block.cache.page_bytes(kv_format) // PAGE_TOKENS
             written += ops.peak
-        return cls(parameters, sizes, operations, reads, written, len(model.blocks))
+        state = sum(block.cache.state_floats for block in model.blocks)
+        return cls(parameters, sizes, operations, reads, written, len(model.blocks), state)
 
     def products(self, step: Step) -> Iterator[tuple[Format, Amount]]:
         for (format, use, is_head), count in self.parameters.items():
@@ -67,7 +69,10 @@ class Demand:
             yield format, Amount(2 * rows * count, chance * self.sizes[format, use, is_head])
 
     def attention(self, step: Step) -> Amount:
-        operations = size = 0.0
+        operations, size = (
+            6.0 * step.rows * self.state_floats,
+            8.0 * step.sequences * self.state_floats,
+        )
         for window, each in self.attention_operations.items():
             seen = step.context + (step.tokens + 1) / 2
             operations += step.rows * each * min(seen, window or seen)

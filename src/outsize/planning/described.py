@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from outsize._native import PANEL_ROWS
+from outsize.formats.gguf_blocks import BLOCKS
 from outsize.formats.layouts import COMPRESSED, FP8, MXFP4, Format
 from outsize.memory.drive import ReadPattern
 from outsize.planning.hardware import GpuHardware, Hardware
@@ -39,7 +40,11 @@ class DescribedProfile(HardwareProfile):
                 reading or own.bytes_per_second,
             )
         if peak:
-            each = CODED_OPERATIONS if format in (COMPRESSED, FP8, MXFP4) else PLAIN_OPERATIONS
+            each = (
+                CODED_OPERATIONS
+                if format in (COMPRESSED, FP8, MXFP4, *BLOCKS)
+                else PLAIN_OPERATIONS
+            )
             reading = min(
                 reading, peak / each * format.block_bytes / (PANEL_ROWS * format.block_columns)
             )

@@ -70,7 +70,9 @@ def make_gpu_plan(
     ends = [0, *accumulate(slab.size for slab in absent)]
     kept = bisect_right(ends, ram_room) - 1
     spill = own.spill and _back(own.spill, needs, ram_room - ends[kept], budget.spill_disk)
-    longest = PAGE_TOKENS * max(own.kv_pages, spill.resident_pages + spill.pages if spill else 0)
+    longest = needs.kv.tokens_in(
+        max(own.kv_pages, spill.resident_pages + spill.pages if spill else 0)
+    )
     if longest < (budget.max_model_len or 0):
         raise BudgetError(
             f"Only {longest:,} tokens of context fit in the GPU, --ram and the cache folder "
@@ -97,6 +99,7 @@ def make_gpu_plan(
         kv_pages=own.kv_pages,
         kv_page=needs.kv.page_bytes,
         adapters=own.adapters,
+        state_pages=needs.kv.state_pages,
         spill=spill if longest > PAGE_TOKENS * own.kv_pages else None,
         gpu=GpuShare(
             vram,
@@ -127,7 +130,7 @@ def _least(needs: Needs, context: int, tokens: int, slots: int) -> int:
 
 def _divide(needs: Needs, context: int, capacity: int) -> _Division:
     pins, layout, least_kv = needs.pins, needs.kv, _least_kv(needs, context)
-    one_adapter, wanted = max(needs.adapters, default=0), ceil_div(context, PAGE_TOKENS)
+    one_adapter, wanted = max(needs.adapters, default=0), needs.kv_pages(context)
     tokens, slots = planner.choose_buffers(
         needs, capacity - one_adapter - least_kv, STEP_TOKENS, capacity // 8, capacity // 8
     )
@@ -147,7 +150,7 @@ def _divide(needs: Needs, context: int, capacity: int) -> _Division:
         kv_pages = (kv_room - spill_ring_bytes(layout, kv_slots)) // layout.page_bytes
         resident = kv_pages * 3 // 4 // SEGMENT_PAGES * SEGMENT_PAGES
         spill = Spill(resident, wanted - resident, kv_slots)
-    room = rest - needs.kv_bytes(kv_pages * PAGE_TOKENS)
+    room = rest - arena.footprint(kv_pages * layout.page_bytes)
     return _Division(tokens, slots, one_adapter + more, kv_pages, spill, room)
 
 

@@ -30,7 +30,7 @@ class Needs:
     head_bytes: int
     adapters: Sequence[int]  # The size of each.
     expert_use: float  # The share of the experts that a token needs.
-    spills: bool = True  # Whether keys and values may leave the memory that attends to them.
+    spills: bool  # Whether keys and values may leave the memory that attends to them.
 
     @classmethod
     def of(
@@ -63,12 +63,13 @@ class Needs:
         return cls(
             model.context,
             pins := PinOrder(model.weights),
-            PageLayout([block.cache for each in models for block in each.blocks], kv_format),
+            kv := PageLayout([block.cache for each in models for block in each.blocks], kv_format),
             allocation_bytes(4 * max(each.hidden_size for each in models)),
             block_bytes,
             head_bytes,
             [footprint(size) for size in adapters],
             model.use(pins.experts.matrices[0][0]) if pins.experts.count else 0,
+            not kv.state_pages,
         )
 
     def for_models(self, *models: Model | None) -> "Needs":
@@ -92,4 +93,8 @@ class Needs:
         return min(self.pins.total_bytes, streaming) + self.full_workspace_bytes(step_tokens)
 
     def kv_bytes(self, tokens: int) -> int:
-        return footprint(ceil_div(tokens, PAGE_TOKENS) * self.kv.page_bytes)
+        return footprint(self.kv_pages(tokens) * self.kv.page_bytes)
+
+    def kv_pages(self, tokens: int) -> int:
+        """For one sequence."""
+        return ceil_div(tokens, PAGE_TOKENS) + self.kv.state_pages

@@ -89,6 +89,7 @@ class Plan:
     kv_pages: int
     kv_page: int
     adapters: int
+    state_pages: int  # For each sequence of a recurrent model.
     spill: Spill | None
     gpu: GpuShare | None = None
     cpu: CpuShare | None = None
@@ -116,7 +117,8 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
     capacity = (budget.ram - process) // arena.GRANULE * arena.GRANULE
     context = budget.max_model_len or min(needs.context, SHORTEST_CONTEXT)
     adapters, least_kv = max(needs.adapters, default=0), needs.kv_bytes(context)
-    if 0 < ceil_div(context, PAGE_TOKENS) * spilled_page_bytes(needs.kv) <= budget.spill_disk:
+    spilled = ceil_div(context, PAGE_TOKENS) * spilled_page_bytes(needs.kv)
+    if needs.spills and spilled <= budget.spill_disk:
         spilling = needs.kv_bytes(SHORTEST_CONTEXT) + spill_memory(needs.kv, SPILL_RING_SLOTS[-1])
         least_kv = min(least_kv, spilling)
 
@@ -135,13 +137,13 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
     kv_room = (capacity - without_kv(step_tokens, slots)) // arena.GRANULE * arena.GRANULE
     spare_room = capacity - pins.total_bytes - workspace - adapters
     kv_pages, spare_pages = kv_room // needs.kv.page_bytes, spare_room // needs.kv.page_bytes
-    max_model_len = budget.max_model_len or min(needs.context, kv_pages * PAGE_TOKENS)
+    max_model_len = budget.max_model_len or min(needs.context, needs.kv.tokens_in(kv_pages))
     if spill := _plan_spill(needs, budget, kv_room, spare_room):
         kv_pages = (kv_room - spill_memory(needs.kv, spill.ring_slots)) // needs.kv.page_bytes
         longest = (spill.resident_pages + spill.pages) * PAGE_TOKENS
         max_model_len = budget.max_model_len or min(needs.context, longest)
     elif spare_pages > 0:  # The weights fit: one long sequence may push them out, not a crowd.
-        kv_pages = max(spare_pages, ceil_div(max_model_len, PAGE_TOKENS))
+        kv_pages = max(spare_pages, needs.kv_pages(max_model_len))
     room = capacity - needs.workspace_bytes(1, 1) - needs.kv_bytes(1)
     slabs, experts = pins.divide(room, ring)
     pinned, expert_bytes = pins.offsets[slabs], pins.experts.slot_bytes
@@ -163,6 +165,7 @@ def make_plan(needs: Needs, budget: Budget) -> Plan:
         kv_pages=kv_pages,
         kv_page=needs.kv.page_bytes,
         adapters=adapters,
+        state_pages=needs.kv.state_pages,
         spill=spill,
     )
 
@@ -182,7 +185,7 @@ def choose_buffers(
 def _plan_spill(needs: Needs, budget: Budget, kv_room: int, spare_room: int) -> Spill | None:
     """A step reads a byte of KV as often as a byte of weights, so it matters little which stays.
     A long sequence leaves some of `kv_room` to others, unless the weights have it to spare."""
-    if not budget.spill_disk:
+    if not (budget.spill_disk and needs.spills):
         return None
     wanted = ceil_div(budget.max_model_len or needs.context, PAGE_TOKENS)
     page_bytes, fewest = needs.kv.page_bytes, SPILL_RING_SLOTS[-1]

@@ -20,7 +20,7 @@ class Sampling(NamedTuple):
     @property
     def pages(self) -> int:
         """For all of a step's rollouts at once."""
-        own = self.group * (ceil_div(self.length, PAGE_TOKENS) + 1)
+        own = self.group * (ceil_div(self.length, PAGE_TOKENS) + 1 + self.needs.kv.state_pages)
         return self.prompts * (self.prompt_tokens // PAGE_TOKENS + own)
 
     def loans(self) -> list[int]:

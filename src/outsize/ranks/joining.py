@@ -13,7 +13,7 @@ from outsize.ranks.launch import Launch
 from outsize.ranks.meeting import meet
 from outsize.ranks.watch import Watch
 
-PROTOCOL = 1  # Change it with any message.
+PROTOCOL = 2  # Change it with any message.
 
 
 @contextmanager

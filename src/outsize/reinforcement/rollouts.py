@@ -15,6 +15,7 @@ from outsize.engine.prefix_cache import PrefixCache
 from outsize.engine.request import Choice, Request
 from outsize.engine.sampler import draw_for
 from outsize.engine.scheduler import Scheduler
+from outsize.engine.state_cache import StateCache
 from outsize.engine.writer import ReplyWriter
 from outsize.memory.kv import KVPages
 from outsize.memory.space import Lent
@@ -40,16 +41,20 @@ class Rollout:
 class _GroupCache(PrefixCache):
     """A prompt's last page is only part full, so it is copied from a sibling, not shared."""
 
-    def __init__(self, kv: KVPages, copy: Callable[[int, int, int], None]) -> None:
+    def __init__(
+        self,
+        kv: KVPages,
+        groups: dict[Request, list[Choice]],
+        copy: Callable[[int, int, int], None],
+    ) -> None:
         super().__init__(kv, None)
-        self.groups: dict[Request, list[Choice]] = {}
-        self._copy = copy
+        self._groups, self._copy = groups, copy
 
     def admit(self, choice: Choice, token_seconds: float) -> None:
         super().admit(choice, token_seconds)
         length, size = choice.prompt_length, self._kv.layout.page_bytes
         donor = next(
-            (c for c in self.groups[choice.request] if c.pages and c.computed >= length), None
+            (c for c in self._groups[choice.request] if c.pages and c.computed >= length), None
         )
         if donor and 0 < length - choice.computed < PAGE_TOKENS:
             to, source = (
@@ -99,13 +104,16 @@ class Sampler:
     ) -> list[list[Rollout]]:
         self._kv.free_all()
         parameters, perform = self._trainer.lend(self._workspace, self._kv)
-        cache = _GroupCache(self._kv, parameters.mover.copy)
+        groups: dict[Request, list[Choice]] = {}
+        cache: PrefixCache = _GroupCache(self._kv, groups, parameters.mover.copy)
+        if state_pages := self._kv.layout.state_pages:
+            cache = StateCache(self._kv, state_pages)
         scheduler = Scheduler(cache, None, Pace(None), self._tokens)
         for turn, (tokens, own) in enumerate(zip(prompts, params, strict=True)):
             request = _request(turn, tokens, own)
-            cache.groups[request] = self._writer.choices(request)
-            scheduler.add(cache.groups[request][0])
-        rollouts = {c: Rollout(c.output) for group in cache.groups.values() for c in group}
+            groups[request] = self._writer.choices(request)
+            scheduler.add(groups[request][0])
+        rollouts = {c: Rollout(c.output) for group in groups.values() for c in group}
         done, most = 0, sum(choice.request.max_tokens for choice in rollouts)
         while scheduler.running or scheduler.waiting:
             progress(done / most)
@@ -118,7 +126,7 @@ class Sampler:
             for (choice, position, _), row in zip(wanted, scores, strict=True):
                 check_finite(row)
                 # The first choice reads the prompt for the whole group.
-                for each in [choice] if choice.output.token_ids else cache.groups[choice.request]:
+                for each in [choice] if choice.output.token_ids else groups[choice.request]:
                     self._writer.write(each, position, row)
                     rollouts[each].logprobs.append(each.logprob)
                     finished = each.output.finished()
@@ -131,7 +139,7 @@ class Sampler:
                 choice.computed = end
             scheduler.drop_finished()
             scheduler.write_behind()
-        return [[rollouts[choice] for choice in group] for group in cache.groups.values()]
+        return [[rollouts[choice] for choice in group] for group in groups.values()]
 
     def _pass(
         self, batch: Batch, rows: Sequence[int], draws: Draws, parameters: Parameters

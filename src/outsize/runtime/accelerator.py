@@ -8,6 +8,7 @@ from outsize.gpu import cuda
 from outsize.gpu.cases import cases
 from outsize.gpu.gradient_cases import gradient_cases
 from outsize.gpu.link import Link
+from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.gpu.trust import trusted_kernels
 from outsize.memory.weight import Role, Weight
 from outsize.ops.gpu_experts import Gpu
@@ -39,6 +40,8 @@ class Accelerator:
         formats |= {COMPRESSED} if BF16 in formats else set()  # The plan may yet choose it.
         checks = cases(formats, [options.kv_format])
         checks += gradient_cases(formats, [options.kv_format]) if training else []
+        if any(weight.name.endswith(".A_log") for weight in weights):
+            checks += recurrent_cases(training)
         self.kernels, replaced = trusted_kernels(device, checks, options.portable_math)
         self._label = device.name + ", portable" * options.portable_math
         self.numerics = f"{NUMERICS}, {self._label}, {replaced}"

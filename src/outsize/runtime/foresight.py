@@ -1,11 +1,13 @@
 """Options for a plan that nothing will run: of a mere config, or for another machine or budget."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from outsize.checkpoint.cache import Cache
 from outsize.checkpoint.hub import find_source
 from outsize.checkpoint.manifest import JOURNAL_FILE, MANIFEST_FILE
 from outsize.checkpoint.source import ConfigSource, Source
@@ -57,11 +59,11 @@ def _round_sizes() -> Iterator[int]:
     return (size * MIB << shift for shift in count() for size in (512, 768))
 
 
-def find_described(model: str) -> Source:
+def find_described(model: str, cache_dir: str | os.PathLike[str] | None) -> Source:
     path = Path(model).expanduser()
     if path.is_file() and path.suffix.lower() == ".json":
         return ConfigSource(path.resolve())
-    source = find_source(model)
+    source = find_source(model, Cache(cache_dir).root)
     kinds = "*.safetensors", MANIFEST_FILE, JOURNAL_FILE
     if (
         path.is_dir()

@@ -8,7 +8,7 @@ from functools import partial
 from outsize import _native
 from outsize.checkpoint.manifest import WEIGHTS_FILE
 from outsize.checkpoint.source import Source
-from outsize.errors import BudgetError
+from outsize.errors import BudgetError, InputError
 from outsize.gpu.slabs import DeviceSlabs, on_device
 from outsize.memory.drive import Slabs
 from outsize.memory.guest import guest_bytes
@@ -130,6 +130,8 @@ class GpuLoader(Loader):
 
     def _plan_dynamic(self, needs: Needs) -> Plan:
         """Experts move one by one, so no layer of them is left to the CPU for good."""
+        if needs.kv.state_pages:
+            raise InputError("--placement dynamic cannot move recurrent states. Use hybrid or gpu.")
         budget, dense = self._own_budget(), not self.model.mixtures
 
         def beside_host(reserved: int) -> Plan:

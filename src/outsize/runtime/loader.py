@@ -176,7 +176,7 @@ class Loader(PackedModel):
             backend.close()
             raise
         try:
-            if self._options.prompt_cache and self.share.has_whole_pages:
+            if self._options.prompt_cache and self.share.has_whole_pages and needs.spills:
                 self._open_prompt_cache(runner)
             runner.load()
         except BaseException:
@@ -271,6 +271,11 @@ class Loader(PackedModel):
         )
 
     def _plan(self, needs: Needs) -> Plan:
+        if needs.kv.state_pages and self._options.prompt_cache not in (True, False):
+            raise InputError(
+                "A model with recurrent layers keeps no prompts on disk. Leave out "
+                "--prompt-cache-size."
+            )
         plan = self._divide(needs)
         if plan.from_disk and _is_in_memory(self.folder):
             raise BudgetError(

@@ -27,6 +27,7 @@ from outsize.memory.drive import ReadPattern, SlabFile
 from outsize.memory.parts import PartFile
 from outsize.memory.weight import LOSSLESS, Role, Weight
 from outsize.models.families import build_model, read_config
+from outsize.models.rope import for_context
 from outsize.planning.described import DescribedProfile
 from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.profile import HardwareProfile
@@ -40,9 +41,9 @@ class PackedModel:
     """Making one reads only the model's small files."""
 
     def __init__(self, model: str | Source, options: Options) -> None:
-        self.source = find_source(model) if isinstance(model, str) else model
         self._options, self.share = options, Share()
         self._cache = Cache(options.cache_dir)
+        self.source = find_source(model, self._cache.root) if isinstance(model, str) else model
         root, hardware = self._cache.root, options.hardware
         self.profile = DescribedProfile(root, hardware) if hardware else HardwareProfile(root)
         self._wholes: dict[Weight, Weight] = {}  # For the parts of weights in `model`.
@@ -53,7 +54,7 @@ class PackedModel:
                 f"{self.source.name} is only partly packed. Run the same `outsize pack` again."
             )
         self._quantisation = read_quantisation(self.source.config())
-        self.config = read_config(self.source.config())
+        self.config = for_context(read_config(self.source.config()), options.max_model_len)
         if (self.source.folder / MANIFEST_FILE).exists():
             self._find_packed()
         else:
@@ -145,13 +146,15 @@ class PackedModel:
 
         def forecast(name: str, shape: tuple[int, ...], role: Role) -> Weight:
             source = quantisation.format if quantisation and quantisation.covers(role) else stated
-            return mix.lay_out(name, shape, role, source)
+            return mix.lay_out(name, shape, role, self.source.format_of(name) or source)
 
         mix = Mix([], precision)
         if precision == "q4":  # It has to see the whole model first.
             mix = Mix(build_model(self.config, forecast).weights, precision)
         self.model = self.whole = model = build_model(self.config, forecast)
-        self._packing = Packing(self.source, model.stored(), model.tied, precision, quantisation)
+        self._packing = Packing(
+            self.source, model.stored(), model.tied, precision, quantisation, model.alternatives
+        )
         if manifest := self._packing.find(self.folder):
             self._use(manifest)
 

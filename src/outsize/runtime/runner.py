@@ -92,7 +92,8 @@ class Runner:
         self._guest = Guest(drafter.model.weights, drafter.file, self.store) if drafter else None
         if drafter and drafter.is_substitute:
             for own, shared in zip(drafter.model.blocks, model.blocks, strict=True):
-                kv.layout.offsets[own.cache] = kv.layout.offsets[shared.cache]
+                for places in kv.layout.offsets, kv.layout.state_offsets:
+                    places[own.cache] = places[shared.cache]
 
     @property
     def drafts(self) -> bool:

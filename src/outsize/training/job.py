@@ -120,7 +120,7 @@ class PlannedJob(ABC):
         outputs: Outputs,
     ) -> None:
         self.folder, self.options, self.settings, self.outputs = folder, options, settings, outputs
-        self.loader = loader = Loader(model, options)
+        self.loader = loader = Loader(model, replace(options, max_model_len=settings.max_length))
         if loader.own_adapter:
             raise InputError(
                 f"{getattr(model, 'name', model)} is an adapter. "

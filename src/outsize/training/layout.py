@@ -65,6 +65,8 @@ class Layout:
         self.always_resident = _slabs([*vectors, *adapters])
         heads = [weight for weight in model.weights if weight.role is Role.HEAD]
         self.summed_by_chunk = set(_slabs([*vectors, *heads]))  # Or at least, may be.
+        # Weight decay is of the values that a checkpoint holds.
+        self.centres = {name: stack.shift for name, stack in model.stacks.items() if stack.shift}
         self._model = model
 
     def trained_slabs(self, weight: Weight) -> list[Slab]:

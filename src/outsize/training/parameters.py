@@ -175,7 +175,8 @@ class Parameters:
         for piece, address in zip(pieces, addresses, strict=True):
             if pager.is_empty(piece):
                 self.cpu.copy(address, 0, piece.size)
-        self.cpu.adamw(self._update.rule, values, gradient, first, second, layout.counts[slab])
+        rule, centre = self._update.rule, layout.centres.get(slab.name, 0)
+        self.cpu.adamw(rule, centre, values, gradient, first, second, layout.counts[slab])
         del self._update.stale[slab]
         for piece, fate in zip(pieces, (Fate.SPENT, Fate.CHANGED, Fate.CHANGED), strict=True):
             pager.release(piece, fate)

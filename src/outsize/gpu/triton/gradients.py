@@ -203,6 +203,8 @@ def swiglu_gradient(
     columns: tl.int32,
     steepness: tl.float32,
     limit: tl.float32,
+    cubic: tl.float32,
+    bare: tl.int32,
 ):
     column = own_columns()
     inside = column < columns
@@ -213,11 +215,12 @@ def swiglu_gradient(
     if limit > 0:
         x = tl.where(x_is_cut, limit, x)
         y = tl.where(y > limit, limit, tl.where(y < -limit, -limit, y)) + 1
-    sigmoid = inverse(1 + exp(-steepness * x))
+    sigmoid = inverse(1 + exp(-steepness * (x + cubic * x * x * x)))
     gated = tl.load(own_row(gradient, columns) + column, inside, 0) * sigmoid
-    bend = 1 + x * steepness * (1 - sigmoid)
+    factor = tl.where(bare != 0, 1, x)
+    bend = 1 - bare + factor * (steepness * (1 + 3 * cubic * x * x)) * (1 - sigmoid)
     tl.store(own_row(to_gate, columns) + column, tl.where(x_is_cut, 0, gated * y * bend), inside)
-    tl.store(own_row(to_up, columns) + column, tl.where(y_is_cut, 0, gated * x), inside)
+    tl.store(own_row(to_up, columns) + column, tl.where(y_is_cut, 0, gated * factor), inside)
 
 
 @triton.jit

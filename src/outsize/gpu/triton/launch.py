@@ -15,6 +15,7 @@ from outsize.formats.layouts import F16, F32, Format
 from outsize.gpu.draws import Draw
 from outsize.gpu.interface import VALUE_BLOCK, Group, Matrix, Pages, Places
 from outsize.gpu.triton import attention, products, rowwise, sampling, tiles
+from outsize.gpu.triton.launch_recurrence import TritonRecurrence
 from outsize.sizes import ceil_div
 
 # The compiler may not fuse what it likes, or each shape of tile could round in its own way.
@@ -22,12 +23,13 @@ OPTIONS = {"enable_fp_fusion": False}
 TILE_ROWS, DEPTH, BLOCK = products.TILE_ROWS.value, tiles.DEPTH.value, rowwise.BLOCK.value
 
 
-class ForwardTritonKernels:
+class ForwardTritonKernels(TritonRecurrence):
     """`put` copies an array to the device. `kind` is what products round their operands to,
     unless the weights are in f16."""
 
     def __init__(self, put: Callable[[np.ndarray], Tensor], kind: str = "bf16") -> None:
-        self._put, self._kind = put, kind
+        super().__init__(put)
+        self._kind = kind
         self._stages = 1 if kind == "f32" else 2  # Tiles in fp32 take twice the shared memory.
         # Recorded kernels rely on these two. Only weights that stay in place have a table.
         self._table = cache(self._new_table)
@@ -88,7 +90,7 @@ class ForwardTritonKernels:
         self.launch(rowwise.rope, row_blocks(x), x, table, out, x.shape[1], table.shape[1] // 2)
 
     def swiglu(self, gate: Tensor, up: Tensor, gating: Gating, out: Tensor) -> None:
-        shape = out.shape[1], gating.steepness, gating.limit
+        shape = out.shape[1], gating.steepness, gating.limit, gating.cubic, int(gating.bare)
         self.launch(rowwise.swiglu, row_blocks(out), gate, up, out, *shape)
 
     def add_scaled(self, x: Tensor | None, y: Tensor, factor: float, out: Tensor) -> None:

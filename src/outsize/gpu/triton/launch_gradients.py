@@ -82,7 +82,7 @@ class TritonKernels(ForwardTritonKernels):
             self._sum_columns(gradient, x, inverses, blocks, runs, sums)
 
     def swiglu_gradient(self, buffers: Sequence[Tensor], gating: Gating) -> None:
-        shape = buffers[0].shape[1], gating.steepness, gating.limit
+        shape = buffers[0].shape[1], gating.steepness, gating.limit, gating.cubic, int(gating.bare)
         self.launch(gradients.swiglu_gradient, row_blocks(buffers[0]), *buffers, *shape)
 
     def combine_gradient(self, buffers: Sequence[Tensor], routing: Routing) -> None:

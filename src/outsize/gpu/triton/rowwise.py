@@ -66,6 +66,8 @@ def swiglu(
     columns: tl.int32,
     steepness: tl.float32,
     limit: tl.float32,
+    cubic: tl.float32,
+    bare: tl.int32,
 ):
     column = own_columns()
     x = tl.load(own_row(gate, columns) + column, column < columns, 0)
@@ -73,9 +75,9 @@ def swiglu(
     if limit > 0:
         x = tl.where(x > limit, limit, x)
         y = tl.where(y > limit, limit, tl.where(y < -limit, -limit, y)) + 1
-    tl.store(
-        own_row(out, columns) + column, tl.div_rn(x, 1 + exp(-steepness * x)) * y, column < columns
-    )
+    divisor = 1 + exp(-steepness * (x + cubic * x * x * x))
+    gated = tl.div_rn(tl.where(bare != 0, 1, x), divisor)
+    tl.store(own_row(out, columns) + column, gated * y, column < columns)
 
 
 @triton.jit

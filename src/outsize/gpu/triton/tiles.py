@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from outsize.formats import layouts
+from outsize.gpu.triton.gguf_tiles import load_gguf_tile
 
 F32, F16, BF16, Q8, Q4, FP8, MXFP4, Q4Z = (
     tl.constexpr(layouts.FORMATS[name].code)
@@ -103,6 +104,8 @@ def load_tile(slab, rows, wanted, block, columns, format: tl.constexpr):
         line = block % 2 * 32 + tl.arange(0, 32)[None, :]
         words = tl.load(at(start + 64, tl.uint16) + line * 16 + lane, wanted, 0).to(tl.int32)
         tile = _small_floats(_fields(words, tl.arange(0, 2) * 8), 8, 7) * (scales * 256)
+    elif format > Q4Z:
+        tile = load_gguf_tile(slab, panel, lane, wanted, block, columns, format)
     else:
         tl.static_assert(format == MXFP4)
         start = slab + (panel * pairs + block) * 544

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 
+from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.manifest import digest
-from outsize.errors import InputError
+from outsize.errors import BudgetError, InputError
 from outsize.memory.weight import LOSSLESS
 from outsize.planning.cluster import CHUNK_TOKENS, LOADED, Cluster, Member, fastest
 from outsize.planning.planner import Plan
@@ -116,8 +117,15 @@ def _choose(loader: Loader, options: Options, cluster: Cluster) -> str:
 def _agree_on_plan(plan: Plan, options: Options, mode: str) -> Plan:
     names = ["step_tokens"]
     names += ["max_model_len", "kv_pages", "adapters"] * (mode != "expert")
-    known = options.ranks.gather({n: getattr(plan, n) for n in (*names, "weights", "pinned")})
+    known = options.ranks.gather(
+        {n: getattr(plan, n) for n in (*names, "weights", "pinned", "state_pages")}
+    )
     least = {name: min(each[name] for each in known) for name in names}
+    if mode != "expert" and (pages := max(each["state_pages"] for each in known)):
+        longest = min(least["max_model_len"], (least["kv_pages"] - pages) * PAGE_TOKENS)
+        if longest < (options.max_model_len or 2):
+            raise BudgetError("The ranks lack room for a recurrent state. Raise --ram or --vram.")
+        least |= {"state_pages": pages, "max_model_len": longest}
     if mode == "pipeline" and all(each["pinned"] == each["weights"] for each in known):
         least["step_tokens"] = min(least["step_tokens"], CHUNK_TOKENS * (4 if plan.gpu else 1))
     for rank, each in enumerate(known):

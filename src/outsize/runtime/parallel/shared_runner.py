@@ -9,7 +9,7 @@ from outsize.checkpoint.adapters import AdapterFolder
 from outsize.errors import ModelError
 from outsize.gpu.routes import find_route
 from outsize.memory.adapters import Adapter
-from outsize.ops.batch import Batch, Segment
+from outsize.ops.batch import Batch, Segment, State
 from outsize.ranks.group import Transfer
 from outsize.runtime.backends import Draws, GpuBackend, Scores
 from outsize.runtime.runner import Runner
@@ -77,7 +77,10 @@ class LockstepRunner(SharedRunner):
         changes, described, scored = order
         self.store.kv.repeat(changes)
         batch = Batch(
-            [Segment(ids, at, pages, self._adapter(own)) for ids, at, pages, own in described]
+            [
+                Segment(ids, at, pages, self._adapter(own), state=state and State(*state))
+                for ids, at, pages, own, state in described
+            ]
         )
         with self._holding(batch):
             self.make_room(len(batch), len(scored))
@@ -88,7 +91,13 @@ class LockstepRunner(SharedRunner):
 
     def _order(self, batch: Batch, scored: Sequence[int]) -> list[Transfer]:
         described = [
-            [list(s.token_ids), s.start, list(s.pages), s.adapter and s.adapter.digest.hex()]
+            [
+                list(s.token_ids),
+                s.start,
+                list(s.pages),
+                s.adapter and s.adapter.digest.hex(),
+                s.state,
+            ]
             for s in batch.segments
         ]
         kv = self.store.kv

@@ -1,0 +1,132 @@
+// The bindings for recurrent layers, forwards and backwards.
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/bindings.h"
+
+namespace outsize {
+namespace {
+
+using Numbers = std::vector<int64_t>;
+using Sizes = std::array<int64_t, 4>;  // Those of a DeltaShape.
+
+DeltaShape shape_of(const Sizes& sizes) { return {sizes[0], sizes[1], sizes[2], sizes[3]}; }
+
+// A batch's tokens, the addresses of its three tables and of the pages, a page's floats, and the
+// layer's offset. The runs are found anew in each replay.
+class Sequences {
+ public:
+  using Given = std::array<Address, 7>;
+
+  Sequences(const Cpu& cpu, const Given& given)
+      : given_(given), tables_{cpu.input(given[1]), cpu.input(given[2]), cpu.input(given[3])} {}
+
+  template <class Body>
+  void with_runs(const Body& body) const {
+    const int32_t *positions = tables_[0].get(), *table_starts = tables_[1].get();
+    Numbers bounds, starts;
+    for (Address row = 0; row < given_[0]; ++row) {
+      if (row && table_starts[row] == table_starts[row - 1]) continue;
+      bounds.push_back(row);
+      starts.push_back(positions[row]);
+    }
+    bounds.push_back(given_[0]);
+    body(Runs{bounds.data(), starts.data(), std::ssize(starts), table_starts,
+              given_[3] ? tables_[2].get() : nullptr, at(given_[4]),
+              static_cast<int64_t>(given_[5]), static_cast<int64_t>(given_[6])});
+  }
+
+ private:
+  Given given_;
+  Cpu::Input tables_[3];
+};
+
+Runs whole_runs(const Numbers& bounds, const Numbers& starts) {
+  return {bounds.data(), starts.data(), std::ssize(starts), nullptr, nullptr, nullptr, 0, 0};
+}
+
+DeltaInputArgs inputs_of(const Sizes& sizes, int64_t tokens, const std::array<Address, 5>& given) {
+  return {shape_of(sizes), tokens,       at(given[0]), at(given[1]),
+          at(given[2]),    at(given[3]), at(given[4])};
+}
+
+void bind_forward(nb::class_<Cpu>& cpu) {
+  cpu.def(
+      "convolve",
+      [](Cpu& self, Address x, int64_t columns, Address taps, int64_t width,
+         const Sequences::Given& given, Address out) {
+        self.perform("recurrence", [=, &self, sequences = Sequences(self, given)] {
+          sequences.with_runs([&](const Runs& runs) {
+            self.kernels.convolve(self.team, {runs, at(x), at(taps), columns, width, at(out)});
+          });
+        });
+      },
+      Unlocked());
+  cpu.def(
+      "delta_inputs",
+      [](Cpu& self, const Sizes& sizes, int64_t tokens, const std::array<Address, 5>& given,
+         Address out) {
+        self.perform("recurrence", [=, &self] {
+          self.kernels.delta_inputs(self.team, inputs_of(sizes, tokens, given), at(out));
+        });
+      },
+      Unlocked());
+  cpu.def(
+      "delta_rule",
+      [](Cpu& self, const Sizes& sizes, Address records, const Sequences::Given& given,
+         Address out) {
+        self.perform("recurrence", [=, &self, sequences = Sequences(self, given)] {
+          sequences.with_runs([&](const Runs& runs) {
+            self.kernels.delta_rule(self.team, {shape_of(sizes), runs, at(records)}, at(out));
+          });
+        });
+      },
+      Unlocked());
+}
+
+void bind_backward(nb::class_<Cpu>& cpu) {
+  cpu.def(
+      "convolve_gradient",
+      [](Cpu& self, Address x, int64_t columns, Address taps, int64_t width, const Numbers& bounds,
+         const Numbers& starts, Address gradient, Address out, Address to_taps) {
+        const ConvolutionArgs args = {
+            whole_runs(bounds, starts), at(x), at(taps), columns, width, at(out)};
+        self.perform_once("recurrence gradient", [&] {
+          self.kernels.convolve_gradient(self.team, args, at(gradient), at(to_taps));
+        });
+      },
+      Unlocked());
+  cpu.def(
+      "delta_inputs_gradient",
+      [](Cpu& self, const Sizes& sizes, int64_t tokens, const std::array<Address, 5>& given,
+         Address gradient, const std::array<Address, 4>& to) {
+        float* const outs[] = {at(to[0]), at(to[1]), at(to[2]), at(to[3])};
+        self.perform_once("recurrence gradient", [&] {
+          self.kernels.delta_inputs_gradient(self.team, inputs_of(sizes, tokens, given),
+                                             at(gradient), outs);
+        });
+      },
+      Unlocked());
+  cpu.def(
+      "delta_rule_gradient",
+      [](Cpu& self, const Sizes& sizes, Address records, const Numbers& bounds,
+         const Numbers& starts, Address gradient, Address out) {
+        const DeltaArgs args = {shape_of(sizes), whole_runs(bounds, starts), at(records)};
+        self.perform_once("recurrence gradient", [&] {
+          self.kernels.delta_rule_gradient(self.team, args, at(gradient), at(out));
+        });
+      },
+      Unlocked());
+}
+
+}  // namespace
+
+void bind_recurrence(nb::module_& module, nb::class_<Cpu>& cpu) {
+  module.attr("STATE_LAG") = kStateLag;
+  module.attr("MAX_TAPS") = kMaxTaps;
+  module.attr("MAX_DELTA_DIM") = kMaxDeltaDim;
+  bind_forward(cpu);
+  bind_backward(cpu);
+}
+
+}  // namespace outsize

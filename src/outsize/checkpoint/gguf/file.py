@@ -1,0 +1,131 @@
+"""Reads a GGUF file's header. The `gguf` library maps the file, and mapped pages count as RSS."""
+
+import math
+import os
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from outsize.checkpoint.safetensors_file import StoredTensor, unreadable
+from outsize.errors import ModelError
+from outsize.formats import layouts
+from outsize.formats.gguf_blocks import BLOCKS
+from outsize.formats.layouts import MXFP4, Format
+from outsize.sizes import MIB, round_up
+
+MAX_HEADER_BYTES, MAX_ENTRIES, MAX_FILES = 128 * MIB, 1 << 22, 999
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_TYPES = {
+    **{0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 10: "Q2_K"},
+    **{11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 20: "IQ4_NL", 23: "IQ4_XS", 30: "BF16"},
+    39: "MXFP4",
+}
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
+
+
+class GgufTensor(NamedTuple):
+    stored: StoredTensor
+    format: Format
+
+
+@dataclass
+class Header:
+    values: dict[str, Any]
+    tensors: dict[str, GgufTensor]
+
+
+def files_of(path: Path) -> list[Path]:
+    """All the parts of a model that was split, from any of them."""
+    if not (split := _SPLIT.fullmatch(path.name)) or not 0 < int(split[2]) <= MAX_FILES:
+        return [path]
+    stem, count, suffix = split.groups()
+    return [path.with_name(f"{stem}-{n + 1:05}-of-{count}{suffix}") for n in range(int(count))]
+
+
+def row_bytes(format: Format, columns: int) -> int:
+    width, size = (32, 17) if format is MXFP4 else BLOCKS.get(format, (1, format.value_bytes))[:2]
+    if columns % width:
+        raise ValueError("a row is not a whole number of blocks")
+    return columns // width * size
+
+
+def read_header(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            return _Parser(path, file).header()
+    except OSError as error:
+        raise unreadable(path, error.strerror) from error
+    except (ValueError, KeyError) as error:
+        raise unreadable(path, "its header is damaged or cut short") from error
+
+
+class _Parser:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._path, self._file, self._size = path, file, os.fstat(file.fileno()).st_size
+        self._left = min(self._size, MAX_HEADER_BYTES)
+
+    def header(self) -> Header:
+        if (magic := self._take(4)) != b"GGUF":
+            mend = "Run `git lfs pull`" if magic == b"vers" else "Name one, or a model's folder"
+            raise ModelError(f"{self._path} is not a GGUF file. {mend}.")
+        if (version := self._number("I")) not in (2, 3):
+            raise ModelError(f"{self._path} is GGUF version {version}, and only 2 and 3 are read.")
+        tensors, keys = self._count(), self._count()
+        values = {self._text(): self._value(self._number("I")) for _ in range(keys)}
+        entries = [self._entry() for _ in range(tensors)]
+        if type(alignment := values.get("general.alignment", 32)) is not int or alignment < 1:
+            raise ValueError("alignment")
+        start = round_up(self._file.tell(), alignment)
+        return Header(values, {entry[0]: self._tensor(start, *entry) for entry in entries})
+
+    def _take(self, size: int) -> bytes:
+        self._left -= size
+        if self._left < 0 or len(data := self._file.read(size)) < size:
+            raise ValueError("too long")
+        return data
+
+    def _number(self, code: str) -> Any:
+        return struct.unpack(f"<{code}", self._take(struct.calcsize(f"<{code}")))[0]
+
+    def _count(self) -> int:
+        if (count := int.from_bytes(self._take(8), "little")) > MAX_ENTRIES:
+            raise ValueError("too many")
+        return count
+
+    def _text(self) -> str:
+        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+
+    def _value(self, kind: int) -> Any:
+        if kind != _ARRAY:
+            return self._text() if kind == _STRING else self._number(_SCALARS[kind])
+        kind, count = self._number("I"), self._count()
+        if kind == _STRING:
+            return [self._text() for _ in range(count)]
+        code = f"<{count}{_SCALARS[kind]}"
+        return list(struct.unpack(code, self._take(struct.calcsize(code))))
+
+    def _entry(self) -> tuple[str, tuple[int, ...], int, int]:
+        name, dimensions = self._text(), self._number("I")
+        if not 1 <= dimensions <= 4:
+            raise ValueError("dimensions")
+        shape = tuple(self._number("Q") for _ in range(dimensions))[::-1]
+        return name, shape, self._number("I"), self._number("Q")
+
+    def _tensor(
+        self, start: int, name: str, shape: tuple[int, ...], kind: int, offset: int
+    ) -> GgufTensor:
+        dtype = _TYPES.get(kind, f"type {kind}")
+        if (format := layouts.FORMATS.get(dtype.lower())) is None:
+            raise ModelError(
+                f"{name} in {self._path} is {dtype}, which is not supported. Use a file in Q4_0, "
+                "Q4_K_M, Q5_K_M, Q6_K, Q8_0 or floats."
+            )
+        size = math.prod(shape[:-1]) * row_bytes(format, shape[-1])
+        if start + offset + size > self._size:
+            raise unreadable(self._path, f"it is cut short, before the end of {name}")
+        return GgufTensor(
+            StoredTensor(self._path, name, dtype, shape, start + offset, size), format
+        )

@@ -1,0 +1,60 @@
+"""What GGUF calls each weight."""
+
+import re
+from collections.abc import Container
+
+_WHOLE_MODEL = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+}
+_EXPERT_KINDS = {"w1": "gate", "w3": "up", "w2": "down"}
+_IN_A_BLOCK = {
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "post_attention_norm ffn_norm",  # The first that is there.
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+    **{f"self_attn.{x}_proj": f"attn_{x}" for x in ("q", "k", "v", "qkv", "q_a", "q_b")},
+    **{f"self_attn.{x}_norm": f"attn_{x}_norm" for x in "qk"},
+    **{f"self_attn.{x}_a_layernorm": f"attn_{x}_a_norm" for x in ("q", "kv")},
+    "self_attn.o_proj": "attn_output",
+    "self_attn.sinks": "attn_sinks.weight",
+    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+    "self_attn.kv_b_proj.keys": "attn_k_b.weight",
+    "self_attn.kv_b_proj.values": "attn_v_b.weight",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
+    **{
+        f"mlp.shared_expert{s}.{x}_proj": f"ffn_{x}_shexp"
+        for x in ("gate", "up", "down")
+        for s in ("", "s")
+    },
+    **dict.fromkeys(["mlp.gate", "mlp.router", "mlp.router.layer"], "ffn_gate_inp"),
+    "mlp.gate_up_proj": "ffn_up",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+}
+_NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*?)(\.weight|\.bias)?")
+_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(\w+?)(?:_proj)?")
+
+
+def locate(name: str, present: Container[str]) -> tuple[str, int | None]:
+    """The tensor that holds a weight, and for an expert's, which of its matrices that is."""
+    match = _NAME.fullmatch(name.replace("block_sparse_moe", "mlp"))
+    assert match
+    layer, module, suffix = match.groups("")
+    if not layer:
+        return _WHOLE_MODEL[module] + suffix, None
+    if expert := _EXPERT.fullmatch(module):
+        kind = _EXPERT_KINDS.get(expert[2], expert[2])
+        return f"blk.{layer}.ffn_{kind}_exps{suffix}", int(expert[1])
+    names = [f"blk.{layer}.{each}{suffix}" for each in _IN_A_BLOCK[module].split()]
+    return next((each for each in names if each in present), names[-1]), None

@@ -1,0 +1,86 @@
+"""A GGUF model as a Source, whose small files are made once and kept in the cache."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from outsize.checkpoint.gguf.config import make_config
+from outsize.checkpoint.gguf.file import Header, files_of, read_header
+from outsize.checkpoint.gguf.names import locate
+from outsize.checkpoint.gguf.part import GgufPart, packed_format
+from outsize.checkpoint.gguf.vocabulary import tokenizer_files
+from outsize.checkpoint.manifest import digest
+from outsize.checkpoint.source import Source
+from outsize.errors import ModelError
+from outsize.files import write_atomically
+from outsize.formats.layouts import Format
+from outsize.memory.drive import checksum
+from outsize.memory.weight import Weight
+
+_CONVERSION = 1  # Change it with what the small files hold.
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
+
+
+class GgufSource(Source):
+    def __init__(self, path: Path, cache: Path) -> None:
+        self._files = files_of(path)
+        super().__init__(str(self._files[0]), cache / "gguf" / digest(str(self._files[0])))
+        header, *others = map(read_header, self._files)
+        for other in others:
+            header.tensors |= other.tensors
+        self._tensors = header.tensors
+        try:
+            self._config = make_config(header)
+            self._write_side_files(header)
+        except OSError as error:
+            raise ModelError(
+                f"Cannot write to {self.folder}: {error.strerror}. Choose another --cache-dir."
+            ) from error
+        except ModelError:
+            raise
+        except Exception as error:  # Keys may hold anything, and `tokenizers` raises plain ones.
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
+            raise ModelError(f"Cannot use {path}: {cause}. Convert the model again.") from error
+
+    def shards(self) -> list[str]:
+        return [self.name]
+
+    def fingerprint(self) -> str:
+        stats = map(Path.stat, self._files)
+        return digest([_CONVERSION, *((s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats)])
+
+    def format_of(self, name: str) -> Format | None:
+        tensor = self._tensors.get(locate(name, self._tensors)[0])
+        return packed_format(name, tensor) if tensor else None
+
+    def parts(self, weights: list[Weight]) -> Iterator[GgufPart]:
+        """Refuses a file with more in its blocks than that, which would run wrongly."""
+        places = [locate(weight.name, self._tensors) for weight in weights]
+        used = {name for name, _ in places}
+        for name in used - self._tensors.keys():
+            raise ModelError(f"{self.name} lacks {name}. Fetch or convert the model again.")
+        for name in self._tensors.keys() - used:
+            if (block := _BLOCK.match(name)) and int(block[1]) < self._config["num_hidden_layers"]:
+                raise ModelError(
+                    f"{self.name} has {name}, so it is a variant that is not supported."
+                )
+        for weight, (name, expert) in zip(weights, places, strict=True):
+            yield GgufPart(weight, self._tensors[name], expert, self._config)
+
+    def _write_side_files(self, header: Header) -> None:
+        """The last file vouches for the others."""
+        stamp = self.folder / "made.txt"
+        if stamp.is_file() and stamp.read_bytes() == self._stamp():
+            return
+        files: dict[str, Any] = tokenizer_files(header.values)
+        files["config.json"] = json.dumps(self._config, indent=2)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for name, text in files.items():
+            write_atomically(self.folder / name, text.encode())
+        write_atomically(stamp, self._stamp())
+
+    def _stamp(self) -> bytes:
+        sums = [f"{checksum(path.read_bytes()):x}" for path in self.side_files()]
+        return " ".join([self.fingerprint(), *sums]).encode()

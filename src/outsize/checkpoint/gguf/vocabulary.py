@@ -1,0 +1,149 @@
+"""The tokenizer's files that a GGUF file's keys stand for."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
+from outsize.errors import ModelError
+
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+_ENDS = {
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<end_of_turn>",
+    "<|endoftext|>",
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
+}
+_LONGEST_PIECE = 256
+
+# The file only names how a text is cut into words. These are the models' own patterns.
+_SHORT, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_LEAD, _UPPER, _LOWER = (
+    r"[^\r\n\p{L}\p{N}]?",
+    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
+)
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _by_letters(letters: str, digits: str) -> list[str]:
+    return [rf"{_SHORT}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"]
+
+
+def _by_case(ending: str, digits: str) -> list[str]:
+    words = rf"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return [rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"]
+
+
+_WHOLE_WORDS = "llama3", "llama-v3", "llama-bpe", "falcon3", "glm4"  # No merges for a known word.
+_PATTERNS = {
+    **dict.fromkeys([*_WHOLE_WORDS, "dbrx", "smaug-bpe"], _by_letters(r"\p{L}", r"\p{N}{1,3}")),
+    **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _by_letters(r"\p{L}", r"\p{N}")),
+    **{name: [r"\p{N}", _GPT2] for name in ("smollm", "refact", "starcoder")},
+    **{name: [_GPT2] for name in ("gpt-2", "olmo")},
+    "qwen35": _by_letters(r"\p{L}\p{M}", r"\p{N}"),
+    "gpt-4o": _by_case(f"{_SHORT}?", r"\p{N}{1,3}"),
+    "tekken": _by_case("", r"\p{N}"),
+    "deepseek-v3": [
+        r"\p{N}{1,3}",
+        "[\u4e00-\u9fa5\u3040-\u30ff]+",
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"
+        + _SPACES,
+    ],
+}
+
+
+def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
+    """Raises KeyError, TypeError, IndexError or ValueError for keys that make no sense."""
+    own = {key.removeprefix("tokenizer.ggml."): value for key, value in values.items()}
+    tokens, kind = own["tokens"], own["model"]
+    if kind not in ("gpt2", "llama"):
+        raise ModelError(f"The GGUF tokenizer {kind!r} is not supported. Use the model's folder.")
+    ids = {token: number for number, token in reversed(list(enumerate(tokens)))}
+    tokenizer = _byte_level(own, ids) if kind == "gpt2" else _sentence_piece(own, ids)
+    # Phi-3's markers take the white space that follows them.
+    strips = kind == "llama" and values["general.architecture"] == "phi3"
+    added = [
+        AddedToken(
+            token,
+            special=type != _USER_DEFINED,
+            normalized=False,
+            rstrip=strips and token[:2] == "<|" and token != "<|endoftext|>",
+        )
+        for token, type in zip(tokens, own["token_type"], strict=True)
+        if type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+    ]
+    tokenizer.add_tokens(added)
+    named = {
+        f"{x}_token": tokens[own[key]] for x in ("bos", "eos") if (key := f"{x}_token_id") in own
+    }
+    usual = kind == "llama" or own.get("pre") in (*_WHOLE_WORDS[:4], "tekken")
+    if own.get("add_bos_token", usual) and (bos := named.get("bos_token")):
+        tokenizer.post_processor = processors.TemplateProcessing(
+            ["first", "$A"], None, [{"id": "first", "ids": [ids[bos]], "tokens": [bos]}]
+        )
+    markers = {token.content for token in added}
+    # In the harmony format, <|end|> closes a message, but not the reply.
+    ends = {
+        ids[token]
+        for token in (_ENDS & markers) - ({"<|end|>"} if "<|return|>" in markers else set())
+    }
+    ends |= {own[key] for x in ("eos", "eot", "eom") if (key := f"{x}_token_id") in own}
+    settings = {
+        "tokenizer_class": "TokenizersBackend",
+        "chat_template": values.get("tokenizer.chat_template"),
+    }
+    return {
+        "tokenizer.json": tokenizer.to_str(),
+        "tokenizer_config.json": json.dumps(settings | named),
+        "generation_config.json": json.dumps({"eos_token_id": sorted(ends)}),
+    }
+
+
+def _byte_level(own: Mapping[str, Any], ids: dict[str, int]) -> Tokenizer:
+    if (name := own.get("pre")) not in _PATTERNS:
+        raise ModelError(
+            f"The GGUF pre-tokenizer {name!r} is not supported. These are: {', '.join(_PATTERNS)}."
+        )
+    pairs = (merge.partition(" ") for merge in own["merges"])
+    merges = [(a, b) for a, _, b in pairs if a in ids and b in ids and a + b in ids]
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=name in (*_WHOLE_WORDS, "tekken")))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[name]]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
+
+
+def _sentence_piece(own: Mapping[str, Any], ids: dict[str, int]) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(ids, _merges(ids, own["scores"]), byte_fallback=True))
+    prefixed = bool(own.get("add_space_prefix", True))
+    spaces = [*[normalizers.Prepend("▁")] * prefixed, normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(spaces)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1, 0)] * prefixed])
+    return tokenizer
+
+
+def _merges(ids: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
+    """Any two pieces merge into a third, the best scored first."""
+    return [
+        (piece[:cut], piece[cut:])
+        for piece in sorted(ids, key=lambda piece: (-scores[ids[piece]], ids[piece]))
+        for cut in range(1, min(len(piece), _LONGEST_PIECE))
+        if piece[:cut] in ids and piece[cut:] in ids
+    ]

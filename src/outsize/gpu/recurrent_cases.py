@@ -1,0 +1,82 @@
+"""A small, awkward problem for each kernel of a recurrent layer."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from outsize.gpu.cases import Case, Sample
+from outsize.gpu.interface import DeltaShape, Kernels, Places, Segments, States
+
+_SHAPE, _TAPS, _TOKENS = DeltaShape(1, 2, 12, 20), 4, 13
+_COLUMNS = _SHAPE.columns
+_PAGE_FLOATS, _PAGES = 500, 4
+
+
+def recurrent_cases(training: bool) -> list[Case]:
+    names = "convolve", "delta_inputs", "delta_rule"
+    gradients = [Case(f"{name}_gradient", "", partial(_gradient, name)) for name in names]
+    return [Case(name, "", partial(_forward, name)) for name in names] + gradients * training
+
+
+def _runs(sample: Sample) -> Segments:
+    """A short sequence, and then a trunk with two branches."""
+    return Segments.of([0, 2, 7, 11, _TOKENS], [0, 0, 5, 5], sample.table)
+
+
+def _records(sample: Sample) -> Tensor:
+    values = sample.random.standard_normal((_TOKENS, 2, _SHAPE.record), np.float32) / 4
+    values[..., -2:] = np.abs(values[..., -2:]) * [-1, 1]
+    return sample.put(values).view(torch.float32).view(_TOKENS, -1)
+
+
+def _forward(name: str, kernels: Kernels, sample: Sample) -> Tensor:
+    if name == "delta_inputs":
+        buffers = [sample.normal(3, n) for n in (_COLUMNS, 2, 2, 2 * _SHAPE.record)]
+        kernels.delta_inputs(buffers, _SHAPE, *(sample.normal(2).data_ptr() for _ in range(2)))
+        return buffers[3]
+    convolves, taps = name == "convolve", sample.normal(_COLUMNS, _TAPS).data_ptr()
+    x = sample.normal(_TOKENS, _COLUMNS) if convolves else _records(sample)
+    out = sample.normal(2, _TOKENS, _COLUMNS if convolves else 40)
+
+    def run(rows: slice, states: States, out: Tensor) -> None:
+        if convolves:
+            kernels.convolve(x[rows], taps, _TAPS, states, out[rows])
+        else:
+            kernels.delta_rule(x[rows], _SHAPE, states, out[rows])
+
+    run(slice(None), States(_runs(sample)), out[0])
+    pages = sample.normal(2 * _PAGES, _PAGE_FLOATS).data_ptr()
+    # The second step takes a token back, and moves the state to other pages.
+    steps = (
+        (slice(0, 7), 0, 0, 4, 0, 0),
+        (slice(7, 11), 6, 4, 5, 0, 1),
+        (slice(11, 13), 10, 5, 12, 1, 1),
+    )
+    for rows, start, taken, firm, source, target in steps:
+        own = [2 * page + side for page in range(_PAGES) for side in (target, source)]
+        table = np.array([*own, firm, taken], np.int32)
+        positions = np.arange(start, start + rows.stop - rows.start, dtype=np.int32)
+        places = Places.of(positions, 0 * positions + len(table), table, sample.table)
+        segments = Segments.of([0, len(positions)], [start], sample.table)
+        run(rows, States(segments, places, pages, _PAGE_FLOATS, 7), out[1])
+    return out
+
+
+def _gradient(name: str, kernels: Kernels, sample: Sample) -> Tensor:
+    size, taps = 2 * _SHAPE.record, sample.normal(_COLUMNS, _TAPS).data_ptr()
+    if name == "convolve":
+        buffers = [sample.normal(_TOKENS, _COLUMNS) for _ in range(3)]
+        outs = [buffers[2], sample.normal(_COLUMNS, _TAPS)]
+        kernels.convolve_gradient(buffers, taps, _TAPS, _runs(sample), outs[1].data_ptr())
+    elif name == "delta_inputs":
+        buffers = [sample.normal(3, n) for n in (_COLUMNS, 2, 2, size, _COLUMNS, 2, 2, 2)]
+        kernels.delta_inputs_gradient(buffers, _SHAPE, taps, taps + 8)
+        outs = buffers[4:]
+    else:
+        buffers = [_records(sample), sample.normal(_TOKENS, 40), sample.normal(_TOKENS, size)]
+        kernels.delta_rule_gradient(buffers, _SHAPE, _runs(sample))
+        outs = buffers[2:]
+    sample.finish()
+    return torch.cat([x.flatten() for x in outs])

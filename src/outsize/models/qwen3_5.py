@@ -1,0 +1,67 @@
+"""Qwen3.5, dense or with experts: most layers are recurrent, and the rest gate their attention."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from outsize.models.attention import Attention
+from outsize.models.config import Config
+from outsize.models.decoder import GatedMlp, build_decoder, layer_kinds
+from outsize.models.model import Mixer, Mlp, Model, Weights
+from outsize.models.recurrent import DeltaNet
+from outsize.models.sparse import build_sparse
+from outsize.models.variant import Dimensions, Variant
+from outsize.ops.batch import Batch
+from outsize.ops.interface import SIGMOID, Ops
+
+
+class _GatedAttention(Attention):
+    """Each head of `q_proj` is a query and then a gate."""
+
+    query_parts = 2
+
+    def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
+        q, k, v = ops.linear(x, *self.qkv)
+        q, gate = ops.split(q, self.cache.head_dim, self.cache.head_dim)
+        return ops.swiglu(gate, self.attend(ops, q, k, v, batch), SIGMOID)
+
+
+def build(config: Config, weights: Weights) -> Model:
+    kinds, bias = layer_kinds(config, "linear_attention"), config.flag("attention_bias")
+    variant = Variant(
+        qkv_bias=bias, output_bias=bias, head_norms=True, zero_centred=True, partial_rotary=True
+    )
+    size, sparse = Dimensions(config, variant), config.get("model_type") == "qwen3_5_moe_text"
+
+    def mixer(layer: int) -> Mixer:
+        if kinds[layer] == "linear_attention":
+            return DeltaNet(config, weights, f"model.layers.{layer}.linear_attn")
+        return _GatedAttention(weights, layer, size, variant)
+
+    def mlp(layer: int) -> Mlp | None:
+        return _sparse(config, weights, f"model.layers.{layer}.mlp") if sparse else None
+
+    return build_decoder(config, weights, replace(variant, mixer=mixer, mlp=mlp))
+
+
+def _sparse(config: Config, weights: Weights, name: str) -> Mlp:
+    routed = build_sparse(config, weights, name, inner="moe_intermediate_size")
+    hidden, width = config.count("hidden_size"), config.count("shared_expert_intermediate_size")
+    gate = weights.linear(f"{name}.shared_expert_gate", 1, hidden)
+    shared = GatedMlp(weights, f"{name}.shared_expert", hidden, width)
+
+    def mlp(ops: Ops, x: Tensor) -> Tensor:
+        experts, gates = routed(ops, x), _repeated(ops, ops.linear(x, gate)[0], width)
+        return ops.add_linear(
+            experts, ops.swiglu(gates, shared.inner(ops, x), SIGMOID), shared.down
+        )
+
+    return mlp
+
+
+def _repeated(ops: Ops, column: Tensor, count: int) -> Tensor:
+    if count == 1:
+        return column
+    half = _repeated(ops, column, count // 2)
+    both = ops.join(half, half, 1)
+    return ops.join(both, column, 1) if count % 2 else both

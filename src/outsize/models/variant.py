@@ -1,0 +1,57 @@
+"""How a family departs from the plain decoder, and the sizes that its config gives."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from outsize._native import MAX_HEAD_DIM
+from outsize.models.config import Config, invalid
+from outsize.models.model import Mixer, Mlp, Weights
+from outsize.models.rope import build_rotary
+from outsize.ops.interface import Norm, Rotary
+
+
+@dataclass(frozen=True)
+class Variant:
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    head_norms: bool = False  # Normalise each query and key head before RoPE.
+    row_norms: bool = False  # The same, across all heads together.
+    zero_centred: bool = False  # Whether checkpoints hold each gain less 1.
+    partial_rotary: bool = False  # Whether `partial_rotary_factor` counts.
+    gelu: bool = False
+    sinks: bool = False
+    windows: Sequence[int | None] = ()  # These two are for each layer, or empty.
+    rotaries: Sequence[Rotary] = ()
+    attention_scale: float | None = None
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    mixer: Callable[[int], Mixer] | None = None  # These two build a layer's, if it is not plain.
+    mlp: Callable[[int], Mlp | None] = lambda layer: None
+
+
+class Dimensions:
+    def __init__(self, config: Config, variant: Variant) -> None:
+        self.config = config
+        self.hidden = config.count("hidden_size")
+        self.heads = config.count("num_attention_heads")
+        self.kv_heads = config.count("num_key_value_heads", self.heads)
+        self.head_dim = config.count("head_dim", self.hidden // self.heads, MAX_HEAD_DIM)
+        self._epsilon, self._shift = config.number("rms_norm_eps"), float(variant.zero_centred)
+        if self.heads % self.kv_heads or self.head_dim % 2:
+            raise invalid("num_key_value_heads must divide the heads, and head_dim must be even")
+        key, names = "hidden_act", ["silu", "swish"]
+        if variant.gelu:
+            key, names = "hidden_activation", ["gelu_pytorch_tanh"]
+        if config.get(key) not in names:
+            raise invalid(f"{key} is {config.get(key)!r}, and only {names[0]} is supported")
+        self._rotaries = variant.rotaries
+        if not variant.rotaries:
+            self._rotary = build_rotary(config, self.head_dim, variant.partial_rotary)
+
+    def rotary(self, layer: int) -> Rotary:
+        return self._rotaries[layer] if self._rotaries else self._rotary
+
+    def norm(self, weights: Weights, name: str, width: int = 0) -> Norm:
+        return weights.norm(name, width or self.hidden, self._epsilon, self._shift)

@@ -1,0 +1,87 @@
+"""GGUF files of tiny models, written by the `gguf` library as llama.cpp's converter writes them."""
+
+import json
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as Kind
+
+from outsize.formats.gguf_blocks import random_blocks
+from outsize.formats.layouts import FORMATS
+from support import tiny
+
+SHAPE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_attention_heads": 4}
+ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE}
+
+
+def rounded(matrix, kind):
+    """Its bytes, and the values that they stand for. The library cannot make K blocks."""
+    if kind.name.endswith("_K"):
+        rows, random = matrix.size // matrix.shape[-1], np.random.default_rng(0)
+        data = random_blocks(FORMATS[kind.name.lower()], rows, matrix.shape[-1], random)
+        data = data.reshape(*matrix.shape[:-1], -1)
+    else:
+        data = gguf.quantize(matrix, kind)
+    return data, gguf.dequantize(data, kind)
+
+
+def _paired(x, back=False):
+    """Heads of 64, with the columns that are rotated together side by side."""
+    return (
+        x.reshape(-1, *((32, 2) if back else (2, 32)), x.shape[1]).swapaxes(1, 2).reshape(x.shape)
+    )
+
+
+def write(model, path, kinds=("Q8_0",), extra=None, **splitting):
+    """Matrices take the `kinds` in turn, and `model` gets their rounded values."""
+    config, architecture = model.config, ARCHITECTURES[model.config.model_type]
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], **splitting)
+    _add_keys(writer, config)
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    tensors = {}
+    for name, parameter in model.named_parameters():
+        if name.endswith("experts.gate_up_proj"):
+            halves = zip(("gate", "up"), parameter.data.chunk(2, 1), strict=True)
+            tensors |= {f"{name.replace('gate_up', x)}.weight": half for x, half in halves}
+        else:
+            tensors[name.removesuffix(".weight") + ".weight"] = parameter.data
+    for turn, (name, tensor) in enumerate(tensors.items()):
+        pairs = config.model_type == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
+        kind = Kind[kinds[turn % len(kinds)] if tensor.dim() > 1 and "gate." not in name else "F32"]
+        data, values = rounded(
+            _paired(tensor.numpy()) if pairs else tensor.contiguous().numpy(), kind
+        )
+        tensor.copy_(torch.from_numpy(_paired(values, back=True) if pairs else values))
+        writer.add_tensor(names.get_name(name, [".weight"]), data, raw_dtype=kind)
+    for name, values in (extra or {}).items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _add_keys(writer, config):
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    if config.model_type in tiny.MIXTURES:
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    tokens = list(json.loads(tiny.tokenizer().backend_tokenizer.to_str())["model"]["vocab"])
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("llama-bpe")
+    writer.add_token_list(tokens)
+    writer.add_token_types([3 if token in tiny.SPECIAL else 1 for token in tokens])
+    writer.add_token_merges(["S T", "O R"])
+    writer.add_bos_token_id(tiny.BOS)
+    writer.add_eos_token_id(tiny.EOS)
+    writer.add_chat_template(tiny.TEMPLATE)

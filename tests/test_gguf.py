@@ -1,0 +1,142 @@
+"""GGUF files, against the `gguf` library and `transformers`."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from support import gguf_files, tiny, tuning
+from support.driving import greedy, prompt_logprobs, signature
+from tokenizers import Tokenizer
+
+import outsize
+from outsize import LLM, OutsizeError
+from outsize.checkpoint.gguf.vocabulary import tokenizer_files
+from outsize.formats.gguf_blocks import BLOCKS, pack_blocks, random_blocks
+from outsize.formats.unpack import unpack
+from outsize.runtime.loader import Loader
+from outsize.runtime.options import Options
+
+TOKENS = torch.randint(tiny.VOCAB_SIZE, [70], generator=torch.Generator().manual_seed(0))
+KINDS = [format.name.upper() for format in BLOCKS]
+
+
+def small(family="llama", **config):
+    return tiny.random_model(family, **gguf_files.SHAPE | {"num_hidden_layers": 2} | config)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.gguf"
+
+
+@pytest.mark.parametrize("format", BLOCKS, ids=KINDS)
+def test_packing_keeps_every_value(format):
+    data = random_blocks(
+        format, 21, 768 if BLOCKS[format].columns == 256 else 96, np.random.default_rng(0)
+    )
+    expected = gguf.dequantize(data, gguf.GGMLQuantizationType[format.name.upper()])
+    found = unpack(torch.from_numpy(pack_blocks(format, data)), format, *expected.shape)
+    assert torch.equal(found, torch.from_numpy(expected))
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("qwen3_moe", {"moe_intermediate_size": 256, "norm_topk_prob": True}),
+    ],
+)
+def test_logprobs_are_those_of_the_rounded_model(family, config, path):
+    model = small(family, **config)
+    gguf_files.write(model, path, ["Q8_0", "Q4_0", "Q5_0", "Q4_1", "Q5_1", "F16", "MXFP4"])
+    with torch.no_grad():
+        expected = model(TOKENS[None]).logits[0, :-1].log_softmax(-1)
+    with LLM(path, kv_cache="f32") as llm:
+        found = prompt_logprobs(llm, TOKENS.tolist(), tiny.VOCAB_SIZE)
+        (reply,) = llm.chat([{"role": "user", "content": "STORY"}], greedy(1))
+    torch.testing.assert_close(found, expected, rtol=0, atol=3e-3)
+    assert reply.prompt_token_ids.count(tiny.BOS) == 1
+    assert reply.prompt_token_ids[7:10] == tiny.word_ids("ST", "OR", "Y")
+
+
+def test_blocks_stay_as_they_are_unless_asked(path, tmp_path):
+    gguf_files.write(small(), path, KINDS)
+    loader = Loader(str(path), Options.parse())
+    foreseen = {weight.name: weight.format.name for weight in loader.model.weights}
+    assert {name: tensor.format for name, tensor in loader.packed().tensors.items()} == foreseen
+    assert set(foreseen.values()) == {"f32", *map(str.lower, KINDS)}
+    assert signature(loader.pack(tmp_path / "packed")) == signature(path)
+    rounded = Loader(str(path), Options.parse(weights="q8")).packed()
+    assert {tensor.format for tensor in rounded.tensors.values()} == {"f32", "q8"}
+
+
+def test_a_split_model_opens_from_any_part(path):
+    expected = signature(gguf_files.write(small(), path))
+    gguf_files.write(small(), path.with_name("parts.gguf"), split_max_tensors=8)
+    first, second, third = sorted(path.parent.glob("parts-*"))
+    assert signature(second) == signature(first) == expected
+    third.unlink()
+    with pytest.raises(OutsizeError, match=third.name):
+        LLM(first)
+
+
+def test_an_adapter_trains_over_it_and_merges(path, tmp_path, call, fixed_rates):
+    gguf_files.write(small(), path, ["Q4_0"])
+    out = outsize.train(path, tuning.chats(4), tmp_path / "out", lora_rank=4, max_steps=2, lr=0.01)
+    assert call("merge", path, out, "--out", tmp_path / "merged").code == 0
+    tokens, logprob = signature(out, kv_cache="f32")
+    assert signature(tmp_path / "merged", kv_cache="f32") == (
+        tokens,
+        pytest.approx(logprob, abs=0.01),
+    )
+    assert logprob != signature(path, kv_cache="f32")[1]
+
+
+def test_its_small_files_are_made_again_if_they_or_it_change(path, cache_dir):
+    expected = signature(gguf_files.write(small(), path))
+    next(cache_dir.glob("gguf/*/config.json")).write_text("{}")
+    assert signature(path) == expected
+    assert signature(gguf_files.write(small(rms_norm_eps=0.5), path)) != expected
+
+
+def test_what_cannot_run_is_named(path):
+    with pytest.raises(OutsizeError, match="There is no file"):
+        LLM(path)
+    gguf_files.write(small(), path, extra={"blk.1.novelty.weight": np.ones(4, np.float32)})
+    with pytest.raises(OutsizeError, match="novelty"):
+        LLM(path)
+    data = gguf_files.write(small(), path).read_bytes()
+    for spoilt, message in [
+        (data[:-100], "cut short, before the end of"),
+        (data[:300], "damaged or cut short"),
+        (b"version https://git-lfs", "git lfs pull"),
+        (data.replace(b"llama", b"mamba"), "'mamba' is not supported"),
+        (data.replace(b"llama-bpe", b"other-bpe"), "'other-bpe' is not supported"),
+        (data.replace(b"block_count", b"block_caunt"), "lacks 'llama.block_count'"),
+    ]:
+        path.write_bytes(spoilt)
+        with pytest.raises(OutsizeError, match=message):
+            LLM(path)
+    with pytest.raises(OutsizeError, match="is type 34, which is not supported"):
+        LLM(gguf_files.write(small(), path, ["TQ1_0"]))
+
+
+def test_sentence_pieces_merge_by_score_and_fall_back_to_bytes():
+    pieces = {"<s>": 0, "▁": -9, "a": -9, "b": -9, "ab": -2, "▁a": -1, "<0xC3>": 0, "<0xA9>": 0}
+    keys = {
+        "model": "llama",
+        "tokens": list(pieces),
+        "scores": list(pieces.values()),
+        "token_type": [3, 1, 1, 1, 1, 1, 6, 6],
+        "bos_token_id": 0,
+    }
+    files = tokenizer_files(
+        {"general.architecture": "llama"} | {f"tokenizer.ggml.{k}": v for k, v in keys.items()}
+    )
+    tokenizer = Tokenizer.from_str(files["tokenizer.json"])
+    encoded = tokenizer.encode("ababé")
+    assert encoded.tokens == ["<s>", "▁a", "b", "ab", "<0xC3>", "<0xA9>"]
+    assert tokenizer.decode(encoded.ids) == "ababé"
+    assert json.loads(files["tokenizer_config.json"])["bos_token"] == "<s>"

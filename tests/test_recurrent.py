@@ -1,0 +1,80 @@
+"""Models with recurrent layers: prefix reuse, speculation, and crowds in little room."""
+
+import random
+from collections import Counter
+from contextlib import closing
+
+import pytest
+from support import tiny
+from support.driving import greedy, ids, smallest_budget
+from support.jumbling import alone, jumbled, random_requests, repetitive
+
+from outsize import LLM, OutsizeError
+from outsize.engine.engine import Engine
+from outsize.planning import planner
+from outsize.runtime.options import Options
+from outsize.sizes import KIB
+
+TEXT = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=300)
+
+
+@pytest.fixture
+def folder(save):
+    return save(tiny.random_model("qwen3_5_text", num_hidden_layers=5, intermediate_size=184))
+
+
+def test_prefixes_are_reused_where_prompts_end_and_where_they_part(folder):
+    prompts = {
+        "first": (TEXT[:100], 0),
+        "the same": (TEXT[:100], 96),
+        "the next turn": (TEXT[:150], 96),
+        "parting": (TEXT[:70] + [1] * 40, 0),
+        "parting there too": (TEXT[:70] + [2] * 40, 64),
+    }
+    with LLM(folder) as llm:
+        for name, (prompt, cached) in prompts.items():
+            (result,) = llm.generate(ids(prompt), params := greedy(5, logprobs=1))
+            assert result.num_cached_tokens == cached, name
+            assert result.outputs == alone(folder, {}, prompt, params).outputs
+
+
+def test_choices_share_their_prompt_and_a_retry_reuses_what_was_read(folder):
+    with closing(Engine.open(str(folder), Options.parse())) as engine:
+        engine.scheduler.step_tokens, request = 50, engine.submit(TEXT, greedy(2))
+        engine.step(), engine.step()
+        engine.cancel(request)
+        retry, steps = engine.submit(TEXT, greedy(2, n=4)), 0
+        while engine.busy:
+            steps += 1
+            engine.step()
+        assert retry.result.num_cached_tokens == 96
+        assert steps <= 8
+        assert engine.scheduler.cache.held_pages == 0
+
+
+@pytest.mark.usefixtures("miniature", "eager")
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(1, 8))]
+)
+def test_same_bits(seed, folder, save, monkeypatch):
+    monkeypatch.setattr(planner, "LEAST_GAIN", 0)
+    rng, options, seen = random.Random(seed), {"max_model_len": 640}, Counter()
+    requests = random_requests(rng)
+    expected = [alone(folder, options, *each) for each in (*requests, *map(repetitive, (0, 0.9)))]
+    tight = smallest_budget(lambda ram: LLM(folder, ram=ram, **options))
+    draft = save(tiny.random_model("qwen3_5_text", num_hidden_layers=2))
+    for varied in {}, {"draft": draft}, {"ram": tight}, {"ram": tight + 800 * KIB}:
+        varied |= {"threads": rng.randint(1, 4), "prompt_cache": True}
+        with closing(Engine.open(str(folder), Options.parse(**varied, **options))) as engine:
+            assert jumbled(engine, requests, rng, seen) == expected
+            assert engine.scheduler.cache.held_pages == 0
+            seen += engine.speculator.guesses
+            seen["streamed"] += engine.runner.store.streamed_bytes
+    assert all(
+        seen[x] for x in ("batched", "cached", "accepted", "rejected", "drafted", "streamed")
+    )
+
+
+def test_a_prompt_cache_on_disk_is_refused(folder):
+    with pytest.raises(OutsizeError, match="keeps no prompts on disk"):
+        LLM(folder, prompt_cache="1GiB")
