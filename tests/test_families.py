@@ -96,6 +96,20 @@ def test_rope_scaling_under_its_older_keys(save):
     assert signature(folder) == expected
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"architectures": 3},
+        {"rope_parameters": {"rope_type": []}},
+        {"rope_parameters": YARN | {"rope_theta": 1}},
+    ],
+)
+def test_a_config_of_nonsense_is_refused(save, changes):
+    edit_json((folder := save(tiny.random_model())) / "config.json", **changes)
+    with pytest.raises(OutsizeError, match=r"config\.json"):
+        LLM(folder)
+
+
 @pytest.mark.parametrize("kind", ["dynamic", "spiral"])
 def test_an_unknown_rope_type_is_refused(save, kind):
     folder = save(tiny.random_model())

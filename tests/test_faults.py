@@ -16,7 +16,8 @@ from support import tuning
 from support.faulting import FAULTS
 
 TESTS = Path(__file__).parent
-ENDINGS = {"interrupted": (0, 130), "killed": (-signal.SIGKILL, 0)}
+# A server that is already stopping may still get the signal that is meant to stop it.
+ENDINGS = {"interrupted": (0, 130, -signal.SIGTERM), "killed": (-signal.SIGKILL, 0)}
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,7 @@ def attempt(tmp_path_factory):
 def command_for(verb, root):
     options = {
         "pack": "",
-        "serve": "--port=0 --served-model-name=m --ram=700KiB --max-model-len=64 --speculation=off",
+        "serve": "--port=0 --served-model-name=m --ram=99000KiB --max-model-len=64 --speculation=off",
         "train": f"--data={root}/rows.jsonl --out={root}/out --ram=3MiB "
         "--batch-size=2 --max-steps=4 --save-steps=1 --lr=0.01",
     }

@@ -77,7 +77,7 @@ def ask_and_stop(child, log):
 
 
 def attempt(arguments, root, fault, turn):
-    (log := Path(f"{root}.log")).write_text("")
+    (log := Path(root).with_name("log.txt")).write_text("")
     child = start(arguments, log, root, fault, turn)
     replies = ask_and_stop(child, log) if arguments[0] == "serve" else []
     await_either(child)

@@ -90,6 +90,9 @@ def _yarn(plain: list[float], rope: Config, config: Config) -> Rotary:
     trained = rope.count(_TRAINED)
     factor = rope.number("factor", config.count("max_position_embeddings") / trained)
 
+    if rope.number("rope_theta") == 1:
+        raise invalid("rope_theta cannot be 1 with yarn")
+
     def pair_making(turns: float) -> float:
         return len(plain) * _log(trained / (turns * math.tau)) / _log(rope.number("rope_theta"))
 
