@@ -33,6 +33,9 @@ void Reader::read(char* destination, size_t size, int64_t offset) {
     if (error != 0) throw std::system_error(error, std::generic_category());
     return;
   }
+  // Or all the threads that meet a new huge page each clear one of their own.
+  for (size_t at = 0; at < size + os::kHugePage; at += os::kHugePage)
+    destination[std::min(at, size - 1)] = 0;
   Job job{destination, size, offset};
   std::unique_lock lock(mutex_);
   jobs_.push_back(&job);

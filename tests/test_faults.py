@@ -57,7 +57,8 @@ def attempt(tmp_path_factory):
 def command_for(verb, root):
     options = {
         "pack": "",
-        "serve": "--port=0 --served-model-name=m --ram=99000KiB --max-model-len=64 --speculation=off",
+        "serve": "--port=0 --served-model-name=m --ram=99000KiB "
+        "--max-model-len=64 --speculation=off",
         "train": f"--data={root}/rows.jsonl --out={root}/out --ram=3MiB "
         "--batch-size=2 --max-steps=4 --save-steps=1 --lr=0.01",
     }

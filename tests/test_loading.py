@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -172,3 +173,18 @@ def test_files_as_editors_save_them(folder, resave):
 def test_a_bad_option_is_explained(tiny_folder, options, complaint):
     with pytest.raises(OutsizeError, match=complaint):
         LLM(tiny_folder, **options)
+
+
+def test_a_second_start_recalls_what_transformers_said_unless_that_is_damaged(save, cache_dir):
+    cache_dir.mkdir()
+    expected = signature(folder := save(tiny.random_model()))
+    with (
+        mock.patch("transformers.AutoConfig.for_model", side_effect=AssertionError),
+        mock.patch("transformers.AutoTokenizer.from_pretrained", side_effect=AssertionError),
+    ):
+        assert signature(folder) == expected
+    answers = list(cache_dir.glob("answers/*"))
+    assert len(answers) == 2
+    for path in answers:
+        path.write_text(path.read_text().replace("e-06", "e-01").replace("Backend", "Bookend"))
+    assert signature(folder) == expected

@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from outsize.cli.options import GENERATING, PARALLEL, SAMPLING, Model, with_options
 from outsize.cli.printing import notice, write_reply
+from outsize.collecting import without_collecting
 from outsize.engine.params import SamplingParams
 from outsize.errors import InputError
 from outsize.sizes import MIB, format_size
@@ -42,7 +43,8 @@ def run(
     if raw and system is not None:
         raise InputError("--system needs the chat template, so it cannot go with --raw.")
     options = _options(sampling, loading)
-    from outsize.runtime.parallel.opening import lead_or_follow
+    with without_collecting():
+        from outsize.runtime.parallel.opening import lead_or_follow
 
     def answer(joined: "Options") -> None:
         text = _read_standard_input() if prompt == "-" else prompt
@@ -80,13 +82,15 @@ def chat(
 
 def _options(sampling: dict[str, Any], loading: dict[str, Any]) -> "Options":
     SamplingParams(**sampling)  # A bad value should not wait for the model.
-    from outsize.runtime.options import Options
+    with without_collecting():
+        from outsize.runtime.options import Options
 
     return Options.parse(**loading)
 
 
 def _open(model: str, options: "Options") -> "Engine":
-    from outsize.engine.engine import Engine
+    with without_collecting():
+        from outsize.engine.engine import Engine
 
     engine = Engine.open(model, options)
     plan = engine.runner.plan

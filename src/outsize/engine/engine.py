@@ -8,6 +8,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any, NamedTuple
 
 from outsize.checkpoint.adapters import AdapterFolder
+from outsize.checkpoint.cache import Cache
 from outsize.engine.assembly import Wanted, assemble, check_finite, draws
 from outsize.engine.constraint import Vocabulary
 from outsize.engine.defaults import GenerationDefaults
@@ -86,7 +87,9 @@ class Engine:
         """With `grammars`, the tables of structured output are built now, within the budget."""
         loader = find_loader(model, options)
         # These come first, so that the planner measures the memory that they take.
-        tokenizer = Tokenizer(loader.source.folder, loader.source.side_files())
+        tokenizer = Tokenizer(
+            loader.source.folder, loader.source.side_files(), Cache(options.cache_dir).root
+        )
         if loader.draft:
             source = loader.draft.source
             if not tokenizer.agrees_with(Tokenizer(source.folder, source.side_files())):

@@ -1,11 +1,12 @@
 """From a `config.json` to the family that runs it."""
 
+import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
-
 from outsize.errors import ModelError
+from outsize.memo import Memo
 from outsize.models import (
     deepseek_v3,
     gemma3,
@@ -47,7 +48,7 @@ FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
 }
 
 
-def read_config(stored: dict[str, Any]) -> Config:
+def read_config(stored: dict[str, Any], cache: Path | None = None) -> Config:
     """Refuses what cannot run, and has `transformers` fill in defaults and rename old keys."""
     family = stored.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
@@ -56,16 +57,24 @@ def read_config(stored: dict[str, Any]) -> Config:
         )
     if "num_hidden_layers" in stored:
         layer_count(Config(stored))  # `transformers` would build a list of that length.
-    try:
-        config = Config(AutoConfig.for_model(**stored).to_dict())
-    except Exception as error:  # Its checks raise many unrelated types.
-        raise invalid(" ".join(str(error).split()).rstrip(".")) from error
+    if (values := (memo := Memo(cache, stored)).recall()) is None:
+        memo.keep(values := _completed(stored))
+    config = Config(values)
     architectures = config.get("architectures", [])
     if not isinstance(architectures, list):
         raise invalid("architectures must be a list")
     if architectures and not any(str(name).endswith("ForCausalLM") for name in architectures):
         raise ModelError(f"{architectures[0]} does not generate text. Use a ForCausalLM model.")
     return config
+
+
+def _completed(stored: dict[str, Any]) -> Any:
+    from transformers import AutoConfig
+
+    try:
+        return json.loads(json.dumps(AutoConfig.for_model(**stored).to_dict(), default=str))
+    except Exception as error:  # Its checks raise many unrelated types.
+        raise invalid(" ".join(str(error).split()).rstrip(".")) from error
 
 
 def build_model(config: Config, make_weight: MakeWeight) -> Model:

@@ -7,6 +7,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoTokenizer  # noqa: F401 - a plan has to count its memory
+
 from outsize.checkpoint.cache import Cache
 from outsize.checkpoint.hub import find_source
 from outsize.checkpoint.manifest import JOURNAL_FILE, MANIFEST_FILE

@@ -54,7 +54,7 @@ class PackedModel:
                 f"{self.source.name} is only partly packed. Run the same `outsize pack` again."
             )
         self._quantisation = read_quantisation(self.source.config())
-        self.config = for_context(read_config(self.source.config()), options.max_model_len)
+        self.config = for_context(read_config(self.source.config(), root), options.max_model_len)
         if (self.source.folder / MANIFEST_FILE).exists():
             self._find_packed()
         else:

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
+from outsize.collecting import without_collecting
 from outsize.errors import ContextError, InputError, ModelError
 from outsize.files import has_byte_order_mark, read_text
+from outsize.memo import Memo
 
 _PIECE_LETTERS = 1 << 16
 _KEPT_SPELLINGS = 8192
@@ -27,20 +27,32 @@ def likely_bytes(vocab_size: int) -> int:
     return 1536 * vocab_size
 
 
+def _class_memo(cache: Path | None, files: Sequence[Path]) -> Memo:
+    """The class that last loaded these very files."""
+    return Memo(cache, [[str(p), p.stat().st_size, p.stat().st_ctime_ns] for p in files])
+
+
 class Tokenizer:
-    def __init__(self, folder: Path, files: Sequence[Path]) -> None:
+    def __init__(self, folder: Path, files: Sequence[Path], cache: Path | None = None) -> None:
+        with without_collecting():
+            import transformers
+
         if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & {path.name for path in files}:
             raise ModelError(
                 f"{folder} has no tokenizer. Copy the model's tokenizer files into it."
             )
-        with _as_plain_utf8(folder, files) as clean:
+        with _as_plain_utf8(folder, files) as clean, without_collecting():
             try:
-                self.backend: Any = AutoTokenizer.from_pretrained(clean, trust_remote_code=False)
+                known = (memo := _class_memo(cache, files)).recall()
+                kind = getattr(transformers, known or "AutoTokenizer")
+                self.backend: Any = kind.from_pretrained(clean, trust_remote_code=False)
                 decoder = self.backend.backend_tokenizer.decoder
             except Exception as error:  # Its loaders raise many unrelated types.
                 raise ModelError(
                     f"Cannot load the tokenizer in {folder}: {brief(error)}."
                 ) from error
+        if not known and hasattr(transformers, name := type(self.backend).__name__):
+            memo.keep(name)
         self._byte_level = "ByteLevel" in repr(decoder)
         self._added = self.backend.added_tokens_decoder
         self._special = {token for token, added in self._added.items() if added.special}

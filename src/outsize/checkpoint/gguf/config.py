@@ -54,6 +54,8 @@ def make_config(header: Header) -> Values:
             f"The GGUF architecture {architecture!r} is not supported. These are: "
             f"{', '.join(_FAMILIES)}."
         )
+    if any("hadamard" in key for key in header.values):
+        raise ValueError("its weights are stored rotated")
     keys, (family, own) = _Keys(header, architecture), _FAMILIES[architecture]
     config = {
         "model_type": family,
@@ -67,7 +69,7 @@ def make_config(header: Header) -> Values:
         "max_position_embeddings": keys["context_length"],
         "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
         "tie_word_embeddings": "output.weight" not in header.tensors,
-        "attention_bias": keys.has("attn_q.bias"),
+        "attention_bias": keys.has("attn_q.bias") or keys.has("attn_kv_a_mqa.bias"),
         "rope_parameters": _rope(keys),
         "num_experts_per_tok": keys.get("expert_used_count") or None,
         "moe_intermediate_size": keys.get("expert_feed_forward_length"),

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -29,6 +29,18 @@ _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 class GgufTensor(NamedTuple):
     stored: StoredTensor
     format: Format
+
+    def halves(self, last_rows: int) -> tuple["GgufTensor", "GgufTensor"]:
+        """Of a matrix that is two, one after the other."""
+        stored, (rows, columns) = self.stored, self.stored.shape
+        if not 0 < last_rows < rows:
+            raise ValueError(f"{stored.name} has too few rows")
+        cut = stored.size // rows * (rows - last_rows)
+        first = replace(stored, shape=(rows - last_rows, columns), size=cut)
+        last = replace(
+            stored, shape=(last_rows, columns), start=stored.start + cut, size=stored.size - cut
+        )
+        return self._replace(stored=first), self._replace(stored=last)
 
 
 @dataclass

@@ -33,6 +33,7 @@ class GgufSource(Source):
         self._tensors = header.tensors
         try:
             self._config = make_config(header)
+            self._split_fused()
             self._write_side_files(header)
         except OSError as error:
             raise ModelError(
@@ -68,6 +69,18 @@ class GgufSource(Source):
                 )
         for weight, (name, expert) in zip(weights, places, strict=True):
             yield GgufPart(weight, self._tensors[name], expert, self._config)
+
+    def _split_fused(self) -> None:
+        """Newer converters join a recurrent layer's projections in pairs."""
+        heads = self._config.get("linear_num_value_heads", 0)
+        values = heads * self._config.get("linear_value_head_dim", 0)
+        for fused, names, last_rows in (
+            ("attn_qkv_gate", ("attn_qkv", "attn_gate"), values),
+            ("ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), heads),
+        ):
+            for name in [name for name in self._tensors if name.endswith(f".{fused}.weight")]:
+                for own, half in zip(names, self._tensors.pop(name).halves(last_rows), strict=True):
+                    self._tensors[name.replace(fused, own)] = half
 
     def _write_side_files(self, header: Header) -> None:
         """The last file vouches for the others."""
