@@ -103,8 +103,39 @@ void multiply_block(const MatmulArgs& args, const Block& block, F32* sums) {
   write_block(args, block, sums);
 }
 
+// With one token, weights go from their codes to the arithmetic without a copy.
+template <class Layout>
+void multiply_codes(const MatmulArgs& args, const Block& block, F32* sums) {
+  const int64_t groups = ceil_div(args.columns, kGroupColumns);
+  const char* panels[kStreams];
+  for (int64_t p = 0; p < block.panel_count; ++p) {
+    panels[p] = Layout::panel(block.slab, block.first_panel + p * block.spacing, groups);
+  }
+  const auto group = [&]<int kHalf>(int64_t pair) __attribute__((always_inline)) {
+    const int64_t own = 2 * pair + kHalf;
+    const auto* x = static_cast<const FloatGroup*>(args.x) + own * args.tokens + block.first_token;
+    for (int64_t p = 0; p < block.panel_count; ++p) {
+      fetch_beyond<1, Layout::kCodedGroupBytes>(panels[p] + own * Layout::kCodedGroupBytes);
+      F32 sum = sums[p];
+      Layout::template visit<kHalf>(Layout::block(panels[p], pair), pair % 4,
+                                    [&](int i, F32 values) __attribute__((always_inline)) {
+                                      sum = fma(values, splat(x->values[i]), sum);
+                                    });
+      sums[p] = sum;
+    }
+  };
+  for (int64_t pair = 0; 2 * pair < groups; ++pair) {
+    group.template operator()<0>(pair);
+    if (2 * pair + 1 < groups) group.template operator()<1>(pair);
+  }
+  write_block(args, block, sums);
+}
+
 template <Coded Layout>
 void multiply_block(const MatmulArgs& args, const Block& block, F32* sums) {
+  if constexpr (requires { Layout::kVisits; }) {
+    if (block.tokens == 1) return multiply_codes<Layout>(args, block, sums);
+  }
   using Plain = typename Layout::Plain;
   constexpr int64_t kChunkGroups = kChunkBytes / kStreams / Plain::kGroupBytes;
   static_assert(kChunkGroups % 2 == 0);
