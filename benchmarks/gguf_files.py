@@ -28,7 +28,9 @@ def compare(llama: LlamaCpp, path: Path, text: Path, windows: int, timed: bool) 
             for place in range(WINDOW // 2 + 1, WINDOW)
         ]
         ours = logprobs.new_tensor(scores).mean().neg().exp().item()
-        own = engine.tokenizer.encode(text.read_bytes().decode()[: 8 * tokens.numel()])[: tokens.numel()]
+        own = engine.tokenizer.encode(text.read_bytes().decode()[: 8 * tokens.numel()])[
+            : tokens.numel()
+        ]
         report = (
             f"perplexity {ours:.3f} against {theirs:.3f}, {ours / theirs - 1:+.2%}. Target 1%: "
             f"{setting.verdict(abs(ours / theirs - 1) < 0.01)}. "

@@ -23,7 +23,8 @@ from benchmarks.parity import divergence
 from outsize.engine.engine import Engine
 from outsize.formats.layouts import BF16, F16
 from outsize.gpu import cuda
-from outsize.gpu.interface import Device, Matrix, Pages, Places
+from outsize.gpu.device import Device
+from outsize.gpu.interface import Matrix, Pages, Places
 from outsize.measuring import speed
 from outsize.memory.kv import KVCache
 from outsize.planning.gpu_probe import probe_bus

@@ -61,7 +61,7 @@ def test_plan(call, tiny_folder, cache_dir, monkeypatch):
     assert roomy["decode"]["bottleneck"] != "disk"
     text = call("plan", tiny_folder, "--ram", "700KiB").out
     assert f"{tight['decode']['tokens_per_second']:,.0f} tokens/s, limited by" in text
-    assert [path.name for path in cache_dir.iterdir()] == ["hardware.json"]
+    assert {path.name for path in cache_dir.iterdir()} == {"answers", "hardware.json"}
 
 
 def test_cache_lists_and_removes(call, tiny_folder):

@@ -168,7 +168,7 @@ def test_packing_never_overwrites_other_files(tiny_folder, clean):
 
 
 def test_a_newer_format_is_refused(clean):
-    edit_json(clean / "outsize.json", version=4)
+    edit_json(clean / "outsize.json", version=5)
     with pytest.raises(OutsizeError, match="newer Outsize"):
         LLM(clean)
 

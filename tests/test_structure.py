@@ -15,7 +15,7 @@ from outsize.text.chat import ChatTemplate
 from outsize.text.grammar import Grammar, Thinking
 from outsize.text.parts import PartSplitter
 from outsize.text.tokenizer import Tokenizer
-from outsize.text.tools import Calls, Tool
+from outsize.text.tools import Calls, Tool, call_format
 
 SCHEMA = {
     "type": "object",
@@ -109,6 +109,66 @@ def split(calls, text, thinking=Thinking.NEVER):
         results.append([(kind, "".join(part.text for part in run)) for kind, run in joined])
     assert all(result == results[0] for result in results)
     return results[0]
+
+
+def test_a_cut_off_tagged_call_gives_no_stray_text(tokenizer):
+    calls = Calls(call_format("<function="), TOOLS, False, True, None)
+    written = "<tool_call>\n<function=weather>\n<parameter=days>\n[1"
+    assert split(calls, written) == [("call", "weather"), ("arguments", '{"days": ')]
+
+
+@pytest.mark.parametrize(
+    ("template", "call", "argument", "gap"),
+    [
+        (
+            "<function=",
+            "<tool_call>\n<function={}>\n{}</function>\n</tool_call>",
+            "<parameter={}>\n{}\n</parameter>\n",
+            "\n",
+        ),
+        (
+            "<arg_key>",
+            "<tool_call>{}\n{}</tool_call>",
+            "<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n",
+            "\n",
+        ),
+        (
+            "<arg_key></arg_key><arg_value>",
+            "<tool_call>{}{}</tool_call>",
+            "<arg_key>{}</arg_key><arg_value>{}</arg_value>",
+            "",
+        ),
+    ],
+    ids=["qwen", "glm-4.5", "glm-4.7"],
+)
+def test_tagged_calls_become_json(tokenizer, template, call, argument, gap):
+    kinds = {"text": {"type": "string"}, "unit": {"type": "string", "enum": ["C", "F"]}}
+    kinds |= {"code": {"type": "string", "maxLength": 2}, "days": {"$ref": "#/$defs/days"}}
+    schema = {
+        "properties": kinds,
+        "required": ["text", "days"],
+        "$defs": {"days": {"type": "array"}},
+    }
+    tools, text = [Tool("weather", None, schema), TOOLS[1]], '12 "語"\n</p\\'
+    auto, forced = (Calls(call_format(template), tools, x, True, None) for x in (False, True))
+
+    def written(**values):
+        arguments = "".join(argument.format(*pair) for pair in values.items())
+        return call.format("weather", arguments) + gap + call.format("clock.now", "")
+
+    def parsed(calls, reply):
+        assert allows(tokenizer, calls, reply)
+        *_, first, (_, arguments), second, last = split(calls, reply)
+        assert [first, second, last] == [CALLS[0], *CALLS[2:]]
+        return json.loads(arguments)
+
+    loose = "Well.\n" + written(code="12", days="[1, 2]", other="True", more="so")
+    assert parsed(auto, loose) == {"code": "12", "days": [1, 2], "other": True, "more": "so"}
+    strict = written(text=text, unit="F", code='"12"', days="[]")
+    assert parsed(forced, strict) == {"text": text, "unit": "F", "code": "12", "days": []}
+    for wrong in written(text=""), written(text="", days="3"), strict.replace("F", "K"):
+        assert allows(tokenizer, auto, wrong)
+        assert not allows(tokenizer, forced, wrong)
 
 
 @pytest.mark.parametrize("family", WRITTEN)

@@ -168,7 +168,7 @@ def test_doctor(simulate, rates, call, monkeypatch):
     monkeypatch.setattr(NativeKernels, "rope", lambda *_: None)
     device = simulate()
     ours, reference = device.kernels(), device.reference_kernels()
-    names = [name for name in vars(Kernels) if not name.startswith("_")]
+    names = [name for name in dir(Kernels) if not name.startswith("_")]
     kernels = {name: getattr(ours if name == "rope" else reference, name) for name in names}
     device.kernels = lambda *_: type("Mixed", (), {n: staticmethod(k) for n, k in kernels.items()})
     done = call("doctor")

@@ -14,8 +14,9 @@ from outsize.formats.gguf_blocks import BLOCKS, pack_blocks, random_blocks
 from outsize.formats.layouts import BF16, COMPRESSED, F32, FP8, MXFP4, Q4, Format
 from outsize.formats.scaled import pack_scaled
 from outsize.formats.unpack import DTYPES
+from outsize.gpu.device import Device
 from outsize.gpu.draws import Draw
-from outsize.gpu.interface import VALUE_BLOCK, Device, Group, Kernels, Matrix, Pages, Places
+from outsize.gpu.interface import VALUE_BLOCK, Group, Kernels, Matrix, Pages, Places
 from outsize.memory.kv import KVCache
 from outsize.sizes import ceil_div, round_up
 

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from outsize.errors import BudgetError, InputError
-from outsize.gpu.interface import Device, Kernels
+from outsize.gpu.device import Device
+from outsize.gpu.interface import Kernels
 from outsize.gpu.reference_gradients import TorchKernels
 from outsize.memory.space import Mark
 from outsize.ranks.direct import DirectGroup

@@ -1,10 +1,9 @@
-"""What a device provides. Activations are fp32 tensors in its memory, and weights are addresses."""
+"""A device's kernels. Activations are fp32 tensors in its memory, and weights are addresses."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -13,8 +12,6 @@ from outsize._native import STATE_LAG, Gating, Routing
 from outsize.formats.layouts import Format
 from outsize.gpu.draws import Draw
 from outsize.memory.kv import KVCache
-from outsize.memory.space import Mark
-from outsize.ranks.group import Route
 
 VALUE_BLOCK = 128  # Attention keeps a softmax's two sums for each this many columns of a value.
 BLOCK_TOKENS = 32  # A weight's gradient takes in this many of a sequence's tokens at a time.
@@ -258,70 +255,3 @@ class Kernels(RecurrentKernels[States, Segments], Protocol):
     ) -> None:
         """`buffers` are those of `attention`, the gradient, room for three more, and room for two
         floats for each query. `sums` are the sinks'."""
-
-
-class Stream(Protocol):
-    """Its work runs in order, beside that of other streams."""
-
-    def copy(self, destination: int, source: int, size: int) -> None:
-        """Between the device's memory and pinned RAM."""
-
-    def mark(self) -> Mark: ...
-
-    def wait_for(self, mark: Mark) -> None:
-        """Holds back the stream's later work, but not the caller."""
-
-    def present(self) -> AbstractContextManager[object]:
-        """Sends this thread's kernels here, rather than to the device's `compute`."""
-
-
-class Device(Protocol):
-    name: str
-    direct_name: str | None  # Its own in all the world, if it can `connect`.
-
-    @property
-    def compute(self) -> Stream: ...
-
-    @property
-    def uploads(self) -> Stream: ...
-
-    @property
-    def downloads(self) -> Stream: ...
-
-    def stream(self) -> Stream:
-        """Another, for arithmetic."""
-
-    def free_bytes(self) -> int: ...
-
-    def allocate(self, size: int) -> Tensor:
-        """Bytes, which are freed when the tensor is dropped."""
-
-    def free(self, memory: Tensor) -> None:
-        """The same at once, whatever views there are."""
-
-    def view(self, address: int, size: int) -> Tensor:
-        """Of bytes that are allocated or pinned."""
-
-    def put(self, values: np.ndarray) -> Tensor:
-        """A copy of a small array, for the kernels on the present stream."""
-
-    def put_into(self, out: Tensor, values: np.ndarray) -> None:
-        """The same, over the start of an earlier copy."""
-
-    def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Gives what replays the kernels of `work`, without running them now. `work` must have run
-        before, and may neither `put` nor wait."""
-
-    def pinned(self, memory: Tensor) -> AbstractContextManager[object]:
-        """Lets streams copy to and from some RAM."""
-
-    def kernels(self, portable: bool = False) -> Kernels:
-        """`portable` ones use IEEE operations in fp32 alone."""
-
-    def reference_kernels(self) -> Kernels: ...
-
-    def connect(self, keys: Any, rank: int, size: int) -> Route:
-        """To the other ranks' devices. Transfers take their turn on the present stream."""
-
-    def trim(self) -> None:
-        """Hands freed memory back to the system."""

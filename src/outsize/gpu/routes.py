@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from outsize.gpu.interface import Device
+from outsize.gpu.device import Device
 from outsize.gpu.link import Link
 from outsize.ranks.group import Ranks, Route
 

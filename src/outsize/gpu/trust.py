@@ -7,7 +7,8 @@ from typing import NamedTuple, cast
 from torch import Tensor
 
 from outsize.gpu.cases import Case, Sample
-from outsize.gpu.interface import Device, Kernels
+from outsize.gpu.device import Device
+from outsize.gpu.interface import Kernels
 from outsize.progress import log
 
 # Of the largest result: for kernels in fp32, and for those that round their operands to 16 bits.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from outsize import timeline
-from outsize.gpu.interface import Device
+from outsize.gpu.device import Device
 from outsize.memory.pieces import Piece
 from outsize.memory.space import Access, Buffer, Mark
 

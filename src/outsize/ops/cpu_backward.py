@@ -10,12 +10,12 @@ from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.backward import Backward, label_places
 from outsize.ops.batch import Batch
-from outsize.ops.cpu import lookups_by_slab
 from outsize.ops.cpu_attention import attention_shape
 from outsize.ops.cpu_heads import Result, multiply_heads
 from outsize.ops.cpu_recurrence import CpuRecurrence, Runs
 from outsize.ops.holdings import TrainedHoldings
 from outsize.ops.interface import Norm, PerHead
+from outsize.ops.tables import lookups_by_slab
 
 
 class CpuBackward(Backward):

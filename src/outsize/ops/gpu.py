@@ -12,11 +12,11 @@ from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
-from outsize.ops.cpu import adapted_runs, lookups_by_slab, rope_table
 from outsize.ops.gpu_experts import Gpu, GpuExperts, rotated
 from outsize.ops.holdings import Holdings
 from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
 from outsize.ops.leasing import LeasingOps, own_waves
+from outsize.ops.tables import adapted_runs, lookups_by_slab, rope_table
 from outsize.sizes import ceil_div, round_up
 
 _NO_END = 1 << 30

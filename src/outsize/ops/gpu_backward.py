@@ -13,10 +13,10 @@ from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.backward import Backward, label_places
 from outsize.ops.batch import Batch
-from outsize.ops.cpu import lookups_by_slab
 from outsize.ops.gpu_experts import Gpu
 from outsize.ops.holdings import TrainedHoldings
 from outsize.ops.interface import Norm, PerHead
+from outsize.ops.tables import lookups_by_slab
 
 
 class GpuBackward(Backward):

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from outsize import _native
 from outsize._native import GROUP_COLUMNS, Routing
-from outsize.gpu.interface import Device, Group, Kernels, Matrix
+from outsize.gpu.device import Device
+from outsize.gpu.interface import Group, Kernels, Matrix
 from outsize.gpu.link import Link
 from outsize.memory.experts import Wave
 from outsize.ops.holdings import Holdings

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from outsize.formats.layouts import Format
-from outsize.gpu.interface import Device, Kernels, Matrix
+from outsize.gpu.device import Device
+from outsize.gpu.interface import Kernels, Matrix
 from outsize.memory.arena import Arena
 from outsize.planning.probe import ComputeRates, typical_seconds
 from outsize.sizes import MIB

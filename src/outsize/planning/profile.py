@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 from outsize.errors import ModelError
 from outsize.files import nearest_existing, read_json, write_atomically
 from outsize.formats.layouts import Format
-from outsize.gpu.interface import Device, Kernels
+from outsize.gpu.device import Device
+from outsize.gpu.interface import Kernels
 from outsize.memory import usage
 from outsize.planning import probe
 from outsize.planning.gpu_probe import BusRate, probe_bus, probe_gpu

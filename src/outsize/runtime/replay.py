@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 from outsize import _native
-from outsize.gpu.interface import Device
+from outsize.gpu.device import Device
 from outsize.ops.batch import Batch
 from outsize.ops.cpu import CpuOps
 from outsize.ops.gpu import GpuOps, table_room

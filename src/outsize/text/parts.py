@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from outsize.text.grammar import THINK_CLOSE, THINK_OPEN, Thinking
 from outsize.text.reply import possible_start
+from outsize.text.tagged import TaggedReader
 from outsize.text.tools import NAME, Calls
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
@@ -53,6 +54,7 @@ class PartSplitter:
         self._held = ""
         self._parts: list[Part] = []
         self._scanner = ObjectScanner()
+        self._reader: TaggedReader | None = None
         # Each state takes what it can of the held text, and may name the next state.
         starts = {
             Thinking.NEVER: self._answer_start,
@@ -72,7 +74,7 @@ class PartSplitter:
             (state := self._state)()
         if last and state == self._reasoning:  # Reasoning that is cut off is still reasoning.
             self._emit("reasoning", len(self._held.rstrip()))
-        elif last and state != self._name and self._held:
+        elif last and state not in (self._name, self._arguments) and self._held:
             self._emit("text", len(self._held))
         parts, self._parts = self._parts, []
         return parts
@@ -115,12 +117,23 @@ class PartSplitter:
 
     def _name(self) -> None:
         assert self._calls
-        pattern = f"({NAME.pattern}){re.escape(self._calls.format.middle)}\\s*(?={{)"
+        form = self._calls.format
+        lead, follows = (form.markers[0] + form.first, "(?=<)") if form.tags else ("", r"\s*(?={)")
+        pattern = f"{re.escape(lead)}({NAME.pattern}){re.escape(form.middle)}{follows}"
         if match := re.search(pattern, self._held):
             self._parts.append(Part("call", match[1]))
             self._held, self._state = self._held[match.end() :], self._arguments
+            if form.tags:
+                tool = next(tool for tool in self._calls.tools if tool.name == match[1])
+                enforced = self._calls.enforced_schema(tool) is not None
+                self._reader = TaggedReader(form.tags, tool.parameters, enforced)
 
     def _arguments(self) -> None:
+        if self._reader:
+            written, self._held, ended = self._reader.read(self._held)
+            self._parts += [Part("arguments", written)] * bool(written)
+            self._state = self._name if ended else self._state
+            return
         end = self._scanner.end_in(self._held)
         self._emit("arguments", end or len(self._held))
         if end:

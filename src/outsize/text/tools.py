@@ -4,10 +4,12 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from outsize.errors import InputError
 from outsize.text.grammar import ANY_TEXT, Grammar, any_of, json_rule, literal
+from outsize.text.tagged import Tags
 
 MAX_TOOLS = 512
 NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
@@ -18,6 +20,7 @@ MARKERS = (
     "[ARGS]",
     "<|tool_call|>",
     "<|python_tag|>",
+    *(f"<{end}arg_{name}>" for name in ("key", "value") for end in ("", "/")),
 )
 
 
@@ -54,9 +57,11 @@ class CallFormat:
     between: str
     last: str
     alone: bool = False  # The markers are ordinary text too, so calls must be the whole answer.
+    tags: Tags | None = None  # Without them, arguments are a JSON object.
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
-        each = [name + self.middle + json.dumps(given, ensure_ascii=False) for name, given in calls]
+        spell = self.tags.write if self.tags else partial(json.dumps, ensure_ascii=False)
+        each = [name + self.middle + spell(given) for name, given in calls]
         return self.markers[0] + self.first + self.between.join(each) + self.last
 
 
@@ -80,12 +85,29 @@ LLAMA3 = CallFormat(
 MISTRAL = CallFormat(("[TOOL_CALLS]",), *_JSON_LIST)
 MISTRAL_ARGS = CallFormat(("[TOOL_CALLS]",), "", "[ARGS]", "[TOOL_CALLS]", "")
 GRANITE = CallFormat(("<|tool_call|>", "<tool_call>"), *_JSON_LIST)
+FUNCTIONS = CallFormat(
+    ("<tool_call>",),
+    "\n<function=",
+    ">\n",
+    "</function>\n</tool_call>\n<tool_call>\n<function=",
+    "</function>\n</tool_call>",
+    tags=Tags("<parameter=", ">\n", "\n</parameter>\n"),
+)
+
+
+def _glm(gap: str) -> CallFormat:
+    tags = Tags("<arg_key>", f"</arg_key>{gap}<arg_value>", f"</arg_value>{gap}")
+    return CallFormat(
+        ("<tool_call>",), "", gap, f"</tool_call>{gap}<tool_call>", "</tool_call>", tags=tags
+    )
 
 
 def call_format(template: str) -> CallFormat:
     """A template that knows nothing of tools is taught the Hermes form."""
-    if "<function=" in template or "<arg_key>" in template:
-        raise InputError("This model writes tool calls as XML, which is not supported.")
+    if "<function=" in template:
+        return FUNCTIONS
+    if "<arg_key>" in template:
+        return _glm("" if "</arg_key><arg_value>" in template else "\n")
     if "[TOOL_CALLS]" in template:
         return MISTRAL_ARGS if "[ARGS]" in template else MISTRAL
     if "<tool_call>" not in template:
@@ -123,15 +145,19 @@ class Calls:
             return self.markers
         return [opening for tool in self.tools for opening in self._openings_of(tool)]
 
-    def argument_rules(self) -> list[str]:
+    def enforced_schema(self, tool: Tool) -> Mapping[str, Any] | None:
         """Arguments follow their schema if it is strict or forced."""
-        rules = [f"any_object: {json_rule({'type': 'object'})}"]
-        for number, tool in enumerate(self.tools):
-            arguments = "any_object"
-            if tool.strict or self.required:
-                schema = tool.parameters or {"properties": {}, "additionalProperties": False}
-                arguments = json_rule({**schema, "type": "object"})
-            rules.append(f"arguments_{number}: {arguments}")
+        if not (tool.strict or self.required):
+            return None
+        schema = tool.parameters or {"properties": {}, "additionalProperties": False}
+        return {**schema, "type": "object"}
+
+    def argument_rules(self) -> list[str]:
+        tags, schemas = self.format.tags, map(self.enforced_schema, self.tools)
+        rules = tags.shared_rules() if tags else [f"any_object: {json_rule({'type': 'object'})}"]
+        for number, schema in enumerate(schemas):
+            rule = tags.rule(schema) if tags else json_rule(schema) if schema else "any_object"
+            rules.append(f"arguments_{number}: {rule}")
         return rules
 
     def grammar(self) -> Grammar:

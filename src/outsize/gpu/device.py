@@ -1,0 +1,79 @@
+"""A device: its memory, its streams, and its way to other ranks."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from outsize.gpu.interface import Kernels
+from outsize.memory.space import Mark
+from outsize.ranks.group import Route
+
+
+class Stream(Protocol):
+    """Its work runs in order, beside that of other streams."""
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        """Between the device's memory and pinned RAM."""
+
+    def mark(self) -> Mark: ...
+
+    def wait_for(self, mark: Mark) -> None:
+        """Holds back the stream's later work, but not the caller."""
+
+    def present(self) -> AbstractContextManager[object]:
+        """Sends this thread's kernels here, rather than to the device's `compute`."""
+
+
+class Device(Protocol):
+    name: str
+    direct_name: str | None  # Its own in all the world, if it can `connect`.
+
+    @property
+    def compute(self) -> Stream: ...
+
+    @property
+    def uploads(self) -> Stream: ...
+
+    @property
+    def downloads(self) -> Stream: ...
+
+    def stream(self) -> Stream:
+        """Another, for arithmetic."""
+
+    def free_bytes(self) -> int: ...
+
+    def allocate(self, size: int) -> Tensor:
+        """Bytes, which are freed when the tensor is dropped."""
+
+    def free(self, memory: Tensor) -> None:
+        """The same at once, whatever views there are."""
+
+    def view(self, address: int, size: int) -> Tensor:
+        """Of bytes that are allocated or pinned."""
+
+    def put(self, values: np.ndarray) -> Tensor:
+        """A copy of a small array, for the kernels on the present stream."""
+
+    def put_into(self, out: Tensor, values: np.ndarray) -> None:
+        """The same, over the start of an earlier copy."""
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Gives what replays the kernels of `work`, without running them now. `work` must have run
+        before, and may neither `put` nor wait."""
+
+    def pinned(self, memory: Tensor) -> AbstractContextManager[object]:
+        """Lets streams copy to and from some RAM."""
+
+    def kernels(self, portable: bool = False) -> Kernels:
+        """`portable` ones use IEEE operations in fp32 alone."""
+
+    def reference_kernels(self) -> Kernels: ...
+
+    def connect(self, keys: Any, rank: int, size: int) -> Route:
+        """To the other ranks' devices. Transfers take their turn on the present stream."""
+
+    def trim(self) -> None:
+        """Hands freed memory back to the system."""
