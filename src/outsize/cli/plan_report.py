@@ -37,6 +37,9 @@ def report(source: Source, options: Options, given: dict[str, int]) -> dict[str,
                     source, (with_ram if name == "ram" else with_vram)(options, size)
                 )
                 speeds.append({name: size} | asdict(other.forecast(other.plan(), workload)))
+        # `enough` is generous, so the next size down may already hold all that matters.
+        if len(speeds) > 1 and speeds[0] | {name: 0} == speeds[1] | {name: 0}:
+            del speeds[0]
         return speeds[::-1]
 
     whole = sum(
