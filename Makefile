@@ -22,7 +22,7 @@ test: .venv/developing
 	$(call together,$(MAKE) lint,$(BIN)/pytest --collect-only -qq > /dev/null || true)
 	$(BIN)/pytest --basetemp .venv/scratch -n 2 --dist worksteal $(PYTEST_ARGS)
 
-# It needs Debian's g++-aarch64-linux-gnu and qemu-user, and for network namespaces iproute2 and root.
+# It needs Debian's g++-aarch64-linux-gnu, qemu-user and valgrind, and for network namespaces iproute2 and root.
 test-thorough: .venv/developing
 	$(BIN)/pytest -m thorough -n 2
 

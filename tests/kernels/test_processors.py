@@ -1,8 +1,10 @@
 """Processors that this machine may lack: other instruction sets, many cores, quotas and nodes."""
 
+import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -70,6 +72,23 @@ def test_neon_under_emulation(tmp_path, expected):
         printed(tmp_path, "whole.cpp", flags, ARM, ["qemu-aarch64", "-cpu", "neoverse-n1"])
         == expected
     )
+
+
+# QEMU's AVX2 will not do: unlike a processor, it flushes subnormals when it converts f16.
+@pytest.mark.thorough
+@pytest.mark.skipif("avx2" not in ISAS, reason="Valgrind needs AVX2 to offer it")
+@pytest.mark.parametrize(
+    ("emulator", "best"),
+    [("valgrind -q --tool=none", "avx2"), ("qemu-x86_64 -cpu Nehalem", "portable")],
+)
+def test_older_processors_under_emulation(emulator, best, expected):
+    assert shutil.which(emulator.split()[0]), "install valgrind and qemu-user"
+    script = (
+        "import json; from outsize._native import *; isas = list(supported_isas()); "
+        "print(json.dumps({isa: Cpu(isa, 1).fingerprints() for isa in isas}))"
+    )
+    found = json.loads(subprocess.check_output([*emulator.split(), sys.executable, "-c", script]))
+    assert found == {best: expected, "portable": expected}
 
 
 @pytest.mark.parametrize("format", [BF16, Q8], ids=["bf16", "q8"])
