@@ -14,7 +14,7 @@ from support.adapters import save_adapter
 
 from outsize import OutsizeError
 from outsize.checkpoint.adapters import AdapterFolder, base_model
-from outsize.checkpoint.manifest import digest
+from outsize.checkpoint.records import digest
 from outsize.measuring.traces import read_trace
 from outsize.memory.page_file import PageFile
 from outsize.planning.hardware import read_cluster, read_hardware

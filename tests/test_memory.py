@@ -20,12 +20,13 @@ from outsize.formats.layouts import BF16, F16
 from outsize.memory import usage
 from outsize.memory.arena import Arena, footprint
 from outsize.memory.drive import ReadPattern, open_reader
-from outsize.memory.store import scan_order
+from outsize.memory.pin_order import scan_order
 from outsize.memory.weight import Weight
 from outsize.models.families import build_model, read_config
 from outsize.planning import probe, profile
 from outsize.planning.needs import Needs
-from outsize.planning.planner import Budget, make_plan
+from outsize.planning.plan import Budget
+from outsize.planning.planner import make_plan
 from outsize.processor import Processor
 from outsize.runtime.options import Options
 from outsize.sizes import GIB, KIB, MIB, parse_size

@@ -31,3 +31,8 @@ class RewardError(OutsizeError):
 
 class RankError(OutsizeError):
     """Another process of the job has failed, died or fallen silent. That is logged already."""
+
+
+def brief(error: Exception) -> str:
+    """Another library's message, as a clause of ours."""
+    return " ".join(str(error).split())[:300].rstrip(".")

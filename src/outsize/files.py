@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from outsize import _native
 from outsize.errors import InputError, ModelError
 from outsize.sizes import MIB, format_size
 
@@ -86,3 +87,8 @@ def nearest_existing(path: Path) -> Path:
     """The folder whose file system `path` is on, or would be created on."""
     path = path.absolute()
     return next(folder for folder in (path, *path.parents) if folder.exists())
+
+
+def is_in_memory(path: Path) -> bool:
+    """Whether that file system is one like tmpfs, and so no tier below RAM."""
+    return _native.is_memory_backed(os.fsencode(nearest_existing(path)))

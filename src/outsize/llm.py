@@ -24,7 +24,7 @@ _Encoded = tuple[str | None, Sequence[int], Thinking]
 
 
 class LLM:
-    """A model, ready to generate. `model` is a Hugging Face id or a folder.
+    """A model, ready to generate. `model` is a Hugging Face id, a folder or a GGUF file.
 
     The options are those of the command line: see docs/commands.md and docs/python.md.
     """
@@ -51,22 +51,22 @@ class LLM:
         portable_math: bool = False,
     ) -> None:
         options = Options.parse(
-            ram,
-            disk,
-            weights,
-            kv_cache,
-            max_model_len,
-            device,
-            threads,
-            cache_dir,
-            lora or (),
-            prompt_cache,
-            speculation,
-            draft,
-            compression,
-            vram,
-            placement,
-            portable_math,
+            ram=ram,
+            disk=disk,
+            weights=weights,
+            kv_cache=kv_cache,
+            max_model_len=max_model_len,
+            device=device,
+            threads=threads,
+            cache_dir=cache_dir,
+            lora=lora or (),
+            prompt_cache=prompt_cache,
+            speculation=speculation,
+            draft=draft,
+            compression=compression,
+            vram=vram,
+            placement=placement,
+            portable_math=portable_math,
         )
         self._open_engine: Engine | None = Engine.open(os.fspath(model), options, grammars=True)
         self._close_engine = weakref.finalize(self, self._open_engine.close)

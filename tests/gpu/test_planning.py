@@ -9,13 +9,13 @@ from transformers import AutoConfig
 from outsize.formats.layouts import BF16, F16
 from outsize.memory.arena import footprint
 from outsize.memory.kv_spill import spill_ring_bytes, spilled_page_bytes
-from outsize.memory.store import PinOrder
+from outsize.memory.pin_order import PinOrder
 from outsize.memory.weight import Role, Weight
 from outsize.models.families import build_model, read_config
 from outsize.planning.gpu import VRAM_RESERVE_BYTES, make_gpu_plan
 from outsize.planning.hybrid import left_to_cpu, make_hybrid_plan
 from outsize.planning.needs import Needs
-from outsize.planning.planner import Budget
+from outsize.planning.plan import Budget
 from outsize.sizes import GIB
 
 

@@ -126,8 +126,9 @@ def generate(folder, options, requests, seed=0):
 
     def lead(joined):
         with closing(Engine.open(str(folder), joined)) as engine:
-            launch = engine._launch
-            engine._launch = lambda work: (launch(work), seen.update([len(engine._flights)]))
+            stepper = engine._stepper
+            launch = stepper._launch
+            stepper._launch = lambda work: (launch(work), seen.update([len(stepper._flights)]))
             found.extend(jumbling.jumbled(engine, requests, random.Random(seed), seen))
             store = engine.runner.store
             seen["streamed"] = store.streamed_bytes + store.experts.misses

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from outsize.checkpoint.manifest import JOURNAL_FILE, LOCK_FILE, MANIFEST_FILE, Manifest, digest
+from outsize.checkpoint.manifest import JOURNAL_FILE, LOCK_FILE, MANIFEST_FILE, Manifest
+from outsize.checkpoint.records import digest
 from outsize.errors import BudgetError, InputError, ModelError
 from outsize.files import nearest_existing
 from outsize.sizes import GIB, format_size

@@ -1,15 +1,13 @@
 """The record of what a packed model holds. Writing it is what makes the model complete."""
 
-import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from outsize._native import PANEL_ROWS
+from outsize.checkpoint.records import RecordFormat
 from outsize.errors import DamagedError, ModelError
-from outsize.files import read_json, write_atomically
 from outsize.formats.layouts import COMPRESSED, FORMATS
-from outsize.memory.drive import Extent, checksum
+from outsize.memory.drive import Extent
 from outsize.memory.weight import ALIGNMENT, LOSSLESS, PRECISIONS, Role, Weight
 from outsize.sizes import ceil_div
 
@@ -18,6 +16,7 @@ MANIFEST_FILE = "outsize.json"
 JOURNAL_FILE = "outsize-partial.json"  # The manifest so far, while packing.
 WEIGHTS_FILE = "weights.outsize"
 LOCK_FILE = ".outsize.lock"
+_RECORD = RecordFormat("model", VERSION)
 
 
 @dataclass(frozen=True)
@@ -40,20 +39,8 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
+        body = _RECORD.read(path)
         try:
-            stored = read_json(path)
-        except ModelError as error:
-            raise DamagedError(f"{path} is damaged or unreadable.") from error
-        version, body = stored.get("version"), stored.get("model")
-        if isinstance(version, int) and version > VERSION:
-            raise ModelError(f"{path.parent} was packed by a newer Outsize. Upgrade to open it.")
-        try:
-            if (
-                version not in range(1, VERSION + 1)
-                or not isinstance(body, dict)
-                or stored["checksum"] != digest(body)
-            ):
-                raise ValueError("checksum")
             tensors = {name: PackedTensor(**entry) for name, entry in body["tensors"].items()}
             manifest = cls(**{**body, "tensors": tensors})
             if not manifest._is_well_formed():
@@ -79,9 +66,7 @@ class Manifest:
         )
 
     def write(self, path: Path) -> None:
-        body = asdict(self)
-        stored = {"version": VERSION, "checksum": digest(body), "model": body}
-        write_atomically(path, json.dumps(stored).encode())
+        _RECORD.write(path, asdict(self))
 
     def contents(self) -> dict[str, tuple[str, list[str]]]:
         """Stands for every bit of the weights."""
@@ -118,10 +103,6 @@ class Manifest:
             extents.append(Extent(offset, int(expected, 16), shape))
             offset += slab.size
         return extents
-
-
-def digest(content: Any) -> str:
-    return f"{checksum(json.dumps(content, sort_keys=True).encode()):016x}"
 
 
 def read_packed(folder: Path) -> Manifest:

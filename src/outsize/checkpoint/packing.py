@@ -16,12 +16,12 @@ from outsize.checkpoint.manifest import (
     MANIFEST_FILE,
     WEIGHTS_FILE,
     Manifest,
-    digest,
     read_packed,
 )
 from outsize.checkpoint.multimodal import text_name
 from outsize.checkpoint.part import BLOCKS_SUFFIX, Part, parts_of
 from outsize.checkpoint.quantisation import Quantisation
+from outsize.checkpoint.records import digest
 from outsize.checkpoint.safetensors_file import StoredTensor, read_header
 from outsize.checkpoint.sensitivity import Mix
 from outsize.checkpoint.source import Source

@@ -8,7 +8,7 @@ from outsize.cli.training_report import imagine
 from outsize.planning.cluster import LOADED, Link, fastest
 from outsize.planning.forecast import Workload
 from outsize.ranks.group import Ranks
-from outsize.runtime.gpu_loader import find_loader
+from outsize.runtime.loaders import find_loader
 from outsize.runtime.options import Options
 from outsize.runtime.parallel.opening import possible_modes
 from outsize.runtime.parallel.survey import cluster_of, describe

@@ -11,7 +11,9 @@ from typer import Argument, Option
 from outsize.cli.printing import notice
 from outsize.ranks.launch import Launch
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A Hugging Face id, or a folder.")]
+Model = Annotated[
+    str, Argument(metavar="MODEL", help="A Hugging Face id, a folder, or a GGUF file.")
+]
 CacheDir = Annotated[
     Path | None,
     Option(

@@ -25,7 +25,10 @@ TRAINING = {
 @with_options(workload=WORKLOAD, training=TRAINING, loading=GENERATING)
 def plan(
     model: Annotated[
-        str, Argument(metavar="MODEL", help="A Hugging Face id, a folder, or a config.json.")
+        str,
+        Argument(
+            metavar="MODEL", help="A Hugging Face id, a folder, a GGUF file, or a config.json."
+        ),
     ],
     train: Annotated[bool, Option("--train", help="Plan fine-tuning instead of serving.")] = False,
     hardware: Annotated[

@@ -10,10 +10,11 @@ from outsize.checkpoint.source import Source
 from outsize.errors import BudgetError, InputError
 from outsize.formats.layouts import COMPRESSED
 from outsize.planning.forecast import Workload
-from outsize.planning.planner import Plan
-from outsize.runtime.foresight import budgets, with_ram, with_vram
-from outsize.runtime.gpu_loader import GpuLoader, find_loader
+from outsize.planning.plan import Plan
+from outsize.runtime.foresight import sweep
+from outsize.runtime.gpu_loader import GpuLoader
 from outsize.runtime.loader import Loader
+from outsize.runtime.loaders import find_loader
 from outsize.runtime.options import Options
 from outsize.sizes import format_rate, format_size
 from outsize.text.tokenizer import likely_bytes
@@ -29,28 +30,25 @@ def report(source: Source, options: Options, given: dict[str, int]) -> dict[str,
         )
     found = _placement(loader, options, chosen, workload)
 
-    def sweep(name: str, enough: int) -> list[dict[str, Any]]:
-        speeds = []
-        for size in budgets(enough):
-            with suppress(BudgetError):
-                other = find_loader(
-                    source, (with_ram if name == "ram" else with_vram)(options, size)
-                )
-                speeds.append({name: size} | asdict(other.forecast(other.plan(), workload)))
+    def predict(other: Options) -> dict[str, Any]:
+        loader = find_loader(source, other)
+        return asdict(loader.forecast(loader.plan(), workload))
+
+    def by_budget(name: str, enough: int) -> list[dict[str, Any]]:
+        speeds = sweep(options, name, enough, predict)
         # `enough` is generous, so the next size down may already hold all that matters.
-        if len(speeds) > 1 and speeds[0] | {name: 0} == speeds[1] | {name: 0}:
-            del speeds[0]
-        return speeds[::-1]
+        if len(speeds) > 1 and speeds[-1] | {name: 0} == speeds[-2] | {name: 0}:
+            del speeds[-1]
+        return speeds
 
     whole = sum(
         2 * w.parameters if w.format is COMPRESSED else w.size for w in loader.model.weights
     )
     whole += chosen.workspace + workload.kv_tokens * chosen.kv_page // PAGE_TOKENS
     off_gpu = whole - chosen.pinned if chosen.gpu else whole
-    found["budgets"] = sweep("ram", chosen.process + off_gpu) + (
-        sweep("vram", whole) if chosen.gpu else []
-    )
+    found["budgets"] = by_budget("ram", chosen.process + off_gpu)
     if chosen.gpu:
+        found["budgets"] += by_budget("vram", whole)
         with suppress(BudgetError):
             plain = Loader(
                 source, replace(options, placement=None, reserve=likely_bytes(vocab_size))

@@ -1,14 +1,12 @@
 """What `outsize plan --train` prints."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from outsize.checkpoint.source import Source
 from outsize.cli.plan_report import budget_table, machine
-from outsize.errors import BudgetError
 from outsize.planning.training_plan import TrainingPlan
-from outsize.runtime.foresight import budgets, with_ram, with_vram
+from outsize.runtime.foresight import sweep
 from outsize.runtime.options import Options
 from outsize.sizes import format_duration, format_rate, format_size
 from outsize.text.tokenizer import likely_bytes
@@ -41,19 +39,14 @@ def report(source: Source, options: Options, given: dict[str, Any]) -> dict[str,
             "bytes": sizes,
         }
 
-    def sweep(name: str, enough: int) -> list[dict[str, Any]]:
-        found = []
-        for size in budgets(enough):
-            with suppress(BudgetError):
-                other = ImaginedJob(
-                    source, (with_ram if name == "ram" else with_vram)(options, size), settings
-                )
-                found.append({name: size} | figures(other, other.plan()))
-        return found[::-1]
+    def predict(other: Options) -> dict[str, Any]:
+        job = ImaginedJob(source, other, settings)
+        return figures(job, job.plan())
 
     plan = job.plan()
-    swept = sweep("ram", plan.process + plan.ample_bytes)
-    swept += sweep("vram", plan.gpu.process + plan.gpu.ample_bytes) if plan.gpu else []
+    swept = sweep(options, "ram", plan.process + plan.ample_bytes, predict)
+    if plan.gpu:
+        swept += sweep(options, "vram", plan.gpu.process + plan.gpu.ample_bytes, predict)
     rows = summary(job, plan)[:-1]
     return {
         "model": source.name,

@@ -15,7 +15,7 @@ from outsize.planning.forecast import Speed, Workload, roofline
 from outsize.planning.limits import probe_limits
 from outsize.planning.profile import processor_name
 from outsize.progress import bar
-from outsize.runtime.gpu_loader import find_loader
+from outsize.runtime.loaders import find_loader
 from outsize.runtime.options import Options
 from outsize.sizes import format_rate
 

@@ -24,9 +24,8 @@ class Arena:
         self.size = footprint(max(size, 1))
         self._mapping = _native.Mapping(self.size)
         self.address = self._mapping.address
-        if (
-            len(nodes := _nodes()) > 1
-        ):  # Every thread reads every weight, so all buses should serve.
+        # Every thread reads every weight, so all buses should serve.
+        if len(nodes := _nodes()) > 1:
             self._mapping.interleave(nodes)
 
     def view(self, size: int | None = None) -> memoryview:

@@ -1,20 +1,20 @@
 """The owner of every large buffer. Weights are pinned in whatever room the others leave."""
 
-from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from itertools import accumulate, cycle
+from itertools import cycle
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from outsize.memory.adapters import Adapter, AdapterPool
 from outsize.memory.arena import footprint
 from outsize.memory.disk_pages import DiskPages
 from outsize.memory.drive import SLABS_IN_FLIGHT, Slabs
-from outsize.memory.experts import ExpertCache, Experts
+from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVPages
 from outsize.memory.kv_spill import SpilledPages
+from outsize.memory.pin_order import PinOrder, scan_order
 from outsize.memory.ring import Ring, ring_bytes
 from outsize.memory.space import RAM, Space
 from outsize.memory.transfers import Transfers
@@ -23,9 +23,6 @@ from outsize.memory.workspace import Workspace
 from outsize.sizes import MIB
 from outsize.timeline import Span, awaited
 
-_GOLDEN_RATIO = 0.6180339887498949
-_Item = TypeVar("_Item")
-
 
 class Run(NamedTuple):
     """Consecutive slabs of one weight, at addresses that are good until the next run."""
@@ -33,49 +30,6 @@ class Run(NamedTuple):
     first_row: int
     rows: int
     addresses: list[int]
-
-
-def scan_order(weights: Sequence[Weight]) -> list[Slab]:
-    """The slabs of the matrices that every pass reads whole, in their order of use."""
-    return _slabs(weights, Role.PROJECTION, Role.LATENT, Role.HEAD)
-
-
-def spread(items: Sequence[_Item]) -> list[_Item]:
-    """In an order whose every prefix is spread evenly over the given one."""
-    turns = sorted(range(len(items)), key=lambda turn: turn * _GOLDEN_RATIO % 1)
-    return [items[turn] for turn in turns]
-
-
-class PinOrder:
-    """Slabs by their claim to memory. Those pinned are always the first ones, packed together.
-
-    A pass is a cyclic scan, so a cache that evicts by recency would never hit. Instead any prefix
-    of this order is spread evenly over the pass, and the drive works while pinned slabs compute.
-    Experts get the room that is left, and come before an embedding that is only looked up.
-    """
-
-    def __init__(self, weights: Sequence[Weight]) -> None:
-        scan = scan_order(weights)
-        vectors = _slabs(weights, Role.VECTOR, Role.ROUTER)
-        self.experts = Experts(weights)
-        self.slabs = [*vectors, *spread(scan), *_slabs(weights, Role.EMBEDDING)]
-        self.offsets = [0, *accumulate(slab.size for slab in self.slabs)]
-        self.scanned_count = len(vectors) + len(scan)
-        self.required_bytes = footprint(self.offsets[len(vectors)]) + self.experts.least_bytes
-        self.scanned_bytes = self.offsets[self.scanned_count]
-        self.total_bytes = footprint(self.offsets[-1]) + self.experts.total_bytes
-        self.slot_bytes = max(slab.size for slab in self.slabs)
-
-    def divide(self, room: int, ring_bytes: int) -> tuple[int, int]:
-        """How many slabs and experts stay in `room`. Unless all slabs do, it holds the ring too."""
-        if self.total_bytes <= room:
-            return len(self.slabs), self.experts.count
-        assert room - ring_bytes >= self.required_bytes
-        dense_room = room - ring_bytes - self.experts.least_bytes
-        count = bisect_right(self.offsets, dense_room, key=footprint) - 1
-        count = min(count, self.scanned_count) if self.experts.count else count
-        ring_bytes *= count < len(self.slabs)
-        return count, self.experts.fitting(room - ring_bytes - footprint(self.offsets[count]))
 
 
 class Store:
@@ -287,7 +241,3 @@ def _runs(weight: Weight, addresses: list[int]) -> list[Run]:
     if first in (rows, weight.slab_rows):
         return [Run(0, rows, addresses)]
     return [Run(0, first, addresses[:1]), Run(first, rows - first, addresses[1:])]
-
-
-def _slabs(weights: Sequence[Weight], *roles: Role) -> list[Slab]:
-    return [slab for weight in weights if weight.role in roles for slab in weight.slabs]

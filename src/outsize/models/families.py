@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from outsize.errors import ModelError
+from outsize.errors import ModelError, brief
 from outsize.memo import Memo
 from outsize.models import (
     deepseek_v3,
@@ -74,7 +74,7 @@ def _completed(stored: dict[str, Any]) -> Any:
     try:
         return json.loads(json.dumps(AutoConfig.for_model(**stored).to_dict(), default=str))
     except Exception as error:  # Its checks raise many unrelated types.
-        raise invalid(" ".join(str(error).split()).rstrip(".")) from error
+        raise invalid(brief(error)) from error
 
 
 def build_model(config: Config, make_weight: MakeWeight) -> Model:

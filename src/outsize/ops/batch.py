@@ -96,3 +96,4 @@ class Batch:
 
 
 _EMPTY = Batch([])
+ONE_TOKEN = Batch([Segment([0], 0, [0])])  # For passes that only measure.

@@ -21,7 +21,7 @@ from outsize.ops.cpu_heads import Result, multiply_heads
 from outsize.ops.cpu_recurrence import CpuRecurrence
 from outsize.ops.holdings import Holdings
 from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
-from outsize.ops.leasing import LeasingOps, own_waves
+from outsize.ops.leasing import LeasingOps
 from outsize.ops.tables import adapted_runs, lookups_by_slab, rope_table
 
 
@@ -90,28 +90,6 @@ class CpuOps(LeasingOps):
         """With no adapter. `x` has the input's shape, and begins with its prepared form."""
         self._multiply(x, [layer], outs := self.outputs(x, [layer]), x.data_ptr())
         return outs[0]
-
-    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
-        cache, experts = self._store.experts, self.experts
-        routing, weights = experts.route(self.linear(x, layer.router)[0], layer)
-        if cache is None:
-            grouped = self._run_leased(experts.dispatch(x, routing, layer.top_k), routing, layer)
-        elif cache.is_whole:  # Nothing here depends on the routing, so it can be replayed.
-            everyone = cache.whole_layer(layer.gates[0].weight, len(layer.gates))
-            grouped = experts.run(x, layer, routing, [everyone])
-        else:
-            cache.request(layer.gates[0].weight, routing.used())
-            cache.observe(routing.starts, len(x))
-            self._foresee(x, layer.following, cache)
-            grouped = experts.run(x, layer, routing, cache.waves())
-        return experts.combine(grouped, routing, weights, layer.top_k)
-
-    def run_experts(
-        self, x: Tensor, layer: Mixture, routing: Routing, own: Sequence[int]
-    ) -> Tensor:
-        """Writes the grouped rows of the `own` experts, which are all that the Store has."""
-        waves = own_waves(self._store.experts, layer, routing, own, len(x))
-        return self.experts.run(x, layer, routing, waves)
 
     def per_head(self, x: Tensor, layer: PerHead, transposed: bool = False) -> Tensor:
         out, slabs = self._take(len(x), layer.columns(transposed)), iter(layer.weight.slabs)
@@ -217,11 +195,14 @@ class CpuOps(LeasingOps):
         table *= bool(batch.segments[0].state)
         return len(batch), positions, starts, table, kv.address, kv.layout.page_bytes // 4, offset
 
-    def _foresee(self, x: Tensor, layer: Mixture | None, cache: ExpertCache) -> None:
-        """The hidden state changes little in a layer, so the next router can guess from it."""
-        if layer:
-            guess, _ = self.experts.route(self.linear(x, layer.router)[0], layer, layer.sure_k)
-            cache.prefetch(layer.gates[0].weight, guess.used())
+    def _run_cached(
+        self, x: Tensor, routing: Routing, layer: Mixture, cache: ExpertCache
+    ) -> Tensor:
+        if not cache.is_whole:
+            return super()._run_cached(x, routing, layer, cache)
+        # Nothing here depends on the routing, so it can be replayed.
+        everyone = cache.whole_layer(layer.gates[0].weight, len(layer.gates))
+        return self.experts.run(x, layer, routing, [everyone])
 
     def _multiply(
         self,

@@ -26,7 +26,6 @@ class CpuExperts:
         return routing, weights
 
     def run(self, x: Tensor, layer: Mixture, routing: Routing, waves: Iterable[Wave]) -> Tensor:
-        """The results of those experts, grouped."""
         tokens, columns = x.shape
         assert columns == layer.gates[0].weight.shape[1]
         out = self._take(tokens, layer.top_k * columns)

@@ -5,17 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from outsize._native import PAGE_TOKENS, PANEL_ROWS, Gating, Routing
+from outsize._native import PAGE_TOKENS, PANEL_ROWS, Gating
 from outsize.gpu.interface import VALUE_BLOCK, Matrix, Pages, Places, Segments, States
 from outsize.memory.adapters import Adapter
-from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
 from outsize.ops.gpu_experts import Gpu, GpuExperts, rotated
 from outsize.ops.holdings import Holdings
-from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
-from outsize.ops.leasing import LeasingOps, own_waves
+from outsize.ops.interface import SILU, Linear, Norm, PerHead, Rotary
+from outsize.ops.leasing import LeasingOps
 from outsize.ops.tables import adapted_runs, lookups_by_slab, rope_table
 from outsize.sizes import ceil_div, round_up
 
@@ -56,13 +55,6 @@ class GpuOps(LeasingOps):
         for layer, out in zip(layers, outs, strict=True):
             self._add_low_rank(x, layer.weight, out)
         return outs
-
-    def run_experts(
-        self, x: Tensor, layer: Mixture, routing: Routing, own: Sequence[int]
-    ) -> Tensor:
-        """Writes the grouped rows of the `own` experts, which are all that the Store has."""
-        waves = own_waves(self._store.experts, layer, routing, own, len(x))
-        return self.experts.run(x, layer, routing, waves)
 
     def per_head(self, x: Tensor, layer: PerHead, transposed: bool = False) -> Tensor:
         out, weight = self._take(len(x), layer.columns(transposed)), layer.weight
@@ -121,15 +113,6 @@ class GpuOps(LeasingOps):
     def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor:
         self._kernels.swiglu(gate, up, gating, out := self._take(*gate.shape))
         return out
-
-    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
-        cache, experts = self._store.experts, self.experts
-        routing, weights = experts.route(self.linear(x, layer.router)[0], layer)
-        if cache is None:
-            grouped = self._run_leased(experts.dispatch(x, routing, layer.top_k), routing, layer)
-        else:
-            grouped = self._run_cached(x, routing, layer, cache)
-        return experts.combine(grouped, routing, weights, layer.top_k)
 
     def add(self, x: Tensor, y: Tensor, factor: float = 1.0) -> Tensor:
         self._kernels.add_scaled(x, y, factor, out := self._take(*x.shape))
@@ -208,23 +191,6 @@ class GpuOps(LeasingOps):
 
     def _vector(self, weight: Weight | None) -> int:
         return self._store.vector(weight) if weight else 0
-
-    def _run_cached(
-        self, x: Tensor, routing: Routing, layer: Mixture, cache: ExpertCache
-    ) -> Tensor:
-        self._request(x, routing, layer, cache, routing.used())
-        return self.experts.run(x, layer, routing, cache.waves())
-
-    def _request(
-        self, x: Tensor, routing: Routing, layer: Mixture, cache: ExpertCache, used: Sequence[int]
-    ) -> None:
-        cache.request(layer.gates[0].weight, used)
-        if not cache.is_whole:
-            cache.observe(routing.starts, len(x))
-            if following := layer.following:
-                (logits,) = self.linear(x, following.router)
-                guess, _ = self.experts.route(logits, following, following.sure_k)
-                cache.prefetch(following.gates[0].weight, guess.used())
 
     def _rope_table(self, rotary: Rotary, batch: Batch, direction: int) -> Tensor:
         if (key := (rotary, batch, direction)) not in self._rope_tables:

@@ -47,7 +47,6 @@ class GpuExperts:
         return routing, self._sent(weights)
 
     def run(self, x: Tensor, layer: Mixture, routing: Routing, waves: Iterable[Wave]) -> Tensor:
-        """The results of those experts, grouped."""
         (inner, columns), kernels = layer.gates[0].weight.shape, self._kernels
         quantised = layer.gates[0].weight.format.quantised
         widths = inner, inner, round_up(inner, GROUP_COLUMNS) * quantised, columns

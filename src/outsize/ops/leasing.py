@@ -1,4 +1,4 @@
-"""What operations on any kernels share: recurrent layers, and experts leased like other weights."""
+"""What operations on any kernels share: recurrent layers, and the way through a mixture."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,22 +26,12 @@ def ungrouped(x: Tensor, layers: Sequence[Linear], side: int) -> Tensor:
     return x.view(-1, layers[0].weight.shape[side])
 
 
-def own_waves(
-    cache: ExpertCache | None, layer: Mixture, routing: Routing, own: Sequence[int], tokens: int
-) -> Iterable[Wave]:
-    """Requests experts of a cache that has only the `own` ones."""
-    if not (cache and own):
-        return ()
-    starts = routing.starts
-    counts = [starts[expert + 1] - starts[expert] for expert in own]
-    cache.request(layer.gates[own[0]].weight, [n for n, count in enumerate(counts) if count])
-    cache.observe([0, *accumulate(counts)], tokens)
-    return ([(own[n], address) for n, address in wave] for wave in cache.waves())
-
-
 class Grouping(Protocol):
     def route(self, logits: Tensor, layer: Mixture, top_k: int = 0) -> tuple[Routing, Tensor]:
         """Also gives each choice's weight."""
+
+    def run(self, x: Tensor, layer: Mixture, routing: Routing, waves: Iterable[Wave]) -> Tensor:
+        """The results of those experts, grouped."""
 
     def dispatch(self, x: Tensor, routing: Routing, top_k: int) -> Tensor: ...
 
@@ -59,6 +49,8 @@ class Grouping(Protocol):
 
 
 class LeasingOps(Compounds, ABC):
+    experts: Grouping
+
     def __init__(self, store: Holdings, recurrent: RecurrentKernels[Any, Any]) -> None:
         self._store, self._recurrent, self._take = store, recurrent, store.workspace.take
 
@@ -82,6 +74,28 @@ class LeasingOps(Compounds, ABC):
         self._recurrent.delta_inputs([outs[0], a, b, outs[1]], shape, *vectors)
         return outs
 
+    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+        cache, experts = self._store.experts, self.experts
+        routing, weights = experts.route(self.linear(x, layer.router)[0], layer)
+        if cache is None:
+            grouped = self._run_leased(experts.dispatch(x, routing, layer.top_k), routing, layer)
+        else:
+            grouped = self._run_cached(x, routing, layer, cache)
+        return experts.combine(grouped, routing, weights, layer.top_k)
+
+    def run_experts(
+        self, x: Tensor, layer: Mixture, routing: Routing, own: Sequence[int]
+    ) -> Tensor:
+        """Writes the grouped rows of the `own` experts, which are all that the Store has."""
+        waves: Iterable[Wave] = ()
+        if (cache := self._store.experts) and own:
+            starts = routing.starts
+            counts = [starts[expert + 1] - starts[expert] for expert in own]
+            cache.request(layer.gates[own[0]].weight, [n for n, rows in enumerate(counts) if rows])
+            cache.observe([0, *accumulate(counts)], len(x))
+            waves = ([(own[n], address) for n, address in wave] for wave in cache.waves())
+        return self.experts.run(x, layer, routing, waves)
+
     def outputs(self, x: Tensor, layers: Sequence[Linear]) -> list[Tensor]:
         """Room for what `linear` gives."""
         return [self._take(x.shape[0], layer.weight.shape[0]) for layer in layers]
@@ -96,6 +110,9 @@ class LeasingOps(Compounds, ABC):
         return outs
 
     @abstractmethod
+    def linear(self, x: Tensor, *layers: Linear) -> list[Tensor]: ...
+
+    @abstractmethod
     def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor: ...
 
     @abstractmethod
@@ -104,6 +121,24 @@ class LeasingOps(Compounds, ABC):
 
     @abstractmethod
     def _multiply(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None: ...
+
+    def _run_cached(
+        self, x: Tensor, routing: Routing, layer: Mixture, cache: ExpertCache
+    ) -> Tensor:
+        self._request(x, routing, layer, cache, routing.used())
+        return self.experts.run(x, layer, routing, cache.waves())
+
+    def _request(
+        self, x: Tensor, routing: Routing, layer: Mixture, cache: ExpertCache, used: Sequence[int]
+    ) -> None:
+        cache.request(layer.gates[0].weight, used)
+        if not cache.is_whole:
+            cache.observe(routing.starts, len(x))
+            # The hidden state changes little in a layer, so the next router can guess from it.
+            if following := layer.following:
+                (logits,) = self.linear(x, following.router)
+                guess, _ = self.experts.route(logits, following, following.sure_k)
+                cache.prefetch(following.gates[0].weight, guess.used())
 
     def _run_leased(self, grouped: Tensor, routing: Routing, layer: Mixture) -> Tensor:
         gate, up = self.grouped_linear(grouped, routing, layer.gates, layer.ups)

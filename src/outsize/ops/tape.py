@@ -23,7 +23,6 @@ from outsize.ops.interface import (
     Recurrence,
     Rotary,
 )
-from outsize.ops.leasing import Grouping
 
 Saved = Callable[[], Tensor]
 Keep = Callable[[Tensor], Saved]
@@ -189,7 +188,7 @@ class Tape(Compounds):
         return out
 
     def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
-        experts: Grouping = self._ops.experts
+        experts = self._ops.experts
         top_k, (logits,) = layer.top_k, self.linear(x, layer.router)
         saved_x, saved_logits = self._save(x), self._save(logits)
         routing, weights = experts.route(logits, layer)

@@ -7,11 +7,9 @@ from torch import Tensor
 
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
-from outsize.ops.batch import Batch, Segment
+from outsize.ops.batch import ONE_TOKEN, Batch
 from outsize.ops.interface import Linear, Mixture, Norm, Ops, PerHead, Recurrence, Rotary
 from outsize.ops.sizing import SizingOps
-
-ONE_TOKEN = Batch([Segment([0], 0, [0])])
 
 
 class Trace(SizingOps):

@@ -9,7 +9,7 @@ from outsize._native import PAGE_TOKENS
 from outsize.formats.layouts import Format
 from outsize.memory.weight import Role
 from outsize.models.model import Model
-from outsize.ops.batch import Batch, Segment
+from outsize.ops.batch import ONE_TOKEN
 from outsize.ops.sizing import SizingOps
 
 
@@ -53,9 +53,9 @@ class Demand:
                 )
                 sizes[kind] += weight.size
         operations, reads, written = Counter[int | None](), Counter[int | None](), 0
-        hidden = model.embed(SizingOps(), batch := Batch([Segment([0], 0, [0])]))
+        hidden = model.embed(SizingOps(), ONE_TOKEN)
         for block in model.blocks:
-            block(ops := SizingOps(), hidden, batch)
+            block(ops := SizingOps(), hidden, ONE_TOKEN)
             operations[block.cache.window] += ops.attention_operations
             reads[block.cache.window] += block.cache.page_bytes(kv_format) // PAGE_TOKENS
             written += ops.peak

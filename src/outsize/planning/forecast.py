@@ -9,7 +9,7 @@ from outsize.errors import InputError
 from outsize.formats.layouts import F32, Format
 from outsize.planning.demand import Amount, Demand, Step
 from outsize.planning.limits import Limits
-from outsize.planning.planner import Plan
+from outsize.planning.plan import Plan
 from outsize.planning.probe import ComputeRates
 
 MOST_TOKENS = 10_000_000

@@ -15,19 +15,13 @@ from outsize.memory.kv_spill import (
     spilled_page_bytes,
     staging_bytes,
 )
+from outsize.memory.pin_order import PinOrder, spread
 from outsize.memory.ring import ring_bytes
-from outsize.memory.store import PinOrder, spread
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.planning import planner
 from outsize.planning.needs import Needs
-from outsize.planning.planner import (
-    RING_SLOTS,
-    SHORTEST_CONTEXT,
-    SPILL_RING_SLOTS,
-    Budget,
-    GpuShare,
-    Plan,
-)
+from outsize.planning.plan import Budget, GpuShare, Plan
+from outsize.planning.planner import RING_SLOTS, SHORTEST_CONTEXT, SPILL_RING_SLOTS
 from outsize.sizes import MIB, ceil_div, format_size, round_up
 
 VRAM_RESERVE_BYTES = 64 * MIB  # For kernels' code and small tables.

@@ -7,7 +7,7 @@ from functools import cache
 from outsize.errors import BudgetError
 from outsize.memory import arena, weight
 from outsize.planning import gpu, planner
-from outsize.planning.planner import Budget
+from outsize.planning.plan import Budget
 from outsize.planning.training import Search, process_bytes, step_seconds
 from outsize.planning.training_plan import (
     OPTIMISER,

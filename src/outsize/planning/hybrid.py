@@ -4,13 +4,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from outsize.memory import arena
+from outsize.memory.pin_order import PinOrder
 from outsize.memory.ring import ring_bytes
-from outsize.memory.store import PinOrder
 from outsize.memory.weight import Role, Weight
 from outsize.models.model import Model
 from outsize.planning import planner
 from outsize.planning.needs import Needs
-from outsize.planning.planner import RING_SLOTS, STEP_TOKENS, Budget, CpuShare, Plan
+from outsize.planning.plan import Budget, CpuShare, Plan
+from outsize.planning.planner import RING_SLOTS, STEP_TOKENS
 
 
 def left_to_cpu(model: Model, room: int) -> frozenset[str]:

@@ -8,11 +8,11 @@ from outsize.checkpoint.adapters import MAX_RANK
 from outsize.formats.layouts import Format
 from outsize.memory.arena import footprint
 from outsize.memory.kv import PageLayout
+from outsize.memory.pin_order import PinOrder
 from outsize.memory.ring import ring_bytes
-from outsize.memory.store import PinOrder
 from outsize.memory.workspace import allocation_bytes
 from outsize.models.model import Model
-from outsize.ops.batch import Batch, Segment
+from outsize.ops.batch import ONE_TOKEN
 from outsize.ops.sizing import SizingOps
 from outsize.sizes import ceil_div, round_up
 
@@ -42,14 +42,14 @@ class Needs:
         gpu: bool = False,
     ) -> "Needs":
         """A `draft` takes turns on the workspace, and has its keys and values in the same pages."""
-        batch, models = Batch([Segment([0], 0, [0])]), list(filter(None, [model, draft]))
+        models = list(filter(None, [model, draft]))
         block_bytes = head_bytes = 0
         for each in models:
             embedding, head = SizingOps(), SizingOps()
-            hidden = each.embed(embedding, batch)
+            hidden = each.embed(embedding, ONE_TOKEN)
             block_bytes = max(block_bytes, embedding.peak)
             for block in each.blocks:
-                block(ops := SizingOps(), hidden, batch)
+                block(ops := SizingOps(), hidden, ONE_TOKEN)
                 block_bytes = max(block_bytes, ops.peak)
             head.log_softmax(each.head(head, head.take(*hidden.shape)))
             head_bytes = max(head_bytes, head.peak)

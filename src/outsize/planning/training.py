@@ -11,10 +11,10 @@ from outsize.errors import BudgetError
 from outsize.memory import arena, weight
 from outsize.memory.pager import MOST_HELD
 from outsize.memory.pieces import Home, Piece
+from outsize.memory.pin_order import spread
 from outsize.memory.ring import ring_bytes
-from outsize.memory.store import spread
 from outsize.planning import planner
-from outsize.planning.planner import Budget
+from outsize.planning.plan import Budget
 from outsize.planning.training_plan import Group, Rates, Tactic, TrainingNeeds, TrainingPlan
 from outsize.sizes import MIB, round_up
 

@@ -10,7 +10,7 @@ from outsize.reinforcement.settings import RlSettings
 from outsize.runtime.options import Options
 from outsize.training.api import carry_out, taking_part
 from outsize.training.data.sources import Data
-from outsize.training.job import Outputs
+from outsize.training.outputs import Outputs
 from outsize.training.settings import Settings
 
 

@@ -20,8 +20,9 @@ from outsize.runtime.options import Options
 from outsize.sizes import round_up
 from outsize.training.data.masks import dated_template
 from outsize.training.data.sources import Data
-from outsize.training.job import Job, Load, Outputs
+from outsize.training.job import Job, Load
 from outsize.training.metrics import Journal
+from outsize.training.outputs import Outputs
 from outsize.training.report import SHOWN_ROWS, abridged
 from outsize.training.run_folder import RunFolder
 from outsize.training.schedule import Schedule

@@ -13,9 +13,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from outsize.checks import MAX_COUNT
 from outsize.errors import InputError, RewardError
 from outsize.reinforcement.builtin_rewards import number_reward, regex_reward
-from outsize.training.settings import MAX_COUNT
 
 Reward = str | Callable[..., Any]
 _FORMS = "FILE.py:FUNCTION, MODULE:FUNCTION, number, number:COLUMN or regex:PATTERN"

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 
+from outsize.checks import choose, number, whole
 from outsize.engine.params import MAX_CHOICES
 from outsize.errors import InputError
 from outsize.reinforcement.objective import VARIANTS
-from outsize.runtime.options import choose
-from outsize.training.settings import number, whole
 
 MAX_ITERATIONS = 1000
 TEMPERATURES = 0.01, 100

@@ -10,7 +10,8 @@ from outsize.gpu.gradient_cases import gradient_cases
 from outsize.gpu.link import Link
 from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.gpu.trust import trusted_kernels
-from outsize.memory.weight import Role, Weight
+from outsize.memory.weight import Role
+from outsize.models.model import Model
 from outsize.ops.gpu_experts import Gpu
 from outsize.planning.described import gpu_rates
 from outsize.planning.hardware import GpuHardware
@@ -29,18 +30,19 @@ class Accelerator:
 
     def __init__(
         self,
-        weights: Sequence[Weight],
+        models: Sequence[Model],
         options: Options,
         adapted: bool = False,
         training: bool = False,
     ) -> None:
         self.device = device = cuda.open_device()
-        formats = {weight.format for weight in weights if weight.role is not Role.VECTOR}
+        formats = {w.format for model in models for w in model.weights if w.role is not Role.VECTOR}
+        formats |= {F32} if training else set()  # An adapter's factors.
         formats |= {F32, F16, BF16} if adapted else set()
         formats |= {COMPRESSED} if BF16 in formats else set()  # The plan may yet choose it.
         checks = cases(formats, [options.kv_format])
         checks += gradient_cases(formats, [options.kv_format]) if training else []
-        if any(weight.name.endswith(".A_log") for weight in weights):
+        if any(block.cache.state_floats for model in models for block in model.blocks):
             checks += recurrent_cases(training)
         self.kernels, replaced = trusted_kernels(device, checks, options.portable_math)
         self._label = device.name + ", portable" * options.portable_math
@@ -73,11 +75,11 @@ class DescribedAccelerator(Accelerator):
 
 
 def find_accelerator(
-    weights: Sequence[Weight], options: Options, adapted: bool = False, training: bool = False
+    models: Sequence[Model], options: Options, adapted: bool = False, training: bool = False
 ) -> Accelerator:
     if options.hardware and options.hardware.gpu:
         return DescribedAccelerator(options.hardware.gpu, options)
-    return Accelerator(weights, options, adapted, training)
+    return Accelerator(models, options, adapted, training)
 
 
 def _budget(options: Options, free: int) -> int:

@@ -1,7 +1,8 @@
 """Options for a plan that nothing will run: of a mere config, or for another machine or budget."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -13,7 +14,7 @@ from outsize.checkpoint.cache import Cache
 from outsize.checkpoint.hub import find_source
 from outsize.checkpoint.manifest import JOURNAL_FILE, MANIFEST_FILE
 from outsize.checkpoint.source import ConfigSource, Source
-from outsize.errors import InputError
+from outsize.errors import BudgetError, InputError
 from outsize.planning.hardware import Hardware
 from outsize.runtime.options import Options
 from outsize.sizes import MIB
@@ -38,23 +39,25 @@ def foresee(hardware: Hardware | None, given: dict[str, Any], training: bool) ->
     return replace(options, hardware=hardware, reserve=reserve)
 
 
-def with_ram(options: Options, ram: int) -> Options:
-    """On a machine that has that much."""
-    return replace(options, ram=ram, hardware=replace(options.hardware or Hardware(), ram=ram))
-
-
-def with_vram(options: Options, vram: int) -> Options:
-    return replace(options, vram=vram, any_vram=True)
-
-
-def budgets(enough: int) -> list[int]:
-    """Round sizes, in descending order, from the first that is `enough`."""
-    sizes = []
+def sweep(
+    options: Options, name: str, enough: int, predict: Callable[[Options], dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """Predictions for round sizes of `ram` or `vram` that work, up to one that is `enough`."""
+    sizes, found = [], []
     for size in _round_sizes():
         sizes.append(size)
         if size >= enough:
             break
-    return [sizes[-back] for back in (1, 2, 3, 4, 6, 8) if back <= len(sizes)]
+    for size in (sizes[-back] for back in (8, 6, 4, 3, 2, 1) if back <= len(sizes)):
+        with suppress(BudgetError):
+            found.append({name: size} | predict(_on_a_machine_with(options, name, size)))
+    return found
+
+
+def _on_a_machine_with(options: Options, name: str, size: int) -> Options:
+    if name == "vram":
+        return replace(options, vram=size, any_vram=True)
+    return replace(options, ram=size, hardware=replace(options.hardware or Hardware(), ram=size))
 
 
 def _round_sizes() -> Iterator[int]:

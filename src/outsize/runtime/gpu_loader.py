@@ -13,7 +13,8 @@ from outsize.gpu.slabs import DeviceSlabs, on_device
 from outsize.memory.drive import Slabs
 from outsize.memory.guest import guest_bytes
 from outsize.memory.kv import KVPages
-from outsize.memory.store import PinOrder, Store
+from outsize.memory.pin_order import PinOrder
+from outsize.memory.store import Store
 from outsize.memory.weight import Role
 from outsize.memory.workspace import Workspace
 from outsize.models.families import build_model
@@ -26,7 +27,8 @@ from outsize.planning.forecast import USUAL, Forecast, Workload, forecast, in_tu
 from outsize.planning.gpu import make_gpu_plan, off_device
 from outsize.planning.hybrid import in_host_store, left_to_cpu, make_hybrid_plan
 from outsize.planning.needs import Needs
-from outsize.planning.planner import STEP_TOKENS, Budget, Plan
+from outsize.planning.plan import Budget, Plan
+from outsize.planning.planner import STEP_TOKENS
 from outsize.planning.probe import PROBE_BYTES
 from outsize.runtime.accelerator import find_accelerator
 from outsize.runtime.backends import Backend, GpuBackend
@@ -36,16 +38,12 @@ from outsize.runtime.packed_model import PackedModel
 from outsize.sizes import MIB
 
 
-def find_loader(model: str | Source, options: Options) -> Loader:
-    return (GpuLoader if options.placement else Loader)(model, options)
-
-
 class GpuLoader(Loader):
     def __init__(self, model: str | Source, options: Options) -> None:
         super().__init__(model, options)
-        weights = [*self.model.weights, *(self.draft.model.weights if self.draft else ())]
+        models = [each.model for each in (self, self.draft) if each]
         adapted = bool(self.adapters or self.own_adapter)
-        self.accelerator = find_accelerator(weights, options, adapted)
+        self.accelerator = find_accelerator(models, options, adapted)
 
     def identity(self) -> bytes:
         return super().identity() + self.accelerator.numerics.encode()

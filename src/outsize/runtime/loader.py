@@ -7,11 +7,12 @@ from pathlib import Path
 from outsize import _native
 from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.adapters import AdapterFolder, base_model, base_precision, is_adapter
-from outsize.checkpoint.manifest import WEIGHTS_FILE, digest
+from outsize.checkpoint.manifest import WEIGHTS_FILE
 from outsize.checkpoint.packing import DISK_MARGIN
+from outsize.checkpoint.records import digest
 from outsize.checkpoint.source import Source
 from outsize.errors import BudgetError, DamagedError, InputError
-from outsize.files import nearest_existing
+from outsize.files import is_in_memory, nearest_existing
 from outsize.formats.layouts import BF16, F32
 from outsize.memory import usage
 from outsize.memory.drive import Slabs
@@ -22,7 +23,8 @@ from outsize.models.model import Model
 from outsize.planning.demand import Demand
 from outsize.planning.forecast import USUAL, Forecast, Workload, forecast
 from outsize.planning.needs import Needs
-from outsize.planning.planner import STEP_TOKENS, Budget, Plan, make_plan, substitute_pays
+from outsize.planning.plan import Budget, Plan
+from outsize.planning.planner import STEP_TOKENS, make_plan, substitute_pays
 from outsize.planning.probe import PROBE_BYTES
 from outsize.progress import log
 from outsize.runtime.backends import Backend, CpuBackend
@@ -224,7 +226,7 @@ class Loader(PackedModel):
         """Half is left for prompts, and for everything else on the drive."""
         folder = nearest_existing(self._cache.root)
         usable = self.share.has_whole_pages and os.access(folder, os.W_OK)
-        usable = usable and not _is_in_memory(folder)
+        usable = usable and not is_in_memory(folder)
         return max(0, self._disk_left() // 2) if usable else 0
 
     def _divide(self, needs: Needs) -> Plan:
@@ -247,7 +249,7 @@ class Loader(PackedModel):
 
     def _open_prompt_cache(self, runner: Runner) -> None:
         asked, folder = self._options.prompt_cache, self._cache.prompts
-        if _is_in_memory(folder):
+        if is_in_memory(folder):
             log.warning("Prompts are not kept on disk, since %s is in memory (tmpfs).", folder)
             return
         try:
@@ -277,13 +279,9 @@ class Loader(PackedModel):
                 "--prompt-cache-size."
             )
         plan = self._divide(needs)
-        if plan.from_disk and _is_in_memory(self.folder):
+        if plan.from_disk and is_in_memory(self.folder):
             raise BudgetError(
                 f"The model does not fit in {format_size(plan.ram)}, and {self.folder} is itself "
                 "in memory (tmpfs). Keep the packed model on a drive: see --cache-dir."
             )
         return plan
-
-
-def _is_in_memory(folder: Path) -> bool:
-    return _native.is_memory_backed(os.fsencode(nearest_existing(folder)))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from outsize.checkpoint.adapters import find_adapters
+from outsize.checks import choose
 from outsize.errors import InputError
 from outsize.formats.layouts import FORMATS, Format
 from outsize.memory.weight import PRECISIONS
@@ -47,6 +48,7 @@ class Options:
     @classmethod
     def parse(
         cls,
+        *,
         ram: str | int | None = None,
         disk: str | int | None = None,
         weights: str | None = None,
@@ -86,26 +88,28 @@ class Options:
         if launch and placement:
             _check_gpu_mode(parallel, placement)
             launch.claim_gpu()
+        if not isinstance(prompt_cache, bool):
+            prompt_cache = parse_size(prompt_cache, "--prompt-cache-size")
         return cls(
-            None if ram is None else parse_size(ram, "--ram"),
-            None if disk is None else parse_size(disk, "--disk"),
-            None if weights is None else choose("--weights", weights, PRECISIONS),
-            FORMATS[choose("--kv-cache", kv_cache, ("f16", "f32", "q8"))],
-            max_model_len,
-            processor,
-            cache_dir,
-            find_adapters([os.fspath(lora)] if isinstance(lora, str | os.PathLike) else lora),
-            prompt_cache
-            if isinstance(prompt_cache, bool)
-            else parse_size(prompt_cache, "--prompt-cache-size"),
-            speculates,
-            None if draft is None else os.fspath(draft),
-            choose("--compression", compression, ("auto", "off")) == "auto",
-            placement,
-            None if vram is None else parse_size(vram, "--vram"),
-            bool(portable_math),
-            parallel,
-            launch,
+            ram=None if ram is None else parse_size(ram, "--ram"),
+            disk=None if disk is None else parse_size(disk, "--disk"),
+            precision=None if weights is None else choose("--weights", weights, PRECISIONS),
+            kv_format=FORMATS[choose("--kv-cache", kv_cache, ("f16", "f32", "q8"))],
+            max_model_len=max_model_len,
+            processor=processor,
+            cache_dir=cache_dir,
+            adapters=find_adapters(
+                [os.fspath(lora)] if isinstance(lora, str | os.PathLike) else lora
+            ),
+            prompt_cache=prompt_cache,
+            speculation=speculates,
+            draft=None if draft is None else os.fspath(draft),
+            compression=choose("--compression", compression, ("auto", "off")) == "auto",
+            placement=placement,
+            vram=None if vram is None else parse_size(vram, "--vram"),
+            portable_math=bool(portable_math),
+            parallel=parallel,
+            launch=launch,
         )
 
     @classmethod
@@ -120,9 +124,3 @@ def _check_gpu_mode(parallel: str | None, placement: str) -> None:
         raise InputError(f"--parallel {parallel} works on the GPUs alone. Use --placement gpu.")
     if placement == "dynamic":
         raise InputError("--placement dynamic cannot go with --parallel. Use hybrid or gpu.")
-
-
-def choose(option: str, value: str, choices: tuple[str, ...]) -> str:
-    if (choice := str(value).strip().lower()) not in choices:
-        raise InputError(f"{option} must be one of {', '.join(choices)}, not {value!r}.")
-    return choice

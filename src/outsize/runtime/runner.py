@@ -19,7 +19,7 @@ from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
 from outsize.ops.batch import Batch
 from outsize.planning.needs import Needs
-from outsize.planning.planner import Plan
+from outsize.planning.plan import Plan
 from outsize.progress import bar, log
 from outsize.ranks.group import ALONE
 from outsize.runtime.backends import Backend, Draws, GpuBackend, Scores

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from outsize.errors import InputError
+from outsize.errors import InputError, brief
 from outsize.text.grammar import THINK_CLOSE, THINK_OPEN, Thinking
 from outsize.text.harmony import history, markers
-from outsize.text.tokenizer import Tokenizer, brief
+from outsize.text.tokenizer import Tokenizer
 from outsize.text.tools import CallFormat, call_format
 
 Message = Mapping[str, Any]

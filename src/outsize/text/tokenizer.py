@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from outsize.collecting import without_collecting
-from outsize.errors import ContextError, InputError, ModelError
+from outsize.errors import ContextError, InputError, ModelError, brief
 from outsize.files import has_byte_order_mark, read_text
 from outsize.memo import Memo
 
@@ -170,7 +170,3 @@ def _as_plain_utf8(folder: Path, files: Sequence[Path]) -> Iterator[Path]:
             else:
                 copy.symlink_to(path)
         yield Path(scratch)
-
-
-def brief(error: Exception) -> str:
-    return " ".join(str(error).split())[:300].rstrip(".")

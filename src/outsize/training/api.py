@@ -15,7 +15,8 @@ from outsize.terminal import show, table
 from outsize.training import loop, report
 from outsize.training.data.shapes import parse_columns
 from outsize.training.data.sources import Data
-from outsize.training.job import Job, Outputs
+from outsize.training.job import Job
+from outsize.training.outputs import Outputs
 from outsize.training.run_folder import RankFolder, RunFolder
 from outsize.training.settings import Settings
 from outsize.training.supervised import SupervisedJob

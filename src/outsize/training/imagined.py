@@ -7,7 +7,8 @@ from outsize.checkpoint.cache import Cache
 from outsize.checkpoint.source import Source
 from outsize.runtime.options import Options
 from outsize.sizes import round_up
-from outsize.training.job import Load, Outputs, PlannedJob
+from outsize.training.job import Load, PlannedJob
+from outsize.training.outputs import Outputs
 from outsize.training.run_folder import RunFolder
 from outsize.training.settings import Settings
 

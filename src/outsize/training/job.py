@@ -1,76 +1,45 @@
 """All that is known of a run before it starts: its model, data, schedule and plan."""
 
 import math
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from datetime import date
 from typing import Any, NamedTuple, Protocol
 
-from outsize import _native
 from outsize.checkpoint.export import SAVE_DTYPES, export_bytes
-from outsize.checkpoint.manifest import digest
 from outsize.checkpoint.packing import DISK_MARGIN
+from outsize.checkpoint.records import digest
 from outsize.checkpoint.source import Source
 from outsize.errors import BudgetError, InputError
-from outsize.files import nearest_existing
-from outsize.formats.layouts import COMPRESSED, F32, Format
+from outsize.files import is_in_memory, nearest_existing
+from outsize.formats.layouts import COMPRESSED, Format
 from outsize.gpu.interface import BLOCK_TOKENS
 from outsize.memory.pieces import Piece
-from outsize.memory.weight import Role
 from outsize.models.families import build_model
 from outsize.models.model import Model
-from outsize.planning.forecast import ATTENTION_EFFICIENCY
 from outsize.planning.gpu_training import gpu_step_seconds, make_gpu_training_plan
 from outsize.planning.needs import Needs
 from outsize.planning.probe import ComputeRates
 from outsize.planning.sampling import Sampling
 from outsize.planning.training import make_training_plan, step_seconds
 from outsize.planning.training_plan import Rates, TrainingNeeds, TrainingPlan
+from outsize.planning.training_rates import arithmetic_seconds
 from outsize.progress import log
 from outsize.runtime.accelerator import Accelerator, find_accelerator
 from outsize.runtime.loader import Loader
-from outsize.runtime.options import Options, choose
+from outsize.runtime.options import Options
 from outsize.sizes import MIB, format_size
 from outsize.text.tokenizer import Tokenizer
 from outsize.training.data.sources import Data
 from outsize.training.layout import Layout, master
-from outsize.training.metrics import tensorboard_writer
+from outsize.training.outputs import Outputs
 from outsize.training.rehearsal import Measurer
 from outsize.training.run_folder import RunFolder
 from outsize.training.schedule import Schedule
-from outsize.training.settings import Settings, whole
+from outsize.training.settings import Settings
 from outsize.training.trainer import Progress, Trainer
-
-
-@dataclass(frozen=True)
-class Outputs:
-    """What a run writes, and when. None of it changes the trained weights."""
-
-    save_steps: int | None  # None is by the clock.
-    save_dtype: str
-    eval_steps: int | None
-    tensorboard: Any  # The writer's class, if one is wanted.
-
-    @classmethod
-    def parse(
-        cls,
-        save_steps: int | None,
-        dtype: str,
-        eval_steps: int | None,
-        evaluates: bool,
-        events: bool,
-    ) -> "Outputs":
-        if eval_steps is not None and not evaluates:
-            raise InputError("--eval-steps says how often to score --eval-data. Give that too.")
-        return cls(
-            None if save_steps is None else whole("--save-steps", save_steps, 0),
-            choose("--save-dtype", dtype, tuple(SAVE_DTYPES)),
-            None if eval_steps is None else whole("--eval-steps", eval_steps, 1),
-            tensorboard_writer() if events else None,
-        )
 
 
 class Load(NamedTuple):
@@ -197,7 +166,7 @@ class PlannedJob(ABC):
             )
         frozen_on_disk = (self.layout.factors or self.reference) and plan.on_disk["weights"]
         for folder, used in (place, plan.written), (loader.folder, frozen_on_disk):
-            if used and _native.is_memory_backed(os.fsencode(nearest_existing(folder))):
+            if used and is_in_memory(folder):
                 raise BudgetError(
                     f"The run does not fit in {format_size(plan.ram)}, and {folder} is itself in "
                     "memory (tmpfs). Put --out and --cache-dir on a drive."
@@ -213,38 +182,18 @@ class PlannedJob(ABC):
         return plan.disk + parked + max(0, self.export_bytes - plan.scratch)
 
     def rates(self) -> Rates:
-        profile, model, gpu = self.loader.profile, self.model, self.accelerator
+        profile, gpu = self.loader.profile, self.accelerator
 
         def probe(format: Format) -> ComputeRates:
             if gpu:
                 return gpu.rates(profile, format, 32 * MIB)
             return profile.compute(self.options.processor, format, 32 * MIB)
 
-        def seconds(*roles: Role) -> tuple[float, float]:
-            """For a token: forwards in the weights' formats, and for one product in fp32."""
-            weights = [weight for weight in model.weights if weight.role in roles]
-            rates = {
-                format: probe(format).operations_per_second
-                for format in {F32, *(weight.format for weight in weights)}
-            }
-            work = [
-                (2 * model.use(weight) * weight.parameters, weight.format) for weight in weights
-            ]
-            return sum(n / rates[format] for n, format in work), sum(n for n, _ in work) / rates[
-                F32
-            ]
-
-        inner = Role.PROJECTION, Role.LATENT, Role.EXPERT
-        (blocks, plain_blocks), (head, plain_head) = seconds(*inner), seconds(Role.HEAD)
-        projections = sum(model.use(w) * w.parameters for w in model.weights if w.role in inner)
-        seen = len(model.blocks) * model.hidden_size * self._load().sequence_tokens
-        attention = plain_blocks * seen / projections / ATTENTION_EFFICIENCY
-        products = 1 if self.layout.factors else 2
+        trains_weights, length = not self.layout.factors, self._load().sequence_tokens
+        seconds = arithmetic_seconds(self.model, probe, trains_weights, length)
         drive = profile.drive(self.folder.scratch)
         return Rates(
-            blocks + attention,
-            products * plain_blocks + 2.5 * attention,
-            head + products * plain_head,
+            *seconds,
             drive.bytes_per_second,
             profile.drive_writes(self.folder.path).bytes_per_second,
             gpu.bus_rate(profile) if gpu else math.inf,
@@ -276,9 +225,8 @@ class PlannedJob(ABC):
                 f"A GPU cannot train over {self.loader.source.name}, which is packed "
                 "with compression. Name the model that it was packed from."
             )
-        return find_accelerator(
-            [*self.layout.frozen, *self.layout.trained], self.options, training=True
-        )
+        models = [each for each in (self.model, self.reference) if each]
+        return find_accelerator(models, self.options, training=True)
 
     def _lay_out(self) -> None:
         rank, alpha = self.settings.lora_rank, self.settings.lora_alpha

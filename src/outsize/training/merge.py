@@ -12,6 +12,7 @@ from outsize import _native
 from outsize.checkpoint.export import SAVE_DTYPES, export_bytes, export_model
 from outsize.checkpoint.packing import DISK_MARGIN
 from outsize.checkpoint.rows import PackedRows
+from outsize.checks import choose
 from outsize.errors import BudgetError, DamagedError, InputError
 from outsize.files import check_unused, nearest_existing
 from outsize.memory import arena, weight
@@ -20,7 +21,7 @@ from outsize.memory.pieces import cannot_write
 from outsize.memory.weight import Weight
 from outsize.planning import planner
 from outsize.runtime.loader import Loader
-from outsize.runtime.options import Options, choose
+from outsize.runtime.options import Options
 from outsize.sizes import format_size
 from outsize.timeline import Span
 

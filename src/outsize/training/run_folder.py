@@ -1,6 +1,5 @@
 """A run's folder: whose it is, its last checkpoint, and the files of its state."""
 
-import json
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,15 +10,17 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from outsize.checkpoint.manifest import LOCK_FILE, digest
-from outsize.errors import InputError, ModelError
-from outsize.files import check_unused, read_json, sync_folder, write_atomically
+from outsize.checkpoint.manifest import LOCK_FILE
+from outsize.checkpoint.records import RecordFormat
+from outsize.errors import DamagedError, InputError, ModelError
+from outsize.files import check_unused, sync_folder
 from outsize.memory.drive import Extent
 from outsize.memory.pieces import Copy, Home, Piece, cannot_write
 
 VERSION = 1
 RUN_FILE = "outsize-run.json"
 RANK_PREFIX = ".outsize-rank-"
+_RECORD = RecordFormat("run", VERSION)
 _NAMES = {"model": "the model", "data": "the data", "shuffle": "--no-shuffle"}
 
 
@@ -123,15 +124,9 @@ class RunFolder:
 
     def _read(self, path: Path) -> dict[str, Any]:
         try:
-            stored = read_json(path)
-        except ModelError as error:
-            raise self.damaged(f"{path} is damaged.") from error
-        version, body = stored.get("version"), stored.get("run")
-        if isinstance(version, int) and version > VERSION:
-            raise ModelError(f"{self.path} was written by a newer Outsize. Upgrade to resume it.")
-        if not isinstance(body, dict) or stored.get("checksum") != digest(body):
-            raise self.damaged(f"{path} is damaged.")
-        return body
+            return _RECORD.read(path)
+        except DamagedError as error:
+            raise self.damaged(str(error)) from error
 
 
 class RankFolder(RunFolder):
@@ -154,9 +149,8 @@ class RankFolder(RunFolder):
 
 
 def _write(path: Path, body: Mapping[str, Any]) -> None:
-    stored = {"version": VERSION, "checksum": digest(body), "run": body}
     try:
-        write_atomically(path, json.dumps(stored).encode())
+        _RECORD.write(path, body)
         sync_folder(path.parent)  # The slot that this record leaves is about to be overwritten.
     except OSError as error:
         raise cannot_write(path, error) from error

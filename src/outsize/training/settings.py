@@ -1,17 +1,14 @@
 """The settings that decide what a run computes. Resuming needs every one to be the same."""
 
-import math
 from dataclasses import dataclass
-from numbers import Integral, Real
 
 from outsize.checkpoint.adapters import MAX_RANK
+from outsize.checks import choose, number, whole
 from outsize.errors import InputError
-from outsize.runtime.options import choose
 
 SCHEDULERS = ("constant", "linear", "cosine")
 DEFAULT_MAX_LENGTH = 2048
 MAX_BATCH_SIZE = 1 << 16
-MAX_COUNT = 10**12
 
 
 @dataclass(frozen=True)
@@ -78,23 +75,3 @@ class Settings:
                 "tokens. Choose that or less."
             )
         return self.max_length or min(context, default)
-
-
-def whole(option: str, value: object, least: int, most: int = MAX_COUNT) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
-        raise InputError(
-            f"{option} must be a whole number from {least} to {most:,}, not {value!r}."
-        )
-    return int(value)
-
-
-def number(option: str, value: object, positive: bool = False) -> float:
-    real = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    if not 0 <= real <= MAX_COUNT or (positive and real == 0):
-        least = "above 0" if positive else "of 0 or more"
-        raise InputError(f"{option} must be a finite number {least}, not {value!r}.")
-    return real

@@ -11,7 +11,7 @@ from outsize.checkpoint.gguf.file import Header, files_of, read_header
 from outsize.checkpoint.gguf.names import locate
 from outsize.checkpoint.gguf.part import GgufPart, packed_format
 from outsize.checkpoint.gguf.vocabulary import tokenizer_files
-from outsize.checkpoint.manifest import digest
+from outsize.checkpoint.records import digest
 from outsize.checkpoint.source import Source
 from outsize.errors import ModelError
 from outsize.files import write_atomically

@@ -6,15 +6,15 @@ from contextlib import closing
 from dataclasses import replace
 
 from outsize._native import PAGE_TOKENS
-from outsize.checkpoint.manifest import digest
+from outsize.checkpoint.records import digest
 from outsize.errors import BudgetError, InputError
 from outsize.memory.weight import LOSSLESS
 from outsize.planning.cluster import CHUNK_TOKENS, LOADED, Cluster, Member, fastest
-from outsize.planning.planner import Plan
+from outsize.planning.plan import Plan
 from outsize.progress import log
 from outsize.ranks.joining import joined
-from outsize.runtime.gpu_loader import find_loader
 from outsize.runtime.loader import Loader
+from outsize.runtime.loaders import find_loader
 from outsize.runtime.options import Options
 from outsize.runtime.parallel.experts import Experts
 from outsize.runtime.parallel.pipeline import Stage
@@ -49,8 +49,7 @@ def follow(model: str, options: Options) -> None:
 
 
 def open_share(loader: Loader, options: Options) -> Runner:
-    if (ranks := options.ranks).size == 1:
-        return loader.open()
+    ranks = options.ranks
     folders = [*loader.adapters.values(), *filter(None, [loader.own_adapter])]
     ranks.agree(
         {

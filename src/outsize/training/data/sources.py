@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from outsize.errors import InputError
-from outsize.text.tokenizer import brief
+from outsize.errors import InputError, brief
 from outsize.training.data.text_files import Rows, csv_rows, json_rows
 
 Data = str | os.PathLike[str] | Iterable[Mapping[str, Any]]

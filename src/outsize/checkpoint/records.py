@@ -1,0 +1,36 @@
+"""JSON files that state their version, and carry a checksum of what they hold."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from outsize.errors import DamagedError, ModelError
+from outsize.files import read_json, write_atomically
+from outsize.memory.drive import checksum
+
+
+class RecordFormat(NamedTuple):
+    key: str  # Of the body.
+    version: int  # Every earlier one is read too.
+
+    def read(self, path: Path) -> dict[str, Any]:
+        try:
+            stored = read_json(path)
+        except ModelError as error:
+            raise DamagedError(f"{path} is damaged or unreadable.") from error
+        version, body = stored.get("version"), stored.get(self.key)
+        if isinstance(version, int) and version > self.version:
+            raise ModelError(f"{path} was written by a newer Outsize. Upgrade to open it.")
+        known = version in range(1, self.version + 1)
+        if not (known and isinstance(body, dict) and stored.get("checksum") == digest(body)):
+            raise DamagedError(f"{path} is damaged.")
+        return body
+
+    def write(self, path: Path, body: Mapping[str, Any]) -> None:
+        stored = {"version": self.version, "checksum": digest(body), self.key: body}
+        write_atomically(path, json.dumps(stored).encode())
+
+
+def digest(content: Any) -> str:
+    return f"{checksum(json.dumps(content, sort_keys=True).encode()):016x}"

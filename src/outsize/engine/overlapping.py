@@ -1,0 +1,115 @@
+"""Steps that are under way while others run: on other ranks, or in the CPU's lane."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import NamedTuple
+
+from outsize.engine.assembly import Wanted, assemble, draws
+from outsize.engine.request import Request
+from outsize.engine.scheduler import Scheduler, Work
+from outsize.engine.speculation import Speculator
+from outsize.engine.stepping import Stepper
+from outsize.engine.writer import ReplyWriter, Update
+from outsize.runtime.backends import Scores
+from outsize.runtime.runner import Runner
+
+
+class _Flight(NamedTuple):
+    work: list[Work]  # Without the chunks of prompts that no scores come back for.
+    wanted: Wanted
+    finish: Callable[[], Scores]
+    spans: list[tuple[int, int]]
+    started: float
+
+
+class PipelineStepper(Stepper):
+    """Keeps a step in flight for each rank, with different streams in each."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler, writer: ReplyWriter) -> None:
+        super().__init__(runner, scheduler, writer)
+        self._flights: deque[_Flight] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return super().busy or bool(self._flights)
+
+    def advance(self, speculator: Speculator | None) -> list[Update]:
+        work = self._schedule()
+        if self._flights or self._leaves_more(work):
+            return self._relay(work)
+        return self._run(work, speculator)
+
+    def _leaves_more(self, work: list[Work]) -> bool:
+        """Whether another step could start before this one is over."""
+        whole = sum(end == len(choice.tokens) for choice, _, end in work)
+        return bool(work) and whole < len(self.scheduler.running)
+
+    def _relay(self, work: list[Work]) -> list[Update]:
+        """Starts a step for each rank that has none, and takes in the oldest."""
+        while work:
+            self._launch(work)
+            work = self._schedule() if len(self._flights) < self.runner.depth else []
+        flight = self._flights.popleft()
+        self.scheduler.busy -= {item.choice for item in flight.work}
+        updates, _ = self._take_in(flight.work, flight.wanted, flight.finish(), {})
+        self.scheduler.pace.observe(flight.spans, time.perf_counter() - flight.started, 0)
+        return updates
+
+    def _launch(self, work: list[Work]) -> None:
+        self._name_phase(work)
+        batch, wanted, rows = assemble(work, {})
+        self._make_room(len(batch), len(rows))
+        started, scored, awaited = time.perf_counter(), {choice for choice, *_ in wanted}, []
+        finish = self.runner.start(batch, rows, draws(wanted) if self.runner.plan.gpu else ())
+        for item in work:
+            if item.choice in scored or item.end == len(item.choice.tokens):
+                awaited.append(item)
+                self.scheduler.busy.add(item.choice)
+            else:
+                item.choice.computed = item.end
+        spans = [(start, end) for _, start, end in work]
+        self._flights.append(_Flight(awaited, wanted, finish, spans, started))
+
+
+class _Aside(NamedTuple):
+    work: list[Work]
+    wanted: Wanted
+    scores: Future[Scores]
+
+
+class LaneStepper(Stepper):
+    """Beside a GPU, the choices whose pages are in RAM take steps of their own."""
+
+    _aside: _Aside | None = None
+
+    @property
+    def busy(self) -> bool:
+        return super().busy or bool(self._aside)
+
+    def cancel(self, *requests: Request) -> None:
+        if self._aside and any(choice.request in requests for choice, *_ in self._aside.work):
+            wait([self._aside.scores])  # It is still using their memory.
+        super().cancel(*requests)
+
+    def abort(self) -> None:
+        super().abort()
+        if self._aside:
+            wait([self._aside.scores])
+
+    def advance(self, speculator: Speculator | None) -> list[Update]:
+        updates = []
+        if (aside := self._aside) and aside.scores.done():
+            self._aside, self.scheduler.far_is_busy = None, False
+            updates += self._take_in(aside.work, aside.wanted, aside.scores.result(), {})[0]
+        work = self._schedule()
+        if far := [item for item in work if item.choice.far]:
+            batch, wanted, rows = assemble(far, {})
+            self._aside = _Aside(far, wanted, self.runner.run_aside(batch, rows, draws(wanted)))
+            work, self.scheduler.far_is_busy = work[: -len(far)], True
+        if work:
+            return updates + self._run(work, speculator)
+        if not updates:
+            self._await_transfers(*[self._aside.scores] if self._aside else [])
+        return updates

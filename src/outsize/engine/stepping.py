@@ -1,0 +1,156 @@
+"""One step: schedule, run the batch, and write the tokens that it gives."""
+
+import time
+from collections.abc import Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
+
+from outsize.engine.assembly import Wanted, assemble, check_finite, draws
+from outsize.engine.drafts import Proposal
+from outsize.engine.request import Choice, Request
+from outsize.engine.scheduler import Scheduler, Work
+from outsize.engine.speculation import Speculator
+from outsize.engine.writer import ReplyWriter, Update
+from outsize.runtime.backends import Scores
+from outsize.runtime.runner import Runner
+from outsize.timeline import Span
+
+# When weights stream anyway, idle KV pages may take this share of the Store's room from them.
+IDLE_SHARE = 1 / 16
+
+
+class Stepper:
+    """Each step is over before the next begins. `overlapping.py` has the other ways."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler, writer: ReplyWriter) -> None:
+        self.runner, self.scheduler, self._writer = runner, scheduler, writer
+        self._phase = Span("phase", "idle")
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def step(self, speculator: Speculator | None) -> list[Update]:
+        with Span("phase", "idle") as self._phase:
+            updates = self._drop_unloadable() + self.advance(speculator)
+            self.scheduler.write_behind()
+        return updates
+
+    def cancel(self, *requests: Request) -> None:
+        for request in requests:
+            for output in request.result.outputs:
+                output.finish_reason = output.finish_reason or "abort"
+        self.scheduler.drop_finished(also_waiting=True)
+        self.scheduler.write_behind()
+
+    def abort(self) -> None:
+        """Ends every request. The scheduler is then of no further use."""
+        for choice in (*self.scheduler.running, *self.scheduler.waiting):
+            choice.output.finish_reason = choice.output.finish_reason or "abort"
+
+    def advance(self, speculator: Speculator | None) -> list[Update]:
+        """A step that leaves nothing on the drive."""
+        return self._run(self._schedule(), speculator)
+
+    def _schedule(self) -> list[Work]:
+        # Sequences that share an adapter then share the reading of it.
+        if len(work := self.scheduler.schedule()) > 1:
+            work.sort(key=lambda w: (w.choice.far, w.choice.request.identity))
+        return work
+
+    def _run(self, work: list[Work], speculator: Speculator | None) -> list[Update]:
+        if not work:
+            self._await_transfers()
+            return []
+        alone = self._name_phase(work)
+        proposals = speculator.propose(alone, self.scheduler) if speculator else {}
+        batch, wanted, rows = assemble(work, proposals)
+        self._make_room(len(batch), len(rows))
+
+        started, attended = time.perf_counter(), self.runner.attention_seconds
+        scores = self.runner.run(batch, rows, draws(wanted) if self.runner.plan.gpu else ())
+        updates, accepted = self._take_in(work, wanted, scores, proposals)
+        seconds, attending = time.perf_counter() - started, self.runner.attention_seconds - attended
+        spans = [(each.start, each.start + len(each.token_ids)) for each in batch.segments]
+        self.scheduler.pace.observe(spans, seconds, attending)
+        if speculator:
+            speculator.observe(accepted, seconds)
+        return updates
+
+    def _take_in(
+        self,
+        work: list[Work],
+        wanted: Wanted,
+        scores: Scores,
+        proposals: Mapping[Choice, Proposal],
+    ) -> tuple[list[Update], dict[Proposal, int]]:
+        """Also says how many guesses of each proposal were right."""
+        updates, failed = [], {}
+        accepted = dict.fromkeys(proposals.values(), 0)
+        cancelled = {choice for choice, *_ in work if choice.output.finished()}
+        for (choice, position, guess), row in zip(wanted, scores, strict=True):
+            if choice in cancelled:
+                continue
+            if guess is not None:
+                agreed = choice.tokens[position:] == [guess]
+                if not agreed or choice.output.finished() or choice.request in failed:
+                    continue
+                accepted[proposals[choice]] += 1
+            try:
+                check_finite(row)
+                updates += self._writer.write(choice, position, row)
+            except Exception as error:  # One request's fault ends only that request.
+                failed[choice.request] = error
+        for choice, _, end in work:
+            choice.computed = end
+            only_scores = not choice.request.max_tokens
+            if only_scores and not choice.left and choice not in cancelled:
+                choice.output.finish_reason = "length"
+                updates.append(Update(choice.request, choice.output, "", 0))
+        for proposal, count in accepted.items():
+            choice = proposal.choice
+            self.scheduler.cache_of(choice).publish(choice, choice.computed + count)
+            choice.computed += count
+        self.scheduler.drop_finished()
+        return updates + [self._fail(*failure) for failure in failed.items()], accepted
+
+    def _name_phase(self, work: list[Work]) -> list[Choice]:
+        """Gives the streams, if the step is theirs alone."""
+        streams = [c for c, start, _ in work if c.output.token_ids and start == len(c.tokens) - 1]
+        alone = streams if len(streams) == len(work) else []
+        self._phase.name = "decode" if alone else "prefill and decode" if streams else "prefill"
+        return alone
+
+    def _await_transfers(self, *others: Future[Any]) -> None:
+        self._make_room(1, 1)
+        transfers = list(others)
+        for choice in self.scheduler.running:
+            transfers += [restore.sound for restore in choice.restores][:1]
+            if choice.adapter_arrival and not choice.adapter_arrival.done():
+                transfers.append(choice.adapter_arrival)
+        with Span("wait", "transfer"):
+            wait(transfers, timeout=0.02, return_when=FIRST_COMPLETED)
+
+    def _drop_unloadable(self) -> list[Update]:
+        if not self.runner.plan.adapters:
+            return []
+        arrivals = {choice.request: choice.adapter_arrival for choice in self.scheduler.running}
+        return [
+            self._fail(request, error)
+            for request, arrival in arrivals.items()
+            if arrival and arrival.done() and isinstance(error := arrival.exception(), Exception)
+        ]
+
+    def _fail(self, request: Request, error: Exception) -> Update:
+        request.error = error
+        self.cancel(request)
+        return Update(request, request.result.outputs[0], "", 0)
+
+    def _make_room(self, tokens: int, scored: int) -> None:
+        """Idle pages never push out a model that would otherwise fit."""
+        cache, store = self.scheduler.cache, self.runner.store
+        while cache.idle_bytes and (shortfall := self.runner.shortfall(tokens, scored)) > 0:
+            if shortfall > cache.idle_bytes <= IDLE_SHARE * store.capacity:
+                break
+            cache.evict()
+        self.runner.make_room(tokens, scored)

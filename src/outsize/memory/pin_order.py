@@ -1,0 +1,60 @@
+"""Which weights stay in memory when not all can. The planner and the Store both go by this."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TypeVar
+
+from outsize.memory.arena import footprint
+from outsize.memory.experts import Experts
+from outsize.memory.weight import Role, Slab, Weight
+
+_GOLDEN_RATIO = 0.6180339887498949
+_Item = TypeVar("_Item")
+
+
+def scan_order(weights: Sequence[Weight]) -> list[Slab]:
+    """The slabs of the matrices that every pass reads whole, in their order of use."""
+    return _slabs(weights, Role.PROJECTION, Role.LATENT, Role.HEAD)
+
+
+def spread(items: Sequence[_Item]) -> list[_Item]:
+    """In an order whose every prefix is spread evenly over the given one."""
+    turns = sorted(range(len(items)), key=lambda turn: turn * _GOLDEN_RATIO % 1)
+    return [items[turn] for turn in turns]
+
+
+class PinOrder:
+    """Slabs by their claim to memory. Those pinned are always the first ones, packed together.
+
+    A pass is a cyclic scan, so a cache that evicts by recency would never hit. Instead any prefix
+    of this order is spread evenly over the pass, and the drive works while pinned slabs compute.
+    Experts get the room that is left, and come before an embedding that is only looked up.
+    """
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        scan = scan_order(weights)
+        vectors = _slabs(weights, Role.VECTOR, Role.ROUTER)
+        self.experts = Experts(weights)
+        self.slabs = [*vectors, *spread(scan), *_slabs(weights, Role.EMBEDDING)]
+        self.offsets = [0, *accumulate(slab.size for slab in self.slabs)]
+        self.scanned_count = len(vectors) + len(scan)
+        self.required_bytes = footprint(self.offsets[len(vectors)]) + self.experts.least_bytes
+        self.scanned_bytes = self.offsets[self.scanned_count]
+        self.total_bytes = footprint(self.offsets[-1]) + self.experts.total_bytes
+        self.slot_bytes = max(slab.size for slab in self.slabs)
+
+    def divide(self, room: int, ring_bytes: int) -> tuple[int, int]:
+        """How many slabs and experts stay in `room`. Unless all slabs do, it holds the ring too."""
+        if self.total_bytes <= room:
+            return len(self.slabs), self.experts.count
+        assert room - ring_bytes >= self.required_bytes
+        dense_room = room - ring_bytes - self.experts.least_bytes
+        count = bisect_right(self.offsets, dense_room, key=footprint) - 1
+        count = min(count, self.scanned_count) if self.experts.count else count
+        ring_bytes *= count < len(self.slabs)
+        return count, self.experts.fitting(room - ring_bytes - footprint(self.offsets[count]))
+
+
+def _slabs(weights: Sequence[Weight], *roles: Role) -> list[Slab]:
+    return [slab for weight in weights if weight.role in roles for slab in weight.slabs]

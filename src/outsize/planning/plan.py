@@ -1,0 +1,78 @@
+"""A budget, and how it is divided: plain data, which the runtime follows."""
+
+from dataclasses import dataclass
+
+from outsize.memory.kv_spill import Spill
+
+
+@dataclass(frozen=True)
+class Budget:
+    ram: int
+    process_bytes: int  # Measured, with the libraries and the tokenizer loaded.
+    threads: int
+    max_model_len: int | None = None
+    chosen: bool = True  # By the user, as opposed to what the machine has free.
+    reserve: int = 0  # For the caller's own later needs.
+    spill_disk: int = 0  # For keys and values that do not fit in memory.
+    taken: int = 0  # Beside a GPU, by the weights that the CPU multiplies.
+
+
+@dataclass(frozen=True)
+class GpuShare:
+    """With it, a Plan's memory is the GPU's, and what it streams crosses the bus."""
+
+    vram: int
+    room: int  # For weights and their ring.
+    slabs: int  # How many stay on the GPU.
+    buffers: int  # Pinned in RAM, for transfers.
+    buffer_bytes: int
+    kept: int  # How many of the other slabs stay in RAM.
+    kept_bytes: int
+    from_disk: int  # For one token.
+    ram_room: int  # What those slabs, and keys and values, may take of RAM.
+
+
+@dataclass(frozen=True)
+class CpuShare:
+    """Weights that the CPU multiplies beside a GPU, in a Store of their own."""
+
+    names: frozenset[str]
+    weights: int
+    capacity: int
+    ring_slots: int
+    streamed: int
+    kv_pages: int = 0  # For sequences that the GPU has no room for.
+    lane_tokens: int = 0  # In a step of theirs, if they run at their own pace.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Sizes are in bytes. `pinned` and `streamed` are as at the first decoded token: KV pages and
+    a long step's activations unpin weights, and give the room back when they are done."""
+
+    ram: int
+    process: int
+    capacity: int  # What the Store divides among weights, ring, adapters, KV and activations.
+    weights: int
+    pinned: int
+    streamed: int  # For one token, if every expert were as likely as any other.
+    experts: int  # These two are counts.
+    cached_experts: int
+    ring_slots: int
+    ring: int
+    step_tokens: int
+    workspace: int
+    max_model_len: int
+    kv_pages: int
+    kv_page: int
+    adapters: int
+    state_pages: int  # For each sequence of a recurrent model.
+    spill: Spill | None
+    gpu: GpuShare | None = None
+    cpu: CpuShare | None = None
+
+    @property
+    def from_disk(self) -> int:
+        if self.gpu is None:
+            return self.streamed
+        return self.gpu.from_disk + (self.cpu.streamed if self.cpu else 0)

@@ -1,0 +1,36 @@
+"""How long the arithmetic of training takes, from the rates of a processor's products."""
+
+from collections.abc import Callable
+
+from outsize.formats.layouts import F32, Format
+from outsize.memory.weight import Role
+from outsize.models.model import Model
+from outsize.planning.forecast import ATTENTION_EFFICIENCY
+from outsize.planning.probe import ComputeRates
+
+_IN_BLOCKS = Role.PROJECTION, Role.LATENT, Role.EXPERT
+_ATTENTION_BACKWARDS = 2.5  # Five products, to the forward pass's two.
+
+
+def arithmetic_seconds(
+    model: Model,
+    probe: Callable[[Format], ComputeRates],
+    trains_weights: bool,
+    sequence_tokens: float,
+) -> tuple[float, float, float]:
+    """The first three of `Rates`. Forward products are in the weights' formats, and backward ones
+    in fp32."""
+    formats = {F32, *(w.format for w in model.weights if w.role in (*_IN_BLOCKS, Role.HEAD))}
+    rates = {format: probe(format).operations_per_second for format in formats}
+
+    def seconds(*roles: Role, format: Format | None = None) -> float:
+        own = (weight for weight in model.weights if weight.role in roles)
+        return sum(2 * model.use(w) * w.parameters / rates[format or w.format] for w in own)
+
+    seen = len(model.blocks) * model.hidden_size * sequence_tokens
+    attention, products = 2 * seen / rates[F32] / ATTENTION_EFFICIENCY, 1 + trains_weights
+    return (
+        seconds(*_IN_BLOCKS) + attention,
+        products * seconds(*_IN_BLOCKS, format=F32) + _ATTENTION_BACKWARDS * attention,
+        seconds(Role.HEAD) + products * seconds(Role.HEAD, format=F32),
+    )
