@@ -72,13 +72,16 @@ def test_longrope_takes_its_table_from_the_context_that_is_asked_for(save):
         ours(folder)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", ["gemma3", "mistral3", "qwen3_5", "qwen3_5_moe"])
 @pytest.mark.parametrize("original_names", [True, False])
 def test_the_text_half_of_a_multimodal_checkpoint(family, original_names, tmp_path):
-    text = tiny.random_model(f"{family}_text", tie_word_embeddings=family == "gemma3")
+    kind, tied = "mistral" if family == "mistral3" else f"{family}_text", family == "gemma3"
+    text = tiny.random_model(kind, tie_word_embeddings=tied)
     vision = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 1}
     vision |= {"num_hidden_layers": 1, "num_attention_heads": 1, "out_hidden_size": 72}
-    config = AutoConfig.for_model(family, text_config=text.config.to_dict(), vision_config=vision)
+    config = AutoConfig.for_model(
+        family, text_config=text.config.to_dict(), vision_config=vision, tie_word_embeddings=tied
+    )
     whole = AutoModelForImageTextToText.from_config(config)
     whole.model.language_model.load_state_dict(text.model.state_dict())
     whole.lm_head.load_state_dict(text.lm_head.state_dict())

@@ -1,6 +1,7 @@
 """GGUF files, against the `gguf` library and `transformers`."""
 
 import json
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -70,6 +71,25 @@ def test_blocks_stay_as_they_are_unless_asked(path, tmp_path):
     assert signature(loader.pack(tmp_path / "packed")) == signature(path)
     rounded = Loader(str(path), Options.parse(weights="q8")).packed()
     assert {tensor.format for tensor in rounded.tensors.values()} == {"f32", "q8"}
+
+
+def test_sampling_defaults_are_the_files(path, call):
+    sampling = {"temp": 0.7, "top_k": 20, "top_p": 0.8, "penalty_repeat": 1.05}
+    with LLM(gguf_files.write(small(), path, sampling=sampling)) as llm:
+        assert llm.get_default_sampling_params() == outsize.SamplingParams(
+            temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=1.05
+        )
+    replies = {call("run", path, "STORY", "--max-tokens", 8, "--seed", n).out for n in (0, 1)}
+    assert len(replies) == 2
+
+
+def test_the_cache_finds_it_by_a_link(path, call, monkeypatch):
+    """The Hub's client keeps its files behind links."""
+    path.with_name("link.gguf").symlink_to(gguf_files.write(small(), path))
+    monkeypatch.chdir(path.parent)
+    folder = call("pack", "link.gguf").out.strip()
+    assert call("cache", "remove", "link.gguf").code == 0
+    assert not Path(folder).exists()
 
 
 def test_a_split_model_opens_from_any_part(path):

@@ -33,11 +33,13 @@ def _paired(x, back=False):
     )
 
 
-def write(model, path, kinds=("Q8_0",), extra=None, **splitting):
+def write(model, path, kinds=("Q8_0",), extra=None, sampling=None, **splitting):
     """Matrices take the `kinds` in turn, and `model` gets their rounded values."""
     config, architecture = model.config, ARCHITECTURES[model.config.model_type]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], **splitting)
     _add_keys(writer, config)
+    for key, value in (sampling or {}).items():
+        getattr(writer, f"add_sampling_{key}")(value)
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     tensors = {}
     for name, parameter in model.named_parameters():

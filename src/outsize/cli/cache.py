@@ -69,7 +69,8 @@ def remove(
         size = cache.prompt_bytes()
         cache.remove_prompts()
         notice(f"Removed {format_size(size)} of prompts")
-    names = (model, str(Path(model).expanduser().resolve())) if model else ()
+    path = Path(model or "").expanduser()
+    names = (model, str(path.absolute()), str(path.resolve())) if model else ()
     chosen = [
         entry
         for entry in cache.entries()

@@ -19,7 +19,7 @@ from outsize.formats.layouts import Format
 from outsize.memory.drive import checksum
 from outsize.memory.weight import Weight
 
-_CONVERSION = 1  # Change it with what the small files hold.
+_CONVERSION = 2  # Change it with what the small files hold.
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 
 

@@ -1,4 +1,4 @@
-"""The tokenizer's files that a GGUF file's keys stand for."""
+"""The tokenizer's files, and the defaults for generating, that a GGUF file's keys stand for."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -29,6 +29,13 @@ _ENDS = {
     "<|call|>",
 }
 _LONGEST_PIECE = 256
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
 
 # The file only names how a text is cut into words. These are the models' own patterns.
 _SHORT, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -110,8 +117,18 @@ def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
     return {
         "tokenizer.json": tokenizer.to_str(),
         "tokenizer_config.json": json.dumps(settings | named),
-        "generation_config.json": json.dumps({"eos_token_id": sorted(ends)}),
+        "generation_config.json": json.dumps({"eos_token_id": sorted(ends)} | _sampling(values)),
     }
+
+
+def _sampling(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The file's floats are fp32, so rounding gives back what its checkpoint said."""
+    given = {
+        name: round(value, 6)
+        for key, name in _SAMPLING.items()
+        if (value := values.get(f"general.sampling.{key}")) is not None
+    }
+    return given | {"do_sample": bool(given.keys() - {"repetition_penalty"})}
 
 
 def _byte_level(own: Mapping[str, Any], ids: dict[str, int]) -> Tokenizer:
