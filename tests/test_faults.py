@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from support import tuning
 from support.faulting import FAULTS
+from support.marks import thorough
 
 TESTS = Path(__file__).parent
 # A server that is already stopping may still get the signal that is meant to stop it.
@@ -65,7 +66,7 @@ def command_for(verb, root):
     return [verb, f"{root}/model", "--threads=2", *options[verb].split()]
 
 
-@pytest.mark.parametrize("turns", [1, pytest.param(12, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("turns", [1, thorough(12)])
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("verb", ["pack", "serve", "train"])
 def test_a_fault(verb, fault, turns, attempt, tiny_folder, tmp_path):

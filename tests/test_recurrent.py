@@ -8,6 +8,7 @@ import pytest
 from support import tiny
 from support.driving import greedy, ids, smallest_budget
 from support.jumbling import alone, jumbled, random_requests, repetitive
+from support.marks import thorough
 
 from outsize import LLM, OutsizeError
 from outsize.engine.engine import Engine
@@ -53,9 +54,7 @@ def test_choices_share_their_prompt_and_a_retry_reuses_what_was_read(folder):
 
 
 @pytest.mark.usefixtures("miniature", "eager")
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(1, 8))]
-)
+@pytest.mark.parametrize("seed", [0, *(thorough(n) for n in range(1, 8))])
 def test_same_bits(seed, folder, save, monkeypatch):
     monkeypatch.setattr(planner, "LEAST_GAIN", 0)
     rng, options, seen = random.Random(seed), {"max_model_len": 640}, Counter()

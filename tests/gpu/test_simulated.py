@@ -8,6 +8,7 @@ import torch
 from support import tiny
 from support.adapters import save_adapter
 from support.driving import greedy, signature
+from support.marks import thorough
 from support.native_kernels import NativeKernels
 from support.replies import TOKENS, least, replies
 
@@ -24,10 +25,10 @@ COPYING = {"device": "cuda", "placement": "gpu"}
 @pytest.mark.parametrize(
     ("family", "dtype", "weights", "kv_cache"),
     [
-        ("qwen3", torch.bfloat16, "original", "f16"),
-        ("granite", torch.float32, "q4", "q8"),
+        thorough("qwen3", torch.bfloat16, "original", "f16"),
+        thorough("granite", torch.float32, "q4", "q8"),
         ("gpt_oss", torch.bfloat16, "original", "f16"),
-        pytest.param("deepseek_v3", torch.float16, "q8", "f32", marks=pytest.mark.thorough),
+        thorough("deepseek_v3", torch.float16, "q8", "f32"),
     ],
 )
 def test_the_same_bits_within_any_budgets(
@@ -82,7 +83,7 @@ def test_ram_spares_the_drive_and_compression_the_bus(save, simulate, monkeypatc
 
 
 @pytest.mark.usefixtures("eager")
-@pytest.mark.parametrize("placement", ["gpu", "hybrid", "dynamic"])
+@pytest.mark.parametrize("placement", [thorough("gpu"), "hybrid", thorough("dynamic")])
 def test_adapters_a_draft_and_the_prompt_cache(placement, tiny_folder, save, simulate, tmp_path):
     save_adapter(tiny.random_model(), tmp_path / "a", target_modules="all-linear")
     options = {"lora": tmp_path / "a", "adapter": "a", "max_model_len": 640}

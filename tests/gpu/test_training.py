@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from support import rewarding, tiny, tuning
+from support.marks import thorough
 from support.native_kernels import NativeKernels
 
 import outsize
@@ -44,9 +45,9 @@ def force(monkeypatch, *tactic):
     ("family", "options"),
     [
         ("qwen3", {}),
-        ("granite", {"lora_rank": 3, "weights": "q4", "kv_cache": "q8"}),
-        ("gpt_oss", {}),
-        pytest.param("deepseek_v3", {"kv_cache": "f32"}, marks=pytest.mark.thorough),
+        thorough("granite", {"lora_rank": 3, "weights": "q4", "kv_cache": "q8"}),
+        thorough("gpt_oss", {}),
+        thorough("deepseek_v3", {"kv_cache": "f32"}),
     ],
 )
 def test_the_same_bits_within_any_budgets(
@@ -77,7 +78,7 @@ def test_the_same_bits_within_any_budgets(
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [("qwen3", {"beta": 0.1}), ("olmoe", {"lora_rank": 3}), ("qwen3_5_text", {})],
+    [("qwen3", {"beta": 0.1}), thorough("olmoe", {"lora_rank": 3}), thorough("qwen3_5_text", {})],
 )
 def test_rl_has_the_same_bits_too(family, options, save, simulate, monkeypatch, tmp_path):
     job = save(tiny.random_model(family, num_hidden_layers=1)), rewarding.PROMPTS, rewarding.varied

@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import tiny
 from support.driving import prompt_logprobs
+from support.marks import thorough
 from support.simulator import Simulator
 
 from outsize import LLM
@@ -40,8 +41,12 @@ def interpreting(device, kind):
 
 
 def is_slow(case):
-    gguf = case.label in (format.name for format in BLOCKS)
-    return (gguf and case.kernel != "embed") or ("attention" in case.kernel and case.label != "f16")
+    """Products share their way of reading a format with `matmul`, and GGUF's with `embed`."""
+    if "attention" in case.kernel:
+        return (case.kernel, case.label) != ("attention", "f16")
+    if case.label in (format.name for format in BLOCKS):
+        return case.kernel != "embed"
+    return case.kernel in ("grouped_matmul", "input_gradient") and case.label not in ("bf16", "q4z")
 
 
 def test_every_kernel_has_a_case():
@@ -70,7 +75,9 @@ def test_against_the_reference(case):
 
 
 @interpreted
-@pytest.mark.parametrize(("family", "weights"), [("gpt_oss", "q8"), ("deepseek_v3", "original")])
+@pytest.mark.parametrize(
+    ("family", "weights"), [("gpt_oss", "q8"), thorough("deepseek_v3", "original")]
+)
 def test_a_whole_model_is_close_to_the_cpu(family, weights, save, simulate):
     small = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
     folder = save(tiny.random_model(family, first_k_dense_replace=0, **small))
@@ -98,8 +105,10 @@ def compiled(*arguments):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize("formats", ["--bf16", pytest.param("--share", marks=pytest.mark.thorough)])
-@pytest.mark.parametrize("target", SHARED_LIMITS)
+@pytest.mark.parametrize(
+    ("target", "formats"),
+    [("sm_89", "--forward"), *(thorough(target, "--share") for target in SHARED_LIMITS)],
+)
 def test_they_compile(target, formats):
     reports = compiled(target, formats)
     for report in reports:
@@ -108,8 +117,8 @@ def test_they_compile(target, formats):
         if report["kernel"] in PRODUCTS and report["constants"]["kind"] != "f32":
             assert report["tensor_cores"], report
     kernels = {report["kernel"] for report in reports}
-    assert len(kernels) == 31
-    assert kernels > PRODUCTS
+    assert kernels > {name for name in PRODUCTS if formats == "--share" or "gradient" not in name}
+    assert formats == "--forward" or len(kernels) == 31
     assert any(report["approximate"] for report in reports) == target.startswith("sm")
 
 

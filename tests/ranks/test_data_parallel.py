@@ -5,6 +5,7 @@ import signal
 import pytest
 import torch
 from support import ranked, rewarding, tiny, tuning
+from support.marks import thorough
 
 import outsize
 from outsize.errors import RankError, RewardError
@@ -32,7 +33,7 @@ def assert_alike(out, expected, names=("loss", "grad_norm", "eval_loss", "traine
     [
         (2, "llama", {"tie_word_embeddings": True}, {}),
         (3, "qwen3_moe", {}, {"ram": "tight"}),
-        (3, "qwen3", {}, {"lora_rank": 4}),
+        thorough(3, "qwen3", {}, {"lora_rank": 4}),
         (2, "llama", {}, {"placement": "gpu"}),
     ],
 )

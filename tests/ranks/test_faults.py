@@ -94,6 +94,7 @@ def test_impossible_requests_say_why(call, tiny_folder):
     assert "has no experts" in str(ranked.outcomes(ranked.complete, work, work)[0])
 
 
+@pytest.mark.thorough
 def test_torchrun_gives_the_reply_once(call, tiny_folder):
     given = "run", str(tiny_folder), "Why?", "--max-tokens=12"
     launcher = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"

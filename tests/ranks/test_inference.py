@@ -8,6 +8,7 @@ from support import families, ranked, tiny
 from support.adapters import save_adapter
 from support.driving import greedy, smallest_budget
 from support.jumbling import alone, random_requests, repetitive
+from support.marks import thorough
 
 from outsize import LLM
 from outsize.sizes import KIB
@@ -15,7 +16,7 @@ from outsize.sizes import KIB
 BIASED = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 CASES = [
     ("pipeline", 2, "llama", BIASED, "q8"),
-    ("pipeline", 3, "qwen3_moe", {"mlp_only_layers": [0, 1]}, "original"),
+    thorough("pipeline", 3, "qwen3_moe", {"mlp_only_layers": [0, 1]}, "original"),
     (
         "tensor",
         2,
@@ -25,9 +26,9 @@ CASES = [
     ),
     ("tensor", 3, "gpt_oss", {"dtype": torch.bfloat16}, "original"),
     ("pipeline", 3, "qwen3_5_text", {}, "original"),
-    pytest.param("tensor", 2, "qwen3_5_moe_text", {}, "q8", marks=pytest.mark.thorough),
+    thorough("tensor", 2, "qwen3_5_moe_text", {}, "q8"),
     ("expert", 2, "deepseek_v3", {}, "original"),
-    ("expert", 3, "granitemoe", families.GRANITE, "q8"),
+    thorough("expert", 3, "granitemoe", families.GRANITE, "q8"),
 ]
 
 
@@ -56,8 +57,8 @@ def test_same_bits(mode, size, family, config, weights, save):
     ("mode", "size", "family", "shared_gpu"),
     [
         ("tensor", 2, "qwen3", ""),
-        ("tensor", 3, "mixtral", "one"),
-        ("expert", 3, "deepseek_v3", ""),
+        thorough("tensor", 3, "mixtral", "one"),
+        thorough("expert", 3, "deepseek_v3", ""),
         ("expert", 2, "mixtral", "one"),
     ],
 )
@@ -75,7 +76,7 @@ def test_same_bits_on_simulated_gpus(mode, size, family, shared_gpu, save):
 
 
 @pytest.mark.usefixtures("miniature")
-@pytest.mark.parametrize("mode", ["pipeline", "tensor", "expert"])
+@pytest.mark.parametrize("mode", ["pipeline", thorough("tensor"), thorough("expert")])
 def test_tight_budgets_stream_and_change_nothing(mode, save):
     family = "mixtral" if mode == "expert" else "llama"
     folder = save(tiny.random_model(family, num_hidden_layers=6, intermediate_size=184))

@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 import torch
 from support import driving, tiny, tuning
+from support.marks import thorough
 from support.rewarding import PROMPTS, STEPS, signature, varied
 from support.tuning import with_adapter
 
@@ -93,7 +94,7 @@ def test_it_learns_as_plain_pytorch_does(family, lora, save, tmp_path):
 
 
 @pytest.mark.parametrize("lora", [{}, {"lora_rank": 3, "weights": "q8"}], ids=["full", "lora"])
-@pytest.mark.parametrize("family", ["llama", "olmoe"])
+@pytest.mark.parametrize("family", ["llama", thorough("olmoe")])
 def test_any_plan_and_any_interruption_give_the_same_bits(
     family, lora, save, miniature, plans, monkeypatch, tmp_path
 ):

@@ -2,7 +2,7 @@
 
 It runs as its own process, since Triton decides on import whether to interpret. The target that
 is named takes bf16, and with `--share` a quarter of the other formats, or with `--all` all of
-them. `--portable` is `--portable-math`.
+them. `--forward` leaves out training's kernels, and `--portable` is `--portable-math`.
 """
 
 import json
@@ -74,8 +74,9 @@ if __name__ == "__main__":
     share = share if everything or "--share" in sys.argv else slice(0)
     weights, caches = [each for each in FORMATS.values() if each is not BF16], [Q8, F32]
     chosen = cases([BF16, COMPRESSED, *weights[share]], [F16, *caches[share]])
-    chosen += gradient_cases([BF16, *weights[share]], [F16, *caches * everything])
-    chosen += recurrent_cases(training=True)
+    if training := "--forward" not in sys.argv:
+        chosen += gradient_cases([BF16, *weights[share]], [F16, *caches * everything])
+    chosen += recurrent_cases(training)
     compiler, device = Compiler(name, "f32" if "--portable" in sys.argv else "bf16"), Simulator()
     for case in chosen:
         # Products in fp32 are slow to compile, and these three are as `matmul` is.

@@ -19,6 +19,7 @@ from transformers import AutoConfig
 import outsize
 from outsize.cli.app import main
 from outsize.engine.engine import Engine
+from outsize.engine.overlapping import PipelineStepper
 from outsize.gpu import cuda
 from outsize.ops import divided
 from outsize.planning import gpu
@@ -126,9 +127,9 @@ def generate(folder, options, requests, seed=0):
 
     def lead(joined):
         with closing(Engine.open(str(folder), joined)) as engine:
-            stepper = engine._stepper
-            launch = stepper._launch
-            stepper._launch = lambda work: (launch(work), seen.update([len(stepper._flights)]))
+            if isinstance(own := engine._stepper, PipelineStepper):
+                launch = own._launch
+                own._launch = lambda work: (launch(work), seen.update([len(own._flights)]))
             found.extend(jumbling.jumbled(engine, requests, random.Random(seed), seen))
             store = engine.runner.store
             seen["streamed"] = store.streamed_bytes + store.experts.misses

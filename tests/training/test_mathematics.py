@@ -1,7 +1,5 @@
 """Gradients and steps against `transformers`, PEFT and `torch.optim.AdamW`."""
 
-from functools import partial
-
 import pytest
 import torch
 from peft import PeftModel
@@ -9,6 +7,7 @@ from support import tiny, tuning
 from support.bench import pack
 from support.driving import prompt_logprobs
 from support.families import VARIANTS
+from support.marks import thorough
 from support.tuning import with_adapter
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -27,7 +26,6 @@ SCHEDULES = [
     {"lr_scheduler": "cosine", "warmup_steps": 3},
     {"lr_scheduler": "constant", "warmup_steps": 2},
 ]
-thorough = partial(pytest.param, marks=pytest.mark.thorough)
 
 
 def assert_same_steps(out, expected, tolerance=1e-4):
@@ -37,10 +35,10 @@ def assert_same_steps(out, expected, tolerance=1e-4):
 
 @pytest.mark.parametrize(
     ("case", "lora"),
-    [(case, {}) for case in (1, 9, 11, 15, 16, 18, 22)]
-    + [(case, LORA) for case in (4, 14, 21)]
-    + [thorough(case, {}) for case in (0, 4, 5, 7, 10, 12, 13, 14, 17, 19, 20, 21)]
-    + [thorough(case, LORA) for case in (1, 9, 11, 15, 16, 18, 19, 20, 22)],
+    [(case, {}) for case in (1, 15, 22)]
+    + [(case, LORA) for case in (14,)]
+    + [thorough(case, {}) for case in (0, 4, 5, 7, 9, 10, 11, 12, 13, 14, 16, 17, 18, 19, 20, 21)]
+    + [thorough(case, LORA) for case in (1, 4, 9, 11, 15, 16, 18, 19, 20, 21, 22)],
     ids=lambda value: value if isinstance(value, int) else "lora" if value else "full",
 )
 def test_gradients_and_ten_clipped_steps(case, lora, save, miniature, plans, tmp_path):

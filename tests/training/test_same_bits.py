@@ -11,6 +11,7 @@ import time
 import pytest
 from support import tiny, tuning
 from support.families import VARIANTS
+from support.marks import thorough
 
 import outsize
 from outsize import _native
@@ -20,7 +21,7 @@ from outsize.training.trainer import Trainer
 ROWS = tuning.chats(13, longest=40)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", [0, 3, 6, *map(thorough, (1, 2, 4, 5, 7))])
 def test_any_plan_gives_the_same_bits(seed, save, miniature, plans, monkeypatch, tmp_path):
     """Each run takes a random one of the plans that fit, and resumes from the one before it."""
     rng = random.Random(seed)
@@ -82,6 +83,7 @@ import os, sys, outsize
 from outsize.memory import arena, usage, weight
 from outsize.planning import planner, training
 from outsize.training import api, job
+from transformers import AutoConfig, AutoTokenizer, LlamaConfig
 arena.GRANULE, weight.SLAB_BYTES, usage.process_bytes = 4096, 12288, lambda: 0
 planner.RESERVE_BYTES = training.THREAD_BYTES = training.PIECE_BYTES = training.TOKEN_BYTES = 0
 job.Job.rates = lambda job: training.Rates(1e-3, 2e-3, 1e-3, 2e9, 1e9)
