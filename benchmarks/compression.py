@@ -20,7 +20,7 @@ def main() -> None:
     arguments = parser.parse_args()
     setting.print_machine()
     folders = [
-        Loader(arguments.model, Options.parse(arguments.ram, compression=mode)).pack()
+        Loader(arguments.model, Options.parse(ram=arguments.ram, compression=mode)).pack()
         for mode in ("auto", "off")
     ]
     size, plain = ((folder / "weights.outsize").stat().st_size for folder in folders)
@@ -29,7 +29,7 @@ def main() -> None:
     )
 
     def rates(folder: object, ram: str | None) -> tuple[float, float, float]:
-        with closing(Engine.open(str(folder), Options.parse(ram, speculation="off"))) as engine:
+        with closing(Engine.open(str(folder), Options.parse(ram=ram, speculation="off"))) as engine:
             speed.decode(engine, 1, 1, 1)
             one, eight = speed.decode(engine, 1, 1, TOKENS), speed.decode(engine, 8, 1, TOKENS // 2)
             return one, eight, speed.prefill(engine, 128)

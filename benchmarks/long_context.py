@@ -26,7 +26,7 @@ def run(
 ) -> tuple[float, list[int], float]:
     """Gives the time of the prefill, and the reply."""
     options = Options.parse(
-        ram, weights=arguments.weights, speculation="off", compression=compression
+        ram=ram, weights=arguments.weights, speculation="off", compression=compression
     )
     weights = Loader(arguments.model, options).pack() / "weights.outsize"
     with watching(os.getpid()) as marks, closing(Engine.open(arguments.model, options)) as engine:

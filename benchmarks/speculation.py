@@ -18,7 +18,7 @@ from outsize.sizes import format_size
 def run(arguments: argparse.Namespace, speculation: str) -> mt_bench.Replies:
     draft = arguments.draft if speculation == "auto" else None
     options = Options.parse(
-        arguments.ram,
+        ram=arguments.ram,
         weights=arguments.weights,
         speculation=speculation,
         draft=draft,
