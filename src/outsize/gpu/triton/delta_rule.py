@@ -21,7 +21,7 @@ def _gates(a, b, rates, biases, place, head):
     """The rate, the argument of its softplus, the decay's logarithm and the strength."""
     x = tl.load(at(a, tl.float32) + place) + tl.load(at(biases, tl.float32) + head)
     rate, small = exp(tl.load(at(rates, tl.float32) + head)), exp(x)
-    softplus = tl.where(x > 20, x, tl.where(x < -7, small - small * small / 2, log(1 + small)))
+    softplus = tl.where(x > 20, x, tl.where(x < -7, small - small * small * 0.5, log(1 + small)))
     return rate, x, -rate * softplus, _sigmoid(tl.load(at(b, tl.float32) + place))
 
 
