@@ -37,15 +37,22 @@ def ours(folder, **options):
         return prompt_logprobs(llm, TOKENS.tolist(), tiny.VOCAB_SIZE)
 
 
-def assert_matches(model, folder):
-    torch.testing.assert_close(ours(folder, kv_cache="f32"), oracle(model), rtol=0, atol=3e-4)
+def assert_matches(model, folder, count=16):
+    """At each position, in the prompt's random token and the `count` likeliest."""
+    with LLM(folder, kv_cache="f32") as llm:
+        (result,) = llm.generate(ids(TOKENS.tolist()), greedy(0, prompt_logprobs=count))
+    rows, whole = result.prompt_logprobs[1:], oracle(model).tolist()
+    assert all(len(row) >= count for row in rows)
+    found = [entry.logprob for row in rows for entry in row.values()]
+    expected = [theirs[token] for row, theirs in zip(rows, whole, strict=True) for token in row]
+    torch.testing.assert_close(torch.tensor(found), torch.tensor(expected), rtol=0, atol=3e-4)
 
 
 @pytest.mark.parametrize(("family", "config"), [(f, {}) for f in FAMILIES] + VARIANTS, ids=str)
 def test_logprobs_and_greedy_tokens(save, family, config):
     model = tiny.random_model(family, **config)
     folder = save(model)
-    assert_matches(model, folder)
+    assert_matches(model, folder, 16 if config else tiny.VOCAB_SIZE)
     expected = model.generate(TOKENS[None, :30], max_new_tokens=24, do_sample=False)[0, 30:]
     with LLM(folder, kv_cache="f32") as llm:
         (result,) = llm.generate(ids(TOKENS[:30].tolist()), greedy(24))

@@ -42,6 +42,8 @@ def interpreting(device, kind):
 
 def is_slow(case):
     """Products share their way of reading a format with `matmul`, and GGUF's with `embed`."""
+    if case.kernel == "delta_rule_gradient":
+        return True
     if "attention" in case.kernel:
         return (case.kernel, case.label) != ("attention", "f16")
     if case.label in (format.name for format in BLOCKS):

@@ -108,7 +108,7 @@ def test_gradients_pass_straight_through_a_quantised_base(precision, save, tmp_p
 
 
 @pytest.mark.parametrize("lora_rank", [None, 4])
-@pytest.mark.parametrize("case", [1, 11, 14, 15, 16])
+@pytest.mark.parametrize("case", [1, 14, *map(thorough, (11, 15, 16))])
 def test_the_result_is_the_trained_model_for_transformers_and_for_us(case, lora_rank, save, out):
     tiny_folder = save(tiny.random_model(VARIANTS[case][0], **VARIANTS[case][1]))
     options = {"eval_data": ROWS[:3], "lora_rank": lora_rank, "lr": 3e-3, "epochs": 2}

@@ -21,7 +21,7 @@ from outsize.training.trainer import Trainer
 ROWS = tuning.chats(13, longest=40)
 
 
-@pytest.mark.parametrize("seed", [0, 3, 6, *map(thorough, (1, 2, 4, 5, 7))])
+@pytest.mark.parametrize("seed", [0, 3, *map(thorough, (1, 2, 4, 5, 6, 7))])
 def test_any_plan_gives_the_same_bits(seed, save, miniature, plans, monkeypatch, tmp_path):
     """Each run takes a random one of the plans that fit, and resumes from the one before it."""
     rng = random.Random(seed)
