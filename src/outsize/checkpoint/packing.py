@@ -74,7 +74,7 @@ class Packing:
         block = self._quantisation.block if self._quantisation else ()
         return digest([self.source.fingerprint(), shapes, self.precision, *block])
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(weight.size for weight in self._weights.values())
 
