@@ -1,16 +1,11 @@
 """A model's tokenizer."""
 
 import re
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
-from outsize.collecting import without_collecting
-from outsize.errors import ContextError, InputError, ModelError, brief
-from outsize.files import has_byte_order_mark, read_text
-from outsize.memo import Memo
+from outsize.errors import ContextError, InputError
+from outsize.text.tokenizer_files import load_tokenizer
 
 _PIECE_LETTERS = 1 << 16
 _KEPT_SPELLINGS = 8192
@@ -27,33 +22,10 @@ def likely_bytes(vocab_size: int) -> int:
     return 1536 * vocab_size
 
 
-def _class_memo(cache: Path | None, files: Sequence[Path]) -> Memo:
-    """The class that last loaded these very files."""
-    return Memo(cache, [[str(p), p.stat().st_size, p.stat().st_ctime_ns] for p in files])
-
-
 class Tokenizer:
     def __init__(self, folder: Path, files: Sequence[Path], cache: Path | None = None) -> None:
-        with without_collecting():
-            import transformers
-
-        if not {"tokenizer.json", "tokenizer.model", "vocab.json"} & {path.name for path in files}:
-            raise ModelError(
-                f"{folder} has no tokenizer. Copy the model's tokenizer files into it."
-            )
-        with _as_plain_utf8(folder, files) as clean, without_collecting():
-            try:
-                known = (memo := _class_memo(cache, files)).recall()
-                kind = getattr(transformers, known or "AutoTokenizer")
-                self.backend: Any = kind.from_pretrained(clean, trust_remote_code=False)
-                decoder = self.backend.backend_tokenizer.decoder
-            except Exception as error:  # Its loaders raise many unrelated types.
-                raise ModelError(
-                    f"Cannot load the tokenizer in {folder}: {brief(error)}."
-                ) from error
-        if not known and hasattr(transformers, name := type(self.backend).__name__):
-            memo.keep(name)
-        self._byte_level = "ByteLevel" in repr(decoder)
+        self.backend = load_tokenizer(folder, files, cache)
+        self._byte_level = "ByteLevel" in repr(self.backend.backend_tokenizer.decoder)
         self._added = self.backend.added_tokens_decoder
         self._special = {token for token, added in self._added.items() if added.special}
         self._spellings: dict[int, bytes] = {}
@@ -152,21 +124,3 @@ class Tokenizer:
                 f"The prompt is not valid UTF-8 at character {error.start}."
             ) from error
         return list(self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False))
-
-
-@contextmanager
-def _as_plain_utf8(folder: Path, files: Sequence[Path]) -> Iterator[Path]:
-    """`transformers` rejects a byte order mark in JSON, and renders one in a template."""
-    marked = {path for path in files if has_byte_order_mark(path)}
-    if not marked:
-        yield folder
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        for path in files:
-            copy = scratch / path.relative_to(folder)
-            copy.parent.mkdir(exist_ok=True)
-            if path in marked:
-                copy.write_bytes(read_text(path).encode())
-            else:
-                copy.symlink_to(path)
-        yield Path(scratch)

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from outsize.server.asking import Ask, Conversation, Job, ToolMode
+from outsize.server.asking import Ask, Job
+from outsize.server.conversation import Conversation, ToolMode
 from outsize.server.errors import ApiError, unsupported
 from outsize.server.protocols.fields import (
     Effort,

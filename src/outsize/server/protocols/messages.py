@@ -6,7 +6,8 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from outsize.server.asking import Ask, Conversation, Job
+from outsize.server.asking import Ask, Job
+from outsize.server.conversation import Conversation
 from outsize.server.errors import ApiError, unsupported
 from outsize.server.protocols.fields import (
     Body,
