@@ -58,13 +58,18 @@ benchmark: .venv/installed
 	$(PIP) --editable '.[benchmarks]'
 	$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
 
-# It is offline, and takes PyTorch, Triton and the build tools from $(PYTHON) as they are.
-gpu-check: export PYTHONPATH := $(CURDIR)/build/gpu-check
+# It is offline, and takes PyTorch, Triton and the build tools from $(PYTHON) as they are. With
+# SIMULATE=1 it needs no GPU. For example: make gpu-check ARGS="--stages tests kernels"
+ifdef SIMULATE
+gpu-check: .venv/developing
+	$(BIN)/python -m benchmarks.gpu --simulate $(ARGS)
+else
+gpu-check: export PYTHONPATH := $(CURDIR)/build/gpu-check:$(PYTHONPATH)
 gpu-check:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'PyTorch finds no GPU'"
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --upgrade --target build/gpu-check .
-	$(PYTHON) -m pytest -m gpu --basetemp build/gpu-scratch tests/gpu/test_hardware.py
-	$(PYTHON) -m benchmarks.gpu
+	$(PYTHON) -m benchmarks.gpu $(ARGS)
+endif
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,5 +1,9 @@
-"""On a real GPU, with nothing installed that `make gpu-check` does not ask for."""
+"""On a real GPU, with nothing installed that `make gpu-check` does not ask for.
 
+With OUTSIZE_SIMULATE=1 they run on the simulated accelerator instead, which keeps them ready.
+"""
+
+import os
 import random
 from contextlib import closing
 
@@ -16,9 +20,20 @@ from outsize.gpu.gradient_cases import all_cases
 from outsize.gpu.trust import check
 from outsize.runtime.options import Options
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+SIMULATED = bool(os.environ.get("OUTSIZE_SIMULATE"))
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not (SIMULATED or torch.cuda.is_available()), reason="no GPU"),
+]
+needs_cuda = pytest.mark.skipif(SIMULATED, reason="it is about the real kernels or driver")
 TOKENS = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=560)
 FAMILIES = ["qwen3", "gpt_oss", "deepseek_v3", "qwen3_5_text"]
+
+
+@pytest.fixture(autouse=True)
+def device(simulate, fixed_rates):
+    if SIMULATED:
+        simulate(delays=0)
 
 
 def results(folder, requests, step_tokens=None, **options):
@@ -30,13 +45,13 @@ def results(folder, requests, step_tokens=None, **options):
     return made, engine.runner.plan
 
 
-def test_every_kernel():
+@needs_cuda
+@pytest.mark.parametrize("case", all_cases(), ids=lambda case: f"{case.kernel} {case.label}")
+def test_every_kernel(case):
     device = cuda.open_device()
-    verdicts = check(device, device.kernels(), all_cases())
-    assert [(v.case.kernel, v.case.label, v.fault) for v in verdicts if v.fault] == []
+    assert check(device, device.kernels(), [case])[0].fault is None
 
 
-@pytest.mark.usefixtures("small_reserves")
 @pytest.mark.parametrize("options", [{}, {"vram": "1100KiB"}], ids=["resident", "hybrid"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_is_close_to_transformers(family, options, save):
@@ -50,7 +65,6 @@ def test_it_is_close_to_transformers(family, options, save):
     assert (ours - logprobs[range(199), TOKENS[1:200]]).abs().median() < 0.05
 
 
-@pytest.mark.usefixtures("small_reserves")
 @pytest.mark.parametrize("weights", ["original", "q4"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_same_bits_in_any_batch_and_budget(family, weights, save):
@@ -59,13 +73,13 @@ def test_the_same_bits_in_any_batch_and_budget(family, weights, save):
     requests = [(prompt, params) for prompt in (TOKENS, TOKENS[:300], TOKENS[5:9])]
     options = {"weights": weights, "placement": "gpu", "max_model_len": 640}
     expected = [results(folder, [request], **options)[0][0].outputs for request in requests]
-    for varied in {}, {"step_tokens": 7}, {"vram": "900KiB"}:
+    small = "1040KiB" if "qwen3_5" in family else "900KiB"  # Recurrent states do not spill.
+    for varied in {}, {"step_tokens": 7}, {"vram": small}:
         made, plan = results(folder, requests, **options | varied)
         assert [result.outputs for result in made] == expected
     assert plan.streamed or plan.spill
 
 
-@pytest.mark.usefixtures("small_reserves")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_training_follows_the_cpu_and_has_the_same_bits_in_any_budget(
     family, save, plans, tmp_path
@@ -83,7 +97,7 @@ def test_training_follows_the_cpu_and_has_the_same_bits_in_any_budget(
     assert tuning.signature(sliding) == tuning.signature(resident)
 
 
-@pytest.mark.usefixtures("small_reserves")
+@needs_cuda
 @pytest.mark.parametrize(
     "options", [{"portable_math": True}, {"placement": "dynamic", "vram": "1200KiB"}], ids=str
 )
@@ -101,6 +115,20 @@ def test_the_other_modes_are_close(options, tiny_folder):
     assert 0 < (ours - expected).abs().mean() < 0.05
 
 
+@needs_cuda
+def test_the_callers_stream_and_inference_mode_change_nothing(tiny_folder):
+    def logprob():
+        options = {"device": "cuda", "placement": "gpu", "vram": "900KiB", "max_model_len": 640}
+        with outsize.LLM(tiny_folder, **options) as llm:
+            return llm.generate("Why?", greedy(logprobs=0))[0].outputs[0].cumulative_logprob
+
+    expected = logprob()
+    with torch.inference_mode(), torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert logprob() == expected
+        assert torch.cuda.current_stream() == stream
+
+
+@needs_cuda
 def test_closing_gives_its_memory_back(tiny_folder):
     before = torch.cuda.memory_allocated()
     results(tiny_folder, [([5], greedy())])

@@ -1,0 +1,1 @@
+"""`make gpu-check`: a GPU against cuBLAS, SDPA, `transformers` and its own bandwidths."""
