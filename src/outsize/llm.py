@@ -12,6 +12,7 @@ from outsize.engine.outputs import RequestOutput
 from outsize.engine.params import SamplingParams
 from outsize.engine.request import Request
 from outsize.errors import InputError, OutsizeError
+from outsize.gpu.cuda import default_context
 from outsize.progress import bar
 from outsize.runtime.options import Options
 from outsize.text.chat import ChatTemplate, Message
@@ -68,7 +69,8 @@ class LLM:
             placement=placement,
             portable_math=portable_math,
         )
-        self._open_engine: Engine | None = Engine.open(os.fspath(model), options, grammars=True)
+        with default_context():
+            self._open_engine: Engine | None = Engine.open(os.fspath(model), options, grammars=True)
         self._close_engine = weakref.finalize(self, self._open_engine.close)
         self._close_engine.atexit = False
         self._lock = threading.Lock()
@@ -155,6 +157,7 @@ class LLM:
                 return text, self._engine.tokenizer.encode(text), Thinking.NEVER
         raise InputError('A prompt must be a string, or like {"prompt_token_ids": [1, 2, 3]}.')
 
+    @default_context()
     def _run(
         self, prompts: Sequence[_Encoded], params: Params, adapter: Adapters, use_tqdm: bool
     ) -> list[RequestOutput]:

@@ -35,8 +35,9 @@ PRODUCTS = {
 
 def interpreting(device, kind):
     from outsize.gpu.triton.launch_gradients import TritonKernels
+    from outsize.gpu.triton.tuning import Card
 
-    device.implementation = TritonKernels(device.put, kind)
+    device.implementation = TritonKernels(device.put, kind, Card())
     return device
 
 
@@ -52,7 +53,8 @@ def is_slow(case):
 
 
 def test_every_kernel_has_a_case():
-    assert {case.kernel for case in CASES} == {n for n in dir(Kernels) if not n.startswith("_")}
+    tried = {case.kernel for case in CASES} | {"prepare"}  # Only a product can read its result.
+    assert tried == {name for name in dir(Kernels) if not name.startswith("_")}
 
 
 @interpreted
@@ -73,7 +75,7 @@ def test_against_the_reference(case):
     if case.rounds and (not attends or case.label == "f16"):
         error("rounded")
     if not attends or case.label != "f16":  # In q8, a tie may round either way.
-        assert error("f32") <= (1e-3 if attends and case.label == "q8" else TOLERANCES[0])
+        assert error("f32") <= (1e-3 if attends and "q8" in case.label else TOLERANCES[0])
 
 
 @interpreted

@@ -19,6 +19,7 @@ from outsize.gpu.gradient_cases import gradient_cases
 from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.gpu.triton.launch import OPTIONS, addresses
 from outsize.gpu.triton.launch_gradients import TritonKernels
+from outsize.gpu.triton.tuning import Card
 from support.simulator import Simulator
 
 TARGETS = {
@@ -26,6 +27,12 @@ TARGETS = {
     "sm_89": GPUTarget("cuda", 89, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+CARDS = {
+    "sm_80": Card(163 << 10, 108),
+    "sm_89": Card(99 << 10, 128),
+    "sm_90": Card(227 << 10, 132),
+    "gfx942": Card(64 << 10, 304),
 }
 
 
@@ -47,7 +54,7 @@ class Driver:
 
 class Compiler(TritonKernels):
     def __init__(self, name, kind):
-        super().__init__(torch.from_numpy, kind)
+        super().__init__(torch.from_numpy, kind, CARDS[name])
         self._target, self._done = TARGETS[name], set()
         triton.runtime.driver.set_active(Driver(name))
 

@@ -22,11 +22,11 @@ class NativeKernels(CpuRecurrence):
         halves = (values >> 16).astype(np.uint16)
         cpu.pack(BF16.code, BF16.code, halves.ctypes.data, rows, columns, out)
 
-    def rotate(self, x, out):
+    def prepare(self, x, format, out):
         """The CPU's matmul transforms its own input."""
         out.numpy()[:] = np.pad(x.numpy(), ((0, 0), (0, out.shape[1] - x.shape[1])))
 
-    def matmul(self, x, matrix, out, scale=0):
+    def matmul(self, x, matrix, out, scale=0, prepared=False):
         (tokens, columns), format = x.shape, matrix.format
         prepared = np.empty(format.prepared_bytes(tokens, columns), np.uint8)
         product = np.empty(out.shape, np.float32)
@@ -82,7 +82,7 @@ class NativeKernels(CpuRecurrence):
             token = self._cpu.sample(logits[row].data_ptr(), logits.shape[1], rule, *place, (), 0)
             out.numpy()[row] = token, logprobs.numpy()[row, token]
 
-    def attention(self, buffers, pages, places, scale, sinks):
+    def attention(self, buffers, pages, places, scale, sinks, spare=None):
         q, k, v, out, _ = buffers
         shape, sums = (
             attention_shape(q, pages.cache, pages.format, scale),

@@ -78,8 +78,16 @@ class Sample:
         slabs = [self.put(self.packed(format, size, columns)).data_ptr() for size in sizes]
         return Matrix(format, rows, columns, slab_rows, slabs, self.normal(rows).data_ptr())
 
-    def inputs(self, format: Format, tokens: int, columns: int) -> Tensor:
-        return self.normal(tokens, round_up(columns, 32) if format.quantised else columns)
+    def prepared(self, kernels: Kernels, format: Format, tokens: int, columns: int) -> Tensor:
+        x, out = self.normal(tokens, columns), self.normal(tokens, round_up(columns, 32))
+        kernels.prepare(x, format, out)
+        return out
+
+    def inputs(self, kernels: Kernels, format: Format, tokens: int, columns: int) -> Tensor:
+        """Prepared only where they must be."""
+        if format.quantised:
+            return self.prepared(kernels, format, tokens, columns)
+        return self.normal(tokens, columns)
 
     def routing(self, tokens: int) -> Routing:
         """Two of three experts."""
@@ -108,6 +116,7 @@ def cases(formats: Collection[Format], kv_formats: Collection[Format]) -> list[C
         if not format.quantised and format is not MXFP4:
             found.append(Case("per_head", format.name, partial(_per_head, format), True))
     found += [Case("attention", each.name, partial(_attention, each), True) for each in kv_formats]
+    found += [Case("attention", f"{f.name}, split", partial(_split, f), True) for f in kv_formats]
     found.append(Case("sample", "", _sample))
     return found + [Case(name, "", partial(_rowwise, name)) for name in _ROWWISE]
 
@@ -116,7 +125,7 @@ def _expand(kernels: Kernels, sample: Sample) -> Tensor:
     rows, columns = 40, 210
     plain = sample.packed(BF16, rows, columns)
     noise = plain[-BF16.matrix_bytes(16, columns) :]  # The last panel cannot be compressed.
-    noise[:] = sample.random.integers(256, size=len(noise))
+    noise[:] = sample.random.integers(256, size=len(noise)) & 0xBF  # All finite.
     packed = np.empty(_native.compressed_room(rows, columns), np.uint8)
     size = sample.cpu.compress(plain.ctypes.data, rows, columns, packed.ctypes.data)
     out = sample.put(np.zeros(len(plain) + 2048, np.uint8))
@@ -126,9 +135,10 @@ def _expand(kernels: Kernels, sample: Sample) -> Tensor:
 
 def _matmul(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
     matrix, out = sample.matrix(format, 101, 150, 80), sample.normal(55, 120)
-    kernels.matmul(sample.inputs(format, 18, 150), matrix, out[:18, 16:117])
+    kernels.matmul(sample.prepared(kernels, format, 18, 150), matrix, out[:18, 16:117], 0, True)
     small = sample.matrix(format, 7, 150, 16)._replace(bias=0)
-    kernels.matmul(sample.inputs(format, 37, 150), small, out[18:, :7], 0.7)
+    x = sample.inputs(kernels, format, 37, 150)
+    kernels.matmul(x, small, out[18:, :7], 0.7, format.quantised)
     return out
 
 
@@ -136,8 +146,8 @@ def _grouped_matmul(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
     routing, out = sample.routing(29), sample.normal(2, 58, 21)
     starts = routing.starts
     groups = [Group(sample.matrix(format, 21, 70, 16), starts[e], starts[e + 1]) for e in (2, 0)]
-    kernels.grouped_matmul(sample.inputs(format, 29, 70), routing, groups, out[0])
-    kernels.grouped_matmul(sample.inputs(format, 58, 70), None, groups[:1], out[1])
+    kernels.grouped_matmul(sample.inputs(kernels, format, 29, 70), routing, groups, out[0])
+    kernels.grouped_matmul(sample.inputs(kernels, format, 58, 70), None, groups[:1], out[1])
     return out
 
 
@@ -186,6 +196,20 @@ def _attention(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
     return result
 
 
+def _split(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
+    """A prompt of three segments, and then one more token of it beside a new sequence's first."""
+    cache, out, spare = KVCache(1, 24, 500), sample.normal(532, 48), sample.normal(1000)
+    buffers = [*(sample.normal(532, n) for n in (48, 24, 24)), out, sample.normal(532, 4)]
+    memory = sample.put(np.full(35 * (stride := cache.page_bytes(format)), 255, np.uint8))
+    pages, sinks = Pages(cache, format, memory.data_ptr(), stride, 0, 1024), sample.normal(2)
+    positions, starts = np.array([[*range(531), 0], [0] * 531 + [34]], np.int32)
+    table = np.arange(35, dtype=np.int32)[::-1].copy()
+    for rows in slice(530), slice(530, 532):
+        places = Places.of(positions[rows], starts[rows], table, sample.table)
+        kernels.attention([x[rows] for x in buffers], pages, places, 0.2, sinks.data_ptr(), spare)
+    return out
+
+
 def _sample(kernels: Kernels, sample: Sample) -> Tensor:
     draws = [Draw(heat, 2**64 - 1 - n, n, 7 * n) for n, heat in enumerate([0, 0.01, 0.7, 1, 1, 30])]
     kernels.sample(
@@ -194,14 +218,12 @@ def _sample(kernels: Kernels, sample: Sample) -> Tensor:
     return out
 
 
-_ROWWISE = ("rotate", "rms_norm", "rope", "swiglu", "add_scaled", "combine", "log_softmax")
+_ROWWISE = ("rms_norm", "rope", "swiglu", "add_scaled", "combine", "log_softmax")
 
 
 def _rowwise(name: str, kernels: Kernels, sample: Sample) -> Tensor:
     x, y, out = sample.normal(3, 1100), sample.normal(3, 1100), sample.normal(3, 1100)
-    if name == "rotate":
-        kernels.rotate(x, out := sample.normal(3, 1120))
-    elif name == "rms_norm":
+    if name == "rms_norm":
         kernels.rms_norm(x, y.data_ptr(), 0.1, out)
     elif name == "rope":
         kernels.rope(x, sample.normal(3, 44), out)

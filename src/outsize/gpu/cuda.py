@@ -1,15 +1,18 @@
 """A GPU through PyTorch's CUDA interface, which ROCm also has. It holds no policy."""
 
+import os
+import shutil
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from outsize.collecting import without_collecting
 from outsize.errors import BudgetError, InputError
 from outsize.gpu.device import Device
 from outsize.gpu.interface import Kernels
@@ -116,7 +119,8 @@ class CudaDevice:
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         """Not by `torch.cuda.graph`, which waits for every stream and empties the caches."""
         graph = torch.cuda.CUDAGraph()
-        with self._recording.present():
+        # Collecting might free an event or a graph, which is forbidden during a capture.
+        with without_collecting(), self._recording.present():
             graph.capture_begin(capture_error_mode="thread_local")  # Transfers may carry on.
             try:
                 work()
@@ -128,7 +132,11 @@ class CudaDevice:
     def pinned(self, memory: Tensor) -> Iterator[None]:
         """In place, since PyTorch's own pinned allocations are rounded up to powers of two."""
         runtime = torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), len(memory), 0))
+        if int(runtime.cudaHostRegister(memory.data_ptr(), len(memory), 0)):
+            raise BudgetError(
+                f"The GPU's driver could not pin {format_size(len(memory))} of RAM. Choose a lower "
+                "--ram."
+            )
         try:
             self._allocations.add(memory)
             yield
@@ -139,9 +147,16 @@ class CudaDevice:
     def kernels(self, portable: bool = False) -> Kernels:
         try:
             from outsize.gpu.triton.launch_gradients import TritonKernels
+            from outsize.gpu.triton.tuning import Card
         except ImportError as error:
             raise InputError("--device cuda needs Triton. Run `pip install triton`.") from error
-        return TritonKernels(self.put, "f32" if portable else "bf16")
+        if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+            raise InputError("Triton needs a C compiler. Install gcc, or name one in CC.")
+        own = torch.cuda.get_device_properties(0)
+        # AMD's cards have no larger size to opt in to.
+        shared = getattr(own, "shared_memory_per_block_optin", 0) or own.shared_memory_per_block
+        card = Card(shared, own.multi_processor_count)
+        return TritonKernels(self.put, "f32" if portable else "bf16", card)
 
     def reference_kernels(self) -> Kernels:
         return TorchKernels(self.view)
@@ -151,6 +166,15 @@ class CudaDevice:
 
     def trim(self) -> None:
         torch.cuda.empty_cache()
+
+
+@contextmanager
+def default_context() -> Iterator[None]:
+    """Sets aside the caller's inference mode, device and stream. Our other threads have none of
+    them, and share tensors and an order of work with this one."""
+    stream = torch.cuda.default_stream(0) if torch.cuda.is_initialized() else None
+    with torch.inference_mode(False), torch.cuda.stream(stream) if stream else nullcontext():
+        yield
 
 
 def open_device() -> Device:

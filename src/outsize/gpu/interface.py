@@ -166,16 +166,21 @@ class Kernels(RecurrentKernels[States, Segments], Protocol):
     def expand(self, source: int, size: int, out: int, rows: int, columns: int) -> None:
         """From a compressed slab to one in bf16."""
 
-    def rotate(self, x: Tensor, out: Tensor) -> None:
-        """Prepares `x` for quantised weights. The rows of `out` are padded to whole groups."""
+    def prepare(self, x: Tensor, format: Format, out: Tensor) -> None:
+        """Rounds `x` for products with weights in `format`, and rotates it if they are quantised.
+        The rows of `out` are padded to whole groups, and only those products can read them."""
 
-    def matmul(self, x: Tensor, matrix: Matrix, out: Tensor, scale: float = 0) -> None:
-        """With a `scale`, adds that many times the product to `out`, whose rows may lie apart."""
+    def matmul(
+        self, x: Tensor, matrix: Matrix, out: Tensor, scale: float = 0, prepared: bool = False
+    ) -> None:
+        """With a `scale`, adds that many times the product to `out`, whose rows may lie apart.
+        Quantised weights need a `prepared` input, and others are faster with one."""
 
     def grouped_matmul(
         self, x: Tensor, routing: Routing | None, groups: Sequence[Group], out: Tensor
     ) -> None:
-        """With a `routing`, the rows of `x` are in token order."""
+        """With a `routing`, the rows of `x` are in token order. It is prepared if the weights are
+        quantised."""
 
     def per_head(
         self, slab: Matrix, first_row: int, narrow: Tensor, wide: Tensor, transposed: bool
@@ -202,10 +207,17 @@ class Kernels(RecurrentKernels[States, Segments], Protocol):
         """Each row of `out` gets a token and its log-probability."""
 
     def attention(
-        self, buffers: Sequence[Tensor], pages: Pages, places: Places, scale: float, sinks: int
+        self,
+        buffers: Sequence[Tensor],
+        pages: Pages,
+        places: Places,
+        scale: float,
+        sinks: int,
+        spare: Tensor | None = None,
     ) -> None:
         """`buffers` are q, k, v, the result and the softmax's sums. A query that lies beyond
-        `pages.until` leaves its sums in the last two, and the next call carries on from them."""
+        `pages.until` leaves its sums in the last two, and the next call carries on from them.
+        `spare` floats let a few queries' work be spread over the GPU, and change no bit."""
 
     def copy(self, destination: int, source: int, size: int) -> None:
         """A `source` of 0 gives zeros. Only training needs this kernel and those below."""

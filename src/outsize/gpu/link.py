@@ -1,9 +1,9 @@
-"""A device's memory, and the fixed pool of pinned buffers that everything crosses the bus in."""
+"""A device's memory, the transfers to and from it, and a fixed pool of pinned buffers for those."""
 
 import ctypes
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from queue import SimpleQueue
 from weakref import WeakSet
@@ -30,7 +30,7 @@ class Link(Space):
         self._expanding, self._local = threading.Lock(), threading.local()
         self._stack, self._free = ExitStack(), SimpleQueue[int]()
         pool = Arena(buffers * buffer_bytes)
-        self._stack.enter_context(device.pinned(pool.tensor()))
+        self._stack.enter_context(self.pinned(pool))
         for number in range(buffers):
             self._free.put(pool.address + number * buffer_bytes)
 
@@ -57,33 +57,37 @@ class Link(Space):
             fill((whole := Arena(size)).address)
             self._send(address, whole.address, size)
             return
-        uploads = self._device.uploads
-        with self._staging() as staging:
+        with self.staging() as staging:
             fill(staging)
-            with Span("copy", "upload", size):
-                uploads.wait_for(after or self.mark())
-                uploads.copy(address, staging, size)
-                uploads.mark().wait()
+            self.upload(address, staging, size, after or self.mark())
 
-    def write_compressed(
-        self, address: int, size: int, shape: tuple[int, int], fill: Access, after: Mark
+    def upload(self, address: int, pinned: int, size: int, after: Mark) -> None:
+        uploads = self._device.uploads
+        with Span("copy", "upload", size):
+            uploads.wait_for(after)
+            uploads.copy(address, pinned, size)
+            uploads.mark().wait()
+
+    def upload_compressed(
+        self, address: int, pinned: int, size: int, shape: tuple[int, int], after: Mark
     ) -> None:
         """A slab crosses the bus as `size` compressed bytes, and lands in bf16."""
         uploads, landing = self._device.uploads, self._compressed.address
-        with self._staging() as staging:
-            fill(staging)
-            with Span("copy", "upload", size):
-                with self._expanding, uploads.present():
-                    uploads.copy(landing, staging, size)
-                    uploads.wait_for(after)
-                    self._kernels.expand(landing, size, address, *shape)
-                    landed = uploads.mark()
-                landed.wait()
+        with Span("copy", "upload", size):
+            with self._expanding, uploads.present():
+                uploads.copy(landing, pinned, size)
+                uploads.wait_for(after)
+                self._kernels.expand(landing, size, address, *shape)
+                landed = uploads.mark()
+            landed.wait()
+
+    def pinned(self, arena: Arena) -> AbstractContextManager[object]:
+        return self._device.pinned(arena.tensor())
 
     def read(self, address: int, size: int, take: Access, after: Mark | None = None) -> None:
         assert size <= self.buffer_bytes
         downloads = self._device.downloads
-        with self._staging() as staging:
+        with self.staging() as staging:
             with Span("wait", "GPU"), Span("copy", "download", size):
                 downloads.wait_for(after or self.mark())
                 downloads.copy(staging, address, size)
@@ -121,7 +125,8 @@ class Link(Space):
             self.write(destination + start, part, partial(_copy_in, source + start, part))
 
     @contextmanager
-    def _staging(self) -> Iterator[int]:
+    def staging(self) -> Iterator[int]:
+        """The address of a pinned buffer."""
         address = self._free.get()
         try:
             yield address

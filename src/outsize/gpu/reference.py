@@ -24,10 +24,13 @@ class ForwardTorchKernels(TorchRecurrence):
         plain = expand(self._view(source, size).cpu(), rows, columns)
         self._view(out, len(plain)).copy_(plain)
 
-    def rotate(self, x: Tensor, out: Tensor) -> None:
-        out.copy_(hadamard(functional.pad(x, (0, out.shape[1] - x.shape[1]))) / GROUP_COLUMNS)
+    def prepare(self, x: Tensor, format: Format, out: Tensor) -> None:
+        padded = functional.pad(x, (0, out.shape[1] - x.shape[1]))
+        out.copy_(hadamard(padded) / GROUP_COLUMNS if format.quantised else padded)
 
-    def matmul(self, x: Tensor, matrix: Matrix, out: Tensor, scale: float = 0) -> None:
+    def matmul(
+        self, x: Tensor, matrix: Matrix, out: Tensor, scale: float = 0, prepared: bool = False
+    ) -> None:
         x = hadamard(x.contiguous()) if matrix.format.quantised else x
         parts = [
             x @ self._values(matrix.format, slab, len(rows), x.shape[1]).T
@@ -97,7 +100,13 @@ class ForwardTorchKernels(TorchRecurrence):
             result[0], result[1] = (token := scores.argmax()), own[token]
 
     def attention(
-        self, buffers: Sequence[Tensor], pages: Pages, places: Places, scale: float, sinks: int
+        self,
+        buffers: Sequence[Tensor],
+        pages: Pages,
+        places: Places,
+        scale: float,
+        sinks: int,
+        spare: Tensor | None = None,
     ) -> None:
         (q, k, v, out, softmax), cache = buffers, pages.cache
         heads = q.shape[1] // cache.head_dim

@@ -1,10 +1,10 @@
 """Slabs on their way to a device: from RAM if they are kept there, and otherwise from the drive."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from itertools import accumulate
 
 from outsize.formats.layouts import BF16, COMPRESSED
@@ -22,7 +22,7 @@ def on_device(weight: Weight) -> Weight:
 
 class DeviceSlabs:
     """It is asked for the slabs of weights `on_device`. `kept` are stored slabs, each of which
-    stays in RAM once it has been read."""
+    stays in RAM once it has been read. That RAM is pinned, so the bus reads it directly."""
 
     def __init__(
         self, file: SlabFile, stored: Sequence[Weight], link: Link, kept: Sequence[Slab] = ()
@@ -31,7 +31,9 @@ class DeviceSlabs:
         self._file, self._link = file, link
         self._stored = {weight.name: weight for weight in stored}
         *starts, size = accumulate((slab.size for slab in kept), initial=0)
-        self._arena = Arena(size)
+        self._arena, self._pinning = Arena(size), ExitStack()
+        if kept:
+            self._pinning.enter_context(link.pinned(self._arena))
         self._homes = {
             slab: self._arena.address + at for slab, at in zip(kept, starts, strict=True)
         }
@@ -55,25 +57,30 @@ class DeviceSlabs:
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
         self._file.close()
+        self._pinning.close()
         self._arena.keep_first(0)
 
     def _carry(self, slabs: Sequence[Slab], address: int, after: Mark) -> None:
         for slab in slabs:
             weight = self._stored[slab.name]
-            fill = partial(self._fill, stored := weight.slabs[slab.index - weight.slabs[0].index])
-            if weight.format is COMPRESSED:
-                shape = slab.rows, weight.shape[1]
-                self._link.write_compressed(address, stored.size, shape, fill, after)
-            else:
-                self._link.write(address, stored.size, fill, after)
+            stored = weight.slabs[slab.index - weight.slabs[0].index]
+            with self._in_ram(stored) as pinned:
+                if weight.format is COMPRESSED:
+                    shape = slab.rows, weight.shape[1]
+                    self._link.upload_compressed(address, pinned, stored.size, shape, after)
+                else:
+                    self._link.upload(address, pinned, stored.size, after)
             address += slab.size
 
-    def _fill(self, slab: Slab, staging: int) -> None:
+    @contextmanager
+    def _in_ram(self, slab: Slab) -> Iterator[int]:
         if slab in self._at_home:
-            ctypes.memmove(staging, self._homes[slab], slab.size)
+            yield self._homes[slab]
             return
-        self._file.read(slab, staging)
-        self.bytes_from_drive += slab.size
-        if slab in self._homes:
-            ctypes.memmove(self._homes[slab], staging, slab.size)
-            self._at_home.add(slab)
+        with self._link.staging() as staging:
+            self._file.read(slab, staging)
+            self.bytes_from_drive += slab.size
+            if slab in self._homes:
+                ctypes.memmove(self._homes[slab], staging, slab.size)
+                self._at_home.add(slab)
+            yield staging

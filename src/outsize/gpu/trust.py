@@ -14,6 +14,8 @@ from outsize.progress import log
 # Of the largest result: for kernels in fp32, and for those that round their operands to 16 bits.
 TOLERANCES = 2e-5, 1.5e-2
 
+_PRODUCTS = "prepare", "matmul", "grouped_matmul"  # They must agree on how inputs are laid out.
+
 
 class Verdict(NamedTuple):
     case: Case
@@ -50,6 +52,8 @@ def trusted_kernels(
             "last bits may depend on the batch.",
             *(device.name, name, fault),
         )
+    if faults.keys() & _PRODUCTS:
+        faults = dict.fromkeys(_PRODUCTS, "") | faults
     names = (name for name in dir(Kernels) if not name.startswith("_"))
     chosen = {name: getattr(reference if name in faults else kernels, name) for name in names}
     return cast(Kernels, SimpleNamespace(**chosen)), sorted(faults)

@@ -40,6 +40,9 @@ class Heap:
 
     borrow = take
 
+    def rest(self) -> None:
+        """Its holes are too scattered to lend."""
+
     def scratch(self, size: int) -> int:
         assert self._floats is None or size <= self._scratch_bytes
         return self._scratch.address

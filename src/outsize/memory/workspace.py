@@ -47,6 +47,10 @@ class Workspace:
         self.top = top
         return view
 
+    def rest(self) -> Tensor:
+        """All that is not taken. Only a device's costs nothing to use."""
+        return self._floats[self.top // 4 :]
+
     def scratch(self, size: int) -> int:
         """The address of `size` bytes that are good until the next `take`."""
         assert self.top + size <= self.size

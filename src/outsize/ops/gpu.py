@@ -11,7 +11,7 @@ from outsize.memory.adapters import Adapter
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
-from outsize.ops.gpu_experts import Gpu, GpuExperts, rotated
+from outsize.ops.gpu_experts import Gpu, GpuExperts, prepared
 from outsize.ops.holdings import Holdings
 from outsize.ops.interface import SILU, Linear, Norm, PerHead, Rotary
 from outsize.ops.leasing import LeasingOps
@@ -162,8 +162,9 @@ class GpuOps(LeasingOps):
         pages = Pages(
             cache, layout.format, kv.address + layout.offsets[cache], layout.page_bytes, 0, until
         )
+        spare = self._store.workspace.rest()
         for rows, places in zip(batch.turns, self._places_of(batch), strict=True):
-            self._kernels.attention([x[rows] for x in buffers], pages, places, scale, scores)
+            self._kernels.attention([x[rows] for x in buffers], pages, places, scale, scores, spare)
         for stretch, address in spilled.visit(cache) if spilled else ():
             rows = slice(stretch.rows.start, stretch.rows.stop)
             pages = Pages(cache, layout.format, address, stretch.stride, stretch.start, stretch.end)
@@ -171,16 +172,16 @@ class GpuOps(LeasingOps):
             self._kernels.attention([x[rows] for x in buffers], pages, places, scale, scores)
 
     def _multiply(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None:
-        quantised = any(layer.weight.format.quantised for layer in layers)
-        prepared = rotated(self._kernels, self._store, x) if quantised else x
+        inputs, format = x, None
         for layer, out in zip(layers, outs, strict=True):
             weight, bias = layer.weight, self._vector(layer.bias)
             assert weight.shape[1] == x.shape[1]
-            inputs = prepared if weight.format.quantised else x
+            if weight.format is not format:
+                inputs = prepared(self._kernels, self._store, x, format := weight.format)
             for first, rows, slabs in self._store.lease(weight):
                 own = bias and bias + 4 * first
                 matrix = Matrix(weight.format, rows, x.shape[1], weight.slab_rows, slabs, own)
-                self._kernels.matmul(inputs, matrix, out[:, first : first + rows])
+                self._kernels.matmul(inputs, matrix, out[:, first : first + rows], 0, True)
 
     def _states(self, batch: Batch, offset: int) -> States:
         if batch not in self._segments:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from outsize import _native
 from outsize._native import GROUP_COLUMNS, Routing
+from outsize.formats.layouts import Format
 from outsize.gpu.device import Device
 from outsize.gpu.interface import Group, Kernels, Matrix
 from outsize.gpu.link import Link
@@ -24,10 +25,10 @@ class Gpu(NamedTuple):
     cpu: _native.Cpu  # For RoPE's tables and for routing, which are the same bits as on a CPU.
 
 
-def rotated(kernels: Kernels, store: Holdings, x: Tensor) -> Tensor:
-    """What quantised weights are multiplied by. It is good until the next `take`."""
+def prepared(kernels: Kernels, store: Holdings, x: Tensor, format: Format) -> Tensor:
+    """What weights in `format` are multiplied by. It is good until the next `take`."""
     out = store.workspace.borrow(len(x), round_up(x.shape[1], GROUP_COLUMNS))
-    kernels.rotate(x, out)
+    kernels.prepare(x, format, out)
     return out
 
 
@@ -48,19 +49,19 @@ class GpuExperts:
 
     def run(self, x: Tensor, layer: Mixture, routing: Routing, waves: Iterable[Wave]) -> Tensor:
         (inner, columns), kernels = layer.gates[0].weight.shape, self._kernels
-        quantised = layer.gates[0].weight.format.quantised
+        quantised = (format := layer.gates[0].weight.format).quantised
         widths = inner, inner, round_up(inner, GROUP_COLUMNS) * quantised, columns
         gate, up, spare, grouped = (
             self._take(len(x), layer.top_k * n).view(len(x) * layer.top_k, n) for n in widths
         )
-        inputs = rotated(kernels, self._store, x) if quantised else x
+        inputs = prepared(kernels, self._store, x, format) if quantised else x
         for wave in waves:
             gates, ups, downs = self._groups(layer, routing.starts, wave)
             kernels.grouped_matmul(inputs, routing, gates, gate)
             kernels.grouped_matmul(inputs, routing, ups, up)
             kernels.swiglu(gate, up, layer.gating, gate)
             if quantised:
-                kernels.rotate(gate, spare)
+                kernels.prepare(gate, format, spare)
             kernels.grouped_matmul(spare if quantised else gate, None, downs, grouped)
         return grouped.view(len(x), -1)
 

@@ -21,6 +21,9 @@ class Room(Protocol):
 
     def scratch(self, size: int) -> int: ...
 
+    def rest(self) -> Tensor | None:
+        """On a device, floats that are free until the next `take`."""
+
 
 class Mover(Protocol):
     """Copies within the memory that activations lie in."""

@@ -29,9 +29,8 @@ def probe_gpu(device: Device, kernels: Kernels, format: Format, probe_bytes: int
     def seconds(tokens: int, rows: int) -> float:
         def multiply() -> None:
             matrix = Matrix(format, rows, _COLUMNS, rows, [weights.data_ptr()])
-            kernels.matmul(
-                x.view(-1, _COLUMNS)[:tokens], matrix, out[: tokens * rows].view(-1, rows)
-            )
+            inputs = x.view(-1, _COLUMNS)[:tokens]  # Zeros, which need no preparing.
+            kernels.matmul(inputs, matrix, out[: tokens * rows].view(-1, rows), 0, True)
             device.compute.mark().wait()
 
         multiply()  # The first call compiles.

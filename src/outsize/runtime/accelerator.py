@@ -22,7 +22,7 @@ from outsize.runtime.options import Options
 from outsize.sizes import format_size
 
 DEFAULT_VRAM_SHARE = 0.92
-NUMERICS = "gpu 2"  # Change it with any bit of the arithmetic: KV pages on disk depend on it.
+NUMERICS = "gpu 3"  # Change it with any bit of the arithmetic: KV pages on disk depend on it.
 
 
 class Accelerator:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from outsize.gpu.cuda import default_context
 from outsize.progress import log
 from outsize.ranks.joining import joined
 from outsize.runtime.options import Options
@@ -84,7 +85,7 @@ def taking_part(
     out: str | os.PathLike[str], options: Options, verb: str
 ) -> Iterator[tuple[RunFolder, Options]]:
     path = Path(out).expanduser().absolute()
-    with joined(options.launch, options.processor.threads, verb) as ranks:
+    with default_context(), joined(options.launch, options.processor.threads, verb) as ranks:
         folder = RunFolder(path) if ranks.leads else RankFolder(path, ranks.rank)
         yield folder, replace(options, ranks=ranks)
 

@@ -1,16 +1,20 @@
 """Flash attention over pages, which are laid out as on the CPU (csrc/kernels/kv_pages.h).
 
-Blocks of keys lie at fixed positions and are merged left to right. A block that a query does not
-see leaves its sums as they were, so the bits are the same whichever queries share a tile.
+Blocks of keys lie at fixed positions, and so do the segments that they make up. Each segment's
+softmax starts afresh, and segments are merged left to right. What a query does not see leaves its
+sums as they were. So the bits are the same whichever queries share a tile, and whether one program
+takes all segments or many take one each (Dao et al., Flash-Decoding, 2023).
 """
 
 import triton
 import triton.language as tl
 
+from outsize._native import SEGMENT_TOKENS
+from outsize.gpu.triton.lines import aligned_at
 from outsize.gpu.triton.portable import inverse, softmax_exp
 from outsize.gpu.triton.tiles import F16, Q8, at, only_if, operand
 
-QUERIES, KEYS, DIMS = tl.constexpr(16), tl.constexpr(64), tl.constexpr(64)
+KEYS, DIMS, SEGMENT = tl.constexpr(64), tl.constexpr(64), tl.constexpr(SEGMENT_TOKENS)
 
 
 @triton.jit
@@ -58,10 +62,38 @@ def _value_places(row, dim, format: tl.constexpr):
 
 
 @triton.jit
-def _read(places, scales, wanted, format: tl.constexpr):
-    values = tl.load(places, wanted, 0).to(tl.float32)
+def _read_keys(pages, slot, held, first, dims: tl.constexpr, key_dim, format: tl.constexpr):
+    """[dims, positions], from dimension `first` on."""
+    dim = first + tl.arange(0, dims)[:, None]
+    wanted = held[None, :] & (dim < key_dim)
     if format == Q8:
-        values *= tl.load(scales, wanted, 0)
+        group = first // 32 + tl.arange(0, dims // 32)[:, None]
+        scales = (aligned_at(pages, tl.float32) + slot)[None, :] + group * 144
+        scales = tl.load(scales, held[None, :] & (32 * group < key_dim), 0)
+        places = (aligned_at(pages, tl.int8) + slot)[None, :] + (dim // 32 * 36 + 4 + dim % 32) * 16
+        keys = tl.reshape(tl.load(places, wanted, 0), (dims // 32, 32, KEYS)) * scales[:, None, :]
+        keys = tl.reshape(keys, (dims, KEYS))
+    else:
+        places = aligned_at(pages, tl.float16 if format == F16 else tl.float32) + slot
+        keys = tl.load(places[None, :] + dim * 16, wanted, 0)
+    return keys
+
+
+@triton.jit
+def _read_values(rows, held, first, width: tl.constexpr, value_dim, format: tl.constexpr):
+    """[positions, width], from column `first` on."""
+    dim = first + tl.arange(0, width)[None, :]
+    if format == Q8:
+        group = first // 32 + tl.arange(0, width // 32)[None, :]
+        scales = at(rows, tl.float32)[:, None] + group * 9
+        scales = tl.load(scales, held[:, None] & (32 * group < value_dim), 0)
+        places = tl.multiple_of(at(rows, tl.int8), 4)[:, None] + dim // 32 * 36 + 4 + dim % 32
+        codes = tl.load(places, held[:, None] & (dim < tl.cdiv(value_dim, 32) * 32), 0)
+        values = tl.reshape(codes, (KEYS, width // 32, 32)) * scales[:, :, None]
+        values = tl.reshape(values, (KEYS, width))
+    else:
+        places = aligned_at(rows, tl.float16 if format == F16 else tl.float32)[:, None] + dim
+        values = tl.load(places, held[:, None] & (dim < tl.cdiv(value_dim, 16) * 16), 0)
     return values
 
 
@@ -125,13 +157,74 @@ def write_kv(
         _write(places, scales, x, dim, dim < tl.cdiv(value_dim, 16) * 16, format)
 
 
-@triton.jit(do_not_specialize=["start", "until"])
+@triton.jit
+def _scales(largest, other, kind: tl.constexpr):
+    """The larger of two softmaxes' maxima, and what the sums of each must be multiplied by."""
+    overall = tl.maximum(largest, other)
+    shift = tl.where(overall > float("-inf"), overall, 0)
+    return overall, softmax_exp(largest - shift, kind), softmax_exp(other - shift, kind)
+
+
+@triton.jit
+def _carried(state, results, sink, start, sinks, present, written):
+    """The largest score, the total and the sums that a call begins with."""
+    largest = tl.load(sink, only_if(sinks != 0, present), float("-inf"))
+    total = tl.where(largest > float("-inf"), 1.0, 0.0)
+    if start > 0:
+        largest, total = tl.load(state, present, 0), tl.load(state + 1, present, 0)
+    return largest, total, tl.load(results, only_if(start > 0, written), 0)
+
+
+@triton.jit
+def _block(
+    sums, origin, q, queries, held_from, last, begins, ends, scale, where,
+    key_dim: tl.constexpr, value_dim: tl.constexpr, dims: tl.constexpr, format: tl.constexpr,
+    kind: tl.constexpr,
+):  # fmt: skip
+    """Adds the keys from position `origin` on to a segment's `sums`."""
+    largest, total, merged = sums
+    cache, page_stride, table, table_start, start, column = where
+    position = tl.multiple_of(origin, KEYS) + tl.arange(0, KEYS)
+    slot, paged = position % 16, (position // 16 >= held_from // 16) & (position // 16 * 16 < last)
+    pages = _pages(cache, page_stride, table, table_start, position // 16 * 16, start, paged)
+    if key_dim <= dims:
+        k = _read_keys(pages, slot, paged, 0, dims, key_dim, format)
+        scores = tl.dot(q, operand(k, kind), input_precision="ieee")
+    else:
+        scores = tl.zeros((q.shape[0], KEYS), tl.float32)
+        for first in range(0, key_dim, dims):
+            dim = first + tl.arange(0, dims)[None, :]
+            part = operand(tl.load(queries[:, None] + dim, dim < key_dim, 0), kind)
+            k = _read_keys(pages, slot, paged, first, dims, key_dim, format)
+            scores = tl.dot(part, operand(k, kind), scores, input_precision="ieee")
+    seen = (position[None, :] >= begins[:, None]) & (position[None, :] < ends[:, None])
+    scores = tl.where(seen, scores * scale, float("-inf"))
+    overall = tl.maximum(largest, tl.max(scores, 1))
+    shift = tl.where(overall > float("-inf"), overall, 0)
+    weights, kept = softmax_exp(scores - shift[:, None], kind), softmax_exp(largest - shift, kind)
+    key_bytes, row_bytes = _sizes(key_dim, value_dim, format)
+    held = (position >= held_from) & (position < last)
+    rows = pages + key_bytes + slot * row_bytes
+    v = operand(_read_values(rows, held, column, merged.shape[1], value_dim, format), kind)
+    merged = tl.dot(operand(weights, kind), v, merged * kept[:, None], input_precision="ieee")
+    return overall, total * kept + tl.sum(weights, 1), merged
+
+
+@triton.jit
+def _partial(partials, row, part, parts, segment, segments, width: tl.constexpr):
+    """A segment's sums for some columns of a query, and after them its largest score and total."""
+    return at(partials, tl.float32) + ((row * parts + part) * segments + segment) * (width + 2)
+
+
+@triton.jit(do_not_specialize=["start", "until", "segments", "sinks", "table"])
 def attend(
     queries: tl.int64,
     out: tl.int64,
     softmax: tl.int64,
     sinks: tl.int64,
     tiles: tl.int64,
+    partials: tl.int64,
+    segments: tl.int32,
     positions: tl.int64,
     table_starts: tl.int64,
     table: tl.int64,
@@ -140,67 +233,123 @@ def attend(
     start: tl.int32,
     until: tl.int32,
     group: tl.int32,
-    key_dim: tl.int32,
-    value_dim: tl.int32,
     window: tl.int32,
     scale: tl.float32,
+    key_dim: tl.constexpr,
+    value_dim: tl.constexpr,
     format: tl.constexpr,
     kind: tl.constexpr,
+    tile_queries: tl.constexpr,
+    dims: tl.constexpr,
     width: tl.constexpr,
+    split: tl.constexpr,
 ):
     """A program takes one of `tiles`, which is a range of one sequence's queries of a KV head,
-    numbered token by token; that KV head; and `width` of its values' columns."""
-    kv_head, bounds = tl.program_id(1), at(tiles, tl.int32) + 2 * tl.program_id(0)
+    numbered token by token; that KV head; and `width` of its values' columns. If `split`, it takes
+    only some segments, and leaves their sums in `partials` for `merge`."""
+    parts: tl.constexpr = (value_dim + width - 1) // width
+    kv_head, part = tl.program_id(1) // parts, tl.program_id(1) % parts
+    bounds = at(tiles, tl.int32) + 2 * tl.program_id(0)
     first, limit = tl.load(bounds), tl.load(bounds + 1)
-    query = first + tl.arange(0, QUERIES)
-    present, token, head = query < limit, query // group, kv_head * group + query % group
-    row = token.to(tl.int64) * tl.num_programs(1) * group + head
-    ends = tl.load(at(positions, tl.int32) + token, present, 0) + 1
+    query = first + tl.arange(0, tile_queries)
+    present, query = query < limit, tl.minimum(query, limit - 1)
+    token, head = query // group, kv_head * group + query % group
+    row = token.to(tl.int64) * (tl.num_programs(1) // parts) * group + head
+    ends = tl.load(at(positions, tl.int32) + token) + 1
     begins = tl.where(window > 0, ends - window, 0)
     earliest = tl.load(at(positions, tl.int32) + first // group) + 1 - window
     earliest = tl.maximum(start, tl.where(window > 0, earliest, 0))
     last = tl.minimum(until, tl.load(at(positions, tl.int32) + (limit - 1) // group) + 1)
     table_start = tl.load(at(table_starts, tl.int32) + first // group)
-
-    dims = tl.program_id(2) * width + tl.arange(0, width)[None, :]
-    results = at(out, tl.float32) + row[:, None] * value_dim + dims
-    written = present[:, None] & (dims < value_dim)
-    state = at(softmax, tl.float32) + 2 * (row * tl.num_programs(2) + tl.program_id(2))
-    largest = tl.load(at(sinks, tl.float32) + head, only_if(sinks != 0, present), float("-inf"))
-    total = tl.where(largest > float("-inf"), 1.0, 0.0)
-    merged = tl.load(results, only_if(start > 0, written), 0)
-    if start > 0:
-        largest, total = tl.load(state, present, 0), tl.load(state + 1, present, 0)
-
     key_bytes, row_bytes = _sizes(key_dim, value_dim, format)
-    for origin in range(earliest // KEYS * KEYS, last, KEYS):
-        position = origin + tl.arange(0, KEYS)
-        held, slot = (position >= earliest) & (position < last), position % 16
-        pages = _pages(cache, page_stride, table, table_start, position, start, held)
-        pages += kv_head * (key_bytes + 16 * row_bytes)
-        scores = tl.zeros((QUERIES, KEYS), tl.float32)
-        for first_dim in range(0, key_dim, DIMS):
-            dim = first_dim + tl.arange(0, DIMS)
-            q = at(queries, tl.float32) + row[:, None] * key_dim + dim[None, :]
-            q = tl.load(q, present[:, None] & (dim < key_dim)[None, :], 0)
-            places, scales = _key_places(pages[None, :], slot[None, :], dim[:, None], format)
-            k = _read(places, scales, held[None, :] & (dim < key_dim)[:, None], format)
-            scores = tl.dot(operand(q, kind), operand(k, kind), scores, input_precision="ieee")
-        seen = (position[None, :] >= begins[:, None]) & (position[None, :] < ends[:, None])
-        scores = tl.where(seen, scores * scale, float("-inf"))
-        overall = tl.maximum(largest, tl.max(scores, 1))
-        shift = tl.where(overall > float("-inf"), overall, 0)
-        weights, kept = (
-            softmax_exp(scores - shift[:, None], kind),
-            softmax_exp(largest - shift, kind),
-        )
-        value_rows = pages + key_bytes + slot * row_bytes
-        places, scales = _value_places(value_rows[:, None], dims, format)
-        v = _read(places, scales, held[:, None] & (dims < value_dim), format)
-        merged *= kept[:, None]
-        merged = tl.dot(operand(weights, kind), operand(v, kind), merged, input_precision="ieee")
-        largest, total = overall, total * kept + tl.sum(weights, 1)
+    cache += kv_head * (key_bytes + 16 * row_bytes)
+    where = cache, page_stride, table, table_start, start, part * width
 
-    tl.store(results, merged * tl.where(ends <= until, inverse(total), 1)[:, None], written)
-    tl.store(state, largest, present)
-    tl.store(state + 1, total, present)
+    own, dim = at(queries, tl.float32) + row * key_dim, tl.arange(0, dims)[None, :]
+    q = operand(tl.load(own[:, None] + dim, dim < key_dim, 0), kind)
+    column = tl.arange(0, width)[None, :]
+    lowest = tl.full((tile_queries,), float("-inf"), tl.float32)
+    zero = tl.zeros((tile_queries,), tl.float32)
+    nothing = tl.zeros((tile_queries, width), tl.float32)
+    if split:
+        for segment in range(
+            earliest // SEGMENT + tl.program_id(2), tl.cdiv(last, SEGMENT), tl.num_programs(2)
+        ):
+            peak, weight, sums = lowest, zero, nothing
+            low = tl.maximum(earliest // KEYS * KEYS, segment * SEGMENT)
+            for origin in range(low, tl.minimum(last, (segment + 1) * SEGMENT), KEYS):
+                peak, weight, sums = _block(
+                    (peak, weight, sums), origin, q, own, earliest, last, begins, ends, scale,
+                    where, key_dim, value_dim, dims, format, kind,
+                )  # fmt: skip
+            record = _partial(partials, row, part, parts, segment, segments, width)
+            tl.store(record[:, None] + column, sums, present[:, None])
+            tl.store(record + width, peak, present)
+            tl.store(record + width + 1, weight, present)
+    else:
+        results = at(out, tl.float32) + row[:, None] * value_dim + part * width + column
+        written = present[:, None] & (part * width + column < value_dim)
+        state, sink = at(softmax, tl.float32) + 2 * (row * parts + part), at(sinks, tl.float32)
+        largest, total, merged = _carried(
+            state, results, sink + head, start, sinks, present, written
+        )
+        peak, weight, sums = lowest, zero, nothing
+        for origin in range(earliest // KEYS * KEYS, last, KEYS):
+            peak, weight, sums = _block(
+                (peak, weight, sums), origin, q, own, earliest, last, begins, ends, scale, where,
+                key_dim, value_dim, dims, format, kind,
+            )  # fmt: skip
+            if ((origin + KEYS) % SEGMENT == 0) | (origin + KEYS >= last):
+                largest, kept, gain = _scales(largest, peak, kind)
+                total = total * kept + weight * gain
+                merged = merged * kept[:, None] + sums * gain[:, None]
+                peak, weight = lowest, zero  # So the next block multiplies `sums` by 0.
+        tl.store(results, merged * tl.where(ends <= until, inverse(total), 1)[:, None], written)
+        tl.store(state, largest, present)
+        tl.store(state + 1, total, present)
+
+
+@triton.jit(do_not_specialize=["start", "until", "segments", "sinks"])
+def merge(
+    out: tl.int64,
+    softmax: tl.int64,
+    sinks: tl.int64,
+    partials: tl.int64,
+    segments: tl.int32,
+    positions: tl.int64,
+    start: tl.int32,
+    until: tl.int32,
+    window: tl.int32,
+    value_dim: tl.constexpr,
+    kind: tl.constexpr,
+    width: tl.constexpr,
+):
+    """Finishes a `split` call of `attend`, for one token, head and `width` of columns."""
+    token, head, part, parts = (
+        tl.program_id(0),
+        tl.program_id(1),
+        tl.program_id(2),
+        tl.num_programs(2),
+    )
+    row, column = token.to(tl.int64) * tl.num_programs(1) + head, tl.arange(0, width)
+    end = tl.load(at(positions, tl.int32) + token) + 1
+    first = tl.maximum(start, tl.where(window > 0, end - window, 0)) // SEGMENT
+    last = tl.cdiv(tl.minimum(until, end), SEGMENT)
+    # Every column keeps its own copy of the largest score and the total, so no thread waits.
+    results = at(out, tl.float32) + row * value_dim + part * width + column
+    written, every = part * width + column < value_dim, 0 * column
+    state = at(softmax, tl.float32) + 2 * (row * parts + part) + every
+    sink = at(sinks, tl.float32) + head + every
+    largest, total, merged = _carried(state, results, sink, start, sinks, every == 0, written)
+    for base in range(first, last, 8):
+        for turn in tl.static_range(8):  # Their loads are all under way at once.
+            record = _partial(partials, row, part, parts, base + turn, segments, width) + every
+            inside = base + turn + every < last
+            peak = tl.load(record + width, inside, float("-inf"))
+            largest, kept, gain = _scales(largest, peak, kind)
+            total = total * kept + tl.load(record + width + 1, inside, 0) * gain
+            merged = merged * kept + tl.load(record + column, inside, 0) * gain
+    tl.debug_barrier()
+    tl.store(results, merged * tl.where(end <= until, inverse(total), 1), written)
+    tl.store(state, largest, column == 0)
+    tl.store(state + 1, total, column == 0)

@@ -12,13 +12,14 @@ import triton.language as tl
 
 from outsize.gpu.triton.attention import DIMS, quantised, saturated
 from outsize.gpu.triton.gradients import TOKENS, block_tokens
+from outsize.gpu.triton.lines import aligned_at
 from outsize.gpu.triton.portable import exp, inverse, softmax_exp
 from outsize.gpu.triton.tiles import F16, Q8, at, operand
 
 
 @triton.jit
 def _load(matrix, row, present, dim, size):
-    places = at(matrix, tl.float32) + row[:, None] * size + dim[None, :]
+    places = aligned_at(matrix, tl.float32) + row[:, None] * size + dim[None, :]
     return tl.load(places, present[:, None] & (dim < size)[None, :], 0)
 
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from outsize.gpu.interface import BLOCK_TOKENS
 from outsize.gpu.triton.portable import exp, inverse
-from outsize.gpu.triton.products import TILE_ROWS
+from outsize.gpu.triton.products import TILE_ROWS, floats_at, panels_of
 from outsize.gpu.triton.rowwise import BLOCK, inverse_rms, own_columns, own_row
 from outsize.gpu.triton.tiles import (
     DEPTH,
@@ -61,11 +61,13 @@ def input_gradient(
     tokens: tl.int32,
     slabs: tl.int64,
     slab_rows: tl.int32,
+    panel_bytes: tl.int32,
     rows: tl.int32,
     columns: tl.int32,
     fresh: tl.int32,
     format: tl.constexpr,
     kind: tl.constexpr,
+    aligned: tl.constexpr,
 ):
     """`slabs` is as for `matmul`."""
     token, part = tl.program_id(0).to(tl.int64) * WIDE + tl.arange(0, WIDE), tl.program_id(1)
@@ -73,14 +75,15 @@ def input_gradient(
     results = at(out, tl.float32) + token[None, :] * columns + column
     written = present & (column < columns)
     sums = tl.load(results, only_if(fresh == 0, written), 0)
-    slopes = at(gradient, tl.float32) + token[None, :] * stride
+    slopes = floats_at(gradient, aligned) + token[None, :] * stride
     for index in range(tl.cdiv(rows, slab_rows)):
         slab, count = slabs.to(tl.int64), tl.minimum(slab_rows, rows - index * slab_rows)
         if rows > slab_rows:
             slab = tl.load(at(slabs, tl.int64) + index)
         for start in range(0, count, TILE_ROWS):
             row = start + tl.arange(0, TILE_ROWS)
-            tile = load_tile(tl.multiple_of(slab, 16), row, row < count, part, columns, format)
+            panels = panels_of(slab, panel_bytes, start, count)
+            tile = load_tile(panels, panel_bytes // 32, part // 4, part % 4, format)
             if format == Q8 or format == Q4 or format == Q4Z:
                 tile = rotate_groups(tile)
             own = slopes + (index * slab_rows + row)[:, None]
@@ -108,6 +111,7 @@ def weight_gradient(
     columns: tl.int32,
     fresh: tl.int32,
     kind: tl.constexpr,
+    aligned: tl.constexpr,
 ):
     row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     column = tl.program_id(1) * WIDE + tl.arange(0, WIDE)[None, :]
@@ -116,9 +120,9 @@ def weight_gradient(
     sums = tl.load(results, only_if(fresh == 0, written), 0)
     for block in range(count):
         token, present = block_tokens(blocks, block)
-        slopes = at(gradient, tl.float32) + token[None, :] * gradient_stride + row
+        slopes = floats_at(gradient, aligned) + token[None, :] * gradient_stride + row
         slopes = tl.load(slopes, present[None, :] & (row < rows), 0)
-        inputs = at(x, tl.float32) + token[:, None] * x_stride + column
+        inputs = floats_at(x, aligned) + token[:, None] * x_stride + column
         inputs = tl.load(inputs, present[:, None] & (column < columns), 0)
         sums = tl.dot(operand(slopes, kind), operand(inputs, kind), sums, input_precision="ieee")
     tl.store(results, sums, written)

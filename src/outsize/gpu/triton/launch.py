@@ -10,12 +10,13 @@ import numpy as np
 from torch import Tensor
 from triton import next_power_of_2
 
-from outsize._native import PANEL_ROWS, Gating, Routing
+from outsize._native import PAGE_TOKENS, PANEL_ROWS, SEGMENT_TOKENS, Gating, Routing
 from outsize.formats.layouts import F16, F32, Format
 from outsize.gpu.draws import Draw
 from outsize.gpu.interface import VALUE_BLOCK, Group, Matrix, Pages, Places
 from outsize.gpu.triton import attention, products, rowwise, sampling, tiles
 from outsize.gpu.triton.launch_recurrence import TritonRecurrence
+from outsize.gpu.triton.tuning import Card, MatmulTile, Tuning
 from outsize.sizes import ceil_div
 
 # The compiler may not fuse what it likes, or each shape of tile could round in its own way.
@@ -27,13 +28,13 @@ class ForwardTritonKernels(TritonRecurrence):
     """`put` copies an array to the device. `kind` is what products round their operands to,
     unless the weights are in f16."""
 
-    def __init__(self, put: Callable[[np.ndarray], Tensor], kind: str = "bf16") -> None:
+    def __init__(self, put: Callable[[np.ndarray], Tensor], kind: str, card: Card) -> None:
         super().__init__(put)
-        self._kind = kind
+        self._kind, self.tuning = kind, Tuning(card, kind)
         self._stages = 1 if kind == "f32" else 2  # Tiles in fp32 take twice the shared memory.
         # Recorded kernels rely on these two. Only weights that stay in place have a table.
         self._table = cache(self._new_table)
-        self._tiles = WeakKeyDictionary[Places, dict[int, Tensor]]()
+        self._tiles = WeakKeyDictionary[Places, dict[tuple[int, int], Tensor]]()
 
     def launch(
         self, kernel: Any, grid: Sequence[int], *arguments: object, **constants: Any
@@ -45,25 +46,32 @@ class ForwardTritonKernels(TritonRecurrence):
         grid = ceil_div(rows, PANEL_ROWS), ceil_div(columns, 64)
         self.launch(tiles.expand, grid, source, out, columns)
 
-    def rotate(self, x: Tensor, out: Tensor) -> None:
-        self.launch(products.rotate, row_blocks(out), x, out, x.shape[1])
+    def prepare(self, x: Tensor, format: Format, out: Tensor) -> None:
+        self.launch(
+            products.prepare, row_blocks(out), x, out, x.shape[1],
+            rotates=format.quantised, kind=self._kind_for(format),
+        )  # fmt: skip
 
-    def matmul(self, x: Tensor, matrix: Matrix, out: Tensor, scale: float = 0) -> None:
-        slabs, size = self._slabs(matrix), _tile_tokens(len(x))
-        self._multiply(x, matrix, out, ceil_div(len(x), size), size, (None, None, slabs), scale)
+    def matmul(
+        self, x: Tensor, matrix: Matrix, out: Tensor, scale: float = 0, prepared: bool = False
+    ) -> None:
+        tile = self._tile(matrix, len(x), matrix.rows)
+        tables = None, None, self._slabs(matrix)
+        self._multiply(x, prepared, matrix, out, ceil_div(len(x), tile.tokens), tile, tables, scale)
 
     def grouped_matmul(
         self, x: Tensor, routing: Routing | None, groups: Sequence[Group], out: Tensor
     ) -> None:
-        size = _tile_tokens(sum(end - start for _, start, end in groups) // len(groups))
+        tokens, like = sum(end - start for _, start, end in groups), groups[0].matrix
+        tile = self._tile(like, ceil_div(tokens, len(groups)), like.rows * len(groups))
         records = [
             (first, end, matrix.bias, *matrix.slabs)
             for matrix, start, end in groups
-            for first in range(start, end, size)
+            for first in range(start, end, tile.tokens)
         ]
         sources = routing and self._put(np.array(routing.sources, np.int32))
         tables = sources, self._put(np.array(records, np.int64)), None
-        self._multiply(x, groups[0].matrix, out, len(records), size, tables, 0)
+        self._multiply(x, like.format.quantised, like, out, len(records), tile, tables, 0)
 
     def per_head(
         self, slab: Matrix, first_row: int, narrow: Tensor, wide: Tensor, transposed: bool
@@ -73,14 +81,15 @@ class ForwardTritonKernels(TritonRecurrence):
         touched = ceil_div(first_row + slab.rows, head_rows) - first_row // head_rows
         self.launch(
             products.per_head, (ceil_div(len(wide), 16), parts, touched),
-            narrow, wide, len(wide), slab.slabs[0], first_row, slab.rows, heads, head_rows,
-            slab.columns,
+            narrow, wide, len(wide), slab.slabs[0], panel_bytes(slab.format, slab.columns),
+            first_row, slab.rows, heads, head_rows, slab.columns,
             format=slab.format.code, kind=self._kind_for(slab.format), transposed=transposed,
         )  # fmt: skip
 
     def embed(self, format: Format, lookups: np.ndarray, out: Tensor) -> None:
         grid = len(lookups), ceil_div(columns := out.shape[1], DEPTH)
-        self.launch(products.embed, grid, self._put(lookups), out, columns, format=format.code)
+        arguments = self._put(lookups), out, panel_bytes(format, columns), columns
+        self.launch(products.embed, grid, *arguments, format=format.code)
 
     def rms_norm(self, x: Tensor, gain: int, epsilon: float, out: Tensor) -> None:
         block = min(BLOCK, next_power_of_2(width := x.shape[1]))
@@ -116,23 +125,48 @@ class ForwardTritonKernels(TritonRecurrence):
         self.launch(sampling.sample, [len(out)], logits, logprobs, *tables, out, logits.shape[1])
 
     def attention(
-        self, buffers: Sequence[Tensor], pages: Pages, places: Places, scale: float, sinks: int
+        self,
+        buffers: Sequence[Tensor],
+        pages: Pages,
+        places: Places,
+        scale: float,
+        sinks: int,
+        spare: Tensor | None = None,
     ) -> None:
         (q, k, v, out, softmax), cache, format = buffers, pages.cache, pages.format
-        group, dims = q.shape[1] // k.shape[1], (cache.head_dim, cache.value_dim)
-        bounds = self._query_tiles(places, group)
+        group, (key_dim, value_dim) = q.shape[1] // k.shape[1], (cache.head_dim, cache.value_dim)
         arrays = places.positions, places.table_starts, places.page_table
         where = *arrays, pages.address, pages.stride, pages.start, pages.until
         self.launch(
-            attention.write_kv, (len(q), cache.kv_heads), k, v, *where, *dims,
-            format=format.code, groups=next_power_of_2(ceil_div(max(dims), 32)),
+            attention.write_kv, (len(q), cache.kv_heads), k, v, *where, key_dim, value_dim,
+            format=format.code, groups=next_power_of_2(ceil_div(max(key_dim, value_dim), 32)),
         )  # fmt: skip
+
+        kind, parts = self._kind_for_scores(format), ceil_div(value_dim, VALUE_BLOCK)
+        width = max(32, min(VALUE_BLOCK, next_power_of_2(value_dim)))
+        dims = max(32, next_power_of_2(key_dim))
+        dims = dims if dims <= (64 if kind == "f32" else 256) else attention.DIMS.value
+        sequences, heads = len(places.bounds) - 1, cache.kv_heads * group
+        programs = max(sequences, len(q) * group // 64) * cache.kv_heads * parts
+        tile = self.tuning.attention(kind, key_dim, len(q) * group // sequences, programs)
+        bounds = self._query_tiles(places, group, tile.queries)
+        # A recorded step must serve any context that its table has room for.
+        table = places.page_table
+        segments = 0 if table is None else ceil_div(len(table) * PAGE_TOKENS, SEGMENT_TOKENS)
+        room = len(q) * heads * parts * segments * (width + 2)
+        splits = min(tile.splits, segments) if spare is not None and room <= len(spare) else 0
+        shape = {"value_dim": value_dim, "kind": kind, "width": width}
         self.launch(
-            attention.attend, (len(bounds), cache.kv_heads, ceil_div(cache.value_dim, VALUE_BLOCK)),
-            q, out, softmax, sinks, bounds, *where, group, *dims, cache.window, scale,
-            format=format.code, kind=self._kind_for_scores(format),
-            width=max(16, min(VALUE_BLOCK, next_power_of_2(cache.value_dim))), num_stages=1,
+            attention.attend, (len(bounds), cache.kv_heads * parts, splits or 1),
+            q, out, softmax, sinks, bounds, spare, segments, *where, group, cache.window, scale,
+            key_dim=key_dim, format=format.code, tile_queries=tile.queries, dims=dims, **shape,
+            split=bool(splits), num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
+        if splits:
+            self.launch(
+                attention.merge, (len(q), heads, parts), out, softmax, sinks, spare, segments,
+                places.positions, pages.start, pages.until, cache.window, **shape,
+            )  # fmt: skip
 
     def _kind_for(self, format: Format) -> str:
         return "f16" if format is F16 and self._kind != "f32" else self._kind
@@ -148,38 +182,46 @@ class ForwardTritonKernels(TritonRecurrence):
         table.cpu()  # Waits until it is there, since other streams will read it too.
         return table
 
+    def _tile(self, matrix: Matrix, tokens: int, rows: int) -> MatmulTile:
+        chains = self.tuning.chains(matrix.format, matrix.columns)
+        return self.tuning.matmul(matrix.format, rows, tokens, chains)
+
     def _multiply(
         self,
         x: Tensor,
+        prepared: bool,
         matrix: Matrix,
         out: Tensor,
         count: int,
-        size: int,
+        tile: MatmulTile,
         tables: tuple[object, object, object],
         scale: float,
     ) -> None:
-        """`count` tiles of `size` tokens."""
-        format, rows, _, slab_rows, slabs, bias = matrix
-        slab_rows = min(slab_rows, rows)
+        """`count` tiles of tokens."""
+        format, rows, columns, slab_rows, _, bias = matrix
         self.launch(
-            products.matmul, (count, len(slabs) * ceil_div(slab_rows, TILE_ROWS)),
-            x, x.stride(0), out, out.stride(0), len(out), *tables, slab_rows, rows, x.shape[1],
-            bias, float(scale),
-            format=format.code, kind=self._kind_for(format), tile_tokens=size,
-            num_stages=self._stages,
+            products.matmul, (count, ceil_div(rows, tile.rows)),
+            x, x.stride(0), out, out.stride(0), len(out), *tables, ceil_div(slab_rows, PANEL_ROWS),
+            panel_bytes(format, columns), rows, x.shape[1], bias, float(scale),
+            format=format.code, kind=self._kind_for(format), prepared=prepared,
+            aligned=are_aligned(x, out), adds=bool(scale),
+            even=x.shape[1] % (256 * self.tuning.chains(format, columns)) == 0,
+            chains=self.tuning.chains(format, columns), together=tile.together,
+            tile_rows=tile.rows, tile_tokens=tile.tokens, unroll=tile.unroll, frag=tile.frag,
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
-    def _query_tiles(self, places: Places, group: int) -> Tensor:
+    def _query_tiles(self, places: Places, group: int, size: int) -> Tensor:
         """Every layer of a pass shares them."""
-        known, size = self._tiles.setdefault(places, {}), attention.QUERIES.value
-        if group not in known:
+        known = self._tiles.setdefault(places, {})
+        if (group, size) not in known:
             bounds = [
                 (first, min(first + size, end * group))
                 for begin, end in pairwise(places.bounds)
                 for first in range(begin * group, end * group, size)
             ]
-            known[group] = self._put(np.array(bounds, np.int32))
-        return known[group]
+            known[group, size] = self._put(np.array(bounds, np.int32))
+        return known[group, size]
 
 
 def addresses(arguments: Sequence[object]) -> list[object]:
@@ -187,8 +229,13 @@ def addresses(arguments: Sequence[object]) -> list[object]:
     return [x.data_ptr() if isinstance(x, Tensor) else 0 if x is None else x for x in arguments]
 
 
-def _tile_tokens(tokens: int) -> int:
-    return 16 if tokens <= 32 else 128
+def are_aligned(*matrices: Tensor) -> bool:
+    """Whether every row starts at a multiple of 16 bytes."""
+    return all(x.data_ptr() % 16 == x.stride(0) % 4 == 0 for x in matrices)
+
+
+def panel_bytes(format: Format, columns: int) -> int:
+    return format.matrix_bytes(PANEL_ROWS, columns)
 
 
 def row_blocks(x: Tensor) -> tuple[int, int]:

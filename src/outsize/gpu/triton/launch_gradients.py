@@ -12,7 +12,16 @@ from outsize._native import Gating, Routing
 from outsize.formats.layouts import F32, Format
 from outsize.gpu.interface import BLOCK_TOKENS, VALUE_BLOCK, Matrix, Segments
 from outsize.gpu.triton import attention_gradients, gradients
-from outsize.gpu.triton.launch import BLOCK, DEPTH, TILE_ROWS, ForwardTritonKernels, row_blocks
+from outsize.gpu.triton.launch import (
+    BLOCK,
+    DEPTH,
+    TILE_ROWS,
+    ForwardTritonKernels,
+    are_aligned,
+    panel_bytes,
+    row_blocks,
+)
+from outsize.gpu.triton.tuning import Card
 from outsize.memory.kv import KVCache
 from outsize.sizes import ceil_div
 
@@ -22,8 +31,8 @@ _WIDE = gradients.WIDE.value
 class TritonKernels(ForwardTritonKernels):
     """Gradients are never rounded to f16, whose range is too small for them."""
 
-    def __init__(self, put: Callable[[np.ndarray], Tensor], kind: str = "bf16") -> None:
-        super().__init__(put, kind)
+    def __init__(self, put: Callable[[np.ndarray], Tensor], kind: str, card: Card) -> None:
+        super().__init__(put, kind, card)
         self._records = WeakKeyDictionary[Segments, Tensor]()
 
     def copy(self, destination: int, source: int, size: int) -> None:
@@ -40,8 +49,9 @@ class TritonKernels(ForwardTritonKernels):
         self.launch(
             gradients.input_gradient, (ceil_div(len(out), _WIDE), ceil_div(matrix.columns, DEPTH)),
             gradient, gradient.stride(0), out, len(out), self._slabs(matrix),
-            min(matrix.slab_rows, matrix.rows), matrix.rows, matrix.columns, int(fresh),
-            format=matrix.format.code, kind=self._kind, num_stages=self._stages,
+            min(matrix.slab_rows, matrix.rows), panel_bytes(matrix.format, matrix.columns),
+            matrix.rows, matrix.columns, int(fresh), format=matrix.format.code, kind=self._kind,
+            aligned=are_aligned(gradient), num_stages=self._stages,
         )  # fmt: skip
 
     def weight_gradient(
@@ -51,7 +61,8 @@ class TritonKernels(ForwardTritonKernels):
         self.launch(
             gradients.weight_gradient, (ceil_div(rows, TILE_ROWS), ceil_div(columns, _WIDE)),
             gradient, gradient.stride(0), x, x.stride(0), blocks, len(blocks) - 1, slab, rows,
-            columns, int(fresh), kind=self._kind, num_stages=self._stages,
+            columns, int(fresh), kind=self._kind, aligned=are_aligned(gradient, x),
+            num_stages=self._stages,
         )  # fmt: skip
 
     def bias_gradient(self, gradient: Tensor, blocks: Tensor, sums: int) -> None:

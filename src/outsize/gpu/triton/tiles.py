@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from outsize.formats import layouts
-from outsize.gpu.triton.gguf_tiles import load_gguf_tile
+from outsize.gpu.triton.gguf_tiles import NIBBLES, load_gguf_tile
+from outsize.gpu.triton.lines import beside, dequantise, low_half, read_lines, repeated
 
 F32, F16, BF16, Q8, Q4, FP8, MXFP4, Q4Z = (
     tl.constexpr(layouts.FORMATS[name].code)
@@ -31,6 +32,8 @@ def operand(x, kind: tl.constexpr):
         x = x.to(tl.bfloat16)
     if kind == "f16":
         x = x.to(tl.float16)
+    if kind == "f32" or kind == "rounded":
+        x = x.to(tl.float32)
     if kind == "rounded":
         bits = x.to(tl.uint32, bitcast=True)
         bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
@@ -39,81 +42,63 @@ def operand(x, kind: tl.constexpr):
 
 
 @triton.jit
-def _fields(words, shifts):
-    """Each word once for each shift, moved down by it."""
-    return tl.reshape(words[:, :, None] >> shifts[None, None, :], (words.shape[0], DEPTH))
-
-
-@triton.jit
-def _repeated(scales):
-    """Each of a row's scales, for its share of the columns."""
-    rows: tl.constexpr = scales.shape[0]
-    count: tl.constexpr = scales.shape[1]
-    spread = tl.broadcast_to(scales[:, :, None], (rows, count, DEPTH // count))
-    return tl.reshape(spread, (rows, DEPTH)).to(tl.float32)
-
-
-@triton.jit
 def _small_floats(codes, bits: tl.constexpr, place: tl.constexpr):
     """As an f16 with its magnitude at bit `place`, a code is its value times a power of two."""
-    sign = ((codes >> (bits - 1)) & 1) << 15
-    halves = sign | ((codes & ((1 << (bits - 1)) - 1)) << place)
-    return halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
+    sign = (codes << (16 - bits)) & 0x8000
+    return low_half(sign | ((codes & ((1 << (bits - 1)) - 1)) << place))
 
 
 @triton.jit
-def load_tile(slab, rows, wanted, block, columns, format: tl.constexpr):
-    """The `block`th 64 columns of some of a slab's `rows`, in fp32. Others read as zeros."""
-    panel, lane, wanted = rows[:, None] // 16, rows[:, None] % 16, wanted[:, None]
-    groups, pairs = tl.cdiv(columns, 32), tl.cdiv(columns, 64)
-    both = tl.arange(0, 2)[None, :]
-    if format == F32 or format == F16:
-        column = block * DEPTH + tl.arange(0, DEPTH)[None, :]
-        values = at(slab, tl.float32 if format == F32 else tl.float16)
-        values += (panel * groups * 32 + column) * 16 + lane
-        tile = tl.load(values, wanted & (column < groups * 32), 0).to(tl.float32)
+def _nibbles(words, frag: tl.constexpr):
+    return (beside(words, words >> 4) if frag else tl.interleave(words, words >> 4)) & NIBBLES
+
+
+@triton.jit
+def load_tile(panels, size, block, quarter, format: tl.constexpr, frag: tl.constexpr = False):
+    """64 columns of some `panels`, each of `size` units of 32 bytes, in fp32 or the format's own
+    16 bits. They are a `quarter` of a `block` of 256 columns, which may differ between panels."""
+    block += tl.zeros(panels.shape, tl.int32)
+    pair = 4 * block + quarter
+    if format == F32:
+        tile = read_lines(panels, size, pair * 128, 64, tl.float32)
+    elif format == F16:
+        tile = read_lines(panels, size, pair * 64, 64, tl.float16)
     elif format == BF16:
-        line = block * 32 + tl.arange(0, 32)[None, :]
-        lines = at(slab, tl.uint32) + (panel * groups * 16 + line) * 16 + lane
-        words = tl.load(lines, wanted & (line < groups * 16), 0)
-        tile = tl.interleave(words << 16, words >> 16 << 16).to(tl.float32, bitcast=True)
+        words = read_lines(panels, size, pair * 64, 32, tl.int32)
+        tile = tl.interleave(words.to(tl.int16), (words >> 16).to(tl.int16))
+        tile = tile.to(tl.bfloat16, bitcast=True)
     elif format == Q8:
-        start = slab + (panel * pairs + block) * 1088
-        scales = tl.load(at(start, tl.float16) + both * 16 + lane, wanted, 0)
-        words = tl.load(at(start + 64, tl.int32) + tl.arange(0, 16)[None, :] * 16 + lane, wanted, 0)
-        tile = ((_fields(words, tl.arange(0, 4) * 8) & 255) - 128) * _repeated(scales)
+        scales = read_lines(panels, size, pair * 34, 2, tl.float16).to(tl.float32)
+        codes = read_lines(panels, size, pair * 34 + 2, 16, tl.int32)
+        tile = dequantise(codes, scales, scales * -128, frag)
     elif format == Q4:
-        first, line = panel * groups + 2 * block, tl.arange(0, 8)[None, :]
-        halves = at(slab, tl.float16) + (first + both) * 160 + lane
-        inside = wanted & (2 * block + both < groups)
-        scales, offsets = tl.load(halves, inside, 0), tl.load(halves + 16, inside, 0)
-        lines = at(slab, tl.int32) + (first + line // 4) * 80 + (1 + line % 4) * 16 + lane
-        words = tl.load(lines, wanted & (2 * block + line // 4 < groups), 0)
-        nibbles = _fields(words, tl.arange(0, 8) % 4 * 8 + tl.arange(0, 8) // 4 * 4) & 15
-        tile = nibbles * _repeated(scales) + _repeated(offsets)
+        first = read_lines(panels, size, pair * 20, 2, tl.float16)
+        second = read_lines(panels, size, pair * 20 + 10, 2, tl.float16)
+        scales, offsets = tl.split(tl.permute(tl.join(first, second), (0, 2, 1)).to(tl.float32))
+        words = beside(
+            read_lines(panels, size, pair * 20 + 2, 4, tl.int32),
+            read_lines(panels, size, pair * 20 + 12, 4, tl.int32),
+        )
+        tile = dequantise(_nibbles(words, frag), scales, offsets, frag)
     elif format == Q4Z:
-        start = slab + (panel * pairs + block) * 576
-        scales = tl.load(at(start, tl.float16) + both * 16 + lane, wanted, 0).to(tl.float32)
-        zeros = ((scales.to(tl.int32, bitcast=True) >> 13) & 63) * 0.125
-        words = tl.load(at(start + 64, tl.int32) + tl.arange(0, 8)[None, :] * 16 + lane, wanted, 0)
-        nibbles = _fields(words, tl.arange(0, 8) % 4 * 8 + tl.arange(0, 8) // 4 * 4) & 15
-        tile = (nibbles - _repeated(zeros)) * _repeated(scales)
+        scales = read_lines(panels, size, pair * 18, 2, tl.float16).to(tl.float32)
+        zeros = ((scales.to(tl.int32, bitcast=True) >> 13) & 63).to(tl.float32)
+        codes = _nibbles(read_lines(panels, size, pair * 18 + 2, 8, tl.int32), frag)
+        tile = dequantise(codes, scales, zeros * scales * -0.125, frag)
     elif format == FP8:
-        start = slab + (panel * tl.cdiv(columns, 128) + block // 2) * 2112
-        scales = tl.load(at(start, tl.float32) + lane, wanted, 0)
-        line = block % 2 * 32 + tl.arange(0, 32)[None, :]
-        words = tl.load(at(start + 64, tl.uint16) + line * 16 + lane, wanted, 0).to(tl.int32)
-        tile = _small_floats(_fields(words, tl.arange(0, 2) * 8), 8, 7) * (scales * 256)
+        start = pair // 2 * 66
+        scales = read_lines(panels, size, start, 1, tl.float32) * 256
+        words = read_lines(panels, size, start + 2 + pair % 2 * 32, 32, tl.int16).to(tl.int32)
+        tile = _small_floats(tl.interleave(words, words >> 8), 8, 7) * scales
     elif format > Q4Z:
-        tile = load_gguf_tile(slab, panel, lane, wanted, block, columns, format)
+        tile = load_gguf_tile(panels, size, block, quarter, format, frag)
     else:
         tl.static_assert(format == MXFP4)
-        start = slab + (panel * pairs + block) * 544
-        exponents = tl.load(at(start, tl.uint8) + both * 16 + lane, wanted, 0).to(tl.int32)
+        exponents = read_lines(panels, size, pair * 17, 2, tl.uint8).to(tl.int32)
         scales = ((exponents + 14) << 23).to(tl.float32, bitcast=True)
-        lines = at(start + 32, tl.uint16) + tl.arange(0, 16)[None, :] * 16 + lane
-        words = tl.load(lines, wanted, 0).to(tl.int32)
-        tile = _small_floats(_fields(words, tl.arange(0, 4) * 4), 4, 9) * _repeated(scales)
+        words = read_lines(panels, size, pair * 17 + 1, 16, tl.int16).to(tl.int32)
+        codes = tl.interleave(words, words >> 8)
+        tile = _small_floats(tl.interleave(codes, codes >> 4), 4, 9) * repeated(scales, DEPTH)
     return tile
 
 
