@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import xxhash
@@ -12,7 +12,7 @@ from outsize.errors import InputError
 from outsize.progress import bar
 from outsize.training.data.example import Example
 from outsize.training.data.masks import Marker
-from outsize.training.data.shapes import read_row
+from outsize.training.data.shapes import Conversation, read_row
 from outsize.training.data.shelf import Shelf
 from outsize.training.data.sources import Data, describe, read_rows
 
@@ -32,12 +32,21 @@ class Dataset:
         self.digest = ""  # Of the tokens and their marks, so how a file was saved does not matter.
         self._shelf = Shelf(folder)
 
-    def read(self, data: Data, columns: Mapping[str, str], marker: Marker, vocab_size: int) -> None:
+    def read(
+        self,
+        data: Data,
+        columns: Mapping[str, str],
+        marker: Marker,
+        vocab_size: int,
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
         digest = xxhash.xxh3_128()
         with bar("Reading", None, " rows") as progress:
             for place, row in read_rows(data):
                 try:
                     shape, content = read_row(row, columns, bool(marker.template))
+                    if variables and isinstance(content, Conversation):
+                        content = content._replace(variables=variables)
                     examples, truncated = marker.mark(content)
                     if any(example.tokens.max() >= vocab_size for example in examples):
                         raise InputError("it has a token that the model's vocabulary lacks.")

@@ -35,6 +35,7 @@ class Conversation(NamedTuple):
     turns: list[dict[str, Any]]
     trained: list[int]  # Places of assistant turns.
     tools: Any = None
+    variables: Mapping[str, Any] = {}  # chat_template_kwargs.
 
 
 class Text(NamedTuple):
@@ -54,6 +55,17 @@ def parse_columns(columns: str | Mapping[str, str] | None) -> dict[str, str]:
             f"{', '.join(ROLES)}."
         )
     return named
+
+
+def parse_variables(given: object, name: str = "--chat-template-kwargs") -> dict[str, Any]:
+    """The variables for a chat template, from an object or its JSON."""
+    try:
+        variables = json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError):
+        variables = given
+    if variables is not None and not isinstance(variables, Mapping):
+        raise InputError(f'{name} must be a JSON object, like {{"enable_thinking": false}}.')
+    return {str(key): value for key, value in (variables or {}).items() if value is not None}
 
 
 def read_row(
