@@ -15,6 +15,8 @@ MAX_CHOICES = 1024
 MAX_LOGPROBS = 1024
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 128
 
 
 @dataclass(kw_only=True)
@@ -60,8 +62,11 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
     seed: int | None = None
     max_tokens: int | None = 16
+    min_tokens: int = 0
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
@@ -97,16 +102,31 @@ class SamplingParams:
         for token, bias in (self.logit_bias or {}).items():
             _check("A key of logit_bias", token, Integral, 0, 2**31)
             _check("A value of logit_bias", bias, Real, -100, 100)
-        if not isinstance(self.stop_token_ids, Sequence | None):
-            raise InputError("stop_token_ids must be a list of token ids.")
-        for token in self.stop_token_ids or ():
-            _check("Each of stop_token_ids", token, Integral, 0, 2**31)
+        most = math.inf if self.max_tokens is None else self.max_tokens
+        _check("min_tokens", self.min_tokens, Integral, 0, most)
+        for name in "stop_token_ids", "allowed_token_ids":
+            if not isinstance(getattr(self, name), Sequence | None):
+                raise InputError(f"{name} must be a list of token ids.")
+            for token in getattr(self, name) or ():
+                _check(f"Each of {name}", token, Integral, 0, 2**31)
+        if self.allowed_token_ids is not None and not self.allowed_token_ids:
+            raise InputError("allowed_token_ids is empty. Give some ids, or None for all.")
         if not isinstance(self.stop, Sequence | None) or len(self.stops) > MAX_STOPS:
             raise InputError(f"stop must be a string, or a list of up to {MAX_STOPS}.")
         if not all(
             isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stops
         ):
             raise InputError(f"Each stop must be a string of 1 to {MAX_STOP_LENGTH:,} characters.")
+        words = self.bad_words or []
+        if not isinstance(words, list | tuple) or len(words) > MAX_BAD_WORDS:
+            raise InputError(f"bad_words must be a list of up to {MAX_BAD_WORDS:,} strings.")
+        if not all(
+            isinstance(word, str) and word.strip() and len(word) <= MAX_BAD_WORD_LENGTH
+            for word in words
+        ):
+            raise InputError(
+                f"Each of bad_words must be 1 to {MAX_BAD_WORD_LENGTH} characters, and not blank."
+            )
 
     @property
     def stops(self) -> Sequence[str]:

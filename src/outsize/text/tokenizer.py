@@ -15,6 +15,7 @@ _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
 }
+_LETTER_OF = {byte: letter for letter, byte in _BYTE_OF.items()}
 
 
 def likely_bytes(vocab_size: int) -> int:
@@ -83,6 +84,14 @@ class Tokenizer:
                 self._spellings.clear()
             known = self._spellings[token] = self._spell(token)
         return known
+
+    def tokens_spelling(self, data: bytes) -> set[int]:
+        """The tokens whose `token_bytes` are just these."""
+        text = data.decode(errors="replace")
+        pieces = {text, text.replace(" ", "▁"), data.decode("latin-1").translate(_LETTER_OF)}
+        pieces |= {f"<0x{data[0]:02X}>"} if len(data) == 1 else set()
+        found = map(self.backend.backend_tokenizer.token_to_id, pieces)
+        return {token for token in found if token is not None and self.token_bytes(token) == data}
 
     def _spell(self, token: int) -> bytes:
         if token in self._added and (self._byte_level or token in self._special):
