@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 
 from outsize import _native
 from outsize.engine.constraint import Constraint
+from outsize.engine.fair_share import RequestGroup
 from outsize.engine.outputs import CompletionOutput, RequestOutput
 from outsize.engine.params import SamplingParams
+from outsize.engine.token_filter import TokenFilter
 from outsize.memory.adapters import Adapter
 from outsize.memory.disk_pages import Restore
 from outsize.ops.batch import State
+from outsize.text.grammar import Thinking
 from outsize.text.reply import ReplyText
 
 # One level of priority is worth this much waiting, so a request of any level gets its turn.
@@ -31,6 +34,10 @@ class Request:
     constraint: Constraint | None
     shown_tokens: Collection[int]  # Special tokens that stay in the text.
     error: Exception | None = None
+    token_filter: TokenFilter | None = None
+    group: RequestGroup = field(default_factory=RequestGroup)
+    history_length: int | None = None  # How much of the prompt the next turn repeats, if not all.
+    thinking: Thinking = Thinking.NEVER  # How its replies start.
 
 
 @dataclass(eq=False)

@@ -30,6 +30,7 @@ class Conversation:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: Mapping[str, Any] = field(default_factory=dict)
+    loaded_tools: Sequence[Tool] = ()  # Callable too, but described in the messages.
 
     def force(self, name: str) -> None:
         """Asks for just one call, of this tool."""
@@ -62,8 +63,9 @@ class Conversation:
 
     def _calls(self, template: ChatTemplate, params: SamplingParams) -> Calls | None:
         tools = {tool.name: tool for tool in self.tools}
-        if len(tools) < len(self.tools) or len(tools) > MAX_TOOLS:
+        if len(tools) < len(self.tools) or len(tools) + len(self.loaded_tools) > MAX_TOOLS:
             raise InputError(f"There may be up to {MAX_TOOLS} tools, each with its own name.")
+        tools |= {tool.name: tool for tool in self.loaded_tools}
         names = list(tools) if self.callable_names is None else self.callable_names
         if unknown := [name for name in names if name not in tools]:
             raise InputError(f"tool_choice names {unknown[0][:140]!r}, which is not in tools.")

@@ -1,20 +1,21 @@
 """From a conversation to a prompt, whatever the model's template knows of tools."""
 
 import hashlib
-import inspect
 import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from outsize.errors import InputError, brief
+from outsize.errors import InputError
 from outsize.text.grammar import THINK_CLOSE, THINK_OPEN, Thinking
 from outsize.text.harmony import history, markers
+from outsize.text.messages import Message, plain_turns, text_of, with_instructions
+from outsize.text.rendering import PROBE_NAMES, PROBE_TOOLS, Renderer, Turn, probe_call
+from outsize.text.reshaping import accepted_variables, reshaped
 from outsize.text.tokenizer import Tokenizer
 from outsize.text.tools import CallFormat, call_format
 
-Message = Mapping[str, Any]
-_Turn = dict[str, Any]
+__all__ = ["ChatTemplate", "Message", "Prompt", "text_of", "with_instructions"]
 
 _TOOLS_GUIDE = """You can call these tools, each described in JSON:
 {tools}
@@ -34,8 +35,8 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
         self._tokenizer = tokenizer
-        self._source = source
-        self._text = str(source or tokenizer.backend.chat_template or "")
+        self._renderer = Renderer(tokenizer.backend, source)
+        self._text = self._renderer.source
 
     def __bool__(self) -> bool:
         return bool(self._text)
@@ -74,9 +75,10 @@ class ChatTemplate:
             )
         if not messages:
             raise InputError("A conversation needs at least one message.")
-        if taken := sorted((variables or {}).keys() & self._reserved):
+        if taken := sorted((variables or {}).keys() & self._renderer.reserved):
             raise InputError(f"chat_template_kwargs cannot set {taken[0]}.")
-        turns = [self._plain(message) for message in messages]
+        turns = plain_turns(messages)
+        self._with_short_ids(turns)
         has_calls = any(turn.get("tool_calls") or turn["role"] == "tool" for turn in turns)
         if self.is_harmony:
             if (tools or has_calls) and not self._shows_results:
@@ -87,47 +89,37 @@ class ChatTemplate:
             )
         elif has_calls:
             turns = self._with_calls_it_can_show(turns)
-        if tools and not self._shows("probe_tool", [], tools=[_PROBE_TOOL]):
+        if tools and not self._shows_tools:
             turns, tools = self._with_guide(turns, tools), None
-        return self._render(
-            turns,
+        return self._renderer.render(
+            reshaped(turns, self._renderer),
             tools=tools or None,
-            add_generation_prompt=add_generation_prompt,
+            add_generation_prompt=add_generation_prompt and not continue_final_message,
             continue_final_message=continue_final_message,
-            **(variables or {}),
+            **accepted_variables(variables or {}, self._renderer),
         )
 
+    def _shows(self, sign: str, turns: list[Turn], **options: Any) -> bool:
+        return sign in self._renderer.attempt([{"role": "user", "content": "?"}, *turns], **options)
+
     @cached_property
-    def _reserved(self) -> set[str]:
-        own = inspect.signature(self._tokenizer.backend.apply_chat_template).parameters
-        return {*own, "messages"} - {"documents"}
-
-    def _render(self, turns: list[_Turn], **options: Any) -> str:
-        render = self._tokenizer.backend.apply_chat_template
-        try:
-            return str(render(turns, chat_template=self._source, tokenize=False, **options))
-        except Exception as error:  # A template may raise anything.
-            raise InputError(f"The chat template refused the messages: {brief(error)}.") from error
-
-    def _shows(self, sign: str, turns: list[_Turn], **options: Any) -> bool:
-        try:
-            return sign in self._render([{"role": "user", "content": "?"}, *turns], **options)
-        except InputError:
-            return False
+    def _shows_tools(self) -> bool:
+        return self._shows(PROBE_NAMES[0], [], tools=PROBE_TOOLS)
 
     @cached_property
     def _shows_calls(self) -> bool:
         """Llama 3's refuses two calls in one turn, and so has them written out too."""
-        return self._shows("probe_2", [_probe_turn("probe_1", "probe_2")])
+        calls = [probe_call(0, {}), probe_call(1, {})]
+        return self._shows(
+            PROBE_NAMES[1], [{"role": "assistant", "content": "", "tool_calls": calls}]
+        )
 
     @cached_property
     def _shows_results(self) -> bool:
-        result = {"role": "tool", "content": "probe_result", "tool_call_id": _PROBE_ID}
-        knows_tools = self._shows("probe_tool", [], tools=[_PROBE_TOOL])
-        return knows_tools and self._shows("probe_result", [_probe_turn("probe"), result])
+        return self._shows_tools and self._renderer.shows("uct")
 
-    def _with_calls_it_can_show(self, turns: list[_Turn]) -> list[_Turn]:
-        shown: list[_Turn] = []
+    def _with_calls_it_can_show(self, turns: list[Turn]) -> list[Turn]:
+        shown: list[Turn] = []
         for place, turn in enumerate(turns):
             if turn.get("tool_calls") and not self._shows_calls:
                 calls = [
@@ -143,87 +135,19 @@ class ChatTemplate:
             shown.append(turn)
         return shown
 
-    def _with_guide(self, turns: list[_Turn], tools: Sequence[Mapping[str, Any]]) -> list[_Turn]:
+    def _with_guide(self, turns: list[Turn], tools: Sequence[Mapping[str, Any]]) -> list[Turn]:
         guide = _TOOLS_GUIDE.format(
             tools="\n".join(json.dumps(t.get("function", t), ensure_ascii=False) for t in tools),
             example=self.call_format.write([("tool_name", {"argument": "value"})]),
         )
         return with_instructions(turns, guide)
 
-    def _plain(self, message: Message) -> _Turn:
-        """With text for content, and objects for arguments, as templates expect."""
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise InputError('Each message must be like {"role": "user", "content": "Hello"}.')
-        turn = {name: value for name, value in message.items() if value not in (None, [])}
-        if turn["role"] == "developer" and "developer" not in self._text:
-            turn["role"] = "system"
-        turn["content"] = text_of(turn.get("content", "" if turn["role"] != "user" else None))
-        if "tool_call_id" in turn:
-            turn["tool_call_id"] = self._call_id(turn["tool_call_id"])
-        if "tool_calls" in turn:
-            try:
-                turn["tool_calls"] = [self._plain_call(call) for call in turn["tool_calls"]]
-            except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
-                raise InputError(
-                    "Each of tool_calls needs a function with a name, and arguments in JSON."
-                ) from error
-        return turn
-
-    def _plain_call(self, call: Mapping[str, Any]) -> dict[str, Any]:
-        name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
-        if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        function = {"name": "" + name, "arguments": arguments}
-        return {"id": self._call_id(call.get("id")), "type": "function", "function": function}
-
-    def _call_id(self, given: object) -> str:
+    def _with_short_ids(self, turns: list[Turn]) -> None:
         """Mistral's templates take nothing but nine letters and digits."""
-        if "[TOOL_CALLS]" in self._text:
-            return hashlib.sha256(ascii(given).encode()).hexdigest()[:9]
-        return str(given or "")
-
-
-def with_instructions(
-    messages: Sequence[Message], text: str | None, first: bool = False
-) -> list[_Turn]:
-    """Adds to the system message, or makes one: many templates take only one, at the start."""
-    turns = [dict(message) for message in messages]
-    if not text:
-        return turns
-    if turns and turns[0].get("role") in ("system", "developer"):
-        own = text_of(turns.pop(0).get("content"))
-        text = f"{text}\n\n{own}" if first else f"{own}\n\n{text}"
-    return [{"role": "system", "content": text}, *turns]
-
-
-def text_of(content: object) -> str:
-    """A message's content, which may be a list of text parts."""
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        raise InputError("A message's content must be a string, or a list of text parts.")
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in content]
-    for part, text in zip(content, texts, strict=True):
-        if not isinstance(text, str):
-            kind = str(part.get("type"))[:40] if isinstance(part, Mapping) else "unknown"
-            raise InputError(f"A message has a part that is not text ({kind}). Send text only.")
-    return "\n".join(map(str, texts))
-
-
-_PROBE_ID = "123456789"
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "probe_tool",
-        "description": "",
-        "parameters": {"type": "object", "properties": {}},
-    },
-}
-
-
-def _probe_turn(*names: str) -> _Turn:
-    calls = [
-        {"id": _PROBE_ID, "type": "function", "function": {"name": name, "arguments": {}}}
-        for name in names
-    ]
-    return {"role": "assistant", "content": "", "tool_calls": calls}
+        for turn in turns if "[TOOL_CALLS]" in self._text else ():
+            for holder, key in (
+                (turn, "tool_call_id"),
+                *((c, "id") for c in turn.get("tool_calls", ())),
+            ):
+                if key in holder:
+                    holder[key] = hashlib.sha256(ascii(holder[key]).encode()).hexdigest()[:9]

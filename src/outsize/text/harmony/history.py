@@ -4,26 +4,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
-from outsize.errors import InputError
 from outsize.text.grammar import Thinking
 from outsize.text.harmony import markers
 from outsize.text.harmony.parts import ChannelSplitter
+from outsize.text.messages import INSTRUCTING, reasoning_of, with_reasoning
+from outsize.text.rendering import Turn
 
-_Turn = dict[str, Any]
-_INSTRUCTING = ("system", "developer")
-_THOUGHT_FIELDS = ("thinking", "reasoning_content", "reasoning")
 # The model knows only low, medium and high.
 _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
-def for_template(turns: Sequence[_Turn]) -> list[_Turn]:
-    """The template reads instructions only from the first message."""
-    instructions = [turn["content"] for turn in turns if turn["role"] in _INSTRUCTING]
-    rest = [
-        _with_thinking(turn) if turn["role"] == "assistant" else turn
-        for turn in turns
-        if turn["role"] not in _INSTRUCTING
-    ]
+def for_template(turns: Sequence[Turn]) -> list[Turn]:
+    """The template reads instructions only from the first message, so all that come before the
+    first reply go there. To move later ones would change a prompt that is cached."""
+    asked = list(takewhile(lambda turn: turn["role"] != "assistant", turns))
+    instructions = [turn["content"] for turn in asked if turn["role"] in INSTRUCTING]
+    rest = [turn for turn in asked if turn["role"] not in INSTRUCTING]
+    rest += [_with_thinking(t) if t["role"] == "assistant" else t for t in turns[len(asked) :]]
     first = {"role": "system", "content": "\n\n".join(filter(None, instructions))}
     return [first] * bool(instructions) + [turn for _, turn in one_call_a_turn(rest)]
 
@@ -33,7 +30,7 @@ def with_known_effort(variables: Mapping[str, Any]) -> Mapping[str, Any]:
     return {**variables, "reasoning_effort": effort} if effort else variables
 
 
-def one_call_a_turn(turns: Sequence[_Turn]) -> Iterator[tuple[int, _Turn]]:
+def one_call_a_turn(turns: Sequence[Turn]) -> Iterator[tuple[int, Turn]]:
     """Each with the place that it came from. The template shows only a turn's first call, and
     names a result after the call before it."""
     place = 0
@@ -58,7 +55,7 @@ def one_call_a_turn(turns: Sequence[_Turn]) -> Iterator[tuple[int, _Turn]]:
         place = following
 
 
-def _take_result(call: object, results: list[int], turns: Sequence[_Turn]) -> int | None:
+def _take_result(call: object, results: list[int], turns: Sequence[Turn]) -> int | None:
     wanted = call.get("id") if isinstance(call, Mapping) else None
     found = next((at for at in results if turns[at].get("tool_call_id") == wanted), None)
     if found is not None:
@@ -66,16 +63,12 @@ def _take_result(call: object, results: list[int], turns: Sequence[_Turn]) -> in
     return found
 
 
-def _with_thinking(turn: _Turn) -> _Turn:
-    thought = next((turn[name] for name in _THOUGHT_FIELDS if turn.get(name)), "")
-    if not isinstance(thought, str):
-        raise InputError("A message's reasoning must be a string.")
-    content = turn["content"]
+def _with_thinking(turn: Turn) -> Turn:
+    thought, content = reasoning_of(turn), turn["content"]
     if content.startswith(markers.CHANNEL):  # A whole reply, as `LLM.chat` gives it.
         parts = ChannelSplitter(Thinking.IN_HEADER, None).add(content, last=True)
         content = "".join(part.text for part in parts if part.kind == "text")
         thought = thought or "".join(part.text for part in parts if part.kind == "reasoning")
     if thought and turn.get("tool_calls"):  # The template has room for one text before a call.
         thought, content = "\n\n".join(filter(None, [thought, content])), ""
-    rest = {name: value for name, value in turn.items() if name not in _THOUGHT_FIELDS}
-    return rest | {"content": content} | ({"thinking": thought} if thought else {})
+    return with_reasoning(turn | {"content": content}, thought)

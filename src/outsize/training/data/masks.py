@@ -35,7 +35,7 @@ class Marker:
     def __init__(self, tokenizer: Tokenizer, max_length: int, day: date | None = None) -> None:
         self.template = dated_template(tokenizer, day)
         self._tokenizer = tokenizer
-        self._max_length = max_length
+        self.max_length = max_length
         self._max_letters = _LETTERS_PER_TOKEN * max_length
 
     def mark(self, row: Conversation | Text) -> Marked:
@@ -43,7 +43,7 @@ class Marker:
             parts = [self._plain(row)] if row.completion.strip() else []
         else:
             parts = [self._tokens(text, spans, False) for text, spans in self._renderings(row)]
-        examples, limit = [], self._max_length
+        examples, limit = [], self.max_length
         for tokens, trained in parts:
             trained[:1] = False
             if trained[:limit].any():

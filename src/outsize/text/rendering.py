@@ -1,0 +1,150 @@
+"""Renders a chat template, and finds out what it accepts by rendering probe conversations."""
+
+import inspect
+import json
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from outsize.errors import InputError, brief
+
+Turn = dict[str, Any]
+
+# Every text in a probe is one of these words, so that it can be found in the rendering.
+PROBE_NAMES = ("probe_first", "probe_second", "probe_third")
+PROBE_IDS = ("probeidaa", "probeidbb", "probeidcc")  # Mistral's templates want nine letters.
+PROBE_KEYS = ("probe_key_a", "probe_key_b")
+PROBE_DESCRIPTION = "probe_description"
+PROBE_TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": name,
+            "description": PROBE_DESCRIPTION,
+            "parameters": {
+                "type": "object",
+                "properties": {key: {"type": "string", "description": "?"} for key in PROBE_KEYS},
+                "required": [],
+            },
+        },
+    }
+    for name in PROBE_NAMES
+]
+_ROLES = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool", "x": "tool"}
+
+
+class Renderer:
+    """`transformers` renders the template, in Jinja's sandbox."""
+
+    def __init__(self, backend: Any, source: str | None) -> None:
+        self._backend = backend
+        self._given = source
+        own = source or backend.chat_template or ""
+        # A model may have several, of which `tool_use` is for conversations with tools.
+        self.source: str = "\n".join(own.values()) if isinstance(own, dict) else own
+        self._shown: dict[str, bool] = {}
+
+    def render(self, turns: Sequence[Turn], **options: Any) -> str:
+        """Takes text for content and objects for arguments, whichever the template wants."""
+        if self.wants_parts:
+            turns = [_with_parts(turn) for turn in turns]
+        if any("tool_calls" in turn for turn in turns) and self.wants_encoded_arguments:
+            turns = [_with_encoded_arguments(turn) for turn in turns]
+        return self._render(turns, **options)
+
+    def attempt(self, turns: Sequence[Turn], **options: Any) -> str:
+        """The rendering, or nothing if the template refuses."""
+        try:
+            return self.render(turns, **options)
+        except InputError:
+            return ""
+
+    def shows(self, shape: str) -> bool:
+        """Whether a conversation of this shape is accepted, and all its text shown in order.
+
+        A letter is a turn: system, developer, user, assistant, tool, c for an assistant's call,
+        or x for a result with another call's id. A capital is a turn with no text.
+        """
+        if shape not in self._shown:
+            turns = [_probe_turn(letter, place) for place, letter in enumerate(shape)]
+            text = self.attempt(turns, tools=PROBE_TOOLS, add_generation_prompt=True)
+            places = [text.find(turn["content"]) for turn in turns if turn["content"]]
+            self._shown[shape] = bool(text) and -1 not in places and places == sorted(places)
+        return self._shown[shape]
+
+    def source_for(self, tools: object) -> str:
+        return str(self._backend.get_chat_template(self._given, tools))
+
+    @cached_property
+    def reserved(self) -> set[str]:
+        """Names that are options of rendering, and so cannot be a template's variables."""
+        own = inspect.signature(self._backend.apply_chat_template).parameters
+        return {*own, "messages", "conversations"} - {"documents"}
+
+    @cached_property
+    def wants_parts(self) -> bool:
+        """Templates of models that take images may read content only as a list of parts."""
+        turn = _probe_turn("u", 0)
+        return not self._gives(turn["content"], [turn]) and self._gives(
+            turn["content"], [_with_parts(turn)]
+        )
+
+    @cached_property
+    def wants_encoded_arguments(self) -> bool:
+        """Whether arguments must be given as JSON text, as for DeepSeek."""
+        given = probe_call(0, {PROBE_KEYS[0]: "?"})
+        for content in "", None:
+            turn: Turn = {"role": "assistant", "content": content, "tool_calls": [given]}
+            before, printed = _probe_turn("u", 0), repr(given["function"]["arguments"])
+            if self._gives(PROBE_KEYS[0], [before, turn]):
+                return self._gives(printed, [before, turn])
+            if self._gives(PROBE_KEYS[0], [before, _with_encoded_arguments(turn)]):
+                return True
+        return False
+
+    def _gives(self, sign: str, turns: Sequence[Turn]) -> bool:
+        try:
+            return sign in self._render(turns, tools=[] if len(turns) > 1 else None)
+        except InputError:
+            return False
+
+    def _render(self, turns: Sequence[Turn], tools: Any = None, **options: Any) -> str:
+        # Unlike `apply_chat_template`, this keeps a content of None, which some templates want.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        try:
+            texts, _ = render_jinja_template(
+                [list(turns)],
+                tools=tools,
+                chat_template=self.source_for(tools),
+                **self._backend.special_tokens_map | options,
+            )
+        except Exception as error:  # A template may raise anything.
+            raise InputError(f"The chat template refused the messages: {brief(error)}.") from error
+        return str(texts[0])
+
+
+def probe_call(number: int, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    function = {"name": PROBE_NAMES[number], "arguments": arguments}
+    return {"id": PROBE_IDS[number], "type": "function", "function": function}
+
+
+def _probe_turn(letter: str, place: int) -> Turn:
+    if letter == "c":
+        return {"role": "assistant", "content": "", "tool_calls": [probe_call(0, {})]}
+    turn = {"role": _ROLES[letter.lower()], "content": f"probe_text_{place}" * letter.islower()}
+    return turn | {"tool_call_id": PROBE_IDS[letter == "x"]} if turn["role"] == "tool" else turn
+
+
+def _with_parts(turn: Turn) -> Turn:
+    return turn | {"content": [{"type": "text", "text": turn["content"]}]}
+
+
+def _with_encoded_arguments(turn: Turn) -> Turn:
+    def encoded(call: Turn) -> Turn:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    return (
+        turn | {"tool_calls": [*map(encoded, turn["tool_calls"])]} if "tool_calls" in turn else turn
+    )
