@@ -1,32 +1,40 @@
 """The record of what a packed model holds. Writing it is what makes the model complete."""
 
-from dataclasses import asdict, dataclass, field
+import json
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from outsize._native import PANEL_ROWS
 from outsize.checkpoint.records import RecordFormat
+from outsize.collecting import without_collecting
 from outsize.errors import DamagedError, ModelError
 from outsize.formats.layouts import COMPRESSED, FORMATS
 from outsize.memory.drive import Extent
-from outsize.memory.weight import ALIGNMENT, LOSSLESS, PRECISIONS, Role, Weight
-from outsize.sizes import ceil_div
+from outsize.memory.weight import ALIGNMENT, LOSSLESS, PRECISIONS, Role, Slab, Weight
+from outsize.sizes import ceil_div, round_up
 
 VERSION = 4  # Each only adds to the one before.
 MANIFEST_FILE = "outsize.json"
-JOURNAL_FILE = "outsize-partial.json"  # The manifest so far, while packing.
+JOURNAL_FILE = "outsize-partial.json"  # The manifest when packing last began.
+LOG_FILE = "outsize-partial.jsonl"  # The tensors since then.
 WEIGHTS_FILE = "weights.outsize"
 LOCK_FILE = ".outsize.lock"
 _RECORD = RecordFormat("model", VERSION)
 
 
-@dataclass(frozen=True)
-class PackedTensor:
-    shape: list[int]
+class PackedTensor(NamedTuple):
+    shape: tuple[int, ...]
     format: str
     slab_rows: int
     offset: int
     checksums: list[str]
-    sizes: list[int] = field(default_factory=list)  # Of each slab, if it is compressed.
+    sizes: tuple[int, ...] = ()  # Of each slab, if it is compressed.
 
 
 @dataclass
@@ -39,34 +47,32 @@ class Manifest:
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        body = _RECORD.read(path)
-        try:
-            tensors = {name: PackedTensor(**entry) for name, entry in body["tensors"].items()}
-            manifest = cls(**{**body, "tensors": tensors})
-            if not manifest._is_well_formed():
-                raise ValueError("types")
-            return manifest
-        except (ValueError, TypeError, KeyError, AttributeError) as error:
-            raise DamagedError(f"{path} is damaged.") from error
-
-    def _is_well_formed(self) -> bool:
-        def counts(*values: object) -> bool:
-            return all(type(value) is int and 0 <= value < 1 << 60 for value in values)
-
-        return (
-            counts(self.size)
-            and type(self.source) is type(self.fingerprint) is str
-            and self.precision in (*PRECISIONS, LOSSLESS)
-            and all(
-                counts(*each.shape, each.slab_rows, each.offset, *each.sizes)
-                and type(each.format) is str
-                and all(0 <= int(text, 16) < 1 << 64 for text in each.checksums)
-                for each in self.tensors.values()
-            )
-        )
+        with without_collecting():
+            return cls._parse(_RECORD.read(path), path)
 
     def write(self, path: Path) -> None:
-        _RECORD.write(path, asdict(self))
+        with without_collecting():
+            _RECORD.write(path, self._body())
+
+    def log(self, path: Path, count: int) -> None:
+        """Appends its last `count` tensors to a log, as a manifest on one line. Writing them all
+        each time would make packing quadratic."""
+        newest = dict(reversed([*islice(reversed(self.tensors.items()), count)]))
+        with path.open("ab") as file:
+            file.write(_RECORD.encode(replace(self, tensors=newest)._body()) + b"\n")
+            file.flush()
+            os.fdatasync(file.fileno())
+
+    def replay(self, path: Path) -> None:
+        """Takes in a log's lines, up to the first that is torn or does not follow on."""
+        with suppress(FileNotFoundError, ModelError, ValueError, AttributeError):
+            for line in path.read_bytes().splitlines():
+                more = self._parse(_RECORD.body_of(json.loads(line), path), path)
+                start = min(tensor.offset for tensor in more.tensors.values())
+                if (more.fingerprint, start) != (self.fingerprint, self.size):
+                    return
+                self.tensors |= more.tensors
+                self.size = more.size
 
     def contents(self) -> dict[str, tuple[str, list[str]]]:
         """Stands for every bit of the weights."""
@@ -79,30 +85,69 @@ class Manifest:
                 f"config.json asks for {name} of shape {list(shape)}, which the packed model "
                 "does not hold. Restore config.json, or pack the model again."
             )
-        format, sizes = FORMATS.get(tensor.format, FORMATS["f32"]), tuple(tensor.sizes)
-        weight = Weight(name, shape, role, format, tensor.slab_rows, sizes)
+        format, sizes = FORMATS.get(tensor.format), tensor.sizes
         # The kernels trust this geometry, and a packed model may come from anyone.
         step = shape[0] if role is Role.VECTOR else PANEL_ROWS
         if (
-            tensor.format not in FORMATS
+            format is None
             or tensor.slab_rows <= 0
             or tensor.slab_rows % step
             or ceil_div(shape[0], tensor.slab_rows) != len(tensor.checksums)
             or len(sizes) != (len(tensor.checksums) if format is COMPRESSED else 0)
-            or any(size == 0 or size % ALIGNMENT for size in sizes)
+            or (sizes and any(size == 0 or size % ALIGNMENT for size in sizes))
             or (format is COMPRESSED and role in (Role.VECTOR, Role.LATENT))
         ):
             raise DamagedError(f"The packed model's record of {name} is damaged.")
-        return weight
+        return Weight(name, shape, role, format, tensor.slab_rows, sizes)
+
+    def extent(self, slab: Slab) -> Extent:
+        """Where a whole weight's slab lies in the file."""
+        tensor, index = self.tensors[slab.name], slab.index
+        offset, shape = tensor.offset, (slab.rows, tensor.shape[1]) if tensor.sizes else None
+        if index:
+            full = FORMATS[tensor.format].matrix_bytes(tensor.slab_rows, tensor.shape[1])
+            offset += sum(tensor.sizes[:index]) or index * round_up(full, ALIGNMENT)
+        return Extent(offset, int(tensor.checksums[index], 16), shape)
 
     def extents(self, weight: Weight) -> list[Extent]:
-        tensor = self.tensors[weight.name]
-        extents, offset = [], tensor.offset
-        for slab, expected in zip(weight.slabs, tensor.checksums, strict=True):
-            shape = (slab.rows, weight.shape[1]) if weight.format is COMPRESSED else None
-            extents.append(Extent(offset, int(expected, 16), shape))
-            offset += slab.size
-        return extents
+        return [self.extent(slab) for slab in weight.slabs]
+
+    def _body(self) -> dict[str, Any]:
+        return vars(self) | {"tensors": {name: x._asdict() for name, x in self.tensors.items()}}
+
+    @classmethod
+    def _parse(cls, body: dict[str, Any], path: Path) -> "Manifest":
+        try:
+            manifest, shapes = cls(**body), dict[tuple[int, ...], tuple[int, ...]]()
+
+            def tensor(
+                shape: Sequence[int], format: str, slab_rows: int, offset: int,
+                checksums: list[str], sizes: Sequence[int] = (),
+            ) -> PackedTensor:  # fmt: skip
+                _check_counts(*shape, slab_rows, offset, *sizes)
+                for text in checksums:
+                    if int(text, 16) >> 64:
+                        raise ValueError(text)
+                shape = shapes.setdefault(shape := tuple(shape), shape)
+                return PackedTensor(
+                    shape, sys.intern(format), slab_rows, offset, checksums, tuple(sizes)
+                )
+
+            for name, entry in body["tensors"].items():  # In place, to hold each only once.
+                manifest.tensors[name] = tensor(**entry)
+            _check_counts(manifest.size)
+            named = type(manifest.source) is type(manifest.fingerprint) is str
+            if not named or manifest.precision not in (*PRECISIONS, LOSSLESS):
+                raise ValueError("types")
+            return manifest
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise DamagedError(f"{path} is damaged.") from error
+
+
+def _check_counts(*values: object) -> None:
+    for value in values:
+        if type(value) is not int or not 0 <= value < 1 << 60:
+            raise ValueError(value)
 
 
 def read_packed(folder: Path) -> Manifest:

@@ -1,8 +1,9 @@
 """Packs a checkpoint into a folder. A kill or a full disk loses only the last few tensors."""
 
 import errno
+import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -13,6 +14,7 @@ from outsize.checkpoint.gguf.source import GgufSource
 from outsize.checkpoint.manifest import (
     JOURNAL_FILE,
     LOCK_FILE,
+    LOG_FILE,
     MANIFEST_FILE,
     WEIGHTS_FILE,
     Manifest,
@@ -42,6 +44,14 @@ DISK_MARGIN = 64 * MIB
 _Headers = Callable[[str], Mapping[str, StoredTensor]]
 
 
+def fingerprint(
+    stamp: str, stored: Iterable[Weight], precision: str, quantisation: Quantisation | None
+) -> str:
+    """Stands for a source's `stamp`, the tensors that a model takes from it, and their packing."""
+    shapes = {weight.name: weight.shape for weight in stored}
+    return digest([stamp, shapes, precision, *(quantisation.block if quantisation else ())])
+
+
 class Packing:
     """`stored` has the tensors that the model needs. Their weights' formats are only a forecast,
     since `original` follows each tensor's own type. `tied` gives other names for some of them,
@@ -63,26 +73,19 @@ class Packing:
         self._mix = Mix(self._weights.values(), precision)
         self._stored = stored
         self._tied = tied
+        self.fingerprint = fingerprint(
+            source.fingerprint(), self._weights.values(), precision, quantisation
+        )
+        self.size = sum(weight.size for weight in self._weights.values())
         self._stacks = {**(alternatives or {}), **stored}
         self._stacks |= {name: stored[original] for name, original in tied.items()}
         if quantisation and quantisation.format is MXFP4:
             self._stacks |= {name + BLOCKS_SUFFIX: stack for name, stack in stored.items()}
 
-    @cached_property
-    def fingerprint(self) -> str:
-        shapes = {name: weight.shape for name, weight in self._weights.items()}
-        block = self._quantisation.block if self._quantisation else ()
-        return digest([self.source.fingerprint(), shapes, self.precision, *block])
-
-    @cached_property
-    def size(self) -> int:
-        return sum(weight.size for weight in self._weights.values())
-
     def find(self, folder: Path) -> Manifest | None:
         """The manifest in `folder`, if it holds this very model, complete."""
-        fingerprint = self.fingerprint
         with suppress(ModelError):
-            if (manifest := read_packed(folder)).fingerprint == fingerprint:
+            if (manifest := read_packed(folder)).fingerprint == self.fingerprint:
                 return manifest
         return None
 
@@ -109,7 +112,16 @@ class Packing:
         keep_downloads = self._check_disk(folder, manifest, shards, keep_downloads)
         log.info("Packing %s (%s, %s)", self.source.name, self.precision, format_size(self.size))
         with path.open("ab") as file, bar("Packing", self.size, done=manifest.size) as progress:
-            writer, synced = SlabWriter(file, processor.start()), manifest.size
+            writer = SlabWriter(file, processor.start())
+            synced, logged = manifest.size, len(manifest.tensors)
+
+            def commit() -> None:
+                nonlocal synced, logged
+                if count := len(manifest.tensors) - logged:
+                    writer.sync()
+                    manifest.log(folder / LOG_FILE, count)
+                    synced, logged = manifest.size, len(manifest.tensors)
+
             for shard in shards:
                 scratch = None if keep_downloads else folder / "download"
                 with self._headers(scratch) as header:
@@ -123,17 +135,15 @@ class Packing:
                         elif weight.name in self._tied.values():
                             whole = self._with_scales(part, shard, header)
                             _check_twins(writer.checksums(whole, weight), manifest, weight)
-                        if manifest.size - synced >= max(SYNC_BYTES, self.size // 200):
-                            writer.sync()
-                            manifest.write(journal)
-                            synced = manifest.size
-                    writer.sync()
-                    manifest.write(journal)
+                        if manifest.size - synced >= SYNC_BYTES:
+                            commit()
+                    commit()
         self._check_complete(set(manifest.tensors))
         for side_file in self.source.side_files():
             copy = folder / side_file.relative_to(self.source.folder)
             copy.parent.mkdir(exist_ok=True)
             write_atomically(copy, side_file.read_bytes())
+        _fold_log(manifest, folder)
         journal.replace(folder / MANIFEST_FILE)
         return manifest
 
@@ -141,15 +151,16 @@ class Packing:
         """Cuts the weights file back to what the journal vouches for, or starts afresh."""
         journal, path = folder / JOURNAL_FILE, folder / WEIGHTS_FILE
         (folder / MANIFEST_FILE).unlink(missing_ok=True)
-        with suppress(ModelError, FileNotFoundError):
-            manifest = Manifest.read(journal)
-            if manifest.fingerprint == self.fingerprint and path.stat().st_size >= manifest.size:
-                with path.open("r+b") as file:
-                    file.truncate(manifest.size)
-                return manifest
-        path.unlink(missing_ok=True)  # A process that has the old file open keeps reading it.
         manifest = Manifest(self.source.name, self.fingerprint, self.precision)
-        manifest.write(journal)
+        with suppress(ModelError, FileNotFoundError):
+            (known := Manifest.read(journal)).replay(folder / LOG_FILE)
+            if known.fingerprint == self.fingerprint and path.stat().st_size >= known.size:
+                manifest = known
+        _fold_log(manifest, folder)
+        if manifest.size:
+            os.truncate(path, manifest.size)
+        else:
+            path.unlink(missing_ok=True)  # A process that has the old file open keeps reading it.
         return manifest
 
     def _shards_left(self, manifest: Manifest) -> list[str]:
@@ -250,6 +261,11 @@ class Packing:
     def _parts(self, name: str) -> set[str]:
         stack = self._stacks.get(text_name(name))
         return {part.name for part in stack.parts} if stack else set()
+
+
+def _fold_log(manifest: Manifest, folder: Path) -> None:
+    manifest.write(folder / JOURNAL_FILE)
+    (folder / LOG_FILE).unlink(missing_ok=True)
 
 
 def _check_twins(checksums: list[str], manifest: Manifest, weight: Weight) -> None:

@@ -19,6 +19,12 @@ class RecordFormat(NamedTuple):
             stored = read_json(path)
         except ModelError as error:
             raise DamagedError(f"{path} is damaged or unreadable.") from error
+        return self.body_of(stored, path)
+
+    def write(self, path: Path, body: Mapping[str, Any]) -> None:
+        write_atomically(path, self.encode(body))
+
+    def body_of(self, stored: Mapping[str, Any], path: Path) -> dict[str, Any]:
         version, body = stored.get("version"), stored.get(self.key)
         if isinstance(version, int) and version > self.version:
             raise ModelError(f"{path} was written by a newer Outsize. Upgrade to open it.")
@@ -27,9 +33,9 @@ class RecordFormat(NamedTuple):
             raise DamagedError(f"{path} is damaged.")
         return body
 
-    def write(self, path: Path, body: Mapping[str, Any]) -> None:
+    def encode(self, body: Mapping[str, Any]) -> bytes:
         stored = {"version": self.version, "checksum": digest(body), self.key: body}
-        write_atomically(path, json.dumps(stored).encode())
+        return json.dumps(stored).encode()
 
 
 def digest(content: Any) -> str:

@@ -38,9 +38,9 @@ class SlabWriter:
                 sizes.append(self._file.write(data))
             checksums.append(f"{checksum(data):016x}")
             on_write(slab.size)
-        shape, format = list(weight.shape), weight.format
-        sizes = sizes if format is COMPRESSED else []
-        return PackedTensor(shape, format.name, weight.slab_rows, offset, checksums, sizes)
+        format = weight.format
+        known = tuple(sizes) if format is COMPRESSED else ()
+        return PackedTensor(weight.shape, format.name, weight.slab_rows, offset, checksums, known)
 
     def checksums(self, part: AnyPart, weight: Weight) -> list[str]:
         """What `append` would record, with nothing written."""

@@ -41,9 +41,7 @@ def report(source: Source, options: Options, given: dict[str, int]) -> dict[str,
             del speeds[-1]
         return speeds
 
-    whole = sum(
-        2 * w.parameters if w.format is COMPRESSED else w.size for w in loader.model.weights
-    )
+    whole = loader.model.total(lambda w: 2 * w.parameters if w.format is COMPRESSED else w.size)
     whole += chosen.workspace + workload.kv_tokens * chosen.kv_page // PAGE_TOKENS
     off_gpu = whole - chosen.pinned if chosen.gpu else whole
     found["budgets"] = by_budget("ram", chosen.process + off_gpu)
@@ -95,7 +93,7 @@ def _placement(
         "model": loader.source.name,
         "weights": loader.precision,
         "compressed": loader.packed_as != loader.precision,
-        "parameters": sum(weight.parameters for weight in loader.model.weights),
+        "parameters": loader.model.total(lambda weight: weight.parameters),
         **machine(options),
         "workload": workload._asdict(),
         "max_model_len": chosen.max_model_len,

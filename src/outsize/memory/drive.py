@@ -2,10 +2,9 @@
 
 import ctypes
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -92,10 +91,8 @@ class Slabs(Protocol):
 
 
 class SlabFile:
-    def __init__(
-        self, path: Path, extents: Mapping[str, Sequence[Extent]], pattern: ReadPattern
-    ) -> None:
-        self._extents = extents
+    def __init__(self, path: Path, extent: Callable[[Slab], Extent], pattern: ReadPattern) -> None:
+        self._extent = extent
         self._file = CheckedFile(path, pattern)
         self._pool = ThreadPoolExecutor(SLABS_IN_FLIGHT, thread_name_prefix="outsize-read")
 
@@ -105,17 +102,16 @@ class SlabFile:
 
     def fetch_all(self, slabs: Sequence[Slab], address: int) -> Future[None]:
         """The same, end to end, as one piece of work."""
-
-        def read_all() -> None:
-            starts = accumulate((slab.size for slab in slabs), initial=address)
-            for slab, start in zip(slabs, starts, strict=False):
-                self.read(slab, start)
-
-        return self._pool.submit(read_all)
+        return self._pool.submit(self._read_all, slabs, address)
 
     def read(self, slab: Slab, address: int) -> None:
-        self._file.read(address, slab.size, self._extents[slab.name][slab.index], slab.name)
+        self._file.read(address, slab.size, self._extent(slab), slab.name)
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
         self._file.close()
+
+    def _read_all(self, slabs: Sequence[Slab], address: int) -> None:
+        for slab in slabs:
+            self.read(slab, address)
+            address += slab.size

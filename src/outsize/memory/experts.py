@@ -27,10 +27,11 @@ class Experts:
     """A model's experts, numbered through all its layers. Each is three consecutive weights."""
 
     def __init__(self, weights: Sequence[Weight]) -> None:
-        own = [weight for weight in weights if weight.role is Role.EXPERT]
-        self.matrices = [own[first : first + 3] for first in range(0, len(own), 3)]
+        role = Role.EXPERT
+        own = [weight for weight in weights if weight.role is role]
+        self.matrices = list(zip(own[::3], own[1::3], own[2::3], strict=True))
         self.count = len(self.matrices)
-        self.slot_bytes = max((sum(w.size for w in each) for each in self.matrices), default=0)
+        self.slot_bytes = max((a.size + b.size + c.size for a, b, c in self.matrices), default=0)
         self.total_bytes = arena.footprint(self.count * self.slot_bytes)
         self.least_bytes = arena.footprint(self.slot_bytes)
 

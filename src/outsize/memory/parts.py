@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,11 +25,11 @@ class PartFile(SlabFile):
     def __init__(
         self,
         path: Path,
-        extents: Mapping[str, Sequence[Extent]],
+        extent: Callable[[Slab], Extent],
         pattern: ReadPattern,
         wholes: Mapping[Weight, Weight],
     ) -> None:
-        super().__init__(path, extents, pattern)
+        super().__init__(path, extent, pattern)
         self._cuts: dict[Slab, _Cut] = {}
         for part, weight in wholes.items():
             for slab in part.slabs:
@@ -53,7 +53,7 @@ class PartFile(SlabFile):
             else:
                 super().read(cut.whole, room.address)
                 first = cut.start - skipped
-                offset = self._extents[slab.name][slab.index].offset + first
+                offset = self._extent(cut.whole).offset + first
                 self._checked[slab] = Extent(offset, checksum(room.view()[first : first + size]))
             ctypes.memmove(address, room.address + (skipped if extent else cut.start), cut.size)
         return None

@@ -15,6 +15,8 @@ from outsize.timeline import Span
 
 
 class Home(Enum):
+    __hash__ = object.__hash__  # An Enum's own is written in Python, and slow.
+
     BASE = auto()  # The packed model, which is only read.
     STATE = auto()  # What a checkpoint holds. It has two files, its slots.
     SCRATCH = auto()

@@ -33,9 +33,9 @@ class PinOrder:
     """
 
     def __init__(self, weights: Sequence[Weight]) -> None:
-        scan = scan_order(weights)
-        vectors = _slabs(weights, Role.VECTOR, Role.ROUTER)
-        self.experts = Experts(weights)
+        self.experts, role = Experts(weights), Role.EXPERT
+        weights = [weight for weight in weights if weight.role is not role]
+        scan, vectors = scan_order(weights), _slabs(weights, Role.VECTOR, Role.ROUTER)
         self.slabs = [*vectors, *spread(scan), *_slabs(weights, Role.EMBEDDING)]
         self.offsets = [0, *accumulate(slab.size for slab in self.slabs)]
         self.scanned_count = len(vectors) + len(scan)

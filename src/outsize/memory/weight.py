@@ -1,13 +1,14 @@
 """Handles to weights. A handle holds no values: the Store leases them, slab by slab."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from functools import cached_property
+from functools import lru_cache
+from itertools import pairwise
 
 from outsize._native import PANEL_ROWS
 from outsize.errors import ModelError
-from outsize.formats.layouts import BF16, COMPRESSED, F32, Q4Z, Q8, Format
+from outsize.formats.layouts import BF16, COMPRESSED, F32, FORMATS, Q4Z, Q8, Format
 from outsize.sizes import MIB, round_up
 
 ALIGNMENT = 4096  # What direct I/O asks of offsets, sizes and addresses.
@@ -17,6 +18,8 @@ LOSSLESS = "compressed"  # As a precision, it is `original` in fewer bytes.
 
 
 class Role(Enum):
+    __hash__ = object.__hash__  # An Enum's own is written in Python, and slow.
+
     VECTOR = auto()  # A gain or a bias: plain fp32, and always in memory.
     PROJECTION = auto()
     HEAD = auto()  # Also the embedding, when the two are tied.
@@ -26,7 +29,7 @@ class Role(Enum):
     LATENT = auto()  # A matrix for each head. It is small, and never rounded or compressed.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Slab:
     """Consecutive rows of a weight: the unit of lease, I/O, checksum and pinning."""
 
@@ -37,8 +40,11 @@ class Slab:
     size: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Weight:
+    """A matrix or a vector, which never changes. A large mixture has a hundred thousand, so making
+    one is kept cheap: it is not frozen, and its slabs are made when they are first asked for."""
+
     name: str
     shape: tuple[int, ...]
     role: Role
@@ -46,25 +52,28 @@ class Weight:
     slab_rows: int
     slab_sizes: tuple[int, ...] = ()  # Known once it is packed, if they depend on its values.
     first_row: int = 0  # In the whole weight, if this is a part of one.
+    sizes: tuple[int, ...] = field(init=False)  # Of each slab, padded.
+    size: int = field(init=False)
+    _slabs: tuple[Slab, ...] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        skipped, self._slabs = self.first_row % self.slab_rows, ()
+        self.sizes, self.size = (
+            (self.slab_sizes, sum(self.slab_sizes))
+            if self.slab_sizes
+            else _sizes(self.shape, self.format.name, self.slab_rows, skipped)
+        )
 
     @classmethod
     def lay_out(
         cls, name: str, shape: tuple[int, ...], role: Role, source: Format, precision: str
     ) -> "Weight":
         """The handle for a checkpoint's tensor of type `source`, once packed at `precision`."""
-        if role is Role.VECTOR:
-            return cls(name, shape, role, F32, shape[0])
-        # Errors in the vocabulary's matrices reach the logits undiluted, so they keep 8 bits.
-        narrow = Q4Z if role in (Role.PROJECTION, Role.EXPERT) else Q8
-        smaller = COMPRESSED if source is BF16 else source
-        format = {"original": source, LOSSLESS: smaller, "q8": Q8, "q4": narrow}[precision]
-        format = source if role in (Role.ROUTER, Role.LATENT) else format
-        widest = BF16 if format is COMPRESSED else format
-        panels = SLAB_BYTES // widest.matrix_bytes(PANEL_ROWS, shape[1])
-        if panels == 0:
-            raise ModelError(f"{name} has {shape[1]:,} columns, more than a slab can hold.")
-        whole_tiles = panels // 4 * 4 or panels
-        return cls(name, shape, role, format, whole_tiles * PANEL_ROWS)
+        try:
+            return cls(name, shape, role, *_layout(shape, role, source.name, precision, SLAB_BYTES))
+        except OverflowError:
+            message = f"{name} has {shape[1]:,} columns, more than a slab can hold."
+            raise ModelError(message) from None
 
     def part(self, first: int, end: int) -> "Weight":
         """Those rows. Its slabs end where the whole one's do, so the first may be short."""
@@ -72,28 +81,65 @@ class Weight:
         return replace(self, shape=(end - first, *self.shape[1:]), first_row=first)
 
     def row_bytes(self, rows: int) -> int:
-        return (
-            4 * rows if self.role is Role.VECTOR else self.format.matrix_bytes(rows, self.shape[1])
-        )
+        return _bytes(self.format, rows, *self.shape[1:])
 
     def locate(self, row: int) -> tuple[Slab, int]:
         """The slab that holds a row, and its place there."""
         slab = self.slabs[(row + self.first_row % self.slab_rows) // self.slab_rows]
         return slab, row - slab.first_row
 
-    @cached_property
-    def slabs(self) -> tuple[Slab, ...]:
-        slabs, (before, skipped) = [], divmod(self.first_row, self.slab_rows)
-        for index, start in enumerate(range(-skipped, self.shape[0], self.slab_rows), before):
-            rows = min(start + self.slab_rows, self.shape[0]) - (first := max(0, start))
-            size = self.slab_sizes[index] if self.slab_sizes else self.row_bytes(rows)
-            slabs.append(Slab(self.name, index, first, rows, round_up(size, ALIGNMENT)))
-        return tuple(slabs)
-
     @property
-    def size(self) -> int:
-        return sum(slab.size for slab in self.slabs)
+    def slabs(self) -> tuple[Slab, ...]:
+        if not self._slabs:
+            before, skipped = divmod(self.first_row, self.slab_rows)
+            cuts = zip(_cuts(self.shape[0], self.slab_rows, skipped), self.sizes, strict=True)
+            self._slabs = tuple(
+                Slab(self.name, index, first, rows, size)
+                for index, ((first, rows), size) in enumerate(cuts, before)
+            )
+        return self._slabs
 
     @property
     def parameters(self) -> int:
         return math.prod(self.shape)
+
+
+@lru_cache(1024)
+def _layout(
+    shape: tuple[int, ...], role: Role, source_name: str, precision: str, slab_bytes: int
+) -> tuple[Format, int]:
+    """A weight's format, and the rows in each of its slabs."""
+    if role is Role.VECTOR:
+        return F32, shape[0]
+    # Errors in the vocabulary's matrices reach the logits undiluted, so they keep 8 bits.
+    source, narrow = FORMATS[source_name], Q4Z if role in (Role.PROJECTION, Role.EXPERT) else Q8
+    smaller = COMPRESSED if source is BF16 else source
+    format = {"original": source, LOSSLESS: smaller, "q8": Q8, "q4": narrow}[precision]
+    format = source if role in (Role.ROUTER, Role.LATENT) else format
+    widest = BF16 if format is COMPRESSED else format
+    panels = slab_bytes // widest.matrix_bytes(PANEL_ROWS, shape[1])
+    if panels == 0:
+        raise OverflowError
+    whole_tiles = panels // 4 * 4 or panels
+    return format, whole_tiles * PANEL_ROWS
+
+
+@lru_cache(1024)
+def _sizes(
+    shape: tuple[int, ...], format_name: str, slab_rows: int, skipped: int
+) -> tuple[tuple[int, ...], int]:
+    """Each slab's size, and their sum."""
+    format, cuts = FORMATS[format_name], _cuts(shape[0], slab_rows, skipped)
+    sizes = tuple(round_up(_bytes(format, rows, *shape[1:]), ALIGNMENT) for _, rows in cuts)
+    return sizes, sum(sizes)
+
+
+@lru_cache(1024)
+def _cuts(rows: int, slab_rows: int, skipped: int) -> list[tuple[int, int]]:
+    """Each slab's first row, and its number of rows."""
+    edges = [0, *range(slab_rows - skipped, rows, slab_rows), rows]
+    return [(first, end - first) for first, end in pairwise(edges)]
+
+
+def _bytes(format: Format, rows: int, columns: int | None = None) -> int:
+    return 4 * rows if columns is None else format.matrix_bytes(rows, columns)

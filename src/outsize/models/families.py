@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from outsize.collecting import without_collecting
 from outsize.errors import ModelError, brief
 from outsize.memo import Memo
 from outsize.models import (
@@ -78,4 +79,5 @@ def _completed(stored: dict[str, Any]) -> Any:
 
 
 def build_model(config: Config, make_weight: MakeWeight) -> Model:
-    return FAMILIES[config.get("model_type")](config, Weights(make_weight))
+    with without_collecting():
+        return FAMILIES[config.get("model_type")](config, Weights(make_weight))

@@ -1,16 +1,20 @@
 """What the runtime sees of a model, and how a family declares its weights."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from functools import cached_property
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from outsize.memory.kv import KVCache
+from outsize.memory.pin_order import PinOrder
 from outsize.memory.stack import Stack
 from outsize.memory.weight import Role, Weight
-from outsize.ops.batch import Batch
+from outsize.ops.batch import ONE_TOKEN, Batch
 from outsize.ops.interface import Linear, Mixture, Norm, Ops
+from outsize.ops.sizing import SizingOps
 
 MakeWeight = Callable[[str, tuple[int, ...], Role], Weight]
 Mlp = Callable[[Ops, Tensor], Tensor]
@@ -27,8 +31,8 @@ class Weights:
         self.mixtures: list[Mixture] = []
 
     def declare(self, name: str, role: Role, *shape: int) -> Weight:
-        self.declared.append(self._make(name, shape, role))
-        return self.declared[-1]
+        self.declared.append(weight := self._make(name, shape, role))
+        return weight
 
     def linear(
         self, name: str, rows: int, columns: int, bias: bool = False, role: Role = Role.PROJECTION
@@ -37,6 +41,20 @@ class Weights:
             self.declare(f"{name}.weight", role, rows, columns),
             self.declare(f"{name}.bias", Role.VECTOR, rows) if bias else None,
         )
+
+    def experts(
+        self, name: str, count: int, shapes: Mapping[str, tuple[int, int]], bias: bool
+    ) -> list[list[Linear]]:
+        """For each of the matrices in `shapes`, that of every expert."""
+        make, declared, role = self._make, self.declared, Role.EXPERT
+        layers, shift = [], None
+        for expert in range(count):
+            for matrix, shape in shapes.items():
+                declared.append(weight := make(f"{name}.{expert}.{matrix}.weight", shape, role))
+                if bias:
+                    shift = self.declare(f"{name}.{expert}.{matrix}.bias", Role.VECTOR, shape[0])
+                layers.append(Linear(weight, shift))
+        return [layers[first :: len(shapes)] for first in range(len(shapes))]
 
     def stack(
         self,
@@ -81,8 +99,18 @@ class Halved(Protocol):
     def feed(self, ops: Ops, hidden: Tensor, /) -> Tensor: ...
 
 
-@dataclass(frozen=True)
+class Sizing(NamedTuple):
+    """What one token takes in each part of a model."""
+
+    embedding: SizingOps
+    blocks: Sequence[SizingOps]
+    head: SizingOps
+
+
+@dataclass(frozen=True, eq=False)
 class Model:
+    """Planners ask many times what it is made of, so the answers are kept."""
+
     embed: Callable[[Ops, Batch], Tensor]
     blocks: Sequence[Block]
     head: Callable[[Ops, Tensor], Tensor]  # From hidden states to logits.
@@ -99,6 +127,30 @@ class Model:
     def buffers(self) -> list[Weight]:
         """The weights that gradients do not change."""
         return [mixture.groups.offsets for mixture in self.mixtures if mixture.groups]
+
+    @cached_property
+    def kinds(self) -> list[tuple[Weight, int]]:
+        """A weight of each role, format and size, and how many the model has like it."""
+        keys = [(w.role, w.format.name, w.shape, w.sizes) for w in self.weights]
+        examples = dict(zip(keys, self.weights, strict=True))
+        return [(examples[key], count) for key, count in Counter(keys).items()]
+
+    @cached_property
+    def pins(self) -> PinOrder:
+        return PinOrder(self.weights)
+
+    @cached_property
+    def sizing(self) -> Sizing:
+        sizing = Sizing(SizingOps(), [SizingOps() for _ in self.blocks], head := SizingOps())
+        hidden = self.embed(sizing.embedding, ONE_TOKEN)
+        for block, ops in zip(self.blocks, sizing.blocks, strict=True):
+            block(ops, hidden, ONE_TOKEN)
+        head.log_softmax(self.head(head, head.take(*hidden.shape)))
+        return sizing
+
+    def total(self, measure: Callable[[Weight], int]) -> int:
+        """The sum over all weights of what depends only on their kind."""
+        return sum(count * measure(weight) for weight, count in self.kinds)
 
     def use(self, weight: Weight) -> float:
         """The share of tokens that it multiplies."""

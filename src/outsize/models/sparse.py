@@ -40,14 +40,8 @@ def build_sparse(
     hidden, width = config.count("hidden_size"), config.count(inner)
     shapes = (width, hidden), (width, hidden), (hidden, width)
     scorer = weights.linear(f"{name}.{router}", count, hidden, bias, Role.ROUTER)
-    experts = [
-        [
-            weights.linear(f"{name}.experts.{expert}.{matrix}", *shape, bias, Role.EXPERT)
-            for matrix, shape in zip(matrices, shapes, strict=True)
-        ]
-        for expert in range(count)
-    ]
-    gates, ups, downs = zip(*experts, strict=True)
+    named = dict(zip(matrices, shapes, strict=True))
+    gates, ups, downs = weights.experts(f"{name}.experts", count, named, bias)
     mixture = Mixture(scorer, gates, ups, downs, top_k, normalise)
     # `transformers` may save a layer's experts as it holds them, in two tensors.
     inputs = [x.weight for pair in zip(gates, ups, strict=True) for x in pair]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate
 from typing import NamedTuple, Protocol
 
@@ -20,8 +20,7 @@ SILU, SIGMOID = Gating(1, 0), Gating(1, 0, bare=True)
 GELU = Gating(1.5957691216057308, 0, cubic=0.044715)  # Its form with tanh.
 
 
-@dataclass(frozen=True)
-class Linear:
+class Linear(NamedTuple):
     weight: Weight
     bias: Weight | None = None
 
@@ -102,15 +101,11 @@ class Mixture:
         return Routing(len(self.gates), top_k, self.normalise, *rule)
 
     @cached_property
-    def offsets(self) -> list[list[list[int]]]:
+    def offsets(self) -> list[Sequence[Sequence[int]]]:
         """Of each slab from its expert's address: by kind of matrix, and then by expert."""
-        offsets: list[list[list[int]]] = [[], [], []]
-        for expert in zip(self.gates, self.ups, self.downs, strict=True):
-            start = 0
-            for known, layer in zip(offsets, expert, strict=True):
-                *starts, start = accumulate((s.size for s in layer.weight.slabs), initial=start)
-                known.append(starts)
-        return offsets
+        experts = zip(self.gates, self.ups, self.downs, strict=True)
+        each = (_offsets(a.weight.sizes, b.weight.sizes, c.weight.sizes) for a, b, c in experts)
+        return list(zip(*each, strict=True))
 
     @cached_property
     def shape(self) -> ExpertShape:
@@ -118,13 +113,23 @@ class Mixture:
         first = [layers[0].weight for layers in kinds]
         for model, layers in zip(first, kinds, strict=True):
             for weight in (layer.weight for layer in layers):
-                if (weight.format, weight.slab_rows) != (model.format, model.slab_rows):
+                if weight.format is not model.format or weight.slab_rows != model.slab_rows:
                     raise ModelError(f"{weight.name} and {model.name} must have the same type.")
         gate, up, down = (
             ExpertMatrix(w.format.code, w.shape[0], w.shape[1], w.slab_rows, known)
             for w, known in zip(first, self.offsets, strict=True)
         )
         return ExpertShape(gate, up, down, self.gating)
+
+
+@lru_cache(256)
+def _offsets(*matrices: tuple[int, ...]) -> list[list[int]]:
+    """Where each matrix's slabs begin, given their sizes, if all lie end to end."""
+    offsets, start = [], 0
+    for sizes in matrices:
+        *starts, start = accumulate(sizes, initial=start)
+        offsets.append(starts)
+    return offsets
 
 
 class Ops(Protocol):

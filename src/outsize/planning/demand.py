@@ -9,8 +9,6 @@ from outsize._native import PAGE_TOKENS
 from outsize.formats.layouts import Format
 from outsize.memory.weight import Role
 from outsize.models.model import Model
-from outsize.ops.batch import ONE_TOKEN
-from outsize.ops.sizing import SizingOps
 
 
 class Step(NamedTuple):
@@ -46,16 +44,13 @@ class Demand:
             Counter[tuple[Format, float, bool]](),
             Counter[tuple[Format, float, bool]](),
         )
-        for weight in model.weights:
+        for weight, count in model.kinds:
             if use := model.use(weight):
-                parameters[kind := (weight.format, use, weight.role is Role.HEAD)] += (
-                    weight.parameters
-                )
-                sizes[kind] += weight.size
+                kind = weight.format, use, weight.role is Role.HEAD
+                parameters[kind] += count * weight.parameters
+                sizes[kind] += count * weight.size
         operations, reads, written = Counter[int | None](), Counter[int | None](), 0
-        hidden = model.embed(SizingOps(), ONE_TOKEN)
-        for block in model.blocks:
-            block(ops := SizingOps(), hidden, ONE_TOKEN)
+        for block, ops in zip(model.blocks, model.sizing.blocks, strict=True):
             operations[block.cache.window] += ops.attention_operations
             reads[block.cache.window] += block.cache.page_bytes(kv_format) // PAGE_TOKENS
             written += ops.peak

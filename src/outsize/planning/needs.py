@@ -12,8 +12,6 @@ from outsize.memory.pin_order import PinOrder
 from outsize.memory.ring import ring_bytes
 from outsize.memory.workspace import allocation_bytes
 from outsize.models.model import Model
-from outsize.ops.batch import ONE_TOKEN
-from outsize.ops.sizing import SizingOps
 from outsize.sizes import ceil_div, round_up
 
 # The head makes logits for at least this many rows in one pass over its weights.
@@ -43,18 +41,11 @@ class Needs:
     ) -> "Needs":
         """A `draft` takes turns on the workspace, and has its keys and values in the same pages."""
         models = list(filter(None, [model, draft]))
-        block_bytes = head_bytes = 0
-        for each in models:
-            embedding, head = SizingOps(), SizingOps()
-            hidden = each.embed(embedding, ONE_TOKEN)
-            block_bytes = max(block_bytes, embedding.peak)
-            for block in each.blocks:
-                block(ops := SizingOps(), hidden, ONE_TOKEN)
-                block_bytes = max(block_bytes, ops.peak)
-            head.log_softmax(each.head(head, head.take(*hidden.shape)))
-            head_bytes = max(head_bytes, head.peak)
+        sizings = [each.sizing for each in models]
+        block_bytes = max(ops.peak for each in sizings for ops in (each.embedding, *each.blocks))
+        head_bytes = max(each.head.peak for each in sizings)
         if gpu:  # There quantised products take fp32, and adapters and sampling need room too.
-            rotated = [w.shape[1] for each in models for w in each.weights if w.format.quantised]
+            rotated = [w.shape[1] for each in models for w, _ in each.kinds if w.format.quantised]
             scratch = 4 * round_up(max([*rotated, MAX_RANK * bool(adapters)]), GROUP_COLUMNS)
             block_bytes, head_bytes = (
                 block_bytes + scratch,
@@ -62,7 +53,7 @@ class Needs:
             )
         return cls(
             model.context,
-            pins := PinOrder(model.weights),
+            pins := model.pins,
             kv := PageLayout([block.cache for each in models for block in each.blocks], kv_format),
             allocation_bytes(4 * max(each.hidden_size for each in models)),
             block_bytes,

@@ -20,12 +20,12 @@ def arithmetic_seconds(
 ) -> tuple[float, float, float]:
     """The first three of `Rates`. Forward products are in the weights' formats, and backward ones
     in fp32."""
-    formats = {F32, *(w.format for w in model.weights if w.role in (*_IN_BLOCKS, Role.HEAD))}
+    formats = {F32, *(w.format for w, _ in model.kinds if w.role in (*_IN_BLOCKS, Role.HEAD))}
     rates = {format: probe(format).operations_per_second for format in formats}
 
     def seconds(*roles: Role, format: Format | None = None) -> float:
-        own = (weight for weight in model.weights if weight.role in roles)
-        return sum(2 * model.use(w) * w.parameters / rates[format or w.format] for w in own)
+        own = ((weight, count) for weight, count in model.kinds if weight.role in roles)
+        return sum(2 * n * model.use(w) * w.parameters / rates[format or w.format] for w, n in own)
 
     seen = len(model.blocks) * model.hidden_size * sequence_tokens
     attention, products = 2 * seen / rates[F32] / ATTENTION_EFFICIENCY, 1 + trains_weights

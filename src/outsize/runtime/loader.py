@@ -73,7 +73,7 @@ class Loader(PackedModel):
         return Demand.of(self.model, self._options.kv_format)
 
     def forecast(self, plan: Plan, workload: Workload = USUAL) -> Forecast:
-        formats = {weight.format for weight in self.model.weights if self.model.use(weight)}
+        formats = {weight.format for weight, _ in self.model.kinds if self.model.use(weight)}
         processor, spare = self._options.processor, plan.capacity - 4 * MIB
         compute = {format: self.profile.compute(processor, format, spare) for format in formats}
         floats = next((rates for format, rates in compute.items() if not format.quantised), None)
@@ -88,7 +88,7 @@ class Loader(PackedModel):
     def substitute(self, plan: Plan) -> PackedModel | None:
         """The same model in `q4`, if it would pay as a draft."""
         wanted = self._options.speculation and plan.streamed and not (self.draft or self.share.name)
-        if not wanted or self.precision == "q4" or self._packing is None or self.model.mixtures:
+        if not wanted or self.precision == "q4" or not self._can_pack or self.model.mixtures:
             return None
         substitute = PackedModel(self.source, replace(self._options, precision="q4"))
         size = guest_bytes(substitute.model.weights)
@@ -96,7 +96,7 @@ class Loader(PackedModel):
 
     def pack(self, out: Path | None = None) -> Path:
         """Packs into `out`, or else into the cache, and returns the folder."""
-        if self._packing is None:
+        if not self._can_pack:
             raise InputError(f"{self.source.name} is already packed. Copy the folder to move it.")
         self._choose_compression(in_cache=out is None)
         make_plan(self._needs(), self.budget())
@@ -110,7 +110,7 @@ class Loader(PackedModel):
         """Ranks know each other's weights by their checksums, so all compress or none does."""
         self._may_compress &= may_compress
         self._choose_compression()
-        if not all(self._options.ranks.gather(self.packed_as == LOSSLESS)) and self._packing:
+        if not all(self._options.ranks.gather(self.packed_as == LOSSLESS)) and self._can_pack:
             self._find_checkpoint(self.precision)
         self.packed()
 
@@ -141,7 +141,7 @@ class Loader(PackedModel):
         try:
             return self._open(plan)
         except DamagedError as error:
-            if self._packing is None:
+            if not self._can_pack:
                 raise self.damaged(error) from error
             log.warning("%s Packing it again.", error)
             self.damaged(error)
@@ -195,9 +195,9 @@ class Loader(PackedModel):
     def _choose_compression(self, in_cache: bool = True) -> None:
         """Once, for a model that would stream. It is never worth a download or a refusal."""
         wanted, self._may_compress = self._may_compress, False
-        if not (wanted and self._packing and self.packed_as == "original"):
+        if not (wanted and self._can_pack and self.packed_as == "original"):
             return
-        bf16 = sum(weight.size for weight in self.model.weights if weight.format is BF16)
+        bf16 = self.model.total(lambda weight: weight.size * (weight.format is BF16))
         plan = self._divide(self._needs())
         if not plan.streamed or bf16 < LEAST_COMPRESSIBLE * plan.weights:
             return

@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 from outsize.checkpoint.cache import Cache
 from outsize.checkpoint.hub import find_source
@@ -15,8 +16,9 @@ from outsize.checkpoint.manifest import (
     Manifest,
     read_packed,
 )
-from outsize.checkpoint.packing import Packing
+from outsize.checkpoint.packing import Packing, fingerprint
 from outsize.checkpoint.quantisation import read_quantisation
+from outsize.checkpoint.records import digest
 from outsize.checkpoint.safetensors_file import read_header
 from outsize.checkpoint.sensitivity import Mix
 from outsize.checkpoint.source import Source
@@ -27,6 +29,7 @@ from outsize.memory.drive import ReadPattern, SlabFile
 from outsize.memory.parts import PartFile
 from outsize.memory.weight import LOSSLESS, Role, Weight
 from outsize.models.families import build_model, read_config
+from outsize.models.model import Model
 from outsize.models.rope import for_context
 from outsize.planning.described import DescribedProfile
 from outsize.planning.probe import PROBE_BYTES
@@ -35,6 +38,8 @@ from outsize.runtime.options import Options
 from outsize.runtime.share import Share
 
 NUMERICS = "cpu 1"  # Change it with any bit of the arithmetic: KV pages on disk depend on it.
+# Each source's models as they would be once packed. A plan opens one source under many budgets.
+_FORECASTS = WeakKeyDictionary[Source, dict[str, Model]]()
 
 
 class PackedModel:
@@ -47,7 +52,7 @@ class PackedModel:
         root, hardware = self._cache.root, options.hardware
         self.profile = DescribedProfile(root, hardware) if hardware else HardwareProfile(root)
         self._wholes: dict[Weight, Weight] = {}  # For the parts of weights in `model`.
-        self._packing: Packing | None = None
+        self._can_pack = not (self.source.folder / MANIFEST_FILE).exists()
         self._manifest: Manifest | None = None
         if (self.source.folder / JOURNAL_FILE).exists():
             raise ModelError(
@@ -55,17 +60,16 @@ class PackedModel:
             )
         self._quantisation = read_quantisation(self.source.config())
         self.config = for_context(read_config(self.source.config(), root), options.max_model_len)
-        if (self.source.folder / MANIFEST_FILE).exists():
-            self._find_packed()
-        else:
+        if self._can_pack:
             self._find_checkpoint(options.precision or "original")
+        else:
+            self._find_packed()
 
     def packed(self) -> Manifest:
         if self._manifest:
             return self._manifest
-        assert self._packing
-        self._cache.check_room(self.folder, self._packing.size, self._options.disk)
-        manifest = self._packing.run(self.folder, self._options.processor, keep_downloads=True)
+        self._cache.check_room(self.folder, self.bytes_to_pack(), self._options.disk)
+        manifest = self._packing().run(self.folder, self._options.processor, keep_downloads=True)
         self._use(manifest)
         return manifest
 
@@ -81,7 +85,7 @@ class PackedModel:
         )
 
     def bytes_to_pack(self) -> int:
-        return self._packing.size if self._packing and not self._manifest else 0
+        return 0 if self._manifest else self.whole.total(lambda weight: weight.size)
 
     def read_pattern(self, streams: bool) -> ReadPattern:
         if streams and self.packed().size >= PROBE_BYTES:
@@ -89,12 +93,11 @@ class PackedModel:
         return ReadPattern()
 
     def open_file(self, streams: bool = False) -> SlabFile:
-        manifest = self.packed()
-        extents = {weight.name: manifest.extents(weight) for weight in self.whole.weights}
+        extent = self.packed().extent
         path, pattern = self.folder / WEIGHTS_FILE, self.read_pattern(streams)
         if self._wholes:
-            return PartFile(path, extents, pattern, self._wholes)
-        return SlabFile(path, extents, pattern)
+            return PartFile(path, extent, pattern, self._wholes)
+        return SlabFile(path, extent, pattern)
 
     def keep_only(self, share: Share) -> None:
         """From now on, `model` is that share of the `whole`."""
@@ -102,11 +105,10 @@ class PackedModel:
         self._use(self.packed())
 
     def pack_into(self, out: Path) -> None:
-        assert self._packing
-        if not self._packing.find(out):
+        if not (packing := self._packing()).find(out):
             if not (out / JOURNAL_FILE).exists():
                 check_unused(out)
-            self._packing.run(out, self._options.processor, keep_downloads=False)
+            packing.run(out, self._options.processor, keep_downloads=False)
 
     def identity(self) -> bytes:
         """Stands for all that its keys and values depend on, besides tokens and adapters."""
@@ -116,7 +118,7 @@ class PackedModel:
 
     def damaged(self, error: DamagedError) -> DamagedError:
         """Marks a cached copy to be packed again, and adds the mend to the error."""
-        if self._packing is None:
+        if not self._can_pack:
             return DamagedError(f"{error} Copy or pack the model again.")
         (self.folder / MANIFEST_FILE).unlink(missing_ok=True)
         self._manifest = None
@@ -142,21 +144,41 @@ class PackedModel:
     def _find_checkpoint(self, precision: str) -> None:
         self.packed_as, self._manifest = precision, None
         self.folder = self._cache.folder_for(self.source.name, precision)
+        stamp = self.source.fingerprint()
+        with suppress(ModelError):
+            manifest = read_packed(self.folder)
+            model = build_model(self.config, manifest.weight)
+            wanted = fingerprint(stamp, model.weights, precision, self._quantisation)
+            if manifest.fingerprint == wanted:
+                return self._use(manifest, model)
+        self.model = self.whole = self._forecast(precision)
+        return None
+
+    def _forecast(self, precision: str) -> Model:
+        """The model as it would be once packed."""
         stated, quantisation = self._likely_format(), self._quantisation
+        known = _FORECASTS.setdefault(self.source, {})
+        if (key := digest([self.config.values, stated.name, precision])) not in known:
+            # For q4, the mix has to see the whole model first.
+            mix = Mix(self._forecast("original").weights if precision == "q4" else [], precision)
+            formats = {
+                role: quantisation.format if quantisation and quantisation.covers(role) else stated
+                for role in Role
+            }
 
-        def forecast(name: str, shape: tuple[int, ...], role: Role) -> Weight:
-            source = quantisation.format if quantisation and quantisation.covers(role) else stated
-            return mix.lay_out(name, shape, role, self.source.format_of(name) or source)
+            def forecast(name: str, shape: tuple[int, ...], role: Role) -> Weight:
+                return mix.lay_out(name, shape, role, self.source.format_of(name) or formats[role])
 
-        mix = Mix([], precision)
-        if precision == "q4":  # It has to see the whole model first.
-            mix = Mix(build_model(self.config, forecast).weights, precision)
-        self.model = self.whole = model = build_model(self.config, forecast)
-        self._packing = Packing(
-            self.source, model.stored(), model.tied, precision, quantisation, model.alternatives
-        )
-        if manifest := self._packing.find(self.folder):
-            self._use(manifest)
+            known[key] = build_model(self.config, forecast)
+        return known[key]
+
+    def _packing(self) -> Packing:
+        """It is large, and so it is not kept."""
+        model = self.whole
+        return Packing(
+            self.source, model.stored(), model.tied, self.packed_as, self._quantisation,
+            model.alternatives,
+        )  # fmt: skip
 
     def _likely_format(self) -> Format:
         """That of the first shard's largest tensor, or before a download, the config's."""
@@ -165,9 +187,9 @@ class PackedModel:
             return max(tensors, key=lambda tensor: tensor.size).format
         return {"float32": F32, "float16": F16}.get(str(self.config.get("dtype")), BF16)
 
-    def _use(self, manifest: Manifest) -> None:
-        self._manifest = manifest
-        self.packed_as = manifest.precision
-        self.whole = build_model(self.config, manifest.weight)
+    def _use(self, manifest: Manifest, whole: Model | None = None) -> None:
+        _FORECASTS.pop(self.source, None)
+        self._manifest, self.packed_as = manifest, manifest.precision
+        self.whole = whole or build_model(self.config, manifest.weight)
         self.model = self.share.cut(self.whole)
         self._wholes = self.share.wholes
