@@ -1,13 +1,18 @@
 """Where the command writes: replies to standard output, and all else to standard error."""
 
 import logging
+import os
 import sys
 
 from outsize.terminal import harmless
 
 
 def notice(text: str) -> None:
-    print(harmless(text), file=sys.stderr, flush=True)
+    """Work goes on when nobody reads any more, as after `| head` or a hang-up."""
+    try:
+        print(harmless(text), file=sys.stderr, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 def write_reply(text: str) -> None:
