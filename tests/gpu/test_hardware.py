@@ -68,13 +68,13 @@ def test_it_is_close_to_transformers(family, options, save):
 @pytest.mark.parametrize("weights", ["original", "q4"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_same_bits_in_any_batch_and_budget(family, weights, save):
-    folder = save(tiny.random_model(family, dtype=torch.bfloat16, num_hidden_layers=4))
+    wide = {"intermediate_size": 256} if "qwen3_5" in family else {}  # So that q4 streams too.
+    folder = save(tiny.random_model(family, dtype=torch.bfloat16, num_hidden_layers=4, **wide))
     params = SamplingParams(seed=1, max_tokens=8, logprobs=2, ignore_eos=True)
     requests = [(prompt, params) for prompt in (TOKENS, TOKENS[:300], TOKENS[5:9])]
     options = {"weights": weights, "placement": "gpu", "max_model_len": 640}
     expected = [results(folder, [request], **options)[0][0].outputs for request in requests]
-    small = "1040KiB" if "qwen3_5" in family else "900KiB"  # Recurrent states do not spill.
-    for varied in {}, {"step_tokens": 7}, {"vram": small}:
+    for varied in {}, {"step_tokens": 7}, {"vram": "900KiB"}:
         made, plan = results(folder, requests, **options | varied)
         assert [result.outputs for result in made] == expected
     assert plan.streamed or plan.spill

@@ -50,3 +50,12 @@ def test_every_plan_adds_up(family):
             in_ram += spill.ram_pages * spilled_page_bytes(needs.kv) if spill else 0
             assert in_ram + (plan.cpu.capacity if plan.cpu else 0) <= ram
             assert plan.max_model_len == model.context or not budget.spill_disk
+
+
+def test_weights_make_way_for_a_context_that_cannot_spill():
+    config = read_config(AutoConfig.for_model("qwen3_5_text", num_hidden_layers=16).to_dict())
+    model = build_model(config, lambda *what: Weight.lay_out(*what, BF16, "original"))
+    needs, budget = Needs.of(model, F16, [], gpu=True), Budget(16 * GIB, GIB // 2, 8)
+    plan = make_gpu_plan(needs, replace(budget, max_model_len=32768), 2 * GIB, model.weights)
+    assert plan.streamed
+    assert needs.kv.tokens_in(plan.kv_pages) >= plan.max_model_len == 32768

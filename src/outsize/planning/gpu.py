@@ -53,9 +53,10 @@ def make_gpu_plan(
     buffer = round_up(buffer, weight.ALIGNMENT)
     fixed = VRAM_RESERVE_BYTES + arena.footprint(buffer) + draft_bytes
     capacity = (vram - fixed) // arena.GRANULE * arena.GRANULE
-    if capacity < (least := _least(needs, context, STEP_TOKENS[-1], RING_SLOTS[-1])):
+    least_kv = _least_kv(needs, context, asked=bool(budget.max_model_len))
+    if capacity < (least := _least(needs, least_kv, STEP_TOKENS[-1], RING_SLOTS[-1])):
         raise too_small(vram, fixed + least)
-    own = _divide(needs, context, capacity)
+    own = _divide(needs, context, least_kv, capacity)
     ring = ring_bytes(own.ring_slots, pins.slot_bytes)
     slabs, experts = pins.divide(own.room, ring)
 
@@ -109,26 +110,25 @@ def make_gpu_plan(
     )
 
 
-def _least_kv(needs: Needs, context: int) -> int:
+def _least_kv(needs: Needs, context: int, asked: bool) -> int:
+    """A context that was `asked` for, and cannot spill, must fit whole."""
+    if asked and not needs.spills:
+        return needs.kv_bytes(context)
     spilling = needs.kv_bytes(SHORTEST_CONTEXT) + spill_ring_bytes(needs.kv, 1) * needs.spills
     return min(needs.kv_bytes(context), spilling)
 
 
-def _least(needs: Needs, context: int, tokens: int, slots: int) -> int:
-    return (
-        needs.least_bytes(tokens, slots)
-        + max(needs.adapters, default=0)
-        + _least_kv(needs, context)
-    )
+def _least(needs: Needs, least_kv: int, tokens: int, slots: int) -> int:
+    return needs.least_bytes(tokens, slots) + max(needs.adapters, default=0) + least_kv
 
 
-def _divide(needs: Needs, context: int, capacity: int) -> _Division:
-    pins, layout, least_kv = needs.pins, needs.kv, _least_kv(needs, context)
+def _divide(needs: Needs, context: int, least_kv: int, capacity: int) -> _Division:
+    pins, layout = needs.pins, needs.kv
     one_adapter, wanted = max(needs.adapters, default=0), needs.kv_pages(context)
     tokens, slots = planner.choose_buffers(
         needs, capacity - one_adapter - least_kv, STEP_TOKENS, capacity // 8, capacity // 8
     )
-    spare = capacity - _least(needs, context, tokens, slots)
+    spare = capacity - _least(needs, least_kv, tokens, slots)
     more = max(0, min(2 * sum(needs.adapters), capacity // 8, one_adapter + spare) - one_adapter)
     more = more // arena.GRANULE * arena.GRANULE
     rest = capacity - needs.full_workspace_bytes(tokens) - one_adapter - more
