@@ -10,11 +10,12 @@ import triton
 import triton.language as tl
 
 from outsize._native import SEGMENT_TOKENS
-from outsize.gpu.triton.lines import aligned_at
+from outsize.gpu.triton.lines import aligned_at, at, floats_at
 from outsize.gpu.triton.portable import inverse, softmax_exp
-from outsize.gpu.triton.tiles import F16, Q8, at, only_if, operand
+from outsize.gpu.triton.tiles import F16, Q8, only_if, operand
 
 KEYS, DIMS, SEGMENT = tl.constexpr(64), tl.constexpr(64), tl.constexpr(SEGMENT_TOKENS)
+PARTIAL_TAIL = tl.constexpr(4)  # Two floats, padded to keep the next record aligned.
 
 
 @triton.jit
@@ -62,19 +63,25 @@ def _value_places(row, dim, format: tl.constexpr):
 
 
 @triton.jit
+def _slots(pages, slot, kind: tl.constexpr):
+    """Pointers to each position's first key. The compiler cannot tell that 16 share a page."""
+    return tl.max_contiguous(tl.multiple_of(at(pages, kind) + slot, 16), 16)
+
+
+@triton.jit
 def _read_keys(pages, slot, held, first, dims: tl.constexpr, key_dim, format: tl.constexpr):
     """[dims, positions], from dimension `first` on."""
     dim = first + tl.arange(0, dims)[:, None]
     wanted = held[None, :] & (dim < key_dim)
     if format == Q8:
         group = first // 32 + tl.arange(0, dims // 32)[:, None]
-        scales = (aligned_at(pages, tl.float32) + slot)[None, :] + group * 144
+        scales = _slots(pages, slot, tl.float32)[None, :] + group * 144
         scales = tl.load(scales, held[None, :] & (32 * group < key_dim), 0)
-        places = (aligned_at(pages, tl.int8) + slot)[None, :] + (dim // 32 * 36 + 4 + dim % 32) * 16
+        places = _slots(pages, slot, tl.int8)[None, :] + (dim // 32 * 36 + 4 + dim % 32) * 16
         keys = tl.reshape(tl.load(places, wanted, 0), (dims // 32, 32, KEYS)) * scales[:, None, :]
         keys = tl.reshape(keys, (dims, KEYS))
     else:
-        places = aligned_at(pages, tl.float16 if format == F16 else tl.float32) + slot
+        places = _slots(pages, slot, tl.float16 if format == F16 else tl.float32)
         keys = tl.load(places[None, :] + dim * 16, wanted, 0)
     return keys
 
@@ -183,10 +190,11 @@ def _block(
 ):  # fmt: skip
     """Adds the keys from position `origin` on to a segment's `sums`."""
     largest, total, merged = sums
-    cache, page_stride, table, table_start, start, column = where
-    position = tl.multiple_of(origin, KEYS) + tl.arange(0, KEYS)
-    slot, paged = position % 16, (position // 16 >= held_from // 16) & (position // 16 * 16 < last)
-    pages = _pages(cache, page_stride, table, table_start, position // 16 * 16, start, paged)
+    cache, page_stride, table, table_start, start, column, common_begin, common_end = where
+    place = tl.arange(0, KEYS)
+    position, slot, page_start = origin + place, place % 16, origin + place // 16 * 16
+    paged = (page_start + 16 > held_from) & (page_start < last)
+    pages = _pages(cache, page_stride, table, table_start, page_start, start, paged)
     if key_dim <= dims:
         k = _read_keys(pages, slot, paged, 0, dims, key_dim, format)
         scores = tl.dot(q, operand(k, kind), input_precision="ieee")
@@ -197,8 +205,10 @@ def _block(
             part = operand(tl.load(queries[:, None] + dim, dim < key_dim, 0), kind)
             k = _read_keys(pages, slot, paged, first, dims, key_dim, format)
             scores = tl.dot(part, operand(k, kind), scores, input_precision="ieee")
-    seen = (position[None, :] >= begins[:, None]) & (position[None, :] < ends[:, None])
-    scores = tl.where(seen, scores * scale, float("-inf"))
+    scores *= scale
+    if (origin < common_begin) | (origin + KEYS > common_end):
+        seen = (position[None, :] >= begins[:, None]) & (position[None, :] < ends[:, None])
+        scores = tl.where(seen, scores, float("-inf"))
     overall = tl.maximum(largest, tl.max(scores, 1))
     shift = tl.where(overall > float("-inf"), overall, 0)
     weights, kept = softmax_exp(scores - shift[:, None], kind), softmax_exp(largest - shift, kind)
@@ -213,7 +223,8 @@ def _block(
 @triton.jit
 def _partial(partials, row, part, parts, segment, segments, width: tl.constexpr):
     """A segment's sums for some columns of a query, and after them its largest score and total."""
-    return at(partials, tl.float32) + ((row * parts + part) * segments + segment) * (width + 2)
+    record = (row * parts + part) * segments + segment
+    return aligned_at(partials, tl.float32) + record * (width + PARTIAL_TAIL)
 
 
 @triton.jit(do_not_specialize=["start", "until", "segments", "sinks", "table"])
@@ -243,6 +254,7 @@ def attend(
     dims: tl.constexpr,
     width: tl.constexpr,
     split: tl.constexpr,
+    aligned: tl.constexpr,
 ):
     """A program takes one of `tiles`, which is a range of one sequence's queries of a KV head,
     numbered token by token; that KV head; and `width` of its values' columns. If `split`, it takes
@@ -263,9 +275,10 @@ def attend(
     table_start = tl.load(at(table_starts, tl.int32) + first // group)
     key_bytes, row_bytes = _sizes(key_dim, value_dim, format)
     cache += kv_head * (key_bytes + 16 * row_bytes)
-    where = cache, page_stride, table, table_start, start, part * width
+    common_begin, common_end = tl.max(begins), tl.min(ends)  # Of the keys that every query sees.
+    where = cache, page_stride, table, table_start, start, part * width, common_begin, common_end
 
-    own, dim = at(queries, tl.float32) + row * key_dim, tl.arange(0, dims)[None, :]
+    own, dim = floats_at(queries, aligned) + row * key_dim, tl.arange(0, dims)[None, :]
     q = operand(tl.load(own[:, None] + dim, dim < key_dim, 0), kind)
     column = tl.arange(0, width)[None, :]
     lowest = tl.full((tile_queries,), float("-inf"), tl.float32)
@@ -287,7 +300,7 @@ def attend(
             tl.store(record + width, peak, present)
             tl.store(record + width + 1, weight, present)
     else:
-        results = at(out, tl.float32) + row[:, None] * value_dim + part * width + column
+        results = floats_at(out, aligned) + row[:, None] * value_dim + part * width + column
         written = present[:, None] & (part * width + column < value_dim)
         state, sink = at(softmax, tl.float32) + 2 * (row * parts + part), at(sinks, tl.float32)
         largest, total, merged = _carried(

@@ -12,9 +12,9 @@ import triton.language as tl
 
 from outsize.gpu.triton.attention import DIMS, quantised, saturated
 from outsize.gpu.triton.gradients import TOKENS, block_tokens
-from outsize.gpu.triton.lines import aligned_at
+from outsize.gpu.triton.lines import aligned_at, at
 from outsize.gpu.triton.portable import exp, inverse, softmax_exp
-from outsize.gpu.triton.tiles import F16, Q8, at, operand
+from outsize.gpu.triton.tiles import F16, Q8, operand
 
 
 @triton.jit

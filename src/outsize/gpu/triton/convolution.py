@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from outsize import _native
+from outsize.gpu.triton.lines import at
 from outsize.gpu.triton.portable import exp, inverse
-from outsize.gpu.triton.tiles import at, only_if
+from outsize.gpu.triton.tiles import only_if
 
 LAG, TAPS, COLUMNS = tl.constexpr(_native.STATE_LAG), tl.constexpr(8), tl.constexpr(128)
 

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from outsize.gpu.triton.convolution import LAG, open_run, row_of, stored
+from outsize.gpu.triton.lines import at
 from outsize.gpu.triton.portable import exp, inverse, log
-from outsize.gpu.triton.tiles import at, only_if
+from outsize.gpu.triton.tiles import only_if
 
 # What a forward scan writes: results, or the first or the last part of the records' gradients.
 RESULTS, ERRORS, QUERIES = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)

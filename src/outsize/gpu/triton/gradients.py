@@ -8,20 +8,11 @@ import triton
 import triton.language as tl
 
 from outsize.gpu.interface import BLOCK_TOKENS
+from outsize.gpu.triton.lines import at, floats_at
 from outsize.gpu.triton.portable import exp, inverse
-from outsize.gpu.triton.products import TILE_ROWS, floats_at, panels_of
+from outsize.gpu.triton.products import TILE_ROWS, panels_of
 from outsize.gpu.triton.rowwise import BLOCK, inverse_rms, own_columns, own_row
-from outsize.gpu.triton.tiles import (
-    DEPTH,
-    Q4,
-    Q4Z,
-    Q8,
-    at,
-    load_tile,
-    only_if,
-    operand,
-    rotate_groups,
-)
+from outsize.gpu.triton.tiles import DEPTH, Q4, Q4Z, Q8, load_tile, only_if, operand, rotate_groups
 
 TOKENS, WIDE = tl.constexpr(BLOCK_TOKENS), tl.constexpr(128)
 

@@ -92,8 +92,7 @@ class ForwardTritonKernels(TritonRecurrence):
         self.launch(products.embed, grid, *arguments, format=format.code)
 
     def rms_norm(self, x: Tensor, gain: int, epsilon: float, out: Tensor) -> None:
-        block = min(BLOCK, next_power_of_2(width := x.shape[1]))
-        self.launch(rowwise.rms_norm, [len(x)], x, gain, out, epsilon, width, block=block)
+        self.launch(rowwise.rms_norm, [len(x)], x, gain, out, epsilon, x.shape[1], **whole_row(x))
 
     def rope(self, x: Tensor, table: Tensor, out: Tensor) -> None:
         self.launch(rowwise.rope, row_blocks(x), x, table, out, x.shape[1], table.shape[1] // 2)
@@ -114,7 +113,7 @@ class ForwardTritonKernels(TritonRecurrence):
         self.launch(rowwise.combine, row_blocks(out), grouped, places, weights, out, *shape)
 
     def log_softmax(self, x: Tensor, out: Tensor) -> None:
-        self.launch(rowwise.log_softmax, [len(x)], x, out, x.shape[1])
+        self.launch(rowwise.log_softmax, [len(x)], x, out, x.shape[1], **whole_row(x))
 
     def sample(self, logits: Tensor, logprobs: Tensor, draws: Sequence[Draw], out: Tensor) -> None:
         keys = np.concatenate([draw.key for draw in draws]).view(np.int64)
@@ -122,7 +121,8 @@ class ForwardTritonKernels(TritonRecurrence):
             [draw.temperature and 1 / draw.temperature for draw in draws], np.float32
         )
         tables = self._put(keys), self._put(factors)
-        self.launch(sampling.sample, [len(out)], logits, logprobs, *tables, out, logits.shape[1])
+        arguments = logits, logprobs, *tables, out, logits.shape[1]
+        self.launch(sampling.sample, [len(out)], *arguments, **whole_row(logits))
 
     def attention(
         self,
@@ -153,14 +153,15 @@ class ForwardTritonKernels(TritonRecurrence):
         # A recorded step must serve any context that its table has room for.
         table = places.page_table
         segments = 0 if table is None else ceil_div(len(table) * PAGE_TOKENS, SEGMENT_TOKENS)
-        room = len(q) * heads * parts * segments * (width + 2)
+        room = len(q) * heads * parts * segments * (width + attention.PARTIAL_TAIL.value)
         splits = min(tile.splits, segments) if spare is not None and room <= len(spare) else 0
         shape = {"value_dim": value_dim, "kind": kind, "width": width}
         self.launch(
             attention.attend, (len(bounds), cache.kv_heads * parts, splits or 1),
             q, out, softmax, sinks, bounds, spare, segments, *where, group, cache.window, scale,
             key_dim=key_dim, format=format.code, tile_queries=tile.queries, dims=dims, **shape,
-            split=bool(splits), num_warps=tile.warps, num_stages=tile.stages,
+            split=bool(splits), aligned=are_aligned(q, out),
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         if splits:
             self.launch(
@@ -240,3 +241,10 @@ def panel_bytes(format: Format, columns: int) -> int:
 
 def row_blocks(x: Tensor) -> tuple[int, int]:
     return len(x), ceil_div(x.shape[1], BLOCK)
+
+
+def whole_row(x: Tensor) -> dict[str, int]:
+    """The block of a program that reduces a row. It waits for memory once a block, so it takes a
+    large one. Only the row's width decides, since the order of summation follows from it."""
+    block = min(8 * BLOCK, next_power_of_2(x.shape[1]))
+    return {"block": block, "num_warps": max(1, block // 512)}

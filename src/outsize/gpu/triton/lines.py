@@ -5,9 +5,22 @@ import triton.language as tl
 
 
 @triton.jit
+def at(address, kind: tl.constexpr):
+    return address.to(tl.int64).to(tl.pointer_type(kind))
+
+
+@triton.jit
 def aligned_at(address, kind: tl.constexpr):
-    """A pointer that the compiler knows to be aligned, so that it may load 16 bytes at once."""
+    """A pointer that the compiler knows to be aligned, so that it may load 16 bytes at once.
+
+    It cannot call `at`: a hint on a call's result is lost when the call is inlined.
+    """
     return tl.multiple_of(address.to(tl.int64).to(tl.pointer_type(kind)), 16)
+
+
+@triton.jit
+def floats_at(address, aligned: tl.constexpr):
+    return aligned_at(address, tl.float32) if aligned else at(address, tl.float32)
 
 
 @triton.jit

@@ -37,4 +37,4 @@ def inverse(x):
 @triton.jit
 def softmax_exp(x, kind: tl.constexpr):
     """Where operands are rounded to 16 bits anyway, the GPU's own is as good, and faster."""
-    return exp(x) if kind == "f32" else tl.exp(x)
+    return exp(x) if kind == "f32" else tl.exp2(x * 1.442695041)

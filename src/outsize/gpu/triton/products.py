@@ -8,25 +8,10 @@ in ascending order. Their number depends on the format and the columns alone.
 import triton
 import triton.language as tl
 
-from outsize.gpu.triton.lines import aligned_at
-from outsize.gpu.triton.tiles import (
-    DEPTH,
-    Q4,
-    Q4Z,
-    Q8,
-    at,
-    load_tile,
-    only_if,
-    operand,
-    rotate_groups,
-)
+from outsize.gpu.triton.lines import aligned_at, at, floats_at
+from outsize.gpu.triton.tiles import DEPTH, Q4, Q4Z, Q8, load_tile, only_if, operand, rotate_groups
 
 TILE_ROWS = tl.constexpr(64)
-
-
-@triton.jit
-def floats_at(address, aligned: tl.constexpr):
-    return aligned_at(address, tl.float32) if aligned else at(address, tl.float32)
 
 
 @triton.jit

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from outsize.gpu import draws
+from outsize.gpu.triton.lines import at
 from outsize.gpu.triton.portable import log
-from outsize.gpu.triton.rowwise import BLOCK, own_row
-from outsize.gpu.triton.tiles import at
+from outsize.gpu.triton.rowwise import own_row
 
 GOLDEN, FIRST_FACTOR, SECOND_FACTOR = map(
     tl.constexpr, (draws.GOLDEN, draws.FIRST_FACTOR, draws.SECOND_FACTOR)
@@ -34,12 +34,13 @@ def sample(
     factors: tl.int64,
     out: tl.int64,
     columns: tl.int32,
+    block: tl.constexpr,
 ):
     """A factor is one over a temperature, or 0 for the likeliest token."""
     key, factor = tl.load(at(keys, tl.uint64) + tl.program_id(0)), tl.load(own_row(factors, 1))
-    best, winners = tl.full((BLOCK,), float("-inf"), tl.float32), tl.zeros((BLOCK,), tl.int32)
-    for first in range(0, columns, BLOCK):
-        token = first + tl.arange(0, BLOCK)
+    best, winners = tl.full((block,), float("-inf"), tl.float32), tl.zeros((block,), tl.int32)
+    for first in range(0, columns, block):
+        token = first + tl.arange(0, block)
         scores = tl.load(own_row(logits, columns) + token, token < columns, float("-inf"))
         if factor > 0:
             scores = scores * factor - log(_noise(key, token))

@@ -5,18 +5,13 @@ import triton.language as tl
 
 from outsize.formats import layouts
 from outsize.gpu.triton.gguf_tiles import NIBBLES, load_gguf_tile
-from outsize.gpu.triton.lines import beside, dequantise, low_half, read_lines, repeated
+from outsize.gpu.triton.lines import at, beside, dequantise, low_half, read_lines, repeated
 
 F32, F16, BF16, Q8, Q4, FP8, MXFP4, Q4Z = (
     tl.constexpr(layouts.FORMATS[name].code)
     for name in ("f32", "f16", "bf16", "q8", "q4", "fp8", "mxfp4", "q4z")
 )
 DEPTH = tl.constexpr(64)
-
-
-@triton.jit
-def at(address, kind: tl.constexpr):
-    return address.to(tl.int64).to(tl.pointer_type(kind))
 
 
 @triton.jit
