@@ -1,6 +1,8 @@
 """Checkpoints in block FP8 and MXFP4, against what `transformers` makes of them."""
 
 import json
+import re
+import shutil
 
 import pytest
 import torch
@@ -128,3 +130,34 @@ def test_fp8_in_other_blocks_is_refused(block, save):
     edit_json(folder / "config.json", quantization_config=stated)
     with pytest.raises(OutsizeError, match="not in blocks of 128"):
         LLM(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "ModelOpt's FP8"),
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "ModelOpt's NVFP4"),
+        ("quantize_config.json", {"bits": 4, "group_size": 128}, "GPTQ"),
+        ("quant_config.json", {"w_bit": 4}, "AWQ"),
+        ("quantization_config.json", {"quant_method": "exl3"}, "exl3"),
+        ("config.json", {"quantization": {"bits": 4}}, "MLX"),
+        ("config.json", {"compression_config": {"format": "int-quantized"}}, "compressed-tensors"),
+    ],
+)
+def test_quantisation_that_is_declared_elsewhere_is_not_planned_as_floats(
+    name, content, complaint, tiny_folder, tmp_path, call
+):
+    (tmp_path / name).write_text("{}")
+    shutil.copy(tiny_folder / "config.json", tmp_path)
+    edit_json(tmp_path / name, **content)
+    for model in tmp_path, tmp_path / "config.json":
+        run = call("plan", model)
+        assert run.code == 1
+        assert re.search(f"quantised with {complaint} .*{name}.*not supported", run.err)
+
+
+def test_a_file_that_quantises_only_the_kv_cache_changes_nothing(save):
+    before = signature(folder := save(tiny.random_model()))
+    stated = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(stated))
+    assert signature(folder) == before

@@ -1,13 +1,23 @@
 """What a config says of a checkpoint that was saved in FP8 or MXFP4."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from outsize.errors import ModelError
+from outsize.files import read_json
 from outsize.formats.layouts import FP8, MXFP4, Format
 from outsize.memory.weight import Role
 
 CONFIG_KEY = "quantization_config"
+# Other places where tools declare it, and the tool that writes each.
+DECLARING_FILES = {
+    "hf_quant_config.json": "ModelOpt",
+    "quantize_config.json": "GPTQ",
+    "quant_config.json": "AWQ",
+    "quantization_config.json": "an unknown method",
+}
+_DECLARING_KEYS = {"compression_config": "compressed-tensors", "quantization": "MLX"}
 
 
 class Quantisation(NamedTuple):
@@ -20,11 +30,31 @@ class Quantisation(NamedTuple):
         return dense or role is Role.EXPERT
 
 
+def with_quantisation(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The config, with what is declared elsewhere under its usual key."""
+    if config.get(CONFIG_KEY):
+        return config
+    for key, tool in _DECLARING_KEYS.items():
+        if config.get(key):
+            return config | {CONFIG_KEY: {"quant_method": f"{tool} (says {key} in config.json)"}}
+    for name, tool in DECLARING_FILES.items():
+        stated = read_json(folder / name) if (folder / name).is_file() else {}
+        method = stated.get("quant_method") or tool
+        if isinstance(own := stated.get("quantization"), dict):
+            # Without an algorithm, it speaks only of the KV cache.
+            method = own.get("quant_algo") and f"{tool}'s {own['quant_algo']}"
+        if stated and method:
+            return config | {CONFIG_KEY: {"quant_method": f"{method} (says {name})"}}
+    return config
+
+
 def read_quantisation(config: Mapping[str, object]) -> Quantisation | None:
     if not (stated := config.get(CONFIG_KEY)):
         return None
     settings = stated if isinstance(stated, dict) else {}
     method = settings.get("quant_method") or "an unknown method"
+    if isinstance(algorithm := settings.get("quant_algo"), str):
+        method = f"ModelOpt's {algorithm}"
     if method == "mxfp4":
         return Quantisation(MXFP4, (1, 32))
     if method == "fp8":

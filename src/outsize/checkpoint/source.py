@@ -3,26 +3,32 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from outsize.checkpoint.multimodal import text_config
+from outsize.checkpoint.quantisation import with_quantisation
 from outsize.errors import ModelError
 from outsize.files import read_json
 from outsize.formats.layouts import Format
 
 SINGLE_SHARD = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+GENERATION_FILE = "generation_config.json"
 # All that a model needs besides its weights.
 SIDE_FILES = (
     "config.json",
-    "generation_config.json",
+    GENERATION_FILE,
     "tokenizer.json",
     "tokenizer.model",
+    "tekken.json",
+    "tiktoken.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
 )
 
@@ -33,12 +39,21 @@ class Source:
         self.folder = folder
 
     def config(self) -> dict[str, object]:
-        if not (self.folder / "config.json").exists():
-            raise ModelError(f"{self.name} has no config.json, so it is not a Hugging Face model.")
-        return text_config(read_json(self.folder / "config.json"))
+        """That of the language model, with any quantisation that a file beside it declares."""
+        path, config = self._config_file(), text_config(self.whole_config())
+        return with_quantisation(config, path.parent) if path.name == "config.json" else config
+
+    def whole_config(self) -> dict[str, Any]:
+        """With any parts for images."""
+        return read_json(self._config_file())
 
     def side_files(self) -> list[Path]:
         return [path for pattern in SIDE_FILES for path in sorted(self.folder.glob(pattern))]
+
+    def eos_token_ids(self) -> list[int]:
+        """Those that its generation_config.json names."""
+        path = self.folder / GENERATION_FILE
+        return token_ids(read_json(path).get("eos_token_id")) if path.exists() else []
 
     def index(self) -> dict[str, str] | None:
         """The shard of each tensor, or None if there is only one."""
@@ -84,6 +99,11 @@ class Source:
             )
         return ModelError(f"{self.name} lacks {shard}, which its index names. Fetch it again.")
 
+    def _config_file(self) -> Path:
+        if not (self.folder / "config.json").exists():
+            raise ModelError(f"{self.name} has no config.json, so it is not a Hugging Face model.")
+        return self.folder / "config.json"
+
     def _present(self, shard: str) -> Path:
         if not (self.folder / shard).is_file():
             raise self.no_shard(shard)
@@ -96,11 +116,26 @@ class ConfigSource(Source):
     def __init__(self, path: Path) -> None:
         super().__init__(str(path), path)  # As a folder, it holds nothing.
 
-    def config(self) -> dict[str, object]:
-        return text_config(read_json(self.folder))
-
     def fingerprint(self) -> str:
         return ""
+
+    def _config_file(self) -> Path:
+        return self.folder
+
+
+def latest_checkpoint(folder: Path) -> Path:
+    """The folder itself, unless all that it holds are a trainer's `checkpoint-N` folders."""
+    if any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+        return folder
+    # `transformers` writes that file last.
+    whole = [path.parent for path in folder.glob("checkpoint-*/trainer_state.json")]
+    steps = {int(n): path for path in whole if (n := path.name.partition("-")[2]).isdecimal()}
+    return steps[max(steps)] if steps else folder
+
+
+def token_ids(named: object) -> list[int]:
+    """Configs name one, several or none."""
+    return [i for i in (named if isinstance(named, list) else [named]) if type(i) is int]
 
 
 def _is_plain_name(name: object) -> bool:
