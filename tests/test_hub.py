@@ -1,10 +1,14 @@
 """Models named by Hub id, through the real client and a local stand-in for the Hub."""
 
+import json
+import math
 import shutil
+import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, hf_api, snapshot_download
 from peft import PeftConfig
 from support import tiny, tuning
 from support.driving import edit_json, signature
@@ -39,6 +43,56 @@ def test_a_model_is_fetched_once_and_then_runs_offline(hub, monkeypatch):
     assert sorted(shards(hub)) == sorted(path.name for path in hub.folder.glob("*.safetensors"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert signature(REPO) == expected
+
+
+def weight_bytes(hub):
+    return sum(path.stat().st_size for path in hub.folder.glob("*.safetensors"))
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+
+
+def test_connections_that_keep_breaking_cost_no_byte_twice(hub, no_pauses):
+    hub.breaks_after = 30_001
+    assert signature(REPO) == signature(hub.folder)
+    assert hub.sent == weight_bytes(hub)
+
+
+@pytest.mark.parametrize("packed_out", [False, True])
+@pytest.mark.parametrize("knows_ranges", [True, False])
+def test_the_next_command_carries_on_a_broken_download(
+    hub, no_pauses, tmp_path, packed_out, knows_ranges
+):
+    out = tmp_path / "out" if packed_out else None
+    hub.gone_after, hub.knows_ranges = 250_000, knows_ranges
+    with pytest.raises(OutsizeError, match=r"broke off after \d+ KiB of .*carries on"):
+        Loader(REPO, Options.parse()).pack(out)
+    hub.gone_after = math.inf
+    folder = Loader(REPO, Options.parse()).pack(out)
+    assert signature(folder) == signature(hub.folder)
+    assert (hub.sent == weight_bytes(hub)) == knows_ranges
+    assert not [*tmp_path.rglob("*.incomplete"), *folder.glob("download*")]
+
+
+def test_a_file_too_large_for_one_reply_comes_in_ranges(hub, monkeypatch):
+    """The Hub's limit of 50 GB, scaled down."""
+    hub.largest_reply = 50_000
+    monkeypatch.setattr(constants, "MAX_HTTP_DOWNLOAD_SIZE", hub.largest_reply)
+    monkeypatch.setattr("outsize.checkpoint.download.RANGE_BYTES", 40_000)
+    assert signature(REPO) == signature(hub.folder)
+    cached = Path(snapshot_download(REPO, allow_patterns="*.safetensors"))
+    assert hub.sent == weight_bytes(hub)  # Other programs find them in the cache.
+    assert len([*cached.glob("*.safetensors")]) > 2
+
+
+def test_a_download_that_arrives_damaged_is_dropped(hub):
+    hub.spoil = lambda data: data[:-1] + bytes([data[-1] ^ 1])
+    with pytest.raises(OutsizeError, match="arrived damaged"):
+        LLM(REPO)
+    hub.spoil = bytes
+    assert signature(REPO) == signature(hub.folder)
 
 
 def test_a_new_commit_is_packed_again(hub, save):
@@ -121,3 +175,13 @@ def test_a_repository_without_safetensors(hub):
         path.unlink()
     with pytest.raises(OutsizeError, match="no safetensors weights"):
         LLM(REPO)
+
+
+def test_the_less_usual_small_files_are_fetched_too(hub):
+    names = {"tekken.json", "tiktoken.model", "chat_template.json", "hf_quant_config.json"}
+    for name in *names, "modeling_own.py":
+        (hub.folder / name).write_text(json.dumps({name: 1, "quantization": {"quant_algo": "FP8"}}))
+    with pytest.raises(OutsizeError, match="ModelOpt's FP8"):
+        LLM(REPO)
+    assert names <= {*hub.downloads}
+    assert not [name for name in hub.downloads if name.endswith((".py", ".safetensors"))]

@@ -18,6 +18,9 @@ class Hub(ThreadingHTTPServer):
         self.downloads, self.gated = [], False
         self.revisions = {}  # Other commits, and their folders.
         self.before_download = lambda name: None
+        # Of the weights alone.
+        self.largest_reply = self.breaks_after = self.gone_after = float("inf")
+        self.knows_ranges, self.spoil, self.sent = True, bytes, 0
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
@@ -54,10 +57,27 @@ class _Handler(BaseHTTPRequestHandler):
                 hub.before_download(name)
                 hub.downloads.append(name)
             headers = {"ETag": f'"{_digest(files[name])}"', "X-Repo-Commit": commit}
-            self._reply(200, files[name], headers)
+            if self.command == "GET" and name.endswith(".safetensors"):
+                self._send_weights(hub.spoil(files[name]), headers)
+            else:
+                self._reply(200, files[name], headers)
 
     def do_HEAD(self):
         self.do_GET()
+
+    def _send_weights(self, data, headers):
+        hub, status = self.server, 200
+        asked = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
+        if asked and hub.knows_ranges:
+            first, last = int(asked[1]), int(asked[2] or len(data) - 1)
+            headers["Content-Range"] = f"bytes {first}-{last}/{len(data)}"
+            status, data = 206, data[first : last + 1]
+        if len(data) > hub.largest_reply:
+            self._reply(400, b"")
+            return
+        part = data[: max(0, min(len(data), hub.breaks_after, hub.gone_after - hub.sent))]
+        hub.sent += len(part)
+        self._reply(status, part, headers | {"Content-Length": len(data)})
 
     def _reply(self, status, body, headers=None):
         self.send_response(status)
@@ -72,4 +92,4 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _digest(data):
-    return hashlib.sha1(data).hexdigest()
+    return hashlib.sha256(data).hexdigest()

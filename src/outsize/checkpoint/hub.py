@@ -1,5 +1,6 @@
 """A checkpoint on the Hugging Face Hub. Its weights are fetched only when they are packed."""
 
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,8 +14,10 @@ from huggingface_hub.utils.tqdm import (
     enable_progress_bars,
 )
 
+from outsize.checkpoint.download import bytes_held, download
 from outsize.checkpoint.gguf.source import GgufSource
-from outsize.checkpoint.source import SHARD_INDEX, SIDE_FILES, Source
+from outsize.checkpoint.quantisation import DECLARING_FILES
+from outsize.checkpoint.source import SHARD_INDEX, SIDE_FILES, Source, latest_checkpoint
 from outsize.errors import ModelError
 from outsize.progress import log
 
@@ -28,10 +31,11 @@ class HubSource(Source):
             folder = huggingface_hub.snapshot_download(
                 self._repository,
                 revision=revision or None,
-                allow_patterns=[*SIDE_FILES, SHARD_INDEX],
+                allow_patterns=[*SIDE_FILES, *DECLARING_FILES, SHARD_INDEX],
             )
         super().__init__(name, Path(folder))
         self._commit = self.folder.name
+        self._stored = self.folder.parents[1]  # Its part of the Hugging Face cache.
 
     def for_peft(self) -> dict[str, str | None]:
         revision = self.name.partition("@")[2] or None
@@ -43,12 +47,8 @@ class HubSource(Source):
     def download_bytes(self, shard: str) -> int:
         if (self.folder / shard).is_file():
             return 0
-        with _explained(self.name):
-            url = huggingface_hub.hf_hub_url(self._repository, shard, revision=self._commit)
-            try:
-                return huggingface_hub.get_hf_file_metadata(url).size or 0
-            except errors.EntryNotFoundError as error:
-                raise self.no_shard(shard) from error
+        _, size, etag = self._describe(shard)
+        return size - bytes_held(self._stored / "blobs" / etag)
 
     @contextmanager
     def open_shard(self, shard: str, scratch: Path | None) -> Iterator[Path]:
@@ -56,20 +56,43 @@ class HubSource(Source):
             yield self.folder / shard
             return
         log.info("Downloading %s", shard)
+        url, size, etag = self._describe(shard)
+        blob = self._stored / "blobs" / etag
         with _explained(self.name), _plain_http():
-            path = huggingface_hub.hf_hub_download(
-                self._repository, shard, revision=self._commit, local_dir=scratch
-            )
-        yield Path(path)
+            if scratch and not bytes_held(blob):
+                download(url, path := scratch / f"{etag}.safetensors", size, etag, scratch / "lock")
+            else:
+                lock = self._stored.parent / ".locks" / self._stored.name / f"{etag}.lock"
+                download(url, blob, size, etag, lock)
+                # It finds the blob, and gives it its place in the snapshot.
+                huggingface_hub.hf_hub_download(self._repository, shard, revision=self._commit)
+                path = self.folder / shard
+        yield path
         if scratch:
-            shutil.rmtree(scratch)
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def _describe(self, shard: str) -> tuple[str, int, str]:
+        """Its address, its size, and the tag of its content."""
+        with _explained(self.name):
+            url = huggingface_hub.hf_hub_url(self._repository, shard, revision=self._commit)
+            try:
+                found = huggingface_hub.get_hf_file_metadata(url)
+            except errors.EntryNotFoundError as error:
+                raise self.no_shard(shard) from error
+        if found.size is None or not found.etag or not re.fullmatch(r"[\w-]+", found.etag):
+            raise ModelError(
+                f"{url} states no size or plain ETag. Check HF_ENDPOINT and any proxy."
+            )
+        return url, found.size, found.etag
 
 
 def find_source(model: str, cache: Path) -> Source:
     """A folder or a GGUF file, if there is one of that name, and otherwise a Hub id."""
     path = Path(model).expanduser()
     if model and path.is_dir():
-        return Source(str(path.resolve()), path.resolve())
+        if (folder := latest_checkpoint(path)) != path:
+            log.info("Using %s, the latest checkpoint.", folder)
+        return Source(str(folder.resolve()), folder.resolve())
     if path.is_file():
         return GgufSource(path.absolute(), cache)
     if path.suffix.lower() == ".gguf":

@@ -1,0 +1,97 @@
+"""Fetches a large file from the Hub in ranges, and carries on where an earlier try broke off.
+
+`huggingface_hub` forgets a broken download, and above 50 GB insists on Xet, whose buffers are
+outside any budget.
+"""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock
+from huggingface_hub import constants, errors, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
+
+from outsize.errors import ModelError, brief
+from outsize.progress import bar
+from outsize.sizes import GIB, format_size
+
+RANGE_BYTES = GIB
+PAUSES = 0, 1, 2, 4, 8  # Seconds before each new try, while tries bring nothing.
+_SHA256 = re.compile("[0-9a-f]{64}")
+
+
+def bytes_held(path: Path) -> int:
+    """How much of it has arrived."""
+    return next((each.stat().st_size for each in (path, _partial(path)) if each.exists()), 0)
+
+
+def download(url: str, path: Path, size: int, etag: str, lock: Path) -> None:
+    """`path` appears only when it is whole. An `etag` that is a SHA-256 is checked."""
+    partial, name = _partial(path), url.rpartition("/")[2]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(lock):
+        if path.exists():
+            return
+        with partial.open("a+b") as file:
+            file.seek(0)
+            digest = hashlib.file_digest(file, "sha256")
+            with bar(f"Downloading {name}", size, done=file.tell()) as progress:
+                for chunk in _chunks(url, file.tell(), size):
+                    digest.update(chunk)
+                    progress.update(file.write(chunk))
+            file.flush()
+            os.fsync(file.fileno())
+        if bytes_held(path) != size or (_SHA256.fullmatch(etag) and digest.hexdigest() != etag):
+            partial.unlink()
+            raise ModelError(f"{name} arrived damaged, and was dropped. Run the command again.")
+        partial.replace(path)
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f"{path.name}.incomplete")
+
+
+def _chunks(url: str, start: int, size: int) -> Iterator[bytes]:
+    pauses = iter(PAUSES)
+    while start < size:
+        try:
+            for chunk in _range(url, start, min(size, start + RANGE_BYTES)):
+                start, pauses = start + len(chunk), iter(PAUSES)
+                yield chunk
+        except errors.HfHubHTTPError:
+            raise
+        except Exception as error:  # The client's transports raise many unrelated types.
+            if (pause := next(pauses, None)) is None:
+                raise ModelError(
+                    f"The download of {url} broke off after {format_size(start)} of "
+                    f"{format_size(size)}: {brief(error)}. The same command carries on from there."
+                ) from error
+            time.sleep(pause)
+
+
+def _range(url: str, start: int, end: int) -> Iterator[bytes]:
+    """Each asks the Hub anew, since the addresses that it redirects to expire."""
+    headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+    with http_stream_backoff(
+        "GET",
+        url,
+        headers=build_hf_headers() | headers,
+        timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+        retry_on_exceptions=(),
+    ) as response:
+        hf_raise_for_status(response)
+        # A server that knows no ranges sends the whole file.
+        stated = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+        at = int(stated[1]) if stated else 0
+        if at > start:
+            raise ConnectionError("the server sent another range")
+        for chunk in response.iter_bytes():
+            if at + len(chunk) > start:
+                yield chunk[max(0, start - at) :]
+            at += len(chunk)
+        if at <= start:
+            raise ConnectionError("the server sent nothing")
