@@ -11,18 +11,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outsize import _native
-from outsize.checkpoint.multimodal import text_name
+from outsize.checkpoint.manifest import MANIFEST_FILE
+from outsize.checkpoint.multimodal import is_for_images, text_name
 from outsize.checkpoint.safetensors_file import StoredTensor, read_header, read_metadata
+from outsize.checkpoint.source import SHARD_INDEX, SINGLE_SHARD, Source, latest_checkpoint
 from outsize.errors import InputError, ModelError
 from outsize.files import read_json
 from outsize.memory.adapters import Adapter, LowRank
 from outsize.memory.drive import checksum
 from outsize.memory.weight import PRECISIONS, Role, Weight
+from outsize.progress import log
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 BASE_PRECISION_KEY = "outsize_base_weights"  # In the metadata of the weights file.
 MAX_RANK = 1024
 _MATRIX = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+# PEFT saves these beside an adapter on the head. They are frozen, so the model has them too.
+_FROZEN = re.compile(r"base_model\.model\..*lm_head\.base_layer\.weight")
 # Each of these makes an adapter compute something other than plain LoRA.
 _UNSUPPORTED = (
     "alora_invocation_tokens",
@@ -51,9 +56,17 @@ class AdapterFolder:
     """Making one reads the config and the header only."""
 
     def __init__(self, folder: Path, weights: Sequence[Weight], isa: str) -> None:
-        self._folder, self._weights, self._isa = folder, weights, isa
+        self._folder, self._weights, self._isa = latest_checkpoint(folder), weights, isa
+        if self._folder != folder:
+            log.info("Using %s, the latest checkpoint.", self._folder)
+        self._files = Source(str(self._folder), self._folder)
+        self.eos_token_ids = self._files.eos_token_ids()
         self._known: tuple[object, Adapter] | None = None
         self.size = self._lay_out().size
+
+    def text_source(self, model: Source) -> Source:
+        """Whose tokenizer and chat template it was trained with."""
+        return self._files if (self._folder / "tokenizer.json").exists() else model
 
     def current(self) -> Adapter:
         """What the folder holds now. It is read again if its files have changed."""
@@ -89,6 +102,9 @@ class AdapterFolder:
         for module, pair in sorted(self._pairs().items()):
             name, down, up = f"{text_name(module)}.weight", pair.get("A"), pair.get("B")
             rank = down.shape[0] if down and down.shape else 0
+            within = name.removesuffix("weight")
+            if name not in targets and any(w.name.startswith(within) for w in self._weights):
+                raise self._unsupported(f"{module} is not a layer that takes an adapter")
             rows, columns = targets.get(name, (-1, -1))
             if not down or not up or (down.shape, up.shape) != ((rank, columns), (rows, rank)):
                 raise ModelError(
@@ -111,6 +127,8 @@ class AdapterFolder:
             raise self._unsupported(f"it has no {WEIGHTS_FILE}, and pickled files are not read")
         pairs: dict[str, dict[str, StoredTensor]] = {}
         for name, tensor in read_header(self._folder / WEIGHTS_FILE).items():
+            if is_for_images(name.removeprefix("base_model.model.")) or _FROZEN.fullmatch(name):
+                continue
             if not (match := _MATRIX.fullmatch(name)):
                 raise self._unsupported(f"{name} is not a LoRA matrix of a linear layer")
             pairs.setdefault(match[1], {})[match[2]] = tensor
@@ -130,11 +148,13 @@ class AdapterFolder:
 
 
 def is_adapter(folder: Path) -> bool:
-    return (folder / CONFIG_FILE).is_file() and not (folder / "config.json").exists()
+    """Some trainers put the model's config.json beside one, so weights decide."""
+    folder, weights = latest_checkpoint(folder), (SINGLE_SHARD, SHARD_INDEX, MANIFEST_FILE)
+    return (folder / CONFIG_FILE).is_file() and not any((folder / w).exists() for w in weights)
 
 
 def base_model(folder: Path) -> str:
-    config = _read_config(folder)
+    config = _read_config(latest_checkpoint(folder))
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not name or not isinstance(name, str):
         raise ModelError(
@@ -145,7 +165,7 @@ def base_model(folder: Path) -> str:
 
 def base_precision(folder: Path) -> str | None:
     """The `--weights` that it was trained over, if Outsize trained it."""
-    path = folder / WEIGHTS_FILE
+    path = latest_checkpoint(folder) / WEIGHTS_FILE
     stated = read_metadata(path).get(BASE_PRECISION_KEY) if path.is_file() else None
     return stated if stated in PRECISIONS else None
 
@@ -161,10 +181,11 @@ def find_adapters(specs: Sequence[str] | Mapping[str, str | Path]) -> dict[str, 
             found.append((name, Path(place).expanduser()))
         else:
             root = Path(spec).expanduser().resolve()
-            configs = [*root.glob(CONFIG_FILE)] or sorted(root.glob(f"*/{CONFIG_FILE}"))
-            if not configs:
+            places = [root] if (root / CONFIG_FILE).exists() else [root, *sorted(root.glob("*/"))]
+            held = [each for each in places if (latest_checkpoint(each) / CONFIG_FILE).exists()]
+            if not held:
                 raise InputError(f"--lora {spec} is not NAME=PATH, or a folder with adapters.")
-            found += [(config.parent.name, config.parent) for config in configs]
+            found += [(each.name, each) for each in held]
     folders: dict[str, Path] = {}
     for name, folder in found:
         if folders.setdefault(name, folder.absolute()) != folder.absolute():
