@@ -162,7 +162,7 @@ def test_a_damaged_or_newer_checkpoint_is_never_misread(tiny_folder, out):
     edit_json(record, run=json.loads(record.read_text())["run"] | {"step": 1})
     with pytest.raises(outsize.OutsizeError, match=r"checkpoint.json is damaged"):
         outsize.train(tiny_folder, ROWS, out, **STEPS)
-    edit_json(record, version=2)
+    edit_json(record, version=3)
     with pytest.raises(outsize.OutsizeError, match="newer Outsize"):
         outsize.train(tiny_folder, ROWS, out, **STEPS)
     assert (out / "state/slot-0.bin").exists()

@@ -12,8 +12,11 @@ import numpy as np
 import torch
 
 from outsize.checkpoint import adapters, quantisation
+from outsize.checkpoint.multimodal import has_text_half, loaded_name
+from outsize.checkpoint.side_files import SideFiles, write_json
 from outsize.checkpoint.source import SHARD_INDEX, SINGLE_SHARD, Source
-from outsize.files import atomic_file, has_byte_order_mark, read_text, write_atomically
+from outsize.errors import InputError
+from outsize.files import atomic_file
 from outsize.memory.stack import Stack
 from outsize.memory.weight import Weight
 from outsize.progress import bar
@@ -22,8 +25,25 @@ from outsize.sizes import round_up
 SHARD_BYTES = 5 * 10**9
 SAVE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _STORED_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+_FILE_SUFFIXES = {
+    *(".gguf", ".ggml", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".onnx", ".npz"),
+    *(".h5", ".llamafile", ".zip", ".tar", ".gz", ".tgz", ".json", ".jsonl", ".csv", ".txt"),
+}
 
 Rows = Callable[[Sequence[Weight]], Iterator[np.ndarray]]  # All their rows in fp32, in parts.
+
+
+def check_out(out: Path) -> None:
+    """Refuses a name that promises one file, since every result is a folder."""
+    if (suffix := out.suffix.lower()) not in _FILE_SUFFIXES or out.exists():
+        return
+    mend = f"Name a folder, like --out {out.with_suffix('')}."
+    if suffix == ".gguf":
+        mend += (
+            " For GGUF, run llama.cpp's convert_hf_to_gguf.py on a folder from `outsize train` or "
+            "`outsize merge`."
+        )
+    raise InputError(f"--out names a {suffix} file, but Outsize writes a folder. {mend}")
 
 
 def export_bytes(weights: Sequence[Weight], dtype: torch.dtype) -> int:
@@ -33,6 +53,7 @@ def export_bytes(weights: Sequence[Weight], dtype: torch.dtype) -> int:
 def export_model(
     out: Path,
     source: Source,
+    side_files: SideFiles,
     tensors: Mapping[str, Stack],
     rows: Rows,
     dtype: torch.dtype,
@@ -54,18 +75,19 @@ def export_model(
         _write_tensors(out / name, shard, rows, dtype, {}, buffers)
     if shards[1:]:
         places = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
-        _write_json(out / SHARD_INDEX, {"metadata": {"total_size": total}, "weight_map": places})
-    _copy_side_files(source, out)
+        write_json(out / SHARD_INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+    side_files.write(out)
     config = source.config()
     config.pop(quantisation.CONFIG_KEY, None)
     for key in {"dtype", *config.keys() & {"torch_dtype"}}:
         config[key] = str(dtype).removeprefix("torch.")
-    _write_json(out / "config.json", config)
+    write_json(out / "config.json", config)
 
 
 def export_adapter(
     out: Path,
     source: Source,
+    side_files: SideFiles,
     precision: str,
     weights: Sequence[Weight],
     rows: Rows,
@@ -74,9 +96,13 @@ def export_adapter(
 ) -> None:
     """`weights` are the factors under PEFT's names, each A before its B."""
     metadata = {adapters.BASE_PRECISION_KEY: precision}
-    tensors = {weight.name: Stack(weight.shape, [weight]) for weight in weights}
+    whole = source.whole_config()
+    tensors = {loaded_name(w.name, whole): Stack(w.shape, [w]) for w in weights}
+    targets = sorted({weight.name.split(".")[-3] for weight in weights})
+    # The layers that read images have the same short names.
+    in_text_half = rf"model\.(language_model\.)?layers\..*\.({'|'.join(targets)})"
     _write_tensors(out / adapters.WEIGHTS_FILE, tensors, rows, dtype, metadata)
-    _copy_side_files(source, out)
+    side_files.write(out)
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -85,10 +111,10 @@ def export_adapter(
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": 0.0,
         "bias": "none",
-        "target_modules": sorted({weight.name.split(".")[-3] for weight in weights}),
+        "target_modules": in_text_half if has_text_half(whole) else targets,
         "inference_mode": True,
     }
-    _write_json(out / adapters.CONFIG_FILE, config)
+    write_json(out / adapters.CONFIG_FILE, config)
 
 
 def _write_tensors(
@@ -149,16 +175,3 @@ def _scatter(
         os.preadv(file.fileno(), [line.data], place)
         line[rows - rows[0]] = column
         file.write(line.data)
-
-
-def _copy_side_files(source: Source, out: Path) -> None:
-    for path in source.side_files():
-        if path.name != "config.json":
-            copy = out / path.relative_to(source.folder)
-            copy.parent.mkdir(exist_ok=True)
-            marked = has_byte_order_mark(path)  # `transformers` cannot read such a file.
-            write_atomically(copy, read_text(path).encode() if marked else path.read_bytes())
-
-
-def _write_json(path: Path, content: object) -> None:
-    write_atomically(path, json.dumps(content, indent=2).encode() + b"\n")

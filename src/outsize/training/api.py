@@ -3,18 +3,20 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from outsize.checkpoint.export import check_out
 from outsize.gpu.cuda import default_context
 from outsize.progress import log
 from outsize.ranks.joining import joined
 from outsize.runtime.options import Options
 from outsize.terminal import show, table
 from outsize.training import loop, report
-from outsize.training.data.shapes import parse_columns
+from outsize.training.data.shapes import parse_columns, parse_variables
 from outsize.training.data.sources import Data
 from outsize.training.job import Job
 from outsize.training.outputs import Outputs
@@ -29,6 +31,7 @@ def train(
     out: str | os.PathLike[str],
     *,
     columns: str | Mapping[str, str] | None = None,
+    chat_template_kwargs: str | Mapping[str, Any] | None = None,
     eval_data: Data | None = None,
     batch_size: int = 8,
     lr: float | None = None,
@@ -74,8 +77,9 @@ def train(
         epochs, max_steps, max_length, seed, shuffle, lora_rank, lora_alpha,
     )  # fmt: skip
     outputs = Outputs.parse(save_steps, save_dtype, eval_steps, eval_data is not None, tensorboard)
+    variables = parse_variables(chat_template_kwargs)
     with taking_part(out, options, "train") as (folder, options):
-        job = SupervisedJob(os.fspath(model), folder, options, settings, outputs)
+        job = SupervisedJob(os.fspath(model), folder, options, settings, outputs, variables)
         carry_out(job, data, eval_data, columns, dry_run)
     return Path(out).expanduser().absolute()
 
@@ -84,7 +88,7 @@ def train(
 def taking_part(
     out: str | os.PathLike[str], options: Options, verb: str
 ) -> Iterator[tuple[RunFolder, Options]]:
-    path = Path(out).expanduser().absolute()
+    check_out(path := Path(out).expanduser().absolute())
     with default_context(), joined(options.launch, options.processor.threads, verb) as ranks:
         folder = RunFolder(path) if ranks.leads else RankFolder(path, ranks.rank)
         yield folder, replace(options, ranks=ranks)
@@ -100,12 +104,15 @@ def carry_out(
     named, folder, ranks = parse_columns(columns), job.folder, job.options.ranks
     with ExitStack() as stack:
         job.read(stack, data, eval_data, named)
+        job.check_data(data, named)
         if dry_run:
             preview = report.preview(job, job.plan())
             if ranks.leads:
                 show(preview)
             return
-        if not folder.finished and job.loader.bytes_to_pack():
+        if folder.finished:
+            folder.check_result()
+        elif job.loader.bytes_to_pack():
             job.plan()
         job.pack()
         if ranks.share(folder.finished):
@@ -120,25 +127,30 @@ def carry_out(
 
 @contextmanager
 def _stop_requests() -> Iterator[Callable[[], bool]]:
-    """The first Ctrl-C or SIGTERM asks to stop where that is safe. The second acts at once."""
+    """The first Ctrl-C, SIGTERM or SIGHUP asks to stop where that is safe. A second acts at once,
+    unless it is SIGHUP, of which a terminal that closes sends several."""
     asked = threading.Event()
-    defaults = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    defaults = {
+        signal.SIGINT: signal.default_int_handler,
+        signal.SIGTERM: signal.SIG_DFL,
+        signal.SIGHUP: signal.SIG_DFL,
+    }
     main = threading.current_thread() is threading.main_thread()
     taken = {
         s: handler for s, handler in defaults.items() if main and signal.getsignal(s) == handler
     }
 
-    def restore() -> None:
-        for number, handler in taken.items():
-            signal.signal(number, handler)
+    def restore(numbers: Iterable[signal.Signals]) -> None:
+        for number in numbers:
+            signal.signal(number, taken[number])
 
     def ask(*_: object) -> None:
         asked.set()
-        restore()
+        restore(taken.keys() - {signal.SIGHUP})
 
     for number in taken:
         signal.signal(number, ask)
     try:
         yield asked.is_set
     finally:
-        restore()
+        restore(taken)

@@ -1,5 +1,6 @@
 """All that is known of a run before it starts: its model, data, schedule and plan."""
 
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -11,11 +12,13 @@ from typing import Any, NamedTuple, Protocol
 from outsize.checkpoint.export import SAVE_DTYPES, export_bytes
 from outsize.checkpoint.packing import DISK_MARGIN
 from outsize.checkpoint.records import digest
+from outsize.checkpoint.side_files import SideFiles
 from outsize.checkpoint.source import Source
 from outsize.errors import BudgetError, InputError
 from outsize.files import is_in_memory, nearest_existing
 from outsize.formats.layouts import COMPRESSED, Format
 from outsize.gpu.interface import BLOCK_TOKENS
+from outsize.memory.drive import checksum
 from outsize.memory.pieces import Piece
 from outsize.models.families import build_model
 from outsize.models.model import Model
@@ -32,6 +35,7 @@ from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
 from outsize.sizes import MIB, format_size
 from outsize.text.tokenizer import Tokenizer
+from outsize.training import version_1
 from outsize.training.data.sources import Data
 from outsize.training.layout import Layout, master
 from outsize.training.outputs import Outputs
@@ -67,7 +71,12 @@ class Rows(Protocol):
     drops: list[str]
 
     @property
-    def digest(self) -> str: ...
+    def digest(self) -> str:
+        """Of the tokens and their labels."""
+
+    @property
+    def source_digest(self) -> str:
+        """Of the rows as they were read."""
 
 
 class Learner(Protocol):
@@ -241,6 +250,7 @@ class Job(PlannedJob):
     """One that can run."""
 
     plotted: str  # The metric that matters most.
+    variables: Mapping[str, Any] = {}  # For the chat template.
     data: Rows  # These three are set by `read`.
     eval_data: Rows | None
     schedule: Schedule
@@ -258,11 +268,44 @@ class Job(PlannedJob):
     def examples(self) -> list[str]:
         """Lines that show the first rows as the model gets them."""
 
+    def side_files(self) -> SideFiles:
+        """Those of the result."""
+        return SideFiles(self.loader.source)
+
+    def check_data(self, data: Data, columns: Mapping[str, str]) -> None:
+        """Refuses to resume on other data. A later release may label the same rows otherwise."""
+        files = [checksum(path.read_bytes()) for path in self.loader.source.side_files()]
+        self.identity |= {
+            "data": self.data.digest,
+            "rows": digest([getattr(self.data, "source_digest", self.data.digest), files]),
+        }
+        given = json.dumps(self.variables, sort_keys=True, default=str)
+        self.identity["chat_template_kwargs"] = given if self.variables else None
+        stored = self.folder.identity
+        if stored and stored["data"] != self.data.digest:
+            self.folder.check(self.identity | {"data": stored["data"]})
+            same: bool | None = stored.get("rows") == self.identity["rows"]
+            if "rows" not in stored:
+                same = version_1.same_rows(stored, data, columns, self.tokenizer)
+            if same is not False:
+                self.folder.allow_other_labels()
+                self._warn_of_labels(sure=bool(same))
+        self.folder.check(self.identity)
+
     def pack(self) -> None:
         self.manifest = manifest = self.loader.packed()
         self.identity["model"] = digest([manifest.contents(), self.loader.source.config()])
         self.folder.check(self.identity)
         timing = {"save_steps": self.outputs.save_steps, "eval_steps": self.outputs.eval_steps}
         scored = {"eval_data": self.eval_data and self.eval_data.digest}
-        self.options.ranks.agree(self.identity | timing | scored)
+        self.options.ranks.agree(self.identity | timing | scored | {"rows": None})
         self._lay_out()  # The formats were only a forecast.
+
+    def _warn_of_labels(self, sure: bool) -> None:
+        doubt = ", or else the data has changed, which cannot be told for such rows" * (not sure)
+        rest = "The remaining steps use the new ones. " * (not self.folder.finished)
+        log.warning(
+            "This release gives the run's data other tokens or labels than the one that began "
+            "it%s. %sTo train on them throughout, choose another --out.",
+            *(doubt, rest),
+        )

@@ -173,10 +173,11 @@ def _export(job: Job, trainer: Trainer) -> None:
     trainer.pager.drop_scratch()
     weights, dtype = job.layout.trained, SAVE_DTYPES[job.outputs.save_dtype]
     out, source, rows = job.folder.path, job.loader.source, trainer.rows
+    files = job.side_files()
     try:
         if alpha := job.settings.lora_alpha:
-            export_adapter(out, source, job.loader.precision, weights, rows, dtype, alpha)
+            export_adapter(out, source, files, job.loader.precision, weights, rows, dtype, alpha)
         else:
-            export_model(out, source, job.model.stored(), rows, dtype, job.model.buffers)
+            export_model(out, source, files, job.model.stored(), rows, dtype, job.model.buffers)
     except OSError as error:
         raise cannot_write(out, error) from error

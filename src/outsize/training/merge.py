@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from outsize import _native
-from outsize.checkpoint.export import SAVE_DTYPES, export_bytes, export_model
+from outsize.checkpoint.export import SAVE_DTYPES, check_out, export_bytes, export_model
 from outsize.checkpoint.packing import DISK_MARGIN
 from outsize.checkpoint.rows import PackedRows
+from outsize.checkpoint.side_files import SideFiles
 from outsize.checks import choose
 from outsize.errors import BudgetError, DamagedError, InputError
 from outsize.files import check_unused, nearest_existing
@@ -28,11 +29,15 @@ from outsize.timeline import Span
 
 def merge(model: str, adapter: Path, out: Path, options: Options, save_dtype: str) -> None:
     dtype = SAVE_DTYPES[choose("--save-dtype", save_dtype, tuple(SAVE_DTYPES))]
+    check_out(out)
     check_unused(out)
     loader = Loader(model, replace(options, adapters={"merged": adapter}))
     if loader.own_adapter:
         raise InputError(f"{model} is an adapter. Name the model first, and the adapter second.")
-    factors, weights = loader.adapters["merged"].current(), loader.model.weights
+    folder = loader.adapters["merged"]
+    factors, weights = folder.current(), loader.model.weights
+    files = SideFiles(loader.source, folder.text_source(loader.source))
+    files.stop_at(folder.eos_token_ids)
     if factors.updates.keys() & loader.model.tied.values():
         raise InputError(
             "The adapter changes a head that is tied to the embedding. Use it unmerged."
@@ -68,7 +73,13 @@ def merge(model: str, adapter: Path, out: Path, options: Options, save_dtype: st
         try:
             draft.mkdir(parents=True)
             export_model(
-                draft, loader.source, loader.model.stored(), merged, dtype, loader.model.buffers
+                draft,
+                loader.source,
+                files,
+                loader.model.stored(),
+                merged,
+                dtype,
+                loader.model.buffers,
             )
             draft.replace(out)
         except DamagedError as error:

@@ -10,14 +10,17 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from outsize.checkpoint import adapters
 from outsize.checkpoint.manifest import LOCK_FILE
 from outsize.checkpoint.records import RecordFormat
+from outsize.checkpoint.safetensors_file import read_header
+from outsize.checkpoint.source import Source
 from outsize.errors import DamagedError, InputError, ModelError
-from outsize.files import check_unused, sync_folder
+from outsize.files import check_unused, read_json, sync_folder
 from outsize.memory.drive import Extent
 from outsize.memory.pieces import Copy, Home, Piece, cannot_write
 
-VERSION = 1
+VERSION = 2
 RUN_FILE = "outsize-run.json"
 RANK_PREFIX = ".outsize-rank-"
 _RECORD = RecordFormat("run", VERSION)
@@ -32,7 +35,8 @@ class Checkpoint:
 
 
 class RunFolder:
-    """`identity` is all that the result depends on."""
+    """`identity` is all that the result depends on. In it, `data` stands for the tokens and their
+    labels, and `rows` for what they were made from."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -40,10 +44,21 @@ class RunFolder:
         self.slots = [self.state / f"slot-{slot}.bin" for slot in (0, 1)]
         self.scratch = self.state / "scratch.bin"
         self._checkpoint = self.state / "checkpoint.json"
+        self._relabelled: str | None = None  # The stored `data`, if it may give way to another.
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """That of the run which it holds, if any."""
+        return dict(self._stored().get("identity", {}))
 
     def check(self, identity: Mapping[str, Any]) -> None:
         """Refuses unless the folder is unused, or holds a run that agrees with `identity`."""
-        stored = self._stored().get("identity", {})
+        stored = self.identity
+        if stored:
+            stored.setdefault("chat_template_kwargs", None)  # Version 1 had none.
+        stored.pop("rows", None)  # The same data may be saved in many ways.
+        if stored.get("data") == self._relabelled:
+            stored.pop("data", None)
         differences = [
             _difference(name, stored[name], value)
             for name, value in identity.items()
@@ -55,6 +70,9 @@ class RunFolder:
                 "command to resume it, or choose another --out."
             )
 
+    def allow_other_labels(self) -> None:
+        self._relabelled = self.identity["data"]
+
     @property
     def finished(self) -> bool:
         return bool(self._stored().get("finished"))
@@ -62,7 +80,7 @@ class RunFolder:
     @property
     def first_day(self) -> date:
         """Some templates print the date, and a resumed run must see the same rows."""
-        day = self._stored().get("identity", {}).get("day")
+        day = self.identity.get("day")
         return date.fromisoformat(day) if day else date.today()
 
     def bytes_held(self) -> int:
@@ -82,7 +100,7 @@ class RunFolder:
                 draft.unlink()
             for left in self.path.glob(f"{RANK_PREFIX}*"):
                 shutil.rmtree(left, ignore_errors=True)
-            if not self._stored():
+            if not self.finished and self.identity != identity:
                 _write(self.path / RUN_FILE, {"identity": identity, "finished": False})
             self.state.mkdir(exist_ok=True)
             self.scratch.unlink(missing_ok=True)
@@ -108,6 +126,18 @@ class RunFolder:
     def finish(self, identity: Mapping[str, Any]) -> None:
         _write(self.path / RUN_FILE, {"identity": identity, "finished": True})
         self.drop_state()
+
+    def check_result(self) -> None:
+        """Refuses a finished run whose weights are gone or cut short."""
+        result = Source(str(self.path), self.path)
+        try:
+            lora = self.identity["lora_rank"]
+            read_json(self.path / (adapters.CONFIG_FILE if lora else "config.json"))
+            for name in [adapters.WEIGHTS_FILE] if lora else result.shards():
+                read_header(self.path / name)
+        except ModelError as error:
+            cause = str(error).partition(". ")[0].removesuffix(".")
+            raise self.damaged(f"This run finished, but its result is lost. {cause}.") from error
 
     def drop_state(self) -> None:
         self._checkpoint.unlink(missing_ok=True)

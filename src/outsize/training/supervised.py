@@ -7,14 +7,18 @@ from itertools import groupby
 from typing import Any
 
 from outsize.files import nearest_existing
+from outsize.runtime.options import Options
 from outsize.sizes import ceil_div
 from outsize.training.data.dataset import Dataset
 from outsize.training.data.example import Example
 from outsize.training.data.masks import Marker
 from outsize.training.data.sources import Data
 from outsize.training.job import Job, Load
+from outsize.training.outputs import Outputs
 from outsize.training.report import SHOWN_ROWS, abridged
+from outsize.training.run_folder import RunFolder
 from outsize.training.schedule import Schedule
+from outsize.training.settings import Settings
 from outsize.training.trainer import Progress, Trainer
 
 SAMPLED_ROWS = 256
@@ -23,6 +27,18 @@ SAMPLED_ROWS = 256
 class SupervisedJob(Job):
     plotted = "loss"
 
+    def __init__(
+        self,
+        model: str,
+        folder: RunFolder,
+        options: Options,
+        settings: Settings,
+        outputs: Outputs,
+        variables: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(model, folder, options, settings, outputs)
+        self.variables = variables or {}
+
     def read(
         self, stack: ExitStack, data: Data, eval_data: Data | None, columns: Mapping[str, str]
     ) -> None:
@@ -30,14 +46,12 @@ class SupervisedJob(Job):
 
         def dataset(rows: Data) -> Dataset:
             result = stack.enter_context(Dataset(nearest_existing(self.folder.path)))
-            result.read(rows, columns, marker, self.model.vocab_size)
+            result.read(rows, columns, marker, self.model.vocab_size, self.variables)
             return result
 
         self.data: Dataset = dataset(data)
         self.eval_data: Dataset | None = None if eval_data is None else dataset(eval_data)
         self.schedule = Schedule(self.settings, self.data.rows)
-        self.identity["data"] = self.data.digest
-        self.folder.check(self.identity)
 
     def learner(self, stack: ExitStack, trainer: Trainer, done: int) -> "_Learner":
         return _Learner(self, trainer)
