@@ -41,11 +41,32 @@ def read_text(path: Path) -> str:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise ModelError(
+            f"{path}, line {error.lineno}, is not valid JSON ({json_fault(error)}). Mend or fetch "
+            "it again."
+        ) from error
     except (ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON ({error}). Mend or fetch it again.") from error
     if not isinstance(content, dict):
         raise ModelError(f"{path} must hold a JSON object. Mend or fetch it again.")
     return content
+
+
+def json_fault(error: json.JSONDecodeError) -> str:
+    """The cause, by name where it is one that people often type."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not before + after:
+        return "it is empty"
+    if after.startswith(("//", "/*", "#")):
+        return "it has a comment"
+    if after.startswith("```"):
+        return "it has Markdown's code fence"
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return "it has a comma after the last item"
+    if after.startswith("'"):
+        return "it has single quotes"
+    return error.msg.removesuffix(" at").removesuffix(" starting")
 
 
 @contextmanager

@@ -7,12 +7,13 @@ import json
 import random
 import re
 import tracemalloc
-from itertools import groupby
 
+import pandas
 import pyarrow
 import pytest
 from pyarrow import parquet
 from support import tiny, tuning
+from support.reading import read_fixture  # noqa: F401
 from support.templates import HERMES
 
 import outsize
@@ -20,7 +21,6 @@ from outsize.text.tokenizer import Tokenizer
 from outsize.training.data import text_files
 from outsize.training.data.dataset import Dataset
 from outsize.training.data.masks import Marker
-from outsize.training.data.shapes import parse_columns
 from outsize.training.schedule import Schedule
 from outsize.training.settings import Settings
 
@@ -29,27 +29,6 @@ CHAT = [
     {"role": role, "content": text}
     for role, text in zip(["system", *["user", "assistant"] * 2], "SQAQB", strict=True)
 ]
-
-
-@pytest.fixture
-def read(tiny_folder, tmp_path):
-    """Gives each sequence, with what is trained in brackets."""
-    tokenizer = Tokenizer(tiny_folder, list(tiny_folder.iterdir()))
-
-    def marked(example):
-        runs = groupby(zip(example.tokens.tolist(), example.trained, strict=True), lambda p: p[1])
-        texts = ((on, tokenizer.decode([token for token, _ in run])) for on, run in runs)
-        return "".join(f"[{text}]" if on else text for on, text in texts)
-
-    def read(data, columns=None, template=tiny.TEMPLATE, max_length=300):
-        tokenizer.backend.chat_template = template
-        with Dataset(tmp_path) as read.dataset:
-            marker = Marker(tokenizer, max_length)
-            read.dataset.read(data, parse_columns(columns), marker, tiny.VOCAB_SIZE)
-            return [marked(each) for each in read.dataset.examples(range(read.dataset.rows))]
-
-    read.tokenizer = tokenizer
-    return read
 
 
 def as_csv(rows, **dialect):
@@ -178,13 +157,19 @@ BAD_FILES = [
     ("a.jsonl", b'{"text": "a", "Text": "b"}', "line 1: two columns are named text"),
     ("a.jsonl", b'{"text": "' + b"a" * 9_000_000 + b'"}', "line 1: this row is over the limit"),
     ("a.jsonl", b"\n", "It is empty"),
-    ("a.json", b'[\n{\n"text": "a"\n},\n{"text": null}]', "line 5: the row has no values"),
+    ("a.json", b'[\n{\n"text": "a"\n},\n{"words": null}]', "line 5: the row has no values"),
     ("a.json", b'[\n{"text": "a"},\n', "line 3: the file ends inside its array"),
     ("a.csv", b'text,n\n"a\nb",1\n\nc,d,e\n', "line 5: the row has 3 cells"),
     ("a.csv", b'text\na\n"b\nc\n', "line 3: this is not valid CSV"),
     ("a.parquet", b"PAR1", "as Parquet"),
     ("a.jsonl.gz", gzip.compress(GOOD * 99)[:-9], "cut short"),
-    ("a.xlsx", b"", "must be named for its kind"),
+    ("a.xlsx", b"", "as a spreadsheet"),
+    ("a.arrow", b"ARROW1", "as Arrow"),
+    ("a.docx", b"", "must be named for its kind"),
+    ("a.jsonl", b'{"text": "a",}', "line 1: .* a comma after the last item"),
+    ("a.json", b'{"text": {"0": "a"}, "n": {"1": 2}}', "columns that differ in their rows"),
+    ("a.csv", b"type,body\ntext,hello\ntext,world\n", "line 2: the row has 'type', 'body'"),
+    ("a.csv", b"messages\n[{'role': 'user'} ... {'role': 'user'}]", "line 2: .* cut short"),
 ]
 
 
@@ -196,11 +181,13 @@ def test_a_bad_row_is_named_by_file_and_line(case, read, tmp_path):
         read(tmp_path / name)
 
 
-def test_memory_does_not_grow_with_the_data(tiny_folder, tmp_path, monkeypatch):
+@pytest.mark.parametrize("orient", ["records", pytest.param("columns", marks=pytest.mark.thorough)])
+def test_memory_does_not_grow_with_the_data(orient, tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "_CHUNK_LETTERS", 4096)
     marker, peaks = Marker(Tokenizer(tiny_folder, list(tiny_folder.iterdir())), 300), []
     for count in 200, 2000:
-        (path := tmp_path / "a.json").write_text(json.dumps([{"text": "a" * 200}] * count))
+        table = pandas.DataFrame([{"text": "a" * 200, "n": 1}] * count)
+        table.to_json(path := tmp_path / "a.json", orient=orient)
         tracemalloc.start()
         with Dataset(tmp_path) as dataset:
             dataset.read(path, {}, marker, tiny.VOCAB_SIZE)

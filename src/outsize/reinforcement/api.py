@@ -3,12 +3,14 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from outsize.reinforcement.job import RlJob
 from outsize.reinforcement.rewards import Reward, Rewards
 from outsize.reinforcement.settings import RlSettings
 from outsize.runtime.options import Options
 from outsize.training.api import carry_out, taking_part
+from outsize.training.data.shapes import parse_variables
 from outsize.training.data.sources import Data
 from outsize.training.outputs import Outputs
 from outsize.training.settings import Settings
@@ -31,6 +33,7 @@ def rl(
     epsilon_high: float | None = None,
     num_iterations: int = 1,
     columns: str | Mapping[str, str] | None = None,
+    chat_template_kwargs: str | Mapping[str, Any] | None = None,
     eval_data: Data | None = None,
     batch_size: int = 8,
     lr: float | None = None,
@@ -80,8 +83,9 @@ def rl(
         epsilon, epsilon_high, num_iterations,
     )  # fmt: skip
     outputs = Outputs.parse(save_steps, save_dtype, eval_steps, eval_data is not None, tensorboard)
+    variables = parse_variables(chat_template_kwargs)
     rewards = Rewards(reward, reward_weights)
     with taking_part(out, options, "rl") as (folder, options):
-        job = RlJob(os.fspath(model), folder, options, settings, outputs, own, rewards)
+        job = RlJob(os.fspath(model), folder, options, settings, outputs, own, rewards, variables)
         carry_out(job, data, eval_data, columns, dry_run)
     return Path(out).expanduser().absolute()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
+from typing import Any
 
 from outsize._native import PAGE_TOKENS
 from outsize.engine.defaults import GenerationDefaults
@@ -44,9 +45,11 @@ class RlJob(Job):
         outputs: Outputs,
         rl: RlSettings,
         rewards: Rewards,
+        variables: Mapping[str, Any] | None = None,
     ) -> None:
         self.rl, self.rewards = rl, rewards
         super().__init__(model, folder, options, settings, outputs)
+        self.variables = dict(variables or {})
         if rl.max_completion_length >= self.max_length:
             raise InputError(
                 f"--max-completion-length leaves no room for a prompt in {self.max_length:,} "
@@ -75,14 +78,13 @@ class RlJob(Job):
 
         def prompts(rows: Data) -> PromptSet:
             result = stack.enter_context(closing(PromptSet(nearest_existing(self.folder.path))))
-            result.read(rows, columns, self.tokenizer, template, longest, self.model.vocab_size)
+            vocab = self.model.vocab_size
+            result.read(rows, columns, self.tokenizer, template, longest, vocab, self.variables)
             return result
 
         self.data: PromptSet = prompts(data)
         self.eval_data: PromptSet | None = None if eval_data is None else prompts(eval_data)
         self.schedule = Schedule(self.settings, self.data.rows)
-        self.identity["data"] = self.data.digest
-        self.folder.check(self.identity)
 
     def learner(self, stack: ExitStack, trainer: Trainer, done: int) -> RlLearner:
         samples = stack.enter_context(closing(Journal(self.folder.path / SAMPLES_FILE, done)))
@@ -91,7 +93,7 @@ class RlJob(Job):
     def describe(self) -> list[list[str]]:
         def described(data: PromptSet) -> str:
             text = f"{data.rows:,} prompts ({', '.join(data.shapes)}), {data.tokens:,} tokens"
-            return text + f"; {data.dropped:,} dropped as too long" * bool(data.dropped)
+            return text + f"; {data.dropped:,} dropped, as too long or missing" * bool(data.dropped)
 
         rl, weighed = self.rl, zip(self.rewards.weights, self.rewards.names, strict=True)
         each = f"{min(self.settings.batch_size, self.data.rows)} prompts x {rl.num_generations}"

@@ -2,21 +2,17 @@
 
 import json
 import pickle
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import xxhash
-
 from outsize.errors import ContextError, InputError
-from outsize.progress import bar
 from outsize.text.chat import ChatTemplate
 from outsize.text.tokenizer import Tokenizer
-from outsize.training.data.dataset import LISTED_DROPS
+from outsize.training.data.reading import RowCounts
 from outsize.training.data.shapes import read_prompt
 from outsize.training.data.shelf import Shelf
-from outsize.training.data.sources import Data, describe, read_rows
+from outsize.training.data.sources import Data, describe
 
 MAX_COLUMNS = 1024
 
@@ -27,15 +23,13 @@ class Prompt(NamedTuple):
     columns: dict[str, Any]
 
 
-class PromptSet:
+class PromptSet(RowCounts):
     """A prompt that is too long is dropped, since cutting it would change the task."""
 
     def __init__(self, folder: Path) -> None:
-        self.rows = self.tokens = self.longest = self.dropped = 0
-        self.shapes = Counter[str]()
+        super().__init__()
+        self.tokens = self.longest = 0
         self.columns: dict[str, None] = {}
-        self.drops: list[str] = []
-        self.digest = ""
         self._shelf = Shelf(folder)
 
     def read(
@@ -46,26 +40,35 @@ class PromptSet:
         template: ChatTemplate,
         longest: int,
         vocab_size: int,
+        variables: Mapping[str, Any] | None = None,
     ) -> None:
-        digest = xxhash.xxh3_128()
-        with bar("Reading", None, " rows") as progress:
-            for place, row in read_rows(data):
-                progress.update()
-                try:
-                    prompt = _encoded(row, columns, tokenizer, template, vocab_size)
-                    if prompt and len(prompt.tokens) <= longest:
-                        digest.update(self._append(prompt))
-                        continue
-                except InputError as error:
-                    raise InputError(f"{place}: {error}") from None
-                self.dropped += 1
-                if len(self.drops) < LISTED_DROPS:
-                    self.drops.append(f"{place}: its prompt has more than {longest:,} tokens")
+        too_long = f"its prompt has more than {longest:,} tokens"
+
+        def add(row: object) -> bytes | str:
+            content, tools, others, own, dropped = read_prompt(row, columns, bool(template))
+            if dropped:
+                return dropped
+            try:
+                if isinstance(content, str):
+                    tokens = tokenizer.encode(content)
+                else:
+                    own = self._chat_variables(own)
+                    tokens = template.prompt(content, tools=tools, variables=own).tokens
+            except ContextError:
+                return too_long
+            if not tokens or max(tokens) >= vocab_size:
+                raise InputError(
+                    "its prompt is empty, or has a token that the model's vocabulary lacks."
+                )
+            if len(tokens) > longest:
+                return too_long
+            return self._append(Prompt(tokens, content, others))
+
+        self._read(data, columns, variables, add)
         if not self.rows:
-            mend = "Raise --max-length, or lower --max-completion-length."
-            cause = f"{self.drops[0]}. {mend}" if self.drops else "It is empty."
-            raise InputError(f"{describe(data)} has no prompt to train on. {cause}")
-        self.digest = digest.hexdigest()
+            cause = f"{self.drops[0]}." if self.drops else "It is empty."
+            mend = " Raise --max-length, or lower --max-completion-length." * (too_long in cause)
+            raise InputError(f"{describe(data)} has no prompt to train on. {cause}{mend}")
 
     def __getitem__(self, row: int) -> Prompt:
         # The file has no name, so it holds only what this process wrote.
@@ -94,25 +97,6 @@ class PromptSet:
         self.longest = max(self.longest, len(prompt.tokens))
         self.shapes["text" if isinstance(prompt.content, str) else "chat"] += 1
         return _json([prompt.tokens, sorted(plain.items())]).encode()
-
-
-def _encoded(
-    row: object,
-    columns: Mapping[str, str],
-    tokenizer: Tokenizer,
-    template: ChatTemplate,
-    vocab: int,
-) -> Prompt | None:
-    content, tools, others = read_prompt(row, columns, bool(template))
-    try:
-        is_text = isinstance(content, str)
-        text = content if isinstance(content, str) else template.text(content, tools=tools)
-        tokens = tokenizer.encode(text, add_special_tokens=is_text)
-    except ContextError:
-        return None
-    if not tokens or max(tokens) >= vocab:
-        raise InputError("its prompt is empty, or has a token that the model's vocabulary lacks.")
-    return Prompt(tokens, content, others)
 
 
 def _json(value: object) -> str:

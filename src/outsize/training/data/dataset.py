@@ -1,35 +1,29 @@
 """A data set, checked and tokenized once into a temporary file, so it need not fit in memory."""
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import xxhash
 
 from outsize.errors import InputError
-from outsize.progress import bar
 from outsize.training.data.example import Example
 from outsize.training.data.masks import Marker
-from outsize.training.data.shapes import Conversation, read_row
+from outsize.training.data.reading import RowCounts
+from outsize.training.data.shapes import Conversation, Text, read_row
 from outsize.training.data.shelf import Shelf
-from outsize.training.data.sources import Data, describe, read_rows
+from outsize.training.data.sources import Data, describe
+from outsize.training.data.token_rows import Tokens
 
-LISTED_DROPS = 20
 _TRAINED, _FIRST = 1 << 30, 1 << 29  # Flags beside a token's id.
 
 
-class Dataset:
-    """Rows are numbered from 0, without those that are dropped."""
-
+class Dataset(RowCounts):
     def __init__(self, folder: Path) -> None:
-        self.rows = self.sequences = self.truncated = self.dropped = 0
+        super().__init__()
+        self.sequences = self.truncated = 0
         self.tokens = self.labels = self.inputs = self.slots = 0
         self.longest = self.largest_row = 0  # In slots.
-        self.shapes = Counter[str]()
-        self.drops: list[str] = []  # The first few: where, and why.
-        self.digest = ""  # Of the tokens and their marks, so how a file was saved does not matter.
         self._shelf = Shelf(folder)
 
     def read(
@@ -40,32 +34,29 @@ class Dataset:
         vocab_size: int,
         variables: Mapping[str, Any] | None = None,
     ) -> None:
-        digest = xxhash.xxh3_128()
-        with bar("Reading", None, " rows") as progress:
-            for place, row in read_rows(data):
-                try:
-                    shape, content = read_row(row, columns, bool(marker.template))
-                    if variables and isinstance(content, Conversation):
-                        content = content._replace(variables=variables)
-                    examples, truncated = marker.mark(content)
-                    if any(example.tokens.max() >= vocab_size for example in examples):
-                        raise InputError("it has a token that the model's vocabulary lacks.")
-                except InputError as error:
-                    raise InputError(f"{place}: {error}") from None
-                self.shapes[shape] += 1
-                progress.update()
-                if examples:
-                    self.truncated += truncated
-                    digest.update(self._append(examples))
-                    continue
-                self.dropped += 1
-                if len(self.drops) < LISTED_DROPS:
-                    reason = "no reply within --max-length" if truncated else "nothing to train"
-                    self.drops.append(f"{place}: {reason}")
+        def add(row: object) -> bytes | str:
+            shape, content = read_row(row, columns, bool(marker.template))
+            self.shapes[shape] += 1
+            if isinstance(content, Text) and content.dropped:
+                return content.dropped
+            if isinstance(content, Conversation):
+                content = content._replace(variables=self._chat_variables(content.variables))
+            examples, truncated = (
+                content.examples(marker.max_length)
+                if isinstance(content, Tokens)
+                else marker.mark(content)
+            )
+            if not examples:
+                return "no reply within --max-length" if truncated else "nothing to train"
+            if any(example.tokens.max() >= vocab_size for example in examples):
+                raise InputError("it has a token that the model's vocabulary lacks.")
+            self.truncated += truncated
+            return self._append(examples)
+
+        self._read(data, columns, variables, add)
         if not self.rows:
             cause = f"Its first row is {self.drops[0]}." if self.drops else "It is empty."
             raise InputError(f"No row of {describe(data)} has a token to train. {cause}")
-        self.digest = digest.hexdigest()
 
     def examples(self, rows: Sequence[int]) -> list[Example]:
         return [example for row in rows for example in self._row(row)]

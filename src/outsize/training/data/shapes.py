@@ -1,12 +1,21 @@
-"""Recognises a row's columns, and makes it a conversation or a text."""
+"""Recognises a row's columns, and makes it a conversation, a text or tokens."""
 
-import json
-import re
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from outsize.errors import InputError
+from outsize.training.data.cells import column_key, structured
+from outsize.training.data.messages import (
+    Turn,
+    as_messages,
+    is_trained,
+    read_tools,
+    read_turns,
+    turn,
+    without_padding,
+)
+from outsize.training.data.row import Row
+from outsize.training.data.token_rows import Tokens, has_mask, read_tokens
 
 # The columns that each shape needs. The first that a row has is taken.
 SHAPES = {
@@ -16,23 +25,18 @@ SHAPES = {
     "Alpaca": ("instruction", "output"),
     "prompt and completion": ("prompt", "completion"),
     "text": ("text",),
+    "tokens": ("input_ids",),
 }
-ROLES = (*(name for names in SHAPES.values() for name in names), "input", "system", "tools")
-MAX_TURNS = 2048
-_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
-_SPEAKERS = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "observation": "tool",
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-}
+ROLES = (
+    *(name for names in SHAPES.values() for name in names),
+    *("input", "history", "system", "tools", "chat_template_kwargs", "kto_tag"),
+)
+_CHATS = ("messages", "conversations")
+_PROMPTS = ("prompt", "user", *_CHATS, "instruction")
 
 
 class Conversation(NamedTuple):
-    turns: list[dict[str, Any]]
+    turns: list[Turn]
     trained: list[int]  # Places of assistant turns.
     tools: Any = None
     variables: Mapping[str, Any] = {}  # chat_template_kwargs.
@@ -41,15 +45,25 @@ class Conversation(NamedTuple):
 class Text(NamedTuple):
     prompt: str
     completion: str
+    dropped: str = ""  # Why there is nothing to train, where the row's columns say so.
+
+
+class PromptRow(NamedTuple):
+    content: str | list[Turn]  # A text to continue, or turns to answer.
+    tools: Any
+    columns: dict[str, Any]  # The row's own, for rewards.
+    variables: Mapping[str, Any] = {}
+    dropped: str = ""
 
 
 def parse_columns(columns: str | Mapping[str, str] | None) -> dict[str, str]:
-    """From `user=question,assistant=answer`."""
+    """From `user=question,assistant=answer`. A name with nothing after its `=` is ignored."""
     pairs: Any = columns or {}
     if isinstance(pairs, str):
-        pairs = dict(pair.partition("=")[::2] for pair in pairs.split(","))
-    named = {_key(role): _key(name) for role, name in pairs.items()}
-    if not all(role in ROLES and name for role, name in named.items()):
+        parts = (pair.partition("=") for pair in pairs.split(","))
+        pairs = {role if equals else "": name for role, equals, name in parts}
+    named = {column_key(role): column_key(name or "") for role, name in pairs.items()}
+    if not all(role in ROLES if name else role for role, name in named.items()):
         raise InputError(
             "--columns must be like user=question,assistant=answer. The names on the left are: "
             f"{', '.join(ROLES)}."
@@ -57,11 +71,16 @@ def parse_columns(columns: str | Mapping[str, str] | None) -> dict[str, str]:
     return named
 
 
+def header_names(columns: Mapping[str, str]) -> Iterable[str]:
+    """The names by which a table's header can be told from a title."""
+    return (*ROLES, "chosen", "rejected", *filter(None, columns.values()))
+
+
 def parse_variables(given: object, name: str = "--chat-template-kwargs") -> dict[str, Any]:
     """The variables for a chat template, from an object or its JSON."""
     try:
-        variables = json.loads(given) if isinstance(given, str) else given
-    except (ValueError, RecursionError):
+        variables = structured(given, name)
+    except InputError:
         variables = given
     if variables is not None and not isinstance(variables, Mapping):
         raise InputError(f'{name} must be a JSON object, like {{"enable_thinking": false}}.')
@@ -69,145 +88,156 @@ def parse_variables(given: object, name: str = "--chat-template-kwargs") -> dict
 
 
 def read_row(
-    row: object, columns: Mapping[str, str], has_template: bool
-) -> tuple[str, Conversation | Text]:
+    given: object, columns: Mapping[str, str], has_template: bool
+) -> tuple[str, Conversation | Text | Tokens]:
     """Also gives the name of the shape."""
-    cells = _cells(row, columns)
-    assert isinstance(row, Mapping)
-    fitting = [s for s, names in SHAPES.items() if all(cells.get(n) is not None for n in names)]
-    asked = [shape for shape, names in SHAPES.items() if columns.keys() & names]
-    if not (shape := next((s for s in fitting if s in asked or not asked), None)):
-        filled = {name: value for name, value in row.items() if value is not None}
-        raise InputError(
-            f"the row has {_listed(filled)}, but needs one of: "
-            f"{'; '.join(' and '.join(SHAPES[shape]) for shape in asked or SHAPES)}. Name other "
-            "columns like --columns user=question,assistant=answer."
-        )
-    return shape, _shaped(shape, cells, has_template)
+    row = Row(given, columns, ROLES)
+    row.check_no_preference()
+    shape = _shape(row)
+    if shape != "text":
+        row.check_no_media()
+    if reason := row.reason_to_drop(shape != "text", shape == "prompt and completion"):
+        return shape, Text("", "", reason)
+    asking = [SHAPES[shape][0], *["input"] * (shape == "Alpaca")]
+    if all(map(row.lacks, asking)):
+        return shape, Text("", "", f"its {asking[0]} is missing")
+    if row[reply := SHAPES[shape][-1]] is None:
+        return shape, Text("", "", f"its {reply} is missing")
+    if shape == "tokens":
+        return shape, read_tokens(row)
+    if shape == "text":
+        return shape, Text("", row.text("text"))
+    if shape == "prompt and completion":
+        return shape, _completed(row)
+    if reply in _CHATS:
+        return shape, _conversation(row, [], read_turns(row[reply], reply))
+    turns = _asked(row, SHAPES[shape][0])
+    if not has_template:
+        return shape, Text(_as_text(row, turns), row.text(reply))
+    return shape, _conversation(row, [], [*turns, turn("assistant", row.text(reply))])
 
 
-def read_prompt(
-    row: object, columns: Mapping[str, str], has_template: bool
-) -> tuple[str | list[dict[str, Any]], Any, dict[str, Any]]:
-    """A text to continue or turns to answer, any tools, and the row's own columns."""
-    cells, shapes = _cells(row, columns), ("prompt", "user", "messages", "conversations")
-    assert isinstance(row, Mapping)
-    asked = [shape for shape in shapes if shape in columns] or shapes
-    if not (shape := next((each for each in asked if cells.get(each) is not None), None)):
-        filled = {name: value for name, value in row.items() if value is not None}
+def read_prompt(given: object, columns: Mapping[str, str], has_template: bool) -> PromptRow:
+    row = Row(given, columns, ROLES)
+    present = [role for role in [r for r in _PROMPTS if r in row.named] or _PROMPTS if role in row]
+    if not present:
         raise InputError(
-            f"the row has {_listed(filled)}, but needs a prompt, as text or as messages. Name "
+            f"the row has {row.listed()}, but needs a prompt, as text or as messages. Name "
             "another column like --columns user=question."
         )
-    content, system = cells[shape], _text(cells, "system")
-    if shape == "prompt" and isinstance(content, str) and _MESSAGES_AS_JSON.match(content):
-        content = _structured(content, shape)
-    if shape == "prompt" and not isinstance(content, list):
-        content = _text(cells, shape)
-    elif shape == "user" and not has_template:
-        content = "\n\n".join(filter(None, [system, _text(cells, shape)])) + "\n\n"
-    else:
-        given = [_turn(shape, _text(cells, shape))] if shape == "user" else content
-        content = _turns(_structured(given, shape), shape)
-        content = content[:-1] if content[1:] and content[-1]["role"] == "assistant" else content
-        content = [_turn("system", system)] * bool(
-            system and content[0]["role"] != "system"
-        ) + content
-    others = {str(name).strip(): value for name, value in row.items() if _key(name) != "prompt"}
-    return content, _structured(cells.get("tools") or None, "tools"), others
-
-
-def _cells(row: object, columns: Mapping[str, str]) -> dict[str, Any]:
-    if not isinstance(row, Mapping):
-        raise InputError('each row must be an object, like {"text": "Hello"}.')
-    cells: dict[str, Any] = {}
-    for name, value in row.items():
-        if cells.setdefault(_key(name), value) is not value and _key(name) in (
-            *ROLES,
-            *columns.values(),
-        ):
-            raise InputError(f"two columns are named {_key(name)}. Rename one.")
-    if missing := [name for name in columns.values() if name not in cells]:
-        raise InputError(f"there is no column {missing[0]}, only {_listed(row)}.")
-    return cells | {role: cells[name] for role, name in columns.items()}
-
-
-def _text(cells: Mapping[str, Any], name: str) -> str:
-    value = cells.get(name)
-    if value is not None and type(value) not in (str, int, float):
-        raise InputError(f"{name} must be text, not {type(value).__name__}.")
-    return "" if value is None else str(value)
-
-
-def _shaped(shape: str, cells: Mapping[str, Any], has_template: bool) -> Conversation | Text:
-    text = partial(_text, cells)
-    context: list[dict[str, Any]] = []
-    if shape == "text":
-        return Text("", text("text"))
-    if shape == "prompt and completion":
-        if not isinstance(cells["prompt"], list):
-            return Text(text("prompt"), text("completion"))
-        context = _turns(cells["prompt"], "prompt")
-        reply = cells["completion"]
-        reply = reply if isinstance(reply, list) else [_turn("assistant", text("completion"))]
-        turns = _turns(reply, "completion")
-    elif shape in ("messages", "ShareGPT"):
-        (name,) = SHAPES[shape]
-        turns = _turns(_structured(cells[name], name), name)
-    else:
-        question, answer = map(text, SHAPES[shape])
-        question = "\n\n".join(filter(None, [question, text("input") if shape == "Alpaca" else ""]))
+    row.check_no_media()
+    others = {str(name).strip(): x for name, x in row.given.items() if column_key(name) != "prompt"}
+    if not (role := next((role for role in present if not row.lacks(role)), None)):
+        return PromptRow("", None, others, dropped=f"its {present[0]} is missing")
+    if role in ("user", "instruction"):
+        turns = _asked(row, role)
         if not has_template:
-            return Text("\n\n".join(filter(None, [text("system"), question, ""])) + "\n\n", answer)
-        turns = [_turn("user", question), _turn("assistant", answer)]
-    if text("system") and (context or turns)[0]["role"] != "system":
-        context.insert(0, _turn("system", text("system")))
-    trained = [
-        place
-        for place, turn in enumerate(turns, len(context))
-        if turn["role"] == "assistant"
-        and turn.get("weight") != 0
-        and (turn.get("content") or turn.get("tool_calls"))
-    ]
-    return Conversation(context + turns, trained, _structured(cells.get("tools") or None, "tools"))
+            return PromptRow(_as_text(row, turns), None, others)
+    elif messages := row[role] if role in _CHATS else as_messages(row[role]):
+        turns = read_turns(messages, role)
+        turns = turns[:-1] if turns[1:] and turns[-1]["role"] == "assistant" else turns
+    else:
+        return PromptRow(_plain_prompt(row), None, others)
+    chat = _conversation(row, turns, [])
+    return PromptRow(chat.turns, chat.tools, others, chat.variables)
 
 
-def _turns(messages: object, name: str) -> list[dict[str, Any]]:
-    if not isinstance(messages, Sequence) or not 0 < len(messages) <= MAX_TURNS:
-        raise InputError(f"{name} must be a list of 1 to {MAX_TURNS:,} messages.")
-    turns = []
-    for message in messages:
-        given = message.items() if isinstance(message, Mapping) else ()
-        turn = {_key(field): value for field, value in given if value is not None}
-        speaker = turn.pop("from", turn.get("role"))
-        if _key(speaker) not in _SPEAKERS:
-            raise InputError(
-                f"each of {name} needs a role of system, user, assistant or tool, not "
-                f"{str(speaker)[:40]!r}."
-            )
-        if "value" in turn:
-            turn.setdefault("content", turn.pop("value"))
-        if "content" not in turn and not turn.get("tool_calls"):
-            raise InputError(f"a message of {name} has no content.")
-        turns.append(turn | {"role": _SPEAKERS[_key(speaker)]})
-    return turns
+def _shape(row: Row) -> str:
+    """Shapes whose cells are filled come before those whose columns are merely there."""
+    named = [shape for shape, names in SHAPES.items() if row.named.keys() & names]
+    if has_mask(row) and not named:
+        return "tokens"
+    present = [shape for shape in named or SHAPES if all(name in row for name in SHAPES[shape])]
+    if not present:
+        raise InputError(
+            f"the row has {row.listed()}, but needs one of: "
+            f"{'; '.join(' and '.join(SHAPES[shape]) for shape in named or SHAPES)}. Name other "
+            "columns like --columns user=question,assistant=answer."
+        )
+
+    def is_filled(role: str) -> bool:
+        return not row.lacks(role) if role in _CHATS else row[role] is not None
+
+    return next((shape for shape in present if all(map(is_filled, SHAPES[shape]))), present[0])
 
 
-def _turn(role: str, content: str) -> dict[str, Any]:
-    return {"role": role, "content": content}
+def _asked(row: Row, role: str) -> list[Turn]:
+    """The history, and then the question."""
+    parts = row.text(role), row.text("input") if role == "instruction" else ""
+    return [*_history(row), turn("user", "\n\n".join(filter(None, parts)))]
 
 
-def _structured(value: Any, name: str) -> Any:
-    """A CSV cell holds its list as JSON."""
+def _history(row: Row) -> list[Turn]:
+    """Alpaca's pairs of a question and its reply, or messages. Mere text is something else."""
+    history = row["history"]
+    if isinstance(history, str) and history.lstrip().startswith(
+        ("[[", "[(", "[{", "[array(", "['{")
+    ):
+        history = structured(history, "history")
+    if not isinstance(history, list) or not history:
+        return []
+    if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        history = [
+            each
+            for asked, said in history
+            for each in (turn("user", asked), turn("assistant", said))
+        ]
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} must be a list, or a list written as JSON.") from error
+        return read_turns(history, "history")
+    except InputError as error:
+        raise row.refusal(
+            "history", f"history must be [question, reply] pairs, or {error}"
+        ) from None
 
 
-def _key(name: object) -> str:
-    return str(name).strip().lower()
+def _as_text(row: Row, turns: list[Turn]) -> str:
+    """A prompt for a model with no chat template."""
+    parts = [row.text("system"), *(str(each.get("content", "")) for each in turns)]
+    return "\n\n".join(filter(None, parts)) + "\n\n"
 
 
-def _listed(row: Mapping[Any, Any]) -> str:
-    return ", ".join(repr(str(name)[:40]) for name in list(row)[:12]) or "no values"
+def _plain_prompt(row: Row) -> str:
+    prompt = row.text("prompt")
+    lost = "system" if row.text("system").strip() not in prompt else None
+    if lost := lost or ("history" if _history(row) else None):
+        raise row.refusal(
+            lost,
+            f"the row has {lost}, but a prompt of plain text is taken as it is. To make a chat, "
+            "name it like --columns user=prompt,assistant=completion.",
+        )
+    return prompt
+
+
+def _completed(row: Row) -> Conversation | Text:
+    """Outside a table, text is taken for messages only if both cells hold them."""
+    cells = row["prompt"], row["completion"]
+    prompt, completion = map(as_messages, cells)
+    if not row.is_table and not (prompt and completion):
+        prompt, completion = (None if isinstance(x, str) else as_messages(x) for x in cells)
+    if prompt is None and completion is None:
+        return Text(_plain_prompt(row), row.text("completion"))
+    if completion is None:
+        completion = [turn("assistant", row.text("completion"))]
+    turns = read_turns(completion, "completion")
+    if prompt is not None:
+        context = read_turns(prompt, "prompt")
+    elif turns[0]["role"] == "assistant":
+        context = _asked(row, "prompt")
+    else:
+        context = []
+    # Preference data often repeats the prompt at the start of each reply.
+    repeated = len(context) * (turns[: len(context)] == context and len(turns) > len(context))
+    return _conversation(row, context, turns[repeated:])
+
+
+def _conversation(row: Row, context: list[Turn], turns: list[Turn]) -> Conversation:
+    """Only `turns` may be trained."""
+    if row.text("system") and (context or turns)[0]["role"] != "system":
+        context = [turn("system", row.text("system")), *context]
+    trained = [place for place, each in enumerate(turns, len(context)) if is_trained(each)]
+    tools = read_tools(row[row.filled("tools", "functions") or "tools"])
+    if tools or any("tool_calls" in each for each in context + turns):
+        written = as_messages(row[row.filled(*_CHATS, "prompt") or "prompt"]) or []
+        tools = without_padding(context + turns, tools, written)
+    variables = parse_variables(row["chat_template_kwargs"], "chat_template_kwargs")
+    return Conversation(context + turns, trained, tools, variables)

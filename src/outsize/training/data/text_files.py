@@ -1,36 +1,41 @@
-"""Rows of JSON, JSON Lines and CSV, read a little at a time, each with the line it starts on."""
+"""Text files read a little at a time, and the rows of JSON and JSON Lines in them."""
 
 import codecs
-import csv
 import gzip
 import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import chain
+from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 from outsize.errors import InputError
+from outsize.files import json_fault
 from outsize.sizes import MIB
+from outsize.training.data.header import Header
 
 MAX_ROW_LETTERS = 8 * MIB
 _CHUNK_LETTERS = 1 << 18
-_SEPARATORS = ",;\t|"
+_MAX_COLUMNS = 256  # Of a table that is stored by columns.
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # Joined files keep their byte order marks.
 
 Rows = Iterator[tuple[str, Any]]  # Where each row is, and the row.
 
 
-def json_rows(path: Path) -> Rows:
-    """Objects one after another, or in one array."""
-    with _open_text(path) as file:
+def json_rows(path: Path, header: Header) -> Rows:
+    """Objects one after another, in one array, or in one object that is the whole table."""
+    if path.is_file() and (table := _object_rows(path, header)):
+        yield from table
+        return
+    with open_text(path) as file:
         stream = _JsonStream(file, path)
         if not stream.skip("["):
             while stream.more():
                 yield stream.value()
+                stream.skip(",")
             return
         while not stream.skip("]"):
             if not stream.more():
@@ -41,48 +46,99 @@ def json_rows(path: Path) -> Rows:
             raise InputError(f"{stream.place}: each row must be an object, not an array.")
 
 
-def csv_rows(path: Path) -> Rows:
-    with _open_text(path) as file:
-        lines, skipped = _bounded_lines(file, path), 0
-        for header in lines:
-            if header.strip(f'{_SEPARATORS} "\n') and not header.lower().startswith("sep="):
-                break
-            skipped += 1
-        else:
-            return
-        separator = max(_SEPARATORS, key=re.sub(r'"[^"]*"', "", header).count)
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LETTERS))
-        spaced = f"{separator} " in header
-        reader = csv.reader(
-            chain([header], lines), delimiter=separator, skipinitialspace=spaced, strict=True
-        )
-        line = skipped + 1
-        try:
-            names = next(reader)
-            line = skipped + reader.line_num + 1
-            for cells in reader:
-                place, line = f"{path}, line {line}", skipped + reader.line_num + 1
-                if any(cell.strip() for cell in cells):
-                    yield place, _csv_row(names, cells, place)
-        except csv.Error as error:
+def numbered(name: object, rows: Iterable[Any]) -> Rows:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
+
+
+class _Member(NamedTuple):
+    """An array or object in the file's one object."""
+
+    offset: int  # In characters.
+    is_object: bool
+    first: Any
+    length: int
+
+
+def _object_rows(path: Path, header: Header) -> Rows | None:
+    """For a file that is a table in one of pandas' orientations, or an array under some key.
+
+    Columns are read side by side, each from its own place in the file, so any size will do."""
+    try:
+        members, has_others = _outline(path)
+    except InputError:
+        return None  # Reading it as rows will name the fault.
+
+    def items(name: str) -> Iterator[Any]:
+        return (value for _, value in _items(path, members[name].offset))
+
+    if header.count(members):
+        kinds = {(each.is_object, each.length) for each in members.values()}
+        # One row may be all lists too: of messages, or of tokens.
+        is_table = any(x.is_object or isinstance(x.first, str | list) for x in members.values())
+        is_table &= not has_others and len(kinds) == 1 and len(members) <= _MAX_COLUMNS
+        return numbered(path, _columns_as_rows(path, members)) if is_table else None
+    if {"columns", "data"} <= members.keys() and isinstance(members["data"].first, list):
+        names = list(items("columns"))
+        return numbered(path, (_paired(path, names, cells) for cells in items("data")))
+    lists = [
+        name
+        for name, each in members.items()
+        if not each.is_object and isinstance(each.first, dict) and header.count(each.first)
+    ]
+    if len(lists) == 1:
+        return numbered(path, items(lists[0]))
+    if members and all(each.is_object for each in members.values()) and not has_others:
+        if all(map(str.isdigit, members)):  # Keyed by the index.
+            return numbered(path, (row for _, row in _items(path, 0)))
+        if len(members) <= _MAX_COLUMNS:
+            return numbered(path, _columns_as_rows(path, members))
+    return None
+
+
+def _outline(path: Path) -> tuple[dict[str, _Member], bool]:
+    """The arrays and objects in a file that is one object, and whether it has other values."""
+    members: dict[str, _Member] = {}
+    has_others = False
+    with open_text(path) as file:
+        stream = _JsonStream(file, path)
+        for name in stream.entries() if stream.peek() == "{" else ():
+            if (opening := stream.peek()) not in ("[", "{"):
+                stream.value()
+                has_others = True
+                continue
+            offset, values = stream.offset, (stream.value()[1] for _ in stream.entries())
+            first = list(islice(values, 1))
+            length = len(first) + sum(1 for _ in values)
+            if len(members) <= _MAX_COLUMNS:
+                members[name] = _Member(offset, opening == "{", next(iter(first), None), length)
+        return ({} if stream.more() else members), has_others
+
+
+def _items(path: Path, offset: int) -> Iterator[tuple[str, Any]]:
+    with open_text(path) as file:
+        while offset and (skipped := file.read(min(offset, _CHUNK_LETTERS))):
+            offset -= len(skipped)
+        stream = _JsonStream(file, path)
+        for key in stream.entries():
+            yield key, stream.value()[1]
+
+
+def _columns_as_rows(path: Path, members: Mapping[str, _Member]) -> Iterator[dict[str, Any]]:
+    for cells in zip_longest(*(_items(path, each.offset) for each in members.values())):
+        if None in cells or len({key for key, _ in cells}) > 1:
             raise InputError(
-                f"{path}, line {line}: this is not valid CSV ({error}). Check its quotes."
-            ) from error
+                f'{path} has columns that differ in their rows. Save it with orient="records".'
+            )
+        yield {name: value for name, (_, value) in zip(members, cells, strict=True)}
 
 
-def _csv_row(names: list[str], cells: list[str], place: str) -> dict[str, str]:
-    named = [name for name in names if name.strip()]
-    if len(set(named)) < len(named):
-        raise InputError(f"{place}: the header names a column twice. Rename one.")
-    if any(map(str.strip, cells[len(names) :] + names[len(cells) :])):
-        raise InputError(
-            f"{place}: the row has {len(cells)} cells, but the header has {len(names)}. Put "
-            "quotes round any cell that holds the separator or a line break."
-        )
-    return {name: cell for name, cell in zip(names, cells, strict=False) if name.strip()}
+def _paired(path: Path, names: list[Any], cells: Any) -> dict[str, Any]:
+    if not isinstance(cells, list) or len(cells) != len(names):
+        raise InputError(f"{path} has a row in data that does not match its columns. Mend it.")
+    return dict(zip(map(str, names), cells, strict=True))
 
 
-def _bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
+def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_LETTERS + 1), ""), 1):
         if len(line) > MAX_ROW_LETTERS:
             raise _too_long(f"{path}, line {number}")
@@ -93,26 +149,52 @@ class _JsonStream:
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file, self._path = file, path
         self._text, self._at, self._line = "", 0, 1
+        self._before = 0  # Characters that are no longer in `_text`.
         self._decoder = json.JSONDecoder()
 
     @property
     def place(self) -> str:
         return f"{self._path}, line {self._line}"
 
+    @property
+    def offset(self) -> int:
+        return self._before + self._at
+
     def more(self) -> bool:
+        """Passes over space, and over lines that are comments or Markdown's fences."""
         while True:
             spaces = _SPACE.match(self._text, self._at)
             assert spaces
             self._advance(spaces.end())
-            if self._at < len(self._text) or not self._read():
-                return self._at < len(self._text)
+            if self._text[self._at : self._at + 1] not in ("", "/", "#", "`"):
+                return True
+            if (end := self._text.find("\n", self._at)) >= 0:
+                self._advance(end)
+            elif len(self._text) - self._at > MAX_ROW_LETTERS:
+                raise _too_long(self.place)
+            elif not self._read():
+                return False
+
+    def peek(self) -> str:
+        return self._text[self._at] if self.more() else ""
 
     def skip(self, mark: str) -> bool:
-        found = self.more() and self._text[self._at] == mark
+        found = self.peek() == mark
         self._at += found
         return found
 
+    def entries(self) -> Iterator[str]:
+        """The next object's keys, or "" for each item of an array. The caller reads each value."""
+        closing = "}" if self.skip("{") else "]" * self.skip("[")
+        while not self.skip(closing):
+            key = self.value()[1] if closing == "}" else ""
+            if not isinstance(key, str) or (closing == "}" and not self.skip(":")):
+                raise InputError(f"{self.place}: this is not valid JSON. Mend it.")
+            yield key
+            self.skip(",")
+
     def value(self) -> tuple[str, Any]:
+        self.more()
         place = self.place
         while True:
             try:
@@ -123,13 +205,15 @@ class _JsonStream:
                     raise _too_long(place) from None
                 if cut and self._read():
                     continue
-                reason = error.msg.removesuffix(" at").removesuffix(" starting")
                 raise InputError(
-                    f"{place}: this row is not valid JSON ({reason}). Mend or remove it."
+                    f"{place}: this row is not valid JSON ({json_fault(error)}). Mend or remove it."
                 ) from None
             except (RecursionError, ValueError):
                 raise InputError(f"{place}: this row's JSON is too deep or too large.") from None
-            self._advance(end)
+            length = end - self._at
+            if end > len(self._text) - 3 and isinstance(value, int | float) and self._read():
+                continue  # The number may go on.
+            self._advance(self._at + length)
             return place, value
 
     def _advance(self, end: int) -> None:
@@ -139,12 +223,13 @@ class _JsonStream:
     def _read(self) -> bool:
         rest = self._text[self._at :]
         more = self._file.read(max(_CHUNK_LETTERS, min(len(rest), MAX_ROW_LETTERS + 1 - len(rest))))
+        self._before += self._at
         self._text, self._at = rest + more, 0
         return bool(more)
 
 
 @contextmanager
-def _open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path) -> Iterator[TextIO]:
     """Bytes that are not UTF-8 become surrogates, so that their row can be named."""
     try:
         with path.open("rb") as raw:
