@@ -1,8 +1,11 @@
 """Rewards and prompts, as users give them."""
 
 import json
+from pathlib import Path
 
+import pandas
 import pytest
+import trl
 from support import tiny, tuning
 from support.rewarding import PROMPTS, STEPS, signature, varied
 from trl.rewards import think_format_reward
@@ -31,6 +34,13 @@ def samples(out):
         ("7, or 8", 7, 0),
         ("seven", 7, 0),
         ("7", None, None),
+        ("7", float("nan"), None),
+        ("1,200", "1.20E+03", 1),
+        ("12.5", "12,5", 1),
+        ("12,5", "12,5", 1),
+        ("5", "12,5", 0),
+        ("1234.5", "1.234,5", 1),
+        ("1234", "1\N{NO-BREAK SPACE}234", 1),
     ],
 )
 def test_the_final_number(text, answer, reward):
@@ -159,6 +169,8 @@ def test_every_way_to_give_a_chat_agrees_and_has_one_bos(tiny_folder, call, tmp_
         ({"temperature": 0}, "completions have to differ"),
         ({"max_completion_length": 640}, "leaves no room for a prompt"),
         ({"data": [{"question": "?"}]}, "row 1: the row has 'question'.* --columns user=question"),
+        ({"data": [{"prompt": "x", "image": "cat.png"}]}, "only text can be trained"),
+        ({"chat_template_kwargs": "thinking=no"}, "must be a JSON object"),
         ({"data": [{"prompt": "x" * 700}]}, "has no prompt to train on"),
     ],
 )
@@ -166,3 +178,48 @@ def test_refusals(options, message, tiny_folder, tmp_path):
     given = ONE_STEP | {"data": PROMPTS, "reward": varied, "out": tmp_path / "out"} | options
     with pytest.raises(OutsizeError, match=message):
         outsize.rl(tiny_folder, **given)
+
+
+@pytest.mark.parametrize(
+    ("code", "complaint"),
+    [
+        ("def f(completions): sys.exit(0)", r"The reward f called sys.exit(0)"),
+        ("async def f(completions): sys.exit()", r"The reward f called sys.exit()"),
+        ("def f(completions): return map(sys.exit, [0])", r"The reward f called sys.exit(0)"),
+        ("sys.exit(0)", "called sys.exit(0) while it was imported"),
+    ],
+)
+def test_a_reward_that_exits_has_failed(code, complaint, tiny_folder, call, tmp_path):
+    (tmp_path / "exits.py").write_text(f"import sys\n{code}\n")
+    data = tuning.write_jsonl(tmp_path / "rows.jsonl", PROMPTS[:1])
+    given = "--data", data, "--reward", f"{tmp_path}/exits.py:f", "--max-completion-length=1"
+    run = call("rl", tiny_folder, *given, "--out", tmp_path / "out")
+    assert run.code == 1
+    assert complaint in run.err
+
+
+def test_thinking_is_turned_off_for_the_run_or_for_a_row(save, call, tmp_path):
+    folder = save(tiny.random_model())
+    template = Path(trl.__file__).with_name("chat_templates") / "qwen3.jinja"
+    (folder / "chat_template.jinja").write_text(template.read_text())
+    rows = [{"user": "a"}, {"user": "b", "chat_template_kwargs": {"enable_thinking": False}}]
+    rows.append({"user": "c", "chat_template_kwargs": {"enable_thinking": True}})
+    data = tuning.write_jsonl(tmp_path / "rows.jsonl", rows)
+
+    def closed(*flags):
+        given = "--data", data, "--reward=regex:a", "--out", tmp_path / "out", "--dry-run"
+        shown = call("rl", folder, *given, *flags).out
+        return ["</think>" in prompt for prompt in shown.split("<|im_start|>user")[1:]]
+
+    assert closed() == [False, True, False]
+    flags = '--chat-template-kwargs={"enable_thinking": false}', '--chat-template-kwargs={"x": 1}'
+    assert closed(*flags) == [True, True, False]
+
+
+def test_prompts_as_pandas_saves_them(tiny_folder, tmp_path):
+    turns = [{"role": role, "content": role} for role in ("user", "assistant", "user")]
+    pandas.DataFrame({"prompt": [None, turns]}).to_csv(tmp_path / "a.csv")
+    alpaca = [{"instruction": "user", "input": float("nan"), "history": [["user", "assistant"]]}]
+    for n, data in enumerate([tmp_path / "a.csv", alpaca]):
+        out = outsize.rl(tiny_folder, data, varied, tmp_path / str(n), **ONE_STEP)
+        assert samples(out)[0]["prompt"] == turns

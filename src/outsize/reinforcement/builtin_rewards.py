@@ -1,5 +1,6 @@
 """The rewards that need no code."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal
@@ -10,10 +11,15 @@ from outsize.errors import InputError
 # A minus that follows a letter, digit or bracket is a hyphen or a subtraction.
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+)")
 
+# Whole cells, as a spreadsheet saves a number.
+_EXPONENT = re.compile(r"-?\d+(?:[.,]\d+)?[eE][-+]\d{1,3}")
+_SPACED = re.compile(r"-?\d{1,3}(?:[\xa0\u202f]\d{3})+(?:[.,]\d+)?")
+_DECIMAL_COMMA = re.compile(r"-?(?:\d{1,3}(?:\.\d{3})+,\d+|\d+,(?!\d{3}$)\d+|0,\d+)")
+
 
 def final_number(text: object) -> Decimal | None:
     if isinstance(text, float):
-        return Decimal(repr(text))
+        return None if math.isnan(text) else Decimal(repr(text))
     numbers = _NUMBER.findall(str(text).replace("\N{MINUS SIGN}", "-"))
     return Decimal(numbers[-1].replace(",", "")) if numbers else None
 
@@ -28,11 +34,24 @@ def number_reward(column: str) -> Callable[..., list[float | None]]:
                 f"there is no column {column}. Name another like --reward number:NAME."
             )
         return [
-            None if answer is None else float(final_number(_text(completion)) == answer)
-            for completion, answer in zip(completions, map(final_number, answers), strict=True)
+            _same_number(_text(completion), answer)
+            for completion, answer in zip(completions, answers, strict=True)
         ]
 
     return number
+
+
+def _same_number(completion: str, answer: object) -> float | None:
+    cell = str(answer).strip()
+    if _EXPONENT.fullmatch(cell):
+        answer = f"{Decimal(cell.replace(',', '.')):f}"
+    elif _SPACED.fullmatch(cell):
+        answer = cell = "".join(cell.split())
+    if _DECIMAL_COMMA.fullmatch(cell):  # The completion may then have one too.
+        answer = cell.replace(".", "").replace(",", ".")
+        completion = re.sub(r"(?<=\d),(?=\d)", ".", completion)
+    expected = final_number(answer)
+    return None if expected is None else float(final_number(completion) == expected)
 
 
 def regex_reward(pattern: str) -> Callable[..., list[float]]:

@@ -2,11 +2,12 @@
 
 import asyncio
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -72,7 +73,7 @@ def _find(reward: object, load: Callable[[str], ModuleType]) -> Callable[..., An
 def _load(place: str) -> ModuleType:
     """A file may import its neighbours, as when it is run."""
     path = Path(place).expanduser().absolute()
-    is_file = place.endswith(".py")
+    is_file = place.lower().endswith(".py")
     if is_file and not path.is_file():
         raise InputError(f"There is no file {path}. Check its name.")
     if (folder := str(path.parent if is_file else Path.cwd())) not in sys.path:
@@ -80,11 +81,16 @@ def _load(place: str) -> ModuleType:
     try:
         if not is_file:
             return importlib.import_module(place)
-        spec = importlib.util.spec_from_file_location(f"outsize_rewards_{path.stem}", path)
+        loader = importlib.machinery.SourceFileLoader(f"outsize_rewards_{path.stem}", str(path))
+        spec = importlib.util.spec_from_loader(loader.name, loader)
         assert spec
-        assert spec.loader
         sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        loader.exec_module(module)
+    except SystemExit as error:
+        raise RewardError(
+            f"{place} called sys.exit({error.code!r}) while it was imported. Put that code under "
+            '`if __name__ == "__main__":`.'
+        ) from error
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
             raise InputError(f"There is no module {place}. --reward must be {_FORMS}.") from None
@@ -115,13 +121,16 @@ def _call(name: str, function: Callable[..., Any], arguments: Mapping[str, Any])
         if inspect.iscoroutine(result):
             with ThreadPoolExecutor(1) as thread:  # In a notebook, this one has a loop already.
                 result = thread.submit(asyncio.run, result).result()
-        return list(result) if inspect.isgenerator(result) else result
+        return list(result) if isinstance(result, Iterator) else result
     except InputError as error:
         raise RewardError(f"The reward {name} failed: {error}") from None
-    except Exception as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # An exit, even with status 0, must not pass for success.
+        is_exit = isinstance(error, SystemExit)
+        deed = f"called sys.exit({error})" if is_exit else f"raised {type(error).__name__}"
         raise RewardError(
-            f"The reward {name} raised {type(error).__name__}. Mend it, and run the same command "
-            "to carry on."
+            f"The reward {name} {deed}. Mend it, and run the same command to carry on."
         ) from error
 
 
