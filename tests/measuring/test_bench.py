@@ -4,6 +4,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from xml.etree import ElementTree
 
+import pandas
 import pytest
 
 from outsize import OutsizeError
@@ -16,6 +17,12 @@ AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
 2023-11-16 18:16:00.0000000,8,1
 2023-11-16 18:16:00.1000000,400,20
 """
+
+
+def timed(*times):
+    return "time;input tokens;output tokens\n" + "".join(
+        f"{each};1,200;3.0E+01\n" for each in times
+    )
 
 
 class Plain(BaseHTTPRequestHandler):
@@ -60,7 +67,8 @@ def trace(tmp_path):
 
 @pytest.mark.usefixtures("quick_probes")
 def test_speeds_beside_their_rooflines(call, tiny_folder):
-    given = "--prompt-tokens=40", "--context=20", "--batch=1,3", "--rounds=1", "--weights=q8"
+    given = "--prompt-tokens=40", "--context=20", "--batch=1", "--batch=3", "--rounds=1"
+    given += "--weights=q4", "--weights=q8"
     report = json.loads(call("bench", tiny_folder, *given, "--json").out)
     assert [line["work"] for line in report["lines"]] == [
         "Prefill of 40",
@@ -75,7 +83,14 @@ def test_speeds_beside_their_rooflines(call, tiny_folder):
 
 
 def test_a_trace_against_a_plain_server(call, url, trace, tmp_path):
-    given = "--requests=2", "--rate=50,100", "--ttft=50ms", "--plot", tmp_path / "plot.svg"
+    given = (
+        "--requests=2",
+        "--rate=50",
+        "--rate=100",
+        "--ttft=50ms",
+        "--plot",
+        tmp_path / "plot.svg",
+    )
     run = call("bench", "--url", url, "--trace", trace, *given, "--json")
     assert run.code == 0
     assert "does not take ignore_eos" in run.err
@@ -124,10 +139,45 @@ def test_traces_as_people_save_them(tmp_path, name, text):
 
 
 @pytest.mark.parametrize(
+    "times",
+    [
+        ("11/16/2023 11:59:00 PM", "11/17/2023 12:00:00 AM", "11/17/2023 12:02:00 AM"),
+        ("30.11.23 23:59", "01.12.23 00:00", "01.12.23 00:02"),
+        ("1/2/2024 9:59", "1/2/2024 10:00", "1/2/2024 10:02"),
+        ("2023/11/16 18:15:01.5", "2023/11/16 18:16:01.5", "2023/11/16 18:18:01.5"),
+        ("16-Nov-23 18:15:01", "16-Nov-23 18:16:01", "16-Nov-23 18:18:01"),
+        ("Nov 16, 2023 6:15 PM", "Nov 16, 2023 6:16 PM", "Nov 16, 2023 6:18 PM"),
+        ("59:46.7", "00:46.7", "02:46.7"),
+        ("23:59:30", "0:00:30", "0:02:30"),
+        ("45246.75", "45246.750694444", "45246.752083333"),
+        ("45246", "45306", "45426"),
+        ("0,5", "60,5", "180,5"),
+    ],
+    ids=lambda times: times[0],
+)
+def test_times_as_a_spreadsheet_saves_them(times, trace):
+    trace.write_text(f"A title\n{timed(*times)}Total;3600;90\n")
+    expected = [pytest.approx(Arrival(seconds, 1200, 30), abs=1e-3) for seconds in (0, 60, 180)]
+    assert traces.read_trace(trace, None, 1) == expected
+
+
+@pytest.mark.filterwarnings("ignore:The default formatting of datetime")
+@pytest.mark.parametrize("kind", ["csv", "json", "parquet", "excel"])
+def test_a_trace_as_pandas_saves_it(kind, trace):
+    path = trace.with_name(f"saved.{kind.replace('excel', 'xlsx')}")
+    getattr(pandas.read_csv(trace, parse_dates=["TIMESTAMP"]), f"to_{kind}")(path)
+    expected = [pytest.approx(each, abs=1e-3) for each in traces.read_trace(trace, None, 1)]
+    assert traces.read_trace(path, None, 1) == expected
+
+
+@pytest.mark.parametrize(
     ("text", "complaint"),
     [
         (AZURE.replace(",400,", ",1.400,"), "line 4: a length must be a whole number"),
         (AZURE.replace("2023-11-16 18:16:00.0", "11/16/23 0"), "line 3: a time must be"),
+        (timed("1/2/24 23:59", "2/2/24 0:00", "2/2/24 0:01"), "line 3: .* day or its month first"),
+        (timed("13/1/24 1:00", "1/13/24 1:00", "1/13/24 1:00"), "line 3: a time must be"),
+        (timed("1,000", "2,500", "3,250"), "line 2: the comma .* decimals or thousands"),
         (AZURE.replace("Generated", "Made"), "needs one column for its reply"),
         ("TIMESTAMP,ContextTokens,GeneratedTokens\n", "must have from 1 to"),
     ],

@@ -2,13 +2,15 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
-from datetime import UTC, datetime
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from outsize.errors import InputError
+from outsize.measuring.times import read_times
+from outsize.training.data.header import squashed
 from outsize.training.data.sources import read_rows
 
 MOST_REQUESTS = 1_000_000
@@ -26,6 +28,9 @@ _COLUMNS = {
     ),
 }
 
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}([, '][0-9]{3})+(\.0{1,2})?")
+_LENGTH = re.compile(r"[0-9]{1,9}(\.0{1,2})?|[0-9](\.[0-9]*)?[eE]\+?[0-9]{1,2}")
+
 
 class Arrival(NamedTuple):
     seconds: float  # After the first.
@@ -35,13 +40,20 @@ class Arrival(NamedTuple):
 
 def read_trace(path: Path, limit: int | None, scale: float) -> list[Arrival]:
     """Its first `limit` rows in order of time, with their lengths times `scale`."""
-    if not path.is_file():
+    if not (path.exists() or Path(str(path).rpartition(":")[0]).is_file()):  # FILE:SHEET
         raise InputError(f"There is no file {path}. Check its name.")
-    rows = islice(read_rows(path), min(limit or math.inf, MOST_REQUESTS + 1))  # type: ignore[arg-type]
-    arrivals = sorted((_arrival(place, row, scale) for place, row in rows), key=lambda a: a.seconds)
-    if not 0 < len(arrivals) <= MOST_REQUESTS:
+    rows = read_rows(path, chain(*_COLUMNS.values()))
+    times, lengths, unit = [], [], 1.0
+    for place, row in islice(rows, min(limit or MOST_REQUESTS + 1, MOST_REQUESTS + 1)):
+        time, *counts = _cells(place, row)
+        lengths.append([_length(place, count, scale) for count in counts])
+        times.append((place, time))
+        unit = 1e-3 if "hash_ids" in row else unit  # Mooncake's traces count milliseconds.
+    if not 0 < len(times) <= MOST_REQUESTS:
         raise InputError(f"{path} must have from 1 to {MOST_REQUESTS:,} requests. See --requests.")
-    return [each._replace(seconds=each.seconds - arrivals[0].seconds) for each in arrivals]
+    seconds = read_times(times, unit)
+    arrivals = (Arrival(time, *own) for time, own in zip(seconds, lengths, strict=True))
+    return sorted(arrivals, key=lambda arrival: arrival.seconds)
 
 
 def at_rate(arrivals: Sequence[Arrival], rate: float) -> list[Arrival]:
@@ -52,41 +64,27 @@ def at_rate(arrivals: Sequence[Arrival], rate: float) -> list[Arrival]:
     return [each._replace(seconds=each.seconds * stretch) for each in arrivals]
 
 
-def _arrival(place: str, row: Any, scale: float) -> Arrival:
-    cells = (
-        [(re.sub(r"[\W_]", "", name.lower()), value) for name, value in row.items()]
-        if isinstance(row, dict)
-        else []
-    )
-    found = {}
+def _cells(place: str, row: Any) -> list[str]:
+    """The text of its time, and of its two lengths."""
+    cells = [(squashed(name), x) for name, x in row.items()] if isinstance(row, dict) else []
+    found = []
     for role, names in _COLUMNS.items():
         if len(values := [value for name, value in cells if name in names]) != 1:
             raise InputError(
                 f"{place}: a request needs one column for its {role}, and has {len(values)}. Name "
                 "them TIMESTAMP, ContextTokens and GeneratedTokens."
             )
-        found[role] = str(values[0]).strip()
-    lengths = (_length(place, found[role], scale) for role in ("prompt", "reply"))
-    return Arrival(_seconds(place, found["time"]), *lengths)
+        found.append(unicodedata.normalize("NFKC", str(values[0])[:100]).strip())
+    return found
 
 
 def _length(place: str, text: str, scale: float) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}(\.0{1,2})?", text) or float(text) * scale > MOST_TOKENS:
+    """1.400 may be either of two numbers, and so is refused."""
+    digits = re.sub(r"[, ']", "", text) if _THOUSANDS.fullmatch(text) else text.replace(",", ".")
+    length = float(digits) if _LENGTH.fullmatch(digits) else math.nan
+    if not length.is_integer() or length * scale > MOST_TOKENS:
         raise InputError(
             f"{place}: a length must be a whole number of tokens up to {MOST_TOKENS:,}, "
             f"in plain digits, not {text[:40]!r}."
         )
-    return max(1, round(float(text) * scale))
-
-
-def _seconds(place: str, text: str) -> float:
-    if re.fullmatch(r"[0-9]{1,15}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?", text):
-        return float(text)
-    try:
-        moment = datetime.fromisoformat(text)
-    except ValueError:
-        raise InputError(
-            f"{place}: a time must be seconds like 4.5, or a date like 2023-11-16 18:15:46.68, "
-            f"not {text[:40]!r}."
-        ) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return max(1, round(length * scale))

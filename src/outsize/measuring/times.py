@@ -1,0 +1,142 @@
+"""A column of times, as programs and spreadsheets write them.
+
+Only the gaps between them matter. So a date like 01/02/2024 is refused only where its two
+readings give different gaps."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from itertools import pairwise
+
+from outsize.errors import InputError
+from outsize.progress import log
+
+Cells = Sequence[tuple[str, str]]  # Where each time is, and its text.
+
+_DAY = 86_400
+_NUMBER = re.compile(r"[0-9]{1,19}([.,][0-9]*)?([eE][-+]?[0-9]{1,2})?")
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
+_SERIAL_DAYS = 36_526, 73_051  # A spreadsheet's numbers for the years 2000 to 2099.
+_MOMENT = re.compile(
+    r"(?:(?P<date>.*?)[\s,T]+)??(?P<first>\d{1,2}):(?P<second>\d\d)(?::(?P<third>\d\d))?"
+    r"(?P<fraction>[.,]\d+)?\s*(?P<half>[AP]M)?(?:\s*(?:Z|UTC|GMT))?",
+    re.IGNORECASE,
+)
+_DATE_FORMATS = [
+    "%Y %m %d",
+    *(
+        f"{order} {year}"
+        for order in ("%d %m", "%m %d", "%d %b", "%b %d", "%d %B", "%B %d", "%A %B %d")
+        for year in ("%Y", "%y")
+    ),
+]
+
+
+def read_times(cells: Cells, unit: float = 1) -> list[float]:
+    """In seconds after the earliest. `unit` is that of plain numbers."""
+    if _NUMBER.fullmatch(cells[0][1]):
+        return _numbers(cells, unit)
+    try:
+        moments = [datetime.fromisoformat(text) for _, text in cells]
+    except ValueError:
+        return _spreadsheet_times(cells)
+    return _from_first([each.replace(tzinfo=each.tzinfo or UTC).timestamp() for each in moments])
+
+
+def _numbers(cells: Cells, unit: float) -> list[float]:
+    for place, text in cells:
+        if not _NUMBER.fullmatch(text):
+            raise _not_a_time(place, text)
+    commas = [(place, text) for place, text in cells if "," in text]
+    if commas and all(_THOUSANDS.fullmatch(text) for _, text in commas):
+        raise InputError(
+            f"{commas[0][0]}: the comma in {commas[0][1]} may mark decimals or thousands. Save the "
+            "times with a decimal point, and nothing between thousands."
+        )
+    numbers = [float(text.replace(",", ".")) for _, text in cells]
+    least, span = min(numbers), max(numbers) - min(numbers)
+    if (
+        least >= 1e11
+    ):  # Since 1970, as pandas writes dates in JSON. As seconds, it is the year 5138.
+        unit = 1e-3 if least < 1e14 else 1e-6 if least < 1e17 else 1e-9
+    elif _SERIAL_DAYS[0] <= least < _SERIAL_DAYS[1] and 0 < span < 0.002 * (len(cells) - 1):
+        log.warning("The trace's times are taken for a spreadsheet's days, not for seconds.")
+        unit = _DAY
+    return [unit * number for number in _from_first(numbers)]
+
+
+def _spreadsheet_times(cells: Cells) -> list[float]:
+    dates, clocks, periods = zip(*(_parts(place, text) for place, text in cells), strict=True)
+    if not any(clock % 60 for clock in clocks) and len(set(clocks)) < len(clocks):
+        log.warning("The trace's times have no seconds, so each minute's requests come at once.")
+    if not any(dates):
+        return _from_first(_unwrapped(clocks, min(periods)))
+    days = {date: _days(date) for date in dict.fromkeys(dates)}
+    formats = set(_DATE_FORMATS)
+    for (place, text), date in zip(cells, dates, strict=True):
+        if not (formats := formats & days[date].keys()):
+            raise _not_a_time(place, text)
+    first, *others = (
+        _from_first(
+            [
+                (days[date][form] - days[dates[0]][form]) * _DAY + x
+                for date, x in zip(dates, clocks, strict=True)
+            ]
+        )
+        for form in formats
+    )
+    if any(other != first for other in others):
+        place, text = next(
+            cell for cell, date in zip(cells, dates, strict=True) if date != dates[0]
+        )
+        raise InputError(
+            f"{place}: {text!r} may have its day or its month first. Save the dates like "
+            "2023-11-16 18:15:46."
+        )
+    return first
+
+
+def _parts(place: str, text: str) -> tuple[str, float, int]:
+    """The date, the seconds on the clock, and those after which the clock starts again."""
+    if not (found := _MOMENT.fullmatch(text)):
+        return text, 0, _DAY
+    first, second = int(found["first"]), int(found["second"])
+    fraction = float((found["fraction"] or "0").replace(",", "."))
+    if found["fraction"] and not (found["third"] or found["date"]):
+        # Excel shows a time with a fraction as 15:46.7, and saves only that much in a CSV file.
+        return "", 60 * first + second + fraction, 3600
+    if first > (12 if found["half"] else 23) or max(second, int(found["third"] or 0)) > 60:
+        raise _not_a_time(place, text)
+    hour = first % 12 + 12 * (found["half"].upper() == "PM") if found["half"] else first
+    seconds = 3600 * hour + 60 * second + int(found["third"] or 0) + fraction
+    return found["date"] or "", seconds, _DAY
+
+
+def _days(date: str) -> dict[str, int]:
+    """The day's number, by each format that fits it."""
+    words, days = " ".join(re.split(r"[\s,./-]+", date)).strip(), {}
+    for form in _DATE_FORMATS:
+        with suppress(ValueError):
+            days[form] = datetime.strptime(words, form).toordinal()
+    return days
+
+
+def _unwrapped(clocks: Sequence[float], period: int) -> list[float]:
+    """A clock that falls back by over half its period has passed the hour, or midnight."""
+    times = [clocks[0]]
+    for before, now in pairwise(clocks):
+        times.append(times[-1] + now - before + period * (before - now > period / 2))
+    return times
+
+
+def _from_first(times: Sequence[float]) -> list[float]:
+    first = min(times)
+    return [time - first for time in times]
+
+
+def _not_a_time(place: str, text: str) -> InputError:
+    return InputError(
+        f"{place}: a time must be seconds like 4.5, or a date like 2023-11-16 18:15:46.68, written "
+        f"as the others are, not {text[:40]!r}."
+    )
