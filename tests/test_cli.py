@@ -5,11 +5,13 @@ import subprocess
 import sys
 
 import pytest
-from support import tiny
+import typer
+from support import tiny, tuning
 from support.driving import COMMAND, greedy, outsize
 
 from outsize import LLM, SamplingParams
 from outsize.cli import plan_report
+from outsize.cli.app import app
 
 
 def reply(folder, params, *turns):
@@ -90,6 +92,27 @@ def test_errors_are_one_clear_line(call, tiny_folder, flags, complaint):
     run = call("run", tiny_folder, "Hi", *flags)
     assert (run.code, run.out) == (1, "")
     assert re.fullmatch(f"Error: .*{complaint}.*\n", run.err)
+
+
+@pytest.mark.usefixtures("fixed_rates")
+def test_a_repeated_option_adds_things_or_replaces_a_value(call, tiny_folder, tmp_path):
+    files = [
+        tuning.write_jsonl(tmp_path / f"{n}.jsonl", [{"q": "Q", "a": "A"}] * n) for n in (1, 2)
+    ]
+    given = [f"--{name}={file}" for name in ("data", "eval-data") for file in files]
+    given += ["--columns=user=q", "--columns=assistant=a", "--max-steps=5", "--max-steps=7"]
+    given += ["--dry-run", f"--out={tmp_path / 'out'}"]
+    shown = call("train", tiny_folder, *given).out
+    assert re.search(r"Data +3 rows.*\nEvaluation +3 rows.*\nSteps +7,", shown)
+    given += ["--reward=regex:a", "--reward=number:a", "--reward-weights=2", "--reward-weights=3"]
+    shown = call("rl", tiny_folder, *given).out
+    assert re.search(r"3 prompts.*\n.* 3 prompts.*\nReward +2 x regex \+ 3 x number", shown)
+
+
+def test_every_option_that_takes_a_list_may_be_repeated():
+    for verb in typer.main.get_command(app).commands.values():
+        for option in verb.params:
+            assert option.multiple or "..." not in (option.metavar or ""), option.name
 
 
 def test_help_does_not_import_torch(monkeypatch):

@@ -3,12 +3,13 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from outsize.cli.options import GENERATING, option, with_options
+from outsize.cli.options import GENERATING, option, repeatable, with_options
 from outsize.cli.printing import notice
 from outsize.errors import InputError, OutsizeError
 from outsize.sizes import format_duration, parse_duration
@@ -18,13 +19,13 @@ MOST_RUNS = 16
 SPEED = {
     "prompt_tokens": option(int, "N", "The prompt to prefill. [default: 512]"),
     "context": option(int, "N", "The tokens before those decoded. [default: 128]"),
-    "batch": option(str, "N,...", "Sequences that decode together. [default: 1,4,16]"),
+    "batch": repeatable("N,...", "Sequences that decode together. [default: 1,4,16]"),
     "rounds": option(int, "N", "Each figure is the median of these. [default: 3]"),
 }
 LOAD = {
     "trace": option(Path, "FILE", "With --url: requests' times and lengths, as in Azure's trace."),
     "requests": option(int, "N", "Only its first N."),
-    "rate": option(str, "X,...", "Requests a second, with a run for each. [default: the trace's]"),
+    "rate": repeatable("X,...", "Requests a second, with a run for each. [default: the trace's]"),
     "scale_lengths": option(float, "X", "Multiplies its lengths. [default: 1]"),
     "ttft": option(str, "TIME", "The aim for a first token. [default: 3s]"),
     "tpot": option(str, "TIME", "The aim for each later one, on average. [default: 100ms]"),
@@ -69,7 +70,7 @@ def _time(
     model: str,
     loading: dict[str, Any],
     as_json: bool,
-    batch: str = "1,4,16",
+    batch: Sequence[str] = ("1,4,16",),
     rounds: int = 3,
     **lengths: int,
 ) -> None:
@@ -97,7 +98,7 @@ def _replay(
     as_json: bool,
     trace: Path | None = None,
     requests: int | None = None,
-    rate: str | None = None,
+    rate: Sequence[str] = (),
     scale_lengths: float = 1,
     ttft: str = "3s",
     tpot: str = "100ms",
@@ -112,7 +113,7 @@ def _replay(
         raise InputError("--plot must name an .svg file, in a folder that exists.")
     if (requests is not None and requests < 1) or not 0 < scale_lengths < 1e6:
         raise InputError("--requests and --scale-lengths must be numbers above 0.")
-    rates = _numbers("--rate", rate) if rate is not None else []
+    rates = _numbers("--rate", rate) if rate else []
     from outsize.files import write_atomically
     from outsize.measuring import latency, traces
     from outsize.measuring.load import Target
@@ -140,7 +141,8 @@ def _replay(
         )
 
 
-def _numbers(name: str, text: str, whole: bool = False) -> list[float]:
+def _numbers(name: str, given: Sequence[str], whole: bool = False) -> list[float]:
+    text = ",".join(given)
     parts = [part.strip() for part in text.split(",")]
     pattern = r"[0-9]{1,6}" if whole else r"[0-9]{1,6}(\.[0-9]*)?|\.[0-9]+"
     if len(parts) > MOST_RUNS or not all(

@@ -28,6 +28,11 @@ def option(kind: type, metavar: str, help: str) -> Any:
     return Annotated[kind | None, Option(metavar=metavar, help=help)]
 
 
+def repeatable(metavar: str, help: str) -> Any:
+    """An option that names several things, so that giving it again adds to them."""
+    return option(list[str], metavar, help)
+
+
 LOADING = {
     "ram": option(
         str,

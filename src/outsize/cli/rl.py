@@ -12,15 +12,16 @@ from outsize.cli.options import (
     loading_without,
     option,
     own_rank,
+    repeatable,
     with_options,
 )
 from outsize.cli.printing import notice
-from outsize.cli.train import TRAINING, Data, Out, Shuffle, Tensorboard
+from outsize.cli.train import TRAINING, Data, Out, Shuffle, Tensorboard, combined
 from outsize.errors import RewardError
 
 LEARNING = (
     {
-        "reward_weights": option(str, "X,Y,...", "One for each --reward. [default: 1 each]"),
+        "reward_weights": repeatable("X,Y,...", "One for each --reward. [default: 1 each]"),
         "num_generations": option(int, "N", "Completions of each prompt. [default: 8]"),
         "max_completion_length": option(int, "N", "Their most tokens. [default: 256]"),
         "temperature": option(float, "T", "For sampler and trainer alike. [default: 1]"),
@@ -37,7 +38,7 @@ LEARNING = (
     }
     | TRAINING
     | {
-        "columns": option(str, "ROLE=NAME,...", "Other columns, like user=question for a chat."),
+        "columns": repeatable("ROLE=NAME,...", "Other columns, like user=question for a chat."),
         "batch_size": option(int, "N", "Prompts in a step, whatever the memory. [default: 8]"),
         "lr": option(float, "X", "The learning rate. [default: 1e-6, or 1e-5 for an adapter]"),
         "max_length": option(
@@ -74,7 +75,7 @@ def rl(
 
     learning |= {"shuffle": shuffle, "tensorboard": tensorboard, "dry_run": dry_run}
     try:
-        folder = api.rl(model, data, reward, out, **learning, **loading)
+        folder = api.rl(model, data, reward, out, **combined(learning), **loading)
     except RewardError as error:
         if error.__cause__:
             notice("".join(traceback.format_exception(error.__cause__)).rstrip())

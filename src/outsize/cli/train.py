@@ -12,14 +12,19 @@ from outsize.cli.options import (
     loading_without,
     option,
     own_rank,
+    repeatable,
     with_options,
 )
 from outsize.cli.printing import notice
 from outsize.errors import InputError
 
 Data = Annotated[
-    str,
-    Option(metavar="FILE", help="JSONL, JSON, CSV, Parquet, or a data set's ID[:CONFIG[:SPLIT]]."),
+    list[str],
+    Option(
+        metavar="FILE",
+        help="JSONL, JSON, CSV, Parquet, a spreadsheet, a folder, or a data set's "
+        "ID[:CONFIG[:SPLIT]]. Repeatable.",
+    ),
 ]
 Out = Annotated[Path, Option(metavar="DIR", help="For the checkpoints, and then the result.")]
 Shuffle = Annotated[bool, Option(help="Whether each epoch has a new order.")]
@@ -28,8 +33,11 @@ SAVE_DTYPE = option(
     str, "fp32|bf16", "bf16 halves the size, but rounds small updates away. [default: fp32]"
 )
 TRAINING = {
-    "columns": option(str, "ROLE=NAME,...", "Other columns, like user=question,assistant=answer."),
-    "eval_data": option(str, "FILE", "Rows to score after each epoch, and at the end."),
+    "columns": repeatable("ROLE=NAME,...", "Other columns, like user=question,assistant=answer."),
+    "chat_template_kwargs": repeatable(
+        "JSON", 'For the template, like {"enable_thinking": false}.'
+    ),
+    "eval_data": repeatable("FILE", "Rows to score after each epoch, and at the end. Repeatable."),
     "eval_steps": option(int, "N", "Score them every N steps instead."),
     "lora_rank": option(int, "N", "Train an adapter on all linear layers. [default: all weights]"),
     "lora_alpha": option(float, "X", "Scales the adapter by X / rank. [default: twice the rank]"),
@@ -46,6 +54,17 @@ TRAINING = {
     "save_steps": option(int, "N", "Steps between checkpoints; 0 for none. [default: 10 minutes]"),
     "save_dtype": SAVE_DTYPE,
 }
+
+
+def combined(given: dict[str, Any]) -> dict[str, Any]:
+    """With one value for each option that may be repeated, as the Python interface takes it."""
+    from outsize.training.data.shapes import parse_variables
+
+    merged = {n: ",".join(given[n]) for n in ("columns", "reward_weights") if n in given}
+    if objects := given.get("chat_template_kwargs"):
+        variables = {k: v for each in objects for k, v in parse_variables(each).items()}
+        return given | merged | {"chat_template_kwargs": variables}
+    return given | merged
 
 
 @with_options(training=TRAINING, loading=loading_without("max_model_len") | GPU | DATA_PARALLEL)
@@ -66,7 +85,7 @@ def train(
     from outsize.training import api
 
     training |= {"shuffle": shuffle, "tensorboard": tensorboard, "dry_run": dry_run}
-    folder = api.train(model, data, out, **training, **loading)
+    folder = api.train(model, data, out, **combined(training), **loading)
     if not (dry_run or own_rank(loading)):
         notice(f"The {'adapter' if 'lora_rank' in training else 'model'} is in {folder}")
 
