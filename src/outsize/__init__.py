@@ -8,13 +8,14 @@ from outsize.errors import OutsizeError
 if TYPE_CHECKING:
     from outsize.engine.outputs import CompletionOutput, Logprob, RequestOutput
     from outsize.engine.params import SamplingParams, StructuredOutputsParams
-    from outsize.llm import LLM
+    from outsize.llm import LLM, LoRARequest
     from outsize.reinforcement.api import rl
     from outsize.training.api import train
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "LoRARequest",
     "Logprob",
     "OutsizeError",
     "RequestOutput",
@@ -27,6 +28,7 @@ __all__ = [
 # Imported on first use, since torch takes seconds and `outsize --help` should not.
 _HOMES = {
     "LLM": "outsize.llm",
+    "LoRARequest": "outsize.llm",
     "CompletionOutput": "outsize.engine.outputs",
     "Logprob": "outsize.engine.outputs",
     "RequestOutput": "outsize.engine.outputs",

@@ -9,8 +9,16 @@ class InputError(OutsizeError, ValueError):
     """An option, prompt or sampling parameter is not valid."""
 
 
+class KeywordError(InputError, TypeError):
+    """A function or class does not take a keyword."""
+
+
 class ContextError(InputError):
     """A prompt is too long for the context."""
+
+    def __init__(self, message: str, tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(message)
+        self.tokens, self.limit = tokens, limit
 
 
 class ModelError(OutsizeError):

@@ -1,16 +1,23 @@
 """The Python interface, named and shaped as in vLLM."""
 
+import ctypes
 import os
+import random
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from outsize.checks import whole
 from outsize.engine.engine import Engine
+from outsize.engine.keywords import OF_GENERATE, OF_LLM, advising
 from outsize.engine.outputs import RequestOutput
 from outsize.engine.params import SamplingParams
 from outsize.engine.request import Request
+from outsize.engine.scores import unpacked
 from outsize.errors import InputError, OutsizeError
 from outsize.gpu.cuda import default_context
 from outsize.progress import bar
@@ -22,6 +29,19 @@ Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = str | Sequence[str | None] | None
 _Encoded = tuple[str | None, Sequence[int], Thinking]
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """Chooses one of the adapters that `LLM` was given, by its path, or else by its name."""
+
+    lora_name: str
+    lora_int_id: int = 0  # vLLM's key for an adapter. Here its content is the key.
+    lora_path: str | os.PathLike[str] = ""
+
+
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -30,6 +50,7 @@ class LLM:
     The options are those of the command line: see docs/commands.md and docs/python.md.
     """
 
+    @advising(OF_LLM)
     def __init__(
         self,
         model: str | os.PathLike[str],
@@ -37,7 +58,7 @@ class LLM:
         ram: str | int | None = None,
         disk: str | int | None = None,
         weights: str | None = None,
-        kv_cache: str = "f16",
+        kv_cache: str | None = None,
         max_model_len: int | None = None,
         device: str = "auto",
         threads: int | None = None,
@@ -50,12 +71,17 @@ class LLM:
         vram: str | int | None = None,
         placement: str | None = None,
         portable_math: bool = False,
+        revision: str | None = None,
+        dtype: object = "auto",
+        seed: int | None = None,
     ) -> None:
+        name, dtype = _at_revision(os.fspath(model), revision), _dtype_name(dtype)
+        self._seeds = None if seed is None else random.Random(whole("seed", seed, 0, 2**64 - 1))
         options = Options.parse(
             ram=ram,
             disk=disk,
             weights=weights,
-            kv_cache=kv_cache,
+            kv_cache=kv_cache or ("f32" if dtype == "float32" else "f16"),
             max_model_len=max_model_len,
             device=device,
             threads=threads,
@@ -70,11 +96,15 @@ class LLM:
             portable_math=portable_math,
         )
         with default_context():
-            self._open_engine: Engine | None = Engine.open(os.fspath(model), options, grammars=True)
-        self._close_engine = weakref.finalize(self, self._open_engine.close)
+            engine = Engine.open(name, options, True, partial(_check_dtype, dtype))
+        self._open_engine: Engine | None = engine
+        self._close_engine = weakref.finalize(self, engine.close)
         self._close_engine.atexit = False
-        self._lock = threading.Lock()
+        self._adapter_folders = options.adapters
+        self._lock, self._forked = threading.Lock(), False
+        _OPEN.add(self)
 
+    @advising(OF_GENERATE)
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
@@ -82,15 +112,18 @@ class LLM:
         *,
         use_tqdm: bool = True,
         adapter: Adapters = None,
+        lora_request: LoRARequests = None,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt: a text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
         if isinstance(prompts, str | Mapping):
             prompts = [prompts]
+        adapter = self._chosen_adapters(adapter, lora_request)
         with self._lock:
-            return self._run(
-                [self._encode(prompt) for prompt in prompts], sampling_params, adapter, use_tqdm
-            )
+            encoded = [self._encode(prompt) for prompt in prompts]
+            return self._run(encoded, sampling_params, adapter, priority, use_tqdm)
 
+    @advising(OF_GENERATE)
     def chat(
         self,
         messages: Sequence[Message] | Sequence[Sequence[Message]],
@@ -98,6 +131,7 @@ class LLM:
         *,
         use_tqdm: bool = True,
         adapter: Adapters = None,
+        lora_request: LoRARequests = None,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -107,8 +141,11 @@ class LLM:
         """Replies to one conversation, or to each of a list of them."""
         several = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
         conversations: Sequence[Any] = messages if several else [messages]
+        adapter = self._chosen_adapters(adapter, lora_request)
         with self._lock:
-            template = ChatTemplate(self._engine.tokenizer, chat_template)
+            template = self._engine.template
+            if chat_template is not None:
+                template = ChatTemplate(self._engine.tokenizer, chat_template)
             prompts = [
                 template.prompt(
                     conversation,
@@ -119,7 +156,7 @@ class LLM:
                 )
                 for conversation in conversations
             ]
-            return self._run(prompts, sampling_params, adapter, use_tqdm)
+            return self._run(prompts, sampling_params, adapter, None, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The model's `transformers` tokenizer."""
@@ -143,9 +180,44 @@ class LLM:
 
     @property
     def _engine(self) -> Engine:
+        if self._forked:
+            raise OutsizeError(
+                "This LLM was made before a fork, and its memory and threads stay with the parent. "
+                'Make one in the child, or use the "spawn" start method.'
+            )
         if self._open_engine is None:
             raise OutsizeError("This LLM is closed. Make a new one.")
         return self._open_engine
+
+    def _abandon(self) -> None:
+        """For a forked child. Freeing the engine there would wait for threads that it lacks, and
+        unmap addresses that it may since have reused, so the engine is kept for ever."""
+        self._close_engine.detach()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._open_engine))
+        self._lock, self._forked = threading.Lock(), True
+
+    def _chosen_adapters(self, adapter: Adapters, requests: LoRARequests) -> Adapters:
+        if requests is None:
+            return adapter
+        if adapter is not None:
+            raise InputError("adapter cannot go with lora_request. Leave one out.")
+        if isinstance(requests, list | tuple):
+            return [request and self._adapter_name(request) for request in requests]
+        return self._adapter_name(requests)
+
+    def _adapter_name(self, request: Any) -> str:
+        """It may be vLLM's own class."""
+        if not hasattr(request, "lora_name") or not hasattr(request, "lora_path"):
+            raise InputError("lora_request must be a LoRARequest. For a name, use adapter=.")
+        if not request.lora_path:
+            return str(request.lora_name)
+        for name, folder in self._adapter_folders.items():
+            if folder.resolve() == Path(request.lora_path).expanduser().resolve():
+                return name
+        raise InputError(
+            "Memory for adapters is planned when the model opens. Use LLM(..., "
+            f"lora={{{request.lora_name!r}: {os.fspath(request.lora_path)!r}}})."
+        )
 
     def _encode(self, prompt: Prompt) -> _Encoded:
         fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
@@ -159,7 +231,12 @@ class LLM:
 
     @default_context()
     def _run(
-        self, prompts: Sequence[_Encoded], params: Params, adapter: Adapters, use_tqdm: bool
+        self,
+        prompts: Sequence[_Encoded],
+        params: Params,
+        adapter: Adapters,
+        priority: Sequence[int] | None,
+        use_tqdm: bool,
     ) -> list[RequestOutput]:
         engine = self._engine
         params = self.get_default_sampling_params() if params is None else params
@@ -169,12 +246,17 @@ class LLM:
         names = [adapter] * len(prompts) if isinstance(adapter, str | None) else adapter
         if len(names) != len(prompts):
             raise InputError("adapter must be one name, or a name or None for each prompt.")
+        levels = [0] * len(prompts) if priority is None else priority
+        if not isinstance(levels, Sequence) or [*map(type, levels)] != [int] * len(prompts):
+            raise InputError("priority must be a whole number for each prompt.")
         requests: list[Request] = []
         try:
-            for (text, tokens, thinking), own, name in zip(prompts, each, names, strict=True):
-                requests.append(
-                    engine.submit(tokens, own, text=text, adapter=name, thinking=thinking)
-                )
+            for prompt, own, name, level in zip(prompts, each, names, levels, strict=True):
+                text, tokens, thinking = prompt
+                if self._seeds and own.seed is None:
+                    own = replace(own, seed=self._seeds.getrandbits(64))
+                options = {"text": text, "adapter": name, "priority": level, "thinking": thinking}
+                requests.append(engine.submit(tokens, own, **options))
             with bar("Generating", sum(p.n for p in each), " replies", shown=use_tqdm) as progress:
                 while engine.busy:
                     for update in engine.step():
@@ -183,4 +265,45 @@ class LLM:
                         progress.update(update.is_last)
         finally:
             engine.cancel(*requests)
-        return [request.result for request in requests]
+        return [_with_plain_scores(request.result) for request in requests]
+
+
+def _with_plain_scores(result: RequestOutput) -> RequestOutput:
+    """As dicts, which can be pickled."""
+    if result.prompt_logprobs:
+        result.prompt_logprobs = [scores and unpacked(scores) for scores in result.prompt_logprobs]
+    for output in result.outputs:
+        output.logprobs = output.logprobs and [unpacked(scores) for scores in output.logprobs]
+    return result
+
+
+def _at_revision(model: str, revision: str | None) -> str:
+    if revision is None:
+        return model
+    if "@" in model or Path(model).expanduser().exists():
+        raise InputError("revision is for a Hugging Face id without @REVISION. Leave it out.")
+    return f"{model}@{revision}"
+
+
+def _dtype_name(dtype: object) -> str:
+    name = str(dtype or "auto").removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+def _check_dtype(dtype: str, config: Mapping[str, Any]) -> None:
+    """Arithmetic is in float32, on the weights as they are stored, so either can be asked for."""
+    stored = _dtype_name(config.get("dtype") or config.get("torch_dtype"))
+    if dtype not in ("auto", "float32", stored):
+        raise InputError(
+            f"dtype={dtype!r} is not how this model is stored, and weights are not converted. "
+            'Use dtype="auto", with weights="q8" or "q4" to save memory.'
+        )
+
+
+def _abandon_all() -> None:
+    for llm in _OPEN:
+        llm._abandon()
+
+
+_OPEN: weakref.WeakSet[LLM] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_abandon_all)

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.adapters import AdapterFolder
 from outsize.checkpoint.cache import Cache
 from outsize.engine.constraint import Vocabulary
@@ -12,8 +13,8 @@ from outsize.engine.intake import Intake
 from outsize.engine.overlapping import LaneStepper, PipelineStepper
 from outsize.engine.pace import Pace
 from outsize.engine.params import SamplingParams
-from outsize.engine.prefix_cache import PrefixCache
-from outsize.engine.request import Request
+from outsize.engine.prefix_cache import PrefixCache, page_key
+from outsize.engine.request import Choice, Request
 from outsize.engine.scheduler import Scheduler
 from outsize.engine.speculation import Speculator
 from outsize.engine.state_cache import StateCache
@@ -25,11 +26,12 @@ from outsize.runtime.options import Options
 from outsize.runtime.parallel.opening import open_share
 from outsize.runtime.runner import Runner
 from outsize.text.chat import ChatTemplate
+from outsize.text.harmony.markers import end_tokens
 from outsize.text.tokenizer import Tokenizer
 
 
 class Engine:
-    """Only `intake`, `template` and `tokenizer` may be used from a second thread."""
+    """Only `intake`, `template`, `tokenizer` and `choices` may be used from a second thread."""
 
     def __init__(
         self,
@@ -46,7 +48,8 @@ class Engine:
         self.tokenizer.limit = runner.plan.max_model_len
         self.template = ChatTemplate(self.tokenizer)
         self.defaults = defaults
-        self.intake = Intake(runner, vocabulary, adapters, own_adapter)
+        eos = end_tokens(self.tokenizer, defaults.eos_token_ids)
+        self.intake = Intake(runner, vocabulary, eos, adapters, own_adapter)
         self.pace = Pace(None)
         self.speculator = Speculator(runner) if speculation else None
         self._writer = ReplyWriter(runner.cpu, self.tokenizer, defaults.eos_token_ids)
@@ -54,9 +57,16 @@ class Engine:
         self._stepper = self._new_stepper()
 
     @classmethod
-    def open(cls, model: str, options: Options, grammars: bool = False) -> "Engine":
+    def open(
+        cls,
+        model: str,
+        options: Options,
+        grammars: bool = False,
+        check_config: Callable[[Mapping[str, Any]], None] = lambda config: None,
+    ) -> "Engine":
         """With `grammars`, the tables of structured output are built now, within the budget."""
         loader = find_loader(model, options)
+        check_config(loader.config)
         # These come first, so that the planner measures the memory that they take.
         tokenizer = Tokenizer(
             loader.source.folder, loader.source.side_files(), Cache(options.cache_dir).root
@@ -109,8 +119,17 @@ class Engine:
         self.add(request := self.intake.prepare(tokens, params, **options))
         return request
 
+    def choices(self, request: Request) -> list[Choice]:
+        """Ready to be scheduled. The prompt's pages are hashed once for them all."""
+        first, *others = choices = self._writer.choices(request)
+        if pages := len(first.tokens) // PAGE_TOKENS:
+            page_key(first, pages - 1)
+        for choice in others:
+            choice.page_keys = list(first.page_keys)
+        return choices
+
     def add(self, request: Request) -> None:
-        for choice in self._writer.choices(request):
+        for choice in self.choices(request):
             self.scheduler.add(choice)
 
     def cancel(self, *requests: Request) -> None:

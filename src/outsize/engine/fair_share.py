@@ -5,7 +5,12 @@ from dataclasses import dataclass
 
 @dataclass(eq=False)
 class RequestGroup:
-    """The requests of one call, which share a step's time."""
+    """The requests of one call. The scheduler limits the time that a group takes of a step."""
 
-    # What one token takes to sample, check and write. Until that is measured, it is taken as slow.
+    # What one token takes to sample, check and write. Until that is measured, it counts as slow.
     sample_seconds: float = 1.0
+    _measured: bool = False
+
+    def observe(self, seconds: float) -> None:
+        self.sample_seconds += (0.25 if self._measured else 1) * (seconds - self.sample_seconds)
+        self._measured = True

@@ -1,8 +1,11 @@
 """Checks and prepares requests. This never touches the engine's state, so any one thread may."""
 
 import itertools
+import secrets
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
 from numbers import Integral
 
 from outsize.checkpoint.adapters import AdapterFolder
@@ -11,14 +14,16 @@ from outsize.engine.constraint import Constraint, Vocabulary
 from outsize.engine.outputs import CompletionOutput, RequestOutput
 from outsize.engine.params import SamplingParams
 from outsize.engine.request import Request
+from outsize.engine.token_filter import TokenFilter
 from outsize.errors import BudgetError, ContextError, InputError
 from outsize.memory.adapters import Adapter
 from outsize.memory.arena import footprint
 from outsize.runtime.runner import Runner
-from outsize.text.grammar import Grammar, Thinking
+from outsize.text.grammar import THINK_OPEN, Grammar, Thinking
 from outsize.text.harmony import markers
 
 MAX_PRIORITY = 100
+_OPENING_TOKENS = 8  # The most that a template takes to open reasoning, and perhaps to close it.
 
 
 class Intake:
@@ -26,13 +31,15 @@ class Intake:
         self,
         runner: Runner,
         vocabulary: Vocabulary,
+        eos: Collection[int],
         adapters: Mapping[str, AdapterFolder],
         own_adapter: AdapterFolder | None,
     ) -> None:
         self.adapters = adapters
         self._own_adapter = own_adapter  # For requests that name none.
         self._runner = runner
-        self._vocabulary = vocabulary
+        self._vocabulary, self._eos = vocabulary, eos
+        self._think_ids = vocabulary.tokenizer.ids_of([THINK_OPEN])
         self._ids = itertools.count()
 
     def prepare(
@@ -46,35 +53,82 @@ class Intake:
         thinking: Thinking = Thinking.NEVER,
         grammar: Grammar | None = None,
         shown_tokens: Collection[int] = (),
+        on_grammar: Callable[[Grammar], None] | None = None,
     ) -> Request:
-        """A `grammar` replaces the one that `params` asks for."""
-        params = sampler.with_seed(params)
-        self._check(tokens, params)
+        """A `grammar` replaces the one that `params` asks for. `on_grammar` may refuse either."""
+        params, vocabulary = sampler.with_seed(params), self._vocabulary
+        result = self._result(tokens, text, params)
+        self._check_ids("logit_bias", params.logit_bias or ())
+        self._check_ids("allowed_token_ids", params.allowed_token_ids or ())
         if abs(priority) > MAX_PRIORITY:
             raise InputError(f"priority must be from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
-        prompt = [int(token) for token in tokens]
-        outputs = [CompletionOutput(index) for index in range(params.n)]
-        result = RequestOutput(str(next(self._ids)), text, prompt, outputs)
-        if params.prompt_logprobs is not None:
-            result.prompt_logprobs = [None]
+        chosen = self._adapter(adapter)
         if grammar is None and params.structured_outputs:
             grammar = params.structured_outputs.as_grammar()
+        if grammar and on_grammar:
+            on_grammar(grammar)
         if thinking.has_channels:  # Without them, headers would run into the text.
-            shown_tokens = self._vocabulary.tokenizer.ids_of(markers.WITHIN_REPLY)
-        room = self._runner.plan.max_model_len - len(prompt)
-        chosen = self._adapter(adapter)
+            shown_tokens = vocabulary.tokenizer.ids_of(markers.WITHIN_REPLY)
+        token_filter = None
+        if params.min_tokens or params.bad_words or params.allowed_token_ids:
+            token_filter = TokenFilter(params, vocabulary.tokenizer, vocabulary.size, self._eos)
         return Request(
             result,
             params,
             sampler.make_rule(params),
-            room if params.max_tokens is None else min(room, params.max_tokens),
+            self._max_tokens(tokens, params),
             time.monotonic(),
             priority,
             chosen,
             self._runner.identity + (chosen.digest if chosen else b""),
-            Constraint.of(self._vocabulary, grammar, thinking, params.thinking_token_budget),
+            Constraint.of(vocabulary, grammar, thinking, params.thinking_token_budget),
             shown_tokens,
+            token_filter=token_filter,
+            history_length=self._history_length(result.prompt_token_ids),
+            thinking=thinking,
         )
+
+    def prepare_like(
+        self, first: Request, tokens: Sequence[int], text: str | None, reseed: bool
+    ) -> Request:
+        """Another prompt of the same group. It shares all that was compiled for the first."""
+        params, rule = first.params, first.rule
+        if reseed:
+            params = copy(params)
+            params.seed = secrets.randbits(64)
+            rule = sampler.make_rule(params)
+        result = self._result(tokens, text, params)
+        return replace(
+            first,
+            result=result,
+            params=params,
+            rule=rule,
+            max_tokens=self._max_tokens(tokens, params),
+            arrival=time.monotonic(),
+            history_length=self._history_length(result.prompt_token_ids),
+        )
+
+    def _result(
+        self, tokens: Sequence[int], text: str | None, params: SamplingParams
+    ) -> RequestOutput:
+        self._check_length(len(tokens), params)
+        self._check_ids("The prompt", tokens)
+        known: dict[int, int] = {}  # An int takes four times the memory of its place in a list.
+        prompt = [known.setdefault(token, int(token)) for token in tokens]
+        outputs = [CompletionOutput(index) for index in range(params.n)]
+        result = RequestOutput(str(next(self._ids)), text, prompt, outputs)
+        if params.prompt_logprobs is not None:
+            result.prompt_logprobs = [None]
+        return result
+
+    def _max_tokens(self, tokens: Sequence[int], params: SamplingParams) -> int:
+        room = self._runner.plan.max_model_len - len(tokens)
+        return room if params.max_tokens is None else min(room, params.max_tokens)
+
+    def _history_length(self, prompt: list[int]) -> int | None:
+        """Templates drop a reply's reasoning from later turns, and its opening with it."""
+        ending = range(len(prompt))[-_OPENING_TOKENS:]
+        return next((place for place in ending if prompt[place] in self._think_ids), None)
 
     def _adapter(self, name: str | None) -> Adapter | None:
         if name is not None and name not in self.adapters:
@@ -87,19 +141,22 @@ class Intake:
             )
         return adapter
 
-    def _check(self, tokens: Sequence[int], params: SamplingParams) -> None:
-        context, vocabulary = self._runner.plan.max_model_len, self._runner.model.vocab_size
-        if len(tokens) == 0:
+    def _check_length(self, length: int, params: SamplingParams) -> None:
+        context = self._runner.plan.max_model_len
+        if length == 0:
             raise InputError("The prompt is empty. It needs at least one token.")
-        if len(tokens) + (params.max_tokens != 0) > context:
+        if length + (params.max_tokens != 0) > context:
             wider = ", or raise --max-model-len and --ram" * (context < self._runner.model.context)
             raise ContextError(
-                f"The prompt has {len(tokens)} tokens, but the context holds {context}, reply "
-                f"included. Shorten the prompt{wider}."
+                f"The prompt has {length} tokens, but the context holds {context}, reply "
+                f"included. Shorten the prompt{wider}.",
+                *(length, context),
             )
-        for name, ids in ("The prompt", tokens), ("logit_bias", params.logit_bias or ()):
-            for token in ids:
-                if not isinstance(token, Integral) or not 0 <= int(token) < vocabulary:
-                    raise InputError(
-                        f"{name} has {token!r}, but token ids run from 0 to {vocabulary - 1}."
-                    )
+
+    def _check_ids(self, name: str, ids: Collection[int]) -> None:
+        size = self._vocabulary.size
+        for token in ids:
+            if not isinstance(token, int | Integral) or not 0 <= int(token) < size:
+                raise InputError(
+                    f"{name} has {repr(token)[:40]}, but token ids run from 0 to {size - 1}."
+                )

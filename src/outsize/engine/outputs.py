@@ -1,5 +1,6 @@
 """What a request gives back, named as in vLLM."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 
@@ -19,7 +20,7 @@ class CompletionOutput:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     cumulative_logprob: float = 0.0
-    logprobs: list[dict[int, Logprob]] | None = None
+    logprobs: list[Mapping[int, Logprob]] | None = None
     finish_reason: str | None = None  # "stop", "length" or "abort".
     stop_reason: int | str | None = None  # The stop string or stop token, but None for EOS.
 
@@ -33,7 +34,7 @@ class RequestOutput:
     prompt: str | None
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    prompt_logprobs: list[Mapping[int, Logprob] | None] | None = None
     num_cached_tokens: int = 0
 
     @property

@@ -2,12 +2,13 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeVar
 
+from outsize.engine.keywords import OF_SAMPLING, OF_STRUCTURE, Foreign, advising
 from outsize.errors import InputError
 from outsize.text.grammar import Grammar
 
@@ -17,8 +18,18 @@ MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 128
+_Class = TypeVar("_Class", bound=type[Any])
 
 
+def _advising(foreign: Mapping[str, Foreign]) -> Callable[[_Class], _Class]:
+    def decorate(cls: _Class) -> _Class:
+        cls.__init__ = advising(foreign)(cls.__init__)
+        return cls
+
+    return decorate
+
+
+@_advising(OF_STRUCTURE)
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
     """Set one field. Named as in vLLM."""
@@ -49,6 +60,7 @@ class StructuredOutputsParams:
         return Grammar.json(schema)
 
 
+@_advising(OF_SAMPLING)
 @dataclass(kw_only=True)
 class SamplingParams:
     """Named as in vLLM. docs/python.md describes each field."""
@@ -137,4 +149,4 @@ def _check(name: str, value: object, kind: type, least: float, most: float) -> N
     if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:  # type: ignore[operator]
         noun = "a whole number" if kind is Integral else "a number"
         limit = "up" if most == math.inf else f"to {most:g}"
-        raise InputError(f"{name} must be {noun} from {least:g} {limit}, not {value!r}.")
+        raise InputError(f"{name} must be {noun} from {least:g} {limit}, not {repr(value)[:40]}.")

@@ -7,9 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from outsize import _native
-from outsize.engine.outputs import Logprob
 from outsize.engine.params import SamplingParams
 from outsize.engine.request import Choice
+from outsize.engine.scores import TokenScores
+from outsize.errors import InputError
 from outsize.gpu.draws import Draw
 from outsize.runtime.backends import Distribution
 from outsize.text.tokenizer import Tokenizer
@@ -28,7 +29,8 @@ def draw_for(choice: Choice, position: int) -> Draw | None:
     params = choice.request.params
     temperature = _temperature(params)
     narrowed = temperature and (params.top_k > 0 or params.top_p < 1 or params.min_p)
-    changed = params.logit_bias or choice.constraint or _is_penalised(params)
+    masked = choice.constraint or choice.request.token_filter
+    changed = params.logit_bias or masked or _is_penalised(params)
     if narrowed or changed or params.logprobs is not None or position < len(choice.tokens) - 1:
         return None
     return Draw(temperature, _seed(params), choice.output.index, position + 1)
@@ -51,7 +53,7 @@ def make_rule(params: SamplingParams) -> _native.SamplingRule:
 def next_token(cpu: _native.Cpu, choice: Choice, row: Distribution) -> int:
     penalised = _is_penalised(choice.request.params)
     address = row.address
-    if choice.constraint and (allowed := choice.constraint.allowed()) is not None:
+    if (allowed := _allowed(choice)) is not None:
         narrowed = np.where(allowed, row.logits.numpy(), np.float32("-inf"))
         address = narrowed.ctypes.data
     return cpu.sample(
@@ -65,17 +67,22 @@ def next_token(cpu: _native.Cpu, choice: Choice, row: Distribution) -> int:
     )
 
 
-def scores(tokenizer: Tokenizer, logprobs: Tensor, token: int, count: int) -> dict[int, Logprob]:
-    """Of `token`, and then of the `count` likeliest tokens."""
-    address, size, values = logprobs.data_ptr(), len(logprobs), logprobs.numpy()
-    ranks = {token: _native.rank(address, size, token)}
-    ranks |= {top: rank for rank, top in enumerate(_native.largest(address, size, count), 1)}
+def scores(tokenizer: Tokenizer, logprobs: Tensor, token: int, count: int) -> TokenScores:
+    return TokenScores(tokenizer, logprobs, token, count)
 
-    def score(token: int, rank: int) -> Logprob:
-        data = tokenizer.token_bytes(token)
-        return Logprob(float(values[token]), rank, data.decode(errors="backslashreplace"), data)
 
-    return {token: score(token, rank) for token, rank in ranks.items()}
+def _allowed(choice: Choice) -> np.ndarray | None:
+    """A flag for each token, or None for all."""
+    allowed = choice.constraint.allowed() if choice.constraint else None
+    if choice.request.token_filter is None:
+        return allowed
+    kept = choice.request.token_filter.allowed(choice.output.token_ids)
+    if not (kept := kept if allowed is None else kept & allowed).any():
+        raise InputError(
+            "No token can follow: allowed_token_ids, bad_words and min_tokens rule out all that "
+            "the reply may say. Loosen them."
+        )
+    return kept
 
 
 def _temperature(params: SamplingParams) -> float:

@@ -1,10 +1,12 @@
 """Chooses each step's tokens: one for every stream, and then as much prefill as time allows."""
 
 from bisect import insort
+from collections import defaultdict
 from operator import attrgetter
 from typing import NamedTuple
 
-from outsize.engine.pace import Pace
+from outsize.engine.fair_share import RequestGroup
+from outsize.engine.pace import QUIET_FACTOR, Pace
 from outsize.engine.prefix_cache import PrefixCache
 from outsize.engine.request import Choice
 from outsize.memory.adapters import AdapterPool
@@ -67,13 +69,14 @@ class Scheduler:
         if not crowded:
             self._bring_near()
             self._yield_to_priority()
-        streams = [c for c in self._at_hand() if c.output.token_ids and c.left == 1 and c.ready]
+        decoding = [c for c in self._at_hand() if c.output.token_ids and c.left == 1 and c.ready]
+        streams = self._fair_share(decoding)
         most = min(self.step_tokens, micro_batch(len(streams) + len(self.busy), self._depth))
         work = [self._take(choice, 1) for choice in streams[:most]]
         if len(work) == len(self.running) and not self.waiting:
             return work
         far_room = (self._lane_tokens or self.step_tokens) - sum(c.far for c in streams)
-        tokens, passed = len(work), set(streams)
+        tokens, passed, prompted = len(work), set(decoding), set[RequestGroup]()
         seconds = self.pace.allowance(sum(self.pace.cost(start, end) for _, start, end in work))
         while tokens < self.step_tokens and (choice := self._next_prompt(passed, not crowded)):
             most = min(self.cache_of(choice).longest_chunk(choice), self.step_tokens - tokens)
@@ -88,6 +91,9 @@ class Scheduler:
                 break
             passed.add(choice)
             seconds -= self.pace.cost(choice.computed, choice.computed + count)
+            # One sample is small beside a prompt's work, but a group's many need not be.
+            seconds -= (group := choice.request.group).sample_seconds * (group in prompted)
+            prompted.add(group)
             tokens += count
         return work
 
@@ -98,6 +104,21 @@ class Scheduler:
         self.running = [choice for choice in self.running if not choice.output.finished()]
         if also_waiting:
             self.waiting = [choice for choice in self.waiting if not choice.output.finished()]
+
+    def _fair_share(self, streams: list[Choice]) -> list[Choice]:
+        """Those that get a token in this step. A group's streams take turns if together they would
+        take longer than the latency target."""
+        groups = {choice.request.group for choice in streams}
+        if not self.pace.target or len(groups) == len(streams):
+            return streams
+        limit = self.pace.reachable_target * (QUIET_FACTOR if len(groups) == 1 else 1)
+        spent, chosen = defaultdict[RequestGroup, float](float), set()
+        for choice in sorted(streams, key=lambda choice: len(choice.output.token_ids)):
+            if spent[group := choice.request.group] < limit:
+                spent[group] += self.pace.cost(choice.computed, len(choice.tokens))
+                spent[group] += group.sample_seconds
+                chosen.add(choice)
+        return [choice for choice in streams if choice in chosen]
 
     def _at_hand(self) -> list[Choice]:
         if self.far_is_busy or self.busy:

@@ -101,7 +101,8 @@ class StateCache(PrefixCache):
         known = super()._hold(choice)
         pages, start = self._new_state(), choice.computed
         choice.state = State(snapshot or pages, pages, start, start)
-        last = (len(choice.tokens) - 1) // PAGE_TOKENS * PAGE_TOKENS
+        history = None if choice.output.token_ids else choice.request.history_length
+        last = (history or len(choice.tokens) - 1) // PAGE_TOKENS * PAGE_TOKENS
         stops = {last, shared if shared - start >= LEAST_SHARED_TOKENS else last}
         self._courses[choice] = course = _Course(sorted(stop for stop in stops if stop > start))
         self._awaited |= {_key_at(choice, stop): choice for stop in course.stops}

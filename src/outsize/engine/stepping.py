@@ -98,7 +98,9 @@ class Stepper:
                 accepted[proposals[choice]] += 1
             try:
                 check_finite(row)
+                started = time.perf_counter()
                 updates += self._writer.write(choice, position, row)
+                choice.request.group.observe(time.perf_counter() - started)
             except Exception as error:  # One request's fault ends only that request.
                 failed[choice.request] = error
         for choice, _, end in work:

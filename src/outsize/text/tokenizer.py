@@ -1,14 +1,15 @@
 """A model's tokenizer."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from outsize.errors import ContextError, InputError
 from outsize.text.tokenizer_files import load_tokenizer
+from outsize.text.windows import WINDOW, Span, in_windows
 
-_PIECE_LETTERS = 1 << 16
 _KEPT_SPELLINGS = 8192
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 # Byte-level vocabularies spell visible bytes as themselves, and the rest from U+0100 upwards.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -32,23 +33,27 @@ class Tokenizer:
         self._spellings: dict[int, bytes] = {}
         self._anchor = self.backend.encode("a", add_special_tokens=False)
         self.eos_token_id: int | None = self.backend.eos_token_id
-        self.limit: int | None = None  # A text of far more tokens than this is refused unread.
+        self.limit: int | None = None  # With it, memory is bounded, and far longer texts refused.
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Never adds a second BOS."""
-        self._check_length(text)
-        ids = self._encode(text, add_special_tokens)
+        if self.limit is None or len(text) <= WINDOW:
+            ids = self._encode(text, add_special_tokens)
+        else:
+            ids = [token for token, _, _ in self._long_spans(text, add_special_tokens)]
         return ids[add_special_tokens and self._doubles_bos(ids) :]
 
     def encode_with_offsets(
         self, text: str, add_special_tokens: bool
     ) -> tuple[list[int], list[tuple[int, int]]]:
         """Also gives the letters that each token covers."""
-        encoded = self.backend(
-            text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
-        )
-        first = add_special_tokens and self._doubles_bos(encoded["input_ids"])
-        return encoded["input_ids"][first:], encoded["offset_mapping"][first:]
+        ids, offsets = [], []
+        spans = self._spans if self.limit is None or len(text) <= WINDOW else self._long_spans
+        for token, start, end in spans(text, add_special_tokens):
+            ids.append(token)
+            offsets.append((start, end))
+        first = add_special_tokens and self._doubles_bos(ids)
+        return ids[first:], offsets[first:]
 
     def encode_continuation(self, text: str) -> list[int]:
         """Without the space that some tokenizers put before a whole text."""
@@ -111,25 +116,37 @@ class Tokenizer:
         bos = self.backend.bos_token_id
         return ids[:2] == [bos, bos] and self._encode("", True)[:1] == [bos]
 
-    def _check_length(self, text: str) -> None:
-        """Tokenizing takes a hundred times a text's memory, so a huge one is counted in pieces."""
-        if self.limit is None or len(text) <= _PIECE_LETTERS:
-            return
-        count = 0
-        for start in range(0, len(text), _PIECE_LETTERS):
-            count += len(self._encode(text[start : start + _PIECE_LETTERS], False))
-            if count > 2 * self.limit:
-                estimate = count * len(text) // min(len(text), start + _PIECE_LETTERS)
+    def _long_spans(self, text: str, add_special_tokens: bool) -> Iterator[Span]:
+        assert self.limit is not None
+        _check_encodable(text)
+        # What the tokenizer puts round any text covers none of it.
+        framed, count = self._spans("a", add_special_tokens), 0
+        own = [place for place, (_, _, end) in enumerate(framed) if end]
+        yield from framed[: own[0]]
+        for spans in in_windows(text, self._spans):
+            if (count := count + len(spans)) > 2 * self.limit:
+                estimate = count * len(text) // spans[-1][2]
                 raise ContextError(
                     f"The prompt has about {estimate} tokens, but the context holds "
-                    f"{self.limit}. Shorten the prompt."
+                    f"{self.limit}. Shorten the prompt.",
+                    *(estimate, self.limit),
                 )
+            yield from spans
+        yield from framed[own[-1] + 1 :]
+
+    def _spans(self, text: str, add_special_tokens: bool = False) -> list[Span]:
+        _check_encodable(text)
+        encoded = self.backend(
+            text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
+        )
+        pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        return [(token, start, end) for token, (start, end) in pairs]
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"The prompt is not valid UTF-8 at character {error.start}."
-            ) from error
+        _check_encodable(text)
         return list(self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+
+def _check_encodable(text: str) -> None:
+    if not text.isascii() and (surrogate := _SURROGATE.search(text)):
+        raise InputError(f"The prompt is not valid UTF-8 at character {surrogate.start()}.")
