@@ -20,6 +20,7 @@ from outsize.engine.request import Request
 from outsize.engine.scores import unpacked
 from outsize.errors import InputError, OutsizeError
 from outsize.gpu.cuda import default_context
+from outsize.models.config import Config
 from outsize.progress import bar
 from outsize.runtime.options import Options
 from outsize.text.chat import ChatTemplate, Message
@@ -290,7 +291,7 @@ def _dtype_name(dtype: object) -> str:
     return _DTYPE_ALIASES.get(name, name)
 
 
-def _check_dtype(dtype: str, config: Mapping[str, Any]) -> None:
+def _check_dtype(dtype: str, config: Config) -> None:
     """Arithmetic is in float32, on the weights as they are stored, so either can be asked for."""
     stored = _dtype_name(config.get("dtype") or config.get("torch_dtype"))
     if dtype not in ("auto", "float32", stored):

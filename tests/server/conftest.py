@@ -27,6 +27,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(folder, tmp_path_factory):
     options = ["--served-model-name=tiny", "--lora", folder / "adapters", "--kv-cache=f32"]
+    options += ["--ram=4GiB"]  # Which sets the memory for requests, whatever the machine.
     with Server(folder, *options, "--cache-dir", tmp_path_factory.mktemp("cache")) as server:
         yield server
         assert "Traceback" not in server.log

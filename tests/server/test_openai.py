@@ -231,7 +231,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"messages": [{"role": "user", "content": "x" * 30_000}]}, "30022 tokens.*holds 30000"),
         (
             {"messages": [{"role": "user", "content": "x" * 5_000_000}]},
-            r"about 49\d{5} tokens.*holds 30000",
+            "maximum context length is 30000 tokens",
         ),
         ({"logit_bias": {"word": 1}}, "no token id"),
         ({"logit_bias": {"275": 1}}, "from 0 to 274"),

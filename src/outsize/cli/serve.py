@@ -6,7 +6,7 @@ from typer import Option
 
 from outsize.cli.options import GENERATING, PARALLEL, Model, with_options
 from outsize.errors import InputError
-from outsize.sizes import parse_duration
+from outsize.sizes import MIB, parse_duration, parse_size
 
 
 @with_options(loading=GENERATING | PARALLEL)
@@ -15,7 +15,8 @@ def serve(
     host: Annotated[str, Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = 8000,
     served_model_name: Annotated[
-        str | None, Option(metavar="NAME", help="What clients call it. [default: MODEL]")
+        list[str] | None,
+        Option(metavar="NAME", help="What clients call it. Repeatable. [default: MODEL]"),
     ] = None,
     api_key: Annotated[
         str | None, Option(metavar="KEY", envvar="OUTSIZE_API_KEY", help="Refuse those without it.")
@@ -33,6 +34,16 @@ def serve(
     max_queue: Annotated[
         int, Option(metavar="N", min=1, help="Sequences, running or waiting, before a 429.")
     ] = 256,
+    request_memory: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE",
+            help="The part of --ram for open requests. [default: 96MiB, or 1/64 of --ram]",
+        ),
+    ] = None,
+    no_request_log: Annotated[
+        bool, Option("--no-request-log", help="Leave requests out of the log.")
+    ] = False,
     prompt_cache_size: Annotated[
         str | None,
         Option(
@@ -51,6 +62,9 @@ def serve(
     if api_key is not None and not api_key.strip():
         raise InputError("--api-key is empty. Give a key, or leave the option out.")
     seconds = parse_duration(target_tpot, "--target-tpot")
+    reserve = None if request_memory is None else parse_size(request_memory, "--request-memory")
+    if reserve is not None and reserve < 96 * MIB:
+        raise InputError("--request-memory must be 96MiB or more, which the largest body needs.")
     from outsize.runtime.options import Options
     from outsize.runtime.parallel.opening import lead_or_follow
     from outsize.server import serving
@@ -58,8 +72,9 @@ def serve(
     prompt_cache = prompt_cache_size or not no_prompt_cache
     options = Options.parse(**loading, lora=lora or (), prompt_cache=prompt_cache)
     origins = [origin.rstrip("/").lower() for origin in allow_origin or ()]
-    name = served_model_name or model
+    name, *aliases = [name for name in served_model_name or () if name] or [model]
+    key = api_key and api_key.strip()
     settings = serving.Settings(
-        host, port, name, api_key and api_key.strip(), origins, seconds, max_queue
+        host, port, name, key, origins, seconds, max_queue, aliases, reserve, not no_request_log
     )
     lead_or_follow(model, options, lambda joined: serving.serve(model, joined, settings))

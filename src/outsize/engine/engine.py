@@ -21,6 +21,7 @@ from outsize.engine.state_cache import StateCache
 from outsize.engine.stepping import Stepper
 from outsize.engine.writer import ReplyWriter, Update
 from outsize.errors import DamagedError, InputError
+from outsize.models.config import Config
 from outsize.runtime.loaders import find_loader
 from outsize.runtime.options import Options
 from outsize.runtime.parallel.opening import open_share
@@ -62,22 +63,22 @@ class Engine:
         model: str,
         options: Options,
         grammars: bool = False,
-        check_config: Callable[[Mapping[str, Any]], None] = lambda config: None,
+        check_config: Callable[[Config], None] = lambda config: None,
     ) -> "Engine":
         """With `grammars`, the tables of structured output are built now, within the budget."""
         loader = find_loader(model, options)
         check_config(loader.config)
         # These come first, so that the planner measures the memory that they take.
-        tokenizer = Tokenizer(
-            loader.source.folder, loader.source.side_files(), Cache(options.cache_dir).root
-        )
+        own = loader.own_adapter
+        text = own.text_source(loader.source) if own else loader.source
+        tokenizer = Tokenizer(text.folder, text.side_files(), Cache(options.cache_dir).root)
         if loader.draft:
             source = loader.draft.source
             if not tokenizer.agrees_with(Tokenizer(source.folder, source.side_files())):
                 raise InputError(
                     f"{source.name} has another tokenizer, so it cannot be the --draft."
                 )
-        eos = loader.config.get("eos_token_id"), tokenizer.eos_token_id
+        eos = loader.config.get("eos_token_id"), tokenizer.eos_token_id, own and own.eos_token_ids
         defaults = GenerationDefaults.read(loader.source.folder, *eos)
         vocabulary = Vocabulary(tokenizer, loader.model.vocab_size, defaults.eos_token_ids)
         if grammars and vocabulary.can_end:

@@ -63,6 +63,9 @@ class Intake:
         if abs(priority) > MAX_PRIORITY:
             raise InputError(f"priority must be from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
         chosen = self._adapter(adapter)
+        if adapter is not None and not params.ignore_eos:  # Tuning may have taught it another end.
+            ends = [end for end in self.adapters[adapter].eos_token_ids if end not in self._eos]
+            params.stop_token_ids = [*(params.stop_token_ids or ()), *ends]
         if grammar is None and params.structured_outputs:
             grammar = params.structured_outputs.as_grammar()
         if grammar and on_grammar:

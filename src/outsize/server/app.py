@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -13,7 +14,9 @@ from starlette.middleware.cors import CORSMiddleware
 
 from outsize.errors import InputError
 from outsize.server.asking import Desk, Job
-from outsize.server.errors import ApiError
+from outsize.server.budget import Account
+from outsize.server.encoding import Json
+from outsize.server.errors import ApiError, in_anthropics_words
 from outsize.server.guard import Guard, take_json
 from outsize.server.metrics import Metrics
 from outsize.server.protocols.chat import ChatBody, ChatFields
@@ -21,7 +24,8 @@ from outsize.server.protocols.completions import TextBody
 from outsize.server.protocols.fields import Body, Fields, Items
 from outsize.server.protocols.messages import MessagesBody
 from outsize.server.protocols.responses import ResponsesBody
-from outsize.server.transport import Json, ReplyResponse, error_response, json_response
+from outsize.server.request_log import RequestLog
+from outsize.server.transport import JsonResponse, Reply, ReplyResponse, error_response
 from outsize.server.worker import Worker
 
 PROTOCOLS: dict[str, type[Body]] = {
@@ -51,27 +55,29 @@ class Detokenize(Fields):
 class Routes:
     def __init__(self, desk: Desk, worker: Worker, metrics: Metrics) -> None:
         self._desk, self._worker, self._metrics = desk, worker, metrics
+        self.budget = desk.budget
         self._created = int(time.time())
         # Parsing, templates and grammars stay off the event loop, and take memory one at a time.
         self._clerk = ThreadPoolExecutor(1, thread_name_prefix="outsize-desk")
 
     def generating(self, protocol: type[Body]) -> Route:
-        def prepare(given: Any) -> tuple[Body, Job]:
+        def prepare(account: Account, given: Any) -> tuple[Job, Reply, bool]:
             body = protocol.model_validate(given)
             self._worker.check_size(body.choices)
-            return body, self._desk.prepare(body.ask())
+            job = self._desk.prepare(body.ask(), account)
+            return job, body.reply(job), body.stream
 
         async def route(request: Request) -> Response:
             self._worker.check_room(1)
-            body, job = await self._with_body(request, prepare)
-            reply = body.reply(job)
-            return ReplyResponse(self._worker.open(job.requests), reply, body.stream)
+            account = request.scope["account"]
+            job, reply, stream = await self._with_body(request, partial(prepare, account))
+            return ReplyResponse(self._worker.open(job), reply, stream)
 
         return route
 
     def answering(self, answer: Callable[[Any], Json]) -> Route:
         async def route(request: Request) -> Response:
-            return json_response(await self._with_body(request, answer))
+            return JsonResponse(await self._with_body(request, answer))
 
         return route
 
@@ -83,14 +89,16 @@ class Routes:
             tokens = self._desk.render(body.conversation()).tokens
         else:
             tokens = self._desk.engine.tokenizer.encode(body.prompt, body.add_special_tokens)
-        return {"count": len(tokens), "max_model_len": self._context, "tokens": tokens}
+        return {"count": len(tokens), "max_model_len": self._desk.context, "tokens": tokens}
 
     def detokenize(self, given: Any) -> Json:
         body, size = Detokenize.model_validate(given), self._desk.engine.runner.model.vocab_size
         self._desk.adapter_for(body.model)
-        if len(body.tokens) > 2 * self._context or not all(0 <= t < size for t in body.tokens):
-            raise InputError(f"tokens must be up to {2 * self._context} ids, from 0 to {size - 1}.")
-        return {"prompt": self._desk.engine.tokenizer.decode(body.tokens)}
+        if len(body.tokens) > 2 * self._desk.context or not all(0 <= t < size for t in body.tokens):
+            raise InputError(
+                f"tokens must be up to {2 * self._desk.context} ids, from 0 to {size - 1}."
+            )
+        return {"prompt": self._desk.decode(body.tokens)}
 
     def count_tokens(self, given: Any) -> Json:
         body = MessagesBody.model_validate(given)
@@ -100,30 +108,28 @@ class Routes:
     async def models(self, request: Request) -> Response:
         if name := request.path_params.get("name"):
             self._desk.adapter_for(name)
-            return json_response(self._model(name))
-        return json_response({"object": "list", "data": list(map(self._model, self._desk.names))})
+            return JsonResponse(self._model(name))
+        return JsonResponse({"object": "list", "data": list(map(self._model, self._desk.names))})
 
     async def health(self, request: Request) -> Response:
         self._worker.check_room(0)
-        return json_response({"status": "ok"})
+        return JsonResponse({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @property
-    def _context(self) -> int:
-        return self._desk.engine.runner.plan.max_model_len
-
     def _model(self, name: str) -> Json:
         entry = {"id": name, "object": "model", "created": self._created, "owned_by": "outsize"}
-        parent = None if name == self._desk.name else self._desk.name
-        return entry | {"parent": parent, "max_model_len": self._context}
+        parent = None if name in self._desk.own_names else self._desk.name
+        return entry | {"parent": parent, "max_model_len": self._desk.context}
 
     async def _with_body(self, request: Request, work: Callable[[Any], Any]) -> Any:
         return await asyncio.wrap_future(self._clerk.submit(lambda: work(take_json(request))))
 
 
-def build_app(routes: Routes, api_key: str | None, origins: Collection[str]) -> FastAPI:
+def build_app(
+    routes: Routes, api_key: str | None, origins: Collection[str], logged: bool = False
+) -> FastAPI:
     app = FastAPI(openapi_url=None)
     posts = {path: routes.generating(protocol) for path, protocol in PROTOCOLS.items()}
     posts["/v1/messages/count_tokens"] = routes.answering(routes.count_tokens)
@@ -135,11 +141,13 @@ def build_app(routes: Routes, api_key: str | None, origins: Collection[str]) -> 
         for path, route in table.items():
             app.add_route(path, _with_errors(route), [method])
     app.add_exception_handler(HTTPException, _no_route)
-    app.add_middleware(Guard, api_key=api_key, origins=origins)
+    app.add_middleware(Guard, api_key=api_key, origins=origins, budget=routes.budget)
     if origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=list(origins), allow_methods=["*"], allow_headers=["*"]
         )
+    if logged:
+        app.add_middleware(RequestLog)
     return app
 
 
@@ -148,11 +156,15 @@ def _with_errors(route: Route) -> Route:
         try:
             return await route(request)
         except Exception as error:
-            return error_response(error)
+            is_anthropic = request.scope["path"].startswith("/v1/messages")
+            return error_response(
+                in_anthropics_words(error) if is_anthropic else error, request.scope
+            )
 
     return guarded
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
     status = error.status_code if isinstance(error, HTTPException) else 404
-    return error_response(ApiError(status, f"There is no {request.method} {request.url.path}."))
+    message = f"There is no {request.method} {request.url.path}."
+    return error_response(ApiError(status, message), request.scope)

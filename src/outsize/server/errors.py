@@ -30,9 +30,10 @@ class ApiError(OutsizeError):
             return error
         if isinstance(error, ValidationError):
             return _invalid_field(error)
+        if isinstance(error, ContextError):
+            return _overflow(f"This model's maximum context length is {error.limit} tokens.", error)
         if isinstance(error, InputError):
-            too_long = isinstance(error, ContextError)
-            return cls(400, str(error), "context_length_exceeded" if too_long else None)
+            return cls(400, str(error))
         if isinstance(error, OutsizeError):
             log.error("Error: %s", error)
             return cls(500, str(error))
@@ -48,6 +49,18 @@ class ApiError(OutsizeError):
 
 def unsupported(param: str, mend: str = "Leave it out.") -> ApiError:
     return ApiError(400, f"{param} is not supported. {mend}", "unsupported_parameter", param)
+
+
+def in_anthropics_words(error: BaseException) -> BaseException:
+    if not isinstance(error, ContextError):
+        return error
+    most = min(error.limit, error.tokens - 1)  # The reply needs a token.
+    return _overflow(f"prompt is too long: {error.tokens} tokens > {most} maximum.", error)
+
+
+def _overflow(opening: str, error: ContextError) -> ApiError:
+    """Gateways and agents know an overflow by its first words, and then shorten the prompt."""
+    return ApiError(400, f"{opening} {error}", "context_length_exceeded")
 
 
 def _invalid_field(error: ValidationError) -> ApiError:

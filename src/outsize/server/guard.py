@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import json
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -11,46 +12,45 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outsize.files import decode_text
+from outsize.server.budget import Account, RequestBudget
 from outsize.server.errors import ApiError
 from outsize.server.transport import error_response
 from outsize.sizes import MIB, format_size
 
 MAX_BODY_BYTES = 8 * MIB
-MAX_OPEN_BODY_BYTES = 24 * MIB  # Of all the requests that are being answered.
 MAX_NESTING = 64
 MAX_VALUES = 300_000
 BODY_SECONDS = 60
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None, origins: Collection[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, api_key: str | None, origins: Collection[str], budget: RequestBudget
+    ) -> None:
         self._app = app
         self._key = api_key and api_key.encode()
         self._origins = origins
-        self._open_bytes = 0
+        self._budget = budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         scope["body"] = body = bytearray()
-        size = 0
+        scope["account"] = account = Account(self._budget)
         try:
             self._check_caller(scope["path"], headers := Headers(scope=scope))
             _check_size(int(headers.get("content-length") or 0))
             more, deadline = True, asyncio.get_running_loop().time() + BODY_SECONDS
             while more:
                 piece, more = await _next_piece(receive, deadline)
-                size += len(piece)
-                self._open_bytes += len(piece)
-                _check_size(size)
-                if piece and self._open_bytes > MAX_OPEN_BODY_BYTES:
-                    raise ApiError(429, "Too many large requests are open. Try again soon.")
+                _check_size(len(body) + len(piece))
+                account.charge(len(piece), "body")
                 body += piece
             await self._app(scope, receive, send)
         except ApiError as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, scope)(scope, receive, send)
         finally:
-            self._open_bytes -= size
+            account.clear()
 
     def _check_caller(self, path: str, headers: Headers) -> None:
         # Any web page can make a browser post to localhost, but cannot hide where it comes from.
@@ -65,24 +65,27 @@ class Guard:
 
 
 def take_json(request: Request) -> Any:
-    """The body that `Guard` has read."""
-    data = request.scope["body"]
+    """The body that `Guard` has read. From here on it is charged as parsed."""
+    data, account = request.scope["body"], request.scope["account"]
     # Counted before parsing, which takes up to 30 times the size of a body of small values.
     if sum(map(data.count, b"[{,")) > MAX_VALUES:
         raise ApiError(400, f"The body is over the limit of {MAX_VALUES:,} commas and brackets.")
     try:
-        content = json.loads(decode_text(bytes(data)), parse_constant=_no_constant)
+        text = decode_text(data)
+        data.clear()
+        content = json.loads(text, parse_constant=_no_constant)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from error
-    data.clear()
+    account.clear()
     level = [content]
-    for _ in range(MAX_NESTING + 1):
+    for _ in range(MAX_NESTING + 2):
+        account.charge(sum(map(sys.getsizeof, level)), "body")
         inner = (
-            value.values() if type(value) is dict else value for value in level if _nests(value)
+            value.values() if type(value) is dict else value for value in filter(_nests, level)
         )
-        if not (level := [value for values in inner for value in values if _nests(value)]):
+        if not (level := [value for values in inner for value in values]):
             return content
     raise _too_deep()
 

@@ -10,8 +10,10 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from types import FrameType
+from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from outsize.engine.engine import Engine
 from outsize.errors import InputError
@@ -19,11 +21,12 @@ from outsize.progress import log
 from outsize.runtime.options import Options
 from outsize.server.app import Routes, build_app
 from outsize.server.asking import Desk
+from outsize.server.budget import RESERVE_BYTES, RequestBudget, default_reserve
+from outsize.server.connections import Acceptor
 from outsize.server.metrics import Metrics
 from outsize.server.worker import Worker
-from outsize.sizes import MIB
 
-RESERVE_BYTES = 96 * MIB  # For bodies, queued requests and their grammars.
+__all__ = ["RESERVE_BYTES", "Settings", "serve"]
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,25 @@ class Settings:
     origins: Sequence[str]
     target_tpot: float
     max_queue: int
+    aliases: Sequence[str] = ()
+    request_memory: int | None = None
+    request_log: bool = True
 
 
 class _Server(uvicorn.Server):
+    """It is given no socket, and its connections come from an `Acceptor`."""
+
+    def __init__(self, app: ASGIApp, listener: socket.socket, max_queue: int) -> None:
+        options: dict[str, Any] = {"lifespan": "off", "ws": "none", "server_header": False}
+        super().__init__(uvicorn.Config(app, log_config=None, **options))
+        self.acceptor = Acceptor(self, listener, max_queue)
+
+    async def main_loop(self) -> None:
+        accepting = asyncio.create_task(self.acceptor.accept())
+        await super().main_loop()
+        accepting.cancel()
+        await asyncio.wait([accepting])
+
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """The first signal lets open requests finish, and a second does not."""
         self.force_exit = self.should_exit
@@ -45,19 +64,20 @@ class _Server(uvicorn.Server):
 
 
 def serve(model: str, options: Options, settings: Settings) -> None:
-    options = replace(options, reserve=RESERVE_BYTES)
+    options = replace(options, reserve=settings.request_memory or default_reserve(options.ram))
     # A port that is taken should not wait for the model.
     with _bind(settings) as listener, closing(Engine.open(model, options, grammars=True)) as engine:
-        desk, metrics = Desk(engine, settings.name), Metrics(engine)
+        desk = Desk(engine, settings.name, settings.aliases, RequestBudget(options.reserve))
         if (reachable := engine.aim_for(settings.target_tpot)) > settings.target_tpot:
             log.warning(
                 "One pass over the weights takes %.0f ms, so --target-tpot is raised to %.0f ms.",
                 *(1000 * engine.pace.pass_seconds, 1000 * reachable),
             )
-        worker = Worker(engine, metrics, settings.max_queue)
-        app = build_app(Routes(desk, worker, metrics), settings.api_key, settings.origins)
+        worker = Worker(engine, metrics := Metrics(engine), settings.max_queue)
+        routes = Routes(desk, worker, metrics)
+        app = build_app(routes, settings.api_key, settings.origins, settings.request_log)
         logging.getLogger("uvicorn").setLevel(logging.ERROR)
-        server = _Server(uvicorn.Config(app, lifespan="off", log_config=None, server_header=False))
+        server = _Server(app, listener, settings.max_queue)
         # The engine takes the GIL back after every kernel, so it cannot wait 5 ms for it.
         sys.setswitchinterval(0.0003)
         gc.freeze()  # A full collection over the libraries' objects would stall every stream.
@@ -68,16 +88,18 @@ def serve(model: str, options: Options, settings: Settings) -> None:
         log.info(
             "Serving %s at http://%s:%d", desk.name, f"[{host}]" if ":" in host else host, port
         )
-        asyncio.run(_run(server, listener, worker))
+        asyncio.run(_run(server, worker))
     if worker.fault:
         raise worker.fault
 
 
-async def _run(server: _Server, listener: socket.socket, worker: Worker) -> None:
+async def _run(server: _Server, worker: Worker) -> None:
     worker.start(on_death=lambda: setattr(server, "should_exit", True))
+    watching = asyncio.create_task(server.acceptor.drop_stalled())
     try:
-        await server.serve([listener])
+        await server.serve([])
     finally:
+        watching.cancel()
         await worker.stop()
 
 

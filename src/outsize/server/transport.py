@@ -1,19 +1,22 @@
 """Sends a reply whole or as server-sent events, and notices a client that leaves."""
 
 import asyncio
-import json
-from collections.abc import Iterable
-from typing import Any, Protocol
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from outsize.server.encoding import Json, encode
 from outsize.server.errors import ApiError
+from outsize.server.request_log import note
 from outsize.server.worker import Piece, Ticket
+from outsize.sizes import KIB
 
 # Clients give up on a silent connection, and then repeat a prefill that was under way.
 SILENCE_SECONDS = 3
-Json = dict[str, Any]
+CHUNK_BYTES = 64 * KIB
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -22,7 +25,10 @@ _STREAM_HEADERS = [
 
 
 class Reply(Protocol):
-    """One protocol's answer. Each step gives events to stream, and adds to the whole."""
+    """One protocol's answer. Each step gives events to stream, and adds to the whole.
+
+    An event is encoded before the next is asked for, so it may hold what will change.
+    """
 
     def start(self) -> Iterable[Json]: ...
     def add(self, piece: Piece) -> Iterable[Json]: ...
@@ -31,14 +37,27 @@ class Reply(Protocol):
     def whole(self) -> Json: ...
 
 
-def json_response(content: object, status: int = 200) -> Response:
-    headers = {"retry-after": "1"} if status == 429 else None
-    return Response(_encode(content), status, headers, "application/json")
+class JsonResponse(Response):
+    """A long one goes in chunks, as it is encoded."""
+
+    def __init__(self, content: object, status: int = 200) -> None:
+        super().__init__(status_code=status)
+        self._content = content
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        chunks = _chunks(encode(self._content))
+        first = next(chunks)
+        headers = [(b"content-type", b"application/json")]
+        headers += [(b"content-length", b"%d" % len(first))] * (len(first) < CHUNK_BYTES)
+        headers += [(b"retry-after", b"1")] * (self.status_code == 429)
+        await send({"type": "http.response.start", "status": self.status_code, "headers": headers})
+        await _write(send, itertools.chain([first], chunks))
+        await send({"type": "http.response.body"})
 
 
-def error_response(error: BaseException) -> Response:
-    known = ApiError.of(error)
-    return json_response(known.body(), known.status)
+def error_response(error: BaseException, scope: Scope) -> Response:
+    note(scope, error=str(known := ApiError.of(error)))
+    return JsonResponse(known.body(), known.status)
 
 
 class ReplyResponse(Response):
@@ -48,7 +67,9 @@ class ReplyResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         sending = asyncio.ensure_future(
-            self._send_events(send) if self._stream else self._send_whole(scope, receive, send)
+            self._send_events(scope, send)
+            if self._stream
+            else self._send_whole(scope, receive, send)
         )
         leaving = asyncio.ensure_future(receive())  # The body is read, so this is the disconnect.
         try:
@@ -59,52 +80,74 @@ class ReplyResponse(Response):
             sending.cancel()
             leaving.cancel()
             self._ticket.close()
+            job = self._ticket.job
+            endings = ",".join(sorted({output.finish_reason or "abort" for output in job.outputs}))
+            note(scope, model=job.model, prompt=job.prompt_tokens, cached=job.cached_tokens)
+            note(scope, reply=job.reply_tokens, finish=endings)
 
     async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response: Response
         try:
             list(self._reply.start())
             while not self._ticket.finished:
                 list(self._reply.add(await self._ticket.next()))
             list(self._reply.end())
-            response = json_response(self._reply.whole())
+            response = JsonResponse(self._reply.whole())
         except Exception as error:
-            response = error_response(error)
+            response = error_response(error, scope)
         await response(scope, receive, send)
 
-    async def _send_events(self, send: Send) -> None:
-        async def write(data: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": data, "more_body": more})
-
+    async def _send_events(self, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         clock = asyncio.get_running_loop().time
         try:
-            await write(_events(self._reply.start()))
+            await _write(send, _events(self._reply.start()))
             deadline = clock() + SILENCE_SECONDS
             while not self._ticket.finished:
                 try:
                     async with asyncio.timeout_at(deadline):
-                        data = _events(self._reply.add(await self._ticket.next()))
+                        chunks = _events(self._reply.add(await self._ticket.next()))
                 except TimeoutError:
-                    data = b": working\n\n"
-                if data:
-                    await write(data)
+                    chunks = iter([b": working\n\n"])
+                if await _write(send, chunks):
                     deadline = clock() + SILENCE_SECONDS
-            data = _events(self._reply.end())
+            await _write(send, _events(self._reply.end()))
         except Exception as error:
-            data = _events([self._reply.fail(ApiError.of(error))])
-        await write(data, more=False)
+            note(scope, error=str(known := ApiError.of(error)))
+            await _write(send, _events([self._reply.fail(known)]))
+        await send({"type": "http.response.body"})
 
 
-def _events(events: Iterable[Json | str]) -> bytes:
-    """An event that has a `type` is named after it."""
-    lines = []
-    for event in events:
-        if isinstance(event, dict) and "type" in event:
-            lines.append(f"event: {event['type']}\n")
-        lines.append(f"data: {event if isinstance(event, str) else _encode(event)}\n\n")
-    return "".join(lines).encode()
+async def _write(send: Send, chunks: Iterable[bytes]) -> bool:
+    """Says whether there was anything to write."""
+    chunk = b""
+    for chunk in chunks:
+        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        if len(chunk) >= CHUNK_BYTES:
+            await asyncio.sleep(0)  # Other clients' tokens go out in between.
+    return bool(chunk)
 
 
-def _encode(content: object) -> str:
-    """In ASCII, since some clients split lines at U+2028 and the like."""
-    return json.dumps(content, separators=(",", ":"))
+def _chunks(texts: Iterable[str]) -> Iterator[bytes]:
+    """Only the last has less than CHUNK_BYTES, and none is empty."""
+    held = bytearray()
+    for text in texts:
+        held += text.encode()
+        if len(held) >= CHUNK_BYTES:
+            yield bytes(held)
+            held.clear()
+    if held:
+        yield bytes(held)
+
+
+def _events(events: Iterable[Json | str]) -> Iterator[bytes]:
+    return _chunks(text for event in events for text in _event(event))
+
+
+def _event(event: Json | str) -> Iterator[str]:
+    """One that has a `type` is named after it."""
+    if isinstance(event, dict) and "type" in event:
+        yield f"event: {event['type']}\n"
+    yield "data: "
+    yield from [event] if isinstance(event, str) else encode(event)
+    yield "\n\n"

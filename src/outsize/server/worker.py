@@ -3,7 +3,8 @@
 import asyncio
 import queue
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -11,26 +12,32 @@ from outsize.engine.engine import Engine
 from outsize.engine.outputs import Logprob
 from outsize.engine.request import Request
 from outsize.engine.writer import Update
+from outsize.server.asking import Job
 from outsize.server.errors import ApiError
 from outsize.server.metrics import Metrics
 
+# A client that is this many pieces behind gets its tokens several at a time, which saves memory.
+BACKLOG = 1024
 
-class Piece(NamedTuple):
+
+@dataclass(slots=True)
+class Piece:
     """What one choice has gained. Choices are numbered across all of a ticket's prompts."""
 
     choice: int
     text: str
     token_ids: list[int]
-    logprobs: list[dict[int, Logprob]]
+    logprobs: list[Mapping[int, Logprob]]
     finish_reason: str | None
     stop_reason: int | str | None
 
 
 class Ticket:
-    def __init__(self, requests: Sequence[Request], on_close: Callable[["Ticket"], None]) -> None:
-        self.requests = requests
-        self.choices = self._open_choices = sum(request.params.n for request in requests)
-        self.inbox: asyncio.Queue[Piece | BaseException] = asyncio.Queue()
+    def __init__(self, job: Job, on_close: Callable[["Ticket"], None]) -> None:
+        self.job = job
+        self.choices = self._open_choices = len(job.choices)
+        self._inbox: asyncio.Queue[Piece | BaseException] = asyncio.Queue()
+        self._newest: dict[int, Piece] = {}  # Of each choice, if it is still in the inbox.
         self._on_close = on_close
 
     @property
@@ -40,10 +47,25 @@ class Ticket:
     def close(self) -> None:
         self._on_close(self)
 
+    def put(self, item: Piece | BaseException) -> None:
+        if isinstance(item, Piece):
+            if self._inbox.qsize() >= BACKLOG and (waiting := self._newest.get(item.choice)):
+                waiting.text += item.text
+                waiting.token_ids += item.token_ids
+                waiting.logprobs += item.logprobs
+                waiting.finish_reason, waiting.stop_reason = item.finish_reason, item.stop_reason
+                return
+            self._newest[item.choice] = item
+        self._inbox.put_nowait(item)
+
     async def next(self) -> Piece:
-        piece = await self.inbox.get()
+        if not self._inbox.empty():
+            await asyncio.sleep(0)  # A backlog must not keep other clients waiting.
+        piece = await self._inbox.get()
         if isinstance(piece, BaseException):
             raise piece
+        if self._newest.get(piece.choice) is piece:
+            del self._newest[piece.choice]
         self._open_choices -= piece.finish_reason is not None
         return piece
 
@@ -88,8 +110,8 @@ class Worker:
         if sum(ticket.choices for ticket in self._tickets) + choices > self._max_queue:
             raise ApiError(429, "The server's queue is full. Try again soon.", "queue_full")
 
-    def open(self, requests: Sequence[Request]) -> Ticket:
-        ticket = Ticket(requests, self._close)
+    def open(self, job: Job) -> Ticket:
+        ticket = Ticket(job, self._close)
         self.check_room(ticket.choices)
         self._tickets.add(ticket)
         self._commands.put(partial(self._add, ticket))
@@ -100,13 +122,14 @@ class Worker:
         self._commands.put(partial(self._drop, ticket))
 
     def _add(self, ticket: Ticket) -> None:
-        for number, request in enumerate(ticket.requests):
+        for number, request in enumerate(ticket.job.requests):
             self._lines[request] = _Line(ticket, number * request.params.n, [0] * request.params.n)
-            self._engine.add(request)
+        for choice in ticket.job.choices:
+            self._engine.scheduler.add(choice)
 
     def _drop(self, ticket: Ticket) -> None:
-        self._engine.cancel(*ticket.requests)
-        for request in ticket.requests:
+        self._engine.cancel(*ticket.job.requests)
+        for request in ticket.job.requests:
             del self._lines[request]
             self._metrics.count_finished(request)
 
@@ -141,7 +164,7 @@ class Worker:
 
 def _deliver(mail: Sequence[tuple[Ticket, Piece | BaseException]]) -> None:
     for ticket, item in mail:
-        ticket.inbox.put_nowait(item)
+        ticket.put(item)
 
 
 def _stopped() -> ApiError:

@@ -5,7 +5,9 @@ from typing import ClassVar, Literal
 
 from outsize.server.asking import Ask, Job
 from outsize.server.conversation import Conversation, ToolMode
+from outsize.server.encoding import Json
 from outsize.server.errors import ApiError, unsupported
+from outsize.server.protocols.agents import VERBOSITY, Verbosity, result_text
 from outsize.server.protocols.fields import (
     Effort,
     Fields,
@@ -17,7 +19,7 @@ from outsize.server.protocols.fields import (
     token_logprobs,
 )
 from outsize.server.protocols.openai import CompletionBody, CompletionReply
-from outsize.server.transport import Json, Reply
+from outsize.server.transport import Reply
 from outsize.server.worker import Piece
 from outsize.text.chat import with_instructions
 from outsize.text.parts import Part
@@ -61,13 +63,15 @@ class ChatFields(Fields):
     tool_choice: ToolMode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
+    verbosity: Verbosity = "medium"
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
 
     def conversation(self) -> Conversation:
+        messages = [_message(message) for message in self.messages]
         chat = Conversation(
-            [_message(message) for message in self.messages],
+            with_instructions(messages, VERBOSITY.get(self.verbosity)),
             [tool.function.as_tool() for tool in self.tools or ()],
             parallel_calls=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt,
@@ -88,10 +92,7 @@ class ChatFields(Fields):
 
 class ChatBody(CompletionBody, ChatFields):
     harmless = (*CompletionBody.harmless, "prediction")
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {
-        "modalities": (["text"],),
-        "verbosity": ("medium",),
-    }
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {"modalities": (["text"],)}
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -126,7 +127,7 @@ class ChatReply(CompletionReply):
             {
                 "index": index,
                 "message": {"role": "assistant", "content": "", "refusal": None},
-                "logprobs": {"content": [], "refusal": None} if body.logprobs else None,
+                "logprobs": None,
             }
             for index in range(body.n)
         ]
@@ -140,13 +141,13 @@ class ChatReply(CompletionReply):
         message = choice["message"]
         parts = self._splitters[piece.choice].add(piece.text, last)
         deltas = [_apply(part, message) for part in parts]
-        logprobs = token_logprobs(piece.token_ids, piece.logprobs, self._body.top_logprobs)
-        if logprobs and not self._body.stream:
-            choice["logprobs"]["content"] += logprobs
-        for delta in deltas or [{}] * bool(logprobs):
-            scores = {"content": logprobs, "refusal": []} if logprobs else None
+        scores = None
+        if piece.logprobs:
+            content = token_logprobs(piece.token_ids, piece.logprobs, self._body.top_logprobs)
+            scores = {"content": content, "refusal": []}
+        for delta in deltas or [{}] * bool(scores):
             yield self._delta(piece.choice, delta, logprobs=scores)
-            logprobs = []
+            scores = None
         if last:
             called = "tool_calls" in message
             ended = piece.finish_reason == "stop" and self._splitters[piece.choice].calls_are_whole
@@ -155,6 +156,10 @@ class ChatReply(CompletionReply):
             yield self._delta(piece.choice, {}, finish_reason=choice["finish_reason"])
 
     def whole(self) -> Json:
+        for choice, output in zip(self._choices, self._job.outputs, strict=True):
+            if output.logprobs is not None:
+                content = token_logprobs(output.token_ids, output.logprobs, self._body.top_logprobs)
+                choice["logprobs"] = {"content": content, "refusal": None}
         return self._complete(self._choices)
 
     def _delta(self, index: int, delta: Json, **fields: object) -> Json:
@@ -190,5 +195,7 @@ def _message(message: Json) -> Json:
     for name in "audio", "function_call":
         if message.get(name):
             raise unsupported(f"messages.{name}", "Send text, and tool_calls.")
+    if message["role"] == "tool":
+        return message | {"content": result_text(message.get("content"))}
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     return message | {"reasoning_content": reasoning}

@@ -1,14 +1,16 @@
 """`/v1/completions`."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from outsize.engine.outputs import Logprob
+from outsize.engine.scores import unpacked
 from outsize.server.asking import Ask, Job
+from outsize.server.encoding import Json, LazyList, batches
 from outsize.server.errors import ApiError, unsupported
 from outsize.server.protocols.fields import TopCount, likeliest
 from outsize.server.protocols.openai import CompletionBody, CompletionReply
-from outsize.server.transport import Json, Reply
+from outsize.server.transport import Reply
 from outsize.server.worker import Piece
 
 
@@ -44,68 +46,91 @@ class TextBody(CompletionBody):
         own = {"max_tokens": self.max_tokens, "logprobs": self.logprobs}
         own["prompt_logprobs"] = self.logprobs if self.echo else None
         sampling = self.sampling() | own
-        return Ask(self.model, self.prompts, sampling, self.priority, self.add_special_tokens)
+        return Ask(
+            self.model, self.prompts, sampling, self.priority, self.add_special_tokens, self.echo
+        )
 
     def reply(self, job: Job) -> Reply:
         return TextReply(self, job)
+
+
+class _Passage(NamedTuple):
+    """A prompt, or some of a reply. The first token of a prompt has no scores."""
+
+    text: str
+    tokens: Sequence[int]
+    scores: Sequence[Mapping[int, Logprob] | None]
 
 
 class TextReply(CompletionReply):
     def __init__(self, body: TextBody, job: Job) -> None:
         super().__init__(body, job, "cmpl-", ("text_completion", "text_completion"))
         self._body = body
-        self._choices: dict[int, Json] = {}
-        self._offsets = [0] * body.choices
+        self._offsets: dict[int, int] = {}  # In the text of each choice that has begun.
 
     def start(self) -> Sequence[Json]:
         return ()
 
     def add(self, piece: Piece) -> Iterator[Json]:
-        text, tokens = piece.text, piece.token_ids
-        scores: list[dict[int, Logprob] | None] = list(piece.logprobs)
-        if self._body.echo and piece.choice not in self._choices:
-            result = self._job.requests[piece.choice // self._body.n].result
-            prompt = result.prompt_token_ids
-            text = (result.prompt or self._job.tokenizer.decode(prompt)) + text
-            tokens, scores = prompt + tokens, (result.prompt_logprobs or []) + scores
-        logprobs = (
-            None
-            if self._body.logprobs is None
-            else self._logprobs(piece.choice, text, tokens, scores)
-        )
-        choice = {"index": piece.choice, "text": text, "logprobs": logprobs}
-        choice["finish_reason"] = piece.finish_reason
-        if text or logprobs or piece.finish_reason:
-            yield self._chunk(choice)
-        if not self._body.stream or piece.choice not in self._choices:
-            self._keep(choice)
+        if self._body.stream:
+            passage = _Passage(piece.text, piece.token_ids, piece.logprobs)
+            choice = self._choice(piece.choice, passage, piece.finish_reason)
+            if choice["text"] or choice["logprobs"] or piece.finish_reason:
+                yield self._chunk(choice)
 
     def whole(self) -> Json:
-        return self._complete([self._choices[index] for index in sorted(self._choices)])
+        return self._complete(
+            self._choice(index, _Passage(o.text, o.token_ids, o.logprobs or ()), o.finish_reason)
+            for index, o in enumerate(self._job.outputs)
+        )
 
-    def _keep(self, choice: Json) -> None:
-        known = self._choices.setdefault(choice["index"], choice)
-        if known is not choice:
-            known["text"] += choice["text"]
-            known["finish_reason"] = choice["finish_reason"]
-            for name, values in (choice["logprobs"] or {}).items():
-                known["logprobs"][name] += values
+    def _choice(self, index: int, passage: _Passage, finish_reason: str | None) -> Json:
+        passages = [passage]
+        if self._body.echo and index not in self._offsets:
+            result = self._job.requests[index // self._body.n].result
+            scores = result.prompt_logprobs or ()
+            passages.insert(0, _Passage(result.prompt or "", result.prompt_token_ids, scores))
+        self._offsets.setdefault(index, 0)
+        return {
+            "index": index,
+            "text": "".join(each.text for each in passages),
+            "logprobs": None if self._body.logprobs is None else self._logprobs(index, passages),
+            "finish_reason": finish_reason,
+        }
 
-    def _logprobs(
-        self, choice: int, text: str, tokens: list[int], scores: list[dict[int, Logprob] | None]
-    ) -> Json:
-        """The first token of a prompt has no scores."""
-        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, known in zip(tokens, scores, strict=True):
-            data = self._job.tokenizer.token_bytes(token)
-            top: Json = {}
-            if known:
-                for score in *likeliest(known, self._body.logprobs or 0), known[token]:
-                    top.setdefault(score.decoded_token, score.logprob)
-            columns["tokens"].append(data.decode(errors="backslashreplace"))
-            columns["token_logprobs"].append(known and known[token].logprob)
-            columns["top_logprobs"].append(top or None)
-            columns["text_offset"].append(self._offsets[choice])
-            if not self._job.tokenizer.is_special(token) or data.decode() in text:
-                self._offsets[choice] += sum(byte & 0xC0 != 0x80 for byte in data)
-        return columns
+    def _logprobs(self, index: int, passages: list[_Passage]) -> Json:
+        tokenizer = self._job.tokenizer
+        columns: dict[str, Callable[[int, Any], object]] = {
+            "tokens": lambda token, _: tokenizer.token_bytes(token).decode(
+                errors="backslashreplace"
+            ),
+            "token_logprobs": lambda token, scores: scores and scores[token].logprob,
+            "top_logprobs": lambda token, scores: scores and self._top(token, unpacked(scores)),
+        }
+        lazy = {name: LazyList(_column(make, passages)) for name, make in columns.items()}
+        return lazy | {"text_offset": LazyList(self._text_offsets(index, passages))}
+
+    def _top(self, token: int, scores: dict[int, Logprob]) -> Json:
+        top: Json = {}
+        for score in *likeliest(scores, self._body.logprobs or 0), scores[token]:
+            top.setdefault(score.decoded_token, score.logprob)
+        return top
+
+    def _text_offsets(self, index: int, passages: list[_Passage]) -> Iterator[list[int]]:
+        tokenizer = self._job.tokenizer
+        for text, tokens, _ in passages:
+            special = filter(tokenizer.is_special, set(tokens))
+            hidden = {token for token in special if tokenizer.decode([token]) not in text}
+            for batch in batches(len(tokens)):
+                offsets = []
+                for token in tokens[batch]:
+                    offsets.append(self._offsets[index])
+                    data = b"" if token in hidden else tokenizer.token_bytes(token)
+                    self._offsets[index] += sum(byte & 0xC0 != 0x80 for byte in data)
+                yield offsets
+
+
+def _column(make: Callable[[int, Any], object], passages: list[_Passage]) -> Iterator[list[object]]:
+    for _, tokens, scores in passages:
+        for batch in batches(len(tokens)):
+            yield list(map(make, tokens[batch], scores[batch]))

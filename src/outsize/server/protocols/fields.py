@@ -1,15 +1,18 @@
 """What the protocols' bodies share. A field that is not declared is refused, and null is absent."""
 
 import uuid
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from outsize.engine.outputs import Logprob
 from outsize.engine.params import StructuredOutputsParams
+from outsize.engine.scores import unpacked
 from outsize.server.asking import Ask, Job
+from outsize.server.encoding import Json, LazyList, batches
 from outsize.server.errors import ApiError, unsupported
-from outsize.server.transport import Json, Reply
+from outsize.server.transport import Reply
 
 MAX_FIELDS = 128
 MAX_N = 128
@@ -117,11 +120,16 @@ def likeliest(scores: dict[int, Logprob], count: int) -> list[Logprob]:
     return sorted((s for s in scores.values() if s.rank <= count), key=lambda score: score.rank)
 
 
-def token_logprobs(tokens: list[int], logprobs: list[dict[int, Logprob]], count: int) -> list[Json]:
+def token_logprobs(
+    tokens: Sequence[int], logprobs: Sequence[Mapping[int, Logprob]], count: int
+) -> LazyList:
     def entry(score: Logprob) -> Json:
         return {"token": score.decoded_token, "logprob": score.logprob, "bytes": list(score.bytes)}
 
-    return [
-        entry(scores[token]) | {"top_logprobs": [entry(top) for top in likeliest(scores, count)]}
-        for token, scores in zip(tokens, logprobs, strict=False)
-    ]
+    def entries(token: int, scores: dict[int, Logprob]) -> Json:
+        return entry(scores[token]) | {"top_logprobs": list(map(entry, likeliest(scores, count)))}
+
+    return LazyList(
+        list(map(entries, tokens[batch], map(unpacked, logprobs[batch])))
+        for batch in batches(len(logprobs))
+    )

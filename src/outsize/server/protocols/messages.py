@@ -1,14 +1,24 @@
 """Anthropic's `/v1/messages`."""
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from outsize.errors import InputError
 from outsize.server.asking import Ask, Job
-from outsize.server.conversation import Conversation
-from outsize.server.errors import ApiError, unsupported
+from outsize.server.conversation import Conversation, ToolMode
+from outsize.server.encoding import Json
+from outsize.server.errors import unsupported
+from outsize.server.protocols.agents import (
+    KEEP_REASONING,
+    definitions,
+    placeholder,
+    result_text,
+    warn_left_out,
+)
 from outsize.server.protocols.fields import (
     Body,
     Effort,
@@ -17,36 +27,56 @@ from outsize.server.protocols.fields import (
     SchemaFormat,
     effort_budget,
     effort_variables,
-    new_id,
 )
-from outsize.server.transport import Json, Reply
-from outsize.server.worker import Piece
+from outsize.server.protocols.messages_reply import MessagesReply, reasoning_in
+from outsize.server.transport import Reply
 from outsize.text.chat import text_of, with_instructions
-from outsize.text.parts import Part
 from outsize.text.tools import Tool
 
-# For each kind of part: its block's type, its delta's type, and the field that grows.
-_BLOCKS = {
-    "reasoning": ("thinking", "thinking_delta", "thinking"),
-    "text": ("text", "text_delta", "text"),
-    "arguments": ("tool_use", "input_json_delta", "partial_json"),
-}
-_KEEP_THINKING = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+# Claude Code's note to Anthropic's servers. It changes with every request, ahead of all the rest.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
+# The tools that Anthropic runs, or whose use only its own models know, have dated types.
+_BUILT_IN = re.compile(r"\w{1,40}_\d{8}|tool_search_tool_\w{1,20}|mcp_toolset")
+_REMINDER = "<system-reminder>"
+_MODES: dict[str, ToolMode] = {"any": "required", "tool": "required", "none": "none"}
+
+
+class OutputConfig(Fields):
+    effort: Effort | None = None
+    format: SchemaFormat | None = None
+
+
+class TurnConfig(Fields):
+    effort: Effort | None = None
 
 
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | Items[Json]
+    content: str | Items[Json] = ""
+    clear_at: Literal["never", "next_user_message"] = "never"
+    output_config: TurnConfig = TurnConfig()
+
+    @property
+    def blocks(self) -> list[Json]:
+        content = self.content
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class ClientTool(Fields):
     harmless = ("cache_control", "eager_input_streaming")
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {"defer_loading": (False,)}
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {"allowed_callers": (["direct"],)}
     type: Literal["custom"] = "custom"
     name: str
-    description: str | None = None
+    description: str = ""
     input_schema: Json
+    input_examples: Items[Json] | None = None
     strict: bool = False
+    defer_loading: bool = False
+
+    def as_tool(self) -> Tool:
+        examples = [json.dumps(each, ensure_ascii=False) for each in self.input_examples or ()]
+        description = "\nFor example: ".join([self.description, *examples])
+        return Tool(self.name, description, self.input_schema, self.strict)
 
 
 class ToolChoice(Fields):
@@ -56,57 +86,67 @@ class ToolChoice(Fields):
 
 
 class Thought(Fields):
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {"display": ("summarized",)}
+    harmless = ("block_binding",)  # A thinking block is valid after any prefix.
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int | None = None
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
 
 
-class OutputConfig(Fields):
-    effort: Effort | None = None
-    format: SchemaFormat | None = None
+class KeepThinking(Fields):
+    """The one edit that drops nothing."""
+
+    type: Literal["clear_thinking_20251015"]
+    keep: Literal["all"]
+
+
+class ContextManagement(Fields):
+    edits: Items[KeepThinking] | None = None
 
 
 class MessagesBody(Body):
-    harmless = ("cache_control", "metadata", "service_tier")
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {
-        "context_management": (_KEEP_THINKING, {"edits": []}),
-        "speed": ("standard",),
-    }
+    harmless = ("cache_control", "diagnostics", "inference_geo", "metadata", "service_tier")
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {"speed": ("standard",)}
     messages: Annotated[Items[Turn], Field(min_length=1)]
     system: str | Items[Json] = ""
     max_tokens: int | None = None
     stop_sequences: Items[str] | None = None
-    tools: Items[ClientTool] | None = None
+    tools: Items[Json] | None = None
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thought | None = None
     output_config: OutputConfig = OutputConfig.model_validate({})
+    context_management: ContextManagement = ContextManagement()
+
+    @property
+    def effort(self) -> Effort | None:
+        """A system message may change it."""
+        changes = (turn.output_config.effort for turn in reversed(self.messages))
+        return next(filter(None, changes), self.output_config.effort)
 
     def conversation(self) -> Conversation:
-        messages = [message for turn in self.messages for message in _messages(turn)]
-        messages = with_instructions(messages, text_of(self.system), first=True)
+        tools, choice = _Tools(self.tools or [], self.tool_choice.name), self.tool_choice
+        messages = [message for turn in self._shown_turns() for message in _messages(turn, tools)]
+        system = _BILLING_LINE.sub("", text_of(self.system))
+        messages = with_instructions(messages, system, first=True)
         if self.output_config.format:
             messages = with_instructions(messages, self.output_config.format.description)
-        choice, variables = self.tool_choice, effort_variables(self.output_config.effort)
+        variables = effort_variables(self.effort)
         if self.thinking:
             variables["enable_thinking"] = self.thinking.type != "disabled"
         chat = Conversation(
             messages,
-            [Tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools or ()],
-            "required"
-            if choice.type in ("any", "tool")
-            else "none"
-            if choice.type == "none"
-            else "auto",
+            tools.listed,
+            _MODES.get(choice.type, "auto"),
             parallel_calls=not choice.disable_parallel_tool_use,
             continue_final_message=self.messages[-1].role == "assistant",
-            variables=variables,
+            variables=variables | (KEEP_REASONING if self.context_management.edits else {}),
+            loaded_tools=list(tools.loaded.values()),
         )
         if choice.type == "tool":
             chat.force(choice.name)
         return chat
 
     def ask(self) -> Ask:
-        config, budget = self.output_config, effort_budget(self.output_config.effort)
+        config, budget = self.output_config, effort_budget(self.effort)
         if self.thinking and self.thinking.type != "adaptive":
             budget = self.thinking.budget_tokens if self.thinking.type == "enabled" else 0
         own = {
@@ -118,108 +158,92 @@ class MessagesBody(Body):
         return Ask(self.model, self.conversation(), self.sampling() | own, self.priority)
 
     def reply(self, job: Job) -> Reply:
-        return MessagesReply(job)
+        return MessagesReply(job, not self.thinking or self.thinking.display == "summarized")
+
+    def _shown_turns(self) -> list[Turn]:
+        turns = list(enumerate(self.messages))
+        last = max((place for place, turn in turns if turn.role == "user"), default=0)
+        return [turn for place, turn in turns if turn.clear_at == "never" or place > last]
 
 
-class MessagesReply:
-    def __init__(self, job: Job) -> None:
-        self._job, self._id, self._splitter = job, new_id("msg_"), job.splitter()
-        self._blocks: list[Json] = []
-        self._ending: Json = {"stop_reason": None, "stop_sequence": None}
+class _Tools:
+    """A deferred tool is left out of the prompt until a result refers to it."""
 
-    def start(self) -> Iterator[Json]:
-        yield {"type": "message_start", "message": self.whole()}
+    def __init__(self, declared: list[Json], forced: str) -> None:
+        kinds = [str(tool.get("type")) for tool in declared]
+        for kind in filter(_BUILT_IN.fullmatch, kinds):
+            warn_left_out(kind)
+        own = [
+            ClientTool.model_validate(tool)
+            for tool, kind in zip(declared, kinds, strict=True)
+            if not _BUILT_IN.fullmatch(kind)
+        ]
+        # If Anthropic was to search for them, nothing here would load them.
+        findable = not any(kind.startswith("tool_search_tool") for kind in kinds)
+        self.listed = [
+            tool.as_tool()
+            for tool in own
+            if not (tool.defer_loading and findable) or tool.name == forced
+        ]
+        self.loaded: dict[str, Tool] = {}
+        self._known = {tool.name: tool for tool in own}
 
-    def add(self, piece: Piece) -> Iterator[Json]:
-        for part in self._splitter.add(piece.text, last=piece.finish_reason is not None):
-            yield from self._add_part(part)
-        if piece.finish_reason == "length":
-            self._ending["stop_reason"] = "max_tokens"
-        elif isinstance(piece.stop_reason, str):
-            self._ending = {"stop_reason": "stop_sequence", "stop_sequence": piece.stop_reason}
-        elif piece.finish_reason:
-            called = any(block["type"] == "tool_use" for block in self._blocks)
-            self._ending["stop_reason"] = "tool_use" if called else "end_turn"
-
-    def end(self) -> Iterator[Json]:
-        yield from self._close_block()
-        yield {"type": "message_delta", "delta": self._ending, "usage": self._usage()}
-        yield {"type": "message_stop"}
-
-    def fail(self, error: ApiError) -> Json:
-        return error.body()
-
-    def whole(self) -> Json:
-        head = {"id": self._id, "type": "message", "role": "assistant", "model": self._job.model}
-        content = [_finished(block) for block in self._blocks]
-        return {**head, "content": content, **self._ending, "usage": self._usage()}
-
-    def _add_part(self, part: Part) -> Iterator[Json]:
-        kind, delta, field = _BLOCKS["arguments" if part.kind == "call" else part.kind]
-        if part.kind == "call" or not self._blocks or self._blocks[-1]["type"] != kind:
-            yield from self._close_block()
-            block = {"type": kind, field: ""}
-            if part.kind == "call":
-                block |= {"id": new_id("toolu_"), "name": part.text}
-            self._blocks.append(block)
-            yield self._event("start", content_block=_finished(block))
-        if part.kind != "call":
-            self._blocks[-1][field] += part.text
-            yield self._event("delta", delta={"type": delta, field: part.text})
-
-    def _close_block(self) -> list[Json]:
-        return [self._event("stop")] if self._blocks else []
-
-    def _event(self, name: str, **fields: object) -> Json:
-        return {"type": f"content_block_{name}", "index": len(self._blocks) - 1, **fields}
-
-    def _usage(self) -> Json:
-        job = self._job
-        return {
-            "input_tokens": job.prompt_tokens - job.cached_tokens,
-            "cache_read_input_tokens": job.cached_tokens,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": job.reply_tokens,
-        }
+    def load(self, name: object) -> str:
+        """Gives the text that tells the model of it. A client may since have lost the tool."""
+        if not isinstance(name, str):
+            raise InputError("A tool_reference needs the tool's name.")
+        if name not in self._known:
+            return definitions([])
+        if name in self.loaded:
+            return f"You can call {name}."
+        self.loaded[name] = self._known[name].as_tool()
+        return definitions([self.loaded[name]])
 
 
-def _finished(block: Json) -> Json:
-    if block["type"] != "tool_use":
-        return block | {"signature": ""} if block["type"] == "thinking" else dict(block)
-    try:
-        given = json.loads(block["partial_json"])
-    except (ValueError, RecursionError):  # Not begun, or cut off.
-        given = {}
-    return {"type": "tool_use", "id": block["id"], "name": block["name"], "input": given}
-
-
-def _messages(turn: Turn) -> Iterator[Json]:
+def _messages(turn: Turn, tools: _Tools) -> Iterator[Json]:
     """In OpenAI's form, where each tool result is a message."""
-    blocks = (
-        [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content
-    )
+    results: list[Json] = []
     texts, thoughts, calls = [], [], []
-    for block in blocks:
-        match block.get("type"):
-            case "text":
-                texts.append(block)
-            case "thinking":
-                thoughts.append(block.get("thinking"))
-            case "tool_use":
+    for block in turn.blocks:
+        match block:
+            case {"type": "tool_result"}:
+                result = {"role": "tool", "tool_call_id": block.get("tool_use_id")}
+                results.append(result | {"content": _result_text(block, tools)})
+            # As a turn of the user's, these would make templates drop the reasoning before them.
+            case {"type": "text", "text": str(text)} if results and text.startswith(_REMINDER):
+                results[-1]["content"] += "\n\n" + text
+            case _ if results and (text := placeholder(block) or ""):
+                results[-1]["content"] += "\n" + text
+            case {"type": "text"}:
+                texts += [block] * (turn.role != "system" or block.get("text") != "")
+            case {"type": "thinking"}:
+                thoughts.append(reasoning_in(block))
+            case {"type": "redacted_thinking"}:
+                pass  # Only the server that made it can read it.
+            case {"type": "tool_use"}:
                 function = {"name": block.get("name"), "arguments": block.get("input")}
                 calls.append({"id": block.get("id"), "function": function})
-            case "tool_result":
-                content = "Error: " * bool(block.get("is_error")) + text_of(
-                    block.get("content") or ""
-                )
-                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content}
-            case other:
-                raise unsupported(f"Content of type {str(other)[:40]}", "Send text only.")
+            case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": name}}:
+                texts.append({"text": tools.load(name)})
+            case _:
+                kind = str(block.get("type"))[:40]
+                raise unsupported(f"Content of type {kind}", "Send text only.")
+    yield from results
     if texts or thoughts or calls:
-        reasoning = text_of(thoughts) or None
         yield {
             "role": turn.role,
             "content": text_of(texts),
-            "reasoning_content": reasoning,
+            "reasoning_content": text_of(thoughts) or None,
             "tool_calls": calls,
         }
+
+
+def _result_text(block: Json, tools: _Tools) -> str:
+    if isinstance(content := block.get("content"), list):
+        content = [
+            tools.load(part.get("tool_name"))
+            if isinstance(part, dict) and part.get("type") == "tool_reference"
+            else part
+            for part in content
+        ]
+    return "Error: " * bool(block.get("is_error")) + result_text(content)

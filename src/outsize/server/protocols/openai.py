@@ -1,13 +1,14 @@
 """What OpenAI's chat and text completions share, with vLLM's extensions."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from outsize.engine.params import StructuredOutputsParams
 from outsize.server.asking import Job
+from outsize.server.encoding import Json, LazyList
 from outsize.server.errors import ApiError
 from outsize.server.protocols.fields import (
     MAX_N,
@@ -18,7 +19,6 @@ from outsize.server.protocols.fields import (
     new_id,
     only_one,
 )
-from outsize.server.transport import Json
 
 HARMLESS = (
     "metadata",
@@ -33,6 +33,9 @@ HARMLESS = (
 _AS_NAMED = {
     "n",
     "min_p",
+    "min_tokens",
+    "allowed_token_ids",
+    "bad_words",
     "presence_penalty",
     "frequency_penalty",
     "repetition_penalty",
@@ -74,6 +77,9 @@ class CompletionBody(Body):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     logit_bias: Json | None = None
+    allowed_token_ids: Items[int] | None = None
+    bad_words: Items[str] | None = None
+    min_tokens: int | None = None
     stop: str | Items[str] | None = None
     stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None
@@ -117,8 +123,9 @@ class CompletionReply:
     def _chunk(self, *choices: Json) -> Json:
         return {**self._head, "object": self._chunk_kind, "choices": list(choices)}
 
-    def _complete(self, choices: list[Json]) -> Json:
-        return self._chunk(*choices) | {"object": self._whole_kind, "usage": self._usage()}
+    def _complete(self, choices: Iterable[Json]) -> Json:
+        lazy = LazyList([choice] for choice in choices)
+        return {**self._head, "object": self._whole_kind, "choices": lazy, "usage": self._usage()}
 
     def _usage(self) -> Json:
         job = self._job

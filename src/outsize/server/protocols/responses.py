@@ -1,15 +1,21 @@
 """`/v1/responses`, without stored state: a client sends the whole conversation each time."""
 
-import itertools
-import time
-from collections.abc import Iterator
-from copy import deepcopy
+from functools import cached_property
 from typing import ClassVar, Literal
 
 from outsize.server.asking import Ask, Job
 from outsize.server.conversation import Conversation, ToolMode
-from outsize.server.errors import ApiError, unsupported
-from outsize.server.protocols.chat import ROLES, Function
+from outsize.server.encoding import Json
+from outsize.server.errors import unsupported
+from outsize.server.protocols.agents import (
+    KEEP_REASONING,
+    VERBOSITY,
+    Verbosity,
+    definitions,
+    placeholder,
+    result_text,
+)
+from outsize.server.protocols.chat import ROLES
 from outsize.server.protocols.fields import (
     Body,
     Effort,
@@ -18,212 +24,117 @@ from outsize.server.protocols.fields import (
     SchemaFormat,
     effort_budget,
     effort_variables,
-    new_id,
 )
 from outsize.server.protocols.openai import HARMLESS
-from outsize.server.transport import Json, Reply
-from outsize.server.worker import Piece
+from outsize.server.protocols.responses_reply import ResponsesReply
+from outsize.server.protocols.responses_tools import BUILT_IN, INPUT, SEARCH, Toolbox, flat_name
+from outsize.server.transport import Reply
 from outsize.text.chat import text_of, with_instructions
-from outsize.text.parts import Part
 
-# For each kind of part: its item's type, and the name of its events.
-_ITEMS = {
-    "reasoning": ("reasoning", "reasoning_text"),
-    "text": ("message", "output_text"),
-    "call": ("function_call", "function_call_arguments"),
-}
-
-
-class FunctionTool(Function):
-    type: Literal["function"]
+# What `include` may ask for that does not arise here: reasoning is given in the clear.
+_NEVER_GIVEN = (*BUILT_IN, "reasoning.encrypted_content")
 
 
 class ToolChoice(Fields):
-    type: Literal["function", "allowed_tools"]
+    type: Literal["function", "custom", "allowed_tools"]
     name: str = ""
+    namespace: str | None = None
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[FunctionTool] | None = None
+    tools: Items[Json] | None = None
 
 
 class TextConfig(Fields):
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {"verbosity": ("medium",)}
     format: SchemaFormat = SchemaFormat.model_validate({"type": "text"})
+    verbosity: Verbosity = "medium"
 
 
 class Reasoning(Fields):
     harmless = ("summary", "generate_summary")  # The reasoning is given in full.
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {"mode": ("standard",)}
     effort: Effort | None = None
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
 
 
 class ResponsesBody(Body):
-    harmless = (*HARMLESS, "client_metadata", "stream_options")
+    # `max_tool_calls` counts only calls of built-in tools.
+    harmless = (*HARMLESS, "client_metadata", "max_tool_calls", "stream_options")
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {
         "background": (False,),
-        "include": ([], ["reasoning.encrypted_content"]),
         "top_logprobs": (0,),
         "truncation": ("disabled",),
     }
     input: str | Items[Json]
     instructions: str | None = None
+    include: Items[str] | None = None
     max_output_tokens: int | None = None
-    tools: Items[FunctionTool] | None = None
+    tools: Items[Json] | None = None
     tool_choice: ToolMode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: Reasoning = Reasoning()
 
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.tools or [])
+
     def ask(self) -> Ask:
-        items = (
-            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        )
-        messages = with_instructions(_messages(items), self.instructions, first=True)
-        chat = Conversation(
-            with_instructions(messages, self.text.format.description),
-            [tool.as_tool() for tool in self.tools or ()],
-            parallel_calls=self.parallel_tool_calls,
-            variables=effort_variables(self.reasoning.effort),
-        )
-        if isinstance(choice := self.tool_choice, str):
-            chat.tool_mode = choice
-        elif choice.type == "function":
-            chat.force(choice.name)
-        else:
-            chat.tool_mode, chat.callable_names = choice.mode, [t.name for t in choice.tools or ()]
+        if not all(name.startswith(_NEVER_GIVEN) for name in self.include or ()):
+            raise unsupported("include", "For logprobs, use chat completions.")
         own = {
             "max_tokens": self.max_output_tokens,
             "structured_outputs": self.text.format.structure(),
             "thinking_token_budget": effort_budget(self.reasoning.effort),
         }
-        return Ask(self.model, chat, self.sampling() | own, self.priority)
+        return Ask(self.model, self._conversation(), self.sampling() | own, self.priority)
 
     def reply(self, job: Job) -> Reply:
-        return ResponsesReply(self, job)
-
-
-class ResponsesReply:
-    def __init__(self, body: ResponsesBody, job: Job) -> None:
-        self._job, self._splitter, self._numbers = job, job.splitter(), itertools.count()
-        self._items: list[Json] = []
-        self._kind, self._text = "", ""  # Of the open item.
-        self._reasoning_tokens = 0
-        params, choice = job.requests[0].params, body.tool_choice
-        self._response: Json = {
-            "id": new_id("resp_"),
-            "object": "response",
-            "created_at": int(time.time()),
-            "status": "in_progress",
-            "error": None,
-            "incomplete_details": None,
-            "model": job.model,
-            "output": self._items,
-            "metadata": {},
-            "temperature": params.temperature,
-            "top_p": params.top_p,
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else choice.model_dump(exclude_unset=True),
-            "tools": [tool.model_dump() for tool in body.tools or ()],
-            **body.model_dump(include={"instructions", "max_output_tokens", "parallel_tool_calls"}),
-        }
-
-    def start(self) -> Iterator[Json]:
-        for name in "created", "in_progress":
-            yield self._event(name, response=self._response)
-
-    def add(self, piece: Piece) -> Iterator[Json]:
-        for part in self._splitter.add(piece.text, last=piece.finish_reason is not None):
-            yield from self._add_part(part)
-        self._reasoning_tokens += len(piece.token_ids) * (self._kind == "reasoning")
-        if piece.finish_reason == "length":
-            self._response["incomplete_details"] = {"reason": "max_output_tokens"}
-
-    def end(self) -> Iterator[Json]:
-        job, status = (
-            self._job,
-            "incomplete" if self._response["incomplete_details"] else "completed",
+        choice, functions = self.tool_choice, {"parameters": None, "strict": False}
+        echoed = self.model_dump(
+            include={"instructions", "max_output_tokens", "parallel_tool_calls"}
         )
-        yield from self._close_item(status)
-        self._response["status"] = status
-        self._response["usage"] = {
-            "input_tokens": job.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": job.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": job.reply_tokens,
-            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
-            "total_tokens": job.prompt_tokens + job.reply_tokens,
-        }
-        yield self._event(status, response=self._response)
+        echoed["tool_choice"] = (
+            choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True)
+        )
+        echoed["tools"] = [
+            functions | tool if tool["type"] == "function" else tool
+            for tool in self.toolbox.declared
+        ]
+        return ResponsesReply(job, self.toolbox, echoed)
 
-    def fail(self, error: ApiError) -> Json:
-        fault = {"code": "server_error", "message": str(error)}
-        return self._event("failed", response=self._response | {"status": "failed", "error": fault})
-
-    def whole(self) -> Json:
-        return self._response
-
-    def _add_part(self, part: Part) -> Iterator[Json]:
-        kind = "call" if part.kind == "arguments" else part.kind
-        if part.kind == "call" or kind != self._kind:
-            yield from self._close_item("completed")
-            self._kind, self._text = kind, ""
-            self._items.append(_new_item(part))
-            yield self._item_event("output_item.added", item=self._items[-1])
-            if kind != "call":
-                yield self._content_event("content_part.added", part=self._content())
-        if part.kind != "call":
-            self._text += part.text
-            yield self._text_event("delta", delta=part.text)
-
-    def _close_item(self, status: str) -> Iterator[Json]:
-        if not self._items:
-            return
-        item = self._items[-1]
-        if self._kind == "call":
-            item["arguments"] = self._text
-            yield self._text_event("done", name=item["name"], arguments=self._text)
+    def _conversation(self) -> Conversation:
+        items = (
+            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
+        )
+        messages = _messages(items, self.toolbox)
+        if self.reasoning.context == "current_turn":
+            last = max((at for at, m in enumerate(messages) if m["role"] == "user"), default=0)
+            for message in messages[:last]:
+                message.pop("reasoning_content", None)
+        messages = with_instructions(messages, self.instructions, first=True)
+        for text in VERBOSITY.get(self.text.verbosity), self.text.format.description:
+            messages = with_instructions(messages, text)
+        kept = KEEP_REASONING if self.reasoning.context == "all_turns" else {}
+        chat = Conversation(
+            messages,
+            self.toolbox.listed,
+            parallel_calls=self.parallel_tool_calls,
+            variables=effort_variables(self.reasoning.effort) | kept,
+            loaded_tools=list(self.toolbox.loaded.values()),
+        )
+        if isinstance(choice := self.tool_choice, str):
+            chat.tool_mode = choice
+        elif choice.type == "allowed_tools":
+            named = [tool for tool in choice.tools or () if "name" in tool]
+            chat.tool_mode = choice.mode
+            chat.callable_names = [str(flat_name(t["name"], t.get("namespace"))) for t in named]
         else:
-            item["content"] = [self._content()]
-            yield self._text_event("done", text=self._text)
-            yield self._content_event("content_part.done", part=self._content())
-        item["status"] = status
-        yield self._item_event("output_item.done", item=item)
-
-    def _content(self) -> Json:
-        content = {"type": _ITEMS[self._kind][1], "text": self._text}
-        return content | {"annotations": [], "logprobs": []} if self._kind == "text" else content
-
-    def _text_event(self, stage: str, **fields: object) -> Json:
-        logprobs: Json = {"logprobs": []} if self._kind == "text" else {}
-        return self._content_event(f"{_ITEMS[self._kind][1]}.{stage}", **fields, **logprobs)
-
-    def _content_event(self, event: str, /, **fields: object) -> Json:
-        place = {} if self._kind == "call" else {"content_index": 0}
-        return self._item_event(event, item_id=self._items[-1]["id"], **place, **fields)
-
-    def _item_event(self, event: str, /, **fields: object) -> Json:
-        return self._event(event, output_index=len(self._items) - 1, **fields)
-
-    def _event(self, event: str, /, **fields: object) -> Json:
-        head = {"type": f"response.{event}", "sequence_number": next(self._numbers)}
-        return head | deepcopy(fields)
+            chat.force(str(flat_name(choice.name, choice.namespace)))
+        return chat
 
 
-def _new_item(part: Part) -> Json:
-    item: Json = {"type": _ITEMS[part.kind][0], "status": "in_progress"}
-    if part.kind == "call":
-        return item | {
-            "id": new_id("fc_"),
-            "call_id": new_id("call_"),
-            "name": part.text,
-            "arguments": "",
-        }
-    if part.kind == "text":
-        return item | {"id": new_id("msg_"), "role": "assistant", "content": []}
-    return item | {"id": new_id("rs_"), "summary": [], "content": []}
-
-
-def _messages(items: list[Json]) -> list[Json]:
+def _messages(items: list[Json], toolbox: Toolbox) -> list[Json]:
     """An assistant's reasoning, text and calls are separate items, but one message."""
-    messages: Items[Json] = []
+    messages: list[Json] = []
 
     def assistant(lacking: str) -> Json:
         last = messages[-1] if messages else {}
@@ -231,25 +142,48 @@ def _messages(items: list[Json]) -> list[Json]:
             messages.append({"role": "assistant", "tool_calls": []})
         return messages[-1]
 
+    def call(item: Json, name: object, arguments: object) -> None:
+        function = {"name": flat_name(name, item.get("namespace")), "arguments": arguments}
+        assistant("")["tool_calls"].append({"id": item.get("call_id"), "function": function})
+
+    def result(item: Json, text: str) -> None:
+        messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": text})
+
     for item in items:
         match item.get("type") or "message":
             case "message" if item.get("role") == "assistant":
                 assistant("content")["content"] = item.get("content")
+            case "message" if messages and messages[-1]["role"] == "tool" and _shows_media(item):
+                messages[-1]["content"] += "\n" + result_text(item["content"])
             case "message" if item.get("role") in ROLES:
                 messages.append({"role": item["role"], "content": item.get("content")})
             case "reasoning":
                 thought = text_of(item.get("content") or item.get("summary") or "")
                 assistant("content")["reasoning_content"] = thought or None
             case "function_call":
-                function = {"name": item.get("name"), "arguments": item.get("arguments")}
-                assistant("")["tool_calls"].append(
-                    {"id": item.get("call_id"), "function": function}
-                )
-            case "function_call_output":
-                result = {"tool_call_id": item.get("call_id"), "content": item.get("output")}
-                messages.append({"role": "tool", **result})
+                call(item, item.get("name"), item.get("arguments"))
+            case "custom_tool_call":
+                call(item, item.get("name"), {INPUT: item.get("input")})
+            case "tool_search_call":
+                call(item, SEARCH, item.get("arguments"))
+            case "function_call_output" | "custom_tool_call_output":
+                result(item, result_text(item.get("output")))
+            case "tool_search_output":
+                result(item, definitions(toolbox.load(item.get("tools"))))
+            case "additional_tools" if any(m["role"] == "assistant" for m in messages):
+                text = definitions(toolbox.load(item.get("tools")))
+                messages.append({"role": "developer", "content": text})
+            case "additional_tools":
+                toolbox.add(item.get("tools") or [])
+            case "web_search_call" | "image_generation_call":
+                pass  # Another server ran them, and the text that follows has what came of it.
             case other:
                 raise unsupported(
                     f"This input item ({str(other)[:40]})", "Send messages and calls."
                 )
     return messages
+
+
+def _shows_media(item: Json) -> bool:
+    """Some agents hand over a tool's image in a message after its result."""
+    return isinstance(item.get("content"), list) and any(map(placeholder, item["content"]))

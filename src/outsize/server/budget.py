@@ -1,0 +1,66 @@
+"""The part of `--ram` that is kept for requests. Each is charged before it is accepted."""
+
+import threading
+
+from outsize.memory import usage
+from outsize.server.errors import ApiError
+from outsize.sizes import MIB, format_size
+
+RESERVE_BYTES = 96 * MIB  # The least that is kept by default.
+# A character takes up to 4 bytes, and rendering a chat makes several copies of its text.
+_BYTES_TO_RENDER_A_LETTER = 24
+
+
+def default_reserve(ram: int | None) -> int:
+    available = usage.available_bytes()
+    return max(RESERVE_BYTES, min(ram or available, available) // 64)
+
+
+class RequestBudget:
+    """Half is for open requests. The rest is for the one that is being parsed and tokenized."""
+
+    def __init__(self, reserve: int = RESERVE_BYTES) -> None:
+        self.capacity = reserve // 2
+        self.largest = self.capacity * 3 // 4  # So that no request shuts the others out.
+        self.longest_text = (reserve - self.capacity) // _BYTES_TO_RENDER_A_LETTER
+        self._used = 0
+        self._lock = threading.Lock()
+
+    def take(self, size: int) -> None:
+        """A negative size gives memory back."""
+        with self._lock:
+            if size > 0 and self._used + size > self.capacity:
+                raise ApiError(429, "Too many large requests are open. Try again soon.")
+            self._used += size
+
+
+class Account:
+    """What one request holds of the budget."""
+
+    def __init__(self, budget: RequestBudget) -> None:
+        self.budget = budget
+        self._held = 0
+
+    @property
+    def room(self) -> int:
+        """What it might still take, if it were alone."""
+        return self.budget.largest - self._held
+
+    def check(self, size: int, what: str) -> None:
+        if size > self.room:
+            raise ApiError(
+                400,
+                f"With its {what}, the request would take {format_size(self._held + size)}, over "
+                f"the limit of {format_size(self.budget.largest)}. Ask for less at a time, or "
+                "raise --request-memory.",
+                "request_too_large",
+            )
+
+    def charge(self, size: int, what: str) -> None:
+        self.check(size, what)
+        self.budget.take(size)
+        self._held += size
+
+    def clear(self) -> None:
+        self.budget.take(-self._held)
+        self._held = 0

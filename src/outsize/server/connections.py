@@ -1,0 +1,98 @@
+"""Accepts connections, and drops those that are idle or stalled when they are in the way."""
+
+import asyncio
+import resource
+import socket
+import time
+from functools import partial
+from typing import Any, cast
+
+import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from outsize.progress import log
+
+SPARE_FILES = 128  # Descriptors that are left for weights, adapters and the prompt cache.
+SPARE_CONNECTIONS = 1024  # Beyond one for each place in the queue.
+GREETING_SECONDS = 0.25  # A connection this new is not idle yet.
+STALL_SECONDS = 60
+STALL_SECONDS_AT_EXIT = 3
+_WARNING_SECONDS = 60
+
+
+class Connection(H11Protocol):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.opened = self._last_read = time.monotonic()
+        self._unsent = 0
+
+    @property
+    def is_idle(self) -> bool:
+        answering = self.cycle is not None and not self.cycle.response_complete
+        settled = time.monotonic() > self.opened + GREETING_SECONDS
+        return settled and not answering and not self.transport.get_write_buffer_size()
+
+    def resume_writing(self) -> None:
+        self._last_read = time.monotonic()
+        super().resume_writing()
+
+    def stalled_seconds(self) -> float:
+        """How long the client has left the reply unread, as far as calls of this have seen."""
+        before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
+        if not before or self._unsent < before:
+            self._last_read = time.monotonic()
+        return time.monotonic() - self._last_read
+
+
+class Acceptor:
+    """Takes the place of asyncio's, which accepts until no file can be opened."""
+
+    def __init__(self, server: uvicorn.Server, listener: socket.socket, max_queue: int) -> None:
+        self._server, self._listener, self._max_queue = server, listener, max_queue
+        self._connections = cast(set[Connection], server.server_state.connections)
+        self._warned = -float("inf")
+        listener.setblocking(False)
+
+    async def accept(self) -> None:
+        """Until it is cancelled. New clients are refused from then on."""
+        with self._listener:
+            await self._accept()
+
+    async def _accept(self) -> None:
+        loop, server = asyncio.get_running_loop(), self._server
+        make = partial(Connection, server.config, server.server_state, {})
+        while True:
+            try:
+                client, _ = await loop.sock_accept(self._listener)
+                await loop.connect_accepted_socket(make, client)
+            except OSError as error:
+                self._warn(f"Cannot accept a connection: {error.strerror}.")
+                self._drop_idlest()
+                await asyncio.sleep(0.05)
+            while len(self._connections) > (limit := self._limit()):
+                self._warn(f"Over {limit} connections are open. Idle ones are being closed.")
+                await asyncio.sleep(0 if self._drop_idlest() else 0.05)
+
+    async def drop_stalled(self) -> None:
+        """A client that stops reading would keep its memory, and the server from stopping."""
+        while True:
+            patience = STALL_SECONDS_AT_EXIT if self._server.should_exit else STALL_SECONDS
+            for connection in list(self._connections):
+                if connection.stalled_seconds() > patience:
+                    connection.transport.abort()
+            await asyncio.sleep(0.5)
+
+    def _limit(self) -> int:
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        return min(max(files - SPARE_FILES, files // 2), self._max_queue + SPARE_CONNECTIONS)
+
+    def _drop_idlest(self) -> bool:
+        idle = (connection for connection in self._connections if connection.is_idle)
+        if oldest := min(idle, key=lambda connection: connection.opened, default=None):
+            oldest.transport.abort()
+        return oldest is not None
+
+    def _warn(self, message: str) -> None:
+        if time.monotonic() > self._warned + _WARNING_SECONDS:
+            self._warned = time.monotonic()
+            log.warning("%s", message)

@@ -1,0 +1,157 @@
+"""The tools of `/v1/responses`. A model knows only functions, so every kind becomes one."""
+
+from collections.abc import Iterable, Iterator
+from typing import ClassVar, Literal
+
+from outsize.errors import InputError
+from outsize.server.encoding import Json
+from outsize.server.errors import unsupported
+from outsize.server.protocols.agents import warn_left_out
+from outsize.server.protocols.fields import Fields, Items
+from outsize.text.tools import MAX_TOOLS, Tool
+
+INPUT = "input"  # A custom tool's one argument.
+SEARCH = "tool_search"
+# The types of the tools that OpenAI runs, or whose use only its own models know, begin so.
+BUILT_IN = (
+    "apply_patch",
+    "clock",
+    "code_interpreter",
+    "computer",
+    "file_search",
+    "image_generation",
+    "local_shell",
+    "mcp",
+    "programmatic_tool_calling",
+    "shell",
+    "tool_search",
+    "video",
+    "web_search",
+)
+_DEFAULT_NAMESPACE = "functions"
+
+
+class _Declared(Fields):
+    harmless = ("output_schema",)
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {
+        "allowed_callers": (["direct"],),
+        "async": (False,),
+    }
+    type: str
+    description: str = ""
+    defer_loading: bool = False
+
+
+class _Function(_Declared):
+    name: str
+    parameters: Json | None = None
+    strict: bool = False
+
+
+class _Format(Fields):
+    type: Literal["text", "grammar"]
+    syntax: Literal["lark", "regex"] = "lark"
+    definition: str = ""
+
+
+class _Custom(_Declared):
+    """It takes free text."""
+
+    name: str
+    format: _Format = _Format(type="text")
+
+    def parameters(self) -> Json:
+        text = "The tool's input, as plain text."
+        if self.format.type == "grammar":
+            text += f" It follows this {self.format.syntax} grammar:\n{self.format.definition}"
+        properties = {INPUT: {"type": "string", "description": text}}
+        closed = {"required": [INPUT], "additionalProperties": False}
+        return {"type": "object", "properties": properties, **closed}
+
+
+class _Namespace(_Declared):
+    name: str
+    tools: Items[Json]
+
+
+class _Search(_Declared):
+    """The client searches its deferred tools, and answers with the definitions."""
+
+    execution: Literal["client"]
+    parameters: Json | None = None
+
+
+def flat_name(name: object, namespace: object) -> object:
+    if not isinstance(name, str) or namespace in (None, "", _DEFAULT_NAMESPACE):
+        return name
+    return f"{str(namespace).rstrip('_')}__{name}"
+
+
+class Toolbox:
+    def __init__(self, declared: list[Json]) -> None:
+        self.declared = [tool for tool in declared if not _is_built_in(tool)]
+        self.listed: list[Tool] = []  # At the start of the prompt.
+        self.loaded: dict[str, Tool] = {}  # In the course of the conversation.
+        self.calls: dict[str, Json] = {}  # For each flat name, the fields that its calls have.
+        self.add(declared)
+
+    def add(self, declared: list[Json]) -> None:
+        """Without a search by the client, nothing would load a deferred tool, so it is listed."""
+        tools = list(self._flattened(declared))
+        searches = any(call["type"] == "tool_search_call" for call in self.calls.values())
+        self.listed += [tool for tool, deferred in tools if not (deferred and searches)]
+
+    def load(self, declared: object) -> list[Tool]:
+        tools = [tool for tool, _ in self._flattened(declared)]
+        self.loaded |= {tool.name: tool for tool in tools}
+        return tools
+
+    def _flattened(
+        self, declared: object, namespace: str | None = None, lead: str = ""
+    ) -> Iterator[tuple[Tool, bool]]:
+        """Each with whether it is deferred. `lead` is said once, before the first description."""
+        for given in _objects(declared):
+            if _is_built_in(given):
+                warn_left_out(given["type"][:40])
+            elif given.get("type") == "namespace" and namespace is None:
+                group = _Namespace.model_validate(given)
+                for tool, deferred in self._flattened(group.tools, group.name, group.description):
+                    yield tool, deferred or group.defer_loading
+            else:
+                yield self._tool(given, namespace, lead), bool(given.get("defer_loading"))
+                lead = ""
+
+    def _tool(self, given: Json, namespace: str | None, lead: str) -> Tool:
+        tool: _Function | _Custom | _Search
+        match given.get("type"):
+            case "function":
+                tool = _Function.model_validate(given)
+                call, parameters = {"type": "function_call", "name": tool.name}, tool.parameters
+            case "custom":
+                tool = _Custom.model_validate(given)
+                call = {"type": "custom_tool_call", "name": tool.name}
+                parameters = tool.parameters()
+            case "tool_search":
+                tool = _Search.model_validate(given)
+                call = {"type": "tool_search_call", "execution": "client"}
+                parameters = tool.parameters
+            case other:
+                raise unsupported(f"A tool of type {str(other)[:40]!r}", "Send functions.")
+        name = str(flat_name(call.get("name", SEARCH), namespace))
+        self.calls[name] = call | ({"namespace": namespace} if namespace else {})
+        description = "\n\n".join(filter(None, [lead, tool.description]))
+        strict = isinstance(tool, _Custom) or bool(given.get("strict"))
+        return Tool(name, description, parameters, strict)
+
+
+def _objects(declared: object) -> Iterable[Json]:
+    if not isinstance(declared, list) or not all(isinstance(tool, dict) for tool in declared):
+        raise InputError("tools must be a list of objects.")
+    if len(declared) > 16 * MAX_TOOLS:
+        raise InputError(f"There may be up to {16 * MAX_TOOLS:,} tools, deferred ones included.")
+    return declared
+
+
+def _is_built_in(tool: Json) -> bool:
+    kind = tool.get("type")
+    return isinstance(kind, str) and kind.startswith(BUILT_IN) and tool.get("execution") != "client"
