@@ -1,21 +1,17 @@
 """Structured output, tool calls and reasoning, below the server."""
 
-import itertools
 import json
-import random
 import re
 
 import jsonschema
 import pytest
-from support import templates, tiny
+from support import parsing, templates
 
 from outsize import LLM, OutsizeError, SamplingParams, StructuredOutputsParams
-from outsize.engine.constraint import Constraint, Vocabulary
 from outsize.text.chat import ChatTemplate
 from outsize.text.grammar import Grammar, Thinking
-from outsize.text.parts import PartSplitter
 from outsize.text.tokenizer import Tokenizer
-from outsize.text.tools import Calls, Tool, call_format
+from outsize.text.tools import Calls, Tool
 
 SCHEMA = {
     "type": "object",
@@ -87,32 +83,19 @@ def test_a_structure_that_cannot_be_followed_is_refused(llm, structure, complain
 
 
 def allows(tokenizer, calls, text, thinking=Thinking.NEVER):
-    vocabulary = Vocabulary(tokenizer, tiny.VOCAB_SIZE, [tiny.EOS])
-    constraint = Constraint.of(vocabulary, calls.grammar(), thinking, None)
-    for token in *tokenizer.encode(text, add_special_tokens=False), tiny.EOS:
-        if not constraint.allowed()[token]:
-            return False
-        constraint.advance(token)
-    return True
+    return parsing.allows(parsing.vocabulary_of(tokenizer), calls, text, thinking)
 
 
 def split(calls, text, thinking=Thinking.NEVER):
-    """The parts, which must not depend on how the text is cut."""
-    results = []
-    for seed in range(12):
-        rng, rest, splitter, parts = random.Random(seed), text, PartSplitter(thinking, calls), []
-        while rest:
-            cut = rng.randint(1, 1 + seed**2)
-            parts += splitter.add(rest[:cut], last=cut >= len(rest))
-            rest = rest[cut:]
-        joined = itertools.groupby(parts, lambda part: part.kind)
-        results.append([(kind, "".join(part.text for part in run)) for kind, run in joined])
-    assert all(result == results[0] for result in results)
-    return results[0]
+    return parsing.split(calls, text, thinking)
+
+
+def call_format(tokenizer, name):
+    return ChatTemplate(tokenizer, templates.trl_templates()[name]).call_format
 
 
 def test_a_cut_off_tagged_call_gives_no_stray_text(tokenizer):
-    calls = Calls(call_format("<function="), TOOLS, False, True, None)
+    calls = Calls(call_format(tokenizer, "qwen3_coder"), TOOLS, False, True, None)
     written = "<tool_call>\n<function=weather>\n<parameter=days>\n[1"
     assert split(calls, written) == [("call", "weather"), ("arguments", '{"days": ')]
 
@@ -121,19 +104,19 @@ def test_a_cut_off_tagged_call_gives_no_stray_text(tokenizer):
     ("template", "call", "argument", "gap"),
     [
         (
-            "<function=",
+            "qwen3_coder",
             "<tool_call>\n<function={}>\n{}</function>\n</tool_call>",
             "<parameter={}>\n{}\n</parameter>\n",
             "\n",
         ),
         (
-            "<arg_key>",
+            "glm4moe",
             "<tool_call>{}\n{}</tool_call>",
             "<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n",
             "\n",
         ),
         (
-            "<arg_key></arg_key><arg_value>",
+            "glm4_7",
             "<tool_call>{}{}</tool_call>",
             "<arg_key>{}</arg_key><arg_value>{}</arg_value>",
             "",
@@ -150,7 +133,9 @@ def test_tagged_calls_become_json(tokenizer, template, call, argument, gap):
         "$defs": {"days": {"type": "array"}},
     }
     tools, text = [Tool("weather", None, schema), TOOLS[1]], '12 "語"\n</p\\'
-    auto, forced = (Calls(call_format(template), tools, x, True, None) for x in (False, True))
+    auto, forced = (
+        Calls(call_format(tokenizer, template), tools, x, True, None) for x in (False, True)
+    )
 
     def written(**values):
         arguments = "".join(argument.format(*pair) for pair in values.items())
@@ -187,7 +172,7 @@ def test_each_familys_calls_are_allowed_and_parsed(tokenizer, family):
         assert allows(tokenizer, auto, plain)
         assert not allows(tokenizer, required, plain)
         assert split(auto, plain) == [("text", plain)]
-    if not form.alone:
+    if family != "llama3":
         assert allows(tokenizer, auto, f"Let me see.\n\n{written}")
         assert split(auto, f"Let me see.\n\n{written}") == [("text", "Let me see."), *CALLS]
 
@@ -195,7 +180,7 @@ def test_each_familys_calls_are_allowed_and_parsed(tokenizer, family):
     assert allows(tokenizer, required, thought, Thinking.MAYBE)
     assert split(required, thought, Thinking.MAYBE) == [("reasoning", f"Not {written}?"), *CALLS]
 
-    written = "<|python_tag|>" * form.alone + written
+    written = "<|python_tag|>" * (family == "llama3") + written
     either = Calls(form, TOOLS, False, True, Grammar.json(SCHEMA))
     assert [allows(tokenizer, either, text) for text in (written, TRICKY, "Hi")] == [
         True,

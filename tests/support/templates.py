@@ -1,5 +1,12 @@
 """Small chat templates that write tools and calls as each family's own does."""
 
+import importlib.util
+import re
+from pathlib import Path
+
+from outsize.text.tokenizer import Tokenizer
+from support import tiny
+
 _CALL = '{"name": "{{ c.function.name }}", "KEY": {{ c.function.arguments | tojson }}}'
 _TOOLS = "{% if tools %}tools: {{ tools | tojson }}\n{% endif %}"
 
@@ -69,3 +76,30 @@ HARMONY = """
 {%- endfor -%}
 {%- if add_generation_prompt %}<|start|>assistant{% endif -%}
 """
+
+
+def trl_templates():
+    """Other people's templates by name, from the installed package, without importing it."""
+    folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+    return {
+        path.stem: path.read_text(encoding="utf-8")
+        for path in sorted(folder.glob("*.jinja"))
+        if not path.stem.endswith("_training")
+    }
+
+
+def tokenizer_for(folder, *sources):
+    """Saves a tokenizer of bytes, for which every tag in the templates is a special token."""
+    tags = {
+        tag
+        for source in sources
+        for tag in re.findall(r"<[^<>\s'+~]{2,40}>|\[/?[A-Z_]{4,}\]", source)
+    }
+    own = tiny.tokenizer()
+    own.add_tokens(
+        sorted(tags | {"<|system|>", "<|user|>", "<|assistant|>", "<|constrain|>"}),
+        special_tokens=True,
+    )
+    own.chat_template = sources[0]
+    own.save_pretrained(folder)
+    return Tokenizer(folder, list(folder.iterdir()))

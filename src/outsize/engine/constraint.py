@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from outsize.errors import InputError, ModelError
-from outsize.text.grammar import THINK_CLOSE, THINK_OPEN, Grammar, Thinking
+from outsize.text.chat import ChatTemplate
+from outsize.text.grammar import Grammar, Markers, Phase, Thinking
 from outsize.text.harmony import grammar as harmony
 from outsize.text.harmony.markers import ANALYSIS, ASSISTANT, END, FINAL, end_tokens
 from outsize.text.tokenizer import Tokenizer
-from outsize.text.tools import MARKERS
 
 if TYPE_CHECKING:  # An engine that is given no grammar runs without it.
     import llguidance
@@ -38,7 +38,7 @@ class Vocabulary:
     def compiled(self) -> "llguidance.LLTokenizer":
         if not self.can_end:
             raise ModelError("Structured output needs an eos_token_id, and the model names none.")
-        markers = self.tokenizer.ids_of((*MARKERS, THINK_OPEN, THINK_CLOSE))
+        markers = ChatTemplate(self.tokenizer).marker_ids
         pieces = [self.tokenizer.token_bytes(token) for token in range(self.size)]
         self.eos_token_id = self._eos[0]
         self.special_token_ids = [
@@ -62,7 +62,8 @@ class Vocabulary:
 class Constraint:
     vocabulary: Vocabulary
     matcher: "llguidance.LLMatcher | None"
-    thinking: Thinking
+    markers: Markers
+    phase: Phase
     budget: int | None  # The tokens that reasoning may still take.
     thought: bytes = b""  # Its last few bytes.
     closing: tuple[int, ...] = ()  # Tokens that end it, once the budget is spent.
@@ -73,8 +74,10 @@ class Constraint:
     ) -> "Constraint | None":
         kind = ChannelConstraint if thinking.has_channels else cls
         if grammar is None:
-            free = budget is None or thinking is Thinking.NEVER
-            return None if free else kind(vocabulary, None, thinking, budget)
+            free = budget is None or thinking.phase is Phase.NEVER
+            return (
+                None if free else kind(vocabulary, None, thinking.markers, thinking.phase, budget)
+            )
         if thinking.has_channels:
             lark = harmony.lark(grammar, thinking, vocabulary.tokenizer)
         else:
@@ -84,7 +87,7 @@ class Constraint:
         limits = llguidance.LLParserLimits(max_lexer_states=_LEXER_STATES, verbose_errors=False)
         matcher = llguidance.LLMatcher(vocabulary.compiled, lark, log_level=0, limits=limits)
         _check(matcher)
-        return kind(vocabulary, matcher, thinking, budget)
+        return kind(vocabulary, matcher, thinking.markers, thinking.phase, budget)
 
     def fork(self) -> "Constraint":
         return replace(self, matcher=self.matcher and self.matcher.deep_copy())
@@ -97,7 +100,7 @@ class Constraint:
     def allowed(self) -> np.ndarray | None:
         """A flag for each token, or None for all."""
         size = self.vocabulary.size
-        spent = self.thinking is Thinking.BEGUN and self.budget is not None and self.budget <= 0
+        spent = self.phase is Phase.BEGUN and self.budget is not None and self.budget <= 0
         if spent or self.closing:
             closing = self.closing or tuple(self.vocabulary(self._closing_text().encode()))
             # The grammar refuses only in the middle of a character.
@@ -114,26 +117,26 @@ class Constraint:
         if self.matcher:
             self.matcher.consume_token(token)
             _check(self.matcher)
-        if self.thinking is Thinking.NEVER or self.budget is None:
+        if self.phase is Phase.NEVER or self.budget is None:
             return
-        self.thought = self.thought[-32:] + self.vocabulary.tokenizer.token_bytes(token)
+        self.thought = self.thought[-128:] + self.vocabulary.tokenizer.token_bytes(token)
         self.closing = self.closing[1:]
-        self.budget -= self.thinking is Thinking.BEGUN
+        self.budget -= self.phase is Phase.BEGUN
         self._follow_reasoning()
 
     def _closing_text(self) -> str:
-        return THINK_CLOSE
+        return self.markers.closing
 
     def _follow_reasoning(self) -> None:
-        opening = THINK_OPEN.encode()
-        if THINK_CLOSE.encode() in self.thought:
-            self.thinking = Thinking.NEVER
-        elif self.thinking is Thinking.BEGUN:
+        opening = self.markers.opening.encode()
+        if self.markers.closing.encode() in self.thought:
+            self.phase = Phase.NEVER
+        elif self.phase is Phase.BEGUN:
             return
         elif self.thought.lstrip().startswith(opening):
-            self.thinking = Thinking.BEGUN
+            self.phase = Phase.BEGUN
         elif not opening.startswith(self.thought.lstrip()):
-            self.thinking = Thinking.NEVER
+            self.phase = Phase.NEVER
 
 
 class ChannelConstraint(Constraint):
@@ -145,9 +148,9 @@ class ChannelConstraint(Constraint):
 
     def _follow_reasoning(self) -> None:
         if self.thought.endswith(ANALYSIS.encode()):
-            self.thinking = Thinking.BEGUN
+            self.phase = Phase.BEGUN
         elif self.thought.endswith((END.encode(), FINAL.encode())):
-            self.thinking = Thinking.BEFORE_HEADER
+            self.phase = Phase.BEFORE_HEADER
 
 
 def _check(matcher: "llguidance.LLMatcher") -> None:

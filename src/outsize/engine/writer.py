@@ -41,7 +41,9 @@ class ReplyWriter:
         preceding = b"".join(map(self._tokenizer.token_bytes, prompt[-3:]))
         for output in request.result.outputs:
             output.logprobs = None if params.logprobs is None else []
-            reply = ReplyText(params.stops, params.include_stop_str_in_output, preceding)
+            reply = ReplyText(
+                params.stops, params.include_stop_str_in_output, preceding, request.thinking
+            )
             constraint = request.constraint and request.constraint.fork()
             choices.append(Choice(request, output, reply, constraint, list(prompt)))
         return choices
@@ -57,6 +59,11 @@ class ReplyWriter:
             sampler.scores(self._tokenizer, row.logprobs, choice.tokens[position + 1], count or 0)
         )
         return []
+
+    def _is_shown(self, token: int, request: Request) -> bool:
+        """Whether a special token marks a part of the reply, which could not be told without it."""
+        spelling = self._tokenizer.token_bytes(token).decode(errors="replace")
+        return token in request.shown_tokens or request.thinking.is_marked_by(spelling)
 
     def _extend(self, choice: Choice, row: Row) -> Update:
         request, output, reply, constraint = (
@@ -83,11 +90,12 @@ class ReplyWriter:
 
         is_eos = token in self._eos and not params.ignore_eos
         is_stop = is_eos or token in (params.stop_token_ids or ())
-        special = tokenizer.is_special(token) and token not in request.shown_tokens
+        special = tokenizer.is_special(token) and not self._is_shown(token, request)
         hidden = (is_stop and not params.include_stop_str_in_output) or (
             special and params.skip_special_tokens
         )
-        text = "" if hidden else reply.add(tokenizer.token_bytes(token))
+        may_stop = len(output.token_ids) > params.min_tokens
+        text = "" if hidden else reply.add(tokenizer.token_bytes(token), may_stop)
         if is_stop or reply.stopped_by:
             output.finish_reason = "stop"
             output.stop_reason = reply.stopped_by or (None if is_eos else token)

@@ -9,12 +9,13 @@ from outsize.engine.engine import Engine
 from outsize.engine.params import SamplingParams
 from outsize.engine.request import Request
 from outsize.errors import InputError
+from outsize.text.calls.grammar import call_grammar
 from outsize.text.chat import ChatTemplate, Message, Prompt
-from outsize.text.grammar import THINK_CLOSE, THINK_OPEN, Grammar, Thinking
-from outsize.text.harmony.grammar import ANY_ANSWER, call_grammar
+from outsize.text.grammar import Grammar, Thinking
+from outsize.text.harmony import grammar as harmony
 from outsize.text.harmony.parts import ChannelSplitter
 from outsize.text.parts import PartSplitter
-from outsize.text.tools import MARKERS, MAX_TOOLS, Calls, Tool
+from outsize.text.tools import MAX_TOOLS, Calls, Tool
 
 Splitter = PartSplitter | ChannelSplitter
 ToolMode = Literal["none", "auto", "required"]
@@ -51,7 +52,7 @@ class Conversation:
         """The engine's request, and what makes a splitter for each of its choices."""
         calls = self._calls(engine.template, params)
         _, tokens, thinking = self.render(engine.template)
-        shown = engine.tokenizer.ids_of([*MARKERS * bool(calls), THINK_OPEN, THINK_CLOSE])
+        shown = engine.template.marker_ids if calls else ()
         grammar = self._grammar(thinking, calls, params)
         request = engine.intake.prepare(
             tokens, params, thinking=thinking, grammar=grammar, shown_tokens=shown, **options
@@ -86,11 +87,11 @@ class Conversation:
     ) -> Grammar | None:
         """None leaves it to `params`."""
         if not thinking.has_channels:
-            return calls.grammar() if calls else None
+            return call_grammar(calls, thinking.markers) if calls else None
         if calls:
-            return call_grammar(calls)
+            return harmony.call_grammar(calls)
         # Earlier calls may tempt the model to another, which would leave the reply with no answer.
-        return ANY_ANSWER if self.tools and not params.structured_outputs else None
+        return harmony.ANY_ANSWER if self.tools and not params.structured_outputs else None
 
 
 def plain_splitter() -> Splitter:

@@ -1,27 +1,32 @@
 """From a conversation to a prompt, whatever the model's template knows of tools."""
 
-import hashlib
-import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from outsize.errors import InputError
-from outsize.text.grammar import THINK_CLOSE, THINK_OPEN, Thinking
+from outsize.text import escaping
+from outsize.text.calls.form import CallFormat
+from outsize.text.calls.history import ToolHistory
+from outsize.text.formats import ReplyFormat
+from outsize.text.grammar import Phase, Thinking
 from outsize.text.harmony import history, markers
-from outsize.text.messages import Message, plain_turns, text_of, with_instructions
-from outsize.text.rendering import PROBE_NAMES, PROBE_TOOLS, Renderer, Turn, probe_call
+from outsize.text.messages import (
+    Message,
+    plain_turns,
+    reasoning_of,
+    text_of,
+    with_instructions,
+    with_reasoning,
+)
+from outsize.text.rendering import Renderer, Turn
 from outsize.text.reshaping import accepted_variables, reshaped
 from outsize.text.tokenizer import Tokenizer
-from outsize.text.tools import CallFormat, call_format
 
 __all__ = ["ChatTemplate", "Message", "Prompt", "text_of", "with_instructions"]
 
-_TOOLS_GUIDE = """You can call these tools, each described in JSON:
-{tools}
-
-To call one, write this, and wait for its result:
-{example}"""
+Tools = Sequence[Mapping[str, Any]] | None
 
 
 class Prompt(NamedTuple):
@@ -31,44 +36,71 @@ class Prompt(NamedTuple):
 
 
 class ChatTemplate:
-    """`transformers` renders it, in Jinja's sandbox. The template alone adds special tokens."""
+    """A model's chat template. It alone adds special tokens: a message's text stays text."""
 
     def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
         self._tokenizer = tokenizer
         self._renderer = Renderer(tokenizer.backend, source)
-        self._text = self._renderer.source
+        self.is_harmony = markers.is_harmony(self._renderer.source)
 
     def __bool__(self) -> bool:
-        return bool(self._text)
+        return bool(self._renderer.source)
 
-    @property
-    def is_harmony(self) -> bool:
-        return markers.is_harmony(self._text)
+    @cached_property
+    def format(self) -> ReplyFormat:
+        """Of no use for harmony, which is written out."""
+        return ReplyFormat(self._renderer, self._tokenizer.backend, list(self._added))
 
     @property
     def call_format(self) -> CallFormat:
-        return markers.CALL_FORMAT if self.is_harmony else call_format(self._text)
+        return markers.CALL_FORMAT if self.is_harmony else self.format.calls
+
+    @cached_property
+    def marker_ids(self) -> frozenset[int]:
+        """The special tokens that mark the parts of a reply, and so must stay in its text."""
+        return self._tokenizer.ids_of(self._reply_markers)
+
+    @property
+    def end_token_ids(self) -> list[int]:
+        """What training teaches at the end of an answer, and then of calls if that differs."""
+        ends = [self.end_marker(has_calls) for has_calls in (False, True)]
+        return [token for end in dict.fromkeys(ends) for token in self._tokenizer.ids_of([end])]
+
+    def end_marker(self, has_calls: bool) -> str:
+        """The token that ends a reply. It is the tokenizer's own where the template has none."""
+        if self.is_harmony:
+            return markers.CALL if has_calls else markers.RETURN
+        own = (
+            self.format.call_end
+            if has_calls and self.format.keeps_calls
+            else self.format.answer_end
+        )
+        return own if own in self._added else self._tokenizer.backend.eos_token or ""
+
+    def source_with_tools(self) -> str | None:
+        """A template that writes tools, calls and results as `text` does, if this one does not."""
+        return None if self.is_harmony or not self else self._tools.source()
 
     def prompt(self, messages: Sequence[Message], **options: Any) -> Prompt:
-        """Takes the options of `text`."""
-        text, thinking = self.text(messages, **options), Thinking.NEVER
-        if self.is_harmony:
-            thinking = markers.reply_start(text)
-        elif text.rstrip().endswith(THINK_OPEN):
-            thinking = Thinking.BEGUN
-        elif THINK_CLOSE in self._text and not text.rstrip().endswith(THINK_CLOSE):
-            thinking = Thinking.NEVER if options.get("continue_final_message") else Thinking.MAYBE
-        return Prompt(text, self._tokenizer.encode(text, add_special_tokens=False), thinking)
+        """Takes the options of `escaped`."""
+        text = self.escaped(messages, **options)
+        thinking = self._thinking(text, messages[-1], options.get("continue_final_message", False))
+        return Prompt(escaping.unescaped(text), escaping.encode(self._tokenizer, text), thinking)
 
-    def text(
+    def text(self, messages: Sequence[Message], **options: Any) -> str:
+        """Takes the options of `escaped`. For its tokens, use `prompt`."""
+        return escaping.unescaped(self.escaped(messages, **options))
+
+    def escaped(
         self,
         messages: Sequence[Message],
         *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Tools = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
     ) -> str:
+        """The prompt's text, for the functions of `escaping` to tokenize."""
         if not self:
             raise InputError(
                 "This model has no chat template. Use an instruct model, or plain text."
@@ -77,77 +109,146 @@ class ChatTemplate:
             raise InputError("A conversation needs at least one message.")
         if taken := sorted((variables or {}).keys() & self._renderer.reserved):
             raise InputError(f"chat_template_kwargs cannot set {taken[0]}.")
-        turns = plain_turns(messages)
-        self._with_short_ids(turns)
-        has_calls = any(turn.get("tool_calls") or turn["role"] == "tool" for turn in turns)
+        try:
+            turns, tools = self.turns(messages), self.escape(tools)
+            variables = {
+                k: v if k.endswith("_token") else self.escape(v)
+                for k, v in (variables or {}).items()
+            }
+        except RecursionError as error:
+            raise InputError("The messages or tools are nested too deeply.") from error
         if self.is_harmony:
-            if (tools or has_calls) and not self._shows_results:
-                raise InputError("This harmony chat template cannot show tools. Leave them out.")
-            turns, variables = (
-                history.for_template(turns),
-                history.with_known_effort(variables or {}),
-            )
-        elif has_calls:
-            turns = self._with_calls_it_can_show(turns)
-        if tools and not self._shows_tools:
-            turns, tools = self._with_guide(turns, tools), None
-        return self._renderer.render(
-            reshaped(turns, self._renderer),
-            tools=tools or None,
+            variables = history.with_known_effort(variables)
+        variables = accepted_variables(variables, self._renderer)
+        if continue_final_message and (thought := self._open_reasoning(turns)) is not None:
+            prompt = self._render(turns[:-1], tools, add_generation_prompt=True, **variables)
+            return self.with_reasoning_open(prompt, thought)
+        return self._render(
+            turns,
+            tools,
             add_generation_prompt=add_generation_prompt and not continue_final_message,
             continue_final_message=continue_final_message,
-            **accepted_variables(variables or {}, self._renderer),
+            **variables,
         )
 
-    def _shows(self, sign: str, turns: list[Turn], **options: Any) -> bool:
-        return sign in self._renderer.attempt([{"role": "user", "content": "?"}, *turns], **options)
-
-    @cached_property
-    def _shows_tools(self) -> bool:
-        return self._shows(PROBE_NAMES[0], [], tools=PROBE_TOOLS)
-
-    @cached_property
-    def _shows_calls(self) -> bool:
-        """Llama 3's refuses two calls in one turn, and so has them written out too."""
-        calls = [probe_call(0, {}), probe_call(1, {})]
-        return self._shows(
-            PROBE_NAMES[1], [{"role": "assistant", "content": "", "tool_calls": calls}]
-        )
-
-    @cached_property
-    def _shows_results(self) -> bool:
-        return self._shows_tools and self._renderer.shows("uct")
-
-    def _with_calls_it_can_show(self, turns: list[Turn]) -> list[Turn]:
-        shown: list[Turn] = []
+    def turns(self, messages: Sequence[Message]) -> list[Turn]:
+        """The messages in one shape, and escaped. A reply may keep the markers of its own parts."""
+        turns = plain_turns(messages)
         for place, turn in enumerate(turns):
-            if turn.get("tool_calls") and not self._shows_calls:
-                calls = [
-                    (c["function"]["name"], c["function"]["arguments"]) for c in turn["tool_calls"]
-                ]
-                content = "\n".join(filter(None, [turn["content"], self.call_format.write(calls)]))
-                turn = {"role": turn["role"], "content": content}
-            elif turn["role"] == "tool" and not self._shows_results:
-                content = f"<tool_response>\n{turn['content']}\n</tool_response>"
-                if place and turns[place - 1]["role"] == "tool":
-                    content = f"{shown.pop()['content']}\n{content}"
-                turn = {"role": "user", "content": content}
-            shown.append(turn)
-        return shown
+            if turn["role"] == "assistant":
+                turn = history.with_thinking(turn) if self.is_harmony else self._split(turn)
+                content = self._turn_escaper.escape(turn.pop("content"))
+                turns[place] = self.escape(turn) | {"content": content}
+            else:
+                turns[place] = self.escape(turn)
+        return turns
 
-    def _with_guide(self, turns: list[Turn], tools: Sequence[Mapping[str, Any]]) -> list[Turn]:
-        guide = _TOOLS_GUIDE.format(
-            tools="\n".join(json.dumps(t.get("function", t), ensure_ascii=False) for t in tools),
-            example=self.call_format.write([("tool_name", {"argument": "value"})]),
+    def escape(self, value: Any) -> Any:
+        return self._escaper.escape(value)
+
+    def split_reasoning(self, content: str) -> tuple[str, str] | None:
+        """The reasoning and the answer of a reply that is given whole, as `LLM.chat` gives it."""
+        own = self.format.markers
+        reasoning, closed, answer = content.partition(own.closing)
+        opened = reasoning.lstrip().startswith(own.opening)
+        if not (self.format.reasons and closed and (opened or self.format.opens_reasoning)):
+            return None
+        answer = answer.lstrip().removeprefix(own.answer_open.strip())
+        return reasoning.lstrip().removeprefix(own.opening).strip(), answer
+
+    def with_reasoning_open(self, prompt: str, reasoning: str) -> str:
+        """A prompt that has opened reasoning, or closed it to turn it off, gets no second one."""
+        own, bare = self.format.markers, prompt.rstrip()
+        if bare.endswith(own.opening):
+            return prompt + reasoning
+        if bare.endswith(own.closing):
+            bare = bare.removesuffix(own.closing)
+            is_empty = bare.rstrip().endswith(own.opening)
+            prompt = bare.rstrip().removesuffix(own.opening) if is_empty else bare
+        opening = own.reasoning_open.lstrip() if prompt[-1:].isspace() else own.reasoning_open
+        return prompt + opening + reasoning
+
+    def _render(self, turns: list[Turn], tools: Tools, **options: Any) -> str:
+        if self.is_harmony:
+            turns = history.for_template(turns, bool(tools), self._renderer)
+        else:
+            turns, tools = self._tools.shown(turns, tools)
+        return self._renderer.render(
+            reshaped(turns, self._renderer), tools=tools or None, **options
         )
-        return with_instructions(turns, guide)
 
-    def _with_short_ids(self, turns: list[Turn]) -> None:
-        """Mistral's templates take nothing but nine letters and digits."""
-        for turn in turns if "[TOOL_CALLS]" in self._text else ():
-            for holder, key in (
-                (turn, "tool_call_id"),
-                *((c, "id") for c in turn.get("tool_calls", ())),
-            ):
-                if key in holder:
-                    holder[key] = hashlib.sha256(ascii(holder[key]).encode()).hexdigest()[:9]
+    def _split(self, turn: Turn) -> Turn:
+        """A template that reads reasoning from a field would put a second block before this."""
+        if self.format.shows_reasoning and (parts := self.split_reasoning(turn["content"])):
+            return with_reasoning(turn | {"content": parts[1]}, reasoning_of(turn) or parts[0])
+        return turn
+
+    def _open_reasoning(self, turns: list[Turn]) -> str | None:
+        """The reasoning that a last turn has begun and not ended."""
+        if self.is_harmony or len(turns) < 2 or turns[-1]["role"] != "assistant":
+            return None
+        own, content = self.format.markers, turns[-1]["content"].lstrip()
+        if self.format.reasons and content.startswith(own.opening) and own.closing not in content:
+            return str(content.removeprefix(own.opening).lstrip())
+        return None
+
+    def _thinking(self, text: str, last: Message, continued: bool) -> Thinking:
+        if self.is_harmony:
+            return markers.reply_start(text)
+        own = self.format.markers
+        # Only the template's markers count, so not those in what a user or a tool said last.
+        (turn,) = self.turns([last])
+        said = "" if turn["role"] == "assistant" else turn["content"].strip()
+        tail = text.rpartition(said)[2] if said else text
+        opened = tail.rfind(own.opening) > tail.rfind(own.closing)
+        if tail.rstrip().endswith(own.opening) or (
+            opened
+            and self.format.reasons
+            and (said or self._open_reasoning([turn, turn]) is not None)
+        ):
+            return Thinking(Phase.BEGUN, own)
+        if continued:
+            return Thinking(Phase.NEVER, replace(own, answer_open=""))
+        if own.framed:  # What closes its reasoning ends any other message too.
+            return Thinking(Phase.MAYBE if self.format.reasons else Phase.NEVER, own)
+        if tail.endswith(own.closing):  # The reply starts with the gap after it.
+            own = replace(own, answer_open=own.reasoning_close.rpartition(own.closing)[2])
+        may_reason = self.format.reasons and not tail.rstrip().endswith(own.closing)
+        return Thinking(Phase.MAYBE if may_reason else Phase.NEVER, own)
+
+    @cached_property
+    def _tools(self) -> ToolHistory:
+        return ToolHistory(self._renderer, self.format)
+
+    @cached_property
+    def _added(self) -> dict[str, bool]:
+        """The tokenizer's added tokens, and whether each is special."""
+        tokens = self._tokenizer.backend.added_tokens_decoder.values()
+        return {token.content: token.special for token in tokens}
+
+    @cached_property
+    def _reply_markers(self) -> set[str]:
+        text = "" if self.is_harmony else "\n".join(self.format.literals)
+        return {token for token in self._added if token in text}
+
+    @cached_property
+    def _turn_markers(self) -> set[str]:
+        """The added tokens that set turns apart, which not all models call special."""
+        backend, rendered = self._tokenizer.backend, self.format.turn_markers
+        source = f"{self._renderer.source}{backend.bos_token}{backend.eos_token}"
+        return {
+            token
+            for token, special in self._added.items()
+            if (special and token in source)
+            or (token in rendered and any(not (c.isalnum() or c.isspace()) for c in token))
+        }
+
+    @cached_property
+    def _escaper(self) -> escaping.Escaper:
+        """A prompt that speaks of `<think>` means the token, if that is an ordinary one."""
+        special = {token for token, is_special in self._added.items() if is_special}
+        return escaping.Escaper(special | (self._turn_markers - self._reply_markers))
+
+    @cached_property
+    def _turn_escaper(self) -> escaping.Escaper:
+        return escaping.Escaper(self._turn_markers - self._reply_markers)

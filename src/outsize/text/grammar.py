@@ -2,40 +2,92 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, ClassVar
 
 from outsize.errors import InputError
 from outsize.sizes import KIB, format_size
+from outsize.text.patterns import escape
 
 MAX_GRAMMAR_BYTES = 512 * KIB
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 ANY_TEXT = r"/(.|\n)*/"
-_BLANK = r"/[ \n]{1,4}/?"
+BLANK = r"[ \n]{0,4}"
 # With no bound on white space, a model that dislikes its schema may never write anything else.
 _JSON_STYLE = {"whitespace_pattern": r"[ \n\t]{1,24}", "coerce_one_of": False}
 
 
-class Thinking(Enum):
+@dataclass(frozen=True)
+class Markers:
+    """What a template writes around the parts of a reply, with its own white space."""
+
+    reasoning_open: str = f"{THINK_OPEN}\n"
+    reasoning_close: str = f"\n{THINK_CLOSE}\n\n"
+    answer_open: str = ""
+    answer_close: str = ""
+    preamble_open: str = ""  # Of text that calls follow.
+    preamble_close: str = ""
+
+    @property
+    def opening(self) -> str:
+        return self.reasoning_open.strip()
+
+    @property
+    def closing(self) -> str:
+        return self.reasoning_close.strip()
+
+    @property
+    def framed(self) -> bool:
+        """Whether each part of a reply is a message, with a header."""
+        return bool(self.answer_open.strip())
+
+
+class Phase(Enum):
     """Whether a reply starts with reasoning."""
 
     NEVER = auto()
-    MAYBE = auto()  # If it opens with THINK_OPEN.
+    MAYBE = auto()  # If it opens it.
     BEGUN = auto()  # The prompt has opened it.
     # In the harmony format, that depends on where in a message the prompt ends.
     BEFORE_HEADER = auto()
     IN_HEADER = auto()
     IN_FINAL = auto()
 
+
+@dataclass(frozen=True)
+class Thinking:
+    """How the reply to a prompt starts, and how its parts are marked."""
+
+    phase: Phase
+    markers: Markers = Markers()
+
+    NEVER: ClassVar["Thinking"]
+    MAYBE: ClassVar["Thinking"]
+    BEGUN: ClassVar["Thinking"]
+    BEFORE_HEADER: ClassVar["Thinking"]
+    IN_HEADER: ClassVar["Thinking"]
+    IN_FINAL: ClassVar["Thinking"]
+
     @property
     def has_channels(self) -> bool:
-        return self in (Thinking.BEFORE_HEADER, Thinking.IN_HEADER, Thinking.IN_FINAL)
+        return self.phase in (Phase.BEFORE_HEADER, Phase.IN_HEADER, Phase.IN_FINAL)
+
+    def is_marked_by(self, token: str) -> bool:
+        """Whether the token is needed to tell the reply's reasoning from its answer."""
+        own, reasons = self.markers, self.phase in (Phase.MAYBE, Phase.BEGUN)
+        return token in own.answer_open or (reasons and token in own.opening + own.closing)
+
+
+for _phase in Phase:
+    setattr(Thinking, _phase.name, Thinking(_phase))
 
 
 @dataclass(frozen=True)
 class Grammar:
     rules: str  # They define `answer`.
+    reply: str = field(default="text", kw_only=True)  # `text` is the answer within its markers.
+    may_end_in_reasoning: bool = field(default=False, kw_only=True)
 
     @classmethod
     def json(cls, schema: Mapping[str, Any]) -> "Grammar":
@@ -43,9 +95,7 @@ class Grammar:
 
     @classmethod
     def regex(cls, pattern: str) -> "Grammar":
-        from llguidance import regex_to_lark
-
-        return cls(f"answer: /{regex_to_lark(pattern)}/" if pattern else "answer:")
+        return cls(f"answer: {terminal(pattern)}")
 
     @classmethod
     def choice(cls, options: Sequence[str]) -> "Grammar":
@@ -58,17 +108,40 @@ class Grammar:
     def lark(self, thinking: Thinking) -> str:
         """The rules bind the answer, and leave the reasoning before it free."""
         self.check_size()
-        lead = {
-            Thinking.NEVER: "",
-            Thinking.MAYBE: f"({literal(THINK_OPEN)} thought {_BLANK})?",
-            Thinking.BEGUN: f"thought {_BLANK}",
-        }[thinking]
-        thought = f"thought[lazy]: {ANY_TEXT} {literal(THINK_CLOSE)}"
-        return f"%llguidance {{}}\nstart: {lead} answer\n{thought}\n{self.rules}\n"
+        markers = thinking.markers
+        reasoned = f"thought {terminal(BLANK)} reply" + f" | {ANY_TEXT}" * self.may_end_in_reasoning
+        start = {
+            Phase.NEVER: "reply",
+            Phase.MAYBE: f"opening ({reasoned}) | reply",
+            Phase.BEGUN: reasoned,
+        }[thinking.phase]
+        text = "answer"
+        if markers.framed:
+            close = any_of([markers.answer_close, ""]) if markers.answer_close else ""
+            text = f"{spaced(markers.answer_open)} answer {close}"
+        rules = [
+            f"start: {start}",
+            f"opening[lazy]: {spaced(markers.opening)}",
+            f"thought[lazy]: {ANY_TEXT} {literal(markers.closing)}",
+            f"reply: {self.reply}",
+            f"text: {text}",
+        ]
+        return "\n".join(["%llguidance {}", *rules, self.rules, ""])
+
+
+def terminal(pattern: str) -> str:
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(_whole_characters(pattern))}/" if pattern else ""
 
 
 def literal(text: str) -> str:
-    return json.dumps(text) if text else ""
+    return json.dumps(_whole_characters(text)) if text else ""
+
+
+def spaced(marker: str) -> str:
+    """One terminal for a marker, which white space may precede."""
+    return terminal(BLANK + escape(marker.lstrip()))
 
 
 def any_of(texts: Sequence[str]) -> str:
@@ -77,6 +150,20 @@ def any_of(texts: Sequence[str]) -> str:
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     try:
-        return "%json " + json.dumps({**schema, "x-guidance": _JSON_STYLE}, allow_nan=False)
+        text = json.dumps(
+            {**schema, "x-guidance": _JSON_STYLE}, allow_nan=False, ensure_ascii=False
+        )
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The schema is not JSON: {error}.") from error
+    return f"%json {_whole_characters(text)}"
+
+
+def _whole_characters(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"The schema, pattern or choice has a lone surrogate, {text[error.start]!a}, which is "
+            "not a character. Write the whole character."
+        ) from error
+    return text

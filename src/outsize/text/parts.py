@@ -1,41 +1,26 @@
 """Splits a reply, as it streams, into reasoning, text and tool calls."""
 
-import re
+import json
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple
 
-from outsize.text.grammar import THINK_CLOSE, THINK_OPEN, Thinking
+import regex
+
+from outsize.text.calls.arguments import ObjectScanner, Reader, to_json
+from outsize.text.grammar import Markers, Phase, Thinking
+from outsize.text.patterns import GAP, escape, one_of
 from outsize.text.reply import possible_start
-from outsize.text.tagged import TaggedReader
-from outsize.text.tools import NAME, Calls
+from outsize.text.tools import Calls, names_pattern
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
+
+_NOTHING = "(?!)"
 
 
 class Part(NamedTuple):
     kind: Kind
     text: str  # A call's is the tool's name. The others continue the part before, if alike.
-
-
-class ObjectScanner:
-    """Follows JSON objects that come in pieces."""
-
-    def __init__(self) -> None:
-        self._depth, self._quoted, self._escaped = 0, False, False
-
-    def end_in(self, piece: str) -> int | None:
-        """Where in this next piece the object ends, if it does."""
-        for place, letter in enumerate(piece):
-            if self._escaped:
-                self._escaped = False
-            elif self._quoted:
-                self._escaped, self._quoted = letter == "\\", letter != '"'
-            else:
-                self._quoted = letter == '"'
-                self._depth += (letter == "{") - (letter == "}")
-                if not self._depth:
-                    return place + 1
-        return None
 
 
 def first_marker(text: str, markers: Sequence[str]) -> tuple[int, bool]:
@@ -45,106 +30,243 @@ def first_marker(text: str, markers: Sequence[str]) -> tuple[int, bool]:
     return min(possible_start(text, marker) for marker in markers), False
 
 
+class _Patterns:
+    """What a splitter looks for. Those that begin a call end where its arguments do begin, or
+    where the JSON object that holds its name does."""
+
+    def __init__(self, markers: Markers, calls: Calls | None) -> None:
+        first = later = next_call = trigger = _NOTHING
+        head = closing = ""
+        if calls:
+            form, (marked, bare) = calls.format, calls.openings(markers)
+            head = form.head_pattern(f"(?P<name>{names_pattern(calls.tools)})")
+            head += r"(?<![\w.-](?=[\w.-]))" if form.syntax.literals else rf"{GAP}(?=\{{)"
+            call = rf"{GAP}(?=\{{)" if form.keys else head
+            triggers = [form.trigger(opening) for opening in marked]
+            trigger = one_of([first for first, _ in triggers] or [_NOTHING])
+            later = one_of([first + "".join(rest) for first, rest in triggers] or [_NOTHING]) + call
+            unmarked = one_of(["".join(form.pieces(each)) for each in bare] or [_NOTHING])
+            first = one_of([later, unmarked + (f"(?={head})" if form.keys else head)])
+            later = _NOTHING if calls.otherwise else first if markers.framed else later
+            next_call = form.tail_pattern + "".join(form.pieces(form.between)) + call
+            closing = "".join(f"(?:{p})?" for p in [form.tail_pattern, *form.pieces(form.last)])
+        self.first_call = regex.compile(rf"\s*{first}" if calls else _NOTHING)
+        self.later_call = regex.compile(later)
+        self.next_call = regex.compile(next_call)
+        self.trigger = regex.compile(trigger)
+        self.head = regex.compile(head)
+        self.closing = regex.compile(rf"{closing}\s*")
+        leads = [escape(lead.lstrip()) for lead in (markers.answer_open, markers.preamble_open)]
+        lead = rf"\s*{one_of(leads)}" if markers.framed else escape(markers.answer_open)
+        self.lead = regex.compile(f"(?:{lead})?")
+        self.in_text = regex.compile(f"(?P<call>{later})|{_frames(markers)}")
+
+
+def _frames(markers: Markers) -> str:
+    """The pattern of the markers that text may hold, and that are no part of it."""
+    own = [markers.answer_open, markers.answer_close, markers.preamble_open, markers.preamble_close]
+    frames = {frame for frame in own if frame.strip()}
+    # No frame may begin with another, or where a reply is cut would decide which is found.
+    frames = {
+        frame.removeprefix(next((f for f in frames - {frame} if frame.startswith(f)), ""))
+        for frame in frames
+    }
+    return one_of([escape(frame) for frame in sorted(frames)] or [_NOTHING])
+
+
 class PartSplitter:
-    """The parts are the same however the text is cut. Calls are taken to follow their grammar."""
+    """The parts are the same however the text is cut."""
 
     def __init__(self, thinking: Thinking, calls: Calls | None) -> None:
-        self._calls = calls
-        self._openings = calls.openings if calls else ()
-        self._held = ""
+        self._markers, self._calls = thinking.markers, calls
+        self._patterns = _Patterns(thinking.markers, calls)
+        self._held, self._last = "", False
         self._parts: list[Part] = []
-        self._scanner = ObjectScanner()
-        self._reader: TaggedReader | None = None
+        self._reader: Reader = ObjectScanner()
+        self._opening, self._object = "", ""  # Of a JSON call that is read whole.
+        self._gap = ""  # Keeps text after calls apart from text before them.
+        self._has_text = False
         # Each state takes what it can of the held text, and may name the next state.
         starts = {
-            Thinking.NEVER: self._answer_start,
-            Thinking.MAYBE: self._maybe_reasoning,
-            Thinking.BEGUN: self._reasoning_start,
+            Phase.NEVER: self._answer_start,
+            Phase.MAYBE: self._maybe_reasoning,
+            Phase.BEGUN: self._reasoning_start,
         }
-        self._state: Callable[[], None] = starts[thinking]
+        self._state: Callable[[], None] = starts[thinking.phase]
 
     @property
     def calls_are_whole(self) -> bool:
-        return self._state != self._arguments
+        return self._state not in (self._arguments, self._json_call, self._whole_json_call)
 
     def add(self, text: str, last: bool = False) -> list[Part]:
-        self._held += text
-        state = None
-        while state != self._state:
-            (state := self._state)()
-        if last and state == self._reasoning:  # Reasoning that is cut off is still reasoning.
-            self._emit("reasoning", len(self._held.rstrip()))
-        elif last and state not in (self._name, self._arguments) and self._held:
-            self._emit("text", len(self._held))
+        self._held, self._last, before = self._held + text, last, None
+        while before != (self._state, len(self._held)):
+            before = self._state, len(self._held)
+            self._state()
         parts, self._parts = self._parts, []
         return parts
 
     def _maybe_reasoning(self) -> None:
-        text = self._held.lstrip()
-        if text.startswith(THINK_OPEN):
-            self._held, self._state = text.removeprefix(THINK_OPEN), self._reasoning_start
-        elif not THINK_OPEN.startswith(text):
+        text, opening = self._held.lstrip(), self._markers.opening
+        if text.startswith(opening):
+            self._held, self._state = text.removeprefix(opening), self._reasoning_start
+        elif self._last or not opening.startswith(text):
             self._state = self._answer_start
 
     def _reasoning_start(self) -> None:
-        self._skip_space(self._reasoning)
+        """A model may open its reasoning although the prompt has."""
+        opening = self._markers.opening
+        self._held = self._held.lstrip().removeprefix(opening)
+        if not opening.startswith(self._held.lstrip()) or (self._last and self._held.strip()):
+            self._held = self._held.lstrip()
+            self._state = (
+                self._reasoning_start if self._held.startswith(opening) else self._reasoning
+            )
 
     def _reasoning(self) -> None:
-        end, found = first_marker(self._held, [THINK_CLOSE])
-        self._emit("reasoning", len(self._held[:end].rstrip()))
-        if found:
-            self._held = self._held.lstrip().removeprefix(THINK_CLOSE)
+        """What looks like calls waits, and is calls if the reply ends with its reasoning open."""
+        end, closed = first_marker(self._held, [self._markers.closing])
+        if closed:
+            self._emit("reasoning", len(self._held[:end].rstrip()))
+            self._held = self._held.lstrip().removeprefix(self._markers.closing)
             self._state = self._after_reasoning
+            return
+        call = None
+        if self._calls and self._calls.unchecked:
+            call = self._patterns.later_call.search(self._held, partial=not self._last)
+        if self._last:  # Reasoning that is cut off is still reasoning.
+            end = (
+                call.start()
+                if call and self._only_calls(self._held[call.start() :])
+                else len(self._held)
+            )
+            self._state = self._answer_start
+        elif call:
+            end = min(end, call.start())
+        self._emit("reasoning", len(self._held[:end].rstrip()))
+        self._held = self._held.lstrip() if self._last else self._held
+
+    def _only_calls(self, text: str) -> bool:
+        splitter = PartSplitter(Thinking(Phase.NEVER, self._markers), self._calls)
+        parts = splitter.add(text, last=True)
+        with suppress(ValueError, RecursionError):
+            for part in parts:
+                if part.kind != "call":
+                    json.loads(part.text if part.kind == "arguments" else "")
+            return bool(parts) and splitter.calls_are_whole
+        return False
 
     def _after_reasoning(self) -> None:
-        self._skip_space(self._answer_start)
-
-    def _answer_start(self) -> None:
-        text = self._held.lstrip()
-        if text.startswith(tuple(self._openings)):
-            self._state = self._name
-        elif not any(opening.startswith(text) for opening in self._openings):
-            self._state = self._text
-
-    def _text(self) -> None:
-        if not self._calls or self._calls.leading:
-            self._emit("text", len(self._held))
-            return
-        end, found = first_marker(self._held, self._openings)
-        self._emit("text", len(self._held[:end].rstrip()))
-        if found:
-            self._state = self._name
-
-    def _name(self) -> None:
-        assert self._calls
-        form = self._calls.format
-        lead, follows = (form.markers[0] + form.first, "(?=<)") if form.tags else ("", r"\s*(?={)")
-        pattern = f"{re.escape(lead)}({NAME.pattern}){re.escape(form.middle)}{follows}"
-        if match := re.search(pattern, self._held):
-            self._parts.append(Part("call", match[1]))
-            self._held, self._state = self._held[match.end() :], self._arguments
-            if form.tags:
-                tool = next(tool for tool in self._calls.tools if tool.name == match[1])
-                enforced = self._calls.enforced_schema(tool) is not None
-                self._reader = TaggedReader(form.tags, tool.parameters, enforced)
-
-    def _arguments(self) -> None:
-        if self._reader:
-            written, self._held, ended = self._reader.read(self._held)
-            self._parts += [Part("arguments", written)] * bool(written)
-            self._state = self._name if ended else self._state
-            return
-        end = self._scanner.end_in(self._held)
-        self._emit("arguments", end or len(self._held))
-        if end:
-            self._state = self._name
-
-    def _skip_space(self, then: Callable[[], None]) -> None:
         self._held = self._held.lstrip()
         if self._held:
-            self._state = then
+            self._state = self._answer_start
+
+    def _answer_start(self) -> None:
+        if self._may_become(self._patterns.first_call) or self._may_become(self._patterns.lead):
+            return
+        if found := self._patterns.first_call.match(self._held):
+            self._open_call(found)
+        else:
+            self._held, self._state = self._patterns.lead.sub("", self._held, count=1), self._text
+
+    def _text(self) -> None:
+        found = self._patterns.in_text.search(self._held, partial=True)
+        start = found.start() if found else len(self._held)
+        if found and not found.partial and (self._last or found.end() < len(self._held)):
+            is_call = found["call"] is not None
+            self._emit("text", len(self._held[:start].rstrip()) if is_call else start)
+            self._held = found.string[start:] if is_call else found.string[found.end() :]
+            if is_call:
+                self._open_call(self._patterns.later_call.match(self._held))
+        elif not self._last:
+            self._emit("text", len(self._held[:start].rstrip()) if self._holds_space else start)
+        elif self._patterns.trigger.match(self._held, start):  # A call was cut off before its name.
+            self._held = self._held[:start].rstrip()
+            self._emit("text", len(self._held))
+        else:
+            self._held = self._held.removesuffix(self._markers.answer_close)
+            self._emit("text", len(self._held))
+
+    @property
+    def _holds_space(self) -> bool:
+        """Whether white space at the end of the text may turn out to be the template's."""
+        return self._calls is not None or self._markers.answer_close.isspace()
+
+    def _open_call(self, found: Any) -> None:
+        assert self._calls
+        self._held, self._opening = self._held[found.end() :], found[0]
+        if self._calls.format.keys:
+            self._state = self._json_call
+        else:
+            self._open_arguments(found["name"])
+
+    def _json_call(self) -> None:
+        """It streams if its name comes first."""
+        if found := self._patterns.head.match(self._held, partial=True):
+            if not found.partial:
+                self._held = self._held[found.end() :]
+                self._open_arguments(found["name"])
+        else:
+            self._reader, self._object, self._state = ObjectScanner(), "", self._whole_json_call
+
+    def _whole_json_call(self) -> None:
+        assert self._calls
+        written, self._held, ended = self._reader.read(self._held, self._last)
+        self._object += written
+        if not ended:
+            return
+        if call := _call_in(self._object, self._calls):
+            self._parts += call
+            self._held, self._state = "}" + self._held, self._after_call
+        else:
+            self._parts.append(Part("text", self._opening + self._object))
+            self._state = self._text
+
+    def _open_arguments(self, name: str) -> None:
+        assert self._calls
+        tool = next(tool for tool in self._calls.tools if tool.name == name)
+        enforced = self._calls.enforced_schema(tool) is not None
+        self._reader = self._calls.format.syntax.reader(tool.parameters, enforced)
+        self._parts.append(Part("call", name))
+        self._state = self._arguments
+
+    def _arguments(self) -> None:
+        written, self._held, ended = self._reader.read(self._held, self._last)
+        self._parts += [Part("arguments", written)] * bool(written)
+        if ended:
+            self._state = self._after_call
+
+    def _after_call(self) -> None:
+        following, closing = self._patterns.next_call, self._patterns.closing
+        if self._may_become(following) or self._may_become(closing):
+            return
+        if found := following.match(self._held):
+            self._open_call(found)
+        elif any(each.fullmatch(self._held, partial=True) for each in (following, closing)):
+            self._held = ""
+        else:
+            self._held = closing.sub("", self._held, count=1)
+            self._gap, self._state = "\n\n" * self._has_text, self._text
+
+    def _may_become(self, pattern: Any) -> bool:
+        """Whether more text is needed to tell where the pattern ends, or if it is there at all."""
+        return not self._last and bool(pattern.fullmatch(self._held, partial=True))
 
     def _emit(self, kind: Kind, length: int) -> None:
         if length:
-            self._parts.append(Part(kind, self._held[:length]))
-            self._held = self._held[length:]
+            self._parts.append(Part(kind, self._gap + self._held[:length]))
+            self._held, self._gap = self._held[length:], ""
+            self._has_text |= kind == "text"
+
+
+def _call_in(text: str, calls: Calls) -> list[Part]:
+    """From a JSON object with its members in any order."""
+    with suppress(ValueError, RecursionError):
+        members = json.loads(text, strict=False)
+        name = members.get(calls.format.keys[0], members.get("name"))
+        given = next((members[key] for key in calls.format.arguments_keys if key in members), None)
+        arguments = json.loads(given) if given and isinstance(given, str) else given or {}
+        if isinstance(arguments, dict) and any(tool.name == name for tool in calls.tools):
+            written = to_json(arguments).encode(errors="backslashreplace").decode()
+            return [Part("call", name), Part("arguments", written)]
+    return []

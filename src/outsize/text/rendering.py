@@ -82,6 +82,10 @@ class Renderer:
         return {*own, "messages", "conversations"} - {"documents"}
 
     @cached_property
+    def knows_tools(self) -> bool:
+        return PROBE_NAMES[0] in self.attempt([_probe_turn("u", 0)], tools=PROBE_TOOLS)
+
+    @cached_property
     def wants_parts(self) -> bool:
         """Templates of models that take images may read content only as a list of parts."""
         turn = _probe_turn("u", 0)

@@ -10,6 +10,7 @@ from typing import Any
 from outsize.text.messages import INSTRUCTING, reasoning_of, with_reasoning
 from outsize.text.rendering import Renderer, Turn
 
+RESULT_TAGS = ("<tool_response>\n", "\n</tool_response>")
 # What stands in where a template insists on a turn that the conversation lacks.
 _FILLERS = {"user": "Continue.", "assistant": "Understood.", "tool": "No result."}
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -40,7 +41,7 @@ def accepted_variables(variables: Mapping[str, Any], template: Renderer) -> dict
 
 
 def result_as_user(turn: Turn) -> Turn:
-    return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
+    return {"role": "user", "content": turn["content"].join(RESULT_TAGS)}
 
 
 def _instructions(turns: list[Turn], template: Renderer) -> Iterator[Turn]:

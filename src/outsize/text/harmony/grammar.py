@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from outsize.errors import ModelError
-from outsize.text.grammar import ANY_TEXT, Grammar, Thinking, any_of, literal
+from outsize.text.grammar import ANY_TEXT, Grammar, Phase, Thinking, any_of
 from outsize.text.harmony import markers
 from outsize.text.tokenizer import Tokenizer
 from outsize.text.tools import Calls
@@ -28,24 +28,24 @@ class CallGrammar(Grammar):
 
 
 def call_grammar(calls: Calls) -> CallGrammar:
-    each = []
-    for number, tool in enumerate(calls.tools):
-        recipient = literal(f" to={markers.FUNCTIONS}{tool.name}")
+    each, (groups, rules) = [], calls.argument_rules()
+    for rule, tools in groups.items():
+        recipient = any_of([f" to={markers.FUNCTIONS}{tool.name}" for tool in tools])
         header = f"({recipient} call_channel | call_channel {recipient}) json_type?"
-        each.append(f"{header} message_token arguments_{number}")
+        each.append(f"{header} message_token {rule}")
     call = f"call: ({' | '.join(each)}) call_token"
     answer = (calls.otherwise or ANY_ANSWER).rules
-    return CallGrammar("\n".join([answer, call, *calls.argument_rules()]), calls)
+    return CallGrammar("\n".join([answer, call, *rules]), calls)
 
 
 def lark(grammar: Grammar, thinking: Thinking, tokenizer: Tokenizer) -> str:
     grammar.check_size()
     calls = grammar.calls if isinstance(grammar, CallGrammar) else None
     text_may_lead = bool(calls and not calls.leading)
-    if thinking is Thinking.IN_FINAL:
+    if thinking.phase is Phase.IN_FINAL:
         lead, answer, call = "", "answer", f"{'FREE' * text_may_lead} next call"
     else:
-        opening = "opening" * (thinking is Thinking.BEFORE_HEADER)
+        opening = "opening" * (thinking.phase is Phase.BEFORE_HEADER)
         lead, answer, call = f"{opening} thought? {'preamble?' * text_may_lead}", "final", "call"
     ending = answer if not calls else call if calls.required else f"{answer} | {call}"
     tokens = [_token_rule(marker, tokenizer) for marker in markers.ALL]

@@ -4,23 +4,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
+from outsize.errors import InputError
 from outsize.text.grammar import Thinking
 from outsize.text.harmony import markers
 from outsize.text.harmony.parts import ChannelSplitter
 from outsize.text.messages import INSTRUCTING, reasoning_of, with_reasoning
-from outsize.text.rendering import Turn
+from outsize.text.rendering import Renderer, Turn
 
 # The model knows only low, medium and high.
 _NEAREST_EFFORT = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
-def for_template(turns: Sequence[Turn]) -> list[Turn]:
+def for_template(turns: Sequence[Turn], has_tools: bool, template: Renderer) -> list[Turn]:
     """The template reads instructions only from the first message, so all that come before the
     first reply go there. To move later ones would change a prompt that is cached."""
+    needs_tools = has_tools or any("tool_calls" in t or t["role"] == "tool" for t in turns)
+    if needs_tools and not (template.knows_tools and template.shows("uct")):
+        raise InputError("This harmony chat template cannot show tools. Leave them out.")
     asked = list(takewhile(lambda turn: turn["role"] != "assistant", turns))
     instructions = [turn["content"] for turn in asked if turn["role"] in INSTRUCTING]
-    rest = [turn for turn in asked if turn["role"] not in INSTRUCTING]
-    rest += [_with_thinking(t) if t["role"] == "assistant" else t for t in turns[len(asked) :]]
+    rest = [turn for turn in asked if turn["role"] not in INSTRUCTING] + [*turns[len(asked) :]]
     first = {"role": "system", "content": "\n\n".join(filter(None, instructions))}
     return [first] * bool(instructions) + [turn for _, turn in one_call_a_turn(rest)]
 
@@ -63,7 +66,7 @@ def _take_result(call: object, results: list[int], turns: Sequence[Turn]) -> int
     return found
 
 
-def _with_thinking(turn: Turn) -> Turn:
+def with_thinking(turn: Turn) -> Turn:
     thought, content = reasoning_of(turn), turn["content"]
     if content.startswith(markers.CHANNEL):  # A whole reply, as `LLM.chat` gives it.
         parts = ChannelSplitter(Thinking.IN_HEADER, None).add(content, last=True)

@@ -3,8 +3,9 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
+from outsize.text.calls.form import CallFormat
 from outsize.text.grammar import Thinking
-from outsize.text.tools import CallFormat
+from outsize.text.patterns import NAME
 
 if TYPE_CHECKING:  # It is slow to import, and `--help` imports this.
     from outsize.text.tokenizer import Tokenizer
@@ -18,9 +19,8 @@ ASSISTANT = f"{START}assistant"
 ANALYSIS, FINAL = f"{CHANNEL}analysis{MESSAGE}", f"{CHANNEL}final{MESSAGE}"
 FUNCTIONS = "functions."
 CALL_FORMAT = CallFormat(
-    (" to=",),
-    FUNCTIONS,
-    f"{CHANNEL}commentary json{MESSAGE}",
+    (f" to={FUNCTIONS}",),
+    f"{NAME}{CHANNEL}commentary json{MESSAGE}",
     f"{CALL}{ASSISTANT} to={FUNCTIONS}",
     CALL,
 )

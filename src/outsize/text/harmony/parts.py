@@ -3,9 +3,10 @@
 import re
 from collections.abc import Callable
 
-from outsize.text.grammar import Thinking
+from outsize.text.calls.arguments import ObjectScanner
+from outsize.text.grammar import Phase, Thinking
 from outsize.text.harmony import markers
-from outsize.text.parts import Kind, ObjectScanner, Part, first_marker
+from outsize.text.parts import Kind, Part, first_marker
 from outsize.text.tools import Calls
 
 _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
@@ -18,7 +19,7 @@ class ChannelSplitter:
 
     def __init__(self, thinking: Thinking, calls: Calls | None, structured: bool = False) -> None:
         self._callable = {markers.FUNCTIONS + t.name: t.name for t in calls.tools} if calls else {}
-        self._structured = structured and not (calls and thinking is Thinking.IN_FINAL)
+        self._structured = structured and not (calls and thinking.phase is Phase.IN_FINAL)
         self._held = ""
         self._parts: list[Part] = []
         self._scanner = ObjectScanner()
@@ -26,7 +27,7 @@ class ChannelSplitter:
         self._seen: set[Kind] = set()
         self._gap = ""  # Keeps a message apart from an earlier one of its kind.
         self._state: Callable[[], None] = self._header
-        if thinking is Thinking.IN_FINAL:
+        if thinking.phase is Phase.IN_FINAL:
             self._open("text")
 
     @property

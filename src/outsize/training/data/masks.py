@@ -4,15 +4,17 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import date
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from outsize.errors import InputError
+from outsize.text import escaping
 from outsize.text.chat import ChatTemplate
 from outsize.text.harmony.history import one_call_a_turn
 from outsize.text.harmony.markers import ASSISTANT
+from outsize.text.messages import reasoning_of
+from outsize.text.patterns import common_start
 from outsize.text.tokenizer import Tokenizer
 from outsize.training.data.example import Example
 from outsize.training.data.shapes import Conversation, Text
@@ -24,6 +26,7 @@ _MARKER = "\ue000reply\ue000"
 _NO_INSTRUCTIONS = {"role": "system", "content": ""}
 
 Span = tuple[int, int]
+Turns = Sequence[Mapping[str, Any]]
 
 
 class Marked(NamedTuple):
@@ -42,7 +45,9 @@ class Marker:
         if isinstance(row, Text):
             parts = [self._plain(row)] if row.completion.strip() else []
         else:
-            parts = [self._tokens(text, spans, False) for text, spans in self._renderings(row)]
+            parts = [
+                self._tokens(text, spans, is_chat=True) for text, spans in self._renderings(row)
+            ]
         examples, limit = [], self.max_length
         for tokens, trained in parts:
             trained[:1] = False
@@ -52,22 +57,24 @@ class Marker:
 
     def _plain(self, row: Text) -> tuple[np.ndarray, np.ndarray]:
         text, eos = row.prompt + row.completion, self._tokenizer.eos_token_id
-        tokens, trained = self._tokens(text, [(len(row.prompt), len(text))], True)
+        tokens, trained = self._tokens(text, [(len(row.prompt), len(text))], is_chat=False)
         if eos is None:
             return tokens, trained
         kept = len(tokens) - (tokens[-1] == eos)
         return np.append(tokens[:kept], eos), np.append(trained[:kept], True)
 
     def _tokens(
-        self, text: str, spans: Sequence[Span], add_special_tokens: bool
+        self, text: str, spans: Sequence[Span], is_chat: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError("this row is not UTF-8 text. Save the file as UTF-8.") from error
-        ids, offsets = self._tokenizer.encode_with_offsets(
-            text[: self._max_letters], add_special_tokens
-        )
+        text = text[: self._max_letters]
+        if is_chat:
+            ids, offsets = escaping.encode_with_offsets(self._tokenizer, text)
+        else:
+            ids, offsets = self._tokenizer.encode_with_offsets(text, add_special_tokens=True)
         starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
         trained = np.zeros(len(ids), bool)
         for start, end in spans:
@@ -79,57 +86,85 @@ class Marker:
         sequence, unless the template rewrites a reply once another follows it."""
         text, spans = "", list[Span]()
         replies = self._harmony_replies if self.template.is_harmony else self._replies
-        for longer, start in replies(row):
+        for longer, span in replies(row):
             if spans and not longer.startswith(text[: spans[-1][1]]):
                 yield text, spans
                 spans = []
             text = longer
-            spans.append((start, len(text.removesuffix(self._after_end_token))))
-            if start > self._max_letters:
+            spans.append(span)
+            if span[0] > self._max_letters:
                 break
         if spans:
             yield text, spans
 
-    def _replies(self, row: Conversation) -> Iterator[tuple[str, int]]:
-        """The text up to the end of each trained reply, and where in it that reply starts."""
+    def _replies(self, row: Conversation) -> Iterator[tuple[str, Span]]:
+        """The text up to the end of each trained reply, and where in it that reply is."""
         for place in row.trained:
-            text = self._render(row.turns[: place + 1], row.tools)
-            yield text, self._reply_start(row.turns[:place], row.tools, text)
+            before, turn = row.turns[:place], row.turns[place]
+            prompt = self._render(before, row, reply_follows=True) if before else ""
+            text = self._render([*before, turn], row)
+            start = self._reply_start(before, row, prompt, text)
+            reasoning = self._reasoning(turn)
+            if reasoning and not self._shows(reasoning, text[start:]):
+                text, start = self._with_reasoning(reasoning, prompt, text, start)
+            yield self._with_end(text, start, bool(turn.get("tool_calls")))
 
-    def _harmony_replies(self, row: Conversation) -> Iterator[tuple[str, int]]:
+    def _harmony_replies(self, row: Conversation) -> Iterator[tuple[str, Span]]:
         """Each call is a reply. Replies are rendered apart from their prompts, because an answer
         makes the template drop the reasoning of the calls that led to it."""
         before: list[dict[str, Any]] = []
         for place, turn in one_call_a_turn(row.turns):
             if place in row.trained:
-                prompt = self._render(before or [_NO_INSTRUCTIONS], row.tools, reply_follows=True)
-                reply = self._render([turn], None).partition(ASSISTANT)[2]
-                yield prompt + reply, len(prompt)
+                prompt = self._render(before or [_NO_INSTRUCTIONS], row, reply_follows=True)
+                reply = self._render([turn], row._replace(tools=None)).partition(ASSISTANT)[2]
+                yield prompt + reply, (len(prompt), len(prompt + reply.rstrip()))
             before.append(turn)
 
-    def _reply_start(self, before: Sequence[Mapping[str, Any]], tools: Any, text: str) -> int:
-        if before and text.startswith(prompt := self._render(before, tools, reply_follows=True)):
+    def _reply_start(self, before: Turns, row: Conversation, prompt: str, text: str) -> int:
+        if prompt and text.startswith(prompt):
             return len(prompt)
         # Such as a template that opens a reasoning block only when it asks for a reply.
-        marked = self._render([*before, {"role": "assistant", "content": _MARKER}], tools)
-        opening = marked.partition(_MARKER)[0]
-        return next((at for at, c in enumerate(opening) if text[at : at + 1] != c), len(opening))
+        marked = self._render([*before, {"role": "assistant", "content": _MARKER}], row)
+        return len(common_start(marked.partition(_MARKER)[0], text))
 
-    @cached_property
-    def _after_end_token(self) -> str:
-        """What the template writes once a reply has ended, such as a line break."""
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARKER}]
-        tail = self._render(turns, None).rpartition(_MARKER)[2]
-        ids, offsets = self._tokenizer.encode_with_offsets(tail, False)
-        for token, (_, end) in zip(ids, offsets, strict=True):
-            if self._tokenizer.is_special(token):
-                return tail[end:]
-        return ""
+    def _reasoning(self, turn: Mapping[str, Any]) -> str:
+        if not self.template.format.reasons:
+            return ""
+        (plain,) = self.template.turns([turn])
+        parts = self.template.split_reasoning(plain["content"])
+        return reasoning_of(plain).strip() or (parts[0] if parts else "")
 
-    def _render(
-        self, turns: Sequence[Mapping[str, Any]], tools: Any, reply_follows: bool = False
-    ) -> str:
-        return self.template.text(turns, tools=tools, add_generation_prompt=reply_follows)
+    def _shows(self, reasoning: str, reply: str) -> bool:
+        shown, closed, _ = reply.partition(self.template.format.markers.closing)
+        return bool(closed) and reasoning in shown
+
+    def _with_reasoning(
+        self, reasoning: str, prompt: str, text: str, start: int
+    ) -> tuple[str, int]:
+        """Puts back what the template stripped, in place of any empty reasoning that it wrote."""
+        markers = self.template.format.markers
+        empty, closed, answer = text[start:].partition(markers.closing)
+        if not closed or empty.strip() not in ("", markers.opening):
+            answer = text[start:]
+        opened = self.template.with_reasoning_open(prompt or text[:start], "")
+        start = (
+            len(prompt)
+            if prompt and opened.startswith(prompt)
+            else len(common_start(opened, prompt or text))
+        )
+        return opened + reasoning + markers.reasoning_close + answer.lstrip(), start
+
+    def _with_end(self, text: str, start: int, has_calls: bool) -> tuple[str, Span]:
+        """A template may leave a reply's end to the next turn, or write more after it."""
+        end = self.template.end_marker(has_calls)
+        if (at := text.rfind(end, start)) >= 0:
+            return text, (start, at + len(end))
+        return text + end, (start, len(text + end))
+
+    def _render(self, turns: Turns, row: Conversation, reply_follows: bool = False) -> str:
+        return self.template.escaped(
+            turns, tools=row.tools, add_generation_prompt=reply_follows, variables=row.variables
+        )
 
 
 def dated_template(tokenizer: Tokenizer, day: date | None) -> ChatTemplate:

@@ -1,0 +1,150 @@
+"""Arguments that a model writes one by one between tags, as Qwen3.5 and GLM do. Text stands there
+as it is, and any other value as JSON, so only the tool's schema tells "12" from 12."""
+
+import ast
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import regex
+
+from outsize.text.calls.arguments import Read, Reader, in_any_order, to_json
+from outsize.text.calls.schemas import Parameters, Schema, choices, is_any_text, type_of
+from outsize.text.grammar import ANY_TEXT, any_of, json_rule, literal, terminal
+from outsize.text.patterns import GAP, escape, loosely, one_of
+from outsize.text.reply import possible_start
+
+_KEY = r'[^<>"\n]{1,128}'
+_LONGEST_LITERAL = 1 << 16  # Python's parser takes a hundred times a text's memory.
+
+
+@dataclass(frozen=True)
+class TaggedSyntax:
+    before_key: str
+    before_text: str
+    before_other: str  # DeepSeek's tag says whether a value is text.
+    after_value: str
+
+    @property
+    def literals(self) -> tuple[str, ...]:
+        return self.before_key, self.before_text, self.before_other, self.after_value
+
+    @property
+    def closing(self) -> str:
+        return self.after_value.lstrip()
+
+    @property
+    def padding(self) -> tuple[str, str]:
+        """The white space before and after a value that is no part of it."""
+        before = self.before_text.removeprefix(self.before_text.rstrip())
+        return before, self.after_value.removesuffix(self.closing)
+
+    def head(self, key: str, is_text: bool) -> str:
+        """The pattern of all that comes before a value's padding."""
+        after = self.before_text if is_text else self.before_other
+        return "".join(loosely(self.before_key)) + key + "".join(loosely(after))
+
+    def write(self, arguments: Mapping[str, Any]) -> str:
+        return "".join(
+            self.before_key
+            + key
+            + (self.before_text + v if isinstance(v, str) else self.before_other + to_json(v))
+            + self.after_value
+            for key, v in arguments.items()
+        )
+
+    def shared_rules(self) -> list[str]:
+        head = one_of([self.head(_KEY, True), self.head(_KEY, False)])
+        return [
+            f"any_arguments: ({terminal(head)} any_value)*",
+            f"any_value[lazy]: {ANY_TEXT} {literal(self.closing)}",
+        ]
+
+    def rules(self, name: str, schema: Schema) -> list[str]:
+        parameters = Parameters(schema)
+        return in_any_order(name, parameters, partial(self._rule, parameters))
+
+    def reader(self, schema: Schema | None, enforced: bool) -> Reader:
+        return _TaggedReader(self, Parameters(schema), enforced)
+
+    def _rule(self, parameters: Parameters, key: str) -> str:
+        text, other = (terminal(self.head(escape(key), is_text)) for is_text in (True, False))
+        options, (before, after) = parameters.alternatives(key), self.padding
+        if any(map(is_any_text, options)):
+            is_text = parameters.types(key) == {"string"}
+            return f"{text if is_text else f'({text} | {other})'} any_value"
+        if words := _words(options):
+            rule = [before + word + after + self.closing for word in words if isinstance(word, str)]
+            rest = [
+                before + to_json(w) + after + self.closing for w in words if type_of(w) != "string"
+            ]
+            return f"{text} {any_of(rule)}" + (f" | {other} {any_of(rest)}" if rest else "")
+        value = json_rule(parameters.schema(key))
+        if parameters.types(key) <= {"boolean", "null"} and not any(map(choices, options)):
+            value = f"({value} | {any_of(['True', 'False'])})"  # As templates print them.
+        return f"{other} {literal(before)} {value} {terminal(GAP + escape(self.closing))}"
+
+
+class _TaggedReader:
+    def __init__(self, syntax: TaggedSyntax, parameters: Parameters, enforced: bool) -> None:
+        self._syntax, self._parameters, self._enforced = syntax, parameters, enforced
+        heads = [syntax.head(f"(?P<{kind}>{_KEY})", kind == "text") for kind in ("text", "other")]
+        self._head = regex.compile(f"{one_of(heads)}(?:{escape(syntax.padding[0])})?")
+        self._types: set[str] | None = None  # That the open value may have.
+        self._begun = False
+
+    def read(self, text: str, last: bool) -> Read:
+        closing, padding, out = self._syntax.closing, self._syntax.padding[1], ""
+        while True:
+            if self._types is None:
+                if not last and self._head.fullmatch(text, partial=True):
+                    return Read(out, text, False)
+                if not (head := self._head.match(text)):
+                    if text.strip() and self._head.fullmatch(text, partial=True):
+                        return Read(out, "", False)  # It was cut off.
+                    return Read(out + "{" * (not self._begun) + "}", text, True)
+                key = (head["text"] or head["other"]).strip()
+                self._types = self._types_of(key, bool(head["text"]))
+                out += (", " if self._begun else "{") + to_json(key) + ": "
+                out += '"' * (self._types == {"string"})
+                text, self._begun = text[head.end() :], True
+            value, found, rest = text.partition(closing)
+            is_text = self._types == {"string"}
+            if not found:
+                sure = text[: possible_start(text, closing)].removesuffix(padding) * is_text
+                return Read(out + to_json(sure)[1:-1], text[len(sure) :], False)
+            value = value.removesuffix(padding)
+            out += to_json(value)[1:] if is_text else _typed(value, self._types)
+            text, self._types = rest, None
+
+    def _types_of(self, key: str, said_text: bool) -> set[str]:
+        """Those that the value may stand for. With none, it is JSON."""
+        if self._syntax.before_text != self._syntax.before_other:
+            return {"string"} if said_text else set()
+        options = self._parameters.alternatives(key)
+        # Text with a pattern or a length can be held to that only as JSON.
+        if self._enforced and not (any(map(is_any_text, options)) or _words(options)):
+            return set()
+        return self._parameters.types(key)
+
+
+def _words(options: list[Schema]) -> list[Any]:
+    """All the values that are allowed, if they are few and include text."""
+    each = [[None] if own == {"type": "null"} else choices(own) for own in options]
+    words = [word for own in each for word in own or ()]
+    return words if all(each) and any(isinstance(word, str) for word in words) else []
+
+
+def _typed(text: str, types: set[str]) -> str:
+    """Templates print earlier calls' values as JSON or as Python, and models follow them."""
+    for parse in json.loads, ast.literal_eval:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if parse is json.loads or len(text) <= _LONGEST_LITERAL:
+                written = json.dumps(parse(text.strip()), ensure_ascii=False, allow_nan=False)
+                written.encode()  # An escape may stand for half a character.
+                if "string" not in types or type_of(json.loads(written)) in types - {"string"}:
+                    return written
+    return to_json(text)

@@ -1,0 +1,73 @@
+"""Regular expressions for text that a template writes. Python and `llguidance` both read them."""
+
+import os
+import re
+
+# Slots in such text, for what differs from call to call.
+NAME, ID, INDEX = "\ue000", "\ue001", "\ue002"
+GAP = r"[ \t\r\n]{0,16}"  # Bounded, or a model could write white space for ever.
+
+_LONGEST_TAG = 62
+_TAG = re.compile(rf"<[^<>\n{NAME}{ID}{INDEX}]{{1,{_LONGEST_TAG - 2}}}>|\[/?[A-Z_]{{2,30}}\]")
+_ATOM = re.compile(rf"{_TAG.pattern}|```\w*|<[\w/|\uff5c:▁]*|\w+|\s+|.")
+_SLOTS = {ID: r"[A-Za-z0-9_.:\-]{1,40}", INDEX: "[0-9]{1,4}"}
+_PUNCTUATION = ("[", "]", "{", "}", ",", ";")
+
+
+def atoms(text: str) -> list[str]:
+    """The text as tags, words, runs of white space and other single characters."""
+    return _ATOM.findall(text)
+
+
+def is_tag(text: str) -> bool:
+    return bool(_TAG.fullmatch(text))
+
+
+def escape(text: str) -> str:
+    plain = re.sub(r"[\\.+*?()|\[\]{}^$#&~-]", r"\\\g<0>", text)
+    return plain.replace("\n", r"\n").replace("\r", r"\r").replace("\t", r"\t")
+
+
+def one_of(patterns: list[str]) -> str:
+    return f"(?:{'|'.join(patterns)})"
+
+
+def exactly(text: str, name: str = "") -> str:
+    """`name` is the pattern of a tool's name."""
+    slots = _SLOTS | {NAME: name}
+    # A template that joins its arguments by lines leaves a blank one where there are none.
+    return "".join(slots.get(a) or (r"\n\n?" if a == "\n" else escape(a)) for a in atoms(text))
+
+
+def loosely(text: str, name: str = "", optional: tuple[str, ...] = ()) -> list[str]:
+    """A pattern for each atom, which lets a model stray in its spacing, and leave out an id, a
+    code fence or an `optional` atom. None ends in white space, which a lexer cannot give back."""
+    slots, pieces, before = _SLOTS | {NAME: name}, list[str](), " "
+    for atom in atoms(text):
+        if not atom.isspace():
+            apart = any(a.isspace() or is_tag(a) or a in _PUNCTUATION for a in (before, atom))
+            piece = GAP * apart + (slots.get(atom) or escape(atom))
+            if atom.startswith("```"):
+                piece = f"(?:{GAP}```(?:json)?)?"
+            elif atom == ID and is_tag(before) and len(pieces) > 1:
+                piece = f"(?:{pieces.pop()}{piece})?"
+            pieces.append(f"(?:{piece})?" if atom in optional else piece)
+        before = atom
+    return pieces
+
+
+def common_start(*texts: str) -> str:
+    """In whole atoms."""
+    shared = len(os.path.commonprefix(texts))  # noqa: RUF071 - these are not paths
+    start = texts[0].rfind("\n", 0, shared) + 1  # No tag holds a line break.
+    rows = [atoms(text[start : shared + _LONGEST_TAG]) for text in texts]
+    return texts[0][:start] + "".join(_shared(rows))
+
+
+def common_end(*texts: str) -> str:
+    return "".join(_shared([atoms(text)[::-1] for text in texts])[::-1])
+
+
+def _shared(rows: list[list[str]]) -> list[str]:
+    columns = enumerate(zip(*rows, strict=False))
+    return rows[0][: next((n for n, each in columns if len(set(each)) > 1), min(map(len, rows)))]

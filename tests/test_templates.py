@@ -1,0 +1,148 @@
+"""Every chat template that TRL ships, against what `transformers` renders with it."""
+
+import itertools
+import json
+import os
+import re
+
+import pytest
+from support import parsing, templates
+
+from outsize.text.chat import ChatTemplate
+from outsize.text.tools import Calls, Tool
+from outsize.training.data.masks import Marker
+from outsize.training.data.shapes import read_row
+
+SOURCES = templates.trl_templates()
+# What ends an answer, and what ends calls, by the start of the template's name.
+ENDS = {
+    "cohere": ["<|END_OF_TURN_TOKEN|>"],
+    "deepseek": ["<｜end▁of▁sentence｜>"],  # noqa: RUF001
+    "gemma4_v2|gemma4_v6": ["<turn|>"],
+    "gemma4|diffusion_gemma": ["<turn|>", "<|tool_response>"],
+    "gemma": ["<end_of_turn>"],
+    "glm": ["<|user|>", "<|observation|>"],
+    "gptoss": ["<|return|>", "<|call|>"],
+    "idefics|smolvlm": ["<end_of_utterance>"],
+    "inkling": ["<|content_model_end_sampling|>"],
+    "laguna": ["</assistant>"],
+    "llama": ["<|eot_id|>"],
+    "llava|mistral|olmo": ["</s>"],
+    "muse": ["<|eot|>"],
+    "phi3|phi4_mini": ["<|end|>"],
+    "": ["<|im_end|>"],
+}
+FORECAST = {
+    "type": "object",
+    "properties": {
+        "zip": {"anyOf": [{"type": "string"}, {"type": "null"}], "description": "Its code"},
+        "city": {"type": "string", "description": "Where"},
+        "days": {"$ref": "#/$defs/Days", "description": "When"},
+        "exact": {"type": "boolean", "description": "How"},
+        "unit": {"type": "string", "enum": ["1", "2"], "description": "Which"},
+    },
+    "required": ["city"],
+    "$defs": {"Days": {"type": "array", "items": {"type": "number"}}},
+}
+TOOLS = [Tool("weather", "Forecasts", FORECAST), Tool("weather_now", "Observes", None)]
+OFFERED = [tool.for_template() for tool in TOOLS]
+GIVEN = {
+    "zip": "75001",
+    "city": 'a "b" {c} <d>\n語 e\\f',
+    "days": [1, 2.5],
+    "exact": True,
+    "unit": "2",
+}
+CALLS = [("weather", GIVEN), ("weather_now", {})]
+ASKED, REASONING, ANSWER = (
+    {"role": "user", "content": "Rain?"},
+    "Let me see.\n\n1 < 2.",
+    "It will rain.",
+)
+
+
+@pytest.fixture(scope="module")
+def shared_tokenizer(tmp_path_factory):
+    return templates.tokenizer_for(tmp_path_factory.mktemp("tags"), *SOURCES.values())
+
+
+@pytest.fixture
+def tokenizer(shared_tokenizer, name):
+    shared_tokenizer.backend.chat_template = SOURCES[name]
+    return shared_tokenizer
+
+
+def assistant(reasoning, content, calls):
+    turn = {"role": "assistant", "content": content, "reasoning_content": reasoning}
+    turn["tool_calls"] = [
+        {"id": f"call{n:05}", "type": "function", "function": {"name": name, "arguments": given}}
+        for n, (name, given) in enumerate(calls)
+    ]
+    return {key: value for key, value in turn.items() if value or key == "content"}
+
+
+def rendered(backend, turns, **options):
+    """By `transformers` alone, from whichever shape of content and arguments the template takes."""
+    encoded = json.loads(json.dumps(turns))
+    for call in encoded[-1].get("tool_calls", ()):
+        call["function"]["arguments"] = json.dumps(
+            call["function"]["arguments"], ensure_ascii=False
+        )
+    as_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
+    for shape in turns, encoded, as_parts:
+        try:
+            text = backend.apply_chat_template(shape, tokenize=False, **options)
+        except Exception:
+            continue
+        if ASKED["content"] in text:
+            return text
+    return ""
+
+
+def written_replies(name, backend):
+    """Each message that the template can render, its options, and the text that a model writes for
+    it, through the end of the turn."""
+    ends = next(ends for start, ends in ENDS.items() if re.match(start, name))
+    shapes = [(ANSWER, []), ("", CALLS[:1]), ("", CALLS), (ANSWER, CALLS)]
+    for reasoning, (content, calls) in itertools.product(["", REASONING], shapes):
+        variables = dict.fromkeys(["enable_thinking", "thinking"], bool(reasoning))
+        options = variables | {"tools": OFFERED if calls else None}
+        prompt = rendered(backend, [ASKED], add_generation_prompt=True, **options)
+        text = rendered(backend, [ASKED, assistant(reasoning, content, calls)], **options)
+        shared = os.path.commonprefix([prompt, text])  # noqa: RUF071
+        reply = text[len(shared if shared == prompt else re.sub("<[^>]*$", "", shared)) :]
+        end = ends[-1 if calls else 0]
+        if reasoning not in reply and name.startswith(("deepseek_r1", "olmo3_think")):
+            # These leave reasoning to the content, or strip it.
+            opening = "" if "<think>" in prompt else "<think>\n"
+            closing = "\n</think>\n\n" if "deepseek" in name else "</think>"
+            reply = opening + reasoning + closing + reply
+        if all(part in reply for part in (reasoning, content, *(name for name, _ in calls))):
+            yield (reasoning, content, calls), variables, reply.partition(end)[0], end
+
+
+@pytest.mark.parametrize("name", SOURCES)
+def test_a_reply_parses_back_and_is_just_what_is_trained(name, tokenizer):
+    template, marker = ChatTemplate(tokenizer), Marker(tokenizer, 20_000)
+    vocabulary, count = parsing.vocabulary_of(tokenizer), 0
+    for message, variables, reply, end in written_replies(name, tokenizer.backend):
+        tools, count = OFFERED if message[2] else None, count + 1
+        row = {"messages": [ASKED, assistant(*message)], "tools": tools}
+        conversation = read_row(row, {}, True)[1]._replace(variables=variables)
+        (example,) = marker.mark(conversation).examples
+        assert tokenizer.decode(example.tokens[example.trained].tolist()) == reply + end
+        assert tokenizer.backend.convert_tokens_to_ids(end) in template.end_token_ids
+
+        prompt = template.prompt([ASKED], tools=tools, variables=variables)
+        if prompt.text.rstrip().endswith("<think>") and "</think>" not in reply:
+            reply = f"</think>{reply}"  # The model has to close what its prompt opened.
+        reply += end * (end == "<|call|>")
+        # A forced call has no text before it, and JSON in its schema's order, which Inkling sorts.
+        for forced in (False, True)[: 1 + (not message[1] and name != "inkling")]:
+            calls = Calls(template.call_format, TOOLS, forced, True, None)
+            assert parsing.message(calls if tools else None, reply, prompt.thinking) == message
+            assert not tools or parsing.allows(vocabulary, calls, reply, prompt.thinking), (
+                forced,
+                reply,
+            )
+    assert count
