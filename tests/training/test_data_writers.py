@@ -135,6 +135,11 @@ def test_what_lies_around_a_table_is_not_data(case, read, tmp_path):
     assert read(path) == read(PAIRS)
 
 
+def test_values_that_spell_names_are_not_a_header(read, tmp_path):
+    (path := tmp_path / "a.csv").write_text("text,from,to\na,user,assistant\n")
+    assert read(path) == read([{"text": "a"}])
+
+
 def test_comments_and_fences_around_json(read, tmp_path):
     lines = "".join(f"{json.dumps(row)},\n// A note\n" for row in PAIRS)
     (path := tmp_path / "a.jsonl").write_text(f"```json\n{lines}```")
@@ -220,7 +225,8 @@ def test_llama_factory_s_folder(read, tmp_path):
     tags = {"role_tag": "who", "content_tag": "said", "user_tag": "me", "assistant_tag": "you"}
     index = {
         "remote": {"hf_hub_url": "someone/else"},
-        "pairs": {"file_name": "a.json", "columns": {"prompt": "q", "response": "a"}},
+        "pairs": {"file_name": "a.json", "columns": {"prompt": "Q", "response": "a"}},
+        "typo": {"file_name": "a.json", "columns": {"prompt": "qq", "response": "a"}},
         "chats": {
             "file_name": "b.json",
             "formatting": "sharegpt",
@@ -229,13 +235,19 @@ def test_llama_factory_s_folder(read, tmp_path):
         },
     }
     talk = [{"who": "me", "said": "Q"}, {"who": "you", "said": "A"}]
-    files = {"dataset_info": index, "a": [{"q": "Q", "a": "A"}], "b": [{"talk": talk}]}
+    files = {
+        "dataset_info": index,
+        "a": [{"q": "Q", "a": "A", "input": "?"}],
+        "b": [{"talk": talk}],
+    }
     for name, content in files.items():
         (tmp_path / f"{name}.json").write_text(json.dumps(content))
     expected = read([{"messages": chat("Q", "A")}])
     assert read(f"{tmp_path}:pairs") == read(f"{tmp_path}:chats") == expected
-    with pytest.raises(OutsizeError, match="describes pairs, chats"):
+    with pytest.raises(OutsizeError, match="describes pairs, typo, chats"):
         read(tmp_path)
+    with pytest.raises(OutsizeError, match="row 1: there is no column qq"):
+        read(f"{tmp_path}:typo")
 
 
 def test_tokens_that_trl_has_packed(read, tmp_path):

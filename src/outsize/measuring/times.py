@@ -15,8 +15,13 @@ from outsize.progress import log
 Cells = Sequence[tuple[str, str]]  # Where each time is, and its text.
 
 _DAY = 86_400
-_NUMBER = re.compile(r"[0-9]{1,19}([.,][0-9]*)?([eE][-+]?[0-9]{1,2})?")
-_THOUSANDS = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
+_NUMBERS = {  # By their decimal mark.
+    mark: re.compile(
+        rf"([0-9]{{1,19}}|[1-9][0-9]{{0,2}}([{others}][0-9]{{3}}){{1,5}})"
+        rf"([{mark}][0-9]*)?([eE][-+]?[0-9]{{1,2}})?"
+    )
+    for mark, others in ((".", ", '"), (",", ". '"))
+}
 _SERIAL_DAYS = 36_526, 73_051  # A spreadsheet's numbers for the years 2000 to 2099.
 _MOMENT = re.compile(
     r"(?:(?P<date>.*?)[\s,T]+)??(?P<first>\d{1,2}):(?P<second>\d\d)(?::(?P<third>\d\d))?"
@@ -35,7 +40,7 @@ _DATE_FORMATS = [
 
 def read_times(cells: Cells, unit: float = 1) -> list[float]:
     """In seconds after the earliest. `unit` is that of plain numbers."""
-    if _NUMBER.fullmatch(cells[0][1]):
+    if any(number.fullmatch(cells[0][1]) for number in _NUMBERS.values()):
         return _numbers(cells, unit)
     try:
         moments = [datetime.fromisoformat(text) for _, text in cells]
@@ -45,16 +50,17 @@ def read_times(cells: Cells, unit: float = 1) -> list[float]:
 
 
 def _numbers(cells: Cells, unit: float) -> list[float]:
+    marks = list(_NUMBERS)
     for place, text in cells:
-        if not _NUMBER.fullmatch(text):
+        if not (marks := [mark for mark in marks if _NUMBERS[mark].fullmatch(text)]):
             raise _not_a_time(place, text)
-    commas = [(place, text) for place, text in cells if "," in text]
-    if commas and all(_THOUSANDS.fullmatch(text) for _, text in commas):
+    if marks[1:] and (comma := next((cell for cell in cells if "," in cell[1]), None)):
         raise InputError(
-            f"{commas[0][0]}: the comma in {commas[0][1]} may mark decimals or thousands. Save the "
-            "times with a decimal point, and nothing between thousands."
+            f"{comma[0]}: the comma in {comma[1]} may mark decimals or thousands. Save the times "
+            "with a decimal point, and nothing between thousands."
         )
-    numbers = [float(text.replace(",", ".")) for _, text in cells]
+    plain = str.maketrans(dict.fromkeys("., '") | {marks[0]: "."})
+    numbers = [float(text.translate(plain)) for _, text in cells]
     least, span = min(numbers), max(numbers) - min(numbers)
     if (
         least >= 1e11

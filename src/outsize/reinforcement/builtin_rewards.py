@@ -7,6 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from outsize.errors import InputError
+from outsize.training.data.cells import NOT_A_VALUE
 
 # A minus that follows a letter, digit or bracket is a hyphen or a subtraction.
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+)")
@@ -19,7 +20,7 @@ _DECIMAL_COMMA = re.compile(r"-?(?:\d{1,3}(?:\.\d{3})+,\d+|\d+,(?!\d{3}$)\d+|0,\
 
 def final_number(text: object) -> Decimal | None:
     if isinstance(text, float):
-        return None if math.isnan(text) else Decimal(repr(text))
+        return Decimal(repr(text)) if math.isfinite(text) else None
     numbers = _NUMBER.findall(str(text).replace("\N{MINUS SIGN}", "-"))
     return Decimal(numbers[-1].replace(",", "")) if numbers else None
 
@@ -42,7 +43,10 @@ def number_reward(column: str) -> Callable[..., list[float | None]]:
 
 
 def _same_number(completion: str, answer: object) -> float | None:
-    cell = str(answer).strip()
+    cell = str(answer).strip().replace("\N{FULLWIDTH FULL STOP}", ".")
+    if cell in NOT_A_VALUE:
+        return None
+    answer = cell if isinstance(answer, str) else answer
     if _EXPONENT.fullmatch(cell):
         answer = f"{Decimal(cell.replace(',', '.')):f}"
     elif _SPACED.fullmatch(cell):

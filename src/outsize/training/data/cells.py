@@ -10,6 +10,8 @@ from typing import Any
 
 from outsize.errors import InputError
 
+# How a table spells NaN, and a formula that failed.
+NOT_A_VALUE = ("nan", "NaN", "#N/A", "#VALUE!", "#REF!", "#NAME?", "#DIV/0!", "#NUM!")
 _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 # One token of Python's or NumPy's `repr`. NumPy writes no commas, so none is needed.
 _REPR_TOKEN = re.compile(

@@ -9,6 +9,7 @@ from typing import Any
 from outsize.errors import InputError, ModelError
 from outsize.files import read_json
 from outsize.progress import log
+from outsize.training.data.cells import column_key
 from outsize.training.data.text_files import Rows
 
 INDEX_FILE = "dataset_info.json"
@@ -24,6 +25,7 @@ _NOT_DATA = re.compile(
     r"(\.|__|~\$).*|(config|state|dataset_infos?|dataset_dict)\.json|cache-\w+\.arrow"
 )
 _FACTORY_ROLES = {"prompt": "instruction", "query": "input", "response": "output"}
+_NEEDED = ("instruction", "output", "messages", "conversations", "text")
 _FACTORY_TAGS = {
     "user_tag": "human",
     "assistant_tag": "gpt",
@@ -113,9 +115,11 @@ def as_described(rows: Rows, entry: Mapping[str, Any]) -> Rows:
     """The rows with the usual names, in place of those that the index gives."""
     columns, tags = entry.get("columns", {}), entry.get("tags", {})
     is_alpaca = entry.get("formatting", "alpaca") == "alpaca"
-    roles = {_FACTORY_ROLES.get(role, role): name for role, name in columns.items() if name}
-    if is_alpaca and columns.keys() == {"prompt"}:  # For pre-training.
-        roles = {"text": columns["prompt"]}
+    roles = {_FACTORY_ROLES.get(r, r): column_key(name) for r, name in columns.items() if name}
+    if is_alpaca and roles.keys() == {"instruction"}:  # For pre-training.
+        roles = {"text": roles["instruction"]}
+    # Where the index names any column, LLaMA-Factory reads no others.
+    unused = {*roles.values(), *_NEEDED, "input", "history", "system", "tools"} if roles else ()
     fields = {tags.get("role_tag", "from"): "from", tags.get("content_tag", "value"): "value"}
     speakers = {tags[tag]: usual for tag, usual in _FACTORY_TAGS.items() if tag in tags}
 
@@ -127,8 +131,13 @@ def as_described(rows: Rows, entry: Mapping[str, Any]) -> Rows:
 
     for place, row in rows:
         if isinstance(row, dict):
-            named = {role: row[name] for role, name in roles.items() if name in row}
-            row = type(row)({k: v for k, v in row.items() if k not in roles.values()} | named)
+            cells = {column_key(name): value for name, value in row.items()}
+            if missing := [roles[r] for r in _NEEDED if r in roles and roles[r] not in cells]:
+                raise InputError(
+                    f"{place}: there is no column {missing[0]}, which {INDEX_FILE} names."
+                )
+            named = {role: cells[name] for role, name in roles.items() if name in cells}
+            row = type(row)({k: v for k, v in row.items() if column_key(k) not in unused} | named)
             for role in "messages", "conversations":
                 if isinstance(row.get(role), list):
                     row[role] = list(map(message, row[role]))

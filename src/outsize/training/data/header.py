@@ -23,10 +23,13 @@ class Header:
         """The place of the row with the most names, or else of the first that is not blank."""
         widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
 
+        counts = list(map(self.count, rows))
+
         def score(place: int) -> int:
-            # A lone name may be a value by chance, unless what is above it looks like a title.
-            is_under_title = widths[place] == 1 or max(widths[:place], default=0) < widths[place]
-            count = self.count(rows[place])
-            return count if count > 1 or is_under_title else 0
+            """Values may spell names by chance. So a row as wide, above, is a title only if it has
+            no name, and this row has several or nothing else."""
+            wide = [counts[above] for above in range(place) if widths[above] >= widths[place]]
+            is_plain = counts[place] > 1 or widths[place] == 1
+            return counts[place] * (not wide or (is_plain and not any(wide)))
 
         return max((place for place, width in enumerate(widths) if width), key=score, default=None)

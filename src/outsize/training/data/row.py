@@ -4,14 +4,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from outsize.errors import InputError
-from outsize.training.data.cells import TableRow, as_number, column_key, is_blank, plain
+from outsize.training.data.cells import (
+    NOT_A_VALUE,
+    TableRow,
+    as_number,
+    column_key,
+    is_blank,
+    plain,
+)
 from outsize.training.data.messages import MEDIA
 
 WEIGHTS = ("weight", "sample_weight", "loss_weight")
 _REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
 _CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
 _REPLIES = ("messages", "conversations", "assistant", "output", "completion", "text")
-_NOT_A_NUMBER = ("nan", "NaN", "#N/A", "#VALUE!", "#REF!", "#NAME?", "#DIV/0!", "#NUM!")
 
 
 class Row:
@@ -40,7 +46,7 @@ class Row:
     def __getitem__(self, role: str) -> Any:
         """None for a value that is missing."""
         value = plain(self._cells.get(role))
-        return None if self.is_table and value in _NOT_A_NUMBER else value
+        return None if self.is_table and value in NOT_A_VALUE else value
 
     def filled(self, *roles: str) -> str | None:
         """The first of them that has a value."""

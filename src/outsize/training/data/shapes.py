@@ -73,7 +73,7 @@ def parse_columns(columns: str | Mapping[str, str] | None) -> dict[str, str]:
 
 def header_names(columns: Mapping[str, str]) -> Iterable[str]:
     """The names by which a table's header can be told from a title."""
-    return (*ROLES, "chosen", "rejected", *filter(None, columns.values()))
+    return (*ROLES, "chosen", "rejected", "answer", "label", *filter(None, columns.values()))
 
 
 def parse_variables(given: object, name: str = "--chat-template-kwargs") -> dict[str, Any]:

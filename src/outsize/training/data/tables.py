@@ -147,7 +147,8 @@ def _named(table: Cells) -> Rows:
     while following:
         (place, cells), following = following, next(rows, None)
         filled = [cell.strip() for cell in cells if cell.strip()]
-        is_units = is_first and len(filled) < len(named) and all(map(_UNIT.fullmatch, filled))
+        is_units = is_first and len(named) > 1 and all(map(_UNIT.fullmatch, filled))
+        is_units &= len(filled) < len(named) or set(filled) == {"-"}
         is_first = False
         if is_units or (not following and _FOOTER.fullmatch("\n".join(filled))):
             log.warning("%s is left out, since it looks like units or totals.", place)

@@ -55,6 +55,7 @@ class _Member(NamedTuple):
 
     offset: int  # In characters.
     is_object: bool
+    first_key: str
     first: Any
     length: int
 
@@ -75,7 +76,8 @@ def _object_rows(path: Path, header: Header) -> Rows | None:
         kinds = {(each.is_object, each.length) for each in members.values()}
         # One row may be all lists too: of messages, or of tokens.
         is_table = any(x.is_object or isinstance(x.first, str | list) for x in members.values())
-        is_table &= not has_others and len(kinds) == 1 and len(members) <= _MAX_COLUMNS
+        is_table &= not has_others and len(kinds) == 1
+        is_table |= all(each.first_key.isdigit() for each in members.values())
         return numbered(path, _columns_as_rows(path, members)) if is_table else None
     if {"columns", "data"} <= members.keys() and isinstance(members["data"].first, list):
         names = list(items("columns"))
@@ -90,8 +92,7 @@ def _object_rows(path: Path, header: Header) -> Rows | None:
     if members and all(each.is_object for each in members.values()) and not has_others:
         if all(map(str.isdigit, members)):  # Keyed by the index.
             return numbered(path, (row for _, row in _items(path, 0)))
-        if len(members) <= _MAX_COLUMNS:
-            return numbered(path, _columns_as_rows(path, members))
+        return numbered(path, _columns_as_rows(path, members))
     return None
 
 
@@ -106,11 +107,12 @@ def _outline(path: Path) -> tuple[dict[str, _Member], bool]:
                 stream.value()
                 has_others = True
                 continue
-            offset, values = stream.offset, (stream.value()[1] for _ in stream.entries())
-            first = list(islice(values, 1))
-            length = len(first) + sum(1 for _ in values)
+            offset, items = stream.offset, ((key, stream.value()[1]) for key in stream.entries())
+            head = list(islice(items, 1))
+            key, first = head[0] if head else ("", None)
+            length = len(head) + sum(1 for _ in items)
             if len(members) <= _MAX_COLUMNS:
-                members[name] = _Member(offset, opening == "{", next(iter(first), None), length)
+                members[name] = _Member(offset, opening == "{", key, first, length)
         return ({} if stream.more() else members), has_others
 
 
@@ -124,6 +126,8 @@ def _items(path: Path, offset: int) -> Iterator[tuple[str, Any]]:
 
 
 def _columns_as_rows(path: Path, members: Mapping[str, _Member]) -> Iterator[dict[str, Any]]:
+    if len(members) > _MAX_COLUMNS:
+        raise InputError(f'{path} has over {_MAX_COLUMNS} columns. Save it with orient="records".')
     for cells in zip_longest(*(_items(path, each.offset) for each in members.values())):
         if None in cells or len({key for key, _ in cells}) > 1:
             raise InputError(
