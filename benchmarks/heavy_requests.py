@@ -35,7 +35,7 @@ def _says(text: str, times: int = 1) -> Json:
 
 def _object(properties: int) -> Json:
     fields = {f"field_{n}": {"type": "string", "maxLength": 9 + n} for n in range(properties)}
-    return {"type": "object", "properties": fields}
+    return {"type": "object", "properties": fields, "required": list(fields)}
 
 
 def _shaped(choices: int, **structure: object) -> Json:
@@ -46,8 +46,8 @@ def _nested(depth: int, width: int) -> object:
     return [_nested(depth - 1, width)] if depth else [0] * width
 
 
-def _tools(count: int, parameters: object) -> Json:
-    tool = {"type": "function", "parameters": parameters}
+def _tools(count: int, parameters: object, strict: bool = False) -> Json:
+    tool = {"type": "function", "parameters": parameters, "strict": strict}
     return {"input": "Hi", "tools": [tool | {"name": f"tool_{n}"} for n in range(count)]}
 
 
@@ -63,11 +63,11 @@ CASES: dict[str, Callable[[], tuple[str, Json]]] = {
         _says("Hi") | ENDLESS | {"n": 128, "max_tokens": 400, "logprobs": True, "top_logprobs": 20},
     ),
     "n=128, no max_tokens": lambda: (CHAT, _says("Hi") | ENDLESS | {"n": 128, "max_tokens": None}),
-    "256 prompts, scored": lambda: (
+    "255 prompts, scored": lambda: (
         TEXT,
         {"prompt": [_tokens(500, n) for n in range(255)]} | _ECHO,
     ),
-    "256 prompts, logit_bias": lambda: (
+    "255 prompts, logit_bias": lambda: (
         TEXT,
         {"prompt": ["Hi"] * 255, "logit_bias": dict.fromkeys(range(49_000), 1)},
     ),
@@ -90,17 +90,23 @@ CASES: dict[str, Callable[[], tuple[str, Json]]] = {
     "8 MiB of spaces": lambda: (CHAT, _says(" " * LARGE)),
     "8 MiB and an emoji": lambda: (CHAT, _says("😀\n" + "-" * LARGE)),
     "32 prompts of dashes": lambda: (TEXT, {"prompt": ["-" * 250_000] * 32, "echo": True}),
+    "8,191 messages": lambda: (CHAT, _says("", 8191)),
+    "2 MB and an emoji": lambda: (CHAT, _says("😀\n" + "-" * 2_000_000)),
     "90,000 messages": lambda: (CHAT, _says("", 90_001)),
     "/tokenize, dashes": lambda: ("/tokenize", {"prompt": "-" * 1_200_000}),
     "/tokenize, CJK": lambda: ("/tokenize", {"prompt": "語" * (LARGE // 6)}),
     "count_tokens, dashes": lambda: (COUNT, _says("-" * 1_200_000)),
-    "290,000 empty objects": lambda: (CHAT, _says("Hi") | {"metadata": [{}] * 145_000}),
-    "512 tools": lambda: (RESPONSES, _tools(512, _object(130)) | {"stream": True}),
+    "145,000 empty objects": lambda: (CHAT, _says("Hi") | {"metadata": [{}] * 145_000}),
+    "512 tools": lambda: (RESPONSES, _tools(512, _object(100)) | {"stream": True}),
     "a deep tool": lambda: (RESPONSES, _tools(1, {"enum": _nested(55, 290_000)})),
-    "a large schema": lambda: (TEXT, _shaped(1, json=_object(9000))),
+    "512 strict tools": lambda: (
+        RESPONSES,
+        _tools(512, _object(4), strict=True) | {"max_output_tokens": 8},
+    ),
+    "a 512 KiB schema": lambda: (TEXT, _shaped(1, json=_object(7500))),
     "a large schema, n=128": lambda: (TEXT, _shaped(128, json=_object(2000))),
     "a small schema, n=128": lambda: (TEXT, _shaped(128, json=_object(10))),
-    "40,000 choices": lambda: (TEXT, _shaped(4, choice=[f"{n * 7919:x}" for n in range(40_000)])),
+    "20,000 choices": lambda: (TEXT, _shaped(4, choice=[f"{n * 7919:x}" for n in range(20_000)])),
     "a costly regex, n=128": lambda: (TEXT, _shaped(128, regex=r"[a-z ]*[aeiou][a-z ]{12}\d")),
 }
 
