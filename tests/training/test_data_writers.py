@@ -246,7 +246,7 @@ def test_llama_factory_s_folder(read, tmp_path):
     assert read(f"{tmp_path}:pairs") == read(f"{tmp_path}:chats") == expected
     with pytest.raises(OutsizeError, match="describes pairs, typo, chats"):
         read(tmp_path)
-    with pytest.raises(OutsizeError, match="row 1: there is no column qq"):
+    with pytest.raises(OutsizeError, match="line 1: there is no column qq"):
         read(f"{tmp_path}:typo")
 
 
