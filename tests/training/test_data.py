@@ -165,6 +165,8 @@ BAD_FILES = [
     ("a.jsonl.gz", gzip.compress(GOOD * 99)[:-9], "cut short"),
     ("a.xlsx", b"", "as a spreadsheet"),
     ("a.arrow", b"ARROW1", "as Arrow"),
+    ("a.csv", "user,assistant\ncafé,b\n".encode("cp1252"), "line 2: .*UTF-8"),
+    ("a.jsonl", b'{"user": "a", "assistant": "b", "tools": [1]}', "line 1: tools must be a list"),
     ("a.docx", b"", "must be named for its kind"),
     ("a.jsonl", b'{"text": "a",}', "line 1: .* a comma after the last item"),
     ("a.json", b'{"text": {"0": "a"}, "n": {"1": 2}}', "columns that differ in their rows"),

@@ -209,3 +209,13 @@ def test_reasoning_as_a_part(read):
     template = (TEMPLATES / "qwen3.jinja").read_text()
     (text,) = read([{"messages": [Q, reply]}], template=template)
     assert "<think>\nR\n</think>\n\nA" in text
+
+
+def test_chat_template_kwargs_of_the_run_and_of_a_row(read):
+    template = "{{ mood }}{{ tone }}" + tiny.TEMPLATE
+    rows = [GOOD, GOOD | {"chat_template_kwargs": {"mood": "c", "tone": None}}]
+    rows.append(GOOD | {"chat_template_kwargs": '{"tone": "d"}'})
+    texts = read(rows, template=template, variables={"mood": "a", "tone": "b"})
+    assert texts == [start + ONE_TURN for start in ("ab", "cb", "ad")]
+    with pytest.raises(OutsizeError, match="would do nothing"):
+        read([{"text": "a"}], variables={"mood": "a"})

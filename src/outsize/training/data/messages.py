@@ -73,16 +73,18 @@ def read_turns(messages: Any, name: str) -> list[Turn]:
 
 def read_tools(tools: Any) -> Any:
     """LLaMA-Factory leaves out the wrapper that tools have when the model is served."""
-    tools = structured(tools, "tools") or None
-    if not isinstance(tools, list | dict):
-        return tools
-    listed = [_decoded(tool, True) for tool in _listed(tools)]
+    listed = [_decoded(tool, True) for tool in _listed(structured(tools, "tools") or None)]
+    if not all(
+        callable(x) or (isinstance(x, dict) and isinstance(x.get("function", x), dict))
+        for x in listed
+    ):
+        raise InputError('tools must be a list like [{"name": "f", "parameters": {}}].')
     return [
         {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
         if isinstance(tool, dict) and "name" in tool and "function" not in tool
         else tool
         for tool in listed
-    ]
+    ] or None
 
 
 def is_trained(turn: Turn) -> bool:

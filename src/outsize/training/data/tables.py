@@ -3,6 +3,7 @@
 import csv
 import re
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -23,6 +24,7 @@ _TSV_CELL = r'(?:"(?:[^"]|"")*+"|[^"\t]*+)'
 _WELL_QUOTED = re.compile(rf"{_TSV_CELL}(?:\t{_TSV_CELL})*+")
 _UNIT = re.compile(r"-+|[(\[][\w%/$ ]{1,12}[)\]]")
 _FOOTER = re.compile(r"(?:(?:Grand )?Totals?|TOTALS?|Sum):?(?:\n[\d\s.,%+E-]+)+|```")
+_ZIP_ERRORS = zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError
 _SHEET_END = re.compile(rb'<dimension ref="\w+:([A-Z]{1,3})(\d{1,8})"')
 
 Cells = Iterable[tuple[str, list[str]]]  # Where each row is, and its cells.
@@ -107,7 +109,7 @@ def workbook_rows(path: Path, header: Header, sheet: str | None = None) -> Rows:
                     )
             if names:
                 yield from _named(table(sheet or names[0]))
-    except (calamine.CalamineError, zipfile.BadZipFile, OSError) as error:
+    except (calamine.CalamineError, *_ZIP_ERRORS) as error:
         raise InputError(f"Cannot read {path} as a spreadsheet: {brief(error)}.") from error
 
 
