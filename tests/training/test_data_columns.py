@@ -15,7 +15,12 @@ Q, A = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
 B = A | {"content": "B"}
 ONE_TURN = "<s>user: Q<|end|>\nassistant: [A<|end|>]\n"
 GOOD = {"messages": [Q, A]}
-TEMPLATES = Path(trl.__file__).parent / "chat_templates"
+
+
+def template_of(name):
+    """TRL's, with the end token that the tiny tokenizer has."""
+    path = Path(trl.__file__).with_name("chat_templates") / f"{name}.jinja"
+    return path.read_text().replace("<|im_end|>", "<|end|>")
 
 
 @pytest.mark.parametrize(
@@ -192,7 +197,7 @@ WITH_CALLS = {
 
 @pytest.mark.parametrize("form", WITH_CALLS)
 def test_calls_in_any_form_are_trained_as_transformers_renders_them(form, read):
-    template = (TEMPLATES / "qwen2_5.jinja").read_text()
+    template = template_of("qwen2_5")
     turns = [Q, {"role": "assistant", "tool_calls": [{"function": x} for x in CALLS]}, RESULT, A]
     tools = [{"type": "function", "function": FUNCTION}]
     expected = tiny.tokenizer().apply_chat_template(
@@ -206,7 +211,7 @@ def test_calls_in_any_form_are_trained_as_transformers_renders_them(form, read):
 def test_reasoning_as_a_part(read):
     reply = parts("assistant", "reasoning", "R")
     reply["content"].append({"type": "text", "value": "A"})
-    template = (TEMPLATES / "qwen3.jinja").read_text()
+    template = template_of("qwen3")
     (text,) = read([{"messages": [Q, reply]}], template=template)
     assert "<think>\nR\n</think>\n\nA" in text
 
