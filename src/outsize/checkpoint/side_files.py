@@ -27,11 +27,15 @@ class SideFiles:
         if not has_own and (template := self._json("chat_template.json").get("chat_template")):
             self.use_template(str(template))
 
+    @property
+    def eos_token_ids(self) -> list[int]:
+        return token_ids((self._config | self._json(GENERATION_FILE)).get("eos_token_id"))
+
     def stop_at(self, ids: Sequence[int]) -> None:
         """Adds them to the tokens that end a reply, in front."""
         own = {key: self._config.get(key) for key in ("bos_token_id", "pad_token_id")}
         settings = self._json(GENERATION_FILE) or {k: x for k, x in own.items() if x is not None}
-        known = token_ids(settings.get("eos_token_id", self._config.get("eos_token_id")))
+        known = self.eos_token_ids
         if not {*ids} <= {*known}:
             settings.pop("_from_model_config", None)  # With it, `transformers` may ignore the file.
             self._files[GENERATION_FILE] = settings | {

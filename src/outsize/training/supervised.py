@@ -6,12 +6,16 @@ from contextlib import ExitStack
 from itertools import groupby
 from typing import Any
 
+from outsize.checkpoint.side_files import SideFiles
+from outsize.checkpoint.source import token_ids
 from outsize.files import nearest_existing
 from outsize.runtime.options import Options
 from outsize.sizes import ceil_div
+from outsize.text.chat import ChatTemplate
 from outsize.training.data.dataset import Dataset
 from outsize.training.data.example import Example
-from outsize.training.data.masks import Marker
+from outsize.training.data.masks import Marked, Marker
+from outsize.training.data.shapes import Conversation, Text
 from outsize.training.data.sources import Data
 from outsize.training.job import Job, Load
 from outsize.training.outputs import Outputs
@@ -42,19 +46,34 @@ class SupervisedJob(Job):
     def read(
         self, stack: ExitStack, data: Data, eval_data: Data | None, columns: Mapping[str, str]
     ) -> None:
-        marker = Marker(self.tokenizer, self.max_length, self.day)
+        self._marker = _NotingMarker(self.tokenizer, self.max_length, self.day)
 
-        def dataset(rows: Data) -> Dataset:
+        def dataset(rows: Data, marker: Marker) -> Dataset:
             result = stack.enter_context(Dataset(nearest_existing(self.folder.path)))
             result.read(rows, columns, marker, self.model.vocab_size, self.variables)
             return result
 
-        self.data: Dataset = dataset(data)
-        self.eval_data: Dataset | None = None if eval_data is None else dataset(eval_data)
+        self.data: Dataset = dataset(data, self._marker)
+        self.eval_data: Dataset | None = None
+        if eval_data is not None:
+            self.eval_data = dataset(eval_data, Marker(self.tokenizer, self.max_length, self.day))
         self.schedule = Schedule(self.settings, self.data.rows)
 
     def learner(self, stack: ExitStack, trainer: Trainer, done: int) -> "_Learner":
         return _Learner(self, trainer)
+
+    def side_files(self) -> SideFiles:
+        """They stop a reply, and show tools, as the rows did."""
+        files, template = super().side_files(), ChatTemplate(self.tokenizer)
+        if self._marker.saw_tools and (source := template.source_with_tools()):
+            files.use_template(source)
+        if self._marker.saw_chats and (ends := template.end_token_ids):
+            eos = token_ids(self.tokenizer.eos_token_id)
+            is_new = ends[0] not in files.eos_token_ids + eos
+            files.stop_at(ends + eos * is_new)
+            if is_new and "eos_token" not in str(self.tokenizer.backend.chat_template):
+                files.name_eos(self.tokenizer.decode(ends[:1]))
+        return files
 
     def describe(self) -> list[list[str]]:
         tokens = self.data.tokens // self.schedule.steps_per_epoch
@@ -96,6 +115,16 @@ class SupervisedJob(Job):
             text = abridged(data.decode(errors="replace"))
             parts.append(f"[[{text}]]" if trained else text)
         return "".join(parts).rstrip("\n")
+
+
+class _NotingMarker(Marker):
+    saw_chats = saw_tools = False
+
+    def mark(self, row: Conversation | Text) -> Marked:
+        if isinstance(row, Conversation):
+            self.saw_chats = True
+            self.saw_tools |= bool(row.tools) or any(turn.get("tool_calls") for turn in row.turns)
+        return super().mark(row)
 
 
 class _Learner:
