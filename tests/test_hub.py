@@ -13,6 +13,7 @@ from peft import PeftConfig
 from support import tiny, tuning
 from support.driving import edit_json, signature
 from support.hub import REPO, Hub
+from support.marks import thorough
 
 from outsize import LLM, OutsizeError, train
 from outsize.runtime.loader import Loader
@@ -61,7 +62,7 @@ def test_connections_that_keep_breaking_cost_no_byte_twice(hub, no_pauses):
 
 
 @pytest.mark.parametrize("packed_out", [False, True])
-@pytest.mark.parametrize("knows_ranges", [True, False])
+@pytest.mark.parametrize("knows_ranges", [True, thorough(False)])
 def test_the_next_command_carries_on_a_broken_download(
     hub, no_pauses, tmp_path, packed_out, knows_ranges
 ):

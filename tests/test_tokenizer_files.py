@@ -115,3 +115,15 @@ def test_a_template_in_chat_template_json_is_used_if_there_is_no_other(save):
     edit_json(path, chat_template=None)
     with pytest.raises(OutsizeError, match=r"chat_template\.json must hold"):
         LLM(folder)
+
+
+def test_files_that_were_edited_by_hand(save):
+    folder = save(tiny.random_model())
+    edit_json(path := folder / "tokenizer_config.json", model_max_length="n/a")
+    assert opened(folder).encode("a")[0] == tiny.BOS
+    path.write_text('{"eos_token": "</s>",}')
+    with pytest.raises(OutsizeError, match=r"tokenizer_config\.json"):
+        LLM(folder)
+    path.rename(path.with_suffix(".JSON"))
+    with pytest.raises(OutsizeError, match=r"Rename it to tokenizer_config\.json"):
+        LLM(folder)

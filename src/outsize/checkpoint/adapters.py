@@ -14,7 +14,13 @@ from outsize import _native
 from outsize.checkpoint.manifest import MANIFEST_FILE
 from outsize.checkpoint.multimodal import is_for_images, text_name
 from outsize.checkpoint.safetensors_file import StoredTensor, read_header, read_metadata
-from outsize.checkpoint.source import SHARD_INDEX, SINGLE_SHARD, Source, latest_checkpoint
+from outsize.checkpoint.source import (
+    SHARD_INDEX,
+    SINGLE_SHARD,
+    Source,
+    check_letter_case,
+    latest_checkpoint,
+)
 from outsize.errors import InputError, ModelError
 from outsize.files import read_json
 from outsize.memory.adapters import Adapter, LowRank
@@ -59,6 +65,7 @@ class AdapterFolder:
         self._folder, self._weights, self._isa = latest_checkpoint(folder), weights, isa
         if self._folder != folder:
             log.info("Using %s, the latest checkpoint.", self._folder)
+        check_letter_case(self._folder)
         self._files = Source(str(self._folder), self._folder)
         self.eos_token_ids = self._files.eos_token_ids()
         self._known: tuple[object, Adapter] | None = None

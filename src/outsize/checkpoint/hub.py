@@ -17,7 +17,13 @@ from huggingface_hub.utils.tqdm import (
 from outsize.checkpoint.download import bytes_held, download
 from outsize.checkpoint.gguf.source import GgufSource
 from outsize.checkpoint.quantisation import DECLARING_FILES
-from outsize.checkpoint.source import SHARD_INDEX, SIDE_FILES, Source, latest_checkpoint
+from outsize.checkpoint.source import (
+    SHARD_INDEX,
+    SIDE_FILES,
+    Source,
+    check_letter_case,
+    latest_checkpoint,
+)
 from outsize.errors import ModelError
 from outsize.progress import log
 
@@ -92,6 +98,7 @@ def find_source(model: str, cache: Path) -> Source:
     if model and path.is_dir():
         if (folder := latest_checkpoint(path)) != path:
             log.info("Using %s, the latest checkpoint.", folder)
+        check_letter_case(folder)
         return Source(str(folder.resolve()), folder.resolve())
     if path.is_file():
         return GgufSource(path.absolute(), cache)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from outsize.checkpoint.multimodal import text_config
-from outsize.checkpoint.quantisation import with_quantisation
+from outsize.checkpoint.quantisation import DECLARING_FILES, with_quantisation
 from outsize.errors import ModelError
 from outsize.files import read_json
 from outsize.formats.layouts import Format
@@ -131,6 +131,18 @@ def latest_checkpoint(folder: Path) -> Path:
     whole = [path.parent for path in folder.glob("checkpoint-*/trainer_state.json")]
     steps = {int(n): path for path in whole if (n := path.name.partition("-")[2]).isdecimal()}
     return steps[max(steps)] if steps else folder
+
+
+def check_letter_case(folder: Path) -> None:
+    """Refuses a file that would be passed over in silence, for the case of its name alone."""
+    known = *SIDE_FILES, *DECLARING_FILES, SHARD_INDEX, SINGLE_SHARD, "adapter_config.json"
+    for path in folder.glob("*"):
+        if (
+            (name := path.name.lower()) in known
+            and not (folder / name).exists()
+            and name != path.name
+        ):
+            raise ModelError(f"{path} would not be read under that name. Rename it to {name}.")
 
 
 def token_ids(named: object) -> list[int]:

@@ -31,11 +31,15 @@ def load_tokenizer(folder: Path, files: Sequence[Path], cache: Path | None) -> A
             known = (memo := _class_memo(cache, files)).recall()
             usual = "AutoTokenizer" if _USUAL & named.keys() else "PreTrainedTokenizerFast"
             kind = getattr(transformers, known or usual)
-            backend = kind.from_pretrained(clean, trust_remote_code=False)
+            # The model's config limits a length, so whatever these files say is passed over.
+            backend = kind.from_pretrained(clean, trust_remote_code=False, model_max_length=None)
             _ = backend.backend_tokenizer  # Only the fast kind has one.
     except ModelError:
         raise
     except Exception as error:  # Its loaders raise many unrelated types.
+        for path in files if isinstance(error, ValueError) else ():
+            if path.suffix == ".json":
+                read_json(path)  # It names the file, if that is the fault.
         raise ModelError(f"Cannot load the tokenizer in {folder}: {brief(error)}.") from error
     if not known and hasattr(transformers, name := type(backend).__name__):
         memo.keep(name)
