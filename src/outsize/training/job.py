@@ -277,7 +277,7 @@ class Job(PlannedJob):
         files = [checksum(path.read_bytes()) for path in self.loader.source.side_files()]
         self.identity |= {
             "data": self.data.digest,
-            "rows": digest([getattr(self.data, "source_digest", self.data.digest), files]),
+            "rows": digest([self.data.source_digest, files]),
         }
         given = json.dumps(self.variables, sort_keys=True, default=str)
         self.identity["chat_template_kwargs"] = given if self.variables else None

@@ -5,8 +5,10 @@ that went to the chat template as they were. Nothing is ever trained from it.
 """
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from datetime import date
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +18,9 @@ from outsize.errors import InputError
 from outsize.text.harmony.markers import is_harmony
 from outsize.text.tokenizer import Tokenizer
 from outsize.training.data.masks import Marker
-from outsize.training.data.shapes import Conversation, Text, read_prompt, read_row
-from outsize.training.data.sources import Data, read_rows
+from outsize.training.data.shapes import Conversation, Text, header_names, read_prompt, read_row
+from outsize.training.data.sources import Data, describe, read_rows
+from outsize.training.data.token_rows import Tokens
 
 _COLUMNS = {"messages", "conversations", "user", "assistant", "instruction", "output", "prompt"}
 _COLUMNS |= {"completion", "text", "input", "system", "tools"}
@@ -33,11 +36,15 @@ def same_rows(
     identity: Mapping[str, Any], data: Data, columns: Mapping[str, str], tokenizer: Tokenizer
 ) -> bool | None:
     """Whether `data` is what the run with that identity began on. None if there is no telling."""
-    if isinstance(data, Iterator) or is_harmony(str(tokenizer.backend.chat_template)):
+    name = describe(data)
+    is_folder = Path(name.partition(":")[0]).expanduser().is_dir()  # Then `datasets` read it.
+    if is_folder or isinstance(data, Iterator) or is_harmony(str(tokenizer.backend.chat_template)):
         return None
     rows = _Rows(identity, columns, tokenizer)
     try:
-        for _, row in read_rows(data):
+        for _, row in read_rows(data, header_names(columns)):
+            if ".tsv" in name.lower() and any(str(x).startswith('"') for x in row.values()):
+                return None  # Such quotes were taken off.
             rows.add(row)
     except (_UnknownError, InputError):
         return None
@@ -54,15 +61,24 @@ class _Rows:
         self._length: int = identity["max_length"]
         self._completion: int | None = identity.get("max_completion_length")  # Only in RL.
         self._marker = Marker(tokenizer, self._length, self._day)
+        # That leaves out one from chat_template.json, which was not read.
+        self._had_template = bool(tokenizer.backend.init_kwargs.get("chat_template"))
 
     def add(self, row: Mapping[Any, Any]) -> None:
         read = _COLUMNS | {*self._columns.values()}
         cells = {name: _plain(x) for name, x in row.items() if str(name).strip().lower() in read}
-        given = cells, self._columns, bool(self._marker.template)
+        given = cells, self._columns, self._had_template
         if self._completion:
-            self._add_prompt(read_prompt(*given)[0], row, self._length - self._completion)
-        else:
-            self._add_example(read_row(*given)[1])
+            if (prompt := read_prompt(*given)).dropped:
+                raise _UnknownError
+            self._add_prompt(prompt.content, row, self._length - self._completion)
+            return
+        content = read_row(*given)[1]
+        if isinstance(content, Tokens) or (isinstance(content, Text) and content.dropped):
+            raise _UnknownError
+        if isinstance(cells.get("completion"), list) and cells["completion"][1:]:
+            raise _UnknownError  # It may repeat the prompt, which is now left out.
+        self._add_example(content)
 
     def _add_example(self, row: Conversation | Text) -> None:
         stored = b""
@@ -131,7 +147,7 @@ def _plain(cell: Any) -> Any:
             fields = message.items() if isinstance(message, Mapping) else [("", "")]
             if any(x is not None and (k not in _FIELDS or type(x) is not str) for k, x in fields):
                 raise _UnknownError
-    elif isinstance(cell, str) and cell.lstrip().startswith("[{"):
+    elif isinstance(cell, str) and re.match(r"\s*\[\s*\{", cell):
         raise _UnknownError
     return str(cell) if isinstance(cell, float) else cell
 
