@@ -201,6 +201,9 @@ def test_a_folder_of_data_files(read, tmp_path, caplog):
     tuning.write_jsonl(folder / "a.jsonl", DATA["messages"])
     frame(DATA["alpaca"]).to_csv(folder / "b.csv")
     tuning.write_jsonl(folder / "test.jsonl", DATA["text"])
+    (folder / "tuned").mkdir()
+    tuning.write_jsonl(folder / "tuned/completions.jsonl", PAIRS)
+    (folder / "tuned/outsize-run.json").touch()
     for name in "stats.json", ".hidden.json", "notes.txt", "~$c.xlsx":
         (folder / name).write_text('{"rows": 3}')
     assert read(folder) == read(DATA["messages"] + DATA["alpaca"] + PAIRS)

@@ -11,6 +11,7 @@ from outsize.files import read_json
 from outsize.progress import log
 from outsize.training.data.cells import column_key
 from outsize.training.data.text_files import Rows
+from outsize.training.run_folder import RUN_FILE
 
 INDEX_FILE = "dataset_info.json"
 MAX_FILES = 100_000
@@ -48,6 +49,8 @@ def split_files(folder: Path, split: str | None, kinds: Collection[str]) -> list
             found.append(path)
         if len(found) > MAX_FILES:
             raise InputError(f"{folder} has over {MAX_FILES:,} data files. Name a smaller folder.")
+    runs = {record.parent for record in folder.rglob(RUN_FILE)}  # --out may be in this folder.
+    found = [path for path in found if runs.isdisjoint(path.parents)]
     found = [path for path in found if kind_of(path) != ".txt"] or found  # Those may be notes.
     if not found:
         raise InputError(f"{folder} holds no file of these kinds: {', '.join(kinds)}.")

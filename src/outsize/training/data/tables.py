@@ -67,7 +67,8 @@ def text_rows(path: Path, header: Header) -> Rows:
     with open_text(path) as file:
         lines = bounded_lines(file, path)
         head = list(_head(lines))
-        if any("\t" in line and header.count(line.split("\t")) for line in head):
+        counts = [header.count(line.split("\t")) * ("\t" in line) for line in head]
+        if counts and (counts[0] or max(counts) > 1):
             yield from csv_rows(path, header)
             return
         for number, line in enumerate(chain(head, lines), 1):
