@@ -1,26 +1,19 @@
 """gpt-oss's reply format, on a small Llama with its markers and a template like its own."""
 
-import asyncio
 import itertools
 import json
 import random
+from functools import partial
 
-import httpx
 import jsonschema
 import pytest
-from support import templates, tiny
+from support import scripting, templates, tiny
 from support.driving import edit_json, greedy
 
 from outsize import LLM, OutsizeError
-from outsize.engine import sampler
 from outsize.engine.constraint import Constraint, Vocabulary
 from outsize.engine.engine import Engine
-from outsize.runtime.backends import Distribution
 from outsize.runtime.options import Options
-from outsize.server.app import Routes, build_app
-from outsize.server.asking import Desk
-from outsize.server.metrics import Metrics
-from outsize.server.worker import Worker
 from outsize.text.chat import ChatTemplate
 from outsize.text.grammar import Grammar, Thinking
 from outsize.text.harmony import markers
@@ -87,45 +80,17 @@ def engine(folder, tmp_path_factory):
 
 @pytest.fixture
 def wants(monkeypatch, tokenizer):
-    """Makes the model write a text, as far as it is allowed to. Gives the prompts that it sees."""
-    real = sampler.next_token
-
-    def wants(text):
-        script, prompts = tokenizer.encode(text, False), []
-
-        def next_token(cpu, choice, row):
-            logits, place = row.logits.clone(), len(choice.output.token_ids)
-            logits[script[place : place + 1]] += 1000
-            if not place:
-                prompts.append(tokenizer.decode(choice.tokens))
-            return real(cpu, choice, Distribution(logits, row.logprobs))
-
-        monkeypatch.setattr(sampler, "next_token", next_token)
-        return prompts
-
-    return wants
+    return partial(scripting.wants, monkeypatch, tokenizer)
 
 
 @pytest.fixture
 def post(engine):
-    """To a server in this process, where `wants` reaches. Gives the reply, or its events."""
-
-    async def exchange(route, body):
-        worker = Worker(engine, metrics := Metrics(engine), 16)
-        app = build_app(Routes(Desk(engine, "tiny"), worker, metrics), None, ())
-        worker.start(on_death=lambda: None)
-        try:
-            async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
-                return await client.post(f"http://127.0.0.1/v1/{route}", json=body)
-        finally:
-            await worker.stop()
+    """Gives the reply, or its events."""
 
     def post(route, **body):
-        response = asyncio.run(exchange(route, {"seed": 0} | body))
+        response = scripting.post(engine, route, body)
         assert response.status_code == 200, response.text
-        if not body.get("stream"):
-            return response.json()
-        return [json.loads(row[6:]) for row in response.text.split("\n") if row[:7] == "data: {"]
+        return scripting.events(response) if body.get("stream") else response.json()
 
     return post
 

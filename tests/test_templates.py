@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import random
 import re
 
 import pytest
@@ -14,6 +15,8 @@ from outsize.training.data.masks import Marker
 from outsize.training.data.shapes import read_row
 
 SOURCES = templates.trl_templates()
+FEW = {"gemma", "qwen3_8", "mistral_large_4", "gptoss", "deepseekv3_v5", "phi4_mini", "smollm2"}
+FEW_BY_DEFAULT = [pytest.param(n, marks=() if n in FEW else pytest.mark.thorough) for n in SOURCES]
 # What ends an answer, and what ends calls, by the start of the template's name.
 ENDS = {
     "cohere": ["<|END_OF_TURN_TOKEN|>"],
@@ -53,6 +56,9 @@ GIVEN = {
     "exact": True,
     "unit": "2",
 }
+ROLES = dict(
+    zip("sduact", ["system", "developer", "user", "assistant", "assistant", "tool"], strict=True)
+)
 CALLS = [("weather", GIVEN), ("weather_now", {})]
 ASKED, REASONING, ANSWER = (
     {"role": "user", "content": "Rain?"},
@@ -146,3 +152,48 @@ def test_a_reply_parses_back_and_is_just_what_is_trained(name, tokenizer):
                 reply,
             )
     assert count
+
+
+def conversation(shape):
+    """A turn for each letter, with a word of its own. A call's arguments are cut off."""
+    turns, call_id = [], "none"
+    for place, letter in enumerate(shape):
+        turn = {"role": ROLES[letter.lower()], "content": f"W{place}W" * letter.islower()}
+        if letter == "c":
+            call_id, function = (
+                f"id{place}",
+                {"name": "weather", "arguments": f'{{"city": "W{place}W'},
+            )
+            turn = {"role": "assistant", "tool_calls": [{"id": call_id, "function": function}]}
+        turns.append(turn | {"tool_call_id": call_id} if letter == "t" else turn)
+    return turns
+
+
+@pytest.mark.parametrize("name", FEW_BY_DEFAULT)
+def test_no_order_of_turns_is_refused_and_no_text_is_lost(name, tokenizer):
+    template, rng = ChatTemplate(tokenizer), random.Random(name)
+    for _ in range(30):
+        shape = "".join(rng.choices("sduuuaaccttUA", k=rng.randint(1, 7)))
+        variables = {"reasoning_effort": rng.choice(["none", "minimal", "medium", "max"])}
+        text = template.text(
+            conversation(shape), tools=rng.choice([None, OFFERED]), variables=variables
+        )
+        assert all(f"W{n}W" in text for n, letter in enumerate(shape) if letter.islower()), shape
+
+
+@pytest.mark.parametrize("name", FEW_BY_DEFAULT)
+def test_the_exported_template_prompts_as_training_did(name, tokenizer):
+    template = ChatTemplate(tokenizer)
+    if not (source := template.source_with_tools()):
+        assert "Forecasts" in rendered(tokenizer.backend, [ASKED], tools=OFFERED)
+        return
+    results = [{"role": "tool", "content": "Wet", "tool_call_id": f"call{n:05}"} for n in range(2)]
+    turns = [ASKED, assistant("", "So.", CALLS), *results, assistant("", ANSWER, []), ASKED]
+    for given in turns, [{"role": "system", "content": "Be brief."}, *turns]:
+        options = {"tools": OFFERED, "add_generation_prompt": True}
+        assert rendered(tokenizer.backend, given, chat_template=source, **options) == template.text(
+            given, **options
+        )
+    assert rendered(tokenizer.backend, [ASKED], chat_template=source) == rendered(
+        tokenizer.backend, [ASKED]
+    )

@@ -103,3 +103,35 @@ def tokenizer_for(folder, *sources):
     own.chat_template = sources[0]
     own.save_pretrained(folder)
     return Tokenizer(folder, list(folder.iterdir()))
+
+
+def _turns(calls):
+    return (
+        "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
+        f"{{% if m.tool_calls %}}{calls}{{% endif %}}</s>{{% endfor %}}"
+        "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+
+
+# Forms that none of TRL's templates has.
+_ARGUMENTS = "{{ c.function.arguments | tojson }}"
+OTHERS = {
+    "kimi": _turns(
+        "<|tool_calls_section_begin|>{% for c in m.tool_calls %}<|tool_call_begin|>{{ c.id }}"
+        f"<|tool_call_argument_begin|>{_ARGUMENTS}<|tool_call_end|>{{% endfor %}}"
+        "<|tool_calls_section_end|>"
+    ),
+    "call ids": _turns(
+        f"{{% for c in m.tool_calls %}}{_NINE}[TOOL_CALLS]{{{{ c.function.name }}}}"
+        f"[CALL_ID]{{{{ c.id }}}}[ARGS]{_ARGUMENTS}{{% endfor %}}"
+    ),
+    "ids last": _turns(
+        '[TOOL_CALLS][{% for c in m.tool_calls %}{"name": "{{ c.function.name }}", "arguments": '
+        + _ARGUMENTS
+        + ', "id": "{{ c.id }}"}{{ ", " if not loop.last }}{% endfor %}]'
+    ),
+    "unreadable": _turns(
+        "{% for c in m.tool_calls %}run {{ c.function.name }}"
+        "{% for k, v in c.function.arguments.items() %} {{ k }} {{ v }}{% endfor %}{% endfor %}"
+    ),
+}

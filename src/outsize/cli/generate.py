@@ -16,7 +16,7 @@ from outsize.sizes import MIB, format_size
 from outsize.terminal import harmless
 from outsize.text.grammar import Thinking
 from outsize.text.harmony.parts import ChannelSplitter
-from outsize.text.parts import Part
+from outsize.text.parts import Part, PartSplitter
 
 if TYPE_CHECKING:
     from outsize.engine.engine import Engine
@@ -152,11 +152,13 @@ def _params(engine: "Engine", given: dict[str, Any]) -> SamplingParams:
 
 
 class _Display:
-    """Writes a reply as it comes. Where it has channels, reasoning goes to standard error."""
+    """Writes a reply as it comes. Where its parts have headers, reasoning goes to standard error."""
 
     def __init__(self, thinking: Thinking) -> None:
         self.answer = ""
-        self._splitter = ChannelSplitter(thinking, None) if thinking.has_channels else None
+        kind = ChannelSplitter if thinking.has_channels else PartSplitter
+        has_headers = thinking.has_channels or thinking.markers.framed
+        self._splitter = kind(thinking, None) if has_headers else None
         self._reasoning = False
 
     def add(self, text: str, last: bool = False) -> None:

@@ -84,7 +84,9 @@ class ChatTemplate:
     def prompt(self, messages: Sequence[Message], **options: Any) -> Prompt:
         """Takes the options of `escaped`."""
         text = self.escaped(messages, **options)
-        thinking = self._thinking(text, messages[-1], options.get("continue_final_message", False))
+        thinking = self._thinking(
+            text, messages[-1] if options.get("continue_final_message") else None
+        )
         return Prompt(escaping.unescaped(text), escaping.encode(self._tokenizer, text), thinking)
 
     def text(self, messages: Sequence[Message], **options: Any) -> str:
@@ -120,7 +122,8 @@ class ChatTemplate:
         if self.is_harmony:
             variables = history.with_known_effort(variables)
         variables = accepted_variables(variables, self._renderer)
-        if continue_final_message and (thought := self._open_reasoning(turns)) is not None:
+        thought = self._open_reasoning(messages[-1]) if continue_final_message else None
+        if thought is not None and turns[:-1]:
             prompt = self._render(turns[:-1], tools, add_generation_prompt=True, **variables)
             return self.with_reasoning_open(prompt, thought)
         return self._render(
@@ -151,7 +154,7 @@ class ChatTemplate:
         own = self.format.markers
         reasoning, closed, answer = content.partition(own.closing)
         opened = reasoning.lstrip().startswith(own.opening)
-        if not (self.format.reasons and closed and (opened or self.format.opens_reasoning)):
+        if not (self.format.reasons and closed and (opened or self.format.opened_reasoning)):
             return None
         answer = answer.lstrip().removeprefix(own.answer_open.strip())
         return reasoning.lstrip().removeprefix(own.opening).strip(), answer
@@ -183,38 +186,29 @@ class ChatTemplate:
             return with_reasoning(turn | {"content": parts[1]}, reasoning_of(turn) or parts[0])
         return turn
 
-    def _open_reasoning(self, turns: list[Turn]) -> str | None:
-        """The reasoning that a last turn has begun and not ended."""
-        if self.is_harmony or len(turns) < 2 or turns[-1]["role"] != "assistant":
+    def _open_reasoning(self, last: Message) -> str | None:
+        """The reasoning that a reply has begun and not ended."""
+        if self.is_harmony or not self.format.reasons or last["role"] != "assistant":
             return None
-        own, content = self.format.markers, turns[-1]["content"].lstrip()
-        if self.format.reasons and content.startswith(own.opening) and own.closing not in content:
+        own, content = self.format.markers, self.turns([last])[0]["content"].lstrip()
+        if content.startswith(own.opening) and own.closing not in content:
             return str(content.removeprefix(own.opening).lstrip())
         return None
 
-    def _thinking(self, text: str, last: Message, continued: bool) -> Thinking:
+    def _thinking(self, text: str, continued: Message | None) -> Thinking:
         if self.is_harmony:
             return markers.reply_start(text)
-        own = self.format.markers
-        # Only the template's markers count, so not those in what a user or a tool said last.
-        (turn,) = self.turns([last])
-        said = "" if turn["role"] == "assistant" else turn["content"].strip()
-        tail = text.rpartition(said)[2] if said else text
-        opened = tail.rfind(own.opening) > tail.rfind(own.closing)
-        if tail.rstrip().endswith(own.opening) or (
-            opened
-            and self.format.reasons
-            and (said or self._open_reasoning([turn, turn]) is not None)
-        ):
+        own, bare = self.format.markers, text.rstrip()
+        begun = continued is not None and self._open_reasoning(continued) is not None
+        if begun or bare.endswith((own.opening, self.format.opened_reasoning or own.opening)):
             return Thinking(Phase.BEGUN, own)
         if continued:
             return Thinking(Phase.NEVER, replace(own, answer_open=""))
-        if own.framed:  # What closes its reasoning ends any other message too.
+        # Where each part is a message, what closes reasoning ends any other message too.
+        if own.framed or not bare.endswith(own.closing):
             return Thinking(Phase.MAYBE if self.format.reasons else Phase.NEVER, own)
-        if tail.endswith(own.closing):  # The reply starts with the gap after it.
-            own = replace(own, answer_open=own.reasoning_close.rpartition(own.closing)[2])
-        may_reason = self.format.reasons and not tail.rstrip().endswith(own.closing)
-        return Thinking(Phase.MAYBE if may_reason else Phase.NEVER, own)
+        gap = own.reasoning_close.rpartition(own.closing)[2] * (bare == text)
+        return Thinking(Phase.NEVER, replace(own, answer_open=gap))
 
     @cached_property
     def _tools(self) -> ToolHistory:

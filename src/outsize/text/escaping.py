@@ -20,14 +20,14 @@ Offsets = list[tuple[int, int]]
 class Escaper:
     def __init__(self, tokens: Iterable[str]) -> None:
         spellings = sorted(token for token in tokens if len(token) > 1)
-        self._starts = re.compile(
-            f"(?={_trie(spellings)})(.)" if spellings else "(?!)(.)", re.DOTALL
-        )
+        # Only the first letter is taken, so a spelling within another is found too.
+        starts = [f"{letter}(?={rest})" for letter, rest in _branches(spellings)]
+        self._starts = re.compile("|".join(starts) or "(?!)")
 
     def escape(self, value: Any) -> Any:
         """Reaches all the text in lists and objects, keys included."""
         if isinstance(value, str):
-            return self._starts.sub(rf"\1{BREAK}", value)
+            return self._starts.sub(rf"\g<0>{BREAK}", value)
         if isinstance(value, Mapping):
             return {self.escape(key): self.escape(own) for key, own in value.items()}
         return [*map(self.escape, value)] if isinstance(value, list | tuple) else value
@@ -39,7 +39,7 @@ def unescaped(text: str) -> str:
 
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
     """An escaped text's tokens."""
-    whole = tokenizer.encode(unescaped(text), add_special_tokens=False)  # This refuses a huge one.
+    whole = tokenizer.encode(text.replace(BREAK, " "), False)  # This refuses a huge one, unread.
     return encode_with_offsets(tokenizer, text)[0] if BREAK in text else whole
 
 
@@ -72,12 +72,10 @@ def _pieces(tokenizer: Tokenizer, text: str) -> Iterator[tuple[list[int], Offset
         )
 
 
-def _trie(words: list[str]) -> str:
-    """A pattern for any of some sorted words, which does not try thousands of them in turn."""
-    if "" in words:
-        return ""
-    branches = [
-        re.escape(letter) + _trie([word[1:] for word in group])
-        for letter, group in groupby(words, lambda word: word[0])
-    ]
-    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches)})"
+def _branches(words: list[str]) -> Iterator[tuple[str, str]]:
+    """Patterns for each first letter of some sorted words, and for what may follow it. A tree of
+    them does not try thousands of words in turn."""
+    for letter, group in groupby(words, lambda word: word[0]):
+        rests = [word[1:] for word in group]
+        each = [] if "" in rests else [*map("".join, _branches(rests))]
+        yield re.escape(letter), f"(?:{'|'.join(each)})" if len(each) > 1 else "".join(each)

@@ -70,9 +70,10 @@ class ReplyFormat:
         return bool(self._reasoned)
 
     @cached_property
-    def opens_reasoning(self) -> bool:
-        """Whether a prompt may end with reasoning open."""
-        return self._prompt(**_THINKING).rstrip().endswith(self.markers.opening)
+    def opened_reasoning(self) -> str:
+        """How a prompt ends if it opens reasoning, perhaps with its first words."""
+        _, opening, begun = self._prompt(**_THINKING).rpartition(self.markers.opening)
+        return (opening + begun).rstrip() if opening and self.markers.closing not in begun else ""
 
     @property
     def answer_end(self) -> str:

@@ -68,7 +68,7 @@ class Calls:
         ]
         bare = [opening for opening in self.format.openings if opening not in marked]
         if self.format.keys:  # Beside an answer in JSON, they would be ambiguous.
-            bare = [] if self.otherwise and marked else [*{*bare, ""}]
+            bare = [] if self.otherwise and marked else sorted({*bare, ""})
         return marked, bare
 
     def enforced_schema(self, tool: Tool) -> Mapping[str, Any] | None:

@@ -51,19 +51,19 @@ class KeywordSyntax:
     def shared_rules(self) -> list[str]:
         comma, word = _sign(","), terminal(GAP + _WORD)
         quoted = [rf"{GAP}{q}(?:[^{q}\\]|\\(?:.|\n))*{q}" for q in "\"'"]
-        own = "string"
+        own, key = "string", f"({word} | string) {terminal(GAP + '[=:]')}"
         rules = [f"string: {terminal(one_of(quoted))}"]
         if len(self.quote) > 1:
             rules[0] += f" | {_sign(self.quote)} string_rest"
             rules.append(f"string_rest[lazy]: {ANY_TEXT} {literal(self.quote)}")
         elif self.is_ambiguous:
-            q, close = self.quote, escape(self.close)
+            q, close, key = self.quote, escape(self.close), f"{word} {_sign('=')}"
             own = terminal(rf"{q}(?:[^{q}]|{q}[{q}\s]*[^{q},{close}\s])*{q}(?:[{q}\s]*{q})?")
         return [
             *rules,
             f"any_text: {own}",
             f"any_arguments: (argument ({comma} argument)* {comma}?)? {_sign(self.close)}",
-            f"argument: ({word} | string) {terminal(GAP + '[=:]')} (any_text | other)",
+            f"argument: {key} (any_text | other)",
             f"other: {word} | {_sign('[')} (value ({comma} value)*)? {_sign(']')}"
             f" | {_sign('{')} (member ({comma} member)*)? {_sign('}')}",
             f"member: ({word} | string) {_sign(':')} value",
@@ -115,7 +115,9 @@ class _KeywordReader:
     def __init__(self, syntax: KeywordSyntax) -> None:
         self._syntax = syntax
         self._sign = regex.compile(rf"\s*({escape(syntax.quote)}|{_WORD}|\S)")
-        after = rf"\s*(?:,\s*{_WORD}\s*=|,?\s*{escape(syntax.close)}\s*(?:\]|,\s*{_WORD}\())"
+        next_key = rf",\s*{_WORD}\s*="
+        next_call = rf",?\s*{escape(syntax.close)}\s*(?:[\]<]|,\s*{_WORD}\()"
+        after = rf"\s*(?:{next_key}|{next_call})"
         self._true_end = regex.compile(f"{escape(syntax.quote)}(?={after})")
         self._closers = ["}"]  # Of the arguments, and of the lists and objects that are open.
         self._owed = "{"  # Written once something follows it.
@@ -125,7 +127,7 @@ class _KeywordReader:
     def read(self, text: str, last: bool) -> Read:
         out: list[str] = []
         while self._closers:
-            written, used = self._string(text) if self._quote else self._next(text, last)
+            written, used = self._string(text, last) if self._quote else self._next(text, last)
             out.append(written)
             text = text[used:]
             if not used:
@@ -160,11 +162,11 @@ class _KeywordReader:
         is_scalar = not self._is_key and _SCALAR.fullmatch(word)
         return owed + (word if is_scalar else to_json(sign)), found.end()
 
-    def _string(self, text: str) -> tuple[str, int]:
+    def _string(self, text: str, last: bool) -> tuple[str, int]:
         quote, syntax = self._quote, self._syntax
         if quote == syntax.quote and syntax.is_ambiguous and len(self._closers) == 1:
             found = self._true_end.search(text, partial=True)
-            end, ends = (found.start(), not found.partial) if found else (len(text), False)
+            end, ends = (found.start(), last or not found.partial) if found else (len(text), False)
         elif len(quote) > 1:
             ends = quote in text
             end = text.find(quote) if ends else possible_start(text, quote)
