@@ -3,7 +3,7 @@
 import errno
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -45,21 +45,23 @@ _Headers = Callable[[str], Mapping[str, StoredTensor]]
 
 
 def fingerprint(
-    stamp: str, stored: Iterable[Weight], precision: str, quantisation: Quantisation | None
+    stamp: str, weights: Iterable[Weight], precision: str, quantisation: Quantisation | None
 ) -> str:
     """Stands for a source's `stamp`, the tensors that a model takes from it, and their packing."""
-    shapes = {weight.name: weight.shape for weight in stored}
+    shapes = {weight.name: weight.shape for weight in weights}
     return digest([stamp, shapes, precision, *(quantisation.block if quantisation else ())])
 
 
 class Packing:
-    """`stored` has the tensors that the model needs. Their weights' formats are only a forecast,
-    since `original` follows each tensor's own type. `tied` gives other names for some of them,
-    and `alternatives` other tensors that hold the same weights."""
+    """Packs `weights` in their order, as far as shards allow, so that one request reads an expert.
+    Their formats are only a forecast, since `original` follows each tensor's own type. `stored` has
+    the tensors that hold them, `tied` other names for some of those, and `alternatives` other
+    tensors that hold the same weights."""
 
     def __init__(
         self,
         source: Source,
+        weights: Sequence[Weight],
         stored: Mapping[str, Stack],
         tied: Mapping[str, str],
         precision: str,
@@ -69,14 +71,12 @@ class Packing:
         self._quantisation = quantisation
         self.source = source
         self.precision = precision
-        self._weights = {part.name: part for stack in stored.values() for part in stack.parts}
-        self._mix = Mix(self._weights.values(), precision)
+        self._places = {weight: place for place, weight in enumerate(weights)}
+        self._mix = Mix(weights, precision)
         self._stored = stored
         self._tied = tied
-        self.fingerprint = fingerprint(
-            source.fingerprint(), self._weights.values(), precision, quantisation
-        )
-        self.size = sum(weight.size for weight in self._weights.values())
+        self.fingerprint = fingerprint(source.fingerprint(), weights, precision, quantisation)
+        self.size = sum(weight.size for weight in weights)
         self._stacks = {**(alternatives or {}), **stored}
         self._stacks |= {name: stored[original] for name, original in tied.items()}
         if quantisation and quantisation.format is MXFP4:
@@ -181,7 +181,8 @@ class Packing:
         side_bytes = sum(path.stat().st_size for path in self.source.side_files())
         packed = self.size - manifest.size + side_bytes + DISK_MARGIN
         at_once = sum(sorted(downloads)[-2 if self._quantisation else -1 :])
-        free, need = shutil.disk_usage(folder).free, packed + at_once
+        begun = sum(path.stat().st_size for path in folder.glob("download-*/*"))
+        free, need = shutil.disk_usage(folder).free + begun, packed + at_once
         shared = self.source.folder.stat().st_dev == folder.stat().st_dev
         room = shutil.disk_usage(self.source.folder).free - (packed if shared else DISK_MARGIN)
         keep = keep and sum(downloads) <= room
@@ -240,13 +241,14 @@ class Packing:
 
     def _parts_in(self, shard: str, header: _Headers) -> Iterator[AnyPart]:
         if isinstance(self.source, GgufSource):
-            yield from self.source.parts(list(self._weights.values()))
+            yield from self.source.parts(list(self._places))
             return
+        parts: list[Part] = []
         for tensor in sorted(header(shard).values(), key=lambda tensor: tensor.start):
             stack = self._stacks.get(text_name(tensor.name))
-            if stack is None or (self._index and self._index.get(tensor.name) != shard):
-                continue
-            yield from parts_of(tensor, stack, self._quantisation)
+            if stack and not (self._index and self._index.get(tensor.name) != shard):
+                parts += parts_of(tensor, stack, self._quantisation)
+        yield from sorted(parts, key=lambda part: self._places[part.weight])
 
     def _with_scales(self, part: AnyPart, shard: str, header: _Headers) -> AnyPart:
         """They may be in another shard."""

@@ -7,6 +7,7 @@ from outsize.checkpoint.source import Source
 from outsize.cli.plan_report import budget_table, machine
 from outsize.planning.training_plan import TrainingPlan
 from outsize.runtime.foresight import sweep
+from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
 from outsize.sizes import format_duration, format_rate, format_size
 from outsize.text.tokenizer import likely_bytes
@@ -18,11 +19,10 @@ ROW_TOKENS = 512
 
 
 def imagine(source: Source, options: Options, given: dict[str, Any]) -> ImaginedJob:
-    job = ImaginedJob(source, options, Settings.parse(**given))
-    settings = replace(
-        job.settings, max_length=job.settings.length_limit(job.model.context, ROW_TOKENS)
-    )
-    options = replace(options, reserve=options.reserve + likely_bytes(job.model.vocab_size))
+    settings = Settings.parse(**given)
+    model = Loader(source, replace(options, max_model_len=settings.max_length)).model
+    settings = replace(settings, max_length=settings.length_limit(model.context, ROW_TOKENS))
+    options = replace(options, reserve=options.reserve + likely_bytes(model.vocab_size))
     return ImaginedJob(source, options, settings)
 
 
@@ -40,8 +40,8 @@ def report(source: Source, options: Options, given: dict[str, Any]) -> dict[str,
         }
 
     def predict(other: Options) -> dict[str, Any]:
-        job = ImaginedJob(source, other, settings)
-        return figures(job, job.plan())
+        alike = ImaginedJob(source, other, settings, job)
+        return figures(alike, alike.plan())
 
     plan = job.plan()
     swept = sweep(options, "ram", plan.process + plan.ample_bytes, predict)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -50,16 +51,32 @@ class CheckedFile:
         self._reader = open_reader(path, pattern)
 
     def read(self, address: int, size: int, extent: Extent, name: str) -> None:
-        self.read_parts(address, size, extent.offset, [extent.checksum], name)
-        # A packed model may come from anyone, with checksums to match.
-        if extent.compressed and not _native.is_well_formed(address, size, *extent.compressed):
-            raise DamagedError(f"{self.path} is damaged: {name} is not well formed.")
+        self.read_adjacent(address, [size], [extent], name)
+
+    def read_adjacent(
+        self, address: int, sizes: Sequence[int], extents: Sequence[Extent], name: str
+    ) -> None:
+        """Slabs that follow each other in the file, in one request."""
+        self._read(address, sizes, extents[0].offset, [each.checksum for each in extents], name)
+        for size, extent in zip(sizes, extents, strict=True):
+            # A packed model may come from anyone, with checksums to match.
+            if extent.compressed and not _native.is_well_formed(address, size, *extent.compressed):
+                raise DamagedError(f"{self.path} is damaged: {name} is not well formed.")
+            address += size
 
     def read_parts(
         self, address: int, part_bytes: int, offset: int, checksums: Sequence[int], name: str
     ) -> None:
         """In one request."""
-        size = part_bytes * len(checksums)
+        self._read(address, [part_bytes] * len(checksums), offset, checksums, name)
+
+    def close(self) -> None:
+        del self._reader
+
+    def _read(
+        self, address: int, sizes: Sequence[int], offset: int, checksums: Sequence[int], name: str
+    ) -> None:
+        size = (edges := [0, *accumulate(sizes)])[-1]
         data = memoryview((ctypes.c_char * size).from_address(address))
         for _attempt in range(2):
             try:
@@ -68,14 +85,10 @@ class CheckedFile:
             except OSError as error:
                 fault = f"cannot be read ({error.strerror})"
                 continue
-            parts = (data[start : start + part_bytes] for start in range(0, size, part_bytes))
-            if list(map(checksum, parts)) == list(checksums):
+            if [checksum(data[a:b]) for a, b in pairwise(edges)] == list(checksums):
                 return
             fault = "fails its checksum"
         raise DamagedError(f"{self.path} is damaged: {name} {fault}.")
-
-    def close(self) -> None:
-        del self._reader
 
 
 class Slabs(Protocol):
@@ -101,7 +114,7 @@ class SlabFile:
         return self._pool.submit(self.read, slab, address)
 
     def fetch_all(self, slabs: Sequence[Slab], address: int) -> Future[None]:
-        """The same, end to end, as one piece of work."""
+        """The same for an expert's slabs, end to end, as one piece of work."""
         return self._pool.submit(self._read_all, slabs, address)
 
     def read(self, slab: Slab, address: int) -> None:
@@ -112,6 +125,10 @@ class SlabFile:
         self._file.close()
 
     def _read_all(self, slabs: Sequence[Slab], address: int) -> None:
+        sizes, extents = [slab.size for slab in slabs], list(map(self._extent, slabs))
+        if [*accumulate(sizes[:-1], initial=extents[0].offset)] == [x.offset for x in extents]:
+            self._file.read_adjacent(address, sizes, extents, slabs[0].name.rsplit(".", 2)[0])
+            return
         for slab in slabs:
             self.read(slab, address)
             address += slab.size

@@ -1,6 +1,7 @@
 """The experts that are in memory. Unlike a dense pass, their use is skewed, so they are cached."""
 
 import ctypes
+import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 
@@ -11,6 +12,7 @@ from outsize.memory.drive import SLABS_IN_FLIGHT, Slabs
 from outsize.memory.space import Buffer
 from outsize.memory.transfers import abandon
 from outsize.memory.weight import Role, Weight
+from outsize.sizes import ceil_div
 from outsize.timeline import awaited
 
 SCORE_RATE = 0.04  # How much of an expert's score one token replaces.
@@ -40,6 +42,34 @@ class Experts:
         return min(self.count, whole // self.slot_bytes) if self.count else 0
 
 
+class _Victims:
+    """Finds the lowest score among the experts that may be evicted. Each group of them keeps its
+    own lowest, so a search scans only the groups that have changed."""
+
+    GROUP = 256
+
+    def __init__(self, scores: np.ndarray) -> None:
+        self._scores, self._barred = scores, np.full(len(scores), np.inf, np.float32)
+        self._lowest = [(math.inf, 0)] * ceil_div(len(scores), self.GROUP)
+        self._changed: set[int] = set()
+
+    def bar(self, number: int, barred: bool = True) -> None:
+        self._barred[number] = math.inf if barred else 0
+        self._changed.add(number // self.GROUP)
+
+    def rescored(self, first: int, end: int) -> None:
+        self._changed.update(range(first // self.GROUP, ceil_div(end, self.GROUP)))
+
+    def lowest(self) -> int | None:
+        while self._changed:
+            first = (group := self._changed.pop()) * self.GROUP
+            own = slice(first, first + self.GROUP)
+            place = int((scores := self._scores[own] + self._barred[own]).argmin())
+            self._lowest[group] = scores.item(place), first + place
+        score, number = min(self._lowest)
+        return number if score < math.inf else None
+
+
 class ExpertCache:
     """Keeps the experts with the best moving average of being chosen.
 
@@ -56,7 +86,7 @@ class ExpertCache:
         self._addresses: dict[int, int] = {}
         self._free: list[int] = []
         self._arriving: dict[int, Future[None]] = {}
-        self._barred = np.full(experts.count, np.inf, np.float32)  # 0 where one may be evicted.
+        self._victims = _Victims(self.scores)
         self._first = 0  # The present layer's first expert.
         self._wanted: list[int] = []
         self._expected: list[int] = []
@@ -76,8 +106,8 @@ class ExpertCache:
         self._unbar()
         for number in list(self._arriving):
             self._evict(number)
-        while len(self._addresses) > slots:
-            self._evict(self._victim())
+        while len(self._addresses) > slots and (victim := self._victims.lowest()) is not None:
+            self._evict(victim)
         size, start = self._experts.slot_bytes, self._arena.address
         homes = range(start, start + slots * size, size or 1)
         self._free = sorted(set(homes) - set(self._addresses.values()), reverse=True)
@@ -97,7 +127,7 @@ class ExpertCache:
                 self._load(number)
             for number in batch:
                 self._await(number)
-                self._barred[number] = 0
+                self._victims.bar(number, False)
                 on_read(self._experts.slot_bytes)
 
     def whole_layer(self, layer: Weight, count: int) -> Wave:
@@ -117,7 +147,7 @@ class ExpertCache:
             self.hits += len(used)
             return
         for number in self._wanted:
-            self._barred[number] = np.inf
+            self._victims.bar(number)
             absent, coming = number not in self._addresses, number in self._arriving
             self.misses += absent
             self.foreseen += coming
@@ -126,13 +156,16 @@ class ExpertCache:
 
     def observe(self, starts: Sequence[int], tokens: int) -> None:
         """Takes in where each of the present layer's experts begins among the grouped rows."""
-        blend_scores(self.scores[self._first : self._first + len(starts) - 1], starts, tokens)
+        end = self._first + len(starts) - 1
+        blend_scores(self.scores[self._first : end], starts, tokens)
+        self._victims.rescored(self._first, end)
 
     def prefetch(self, layer: Weight, likely: Sequence[int]) -> None:
         """Never at the cost of the present layer."""
         if layer in self._numbers and all(number in self._addresses for number in self._wanted):
             self._expected = [self._numbers[layer] + expert for expert in likely]
-            self._barred[self._expected] = np.inf
+            for number in self._expected:
+                self._victims.bar(number)
             self._load_all(self._expected)
 
     def waves(self) -> Iterator[Wave]:
@@ -143,26 +176,25 @@ class ExpertCache:
                 self._await(next(number for number in self._wanted if number in self._arriving))
                 continue
             yield [(number - self._first, self._addresses[number]) for number in ready]
-            self._barred[ready] = 0
-            self._wanted = [number for number in self._wanted if number not in ready]
+            for number in ready:
+                self._victims.bar(number, False)
+            done = set(ready)
+            self._wanted = [number for number in self._wanted if number not in done]
             self._load_all(self._wanted)
 
     def _unbar(self) -> None:
         for number in (*self._wanted, *self._expected):
-            self._barred[number] = 0 if number in self._addresses else np.inf
+            self._victims.bar(number, number not in self._addresses)
         self._wanted, self._expected = [], []
 
     def _load_all(self, numbers: Sequence[int]) -> None:
         for number in numbers:
             if number not in self._addresses:
                 if not self._free:
-                    if self._barred[victim := self._victim()]:
+                    if (victim := self._victims.lowest()) is None:
                         return
                     self._evict(victim)
                 self._load(number)
-
-    def _victim(self) -> int:
-        return int((self.scores + self._barred).argmin())
 
     def _load(self, number: int) -> None:
         self._addresses[number] = address = self._free.pop()
@@ -188,4 +220,4 @@ class ExpertCache:
         if read := self._arriving.pop(number, None):
             abandon(read)
         self._free.append(self._addresses.pop(number))
-        self._barred[number] = np.inf
+        self._victims.bar(number)

@@ -2,10 +2,11 @@
 
 import ctypes
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from enum import Enum, auto
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Protocol
 
 from outsize.memory.arena import Arena
@@ -16,6 +17,7 @@ from outsize.timeline import awaited
 
 MOST_HELD = 4  # A weight, its gradient and its two moments.
 _WRITES_IN_FLIGHT = 4
+(_DONE := Future[None]()).set_result(None)
 
 
 class Fate(Enum):
@@ -25,6 +27,8 @@ class Fate(Enum):
 
 
 class Paging(Protocol):
+    streams: bool  # Whether any piece lies on the drive.
+
     def resting(self, piece: Piece) -> int | None:
         """The address of a piece that stays in memory."""
 
@@ -38,12 +42,17 @@ class Paging(Protocol):
 
     def discard(self, pieces: Iterable[Piece]) -> None: ...
 
+    def detour(self, pieces: Iterable[Piece]) -> None:
+        """Says that `pieces` come next, which no rehearsal could know: they depend on routing."""
+
 
 class Rehearsal:
-    """Moves nothing, and notes what is asked for. That is the itinerary of the real work."""
+    """Moves nothing, and notes what is asked for. That is the itinerary of the real work, as a
+    list of legs with a detour between each and the next."""
 
-    def __init__(self) -> None:
-        self.itinerary: list[Piece] = []
+    def __init__(self, streams: bool) -> None:
+        self.streams = streams
+        self.itinerary: list[list[Piece]] = [[]]
 
     def resting(self, piece: Piece) -> int | None:
         return None
@@ -52,7 +61,7 @@ class Rehearsal:
         return False
 
     def hold(self, piece: Piece) -> int:
-        self.itinerary.append(piece)
+        self.itinerary[-1].append(piece)
         return 0
 
     def release(self, piece: Piece, fate: Fate) -> None:
@@ -60,6 +69,9 @@ class Rehearsal:
 
     def discard(self, pieces: Iterable[Piece]) -> None:
         pass
+
+    def detour(self, pieces: Iterable[Piece]) -> None:
+        self.itinerary.append([])
 
 
 class Pager:
@@ -77,6 +89,7 @@ class Pager:
         copies: Mapping[Piece, Copy],
         span: range = range(0),
     ) -> None:
+        self.streams = ring_bytes > 0
         self.waited = 0.0  # Seconds in which the arithmetic stood still.
         self.bytes_written = 0
         self._base, self._slots, self._scratch = base, slots, scratch
@@ -87,8 +100,9 @@ class Pager:
         self._arena = Arena(size)
         self._resident = {p: self._arena.address + s for p, s in zip(resident, starts, strict=True)}
         self._ring = Ring(ring_bytes, self._fetch)
+        self._legs: Iterator[Iterable[Piece]] = iter(())
         self._held: dict[Piece, int] = {}
-        self._writes: dict[Piece, Future[None]] = {}
+        self._writes = OrderedDict[Piece, Future[None]]()  # Oldest first.
         self._sealing: Future[None] | None = None
         self._readers = ThreadPoolExecutor(SLABS_IN_FLIGHT, thread_name_prefix="outsize-read")
         self._writers = ThreadPoolExecutor(_WRITES_IN_FLIGHT, thread_name_prefix="outsize-write")
@@ -99,8 +113,15 @@ class Pager:
         for read in [self._fetch(piece, address) for piece, address in self._resident.items()]:
             awaited(read)
 
-    def follow(self, itinerary: Iterable[Piece]) -> None:
-        self._ring.follow([piece for piece in itinerary if not self.resting(piece)])
+    def follow(self, *legs: Iterable[Piece]) -> None:
+        """Reads ahead to the end of the first leg. Each `detour` leads on to the next."""
+        self._legs = iter(legs)
+        self.detour(())
+
+    def detour(self, pieces: Iterable[Piece]) -> None:
+        if self.streams:
+            coming = chain(pieces, next(self._legs, ()))
+            self._ring.follow([piece for piece in coming if not self.resting(piece)])
 
     def resting(self, piece: Piece) -> int | None:
         if piece.home is Home.SCRATCH and piece.offset in self._span:
@@ -126,6 +147,8 @@ class Pager:
         if not self.resting(piece):
             address, write = self._held.pop(piece), None
             if fate is Fate.CHANGED:
+                self._forget_writes()
+                self._writes.pop(piece, None)  # Holding it has waited for that one.
                 self._writes[piece] = write = self._writers.submit(self._write, piece, address)
                 self.bytes_written += piece.size
             self._ring.release(piece, write)
@@ -194,8 +217,14 @@ class Pager:
     def _fetch(self, piece: Piece, address: int) -> Future[None]:
         if piece in self._filled:
             return self._readers.submit(self._read, piece, address, self._writes.get(piece))
-        (nothing := Future[None]()).set_result(None)
-        return nothing
+        return _DONE
+
+    def _forget_writes(self) -> None:
+        """Those that have landed. A future is larger than all else that is kept for a piece."""
+        while (write := next(iter(self._writes.values()), None)) and write.done():
+            if write.exception():
+                return
+            self._writes.popitem(last=False)
 
     def _read(self, piece: Piece, address: int, write: Future[None] | None) -> None:
         if write:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import TypeVar
 
+import numpy as np
+
 from outsize.memory.arena import footprint
 from outsize.memory.experts import Experts
 from outsize.memory.weight import Role, Slab, Weight
@@ -20,8 +22,8 @@ def scan_order(weights: Sequence[Weight]) -> list[Slab]:
 
 def spread(items: Sequence[_Item]) -> list[_Item]:
     """In an order whose every prefix is spread evenly over the given one."""
-    turns = sorted(range(len(items)), key=lambda turn: turn * _GOLDEN_RATIO % 1)
-    return [items[turn] for turn in turns]
+    turns = np.argsort(np.arange(len(items)) * _GOLDEN_RATIO % 1, kind="stable")
+    return [items[turn] for turn in turns.tolist()]
 
 
 class PinOrder:

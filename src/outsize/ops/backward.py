@@ -63,13 +63,16 @@ class Backward(ABC):
         tokens, columns = len(gradients[0]), kinds[0][0].weight.shape[1]
         out = self._take(tokens, len(views[0]) // tokens * columns)
         x = saved() if saved else out
-        parts = groups(routing, ungrouped(x, kinds[0], 1), ungrouped(out, kinds[0], 1), *views)
-        experts = self._for_experts(routing) if saved else [self] * len(kinds[0])
-        for expert, (own, result, *slopes), *layers in zip(experts, parts, *kinds, strict=True):
-            for place, (layer, slope) in enumerate(zip(layers, slopes, strict=True)):
-                self._to_input(layer.weight, slope, result, fresh=place == 0)
+        experts = self._store.visit(routing, kinds, backwards=True)
+        rows = ungrouped(x, kinds[0], 1), ungrouped(out, kinds[0], 1), *views
+        backwards = self._for_experts(routing) if saved else ()
+        for expert, (own, result, *slopes) in zip(
+            experts, groups(routing, experts, *rows), strict=True
+        ):
+            for place, (kind, slope) in enumerate(zip(kinds, slopes, strict=True)):
+                self._to_input(kind[expert].weight, slope, result, fresh=place == 0)
                 if saved:
-                    expert._to_weights(layer, own, slope, None)
+                    backwards[expert]._to_weights(kind[expert], own, slope, None)
         return out
 
     def recur(self, saved: Sequence[Tensor], layer: Recurrence, gradient: Tensor) -> list[Tensor]:

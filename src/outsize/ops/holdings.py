@@ -5,12 +5,14 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from outsize._native import Routing
 from outsize.memory.adapters import Adapter
 from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVPages
 from outsize.memory.kv_spill import SpilledPages
 from outsize.memory.store import Run
 from outsize.memory.weight import Slab, Weight
+from outsize.ops.interface import Linear
 
 
 class Room(Protocol):
@@ -84,6 +86,11 @@ class TrainedHoldings(Holdings, Protocol):
     def trains(self, weight: Weight) -> bool: ...
 
     def factors(self, weight: Weight) -> Factors | None: ...
+
+    def visit(
+        self, routing: Routing, kinds: Sequence[Sequence[Linear]], backwards: bool = False
+    ) -> Sequence[int]:
+        """The experts to go through next, in order, for each one's matrices of those `kinds`."""
 
     def gradients(self, slabs: Sequence[Slab], lookup: bool = False) -> Iterator[GradientSlab]:
         """To be added to. `lookup` marks the gradient of an embedding's rows."""

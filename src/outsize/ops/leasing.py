@@ -1,8 +1,8 @@
 """What operations on any kernels share: recurrent layers, and the way through a mixture."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -14,11 +14,16 @@ from outsize.ops.batch import Batch
 from outsize.ops.holdings import Holdings
 from outsize.ops.interface import SILU, Compounds, Linear, Mixture, Recurrence
 
+# The experts to go through, in order, given the kinds of matrices that each will be leased for.
+Visit = Callable[[Routing, Sequence[Sequence[Linear]]], Sequence[int]]
 
-def groups(routing: Routing, *matrices: Tensor) -> Iterator[list[Tensor]]:
-    """Each expert's grouped rows of the matrices, which may be none."""
-    for start, end in pairwise(routing.starts):
-        yield [matrix[start:end] for matrix in matrices]
+
+def groups(routing: Routing, experts: Iterable[int], *matrices: Tensor) -> Iterator[list[Tensor]]:
+    """Each of those experts' grouped rows of the matrices, which may be none."""
+    starts = routing.starts
+    for expert in experts:
+        rows = slice(starts[expert], starts[expert + 1])
+        yield [matrix[rows] for matrix in matrices]
 
 
 def ungrouped(x: Tensor, layers: Sequence[Linear], side: int) -> Tensor:
@@ -53,6 +58,7 @@ class LeasingOps(Compounds, ABC):
 
     def __init__(self, store: Holdings, recurrent: RecurrentKernels[Any, Any]) -> None:
         self._store, self._recurrent, self._take = store, recurrent, store.workspace.take
+        self.visit: Visit = lambda routing, kinds: routing.used()
 
     def recur(self, qkv: Tensor, a: Tensor, b: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
         records, shape = self.recurrent_inputs(qkv, a, b, layer, batch)[1], layer.shape
@@ -101,12 +107,14 @@ class LeasingOps(Compounds, ABC):
         return [self._take(x.shape[0], layer.weight.shape[0]) for layer in layers]
 
     def grouped_linear(self, x: Tensor, routing: Routing, *kinds: Sequence[Linear]) -> list[Tensor]:
-        """Each expert's matrices on its own rows. It leases them all, as its rehearsal did."""
+        """Each expert's matrices on its own rows."""
         rows = ungrouped(x, kinds[0], 1)
         outs = [self._take(len(x), len(rows) // len(x) * kind[0].weight.shape[0]) for kind in kinds]
         views = [ungrouped(out, kind, 0) for out, kind in zip(outs, kinds, strict=True)]
-        for (own, *results), *layers in zip(groups(routing, rows, *views), *kinds, strict=True):
-            self._multiply(own, layers, results)
+        experts = self.visit(routing, kinds)
+        parts = groups(routing, experts, rows, *views)
+        for expert, (own, *results) in zip(experts, parts, strict=True):
+            self._multiply(own, [kind[expert] for kind in kinds], results)
         return outs
 
     @abstractmethod

@@ -7,6 +7,8 @@ from outsize.errors import BudgetError, InputError
 from outsize.memory import arena
 from outsize.memory.kv_spill import SEGMENT_PAGES, Spill, spill_memory, spilled_page_bytes
 from outsize.memory.ring import ring_bytes
+from outsize.memory.weight import Role
+from outsize.models.model import Model
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Budget, Plan
 from outsize.sizes import MIB, ceil_div, format_size, round_up
@@ -15,6 +17,9 @@ from outsize.sizes import MIB, ceil_div, format_size, round_up
 RESERVE_BYTES = 56 * MIB
 THREAD_BYTES = MIB // 2
 ADAPTER_THREAD_BYTES = 2 * MIB
+# What Python comes to hold for each slab of an expert that is used, and for each packed tensor.
+SLAB_HANDLE_BYTES, RECORD_BYTES = 256, 1024
+RESERVED_HANDLE_BYTES = 4 * MIB  # The part of RESERVE_BYTES that is for those.
 # The interpreter's share varies a little between runs, and a suggested budget has to work.
 SUGGESTION_SLACK = 12 * MIB
 STEP_TOKENS = (512, 256, 128, 64, 32, 16)
@@ -34,6 +39,13 @@ def check_context(needs: Needs, budget: Budget) -> None:
             f"--max-model-len is {budget.max_model_len:,}, but the model's context is "
             f"{needs.context:,} tokens. Choose that or less."
         )
+
+
+def handle_bytes(model: Model, packed: bool) -> int:
+    """What the process will grow by after it is measured, if the model has very many experts."""
+    slabs = model.total(lambda weight: len(weight.sizes) * (weight.role is Role.EXPERT))
+    records = 0 if packed else len(model.weights)
+    return max(0, slabs * SLAB_HANDLE_BYTES + records * RECORD_BYTES - RESERVED_HANDLE_BYTES)
 
 
 def make_plan(needs: Needs, budget: Budget) -> Plan:

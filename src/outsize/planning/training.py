@@ -4,14 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from statistics import fmean
 
 from outsize._native import PAGE_TOKENS
 from outsize.errors import BudgetError
 from outsize.memory import arena, weight
 from outsize.memory.pager import MOST_HELD
-from outsize.memory.pieces import Home, Piece
-from outsize.memory.pin_order import spread
+from outsize.memory.pieces import Home
 from outsize.memory.ring import ring_bytes
 from outsize.planning import planner
 from outsize.planning.plan import Budget
@@ -41,15 +41,16 @@ def make_training_plan(
     search = Search(needs, budget.ram, process_bytes(needs, budget))
     if ample := search.ample():
         return ample
-    plans = list(search.plans())
-    if not plans:
+    known = cache(rates)
+
+    def cost(plan: TrainingPlan) -> tuple[bool, float]:
+        if plan.disk > free_disk:
+            return True, plan.disk
+        return False, step_seconds(plan, needs, known()) + WEAR_SECONDS_PER_BYTE * plan.written
+
+    if (best := min(search.plans(), key=cost, default=None)) is None:
         raise BudgetError(f"{planner.too_small(budget, search.least())}{search.shorter}")
-    if not (fitting := [plan for plan in plans if plan.disk <= free_disk]):
-        return min(plans, key=lambda plan: plan.disk)
-    known = rates()
-    return min(
-        fitting, key=lambda p: step_seconds(p, needs, known) + WEAR_SECONDS_PER_BYTE * p.written
-    )
+    return best
 
 
 def process_bytes(needs: TrainingNeeds, budget: Budget) -> int:
@@ -101,16 +102,15 @@ class Search:
         self.shorter = " A lower --max-length needs less." * (needs.longest > PASS_TOKENS[-3])
         self._needs, self._ram, self._process = needs, ram, process
         self._measure, self._choices, self._ample = needs.measure, pass_tokens, ample_tokens
-        pieces = [piece for group in needs.groups for piece in group.pieces]
+        queues = [group.queue for group in needs.groups]
         self._capacity = (ram - process) // arena.GRANULE * arena.GRANULE
         self._loans = needs.sampling.loans() if needs.sampling else [0]
-        self._all = arena.footprint(_bytes(pieces))
-        self._required = arena.footprint(sum(_bytes(g.pieces) for g in needs.groups if g.required))
-        self._state = _bytes([piece for piece in pieces if piece.home is Home.STATE])
-        largest = max(weight.SLAB_BYTES, *(piece.size for piece in pieces))
+        self._all = arena.footprint(sum(queue.size for queue in queues))
+        self._required = arena.footprint(sum(g.queue.size for g in needs.groups if g.required))
+        self._state = sum(queue.by_home[Home.STATE] for queue in queues)
+        largest = max(weight.SLAB_BYTES, *(queue.largest for queue in queues))
         self._least_ring = ring_bytes(MOST_HELD, largest)
         self._ring = max(self._least_ring, arena.footprint(min(LARGEST_RING, self._capacity // 8)))
-        self._groups = [replace(group, pieces=spread(group.pieces)) for group in needs.groups]
 
     def ample(self) -> TrainingPlan | None:
         for tokens in self._sizes(self._ample):
@@ -194,19 +194,17 @@ class Search:
         read = written = usage.spilled * needs.step_tokens / tactic.pass_tokens
         sampled = 0.0
         state, scratch = 2 * self._state * needs.checkpoints, usage.spilled
-        for group in sorted(self._groups, key=claim, reverse=True):
-            reads, writes = traffic(group)
-            for piece in group.pieces:
-                if piece.size <= room:
-                    room -= piece.size
-                    resident.append(piece)
-                    in_memory[group.name] += piece.size
-                    continue
-                on_disk[group.name] += piece.size
-                read, written = read + reads * piece.size, written + writes * piece.size
-                sampled += decoding * group.sampled * piece.size
-                state += piece.size * (piece.home is Home.STATE and not needs.checkpoints)
-                scratch += piece.size * (piece.home is Home.SCRATCH)
+        for group in sorted(needs.groups, key=claim, reverse=True):
+            (reads, writes), (pieces, others) = traffic(group), group.queue.fit(room)
+            away = sum(others.values())
+            resident += pieces
+            room -= group.queue.size - away
+            in_memory += Counter({group.name: group.queue.size - away})
+            on_disk += Counter({group.name: away})
+            read, written = read + reads * away, written + writes * away
+            sampled += decoding * group.sampled * away
+            state += others[Home.STATE] * (not needs.checkpoints)
+            scratch += others[Home.SCRATCH]
         return TrainingPlan(
             self._ram, self._process, tactic, usage, resident, ring, in_memory, on_disk,
             state + scratch, scratch, passes, read * needs.updates, written * needs.updates,
@@ -220,7 +218,3 @@ def _recomputed(tactic: Tactic, needs: TrainingNeeds) -> float:
 
 def _chunks(tactic: Tactic, needs: TrainingNeeds, passes: float) -> float:
     return passes * math.ceil(needs.step_labels / passes / tactic.head_rows)
-
-
-def _bytes(pieces: Sequence[Piece]) -> int:
-    return sum(piece.size for piece in pieces)

@@ -4,9 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from outsize.memory.pieces import Piece
+import numpy as np
+
+from outsize.memory.pieces import Home, Piece
+from outsize.memory.pin_order import spread
 from outsize.planning.sampling import Sampling
 
 OPTIMISER = "optimiser"  # The name of the moments' groups.
@@ -54,6 +58,35 @@ class Group:
     summed: bool = False  # Written as often as read.
     updated: bool = False  # Written once a step.
     sampled: bool = False  # Read by each pass of the rollouts.
+
+    @cached_property
+    def queue(self) -> "Queue":
+        return Queue(spread(self.pieces))
+
+
+class Queue:
+    """Pieces in their order of claim to memory. A search tries a million in a hundred rooms."""
+
+    def __init__(self, pieces: list[Piece]) -> None:
+        self._pieces = pieces
+        self._sizes = sizes = np.array([piece.size for piece in pieces], np.int64)
+        homes = np.array([piece.home for piece in pieces], object)
+        self._at_home = {home: sizes * (homes == home) for home in Home}
+        self.size, self.largest = int(sizes.sum()), int(sizes.max(initial=0))
+        self.by_home = {home: int(own.sum()) for home, own in self._at_home.items()}
+
+    def fit(self, room: int) -> tuple[list[Piece], dict[Home, int]]:
+        """Takes each piece that fits in what is left. Also gives the others' bytes, by home."""
+        if self.size <= room:
+            return self._pieces, dict.fromkeys(Home, 0)
+        taken, left = np.arange(0), np.arange(len(self._pieces))
+        while len(left := left[self._sizes[left] <= room]):
+            ends = self._sizes[left].cumsum()
+            count = int(ends.searchsorted(room, "right"))
+            taken, left = np.concatenate([taken, left[:count]]), left[count:]
+            room -= int(ends[count - 1])
+        others = {h: self.by_home[h] - int(own[taken].sum()) for h, own in self._at_home.items()}
+        return [self._pieces[place] for place in taken.tolist()], others
 
 
 @dataclass(frozen=True)

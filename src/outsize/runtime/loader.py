@@ -7,6 +7,7 @@ from pathlib import Path
 from outsize import _native
 from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.adapters import AdapterFolder, base_model, base_precision, is_adapter
+from outsize.checkpoint.export import check_out
 from outsize.checkpoint.manifest import WEIGHTS_FILE
 from outsize.checkpoint.packing import DISK_MARGIN
 from outsize.checkpoint.records import digest
@@ -24,7 +25,7 @@ from outsize.planning.demand import Demand
 from outsize.planning.forecast import USUAL, Forecast, Workload, forecast
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Budget, Plan
-from outsize.planning.planner import STEP_TOKENS, make_plan, substitute_pays
+from outsize.planning.planner import STEP_TOKENS, handle_bytes, make_plan, substitute_pays
 from outsize.planning.probe import PROBE_BYTES
 from outsize.progress import log
 from outsize.runtime.backends import Backend, CpuBackend
@@ -98,6 +99,8 @@ class Loader(PackedModel):
         """Packs into `out`, or else into the cache, and returns the folder."""
         if not self._can_pack:
             raise InputError(f"{self.source.name} is already packed. Copy the folder to move it.")
+        if out:
+            check_out(out)
         self._choose_compression(in_cache=out is None)
         make_plan(self._needs(), self.budget())
         if out is None:
@@ -190,7 +193,8 @@ class Loader(PackedModel):
         return self._cache.scores_for(self.source.name + share)
 
     def _reserve(self) -> int:
-        return self._options.reserve + self.share.buffer_bytes(self.model, STEP_TOKENS[0])
+        buffers = self.share.buffer_bytes(self.model, STEP_TOKENS[0])
+        return self._options.reserve + buffers + handle_bytes(self.model, bool(self._manifest))
 
     def _choose_compression(self, in_cache: bool = True) -> None:
         """Once, for a model that would stream. It is never worth a download or a refusal."""

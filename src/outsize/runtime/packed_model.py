@@ -176,8 +176,8 @@ class PackedModel:
         """It is large, and so it is not kept."""
         model = self.whole
         return Packing(
-            self.source, model.stored(), model.tied, self.packed_as, self._quantisation,
-            model.alternatives,
+            self.source, model.weights, model.stored(), model.tied, self.packed_as,
+            self._quantisation, model.alternatives,
         )  # fmt: skip
 
     def _likely_format(self) -> Format:

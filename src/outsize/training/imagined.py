@@ -5,6 +5,7 @@ import uuid
 from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.cache import Cache
 from outsize.checkpoint.source import Source
+from outsize.planning.training_plan import TrainingNeeds
 from outsize.runtime.options import Options
 from outsize.sizes import round_up
 from outsize.training.job import Load, PlannedJob
@@ -14,9 +15,13 @@ from outsize.training.settings import Settings
 
 
 class ImaginedJob(PlannedJob):
-    """Its folder would be on the cache's drive, and every token would be trained."""
+    """Its folder would be on the cache's drive, and every token would be trained. One that
+    differs only in its budgets from a job that it is `like` shares that one's layout and needs."""
 
-    def __init__(self, model: Source, options: Options, settings: Settings) -> None:
+    def __init__(
+        self, model: Source, options: Options, settings: Settings, like: "ImaginedJob | None" = None
+    ) -> None:
+        self._like, self._needs = like, like and like.needs()
         folder = RunFolder(Cache(options.cache_dir).root / uuid.uuid4().hex)
         super().__init__(model, folder, options, settings, Outputs(None, "fp32", None, None))
 
@@ -26,6 +31,16 @@ class ImaginedJob(PlannedJob):
 
     def describe(self) -> list[list[str]]:
         return [["Steps", f"{self.settings.batch_size:,} rows of {self.max_length:,} tokens"]]
+
+    def needs(self) -> TrainingNeeds:
+        self._needs = self._needs or super().needs()
+        return self._needs
+
+    def _lay_out(self) -> None:
+        if like := self._like:
+            self.model, self.reference, self.layout = like.model, like.reference, like.layout
+        else:
+            super()._lay_out()
 
     def _open_tokenizer(self) -> None:
         """The plan counts its memory, since its files may not be there."""

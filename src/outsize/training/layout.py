@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate, repeat
 
 from outsize._native import PANEL_ROWS
+from outsize.collecting import without_collecting
 from outsize.formats.layouts import F32
 from outsize.memory.pieces import Home, Piece
 from outsize.memory.weight import Role, Slab, Weight
@@ -45,6 +47,7 @@ class Layout:
         self.frozen = list(model.weights) if lora else model.buffers + self._reference
         frozen = set(self.frozen)
         self.trained = adapters + [weight for weight in model.weights if weight not in frozen]
+        self.trained_experts = set(_slabs([w for w in self.trained if w.role is Role.EXPERT]))
         self.ends = Counter[Home]()
         slabs, self._rank = _slabs(self.trained), ranks.rank
         self.owners = _owners(slabs, ranks.size)
@@ -135,11 +138,10 @@ class Layout:
         ]
 
     def _place(self, slabs: Sequence[Slab], home: Home) -> dict[Slab, Piece]:
-        pieces = {}
-        for slab in slabs:
-            pieces[slab] = Piece(home, self.ends[home], slab.size)
-            self.ends[home] += slab.size
-        return pieces
+        sizes = [slab.size for slab in slabs]
+        *offsets, self.ends[home] = accumulate(sizes, initial=self.ends[home])
+        with without_collecting():
+            return dict(zip(slabs, map(Piece, repeat(home), offsets, sizes), strict=True))
 
 
 def master(name: str, shape: tuple[int, ...], role: Role) -> Weight:

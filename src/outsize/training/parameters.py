@@ -1,7 +1,7 @@
 """Weights and gradients for one step: what the operations lease during training."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 
 from outsize import _native
@@ -9,7 +9,7 @@ from outsize.formats.layouts import F32
 from outsize.memory.adapters import Adapter, LowRank
 from outsize.memory.heap import Heap
 from outsize.memory.kv import KVPages
-from outsize.memory.pager import Fate, Paging
+from outsize.memory.pager import Fate, Paging, Rehearsal
 from outsize.memory.pieces import Piece
 from outsize.memory.store import Run
 from outsize.memory.weight import Slab, Weight
@@ -18,6 +18,7 @@ from outsize.ops.cpu import CpuOps
 from outsize.ops.cpu_backward import CpuBackward
 from outsize.ops.gpu import GpuOps
 from outsize.ops.holdings import Factors, GradientSlab, Mover, Room
+from outsize.ops.interface import Linear
 from outsize.runtime.backends import Backend, CpuBackend
 from outsize.training.layout import Layout
 from outsize.training.optimiser import Update
@@ -43,9 +44,11 @@ class Parameters:
         self.workspace: Room = workspace
         self.spilled = None
         self.arrangement = None  # Leases drive the paging, so no pass can be replayed.
-        self.experts = None  # A pass of training uses nearly all of them, so a cache would not hit.
+        self.experts = None  # A long pass uses nearly all of them, so a cache would not hit.
         self.last_pass = False  # Then a gradient is measured while it is at hand.
         self._update = update
+        # A GPU's gradients come back late, in an order that only a whole rehearsal shows.
+        self._skips_experts = self.adds_in_ram or not pager.streams
         self._squares: dict[Slab, float | None] = {}
         self._looked_up: dict[Slab, None] = {}
         self._runs: dict[Weight, list[Run]] = {}
@@ -66,7 +69,9 @@ class Parameters:
         return CpuBackend(self.cpu)
 
     def ops(self, rows: int) -> CpuOps | GpuOps:
-        return self.backend.ops(self, [self.adapter] * rows)
+        ops = self.backend.ops(self, [self.adapter] * rows)
+        ops.visit = self.visit
+        return ops
 
     def backward(self, bounds: Sequence[int], starts: Sequence[int]) -> Backward:
         return CpuBackward(self.cpu, self, bounds, starts)
@@ -82,6 +87,24 @@ class Parameters:
 
     def lease_out_of_turn(self, slabs: Sequence[Slab]) -> Iterator[int]:
         return self._lease_in_ram(slabs)
+
+    def visit(
+        self, routing: _native.Routing, kinds: Sequence[Sequence[Linear]], backwards: bool = False
+    ) -> Sequence[int]:
+        """Only those with rows, so in a rehearsal none. An empty gradient counts as zero."""
+        if not self._skips_experts:
+            return range(len(kinds[0]))
+        used = routing.used()
+
+        def pieces() -> Iterator[Piece]:
+            for weight in (kind[expert].weight for expert in used for kind in kinds):
+                for slab in weight.slabs:
+                    yield from self._leased_pieces(slab)
+                if backwards and self.trains(weight):
+                    yield from (self.layout.gradients[slab] for slab in weight.slabs)
+
+        self.pager.detour(pieces())
+        return used
 
     def vector(self, weight: Weight) -> int:
         return self.pager.resting(self.layout.values[weight.slabs[0]]) or 0
@@ -115,7 +138,8 @@ class Parameters:
         self.pager.discard(pieces)
 
     def finish_update(self) -> None:
-        for _ in self._lease_in_ram(list(self._update.stale) if self._update else ()):
+        stale = list(self._update.stale) if self._update else []
+        for _ in self._lease_in_ram(self._experts_first(stale, self._leased_pieces)):
             pass
 
     def complete_gradients(self) -> None:
@@ -130,13 +154,31 @@ class Parameters:
             pager.release(part, Fate.SPENT)
 
     def gradient_norm(self) -> float:
-        layout, pager, squares = self.layout, self.pager, []
-        for slab, known in self._squares.items():
-            if known is None:
-                known = self._measure(slab, pager.hold(layout.gradients[slab]))
-                pager.release(layout.gradients[slab], Fate.SAME)
-            squares.append(known)
-        return math.sqrt(math.fsum(squares))
+        pieces, pager, squares = self.layout.gradients, self.pager, self._squares
+        unknown = [slab for slab, known in squares.items() if known is None]
+        for slab in self._experts_first(unknown, lambda slab: [pieces[slab]]):
+            squares[slab] = self._measure(slab, pager.hold(pieces[slab]))
+            pager.release(pieces[slab], Fate.SAME)
+        return math.sqrt(math.fsum(filter(None, squares.values())))
+
+    def _experts_first(
+        self, slabs: list[Slab], pieces: Callable[[Slab], Iterable[Piece]]
+    ) -> list[Slab]:
+        """Which experts are among the slabs depends on routing, so their pieces are a detour."""
+        if not (self._skips_experts and (trained := self.layout.trained_experts)):
+            return slabs
+        experts = [] if isinstance(self.pager, Rehearsal) else [s for s in slabs if s in trained]
+        self.pager.detour(piece for slab in experts for piece in pieces(slab))
+        return experts + [slab for slab in slabs if slab not in trained]
+
+    def _leased_pieces(self, slab: Slab) -> list[Piece]:
+        """Those that a lease would hold."""
+        stale = self._update and slab in self._update.stale
+        return [self.layout.values[slab], *(self._update_pieces(slab) if stale else ())]
+
+    def _update_pieces(self, slab: Slab) -> tuple[Piece, Piece, Piece]:
+        layout = self.layout
+        return layout.gradients[slab], layout.first_moments[slab], layout.second_moments[slab]
 
     def _measure(self, slab: Slab, address: int) -> float:
         return self.cpu.sum_squares(address, self.layout.counts[slab])
@@ -169,8 +211,7 @@ class Parameters:
     def _apply_update(self, slab: Slab, values: int) -> bool:
         if not self._update or slab not in self._update.stale:
             return False
-        layout, pager = self.layout, self.pager
-        pieces = layout.gradients[slab], layout.first_moments[slab], layout.second_moments[slab]
+        layout, pager, pieces = self.layout, self.pager, self._update_pieces(slab)
         gradient, first, second = addresses = [pager.hold(piece) for piece in pieces]
         for piece, address in zip(pieces, addresses, strict=True):
             if pager.is_empty(piece):

@@ -1,8 +1,8 @@
 """Where a run computes: the memory that outlives a step, on a CPU or on a GPU."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any, cast
 
 import numpy as np
@@ -16,10 +16,14 @@ from outsize.gpu.window import Span, WindowRoom
 from outsize.memory.arena import Arena
 from outsize.memory.heap import Heap
 from outsize.memory.kv import KVPages, PageLayout
-from outsize.memory.pager import Paging
+from outsize.memory.pager import Paging, Rehearsal
 from outsize.memory.pieces import Piece
 from outsize.memory.space import RAM, Space
+from outsize.memory.store import Run
+from outsize.memory.weight import Slab, Weight
 from outsize.ops.gpu_experts import Gpu
+from outsize.ops.holdings import GradientSlab
+from outsize.ops.interface import Linear
 from outsize.planning.training_plan import TrainingPlan
 from outsize.training.gpu_parameters import GpuParameters
 from outsize.training.layout import Layout
@@ -33,7 +37,8 @@ class _Idle:
     buffer_bytes = 1 << 40
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return lambda *arguments: 0.0
+        setattr(self, name, nothing := lambda *arguments: 0.0)
+        return nothing
 
     @property
     def compute(self) -> "_Idle":
@@ -92,12 +97,36 @@ def pages_for(layout: Layout, kv_format: Format, tokens: int, space: Space = RAM
     return KVPages(PageLayout(layout.caches, kv_format, shared=True), tokens // PAGE_TOKENS, space)
 
 
-def idle_place(layout: Layout, kv: KVPages, on_gpu: bool) -> CpuPlace:
+class _Unpaged(Parameters):
+    """Leases in one run, and visits one expert. Neither changes what the heap holds."""
+
+    def lease(self, weight: Weight) -> Iterable[Run]:
+        return [Run(0, weight.shape[0], [0])]
+
+    def lease_out_of_turn(self, slabs: Sequence[Slab]) -> Iterator[int]:
+        return repeat(0, len(slabs))
+
+    def gradients(self, slabs: Sequence[Slab], lookup: bool = False) -> Iterator[GradientSlab]:
+        return (GradientSlab(slab, 0, False) for slab in slabs[:1])
+
+    def visit(
+        self, routing: _native.Routing, kinds: Sequence[Sequence[Linear]], backwards: bool = False
+    ) -> Sequence[int]:
+        return [0]
+
+
+class _UnpagedOnGpu(_Unpaged, GpuParameters):
+    pass
+
+
+def sizing_parameters(layout: Layout, kv: KVPages, on_gpu: bool) -> Parameters:
+    """For a rehearsal that only measures the heap."""
     if not on_gpu:
-        return CpuPlace(_IDLE, Heap(), kv)
+        return _Unpaged(layout, Rehearsal(False), _IDLE, Heap(), kv, None)
     places = dict.fromkeys((layout.values[slab] for slab in layout.always_resident), 0)
     room = WindowRoom(places, set(), Span(0, 1 << 40), Span(0, 1 << 40))
-    return GpuPlace(Gpu(_IDLE, _IDLE, _IDLE, _IDLE), Heap(), kv, room)
+    gpu = Gpu(_IDLE, _IDLE, _IDLE, _IDLE)
+    return _UnpagedOnGpu(layout, Rehearsal(False), gpu, Heap(), kv, None, room)
 
 
 def open_on_cpu(

@@ -16,16 +16,17 @@ from outsize.training.layout import Layout
 from outsize.training.optimiser import Update
 from outsize.training.parameters import Parameters
 from outsize.training.passes import Pass
-from outsize.training.places import CpuPlace, idle_place, pages_for
+from outsize.training.places import CpuPlace, pages_for, sizing_parameters
 from outsize.training.spill import Spilled
 from outsize.training.step import Hooks, Step
 
 
 def rehearsal_of(
-    layout: Layout, place: CpuPlace, update: Update | None
+    layout: Layout, place: CpuPlace, update: Update | None, streams: bool
 ) -> tuple[Parameters, Rehearsal]:
-    update = update and Update(update.rule, update.stale)
-    return place.idle().parameters(layout, pager := Rehearsal(), update), pager
+    """Unless the real work `streams`, nobody needs its itinerary, and so nor its `update`."""
+    update = Update(update.rule, update.stale) if update and streams else None
+    return place.idle().parameters(layout, pager := Rehearsal(streams), update), pager
 
 
 class Measurer:
@@ -34,8 +35,9 @@ class Measurer:
     def __init__(self, model: Model, layout: Layout, kv_format: Format, on_gpu: bool) -> None:
         self._model, self._layout, self._on_gpu = model, layout, on_gpu
         self._kv = pages_for(layout, kv_format, PAGE_TOKENS)
-        self._inputs = {(w.format, w.shape[1]) for w in model.weights if w.role is not Role.VECTOR}
+        self._inputs = {(w.format, w.shape[1]) for w, _ in model.kinds if w.role is not Role.VECTOR}
         self._known: dict[Tactic, tuple[int, Spilled]] = {}
+        self._scoring: dict[int, int] = {}
 
     def __call__(self, tactic: Tactic) -> Usage:
         if (small := replace(tactic, pass_tokens=PAGE_TOKENS, lent=0)) not in self._known:
@@ -55,12 +57,14 @@ class Measurer:
         )
 
     def _rehearse(self, tactic: Tactic) -> tuple[int, Spilled]:
-        parameters, _ = rehearsal_of(
-            self._layout, idle_place(self._layout, self._kv, self._on_gpu), None
-        )
+        parameters = sizing_parameters(self._layout, self._kv, self._on_gpu)
         step, places = Step(self._model, tactic, parameters, Hooks()), np.arange(PAGE_TOKENS + 1)
         # Two chunks of the head lay memory out as any more would.
         whole = Pass([Example(0 * places, places > max(0, PAGE_TOKENS - 2 * tactic.head_rows))])
         step.train([whole], lambda each, score: score())
-        step.score(whole)
-        return parameters.heap.peak, step.spilled
+        heap = parameters.heap
+        trained, heap.peak = heap.peak, 0
+        if tactic.head_rows not in self._scoring:  # It keeps nothing, whatever the tactic.
+            step.score(whole)
+            self._scoring[tactic.head_rows] = heap.peak
+        return max(trained, self._scoring[tactic.head_rows]), step.spilled

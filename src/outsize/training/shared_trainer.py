@@ -69,8 +69,8 @@ class SharedTrainer(Trainer):
     def _trade(self, work: Callable[[Exchange], None], update: Update | None) -> None:
         """In RAM, wherever the passes run."""
         in_ram = CpuPlace(self.place.cpu, self.place.heap, self.place.kv)
-        twin, rehearsal = rehearsal_of(self._layout, in_ram, update)
+        twin, rehearsal = rehearsal_of(self._layout, in_ram, update, self.pager.streams)
         work(self._exchange(twin))
-        self.pager.follow(rehearsal.itinerary)
+        self.pager.follow(*rehearsal.itinerary)
         work(self._exchange(in_ram.parameters(self._layout, self.pager, update)))
         self.place.forget(self._layout.values[slab] for slab in self._layout.owners)

@@ -101,7 +101,7 @@ class Trainer:
     def lend(self, workspace: Workspace, kv: KVPages) -> tuple[Parameters, Perform]:
         """The newest weights, for passes of inference until the next step."""
         self._catch_up()
-        twin, rehearsal = rehearsal_of(self._layout, self.place, None)
+        twin, rehearsal = rehearsal_of(self._layout, self.place, None, self.pager.streams)
         real = self.place.parameters(self._layout, self.pager, None)
         for each in twin, real:
             each.workspace, each.kv = workspace, kv
@@ -109,9 +109,9 @@ class Trainer:
 
         def perform(work: Callable[[Parameters], Scores]) -> Scores:
             if streams:
-                rehearsal.itinerary.clear()
+                rehearsal.itinerary = [[]]
                 deque(work(twin), maxlen=0)
-                self.pager.follow(rehearsal.itinerary)
+                self.pager.follow(*rehearsal.itinerary)
             return work(real)
 
         return real, perform
@@ -147,10 +147,12 @@ class Trainer:
 
         if self._update and len(self._update.stale) == len(self._layout.gradients):
             self.pager.await_seal()
-        parameters, rehearsal = rehearsal_of(self._layout, self.place, self._update)
+        parameters, rehearsal = rehearsal_of(
+            self._layout, self.place, self._update, self.pager.streams
+        )
         marks: list[None] = []
         work(stepping(parameters, Hooks(lambda: marks.append(None))))
-        self.pager.follow(rehearsal.itinerary)
+        self.pager.follow(*rehearsal.itinerary)
         shares = (place / len(marks) for place in range(len(marks)))
         hooks = Hooks(lambda: progress(next(shares)), self._begin_checkpoint)
         parameters = self.place.parameters(self._layout, self.pager, self._update)
