@@ -76,6 +76,37 @@ def test_other_data_settings_or_model_are_told_what_differs(tiny_folder, save, o
         outsize.train(**given, save_dtype="bf16")
 
 
+@pytest.mark.parametrize(
+    ("lora_rank", "name", "spoil"),
+    [
+        (None, "model.safetensors", Path.unlink),
+        (2, "adapter_model.safetensors", lambda path: os.truncate(path, 9000)),
+        thorough(2, "adapter_config.json", Path.unlink),
+    ],
+)
+def test_a_finished_run_whose_result_is_lost_says_so(lora_rank, name, spoil, tiny_folder, out):
+    outsize.train(tiny_folder, ROWS[:1], out, lora_rank=lora_rank)
+    spoil(out / name)
+    with pytest.raises(outsize.OutsizeError, match=rf"result is lost.*{name}.*start afresh"):
+        outsize.train(tiny_folder, ROWS[:1], out, lora_rank=lora_rank)
+
+
+@pytest.mark.parametrize("name", ["x.Q4_K_M.GGUF", "model.safetensors"])
+def test_an_out_that_names_a_file_is_refused(name, tiny_folder, call, tmp_path, cache_dir):
+    data = "--data", tuning.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    for verb, *rest in (
+        ("train", *data),
+        ("rl", *data, "--reward", "regex:a"),
+        ("merge", tmp_path),
+        ["pack"],
+    ):
+        run = call(verb, tiny_folder, *rest, "--out", tmp_path / name)
+        assert (run.code, "Outsize writes a folder" in run.err) == (1, True)
+        assert ("convert_hf_to_gguf" in run.err) == name.lower().endswith("gguf")
+    assert not (tmp_path / name).exists()
+    assert not (cache_dir / "models").exists()
+
+
 def test_a_folder_that_is_not_the_run_s_is_left_alone(tiny_folder, out):
     before = contents(tiny_folder)
     for place in tiny_folder, tiny_folder / "config.json", tiny_folder / "config.json/out":
