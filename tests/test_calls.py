@@ -13,6 +13,7 @@ from support import parsing, templates, tiny
 from outsize.engine.constraint import Constraint
 from outsize.text.calls.grammar import call_grammar
 from outsize.text.chat import ChatTemplate
+from outsize.text.patterns import atoms
 from outsize.text.tools import Calls, Tool
 
 SOURCES = templates.trl_templates() | templates.OTHERS
@@ -101,6 +102,23 @@ def test_what_is_plainly_a_call_is_one(reading, name, reply, text, called):
     calls = Calls(form, TOOLS, False, True, None)
     assert parsing.message(calls, reply, thinking)[1:] == (text, called)
     assert parsing.allows(vocabulary, calls, reply, thinking)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "gemma4", "llama3_2", "kimi"])
+def test_a_call_of_a_tool_that_was_not_given_is_not_one(reading, name):
+    form, thinking, _ = reading(name)
+    reply, calls = form.write([("h", {"a": "1"})]).strip(), Calls(form, TOOLS, False, True, None)
+    assert parsing.message(calls, reply, thinking) == ("", reply, [])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_coder"])
+def test_hundreds_of_tools_can_be_forced(reading, name):
+    form, thinking, vocabulary = reading(name)
+    schema = {"properties": {key: {"type": "string"} for key in ("a", "path", "text", "mode")}}
+    calls = Calls(
+        form, [Tool(f"mcp__server__{n}", None, schema) for n in range(500)], True, True, None
+    )
+    assert parsing.allows(vocabulary, calls, form.write([("mcp__server__7", F[1])] * 2), thinking)
 
 
 class Place(pydantic.BaseModel):
@@ -214,6 +232,20 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(reading, name, count
                 jsonschema.validate(arguments, STRICT if strict and tool == "f" else {})
                 checked += 1
     assert checked >= count // 4
+
+
+@pytest.mark.parametrize("count", [10, pytest.param(400, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("name", [*FORMS, "laguna"])
+def test_a_damaged_reply_has_the_same_parts_however_it_is_cut(reading, name, count):
+    (form, thinking, _), rng = reading(name), random.Random(0)
+    own, called = thinking.markers, form.write([("f", {"a": "1 '", "b": [{"c": None}]}), G])
+    text = f"{own.reasoning_open}Hm{own.reasoning_close}{own.answer_open}So.{own.preamble_close}"
+    for _ in range(count):
+        words = atoms(rng.choice([text + called, called + "And" + called, text]))
+        for _ in range(3):
+            words[(at := rng.randrange(len(words))) : at + rng.randrange(3)] = [rng.choice(words)]
+        reply = "".join(words[: rng.choice([None, rng.randrange(len(words))])])
+        parsing.split(Calls(form, TOOLS, False, True, None), reply, thinking)
 
 
 def test_a_schema_with_many_arguments_is_enforced_in_any_order(reading):

@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 from support import scripting, templates, tiny
 from support.driving import greedy
+from tokenizers import pre_tokenizers
 
 from outsize import LLM
 from outsize.engine.engine import Engine
@@ -263,3 +264,13 @@ def test_reasoning_that_a_template_strips_is_trained(name, tmp_path):
     words = ["Why1", close, "One", "Why2", close, "Two"]
     assert re.findall("|".join(map(re.escape, words)), labels) == words
     assert labels.count(opening) == (0 if name in ("deepseek_r1_distill", "olmo3_think") else 2)
+
+
+def test_spelled_tokens_gain_no_space_from_a_tokenizer_that_adds_one(tmp_path):
+    own = tiny.tokenizer()
+    own.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    own.save_pretrained(tmp_path)
+    template = ChatTemplate(Tokenizer(tmp_path, list(tmp_path.iterdir())))
+    tokens = template.prompt([said("user", "a<|end|><s>b")]).tokens
+    assert (tokens.count(tiny.END_OF_TURN), tokens.count(tiny.BOS)) == (1, 1)
+    assert "user: a<|end|><s>b<|end|>" in own.decode(tokens)

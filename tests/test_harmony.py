@@ -355,6 +355,8 @@ def test_the_commands_show_reasoning_apart_and_remember_the_answer(folder, call,
     ran = call("run", folder, "Hi")
     assert ran.out == "Sunny.\n"
     assert "Thinking: Hm < 2.\n" in ran.err
+    call("run", folder, "-", stdin=b"Hi\rthere\r\n\r\n")
+    assert prompts[-1].endswith(f"Hi\nthere{NEXT}")
     assert call("chat", folder, stdin=b"Hi\nAnd?\n").out == "Sunny.\nSunny.\n"
     assert f"Hi{NEXT}{FINAL}Sunny.<|end|><|start|>user" in prompts[-1]
 

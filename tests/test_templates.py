@@ -129,8 +129,8 @@ def written_replies(name, backend):
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_reply_parses_back_and_is_just_what_is_trained(name, tokenizer):
-    template, marker = ChatTemplate(tokenizer), Marker(tokenizer, 20_000)
-    vocabulary, count = parsing.vocabulary_of(tokenizer), 0
+    marker = Marker(tokenizer, 20_000)
+    template, vocabulary, count = marker.template, parsing.vocabulary_of(tokenizer), 0
     for message, variables, reply, end in written_replies(name, tokenizer.backend):
         tools, count = OFFERED if message[2] else None, count + 1
         row = {"messages": [ASKED, assistant(*message)], "tools": tools}
@@ -179,6 +179,14 @@ def test_no_order_of_turns_is_refused_and_no_text_is_lost(name, tokenizer):
             conversation(shape), tools=rng.choice([None, OFFERED]), variables=variables
         )
         assert all(f"W{n}W" in text for n, letter in enumerate(shape) if letter.islower()), shape
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_coder_v2"])
+def test_a_schema_that_trips_the_template_is_still_shown(name, tokenizer):
+    schema = {"properties": {"level": {"enum": [1, 2], "default": 1}, "anything": True}}
+    text = ChatTemplate(tokenizer).text([ASKED], tools=[Tool("f", "", schema).for_template()])
+    assert "level" in text
+    assert "anything" in text
 
 
 @pytest.mark.parametrize("name", FEW_BY_DEFAULT)

@@ -47,7 +47,7 @@ def run(
         from outsize.runtime.parallel.opening import lead_or_follow
 
     def answer(joined: "Options") -> None:
-        text = _read_standard_input() if prompt == "-" else prompt
+        text = _read_standard_input(raw) if prompt == "-" else prompt
         with closing(_open(model, joined)) as engine:
             if bare := not raw and system is None and not engine.template:
                 notice("This model has no chat template, so it continues the text.")
@@ -118,16 +118,17 @@ def _as_it_is(engine: "Engine", text: str) -> "Prompt":
     return Prompt(text, engine.tokenizer.encode(text), Thinking.NEVER)
 
 
-def _read_standard_input() -> str:
+def _read_standard_input(raw: bool) -> str:
     from outsize.files import decode_text
 
     data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
     if len(data) > MAX_PROMPT_BYTES:
         raise InputError(f"The prompt is over the limit of {format_size(MAX_PROMPT_BYTES)}.")
     try:
-        return decode_text(data).replace("\r\n", "\n").removesuffix("\n")
+        text = decode_text(data).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise InputError("Standard input is not UTF-8 text. Convert it to UTF-8.") from error
+    return text.removesuffix("\n") if raw else text.rstrip("\n")
 
 
 def _read_turn() -> str | None:
@@ -152,7 +153,7 @@ def _params(engine: "Engine", given: dict[str, Any]) -> SamplingParams:
 
 
 class _Display:
-    """Writes a reply as it comes. Where its parts have headers, reasoning goes to standard error."""
+    """Writes a reply as it comes. Where its parts have headers, reasoning goes to stderr."""
 
     def __init__(self, thinking: Thinking) -> None:
         self.answer = ""

@@ -174,6 +174,7 @@ class ChatTemplate:
     def _render(self, turns: list[Turn], tools: Tools, **options: Any) -> str:
         if self.is_harmony:
             turns = history.for_template(turns, bool(tools), self._renderer)
+            tools = history.with_text_defaults(tools)
         else:
             turns, tools = self._tools.shown(turns, tools)
         return self._renderer.render(

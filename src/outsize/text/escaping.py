@@ -40,36 +40,35 @@ def unescaped(text: str) -> str:
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
     """An escaped text's tokens."""
     whole = tokenizer.encode(text.replace(BREAK, " "), False)  # This refuses a huge one, unread.
-    return encode_with_offsets(tokenizer, text)[0] if BREAK in text else whole
+    if BREAK not in text:
+        return whole
+    pieces = _pieces(tokenizer, text)
+    return [token for piece, _, skip in pieces for token in tokenizer.encode(piece, False)[skip:]]
 
 
 def encode_with_offsets(tokenizer: Tokenizer, text: str) -> tuple[list[int], Offsets]:
     """Also gives the letters of the escaped text that each token covers."""
     ids: list[int] = []
     offsets: Offsets = []
-    start = 0
-    for own, spans, length in _pieces(tokenizer, text):
-        ids += own
-        offsets += [(start + first, start + end) for first, end in spans]
-        start += length + len(BREAK)
+    for piece, start, skip in _pieces(tokenizer, text):
+        own, spans = tokenizer.encode_with_offsets(piece, False)
+        ids += own[skip:]
+        offsets += [(start + first, start + end) for first, end in spans[skip:]]
     return ids, offsets
 
 
-def _pieces(tokenizer: Tokenizer, text: str) -> Iterator[tuple[list[int], Offsets, int]]:
+def _pieces(tokenizer: Tokenizer, text: str) -> Iterator[tuple[str, int, int]]:
+    """Each text to tokenize, where it starts, and how many of its first tokens to drop."""
     first, *others = text.split(BREAK)
-    yield *tokenizer.encode_with_offsets(first, False), len(first)
+    yield first, 0, 0
     if not others:
         return
     adds_space = b"".join(map(tokenizer.token_bytes, tokenizer.encode("|", False))) != b"|"
-    lead = _LEAD * adds_space
-    skipped = len(tokenizer.encode(lead, False))
+    lead, end = _LEAD * adds_space, len(first)
+    skip = len(tokenizer.encode(lead, False))
     for piece in others:
-        ids, spans = tokenizer.encode_with_offsets(lead + piece, False)
-        yield (
-            ids[skipped:],
-            [(a - len(lead), b - len(lead)) for a, b in spans[skipped:]],
-            len(piece),
-        )
+        yield lead + piece, end + len(BREAK) - len(lead), skip
+        end += len(BREAK) + len(piece)
 
 
 def _branches(words: list[str]) -> Iterator[tuple[str, str]]:

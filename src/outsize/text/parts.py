@@ -11,7 +11,7 @@ from outsize.text.calls.arguments import ObjectScanner, Reader, to_json
 from outsize.text.grammar import Markers, Phase, Thinking
 from outsize.text.patterns import GAP, escape, one_of
 from outsize.text.reply import possible_start
-from outsize.text.tools import Calls, names_pattern
+from outsize.text.tools import NAME, Calls
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 
@@ -32,14 +32,15 @@ def first_marker(text: str, markers: Sequence[str]) -> tuple[int, bool]:
 
 class _Patterns:
     """What a splitter looks for. Those that begin a call end where its arguments do begin, or
-    where the JSON object that holds its name does."""
+    where the JSON object that holds its name does. They take any name: with hundreds of tools'
+    names in them, they would take seconds to compile."""
 
     def __init__(self, markers: Markers, calls: Calls | None) -> None:
         first = later = next_call = trigger = _NOTHING
         head = closing = ""
         if calls:
             form, (marked, bare) = calls.format, calls.openings(markers)
-            head = form.head_pattern(f"(?P<name>{names_pattern(calls.tools)})")
+            head = form.head_pattern(f"(?P<name>{NAME.pattern})")
             head += r"(?<![\w.-](?=[\w.-]))" if form.syntax.literals else rf"{GAP}(?=\{{)"
             call = rf"{GAP}(?=\{{)" if form.keys else head
             triggers = [form.trigger(opening) for opening in marked]
@@ -79,6 +80,7 @@ class PartSplitter:
 
     def __init__(self, thinking: Thinking, calls: Calls | None) -> None:
         self._markers, self._calls = thinking.markers, calls
+        self._tools = {tool.name: tool for tool in calls.tools} if calls else {}
         self._patterns = _Patterns(thinking.markers, calls)
         self._held, self._last = "", False
         self._parts: list[Part] = []
@@ -109,42 +111,31 @@ class PartSplitter:
     def _maybe_reasoning(self) -> None:
         text, opening = self._held.lstrip(), self._markers.opening
         if text.startswith(opening):
-            self._held, self._state = text.removeprefix(opening), self._reasoning_start
+            self._state = self._reasoning_start
         elif self._last or not opening.startswith(text):
             self._state = self._answer_start
 
     def _reasoning_start(self) -> None:
         """A model may open its reasoning although the prompt has."""
-        opening = self._markers.opening
-        self._held = self._held.lstrip().removeprefix(opening)
-        if not opening.startswith(self._held.lstrip()) or (self._last and self._held.strip()):
-            self._held = self._held.lstrip()
-            self._state = (
-                self._reasoning_start if self._held.startswith(opening) else self._reasoning
-            )
+        self._held, opening = self._held.lstrip(), self._markers.opening
+        if self._held.startswith(opening):
+            self._held = self._held.removeprefix(opening)
+        elif self._last or not opening.startswith(self._held):
+            self._state = self._reasoning
 
     def _reasoning(self) -> None:
         """What looks like calls waits, and is calls if the reply ends with its reasoning open."""
         end, closed = first_marker(self._held, [self._markers.closing])
-        if closed:
-            self._emit("reasoning", len(self._held[:end].rstrip()))
+        if not closed:
+            end = len(self._held) if self._last else end  # Reasoning that is cut off is reasoning.
+            call = self._patterns.later_call.search(self._held, partial=not self._last)
+            if call and self._calls and self._calls.unchecked:
+                waits = not self._last or self._only_calls(self._held[call.start() :])
+                end = min(end, call.start()) if waits else end
+        self._emit("reasoning", len(self._held[:end].rstrip()))
+        if closed or self._last:
             self._held = self._held.lstrip().removeprefix(self._markers.closing)
             self._state = self._after_reasoning
-            return
-        call = None
-        if self._calls and self._calls.unchecked:
-            call = self._patterns.later_call.search(self._held, partial=not self._last)
-        if self._last:  # Reasoning that is cut off is still reasoning.
-            end = (
-                call.start()
-                if call and self._only_calls(self._held[call.start() :])
-                else len(self._held)
-            )
-            self._state = self._answer_start
-        elif call:
-            end = min(end, call.start())
-        self._emit("reasoning", len(self._held[:end].rstrip()))
-        self._held = self._held.lstrip() if self._last else self._held
 
     def _only_calls(self, text: str) -> bool:
         splitter = PartSplitter(Thinking(Phase.NEVER, self._markers), self._calls)
@@ -164,7 +155,7 @@ class PartSplitter:
     def _answer_start(self) -> None:
         if self._may_become(self._patterns.first_call) or self._may_become(self._patterns.lead):
             return
-        if found := self._patterns.first_call.match(self._held):
+        if found := self._call_at_start(self._patterns.first_call):
             self._open_call(found)
         else:
             self._held, self._state = self._patterns.lead.sub("", self._held, count=1), self._text
@@ -173,11 +164,15 @@ class PartSplitter:
         found = self._patterns.in_text.search(self._held, partial=True)
         start = found.start() if found else len(self._held)
         if found and not found.partial and (self._last or found.end() < len(self._held)):
-            is_call = found["call"] is not None
-            self._emit("text", len(self._held[:start].rstrip()) if is_call else start)
-            self._held = found.string[start:] if is_call else found.string[found.end() :]
-            if is_call:
-                self._open_call(self._patterns.later_call.match(self._held))
+            if found["call"] is None:
+                self._emit("text", start)
+                self._held = self._held.removeprefix(found[0])
+            elif self._is_offered(found):
+                self._emit("text", len(self._held[:start].rstrip()))
+                self._held = found.string  # In which the match has its place.
+                self._open_call(found)
+            else:
+                self._emit("text", found.end())
         elif not self._last:
             self._emit("text", len(self._held[:start].rstrip()) if self._holds_space else start)
         elif self._patterns.trigger.match(self._held, start):  # A call was cut off before its name.
@@ -202,11 +197,10 @@ class PartSplitter:
 
     def _json_call(self) -> None:
         """It streams if its name comes first."""
-        if found := self._patterns.head.match(self._held, partial=True):
-            if not found.partial:
-                self._held = self._held[found.end() :]
-                self._open_arguments(found["name"])
-        else:
+        if found := self._call_at_start(self._patterns.head):
+            self._held = self._held[found.end() :]
+            self._open_arguments(found["name"])
+        elif not self._patterns.head.fullmatch(self._held, partial=True):
             self._reader, self._object, self._state = ObjectScanner(), "", self._whole_json_call
 
     def _whole_json_call(self) -> None:
@@ -224,7 +218,7 @@ class PartSplitter:
 
     def _open_arguments(self, name: str) -> None:
         assert self._calls
-        tool = next(tool for tool in self._calls.tools if tool.name == name)
+        tool = self._tools[name]
         enforced = self._calls.enforced_schema(tool) is not None
         self._reader = self._calls.format.syntax.reader(tool.parameters, enforced)
         self._parts.append(Part("call", name))
@@ -240,13 +234,21 @@ class PartSplitter:
         following, closing = self._patterns.next_call, self._patterns.closing
         if self._may_become(following) or self._may_become(closing):
             return
-        if found := following.match(self._held):
+        if found := self._call_at_start(following):
             self._open_call(found)
         elif any(each.fullmatch(self._held, partial=True) for each in (following, closing)):
             self._held = ""
         else:
             self._held = closing.sub("", self._held, count=1)
             self._gap, self._state = "\n\n" * self._has_text, self._text
+
+    def _call_at_start(self, pattern: Any) -> Any:
+        found = pattern.match(self._held)
+        return found if found and self._is_offered(found) else None
+
+    def _is_offered(self, found: Any) -> bool:
+        name = found.groupdict().get("name")
+        return name is None or name in self._tools
 
     def _may_become(self, pattern: Any) -> bool:
         """Whether more text is needed to tell where the pattern ends, or if it is there at all."""

@@ -16,7 +16,7 @@ def call_grammar(calls: Calls, markers: Markers) -> Grammar | None:
         return None  # A lexer cannot look far enough ahead to find the end of such text.
     groups, rules = calls.argument_rules()
     if calls.required:
-        return Grammar("\n".join([*_forced(calls, groups), *rules]), reply="calls")
+        return Grammar("\n".join([*_forced(calls, groups, markers), *rules]), reply="calls")
     answer = calls.otherwise.rules if calls.otherwise else f"answer: {ANY_TEXT}"
     return Grammar(
         "\n".join(
@@ -27,7 +27,7 @@ def call_grammar(calls: Calls, markers: Markers) -> Grammar | None:
     )
 
 
-def _forced(calls: Calls, groups: _Groups) -> list[str]:
+def _forced(calls: Calls, groups: _Groups, markers: Markers) -> list[str]:
     form = calls.format
 
     def call_after(lead: str) -> str:
@@ -36,9 +36,12 @@ def _forced(calls: Calls, groups: _Groups) -> list[str]:
 
     # SentencePiece puts a space after a special token.
     openings = [exactly(each.lstrip()).replace(r"\]\[", r"\] ?\[") for each in form.openings]
-    more = f"({call_after(exactly(form.tail + form.between))})*" * calls.parallel
+    opening = BLANK + one_of(openings)
+    # The header of reasoning may begin like a call's, and only a whole head tells them apart.
+    first = call_after(opening) if markers.framed else f"{terminal(opening)} call"
+    more = f"({terminal(exactly(form.tail + form.between))} call)*" * calls.parallel
     last = terminal(exactly(form.tail + form.last))
-    return ["answer:", f"calls: ({call_after(BLANK + one_of(openings))}) {more} {last}"]
+    return ["answer:", f"calls: ({first}) {more} {last}", f"call: {call_after('')}"]
 
 
 def _openings(calls: Calls, groups: _Groups, markers: Markers) -> list[str]:

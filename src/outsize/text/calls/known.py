@@ -14,29 +14,26 @@ def json_calls(openings: tuple[str, ...], between: str, last: str) -> CallFormat
 
 
 _HERMES = json_calls(("<tool_call>\n",), "\n</tool_call>\n<tool_call>\n", "\n</tool_call>")
-# Each by a sign that its model's template or vocabulary has.
+_GRANITE = json_calls(("<|tool_call|>[", "<tool_call>["), ", ", "]")
+_PHI = json_calls(("<|tool_call|>[", "<|tool_calls|>[", "functools["), ", ", "]<|/tool_call|>")
+_LFM_START, _PYTHON = "<|tool_call_start|>", KeywordSyntax("=", '"', ", ", ")", escapes=True)
+_LFM = CallFormat((f"{_LFM_START}[",), f"{NAME}(", ", ", "]<|tool_call_end|>", _PYTHON)
+# Each by a sign that its template has.
 _BY_SIGN = {
-    "<|start_of_role|>": json_calls(("<|tool_call|>[", "<tool_call>["), ", ", "]"),  # Granite 3
-    "<|/tool|>": json_calls(  # Phi-4-mini
-        ("<|tool_call|>[", "<|tool_calls|>[", "functools["), ", ", "]<|/tool_call|>"
-    ),
-    "<|tool_call_start|>": CallFormat(  # LFM2
-        ("<|tool_call_start|>[",),
-        f"{NAME}(",
-        ", ",
-        "]<|tool_call_end|>",
-        KeywordSyntax("=", '"', ", ", ")", escapes=True),
-    ),
+    "<tool_call>": _HERMES,
+    "<|start_of_role|>": _GRANITE,
+    "<|/tool|>": _PHI,
+    "<|tool_list_start|>": _LFM,
 }
-_BY_SIGN["<|tool_list_start|>"] = _BY_SIGN["<|tool_call_start|>"]
 
 
 def known_format(source: str, added_tokens: Sequence[str]) -> CallFormat:
     """A model that has no form is taught that of Hermes."""
-    if "<tool_call>" in source and "<|tool_call|>" not in source:
-        return _HERMES
-    found = (form for sign, form in _BY_SIGN.items() if sign in source or sign in added_tokens)
-    return next(found, replace(_HERMES, taught=True))
+    if found := next((form for sign, form in _BY_SIGN.items() if sign in source), None):
+        return found
+    return (
+        _LFM if _LFM_START in added_tokens and "tools" in source else replace(_HERMES, taught=True)
+    )
 
 
 def with_known_strays(form: CallFormat) -> CallFormat:

@@ -42,10 +42,14 @@ class TaggedSyntax:
         before = self.before_text.removeprefix(self.before_text.rstrip())
         return before, self.after_value.removesuffix(self.closing)
 
-    def head(self, key: str, is_text: bool) -> str:
-        """The pattern of all that comes before a value's padding."""
-        after = self.before_text if is_text else self.before_other
-        return "".join(loosely(self.before_key)) + key + "".join(loosely(after))
+    @property
+    def patterns(self) -> list[str]:
+        """Of what comes before a key, before text and before another value, less the padding."""
+        return ["".join(loosely(text)) for text in self.literals[:3]]
+
+    def head_pattern(self, text_key: str, other_key: str) -> str:
+        before, text, other = self.patterns
+        return before + one_of([text_key + text, other_key + other])
 
     def write(self, arguments: Mapping[str, Any]) -> str:
         return "".join(
@@ -57,9 +61,11 @@ class TaggedSyntax:
         )
 
     def shared_rules(self) -> list[str]:
-        head = one_of([self.head(_KEY, True), self.head(_KEY, False)])
+        names = "BEFORE_KEY", "BEFORE_TEXT", "BEFORE_OTHER"
         return [
-            f"any_arguments: ({terminal(head)} any_value)*",
+            *(f"{name}: {terminal(own)}" for name, own in zip(names, self.patterns, strict=True)),
+            f"AFTER_OTHER: {terminal(GAP + escape(self.closing))}",
+            f"any_arguments: ({terminal(self.head_pattern(_KEY, _KEY))} any_value)*",
             f"any_value[lazy]: {ANY_TEXT} {literal(self.closing)}",
         ]
 
@@ -71,7 +77,7 @@ class TaggedSyntax:
         return _TaggedReader(self, Parameters(schema), enforced)
 
     def _rule(self, parameters: Parameters, key: str) -> str:
-        text, other = (terminal(self.head(escape(key), is_text)) for is_text in (True, False))
+        text, other = (f"BEFORE_KEY {literal(key)} BEFORE_{kind}" for kind in ("TEXT", "OTHER"))
         options, (before, after) = parameters.alternatives(key), self.padding
         if any(map(is_any_text, options)):
             is_text = parameters.types(key) == {"string"}
@@ -85,14 +91,14 @@ class TaggedSyntax:
         value = json_rule(parameters.schema(key))
         if parameters.types(key) <= {"boolean", "null"} and not any(map(choices, options)):
             value = f"({value} | {any_of(['True', 'False'])})"  # As templates print them.
-        return f"{other} {literal(before)} {value} {terminal(GAP + escape(self.closing))}"
+        return f"{other} {literal(before)} {value} AFTER_OTHER"
 
 
 class _TaggedReader:
     def __init__(self, syntax: TaggedSyntax, parameters: Parameters, enforced: bool) -> None:
         self._syntax, self._parameters, self._enforced = syntax, parameters, enforced
-        heads = [syntax.head(f"(?P<{kind}>{_KEY})", kind == "text") for kind in ("text", "other")]
-        self._head = regex.compile(f"{one_of(heads)}(?:{escape(syntax.padding[0])})?")
+        head = syntax.head_pattern(f"(?P<text>{_KEY})", f"(?P<other>{_KEY})")
+        self._head = regex.compile(f"{head}(?:{escape(syntax.padding[0])})?")
         self._types: set[str] | None = None  # That the open value may have.
         self._begun = False
 

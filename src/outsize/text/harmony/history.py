@@ -1,5 +1,6 @@
 """Reshapes a conversation, so that a harmony template neither drops nor refuses any of it."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
@@ -26,6 +27,17 @@ def for_template(turns: Sequence[Turn], has_tools: bool, template: Renderer) -> 
     rest = [turn for turn in asked if turn["role"] not in INSTRUCTING] + [*turns[len(asked) :]]
     first = {"role": "system", "content": "\n\n".join(filter(None, instructions))}
     return [first] * bool(instructions) + [turn for _, turn in one_call_a_turn(rest)]
+
+
+def with_text_defaults(schema: Any) -> Any:
+    """The template fails on a default that is not text, for a parameter with several choices."""
+    if not isinstance(schema, Mapping):
+        return [*map(with_text_defaults, schema)] if isinstance(schema, list) else schema
+    own = {key: with_text_defaults(value) for key, value in schema.items()}
+    has_choices = isinstance(own.get("enum", own.get("oneOf")), list)
+    if has_choices and not isinstance(own.get("default", ""), str):
+        own["default"] = json.dumps(own["default"])
+    return own
 
 
 def with_known_effort(variables: Mapping[str, Any]) -> Mapping[str, Any]:
