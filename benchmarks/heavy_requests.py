@@ -1,4 +1,5 @@
-"""What one heavy request costs a server: its peak memory, and another stream's longest gap."""
+"""What one heavy request costs a server: its peak memory, the longest gap in another client's
+stream, and the longest that a new client waits for its first token."""
 
 import json
 import re
@@ -53,6 +54,7 @@ def _tools(count: int, parameters: object, strict: bool = False) -> Json:
 
 _ECHO = {"echo": True, "logprobs": 5, "max_tokens": 1}
 CASES: dict[str, Callable[[], tuple[str, Json]]] = {
+    "an ordinary request": lambda: (CHAT, _says("Hi") | ENDLESS | {"max_tokens": 50}),
     "echo, logprobs, n=128": lambda: (TEXT, {"prompt": _tokens(600), "n": 128} | _ECHO),
     "the same, streamed": lambda: (
         TEXT,
@@ -63,13 +65,13 @@ CASES: dict[str, Callable[[], tuple[str, Json]]] = {
         _says("Hi") | ENDLESS | {"n": 128, "max_tokens": 400, "logprobs": True, "top_logprobs": 20},
     ),
     "n=128, no max_tokens": lambda: (CHAT, _says("Hi") | ENDLESS | {"n": 128, "max_tokens": None}),
-    "255 prompts, scored": lambda: (
+    "250 prompts, scored": lambda: (
         TEXT,
-        {"prompt": [_tokens(500, n) for n in range(255)]} | _ECHO,
+        {"prompt": [_tokens(500, n) for n in range(250)]} | _ECHO,
     ),
-    "255 prompts, logit_bias": lambda: (
+    "250 prompts, logit_bias": lambda: (
         TEXT,
-        {"prompt": ["Hi"] * 255, "logit_bias": dict.fromkeys(range(49_000), 1)},
+        {"prompt": ["Hi"] * 250, "logit_bias": dict.fromkeys(range(49_000), 1)},
     ),
     "top_p, hot, n=128": lambda: (
         TEXT,
@@ -97,11 +99,14 @@ CASES: dict[str, Callable[[], tuple[str, Json]]] = {
     "/tokenize, CJK": lambda: ("/tokenize", {"prompt": "語" * (LARGE // 6)}),
     "count_tokens, dashes": lambda: (COUNT, _says("-" * 1_200_000)),
     "145,000 empty objects": lambda: (CHAT, _says("Hi") | {"metadata": [{}] * 145_000}),
-    "512 tools": lambda: (RESPONSES, _tools(512, _object(100)) | {"stream": True}),
-    "a deep tool": lambda: (RESPONSES, _tools(1, {"enum": _nested(55, 290_000)})),
-    "512 strict tools": lambda: (
+    "512 tools": lambda: (
         RESPONSES,
-        _tools(512, _object(4), strict=True) | {"max_output_tokens": 8},
+        _tools(512, _object(20)) | {"max_output_tokens": 8, "stream": True},
+    ),
+    "a deep tool": lambda: (RESPONSES, _tools(1, {"enum": _nested(55, 290_000)})),
+    "200 strict tools": lambda: (
+        RESPONSES,
+        _tools(200, _object(4), strict=True) | {"max_output_tokens": 8},
     ),
     "a 512 KiB schema": lambda: (TEXT, _shaped(1, json=_object(7500))),
     "a large schema, n=128": lambda: (TEXT, _shaped(128, json=_object(2000))),
@@ -116,6 +121,7 @@ class Outcome(NamedTuple):
     seconds: float
     peak: int
     gap: float
+    wait: float
 
 
 @contextmanager
@@ -144,11 +150,31 @@ def bystander(server: Server) -> Iterator[list[float]]:
         listener.join()
 
 
+@contextmanager
+def newcomers(server: Server) -> Iterator[list[float]]:
+    """How long a short request takes, once a second."""
+    waits: list[float] = []
+    done = threading.Event()
+
+    def ask() -> None:
+        while not done.wait(1):
+            started = time.monotonic()
+            server.http.post(TEXT, json={"prompt": "Hello", "max_tokens": 1})
+            waits.append(time.monotonic() - started)
+
+    (asker := threading.Thread(target=ask)).start()
+    try:
+        yield waits
+    finally:
+        done.set()
+        asker.join()
+
+
 def measure(server: Server, path: str, body: Json, patience: float) -> Outcome:
     content, status = json.dumps(body).encode(), None
     process = Path(f"/proc/{server.process.pid}")
     (process / "clear_refs").write_text("5")  # Starts the high-water mark afresh.
-    with bystander(server) as times, suppress(httpx.TimeoutException):
+    with bystander(server) as times, newcomers(server) as waits, suppress(httpx.TimeoutException):
         started = time.monotonic()
         with server.http.stream("POST", path, content=content, timeout=patience) as response:
             for _ in response.iter_raw():
@@ -158,7 +184,8 @@ def measure(server: Server, path: str, body: Json, patience: float) -> Outcome:
                 status = response.status_code
     seconds = time.monotonic() - started
     peak = int(re.findall(r"VmHWM:\s*(\d+)", (process / "status").read_text())[0]) * KIB
-    return Outcome(status, seconds, peak, max((b - a for a, b in pairwise(times)), default=0))
+    gap = max(later - earlier for earlier, later in pairwise(times))
+    return Outcome(status, seconds, peak, gap, max(waits, default=0))
 
 
 def main() -> None:
@@ -170,14 +197,13 @@ def main() -> None:
     arguments = parser.parse_args()
     setting.print_machine()
     options = "--ram", arguments.ram, "--cache-dir", arguments.work / "cache", "--no-prompt-cache"
-    rows, outcomes = [["Request", "Status", "Seconds", "Peak", "Longest gap"]], []
+    rows, outcomes = [["Request", "Status", "Seconds", "Peak", "Longest gap", "Longest wait"]], []
     with Server(arguments.model, *options) as server:
         for name in filter(re.compile(arguments.only).search, CASES):
             outcomes.append(measure(server, *CASES[name](), arguments.seconds))
-            status, seconds, peak, gap = outcomes[-1]
-            rows.append(
-                [name, str(status or "left"), f"{seconds:.1f}", format_size(peak), f"{gap:.2f} s"]
-            )
+            status, seconds, peak, *delays = outcomes[-1]
+            rows.append([name, str(status or "left"), f"{seconds:.1f}", format_size(peak)])
+            rows[-1] += [f"{delay:.2f} s" for delay in delays]
     print(table(rows))
     peak, gap = max(each.peak for each in outcomes), max(each.gap for each in outcomes)
     print(f"Within {arguments.ram}: {setting.verdict(peak < parse_size(arguments.ram, '--ram'))}")

@@ -32,7 +32,7 @@ from outsize.text.tokenizer import Tokenizer
 
 
 class Engine:
-    """Only `intake`, `template`, `tokenizer` and `choices` may be used from a second thread."""
+    """Only `intake`, `template`, `tokenizer` and `choices` may be used from other threads."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Checks and prepares requests. This never touches the engine's state, so any one thread may."""
+"""Checks and prepares requests. This never touches the engine's state, so any thread may."""
 
 import itertools
 import secrets

@@ -1,7 +1,7 @@
 """Chooses each step's tokens: one for every stream, and then as much prefill as time allows."""
 
 from bisect import insort
-from collections import defaultdict
+from collections import Counter, defaultdict
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -81,6 +81,8 @@ class Scheduler:
         while tokens < self.step_tokens and (choice := self._next_prompt(passed, not crowded)):
             most = min(self.cache_of(choice).longest_chunk(choice), self.step_tokens - tokens)
             most = min(most, far_room) if choice.far else most
+            if choice.unscored and self.pace.target:
+                most = min(most, choice.request.group.scored_in(seconds))
             count = self.pace.chunk(choice.computed, most, seconds, tokens)
             if tokens <= len(streams):  # Prefill never stops altogether.
                 count = max(count, min(most, 1))
@@ -168,13 +170,20 @@ class Scheduler:
         """Every other step is for the first in turn, so nothing starves behind short prompts."""
         prompts = [choice for choice in self._at_hand() if choice not in passed]
         ready = [choice for choice in prompts if choice.ready]
+        opened = Counter(choice.request.group for choice in prompts)
         while may_admit and len(prompts) < OPEN_PROMPTS and (self.pace.target or not ready):
-            if (choice := self._admit()) is None:
+            full = {group for group, count in opened.items() if count >= OPEN_PROMPTS // 2}
+            if (choice := self._admit(full if self.pace.target else set())) is None:
                 break
             prompts.append(choice)
+            opened[choice.request.group] += 1
             ready += [choice] * choice.ready
         if self.pace.target and self._steps % 2:
-            return min(ready, key=lambda c: (c.request.priority, c.left), default=None)
+            return min(
+                ready,
+                key=lambda c: (c.request.priority, opened[c.request.group] > 1, c.left),
+                default=None,
+            )
         return min(ready, key=_turn, default=None)
 
     def _find_room(self, choice: Choice) -> bool:
@@ -193,12 +202,14 @@ class Scheduler:
                 return False
         return self.cache_of(choice).has_room(choice)
 
-    def _admit(self) -> Choice | None:
-        """Passes over only those that wait for another choice's work."""
+    def _admit(self, full: set[RequestGroup]) -> Choice | None:
+        """Passes over only those that wait for another choice's work, or whose group has its share
+        of the open prompts."""
         following = None
         for place, choice in enumerate(self.waiting):
             if (
                 choice.request is following
+                or choice.request.group in full
                 or choice.awaits_scores
                 or any(cache.is_promised(choice) for cache in self._caches)
             ):

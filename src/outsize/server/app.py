@@ -27,6 +27,7 @@ from outsize.server.protocols.responses import ResponsesBody
 from outsize.server.request_log import RequestLog
 from outsize.server.transport import JsonResponse, Reply, ReplyResponse, error_response
 from outsize.server.worker import Worker
+from outsize.sizes import KIB
 
 PROTOCOLS: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
@@ -34,6 +35,7 @@ PROTOCOLS: dict[str, type[Body]] = {
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
 }
+SMALL_BODY_BYTES = 256 * KIB
 Route = Callable[[Request], Awaitable[Response]]
 
 
@@ -57,8 +59,10 @@ class Routes:
         self._desk, self._worker, self._metrics = desk, worker, metrics
         self.budget = desk.budget
         self._created = int(time.time())
-        # Parsing, templates and grammars stay off the event loop, and take memory one at a time.
-        self._clerk = ThreadPoolExecutor(1, thread_name_prefix="outsize-desk")
+        # Parsing, templates and grammars stay off the event loop. Large bodies take memory one at a
+        # time, and no one request, of any size, keeps a small one waiting.
+        self._for_large = ThreadPoolExecutor(1, thread_name_prefix="outsize-large-requests")
+        self._for_small = ThreadPoolExecutor(2, thread_name_prefix="outsize-requests")
 
     def generating(self, protocol: type[Body]) -> Route:
         def prepare(account: Account, given: Any) -> tuple[Job, Reply, bool]:
@@ -124,7 +128,13 @@ class Routes:
         return entry | {"parent": parent, "max_model_len": self._desk.context}
 
     async def _with_body(self, request: Request, work: Callable[[Any], Any]) -> Any:
-        return await asyncio.wrap_future(self._clerk.submit(lambda: work(take_json(request))))
+        is_small = len(request.scope["body"]) <= SMALL_BODY_BYTES
+        threads = self._for_small if is_small else self._for_large
+        return await asyncio.wrap_future(threads.submit(self._take, request, work))
+
+    def _take(self, request: Request, work: Callable[[Any], Any]) -> Any:
+        self.budget.trim()
+        return work(take_json(request))
 
 
 def build_app(

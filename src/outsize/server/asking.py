@@ -57,7 +57,7 @@ class Job:
 
 
 class Desk:
-    """Does the slow parts of taking a request. Only one thread may use it at a time."""
+    """Does the slow parts of taking a request. It keeps no state, so several threads may."""
 
     def __init__(
         self,

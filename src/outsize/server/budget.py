@@ -2,6 +2,7 @@
 
 import threading
 
+from outsize import _native
 from outsize.memory import usage
 from outsize.server.errors import ApiError
 from outsize.sizes import MIB, format_size
@@ -9,6 +10,7 @@ from outsize.sizes import MIB, format_size
 RESERVE_BYTES = 96 * MIB  # The least that is kept by default.
 # A character takes up to 4 bytes, and rendering a chat makes several copies of its text.
 _BYTES_TO_RENDER_A_LETTER = 24
+_TRIM_BYTES = 4 * MIB
 
 
 def default_reserve(ram: int | None) -> int:
@@ -23,7 +25,7 @@ class RequestBudget:
         self.capacity = reserve // 2
         self.largest = self.capacity * 3 // 4  # So that no request shuts the others out.
         self.longest_text = (reserve - self.capacity) // _BYTES_TO_RENDER_A_LETTER
-        self._used = 0
+        self._used = self._freed = 0
         self._lock = threading.Lock()
 
     def take(self, size: int) -> None:
@@ -32,6 +34,14 @@ class RequestBudget:
             if size > 0 and self._used + size > self.capacity:
                 raise ApiError(429, "Too many large requests are open. Try again soon.")
             self._used += size
+            self._freed -= min(size, 0)
+
+    def trim(self) -> None:
+        """Once much has been freed, hands it back to the system. Each thread has a heap of its own,
+        so otherwise they would all keep the most that they ever held."""
+        if self._freed >= _TRIM_BYTES:
+            self._freed = 0
+            _native.trim_heap()
 
 
 class Account:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from outsize.errors import ContextError, InputError
 from outsize.text.tokenizer_files import load_tokenizer
-from outsize.text.windows import WINDOW, Span, in_windows
+from outsize.text.windows import WINDOW, Offsets, Window, in_windows
 
 _KEPT_SPELLINGS = 8192
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -40,18 +40,20 @@ class Tokenizer:
         if self.limit is None or len(text) <= WINDOW:
             ids = self._encode(text, add_special_tokens)
         else:
-            ids = [token for token, _, _ in self._long_spans(text, add_special_tokens)]
+            ids = [token for part in self._windows(text, add_special_tokens) for token in part.ids]
         return ids[add_special_tokens and self._doubles_bos(ids) :]
 
     def encode_with_offsets(
         self, text: str, add_special_tokens: bool
     ) -> tuple[list[int], list[tuple[int, int]]]:
         """Also gives the letters that each token covers."""
-        ids, offsets = [], []
-        spans = self._spans if self.limit is None or len(text) <= WINDOW else self._long_spans
-        for token, start, end in spans(text, add_special_tokens):
-            ids.append(token)
-            offsets.append((start, end))
+        if self.limit is None or len(text) <= WINDOW:
+            ids, offsets = self._with_offsets(text, add_special_tokens)
+        else:
+            ids, offsets = [], []
+            for part in self._windows(text, add_special_tokens):
+                ids += part.ids
+                offsets += part.text_offsets()
         first = add_special_tokens and self._doubles_bos(ids)
         return ids[first:], offsets[first:]
 
@@ -116,31 +118,32 @@ class Tokenizer:
         bos = self.backend.bos_token_id
         return ids[:2] == [bos, bos] and self._encode("", True)[:1] == [bos]
 
-    def _long_spans(self, text: str, add_special_tokens: bool) -> Iterator[Span]:
+    def _windows(self, text: str, add_special_tokens: bool) -> Iterator[Window]:
         assert self.limit is not None
         _check_encodable(text)
         # What the tokenizer puts round any text covers none of it.
-        framed, count = self._spans("a", add_special_tokens), 0
-        own = [place for place, (_, _, end) in enumerate(framed) if end]
-        yield from framed[: own[0]]
-        for spans in in_windows(text, self._spans):
-            if (count := count + len(spans)) > 2 * self.limit:
-                estimate = count * len(text) // spans[-1][2]
+        (frame, offsets), count = self._with_offsets("a", add_special_tokens), 0
+        own = [place for place, (_, end) in enumerate(offsets) if end]
+        yield Window(0, frame[: own[0]], offsets[: own[0]])
+        for part in in_windows(text, self._with_offsets):
+            if (count := count + len(part.ids)) > 2 * self.limit:
+                estimate = count * len(text) // (part.start + part.offsets[-1][1])
                 raise ContextError(
                     f"The prompt has about {estimate} tokens, but the context holds "
                     f"{self.limit}. Shorten the prompt.",
                     *(estimate, self.limit),
                 )
-            yield from spans
-        yield from framed[own[-1] + 1 :]
+            yield part
+        yield Window(0, frame[own[-1] + 1 :], offsets[own[-1] + 1 :])
 
-    def _spans(self, text: str, add_special_tokens: bool = False) -> list[Span]:
+    def _with_offsets(
+        self, text: str, add_special_tokens: bool = False
+    ) -> tuple[list[int], Offsets]:
         _check_encodable(text)
         encoded = self.backend(
             text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
         )
-        pairs = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-        return [(token, start, end) for token, (start, end) in pairs]
+        return encoded["input_ids"], encoded["offset_mapping"]
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         _check_encodable(text)
