@@ -174,3 +174,15 @@ def test_a_request_with_many_choices_takes_turns_beside_another_stream(paced):
         assert requests.count(talker) == 1
         assert requests.count(crowd) <= 20 + 5  # Its streams, and then the prompts of more.
     assert crowd.result.outputs == alone.result.outputs
+
+
+def test_a_newcomer_passes_a_group_of_many_prompts(paced):
+    first = submit(paced, 3, 40, 1)
+    for token in range(4, 60):
+        paced.add(paced.intake.prepare_like(first, [token] * 40, None, reseed=True))
+    paced.step()
+    newcomer = submit(paced, 99, 60, 1)
+    for _ in range(4):
+        paced.step()
+    assert newcomer.result.finished
+    assert len(paced.scheduler.waiting) > 30

@@ -2,6 +2,7 @@
 
 import anthropic
 import jsonschema
+import openai
 import pytest
 from support.requests import HELLO, SCHEMA
 
@@ -85,3 +86,19 @@ def test_an_image_is_refused(ask):
     image = {"type": "image", "source": {"type": "url", "url": "cat.png"}}
     with pytest.raises(anthropic.BadRequestError, match="image is not supported"):
         ask([{"role": "user", "content": [image]}])
+
+
+def test_an_overflow_is_worded_as_gateways_expect(claude, client):
+    """LiteLLM looks for these words, and Claude Code reads the numbers."""
+    long = [{"role": "user", "content": "x" * 30_000}]
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long: 30022 tokens > 30000"):
+        claude.messages.create(model="tiny", messages=long, max_tokens=1)
+    for attempt in (
+        lambda: client.chat.completions.create(model="tiny", messages=long),
+        lambda: client.responses.create(model="tiny", input=long),
+        lambda: client.completions.create(model="tiny", prompt="x" * 70_000),
+    ):
+        with pytest.raises(openai.BadRequestError) as refusal:
+            attempt()
+        assert "This model's maximum context length is 30000 tokens" in str(refusal.value)
+        assert refusal.value.code == "context_length_exceeded"

@@ -48,7 +48,8 @@ def token_id(server, text):
 def test_chat_is_what_python_gives(chat, folder):
     shared = {"n": 2, "seed": 5, "temperature": 0.7, "top_p": 0.9, "stop": ["e"]}
     shared |= {"frequency_penalty": 0.5, "presence_penalty": 0.3}
-    extra = {"top_k": 40, "min_p": 0.01, "repetition_penalty": 1.1}
+    extra = {"top_k": 40, "min_p": 0.01, "repetition_penalty": 1.1, "min_tokens": 5}
+    extra |= {"allowed_token_ids": list(range(200)), "bad_words": ["x", "Ab"]}
     reply = chat(
         [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}],
         **shared,
@@ -233,6 +234,9 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
             {"messages": [{"role": "user", "content": "x" * 5_000_000}]},
             "maximum context length is 30000 tokens",
         ),
+        ({"messages": HELLO * 9000}, "at most 8192"),
+        ({"n": 128, "max_tokens": 20_000}, "over the limit of 36 MiB"),
+        ({"n": 128, "max_tokens": 999, "logprobs": True, "top_logprobs": 20}, "--request-memory"),
         ({"logit_bias": {"word": 1}}, "no token id"),
         ({"logit_bias": {"275": 1}}, "from 0 to 274"),
         ({"n": 129}, "n: .* 128"),

@@ -1,6 +1,8 @@
 """The part of `--ram` that is kept for requests. Each is charged before it is accepted."""
 
+import ctypes
 import threading
+from contextlib import suppress
 
 from outsize import _native
 from outsize.memory import usage
@@ -11,11 +13,21 @@ RESERVE_BYTES = 96 * MIB  # The least that is kept by default.
 # A character takes up to 4 bytes, and rendering a chat makes several copies of its text.
 _BYTES_TO_RENDER_A_LETTER = 24
 _TRIM_BYTES = 4 * MIB
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # glibc's numbers.
 
 
 def default_reserve(ram: int | None) -> int:
     available = usage.available_bytes()
     return max(RESERVE_BYTES, min(ram or available, available) // 64)
+
+
+def share_one_heap() -> None:
+    """Otherwise glibc gives each thread its own, and each keeps the most that it ever held."""
+    with suppress(AttributeError):  # Other C libraries have no such settings.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_ARENA_MAX, 1)
+        mallopt(_M_MMAP_THRESHOLD, _TRIM_BYTES)
+        mallopt(_M_TRIM_THRESHOLD, 2 * _TRIM_BYTES)
 
 
 class RequestBudget:
@@ -37,8 +49,7 @@ class RequestBudget:
             self._freed -= min(size, 0)
 
     def trim(self) -> None:
-        """Once much has been freed, hands it back to the system. Each thread has a heap of its own,
-        so otherwise they would all keep the most that they ever held."""
+        """Once much has been freed, hands it back to the system."""
         if self._freed >= _TRIM_BYTES:
             self._freed = 0
             _native.trim_heap()

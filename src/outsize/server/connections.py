@@ -11,6 +11,7 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from outsize.progress import log
+from outsize.sizes import KIB
 
 SPARE_FILES = 128  # Descriptors that are left for weights, adapters and the prompt cache.
 SPARE_CONNECTIONS = 1024  # Beyond one for each place in the queue.
@@ -52,6 +53,8 @@ class Acceptor:
         self._connections = cast(set[Connection], server.server_state.connections)
         self._warned = -float("inf")
         listener.setblocking(False)
+        # Otherwise the kernel would take megabytes, and hide for long that nobody reads them.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 16 * KIB)
 
     async def accept(self) -> None:
         """Until it is cancelled. New clients are refused from then on."""

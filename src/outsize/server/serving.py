@@ -21,7 +21,7 @@ from outsize.progress import log
 from outsize.runtime.options import Options
 from outsize.server.app import Routes, build_app
 from outsize.server.asking import Desk
-from outsize.server.budget import RESERVE_BYTES, RequestBudget, default_reserve
+from outsize.server.budget import RESERVE_BYTES, RequestBudget, default_reserve, share_one_heap
 from outsize.server.connections import Acceptor
 from outsize.server.metrics import Metrics
 from outsize.server.worker import Worker
@@ -64,6 +64,7 @@ class _Server(uvicorn.Server):
 
 
 def serve(model: str, options: Options, settings: Settings) -> None:
+    share_one_heap()
     options = replace(options, reserve=settings.request_memory or default_reserve(options.ram))
     # A port that is taken should not wait for the model.
     with _bind(settings) as listener, closing(Engine.open(model, options, grammars=True)) as engine:

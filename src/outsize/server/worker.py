@@ -135,15 +135,20 @@ class Worker:
 
     def _run(self) -> None:
         try:
-            while True:
-                while not (self._engine.busy and self._commands.empty()):
-                    if (command := self._commands.get()) is None:
-                        return
-                    command()
-                if mail := [self._address(update) for update in self._engine.step()]:
-                    self._loop.call_soon_threadsafe(_deliver, mail)
+            while self._take_turn():
+                pass
         except BaseException as error:
             self._loop.call_soon_threadsafe(self._die, error)
+
+    def _take_turn(self) -> bool:
+        """One command or one step, so that nothing of a finished request outlives it."""
+        if self._engine.busy and self._commands.empty():
+            if mail := [self._address(update) for update in self._engine.step()]:
+                self._loop.call_soon_threadsafe(_deliver, mail)
+            return True
+        if command := self._commands.get():
+            command()
+        return command is not None
 
     def _address(self, update: Update) -> tuple[Ticket, Piece | BaseException]:
         request, output, text, end = update

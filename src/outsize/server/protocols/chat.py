@@ -11,7 +11,7 @@ from outsize.server.protocols.agents import VERBOSITY, Verbosity, result_text
 from outsize.server.protocols.fields import (
     Effort,
     Fields,
-    Items,
+    Objects,
     TopCount,
     effort_budget,
     effort_variables,
@@ -46,7 +46,7 @@ class FunctionTool(Fields):
 
 class AllowedTools(Fields):
     mode: Literal["auto", "required"]
-    tools: Items[FunctionTool]
+    tools: Objects[FunctionTool]
 
 
 class ToolChoice(Fields):
@@ -58,8 +58,8 @@ class ToolChoice(Fields):
 class ChatFields(Fields):
     """All that the prompt depends on."""
 
-    messages: Items[Json]
-    tools: Items[FunctionTool] | None = None
+    messages: Objects[Json]
+    tools: Objects[FunctionTool] | None = None
     tool_choice: ToolMode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None

@@ -10,6 +10,7 @@ from outsize.engine.outputs import Logprob
 from outsize.engine.params import StructuredOutputsParams
 from outsize.engine.scores import unpacked
 from outsize.server.asking import Ask, Job
+from outsize.server.costs import MAX_MESSAGES
 from outsize.server.encoding import Json, LazyList, batches
 from outsize.server.errors import ApiError, unsupported
 from outsize.server.transport import Reply
@@ -20,6 +21,7 @@ MAX_TOP_LOGPROBS = 20
 _Item = TypeVar("_Item")
 # A report on every wrong item of a long list would take a hundred times the body's memory.
 Items = Annotated[list[_Item], Field(fail_fast=True)]
+Objects = Annotated[list[_Item], Field(fail_fast=True, max_length=MAX_MESSAGES)]
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _EFFORT_TOKENS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}

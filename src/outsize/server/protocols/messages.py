@@ -24,6 +24,7 @@ from outsize.server.protocols.fields import (
     Effort,
     Fields,
     Items,
+    Objects,
     SchemaFormat,
     effort_budget,
     effort_variables,
@@ -52,7 +53,7 @@ class TurnConfig(Fields):
 
 class Turn(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | Items[Json] = ""
+    content: str | Objects[Json] = ""
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: TurnConfig = TurnConfig()
 
@@ -69,7 +70,7 @@ class ClientTool(Fields):
     name: str
     description: str = ""
     input_schema: Json
-    input_examples: Items[Json] | None = None
+    input_examples: Objects[Json] | None = None
     strict: bool = False
     defer_loading: bool = False
 
@@ -100,17 +101,17 @@ class KeepThinking(Fields):
 
 
 class ContextManagement(Fields):
-    edits: Items[KeepThinking] | None = None
+    edits: Objects[KeepThinking] | None = None
 
 
 class MessagesBody(Body):
     harmless = ("cache_control", "diagnostics", "inference_geo", "metadata", "service_tier")
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {"speed": ("standard",)}
-    messages: Annotated[Items[Turn], Field(min_length=1)]
-    system: str | Items[Json] = ""
+    messages: Annotated[Objects[Turn], Field(min_length=1)]
+    system: str | Objects[Json] = ""
     max_tokens: int | None = None
     stop_sequences: Items[str] | None = None
-    tools: Items[Json] | None = None
+    tools: Objects[Json] | None = None
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thought | None = None
     output_config: OutputConfig = OutputConfig.model_validate({})

@@ -1,10 +1,13 @@
 """`/v1/responses`, without stored state: a client sends the whole conversation each time."""
 
 from functools import cached_property
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
 
 from outsize.server.asking import Ask, Job
 from outsize.server.conversation import Conversation, ToolMode
+from outsize.server.costs import MAX_MESSAGES
 from outsize.server.encoding import Json
 from outsize.server.errors import unsupported
 from outsize.server.protocols.agents import (
@@ -21,6 +24,7 @@ from outsize.server.protocols.fields import (
     Effort,
     Fields,
     Items,
+    Objects,
     SchemaFormat,
     effort_budget,
     effort_variables,
@@ -63,11 +67,11 @@ class ResponsesBody(Body):
         "top_logprobs": (0,),
         "truncation": ("disabled",),
     }
-    input: str | Items[Json]
+    input: str | Annotated[Items[Json], Field(max_length=4 * MAX_MESSAGES)]
     instructions: str | None = None
     include: Items[str] | None = None
     max_output_tokens: int | None = None
-    tools: Items[Json] | None = None
+    tools: Objects[Json] | None = None
     tool_choice: ToolMode | ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator
 from typing import ClassVar, Literal
 
 from outsize.errors import InputError
+from outsize.server.costs import MAX_MESSAGES
 from outsize.server.encoding import Json
 from outsize.server.errors import unsupported
 from outsize.server.protocols.agents import warn_left_out
 from outsize.server.protocols.fields import Fields, Items
-from outsize.text.tools import MAX_TOOLS, Tool
+from outsize.text.tools import Tool
 
 INPUT = "input"  # A custom tool's one argument.
 SEARCH = "tool_search"
@@ -147,8 +148,8 @@ class Toolbox:
 def _objects(declared: object) -> Iterable[Json]:
     if not isinstance(declared, list) or not all(isinstance(tool, dict) for tool in declared):
         raise InputError("tools must be a list of objects.")
-    if len(declared) > 16 * MAX_TOOLS:
-        raise InputError(f"There may be up to {16 * MAX_TOOLS:,} tools, deferred ones included.")
+    if len(declared) > MAX_MESSAGES:
+        raise InputError(f"There may be up to {MAX_MESSAGES:,} tools, deferred ones included.")
     return declared
 
 
