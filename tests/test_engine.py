@@ -164,11 +164,11 @@ def test_a_prompts_scores_are_whole_before_any_choice_replies(paced):
 
 
 def test_a_request_with_many_choices_takes_turns_beside_another_stream(paced):
-    alone = submit(paced, 4, 20, 6, n=100, seed=0)
+    alone = submit(paced, 4, 20, 20, n=50, seed=0)
     finish(paced)
     talker = submit(paced, 3, 2, 200)
     paced.step()
-    crowd = submit(paced, 4, 20, 6, n=100, seed=0)
+    crowd = submit(paced, 4, 20, 20, n=50, seed=0)
     while not crowd.result.finished:
         requests = [update.request for update in paced.step()]
         assert requests.count(talker) == 1

@@ -1,11 +1,7 @@
-import os
-
-import anthropic
-import openai
 import pytest
 from support import templates, tiny
 from support.adapters import save_adapter
-from support.openapi import Specification
+from support.clients import anthropic_client, openai_client
 
 from benchmarks.server import Server
 
@@ -35,20 +31,9 @@ def server(folder, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def client(server):
-    """Checks each reply against OpenAI's own description of the API,
-    if $OPENAI_OPENAPI names a copy."""
-    path = os.environ.get("OPENAI_OPENAPI")
-    hooks = {"response": [Specification(path).check] if path else []}
-    http = openai.DefaultHttpxClient(event_hooks=hooks, trust_env=False)
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="-", max_retries=0, http_client=http)
+    return openai_client(server)
 
 
 @pytest.fixture(scope="session")
 def claude(server):
-    return anthropic.Anthropic(
-        base_url=server.url,
-        api_key="-",
-        max_retries=0,
-        http_client=anthropic.DefaultHttpxClient(trust_env=False),
-        _strict_response_validation=True,
-    )
+    return anthropic_client(server, _strict_response_validation=True)

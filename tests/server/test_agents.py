@@ -8,11 +8,10 @@ from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 
-import anthropic
-import openai
 import pytest
 from support import agents, tiny
 from support.agents import PATCH, ClaudeCode, Codex
+from support.clients import anthropic_client, openai_client
 from support.requests import HELLO
 
 from benchmarks.server import Server
@@ -99,9 +98,7 @@ def actor(request, tmp_path_factory):
 
 
 def test_codex(actor):
-    http = openai.DefaultHttpxClient(trust_env=False)
-    url = f"{actor.server.url}/v1"
-    codex = Codex(openai.OpenAI(base_url=url, api_key="-", max_retries=0, http_client=http))
+    codex = Codex(openai_client(actor.server))
     assert actor.replay(codex) >= 0.9
     _, patch, _, find, search, bug = codex.calls
     assert patch == {"type": "custom_tool_call", "name": "apply_patch", "input": PATCH}
@@ -117,9 +114,7 @@ def test_codex(actor):
 
 
 def test_claude_code(actor):
-    http = anthropic.DefaultHttpxClient(trust_env=False)
-    options = {"api_key": "-", "max_retries": 0, "http_client": http}
-    claude = ClaudeCode(anthropic.Anthropic(base_url=actor.server.url, **options))
+    claude = ClaudeCode(anthropic_client(actor.server))
     assert actor.replay(claude) >= 0.9
     assert claude.calls == [step.call for step in claude.steps if step.call]
     prompt = actor.prompt

@@ -82,11 +82,11 @@ def test_every_served_name_works(served):
 def test_each_request_gets_one_line_in_the_log(served):
     body = {"messages": HELLO, "max_tokens": 3, "ignore_eos": True}
     usage = served.http.post("/v1/chat/completions?key=secret", json=body).json()["usage"]
-    served.http.post("/v1/completions", json={"prompt": "Hi", "a\nforged \x1b[2J": 1})
+    served.http.post("/v1/completions", json={"prompt": "Hi", "a\nforged \x1bc": 1})
     served.http.get("/a%0Aforged%20line")
     chat = rf"POST /v1/chat/completions 200 \S+s model='first' prompt={usage['prompt_tokens']} "
     assert logged(served, rf"^[\d :-]+ 127.0.0.1 {chat}cached=0 reply=3 finish='length'$")
-    assert logged(served, r"POST /v1/completions 400 \S+ error='a\\nforged \\x1b\[2J is not")
+    assert logged(served, r"POST /v1/completions 400 \S+ error='a\\nforged \\x1bc is not")
     assert logged(served, "GET /a%0Aforged%20line 404")
     assert not re.search("^forged|Hello|secret|/metrics", served.log, re.M)
 
