@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from support.driving import edit_json, flip_byte, outsize, signature
 
 from outsize import LLM, OutsizeError
 from outsize.checkpoint import packing
+from outsize.checkpoint.manifest import Manifest
 from outsize.checkpoint.writer import SlabWriter
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
@@ -93,6 +95,33 @@ def test_a_disk_that_fills_up(tiny_folder, clean, appended, tmp_path, monkeypatc
     appended.clear()
     assert weights_of(pack(tiny_folder, tmp_path / "out")) == weights_of(clean)
     assert 0 < len(appended) < 30
+
+
+@pytest.mark.parametrize(
+    "left", ["a torn log", "a log with a gap", "no log, as before there was one"]
+)
+def test_packing_keeps_what_its_records_vouch_for(tiny_folder, clean, appended, left):
+    manifest, log = Manifest.read(clean / "outsize.json"), clean / "outsize-partial.jsonl"
+    tensors = list(manifest.tensors.items())
+
+    def first(count):
+        return replace(manifest, tensors=dict(tensors[:count]), size=tensors[count][1].offset)
+
+    (clean / "outsize.json").unlink()
+    first(20 if left.startswith("no") else 10).write(clean / "outsize-partial.json")
+    if not left.startswith("no"):
+        first(20).log(log, 10)
+        first(25).log(log, 5 if "torn" in left else 4)
+        os.truncate(log, log.stat().st_size - 9 * ("torn" in left))
+    expected = weights_of(clean)
+    assert weights_of(pack(tiny_folder, clean)) == expected
+    assert (len(appended), list(clean.glob("*partial*"))) == (10, [])
+
+
+def test_a_log_of_version_4_is_read():
+    manifest = Manifest("model", "0123456789abcdef", "original")
+    manifest.replay(FIXTURES / "packing-log-v4.jsonl")
+    assert (list(manifest.tensors), manifest.size) == (["a.weight", "b.weight"], 8192)
 
 
 def test_two_processes_at_once(tiny_folder, clean):

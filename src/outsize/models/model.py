@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from outsize.collecting import without_collecting
 from outsize.memory.kv import KVCache
 from outsize.memory.pin_order import PinOrder
 from outsize.memory.stack import Stack
@@ -122,6 +123,9 @@ class Model:
     stacks: Mapping[str, Stack]
     mixtures: Sequence[Mixture]
     alternatives: Mapping[str, Stack]  # Tensors that a checkpoint may hold in place of others.
+    _divisions: dict[frozenset[str], tuple["Model", "Model"]] = field(
+        default_factory=dict, init=False
+    )
 
     @property
     def buffers(self) -> list[Weight]:
@@ -131,7 +135,8 @@ class Model:
     @cached_property
     def kinds(self) -> list[tuple[Weight, int]]:
         """A weight of each role, format and size, and how many the model has like it."""
-        keys = [(w.role, w.format.name, w.shape, w.sizes) for w in self.weights]
+        with without_collecting():
+            keys = [(w.role, w.format.name, w.shape, w.sizes) for w in self.weights]
         examples = dict(zip(keys, self.weights, strict=True))
         return [(examples[key], count) for key, count in Counter(keys).items()]
 
@@ -147,6 +152,17 @@ class Model:
             block(ops, hidden, ONE_TOKEN)
         head.log_softmax(self.head(head, head.take(*hidden.shape)))
         return sizing
+
+    def divide(self, names: frozenset[str]) -> tuple["Model", "Model"]:
+        """For planning: the same without the weights of those names, and with only them."""
+        if names not in self._divisions:
+            first, second = (
+                replace(self, weights=[w for w in self.weights if (w.name in names) == named])
+                for named in (False, True)
+            )
+            vars(first)["sizing"] = vars(second)["sizing"] = self.sizing
+            self._divisions[names] = first, second
+        return self._divisions[names]
 
     def total(self, measure: Callable[[Weight], int]) -> int:
         """The sum over all weights of what depends only on their kind."""

@@ -17,8 +17,10 @@ from outsize.planning.planner import RING_SLOTS, STEP_TOKENS
 def left_to_cpu(model: Model, room: int) -> frozenset[str]:
     """What does not fit in `room`. The GPU goes first to what every token uses."""
 
+    dense = [weight for weight in model.weights if weight.role is not Role.EXPERT]
+
     def of(*roles: Role) -> list[Weight]:
-        return [weight for weight in model.weights if weight.role in roles]
+        return [weight for weight in dense if weight.role in roles]
 
     layers = [[x.weight for x in (*m.gates, *m.ups, *m.downs)] for m in model.mixtures]
     singles = [[weight] for weight in (*of(Role.HEAD), *of(Role.PROJECTION))]
@@ -26,7 +28,10 @@ def left_to_cpu(model: Model, room: int) -> frozenset[str]:
     left: list[Weight] = []
     for unit in *singles, *layers, of(Role.EMBEDDING):
         size = sum(weight.size for weight in unit)
-        room, left = (room - size, left) if size <= room else (room, left + unit)
+        if size <= room:
+            room -= size
+        else:
+            left += unit
     return frozenset(weight.name for weight in left)
 
 

@@ -17,8 +17,9 @@ from outsize.sizes import MIB, ceil_div, format_size, round_up
 RESERVE_BYTES = 56 * MIB
 THREAD_BYTES = MIB // 2
 ADAPTER_THREAD_BYTES = 2 * MIB
-# What Python comes to hold for each slab of an expert that is used, and for each packed tensor.
-SLAB_HANDLE_BYTES, RECORD_BYTES = 256, 1024
+# What Python comes to hold for each slab of an expert that is used, and for each tensor that is
+# packed. Packing itself holds a little more for a while, when the Store is still empty.
+SLAB_HANDLE_BYTES, RECORD_BYTES = 256, 1536
 RESERVED_HANDLE_BYTES = 4 * MIB  # The part of RESERVE_BYTES that is for those.
 # The interpreter's share varies a little between runs, and a suggested budget has to work.
 SUGGESTION_SLACK = 12 * MIB

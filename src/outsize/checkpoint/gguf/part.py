@@ -52,10 +52,14 @@ class GgufPart:
         """The bytes of each row."""
         if self._transposed:
             return self._read_transposed(first, count)
-        rows, places = np.unique(self._order[first : first + count], return_inverse=True)
-        runs = np.split(rows, np.flatnonzero(np.diff(rows) > count) + 1)
-        parts = [read_rows(self.tensor, self._first + run, self.row_bytes) for run in runs]
-        data: np.ndarray = np.concatenate(parts)[places]
+        wanted = self._first + self._order[first : first + count]
+        if (np.diff(wanted) == 1).all():
+            data = read_rows(self.tensor, wanted, self.row_bytes)
+        else:
+            rows, places = np.unique(wanted, return_inverse=True)
+            runs = np.split(rows, np.flatnonzero(np.diff(rows) > count) + 1)
+            data = np.concatenate([read_rows(self.tensor, run, self.row_bytes) for run in runs])
+            data = data[places]
         if self.weight.name.endswith(".A_log"):
             with np.errstate(all="ignore"):
                 rates = np.log(-widen(data, self.format).astype(np.float64))

@@ -1,0 +1,209 @@
+"""Python's work and memory, for models with very many tensors. Work is counted in calls."""
+
+import gc
+import json
+import re
+import subprocess
+import sys
+import tracemalloc
+from contextlib import closing
+
+import numpy as np
+import pytest
+from support import tiny, tuning
+from support.driving import COMMAND, greedy, outsize, signature, smallest_budget
+from transformers import AutoConfig
+
+from outsize import LLM, train
+from outsize.checkpoint import packing
+from outsize.engine.engine import Engine
+from outsize.memory import drive, experts, ring, usage
+from outsize.planning import planner, training
+from outsize.runtime.loader import Loader
+from outsize.runtime.options import Options
+from outsize.sizes import KIB, MIB
+from outsize.training.parameters import Parameters
+from outsize.training.trainer import Trainer
+
+MACHINE = """cores = 4
+ram = "16GiB"
+disk = "99TB"
+memory_gb_s = 80
+fp32_gflops = 1500
+int8_gops = 6000
+drive_read_gb_s = 5
+drive_write_gb_s = 3
+"""
+ROWS = [{"text": text} for text in ("Why", "so", "few?", "Hm")]
+
+
+def calls_in(work):
+    """Of Python functions, on this thread."""
+    count = 0
+
+    def note(frame, event, argument):
+        nonlocal count
+        count += event == "call"
+
+    sys.setprofile(note)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    made = {}
+
+    def make(layers, count):
+        if (layers, count) not in made:
+            model = tiny.random_model(
+                "qwen3_moe", num_hidden_layers=layers, num_experts=count, moe_intermediate_size=16,
+                hidden_size=32,
+            )  # fmt: skip
+            made[layers, count] = tiny.save(model, tmp_path_factory.mktemp("mixture"))
+        return made[layers, count]
+
+    return make
+
+
+def test_packing_is_linear_in_the_layers(mixture, monkeypatch):
+    monkeypatch.setattr(packing, "SYNC_BYTES", 64 * KIB)
+    loaders = [Loader(str(mixture(layers, 16)), Options.parse()) for layers in (2, 8)]
+    few, many = (calls_in(loader.pack) for loader in loaders)
+    assert many < 4 * few
+
+
+@pytest.mark.parametrize(
+    ("flags", "most"),
+    [([], 25), (["--weights=q4"], 30), (["--train", "--lora-rank=8", "--max-length=64"], 150)],
+    ids=["serving", "q4", "training"],
+)
+def test_a_plan_spends_little_on_each_expert(flags, most, call, tmp_path):
+    def calls(count):
+        shape = {"num_hidden_layers": 2, "num_experts": count, "dtype": "bfloat16"}
+        AutoConfig.for_model("qwen3_moe", **shape).save_pretrained(folder := tmp_path / str(count))
+        done, given = [], ["plan", folder, "--hardware", tmp_path / "machine.toml", "--json"]
+        spent = calls_in(lambda: done.append(call(*given, *flags)))
+        assert len(json.loads(done[0].out)["budgets"]) > 2
+        return spent
+
+    (tmp_path / "machine.toml").write_text(MACHINE)
+    call("plan", "--help")
+    assert (calls(512) - calls(256)) / (2 * 256 * 3) < most
+
+
+def test_opening_again_spends_little_on_each_tensor(mixture):
+    def calls(count):
+        LLM(mixture(2, count)).close()
+        return calls_in(lambda: Loader(str(mixture(2, count)), Options.parse()).plan())
+
+    assert (calls(256) - calls(16)) / (2 * 240 * 3) < 15
+
+
+@pytest.mark.usefixtures("miniature")
+def test_the_smallest_budget_counts_what_python_comes_to_hold(mixture, monkeypatch):
+    folder = mixture(2, 256)
+    signature(mixture(2, 16))  # Imports and the like.
+    monkeypatch.setattr(planner, "RESERVE_BYTES", 256 * KIB)
+    monkeypatch.setattr(planner, "RESERVED_HANDLE_BYTES", 0, raising=False)
+    monkeypatch.setattr(usage, "process_bytes", lambda: tracemalloc.get_traced_memory()[0])
+
+    def run(ram):
+        gc.collect()
+        tracemalloc.start()
+        try:
+            with closing(Engine.open(str(folder), Options.parse(ram=ram))) as engine:
+                engine.submit(list(range(200)), greedy(2))
+                while engine.busy:
+                    engine.step()
+                return usage.process_bytes() + engine.runner.store.capacity
+        finally:
+            tracemalloc.stop()
+
+    ram = smallest_budget(run) + 32 * KIB
+    assert run(ram) <= ram
+
+
+@pytest.mark.thorough
+def test_the_smallest_budget_holds_for_a_process_with_46_000_tensors(mixture):
+    given = "run", mixture(60, 256), "Why is the sky blue? " * 9, "--max-tokens=8"
+    for _ in "not packed", "packed":
+        refusal = outsize(*given, "--ram=1MiB", text=True).stderr
+        ram = int(re.search(r"--ram (\d+)MiB", refusal)[1])
+        # A child of this large process would inherit its peak, so a small one stands between.
+        launcher = "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True); "
+        launcher += "print('', resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+        command = [sys.executable, "-c", launcher, *COMMAND, *given, f"--ram={ram}MiB"]
+        assert int(subprocess.check_output(command).split()[-1]) * KIB <= ram * MIB
+
+
+@pytest.mark.usefixtures("miniature")
+@pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
+def test_an_expert_is_read_in_one_request(family, save, monkeypatch):
+    folder, sizes, span = save(tiny.random_model(family)), [], drive.Span
+    monkeypatch.setattr(drive, "Span", lambda *given: sizes.append(given[2]) or span(*given))
+    with closing(Engine.open(str(folder), Options.parse())) as engine:
+        cache = engine.runner.store.experts
+        assert sizes.count(cache.bytes_read // cache.loads) == cache.loads == len(cache.scores)
+
+
+def test_eviction_finds_the_lowest_score_among_many():
+    rng = np.random.default_rng(0)
+    scores, barred = np.zeros(1000, np.float32), np.ones(1000, bool)
+    victims = experts._Victims(scores)
+    assert victims.lowest() is None
+    for _ in range(200):
+        first = int(rng.integers(900))
+        scores[first : first + 100] = rng.integers(9, size=100)
+        victims.rescored(first, first + 100)
+        for number in rng.integers(1000, size=9).tolist():
+            barred[number] = rng.random() < 0.3
+            victims.bar(number, barred[number])
+        assert victims.lowest() == np.where(barred, np.inf, scores).argmin()
+
+
+@pytest.mark.usefixtures("miniature", "fixed_rates")
+@pytest.mark.parametrize("lora_rank", [4, None])
+def test_a_streamed_step_follows_the_experts_that_it_uses(
+    lora_rank, mixture, monkeypatch, tmp_path
+):
+    """The first step, since in full training the next one gives every expert its update."""
+    step, spent = Trainer.step, []
+
+    def counted(*given):
+        spent.append(calls_in(lambda: step(*given)))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Trainer, "step", counted)
+    monkeypatch.setattr(Trainer, "settle", lambda trainer: None)
+    for count in 16, 256:
+        given = mixture(2, count), ROWS, tmp_path / str(count)
+        options = {"batch_size": 1, "lora_rank": lora_rank, "save_steps": 0}
+        with pytest.raises(KeyboardInterrupt):
+            train(*given, **options, ram=tuning.smallest_budget(*given, **options))
+    assert spent[1] < 1.5 * spent[0]
+
+
+@pytest.mark.usefixtures("miniature", "fixed_rates")
+@pytest.mark.parametrize("lora_rank", [4, None])
+def test_passing_over_experts_changes_no_bit_and_wastes_no_read(
+    lora_rank, mixture, monkeypatch, plans, tmp_path
+):
+    folder, options = mixture(2, 16), {"batch_size": 2, "max_steps": 3, "lora_rank": lora_rank}
+    resident = tuning.signature(train(folder, ROWS, tmp_path / "resident", **options))
+    monkeypatch.setattr(training.Search, "_sizes", lambda search, choices: [16])
+    options["ram"] = tuning.smallest_budget(folder, ROWS, tmp_path / "none", **options)
+    take, late = ring.Ring.take, []
+
+    def noting(self, item):
+        late.append(item != next(iter(self._coming), None) and bool(self._coming))
+        return take(self, item)
+
+    monkeypatch.setattr(ring.Ring, "take", noting)
+    assert tuning.signature(train(folder, ROWS, tmp_path / "used", **options)) == resident
+    assert (plans[-1].passes, bool(late), any(late)) == (2, True, False)
+    monkeypatch.setattr(Parameters, "adds_in_ram", False)  # As on a GPU, which visits them all.
+    assert tuning.signature(train(folder, ROWS, tmp_path / "all", **options)) == resident
