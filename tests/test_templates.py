@@ -105,12 +105,13 @@ def rendered(backend, turns, **options):
     return ""
 
 
-def written_replies(name, backend):
+def written_replies(name, backend, messages):
     """Each message that the template can render, its options, and the text that a model writes for
     it, through the end of the turn."""
     ends = next(ends for start, ends in ENDS.items() if re.match(start, name))
-    shapes = [(ANSWER, []), ("", CALLS[:1]), ("", CALLS), (ANSWER, CALLS)]
-    for reasoning, (content, calls) in itertools.product(["", REASONING], shapes):
+    for reasoning, content, calls in messages:
+        if name == "gptoss" and content and calls:
+            continue  # Its template writes text before a call as reasoning.
         variables = dict.fromkeys(["enable_thinking", "thinking"], bool(reasoning))
         options = variables | {"tools": OFFERED if calls else None}
         prompt = rendered(backend, [ASKED], add_generation_prompt=True, **options)
@@ -127,11 +128,23 @@ def written_replies(name, backend):
             yield (reasoning, content, calls), variables, reply.partition(end)[0], end
 
 
+MESSAGES = [("", ANSWER, []), (REASONING, ANSWER, []), ("", "", CALLS[:1]), ("", "", CALLS)]
+ALL_MESSAGES = [
+    (reasoning, content, calls)
+    for reasoning in ("", REASONING)
+    for content, calls in itertools.product(["", ANSWER], [[], CALLS[:1], CALLS])
+    if content or calls
+]
+
+
+@pytest.mark.parametrize(
+    "messages", [MESSAGES, pytest.param(ALL_MESSAGES, marks=pytest.mark.thorough)], ids=["", "all"]
+)
 @pytest.mark.parametrize("name", SOURCES)
-def test_a_reply_parses_back_and_is_just_what_is_trained(name, tokenizer):
+def test_a_reply_parses_back_and_is_just_what_is_trained(name, tokenizer, messages):
     marker = Marker(tokenizer, 20_000)
     template, vocabulary, count = marker.template, parsing.vocabulary_of(tokenizer), 0
-    for message, variables, reply, end in written_replies(name, tokenizer.backend):
+    for message, variables, reply, end in written_replies(name, tokenizer.backend, messages):
         tools, count = OFFERED if message[2] else None, count + 1
         row = {"messages": [ASKED, assistant(*message)], "tools": tools}
         conversation = read_row(row, {}, True)[1]._replace(variables=variables)

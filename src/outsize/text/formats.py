@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cached_property
 from typing import Any
 
@@ -126,9 +126,7 @@ class ReplyFormat:
     @property
     def literals(self) -> list[str]:
         """All that a reply may hold besides what it says."""
-        own = [
-            text for name, text in vars(self.markers).items() if self.reasons or "reas" not in name
-        ]
+        own = astuple(self.markers)
         return [*own, *(self._readable.literals if self._readable else ())]
 
     @cached_property
