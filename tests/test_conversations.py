@@ -184,6 +184,11 @@ def test_a_stop_string_binds_the_answer_only(model):
     assert (message["reasoning"], message["content"]) == ("A.\n\nB", "C")
 
 
+@with_template("gemma3")
+def test_a_stop_string_waits_for_min_tokens(model):
+    assert model.chat("a.b.c", stop=["."], min_tokens=2)["content"] == "a.b"
+
+
 @with_template("qwen3_5_think")
 def test_a_lone_surrogate_in_a_grammar_is_refused(model):
     for structure in {"regex": "a\ud800"}, {"choice": ["\udc00"]}, {"json": {"const": "\ud800"}}:
