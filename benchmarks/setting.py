@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TypeVar
 
 import psutil
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
-from outsize.checkpoint.source import SIDE_FILES
+from outsize.checkpoint.hub import HubSource
 from outsize.planning.profile import processor_name
 from outsize.processor import Processor
 from outsize.sizes import format_size
@@ -34,7 +34,10 @@ def parser(description: str | None, with_model: bool = True) -> argparse.Argumen
 
 
 def checkpoint(model: str) -> Path:
-    return Path(snapshot_download(model, allow_patterns=[*SIDE_FILES, "model*.safetensors*"]))
+    source = HubSource(model)
+    for shard in source.shards():
+        hf_hub_download(model, shard, revision=source.fingerprint())
+    return source.folder
 
 
 def print_machine() -> None:

@@ -38,8 +38,9 @@ def shards(hub):
     return [name for name in hub.downloads if name.endswith(".safetensors")]
 
 
-def test_a_model_is_fetched_once_and_then_runs_offline(hub, monkeypatch):
-    expected = signature(hub.folder)
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_model_is_fetched_once_and_then_runs_offline(mirror, hub, monkeypatch):
+    expected, hub.lists_trees = signature(hub.folder), not mirror
     assert signature(REPO) == signature(REPO) == expected
     assert sorted(shards(hub)) == sorted(path.name for path in hub.folder.glob("*.safetensors"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

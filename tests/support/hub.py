@@ -16,6 +16,7 @@ class Hub(ThreadingHTTPServer):
         self.folder = folder
         self.commit = "a" * 40
         self.downloads, self.gated = [], False
+        self.lists_trees = True
         self.revisions = {}  # Other commits, and their folders.
         self.before_download = lambda name: None
         # Of the weights alone.
@@ -41,7 +42,7 @@ class _Handler(BaseHTTPRequestHandler):
                 {"type": "file", "path": name, "size": len(data), "oid": _digest(data)}
                 for name, data in files.items()
             ]
-            self._reply(200, json.dumps(entries).encode())
+            self._reply(200 if hub.lists_trees else 404, json.dumps(entries).encode())
         elif path.startswith(f"/api/models/{REPO}"):
             siblings = [{"rfilename": name} for name in files]
             info = {"id": REPO, "sha": commit, "siblings": siblings}

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import (
     are_progress_bars_disabled,
     disable_progress_bars,
@@ -34,12 +35,8 @@ class HubSource(Source):
     def __init__(self, name: str) -> None:
         self._repository, _, revision = name.partition("@")
         with _explained(name), _without_bars():
-            folder = huggingface_hub.snapshot_download(
-                self._repository,
-                revision=revision or None,
-                allow_patterns=[*SIDE_FILES, *DECLARING_FILES, SHARD_INDEX],
-            )
-        super().__init__(name, Path(folder))
+            folder = _fetch_side_files(self._repository, revision or None)
+        super().__init__(name, folder)
         self._commit = self.folder.name
         self._stored = self.folder.parents[1]  # Its part of the Hugging Face cache.
 
@@ -105,6 +102,29 @@ def find_source(model: str, cache: Path) -> Source:
     if path.suffix.lower() == ".gguf":
         raise ModelError(f"There is no file {model}. Download it first, with `hf download`.")
     return HubSource(model)
+
+
+def _fetch_side_files(repository: str, revision: str | None) -> Path:
+    """Gives their folder. `snapshot_download` would list a commit's tree, which mirrors of the Hub
+    may not serve, so it is left to find what is cached when the Hub cannot be reached."""
+    patterns = [*SIDE_FILES, *DECLARING_FILES, SHARD_INDEX]
+    try:
+        info = huggingface_hub.model_info(repository, revision=revision)
+    except Exception:  # Whatever the cause is, that call meets it too, and names it.
+        found = huggingface_hub.snapshot_download(
+            repository, revision=revision, allow_patterns=patterns
+        )
+        return Path(found)
+    names = [each.rfilename for each in info.siblings or ()]
+    names = list(filter_repo_objects(names, allow_patterns=patterns))
+    if not names:
+        raise ModelError(f"{repository} has no config.json. For GGUF, use `hf download` first.")
+    # The first is asked for by the revision's name, which records its commit for use offline.
+    first = huggingface_hub.hf_hub_download(repository, names[0], revision=revision)
+    folder = Path(first.removesuffix(names[0]))
+    for name in names[1:]:
+        huggingface_hub.hf_hub_download(repository, name, revision=folder.name)
+    return folder
 
 
 @contextmanager
