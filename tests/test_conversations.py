@@ -271,6 +271,12 @@ def test_reasoning_that_a_template_strips_is_trained(name, tmp_path):
     assert labels.count(opening) == (0 if name in ("deepseek_r1_distill", "olmo3_think") else 2)
 
 
+def test_reasoning_that_cannot_be_trained_is_not_dropped_in_silence(tmp_path, caplog):
+    turns = [*HI, said("assistant", "Two", reasoning_content="Why")] * 2
+    assert "Why" not in "".join(marked("qwen2_5", turns, tmp_path))
+    assert caplog.text.count("reasoning is not trained") == 1
+
+
 def test_spelled_tokens_gain_no_space_from_a_tokenizer_that_adds_one(tmp_path):
     own = tiny.tokenizer()
     own.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outsize.errors import InputError
+from outsize.progress import log
 from outsize.text import escaping
 from outsize.text.chat import ChatTemplate
 from outsize.text.harmony.history import one_call_a_turn
@@ -40,6 +41,7 @@ class Marker:
         self._tokenizer = tokenizer
         self.max_length = max_length
         self._max_letters = _LETTERS_PER_TOKEN * max_length
+        self._warned = False
 
     def mark(self, row: Conversation | Text) -> Marked:
         if isinstance(row, Text):
@@ -129,6 +131,12 @@ class Marker:
 
     def _reasoning(self, turn: Mapping[str, Any]) -> str:
         if not self.template.format.reasons:
+            if reasoning_of(turn).strip() and not self._warned:
+                self._warned = True
+                log.warning(
+                    "This model's chat template has no place for reasoning, so the rows' reasoning "
+                    "is not trained. To train it, put it in the content."
+                )
             return ""
         (plain,) = self.template.turns([turn])
         parts = self.template.split_reasoning(plain["content"])
