@@ -108,14 +108,24 @@ class _Parser:
         return count
 
     def _text(self) -> str:
-        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+        return self._texts(1)[0]
+
+    def _texts(self, count: int) -> list[str]:
+        """Without `_take`, which would double the time of a vocabulary."""
+        read, texts = self._file.read, []
+        for _ in range(count):
+            self._left -= 8 + (size := int.from_bytes(read(8), "little"))
+            if self._left < 0:
+                raise ValueError("too long")
+            texts.append(read(size).decode("utf-8", "replace"))
+        return texts
 
     def _value(self, kind: int) -> Any:
         if kind != _ARRAY:
             return self._text() if kind == _STRING else self._number(_SCALARS[kind])
         kind, count = self._number("I"), self._count()
         if kind == _STRING:
-            return [self._text() for _ in range(count)]
+            return self._texts(count)
         code = f"<{count}{_SCALARS[kind]}"
         return list(struct.unpack(code, self._take(struct.calcsize(code))))
 
