@@ -80,7 +80,7 @@ CASES: dict[str, Callable[[], tuple[str, Json]]] = {
     "256 long stops, n=128": lambda: (
         TEXT,
         {"prompt": "-" * 999, "n": 128, "temperature": 0}
-        | {"stop": ["-" * (4095 - n) + "x" for n in range(256)]}
+        | {"stop": ["-" * 4096, *(f"--{n:x<4094}" for n in range(255))]}
         | ENDLESS,
     ),
     "1,024 bad words": lambda: (

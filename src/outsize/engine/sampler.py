@@ -68,7 +68,11 @@ def next_token(cpu: _native.Cpu, choice: Choice, row: Distribution) -> int:
 
 
 def scores(tokenizer: Tokenizer, logprobs: Tensor, token: int, count: int) -> TokenScores:
-    return TokenScores(tokenizer, logprobs, token, count)
+    """Of `token`, and then of the `count` likeliest tokens."""
+    address, size, values = logprobs.data_ptr(), len(logprobs), logprobs.numpy()
+    ranks = {token: _native.rank(address, size, token)}
+    ranks |= {top: rank for rank, top in enumerate(_native.largest(address, size, count), 1)}
+    return TokenScores(tokenizer, [(each, rank, values[each]) for each, rank in ranks.items()])
 
 
 def _allowed(choice: Choice) -> np.ndarray | None:

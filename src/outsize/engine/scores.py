@@ -1,11 +1,8 @@
 """A token's log-probabilities, packed. As objects they would take twenty times the memory."""
 
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from torch import Tensor
-
-from outsize import _native
 from outsize.engine.outputs import Logprob
 from outsize.text.tokenizer import Tokenizer
 
@@ -18,16 +15,11 @@ def scores_bytes(count: int) -> int:
 
 
 class TokenScores(Mapping[int, Logprob]):
-    """Of `token`, and then of the `count` likeliest tokens."""
-
     __slots__ = ("_packed", "_tokenizer")
 
-    def __init__(self, tokenizer: Tokenizer, logprobs: Tensor, token: int, count: int) -> None:
-        address, size, values = logprobs.data_ptr(), len(logprobs), logprobs.numpy()
-        ranks = {token: _native.rank(address, size, token)}
-        ranks |= {top: rank for rank, top in enumerate(_native.largest(address, size, count), 1)}
-        entries = (_ENTRY.pack(each, rank, values[each]) for each, rank in ranks.items())
-        self._packed, self._tokenizer = b"".join(entries), tokenizer
+    def __init__(self, tokenizer: Tokenizer, entries: Iterable[tuple[int, int, float]]) -> None:
+        self._packed = b"".join(_ENTRY.pack(*entry) for entry in entries)
+        self._tokenizer = tokenizer
 
     def unpacked(self) -> dict[int, Logprob]:
         return {entry[0]: self._score(*entry) for entry in _ENTRY.iter_unpack(self._packed)}

@@ -21,7 +21,7 @@ class TokenFilter:
         self._allowed[list(params.allowed_token_ids or ())] = True
         self._completions: dict[bytes, list[int]] = {}  # Of each start of a bad word.
         for word in {lead + word.lstrip() for word in params.bad_words or () for lead in ("", " ")}:
-            data = word.encode(errors="replace")
+            data = word.encode(errors="surrogatepass")
             for cut in range(len(data)):
                 if tokens := [t for t in tokenizer.tokens_spelling(data[cut:]) if t < size]:
                     self._completions.setdefault(data[:cut], []).extend(tokens)

@@ -1,7 +1,7 @@
 """The one request type that every protocol is turned into, and its way to the engine."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -104,25 +104,36 @@ class Desk:
         params = SamplingParams(**{"max_tokens": None, **engine.defaults.sampling, **given})
         options: dict[str, Any] = {"adapter": self.adapter_for(ask.model), "priority": ask.priority}
         options["on_grammar"] = partial(costs.charge_grammar, account)
+        requests: Iterable[Request]
         if isinstance(ask.subject, Conversation):
             costs.check_conversation(ask.subject, self.budget.longest_text, self.context)
             request, job.splitter = ask.subject.prepare(engine, params, **options)
+            requests = [request]
+        else:
+            requests = self._group(ask.subject, params, ask.add_special_tokens, options)
+        for request in requests:
             costs.charge_prompt(account, request)
-            job.requests.append(request)
-        for prompt in () if isinstance(ask.subject, Conversation) else ask.subject:
-            text = None
-            if isinstance(prompt, str):
-                text, prompt = prompt, engine.tokenizer.encode(prompt, ask.add_special_tokens)
-            if job.requests:
-                reseed = params.seed is None
-                request = engine.intake.prepare_like(job.requests[0], prompt, text, reseed)
-            else:
-                request = engine.intake.prepare(prompt, params, text, **options)
-            costs.charge_prompt(account, request)
-            if ask.echo and not text:
+            if ask.echo and not request.result.prompt:
                 request.result.prompt = self.decode(request.result.prompt_token_ids)
                 account.charge(sys.getsizeof(request.result.prompt), "echoed prompts")
             job.requests.append(request)
         costs.charge_replies(account, job.requests)
         job.choices = [choice for request in job.requests for choice in engine.choices(request)]
         return job
+
+    def _group(
+        self,
+        prompts: Sequence[str | Sequence[int]],
+        params: SamplingParams,
+        add_special_tokens: bool,
+        options: Mapping[str, Any],
+    ) -> Iterator[Request]:
+        intake, first = self.engine.intake, None
+        for prompt in prompts:
+            text = None
+            if isinstance(prompt, str):
+                text, prompt = prompt, self.engine.tokenizer.encode(prompt, add_special_tokens)
+            if first is None:
+                yield (first := intake.prepare(prompt, params, text, **options))
+            else:
+                yield intake.prepare_like(first, prompt, text, reseed=params.seed is None)

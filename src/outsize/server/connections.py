@@ -51,6 +51,7 @@ class Acceptor:
     def __init__(self, server: uvicorn.Server, listener: socket.socket, max_queue: int) -> None:
         self._server, self._listener, self._max_queue = server, listener, max_queue
         self._connections = cast(set[Connection], server.server_state.connections)
+        self._opening: set[asyncio.Task[Any]] = set()
         self._warned = -float("inf")
         listener.setblocking(False)
         # Otherwise the kernel would take megabytes, and hide for long that nobody reads them.
@@ -59,31 +60,35 @@ class Acceptor:
     async def accept(self) -> None:
         """Until it is cancelled. New clients are refused from then on."""
         with self._listener:
-            await self._accept()
-
-    async def _accept(self) -> None:
-        loop, server = asyncio.get_running_loop(), self._server
-        make = partial(Connection, server.config, server.server_state, {})
-        while True:
-            try:
-                client, _ = await loop.sock_accept(self._listener)
-                await loop.connect_accepted_socket(make, client)
-            except OSError as error:
-                self._warn(f"Cannot accept a connection: {error.strerror}.")
-                self._drop_idlest()
-                await asyncio.sleep(0.05)
-            while len(self._connections) > (limit := self._limit()):
-                self._warn(f"Over {limit} connections are open. Idle ones are being closed.")
-                await asyncio.sleep(0 if self._drop_idlest() else 0.05)
+            while True:
+                await self._accept_one()
+                while len(self._connections) + len(self._opening) > (limit := self._limit()):
+                    self._warn(f"Over {limit} connections are open. Idle ones are being closed.")
+                    await asyncio.sleep(0 if self._drop_idlest() else 0.05)
 
     async def drop_stalled(self) -> None:
         """A client that stops reading would keep its memory, and the server from stopping."""
         while True:
-            patience = STALL_SECONDS_AT_EXIT if self._server.should_exit else STALL_SECONDS
+            stopping = self._server.should_exit
+            patience = STALL_SECONDS_AT_EXIT if stopping else STALL_SECONDS
             for connection in list(self._connections):
-                if connection.stalled_seconds() > patience:
+                if connection.stalled_seconds() > patience or (stopping and connection.is_idle):
                     connection.transport.abort()
             await asyncio.sleep(0.5)
+
+    async def _accept_one(self) -> None:
+        loop, server = asyncio.get_running_loop(), self._server
+        try:
+            client, _ = await loop.sock_accept(self._listener)
+        except OSError as error:
+            self._warn(f"Cannot accept a connection: {error.strerror}.")
+            self._drop_idlest()
+            await asyncio.sleep(0.05)
+            return
+        # Not awaited, so that a burst of clients is accepted in one turn of a busy loop.
+        make = partial(Connection, server.config, server.server_state, {})
+        self._opening.add(task := loop.create_task(loop.connect_accepted_socket(make, client)))
+        task.add_done_callback(self._opening.discard)
 
     def _limit(self) -> int:
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
