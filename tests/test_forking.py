@@ -1,7 +1,12 @@
 """An `LLM` in a process that forks."""
 
+import multiprocessing
 import subprocess
 import sys
+
+import pytest
+
+from outsize import LLM, OutsizeError
 
 FORKING = """
 import gc, os, sys
@@ -26,7 +31,21 @@ print(os.waitpid(child, 0)[1], say(llm) == expected)
 """
 
 
-def test_a_child_is_told_to_make_its_own_and_the_parent_carries_on(tiny_folder):
+def test_a_child_gets_an_error(tiny_folder):
+    def use():
+        with pytest.raises(OutsizeError, match="made before a fork"):
+            llm.generate("Hi")
+        llm.close()
+
+    with LLM(tiny_folder) as llm:
+        llm.generate("Hi")
+        (child := multiprocessing.get_context("fork").Process(target=use, daemon=True)).start()
+        child.join(30)
+        assert child.exitcode == 0
+
+
+@pytest.mark.thorough
+def test_a_child_can_make_its_own_and_exit_and_the_parent_carries_on(tiny_folder):
     command = [sys.executable, "-c", FORKING, tiny_folder]
     run = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
     assert run.stdout.splitlines()[-1] == "0 True"

@@ -17,7 +17,7 @@ RUNS = ["-", " ", "\n", " \n ", "7", "123", "語", "😀", "ab", "<s>"]
 WORDS = Regex(r" ?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+\n*|\s*\n+|\s+(?!\S)|\s+")
 
 
-@pytest.fixture(params=["bytes", "one word", "unigram"])
+@pytest.fixture(params=["bytes", "one word", pytest.param("unigram", marks=pytest.mark.thorough)])
 def tokenizer(request, tmp_path, monkeypatch):
     """Trained, so that it has merges to get wrong. The windows are a sixteenth of their size."""
     options = {"vocab_size": 700, "special_tokens": ["<s>", "</s>"], "show_progress": False}

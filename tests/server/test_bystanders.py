@@ -105,6 +105,18 @@ def test_a_huge_prompt_of_few_tokens_takes_little_memory(served):
     assert grown < 32 * MIB
 
 
+def test_refusing_a_body_full_of_faults_takes_little_memory(served):
+    many = range(250_000)
+    for fields in (
+        {"stop": [1 for _ in many]},
+        {str(n): 1 for n in many},
+        {"logit_bias": dict.fromkeys(many[::2], "")},
+    ):
+        reply, grown = growth(served, "/v1/completions", {"prompt": "Hi"} | fields)
+        assert reply["error"]["type"] == "invalid_request_error"
+        assert grown < 64 * MIB
+
+
 def test_a_client_that_falls_behind_gets_the_same_reply(served):
     body = ENDLESS | {"n": 16, "max_tokens": 150, "logprobs": 20, "seed": 0}
     whole = served.http.post("/v1/completions", json=body | {"stream": False, "logprobs": 0})

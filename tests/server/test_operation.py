@@ -11,9 +11,7 @@ from support.driving import outsize
 from support.requests import ENDLESS, HELLO
 
 from benchmarks import soak
-from benchmarks.budget import watching
 from benchmarks.server import Server
-from outsize.server.serving import RESERVE_BYTES
 
 SLOW_AND_FRAGILE = """
 import time
@@ -182,20 +180,6 @@ def test_prompts_survive_a_kill(folder):
     assert again["choices"] == first["choices"]
     assert first["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
     assert again["usage"]["prompt_tokens_details"]["cached_tokens"] == 16 * pages
-
-
-def test_refusing_a_body_full_of_faults_takes_little_memory(folder):
-    many = range(250_000)
-    bodies = [
-        {"stop": [1 for _ in many]},
-        {str(n): 1 for n in many},
-        {"logit_bias": dict.fromkeys(many[::2], "")},
-    ]
-    with Server(folder) as server, watching(server.process.pid) as marks:
-        before = server.metrics()["process_resident_memory_bytes"]
-        assert {complete(server, **body).status_code for body in bodies} == {400}
-        server.stop()
-    assert 0 < sum(marks.values()) - before < RESERVE_BYTES
 
 
 def test_the_load_generator_gets_the_lengths_that_it_asks_for(call, server, tmp_path):

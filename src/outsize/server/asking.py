@@ -104,6 +104,7 @@ class Desk:
         params = SamplingParams(**{"max_tokens": None, **engine.defaults.sampling, **given})
         options: dict[str, Any] = {"adapter": self.adapter_for(ask.model), "priority": ask.priority}
         options["on_grammar"] = partial(costs.charge_grammar, account)
+        costs.charge_bad_words(account, params.bad_words or ())
         requests: Iterable[Request]
         if isinstance(ask.subject, Conversation):
             costs.check_conversation(ask.subject, self.budget.longest_text, self.context)

@@ -16,6 +16,11 @@ USUAL_REPLY_TOKENS = 256
 _CHOICE_BYTES = 4 * KIB
 _REPLY_TOKEN_BYTES = 96  # Its id in two lists, and its text in the engine and in the reply.
 _GRAMMAR_BYTES_PER_LETTER = 128  # What llguidance compiles it to.
+_BAD_WORD_BYTES_PER_LETTER = 160
+
+
+def charge_bad_words(account: Account, words: Sequence[str]) -> None:
+    account.charge(_BAD_WORD_BYTES_PER_LETTER * sum(map(len, words)), "bad_words")
 
 
 def charge_grammar(account: Account, grammar: Grammar) -> None:

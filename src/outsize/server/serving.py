@@ -21,12 +21,10 @@ from outsize.progress import log
 from outsize.runtime.options import Options
 from outsize.server.app import Routes, build_app
 from outsize.server.asking import Desk
-from outsize.server.budget import RESERVE_BYTES, RequestBudget, default_reserve, share_one_heap
+from outsize.server.budget import RequestBudget, default_reserve, share_one_heap
 from outsize.server.connections import Acceptor
 from outsize.server.metrics import Metrics
 from outsize.server.worker import Worker
-
-__all__ = ["RESERVE_BYTES", "Settings", "serve"]
 
 
 @dataclass(frozen=True)
