@@ -28,6 +28,7 @@ class Tokenizer:
     def __init__(self, folder: Path, files: Sequence[Path], cache: Path | None = None) -> None:
         self.backend = load_tokenizer(folder, files, cache)
         self._byte_level = "ByteLevel" in repr(self.backend.backend_tokenizer.decoder)
+        self._is_bpe = type(self.backend.backend_tokenizer.model).__name__ == "BPE"
         self._added = self.backend.added_tokens_decoder
         self._special = {token for token, added in self._added.items() if added.special}
         self._spellings: dict[int, bytes] = {}
@@ -133,7 +134,10 @@ class Tokenizer:
                     f"{self.limit}. Shorten the prompt.",
                     *(estimate, self.limit),
                 )
-            yield part
+            if self._is_bpe:
+                yield part
+        if not self._is_bpe:  # Unigram's best path depends on all of a word, however long.
+            yield Window(0, *self._with_offsets(text))
         yield Window(0, frame[own[-1] + 1 :], offsets[own[-1] + 1 :])
 
     def _with_offsets(
