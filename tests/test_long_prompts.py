@@ -57,5 +57,12 @@ def test_windows_give_the_tokens_of_the_whole_text(tokenizer):
         whole = tokenizer.backend(text, add_special_tokens=special, return_offsets_mapping=True)
         assert tokenizer.encode(text, special) == whole["input_ids"]
         assert tokenizer.encode_with_offsets(text, special)[1] == whole["offset_mapping"]
+    tokenizer.limit = 100
+    with pytest.raises(InputError, match="context holds 100"):
+        tokenizer.encode(SOURCE)
+
+
+@pytest.mark.parametrize("tokenizer", ["bytes"], indirect=True)
+def test_a_run_that_cannot_be_cut_is_refused(tokenizer):
     with pytest.raises(InputError, match="a run of some"):
         tokenizer.encode("a" + " " * 20_000)

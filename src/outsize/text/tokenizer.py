@@ -126,7 +126,9 @@ class Tokenizer:
         (frame, offsets), count = self._with_offsets("a", add_special_tokens), 0
         own = [place for place, (_, end) in enumerate(offsets) if end]
         yield Window(0, frame[: own[0]], offsets[: own[0]])
-        for part in in_windows(text, self._with_offsets):
+        starts = range(0, len(text), WINDOW)
+        rough = (Window(at, *self._with_offsets(text[at : at + WINDOW])) for at in starts)
+        for part in in_windows(text, self._with_offsets) if self._is_bpe else rough:
             if (count := count + len(part.ids)) > 2 * self.limit:
                 estimate = count * len(text) // (part.start + part.offsets[-1][1])
                 raise ContextError(
