@@ -7,7 +7,6 @@ import contextlib
 import io
 import random
 import re
-import resource
 import shutil
 import sys
 import tempfile
@@ -67,7 +66,8 @@ def apart(work: Callable[..., setting.Result], *arguments: Any) -> setting.Resul
 
 
 def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    """Unlike `ru_maxrss`, it is not inherited."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
 
 def plan(folder: Path, cache: Path, flags: list[str]) -> Time | None:
@@ -85,11 +85,12 @@ def plan(folder: Path, cache: Path, flags: list[str]) -> Time | None:
 
 
 def plans(folders: list[Path], cache: Path, flags: list[str]) -> None:
-    """The first plan of each probes the machine, and imports the family's config."""
+    """The median of three, after one that probes the machine and imports the family's config."""
     cache.mkdir(parents=True, exist_ok=True)
     slowest = 0.0
     for folder in folders:
-        taken = apart(plan, folder, cache, flags) and apart(plan, folder, cache, flags)
+        times = (apart(plan, folder, cache, flags) for _ in range(4))
+        taken = next(times) and sorted(filter(None, times))[1]
         slowest = max(slowest, taken.wall if taken else 0)
         print(f"  {folder.name}: {taken or 'refused'}", flush=True)
     met = setting.verdict(slowest < PLAN_SECONDS)

@@ -18,7 +18,7 @@ from outsize import LLM, train
 from outsize.checkpoint import packing
 from outsize.engine.engine import Engine
 from outsize.memory import drive, experts, ring, usage
-from outsize.planning import planner, training
+from outsize.planning import planner, probe, training
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
 from outsize.sizes import KIB, MIB
@@ -93,6 +93,24 @@ def test_a_plan_spends_little_on_each_expert(flags, most, call, tmp_path):
     (tmp_path / "machine.toml").write_text(MACHINE)
     call("plan", "--help")
     assert (calls(512) - calls(256)) / (2 * 256 * 3) < most
+
+
+def test_a_plan_probes_each_format_once_for_all_its_budgets(call, monkeypatch, tmp_path):
+    probed = []
+
+    def note(processor, format, size):
+        probed.append(format.name)
+        return probe.ComputeRates(1e10, 1e11, size)
+
+    monkeypatch.setattr(probe, "probe_compute", note)
+    monkeypatch.setattr(probe, "probe_drive", lambda path: probe.DriveRate(1e9, 4096, 1))
+    monkeypatch.setattr(probe, "write_probe_file", lambda path: None)
+    monkeypatch.setattr(usage, "process_bytes", lambda: 200 * MIB)
+    monkeypatch.setattr(usage, "available_bytes", lambda: 8192 * MIB)
+    shape = {"num_hidden_layers": 2, "dtype": "bfloat16"}
+    AutoConfig.for_model("llama", **shape).save_pretrained(tmp_path / "model")
+    assert "--ram 0.5GiB" in call("plan", tmp_path / "model", "--compression=off").out
+    assert probed == ["bf16"]
 
 
 def test_opening_again_spends_little_on_each_tensor(mixture):

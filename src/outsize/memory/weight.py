@@ -57,12 +57,10 @@ class Weight:
     _slabs: tuple[Slab, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        skipped, self._slabs = self.first_row % self.slab_rows, ()
-        self.sizes, self.size = (
-            (self.slab_sizes, sum(self.slab_sizes))
-            if self.slab_sizes
-            else _sizes(self.shape, self.format.name, self.slab_rows, skipped)
-        )
+        self.sizes, self.size, self._slabs = self.slab_sizes, sum(self.slab_sizes), ()
+        if self.slab_rows and not self.slab_sizes:
+            skipped = self.first_row % self.slab_rows
+            self.sizes, self.size = _sizes(self.shape, self.format.name, self.slab_rows, skipped)
 
     @classmethod
     def lay_out(

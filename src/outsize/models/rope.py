@@ -7,6 +7,7 @@ Powers and logarithms are taken in decimal arithmetic, which, unlike libm, is th
 import math
 from collections.abc import Callable
 from decimal import Context, Decimal
+from functools import lru_cache
 
 from outsize.models.config import Config, invalid
 from outsize.ops.interface import Rotary
@@ -24,9 +25,14 @@ def build_rotary(config: Config, head_dim: int, partial: bool = False) -> Rotary
         raise invalid("partial_rotary_factor is not supported for this family")
     if share > 1 or (head_dim := int(head_dim * share)) % 2 or not head_dim:
         raise invalid("partial_rotary_factor must leave an even part of each head")
-    base = Decimal(rope.number("rope_theta"))
-    plain = [float(_DECIMAL.power(base, Decimal(-i / head_dim))) for i in range(0, head_dim, 2)]
-    return _SCALINGS[kind](plain, rope, config)
+    return _SCALINGS[kind](list(_plain(rope.number("rope_theta"), head_dim)), rope, config)
+
+
+@lru_cache(16)
+def _plain(theta: float, head_dim: int) -> tuple[float, ...]:
+    """The frequencies before any scaling. Exact powers are slow, and every layer may ask."""
+    powers = (Decimal(-i / head_dim) for i in range(0, head_dim, 2))
+    return tuple(float(_DECIMAL.power(Decimal(theta), power)) for power in powers)
 
 
 def for_context(config: Config, longest: int | None) -> Config:

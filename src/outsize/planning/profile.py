@@ -40,9 +40,12 @@ class HardwareProfile:
 
     def compute(self, processor: Processor, format: Format, spare_bytes: int) -> ComputeRates:
         size = max(2 * MIB, min(probe.PROBE_BYTES, spare_bytes // (32 * MIB) * 32 * MIB))
-        # A probe that a small budget cut short may have measured the cache, so it is kept apart.
-        key = f"{processor_name()}, {processor.isa} x {processor.threads}, {format.name}, {size}"
-        return self._recall(key, ComputeRates, lambda: probe.probe_compute(processor, format, size))
+        key = f"{processor_name()}, {processor.isa} x {processor.threads}, {format.name}"
+        # A probe that a small budget cuts short may measure the cache, so it is kept apart, and is
+        # not worth making once a whole one is known.
+        return self._known(f"{key}, {probe.PROBE_BYTES}", ComputeRates) or self._recall(
+            f"{key}, {size}", ComputeRates, lambda: probe.probe_compute(processor, format, size)
+        )
 
     def gpu(
         self, device: Device, kernels: Kernels, format: Format, spare_bytes: int, label: str = ""
@@ -86,12 +89,17 @@ class HardwareProfile:
                 f"Cannot measure the drive under {folder}: {error.strerror}."
             ) from error
 
-    def _recall(self, key: str, kind: type[_Rates], measure: Callable[[], _Rates]) -> _Rates:
-        known = self._read()
+    def _known(self, key: str, kind: type[_Rates]) -> _Rates | None:
         with suppress(KeyError, TypeError):
-            if all(value > 0 for value in known[key].values()):
-                return kind(**known[key])
-        rates = measure()
+            rates = self._read()[key]
+            if all(value > 0 for value in rates.values()):
+                return kind(**rates)
+        return None
+
+    def _recall(self, key: str, kind: type[_Rates], measure: Callable[[], _Rates]) -> _Rates:
+        if rates := self._known(key, kind):
+            return rates
+        rates, known = measure(), self._read()
         with suppress(OSError):  # A read-only cache only costs the probe again.
             self._path.parent.mkdir(parents=True, exist_ok=True)
             stored = {"version": VERSION, "rates": {**known, key: asdict(rates)}}
