@@ -105,11 +105,11 @@ def test_a_plan_probes_each_format_once_for_all_its_budgets(call, monkeypatch, t
     monkeypatch.setattr(probe, "probe_compute", note)
     monkeypatch.setattr(probe, "probe_drive", lambda path: probe.DriveRate(1e9, 4096, 1))
     monkeypatch.setattr(probe, "write_probe_file", lambda path: None)
-    monkeypatch.setattr(usage, "process_bytes", lambda: 200 * MIB)
+    monkeypatch.setattr(usage, "process_bytes", lambda: 430 * MIB)
     monkeypatch.setattr(usage, "available_bytes", lambda: 8192 * MIB)
     shape = {"num_hidden_layers": 2, "dtype": "bfloat16"}
     AutoConfig.for_model("llama", **shape).save_pretrained(tmp_path / "model")
-    assert "--ram 0.5GiB" in call("plan", tmp_path / "model", "--compression=off").out
+    assert "--ram 0.75GiB" in call("plan", tmp_path / "model", "--compression=off").out
     assert probed == ["bf16"]
 
 
