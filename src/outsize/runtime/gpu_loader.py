@@ -4,6 +4,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from outsize import _native
 from outsize.checkpoint.manifest import WEIGHTS_FILE
@@ -37,6 +38,8 @@ from outsize.runtime.options import Options
 from outsize.runtime.packed_model import PackedModel
 from outsize.sizes import MIB
 
+_PLACED = WeakKeyDictionary[Model, Model]()
+
 
 class GpuLoader(Loader):
     def __init__(self, model: str | Source, options: Options) -> None:
@@ -54,8 +57,7 @@ class GpuLoader(Loader):
         plans = {"gpu": (plan := self._plan_gpu(needs, budget))}
         assert plan.gpu
         if plan.streamed and (names := left_to_cpu(_placed(self), plan.gpu.room)):
-            kept = [weight for weight in _placed(self).weights if weight.name not in names]
-            needs = replace(needs, pins=PinOrder(kept))
+            needs = replace(needs, pins=_placed(self).divide(names)[0].pins)
             try:
                 plans["hybrid"] = make_hybrid_plan(
                     needs, budget, self.model.weights, names, self._plan_gpu
@@ -66,10 +68,9 @@ class GpuLoader(Loader):
 
     def forecast(self, plan: Plan, workload: Workload = USUAL) -> Forecast:
         assert plan.gpu
-        names, profile = plan.cpu.names if plan.cpu else (), self.profile
-        model, kv_format = _placed(self, names), self._options.kv_format
-        own = replace(model, weights=[w for w in model.weights if w.name not in names])
-        formats = {weight.format for weight in own.weights if weight.role is not Role.VECTOR}
+        names, profile = plan.cpu.names if plan.cpu else frozenset(), self.profile
+        own, kv_format = _placed(self).divide(names)[0], self._options.kv_format
+        formats = {weight.format for weight, _ in own.kinds if weight.role is not Role.VECTOR}
         compute = {
             each: self.accelerator.rates(profile, each, plan.capacity - 24 * MIB)
             for each in formats
@@ -85,8 +86,8 @@ class GpuLoader(Loader):
         )
         if not ((cpu := plan.cpu) and names):
             return speeds
-        others = replace(model, weights=[w for w in model.weights if w.name in names])
-        processor, formats = self._options.processor, {weight.format for weight in others.weights}
+        others = self.model.divide(names)[1]
+        processor, formats = self._options.processor, {weight.format for weight, _ in others.kinds}
         compute = {
             each: profile.compute(processor, each, cpu.capacity - 4 * MIB) for each in formats
         }
@@ -180,7 +181,7 @@ class GpuLoader(Loader):
         if packed is not self:
             return _placed(packed), DeviceSlabs(file, packed.model.weights, backend.space)
         names, stored = plan.cpu.names if plan.cpu else (), self.model.weights
-        model = _placed(self, names)
+        model = _place(self, names)
         pins = PinOrder([weight for weight in model.weights if weight.name not in names])
         kept = off_device(pins, stored, plan.gpu.slabs, plan.cached_experts)[: plan.gpu.kept]
         slabs = DeviceSlabs(file, stored, backend.space, kept)
@@ -206,6 +207,13 @@ def _is_whole(plan: Plan) -> bool:
     return plan.pinned == plan.weights and not (plan.cpu and plan.cpu.names)
 
 
-def _placed(packed: PackedModel, on_cpu: Collection[str] = ()) -> Model:
+def _placed(packed: PackedModel) -> Model:
+    """The model with every weight on the device. Plans ask for it many times."""
+    if packed.model not in _PLACED:
+        _PLACED[packed.model] = _place(packed, ())
+    return _PLACED[packed.model]
+
+
+def _place(packed: PackedModel, on_cpu: Collection[str]) -> Model:
     placed = {w.name: w if w.name in on_cpu else on_device(w) for w in packed.whole.weights}
     return packed.share.cut(build_model(packed.config, lambda name, *_: placed[name]))
