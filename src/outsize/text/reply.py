@@ -1,6 +1,7 @@
 """Builds a reply's text token by token, releasing only what can no longer change."""
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from outsize.text.grammar import Phase, Thinking
@@ -18,7 +19,7 @@ class ReplyText:
         thinking: Thinking = Thinking.NEVER,
     ) -> None:
         self.stopped_by: str | None = None
-        self._stops = stops
+        self._stops = sorted(stops)
         self._include_stop = include_stop
         self._held = ""
         self._lead = _Lead(thinking)
@@ -44,9 +45,15 @@ class ReplyText:
         if found:
             end, start, self.stopped_by = min(found)
             return text[: end if self._include_stop else start]
-        safe = min(possible_start(text, stop) for stop in self._stops)
+        ends = range(max(0, len(text) - max(map(len, self._stops)) + 1), len(text))
+        safe = next((start for start in ends if self._begins_a_stop(text[start:])), len(text))
         self._held = text[safe:]
         return text[:safe]
+
+    def _begins_a_stop(self, text: str) -> bool:
+        """One search, since trying each of many long stops would hold up the engine."""
+        at = bisect_left(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)
 
 
 class _Lead:
