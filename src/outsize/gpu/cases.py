@@ -1,4 +1,4 @@
-"""A small, awkward problem for each kernel, with sizes that fill no tile."""
+"""A small, awkward problem for each kernel, mostly with sizes that fill no tile."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -110,6 +110,7 @@ def cases(formats: Collection[Format], kv_formats: Collection[Format]) -> list[C
     for format in sorted(plain, key=lambda format: format.code):
         found += [
             Case("matmul", format.name, partial(_matmul, format), True),
+            Case("matmul", f"{format.name}, aligned", partial(_aligned, format), True),
             Case("grouped_matmul", format.name, partial(_grouped_matmul, format), True),
             Case("embed", format.name, partial(_embed, format)),
         ]
@@ -139,6 +140,14 @@ def _matmul(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
     small = sample.matrix(format, 7, 150, 16)._replace(bias=0)
     x = sample.inputs(kernels, format, 37, 150)
     kernels.matmul(x, small, out[18:, :7], 0.7, format.quantised)
+    return out
+
+
+def _aligned(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
+    """Real models' shapes compile to other code than awkward ones do. This takes each tile."""
+    matrix, out = sample.matrix(format, 128, 512, 64), sample.normal(1 + 20 + 130, 128)
+    for part in out.split([1, 20, 130]):
+        kernels.matmul(sample.prepared(kernels, format, len(part), 512), matrix, part, 0, True)
     return out
 
 

@@ -95,11 +95,11 @@ def _small_blocks(panels, size, pair, format: tl.constexpr):
 
 
 @triton.jit
-def load_gguf_tile(panels, size, block, quarter, format: tl.constexpr, frag: tl.constexpr):
+def load_gguf_tile(panels, size, block, quarter, format: tl.constexpr):
     if format == Q6_K:
         codes, scales, offsets = _q6_k(panels, size, block, quarter)
     elif format == Q4_K or format == Q5_K:
         codes, scales, offsets = _q4_k(panels, size, block, quarter, 1 * (format == Q5_K))
     else:
         codes, scales, offsets = _small_blocks(panels, size, 4 * block + quarter, format)
-    return dequantise(codes, scales, offsets, frag)
+    return dequantise(codes, scales, offsets)

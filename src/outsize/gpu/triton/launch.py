@@ -16,7 +16,7 @@ from outsize.gpu.draws import Draw
 from outsize.gpu.interface import VALUE_BLOCK, Group, Matrix, Pages, Places
 from outsize.gpu.triton import attention, products, rowwise, sampling, tiles
 from outsize.gpu.triton.launch_recurrence import TritonRecurrence
-from outsize.gpu.triton.tuning import Card, MatmulTile, Tuning
+from outsize.gpu.triton.tuning import Card, MatmulTile, attention_tile, matmul_tile
 from outsize.sizes import ceil_div
 
 # The compiler may not fuse what it likes, or each shape of tile could round in its own way.
@@ -30,7 +30,7 @@ class ForwardTritonKernels(TritonRecurrence):
 
     def __init__(self, put: Callable[[np.ndarray], Tensor], kind: str, card: Card) -> None:
         super().__init__(put)
-        self._kind, self.tuning = kind, Tuning(card, kind)
+        self._kind, self._card = kind, card
         self._stages = 1 if kind == "f32" else 2  # Tiles in fp32 take twice the shared memory.
         # Recorded kernels rely on these two. Only weights that stay in place have a table.
         self._table = cache(self._new_table)
@@ -55,7 +55,7 @@ class ForwardTritonKernels(TritonRecurrence):
     def matmul(
         self, x: Tensor, matrix: Matrix, out: Tensor, scale: float = 0, prepared: bool = False
     ) -> None:
-        tile = self._tile(matrix, len(x), matrix.rows)
+        tile = matmul_tile(self._card, self._kind, len(x))
         tables = None, None, self._slabs(matrix)
         self._multiply(x, prepared, matrix, out, ceil_div(len(x), tile.tokens), tile, tables, scale)
 
@@ -63,7 +63,7 @@ class ForwardTritonKernels(TritonRecurrence):
         self, x: Tensor, routing: Routing | None, groups: Sequence[Group], out: Tensor
     ) -> None:
         tokens, like = sum(end - start for _, start, end in groups), groups[0].matrix
-        tile = self._tile(like, ceil_div(tokens, len(groups)), like.rows * len(groups))
+        tile = matmul_tile(self._card, self._kind, ceil_div(tokens, len(groups)))
         records = [
             (first, end, matrix.bias, *matrix.slabs)
             for matrix, start, end in groups
@@ -148,7 +148,7 @@ class ForwardTritonKernels(TritonRecurrence):
         dims = dims if dims <= (64 if kind == "f32" else 256) else attention.DIMS.value
         sequences, heads = len(places.bounds) - 1, cache.kv_heads * group
         programs = max(sequences, len(q) * group // 64) * cache.kv_heads * parts
-        tile = self.tuning.attention(kind, key_dim, len(q) * group // sequences, programs)
+        tile = attention_tile(self._card, kind, key_dim, programs)
         bounds = self._query_tiles(places, group, tile.queries)
         # A recorded step must serve any context that its table has room for.
         table = places.page_table
@@ -183,10 +183,6 @@ class ForwardTritonKernels(TritonRecurrence):
         table.cpu()  # Waits until it is there, since other streams will read it too.
         return table
 
-    def _tile(self, matrix: Matrix, tokens: int, rows: int) -> MatmulTile:
-        chains = self.tuning.chains(matrix.format, matrix.columns)
-        return self.tuning.matmul(matrix.format, rows, tokens, chains)
-
     def _multiply(
         self,
         x: Tensor,
@@ -206,9 +202,8 @@ class ForwardTritonKernels(TritonRecurrence):
             panel_bytes(format, columns), rows, x.shape[1], bias, float(scale),
             format=format.code, kind=self._kind_for(format), prepared=prepared,
             aligned=are_aligned(x, out), adds=bool(scale),
-            even=x.shape[1] % (256 * self.tuning.chains(format, columns)) == 0,
-            chains=self.tuning.chains(format, columns), together=tile.together,
-            tile_rows=tile.rows, tile_tokens=tile.tokens, unroll=tile.unroll, frag=tile.frag,
+            even=x.shape[1] % 256 == 0,
+            tile_rows=tile.rows, tile_tokens=tile.tokens, unroll=tile.unroll,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 

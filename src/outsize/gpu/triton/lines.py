@@ -59,7 +59,7 @@ def low_half(words):
 
 
 @triton.jit
-def dequantise(codes, scales, offsets, frag: tl.constexpr):
+def dequantise(codes, scales, offsets):
     """scale * code + offset, for [rows, 16] words of four unsigned codes each.
 
     As an f16, a byte is its value over 2 ** 24. Widening that is exact, and is much faster than
@@ -75,6 +75,4 @@ def dequantise(codes, scales, offsets, frag: tl.constexpr):
             tl.fma(low_half(odd), scales, offsets), tl.fma(low_half(odd >> 16), scales, offsets)
         ),
     )
-    if frag:
-        values = tl.permute(tl.reshape(values, (codes.shape[0], 4, 4, 2, 2)), (0, 1, 3, 2, 4))
     return tl.reshape(values, (codes.shape[0], 64))

@@ -1,8 +1,7 @@
 """Products with weights, on tensor cores.
 
 Weights are the left operand and are unpacked on the way, so that any number of tokens takes the
-same instruction. A result is the sum, from left to right, of `chains` runs of columns, each summed
-in ascending order. Their number depends on the format and the columns alone.
+same instruction. Columns are summed in ascending order, whatever the tile.
 """
 
 import triton
@@ -23,21 +22,21 @@ def prepared_at(address, kind: tl.constexpr):
 
 
 @triton.jit
-def _chain(
-    panels, size, panel_blocks, inputs, present, input_blocks, blocks, columns,
-    format: tl.constexpr, kind: tl.constexpr, unroll: tl.constexpr, frag: tl.constexpr,
+def _product(
+    panels, size, inputs, present, columns,
+    format: tl.constexpr, kind: tl.constexpr, unroll: tl.constexpr,
 ):  # fmt: skip
-    """[rows, tokens], over `blocks` of 256 columns. `inputs` points at each token's row. The other
-    two arguments say at which block each panel and each token starts."""
+    """[rows, tokens]. `inputs` points at each token's row. With no `size`, nothing is masked, and
+    the columns must fill whole blocks of 256."""
     sums = tl.zeros((16 * panels.shape[0], inputs.shape[0]), tl.float32)
-    for turn in range(blocks * (4 // unroll)):
+    for turn in range(tl.cdiv(columns, 256) * (4 // unroll)):
         block = turn // (4 // unroll)
         for part in tl.static_range(unroll):
-            quarter = part if unroll == 4 else turn % (4 // unroll) * unroll + part
-            column = (4 * (input_blocks + block) + quarter) * DEPTH + tl.arange(0, DEPTH)[:, None]
+            quarter = turn % (4 // unroll) * unroll + part
+            column = (4 * block + quarter) * DEPTH + tl.arange(0, DEPTH)[:, None]
             wanted = present[None, :] if size is None else present[None, :] & (column < columns)
             x = tl.load(inputs[None, :] + column, wanted, 0)
-            tile = load_tile(panels, size, panel_blocks + block, quarter, format, frag)
+            tile = load_tile(panels, size, block, quarter, format)
             sums = tl.dot(operand(tile, kind), operand(x, kind), sums, input_precision="ieee")
     return sums
 
@@ -64,23 +63,15 @@ def matmul(
     aligned: tl.constexpr,
     even: tl.constexpr,
     adds: tl.constexpr,
-    chains: tl.constexpr,
-    together: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_tokens: tl.constexpr,
     unroll: tl.constexpr,
-    frag: tl.constexpr,
 ):
     """`slabs` is the address of a table of theirs, or for one slab, its own.
 
     With `tiles`, each tile of tokens has a record there: its first row of `out`, its end, its
     bias, and then its slabs. `sources` may give the row of `x` for each row of `out`.
-
-    Few tokens give too few tiles to fill a GPU. So a program may take fewer rows, and run all
-    their chains `together`: it stacks them along both sides of the product, and keeps the blocks on
-    the diagonal. The instruction stays the same, and so do the bits.
     """
-    stacked: tl.constexpr = chains if together else 1
     count, tile = tl.cdiv(rows, 16), tl.program_id(0)
     first, end, table = tile.to(tl.int64) * tile_tokens, tokens.to(tl.int64), slabs.to(tl.int64)
     bias = bias.to(tl.int64)
@@ -89,41 +80,21 @@ def matmul(
         first, end, bias = tl.load(record), tl.load(record + 1), tl.load(record + 2)
         table = (record + 3).to(tl.int64)
 
-    place = tl.arange(0, stacked * tile_rows // 16)
-    panel = tl.minimum(tl.program_id(1) * (tile_rows // 16) + place % (tile_rows // 16), count - 1)
+    panel = tl.program_id(1) * (tile_rows // 16) + tl.arange(0, tile_rows // 16)
+    panel = tl.minimum(panel, count - 1)
     listed = only_if((tiles != 0) | (count > slab_panels), panel >= 0)
     panels = tl.load(at(table, tl.int64) + panel // slab_panels, listed, 0)
     panels = tl.where(listed, panels, table) + (panel % slab_panels).to(tl.int64) * panel_bytes
 
-    lane = tl.arange(0, stacked * tile_tokens)
-    token = first + lane % tile_tokens
+    token = first + tl.arange(0, tile_tokens)
     source = tl.load(at(sources, tl.int32) + token, only_if(sources != 0, token < end), 0)
     inputs = x + tl.where(sources != 0, source, token) * x_stride * 4
     inputs = prepared_at(inputs, kind) if prepared else floats_at(inputs, aligned)
 
-    size, blocks = None if even else panel_bytes // 32, tl.cdiv(columns, 256 * chains)
-    sums = tl.zeros((tile_rows, tile_tokens), tl.float32)
-    if together:
-        every = _chain(
-            panels, size, place // (tile_rows // 16) * blocks, inputs, token < end,
-            lane[None, :] // tile_tokens * blocks, blocks, columns, format, kind, unroll, frag,
-        )  # fmt: skip
-        every = tl.reshape(every, (chains, tile_rows, chains, tile_tokens))
-        chain = tl.arange(0, chains)
-        every = tl.sum(
-            tl.where(chain[:, None, None, None] == chain[None, None, :, None], every, 0), 2
-        )
-        for number in tl.static_range(chains):
-            sums += tl.sum(tl.where(chain[:, None, None] == number, every, 0), 0)
-    else:
-        for number in range(chains):
-            sums += _chain(
-                panels, size, number * blocks, inputs, token < end, number * blocks, blocks,
-                columns, format, kind, unroll, frag,
-            )  # fmt: skip
+    size = None if even else panel_bytes // 32
+    sums = _product(panels, size, inputs, token < end, columns, format, kind, unroll)
 
     row = tl.program_id(1) * tile_rows + tl.arange(0, tile_rows)
-    token = first + tl.arange(0, tile_tokens)
     sums += tl.load(at(bias, tl.float32) + row, only_if(bias != 0, row < rows), 0)[:, None]
     results = floats_at(out, aligned) + token[None, :] * out_stride + row[:, None]
     written = (row < rows)[:, None] & (token < end)[None, :]
@@ -178,8 +149,7 @@ def per_head(
         start = first + part * TILE_ROWS
         row = start + tl.arange(0, TILE_ROWS)
         panels = panels_of(slab, panel_bytes, start - first_row, end - first_row)
-        blocks = tl.cdiv(columns, 256)
-        sums = _chain(panels, size, 0, wides, present, 0, blocks, columns, format, kind, 1, False)
+        sums = _product(panels, size, wides, present, columns, format, kind, 1)
         tl.store(narrows[None, :] + row[:, None], sums, present[None, :] & (row < end)[:, None])
 
 

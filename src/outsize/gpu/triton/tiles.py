@@ -44,14 +44,14 @@ def _small_floats(codes, bits: tl.constexpr, place: tl.constexpr):
 
 
 @triton.jit
-def _nibbles(words, frag: tl.constexpr):
-    return (beside(words, words >> 4) if frag else tl.interleave(words, words >> 4)) & NIBBLES
+def _nibbles(words):
+    return tl.interleave(words, words >> 4) & NIBBLES
 
 
 @triton.jit
-def load_tile(panels, size, block, quarter, format: tl.constexpr, frag: tl.constexpr = False):
+def load_tile(panels, size, block, quarter, format: tl.constexpr):
     """64 columns of some `panels`, each of `size` units of 32 bytes, in fp32 or the format's own
-    16 bits. They are a `quarter` of a `block` of 256 columns, which may differ between panels."""
+    16 bits. They are a `quarter` of a `block` of 256 columns."""
     block += tl.zeros(panels.shape, tl.int32)
     pair = 4 * block + quarter
     if format == F32:
@@ -65,7 +65,7 @@ def load_tile(panels, size, block, quarter, format: tl.constexpr, frag: tl.const
     elif format == Q8:
         scales = read_lines(panels, size, pair * 34, 2, tl.float16).to(tl.float32)
         codes = read_lines(panels, size, pair * 34 + 2, 16, tl.int32)
-        tile = dequantise(codes, scales, scales * -128, frag)
+        tile = dequantise(codes, scales, scales * -128)
     elif format == Q4:
         first = read_lines(panels, size, pair * 20, 2, tl.float16)
         second = read_lines(panels, size, pair * 20 + 10, 2, tl.float16)
@@ -74,19 +74,19 @@ def load_tile(panels, size, block, quarter, format: tl.constexpr, frag: tl.const
             read_lines(panels, size, pair * 20 + 2, 4, tl.int32),
             read_lines(panels, size, pair * 20 + 12, 4, tl.int32),
         )
-        tile = dequantise(_nibbles(words, frag), scales, offsets, frag)
+        tile = dequantise(_nibbles(words), scales, offsets)
     elif format == Q4Z:
         scales = read_lines(panels, size, pair * 18, 2, tl.float16).to(tl.float32)
         zeros = ((scales.to(tl.int32, bitcast=True) >> 13) & 63).to(tl.float32)
-        codes = _nibbles(read_lines(panels, size, pair * 18 + 2, 8, tl.int32), frag)
-        tile = dequantise(codes, scales, zeros * scales * -0.125, frag)
+        codes = _nibbles(read_lines(panels, size, pair * 18 + 2, 8, tl.int32))
+        tile = dequantise(codes, scales, zeros * scales * -0.125)
     elif format == FP8:
         start = pair // 2 * 66
         scales = read_lines(panels, size, start, 1, tl.float32) * 256
         words = read_lines(panels, size, start + 2 + pair % 2 * 32, 32, tl.int16).to(tl.int32)
         tile = _small_floats(tl.interleave(words, words >> 8), 8, 7) * scales
     elif format > Q4Z:
-        tile = load_gguf_tile(panels, size, block, quarter, format, frag)
+        tile = load_gguf_tile(panels, size, block, quarter, format)
     else:
         tl.static_assert(format == MXFP4)
         exponents = read_lines(panels, size, pair * 17, 2, tl.uint8).to(tl.int32)

@@ -1,54 +1,56 @@
-"""The shapes of the kernels' tiles."""
+"""The shapes of the kernels' tiles. None changes a result's bits.
+
+They were chosen from the compiled code, for wide loads and few spilled registers.
+"""
 
 from typing import NamedTuple
 
-from outsize.formats.layouts import Format
+from outsize.sizes import KIB, ceil_div
 
 
 class Card(NamedTuple):
     """What tiles must fit. The defaults are the least of any GPU that is supported."""
 
-    shared_bytes: int = 64 << 10
+    shared_bytes: int = 64 * KIB
     multiprocessors: int = 32
 
 
 class MatmulTile(NamedTuple):
     rows: int
     tokens: int
-    unroll: int
+    unroll: int  # Runs of 64 columns in one turn of the loop.
     warps: int
     stages: int
-    together: bool = False
-    frag: bool = False
 
 
 class AttentionTile(NamedTuple):
     queries: int
     warps: int
     stages: int
-    splits: int = 0
+    splits: int  # Programs that share out a tile's segments, or 0.
 
 
-class Tuning:
-    def __init__(self, card: Card, kind: str) -> None:
-        self.card, self.kind = card, kind
+def matmul_tile(card: Card, kind: str, tokens: int) -> MatmulTile:
+    """Hopper changes to another instruction below 64 rows, which might round differently."""
+    if kind == "f32":
+        return MatmulTile(64, 16 if tokens <= 32 else 64, 1, 4, 1)
+    if tokens <= 16:
+        return MatmulTile(64, 16, 2, 4, _stages(card))
+    if tokens <= 128:
+        return MatmulTile(64, 64, 1, 4, _stages(card))
+    return MatmulTile(128, 128, 1, 8, _stages(card) - 1)
 
-    def chains(self, format: Format, columns: int) -> int:
-        return 1
 
-    def matmul(self, format: Format, rows: int, tokens: int, chains: int) -> MatmulTile:
-        if self.kind == "f32":
-            return MatmulTile(64, 16 if tokens <= 32 else 64, 1, 4, 1)
-        if tokens <= 16:
-            return MatmulTile(64, 16, 2, 4, 4)
-        if tokens <= 128:
-            return MatmulTile(64, 64, 1, 4, 4)
-        return MatmulTile(128, 128, 1, 8, 3)
+def attention_tile(card: Card, kind: str, key_dim: int, programs: int) -> AttentionTile:
+    """`programs` is how many there would be without splits."""
+    idle = programs < card.multiprocessors
+    splits = ceil_div(2 * card.multiprocessors, programs) if idle else 0
+    if kind == "f32":
+        return AttentionTile(16, 4, 1, splits)
+    stages = _stages(card) - 1 if key_dim <= 128 else 1
+    return AttentionTile(64, 4, stages, splits)
 
-    def attention(self, kind: str, key_dim: int, queries: int, programs: int) -> AttentionTile:
-        splits = -(-2 * self.card.multiprocessors // programs) * (
-            programs < self.card.multiprocessors
-        )
-        if kind == "f32":
-            return AttentionTile(16, 4, 1, splits)
-        return AttentionTile(64, 4, 3 if key_dim <= 256 else 1, splits)
+
+def _stages(card: Card) -> int:
+    """How many tiles of 16-bit operands may be on their way at once."""
+    return 4 if card.shared_bytes >= 160 * KIB else 3 if card.shared_bytes >= 96 * KIB else 2
