@@ -25,6 +25,7 @@ test: .venv/developing
 # It needs Debian's g++-aarch64-linux-gnu, qemu-user and valgrind, and for network namespaces iproute2 and root.
 test-thorough: .venv/developing
 	$(BIN)/pytest -m thorough -n 2
+	$(MAKE) gpu-check SIMULATE=1
 
 SANITIZED := tests/kernels tests/test_compression.py tests/test_replay.py tests/test_gguf.py \
   tests/test_memory.py::test_the_reader tests/measuring/test_profile.py -k 'not on_their_models'
