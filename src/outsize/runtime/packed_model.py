@@ -22,6 +22,7 @@ from outsize.checkpoint.records import digest
 from outsize.checkpoint.safetensors_file import read_header
 from outsize.checkpoint.sensitivity import Mix
 from outsize.checkpoint.source import Source
+from outsize.collecting import without_collecting
 from outsize.errors import DamagedError, InputError, ModelError
 from outsize.files import check_unused
 from outsize.formats.layouts import BF16, F16, F32, Format
@@ -110,6 +111,7 @@ class PackedModel:
                 check_unused(out)
             packing.run(out, self._options.processor, keep_downloads=False)
 
+    @without_collecting()
     def identity(self) -> bytes:
         """Stands for all that its keys and values depend on, besides tokens and adapters."""
         formats = NUMERICS, version("outsize"), self._options.kv_format.name
@@ -141,6 +143,7 @@ class PackedModel:
                 "pack the model again with it."
             )
 
+    @without_collecting()
     def _find_checkpoint(self, precision: str) -> None:
         self.packed_as, self._manifest = precision, None
         self.folder = self._cache.folder_for(self.source.name, precision)
