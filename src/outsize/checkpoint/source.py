@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from outsize.checkpoint.multimodal import text_config
 from outsize.checkpoint.quantisation import DECLARING_FILES, with_quantisation
@@ -60,10 +60,12 @@ class Source:
         path = self.folder / SHARD_INDEX
         if (self.folder / SINGLE_SHARD).exists() or not path.exists():
             return None
-        index = read_json(path).get("weight_map")
-        if not isinstance(index, dict) or not all(map(_is_plain_name, index.values())):
+        index: Any = read_json(path).get("weight_map")
+        # Each name is checked once, since a mixture has up to 100,000 tensors in a few shards.
+        named = isinstance(index, dict) and all(isinstance(x, str) for x in index.values())
+        if not named or not all(map(_is_plain_name, set(index.values()))):
             raise ModelError(f"{path} must have a weight_map that names files in its own folder.")
-        return index
+        return cast(dict[str, str], index)
 
     def shards(self) -> list[str]:
         index = self.index()
