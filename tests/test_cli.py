@@ -8,6 +8,7 @@ import pytest
 import typer
 from support import tiny, tuning
 from support.driving import COMMAND, greedy, outsize
+from support.marks import thorough
 
 from outsize import LLM, SamplingParams
 from outsize.cli import plan_report
@@ -123,7 +124,7 @@ def test_help_does_not_import_torch(monkeypatch):
     assert " torch" not in run.stderr
 
 
-@pytest.mark.parametrize("ending", ["Ctrl-C", "closed pipe"])
+@pytest.mark.parametrize("ending", ["Ctrl-C", thorough("closed pipe")])
 def test_leaving_mid_reply_is_quiet(save, ending):
     endless = tiny.reciting_model(tiny.word_ids("?", "Y", "?"), max_position_embeddings=1 << 20)
     command = [*COMMAND, "run", save(endless), "?", "--raw"]

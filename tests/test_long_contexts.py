@@ -10,6 +10,7 @@ import pytest
 import torch
 from support import tiny
 from support.driving import greedy, ids, prompt_logprobs
+from support.marks import thorough
 
 from outsize import LLM, OutsizeError, SamplingParams, _native
 from outsize.engine.engine import Engine
@@ -48,9 +49,9 @@ def outputs(results):
 @pytest.mark.parametrize(
     ("family", "config", "kv_cache"),
     [
-        ("llama", {}, "f16"),
+        thorough("llama", {}, "f16"),
         ("llama", {"head_dim": 40, "num_attention_heads": 4}, "q8"),
-        ("mistral", {"sliding_window": 300}, "f32"),
+        thorough("mistral", {"sliding_window": 300}, "f32"),
         ("gpt_oss", {}, "f16"),
         ("deepseek_v3", {}, "f16"),
     ],

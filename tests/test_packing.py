@@ -74,6 +74,7 @@ def test_a_model_is_packed_once(tiny_folder, appended):
     assert len(appended) == len(set(appended)) == 30
 
 
+@pytest.mark.thorough
 def test_a_killed_packing_carries_on(tiny_folder, clean, appended):
     killed = subprocess.run([sys.executable, "-c", DIES_WHILE_PACKING, tiny_folder], check=False)
     assert killed.returncode == -signal.SIGKILL
@@ -124,6 +125,7 @@ def test_a_log_of_version_4_is_read():
     assert (list(manifest.tensors), manifest.size) == (["a.weight", "b.weight"], 8192)
 
 
+@pytest.mark.thorough
 def test_two_processes_at_once(tiny_folder, clean):
     with ThreadPoolExecutor() as pool:
         runs = list(pool.map(lambda _: outsize("pack", tiny_folder, text=True), range(2)))

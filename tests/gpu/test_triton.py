@@ -43,12 +43,10 @@ def interpreting(device, kind):
 
 def is_slow(case):
     """Products share their way of reading a format with `matmul`, and GGUF's with `embed`."""
-    if case.kernel == "delta_rule_gradient":
+    if case.kernel == "delta_rule_gradient" or "aligned" in case.label:
         return True
     if "attention" in case.kernel:
         return (case.kernel, case.label) != ("attention", "f16")
-    if "aligned" in case.label:
-        return not case.label.startswith("q4z")
     if case.label in (format.name for format in BLOCKS):
         return case.kernel != "embed"
     return case.kernel in ("grouped_matmul", "input_gradient") and case.label not in ("bf16", "q4z")

@@ -31,7 +31,7 @@ def assert_alike(out, expected, names=("loss", "grad_norm", "eval_loss", "traine
 @pytest.mark.parametrize(
     ("size", "family", "config", "options"),
     [
-        (2, "llama", {"tie_word_embeddings": True}, {}),
+        thorough(2, "llama", {"tie_word_embeddings": True}, {}),
         (3, "qwen3_moe", {}, {"ram": "tight"}),
         thorough(3, "qwen3", {}, {"lora_rank": 4}),
         (2, "llama", {}, {"placement": "gpu"}),

@@ -168,6 +168,7 @@ def test_if_the_engine_dies_clients_hear_and_the_process_fails(slow):
     assert "The engine dies" in slow.log
 
 
+@pytest.mark.thorough
 def test_prompts_survive_a_kill(folder):
     body = {"messages": [*HELLO * 120], "temperature": 0, "max_tokens": 8, "logprobs": True}
     with Server(folder) as server:

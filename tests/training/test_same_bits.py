@@ -97,6 +97,7 @@ for line in sys.stdin:
 """
 
 
+@pytest.mark.thorough
 def test_a_run_that_is_killed_at_random_moments(tiny_folder, miniature, tmp_path):
     """Each life is a fork, which saves importing torch again."""
     rng, data = random.Random(0), tuning.write_jsonl(tmp_path / "rows.jsonl", ROWS)
