@@ -13,7 +13,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks import setting
-from outsize.sizes import KIB, format_size, parse_size
+from outsize.system.sizes import KIB, format_size, parse_size
 
 
 class Outcome(NamedTuple):

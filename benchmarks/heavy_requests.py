@@ -15,8 +15,8 @@ import httpx
 
 from benchmarks import setting
 from benchmarks.server import Server
-from outsize.sizes import KIB, MIB, format_size, parse_size
-from outsize.terminal import table
+from outsize.reporting.terminal import table
+from outsize.system.sizes import KIB, MIB, format_size, parse_size
 
 Json = dict[str, Any]
 TEXT, CHAT, RESPONSES = "/v1/completions", "/v1/chat/completions", "/v1/responses"

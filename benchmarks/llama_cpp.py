@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.setting import checkpoint
-from outsize.processor import Processor
+from outsize.system.processor import Processor
 
 RELEASE = "0.3.38"
 TOOLS = ("llama-bench", "llama-batched-bench", "llama-perplexity", "llama-quantize", "llama-server")

@@ -16,7 +16,7 @@ from outsize.engine.engine import Engine
 from outsize.planning.probe import probe_drive
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
-from outsize.sizes import format_size, parse_size
+from outsize.system.sizes import format_size, parse_size
 
 QUESTION = "\n\nWhat is the text above about?"
 

@@ -9,7 +9,7 @@ import numpy as np
 import openvino
 import openvino_genai
 
-from outsize.processor import Processor
+from outsize.system.processor import Processor
 
 # Activations in int8, by groups of 32, and in fp32. Which is faster depends on the processor.
 GROUP_SIZES = 32, 0

@@ -43,7 +43,7 @@ def main() -> None:
         options = Options.parse(weights=weights, speculation="off")
         cpu = Timed(options.processor.start())
         with (
-            mock.patch("outsize.processor.Processor.start", return_value=cpu),
+            mock.patch("outsize.system.processor.Processor.start", return_value=cpu),
             closing(Engine.open(SMALL, options)) as engine,
         ):
             engine.submit([1], SamplingParams(temperature=0, max_tokens=STEPS + 9, ignore_eos=True))

@@ -19,7 +19,7 @@ from benchmarks import setting
 from outsize import SamplingParams
 from outsize.engine.engine import Engine
 from outsize.engine.prefix_cache import PrefixCache
-from outsize.engine.request import Choice
+from outsize.engine.request import SequenceState
 from outsize.gpu import cuda
 from outsize.measuring import speed
 from outsize.memory.kv import KVCache
@@ -72,7 +72,7 @@ def compare_placements(folder: Path, sequences: int, context: int, replies: int)
     """Prompts count as computed, since their keys and values do not matter."""
     rates, admit = {}, PrefixCache.admit
 
-    def skipping(cache: PrefixCache, choice: Choice, token_seconds: float) -> None:
+    def skipping(cache: PrefixCache, choice: SequenceState, token_seconds: float) -> None:
         admit(cache, choice, token_seconds)
         cache.publish(choice, len(choice.tokens) - 1)
         choice.computed = len(choice.tokens) - 1

@@ -23,7 +23,7 @@ from outsize.measuring import speed
 from outsize.planning.probe import probe_drive
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
-from outsize.sizes import GIB, format_size, parse_size
+from outsize.system.sizes import GIB, format_size, parse_size
 
 _LAYER = re.compile(r"(?<=\.)\d+(?=\.)")
 

@@ -10,7 +10,7 @@ from benchmarks import setting
 from outsize import _native
 from outsize.formats.layouts import F32
 from outsize.memory.arena import Arena
-from outsize.processor import Processor
+from outsize.system.processor import Processor
 
 SHAPES = (1024, 1536, 576), (1024, 576, 1536), (1024, 576, 576), (1024, 1024, 2048)
 ROUNDS = 15

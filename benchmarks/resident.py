@@ -15,8 +15,8 @@ from benchmarks.openvino_peer import GROUP_SIZES, OpenVino
 from outsize.engine.engine import Engine
 from outsize.measuring import speed
 from outsize.planning.limits import READ_BYTES, probe_bandwidth
-from outsize.processor import Processor
 from outsize.runtime.options import Options
+from outsize.system.processor import Processor
 
 SMALL, MIXTURE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 Rate = Callable[[], float]

@@ -16,7 +16,7 @@ from typing import Any
 from unittest import mock
 
 from benchmarks import setting, tuning_runs
-from outsize.sizes import format_size
+from outsize.system.sizes import format_size
 
 PROMPTS, GROUP, LENGTH = 2, 8, 64
 

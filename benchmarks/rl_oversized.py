@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from benchmarks import setting, tuning_runs
-from outsize.sizes import GIB, format_size
+from outsize.system.sizes import GIB, format_size
 
 
 def main() -> None:

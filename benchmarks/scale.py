@@ -28,7 +28,7 @@ from outsize.engine.engine import Engine
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
 from outsize.runtime.runner import Runner
-from outsize.sizes import MIB, format_size
+from outsize.system.sizes import MIB, format_size
 from outsize.training.trainer import Trainer
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"

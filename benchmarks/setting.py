@@ -11,8 +11,8 @@ from huggingface_hub import hf_hub_download
 
 from outsize.checkpoint.hub import HubSource
 from outsize.planning.profile import processor_name
-from outsize.processor import Processor
-from outsize.sizes import format_size
+from outsize.system.processor import Processor
+from outsize.system.sizes import format_size
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 Result = TypeVar("Result")

@@ -13,7 +13,7 @@ import psutil
 from benchmarks import setting
 from benchmarks.budget import watching
 from benchmarks.server import Server
-from outsize.sizes import MIB, format_size, parse_size
+from outsize.system.sizes import MIB, format_size, parse_size
 
 WORDS = ["why", "is", "the", "sky", "blue", "tell", "me", "about", "a", "fox", "語", "🙂"]
 NONSENSE = [None, -1, 1e308, 2**70, "", "\ud800", [], [[]], {}, {"type": "x"}, [{"role": 1}], True]

@@ -12,7 +12,7 @@ from benchmarks import mt_bench, setting
 from benchmarks.budget import watching
 from outsize.engine.engine import Engine
 from outsize.runtime.options import Options
-from outsize.sizes import format_size
+from outsize.system.sizes import format_size
 
 
 def run(arguments: argparse.Namespace, speculation: str) -> mt_bench.Replies:

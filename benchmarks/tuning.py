@@ -3,7 +3,7 @@
 from statistics import median
 
 from benchmarks import setting, tuning_runs
-from outsize.sizes import format_size
+from outsize.system.sizes import format_size
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ import math
 
 from benchmarks import setting, tuning_runs
 from outsize.checkpoint.safetensors_file import read_header
-from outsize.sizes import format_size, parse_size
+from outsize.system.sizes import format_size, parse_size
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import setting
 from benchmarks.budget import watching
-from outsize.processor import Processor
+from outsize.system.processor import Processor
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Keeping freed memory, on huge pages, spares the peer its page faults and makes it faster.

@@ -4,7 +4,7 @@ import pytest
 from support.driving import greedy
 
 from outsize.engine.engine import Engine
-from outsize.engine.pace import Pace
+from outsize.engine.step_time import StepTimeModel
 from outsize.ops.cpu import CpuOps
 from outsize.runtime.options import Options
 
@@ -83,9 +83,9 @@ def test_an_interrupted_step_leaves_no_unfilled_page_to_reuse(engine, monkeypatc
 @pytest.fixture
 def paced(tiny_folder, monkeypatch):
     """By its clock a token takes 10 ms, and the target is 200 ms."""
-    monkeypatch.setattr(Pace, "observe", lambda *arguments: None)
+    monkeypatch.setattr(StepTimeModel, "observe", lambda *arguments: None)
     engine = Engine.open(str(tiny_folder), Options.parse())
-    engine.pace.target, engine.pace.token_seconds = 0.2, 0.01
+    engine.step_time.target, engine.step_time.token_seconds = 0.2, 0.01
     yield engine
     engine.close()
 
@@ -109,14 +109,16 @@ def test_prefill_keeps_to_the_target_and_lets_short_prompts_pass(paced):
 
 def test_pace_learns_what_tokens_and_context_cost():
     def chunks(pass_seconds):
-        pace, start, times = Pace(0.3), 0, []
+        step_time, start, times = StepTimeModel(0.3), 0, []
         for spans in [(5, 6)], [(0, 32)]:
-            pace.observe(spans, max(pass_seconds, 0.01 * (spans[0][1] - spans[0][0])), 1e-9)
+            step_time.observe(spans, max(pass_seconds, 0.01 * (spans[0][1] - spans[0][0])), 1e-9)
         while start < 4000:
-            count = max(1, pace.chunk(start, 512, pace.allowance(pace.cost(50, 51)), 1))
+            count = max(
+                1, step_time.chunk(start, 512, step_time.allowance(step_time.cost(50, 51)), 1)
+            )
             attending = 2e-6 * count * (start + count / 2)
             times.append(max(pass_seconds, 0.01 * (count + 1)) + attending)
-            pace.observe([(50, 51), (start, start + count)], times[-1], attending)
+            step_time.observe([(50, 51), (start, start + count)], times[-1], attending)
             start += count
         return times
 

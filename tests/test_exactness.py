@@ -17,7 +17,7 @@ from outsize.engine.engine import Engine
 from outsize.models.families import FAMILIES
 from outsize.planning import planner
 from outsize.runtime.options import Options
-from outsize.sizes import KIB
+from outsize.system.sizes import KIB
 
 CONTEXT = 640
 # tests/test_recurrent.py has the others.

@@ -15,7 +15,7 @@ from outsize import LLM, OutsizeError
 from outsize.engine.engine import Engine
 from outsize.formats.layouts import BF16, Q4Z
 from outsize.memory.arena import footprint
-from outsize.ops.interface import Linear, Mixture
+from outsize.ops.interface import Linear, MoE
 from outsize.runtime.options import Options
 
 pytestmark = pytest.mark.usefixtures("miniature")
@@ -108,6 +108,6 @@ def test_the_operation_against_its_reference(format, tokens):
     router = torch.randn(5, 40)
     router[3] = router[1]  # A tie.
     scorer = Linear(bench.matrix(router, BF16))
-    layer = Mixture(scorer, matrices(70, 40), matrices(70, 40), matrices(40, 70), 3, tokens == 1)
+    layer = MoE(scorer, matrices(70, 40), matrices(70, 40), matrices(40, 70), 3, tokens == 1)
     x = torch.randn(tokens, 40) / 8
-    bench.check(lambda ops: ops.mixture(x, layer), tolerance=5e-3 if format.quantised else 2e-5)
+    bench.check(lambda ops: ops.moe(x, layer), tolerance=5e-3 if format.quantised else 2e-5)

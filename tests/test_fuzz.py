@@ -20,7 +20,7 @@ from outsize.memory.page_file import PageFile
 from outsize.planning.hardware import read_cluster, read_hardware
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
-from outsize.sizes import parse_duration, parse_size
+from outsize.system.sizes import parse_duration, parse_size
 from outsize.text.grammar import Thinking
 from outsize.text.harmony.parts import ChannelSplitter
 from outsize.text.parts import PartSplitter

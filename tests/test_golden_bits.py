@@ -19,7 +19,7 @@ from support.marks import thorough
 import outsize
 from outsize import LLM, SamplingParams
 from outsize.memory import weight
-from outsize.sizes import KIB
+from outsize.system.sizes import KIB
 
 pytestmark = pytest.mark.usefixtures("miniature", "fixed_rates")
 

@@ -27,9 +27,9 @@ from outsize.planning import probe, profile
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Budget
 from outsize.planning.planner import make_plan
-from outsize.processor import Processor
 from outsize.runtime.options import Options
-from outsize.sizes import GIB, KIB, MIB, parse_size
+from outsize.system.processor import Processor
+from outsize.system.sizes import GIB, KIB, MIB, parse_size
 
 
 @pytest.fixture(scope="module")

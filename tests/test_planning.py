@@ -8,7 +8,7 @@ from transformers import AutoConfig
 from outsize import OutsizeError
 from outsize.planning import described
 from outsize.planning.hardware import read_hardware
-from outsize.sizes import GIB
+from outsize.system.sizes import GIB
 
 MACHINE = """name = "Workstation"
 cores = 16

@@ -16,7 +16,7 @@ from outsize.memory import disk_pages
 from outsize.memory.arena import Arena
 from outsize.memory.page_file import PageFile
 from outsize.runtime.options import Options
-from outsize.sizes import KIB
+from outsize.system.sizes import KIB
 
 
 def prompt(first=3, length=200):

@@ -6,7 +6,7 @@ import pytest
 from support.driving import outsize
 
 from benchmarks import budget, parity
-from outsize.sizes import parse_size
+from outsize.system.sizes import parse_size
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.hub

@@ -14,7 +14,7 @@ from outsize import LLM, OutsizeError
 from outsize.engine.engine import Engine
 from outsize.planning import planner
 from outsize.runtime.options import Options
-from outsize.sizes import KIB
+from outsize.system.sizes import KIB
 
 TEXT = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=300)
 

@@ -21,7 +21,7 @@ from outsize.memory import drive, experts, ring, usage
 from outsize.planning import planner, probe, training
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
-from outsize.sizes import KIB, MIB
+from outsize.system.sizes import KIB, MIB
 from outsize.training.parameters import Parameters
 from outsize.training.trainer import Trainer
 

@@ -13,9 +13,9 @@ from support.driving import flip_byte, greedy, signature
 
 from outsize import LLM, OutsizeError, SamplingParams, StructuredOutputsParams
 from outsize.engine import speculation
-from outsize.engine.drafts import Guess, PromptLookup, Proposal
+from outsize.engine.drafts import DraftToken, PromptLookup, Proposal
 from outsize.engine.engine import Engine
-from outsize.engine.payoff import Payoff
+from outsize.engine.speculation_cost import SpeculationCostModel
 from outsize.runtime.options import Options
 
 pytestmark = pytest.mark.usefixtures("miniature")
@@ -112,7 +112,7 @@ def test_the_substitute_gives_way_to_a_long_context(folder):
 def test_a_substitute_that_loses_its_trial_stays_away(folder, monkeypatch):
     with closing(Engine.open(str(folder), Options.parse(**TIGHT))) as engine:
         rate = property(lambda payoff: 1 if payoff is engine.speculator._payoffs[False] else 0.9)
-        monkeypatch.setattr(Payoff, "stream_tokens_per_second", rate)
+        monkeypatch.setattr(SpeculationCostModel, "stream_tokens_per_second", rate)
         engine.submit([4], greedy(80, ignore_eos=True))
         loaded = 0
         while engine.busy:
@@ -172,7 +172,7 @@ def test_lookup_continues_the_latest_longest_match():
         __hash__ = object.__hash__
 
     def guess(tokens, *guessed):
-        proposal = Proposal(Known(tokens=tokens), [Guess(token, 0, 0) for token in guessed])
+        proposal = Proposal(Known(tokens=tokens), [DraftToken(token, 0, 0) for token in guessed])
         (found,) = PromptLookup().guess([proposal])
         return found and found.token
 
@@ -185,7 +185,7 @@ def test_lookup_continues_the_latest_longest_match():
 
 
 def test_costs_and_chances_are_learnt():
-    rng, payoff, guess = random.Random(0), Payoff(0.02), Guess(0, "kind", 0.9)
+    rng, payoff, guess = random.Random(0), SpeculationCostModel(0.02), DraftToken(0, "kind", 0.9)
     for _ in range(60):
         tokens = rng.randint(1, 8)
         payoff.observe_step(tokens, 0.1 + 0.05 * tokens, 1, 0.1 + 0.05 * tokens)

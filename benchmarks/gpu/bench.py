@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from outsize.files import write_atomically
 from outsize.gpu import cuda
 from outsize.gpu.device import Device
-from outsize.sizes import MIB
+from outsize.system.files import write_atomically
+from outsize.system.sizes import MIB
 
 
 class Report:

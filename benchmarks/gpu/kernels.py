@@ -13,7 +13,7 @@ from outsize.formats.layouts import BF16, F16, FORMATS, Format
 from outsize.gpu.cases import Sample
 from outsize.gpu.interface import Kernels, Matrix, Pages, Places
 from outsize.memory.kv import KVCache
-from outsize.sizes import MIB, ceil_div
+from outsize.system.sizes import MIB, ceil_div
 
 MEASURED = [FORMATS[name] for name in ("bf16", "q8", "q4z", "fp8", "mxfp4", "q8_0", "q4_k", "q6_k")]
 SHAPES = {"square": (4096, 4096), "up": (14336, 4096), "down": (4096, 14336)}

@@ -19,7 +19,7 @@ from outsize.measuring import speed
 from outsize.planning.gpu_probe import probe_bus
 from outsize.planning.probe import typical_seconds
 from outsize.runtime.options import Options
-from outsize.sizes import MIB
+from outsize.system.sizes import MIB
 from tests.support import tiny
 
 MIXTURE_LAYERS = 4  # One period of the 40: three recurrent layers, and one of attention.

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from outsize.checks import whole
 from outsize.engine.engine import Engine
 from outsize.engine.keywords import OF_GENERATE, OF_LLM, advising
 from outsize.engine.outputs import RequestOutput
@@ -21,7 +20,8 @@ from outsize.engine.scores import unpacked
 from outsize.errors import InputError, OutsizeError
 from outsize.gpu.cuda import default_context
 from outsize.models.config import Config
-from outsize.progress import bar
+from outsize.options.checks import whole
+from outsize.reporting.progress import bar
 from outsize.runtime.options import Options
 from outsize.text.chat import ChatTemplate, Message
 from outsize.text.grammar import Thinking

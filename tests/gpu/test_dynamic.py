@@ -16,7 +16,7 @@ from outsize.ops.cpu import CpuOps
 from outsize.ops.cpu_experts import CpuExperts
 from outsize.ops.dynamic import ExpertCosts, share_of_cpu
 from outsize.runtime.options import Options
-from outsize.sizes import KIB
+from outsize.system.sizes import KIB
 
 PROMPTS = [TOKENS[:400], *(TOKENS[n : n + 63] for n in range(1, 6))]
 DYNAMIC = {"placement": "dynamic", "max_model_len": 640}

@@ -16,7 +16,7 @@ from outsize.planning.gpu import VRAM_RESERVE_BYTES, make_gpu_plan
 from outsize.planning.hybrid import left_to_cpu, make_hybrid_plan
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Budget
-from outsize.sizes import GIB
+from outsize.system.sizes import GIB
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

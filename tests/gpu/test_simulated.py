@@ -17,7 +17,7 @@ from outsize.gpu import cuda
 from outsize.gpu.interface import Kernels
 from outsize.memory import weight
 from outsize.planning import forecast
-from outsize.sizes import KIB
+from outsize.system.sizes import KIB
 
 COPYING = {"device": "cuda", "placement": "gpu"}
 

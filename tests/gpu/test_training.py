@@ -17,7 +17,7 @@ import outsize
 from outsize import OutsizeError
 from outsize.planning import gpu, gpu_training, planner
 from outsize.planning.training import Search
-from outsize.planning.training_plan import Tactic
+from outsize.planning.training_plan import ActivationPolicy
 from outsize.training.trainer import Trainer
 
 ROWS = tuning.chats(7, longest=30)
@@ -36,9 +36,11 @@ def least(option, monkeypatch, *arguments, verb=outsize.train, **options):
     return int(re.match(r"\d+", str(refusal.value))[0])
 
 
-def force(monkeypatch, *tactic):
+def force(monkeypatch, *policy):
     """With the shortest passes."""
-    monkeypatch.setattr(Search, "ample", lambda s: s.place(Tactic(s._needs.longest, *tactic)))
+    monkeypatch.setattr(
+        Search, "ample", lambda s: s.place(ActivationPolicy(s._needs.longest, *policy))
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from support.bench import ISAS, in_format, pack
 from outsize import _native
 from outsize.formats.layouts import F16, F32, FORMATS
 from outsize.formats.unpack import unpack
-from outsize.sizes import round_up
+from outsize.system.sizes import round_up
 
 
 def same_everywhere(work, expected):

@@ -11,12 +11,13 @@ import pytest
 import torch
 from support.bench import ISAS, Bench
 
-from outsize import _native, topology
+from outsize import _native
 from outsize.formats.layouts import BF16, Q8
 from outsize.memory import arena
 from outsize.memory.kv import KVCache
 from outsize.ops.batch import Batch, Segment
 from outsize.ops.interface import Linear
+from outsize.system import topology
 
 ROOT = Path(__file__).parents[2]
 FLAGS = ["-std=c++20", "-O1", "-ffp-contract=off", "-fsigned-char", "-pthread", f"-I{ROOT}/csrc"]

@@ -7,7 +7,7 @@ from support import tiny
 
 from outsize.measuring import profile
 from outsize.memory.drive import SlabFile
-from outsize.timeline import Span
+from outsize.reporting.timeline import Span
 
 
 def spans(path):

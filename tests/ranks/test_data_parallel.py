@@ -9,7 +9,7 @@ from support.marks import thorough
 
 import outsize
 from outsize.errors import RankError, RewardError
-from outsize.sizes import KIB
+from outsize.system.sizes import KIB
 
 pytestmark = pytest.mark.usefixtures("miniature", "fixed_rates")
 ROWS = tuning.chats(9)  # The last batch has one row, so some ranks have none.

@@ -11,7 +11,7 @@ from support.jumbling import alone, random_requests, repetitive
 from support.marks import thorough
 
 from outsize import LLM
-from outsize.sizes import KIB
+from outsize.system.sizes import KIB
 
 BIASED = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 CASES = [

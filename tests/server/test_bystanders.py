@@ -14,7 +14,7 @@ from support import tiny
 from support.requests import ENDLESS, HELLO
 
 from benchmarks.server import Server
-from outsize.sizes import KIB, MIB
+from outsize.system.sizes import KIB, MIB
 
 
 def start(folder):

@@ -14,7 +14,7 @@ from outsize.memory.weight import Role, Weight
 from outsize.memory.workspace import Workspace
 from outsize.ops.cpu import CpuOps
 from outsize.ops.reference import ReferenceOps
-from outsize.sizes import ceil_div, round_up
+from outsize.system.sizes import ceil_div, round_up
 
 ISAS = _native.supported_isas()
 

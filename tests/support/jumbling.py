@@ -60,7 +60,7 @@ def alone(folder, options, prompt, params):
 
 def jumbled(engine, requests, rng, seen):
     """Requests arrive at random steps of random sizes, among others that are cancelled."""
-    engine.pace.target = rng.choice([None, 1e-3])
+    engine.step_time.target = rng.choice([None, 1e-3])
     queue, submitted = rng.sample(list(enumerate(requests)), len(requests)), {}
     while queue or engine.busy:
         while queue and rng.random() < 0.6:

@@ -8,7 +8,7 @@ from outsize.engine.sampler import make_rule
 from outsize.formats.layouts import BF16, COMPRESSED, F32
 from outsize.ops.cpu_attention import attention_shape
 from outsize.ops.cpu_recurrence import CpuRecurrence
-from outsize.sizes import round_up
+from outsize.system.sizes import round_up
 
 
 class NativeKernels(CpuRecurrence):

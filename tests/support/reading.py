@@ -5,7 +5,7 @@ from itertools import groupby
 import pytest
 
 from outsize.text.tokenizer import Tokenizer
-from outsize.training.data.dataset import Dataset
+from outsize.training.data.dataset import TokenizedDataset
 from outsize.training.data.masks import Marker
 from outsize.training.data.shapes import parse_columns
 from support import tiny
@@ -23,7 +23,7 @@ def read_fixture(tiny_folder, tmp_path):
 
     def read(data, columns=None, template=tiny.TEMPLATE, max_length=300, **options):
         tokenizer.backend.chat_template = template
-        with Dataset(tmp_path) as read.dataset:
+        with TokenizedDataset(tmp_path) as read.dataset:
             marker = Marker(tokenizer, max_length)
             read.dataset.read(data, parse_columns(columns), marker, tiny.VOCAB_SIZE, **options)
             return [marked(each) for each in read.dataset.examples(range(read.dataset.rows))]

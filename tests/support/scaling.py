@@ -1,7 +1,7 @@
 """Makes the product treat a tiny model as it would a large one."""
 
 from outsize.engine import speculation
-from outsize.engine.payoff import Payoff
+from outsize.engine.speculation_cost import SpeculationCostModel
 from outsize.memory import arena, usage, weight
 from outsize.planning import planner, training
 from outsize.training.job import Job
@@ -22,7 +22,7 @@ def fix_rates(monkeypatch):
 
 
 def guess_eagerly(monkeypatch):
-    monkeypatch.setattr(Payoff, "tokens_per_second", 0.1)
-    monkeypatch.setattr(Payoff, "stream_tokens_per_second", 0.1)
+    monkeypatch.setattr(SpeculationCostModel, "tokens_per_second", 0.1)
+    monkeypatch.setattr(SpeculationCostModel, "stream_tokens_per_second", 0.1)
     monkeypatch.setattr(speculation, "MOST_GUESSES", 5)
     monkeypatch.setattr(planner, "LEAST_STREAMED_BYTES", 1)

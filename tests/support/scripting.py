@@ -8,8 +8,8 @@ import httpx
 from outsize.engine import sampler
 from outsize.runtime.backends import Distribution
 from outsize.server.app import Routes, build_app
-from outsize.server.asking import Desk
-from outsize.server.metrics import Metrics
+from outsize.server.asking import RequestProcessor
+from outsize.server.metrics import ServerMetrics
 from outsize.server.worker import Worker
 
 _NEXT_TOKEN = sampler.next_token
@@ -32,8 +32,8 @@ def wants(monkeypatch, tokenizer, text):
 
 def post(engine, route, body):
     async def exchange():
-        worker = Worker(engine, metrics := Metrics(engine), 16)
-        app = build_app(Routes(Desk(engine, "tiny"), worker, metrics), None, ())
+        worker = Worker(engine, metrics := ServerMetrics(engine), 16)
+        app = build_app(Routes(RequestProcessor(engine, "tiny"), worker, metrics), None, ())
         worker.start(on_death=lambda: None)
         try:
             async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:

@@ -19,7 +19,7 @@ from support.templates import HERMES
 import outsize
 from outsize.text.tokenizer import Tokenizer
 from outsize.training.data import text_files
-from outsize.training.data.dataset import Dataset
+from outsize.training.data.dataset import TokenizedDataset
 from outsize.training.data.masks import Marker
 from outsize.training.schedule import Schedule
 from outsize.training.settings import Settings
@@ -191,7 +191,7 @@ def test_memory_does_not_grow_with_the_data(orient, tiny_folder, tmp_path, monke
         table = pandas.DataFrame([{"text": "a" * 200, "n": 1}] * count)
         table.to_json(path := tmp_path / "a.json", orient=orient)
         tracemalloc.start()
-        with Dataset(tmp_path) as dataset:
+        with TokenizedDataset(tmp_path) as dataset:
             dataset.read(path, {}, marker, tiny.VOCAB_SIZE)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()

@@ -67,7 +67,7 @@ def test_gradients_and_ten_clipped_steps(case, lora, save, miniature, plans, tmp
     assert not plans[0].on_disk
     spare = 16 * 4096 + (plans[-1].in_memory["weights"] if lora else 0)  # Vectors stay too.
     assert plans[-1].in_memory.total() - spare < plans[-1].on_disk.total() / 6
-    assert plans[-1].tactic.spill
+    assert plans[-1].policy.spill
 
 
 def test_a_tiny_learning_rate_moves_weights_as_in_fp32(save, out):

@@ -22,11 +22,11 @@ from outsize.checkpoint.source import (
     latest_checkpoint,
 )
 from outsize.errors import InputError, ModelError
-from outsize.files import read_json
 from outsize.memory.adapters import Adapter, LowRank
 from outsize.memory.drive import checksum
 from outsize.memory.weight import PRECISIONS, Role, Weight
-from outsize.progress import log
+from outsize.reporting.progress import log
+from outsize.system.files import read_json
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 BASE_PRECISION_KEY = "outsize_base_weights"  # In the metadata of the weights file.

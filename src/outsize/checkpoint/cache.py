@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 from outsize.checkpoint.manifest import JOURNAL_FILE, LOCK_FILE, MANIFEST_FILE, Manifest
 from outsize.checkpoint.records import digest
 from outsize.errors import BudgetError, InputError, ModelError
-from outsize.files import nearest_existing
-from outsize.sizes import GIB, format_size
+from outsize.system.files import nearest_existing
+from outsize.system.sizes import GIB, format_size
 
 DEFAULT_PROMPT_BYTES = 20 * GIB
 

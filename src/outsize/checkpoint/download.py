@@ -16,8 +16,8 @@ from huggingface_hub import constants, errors, hf_raise_for_status
 from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type: ignore[attr-defined]
 
 from outsize.errors import ModelError, brief
-from outsize.progress import bar
-from outsize.sizes import GIB, format_size
+from outsize.reporting.progress import bar
+from outsize.system.sizes import GIB, format_size
 
 RANGE_BYTES = GIB
 PAUSES = 0, 1, 2, 4, 8  # Seconds before each new try, while tries bring nothing.

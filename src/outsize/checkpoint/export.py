@@ -16,11 +16,11 @@ from outsize.checkpoint.multimodal import has_text_half, loaded_name
 from outsize.checkpoint.side_files import SideFiles, write_json
 from outsize.checkpoint.source import SHARD_INDEX, SINGLE_SHARD, Source
 from outsize.errors import InputError
-from outsize.files import atomic_file
 from outsize.memory.stack import Stack
 from outsize.memory.weight import Weight
-from outsize.progress import bar
-from outsize.sizes import round_up
+from outsize.reporting.progress import bar
+from outsize.system.files import atomic_file
+from outsize.system.sizes import round_up
 
 SHARD_BYTES = 5 * 10**9
 SAVE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}

@@ -26,7 +26,7 @@ from outsize.checkpoint.source import (
     latest_checkpoint,
 )
 from outsize.errors import ModelError
-from outsize.progress import log
+from outsize.reporting.progress import log
 
 
 class HubSource(Source):

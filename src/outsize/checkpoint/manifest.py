@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from outsize._native import PANEL_ROWS
 from outsize.checkpoint.records import RecordFormat
-from outsize.collecting import without_collecting
 from outsize.errors import DamagedError, ModelError
 from outsize.formats.layouts import COMPRESSED, FORMATS
 from outsize.memory.drive import Extent
 from outsize.memory.weight import ALIGNMENT, LOSSLESS, PRECISIONS, Role, Slab, Weight
-from outsize.sizes import ceil_div, round_up
+from outsize.system.collecting import without_collecting
+from outsize.system.sizes import ceil_div, round_up
 
 VERSION = 4  # Each only adds to the one before.
 MANIFEST_FILE = "outsize.json"

@@ -21,7 +21,7 @@ from outsize.checkpoint.manifest import (
     read_packed,
 )
 from outsize.checkpoint.multimodal import text_name
-from outsize.checkpoint.part import BLOCKS_SUFFIX, Part, parts_of
+from outsize.checkpoint.part import BLOCKS_SUFFIX, TensorSlice, parts_of
 from outsize.checkpoint.quantisation import Quantisation
 from outsize.checkpoint.records import digest
 from outsize.checkpoint.safetensors_file import StoredTensor, read_header
@@ -29,14 +29,14 @@ from outsize.checkpoint.sensitivity import Mix
 from outsize.checkpoint.source import Source
 from outsize.checkpoint.writer import AnyPart, SlabWriter
 from outsize.errors import BudgetError, ModelError
-from outsize.files import write_atomically
 from outsize.formats.layouts import MXFP4
 from outsize.memory.stack import Stack
 from outsize.memory.weight import Weight
-from outsize.processor import Processor
-from outsize.progress import bar, log
-from outsize.sizes import MIB, format_size
-from outsize.timeline import Span
+from outsize.reporting.progress import bar, log
+from outsize.reporting.timeline import Span
+from outsize.system.files import write_atomically
+from outsize.system.processor import Processor
+from outsize.system.sizes import MIB, format_size
 
 SYNC_BYTES = 256 * MIB
 DISK_MARGIN = 64 * MIB
@@ -243,7 +243,7 @@ class Packing:
         if isinstance(self.source, GgufSource):
             yield from self.source.parts(list(self._places))
             return
-        parts: list[Part] = []
+        parts: list[TensorSlice] = []
         for tensor in sorted(header(shard).values(), key=lambda tensor: tensor.start):
             stack = self._stacks.get(text_name(tensor.name))
             if stack and not (self._index and self._index.get(tensor.name) != shard):
@@ -252,7 +252,7 @@ class Packing:
 
     def _with_scales(self, part: AnyPart, shard: str, header: _Headers) -> AnyPart:
         """They may be in another shard."""
-        if not isinstance(part, Part) or (name := part.scales_name) is None:
+        if not isinstance(part, TensorSlice) or (name := part.scales_name) is None:
             return part
         if (scales := header((self._index or {}).get(name, shard)).get(name)) is None:
             raise ModelError(

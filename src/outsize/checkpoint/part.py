@@ -12,14 +12,14 @@ from outsize.formats.layouts import FP8, MXFP4, Format
 from outsize.formats.scaled import pack_scaled
 from outsize.memory.stack import Stack
 from outsize.memory.weight import Role, Weight
-from outsize.sizes import ceil_div
+from outsize.system.sizes import ceil_div
 
 BLOCKS_SUFFIX = "_blocks"  # What MXFP4 adds to a tensor's name.
 _SCALE_TYPES = {FP8: ("F32", "F16", "BF16", "F8_E8M0"), MXFP4: ("U8",)}
 
 
 @dataclass(frozen=True)
-class Part:
+class TensorSlice:
     tensor: StoredTensor
     format: Format
     stack: Stack
@@ -49,7 +49,7 @@ class Part:
     def row_bytes(self) -> int:
         return self.tensor.size // self._all_rows
 
-    def with_scales(self, scales: StoredTensor) -> "Part":
+    def with_scales(self, scales: StoredTensor) -> "TensorSlice":
         if self.format is MXFP4:
             _check_shape(scales, self.tensor.shape[:-1])
         else:
@@ -93,7 +93,9 @@ class Part:
         return self.stack.matrix_rows * len(self.stack.parts) // (len(self.stack.runs) or 1)
 
 
-def parts_of(tensor: StoredTensor, stack: Stack, quantisation: Quantisation | None) -> list[Part]:
+def parts_of(
+    tensor: StoredTensor, stack: Stack, quantisation: Quantisation | None
+) -> list[TensorSlice]:
     shape, (format, block) = stack.shape, quantisation or (None, (1, 1))
     is_matrix = stack.parts[0].role is not Role.VECTOR
     if format is MXFP4 and tensor.name.endswith(BLOCKS_SUFFIX) and tensor.dtype == "U8":
@@ -102,7 +104,7 @@ def parts_of(tensor: StoredTensor, stack: Stack, quantisation: Quantisation | No
     elif not (format is FP8 and tensor.dtype == "F8_E4M3" and is_matrix and len(shape) == 2):
         format = tensor.format
     _check_shape(tensor, shape)
-    return [Part(tensor, format, stack, index, block) for index in range(len(stack.parts))]
+    return [TensorSlice(tensor, format, stack, index, block) for index in range(len(stack.parts))]
 
 
 def read_rows(tensor: StoredTensor, rows: np.ndarray, row_bytes: int) -> np.ndarray:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from outsize.errors import ModelError
-from outsize.files import read_json
 from outsize.formats.layouts import FP8, MXFP4, Format
 from outsize.memory.weight import Role
+from outsize.system.files import read_json
 
 CONFIG_KEY = "quantization_config"
 # Other places where tools declare it, and the tool that writes each.

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from outsize.errors import DamagedError, ModelError
-from outsize.files import read_json, write_atomically
 from outsize.memory.drive import checksum
+from outsize.system.files import read_json, write_atomically
 
 
 class RecordFormat(NamedTuple):

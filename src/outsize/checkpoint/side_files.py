@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from outsize.checkpoint.source import GENERATION_FILE, Source, token_ids
-from outsize.files import has_byte_order_mark, read_json, read_text, write_atomically
+from outsize.system.files import has_byte_order_mark, read_json, read_text, write_atomically
 
 _TOKENIZER_CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 

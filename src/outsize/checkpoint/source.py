@@ -8,8 +8,8 @@ from typing import Any, cast
 from outsize.checkpoint.multimodal import text_config
 from outsize.checkpoint.quantisation import DECLARING_FILES, with_quantisation
 from outsize.errors import ModelError
-from outsize.files import read_json
 from outsize.formats.layouts import Format
+from outsize.system.files import read_json
 
 SINGLE_SHARD = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"

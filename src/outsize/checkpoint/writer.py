@@ -9,17 +9,17 @@ import numpy as np
 from outsize import _native
 from outsize.checkpoint.gguf.part import GgufPart
 from outsize.checkpoint.manifest import PackedTensor
-from outsize.checkpoint.part import Part
+from outsize.checkpoint.part import TensorSlice
 from outsize.checkpoint.safetensors_file import widen
 from outsize.errors import ModelError
 from outsize.formats.layouts import BF16, COMPRESSED, F32, Format
 from outsize.memory.drive import checksum
 from outsize.memory.weight import ALIGNMENT, Role, Slab, Weight
-from outsize.sizes import MIB, round_up
-from outsize.timeline import Span
+from outsize.reporting.timeline import Span
+from outsize.system.sizes import MIB, round_up
 
 READ_BYTES = 2 * MIB
-AnyPart = Part | GgufPart
+AnyPart = TensorSlice | GgufPart
 
 
 class SlabWriter:

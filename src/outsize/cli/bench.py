@@ -12,8 +12,8 @@ from typer import Argument, Option
 from outsize.cli.options import GENERATING, option, repeatable, with_options
 from outsize.cli.printing import notice
 from outsize.errors import InputError, OutsizeError
-from outsize.sizes import format_duration, parse_duration
-from outsize.terminal import table
+from outsize.reporting.terminal import table
+from outsize.system.sizes import format_duration, parse_duration
 
 MOST_RUNS = 16
 SPEED = {
@@ -114,9 +114,9 @@ def _replay(
     if (requests is not None and requests < 1) or not 0 < scale_lengths < 1e6:
         raise InputError("--requests and --scale-lengths must be numbers above 0.")
     rates = _numbers("--rate", rate) if rate else []
-    from outsize.files import write_atomically
     from outsize.measuring import latency, traces
     from outsize.measuring.load import Target
+    from outsize.system.files import write_atomically
 
     aims = latency.Aims(parse_duration(ttft, "--ttft"), parse_duration(tpot, "--tpot"))
     arrivals = traces.read_trace(trace.expanduser(), requests, scale_lengths)

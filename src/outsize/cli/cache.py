@@ -8,8 +8,8 @@ import typer
 from outsize.cli.options import CacheDir
 from outsize.cli.printing import notice
 from outsize.errors import InputError
-from outsize.sizes import format_size
-from outsize.terminal import table
+from outsize.reporting.terminal import table
+from outsize.system.sizes import format_size
 
 app = typer.Typer(rich_markup_mode=None)
 

@@ -5,14 +5,14 @@ from typing import Any
 
 from outsize.checkpoint.source import Source
 from outsize.cli.training_report import imagine
-from outsize.planning.cluster import LOADED, Link, fastest
+from outsize.planning.cluster import LOADED, Interconnect, fastest
 from outsize.planning.forecast import Workload
 from outsize.ranks.group import Ranks
 from outsize.runtime.loaders import find_loader
 from outsize.runtime.options import Options
 from outsize.runtime.parallel.opening import possible_modes
 from outsize.runtime.parallel.survey import cluster_of, describe
-from outsize.sizes import format_duration, format_rate, format_size
+from outsize.system.sizes import format_duration, format_rate, format_size
 from outsize.text.tokenizer import likely_bytes
 
 
@@ -22,7 +22,7 @@ class _Imagined(Ranks):
 
 
 def serving(
-    source: Source, ranks: list[Options], link: Link, given: dict[str, int]
+    source: Source, ranks: list[Options], link: Interconnect, given: dict[str, int]
 ) -> dict[str, Any]:
     workload, loader = Workload.parse(**LOADED._asdict() | given), find_loader(source, ranks[0])
     members = []
@@ -49,7 +49,7 @@ def serving(
 
 
 def training(
-    source: Source, ranks: list[Options], link: Link, given: dict[str, Any]
+    source: Source, ranks: list[Options], link: Interconnect, given: dict[str, Any]
 ) -> dict[str, Any]:
     """Rows go by speed. Each trained weight crosses a link as a gradient, and then updated."""
     size = len(ranks)

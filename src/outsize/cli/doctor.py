@@ -7,8 +7,8 @@ import typer
 
 from outsize.cli.options import CacheDir
 from outsize.errors import InputError
-from outsize.sizes import MIB, format_size
-from outsize.terminal import table
+from outsize.reporting.terminal import table
+from outsize.system.sizes import MIB, format_size
 
 if TYPE_CHECKING:
     from outsize.planning.probe import ComputeRates
@@ -32,7 +32,7 @@ def doctor(
     from outsize.planning.hardware import Hardware, write_hardware
     from outsize.planning.limits import probe_limits
     from outsize.planning.profile import HardwareProfile, processor_name
-    from outsize.processor import Processor
+    from outsize.system.processor import Processor
 
     root, processor, free = Cache(cache_dir).root, Processor.detect(), available_bytes()
     profile, limits = HardwareProfile(root), probe_limits(processor, free // 2)

@@ -9,11 +9,11 @@ from typer import Argument, Option
 
 from outsize.cli.options import GENERATING, PARALLEL, SAMPLING, Model, with_options
 from outsize.cli.printing import notice, write_reply
-from outsize.collecting import without_collecting
 from outsize.engine.params import SamplingParams
 from outsize.errors import InputError
-from outsize.sizes import MIB, format_size
-from outsize.terminal import harmless
+from outsize.reporting.terminal import harmless
+from outsize.system.collecting import without_collecting
+from outsize.system.sizes import MIB, format_size
 from outsize.text.grammar import Thinking
 from outsize.text.harmony.parts import ChannelSplitter
 from outsize.text.parts import Part, PartSplitter
@@ -119,7 +119,7 @@ def _as_it_is(engine: "Engine", text: str) -> "Prompt":
 
 
 def _read_standard_input(raw: bool) -> str:
-    from outsize.files import decode_text
+    from outsize.system.files import decode_text
 
     data = sys.stdin.buffer.read(MAX_PROMPT_BYTES + 1)
     if len(data) > MAX_PROMPT_BYTES:
@@ -186,7 +186,7 @@ class _Display:
 
 def _reply(engine: "Engine", prompt: "Prompt", sampling: dict[str, Any]) -> str:
     """Streams a reply to standard output, and its speed to standard error."""
-    from outsize.progress import bar
+    from outsize.reporting.progress import bar
 
     tokens, display = prompt.tokens, _Display(prompt.thinking)
     request = engine.submit(tokens, _params(engine, sampling), thinking=prompt.thinking)

@@ -7,7 +7,7 @@ from typer import Option
 
 from outsize.cli.options import COMPRESSING, Model, loading_without, with_options
 from outsize.errors import InputError
-from outsize.terminal import harmless
+from outsize.reporting.terminal import harmless
 
 
 @with_options(loading=loading_without("kv_cache", "max_model_len", "device") | COMPRESSING)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from outsize.cli.options import GENERATING, option, with_options
 from outsize.errors import InputError
-from outsize.terminal import table
+from outsize.reporting.terminal import table
 
 WORKLOAD = {
     "prompt_tokens": option(int, "N", "The prompt whose prefill is predicted. [default: 512]"),
@@ -59,7 +59,7 @@ def plan(
         raise InputError(f"--{stray[0]} cannot go with --cluster, whose plan is without it.")
     from outsize.cli import cluster_report, plan_report, training_report
     from outsize.planning.hardware import read_cluster, read_hardware
-    from outsize.runtime.foresight import find_described, foresee
+    from outsize.runtime.what_if import find_described, foresee
 
     given = training if train else workload
     if cluster:

@@ -11,12 +11,12 @@ from outsize.errors import BudgetError, InputError
 from outsize.formats.layouts import COMPRESSED
 from outsize.planning.forecast import Workload
 from outsize.planning.plan import Plan
-from outsize.runtime.foresight import sweep
 from outsize.runtime.gpu_loader import GpuLoader
 from outsize.runtime.loader import Loader
 from outsize.runtime.loaders import find_loader
 from outsize.runtime.options import Options
-from outsize.sizes import format_rate, format_size
+from outsize.runtime.what_if import sweep
+from outsize.system.sizes import format_rate, format_size
 from outsize.text.tokenizer import likely_bytes
 
 
@@ -85,7 +85,7 @@ def _speed(speed: dict[str, Any]) -> str:
 def _placement(
     loader: Loader, options: Options, chosen: Plan, workload: Workload
 ) -> dict[str, Any]:
-    spill, experts = chosen.spill, sum(len(mixture.gates) for mixture in loader.model.mixtures)
+    spill, experts = chosen.spill, sum(len(mixture.gates) for mixture in loader.model.moe_layers)
     speeds = loader.forecast(chosen, workload)
     draft = "the model in q4" if loader.substitute(chosen) else "prompt lookup"
     draft = loader.draft.source.name if loader.draft else draft

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 
-from outsize.terminal import harmless
+from outsize.reporting.terminal import harmless
 
 
 def notice(text: str) -> None:

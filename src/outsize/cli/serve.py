@@ -6,7 +6,7 @@ from typer import Option
 
 from outsize.cli.options import GENERATING, PARALLEL, Model, with_options
 from outsize.errors import InputError
-from outsize.sizes import MIB, parse_duration, parse_size
+from outsize.system.sizes import MIB, parse_duration, parse_size
 
 
 @with_options(loading=GENERATING | PARALLEL)
@@ -74,7 +74,7 @@ def serve(
     origins = [origin.rstrip("/").lower() for origin in allow_origin or ()]
     name, *aliases = [name for name in served_model_name or () if name] or [model]
     key = api_key and api_key.strip()
-    settings = serving.Settings(
+    settings = serving.ServerSettings(
         host, port, name, key, origins, seconds, max_queue, aliases, reserve, not no_request_log
     )
     lead_or_follow(model, options, lambda joined: serving.serve(model, joined, settings))

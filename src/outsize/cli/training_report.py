@@ -6,31 +6,31 @@ from typing import Any
 from outsize.checkpoint.source import Source
 from outsize.cli.plan_report import budget_table, machine
 from outsize.planning.training_plan import TrainingPlan
-from outsize.runtime.foresight import sweep
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
-from outsize.sizes import format_duration, format_rate, format_size
+from outsize.runtime.what_if import sweep
+from outsize.system.sizes import format_duration, format_rate, format_size
 from outsize.text.tokenizer import likely_bytes
-from outsize.training.imagined import ImaginedJob
 from outsize.training.report import summary
 from outsize.training.settings import Settings
+from outsize.training.synthetic import SyntheticJob
 
 ROW_TOKENS = 512
 
 
-def imagine(source: Source, options: Options, given: dict[str, Any]) -> ImaginedJob:
+def imagine(source: Source, options: Options, given: dict[str, Any]) -> SyntheticJob:
     settings = Settings.parse(**given)
     model = Loader(source, replace(options, max_model_len=settings.max_length)).model
     settings = replace(settings, max_length=settings.length_limit(model.context, ROW_TOKENS))
     options = replace(options, reserve=options.reserve + likely_bytes(model.vocab_size))
-    return ImaginedJob(source, options, settings)
+    return SyntheticJob(source, options, settings)
 
 
 def report(source: Source, options: Options, given: dict[str, Any]) -> dict[str, Any]:
     job = imagine(source, options, given)
     options, settings = job.options, job.settings
 
-    def figures(job: ImaginedJob, plan: TrainingPlan) -> dict[str, Any]:
+    def figures(job: SyntheticJob, plan: TrainingPlan) -> dict[str, Any]:
         seconds = job.step_seconds(plan)
         sizes = {"memory": plan.memory, "disk": job.disk_bytes(plan), "written": int(plan.written)}
         return {
@@ -40,7 +40,7 @@ def report(source: Source, options: Options, given: dict[str, Any]) -> dict[str,
         }
 
     def predict(other: Options) -> dict[str, Any]:
-        alike = ImaginedJob(source, other, settings, job)
+        alike = SyntheticJob(source, other, settings, job)
         return figures(alike, alike.plan())
 
     plan = job.plan()

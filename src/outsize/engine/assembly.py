@@ -4,39 +4,39 @@ import math
 from collections.abc import Mapping, Sequence
 
 from outsize.engine.drafts import Proposal
-from outsize.engine.request import Choice
+from outsize.engine.request import SequenceState
 from outsize.engine.sampler import draw_for
-from outsize.engine.scheduler import Work
+from outsize.engine.scheduler import ScheduledTokens
 from outsize.errors import ModelError
 from outsize.gpu.draws import Drawn
 from outsize.ops.batch import Batch, Segment
 from outsize.runtime.backends import Draws, Row
 
-Wanted = list[tuple[Choice, int, int | None]]
+Wanted = list[tuple[SequenceState, int, int | None]]
 
 
 def assemble(
-    work: Sequence[Work], proposals: Mapping[Choice, Proposal]
+    work: Sequence[ScheduledTokens], proposals: Mapping[SequenceState, Proposal]
 ) -> tuple[Batch, Wanted, list[int]]:
     """Also gives the tokens whose logits are wanted: whose each is, its position, and the token
     itself if it is a guess; and then their rows in the batch."""
     segments, wanted, rows, first_row = [], [], [], 0
-    for choice, start, end in work:
-        unscored, guesses = choice.unscored, proposals[choice].tokens if choice in proposals else []
-        tokens = choice.tokens[start:end] + guesses
-        adapter = choice.request.adapter
-        segments.append(Segment(tokens, start, choice.pages, adapter, choice.far, choice.state))
+    for seq, start, end in work:
+        unscored, guesses = seq.unscored, proposals[seq].tokens if seq in proposals else []
+        tokens = seq.tokens[start:end] + guesses
+        adapter = seq.request.adapter
+        segments.append(Segment(tokens, start, seq.pages, adapter, seq.far, seq.state))
         positions = [*range(max(start, unscored.start), min(end, unscored.stop))]
-        if end == len(choice.tokens) and choice.request.max_tokens:
+        if end == len(seq.tokens) and seq.request.max_tokens:
             positions += range(end - 1, end + len(guesses))
-        wanted += [(choice, p, guesses[p - end] if p >= end else None) for p in positions]
+        wanted += [(seq, p, guesses[p - end] if p >= end else None) for p in positions]
         rows += [first_row + position - start for position in positions]
         first_row += len(tokens)
     return Batch(segments), wanted, rows
 
 
 def draws(wanted: Wanted) -> Draws:
-    return [draw_for(choice, position) for choice, position, _ in wanted]
+    return [draw_for(seq, position) for seq, position, _ in wanted]
 
 
 def check_finite(row: Row) -> None:

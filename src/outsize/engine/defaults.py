@@ -7,7 +7,7 @@ from typing import Any
 
 from outsize.engine.params import SamplingParams
 from outsize.errors import InputError, ModelError
-from outsize.files import read_json
+from outsize.system.files import read_json
 
 _SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 

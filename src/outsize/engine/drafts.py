@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from outsize.engine import sampler
-from outsize.engine.request import Choice
+from outsize.engine.request import SequenceState
 from outsize.errors import InputError
 from outsize.gpu.draws import Drawn
 from outsize.ops.batch import Batch, Segment
@@ -24,7 +24,7 @@ _LOOKUP_TOKENS = 1 << 15
 _CONFIDENCE_BANDS = 5
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     kind: Hashable  # Guesses of one kind are right about equally often.
     prior: float  # How often, until that has been measured.
@@ -32,10 +32,12 @@ class Guess(NamedTuple):
 
 @dataclass(eq=False)
 class Proposal:
-    choice: Choice
-    guesses: list[Guess] = field(default_factory=list)
+    seq: SequenceState
+    guesses: list[DraftToken] = field(default_factory=list)
     chance: float = 1.0  # That all of them are right.
-    shadow: Choice | None = None  # The choice as it would then be, for a draft that samples.
+    shadow: SequenceState | None = (
+        None  # The sequence as it would then be, for a draft that samples.
+    )
 
     @property
     def tokens(self) -> list[int]:
@@ -43,7 +45,7 @@ class Proposal:
 
 
 class Draft(Protocol):
-    def guess(self, proposals: Sequence[Proposal]) -> list[Guess | None]:
+    def guess(self, proposals: Sequence[Proposal]) -> list[DraftToken | None]:
         """The token after each proposal's last. One that drops its guess is not given again."""
 
 
@@ -51,14 +53,14 @@ class PromptLookup:
     """Replies repeat their prompt and themselves: in code, quotations and edits."""
 
     def __init__(self) -> None:
-        self._texts = WeakKeyDictionary[Choice, bytearray]()
+        self._texts = WeakKeyDictionary[SequenceState, bytearray]()
 
-    def guess(self, proposals: Sequence[Proposal]) -> list[Guess | None]:
-        return [self._guess(proposal.choice, proposal.tokens) for proposal in proposals]
+    def guess(self, proposals: Sequence[Proposal]) -> list[DraftToken | None]:
+        return [self._guess(proposal.seq, proposal.tokens) for proposal in proposals]
 
-    def _guess(self, choice: Choice, guessed: list[int]) -> Guess | None:
-        text = self._texts.setdefault(choice, bytearray())
-        text += array("i", choice.tokens[len(text) // 4 :]).tobytes()
+    def _guess(self, seq: SequenceState, guessed: list[int]) -> DraftToken | None:
+        text = self._texts.setdefault(seq, bytearray())
+        text += array("i", seq.tokens[len(text) // 4 :]).tobytes()
         ending = text[-4 * max(_MATCHES) :] + array("i", guessed).tobytes()
         first, found = max(0, len(text) - 4 * _LOOKUP_TOKENS), None
         for length, prior in reversed(_MATCHES.items()):
@@ -68,7 +70,9 @@ class PromptLookup:
             while (at := text.rfind(key, first, min(at + len(key) - 1, len(text) - 4))) % 4:
                 if at < 0:
                     return found
-            found = Guess(array("i", text[at + len(key) : at + len(key) + 4])[0], length, prior)
+            found = DraftToken(
+                array("i", text[at + len(key) : at + len(key) + 4])[0], length, prior
+            )
         return found
 
 
@@ -78,12 +82,12 @@ class ModelDraft:
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
 
-    def guess(self, proposals: Sequence[Proposal]) -> list[Guess | None]:
+    def guess(self, proposals: Sequence[Proposal]) -> list[DraftToken | None]:
         shadows = [_shadow(proposal) for proposal in proposals]
         rows = self._runner.draft(Batch([_last_token(shadow) for shadow in shadows]))
         return [self._pick(shadow, row) for shadow, row in zip(shadows, rows, strict=True)]
 
-    def _pick(self, shadow: Choice, row: Row) -> Guess | None:
+    def _pick(self, shadow: SequenceState, row: Row) -> DraftToken | None:
         assert not isinstance(row, Drawn)
         if math.isnan(row.logprob_of[0]) or (shadow.constraint and shadow.constraint.complete):
             return None
@@ -101,19 +105,19 @@ class ModelDraft:
         confidence = math.exp(row.logprob_of[token]) if token < len(row.logprob_of) else 0
         band = min(_CONFIDENCE_BANDS - 1, int(confidence * _CONFIDENCE_BANDS))
         greedy = shadow.request.params.temperature == 0
-        return Guess(token, (greedy, band), 0.4 + 0.6 * (band + 0.8) / _CONFIDENCE_BANDS)
+        return DraftToken(token, (greedy, band), 0.4 + 0.6 * (band + 0.8) / _CONFIDENCE_BANDS)
 
 
-def _last_token(choice: Choice) -> Segment:
+def _last_token(seq: SequenceState) -> Segment:
     """A draft leaves a recurrent state as it is."""
-    state = choice.state and choice.state._replace(firm=choice.state.taken)
-    where = len(choice.tokens) - 1, choice.pages
-    return Segment(choice.tokens[-1:], *where, choice.request.adapter, choice.far, state)
+    state = seq.state and seq.state._replace(firm=seq.state.taken)
+    where = len(seq.tokens) - 1, seq.pages
+    return Segment(seq.tokens[-1:], *where, seq.request.adapter, seq.far, state)
 
 
-def _shadow(proposal: Proposal) -> Choice:
+def _shadow(proposal: Proposal) -> SequenceState:
     if proposal.shadow is None:
-        choice = proposal.choice
-        constraint = choice.constraint and choice.constraint.fork()
-        proposal.shadow = replace(choice, tokens=list(choice.tokens), constraint=constraint)
+        seq = proposal.seq
+        constraint = seq.constraint and seq.constraint.fork()
+        proposal.shadow = replace(seq, tokens=list(seq.tokens), constraint=constraint)
     return proposal.shadow

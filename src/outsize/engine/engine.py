@@ -9,17 +9,17 @@ from outsize.checkpoint.adapters import AdapterFolder
 from outsize.checkpoint.cache import Cache
 from outsize.engine.constraint import Vocabulary
 from outsize.engine.defaults import GenerationDefaults
-from outsize.engine.intake import Intake
+from outsize.engine.input_processor import InputProcessor
 from outsize.engine.overlapping import LaneStepper, PipelineStepper
-from outsize.engine.pace import Pace
 from outsize.engine.params import SamplingParams
 from outsize.engine.prefix_cache import PrefixCache, page_key
-from outsize.engine.request import Choice, Request
+from outsize.engine.request import Request, SequenceState
 from outsize.engine.scheduler import Scheduler
 from outsize.engine.speculation import Speculator
 from outsize.engine.state_cache import StateCache
+from outsize.engine.step_time import StepTimeModel
 from outsize.engine.stepping import Stepper
-from outsize.engine.writer import ReplyWriter, Update
+from outsize.engine.writer import ReplyWriter, TokenUpdate
 from outsize.errors import DamagedError, InputError
 from outsize.models.config import Config
 from outsize.runtime.loaders import find_loader
@@ -50,8 +50,8 @@ class Engine:
         self.template = ChatTemplate(self.tokenizer)
         self.defaults = defaults
         eos = end_tokens(self.tokenizer, defaults.eos_token_ids)
-        self.intake = Intake(runner, vocabulary, eos, adapters, own_adapter)
-        self.pace = Pace(None)
+        self.intake = InputProcessor(runner, vocabulary, eos, adapters, own_adapter)
+        self.step_time = StepTimeModel(None)
         self.speculator = Speculator(runner) if speculation else None
         self._writer = ReplyWriter(runner.cpu, self.tokenizer, defaults.eos_token_ids)
         self._on_damage = on_damage
@@ -106,38 +106,38 @@ class Engine:
         plan, vocab_size = self.runner.plan, self.runner.model.vocab_size
         length = max(1, min(32, plan.max_model_len - 3))
         for tokens, max_tokens in (1, 1), (length, 3):
-            self.pace.pass_seconds = 0  # The very first step also touches new memory.
+            self.step_time.pass_seconds = 0  # The very first step also touches new memory.
             prompt = random.choices(range(vocab_size), k=tokens)
             self.submit(prompt, SamplingParams(max_tokens=max_tokens, ignore_eos=True))
             while self.busy:
                 self._stepper.advance(None)
         self._abort_all()  # None of that should be cached, or counted.
-        self.pace.target = seconds_per_token
-        return self.pace.reachable_target
+        self.step_time.target = seconds_per_token
+        return self.step_time.reachable_target
 
     def submit(self, tokens: Sequence[int], params: SamplingParams, **options: Any) -> Request:
-        """Takes what `Intake.prepare` does."""
+        """Takes what `InputProcessor.prepare` does."""
         self.add(request := self.intake.prepare(tokens, params, **options))
         return request
 
-    def choices(self, request: Request) -> list[Choice]:
+    def choices(self, request: Request) -> list[SequenceState]:
         """Ready to be scheduled. The prompt's pages are hashed once for them all."""
         first, *others = choices = self._writer.choices(request)
         if pages := len(first.tokens) // PAGE_TOKENS:
             page_key(first, pages - 1)
-        for choice in others:
-            choice.page_keys = list(first.page_keys)
+        for seq in others:
+            seq.page_keys = list(first.page_keys)
         return choices
 
     def add(self, request: Request) -> None:
-        for choice in self.choices(request):
-            self.scheduler.add(choice)
+        for seq in self.choices(request):
+            self.scheduler.add(seq)
 
     def cancel(self, *requests: Request) -> None:
         """Frees their memory at once."""
         self._stepper.cancel(*requests)
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[TokenUpdate]:
         """Runs one batch. If it raises, even for Ctrl-C, every request is aborted."""
         try:
             return self._stepper.step(self.speculator)
@@ -167,7 +167,13 @@ class Engine:
         plan = self.runner.plan
         lane_tokens = plan.cpu.lane_tokens if plan.cpu else 0
         return Scheduler(
-            cache, store.adapters, self.pace, plan.step_tokens, far, lane_tokens, self.runner.depth
+            cache,
+            store.adapters,
+            self.step_time,
+            plan.step_tokens,
+            far,
+            lane_tokens,
+            self.runner.depth,
         )
 
     def _abort_all(self) -> None:

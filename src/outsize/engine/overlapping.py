@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from outsize.engine.assembly import Wanted, assemble, draws
 from outsize.engine.request import Request
-from outsize.engine.scheduler import Scheduler, Work
+from outsize.engine.scheduler import ScheduledTokens, Scheduler
 from outsize.engine.speculation import Speculator
 from outsize.engine.stepping import Stepper
-from outsize.engine.writer import ReplyWriter, Update
+from outsize.engine.writer import ReplyWriter, TokenUpdate
 from outsize.runtime.backends import Scores
 from outsize.runtime.runner import Runner
 
 
 class _Flight(NamedTuple):
-    work: list[Work]  # Without the chunks of prompts that no scores come back for.
+    work: list[ScheduledTokens]  # Without the chunks of prompts that no scores come back for.
     wanted: Wanted
     finish: Callable[[], Scores]
     spans: list[tuple[int, int]]
@@ -35,46 +35,46 @@ class PipelineStepper(Stepper):
     def busy(self) -> bool:
         return super().busy or bool(self._flights)
 
-    def advance(self, speculator: Speculator | None) -> list[Update]:
+    def advance(self, speculator: Speculator | None) -> list[TokenUpdate]:
         work = self._schedule()
         if self._flights or self._leaves_more(work):
             return self._relay(work)
         return self._run(work, speculator)
 
-    def _leaves_more(self, work: list[Work]) -> bool:
+    def _leaves_more(self, work: list[ScheduledTokens]) -> bool:
         """Whether another step could start before this one is over."""
-        whole = sum(end == len(choice.tokens) for choice, _, end in work)
+        whole = sum(end == len(seq.tokens) for seq, _, end in work)
         return bool(work) and whole < len(self.scheduler.running)
 
-    def _relay(self, work: list[Work]) -> list[Update]:
+    def _relay(self, work: list[ScheduledTokens]) -> list[TokenUpdate]:
         """Starts a step for each rank that has none, and takes in the oldest."""
         while work:
             self._launch(work)
             work = self._schedule() if len(self._flights) < self.runner.depth else []
         flight = self._flights.popleft()
-        self.scheduler.busy -= {item.choice for item in flight.work}
+        self.scheduler.busy -= {item.seq for item in flight.work}
         updates, _ = self._take_in(flight.work, flight.wanted, flight.finish(), {})
-        self.scheduler.pace.observe(flight.spans, time.perf_counter() - flight.started, 0)
+        self.scheduler.step_time.observe(flight.spans, time.perf_counter() - flight.started, 0)
         return updates
 
-    def _launch(self, work: list[Work]) -> None:
+    def _launch(self, work: list[ScheduledTokens]) -> None:
         self._name_phase(work)
         batch, wanted, rows = assemble(work, {})
         self._make_room(len(batch), len(rows))
-        started, scored, awaited = time.perf_counter(), {choice for choice, *_ in wanted}, []
+        started, scored, awaited = time.perf_counter(), {seq for seq, *_ in wanted}, []
         finish = self.runner.start(batch, rows, draws(wanted) if self.runner.plan.gpu else ())
         for item in work:
-            if item.choice in scored or item.end == len(item.choice.tokens):
+            if item.seq in scored or item.end == len(item.seq.tokens):
                 awaited.append(item)
-                self.scheduler.busy.add(item.choice)
+                self.scheduler.busy.add(item.seq)
             else:
-                item.choice.computed = item.end
+                item.seq.computed = item.end
         spans = [(start, end) for _, start, end in work]
         self._flights.append(_Flight(awaited, wanted, finish, spans, started))
 
 
 class _Aside(NamedTuple):
-    work: list[Work]
+    work: list[ScheduledTokens]
     wanted: Wanted
     scores: Future[Scores]
 
@@ -89,7 +89,7 @@ class LaneStepper(Stepper):
         return super().busy or bool(self._aside)
 
     def cancel(self, *requests: Request) -> None:
-        if self._aside and any(choice.request in requests for choice, *_ in self._aside.work):
+        if self._aside and any(seq.request in requests for seq, *_ in self._aside.work):
             wait([self._aside.scores])  # It is still using their memory.
         super().cancel(*requests)
 
@@ -98,13 +98,13 @@ class LaneStepper(Stepper):
         if self._aside:
             wait([self._aside.scores])
 
-    def advance(self, speculator: Speculator | None) -> list[Update]:
+    def advance(self, speculator: Speculator | None) -> list[TokenUpdate]:
         updates = []
         if (aside := self._aside) and aside.scores.done():
             self._aside, self.scheduler.far_is_busy = None, False
             updates += self._take_in(aside.work, aside.wanted, aside.scores.result(), {})[0]
         work = self._schedule()
-        if far := [item for item in work if item.choice.far]:
+        if far := [item for item in work if item.seq.far]:
             batch, wanted, rows = assemble(far, {})
             self._aside = _Aside(far, wanted, self.runner.run_aside(batch, rows, draws(wanted)))
             work, self.scheduler.far_is_busy = work[: -len(far)], True

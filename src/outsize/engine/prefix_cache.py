@@ -7,12 +7,12 @@ from collections import Counter, OrderedDict
 from dataclasses import replace
 
 from outsize._native import PAGE_TOKENS
-from outsize.engine.request import Choice
+from outsize.engine.request import SequenceState
 from outsize.memory.disk_pages import DiskPages
 from outsize.memory.kv import KVPages, PageNumbers
 from outsize.memory.kv_spill import SpilledPages
 from outsize.memory.transfers import abandon
-from outsize.sizes import ceil_div
+from outsize.system.sizes import ceil_div
 
 
 class _Tier:
@@ -46,7 +46,9 @@ class PrefixCache:
         self._tiers += [_Tier(spilled, range(self._resident, sys.maxsize))] if spilled else []
         self._pages: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
-        self._promised: dict[bytes, Choice] = {}  # Pages that a running choice has yet to fill.
+        self._promised: dict[
+            bytes, SequenceState
+        ] = {}  # Pages that a running sequence has yet to fill.
         self._filling: list[int] = []  # Published in this step.
         self._unwritten: set[int] = set()  # Those of them that are bound for the drive.
 
@@ -58,71 +60,71 @@ class PrefixCache:
     def idle_bytes(self) -> int:
         return len(self._tiers[0].idle) * self._kv.layout.page_bytes
 
-    def is_promised(self, choice: Choice) -> bool:
-        """Whether waiting would save the choice some work."""
-        index = len(self._known(choice))
-        if index >= choice.reusable // PAGE_TOKENS:
+    def is_promised(self, seq: SequenceState) -> bool:
+        """Whether waiting would save the sequence some work."""
+        index = len(self._known(seq))
+        if index >= seq.reusable // PAGE_TOKENS:
             return False
-        key = page_key(choice, index)
+        key = page_key(seq, index)
         return key in self._promised or self._pages.get(key) in self._unwritten
 
-    def has_room(self, choice: Choice) -> bool:
-        known, places = self._known(choice), range(pages_for(choice))
+    def has_room(self, seq: SequenceState) -> bool:
+        known, places = self._known(seq), range(pages_for(seq))
         return all(
             len(places[tier.places.start : tier.places.stop])
             <= tier.room + sum(page in tier.holders for page in known)
             for tier in self._tiers
         )
 
-    def admit(self, choice: Choice, token_seconds: float) -> None:
-        """Gives a choice that has room pages for all its tokens, reusing what is known."""
-        known = self._hold(choice)
-        self._count(choice, "asked", choice.prompt_length)
-        self._count(choice, "ram", choice.computed)
-        keys = [page_key(choice, i) for i in range(known, len(choice.tokens) // PAGE_TOKENS)]
-        self._promised |= dict.fromkeys(keys, choice)
+    def admit(self, seq: SequenceState, token_seconds: float) -> None:
+        """Gives a sequence that has room pages for all its tokens, reusing what is known."""
+        known = self._hold(seq)
+        self._count(seq, "asked", seq.prompt_length)
+        self._count(seq, "ram", seq.computed)
+        keys = [page_key(seq, i) for i in range(known, len(seq.tokens) // PAGE_TOKENS)]
+        self._promised |= dict.fromkeys(keys, seq)
         if self._disk:
-            # A pre-empted choice swaps back in only if that beats computing its pages again.
-            slower = choice.preempted and self._disk.page_seconds > PAGE_TOKENS * token_seconds
-            wanted = [] if slower else choice.pages[known : choice.reusable // PAGE_TOKENS]
-            choice.restores.extend(self._disk.restore(keys, wanted))
+            # A pre-empted sequence swaps back in only if that beats computing its pages again.
+            slower = seq.preempted and self._disk.page_seconds > PAGE_TOKENS * token_seconds
+            wanted = [] if slower else seq.pages[known : seq.reusable // PAGE_TOKENS]
+            seq.restores.extend(self._disk.restore(keys, wanted))
 
-    def adopt(self, choice: Choice, source: "PrefixCache") -> bool:
-        """Takes over a decoding choice with its pages, if there is room for them in memory."""
-        if pages_for(choice) > self._resident or not self.has_room(choice):
+    def adopt(self, seq: SequenceState, source: "PrefixCache") -> bool:
+        """Takes over a decoding sequence with its pages, if there is room for them in memory."""
+        if pages_for(seq) > self._resident or not self.has_room(seq):
             return False
-        before = replace(choice)
-        known = self._hold(choice)
-        for page, old in zip(choice.pages[known:], before.pages[known:], strict=False):
+        before = replace(seq)
+        known = self._hold(seq)
+        for page, old in zip(seq.pages[known:], before.pages[known:], strict=False):
             self._kv.copy_in(page, source._kv, old)
-        self.publish(choice, before.computed)
-        choice.computed = before.computed
+        self.publish(seq, before.computed)
+        seq.computed = before.computed
         source.release(before)
         return True
 
-    def absorb(self, choice: Choice) -> None:
+    def absorb(self, seq: SequenceState) -> None:
         """Takes in the pages that have arrived from disk."""
-        while choice.restores and choice.restores[0].sound.done():
-            pages, sound = choice.restores.popleft()
+        while seq.restores and seq.restores[0].sound.done():
+            pages, sound = seq.restores.popleft()
             tokens = sound.result() * PAGE_TOKENS
-            self.publish(choice, choice.computed + tokens)
-            choice.computed += tokens
-            self._count(choice, "disk", tokens)
+            self.publish(seq, seq.computed + tokens)
+            seq.computed += tokens
+            self._count(seq, "disk", tokens)
             if sound.result() < pages:
-                _stop_restoring(choice)
+                _stop_restoring(seq)
 
-    def grow(self, choice: Choice, guessed: int = 0) -> bool:
-        """Adds pages for a choice's newest tokens, and any guessed ones, if there is room."""
-        while len(choice.pages) < ceil_div(len(choice.tokens) + guessed, PAGE_TOKENS):
-            if not (tier := self._tier(len(choice.pages))).room:
+    def grow(self, seq: SequenceState, guessed: int = 0) -> bool:
+        """Adds pages for a sequence's newest tokens, and any guessed ones, if there is room."""
+        while len(seq.pages) < ceil_div(len(seq.tokens) + guessed, PAGE_TOKENS):
+            if not (tier := self._tier(len(seq.pages))).room:
                 return False
-            choice.pages.append(self._allocate(tier))
+            seq.pages.append(self._allocate(tier))
         return True
 
-    def trim(self, choice: Choice) -> None:
+    def trim(self, seq: SequenceState) -> None:
         """Frees the pages that only wrong guesses needed."""
-        while len(choice.pages) > pages_for(choice):
-            page, tier = choice.pages.pop(), self._tier(len(choice.pages))
+        while len(seq.pages) > pages_for(seq):
+            page, tier = seq.pages.pop(), self._tier(len(seq.pages))
             del tier.holders[page]
             tier.pages.free(page)
 
@@ -130,21 +132,21 @@ class PrefixCache:
     def free_pages(self) -> int:
         return min(tier.room for tier in self._tiers)
 
-    def longest_chunk(self, choice: Choice) -> int:
-        return choice.left
+    def longest_chunk(self, seq: SequenceState) -> int:
+        return seq.left
 
-    def begin_step(self, choice: Choice, end: int) -> None:
-        self.publish(choice, end)
+    def begin_step(self, seq: SequenceState, end: int) -> None:
+        self.publish(seq, end)
 
-    def publish(self, choice: Choice, end: int) -> None:
+    def publish(self, seq: SequenceState, end: int) -> None:
         """Offers the pages that this step fills, up to position `end`. Others may use those in
         memory in the same step, because attention writes the whole batch before it reads."""
-        for index in range(choice.computed // PAGE_TOKENS, end // PAGE_TOKENS):
-            key, page = page_key(choice, index), choice.pages[index]
+        for index in range(seq.computed // PAGE_TOKENS, end // PAGE_TOKENS):
+            key, page = page_key(seq, index), seq.pages[index]
             self._promised.pop(key, None)
             if self._pages.setdefault(key, page) == page:
                 self._keys[page] = key
-                if not choice.restores:
+                if not seq.restores:
                     self._filling.append(page)
                 if index >= self._resident:
                     self._unwritten.add(page)
@@ -159,28 +161,28 @@ class PrefixCache:
                     self._disk.save(self._keys[page], page)
             self._disk.flush(only_if_due=any(tier.holders for tier in self._tiers))
 
-    def release(self, choice: Choice) -> None:
-        _stop_restoring(choice)
-        for key in choice.page_keys[choice.computed // PAGE_TOKENS :]:
-            if self._promised.get(key) is choice:
+    def release(self, seq: SequenceState) -> None:
+        _stop_restoring(seq)
+        for key in seq.page_keys[seq.computed // PAGE_TOKENS :]:
+            if self._promised.get(key) is seq:
                 del self._promised[key]
-        while choice.pages:  # From the end, so that a prefix outlives what follows it.
-            self._drop(self._tier(len(choice.pages) - 1), choice.pages.pop())
+        while seq.pages:  # From the end, so that a prefix outlives what follows it.
+            self._drop(self._tier(len(seq.pages) - 1), seq.pages.pop())
         if self._disk:
-            self._disk.refresh(choice.page_keys)
-        choice.computed = 0
+            self._disk.refresh(seq.page_keys)
+        seq.computed = 0
 
     def evict(self) -> None:
         """The page in memory that has been idle longest."""
         self._evict(self._tiers[0])
 
-    def _hold(self, choice: Choice) -> int:
+    def _hold(self, seq: SequenceState) -> int:
         """Gives it pages, and says how many are known."""
-        known = self._known(choice)
+        known = self._known(seq)
         for place, page in enumerate(known):
             self._tier(place).hold(page)
-        choice.pages, choice.computed = list(known), len(known) * PAGE_TOKENS
-        self.grow(choice)
+        seq.pages, seq.computed = list(known), len(known) * PAGE_TOKENS
+        self.grow(seq)
         return len(known)
 
     def _allocate(self, tier: _Tier) -> int:
@@ -209,36 +211,34 @@ class PrefixCache:
             self._disk.finish_with(page)
         tier.pages.free(page)
 
-    def _known(self, choice: Choice) -> list[int]:
+    def _known(self, seq: SequenceState) -> list[int]:
         known = []
-        for index in range(choice.reusable // PAGE_TOKENS):
-            if (
-                page := self._pages.get(page_key(choice, index))
-            ) is None or page in self._unwritten:
+        for index in range(seq.reusable // PAGE_TOKENS):
+            if (page := self._pages.get(page_key(seq, index))) is None or page in self._unwritten:
                 break
             known.append(page)
         return known
 
-    def _count(self, choice: Choice, tier: str, tokens: int) -> None:
-        if choice.output.index == 0 and not choice.preempted:
+    def _count(self, seq: SequenceState, tier: str, tokens: int) -> None:
+        if seq.output.index == 0 and not seq.preempted:
             self.prompt_tokens[tier] += tokens
-            choice.request.result.num_cached_tokens += tokens * (tier != "asked")
+            seq.request.result.num_cached_tokens += tokens * (tier != "asked")
 
 
-def _stop_restoring(choice: Choice) -> None:
-    while choice.restores:
-        abandon(choice.restores.pop().sound)
+def _stop_restoring(seq: SequenceState) -> None:
+    while seq.restores:
+        abandon(seq.restores.pop().sound)
 
 
-def pages_for(choice: Choice) -> int:
-    return ceil_div(len(choice.tokens), PAGE_TOKENS)
+def pages_for(seq: SequenceState) -> int:
+    return ceil_div(len(seq.tokens), PAGE_TOKENS)
 
 
-def page_key(choice: Choice, index: int) -> bytes:
+def page_key(seq: SequenceState, index: int) -> bytes:
     """Stands for the weights, the adapter, and all the tokens up to the end of page `index`."""
-    keys = choice.page_keys
+    keys = seq.page_keys
     while len(keys) <= index:
-        tokens = array("i", choice.tokens[len(keys) * PAGE_TOKENS : (len(keys) + 1) * PAGE_TOKENS])
-        before = keys[-1] if keys else choice.request.identity
+        tokens = array("i", seq.tokens[len(keys) * PAGE_TOKENS : (len(keys) + 1) * PAGE_TOKENS])
+        before = keys[-1] if keys else seq.request.identity
         keys.append(hashlib.sha256(before + tokens.tobytes()).digest())
     return keys[index]

@@ -41,8 +41,8 @@ class Request:
 
 
 @dataclass(eq=False)
-class Choice:
-    """There are no phases: a choice has tokens that are known, and some of them are computed."""
+class SequenceState:
+    """There are no phases: a sequence has tokens that are known, and some of them are computed."""
 
     request: Request
     output: CompletionOutput
@@ -81,7 +81,7 @@ class Choice:
 
     @property
     def unscored(self) -> range:
-        """Prompt positions whose logits are still wanted. The first choice scores the prompt."""
+        """Prompt positions whose logits are still wanted. The first sequence scores the prompt."""
         scores = self.request.result.prompt_logprobs
         if scores is None or self.output.index > 0:
             return range(0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from outsize import _native
 from outsize.engine.params import SamplingParams
-from outsize.engine.request import Choice
+from outsize.engine.request import SequenceState
 from outsize.engine.scores import TokenScores
 from outsize.errors import InputError
 from outsize.gpu.draws import Draw
@@ -24,16 +24,16 @@ def with_seed(params: SamplingParams) -> SamplingParams:
     return replace(params, seed=secrets.randbits(64) if params.seed is None else params.seed)
 
 
-def draw_for(choice: Choice, position: int) -> Draw | None:
+def draw_for(seq: SequenceState, position: int) -> Draw | None:
     """For the token after `position`, if all that it needs is its row of logits."""
-    params = choice.request.params
+    params = seq.request.params
     temperature = _temperature(params)
     narrowed = temperature and (params.top_k > 0 or params.top_p < 1 or params.min_p)
-    masked = choice.constraint or choice.request.token_filter
+    masked = seq.constraint or seq.request.token_filter
     changed = params.logit_bias or masked or _is_penalised(params)
-    if narrowed or changed or params.logprobs is not None or position < len(choice.tokens) - 1:
+    if narrowed or changed or params.logprobs is not None or position < len(seq.tokens) - 1:
         return None
-    return Draw(temperature, _seed(params), choice.output.index, position + 1)
+    return Draw(temperature, _seed(params), seq.output.index, position + 1)
 
 
 def make_rule(params: SamplingParams) -> _native.SamplingRule:
@@ -50,20 +50,20 @@ def make_rule(params: SamplingParams) -> _native.SamplingRule:
     )
 
 
-def next_token(cpu: _native.Cpu, choice: Choice, row: Distribution) -> int:
-    penalised = _is_penalised(choice.request.params)
+def next_token(cpu: _native.Cpu, seq: SequenceState, row: Distribution) -> int:
+    penalised = _is_penalised(seq.request.params)
     address = row.address
-    if (allowed := _allowed(choice)) is not None:
+    if (allowed := _allowed(seq)) is not None:
         narrowed = np.where(allowed, row.logits.numpy(), np.float32("-inf"))
         address = narrowed.ctypes.data
     return cpu.sample(
         address,
         row.size,
-        choice.request.rule,
-        choice.output.index,
-        len(choice.tokens),
-        choice.tokens if penalised else (),
-        choice.prompt_length,
+        seq.request.rule,
+        seq.output.index,
+        len(seq.tokens),
+        seq.tokens if penalised else (),
+        seq.prompt_length,
     )
 
 
@@ -75,12 +75,12 @@ def scores(tokenizer: Tokenizer, logprobs: Tensor, token: int, count: int) -> To
     return TokenScores(tokenizer, [(each, rank, values[each]) for each, rank in ranks.items()])
 
 
-def _allowed(choice: Choice) -> np.ndarray | None:
+def _allowed(seq: SequenceState) -> np.ndarray | None:
     """A flag for each token, or None for all."""
-    allowed = choice.constraint.allowed() if choice.constraint else None
-    if choice.request.token_filter is None:
+    allowed = seq.constraint.allowed() if seq.constraint else None
+    if seq.request.token_filter is None:
         return allowed
-    kept = choice.request.token_filter.allowed(choice.output.token_ids)
+    kept = seq.request.token_filter.allowed(seq.output.token_ids)
     if not (kept := kept if allowed is None else kept & allowed).any():
         raise InputError(
             "No token can follow: allowed_token_ids, bad_words and min_tokens rule out all that "

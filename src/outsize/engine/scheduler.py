@@ -6,9 +6,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from outsize.engine.fair_share import RequestGroup
-from outsize.engine.pace import QUIET_FACTOR, Pace
 from outsize.engine.prefix_cache import PrefixCache
-from outsize.engine.request import Choice
+from outsize.engine.request import SequenceState
+from outsize.engine.step_time import QUIET_FACTOR, StepTimeModel
 from outsize.memory.adapters import AdapterPool
 from outsize.planning.cluster import micro_batch
 
@@ -17,8 +17,8 @@ OPEN_PROMPTS = 8
 _turn = attrgetter("turn")
 
 
-class Work(NamedTuple):
-    choice: Choice
+class ScheduledTokens(NamedTuple):
+    seq: SequenceState
     start: int
     end: int
 
@@ -28,7 +28,7 @@ class Scheduler:
         self,
         cache: PrefixCache,
         adapters: AdapterPool | None,
-        pace: Pace,
+        step_time: StepTimeModel,
         step_tokens: int,
         far: PrefixCache | None = None,
         lane_tokens: int = 0,
@@ -38,28 +38,28 @@ class Scheduler:
         when it has. With `lane_tokens`, those have steps of their own, of that size. Streams are
         spread over as many steps as may be under way at once, which is `depth`."""
         self._lane_tokens, self._depth = lane_tokens, depth
-        self.busy: set[Choice] = set()  # They await the scores of such a step.
+        self.busy: set[SequenceState] = set()  # They await the scores of such a step.
         self.cache, self._caches = cache, [cache, *([far] if far else [])]
         self.far_is_busy = False  # Those are left alone while their step is under way.
-        self.pace = pace
+        self.step_time = step_time
         self.step_tokens = step_tokens
-        self.waiting: list[Choice] = []  # Both are in order of turn.
-        self.running: list[Choice] = []
+        self.waiting: list[SequenceState] = []  # Both are in order of turn.
+        self.running: list[SequenceState] = []
         self.preemptions = 0
         self._adapters = adapters
         self._steps = 0
 
-    def add(self, choice: Choice) -> None:
-        insort(self.waiting, choice, key=_turn)
+    def add(self, seq: SequenceState) -> None:
+        insort(self.waiting, seq, key=_turn)
 
-    def cache_of(self, choice: Choice) -> PrefixCache:
-        return self._caches[choice.far]
+    def cache_of(self, seq: SequenceState) -> PrefixCache:
+        return self._caches[seq.far]
 
     def write_behind(self) -> None:
         for cache in self._caches:
             cache.write_behind()
 
-    def schedule(self) -> list[Work]:
+    def schedule(self) -> list[ScheduledTokens]:
         self._steps += 1
         if self.waiting or self.cache.free_pages < len(self.running):
             for running in self._at_hand():
@@ -72,91 +72,91 @@ class Scheduler:
         decoding = [c for c in self._at_hand() if c.output.token_ids and c.left == 1 and c.ready]
         streams = self._fair_share(decoding)
         most = min(self.step_tokens, micro_batch(len(streams) + len(self.busy), self._depth))
-        work = [self._take(choice, 1) for choice in streams[:most]]
+        work = [self._take(seq, 1) for seq in streams[:most]]
         if len(work) == len(self.running) and not self.waiting:
             return work
         far_room = (self._lane_tokens or self.step_tokens) - sum(c.far for c in streams)
         tokens, passed, prompted = len(work), set(decoding), set[RequestGroup]()
-        seconds = self.pace.allowance(sum(self.pace.cost(start, end) for _, start, end in work))
-        while tokens < self.step_tokens and (choice := self._next_prompt(passed, not crowded)):
-            most = min(self.cache_of(choice).longest_chunk(choice), self.step_tokens - tokens)
-            most = min(most, far_room) if choice.far else most
-            if choice.unscored and self.pace.target:
-                most = min(most, choice.request.group.scored_in(seconds))
-            count = self.pace.chunk(choice.computed, most, seconds, tokens)
+        seconds = self.step_time.allowance(
+            sum(self.step_time.cost(start, end) for _, start, end in work)
+        )
+        while tokens < self.step_tokens and (seq := self._next_prompt(passed, not crowded)):
+            most = min(self.cache_of(seq).longest_chunk(seq), self.step_tokens - tokens)
+            most = min(most, far_room) if seq.far else most
+            if seq.unscored and self.step_time.target:
+                most = min(most, seq.request.group.scored_in(seconds))
+            count = self.step_time.chunk(seq.computed, most, seconds, tokens)
             if tokens <= len(streams):  # Prefill never stops altogether.
                 count = max(count, min(most, 1))
             if count:
-                work.append(self._take(choice, count))
-            far_room -= count * choice.far
-            if count < choice.left and not (choice.far and self._lane_tokens):
+                work.append(self._take(seq, count))
+            far_room -= count * seq.far
+            if count < seq.left and not (seq.far and self._lane_tokens):
                 break
-            passed.add(choice)
-            seconds -= self.pace.cost(choice.computed, choice.computed + count)
+            passed.add(seq)
+            seconds -= self.step_time.cost(seq.computed, seq.computed + count)
             # One sample is small beside a prompt's work, but a group's many need not be.
-            seconds -= (group := choice.request.group).sample_seconds * (group in prompted)
+            seconds -= (group := seq.request.group).sample_seconds * (group in prompted)
             prompted.add(group)
             tokens += count
         return work
 
     def drop_finished(self, also_waiting: bool = False) -> None:
-        for choice in self.running:
-            if choice.output.finished():
-                self._release(choice)
-        self.running = [choice for choice in self.running if not choice.output.finished()]
+        for seq in self.running:
+            if seq.output.finished():
+                self._release(seq)
+        self.running = [seq for seq in self.running if not seq.output.finished()]
         if also_waiting:
-            self.waiting = [choice for choice in self.waiting if not choice.output.finished()]
+            self.waiting = [seq for seq in self.waiting if not seq.output.finished()]
 
-    def _fair_share(self, streams: list[Choice]) -> list[Choice]:
+    def _fair_share(self, streams: list[SequenceState]) -> list[SequenceState]:
         """Those that get a token in this step. A group's streams take turns if together they would
         take longer than the latency target."""
-        groups = {choice.request.group for choice in streams}
-        if not self.pace.target or len(groups) == len(streams):
+        groups = {seq.request.group for seq in streams}
+        if not self.step_time.target or len(groups) == len(streams):
             return streams
-        limit = self.pace.reachable_target * (QUIET_FACTOR if len(groups) == 1 else 1)
+        limit = self.step_time.reachable_target * (QUIET_FACTOR if len(groups) == 1 else 1)
         spent, chosen = defaultdict[RequestGroup, float](float), set()
-        for choice in sorted(streams, key=lambda choice: len(choice.output.token_ids)):
-            if spent[group := choice.request.group] < limit:
-                spent[group] += self.pace.cost(choice.computed, len(choice.tokens))
+        for seq in sorted(streams, key=lambda seq: len(seq.output.token_ids)):
+            if spent[group := seq.request.group] < limit:
+                spent[group] += self.step_time.cost(seq.computed, len(seq.tokens))
                 spent[group] += group.sample_seconds
-                chosen.add(choice)
-        return [choice for choice in streams if choice in chosen]
+                chosen.add(seq)
+        return [seq for seq in streams if seq in chosen]
 
-    def _at_hand(self) -> list[Choice]:
+    def _at_hand(self) -> list[SequenceState]:
         if self.far_is_busy or self.busy:
-            return [choice for choice in self.running if not self._is_busy(choice)]
+            return [seq for seq in self.running if not self._is_busy(seq)]
         return self.running
 
-    def _is_busy(self, choice: Choice) -> bool:
-        return choice in self.busy or (choice.far and self.far_is_busy)
+    def _is_busy(self, seq: SequenceState) -> bool:
+        return seq in self.busy or (seq.far and self.far_is_busy)
 
-    def _take(self, choice: Choice, count: int) -> Work:
-        self.cache_of(choice).begin_step(choice, choice.computed + count)
-        return Work(choice, choice.computed, choice.computed + count)
+    def _take(self, seq: SequenceState, count: int) -> ScheduledTokens:
+        self.cache_of(seq).begin_step(seq, seq.computed + count)
+        return ScheduledTokens(seq, seq.computed, seq.computed + count)
 
     def _grow(self) -> bool | None:
-        """Gives each choice room for its newest token, and says whether any had to leave. None
+        """Gives each sequence room for its newest token, and says whether any had to leave. None
         means that one has to, once its step is over."""
         before, place = self.preemptions, 0
         while place < len(self.running):
-            cache = self.cache_of(choice := self.running[place])
-            cache.absorb(choice)
-            if self._is_busy(choice) or cache.grow(choice):
+            cache = self.cache_of(seq := self.running[place])
+            cache.absorb(seq)
+            if self._is_busy(seq) or cache.grow(seq):
                 place += 1
                 continue
-            if (
-                last := next(c for c in reversed(self.running) if c.far == choice.far)
-            ) in self.busy:
+            if (last := next(c for c in reversed(self.running) if c.far == seq.far)) in self.busy:
                 return None
             self._preempt(last)
         return self.preemptions > before
 
     def _bring_near(self) -> None:
-        for choice in self._at_hand():
-            if choice.far and choice.output.token_ids and choice.left == 1:
-                if not self.cache.adopt(choice, self.cache_of(choice)):
+        for seq in self._at_hand():
+            if seq.far and seq.output.token_ids and seq.left == 1:
+                if not self.cache.adopt(seq, self.cache_of(seq)):
                     return
-                choice.far = False
+                seq.far = False
 
     def _yield_to_priority(self) -> None:
         while self.waiting and self.running:
@@ -166,19 +166,19 @@ class Scheduler:
                 break
             self._preempt(last)
 
-    def _next_prompt(self, passed: set[Choice], may_admit: bool) -> Choice | None:
+    def _next_prompt(self, passed: set[SequenceState], may_admit: bool) -> SequenceState | None:
         """Every other step is for the first in turn, so nothing starves behind short prompts."""
-        prompts = [choice for choice in self._at_hand() if choice not in passed]
-        ready = [choice for choice in prompts if choice.ready]
-        opened = Counter(choice.request.group for choice in prompts)
-        while may_admit and len(prompts) < OPEN_PROMPTS and (self.pace.target or not ready):
+        prompts = [seq for seq in self._at_hand() if seq not in passed]
+        ready = [seq for seq in prompts if seq.ready]
+        opened = Counter(seq.request.group for seq in prompts)
+        while may_admit and len(prompts) < OPEN_PROMPTS and (self.step_time.target or not ready):
             full = {group for group, count in opened.items() if count >= OPEN_PROMPTS // 2}
-            if (choice := self._admit(full if self.pace.target else set())) is None:
+            if (seq := self._admit(full if self.step_time.target else set())) is None:
                 break
-            prompts.append(choice)
-            opened[choice.request.group] += 1
-            ready += [choice] * choice.ready
-        if self.pace.target and self._steps % 2:
+            prompts.append(seq)
+            opened[seq.request.group] += 1
+            ready += [seq] * seq.ready
+        if self.step_time.target and self._steps % 2:
             return min(
                 ready,
                 key=lambda c: (c.request.priority, opened[c.request.group] > 1, c.left),
@@ -186,53 +186,53 @@ class Scheduler:
             )
         return min(ready, key=_turn, default=None)
 
-    def _find_room(self, choice: Choice) -> bool:
+    def _find_room(self, seq: SequenceState) -> bool:
         """Also chooses its cache."""
-        adapter = choice.request.adapter
+        adapter = seq.request.adapter
         if len(self.running) >= self.step_tokens or (
             adapter and self._adapters and not self._adapters.has_room(adapter)
         ):
             return False
-        choice.far = len(self._caches) > 1 and not self.cache.has_room(choice)
-        if choice.far and self._lane_tokens:
+        seq.far = len(self._caches) > 1 and not self.cache.has_room(seq)
+        if seq.far and self._lane_tokens:
             # Its step takes a pass over the weights from the GPU, so it must give more tokens.
             far = sum(each.far for each in self.running)
             pays = far + len(self.waiting) > len(self.running) - far
             if self.far_is_busy or far >= self._lane_tokens or not pays:
                 return False
-        return self.cache_of(choice).has_room(choice)
+        return self.cache_of(seq).has_room(seq)
 
-    def _admit(self, full: set[RequestGroup]) -> Choice | None:
-        """Passes over only those that wait for another choice's work, or whose group has its share
-        of the open prompts."""
+    def _admit(self, full: set[RequestGroup]) -> SequenceState | None:
+        """Passes over only those that wait for another sequence's work, or whose group has its
+        share of the open prompts."""
         following = None
-        for place, choice in enumerate(self.waiting):
+        for place, seq in enumerate(self.waiting):
             if (
-                choice.request is following
-                or choice.request.group in full
-                or choice.awaits_scores
-                or any(cache.is_promised(choice) for cache in self._caches)
+                seq.request is following
+                or seq.request.group in full
+                or seq.awaits_scores
+                or any(cache.is_promised(seq) for cache in self._caches)
             ):
-                following = choice.request
+                following = seq.request
                 continue
-            if not self._find_room(choice):
+            if not self._find_room(seq):
                 break
             insort(self.running, self.waiting.pop(place), key=_turn)
-            if choice.request.adapter and self._adapters:
-                choice.adapter_arrival = self._adapters.hold(choice.request.adapter)
-            self.cache_of(choice).admit(choice, self.pace.token_seconds)
-            return choice
+            if seq.request.adapter and self._adapters:
+                seq.adapter_arrival = self._adapters.hold(seq.request.adapter)
+            self.cache_of(seq).admit(seq, self.step_time.token_seconds)
+            return seq
         return None
 
-    def _preempt(self, choice: Choice) -> None:
+    def _preempt(self, seq: SequenceState) -> None:
         """It keeps its tokens. By its turn, its pages are in memory, on disk or recomputed."""
-        self.running.remove(choice)
-        self._release(choice)
-        choice.preempted = True
-        self.add(choice)
+        self.running.remove(seq)
+        self._release(seq)
+        seq.preempted = True
+        self.add(seq)
         self.preemptions += 1
 
-    def _release(self, choice: Choice) -> None:
-        self.cache_of(choice).release(choice)
-        if choice.request.adapter and self._adapters:
-            self._adapters.release(choice.request.adapter)
+    def _release(self, seq: SequenceState) -> None:
+        self.cache_of(seq).release(seq)
+        if seq.request.adapter and self._adapters:
+            self._adapters.release(seq.request.adapter)

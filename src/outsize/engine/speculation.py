@@ -9,9 +9,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from outsize.engine.drafts import Draft, ModelDraft, PromptLookup, Proposal
-from outsize.engine.payoff import Payoff
-from outsize.engine.request import Choice
+from outsize.engine.request import SequenceState
 from outsize.engine.scheduler import Scheduler
+from outsize.engine.speculation_cost import SpeculationCostModel
 from outsize.runtime.runner import Runner
 
 MOST_GUESSES = 24
@@ -33,23 +33,27 @@ class Speculator:
         self.guesses = Counter({"accepted": 0, "rejected": 0})
         self._runner = runner
         self._lookup, self._model = PromptLookup(), ModelDraft(runner)
-        self._payoffs: dict[bool, Payoff] = {}  # With the draft model loaded, and without.
+        self._payoffs: dict[
+            bool, SpeculationCostModel
+        ] = {}  # With the draft model loaded, and without.
         self._idle_steps = self._streams = 0
         self._started = self._loaded_at = self._rests_until = 0.0
 
-    def propose(self, streams: Sequence[Choice], scheduler: Scheduler) -> dict[Choice, Proposal]:
+    def propose(
+        self, streams: Sequence[SequenceState], scheduler: Scheduler
+    ) -> dict[SequenceState, Proposal]:
         """`streams` is empty if the step is not theirs alone."""
         self._streams = len(streams)
         self._place_substitute(streams)
         self._started = time.perf_counter()
         if not streams or not self._payoff.steps:
             return {}
-        proposals = [Proposal(choice) for choice in streams]
+        proposals = [Proposal(seq) for seq in streams]
         if self._runner.drafts:
             rows = min(scheduler.step_tokens, len(streams) * (1 + MOST_GUESSES))
             self._runner.workspace_floor = rows
         self._extend(proposals, scheduler)
-        return {proposal.choice: proposal for proposal in proposals if proposal.guesses}
+        return {proposal.seq: proposal for proposal in proposals if proposal.guesses}
 
     def observe(self, accepted: Mapping[Proposal, int], verifying: float) -> None:
         """How many guesses of each proposal were right, and how long the pass took."""
@@ -65,9 +69,11 @@ class Speculator:
                 self._payoff.observe_guesses(proposal.guesses, count)
 
     @property
-    def _payoff(self) -> Payoff:
+    def _payoff(self) -> SpeculationCostModel:
         if (drafts := self._runner.drafts) not in self._payoffs:
-            self._payoffs[drafts] = Payoff(TOKEN_SHARES[not self._runner.plan.streamed])
+            self._payoffs[drafts] = SpeculationCostModel(
+                TOKEN_SHARES[not self._runner.plan.streamed]
+            )
         return self._payoffs[drafts]
 
     def _extend(self, active: list[Proposal], scheduler: Scheduler) -> None:
@@ -75,14 +81,12 @@ class Speculator:
         draft: Draft = self._model if self._runner.drafts else self._lookup
         rate, token_seconds = payoff.tokens_per_second, payoff.token_seconds
         for depth in range(1, MOST_GUESSES + 1):
-            active = [each for each in active if _tokens_left(each.choice) > depth][:room]
+            active = [each for each in active if _tokens_left(each.seq) > depth][:room]
             if active and draft is self._model:
                 least = rate * (token_seconds + payoff.guess_seconds / len(active))
                 active = [each for each in active if each.chance * payoff.usual_chance > least]
                 active = [
-                    each
-                    for each in active
-                    if scheduler.cache_of(each.choice).grow(each.choice, depth)
+                    each for each in active if scheduler.cache_of(each.seq).grow(each.seq, depth)
                 ]
                 if active and not self._runner.prepare_draft():
                     return
@@ -94,17 +98,13 @@ class Speculator:
             for proposal, guess in zip(guessing, guesses, strict=True):
                 chance = proposal.chance * payoff.chance(guess) if guess else 0
                 pays = chance > rate * token_seconds
-                if (
-                    guess
-                    and pays
-                    and scheduler.cache_of(proposal.choice).grow(proposal.choice, depth)
-                ):
+                if guess and pays and scheduler.cache_of(proposal.seq).grow(proposal.seq, depth):
                     proposal.guesses.append(guess)
                     proposal.chance = chance
                     active.append(proposal)
                     room -= 1
 
-    def _place_substitute(self, streams: Sequence[Choice]) -> None:
+    def _place_substitute(self, streams: Sequence[SequenceState]) -> None:
         runner, now = self._runner, time.monotonic()
         if not runner.has_substitute:
             return
@@ -132,9 +132,9 @@ class Speculator:
             self._payoffs.pop(True, None)
 
 
-def _are_worth_it(streams: Sequence[Choice]) -> bool:
+def _are_worth_it(streams: Sequence[SequenceState]) -> bool:
     return 0 < len(streams) <= MOST_STREAMS and max(map(_tokens_left, streams)) >= LEAST_TOKENS_LEFT
 
 
-def _tokens_left(choice: Choice) -> int:
-    return choice.request.max_tokens - len(choice.output.token_ids)
+def _tokens_left(seq: SequenceState) -> int:
+    return seq.request.max_tokens - len(seq.output.token_ids)

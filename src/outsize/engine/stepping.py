@@ -7,13 +7,13 @@ from typing import Any
 
 from outsize.engine.assembly import Wanted, assemble, check_finite, draws
 from outsize.engine.drafts import Proposal
-from outsize.engine.request import Choice, Request
-from outsize.engine.scheduler import Scheduler, Work
+from outsize.engine.request import Request, SequenceState
+from outsize.engine.scheduler import ScheduledTokens, Scheduler
 from outsize.engine.speculation import Speculator
-from outsize.engine.writer import ReplyWriter, Update
+from outsize.engine.writer import ReplyWriter, TokenUpdate
+from outsize.reporting.timeline import Span
 from outsize.runtime.backends import Scores
 from outsize.runtime.runner import Runner
-from outsize.timeline import Span
 
 # When weights stream anyway, idle KV pages may take this share of the Store's room from them.
 IDLE_SHARE = 1 / 16
@@ -30,7 +30,7 @@ class Stepper:
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def step(self, speculator: Speculator | None) -> list[Update]:
+    def step(self, speculator: Speculator | None) -> list[TokenUpdate]:
         with Span("phase", "idle") as self._phase:
             updates = self._drop_unloadable() + self.advance(speculator)
             self.scheduler.write_behind()
@@ -45,20 +45,20 @@ class Stepper:
 
     def abort(self) -> None:
         """Ends every request. The scheduler is then of no further use."""
-        for choice in (*self.scheduler.running, *self.scheduler.waiting):
-            choice.output.finish_reason = choice.output.finish_reason or "abort"
+        for seq in (*self.scheduler.running, *self.scheduler.waiting):
+            seq.output.finish_reason = seq.output.finish_reason or "abort"
 
-    def advance(self, speculator: Speculator | None) -> list[Update]:
+    def advance(self, speculator: Speculator | None) -> list[TokenUpdate]:
         """A step that leaves nothing on the drive."""
         return self._run(self._schedule(), speculator)
 
-    def _schedule(self) -> list[Work]:
+    def _schedule(self) -> list[ScheduledTokens]:
         # Sequences that share an adapter then share the reading of it.
         if len(work := self.scheduler.schedule()) > 1:
-            work.sort(key=lambda w: (w.choice.far, w.choice.request.identity))
+            work.sort(key=lambda w: (w.seq.far, w.seq.request.identity))
         return work
 
-    def _run(self, work: list[Work], speculator: Speculator | None) -> list[Update]:
+    def _run(self, work: list[ScheduledTokens], speculator: Speculator | None) -> list[TokenUpdate]:
         if not work:
             self._await_transfers()
             return []
@@ -72,51 +72,51 @@ class Stepper:
         updates, accepted = self._take_in(work, wanted, scores, proposals)
         seconds, attending = time.perf_counter() - started, self.runner.attention_seconds - attended
         spans = [(each.start, each.start + len(each.token_ids)) for each in batch.segments]
-        self.scheduler.pace.observe(spans, seconds, attending)
+        self.scheduler.step_time.observe(spans, seconds, attending)
         if speculator:
             speculator.observe(accepted, seconds)
         return updates
 
     def _take_in(
         self,
-        work: list[Work],
+        work: list[ScheduledTokens],
         wanted: Wanted,
         scores: Scores,
-        proposals: Mapping[Choice, Proposal],
-    ) -> tuple[list[Update], dict[Proposal, int]]:
+        proposals: Mapping[SequenceState, Proposal],
+    ) -> tuple[list[TokenUpdate], dict[Proposal, int]]:
         """Also says how many guesses of each proposal were right."""
         updates, failed = [], {}
         accepted = dict.fromkeys(proposals.values(), 0)
-        cancelled = {choice for choice, *_ in work if choice.output.finished()}
-        for (choice, position, guess), row in zip(wanted, scores, strict=True):
-            if choice in cancelled:
+        cancelled = {seq for seq, *_ in work if seq.output.finished()}
+        for (seq, position, guess), row in zip(wanted, scores, strict=True):
+            if seq in cancelled:
                 continue
             if guess is not None:
-                agreed = choice.tokens[position:] == [guess]
-                if not agreed or choice.output.finished() or choice.request in failed:
+                agreed = seq.tokens[position:] == [guess]
+                if not agreed or seq.output.finished() or seq.request in failed:
                     continue
-                accepted[proposals[choice]] += 1
+                accepted[proposals[seq]] += 1
             try:
                 check_finite(row)
                 started = time.perf_counter()
-                updates += self._writer.write(choice, position, row)
-                choice.request.group.observe(time.perf_counter() - started)
+                updates += self._writer.write(seq, position, row)
+                seq.request.group.observe(time.perf_counter() - started)
             except Exception as error:  # One request's fault ends only that request.
-                failed[choice.request] = error
-        for choice, _, end in work:
-            choice.computed = end
-            only_scores = not choice.request.max_tokens
-            if only_scores and not choice.left and choice not in cancelled:
-                choice.output.finish_reason = "length"
-                updates.append(Update(choice.request, choice.output, "", 0))
+                failed[seq.request] = error
+        for seq, _, end in work:
+            seq.computed = end
+            only_scores = not seq.request.max_tokens
+            if only_scores and not seq.left and seq not in cancelled:
+                seq.output.finish_reason = "length"
+                updates.append(TokenUpdate(seq.request, seq.output, "", 0))
         for proposal, count in accepted.items():
-            choice = proposal.choice
-            self.scheduler.cache_of(choice).publish(choice, choice.computed + count)
-            choice.computed += count
+            seq = proposal.seq
+            self.scheduler.cache_of(seq).publish(seq, seq.computed + count)
+            seq.computed += count
         self.scheduler.drop_finished()
         return updates + [self._fail(*failure) for failure in failed.items()], accepted
 
-    def _name_phase(self, work: list[Work]) -> list[Choice]:
+    def _name_phase(self, work: list[ScheduledTokens]) -> list[SequenceState]:
         """Gives the streams, if the step is theirs alone."""
         streams = [c for c, start, _ in work if c.output.token_ids and start == len(c.tokens) - 1]
         alone = streams if len(streams) == len(work) else []
@@ -126,27 +126,27 @@ class Stepper:
     def _await_transfers(self, *others: Future[Any]) -> None:
         self._make_room(1, 1)
         transfers = list(others)
-        for choice in self.scheduler.running:
-            transfers += [restore.sound for restore in choice.restores][:1]
-            if choice.adapter_arrival and not choice.adapter_arrival.done():
-                transfers.append(choice.adapter_arrival)
+        for seq in self.scheduler.running:
+            transfers += [restore.sound for restore in seq.restores][:1]
+            if seq.adapter_arrival and not seq.adapter_arrival.done():
+                transfers.append(seq.adapter_arrival)
         with Span("wait", "transfer"):
             wait(transfers, timeout=0.02, return_when=FIRST_COMPLETED)
 
-    def _drop_unloadable(self) -> list[Update]:
+    def _drop_unloadable(self) -> list[TokenUpdate]:
         if not self.runner.plan.adapters:
             return []
-        arrivals = {choice.request: choice.adapter_arrival for choice in self.scheduler.running}
+        arrivals = {seq.request: seq.adapter_arrival for seq in self.scheduler.running}
         return [
             self._fail(request, error)
             for request, arrival in arrivals.items()
             if arrival and arrival.done() and isinstance(error := arrival.exception(), Exception)
         ]
 
-    def _fail(self, request: Request, error: Exception) -> Update:
+    def _fail(self, request: Request, error: Exception) -> TokenUpdate:
         request.error = error
         self.cancel(request)
-        return Update(request, request.result.outputs[0], "", 0)
+        return TokenUpdate(request, request.result.outputs[0], "", 0)
 
     def _make_room(self, tokens: int, scored: int) -> None:
         """Idle pages never push out a model that would otherwise fit."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from outsize import _native
 from outsize.engine import sampler
 from outsize.engine.outputs import CompletionOutput
-from outsize.engine.request import Choice, Request
+from outsize.engine.request import Request, SequenceState
 from outsize.gpu.draws import Drawn
 from outsize.runtime.backends import Row
 from outsize.text.harmony.markers import end_tokens
@@ -14,10 +14,10 @@ from outsize.text.reply import ReplyText
 from outsize.text.tokenizer import Tokenizer
 
 
-class Update(NamedTuple):
-    """A choice gained a token or ended, or its request failed. Its text grew by `text`.
+class TokenUpdate(NamedTuple):
+    """A sequence gained a token or ended, or its request failed. Its text grew by `text`.
 
-    A step may give several for one choice, so `output` may be further on than `length` tokens.
+    A step may give several for one sequence, so `output` may be further on than `length` tokens.
     """
 
     request: Request
@@ -36,7 +36,7 @@ class ReplyWriter:
         self._tokenizer = tokenizer
         self._eos = end_tokens(tokenizer, eos)
 
-    def choices(self, request: Request) -> list[Choice]:
+    def choices(self, request: Request) -> list[SequenceState]:
         params, prompt, choices = request.params, request.result.prompt_token_ids, []
         preceding = b"".join(map(self._tokenizer.token_bytes, prompt[-3:]))
         for output in request.result.outputs:
@@ -45,18 +45,18 @@ class ReplyWriter:
                 params.stops, params.include_stop_str_in_output, preceding, request.thinking
             )
             constraint = request.constraint and request.constraint.fork()
-            choices.append(Choice(request, output, reply, constraint, list(prompt)))
+            choices.append(SequenceState(request, output, reply, constraint, list(prompt)))
         return choices
 
-    def write(self, choice: Choice, position: int, row: Row) -> list[Update]:
+    def write(self, seq: SequenceState, position: int, row: Row) -> list[TokenUpdate]:
         """Takes in what the model predicts after `position`."""
-        if position == len(choice.tokens) - 1:
-            return [self._extend(choice, row)]
+        if position == len(seq.tokens) - 1:
+            return [self._extend(seq, row)]
         assert not isinstance(row, Drawn)
-        known, count = choice.request.result.prompt_logprobs, choice.request.params.prompt_logprobs
+        known, count = seq.request.result.prompt_logprobs, seq.request.params.prompt_logprobs
         assert known is not None
         known.append(
-            sampler.scores(self._tokenizer, row.logprobs, choice.tokens[position + 1], count or 0)
+            sampler.scores(self._tokenizer, row.logprobs, seq.tokens[position + 1], count or 0)
         )
         return []
 
@@ -65,26 +65,26 @@ class ReplyWriter:
         spelling = self._tokenizer.token_bytes(token).decode(errors="replace")
         return token in request.shown_tokens or request.thinking.is_marked_by(spelling)
 
-    def _extend(self, choice: Choice, row: Row) -> Update:
+    def _extend(self, seq: SequenceState, row: Row) -> TokenUpdate:
         request, output, reply, constraint = (
-            choice.request,
-            choice.output,
-            choice.reply,
-            choice.constraint,
+            seq.request,
+            seq.output,
+            seq.reply,
+            seq.constraint,
         )
         params, tokenizer = request.params, self._tokenizer
         if isinstance(row, Drawn):
-            token, choice.logprob = row
+            token, seq.logprob = row
         else:
-            token = sampler.next_token(self._cpu, choice, row)
-            choice.logprob = row.logprob_of[token]
+            token = sampler.next_token(self._cpu, seq, row)
+            seq.logprob = row.logprob_of[token]
             if output.logprobs is not None:
                 output.logprobs.append(
                     sampler.scores(tokenizer, row.logprobs, token, params.logprobs or 0)
                 )
-        choice.tokens.append(token)
+        seq.tokens.append(token)
         output.token_ids.append(token)
-        output.cumulative_logprob += choice.logprob
+        output.cumulative_logprob += seq.logprob
         if constraint:
             constraint.advance(token)
 
@@ -106,4 +106,4 @@ class ReplyWriter:
         if output.finished():
             text += reply.finish()
         output.text += text
-        return Update(request, output, text, len(output.token_ids))
+        return TokenUpdate(request, output, text, len(output.token_ids))

@@ -10,21 +10,21 @@ from outsize._native import PANEL_ROWS
 from outsize.formats.layouts import Q4_0, Q4_1, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, Format
 
 
-class Block(NamedTuple):
+class BlockLayout(NamedTuple):
     columns: int
     size: int
     halves: slice  # Its f16 fields.
 
 
 BLOCKS = {
-    Q4_0: Block(32, 18, slice(0, 2)),
-    Q4_1: Block(32, 20, slice(0, 4)),
-    Q5_0: Block(32, 22, slice(0, 2)),
-    Q5_1: Block(32, 24, slice(0, 4)),
-    Q8_0: Block(32, 34, slice(0, 2)),
-    Q4_K: Block(256, 144, slice(0, 4)),
-    Q5_K: Block(256, 176, slice(0, 4)),
-    Q6_K: Block(256, 210, slice(208, 210)),
+    Q4_0: BlockLayout(32, 18, slice(0, 2)),
+    Q4_1: BlockLayout(32, 20, slice(0, 4)),
+    Q5_0: BlockLayout(32, 22, slice(0, 2)),
+    Q5_1: BlockLayout(32, 24, slice(0, 4)),
+    Q8_0: BlockLayout(32, 34, slice(0, 2)),
+    Q4_K: BlockLayout(256, 144, slice(0, 4)),
+    Q5_K: BlockLayout(256, 176, slice(0, 4)),
+    Q6_K: BlockLayout(256, 210, slice(208, 210)),
 }
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from outsize._native import GROUP_COLUMNS, PANEL_ROWS
-from outsize.sizes import ceil_div
+from outsize.system.sizes import ceil_div
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import numpy as np
 
 from outsize._native import PANEL_ROWS
 from outsize.formats.layouts import FP8, Format
-from outsize.sizes import ceil_div
+from outsize.system.sizes import ceil_div
 
 
 def pack_scaled(format: Format, codes: np.ndarray, scales: np.ndarray) -> np.ndarray | None:

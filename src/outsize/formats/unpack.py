@@ -6,7 +6,7 @@ from torch import Tensor
 from outsize._native import GROUP_COLUMNS, PANEL_ROWS
 from outsize.formats.gguf_blocks import BLOCKS, unpack_blocks
 from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FP8, MXFP4, Q4, Q4Z, Q8, Format
-from outsize.sizes import ceil_div
+from outsize.system.sizes import ceil_div
 
 DTYPES = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])

@@ -16,9 +16,9 @@ from outsize.formats.scaled import pack_scaled
 from outsize.formats.unpack import DTYPES
 from outsize.gpu.device import Device
 from outsize.gpu.draws import Draw
-from outsize.gpu.interface import VALUE_BLOCK, Group, Kernels, Matrix, Pages, Places
+from outsize.gpu.interface import VALUE_BLOCK, ExpertRows, Kernels, Matrix, Pages, Places
 from outsize.memory.kv import KVCache
-from outsize.sizes import ceil_div, round_up
+from outsize.system.sizes import ceil_div, round_up
 
 
 class Sample:
@@ -154,7 +154,9 @@ def _aligned(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
 def _grouped_matmul(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
     routing, out = sample.routing(29), sample.normal(2, 58, 21)
     starts = routing.starts
-    groups = [Group(sample.matrix(format, 21, 70, 16), starts[e], starts[e + 1]) for e in (2, 0)]
+    groups = [
+        ExpertRows(sample.matrix(format, 21, 70, 16), starts[e], starts[e + 1]) for e in (2, 0)
+    ]
     kernels.grouped_matmul(sample.inputs(kernels, format, 29, 70), routing, groups, out[0])
     kernels.grouped_matmul(sample.inputs(kernels, format, 58, 70), None, groups[:1], out[1])
     return out

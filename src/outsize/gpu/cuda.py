@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outsize.collecting import without_collecting
 from outsize.errors import BudgetError, InputError
 from outsize.gpu.device import Device
 from outsize.gpu.interface import Kernels
 from outsize.gpu.reference_gradients import TorchKernels
 from outsize.memory.space import Mark
 from outsize.ranks.direct import DirectGroup
-from outsize.sizes import format_size
+from outsize.system.collecting import without_collecting
+from outsize.system.sizes import format_size
 
 LEAST_CAPABILITY = (8, 0)  # Tensor cores for bf16.
 

@@ -13,7 +13,7 @@ from outsize.gpu.cases import Case, Sample, cases
 from outsize.gpu.interface import VALUE_BLOCK, Kernels, Pages, Places, Segments
 from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.memory.kv import KVCache
-from outsize.sizes import ceil_div
+from outsize.system.sizes import ceil_div
 
 
 def all_cases() -> list[Case]:

@@ -31,7 +31,7 @@ class Matrix(NamedTuple):
     bias: int = 0
 
 
-class Group(NamedTuple):
+class ExpertRows(NamedTuple):
     """An expert's matrix, and its range of grouped rows."""
 
     matrix: Matrix
@@ -177,7 +177,7 @@ class Kernels(RecurrentKernels[States, Segments], Protocol):
         Quantised weights need a `prepared` input, and others are faster with one."""
 
     def grouped_matmul(
-        self, x: Tensor, routing: Routing | None, groups: Sequence[Group], out: Tensor
+        self, x: Tensor, routing: Routing | None, groups: Sequence[ExpertRows], out: Tensor
     ) -> None:
         """With a `routing`, the rows of `x` are in token order. It is prepared if the weights are
         quantised."""

@@ -12,7 +12,7 @@ from outsize._native import GROUP_COLUMNS, PAGE_TOKENS, PANEL_ROWS, Gating, Rout
 from outsize.formats.layouts import Format
 from outsize.formats.unpack import expand, hadamard, unpack
 from outsize.gpu.draws import Draw, mix
-from outsize.gpu.interface import Group, Matrix, Pages, Places
+from outsize.gpu.interface import ExpertRows, Matrix, Pages, Places
 from outsize.gpu.reference_pages import read_head_pages, write_head_pages
 from outsize.gpu.reference_recurrence import TorchRecurrence
 
@@ -44,7 +44,7 @@ class ForwardTorchKernels(TorchRecurrence):
         out.copy_(out + scale * product if scale else product)
 
     def grouped_matmul(
-        self, x: Tensor, routing: Routing | None, groups: Sequence[Group], out: Tensor
+        self, x: Tensor, routing: Routing | None, groups: Sequence[ExpertRows], out: Tensor
     ) -> None:
         x = x[routing.sources] if routing else x
         for matrix, start, end in groups:

@@ -13,7 +13,7 @@ from outsize.gpu.interface import Matrix, Segments
 from outsize.gpu.reference import ForwardTorchKernels, gated
 from outsize.gpu.reference_pages import as_cached
 from outsize.memory.kv import KVCache
-from outsize.sizes import round_up
+from outsize.system.sizes import round_up
 
 
 class TorchKernels(ForwardTorchKernels):

@@ -8,7 +8,7 @@ from outsize._native import GROUP_COLUMNS, PAGE_TOKENS
 from outsize.formats.layouts import Format
 from outsize.formats.unpack import DTYPES
 from outsize.gpu.interface import Pages
-from outsize.sizes import ceil_div
+from outsize.system.sizes import ceil_div
 
 
 def write_head_pages(page: Tensor, pages: Pages, slot: int, key: Tensor, value: Tensor) -> None:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
+from outsize.gpu.bus import Bus
 from outsize.gpu.device import Device
-from outsize.gpu.link import Link
 from outsize.ranks.group import Ranks, Route
 
 
-def find_route(ranks: Ranks, device: Device, link: Link) -> Route:
+def find_route(ranks: Ranks, device: Device, link: Bus) -> Route:
     """NCCL needs a GPU for each rank. Every rank must call this."""
     names = ranks.gather(device.direct_name)
     if None in names or len(set(names)) < ranks.size:
@@ -20,7 +20,7 @@ def find_route(ranks: Ranks, device: Device, link: Link) -> Route:
 
 
 class _ThroughRam:
-    def __init__(self, ranks: Ranks, link: Link) -> None:
+    def __init__(self, ranks: Ranks, link: Bus) -> None:
         self._ranks, self._link = ranks, link
 
     def exchange(

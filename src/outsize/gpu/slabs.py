@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import accumulate
 
 from outsize.formats.layouts import BF16, COMPRESSED
-from outsize.gpu.link import Link
+from outsize.gpu.bus import Bus
 from outsize.memory.arena import Arena
 from outsize.memory.drive import SLABS_IN_FLIGHT, SlabFile
 from outsize.memory.space import Mark
@@ -25,7 +25,7 @@ class DeviceSlabs:
     stays in RAM once it has been read. That RAM is pinned, so the bus reads it directly."""
 
     def __init__(
-        self, file: SlabFile, stored: Sequence[Weight], link: Link, kept: Sequence[Slab] = ()
+        self, file: SlabFile, stored: Sequence[Weight], link: Bus, kept: Sequence[Slab] = ()
     ) -> None:
         self.bytes_from_drive = 0
         self._file, self._link = file, link

@@ -9,7 +9,7 @@ from torch import Tensor
 from outsize.gpu.cases import Case, Sample
 from outsize.gpu.device import Device
 from outsize.gpu.interface import Kernels
-from outsize.progress import log
+from outsize.reporting.progress import log
 
 # Of the largest result: for kernels in fp32, and for those that round their operands to 16 bits.
 TOLERANCES = 2e-5, 1.5e-2

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from outsize import timeline
 from outsize.gpu.device import Device
 from outsize.memory.pieces import Piece
 from outsize.memory.space import Access, Buffer, Mark
+from outsize.reporting import timeline
 
 
-class Span(NamedTuple):
+class Region(NamedTuple):
     address: int
     size: int
 
@@ -22,8 +22,8 @@ class Span(NamedTuple):
 class WindowRoom(NamedTuple):
     places: Mapping[Piece, int]  # Of the pieces that stay on the GPU.
     filled: set[Piece]  # Those of them that hold what RAM does.
-    ring: Span  # For the others.
-    staging: Span  # Pinned in RAM.
+    ring: Region  # For the others.
+    staging: Region  # Pinned in RAM.
     buffer: Buffer | None = None  # It keeps the addresses on the GPU valid.
 
 
@@ -38,7 +38,7 @@ class _Berth:
 class _Circle:
     """Hands room out in turn, and takes back the oldest."""
 
-    def __init__(self, span: Span, vacate: Callable[[_Berth], None]) -> None:
+    def __init__(self, span: Region, vacate: Callable[[_Berth], None]) -> None:
         self.berths = deque[_Berth]()
         self._span, self._vacate, self._next = span, vacate, span.address
 

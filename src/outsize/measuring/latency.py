@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from outsize.charts import Chart, svg
-from outsize.measuring.load import Outcome
+from outsize.measuring.load import RequestTiming
+from outsize.reporting.charts import Chart, svg
 
 PERCENTILES = 50, 90, 99
 _MOST_POINTS = 500
@@ -19,11 +19,11 @@ class Aims:
     ttft: float
     tpot: float
 
-    def met_by(self, outcome: Outcome) -> bool:
+    def met_by(self, outcome: RequestTiming) -> bool:
         return not outcome.error and outcome.ttft <= self.ttft and (outcome.tpot or 0) <= self.tpot
 
 
-def figures(outcomes: Sequence[Outcome], aims: Aims) -> dict[str, Any]:
+def figures(outcomes: Sequence[RequestTiming], aims: Aims) -> dict[str, Any]:
     """Times are in seconds, and rates are for a second, until the last reply ended."""
     answered = [outcome for outcome in outcomes if not outcome.error]
     seconds, good = max(each.last for each in outcomes), sum(map(aims.met_by, outcomes))
@@ -70,7 +70,7 @@ def rows(runs: Sequence[dict[str, Any]]) -> list[list[str]]:
     ]
 
 
-def plot(runs: Sequence[Sequence[Outcome]], aims: Aims) -> str:
+def plot(runs: Sequence[Sequence[RequestTiming]], aims: Aims) -> str:
     """For each run, the share of its replies within each time."""
     charts = []
     for name, label in ("ttft", "to the first token"), ("tpot", "for each later token"):
@@ -87,11 +87,11 @@ def plot(runs: Sequence[Sequence[Outcome]], aims: Aims) -> str:
     return svg(*charts)
 
 
-def _offered(outcomes: Sequence[Outcome]) -> float | None:
+def _offered(outcomes: Sequence[RequestTiming]) -> float | None:
     return (len(outcomes) - 1) / outcomes[-1].due if outcomes[-1].due else None
 
 
-def _times(outcomes: Sequence[Outcome]) -> dict[str, list[float]]:
+def _times(outcomes: Sequence[RequestTiming]) -> dict[str, list[float]]:
     answered = [outcome for outcome in outcomes if not outcome.error]
     tpots = [tpot for each in answered if (tpot := each.tpot) is not None]
     return {"ttft": [each.ttft for each in answered], "tpot": tpots}

@@ -12,7 +12,7 @@ import httpx
 
 from outsize.errors import InputError
 from outsize.measuring.traces import Arrival
-from outsize.progress import bar, log
+from outsize.reporting.progress import bar, log
 
 SILENCE_SECONDS = 600
 # After a space, each is one token in the usual vocabularies.
@@ -22,7 +22,7 @@ no time people year way day man thing life world hand part child eye place work 
 
 
 @dataclass
-class Outcome:
+class RequestTiming:
     """Times are seconds after the first request was due."""
 
     due: float
@@ -62,7 +62,7 @@ class Target:
         self._extras: dict[str, Any] = {"ignore_eos": True}
         asyncio.run(self._greet())
 
-    def replay(self, arrivals: Sequence[Arrival]) -> list[Outcome]:
+    def replay(self, arrivals: Sequence[Arrival]) -> list[RequestTiming]:
         return asyncio.run(self._replay(arrivals))
 
     def _client(self) -> httpx.AsyncClient:
@@ -100,7 +100,7 @@ class Target:
             "Check --url, --api-key and MODEL."
         )
 
-    async def _replay(self, arrivals: Sequence[Arrival]) -> list[Outcome]:
+    async def _replay(self, arrivals: Sequence[Arrival]) -> list[RequestTiming]:
         tasks = []
         async with self._client() as client, asyncio.TaskGroup() as group:
             with bar("Requests", len(arrivals), "") as progress:
@@ -111,9 +111,11 @@ class Target:
                     tasks[-1].add_done_callback(lambda _: progress.update())
                 return list(await asyncio.gather(*tasks))
 
-    async def _ask(self, client: httpx.AsyncClient, arrival: Arrival, start: float) -> Outcome:
+    async def _ask(
+        self, client: httpx.AsyncClient, arrival: Arrival, start: float
+    ) -> RequestTiming:
         """Prompts are random, so that no cache can help."""
-        outcome = Outcome(
+        outcome = RequestTiming(
             arrival.seconds, arrival.reply_tokens, prompt_tokens=arrival.prompt_tokens
         )
         body = self._extras | {
@@ -140,7 +142,7 @@ class Target:
         return outcome
 
 
-def _take_in(chunk: dict[str, Any], outcome: Outcome, now: float) -> bool:
+def _take_in(chunk: dict[str, Any], outcome: RequestTiming, now: float) -> bool:
     """Says whether the reply ended. Without the server's own count, a chunk counts as a token."""
     if chunk.get("error"):
         raise ValueError(json.dumps(chunk["error"])[:200])

@@ -13,11 +13,11 @@ import numpy as np
 
 from outsize import _native
 from outsize.errors import InputError
-from outsize.files import atomic_file
 from outsize.planning.limits import probe_peaks
-from outsize.processor import Processor
-from outsize.sizes import format_size
-from outsize.terminal import table
+from outsize.reporting.terminal import table
+from outsize.system.files import atomic_file
+from outsize.system.processor import Processor
+from outsize.system.sizes import format_size
 
 VERSION = 1
 MOST_SPANS = 1_000_000

@@ -14,10 +14,10 @@ from outsize.measuring import speed
 from outsize.planning.forecast import Speed, Workload, roofline
 from outsize.planning.limits import probe_limits
 from outsize.planning.profile import processor_name
-from outsize.progress import bar
+from outsize.reporting.progress import bar
 from outsize.runtime.loaders import find_loader
 from outsize.runtime.options import Options
-from outsize.sizes import format_rate
+from outsize.system.sizes import format_rate
 
 DECODE_STEPS = 32
 

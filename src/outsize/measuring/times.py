@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from itertools import pairwise
 
 from outsize.errors import InputError
-from outsize.progress import log
+from outsize.reporting.progress import log
 
 Cells = Sequence[tuple[str, str]]  # Where each time is, and its text.
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from outsize import _native
-from outsize.sizes import round_up
-from outsize.topology import memory_nodes
+from outsize.system.sizes import round_up
+from outsize.system.topology import memory_nodes
 
 GRANULE = _native.HUGE_PAGE  # Memory is committed and handed back in these units.
 _nodes = cache(memory_nodes)

@@ -18,8 +18,8 @@ from outsize.memory.kv import KVPages
 from outsize.memory.kv_spill import SpilledPages
 from outsize.memory.page_file import DRAFT_SUFFIX, MAX_PAGES, SUFFIX, PageFile
 from outsize.memory.transfers import Transfers
-from outsize.progress import log
-from outsize.sizes import MIB
+from outsize.reporting.progress import log
+from outsize.system.sizes import MIB
 
 FILE_BYTES = 32 * MIB
 BATCH_SECONDS = 2  # The longest that a page waits for others to share its file.

@@ -14,8 +14,8 @@ import xxhash
 from outsize import _native
 from outsize.errors import DamagedError, ModelError
 from outsize.memory.weight import Slab
-from outsize.sizes import KIB
-from outsize.timeline import Span
+from outsize.reporting.timeline import Span
+from outsize.system.sizes import KIB
 
 # While some slabs are being checked, or wait for a core, the others keep the drive's queue full.
 SLABS_IN_FLIGHT = 8

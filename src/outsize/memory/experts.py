@@ -12,8 +12,8 @@ from outsize.memory.drive import SLABS_IN_FLIGHT, Slabs
 from outsize.memory.space import Buffer
 from outsize.memory.transfers import abandon
 from outsize.memory.weight import Role, Weight
-from outsize.sizes import ceil_div
-from outsize.timeline import awaited
+from outsize.reporting.timeline import awaited
+from outsize.system.sizes import ceil_div
 
 SCORE_RATE = 0.04  # How much of an expert's score one token replaces.
 Wave = list[tuple[int, int]]  # Each expert's number within its layer, and its address.

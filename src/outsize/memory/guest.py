@@ -9,7 +9,7 @@ from outsize.memory.arena import footprint
 from outsize.memory.drive import Slabs
 from outsize.memory.store import Run, Store
 from outsize.memory.weight import Slab, Weight
-from outsize.timeline import awaited
+from outsize.reporting.timeline import awaited
 
 
 def guest_bytes(weights: Sequence[Weight]) -> int:

@@ -12,7 +12,7 @@ from outsize.formats.layouts import Format
 from outsize.memory import arena
 from outsize.memory.space import RAM, Space
 from outsize.memory.weight import ALIGNMENT
-from outsize.sizes import ceil_div, round_up
+from outsize.system.sizes import ceil_div, round_up
 
 MOST_STATE_PAGES = 512
 

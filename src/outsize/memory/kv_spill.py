@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from outsize import timeline
 from outsize._native import PAGE_TOKENS, SEGMENT_TOKENS
 from outsize.errors import DamagedError, ModelError
 from outsize.memory import weight
@@ -23,12 +22,13 @@ from outsize.memory.kv import KVCache, PageLayout, PageNumbers, Staging
 from outsize.memory.pieces import WrittenFile, cannot_write
 from outsize.memory.ring import Ring
 from outsize.memory.space import RAM, Mark, Space
-from outsize.sizes import ceil_div, round_up
+from outsize.reporting import timeline
+from outsize.system.sizes import ceil_div, round_up
 
 SEGMENT_PAGES = SEGMENT_TOKENS // PAGE_TOKENS
 
 
-class Spill(NamedTuple):
+class SpillPlan(NamedTuple):
     """A sequence's first `resident_pages`, whole segments of attention, are in memory. Any later
     page is one of `pages` on the drive, or beneath a GPU, in RAM for the first `ram_pages`."""
 
@@ -38,7 +38,7 @@ class Spill(NamedTuple):
     ram_pages: int = 0
 
 
-class Span(NamedTuple):
+class TokenSpan(NamedTuple):
     """A sequence's tokens in a step."""
 
     start: int
@@ -79,7 +79,7 @@ class SpilledPages(PageNumbers):
     def __init__(
         self,
         layout: PageLayout,
-        spill: Spill,
+        spill: SpillPlan,
         first: int,
         folder: Path,
         pattern: ReadPattern,
@@ -131,7 +131,7 @@ class SpilledPages(PageNumbers):
         self.free_all()
         self._pool.shutdown()
 
-    def begin(self, caches: Sequence[KVCache], spans: Iterable[Span]) -> None:
+    def begin(self, caches: Sequence[KVCache], spans: Iterable[TokenSpan]) -> None:
         """Plans the reads of a pass that visits `caches` in order."""
         long, row = [], 0
         for span in spans:
@@ -186,7 +186,7 @@ class SpilledPages(PageNumbers):
             )
             yield stretch, staged + self._layout.page_bytes, staged + offset, size
 
-    def _divide(self, cache: KVCache, span: Span, end_row: int) -> Iterator[Stretch]:
+    def _divide(self, cache: KVCache, span: TokenSpan, end_row: int) -> Iterator[Stretch]:
         offset = self._layout.offsets[cache]
         stride, last = self._strides[offset], ceil_div(span.end, PAGE_TOKENS)
         seen = max(0, span.start + 1 - cache.window) // PAGE_TOKENS if cache.window else 0

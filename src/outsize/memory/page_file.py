@@ -11,7 +11,7 @@ from pathlib import Path
 import xxhash
 
 from outsize.memory.weight import ALIGNMENT
-from outsize.timeline import Span
+from outsize.reporting.timeline import Span
 
 VERSION = 1
 SUFFIX, DRAFT_SUFFIX = ".kv", ".draft"

@@ -13,7 +13,7 @@ from outsize.memory.arena import Arena
 from outsize.memory.drive import SLABS_IN_FLIGHT, CheckedFile
 from outsize.memory.pieces import Copy, Home, Piece, WrittenFile
 from outsize.memory.ring import Ring
-from outsize.timeline import awaited
+from outsize.reporting.timeline import awaited
 
 MOST_HELD = 4  # A weight, its gradient and its two moments.
 _WRITES_IN_FLIGHT = 4
@@ -46,13 +46,13 @@ class Paging(Protocol):
         """Says that `pieces` come next, which no rehearsal could know: they depend on routing."""
 
 
-class Rehearsal:
+class DryRun:
     """Moves nothing, and notes what is asked for. That is the itinerary of the real work, as a
     list of legs with a detour between each and the next."""
 
     def __init__(self, streams: bool) -> None:
         self.streams = streams
-        self.itinerary: list[list[Piece]] = [[]]
+        self.trace: list[list[Piece]] = [[]]
 
     def resting(self, piece: Piece) -> int | None:
         return None
@@ -61,7 +61,7 @@ class Rehearsal:
         return False
 
     def hold(self, piece: Piece) -> int:
-        self.itinerary[-1].append(piece)
+        self.trace[-1].append(piece)
         return 0
 
     def release(self, piece: Piece, fate: Fate) -> None:
@@ -71,7 +71,7 @@ class Rehearsal:
         pass
 
     def detour(self, pieces: Iterable[Piece]) -> None:
-        self.itinerary.append([])
+        self.trace.append([])
 
 
 class Pager:

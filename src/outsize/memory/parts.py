@@ -9,7 +9,7 @@ from typing import NamedTuple
 from outsize.memory.arena import Arena
 from outsize.memory.drive import Extent, ReadPattern, SlabFile, checksum
 from outsize.memory.weight import ALIGNMENT, Slab, Weight
-from outsize.sizes import round_up
+from outsize.system.sizes import round_up
 
 
 class _Cut(NamedTuple):

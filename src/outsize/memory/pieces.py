@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from outsize.errors import BudgetError
 from outsize.memory.drive import CheckedFile, Extent, ReadPattern, checksum
-from outsize.timeline import Span
+from outsize.reporting.timeline import Span
 
 
 class Home(Enum):

@@ -9,7 +9,7 @@ from typing import Generic, Protocol, TypeVar
 from outsize.memory.arena import footprint
 from outsize.memory.space import RAM, Space
 from outsize.memory.transfers import abandon
-from outsize.timeline import Span, awaited
+from outsize.reporting.timeline import Span, awaited
 
 
 class Sized(Protocol):
@@ -55,13 +55,13 @@ class Ring(Generic[Item]):
         self._next: deque[Item] = deque()  # These come before the rest of the itinerary.
         self._itinerary: Iterator[Item] = iter(())
 
-    def follow(self, itinerary: Iterable[Item]) -> None:
+    def follow(self, trace: Iterable[Item]) -> None:
         """Drops whatever is held or on its way. Reading starts with the next `take`."""
         self._recall()
         for item in list(self._held):
             self._held.pop(item).released = True
         self._next.clear()
-        self._itinerary = iter(itinerary)
+        self._itinerary = iter(trace)
 
     def awaits(self, item: Item) -> bool:
         """Whether the item is on its way, with none still held."""

@@ -20,8 +20,8 @@ from outsize.memory.space import RAM, Space
 from outsize.memory.transfers import Transfers
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.memory.workspace import Workspace
-from outsize.sizes import MIB
-from outsize.timeline import Span, awaited
+from outsize.reporting.timeline import Span, awaited
+from outsize.system.sizes import MIB
 
 
 class Run(NamedTuple):

@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 
 from outsize import _native
-from outsize.topology import control_groups
+from outsize.system.topology import control_groups
 
 # For each version of cgroups: its limit and usage files, and its page cache counters.
 _FILES = {

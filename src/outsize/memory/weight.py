@@ -9,7 +9,7 @@ from itertools import pairwise
 from outsize._native import PANEL_ROWS
 from outsize.errors import ModelError
 from outsize.formats.layouts import BF16, COMPRESSED, F32, FORMATS, Q4Z, Q8, Format
-from outsize.sizes import MIB, round_up
+from outsize.system.sizes import MIB, round_up
 
 ALIGNMENT = 4096  # What direct I/O asks of offsets, sizes and addresses.
 SLAB_BYTES = 8 * MIB

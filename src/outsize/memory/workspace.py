@@ -5,7 +5,7 @@ from torch import Tensor
 
 from outsize.memory.arena import footprint
 from outsize.memory.space import RAM, Space
-from outsize.sizes import round_up
+from outsize.system.sizes import round_up
 
 _KEPT_VIEWS = 1024
 

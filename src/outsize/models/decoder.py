@@ -120,7 +120,7 @@ def build_decoder(
         vocab_size,
         config.count("max_position_embeddings"),
         weights.stacks,
-        weights.mixtures,
+        weights.moe_layers,
         weights.alternatives,
     )
 

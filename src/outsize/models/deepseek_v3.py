@@ -36,12 +36,12 @@ def grouped_mlps(config: Config, weights: Weights) -> Callable[[int], Mlp | None
 def _sparse(config: Config, weights: Weights, name: str) -> Mlp:
     normalise = config.flag("norm_topk_prob")
     routed = build_sparse(config, weights, name, inner="moe_intermediate_size", normalise=normalise)
-    experts, groups = len(routed.mixture.gates), config.count("n_group", 1)
+    experts, groups = len(routed.moe.gates), config.count("n_group", 1)
     kept, (size, rest) = config.count("topk_group", 1, groups), divmod(experts, groups)
-    if rest or size < 2 or routed.mixture.top_k > kept * size:
+    if rest or size < 2 or routed.moe.top_k > kept * size:
         raise invalid("n_group must divide the experts, and topk_group leave enough to choose from")
     offsets = weights.declare(f"{name}.gate.e_score_correction_bias", Role.VECTOR, experts)
-    routed.mixture.groups = Groups(groups, kept, offsets, config.number("routed_scaling_factor"))
+    routed.moe.groups = Groups(groups, kept, offsets, config.number("routed_scaling_factor"))
     width = config.count("moe_intermediate_size") * config.count("n_shared_experts")
     shared = GatedMlp(weights, f"{name}.shared_experts", config.count("hidden_size"), width)
 

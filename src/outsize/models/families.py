@@ -5,9 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from outsize.collecting import without_collecting
 from outsize.errors import ModelError, brief
-from outsize.memo import Memo
 from outsize.models import (
     deepseek_v3,
     gemma3,
@@ -28,6 +26,8 @@ from outsize.models import (
 from outsize.models.config import Config, invalid
 from outsize.models.decoder import layer_count
 from outsize.models.model import MakeWeight, Model, Weights
+from outsize.system.collecting import without_collecting
+from outsize.system.memo import Memo
 
 FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
     "deepseek_v3": deepseek_v3.build,

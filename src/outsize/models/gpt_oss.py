@@ -12,12 +12,10 @@ def build(config: Config, weights: Weights) -> Model:
     def mlp(layer: int) -> Mlp:
         name = f"model.layers.{layer}.mlp"
         sparse = build_sparse(config, weights, name, router="router", bias=True)
-        mixture, count = sparse.mixture, len(sparse.mixture.gates)
-        mixture.gating = Gating(
-            config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7)
-        )
-        inputs = [x for pair in zip(mixture.gates, mixture.ups, strict=True) for x in pair]
-        for kind, layers, runs in ("gate_up", inputs, (1, 1)), ("down", mixture.downs, (1,)):
+        moe, count = sparse.moe, len(sparse.moe.gates)
+        moe.gating = Gating(config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7))
+        inputs = [x for pair in zip(moe.gates, moe.ups, strict=True) for x in pair]
+        for kind, layers, runs in ("gate_up", inputs, (1, 1)), ("down", moe.downs, (1,)):
             stored = f"{name}.experts.{kind}_proj"
             weights.stack(stored, count, [x.weight for x in layers], runs, transposed=True)
             weights.stack(f"{stored}_bias", count, [x.bias for x in layers if x.bias], runs)

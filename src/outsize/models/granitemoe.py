@@ -13,10 +13,10 @@ def build(config: Config, weights: Weights) -> Model:
     def mlp(layer: int) -> Mlp:
         name = f"model.layers.{layer}.block_sparse_moe"
         sparse = build_sparse(config, weights, name, router="router.layer")
-        mixture, count = sparse.mixture, len(sparse.mixture.gates)
-        inputs = [x.weight for pair in zip(mixture.gates, mixture.ups, strict=True) for x in pair]
+        moe, count = sparse.moe, len(sparse.moe.gates)
+        inputs = [x.weight for pair in zip(moe.gates, moe.ups, strict=True) for x in pair]
         weights.stack(f"{name}.input_linear.weight", count, inputs)
-        weights.stack(f"{name}.output_linear.weight", count, [x.weight for x in mixture.downs])
+        weights.stack(f"{name}.output_linear.weight", count, [x.weight for x in moe.downs])
         return sparse
 
     return build_decoder(config, weights, replace(granite.variant(config), mlp=mlp))

@@ -8,14 +8,14 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from outsize.collecting import without_collecting
 from outsize.memory.kv import KVCache
 from outsize.memory.pin_order import PinOrder
 from outsize.memory.stack import Stack
 from outsize.memory.weight import Role, Weight
 from outsize.ops.batch import ONE_TOKEN, Batch
-from outsize.ops.interface import Linear, Mixture, Norm, Ops
+from outsize.ops.interface import Linear, MoE, Norm, Ops
 from outsize.ops.sizing import SizingOps
+from outsize.system.collecting import without_collecting
 
 MakeWeight = Callable[[str, tuple[int, ...], Role], Weight]
 Mlp = Callable[[Ops, Tensor], Tensor]
@@ -29,7 +29,7 @@ class Weights:
         self.declared: list[Weight] = []
         self.stacks: dict[str, Stack] = {}
         self.alternatives: dict[str, Stack] = {}
-        self.mixtures: list[Mixture] = []
+        self.moe_layers: list[MoE] = []
 
     def declare(self, name: str, role: Role, *shape: int) -> Weight:
         self.declared.append(weight := self._make(name, shape, role))
@@ -121,7 +121,7 @@ class Model:
     vocab_size: int
     context: int
     stacks: Mapping[str, Stack]
-    mixtures: Sequence[Mixture]
+    moe_layers: Sequence[MoE]
     alternatives: Mapping[str, Stack]  # Tensors that a checkpoint may hold in place of others.
     _divisions: dict[frozenset[str], tuple["Model", "Model"]] = field(
         default_factory=dict, init=False
@@ -130,7 +130,7 @@ class Model:
     @property
     def buffers(self) -> list[Weight]:
         """The weights that gradients do not change."""
-        return [mixture.groups.offsets for mixture in self.mixtures if mixture.groups]
+        return [moe.groups.offsets for moe in self.moe_layers if moe.groups]
 
     @cached_property
     def kinds(self) -> list[tuple[Weight, int]]:
@@ -171,7 +171,7 @@ class Model:
     def use(self, weight: Weight) -> float:
         """The share of tokens that it multiplies."""
         if weight.role is Role.EXPERT:
-            return self.mixtures[0].top_k / len(self.mixtures[0].gates)
+            return self.moe_layers[0].top_k / len(self.moe_layers[0].gates)
         return float(weight.role in (Role.PROJECTION, Role.LATENT, Role.HEAD, Role.ROUTER))
 
     def stored(self) -> dict[str, Stack]:

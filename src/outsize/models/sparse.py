@@ -8,17 +8,17 @@ from outsize.memory.stack import Stack
 from outsize.memory.weight import Role
 from outsize.models.config import Config, invalid
 from outsize.models.model import Weights
-from outsize.ops.interface import Mixture, Ops
+from outsize.ops.interface import MoE, Ops
 
 MAX_EXPERTS = 1024
 
 
 class SparseMlp:
-    def __init__(self, mixture: Mixture) -> None:
-        self.mixture = mixture
+    def __init__(self, moe: MoE) -> None:
+        self.moe = moe
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        return ops.mixture(x, self.mixture)
+        return ops.moe(x, self.moe)
 
 
 def build_sparse(
@@ -42,12 +42,12 @@ def build_sparse(
     scorer = weights.linear(f"{name}.{router}", count, hidden, bias, Role.ROUTER)
     named = dict(zip(matrices, shapes, strict=True))
     gates, ups, downs = weights.experts(f"{name}.experts", count, named, bias)
-    mixture = Mixture(scorer, gates, ups, downs, top_k, normalise)
+    moe = MoE(scorer, gates, ups, downs, top_k, normalise)
     # `transformers` may save a layer's experts as it holds them, in two tensors.
     inputs = [x.weight for pair in zip(gates, ups, strict=True) for x in pair]
     for kind, parts in ("gate_up", inputs), ("down", [x.weight for x in downs]):
         weights.alternatives[f"{name}.experts.{kind}_proj"] = Stack.of(count, parts)
-    if weights.mixtures:
-        weights.mixtures[-1].following = mixture
-    weights.mixtures.append(mixture)
-    return SparseMlp(mixture)
+    if weights.moe_layers:
+        weights.moe_layers[-1].following = moe
+    weights.moe_layers.append(moe)
+    return SparseMlp(moe)

@@ -20,7 +20,7 @@ from outsize.ops.cpu_experts import CpuExperts
 from outsize.ops.cpu_heads import Result, multiply_heads
 from outsize.ops.cpu_recurrence import CpuRecurrence
 from outsize.ops.holdings import Holdings
-from outsize.ops.interface import SILU, Linear, Mixture, Norm, PerHead, Rotary
+from outsize.ops.interface import SILU, Linear, MoE, Norm, PerHead, Rotary
 from outsize.ops.leasing import LeasingOps
 from outsize.ops.tables import adapted_runs, lookups_by_slab, rope_table
 
@@ -195,9 +195,7 @@ class CpuOps(LeasingOps):
         table *= bool(batch.segments[0].state)
         return len(batch), positions, starts, table, kv.address, kv.layout.page_bytes // 4, offset
 
-    def _run_cached(
-        self, x: Tensor, routing: Routing, layer: Mixture, cache: ExpertCache
-    ) -> Tensor:
+    def _run_cached(self, x: Tensor, routing: Routing, layer: MoE, cache: ExpertCache) -> Tensor:
         if not cache.is_whole:
             return super()._run_cached(x, routing, layer, cache)
         # Nothing here depends on the routing, so it can be replayed.

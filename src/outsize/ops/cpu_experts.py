@@ -8,7 +8,7 @@ from outsize import _native
 from outsize._native import Routing
 from outsize.memory.experts import Wave
 from outsize.ops.holdings import Holdings
-from outsize.ops.interface import Mixture
+from outsize.ops.interface import MoE
 
 
 class CpuExperts:
@@ -16,7 +16,7 @@ class CpuExperts:
         self._cpu = cpu
         self._take, self._vector = store.workspace.take, store.vector
 
-    def route(self, logits: Tensor, layer: Mixture, top_k: int = 0) -> tuple[Routing, Tensor]:
+    def route(self, logits: Tensor, layer: MoE, top_k: int = 0) -> tuple[Routing, Tensor]:
         tokens, experts = logits.shape
         assert experts == len(layer.gates)
         top_k, groups = top_k or layer.top_k, layer.groups
@@ -25,7 +25,7 @@ class CpuExperts:
         self._cpu.route(routing, logits.data_ptr(), offsets, tokens, weights.data_ptr())
         return routing, weights
 
-    def run(self, x: Tensor, layer: Mixture, routing: Routing, waves: Iterable[Wave]) -> Tensor:
+    def run(self, x: Tensor, layer: MoE, routing: Routing, waves: Iterable[Wave]) -> Tensor:
         tokens, columns = x.shape
         assert columns == layer.gates[0].weight.shape[1]
         out = self._take(tokens, layer.top_k * columns)

@@ -18,13 +18,13 @@ from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch, Segment
 from outsize.ops.cpu import CpuOps
-from outsize.ops.divided_experts import DividedExperts
+from outsize.ops.divided_experts import ExpertParallel
 from outsize.ops.gpu import GpuOps
 from outsize.ops.interface import (
     SILU,
     Compounds,
     Linear,
-    Mixture,
+    MoE,
     Norm,
     PerHead,
     Recurrence,
@@ -37,28 +37,28 @@ CHUNK_TOKENS = 256  # One chunk is multiplied while the others travel.
 Edges = Sequence[int]  # Where each rank's share begins, and then their end.
 
 
-class Divided(NamedTuple):
+class ShardedTensor(NamedTuple):
     own: Tensor  # This rank's columns, which may be none.
     edges: Edges
 
 
-Held = Tensor | Divided
+Held = Tensor | ShardedTensor
 
 
 @dataclass
-class Division:
+class Sharding:
     ranks: Ranks
     edges: Mapping[Weight | KVCache, Edges]  # Of rows, or of KV heads.
     parts: Mapping[Weight, Weight]  # This rank's, where it has any.
     caches: Mapping[KVCache, KVCache]
-    experts: DividedExperts
+    experts: ExpertParallel
     resident: bool = False  # Whether no rank streams, so that a weight may serve chunk after chunk.
 
 
-class DividedOps(Compounds):
+class TensorParallelOps(Compounds):
     """A model passes its results on unseen, so they need not be tensors."""
 
-    def __init__(self, ops: CpuOps | GpuOps | SizingOps, division: Division) -> None:
+    def __init__(self, ops: CpuOps | GpuOps | SizingOps, division: Sharding) -> None:
         self._ops, self._division, self._ranks = ops, division, division.ranks
 
     def whole(self, x: Held, receivers: Sequence[int] | None = None) -> Tensor:
@@ -87,15 +87,15 @@ class DividedOps(Compounds):
         return out
 
     def linear(self, x: Held, *layers: Linear) -> Sequence[Held]:
-        if isinstance(x, Divided) and len(layers) == 1:
+        if isinstance(x, ShardedTensor) and len(layers) == 1:
             return [self._through(x, layers[0])]
         return self._multiply(self.whole(x), layers)
 
     def gated_linear(self, x: Held, gate: Linear, up: Linear, gating: Gating = SILU) -> Held:  # type: ignore[override]
         x, edges = self.whole(x), self._division.edges[gate.weight]
         if own := self._own([gate, up]):
-            return Divided(self._ops.gated_linear(x, own[0], own[1], gating), edges)
-        return Divided(self._ops.take(len(x), 0), edges)
+            return ShardedTensor(self._ops.gated_linear(x, own[0], own[1], gating), edges)
+        return ShardedTensor(self._ops.take(len(x), 0), edges)
 
     def per_head(self, x: Held, layer: PerHead, transposed: bool = False) -> Tensor:
         return self._ops.per_head(self.whole(x), layer, transposed)
@@ -146,7 +146,7 @@ class DividedOps(Compounds):
             out = ops.attention(
                 queries, keys, out, own, scale, batch, sinks and division.parts[sinks]
             )
-        return Divided(
+        return ShardedTensor(
             out, [head * widths[0] // cache.head_dim * cache.value_dim for head in heads]
         )
 
@@ -156,7 +156,7 @@ class DividedOps(Compounds):
         ups = self._narrowed(up, gate.edges)
         return self._by_runs(gate, 1, lambda own: self._ops.swiglu(own, ups, gating))
 
-    def mixture(self, x: Held, layer: Mixture) -> Tensor:
+    def moe(self, x: Held, layer: MoE) -> Tensor:
         return self._division.experts.run_everywhere(self._ops, self.whole(x), layer)
 
     def add(self, x: Held, y: Held, factor: float = 1.0) -> Tensor:
@@ -167,12 +167,12 @@ class DividedOps(Compounds):
 
     def _by_runs(self, x: Held, width: int, work: Callable[[Tensor], Tensor]) -> Held:
         """For work on each run of `width` columns apart."""
-        if isinstance(x, Divided) and not any(edge % width for edge in x.edges):
-            return Divided(work(x.own) if x.own.shape[1] else x.own, x.edges)
+        if isinstance(x, ShardedTensor) and not any(edge % width for edge in x.edges):
+            return ShardedTensor(work(x.own) if x.own.shape[1] else x.own, x.edges)
         return work(self.whole(x))
 
     def _narrowed(self, x: Held, edges: Edges) -> Tensor:
-        if isinstance(x, Divided) and x.edges == edges:
+        if isinstance(x, ShardedTensor) and x.edges == edges:
             return x.own
         whole, (first, end) = self.whole(x), edges[self._ranks.rank :][:2]
         out = self._ops.take(len(whole), end - first)
@@ -190,18 +190,20 @@ class DividedOps(Compounds):
 
     def _multiply(
         self, x: Tensor, layers: Sequence[Linear], rounded: bool = False
-    ) -> list[Divided]:
+    ) -> list[ShardedTensor]:
         parts, edges, own = self._division.parts, self._division.edges, self._own(layers)
         if rounded and isinstance(self._ops, CpuOps):
             outs = iter([self._ops.linear_prepared(x, layer) for layer in own])
         else:
             outs = iter(self._ops.linear(x, *own) if own else ())
         return [
-            Divided(next(outs) if weight in parts else self._ops.take(len(x), 0), edges[weight])
+            ShardedTensor(
+                next(outs) if weight in parts else self._ops.take(len(x), 0), edges[weight]
+            )
             for weight in (layer.weight for layer in layers)
         ]
 
-    def _through(self, x: Divided, layer: Linear) -> Tensor:
+    def _through(self, x: ShardedTensor, layer: Linear) -> Tensor:
         """Gathers, multiplies, and gathers again."""
         ops, rows = self._ops, len(x.own)
         inputs, out = ops.take(rows, x.edges[-1]), ops.take(rows, layer.weight.shape[0])
@@ -213,7 +215,8 @@ class DividedOps(Compounds):
         chunks = [each.tensor_split(cuts) if cuts else [each] for each in (x.own, inputs, out)]
         gather = partial(self._gather_rounded, layer.weight.format) if rounded else self._gather
         arrivals = [
-            gather(Divided(own, x.edges), whole) for own, whole, _ in zip(*chunks, strict=True)
+            gather(ShardedTensor(own, x.edges), whole)
+            for own, whole, _ in zip(*chunks, strict=True)
         ]
         results = []
         for arrive, _, whole, result in zip(arrivals, *chunks, strict=True):
@@ -223,7 +226,7 @@ class DividedOps(Compounds):
             arrive()
         return out
 
-    def _gather_rounded(self, format: Format, x: Divided, out: Tensor) -> Callable[[], None]:
+    def _gather_rounded(self, format: Format, x: ShardedTensor, out: Tensor) -> Callable[[], None]:
         """Inputs to quantised weights travel as int8, which is a third of the bytes."""
         assert isinstance(self._ops, CpuOps)
         ranks, floats = self._ranks, out.view(-1)
@@ -240,7 +243,7 @@ class DividedOps(Compounds):
         return ranks.exchange(sends, {peer: parts[peer] for peer in ranks.peers})
 
     def _gather(
-        self, x: Divided, out: Tensor, receivers: Sequence[int] | None = None
+        self, x: ShardedTensor, out: Tensor, receivers: Sequence[int] | None = None
     ) -> Callable[[], None]:
         """Starts the transfers, and gives what completes them."""
         ops, ranks, edges = self._ops, self._ranks, x.edges

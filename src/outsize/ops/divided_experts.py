@@ -9,29 +9,29 @@ from outsize._native import Routing
 from outsize.memory.experts import blend_scores
 from outsize.ops.cpu import CpuOps
 from outsize.ops.gpu import GpuOps
-from outsize.ops.interface import Mixture
+from outsize.ops.interface import MoE
 from outsize.ops.sizing import SizingOps
 from outsize.ranks.group import Ranks
 
 Native = CpuOps | GpuOps
 
 
-class DividedExperts:
+class ExpertParallel:
     """`owned` has, for each layer and rank, its experts in ascending order. `loads` has a row for
     each layer, and follows the routing."""
 
     def __init__(
-        self, ranks: Ranks, owned: Mapping[Mixture, Sequence[Sequence[int]]], loads: np.ndarray
+        self, ranks: Ranks, owned: Mapping[MoE, Sequence[Sequence[int]]], loads: np.ndarray
     ) -> None:
         self._ranks, self._owned, self._loads = ranks, owned, loads
         self._layers = list(owned)
         self._numbers = {layer: number for number, layer in enumerate(owned)}
 
-    def run_everywhere(self, ops: Native | SizingOps, x: Tensor, layer: Mixture) -> Tensor:
+    def run_everywhere(self, ops: Native | SizingOps, x: Tensor, layer: MoE) -> Tensor:
         """When every rank has all the tokens, and wants all the results."""
         ranks, room = self._ranks, ops.take(len(x), layer.top_k * x.shape[1])
         if isinstance(ops, SizingOps):
-            return ops.mixture(x, layer)
+            return ops.moe(x, layer)
         routing, weights, rows = self._route(ops, x, layer)
         parts = room.view(-1, x.shape[1]).split(list(map(len, rows)))
         grouped = self._run_own(ops, x, layer, routing, rows, parts[ranks.rank])
@@ -39,13 +39,13 @@ class DividedExperts:
         ranks.exchange(sends, {peer: parts[peer] for peer in ranks.peers})()
         return self._combine(ops, grouped, parts, rows, routing, weights)
 
-    def run_for_leader(self, ops: Native | SizingOps, x: Tensor, layer: Mixture) -> Tensor:
+    def run_for_leader(self, ops: Native | SizingOps, x: Tensor, layer: MoE) -> Tensor:
         """Rank 0 sends each token to the ranks of its experts, and runs its own meanwhile."""
         ranks, (tokens, columns) = self._ranks, x.shape
         room = ops.take(tokens, layer.top_k * columns).view(-1, columns)
         outgoing = ops.take(tokens, min(layer.top_k, len(ranks.peers)) * columns).view(-1, columns)
         if isinstance(ops, SizingOps):
-            return ops.mixture(x, layer)
+            return ops.moe(x, layer)
         routing, weights, rows = self._route(ops, x, layer)
         parts, sources = room.split(list(map(len, rows))), routing.sources
         sends, orders = {}, []
@@ -72,9 +72,7 @@ class DividedExperts:
         self._run_own(ops, x, layer, routing, rows, out)
         ranks.exchange({0: out}, {})()
 
-    def _route(
-        self, ops: Native, x: Tensor, layer: Mixture
-    ) -> tuple[Routing, Tensor, list[list[int]]]:
+    def _route(self, ops: Native, x: Tensor, layer: MoE) -> tuple[Routing, Tensor, list[list[int]]]:
         """Also gives each rank's grouped rows."""
         routing, weights = ops.experts.route(ops.linear(x, layer.router)[0], layer)
         blend_scores(self._loads[self._numbers[layer]], starts := routing.starts, len(x))
@@ -88,7 +86,7 @@ class DividedExperts:
         self,
         ops: Native,
         x: Tensor,
-        layer: Mixture,
+        layer: MoE,
         routing: Routing,
         rows: list[list[int]],
         out: Tensor,

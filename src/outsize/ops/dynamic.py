@@ -14,7 +14,7 @@ from outsize.ops.batch import Batch
 from outsize.ops.gpu_experts import Gpu
 from outsize.ops.holdings import Holdings
 from outsize.ops.hybrid import Host, HybridOps
-from outsize.ops.interface import Mixture
+from outsize.ops.interface import MoE
 
 
 class ExpertCosts(NamedTuple):
@@ -26,7 +26,7 @@ class ExpertCosts(NamedTuple):
 
 
 class ExpertsInRam(NamedTuple):
-    stored: Mapping[str, Mixture]  # Each layer as it is packed, by the name of its router.
+    stored: Mapping[str, MoE]  # Each layer as it is packed, by the name of its router.
     address: Callable[[Sequence[Slab]], int | None]
     costs: ExpertCosts
 
@@ -81,9 +81,7 @@ class DynamicOps(HybridOps):
             result = self._cpu_ops.attention(q, k, v, cache, scale, far, sinks)
             self._gpu.link.send(buffers[3][cut:], result)
 
-    def _run_cached(
-        self, x: Tensor, routing: Routing, layer: Mixture, cache: ExpertCache
-    ) -> Tensor:
+    def _run_cached(self, x: Tensor, routing: Routing, layer: MoE, cache: ExpertCache) -> Tensor:
         if not self._in_ram or not (wave := self._for_cpu(routing, layer, cache, self._in_ram)):
             return super()._run_cached(x, routing, layer, cache)
         inputs, theirs, starts = self._to_cpu(x), dict(wave), routing.starts
@@ -97,7 +95,7 @@ class DynamicOps(HybridOps):
         return grouped
 
     def _for_cpu(
-        self, routing: Routing, layer: Mixture, cache: ExpertCache, in_ram: ExpertsInRam
+        self, routing: Routing, layer: MoE, cache: ExpertCache, in_ram: ExpertsInRam
     ) -> Wave:
         stored, starts = in_ram.stored[layer.router.weight.name], routing.starts
         missing, addresses = cache.missing(layer.gates[0].weight, routing.used()), {}

@@ -16,7 +16,7 @@ from outsize.ops.holdings import Holdings
 from outsize.ops.interface import SILU, Linear, Norm, PerHead, Rotary
 from outsize.ops.leasing import LeasingOps
 from outsize.ops.tables import adapted_runs, lookups_by_slab, rope_table
-from outsize.sizes import ceil_div, round_up
+from outsize.system.sizes import ceil_div, round_up
 
 _NO_END = 1 << 30
 

@@ -9,19 +9,19 @@ from torch import Tensor
 from outsize import _native
 from outsize._native import GROUP_COLUMNS, Routing
 from outsize.formats.layouts import Format
+from outsize.gpu.bus import Bus
 from outsize.gpu.device import Device
-from outsize.gpu.interface import Group, Kernels, Matrix
-from outsize.gpu.link import Link
+from outsize.gpu.interface import ExpertRows, Kernels, Matrix
 from outsize.memory.experts import Wave
 from outsize.ops.holdings import Holdings
-from outsize.ops.interface import Mixture
-from outsize.sizes import round_up
+from outsize.ops.interface import MoE
+from outsize.system.sizes import round_up
 
 
 class Gpu(NamedTuple):
     device: Device
     kernels: Kernels
-    link: Link
+    link: Bus
     cpu: _native.Cpu  # For RoPE's tables and for routing, which are the same bits as on a CPU.
 
 
@@ -37,7 +37,7 @@ class GpuExperts:
         self._gpu, self._kernels, self._store = gpu, gpu.kernels, store
         self._take, self._fetch, self._put = store.workspace.take, gpu.link.fetch, gpu.device.put
 
-    def route(self, logits: Tensor, layer: Mixture, top_k: int = 0) -> tuple[Routing, Tensor]:
+    def route(self, logits: Tensor, layer: MoE, top_k: int = 0) -> tuple[Routing, Tensor]:
         top_k, logits, offsets = top_k or layer.top_k, self._fetch(logits), None
         if layer.groups:
             address = self._store.vector(layer.groups.offsets)
@@ -47,7 +47,7 @@ class GpuExperts:
         self._gpu.cpu.route(routing, logits.data_ptr(), address, len(logits), weights.ctypes.data)
         return routing, self._sent(weights)
 
-    def run(self, x: Tensor, layer: Mixture, routing: Routing, waves: Iterable[Wave]) -> Tensor:
+    def run(self, x: Tensor, layer: MoE, routing: Routing, waves: Iterable[Wave]) -> Tensor:
         (inner, columns), kernels = layer.gates[0].weight.shape, self._kernels
         quantised = (format := layer.gates[0].weight.format).quantised
         widths = inner, inner, round_up(inner, GROUP_COLUMNS) * quantised, columns
@@ -103,7 +103,7 @@ class GpuExperts:
         self._gpu.device.put_into(out := self._take(*values.shape), values)
         return out
 
-    def _groups(self, layer: Mixture, starts: Sequence[int], wave: Wave) -> Iterator[list[Group]]:
+    def _groups(self, layer: MoE, starts: Sequence[int], wave: Wave) -> Iterator[list[ExpertRows]]:
         """Those of the gates, of the ups and of the downs."""
         for kind, offsets in zip((layer.gates, layer.ups, layer.downs), layer.offsets, strict=True):
             (rows, columns), weight, groups = kind[0].weight.shape, kind[0].weight, []
@@ -111,5 +111,5 @@ class GpuExperts:
                 slabs, bias = [address + at for at in offsets[expert]], kind[expert].bias
                 own = self._store.vector(bias) if bias else 0
                 matrix = Matrix(weight.format, rows, columns, weight.slab_rows, slabs, own)
-                groups.append(Group(matrix, starts[expert], starts[expert + 1]))
+                groups.append(ExpertRows(matrix, starts[expert], starts[expert + 1]))
             yield groups

@@ -13,7 +13,7 @@ from outsize.ops.cpu import CpuOps
 from outsize.ops.gpu import GpuOps
 from outsize.ops.gpu_experts import Gpu
 from outsize.ops.holdings import Holdings
-from outsize.ops.interface import Linear, Mixture
+from outsize.ops.interface import Linear, MoE
 
 
 class Host(NamedTuple):
@@ -36,10 +36,10 @@ class HybridOps(GpuOps):
         self._host.store.workspace.top = 0
         return self._to_gpu(self._cpu_ops.embed(table, batch))
 
-    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+    def moe(self, x: Tensor, layer: MoE) -> Tensor:
         if layer.gates[0].weight not in self._host.weights:
-            return super().mixture(x, layer)
-        return self._to_gpu(self._cpu_ops.mixture(self._to_cpu(x), layer))
+            return super().moe(x, layer)
+        return self._to_gpu(self._cpu_ops.moe(self._to_cpu(x), layer))
 
     def _multiply(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None:
         pairs = dict(zip(layers, outs, strict=True))

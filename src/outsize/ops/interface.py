@@ -14,7 +14,7 @@ from outsize.gpu.interface import DeltaShape
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
-from outsize.sizes import ceil_div
+from outsize.system.sizes import ceil_div
 
 SILU, SIGMOID = Gating(1, 0), Gating(1, 0, bare=True)
 GELU = Gating(1.5957691216057308, 0, cubic=0.044715)  # Its form with tanh.
@@ -79,7 +79,7 @@ class Groups(NamedTuple):
 
 
 @dataclass(eq=False)
-class Mixture:
+class MoE:
     router: Linear
     gates: Sequence[Linear]  # These three have one matrix for each expert.
     ups: Sequence[Linear]
@@ -88,7 +88,7 @@ class Mixture:
     normalise: bool  # Whether the chosen experts' probabilities are scaled to add up to 1.
     gating: Gating = SILU
     groups: Groups | None = None  # Without them, scores are a softmax.
-    following: "Mixture | None" = None  # The next in the model.
+    following: "MoE | None" = None  # The next in the model.
 
     @property
     def sure_k(self) -> int:
@@ -180,7 +180,7 @@ class Ops(Protocol):
     def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor:
         """silu(gate) * up, or with a limit, the form in csrc/kernels/kernels.h."""
 
-    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+    def moe(self, x: Tensor, layer: MoE) -> Tensor:
         """The sum of down(swiglu(gate(x), up(x))) over a token's likeliest experts, best first,
         each times its probability. Ties go to the lower index."""
 

@@ -12,7 +12,7 @@ from outsize.gpu.interface import RecurrentKernels
 from outsize.memory.experts import ExpertCache, Wave
 from outsize.ops.batch import Batch
 from outsize.ops.holdings import Holdings
-from outsize.ops.interface import SILU, Compounds, Linear, Mixture, Recurrence
+from outsize.ops.interface import SILU, Compounds, Linear, MoE, Recurrence
 
 # The experts to go through, in order, given the kinds of matrices that each will be leased for.
 Visit = Callable[[Routing, Sequence[Sequence[Linear]]], Sequence[int]]
@@ -32,10 +32,10 @@ def ungrouped(x: Tensor, layers: Sequence[Linear], side: int) -> Tensor:
 
 
 class Grouping(Protocol):
-    def route(self, logits: Tensor, layer: Mixture, top_k: int = 0) -> tuple[Routing, Tensor]:
+    def route(self, logits: Tensor, layer: MoE, top_k: int = 0) -> tuple[Routing, Tensor]:
         """Also gives each choice's weight."""
 
-    def run(self, x: Tensor, layer: Mixture, routing: Routing, waves: Iterable[Wave]) -> Tensor:
+    def run(self, x: Tensor, layer: MoE, routing: Routing, waves: Iterable[Wave]) -> Tensor:
         """The results of those experts, grouped."""
 
     def dispatch(self, x: Tensor, routing: Routing, top_k: int) -> Tensor: ...
@@ -80,7 +80,7 @@ class LeasingOps(Compounds, ABC):
         self._recurrent.delta_inputs([outs[0], a, b, outs[1]], shape, *vectors)
         return outs
 
-    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+    def moe(self, x: Tensor, layer: MoE) -> Tensor:
         cache, experts = self._store.experts, self.experts
         routing, weights = experts.route(self.linear(x, layer.router)[0], layer)
         if cache is None:
@@ -89,9 +89,7 @@ class LeasingOps(Compounds, ABC):
             grouped = self._run_cached(x, routing, layer, cache)
         return experts.combine(grouped, routing, weights, layer.top_k)
 
-    def run_experts(
-        self, x: Tensor, layer: Mixture, routing: Routing, own: Sequence[int]
-    ) -> Tensor:
+    def run_experts(self, x: Tensor, layer: MoE, routing: Routing, own: Sequence[int]) -> Tensor:
         """Writes the grouped rows of the `own` experts, which are all that the Store has."""
         waves: Iterable[Wave] = ()
         if (cache := self._store.experts) and own:
@@ -130,14 +128,12 @@ class LeasingOps(Compounds, ABC):
     @abstractmethod
     def _multiply(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None: ...
 
-    def _run_cached(
-        self, x: Tensor, routing: Routing, layer: Mixture, cache: ExpertCache
-    ) -> Tensor:
+    def _run_cached(self, x: Tensor, routing: Routing, layer: MoE, cache: ExpertCache) -> Tensor:
         self._request(x, routing, layer, cache, routing.used())
         return self.experts.run(x, layer, routing, cache.waves())
 
     def _request(
-        self, x: Tensor, routing: Routing, layer: Mixture, cache: ExpertCache, used: Sequence[int]
+        self, x: Tensor, routing: Routing, layer: MoE, cache: ExpertCache, used: Sequence[int]
     ) -> None:
         cache.request(layer.gates[0].weight, used)
         if not cache.is_whole:
@@ -148,6 +144,6 @@ class LeasingOps(Compounds, ABC):
                 guess, _ = self.experts.route(logits, following, following.sure_k)
                 cache.prefetch(following.gates[0].weight, guess.used())
 
-    def _run_leased(self, grouped: Tensor, routing: Routing, layer: Mixture) -> Tensor:
+    def _run_leased(self, grouped: Tensor, routing: Routing, layer: MoE) -> Tensor:
         gate, up = self.grouped_linear(grouped, routing, layer.gates, layer.ups)
         return self.grouped_linear(self.swiglu(gate, up, layer.gating), routing, layer.downs)[0]

@@ -19,7 +19,7 @@ from outsize.ops.interface import (
     SILU,
     Compounds,
     Linear,
-    Mixture,
+    MoE,
     Norm,
     PerHead,
     Recurrence,
@@ -146,7 +146,7 @@ class ReferenceOps(Compounds):
     def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor:
         return gated(gate, up, gating)
 
-    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+    def moe(self, x: Tensor, layer: MoE) -> Tensor:
         (logits,) = self.linear(x, layer.router)
         scores, merits = logits.softmax(1), logits
         if groups := layer.groups:

@@ -13,13 +13,13 @@ from outsize.ops.interface import (
     SILU,
     Compounds,
     Linear,
-    Mixture,
+    MoE,
     Norm,
     PerHead,
     Recurrence,
     Rotary,
 )
-from outsize.sizes import ceil_div
+from outsize.system.sizes import ceil_div
 
 
 class SizingOps(Compounds):
@@ -83,7 +83,7 @@ class SizingOps(Compounds):
     def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor:
         return self.take(*gate.shape)
 
-    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+    def moe(self, x: Tensor, layer: MoE) -> Tensor:
         for routed in filter(None, [layer, layer.following]):
             self.linear(x, routed.router)
             self.take(len(x), routed.top_k)

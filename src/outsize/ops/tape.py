@@ -17,7 +17,7 @@ from outsize.ops.interface import (
     SILU,
     Compounds,
     Linear,
-    Mixture,
+    MoE,
     Norm,
     PerHead,
     Recurrence,
@@ -187,7 +187,7 @@ class Tape(Compounds):
         self._values[id(out)].remake = lambda: ops.swiglu(saved_gate(), saved_up(), gating)
         return out
 
-    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+    def moe(self, x: Tensor, layer: MoE) -> Tensor:
         experts = self._ops.experts
         top_k, (logits,) = layer.top_k, self.linear(x, layer.router)
         saved_x, saved_logits = self._save(x), self._save(logits)

@@ -8,7 +8,7 @@ from torch import Tensor
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import ONE_TOKEN, Batch
-from outsize.ops.interface import Linear, Mixture, Norm, Ops, PerHead, Recurrence, Rotary
+from outsize.ops.interface import Linear, MoE, Norm, Ops, PerHead, Recurrence, Rotary
 from outsize.ops.sizing import SizingOps
 
 
@@ -70,7 +70,7 @@ class Trace(SizingOps):
             self.by_head += [*(self._makers[x] for x in (q, k, v)), *filter(None, [sinks])]
         return super().attention(q, k, v, cache, scale, batch, sinks)
 
-    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+    def moe(self, x: Tensor, layer: MoE) -> Tensor:
         self._note(layer.groups and layer.groups.offsets)
         for each in layer.router, *layer.gates, *layer.ups, *layer.downs:
             self._note(each.weight, each.bias)

@@ -11,7 +11,7 @@ from outsize.memory.weight import Role
 from outsize.models.model import Model
 from outsize.ops.tracing import Trace
 from outsize.planning.forecast import Workload
-from outsize.sizes import ceil_div
+from outsize.system.sizes import ceil_div
 
 MODES = "pipeline", "tensor", "expert"
 LOADED = Workload(batch=16)  # What a division is made for.
@@ -35,7 +35,7 @@ class Member(NamedTuple):
     micro_batch: float
 
 
-class Link(NamedTuple):
+class Interconnect(NamedTuple):
     latency: float
     rate: float
 
@@ -96,7 +96,7 @@ class Cluster:
         self._touched = sum(model.use(weight) * weight.size for weight in work) / self._size
 
     def refusal(self, mode: str) -> str | None:
-        if mode == "expert" and not self._model.mixtures:
+        if mode == "expert" and not self._model.moe_layers:
             return "this model has no experts"
         if mode == "pipeline" and len(self.members) > len(self.traces):
             return f"this model has only {len(self.traces)} blocks"
@@ -124,7 +124,7 @@ class Cluster:
         """Each rank's bytes of weights."""
         return [int(self._part(mode, *pair, 0)[1]) for pair in enumerate(self.counts(mode))]
 
-    def speeds(self, mode: str, link: Link, workload: Workload) -> Speeds:
+    def speeds(self, mode: str, link: Interconnect, workload: Workload) -> Speeds:
         counts, model = self.counts(mode), self._model
         size, prompt, batch = len(counts), workload.prompt_tokens, workload.batch
 
@@ -146,8 +146,8 @@ class Cluster:
                 batch / round_trip,
             )
 
-        top_k = model.mixtures[0].top_k if model.mixtures else 0
-        gathers, floats = len(model.mixtures), len(model.mixtures) * top_k * model.hidden_size
+        top_k = model.moe_layers[0].top_k if model.moe_layers else 0
+        gathers, floats = len(model.moe_layers), len(model.moe_layers) * top_k * model.hidden_size
         gathers *= _DISPATCH_MEETINGS
         if mode == "tensor":
             closing = [x.weight for t in self.traces for x in t.layers if x.weight not in t.by_head]

@@ -11,7 +11,7 @@ from outsize.memory.weight import Role
 from outsize.models.model import Model
 
 
-class Step(NamedTuple):
+class StepShape(NamedTuple):
     sequences: int
     tokens: int  # For each, and then those that it has already.
     context: int
@@ -57,13 +57,13 @@ class Demand:
         state = sum(block.cache.state_floats for block in model.blocks)
         return cls(parameters, sizes, operations, reads, written, len(model.blocks), state)
 
-    def products(self, step: Step) -> Iterator[tuple[Format, Amount]]:
+    def products(self, step: StepShape) -> Iterator[tuple[Format, Amount]]:
         for (format, use, is_head), count in self.parameters.items():
             rows = step.sequences if is_head else step.rows * use
             chance = 1 - (1 - use) ** step.rows
             yield format, Amount(2 * rows * count, chance * self.sizes[format, use, is_head])
 
-    def attention(self, step: Step) -> Amount:
+    def attention(self, step: StepShape) -> Amount:
         operations, size = (
             6.0 * step.rows * self.state_floats,
             8.0 * step.sequences * self.state_floats,

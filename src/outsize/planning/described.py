@@ -9,7 +9,7 @@ from outsize.memory.drive import ReadPattern
 from outsize.planning.hardware import GpuHardware, Hardware
 from outsize.planning.probe import PROBE_BYTES, ComputeRates, DriveRate
 from outsize.planning.profile import HardwareProfile
-from outsize.processor import Processor
+from outsize.system.processor import Processor
 
 # The shares of a processor's limits that matmul reaches, as `outsize bench` measures them.
 READ_SHARE = 0.9

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from outsize.errors import InputError
 from outsize.formats.layouts import F32, Format
-from outsize.planning.demand import Amount, Demand, Step
+from outsize.planning.demand import Amount, Demand, StepShape
 from outsize.planning.limits import Limits
 from outsize.planning.plan import Plan
 from outsize.planning.probe import ComputeRates
@@ -70,7 +70,7 @@ def forecast(
     """Without `float_operations`, the rate of fp32 products, only the weights' own work counts."""
     bandwidth = max(rates.bytes_per_second for rates in compute.values())
 
-    def seconds(step: Step) -> Seconds:
+    def seconds(step: StepShape) -> Seconds:
         parts = [
             _times(amount, compute[format].operations_per_second, compute[format].bytes_per_second)
             for format, amount in demand.products(step)
@@ -105,7 +105,7 @@ def roofline(
 ) -> Forecast:
     """As if arithmetic, memory and the drive all ran at their limits, and overlapped wholly."""
 
-    def seconds(step: Step) -> Seconds:
+    def seconds(step: StepShape) -> Seconds:
         amounts = [*demand.products(step), (F32, demand.attention(step))]
         times = {
             "compute": sum(a.operations / limits.operations_per_second(f) for f, a in amounts),
@@ -138,8 +138,8 @@ def _times(
     return amount.operations / operations_per_second, amount.size / bytes_per_second
 
 
-def _through(plan: Plan, workload: Workload, seconds: Callable[[Step], Seconds]) -> Forecast:
-    def speed(steps: list[Step]) -> Speed:
+def _through(plan: Plan, workload: Workload, seconds: Callable[[StepShape], Seconds]) -> Forecast:
+    def speed(steps: list[StepShape]) -> Speed:
         totals = Counter[str]()
         for step in steps:
             totals.update(seconds(step))
@@ -149,12 +149,12 @@ def _through(plan: Plan, workload: Workload, seconds: Callable[[Step], Seconds])
         )
 
     prompt, size = min(workload.prompt_tokens, plan.max_model_len), plan.step_tokens
-    chunks = [Step(1, min(size, prompt - done), done) for done in range(0, prompt, size)]
-    decoding = Step(min(workload.batch, size), 1, min(workload.context, plan.max_model_len))
+    chunks = [StepShape(1, min(size, prompt - done), done) for done in range(0, prompt, size)]
+    decoding = StepShape(min(workload.batch, size), 1, min(workload.context, plan.max_model_len))
     return Forecast(speed(chunks), speed([decoding]))
 
 
-def _streamed(plan: Plan, demand: Demand, step: Step) -> float:
+def _streamed(plan: Plan, demand: Demand, step: StepShape) -> float:
     """On a CPU, keys, values and activations push out weights, or else stream themselves."""
     growth = 0.0
     if plan.gpu is None:

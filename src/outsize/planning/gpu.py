@@ -10,7 +10,7 @@ from outsize.errors import BudgetError
 from outsize.memory import arena, weight
 from outsize.memory.kv_spill import (
     SEGMENT_PAGES,
-    Spill,
+    SpillPlan,
     spill_ring_bytes,
     spilled_page_bytes,
     staging_bytes,
@@ -22,7 +22,7 @@ from outsize.planning import planner
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Budget, GpuShare, Plan
 from outsize.planning.planner import RING_SLOTS, SHORTEST_CONTEXT, SPILL_RING_SLOTS
-from outsize.sizes import MIB, ceil_div, format_size, round_up
+from outsize.system.sizes import MIB, ceil_div, format_size, round_up
 
 VRAM_RESERVE_BYTES = 64 * MIB  # For kernels' code and small tables.
 RAM_RESERVE_BYTES = 192 * MIB  # For compiling kernels for shapes that are first met later.
@@ -38,7 +38,7 @@ class _Division(NamedTuple):
     ring_slots: int
     adapters: int
     kv_pages: int
-    spill: Spill | None
+    spill: SpillPlan | None
     room: int  # For weights and their ring.
 
 
@@ -143,7 +143,7 @@ def _divide(needs: Needs, context: int, least_kv: int, capacity: int) -> _Divisi
         rest -= spill_ring_bytes(layout, kv_slots)
         kv_pages = (kv_room - spill_ring_bytes(layout, kv_slots)) // layout.page_bytes
         resident = kv_pages * 3 // 4 // SEGMENT_PAGES * SEGMENT_PAGES
-        spill = Spill(resident, wanted - resident, kv_slots)
+        spill = SpillPlan(resident, wanted - resident, kv_slots)
     room = rest - arena.footprint(kv_pages * layout.page_bytes)
     return _Division(tokens, slots, one_adapter + more, kv_pages, spill, room)
 
@@ -161,7 +161,7 @@ def _divide_ram(needs: Needs, budget: Budget, buffer: int) -> tuple[int, int, in
     return process, buffers, room - budget.taken
 
 
-def _back(spill: Spill, needs: Needs, ram: int, disk: int) -> Spill:
+def _back(spill: SpillPlan, needs: Needs, ram: int, disk: int) -> SpillPlan:
     """Cuts its pages to what RAM and then the drive can hold."""
     in_ram = min(spill.pages, ram // (page := spilled_page_bytes(needs.kv)))
     return spill._replace(pages=min(spill.pages, in_ram + disk // page), ram_pages=in_ram)

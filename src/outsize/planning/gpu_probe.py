@@ -9,7 +9,7 @@ from outsize.gpu.device import Device
 from outsize.gpu.interface import Kernels, Matrix
 from outsize.memory.arena import Arena
 from outsize.planning.probe import ComputeRates, typical_seconds
-from outsize.sizes import MIB
+from outsize.system.sizes import MIB
 
 _COLUMNS, _TOKENS, _COPY_BYTES = 4096, 512, 8 * MIB
 

@@ -11,13 +11,13 @@ from outsize.planning.plan import Budget
 from outsize.planning.training import Search, process_bytes, step_seconds
 from outsize.planning.training_plan import (
     OPTIMISER,
-    Group,
     Rates,
+    StateGroup,
     TrainingNeeds,
     TrainingPlan,
     Usage,
 )
-from outsize.sizes import MIB
+from outsize.system.sizes import MIB
 
 # A GPU multiplies far faster than its bus brings weights, so a pass must be long to hide that.
 PASS_TOKENS = (32768, 24576, 16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024, 512, 256, 128, 64)
@@ -43,11 +43,11 @@ def make_gpu_training_plan(
         beneath = replace(needs, groups=groups, measure=lambda _, usage=usage: usage)  # type: ignore[misc]
         search = Search(beneath, budget.ram, process + staging)
         # An activation is written once and read once, as a moment is, so it has no better claim.
-        if (plan := search.place(replace(own.tactic, lent=own.usage.heap))) and not (
+        if (plan := search.place(replace(own.policy, lent=own.usage.heap))) and not (
             usage.held and plan.on_disk
         ):
             return replace(plan, gpu=own, staging=staging)
-    raise planner.too_small(budget, search.least_for(own.tactic))
+    raise planner.too_small(budget, search.least_for(own.policy))
 
 
 def gpu_step_seconds(plan: TrainingPlan, needs: TrainingNeeds, rates: Rates) -> float:
@@ -72,9 +72,9 @@ def _over_bus(rates: Rates) -> Rates:
     return replace(rates, read_bytes_per_second=bus, write_bytes_per_second=bus)
 
 
-def _divide(group: Group, stays: Callable[..., bool]) -> list[Group]:
+def _divide(group: StateGroup, stays: Callable[..., bool]) -> list[StateGroup]:
     """What stays on the GPU passes through RAM once a step at most."""
-    once = Group(
+    once = StateGroup(
         group.name,
         [piece for piece in group.pieces if stays(piece)],
         group.required,

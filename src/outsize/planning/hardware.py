@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from outsize.errors import InputError, ModelError
-from outsize.files import read_text
-from outsize.planning.cluster import Link
-from outsize.processor import MAX_THREADS
+from outsize.planning.cluster import Interconnect
 from outsize.ranks.launch import MAX_RANKS
-from outsize.sizes import KIB, format_size, parse_size
+from outsize.system.files import read_text
+from outsize.system.processor import MAX_THREADS
+from outsize.system.sizes import KIB, format_size, parse_size
 
 MAX_FILE_BYTES = 64 * KIB
 # Each key's field, and the unit of a rate.
@@ -65,7 +65,7 @@ def read_hardware(path: Path) -> Hardware:
     return _machine(_read(path), path, str(path))
 
 
-def read_cluster(path: Path) -> tuple[list[Hardware], Link]:
+def read_cluster(path: Path) -> tuple[list[Hardware], Interconnect]:
     given, machines = _read(path), []
     tables = given.pop("rank", None)
     if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
@@ -79,7 +79,7 @@ def read_cluster(path: Path) -> tuple[list[Hardware], Link]:
         raise InputError(f"{path} must have from 2 to {MAX_RANKS} ranks, not {len(machines)}.")
     if len(link := _fields(given, _LINK, str(path))) < len(_LINK):
         raise InputError(f"{path} needs {' and '.join(_LINK)}, before its first [[rank]].")
-    return machines, Link(**link)
+    return machines, Interconnect(**link)
 
 
 def _read(path: Path) -> dict[str, Any]:

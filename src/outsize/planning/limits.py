@@ -7,8 +7,8 @@ from functools import partial
 
 from outsize.formats.layouts import F32, Q4Z, Q8, Format
 from outsize.memory.arena import Arena
-from outsize.processor import Processor
-from outsize.sizes import GIB
+from outsize.system.processor import Processor
+from outsize.system.sizes import GIB
 
 READ_BYTES = GIB  # Far beyond any processor's caches.
 # Streams for each thread, and the bytes that it fetches ahead. Machines differ in which is best.

@@ -12,7 +12,7 @@ from outsize.memory.pin_order import PinOrder
 from outsize.memory.ring import ring_bytes
 from outsize.memory.workspace import allocation_bytes
 from outsize.models.model import Model
-from outsize.sizes import ceil_div, round_up
+from outsize.system.sizes import ceil_div, round_up
 
 # The head makes logits for at least this many rows in one pass over its weights.
 MIN_HEAD_ROWS = 4

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from outsize.memory.kv_spill import Spill
+from outsize.memory.kv_spill import SpillPlan
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Plan:
     kv_page: int
     adapters: int
     state_pages: int  # For each sequence of a recurrent model.
-    spill: Spill | None
+    spill: SpillPlan | None
     gpu: GpuShare | None = None
     cpu: CpuShare | None = None
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from outsize._native import PAGE_TOKENS
 from outsize.errors import BudgetError, InputError
 from outsize.memory import arena
-from outsize.memory.kv_spill import SEGMENT_PAGES, Spill, spill_memory, spilled_page_bytes
+from outsize.memory.kv_spill import SEGMENT_PAGES, SpillPlan, spill_memory, spilled_page_bytes
 from outsize.memory.ring import ring_bytes
 from outsize.memory.weight import Role
 from outsize.models.model import Model
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Budget, Plan
-from outsize.sizes import MIB, ceil_div, format_size, round_up
+from outsize.system.sizes import MIB, ceil_div, format_size, round_up
 
 # For what the Store does not own: requests, stacks, code paged in later, and packing's buffers.
 RESERVE_BYTES = 56 * MIB
@@ -122,7 +122,7 @@ def choose_buffers(
     return tokens, next((n for n in modest if needs.least_bytes(tokens, n) <= room), slots)
 
 
-def _plan_spill(needs: Needs, budget: Budget, kv_room: int, spare_room: int) -> Spill | None:
+def _plan_spill(needs: Needs, budget: Budget, kv_room: int, spare_room: int) -> SpillPlan | None:
     """A step reads a byte of KV as often as a byte of weights, so it matters little which stays.
     A long sequence leaves some of `kv_room` to others, unless the weights have it to spare."""
     if not (budget.spill_disk and needs.spills):
@@ -135,7 +135,7 @@ def _plan_spill(needs: Needs, budget: Budget, kv_room: int, spare_room: int) -> 
     resident = max(spare_room - buffers, (kv_room - buffers) * 3 // 4) // page_bytes
     resident = min(resident, (kv_room - buffers) // page_bytes) // SEGMENT_PAGES * SEGMENT_PAGES
     pages = min(wanted - resident, budget.spill_disk // spilled_page_bytes(needs.kv))
-    return Spill(resident, pages, slots) if resident + pages > kv_room // page_bytes else None
+    return SpillPlan(resident, pages, slots) if resident + pages > kv_room // page_bytes else None
 
 
 def substitute_pays(plan: Plan, needs: Needs, size: int) -> bool:

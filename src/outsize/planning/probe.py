@@ -18,8 +18,8 @@ from outsize.formats.layouts import COMPRESSED, Format
 from outsize.memory.arena import Arena
 from outsize.memory.drive import ReadPattern, open_reader
 from outsize.memory.pieces import WrittenFile
-from outsize.processor import Processor
-from outsize.sizes import KIB, MIB
+from outsize.system.processor import Processor
+from outsize.system.sizes import KIB, MIB
 
 PATTERNS = tuple(
     ReadPattern(kibibytes * KIB, depth)

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from outsize.errors import ModelError
-from outsize.files import nearest_existing, read_json, write_atomically
 from outsize.formats.layouts import Format
 from outsize.gpu.device import Device
 from outsize.gpu.interface import Kernels
@@ -18,8 +17,9 @@ from outsize.memory import usage
 from outsize.planning import probe
 from outsize.planning.gpu_probe import BusRate, probe_bus, probe_gpu
 from outsize.planning.probe import ComputeRates, DriveRate
-from outsize.processor import Processor
-from outsize.sizes import MIB
+from outsize.system.files import nearest_existing, read_json, write_atomically
+from outsize.system.processor import Processor
+from outsize.system.sizes import MIB
 
 VERSION = 1
 PROFILE_FILE = "hardware.json"

@@ -6,7 +6,7 @@ from outsize._native import PAGE_TOKENS
 from outsize.memory import arena
 from outsize.planning.needs import Needs
 from outsize.planning.planner import STEP_TOKENS
-from outsize.sizes import ceil_div
+from outsize.system.sizes import ceil_div
 
 
 class Sampling(NamedTuple):

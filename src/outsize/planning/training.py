@@ -15,8 +15,14 @@ from outsize.memory.pieces import Home
 from outsize.memory.ring import ring_bytes
 from outsize.planning import planner
 from outsize.planning.plan import Budget
-from outsize.planning.training_plan import Group, Rates, Tactic, TrainingNeeds, TrainingPlan
-from outsize.sizes import MIB, round_up
+from outsize.planning.training_plan import (
+    ActivationPolicy,
+    Rates,
+    StateGroup,
+    TrainingNeeds,
+    TrainingPlan,
+)
+from outsize.system.sizes import MIB, round_up
 
 THREAD_BYTES = 2 * MIB  # The kernels' blocks and bands, and an adapter's products.
 PIECE_BYTES = 1536  # What Python holds for each piece.
@@ -72,10 +78,10 @@ def pass_starts(slots: Sequence[int], limit: int) -> list[int]:
 
 
 def step_seconds(plan: TrainingPlan, needs: TrainingNeeds, rates: Rates) -> float:
-    tactic = plan.tactic
-    forwards = (1 + RECOMPUTED_SHARE * _recomputed(tactic, needs)) * rates.forward_seconds
+    policy = plan.policy
+    forwards = (1 + RECOMPUTED_SHARE * _recomputed(policy, needs)) * rates.forward_seconds
     tokens = needs.step_tokens + FILL_TOKENS * plan.passes
-    labels = needs.step_labels + FILL_TOKENS * _chunks(tactic, needs, plan.passes)
+    labels = needs.step_labels + FILL_TOKENS * _chunks(policy, needs, plan.passes)
     compute = tokens * (forwards + rates.backward_seconds) + labels * rates.head_seconds
     drive = plan.read / rates.read_bytes_per_second + plan.written / rates.write_bytes_per_second
     busy = BUSY_SECONDS_PER_BYTE * (plan.read + plan.written)
@@ -114,9 +120,9 @@ class Search:
 
     def ample(self) -> TrainingPlan | None:
         for tokens in self._sizes(self._ample):
-            tactic = replace(self._tactic(tokens, self._needs.blocks), lent=self._loans[0])
-            if self._all <= self._capacity - self._measure(tactic).memory:
-                return self.place(tactic)
+            policy = replace(self._tactic(tokens, self._needs.blocks), lent=self._loans[0])
+            if self._all <= self._capacity - self._measure(policy).memory:
+                return self.place(policy)
         return None
 
     def plans(self) -> Iterator[TrainingPlan]:
@@ -127,7 +133,7 @@ class Search:
                 tactics.append(bare)
                 for state in self._required, self._all:
                     tactics += self._keeping(bare, self._capacity - self._ring - state)
-            heaps = {tactic: self._measure(tactic).heap for tactic in tactics}
+            heaps = {policy: self._measure(policy).heap for policy in tactics}
             tactics += [replace(t, lent=n) for t in heaps for n in self._loans if n > heaps[t]]
             yield from filter(None, map(self.place, dict.fromkeys(tactics)))
 
@@ -136,8 +142,8 @@ class Search:
         tactics = [self._tactic(tokens, 0, True, again) for again in (False, True)]
         return min(map(self.least_for, [*tactics, self._tactic(tokens, blocks)]))
 
-    def least_for(self, tactic: Tactic) -> int:
-        usage, paged = self._measure(tactic), self._least_ring + self._required
+    def least_for(self, policy: ActivationPolicy) -> int:
+        usage, paged = self._measure(policy), self._least_ring + self._required
         return self._process + usage.memory + (paged if usage.spilled else min(paged, self._all))
 
     def _sizes(self, choices: Sequence[int]) -> list[int]:
@@ -148,41 +154,45 @@ class Search:
         }
         return sorted((round_up(size, PAGE_TOKENS) for size in sizes), reverse=True)
 
-    def _tactic(self, tokens: int, kept: int, spill: bool = False, again: bool = False) -> Tactic:
+    def _tactic(
+        self, tokens: int, kept: int, spill: bool = False, again: bool = False
+    ) -> ActivationPolicy:
         share = max(self._needs.head_share, self._needs.least_head_rows / tokens)
-        return Tactic(tokens, min(16, math.ceil(16 * share)), kept, spill, again, self._loans[-1])
+        return ActivationPolicy(
+            tokens, min(16, math.ceil(16 * share)), kept, spill, again, self._loans[-1]
+        )
 
-    def _keeping(self, bare: Tactic, room: int) -> list[Tactic]:
+    def _keeping(self, bare: ActivationPolicy, room: int) -> list[ActivationPolicy]:
         """The same, with as many blocks kept as fit in `room`, if that is some but not all."""
         blocks, least = self._needs.blocks, self._measure(bare).memory
         most = self._measure(self._tactic(bare.pass_tokens, blocks)).memory
         if not least < room < most:
             return []
         for kept in range(blocks * (room - least) // (most - least), 0, -1):
-            if self._measure(tactic := replace(bare, kept_blocks=kept)).memory <= room:
-                return [tactic]
+            if self._measure(policy := replace(bare, kept_blocks=kept)).memory <= room:
+                return [policy]
         return []
 
-    def place(self, tactic: Tactic) -> TrainingPlan | None:
-        needs, usage = self._needs, self._measure(tactic)
+    def place(self, policy: ActivationPolicy) -> TrainingPlan | None:
+        needs, usage = self._needs, self._measure(policy)
         room = self._capacity - usage.memory
         ring = min(self._ring, room - self._required) if usage.spilled or room < self._all else 0
         if room < self._required + (self._least_ring if usage.spilled or room < self._all else 0):
             return None
         room -= ring
-        passes = fmean(len(pass_starts(step, tactic.pass_tokens)) for step in needs.first_steps)
+        passes = fmean(len(pass_starts(step, policy.pass_tokens)) for step in needs.first_steps)
 
-        heap = usage.heap or tactic.lent
+        heap = usage.heap or policy.lent
         decoding = needs.sampling.passes(heap) if needs.sampling else 0
 
-        def traffic(group: Group) -> tuple[float, float]:
-            replays = _recomputed(tactic, needs) * (group.reads_per_pass > 1)
+        def traffic(group: StateGroup) -> tuple[float, float]:
+            replays = _recomputed(policy, needs) * (group.reads_per_pass > 1)
             reads = (group.reads_per_pass + replays) * passes
-            reads += group.reads_per_chunk * _chunks(tactic, needs, passes)
+            reads += group.reads_per_chunk * _chunks(policy, needs, passes)
             reads += group.reads_per_step
             return reads or group.updated, reads if group.summed else group.updated
 
-        def claim(group: Group) -> float:
+        def claim(group: StateGroup) -> float:
             reads, writes = traffic(group)
             return (
                 math.inf
@@ -191,7 +201,7 @@ class Search:
             )
 
         resident, in_memory, on_disk = [], Counter[str](), Counter[str]()
-        read = written = usage.spilled * needs.step_tokens / tactic.pass_tokens
+        read = written = usage.spilled * needs.step_tokens / policy.pass_tokens
         sampled = 0.0
         state, scratch = 2 * self._state * needs.checkpoints, usage.spilled
         for group in sorted(needs.groups, key=claim, reverse=True):
@@ -206,15 +216,15 @@ class Search:
             state += others[Home.STATE] * (not needs.checkpoints)
             scratch += others[Home.SCRATCH]
         return TrainingPlan(
-            self._ram, self._process, tactic, usage, resident, ring, in_memory, on_disk,
+            self._ram, self._process, policy, usage, resident, ring, in_memory, on_disk,
             state + scratch, scratch, passes, read * needs.updates, written * needs.updates,
             sampled,
         )  # fmt: skip
 
 
-def _recomputed(tactic: Tactic, needs: TrainingNeeds) -> float:
-    return tactic.recompute * (1 - tactic.kept_blocks / needs.blocks)
+def _recomputed(policy: ActivationPolicy, needs: TrainingNeeds) -> float:
+    return policy.recompute * (1 - policy.kept_blocks / needs.blocks)
 
 
-def _chunks(tactic: Tactic, needs: TrainingNeeds, passes: float) -> float:
-    return passes * math.ceil(needs.step_labels / passes / tactic.head_rows)
+def _chunks(policy: ActivationPolicy, needs: TrainingNeeds, passes: float) -> float:
+    return passes * math.ceil(needs.step_labels / passes / policy.head_rows)

@@ -17,7 +17,7 @@ OPTIMISER = "optimiser"  # The name of the moments' groups.
 
 
 @dataclass(frozen=True)
-class Tactic:
+class ActivationPolicy:
     """The last `kept_blocks` keep what their backward pass reads in memory. The others `spill`
     it, or `recompute` it from their input, which they then keep or `spill`."""
 
@@ -46,7 +46,7 @@ class Usage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
+class StateGroup:
     """Pieces that a step uses equally often: in each pass, and in each chunk of the head."""
 
     name: str
@@ -101,10 +101,10 @@ class Rates:
 
 @dataclass(frozen=True)
 class TrainingNeeds:
-    groups: Sequence[Group]
+    groups: Sequence[StateGroup]
     blocks: int
     head_share: float  # The rows of logits that take as much room as one token in a block.
-    measure: Callable[[Tactic], Usage]
+    measure: Callable[[ActivationPolicy], Usage]
     longest: int  # These count slots: each sequence's tokens, rounded up to whole pages.
     largest_step: int
     first_steps: Sequence[Sequence[int]]  # The slots of their sequences.
@@ -120,7 +120,7 @@ class TrainingNeeds:
 class TrainingPlan:
     ram: int
     process: int
-    tactic: Tactic
+    policy: ActivationPolicy
     usage: Usage
     resident: Sequence[Piece]
     ring: int
@@ -146,9 +146,9 @@ class TrainingPlan:
 
 
 def describe_activations(plan: TrainingPlan, blocks: int) -> str:
-    tactic, near = plan.tactic, "on the GPU" if plan.gpu else "in memory"
-    if tactic.kept_blocks == blocks:
+    policy, near = plan.policy, "on the GPU" if plan.gpu else "in memory"
+    if policy.kept_blocks == blocks:
         return f"all kept {near}"
     far = "in RAM" if plan.usage.held else "on disk"
-    others = f"recomputed{f' from inputs {far}' * tactic.spill}" if tactic.recompute else far
-    return f"{tactic.kept_blocks} of {blocks} blocks' kept {near}, the others {others}"
+    others = f"recomputed{f' from inputs {far}' * policy.spill}" if policy.recompute else far
+    return f"{policy.kept_blocks} of {blocks} blocks' kept {near}, the others {others}"

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from outsize.ranks.launch import Launch
-from outsize.topology import physical_cores
+from outsize.system.topology import physical_cores
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor
 from outsize.errors import InputError, RankError
 from outsize.ranks.meeting import dist
 from outsize.ranks.watch import Watch
-from outsize.timeline import Span
+from outsize.reporting.timeline import Span
 
 MAX_MESSAGE_BYTES = 1 << 30
 _FOR_EVER = timedelta(days=36500)  # The watch ends any wait that is in vain.

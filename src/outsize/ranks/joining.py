@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from importlib.metadata import version
 
 from outsize.errors import OutsizeError, RankError
-from outsize.progress import log
 from outsize.ranks.cores import calm_gloo, on_own_cores
 from outsize.ranks.group import ALONE, Ranks
 from outsize.ranks.launch import Launch
 from outsize.ranks.meeting import meet
 from outsize.ranks.watch import Watch
+from outsize.reporting.progress import log
 
 PROTOCOL = 2  # Change it with any message.
 

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from outsize.errors import InputError
-from outsize.sizes import parse_duration
+from outsize.system.sizes import parse_duration
 
 MAX_RANKS = 32
 SILENCE = "30s"

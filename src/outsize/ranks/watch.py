@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from outsize.errors import RankError
-from outsize.progress import log
 from outsize.ranks.launch import Launch
+from outsize.reporting.progress import log
 
 _BEAT_BYTES = 2048
 _ALIVE, _LEAVING, _FAILING = b"a", b"l", b"f"

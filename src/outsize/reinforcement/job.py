@@ -8,7 +8,6 @@ from typing import Any
 from outsize._native import PAGE_TOKENS
 from outsize.engine.defaults import GenerationDefaults
 from outsize.errors import InputError
-from outsize.files import nearest_existing
 from outsize.models.model import Model
 from outsize.planning.needs import Needs
 from outsize.planning.sampling import Sampling
@@ -18,7 +17,8 @@ from outsize.reinforcement.prompts import PromptSet
 from outsize.reinforcement.rewards import Rewards
 from outsize.reinforcement.settings import RlSettings
 from outsize.runtime.options import Options
-from outsize.sizes import round_up
+from outsize.system.files import nearest_existing
+from outsize.system.sizes import round_up
 from outsize.training.data.masks import dated_template
 from outsize.training.data.sources import Data
 from outsize.training.job import Job, Load
@@ -63,7 +63,7 @@ class RlJob(Job):
     def sampling_needs(self) -> Needs:
         needs = Needs.of(self.model, self.options.kv_format, [0], gpu=bool(self.accelerator))
         # Leased experts also hold their rows grouped, which takes less than all the rest.
-        return replace(needs, block_bytes=needs.block_bytes * (2 if self.model.mixtures else 1))
+        return replace(needs, block_bytes=needs.block_bytes * (2 if self.model.moe_layers else 1))
 
     @property
     def longest_rollout(self) -> int:

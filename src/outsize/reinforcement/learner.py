@@ -13,7 +13,7 @@ from outsize.engine.params import SamplingParams
 from outsize.errors import RewardError
 from outsize.reinforcement.learning import Learning
 from outsize.reinforcement.objective import VARIANTS, advantages
-from outsize.reinforcement.prompts import Prompt, PromptSet
+from outsize.reinforcement.prompts import PromptSet, RlPrompt
 from outsize.reinforcement.rollouts import Rollout, Sampler
 from outsize.training.metrics import Journal
 from outsize.training.trainer import Progress, Trainer
@@ -94,7 +94,7 @@ class RlLearner:
         self,
         step: int,
         data: PromptSet,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[RlPrompt],
         groups: Sequence[Sequence[Rollout]],
     ) -> _Scored:
         """Only rank 0 calls the rewards, so they see whole batches, and may keep state."""
@@ -114,7 +114,7 @@ class RlLearner:
         self,
         step: int,
         data: PromptSet,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[RlPrompt],
         groups: Sequence[Sequence[Rollout]],
     ) -> _Scored:
         schedule, rewards = self._job.schedule, self._job.rewards
@@ -141,7 +141,7 @@ class RlLearner:
     def _log(
         self,
         step: int,
-        prompt: Prompt,
+        prompt: RlPrompt,
         group: Sequence[Rollout],
         scored: _Scored,
         gains: list[float],
@@ -154,7 +154,7 @@ class RlLearner:
         self._samples.add({"step": step + 1, "prompt": prompt.content, "completions": completions})
 
 
-def _as_given(prompt: Prompt, text: str) -> object:
+def _as_given(prompt: RlPrompt, text: str) -> object:
     return text if isinstance(prompt.content, str) else [{"role": "assistant", "content": text}]
 
 

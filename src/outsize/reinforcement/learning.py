@@ -19,7 +19,7 @@ from outsize.reinforcement.objective import (
 )
 from outsize.reinforcement.rollouts import Rollout
 from outsize.reinforcement.settings import RlSettings
-from outsize.training.data.example import Family
+from outsize.training.data.example import PromptGroup
 from outsize.training.passes import Pass
 from outsize.training.trainer import Progress, Trainer
 
@@ -136,11 +136,11 @@ def family_sizes(lengths: Sequence[int]) -> Iterator[int]:
 
 def _families(
     prompt: list[int], lessons: Sequence[_Lesson]
-) -> Iterator[tuple[Family, Sequence[_Lesson]]]:
+) -> Iterator[tuple[PromptGroup, Sequence[_Lesson]]]:
     completions, first = [np.array(each.rollout.output.token_ids) for each in lessons], 0
     for count in family_sizes([len(each) for each in completions]):
         own = slice(first, first := first + count)
-        yield Family(np.array(prompt), completions[own]), lessons[own]
+        yield PromptGroup(np.array(prompt), completions[own]), lessons[own]
 
 
 def _shared_out(

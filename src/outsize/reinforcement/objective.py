@@ -21,7 +21,7 @@ class Totals(NamedTuple):
     max_length: int
 
 
-class Variant(NamedTuple):
+class LossVariant(NamedTuple):
     divisor: Callable[[Totals, int], int]  # Of each token's loss, in a completion of some length.
     epsilons: tuple[float, float]  # How far below and above 1 a ratio may go.
     standardises: bool = True  # Whether advantages are in units of their group's spread.
@@ -29,10 +29,10 @@ class Variant(NamedTuple):
 
 
 VARIANTS = {
-    "grpo": Variant(lambda step, length: step.completions * length, (0.2, 0.2)),
-    "dr_grpo": Variant(lambda step, _: step.completions * step.max_length, (0.2, 0.2), False),
-    "dapo": Variant(lambda step, _: step.tokens, (0.2, 0.28)),
-    "gspo": Variant(lambda step, length: step.completions * length, (3e-4, 4e-4), True, True),
+    "grpo": LossVariant(lambda step, length: step.completions * length, (0.2, 0.2)),
+    "dr_grpo": LossVariant(lambda step, _: step.completions * step.max_length, (0.2, 0.2), False),
+    "dapo": LossVariant(lambda step, _: step.tokens, (0.2, 0.28)),
+    "gspo": LossVariant(lambda step, length: step.completions * length, (3e-4, 4e-4), True, True),
 }
 
 
@@ -43,7 +43,7 @@ class Term(NamedTuple):
     slopes: list[float]
 
 
-def advantages(rewards: Sequence[float | None], variant: Variant) -> list[float]:
+def advantages(rewards: Sequence[float | None], variant: LossVariant) -> list[float]:
     """For one group. A reward of None is left out, and has none."""
     known = [reward for reward in rewards if reward is not None]
     if len(set(known)) < 2:
@@ -53,7 +53,7 @@ def advantages(rewards: Sequence[float | None], variant: Variant) -> list[float]
 
 
 def policy_term(
-    logprobs: Sequence[float], sampled: Sequence[float], advantage: float, variant: Variant
+    logprobs: Sequence[float], sampled: Sequence[float], advantage: float, variant: LossVariant
 ) -> Term:
     """The clipped surrogate, summed over the tokens. A clipped token has no slope."""
     changes = [now - then for now, then in zip(logprobs, sampled, strict=True)]

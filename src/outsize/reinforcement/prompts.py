@@ -11,13 +11,13 @@ from outsize.text.chat import ChatTemplate
 from outsize.text.tokenizer import Tokenizer
 from outsize.training.data.reading import RowCounts
 from outsize.training.data.shapes import read_prompt
-from outsize.training.data.shelf import Shelf
+from outsize.training.data.shelf import RecordFile
 from outsize.training.data.sources import Data, describe
 
 MAX_COLUMNS = 1024
 
 
-class Prompt(NamedTuple):
+class RlPrompt(NamedTuple):
     tokens: list[int]
     content: str | list[dict[str, Any]]  # As rewards get it.
     columns: dict[str, Any]
@@ -30,7 +30,7 @@ class PromptSet(RowCounts):
         super().__init__()
         self.tokens = self.longest = 0
         self.columns: dict[str, None] = {}
-        self._shelf = Shelf(folder)
+        self._shelf = RecordFile(folder)
 
     def read(
         self,
@@ -62,7 +62,7 @@ class PromptSet(RowCounts):
                 )
             if len(tokens) > longest:
                 return too_long
-            return self._append(Prompt(tokens, content, others))
+            return self._append(RlPrompt(tokens, content, others))
 
         self._read(data, columns, variables, add)
         if not self.rows:
@@ -70,14 +70,14 @@ class PromptSet(RowCounts):
             mend = " Raise --max-length, or lower --max-completion-length." * (too_long in cause)
             raise InputError(f"{describe(data)} has no prompt to train on. {cause}{mend}")
 
-    def __getitem__(self, row: int) -> Prompt:
+    def __getitem__(self, row: int) -> RlPrompt:
         # The file has no name, so it holds only what this process wrote.
-        return Prompt(*pickle.loads(self._shelf[row]))
+        return RlPrompt(*pickle.loads(self._shelf[row]))
 
     def close(self) -> None:
         self._shelf.close()
 
-    def _append(self, prompt: Prompt) -> bytes:
+    def _append(self, prompt: RlPrompt) -> bytes:
         """Gives what stands for it. A number in JSON is as its text in CSV."""
         self.columns |= dict.fromkeys(prompt.columns)
         if len(self.columns) > MAX_COLUMNS:

@@ -14,8 +14,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from outsize.checks import MAX_COUNT
 from outsize.errors import InputError, RewardError
+from outsize.options.checks import MAX_COUNT
 from outsize.reinforcement.builtin_rewards import number_reward, regex_reward
 
 Reward = str | Callable[..., Any]

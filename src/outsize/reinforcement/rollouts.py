@@ -9,13 +9,13 @@ from outsize._native import PAGE_TOKENS
 from outsize.engine import sampler
 from outsize.engine.assembly import assemble, check_finite
 from outsize.engine.outputs import CompletionOutput, RequestOutput
-from outsize.engine.pace import Pace
 from outsize.engine.params import SamplingParams
 from outsize.engine.prefix_cache import PrefixCache
-from outsize.engine.request import Choice, Request
+from outsize.engine.request import Request, SequenceState
 from outsize.engine.sampler import draw_for
 from outsize.engine.scheduler import Scheduler
 from outsize.engine.state_cache import StateCache
+from outsize.engine.step_time import StepTimeModel
 from outsize.engine.writer import ReplyWriter
 from outsize.memory.kv import KVPages
 from outsize.memory.space import Lent
@@ -24,10 +24,10 @@ from outsize.models.model import Model
 from outsize.ops.batch import Batch
 from outsize.planning.needs import Needs
 from outsize.planning.sampling import divide_loan
+from outsize.reporting.timeline import Span
 from outsize.runtime.backends import Draws, Scores
 from outsize.runtime.passing import ModelPass
 from outsize.text.tokenizer import Tokenizer
-from outsize.timeline import Span
 from outsize.training.parameters import Parameters
 from outsize.training.trainer import Progress, Trainer
 
@@ -44,24 +44,24 @@ class _GroupCache(PrefixCache):
     def __init__(
         self,
         kv: KVPages,
-        groups: dict[Request, list[Choice]],
+        groups: dict[Request, list[SequenceState]],
         copy: Callable[[int, int, int], None],
     ) -> None:
         super().__init__(kv, None)
         self._groups, self._copy = groups, copy
 
-    def admit(self, choice: Choice, token_seconds: float) -> None:
-        super().admit(choice, token_seconds)
-        length, size = choice.prompt_length, self._kv.layout.page_bytes
+    def admit(self, seq: SequenceState, token_seconds: float) -> None:
+        super().admit(seq, token_seconds)
+        length, size = seq.prompt_length, self._kv.layout.page_bytes
         donor = next(
-            (c for c in self._groups[choice.request] if c.pages and c.computed >= length), None
+            (c for c in self._groups[seq.request] if c.pages and c.computed >= length), None
         )
-        if donor and 0 < length - choice.computed < PAGE_TOKENS:
+        if donor and 0 < length - seq.computed < PAGE_TOKENS:
             to, source = (
-                self._kv.address + c.pages[length // PAGE_TOKENS] * size for c in (choice, donor)
+                self._kv.address + c.pages[length // PAGE_TOKENS] * size for c in (seq, donor)
             )
             self._copy(to, source, size)
-            choice.computed = length
+            seq.computed = length
 
 
 class Sampler:
@@ -104,17 +104,17 @@ class Sampler:
     ) -> list[list[Rollout]]:
         self._kv.free_all()
         parameters, perform = self._trainer.lend(self._workspace, self._kv)
-        groups: dict[Request, list[Choice]] = {}
+        groups: dict[Request, list[SequenceState]] = {}
         cache: PrefixCache = _GroupCache(self._kv, groups, parameters.mover.copy)
         if state_pages := self._kv.layout.state_pages:
             cache = StateCache(self._kv, state_pages)
-        scheduler = Scheduler(cache, None, Pace(None), self._tokens)
+        scheduler = Scheduler(cache, None, StepTimeModel(None), self._tokens)
         for turn, (tokens, own) in enumerate(zip(prompts, params, strict=True)):
             request = _request(turn, tokens, own)
             groups[request] = self._writer.choices(request)
             scheduler.add(groups[request][0])
         rollouts = {c: Rollout(c.output) for group in groups.values() for c in group}
-        done, most = 0, sum(choice.request.max_tokens for choice in rollouts)
+        done, most = 0, sum(seq.request.max_tokens for seq in rollouts)
         while scheduler.running or scheduler.waiting:
             progress(done / most)
             batch, wanted, rows = assemble(work := scheduler.schedule(), {})
@@ -123,23 +123,23 @@ class Sampler:
                 draw_for(c, position) if c.output.token_ids else None for c, position, _ in wanted
             ]
             scores = perform(partial(self._pass, batch, rows, draws))
-            for (choice, position, _), row in zip(wanted, scores, strict=True):
+            for (seq, position, _), row in zip(wanted, scores, strict=True):
                 check_finite(row)
-                # The first choice reads the prompt for the whole group.
-                for each in [choice] if choice.output.token_ids else groups[choice.request]:
+                # The first sequence reads the prompt for the whole group.
+                for each in [seq] if seq.output.token_ids else groups[seq.request]:
                     self._writer.write(each, position, row)
                     rollouts[each].logprobs.append(each.logprob)
                     finished = each.output.finished()
                     done += (
                         each.request.max_tokens - len(each.output.token_ids) + 1 if finished else 1
                     )
-                    if each is not choice and not finished:
+                    if each is not seq and not finished:
                         scheduler.add(each)
-            for choice, _, end in work:
-                choice.computed = end
+            for seq, _, end in work:
+                seq.computed = end
             scheduler.drop_finished()
             scheduler.write_behind()
-        return [[rollouts[choice] for choice in group] for group in groups.values()]
+        return [[rollouts[seq] for seq in group] for group in groups.values()]
 
     def _pass(
         self, batch: Batch, rows: Sequence[int], draws: Draws, parameters: Parameters

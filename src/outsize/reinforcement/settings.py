@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from outsize.checks import choose, number, whole
 from outsize.engine.params import MAX_CHOICES
 from outsize.errors import InputError
+from outsize.options.checks import choose, number, whole
 from outsize.reinforcement.objective import VARIANTS
 
 MAX_ITERATIONS = 1000

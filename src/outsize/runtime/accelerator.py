@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from outsize import _native
 from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, Format
 from outsize.gpu import cuda
+from outsize.gpu.bus import Bus
 from outsize.gpu.cases import cases
 from outsize.gpu.gradient_cases import gradient_cases
-from outsize.gpu.link import Link
 from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.gpu.trust import trusted_kernels
 from outsize.memory.weight import Role
@@ -17,9 +17,9 @@ from outsize.planning.described import gpu_rates
 from outsize.planning.hardware import GpuHardware
 from outsize.planning.probe import ComputeRates
 from outsize.planning.profile import HardwareProfile
-from outsize.progress import log
+from outsize.reporting.progress import log
 from outsize.runtime.options import Options
-from outsize.sizes import format_size
+from outsize.system.sizes import format_size
 
 DEFAULT_VRAM_SHARE = 0.92
 NUMERICS = "gpu 3"  # Change it with any bit of the arithmetic: KV pages on disk depend on it.
@@ -57,7 +57,7 @@ class Accelerator:
         return profile.bus(self.device).bytes_per_second
 
     def open(self, buffers: int, buffer_bytes: int, cpu: _native.Cpu) -> Gpu:
-        link = Link(self.device, self.kernels, buffers, buffer_bytes)
+        link = Bus(self.device, self.kernels, buffers, buffer_bytes)
         return Gpu(self.device, self.kernels, link, cpu)
 
 

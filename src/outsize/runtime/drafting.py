@@ -5,7 +5,7 @@ from pathlib import Path
 
 from outsize.checkpoint.manifest import MANIFEST_FILE
 from outsize.errors import InputError, OutsizeError
-from outsize.progress import log
+from outsize.reporting.progress import log
 from outsize.runtime.options import Options
 from outsize.runtime.packed_model import PackedModel
 from outsize.runtime.runner import Drafter
@@ -14,7 +14,7 @@ from outsize.runtime.runner import Drafter
 def find_draft(name: str, options: Options) -> PackedModel:
     packed = (Path(name).expanduser() / MANIFEST_FILE).exists()
     draft = PackedModel(name, replace(options, precision=None if packed else "q8"))
-    if draft.model.mixtures:
+    if draft.model.moe_layers:
         raise InputError(f"--draft must be a dense model, which {draft.source.name} is not.")
     return draft
 

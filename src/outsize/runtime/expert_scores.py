@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from outsize.errors import ModelError
-from outsize.files import read_json, write_atomically
+from outsize.system.files import read_json, write_atomically
 
 VERSION = 1
 

@@ -36,7 +36,7 @@ from outsize.runtime.backends import Backend, GpuBackend
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
 from outsize.runtime.packed_model import PackedModel
-from outsize.sizes import MIB
+from outsize.system.sizes import MIB
 
 _PLACED = WeakKeyDictionary[Model, Model]()
 
@@ -131,7 +131,7 @@ class GpuLoader(Loader):
         """Experts move one by one, so no layer of them is left to the CPU for good."""
         if needs.kv.state_pages:
             raise InputError("--placement dynamic cannot move recurrent states. Use hybrid or gpu.")
-        budget, dense = self._own_budget(), not self.model.mixtures
+        budget, dense = self._own_budget(), not self.model.moe_layers
 
         def beside_host(reserved: int) -> Plan:
             plan_gpu = partial(self._plan_gpu, reserved=reserved)
@@ -168,7 +168,7 @@ class GpuLoader(Loader):
             store = Store(weights, file, kv, workspace, share.capacity, share.ring_slots, 0)
             host = Host(store, {weight for weight in weights if weight.name in share.names})
         gpu = self.accelerator.open(plan.gpu.buffers, plan.gpu.buffer_bytes, cpu)
-        routes = self.model.mixtures or (self.draft and self.draft.model.mixtures)
+        routes = self.model.moe_layers or (self.draft and self.draft.model.moe_layers)
         replays = (
             self.accelerator.is_whole and _is_whole(plan) and self.share.replays and not routes
         )
@@ -186,13 +186,13 @@ class GpuLoader(Loader):
         kept = off_device(pins, stored, plan.gpu.slabs, plan.cached_experts)[: plan.gpu.kept]
         slabs = DeviceSlabs(file, stored, backend.space, kept)
         if self._options.placement == "dynamic" and plan.cached_experts < plan.experts:
-            layers = {layer.router.weight.name: layer for layer in self.model.mixtures}
+            layers = {layer.router.weight.name: layer for layer in self.model.moe_layers}
             backend.experts_in_ram = ExpertsInRam(layers, slabs.home, self._expert_costs(plan))
         return model, slabs
 
     def _expert_costs(self, plan: Plan) -> ExpertCosts:
         assert plan.gpu
-        layer = self.model.mixtures[0]
+        layer = self.model.moe_layers[0]
         matrices = [kind[0].weight for kind in (layer.gates, layer.ups, layer.downs)]
         size, parameters = sum(w.size for w in matrices), sum(w.parameters for w in matrices)
         cpu = self.profile.compute(self._options.processor, matrices[0].format, plan.gpu.ram_room)

@@ -13,7 +13,6 @@ from outsize.checkpoint.packing import DISK_MARGIN
 from outsize.checkpoint.records import digest
 from outsize.checkpoint.source import Source
 from outsize.errors import BudgetError, DamagedError, InputError
-from outsize.files import is_in_memory, nearest_existing
 from outsize.formats.layouts import BF16, F32
 from outsize.memory import usage
 from outsize.memory.drive import Slabs
@@ -27,13 +26,14 @@ from outsize.planning.needs import Needs
 from outsize.planning.plan import Budget, Plan
 from outsize.planning.planner import STEP_TOKENS, handle_bytes, make_plan, substitute_pays
 from outsize.planning.probe import PROBE_BYTES
-from outsize.progress import log
+from outsize.reporting.progress import log
 from outsize.runtime.backends import Backend, CpuBackend
 from outsize.runtime.drafting import find_draft, open_substitute
 from outsize.runtime.options import Options
 from outsize.runtime.packed_model import PackedModel
 from outsize.runtime.runner import Drafter, Runner
-from outsize.sizes import MIB, format_size
+from outsize.system.files import is_in_memory, nearest_existing
+from outsize.system.sizes import MIB, format_size
 
 DEFAULT_RAM_SHARE = 0.85
 LEAST_COMPRESSIBLE = 0.15  # The share of a model that must be bf16, to be worth compressing.
@@ -89,7 +89,7 @@ class Loader(PackedModel):
     def substitute(self, plan: Plan) -> PackedModel | None:
         """The same model in `q4`, if it would pay as a draft."""
         wanted = self._options.speculation and plan.streamed and not (self.draft or self.share.name)
-        if not wanted or self.precision == "q4" or not self._can_pack or self.model.mixtures:
+        if not wanted or self.precision == "q4" or not self._can_pack or self.model.moe_layers:
             return None
         substitute = PackedModel(self.source, replace(self._options, precision="q4"))
         size = guest_bytes(substitute.model.weights)

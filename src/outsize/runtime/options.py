@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from outsize.checkpoint.adapters import find_adapters
-from outsize.checks import choose
 from outsize.errors import InputError
 from outsize.formats.layouts import FORMATS, Format
 from outsize.memory.weight import PRECISIONS
+from outsize.options.checks import choose
 from outsize.planning.cluster import MODES
 from outsize.planning.hardware import Hardware
-from outsize.processor import Processor
 from outsize.ranks.group import ALONE, Ranks
 from outsize.ranks.launch import Launch
-from outsize.sizes import parse_size
+from outsize.system.processor import Processor
+from outsize.system.sizes import parse_size
 
 PLACEMENTS = "gpu", "hybrid", "dynamic"
 

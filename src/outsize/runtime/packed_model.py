@@ -22,9 +22,7 @@ from outsize.checkpoint.records import digest
 from outsize.checkpoint.safetensors_file import read_header
 from outsize.checkpoint.sensitivity import Mix
 from outsize.checkpoint.source import Source
-from outsize.collecting import without_collecting
 from outsize.errors import DamagedError, InputError, ModelError
-from outsize.files import check_unused
 from outsize.formats.layouts import BF16, F16, F32, Format
 from outsize.memory.drive import ReadPattern, SlabFile
 from outsize.memory.parts import PartFile
@@ -36,7 +34,9 @@ from outsize.planning.described import DescribedProfile
 from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.profile import HardwareProfile
 from outsize.runtime.options import Options
-from outsize.runtime.share import Share
+from outsize.runtime.shard import Shard
+from outsize.system.collecting import without_collecting
+from outsize.system.files import check_unused
 
 NUMERICS = "cpu 1"  # Change it with any bit of the arithmetic: KV pages on disk depend on it.
 # Each source's models as they would be once packed. A plan opens one source under many budgets.
@@ -47,7 +47,7 @@ class PackedModel:
     """Making one reads only the model's small files."""
 
     def __init__(self, model: str | Source, options: Options) -> None:
-        self._options, self.share = options, Share()
+        self._options, self.share = options, Shard()
         self._cache = Cache(options.cache_dir)
         self.source = find_source(model, self._cache.root) if isinstance(model, str) else model
         root, hardware = self._cache.root, options.hardware
@@ -100,7 +100,7 @@ class PackedModel:
             return PartFile(path, extent, pattern, self._wholes)
         return SlabFile(path, extent, pattern)
 
-    def keep_only(self, share: Share) -> None:
+    def keep_only(self, share: Shard) -> None:
         """From now on, `model` is that share of the `whole`."""
         self.share = share
         self._use(self.packed())

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from torch import Tensor
 
-from outsize.memory.kv_spill import Span
+from outsize.memory.kv_spill import TokenSpan
 from outsize.memory.workspace import Workspace
 from outsize.models.model import Halved, Model
 from outsize.ops.batch import Batch
@@ -44,7 +44,7 @@ class ModelPass:
             backend.put(hidden, given)
         if spilled := store.spilled:
             near = batch.by_tier[0].segments
-            spans = (Span(s.start, s.start + len(s.token_ids), s.pages) for s in near)
+            spans = (TokenSpan(s.start, s.start + len(s.token_ids), s.pages) for s in near)
             spilled.begin([block.cache for block in model.blocks], spans)
 
         # Of a long step, few tokens are scored, and only those need the last block's second half.

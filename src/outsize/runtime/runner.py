@@ -20,13 +20,13 @@ from outsize.models.model import Model
 from outsize.ops.batch import Batch
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Plan
-from outsize.progress import bar, log
 from outsize.ranks.group import ALONE
+from outsize.reporting.progress import bar, log
+from outsize.reporting.timeline import Span
 from outsize.runtime.backends import Backend, Draws, GpuBackend, Scores
 from outsize.runtime.expert_scores import read_scores, write_scores
 from outsize.runtime.lane import Lane
 from outsize.runtime.passing import ModelPass
-from outsize.timeline import Span
 
 SCORES_SECONDS = 300  # How often they are saved, in case the process is killed.
 

@@ -13,12 +13,12 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from outsize.errors import InputError
-from outsize.server.asking import Desk, Job
+from outsize.server.asking import PreparedRequest, RequestProcessor
 from outsize.server.budget import Account
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError, in_anthropics_words
 from outsize.server.guard import Guard, take_json
-from outsize.server.metrics import Metrics
+from outsize.server.metrics import ServerMetrics
 from outsize.server.protocols.chat import ChatBody, ChatFields
 from outsize.server.protocols.completions import TextBody
 from outsize.server.protocols.fields import Body, Fields, Items
@@ -27,7 +27,7 @@ from outsize.server.protocols.responses import ResponsesBody
 from outsize.server.request_log import RequestLog
 from outsize.server.transport import JsonResponse, Reply, ReplyResponse, error_response
 from outsize.server.worker import Worker
-from outsize.sizes import KIB
+from outsize.system.sizes import KIB
 
 PROTOCOLS: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
@@ -55,7 +55,7 @@ class Detokenize(Fields):
 
 
 class Routes:
-    def __init__(self, desk: Desk, worker: Worker, metrics: Metrics) -> None:
+    def __init__(self, desk: RequestProcessor, worker: Worker, metrics: ServerMetrics) -> None:
         self._desk, self._worker, self._metrics = desk, worker, metrics
         self.budget = desk.budget
         self._created = int(time.time())
@@ -65,7 +65,7 @@ class Routes:
         self._for_small = ThreadPoolExecutor(2, thread_name_prefix="outsize-requests")
 
     def generating(self, protocol: type[Body]) -> Route:
-        def prepare(account: Account, given: Any) -> tuple[Job, Reply, bool]:
+        def prepare(account: Account, given: Any) -> tuple[PreparedRequest, Reply, bool]:
             body = protocol.model_validate(given)
             self._worker.check_size(body.choices)
             job = self._desk.prepare(body.ask(), account)

@@ -9,7 +9,7 @@ from typing import Any
 from outsize.engine.engine import Engine
 from outsize.engine.outputs import CompletionOutput
 from outsize.engine.params import SamplingParams
-from outsize.engine.request import Choice, Request
+from outsize.engine.request import Request, SequenceState
 from outsize.errors import InputError
 from outsize.server import costs
 from outsize.server.budget import Account, RequestBudget
@@ -20,7 +20,7 @@ from outsize.text.tokenizer import Tokenizer
 
 
 @dataclass
-class Ask:
+class GenerationRequest:
     model: str | None
     subject: Conversation | Sequence[str | Sequence[int]]
     sampling: Mapping[str, Any]  # Fields of SamplingParams. None leaves the model's default.
@@ -30,14 +30,14 @@ class Ask:
 
 
 @dataclass
-class Job:
+class PreparedRequest:
     """An Ask, ready for the engine."""
 
     model: str
     tokenizer: Tokenizer
     requests: list[Request]
     splitter: Callable[[], Splitter] = plain_splitter  # Makes one for each choice.
-    choices: list[Choice] = field(default_factory=list)
+    choices: list[SequenceState] = field(default_factory=list)
 
     @property
     def outputs(self) -> list[CompletionOutput]:
@@ -56,7 +56,7 @@ class Job:
         return sum(len(output.token_ids) for output in self.outputs)
 
 
-class Desk:
+class RequestProcessor:
     """Does the slow parts of taking a request. It keeps no state, so several threads may."""
 
     def __init__(
@@ -97,9 +97,12 @@ class Desk:
             raise InputError(f"The tokens spell over {longest:,} bytes. Send fewer.")
         return tokenizer.decode(tokens)
 
-    def prepare(self, ask: Ask, account: Account) -> Job:
+    def prepare(self, ask: GenerationRequest, account: Account) -> PreparedRequest:
         """Each part is charged before more is made of it."""
-        engine, job = self.engine, Job(ask.model or self.name, self.engine.tokenizer, [])
+        engine, job = (
+            self.engine,
+            PreparedRequest(ask.model or self.name, self.engine.tokenizer, []),
+        )
         given = {name: value for name, value in ask.sampling.items() if value is not None}
         params = SamplingParams(**{"max_tokens": None, **engine.defaults.sampling, **given})
         options: dict[str, Any] = {"adapter": self.adapter_for(ask.model), "priority": ask.priority}

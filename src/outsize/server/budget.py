@@ -7,7 +7,7 @@ from contextlib import suppress
 from outsize import _native
 from outsize.memory import usage
 from outsize.server.errors import ApiError
-from outsize.sizes import MIB, format_size
+from outsize.system.sizes import MIB, format_size
 
 RESERVE_BYTES = 96 * MIB  # The least that is kept by default.
 # A character takes up to 4 bytes, and rendering a chat makes several copies of its text.

@@ -10,8 +10,8 @@ from typing import Any, cast
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from outsize.progress import log
-from outsize.sizes import KIB
+from outsize.reporting.progress import log
+from outsize.system.sizes import KIB
 
 SPARE_FILES = 128  # Descriptors that are left for weights, adapters and the prompt cache.
 SPARE_CONNECTIONS = 1024  # Beyond one for each place in the queue.

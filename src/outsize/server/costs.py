@@ -7,7 +7,7 @@ from outsize.engine.scores import scores_bytes
 from outsize.errors import ContextError, InputError
 from outsize.server.budget import Account
 from outsize.server.conversation import Conversation
-from outsize.sizes import KIB
+from outsize.system.sizes import KIB
 from outsize.text.grammar import Grammar
 
 MAX_MESSAGES = 8192

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from outsize.errors import ContextError, InputError, OutsizeError
-from outsize.progress import log
+from outsize.reporting.progress import log
 
 _TYPES = {
     401: "authentication_error",

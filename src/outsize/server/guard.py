@@ -11,11 +11,11 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from outsize.files import decode_text
 from outsize.server.budget import Account, RequestBudget
 from outsize.server.errors import ApiError
 from outsize.server.transport import error_response
-from outsize.sizes import MIB, format_size
+from outsize.system.files import decode_text
+from outsize.system.sizes import MIB, format_size
 
 MAX_BODY_BYTES = 8 * MIB
 MAX_NESTING = 64

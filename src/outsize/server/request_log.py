@@ -5,7 +5,7 @@ from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from outsize.progress import log
+from outsize.reporting.progress import log
 
 _POLLED = ("/health", "/metrics")
 

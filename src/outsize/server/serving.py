@@ -17,18 +17,18 @@ from starlette.types import ASGIApp
 
 from outsize.engine.engine import Engine
 from outsize.errors import InputError
-from outsize.progress import log
+from outsize.reporting.progress import log
 from outsize.runtime.options import Options
 from outsize.server.app import Routes, build_app
-from outsize.server.asking import Desk
+from outsize.server.asking import RequestProcessor
 from outsize.server.budget import RequestBudget, default_reserve, share_one_heap
 from outsize.server.connections import Acceptor
-from outsize.server.metrics import Metrics
+from outsize.server.metrics import ServerMetrics
 from outsize.server.worker import Worker
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     host: str
     port: int
     name: str
@@ -61,18 +61,20 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
 
-def serve(model: str, options: Options, settings: Settings) -> None:
+def serve(model: str, options: Options, settings: ServerSettings) -> None:
     share_one_heap()
     options = replace(options, reserve=settings.request_memory or default_reserve(options.ram))
     # A port that is taken should not wait for the model.
     with _bind(settings) as listener, closing(Engine.open(model, options, grammars=True)) as engine:
-        desk = Desk(engine, settings.name, settings.aliases, RequestBudget(options.reserve))
+        desk = RequestProcessor(
+            engine, settings.name, settings.aliases, RequestBudget(options.reserve)
+        )
         if (reachable := engine.aim_for(settings.target_tpot)) > settings.target_tpot:
             log.warning(
                 "One pass over the weights takes %.0f ms, so --target-tpot is raised to %.0f ms.",
-                *(1000 * engine.pace.pass_seconds, 1000 * reachable),
+                *(1000 * engine.step_time.pass_seconds, 1000 * reachable),
             )
-        worker = Worker(engine, metrics := Metrics(engine), settings.max_queue)
+        worker = Worker(engine, metrics := ServerMetrics(engine), settings.max_queue)
         routes = Routes(desk, worker, metrics)
         app = build_app(routes, settings.api_key, settings.origins, settings.request_log)
         logging.getLogger("uvicorn").setLevel(logging.ERROR)
@@ -102,7 +104,7 @@ async def _run(server: _Server, worker: Worker) -> None:
         await worker.stop()
 
 
-def _bind(settings: Settings) -> socket.socket:
+def _bind(settings: ServerSettings) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             settings.host, settings.port, type=socket.SOCK_STREAM

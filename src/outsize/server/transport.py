@@ -11,8 +11,8 @@ from starlette.types import Receive, Scope, Send
 from outsize.server.encoding import Json, encode
 from outsize.server.errors import ApiError
 from outsize.server.request_log import note
-from outsize.server.worker import Piece, Ticket
-from outsize.sizes import KIB
+from outsize.server.worker import OutputDelta, RequestHandle
+from outsize.system.sizes import KIB
 
 # Clients give up on a silent connection, and then repeat a prefill that was under way.
 SILENCE_SECONDS = 3
@@ -31,7 +31,7 @@ class Reply(Protocol):
     """
 
     def start(self) -> Iterable[Json]: ...
-    def add(self, piece: Piece) -> Iterable[Json]: ...
+    def add(self, piece: OutputDelta) -> Iterable[Json]: ...
     def end(self) -> Iterable[Json | str]: ...
     def fail(self, error: ApiError) -> Json: ...
     def whole(self) -> Json: ...
@@ -61,7 +61,7 @@ def error_response(error: BaseException, scope: Scope) -> Response:
 
 
 class ReplyResponse(Response):
-    def __init__(self, ticket: Ticket, reply: Reply, stream: bool) -> None:
+    def __init__(self, ticket: RequestHandle, reply: Reply, stream: bool) -> None:
         super().__init__()
         self._ticket, self._reply, self._stream = ticket, reply, stream
 

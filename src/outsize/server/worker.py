@@ -11,17 +11,17 @@ from typing import NamedTuple
 from outsize.engine.engine import Engine
 from outsize.engine.outputs import Logprob
 from outsize.engine.request import Request
-from outsize.engine.writer import Update
-from outsize.server.asking import Job
+from outsize.engine.writer import TokenUpdate
+from outsize.server.asking import PreparedRequest
 from outsize.server.errors import ApiError
-from outsize.server.metrics import Metrics
+from outsize.server.metrics import ServerMetrics
 
 # A client that is this many pieces behind gets its tokens several at a time, which saves memory.
 BACKLOG = 1024
 
 
 @dataclass(slots=True)
-class Piece:
+class OutputDelta:
     """What one choice has gained. Choices are numbered across all of a ticket's prompts."""
 
     choice: int
@@ -32,12 +32,12 @@ class Piece:
     stop_reason: int | str | None
 
 
-class Ticket:
-    def __init__(self, job: Job, on_close: Callable[["Ticket"], None]) -> None:
+class RequestHandle:
+    def __init__(self, job: PreparedRequest, on_close: Callable[["RequestHandle"], None]) -> None:
         self.job = job
         self.choices = self._open_choices = len(job.choices)
-        self._inbox: asyncio.Queue[Piece | BaseException] = asyncio.Queue()
-        self._newest: dict[int, Piece] = {}  # Of each choice, if it is still in the inbox.
+        self._inbox: asyncio.Queue[OutputDelta | BaseException] = asyncio.Queue()
+        self._newest: dict[int, OutputDelta] = {}  # Of each choice, if it is still in the inbox.
         self._on_close = on_close
 
     @property
@@ -47,8 +47,8 @@ class Ticket:
     def close(self) -> None:
         self._on_close(self)
 
-    def put(self, item: Piece | BaseException) -> None:
-        if isinstance(item, Piece):
+    def put(self, item: OutputDelta | BaseException) -> None:
+        if isinstance(item, OutputDelta):
             if self._inbox.qsize() >= BACKLOG and (waiting := self._newest.get(item.choice)):
                 waiting.text += item.text
                 waiting.token_ids += item.token_ids
@@ -58,7 +58,7 @@ class Ticket:
             self._newest[item.choice] = item
         self._inbox.put_nowait(item)
 
-    async def next(self) -> Piece:
+    async def next(self) -> OutputDelta:
         if not self._inbox.empty():
             await asyncio.sleep(0)  # A backlog must not keep other clients waiting.
         piece = await self._inbox.get()
@@ -71,7 +71,7 @@ class Ticket:
 
 
 class _Line(NamedTuple):
-    ticket: Ticket
+    ticket: RequestHandle
     first_choice: int
     sent: list[int]  # Tokens, of each choice.
 
@@ -79,12 +79,12 @@ class _Line(NamedTuple):
 class Worker:
     """`open` and a ticket's methods belong to the event loop's thread."""
 
-    def __init__(self, engine: Engine, metrics: Metrics, max_queue: int) -> None:
+    def __init__(self, engine: Engine, metrics: ServerMetrics, max_queue: int) -> None:
         self.fault: BaseException | None = None
         self._engine, self._metrics, self._max_queue = engine, metrics, max_queue
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._lines: dict[Request, _Line] = {}  # The engine thread's own.
-        self._tickets: set[Ticket] = set()
+        self._tickets: set[RequestHandle] = set()
         self._thread = threading.Thread(target=self._run, name="outsize-engine", daemon=True)
 
     def start(self, on_death: Callable[[], None]) -> None:
@@ -110,24 +110,24 @@ class Worker:
         if sum(ticket.choices for ticket in self._tickets) + choices > self._max_queue:
             raise ApiError(429, "The server's queue is full. Try again soon.", "queue_full")
 
-    def open(self, job: Job) -> Ticket:
-        ticket = Ticket(job, self._close)
+    def open(self, job: PreparedRequest) -> RequestHandle:
+        ticket = RequestHandle(job, self._close)
         self.check_room(ticket.choices)
         self._tickets.add(ticket)
         self._commands.put(partial(self._add, ticket))
         return ticket
 
-    def _close(self, ticket: Ticket) -> None:
+    def _close(self, ticket: RequestHandle) -> None:
         self._tickets.discard(ticket)
         self._commands.put(partial(self._drop, ticket))
 
-    def _add(self, ticket: Ticket) -> None:
+    def _add(self, ticket: RequestHandle) -> None:
         for number, request in enumerate(ticket.job.requests):
             self._lines[request] = _Line(ticket, number * request.params.n, [0] * request.params.n)
         for choice in ticket.job.choices:
             self._engine.scheduler.add(choice)
 
-    def _drop(self, ticket: Ticket) -> None:
+    def _drop(self, ticket: RequestHandle) -> None:
         self._engine.cancel(*ticket.job.requests)
         for request in ticket.job.requests:
             del self._lines[request]
@@ -150,7 +150,7 @@ class Worker:
             command()
         return command is not None
 
-    def _address(self, update: Update) -> tuple[Ticket, Piece | BaseException]:
+    def _address(self, update: TokenUpdate) -> tuple[RequestHandle, OutputDelta | BaseException]:
         request, output, text, end = update
         ticket, first_choice, sent = self._lines[request]
         if request.error:
@@ -159,7 +159,7 @@ class Worker:
         start, sent[output.index] = sent[output.index], end
         tokens, logprobs = output.token_ids[start:end], (output.logprobs or [])[start:end]
         ending = (output.finish_reason, output.stop_reason) if update.is_last else (None, None)
-        return ticket, Piece(first_choice + output.index, text, tokens, logprobs, *ending)
+        return ticket, OutputDelta(first_choice + output.index, text, tokens, logprobs, *ending)
 
     def _die(self, error: BaseException) -> None:
         self.fault = error
@@ -167,7 +167,7 @@ class Worker:
         self._on_death()
 
 
-def _deliver(mail: Sequence[tuple[Ticket, Piece | BaseException]]) -> None:
+def _deliver(mail: Sequence[tuple[RequestHandle, OutputDelta | BaseException]]) -> None:
     for ticket, item in mail:
         ticket.put(item)
 

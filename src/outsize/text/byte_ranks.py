@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from outsize.errors import ModelError
-from outsize.files import read_json, read_text
+from outsize.system.files import read_json, read_text
 
 MAX_SPECIAL_TOKENS = 1 << 16
 

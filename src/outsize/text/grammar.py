@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any, ClassVar
 
 from outsize.errors import InputError
-from outsize.sizes import KIB, format_size
+from outsize.system.sizes import KIB, format_size
 from outsize.text.patterns import escape
 
 MAX_GRAMMAR_BYTES = 512 * KIB

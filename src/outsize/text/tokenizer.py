@@ -6,7 +6,7 @@ from pathlib import Path
 
 from outsize.errors import ContextError, InputError
 from outsize.text.tokenizer_files import load_tokenizer
-from outsize.text.windows import WINDOW, Offsets, Window, in_windows
+from outsize.text.windows import WINDOW, Offsets, TokenWindow, in_windows
 
 _KEPT_SPELLINGS = 8192
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -119,15 +119,15 @@ class Tokenizer:
         bos = self.backend.bos_token_id
         return ids[:2] == [bos, bos] and self._encode("", True)[:1] == [bos]
 
-    def _windows(self, text: str, add_special_tokens: bool) -> Iterator[Window]:
+    def _windows(self, text: str, add_special_tokens: bool) -> Iterator[TokenWindow]:
         assert self.limit is not None
         _check_encodable(text)
         # What the tokenizer puts round any text covers none of it.
         (frame, offsets), count = self._with_offsets("a", add_special_tokens), 0
         own = [place for place, (_, end) in enumerate(offsets) if end]
-        yield Window(0, frame[: own[0]], offsets[: own[0]])
+        yield TokenWindow(0, frame[: own[0]], offsets[: own[0]])
         starts = range(0, len(text), WINDOW)
-        rough = (Window(at, *self._with_offsets(text[at : at + WINDOW])) for at in starts)
+        rough = (TokenWindow(at, *self._with_offsets(text[at : at + WINDOW])) for at in starts)
         for part in in_windows(text, self._with_offsets) if self._is_bpe else rough:
             if (count := count + len(part.ids)) > 2 * self.limit:
                 estimate = count * len(text) // (part.start + part.offsets[-1][1])
@@ -139,8 +139,8 @@ class Tokenizer:
             if self._is_bpe:
                 yield part
         if not self._is_bpe:  # Unigram's best path depends on all of a word, however long.
-            yield Window(0, *self._with_offsets(text))
-        yield Window(0, frame[own[-1] + 1 :], offsets[own[-1] + 1 :])
+            yield TokenWindow(0, *self._with_offsets(text))
+        yield TokenWindow(0, frame[own[-1] + 1 :], offsets[own[-1] + 1 :])
 
     def _with_offsets(
         self, text: str, add_special_tokens: bool = False

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from outsize.collecting import without_collecting
 from outsize.errors import ModelError, brief
-from outsize.files import has_byte_order_mark, read_json, read_text
-from outsize.memo import Memo
+from outsize.system.collecting import without_collecting
+from outsize.system.files import has_byte_order_mark, read_json, read_text
+from outsize.system.memo import Memo
 from outsize.text import byte_ranks
 
 _USUAL = {"tokenizer.json", "tokenizer.model", "vocab.json"}

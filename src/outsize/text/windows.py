@@ -18,27 +18,29 @@ WIDEST = 1 << 17
 Offsets = list[tuple[int, int]]
 
 
-class Window(NamedTuple):
+class TokenWindow(NamedTuple):
     start: int
     ids: list[int]
     offsets: Offsets  # The characters that each token covers, counted from `start`.
 
-    def between(self, low: int, high: int) -> "Window":
+    def between(self, low: int, high: int) -> "TokenWindow":
         """The tokens that begin there."""
         first, last = (
             bisect_left(self.offsets, at - self.start, key=itemgetter(0)) for at in (low, high)
         )
-        return Window(self.start, self.ids[first:last], self.offsets[first:last])
+        return TokenWindow(self.start, self.ids[first:last], self.offsets[first:last])
 
     def text_offsets(self) -> Offsets:
         return [(self.start + first, self.start + last) for first, last in self.offsets]
 
 
-def in_windows(text: str, tokenize: Callable[[str], tuple[list[int], Offsets]]) -> Iterator[Window]:
+def in_windows(
+    text: str, tokenize: Callable[[str], tuple[list[int], Offsets]]
+) -> Iterator[TokenWindow]:
     """What `tokenize(text)` gives, in parts."""
 
-    def window(start: int, end: int) -> Window:
-        return Window(start, *tokenize(text[start:end]))
+    def window(start: int, end: int) -> TokenWindow:
+        return TokenWindow(start, *tokenize(text[start:end]))
 
     current, end, done = window(0, WINDOW), WINDOW, 0
     while end < len(text):

@@ -11,10 +11,10 @@ from typing import Any
 
 from outsize.checkpoint.export import check_out
 from outsize.gpu.cuda import default_context
-from outsize.progress import log
 from outsize.ranks.joining import joined
+from outsize.reporting.progress import log
+from outsize.reporting.terminal import show, table
 from outsize.runtime.options import Options
-from outsize.terminal import show, table
 from outsize.training import loop, report
 from outsize.training.data.shapes import parse_columns, parse_variables
 from outsize.training.data.sources import Data

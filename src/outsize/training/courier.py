@@ -23,7 +23,7 @@ class _Parcel(NamedTuple):
     take: Access | None
 
 
-class Courier:
+class GradientReducer:
     """Every rank goes through the slabs in one order, and waits only for its oldest parcel, so none
     can wait for ever. When a parcel is taken depends on sizes alone, so it can be rehearsed."""
 

@@ -14,7 +14,7 @@ from outsize.ops.gpu_experts import Gpu
 from outsize.ops.holdings import GradientSlab, Mover
 from outsize.runtime.backends import GpuBackend
 from outsize.training.layout import Layout
-from outsize.training.optimiser import Update
+from outsize.training.optimiser import OptimiserUpdate
 from outsize.training.parameters import Parameters
 
 
@@ -31,7 +31,7 @@ class GpuParameters(Parameters):
         gpu: Gpu,
         workspace: Heap,
         kv: KVPages,
-        update: Update | None,
+        update: OptimiserUpdate | None,
         room: WindowRoom,
     ) -> None:
         self._gpu, self._window = gpu, Window(gpu.device, room)

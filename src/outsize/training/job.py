@@ -15,7 +15,6 @@ from outsize.checkpoint.records import digest
 from outsize.checkpoint.side_files import SideFiles
 from outsize.checkpoint.source import Source
 from outsize.errors import BudgetError, InputError
-from outsize.files import is_in_memory, nearest_existing
 from outsize.formats.layouts import COMPRESSED, Format
 from outsize.gpu.interface import BLOCK_TOKENS
 from outsize.memory.drive import checksum
@@ -29,17 +28,18 @@ from outsize.planning.sampling import Sampling
 from outsize.planning.training import make_training_plan, step_seconds
 from outsize.planning.training_plan import Rates, TrainingNeeds, TrainingPlan
 from outsize.planning.training_rates import arithmetic_seconds
-from outsize.progress import log
+from outsize.reporting.progress import log
 from outsize.runtime.accelerator import Accelerator, find_accelerator
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
-from outsize.sizes import MIB, format_size
+from outsize.system.files import is_in_memory, nearest_existing
+from outsize.system.sizes import MIB, format_size
 from outsize.text.tokenizer import Tokenizer
 from outsize.training import version_1
 from outsize.training.data.sources import Data
+from outsize.training.dry_run import Measurer
 from outsize.training.layout import Layout, master
 from outsize.training.outputs import Outputs
-from outsize.training.rehearsal import Measurer
 from outsize.training.run_folder import RunFolder
 from outsize.training.schedule import Schedule
 from outsize.training.settings import Settings
@@ -66,7 +66,7 @@ class Load(NamedTuple):
         )
 
 
-class Rows(Protocol):
+class RowSource(Protocol):
     dropped: int
     drops: list[str]
 
@@ -251,8 +251,8 @@ class Job(PlannedJob):
 
     plotted: str  # The metric that matters most.
     variables: Mapping[str, Any] = {}  # For the chat template.
-    data: Rows  # These three are set by `read`.
-    eval_data: Rows | None
+    data: RowSource  # These three are set by `read`.
+    eval_data: RowSource | None
     schedule: Schedule
 
     @abstractmethod

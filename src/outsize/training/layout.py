@@ -6,15 +6,15 @@ from dataclasses import replace
 from itertools import accumulate, repeat
 
 from outsize._native import PANEL_ROWS
-from outsize.collecting import without_collecting
 from outsize.formats.layouts import F32
 from outsize.memory.pieces import Home, Piece
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.models.model import Model
 from outsize.ops.holdings import Factors
-from outsize.planning.training_plan import OPTIMISER, Group
+from outsize.planning.training_plan import OPTIMISER, StateGroup
 from outsize.ranks.group import ALONE, Ranks
-from outsize.sizes import round_up
+from outsize.system.collecting import without_collecting
+from outsize.system.sizes import round_up
 from outsize.training.courier import window_bytes
 
 
@@ -40,7 +40,7 @@ class Layout:
                 weight
                 for weight in model.weights
                 if weight.role is Role.PROJECTION
-                and not (model.mixtures and ".mlp." in weight.name)
+                and not (model.moe_layers and ".mlp." in weight.name)
             )
             self.factors = {weight: _factors(weight, *lora) for weight in projections}
         adapters = [matrix for factors in self.factors.values() for matrix in factors[:2]]
@@ -82,7 +82,7 @@ class Layout:
         both = self.first_moments, self.second_moments
         return [(m[s], rank) for s, rank in self.owners.items() if rank for m in both if s in m]
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[StateGroup]:
         """The pieces, by how often a step uses them."""
         weights, frozen = self._model.weights, bool(self.factors)
         roles = (
@@ -107,34 +107,34 @@ class Layout:
             for slabs in (vectors, matrices)
         )
         return [
-            Group("weights", pieces(values, self.always_resident), required=True),
-            Group("gradients", pieces(gradients, vectors), required=True),
-            Group(OPTIMISER, small, required=True),
-            Group(
+            StateGroup("weights", pieces(values, self.always_resident), required=True),
+            StateGroup("gradients", pieces(gradients, vectors), required=True),
+            StateGroup(OPTIMISER, small, required=True),
+            StateGroup(
                 "weights", pieces(values, head), reads_per_chunk=2, updated=not frozen, sampled=True
             ),
-            Group(
+            StateGroup(
                 "weights",
                 pieces(values, projections),
                 reads_per_pass=2,
                 updated=not frozen,
                 sampled=True,
             ),
-            Group("weights", pieces(values, embedding), reads_per_pass=1, updated=not frozen),
-            Group("gradients", pieces(gradients, head), reads_per_chunk=1, summed=True),
-            Group(
+            StateGroup("weights", pieces(values, embedding), reads_per_pass=1, updated=not frozen),
+            StateGroup("gradients", pieces(gradients, head), reads_per_chunk=1, summed=True),
+            StateGroup(
                 "gradients",
                 pieces(gradients, [slab for slab in matrices if slab not in in_head])
                 + list(self.lookup_gradients.values()),
                 reads_per_pass=1,
                 summed=True,
             ),
-            Group(
+            StateGroup(
                 "weights",
                 pieces(values, _slabs([w for w in self._reference if w.role is not Role.VECTOR])),
                 reads_per_pass=1,
             ),
-            Group(OPTIMISER, moments, updated=True),
+            StateGroup(OPTIMISER, moments, updated=True),
         ]
 
     def _place(self, slabs: Sequence[Slab], home: Home) -> dict[Slab, Piece]:

@@ -11,8 +11,8 @@ from outsize.checkpoint.export import SAVE_DTYPES, export_adapter, export_model
 from outsize.errors import DamagedError, OutsizeError, RewardError
 from outsize.memory.pieces import cannot_write
 from outsize.planning.training_plan import TrainingPlan
-from outsize.progress import StepBar, log
-from outsize.timeline import Span
+from outsize.reporting.progress import StepBar, log
+from outsize.reporting.timeline import Span
 from outsize.training.job import Job, Learner
 from outsize.training.metrics import Metrics
 from outsize.training.opening import open_trainer

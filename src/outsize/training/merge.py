@@ -13,18 +13,18 @@ from outsize.checkpoint.export import SAVE_DTYPES, check_out, export_bytes, expo
 from outsize.checkpoint.packing import DISK_MARGIN
 from outsize.checkpoint.rows import PackedRows
 from outsize.checkpoint.side_files import SideFiles
-from outsize.checks import choose
 from outsize.errors import BudgetError, DamagedError, InputError
-from outsize.files import check_unused, nearest_existing
 from outsize.memory import arena, weight
 from outsize.memory.adapters import LowRank
 from outsize.memory.pieces import cannot_write
 from outsize.memory.weight import Weight
+from outsize.options.checks import choose
 from outsize.planning import planner
+from outsize.reporting.timeline import Span
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
-from outsize.sizes import format_size
-from outsize.timeline import Span
+from outsize.system.files import check_unused, nearest_existing
+from outsize.system.sizes import format_size
 
 
 def merge(model: str, adapter: Path, out: Path, options: Options, save_dtype: str) -> None:

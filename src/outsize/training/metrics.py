@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from outsize.errors import InputError
-from outsize.files import write_atomically
+from outsize.system.files import write_atomically
 from outsize.training.plot import plot
 
 METRICS_FILE, EVENTS_FOLDER = "metrics.jsonl", "tensorboard"

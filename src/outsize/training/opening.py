@@ -15,12 +15,12 @@ from outsize.memory.pieces import Copy, Home, Piece, WrittenFile
 from outsize.memory.weight import Slab, Weight
 from outsize.planning.gpu_training import LINK_BUFFERS
 from outsize.planning.training_plan import TrainingPlan
-from outsize.progress import bar
+from outsize.reporting.progress import bar
 from outsize.runtime.parallel.survey import kind_of
 from outsize.training.job import Job
 from outsize.training.places import CpuPlace, open_on_cpu, open_on_gpu
 from outsize.training.run_folder import Checkpoint
-from outsize.training.shared_trainer import SharedTrainer
+from outsize.training.shared_trainer import DataParallelTrainer
 from outsize.training.trainer import Trainer
 
 
@@ -35,10 +35,12 @@ def open_trainer(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoi
     ranks = job.options.ranks
     arguments = job.model, job.layout, plan, pager, place, job.settings, start.updates
     trainer = (
-        SharedTrainer(ranks, _speeds(job), *arguments) if ranks.size > 1 else Trainer(*arguments)
+        DataParallelTrainer(ranks, _speeds(job), *arguments)
+        if ranks.size > 1
+        else Trainer(*arguments)
     )
     if not ranks.share(start.copies is None):
-        if isinstance(trainer, SharedTrainer):
+        if isinstance(trainer, DataParallelTrainer):
             trainer.resume()
     elif job.layout.factors:
         trainer.initialise(lambda weight, _: first_factor(weight, job.settings.seed))

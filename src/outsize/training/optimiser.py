@@ -10,7 +10,7 @@ BETAS = 0.9, 0.999
 EPSILON = 1e-8
 
 
-class Update:
+class OptimiserUpdate:
     """One step of the optimiser. Each slab takes it just before it is next read."""
 
     def __init__(self, rule: AdamRule, stale: Iterable[Slab]) -> None:

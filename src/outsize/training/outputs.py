@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from outsize.checkpoint.export import SAVE_DTYPES
-from outsize.checks import choose, whole
 from outsize.errors import InputError
+from outsize.options.checks import choose, whole
 from outsize.training.metrics import tensorboard_writer
 
 

@@ -9,7 +9,7 @@ from outsize.formats.layouts import F32
 from outsize.memory.adapters import Adapter, LowRank
 from outsize.memory.heap import Heap
 from outsize.memory.kv import KVPages
-from outsize.memory.pager import Fate, Paging, Rehearsal
+from outsize.memory.pager import DryRun, Fate, Paging
 from outsize.memory.pieces import Piece
 from outsize.memory.store import Run
 from outsize.memory.weight import Slab, Weight
@@ -21,7 +21,7 @@ from outsize.ops.holdings import Factors, GradientSlab, Mover, Room
 from outsize.ops.interface import Linear
 from outsize.runtime.backends import Backend, CpuBackend
 from outsize.training.layout import Layout
-from outsize.training.optimiser import Update
+from outsize.training.optimiser import OptimiserUpdate
 
 
 class Parameters:
@@ -37,7 +37,7 @@ class Parameters:
         cpu: _native.Cpu,
         workspace: Heap,
         kv: KVPages,
-        update: Update | None,
+        update: OptimiserUpdate | None,
     ) -> None:
         self.layout, self.pager, self.cpu = layout, pager, cpu
         self.heap, self.kv = workspace, kv
@@ -167,7 +167,7 @@ class Parameters:
         """Which experts are among the slabs depends on routing, so their pieces are a detour."""
         if not (self._skips_experts and (trained := self.layout.trained_experts)):
             return slabs
-        experts = [] if isinstance(self.pager, Rehearsal) else [s for s in slabs if s in trained]
+        experts = [] if isinstance(self.pager, DryRun) else [s for s in slabs if s in trained]
         self.pager.detour(piece for slab in experts for piece in pieces(slab))
         return experts + [slab for slab in slabs if slab not in trained]
 

@@ -8,13 +8,13 @@ from outsize._native import PAGE_TOKENS
 from outsize.gpu.interface import BLOCK_TOKENS
 from outsize.ops.batch import Batch, Segment
 from outsize.planning.training import pass_starts
-from outsize.training.data.example import Example, Family
+from outsize.training.data.example import Example, PromptGroup
 
 
 class Pass:
     """Whole sequences, end to end. `rows` are the places whose next token is trained."""
 
-    def __init__(self, examples: Sequence[Example | Family]) -> None:
+    def __init__(self, examples: Sequence[Example | PromptGroup]) -> None:
         self.rows: list[int] = []
         self.labels: list[int] = []
         self.label_bounds = [0]  # Where each sequence's labels begin, and then their end.
@@ -43,7 +43,7 @@ class Pass:
         yield edges
 
 
-def divide(examples: Sequence[Example | Family], most_slots: int) -> list[Pass]:
+def divide(examples: Sequence[Example | PromptGroup], most_slots: int) -> list[Pass]:
     """In order, into as few passes as fit, and as evenly as may be."""
     slots = [example.slots for example in examples]
     limits, fewest = range(max(slots), most_slots + 1), len(pass_starts(slots, most_slots))

@@ -12,11 +12,11 @@ from torch import Tensor
 from outsize import _native
 from outsize._native import PAGE_TOKENS
 from outsize.formats.layouts import Format
-from outsize.gpu.window import Span, WindowRoom
+from outsize.gpu.window import Region, WindowRoom
 from outsize.memory.arena import Arena
 from outsize.memory.heap import Heap
 from outsize.memory.kv import KVPages, PageLayout
-from outsize.memory.pager import Paging, Rehearsal
+from outsize.memory.pager import DryRun, Paging
 from outsize.memory.pieces import Piece
 from outsize.memory.space import RAM, Space
 from outsize.memory.store import Run
@@ -27,7 +27,7 @@ from outsize.ops.interface import Linear
 from outsize.planning.training_plan import TrainingPlan
 from outsize.training.gpu_parameters import GpuParameters
 from outsize.training.layout import Layout
-from outsize.training.optimiser import Update
+from outsize.training.optimiser import OptimiserUpdate
 from outsize.training.parameters import Parameters
 
 
@@ -66,7 +66,9 @@ class CpuPlace:
     def __init__(self, cpu: _native.Cpu, heap: Heap, kv: KVPages) -> None:
         self.cpu, self.heap, self.kv = cpu, heap, kv
 
-    def parameters(self, layout: Layout, pager: Paging, update: Update | None) -> Parameters:
+    def parameters(
+        self, layout: Layout, pager: Paging, update: OptimiserUpdate | None
+    ) -> Parameters:
         return Parameters(layout, pager, self.cpu, self.heap, self.kv, update)
 
     def forget(self, pieces: Iterable[Piece]) -> None:
@@ -82,7 +84,9 @@ class GpuPlace(CpuPlace):
         super().__init__(gpu.cpu, heap, kv)
         self.gpu, self._room = gpu, room
 
-    def parameters(self, layout: Layout, pager: Paging, update: Update | None) -> Parameters:
+    def parameters(
+        self, layout: Layout, pager: Paging, update: OptimiserUpdate | None
+    ) -> Parameters:
         return GpuParameters(layout, pager, self.gpu, self.heap, self.kv, update, self._room)
 
     def forget(self, pieces: Iterable[Piece]) -> None:
@@ -122,18 +126,18 @@ class _UnpagedOnGpu(_Unpaged, GpuParameters):
 def sizing_parameters(layout: Layout, kv: KVPages, on_gpu: bool) -> Parameters:
     """For a rehearsal that only measures the heap."""
     if not on_gpu:
-        return _Unpaged(layout, Rehearsal(False), _IDLE, Heap(), kv, None)
+        return _Unpaged(layout, DryRun(False), _IDLE, Heap(), kv, None)
     places = dict.fromkeys((layout.values[slab] for slab in layout.always_resident), 0)
-    room = WindowRoom(places, set(), Span(0, 1 << 40), Span(0, 1 << 40))
+    room = WindowRoom(places, set(), Region(0, 1 << 40), Region(0, 1 << 40))
     gpu = Gpu(_IDLE, _IDLE, _IDLE, _IDLE)
-    return _UnpagedOnGpu(layout, Rehearsal(False), gpu, Heap(), kv, None, room)
+    return _UnpagedOnGpu(layout, DryRun(False), gpu, Heap(), kv, None, room)
 
 
 def open_on_cpu(
     cpu: _native.Cpu, layout: Layout, kv_format: Format, plan: TrainingPlan
 ) -> CpuPlace:
     heap = Heap(plan.usage.heap, plan.usage.prepared)
-    return CpuPlace(cpu, heap, pages_for(layout, kv_format, plan.tactic.pass_tokens))
+    return CpuPlace(cpu, heap, pages_for(layout, kv_format, plan.policy.pass_tokens))
 
 
 def open_on_gpu(
@@ -146,7 +150,7 @@ def open_on_gpu(
     *starts, size = accumulate((piece.size for piece in own.resident), initial=0)
     buffer = link.buffer(size + own.ring)
     places = {p: buffer.address + start for p, start in zip(own.resident, starts, strict=True)}
-    ring, pinned = Span(buffer.address + size, own.ring), Span(staging.address, plan.staging)
-    kv = pages_for(layout, kv_format, own.tactic.pass_tokens, link)
+    ring, pinned = Region(buffer.address + size, own.ring), Region(staging.address, plan.staging)
+    kv = pages_for(layout, kv_format, own.policy.pass_tokens, link)
     room = WindowRoom(places, set(), ring, pinned, buffer)
     return GpuPlace(gpu, Heap(own.usage.heap, 0, link), kv, room)

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from outsize.charts import Chart, svg
-from outsize.sizes import ceil_div
+from outsize.reporting.charts import Chart, svg
+from outsize.system.sizes import ceil_div
 
 _MOST_POINTS = 1000
 

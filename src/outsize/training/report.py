@@ -2,8 +2,8 @@
 
 from outsize.memory.pieces import Home
 from outsize.planning.training_plan import TrainingPlan, describe_activations
-from outsize.sizes import format_duration, format_size
-from outsize.terminal import table
+from outsize.reporting.terminal import table
+from outsize.system.sizes import format_duration, format_size
 from outsize.training.job import Job, PlannedJob
 from outsize.training.loop import SAVE_SECONDS
 
@@ -35,7 +35,7 @@ def summary(job: PlannedJob, plan: TrainingPlan) -> list[list[str]]:
             [f"  {name}", ", ".join(f"{format_size(n)} {p}" for p, n in places.items() if n)]
         )
     kept = describe_activations(plan, len(job.model.blocks))
-    rows.append(["  activations", f"{kept}; up to {plan.tactic.pass_tokens:,} tokens a pass"])
+    rows.append(["  activations", f"{kept}; up to {plan.policy.pass_tokens:,} tokens a pass"])
     rows.append(["Disk", f"up to {format_size(job.disk_bytes(plan))} in {job.folder.path}"])
     return rows
 

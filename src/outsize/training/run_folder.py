@@ -16,9 +16,9 @@ from outsize.checkpoint.records import RecordFormat
 from outsize.checkpoint.safetensors_file import read_header
 from outsize.checkpoint.source import Source
 from outsize.errors import DamagedError, InputError, ModelError
-from outsize.files import check_unused, read_json, sync_folder
 from outsize.memory.drive import Extent
 from outsize.memory.pieces import Copy, Home, Piece, cannot_write
+from outsize.system.files import check_unused, read_json, sync_folder
 
 VERSION = 2
 RUN_FILE = "outsize-run.json"

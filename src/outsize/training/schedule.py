@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 from hashlib import blake2b
 
-from outsize.sizes import ceil_div
+from outsize.system.sizes import ceil_div
 from outsize.training.settings import Settings
 
 _SHUFFLE_ROUNDS = 6

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from outsize.checkpoint.adapters import MAX_RANK
-from outsize.checks import choose, number, whole
 from outsize.errors import InputError
+from outsize.options.checks import choose, number, whole
 
 SCHEDULERS = ("constant", "linear", "cosine")
 DEFAULT_MAX_LENGTH = 2048

@@ -8,25 +8,25 @@ from outsize.memory.pager import Pager
 from outsize.ops.tracing import Trace
 from outsize.planning.cluster import deal
 from outsize.ranks.group import Ranks
-from outsize.training.courier import Courier
-from outsize.training.optimiser import Update, adam_rule
+from outsize.training.courier import GradientReducer
+from outsize.training.dry_run import rehearsal_of
+from outsize.training.optimiser import OptimiserUpdate, adam_rule
 from outsize.training.parameters import Parameters
 from outsize.training.passes import Pass
 from outsize.training.places import CpuPlace
-from outsize.training.rehearsal import rehearsal_of
 from outsize.training.sharing import Exchange
 from outsize.training.step import Outcome, Step, Weigh
 from outsize.training.trainer import Progress, Record, Trainer
 
 
-class SharedTrainer(Trainer):
+class DataParallelTrainer(Trainer):
     """An update is applied at once, since every rank needs it before its next pass."""
 
     def __init__(self, ranks: Ranks, speeds: Sequence[float], *arguments: Any) -> None:
         super().__init__(*arguments)
         layout, model = self._layout, self._model
         self.ranks, self._speeds = ranks, speeds
-        self._courier, self._idle = (Courier(layout.window_bytes, r) for r in (ranks, None))
+        self._courier, self._idle = (GradientReducer(layout.window_bytes, r) for r in (ranks, None))
         used = (Trace.of(block, model.hidden_size).weights for block in model.blocks)
         self._blocks = [
             [slab for weight in each for slab in layout.trained_slabs(weight)] for each in used
@@ -51,7 +51,7 @@ class SharedTrainer(Trainer):
             self.updates += 1
             self.pager.await_seal()
             rule = adam_rule(self._settings, lr, self.updates, norm)
-            self._trade(Exchange.publish, Update(rule, self._layout.owned))
+            self._trade(Exchange.publish, OptimiserUpdate(rule, self._layout.owned))
         else:
             self.pager.discard(self._layout.gradients.values())
         return Outcome(logprobs, norm)
@@ -66,11 +66,11 @@ class SharedTrainer(Trainer):
         courier = self._courier if isinstance(parameters.pager, Pager) else self._idle
         return Exchange(parameters, self.ranks, courier, self._blocks)
 
-    def _trade(self, work: Callable[[Exchange], None], update: Update | None) -> None:
+    def _trade(self, work: Callable[[Exchange], None], update: OptimiserUpdate | None) -> None:
         """In RAM, wherever the passes run."""
         in_ram = CpuPlace(self.place.cpu, self.place.heap, self.place.kv)
         twin, rehearsal = rehearsal_of(self._layout, in_ram, update, self.pager.streams)
         work(self._exchange(twin))
-        self.pager.follow(*rehearsal.itinerary)
+        self.pager.follow(*rehearsal.trace)
         work(self._exchange(in_ram.parameters(self._layout, self.pager, update)))
         self.place.forget(self._layout.values[slab] for slab in self._layout.owners)

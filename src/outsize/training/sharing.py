@@ -9,7 +9,7 @@ from outsize.memory.pager import Fate, Pager
 from outsize.memory.pieces import Piece
 from outsize.memory.weight import Slab
 from outsize.ranks.group import Ranks
-from outsize.training.courier import Courier
+from outsize.training.courier import GradientReducer
 from outsize.training.parameters import Parameters
 
 
@@ -20,7 +20,7 @@ class Exchange:
         self,
         parameters: Parameters,
         ranks: Ranks,
-        courier: Courier,
+        courier: GradientReducer,
         blocks: Sequence[Sequence[Slab]],
     ) -> None:
         self._parameters, self._ranks, self._courier = parameters, ranks, courier

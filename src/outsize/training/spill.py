@@ -8,7 +8,7 @@ from torch import Tensor
 from outsize.memory import weight
 from outsize.memory.pieces import Home, Piece
 from outsize.ops.tape import Saved
-from outsize.sizes import round_up
+from outsize.system.sizes import round_up
 from outsize.training.parameters import Parameters
 
 
@@ -17,7 +17,7 @@ class Spilled(NamedTuple):
     size: int = 0  # Without the padding of each.
 
 
-class Spill:
+class ActivationOffload:
     """For one pass. Its pieces follow the gradients in the scratch file."""
 
     def __init__(self, parameters: Parameters) -> None:

@@ -9,10 +9,10 @@ from torch import Tensor
 from outsize.models.model import Block, Model
 from outsize.ops.batch import Batch
 from outsize.ops.tape import Keep, Saved, Tape
-from outsize.planning.training_plan import Tactic
+from outsize.planning.training_plan import ActivationPolicy
 from outsize.training.parameters import Parameters
 from outsize.training.passes import Pass
-from outsize.training.spill import Spill, Spilled
+from outsize.training.spill import ActivationOffload, Spilled
 
 # Gives how much each of a pass's labels counts. It may ask for their log-probabilities first.
 Weigh = Callable[[Pass, Callable[[], list[float]]], Sequence[float]]
@@ -32,12 +32,14 @@ class Hooks(NamedTuple):
 
 
 class Step:
-    def __init__(self, model: Model, tactic: Tactic, parameters: Parameters, hooks: Hooks) -> None:
+    def __init__(
+        self, model: Model, policy: ActivationPolicy, parameters: Parameters, hooks: Hooks
+    ) -> None:
         self.spilled = Spilled()  # By the last pass.
         self.parameters = parameters
-        self._model, self._tactic, self._hooks = model, tactic, hooks
+        self._model, self._tactic, self._hooks = model, policy, hooks
         self._mover, self._heap = parameters.mover, parameters.heap
-        self._heap.rows = tactic.pass_tokens
+        self._heap.rows = policy.pass_tokens
 
     def train(self, passes: Sequence[Pass], weigh: Weigh) -> Outcome:
         """Leaves the gradients of the sum of each label's -weight * logprob."""
@@ -63,19 +65,19 @@ class Step:
         return self._head(each, hidden, None, ())
 
     def _train_pass(self, each: Pass, weigh: Weigh, first: bool, done_from: Done) -> list[float]:
-        model, tactic, batch = self._model, self._tactic, each.batch
+        model, policy, batch = self._model, self._tactic, each.batch
         backward = self.parameters.backward(batch.bounds, [s.start for s in batch.segments])
         new_tape = partial(Tape, self.parameters.ops(len(batch)), backward)
-        spill = Spill(self.parameters)
+        spill = ActivationOffload(self.parameters)
         tape = new_tape(_in_memory)
         hidden = tape.end(model.embed(tape, batch))
         tapes: list[Callable[[], Tape]] = [partial(_same, tape)]
         for place, block in enumerate(model.blocks):
             self._hooks.between_blocks()
-            kept = place >= len(model.blocks) - tactic.kept_blocks
-            keep: Keep = spill if tactic.spill and not kept else _in_memory
+            kept = place >= len(model.blocks) - policy.kept_blocks
+            keep: Keep = spill if policy.spill and not kept else _in_memory
             wanted = tape.wanted
-            if tactic.recompute and not kept:
+            if policy.recompute and not kept:
                 saved, tape = keep(hidden), new_tape(_nowhere)
                 hidden = tape.end(block(tape, tape.begin(hidden, wanted), batch))
                 tapes.append(partial(_replay, new_tape, block, batch, saved, wanted, tape))

@@ -8,14 +8,14 @@ from typing import Any
 
 from outsize.checkpoint.side_files import SideFiles
 from outsize.checkpoint.source import token_ids
-from outsize.files import nearest_existing
 from outsize.runtime.options import Options
-from outsize.sizes import ceil_div
+from outsize.system.files import nearest_existing
+from outsize.system.sizes import ceil_div
 from outsize.text.chat import ChatTemplate
-from outsize.training.data.dataset import Dataset
+from outsize.training.data.dataset import TokenizedDataset
 from outsize.training.data.example import Example
 from outsize.training.data.masks import Marked, Marker
-from outsize.training.data.shapes import Conversation, Text
+from outsize.training.data.shapes import ChatRow, Text
 from outsize.training.data.sources import Data
 from outsize.training.job import Job, Load
 from outsize.training.outputs import Outputs
@@ -48,13 +48,13 @@ class SupervisedJob(Job):
     ) -> None:
         self._marker = _NotingMarker(self.tokenizer, self.max_length, self.day)
 
-        def dataset(rows: Data, marker: Marker) -> Dataset:
-            result = stack.enter_context(Dataset(nearest_existing(self.folder.path)))
+        def dataset(rows: Data, marker: Marker) -> TokenizedDataset:
+            result = stack.enter_context(TokenizedDataset(nearest_existing(self.folder.path)))
             result.read(rows, columns, marker, self.model.vocab_size, self.variables)
             return result
 
-        self.data: Dataset = dataset(data, self._marker)
-        self.eval_data: Dataset | None = None
+        self.data: TokenizedDataset = dataset(data, self._marker)
+        self.eval_data: TokenizedDataset | None = None
         if eval_data is not None:
             self.eval_data = dataset(eval_data, Marker(self.tokenizer, self.max_length, self.day))
         self.schedule = Schedule(self.settings, self.data.rows)
@@ -102,7 +102,7 @@ class SupervisedJob(Job):
             data.slots / data.sequences,
         )
 
-    def _described(self, data: Dataset) -> str:
+    def _described(self, data: TokenizedDataset) -> str:
         shapes = ", ".join(data.shapes)
         text = f"{data.rows:,} rows ({shapes}), {data.tokens:,} tokens, {data.labels:,} trained"
         text += f"; {data.truncated:,} cut at {self.max_length:,} tokens" * bool(data.truncated)
@@ -120,8 +120,8 @@ class SupervisedJob(Job):
 class _NotingMarker(Marker):
     saw_chats = saw_tools = False
 
-    def mark(self, row: Conversation | Text) -> Marked:
-        if isinstance(row, Conversation):
+    def mark(self, row: ChatRow | Text) -> Marked:
+        if isinstance(row, ChatRow):
             self.saw_chats = True
             self.saw_tools |= bool(row.tools) or any(turn.get("tool_calls") for turn in row.turns)
         return super().mark(row)

@@ -17,13 +17,13 @@ from outsize.models.model import Model
 from outsize.planning.training_plan import TrainingPlan
 from outsize.ranks.group import ALONE
 from outsize.runtime.backends import Scores
-from outsize.training.data.example import Example, Family
+from outsize.training.data.example import Example, PromptGroup
+from outsize.training.dry_run import rehearsal_of
 from outsize.training.layout import Layout
-from outsize.training.optimiser import Update, adam_rule
+from outsize.training.optimiser import OptimiserUpdate, adam_rule
 from outsize.training.parameters import Parameters
 from outsize.training.passes import Pass, divide
 from outsize.training.places import CpuPlace
-from outsize.training.rehearsal import rehearsal_of
 from outsize.training.settings import Settings
 from outsize.training.step import Hooks, Outcome, Step, Weigh
 
@@ -48,9 +48,9 @@ class Trainer:
     ) -> None:
         self.pager = pager
         self.updates = updates  # Steps so far, less those that were skipped.
-        self._model, self._layout, self._tactic = model, layout, plan.tactic
+        self._model, self._layout, self._tactic = model, layout, plan.policy
         self.place, self._cpu, self._settings = place, place.cpu, settings
-        self._update: Update | None = None
+        self._update: OptimiserUpdate | None = None
         self._record: Record | None = None
 
     def initialise(self, values: Callable[[Weight, Slab], np.ndarray]) -> None:
@@ -66,7 +66,7 @@ class Trainer:
         """The places of this rank's share of things of those sizes."""
         return range(len(sizes))
 
-    def divide(self, examples: Sequence[Example | Family]) -> list[Pass]:
+    def divide(self, examples: Sequence[Example | PromptGroup]) -> list[Pass]:
         return divide(examples, self._tactic.pass_tokens) if examples else []
 
     def own_passes(self, examples: Sequence[Example]) -> list[Pass]:
@@ -85,7 +85,7 @@ class Trainer:
         if math.isfinite(outcome.grad_norm):
             self.updates += 1
             rule = adam_rule(self._settings, lr, self.updates, outcome.grad_norm)
-            self._update = Update(rule, self._layout.gradients)
+            self._update = OptimiserUpdate(rule, self._layout.gradients)
         else:
             self.pager.discard(self._layout.gradients.values())
         return outcome
@@ -109,9 +109,9 @@ class Trainer:
 
         def perform(work: Callable[[Parameters], Scores]) -> Scores:
             if streams:
-                rehearsal.itinerary = [[]]
+                rehearsal.trace = [[]]
                 deque(work(twin), maxlen=0)
-                self.pager.follow(*rehearsal.itinerary)
+                self.pager.follow(*rehearsal.trace)
             return work(real)
 
         return real, perform
@@ -152,7 +152,7 @@ class Trainer:
         )
         marks: list[None] = []
         work(stepping(parameters, Hooks(lambda: marks.append(None))))
-        self.pager.follow(*rehearsal.itinerary)
+        self.pager.follow(*rehearsal.trace)
         shares = (place / len(marks) for place in range(len(marks)))
         hooks = Hooks(lambda: progress(next(shares)), self._begin_checkpoint)
         parameters = self.place.parameters(self._layout, self.pager, self._update)

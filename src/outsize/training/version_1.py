@@ -18,7 +18,7 @@ from outsize.errors import InputError
 from outsize.text.harmony.markers import is_harmony
 from outsize.text.tokenizer import Tokenizer
 from outsize.training.data.masks import Marker
-from outsize.training.data.shapes import Conversation, Text, header_names, read_prompt, read_row
+from outsize.training.data.shapes import ChatRow, Text, header_names, read_prompt, read_row
 from outsize.training.data.sources import Data, describe, read_rows
 from outsize.training.data.token_rows import Tokens
 
@@ -80,7 +80,7 @@ class _Rows:
             raise _UnknownError  # It may repeat the prompt, which is now left out.
         self._add_example(content)
 
-    def _add_example(self, row: Conversation | Text) -> None:
+    def _add_example(self, row: ChatRow | Text) -> None:
         stored = b""
         for tokens, trained in self._sequences(row):
             values = (tokens | trained * (1 << 30)).astype("<i4")
@@ -99,7 +99,7 @@ class _Rows:
         if len(tokens) <= longest:
             self.digest.update(_json([tokens, named]).encode())
 
-    def _sequences(self, row: Conversation | Text) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def _sequences(self, row: ChatRow | Text) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         if isinstance(row, Text):
             yield from ((each.tokens, each.trained) for each in self._marker.mark(row).examples)
             return
@@ -109,7 +109,7 @@ class _Rows:
             if any(trained[1 : self._length]):
                 yield np.array(ids[: self._length]), np.array([False, *trained[1 : self._length]])
 
-    def _renderings(self, row: Conversation) -> list[tuple[str, list[tuple[int, int]]]]:
+    def _renderings(self, row: ChatRow) -> list[tuple[str, list[tuple[int, int]]]]:
         """One text, and another wherever the template rewrites a reply."""
         probe = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
         tail = self._render(probe).rpartition(_REPLY)[2]

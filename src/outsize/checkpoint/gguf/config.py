@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from outsize.checkpoint.gguf.file import Header
+from outsize.checkpoint.gguf.file import GgufHeader
 from outsize.errors import ModelError
 
 Values = dict[str, Any]
@@ -13,7 +13,7 @@ _MAX_LAYERS, _MAX_FACTORS = 4096, 1024
 
 
 class _Keys:
-    def __init__(self, header: Header, architecture: str) -> None:
+    def __init__(self, header: GgufHeader, architecture: str) -> None:
         self.header, self._prefix = header, architecture
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -46,7 +46,7 @@ class _Keys:
         return int(self.get("attention.key_length", usual))
 
 
-def make_config(header: Header) -> Values:
+def make_config(header: GgufHeader) -> Values:
     """Raises KeyError, TypeError or ValueError for keys that are missing or make no sense."""
     architecture = header.values["general.architecture"]
     if architecture not in _FAMILIES:

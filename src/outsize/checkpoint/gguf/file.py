@@ -13,7 +13,7 @@ from outsize.errors import ModelError
 from outsize.formats import layouts
 from outsize.formats.gguf_blocks import BLOCKS
 from outsize.formats.layouts import MXFP4, Format
-from outsize.sizes import MIB, round_up
+from outsize.system.sizes import MIB, round_up
 
 MAX_HEADER_BYTES, MAX_ENTRIES, MAX_FILES = 128 * MIB, 1 << 22, 999
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
@@ -44,7 +44,7 @@ class GgufTensor(NamedTuple):
 
 
 @dataclass
-class Header:
+class GgufHeader:
     values: dict[str, Any]
     tensors: dict[str, GgufTensor]
 
@@ -64,7 +64,7 @@ def row_bytes(format: Format, columns: int) -> int:
     return columns // width * size
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GgufHeader:
     try:
         with path.open("rb") as file:
             return _Parser(path, file).header()
@@ -79,7 +79,7 @@ class _Parser:
         self._path, self._file, self._size = path, file, os.fstat(file.fileno()).st_size
         self._left = min(self._size, MAX_HEADER_BYTES)
 
-    def header(self) -> Header:
+    def header(self) -> GgufHeader:
         if (magic := self._take(4)) != b"GGUF":
             mend = "Run `git lfs pull`" if magic == b"vers" else "Name one, or a model's folder"
             raise ModelError(f"{self._path} is not a GGUF file. {mend}.")
@@ -91,7 +91,7 @@ class _Parser:
         if type(alignment := values.get("general.alignment", 32)) is not int or alignment < 1:
             raise ValueError("alignment")
         start = round_up(self._file.tell(), alignment)
-        return Header(values, {entry[0]: self._tensor(start, *entry) for entry in entries})
+        return GgufHeader(values, {entry[0]: self._tensor(start, *entry) for entry in entries})
 
     def _take(self, size: int) -> bytes:
         self._left -= size

@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from outsize.checkpoint.gguf.config import make_config
-from outsize.checkpoint.gguf.file import Header, files_of, read_header
+from outsize.checkpoint.gguf.file import GgufHeader, files_of, read_header
 from outsize.checkpoint.gguf.names import locate
 from outsize.checkpoint.gguf.part import GgufPart, packed_format
 from outsize.checkpoint.gguf.vocabulary import tokenizer_files
 from outsize.checkpoint.records import digest
 from outsize.checkpoint.source import Source
 from outsize.errors import ModelError
-from outsize.files import write_atomically
 from outsize.formats.layouts import Format
 from outsize.memory.drive import checksum
 from outsize.memory.weight import Weight
+from outsize.system.files import write_atomically
 
 _CONVERSION = 2  # Change it with what the small files hold.
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
@@ -82,7 +82,7 @@ class GgufSource(Source):
                 for own, half in zip(names, self._tensors.pop(name).halves(last_rows), strict=True):
                     self._tensors[name.replace(fused, own)] = half
 
-    def _write_side_files(self, header: Header) -> None:
+    def _write_side_files(self, header: GgufHeader) -> None:
         """The last file vouches for the others."""
         stamp = self.folder / "made.txt"
         if stamp.is_file() and stamp.read_bytes() == self._stamp():

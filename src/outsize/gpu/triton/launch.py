@@ -13,11 +13,11 @@ from triton import next_power_of_2
 from outsize._native import PAGE_TOKENS, PANEL_ROWS, SEGMENT_TOKENS, Gating, Routing
 from outsize.formats.layouts import F16, F32, Format
 from outsize.gpu.draws import Draw
-from outsize.gpu.interface import VALUE_BLOCK, Group, Matrix, Pages, Places
+from outsize.gpu.interface import VALUE_BLOCK, ExpertRows, Matrix, Pages, Places
 from outsize.gpu.triton import attention, products, rowwise, sampling, tiles
 from outsize.gpu.triton.launch_recurrence import TritonRecurrence
 from outsize.gpu.triton.tuning import Card, MatmulTile, attention_tile, matmul_tile
-from outsize.sizes import ceil_div
+from outsize.system.sizes import ceil_div
 
 # The compiler may not fuse what it likes, or each shape of tile could round in its own way.
 OPTIONS = {"enable_fp_fusion": False}
@@ -60,7 +60,7 @@ class ForwardTritonKernels(TritonRecurrence):
         self._multiply(x, prepared, matrix, out, ceil_div(len(x), tile.tokens), tile, tables, scale)
 
     def grouped_matmul(
-        self, x: Tensor, routing: Routing | None, groups: Sequence[Group], out: Tensor
+        self, x: Tensor, routing: Routing | None, groups: Sequence[ExpertRows], out: Tensor
     ) -> None:
         tokens, like = sum(end - start for _, start, end in groups), groups[0].matrix
         tile = matmul_tile(self._card, self._kind, ceil_div(tokens, len(groups)))

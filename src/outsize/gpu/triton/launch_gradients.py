@@ -23,7 +23,7 @@ from outsize.gpu.triton.launch import (
 )
 from outsize.gpu.triton.tuning import Card
 from outsize.memory.kv import KVCache
-from outsize.sizes import ceil_div
+from outsize.system.sizes import ceil_div
 
 _WIDE = gradients.WIDE.value
 

@@ -11,7 +11,7 @@ from triton import next_power_of_2
 
 from outsize.gpu.interface import DeltaShape, Segments, States
 from outsize.gpu.triton import convolution, delta_rule
-from outsize.sizes import ceil_div
+from outsize.system.sizes import ceil_div
 
 _COLUMNS = convolution.COLUMNS.value
 

@@ -5,7 +5,7 @@ They were chosen from the compiled code, for wide loads and few spilled register
 
 from typing import NamedTuple
 
-from outsize.sizes import KIB, ceil_div
+from outsize.system.sizes import KIB, ceil_div
 
 
 class Card(NamedTuple):

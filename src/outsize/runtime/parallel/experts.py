@@ -13,17 +13,17 @@ from outsize.memory.kv import KVCache
 from outsize.memory.weight import Role, Weight
 from outsize.models.model import Block, Model
 from outsize.ops.batch import Batch
-from outsize.ops.divided_experts import DividedExperts
-from outsize.ops.interface import Mixture
+from outsize.ops.divided_experts import ExpertParallel
+from outsize.ops.interface import MoE
 from outsize.ops.tracing import Trace
 from outsize.planning.cluster import deal
 from outsize.ranks.group import Ranks
 from outsize.runtime.expert_scores import read_scores, write_scores
-from outsize.runtime.parallel.shared_runner import SharedRunner
-from outsize.runtime.share import Share, WrappedBlock
+from outsize.runtime.parallel.shard_runner import ShardRunner
+from outsize.runtime.shard import Shard, WrappedBlock
 
 
-class ExpertShare(Share):
+class MoEShard(Shard):
     """Experts are dealt by the loads that rank 0 saw when it last ran the model."""
 
     replays = False  # Ranks meet in the middle of a block.
@@ -33,15 +33,15 @@ class ExpertShare(Share):
     ) -> None:
         super().__init__(mode, ranks)
         self._shares, self._loads_file = shares, loads_file
-        count = len(model.mixtures[0].gates) if model.mixtures else 0
-        self._loads = np.zeros((len(model.mixtures), count), np.float32)
+        count = len(model.moe_layers[0].gates) if model.moe_layers else 0
+        self._loads = np.zeros((len(model.moe_layers), count), np.float32)
         read_scores(loads_file, self._loads.reshape(-1))
         self._hands = [
             deal(loads, shares, even=True) for loads in ranks.share(self._loads.tolist())
         ]
 
     def staged_bytes(self, model: Model, tokens: int) -> int:
-        top_k = max((layer.top_k for layer in model.mixtures), default=0)
+        top_k = max((layer.top_k for layer in model.moe_layers), default=0)
         widths = (weight.shape[1] for weight in model.weights if weight.role is Role.PROJECTION)
         return 8 * tokens * max([top_k * model.hidden_size, *widths])
 
@@ -49,9 +49,9 @@ class ExpertShare(Share):
         if self.ranks.leads and self._loads.any():
             write_scores(self._loads_file, self._loads.reshape(-1))
 
-    def _divide_experts(self, model: Model) -> tuple[DividedExperts, set[Weight]]:
+    def _divide_experts(self, model: Model) -> tuple[ExpertParallel, set[Weight]]:
         """Also gives the weights of the other ranks' experts."""
-        owned = dict(zip(model.mixtures, self._hands, strict=True))
+        owned = dict(zip(model.moe_layers, self._hands, strict=True))
         foreign = {
             weight
             for layer, hands in owned.items()
@@ -59,10 +59,10 @@ class ExpertShare(Share):
             for kind in (layer.gates, layer.ups, layer.downs)
             for weight in filter(None, [kind[expert].weight, kind[expert].bias])
         }
-        return DividedExperts(self.ranks, owned, self._loads), foreign
+        return ExpertParallel(self.ranks, owned, self._loads), foreign
 
 
-class Experts(ExpertShare):
+class ExpertShard(MoEShard):
     @property
     def has_whole_pages(self) -> bool:
         return self.ranks.leads
@@ -72,40 +72,40 @@ class Experts(ExpertShare):
         wrap = partial(_LeadingOps, experts=self.experts)
         blocks: list[Block] = [WrappedBlock(b.cache, b, wrap) for b in model.blocks]
         if not self.ranks.leads:
-            blocks = [_FollowingBlock(KVCache(0, 0), layer) for layer in model.mixtures]
+            blocks = [_FollowingBlock(KVCache(0, 0), layer) for layer in model.moe_layers]
             used = [Trace.of(block, model.hidden_size).weights for block in blocks]
             foreign |= set(model.weights).difference(*used)
         return replace(model, blocks=blocks, weights=[w for w in model.weights if w not in foreign])
 
-    def runner(self, *arguments: Any) -> SharedRunner:
+    def runner(self, *arguments: Any) -> ShardRunner:
         return _DispatchingRunner(self, *arguments)
 
 
 class _LeadingOps:
-    def __init__(self, ops: Any, experts: DividedExperts) -> None:
+    def __init__(self, ops: Any, experts: ExpertParallel) -> None:
         self._ops, self._experts = ops, experts
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
-    def mixture(self, x: Tensor, layer: Mixture) -> Tensor:
+    def moe(self, x: Tensor, layer: MoE) -> Tensor:
         return self._experts.run_for_leader(self._ops, x, layer)
 
 
 @dataclass(frozen=True)
 class _FollowingBlock:
-    """It is only ever sized. It takes the room that `DividedExperts.answer` does."""
+    """It is only ever sized. It takes the room that `ExpertParallel.answer` does."""
 
     cache: KVCache
-    layer: Mixture
+    layer: MoE
 
     def __call__(self, ops: Any, hidden: Tensor, batch: Batch) -> Tensor:
         ops.take(len(hidden), self.layer.top_k * hidden.shape[1])
-        return cast(Tensor, ops.mixture(hidden, self.layer))
+        return cast(Tensor, ops.moe(hidden, self.layer))
 
 
-class _DispatchingRunner(SharedRunner):
-    def __init__(self, share: Experts, *arguments: Any) -> None:
+class _DispatchingRunner(ShardRunner):
+    def __init__(self, share: ExpertShard, *arguments: Any) -> None:
         super().__init__(share, *arguments)
         self._dispatch = share.experts
 

@@ -11,18 +11,18 @@ from outsize.errors import BudgetError, InputError
 from outsize.memory.weight import LOSSLESS
 from outsize.planning.cluster import CHUNK_TOKENS, LOADED, Cluster, Member, fastest
 from outsize.planning.plan import Plan
-from outsize.progress import log
 from outsize.ranks.joining import joined
+from outsize.reporting.progress import log
 from outsize.runtime.loader import Loader
 from outsize.runtime.loaders import find_loader
 from outsize.runtime.options import Options
-from outsize.runtime.parallel.experts import Experts
-from outsize.runtime.parallel.pipeline import Stage
-from outsize.runtime.parallel.shared_runner import LockstepRunner, SharedRunner
+from outsize.runtime.parallel.experts import ExpertShard
+from outsize.runtime.parallel.pipeline import PipelineStage
+from outsize.runtime.parallel.shard_runner import LockstepRunner, ShardRunner
 from outsize.runtime.parallel.survey import cluster_of, describe, measure_link
-from outsize.runtime.parallel.tensor import Rows
+from outsize.runtime.parallel.tensor import TensorShard
 from outsize.runtime.runner import Runner
-from outsize.sizes import format_size
+from outsize.system.sizes import format_size
 
 
 def lead_or_follow(model: str, options: Options, lead: Callable[[Options], None]) -> None:
@@ -40,7 +40,7 @@ def lead_or_follow(model: str, options: Options, lead: Callable[[Options], None]
 def follow(model: str, options: Options) -> None:
     options = replace(options, draft=None, prompt_cache=False)
     with closing(open_share(find_loader(model, options), options)) as runner:
-        assert isinstance(runner, SharedRunner)
+        assert isinstance(runner, ShardRunner)
         # A launcher signals every rank, and rank 0 may first want to finish its open requests.
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, lambda number, _: signal.signal(number, signal.SIG_DFL))
@@ -70,12 +70,12 @@ def open_share(loader: Loader, options: Options) -> Runner:
 
     counts = cluster.counts(mode)
     if mode == "pipeline":
-        loader.keep_only(Stage(ranks, counts))
+        loader.keep_only(PipelineStage(ranks, counts))
     else:
-        kind = Rows if mode == "tensor" else Experts
+        kind = TensorShard if mode == "tensor" else ExpertShard
         loader.keep_only(kind(mode, ranks, counts, loader.whole, loader.scores_file()))
     runner = loader.open(_agree_on_plan(loader.plan(), options, mode))
-    if mode != "pipeline" and isinstance(runner, SharedRunner):
+    if mode != "pipeline" and isinstance(runner, ShardRunner):
         runner.connect()
     if isinstance(runner, LockstepRunner):
         runner.fall_in(folders)

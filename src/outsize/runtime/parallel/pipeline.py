@@ -14,12 +14,12 @@ from outsize.ops.batch import Batch, Segment
 from outsize.ops.tracing import Trace
 from outsize.ranks.group import Ranks, Transfer
 from outsize.runtime.backends import Draws, Scores
-from outsize.runtime.parallel.shared_runner import LockstepRunner, SharedRunner
+from outsize.runtime.parallel.shard_runner import LockstepRunner, ShardRunner
 from outsize.runtime.passing import ModelPass
-from outsize.runtime.share import Share
+from outsize.runtime.shard import Shard
 
 
-class Stage(Share):
+class PipelineStage(Shard):
     def __init__(self, ranks: Ranks, counts: Sequence[int]) -> None:
         super().__init__("pipeline", ranks)
         self._blocks = slice(first := sum(counts[: ranks.rank]), first + counts[ranks.rank])
@@ -29,15 +29,17 @@ class Stage(Share):
         own = {weight for each in used[self._blocks] for weight in each}
         if self.ranks.leads:
             own |= set(model.weights).difference(*used)
-        if mixtures := [layer for layer in model.mixtures if layer.router.weight in own]:
-            mixtures[-1].following = None
+        if moe_layers := [layer for layer in model.moe_layers if layer.router.weight in own]:
+            moe_layers[-1].following = None
         weights = [weight for weight in model.weights if weight in own]
-        return replace(model, blocks=model.blocks[self._blocks], weights=weights, mixtures=mixtures)
+        return replace(
+            model, blocks=model.blocks[self._blocks], weights=weights, moe_layers=moe_layers
+        )
 
     def buffer_bytes(self, model: Model, tokens: int) -> int:
         return 4 * (2 * self.ranks.size + 1) * tokens * model.hidden_size
 
-    def runner(self, *arguments: Any) -> SharedRunner:
+    def runner(self, *arguments: Any) -> ShardRunner:
         return _PipelineRunner(self, *arguments)
 
 
@@ -45,7 +47,7 @@ class _PipelineRunner(LockstepRunner):
     """Steps pass every rank in order. So one may read the pages that an earlier one is still to
     fill, and may take those that an earlier one is still to read."""
 
-    def __init__(self, share: Share, *arguments: Any) -> None:
+    def __init__(self, share: Shard, *arguments: Any) -> None:
         super().__init__(share, *arguments)
         self.depth, self._head_model = self.ranks.size, replace(self.model, blocks=())
         self._under_way: deque[list[Transfer]] = deque()

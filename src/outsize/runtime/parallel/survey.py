@@ -8,7 +8,7 @@ import torch
 
 from outsize._native import PAGE_TOKENS
 from outsize.memory.kv import PageLayout
-from outsize.planning.cluster import Cluster, Link, Member, micro_batch
+from outsize.planning.cluster import Cluster, Interconnect, Member, micro_batch
 from outsize.planning.forecast import Workload
 from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.profile import processor_name
@@ -16,7 +16,7 @@ from outsize.ranks.group import Ranks
 from outsize.runtime.gpu_loader import GpuLoader
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
-from outsize.sizes import MIB
+from outsize.system.sizes import MIB
 
 USUAL_CONTEXT = 2048  # A division leaves room for this much, unless --max-model-len is given.
 _PINGS = 15
@@ -56,7 +56,7 @@ def cluster_of(
     )
 
 
-def measure_link(ranks: Ranks) -> Link:
+def measure_link(ranks: Ranks) -> Interconnect:
     """The worst of those between rank 0 and another."""
 
     def one_way(peer: int, floats: int, pings: int) -> float:
@@ -71,4 +71,4 @@ def measure_link(ranks: Ranks) -> Link:
     peers = ranks.peers if ranks.leads else [0]
     times = [(one_way(peer, 1, _PINGS), one_way(peer, MIB, 3)) for peer in peers]
     latency, long = map(max, zip(*times, strict=True))
-    return Link(*ranks.share([latency, 4 * MIB / long]))
+    return Interconnect(*ranks.share([latency, 4 * MIB / long]))

@@ -14,18 +14,18 @@ from outsize.memory.kv import KVCache
 from outsize.memory.weight import Role, Weight
 from outsize.models.model import Model
 from outsize.ops.batch import Batch
-from outsize.ops.divided import DividedOps, Division, Edges
+from outsize.ops.divided import Edges, Sharding, TensorParallelOps
 from outsize.ops.interface import Ops
 from outsize.ops.tracing import Trace
 from outsize.planning.cluster import edges_for
 from outsize.runtime.backends import Draws, Scores
-from outsize.runtime.parallel.experts import ExpertShare
-from outsize.runtime.parallel.shared_runner import LockstepRunner, SharedRunner
-from outsize.runtime.share import WrappedBlock
-from outsize.sizes import ceil_div, round_up
+from outsize.runtime.parallel.experts import MoEShard
+from outsize.runtime.parallel.shard_runner import LockstepRunner, ShardRunner
+from outsize.runtime.shard import WrappedBlock
+from outsize.system.sizes import ceil_div, round_up
 
 
-class Rows(ExpertShare):
+class TensorShard(MoEShard):
     def cut(self, model: Model) -> Model:
         rank, edges = self.ranks.rank, self._edges(model)
         parts, caches, self.wholes = {}, {}, {}
@@ -36,16 +36,16 @@ class Rows(ExpertShare):
                 parts[whole] = part = whole.part(first, end)
                 self.wholes[part] = whole
         experts, foreign = self._divide_experts(model)
-        self.division = division = Division(self.ranks, edges, parts, caches, experts)
+        self.division = division = Sharding(self.ranks, edges, parts, caches, experts)
 
         def embed(ops: Any, batch: Batch) -> Tensor:
-            return model.embed(cast(Ops, DividedOps(ops, division)), batch)
+            return model.embed(cast(Ops, TensorParallelOps(ops, division)), batch)
 
         def head(ops: Any, hidden: Tensor) -> Tensor:
-            divided = DividedOps(ops, division)
+            divided = TensorParallelOps(ops, division)
             return divided.whole(model.head(cast(Ops, divided), hidden), receivers=[0])
 
-        wrap = partial(DividedOps, division=division)
+        wrap = partial(TensorParallelOps, division=division)
         blocks = [WrappedBlock(caches.get(b.cache, b.cache), b, wrap) for b in model.blocks]
         weights = [parts.get(w) if w in edges else w for w in model.weights if w not in foreign]
         own = list(filter(None, weights))
@@ -54,7 +54,7 @@ class Rows(ExpertShare):
     def buffer_bytes(self, model: Model, tokens: int) -> int:
         return max((whole.slabs[0].size for whole in self.wholes.values()), default=0)
 
-    def runner(self, *arguments: Any) -> SharedRunner:
+    def runner(self, *arguments: Any) -> ShardRunner:
         return _TensorRunner(self, *arguments)
 
     def _edges(self, model: Model) -> dict[Weight | KVCache, Edges]:
@@ -78,7 +78,7 @@ class Rows(ExpertShare):
 class _TensorRunner(LockstepRunner):
     def fall_in(self, folders: Sequence[AdapterFolder]) -> None:
         super().fall_in(folders)
-        assert isinstance(self._share, Rows)
+        assert isinstance(self._share, TensorShard)
         self._share.division.resident = all(
             self.ranks.gather(self.plan.pinned == self.plan.weights)
         )
@@ -89,7 +89,7 @@ class _TensorRunner(LockstepRunner):
 
     def _is_resident(self) -> bool:
         """The same on every rank, since they all must do their work in one order."""
-        assert isinstance(self._share, Rows)
+        assert isinstance(self._share, TensorShard)
         return self._share.division.resident
 
     def _follow(self, batch: Batch, scored: Sequence[int]) -> None:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from outsize.progress import log
+from outsize.reporting.progress import log
 from outsize.text.chat import text_of
 from outsize.text.tools import Tool
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from outsize.server.asking import Ask, Job
+from outsize.server.asking import GenerationRequest, PreparedRequest
 from outsize.server.conversation import Conversation, ToolMode
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError, unsupported
@@ -20,7 +20,7 @@ from outsize.server.protocols.fields import (
 )
 from outsize.server.protocols.openai import CompletionBody, CompletionReply
 from outsize.server.transport import Reply
-from outsize.server.worker import Piece
+from outsize.server.worker import OutputDelta
 from outsize.text.chat import with_instructions
 from outsize.text.parts import Part
 from outsize.text.tools import Tool
@@ -99,7 +99,7 @@ class ChatBody(CompletionBody, ChatFields):
     top_logprobs: TopCount = 0
     thinking_token_budget: int | None = None
 
-    def ask(self) -> Ask:
+    def ask(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         limits = [n for n in (self.max_tokens, self.max_completion_tokens) if n is not None]
@@ -112,14 +112,14 @@ class ChatBody(CompletionBody, ChatFields):
         chat = self.conversation()
         if self.response_format:
             chat.messages = with_instructions(chat.messages, self.response_format.flat.description)
-        return Ask(self.model, chat, self.sampling() | own, self.priority)
+        return GenerationRequest(self.model, chat, self.sampling() | own, self.priority)
 
-    def reply(self, job: Job) -> Reply:
+    def reply(self, job: PreparedRequest) -> Reply:
         return ChatReply(self, job)
 
 
 class ChatReply(CompletionReply):
-    def __init__(self, body: ChatBody, job: Job) -> None:
+    def __init__(self, body: ChatBody, job: PreparedRequest) -> None:
         super().__init__(body, job, "chatcmpl-", ("chat.completion", "chat.completion.chunk"))
         self._body = body
         self._splitters = [job.splitter() for _ in range(body.n)]
@@ -136,7 +136,7 @@ class ChatReply(CompletionReply):
         for index in range(self._body.n):
             yield self._delta(index, {"role": "assistant", "content": ""})
 
-    def add(self, piece: Piece) -> Iterator[Json]:
+    def add(self, piece: OutputDelta) -> Iterator[Json]:
         choice, last = self._choices[piece.choice], piece.finish_reason is not None
         message = choice["message"]
         parts = self._splitters[piece.choice].add(piece.text, last)

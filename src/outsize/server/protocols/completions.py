@@ -5,13 +5,13 @@ from typing import Any, ClassVar, NamedTuple
 
 from outsize.engine.outputs import Logprob
 from outsize.engine.scores import unpacked
-from outsize.server.asking import Ask, Job
+from outsize.server.asking import GenerationRequest, PreparedRequest
 from outsize.server.encoding import Json, LazyList, batches
 from outsize.server.errors import ApiError, unsupported
 from outsize.server.protocols.fields import TopCount, likeliest
 from outsize.server.protocols.openai import CompletionBody, CompletionReply
 from outsize.server.transport import Reply
-from outsize.server.worker import Piece
+from outsize.server.worker import OutputDelta
 
 
 class TextBody(CompletionBody):
@@ -38,7 +38,7 @@ class TextBody(CompletionBody):
     def choices(self) -> int:
         return self.n * len(self.prompts)
 
-    def ask(self) -> Ask:
+    def ask(self) -> GenerationRequest:
         if self.best_of not in (None, self.n):
             raise unsupported("best_of", "Ask for n choices with logprobs, and pick one.")
         if self.response_format and self.response_format.flat.description:
@@ -46,11 +46,11 @@ class TextBody(CompletionBody):
         own = {"max_tokens": self.max_tokens, "logprobs": self.logprobs}
         own["prompt_logprobs"] = self.logprobs if self.echo else None
         sampling = self.sampling() | own
-        return Ask(
+        return GenerationRequest(
             self.model, self.prompts, sampling, self.priority, self.add_special_tokens, self.echo
         )
 
-    def reply(self, job: Job) -> Reply:
+    def reply(self, job: PreparedRequest) -> Reply:
         return TextReply(self, job)
 
 
@@ -63,7 +63,7 @@ class _Passage(NamedTuple):
 
 
 class TextReply(CompletionReply):
-    def __init__(self, body: TextBody, job: Job) -> None:
+    def __init__(self, body: TextBody, job: PreparedRequest) -> None:
         super().__init__(body, job, "cmpl-", ("text_completion", "text_completion"))
         self._body = body
         self._offsets: dict[int, int] = {}  # In the text of each choice that has begun.
@@ -71,7 +71,7 @@ class TextReply(CompletionReply):
     def start(self) -> Sequence[Json]:
         return ()
 
-    def add(self, piece: Piece) -> Iterator[Json]:
+    def add(self, piece: OutputDelta) -> Iterator[Json]:
         if self._body.stream:
             passage = _Passage(piece.text, piece.token_ids, piece.logprobs)
             choice = self._choice(piece.choice, passage, piece.finish_reason)

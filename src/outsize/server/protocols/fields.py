@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from outsize.engine.outputs import Logprob
 from outsize.engine.params import StructuredOutputsParams
 from outsize.engine.scores import unpacked
-from outsize.server.asking import Ask, Job
+from outsize.server.asking import GenerationRequest, PreparedRequest
 from outsize.server.costs import MAX_MESSAGES
 from outsize.server.encoding import Json, LazyList, batches
 from outsize.server.errors import ApiError, unsupported
@@ -73,10 +73,10 @@ class Body(Fields):
             "seed": self.seed,
         }
 
-    def ask(self) -> Ask:
+    def ask(self) -> GenerationRequest:
         raise NotImplementedError
 
-    def reply(self, job: Job) -> Reply:
+    def reply(self, job: PreparedRequest) -> Reply:
         raise NotImplementedError
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from outsize.errors import InputError
-from outsize.server.asking import Ask, Job
+from outsize.server.asking import GenerationRequest, PreparedRequest
 from outsize.server.conversation import Conversation, ToolMode
 from outsize.server.encoding import Json
 from outsize.server.errors import unsupported
@@ -146,7 +146,7 @@ class MessagesBody(Body):
             chat.force(choice.name)
         return chat
 
-    def ask(self) -> Ask:
+    def ask(self) -> GenerationRequest:
         config, budget = self.output_config, effort_budget(self.effort)
         if self.thinking and self.thinking.type != "adaptive":
             budget = self.thinking.budget_tokens if self.thinking.type == "enabled" else 0
@@ -156,9 +156,11 @@ class MessagesBody(Body):
             "structured_outputs": config.format and config.format.structure(),
             "thinking_token_budget": budget,
         }
-        return Ask(self.model, self.conversation(), self.sampling() | own, self.priority)
+        return GenerationRequest(
+            self.model, self.conversation(), self.sampling() | own, self.priority
+        )
 
-    def reply(self, job: Job) -> Reply:
+    def reply(self, job: PreparedRequest) -> Reply:
         return MessagesReply(job, not self.thinking or self.thinking.display == "summarized")
 
     def _shown_turns(self) -> list[Turn]:

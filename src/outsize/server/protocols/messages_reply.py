@@ -5,11 +5,11 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 
-from outsize.server.asking import Job
+from outsize.server.asking import PreparedRequest
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError
 from outsize.server.protocols.fields import new_id
-from outsize.server.worker import Piece
+from outsize.server.worker import OutputDelta
 from outsize.text.parts import Part
 
 # For each kind of part: its block's type, its delta's type, and the field that grows.
@@ -24,7 +24,7 @@ _SIGNED = "outsize:"
 class MessagesReply:
     """Hidden reasoning travels in its block's signature, and so returns to the prompt."""
 
-    def __init__(self, job: Job, shows_reasoning: bool) -> None:
+    def __init__(self, job: PreparedRequest, shows_reasoning: bool) -> None:
         self._shows_reasoning = shows_reasoning
         self._job, self._id, self._splitter = job, new_id("msg_"), job.splitter()
         self._blocks: list[Json] = []
@@ -33,7 +33,7 @@ class MessagesReply:
     def start(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.whole()}
 
-    def add(self, piece: Piece) -> Iterator[Json]:
+    def add(self, piece: OutputDelta) -> Iterator[Json]:
         for part in self._splitter.add(piece.text, last=piece.finish_reason is not None):
             yield from self._add_part(part)
         if piece.finish_reason == "length":

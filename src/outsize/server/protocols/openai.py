@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from outsize.engine.params import StructuredOutputsParams
-from outsize.server.asking import Job
+from outsize.server.asking import PreparedRequest
 from outsize.server.encoding import Json, LazyList
 from outsize.server.errors import ApiError
 from outsize.server.protocols.fields import (
@@ -106,7 +106,9 @@ class CompletionBody(Body):
 class CompletionReply:
     """The envelope around the choices."""
 
-    def __init__(self, body: CompletionBody, job: Job, prefix: str, kinds: tuple[str, str]) -> None:
+    def __init__(
+        self, body: CompletionBody, job: PreparedRequest, prefix: str, kinds: tuple[str, str]
+    ) -> None:
         self._job = job
         self._whole_kind, self._chunk_kind = kinds
         self._head = {"id": new_id(prefix), "created": int(time.time()), "model": job.model}

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from outsize.server.asking import Ask, Job
+from outsize.server.asking import GenerationRequest, PreparedRequest
 from outsize.server.conversation import Conversation, ToolMode
 from outsize.server.costs import MAX_MESSAGES
 from outsize.server.encoding import Json
@@ -81,7 +81,7 @@ class ResponsesBody(Body):
     def toolbox(self) -> Toolbox:
         return Toolbox(self.tools or [])
 
-    def ask(self) -> Ask:
+    def ask(self) -> GenerationRequest:
         if not all(name.startswith(_NEVER_GIVEN) for name in self.include or ()):
             raise unsupported("include", "For logprobs, use chat completions.")
         own = {
@@ -89,9 +89,11 @@ class ResponsesBody(Body):
             "structured_outputs": self.text.format.structure(),
             "thinking_token_budget": effort_budget(self.reasoning.effort),
         }
-        return Ask(self.model, self._conversation(), self.sampling() | own, self.priority)
+        return GenerationRequest(
+            self.model, self._conversation(), self.sampling() | own, self.priority
+        )
 
-    def reply(self, job: Job) -> Reply:
+    def reply(self, job: PreparedRequest) -> Reply:
         choice, functions = self.tool_choice, {"parameters": None, "strict": False}
         echoed = self.model_dump(
             include={"instructions", "max_output_tokens", "parallel_tool_calls"}

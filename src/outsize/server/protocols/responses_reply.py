@@ -7,12 +7,12 @@ from contextlib import suppress
 
 from pydantic_core import from_json
 
-from outsize.server.asking import Job
+from outsize.server.asking import PreparedRequest
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError
 from outsize.server.protocols.fields import new_id
 from outsize.server.protocols.responses_tools import INPUT, Toolbox
-from outsize.server.worker import Piece
+from outsize.server.worker import OutputDelta
 from outsize.text.parts import Part
 
 # For each kind of part: its item's type, and the name of its events.
@@ -30,7 +30,7 @@ _CALLS: dict[str, tuple[str, Json]] = {
 
 
 class ResponsesReply:
-    def __init__(self, job: Job, toolbox: Toolbox, echoed: Json) -> None:
+    def __init__(self, job: PreparedRequest, toolbox: Toolbox, echoed: Json) -> None:
         """`echoed` has the request's fields that the reply repeats."""
         self._calls = toolbox.calls
         self._job, self._splitter, self._numbers = job, job.splitter(), itertools.count()
@@ -57,7 +57,7 @@ class ResponsesReply:
         for name in "created", "in_progress":
             yield self._event(name, response=self._response)
 
-    def add(self, piece: Piece) -> Iterator[Json]:
+    def add(self, piece: OutputDelta) -> Iterator[Json]:
         for part in self._splitter.add(piece.text, last=piece.finish_reason is not None):
             yield from self._add_part(part)
         self._reasoning_tokens += len(piece.token_ids) * (self._kind == "reasoning")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from outsize.text.calls.schemas import Parameters, Schema
+from outsize.text.calls.schemas import ParameterSchema, Schema
 from outsize.text.grammar import json_rule
 
 _BITS = 64  # In the parameter of a rule of `llguidance`.
@@ -83,7 +83,7 @@ class ObjectScanner:
 
 
 def in_any_order(
-    name: str, parameters: Parameters, rule_of: Callable[[str], str], separator: str = ""
+    name: str, parameters: ParameterSchema, rule_of: Callable[[str], str], separator: str = ""
 ) -> list[str]:
     """Rules for arguments that are written one by one: each at most once, and the required ones.
 

@@ -12,7 +12,7 @@ from typing import Any
 import regex
 
 from outsize.text.calls.arguments import Read, Reader, in_any_order, to_json
-from outsize.text.calls.schemas import Parameters, Schema, choices, is_any_text
+from outsize.text.calls.schemas import ParameterSchema, Schema, choices, is_any_text
 from outsize.text.grammar import ANY_TEXT, any_of, json_rule, literal, terminal
 from outsize.text.patterns import GAP, escape, one_of
 from outsize.text.reply import possible_start
@@ -71,7 +71,7 @@ class KeywordSyntax:
         ]
 
     def rules(self, name: str, schema: Schema) -> list[str]:
-        parameters = Parameters(schema)
+        parameters = ParameterSchema(schema)
         rule_of = partial(self._rule, parameters)
         each = in_any_order(f"{name}_all", parameters, rule_of, literal(self.separator))
         return [f"{name}: {name}_all {literal(self.close)}", *each]
@@ -88,7 +88,7 @@ class KeywordSyntax:
             return f"[{self.separator.join(map(self._value, value))}]"
         return to_json(value)
 
-    def _rule(self, parameters: Parameters, key: str) -> str:
+    def _rule(self, parameters: ParameterSchema, key: str) -> str:
         """Values may be JSON, which alone can be held to any schema, or in the model's own way."""
         ways = []
         for own in parameters.alternatives(key):

@@ -19,7 +19,7 @@ _JSON_TYPES = {
 }
 
 
-class Parameters:
+class ParameterSchema:
     """The schema of a tool's arguments."""
 
     def __init__(self, root: Schema | None) -> None:

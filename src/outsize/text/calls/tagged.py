@@ -12,7 +12,7 @@ from typing import Any
 import regex
 
 from outsize.text.calls.arguments import Read, Reader, in_any_order, to_json
-from outsize.text.calls.schemas import Parameters, Schema, choices, is_any_text, type_of
+from outsize.text.calls.schemas import ParameterSchema, Schema, choices, is_any_text, type_of
 from outsize.text.grammar import ANY_TEXT, any_of, json_rule, literal, terminal
 from outsize.text.patterns import GAP, escape, loosely, one_of
 from outsize.text.reply import possible_start
@@ -70,13 +70,13 @@ class TaggedSyntax:
         ]
 
     def rules(self, name: str, schema: Schema) -> list[str]:
-        parameters = Parameters(schema)
+        parameters = ParameterSchema(schema)
         return in_any_order(name, parameters, partial(self._rule, parameters))
 
     def reader(self, schema: Schema | None, enforced: bool) -> Reader:
-        return _TaggedReader(self, Parameters(schema), enforced)
+        return _TaggedReader(self, ParameterSchema(schema), enforced)
 
-    def _rule(self, parameters: Parameters, key: str) -> str:
+    def _rule(self, parameters: ParameterSchema, key: str) -> str:
         text, other = (f"BEFORE_KEY {literal(key)} BEFORE_{kind}" for kind in ("TEXT", "OTHER"))
         options, (before, after) = parameters.alternatives(key), self.padding
         if any(map(is_any_text, options)):
@@ -95,7 +95,7 @@ class TaggedSyntax:
 
 
 class _TaggedReader:
-    def __init__(self, syntax: TaggedSyntax, parameters: Parameters, enforced: bool) -> None:
+    def __init__(self, syntax: TaggedSyntax, parameters: ParameterSchema, enforced: bool) -> None:
         self._syntax, self._parameters, self._enforced = syntax, parameters, enforced
         head = syntax.head_pattern(f"(?P<text>{_KEY})", f"(?P<other>{_KEY})")
         self._head = regex.compile(f"{head}(?:{escape(syntax.padding[0])})?")

@@ -10,21 +10,21 @@ from outsize.errors import InputError
 from outsize.training.data.example import Example
 from outsize.training.data.masks import Marker
 from outsize.training.data.reading import RowCounts
-from outsize.training.data.shapes import Conversation, Text, read_row
-from outsize.training.data.shelf import Shelf
+from outsize.training.data.shapes import ChatRow, Text, read_row
+from outsize.training.data.shelf import RecordFile
 from outsize.training.data.sources import Data, describe
 from outsize.training.data.token_rows import Tokens
 
 _TRAINED, _FIRST = 1 << 30, 1 << 29  # Flags beside a token's id.
 
 
-class Dataset(RowCounts):
+class TokenizedDataset(RowCounts):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.sequences = self.truncated = 0
         self.tokens = self.labels = self.inputs = self.slots = 0
         self.longest = self.largest_row = 0  # In slots.
-        self._shelf = Shelf(folder)
+        self._shelf = RecordFile(folder)
 
     def read(
         self,
@@ -39,7 +39,7 @@ class Dataset(RowCounts):
             self.shapes[shape] += 1
             if isinstance(content, Text) and content.dropped:
                 return content.dropped
-            if isinstance(content, Conversation):
+            if isinstance(content, ChatRow):
                 content = content._replace(variables=self._chat_variables(content.variables))
             examples, truncated = (
                 content.examples(marker.max_length)

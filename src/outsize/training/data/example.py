@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from outsize._native import PAGE_TOKENS
-from outsize.sizes import round_up
+from outsize.system.sizes import round_up
 
 
 class Strand(NamedTuple):
@@ -43,7 +43,7 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Family:
+class PromptGroup:
     prompt: np.ndarray
     completions: Sequence[np.ndarray]
 

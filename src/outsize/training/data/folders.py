@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from outsize.errors import InputError, ModelError
-from outsize.files import read_json
-from outsize.progress import log
+from outsize.reporting.progress import log
+from outsize.system.files import read_json
 from outsize.training.data.cells import column_key
 from outsize.training.data.text_files import Rows
 from outsize.training.run_folder import RUN_FILE

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from outsize.errors import InputError
-from outsize.progress import log
+from outsize.reporting.progress import log
 from outsize.text import escaping
 from outsize.text.chat import ChatTemplate
 from outsize.text.harmony.history import one_call_a_turn
@@ -18,7 +18,7 @@ from outsize.text.messages import reasoning_of
 from outsize.text.patterns import common_start
 from outsize.text.tokenizer import Tokenizer
 from outsize.training.data.example import Example
-from outsize.training.data.shapes import Conversation, Text
+from outsize.training.data.shapes import ChatRow, Text
 
 # No vocabulary averages this many letters a token, so text beyond is cut before it is tokenized.
 _LETTERS_PER_TOKEN = 32
@@ -43,7 +43,7 @@ class Marker:
         self._max_letters = _LETTERS_PER_TOKEN * max_length
         self._warned = False
 
-    def mark(self, row: Conversation | Text) -> Marked:
+    def mark(self, row: ChatRow | Text) -> Marked:
         if isinstance(row, Text):
             parts = [self._plain(row)] if row.completion.strip() else []
         else:
@@ -83,7 +83,7 @@ class Marker:
             trained |= (ends > start) & (starts < end)
         return np.array(ids, np.int32), trained
 
-    def _renderings(self, row: Conversation) -> Iterator[tuple[str, list[Span]]]:
+    def _renderings(self, row: ChatRow) -> Iterator[tuple[str, list[Span]]]:
         """Each reply is trained after the very text that it would be generated from. That is one
         sequence, unless the template rewrites a reply once another follows it."""
         text, spans = "", list[Span]()
@@ -99,7 +99,7 @@ class Marker:
         if spans:
             yield text, spans
 
-    def _replies(self, row: Conversation) -> Iterator[tuple[str, Span]]:
+    def _replies(self, row: ChatRow) -> Iterator[tuple[str, Span]]:
         """The text up to the end of each trained reply, and where in it that reply is."""
         for place in row.trained:
             before, turn = row.turns[:place], row.turns[place]
@@ -111,7 +111,7 @@ class Marker:
                 text, start = self._with_reasoning(reasoning, prompt, text, start)
             yield self._with_end(text, start, bool(turn.get("tool_calls")))
 
-    def _harmony_replies(self, row: Conversation) -> Iterator[tuple[str, Span]]:
+    def _harmony_replies(self, row: ChatRow) -> Iterator[tuple[str, Span]]:
         """Each call is a reply. Replies are rendered apart from their prompts, because an answer
         makes the template drop the reasoning of the calls that led to it."""
         before: list[dict[str, Any]] = []
@@ -122,7 +122,7 @@ class Marker:
                 yield prompt + reply, (len(prompt), len(prompt + reply.rstrip()))
             before.append(turn)
 
-    def _reply_start(self, before: Turns, row: Conversation, prompt: str, text: str) -> int:
+    def _reply_start(self, before: Turns, row: ChatRow, prompt: str, text: str) -> int:
         if prompt and text.startswith(prompt):
             return len(prompt)
         # Such as a template that opens a reasoning block only when it asks for a reply.
@@ -169,7 +169,7 @@ class Marker:
             return text, (start, at + len(end))
         return text + end, (start, len(text + end))
 
-    def _render(self, turns: Turns, row: Conversation, reply_follows: bool = False) -> str:
+    def _render(self, turns: Turns, row: ChatRow, reply_follows: bool = False) -> str:
         return self.template.escaped(
             turns, tools=row.tools, add_generation_prompt=reply_follows, variables=row.variables
         )

@@ -8,7 +8,7 @@ from typing import Any
 import xxhash
 
 from outsize.errors import InputError
-from outsize.progress import bar, log
+from outsize.reporting.progress import bar, log
 from outsize.training.data.shapes import header_names
 from outsize.training.data.sources import Data, describe, read_rows
 

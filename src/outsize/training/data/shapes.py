@@ -35,7 +35,7 @@ _CHATS = ("messages", "conversations")
 _PROMPTS = ("prompt", "user", *_CHATS, "instruction")
 
 
-class Conversation(NamedTuple):
+class ChatRow(NamedTuple):
     turns: list[Turn]
     trained: list[int]  # Places of assistant turns.
     tools: Any = None
@@ -89,7 +89,7 @@ def parse_variables(given: object, name: str = "--chat-template-kwargs") -> dict
 
 def read_row(
     given: object, columns: Mapping[str, str], has_template: bool
-) -> tuple[str, Conversation | Text | Tokens]:
+) -> tuple[str, ChatRow | Text | Tokens]:
     """Also gives the name of the shape."""
     row = Row(given, columns, ROLES)
     row.check_no_preference()
@@ -208,7 +208,7 @@ def _plain_prompt(row: Row) -> str:
     return prompt
 
 
-def _completed(row: Row) -> Conversation | Text:
+def _completed(row: Row) -> ChatRow | Text:
     """Outside a table, text is taken for messages only if both cells hold them."""
     cells = row["prompt"], row["completion"]
     prompt, completion = map(as_messages, cells)
@@ -230,7 +230,7 @@ def _completed(row: Row) -> Conversation | Text:
     return _conversation(row, context, turns[repeated:])
 
 
-def _conversation(row: Row, context: list[Turn], turns: list[Turn]) -> Conversation:
+def _conversation(row: Row, context: list[Turn], turns: list[Turn]) -> ChatRow:
     """Only `turns` may be trained."""
     if row.text("system") and (context or turns)[0]["role"] != "system":
         context = [turn("system", row.text("system")), *context]
@@ -240,4 +240,4 @@ def _conversation(row: Row, context: list[Turn], turns: list[Turn]) -> Conversat
         written = as_messages(row[row.filled(*_CHATS, "prompt") or "prompt"]) or []
         tools = without_padding(context + turns, tools, written)
     variables = parse_variables(row["chat_template_kwargs"], "chat_template_kwargs")
-    return Conversation(context + turns, trained, tools, variables)
+    return ChatRow(context + turns, trained, tools, variables)

@@ -8,7 +8,7 @@ from pathlib import Path
 _END, _SPAN = struct.Struct("q"), struct.Struct("2q")
 
 
-class Shelf:
+class RecordFile:
     def __init__(self, folder: Path) -> None:
         self._values, self._ends = (tempfile.TemporaryFile(dir=folder) for _ in range(2))  # noqa: SIM115
         self._size = 0

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from outsize.errors import InputError, brief
-from outsize.progress import log
+from outsize.reporting.progress import log
 from outsize.training.data.arrow_files import arrow_rows
 from outsize.training.data.folders import as_described, factory_entry, kind_of, split_files
 from outsize.training.data.header import Header

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from outsize.errors import InputError, brief
-from outsize.progress import log
-from outsize.sizes import MIB, format_size
+from outsize.reporting.progress import log
+from outsize.system.sizes import MIB, format_size
 from outsize.training.data.cells import TableRow
 from outsize.training.data.header import SEARCHED_ROWS, Header
 from outsize.training.data.text_files import MAX_ROW_LETTERS, Rows, bounded_lines, open_text

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from outsize.errors import InputError
-from outsize.files import json_fault
-from outsize.sizes import MIB
+from outsize.system.files import json_fault
+from outsize.system.sizes import MIB
 from outsize.training.data.header import Header
 
 MAX_ROW_LETTERS = 8 * MIB

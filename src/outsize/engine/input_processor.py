@@ -26,7 +26,7 @@ MAX_PRIORITY = 100
 _OPENING_TOKENS = 8  # The most that a template takes to open reasoning, and perhaps to close it.
 
 
-class Intake:
+class InputProcessor:
     def __init__(
         self,
         runner: Runner,

@@ -13,11 +13,11 @@ from outsize.ops.batch import Batch, Segment, State
 from outsize.ranks.group import Transfer
 from outsize.runtime.backends import Draws, GpuBackend, Scores
 from outsize.runtime.runner import Runner
-from outsize.runtime.share import Share
+from outsize.runtime.shard import Shard
 
 
-class SharedRunner(Runner, ABC):
-    def __init__(self, share: Share, *arguments: Any) -> None:
+class ShardRunner(Runner, ABC):
+    def __init__(self, share: Shard, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._share, self.ranks = share, share.ranks
 
@@ -50,10 +50,10 @@ class SharedRunner(Runner, ABC):
         self._share.save()
 
 
-class LockstepRunner(SharedRunner):
+class LockstepRunner(ShardRunner):
     """Every rank runs every batch. Each has its own part of a KV page, under rank 0's number."""
 
-    def __init__(self, share: Share, *arguments: Any) -> None:
+    def __init__(self, share: Shard, *arguments: Any) -> None:
         super().__init__(share, *arguments)
         self._spare_pages = self.plan.kv_pages
         self._folders: Sequence[AdapterFolder] = ()

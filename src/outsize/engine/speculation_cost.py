@@ -2,14 +2,14 @@
 
 from collections.abc import Hashable, Sequence
 
-from outsize.engine.drafts import Guess
+from outsize.engine.drafts import DraftToken
 
 _KEPT = 0.95  # Of the timings' weight, with each step.
 _PRIOR_GUESSES = 6  # A prior counts for this many.
 _KEPT_GUESSES = 0.997  # Evidence fades, so a draft that was given up on is tried again.
 
 
-class Payoff:
+class SpeculationCostModel:
     """A step that verifies n tokens takes about a + b * n seconds, and gives at least one token a
     sequence. A guess pays if its chance is more than the tokens that its time would otherwise give.
 
@@ -38,7 +38,7 @@ class Payoff:
         prior = t / weight * self._token_share / (1 + self._token_share * (n / weight - 1))
         return max(prior / 4, (nt - n * t / weight + 4 * prior) / (nn - n * n / weight + 4))
 
-    def chance(self, guess: Guess) -> float:
+    def chance(self, guess: DraftToken) -> float:
         right, tried = self._evidence.get(guess.kind, (0, 0))
         return (right + _PRIOR_GUESSES * guess.prior) / (tried + _PRIOR_GUESSES)
 
@@ -64,7 +64,7 @@ class Payoff:
         known = self.guess_seconds or seconds
         self.guess_seconds = known + 0.1 * (min(seconds, 2 * known) - known)
 
-    def observe_guesses(self, guesses: Sequence[Guess], accepted: int) -> None:
+    def observe_guesses(self, guesses: Sequence[DraftToken], accepted: int) -> None:
         """Those after the first wrong one say nothing."""
         for place, guess in enumerate(guesses[: accepted + 1]):
             right, tried = self._evidence.get(guess.kind, (0, 0))

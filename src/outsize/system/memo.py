@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from outsize.errors import ModelError
-from outsize.files import read_json, write_atomically
+from outsize.system.files import read_json, write_atomically
 
 VERSION = 1
 

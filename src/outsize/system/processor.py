@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from outsize import _native
 from outsize.errors import InputError
-from outsize.topology import usable_cores
+from outsize.system.topology import usable_cores
 
 MAX_THREADS = 1024
 

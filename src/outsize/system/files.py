@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from outsize import _native
 from outsize.errors import InputError, ModelError
-from outsize.sizes import MIB, format_size
+from outsize.system.sizes import MIB, format_size
 
 MAX_TEXT_BYTES = 256 * MIB
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)

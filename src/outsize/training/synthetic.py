@@ -7,19 +7,23 @@ from outsize.checkpoint.cache import Cache
 from outsize.checkpoint.source import Source
 from outsize.planning.training_plan import TrainingNeeds
 from outsize.runtime.options import Options
-from outsize.sizes import round_up
+from outsize.system.sizes import round_up
 from outsize.training.job import Load, PlannedJob
 from outsize.training.outputs import Outputs
 from outsize.training.run_folder import RunFolder
 from outsize.training.settings import Settings
 
 
-class ImaginedJob(PlannedJob):
+class SyntheticJob(PlannedJob):
     """Its folder would be on the cache's drive, and every token would be trained. One that
     differs only in its budgets from a job that it is `like` shares that one's layout and needs."""
 
     def __init__(
-        self, model: Source, options: Options, settings: Settings, like: "ImaginedJob | None" = None
+        self,
+        model: Source,
+        options: Options,
+        settings: Settings,
+        like: "SyntheticJob | None" = None,
     ) -> None:
         self._like, self._needs = like, like and like.needs()
         folder = RunFolder(Cache(options.cache_dir).root / uuid.uuid4().hex)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from outsize.sizes import format_duration
+from outsize.system.sizes import format_duration
 
 LOG_SECONDS = 30
 
@@ -80,5 +80,5 @@ class StepBar:
         )
         if taken + share < 0.2 or self._done == self._steps:
             return status
-        pace = (time.monotonic() - self._started) / (taken + share)
-        return f"{status}, {format_duration(pace * (self._steps - self._done - share))} left"
+        step_time = (time.monotonic() - self._started) / (taken + share)
+        return f"{status}, {format_duration(step_time * (self._steps - self._done - share))} left"

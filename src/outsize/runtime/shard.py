@@ -33,7 +33,7 @@ class WrappedBlock:
         return cast(Halved, self.block).feed(self.wrap(ops), hidden)
 
 
-class Share:
+class Shard:
     replays = True
 
     def __init__(self, mode: str = "", ranks: Ranks = ALONE) -> None:

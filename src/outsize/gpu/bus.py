@@ -14,10 +14,10 @@ from outsize.gpu.device import Device, Stream
 from outsize.gpu.interface import Kernels
 from outsize.memory.arena import Arena, footprint
 from outsize.memory.space import Access, Buffer, Fixed, Mark, Space
-from outsize.timeline import Span
+from outsize.reporting.timeline import Span
 
 
-class Link(Space):
+class Bus(Space):
     """Any thread may transfer. Several do at once, so reading, copying and the bus overlap."""
 
     is_ram = False

@@ -15,7 +15,7 @@ def attention_work(start: int, end: int) -> int:
     return (end - start + 3) * (start + end + 1) // 2
 
 
-class Pace:
+class StepTimeModel:
     """A step takes the longer of one pass over the weights and its tokens' arithmetic, and then
     its attention. While the pass dominates, it hides what tokens cost, so each step tries more."""
 

@@ -17,7 +17,7 @@ from outsize.checkpoint.source import ConfigSource, Source
 from outsize.errors import BudgetError, InputError
 from outsize.planning.hardware import Hardware
 from outsize.runtime.options import Options
-from outsize.sizes import MIB
+from outsize.system.sizes import MIB
 
 DRIVER_BYTES = 1024 * MIB  # A guess at what CUDA's libraries and Triton hold in RAM.
 

@@ -1,0 +1,1 @@
+"""The options of every command, and the checks of their values."""

@@ -1,0 +1,1 @@
+"""What the user is shown: notices, progress bars, charts and the timeline of a profile."""
