@@ -25,13 +25,8 @@ if(OUTSIZE_SANITIZE)
   target_link_options(settings INTERFACE -fsanitize=${OUTSIZE_SANITIZE})
 endif()
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  csrc/bindings/attention.cpp csrc/bindings/experts.cpp csrc/bindings/measuring.cpp
-  csrc/bindings/module.cpp csrc/bindings/products.cpp csrc/bindings/recurrence.cpp
-  csrc/bindings/training.cpp
-  csrc/compression.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/fingerprints.cpp csrc/heads.cpp
-  csrc/low_rank.cpp csrc/os.cpp csrc/reader.cpp csrc/routing.cpp csrc/sampling.cpp
-  csrc/scalar_math.cpp csrc/team.cpp csrc/timeline.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/bindings/*.cpp)
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(_native PRIVATE settings Threads::Threads)
 
 function(add_kernels source isa)
@@ -56,3 +51,14 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION outsize)
+
+# The type stub is made by importing the module, which cross and sanitizer builds cannot do.
+if(NOT CMAKE_CROSSCOMPILING AND NOT OUTSIZE_SANITIZE)
+  set(stub ${CMAKE_CURRENT_BINARY_DIR}/_native.pyi)
+  nanobind_add_stub(stub MODULE _native OUTPUT ${stub}
+    PYTHON_PATH $<TARGET_FILE_DIR:_native> DEPENDS _native)
+  install(FILES ${stub} DESTINATION outsize)
+  if(SKBUILD_STATE STREQUAL "editable")  # mypy looks for it beside the sources.
+    install(CODE "file(COPY \"${stub}\" DESTINATION \"${PROJECT_SOURCE_DIR}/src/outsize\")")
+  endif()
+endif()

@@ -63,7 +63,8 @@ void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
             },
             [=] { return timeline::attention_cost(args()); });
       },
-      Unlocked());
+      Unlocked(),
+      "`rows` are q, k, v, the result, its softmax, the positions and the table starts.");
   cpu.def(
       "attention_gradient",
       [](Cpu& self, const AttentionShape& shape, const std::array<Address, 9>& buffers,
@@ -89,7 +90,8 @@ void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
             "attention gradient", [&] { self.kernels.attention_gradient(self.team, args); },
             timeline::attention_gradient_cost(args));
       },
-      Unlocked());
+      Unlocked(),
+      "`buffers` are q, k, v, the result, its softmax and gradient, then room for three more.");
   cpu.def(
       "multiply_heads",
       [](Cpu& self, int result, int format, Address slab, int64_t panel_bytes, int64_t first_row,

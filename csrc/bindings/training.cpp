@@ -142,7 +142,7 @@ void bind_moves(nb::class_<Cpu>& cpu) {
             },
             [=] { return timeline::Cost{.bytes = 2.0 * size}; });
       },
-      Unlocked());
+      Unlocked(), "A `source` of 0 gives zeros.");
   cpu.def(
       "copy_rows",
       [](Cpu& self, Address destination, const std::vector<int64_t>& to, Address source,

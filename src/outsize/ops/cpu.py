@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -31,7 +31,7 @@ class _Epilogue(NamedTuple):
     factor: float = 1.0
     gating: Gating = SILU
 
-    def from_column(self, first: int) -> "_native.Ending":
+    def from_column(self, first: int) -> tuple[int, int, float, Gating]:
         residual, gate = (0 if x is None else x.data_ptr() + 4 * first for x in self[:2])
         return residual, gate, self.factor, self.gating
 
@@ -216,7 +216,7 @@ class CpuOps(LeasingOps):
         (tokens, columns), pairs = x.shape, zip(layers, outs, strict=True)
         for quantised, alike in groupby(pairs, lambda pair: pair[0].weight.format.quantised):
             blocked, prepared = tokens >= BLOCKED_TOKENS and not quantised, given
-            fused: list[_native.Target] = []
+            fused: list[Any] = []
             for layer, out in alike:
                 weight, format = layer.weight, layer.weight.format
                 assert weight.shape[1] == columns
