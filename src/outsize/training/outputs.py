@@ -13,10 +13,10 @@ from outsize.training.metrics import tensorboard_writer
 class Outputs:
     """What a run writes, and when. None of it changes the trained weights."""
 
-    save_steps: int | None  # None is by the clock.
-    save_dtype: str
-    eval_steps: int | None
-    tensorboard: Any  # The writer's class, if one is wanted.
+    save_steps: int | None = None  # None is by the clock.
+    save_dtype: str = "fp32"
+    eval_steps: int | None = None
+    tensorboard: Any = None  # The writer's class, if one is wanted.
 
     @classmethod
     def parse(
