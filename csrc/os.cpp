@@ -122,4 +122,6 @@ bool has_neon_dot_product() {
 
 int thread_id() { return syscall(SYS_gettid); }
 
+bool is_main_thread() { return thread_id() == getpid(); }
+
 }  // namespace outsize::os

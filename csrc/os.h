@@ -57,5 +57,6 @@ bool allow_amx();
 bool has_neon_dot_product();
 
 int thread_id();
+bool is_main_thread();
 
 }  // namespace outsize::os

@@ -39,4 +39,13 @@ int64_t now();
 // For the calling thread, ending now.
 void add(std::string_view name, int64_t start, const Cost& cost);
 
+// Does `work` as one span. `cost` is asked for only while profiling.
+template <class Work, class Measure>
+void timed(const char* name, const Work& work, const Measure& cost) {
+  if (!is_on()) return work();
+  const int64_t start = now();
+  work();
+  add(name, start, cost());
+}
+
 }  // namespace outsize::timeline

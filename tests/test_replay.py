@@ -58,9 +58,9 @@ def test_each_adapter_has_its_own_recording(tiny_folder, tmp_path):
 
 def test_a_call_that_cannot_be_replayed_spoils_its_recording():
     cpu, program = _native.Cpu("portable", 1), _native.Program()
-    cpu.record(program, [0, 0, 0])
+    program.start_recording([])
     cpu.copy(0, 0, 0)
     assert program.whole
     cpu.sum_squares(0, 0)
-    cpu.stop_recording()
+    program.stop_recording()
     assert not program.whole

@@ -1,25 +1,17 @@
 // The Python module.
-#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <system_error>
 
 #include "bindings/bindings.h"
 #include "compression.h"
 #include "dispatch.h"
-#include "os.h"
-#include "reader.h"
 #include "sampling.h"
 
 namespace outsize {
 namespace {
-
-// Paths are bytes, since file names need not be UTF-8.
-std::string text(const nb::bytes& path) { return {path.c_str(), path.size()}; }
 
 const Kernels& kernels_named(const std::string& name) {
   for (const Isa& isa : supported_isas()) {
@@ -147,58 +139,6 @@ void bind_sampling(nb::module_& module, nb::class_<Cpu>& cpu) {
   });
 }
 
-void bind_replay(nb::module_& module, nb::class_<Cpu>& cpu) {
-  using Inputs = decltype(Program::inputs);
-  nb::class_<Program>(module, "Program").def(nb::init<>()).def_ro("whole", &Program::whole);
-  cpu.def("record", [](Cpu& self, Program& program, const Inputs& inputs) {
-    program.inputs = inputs;
-    self.recording = &program;
-  });
-  cpu.def("stop_recording", [](Cpu& self) { self.recording = nullptr; });
-  cpu.def(
-      "replay",
-      [](Cpu& self, Program& program, const Inputs& inputs) {
-        program.inputs = inputs;
-        self.attention_seconds = 0;
-        for (const auto& call : program.calls) call();
-        return self.attention_seconds;
-      },
-      Unlocked());
-}
-
-void bind_system(nb::module_& module) {
-  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
-    try {
-      std::rethrow_exception(thrown);
-    } catch (const std::system_error& error) {
-      errno = error.code().value();
-      PyErr_SetFromErrno(PyExc_OSError);
-    }
-  });
-  nb::class_<os::Mapping>(module, "Mapping")
-      .def(nb::init<size_t>())
-      .def_prop_ro("address",
-                   [](const os::Mapping& self) { return reinterpret_cast<Address>(self.data()); })
-      .def("discard", &os::Mapping::discard, Unlocked())
-      .def("interleave", &os::Mapping::interleave);
-  nb::class_<os::UncachedFile>(module, "UncachedFile")
-      .def("__init__", [](os::UncachedFile* self, const nb::bytes& path,
-                          bool try_direct) { new (self) os::UncachedFile(text(path), try_direct); })
-      .def_prop_ro("direct", &os::UncachedFile::direct);
-  nb::class_<Reader>(module, "Reader")
-      .def(nb::init<const os::UncachedFile&, size_t, int>(), nb::keep_alive<1, 2>())
-      .def(
-          "read",
-          [](Reader& self, Address destination, size_t size, int64_t offset) {
-            self.read(at<char>(destination), size, offset);
-          },
-          Unlocked());
-  module.def("is_memory_backed",
-             [](const nb::bytes& path) { return os::is_memory_backed(text(path)); });
-  module.def("trim_heap", &os::trim_heap);
-  module.attr("HUGE_PAGE") = os::kHugePage;
-}
-
 }  // namespace
 
 Cpu::Cpu(const std::string& isa, int threads) : kernels(kernels_named(isa)), team(threads) {}
@@ -221,6 +161,7 @@ NB_MODULE(_native, module) {
   });
   nb::class_<Cpu> cpu(module, "Cpu");
   cpu.def(nb::init<const std::string&, int>());
+  bind_storage(module);
   bind_weights(module, cpu);
   bind_products(module, cpu);
   bind_attention(module, cpu);
@@ -231,5 +172,4 @@ NB_MODULE(_native, module) {
   bind_training(module, cpu);
   bind_replay(module, cpu);
   bind_measuring(module, cpu);
-  bind_system(module);
 }

@@ -39,11 +39,11 @@ class CpuReplays:
             self._known[key] = known
             ops.attention_seconds += self._cpu.replay(known[0], inputs)
             return cast(_Result, known[2])
-        self._cpu.record(program := _native.Program(), inputs)
+        (program := _native.Program()).start_recording(inputs)
         try:
             result = work()
         finally:
-            self._cpu.stop_recording()
+            program.stop_recording()
         if program.whole:
             self._known[key] = program, ops, result
         if len(self._known) > KEPT_PROGRAMS:
