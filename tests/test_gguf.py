@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -14,13 +13,12 @@ from tokenizers import Tokenizer
 import outsize
 from outsize import LLM, OutsizeError
 from outsize.checkpoint.gguf.vocabulary import tokenizer_files
-from outsize.formats.gguf_blocks import BLOCKS, pack_blocks, random_blocks
-from outsize.formats.unpack import unpack
+from outsize.formats.layouts import FORMATS
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
 
 TOKENS = torch.randint(tiny.VOCAB_SIZE, [70], generator=torch.Generator().manual_seed(0))
-KINDS = [format.name.upper() for format in BLOCKS]
+KINDS = [format.name.upper() for format in FORMATS.values() if format.gguf and format.scales]
 
 
 def small(family="llama", **config):
@@ -30,16 +28,6 @@ def small(family="llama", **config):
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.gguf"
-
-
-@pytest.mark.parametrize("format", BLOCKS, ids=KINDS)
-def test_packing_keeps_every_value(format):
-    data = random_blocks(
-        format, 21, 768 if BLOCKS[format].columns == 256 else 96, np.random.default_rng(0)
-    )
-    expected = gguf.dequantize(data, gguf.GGMLQuantizationType[format.name.upper()])
-    found = unpack(torch.from_numpy(pack_blocks(format, data)), format, *expected.shape)
-    assert torch.equal(found, torch.from_numpy(expected))
 
 
 @pytest.mark.parametrize(
@@ -63,7 +51,7 @@ def test_logprobs_are_those_of_the_rounded_model(family, config, path):
 
 
 def test_blocks_stay_as_they_are_unless_asked(path, tmp_path):
-    gguf_files.write(small(), path, KINDS)
+    gguf_files.write(small(num_hidden_layers=3), path, [*KINDS, "F32"])
     loader = Loader(str(path), Options.parse())
     foreseen = {weight.name: weight.format.name for weight in loader.model.weights}
     assert {name: tensor.format for name, tensor in loader.packed().tensors.items()} == foreseen

@@ -7,19 +7,27 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Kind
 
-from outsize.formats.gguf_blocks import random_blocks
-from outsize.formats.layouts import FORMATS
 from support import tiny
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_attention_heads": 4}
 ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE}
 
 
+def random_blocks(kind, rows, columns, random):
+    """Each row's bytes. Only the f16 scales of K blocks have to be chosen."""
+    width, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(256, size=(rows, columns // width, size), dtype=np.uint8)
+    halves = blocks[..., -2:] if kind is Kind.Q6_K else blocks[..., :4]
+    scales = random.normal(0, 0.002, (*halves.shape[:2], halves.shape[2] // 2))
+    halves[:] = scales.astype(np.float16).view(np.uint8)
+    return blocks.reshape(rows, -1)
+
+
 def rounded(matrix, kind):
     """Its bytes, and the values that they stand for. The library cannot make K blocks."""
     if kind.name.endswith("_K"):
         rows, random = matrix.size // matrix.shape[-1], np.random.default_rng(0)
-        data = random_blocks(FORMATS[kind.name.lower()], rows, matrix.shape[-1], random)
+        data = random_blocks(kind, rows, matrix.shape[-1], random)
         data = data.reshape(*matrix.shape[:-1], -1)
     else:
         data = gguf.quantize(matrix, kind)

@@ -3,12 +3,10 @@
 import hashlib
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from outsize import _native
 from outsize.checkpoint.manifest import MANIFEST_FILE
@@ -59,7 +57,7 @@ class _Layout(NamedTuple):
 
 
 class AdapterFolder:
-    """Making one reads the config and the header only."""
+    """A LoRA adapter on disk. Making one reads the config and the header only."""
 
     def __init__(self, folder: Path, weights: Sequence[Weight], isa: str) -> None:
         self._folder, self._weights, self._isa = latest_checkpoint(folder), weights, isa
@@ -84,7 +82,7 @@ class AdapterFolder:
         version = [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats]
         if self._known is None or self._known[0] != version:
             layout = self._lay_out()
-            sums = [checksum(data.data) for data in _contents(layout)]
+            sums = [checksum(tensor.read().data) for tensor, _ in layout.tensors]
             digest = hashlib.sha256(repr((layout.updates, sums)).encode()).digest()
             load = partial(self._load, layout, sums)
             self._known = version, Adapter(digest, layout.size, layout.updates, load)
@@ -92,10 +90,8 @@ class AdapterFolder:
 
     def _load(self, layout: _Layout, sums: list[int], address: int) -> None:
         cpu = _native.Cpu(self._isa, 1)
-        for (tensor, offset), data, known in zip(
-            layout.tensors, _contents(layout), sums, strict=True
-        ):
-            if checksum(data.data) != known:
+        for (tensor, offset), known in zip(layout.tensors, sums, strict=True):
+            if checksum((data := tensor.read()).data) != known:
                 raise ModelError(f"{tensor.path} changed while in use. Send the request again.")
             (rows, columns), code = tensor.shape, tensor.format.code
             cpu.pack(code, code, data.ctypes.data, rows, columns, address + offset)
@@ -210,12 +206,6 @@ def _read_config(folder: Path) -> dict[str, Any]:
     if config.get("init_lora_weights", True) not in _STARTS_THAT_KEEP_THE_BASE:
         raise _unsupported(folder, "its init_lora_weights changes the base model")
     return config
-
-
-def _contents(layout: _Layout) -> Iterator[np.ndarray]:
-    for tensor, _ in layout.tensors:
-        tensor.read_into((data := np.empty(tensor.size, np.uint8)).data, 0)
-        yield data
 
 
 def _unsupported(folder: Path, reason: str) -> ModelError:

@@ -13,6 +13,7 @@ import torch
 
 from outsize.checkpoint import adapters, quantisation
 from outsize.checkpoint.multimodal import has_text_half, loaded_name
+from outsize.checkpoint.safetensors_file import TORCH_DTYPES
 from outsize.checkpoint.side_files import SideFiles, write_json
 from outsize.checkpoint.source import SHARD_INDEX, SINGLE_SHARD, Source
 from outsize.errors import InputError
@@ -24,7 +25,7 @@ from outsize.system.sizes import round_up
 
 SHARD_BYTES = 5 * 10**9
 SAVE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-_STORED_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16"}
+_STORED_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _FILE_SUFFIXES = {
     *(".gguf", ".ggml", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".pkl", ".onnx", ".npz"),
     *(".h5", ".llamafile", ".zip", ".tar", ".gz", ".tgz", ".json", ".jsonl", ".csv", ".txt"),

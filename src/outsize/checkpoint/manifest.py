@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from outsize._native import PANEL_ROWS
 from outsize.checkpoint.records import RecordFormat
 from outsize.errors import DamagedError, ModelError
-from outsize.formats.layouts import COMPRESSED, FORMATS
+from outsize.formats.layouts import FORMATS
 from outsize.memory.drive import Extent
 from outsize.memory.weight import ALIGNMENT, LOSSLESS, PRECISIONS, Role, Slab, Weight
 from outsize.system.collecting import without_collecting
@@ -29,6 +29,8 @@ _RECORD = RecordFormat("model", VERSION)
 
 
 class PackedTensor(NamedTuple):
+    """A weight's place and form in the weights file."""
+
     shape: tuple[int, ...]
     format: str
     slab_rows: int
@@ -39,6 +41,8 @@ class PackedTensor(NamedTuple):
 
 @dataclass
 class Manifest:
+    """The contents of `outsize.json`."""
+
     source: str
     fingerprint: str  # Of the source's weights, and of which tensors the model takes from them.
     precision: str
@@ -93,9 +97,9 @@ class Manifest:
             or tensor.slab_rows <= 0
             or tensor.slab_rows % step
             or ceil_div(shape[0], tensor.slab_rows) != len(tensor.checksums)
-            or len(sizes) != (len(tensor.checksums) if format is COMPRESSED else 0)
+            or len(sizes) != (len(tensor.checksums) if format.compresses else 0)
             or (sizes and any(size == 0 or size % ALIGNMENT for size in sizes))
-            or (format is COMPRESSED and role in (Role.VECTOR, Role.LATENT))
+            or (format.compresses and role in (Role.VECTOR, Role.LATENT))
         ):
             raise DamagedError(f"The packed model's record of {name} is damaged.")
         return Weight(name, shape, role, format, tensor.slab_rows, sizes)

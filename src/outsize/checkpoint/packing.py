@@ -21,7 +21,7 @@ from outsize.checkpoint.manifest import (
     read_packed,
 )
 from outsize.checkpoint.multimodal import text_name
-from outsize.checkpoint.part import BLOCKS_SUFFIX, TensorSlice, parts_of
+from outsize.checkpoint.part import TensorSlice, parts_of
 from outsize.checkpoint.quantisation import Quantisation
 from outsize.checkpoint.records import digest
 from outsize.checkpoint.safetensors_file import StoredTensor, read_header
@@ -29,7 +29,6 @@ from outsize.checkpoint.sensitivity import Mix
 from outsize.checkpoint.source import Source
 from outsize.checkpoint.writer import AnyPart, SlabWriter
 from outsize.errors import BudgetError, ModelError
-from outsize.formats.layouts import MXFP4
 from outsize.memory.stack import Stack
 from outsize.memory.weight import Weight
 from outsize.reporting.progress import bar, log
@@ -79,8 +78,8 @@ class Packing:
         self.size = sum(weight.size for weight in weights)
         self._stacks = {**(alternatives or {}), **stored}
         self._stacks |= {name: stored[original] for name, original in tied.items()}
-        if quantisation and quantisation.format is MXFP4:
-            self._stacks |= {name + BLOCKS_SUFFIX: stack for name, stack in stored.items()}
+        if quantisation and (suffix := quantisation.form.codes_suffix):
+            self._stacks |= {name + suffix: stack for name, stack in stored.items()}
 
     def find(self, folder: Path) -> Manifest | None:
         """The manifest in `folder`, if it holds this very model, complete."""

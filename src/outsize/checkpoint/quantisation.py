@@ -1,11 +1,13 @@
-"""What a config says of a checkpoint that was saved in FP8 or MXFP4."""
+"""What a config says of a checkpoint that was saved quantised."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from outsize.checkpoint.safetensors_file import StoredTensor
 from outsize.errors import ModelError
-from outsize.formats.layouts import FP8, MXFP4, Format
+from outsize.formats.layouts import FORMATS, Format, SafetensorsForm
+from outsize.memory.stack import Stack
 from outsize.memory.weight import Role
 from outsize.system.files import read_json
 
@@ -21,13 +23,22 @@ _DECLARING_KEYS = {"compression_config": "compressed-tensors", "quantization": "
 
 
 class Quantisation(NamedTuple):
+    """The format that a checkpoint's config declares for its matrices."""
+
     format: Format
+    form: SafetensorsForm
     block: tuple[int, int]  # The rows and columns that share a scale.
 
     def covers(self, role: Role) -> bool:
         """A forecast: each tensor's own type decides."""
-        dense = role in (Role.PROJECTION, Role.LATENT) and self.format is FP8
+        dense = role in (Role.PROJECTION, Role.LATENT) and not self.form.experts_only
         return dense or role is Role.EXPERT
+
+    def holds(self, tensor: StoredTensor, stack: Stack) -> bool:
+        """Whether that tensor is of its codes."""
+        suffix = self.form.codes_suffix
+        suits = tensor.name.endswith(suffix) if suffix else len(stack.shape) == 2
+        return suits and tensor.dtype == self.form.dtype and stack.parts[0].role is not Role.VECTOR
 
 
 def with_quantisation(config: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -55,13 +66,13 @@ def read_quantisation(config: Mapping[str, object]) -> Quantisation | None:
     method = settings.get("quant_method") or "an unknown method"
     if isinstance(algorithm := settings.get("quant_algo"), str):
         method = f"ModelOpt's {algorithm}"
-    if method == "mxfp4":
-        return Quantisation(MXFP4, (1, 32))
-    if method == "fp8":
-        match settings.get("weight_block_size"):
-            case [int(rows), int(columns)] if min(rows, columns) > 0 == columns % FP8.block_columns:
-                return Quantisation(FP8, (rows, columns))
-        method = f"fp8 but not in blocks of {FP8.block_columns} columns"
+    for format in FORMATS.values():
+        if (form := format.safetensors) and form.method == method:
+            width = format.group_columns
+            match settings.get(form.block_key) if form.block_key else [1, width]:
+                case [int(rows), int(columns)] if min(rows, columns) > 0 == columns % width:
+                    return Quantisation(format, form, (rows, columns))
+            method = f"{method} but not in blocks of {width} columns"
     raise ModelError(
         f"This checkpoint is quantised with {method}, which is not supported. Use one in block "
         "FP8 or MXFP4, or the unquantised model with --weights q8 or q4 to make it smaller."

@@ -8,52 +8,61 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from outsize.errors import ModelError
-from outsize.formats.layouts import BF16, F16, F32, Format
+from outsize.formats.layouts import FORMATS, Format
 
 MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-_FORMATS = {"F32": F32, "F16": F16, "BF16": BF16}
-_SIZES = {"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E8M0": 1, "U8": 1}
+FLOATS = {format.name.upper(): format for format in FORMATS.values() if format.dtype}
+TORCH_DTYPES = {name: format.dtype for name, format in FLOATS.items() if format.dtype} | {
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "U8": torch.uint8,
+}
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor lies in a safetensors or GGUF file."""
+
     path: Path
     name: str
     dtype: str
     shape: tuple[int, ...]
     start: int
     size: int
+    own_format: Format | None  # If its dtype alone says.
 
     @property
     def format(self) -> Format:
-        if self.dtype not in _FORMATS:
+        if self.own_format is None:
             raise ModelError(
                 f"{self.name} in {self.path} is {self.dtype}. Use a checkpoint in BF16, F16 or F32."
             )
-        return _FORMATS[self.dtype]
+        return self.own_format
 
-    def read_into(self, buffer: memoryview, offset: int) -> None:
-        self.read_lines(np.frombuffer(buffer, np.uint8)[None], offset, 0)
+    def read(self) -> np.ndarray:
+        return self.read_lines(0, 1, self.size).ravel()
 
-    def read_lines(self, lines: np.ndarray, offset: int, stride: int) -> None:
-        """Fills each row from `stride` bytes after the one before."""
+    def read_rows(self, rows: np.ndarray, row_bytes: int) -> np.ndarray:
+        """The bytes of each of `rows`, which never descend."""
+        first, count = int(rows[0]), int(rows[-1] + 1 - rows[0])
+        span = self.read_lines(first * row_bytes, 1, count * row_bytes).reshape(count, row_bytes)
+        return span if (np.diff(rows) == 1).all() else span[rows - first]
+
+    def read_lines(self, offset: int, count: int, size: int, stride: int = 0) -> np.ndarray:
+        """Each of `size` bytes, and `stride` bytes after the one before."""
+        lines = np.empty((count, size), np.uint8)
         try:
             with self.path.open("rb") as file:
                 for number, line in enumerate(lines):
                     file.seek(self.start + offset + number * stride)
-                    if file.readinto(line.data) != line.nbytes:
+                    if file.readinto(line.data) != size:
                         raise unreadable(self.path, f"it ends before the end of {self.name}")
         except OSError as error:
             raise unreadable(self.path, error.strerror) from error
-
-
-def widen(data: np.ndarray, format: Format) -> np.ndarray:
-    """From bytes to fp32."""
-    if format is BF16:
-        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return data.view(np.float16).astype(np.float32) if format is F16 else data.view(np.float32)
+        return lines
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
@@ -94,9 +103,11 @@ def _tensor(path: Path, name: str, entry: dict[str, Any], data_start: int) -> St
     shape, dtype = tuple(entry["shape"]), str(entry["dtype"])
     if any(type(number) is not int or number < 0 for number in (begin, end, *shape)):
         raise ValueError(name)
-    if dtype in _SIZES and end - begin != math.prod(shape) * _SIZES[dtype]:
+    if dtype in TORCH_DTYPES and end - begin != math.prod(shape) * TORCH_DTYPES[dtype].itemsize:
         raise ValueError(name)
-    return StoredTensor(path, name, dtype, shape, data_start + begin, end - begin)
+    return StoredTensor(
+        path, name, dtype, shape, data_start + begin, end - begin, FLOATS.get(dtype)
+    )
 
 
 def unreadable(path: Path, reason: str | None) -> ModelError:

@@ -10,9 +10,8 @@ from outsize import _native
 from outsize.checkpoint.gguf.part import GgufPart
 from outsize.checkpoint.manifest import PackedTensor
 from outsize.checkpoint.part import TensorSlice
-from outsize.checkpoint.safetensors_file import widen
 from outsize.errors import ModelError
-from outsize.formats.layouts import BF16, COMPRESSED, F32, Format
+from outsize.formats.layouts import F32, Format
 from outsize.memory.drive import checksum
 from outsize.memory.weight import ALIGNMENT, Role, Slab, Weight
 from outsize.reporting.timeline import Span
@@ -23,6 +22,8 @@ AnyPart = TensorSlice | GgufPart
 
 
 class SlabWriter:
+    """Packs weights into slabs, and appends those to a file."""
+
     def __init__(self, file: BinaryIO, cpu: _native.Cpu) -> None:
         self._file = file
         self._cpu = cpu
@@ -39,7 +40,7 @@ class SlabWriter:
             checksums.append(f"{checksum(data):016x}")
             on_write(slab.size)
         format = weight.format
-        known = tuple(sizes) if format is COMPRESSED else ()
+        known = tuple(sizes) if format.compresses else ()
         return PackedTensor(weight.shape, format.name, weight.slab_rows, offset, checksums, known)
 
     def checksums(self, part: AnyPart, weight: Weight) -> list[str]:
@@ -56,10 +57,12 @@ class SlabWriter:
         """Good until the next."""
         if weight.role is Role.VECTOR:
             packed, size = self._buffer(0, slab.size), 4 * slab.rows
-            values, shift = widen(part.read(0, slab.rows), part.format), part.shift
-            packed[:size] = (values + shift if shift else values).view(np.uint8).ravel()
-        elif weight.format is COMPRESSED:
-            plain, columns = self._pack_matrix(part, BF16, slab), weight.shape[1]
+            packed[:size] = part.read_vector().view(np.uint8).ravel()
+        elif weight.format.compresses:
+            plain, columns = (
+                self._pack_matrix(part, weight.format.compresses, slab),
+                weight.shape[1],
+            )
             packed = self._buffer(1, _native.compressed_room(slab.rows, columns))
             size = self._cpu.compress(plain.ctypes.data, slab.rows, columns, packed.ctypes.data)
         else:
@@ -71,7 +74,8 @@ class SlabWriter:
     def _pack_matrix(self, part: AnyPart, format: Format, slab: Slab) -> np.ndarray:
         columns, panel = part.weight.shape[1], _native.PANEL_ROWS
         packed = self._buffer(0, format.matrix_bytes(slab.rows, columns))
-        step = max(1, READ_BYTES // max(part.row_bytes, 2 * columns) // panel) * panel
+        row_bytes = int(columns * max(part.format.bits / 8, 2))  # Codes are unpacked on the way.
+        step = max(1, READ_BYTES // row_bytes // panel) * panel
         for first in range(0, slab.rows, step):
             rows, out = min(step, slab.rows - first), packed[format.matrix_bytes(first, columns) :]
             if not self._convert(part, slab.first_row + first, rows, format, out):
@@ -86,16 +90,14 @@ class SlabWriter:
         self, part: AnyPart, first: int, rows: int, format: Format, out: np.ndarray
     ) -> bool:
         source, columns = part.format, part.weight.shape[1]
-        if not part.is_coded:
-            values = part.read(first, rows)
-        else:
-            if (scaled := part.read_coded(first, rows)) is None:
-                return False
-            if format is source:
-                out[: len(scaled)] = scaled
-                return True
-            values = np.empty((rows, columns), np.float32)
-            self._cpu.unpack(source.code, scaled.ctypes.data, 0, rows, columns, values.ctypes.data)
+        if (values := part.read(first, rows)) is None:
+            return False
+        if source.scales and format is source:
+            out[: len(values)] = values
+            return True
+        if source.scales:
+            packed, values = values, np.empty((rows, columns), np.float32)
+            self._cpu.unpack(source.code, packed.ctypes.data, 0, rows, columns, values.ctypes.data)
             source = F32
         codes = source.code, format.code
         return self._cpu.pack(*codes, values.ctypes.data, rows, columns, out.ctypes.data)

@@ -1,28 +1,102 @@
-"""The formats that a weight can be stored in, and their sizes."""
+"""The weight formats, each as one descriptor. docs/formats.md describes their bytes.
 
-from dataclasses import dataclass
+A matrix is cut into panels of 16 rows, and a row into groups of columns that share their scales.
+A block is a panel's next few groups: all their scales and then all their codes, with the rows
+interleaved. Packing, sizing, reading checkpoints and the reference unpacker all follow from that.
+"""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
 
 from outsize._native import GROUP_COLUMNS, PANEL_ROWS
 from outsize.system.sizes import ceil_div
 
+FLOAT, BYTES, NIBBLES = range(3)  # `Arithmetic` in csrc/kernels/kernels.h.
+FORMATS: dict[str, "Format"] = {}
+
 
 @dataclass(frozen=True)
+class GgufForm:
+    """How a GGUF file holds a format: each group's scales and codes together, as a block."""
+
+    type: int
+    scales_last: bool = False
+    reorder: Callable[[np.ndarray], np.ndarray] | None = None  # From its codes' bytes to ours.
+
+
+@dataclass(frozen=True)
+class SafetensorsForm:
+    """How a quantised checkpoint holds a format: a tensor of codes, and another of scales."""
+
+    method: str  # The config's `quant_method`.
+    dtype: str
+    scales_suffix: str
+    scales_dtypes: tuple[str, ...]
+    codes_suffix: str = ""  # With one, the codes have a dimension for a row's groups.
+    block_key: str | None = None  # In the config, for the rows and columns that share a scale.
+    experts_only: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Format:
+    """A weight format. Making one enters it in `FORMATS`."""
+
     name: str
     code: int  # `Format` in csrc/kernels/kernels.h.
-    block_columns: int
-    block_bytes: int  # For one panel of 16 rows.
-    quantised: bool = False  # Whether it is multiplied by int8 activations, rather than fp32.
+    group_columns: int
+    code_bytes: int  # For one row's group, as `scales` is.
+    _: KW_ONLY
+    scales: int = 1
+    scale_type: torch.dtype = torch.float16
+    groups: int = 1  # In a block.
+    lane_bytes: int = 4  # How much of a row's codes lies together.
+    arithmetic: int = FLOAT
+    # A value is one of these: a plain float, its scale times its code's entry in a table, or what
+    # a function makes of a group's fp32 scales and int32 bytes.
+    dtype: torch.dtype | None = None
+    table: np.ndarray | None = None
+    decode: Callable[[Tensor, Tensor], Tensor] | None = None
+    compresses: "Format | None" = None  # Without loss, so its true size depends on the values.
+    gguf: GgufForm | None = None
+    safetensors: SafetensorsForm | None = None
 
-    @property
-    def arithmetic(self) -> int:
-        """`Arithmetic` in csrc/kernels/kernels.h."""
-        return self.quantised + (self.quantised and self is not Q8)
+    def __post_init__(self) -> None:
+        FORMATS[self.name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def quantised(self) -> bool:
+        """Whether it is stored rotated and multiplied by int8 activations, rather than fp32."""
+        return self.arithmetic != FLOAT
+
+    @cached_property
+    def scale_bytes(self) -> int:
+        return self.scales * self.scale_type.itemsize
+
+    @cached_property
+    def block_columns(self) -> int:
+        return self.groups * self.group_columns
+
+    @cached_property
+    def block_bytes(self) -> int:
+        return PANEL_ROWS * self.groups * (self.scale_bytes + self.code_bytes)
 
     @property
     def value_bytes(self) -> int:
         """The size of one value of a float format."""
-        return self.block_bytes // (self.block_columns * PANEL_ROWS)
+        return self.code_bytes // self.group_columns
+
+    @property
+    def bits(self) -> float:
+        """For each value, with its share of the scales."""
+        return 8 * (self.scale_bytes + self.code_bytes) / self.group_columns
 
     def matrix_bytes(self, rows: int, columns: int) -> int:
         return ceil_div(rows, PANEL_ROWS) * ceil_div(columns, self.block_columns) * self.block_bytes
@@ -32,24 +106,93 @@ class Format:
         return tokens * ceil_div(columns, GROUP_COLUMNS) * (44 if self.quantised else 128)
 
 
-F32 = Format("f32", 0, 32, 2048)
-F16 = Format("f16", 1, 32, 1024)
-BF16 = Format("bf16", 2, 32, 1024)
-Q8 = Format("q8", 3, 64, 1088, quantised=True)
-Q4 = Format("q4", 4, 32, 320, quantised=True)  # Only read, in models of versions 1 and 2.
-COMPRESSED = Format("compressed", 5, 64, 1456)  # Its true size depends on the values.
-FP8 = Format("fp8", 6, 128, 2112)
-MXFP4 = Format("mxfp4", 7, 64, 544)
-Q4Z = Format("q4z", 8, 64, 576, quantised=True)
-# GGUF's, which only a GGUF file gives.
-Q4_0 = Format("q4_0", 9, 64, 576)
-Q4_1 = Format("q4_1", 10, 64, 640)
-Q5_0 = Format("q5_0", 11, 64, 704)
-Q5_1 = Format("q5_1", 12, 64, 768)
-Q8_0 = Format("q8_0", 13, 64, 1088)
-Q4_K = Format("q4_k", 14, 256, 2304)
-Q5_K = Format("q5_k", 15, 256, 2816)
-Q6_K = Format("q6_k", 16, 256, 3360)
+def bit_fields(data: Tensor, bits: int, run: int = 1) -> Tensor:
+    """Cuts bytes into fields. Each run of bytes gives all its lowest, and then all its next."""
+    shifts = torch.arange(0, 8, bits, dtype=data.dtype, device=data.device)[:, None]
+    return torch.flatten(data.unflatten(-1, (-1, 1, run)) >> shifts & (1 << bits) - 1, -3)
 
-_OWN = F32, F16, BF16, Q8, Q4, COMPRESSED, FP8, MXFP4, Q4Z
-FORMATS = {each.name: each for each in (*_OWN, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K)}
+
+def _q4(scales: Tensor, data: Tensor) -> Tensor:
+    return bit_fields(data, 4, 4) * scales[..., :1] + scales[..., 1:]
+
+
+def _q4z(scale: Tensor, data: Tensor) -> Tensor:
+    zero = (scale.view(torch.int32) >> 13 & 63) / 8
+    return (bit_fields(data, 4, 4) - zero) * scale
+
+
+def _q4_or_q5(scales: Tensor, data: Tensor) -> Tensor:
+    """GGUF's. The fifth bits come first, and without an offset the codes are centred."""
+    codes, middle, scale = bit_fields(data[..., -16:], 4, 16), 8, scales[..., :1]
+    if data.shape[-1] > 16:
+        codes, middle = codes + 16 * bit_fields(data[..., :4], 1), 16
+    return codes * scale + (scales[..., 1:] if scales.shape[-1] > 1 else scale * -middle)
+
+
+def _q4_k_or_q5_k(scales: Tensor, data: Tensor) -> Tensor:
+    """12 bytes hold a scale and a minimum of 6 bits for each 32 columns. Any fifth bits follow."""
+    codes = bit_fields(data[..., -128:], 4, 32)
+    if data.shape[-1] > 140:
+        codes += 16 * bit_fields(data[..., 12:44], 1, 32)
+    first, last = data[..., :8].unflatten(-1, (2, 4)), bit_fields(data[..., 8:12], 4, 4)
+    small = torch.cat([first & 63, last.view_as(first) + (first >> 6 << 4)], -1)
+    steps, minima = (scales[..., None] * small).repeat_interleave(32, -1).unbind(-2)
+    return codes * steps - minima
+
+
+def _q6_k(scale: Tensor, data: Tensor) -> Tensor:
+    codes = bit_fields(data[..., :128], 4, 64) + 16 * bit_fields(data[..., 128:192], 2, 32) - 32
+    return codes * (scale * ((data[..., 192:] ^ 128) - 128)).repeat_interleave(16, -1)
+
+
+def _adjacent_nibbles(data: np.ndarray) -> np.ndarray:
+    """From bytes that hold a group's first half in their low nibbles."""
+    codes = np.concatenate([data & 15, data >> 4], -1)
+    return np.asarray(codes[..., ::2] | codes[..., 1::2] << 4)
+
+
+_BYTES = np.arange(256, dtype=np.uint8)
+_E4M3 = torch.from_numpy(_BYTES).view(torch.float8_e4m3fn).float().numpy()
+_E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
+
+F32 = Format("f32", 0, 32, 128, scales=0, dtype=torch.float32, gguf=GgufForm(0))
+F16 = Format("f16", 1, 32, 64, scales=0, lane_bytes=2, dtype=torch.float16, gguf=GgufForm(1))
+BF16 = Format("bf16", 2, 32, 64, scales=0, dtype=torch.bfloat16, gguf=GgufForm(30))
+Q8 = Format("q8", 3, 32, 32, groups=2, arithmetic=BYTES, table=np.arange(-128, 128))
+# Only read, in packed models of versions 1 and 2.
+Q4 = Format("q4", 4, 32, 16, scales=2, arithmetic=NIBBLES, decode=_q4)
+COMPRESSED = Format("compressed", 5, 64, 91, scales=0, compresses=BF16)
+_FP8_TENSORS = SafetensorsForm(
+    "fp8", "F8_E4M3", "_scale_inv", ("F32", "F16", "BF16", "F8_E8M0"), block_key="weight_block_size"
+)
+FP8 = Format(
+    "fp8",
+    6,
+    128,
+    128,
+    scale_type=torch.float32,
+    lane_bytes=2,
+    table=_E4M3,
+    safetensors=_FP8_TENSORS,
+)
+MXFP4 = Format(
+    "mxfp4",
+    7,
+    32,
+    16,
+    scale_type=torch.float8_e8m0fnu,
+    groups=2,
+    lane_bytes=2,
+    table=_E2M1,
+    gguf=GgufForm(39, reorder=_adjacent_nibbles),
+    safetensors=SafetensorsForm("mxfp4", "U8", "_scales", ("U8",), "_blocks", experts_only=True),
+)
+Q4Z = Format("q4z", 8, 32, 16, groups=2, arithmetic=NIBBLES, decode=_q4z)
+Q4_0 = Format("q4_0", 9, 32, 16, groups=2, decode=_q4_or_q5, gguf=GgufForm(2))
+Q4_1 = Format("q4_1", 10, 32, 16, scales=2, groups=2, decode=_q4_or_q5, gguf=GgufForm(3))
+Q5_0 = Format("q5_0", 11, 32, 20, groups=2, decode=_q4_or_q5, gguf=GgufForm(6))
+Q5_1 = Format("q5_1", 12, 32, 20, scales=2, groups=2, decode=_q4_or_q5, gguf=GgufForm(7))
+Q8_0 = Format("q8_0", 13, 32, 32, groups=2, table=_BYTES.view(np.int8), gguf=GgufForm(8))
+Q4_K = Format("q4_k", 14, 256, 140, scales=2, decode=_q4_k_or_q5_k, gguf=GgufForm(12))
+Q5_K = Format("q5_k", 15, 256, 172, scales=2, decode=_q4_k_or_q5_k, gguf=GgufForm(13))
+Q6_K = Format("q6_k", 16, 256, 208, decode=_q6_k, gguf=GgufForm(14, scales_last=True))

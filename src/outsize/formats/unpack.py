@@ -4,49 +4,38 @@ import torch
 from torch import Tensor
 
 from outsize._native import GROUP_COLUMNS, PANEL_ROWS
-from outsize.formats.gguf_blocks import BLOCKS, unpack_blocks
-from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FP8, MXFP4, Q4, Q4Z, Q8, Format
+from outsize.formats.layouts import BF16, FORMATS, Format, bit_fields
 from outsize.system.sizes import ceil_div
 
-DTYPES = {F32: torch.float32, F16: torch.float16, BF16: torch.bfloat16}
-_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+DTYPES = {format: format.dtype for format in FORMATS.values() if format.dtype}
 
 
 def unpack(packed: Tensor, format: Format, rows: int, columns: int) -> Tensor:
     """Turns a matrix's bytes into fp32 [rows, columns]."""
+    if format.compresses:
+        packed, format = expand(packed, rows, columns), format.compresses
     panels = ceil_div(rows, PANEL_ROWS)
-    if format is COMPRESSED:
-        packed, format = expand(packed, rows, columns), BF16
     blocks = packed[: format.matrix_bytes(rows, columns)].view(panels, -1, format.block_bytes)
-    # Each branch gives [panel, ..., row, column within a lane].
-    if format is Q8:
-        scales = _halves(blocks[..., :64]).view(panels, -1, 1, PANEL_ROWS, 1)
-        values = (blocks[..., 64:].reshape(panels, -1, 8, PANEL_ROWS, 4).float() - 128) * scales
-    elif format is Q4:
-        scales, offsets = _halves(blocks[..., :64]).view(panels, -1, 2, PANEL_ROWS, 1).chunk(2, 2)
-        both = blocks[..., 64:].reshape(panels, -1, 4, PANEL_ROWS, 4)
-        values = torch.cat([both & 15, both >> 4], dim=-1).float() * scales + offsets
-    elif format is Q4Z:
-        scales = _halves(blocks[..., :64]).view(panels, -1, 1, PANEL_ROWS, 1)
-        zeros = (scales.view(torch.int32) >> 13 & 63) / 8
-        both = blocks[..., 64:].reshape(panels, -1, 4, PANEL_ROWS, 4)
-        values = (torch.cat([both & 15, both >> 4], dim=-1) - zeros) * scales
-    elif format is FP8:
-        scales = blocks[..., :64].contiguous().view(torch.float32)[..., None, :, None]
-        codes = blocks[..., 64:].reshape(panels, -1, 64, PANEL_ROWS, 2)
-        values = codes.view(torch.float8_e4m3fn).float() * scales
-    elif format is MXFP4:
-        scales = (blocks[..., :32].float() - 127).exp2().view(panels, -1, 1, PANEL_ROWS, 1)
-        both = blocks[..., 32:].reshape(panels, -1, 8, PANEL_ROWS, 2).long()
-        codes = torch.stack([both & 15, both >> 4], dim=-1).flatten(-2)
-        values = torch.cat([_E2M1, -_E2M1]).to(codes.device)[codes] * scales
-    elif format in BLOCKS:
-        values = unpack_blocks(blocks, format)
-    else:
-        lane = 2 if format is BF16 else 1
-        values = blocks.view(DTYPES[format]).view(panels, -1, PANEL_ROWS, lane).float()
-    matrix = values.movedim(-2, 1).reshape(panels * PANEL_ROWS, -1)[:rows]
+    scales, codes = blocks.tensor_split([PANEL_ROWS * format.groups * format.scale_bytes], 2)
+
+    def by_group(data: Tensor, lane_bytes: int, group_bytes: int) -> Tensor:
+        lanes = torch.unflatten(data, 2, (-1, PANEL_ROWS, lane_bytes)).movedim(3, 1).contiguous()
+        return lanes.view(panels * PANEL_ROWS, -1, group_bytes)[:rows]
+
+    codes = by_group(codes, format.lane_bytes, format.code_bytes)
+    if format.dtype:
+        return codes.view(format.dtype).float().flatten(1)[:, :columns]
+    scales = by_group(scales, format.scale_type.itemsize, format.scale_bytes)
+    matrix = decode(format, scales.view(format.scale_type).float(), codes).flatten(1)
     return (hadamard(matrix) / GROUP_COLUMNS if format.quantised else matrix)[:, :columns]
+
+
+def decode(format: Format, scales: Tensor, codes: Tensor) -> Tensor:
+    """The values of groups, from their fp32 scales and the bytes of their codes."""
+    if format.decode:
+        return format.decode(scales, codes.int())
+    table = torch.tensor(format.table, dtype=torch.float32, device=codes.device)
+    return table[bit_fields(codes.int(), 8 * format.code_bytes // format.group_columns)] * scales
 
 
 def expand(compressed: Tensor, rows: int, columns: int) -> Tensor:
@@ -78,7 +67,3 @@ def _expand_panel(panel: Tensor, columns: int) -> Tensor:
         patches = words[end + 2 * (pairs + 1) :][starts[pair] : starts[pair + 1]]
         values[pair, patches & 0x3FF] += patches & 0xFC00
     return values.to(torch.int16).flatten().view(torch.uint8)[: groups * BF16.block_bytes]
-
-
-def _halves(data: Tensor) -> Tensor:
-    return data.contiguous().view(torch.float16).float()

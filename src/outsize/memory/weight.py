@@ -8,7 +8,7 @@ from itertools import pairwise
 
 from outsize._native import PANEL_ROWS
 from outsize.errors import ModelError
-from outsize.formats.layouts import BF16, COMPRESSED, F32, FORMATS, Q4Z, Q8, Format
+from outsize.formats.layouts import COMPRESSED, F32, Q4Z, Q8, Format
 from outsize.system.sizes import MIB, round_up
 
 ALIGNMENT = 4096  # What direct I/O asks of offsets, sizes and addresses.
@@ -18,13 +18,15 @@ LOSSLESS = "compressed"  # As a precision, it is `original` in fewer bytes.
 
 
 class Role(Enum):
+    """What a model does with a weight, which decides its format and its claim to memory."""
+
     __hash__ = object.__hash__  # An Enum's own is written in Python, and slow.
 
     VECTOR = auto()  # A gain or a bias: plain fp32, and always in memory.
     PROJECTION = auto()
     HEAD = auto()  # Also the embedding, when the two are tied.
     EMBEDDING = auto()  # Only looked up, so a pass reads little of it.
-    ROUTER = auto()  # Never rounded, and always in memory, so that it can foresee experts.
+    ROUTER = auto()  # Never rounded, and always in memory, for expert prefetch.
     EXPERT = auto()
     LATENT = auto()  # A matrix for each head. It is small, and never rounded or compressed.
 
@@ -60,7 +62,7 @@ class Weight:
         self.sizes, self.size, self._slabs = self.slab_sizes, sum(self.slab_sizes), ()
         if self.slab_rows and not self.slab_sizes:
             skipped = self.first_row % self.slab_rows
-            self.sizes, self.size = _sizes(self.shape, self.format.name, self.slab_rows, skipped)
+            self.sizes, self.size = _sizes(self.shape, self.format, self.slab_rows, skipped)
 
     @classmethod
     def lay_out(
@@ -68,7 +70,7 @@ class Weight:
     ) -> "Weight":
         """The handle for a checkpoint's tensor of type `source`, once packed at `precision`."""
         try:
-            return cls(name, shape, role, *_layout(shape, role, source.name, precision, SLAB_BYTES))
+            return cls(name, shape, role, *_layout(shape, role, source, precision, SLAB_BYTES))
         except OverflowError:
             message = f"{name} has {shape[1]:,} columns, more than a slab can hold."
             raise ModelError(message) from None
@@ -104,18 +106,17 @@ class Weight:
 
 @lru_cache(1024)
 def _layout(
-    shape: tuple[int, ...], role: Role, source_name: str, precision: str, slab_bytes: int
+    shape: tuple[int, ...], role: Role, source: Format, precision: str, slab_bytes: int
 ) -> tuple[Format, int]:
     """A weight's format, and the rows in each of its slabs."""
     if role is Role.VECTOR:
         return F32, shape[0]
     # Errors in the vocabulary's matrices reach the logits undiluted, so they keep 8 bits.
-    source, narrow = FORMATS[source_name], Q4Z if role in (Role.PROJECTION, Role.EXPERT) else Q8
-    smaller = COMPRESSED if source is BF16 else source
+    narrow = Q4Z if role in (Role.PROJECTION, Role.EXPERT) else Q8
+    smaller = COMPRESSED if source is COMPRESSED.compresses else source
     format = {"original": source, LOSSLESS: smaller, "q8": Q8, "q4": narrow}[precision]
     format = source if role in (Role.ROUTER, Role.LATENT) else format
-    widest = BF16 if format is COMPRESSED else format
-    panels = slab_bytes // widest.matrix_bytes(PANEL_ROWS, shape[1])
+    panels = slab_bytes // (format.compresses or format).matrix_bytes(PANEL_ROWS, shape[1])
     if panels == 0:
         raise OverflowError
     whole_tiles = panels // 4 * 4 or panels
@@ -124,10 +125,10 @@ def _layout(
 
 @lru_cache(1024)
 def _sizes(
-    shape: tuple[int, ...], format_name: str, slab_rows: int, skipped: int
+    shape: tuple[int, ...], format: Format, slab_rows: int, skipped: int
 ) -> tuple[tuple[int, ...], int]:
     """Each slab's size, and their sum."""
-    format, cuts = FORMATS[format_name], _cuts(shape[0], slab_rows, skipped)
+    cuts = _cuts(shape[0], slab_rows, skipped)
     sizes = tuple(round_up(_bytes(format, rows, *shape[1:]), ALIGNMENT) for _, rows in cuts)
     return sizes, sum(sizes)
 

@@ -26,11 +26,10 @@ class _Keys:
         return any(name.endswith(ending) for name in self.header.tensors)
 
     def floats(self, name: str) -> list[float]:
-        stored = self.header.tensors[f"{name}.weight"].stored
+        stored = self.header.tensors[f"{name}.weight"]
         if stored.dtype != "F32" or stored.size > 4 * _MAX_FACTORS:
             raise ValueError(f"{name} is not a short list of floats")
-        stored.read_into((values := np.empty(stored.size, np.uint8)).data, 0)
-        return list(values.view(np.float32).tolist())
+        return list(stored.read().view(np.float32).tolist())
 
     @property
     def layers(self) -> int:
@@ -59,7 +58,7 @@ def make_config(header: GgufHeader) -> Values:
     keys, (family, own) = _Keys(header, architecture), _FAMILIES[architecture]
     config = {
         "model_type": family,
-        "vocab_size": header.tensors["token_embd.weight"].stored.shape[0],
+        "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "hidden_size": keys["embedding_length"],
         "intermediate_size": keys.get("feed_forward_length"),
         "num_hidden_layers": keys.layers,

@@ -4,49 +4,29 @@ import math
 import os
 import re
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 from outsize.checkpoint.safetensors_file import StoredTensor, unreadable
 from outsize.errors import ModelError
-from outsize.formats import layouts
-from outsize.formats.gguf_blocks import BLOCKS
-from outsize.formats.layouts import MXFP4, Format
+from outsize.formats.layouts import FORMATS, Format
 from outsize.system.sizes import MIB, round_up
 
 MAX_HEADER_BYTES, MAX_ENTRIES, MAX_FILES = 128 * MIB, 1 << 22, 999
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
-_TYPES = {
-    **{0: "F32", 1: "F16", 2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 10: "Q2_K"},
-    **{11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 20: "IQ4_NL", 23: "IQ4_XS", 30: "BF16"},
-    39: "MXFP4",
-}
+_FORMATS = {format.gguf.type: format for format in FORMATS.values() if format.gguf}
+_REFUSED = {10: "Q2_K", 11: "Q3_K", 20: "IQ4_NL", 23: "IQ4_XS"}  # The common ones, to name them.
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
-
-
-class GgufTensor(NamedTuple):
-    stored: StoredTensor
-    format: Format
-
-    def halves(self, last_rows: int) -> tuple["GgufTensor", "GgufTensor"]:
-        """Of a matrix that is two, one after the other."""
-        stored, (rows, columns) = self.stored, self.stored.shape
-        if not 0 < last_rows < rows:
-            raise ValueError(f"{stored.name} has too few rows")
-        cut = stored.size // rows * (rows - last_rows)
-        first = replace(stored, shape=(rows - last_rows, columns), size=cut)
-        last = replace(
-            stored, shape=(last_rows, columns), start=stored.start + cut, size=stored.size - cut
-        )
-        return self._replace(stored=first), self._replace(stored=last)
 
 
 @dataclass
 class GgufHeader:
+    """A file's keys, and where its tensors lie."""
+
     values: dict[str, Any]
-    tensors: dict[str, GgufTensor]
+    tensors: dict[str, StoredTensor]
 
 
 def files_of(path: Path) -> list[Path]:
@@ -58,23 +38,22 @@ def files_of(path: Path) -> list[Path]:
 
 
 def row_bytes(format: Format, columns: int) -> int:
-    width, size = (32, 17) if format is MXFP4 else BLOCKS.get(format, (1, format.value_bytes))[:2]
-    if columns % width:
+    if format.scales and columns % format.group_columns:
         raise ValueError("a row is not a whole number of blocks")
-    return columns // width * size
+    return columns * (format.scale_bytes + format.code_bytes) // format.group_columns
 
 
 def read_header(path: Path) -> GgufHeader:
     try:
         with path.open("rb") as file:
-            return _Parser(path, file).header()
+            return _HeaderParser(path, file).header()
     except OSError as error:
         raise unreadable(path, error.strerror) from error
     except (ValueError, KeyError) as error:
         raise unreadable(path, "its header is damaged or cut short") from error
 
 
-class _Parser:
+class _HeaderParser:
     def __init__(self, path: Path, file: BinaryIO) -> None:
         self._path, self._file, self._size = path, file, os.fstat(file.fileno()).st_size
         self._left = min(self._size, MAX_HEADER_BYTES)
@@ -138,9 +117,9 @@ class _Parser:
 
     def _tensor(
         self, start: int, name: str, shape: tuple[int, ...], kind: int, offset: int
-    ) -> GgufTensor:
-        dtype = _TYPES.get(kind, f"type {kind}")
-        if (format := layouts.FORMATS.get(dtype.lower())) is None:
+    ) -> StoredTensor:
+        if (format := _FORMATS.get(kind)) is None:
+            dtype = _REFUSED.get(kind, f"type {kind}")
             raise ModelError(
                 f"{name} in {self._path} is {dtype}, which is not supported. Use a file in Q4_0, "
                 "Q4_K_M, Q5_K_M, Q6_K, Q8_0 or floats."
@@ -148,6 +127,5 @@ class _Parser:
         size = math.prod(shape[:-1]) * row_bytes(format, shape[-1])
         if start + offset + size > self._size:
             raise unreadable(self._path, f"it is cut short, before the end of {name}")
-        return GgufTensor(
-            StoredTensor(self._path, name, dtype, shape, start + offset, size), format
-        )
+        dtype = format.name.upper()
+        return StoredTensor(self._path, name, dtype, shape, start + offset, size, format)

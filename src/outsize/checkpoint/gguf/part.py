@@ -7,83 +7,75 @@ from typing import Any
 import numpy as np
 import torch
 
-from outsize.checkpoint.gguf.file import GgufTensor, row_bytes
-from outsize.checkpoint.part import read_rows
-from outsize.checkpoint.safetensors_file import widen
+from outsize.checkpoint.gguf.file import row_bytes
+from outsize.checkpoint.safetensors_file import StoredTensor
 from outsize.errors import ModelError
-from outsize.formats.gguf_blocks import BLOCKS, pack_blocks
-from outsize.formats.layouts import F32, MXFP4, Format
-from outsize.formats.scaled import pack_scaled
+from outsize.formats.layouts import F32, Format
+from outsize.formats.pack import pack_gguf, widen
 from outsize.formats.unpack import unpack
 from outsize.memory.weight import Role, Weight
 
 _PAIRED = "llama", "mixtral", "granite", "granitemoe"  # Their files rotate adjacent columns.
 
 
-def packed_format(name: str, tensor: GgufTensor) -> Format:
+def packed_format(name: str, tensor: StoredTensor) -> Format:
     """DeepSeek's `attn_k_b` is transposed, so its blocks are widened, which loses nothing."""
     return F32 if name.endswith("kv_b_proj.keys") else tensor.format
 
 
 class GgufPart:
-    shift, scales_name = 0.0, None
+    """A weight in a GGUF file. It is read as a `TensorSlice` is."""
+
+    scales_name = None
 
     def __init__(
-        self, weight: Weight, found: GgufTensor, expert: int | None, config: Mapping[str, Any]
+        self, weight: Weight, tensor: StoredTensor, expert: int | None, config: Mapping[str, Any]
     ) -> None:
-        self.weight, self.tensor, self._found = weight, found.stored, found
-        self.format = packed_format(weight.name, found)
-        self.is_coded = self.format in BLOCKS or self.format is MXFP4
-        shape, is_vector = found.stored.shape, weight.role is Role.VECTOR
+        self.weight, self.tensor, self.format = weight, tensor, packed_format(weight.name, tensor)
+        shape, is_vector = tensor.shape, weight.role is Role.VECTOR
         self._transposed = weight.name.endswith("kv_b_proj.keys")
         columns = 1 if is_vector else shape[-2 if self._transposed and shape[1:] else -1]
         matrices = 1 if expert is None else shape[0]
         rows = math.prod(shape) // max(1, columns * matrices)
         self._order = _row_order(weight, rows, config)
         fits = (len(self._order), columns) == (*weight.shape, 1)[:2] and (expert or 0) < matrices
-        if not fits or (is_vector and self.is_coded) or (self._transposed and len(shape) != 3):
+        if not fits or (is_vector and self.format.scales) or (self._transposed and len(shape) != 3):
             raise ModelError(
                 f"{self.tensor.name} in {self.tensor.path} is {self.tensor.dtype} of shape "
                 f"{list(shape)}, which does not suit the file's own keys. Convert the model again."
             )
-        self.row_bytes, self._first = row_bytes(self.format, columns), (expert or 0) * rows
+        self._row_bytes, self._first = row_bytes(self.format, columns), (expert or 0) * rows
 
-    def read(self, first: int, count: int) -> np.ndarray:
-        """The bytes of each row."""
+    def read_vector(self) -> np.ndarray:
+        values = widen(self._read(0, self.weight.shape[0]), self.format.dtype)
+        if not self.weight.name.endswith(".A_log"):
+            return values
+        with np.errstate(all="ignore"):
+            return np.log(-values.astype(np.float64)).astype(np.float32)
+
+    def read(self, first: int, count: int) -> np.ndarray | None:
         if self._transposed:
             return self._read_transposed(first, count)
+        data = self._read(first, count)
+        return pack_gguf(self.format, data) if self.format.scales else data
+
+    def _read(self, first: int, count: int) -> np.ndarray:
+        """The bytes of each row."""
         wanted = self._first + self._order[first : first + count]
         if (np.diff(wanted) == 1).all():
-            data = read_rows(self.tensor, wanted, self.row_bytes)
-        else:
-            rows, places = np.unique(wanted, return_inverse=True)
-            runs = np.split(rows, np.flatnonzero(np.diff(rows) > count) + 1)
-            data = np.concatenate([read_rows(self.tensor, run, self.row_bytes) for run in runs])
-            data = data[places]
-        if self.weight.name.endswith(".A_log"):
-            with np.errstate(all="ignore"):
-                rates = np.log(-widen(data, self.format).astype(np.float64))
-            return rates.astype(np.float32).view(np.uint8)
-        return data
+            return self.tensor.read_rows(wanted, self._row_bytes)
+        rows, places = np.unique(wanted, return_inverse=True)
+        runs = np.split(rows, np.flatnonzero(np.diff(rows) > count) + 1)
+        return np.concatenate([self.tensor.read_rows(run, self._row_bytes) for run in runs])[places]
 
-    def read_coded(self, first: int, count: int) -> np.ndarray | None:
-        data = self.read(first, count)
-        if self.format is not MXFP4:
-            return pack_blocks(self.format, data)
-        blocks = data.reshape(count, -1, 17)
-        codes = np.concatenate([blocks[..., 1:] & 15, blocks[..., 1:] >> 4], 2).reshape(count, -1)
-        return pack_scaled(MXFP4, codes[:, ::2] | codes[:, 1::2] << 4, blocks[..., 0])
-
-    def _read_transposed(self, first: int, count: int) -> np.ndarray:
-        (_, rank, size), format = self.tensor.shape, self._found.format
+    def _read_transposed(self, first: int, count: int) -> np.ndarray | None:
+        (_, rank, size), format = self.tensor.shape, self.tensor.format
         rows = np.arange(first // size * rank, ((first + count - 1) // size + 1) * rank)
-        data = read_rows(self.tensor, rows, row_bytes(format, size))
-        if format not in BLOCKS:
-            values = widen(data, self.tensor.format)
-        elif (packed := pack_blocks(format, data)) is None:
-            raise ModelError(
-                f"{self.tensor.name} holds scales that are not finite. Fetch it again."
-            )
+        data = self.tensor.read_rows(rows, row_bytes(format, size))
+        if format.dtype:
+            values = widen(data, format.dtype)
+        elif (packed := pack_gguf(format, data)) is None:
+            return None
         else:
             values = unpack(torch.from_numpy(packed), format, len(rows), size).numpy()
         turned = values.reshape(-1, rank, size).transpose(0, 2, 1).reshape(-1, rank)

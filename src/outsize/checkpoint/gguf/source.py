@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from outsize.checkpoint.gguf.names import locate
 from outsize.checkpoint.gguf.part import GgufPart, packed_format
 from outsize.checkpoint.gguf.vocabulary import tokenizer_files
 from outsize.checkpoint.records import digest
+from outsize.checkpoint.safetensors_file import StoredTensor
 from outsize.checkpoint.source import Source
 from outsize.errors import ModelError
 from outsize.formats.layouts import Format
@@ -24,6 +26,8 @@ _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 
 
 class GgufSource(Source):
+    """A model in one GGUF file, or split into several."""
+
     def __init__(self, path: Path, cache: Path) -> None:
         self._files = files_of(path)
         super().__init__(str(self._files[0]), cache / "gguf" / digest(str(self._files[0])))
@@ -79,7 +83,7 @@ class GgufSource(Source):
             ("ssm_beta_alpha", ("ssm_beta", "ssm_alpha"), heads),
         ):
             for name in [name for name in self._tensors if name.endswith(f".{fused}.weight")]:
-                for own, half in zip(names, self._tensors.pop(name).halves(last_rows), strict=True):
+                for own, half in zip(names, _cut(self._tensors.pop(name), last_rows), strict=True):
                     self._tensors[name.replace(fused, own)] = half
 
     def _write_side_files(self, header: GgufHeader) -> None:
@@ -97,3 +101,14 @@ class GgufSource(Source):
     def _stamp(self) -> bytes:
         sums = [f"{checksum(path.read_bytes()):x}" for path in self.side_files()]
         return " ".join([self.fingerprint(), *sums]).encode()
+
+
+def _cut(tensor: StoredTensor, last_rows: int) -> tuple[StoredTensor, StoredTensor]:
+    """The two matrices that lie end to end in one."""
+    rows, columns = tensor.shape
+    if not 0 < last_rows < rows:
+        raise ValueError(f"{tensor.name} has too few rows")
+    cut = tensor.size // rows * (rows - last_rows)
+    first = replace(tensor, shape=(rows - last_rows, columns), size=cut)
+    last = replace(tensor, shape=(last_rows, columns), size=tensor.size - cut)
+    return first, replace(last, start=tensor.start + cut)
