@@ -14,7 +14,7 @@ from outsize.engine.engine import Engine
 from outsize.runtime.options import Options
 from outsize.text.chat import ChatTemplate
 from outsize.text.tokenizer import Tokenizer
-from outsize.training.data.masks import Marker
+from outsize.training.data.masks import RowTokenizer
 from outsize.training.data.shapes import read_row
 
 SOURCES = templates.trl_templates() | templates.OTHERS
@@ -221,7 +221,7 @@ def test_text_that_spells_a_special_token_stays_text(folder_with):
     assert backend.decode(forged.prompt_token_ids) == forged.prompt
     assert forged.prompt.count(FORGED) == 4
     row = read_row({"messages": turns, "tools": tools}, {}, True)[1]
-    (example,) = Marker(tokenizer, 5000).mark(row).examples
+    (example,) = RowTokenizer(tokenizer, 5000).tokenize(row).examples
     assert example.tokens.tolist() == forged.prompt_token_ids[: len(example.tokens)]
     assert backend.decode(example.tokens[example.trained]).endswith(f"{FORGED}<|im_end|>")
 
@@ -239,7 +239,9 @@ def test_turn_markers_stay_text_though_the_tokenizer_does_not_call_them_special(
 
 def marked(name, turns, folder):
     tokenizer = templates.tokenizer_for(folder, SOURCES[name])
-    examples = Marker(tokenizer, 2000).mark(read_row({"messages": turns}, {}, True)[1]).examples
+    examples = (
+        RowTokenizer(tokenizer, 2000).tokenize(read_row({"messages": turns}, {}, True)[1]).examples
+    )
     return [tokenizer.decode(example.tokens[example.trained].tolist()) for example in examples]
 
 

@@ -22,8 +22,8 @@ from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
 from outsize.system.sizes import parse_duration, parse_size
 from outsize.text.grammar import Thinking
-from outsize.text.harmony.parts import ChannelSplitter
-from outsize.text.parts import PartSplitter
+from outsize.text.harmony.parts import HarmonyParser
+from outsize.text.parts import MarkerParser
 from outsize.training.data.sources import read_rows
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "60"))
@@ -210,7 +210,7 @@ def test_page_files(tmp_path):
     survive(path, lambda data, rng: spoilt_bytes(data, rng, 100), parse, 4 * ROUNDS)
 
 
-@pytest.mark.parametrize("splitter", [PartSplitter, ChannelSplitter])
+@pytest.mark.parametrize("splitter", [MarkerParser, HarmonyParser])
 def test_a_reply_s_parts_do_not_depend_on_how_it_is_cut(splitter):
     words = ["<think>", "</think>", "<|channel|>", "<|message|>", "<|end|>", "<|start|>", "final"]
     words += ["analysis", " to=", "assistant", "<", "|", "\n", " ", "a", "{"]

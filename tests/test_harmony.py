@@ -18,10 +18,10 @@ from outsize.text.chat import ChatTemplate
 from outsize.text.grammar import Grammar, Thinking
 from outsize.text.harmony import markers
 from outsize.text.harmony.grammar import call_grammar
-from outsize.text.harmony.parts import ChannelSplitter
+from outsize.text.harmony.parts import HarmonyParser
 from outsize.text.tokenizer import Tokenizer
 from outsize.text.tools import Calls, Tool
-from outsize.training.data.masks import Marker
+from outsize.training.data.masks import RowTokenizer
 from outsize.training.data.shapes import read_row
 
 SCHEMA = {
@@ -112,7 +112,7 @@ def split(text, seed=0, thinking=Thinking.IN_HEADER, structured=False):
     """The parts, which must not depend on how the text is cut."""
     rng, results = random.Random(seed), []
     for longest in 1, 3, 9, 40, 10_000:
-        splitter, rest, parts = ChannelSplitter(thinking, calls_of(), structured), text, []
+        splitter, rest, parts = HarmonyParser(thinking, calls_of(), structured), text, []
         while rest:
             cut = rng.randint(1, longest)
             parts += splitter.add(rest[:cut])
@@ -342,7 +342,9 @@ def test_training_marks_each_reply_after_the_prompt_that_it_would_have(tokenizer
     row = read_row({"messages": messages}, {}, True)[1]
     a, b = (call_text(name) for name in "ab")
     after_a, after_b = (result_text(name) for name in "ab")
-    assert [marked(example) for example in Marker(tokenizer, 2000).mark(row).examples] == [
+    assert [
+        marked(example) for example in RowTokenizer(tokenizer, 2000).tokenize(row).examples
+    ] == [
         f"[{ANALYSIS}Two.{NEXT}{a}]{after_a}[{b}]{after_b}"
         f"[{ANALYSIS}Good.{NEXT}{FINAL}Done.<|return|>]",
         f"{a}{after_a}{b}{after_b}{FINAL}Done.<|end|><|start|>user<|message|>And?{NEXT}"

@@ -11,7 +11,7 @@ from support import parsing, templates
 
 from outsize.text.chat import ChatTemplate
 from outsize.text.tools import Calls, Tool
-from outsize.training.data.masks import Marker
+from outsize.training.data.masks import RowTokenizer
 from outsize.training.data.shapes import read_row
 
 SOURCES = templates.trl_templates()
@@ -142,13 +142,13 @@ ALL_MESSAGES = [
 )
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_reply_parses_back_and_is_just_what_is_trained(name, tokenizer, messages):
-    marker = Marker(tokenizer, 20_000)
-    template, vocabulary, count = marker.template, parsing.vocabulary_of(tokenizer), 0
+    row_tokenizer = RowTokenizer(tokenizer, 20_000)
+    template, vocabulary, count = row_tokenizer.template, parsing.vocabulary_of(tokenizer), 0
     for message, variables, reply, end in written_replies(name, tokenizer.backend, messages):
         tools, count = OFFERED if message[2] else None, count + 1
         row = {"messages": [ASKED, assistant(*message)], "tools": tools}
         conversation = read_row(row, {}, True)[1]._replace(variables=variables)
-        (example,) = marker.mark(conversation).examples
+        (example,) = row_tokenizer.tokenize(conversation).examples
         assert tokenizer.decode(example.tokens[example.trained].tolist()) == reply + end
         assert tokenizer.backend.convert_tokens_to_ids(end) in template.end_token_ids
 

@@ -112,7 +112,7 @@ def test_percentiles_and_goodput():
     outcomes = [RequestTiming(n, 11, n + n / 10, n + n / 10 + 0.5, 5, 11) for n in range(11)]
     outcomes[0].last = 2  # It starts at once, but is slow.
     found = latency.figures(
-        [*outcomes, RequestTiming(11, 5, last=12, error="HTTP 429")], latency.Aims(0.55, 0.1)
+        [*outcomes, RequestTiming(11, 5, last=12, error="HTTP 429")], latency.Slo(0.55, 0.1)
     )
     assert found["ttft"] == pytest.approx({"p50": 0.5, "p90": 0.9, "p99": 0.99})
     assert found["tpot"]["p50"] == pytest.approx(0.05)

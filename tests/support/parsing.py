@@ -6,8 +6,8 @@ import random
 from outsize.engine.constraint import Constraint, Vocabulary
 from outsize.text.calls.grammar import call_grammar
 from outsize.text.harmony import grammar as harmony
-from outsize.text.harmony.parts import ChannelSplitter
-from outsize.text.parts import PartSplitter
+from outsize.text.harmony.parts import HarmonyParser
+from outsize.text.parts import MarkerParser
 from support import tiny
 
 
@@ -16,7 +16,7 @@ def split(calls, text, thinking):
     cuts = sorted(random.Random(0).sample(range(len(text)), len(text) // 6))
     results = []
     for pieces in [text], text, map(text.__getitem__, map(slice, [0, *cuts], [*cuts, None])):
-        splitter = (ChannelSplitter if thinking.has_channels else PartSplitter)(thinking, calls)
+        splitter = (HarmonyParser if thinking.has_channels else MarkerParser)(thinking, calls)
         *early, final = list(pieces) or [""]
         joined = []
         for kind, more in [p for e in early for p in splitter.add(e)] + splitter.add(final, True):

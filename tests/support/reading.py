@@ -6,7 +6,7 @@ import pytest
 
 from outsize.text.tokenizer import Tokenizer
 from outsize.training.data.dataset import TokenizedDataset
-from outsize.training.data.masks import Marker
+from outsize.training.data.masks import RowTokenizer
 from outsize.training.data.shapes import parse_columns
 from support import tiny
 
@@ -24,8 +24,10 @@ def read_fixture(tiny_folder, tmp_path):
     def read(data, columns=None, template=tiny.TEMPLATE, max_length=300, **options):
         tokenizer.backend.chat_template = template
         with TokenizedDataset(tmp_path) as read.dataset:
-            marker = Marker(tokenizer, max_length)
-            read.dataset.read(data, parse_columns(columns), marker, tiny.VOCAB_SIZE, **options)
+            row_tokenizer = RowTokenizer(tokenizer, max_length)
+            read.dataset.read(
+                data, parse_columns(columns), row_tokenizer, tiny.VOCAB_SIZE, **options
+            )
             return [marked(each) for each in read.dataset.examples(range(read.dataset.rows))]
 
     read.tokenizer = tokenizer

@@ -8,8 +8,8 @@ import httpx
 from outsize.engine import sampler
 from outsize.runtime.backends import Distribution
 from outsize.server.app import Routes, build_app
-from outsize.server.asking import RequestProcessor
 from outsize.server.metrics import ServerMetrics
+from outsize.server.processor import RequestProcessor
 from outsize.server.worker import Worker
 
 _NEXT_TOKEN = sampler.next_token

@@ -20,7 +20,7 @@ import outsize
 from outsize.text.tokenizer import Tokenizer
 from outsize.training.data import text_files
 from outsize.training.data.dataset import TokenizedDataset
-from outsize.training.data.masks import Marker
+from outsize.training.data.masks import RowTokenizer
 from outsize.training.schedule import Schedule
 from outsize.training.settings import Settings
 
@@ -186,13 +186,16 @@ def test_a_bad_row_is_named_by_file_and_line(case, read, tmp_path):
 @pytest.mark.parametrize("orient", ["records", pytest.param("columns", marks=pytest.mark.thorough)])
 def test_memory_does_not_grow_with_the_data(orient, tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "_CHUNK_LETTERS", 4096)
-    marker, peaks = Marker(Tokenizer(tiny_folder, list(tiny_folder.iterdir())), 300), []
+    row_tokenizer, peaks = (
+        RowTokenizer(Tokenizer(tiny_folder, list(tiny_folder.iterdir())), 300),
+        [],
+    )
     for count in 200, 2000:
         table = pandas.DataFrame([{"text": "a" * 200, "n": 1}] * count)
         table.to_json(path := tmp_path / "a.json", orient=orient)
         tracemalloc.start()
         with TokenizedDataset(tmp_path) as dataset:
-            dataset.read(path, {}, marker, tiny.VOCAB_SIZE)
+            dataset.read(path, {}, row_tokenizer, tiny.VOCAB_SIZE)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
         assert dataset.rows == count

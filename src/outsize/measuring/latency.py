@@ -15,31 +15,33 @@ _MOST_POINTS = 500
 
 
 @dataclass(frozen=True)
-class Aims:
+class Slo:
+    """The service-level objective: the most seconds to the first token, and for each later one."""
+
     ttft: float
     tpot: float
 
-    def met_by(self, outcome: RequestTiming) -> bool:
-        return not outcome.error and outcome.ttft <= self.ttft and (outcome.tpot or 0) <= self.tpot
+    def met_by(self, timing: RequestTiming) -> bool:
+        return not timing.error and timing.ttft <= self.ttft and (timing.tpot or 0) <= self.tpot
 
 
-def figures(outcomes: Sequence[RequestTiming], aims: Aims) -> dict[str, Any]:
+def figures(timings: Sequence[RequestTiming], slo: Slo) -> dict[str, Any]:
     """Times are in seconds, and rates are for a second, until the last reply ended."""
-    answered = [outcome for outcome in outcomes if not outcome.error]
-    seconds, good = max(each.last for each in outcomes), sum(map(aims.met_by, outcomes))
+    answered = [timing for timing in timings if not timing.error]
+    seconds, good = max(each.last for each in timings), sum(map(slo.met_by, timings))
     return {
-        "rate": _offered(outcomes),
-        "requests": len(outcomes),
-        "errors": dict(Counter(each.error for each in outcomes if each.error).most_common()),
+        "rate": _offered(timings),
+        "requests": len(timings),
+        "errors": dict(Counter(each.error for each in timings if each.error).most_common()),
         "cut_short": sum(each.reply_tokens < each.wanted_tokens for each in answered),
         "seconds": seconds,
         "prompt_tokens": sum(each.prompt_tokens for each in answered),
         "reply_tokens": sum(each.reply_tokens for each in answered),
         **{
             name: {f"p{p}": float(np.percentile(times, p)) if times else None for p in PERCENTILES}
-            for name, times in _times(outcomes).items()
+            for name, times in _times(timings).items()
         },
-        "within_aims": good / len(outcomes),
+        "within_aims": good / len(timings),
         "goodput": good / seconds,
     }
 
@@ -54,7 +56,7 @@ def rows(runs: Sequence[dict[str, Any]]) -> list[list[str]]:
         f"TTFT ms, {named}",
         f"TPOT ms, {named}",
         "Tokens/s",
-        "Within aims",
+        "Within SLO",
         "Goodput/s",
     ]
     return [header] + [
@@ -70,15 +72,15 @@ def rows(runs: Sequence[dict[str, Any]]) -> list[list[str]]:
     ]
 
 
-def plot(runs: Sequence[Sequence[RequestTiming]], aims: Aims) -> str:
+def plot(runs: Sequence[Sequence[RequestTiming]], slo: Slo) -> str:
     """For each run, the share of its replies within each time."""
     charts = []
     for name, label in ("ttft", "to the first token"), ("tpot", "for each later token"):
-        lines, aim = {}, 1000 * getattr(aims, name)
-        for number, outcomes in enumerate(runs, 1):
-            times = _times(outcomes)[name]
+        lines, aim = {}, 1000 * getattr(slo, name)
+        for number, timings in enumerate(runs, 1):
+            times = _times(timings)[name]
             shares = np.linspace(0, 100, min(len(times) + 1, _MOST_POINTS) if times else 0)
-            offered = f"{rate:.3g}/s" if (rate := _offered(outcomes)) else "at once"
+            offered = f"{rate:.3g}/s" if (rate := _offered(timings)) else "at once"
             lines[f"{number}: {offered}"] = [
                 (1000 * float(np.percentile(times, s)), s) for s in shares
             ]
@@ -87,11 +89,14 @@ def plot(runs: Sequence[Sequence[RequestTiming]], aims: Aims) -> str:
     return svg(*charts)
 
 
-def _offered(outcomes: Sequence[RequestTiming]) -> float | None:
-    return (len(outcomes) - 1) / outcomes[-1].due if outcomes[-1].due else None
+def _offered(timings: Sequence[RequestTiming]) -> float | None:
+    return (len(timings) - 1) / timings[-1].due if timings[-1].due else None
 
 
-def _times(outcomes: Sequence[RequestTiming]) -> dict[str, list[float]]:
-    answered = [outcome for outcome in outcomes if not outcome.error]
+def _times(timings: Sequence[RequestTiming]) -> dict[str, list[float]]:
+    answered = [timing for timing in timings if not timing.error]
     tpots = [tpot for each in answered if (tpot := each.tpot) is not None]
     return {"ttft": [each.ttft for each in answered], "tpot": tpots}
+
+
+Aims = Slo

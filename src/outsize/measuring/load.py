@@ -23,7 +23,7 @@ no time people year way day man thing life world hand part child eye place work 
 
 @dataclass
 class RequestTiming:
-    """Times are seconds after the first request was due."""
+    """How one request went. Times are seconds after the first request was due."""
 
     due: float
     wanted_tokens: int
@@ -44,8 +44,8 @@ class RequestTiming:
         return (self.last - self.first) / (self.reply_tokens - 1) if self.reply_tokens > 1 else None
 
 
-class Target:
-    """A server, and the model to ask it for: by default, the first that it lists."""
+class LoadGenerator:
+    """A client that replays traces against a server. The default model is the first listed."""
 
     def __init__(self, url: str, model: str | None, api_key: str | None) -> None:
         try:
@@ -60,7 +60,7 @@ class Target:
         self._url = parsed.copy_with(path=parsed.path.rstrip("/") or "/v1")
         self._headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key else {}
         self._extras: dict[str, Any] = {"ignore_eos": True}
-        asyncio.run(self._greet())
+        asyncio.run(self._warm_up())
 
     def replay(self, arrivals: Sequence[Arrival]) -> list[RequestTiming]:
         return asyncio.run(self._replay(arrivals))
@@ -75,7 +75,7 @@ class Target:
             trust_env=False,
         )
 
-    async def _greet(self) -> None:
+    async def _warm_up(self) -> None:
         """One short request shows any fault now, and warms the server up."""
         async with self._client() as client:
             if self.model is None:
@@ -84,12 +84,12 @@ class Target:
                     self.model = str(listed["data"][0]["id"])
                 except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
                     raise self._refusal(_reason(error)) from error
-            outcome = await self._ask(client, Arrival(0, 8, 2), time.perf_counter())
-            if outcome.error and outcome.error.startswith(("HTTP 400", "HTTP 422")):
+            timing = await self._request(client, Arrival(0, 8, 2), time.perf_counter())
+            if timing.error and timing.error.startswith(("HTTP 400", "HTTP 422")):
                 self._extras = {}
-                outcome = await self._ask(client, Arrival(0, 8, 2), time.perf_counter())
-        if outcome.error:
-            raise self._refusal(outcome.error)
+                timing = await self._request(client, Arrival(0, 8, 2), time.perf_counter())
+        if timing.error:
+            raise self._refusal(timing.error)
         if not self._extras:
             log.warning("The server does not take ignore_eos, so its replies may end early.")
 
@@ -107,15 +107,15 @@ class Target:
                 start = time.perf_counter()
                 for arrival in arrivals:
                     await asyncio.sleep(start + arrival.seconds - time.perf_counter())
-                    tasks.append(group.create_task(self._ask(client, arrival, start)))
+                    tasks.append(group.create_task(self._request(client, arrival, start)))
                     tasks[-1].add_done_callback(lambda _: progress.update())
                 return list(await asyncio.gather(*tasks))
 
-    async def _ask(
+    async def _request(
         self, client: httpx.AsyncClient, arrival: Arrival, start: float
     ) -> RequestTiming:
         """Prompts are random, so that no cache can help."""
-        outcome = RequestTiming(
+        timing = RequestTiming(
             arrival.seconds, arrival.reply_tokens, prompt_tokens=arrival.prompt_tokens
         )
         body = self._extras | {
@@ -134,27 +134,30 @@ class Target:
                 finished = False
                 async for line in response.aiter_lines():
                     if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
-                        finished |= _take_in(json.loads(data), outcome, time.perf_counter() - start)
+                        finished |= _take_in(json.loads(data), timing, time.perf_counter() - start)
             if not finished:
                 raise ValueError("The stream ended before the reply did")
         except (httpx.HTTPError, ValueError, TypeError, AttributeError, RecursionError) as error:
-            outcome.error, outcome.last = _reason(error), time.perf_counter() - start
-        return outcome
+            timing.error, timing.last = _reason(error), time.perf_counter() - start
+        return timing
 
 
-def _take_in(chunk: dict[str, Any], outcome: RequestTiming, now: float) -> bool:
+def _take_in(chunk: dict[str, Any], timing: RequestTiming, now: float) -> bool:
     """Says whether the reply ended. Without the server's own count, a chunk counts as a token."""
     if chunk.get("error"):
         raise ValueError(json.dumps(chunk["error"])[:200])
     choice: dict[str, Any] = next(iter(chunk.get("choices") or ()), {})
     if choice.get("text") or choice.get("finish_reason"):
-        outcome.first, outcome.last = now if outcome.first is None else outcome.first, now
-        outcome.reply_tokens += bool(choice.get("text"))
+        timing.first, timing.last = now if timing.first is None else timing.first, now
+        timing.reply_tokens += bool(choice.get("text"))
     if usage := chunk.get("usage"):
-        outcome.prompt_tokens = int(usage.get("prompt_tokens", outcome.prompt_tokens))
-        outcome.reply_tokens = int(usage.get("completion_tokens", outcome.reply_tokens))
+        timing.prompt_tokens = int(usage.get("prompt_tokens", timing.prompt_tokens))
+        timing.reply_tokens = int(usage.get("completion_tokens", timing.reply_tokens))
     return bool(choice.get("finish_reason"))
 
 
 def _reason(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+Target = LoadGenerator

@@ -13,12 +13,12 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from outsize.errors import InputError
-from outsize.server.asking import PreparedRequest, RequestProcessor
 from outsize.server.budget import Account
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError, in_anthropics_words
 from outsize.server.guard import Guard, take_json
 from outsize.server.metrics import ServerMetrics
+from outsize.server.processor import PreparedRequest, RequestProcessor
 from outsize.server.protocols.chat import ChatBody, ChatFields
 from outsize.server.protocols.completions import TextBody
 from outsize.server.protocols.fields import Body, Fields, Items

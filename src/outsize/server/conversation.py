@@ -13,11 +13,11 @@ from outsize.text.calls.grammar import call_grammar
 from outsize.text.chat import ChatTemplate, Message, Prompt
 from outsize.text.grammar import Grammar, Thinking
 from outsize.text.harmony import grammar as harmony
-from outsize.text.harmony.parts import ChannelSplitter
-from outsize.text.parts import PartSplitter
+from outsize.text.harmony.parts import HarmonyParser
+from outsize.text.parts import MarkerParser
 from outsize.text.tools import MAX_TOOLS, Calls, Tool
 
-Splitter = PartSplitter | ChannelSplitter
+Splitter = MarkerParser | HarmonyParser
 ToolMode = Literal["none", "auto", "required"]
 
 
@@ -59,8 +59,8 @@ class Conversation:
         )
         if thinking.has_channels:
             structured = params.structured_outputs is not None
-            return request, partial(ChannelSplitter, thinking, calls, structured)
-        return request, partial(PartSplitter, thinking, calls)
+            return request, partial(HarmonyParser, thinking, calls, structured)
+        return request, partial(MarkerParser, thinking, calls)
 
     def _calls(self, template: ChatTemplate, params: SamplingParams) -> Calls | None:
         tools = {tool.name: tool for tool in self.tools}
@@ -96,4 +96,4 @@ class Conversation:
 
 def plain_splitter() -> Splitter:
     """For a reply with neither reasoning nor calls."""
-    return PartSplitter(Thinking.NEVER, None)
+    return MarkerParser(Thinking.NEVER, None)

@@ -12,9 +12,9 @@ from outsize.engine.engine import Engine
 from outsize.engine.outputs import Logprob
 from outsize.engine.request import Request
 from outsize.engine.writer import TokenUpdate
-from outsize.server.asking import PreparedRequest
 from outsize.server.errors import ApiError
 from outsize.server.metrics import ServerMetrics
+from outsize.server.processor import PreparedRequest
 
 # A client that is this many pieces behind gets its tokens several at a time, which saves memory.
 BACKLOG = 1024

@@ -15,7 +15,7 @@ from outsize.text.calls.form import CallFormat
 from outsize.text.calls.known import known_format, with_known_strays
 from outsize.text.grammar import Markers, Thinking
 from outsize.text.messages import with_reasoning
-from outsize.text.parts import PartSplitter
+from outsize.text.parts import MarkerParser
 from outsize.text.patterns import NAME, atoms, common_start, is_tag
 from outsize.text.rendering import (
     PROBE_IDS,
@@ -152,7 +152,7 @@ class ReplyFormat:
         tools = [Tool(name, None, None) for name in PROBE_NAMES]
         thinking = replace(Thinking.NEVER, markers=self.markers)
         text = self._write([PROBE_ARGUMENTS] * 2) or self._write([PROBE_ARGUMENTS])
-        parts = PartSplitter(thinking, Calls(form, tools, False, True, None)).add(text, last=True)
+        parts = MarkerParser(thinking, Calls(form, tools, False, True, None)).add(text, last=True)
         read = [part.text if part.kind == "call" else json.loads(part.text) for part in parts]
         calls = [each for name in PROBE_NAMES[:2] for each in (name, PROBE_ARGUMENTS)]
         return NAME in form.head and read == calls[: 2 * text.count(PROBE_KEYS[0])]

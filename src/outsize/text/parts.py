@@ -75,7 +75,7 @@ def _frames(markers: Markers) -> str:
     return one_of([escape(frame) for frame in sorted(frames)] or [_NOTHING])
 
 
-class PartSplitter:
+class MarkerParser:
     """The parts are the same however the text is cut."""
 
     def __init__(self, thinking: Thinking, calls: Calls | None) -> None:
@@ -138,7 +138,7 @@ class PartSplitter:
             self._state = self._after_reasoning
 
     def _only_calls(self, text: str) -> bool:
-        splitter = PartSplitter(Thinking(Phase.NEVER, self._markers), self._calls)
+        splitter = MarkerParser(Thinking(Phase.NEVER, self._markers), self._calls)
         parts = splitter.add(text, last=True)
         with suppress(ValueError, RecursionError):
             for part in parts:
@@ -272,3 +272,6 @@ def _call_in(text: str, calls: Calls) -> list[Part]:
             written = to_json(arguments).encode(errors="backslashreplace").decode()
             return [Part("call", name), Part("arguments", written)]
     return []
+
+
+PartSplitter = MarkerParser

@@ -8,7 +8,7 @@ from outsize.text.grammar import Phase, Thinking
 from outsize.text.harmony.markers import CHANNEL, MESSAGE
 
 
-class ReplyText:
+class IncrementalDetokenizer:
     """Holds back half-finished characters, and text that may be the start of a stop string."""
 
     def __init__(
@@ -99,3 +99,6 @@ def possible_start(text: str, stop: str) -> int:
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start
+
+
+ReplyText = IncrementalDetokenizer

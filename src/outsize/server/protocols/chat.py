@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from outsize.server.asking import GenerationRequest, PreparedRequest
 from outsize.server.conversation import Conversation, ToolMode
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError, unsupported
+from outsize.server.processor import GenerationRequest, PreparedRequest
 from outsize.server.protocols.agents import VERBOSITY, Verbosity, result_text
 from outsize.server.protocols.fields import (
     Effort,

@@ -5,9 +5,9 @@ from typing import Any, ClassVar, NamedTuple
 
 from outsize.engine.outputs import Logprob
 from outsize.engine.scores import unpacked
-from outsize.server.asking import GenerationRequest, PreparedRequest
 from outsize.server.encoding import Json, LazyList, batches
 from outsize.server.errors import ApiError, unsupported
+from outsize.server.processor import GenerationRequest, PreparedRequest
 from outsize.server.protocols.fields import TopCount, likeliest
 from outsize.server.protocols.openai import CompletionBody, CompletionReply
 from outsize.server.transport import Reply

@@ -9,10 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from outsize.engine.outputs import Logprob
 from outsize.engine.params import StructuredOutputsParams
 from outsize.engine.scores import unpacked
-from outsize.server.asking import GenerationRequest, PreparedRequest
 from outsize.server.costs import MAX_MESSAGES
 from outsize.server.encoding import Json, LazyList, batches
 from outsize.server.errors import ApiError, unsupported
+from outsize.server.processor import GenerationRequest, PreparedRequest
 from outsize.server.transport import Reply
 
 MAX_FIELDS = 128

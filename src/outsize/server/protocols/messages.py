@@ -8,10 +8,10 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from outsize.errors import InputError
-from outsize.server.asking import GenerationRequest, PreparedRequest
 from outsize.server.conversation import Conversation, ToolMode
 from outsize.server.encoding import Json
 from outsize.server.errors import unsupported
+from outsize.server.processor import GenerationRequest, PreparedRequest
 from outsize.server.protocols.agents import (
     KEEP_REASONING,
     definitions,

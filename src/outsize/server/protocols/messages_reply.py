@@ -5,9 +5,9 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 
-from outsize.server.asking import PreparedRequest
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError
+from outsize.server.processor import PreparedRequest
 from outsize.server.protocols.fields import new_id
 from outsize.server.worker import OutputDelta
 from outsize.text.parts import Part

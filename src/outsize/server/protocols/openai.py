@@ -7,9 +7,9 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field
 
 from outsize.engine.params import StructuredOutputsParams
-from outsize.server.asking import PreparedRequest
 from outsize.server.encoding import Json, LazyList
 from outsize.server.errors import ApiError
+from outsize.server.processor import PreparedRequest
 from outsize.server.protocols.fields import (
     MAX_N,
     Body,

@@ -5,11 +5,11 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from outsize.server.asking import GenerationRequest, PreparedRequest
 from outsize.server.conversation import Conversation, ToolMode
 from outsize.server.costs import MAX_MESSAGES
 from outsize.server.encoding import Json
 from outsize.server.errors import unsupported
+from outsize.server.processor import GenerationRequest, PreparedRequest
 from outsize.server.protocols.agents import (
     KEEP_REASONING,
     VERBOSITY,

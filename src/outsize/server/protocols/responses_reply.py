@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from pydantic_core import from_json
 
-from outsize.server.asking import PreparedRequest
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError
+from outsize.server.processor import PreparedRequest
 from outsize.server.protocols.fields import new_id
 from outsize.server.protocols.responses_tools import INPUT, Toolbox
 from outsize.server.worker import OutputDelta

@@ -8,7 +8,7 @@ from typing import Any
 from outsize.errors import InputError
 from outsize.text.grammar import Thinking
 from outsize.text.harmony import markers
-from outsize.text.harmony.parts import ChannelSplitter
+from outsize.text.harmony.parts import HarmonyParser
 from outsize.text.messages import INSTRUCTING, reasoning_of, with_reasoning
 from outsize.text.rendering import Renderer, Turn
 
@@ -81,7 +81,7 @@ def _take_result(call: object, results: list[int], turns: Sequence[Turn]) -> int
 def with_thinking(turn: Turn) -> Turn:
     thought, content = reasoning_of(turn), turn["content"]
     if content.startswith(markers.CHANNEL):  # A whole reply, as `LLM.chat` gives it.
-        parts = ChannelSplitter(Thinking.IN_HEADER, None).add(content, last=True)
+        parts = HarmonyParser(Thinking.IN_HEADER, None).add(content, last=True)
         content = "".join(part.text for part in parts if part.kind == "text")
         thought = thought or "".join(part.text for part in parts if part.kind == "reasoning")
     if thought and turn.get("tool_calls"):  # The template has room for one text before a call.

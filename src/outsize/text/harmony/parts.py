@@ -13,7 +13,7 @@ _RECIPIENT = re.compile(r"\bto=([^\s<]+)")
 _CHANNEL = re.compile(rf"{re.escape(markers.CHANNEL)}\s*(analysis|final)")
 
 
-class ChannelSplitter:
+class HarmonyParser:
     """The parts are the same however the text is cut. Headers may be malformed, but arguments
     are taken to follow their grammar, and so is an answer that is `structured`."""
 
@@ -92,3 +92,6 @@ class ChannelSplitter:
             self._parts.append(Part(self._kind, self._gap + self._held[:length]))
             self._held, self._gap = self._held[length:], ""
             self._seen.add(self._kind)
+
+
+ChannelSplitter = HarmonyParser

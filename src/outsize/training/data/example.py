@@ -11,15 +11,19 @@ from outsize._native import PAGE_TOKENS
 from outsize.system.sizes import round_up
 
 
-class Strand(NamedTuple):
+class TrainingSegment(NamedTuple):
+    """Tokens at consecutive positions in a pass, with their labels."""
+
     inputs: np.ndarray
-    start: int  # The position of the first. Those before it are the last strand's that has 0.
+    start: int  # The position of the first. Those before it are the last segment's that has 0.
     rows: np.ndarray  # The inputs that a label follows.
     labels: np.ndarray
 
 
 @dataclass(frozen=True)
 class Example:
+    """One sequence to train on, with its loss mask."""
+
     tokens: np.ndarray
     trained: np.ndarray  # Whether each token is a label. Some are, and never the first.
 
@@ -37,13 +41,17 @@ class Example:
         """Its inputs, rounded up to whole KV pages."""
         return round_up(self.inputs, PAGE_TOKENS)
 
-    def strands(self) -> Iterator[Strand]:
+    def segments(self) -> Iterator[TrainingSegment]:
         trained = np.flatnonzero(self.trained)
-        yield Strand(self.tokens[: self.inputs], 0, trained - 1, self.tokens[trained])
+        yield TrainingSegment(self.tokens[: self.inputs], 0, trained - 1, self.tokens[trained])
+
+    strands = segments
 
 
 @dataclass(frozen=True)
 class PromptGroup:
+    """A prompt and the completions that were sampled for it, which share its keys and values."""
+
     prompt: np.ndarray
     completions: Sequence[np.ndarray]
 
@@ -51,10 +59,14 @@ class PromptGroup:
     def slots(self) -> int:
         return round_up(len(self.prompt) - 1 + sum(map(len, self.completions)), PAGE_TOKENS)
 
-    def strands(self) -> Iterator[Strand]:
+    def segments(self) -> Iterator[TrainingSegment]:
         """Each completion begins with the prompt's last token, whose row gives its first label."""
         shared, last = self.prompt[:-1], self.prompt[-1:]
         if len(shared):
-            yield Strand(shared, 0, last[:0], last[:0])
+            yield TrainingSegment(shared, 0, last[:0], last[:0])
         for own in self.completions:
-            yield Strand(np.concatenate([last, own[:-1]]), len(shared), np.arange(len(own)), own)
+            yield TrainingSegment(
+                np.concatenate([last, own[:-1]]), len(shared), np.arange(len(own)), own
+            )
+
+    strands = segments

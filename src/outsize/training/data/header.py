@@ -12,6 +12,8 @@ def squashed(name: object) -> str:
 
 
 class Header:
+    """The names of the columns that a reader expects, by which a table's header is found."""
+
     def __init__(self, names: Iterable[str] = ()) -> None:
         self._names = set(map(squashed, names)) - {""}
 

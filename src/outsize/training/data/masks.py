@@ -18,7 +18,8 @@ from outsize.text.messages import reasoning_of
 from outsize.text.patterns import common_start
 from outsize.text.tokenizer import Tokenizer
 from outsize.training.data.example import Example
-from outsize.training.data.shapes import ChatRow, Text
+from outsize.training.data.shapes import ChatRow, TextRow
+from outsize.training.data.token_rows import TokenRow
 
 # No vocabulary averages this many letters a token, so text beyond is cut before it is tokenized.
 _LETTERS_PER_TOKEN = 32
@@ -27,37 +28,44 @@ _MARKER = "\ue000reply\ue000"
 _NO_INSTRUCTIONS = {"role": "system", "content": ""}
 
 Span = tuple[int, int]
+Masked = tuple[np.ndarray, np.ndarray]  # A sequence's tokens, and whether each is trained.
 Turns = Sequence[Mapping[str, Any]]
 
 
-class Marked(NamedTuple):
+class TokenizedRow(NamedTuple):
+    """The sequences that a row gives, and whether any was cut at the longest length."""
+
     examples: list[Example]  # Empty if nothing is trained.
     truncated: bool
 
 
-class Marker:
+class RowTokenizer:
+    """Turns a row into tokens and their loss mask, with the model's chat template."""
+
     def __init__(self, tokenizer: Tokenizer, max_length: int, day: date | None = None) -> None:
         self.template = dated_template(tokenizer, day)
         self._tokenizer = tokenizer
-        self.max_length = max_length
+        self._max_length = max_length
         self._max_letters = _LETTERS_PER_TOKEN * max_length
         self._warned = False
 
-    def mark(self, row: ChatRow | Text) -> Marked:
-        if isinstance(row, Text):
+    def tokenize(self, row: ChatRow | TextRow | TokenRow) -> TokenizedRow:
+        parts: list[Masked]
+        if isinstance(row, TokenRow):
+            ids, masks = np.split(row.ids, row.starts), np.split(row.trained, row.starts)
+            parts = list(zip(ids, masks, strict=True))
+        elif isinstance(row, TextRow):
             parts = [self._plain(row)] if row.completion.strip() else []
         else:
-            parts = [
-                self._tokens(text, spans, is_chat=True) for text, spans in self._renderings(row)
-            ]
-        examples, limit = [], self.max_length
+            parts = [self._tokens(*each, is_chat=True) for each in self._renderings(row)]
+        examples, limit = [], self._max_length
         for tokens, trained in parts:
             trained[:1] = False
             if trained[:limit].any():
                 examples.append(Example(tokens[:limit], trained[:limit]))
-        return Marked(examples, any(len(tokens) > limit for tokens, _ in parts))
+        return TokenizedRow(examples, any(len(tokens) > limit for tokens, _ in parts))
 
-    def _plain(self, row: Text) -> tuple[np.ndarray, np.ndarray]:
+    def _plain(self, row: TextRow) -> Masked:
         text, eos = row.prompt + row.completion, self._tokenizer.eos_token_id
         tokens, trained = self._tokens(text, [(len(row.prompt), len(text))], is_chat=False)
         if eos is None:
@@ -65,9 +73,7 @@ class Marker:
         kept = len(tokens) - (tokens[-1] == eos)
         return np.append(tokens[:kept], eos), np.append(trained[:kept], True)
 
-    def _tokens(
-        self, text: str, spans: Sequence[Span], is_chat: bool
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _tokens(self, text: str, spans: Sequence[Span], is_chat: bool) -> Masked:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -155,11 +161,9 @@ class Marker:
         if not closed or empty.strip() not in ("", markers.opening):
             answer = text[start:]
         opened = self.template.with_reasoning_open(prompt or text[:start], "")
-        start = (
-            len(prompt)
-            if prompt and opened.startswith(prompt)
-            else len(common_start(opened, prompt or text))
-        )
+        start = len(prompt)
+        if not (prompt and opened.startswith(prompt)):
+            start = len(common_start(opened, prompt or text))
         return opened + reasoning + markers.reasoning_close + answer.lstrip(), start
 
     def _with_end(self, text: str, start: int, has_calls: bool) -> tuple[str, Span]:
@@ -176,12 +180,20 @@ class Marker:
 
 
 def dated_template(tokenizer: Tokenizer, day: date | None) -> ChatTemplate:
-    """`day` is what a template that prints the date takes it to be."""
-    return ChatTemplate(tokenizer, _dated(tokenizer.backend.chat_template, day) if day else None)
+    """The model's template, with each reading of the clock replaced by what it gives on `day`."""
+    source = tokenizer.backend.chat_template
+    if not (day and isinstance(source, str)):
+        return ChatTemplate(tokenizer)
+    dated = _CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), source)
+    return ChatTemplate(tokenizer, dated)
 
 
-def _dated(template: object, day: date) -> str | None:
-    """The template with each reading of the clock replaced by its result, if it has any."""
-    if not isinstance(template, str) or not _CLOCK.search(template):
-        return None
-    return _CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), template)
+Marked = TokenizedRow
+
+
+class Marker(RowTokenizer):
+    def mark(self, row: ChatRow | TextRow) -> Marked:
+        return super().tokenize(row)
+
+    def tokenize(self, row: Any) -> Marked:
+        return self.mark(row)

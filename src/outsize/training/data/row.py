@@ -21,7 +21,10 @@ _REPLIES = ("messages", "conversations", "assistant", "output", "completion", "t
 
 
 class Row:
-    """`columns` maps a role to the column that plays it, or a column to "" to ignore it."""
+    """A row's cells, by the role that each plays.
+
+    `columns` maps a role to the column that plays it, or a column to "" to ignore it.
+    """
 
     def __init__(self, row: object, columns: Mapping[str, str], roles: tuple[str, ...]) -> None:
         if not isinstance(row, Mapping):

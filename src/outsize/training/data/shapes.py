@@ -1,7 +1,8 @@
 """Recognises a row's columns, and makes it a conversation, a text or tokens."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from itertools import chain, cycle
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from outsize.errors import InputError
 from outsize.training.data.cells import column_key, structured
@@ -15,7 +16,7 @@ from outsize.training.data.messages import (
     without_padding,
 )
 from outsize.training.data.row import Row
-from outsize.training.data.token_rows import Tokens, has_mask, read_tokens
+from outsize.training.data.token_rows import TokenRow, has_mask, read_tokens
 
 # The columns that each shape needs. The first that a row has is taken.
 SHAPES = {
@@ -33,22 +34,33 @@ ROLES = (
 )
 _CHATS = ("messages", "conversations")
 _PROMPTS = ("prompt", "user", *_CHATS, "instruction")
+_NESTED_LIST = ("[[", "[(", "[{", "[array(", "['{")  # How one begins, when it is written as text.
 
 
 class ChatRow(NamedTuple):
+    """A row that is a conversation, to be rendered by the chat template."""
+
     turns: list[Turn]
     trained: list[int]  # Places of assistant turns.
     tools: Any = None
     variables: Mapping[str, Any] = {}  # chat_template_kwargs.
 
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools) or any("tool_calls" in turn for turn in self.turns)
 
-class Text(NamedTuple):
+
+class TextRow(NamedTuple):
+    """A row of plain text, of which only the completion is trained."""
+
     prompt: str
     completion: str
     dropped: str = ""  # Why there is nothing to train, where the row's columns say so.
 
 
 class PromptRow(NamedTuple):
+    """A row of RL data: something to answer, and the columns that rewards read."""
+
     content: str | list[Turn]  # A text to continue, or turns to answer.
     tools: Any
     columns: dict[str, Any]  # The row's own, for rewards.
@@ -89,7 +101,7 @@ def parse_variables(given: object, name: str = "--chat-template-kwargs") -> dict
 
 def read_row(
     given: object, columns: Mapping[str, str], has_template: bool
-) -> tuple[str, ChatRow | Text | Tokens]:
+) -> tuple[str, ChatRow | TextRow | TokenRow]:
     """Also gives the name of the shape."""
     row = Row(given, columns, ROLES)
     row.check_no_preference()
@@ -97,23 +109,23 @@ def read_row(
     if shape != "text":
         row.check_no_media()
     if reason := row.reason_to_drop(shape != "text", shape == "prompt and completion"):
-        return shape, Text("", "", reason)
+        return shape, TextRow("", "", reason)
     asking = [SHAPES[shape][0], *["input"] * (shape == "Alpaca")]
     if all(map(row.lacks, asking)):
-        return shape, Text("", "", f"its {asking[0]} is missing")
+        return shape, TextRow("", "", f"its {asking[0]} is missing")
     if row[reply := SHAPES[shape][-1]] is None:
-        return shape, Text("", "", f"its {reply} is missing")
+        return shape, TextRow("", "", f"its {reply} is missing")
     if shape == "tokens":
         return shape, read_tokens(row)
     if shape == "text":
-        return shape, Text("", row.text("text"))
+        return shape, TextRow("", row.text("text"))
     if shape == "prompt and completion":
         return shape, _completed(row)
     if reply in _CHATS:
         return shape, _conversation(row, [], read_turns(row[reply], reply))
     turns = _asked(row, SHAPES[shape][0])
     if not has_template:
-        return shape, Text(_as_text(row, turns), row.text(reply))
+        return shape, TextRow(_as_text(row, turns), row.text(reply))
     return shape, _conversation(row, [], [*turns, turn("assistant", row.text(reply))])
 
 
@@ -170,24 +182,17 @@ def _asked(row: Row, role: str) -> list[Turn]:
 def _history(row: Row) -> list[Turn]:
     """Alpaca's pairs of a question and its reply, or messages. Mere text is something else."""
     history = row["history"]
-    if isinstance(history, str) and history.lstrip().startswith(
-        ("[[", "[(", "[{", "[array(", "['{")
-    ):
+    if isinstance(history, str) and history.lstrip().startswith(_NESTED_LIST):
         history = structured(history, "history")
     if not isinstance(history, list) or not history:
         return []
     if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        history = [
-            each
-            for asked, said in history
-            for each in (turn("user", asked), turn("assistant", said))
-        ]
+        history = list(map(turn, cycle(("user", "assistant")), chain(*history)))
     try:
         return read_turns(history, "history")
     except InputError as error:
-        raise row.refusal(
-            "history", f"history must be [question, reply] pairs, or {error}"
-        ) from None
+        cause = f"history must be [question, reply] pairs, or {error}"
+        raise row.refusal("history", cause) from None
 
 
 def _as_text(row: Row, turns: list[Turn]) -> str:
@@ -208,14 +213,14 @@ def _plain_prompt(row: Row) -> str:
     return prompt
 
 
-def _completed(row: Row) -> ChatRow | Text:
+def _completed(row: Row) -> ChatRow | TextRow:
     """Outside a table, text is taken for messages only if both cells hold them."""
     cells = row["prompt"], row["completion"]
     prompt, completion = map(as_messages, cells)
     if not row.is_table and not (prompt and completion):
         prompt, completion = (None if isinstance(x, str) else as_messages(x) for x in cells)
     if prompt is None and completion is None:
-        return Text(_plain_prompt(row), row.text("completion"))
+        return TextRow(_plain_prompt(row), row.text("completion"))
     if completion is None:
         completion = [turn("assistant", row.text("completion"))]
     turns = read_turns(completion, "completion")
@@ -236,8 +241,15 @@ def _conversation(row: Row, context: list[Turn], turns: list[Turn]) -> ChatRow:
         context = [turn("system", row.text("system")), *context]
     trained = [place for place, each in enumerate(turns, len(context)) if is_trained(each)]
     tools = read_tools(row[row.filled("tools", "functions") or "tools"])
-    if tools or any("tool_calls" in each for each in context + turns):
+    chat = ChatRow(context + turns, trained, tools)
+    if chat.has_tools:
         written = as_messages(row[row.filled(*_CHATS, "prompt") or "prompt"]) or []
-        tools = without_padding(context + turns, tools, written)
+        tools = without_padding(chat.turns, tools, written)
     variables = parse_variables(row["chat_template_kwargs"], "chat_template_kwargs")
-    return ChatRow(context + turns, trained, tools, variables)
+    return chat._replace(tools=tools, variables=variables)
+
+
+if TYPE_CHECKING:
+    Text: Any
+else:
+    Text = TextRow

@@ -1,33 +1,23 @@
 """Rows that are tokenized already, as TRL and LLaMA-Factory save them."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from outsize.errors import InputError
 from outsize.training.data.cells import structured
-from outsize.training.data.example import Example
 from outsize.training.data.row import Row
 
 MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 IGNORED = -100  # The label of a token that is not trained.
 
 
-class Tokens(NamedTuple):
+class TokenRow(NamedTuple):
+    """A row of token ids, which may pack several sequences."""
+
     ids: np.ndarray
     trained: np.ndarray
-    sequences: np.ndarray  # Which of a packed row's sequences each token is in.
-
-    def examples(self, limit: int) -> tuple[list[Example], bool]:
-        """Also gives whether any was cut."""
-        ends = np.flatnonzero(np.diff(self.sequences)) + 1
-        parts = list(zip(np.split(self.ids, ends), np.split(self.trained, ends), strict=True))
-        examples = [
-            Example(ids[:limit], np.append(False, trained[1:limit]))
-            for ids, trained in parts
-            if trained[1:limit].any()
-        ]
-        return examples, any(len(ids) > limit for ids, _ in parts)
+    starts: np.ndarray  # Of each sequence after the first.
 
 
 def has_mask(row: Row) -> bool:
@@ -40,7 +30,7 @@ def has_mask(row: Row) -> bool:
     return is_masked and not read_tokens(row).trained[1:].all()
 
 
-def read_tokens(row: Row) -> Tokens:
+def read_tokens(row: Row) -> TokenRow:
     ids = _numbers(row, "input_ids")
     trained, sequences = np.ones(len(ids), bool), np.ones(len(ids), np.int64)
     if row.filled("attention_mask"):  # LLaMA-Factory numbers a packed row's sequences here.
@@ -60,7 +50,7 @@ def read_tokens(row: Row) -> Tokens:
         trained &= _numbers(row, mask, len(ids)) != 0
     if (ids[kept] < 0).any():
         raise InputError("input_ids cannot be negative.")
-    return Tokens(ids[kept], trained[kept], sequences[kept])
+    return TokenRow(ids[kept], trained[kept], np.flatnonzero(np.diff(sequences[kept])) + 1)
 
 
 def _numbers(row: Row, role: str, count: int | None = None) -> np.ndarray:
@@ -72,3 +62,9 @@ def _numbers(row: Row, role: str, count: int | None = None) -> np.ndarray:
         each = ", one for each of input_ids" * bool(count)
         raise row.refusal(role, f"{role} must be a list of whole numbers{each}.")
     return np.array(values, np.int64)
+
+
+if TYPE_CHECKING:
+    Tokens: Any
+else:
+    Tokens = TokenRow
