@@ -1,11 +1,18 @@
-"""Pages of keys and values. A page holds 16 positions of every layer, contiguously."""
+"""How a model's keys, values and recurrent states are laid out in pages of one size.
+
+Layers are divided into groups, each with one window, as in vLLM's hybrid KV cache manager. A page
+holds 16 positions of one group's layers, so a group can free the pages behind its window.
+"""
 
 import ctypes
 import heapq
 import threading
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, zip_longest
+from typing import NamedTuple
 
 from outsize._native import GROUP_COLUMNS, PAGE_TOKENS
 from outsize.formats.layouts import Format
@@ -15,6 +22,10 @@ from outsize.memory.weight import ALIGNMENT
 from outsize.system.sizes import ceil_div, round_up
 
 MOST_STATE_PAGES = 512
+MOST_GROUPS = 8  # Each is a page table to build in every step.
+UNBOUNDED = 1 << 40  # As a number of positions or pages.
+# A windowed group always has pages for a chunk of this many tokens, and for more if there is room.
+LEAST_CHUNK_TOKENS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,29 +51,84 @@ class KVCache:
         return PAGE_TOKENS * self.kv_heads * values * format.value_bytes
 
 
-class PageLayout:
-    """With `shared`, the layers take turns on the same bytes, which suits whole sequences.
-    Otherwise a sequence also has a state, if any layer is recurrent, in `state_pages` more."""
+class KVGroups(NamedTuple):
+    """The pages that a sequence needs: some for each group of layers, and its recurrent state's."""
 
-    def __init__(self, caches: Sequence[KVCache], format: Format, shared: bool = False) -> None:
-        self.format = format
-        self.offsets: dict[KVCache, int] = {}
-        self.sizes: dict[int, int] = {}  # Of each layer's part, by its offset.
-        self.state_offsets: dict[KVCache, int] = {}  # In floats.
-        size = state = 0
-        for cache in caches:
-            self.state_offsets[cache], state = state, state + cache.state_floats * (not shared)
-            self.offsets[cache] = start = 0 if shared else size
-            self.sizes[start] = cache.page_bytes(format)
-            size = max(size, start + self.sizes[start])
-        # An odd number of blocks, or one head's pages would all compete for the same cache sets.
-        size = max(size, ceil_div(4 * state, MOST_STATE_PAGES))
-        self.page_bytes = (ceil_div(size, ALIGNMENT) | 1) * ALIGNMENT
-        self.state_pages = ceil_div(4 * state, self.page_bytes)
+    windows: tuple[int, ...] = (UNBOUNDED,)
+    state_pages: int = 0
+
+    def pages_for(self, tokens: int) -> int:
+        """The most that a sequence holds at once, on its way to so many tokens."""
+        whole = ceil_div(tokens, PAGE_TOKENS)
+        return self.state_pages + sum(min(whole, window_pages(each)) for each in self.windows)
 
     def tokens_in(self, pages: int) -> int:
-        """Of one sequence."""
-        return (pages - self.state_pages) * PAGE_TOKENS
+        """The longest sequence that so many pages are enough for."""
+        return max(0, bisect_right(range(UNBOUNDED), pages, key=self.pages_for) - 1)
+
+
+def window_pages(window: int) -> int:
+    """The most that a group has to hold. Its window may begin anywhere in a page."""
+    return ceil_div(window + LEAST_CHUNK_TOKENS, PAGE_TOKENS) + 1
+
+
+def group_windows(caches: Sequence[KVCache], context: int) -> tuple[int, ...]:
+    """Each group's window, for the groups of equal size in which a context takes least memory."""
+    layers = Counter(cache.window or UNBOUNDED for cache in caches if cache.kv_heads)
+    # Each with the number of layers in a page.
+    options: dict[tuple[int, ...], int] = {(UNBOUNDED,): layers.total()}
+    for size in range(max(layers.values(), default=0), 0, -1):
+        windows = tuple(each for each in layers for _ in range(ceil_div(layers[each], size)))
+        if len(windows) <= MOST_GROUPS:
+            options[windows] = size
+    return min(options, key=lambda each: options[each] * KVGroups(each).pages_for(context))
+
+
+class PageLayout:
+    """Each layer's group, and its place in that group's pages or in a sequence's state.
+
+    With `shared`, the layers take turns on the same bytes, which suits whole sequences in training.
+    """
+
+    def __init__(
+        self,
+        caches: Sequence[KVCache],
+        format: Format,
+        shared: bool = False,
+        windows: tuple[int, ...] = (UNBOUNDED,),
+    ) -> None:
+        self.format = format
+        self.group_of, self.offsets = dict.fromkeys(caches, 0), dict.fromkeys(caches, 0)
+        attending = [cache for cache in caches if cache.kv_heads]
+        if any((cache.window or UNBOUNDED) > max(windows) for cache in attending):
+            windows += (UNBOUNDED,)  # For a draft model that sees further than its target.
+        members: list[list[KVCache]] = [[] for _ in windows]
+        for cache in attending:
+            fitting = (n for n, each in enumerate(windows) if each >= (cache.window or UNBOUNDED))
+            self.group_of[cache] = group = min(fitting, key=lambda n: (windows[n], len(members[n])))
+            members[group].append(cache)
+
+        # The groups' first layers all lie at one offset, as do their second layers, and so on.
+        self.sizes = {0: 0}  # Of each layer's part, by its offset.
+        size = 0
+        for layers in [attending] if shared else zip_longest(*members):
+            own = {cache: cache.page_bytes(format) for cache in layers if cache}
+            self.offsets |= dict.fromkeys(own, size)
+            self.sizes[size] = max(own.values(), default=0)
+            size += self.sizes[size]
+        floats = (0 if shared else cache.state_floats for cache in caches)
+        *starts, state = accumulate(floats, initial=0)
+        self.state_offsets = dict(zip(caches, starts, strict=True))  # In floats.
+        size = max(size, ceil_div(4 * state, MOST_STATE_PAGES))
+        # An odd number of blocks, or one head's pages would all compete for the same cache sets.
+        self.page_bytes = (ceil_div(size, ALIGNMENT) | 1) * ALIGNMENT
+        self.groups = KVGroups(windows, ceil_div(4 * state, self.page_bytes))
+        self.state_pages, self.tokens_in = self.groups.state_pages, self.groups.tokens_in
+
+    def alias(self, cache: KVCache, original: KVCache) -> None:
+        """Lets a layer of the model's own quantised copy use the original's keys and values."""
+        for places in self.group_of, self.offsets, self.state_offsets:
+            places[cache] = places[original]
 
 
 class PageNumbers:

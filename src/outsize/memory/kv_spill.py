@@ -1,4 +1,4 @@
-"""KV pages that live a tier down: those of the later positions of a long sequence."""
+"""KV spill: the pages of a long sequence's later positions, which live a tier down."""
 
 import ctypes
 import os
@@ -18,7 +18,7 @@ from outsize.errors import DamagedError, ModelError
 from outsize.memory import weight
 from outsize.memory.arena import Arena, footprint
 from outsize.memory.drive import SLABS_IN_FLIGHT, ReadPattern
-from outsize.memory.kv import KVCache, PageLayout, PageNumbers, Staging
+from outsize.memory.kv import KVCache, KVGroups, PageLayout, PageNumbers, Staging, window_pages
 from outsize.memory.pieces import WrittenFile, cannot_write
 from outsize.memory.ring import Ring
 from outsize.memory.space import RAM, Mark, Space
@@ -29,21 +29,46 @@ SEGMENT_PAGES = SEGMENT_TOKENS // PAGE_TOKENS
 
 
 class SpillPlan(NamedTuple):
-    """A sequence's first `resident_pages`, whole segments of attention, are in memory. Any later
-    page is one of `pages` on the drive, or beneath a GPU, in RAM for the first `ram_pages`."""
+    """Which pages spill, and the room for them.
+
+    A sequence's first `resident_pages`, whole segments of attention, are in memory, as is any
+    window that fits in so many. A later page is one of `pages` on the drive, or beneath a GPU, in
+    RAM for the first `ram_pages`.
+    """
 
     resident_pages: int
     pages: int
     ring_slots: int
     ram_pages: int = 0
 
+    @classmethod
+    def of(cls, groups: KVGroups, context: int, memory_pages: int, ring_slots: int) -> "SpillPlan":
+        """For one sequence of `context` tokens, which gets `memory_pages`."""
+        segments = min(groups.tokens_in(memory_pages), context) // SEGMENT_TOKENS
+        plan = cls(segments * SEGMENT_PAGES, 0, ring_slots)
+        return plan._replace(pages=plan.pages_for(groups, context))
+
+    def spills(self, window: int) -> bool:
+        return window_pages(window) > self.resident_pages
+
+    def pages_for(self, groups: KVGroups, tokens: int) -> int:
+        """The most spilled pages that a sequence holds at once."""
+        spilling = KVGroups(tuple(filter(self.spills, groups.windows)))
+        return spilling.pages_for(max(0, tokens - self.resident_pages * PAGE_TOKENS))
+
+    def longest(self, groups: KVGroups) -> int:
+        """The tokens of the longest sequence that it has room for."""
+        spilling = KVGroups(tuple(filter(self.spills, groups.windows)))
+        return self.resident_pages * PAGE_TOKENS + spilling.tokens_in(self.pages)
+
 
 class TokenSpan(NamedTuple):
-    """A sequence's tokens in a step."""
+    """A sequence's positions in a step, and its page table with a column for each of `groups`."""
 
     start: int
     end: int
     pages: Sequence[int]
+    groups: int = 1
 
 
 @dataclass(eq=False)
@@ -86,7 +111,7 @@ class SpilledPages(PageNumbers):
         space: Space = RAM,
     ) -> None:
         super().__init__(spill.pages, first)
-        self.resident_pages = spill.resident_pages
+        self.plan, self.resident_pages = spill, spill.resident_pages
         self.read_bytes = self.written_bytes = 0
         self._space, self._ram_pages = space, spill.ram_pages
         self._layout, self._folder, self._pattern = layout, folder, pattern
@@ -133,7 +158,7 @@ class SpilledPages(PageNumbers):
 
     def begin(self, caches: Sequence[KVCache], spans: Iterable[TokenSpan]) -> None:
         """Plans the reads of a pass that visits `caches` in order."""
-        long, row = [], 0
+        long, row, windows = [], 0, self._layout.groups.windows
         for span in spans:
             row += span.end - span.start
             if span.end > self.resident_pages * PAGE_TOKENS:
@@ -141,6 +166,7 @@ class SpilledPages(PageNumbers):
         self._stretches = {
             cache: [stretch for each in long for stretch in self._divide(cache, *each)]
             for cache in (caches if long else ())
+            if cache.kv_heads and self.plan.spills(windows[self._layout.group_of[cache]])
         }
         self._ring.follow(chain.from_iterable(self._stretches.values()))
 
@@ -149,9 +175,13 @@ class SpilledPages(PageNumbers):
         """Whether the present pass has any position on the drive."""
         return bool(self._stretches)
 
+    def has_pages_of(self, cache: KVCache) -> bool:
+        """The same for one layer."""
+        return cache in self._stretches
+
     def visit(self, cache: KVCache) -> Iterator[tuple[Stretch, int]]:
         """Each stretch is at its address until the next is asked for, and is then written back."""
-        for stretch in self._stretches[cache]:
+        for stretch in self._stretches.get(cache, ()):
             address = self._ring.take(stretch)
             yield stretch, address
             write = None
@@ -191,7 +221,10 @@ class SpilledPages(PageNumbers):
         stride, last = self._strides[offset], ceil_div(span.end, PAGE_TOKENS)
         seen = max(0, span.start + 1 - cache.window) // PAGE_TOKENS if cache.window else 0
         known, fresh = ceil_div(span.start, PAGE_TOKENS), span.start // PAGE_TOKENS
-        step = _stretch_pages(stride)
+        step, pages = (
+            _stretch_pages(stride),
+            span.pages[self._layout.group_of[cache] :: span.groups],
+        )
         for first in range(max(self.resident_pages, seen - seen % SEGMENT_PAGES), last, step):
             start, count = first * PAGE_TOKENS, min(step, last - first)
             yield Stretch(
@@ -200,7 +233,7 @@ class SpilledPages(PageNumbers):
                 start,
                 start + step * PAGE_TOKENS,
                 range(end_row - span.end + max(start, span.start), end_row),
-                span.pages[first : first + count],
+                pages[first : first + count],
                 range(max(0, seen - first), min(count, known - first)),
                 range(max(0, fresh - first), count),
             )

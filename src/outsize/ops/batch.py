@@ -8,9 +8,11 @@ from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from outsize._native import PAGE_TOKENS
 from outsize.memory.adapters import Adapter
+from outsize.memory.kv_spill import TokenSpan
 
 
 class State(NamedTuple):
@@ -28,36 +30,60 @@ class State(NamedTuple):
         return [*chain.from_iterable(pairs), self.firm, self.taken]
 
 
+class InputEmbeddings(NamedTuple):
+    """Ready embeddings, such as an image's, that replace those of the tokens from `start` on."""
+
+    start: int  # A position in the sequence.
+    rows: Tensor  # fp32, contiguous and in RAM.
+    content_hash: bytes  # Of what they were made from. It stands for them in the prefix cache.
+
+    def overlaps(self, start: int, end: int) -> bool:
+        return start < self.start + len(self.rows) and self.start < end
+
+
 @dataclass(frozen=True)
 class Segment:
+    """Consecutive tokens of one sequence."""
+
     token_ids: Sequence[int]
     start: int  # The position of the first token. Earlier ones are in the cache.
-    pages: Sequence[int]  # The sequence's KV pages, from position 0.
+    pages: Sequence[int]  # The page table: for every 16 positions, a page of each of `groups`.
     adapter: Adapter | None = None
     far: bool = False  # Whether its pages are in RAM, beside a GPU's.
     state: State | None = None
+    groups: int = 1
+    embeddings: Sequence[InputEmbeddings] = ()  # Those outside the segment are ignored.
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.token_ids)
 
 
 class Batch:
+    """Segments as the flat arrays that kernels read. `addresses` are those of `positions`,
+    `table_starts` and each of `page_tables`, and are all that changes when a step is replayed."""
+
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = segments
         self.token_ids: list[int] = []
         self.adapters: list[Adapter | None] = []
         self.bounds = [0]
         # Plain arrays, since NumPy would take a good part of a small model's step.
-        self._arrays = positions, starts, table = array("i"), array("i"), array("i")
+        groups = segments[0].groups if segments else 1
+        self._arrays = positions, starts, *tables = [array("i") for _ in range(2 + groups)]
         for segment in segments:
             count = len(segment.token_ids)
-            assert segment.start + count <= len(segment.pages) * PAGE_TOKENS
+            assert (segment.start + count) * groups <= len(segment.pages) * PAGE_TOKENS
             self.token_ids += segment.token_ids
             self.adapters += [segment.adapter] * count
             self.bounds.append(len(self.token_ids))
             positions.extend(range(segment.start, segment.start + count))
-            if segment.state:
-                table.extend(segment.state.entries())
-            starts.extend([len(table)] * count)
-            table.extend(segment.pages)
-        self.addresses = positions.buffer_info()[0], starts.buffer_info()[0], table.buffer_info()[0]
+            state = segment.state.entries() if segment.state else ()
+            starts.extend([len(tables[0]) + len(state)] * count)
+            for group, table in enumerate(tables):
+                table.extend(state)
+                table.extend(segment.pages[group::groups])
+        self.addresses = [each.buffer_info()[0] for each in self._arrays]
 
     @cached_property
     def positions(self) -> np.ndarray:
@@ -65,12 +91,33 @@ class Batch:
 
     @cached_property
     def table_starts(self) -> np.ndarray:
-        """For each token, where its sequence's pages begin in `page_table`."""
+        """For each token, where its sequence's pages begin in each of `page_tables`."""
         return np.asarray(self._arrays[1])
 
     @cached_property
+    def page_tables(self) -> list[np.ndarray]:
+        """One for each group of layers, all of one length."""
+        return [np.asarray(table) for table in self._arrays[2:]]
+
+    @property
     def page_table(self) -> np.ndarray:
-        return np.asarray(self._arrays[2])
+        return self.page_tables[0]
+
+    @property
+    def spans(self) -> list[TokenSpan]:
+        return [TokenSpan(each.start, each.end, each.pages, each.groups) for each in self.segments]
+
+    @property
+    def embeddings(self) -> list[tuple[int, Tensor]]:
+        """The ready embeddings in this batch, each with its first row."""
+        found = []
+        for row, segment in zip(self.bounds, self.segments, strict=False):
+            for given in segment.embeddings:
+                if given.overlaps(segment.start, segment.end):
+                    first = max(given.start, segment.start)
+                    rows = given.rows[first - given.start : segment.end - given.start]
+                    found.append((row + first - segment.start, rows))
+        return found
 
     @cached_property
     def turns(self) -> list[slice]:
@@ -82,7 +129,7 @@ class Batch:
 
     @property
     def by_tier(self) -> tuple["Batch", "Batch"]:
-        """Its segments that are not `far`, and those that are, which come last."""
+        """Its segments whose pages are on the device, and those in RAM, which come last."""
         return self._divided if self.segments[-1].far else (self, _EMPTY)
 
     @cached_property

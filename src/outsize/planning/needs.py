@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from outsize._native import GROUP_COLUMNS, PAGE_TOKENS
+from outsize._native import GROUP_COLUMNS
 from outsize.checkpoint.adapters import MAX_RANK
 from outsize.formats.layouts import Format
 from outsize.memory.arena import footprint
@@ -12,7 +12,7 @@ from outsize.memory.pin_order import PinOrder
 from outsize.memory.ring import ring_bytes
 from outsize.memory.workspace import allocation_bytes
 from outsize.models.model import Model
-from outsize.system.sizes import ceil_div, round_up
+from outsize.system.sizes import round_up
 
 # The head makes logits for at least this many rows in one pass over its weights.
 MIN_HEAD_ROWS = 4
@@ -88,4 +88,4 @@ class Needs:
 
     def kv_pages(self, tokens: int) -> int:
         """For one sequence."""
-        return ceil_div(tokens, PAGE_TOKENS) + self.kv.state_pages
+        return self.kv.groups.pages_for(tokens)
