@@ -67,10 +67,10 @@ def test_same_bits(seed, save, monkeypatch, cache_dir):
             drafted = seen["drafted"]
             assert jumbled(engine, requests, rng, seen) == expected
             store = engine.runner.store
-            seen["streamed"] += store.experts.misses + store.streamed_bytes
+            seen["streamed"] += store.experts.misses + store.weights.streamed_bytes
             seen["evicted"] += store.experts.misses
             seen["spilled"] += store.spilled.read_bytes if store.spilled else 0
-            kind = "substitute" if engine.runner.has_substitute else "model"
+            kind = "substitute" if engine.runner.has_self_draft else "model"
             seen[kind if seen["drafted"] > drafted else "lookup"] += (
                 engine.speculator.guesses.total()
             )

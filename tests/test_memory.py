@@ -80,12 +80,12 @@ def test_growing_kv_unpins_weights_and_freed_kv_pins_them_again(tiny_folder):
         store, pinned = engine.runner.store, []
         for max_tokens in 2, 600, 2:
             engine.submit([max_tokens % 7], greedy(max_tokens, ignore_eos=True))
-            least = store.capacity
+            least = store.pool.capacity
             while engine.busy:
                 engine.step()
-                least = min(least, store.pinned_bytes)
-                held = footprint(store.pinned_bytes) + store.kv.size + store.workspace.size
-                assert held + engine.runner.plan.ring <= store.capacity
+                least = min(least, store.weights.pinned_bytes)
+                held = footprint(store.weights.pinned_bytes) + store.kv.size + store.workspace.size
+                assert held + engine.runner.plan.ring <= store.pool.capacity
             pinned.append(least)
     assert pinned[1] < pinned[0] - 250 * KIB
     assert pinned[2] > pinned[0] - 60 * KIB
@@ -97,7 +97,7 @@ def test_a_pass_reads_only_what_is_not_pinned(tiny_folder):
         engine.submit([3], greedy(10, ignore_eos=True))
         while engine.busy:
             engine.step()
-        assert engine.runner.store.streamed_bytes == 10 * engine.runner.plan.streamed > 0
+        assert engine.runner.store.weights.streamed_bytes == 10 * engine.runner.plan.streamed > 0
 
 
 @pytest.mark.usefixtures("miniature")

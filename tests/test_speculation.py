@@ -59,7 +59,7 @@ def run(folder, seed, adapter=None, **options):
             if queue and (not engine.busy or rng.random() < 0.15):
                 made.append(engine.submit(*queue.pop(), adapter=adapter).result)
             engine.step()
-            drafted += engine.runner.drafts
+            drafted += engine.runner.draft_is_loaded
         for result in list(made):
             tokens = result.prompt_token_ids + result.outputs[0].token_ids
             made.append(engine.submit(tokens, greedy(3), adapter=adapter).result)
@@ -71,7 +71,7 @@ def run(folder, seed, adapter=None, **options):
 
 
 @pytest.mark.usefixtures("eager")
-@pytest.mark.parametrize("draft", ["lookup", "substitute", "model", "padded model"])
+@pytest.mark.parametrize("draft", ["lookup", "substitute", "model", "padded model", "MoE model"])
 def test_same_bits(draft, folder, save, tmp_path):
     seed, options = (
         len(draft),
@@ -79,7 +79,8 @@ def test_same_bits(draft, folder, save, tmp_path):
     )
     if "model" in draft:
         other = model(vocab_size=tiny.VOCAB_SIZE - 4, num_hidden_layers=1, hidden_size=84)
-        options = {"draft": save(other) if "padded" in draft else folder}
+        other = tiny.random_model("mixtral") if "MoE" in draft else other
+        options = {"draft": folder if draft == "model" else save(other)}
     save_adapter(model(), tmp_path / "a", lora_alpha=0.4, target_modules=["v_proj"])
     shared = {"lora": tmp_path / "a", "adapter": "a"} if draft in ("substitute", "model") else {}
     expected, _, _ = run(folder, seed, speculation="off", **shared)
@@ -98,10 +99,10 @@ def test_the_substitute_gives_way_to_a_long_context(folder):
         while engine.busy:
             engine.step()
             store = engine.runner.store
-            loaded.append(engine.runner.drafts)
+            loaded.append(engine.runner.draft_is_loaded)
             assert (
-                store.lent + store.pinned_bytes + store.kv.size + store.workspace.size
-                < store.capacity
+                engine.runner._draft.weights.size + store.weights.size + store.size
+                < store.pool.capacity
             )
     assert len(request.result.outputs[0].token_ids) == 490
     assert any(loaded)
@@ -117,8 +118,8 @@ def test_a_substitute_that_loses_its_trial_stays_away(folder, monkeypatch):
         loaded = 0
         while engine.busy:
             engine.step()
-            loaded += engine.runner.drafts
-        assert (loaded, engine.runner.store.lent) == (speculation.TRIAL_STEPS, 0)
+            loaded += engine.runner.draft_is_loaded
+        assert (loaded, engine.runner._draft.weights.size) == (speculation.TRIAL_STEPS, 0)
 
 
 @pytest.mark.usefixtures("eager")
@@ -159,7 +160,6 @@ def test_drafts_that_are_refused(folder, save):
     (other / "tokenizer.json").write_text(text.replace('"one"', '"uno"'))
     for options, message in [
         ({"draft": other}, "another tokenizer"),
-        ({"draft": save(tiny.random_model("mixtral"))}, "must be a dense model"),
         ({"draft": folder, "speculation": "off"}, "Leave one out"),
         ({"speculation": "on"}, "auto, off"),
     ]:

@@ -76,6 +76,6 @@ def jumbled(engine, requests, rng, seen):
         submitted[len(submitted)] = engine.submit(*repetitive(temperature))
         while engine.busy:
             engine.step()
-            seen["drafted"] += engine.runner.drafts
+            seen["drafted"] += engine.runner.draft_is_loaded
     seen["cached"] += sum(request.result.num_cached_tokens for request in submitted.values())
     return [outcome(submitted[number]) for number in range(len(submitted))]

@@ -84,7 +84,7 @@ class ModelDraft:
 
     def guess(self, proposals: Sequence[Proposal]) -> list[DraftToken | None]:
         shadows = [_shadow(proposal) for proposal in proposals]
-        rows = self._runner.draft(Batch([_last_token(shadow) for shadow in shadows]))
+        rows = self._runner.run_draft(Batch([_last_token(shadow) for shadow in shadows]))
         return [self._pick(shadow, row) for shadow, row in zip(shadows, rows, strict=True)]
 
     def _pick(self, shadow: SequenceState, row: Row) -> DraftToken | None:

@@ -49,7 +49,7 @@ class Speculator:
         if not streams or not self._payoff.steps:
             return {}
         proposals = [Proposal(seq) for seq in streams]
-        if self._runner.drafts:
+        if self._runner.draft_is_loaded:
             rows = min(scheduler.step_tokens, len(streams) * (1 + MOST_GUESSES))
             self._runner.workspace_floor = rows
         self._extend(proposals, scheduler)
@@ -70,7 +70,7 @@ class Speculator:
 
     @property
     def _payoff(self) -> SpeculationCostModel:
-        if (drafts := self._runner.drafts) not in self._payoffs:
+        if (drafts := self._runner.draft_is_loaded) not in self._payoffs:
             self._payoffs[drafts] = SpeculationCostModel(
                 TOKEN_SHARES[not self._runner.plan.streamed]
             )
@@ -78,7 +78,7 @@ class Speculator:
 
     def _extend(self, active: list[Proposal], scheduler: Scheduler) -> None:
         payoff, room = self._payoff, scheduler.step_tokens - len(active)
-        draft: Draft = self._model if self._runner.drafts else self._lookup
+        draft: Draft = self._model if self._runner.draft_is_loaded else self._lookup
         rate, token_seconds = payoff.tokens_per_second, payoff.token_seconds
         for depth in range(1, MOST_GUESSES + 1):
             active = [each for each in active if _tokens_left(each.seq) > depth][:room]
@@ -88,7 +88,8 @@ class Speculator:
                 active = [
                     each for each in active if scheduler.cache_of(each.seq).grow(each.seq, depth)
                 ]
-                if active and not self._runner.prepare_draft():
+                self._runner.make_room(1, 1)  # For any new pages.
+                if not self._runner.draft_is_loaded:
                     return
             if not active:
                 return
@@ -106,19 +107,19 @@ class Speculator:
 
     def _place_substitute(self, streams: Sequence[SequenceState]) -> None:
         runner, now = self._runner, time.monotonic()
-        if not runner.has_substitute:
+        if not runner.has_self_draft:
             return
         plain = self._payoffs.get(False)
         # Every guess would read the keys and values that are on the drive.
         spill = runner.plan.spill
         spilled = bool(spill and any(len(each.pages) > spill.resident_pages for each in streams))
-        if runner.drafts:
+        if runner.draft_is_loaded:
             payoff = self._payoff
             lost = False
             if plain and payoff.steps >= TRIAL_STEPS:
                 lost = payoff.stream_tokens_per_second < plain.stream_tokens_per_second
             if lost or spilled or self._idle_steps >= IDLE_STEPS or len(streams) > MOST_STREAMS:
-                runner.unload_substitute()
+                runner.unload_self_draft()
                 self._rests_until = now + REST_FACTOR * min(now - self._loaded_at, 10) * lost
         elif (
             plain
@@ -127,7 +128,7 @@ class Speculator:
             and not spilled
             and _are_worth_it(streams)
         ):
-            runner.load_substitute()
+            runner.load_self_draft()
             self._idle_steps, self._loaded_at = 0, now
             self._payoffs.pop(True, None)
 

@@ -67,10 +67,13 @@ class Stepper:
         batch, wanted, rows = assemble(work, proposals)
         self._make_room(len(batch), len(rows))
 
-        started, attended = time.perf_counter(), self.runner.attention_seconds
+        started, attended = time.perf_counter(), self.runner.executor.attention_seconds
         scores = self.runner.run(batch, rows, draws(wanted) if self.runner.plan.gpu else ())
         updates, accepted = self._take_in(work, wanted, scores, proposals)
-        seconds, attending = time.perf_counter() - started, self.runner.attention_seconds - attended
+        seconds, attending = (
+            time.perf_counter() - started,
+            self.runner.executor.attention_seconds - attended,
+        )
         spans = [(each.start, each.start + len(each.token_ids)) for each in batch.segments]
         self.scheduler.step_time.observe(spans, seconds, attending)
         if speculator:
@@ -152,7 +155,7 @@ class Stepper:
         """Idle pages never push out a model that would otherwise fit."""
         cache, store = self.scheduler.cache, self.runner.store
         while cache.idle_bytes and (shortfall := self.runner.shortfall(tokens, scored)) > 0:
-            if shortfall > cache.idle_bytes <= IDLE_SHARE * store.capacity:
+            if shortfall > cache.idle_bytes <= IDLE_SHARE * store.pool.capacity:
                 break
             cache.evict()
         self.runner.make_room(tokens, scored)

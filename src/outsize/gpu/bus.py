@@ -20,7 +20,7 @@ from outsize.reporting.timeline import Span
 class Bus(Space):
     """Any thread may transfer. Several do at once, so reading, copying and the bus overlap."""
 
-    is_ram = False
+    is_ram = shrinks = False
 
     def __init__(self, device: Device, kernels: Kernels, buffers: int, buffer_bytes: int) -> None:
         self.buffer_bytes = buffer_bytes

@@ -24,6 +24,8 @@ class LowRank(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
+    """A LoRA adapter. One of `size` 0 is being trained, and its offsets are addresses already."""
+
     digest: bytes  # Of its content, so a name may come to mean another.
     size: int
     updates: Mapping[str, LowRank]  # By the name of the weight.
@@ -33,11 +35,14 @@ class Adapter:
 @dataclass
 class _Resident:
     arena: Buffer
+    size: int
     arrival: Future[None]
     holders: int = 0
 
 
 class AdapterPool:
+    """The adapters in one tier, which take `limit` bytes at most."""
+
     def __init__(self, limit: int, transfers: Transfers, space: Space) -> None:
         self._space = space
         self.limit = limit
@@ -46,7 +51,7 @@ class AdapterPool:
         self._residents: OrderedDict[bytes, _Resident] = OrderedDict()
 
     def has_room(self, adapter: Adapter) -> bool:
-        held = sum(resident.arena.size for resident in self._residents.values() if resident.holders)
+        held = sum(resident.size for resident in self._residents.values() if resident.holders)
         return adapter.digest in self._residents or held + footprint(adapter.size) <= self.limit
 
     def hold(self, adapter: Adapter) -> Future[None]:
@@ -54,15 +59,16 @@ class AdapterPool:
         if adapter.digest in self._residents:
             self.hits += 1
         else:
-            while self.size + footprint(adapter.size) > self.limit:
+            size = footprint(adapter.size)
+            while self.size + size > self.limit:
                 self._drop(next(key for key, r in self._residents.items() if not r.holders))
             arena = self._space.buffer(adapter.size)
             address = arena.address
             arrival = self._transfers.defer(
                 lambda: self._space.write(address, adapter.size, adapter.load)
             )
-            self._residents[adapter.digest] = _Resident(arena, arrival)
-            self.size += arena.size
+            self._residents[adapter.digest] = _Resident(arena, size, arrival)
+            self.size += size
             self.loads += 1
         resident = self._residents[adapter.digest]
         resident.holders += 1
@@ -86,4 +92,4 @@ class AdapterPool:
         resident = self._residents.pop(digest)
         abandon(resident.arrival)
         resident.arena.keep_first(0)
-        self.size -= resident.arena.size
+        self.size -= resident.size

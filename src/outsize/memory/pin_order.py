@@ -1,7 +1,7 @@
-"""Which weights stay in memory when not all can. The planner and the Store both go by this."""
+"""Which weights stay in memory when not all can. The planner and the pool both go by this."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import TypeVar
 
@@ -32,19 +32,29 @@ class PinOrder:
     A pass is a cyclic scan, so a cache that evicts by recency would never hit. Instead any prefix
     of this order is spread evenly over the pass, and the drive works while pinned slabs compute.
     Experts get the room that is left, and come before an embedding that is only looked up.
+
+    `resident` gives the address of any slab that its owner, such as a trainer, keeps in this tier
+    anyway. Those are used where they lie, and claim nothing.
     """
 
-    def __init__(self, weights: Sequence[Weight]) -> None:
+    def __init__(
+        self, weights: Sequence[Weight], resident: Callable[[Slab], int | None] = lambda slab: None
+    ) -> None:
         self.experts, role = Experts(weights), Role.EXPERT
-        weights = [weight for weight in weights if weight.role is not role]
-        scan, vectors = scan_order(weights), _slabs(weights, Role.VECTOR, Role.ROUTER)
-        self.slabs = [*vectors, *spread(scan), *_slabs(weights, Role.EMBEDDING)]
+        self.dense = dense = [weight for weight in weights if weight.role is not role]
+        self.held = {slab: at for each in dense for slab in each.slabs if (at := resident(slab))}
+        vectors, lookups = _slabs(dense, Role.VECTOR, Role.ROUTER), _slabs(dense, Role.EMBEDDING)
+        vectors, scan, lookups = (
+            [slab for slab in kind if slab not in self.held]
+            for kind in (vectors, scan_order(dense), lookups)
+        )
+        self.slabs = [*vectors, *spread(scan), *lookups]
         self.offsets = [0, *accumulate(slab.size for slab in self.slabs)]
         self.scanned_count = len(vectors) + len(scan)
         self.required_bytes = footprint(self.offsets[len(vectors)]) + self.experts.least_bytes
         self.scanned_bytes = self.offsets[self.scanned_count]
         self.total_bytes = footprint(self.offsets[-1]) + self.experts.total_bytes
-        self.slot_bytes = max(slab.size for slab in self.slabs)
+        self.slot_bytes = max((slab.size for slab in self.slabs), default=0)
 
     def divide(self, room: int, ring_bytes: int) -> tuple[int, int]:
         """How many slabs and experts stay in `room`. Unless all slabs do, it holds the ring too."""

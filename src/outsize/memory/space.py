@@ -35,6 +35,7 @@ class Space:
     """
 
     is_ram = True
+    shrinks = True  # Whether a buffer can hand back a part of its memory.
 
     def buffer(self, size: int) -> Buffer:
         return Arena(size)
@@ -56,15 +57,29 @@ RAM = Space()
 
 
 class Lent(Space):
-    """Hands out parts of a buffer that its owner does not need for now."""
+    """Hands out parts of a buffer in `space` that its owner does not need for now."""
 
-    def __init__(self, whole: Buffer) -> None:
-        self._left = whole.tensor()
+    shrinks = False
+
+    def __init__(self, whole: Buffer, space: Space = RAM) -> None:
+        self._left, self._space, self.is_ram = whole.tensor(), space, space.is_ram
 
     def buffer(self, size: int) -> Buffer:
         assert size <= len(self._left)
         part, self._left = self._left[:size], self._left[size:]
         return Fixed(part)
+
+    def mark(self) -> Mark | None:
+        return self._space.mark()
+
+    def write(self, address: int, size: int, fill: Access, after: Mark | None = None) -> None:
+        self._space.write(address, size, fill, after)
+
+    def read(self, address: int, size: int, take: Access, after: Mark | None = None) -> None:
+        self._space.read(address, size, take, after)
+
+    def finish(self) -> None:
+        self._space.finish()
 
 
 class Fixed:

@@ -1,5 +1,7 @@
 """Room for activations, taken in order and given back all at once."""
 
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
@@ -14,14 +16,33 @@ def allocation_bytes(size: int) -> int:
     return round_up(size, 64)
 
 
+class Allocator(Protocol):
+    """Where operations put their results: a `Workspace`, or a trainer's heap."""
+
+    top: int  # Lowering it frees all that was taken since.
+
+    def take(self, rows: int, columns: int) -> Tensor: ...
+
+    def borrow(self, rows: int, columns: int) -> Tensor:
+        """Good until the next `take`."""
+
+    def scratch(self, size: int) -> int:
+        """The address of `size` bytes that are good until the next `take`."""
+
+    def rest(self) -> Tensor | None:
+        """On a device, floats that are free until the next `take`."""
+
+
 class Workspace:
+    """A stack of activations, whose `size` is set before each step."""
+
     def __init__(self, limit: int, space: Space = RAM) -> None:
         self._arena = space.buffer(limit)
         self._floats = self._arena.tensor().view(torch.float32)
         # Every block takes the same shapes, and making a view costs more than a small kernel.
         self._views: dict[tuple[int, int, int], Tensor] = {}
         self.size = 0
-        self.top = 0  # Lowering it frees all that was taken since.
+        self.top = 0
 
     def resize(self, size: int) -> None:
         assert size <= self._arena.size
@@ -42,7 +63,6 @@ class Workspace:
         return view
 
     def borrow(self, rows: int, columns: int) -> Tensor:
-        """Good until the next `take`."""
         top, view = self.top, self.take(rows, columns)
         self.top = top
         return view
@@ -52,6 +72,5 @@ class Workspace:
         return self._floats[self.top // 4 :]
 
     def scratch(self, size: int) -> int:
-        """The address of `size` bytes that are good until the next `take`."""
         assert self.top + size <= self.size
         return self._arena.address + self.top

@@ -12,10 +12,10 @@ from outsize.checkpoint.source import Source
 from outsize.errors import BudgetError, InputError
 from outsize.gpu.slabs import DeviceSlabs, on_device
 from outsize.memory.drive import Slabs
-from outsize.memory.guest import guest_bytes
+from outsize.memory.inference_store import InferenceStore
 from outsize.memory.kv import KVPages
 from outsize.memory.pin_order import PinOrder
-from outsize.memory.store import Store
+from outsize.memory.pool import Pool
 from outsize.memory.weight import Role
 from outsize.memory.workspace import Workspace
 from outsize.models.families import build_model
@@ -155,7 +155,7 @@ class GpuLoader(Loader):
         return replace(self.budget(), reserve=self._reserve())
 
     def _plan_gpu(self, needs: Needs, budget: Budget, reserved: int = 0) -> Plan:
-        reserved += guest_bytes(_placed(self.draft).weights) if self.draft else 0
+        reserved += _placed(self.draft).pins.total_bytes if self.draft else 0
         return make_gpu_plan(needs, budget, self.accelerator.vram, self.model.weights, reserved)
 
     def _backend(self, needs: Needs, plan: Plan, cpu: _native.Cpu) -> Backend:
@@ -165,7 +165,8 @@ class GpuLoader(Loader):
             weights = in_host_store(self.model.weights, share.names)
             file, workspace = self.open_file(bool(share.streamed)), Workspace(plan.workspace)
             kv = KVPages(needs.kv, share.kv_pages)
-            store = Store(weights, file, kv, workspace, share.capacity, share.ring_slots, 0)
+            pool, order = Pool(share.capacity), PinOrder(weights)
+            store = InferenceStore(pool, order, file, share.ring_slots, workspace, kv)
             host = Host(store, {weight for weight in weights if weight.name in share.names})
         gpu = self.accelerator.open(plan.gpu.buffers, plan.gpu.buffer_bytes, cpu)
         routes = self.model.moe_layers or (self.draft and self.draft.model.moe_layers)

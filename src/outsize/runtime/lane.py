@@ -13,32 +13,29 @@ from outsize.models.model import Model
 from outsize.ops.batch import Batch
 from outsize.planning.needs import Needs
 from outsize.runtime.backends import Draws, GpuBackend, Scores
-from outsize.runtime.passing import ModelPass
+from outsize.runtime.executor import Executor
 
 
 class Lane:
-    """For a dense model that is all on the GPU, so that leasing changes nothing."""
-
-    spilled = experts = arrangement = None
+    """A second executor, with a thread, a GPU stream and a workspace of its own. It is for a dense
+    model that is all on the GPU, so that leasing changes nothing."""
 
     def __init__(
         self, model: Model, backend: GpuBackend, store: Store, needs: Needs, tokens: int
     ) -> None:
-        workspace, self._head_rows = needs.full_workspace_bytes(tokens), needs.head_rows(tokens)
-        self.workspace, self.kv = Workspace(workspace, backend.space), store.kv
-        self.workspace.resize(workspace)
-        self.lease, self.lease_out_of_turn = store.lease, store.lease_out_of_turn
-        self.vector, self.adapter_address = store.vector, store.adapter_address
-        self._model, self._backend, self._stream = model, backend, backend.device.stream()
+        workspace = Workspace(size := needs.full_workspace_bytes(tokens), backend.space)
+        workspace.resize(size)
+        own = Store(store.weights, workspace, store.kv, adapters=store.adapters)
+        self._executor = Executor(model, backend, own, needs.head_rows(tokens))
+        self._bus, self._stream = backend.space, backend.device.stream()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="outsize-lane")
 
     def start(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Future[Scores]:
         """The last batch's scores must have been read."""
 
         def run() -> Scores:
-            with self._backend.space.computing_on(self._stream):
-                done = ModelPass(self._model, self._backend, self, self.workspace, batch)
-            return done.scores(scored, self._head_rows, draws)
+            with self._bus.computing_on(self._stream):
+                return self._executor.logits(self._executor.forward(batch), scored, draws)
 
         return self._thread.submit(run)
 

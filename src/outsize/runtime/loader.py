@@ -12,13 +12,15 @@ from outsize.checkpoint.manifest import WEIGHTS_FILE
 from outsize.checkpoint.packing import DISK_MARGIN
 from outsize.checkpoint.records import digest
 from outsize.checkpoint.source import Source
-from outsize.errors import BudgetError, DamagedError, InputError
+from outsize.errors import BudgetError, DamagedError, InputError, OutsizeError
 from outsize.formats.layouts import BF16, F32
 from outsize.memory import usage
 from outsize.memory.drive import Slabs
-from outsize.memory.guest import guest_bytes
 from outsize.memory.kv_spill import SpilledPages, spilled_page_bytes
+from outsize.memory.pin_order import PinOrder
+from outsize.memory.pool import Pool
 from outsize.memory.weight import LOSSLESS
+from outsize.memory.weight_cache import WeightCache
 from outsize.models.model import Model
 from outsize.planning.demand import Demand
 from outsize.planning.forecast import USUAL, Forecast, Workload, forecast
@@ -28,10 +30,10 @@ from outsize.planning.planner import STEP_TOKENS, handle_bytes, make_plan, subst
 from outsize.planning.probe import PROBE_BYTES
 from outsize.reporting.progress import log
 from outsize.runtime.backends import Backend, CpuBackend
-from outsize.runtime.drafting import find_draft, open_substitute
+from outsize.runtime.drafting import find_draft
 from outsize.runtime.options import Options
 from outsize.runtime.packed_model import PackedModel
-from outsize.runtime.runner import Drafter, Runner
+from outsize.runtime.runner import DraftModel, Runner
 from outsize.system.files import is_in_memory, nearest_existing
 from outsize.system.sizes import MIB, format_size
 
@@ -92,7 +94,7 @@ class Loader(PackedModel):
         if not wanted or self.precision == "q4" or not self._can_pack or self.model.moe_layers:
             return None
         substitute = PackedModel(self.source, replace(self._options, precision="q4"))
-        size = guest_bytes(substitute.model.weights)
+        size = substitute.model.pins.total_bytes
         return substitute if substitute_pays(plan, self._needs(), size) else None
 
     def pack(self, out: Path | None = None) -> Path:
@@ -128,7 +130,7 @@ class Loader(PackedModel):
             ram = int(DEFAULT_RAM_SHARE * free)
             log.warning("Only %s of memory is available: using %s.", *map(format_size, (free, ram)))
         threads = options.processor.threads
-        reserve = self._reserve() + (guest_bytes(self.draft.model.weights) if self.draft else 0)
+        reserve = self._reserve() + (self.draft.model.pins.total_bytes if self.draft else 0)
         return Budget(
             ram, process, threads, options.max_model_len, chosen, reserve, self._spill_disk()
         )
@@ -166,17 +168,23 @@ class Loader(PackedModel):
         backend, spilled = self._backend(needs, plan, cpu), None
         try:
             model, file = self._supply(self, plan, backend)
-            drafter = self._open_drafter(plan, backend)
+            pool = Pool(plan.capacity, backend.space)
+            drafter = self._open_drafter(plan, backend, pool)
             # Pages are laid out by the caches of the very models that will run.
             needs = needs.for_models(model, drafter.model if drafter and self.draft else None)
+            names = plan.cpu.names if plan.cpu else ()
+            needs = replace(needs, pins=PinOrder([w for w in model.weights if w.name not in names]))
+            if backend.host:
+                backend.host.store.kv.layout = needs.kv
             if plan.spill:
                 pattern = self.read_pattern(streams=bool(plan.from_disk))
                 spilled = SpilledPages(
                     needs.kv, plan.spill, plan.kv_pages, self._cache.root, pattern, backend.space
                 )
             runner = self.share.runner(
-                model, needs, plan, file, cpu, backend, identity, scores, drafter, spilled
+                model, needs, plan, pool, file, cpu, backend, spilled, drafter, identity, scores
             )
+            runner.resources.callback(backend.close)
         except BaseException:
             backend.close()
             raise
@@ -244,12 +252,20 @@ class Loader(PackedModel):
         file = packed.open_file(streams=packed is self and bool(plan.streamed))
         return packed.model, file
 
-    def _open_drafter(self, plan: Plan, backend: Backend) -> Drafter | None:
+    def _open_drafter(self, plan: Plan, backend: Backend, pool: Pool) -> DraftModel | None:
         if self.draft:
             model, file = self._supply(self.draft, plan, backend)
-            return Drafter(model, file, False, self.draft.damaged)
-        substitute = self.substitute(plan)
-        return open_substitute(substitute) if substitute else None
+            pool.capacity += model.pins.total_bytes
+            return DraftModel(model, WeightCache(model.pins, file, pool), False, self.draft.damaged)
+        own = self.substitute(plan)
+        if not own or own.needs_download:
+            return None
+        try:
+            file = own.open_file()
+        except OutsizeError as error:
+            log.warning("Decoding without a 4-bit draft, which is slower. %s", error)
+            return None
+        return DraftModel(own.model, WeightCache(own.model.pins, file, pool), True, own.damaged)
 
     def _open_prompt_cache(self, runner: Runner) -> None:
         asked, folder = self._options.prompt_cache, self._cache.prompts

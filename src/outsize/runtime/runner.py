@@ -1,20 +1,24 @@
-"""Runs a model's blocks over one batch, within the Plan."""
+"""A model in memory, under its Plan."""
 
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from outsize import _native
 from outsize.errors import DamagedError, ModelError
+from outsize.memory.arena import footprint
 from outsize.memory.drive import Slabs
-from outsize.memory.guest import Guest
+from outsize.memory.inference_store import InferenceStore
 from outsize.memory.kv import KVPages
 from outsize.memory.kv_spill import SpilledPages
+from outsize.memory.pool import Pool
 from outsize.memory.store import Store
+from outsize.memory.weight_cache import WeightCache
 from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
 from outsize.ops.batch import Batch
@@ -24,25 +28,33 @@ from outsize.ranks.group import ALONE
 from outsize.reporting.progress import bar, log
 from outsize.reporting.timeline import Span
 from outsize.runtime.backends import Backend, Draws, GpuBackend, Scores
+from outsize.runtime.executor import Executor, HiddenStates
 from outsize.runtime.expert_scores import read_scores, write_scores
 from outsize.runtime.lane import Lane
 from outsize.runtime.passing import ModelPass
 
-SCORES_SECONDS = 300  # How often they are saved, in case the process is killed.
+SCORES_SECONDS = 300  # How often experts' scores are saved, in case the process is killed.
 
 
-class Drafter(NamedTuple):
-    """A substitute is the model itself in `q4`. It shares the model's keys and values, and comes
-    and goes. Any other draft has its own in the same pages, so it runs on every batch."""
+class DraftModel(NamedTuple):
+    """A second model in the pool, which proposes tokens for speculative decoding.
+
+    A self-speculative one is the model itself in `q4`. It shares the model's keys and values, and
+    so may come and go. Any other has its own in the same pages, and so runs on every batch.
+    """
 
     model: Model
-    file: Slabs
-    is_substitute: bool
+    weights: WeightCache
+    is_self: bool
     on_damage: Callable[[DamagedError], DamagedError]
 
 
 class Runner:
-    """`identity` stands for all that KV pages depend on, besides tokens and adapters."""
+    """Makes room in the pool for each batch, and runs it through the model or its draft.
+
+    `needs.pins` has the weights that are for this pool's tier, which come from `source`.
+    `identity` stands for all that KV pages depend on, besides tokens and adapters.
+    """
 
     ranks = ALONE
     depth = 1  # How many steps may be under way at once.
@@ -52,115 +64,98 @@ class Runner:
         model: Model,
         needs: Needs,
         plan: Plan,
-        file: Slabs,
+        pool: Pool,
+        source: Slabs,
         cpu: _native.Cpu,
         backend: Backend,
-        identity: bytes,
-        scores_file: Path,
-        drafter: Drafter | None,
-        spilled: SpilledPages | None,
+        spilled: SpilledPages | None = None,
+        draft: DraftModel | None = None,
+        identity: bytes = b"",
+        scores_file: Path | None = None,
     ) -> None:
-        self.model = model
-        self.plan = plan
-        self.cpu = cpu
-        self.identity = identity
-        self.attention_seconds = 0.0  # In all steps so far.
+        self.model, self.plan, self.cpu, self.identity = model, plan, cpu, identity
+        self.resources = ExitStack()  # Whatever is to be closed after it.
+        self.workspace_floor = 0  # Rows that it keeps room for while a model drafts.
         self._workspace_for = lru_cache(256)(needs.workspace_bytes)
-        self._scores_file, self._scores_saved = scores_file, time.monotonic()
-        self._head_rows = needs.head_rows(plan.step_tokens)
-        self._backend, space = backend, backend.space
-        kv, workspace = KVPages(needs.kv, plan.kv_pages, space), Workspace(plan.workspace, space)
-        host = backend.host
-        weights = [weight for weight in model.weights if not (host and weight in host.weights)]
-        self.store = Store(
-            weights, file, kv, workspace, plan.capacity, plan.ring_slots, plan.adapters,
-            spilled, space, plan.gpu.room if plan.gpu else None,
+        self._backend, self._draft = backend, draft
+
+        kv = KVPages(needs.kv, plan.kv_pages, pool.space)
+        workspace = Workspace(plan.workspace, pool.space)
+        self.store = store = InferenceStore(
+            pool, needs.pins, source, plan.ring_slots, workspace, kv, spilled, plan.adapters,
+            _client_limit(plan),
         )  # fmt: skip
-        self._stores = [self.store, *([host.store] if host else [])]
-        # Scores are kept for the cache that has to choose.
-        self._experts = (
-            host.store if host and len(host.store.experts.scores) else self.store
-        ).experts
-        self.far_kv = host.store.kv if host and host.store.kv.count else None
-        if self.far_kv:
-            self.far_kv.layout = needs.kv
+        self.executor = Executor(model, backend, store, needs.head_rows(plan.step_tokens))
+        if draft:
+            own = Store(draft.weights, workspace, kv, spilled, store.adapters)
+            self._draft_executor = Executor(draft.model, backend, own)
+        if draft and draft.is_self:
+            for block, shared in zip(draft.model.blocks, model.blocks, strict=True):
+                for places in kv.layout.offsets, kv.layout.state_offsets:
+                    places[block.cache] = places[shared.cache]
+
+        host = cast(InferenceStore, backend.host.store) if backend.host else None  # TRANSITION
+        self._stores = [store, *([host] if host else [])]
+        self.far_kv = host.kv if host and host.kv.count else None
         self.lane: Lane | None = None
         if isinstance(backend, GpuBackend) and plan.cpu and (tokens := plan.cpu.lane_tokens):
-            self.lane = Lane(model, backend, self.store, needs, tokens)
-        self.workspace_floor = 0  # Rows that it keeps room for while a model drafts.
-        self._drafter = drafter
-        self._guest = Guest(drafter.model.weights, drafter.file, self.store) if drafter else None
-        if drafter and drafter.is_substitute:
-            for own, shared in zip(drafter.model.blocks, model.blocks, strict=True):
-                for places in kv.layout.offsets, kv.layout.state_offsets:
-                    places[own.cache] = places[shared.cache]
+            self.lane = Lane(model, backend, store, needs, tokens)
+        # Scores are kept for the cache that has to choose.
+        self._experts = (host if host and len(host.experts.scores) else store).experts
+        self._scores_file, self._scores_saved = scores_file, time.monotonic()
 
     @property
-    def drafts(self) -> bool:
-        """Whether a draft model is in memory."""
-        return bool(self._guest and self._guest.loaded)
+    def has_self_draft(self) -> bool:
+        return bool(self._draft and self._draft.is_self)
 
     @property
-    def has_substitute(self) -> bool:
-        return bool(self._drafter and self._drafter.is_substitute)
+    def draft_is_loaded(self) -> bool:
+        return len(self.store.in_use) > 1
 
     def load(self) -> None:
         """Reads the weights that stay in memory."""
-        if self._drafter and self._guest and not self.has_substitute:
-            try:
-                self._guest.load()
-            except DamagedError as error:  # Not as such, or the model itself would be packed again.
-                raise ModelError(str(self._drafter.on_damage(error))) from error
-        read_scores(self._scores_file, self._experts.scores)
+        if self._scores_file:
+            read_scores(self._scores_file, self._experts.scores)
         on_cpu = min(cpu.weights, cpu.capacity) if (cpu := self.plan.cpu) else 0
         with Span("phase", "loading"), bar("Loading", self.plan.pinned + on_cpu) as progress:
+            if self._draft and not self._draft.is_self and (error := self._load_draft()):
+                # Not as damage, or the model itself would be packed again.
+                raise ModelError(str(error)) from error
             for store in self._stores:
-                store.settle(self.workspace_bytes(1, 1), progress.update)
+                store.settle(self._workspace_bytes(1, 1), progress.update)
                 store.experts.fill(progress.update)
 
-    def load_substitute(self) -> None:
+    def load_self_draft(self) -> None:
         """If there is room to spare for it and for a little growth."""
-        assert self._drafter
-        assert self._guest
-        if self.store.spare(self.plan.workspace) < self._guest.size:
+        assert self._draft
+        if self.store.spare(self.plan.workspace, self._draft.weights) < 0:
             return
-        self.store.lent = self._guest.size
-        self.store.settle(self.workspace_bytes(1, 1))
-        try:
-            self._guest.load()
-        except DamagedError as error:
-            log.warning("Decoding without a draft. %s", self._drafter.on_damage(error))
-            self._drafter = None
-        finally:
-            if not self._guest.loaded:
-                self.unload_substitute()
+        if error := self._load_draft():
+            log.warning("Decoding without a draft. %s", error)
+            self._draft.weights.close()
+            self._draft = None
 
-    def unload_substitute(self) -> None:
-        assert self._guest
-        self._guest.unload()
-        self.store.lent = self.workspace_floor = 0
-
-    def workspace_bytes(self, tokens: int, scored: int) -> int:
-        tokens, scored = max(tokens, self.workspace_floor), max(scored, self.workspace_floor)
-        return self._workspace_for(tokens, min(scored, self._head_rows))
+    def unload_self_draft(self) -> None:
+        """The pool takes its memory back as the model wants it."""
+        self.store.in_use, self.workspace_floor = (self.store.weights,), 0
 
     def shortfall(self, tokens: int, scored: int) -> int:
         """The memory missing for every weight to stay through such a step."""
-        return self.store.shortfall(self.workspace_bytes(tokens, scored))
+        return self.store.shortfall(self._workspace_bytes(tokens, scored))
 
     def make_room(self, tokens: int, scored: int) -> None:
-        """The substitute gives way to everything else."""
-        if self.store.lent and self.store.spare(self.workspace_bytes(tokens, scored)) < 0:
-            self.unload_substitute()
-        workspace_bytes = self.workspace_bytes(tokens, scored)
+        """A self-speculative draft gives way to everything else."""
+        drafting = self.draft_is_loaded and self.has_self_draft
+        if drafting and self.store.spare(self._workspace_bytes(tokens, scored)) < 0:
+            self.unload_self_draft()
+        workspace_bytes = self._workspace_bytes(tokens, scored)
         for store in self._stores:
             store.settle(workspace_bytes)
 
     def run(self, batch: Batch, scored: Sequence[int], draws: Draws = ()) -> Scores:
         """Fills the batch's KV pages, then gives the logits and log-probabilities that follow each
         `scored` token. Each pair is good until the next is asked for."""
-        self._prepare(batch, scored)
-        return self._pass(self.model, self.store, batch).scores(scored, self._head_rows, draws)
+        return self.executor.logits(self._forward(batch, scored), scored, draws)
 
     def start(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Callable[[], Scores]:
         """As `run`, in two halves. Steps are finished in the order that they were started."""
@@ -172,59 +167,93 @@ class Runner:
         self.make_room(len(batch), len(scored))
         return self.lane.start(batch, scored, draws)
 
+    def run_draft(self, batch: Batch) -> Scores:
+        """As `run`, for every token, with the draft model. `make_room` must come first."""
+        return self._draft_executor.logits(self._forward_draft(batch), range(len(batch)))
+
     def forget_sequences(self) -> None:
+        """Frees every KV page and adapter."""
         for store in self._stores:
             store.forget_sequences()
 
-    def prepare_draft(self) -> bool:
-        """Makes room for any new pages, and says whether the draft model is still there."""
-        self.make_room(1, 1)
-        return self.drafts
-
-    def draft(self, batch: Batch) -> Scores:
-        """As `run`, for every token, with the draft model."""
-        return self._run_draft(batch, range(len(batch)))
+    def forget_weights(self) -> None:
+        """For when the source's slabs are to change. Drops every copy, and stops reading ahead."""
+        for store in self._stores:
+            store.pool.invalidate(store.weights)
 
     def close(self) -> None:
         self._save_scores()
         if self.lane:
             self.lane.close()
         self.store.close()
-        if self._guest:
-            self._guest.close()
-        self._backend.close()
+        if self._draft:
+            self._draft.weights.close()
+        self.resources.close()
 
-    def _prepare(self, batch: Batch, scored: Sequence[int]) -> None:
+    def _workspace_bytes(self, tokens: int, scored: int) -> int:
+        tokens, scored = max(tokens, self.workspace_floor), max(scored, self.workspace_floor)
+        return self._workspace_for(tokens, min(scored, self.executor.head_rows))
+
+    def _forward(self, batch: Batch, scored: Sequence[int]) -> HiddenStates:
         self.make_room(len(batch), len(scored))
         if time.monotonic() - self._scores_saved > SCORES_SECONDS:
             self._save_scores()
-        if self.drafts and not self.has_substitute:
-            self._run_draft(batch, [])
+        if self._draft and not self._draft.is_self:
+            self._forward_draft(batch)
+        return self.executor.forward(batch, resident=self._is_resident())
+
+    def _forward_draft(self, batch: Batch) -> HiddenStates:
+        if not self.has_self_draft:  # It lacks the model's adapters, and perhaps its padding.
+            last = self._draft_executor.model.vocab_size - 1
+            segments = [
+                replace(each, token_ids=[min(t, last) for t in each.token_ids], adapter=None)
+                for each in batch.segments
+            ]
+            batch = Batch(segments)
+        self._draft_executor.head_rows = self.executor.head_rows  # They share the workspace.
+        return self._draft_executor.forward(batch, resident=True)
+
+    def _load_draft(self) -> DamagedError | None:
+        """Gives the error, with its mend, if the draft's file is damaged."""
+        assert self._draft
+        store, weights = self.store, self._draft.weights
+        store.workspace.resize(self._workspace_bytes(1, 1))
+        try:
+            store.pool.settle([weights])
+            weights.experts.fill(lambda size: None)
+        except DamagedError as error:
+            return self._draft.on_damage(error)
+        store.in_use = weights, store.weights
+        return None
+
+    @property
+    def _head_rows(self) -> int:  # TRANSITION
+        return self.executor.head_rows
+
+    @_head_rows.setter
+    def _head_rows(self, rows: int) -> None:
+        self.executor.head_rows = rows
+
+    def _prepare(self, batch: Batch, scored: Sequence[int]) -> None:  # TRANSITION
+        self.make_room(len(batch), len(scored))
+        if self._draft and not self._draft.is_self:
+            self._forward_draft(batch)
+
+    def _pass(self, model: Model, store: Store, batch: Batch) -> ModelPass:  # TRANSITION
+        resident = self._is_resident()
+        return ModelPass(model, self._backend, store, self.store.workspace, batch, None, resident)
+
+    def _is_resident(self) -> bool:
+        return self.store.weights.is_resident
 
     def _save_scores(self) -> None:
         self._scores_saved = time.monotonic()
-        if self._experts.scores.any():
+        if self._scores_file and self._experts.scores.any():
             write_scores(self._scores_file, self._experts.scores)
 
-    def _run_draft(self, batch: Batch, scored: Sequence[int]) -> Scores:
-        assert self._drafter
-        assert self._guest
-        model = self._drafter.model
-        if not self.has_substitute:  # It lacks the model's adapters, and perhaps its padding.
-            last = model.vocab_size - 1
-            batch = Batch(
-                [
-                    replace(s, token_ids=[min(t, last) for t in s.token_ids], adapter=None)
-                    for s in batch.segments
-                ]
-            )
-        return self._pass(model, self._guest, batch).scores(scored, self._head_rows)
 
-    def _is_resident(self) -> bool:
-        return self.store.arrangement is not None
-
-    def _pass(self, model: Model, store: Store | Guest, batch: Batch) -> ModelPass:
-        resident = store is not self.store or self._is_resident()
-        done = ModelPass(model, self._backend, store, self.store.workspace, batch, None, resident)
-        self.attention_seconds += done.attention_seconds
-        return done
+def _client_limit(plan: Plan) -> int:
+    """The most that activations, KV pages and adapters take together."""
+    if plan.gpu:
+        return plan.capacity - plan.gpu.room
+    return plan.workspace + footprint(plan.kv_pages * plan.kv_page) + plan.adapters

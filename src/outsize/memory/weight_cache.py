@@ -1,0 +1,155 @@
+"""A model's weights in one tier: pinned as far as there is room, and otherwise streamed."""
+
+from collections import deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from itertools import cycle
+
+from outsize.memory.arena import footprint
+from outsize.memory.drive import SLABS_IN_FLIGHT, Slabs
+from outsize.memory.experts import ExpertCache
+from outsize.memory.pin_order import PinOrder, scan_order
+from outsize.memory.pool import OnRead, Pool
+from outsize.memory.ring import Ring, ring_bytes
+from outsize.memory.store import Run
+from outsize.memory.weight import Slab, Weight
+from outsize.reporting.timeline import Span, awaited
+
+
+class WeightCache:
+    """The pool's policy for weights that do not change. Without `ring_slots` nothing can stream,
+    so they are in memory whole or not at all, as suits a draft model."""
+
+    def __init__(self, order: PinOrder, source: Slabs, pool: Pool, ring_slots: int = 0) -> None:
+        self.streamed_bytes = 0  # Leased from the ring so far.
+        self._order, self._source, self._pool = order, source, pool
+        self._ring_bytes = ring = ring_bytes(ring_slots, order.slot_bytes)
+        self.least_bytes = self.total_bytes = order.total_bytes
+        if ring_slots:
+            self.least_bytes = min(order.total_bytes, order.required_bytes + ring)
+
+        # Each buffer gets the largest size that any room from `least` to `most` needs of it.
+        least, most = pool.add_cache(self)
+        fewest, count = self._divide(least)[0], self._divide(most)[0]
+        for_experts = most - footprint(order.offsets[fewest]) - ring * (count < len(order.slabs))
+        buffer = pool.space.buffer(min(order.experts.total_bytes, for_experts))
+        self.experts = ExpertCache(order.experts, source, buffer)
+        self._arena = pool.space.buffer(order.offsets[count])
+        ring *= fewest < len(order.slabs)
+        self._ring = Ring(ring, source.fetch, order.slot_bytes, pool.space)
+
+        self._pinned = 0  # How many slabs are, from the start of the order.
+        self._addresses = dict(order.held)  # And then the pinned slabs', in order.
+        self._whole: dict[Weight, list[Run]] = {}
+        self._streamed: list[Slab] = []
+        self._indexed = False
+
+    @property
+    def pinned_bytes(self) -> int:
+        return self._order.offsets[self._pinned]
+
+    @property
+    def size(self) -> int:
+        """The bytes of weights that it keeps in memory."""
+        return self.pinned_bytes + self.experts.size
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether a pass reads nothing but rows of the embedding."""
+        return self._indexed and not self._streamed and self.experts.is_whole
+
+    @property
+    def arrangement(self) -> Hashable | None:
+        """A pinned slab always has the same address."""
+        return (id(self), self.experts.loads) if self.is_resident else None
+
+    def lease(self, weight: Weight) -> Iterable[Run]:
+        return self._whole.get(weight) or self._stream(weight)
+
+    def lease_out_of_turn(self, slabs: Sequence[Slab]) -> Iterator[int]:
+        for slab in slabs:
+            if slab not in self._addresses:
+                with Span("wait", "transfer"):
+                    self._source.read(slab, self._ring.spare)
+            yield self._addresses.get(slab, self._ring.spare)
+
+    def vector(self, weight: Weight) -> int:
+        return self._addresses[weight.slabs[0]]
+
+    def evict(self, room: int) -> None:
+        count, slots = self._divide(room)
+        self.experts.resize(slots)
+        if count != self._pinned or room < self.least_bytes:
+            self._indexed = False
+            self._ring.empty()
+            while self._pinned > count:
+                self._addresses.popitem()
+                self._pinned -= 1
+            self._arena.keep_first(self.pinned_bytes)
+
+    def fill(self, room: int, on_read: OnRead) -> None:
+        """Experts are read when they are asked for, or by their cache's own `fill`."""
+        count, slots = self._divide(room)
+        self.experts.resize(slots)
+        if not self._indexed:
+            self._pin(count, on_read)
+            self._index()
+
+    def close(self) -> None:
+        self.evict(0)
+        self._source.close()
+        self._pool.remove(self)
+
+    def _divide(self, room: int) -> tuple[int, int]:
+        return self._order.divide(room, self._ring_bytes) if room >= self.least_bytes else (0, 0)
+
+    def _pin(self, count: int, on_read: OnRead) -> None:
+        reads: deque[Future[None]] = deque()
+        try:
+            while (first := self._pinned) < count:
+                for place in range(first + len(reads), min(count, first + 2 * SLABS_IN_FLIGHT)):
+                    reads.append(self._source.fetch(*self._home(place)))
+                awaited(reads[0])
+                reads.popleft()
+                slab, address = self._home(first)
+                self._addresses[slab], self._pinned = address, first + 1
+                if on_read:
+                    on_read(slab.size)
+        finally:
+            wait(reads)
+
+    def _home(self, place: int) -> tuple[Slab, int]:
+        return self._order.slabs[place], self._arena.address + self._order.offsets[place]
+
+    def _index(self) -> None:
+        addresses, weights = self._addresses, self._order.dense
+        self._whole = {
+            weight: _runs(weight, [addresses[slab] for slab in weight.slabs])
+            for weight in weights
+            if all(slab in addresses for slab in weight.slabs)
+        }
+        self._streamed = [slab for slab in scan_order(weights) if slab not in addresses]
+        self._indexed = True
+
+    def _stream(self, weight: Weight) -> Iterator[Run]:
+        for slab in weight.slabs:
+            address = self._addresses.get(slab)
+            yield Run(slab.first_row, slab.rows, [address or self._take(slab)])
+            if address is None:
+                self._ring.release(slab)
+                self.streamed_bytes += slab.size
+
+    def _take(self, slab: Slab) -> int:
+        """Reading runs on into the next pass, so the drive never idles."""
+        if not self._ring.awaits(slab):
+            turn = self._streamed.index(slab)
+            self._ring.follow(cycle(self._streamed[turn:] + self._streamed[:turn]))
+        return self._ring.take(slab)
+
+
+def _runs(weight: Weight, addresses: list[int]) -> list[Run]:
+    """All but the last slab of a run are full, and a weight's part may begin with a short one."""
+    first, rows = weight.slabs[0].rows, weight.shape[0]
+    if first in (rows, weight.slab_rows):
+        return [Run(0, rows, addresses)]
+    return [Run(0, first, addresses[:1]), Run(first, rows - first, addresses[1:])]

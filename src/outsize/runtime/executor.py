@@ -1,0 +1,112 @@
+"""Passes of a model over a batch."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from torch import Tensor
+
+from outsize.memory.kv_spill import TokenSpan
+from outsize.memory.store import Store
+from outsize.models.model import Halved, Model
+from outsize.ops.batch import Batch
+from outsize.ops.interface import Ops
+from outsize.runtime.backends import Backend, Draws, Scores
+from outsize.runtime.replay import MOST_STREAMS
+
+
+class HiddenStates(NamedTuple):
+    """A batch's rows after the blocks. They are good until the workspace's next pass."""
+
+    batch: Batch
+    values: Tensor
+    top: int  # The workspace is free from here.
+    unfinished: Halved | None = None  # The last block, if its second half is still to run.
+
+
+class Executor:
+    """Runs a ragged batch through a model's blocks, and gives logits or hidden states.
+
+    The `store` must have room for the batch, and for logits of `head_rows` rows at a time.
+    """
+
+    def __init__(self, model: Model, backend: Backend, store: Store, head_rows: int = 1) -> None:
+        self.model, self.head_rows = model, head_rows
+        self.attention_seconds = 0.0  # In all passes so far.
+        self._backend, self._store = backend, store
+
+    def forward(
+        self,
+        batch: Batch,
+        embeddings: Tensor | None = None,
+        resident: bool = False,
+        before_block: Callable[[], None] = lambda: None,
+    ) -> HiddenStates:
+        """Fills the batch's KV pages. `embeddings`, in RAM, take the place of the token ids. Only
+        a `resident` model can use its weights out of turn at no cost."""
+        model, backend, store = self.model, self._backend, self._store
+        workspace, ops = store.workspace, backend.ops(store, batch.adapters)
+        workspace.top = 0
+        hidden, top = workspace.take(len(batch), model.hidden_size), workspace.top
+        if embeddings is None:
+            backend.copy(hidden, model.embed(ops, batch))
+        else:
+            backend.put(hidden, embeddings)
+        if spilled := store.spilled:
+            near = batch.by_tier[0].segments
+            spans = (TokenSpan(s.start, s.start + len(s.token_ids), s.pages) for s in near)
+            spilled.begin([block.cache for block in model.blocks], spans)
+
+        # Of a long step, few tokens are scored, and only those need the last block's second half.
+        unfinished, is_long = None, len(batch) > MOST_STREAMS
+        blocks: list[Callable[[Ops, Tensor, Batch], Tensor]] = list(model.blocks)
+        if resident and is_long and blocks and isinstance(last := blocks[-1], Halved):
+            unfinished, blocks[-1] = last, last.mix
+
+        def run_blocks() -> None:
+            for block in blocks:
+                before_block()
+                workspace.top = top
+                backend.copy(hidden, block(ops, hidden, batch))
+
+        if blocks:
+            backend.perform(run_blocks, store, ops, batch)
+        if spilled:
+            spilled.end()
+        backend.space.finish()
+        self.attention_seconds += ops.attention_seconds
+        return HiddenStates(batch, hidden, top, unfinished)
+
+    def logits(self, hidden: HiddenStates, rows: Sequence[int], draws: Draws = ()) -> Scores:
+        """The logits and log-probabilities that follow the token in each of `rows`. Each pair is
+        good until the next is asked for."""
+
+        def head() -> tuple[Tensor, Tensor]:
+            logits = self.model.head(ops, chosen)
+            return logits, ops.log_softmax(logits)
+
+        for first in range(0, len(rows), self.head_rows):
+            part = slice(first, first + self.head_rows)
+            chosen = self._gather(hidden, rows[part])
+            ops = self._backend.ops(self._store, [hidden.batch.adapters[row] for row in rows[part]])
+            yield from self._backend.rows(head, chosen, self._store, ops, draws[part])
+
+    def fetch(self, hidden: HiddenStates, rows: Sequence[int]) -> Tensor:
+        """A copy in RAM of the hidden states in `rows`."""
+        return self._backend.fetch(self._gather(hidden, rows))
+
+    def _gather(self, hidden: HiddenStates, rows: Sequence[int]) -> Tensor:
+        backend, workspace, chosen = self._backend, self._store.workspace, hidden.values
+        workspace.top = hidden.top
+        if list(rows) != list(range(len(hidden.batch))):
+            chosen = workspace.take(len(rows), self.model.hidden_size)
+            for skipped, run in groupby(range(len(rows)), lambda place: rows[place] - place):
+                start, *others = run
+                end = start + 1 + len(others)
+                backend.copy(chosen[start:end], hidden.values[start + skipped : end + skipped])
+        if hidden.unfinished and rows:
+            top = workspace.top
+            ops = backend.ops(self._store, [hidden.batch.adapters[row] for row in rows])
+            backend.copy(chosen, hidden.unfinished.feed(ops, chosen))
+            workspace.top = top
+        return chosen
