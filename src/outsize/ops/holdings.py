@@ -1,7 +1,7 @@
 """What the native operations ask of whoever holds the memory."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from torch import Tensor
 
@@ -13,6 +13,9 @@ from outsize.memory.kv_spill import SpilledPages
 from outsize.memory.store import Run
 from outsize.memory.weight import Slab, Weight
 from outsize.ops.interface import Linear
+from outsize.ops.training_store import Factors, GradientSlab, Mover
+
+__all__ = ["Factors", "GradientSlab", "Holdings", "Mover", "Room", "TrainedHoldings"]
 
 
 class Room(Protocol):
@@ -25,17 +28,6 @@ class Room(Protocol):
 
     def rest(self) -> Tensor | None:
         """On a device, floats that are free until the next `take`."""
-
-
-class Mover(Protocol):
-    """Copies within the memory that activations lie in."""
-
-    def copy(self, destination: int, source: int, size: int, /) -> None:
-        """A `source` of 0 gives zeros."""
-
-    def copy_rows(
-        self, destination: int, to: Sequence[int], source: int, rows: Sequence[int], columns: int, /
-    ) -> None: ...
 
 
 class Holdings(Protocol):
@@ -66,20 +58,6 @@ class Holdings(Protocol):
         """The address of a weight that is always in memory."""
 
     def adapter_address(self, adapter: Adapter) -> int: ...
-
-
-class Factors(NamedTuple):
-    """A low-rank update that is being trained: scale * up @ down. Each factor is one slab."""
-
-    down: Weight
-    up: Weight
-    scale: float
-
-
-class GradientSlab(NamedTuple):
-    slab: Slab
-    address: int
-    fresh: bool  # Nothing was added yet, so its bytes are arbitrary.
 
 
 class TrainedHoldings(Holdings, Protocol):
