@@ -14,7 +14,7 @@ from outsize import LLM, OutsizeError, SamplingParams
 from outsize.engine.engine import Engine
 from outsize.runtime.options import Options
 from outsize.text import tokenizer
-from outsize.text.reply import ReplyText
+from outsize.text.reply import IncrementalDetokenizer
 
 START = tiny.word_ids("?")
 
@@ -63,7 +63,7 @@ def test_the_text_does_not_depend_on_where_tokens_cut_it(seed):
     for _ in range(300):
         text, *stops = ("".join(rng.choices("aab語🙂", k=k)) for k in (25, 3, 4))
         ends = [n for n in range(len(text) + 1) if text[:n].endswith(tuple(stops))]
-        reply, data, released = ReplyText(stops, include_stop=True), text.encode(), ""
+        reply, data, released = IncrementalDetokenizer(stops, include_stop=True), text.encode(), ""
         while data and not reply.stopped_by:
             cut = rng.randint(1, 7)
             released, data = released + reply.add(data[:cut]), data[cut:]

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from outsize.engine.engine import Engine
-from outsize.engine.keywords import OF_GENERATE, OF_LLM, advising
 from outsize.engine.outputs import RequestOutput
 from outsize.engine.params import SamplingParams
 from outsize.engine.request import Request
@@ -20,7 +19,9 @@ from outsize.engine.scores import unpacked
 from outsize.errors import InputError, OutsizeError
 from outsize.gpu.cuda import default_context
 from outsize.models.config import Config
-from outsize.options.checks import whole
+from outsize.options.declaring import method_of
+from outsize.options.keywords import OF_GENERATE, OF_LLM, advising
+from outsize.options.loading import LlmOptions, Location, dtype_name
 from outsize.reporting.progress import bar
 from outsize.runtime.options import Options
 from outsize.text.chat import ChatTemplate, Message
@@ -30,7 +31,6 @@ Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = str | Sequence[str | None] | None
 _Encoded = tuple[str | None, Sequence[int], Thinking]
-_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,12 @@ class LoRARequest:
 LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 
 
+class LlmArguments(LlmOptions, kw_only=False):
+    """The arguments of `LLM`."""
+
+    model: Location
+
+
 class LLM:
     """A model, ready to generate. `model` is a Hugging Face id, a folder or a GGUF file.
 
@@ -52,52 +58,12 @@ class LLM:
     """
 
     @advising(OF_LLM)
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        ram: str | int | None = None,
-        disk: str | int | None = None,
-        weights: str | None = None,
-        kv_cache: str | None = None,
-        max_model_len: int | None = None,
-        device: str = "auto",
-        threads: int | None = None,
-        cache_dir: str | os.PathLike[str] | None = None,
-        lora: str | os.PathLike[str] | Mapping[str, str | Path] | None = None,
-        prompt_cache: str | int | bool = False,
-        speculation: str = "auto",
-        draft: str | os.PathLike[str] | None = None,
-        compression: str = "auto",
-        vram: str | int | None = None,
-        placement: str | None = None,
-        portable_math: bool = False,
-        revision: str | None = None,
-        dtype: object = "auto",
-        seed: int | None = None,
-    ) -> None:
-        name, dtype = _at_revision(os.fspath(model), revision), _dtype_name(dtype)
-        self._seeds = None if seed is None else random.Random(whole("seed", seed, 0, 2**64 - 1))
-        options = Options.parse(
-            ram=ram,
-            disk=disk,
-            weights=weights,
-            kv_cache=kv_cache or ("f32" if dtype == "float32" else "f16"),
-            max_model_len=max_model_len,
-            device=device,
-            threads=threads,
-            cache_dir=cache_dir,
-            lora=lora or (),
-            prompt_cache=prompt_cache,
-            speculation=speculation,
-            draft=draft,
-            compression=compression,
-            vram=vram,
-            placement=placement,
-            portable_math=portable_math,
-        )
+    @method_of(LlmArguments)
+    def __init__(self, given: LlmArguments) -> None:
+        name, options = _at_revision(os.fspath(given.model), given.revision), Options.of(given)
+        self._seeds = None if given.seed is None else random.Random(given.seed)
         with default_context():
-            engine = Engine.open(name, options, True, partial(_check_dtype, dtype))
+            engine = Engine.open(name, options, True, partial(_check_dtype, given.dtype))
         self._open_engine: Engine | None = engine
         self._close_engine = weakref.finalize(self, engine.close)
         self._close_engine.atexit = False
@@ -286,14 +252,9 @@ def _at_revision(model: str, revision: str | None) -> str:
     return f"{model}@{revision}"
 
 
-def _dtype_name(dtype: object) -> str:
-    name = str(dtype or "auto").removeprefix("torch.")
-    return _DTYPE_ALIASES.get(name, name)
-
-
 def _check_dtype(dtype: str, config: Config) -> None:
     """Arithmetic is in float32, on the weights as they are stored, so either can be asked for."""
-    stored = _dtype_name(config.get("dtype") or config.get("torch_dtype"))
+    stored = dtype_name(config.get("dtype") or config.get("torch_dtype"))
     if dtype not in ("auto", "float32", stored):
         raise InputError(
             f"dtype={dtype!r} is not how this model is stored, and weights are not converted. "

@@ -3,15 +3,16 @@
 import logging
 import os
 import sys
+import traceback
 from typing import Annotated
 
 import typer
 
 import outsize
-from outsize.cli import bench, cache, doctor, generate, pack, plan, rl, serve, train
-from outsize.cli.options import with_profile
+from outsize.cli import bench, cache, doctor, generate, pack, plan, serve, train
+from outsize.cli.options import command
 from outsize.cli.printing import NoticeHandler, notice
-from outsize.errors import RankError
+from outsize.errors import RankError, RewardError
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,10 +22,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for verb in (
-    generate.run, generate.chat, serve.serve, train.train, rl.rl, train.merge,
+    generate.run, generate.chat, serve.serve, train.train, train.rl, train.merge,
     plan.plan, pack.pack, bench.bench, doctor.doctor,
 ):  # fmt: skip
-    app.command()(with_profile(verb))
+    app.command()(command(verb))
 app.add_typer(cache.app, name="cache")
 
 
@@ -56,6 +57,8 @@ def main() -> None:
     except RankError:
         sys.exit(1)
     except outsize.OutsizeError as error:
+        if isinstance(error, RewardError) and error.__cause__:
+            notice("".join(traceback.format_exception(error.__cause__)).rstrip())
         notice(f"Error: {error}")
         sys.exit(1)
     except OSError as error:

@@ -6,7 +6,6 @@ from typing import Any
 from outsize.checkpoint.source import Source
 from outsize.cli.training_report import imagine
 from outsize.planning.cluster import LOADED, Interconnect, fastest
-from outsize.planning.forecast import Workload
 from outsize.ranks.group import Ranks
 from outsize.runtime.loaders import find_loader
 from outsize.runtime.options import Options
@@ -24,7 +23,7 @@ class _Imagined(Ranks):
 def serving(
     source: Source, ranks: list[Options], link: Interconnect, given: dict[str, int]
 ) -> dict[str, Any]:
-    workload, loader = Workload.parse(**LOADED._asdict() | given), find_loader(source, ranks[0])
+    workload, loader = LOADED._replace(**given), find_loader(source, ranks[0])
     members = []
     for rank, options in enumerate(ranks):
         reserve = options.reserve + likely_bytes(loader.model.vocab_size) * (rank == 0)

@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from outsize.cli.options import GENERATING, PARALLEL, SAMPLING, Model, with_options
+from outsize.cli.options import Given, Model
 from outsize.cli.printing import notice, write_reply
 from outsize.engine.params import SamplingParams
 from outsize.errors import InputError
+from outsize.options.loading import GenerationOptions, ParallelOptions
 from outsize.reporting.terminal import harmless
 from outsize.system.collecting import without_collecting
 from outsize.system.sizes import MIB, format_size
 from outsize.text.grammar import Thinking
-from outsize.text.harmony.parts import ChannelSplitter
-from outsize.text.parts import Part, PartSplitter
+from outsize.text.harmony.parts import HarmonyParser
+from outsize.text.parts import MarkerParser, Part
 
 if TYPE_CHECKING:
     from outsize.engine.engine import Engine
@@ -27,26 +28,24 @@ MAX_PROMPT_BYTES = 16 * MIB
 System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
 
 
-@with_options(sampling=SAMPLING, loading=GENERATING | PARALLEL)
 def run(
     model: Model,
     prompt: Annotated[
         str, Argument(metavar="PROMPT", help="The text, or - to read standard input.")
     ],
+    sampling: Given[SamplingParams],
+    loading: Given[ParallelOptions],
     system: System = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
-    *,
-    sampling: dict[str, Any],
-    loading: dict[str, Any],
 ) -> None:
     """Answer one prompt. Only the reply goes to standard output."""
     if raw and system is not None:
         raise InputError("--system needs the chat template, so it cannot go with --raw.")
-    options = _options(sampling, loading)
     with without_collecting():
+        from outsize.runtime.options import Options
         from outsize.runtime.parallel.opening import lead_or_follow
 
-    def answer(joined: "Options") -> None:
+    def answer(joined: Options) -> None:
         text = _read_standard_input(raw) if prompt == "-" else prompt
         with closing(_open(model, joined)) as engine:
             if bare := not raw and system is None and not engine.template:
@@ -55,15 +54,20 @@ def run(
             encoded = _as_it_is(engine, text) if raw or bare else _encode(engine, messages)
             _reply(engine, encoded, sampling)
 
-    lead_or_follow(model, options, answer)
+    lead_or_follow(model, Options.of(loading.parsed), answer)
 
 
-@with_options(sampling=SAMPLING, loading=GENERATING)
 def chat(
-    model: Model, system: System = None, *, sampling: dict[str, Any], loading: dict[str, Any]
+    model: Model,
+    sampling: Given[SamplingParams],
+    loading: Given[GenerationOptions],
+    system: System = None,
 ) -> None:
     """Talk with a model. /clear starts afresh, Ctrl-C drops a reply, /exit or Ctrl-D leaves."""
-    with closing(_open(model, _options(sampling, loading))) as engine:
+    with without_collecting():
+        from outsize.runtime.options import Options
+
+    with closing(_open(model, Options.of(loading.parsed))) as engine:
         _encode(engine, [*_opening(system), {"role": "user", "content": "Hello"}])  # Fail early.
         messages = _opening(system)
         while (line := _read_turn()) not in (None, "/exit"):
@@ -78,14 +82,6 @@ def chat(
                     notice(f"Error: {error} /clear starts a new conversation.")
                 except KeyboardInterrupt:
                     notice("\nStopped. That turn is forgotten.")
-
-
-def _options(sampling: dict[str, Any], loading: dict[str, Any]) -> "Options":
-    SamplingParams(**sampling)  # A bad value should not wait for the model.
-    with without_collecting():
-        from outsize.runtime.options import Options
-
-    return Options.parse(**loading)
 
 
 def _open(model: str, options: "Options") -> "Engine":
@@ -157,13 +153,13 @@ class _Display:
 
     def __init__(self, thinking: Thinking) -> None:
         self.answer = ""
-        kind = ChannelSplitter if thinking.has_channels else PartSplitter
+        kind = HarmonyParser if thinking.has_channels else MarkerParser
         has_headers = thinking.has_channels or thinking.markers.framed
-        self._splitter = kind(thinking, None) if has_headers else None
+        self._parser = kind(thinking, None) if has_headers else None
         self._reasoning = False
 
     def add(self, text: str, last: bool = False) -> None:
-        for part in self._splitter.add(text, last) if self._splitter else [Part("text", text)]:
+        for part in self._parser.add(text, last) if self._parser else [Part("text", text)]:
             if part.kind == "reasoning":
                 self._aside("Thinking: " * (not self._reasoning) + part.text)
                 self._reasoning = True

@@ -1,150 +1,93 @@
-"""Options that several verbs share."""
+"""Turns the declared options into Typer's flags."""
 
 import functools
-import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Generic, TypeVar, get_args, get_origin
 
-from typer import Argument, Option
+import typer
 
 from outsize.cli.printing import notice
+from outsize.errors import InputError
+from outsize.options.declaring import Default, Option, OptionGroup, declared, flag, with_signature
+from outsize.options.kinds import FILE
+from outsize.options.loading import ResourceOptions
 from outsize.ranks.launch import Launch
 
+Verb = Callable[..., None]
+_Group = TypeVar("_Group", bound=OptionGroup)
+
+
+class Given(dict[str, Any], Generic[_Group]):
+    """The options of a group that the user gave. `parsed` has them checked, with the defaults."""
+
+    def __init__(self, group: type[_Group], values: dict[str, Any]) -> None:
+        super().__init__({name: value for name, value in values.items() if value is not None})
+        self.parsed = group(**self)
+
+
+def _typer_option(name: str, option: Option) -> Any:
+    spelled = flag(name) + f"/{flag('no_' + name)}" * (option.initial is True)
+    if get_origin(option.kind.type) is list:
+        option = replace(option, help=f"{option.help} Repeatable.")
+    return typer.Option(
+        spelled, metavar=option.kind.metavar, help=option.description, envvar=option.envvar
+    )
+
+
 Model = Annotated[
-    str, Argument(metavar="MODEL", help="A Hugging Face id, a folder, or a GGUF file.")
+    str, typer.Argument(metavar="MODEL", help="A Hugging Face id, a folder, or a GGUF file.")
 ]
 CacheDir = Annotated[
-    Path | None,
-    Option(
-        metavar="DIR",
-        help="Where packed models are kept. [default: $OUTSIZE_CACHE, or ~/.cache/outsize]",
-    ),
+    Path | None, _typer_option("cache_dir", declared(ResourceOptions)["cache_dir"])
 ]
-Verb = Callable[..., None]
+_PROFILE = Option(Default(""), FILE, "Write a trace for Perfetto, and say where the time went.")
 
 
-def option(kind: type, metavar: str, help: str) -> Any:
-    return Annotated[kind | None, Option(metavar=metavar, help=help)]
+def command(verb: Verb) -> Verb:
+    """A verb as Typer takes it: with `--profile`, and flags for each `Given[Group]` parameter."""
+    parameters, groups = [], {}
+    flags: dict[str, Option] = {}
+    for each in signature(verb).parameters.values():
+        if get_origin(each.annotation) is Given:
+            (group,) = get_args(each.annotation)
+            own = {name: option for name, option in declared(group).items() if option.has_flag}
+            groups[each.name] = group, own
+            flags |= own
+        else:
+            parameters.append(each)
 
-
-def repeatable(metavar: str, help: str) -> Any:
-    """An option that names several things, so that giving it again adds to them."""
-    return option(list[str], metavar, help)
-
-
-LOADING = {
-    "ram": option(
-        str,
-        "SIZE",
-        "Peak memory of the whole process, like 1.5GiB. [default: 85% of what is available]",
-    ),
-    "disk": option(str, "SIZE", "The most that the cache folder may hold. [default: what is free]"),
-    "weights": option(str, "original|q8|q4", "original keeps every bit. [default: original]"),
-    "kv_cache": option(str, "f16|f32|q8", "The type of keys and values. [default: f16]"),
-    "max_model_len": option(int, "N", "The longest context. [default: the model's, or what fits]"),
-    "device": option(
-        str,
-        "auto|cpu|cuda",
-        "Where to compute. auto is the CPU, unless an option for a GPU is given.",
-    ),
-    "threads": option(int, "N", "Threads to compute on. [default: the physical cores]"),
-    "cache_dir": CacheDir,
-}
-COMPRESSING = {
-    "compression": option(
-        str, "auto|off", "Shrink bf16 weights that would stream. Same output. [default: auto]"
-    )
-}
-GPU = {
-    "vram": option(str, "SIZE", "The most GPU memory to take. [default: 92% of what is free]"),
-    "placement": option(str, "gpu", "Training has only this one."),
-    "portable_math": Annotated[
-        bool | None, Option("--portable-math", help="Slower, IEEE-only arithmetic on a GPU.")
-    ],
-}
-GENERATING = (
-    LOADING
-    | COMPRESSING
-    | GPU
-    | {
-        "placement": option(
-            str, "gpu|hybrid|dynamic", "What the CPU may compute beside a GPU. [default: hybrid]"
-        ),
-        "speculation": option(
-            str, "auto|off", "Guess ahead where it pays. Same output. [default: auto]"
-        ),
-        "draft": option(
-            str, "MODEL", "A small model with the same tokenizer, to make those guesses."
-        ),
-    }
-)
-PARALLEL = {
-    "parallel": option(
-        str, "pipeline|tensor|expert|auto", "Share the model among torchrun's ranks."
-    )
-}
-DATA_PARALLEL = {"parallel": option(str, "data|auto", "Share the rows among torchrun's ranks.")}
-SAMPLING = {
-    "max_tokens": option(int, "N", "The longest reply. [default: the rest of the context]"),
-    "temperature": option(float, "T", "0 takes the likeliest token. [default: the model's, or 0]"),
-    "top_k": option(int, "K", "Sample from the K likeliest tokens."),
-    "top_p": option(float, "P", "Sample from the likeliest tokens that add up to P."),
-    "min_p": option(float, "P", "Sample from tokens at least P times as likely as the best."),
-    "repetition_penalty": option(float, "X", "Above 1, discourages tokens already seen."),
-    "seed": option(int, "N", "Makes sampling repeatable."),
-}
-
-
-def loading_without(*names: str) -> dict[str, Any]:
-    return {name: kind for name, kind in LOADING.items() if name not in names}
-
-
-def with_options(**groups: dict[str, Any]) -> Callable[[Verb], Verb]:
-    """Adds each group's options to a verb, which gets those that were given as one dictionary."""
-
-    def decorate(verb: Verb) -> Verb:
-        @functools.wraps(verb)
-        def command(**arguments: Any) -> None:
-            for group, options in groups.items():
-                values = {name: arguments.pop(name) for name in options}
-                arguments[group] = {name: v for name, v in values.items() if v is not None}
+    @functools.wraps(verb)
+    def run(profile: Path | None, **arguments: Any) -> None:
+        with _profiling(profile, arguments) if profile else nullcontext():
+            for parameter, (group, names) in groups.items():
+                arguments[parameter] = Given(group, {name: arguments.pop(name) for name in names})
             verb(**arguments)
 
-        kept = [p for p in inspect.signature(verb).parameters.values() if p.name not in groups]
-        return _signed(
-            command, kept, {n: kind for group in groups.values() for n, kind in group.items()}
-        )
+    # Each is None unless it is given, and the group applies the default.
+    for name, option in (flags | {"profile": _PROFILE}).items():
+        value, typer_option = option.kind.type | None, _typer_option(name, option)
+        kind = Annotated[value, typer_option]  # type: ignore[valid-type]
+        parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind))
+    return with_signature(run, Signature(parameters))
 
-    return decorate
+
+def _profiling(path: Path, given: dict[str, Any]) -> AbstractContextManager[None]:
+    from outsize.measuring.profile import profiling
+
+    if rank := own_rank(given):
+        path = path.with_stem(f"{path.stem}-rank-{rank}")
+    return profiling(path.expanduser(), given.get("threads"), (lambda _: None) if rank else notice)
 
 
 def own_rank(given: dict[str, Any]) -> int:
     return Launch.read().rank if given.get("parallel") else 0
 
 
-def with_profile(verb: Verb) -> Verb:
-    @functools.wraps(verb)
-    def command(profile: Path | None, **arguments: Any) -> None:
-        if profile is None:
-            return verb(**arguments)
-        from outsize.measuring.profile import profiling
-
-        if rank := own_rank(arguments):
-            profile = profile.with_stem(f"{profile.stem}-rank-{rank}")
-        report = (lambda _: None) if rank else notice
-        with profiling(profile.expanduser(), arguments.get("threads"), report):
-            return verb(**arguments)
-
-    kind = option(Path, "FILE", "Write a trace for Perfetto, and say where the time went.")
-    return _signed(command, list(inspect.signature(verb).parameters.values()), {"profile": kind})
-
-
-def _signed(command: Verb, parameters: list[inspect.Parameter], options: dict[str, Any]) -> Verb:
-    parameters += [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
-        for name, kind in options.items()
-    ]
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
+def refuse(names: Iterable[str], reason: str) -> None:
+    """For options that the verb would ignore, given its others."""
+    if stray := sorted(names):
+        raise InputError(f"{flag(stray[0])} {reason}.")

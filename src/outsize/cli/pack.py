@@ -1,31 +1,30 @@
 """`outsize pack`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
-from outsize.cli.options import COMPRESSING, Model, loading_without, with_options
+from outsize.cli.options import Given, Model
 from outsize.errors import InputError
+from outsize.options.loading import PackOptions
 from outsize.reporting.terminal import harmless
 
 
-@with_options(loading=loading_without("kv_cache", "max_model_len", "device") | COMPRESSING)
 def pack(
     model: Model,
+    given: Given[PackOptions],
     out: Annotated[
         Path | None,
         Option(
             metavar="DIR", help="Write a model that runs without its source. [default: the cache]"
         ),
     ] = None,
-    *,
-    loading: dict[str, Any],
 ) -> None:
     """Pack a model's weights ahead of time, and print the folder."""
     from outsize.runtime.loader import Loader
     from outsize.runtime.options import Options
 
-    if out and "disk" in loading:
+    if out and "disk" in given:
         raise InputError("--disk limits the cache, which --out does not use. Leave one out.")
-    print(harmless(str(Loader(model, Options.parse(**loading)).pack(out and out.expanduser()))))
+    print(harmless(str(Loader(model, Options.parse(**given)).pack(out and out.expanduser()))))

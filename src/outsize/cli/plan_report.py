@@ -21,7 +21,7 @@ from outsize.text.tokenizer import likely_bytes
 
 
 def report(source: Source, options: Options, given: dict[str, int]) -> dict[str, Any]:
-    workload, vocab_size = Workload.parse(**given), find_loader(source, options).model.vocab_size
+    workload, vocab_size = Workload(**given), find_loader(source, options).model.vocab_size
     options = replace(options, reserve=options.reserve + likely_bytes(vocab_size))
     chosen = (loader := find_loader(source, options)).plan()
     if max(given.get("prompt_tokens", 0), given.get("context", 0)) > chosen.max_model_len:

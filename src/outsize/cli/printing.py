@@ -1,10 +1,12 @@
 """Where the command writes: replies to standard output, and all else to standard error."""
 
+import json
 import logging
 import os
 import sys
+from typing import Any
 
-from outsize.reporting.terminal import harmless
+from outsize.reporting.terminal import harmless, table
 
 
 def notice(text: str) -> None:
@@ -25,7 +27,13 @@ def write_reply(text: str) -> None:
     sys.stdout.buffer.flush()
 
 
+def print_report(report: dict[str, Any], tables: list[list[list[str]]], as_json: bool) -> None:
+    print(json.dumps(report, indent=2) if as_json else "\n\n".join(map(table, tables)))
+
+
 class NoticeHandler(logging.Handler):
+    """Prints the log's records as notices."""
+
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm  # Here, so that `--help` does not wait for it.
 

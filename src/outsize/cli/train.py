@@ -1,22 +1,16 @@
-"""`outsize train` and `outsize merge`."""
+"""`outsize train`, `outsize rl` and `outsize merge`."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from outsize.cli.options import (
-    DATA_PARALLEL,
-    GPU,
-    Model,
-    loading_without,
-    option,
-    own_rank,
-    repeatable,
-    with_options,
-)
+import outsize
+from outsize.cli.options import Given, Model, own_rank
 from outsize.cli.printing import notice
 from outsize.errors import InputError
+from outsize.options.rl import RlOptions
+from outsize.options.training import MergeOptions, TrainOptions
 
 Data = Annotated[
     list[str],
@@ -26,83 +20,35 @@ Data = Annotated[
         "ID[:CONFIG[:SPLIT]]. Repeatable.",
     ),
 ]
+Reward = Annotated[
+    list[str],
+    Option(metavar="SPEC", help="FILE.py:FUNCTION, number[:COLUMN] or regex:PATTERN. Repeatable."),
+]
 Out = Annotated[Path, Option(metavar="DIR", help="For the checkpoints, and then the result.")]
-Shuffle = Annotated[bool, Option(help="Whether each epoch has a new order.")]
-Tensorboard = Annotated[bool, Option("--tensorboard", help="Also write its events.")]
-SAVE_DTYPE = option(
-    str, "fp32|bf16", "bf16 halves the size, but rounds small updates away. [default: fp32]"
-)
-TRAINING = {
-    "columns": repeatable("ROLE=NAME,...", "Other columns, like user=question,assistant=answer."),
-    "chat_template_kwargs": repeatable(
-        "JSON", 'For the template, like {"enable_thinking": false}.'
-    ),
-    "eval_data": repeatable("FILE", "Rows to score after each epoch, and at the end. Repeatable."),
-    "eval_steps": option(int, "N", "Score them every N steps instead."),
-    "lora_rank": option(int, "N", "Train an adapter on all linear layers. [default: all weights]"),
-    "lora_alpha": option(float, "X", "Scales the adapter by X / rank. [default: twice the rank]"),
-    "batch_size": option(int, "N", "Rows in a step, whatever the memory. [default: 8]"),
-    "lr": option(float, "X", "The learning rate. [default: 2e-5, or 2e-4 for an adapter]"),
-    "lr_scheduler": option(str, "constant|linear|cosine", "How it decays. [default: linear]"),
-    "warmup_steps": option(int, "N", "Steps in which it rises from zero. [default: 0]"),
-    "weight_decay": option(float, "X", "AdamW's, on every trained weight. [default: 0]"),
-    "max_grad_norm": option(float, "X", "Clips the global norm; 0 does not. [default: 1]"),
-    "epochs": option(float, "X", "Passes over the data. [default: 1, or what --max-steps needs]"),
-    "max_steps": option(int, "N", "Stop after N steps."),
-    "max_length": option(int, "N", "Tokens kept of a row. [default: 2048, or the model's context]"),
-    "seed": option(int, "N", "For the order of rows, and an adapter's start. [default: 0]"),
-    "save_steps": option(int, "N", "Steps between checkpoints; 0 for none. [default: 10 minutes]"),
-    "save_dtype": SAVE_DTYPE,
-}
 
 
-def combined(given: dict[str, Any]) -> dict[str, Any]:
-    """With one value for each option that may be repeated, as the Python interface takes it."""
-    from outsize.training.data.shapes import parse_variables
-
-    merged = {n: ",".join(given[n]) for n in ("columns", "reward_weights") if n in given}
-    if objects := given.get("chat_template_kwargs"):
-        variables = {k: v for each in objects for k, v in parse_variables(each).items()}
-        return given | merged | {"chat_template_kwargs": variables}
-    return given | merged
-
-
-@with_options(training=TRAINING, loading=loading_without("max_model_len") | GPU | DATA_PARALLEL)
-def train(
-    model: Model,
-    data: Data,
-    out: Out,
-    shuffle: Shuffle = True,
-    tensorboard: Tensorboard = False,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Show the trained tokens and the plan, and stop.")
-    ] = False,
-    *,
-    training: dict[str, Any],
-    loading: dict[str, Any],
-) -> None:
+def train(model: Model, data: Data, out: Out, given: Given[TrainOptions]) -> None:
     """Fine-tune a model, in full or with LoRA. The same command resumes."""
-    from outsize.training import api
-
-    training |= {"shuffle": shuffle, "tensorboard": tensorboard, "dry_run": dry_run}
-    folder = api.train(model, data, out, **combined(training), **loading)
-    if not (dry_run or own_rank(loading)):
-        notice(f"The {'adapter' if 'lora_rank' in training else 'model'} is in {folder}")
+    _announce(outsize.train(model, data, out, **given), given)
 
 
-@with_options(
-    saving={"save_dtype": SAVE_DTYPE},
-    loading=loading_without("kv_cache", "max_model_len", "device"),
-)
+def rl(model: Model, data: Data, reward: Reward, out: Out, given: Given[RlOptions]) -> None:
+    """Train a model on rewards, with GRPO or a variant. The same command resumes."""
+    _announce(outsize.rl(model, data, reward, out, **given), given)
+
+
+def _announce(folder: Path, given: dict[str, Any]) -> None:
+    if not (given.get("dry_run") or own_rank(given)):
+        notice(f"The {'adapter' if 'lora_rank' in given else 'model'} is in {folder}")
+
+
 def merge(
     names: Annotated[
         list[str],
         Argument(metavar="[MODEL] ADAPTER", help="By default, the model that the adapter names."),
     ],
     out: Annotated[Path, Option(metavar="DIR", help="A new folder for the merged model.")],
-    *,
-    saving: dict[str, Any],
-    loading: dict[str, Any],
+    given: Given[MergeOptions],
 ) -> None:
     """Fold a LoRA adapter into its model."""
     if len(names) > 2:
@@ -113,5 +59,5 @@ def merge(
 
     adapter, out = Path(names[-1]).expanduser().absolute(), out.expanduser().resolve()
     model = names[0] if names[1:] else base_model(adapter)
-    merge.merge(model, adapter, out, Options.parse(**loading), saving.get("save_dtype", "fp32"))
+    merge.merge(model, adapter, out, Options.of(given.parsed), given.parsed.save_dtype)
     notice(f"The model is in {out}")

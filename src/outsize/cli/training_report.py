@@ -5,6 +5,8 @@ from typing import Any
 
 from outsize.checkpoint.source import Source
 from outsize.cli.plan_report import budget_table, machine
+from outsize.options.measuring import ROW_TOKENS
+from outsize.options.training import Settings
 from outsize.planning.training_plan import TrainingPlan
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
@@ -12,14 +14,11 @@ from outsize.runtime.what_if import sweep
 from outsize.system.sizes import format_duration, format_rate, format_size
 from outsize.text.tokenizer import likely_bytes
 from outsize.training.report import summary
-from outsize.training.settings import Settings
 from outsize.training.synthetic import SyntheticJob
-
-ROW_TOKENS = 512
 
 
 def imagine(source: Source, options: Options, given: dict[str, Any]) -> SyntheticJob:
-    settings = Settings.parse(**given)
+    settings = Settings(**given)
     model = Loader(source, replace(options, max_model_len=settings.max_length)).model
     settings = replace(settings, max_length=settings.length_limit(model.context, ROW_TOKENS))
     options = replace(options, reserve=options.reserve + likely_bytes(model.vocab_size))

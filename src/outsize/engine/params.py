@@ -2,37 +2,30 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any
 
-from outsize.engine.keywords import OF_SAMPLING, OF_STRUCTURE, Foreign, advising
 from outsize.errors import InputError
+from outsize.options.declaring import Default, OptionGroup, option
+from outsize.options.keywords import OF_SAMPLING, OF_STRUCTURE, advising
+from outsize.options.kinds import integer, number, optional
+from outsize.options.rl import MAX_CHOICES
 from outsize.text.grammar import Grammar
 
-MAX_CHOICES = 1024
 MAX_LOGPROBS = 1024
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 4096
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 128
-_Class = TypeVar("_Class", bound=type[Any])
+_TOKEN_ID, _BIAS = integer(0, 2**31), number(-100, 100)
 
 
-def _advising(foreign: Mapping[str, Foreign]) -> Callable[[_Class], _Class]:
-    def decorate(cls: _Class) -> _Class:
-        cls.__init__ = advising(foreign)(cls.__init__)
-        return cls
-
-    return decorate
-
-
-@_advising(OF_STRUCTURE)
+@advising(OF_STRUCTURE)
 @dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """Set one field. Named as in vLLM."""
+    """The structure that a reply must have, named as in vLLM. Set one field."""
 
     json: str | Mapping[str, Any] | None = None
     json_object: bool = False
@@ -60,67 +53,67 @@ class StructuredOutputsParams:
         return Grammar.json(schema)
 
 
-@_advising(OF_SAMPLING)
-@dataclass(kw_only=True)
-class SamplingParams:
-    """Named as in vLLM. docs/python.md describes each field."""
+@advising(OF_SAMPLING)
+class SamplingParams(OptionGroup, frozen=False):
+    """How a request's tokens are chosen, named as in vLLM. docs/python.md describes each field.
 
-    n: int = 1
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    Those with help are also flags of `run` and `chat`, where the model's own defaults come first.
+    """
+
+    n: int = option(1, integer(1, MAX_CHOICES))
+    temperature: float = option(
+        Default("the model's, or 0", 1.0), number(0, 10**6, "T"), "0 takes the likeliest token."
+    )
+    top_k: int = option(
+        Default("", 0), integer(-1, 2**31, "K"), "Sample from the K likeliest tokens."
+    )
+    top_p: float = option(
+        Default("", 1.0), number(1e-30, 1, "P"), "Sample from the likeliest that add up to P."
+    )
+    min_p: float = option(
+        Default("", 0.0), number(0, 1, "P"), "Sample from those P times as likely as the best."
+    )
+    presence_penalty: float = option(0.0, number(-2, 2))
+    frequency_penalty: float = option(0.0, number(-2, 2))
+    repetition_penalty: float = option(
+        Default("", 1.0), number(1e-6, 10**6), "Above 1, discourages tokens already seen."
+    )
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
-    seed: int | None = None
-    max_tokens: int | None = 16
+    seed: int | None = option(None, integer(-(2**63), 2**64 - 1), "Makes sampling repeatable.")
+    max_tokens: int | None = option(
+        Default("the rest of the context", 16), optional(integer(0, math.inf)), "The longest reply."
+    )
     min_tokens: int = 0
     stop: str | Sequence[str] | None = None
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
+    logprobs: int | None = option(None, integer(0, MAX_LOGPROBS))
+    prompt_logprobs: int | None = option(None, integer(0, MAX_LOGPROBS))
     structured_outputs: StructuredOutputsParams | None = None
-    thinking_token_budget: int | None = None
+    thinking_token_budget: int | None = option(None, integer(0, math.inf))
 
-    def __post_init__(self) -> None:
-        _check("n", self.n, Integral, 1, MAX_CHOICES)
-        _check("temperature", self.temperature, Real, 0, 1e6)
-        _check("top_k", self.top_k, Integral, -1, 2**31)
-        _check("top_p", self.top_p, Real, 1e-30, 1)
-        _check("min_p", self.min_p, Real, 0, 1)
-        _check("presence_penalty", self.presence_penalty, Real, -2, 2)
-        _check("frequency_penalty", self.frequency_penalty, Real, -2, 2)
-        _check("repetition_penalty", self.repetition_penalty, Real, 1e-6, 1e6)
-        for name, least, most in (
-            ("seed", -(2**63), 2**64 - 1),
-            ("max_tokens", 0, math.inf),
-            ("thinking_token_budget", 0, math.inf),
-            ("logprobs", 0, MAX_LOGPROBS),
-            ("prompt_logprobs", 0, MAX_LOGPROBS),
-        ):
-            if getattr(self, name) is not None:
-                _check(name, getattr(self, name), Integral, least, most)
+    def _label(self, name: str) -> str:
+        return name  # Most of its callers have no flags.
+
+    def _check(self) -> None:
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise InputError("structured_outputs must be a StructuredOutputsParams.")
         if not isinstance(self.logit_bias, Mapping | None):
             raise InputError("logit_bias must map token ids to numbers.")
         for token, bias in (self.logit_bias or {}).items():
-            _check("A key of logit_bias", token, Integral, 0, 2**31)
-            _check("A value of logit_bias", bias, Real, -100, 100)
+            _TOKEN_ID.parse(token, "A key of logit_bias")
+            _BIAS.parse(bias, "A value of logit_bias")
         most = math.inf if self.max_tokens is None else self.max_tokens
-        _check("min_tokens", self.min_tokens, Integral, 0, most)
+        integer(0, most).parse(self.min_tokens, "min_tokens")
         for name in "stop_token_ids", "allowed_token_ids":
             if not isinstance(getattr(self, name), Sequence | None):
                 raise InputError(f"{name} must be a list of token ids.")
             for token in getattr(self, name) or ():
-                _check(f"Each of {name}", token, Integral, 0, 2**31)
+                _TOKEN_ID.parse(token, f"Each of {name}")
         if self.allowed_token_ids is not None and not self.allowed_token_ids:
             raise InputError("allowed_token_ids is empty. Give some ids, or None for all.")
         if not isinstance(self.stop, Sequence | None) or len(self.stops) > MAX_STOPS:
@@ -143,10 +136,3 @@ class SamplingParams:
     @property
     def stops(self) -> Sequence[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
-
-
-def _check(name: str, value: object, kind: type, least: float, most: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value <= most:  # type: ignore[operator]
-        noun = "a whole number" if kind is Integral else "a number"
-        limit = "up" if most == math.inf else f"to {most:g}"
-        raise InputError(f"{name} must be {noun} from {least:g} {limit}, not {repr(value)[:40]}.")

@@ -1,1 +1,1 @@
-"""The options of every command, and the checks of their values."""
+"""Every option, declared once. Nothing here imports torch, so `outsize --help` does not wait."""

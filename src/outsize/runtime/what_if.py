@@ -15,6 +15,7 @@ from outsize.checkpoint.hub import find_source
 from outsize.checkpoint.manifest import JOURNAL_FILE, MANIFEST_FILE
 from outsize.checkpoint.source import ConfigSource, Source
 from outsize.errors import BudgetError, InputError
+from outsize.options.loading import DeviceOptions
 from outsize.planning.hardware import Hardware
 from outsize.runtime.options import Options
 from outsize.system.sizes import MIB
@@ -22,15 +23,11 @@ from outsize.system.sizes import MIB
 DRIVER_BYTES = 1024 * MIB  # A guess at what CUDA's libraries and Triton hold in RAM.
 
 
-def foresee(hardware: Hardware | None, given: dict[str, Any], training: bool) -> Options:
+def foresee(hardware: Hardware | None, given: DeviceOptions) -> Options:
     gpu = hardware and hardware.gpu
-    if gpu and str(given.get("device", "auto")).strip().lower() == "auto":
-        given = given | {"device": "cuda"}
-    options = (
-        Options.for_training(**{"placement": None} | given) if training else Options.parse(**given)
-    )
+    options = Options.of(replace(given, device="cuda") if gpu and given.device == "auto" else given)
     if hardware and hardware.cores:
-        if "threads" in given:
+        if given.threads:
             raise InputError(
                 "--threads cannot go with the cores in the file, which its rates are for."
             )

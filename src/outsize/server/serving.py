@@ -6,9 +6,8 @@ import ipaddress
 import logging
 import socket
 import sys
-from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -17,28 +16,15 @@ from starlette.types import ASGIApp
 
 from outsize.engine.engine import Engine
 from outsize.errors import InputError
+from outsize.options.serving import ServerOptions
 from outsize.reporting.progress import log
 from outsize.runtime.options import Options
 from outsize.server.app import Routes, build_app
-from outsize.server.asking import RequestProcessor
 from outsize.server.budget import RequestBudget, default_reserve, share_one_heap
 from outsize.server.connections import Acceptor
 from outsize.server.metrics import ServerMetrics
+from outsize.server.processor import RequestProcessor
 from outsize.server.worker import Worker
-
-
-@dataclass(frozen=True)
-class ServerSettings:
-    host: str
-    port: int
-    name: str
-    api_key: str | None
-    origins: Sequence[str]
-    target_tpot: float
-    max_queue: int
-    aliases: Sequence[str] = ()
-    request_memory: int | None = None
-    request_log: bool = True
 
 
 class _Server(uvicorn.Server):
@@ -61,22 +47,22 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
 
-def serve(model: str, options: Options, settings: ServerSettings) -> None:
+def serve(model: str, options: Options, settings: ServerOptions) -> None:
     share_one_heap()
+    name, *aliases = [name for name in settings.served_model_name or () if name] or [model]
+    origins = [origin.rstrip("/").lower() for origin in settings.allow_origin or ()]
     options = replace(options, reserve=settings.request_memory or default_reserve(options.ram))
     # A port that is taken should not wait for the model.
     with _bind(settings) as listener, closing(Engine.open(model, options, grammars=True)) as engine:
-        desk = RequestProcessor(
-            engine, settings.name, settings.aliases, RequestBudget(options.reserve)
-        )
+        processor = RequestProcessor(engine, name, aliases, RequestBudget(options.reserve))
         if (reachable := engine.aim_for(settings.target_tpot)) > settings.target_tpot:
             log.warning(
                 "One pass over the weights takes %.0f ms, so --target-tpot is raised to %.0f ms.",
                 *(1000 * engine.step_time.pass_seconds, 1000 * reachable),
             )
         worker = Worker(engine, metrics := ServerMetrics(engine), settings.max_queue)
-        routes = Routes(desk, worker, metrics)
-        app = build_app(routes, settings.api_key, settings.origins, settings.request_log)
+        routes = Routes(processor, worker, metrics)
+        app = build_app(routes, settings.api_key, origins, not settings.no_request_log)
         logging.getLogger("uvicorn").setLevel(logging.ERROR)
         server = _Server(app, listener, settings.max_queue)
         # The engine takes the GIL back after every kernel, so it cannot wait 5 ms for it.
@@ -86,9 +72,7 @@ def serve(model: str, options: Options, settings: ServerSettings) -> None:
         host, port = listener.getsockname()[:2]
         if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
             log.warning("Anyone who can reach this machine can use the model. See --api-key.")
-        log.info(
-            "Serving %s at http://%s:%d", desk.name, f"[{host}]" if ":" in host else host, port
-        )
+        log.info("Serving %s at http://%s:%d", name, f"[{host}]" if ":" in host else host, port)
         asyncio.run(_run(server, worker))
     if worker.fault:
         raise worker.fault
@@ -104,7 +88,7 @@ async def _run(server: _Server, worker: Worker) -> None:
         await worker.stop()
 
 
-def _bind(settings: ServerSettings) -> socket.socket:
+def _bind(settings: ServerOptions) -> socket.socket:
     try:
         family, kind, protocol, _, address = socket.getaddrinfo(
             settings.host, settings.port, type=socket.SOCK_STREAM

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +11,10 @@ from typing import Any
 
 from outsize.checkpoint.export import check_out
 from outsize.gpu.cuda import default_context
+from outsize.options.declaring import function_of, part
+from outsize.options.keywords import advising
+from outsize.options.loading import Location
+from outsize.options.training import Outputs, Settings, TrainOptions
 from outsize.ranks.joining import joined
 from outsize.reporting.progress import log
 from outsize.reporting.terminal import show, table
@@ -19,93 +23,60 @@ from outsize.training import loop, report
 from outsize.training.data.shapes import parse_columns, parse_variables
 from outsize.training.data.sources import Data
 from outsize.training.job import Job
-from outsize.training.outputs import Outputs
+from outsize.training.metrics import tensorboard_writer
 from outsize.training.run_folder import RankFolder, RunFolder
-from outsize.training.settings import Settings
 from outsize.training.supervised import SupervisedJob
 
 
-def train(
-    model: str | os.PathLike[str],
-    data: Data,
-    out: str | os.PathLike[str],
-    *,
-    columns: str | Mapping[str, str] | None = None,
-    chat_template_kwargs: str | Mapping[str, Any] | None = None,
-    eval_data: Data | None = None,
-    batch_size: int = 8,
-    lr: float | None = None,
-    lr_scheduler: str = "linear",
-    warmup_steps: int = 0,
-    weight_decay: float = 0.0,
-    max_grad_norm: float = 1.0,
-    epochs: float | None = None,
-    max_steps: int | None = None,
-    max_length: int | None = None,
-    seed: int = 0,
-    shuffle: bool = True,
-    lora_rank: int | None = None,
-    lora_alpha: float | None = None,
-    save_steps: int | None = None,
-    save_dtype: str = "fp32",
-    eval_steps: int | None = None,
-    tensorboard: bool = False,
-    dry_run: bool = False,
-    ram: str | int | None = None,
-    disk: str | int | None = None,
-    weights: str | None = None,
-    kv_cache: str = "f16",
-    device: str = "auto",
-    threads: int | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
-    vram: str | int | None = None,
-    placement: str | None = None,
-    portable_math: bool = False,
-    parallel: str | None = None,
-) -> Path:
+class TrainArguments(TrainOptions, kw_only=False):
+    """The arguments of `train`."""
+
+    model: Location
+    data: Data
+    out: Location
+
+
+@advising({})
+@function_of(TrainArguments)
+def train(given: TrainArguments) -> Path:
     """Fine-tunes `model` into the folder `out`, or resumes the run there, and gives that folder.
 
     The options are those of the command line: see docs/training.md.
     """
-    options = Options.for_training(
-        placement, ram=ram, disk=disk, weights=weights, kv_cache=kv_cache, device=device,
-        threads=threads, cache_dir=cache_dir, vram=vram, portable_math=portable_math,
-        parallel=parallel,
-    )  # fmt: skip
-    settings = Settings.parse(
-        batch_size, lr, lr_scheduler, warmup_steps, weight_decay, max_grad_norm,
-        epochs, max_steps, max_length, seed, shuffle, lora_rank, lora_alpha,
-    )  # fmt: skip
-    outputs = Outputs.parse(save_steps, save_dtype, eval_steps, eval_data is not None, tensorboard)
-    variables = parse_variables(chat_template_kwargs)
-    with taking_part(out, options, "train") as (folder, options):
-        job = SupervisedJob(os.fspath(model), folder, options, settings, outputs, variables)
-        carry_out(job, data, eval_data, columns, dry_run)
-    return Path(out).expanduser().absolute()
+    settings, outputs = part(Settings, given), part(Outputs, given)
+    variables = template_variables(given)
+    with taking_part(given.out, given, "train") as (folder, options):
+        job = SupervisedJob(os.fspath(given.model), folder, options, settings, outputs, variables)
+        carry_out(job, given.data, given)
+    return Path(given.out).expanduser().absolute()
+
+
+def template_variables(given: TrainOptions) -> dict[str, Any]:
+    """Of several objects, a later one wins."""
+    stated = given.chat_template_kwargs
+    objects = map(parse_variables, stated if isinstance(stated, list | tuple) else [stated])
+    return {name: value for each in objects for name, value in each.items()}
 
 
 @contextmanager
 def taking_part(
-    out: str | os.PathLike[str], options: Options, verb: str
+    out: Location, given: TrainOptions, verb: str
 ) -> Iterator[tuple[RunFolder, Options]]:
+    options = Options.of(given)
+    if given.tensorboard:
+        tensorboard_writer()  # Now, so that the plan counts its memory.
     check_out(path := Path(out).expanduser().absolute())
     with default_context(), joined(options.launch, options.processor.threads, verb) as ranks:
         folder = RunFolder(path) if ranks.leads else RankFolder(path, ranks.rank)
         yield folder, replace(options, ranks=ranks)
 
 
-def carry_out(
-    job: Job,
-    data: Data,
-    eval_data: Data | None,
-    columns: str | Mapping[str, str] | None,
-    dry_run: bool,
-) -> None:
-    named, folder, ranks = parse_columns(columns), job.folder, job.options.ranks
+def carry_out(job: Job, data: Data, given: TrainOptions) -> None:
+    named, folder, ranks = parse_columns(given.columns), job.folder, job.options.ranks
     with ExitStack() as stack:
-        job.read(stack, data, eval_data, named)
+        job.read(stack, data, given.eval_data, named)
         job.check_data(data, named)
-        if dry_run:
+        if given.dry_run:
             preview = report.preview(job, job.plan())
             if ranks.leads:
                 show(preview)

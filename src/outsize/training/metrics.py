@@ -54,10 +54,12 @@ class Journal:
 
 
 class Metrics(Journal):
-    def __init__(self, folder: Path, step: int, steps: int, writer_type: Any, plotted: str) -> None:
+    def __init__(self, folder: Path, step: int, steps: int, events: bool, plotted: str) -> None:
         super().__init__(folder / METRICS_FILE, step)
         self._steps, self._plotted = steps, plotted
-        self._events = writer_type and writer_type(folder / EVENTS_FOLDER, purge_step=step + 1)
+        self._events = None
+        if events:
+            self._events = tensorboard_writer()(folder / EVENTS_FOLDER, purge_step=step + 1)
 
     def add(self, record: Mapping[str, float]) -> None:
         """JSON has no NaN, so what is not finite is null."""

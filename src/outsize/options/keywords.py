@@ -4,12 +4,11 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from outsize.errors import KeywordError
 
-_Parameters = ParamSpec("_Parameters")
-_Result = TypeVar("_Result")
+_Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 
 class Foreign(NamedTuple):
@@ -87,17 +86,18 @@ OF_STRUCTURE = {
 }
 
 
-def advising(
-    foreign: Mapping[str, Foreign],
-) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]:
-    """Makes a function say what to do about a keyword that it does not take."""
+def advising(foreign: Mapping[str, Foreign]) -> Callable[[_Callable], _Callable]:
+    """Makes a function or a class say what to do about a keyword that it does not take."""
 
-    def decorate(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    def decorate(function: Any) -> Any:
+        if isinstance(function, type):
+            function.__init__ = decorate(function.__init__)  # type: ignore[misc]
+            return function
         own = [*inspect.signature(function).parameters]
         title = function.__qualname__.removesuffix(".__init__")
 
         @functools.wraps(function)
-        def checked(*arguments: Any, **keywords: Any) -> _Result:
+        def checked(*arguments: Any, **keywords: Any) -> Any:
             for name in [name for name in keywords if name not in own]:
                 value = keywords.pop(name)
                 if name not in foreign:

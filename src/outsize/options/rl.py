@@ -1,0 +1,68 @@
+"""The options of `rl`."""
+
+from collections.abc import Mapping, Sequence
+
+from outsize.options.declaring import Default, OptionGroup, Parsed, option, variant
+from outsize.options.kinds import choice, comma_separated, integer, number
+from outsize.options.training import TrainOptions
+
+MAX_CHOICES = 1024  # Of one request to an engine.
+# For each loss, how far below and above 1 its paper lets a ratio go.
+EPSILONS = {"grpo": (0.2, 0.2), "dr_grpo": (0.2, 0.2), "dapo": (0.2, 0.28), "gspo": (3e-4, 4e-4)}
+
+
+class RlSettings(OptionGroup):
+    """The options that reinforcement learning adds to a run's `Settings`, and to its record."""
+
+    num_generations: int = option(8, integer(2, MAX_CHOICES), "Completions of each prompt.")
+    max_completion_length: int = option(256, integer(1), "Their most tokens.")
+    temperature: float = option(
+        1.0,
+        number(0.01, 100, "T"),
+        "For sampler and trainer alike.",
+        advice="A prompt's completions have to differ.",
+    )
+    top_p: float = option(
+        1.0, number(1e-6, 1, "P"), "Sample from the likeliest tokens that add up to P."
+    )
+    beta: float = option(0.0, number(), "The weight of the KL divergence from the start.")
+    loss: str = option("dapo", choice(*EPSILONS), "The variant.")
+    epsilon: Parsed[float | None, float] = option(
+        Default("the variant's", lambda o: EPSILONS[o.loss][0]),
+        number(),
+        "How far a ratio may leave 1.",
+    )
+    epsilon_high: Parsed[float | None, float] = option(
+        Default(
+            "--epsilon, or the variant's",
+            lambda o: EPSILONS[o.loss][1] if o.epsilon is None else o.epsilon,
+        ),
+        number(),
+        "The same upwards.",
+    )
+    num_iterations: int = option(1, integer(1, 1000), "Updates on each batch.")
+
+
+class RlOptions(TrainOptions, RlSettings):
+    """All the options of `rl`."""
+
+    reward_weights: str | Sequence[float] | None = option(
+        Default("1 each"), comma_separated("X,Y,..."), "One for each --reward."
+    )
+    columns: str | Mapping[str, str] | None = variant(
+        TrainOptions, "columns", help="Other columns, like user=question for a chat."
+    )
+    batch_size: int = variant(
+        TrainOptions, "batch_size", help="Prompts in a step, whatever the memory."
+    )
+    lr: Parsed[float | None, float] = variant(
+        TrainOptions,
+        "lr",
+        default=Default("1e-6, or 1e-5 for an adapter", lambda o: 1e-5 if o.lora_rank else 1e-6),
+    )
+    max_length: int | None = option(
+        Default("the context"), integer(2), "Drop prompts that may end beyond this."
+    )
+    seed: int = variant(
+        TrainOptions, "seed", help="For sampling, the order of rows, and an adapter."
+    )

@@ -1,0 +1,57 @@
+"""The options of `outsize serve`."""
+
+from collections.abc import Sequence
+
+from outsize.errors import InputError
+from outsize.options.declaring import Default, Parsed, option, variant
+from outsize.options.kinds import DURATION, FLAG, SIZE, Kind, integer, repeated
+from outsize.options.loading import EngineOptions, ParallelOptions, Size
+from outsize.system.sizes import MIB
+
+
+class ServerOptions(ParallelOptions):
+    """The options of a server, and of the model that it loads."""
+
+    host: str = option("127.0.0.1", Kind("ADDRESS"), "Where to listen.")
+    port: int = option(8000, integer(0, 65535), "0 takes a free one.")
+    served_model_name: Sequence[str] | None = option(
+        Default("MODEL"), repeated("NAME"), "What clients call it."
+    )
+    api_key: str | None = option(
+        None,
+        Kind("KEY", str, lambda key, _: key.strip()),
+        "Refuse those without it.",
+        envvar="OUTSIZE_API_KEY",
+    )
+    allow_origin: Sequence[str] | None = option(
+        None, repeated("URL"), "Let this site's pages call."
+    )
+    lora: Sequence[str] | None = variant(EngineOptions, "lora")
+    target_tpot: Parsed[str, float] = option(
+        "250ms", DURATION, "The longest that prefill may hold up a stream's token."
+    )
+    max_queue: int = option(256, integer(1), "Sequences, running or waiting, before a 429.")
+    request_memory: Size = option(
+        Default("96MiB, or 1/64 of --ram"), SIZE, "The part of --ram for open requests."
+    )
+    no_request_log: bool = option(False, FLAG, "Leave requests out of the log.")
+    prompt_cache_size: Size = option(
+        Default("20GiB, or a tenth of what is free"), SIZE, "Disk for prompts."
+    )
+    no_prompt_cache: bool = option(False, FLAG, "Keep prompts off the disk.")
+
+    @property
+    def prompt_cache(self) -> int | bool:
+        """As an engine takes it."""
+        return self.prompt_cache_size or not self.no_prompt_cache
+
+    def _check(self) -> None:
+        super()._check()
+        if self.no_prompt_cache and self.prompt_cache_size:
+            raise InputError("--prompt-cache-size cannot go with --no-prompt-cache. Leave one out.")
+        if self.api_key == "":
+            raise InputError("--api-key is empty. Give a key, or leave the option out.")
+        if self.request_memory and self.request_memory < 96 * MIB:
+            raise InputError(
+                "--request-memory must be 96MiB or more, which the largest body needs."
+            )

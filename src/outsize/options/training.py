@@ -1,0 +1,131 @@
+"""The options of `train`, most of which `rl` shares."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from outsize.errors import InputError
+from outsize.options.declaring import Default, OptionGroup, Parsed, option, variant
+from outsize.options.kinds import (
+    ABOVE_0,
+    FLAG,
+    SEED,
+    choice,
+    comma_separated,
+    integer,
+    number,
+    repeated,
+)
+from outsize.options.loading import DeviceOptions, ResourceOptions
+
+if TYPE_CHECKING:
+    from outsize.training.data.sources import Data
+
+MAX_RANK = 1024
+DEFAULT_MAX_LENGTH = 2048
+Variables = str | Mapping[str, Any]
+
+
+class Settings(OptionGroup):
+    """The options that decide what a run computes. It records them, and resumes only with them."""
+
+    lora_rank: int | None = option(
+        Default("all weights"), integer(1, MAX_RANK), "Train an adapter on all linear layers."
+    )
+    lora_alpha: float | None = option(
+        Default("twice the rank", lambda o: o.lora_rank and 2.0 * o.lora_rank),
+        number(ABOVE_0),
+        "Scales the adapter by X / rank.",
+    )
+    batch_size: int = option(8, integer(1, 1 << 16), "Rows in a step, whatever the memory.")
+    lr: Parsed[float | None, float] = option(
+        Default("2e-5, or 2e-4 for an adapter", lambda o: 2e-4 if o.lora_rank else 2e-5),
+        number(),
+        "The learning rate.",
+    )
+    lr_scheduler: str = option("linear", choice("constant", "linear", "cosine"), "How it decays.")
+    warmup_steps: int = option(0, integer(0), "Steps in which it rises from zero.")
+    weight_decay: float = option(0.0, number(), "AdamW's, on every trained weight.")
+    max_grad_norm: float = option(1.0, number(), "Clips the global norm; 0 does not.")
+    epochs: float | None = option(
+        Default("1, or what --max-steps needs", lambda o: None if o.max_steps else 1.0),
+        number(ABOVE_0),
+        "Passes over the data.",
+    )
+    max_steps: int | None = option(None, integer(1), "Stop after N steps.")
+    max_length: int | None = option(
+        Default(f"{DEFAULT_MAX_LENGTH}, or the model's context"),
+        integer(2),
+        "Tokens kept of a row.",
+    )
+    seed: int = option(0, SEED, "For the order of rows, and an adapter's start.")
+    shuffle: bool = option(Default("shuffle", True), FLAG, "Whether each epoch has a new order.")
+
+    def _check(self) -> None:
+        super()._check()
+        if self.lora_alpha and not self.lora_rank:
+            raise InputError("--lora-alpha scales an adapter. Give --lora-rank too.")
+
+    def length_limit(self, context: int, default: int = DEFAULT_MAX_LENGTH) -> int:
+        if self.max_length and self.max_length > context:
+            raise InputError(
+                f"--max-length is {self.max_length:,}, but the model's context is {context:,} "
+                "tokens. Choose that or less."
+            )
+        return self.max_length or min(context, default)
+
+
+class Outputs(OptionGroup):
+    """The options of what a run writes, and when. None of them changes the trained weights."""
+
+    save_steps: int | None = option(
+        Default("10 minutes"), integer(0), "Steps between checkpoints; 0 for none.", agreed=True
+    )
+    save_dtype: str = option(
+        "fp32", choice("fp32", "bf16"), "bf16 halves the size, but rounds small updates away."
+    )
+    eval_steps: int | None = option(
+        None, integer(1), "Score --eval-data every N steps instead.", agreed=True
+    )
+    tensorboard: bool = option(False, FLAG, "Also write its events.")
+
+
+class TrainingDeviceOptions(DeviceOptions):
+    """The options of where a run computes."""
+
+    placement: str | None = option(
+        None,
+        choice("gpu"),
+        "Training has only this one.",
+        advice="Training does all its matmuls on the GPU. Use --placement gpu.",
+    )
+    parallel: str | None = option(
+        None, choice("data", "auto"), "Share the rows among torchrun's ranks."
+    )
+
+
+class TrainOptions(TrainingDeviceOptions, Outputs, Settings):
+    """All the options of `train`."""
+
+    columns: str | Mapping[str, str] | None = option(
+        None,
+        comma_separated("ROLE=NAME,..."),
+        "Other columns, like user=question,assistant=answer.",
+    )
+    chat_template_kwargs: Variables | Sequence[Variables] | None = option(
+        None, repeated("JSON"), 'For the template, like {"enable_thinking": false}.'
+    )
+    eval_data: "Data | None" = option(
+        None, repeated("FILE"), "Rows to score after each epoch, and at the end."
+    )
+    dry_run: bool = option(False, FLAG, "Show the first rows and the plan, and stop.")
+
+    def _check(self) -> None:
+        super()._check()
+        if self.eval_steps and self.eval_data is None:
+            raise InputError("--eval-steps says how often to score --eval-data. Give that too.")
+
+
+class MergeOptions(ResourceOptions):
+    """The options of `merge`."""
+
+    save_dtype: str = variant(Outputs, "save_dtype")
