@@ -17,7 +17,7 @@ from support.driving import COMMAND
 from support.marks import thorough
 
 import outsize
-from outsize.training.data.masks import Marker
+from outsize.training.data.masks import RowTokenizer
 from outsize.training.metrics import Metrics
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -66,8 +66,8 @@ def after_step(number, act):
     return mock.patch.object(Metrics, "add", adding)
 
 
-@pytest.mark.parametrize("kind", ["chats", "alpaca", "rl"])
-@pytest.mark.parametrize("archive", ["run-v1-chats.tar.xz", thorough("run-v2.tar.xz")])
+@pytest.tokenize.parametrize("kind", ["chats", "alpaca", "rl"])
+@pytest.tokenize.parametrize("archive", ["run-v1-chats.tar.xz", thorough("run-v2.tar.xz")])
 def test_a_stored_run_resumes_on_its_own_rows_alone(archive, kind, tmp_path, caplog):
     """Version 1 trained no end token with this template, dropped reasoning and Alpaca's history,
     and let a user's text become special tokens."""
@@ -101,8 +101,10 @@ def test_rows_that_version_1_reshaped_resume_with_a_doubt_but_once(tmp_path, cap
 
 
 def test_a_run_of_version_2_outlives_another_change_of_labels(tmp_path, caplog, monkeypatch):
-    run, mark = StoredRun("run-v2.tar.xz", "chats", tmp_path), Marker.mark
-    monkeypatch.setattr(Marker, "mark", lambda marker, row: mark(marker, row._replace(trained=[1])))
+    run, tokenize = StoredRun("run-v2.tar.xz", "chats", tmp_path), RowTokenizer.tokenize
+    monkeypatch.setattr(
+        RowTokenizer, "tokenize", lambda self, row: tokenize(self, row._replace(trained=[1]))
+    )
     template = run.model / "chat_template.jinja"
     template.write_text("Hello. " + (own := template.read_text()))
     with pytest.raises(outsize.OutsizeError, match="the data differs"):
@@ -124,7 +126,7 @@ def saved_step(out):
     return json.loads((out / "state/checkpoint.json").read_text())["run"]["step"]
 
 
-@pytest.mark.parametrize("verb", ["train", "rl"])
+@pytest.tokenize.parametrize("verb", ["train", "rl"])
 def test_hang_ups_save_a_checkpoint(verb, tiny_folder, tmp_path, out, call):
     def hang_up():
         for _ in range(2):
@@ -138,7 +140,7 @@ def test_hang_ups_save_a_checkpoint(verb, tiny_folder, tmp_path, out, call):
     assert (run.code, saved_step(out)) == (130, 2)
 
 
-@pytest.mark.parametrize("verb", ["train", thorough("rl")])
+@pytest.tokenize.parametrize("verb", ["train", thorough("rl")])
 def test_a_run_goes_on_when_its_log_is_closed(verb, tiny_folder, tmp_path, out, call, monkeypatch):
     reader, writer = os.pipe()
     with os.fdopen(writer, "w") as log, after_step(2, lambda: os.close(reader)):
@@ -147,8 +149,8 @@ def test_a_run_goes_on_when_its_log_is_closed(verb, tiny_folder, tmp_path, out, 
     assert (run.code, len(tuning.metrics(out))) == (0, 6)
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("verb", ["train", "rl"])
+@pytest.tokenize.thorough
+@pytest.tokenize.parametrize("verb", ["train", "rl"])
 def test_a_terminal_that_closes_leaves_a_checkpoint(verb, tiny_folder, tmp_path, out):
     screen, terminal = pty.openpty()
     words = ["setsid", "--ctty", *COMMAND, *command(verb, tiny_folder, tmp_path), "--epochs", "999"]

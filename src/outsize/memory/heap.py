@@ -15,6 +15,8 @@ class Heap:
     """Every tensor gets room for `rows` rows, however few it has. Any pass therefore lays memory
     out as any other does, to scale. Without a size, it only measures."""
 
+    top = 0  # A stack of activations needs it, and a heap ignores it.
+
     def __init__(self, size: int | None = None, scratch_bytes: int = 0, space: Space = RAM) -> None:
         self.rows = 0
         self.peak = 0

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from outsize.errors import ContextError, InputError
 from outsize.text.chat import ChatTemplate
 from outsize.text.tokenizer import Tokenizer
-from outsize.training.data.reading import RowCounts
+from outsize.training.data.disk_dataset import DiskDataset
 from outsize.training.data.shapes import read_prompt
-from outsize.training.data.shelf import RecordFile
 from outsize.training.data.sources import Data, describe
 
 MAX_COLUMNS = 1024
@@ -23,14 +22,13 @@ class RlPrompt(NamedTuple):
     columns: dict[str, Any]
 
 
-class PromptSet(RowCounts):
+class PromptSet(DiskDataset):
     """A prompt that is too long is dropped, since cutting it would change the task."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__()
+        super().__init__(folder)
         self.tokens = self.longest = 0
         self.columns: dict[str, None] = {}
-        self._shelf = RecordFile(folder)
 
     def read(
         self,
@@ -72,10 +70,7 @@ class PromptSet(RowCounts):
 
     def __getitem__(self, row: int) -> RlPrompt:
         # The file has no name, so it holds only what this process wrote.
-        return RlPrompt(*pickle.loads(self._shelf[row]))
-
-    def close(self) -> None:
-        self._shelf.close()
+        return RlPrompt(*pickle.loads(self._record(row)))
 
     def _append(self, prompt: RlPrompt) -> bytes:
         """Gives what stands for it. A number in JSON is as its text in CSV."""
@@ -83,7 +78,7 @@ class PromptSet(RowCounts):
         if len(self.columns) > MAX_COLUMNS:
             raise InputError(f"the rows have more than {MAX_COLUMNS:,} columns. Leave some out.")
         try:
-            self._shelf.append(pickle.dumps(tuple(prompt)))
+            self._store(pickle.dumps(tuple(prompt)))
             plain = {k: x if isinstance(x, str) else _json(x) for k, x in prompt.columns.items()}
         except (
             pickle.PicklingError,
@@ -93,7 +88,7 @@ class PromptSet(RowCounts):
             RecursionError,
         ) as error:
             raise InputError(f"its columns must be plain data ({error}).") from error
-        self.rows, self.tokens = self.rows + 1, self.tokens + len(prompt.tokens)
+        self.tokens += len(prompt.tokens)
         self.longest = max(self.longest, len(prompt.tokens))
         self.shapes["text" if isinstance(prompt.content, str) else "chat"] += 1
         return _json([prompt.tokens, sorted(plain.items())]).encode()

@@ -26,7 +26,7 @@ from outsize.planning.needs import Needs
 from outsize.planning.sampling import divide_loan
 from outsize.reporting.timeline import Span
 from outsize.runtime.backends import Draws, Scores
-from outsize.runtime.passing import ModelPass
+from outsize.runtime.executor import Executor
 from outsize.text.tokenizer import Tokenizer
 from outsize.training.parameters import Parameters
 from outsize.training.trainer import Progress, Trainer
@@ -146,8 +146,8 @@ class Sampler:
     ) -> Scores:
         if parameters.adapter:
             batch = Batch([replace(each, adapter=parameters.adapter) for each in batch.segments])
-        done = ModelPass(self._model, parameters.backend, parameters, self._workspace, batch)
-        return done.scores(rows, self._head_rows, draws)
+        executor = Executor(self._model, parameters.backend, parameters.store, self._head_rows)
+        return executor.logits(executor.forward(batch), rows, draws)
 
 
 def _written(rollout: Rollout) -> list[Any]:

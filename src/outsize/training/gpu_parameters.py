@@ -11,7 +11,7 @@ from outsize.memory.pieces import Piece
 from outsize.memory.weight import Slab, Weight
 from outsize.ops.gpu_backward import GpuBackward
 from outsize.ops.gpu_experts import Gpu
-from outsize.ops.holdings import GradientSlab, Mover
+from outsize.ops.training_store import GradientSlab, Mover
 from outsize.runtime.backends import GpuBackend
 from outsize.training.layout import Layout
 from outsize.training.optimiser import OptimiserUpdate
@@ -51,7 +51,7 @@ class GpuParameters(Parameters):
         return GpuBackend(self._gpu, None, dynamic=False, replays=False)
 
     def backward(self, bounds: Sequence[int], starts: Sequence[int]) -> GpuBackward:
-        return GpuBackward(self._gpu, self, bounds, starts)
+        return GpuBackward(self._gpu, self.store, bounds, starts)
 
     def lease_out_of_turn(self, slabs: Sequence[Slab]) -> Iterator[int]:
         for slab in slabs:

@@ -10,7 +10,7 @@ from outsize.formats.layouts import F32
 from outsize.memory.pieces import Home, Piece
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.models.model import Model
-from outsize.ops.holdings import Factors
+from outsize.ops.training_store import Factors
 from outsize.planning.training_plan import OPTIMISER, StateGroup
 from outsize.ranks.group import ALONE, Ranks
 from outsize.system.collecting import without_collecting

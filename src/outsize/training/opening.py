@@ -97,10 +97,10 @@ def _open_pager(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoin
     if not set(state) >= set(start.copies or ()):
         raise folder.damaged(f"The checkpoint in {folder.state} does not fit this model.")
     for file in slots if job.checkpoints else slots[:1]:
-        file.reserve(piece for piece in state if job.checkpoints or piece not in resident)
+        file.reserve(piece[1:] for piece in state if job.checkpoints or piece not in resident)
     spill = Piece(Home.SCRATCH, layout.ends[Home.SCRATCH], plan.usage.spilled)
     scratch.reserve(
-        p for p in (*pieces, spill) if p.home is Home.SCRATCH and p.size and p not in resident
+        p[1:] for p in (*pieces, spill) if p.home is Home.SCRATCH and p.size and p not in resident
     )
     copies = dict(start.copies or {})
     for weight in layout.frozen:

@@ -13,12 +13,13 @@ from outsize.memory.pager import DryRun, Fate, Paging
 from outsize.memory.pieces import Piece
 from outsize.memory.store import Run
 from outsize.memory.weight import Slab, Weight
+from outsize.memory.workspace import Allocator
 from outsize.ops.backward import Backward
 from outsize.ops.cpu import CpuOps
 from outsize.ops.cpu_backward import CpuBackward
 from outsize.ops.gpu import GpuOps
-from outsize.ops.holdings import Factors, GradientSlab, Mover, Room
 from outsize.ops.interface import Linear
+from outsize.ops.training_store import Factors, GradientSlab, Mover, TrainingStore
 from outsize.runtime.backends import Backend, CpuBackend
 from outsize.training.layout import Layout
 from outsize.training.optimiser import OptimiserUpdate
@@ -41,8 +42,7 @@ class Parameters:
     ) -> None:
         self.layout, self.pager, self.cpu = layout, pager, cpu
         self.heap, self.kv = workspace, kv
-        self.workspace: Room = workspace
-        self.spilled = None
+        self.workspace: Allocator = workspace
         self.arrangement = None  # Leases drive the paging, so no pass can be replayed.
         self.experts = None  # A long pass uses nearly all of them, so a cache would not hit.
         self.last_pass = False  # Then a gradient is measured while it is at hand.
@@ -69,12 +69,12 @@ class Parameters:
         return CpuBackend(self.cpu)
 
     def ops(self, rows: int) -> CpuOps | GpuOps:
-        ops = self.backend.ops(self, [self.adapter] * rows)
+        ops = self.backend.ops(self.store, [self.adapter] * rows)
         ops.visit = self.visit
         return ops
 
     def backward(self, bounds: Sequence[int], starts: Sequence[int]) -> Backward:
-        return CpuBackward(self.cpu, self, bounds, starts)
+        return CpuBackward(self.cpu, self.store, bounds, starts)
 
     def lease(self, weight: Weight) -> Iterable[Run]:
         if weight not in self._runs:
@@ -109,8 +109,9 @@ class Parameters:
     def vector(self, weight: Weight) -> int:
         return self.pager.resting(self.layout.values[weight.slabs[0]]) or 0
 
-    def adapter_address(self, adapter: Adapter) -> int:
-        return 0  # Its offsets are addresses already.
+    @property
+    def store(self) -> TrainingStore:
+        return TrainingStore(self, self.workspace, self.kv)
 
     def trains(self, weight: Weight) -> bool:
         return weight.slabs[0] in self.layout.gradients

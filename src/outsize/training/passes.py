@@ -21,7 +21,7 @@ class Pass:
         segments, tokens, page = [], 0, 0
         for example in examples:
             pages = range(page, page := page + example.slots // PAGE_TOKENS)
-            for inputs, start, rows, labels in example.strands():
+            for inputs, start, rows, labels in example.segments():
                 self.rows += (rows + tokens).tolist()
                 self.labels += labels.tolist()
                 self.label_bounds += [len(self.labels)] * bool(len(labels))

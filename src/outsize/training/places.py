@@ -22,8 +22,8 @@ from outsize.memory.space import RAM, Space
 from outsize.memory.store import Run
 from outsize.memory.weight import Slab, Weight
 from outsize.ops.gpu_experts import Gpu
-from outsize.ops.holdings import GradientSlab
 from outsize.ops.interface import Linear
+from outsize.ops.training_store import GradientSlab
 from outsize.planning.training_plan import TrainingPlan
 from outsize.training.gpu_parameters import GpuParameters
 from outsize.training.layout import Layout

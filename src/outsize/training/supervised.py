@@ -14,8 +14,7 @@ from outsize.system.sizes import ceil_div
 from outsize.text.chat import ChatTemplate
 from outsize.training.data.dataset import TokenizedDataset
 from outsize.training.data.example import Example
-from outsize.training.data.masks import Marked, Marker
-from outsize.training.data.shapes import ChatRow, Text
+from outsize.training.data.masks import RowTokenizer
 from outsize.training.data.sources import Data
 from outsize.training.job import Job, Load
 from outsize.training.outputs import Outputs
@@ -46,17 +45,15 @@ class SupervisedJob(Job):
     def read(
         self, stack: ExitStack, data: Data, eval_data: Data | None, columns: Mapping[str, str]
     ) -> None:
-        self._marker = _NotingMarker(self.tokenizer, self.max_length, self.day)
+        tokenizer = RowTokenizer(self.tokenizer, self.max_length, self.day)
 
-        def dataset(rows: Data, marker: Marker) -> TokenizedDataset:
+        def dataset(rows: Data) -> TokenizedDataset:
             result = stack.enter_context(TokenizedDataset(nearest_existing(self.folder.path)))
-            result.read(rows, columns, marker, self.model.vocab_size, self.variables)
+            result.read(rows, columns, tokenizer, self.model.vocab_size, self.variables)
             return result
 
-        self.data: TokenizedDataset = dataset(data, self._marker)
-        self.eval_data: TokenizedDataset | None = None
-        if eval_data is not None:
-            self.eval_data = dataset(eval_data, Marker(self.tokenizer, self.max_length, self.day))
+        self.data: TokenizedDataset = dataset(data)
+        self.eval_data: TokenizedDataset | None = None if eval_data is None else dataset(eval_data)
         self.schedule = Schedule(self.settings, self.data.rows)
 
     def learner(self, stack: ExitStack, trainer: Trainer, done: int) -> "_Learner":
@@ -65,9 +62,9 @@ class SupervisedJob(Job):
     def side_files(self) -> SideFiles:
         """They stop a reply, and show tools, as the rows did."""
         files, template = super().side_files(), ChatTemplate(self.tokenizer)
-        if self._marker.saw_tools and (source := template.source_with_tools()):
+        if self.data.has_tools and (source := template.source_with_tools()):
             files.use_template(source)
-        if self._marker.saw_chats and (ends := template.end_token_ids):
+        if self.data.has_chats and (ends := template.end_token_ids):
             eos = token_ids(self.tokenizer.eos_token_id)
             is_new = ends[0] not in files.eos_token_ids + eos
             files.stop_at(ends + eos * is_new)
@@ -115,16 +112,6 @@ class SupervisedJob(Job):
             text = abridged(data.decode(errors="replace"))
             parts.append(f"[[{text}]]" if trained else text)
         return "".join(parts).rstrip("\n")
-
-
-class _NotingMarker(Marker):
-    saw_chats = saw_tools = False
-
-    def mark(self, row: ChatRow | Text) -> Marked:
-        if isinstance(row, ChatRow):
-            self.saw_chats = True
-            self.saw_tools |= bool(row.tools) or any(turn.get("tool_calls") for turn in row.turns)
-        return super().mark(row)
 
 
 class _Learner:

@@ -27,7 +27,7 @@ class SyntheticJob(PlannedJob):
     ) -> None:
         self._like, self._needs = like, like and like.needs()
         folder = RunFolder(Cache(options.cache_dir).root / uuid.uuid4().hex)
-        super().__init__(model, folder, options, settings, Outputs(None, "fp32", None, None))
+        super().__init__(model, folder, options, settings, Outputs())
 
     @property
     def step_tokens(self) -> int:

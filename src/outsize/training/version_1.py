@@ -17,10 +17,10 @@ import xxhash
 from outsize.errors import InputError
 from outsize.text.harmony.markers import is_harmony
 from outsize.text.tokenizer import Tokenizer
-from outsize.training.data.masks import Marker
-from outsize.training.data.shapes import ChatRow, Text, header_names, read_prompt, read_row
+from outsize.training.data.masks import RowTokenizer
+from outsize.training.data.shapes import ChatRow, TextRow, header_names, read_prompt, read_row
 from outsize.training.data.sources import Data, describe, read_rows
-from outsize.training.data.token_rows import Tokens
+from outsize.training.data.token_rows import TokenRow
 
 _COLUMNS = {"messages", "conversations", "user", "assistant", "instruction", "output", "prompt"}
 _COLUMNS |= {"completion", "text", "input", "system", "tools"}
@@ -60,7 +60,7 @@ class _Rows:
         self._day = date.fromisoformat(identity.get("day") or date.today().isoformat())
         self._length: int = identity["max_length"]
         self._completion: int | None = identity.get("max_completion_length")  # Only in RL.
-        self._marker = Marker(tokenizer, self._length, self._day)
+        self._row_tokenizer = RowTokenizer(tokenizer, self._length, self._day)
         # That leaves out one from chat_template.json, which was not read.
         self._had_template = bool(tokenizer.backend.init_kwargs.get("chat_template"))
 
@@ -74,13 +74,13 @@ class _Rows:
             self._add_prompt(prompt.content, row, self._length - self._completion)
             return
         content = read_row(*given)[1]
-        if isinstance(content, Tokens) or (isinstance(content, Text) and content.dropped):
+        if isinstance(content, TokenRow) or (isinstance(content, TextRow) and content.dropped):
             raise _UnknownError
         if isinstance(cells.get("completion"), list) and cells["completion"][1:]:
             raise _UnknownError  # It may repeat the prompt, which is now left out.
         self._add_example(content)
 
-    def _add_example(self, row: ChatRow | Text) -> None:
+    def _add_example(self, row: ChatRow | TextRow) -> None:
         stored = b""
         for tokens, trained in self._sequences(row):
             values = (tokens | trained * (1 << 30)).astype("<i4")
@@ -99,9 +99,11 @@ class _Rows:
         if len(tokens) <= longest:
             self.digest.update(_json([tokens, named]).encode())
 
-    def _sequences(self, row: ChatRow | Text) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        if isinstance(row, Text):
-            yield from ((each.tokens, each.trained) for each in self._marker.mark(row).examples)
+    def _sequences(self, row: ChatRow | TextRow) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        if isinstance(row, TextRow):
+            yield from (
+                (each.tokens, each.trained) for each in self._row_tokenizer.tokenize(row).examples
+            )
             return
         for text, spans in self._renderings(row):
             ids, offsets = self._tokenizer.encode_with_offsets(text[: 32 * self._length], False)
