@@ -70,14 +70,14 @@ def test_same_bits(seed, save, monkeypatch, cache_dir):
             seen["streamed"] += store.experts.misses + store.weights.streamed_bytes
             seen["evicted"] += store.experts.misses
             seen["spilled"] += store.spilled.read_bytes if store.spilled else 0
-            kind = "substitute" if engine.runner.has_self_draft else "model"
+            kind = "self" if engine.runner.has_self_draft else "model"
             seen[kind if seen["drafted"] > drafted else "lookup"] += (
-                engine.speculator.guesses.total()
+                engine.speculator.draft_tokens.total()
             )
     seen["compressed"] = any(
         entry.precision == "compressed" for entry in Cache(cache_dir).entries()
     )
     events = ["batched", "cached", "streamed", "spilled", "lookup", "model"]
     events += ["evicted"] * (family in tiny.MIXTURES) + ["compressed"] * (seed % 4 == 0)
-    events += ["substitute"] * (seed % 4 == 1 and family not in tiny.MIXTURES)
+    events += ["self"] * (seed % 4 == 1 and family not in tiny.MIXTURES)
     assert all(seen[event] for event in events), seen

@@ -1,4 +1,4 @@
-"""Every draft leaves every bit as it was, and guessing stops where it does not pay."""
+"""Every draft leaves every bit as it was, and drafting stops where it does not pay."""
 
 import random
 from contextlib import closing
@@ -66,34 +66,34 @@ def run(folder, seed, adapter=None, **options):
         while engine.busy:
             engine.step()
         assert engine.scheduler.cache.held_pages == 0
-        guesses = engine.speculator and engine.speculator.guesses
-    return [replace(result, num_cached_tokens=0) for result in made], guesses, drafted
+        counts = engine.speculator and engine.speculator.draft_tokens
+    return [replace(result, num_cached_tokens=0) for result in made], counts, drafted
 
 
 @pytest.mark.usefixtures("eager")
-@pytest.mark.parametrize("draft", ["lookup", "substitute", "model", "padded model", "MoE model"])
+@pytest.mark.parametrize("draft", ["lookup", "self", "model", "padded model", "MoE model"])
 def test_same_bits(draft, folder, save, tmp_path):
     seed, options = (
-        len(draft),
-        {"substitute": {"ram": "1200KiB", "max_model_len": 200}}.get(draft, {}),
+        {"self": 10}.get(draft, len(draft)),
+        {"self": {"ram": "1200KiB", "max_model_len": 200}}.get(draft, {}),
     )
     if "model" in draft:
         other = model(vocab_size=tiny.VOCAB_SIZE - 4, num_hidden_layers=1, hidden_size=84)
         other = tiny.random_model("mixtral") if "MoE" in draft else other
         options = {"draft": folder if draft == "model" else save(other)}
     save_adapter(model(), tmp_path / "a", lora_alpha=0.4, target_modules=["v_proj"])
-    shared = {"lora": tmp_path / "a", "adapter": "a"} if draft in ("substitute", "model") else {}
+    shared = {"lora": tmp_path / "a", "adapter": "a"} if draft in ("self", "model") else {}
     expected, _, _ = run(folder, seed, speculation="off", **shared)
-    results, guesses, drafted = run(folder, seed, **options | shared)
+    results, counts, drafted = run(folder, seed, **options | shared)
     assert results == expected
-    assert min(guesses.values()) > 0
+    assert min(counts.values()) > 0
     assert bool(drafted) == (draft != "lookup")
-    if draft in ("substitute", "model"):
-        assert guesses["accepted"] > 80
+    if draft in ("self", "model"):
+        assert counts["accepted"] > 80
 
 
 @pytest.mark.usefixtures("eager")
-def test_the_substitute_gives_way_to_a_long_context(folder):
+def test_the_self_draft_gives_way_to_a_long_context(folder):
     with closing(Engine.open(str(folder), Options.parse(**TIGHT))) as engine:
         request, loaded = engine.submit([4] * 100, greedy(490, ignore_eos=True)), []
         while engine.busy:
@@ -110,10 +110,10 @@ def test_the_substitute_gives_way_to_a_long_context(folder):
 
 
 @pytest.mark.usefixtures("eager")
-def test_a_substitute_that_loses_its_trial_stays_away(folder, monkeypatch):
+def test_a_self_draft_that_loses_its_trial_stays_away(folder, monkeypatch):
     with closing(Engine.open(str(folder), Options.parse(**TIGHT))) as engine:
-        rate = property(lambda payoff: 1 if payoff is engine.speculator._payoffs[False] else 0.9)
-        monkeypatch.setattr(SpeculationCostModel, "stream_tokens_per_second", rate)
+        rate = property(lambda costs: 1 if costs is engine.speculator._cost_models[False] else 0.9)
+        monkeypatch.setattr(SpeculationCostModel, "sequence_tokens_per_second", rate)
         engine.submit([4], greedy(80, ignore_eos=True))
         loaded = 0
         while engine.busy:
@@ -123,7 +123,7 @@ def test_a_substitute_that_loses_its_trial_stays_away(folder, monkeypatch):
 
 
 @pytest.mark.usefixtures("eager")
-def test_a_damaged_or_homeless_substitute_costs_only_speed(folder, cache_dir, caplog):
+def test_a_damaged_or_homeless_self_draft_costs_only_speed(folder, cache_dir, caplog):
     def reply(**options):
         with LLM(folder, **TIGHT | options) as llm:
             return llm.generate("Why?", greedy(30, ignore_eos=True))[0].outputs
@@ -171,27 +171,27 @@ def test_lookup_continues_the_latest_longest_match():
     class Known(SimpleNamespace):
         __hash__ = object.__hash__
 
-    def guess(tokens, *guessed):
-        proposal = Proposal(Known(tokens=tokens), [DraftToken(token, 0, 0) for token in guessed])
-        (found,) = PromptLookup().guess([proposal])
+    def propose(tokens, *drafted):
+        proposal = Proposal(Known(tokens=tokens), [DraftToken(token, 0, 0) for token in drafted])
+        (found,) = PromptLookup().propose([proposal])
         return found and found.token
 
-    assert guess([1, 2, 3, 4, 9, 2, 3, 5, 1, 2, 3]) == 4
-    assert guess([2, 3, 4, 2, 3, 5, 2, 3]) == 5
-    assert guess([1, 2, 3, 4, 1, 2], 3) == 4
-    assert guess([1, 2, 3]) is None
-    assert guess([7]) is None
-    assert guess([256, 512, 0, 9, 1, 2]) is None  # The bytes match, but across tokens.
+    assert propose([1, 2, 3, 4, 9, 2, 3, 5, 1, 2, 3]) == 4
+    assert propose([2, 3, 4, 2, 3, 5, 2, 3]) == 5
+    assert propose([1, 2, 3, 4, 1, 2], 3) == 4
+    assert propose([1, 2, 3]) is None
+    assert propose([7]) is None
+    assert propose([256, 512, 0, 9, 1, 2]) is None  # The bytes match, but across tokens.
 
 
 def test_costs_and_chances_are_learnt():
-    rng, payoff, guess = random.Random(0), SpeculationCostModel(0.02), DraftToken(0, "kind", 0.9)
+    rng, costs, token = random.Random(0), SpeculationCostModel(0.02), DraftToken(0, "kind", 0.9)
     for _ in range(60):
         tokens = rng.randint(1, 8)
-        payoff.observe_step(tokens, 0.1 + 0.05 * tokens, 1, 0.1 + 0.05 * tokens)
-        payoff.observe_guesses([guess] * 3, accepted=0)
-    assert payoff.token_seconds == pytest.approx(0.05, rel=0.1)
-    assert payoff.chance(guess) < payoff.tokens_per_second * payoff.token_seconds
+        costs.observe_step(tokens, 0.1 + 0.05 * tokens, 1, 0.1 + 0.05 * tokens)
+        costs.observe_acceptance([token] * 3, accepted=0)
+    assert costs.token_seconds == pytest.approx(0.05, rel=0.1)
+    assert costs.chance(token) < costs.tokens_per_second * costs.token_seconds
     for _ in range(2000):
-        payoff.observe_step(1, 0.15, 1, 0.15)
-    assert payoff.chance(guess) > 0.8  # So it is tried again.
+        costs.observe_step(1, 0.15, 1, 0.15)
+    assert costs.chance(token) > 0.8  # So it is tried again.

@@ -23,6 +23,6 @@ def fix_rates(monkeypatch):
 
 def guess_eagerly(monkeypatch):
     monkeypatch.setattr(SpeculationCostModel, "tokens_per_second", 0.1)
-    monkeypatch.setattr(SpeculationCostModel, "stream_tokens_per_second", 0.1)
-    monkeypatch.setattr(speculation, "MOST_GUESSES", 5)
+    monkeypatch.setattr(SpeculationCostModel, "sequence_tokens_per_second", 0.1)
+    monkeypatch.setattr(speculation, "MOST_DRAFT_TOKENS", 5)
     monkeypatch.setattr(planner, "LEAST_STREAMED_BYTES", 1)

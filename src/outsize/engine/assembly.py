@@ -19,17 +19,17 @@ def assemble(
     work: Sequence[ScheduledTokens], proposals: Mapping[SequenceState, Proposal]
 ) -> tuple[Batch, Wanted, list[int]]:
     """Also gives the tokens whose logits are wanted: whose each is, its position, and the token
-    itself if it is a guess; and then their rows in the batch."""
+    itself if it is a draft token; and then their rows in the batch."""
     segments, wanted, rows, first_row = [], [], [], 0
     for seq, start, end in work:
-        unscored, guesses = seq.unscored, proposals[seq].tokens if seq in proposals else []
-        tokens = seq.tokens[start:end] + guesses
+        unscored, drafted = seq.unscored, proposals[seq].tokens if seq in proposals else []
+        tokens = seq.tokens[start:end] + drafted
         adapter = seq.request.adapter
         segments.append(Segment(tokens, start, seq.pages, adapter, seq.far, seq.state))
         positions = [*range(max(start, unscored.start), min(end, unscored.stop))]
         if end == len(seq.tokens) and seq.request.max_tokens:
-            positions += range(end - 1, end + len(guesses))
-        wanted += [(seq, p, guesses[p - end] if p >= end else None) for p in positions]
+            positions += range(end - 1, end + len(drafted))
+        wanted += [(seq, p, drafted[p - end] if p >= end else None) for p in positions]
         rows += [first_row + position - start for position in positions]
         first_row += len(tokens)
     return Batch(segments), wanted, rows

@@ -1,4 +1,4 @@
-"""Cheap guesses at the tokens that come next."""
+"""Proposers of draft tokens: cheap predictions of the tokens that come next."""
 
 import math
 from array import array
@@ -25,43 +25,47 @@ _CONFIDENCE_BANDS = 5
 
 
 class DraftToken(NamedTuple):
+    """A proposed token, with what is known of its chance of being accepted."""
+
     token: int
-    kind: Hashable  # Guesses of one kind are right about equally often.
+    kind: Hashable  # Tokens of one kind are accepted about equally often.
     prior: float  # How often, until that has been measured.
 
 
 @dataclass(eq=False)
 class Proposal:
+    """A sequence's draft tokens for one step."""
+
     seq: SequenceState
-    guesses: list[DraftToken] = field(default_factory=list)
-    chance: float = 1.0  # That all of them are right.
-    shadow: SequenceState | None = (
-        None  # The sequence as it would then be, for a draft that samples.
-    )
+    drafted: list[DraftToken] = field(default_factory=list)
+    chance: float = 1.0  # That all of them are accepted.
+    extended: SequenceState | None = None  # The sequence with them, for a proposer that samples.
 
     @property
     def tokens(self) -> list[int]:
-        return [guess.token for guess in self.guesses]
+        return [each.token for each in self.drafted]
 
 
-class Draft(Protocol):
-    def guess(self, proposals: Sequence[Proposal]) -> list[DraftToken | None]:
-        """The token after each proposal's last. One that drops its guess is not given again."""
+class Proposer(Protocol):
+    """A source of draft tokens."""
+
+    def propose(self, proposals: Sequence[Proposal]) -> list[DraftToken | None]:
+        """The token after each proposal's last. One that drops that token is not given again."""
 
 
 class PromptLookup:
-    """Replies repeat their prompt and themselves: in code, quotations and edits."""
+    """Continues an n-gram that occurred before, as replies often do in code, quotes and edits."""
 
     def __init__(self) -> None:
         self._texts = WeakKeyDictionary[SequenceState, bytearray]()
 
-    def guess(self, proposals: Sequence[Proposal]) -> list[DraftToken | None]:
-        return [self._guess(proposal.seq, proposal.tokens) for proposal in proposals]
+    def propose(self, proposals: Sequence[Proposal]) -> list[DraftToken | None]:
+        return [self._continue(proposal.seq, proposal.tokens) for proposal in proposals]
 
-    def _guess(self, seq: SequenceState, guessed: list[int]) -> DraftToken | None:
+    def _continue(self, seq: SequenceState, drafted: list[int]) -> DraftToken | None:
         text = self._texts.setdefault(seq, bytearray())
         text += array("i", seq.tokens[len(text) // 4 :]).tobytes()
-        ending = text[-4 * max(_MATCHES) :] + array("i", guessed).tobytes()
+        ending = text[-4 * max(_MATCHES) :] + array("i", drafted).tobytes()
         first, found = max(0, len(text) - 4 * _LOOKUP_TOKENS), None
         for length, prior in reversed(_MATCHES.items()):
             key, at = ending[-4 * length :], len(text) - 3
@@ -76,35 +80,35 @@ class PromptLookup:
         return found
 
 
-class ModelDraft:
-    """It samples with the very noise that the model will, so the two mostly agree."""
+class DraftModelProposer:
+    """Samples from a draft model, with the noise that the model will use, so they mostly agree."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
 
-    def guess(self, proposals: Sequence[Proposal]) -> list[DraftToken | None]:
-        shadows = [_shadow(proposal) for proposal in proposals]
-        rows = self._runner.run_draft(Batch([_last_token(shadow) for shadow in shadows]))
-        return [self._pick(shadow, row) for shadow, row in zip(shadows, rows, strict=True)]
+    def propose(self, proposals: Sequence[Proposal]) -> list[DraftToken | None]:
+        seqs = [_extended(proposal) for proposal in proposals]
+        rows = self._runner.run_draft(Batch([_last_token(seq) for seq in seqs]))
+        return [self._pick(seq, row) for seq, row in zip(seqs, rows, strict=True)]
 
-    def _pick(self, shadow: SequenceState, row: Row) -> DraftToken | None:
+    def _pick(self, seq: SequenceState, row: Row) -> DraftToken | None:
         assert not isinstance(row, Drawn)
-        if math.isnan(row.logprob_of[0]) or (shadow.constraint and shadow.constraint.complete):
+        if math.isnan(row.logprob_of[0]) or (seq.constraint and seq.constraint.complete):
             return None
         if row.size != (size := self._runner.model.vocab_size):  # They are padded differently.
             padded = np.full(size, -np.inf, np.float32)
             padded[: row.size] = row.logits.numpy()[:size]
             row = Distribution(torch.from_numpy(padded), row.logprobs)
         try:
-            token = sampler.next_token(self._runner.cpu, shadow, row)
-            if shadow.constraint:
-                shadow.constraint.advance(token)
+            token = sampler.next_token(self._runner.cpu, seq, row)
+            if seq.constraint:
+                seq.constraint.advance(token)
         except InputError:  # The grammar's fault is for the model's own token to meet.
             return None
-        shadow.tokens.append(token)
+        seq.tokens.append(token)
         confidence = math.exp(row.logprob_of[token]) if token < len(row.logprob_of) else 0
         band = min(_CONFIDENCE_BANDS - 1, int(confidence * _CONFIDENCE_BANDS))
-        greedy = shadow.request.params.temperature == 0
+        greedy = seq.request.params.temperature == 0
         return DraftToken(token, (greedy, band), 0.4 + 0.6 * (band + 0.8) / _CONFIDENCE_BANDS)
 
 
@@ -115,9 +119,9 @@ def _last_token(seq: SequenceState) -> Segment:
     return Segment(seq.tokens[-1:], *where, seq.request.adapter, seq.far, state)
 
 
-def _shadow(proposal: Proposal) -> SequenceState:
-    if proposal.shadow is None:
+def _extended(proposal: Proposal) -> SequenceState:
+    if proposal.extended is None:
         seq = proposal.seq
         constraint = seq.constraint and seq.constraint.fork()
-        proposal.shadow = replace(seq, tokens=list(seq.tokens), constraint=constraint)
-    return proposal.shadow
+        proposal.extended = replace(seq, tokens=list(seq.tokens), constraint=constraint)
+    return proposal.extended

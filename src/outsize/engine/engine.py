@@ -4,7 +4,6 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.adapters import AdapterFolder
 from outsize.checkpoint.cache import Cache
 from outsize.engine.constraint import Vocabulary
@@ -12,12 +11,8 @@ from outsize.engine.defaults import GenerationDefaults
 from outsize.engine.input_processor import InputProcessor
 from outsize.engine.overlapping import LaneStepper, PipelineStepper
 from outsize.engine.params import SamplingParams
-from outsize.engine.prefix_cache import PrefixCache, page_key
-from outsize.engine.request import Request, SequenceState
+from outsize.engine.request import Request
 from outsize.engine.scheduler import Scheduler
-from outsize.engine.speculation import Speculator
-from outsize.engine.state_cache import StateCache
-from outsize.engine.step_time import StepTimeModel
 from outsize.engine.stepping import Stepper
 from outsize.engine.writer import ReplyWriter, TokenUpdate
 from outsize.errors import DamagedError, InputError
@@ -32,7 +27,10 @@ from outsize.text.tokenizer import Tokenizer
 
 
 class Engine:
-    """Only `intake`, `template`, `tokenizer` and `choices` may be used from other threads."""
+    """A model that serves requests: its tokenizer and chat template, and a stepper over a runner.
+
+    Only `input_processor`, `template`, `tokenizer` and `sequences` may be used from other threads.
+    """
 
     def __init__(
         self,
@@ -50,12 +48,15 @@ class Engine:
         self.template = ChatTemplate(self.tokenizer)
         self.defaults = defaults
         eos = end_tokens(self.tokenizer, defaults.eos_token_ids)
-        self.intake = InputProcessor(runner, vocabulary, eos, adapters, own_adapter)
-        self.step_time = StepTimeModel(None)
-        self.speculator = Speculator(runner) if speculation else None
-        self._writer = ReplyWriter(runner.cpu, self.tokenizer, defaults.eos_token_ids)
+        self.input_processor = InputProcessor(runner, vocabulary, eos, adapters, own_adapter)
+        self.intake = self.input_processor  # TRANSITION
+        writer = ReplyWriter(runner.cpu, self.tokenizer, defaults.eos_token_ids)
+        kind = PipelineStepper if runner.depth > 1 else LaneStepper if runner.lane else Stepper
+        self._stepper = stepper = kind(runner, writer, speculation)
+        self.step_time, self.speculator = stepper.step_time, stepper.speculator
+        self.sequences, self.add, self.cancel = writer.sequences, stepper.add, stepper.cancel
+        self.choices = self.sequences  # TRANSITION
         self._on_damage = on_damage
-        self._stepper = self._new_stepper()
 
     @classmethod
     def open(
@@ -111,73 +112,25 @@ class Engine:
             self.submit(prompt, SamplingParams(max_tokens=max_tokens, ignore_eos=True))
             while self.busy:
                 self._stepper.advance(None)
-        self._abort_all()  # None of that should be cached, or counted.
+        self._stepper.reset()  # None of that should be cached, or counted.
         self.step_time.target = seconds_per_token
         return self.step_time.reachable_target
 
     def submit(self, tokens: Sequence[int], params: SamplingParams, **options: Any) -> Request:
         """Takes what `InputProcessor.prepare` does."""
-        self.add(request := self.intake.prepare(tokens, params, **options))
+        self.add(request := self.input_processor.prepare(tokens, params, **options))
         return request
-
-    def choices(self, request: Request) -> list[SequenceState]:
-        """Ready to be scheduled. The prompt's pages are hashed once for them all."""
-        first, *others = choices = self._writer.choices(request)
-        if pages := len(first.tokens) // PAGE_TOKENS:
-            page_key(first, pages - 1)
-        for seq in others:
-            seq.page_keys = list(first.page_keys)
-        return choices
-
-    def add(self, request: Request) -> None:
-        for seq in self.choices(request):
-            self.scheduler.add(seq)
-
-    def cancel(self, *requests: Request) -> None:
-        """Frees their memory at once."""
-        self._stepper.cancel(*requests)
 
     def step(self) -> list[TokenUpdate]:
         """Runs one batch. If it raises, even for Ctrl-C, every request is aborted."""
         try:
-            return self._stepper.step(self.speculator)
+            return self._stepper.step()
         except BaseException as error:
-            self._abort_all()
+            self._stepper.reset()
             if isinstance(error, DamagedError):
                 raise self._on_damage(error) from error
             raise
 
     def close(self) -> None:
-        self._abort_all()
+        self._stepper.reset()
         self.runner.close()
-
-    def _new_stepper(self) -> Stepper:
-        runner = self.runner
-        kind = PipelineStepper if runner.depth > 1 else LaneStepper if runner.lane else Stepper
-        return kind(runner, self._new_scheduler(), self._writer)
-
-    def _new_scheduler(self) -> Scheduler:
-        store = self.runner.store
-        cache = PrefixCache(store.kv, store.disk_pages, store.spilled)
-        if state_pages := self.runner.plan.state_pages:
-            cache = StateCache(store.kv, state_pages)
-        far = PrefixCache(self.runner.far_kv, None) if self.runner.far_kv else None
-        if far:
-            far.prompt_tokens = cache.prompt_tokens
-        plan = self.runner.plan
-        lane_tokens = plan.cpu.lane_tokens if plan.cpu else 0
-        return Scheduler(
-            cache,
-            store.adapters,
-            self.step_time,
-            plan.step_tokens,
-            far,
-            lane_tokens,
-            self.runner.depth,
-        )
-
-    def _abort_all(self) -> None:
-        """Forgets the pages in memory too, since some may never have been filled."""
-        self._stepper.abort()
-        self.runner.forget_sequences()
-        self._stepper = self._new_stepper()

@@ -1,4 +1,4 @@
-"""Keeps a caller with many choices, or costly ones, from slowing everyone else's streams."""
+"""Keeps a caller with many sequences, or costly ones, from slowing everyone else's replies."""
 
 from dataclasses import dataclass
 

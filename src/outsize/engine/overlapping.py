@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from outsize.engine.assembly import Wanted, assemble, draws
 from outsize.engine.request import Request
-from outsize.engine.scheduler import ScheduledTokens, Scheduler
+from outsize.engine.scheduler import ScheduledTokens
 from outsize.engine.speculation import Speculator
 from outsize.engine.stepping import Stepper
 from outsize.engine.writer import ReplyWriter, TokenUpdate
@@ -25,15 +25,19 @@ class _Flight(NamedTuple):
 
 
 class PipelineStepper(Stepper):
-    """Keeps a step in flight for each rank, with different streams in each."""
+    """Keeps a step in flight for each rank, with different sequences in each."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, writer: ReplyWriter) -> None:
-        super().__init__(runner, scheduler, writer)
+    def __init__(self, runner: Runner, writer: ReplyWriter, speculation: bool) -> None:
+        super().__init__(runner, writer, speculation)
         self._flights: deque[_Flight] = deque()
 
     @property
     def busy(self) -> bool:
         return super().busy or bool(self._flights)
+
+    def reset(self) -> None:
+        self._flights.clear()
+        super().reset()
 
     def advance(self, speculator: Speculator | None) -> list[TokenUpdate]:
         work = self._schedule()
@@ -80,7 +84,7 @@ class _Aside(NamedTuple):
 
 
 class LaneStepper(Stepper):
-    """Beside a GPU, the choices whose pages are in RAM take steps of their own."""
+    """Gives the sequences whose pages are in RAM steps of their own, beside the GPU's."""
 
     _aside: _Aside | None = None
 
@@ -93,10 +97,11 @@ class LaneStepper(Stepper):
             wait([self._aside.scores])  # It is still using their memory.
         super().cancel(*requests)
 
-    def abort(self) -> None:
-        super().abort()
+    def reset(self) -> None:
         if self._aside:
             wait([self._aside.scores])
+        self._aside = None
+        super().reset()
 
     def advance(self, speculator: Speculator | None) -> list[TokenUpdate]:
         updates = []

@@ -1,90 +1,88 @@
-"""Speculative decoding (Leviathan et al., 2023): guess several tokens, and check them in one pass.
+"""Speculative decoding (Leviathan et al., 2023): draft several tokens, verify them in one pass.
 
-The model's own token is always the one that is kept. A guess decides only whether the next row of
-logits, already computed, may be used too. So no draft can change a bit of the output.
+The model's own token is always the one that is kept. A draft token decides only whether the next
+row of logits, already computed, may be used too. So no draft can change a bit of the output.
 """
 
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from outsize.engine.drafts import Draft, ModelDraft, PromptLookup, Proposal
+from outsize.engine.drafts import DraftModelProposer, PromptLookup, Proposal, Proposer
 from outsize.engine.request import SequenceState
 from outsize.engine.scheduler import Scheduler
 from outsize.engine.speculation_cost import SpeculationCostModel
 from outsize.runtime.runner import Runner
 
-MOST_GUESSES = 24
+MOST_DRAFT_TOKENS = 24
 # What one more token adds to a pass, at first sight: if the weights stream, and if they do not.
 TOKEN_SHARES = 0.02, 0.35
-# The substitute displaces pinned weights, so it is loaded only for a few long replies,
-MOST_STREAMS = 4
+# A self-speculative draft displaces pinned weights, so it is loaded only for a few long replies,
+MOST_SEQUENCES = 4
 LEAST_TOKENS_LEFT = 16
-# and leaves after this many steps without guesses, or a trial in which it lost.
+# and leaves after this many steps without draft tokens, or a trial in which it lost.
 IDLE_STEPS = 4
 TRIAL_STEPS = 8
 REST_FACTOR = 10  # It then stays away this many times as long as the trial took.
 
 
 class Speculator:
-    """Guesses only in steps that have no prefill, which fills a pass better than guesses do."""
+    """Chooses each step's draft tokens. A step with prefill gets none, since it is full anyway."""
 
     def __init__(self, runner: Runner) -> None:
-        self.guesses = Counter({"accepted": 0, "rejected": 0})
+        self.draft_tokens = Counter({"accepted": 0, "rejected": 0})
+        self.guesses = self.draft_tokens  # TRANSITION
         self._runner = runner
-        self._lookup, self._model = PromptLookup(), ModelDraft(runner)
-        self._payoffs: dict[
-            bool, SpeculationCostModel
-        ] = {}  # With the draft model loaded, and without.
-        self._idle_steps = self._streams = 0
+        self._lookup, self._model = PromptLookup(), DraftModelProposer(runner)
+        self._cost_models: dict[bool, SpeculationCostModel] = {}  # By whether a draft is loaded.
+        self._idle_steps = self._sequences = 0
         self._started = self._loaded_at = self._rests_until = 0.0
 
     def propose(
-        self, streams: Sequence[SequenceState], scheduler: Scheduler
+        self, decoding: Sequence[SequenceState], scheduler: Scheduler
     ) -> dict[SequenceState, Proposal]:
-        """`streams` is empty if the step is not theirs alone."""
-        self._streams = len(streams)
-        self._place_substitute(streams)
+        """`decoding` is empty if the step has any prefill."""
+        self._sequences = len(decoding)
+        self._place_self_draft(decoding)
         self._started = time.perf_counter()
-        if not streams or not self._payoff.steps:
+        if not decoding or not self._costs.steps:
             return {}
-        proposals = [Proposal(seq) for seq in streams]
+        proposals = [Proposal(seq) for seq in decoding]
         if self._runner.draft_is_loaded:
-            rows = min(scheduler.step_tokens, len(streams) * (1 + MOST_GUESSES))
+            rows = min(scheduler.step_tokens, len(decoding) * (1 + MOST_DRAFT_TOKENS))
             self._runner.workspace_floor = rows
         self._extend(proposals, scheduler)
-        return {proposal.seq: proposal for proposal in proposals if proposal.guesses}
+        return {proposal.seq: proposal for proposal in proposals if proposal.drafted}
 
     def observe(self, accepted: Mapping[Proposal, int], verifying: float) -> None:
-        """How many guesses of each proposal were right, and how long the pass took."""
-        guessed, right = sum(len(each.guesses) for each in accepted), sum(accepted.values())
-        self.guesses.update(accepted=right, rejected=guessed - right)
-        self._idle_steps = 0 if guessed else self._idle_steps + 1
-        if streams := self._streams:
+        """How many tokens of each proposal were accepted, and how long the pass took."""
+        drafted, right = sum(len(each.drafted) for each in accepted), sum(accepted.values())
+        self.draft_tokens.update(accepted=right, rejected=drafted - right)
+        self._idle_steps = 0 if drafted else self._idle_steps + 1
+        if sequences := self._sequences:
             seconds = time.perf_counter() - self._started
-            self._payoff.observe_step(
-                streams + guessed, verifying, streams + right, seconds, streams
+            self._costs.observe_step(
+                sequences + drafted, verifying, sequences + right, seconds, sequences
             )
             for proposal, count in accepted.items():
-                self._payoff.observe_guesses(proposal.guesses, count)
+                self._costs.observe_acceptance(proposal.drafted, count)
 
     @property
-    def _payoff(self) -> SpeculationCostModel:
-        if (drafts := self._runner.draft_is_loaded) not in self._payoffs:
-            self._payoffs[drafts] = SpeculationCostModel(
-                TOKEN_SHARES[not self._runner.plan.streamed]
-            )
-        return self._payoffs[drafts]
+    def _costs(self) -> SpeculationCostModel:
+        if (loaded := self._runner.draft_is_loaded) not in self._cost_models:
+            token_share = TOKEN_SHARES[not self._runner.plan.streamed]
+            self._cost_models[loaded] = SpeculationCostModel(token_share)
+        return self._cost_models[loaded]
 
     def _extend(self, active: list[Proposal], scheduler: Scheduler) -> None:
-        payoff, room = self._payoff, scheduler.step_tokens - len(active)
-        draft: Draft = self._model if self._runner.draft_is_loaded else self._lookup
-        rate, token_seconds = payoff.tokens_per_second, payoff.token_seconds
-        for depth in range(1, MOST_GUESSES + 1):
+        costs, room = self._costs, scheduler.step_tokens - len(active)
+        proposer: Proposer = self._model if self._runner.draft_is_loaded else self._lookup
+        rate, token_seconds = costs.tokens_per_second, costs.token_seconds
+        for depth in range(1, MOST_DRAFT_TOKENS + 1):
             active = [each for each in active if _tokens_left(each.seq) > depth][:room]
-            if active and draft is self._model:
-                least = rate * (token_seconds + payoff.guess_seconds / len(active))
-                active = [each for each in active if each.chance * payoff.usual_chance > least]
+            if active and proposer is self._model:
+                least = rate * (token_seconds + costs.draft_seconds / len(active))
+                active = [each for each in active if each.chance * costs.usual_chance > least]
                 active = [
                     each for each in active if scheduler.cache_of(each.seq).grow(each.seq, depth)
                 ]
@@ -93,32 +91,32 @@ class Speculator:
                     return
             if not active:
                 return
-            started, guessing = time.perf_counter(), active
-            guesses, active = draft.guess(guessing), []
-            payoff.observe_round(time.perf_counter() - started)
-            for proposal, guess in zip(guessing, guesses, strict=True):
-                chance = proposal.chance * payoff.chance(guess) if guess else 0
+            started, asked = time.perf_counter(), active
+            tokens, active = proposer.propose(asked), []
+            costs.observe_round(time.perf_counter() - started)
+            for proposal, token in zip(asked, tokens, strict=True):
+                chance = proposal.chance * costs.chance(token) if token else 0
                 pays = chance > rate * token_seconds
-                if guess and pays and scheduler.cache_of(proposal.seq).grow(proposal.seq, depth):
-                    proposal.guesses.append(guess)
+                if token and pays and scheduler.cache_of(proposal.seq).grow(proposal.seq, depth):
+                    proposal.drafted.append(token)
                     proposal.chance = chance
                     active.append(proposal)
                     room -= 1
 
-    def _place_substitute(self, streams: Sequence[SequenceState]) -> None:
+    def _place_self_draft(self, decoding: Sequence[SequenceState]) -> None:
         runner, now = self._runner, time.monotonic()
         if not runner.has_self_draft:
             return
-        plain = self._payoffs.get(False)
-        # Every guess would read the keys and values that are on the drive.
+        plain = self._cost_models.get(False)
+        # Every draft token would read the keys and values that are on the drive.
         spill = runner.plan.spill
-        spilled = bool(spill and any(len(each.pages) > spill.resident_pages for each in streams))
+        spilled = bool(spill and any(len(each.pages) > spill.resident_pages for each in decoding))
         if runner.draft_is_loaded:
-            payoff = self._payoff
+            costs = self._costs
             lost = False
-            if plain and payoff.steps >= TRIAL_STEPS:
-                lost = payoff.stream_tokens_per_second < plain.stream_tokens_per_second
-            if lost or spilled or self._idle_steps >= IDLE_STEPS or len(streams) > MOST_STREAMS:
+            if plain and costs.steps >= TRIAL_STEPS:
+                lost = costs.sequence_tokens_per_second < plain.sequence_tokens_per_second
+            if lost or spilled or self._idle_steps >= IDLE_STEPS or len(decoding) > MOST_SEQUENCES:
                 runner.unload_self_draft()
                 self._rests_until = now + REST_FACTOR * min(now - self._loaded_at, 10) * lost
         elif (
@@ -126,15 +124,16 @@ class Speculator:
             and plain.steps
             and now >= self._rests_until
             and not spilled
-            and _are_worth_it(streams)
+            and _are_worth_it(decoding)
         ):
             runner.load_self_draft()
             self._idle_steps, self._loaded_at = 0, now
-            self._payoffs.pop(True, None)
+            self._cost_models.pop(True, None)
 
 
-def _are_worth_it(streams: Sequence[SequenceState]) -> bool:
-    return 0 < len(streams) <= MOST_STREAMS and max(map(_tokens_left, streams)) >= LEAST_TOKENS_LEFT
+def _are_worth_it(decoding: Sequence[SequenceState]) -> bool:
+    few = 0 < len(decoding) <= MOST_SEQUENCES
+    return few and max(map(_tokens_left, decoding)) >= LEAST_TOKENS_LEFT
 
 
 def _tokens_left(seq: SequenceState) -> int:

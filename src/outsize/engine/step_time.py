@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 # A step that is merely a pass over the weights leaves this much more time for prefill.
 HEADROOM = 1.25
-# With no stream to keep smooth, steps may be this much longer. Newcomers still wait for one.
+# With no reply to keep smooth, steps may be this much longer. Newcomers still wait for one.
 QUIET_FACTOR = 4
 _TILE_TOKENS = 4
 _MANY_TOKENS = 8
@@ -16,8 +16,11 @@ def attention_work(start: int, end: int) -> int:
 
 
 class StepTimeModel:
-    """A step takes the longer of one pass over the weights and its tokens' arithmetic, and then
-    its attention. While the pass dominates, it hides what tokens cost, so each step tries more."""
+    """Predicts a step's time.
+
+    A step takes the longer of one pass over the weights and its tokens' arithmetic, and then
+    its attention. While the pass dominates, it hides what tokens cost, so each step tries more.
+    """
 
     def __init__(self, target: float | None) -> None:
         self.target = target

@@ -7,50 +7,84 @@ from typing import Any
 
 from outsize.engine.assembly import Wanted, assemble, check_finite, draws
 from outsize.engine.drafts import Proposal
+from outsize.engine.prefix_cache import PrefixCache
 from outsize.engine.request import Request, SequenceState
 from outsize.engine.scheduler import ScheduledTokens, Scheduler
 from outsize.engine.speculation import Speculator
+from outsize.engine.state_cache import StateCache
+from outsize.engine.step_time import StepTimeModel
 from outsize.engine.writer import ReplyWriter, TokenUpdate
 from outsize.reporting.timeline import Span
 from outsize.runtime.backends import Scores
 from outsize.runtime.runner import Runner
 
-# When weights stream anyway, idle KV pages may take this share of the Store's room from them.
+# When weights stream anyway, idle KV pages may take this share of the pool from them.
 IDLE_SHARE = 1 / 16
 
 
 class Stepper:
-    """Each step is over before the next begins. `overlapping.py` has the other ways."""
+    """Runs requests on a Runner, one step at a time. `overlapping.py` has steps that overlap."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler, writer: ReplyWriter) -> None:
-        self.runner, self.scheduler, self._writer = runner, scheduler, writer
+    def __init__(self, runner: Runner, writer: ReplyWriter, speculation: bool) -> None:
+        self.runner, self._writer = runner, writer
+        self.step_time = StepTimeModel(None)
+        self.speculator = Speculator(runner) if speculation else None
+        self.scheduler = self._new_scheduler()
         self._phase = Span("phase", "idle")
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
-    def step(self, speculator: Speculator | None) -> list[TokenUpdate]:
+    def add(self, request: Request) -> None:
+        for seq in self._writer.sequences(request):
+            self.scheduler.add(seq)
+
+    def step(self) -> list[TokenUpdate]:
+        """Runs one batch. If it raises, only `reset` may follow."""
         with Span("phase", "idle") as self._phase:
-            updates = self._drop_unloadable() + self.advance(speculator)
+            updates = self._drop_unloadable() + self.advance(self.speculator)
             self.scheduler.write_behind()
         return updates
 
     def cancel(self, *requests: Request) -> None:
+        """Frees their memory at once."""
         for request in requests:
             for output in request.result.outputs:
                 output.finish_reason = output.finish_reason or "abort"
         self.scheduler.drop_finished(also_waiting=True)
         self.scheduler.write_behind()
 
-    def abort(self) -> None:
-        """Ends every request. The scheduler is then of no further use."""
+    def reset(self) -> None:
+        """Aborts every request, and forgets the pages in memory, some of which may be unfilled."""
         for seq in (*self.scheduler.running, *self.scheduler.waiting):
             seq.output.finish_reason = seq.output.finish_reason or "abort"
+        self.runner.forget_sequences()
+        self.scheduler = self._new_scheduler()
 
     def advance(self, speculator: Speculator | None) -> list[TokenUpdate]:
         """A step that leaves nothing on the drive."""
         return self._run(self._schedule(), speculator)
+
+    def _new_scheduler(self) -> Scheduler:
+        store = self.runner.store
+        cache = PrefixCache(store.kv, store.disk_pages, store.spilled)
+        if state_pages := self.runner.plan.state_pages:
+            cache = StateCache(store.kv, state_pages)
+        far = PrefixCache(self.runner.far_kv, None) if self.runner.far_kv else None
+        if far:
+            far.prompt_tokens = cache.prompt_tokens
+        plan = self.runner.plan
+        lane_tokens = plan.cpu.lane_tokens if plan.cpu else 0
+        return Scheduler(
+            cache,
+            store.adapters,
+            self.step_time,
+            plan.step_tokens,
+            far,
+            lane_tokens,
+            self.runner.depth,
+        )
 
     def _schedule(self) -> list[ScheduledTokens]:
         # Sequences that share an adapter then share the reading of it.
@@ -87,15 +121,15 @@ class Stepper:
         scores: Scores,
         proposals: Mapping[SequenceState, Proposal],
     ) -> tuple[list[TokenUpdate], dict[Proposal, int]]:
-        """Also says how many guesses of each proposal were right."""
+        """Also says how many tokens of each proposal were accepted."""
         updates, failed = [], {}
         accepted = dict.fromkeys(proposals.values(), 0)
         cancelled = {seq for seq, *_ in work if seq.output.finished()}
-        for (seq, position, guess), row in zip(wanted, scores, strict=True):
+        for (seq, position, drafted), row in zip(wanted, scores, strict=True):
             if seq in cancelled:
                 continue
-            if guess is not None:
-                agreed = seq.tokens[position:] == [guess]
+            if drafted is not None:
+                agreed = seq.tokens[position:] == [drafted]
                 if not agreed or seq.output.finished() or seq.request in failed:
                     continue
                 accepted[proposals[seq]] += 1
@@ -120,10 +154,10 @@ class Stepper:
         return updates + [self._fail(*failure) for failure in failed.items()], accepted
 
     def _name_phase(self, work: list[ScheduledTokens]) -> list[SequenceState]:
-        """Gives the streams, if the step is theirs alone."""
-        streams = [c for c, start, _ in work if c.output.token_ids and start == len(c.tokens) - 1]
-        alone = streams if len(streams) == len(work) else []
-        self._phase.name = "decode" if alone else "prefill and decode" if streams else "prefill"
+        """Gives the decoding sequences, if the step is theirs alone."""
+        decoding = [s for s, start, _ in work if s.output.token_ids and start == len(s.tokens) - 1]
+        alone = decoding if len(decoding) == len(work) else []
+        self._phase.name = "decode" if alone else "prefill and decode" if decoding else "prefill"
         return alone
 
     def _await_transfers(self, *others: Future[Any]) -> None:

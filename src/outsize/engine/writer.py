@@ -1,20 +1,24 @@
 """Turns rows of logits into replies: the next token, its text, and whether to stop."""
 
 from collections.abc import Collection
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from outsize import _native
+from outsize._native import PAGE_TOKENS
 from outsize.engine import sampler
 from outsize.engine.outputs import CompletionOutput
+from outsize.engine.prefix_cache import page_key
 from outsize.engine.request import Request, SequenceState
 from outsize.gpu.draws import Drawn
 from outsize.runtime.backends import Row
 from outsize.text.harmony.markers import end_tokens
-from outsize.text.reply import ReplyText
+from outsize.text.reply import IncrementalDetokenizer
 from outsize.text.tokenizer import Tokenizer
 
 
-class TokenUpdate(NamedTuple):
+@dataclass(slots=True)
+class TokenUpdate:
     """A sequence gained a token or ended, or its request failed. Its text grew by `text`.
 
     A step may give several for one sequence, so `output` may be further on than `length` tokens.
@@ -24,6 +28,10 @@ class TokenUpdate(NamedTuple):
     output: CompletionOutput
     text: str
     length: int
+    logprob: float = 0.0  # Of that token.
+
+    def __iter__(self) -> Any:  # TRANSITION
+        return iter((self.request, self.output, self.text, self.length))
 
     @property
     def is_last(self) -> bool:
@@ -31,22 +39,31 @@ class TokenUpdate(NamedTuple):
 
 
 class ReplyWriter:
+    """Samples each sequence's tokens, and writes them into its request's result."""
+
     def __init__(self, cpu: _native.Cpu, tokenizer: Tokenizer, eos: Collection[int]) -> None:
         self._cpu = cpu
         self._tokenizer = tokenizer
         self._eos = end_tokens(tokenizer, eos)
 
-    def choices(self, request: Request) -> list[SequenceState]:
-        params, prompt, choices = request.params, request.result.prompt_token_ids, []
+    def sequences(self, request: Request) -> list[SequenceState]:
+        """Ready to be scheduled. The prompt's pages are hashed once for them all."""
+        params, prompt, sequences = request.params, request.result.prompt_token_ids, []
         preceding = b"".join(map(self._tokenizer.token_bytes, prompt[-3:]))
         for output in request.result.outputs:
             output.logprobs = None if params.logprobs is None else []
-            reply = ReplyText(
+            reply = IncrementalDetokenizer(
                 params.stops, params.include_stop_str_in_output, preceding, request.thinking
             )
             constraint = request.constraint and request.constraint.fork()
-            choices.append(SequenceState(request, output, reply, constraint, list(prompt)))
-        return choices
+            sequences.append(SequenceState(request, output, reply, constraint, list(prompt)))
+        if pages := len(prompt) // PAGE_TOKENS:
+            page_key(sequences[0], pages - 1)
+        for seq in sequences[1:]:
+            seq.page_keys = list(sequences[0].page_keys)
+        return sequences
+
+    choices = sequences  # TRANSITION
 
     def write(self, seq: SequenceState, position: int, row: Row) -> list[TokenUpdate]:
         """Takes in what the model predicts after `position`."""
@@ -66,12 +83,7 @@ class ReplyWriter:
         return token in request.shown_tokens or request.thinking.is_marked_by(spelling)
 
     def _extend(self, seq: SequenceState, row: Row) -> TokenUpdate:
-        request, output, reply, constraint = (
-            seq.request,
-            seq.output,
-            seq.reply,
-            seq.constraint,
-        )
+        request, output, reply, constraint = seq.request, seq.output, seq.reply, seq.constraint
         params, tokenizer = request.params, self._tokenizer
         if isinstance(row, Drawn):
             token, seq.logprob = row
@@ -106,4 +118,4 @@ class ReplyWriter:
         if output.finished():
             text += reply.finish()
         output.text += text
-        return TokenUpdate(request, output, text, len(output.token_ids))
+        return TokenUpdate(request, output, text, len(output.token_ids), seq.logprob)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from outsize.memory.kv_spill import TokenSpan
 from outsize.memory.store import Store
 from outsize.models.model import Halved, Model
 from outsize.ops.batch import Batch
@@ -38,24 +37,22 @@ class Executor:
     def forward(
         self,
         batch: Batch,
-        embeddings: Tensor | None = None,
         resident: bool = False,
         before_block: Callable[[], None] = lambda: None,
     ) -> HiddenStates:
-        """Fills the batch's KV pages. `embeddings`, in RAM, take the place of the token ids. Only
-        a `resident` model can use its weights out of turn at no cost."""
+        """Fills the batch's KV pages. Only a `resident` model can use its weights out of turn at no
+        cost."""
         model, backend, store = self.model, self._backend, self._store
         workspace, ops = store.workspace, backend.ops(store, batch.adapters)
         workspace.top = 0
         hidden, top = workspace.take(len(batch), model.hidden_size), workspace.top
-        if embeddings is None:
+        given = batch.embeddings
+        if sum(len(rows) for _, rows in given) < len(batch):
             backend.copy(hidden, model.embed(ops, batch))
-        else:
-            backend.put(hidden, embeddings)
+        for first, rows in given:
+            backend.put(hidden[first : first + len(rows)], rows)
         if spilled := store.spilled:
-            near = batch.by_tier[0].segments
-            spans = (TokenSpan(s.start, s.start + len(s.token_ids), s.pages) for s in near)
-            spilled.begin([block.cache for block in model.blocks], spans)
+            spilled.begin([block.cache for block in model.blocks], batch.by_tier[0].spans)
 
         # Of a long step, few tokens are scored, and only those need the last block's second half.
         unfinished, is_long = None, len(batch) > MOST_STREAMS

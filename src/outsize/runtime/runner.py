@@ -21,7 +21,7 @@ from outsize.memory.store import Store
 from outsize.memory.weight_cache import WeightCache
 from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
-from outsize.ops.batch import Batch
+from outsize.ops.batch import Batch, Segment
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Plan
 from outsize.ranks.group import ALONE
@@ -31,7 +31,6 @@ from outsize.runtime.backends import Backend, Draws, GpuBackend, Scores
 from outsize.runtime.executor import Executor, HiddenStates
 from outsize.runtime.expert_scores import read_scores, write_scores
 from outsize.runtime.lane import Lane
-from outsize.runtime.passing import ModelPass
 
 SCORES_SECONDS = 300  # How often experts' scores are saved, in case the process is killed.
 
@@ -91,8 +90,7 @@ class Runner:
             self._draft_executor = Executor(draft.model, backend, own)
         if draft and draft.is_self:
             for block, shared in zip(draft.model.blocks, model.blocks, strict=True):
-                for places in kv.layout.offsets, kv.layout.state_offsets:
-                    places[block.cache] = places[shared.cache]
+                kv.layout.alias(block.cache, shared.cache)
 
         host = cast(InferenceStore, backend.host.store) if backend.host else None  # TRANSITION
         self._stores = [store, *([host] if host else [])]
@@ -203,13 +201,9 @@ class Runner:
         return self.executor.forward(batch, resident=self._is_resident())
 
     def _forward_draft(self, batch: Batch) -> HiddenStates:
-        if not self.has_self_draft:  # It lacks the model's adapters, and perhaps its padding.
+        if not self.has_self_draft:
             last = self._draft_executor.model.vocab_size - 1
-            segments = [
-                replace(each, token_ids=[min(t, last) for t in each.token_ids], adapter=None)
-                for each in batch.segments
-            ]
-            batch = Batch(segments)
+            batch = Batch([_for_other_model(segment, last) for segment in batch.segments])
         self._draft_executor.head_rows = self.executor.head_rows  # They share the workspace.
         return self._draft_executor.forward(batch, resident=True)
 
@@ -226,23 +220,6 @@ class Runner:
         store.in_use = weights, store.weights
         return None
 
-    @property
-    def _head_rows(self) -> int:  # TRANSITION
-        return self.executor.head_rows
-
-    @_head_rows.setter
-    def _head_rows(self, rows: int) -> None:
-        self.executor.head_rows = rows
-
-    def _prepare(self, batch: Batch, scored: Sequence[int]) -> None:  # TRANSITION
-        self.make_room(len(batch), len(scored))
-        if self._draft and not self._draft.is_self:
-            self._forward_draft(batch)
-
-    def _pass(self, model: Model, store: Store, batch: Batch) -> ModelPass:  # TRANSITION
-        resident = self._is_resident()
-        return ModelPass(model, self._backend, store, self.store.workspace, batch, None, resident)
-
     def _is_resident(self) -> bool:
         return self.store.weights.is_resident
 
@@ -250,6 +227,12 @@ class Runner:
         self._scores_saved = time.monotonic()
         if self._scores_file and self._experts.scores.any():
             write_scores(self._scores_file, self._experts.scores)
+
+
+def _for_other_model(segment: Segment, last_token: int) -> Segment:
+    """A draft lacks the model's adapters and embeddings, and perhaps its vocabulary's padding."""
+    token_ids = [min(token, last_token) for token in segment.token_ids]
+    return replace(segment, token_ids=token_ids, adapter=None, embeddings=())
 
 
 def _client_limit(plan: Plan) -> int:

@@ -10,12 +10,12 @@ import torch
 
 from outsize.errors import RankError
 from outsize.models.model import Model
-from outsize.ops.batch import Batch, Segment
+from outsize.ops.batch import Batch, InputEmbeddings, Segment
 from outsize.ops.tracing import Trace
 from outsize.ranks.group import Ranks, Transfer
 from outsize.runtime.backends import Draws, Scores
+from outsize.runtime.executor import Executor
 from outsize.runtime.parallel.shard_runner import LockstepRunner, ShardRunner
-from outsize.runtime.passing import ModelPass
 from outsize.runtime.shard import Shard
 
 
@@ -49,7 +49,8 @@ class _PipelineRunner(LockstepRunner):
 
     def __init__(self, share: Shard, *arguments: Any) -> None:
         super().__init__(share, *arguments)
-        self.depth, self._head_model = self.ranks.size, replace(self.model, blocks=())
+        self.depth = self.ranks.size
+        self._head = Executor(replace(self.model, blocks=()), self._backend, self.store)
         self._under_way: deque[list[Transfer]] = deque()
 
     def run(self, batch: Batch, scored: Sequence[int], draws: Draws = ()) -> Scores:
@@ -58,8 +59,7 @@ class _PipelineRunner(LockstepRunner):
     def start(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Callable[[], Scores]:
         ranks, stack = self.ranks, ExitStack()
         stack.enter_context(self._holding(batch))  # Its request may be cancelled meanwhile.
-        self._prepare(batch, scored)
-        states = self._pass(self.model, self.store, batch).states(range(len(batch)))
+        states = self.executor.fetch(self._forward(batch, scored), range(len(batch)))
         returning = torch.empty(len(scored) or 1, self.model.hidden_size, dtype=torch.float32)
         transfers = [*self._order(batch, scored), ranks.send(states, 1)]
         transfers.append(ranks.receive(returning, ranks.size - 1))
@@ -72,15 +72,9 @@ class _PipelineRunner(LockstepRunner):
             if scored:
                 rows = Batch([Segment([0], 0, [0], batch.adapters[row]) for row in scored])
                 self.make_room(len(rows), len(rows))
-                done = ModelPass(
-                    self._head_model,
-                    self._backend,
-                    self.store,
-                    self.store.workspace,
-                    rows,
-                    returning,
-                )
-                scores = done.scores(range(len(rows)), self._head_rows, draws)
+                self._head.head_rows = self.executor.head_rows
+                hidden = self._head.forward(_starting_from(returning, rows))
+                scores = self._head.logits(hidden, range(len(rows)), draws)
             with stack:
                 yield from scores
 
@@ -92,15 +86,25 @@ class _PipelineRunner(LockstepRunner):
         super().close()
 
     def _follow(self, batch: Batch, scored: Sequence[int]) -> None:
-        ranks, store = self.ranks, self.store
+        ranks, executor = self.ranks, self.executor
         states = torch.empty(len(batch), self.model.hidden_size, dtype=torch.float32)
         ranks.wait([ranks.receive(states, ranks.rank - 1)])
-        done = ModelPass(self.model, self._backend, store, store.workspace, batch, states)
+        hidden = executor.forward(_starting_from(states, batch))
         following = (ranks.rank + 1) % ranks.size
-        states = done.states(range(len(batch)) if following else scored or [0])
+        states = executor.fetch(hidden, range(len(batch)) if following else scored or [0])
         self._drain()
         self._under_way.append([ranks.send(states, following)])
 
     def _drain(self) -> None:
         while self._under_way:
             self.ranks.wait(self._under_way.popleft())
+
+
+def _starting_from(states: torch.Tensor, batch: Batch) -> Batch:
+    """The same, with an earlier stage's hidden states in place of its embeddings."""
+    return Batch(
+        [
+            replace(segment, embeddings=[InputEmbeddings(segment.start, states[row:], b"")])
+            for segment, row in zip(batch.segments, batch.bounds, strict=False)
+        ]
+    )

@@ -63,9 +63,9 @@ class LockstepRunner(ShardRunner):
         """Once all have loaded."""
         spare = -self.store.shortfall(self.plan.workspace) // self.plan.kv_page
         limits = self.ranks.gather(
-            [self._head_rows, self.plan.kv_pages if self.plan.gpu else spare]
+            [self.executor.head_rows, self.plan.kv_pages if self.plan.gpu else spare]
         )
-        self._head_rows, self._spare_pages = map(min, zip(*limits, strict=True))
+        self.executor.head_rows, self._spare_pages = map(min, zip(*limits, strict=True))
         self._folders, self.store.kv.changes = folders, [] if self.ranks.leads else None
 
     def shortfall(self, tokens: int, scored: int) -> int:
