@@ -74,6 +74,7 @@ def test_cache_lists_and_removes(call, tiny_folder):
     call("cache", "remove", tiny_folder, "--weights", "q4")
     assert re.findall(r"(q\d) .* ready", call("cache", "list").out) == ["q8"]
     assert call("cache", "remove", "someone/else").code == call("cache", "remove").code == 1
+    assert "cannot go with" in call("cache", "remove", "--prompts", "--weights", "q8").err
     call("cache", "remove", "--all")
     assert call("cache").out == ""
     assert (tiny_folder / "model.safetensors").exists()

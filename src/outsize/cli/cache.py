@@ -64,6 +64,8 @@ def remove(
 
     if bool(model) + everything + prompts != 1:
         raise InputError("Name one model to remove, or give --prompts or --all.")
+    if prompts and weights:
+        raise InputError("--weights chooses among packed models, so it cannot go with --prompts.")
     cache = Cache(cache_dir or context.obj)
     if prompts or (everything and not weights):
         size = cache.prompt_bytes()
