@@ -8,6 +8,7 @@ from outsize.errors import InputError
 from outsize.options.declaring import Default, OptionGroup, Parsed, flag, option, variant
 from outsize.options.kinds import FLAG, SEED, SIZE, SWITCH, Kind, choice, integer, repeated
 
+PRECISIONS = "original", "q8", "q4"
 Location = str | os.PathLike[str]
 Size = Parsed[str | int | None, int | None]
 Switch = Parsed[str | bool, bool]
@@ -21,7 +22,7 @@ class ResourceOptions(OptionGroup):
     )
     disk: Size = option(Default("what is free"), SIZE, "The most that the cache folder may hold.")
     weights: str | None = option(
-        Default("original"), choice("original", "q8", "q4"), "original keeps every bit."
+        Default("original"), choice(*PRECISIONS), "original keeps every bit."
     )
     threads: int | None = option(
         Default("the physical cores"), integer(1), "Threads to compute on."
