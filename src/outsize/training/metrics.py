@@ -3,16 +3,19 @@
 import json
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from outsize.errors import InputError
+from outsize.reporting.charts import Chart, svg
 from outsize.system.files import write_atomically
-from outsize.training.plot import plot
+from outsize.system.sizes import ceil_div
 
 METRICS_FILE, EVENTS_FOLDER = "metrics.jsonl", "tensorboard"
+_MOST_POINTS = 1000
 
 
 def tensorboard_writer() -> Any:
@@ -54,6 +57,8 @@ class Journal:
 
 
 class Metrics(Journal):
+    """The journal of a run's metrics, which also plots one of them."""
+
     def __init__(self, folder: Path, step: int, steps: int, events: bool, plotted: str) -> None:
         super().__init__(folder / METRICS_FILE, step)
         self._steps, self._plotted = steps, plotted
@@ -69,7 +74,16 @@ class Metrics(Journal):
                 self._events.add_scalar(name, record[name], record["step"])
 
     def plot(self) -> None:
-        drawing = plot((record for record, _ in self.records()), self._steps, self._plotted)
+        """In a long run, each point is the mean of several steps."""
+        names, span = (self._plotted, f"eval_{self._plotted}"), ceil_div(self._steps, _MOST_POINTS)
+        sums = {name: defaultdict[int, list[float]](lambda: [0, 0, 0]) for name in names}
+        for record, _ in self.records():
+            for name in names:
+                if record.get(name) is not None:
+                    point = sums[name][record["step"] // span]
+                    point[:] = point[0] + 1, point[1] + record["step"], point[2] + record[name]
+        lines = {name: [(x / n, y / n) for n, x, y in sums[name].values()] for name in names}
+        drawing = svg(Chart(lines, "step", self._steps, title=self._plotted))
         write_atomically(self._path.with_name(f"{self._plotted}.svg"), drawing.encode())
 
     def close(self) -> None:
