@@ -117,12 +117,17 @@ class TrainOptions(TrainingDeviceOptions, Outputs, Settings):
     eval_data: "Data | None" = option(
         None, repeated("FILE"), "Rows to score after each epoch, and at the end."
     )
+    max_minutes: float | None = option(
+        None, number(ABOVE_0), "Save and stop after this long. The same command resumes."
+    )
     dry_run: bool = option(False, FLAG, "Show the first rows and the plan, and stop.")
 
     def _check(self) -> None:
         super()._check()
         if self.eval_steps and self.eval_data is None:
             raise InputError("--eval-steps says how often to score --eval-data. Give that too.")
+        if self.max_minutes and self.save_steps == 0:
+            raise InputError("--max-minutes would lose the run with --save-steps 0. Leave one out.")
 
 
 class MergeOptions(ResourceOptions):

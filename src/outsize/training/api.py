@@ -1,8 +1,10 @@
 """`outsize.train`."""
 
+import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -10,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from outsize.checkpoint.export import check_out
+from outsize.errors import OutsizeError
 from outsize.gpu.cuda import default_context
 from outsize.options.declaring import function_of, part
 from outsize.options.keywords import advising
@@ -73,6 +76,8 @@ def taking_part(
 
 def carry_out(job: Job, data: Data, given: TrainOptions) -> None:
     named, folder, ranks = parse_columns(given.columns), job.folder, job.options.ranks
+    minutes = given.max_minutes if ranks.leads else None  # One clock stops them all.
+    deadline = time.monotonic() + 60 * (minutes or math.inf)
     with ExitStack() as stack:
         job.read(stack, data, given.eval_data, named)
         job.check_data(data, named)
@@ -93,7 +98,12 @@ def carry_out(job: Job, data: Data, given: TrainOptions) -> None:
         plan = job.plan()
         log.info("%s", table(report.summary(job, plan)))
         with _stop_requests() as stop_asked:
-            loop.run(job, plan, stop_asked)
+            try:
+                loop.run(job, plan, lambda: stop_asked() or time.monotonic() > deadline)
+            except KeyboardInterrupt:
+                if stop_asked() or time.monotonic() <= deadline:
+                    raise
+                raise OutsizeError("--max-minutes ran out. Repeat the command to go on.") from None
 
 
 @contextmanager
