@@ -1,7 +1,9 @@
 """`outsize train` and `outsize merge`, as they are typed."""
 
+import functools
 import re
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from transformers import AutoModelForCausalLM
 
 import outsize
 from benchmarks.budget import watching
+from outsize.training import api
 
 ROWS = tuning.chats(7)
 
@@ -67,3 +70,31 @@ def test_a_real_model_trains_within_its_smallest_budget(tmp_path, out):
     losses = [step["loss"] for step in tuning.metrics(out)]
     assert losses[0] > losses[1] > losses[2]
     (out / "model.safetensors").unlink()
+
+
+@pytest.mark.usefixtures("fixed_rates")
+@pytest.mark.parametrize("verb", ["train", "rl"])
+def test_a_run_that_is_out_of_time_resumes_to_the_same_bits(
+    verb, call, tiny_folder, out, monkeypatch
+):
+    data = tuning.write_jsonl(out.with_name("rows.jsonl"), ROWS)
+    options = {"max_steps": 3, "batch_size": 2, "lora_rank": 2, "lr": 0.01}
+    if verb == "rl":
+        options |= {"reward": "regex:a", "num_generations": 4, "max_completion_length": 8}
+    run = functools.partial(getattr(outsize, verb), tiny_folder, data, **options)
+    expected = tuning.signature(run(out=out.with_name("whole")))
+
+    def monotonic():
+        """Each step takes a minute."""
+        return 60 * len(tuning.metrics(out)) if (out / "metrics.jsonl").exists() else 0
+
+    monkeypatch.setattr(api, "time", SimpleNamespace(monotonic=monotonic))
+    with pytest.raises(outsize.OutsizeError, match="--max-minutes ran out"):
+        run(out=out, max_minutes=0.5)
+    flags = [f"--{name.replace('_', '-')}={x}" for name, x in options.items()]
+    words = verb, tiny_folder, "--data", data, "--out", out, *flags
+    stopped = call(*words, "--max-minutes=0.5")
+    assert (stopped.code, "resumes after step 2" in stopped.err) == (1, True)
+    assert "Leave one out" in call(*words, "--max-minutes=9", "--save-steps=0").err
+    assert call(*words, "--max-minutes=9").code == 0
+    assert tuning.signature(out) == expected
