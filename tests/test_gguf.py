@@ -51,7 +51,7 @@ def test_logprobs_are_those_of_the_rounded_model(family, config, path):
 
 
 def test_blocks_stay_as_they_are_unless_asked(path, tmp_path):
-    gguf_files.write(small(num_hidden_layers=3), path, [*KINDS, "F32"])
+    gguf_files.write(small(num_hidden_layers=4), path, [*KINDS, "F32"])
     loader = Loader(str(path), Options.parse())
     foreseen = {weight.name: weight.format.name for weight in loader.model.weights}
     assert {name: tensor.format for name, tensor in loader.packed().tensors.items()} == foreseen
