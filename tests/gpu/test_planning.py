@@ -12,8 +12,7 @@ from outsize.memory.kv_spill import spill_ring_bytes, spilled_page_bytes
 from outsize.memory.pin_order import PinOrder
 from outsize.memory.weight import Role, Weight
 from outsize.models.families import build_model, read_config
-from outsize.planning.gpu import VRAM_RESERVE_BYTES, make_gpu_plan
-from outsize.planning.hybrid import left_to_cpu, make_hybrid_plan
+from outsize.planning.gpu import VRAM_RESERVE_BYTES, left_to_cpu, make_gpu_plan
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Budget
 from outsize.system.sizes import GIB
@@ -27,15 +26,11 @@ def test_every_plan_adds_up(family):
     for _ in range(25):
         vram, ram = (int(GIB * 2 ** rng.uniform(low, 5)) for low in (0, 1))
         budget = Budget(ram, GIB // 2, 8, spill_disk=rng.choice([0, 100 * GIB]))
-
-        def plan_gpu(needs, budget, vram=vram):
-            return make_gpu_plan(needs, budget, vram, model.weights)
-
-        plans = [plan_gpu(needs, budget)]
+        plans = [make_gpu_plan(needs, budget, vram, model.weights)]
         if plans[0].streamed:
             names = left_to_cpu(model, plans[0].gpu.room)
             own = replace(needs, pins=PinOrder([w for w in model.weights if w.name not in names]))
-            plans.append(make_hybrid_plan(own, budget, model.weights, names, plan_gpu))
+            plans.append(make_gpu_plan(own, budget, vram, model.weights, on_cpu=names))
             assert not plans[1].streamed
             roles = {weight.role for weight in model.weights if weight.name in names}
             assert vram < 2 * GIB or family == "llama" or roles <= {Role.EXPERT, Role.EMBEDDING}
@@ -52,10 +47,12 @@ def test_every_plan_adds_up(family):
             assert plan.max_model_len == model.context or not budget.spill_disk
 
 
-def test_weights_make_way_for_a_context_that_cannot_spill():
+def test_a_recurrent_model_s_long_context_spills_to_ram():
     config = read_config(AutoConfig.for_model("qwen3_5_text", num_hidden_layers=16).to_dict())
     model = build_model(config, lambda *what: Weight.lay_out(*what, BF16, "original"))
     needs, budget = Needs.of(model, F16, [], gpu=True), Budget(16 * GIB, GIB // 2, 8)
     plan = make_gpu_plan(needs, replace(budget, max_model_len=32768), 2 * GIB, model.weights)
     assert plan.streamed
-    assert needs.kv.tokens_in(plan.kv_pages) >= plan.max_model_len == 32768
+    assert plan.spill.longest(plan.kv_groups) >= plan.max_model_len == 32768
+    assert plan.spill.ram_pages == plan.spill.pages
+    assert plan.kv_pages >= plan.spill.resident_pages + plan.kv_groups.state_pages

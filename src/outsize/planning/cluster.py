@@ -13,7 +13,6 @@ from outsize.ops.tracing import Trace
 from outsize.planning.forecast import Workload
 from outsize.system.sizes import ceil_div
 
-MODES = "pipeline", "tensor", "expert"
 LOADED = Workload(batch=16)  # What a division is made for.
 CHUNK_TOKENS = 128  # A pipeline's step, so that one prompt keeps several ranks busy,
 FEWEST_STREAMS = 4  # and its smallest batch, below which reading the weights takes all the time.

@@ -5,14 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from outsize.errors import InputError
 from outsize.formats.layouts import F32, Format
 from outsize.planning.demand import Amount, Demand, StepShape
 from outsize.planning.limits import Limits
 from outsize.planning.plan import Plan
 from outsize.planning.probe import ComputeRates
 
-MOST_TOKENS = 10_000_000
 # Attention's products are small, and run at about this share of the large ones' rate.
 ATTENTION_EFFICIENCY = 0.5
 ACTIVATION_PASSES = 1.5  # Between the products, an activation is moved about this often.
@@ -30,14 +28,6 @@ class Workload(NamedTuple):
     @property
     def kv_tokens(self) -> int:
         return max(self.prompt_tokens, self.batch * (self.context + 1))
-
-    @classmethod
-    def parse(cls, **given: int) -> "Workload":
-        for name, count in given.items():
-            if not 1 <= count <= MOST_TOKENS:
-                option = name.replace("_", "-")
-                raise InputError(f"--{option} must be from 1 to {MOST_TOKENS:,}, not {count}.")
-        return cls(**given)
 
 
 USUAL = Workload()

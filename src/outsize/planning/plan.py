@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+from outsize.memory.kv import KVGroups
 from outsize.memory.kv_spill import SpillPlan
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The RAM and disk that a plan may use, and the context that is asked of it."""
+
     ram: int
     process_bytes: int  # Measured, with the libraries and the tokenizer loaded.
     threads: int
@@ -14,12 +17,12 @@ class Budget:
     chosen: bool = True  # By the user, as opposed to what the machine has free.
     reserve: int = 0  # For the caller's own later needs.
     spill_disk: int = 0  # For keys and values that do not fit in memory.
-    taken: int = 0  # Beside a GPU, by the weights that the CPU multiplies.
+    on_cpu: frozenset[str] | None = None
 
 
 @dataclass(frozen=True)
 class GpuShare:
-    """With it, a Plan's memory is the GPU's, and what it streams crosses the bus."""
+    """A GPU, and the RAM beneath it. With it, a Plan's memory is the GPU's."""
 
     vram: int
     room: int  # For weights and their ring.
@@ -34,7 +37,7 @@ class GpuShare:
 
 @dataclass(frozen=True)
 class CpuShare:
-    """Weights that the CPU multiplies beside a GPU, in a Store of their own."""
+    """Weights that the CPU multiplies beside a GPU, in a pool of their own."""
 
     names: frozenset[str]
     weights: int
@@ -47,12 +50,12 @@ class CpuShare:
 
 @dataclass(frozen=True)
 class Plan:
-    """Sizes are in bytes. `pinned` and `streamed` are as at the first decoded token: KV pages and
-    a long step's activations unpin weights, and give the room back when they are done."""
+    """A tier's shares, in bytes. `pinned` and `streamed` are as at the first decoded token: KV
+    pages and a long step's activations unpin weights, and give the room back afterwards."""
 
     ram: int
     process: int
-    capacity: int  # What the Store divides among weights, ring, adapters, KV and activations.
+    capacity: int  # What the pool divides among weights, ring, adapters, KV and activations.
     weights: int
     pinned: int
     streamed: int  # For one token, if every expert were as likely as any other.
@@ -65,11 +68,18 @@ class Plan:
     max_model_len: int
     kv_pages: int
     kv_page: int
+    kv_groups: KVGroups
     adapters: int
-    state_pages: int  # For each sequence of a recurrent model.
     spill: SpillPlan | None
     gpu: GpuShare | None = None
     cpu: CpuShare | None = None
+
+    @property
+    def state_pages(self) -> int:
+        return self.kv_groups.state_pages
+
+    def kv_bytes(self, sequences: int, tokens: int) -> int:
+        return sequences * self.kv_groups.pages_for(tokens) * self.kv_page
 
     @property
     def from_disk(self) -> int:

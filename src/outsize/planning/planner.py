@@ -1,24 +1,24 @@
-"""Divides a memory budget, or refuses it."""
+"""Divides the memory that a model runs in, RAM or a GPU's, or refuses it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from outsize._native import PAGE_TOKENS
 from outsize.errors import BudgetError, InputError
 from outsize.memory import arena
-from outsize.memory.kv_spill import SEGMENT_PAGES, SpillPlan, spill_memory, spilled_page_bytes
+from outsize.memory.kv_spill import SpillPlan, spill_memory, spill_ring_bytes, spilled_page_bytes
 from outsize.memory.ring import ring_bytes
 from outsize.memory.weight import Role
 from outsize.models.model import Model
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Budget, Plan
-from outsize.system.sizes import MIB, ceil_div, format_size, round_up
+from outsize.system.sizes import MIB, format_size, round_up
 
-# For what the Store does not own: requests, stacks, code paged in later, and packing's buffers.
+# For what the pool does not own: requests, stacks, code paged in later, and packing's buffers.
 RESERVE_BYTES = 56 * MIB
 THREAD_BYTES = MIB // 2
 ADAPTER_THREAD_BYTES = 2 * MIB
 # What Python comes to hold for each slab of an expert that is used, and for each tensor that is
-# packed. Packing itself holds a little more for a while, when the Store is still empty.
+# packed. Packing itself holds a little more for a while, when the pool is still empty.
 SLAB_HANDLE_BYTES, RECORD_BYTES = 256, 1536
 RESERVED_HANDLE_BYTES = 4 * MIB  # The part of RESERVE_BYTES that is for those.
 # The interpreter's share varies a little between runs, and a suggested budget has to work.
@@ -26,20 +26,45 @@ SUGGESTION_SLACK = 12 * MIB
 STEP_TOKENS = (512, 256, 128, 64, 32, 16)
 RING_SLOTS = (16, 12, 8, 6, 4, 3, 2)
 SPILL_RING_SLOTS = (16, 8, 4, 2, 1)
-SHORTEST_CONTEXT = 256
-# A round of self-speculation gives about 5 tokens, and its guesses take about as long as reading
-# the substitute from the drive once. Below some size, overheads hide the drive.
+SHORTEST_CONTEXT = 256  # With less, a model is of no use.
+MOST_CONTEXTS = 64  # More KV than this many whole contexts is not worth setting aside.
+# A round of self-speculation gives about 5 tokens, and its draft takes about as long as reading
+# the draft's weights from the drive once. Below some size, overheads hide the drive.
 TOKENS_A_ROUND = 5
 LEAST_GAIN = 1.3
 LEAST_STREAMED_BYTES = 256 * MIB
 
 
-def check_context(needs: Needs, budget: Budget) -> None:
-    if budget.max_model_len and budget.max_model_len > needs.context:
-        raise InputError(
-            f"--max-model-len is {budget.max_model_len:,}, but the model's context is "
-            f"{needs.context:,} tokens. Choose that or less."
-        )
+class Tier(NamedTuple):
+    """Memory that kernels compute in. In RAM, KV pages and activations borrow room from the weights
+    as they need it. On a GPU, each share is set aside for good."""
+
+    capacity: int
+    spill_bytes: int  # What the tiers beneath it can hold of keys and values.
+    refuse: Callable[[int], BudgetError]  # From the bytes that it lacks.
+    is_ram: bool = True
+    step_tokens: Sequence[int] = STEP_TOKENS
+
+    def spill_buffers(self, needs: Needs, ring_slots: int) -> int:
+        return (spill_memory if self.is_ram else spill_ring_bytes)(needs.kv, ring_slots)
+
+
+class Residency(NamedTuple):
+    """The weights that stay in a tier, and the bytes of the rest that a token reads."""
+
+    room: int  # For them and their ring.
+    slabs: int
+    experts: int
+    pinned: int
+    streamed: int
+
+    @classmethod
+    def of(cls, needs: Needs, room: int, ring_slots: int) -> "Residency":
+        pins, expert_bytes = needs.pins, needs.pins.experts.slot_bytes
+        slabs, experts = pins.divide(room, ring_bytes(ring_slots, pins.slot_bytes))
+        missed = int(needs.expert_use * ((pins.experts.count - experts) * expert_bytes))
+        streamed = max(0, pins.scanned_bytes - pins.offsets[slabs]) + missed
+        return cls(room, slabs, experts, pins.offsets[slabs] + experts * expert_bytes, streamed)
 
 
 def handle_bytes(model: Model, packed: bool) -> int:
@@ -50,92 +75,116 @@ def handle_bytes(model: Model, packed: bool) -> int:
 
 
 def make_plan(needs: Needs, budget: Budget) -> Plan:
-    check_context(needs, budget)
-    pins = needs.pins
+    """For a model that runs on the CPU."""
     threads = budget.threads * (THREAD_BYTES + ADAPTER_THREAD_BYTES * bool(needs.adapters))
     process = budget.process_bytes + RESERVE_BYTES + budget.reserve + threads
-    capacity = (budget.ram - process) // arena.GRANULE * arena.GRANULE
-    context = budget.max_model_len or min(needs.context, SHORTEST_CONTEXT)
-    adapters, least_kv = max(needs.adapters, default=0), needs.kv_bytes(context)
-    spilled = ceil_div(context, PAGE_TOKENS) * spilled_page_bytes(needs.kv)
-    if needs.spills and spilled <= budget.spill_disk:
-        spilling = needs.kv_bytes(SHORTEST_CONTEXT) + spill_memory(needs.kv, SPILL_RING_SLOTS[-1])
-        least_kv = min(least_kv, spilling)
+    capacity = whole_granules(budget.ram - process)
+    ram = Tier(capacity, budget.spill_disk, lambda n: too_small(budget, process + capacity + n))
+    return divide(needs, budget, ram, process)[0]
 
-    def without_kv(step_tokens: int, slots: int) -> int:
-        return needs.least_bytes(step_tokens, slots) + adapters
 
-    if (least := without_kv(STEP_TOKENS[-1], RING_SLOTS[-1]) + least_kv) > capacity:
-        raise too_small(budget, process + least)
-    room = capacity - adapters - least_kv
-    step_tokens, slots = choose_buffers(needs, room, STEP_TOKENS, capacity // 8, capacity // 16)
-    workspace, ring = needs.full_workspace_bytes(step_tokens), ring_bytes(slots, pins.slot_bytes)
-    # Adapters get up to half of what the weights leave, and may double if they are overwritten.
-    share = max(capacity // 8, (capacity - pins.total_bytes - workspace) // 2)
-    spare = capacity - without_kv(step_tokens, slots) - least_kv
-    adapters = max(adapters, min(2 * sum(needs.adapters), share, adapters + spare))
-    kv_room = (capacity - without_kv(step_tokens, slots)) // arena.GRANULE * arena.GRANULE
-    spare_room = capacity - pins.total_bytes - workspace - adapters
-    kv_pages, spare_pages = kv_room // needs.kv.page_bytes, spare_room // needs.kv.page_bytes
-    max_model_len = budget.max_model_len or min(needs.context, needs.kv.tokens_in(kv_pages))
-    if spill := _plan_spill(needs, budget, kv_room, spare_room):
-        kv_pages = (kv_room - spill_memory(needs.kv, spill.ring_slots)) // needs.kv.page_bytes
-        longest = (spill.resident_pages + spill.pages) * PAGE_TOKENS
-        max_model_len = budget.max_model_len or min(needs.context, longest)
-    elif spare_pages > 0:  # The weights fit: one long sequence may push them out, not a crowd.
-        kv_pages = max(spare_pages, needs.kv_pages(max_model_len))
-    room = capacity - needs.workspace_bytes(1, 1) - needs.kv_bytes(1)
-    slabs, experts = pins.divide(room, ring)
-    pinned, expert_bytes = pins.offsets[slabs], pins.experts.slot_bytes
-    absent_experts = (pins.experts.count - experts) * expert_bytes
-    return Plan(
+def divide(needs: Needs, budget: Budget, tier: Tier, process: int) -> tuple[Plan, Residency]:
+    """Gives a tier to a step's buffers, to adapters, to KV pages, and then to the weights."""
+    if budget.max_model_len and budget.max_model_len > needs.context:
+        raise InputError(
+            f"--max-model-len is {budget.max_model_len:,}, but the model's context is "
+            f"{needs.context:,} tokens. Choose that or less."
+        )
+    pins, groups, page, capacity = needs.pins, needs.kv.groups, needs.kv.page_bytes, tier.capacity
+    context = budget.max_model_len or needs.context
+    one_adapter, least_kv = max(needs.adapters, default=0), _least_kv(needs, budget, tier)
+    step_tokens, slots = choose_buffers(needs, tier, one_adapter + least_kv)
+    workspace = needs.full_workspace_bytes(step_tokens)
+    # What is left if as many weights as possible stream, and if none does.
+    most = capacity - needs.least_bytes(step_tokens, slots)
+    spare = capacity - pins.total_bytes - workspace
+
+    # Adapters may double, if they are overwritten. In RAM they get up to half of what is spare.
+    share = max(capacity // 8, spare // 2 * tier.is_ram)
+    adapters = max(
+        one_adapter, whole_granules(min(2 * sum(needs.adapters), share, most - least_kv))
+    )
+    most, spare = most - adapters, spare - adapters
+
+    if not tier.is_ram:
+        most = spare if spare >= least_kv else min(most, max(least_kv, capacity // 8))
+    kv_room = whole_granules(most)
+    spill = _plan_spill(needs, tier, context, kv_room, spare * tier.is_ram)
+    spill_buffers = tier.spill_buffers(needs, spill.ring_slots) if spill else 0
+    kv_pages = (kv_room - spill_buffers) // page
+    longest = min(context, spill.longest(groups) if spill else groups.tokens_in(kv_pages))
+
+    if tier.is_ram:
+        if not spill and spare >= page:  # One long sequence may push weights out, but not a crowd.
+            kv_pages = max(spare // page, needs.kv_pages(longest))
+        taken = needs.workspace_bytes(1, 1) + needs.kv_bytes(1)
+    else:
+        kv_pages = min(kv_pages, MOST_CONTEXTS * needs.kv_pages(context))
+        taken = workspace + adapters + spill_buffers + arena.footprint(kv_pages * page)
+    resident = Residency.of(needs, capacity - taken, slots)
+    plan = Plan(
         ram=budget.ram,
         process=process,
         capacity=capacity,
-        weights=pins.offsets[-1] + pins.experts.count * expert_bytes,
-        pinned=pinned + experts * expert_bytes,
-        streamed=max(0, pins.scanned_bytes - pinned) + int(needs.expert_use * absent_experts),
+        weights=pins.offsets[-1] + pins.experts.count * pins.experts.slot_bytes,
+        pinned=resident.pinned,
+        streamed=resident.streamed,
         experts=pins.experts.count,
-        cached_experts=experts,
+        cached_experts=resident.experts,
         ring_slots=slots,
-        ring=ring,
+        ring=ring_bytes(slots, pins.slot_bytes),
         step_tokens=step_tokens,
         workspace=workspace,
-        max_model_len=max_model_len,
+        max_model_len=longest,
         kv_pages=kv_pages,
-        kv_page=needs.kv.page_bytes,
+        kv_page=page,
+        kv_groups=groups,
         adapters=adapters,
-        state_pages=needs.kv.state_pages,
         spill=spill,
     )
+    return plan, resident
 
 
-def choose_buffers(
-    needs: Needs, room: int, choices: Sequence[int], most_workspace: int, most_ring: int
-) -> tuple[int, int]:
+def choose_buffers(needs: Needs, tier: Tier, taken: int = 0) -> tuple[int, int]:
     """The tokens of a step, and the ring's slots. Either takes its room from the context and the
-    weights, so each gets a small share."""
-    slots = RING_SLOTS[-1]
-    modest = (count for count in choices if needs.full_workspace_bytes(count) <= most_workspace)
-    tokens = next((n for n in modest if needs.least_bytes(n, slots) <= room), choices[-1])
+    weights, so each gets a small share. A bus is faster than a drive, and needs a longer ring."""
+    room, tokens, slots = tier.capacity - taken, tier.step_tokens[-1], RING_SLOTS[-1]
+    if (least := needs.least_bytes(tokens, slots)) > room:
+        raise tier.refuse(least - room)
+    most_workspace, most_ring = tier.capacity // 8, tier.capacity // (16 if tier.is_ram else 8)
+    modest = (n for n in tier.step_tokens if needs.full_workspace_bytes(n) <= most_workspace)
+    tokens = next((n for n in modest if needs.least_bytes(n, slots) <= room), tokens)
     modest = (n for n in RING_SLOTS if ring_bytes(n, needs.pins.slot_bytes) <= most_ring)
     return tokens, next((n for n in modest if needs.least_bytes(tokens, n) <= room), slots)
 
 
-def _plan_spill(needs: Needs, budget: Budget, kv_room: int, spare_room: int) -> SpillPlan | None:
+def _least_kv(needs: Needs, budget: Budget, tier: Tier) -> int:
+    """Unless a context is asked for, RAM may shorten it. A GPU always has RAM to spill to."""
+    usual = min(needs.context, SHORTEST_CONTEXT) if tier.is_ram else needs.context
+    context = budget.max_model_len or usual
+    if needs.kv_pages(context) * spilled_page_bytes(needs.kv) > tier.spill_bytes:
+        return needs.kv_bytes(context)
+    spilling = needs.kv_bytes(SHORTEST_CONTEXT) + tier.spill_buffers(needs, SPILL_RING_SLOTS[-1])
+    return min(needs.kv_bytes(context), spilling)
+
+
+def _plan_spill(needs: Needs, tier: Tier, context: int, room: int, spare: int) -> SpillPlan | None:
     """A step reads a byte of KV as often as a byte of weights, so it matters little which stays.
-    A long sequence leaves some of `kv_room` to others, unless the weights have it to spare."""
-    if not (budget.spill_disk and needs.spills):
+    A long sequence leaves some of `room` to others, unless the weights have it to `spare`."""
+    groups, page = needs.kv.groups, needs.kv.page_bytes
+    modest = (n for n in SPILL_RING_SLOTS if tier.spill_buffers(needs, n) <= room // 8)
+    buffers = tier.spill_buffers(needs, slots := next(modest, SPILL_RING_SLOTS[-1]))
+    in_memory, left = groups.tokens_in(room // page), room - buffers
+    if in_memory >= context or left < groups.state_pages * page:
         return None
-    wanted = ceil_div(budget.max_model_len or needs.context, PAGE_TOKENS)
-    page_bytes, fewest = needs.kv.page_bytes, SPILL_RING_SLOTS[-1]
-    slots = next((n for n in SPILL_RING_SLOTS if spill_memory(needs.kv, n) <= kv_room // 8), fewest)
-    if wanted <= kv_room // page_bytes or (buffers := spill_memory(needs.kv, slots)) > kv_room:
-        return None
-    resident = max(spare_room - buffers, (kv_room - buffers) * 3 // 4) // page_bytes
-    resident = min(resident, (kv_room - buffers) // page_bytes) // SEGMENT_PAGES * SEGMENT_PAGES
-    pages = min(wanted - resident, budget.spill_disk // spilled_page_bytes(needs.kv))
-    return SpillPlan(resident, pages, slots) if resident + pages > kv_room // page_bytes else None
+    own = min(left, max(spare - buffers, left * 3 // 4))
+    spill = SpillPlan.of(groups, context, own // page, slots)
+    spill = spill._replace(pages=min(spill.pages, tier.spill_bytes // spilled_page_bytes(needs.kv)))
+    return spill if spill.pages and spill.longest(groups) > in_memory else None
+
+
+def whole_granules(size: int) -> int:
+    return size // arena.GRANULE * arena.GRANULE
 
 
 def substitute_pays(plan: Plan, needs: Needs, size: int) -> bool:

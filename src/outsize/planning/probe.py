@@ -17,7 +17,7 @@ from outsize._native import BLOCKED_TOKENS, Cpu
 from outsize.formats.layouts import COMPRESSED, Format
 from outsize.memory.arena import Arena
 from outsize.memory.drive import ReadPattern, open_reader
-from outsize.memory.pieces import WrittenFile
+from outsize.memory.written_file import WrittenFile
 from outsize.system.processor import Processor
 from outsize.system.sizes import KIB, MIB
 

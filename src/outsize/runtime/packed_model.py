@@ -62,7 +62,7 @@ class PackedModel:
         self._quantisation = read_quantisation(self.source.config())
         self.config = for_context(read_config(self.source.config(), root), options.max_model_len)
         if self._can_pack:
-            self._find_checkpoint(options.precision or "original")
+            self._find_checkpoint(options.weights or "original")
         else:
             self._find_packed()
 
@@ -132,7 +132,7 @@ class PackedModel:
             self._use(read_packed(self.folder))
         except DamagedError as error:
             raise self.damaged(error) from error
-        if self._options.precision not in (None, self.precision):
+        if self._options.weights not in (None, self.precision):
             raise InputError(
                 f"{self.source.name} is packed as {self.precision}. Leave out --weights, or use "
                 "the model that it was packed from."

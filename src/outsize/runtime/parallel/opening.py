@@ -124,7 +124,7 @@ def _agree_on_plan(plan: Plan, options: Options, mode: str) -> Plan:
         longest = min(least["max_model_len"], (least["kv_pages"] - pages) * PAGE_TOKENS)
         if longest < (options.max_model_len or 2):
             raise BudgetError("The ranks lack room for a recurrent state. Raise --ram or --vram.")
-        least |= {"state_pages": pages, "max_model_len": longest}
+        least |= {"max_model_len": longest}
     if mode == "pipeline" and all(each["pinned"] == each["weights"] for each in known):
         least["step_tokens"] = min(least["step_tokens"], CHUNK_TOKENS * (4 if plan.gpu else 1))
     for rank, each in enumerate(known):
