@@ -14,7 +14,7 @@ from outsize.engine.constraint import Constraint
 from outsize.text.calls.grammar import call_grammar
 from outsize.text.chat import ChatTemplate
 from outsize.text.patterns import atoms
-from outsize.text.tools import Calls, Tool
+from outsize.text.tools import AllowedCalls, Tool
 
 SOURCES = templates.trl_templates() | templates.OTHERS
 HI = [{"role": "user", "content": "Hi"}]
@@ -34,7 +34,7 @@ def reading(tmp_path_factory):
             tokenizer = templates.tokenizer_for(tmp_path_factory.mktemp("tags"), SOURCES[name])
             template = ChatTemplate(tokenizer)
             known[name] = (
-                template.call_format,
+                template.format.calls,
                 template.prompt(HI).thinking,
                 parsing.vocabulary_of(tokenizer),
             )
@@ -99,7 +99,7 @@ STRAYS = [
 @pytest.mark.parametrize(("name", "reply", "text", "called"), STRAYS)
 def test_what_is_plainly_a_call_is_one(reading, name, reply, text, called):
     form, thinking, vocabulary = reading(name)
-    calls = Calls(form, TOOLS, False, True, None)
+    calls = AllowedCalls(form, TOOLS, False, True, None)
     assert parsing.message(calls, reply, thinking)[1:] == (text, called)
     assert parsing.allows(vocabulary, calls, reply, thinking)
 
@@ -107,7 +107,10 @@ def test_what_is_plainly_a_call_is_one(reading, name, reply, text, called):
 @pytest.mark.parametrize("name", ["qwen3", "qwen3_coder", "gemma4", "llama3_2", "kimi"])
 def test_a_call_of_a_tool_that_was_not_given_is_not_one(reading, name):
     form, thinking, _ = reading(name)
-    reply, calls = form.write([("h", {"a": "1"})]).strip(), Calls(form, TOOLS, False, True, None)
+    reply, calls = (
+        form.write([("h", {"a": "1"})]).strip(),
+        AllowedCalls(form, TOOLS, False, True, None),
+    )
     assert parsing.message(calls, reply, thinking) == ("", reply, [])
 
 
@@ -115,7 +118,7 @@ def test_a_call_of_a_tool_that_was_not_given_is_not_one(reading, name):
 def test_hundreds_of_tools_can_be_forced(reading, name):
     form, thinking, vocabulary = reading(name)
     schema = {"properties": {key: {"type": "string"} for key in ("a", "path", "text", "mode")}}
-    calls = Calls(
+    calls = AllowedCalls(
         form, [Tool(f"mcp__server__{n}", None, schema) for n in range(500)], True, True, None
     )
     assert parsing.allows(vocabulary, calls, form.write([("mcp__server__7", F[1])] * 2), thinking)
@@ -169,7 +172,7 @@ class Order(pydantic.BaseModel):
 def test_tagged_values_take_their_types_from_the_whole_schema(reading, schema, written, expected):
     form, thinking, _ = reading("qwen3_coder")
     values = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in written.items())
-    calls = Calls(form, [Tool("f", None, schema)], False, True, None)
+    calls = AllowedCalls(form, [Tool("f", None, schema)], False, True, None)
     assert parsing.message(calls, f"<function=f>\n{values}</function>", thinking)[2] == [
         ("f", expected)
     ]
@@ -221,7 +224,9 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(reading, name, count
     written = "</think>" * (thinking.phase.name == "BEGUN") + form.write([("f", given)])
     guide = vocabulary.tokenizer.encode(written, False)
     for required, strict in [(True, True), (False, True), (False, False)] * count:
-        calls = Calls(form, [Tool("f", None, STRICT, strict), TOOLS[1]], required, False, None)
+        calls = AllowedCalls(
+            form, [Tool("f", None, STRICT, strict), TOOLS[1]], required, False, None
+        )
         constraint = Constraint.of(
             vocabulary, call_grammar(calls, thinking.markers), thinking, None
         )
@@ -245,13 +250,13 @@ def test_a_damaged_reply_has_the_same_parts_however_it_is_cut(reading, name, cou
         for _ in range(3):
             words[(at := rng.randrange(len(words))) : at + rng.randrange(3)] = [rng.choice(words)]
         reply = "".join(words[: rng.choice([None, rng.randrange(len(words))])])
-        parsing.split(Calls(form, TOOLS, False, True, None), reply, thinking)
+        parsing.split(AllowedCalls(form, TOOLS, False, True, None), reply, thinking)
 
 
 def test_a_schema_with_many_arguments_is_enforced_in_any_order(reading):
     (form, thinking, vocabulary), keys = reading("gemma4"), [f"k{n}" for n in range(70)]
     schema = {"properties": dict.fromkeys(keys, {"type": "integer"}), "required": keys[:66]}  # noqa: RUF024
-    calls = Calls(form, [Tool("f", None, schema)], True, True, None)
+    calls = AllowedCalls(form, [Tool("f", None, schema)], True, True, None)
     for given, allowed in (
         (keys[63::-1] + keys[64:], True),
         (keys[:65], False),
@@ -279,6 +284,6 @@ def test_a_response_template_gives_what_the_chat_template_does_not_show(tmp_path
     template, reply = ChatTemplate(tokenizer), '<plan>Hm.</plan>\n<do f>{"a": "1"}</do>'
     theirs = tokenizer.backend.parse_response(reply, prefix="assistant\n")
     called = [tuple(call["function"].values()) for call in theirs["tool_calls"]]
-    calls = Calls(template.call_format, TOOLS, False, True, None)
+    calls = AllowedCalls(template.format.calls, TOOLS, False, True, None)
     assert parsing.message(calls, reply, template.prompt(HI).thinking) == ("Hm.", "", called)
     assert (theirs["thinking"], called) == ("Hm.", [F])

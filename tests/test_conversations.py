@@ -185,6 +185,20 @@ def test_a_stop_string_binds_the_answer_only(model):
 
 
 @with_template("gemma3")
+def test_a_template_s_variable_may_have_the_name_of_one_of_our_parameters(model):
+    assert model.chat(chat_template_kwargs={"turns": 2})["content"] == "Yes."
+
+
+@with_template("gemma3")
+def test_a_refusal_names_a_field_as_the_client_wrote_it(model):
+    for body, param in (
+        ({"tool_choice": {"type": "other"}}, "tool_choice.type"),
+        ({"Temperature": 1}, "Temperature"),
+    ):
+        assert model.post(**body).json()["error"]["param"] == param
+
+
+@with_template("gemma3")
 def test_a_stop_string_waits_for_min_tokens(model):
     assert model.chat("a.b.c", stop=["."], min_tokens=2)["content"] == "a.b"
 

@@ -21,7 +21,7 @@ from outsize.planning.hardware import read_cluster, read_hardware
 from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
 from outsize.system.sizes import parse_duration, parse_size
-from outsize.text.grammar import Thinking
+from outsize.text.grammar import Phase, Thinking
 from outsize.text.harmony.parts import HarmonyParser
 from outsize.text.parts import MarkerParser
 from outsize.training.data.sources import read_rows
@@ -216,7 +216,7 @@ def test_a_reply_s_parts_do_not_depend_on_how_it_is_cut(splitter):
     words += ["analysis", " to=", "assistant", "<", "|", "\n", " ", "a", "{"]
 
     def parts(pieces):
-        own = splitter(Thinking.MAYBE, None)
+        own = splitter(Thinking(Phase.MAYBE), None)
         found = [part for piece in pieces for part in own.add(piece)] + own.add("", last=True)
         return [(part[0], letter) for part in found for letter in part[1]]
 

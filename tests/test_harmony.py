@@ -15,12 +15,13 @@ from outsize.engine.constraint import Constraint, Vocabulary
 from outsize.engine.engine import Engine
 from outsize.runtime.options import Options
 from outsize.text.chat import ChatTemplate
-from outsize.text.grammar import Grammar, Thinking
+from outsize.text.grammar import Grammar, Phase, Thinking
 from outsize.text.harmony import markers
+from outsize.text.harmony.format import HarmonyFormat
 from outsize.text.harmony.grammar import call_grammar
 from outsize.text.harmony.parts import HarmonyParser
 from outsize.text.tokenizer import Tokenizer
-from outsize.text.tools import Calls, Tool
+from outsize.text.tools import AllowedCalls, Tool
 from outsize.training.data.masks import RowTokenizer
 from outsize.training.data.shapes import read_row
 
@@ -33,6 +34,7 @@ SCHEMA = {
 TOOLS = [Tool("weather", "Forecasts", SCHEMA), Tool("weather.now", None, None)]
 OFFERED = [tool.for_template() for tool in TOOLS]
 ARGUMENTS = '{"city": "\\"}語", "days": 2}'
+IN_HEADER = Thinking(Phase.IN_HEADER)
 HI = [{"role": "user", "content": "Hi"}]
 
 OPEN = "<|start|>assistant"
@@ -100,7 +102,7 @@ def chat(post, **body):
 
 
 def calls_of(required=False, otherwise=None):
-    return Calls(markers.CALL_FORMAT, TOOLS, required, True, otherwise)
+    return AllowedCalls(HarmonyFormat.calls, TOOLS, required, True, otherwise)
 
 
 def joined(parts):
@@ -108,7 +110,7 @@ def joined(parts):
     return [(kind, "".join(text for _, text in run)) for kind, run in runs]
 
 
-def split(text, seed=0, thinking=Thinking.IN_HEADER, structured=False):
+def split(text, seed=0, thinking=IN_HEADER, structured=False):
     """The parts, which must not depend on how the text is cut."""
     rng, results = random.Random(seed), []
     for longest in 1, 3, 9, 40, 10_000:
@@ -161,11 +163,13 @@ def test_any_cut_of_any_reply_gives_the_same_parts_and_no_marker():
     for seed in range(400):
         rng = random.Random(seed)
         text = "".join(rng.choices(pieces, k=rng.randint(1, 14)))
-        for _, said in split(text, seed, rng.choice([Thinking.IN_HEADER, Thinking.IN_FINAL])):
+        for _, said in split(
+            text, seed, rng.choice([Thinking(Phase.IN_HEADER), Thinking(Phase.IN_FINAL)])
+        ):
             assert not any(marker in said for marker in markers.ALL), text
 
 
-def allows(tokenizer, grammar, text, thinking=Thinking.IN_HEADER):
+def allows(tokenizer, grammar, text, thinking=IN_HEADER):
     """A ~ is left out, and makes the marker that it is in ordinary text."""
     vocabulary = Vocabulary(tokenizer, tiny.VOCAB_SIZE, [tiny.EOS])
     constraint = Constraint.of(vocabulary, grammar, thinking, None)
@@ -207,8 +211,8 @@ def test_what_each_grammar_allows(tokenizer):
     }.items():
         allowing = [name for name, grammar in grammars.items() if allows(tokenizer, grammar, text)]
         assert allowing == expected.split(), text
-    assert allows(tokenizer, grammars["auto"], OPEN + CALL, Thinking.BEFORE_HEADER)
-    assert allows(tokenizer, grammars["auto"], f"so.{NEXT}{CALL}", Thinking.IN_FINAL)
+    assert allows(tokenizer, grammars["auto"], OPEN + CALL, Thinking(Phase.BEFORE_HEADER))
+    assert allows(tokenizer, grammars["auto"], f"so.{NEXT}{CALL}", Thinking(Phase.IN_FINAL))
 
 
 def test_chat_completions(post, wants):
@@ -318,12 +322,12 @@ def test_history_keeps_every_call_with_its_result_and_every_instruction(tokenize
         calling("a", "b", "c", reasoning_content="Three."),
         *(result("c"), result("b", tool_call_id="lost"), result("a")),
     ]
-    text = ChatTemplate(tokenizer).text(messages)
+    text = ChatTemplate(tokenizer).prompt(messages).text
     assert "Be brief.\n\nBe kind." in text
     exchanges = "".join(call_text(name) + result_text(name) for name in "abc")
     assert text.endswith(f"Hi{NEXT}{ANALYSIS}Three.{NEXT}{exchanges}")
     with pytest.raises(OutsizeError, match="cannot show tools"):
-        ChatTemplate(tokenizer, "<|channel|><|message|>").text(messages)
+        ChatTemplate(tokenizer, "<|channel|><|message|>").prompt(messages)
 
 
 def test_training_marks_each_reply_after_the_prompt_that_it_would_have(tokenizer):

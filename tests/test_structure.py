@@ -9,9 +9,9 @@ from support import parsing, templates
 
 from outsize import LLM, OutsizeError, SamplingParams, StructuredOutputsParams
 from outsize.text.chat import ChatTemplate
-from outsize.text.grammar import Grammar, Thinking
+from outsize.text.grammar import Grammar, Phase, Thinking
 from outsize.text.tokenizer import Tokenizer
-from outsize.text.tools import Calls, Tool
+from outsize.text.tools import AllowedCalls, Tool
 
 SCHEMA = {
     "type": "object",
@@ -91,11 +91,11 @@ def split(calls, text, thinking=Thinking.NEVER):
 
 
 def call_format(tokenizer, name):
-    return ChatTemplate(tokenizer, templates.trl_templates()[name]).call_format
+    return ChatTemplate(tokenizer, templates.trl_templates()[name]).format.calls
 
 
 def test_a_cut_off_tagged_call_gives_no_stray_text(tokenizer):
-    calls = Calls(call_format(tokenizer, "qwen3_coder"), TOOLS, False, True, None)
+    calls = AllowedCalls(call_format(tokenizer, "qwen3_coder"), TOOLS, False, True, None)
     written = "<tool_call>\n<function=weather>\n<parameter=days>\n[1"
     assert split(calls, written) == [("call", "weather"), ("arguments", '{"days": ')]
 
@@ -134,7 +134,7 @@ def test_tagged_calls_become_json(tokenizer, template, call, argument, gap):
     }
     tools, text = [Tool("weather", None, schema), TOOLS[1]], '12 "語"\n</p\\'
     auto, forced = (
-        Calls(call_format(tokenizer, template), tools, x, True, None) for x in (False, True)
+        AllowedCalls(call_format(tokenizer, template), tools, x, True, None) for x in (False, True)
     )
 
     def written(**values):
@@ -158,13 +158,16 @@ def test_tagged_calls_become_json(tokenizer, template, call, argument, gap):
 
 @pytest.mark.parametrize("family", WRITTEN)
 def test_each_familys_calls_are_allowed_and_parsed(tokenizer, family):
-    form, written = ChatTemplate(tokenizer, templates.FAMILIES[family]).call_format, WRITTEN[family]
-    auto, required = (Calls(form, TOOLS, forced, True, None) for forced in (False, True))
+    form, written = (
+        ChatTemplate(tokenizer, templates.FAMILIES[family]).format.calls,
+        WRITTEN[family],
+    )
+    auto, required = (AllowedCalls(form, TOOLS, forced, True, None) for forced in (False, True))
     for calls in auto, required:
         assert allows(tokenizer, calls, written)
         assert split(calls, written) == CALLS
         assert not allows(tokenizer, calls, written.replace("clock", "shell"))
-    assert not allows(tokenizer, Calls(form, TOOLS, False, False, None), written)
+    assert not allows(tokenizer, AllowedCalls(form, TOOLS, False, False, None), written)
     assert allows(tokenizer, auto, written.replace("2}", "9}"))
     assert not allows(tokenizer, required, written.replace("2}", "9}"))
 
@@ -177,11 +180,14 @@ def test_each_familys_calls_are_allowed_and_parsed(tokenizer, family):
         assert split(auto, f"Let me see.\n\n{written}") == [("text", "Let me see."), *CALLS]
 
     thought = f"<think>\nNot {written}?\n</think>\n\n{written}"
-    assert allows(tokenizer, required, thought, Thinking.MAYBE)
-    assert split(required, thought, Thinking.MAYBE) == [("reasoning", f"Not {written}?"), *CALLS]
+    assert allows(tokenizer, required, thought, Thinking(Phase.MAYBE))
+    assert split(required, thought, Thinking(Phase.MAYBE)) == [
+        ("reasoning", f"Not {written}?"),
+        *CALLS,
+    ]
 
     written = "<|python_tag|>" * (family == "llama3") + written
-    either = Calls(form, TOOLS, False, True, Grammar.json(SCHEMA))
+    either = AllowedCalls(form, TOOLS, False, True, Grammar.json(SCHEMA))
     assert [allows(tokenizer, either, text) for text in (written, TRICKY, "Hi")] == [
         True,
         True,
@@ -192,10 +198,14 @@ def test_each_familys_calls_are_allowed_and_parsed(tokenizer, family):
 @pytest.mark.parametrize(
     ("thinking", "text", "parts"),
     [
-        (Thinking.MAYBE, "\n<think> a < b </think> c ", [("reasoning", "a < b"), ("text", "c ")]),
-        (Thinking.MAYBE, "<think>cut off </thi", [("reasoning", "cut off </thi")]),
-        (Thinking.MAYBE, "<thing> <think>", [("text", "<thing> <think>")]),
-        (Thinking.BEGUN, "a</think>b</think>", [("reasoning", "a"), ("text", "b</think>")]),
+        (
+            Thinking(Phase.MAYBE),
+            "\n<think> a < b </think> c ",
+            [("reasoning", "a < b"), ("text", "c ")],
+        ),
+        (Thinking(Phase.MAYBE), "<think>cut off </thi", [("reasoning", "cut off </thi")]),
+        (Thinking(Phase.MAYBE), "<thing> <think>", [("text", "<thing> <think>")]),
+        (Thinking(Phase.BEGUN), "a</think>b</think>", [("reasoning", "a"), ("text", "b</think>")]),
         (Thinking.NEVER, "<think>a</think>", [("text", "<think>a</think>")]),
     ],
 )

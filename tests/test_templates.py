@@ -10,7 +10,7 @@ import pytest
 from support import parsing, templates
 
 from outsize.text.chat import ChatTemplate
-from outsize.text.tools import Calls, Tool
+from outsize.text.tools import AllowedCalls, Tool
 from outsize.training.data.masks import RowTokenizer
 from outsize.training.data.shapes import read_row
 
@@ -158,7 +158,7 @@ def test_a_reply_parses_back_and_is_just_what_is_trained(name, tokenizer, messag
         reply += end * (end == "<|call|>")
         # A forced call has no text before it, and JSON in its schema's order, which Inkling sorts.
         for forced in (False, True)[: 1 + (not message[1] and name != "inkling")]:
-            calls = Calls(template.call_format, TOOLS, forced, True, None)
+            calls = AllowedCalls(template.format.calls, TOOLS, forced, True, None)
             assert parsing.message(calls if tools else None, reply, prompt.thinking) == message
             assert not tools or parsing.allows(vocabulary, calls, reply, prompt.thinking), (
                 forced,
@@ -188,7 +188,7 @@ def test_no_order_of_turns_is_refused_and_no_text_is_lost(name, tokenizer):
     for _ in range(30):
         shape = "".join(rng.choices("sduuuaaccttUA", k=rng.randint(1, 7)))
         variables = {"reasoning_effort": rng.choice(["none", "minimal", "medium", "max"])}
-        text = template.text(
+        text = template.escaped(
             conversation(shape), tools=rng.choice([None, OFFERED]), variables=variables
         )
         assert all(f"W{n}W" in text for n, letter in enumerate(shape) if letter.islower()), shape
@@ -197,7 +197,7 @@ def test_no_order_of_turns_is_refused_and_no_text_is_lost(name, tokenizer):
 @pytest.mark.parametrize("name", ["gptoss", "qwen3_coder_v2"])
 def test_a_schema_that_trips_the_template_is_still_shown(name, tokenizer):
     schema = {"properties": {"level": {"enum": [1, 2], "default": 1}, "anything": True}}
-    text = ChatTemplate(tokenizer).text([ASKED], tools=[Tool("f", "", schema).for_template()])
+    text = ChatTemplate(tokenizer).escaped([ASKED], tools=[Tool("f", "", schema).for_template()])
     assert "level" in text
     assert "anything" in text
 
@@ -212,9 +212,9 @@ def test_the_exported_template_prompts_as_training_did(name, tokenizer):
     turns = [ASKED, assistant("", "So.", CALLS), *results, assistant("", ANSWER, []), ASKED]
     for given in turns, [{"role": "system", "content": "Be brief."}, *turns]:
         options = {"tools": OFFERED, "add_generation_prompt": True}
-        assert rendered(tokenizer.backend, given, chat_template=source, **options) == template.text(
-            given, **options
-        )
+        assert rendered(
+            tokenizer.backend, given, chat_template=source, **options
+        ) == template.escaped(given, **options)
     assert rendered(tokenizer.backend, [ASKED], chat_template=source) == rendered(
         tokenizer.backend, [ASKED]
     )

@@ -3,7 +3,7 @@
 import itertools
 import secrets
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from numbers import Integral
@@ -53,9 +53,8 @@ class InputProcessor:
         thinking: Thinking = Thinking.NEVER,
         grammar: Grammar | None = None,
         shown_tokens: Collection[int] = (),
-        on_grammar: Callable[[Grammar], None] | None = None,
     ) -> Request:
-        """A `grammar` replaces the one that `params` asks for. `on_grammar` may refuse either."""
+        """A `grammar` replaces the one that `params` asks for."""
         params, vocabulary = sampler.with_seed(params), self._vocabulary
         result = self._result(tokens, text, params)
         self._check_ids("logit_bias", params.logit_bias or ())
@@ -68,8 +67,6 @@ class InputProcessor:
             params.stop_token_ids = [*(params.stop_token_ids or ()), *ends]
         if grammar is None and params.structured_outputs:
             grammar = params.structured_outputs.as_grammar()
-        if grammar and on_grammar:
-            on_grammar(grammar)
         if thinking.has_channels:  # Without them, headers would run into the text.
             shown_tokens = vocabulary.tokenizer.ids_of(markers.WITHIN_REPLY)
         token_filter = None

@@ -7,174 +7,154 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
 
 from outsize.errors import InputError
-from outsize.server.budget import Account
 from outsize.server.encoding import Json
-from outsize.server.errors import ApiError, in_anthropics_words
+from outsize.server.errors import ApiError
+from outsize.server.fields import Fields, GenerationRequest, Items
 from outsize.server.guard import Guard, take_json
 from outsize.server.metrics import ServerMetrics
-from outsize.server.processor import PreparedRequest, RequestProcessor
-from outsize.server.protocols.chat import ChatBody, ChatFields
-from outsize.server.protocols.completions import TextBody
-from outsize.server.protocols.fields import Body, Fields, Items
-from outsize.server.protocols.messages import MessagesBody
-from outsize.server.protocols.responses import ResponsesBody
+from outsize.server.processor import RequestProcessor
+from outsize.server.protocols.chat import ChatFields, ChatReply, ChatRequest
+from outsize.server.protocols.completions import CompletionReply, CompletionRequest
+from outsize.server.protocols.messages import MessagesRequest
+from outsize.server.protocols.messages_reply import MessagesReply
+from outsize.server.protocols.responses import ResponsesRequest
+from outsize.server.protocols.responses_reply import ResponsesReply
+from outsize.server.replies import Reply
 from outsize.server.request_log import RequestLog
-from outsize.server.transport import JsonResponse, Reply, ReplyResponse, error_response
+from outsize.server.transport import ReplyResponse, json_response
 from outsize.server.worker import Worker
 from outsize.system.sizes import KIB
 
-PROTOCOLS: dict[str, type[Body]] = {
-    "/v1/chat/completions": ChatBody,
-    "/v1/completions": TextBody,
-    "/v1/responses": ResponsesBody,
-    "/v1/messages": MessagesBody,
+PROTOCOLS: dict[str, tuple[type[GenerationRequest], type[Reply[Any]]]] = {
+    "/v1/chat/completions": (ChatRequest, ChatReply),
+    "/v1/completions": (CompletionRequest, CompletionReply),
+    "/v1/responses": (ResponsesRequest, ResponsesReply),
+    "/v1/messages": (MessagesRequest, MessagesReply),
 }
 SMALL_BODY_BYTES = 256 * KIB
-Route = Callable[[Request], Awaitable[Response]]
 
 
-class TokenizeText(Fields):
+class _TokenizeRequest(Fields):
     model: str | None = None
     prompt: str
     add_special_tokens: bool = True
 
 
-class TokenizeChat(ChatFields):
-    model: str | None = None
-
-
-class Detokenize(Fields):
+class _DetokenizeRequest(Fields):
     model: str | None = None
     tokens: Items[int]
 
 
 class Routes:
-    def __init__(self, desk: RequestProcessor, worker: Worker, metrics: ServerMetrics) -> None:
-        self._desk, self._worker, self._metrics = desk, worker, metrics
-        self.budget = desk.budget
+    """What each route does."""
+
+    def __init__(self, processor: RequestProcessor, worker: Worker, metrics: ServerMetrics) -> None:
+        self._processor, self._worker, self._metrics = processor, worker, metrics
+        self.budget = processor.budget
         self._created = int(time.time())
         # Parsing, templates and grammars stay off the event loop. Large bodies take memory one at a
         # time, and no one request, of any size, keeps a small one waiting.
         self._for_large = ThreadPoolExecutor(1, thread_name_prefix="outsize-large-requests")
         self._for_small = ThreadPoolExecutor(2, thread_name_prefix="outsize-requests")
 
-    def generating(self, protocol: type[Body]) -> Route:
-        def prepare(account: Account, given: Any) -> tuple[PreparedRequest, Reply, bool]:
-            body = protocol.model_validate(given)
+    async def generate(self, path: str, request: Request) -> Response:
+        body_type, reply_type = PROTOCOLS[path]
+
+        def prepare(given: Any) -> Reply[Any]:
+            body = body_type.model_validate(given)
             self._worker.check_size(body.choices)
-            job = self._desk.prepare(body.ask(), account)
-            return job, body.reply(job), body.stream
+            return reply_type(body, self._processor.prepare(body, request.scope["account"]))
 
-        async def route(request: Request) -> Response:
-            self._worker.check_room(1)
-            account = request.scope["account"]
-            job, reply, stream = await self._with_body(request, partial(prepare, account))
-            return ReplyResponse(self._worker.open(job), reply, stream)
+        self._worker.check_room(1)
+        reply = await self._in_thread(prepare, request)
+        self._worker.open(reply.handle)
+        return ReplyResponse(reply, self._worker.close)
 
-        return route
-
-    def answering(self, answer: Callable[[Any], Json]) -> Route:
-        async def route(request: Request) -> Response:
-            return JsonResponse(await self._with_body(request, answer))
-
-        return route
+    async def answer(self, work: Callable[[Any], Json], request: Request) -> Response:
+        """For a route that needs no step of the engine."""
+        return json_response(await self._in_thread(work, request))
 
     def tokenize(self, given: Any) -> Json:
-        is_chat = isinstance(given, dict) and "messages" in given
-        body = TokenizeChat.model_validate(given) if is_chat else TokenizeText.model_validate(given)
-        self._desk.adapter_for(body.model)
-        if isinstance(body, TokenizeChat):
-            tokens = self._desk.render(body.conversation()).tokens
+        kind = ChatFields if isinstance(given, dict) and "messages" in given else _TokenizeRequest
+        body = kind.model_validate(given)
+        self._processor.adapter_for(body.model)
+        if isinstance(body, ChatFields):
+            tokens = self._processor.render(body.inputs()).tokens
         else:
-            tokens = self._desk.engine.tokenizer.encode(body.prompt, body.add_special_tokens)
-        return {"count": len(tokens), "max_model_len": self._desk.context, "tokens": tokens}
+            tokens = self._processor.engine.tokenizer.encode(body.prompt, body.add_special_tokens)
+        return {"count": len(tokens), "max_model_len": self._processor.context, "tokens": tokens}
 
     def detokenize(self, given: Any) -> Json:
-        body, size = Detokenize.model_validate(given), self._desk.engine.runner.model.vocab_size
-        self._desk.adapter_for(body.model)
-        if len(body.tokens) > 2 * self._desk.context or not all(0 <= t < size for t in body.tokens):
-            raise InputError(
-                f"tokens must be up to {2 * self._desk.context} ids, from 0 to {size - 1}."
-            )
-        return {"prompt": self._desk.decode(body.tokens)}
+        body = _DetokenizeRequest.model_validate(given)
+        self._processor.adapter_for(body.model)
+        most, size = 2 * self._processor.context, self._processor.engine.runner.model.vocab_size
+        if len(body.tokens) > most or not all(0 <= token < size for token in body.tokens):
+            raise InputError(f"tokens must be up to {most} ids, from 0 to {size - 1}.")
+        return {"prompt": self._processor.decode(body.tokens)}
 
     def count_tokens(self, given: Any) -> Json:
-        body = MessagesBody.model_validate(given)
-        self._desk.adapter_for(body.model)
-        return {"input_tokens": len(self._desk.render(body.conversation()).tokens)}
+        body = MessagesRequest.model_validate(given)
+        self._processor.adapter_for(body.model)
+        return {"input_tokens": len(self._processor.render(body.inputs()).tokens)}
 
     async def models(self, request: Request) -> Response:
         if name := request.path_params.get("name"):
-            self._desk.adapter_for(name)
-            return JsonResponse(self._model(name))
-        return JsonResponse({"object": "list", "data": list(map(self._model, self._desk.names))})
+            self._processor.adapter_for(name)
+            return json_response(self._model(name))
+        return json_response({"object": "list", "data": [*map(self._model, self._processor.names)]})
 
     async def health(self, request: Request) -> Response:
         self._worker.check_room(0)
-        return JsonResponse({"status": "ok"})
+        return json_response({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     def _model(self, name: str) -> Json:
         entry = {"id": name, "object": "model", "created": self._created, "owned_by": "outsize"}
-        parent = None if name in self._desk.own_names else self._desk.name
-        return entry | {"parent": parent, "max_model_len": self._desk.context}
+        parent = None if name in self._processor.own_names else self._processor.name
+        return entry | {"parent": parent, "max_model_len": self._processor.context}
 
-    async def _with_body(self, request: Request, work: Callable[[Any], Any]) -> Any:
+    def _in_thread(self, work: Callable[[Any], Any], request: Request) -> Awaitable[Any]:
+        """Parses the body, and gives it to `work`."""
+
+        def run() -> Any:
+            self.budget.trim()
+            return work(take_json(request))
+
         is_small = len(request.scope["body"]) <= SMALL_BODY_BYTES
-        threads = self._for_small if is_small else self._for_large
-        return await asyncio.wrap_future(threads.submit(self._take, request, work))
-
-    def _take(self, request: Request, work: Callable[[Any], Any]) -> Any:
-        self.budget.trim()
-        return work(take_json(request))
+        return asyncio.wrap_future((self._for_small if is_small else self._for_large).submit(run))
 
 
 def build_app(
     routes: Routes, api_key: str | None, origins: Collection[str], logged: bool = False
-) -> FastAPI:
-    app = FastAPI(openapi_url=None)
-    posts = {path: routes.generating(protocol) for path, protocol in PROTOCOLS.items()}
-    posts["/v1/messages/count_tokens"] = routes.answering(routes.count_tokens)
-    posts["/tokenize"] = routes.answering(routes.tokenize)
-    posts["/detokenize"] = routes.answering(routes.detokenize)
-    gets = {"/v1/models": routes.models, "/v1/models/{name:path}": routes.models}
-    gets |= {"/health": routes.health, "/metrics": routes.metrics}
-    for method, table in ("POST", posts), ("GET", gets):
-        for path, route in table.items():
-            app.add_route(path, _with_errors(route), [method])
-    app.add_exception_handler(HTTPException, _no_route)
+) -> Starlette:
+    app = Starlette(exception_handlers={HTTPException: _no_route})
+    for path in PROTOCOLS:
+        app.add_route(path, partial(routes.generate, path), ["POST"])
+    counting = partial(routes.answer, routes.count_tokens)
+    app.add_route("/v1/messages/count_tokens", counting, ["POST"])
+    app.add_route("/tokenize", partial(routes.answer, routes.tokenize), ["POST"])
+    app.add_route("/detokenize", partial(routes.answer, routes.detokenize), ["POST"])
+    app.add_route("/v1/models", routes.models)
+    app.add_route("/v1/models/{name:path}", routes.models)
+    app.add_route("/health", routes.health)
+    app.add_route("/metrics", routes.metrics)
     app.add_middleware(Guard, api_key=api_key, origins=origins, budget=routes.budget)
     if origins:
-        app.add_middleware(
-            CORSMiddleware, allow_origins=list(origins), allow_methods=["*"], allow_headers=["*"]
-        )
+        app.add_middleware(CORSMiddleware, list(origins), allow_methods=["*"], allow_headers=["*"])
     if logged:
         app.add_middleware(RequestLog)
     return app
 
 
-def _with_errors(route: Route) -> Route:
-    async def guarded(request: Request) -> Response:
-        try:
-            return await route(request)
-        except Exception as error:
-            is_anthropic = request.scope["path"].startswith("/v1/messages")
-            return error_response(
-                in_anthropics_words(error) if is_anthropic else error, request.scope
-            )
-
-    return guarded
-
-
-async def _no_route(request: Request, error: Exception) -> Response:
-    status = error.status_code if isinstance(error, HTTPException) else 404
-    message = f"There is no {request.method} {request.url.path}."
-    return error_response(ApiError(status, message), request.scope)
+async def _no_route(request: Request, error: Any) -> Response:
+    raise ApiError(error.status_code, f"There is no {request.method} {request.url.path}.")

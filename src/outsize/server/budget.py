@@ -31,7 +31,10 @@ def share_one_heap() -> None:
 
 
 class RequestBudget:
-    """Half is for open requests. The rest is for the one that is being parsed and tokenized."""
+    """The memory that is kept for requests.
+
+    Half is for those that are open. The rest is for the one that is being parsed and tokenized.
+    """
 
     def __init__(self, reserve: int = RESERVE_BYTES) -> None:
         self.capacity = reserve // 2

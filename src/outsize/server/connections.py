@@ -22,6 +22,8 @@ _WARNING_SECONDS = 60
 
 
 class Connection(H11Protocol):
+    """An HTTP/1.1 connection that knows whether it is idle or stalled."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.opened = self._last_read = time.monotonic()
@@ -46,7 +48,7 @@ class Connection(H11Protocol):
 
 
 class Acceptor:
-    """Takes the place of asyncio's, which accepts until no file can be opened."""
+    """The loop that accepts connections. asyncio's own goes on until no file can be opened."""
 
     def __init__(self, server: uvicorn.Server, listener: socket.socket, max_queue: int) -> None:
         self._server, self._listener, self._max_queue = server, listener, max_queue

@@ -1,99 +1,117 @@
-"""A chat in any protocol: its prompt, what its reply may say, and how that is read."""
+"""The one form that every chat protocol's messages and tools are put into."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
-from outsize.engine.engine import Engine
-from outsize.engine.params import SamplingParams
-from outsize.engine.request import Request
 from outsize.errors import InputError
-from outsize.text.calls.grammar import call_grammar
-from outsize.text.chat import ChatTemplate, Message, Prompt
-from outsize.text.grammar import Grammar, Thinking
-from outsize.text.harmony import grammar as harmony
-from outsize.text.harmony.parts import HarmonyParser
-from outsize.text.parts import MarkerParser
-from outsize.text.tools import MAX_TOOLS, Calls, Tool
+from outsize.reporting.progress import log
+from outsize.server.encoding import Json
+from outsize.text.chat import ChatTemplate, Prompt
+from outsize.text.grammar import Grammar
+from outsize.text.messages import text_of, with_instructions
+from outsize.text.tools import MAX_TOOLS, AllowedCalls, Tool
 
-Splitter = MarkerParser | HarmonyParser
+ROLES = ("system", "developer", "user", "assistant", "tool")
 ToolMode = Literal["none", "auto", "required"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
+EFFORT_TOKENS: dict[Effort | None, int] = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
+VERBOSITY = {"low": "Keep your answers short.", "high": "Give full and detailed answers."}
+# Templates drop the reasoning of earlier turns. Those that can keep it have these switches.
+KEEP_REASONING = {
+    **dict.fromkeys(("preserve_thinking", "keep_past_thinking"), True),
+    **dict.fromkeys(("clear_thinking", "drop_thinking", "truncate_history_thinking"), False),
+}
+_NO_TOOL = "No tool found."
+_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image"), "image"),
+    **dict.fromkeys(("document", "file", "input_file"), "file"),
+    **dict.fromkeys(("audio", "input_audio"), "audio"),
+}
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Conversation:
-    messages: Sequence[Message]
-    tools: Sequence[Tool] = ()
+    """Messages in OpenAI's form, the tools that may be called, and options for the template."""
+
+    messages: list[Json] = field(default_factory=list)
+    tools: list[Tool] = field(default_factory=list)  # Described at the start of the prompt.
+    loaded_tools: dict[str, Tool] = field(default_factory=dict)  # Described in the messages.
     tool_mode: ToolMode = "auto"
     callable_names: Sequence[str] | None = None  # None is all the tools.
     parallel_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    variables: Mapping[str, Any] = field(default_factory=dict)
-    loaded_tools: Sequence[Tool] = ()  # Callable too, but described in the messages.
+    effort: Effort | None = None
+    variables: Json = field(default_factory=dict)
+
+    def instruct(self, text: str | None, first: bool = False) -> None:
+        """Adds to the system message."""
+        self.messages = with_instructions(self.messages, text, first)
+
+    def add_result(self, call_id: object, text: str) -> None:
+        self.messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+
+    def load(self, tools: Sequence[Tool]) -> str:
+        """Makes deferred tools callable, and gives the text that describes them.
+
+        That goes where they are loaded, so the prompt before it stays the same.
+        """
+        self.loaded_tools |= {tool.name: tool for tool in tools}
+        lines = [json.dumps(tool.for_template()["function"], ensure_ascii=False) for tool in tools]
+        return "\n".join(["You can now call these tools too:", *lines]) if lines else _NO_TOOL
 
     def force(self, name: str) -> None:
         """Asks for just one call, of this tool."""
         self.tool_mode, self.callable_names, self.parallel_calls = "required", [name], False
 
     def render(self, template: ChatTemplate) -> Prompt:
+        effort = {"enable_thinking": self.effort != "none", "reasoning_effort": self.effort}
         return template.prompt(
             self.messages,
             tools=[] if self.tool_mode == "none" else [tool.for_template() for tool in self.tools],
-            add_generation_prompt=self.add_generation_prompt and not self.continue_final_message,
+            add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            variables=self.variables,
+            variables=(effort if self.effort else {}) | self.variables,
         )
 
-    def prepare(
-        self, engine: Engine, params: SamplingParams, **options: Any
-    ) -> tuple[Request, Callable[[], Splitter]]:
-        """The engine's request, and what makes a splitter for each of its choices."""
-        calls = self._calls(engine.template, params)
-        _, tokens, thinking = self.render(engine.template)
-        shown = engine.template.marker_ids if calls else ()
-        grammar = self._grammar(thinking, calls, params)
-        request = engine.intake.prepare(
-            tokens, params, thinking=thinking, grammar=grammar, shown_tokens=shown, **options
-        )
-        if thinking.has_channels:
-            structured = params.structured_outputs is not None
-            return request, partial(HarmonyParser, thinking, calls, structured)
-        return request, partial(MarkerParser, thinking, calls)
-
-    def _calls(self, template: ChatTemplate, params: SamplingParams) -> Calls | None:
+    def allowed_calls(self, template: ChatTemplate, answer: Grammar | None) -> AllowedCalls | None:
+        """`answer` is the grammar of a reply that makes no call."""
         tools = {tool.name: tool for tool in self.tools}
         if len(tools) < len(self.tools) or len(tools) + len(self.loaded_tools) > MAX_TOOLS:
             raise InputError(f"There may be up to {MAX_TOOLS} tools, each with its own name.")
-        tools |= {tool.name: tool for tool in self.loaded_tools}
+        tools |= self.loaded_tools
         names = list(tools) if self.callable_names is None else self.callable_names
         if unknown := [name for name in names if name not in tools]:
             raise InputError(f"tool_choice names {unknown[0][:140]!r}, which is not in tools.")
-        if self.tool_mode == "required" and not names:
+        required = self.tool_mode == "required"
+        if required and not names:
             raise InputError("tool_choice requires a call, but there are no tools.")
         if self.tool_mode == "none" or not names:
             return None
-        return Calls(
-            template.call_format,
-            [tools[name] for name in dict.fromkeys(names)],
-            self.tool_mode == "required",
-            self.parallel_calls,
-            params.structured_outputs.as_grammar() if params.structured_outputs else None,
-        )
-
-    def _grammar(
-        self, thinking: Thinking, calls: Calls | None, params: SamplingParams
-    ) -> Grammar | None:
-        """None leaves it to `params`."""
-        if not thinking.has_channels:
-            return call_grammar(calls, thinking.markers) if calls else None
-        if calls:
-            return harmony.call_grammar(calls)
-        # Earlier calls may tempt the model to another, which would leave the reply with no answer.
-        return harmony.ANY_ANSWER if self.tools and not params.structured_outputs else None
+        chosen = [tools[name] for name in dict.fromkeys(names)]
+        return AllowedCalls(template.format.calls, chosen, required, self.parallel_calls, answer)
 
 
-def plain_splitter() -> Splitter:
-    """For a reply with neither reasoning nor calls."""
-    return MarkerParser(Thinking.NEVER, None)
+def placeholder(part: object) -> str | None:
+    """The text that stands for an image or a file in a tool's result.
+
+    A tool returns one unasked, so refusing it would end the agent's task.
+    """
+    kind = _MEDIA.get(str(part.get("type"))) if isinstance(part, Mapping) else None
+    return kind and f"[{kind} left out: this model reads only text]"
+
+
+def result_text(content: object) -> str:
+    """The text of a tool's result."""
+    if isinstance(content, list):
+        content = [placeholder(part) or part for part in content]
+    return text_of(content or "")
+
+
+@functools.lru_cache(64)  # An agent sends the same tools with every request.
+def warn_left_out(kind: str) -> None:
+    log.warning("A tool of type %a is left out of requests: Outsize cannot run it.", kind)

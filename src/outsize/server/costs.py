@@ -7,10 +7,10 @@ from outsize.engine.scores import scores_bytes
 from outsize.errors import ContextError, InputError
 from outsize.server.budget import Account
 from outsize.server.conversation import Conversation
+from outsize.server.fields import MAX_MESSAGES
 from outsize.system.sizes import KIB
 from outsize.text.grammar import Grammar
 
-MAX_MESSAGES = 8192
 # Few replies reach their limit, so only this much of each counts against other requests.
 USUAL_REPLY_TOKENS = 256
 _CHOICE_BYTES = 4 * KIB
@@ -23,9 +23,10 @@ def charge_bad_words(account: Account, words: Sequence[str]) -> None:
     account.charge(_BAD_WORD_BYTES_PER_LETTER * sum(map(len, words)), "bad_words")
 
 
-def charge_grammar(account: Account, grammar: Grammar) -> None:
-    grammar.check_size()
-    account.charge(_GRAMMAR_BYTES_PER_LETTER * len(grammar.rules), "schemas")
+def charge_grammar(account: Account, grammar: Grammar | None) -> None:
+    if grammar:
+        grammar.check_size()
+        account.charge(_GRAMMAR_BYTES_PER_LETTER * len(grammar.rules), "schemas")
 
 
 def charge_prompt(account: Account, request: Request) -> None:
@@ -53,7 +54,7 @@ def charge_replies(account: Account, requests: Sequence[Request]) -> None:
 
 
 def check_conversation(chat: Conversation, longest_text: int, context: int) -> None:
-    """Before it is rendered, which cannot be stopped part way."""
+    """Refuses one that is too long before it is rendered, which cannot be stopped part way."""
     if len(chat.messages) > MAX_MESSAGES:
         raise InputError(f"There may be up to {MAX_MESSAGES:,} messages.")
     tools = [tool.for_template() for tool in chat.tools]
@@ -66,7 +67,7 @@ def check_conversation(chat: Conversation, longest_text: int, context: int) -> N
 
 
 def _lengths(value: object, depth: int) -> Iterator[int]:
-    """As a template may write it, with indents."""
+    """The lengths of a value's parts as a template may write them, with indents."""
     yield 4 * depth + (len(value) if isinstance(value, str) else 4)
     if isinstance(value, Mapping):
         yield sum(map(len, value))

@@ -1,5 +1,6 @@
 """Faults as clients see them."""
 
+import re
 from typing import Any
 
 from pydantic import ValidationError
@@ -15,9 +16,12 @@ _TYPES = {
     500: "api_error",
     503: "api_error",
 }
+_UNION_MEMBER = re.compile(r".*\[|(str|int|_[A-Z][A-Za-z]+)$")  # How pydantic names one in a path.
 
 
 class ApiError(OutsizeError):
+    """An error with its HTTP status, and OpenAI's `code` and `param`."""
+
     def __init__(
         self, status: int, message: str, code: str | None = None, param: str | None = None
     ) -> None:
@@ -25,13 +29,14 @@ class ApiError(OutsizeError):
         self.status, self.code, self.param = status, code, param
 
     @classmethod
-    def of(cls, error: BaseException) -> "ApiError":
+    def of(cls, error: BaseException, path: str) -> "ApiError":
+        """Any error, as the client of the route at `path` should see it."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, ValidationError):
             return _invalid_field(error)
         if isinstance(error, ContextError):
-            return _overflow(f"This model's maximum context length is {error.limit} tokens.", error)
+            return _overflow(error, path)
         if isinstance(error, InputError):
             return cls(400, str(error))
         if isinstance(error, OutsizeError):
@@ -51,25 +56,20 @@ def unsupported(param: str, mend: str = "Leave it out.") -> ApiError:
     return ApiError(400, f"{param} is not supported. {mend}", "unsupported_parameter", param)
 
 
-def in_anthropics_words(error: BaseException) -> BaseException:
-    if not isinstance(error, ContextError):
-        return error
-    most = min(error.limit, error.tokens - 1)  # The reply needs a token.
-    return _overflow(f"prompt is too long: {error.tokens} tokens > {most} maximum.", error)
-
-
-def _overflow(opening: str, error: ContextError) -> ApiError:
+def _overflow(error: ContextError, path: str) -> ApiError:
     """Gateways and agents know an overflow by its first words, and then shorten the prompt."""
+    opening = f"This model's maximum context length is {error.limit} tokens."
+    if path.startswith("/v1/messages"):
+        most = min(error.limit, error.tokens - 1)  # The reply needs a token.
+        opening = f"prompt is too long: {error.tokens} tokens > {most} maximum."
     return ApiError(400, f"{opening} {error}", "context_length_exceeded")
 
 
 def _invalid_field(error: ValidationError) -> ApiError:
     """Of the alternatives that a value failed, the deepest is nearest to what was meant."""
     fault = max(error.errors(include_url=False), key=lambda fault: len(fault["loc"]))
-    steps = [str(step)[:80] for step in fault["loc"]]
-    param = ".".join(
-        s for s in steps if "[" not in s and s not in ("str", "int") and not s.istitle()
-    )
+    steps = [str(step)[:80] for step in fault["loc"] if not _UNION_MEMBER.match(str(step))]
+    param = ".".join(steps)
     if fault["type"] == "extra_forbidden":
         return unsupported(param)
     return ApiError(400, f"{param or 'The body'}: {fault['msg']}.", param=param or None)

@@ -8,13 +8,12 @@ from collections.abc import Collection
 from typing import Any
 
 from starlette.datastructures import Headers
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from outsize.server.budget import Account, RequestBudget
 from outsize.server.errors import ApiError
 from outsize.server.transport import error_response
-from outsize.system.files import decode_text
 from outsize.system.sizes import MIB, format_size
 
 MAX_BODY_BYTES = 8 * MIB
@@ -24,6 +23,8 @@ BODY_SECONDS = 60
 
 
 class Guard:
+    """Middleware that checks the caller, reads the body, and turns any error into a response."""
+
     def __init__(
         self, app: ASGIApp, api_key: str | None, origins: Collection[str], budget: RequestBudget
     ) -> None:
@@ -33,21 +34,13 @@ class Guard:
         self._budget = budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            return await self._app(scope, receive, send)
-        scope["body"] = body = bytearray()
         scope["account"] = account = Account(self._budget)
         try:
-            self._check_caller(scope["path"], headers := Headers(scope=scope))
-            _check_size(int(headers.get("content-length") or 0))
-            more, deadline = True, asyncio.get_running_loop().time() + BODY_SECONDS
-            while more:
-                piece, more = await _next_piece(receive, deadline)
-                _check_size(len(body) + len(piece))
-                account.charge(len(piece), "body")
-                body += piece
+            request = Request(scope, receive)
+            self._check_caller(scope["path"], request.headers)
+            scope["body"] = await _read_body(request, account)
             await self._app(scope, receive, send)
-        except ApiError as error:
+        except Exception as error:
             await error_response(error, scope)(scope, receive, send)
         finally:
             account.clear()
@@ -71,43 +64,41 @@ def take_json(request: Request) -> Any:
     if sum(map(data.count, b"[{,")) > MAX_VALUES:
         raise ApiError(400, f"The body is over the limit of {MAX_VALUES:,} commas and brackets.")
     try:
-        text = decode_text(data)
-        data.clear()
-        content = json.loads(text, parse_constant=_no_constant)
+        content = json.loads(data, parse_constant=_no_constant)
     except RecursionError:
         raise _too_deep() from None
     except ValueError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from error
+    data.clear()
     account.clear()
     level = [content]
     for _ in range(MAX_NESTING + 2):
         account.charge(sum(map(sys.getsizeof, level)), "body")
-        inner = (
-            value.values() if type(value) is dict else value for value in filter(_nests, level)
-        )
-        if not (level := [value for values in inner for value in values]):
+        lists = [x.values() if type(x) is dict else x for x in level if type(x) in (dict, list)]
+        if not (level := [value for values in lists for value in values]):
             return content
     raise _too_deep()
 
 
-async def _next_piece(receive: Receive, deadline: float) -> tuple[bytes, bool]:
+async def _read_body(request: Request, account: Account) -> bytearray:
+    _check_size(int(request.headers.get("content-length") or 0))
+    body = bytearray()
     try:
-        async with asyncio.timeout_at(deadline):
-            message = await receive()
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                _check_size(len(body) + len(chunk))
+                account.charge(len(chunk), "body")
+                body += chunk
     except TimeoutError:
         raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
-    if message["type"] == "http.disconnect":
-        raise ApiError(400, "The body was cut short.")
-    return message.get("body", b""), message.get("more_body", False)
+    except ClientDisconnect:
+        raise ApiError(400, "The body was cut short.") from None
+    return body
 
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         raise ApiError(413, f"The body is over the limit of {format_size(MAX_BODY_BYTES)}.")
-
-
-def _nests(value: object) -> bool:
-    return type(value) in (dict, list)
 
 
 def _no_constant(name: str) -> None:

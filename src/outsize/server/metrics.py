@@ -14,7 +14,7 @@ _SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 5, 10, 20, 60, 180, 600)
 
 
 class ServerMetrics(Collector):
-    """The engine's own counters are read as they stand, from another thread."""
+    """Prometheus metrics. The engine's own counters are read as they stand, from another thread."""
 
     def __init__(self, engine: Engine) -> None:
         self.registry = registry = CollectorRegistry()

@@ -1,63 +1,27 @@
-"""The one request type that every protocol is turned into, and its way to the engine."""
+"""From any protocol's request to the engine's: rendering, tokenizing and compiling grammars."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from outsize.engine.engine import Engine
-from outsize.engine.outputs import CompletionOutput
 from outsize.engine.params import SamplingParams
-from outsize.engine.request import Request, SequenceState
+from outsize.engine.request import Request
 from outsize.errors import InputError
 from outsize.server import costs
 from outsize.server.budget import Account, RequestBudget
-from outsize.server.conversation import Conversation, Splitter, plain_splitter
+from outsize.server.conversation import Conversation
 from outsize.server.errors import ApiError
+from outsize.server.fields import GenerationRequest, TextPrompts
+from outsize.server.handle import RequestHandle
 from outsize.text.chat import Prompt
-from outsize.text.tokenizer import Tokenizer
-
-
-@dataclass
-class GenerationRequest:
-    model: str | None
-    subject: Conversation | Sequence[str | Sequence[int]]
-    sampling: Mapping[str, Any]  # Fields of SamplingParams. None leaves the model's default.
-    priority: int = 0
-    add_special_tokens: bool = True
-    echo: bool = False  # Whether the reply needs the text of its prompts.
-
-
-@dataclass
-class PreparedRequest:
-    """An Ask, ready for the engine."""
-
-    model: str
-    tokenizer: Tokenizer
-    requests: list[Request]
-    splitter: Callable[[], Splitter] = plain_splitter  # Makes one for each choice.
-    choices: list[SequenceState] = field(default_factory=list)
-
-    @property
-    def outputs(self) -> list[CompletionOutput]:
-        return [choice.output for choice in self.choices]
-
-    @property
-    def prompt_tokens(self) -> int:
-        return sum(len(request.result.prompt_token_ids) for request in self.requests)
-
-    @property
-    def cached_tokens(self) -> int:
-        return sum(request.result.num_cached_tokens for request in self.requests)
-
-    @property
-    def reply_tokens(self) -> int:
-        return sum(len(output.token_ids) for output in self.outputs)
+from outsize.text.grammar import Thinking
+from outsize.text.parts import MarkerParser, ReplyParser
 
 
 class RequestProcessor:
-    """Does the slow parts of taking a request. It keeps no state, so several threads may."""
+    """The slow part of accepting a request. It keeps no state, so several threads may use it."""
 
     def __init__(
         self,
@@ -67,6 +31,7 @@ class RequestProcessor:
         budget: RequestBudget | None = None,
     ) -> None:
         self.engine, self.budget = engine, budget or RequestBudget()
+        self.context = engine.runner.plan.max_model_len
         self.name, self.own_names = name, list(dict.fromkeys([name, *aliases]))
         if both := [name for name in self.own_names if name in engine.intake.adapters]:
             raise InputError(f"The model and an adapter are both named {both[0]}. Rename one.")
@@ -75,15 +40,10 @@ class RequestProcessor:
     def names(self) -> list[str]:
         return [*self.own_names, *self.engine.intake.adapters]
 
-    @property
-    def context(self) -> int:
-        return self.engine.runner.plan.max_model_len
-
     def adapter_for(self, model: str | None) -> str | None:
         if model and model not in self.names:
-            message = (
-                f"There is no model {model[:200]!r} here. Use {self.name!r}, or see /v1/models."
-            )
+            mend = f"Use {self.name!r}, or see /v1/models."
+            message = f"There is no model {model[:200]!r} here. {mend}"
             raise ApiError(404, message, "model_not_found", "model")
         return model if model and model not in self.own_names else None
 
@@ -97,47 +57,49 @@ class RequestProcessor:
             raise InputError(f"The tokens spell over {longest:,} bytes. Send fewer.")
         return tokenizer.decode(tokens)
 
-    def prepare(self, ask: GenerationRequest, account: Account) -> PreparedRequest:
-        """Each part is charged before more is made of it."""
-        engine, job = (
-            self.engine,
-            PreparedRequest(ask.model or self.name, self.engine.tokenizer, []),
-        )
-        given = {name: value for name, value in ask.sampling.items() if value is not None}
+    def prepare(self, body: GenerationRequest, account: Account) -> RequestHandle:
+        """Each part is charged to the account before more is made of it."""
+        engine, inputs = self.engine, body.inputs()
+        given = {name: value for name, value in body.sampling().items() if value is not None}
         params = SamplingParams(**{"max_tokens": None, **engine.defaults.sampling, **given})
-        options: dict[str, Any] = {"adapter": self.adapter_for(ask.model), "priority": ask.priority}
-        options["on_grammar"] = partial(costs.charge_grammar, account)
+        options: dict[str, Any] = {"priority": body.priority}
+        options["adapter"] = self.adapter_for(body.model)
         costs.charge_bad_words(account, params.bad_words or ())
-        requests: Iterable[Request]
-        if isinstance(ask.subject, Conversation):
-            costs.check_conversation(ask.subject, self.budget.longest_text, self.context)
-            request, job.splitter = ask.subject.prepare(engine, params, **options)
-            requests = [request]
+        answer = params.structured_outputs.as_grammar() if params.structured_outputs else None
+        if isinstance(inputs, TextPrompts):
+            costs.charge_grammar(account, answer)
+            requests = list(self._text_requests(inputs, params, account, grammar=answer, **options))
+            new_parser = partial[ReplyParser](MarkerParser, Thinking.NEVER, None)
         else:
-            requests = self._group(ask.subject, params, ask.add_special_tokens, options)
-        for request in requests:
-            costs.charge_prompt(account, request)
-            if ask.echo and not request.result.prompt:
-                request.result.prompt = self.decode(request.result.prompt_token_ids)
-                account.charge(sys.getsizeof(request.result.prompt), "echoed prompts")
-            job.requests.append(request)
-        costs.charge_replies(account, job.requests)
-        job.choices = [choice for request in job.requests for choice in engine.choices(request)]
-        return job
+            calls = inputs.allowed_calls(engine.template, answer)
+            _, tokens, thinking = self.render(inputs)
+            form = engine.template.format
+            grammar = form.grammar(thinking, calls, bool(inputs.tools) and not answer) or answer
+            costs.charge_grammar(account, grammar)
+            options |= {"thinking": thinking, "grammar": grammar}
+            options["shown_tokens"] = engine.template.marker_ids if calls else ()
+            requests = [engine.intake.prepare(tokens, params, **options)]
+            costs.charge_prompt(account, requests[0])
+            new_parser = partial(form.parser, thinking, calls, structured=bool(answer))
+        costs.charge_replies(account, requests)
+        sequences = [seq for request in requests for seq in engine.choices(request)]
+        model = body.model or self.name
+        return RequestHandle(model, engine.tokenizer, requests, sequences, new_parser)
 
-    def _group(
-        self,
-        prompts: Sequence[str | Sequence[int]],
-        params: SamplingParams,
-        add_special_tokens: bool,
-        options: Mapping[str, Any],
+    def _text_requests(
+        self, inputs: TextPrompts, params: SamplingParams, account: Account, **options: Any
     ) -> Iterator[Request]:
-        intake, first = self.engine.intake, None
-        for prompt in prompts:
+        intake, tokenizer, first = self.engine.intake, self.engine.tokenizer, None
+        for prompt in inputs.prompts:
             text = None
             if isinstance(prompt, str):
-                text, prompt = prompt, self.engine.tokenizer.encode(prompt, add_special_tokens)
+                text, prompt = prompt, tokenizer.encode(prompt, inputs.add_special_tokens)
             if first is None:
-                yield (first := intake.prepare(prompt, params, text, **options))
+                request = first = intake.prepare(prompt, params, text, **options)
             else:
-                yield intake.prepare_like(first, prompt, text, reseed=params.seed is None)
+                request = intake.prepare_like(first, prompt, text, reseed=params.seed is None)
+            costs.charge_prompt(account, request)
+            if inputs.echo and not text:
+                request.result.prompt = self.decode(request.result.prompt_token_ids)
+                account.charge(sys.getsizeof(request.result.prompt), "echoed prompts")
+            yield request

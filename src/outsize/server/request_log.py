@@ -16,6 +16,8 @@ def note(scope: Scope, **facts: object) -> None:
 
 
 class RequestLog:
+    """Middleware that logs each request's status and time, and what `note` has added."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 

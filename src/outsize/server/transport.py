@@ -1,76 +1,50 @@
 """Sends a reply whole or as server-sent events, and notices a client that leaves."""
 
 import asyncio
-import itertools
-from collections.abc import Iterable, Iterator
-from typing import Protocol
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any
 
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from outsize.server.encoding import Json, encode
 from outsize.server.errors import ApiError
+from outsize.server.handle import RequestHandle
+from outsize.server.replies import Reply
 from outsize.server.request_log import note
-from outsize.server.worker import OutputDelta, RequestHandle
 from outsize.system.sizes import KIB
 
 # Clients give up on a silent connection, and then repeat a prefill that was under way.
 SILENCE_SECONDS = 3
 CHUNK_BYTES = 64 * KIB
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_TYPE = "text/event-stream"
+_STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
-class Reply(Protocol):
-    """One protocol's answer. Each step gives events to stream, and adds to the whole.
-
-    An event is encoded before the next is asked for, so it may hold what will change.
-    """
-
-    def start(self) -> Iterable[Json]: ...
-    def add(self, piece: OutputDelta) -> Iterable[Json]: ...
-    def end(self) -> Iterable[Json | str]: ...
-    def fail(self, error: ApiError) -> Json: ...
-    def whole(self) -> Json: ...
-
-
-class JsonResponse(Response):
+def json_response(content: object, status: int = 200) -> Response:
     """A long one goes in chunks, as it is encoded."""
-
-    def __init__(self, content: object, status: int = 200) -> None:
-        super().__init__(status_code=status)
-        self._content = content
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        chunks = _chunks(encode(self._content))
-        first = next(chunks)
-        headers = [(b"content-type", b"application/json")]
-        headers += [(b"content-length", b"%d" % len(first))] * (len(first) < CHUNK_BYTES)
-        headers += [(b"retry-after", b"1")] * (self.status_code == 429)
-        await send({"type": "http.response.start", "status": self.status_code, "headers": headers})
-        await _write(send, itertools.chain([first], chunks))
-        await send({"type": "http.response.body"})
+    chunks = _chunks(encode(content))
+    if len(first := next(chunks)) >= CHUNK_BYTES:
+        return StreamingResponse(_paced(chain([first], chunks)), media_type="application/json")
+    headers = {"retry-after": "1"} if status == 429 else None
+    return Response(first, status, headers, "application/json")
 
 
 def error_response(error: BaseException, scope: Scope) -> Response:
-    note(scope, error=str(known := ApiError.of(error)))
-    return JsonResponse(known.body(), known.status)
+    note(scope, error=str(known := ApiError.of(error, scope["path"])))
+    return json_response(known.body(), known.status)
 
 
 class ReplyResponse(Response):
-    def __init__(self, ticket: RequestHandle, reply: Reply, stream: bool) -> None:
+    """The response of a route that generates. It calls `on_close` however it ends."""
+
+    def __init__(self, reply: Reply[Any], on_close: Callable[[RequestHandle], None]) -> None:
         super().__init__()
-        self._ticket, self._reply, self._stream = ticket, reply, stream
+        self._reply, self._handle, self._on_close = reply, reply.handle, on_close
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        sending = asyncio.ensure_future(
-            self._send_events(scope, send)
-            if self._stream
-            else self._send_whole(scope, receive, send)
-        )
+        sending = asyncio.ensure_future(self._send(scope, receive, send))
         leaving = asyncio.ensure_future(receive())  # The body is read, so this is the disconnect.
         try:
             await asyncio.wait([sending, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -79,53 +53,49 @@ class ReplyResponse(Response):
         finally:
             sending.cancel()
             leaving.cancel()
-            self._ticket.close()
-            job = self._ticket.job
-            endings = ",".join(sorted({output.finish_reason or "abort" for output in job.outputs}))
-            note(scope, model=job.model, prompt=job.prompt_tokens, cached=job.cached_tokens)
-            note(scope, reply=job.reply_tokens, finish=endings)
+            self._on_close(handle := self._handle)
+            prompt, cached, reply = handle.usage()
+            note(scope, model=handle.model, prompt=prompt, cached=cached, reply=reply)
+            endings = {output.finish_reason or "abort" for output in handle.outputs}
+            note(scope, finish=",".join(sorted(endings)))
 
-    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
-        response: Response
-        try:
-            list(self._reply.start())
-            while not self._ticket.finished:
-                list(self._reply.add(await self._ticket.next()))
-            list(self._reply.end())
-            response = JsonResponse(self._reply.whole())
-        except Exception as error:
-            response = error_response(error, scope)
-        await response(scope, receive, send)
+    async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reply, handle = self._reply, self._handle
+        if reply.body.stream:
+            events = StreamingResponse(self._stream(scope), 200, _STREAM_HEADERS, _STREAM_TYPE)
+            await events.stream_response(send)
+            return
+        list(reply.start())
+        while not handle.finished:
+            list(reply.add(await handle.next()))
+        list(reply.end())
+        await json_response(reply.whole())(scope, receive, send)
 
-    async def _send_events(self, scope: Scope, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        clock = asyncio.get_running_loop().time
+    async def _stream(self, scope: Scope) -> AsyncIterator[bytes]:
+        reply, handle, clock = self._reply, self._handle, asyncio.get_running_loop().time
+        chunks, deadline = _events(reply.start()), clock() + SILENCE_SECONDS
         try:
-            await _write(send, _events(self._reply.start()))
-            deadline = clock() + SILENCE_SECONDS
-            while not self._ticket.finished:
+            while not handle.finished:
+                async for chunk in _paced(chunks):
+                    yield chunk
+                    deadline = clock() + SILENCE_SECONDS
                 try:
                     async with asyncio.timeout_at(deadline):
-                        chunks = _events(self._reply.add(await self._ticket.next()))
+                        chunks = _events(reply.add(await handle.next()))
                 except TimeoutError:
                     chunks = iter([b": working\n\n"])
-                if await _write(send, chunks):
-                    deadline = clock() + SILENCE_SECONDS
-            await _write(send, _events(self._reply.end()))
+            async for chunk in _paced(chain(chunks, _events(reply.end()))):
+                yield chunk
         except Exception as error:
-            note(scope, error=str(known := ApiError.of(error)))
-            await _write(send, _events([self._reply.fail(known)]))
-        await send({"type": "http.response.body"})
+            note(scope, error=str(known := ApiError.of(error, scope["path"])))
+            yield b"".join(_events([reply.fail(known)]))
 
 
-async def _write(send: Send, chunks: Iterable[bytes]) -> bool:
-    """Says whether there was anything to write."""
-    chunk = b""
+async def _paced(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
     for chunk in chunks:
-        await send({"type": "http.response.body", "body": chunk, "more_body": True})
+        yield chunk
         if len(chunk) >= CHUNK_BYTES:
             await asyncio.sleep(0)  # Other clients' tokens go out in between.
-    return bool(chunk)
 
 
 def _chunks(texts: Iterable[str]) -> Iterator[bytes]:

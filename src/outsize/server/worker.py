@@ -1,136 +1,73 @@
-"""The engine on a thread of its own, and each client's line to it."""
+"""Runs the engine on a thread of its own."""
 
 import asyncio
 import queue
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
 
 from outsize.engine.engine import Engine
-from outsize.engine.outputs import Logprob
 from outsize.engine.request import Request
 from outsize.engine.writer import TokenUpdate
 from outsize.server.errors import ApiError
+from outsize.server.handle import OutputDelta, RequestHandle
 from outsize.server.metrics import ServerMetrics
-from outsize.server.processor import PreparedRequest
 
-# A client that is this many pieces behind gets its tokens several at a time, which saves memory.
-BACKLOG = 1024
-
-
-@dataclass(slots=True)
-class OutputDelta:
-    """What one choice has gained. Choices are numbered across all of a ticket's prompts."""
-
-    choice: int
-    text: str
-    token_ids: list[int]
-    logprobs: list[Mapping[int, Logprob]]
-    finish_reason: str | None
-    stop_reason: int | str | None
-
-
-class RequestHandle:
-    def __init__(self, job: PreparedRequest, on_close: Callable[["RequestHandle"], None]) -> None:
-        self.job = job
-        self.choices = self._open_choices = len(job.choices)
-        self._inbox: asyncio.Queue[OutputDelta | BaseException] = asyncio.Queue()
-        self._newest: dict[int, OutputDelta] = {}  # Of each choice, if it is still in the inbox.
-        self._on_close = on_close
-
-    @property
-    def finished(self) -> bool:
-        return not self._open_choices
-
-    def close(self) -> None:
-        self._on_close(self)
-
-    def put(self, item: OutputDelta | BaseException) -> None:
-        if isinstance(item, OutputDelta):
-            if self._inbox.qsize() >= BACKLOG and (waiting := self._newest.get(item.choice)):
-                waiting.text += item.text
-                waiting.token_ids += item.token_ids
-                waiting.logprobs += item.logprobs
-                waiting.finish_reason, waiting.stop_reason = item.finish_reason, item.stop_reason
-                return
-            self._newest[item.choice] = item
-        self._inbox.put_nowait(item)
-
-    async def next(self) -> OutputDelta:
-        if not self._inbox.empty():
-            await asyncio.sleep(0)  # A backlog must not keep other clients waiting.
-        piece = await self._inbox.get()
-        if isinstance(piece, BaseException):
-            raise piece
-        if self._newest.get(piece.choice) is piece:
-            del self._newest[piece.choice]
-        self._open_choices -= piece.finish_reason is not None
-        return piece
-
-
-class _Line(NamedTuple):
-    ticket: RequestHandle
-    first_choice: int
-    sent: list[int]  # Tokens, of each choice.
+_Delivery = tuple[RequestHandle, OutputDelta | BaseException]
+_STOPPED = "The engine has failed, and the server is stopping. See its log."
 
 
 class Worker:
-    """`open` and a ticket's methods belong to the event loop's thread."""
+    """The engine's thread. It takes commands from the event loop between steps."""
 
     def __init__(self, engine: Engine, metrics: ServerMetrics, max_queue: int) -> None:
         self.fault: BaseException | None = None
         self._engine, self._metrics, self._max_queue = engine, metrics, max_queue
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._lines: dict[Request, _Line] = {}  # The engine thread's own.
-        self._tickets: set[RequestHandle] = set()
+        self._handles: set[RequestHandle] = set()  # The event loop's own.
+        # The engine thread's: a request's handle, its first choice, and the tokens sent of each.
+        self._streams: dict[Request, tuple[RequestHandle, int, list[int]]] = {}
         self._thread = threading.Thread(target=self._run, name="outsize-engine", daemon=True)
 
     def start(self, on_death: Callable[[], None]) -> None:
         self._loop, self._on_death = asyncio.get_running_loop(), on_death
         self._thread.start()
-        self._engine.runner.ranks.on_fault(
-            lambda _: self._commands.put(self._engine.runner.ranks.check)
-        )
+        ranks = self._engine.runner.ranks
+        ranks.on_fault(lambda _: self._commands.put(ranks.check))
 
     async def stop(self) -> None:
         self._commands.put(None)
         await asyncio.to_thread(self._thread.join)
 
     def check_size(self, choices: int) -> None:
-        if choices > self._max_queue:
-            raise ApiError(
-                400, f"Prompts times n is {choices}, over the limit of {self._max_queue}."
-            )
+        if choices > (limit := self._max_queue):
+            raise ApiError(400, f"Prompts times n is {choices}, over the limit of {limit}.")
 
     def check_room(self, choices: int) -> None:
         if self.fault:
-            raise _stopped()
-        if sum(ticket.choices for ticket in self._tickets) + choices > self._max_queue:
+            raise ApiError(503, _STOPPED)
+        if sum(len(handle.sequences) for handle in self._handles) + choices > self._max_queue:
             raise ApiError(429, "The server's queue is full. Try again soon.", "queue_full")
 
-    def open(self, job: PreparedRequest) -> RequestHandle:
-        ticket = RequestHandle(job, self._close)
-        self.check_room(ticket.choices)
-        self._tickets.add(ticket)
-        self._commands.put(partial(self._add, ticket))
-        return ticket
+    def open(self, handle: RequestHandle) -> None:
+        self.check_room(len(handle.sequences))
+        self._handles.add(handle)
+        self._commands.put(partial(self._add, handle))
 
-    def _close(self, ticket: RequestHandle) -> None:
-        self._tickets.discard(ticket)
-        self._commands.put(partial(self._drop, ticket))
+    def close(self, handle: RequestHandle) -> None:
+        self._handles.discard(handle)
+        self._commands.put(partial(self._drop, handle))
 
-    def _add(self, ticket: RequestHandle) -> None:
-        for number, request in enumerate(ticket.job.requests):
-            self._lines[request] = _Line(ticket, number * request.params.n, [0] * request.params.n)
-        for choice in ticket.job.choices:
-            self._engine.scheduler.add(choice)
+    def _add(self, handle: RequestHandle) -> None:
+        for number, request in enumerate(handle.requests):
+            self._streams[request] = handle, number * request.params.n, [0] * request.params.n
+        for seq in handle.sequences:
+            self._engine.scheduler.add(seq)
 
-    def _drop(self, ticket: RequestHandle) -> None:
-        self._engine.cancel(*ticket.job.requests)
-        for request in ticket.job.requests:
-            del self._lines[request]
+    def _drop(self, handle: RequestHandle) -> None:
+        self._engine.cancel(*handle.requests)
+        for request in handle.requests:
+            del self._streams[request]
             self._metrics.count_finished(request)
 
     def _run(self) -> None:
@@ -141,36 +78,32 @@ class Worker:
             self._loop.call_soon_threadsafe(self._die, error)
 
     def _take_turn(self) -> bool:
-        """One command or one step, so that nothing of a finished request outlives it."""
+        """Does one command or one step, so that nothing of a finished request outlives it."""
         if self._engine.busy and self._commands.empty():
-            if mail := [self._address(update) for update in self._engine.step()]:
-                self._loop.call_soon_threadsafe(_deliver, mail)
+            if deliveries := [self._delivery(update) for update in self._engine.step()]:
+                self._loop.call_soon_threadsafe(_deliver, deliveries)
             return True
         if command := self._commands.get():
             command()
         return command is not None
 
-    def _address(self, update: TokenUpdate) -> tuple[RequestHandle, OutputDelta | BaseException]:
+    def _delivery(self, update: TokenUpdate) -> _Delivery:
         request, output, text, end = update
-        ticket, first_choice, sent = self._lines[request]
+        handle, first_choice, sent = self._streams[request]
         if request.error:
-            return ticket, request.error
+            return handle, request.error
         self._metrics.count_token(request, output.index)
         start, sent[output.index] = sent[output.index], end
         tokens, logprobs = output.token_ids[start:end], (output.logprobs or [])[start:end]
-        ending = (output.finish_reason, output.stop_reason) if update.is_last else (None, None)
-        return ticket, OutputDelta(first_choice + output.index, text, tokens, logprobs, *ending)
+        ending = output.finish_reason if update.is_last else None
+        return handle, OutputDelta(first_choice + output.index, text, tokens, logprobs, ending)
 
     def _die(self, error: BaseException) -> None:
         self.fault = error
-        _deliver([(ticket, _stopped()) for ticket in self._tickets])
+        _deliver([(handle, ApiError(503, _STOPPED)) for handle in self._handles])
         self._on_death()
 
 
-def _deliver(mail: Sequence[tuple[RequestHandle, OutputDelta | BaseException]]) -> None:
-    for ticket, item in mail:
-        ticket.put(item)
-
-
-def _stopped() -> ApiError:
-    return ApiError(503, "The engine has failed, and the server is stopping. See its log.")
+def _deliver(deliveries: Sequence[_Delivery]) -> None:
+    for handle, item in deliveries:
+        handle.put(item)

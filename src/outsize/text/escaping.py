@@ -10,14 +10,15 @@ from itertools import groupby
 from typing import Any
 
 from outsize.text.tokenizer import Tokenizer
+from outsize.text.windows import Offsets
 
 BREAK = "\ufdd0"  # Unicode sets it aside for a program's own use.
 _LEAD = "\x02"  # Takes the space that some tokenizers put before a whole text.
 
-Offsets = list[tuple[int, int]]
-
 
 class Escaper:
+    """A set of tokens, and the means to break any spelling of them in a text."""
+
     def __init__(self, tokens: Iterable[str]) -> None:
         spellings = sorted(token for token in tokens if len(token) > 1)
         # Only the first letter is taken, so a spelling within another is found too.

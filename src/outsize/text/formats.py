@@ -6,31 +6,27 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple, replace
 from functools import cached_property
+from itertools import count
 from typing import Any
 
 from outsize.errors import InputError
-from outsize.text import response_template
+from outsize.text import rendering, response_template
 from outsize.text.calls.derivation import PROBE_ARGUMENTS, derive_call_format
 from outsize.text.calls.form import CallFormat
+from outsize.text.calls.grammar import call_grammar
 from outsize.text.calls.known import known_format, with_known_strays
-from outsize.text.grammar import Markers, Thinking
-from outsize.text.messages import with_reasoning
-from outsize.text.parts import MarkerParser
+from outsize.text.grammar import Grammar, Markers, Phase, Thinking
+from outsize.text.messages import Turn, reasoning_of, with_reasoning
+from outsize.text.parts import MarkerParser, ReplyParser
 from outsize.text.patterns import NAME, atoms, common_start, is_tag
-from outsize.text.rendering import (
-    PROBE_IDS,
-    PROBE_KEYS,
-    PROBE_NAMES,
-    PROBE_TOOLS,
-    Renderer,
-    Turn,
-    probe_call,
-)
-from outsize.text.tools import Calls, Tool
+from outsize.text.rendering import PROBE_IDS, PROBE_KEYS, PROBE_NAMES, Renderer, probe_calls
+from outsize.text.reshaping import EFFORTS
+from outsize.text.tokenizer import Tokenizer
+from outsize.text.tools import AllowedCalls, Tool
 
-_QUESTION, _ANSWER, _REASONING = "probe_question", "probe_answer", "probe_reasoning"
-_ASKED: Turn = {"role": "user", "content": _QUESTION}
+_ANSWER, _REASONING = "probe_answer", "probe_reasoning"
 _ANSWERED: Turn = {"role": "assistant", "content": _ANSWER}
+_CALLING = probe_calls(PROBE_ARGUMENTS)
 _NEXT: Turn = {"role": "user", "content": "probe_next"}
 _RESULT: Turn = {"role": "tool", "content": "probe_next", "tool_call_id": PROBE_IDS[0]}
 _THINKING = {"enable_thinking": True, "thinking": True}
@@ -40,8 +36,51 @@ _CLOSING = re.compile(r"</(?:\w+:)?think(?:ing)?>|\[/THINK\]")
 class ReplyFormat:
     """How a template writes an assistant's reasoning, text and calls, and the end of its turn."""
 
-    def __init__(self, renderer: Renderer, backend: Any, added: Sequence[str]) -> None:
-        self._renderer, self._backend, self._added = renderer, backend, added
+    parser: type[ReplyParser] = MarkerParser
+    efforts: Sequence[str] = EFFORTS  # Those that the model may know.
+
+    def __init__(self, renderer: Renderer, tokenizer: Tokenizer) -> None:
+        self._renderer, self._backend, self._added = renderer, tokenizer.backend, tokenizer.added
+
+    def reply_start(self, prompt: str, continued: bool, begun: bool) -> Thinking:
+        """How the reply starts. It may continue a last message, which may have begun reasoning."""
+        own, bare = self.markers, prompt.rstrip()
+        if begun or bare.endswith((own.opening, self._opened_reasoning or own.opening)):
+            return Thinking(Phase.BEGUN, own)
+        if continued:
+            return Thinking(Phase.NEVER, replace(own, answer_open=""))
+        # Where each part is a message, what closes reasoning ends any other message too.
+        if own.framed or not bare.endswith(own.closing):
+            return Thinking(Phase.MAYBE if self.reasons else Phase.NEVER, own)
+        gap = own.reasoning_close.rpartition(own.closing)[2] * (bare == prompt)
+        return Thinking(Phase.NEVER, replace(own, answer_open=gap))
+
+    def grammar(
+        self, thinking: Thinking, calls: AllowedCalls | None, has_tools: bool
+    ) -> Grammar | None:
+        """What tools ask of a reply, if anything."""
+        return call_grammar(calls, thinking.markers) if calls else None
+
+    def end_marker(self, has_calls: bool) -> str:
+        """The token that ends a reply. It is the tokenizer's own where the template has none."""
+        own = self._call_end if has_calls and self.keeps_calls else self._answer_ending[1]
+        return own if own in self._added else self._backend.eos_token or ""
+
+    def split_reasoning(self, content: str) -> tuple[str, str] | None:
+        """The reasoning and the answer of a reply that is given whole, as `LLM.chat` gives it."""
+        own = self.markers
+        reasoning, closed, answer = content.partition(own.closing)
+        opened = reasoning.lstrip().startswith(own.opening)
+        if not (self.reasons and closed and (opened or self._opened_reasoning)):
+            return None
+        answer = answer.lstrip().removeprefix(own.answer_open.strip())
+        return reasoning.lstrip().removeprefix(own.opening).strip(), answer
+
+    def with_reasoning_apart(self, turn: Turn) -> Turn:
+        """Moves reasoning out of the content, if the template reads it from a field of its own."""
+        if self._reasoned and (parts := self.split_reasoning(turn["content"])):
+            return with_reasoning(turn | {"content": parts[1]}, reasoning_of(turn) or parts[0])
+        return turn
 
     @cached_property
     def markers(self) -> Markers:
@@ -55,7 +94,7 @@ class ReplyFormat:
         if not markers.framed:
             return markers
         # An answer has a header, and so text before calls may have another.
-        both = self._after_prompt([self._calling([PROBE_ARGUMENTS]) | _ANSWERED])
+        both = self._after_prompt([_CALLING | _ANSWERED])
         opening, found, rest = both.partition(_ANSWER)
         closing = common_start(rest, markers.reasoning_close) if found else markers.reasoning_close
         return replace(markers, preamble_open=opening if found else lead, preamble_close=closing)
@@ -65,35 +104,26 @@ class ReplyFormat:
         return self._reasoning is not None
 
     @cached_property
-    def shows_reasoning(self) -> bool:
-        """Whether the template reads reasoning from a field of the message."""
-        return bool(self._reasoned)
-
-    @cached_property
-    def opened_reasoning(self) -> str:
+    def _opened_reasoning(self) -> str:
         """How a prompt ends if it opens reasoning, perhaps with its first words."""
         _, opening, begun = self._prompt(**_THINKING).rpartition(self.markers.opening)
         return (opening + begun).rstrip() if opening and self.markers.closing not in begun else ""
 
-    @property
-    def answer_end(self) -> str:
-        """The marker that ends a reply. It may be the one that starts the next turn."""
-        return self._answer_ending[1]
-
     @cached_property
-    def call_end(self) -> str:
+    def _call_end(self) -> str:
         """The marker that ends a reply with calls."""
-        if not self.writes_calls or (self.answer_end and self.answer_end in self._calls_tail):
-            return self.answer_end
+        answer_end = self._answer_ending[1]
+        if not self.writes_calls or (answer_end and answer_end in self._calls_tail):
+            return answer_end
         one, two = (self._reply_with_calls([PROBE_ARGUMENTS] * n) for n in (1, 2))
         final = self._tags(self._calls_tail)[-1:]
         if final and (not two or two.count(final[0]) == one.count(final[0]) == 1):
             return final[0]  # Such as Gemma's, which asks for the results.
-        answered = self._render([self._calling([PROBE_ARGUMENTS]), _RESULT])
+        answered = self._render([_CALLING, _RESULT])
         following = answered.rpartition(PROBE_KEYS[1])[2].removeprefix(self._calls_tail)
-        return next(iter(self._tags(following)), self.answer_end)
+        return next(iter(self._tags(following)), answer_end)
 
-    @cached_property
+    @property
     def writes_calls(self) -> bool:
         return bool(self._calls_tail)
 
@@ -101,7 +131,7 @@ class ReplyFormat:
     def keeps_calls(self) -> bool:
         """Whether the template may be left to write earlier calls. Llama 3's refuses two in a turn,
         and some of DeepSeek's lose the markers of all but the first turn's."""
-        turn = self._calling([PROBE_ARGUMENTS] * 2)
+        turn = probe_calls(PROBE_ARGUMENTS, PROBE_ARGUMENTS)
         results = [_RESULT | {"tool_call_id": each} for each in PROBE_IDS[:2]]
         once, twice = self._render([turn]), self._render([turn, *results, turn, *results])
         first = next(iter(self._tags(self._readable.openings[0])), "") if self._readable else ""
@@ -110,7 +140,7 @@ class ReplyFormat:
     @cached_property
     def names_calls_by_id(self) -> bool:
         """Kimi's template shows no tool's name, but ids like `functions.name:0`."""
-        text = self._render([self._calling([PROBE_ARGUMENTS], named_by_id=False)])
+        text = self._render([_CALLING])
         return PROBE_IDS[0] in text and PROBE_NAMES[0] not in text
 
     @property
@@ -123,19 +153,23 @@ class ReplyFormat:
             )
         return self._readable
 
-    @property
-    def literals(self) -> list[str]:
-        """All that a reply may hold besides what it says."""
-        own = astuple(self.markers)
-        return [*own, *(self._readable.literals if self._readable else ())]
+    @cached_property
+    def reply_tokens(self) -> frozenset[str]:
+        """The added tokens that mark the parts of a reply."""
+        own = [*astuple(self.markers), *(self._readable.literals if self._readable else ())]
+        return frozenset(token for token in self._added if any(token in text for text in own))
 
     @cached_property
-    def turn_markers(self) -> str:
-        """Text that holds all the markers that set turns apart."""
-        turns = [_ANSWERED, _NEXT, self._calling([PROBE_ARGUMENTS]), _RESULT]
-        system = {"role": "system", "content": "?"}
-        probes = [[_ASKED, *turns], [_ASKED, *turns[:2]], [system, _ASKED]]
-        return "".join(self._renderer.attempt(p, add_generation_prompt=True) for p in probes)
+    def turn_tokens(self) -> frozenset[str]:
+        """The other added tokens that set turns apart, which not all models call special."""
+        asked, system = rendering.PROBE_QUESTION, {"role": "system", "content": "?"}
+        turns = [asked, _ANSWERED, _NEXT, _CALLING, _RESULT]
+        probes = turns, turns[:3], [system, asked]
+        shown = "".join(self._renderer.attempt(p, add_generation_prompt=True) for p in probes)
+        source = f"{self._renderer.source}{self._backend.bos_token}{self._backend.eos_token}"
+        named = {token for token, special in self._added.items() if special and token in source}
+        written = {t for t in self._added if t in shown and re.search(r"[^\w\s]|_", t)}
+        return frozenset(named | written) - self.reply_tokens
 
     @cached_property
     def _readable(self) -> CallFormat | None:
@@ -150,20 +184,20 @@ class ReplyFormat:
 
     def _reads_back(self, form: CallFormat) -> bool:
         tools = [Tool(name, None, None) for name in PROBE_NAMES]
-        thinking = replace(Thinking.NEVER, markers=self.markers)
+        calls = AllowedCalls(form, tools, required=False, parallel=True, otherwise=None)
+        parser = MarkerParser(Thinking(Phase.NEVER, self.markers), calls)
         text = self._write([PROBE_ARGUMENTS] * 2) or self._write([PROBE_ARGUMENTS])
-        parts = MarkerParser(thinking, Calls(form, tools, False, True, None)).add(text, last=True)
+        parts = parser.add(text, last=True)
         read = [part.text if part.kind == "call" else json.loads(part.text) for part in parts]
-        calls = [each for name in PROBE_NAMES[:2] for each in (name, PROBE_ARGUMENTS)]
-        return NAME in form.head and read == calls[: 2 * text.count(PROBE_KEYS[0])]
+        given = [each for name in PROBE_NAMES[:2] for each in (name, PROBE_ARGUMENTS)]
+        return NAME in form.head and read == given[: 2 * text.count(PROBE_KEYS[0])]
 
     @cached_property
     def _reasoned(self) -> str:
         """A reply with reasoning. Some templates show it only before calls."""
-        for turn in _ANSWERED, self._calling([PROBE_ARGUMENTS]):
-            if _REASONING in (
-                text := self._render([with_reasoning(turn, _REASONING)], **_THINKING)
-            ):
+        for turn in _ANSWERED, _CALLING:
+            text = self._render([with_reasoning(turn, _REASONING)], **_THINKING)
+            if _REASONING in text:
                 return text
         return ""
 
@@ -213,7 +247,7 @@ class ReplyFormat:
     @cached_property
     def _calls_tail(self) -> str:
         """What follows the last argument. Some templates finish only a turn with several calls."""
-        one, two = ([PROBE_ARGUMENTS] * count for count in (1, 2))
+        one, two = [PROBE_ARGUMENTS], [PROBE_ARGUMENTS] * 2
         text = self._reply_with_calls(two) or self._reply_with_calls(one)
         return text.rpartition(PROBE_KEYS[1])[2]
 
@@ -223,23 +257,17 @@ class ReplyFormat:
         lead = text.partition(PROBE_NAMES[0])[0]
         if self.reasons and self.markers.closing in lead:
             text = text.partition(self.markers.closing)[2]
-        if self.call_end and self.call_end in text.rpartition(PROBE_NAMES[len(arguments) - 1])[2]:
-            text = text.rpartition(self.call_end)[0]
-        return text
+        end, after_name = self._call_end, text.rpartition(PROBE_NAMES[len(arguments) - 1])[2]
+        return text.rpartition(end)[0] if end and end in after_name else text
 
     def _reply_with_calls(self, arguments: Sequence[Mapping[str, Any]]) -> str:
+        ids = list(map(id_with_name, PROBE_NAMES, count())) if self.names_calls_by_id else PROBE_IDS
         for content in "", None:  # Some templates write calls only for a turn with no content.
-            turn = self._calling(arguments, self.names_calls_by_id) | {"content": content}
+            turn = probe_calls(*arguments, ids=ids) | {"content": content}
             if PROBE_NAMES[len(arguments) - 1] in (text := self._render([turn])):
                 own = text.startswith(self._before_answer)
                 return text.removeprefix(self._before_answer) if own else self._after_prompt([turn])
         return ""
-
-    def _calling(self, arguments: Sequence[Mapping[str, Any]], named_by_id: bool = False) -> Turn:
-        calls = [probe_call(number, given) for number, given in enumerate(arguments)]
-        for number, call in enumerate(calls if named_by_id else ()):
-            call["id"] = id_with_name(call, number)
-        return {"role": "assistant", "content": "", "tool_calls": calls}
 
     def _after_prompt(self, turns: list[Turn]) -> str:
         text = self._render(turns)
@@ -250,9 +278,10 @@ class ReplyFormat:
 
     def _render(self, turns: list[Turn], **options: Any) -> str:
         """What follows the question."""
-        tools = PROBE_TOOLS if any("tool_calls" in turn for turn in turns) else None
-        text = self._renderer.attempt([_ASKED, *turns], tools=tools, **options)
-        return text.partition(_QUESTION)[2]
+        asked = rendering.PROBE_QUESTION
+        tools = rendering.PROBE_TOOLS if any("tool_calls" in turn for turn in turns) else None
+        text = self._renderer.attempt([asked, *turns], tools=tools, **options)
+        return text.partition(asked["content"])[2]
 
     def _tags(self, text: str) -> list[str]:
         """The markers in a text: tags, and added tokens of any other shape."""
@@ -267,12 +296,9 @@ class ReplyFormat:
     @cached_property
     def _odd_tokens(self) -> list[str]:
         eos = self._backend.eos_token
-        return [
-            t
-            for t in self._added
-            if not is_tag(t) and (t == eos or re.fullmatch(r"[^\w\s<]\S+[^\w\s]", t))
-        ]
+        odd = (t for t in self._added if t == eos or re.fullmatch(r"[^\w\s<]\S+[^\w\s]", t))
+        return [token for token in odd if not is_tag(token)]
 
 
-def id_with_name(call: Mapping[str, Any], number: int) -> str:
-    return f"functions.{call['function']['name']}:{number}"
+def id_with_name(name: str, number: int) -> str:
+    return f"functions.{name}:{number}"

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar
 
@@ -15,7 +15,7 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 ANY_TEXT = r"/(.|\n)*/"
 BLANK = r"[ \n]{0,4}"
 # With no bound on white space, a model that dislikes its schema may never write anything else.
-_JSON_STYLE = {"whitespace_pattern": r"[ \n\t]{1,24}", "coerce_one_of": False}
+_JSON_STYLE = {"x-guidance": {"whitespace_pattern": r"[ \n\t]{1,24}", "coerce_one_of": False}}
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,18 @@ class Markers:
         """Whether each part of a reply is a message, with a header."""
         return bool(self.answer_open.strip())
 
+    def open_reasoning(self, prompt: str) -> str:
+        """The prompt with reasoning opened just once, also if it closed that to turn it off."""
+        bare = prompt.rstrip()
+        if bare.endswith(self.opening):
+            return prompt
+        if bare.endswith(self.closing):
+            bare = bare.removesuffix(self.closing)
+            is_empty = bare.rstrip().endswith(self.opening)
+            prompt = bare.rstrip().removesuffix(self.opening) if is_empty else bare
+        opening = self.reasoning_open
+        return prompt + (opening.lstrip() if prompt[-1:].isspace() else opening)
+
 
 class Phase(Enum):
     """Whether a reply starts with reasoning."""
@@ -62,12 +74,7 @@ class Thinking:
     phase: Phase
     markers: Markers = Markers()
 
-    NEVER: ClassVar["Thinking"]
-    MAYBE: ClassVar["Thinking"]
-    BEGUN: ClassVar["Thinking"]
-    BEFORE_HEADER: ClassVar["Thinking"]
-    IN_HEADER: ClassVar["Thinking"]
-    IN_FINAL: ClassVar["Thinking"]
+    NEVER: ClassVar["Thinking"]  # For a plain prompt.
 
     @property
     def has_channels(self) -> bool:
@@ -79,15 +86,17 @@ class Thinking:
         return token in own.answer_open or (reasons and token in own.opening + own.closing)
 
 
-for _phase in Phase:
-    setattr(Thinking, _phase.name, Thinking(_phase))
+Thinking.NEVER = Thinking(Phase.NEVER)
 
 
 @dataclass(frozen=True)
 class Grammar:
-    rules: str  # They define `answer`.
-    reply: str = field(default="text", kw_only=True)  # `text` is the answer within its markers.
-    may_end_in_reasoning: bool = field(default=False, kw_only=True)
+    """Lark rules that a reply must follow after its reasoning."""
+
+    rules: str  # They define `answer`, and `calls` if there may be any.
+    reply: str = "text"  # Or "calls", or either. `text` is the answer within its markers.
+    may_end_in_reasoning: bool = False
+    text_before_calls: bool = False
 
     @classmethod
     def json(cls, schema: Mapping[str, Any]) -> "Grammar":
@@ -150,9 +159,7 @@ def any_of(texts: Sequence[str]) -> str:
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     try:
-        text = json.dumps(
-            {**schema, "x-guidance": _JSON_STYLE}, allow_nan=False, ensure_ascii=False
-        )
+        text = json.dumps({**schema, **_JSON_STYLE}, allow_nan=False, ensure_ascii=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The schema is not JSON: {error}.") from error
     return f"%json {_whole_characters(text)}"

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from outsize.errors import InputError
-from outsize.text.rendering import Turn
 
-Message = Mapping[str, Any]
+Message = Mapping[str, Any]  # As a caller gives it.
+Turn = dict[str, Any]  # A message in the one shape that `plain_turns` gives.
 
 INSTRUCTING = ("system", "developer")
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # Templates differ.
@@ -59,6 +59,15 @@ def text_of(content: object) -> str:
     return "\n".join(map(str, texts))
 
 
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def tool_call(call_id: object, name: object, arguments: object) -> dict[str, Any]:
+    """A call in OpenAI's form."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 def reasoning_of(message: Message) -> str:
     reasoning = next((message[name] for name in REASONING_FIELDS if message.get(name)), "")
     if not isinstance(reasoning, str):
@@ -98,12 +107,11 @@ def _is_thought(part: object) -> bool:
 
 def _plain_call(call: Mapping[str, Any]) -> dict[str, Any]:
     name, arguments = call["function"]["name"], call["function"].get("arguments")
-    function = {"name": "" + name, "arguments": _as_object(arguments)}
-    return {"id": str(call.get("id") or ""), "type": "function", "function": function}
+    return tool_call(str(call.get("id") or ""), "" + name, arguments_object(arguments))
 
 
-def _as_object(arguments: object) -> Mapping[str, Any]:
-    """Clients send back what a model wrote, though it was cut off, or is not JSON at all."""
+def arguments_object(arguments: object) -> Mapping[str, Any]:
+    """As much of a call's arguments as was written, though it was cut off, or is not JSON."""
     value = arguments
     for _ in range(2):  # Some encode it twice.
         value = _decoded(value) if isinstance(value, str) and value.strip() else value

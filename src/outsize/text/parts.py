@@ -7,18 +7,17 @@ from typing import Any, Literal, NamedTuple
 
 import regex
 
-from outsize.text.calls.arguments import ObjectScanner, Reader, to_json
+from outsize.text.calls.arguments import ArgumentReader, ObjectScanner, to_json
 from outsize.text.grammar import Markers, Phase, Thinking
-from outsize.text.patterns import GAP, escape, one_of
-from outsize.text.reply import possible_start
-from outsize.text.tools import NAME, Calls
+from outsize.text.patterns import GAP, NOTHING, escape, one_of, possible_start
+from outsize.text.tools import NAME, AllowedCalls
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
 
-_NOTHING = "(?!)"
-
 
 class Part(NamedTuple):
+    """A piece of a reply: reasoning, text, the start of a call, or some of its arguments."""
+
     kind: Kind
     text: str  # A call's is the tool's name. The others continue the part before, if alike.
 
@@ -30,13 +29,70 @@ def first_marker(text: str, markers: Sequence[str]) -> tuple[int, bool]:
     return min(possible_start(text, marker) for marker in markers), False
 
 
+class ReplyParser:
+    """A state machine that splits a reply into parts, which are the same however the text is cut.
+
+    Each state takes what it can of the held text, and may name the next state.
+    """
+
+    _state: Callable[[], None]
+
+    def __init__(
+        self, thinking: Thinking, calls: AllowedCalls | None, structured: bool = False
+    ) -> None:
+        """`structured` says that the answer follows a grammar."""
+        self.calls_are_whole = True
+        self._markers, self._calls, self._structured = thinking.markers, calls, structured
+        self._tools = {tool.name: tool for tool in calls.tools} if calls else {}
+        self._held, self._last = "", False
+        self._parts: list[Part] = []
+        self._seen: set[Kind] = set()
+        self._gap = ""  # Keeps text apart from earlier text of its kind.
+        self._reader: ArgumentReader = ObjectScanner()
+        self._start(thinking.phase)
+
+    def add(self, text: str, last: bool = False) -> list[Part]:
+        self._held, self._last, before = self._held + text, last, None
+        while before != (self._state, len(self._held)):
+            before = self._state, len(self._held)
+            self._state()
+        parts, self._parts = self._parts, []
+        return parts
+
+    def _start(self, phase: Phase) -> None:
+        raise NotImplementedError
+
+    def _after_call(self) -> None:
+        raise NotImplementedError
+
+    def _open_arguments(self, name: str) -> None:
+        assert self._calls
+        tool = self._tools[name]
+        enforced = self._calls.enforced_schema(tool) is not None
+        self._reader = self._calls.format.syntax.reader(tool.parameters, enforced)
+        self._parts.append(Part("call", name))
+        self._state, self.calls_are_whole = self._arguments, False
+
+    def _arguments(self) -> None:
+        written, self._held, self.calls_are_whole = self._reader.read(self._held, self._last)
+        self._parts += [Part("arguments", written)] * bool(written)
+        if self.calls_are_whole:
+            self._state = self._after_call
+
+    def _emit(self, kind: Kind, length: int) -> None:
+        if length:
+            self._parts.append(Part(kind, self._gap + self._held[:length]))
+            self._held, self._gap = self._held[length:], ""
+            self._seen.add(kind)
+
+
 class _Patterns:
-    """What a splitter looks for. Those that begin a call end where its arguments do begin, or
+    """What a parser looks for. Those that begin a call end where its arguments do begin, or
     where the JSON object that holds its name does. They take any name: with hundreds of tools'
     names in them, they would take seconds to compile."""
 
-    def __init__(self, markers: Markers, calls: Calls | None) -> None:
-        first = later = next_call = trigger = _NOTHING
+    def __init__(self, markers: Markers, calls: AllowedCalls | None) -> None:
+        first = later = next_call = trigger = NOTHING
         head = closing = ""
         if calls:
             form, (marked, bare) = calls.format, calls.openings(markers)
@@ -44,14 +100,14 @@ class _Patterns:
             head += r"(?<![\w.-](?=[\w.-]))" if form.syntax.literals else rf"{GAP}(?=\{{)"
             call = rf"{GAP}(?=\{{)" if form.keys else head
             triggers = [form.trigger(opening) for opening in marked]
-            trigger = one_of([first for first, _ in triggers] or [_NOTHING])
-            later = one_of([first + "".join(rest) for first, rest in triggers] or [_NOTHING]) + call
-            unmarked = one_of(["".join(form.pieces(each)) for each in bare] or [_NOTHING])
+            trigger = one_of([first for first, _ in triggers])
+            later = one_of([first + "".join(rest) for first, rest in triggers]) + call
+            unmarked = one_of(["".join(form.pieces(each)) for each in bare])
             first = one_of([later, unmarked + (f"(?={head})" if form.keys else head)])
-            later = _NOTHING if calls.otherwise else first if markers.framed else later
+            later = NOTHING if calls.otherwise else first if markers.framed else later
             next_call = form.tail_pattern + "".join(form.pieces(form.between)) + call
             closing = "".join(f"(?:{p})?" for p in [form.tail_pattern, *form.pieces(form.last)])
-        self.first_call = regex.compile(rf"\s*{first}" if calls else _NOTHING)
+        self.first_call = regex.compile(rf"\s*{first}" if calls else NOTHING)
         self.later_call = regex.compile(later)
         self.next_call = regex.compile(next_call)
         self.trigger = regex.compile(trigger)
@@ -72,41 +128,17 @@ def _frames(markers: Markers) -> str:
         frame.removeprefix(next((f for f in frames - {frame} if frame.startswith(f)), ""))
         for frame in frames
     }
-    return one_of([escape(frame) for frame in sorted(frames)] or [_NOTHING])
+    return one_of([escape(frame) for frame in sorted(frames)])
 
 
-class MarkerParser:
-    """The parts are the same however the text is cut."""
+class MarkerParser(ReplyParser):
+    """The parser for any template's own markers."""
 
-    def __init__(self, thinking: Thinking, calls: Calls | None) -> None:
-        self._markers, self._calls = thinking.markers, calls
-        self._tools = {tool.name: tool for tool in calls.tools} if calls else {}
-        self._patterns = _Patterns(thinking.markers, calls)
-        self._held, self._last = "", False
-        self._parts: list[Part] = []
-        self._reader: Reader = ObjectScanner()
+    def _start(self, phase: Phase) -> None:
+        self._patterns = _Patterns(self._markers, self._calls)
         self._opening, self._object = "", ""  # Of a JSON call that is read whole.
-        self._gap = ""  # Keeps text after calls apart from text before them.
-        self._has_text = False
-        # Each state takes what it can of the held text, and may name the next state.
-        starts = {
-            Phase.NEVER: self._answer_start,
-            Phase.MAYBE: self._maybe_reasoning,
-            Phase.BEGUN: self._reasoning_start,
-        }
-        self._state: Callable[[], None] = starts[thinking.phase]
-
-    @property
-    def calls_are_whole(self) -> bool:
-        return self._state not in (self._arguments, self._json_call, self._whole_json_call)
-
-    def add(self, text: str, last: bool = False) -> list[Part]:
-        self._held, self._last, before = self._held + text, last, None
-        while before != (self._state, len(self._held)):
-            before = self._state, len(self._held)
-            self._state()
-        parts, self._parts = self._parts, []
-        return parts
+        reasoning = {Phase.MAYBE: self._maybe_reasoning, Phase.BEGUN: self._reasoning_start}
+        self._state = reasoning.get(phase, self._answer_start)
 
     def _maybe_reasoning(self) -> None:
         text, opening = self._held.lstrip(), self._markers.opening
@@ -138,13 +170,13 @@ class MarkerParser:
             self._state = self._after_reasoning
 
     def _only_calls(self, text: str) -> bool:
-        splitter = MarkerParser(Thinking(Phase.NEVER, self._markers), self._calls)
-        parts = splitter.add(text, last=True)
+        parser = MarkerParser(Thinking(Phase.NEVER, self._markers), self._calls)
+        parts = parser.add(text, last=True)
         with suppress(ValueError, RecursionError):
             for part in parts:
                 if part.kind != "call":
                     json.loads(part.text if part.kind == "arguments" else "")
-            return bool(parts) and splitter.calls_are_whole
+            return bool(parts) and parser.calls_are_whole
         return False
 
     def _after_reasoning(self) -> None:
@@ -191,7 +223,7 @@ class MarkerParser:
         assert self._calls
         self._held, self._opening = self._held[found.end() :], found[0]
         if self._calls.format.keys:
-            self._state = self._json_call
+            self._state, self.calls_are_whole = self._json_call, False
         else:
             self._open_arguments(found["name"])
 
@@ -205,9 +237,9 @@ class MarkerParser:
 
     def _whole_json_call(self) -> None:
         assert self._calls
-        written, self._held, ended = self._reader.read(self._held, self._last)
+        written, self._held, self.calls_are_whole = self._reader.read(self._held, self._last)
         self._object += written
-        if not ended:
+        if not self.calls_are_whole:
             return
         if call := _call_in(self._object, self._calls):
             self._parts += call
@@ -215,20 +247,6 @@ class MarkerParser:
         else:
             self._parts.append(Part("text", self._opening + self._object))
             self._state = self._text
-
-    def _open_arguments(self, name: str) -> None:
-        assert self._calls
-        tool = self._tools[name]
-        enforced = self._calls.enforced_schema(tool) is not None
-        self._reader = self._calls.format.syntax.reader(tool.parameters, enforced)
-        self._parts.append(Part("call", name))
-        self._state = self._arguments
-
-    def _arguments(self) -> None:
-        written, self._held, ended = self._reader.read(self._held, self._last)
-        self._parts += [Part("arguments", written)] * bool(written)
-        if ended:
-            self._state = self._after_call
 
     def _after_call(self) -> None:
         following, closing = self._patterns.next_call, self._patterns.closing
@@ -240,7 +258,7 @@ class MarkerParser:
             self._held = ""
         else:
             self._held = closing.sub("", self._held, count=1)
-            self._gap, self._state = "\n\n" * self._has_text, self._text
+            self._gap, self._state = "\n\n" * ("text" in self._seen), self._text
 
     def _call_at_start(self, pattern: Any) -> Any:
         found = pattern.match(self._held)
@@ -254,14 +272,8 @@ class MarkerParser:
         """Whether more text is needed to tell where the pattern ends, or if it is there at all."""
         return not self._last and bool(pattern.fullmatch(self._held, partial=True))
 
-    def _emit(self, kind: Kind, length: int) -> None:
-        if length:
-            self._parts.append(Part(kind, self._gap + self._held[:length]))
-            self._held, self._gap = self._held[length:], ""
-            self._has_text |= kind == "text"
 
-
-def _call_in(text: str, calls: Calls) -> list[Part]:
+def _call_in(text: str, calls: AllowedCalls) -> list[Part]:
     """From a JSON object with its members in any order."""
     with suppress(ValueError, RecursionError):
         members = json.loads(text, strict=False)

@@ -2,10 +2,13 @@
 
 import os
 import re
+from collections.abc import Sequence
+from typing import Any, cast
 
 # Slots in such text, for what differs from call to call.
 NAME, ID, INDEX = "\ue000", "\ue001", "\ue002"
 GAP = r"[ \t\r\n]{0,16}"  # Bounded, or a model could write white space for ever.
+NOTHING = "(?!)"
 
 _LONGEST_TAG = 62
 _TAG = re.compile(rf"<[^<>\n{NAME}{ID}{INDEX}]{{1,{_LONGEST_TAG - 2}}}>|\[/?[A-Z_]{{2,30}}\]")
@@ -29,7 +32,8 @@ def escape(text: str) -> str:
 
 
 def one_of(patterns: list[str]) -> str:
-    return f"(?:{'|'.join(patterns)})"
+    """With no patterns, it matches nothing."""
+    return f"(?:{'|'.join(patterns or [NOTHING])})"
 
 
 def exactly(text: str, name: str = "") -> str:
@@ -58,7 +62,7 @@ def loosely(text: str, name: str = "", optional: tuple[str, ...] = ()) -> list[s
 
 def common_start(*texts: str) -> str:
     """In whole atoms."""
-    shared = len(os.path.commonprefix(texts))  # noqa: RUF071 - these are not paths
+    shared = len(_shared(texts))
     start = texts[0].rfind("\n", 0, shared) + 1  # No tag holds a line break.
     rows = [atoms(text[start : shared + _LONGEST_TAG]) for text in texts]
     return texts[0][:start] + "".join(_shared(rows))
@@ -68,6 +72,13 @@ def common_end(*texts: str) -> str:
     return "".join(_shared([atoms(text)[::-1] for text in texts])[::-1])
 
 
-def _shared(rows: list[list[str]]) -> list[str]:
-    columns = enumerate(zip(*rows, strict=False))
-    return rows[0][: next((n for n, each in columns if len(set(each)) > 1), min(map(len, rows)))]
+def _shared(rows: Sequence[Any]) -> Sequence[str]:
+    return cast(Sequence[str], os.path.commonprefix(rows))  # noqa: RUF071 - of any sequences
+
+
+def possible_start(text: str, marker: str) -> int:
+    """Where the longest end of `text` that `marker` begins with starts."""
+    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return len(text) if start < 0 else start

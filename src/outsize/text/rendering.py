@@ -7,34 +7,25 @@ from functools import cached_property
 from typing import Any
 
 from outsize.errors import InputError, brief
-
-Turn = dict[str, Any]
+from outsize.text.messages import Turn, tool_call
+from outsize.text.tools import Tool
 
 # Every text in a probe is one of these words, so that it can be found in the rendering.
 PROBE_NAMES = ("probe_first", "probe_second", "probe_third")
 PROBE_IDS = ("probeidaa", "probeidbb", "probeidcc")  # Mistral's templates want nine letters.
 PROBE_KEYS = ("probe_key_a", "probe_key_b")
-PROBE_DESCRIPTION = "probe_description"
-PROBE_TOOLS = [
-    {
-        "type": "function",
-        "function": {
-            "name": name,
-            "description": PROBE_DESCRIPTION,
-            "parameters": {
-                "type": "object",
-                "properties": {key: {"type": "string", "description": "?"} for key in PROBE_KEYS},
-                "required": [],
-            },
-        },
-    }
-    for name in PROBE_NAMES
-]
+_PROBE_SCHEMA = {
+    "type": "object",
+    "properties": {key: {"type": "string", "description": "?"} for key in PROBE_KEYS},
+    "required": [],
+}
+PROBE_TOOLS = [Tool(name, "?", _PROBE_SCHEMA).for_template() for name in PROBE_NAMES]
+PROBE_QUESTION: Turn = {"role": "user", "content": "probe_question"}
 _ROLES = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool", "x": "tool"}
 
 
 class Renderer:
-    """`transformers` renders the template, in Jinja's sandbox."""
+    """A chat template's Jinja, which `transformers` renders in a sandbox, and what it accepts."""
 
     def __init__(self, backend: Any, source: str | None) -> None:
         self._backend = backend
@@ -44,15 +35,15 @@ class Renderer:
         self.source: str = "\n".join(own.values()) if isinstance(own, dict) else own
         self._shown: dict[str, bool] = {}
 
-    def render(self, turns: Sequence[Turn], **options: Any) -> str:
+    def render(self, turns: Sequence[Turn], /, **options: Any) -> str:
         """Takes text for content and objects for arguments, whichever the template wants."""
         if self.wants_parts:
             turns = [_with_parts(turn) for turn in turns]
         if any("tool_calls" in turn for turn in turns) and self.wants_encoded_arguments:
-            turns = [_with_encoded_arguments(turn) for turn in turns]
+            turns = [_with_encoded_arguments(t) if "tool_calls" in t else t for t in turns]
         return self._render(turns, **options)
 
-    def attempt(self, turns: Sequence[Turn], **options: Any) -> str:
+    def attempt(self, turns: Sequence[Turn], /, **options: Any) -> str:
         """The rendering, or nothing if the template refuses."""
         try:
             return self.render(turns, **options)
@@ -83,26 +74,23 @@ class Renderer:
 
     @cached_property
     def knows_tools(self) -> bool:
-        return PROBE_NAMES[0] in self.attempt([_probe_turn("u", 0)], tools=PROBE_TOOLS)
+        return PROBE_NAMES[0] in self.attempt([PROBE_QUESTION], tools=PROBE_TOOLS)
 
     @cached_property
     def wants_parts(self) -> bool:
         """Templates of models that take images may read content only as a list of parts."""
-        turn = _probe_turn("u", 0)
-        return not self._gives(turn["content"], [turn]) and self._gives(
-            turn["content"], [_with_parts(turn)]
-        )
+        text, parts = PROBE_QUESTION["content"], _with_parts(PROBE_QUESTION)
+        return not self._gives(text, [PROBE_QUESTION]) and self._gives(text, [parts])
 
     @cached_property
     def wants_encoded_arguments(self) -> bool:
         """Whether arguments must be given as JSON text, as for DeepSeek."""
-        given = probe_call(0, {PROBE_KEYS[0]: "?"})
+        arguments = {PROBE_KEYS[0]: "?"}
         for content in "", None:
-            turn: Turn = {"role": "assistant", "content": content, "tool_calls": [given]}
-            before, printed = _probe_turn("u", 0), repr(given["function"]["arguments"])
-            if self._gives(PROBE_KEYS[0], [before, turn]):
-                return self._gives(printed, [before, turn])
-            if self._gives(PROBE_KEYS[0], [before, _with_encoded_arguments(turn)]):
+            turn = probe_calls(arguments) | {"content": content}
+            if self._gives(PROBE_KEYS[0], [PROBE_QUESTION, turn]):
+                return self._gives(repr(arguments), [PROBE_QUESTION, turn])
+            if self._gives(PROBE_KEYS[0], [PROBE_QUESTION, _with_encoded_arguments(turn)]):
                 return True
         return False
 
@@ -112,7 +100,7 @@ class Renderer:
         except InputError:
             return False
 
-    def _render(self, turns: Sequence[Turn], tools: Any = None, **options: Any) -> str:
+    def _render(self, turns: Sequence[Turn], /, tools: Any = None, **options: Any) -> str:
         # Unlike `apply_chat_template`, this keeps a content of None, which some templates want.
         from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -128,14 +116,15 @@ class Renderer:
         return str(texts[0])
 
 
-def probe_call(number: int, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    function = {"name": PROBE_NAMES[number], "arguments": arguments}
-    return {"id": PROBE_IDS[number], "type": "function", "function": function}
+def probe_calls(*arguments: Mapping[str, Any], ids: Sequence[str] = PROBE_IDS) -> Turn:
+    """An assistant's turn with a call for each of `arguments`."""
+    calls = list(map(tool_call, ids, PROBE_NAMES, arguments))
+    return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
 def _probe_turn(letter: str, place: int) -> Turn:
     if letter == "c":
-        return {"role": "assistant", "content": "", "tool_calls": [probe_call(0, {})]}
+        return probe_calls({})
     turn = {"role": _ROLES[letter.lower()], "content": f"probe_text_{place}" * letter.islower()}
     return turn | {"tool_call_id": PROBE_IDS[letter == "x"]} if turn["role"] == "tool" else turn
 
@@ -149,6 +138,4 @@ def _with_encoded_arguments(turn: Turn) -> Turn:
         arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
         return call | {"function": call["function"] | {"arguments": arguments}}
 
-    return (
-        turn | {"tool_calls": [*map(encoded, turn["tool_calls"])]} if "tool_calls" in turn else turn
-    )
+    return turn | {"tool_calls": [*map(encoded, turn["tool_calls"])]}

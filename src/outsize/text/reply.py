@@ -6,10 +6,14 @@ from collections.abc import Sequence
 
 from outsize.text.grammar import Phase, Thinking
 from outsize.text.harmony.markers import CHANNEL, MESSAGE
+from outsize.text.patterns import possible_start
 
 
 class IncrementalDetokenizer:
-    """Holds back half-finished characters, and text that may be the start of a stop string."""
+    """A reply's text, made as its tokens come.
+
+    It holds back half-finished characters, and text that may be the start of a stop string.
+    """
 
     def __init__(
         self,
@@ -22,7 +26,7 @@ class IncrementalDetokenizer:
         self._stops = sorted(stops)
         self._include_stop = include_stop
         self._held = ""
-        self._lead = _Lead(thinking)
+        self._lead = _AnswerFinder(thinking)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._decoder.decode(preceding)  # A prompt of token ids may end inside a character.
 
@@ -56,7 +60,7 @@ class IncrementalDetokenizer:
         return at < len(self._stops) and self._stops[at].startswith(text)
 
 
-class _Lead:
+class _AnswerFinder:
     """Finds where a reply's answer starts: after its reasoning, and the markers around that."""
 
     def __init__(self, thinking: Thinking) -> None:
@@ -91,14 +95,6 @@ class _Lead:
             start = len(text) - len(text[start:].lstrip())
             self._skips_space = start == len(text)
         return text[:start], text[start:]
-
-
-def possible_start(text: str, stop: str) -> int:
-    """Where the longest end of `text` that `stop` begins with starts."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return len(text) if start < 0 else start
 
 
 ReplyText = IncrementalDetokenizer

@@ -4,17 +4,17 @@ Each mend applies only where a probe shows that the template needs it. What it d
 depends on that turn's neighbours alone, so a conversation that grows keeps its prompt's prefix.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from itertools import groupby
 from typing import Any
 
-from outsize.text.messages import INSTRUCTING, reasoning_of, with_reasoning
-from outsize.text.rendering import Renderer, Turn
+from outsize.text.messages import INSTRUCTING, Turn, paragraphs, reasoning_of, with_reasoning
+from outsize.text.rendering import PROBE_QUESTION, Renderer
 
 RESULT_TAGS = ("<tool_response>\n", "\n</tool_response>")
 # What stands in where a template insists on a turn that the conversation lacks.
 _FILLERS = {"user": "Continue.", "assistant": "Understood.", "tool": "No result."}
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_QUESTION = [{"role": "user", "content": "?"}]
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def reshaped(turns: list[Turn], template: Renderer) -> list[Turn]:
@@ -23,19 +23,21 @@ def reshaped(turns: list[Turn], template: Renderer) -> list[Turn]:
     return turns
 
 
-def accepted_variables(variables: Mapping[str, Any], template: Renderer) -> dict[str, Any]:
+def accepted_variables(
+    variables: Mapping[str, Any], template: Renderer, known_efforts: Collection[str]
+) -> dict[str, Any]:
     """With the nearest effort level that the template knows, and its own switch for reasoning."""
     accepted, effort = dict(variables), variables.get("reasoning_effort")
     if "enable_thinking" in variables and "enable_thinking" not in template.source:
         accepted.setdefault("thinking", variables["enable_thinking"])  # DeepSeek's name for it.
-    if effort in _EFFORTS and "reasoning_effort" in template.source:
-        wanted = _EFFORTS.index(effort)
+    if effort in EFFORTS and "reasoning_effort" in template.source:
+        wanted = EFFORTS.index(effort)
         # Any effort is nearer to another than to none, and a tie goes to the higher.
-        order = sorted(range(len(_EFFORTS)), key=lambda n: (n == 0 < wanted, abs(n - wanted), -n))
+        order = sorted(range(len(EFFORTS)), key=lambda n: (n == 0 < wanted, abs(n - wanted), -n))
         del accepted["reasoning_effort"]
-        for level in order:
-            trial = accepted | {"reasoning_effort": _EFFORTS[level]}
-            if template.attempt(_QUESTION, **trial, add_generation_prompt=True):
+        for level in (EFFORTS[n] for n in order if EFFORTS[n] in known_efforts):
+            trial = accepted | {"reasoning_effort": level}
+            if template.attempt([PROBE_QUESTION], **trial, add_generation_prompt=True):
                 return trial
     return accepted
 
@@ -54,10 +56,10 @@ def _instructions(turns: list[Turn], template: Renderer) -> Iterator[Turn]:
     count = next((n for n, turn in enumerate(turns) if turn["role"] not in INSTRUCTING), len(turns))
     opening, rest = turns[:count], turns[count:]
     if count > 1 and not template.shows("".join(t["role"][0] for t in opening[:3]) + "u"):
-        opening = [opening[0] | {"content": _paragraphs(*(turn["content"] for turn in opening))}]
+        opening = [opening[0] | {"content": paragraphs(*(turn["content"] for turn in opening))}]
     if opening and not template.shows("su" if rest else "s"):
         asked = rest.pop(0) if rest and rest[0]["role"] == "user" else {"content": ""}
-        text = _paragraphs(*(turn["content"] for turn in (*opening, asked)))
+        text = paragraphs(*(turn["content"] for turn in (*opening, asked)))
         opening = [asked | {"role": "user", "content": text}]
     kept = opening
     for turn in rest:
@@ -68,7 +70,7 @@ def _instructions(turns: list[Turn], template: Renderer) -> Iterator[Turn]:
                 turn = turn | {"role": "user"}
                 if kept[-1]["role"] == "tool":  # After a user's turn, templates drop reasoning.
                     result = kept.pop()
-                    turn = result | {"content": _paragraphs(result["content"], turn["content"])}
+                    turn = result | {"content": paragraphs(result["content"], turn["content"])}
         kept.append(turn)
     yield from kept
 
@@ -112,16 +114,10 @@ def _empty_turns(turns: list[Turn], template: Renderer) -> Iterator[Turn]:
 def _repeats(turns: list[Turn], template: Renderer) -> Iterator[Turn]:
     """Joins turns of one role, for a template that wants the roles to alternate."""
     shapes = {"user": "uu", "assistant": "uaau"}
-    run: list[Turn] = []
-    for turn in turns:
-        role = turn["role"]
-        repeated = run and run[-1]["role"] == role and role in shapes
-        if run and (not repeated or template.shows(shapes[role])):
-            yield _joined(run)
-            run = []
-        run.append(turn)
-    if run:
-        yield _joined(run)
+    for role, turns_of_role in groupby(turns, lambda turn: turn["role"]):
+        run = list(turns_of_role)
+        must_join = run[1:] and role in shapes and not template.shows(shapes[role])
+        yield from [_joined(run)] if must_join else run
 
 
 def _openings(turns: list[Turn], template: Renderer) -> Iterator[Turn]:
@@ -135,16 +131,10 @@ def _openings(turns: list[Turn], template: Renderer) -> Iterator[Turn]:
 
 
 def _joined(run: list[Turn]) -> Turn:
-    if len(run) == 1:
-        return run[0]
-    turn = run[0] | {"content": _paragraphs(*(turn["content"] for turn in run))}
+    turn = run[0] | {"content": paragraphs(*(turn["content"] for turn in run))}
     if calls := [call for each in run for call in each.get("tool_calls", ())]:
         turn["tool_calls"] = calls
-    return with_reasoning(turn, _paragraphs(*map(reasoning_of, run)))
-
-
-def _paragraphs(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
+    return with_reasoning(turn, paragraphs(*map(reasoning_of, run)))
 
 
 def _filler(role: str) -> Turn:

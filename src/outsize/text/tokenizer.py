@@ -20,16 +20,20 @@ _LETTER_OF = {byte: letter for letter, byte in _BYTE_OF.items()}
 
 
 def likely_bytes(vocab_size: int) -> int:
-    """The memory that one takes."""
+    """The memory that a tokenizer is likely to take."""
     return 1536 * vocab_size
 
 
 class Tokenizer:
+    """A model's tokenizer, which also gives each token's bytes, and bounds a long text's memory."""
+
     def __init__(self, folder: Path, files: Sequence[Path], cache: Path | None = None) -> None:
         self.backend = load_tokenizer(folder, files, cache)
         self._byte_level = "ByteLevel" in repr(self.backend.backend_tokenizer.decoder)
         self._is_bpe = type(self.backend.backend_tokenizer.model).__name__ == "BPE"
         self._added = self.backend.added_tokens_decoder
+        # Each added token's text, and whether it is special.
+        self.added = {added.content: added.special for added in self._added.values()}
         self._special = {token for token, added in self._added.items() if added.special}
         self._spellings: dict[int, bytes] = {}
         self._anchor = self.backend.encode("a", add_special_tokens=False)
@@ -44,9 +48,7 @@ class Tokenizer:
             ids = [token for part in self._windows(text, add_special_tokens) for token in part.ids]
         return ids[add_special_tokens and self._doubles_bos(ids) :]
 
-    def encode_with_offsets(
-        self, text: str, add_special_tokens: bool
-    ) -> tuple[list[int], list[tuple[int, int]]]:
+    def encode_with_offsets(self, text: str, add_special_tokens: bool) -> tuple[list[int], Offsets]:
         """Also gives the letters that each token covers."""
         if self.limit is None or len(text) <= WINDOW:
             ids, offsets = self._with_offsets(text, add_special_tokens)
@@ -142,12 +144,10 @@ class Tokenizer:
             yield TokenWindow(0, *self._with_offsets(text))
         yield TokenWindow(0, frame[own[-1] + 1 :], offsets[own[-1] + 1 :])
 
-    def _with_offsets(
-        self, text: str, add_special_tokens: bool = False
-    ) -> tuple[list[int], Offsets]:
+    def _with_offsets(self, text: str, add_special: bool = False) -> tuple[list[int], Offsets]:
         _check_encodable(text)
         encoded = self.backend(
-            text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
+            text, add_special_tokens=add_special, return_offsets_mapping=True, verbose=False
         )
         return encoded["input_ids"], encoded["offset_mapping"]
 

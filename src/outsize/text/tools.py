@@ -16,6 +16,8 @@ NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call. With `strict`, its arguments must follow the schema."""
+
     name: str
     description: str | None
     parameters: Mapping[str, Any] | None
@@ -29,16 +31,12 @@ class Tool:
 
     def for_template(self) -> dict[str, Any]:
         parameters = self.parameters or {"type": "object", "properties": {}}
-        function = {
-            "name": self.name,
-            "description": self.description or "",
-            "parameters": parameters,
-        }
-        return {"type": "function", "function": function}
+        function = {"name": self.name, "description": self.description or ""}
+        return {"type": "function", "function": {**function, "parameters": parameters}}
 
 
 @dataclass(frozen=True)
-class Calls:
+class AllowedCalls:
     """The calls that one reply may make."""
 
     format: CallFormat

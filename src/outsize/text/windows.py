@@ -19,6 +19,8 @@ Offsets = list[tuple[int, int]]
 
 
 class TokenWindow(NamedTuple):
+    """The tokens of a stretch of a text."""
+
     start: int
     ids: list[int]
     offsets: Offsets  # The characters that each token covers, counted from `start`.

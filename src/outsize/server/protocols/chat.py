@@ -3,64 +3,52 @@
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from outsize.server.conversation import Conversation, ToolMode
-from outsize.server.encoding import Json
+from outsize.engine.outputs import CompletionOutput, Logprob
+from outsize.engine.scores import unpacked
+from outsize.server import conversation
+from outsize.server.conversation import ROLES, Conversation, Effort, ToolMode, Verbosity
+from outsize.server.encoding import Json, LazyList, batches
 from outsize.server.errors import ApiError, unsupported
-from outsize.server.processor import GenerationRequest, PreparedRequest
-from outsize.server.protocols.agents import VERBOSITY, Verbosity, result_text
-from outsize.server.protocols.fields import (
-    Effort,
-    Fields,
-    Objects,
-    TopCount,
-    effort_budget,
-    effort_variables,
-    new_id,
-    token_logprobs,
-)
-from outsize.server.protocols.openai import CompletionBody, CompletionReply
-from outsize.server.transport import Reply
-from outsize.server.worker import OutputDelta
-from outsize.text.chat import with_instructions
+from outsize.server.fields import Fields, Objects
+from outsize.server.handle import OutputDelta, RequestHandle
+from outsize.server.protocols.openai import OpenAiReply, OpenAiRequest, TopCount, top_logprobs
+from outsize.server.replies import new_id
+from outsize.text.messages import tool_call
 from outsize.text.parts import Part
 from outsize.text.tools import Tool
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
 
-
-class Function(Fields):
+class _FunctionDefinition(Fields):
     name: str
     description: str | None = None
     parameters: Json | None = None
     strict: bool = False
 
-    def as_tool(self) -> Tool:
-        return Tool(self.name, self.description, self.parameters, self.strict)
 
-
-class FunctionTool(Fields):
+class _ChatTool(Fields):
     harmless = ("cache_control",)
     type: Literal["function"] = "function"
-    function: Function
+    function: _FunctionDefinition
 
 
-class AllowedTools(Fields):
+class _AllowedTools(Fields):
     mode: Literal["auto", "required"]
-    tools: Objects[FunctionTool]
+    tools: Objects[_ChatTool]
 
 
-class ToolChoice(Fields):
+class _ChatToolChoice(Fields):
     type: Literal["function", "allowed_tools"]
-    function: Function | None = None
-    allowed_tools: AllowedTools | None = None
+    function: _FunctionDefinition | None = None
+    allowed_tools: _AllowedTools | None = None
 
 
 class ChatFields(Fields):
-    """All that the prompt depends on."""
+    """The fields that a chat's prompt depends on, which `/tokenize` takes too."""
 
+    model: str | None = None
     messages: Objects[Json]
-    tools: Objects[FunctionTool] | None = None
-    tool_choice: ToolMode | ToolChoice = "auto"
+    tools: Objects[_ChatTool] | None = None
+    tool_choice: ToolMode | _ChatToolChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     verbosity: Verbosity = "medium"
@@ -68,16 +56,17 @@ class ChatFields(Fields):
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
 
-    def conversation(self) -> Conversation:
-        messages = [_message(message) for message in self.messages]
+    def inputs(self) -> Conversation:
         chat = Conversation(
-            with_instructions(messages, VERBOSITY.get(self.verbosity)),
-            [tool.function.as_tool() for tool in self.tools or ()],
+            messages=[_message(message) for message in self.messages],
+            tools=[Tool(**dict(tool.function)) for tool in self.tools or ()],
             parallel_calls=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            variables=effort_variables(self.reasoning_effort) | (self.chat_template_kwargs or {}),
+            effort=self.reasoning_effort,
+            variables=self.chat_template_kwargs or {},
         )
+        chat.instruct(conversation.VERBOSITY.get(self.verbosity))
         if isinstance(choice := self.tool_choice, str):
             chat.tool_mode = choice
         elif choice.type == "function" and choice.function:
@@ -90,81 +79,87 @@ class ChatFields(Fields):
         return chat
 
 
-class ChatBody(CompletionBody, ChatFields):
-    harmless = (*CompletionBody.harmless, "prediction")
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {"modalities": (["text"],)}
+class ChatRequest(ChatFields, OpenAiRequest):
+    """The body of a chat completion."""
+
+    harmless = (*OpenAiRequest.harmless, "prediction")
+    neutral: ClassVar[Json] = {"modalities": ["text"]}
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
     thinking_token_budget: int | None = None
 
-    def ask(self) -> GenerationRequest:
+    def inputs(self) -> Conversation:
+        chat = super().inputs()
+        chat.instruct(self.response_format.json_schema.description)
+        return chat
+
+    def sampling(self) -> Json:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
         limits = [n for n in (self.max_tokens, self.max_completion_tokens) if n is not None]
-        budgets = [self.thinking_token_budget, effort_budget(self.reasoning_effort)]
-        own = {
-            "max_tokens": min(limits, default=None),
-            "logprobs": self.top_logprobs if self.logprobs else None,
-            "thinking_token_budget": next((b for b in budgets if b is not None), None),
-        }
-        chat = self.conversation()
-        if self.response_format:
-            chat.messages = with_instructions(chat.messages, self.response_format.flat.description)
-        return GenerationRequest(self.model, chat, self.sampling() | own, self.priority)
-
-    def reply(self, job: PreparedRequest) -> Reply:
-        return ChatReply(self, job)
+        own = {"max_tokens": min(limits, default=None)}
+        own["logprobs"] = self.top_logprobs if self.logprobs else None
+        if self.thinking_token_budget is None:
+            own["thinking_token_budget"] = conversation.EFFORT_TOKENS.get(self.reasoning_effort)
+        return super().sampling() | own
 
 
-class ChatReply(CompletionReply):
-    def __init__(self, body: ChatBody, job: PreparedRequest) -> None:
-        super().__init__(body, job, "chatcmpl-", ("chat.completion", "chat.completion.chunk"))
-        self._body = body
-        self._splitters = [job.splitter() for _ in range(body.n)]
-        self._choices: list[Json] = [
-            {
-                "index": index,
-                "message": {"role": "assistant", "content": "", "refusal": None},
-                "logprobs": None,
-            }
-            for index in range(body.n)
-        ]
+class ChatReply(OpenAiReply[ChatRequest]):
+    """A chat completion: a message for each choice, and the deltas that build it."""
+
+    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, body: ChatRequest, handle: RequestHandle) -> None:
+        super().__init__(body, handle)
+        self._parsers = [handle.new_parser() for _ in range(body.n)]
+        message = {"role": "assistant", "content": "", "refusal": None}
+        self._choices: list[Json] = [{"index": n, "message": dict(message)} for n in range(body.n)]
 
     def start(self) -> Iterator[Json]:
-        for index in range(self._body.n):
+        for index in range(self.body.n):
             yield self._delta(index, {"role": "assistant", "content": ""})
 
-    def add(self, piece: OutputDelta) -> Iterator[Json]:
-        choice, last = self._choices[piece.choice], piece.finish_reason is not None
-        message = choice["message"]
-        parts = self._splitters[piece.choice].add(piece.text, last)
-        deltas = [_apply(part, message) for part in parts]
-        scores = None
-        if piece.logprobs:
-            content = token_logprobs(piece.token_ids, piece.logprobs, self._body.top_logprobs)
-            scores = {"content": content, "refusal": []}
-        for delta in deltas or [{}] * bool(scores):
-            yield self._delta(piece.choice, delta, logprobs=scores)
+    def add(self, delta: OutputDelta) -> Iterator[Json]:
+        choice, parser = self._choices[delta.choice], self._parsers[delta.choice]
+        message, last = choice["message"], delta.finish_reason is not None
+        changes = [_apply(part, message) for part in parser.add(delta.text, last)]
+        scores = {"content": self._logprobs(delta), "refusal": []} if delta.logprobs else None
+        for change in changes or [{}] * bool(scores):
+            yield self._delta(delta.choice, change, logprobs=scores)
             scores = None
         if last:
             called = "tool_calls" in message
-            ended = piece.finish_reason == "stop" and self._splitters[piece.choice].calls_are_whole
-            choice["finish_reason"] = "tool_calls" if called and ended else piece.finish_reason
+            ended = delta.finish_reason == "stop" and parser.calls_are_whole
+            choice["finish_reason"] = "tool_calls" if called and ended else delta.finish_reason
             message["content"] = message["content"] or (None if called else "")
-            yield self._delta(piece.choice, {}, finish_reason=choice["finish_reason"])
+            yield self._delta(delta.choice, {}, finish_reason=choice["finish_reason"])
 
     def whole(self) -> Json:
-        for choice, output in zip(self._choices, self._job.outputs, strict=True):
-            if output.logprobs is not None:
-                content = token_logprobs(output.token_ids, output.logprobs, self._body.top_logprobs)
-                choice["logprobs"] = {"content": content, "refusal": None}
+        for choice, output in zip(self._choices, self.handle.outputs, strict=True):
+            scores = {"content": self._logprobs(output), "refusal": None}
+            choice["logprobs"] = scores if self.body.logprobs else None
         return self._complete(self._choices)
 
     def _delta(self, index: int, delta: Json, **fields: object) -> Json:
         blank = {"logprobs": None, "finish_reason": None}
         return self._chunk({"index": index, "delta": delta, **blank, **fields})
+
+    def _logprobs(self, output: CompletionOutput | OutputDelta) -> LazyList:
+        def entry(token: int, scores: dict[int, Logprob]) -> Json:
+            top = top_logprobs(scores, self.body.top_logprobs)
+            return _score(scores[token]) | {"top_logprobs": list(map(_score, top))}
+
+        logprobs = output.logprobs or []
+        return LazyList(
+            list(map(entry, output.token_ids[batch], map(unpacked, logprobs[batch])))
+            for batch in batches(len(logprobs))
+        )
+
+
+def _score(score: Logprob) -> Json:
+    return {"token": score.decoded_token, "logprob": score.logprob, "bytes": list(score.bytes)}
 
 
 def _apply(part: Part, message: Json) -> Json:
@@ -176,26 +171,23 @@ def _apply(part: Part, message: Json) -> Json:
         return dict.fromkeys(names, part.text)
     calls = message.setdefault("tool_calls", [])
     if part.kind == "call":
-        head, function = (
-            {"id": new_id("call_"), "type": "function"},
-            {"name": part.text, "arguments": ""},
-        )
-        calls.append(head | {"function": dict(function)})
+        call_id = new_id("call_")
+        calls.append(tool_call(call_id, part.text, ""))
+        change = tool_call(call_id, part.text, "")
     else:
-        head, function = {}, {"arguments": part.text}
         calls[-1]["function"]["arguments"] += part.text
-    return {"tool_calls": [{"index": len(calls) - 1, **head, "function": function}]}
+        change = {"function": {"arguments": part.text}}
+    return {"tool_calls": [{"index": len(calls) - 1, **change}]}
 
 
 def _message(message: Json) -> Json:
     if message.get("role") not in ROLES:
-        raise ApiError(
-            400, f"A message's role must be one of {', '.join(ROLES)}.", param="messages"
-        )
+        roles = ", ".join(ROLES)
+        raise ApiError(400, f"A message's role must be one of {roles}.", param="messages")
     for name in "audio", "function_call":
         if message.get(name):
             raise unsupported(f"messages.{name}", "Send text, and tool_calls.")
     if message["role"] == "tool":
-        return message | {"content": result_text(message.get("content"))}
+        return message | {"content": conversation.result_text(message.get("content"))}
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     return message | {"reasoning_content": reasoning}

@@ -1,4 +1,4 @@
-"""The reply of `/v1/messages`: a list of blocks, and the events that build it."""
+"""The reply of Anthropic's `/v1/messages`."""
 
 import base64
 import json
@@ -6,109 +6,80 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from outsize.server.encoding import Json
-from outsize.server.errors import ApiError
-from outsize.server.processor import PreparedRequest
-from outsize.server.protocols.fields import new_id
-from outsize.server.worker import OutputDelta
+from outsize.server.handle import RequestHandle
+from outsize.server.protocols.messages import SIGNATURE_PREFIX, MessagesRequest
+from outsize.server.replies import BlockReply, new_id
 from outsize.text.parts import Part
 
-# For each kind of part: its block's type, its delta's type, and the field that grows.
-_BLOCKS = {
-    "reasoning": ("thinking", "thinking_delta", "thinking"),
-    "text": ("text", "text_delta", "text"),
-    "arguments": ("tool_use", "input_json_delta", "partial_json"),
+# For each kind of block: an empty one, the type of its deltas, and their field.
+_BLOCKS: dict[str, tuple[Json, str, str]] = {
+    "reasoning": ({"type": "thinking", "thinking": "", "signature": ""}, "thinking", "thinking"),
+    "text": ({"type": "text", "text": ""}, "text", "text"),
+    "call": ({"type": "tool_use", "input": {}}, "input_json", "partial_json"),
 }
-_SIGNED = "outsize:"
 
 
-class MessagesReply:
-    """Hidden reasoning travels in its block's signature, and so returns to the prompt."""
+class MessagesReply(BlockReply[MessagesRequest]):
+    """A message of content blocks. Hidden reasoning travels in its block's signature."""
 
-    def __init__(self, job: PreparedRequest, shows_reasoning: bool) -> None:
-        self._shows_reasoning = shows_reasoning
-        self._job, self._id, self._splitter = job, new_id("msg_"), job.splitter()
-        self._blocks: list[Json] = []
+    def __init__(self, body: MessagesRequest, handle: RequestHandle) -> None:
+        super().__init__(body, handle)
+        is_shown = not body.thinking or body.thinking.display == "summarized"
+        self._hidden = None if is_shown else "reasoning"  # The kind of block.
+        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
 
     def start(self) -> Iterator[Json]:
         yield {"type": "message_start", "message": self.whole()}
 
-    def add(self, piece: OutputDelta) -> Iterator[Json]:
-        for part in self._splitter.add(piece.text, last=piece.finish_reason is not None):
-            yield from self._add_part(part)
-        if piece.finish_reason == "length":
+    def end(self) -> Iterator[Json]:
+        yield from self._close() if self._blocks else ()
+        (output,) = self.handle.outputs
+        if output.finish_reason == "length":
             self._ending["stop_reason"] = "max_tokens"
-        elif isinstance(piece.stop_reason, str):
-            self._ending = {"stop_reason": "stop_sequence", "stop_sequence": piece.stop_reason}
-        elif piece.finish_reason:
+        elif isinstance(output.stop_reason, str):
+            self._ending = {"stop_reason": "stop_sequence", "stop_sequence": output.stop_reason}
+        else:
             called = any(block["type"] == "tool_use" for block in self._blocks)
             self._ending["stop_reason"] = "tool_use" if called else "end_turn"
-
-    def end(self) -> Iterator[Json]:
-        yield from self._close_block()
         yield {"type": "message_delta", "delta": self._ending, "usage": self._usage()}
         yield {"type": "message_stop"}
 
-    def fail(self, error: ApiError) -> Json:
-        return error.body()
-
     def whole(self) -> Json:
-        head = {"id": self._id, "type": "message", "role": "assistant", "model": self._job.model}
-        content = [self._finished(block) for block in self._blocks]
-        return {**head, "content": content, **self._ending, "usage": self._usage()}
+        message = {**self._head, "model": self.handle.model, "content": self._blocks}
+        return message | self._ending | {"usage": self._usage()}
 
-    def _add_part(self, part: Part) -> Iterator[Json]:
-        kind, delta, field = _BLOCKS["arguments" if part.kind == "call" else part.kind]
-        if part.kind == "call" or not self._blocks or self._blocks[-1]["type"] != kind:
-            yield from self._close_block()
-            block = {"type": kind, field: ""}
-            if part.kind == "call":
-                block |= {"id": new_id("toolu_"), "name": part.text}
-            self._blocks.append(block)
-            yield self._event("start", content_block=self._finished(block))
-        if part.kind != "call":
-            self._blocks[-1][field] += part.text
-            if self._shows_reasoning or part.kind != "reasoning":
-                yield self._event("delta", delta={"type": delta, field: part.text})
+    def _open(self, part: Part) -> Iterator[Json]:
+        call = {"id": new_id("toolu_"), "name": part.text} if part.kind == "call" else {}
+        self._blocks.append(_BLOCKS[part.kind][0] | call)
+        yield self._event("start", content_block=self._blocks[-1])
 
-    def _close_block(self) -> Iterator[Json]:
-        for block in self._blocks[-1:]:
-            if block["type"] == "thinking" and (signature := self._finished(block)["signature"]):
-                yield self._event(
-                    "delta", delta={"type": "signature_delta", "signature": signature}
-                )
-            yield self._event("stop")
+    def _grow(self, text: str) -> Iterator[Json]:
+        if self._kind != self._hidden:
+            _, kind, field = _BLOCKS[self._kind]
+            yield self._event("delta", delta={"type": f"{kind}_delta", field: text})
 
-    def _finished(self, block: Json) -> Json:
-        if block["type"] == "text":
-            return dict(block)
-        if block["type"] == "thinking":
-            if self._shows_reasoning or not block["thinking"]:
-                return block | {"signature": ""}
-            signature = _SIGNED + base64.b64encode(block["thinking"].encode()).decode()
-            return block | {"thinking": "", "signature": signature}
-        try:
-            given = json.loads(block["partial_json"])
-        except (ValueError, RecursionError):  # Not begun, or cut off.
-            given = {}
-        return {"type": "tool_use", "id": block["id"], "name": block["name"], "input": given}
+    def _close(self) -> Iterator[Json]:
+        block = self._blocks[-1]
+        if self._kind == "call":
+            with suppress(ValueError, RecursionError):  # It may have been cut off.
+                block["input"] = json.loads(self._text)
+        elif self._kind == self._hidden:
+            signature = SIGNATURE_PREFIX + base64.b64encode(self._text.encode()).decode()
+            block["signature"] = signature
+            yield self._event("delta", delta={"type": "signature_delta", "signature": signature})
+        else:
+            block[block["type"]] = self._text
+        yield self._event("stop")
 
     def _event(self, name: str, **fields: object) -> Json:
         return {"type": f"content_block_{name}", "index": len(self._blocks) - 1, **fields}
 
     def _usage(self) -> Json:
-        job = self._job
+        prompt, cached, reply = self.handle.usage()
         return {
-            "input_tokens": job.prompt_tokens - job.cached_tokens,
-            "cache_read_input_tokens": job.cached_tokens,
+            "input_tokens": prompt - cached,
+            "cache_read_input_tokens": cached,
             "cache_creation_input_tokens": 0,
-            "output_tokens": job.reply_tokens,
+            "output_tokens": reply,
         }
-
-
-def reasoning_in(block: Json) -> object:
-    """Of a thinking block that comes back. Another server's signature says nothing."""
-    if (signature := str(block.get("signature"))).startswith(_SIGNED):
-        with suppress(ValueError):
-            return base64.b64decode(signature.removeprefix(_SIGNED)).decode()
-    return block.get("thinking")

@@ -1,14 +1,12 @@
 """The tools of `/v1/responses`. A model knows only functions, so every kind becomes one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from outsize.errors import InputError
-from outsize.server.costs import MAX_MESSAGES
+from outsize.server.conversation import warn_left_out
 from outsize.server.encoding import Json
 from outsize.server.errors import unsupported
-from outsize.server.protocols.agents import warn_left_out
-from outsize.server.protocols.fields import Fields, Items
+from outsize.server.fields import Fields, Objects
 from outsize.text.tools import Tool
 
 INPUT = "input"  # A custom tool's one argument.
@@ -32,34 +30,31 @@ BUILT_IN = (
 _DEFAULT_NAMESPACE = "functions"
 
 
-class _Declared(Fields):
+class _DeclaredTool(Fields):
     harmless = ("output_schema",)
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {
-        "allowed_callers": (["direct"],),
-        "async": (False,),
-    }
+    neutral: ClassVar[Json] = {"allowed_callers": ["direct"], "async": False}
     type: str
     description: str = ""
     defer_loading: bool = False
 
 
-class _Function(_Declared):
+class _FunctionTool(_DeclaredTool):
     name: str
     parameters: Json | None = None
     strict: bool = False
 
 
-class _Format(Fields):
+class _InputFormat(Fields):
     type: Literal["text", "grammar"]
     syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
 
 
-class _Custom(_Declared):
-    """It takes free text."""
+class _CustomTool(_DeclaredTool):
+    """A tool that takes free text."""
 
     name: str
-    format: _Format = _Format(type="text")
+    format: _InputFormat = _InputFormat(type="text")
 
     def parameters(self) -> Json:
         text = "The tool's input, as plain text."
@@ -70,16 +65,20 @@ class _Custom(_Declared):
         return {"type": "object", "properties": properties, **closed}
 
 
-class _Namespace(_Declared):
+class _ToolNamespace(_DeclaredTool):
     name: str
-    tools: Items[Json]
+    tools: Objects[Json]
 
 
-class _Search(_Declared):
-    """The client searches its deferred tools, and answers with the definitions."""
+class _SearchTool(_DeclaredTool):
+    """A search of the deferred tools, which the client runs and answers with definitions."""
 
     execution: Literal["client"]
     parameters: Json | None = None
+
+
+class _ToolList(Fields):
+    tools: Objects[Json]
 
 
 def flat_name(name: object, namespace: object) -> object:
@@ -88,34 +87,36 @@ def flat_name(name: object, namespace: object) -> object:
     return f"{str(namespace).rstrip('_')}__{name}"
 
 
-class Toolbox:
+class ToolSet:
+    """A request's tools as functions, and the way back from a function to its kind of call."""
+
     def __init__(self, declared: list[Json]) -> None:
-        self.declared = [tool for tool in declared if not _is_built_in(tool)]
+        unset = {"parameters": None, "strict": False}
+        own = [tool for tool in declared if not _is_built_in(tool)]
+        self.echoed = [unset | tool if tool.get("type") == "function" else tool for tool in own]
         self.listed: list[Tool] = []  # At the start of the prompt.
-        self.loaded: dict[str, Tool] = {}  # In the course of the conversation.
         self.calls: dict[str, Json] = {}  # For each flat name, the fields that its calls have.
         self.add(declared)
 
-    def add(self, declared: list[Json]) -> None:
+    def add(self, declared: object) -> None:
         """Without a search by the client, nothing would load a deferred tool, so it is listed."""
         tools = list(self._flattened(declared))
         searches = any(call["type"] == "tool_search_call" for call in self.calls.values())
         self.listed += [tool for tool, deferred in tools if not (deferred and searches)]
 
-    def load(self, declared: object) -> list[Tool]:
-        tools = [tool for tool, _ in self._flattened(declared)]
-        self.loaded |= {tool.name: tool for tool in tools}
-        return tools
+    def read(self, declared: object) -> list[Tool]:
+        """Tools that are loaded in the course of the conversation."""
+        return [tool for tool, _ in self._flattened(declared)]
 
     def _flattened(
         self, declared: object, namespace: str | None = None, lead: str = ""
     ) -> Iterator[tuple[Tool, bool]]:
         """Each with whether it is deferred. `lead` is said once, before the first description."""
-        for given in _objects(declared):
+        for given in _ToolList.model_validate({"tools": declared}).tools:
             if _is_built_in(given):
                 warn_left_out(given["type"][:40])
             elif given.get("type") == "namespace" and namespace is None:
-                group = _Namespace.model_validate(given)
+                group = _ToolNamespace.model_validate(given)
                 for tool, deferred in self._flattened(group.tools, group.name, group.description):
                     yield tool, deferred or group.defer_loading
             else:
@@ -123,17 +124,17 @@ class Toolbox:
                 lead = ""
 
     def _tool(self, given: Json, namespace: str | None, lead: str) -> Tool:
-        tool: _Function | _Custom | _Search
+        tool: _FunctionTool | _CustomTool | _SearchTool
         match given.get("type"):
             case "function":
-                tool = _Function.model_validate(given)
+                tool = _FunctionTool.model_validate(given)
                 call, parameters = {"type": "function_call", "name": tool.name}, tool.parameters
             case "custom":
-                tool = _Custom.model_validate(given)
+                tool = _CustomTool.model_validate(given)
                 call = {"type": "custom_tool_call", "name": tool.name}
                 parameters = tool.parameters()
             case "tool_search":
-                tool = _Search.model_validate(given)
+                tool = _SearchTool.model_validate(given)
                 call = {"type": "tool_search_call", "execution": "client"}
                 parameters = tool.parameters
             case other:
@@ -141,16 +142,8 @@ class Toolbox:
         name = str(flat_name(call.get("name", SEARCH), namespace))
         self.calls[name] = call | ({"namespace": namespace} if namespace else {})
         description = "\n\n".join(filter(None, [lead, tool.description]))
-        strict = isinstance(tool, _Custom) or bool(given.get("strict"))
+        strict = isinstance(tool, _CustomTool) or bool(given.get("strict"))
         return Tool(name, description, parameters, strict)
-
-
-def _objects(declared: object) -> Iterable[Json]:
-    if not isinstance(declared, list) or not all(isinstance(tool, dict) for tool in declared):
-        raise InputError("tools must be a list of objects.")
-    if len(declared) > MAX_MESSAGES:
-        raise InputError(f"There may be up to {MAX_MESSAGES:,} tools, deferred ones included.")
-    return declared
 
 
 def _is_built_in(tool: Json) -> bool:

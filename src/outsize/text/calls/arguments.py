@@ -11,61 +11,53 @@ from outsize.text.grammar import json_rule
 _BITS = 64  # In the parameter of a rule of `llguidance`.
 
 
-class Read(NamedTuple):
+class ReadResult(NamedTuple):
+    """What a reader made of some more text."""
+
     json: str  # More of the arguments.
     rest: str  # What was not taken.
     ended: bool
 
 
-class Reader(Protocol):
-    def read(self, text: str, last: bool) -> Read:
-        """Turns one call's arguments into JSON as they come."""
+class ArgumentReader(Protocol):
+    """A translator of one call's arguments into JSON, as they come."""
+
+    def read(self, text: str, last: bool) -> ReadResult: ...
 
 
-class Syntax(Protocol):
-    """How a template writes a call's arguments."""
+@dataclass(frozen=True)
+class ArgumentSyntax:
+    """How a template writes a call's arguments: as a JSON object, but for subclasses."""
 
     @property
     def literals(self) -> tuple[str, ...]:
         """The text that it puts around them."""
-
-    def write(self, arguments: Mapping[str, Any]) -> str: ...
-
-    def shared_rules(self) -> list[str]:
-        """They define `any_arguments`."""
-
-    def rules(self, name: str, schema: Schema) -> list[str]:
-        """They define `name`, for arguments that follow the schema."""
-
-    def reader(self, schema: Schema | None, enforced: bool) -> Reader: ...
-
-
-@dataclass(frozen=True)
-class JsonSyntax:
-    literals = ()
+        return ()
 
     def write(self, arguments: Mapping[str, Any]) -> str:
         return to_json(arguments)
 
     def shared_rules(self) -> list[str]:
+        """Lark rules that define `any_arguments`."""
         return [f"any_arguments: {json_rule({'type': 'object'})}"]
 
     def rules(self, name: str, schema: Schema) -> list[str]:
+        """Lark rules that define `name`, for arguments that follow the schema."""
         return [f"{name}: {json_rule(schema)}"]
 
-    def reader(self, schema: Schema | None, enforced: bool) -> Reader:
+    def reader(self, schema: Schema | None, enforced: bool) -> ArgumentReader:
         return ObjectScanner()
 
 
 class ObjectScanner:
-    """Follows JSON objects that come in pieces."""
+    """The reader of a JSON object, which only has to find its end."""
 
     def __init__(self) -> None:
         self._depth, self._quoted, self._escaped = 0, False, False
 
-    def end_in(self, piece: str) -> int | None:
-        """Where in this next piece the object ends, if it does."""
-        for place, letter in enumerate(piece):
+    def read(self, text: str, last: bool) -> ReadResult:
+        text = text if self._depth else text.lstrip()
+        for end, letter in enumerate(text, 1):
             if self._escaped:
                 self._escaped = False
             elif self._quoted:
@@ -74,12 +66,8 @@ class ObjectScanner:
                 self._quoted = letter == '"'
                 self._depth += (letter == "{") - (letter == "}")
                 if not self._depth:
-                    return place + 1
-        return None
-
-    def read(self, text: str, last: bool) -> Read:
-        end = self.end_in(text)
-        return Read(text[:end], text[end:], True) if end else Read(text, "", False)
+                    return ReadResult(text[:end], text[end:], True)
+        return ReadResult(text, "", False)
 
 
 def in_any_order(

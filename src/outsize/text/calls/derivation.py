@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from outsize.text.calls.arguments import JsonSyntax, Syntax
+from outsize.text.calls.arguments import ArgumentSyntax
 from outsize.text.calls.form import CallFormat
 from outsize.text.calls.keywords import KeywordSyntax
 from outsize.text.calls.tagged import TaggedSyntax
@@ -18,6 +18,7 @@ Write = Callable[[list[Arguments]], str]  # The text of calls with these argumen
 
 _VALUES = ("probe_value_a", "probe_value_b")
 _NUMBER = 7531
+_CALL_INDEX = re.compile(r"(?<=[:\"=#])\d\b")
 PROBE_ARGUMENTS = dict(zip(PROBE_KEYS, _VALUES, strict=True))
 
 
@@ -26,9 +27,7 @@ def derive_call_format(write: Write) -> CallFormat:
     text = _slotted(write([PROBE_ARGUMENTS] * 2) or write([PROBE_ARGUMENTS]))
     syntax, start, end = _syntax(text, write)
     arguments = text[start:end]
-    before, *betweens, after = (
-        re.sub(r"(?<=[:\"=#])\d\b", INDEX, t) for t in text.split(arguments)
-    )
+    before, *betweens, after = (_CALL_INDEX.sub(INDEX, t) for t in text.split(arguments))
     head, tail, keys = _call(before, after, syntax)
     opening, last = before.removesuffix(head), after.removeprefix(tail)
     if betweens:
@@ -45,14 +44,14 @@ def _slotted(text: str) -> str:
     return text
 
 
-def _syntax(text: str, write: Write) -> tuple[Syntax, int, int]:
+def _syntax(text: str, write: Write) -> tuple[ArgumentSyntax, int, int]:
     """Also gives where the first call's arguments start and end."""
     first_key = text.index(PROBE_KEYS[0])
     with suppress(ValueError):
         start = text.rindex("{", 0, first_key)
         value, end = json.JSONDecoder().raw_decode(text, start)
         if value == PROBE_ARGUMENTS:
-            return JsonSyntax(), start, end
+            return ArgumentSyntax(), start, end
     before_text, between, end = _around(text, _VALUES[0])
     numbered = write([PROBE_ARGUMENTS | {PROBE_KEYS[0]: _NUMBER}] * (text.count(_VALUES[0])))
     before_other, other_between, _ = _around(numbered, str(_NUMBER))
@@ -78,14 +77,14 @@ def _around(text: str, value: str) -> tuple[str, str, int]:
     return text[key:at], following, text.index(_VALUES[1]) + len(_VALUES[1])
 
 
-def _call(before: str, after: str, syntax: Syntax) -> tuple[str, str, tuple[str, ...]]:
+def _call(before: str, after: str, syntax: ArgumentSyntax) -> tuple[str, str, tuple[str, ...]]:
     """A call's head and tail, and its keys if it is a JSON object."""
     name = before.index(NAME)
     with suppress(ValueError, StopIteration):
         start = before.rindex("{", 0, name)
         members, end = json.JSONDecoder().raw_decode(f"{before}null{after}", start)
         keys = [next(key for key in members if members[key] == own) for own in (NAME, None)]
-        if isinstance(syntax, JsonSyntax):
+        if type(syntax) is ArgumentSyntax:
             tail = after[: end - len(before) - len("null")]
             return before[start:], tail, tuple(dict.fromkeys([*keys, *members]))
     return before[name:], "", ()

@@ -4,19 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from outsize.text.calls.arguments import JsonSyntax, Syntax
-from outsize.text.patterns import (
-    GAP,
-    ID,
-    INDEX,
-    NAME,
-    atoms,
-    escape,
-    exactly,
-    is_tag,
-    loosely,
-    one_of,
-)
+from outsize.text import patterns
+from outsize.text.calls.arguments import ArgumentSyntax
+from outsize.text.patterns import GAP, ID, INDEX, NAME, escape, loosely, one_of
 
 _LIST_SIGNS = ("[", "]", ",", ";")
 _USUAL_KEYS = ("name", "arguments", "parameters", "args")
@@ -24,13 +14,16 @@ _USUAL_KEYS = ("name", "arguments", "parameters", "args")
 
 @dataclass(frozen=True)
 class CallFormat:
-    """Calls are: opening, call, (between, call)*, last. A call is: head, arguments, tail."""
+    """How a model writes tool calls.
+
+    Calls are: opening, call, (between, call)*, last. A call is: head, arguments, tail.
+    """
 
     openings: tuple[str, ...]  # The template's own comes first.
     head: str
     between: str
     last: str
-    syntax: Syntax = field(default_factory=JsonSyntax)
+    syntax: ArgumentSyntax = field(default_factory=ArgumentSyntax)
     tail: str = ""
     # Where a call is a JSON object, the keys of its name, its arguments, and any other members.
     keys: tuple[str, ...] = ()
@@ -39,13 +32,8 @@ class CallFormat:
 
     @property
     def literals(self) -> tuple[str, ...]:
-        return (
-            *self.openings,
-            self.stray_head or self.head,
-            self.between,
-            self.last,
-            *self.syntax.literals,
-        )
+        head = self.stray_head or self.head
+        return *self.openings, head, self.between, self.last, *self.syntax.literals
 
     def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
         text = ""
@@ -82,10 +70,10 @@ class CallFormat:
 
     def trigger(self, opening: str) -> tuple[str, list[str]]:
         """The pattern that shows calls to have begun, and those of the rest of the opening."""
-        first, *rest = atoms(opening.strip())
-        if is_tag(first):
+        first, *rest = patterns.atoms(opening.strip())
+        if patterns.is_tag(first):
             return escape(first), self.pieces("".join(rest))
-        return exactly(opening.strip()), []
+        return patterns.exactly(opening.strip()), []
 
     @property
     def _other_member(self) -> str:

@@ -4,12 +4,12 @@ from outsize.text.calls.form import CallFormat
 from outsize.text.calls.keywords import KeywordSyntax
 from outsize.text.grammar import ANY_TEXT, BLANK, Grammar, Markers, literal, spaced, terminal
 from outsize.text.patterns import GAP, atoms, exactly, is_tag, loosely, one_of
-from outsize.text.tools import Calls, Tool, names_pattern
+from outsize.text.tools import AllowedCalls, Tool, names_pattern
 
 _Groups = dict[str, list[Tool]]
 
 
-def call_grammar(calls: Calls, markers: Markers) -> Grammar | None:
+def call_grammar(calls: AllowedCalls, markers: Markers) -> Grammar | None:
     """A forced call is spelled as the template spells it. Any other may stray from that."""
     syntax = calls.format.syntax
     if calls.unchecked and isinstance(syntax, KeywordSyntax) and syntax.is_ambiguous:
@@ -18,16 +18,12 @@ def call_grammar(calls: Calls, markers: Markers) -> Grammar | None:
     if calls.required:
         return Grammar("\n".join([*_forced(calls, groups, markers), *rules]), reply="calls")
     answer = calls.otherwise.rules if calls.otherwise else f"answer: {ANY_TEXT}"
-    return Grammar(
-        "\n".join(
-            [answer, *_openings(calls, groups, markers), *_calls(calls, groups, markers), *rules]
-        ),
-        reply="text | calls",
-        may_end_in_reasoning=calls.unchecked,
-    )
+    own = [*_openings(calls, groups, markers), *_calls(calls, groups, markers)]
+    text = "\n".join([answer, *own, *rules])
+    return Grammar(text, "text | calls", may_end_in_reasoning=calls.unchecked)
 
 
-def _forced(calls: Calls, groups: _Groups, markers: Markers) -> list[str]:
+def _forced(calls: AllowedCalls, groups: _Groups, markers: Markers) -> list[str]:
     form = calls.format
 
     def call_after(lead: str) -> str:
@@ -44,7 +40,7 @@ def _forced(calls: Calls, groups: _Groups, markers: Markers) -> list[str]:
     return ["answer:", f"calls: ({first}) {more} {last}", f"call: {call_after('')}"]
 
 
-def _openings(calls: Calls, groups: _Groups, markers: Markers) -> list[str]:
+def _openings(calls: AllowedCalls, groups: _Groups, markers: Markers) -> list[str]:
     """Defines `calls`, and `text_or_calls` for after them. The lexer never goes back, so what
     shows that text has become a call is one terminal, and a lazy one, which ends at once."""
     form, (marked, bare) = calls.format, calls.openings(markers)
@@ -71,7 +67,7 @@ def _openings(calls: Calls, groups: _Groups, markers: Markers) -> list[str]:
     ]
 
 
-def _calls(calls: Calls, groups: _Groups, markers: Markers) -> list[str]:
+def _calls(calls: AllowedCalls, groups: _Groups, markers: Markers) -> list[str]:
     """Defines `call` and `rest`. A reply may end before its closing tags, or go on after them."""
     form, ways = calls.format, []
     for rule, tools in groups.items():

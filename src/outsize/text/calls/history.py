@@ -1,6 +1,7 @@
 """Writes into a conversation's text the tools, calls and results that its template cannot show."""
 
 import hashlib
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -10,19 +11,20 @@ from typing import Any
 from outsize.text.calls.arguments import to_json
 from outsize.text.calls.keywords import KeywordSyntax
 from outsize.text.formats import ReplyFormat, id_with_name
-from outsize.text.messages import with_instructions
+from outsize.text.messages import Turn, with_instructions
 from outsize.text.patterns import ID, INDEX, NAME
-from outsize.text.rendering import PROBE_DESCRIPTION, PROBE_TOOLS, Renderer, Turn, probe_call
+from outsize.text.rendering import PROBE_QUESTION, PROBE_TOOLS, Renderer, probe_calls
 from outsize.text.reshaping import RESULT_TAGS, result_as_user
 
 Tools = Sequence[Mapping[str, Any]] | None
 
 _GUIDE_START = "You can call these tools, each described in JSON:\n"
 _GUIDE_END = "\n\nTo call one, write this, and wait for its result:\n"
-_QUESTION = {"role": "user", "content": "?"}
 
 
 class ToolHistory:
+    """The tools, calls and results of a conversation, in a form that its template can show."""
+
     def __init__(self, renderer: Renderer, reply_format: ReplyFormat) -> None:
         self._renderer, self._format = renderer, reply_format
 
@@ -30,7 +32,8 @@ class ToolHistory:
         """The turns and tools to give the template."""
         if any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
             turns = self._with_calls(self._with_ids(turns))
-        if not tools or (self._shows_tools and self._renderer.attempt([_QUESTION], tools=tools)):
+        attempt = self._renderer.attempt
+        if not tools or (self._shows_tools and attempt([PROBE_QUESTION], tools=tools)):
             return turns, tools
         functions = [tool.get("function", tool) for tool in tools]
         if self._has_tools_field:
@@ -49,9 +52,7 @@ class ToolHistory:
         settings = {
             "guide": False if self._shows_tools else [_GUIDE_START, self._guide_end],
             "tools_field": self._has_tools_field,
-            "calls": False
-            if self._format.keeps_calls
-            else [form.openings[0], form.between, form.last],
+            "calls": not self._format.keeps_calls and [form.openings[0], form.between, form.last],
             "call": [form.head, form.tail],
             "joint": self._joint,
             "slots": [NAME, INDEX, ID],
@@ -63,7 +64,6 @@ class ToolHistory:
             "encoded": self._renderer.wants_encoded_arguments,
         }
         preamble = resources.files(__package__).joinpath("preamble.jinja").read_text()
-
         own = self._renderer.source_for(PROBE_TOOLS)
         return f"{{%- set outsize = {json.dumps(settings)} -%}}\n{preamble}{own}"
 
@@ -72,14 +72,14 @@ class ToolHistory:
         if not (self._format.names_calls_by_id or self._wants_short_ids):
             return turns
         ids: dict[str, str] = {}
-        shown, count = [], 0
+        shown, numbers = [], itertools.count()
         for turn in turns:
             calls = []
             for call in turn.get("tool_calls", ()):
                 short = hashlib.sha256(ascii(call["id"]).encode()).hexdigest()[:9]
-                ids[call["id"]] = short if self._wants_short_ids else id_with_name(call, count)
+                named = id_with_name(call["function"]["name"], next(numbers))
+                ids[call["id"]] = short if self._wants_short_ids else named
                 calls.append(call | {"id": ids[call["id"]]})
-                count += 1
             if turn["role"] == "tool":
                 turn = turn | {"tool_call_id": ids.get(turn["tool_call_id"], "0" * 9)}
             shown.append(turn | {"tool_calls": calls} if calls else turn)
@@ -118,8 +118,8 @@ class ToolHistory:
     @cached_property
     def _has_tools_field(self) -> bool:
         """Phi-4-mini's template reads tools from the system message."""
-        system = {"role": "system", "content": "", "tools": PROBE_DESCRIPTION}
-        return PROBE_DESCRIPTION in self._renderer.attempt([system, _QUESTION])
+        system = {"role": "system", "content": "", "tools": "probe_tools"}
+        return "probe_tools" in self._renderer.attempt([system, PROBE_QUESTION])
 
     @cached_property
     def _shows_results(self) -> bool:
@@ -130,10 +130,6 @@ class ToolHistory:
     @cached_property
     def _wants_short_ids(self) -> bool:
         """Mistral's models know nothing but nine letters and digits."""
-        calling = {
-            "role": "assistant",
-            "content": "",
-            "tool_calls": [probe_call(0, {}) | {"id": "call_0"}],
-        }
-        refuses = self._format.keeps_calls and not self._renderer.attempt([_QUESTION, calling])
+        probe = [PROBE_QUESTION, probe_calls({}, ids=["call_0"])]
+        refuses = self._format.keeps_calls and not self._renderer.attempt(probe)
         return refuses or "[TOOL_CALLS]" in self._renderer.source

@@ -11,11 +11,16 @@ from typing import Any
 
 import regex
 
-from outsize.text.calls.arguments import Read, Reader, in_any_order, to_json
+from outsize.text.calls.arguments import (
+    ArgumentReader,
+    ArgumentSyntax,
+    ReadResult,
+    in_any_order,
+    to_json,
+)
 from outsize.text.calls.schemas import ParameterSchema, Schema, choices, is_any_text
 from outsize.text.grammar import ANY_TEXT, any_of, json_rule, literal, terminal
-from outsize.text.patterns import GAP, escape, one_of
-from outsize.text.reply import possible_start
+from outsize.text.patterns import GAP, escape, one_of, possible_start
 
 _WORD = r"[\w$@.+\-]{1,128}"  # A key, a number, or a word such as True.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -28,7 +33,9 @@ _CLOSERS = {"{": "}", "[": "]", "(": "]"}
 
 
 @dataclass(frozen=True)
-class KeywordSyntax:
+class KeywordSyntax(ArgumentSyntax):
+    """Arguments like `a=1, b="x")`."""
+
     assign: str
     quote: str
     separator: str
@@ -41,7 +48,7 @@ class KeywordSyntax:
 
     @property
     def is_ambiguous(self) -> bool:
-        """Then only what follows a quotation mark tells whether it ends the text."""
+        """Whether only what follows a quotation mark tells if it ends the text."""
         return not self.escapes and len(self.quote) == 1
 
     def write(self, arguments: Mapping[str, Any]) -> str:
@@ -76,7 +83,7 @@ class KeywordSyntax:
         each = in_any_order(f"{name}_all", parameters, rule_of, literal(self.separator))
         return [f"{name}: {name}_all {literal(self.close)}", *each]
 
-    def reader(self, schema: Schema | None, enforced: bool) -> Reader:
+    def reader(self, schema: Schema | None, enforced: bool) -> ArgumentReader:
         return _KeywordReader(self)
 
     def _value(self, value: object) -> str:
@@ -98,9 +105,8 @@ class KeywordSyntax:
                 ways.append(any_of([self._value(word) for word in words]))
             elif own.get("type") in ("boolean", "null"):
                 json_words = ["null"] if own["type"] == "null" else ["true", "false"]
-                ways.append(
-                    any_of(json_words + [p for p, j in _PYTHON_WORDS.items() if j in json_words])
-                )
+                python_words = [word for word in _PYTHON_WORDS if _PYTHON_WORDS[word] in json_words]
+                ways.append(any_of(json_words + python_words))
             elif own.keys() == {"type", "items"} and own["items"] == {"type": "string"}:
                 ways.append(f'"[" (string ({_sign(",")} string)*)? "]"')
             else:
@@ -124,7 +130,7 @@ class _KeywordReader:
         self._is_key = True
         self._quote = ""  # Of the open string.
 
-    def read(self, text: str, last: bool) -> Read:
+    def read(self, text: str, last: bool) -> ReadResult:
         out: list[str] = []
         while self._closers:
             written, used = self._string(text, last) if self._quote else self._next(text, last)
@@ -132,7 +138,7 @@ class _KeywordReader:
             text = text[used:]
             if not used:
                 break
-        return Read("".join(out), text, not self._closers)
+        return ReadResult("".join(out), text, not self._closers)
 
     def _next(self, text: str, last: bool) -> tuple[str, int]:
         found = self._sign.match(text)

@@ -1,6 +1,6 @@
 """The forms of calls that cannot be read off a template, because it never writes one."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 from outsize.text.calls.form import CallFormat
@@ -27,13 +27,12 @@ _BY_SIGN = {
 }
 
 
-def known_format(source: str, added_tokens: Sequence[str]) -> CallFormat:
+def known_format(source: str, added_tokens: Collection[str]) -> CallFormat:
     """A model that has no form is taught that of Hermes."""
     if found := next((form for sign, form in _BY_SIGN.items() if sign in source), None):
         return found
-    return (
-        _LFM if _LFM_START in added_tokens and "tools" in source else replace(_HERMES, taught=True)
-    )
+    is_lfm = _LFM_START in added_tokens and "tools" in source
+    return _LFM if is_lfm else replace(_HERMES, taught=True)
 
 
 def with_known_strays(form: CallFormat) -> CallFormat:

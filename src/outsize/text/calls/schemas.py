@@ -17,6 +17,11 @@ _JSON_TYPES = {
     list: "array",
     dict: "object",
 }
+_TYPE_SIGNS = {
+    "object": ("properties",),
+    "array": ("items", "prefixItems"),
+    "string": ("pattern", "format", "minLength", "maxLength"),
+}
 
 
 class ParameterSchema:
@@ -38,9 +43,8 @@ class ParameterSchema:
 
     def schema(self, key: str) -> Schema:
         """One argument's, with the definitions that it may refer to."""
-        found = [
-            _mapping(s, "properties")[key] for s in self._shapes if key in _mapping(s, "properties")
-        ]
+        properties = (_mapping(shape, "properties") for shape in self._shapes)
+        found = [each[key] for each in properties if key in each]
         found = found or [_mapping(self._root, "additionalProperties")]
         own = found[0] if len(found) == 1 else {"anyOf": found}
         shared = {name: self._root[name] for name in ("$defs", "definitions") if name in self._root}
@@ -96,12 +100,8 @@ def _types(schema: Schema) -> set[str]:
     kind = "number" if schema.get("type") == "integer" else schema.get("type")
     if kind in _JSON_TYPES.values():
         return {str(kind)}
-    for name, words in {
-        "object": ("properties",),
-        "array": ("items", "prefixItems"),
-        "string": ("pattern", "format", "minLength", "maxLength"),
-    }.items():
-        if any(word in schema for word in words):
+    for name, words in _TYPE_SIGNS.items():
+        if schema.keys() & words:
             return {name}
     return set(_JSON_TYPES.values())
 

@@ -11,18 +11,25 @@ from typing import Any
 
 import regex
 
-from outsize.text.calls.arguments import Read, Reader, in_any_order, to_json
+from outsize.text.calls.arguments import (
+    ArgumentReader,
+    ArgumentSyntax,
+    ReadResult,
+    in_any_order,
+    to_json,
+)
 from outsize.text.calls.schemas import ParameterSchema, Schema, choices, is_any_text, type_of
 from outsize.text.grammar import ANY_TEXT, any_of, json_rule, literal, terminal
-from outsize.text.patterns import GAP, escape, loosely, one_of
-from outsize.text.reply import possible_start
+from outsize.text.patterns import GAP, escape, loosely, one_of, possible_start
 
 _KEY = r'[^<>"\n]{1,128}'
 _LONGEST_LITERAL = 1 << 16  # Python's parser takes a hundred times a text's memory.
 
 
 @dataclass(frozen=True)
-class TaggedSyntax:
+class TaggedSyntax(ArgumentSyntax):
+    """Arguments like `<parameter=a>1</parameter>`."""
+
     before_key: str
     before_text: str
     before_other: str  # DeepSeek's tag says whether a value is text.
@@ -52,13 +59,12 @@ class TaggedSyntax:
         return before + one_of([text_key + text, other_key + other])
 
     def write(self, arguments: Mapping[str, Any]) -> str:
-        return "".join(
-            self.before_key
-            + key
-            + (self.before_text + v if isinstance(v, str) else self.before_other + to_json(v))
-            + self.after_value
-            for key, v in arguments.items()
-        )
+        def written(value: object) -> str:
+            is_text = isinstance(value, str)
+            return f"{self.before_text}{value}" if is_text else self.before_other + to_json(value)
+
+        each = (key + written(value) + self.after_value for key, value in arguments.items())
+        return "".join(self.before_key + text for text in each)
 
     def shared_rules(self) -> list[str]:
         names = "BEFORE_KEY", "BEFORE_TEXT", "BEFORE_OTHER"
@@ -73,7 +79,7 @@ class TaggedSyntax:
         parameters = ParameterSchema(schema)
         return in_any_order(name, parameters, partial(self._rule, parameters))
 
-    def reader(self, schema: Schema | None, enforced: bool) -> Reader:
+    def reader(self, schema: Schema | None, enforced: bool) -> ArgumentReader:
         return _TaggedReader(self, ParameterSchema(schema), enforced)
 
     def _rule(self, parameters: ParameterSchema, key: str) -> str:
@@ -83,11 +89,10 @@ class TaggedSyntax:
             is_text = parameters.types(key) == {"string"}
             return f"{text if is_text else f'({text} | {other})'} any_value"
         if words := _words(options):
-            rule = [before + word + after + self.closing for word in words if isinstance(word, str)]
-            rest = [
-                before + to_json(w) + after + self.closing for w in words if type_of(w) != "string"
-            ]
-            return f"{text} {any_of(rule)}" + (f" | {other} {any_of(rest)}" if rest else "")
+            texts = [before + w + after + self.closing for w in words if isinstance(w, str)]
+            others = [to_json(word) for word in words if not isinstance(word, str)]
+            rest = [before + word + after + self.closing for word in others]
+            return f"{text} {any_of(texts)}" + (f" | {other} {any_of(rest)}" if rest else "")
         value = json_rule(parameters.schema(key))
         if parameters.types(key) <= {"boolean", "null"} and not any(map(choices, options)):
             value = f"({value} | {any_of(['True', 'False'])})"  # As templates print them.
@@ -102,16 +107,16 @@ class _TaggedReader:
         self._types: set[str] | None = None  # That the open value may have.
         self._begun = False
 
-    def read(self, text: str, last: bool) -> Read:
+    def read(self, text: str, last: bool) -> ReadResult:
         closing, padding, out = self._syntax.closing, self._syntax.padding[1], ""
         while True:
             if self._types is None:
                 if not last and self._head.fullmatch(text, partial=True):
-                    return Read(out, text, False)
+                    return ReadResult(out, text, False)
                 if not (head := self._head.match(text)):
                     if text.strip() and self._head.fullmatch(text, partial=True):
-                        return Read(out, "", False)  # It was cut off.
-                    return Read(out + "{" * (not self._begun) + "}", text, True)
+                        return ReadResult(out, "", False)  # It was cut off.
+                    return ReadResult(out + "{" * (not self._begun) + "}", text, True)
                 key = (head["text"] or head["other"]).strip()
                 self._types = self._types_of(key, bool(head["text"]))
                 out += (", " if self._begun else "{") + to_json(key) + ": "
@@ -121,7 +126,7 @@ class _TaggedReader:
             is_text = self._types == {"string"}
             if not found:
                 sure = text[: possible_start(text, closing)].removesuffix(padding) * is_text
-                return Read(out + to_json(sure)[1:-1], text[len(sure) :], False)
+                return ReadResult(out + to_json(sure)[1:-1], text[len(sure) :], False)
             value = value.removesuffix(padding)
             out += to_json(value)[1:] if is_text else _typed(value, self._types)
             text, self._types = rest, None

@@ -1,12 +1,10 @@
 """Holds a reply to: perhaps reasoning, perhaps a preamble, and then an answer or one call."""
 
-from dataclasses import dataclass
-
 from outsize.errors import ModelError
 from outsize.text.grammar import ANY_TEXT, Grammar, Phase, Thinking, any_of
 from outsize.text.harmony import markers
 from outsize.text.tokenizer import Tokenizer
-from outsize.text.tools import Calls
+from outsize.text.tools import AllowedCalls
 
 # Parts are split from text, where a marker that was spelled out would pass for the token.
 _FRAME = f"""FREE: {ANY_TEXT} & ~({ANY_TEXT} {any_of(markers.ALL)} {ANY_TEXT})
@@ -20,14 +18,7 @@ call_channel: channel_token ("commentary" | "analysis")"""
 ANY_ANSWER = Grammar("answer: FREE")
 
 
-@dataclass(frozen=True)
-class CallGrammar(Grammar):
-    """Its rules also define `call`."""
-
-    calls: Calls
-
-
-def call_grammar(calls: Calls) -> CallGrammar:
+def call_grammar(calls: AllowedCalls) -> Grammar:
     each, (groups, rules) = [], calls.argument_rules()
     for rule, tools in groups.items():
         recipient = any_of([f" to={markers.FUNCTIONS}{tool.name}" for tool in tools])
@@ -35,19 +26,20 @@ def call_grammar(calls: Calls) -> CallGrammar:
         each.append(f"{header} message_token {rule}")
     call = f"call: ({' | '.join(each)}) call_token"
     answer = (calls.otherwise or ANY_ANSWER).rules
-    return CallGrammar("\n".join([answer, call, *rules]), calls)
+    text = "\n".join([answer, call, *rules])
+    reply = "calls" if calls.required else "text | calls"
+    return Grammar(text, reply, text_before_calls=not calls.leading)
 
 
 def lark(grammar: Grammar, thinking: Thinking, tokenizer: Tokenizer) -> str:
     grammar.check_size()
-    calls = grammar.calls if isinstance(grammar, CallGrammar) else None
-    text_may_lead = bool(calls and not calls.leading)
     if thinking.phase is Phase.IN_FINAL:
-        lead, answer, call = "", "answer", f"{'FREE' * text_may_lead} next call"
+        lead, answer, call = "", "answer", f"{'FREE' * grammar.text_before_calls} next call"
     else:
         opening = "opening" * (thinking.phase is Phase.BEFORE_HEADER)
-        lead, answer, call = f"{opening} thought? {'preamble?' * text_may_lead}", "final", "call"
-    ending = answer if not calls else call if calls.required else f"{answer} | {call}"
+        lead = f"{opening} thought? {'preamble?' * grammar.text_before_calls}"
+        answer, call = "final", "call"
+    ending = grammar.reply.replace("text", answer).replace("calls", call)
     tokens = [_token_rule(marker, tokenizer) for marker in markers.ALL]
     start = f"start: {lead} ({ending})"
     return "\n".join(["%llguidance {}", start, _FRAME, *tokens, grammar.rules, ""])

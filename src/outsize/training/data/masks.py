@@ -12,7 +12,7 @@ from outsize.errors import InputError
 from outsize.reporting.progress import log
 from outsize.text import escaping
 from outsize.text.chat import ChatTemplate
-from outsize.text.harmony.history import one_call_a_turn
+from outsize.text.harmony.format import one_call_a_turn
 from outsize.text.harmony.markers import ASSISTANT
 from outsize.text.messages import reasoning_of
 from outsize.text.patterns import common_start
@@ -145,7 +145,7 @@ class RowTokenizer:
                 )
             return ""
         (plain,) = self.template.turns([turn])
-        parts = self.template.split_reasoning(plain["content"])
+        parts = self.template.format.split_reasoning(plain["content"])
         return reasoning_of(plain).strip() or (parts[0] if parts else "")
 
     def _shows(self, reasoning: str, reply: str) -> bool:
@@ -160,7 +160,7 @@ class RowTokenizer:
         empty, closed, answer = text[start:].partition(markers.closing)
         if not closed or empty.strip() not in ("", markers.opening):
             answer = text[start:]
-        opened = self.template.with_reasoning_open(prompt or text[:start], "")
+        opened = markers.open_reasoning(prompt or text[:start])
         start = len(prompt)
         if not (prompt and opened.startswith(prompt)):
             start = len(common_start(opened, prompt or text))
@@ -168,7 +168,7 @@ class RowTokenizer:
 
     def _with_end(self, text: str, start: int, has_calls: bool) -> tuple[str, Span]:
         """A template may leave a reply's end to the next turn, or write more after it."""
-        end = self.template.end_marker(has_calls)
+        end = self.template.format.end_marker(has_calls)
         if (at := text.rfind(end, start)) >= 0:
             return text, (start, at + len(end))
         return text + end, (start, len(text + end))
