@@ -2,7 +2,6 @@ import json
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from xml.etree import ElementTree
 
 import pandas
 import pytest
@@ -99,7 +98,7 @@ def test_a_trace_against_a_plain_server(call, url, trace, tmp_path):
     for each in runs:
         assert (each["prompt_tokens"], each["reply_tokens"], each["goodput"]) == (48, 13, 0)
         assert each["ttft"]["p50"] >= 0.1
-    assert len(ElementTree.parse(tmp_path / "plot.svg").findall(".//{*}polyline")) == 4
+    assert (tmp_path / "plot.svg").read_text().count("2: 100/s") == 2
 
     failed = call("bench", "--url", url, "--trace", trace)
     assert (failed.code, "TTFT" in failed.out) == (1, True)

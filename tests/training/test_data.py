@@ -17,12 +17,12 @@ from support.reading import read_fixture  # noqa: F401
 from support.templates import HERMES
 
 import outsize
+from outsize.options.training import Settings
 from outsize.text.tokenizer import Tokenizer
 from outsize.training.data import text_files
 from outsize.training.data.dataset import TokenizedDataset
 from outsize.training.data.masks import RowTokenizer
 from outsize.training.schedule import Schedule
-from outsize.training.settings import Settings
 
 PAIRS = [{"user": 'Say "é",\nplease; 日本', "assistant": "é\t😀"}, {"user": "b", "assistant": "c"}]
 CHAT = [
@@ -208,7 +208,7 @@ def test_each_epoch_has_every_row_once_in_a_new_order():
         rows, size = rng.randint(12, 300), rng.randint(1, 20)
         orders = []
         for seed, epoch in (0, 0), (0, 1), (1, 0):
-            schedule = Schedule(Settings.parse(batch_size=size, seed=seed), rows)
+            schedule = Schedule(Settings(batch_size=size, seed=seed), rows)
             steps = range(epoch * schedule.steps, (epoch + 1) * schedule.steps)
             orders.append(tuple(row for step in steps for row in schedule.rows(step)))
             assert sorted(orders[-1]) == list(range(rows))
@@ -220,4 +220,4 @@ def test_each_epoch_has_every_row_once_in_a_new_order():
     [({}, 10), ({"epochs": 0.7}, 7), ({"max_steps": 25}, 25), ({"epochs": 2, "max_steps": 25}, 20)],
 )
 def test_the_length_of_a_run(limits, steps):
-    assert Schedule(Settings.parse(**limits), len(tuning.chats(75))).steps == steps
+    assert Schedule(Settings(**limits), len(tuning.chats(75))).steps == steps

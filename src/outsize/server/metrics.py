@@ -1,7 +1,8 @@
 """What `/metrics` reports. docs/serving.md lists the names."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -10,6 +11,7 @@ from prometheus_client.registry import Collector
 from outsize.engine.engine import Engine
 from outsize.engine.request import Request
 
+_Family = type[GaugeMetricFamily | CounterMetricFamily]
 _SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 5, 10, 20, 60, 180, 600)
 
 
@@ -51,55 +53,39 @@ class ServerMetrics(Collector):
         cache, disk, kv, adapters = scheduler.cache, store.disk_pages, store.kv, store.adapters
         asked, ram, restored = (cache.prompt_tokens[name] for name in ("asked", "ram", "disk"))
         held, idle = cache.held_pages, cache.idle_bytes // kv.layout.page_bytes
-        states = {"running": len(scheduler.running), "waiting": len(scheduler.waiting)}
-        yield _gauge("sequences", "In the engine.", "state", states)
-        pages = {"held": held, "idle": idle, "free": kv.count - kv.used}
-        yield _gauge("kv_pages", "In memory.", "state", pages)
-        in_ram = {
-            "weights": store.pinned_bytes + store.experts.size + store.lent,
-            "kv": kv.size,
-            "adapters": adapters.size,
-            "activations": store.workspace.size,
-        }
-        yield _gauge("ram_bytes", "What the Store holds.", "content", in_ram)
+        running, waiting = len(scheduler.running), len(scheduler.waiting)
+        yield _gauge("sequences", "In the engine.", "state", running=running, waiting=waiting)
+        free = kv.count - kv.used
+        yield _gauge("kv_pages", "In memory.", "state", held=held, idle=idle, free=free)
+        weights = sum(each.size for each in store.in_use)
+        in_ram = {"kv": kv.size, "adapters": adapters.size, "activations": store.workspace.size}
+        yield _gauge("ram_bytes", "What the Store holds.", "content", weights=weights, **in_ram)
         plan = self._engine.runner.plan
-        on_disk = {
-            "weights": plan.weights + (plan.cpu.weights if plan.cpu else 0),
-            "kv": disk.size if disk else 0,
-        }
-        yield _gauge("disk_bytes", "What the cache folder holds.", "content", on_disk)
-        experts, spilled = store.experts, store.spilled
-        reads = {
-            "weights": store.streamed_bytes + experts.bytes_read,
-            "kv": disk.read_bytes if disk else 0,
-            "spilled_kv": spilled.read_bytes if spilled else 0,
-        }
-        yield _counter("disk_read_bytes", "While serving.", "content", reads)
-        writes = {
-            "kv": disk.written_bytes if disk else 0,
-            "spilled_kv": spilled.written_bytes if spilled else 0,
-        }
-        yield _counter("disk_written_bytes", "While serving.", "content", writes)
+        weights = plan.weights + (plan.cpu.weights if plan.cpu else 0)
+        on_disk = {"weights": weights, "kv": disk.size if disk else 0}
+        yield _gauge("disk_bytes", "What the cache folder holds.", "content", **on_disk)
+        experts, files = store.experts, {"kv": disk, "spilled_kv": store.spilled}
+        reads = {name: file.read_bytes if file else 0 for name, file in files.items()}
+        weights = store.weights.streamed_bytes + experts.bytes_read
+        yield _counter("disk_read_bytes", "While serving.", "content", weights=weights, **reads)
+        writes = {name: file.written_bytes if file else 0 for name, file in files.items()}
+        yield _counter("disk_written_bytes", "While serving.", "content", **writes)
         sources = {"ram": ram, "disk": restored, "computed": asked - ram - restored}
-        yield _counter("prompt_tokens", "By where their KV came from.", "tier", sources)
+        yield _counter("prompt_tokens", "By where their KV came from.", "tier", **sources)
         uses = {"ram": adapters.hits, "disk": adapters.loads}
-        yield _counter("adapter_uses", "By where the adapter was.", "tier", uses)
+        yield _counter("adapter_uses", "By where the adapter was.", "tier", **uses)
         uses = {"ram": experts.hits, "foreseen": experts.foreseen, "disk": experts.misses}
-        yield _counter("expert_uses", "By where the expert was.", "tier", uses)
-        guesses = self._engine.speculator.guesses if self._engine.speculator else {}
-        yield _counter("guessed_tokens", "By speculation.", "outcome", guesses)
+        yield _counter("expert_uses", "By where the expert was.", "tier", **uses)
+        drafts = self._engine.speculator.draft_tokens if self._engine.speculator else {}
+        yield _counter("guessed_tokens", "Draft tokens of speculation.", "outcome", **drafts)
         yield CounterMetricFamily("outsize_preemptions", "For want of room.", scheduler.preemptions)
 
 
-def _gauge(name: str, text: str, label: str, values: Mapping[str, int]) -> Metric:
-    return _filled(GaugeMetricFamily(f"outsize_{name}", text, labels=[label]), values)
-
-
-def _counter(name: str, text: str, label: str, values: Mapping[str, int]) -> Metric:
-    return _filled(CounterMetricFamily(f"outsize_{name}", text, labels=[label]), values)
-
-
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, values: Mapping[str, int]) -> Metric:
+def _family(kind: _Family, name: str, text: str, label: str, /, **values: int) -> Metric:
+    family = kind(f"outsize_{name}", text, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)
     return family
+
+
+_gauge, _counter = partial(_family, GaugeMetricFamily), partial(_family, CounterMetricFamily)

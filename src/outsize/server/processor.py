@@ -1,7 +1,7 @@
 """From any protocol's request to the engine's: rendering, tokenizing and compiling grammars."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,12 +33,13 @@ class RequestProcessor:
         self.engine, self.budget = engine, budget or RequestBudget()
         self.context = engine.runner.plan.max_model_len
         self.name, self.own_names = name, list(dict.fromkeys([name, *aliases]))
-        if both := [name for name in self.own_names if name in engine.intake.adapters]:
+        self._inputs = engine.input_processor
+        if both := [name for name in self.own_names if name in self._inputs.adapters]:
             raise InputError(f"The model and an adapter are both named {both[0]}. Rename one.")
 
     @property
     def names(self) -> list[str]:
-        return [*self.own_names, *self.engine.intake.adapters]
+        return [*self.own_names, *self._inputs.adapters]
 
     def adapter_for(self, model: str | None) -> str | None:
         if model and model not in self.names:
@@ -65,11 +66,12 @@ class RequestProcessor:
         options: dict[str, Any] = {"priority": body.priority}
         options["adapter"] = self.adapter_for(body.model)
         costs.charge_bad_words(account, params.bad_words or ())
+        new_parser: Callable[[], ReplyParser]
         answer = params.structured_outputs.as_grammar() if params.structured_outputs else None
         if isinstance(inputs, TextPrompts):
             costs.charge_grammar(account, answer)
             requests = list(self._text_requests(inputs, params, account, grammar=answer, **options))
-            new_parser = partial[ReplyParser](MarkerParser, Thinking.NEVER, None)
+            new_parser = partial(MarkerParser, Thinking.NEVER, None)
         else:
             calls = inputs.allowed_calls(engine.template, answer)
             _, tokens, thinking = self.render(inputs)
@@ -78,26 +80,26 @@ class RequestProcessor:
             costs.charge_grammar(account, grammar)
             options |= {"thinking": thinking, "grammar": grammar}
             options["shown_tokens"] = engine.template.marker_ids if calls else ()
-            requests = [engine.intake.prepare(tokens, params, **options)]
+            requests = [self._inputs.prepare(tokens, params, **options)]
             costs.charge_prompt(account, requests[0])
             new_parser = partial(form.parser, thinking, calls, structured=bool(answer))
         costs.charge_replies(account, requests)
-        sequences = [seq for request in requests for seq in engine.choices(request)]
+        sequences = [seq for request in requests for seq in engine.sequences(request)]
         model = body.model or self.name
         return RequestHandle(model, engine.tokenizer, requests, sequences, new_parser)
 
     def _text_requests(
         self, inputs: TextPrompts, params: SamplingParams, account: Account, **options: Any
     ) -> Iterator[Request]:
-        intake, tokenizer, first = self.engine.intake, self.engine.tokenizer, None
+        tokenizer, first, reseed = self.engine.tokenizer, None, params.seed is None
         for prompt in inputs.prompts:
             text = None
             if isinstance(prompt, str):
                 text, prompt = prompt, tokenizer.encode(prompt, inputs.add_special_tokens)
             if first is None:
-                request = first = intake.prepare(prompt, params, text, **options)
+                request = first = self._inputs.prepare(prompt, params, text, **options)
             else:
-                request = intake.prepare_like(first, prompt, text, reseed=params.seed is None)
+                request = self._inputs.prepare_like(first, prompt, text, reseed=reseed)
             costs.charge_prompt(account, request)
             if inputs.echo and not text:
                 request.result.prompt = self.decode(request.result.prompt_token_ids)

@@ -88,7 +88,7 @@ class Worker:
         return command is not None
 
     def _delivery(self, update: TokenUpdate) -> _Delivery:
-        request, output, text, end = update
+        request, output, text, end = update.request, update.output, update.text, update.length
         handle, first_choice, sent = self._streams[request]
         if request.error:
             return handle, request.error

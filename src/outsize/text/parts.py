@@ -284,6 +284,3 @@ def _call_in(text: str, calls: AllowedCalls) -> list[Part]:
             written = to_json(arguments).encode(errors="backslashreplace").decode()
             return [Part("call", name), Part("arguments", written)]
     return []
-
-
-PartSplitter = MarkerParser

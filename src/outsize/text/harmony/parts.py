@@ -54,6 +54,3 @@ class HarmonyParser(ReplyParser):
     def _answer(self) -> None:
         """Its grammar ends the reply with it, so what looks like a marker is part of a string."""
         self._emit("text", len(self._held))
-
-
-ChannelSplitter = HarmonyParser

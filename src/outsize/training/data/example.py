@@ -45,8 +45,6 @@ class Example:
         trained = np.flatnonzero(self.trained)
         yield TrainingSegment(self.tokens[: self.inputs], 0, trained - 1, self.tokens[trained])
 
-    strands = segments
-
 
 @dataclass(frozen=True)
 class PromptGroup:
@@ -68,5 +66,3 @@ class PromptGroup:
             yield TrainingSegment(
                 np.concatenate([last, own[:-1]]), len(shared), np.arange(len(own)), own
             )
-
-    strands = segments

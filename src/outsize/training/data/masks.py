@@ -186,14 +186,3 @@ def dated_template(tokenizer: Tokenizer, day: date | None) -> ChatTemplate:
         return ChatTemplate(tokenizer)
     dated = _CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), source)
     return ChatTemplate(tokenizer, dated)
-
-
-Marked = TokenizedRow
-
-
-class Marker(RowTokenizer):
-    def mark(self, row: ChatRow | TextRow) -> Marked:
-        return super().tokenize(row)
-
-    def tokenize(self, row: Any) -> Marked:
-        return self.mark(row)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import chain, cycle
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from outsize.errors import InputError
 from outsize.training.data.cells import column_key, structured
@@ -247,9 +247,3 @@ def _conversation(row: Row, context: list[Turn], turns: list[Turn]) -> ChatRow:
         tools = without_padding(chat.turns, tools, written)
     variables = parse_variables(row["chat_template_kwargs"], "chat_template_kwargs")
     return chat._replace(tools=tools, variables=variables)
-
-
-if TYPE_CHECKING:
-    Text: Any
-else:
-    Text = TextRow

@@ -1,6 +1,6 @@
 """Rows that are tokenized already, as TRL and LLaMA-Factory save them."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -62,9 +62,3 @@ def _numbers(row: Row, role: str, count: int | None = None) -> np.ndarray:
         each = ", one for each of input_ids" * bool(count)
         raise row.refusal(role, f"{role} must be a list of whole numbers{each}.")
     return np.array(values, np.int64)
-
-
-if TYPE_CHECKING:
-    Tokens: Any
-else:
-    Tokens = TokenRow

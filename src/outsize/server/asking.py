@@ -1,3 +1,0 @@
-from outsize.server.processor import RequestProcessor
-
-__all__ = ["RequestProcessor"]
