@@ -22,7 +22,8 @@ from outsize.checkpoint.source import (
 from outsize.errors import InputError, ModelError
 from outsize.memory.adapters import Adapter, LowRank
 from outsize.memory.drive import checksum
-from outsize.memory.weight import PRECISIONS, Role, Weight
+from outsize.memory.weight import Role, Weight
+from outsize.options.loading import PRECISIONS
 from outsize.reporting.progress import log
 from outsize.system.files import read_json
 

@@ -15,7 +15,8 @@ from outsize.checkpoint.records import RecordFormat
 from outsize.errors import DamagedError, ModelError
 from outsize.formats.layouts import FORMATS
 from outsize.memory.drive import Extent
-from outsize.memory.weight import ALIGNMENT, LOSSLESS, PRECISIONS, Role, Slab, Weight
+from outsize.memory.weight import ALIGNMENT, LOSSLESS, Role, Slab, Weight
+from outsize.options.loading import PRECISIONS
 from outsize.system.collecting import without_collecting
 from outsize.system.sizes import ceil_div, round_up
 

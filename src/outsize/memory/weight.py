@@ -13,7 +13,6 @@ from outsize.system.sizes import MIB, round_up
 
 ALIGNMENT = 4096  # What direct I/O asks of offsets, sizes and addresses.
 SLAB_BYTES = 8 * MIB
-PRECISIONS = ("original", "q8", "q4")
 LOSSLESS = "compressed"  # As a precision, it is `original` in fewer bytes.
 
 

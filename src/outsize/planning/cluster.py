@@ -11,6 +11,7 @@ from outsize.memory.weight import Role
 from outsize.models.model import Model
 from outsize.ops.tracing import Trace
 from outsize.planning.forecast import Workload
+from outsize.planning.hardware import Interconnect as Interconnect
 from outsize.system.sizes import ceil_div
 
 LOADED = Workload(batch=16)  # What a division is made for.
@@ -32,11 +33,6 @@ class Member(NamedTuple):
     decode: float  # One sequence, then the workload's batch, and then a pipeline's share of that.
     batch: float
     micro_batch: float
-
-
-class Interconnect(NamedTuple):
-    latency: float
-    rate: float
 
 
 class Speeds(NamedTuple):

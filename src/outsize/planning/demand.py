@@ -10,8 +10,12 @@ from outsize.formats.layouts import Format
 from outsize.memory.weight import Role
 from outsize.models.model import Model
 
+_Kind = tuple[Format, float, bool]  # With its share of the tokens, and whether it is the head.
+
 
 class StepShape(NamedTuple):
+    """A batch of equal sequences in one step."""
+
     sequences: int
     tokens: int  # For each, and then those that it has already.
     context: int
@@ -22,15 +26,18 @@ class StepShape(NamedTuple):
 
 
 class Amount(NamedTuple):
+    """The work of some kernels."""
+
     operations: float
     size: float  # The bytes read.
 
 
 @dataclass(frozen=True)
 class Demand:
-    # Parameters and bytes, by format, share of the tokens, and whether it is the head.
-    parameters: Counter[tuple[Format, float, bool]]
-    sizes: Counter[tuple[Format, float, bool]]
+    """What a model asks of a processor."""
+
+    parameters: Counter[_Kind]
+    sizes: Counter[_Kind]
     # For a query and a position, by window.
     attention_operations: Counter[int | None]
     attention_bytes: Counter[int | None]
@@ -40,10 +47,7 @@ class Demand:
 
     @classmethod
     def of(cls, model: Model, kv_format: Format) -> "Demand":
-        parameters, sizes = (
-            Counter[tuple[Format, float, bool]](),
-            Counter[tuple[Format, float, bool]](),
-        )
+        parameters, sizes = Counter[_Kind](), Counter[_Kind]()
         for weight, count in model.kinds:
             if use := model.use(weight):
                 kind = weight.format, use, weight.role is Role.HEAD
@@ -57,17 +61,19 @@ class Demand:
         state = sum(block.cache.state_floats for block in model.blocks)
         return cls(parameters, sizes, operations, reads, written, len(model.blocks), state)
 
-    def products(self, step: StepShape) -> Iterator[tuple[Format, Amount]]:
+    @property
+    def formats(self) -> set[Format]:
+        return {format for format, _, _ in self.parameters}
+
+    def matmuls(self, step: StepShape) -> Iterator[tuple[Format, Amount]]:
         for (format, use, is_head), count in self.parameters.items():
             rows = step.sequences if is_head else step.rows * use
             chance = 1 - (1 - use) ** step.rows
             yield format, Amount(2 * rows * count, chance * self.sizes[format, use, is_head])
 
     def attention(self, step: StepShape) -> Amount:
-        operations, size = (
-            6.0 * step.rows * self.state_floats,
-            8.0 * step.sequences * self.state_floats,
-        )
+        operations = 6.0 * step.rows * self.state_floats
+        size = 8.0 * step.sequences * self.state_floats
         for window, each in self.attention_operations.items():
             seen = step.context + (step.tokens + 1) / 2
             operations += step.rows * each * min(seen, window or seen)

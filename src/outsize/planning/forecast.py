@@ -1,21 +1,25 @@
 """The speed that a Plan should reach, and the speed that nothing could pass."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from outsize.formats.layouts import F32, Format
-from outsize.planning.demand import Amount, Demand, StepShape
+from outsize.planning.demand import Demand, StepShape
 from outsize.planning.limits import Limits
 from outsize.planning.plan import Plan
-from outsize.planning.probe import ComputeRates
+from outsize.planning.probe import ComputeRates, Overheads
+from outsize.planning.profile import HardwareProfile
+from outsize.system.processor import Processor
+from outsize.system.sizes import MIB
 
-# Attention's products are small, and run at about this share of the large ones' rate.
-ATTENTION_EFFICIENCY = 0.5
-ACTIVATION_PASSES = 1.5  # Between the products, an activation is moved about this often.
-BLOCK_SECONDS = 25e-6  # For a block's barriers and its smallest kernels.
-STREAMED_PASSES = 3  # Checksums and the OS take as long as reading a streamed byte this often.
+ACTIVATION_PASSES = 1.5  # Between the matmuls, a block moves an activation about this often.
+# A CPU's `Overheads` are measured. A GPU's and a described machine's are taken to be these: the
+# share of a large matmul's rate that attention reaches, and a block's time with nothing to do.
+ATTENTION_EFFICIENCY, BLOCK_SECONDS = 0.5, 25e-6
 
 
 class Workload(NamedTuple):
@@ -29,61 +33,90 @@ class Workload(NamedTuple):
     def kv_tokens(self) -> int:
         return max(self.prompt_tokens, self.batch * (self.context + 1))
 
+    def kv_bytes(self, plan: Plan) -> int:
+        return max(
+            plan.kv_bytes(1, self.prompt_tokens), plan.kv_bytes(self.batch, self.context + 1)
+        )
+
 
 USUAL = Workload()
 
 
 @dataclass(frozen=True)
 class Speed:
+    """A rate, and what limits it."""
+
     tokens_per_second: float
     bottleneck: str  # "disk", "bus", "memory" or "compute".
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """The speeds of a Workload's two parts."""
+
     prefill: Speed
     decode: Speed
+
+
+class GpuRates(Protocol):
+    """A GPU, present or described, that can say how fast it is."""
+
+    def rates(self, profile: HardwareProfile, format: Format, spare_bytes: int) -> ComputeRates: ...
+
+    def bus_rate(self, profile: HardwareProfile) -> float: ...
+
+
+class Machine(NamedTuple):
+    """Where a Plan would run. Only what a forecast needs of it is probed."""
+
+    profile: HardwareProfile
+    processor: Processor
+    weights_file: Path
+    gpu: GpuRates | None = None
+
+
+class _Link(NamedTuple):
+    """The way by which a tier's streamed bytes arrive."""
+
+    name: str
+    bytes_per_second: float = math.inf
+    busy_seconds_per_byte: float = 0  # Taken from the kernels.
 
 
 Seconds = dict[str, float]  # A step's, under the name of what takes longest.
 
 
-def forecast(
-    plan: Plan,
-    demand: Demand,
-    workload: Workload,
-    compute: Mapping[Format, ComputeRates],
-    float_operations: float | None,
-    drive_bytes_per_second: float | None,
-    source: str = "disk",
+def predict(
+    plan: Plan, workload: Workload, machine: Machine, demand: Demand, beside: Demand | None = None
 ) -> Forecast:
-    """Without `float_operations`, the rate of fp32 products, only the weights' own work counts."""
-    bandwidth = max(rates.bytes_per_second for rates in compute.values())
+    """`demand` is on the processor that the plan is for, and `beside` on a CPU beside a GPU."""
+    profile, processor, weights_file, gpu = machine
+    held = plan.weights + plan.workspace + workload.kv_bytes(plan)
+    disk = _Link("disk")
+    if plan.from_disk or (not gpu and held > plan.capacity):
+        drive = profile.drive(weights_file)
+        disk = _Link("disk", drive.bytes_per_second, drive.cpu_seconds_per_byte / processor.threads)
 
-    def seconds(step: StepShape) -> Seconds:
-        parts = [
-            _times(amount, compute[format].operations_per_second, compute[format].bytes_per_second)
-            for format, amount in demand.products(step)
-        ]
-        others = 0.0
-        if float_operations:
-            parts += [
-                _times(demand.attention(step), ATTENTION_EFFICIENCY * float_operations, bandwidth)
-            ]
-            others = ACTIVATION_PASSES * step.rows * demand.activation_bytes / bandwidth
-            others += demand.blocks * BLOCK_SECONDS
-        # Arithmetic and reading overlap, but least well where they take equally long.
-        total = others + sum(
-            (arithmetic**3 + reading**3) ** (1 / 3) for arithmetic, reading in parts
-        )
-        arithmetic, reading = (sum(part[side] for part in parts) for side in (0, 1))
-        streamed = _streamed(plan, demand, step)
-        total += STREAMED_PASSES * streamed / bandwidth * (plan.gpu is None)
-        if drive_bytes_per_second and streamed / drive_bytes_per_second > total:
-            return {source: streamed / drive_bytes_per_second}
-        return {"compute" if arithmetic > reading else "memory": total}
+    def on_cpu(demand: Demand, room: int) -> dict[Format, ComputeRates]:
+        return {each: profile.compute(processor, each, room - 4 * MIB) for each in demand.formats}
 
-    return _through(plan, workload, seconds)
+    if not (gpu and plan.gpu):
+        overheads = profile.overheads(processor) or _assumed(profile.compute(processor, F32, 0))
+        return _forecast(plan, demand, workload, on_cpu(demand, plan.capacity), overheads, disk)
+    rates = {each: gpu.rates(profile, each, plan.capacity - 24 * MIB) for each in demand.formats}
+    overheads = _assumed(*rates.values() or [gpu.rates(profile, F32, 0)])
+    link = _Link("bus", gpu.bus_rate(profile))
+    if plan.gpu.from_disk:  # The drive gives only a part of what crosses the bus.
+        as_whole = _Link("disk", disk.bytes_per_second * plan.streamed / plan.gpu.from_disk)
+        link = min(link, as_whole, key=lambda each: each.bytes_per_second)
+    speeds = _forecast(plan, demand, workload, rates, overheads, link)
+    if not (beside and (cpu := plan.cpu) and cpu.names):
+        return speeds
+    host = replace(plan, weights=cpu.weights, streamed=cpu.streamed, cached_experts=plan.experts)
+    others = _forecast(host, beside, workload, on_cpu(beside, cpu.capacity), None, disk)
+    return Forecast(
+        _in_turn(speeds.prefill, others.prefill), _in_turn(speeds.decode, others.decode)
+    )
 
 
 def roofline(
@@ -96,7 +129,7 @@ def roofline(
     """As if arithmetic, memory and the drive all ran at their limits, and overlapped wholly."""
 
     def seconds(step: StepShape) -> Seconds:
-        amounts = [*demand.products(step), (F32, demand.attention(step))]
+        amounts = [*demand.matmuls(step), (F32, demand.attention(step))]
         times = {
             "compute": sum(a.operations / limits.operations_per_second(f) for f, a in amounts),
             "memory": sum(amount.size for _, amount in amounts) / limits.bytes_per_second,
@@ -107,25 +140,48 @@ def roofline(
     return _through(plan, workload, seconds)
 
 
-def in_turn(gpu: Forecast, cpu: Forecast) -> Forecast:
+def _assumed(*rates: ComputeRates) -> Overheads:
+    fastest = max(each.operations_per_second for each in rates)
+    return Overheads(ATTENTION_EFFICIENCY * fastest, BLOCK_SECONDS)
+
+
+def _forecast(
+    plan: Plan,
+    demand: Demand,
+    workload: Workload,
+    rates: Mapping[Format, ComputeRates],
+    overheads: Overheads | None,
+    link: _Link,
+) -> Forecast:
+    """For one processor. Without `overheads`, it only multiplies."""
+    bandwidth = max((each.bytes_per_second for each in rates.values()), default=math.inf)
+
+    def seconds(step: StepShape) -> Seconds:
+        parts = [
+            (operations / rates[each].operations_per_second, size / rates[each].bytes_per_second)
+            for each, (operations, size) in demand.matmuls(step)
+        ]
+        total = (streamed := _streamed(plan, demand, step)) * link.busy_seconds_per_byte
+        if overheads:
+            operations, size = demand.attention(step)
+            parts.append((operations / overheads.attention_operations_per_second, size / bandwidth))
+            total += ACTIVATION_PASSES * step.rows * demand.activation_bytes / bandwidth
+            total += demand.blocks * overheads.block_seconds
+        # Arithmetic and reading overlap, but least well where they take equally long.
+        total += sum((arithmetic**3 + reading**3) ** (1 / 3) for arithmetic, reading in parts)
+        if streamed / link.bytes_per_second > total:
+            return {link.name: streamed / link.bytes_per_second}
+        arithmetic, reading = (sum(part[side] for part in parts) for side in (0, 1))
+        return {"compute" if arithmetic > reading else "memory": total}
+
+    return _through(plan, workload, seconds)
+
+
+def _in_turn(gpu: Speed, cpu: Speed) -> Speed:
     """Each waits for the other's share of a pass."""
-
-    def both(first: Speed, second: Speed) -> Speed:
-        rates = first.tokens_per_second, second.tokens_per_second
-        limit = (
-            second.bottleneck if second.bottleneck == "disk" else f"the CPU's {second.bottleneck}"
-        )
-        return Speed(
-            1 / sum(1 / rate for rate in rates), first.bottleneck if rates[0] < rates[1] else limit
-        )
-
-    return Forecast(both(gpu.prefill, cpu.prefill), both(gpu.decode, cpu.decode))
-
-
-def _times(
-    amount: Amount, operations_per_second: float, bytes_per_second: float
-) -> tuple[float, float]:
-    return amount.operations / operations_per_second, amount.size / bytes_per_second
+    limit = cpu.bottleneck if cpu.bottleneck == "disk" else f"the CPU's {cpu.bottleneck}"
+    rate = 1 / (1 / gpu.tokens_per_second + 1 / cpu.tokens_per_second)
+    return Speed(rate, gpu.bottleneck if gpu.tokens_per_second < cpu.tokens_per_second else limit)
 
 
 def _through(plan: Plan, workload: Workload, seconds: Callable[[StepShape], Seconds]) -> Forecast:
@@ -133,10 +189,8 @@ def _through(plan: Plan, workload: Workload, seconds: Callable[[StepShape], Seco
         totals = Counter[str]()
         for step in steps:
             totals.update(seconds(step))
-        return Speed(
-            sum(step.rows for step in steps) / max(totals.total(), 1e-9),
-            totals.most_common(1)[0][0],
-        )
+        rate = sum(step.rows for step in steps) / max(totals.total(), 1e-9)
+        return Speed(rate, totals.most_common(1)[0][0])
 
     prompt, size = min(workload.prompt_tokens, plan.max_model_len), plan.step_tokens
     chunks = [StepShape(1, min(size, prompt - done), done) for done in range(0, prompt, size)]
@@ -154,8 +208,22 @@ def _streamed(plan: Plan, demand: Demand, step: StepShape) -> float:
         return plan.streamed + growth
     use = min(use for _, use, _ in demand.parameters)
     chance, absent = 1 - (1 - use) ** step.rows, plan.weights - plan.pinned
-    return (
-        plan.streamed
-        + (chance - use) / (1 - use or 1) * max(0, absent - plan.streamed)
-        + chance * growth
-    )
+    more_experts = (chance - use) / (1 - use or 1) * max(0, absent - plan.streamed)
+    return plan.streamed + more_experts + chance * growth
+
+
+def forecast(  # TRANSITION
+    plan: Plan,
+    demand: Demand,
+    workload: Workload,
+    compute: Mapping[Format, ComputeRates],
+    floats: float | None,
+    rate: float | None,
+    source: str = "disk",
+) -> Forecast:
+    overheads = _assumed(ComputeRates(1, floats, 1)) if floats else None
+    return _forecast(plan, demand, workload, compute, overheads, _Link(source, rate or math.inf))
+
+
+def in_turn(gpu: Forecast, cpu: Forecast) -> Forecast:
+    return Forecast(_in_turn(gpu.prefill, cpu.prefill), _in_turn(gpu.decode, cpu.decode))

@@ -4,10 +4,9 @@ import json
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from outsize.errors import InputError, ModelError
-from outsize.planning.cluster import Interconnect
 from outsize.ranks.launch import MAX_RANKS
 from outsize.system.files import read_text
 from outsize.system.processor import MAX_THREADS
@@ -36,8 +35,17 @@ _GPU = {
 }
 
 
+class Interconnect(NamedTuple):
+    """The link between two ranks."""
+
+    latency: float
+    rate: float
+
+
 @dataclass(frozen=True)
 class GpuHardware:
+    """A described GPU."""
+
     vram: int
     memory_rate: float
     float_rate: float
@@ -47,7 +55,7 @@ class GpuHardware:
 
 @dataclass(frozen=True)
 class Hardware:
-    """Rates are the hardware's limits, in bytes or operations a second."""
+    """A described machine. Rates are its limits, in bytes or operations a second."""
 
     name: str | None = None
     cores: int | None = None

@@ -13,10 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from outsize._native import BLOCKED_TOKENS, Cpu
-from outsize.formats.layouts import COMPRESSED, Format
+from outsize._native import BLOCKED_TOKENS, PAGE_TOKENS, AttentionShape, Cpu
+from outsize.formats.layouts import F16, F32, Format
 from outsize.memory.arena import Arena
-from outsize.memory.drive import ReadPattern, open_reader
+from outsize.memory.drive import ReadPattern, checksum, open_reader
+from outsize.memory.kv import KVCache, PageLayout
 from outsize.memory.written_file import WrittenFile
 from outsize.system.processor import Processor
 from outsize.system.sizes import KIB, MIB
@@ -30,6 +31,7 @@ TIMED_SECONDS = 0.3
 _READ_BYTES = 8 * MIB
 _READERS = 4
 _SLAB_ROWS, _COLUMNS = 128, 2048
+_BLOCK_KERNELS = 10  # About how many a block runs for one token.
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,21 @@ class ComputeRates:
 
 
 @dataclass(frozen=True)
+class Overheads:
+    """What a processor takes for the work around a block's matmuls."""
+
+    attention_operations_per_second: float
+    block_seconds: float  # For its barriers and its smallest kernels.
+
+
+@dataclass(frozen=True)
 class DriveRate:
+    """A drive's speed, and how it was reached. The defaults are for one that is only described."""
+
     bytes_per_second: float
-    request_bytes: int
-    depth: int
+    request_bytes: int = ReadPattern.request_bytes
+    depth: int = ReadPattern.depth
+    cpu_seconds_per_byte: float = 0.25e-9  # Of one core, for the OS and the checksum.
 
     @property
     def pattern(self) -> ReadPattern:
@@ -57,7 +70,7 @@ def probe_compute(processor: Processor, format: Format, probe_bytes: int) -> Com
     cpu, weights, scratch = processor.start(), Arena(probe_bytes), Arena(4 * MIB)
     weights.tensor().numpy().fill(0x3C)  # An ordinary number in every format.
     slab_bytes = format.matrix_bytes(_SLAB_ROWS, _COLUMNS)
-    if format is COMPRESSED:
+    if format.compresses:
         slab_bytes = _fill_compressed(cpu, weights)
     slabs = range(weights.address, weights.address + probe_bytes - slab_bytes + 1, slab_bytes)
     rows = len(slabs) * _SLAB_ROWS
@@ -78,6 +91,27 @@ def probe_compute(processor: Processor, format: Format, probe_bytes: int) -> Com
     )
 
 
+def probe_overheads(processor: Processor) -> Overheads:
+    """Times a usual layer's attention for a prompt, and matmuls too small to take any time."""
+    cpu, tokens, heads, cache = processor.start(), 256, 16, KVCache(4, 64)
+    page_bytes, size = PageLayout([cache], F16).page_bytes, 4 * tokens * heads * cache.head_dim
+    zeros, out, pages = Arena(size), Arena(size), Arena(tokens // PAGE_TOKENS * page_bytes)
+    counting = np.arange(tokens, dtype=np.int32).ctypes  # The positions, and the page table.
+    shape = AttentionShape(heads, cache.kv_heads, cache.head_dim, cache.head_dim, F16.code, 0, 1)
+    rows = *[zeros.address] * 3, out.address, 0, counting.data, zeros.address
+    attend = partial(
+        cpu.attention, shape, 0, tokens, rows, counting.data, pages.address, page_bytes, 0, tokens
+    )
+    target = F32.code, [zeros.address], _SLAB_ROWS, _SLAB_ROWS, 0, out.address, _SLAB_ROWS, None
+
+    def block() -> None:
+        for _ in range(_BLOCK_KERNELS):
+            cpu.matmul(zeros.address, 1, 32, [target])
+
+    operations = 2 * heads * cache.head_dim * tokens * (tokens + 1)
+    return Overheads(operations / typical_seconds(attend, 0.2), typical_seconds(block, 0.1))
+
+
 def _fill_compressed(cpu: Cpu, weights: Arena) -> int:
     """With copies of one slab of normal values. Gives its size."""
     normal = np.random.default_rng(0).standard_normal(_SLAB_ROWS * _COLUMNS, np.float32)
@@ -95,40 +129,54 @@ def probe_drive(path: Path, seconds: float = 0.1) -> DriveRate:
     pieces = path.stat().st_size // size
     turns = itertools.count(random.randrange(pieces))  # No probe warms a cache for the next.
 
-    def rate(pattern: ReadPattern) -> float:
-        reader = open_reader(path, pattern)
-        start = time.perf_counter()
+    def measure(pattern: ReadPattern) -> tuple[float, float]:
+        reader, end = open_reader(path, pattern), time.perf_counter() + seconds
 
-        def keep_reading(buffer: int) -> int:
+        def keep_reading(worker: int) -> int:
             count = 0
-            while not count or time.perf_counter() - start < seconds:
+            while not count or time.perf_counter() < end:
                 piece = next(turns) * 1_000_003 % pieces  # All over the file, past any cache.
-                reader.read(buffers.address + buffer * _READ_BYTES, size, piece * size)
+                reader.read(buffers.address + worker * _READ_BYTES, size, piece * size)
                 count += 1
-            return count
+            return count * size
 
-        with ThreadPoolExecutor(_READERS) as pool:
-            return (
-                size * sum(pool.map(keep_reading, range(_READERS))) / (time.perf_counter() - start)
-            )
+        return _transfer(keep_reading)
 
-    there = [rate(pattern) for pattern in PATTERNS]
-    back = [rate(pattern) for pattern in reversed(PATTERNS)][::-1]
-    rates = {pattern: (a + b) / 2 for pattern, a, b in zip(PATTERNS, there, back, strict=True)}
-    best = max(rates, key=rates.__getitem__)
-    return DriveRate(rates[best], best.request_bytes, best.depth)
+    there = [measure(pattern) for pattern in PATTERNS]
+    back = [measure(pattern) for pattern in reversed(PATTERNS)][::-1]
+    means = dict(zip(PATTERNS, np.mean([there, back], 0).tolist(), strict=True))
+    rate, busy = means[best := max(means, key=means.__getitem__)]
+    return DriveRate(rate, best.request_bytes, best.depth, busy + _checksum_seconds(buffers))
 
 
 def probe_writes(path: Path) -> DriveRate:
     """Fills the empty file twice, as a run overwrites its state, and times the second turn."""
-    buffer, offsets = Arena(_READ_BYTES), range(0, PROBE_BYTES, _READ_BYTES)
+    buffer = Arena(_READ_BYTES)
     buffer.view(_READ_BYTES)[:] = os.urandom(_READ_BYTES)
-    with closing(WrittenFile(path, ReadPattern())) as file, ThreadPoolExecutor(_READERS) as pool:
-        for _turn in range(2):
-            start = time.perf_counter()
-            list(pool.map(partial(file.write, buffer.address, _READ_BYTES), offsets))
+    with closing(WrittenFile(path, ReadPattern())) as file:
+
+        def write(worker: int) -> int:
+            offsets = range(0, PROBE_BYTES, _READ_BYTES)[worker::_READERS]
+            for offset in offsets:
+                file.write(buffer.address, _READ_BYTES, offset)
             file.sync()
-    return DriveRate(PROBE_BYTES / (time.perf_counter() - start), _READ_BYTES, _READERS)
+            return len(offsets) * _READ_BYTES
+
+        _transfer(write)
+        rate, busy = _transfer(write)
+    return DriveRate(rate, _READ_BYTES, _READERS, busy + _checksum_seconds(buffer))
+
+
+def _transfer(move: Callable[[int], int]) -> tuple[float, float]:
+    """The bytes a second that workers move together, and the CPU's seconds for each byte."""
+    start, busy = time.perf_counter(), time.process_time()
+    with ThreadPoolExecutor(_READERS) as pool:
+        size = sum(pool.map(move, range(_READERS)))
+    return size / (time.perf_counter() - start), (time.process_time() - busy) / size
+
+
+def _checksum_seconds(buffer: Arena) -> float:
+    return typical_seconds(partial(checksum, buffer.view()), 0) / buffer.size
 
 
 def write_probe_file(path: Path) -> None:
@@ -141,9 +189,10 @@ def write_probe_file(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def typical_seconds(work: Callable[[], None]) -> float:
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < TIMED_SECONDS:
+def typical_seconds(work: Callable[[], object], share: float = 1) -> float:
+    """The median, over that share of TIMED_SECONDS."""
+    times, end = list[float](), time.perf_counter() + share * TIMED_SECONDS
+    while len(times) < 3 or time.perf_counter() < end:
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)

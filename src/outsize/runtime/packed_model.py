@@ -30,7 +30,6 @@ from outsize.memory.weight import LOSSLESS, Role, Weight
 from outsize.models.families import build_model, read_config
 from outsize.models.model import Model
 from outsize.models.rope import for_context
-from outsize.planning.described import DescribedProfile
 from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.profile import HardwareProfile
 from outsize.runtime.options import Options
@@ -50,8 +49,8 @@ class PackedModel:
         self._options, self.share = options, Shard()
         self._cache = Cache(options.cache_dir)
         self.source = find_source(model, self._cache.root) if isinstance(model, str) else model
-        root, hardware = self._cache.root, options.hardware
-        self.profile = DescribedProfile(root, hardware) if hardware else HardwareProfile(root)
+        root = self._cache.root
+        self.profile = HardwareProfile(root, options.hardware)
         self._wholes: dict[Weight, Weight] = {}  # For the parts of weights in `model`.
         self._can_pack = not (self.source.folder / MANIFEST_FILE).exists()
         self._manifest: Manifest | None = None
