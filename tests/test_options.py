@@ -92,7 +92,7 @@ def test_defaults_that_follow_from_other_options():
 def test_a_copy_is_the_same_and_neither_changes(group):
     given = {"ram": "1GiB", "compression": "off", "rate": ["0.5,2", "3"], "columns": ["a=b", "c=d"]}
     options = group(**{name: given[name] for name in given.keys() & declared(group)})
-    assert replace(options) == options
+    assert vars(replace(options)) == vars(options)
     with pytest.raises(FrozenInstanceError):
         options.ram = 1
 
@@ -101,6 +101,13 @@ def test_a_copy_is_the_same_and_neither_changes(group):
 def test_a_count_is_a_whole_number_in_its_range(value):
     with pytest.raises(InputError, match="--batch-size must be a whole number from 1 to 65,536"):
         Settings(batch_size=value)
+
+
+def test_sampling_params_compare_print_and_change_as_in_vllm():
+    params = outsize.SamplingParams(top_k=3)
+    params.top_k = 4
+    assert params == outsize.SamplingParams(top_k=4) != outsize.SamplingParams()
+    assert "top_k=4" in repr(params)
 
 
 def test_the_command_line_imports_nothing_heavy():

@@ -35,7 +35,7 @@ _Encoded = tuple[str | None, Sequence[int], Thinking]
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """Chooses one of the adapters that `LLM` was given, by its path, or else by its name."""
+    """A choice of one of the adapters that `LLM` was given, by its path, or else by its name."""
 
     lora_name: str
     lora_int_id: int = 0  # vLLM's key for an adapter. Here its content is the key.

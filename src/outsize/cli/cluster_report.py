@@ -4,7 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from outsize.checkpoint.source import Source
-from outsize.cli.training_report import imagine
+from outsize.cli.plan_report import with_tokenizer
+from outsize.cli.training_report import synthetic_job
 from outsize.planning.cluster import LOADED, Interconnect, fastest
 from outsize.ranks.group import Ranks
 from outsize.runtime.loaders import find_loader
@@ -12,10 +13,11 @@ from outsize.runtime.options import Options
 from outsize.runtime.parallel.opening import possible_modes
 from outsize.runtime.parallel.survey import cluster_of, describe
 from outsize.system.sizes import format_duration, format_rate, format_size
-from outsize.text.tokenizer import likely_bytes
 
 
-class _Imagined(Ranks):
+class _AbsentRanks(Ranks):
+    """A rank whose peers do not exist."""
+
     def share(self, value: Any) -> Any:
         return value
 
@@ -26,8 +28,8 @@ def serving(
     workload, loader = LOADED._replace(**given), find_loader(source, ranks[0])
     members = []
     for rank, options in enumerate(ranks):
-        reserve = options.reserve + likely_bytes(loader.model.vocab_size) * (rank == 0)
-        own = replace(options, reserve=reserve, compression=False, max_model_len=2)
+        own = replace(options, compression=False, max_model_len=2)
+        own = own if rank else with_tokenizer(own, loader.model.vocab_size)
         member = describe(find_loader(source, own), own, workload, len(ranks))
         members.append(member._replace(kind=str(rank)))
     cluster = cluster_of(loader, ranks[0], members, ranks[0].max_model_len)
@@ -53,7 +55,7 @@ def training(
     """Rows go by speed. Each trained weight crosses a link as a gradient, and then updated."""
     size = len(ranks)
     jobs = [
-        imagine(source, replace(options, ranks=_Imagined(rank, size)), given)
+        synthetic_job(source, replace(options, ranks=_AbsentRanks(rank, size)), given)
         for rank, options in enumerate(ranks)
     ]
     plans = [job.plan() for job in jobs]

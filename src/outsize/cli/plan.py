@@ -48,18 +48,18 @@ def plan(
         refuse(unplanned, "cannot go with --cluster, whose plan is without it")
     from outsize.cli import cluster_report, plan_report, training_report
     from outsize.planning.hardware import read_cluster, read_hardware
-    from outsize.runtime.what_if import find_described, foresee
+    from outsize.runtime.what_if import find_described, options_on
 
     chosen = TrainingDeviceOptions(**loading) if train else loading.parsed
     given = training if train else workload
     if cluster:
         machines, link = read_cluster(cluster.expanduser())
-        ranks = [foresee(machine, chosen) for machine in machines]
+        ranks = [options_on(machine, chosen) for machine in machines]
         predict = cluster_report.training if train else cluster_report.serving
         report = predict(find_described(model, chosen.cache_dir), ranks, link, given)
         print_report(report, cluster_report.tables(report), as_json)
     else:
-        options = foresee(read_hardware(hardware.expanduser()) if hardware else None, chosen)
+        options = options_on(read_hardware(hardware.expanduser()) if hardware else None, chosen)
         kind = training_report if train else plan_report
         report = kind.report(find_described(model, chosen.cache_dir), options, given)
         print_report(report, kind.tables(report), as_json)

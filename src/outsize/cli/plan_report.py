@@ -7,6 +7,7 @@ from typing import Any
 
 from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.source import Source
+from outsize.cli.options import Given
 from outsize.errors import BudgetError, InputError
 from outsize.formats.layouts import COMPRESSED
 from outsize.planning.forecast import Workload
@@ -20,9 +21,10 @@ from outsize.system.sizes import format_rate, format_size
 from outsize.text.tokenizer import likely_bytes
 
 
-def report(source: Source, options: Options, given: dict[str, int]) -> dict[str, Any]:
-    workload, vocab_size = Workload(**given), find_loader(source, options).model.vocab_size
-    options = replace(options, reserve=options.reserve + likely_bytes(vocab_size))
+def report(source: Source, options: Options, given: Given[Any]) -> dict[str, Any]:
+    workload = Workload(**asdict(given.parsed))
+    vocab_size = find_loader(source, options).model.vocab_size
+    options = with_tokenizer(options, vocab_size)
     chosen = (loader := find_loader(source, options)).plan()
     if max(given.get("prompt_tokens", 0), given.get("context", 0)) > chosen.max_model_len:
         raise InputError(
@@ -49,10 +51,15 @@ def report(source: Source, options: Options, given: dict[str, int]) -> dict[str,
         found["budgets"] += by_budget("vram", whole)
         with suppress(BudgetError):
             plain = Loader(
-                source, replace(options, placement=None, reserve=likely_bytes(vocab_size))
+                source, with_tokenizer(replace(options, placement=None, reserve=0), vocab_size)
             )
             found["without_gpu"] = asdict(plain.forecast(plain.plan(), workload))
     return found
+
+
+def with_tokenizer(options: Options, vocab_size: int) -> Options:
+    """With memory kept for a tokenizer, which a plan does not load."""
+    return replace(options, reserve=options.reserve + likely_bytes(vocab_size))
 
 
 def machine(options: Options) -> dict[str, Any]:
@@ -172,14 +179,14 @@ def _rows(report: dict[str, Any]) -> list[list[str]]:
         rows += [
             ["  off the GPU" if gpu else "  on disk", f"keys and values after the first {near:,}"]
         ]
-    guesses = f", before guesses by {report['draft']}" * bool(report["draft"])
+    speculation = f", before speculation by {report['draft']}" * bool(report["draft"])
     work = report["workload"]
     prompt, batch = (
         f"for {work['prompt_tokens']:,} tokens",
         f"of {work['batch']:,} after {work['context']:,} tokens",
     )
     rows += [["Prefill", f"{prompt}: {_speed(report['prefill'])}"]]
-    rows += [["Decode", f"{batch}: {_speed(report['decode'])}{guesses}"]]
+    rows += [["Decode", f"{batch}: {_speed(report['decode'])}{speculation}"]]
     others = {f"if {name}": each for name, each in placements.items() if len(placements) > 1}
     others |= {"with no GPU": report["without_gpu"]} if "without_gpu" in report else {}
     for name, each in others.items():

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from outsize.checkpoint.source import Source
-from outsize.cli.plan_report import budget_table, machine
+from outsize.cli.plan_report import budget_table, machine, with_tokenizer
 from outsize.options.measuring import ROW_TOKENS
 from outsize.options.training import Settings
 from outsize.planning.training_plan import TrainingPlan
@@ -12,21 +12,19 @@ from outsize.runtime.loader import Loader
 from outsize.runtime.options import Options
 from outsize.runtime.what_if import sweep
 from outsize.system.sizes import format_duration, format_rate, format_size
-from outsize.text.tokenizer import likely_bytes
 from outsize.training.report import summary
 from outsize.training.synthetic import SyntheticJob
 
 
-def imagine(source: Source, options: Options, given: dict[str, Any]) -> SyntheticJob:
+def synthetic_job(source: Source, options: Options, given: dict[str, Any]) -> SyntheticJob:
     settings = Settings(**given)
     model = Loader(source, replace(options, max_model_len=settings.max_length)).model
     settings = replace(settings, max_length=settings.length_limit(model.context, ROW_TOKENS))
-    options = replace(options, reserve=options.reserve + likely_bytes(model.vocab_size))
-    return SyntheticJob(source, options, settings)
+    return SyntheticJob(source, with_tokenizer(options, model.vocab_size), settings)
 
 
 def report(source: Source, options: Options, given: dict[str, Any]) -> dict[str, Any]:
-    job = imagine(source, options, given)
+    job = synthetic_job(source, options, given)
     options, settings = job.options, job.settings
 
     def figures(job: SyntheticJob, plan: TrainingPlan) -> dict[str, Any]:

@@ -54,7 +54,7 @@ class StructuredOutputsParams:
 
 
 @advising(OF_SAMPLING)
-class SamplingParams(OptionGroup, frozen=False):
+class SamplingParams(OptionGroup, frozen=False, eq=True, repr=True):
     """How a request's tokens are chosen, named as in vLLM. docs/python.md describes each field.
 
     Those with help are also flags of `run` and `chat`, where the model's own defaults come first.

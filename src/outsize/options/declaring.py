@@ -114,9 +114,11 @@ def declared(group: Any) -> dict[str, Option]:
 class OptionGroup:
     """The base of a dataclass of options. Making one checks them, and works out their defaults."""
 
-    # Type checkers are not told of `frozen`, with which mypy misreads an inherited `Parsed`.
-    def __init_subclass__(cls, kw_only: bool = True, frozen: bool = True) -> None:
-        dataclass(kw_only=kw_only, frozen=frozen)(cls)
+    def __init_subclass__(cls, **arguments: bool) -> None:
+        # Type checkers are not told of `frozen`, with which mypy misreads an inherited `Parsed`.
+        # Each method that is generated holds up `outsize --help`.
+        usual = {"kw_only": True, "frozen": True, "eq": False, "repr": False}
+        dataclass(**usual | arguments)(cls)
 
     def __post_init__(self) -> None:
         options = declared(self)

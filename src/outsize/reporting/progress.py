@@ -37,8 +37,7 @@ def _speaks() -> bool:
 
 
 class StepBar:
-    """A run's progress, which moves within a step too. Without a terminal it logs a line now and
-    then."""
+    """A run's progress bar, which moves within a step too. With no terminal it logs at times."""
 
     def __init__(self, done: int, steps: int) -> None:
         self._first = self._done = done

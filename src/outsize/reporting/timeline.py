@@ -13,7 +13,7 @@ _Result = TypeVar("_Result")
 
 
 class Span:
-    """Its `name` may change until it ends. `size` is the bytes that it moves."""
+    """A timed stretch of work, which moves `size` bytes. Its `name` may change until it ends."""
 
     __slots__ = "_kind", "_size", "_start", "name"
 

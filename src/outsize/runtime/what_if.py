@@ -20,10 +20,11 @@ from outsize.planning.hardware import Hardware
 from outsize.runtime.options import Options
 from outsize.system.sizes import MIB
 
-DRIVER_BYTES = 1024 * MIB  # A guess at what CUDA's libraries and Triton hold in RAM.
+DRIVER_BYTES = 1024 * MIB  # An estimate of what CUDA's libraries and Triton hold in RAM.
 
 
-def foresee(hardware: Hardware | None, given: DeviceOptions) -> Options:
+def options_on(hardware: Hardware | None, given: DeviceOptions) -> Options:
+    """Those of a process on a described machine, or else on this one."""
     gpu = hardware and hardware.gpu
     options = Options.of(replace(given, device="cuda") if gpu and given.device == "auto" else given)
     if hardware and hardware.cores:

@@ -28,7 +28,7 @@ from outsize.server.worker import Worker
 
 
 class _Server(uvicorn.Server):
-    """It is given no socket, and its connections come from an `Acceptor`."""
+    """A uvicorn server with no socket of its own. Its connections come from an `Acceptor`."""
 
     def __init__(self, app: ASGIApp, listener: socket.socket, max_queue: int) -> None:
         options: dict[str, Any] = {"lifespan": "off", "ws": "none", "server_header": False}

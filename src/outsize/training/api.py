@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -46,12 +47,8 @@ def train(given: TrainArguments) -> Path:
 
     The options are those of the command line: see docs/training.md.
     """
-    settings, outputs = part(Settings, given), part(Outputs, given)
-    variables = template_variables(given)
-    with taking_part(given.out, given, "train") as (folder, options):
-        job = SupervisedJob(os.fspath(given.model), folder, options, settings, outputs, variables)
-        carry_out(job, given.data, given)
-    return Path(given.out).expanduser().absolute()
+    make_job = partial(SupervisedJob, os.fspath(given.model), variables=template_variables(given))
+    return run_job("train", make_job, given.data, given.out, given)
 
 
 def template_variables(given: TrainOptions) -> dict[str, Any]:
@@ -61,20 +58,26 @@ def template_variables(given: TrainOptions) -> dict[str, Any]:
     return {name: value for each in objects for name, value in each.items()}
 
 
-@contextmanager
-def taking_part(
-    out: Location, given: TrainOptions, verb: str
-) -> Iterator[tuple[RunFolder, Options]]:
+def run_job(
+    verb: str,
+    make_job: Callable[[RunFolder, Options, Settings, Outputs], Job],
+    data: Data,
+    out: Location,
+    given: TrainOptions,
+) -> Path:
+    """Meets the other ranks, if any, and does this one's part of the job."""
     options = Options.of(given)
     if given.tensorboard:
         tensorboard_writer()  # Now, so that the plan counts its memory.
     check_out(path := Path(out).expanduser().absolute())
     with default_context(), joined(options.launch, options.processor.threads, verb) as ranks:
         folder = RunFolder(path) if ranks.leads else RankFolder(path, ranks.rank)
-        yield folder, replace(options, ranks=ranks)
+        settings, outputs = part(Settings, given), part(Outputs, given)
+        _carry_out(make_job(folder, replace(options, ranks=ranks), settings, outputs), data, given)
+    return path
 
 
-def carry_out(job: Job, data: Data, given: TrainOptions) -> None:
+def _carry_out(job: Job, data: Data, given: TrainOptions) -> None:
     named, folder, ranks = parse_columns(given.columns), job.folder, job.options.ranks
     minutes = given.max_minutes if ranks.leads else None  # One clock stops them all.
     deadline = time.monotonic() + 60 * (minutes or math.inf)

@@ -27,8 +27,8 @@ def tensorboard_writer() -> Any:
 
 
 class Journal:
-    """A line of JSON for each step. Opening it drops those after `step`, since a resumed run takes
-    them again."""
+    """A file with a line of JSON for each step. Opening it drops those after `step`, since a
+    resumed run takes them again."""
 
     def __init__(self, path: Path, step: int) -> None:
         self._path, self._file = path, path.open("a+b", buffering=0)
