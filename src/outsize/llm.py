@@ -24,8 +24,9 @@ from outsize.options.keywords import OF_GENERATE, OF_LLM, advising
 from outsize.options.loading import LlmOptions, Location, dtype_name
 from outsize.reporting.progress import bar
 from outsize.runtime.options import Options
-from outsize.text.chat import ChatTemplate, Message
+from outsize.text.chat import ChatTemplate
 from outsize.text.grammar import Thinking
+from outsize.text.messages import Message
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
