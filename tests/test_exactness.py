@@ -15,7 +15,7 @@ from outsize import LLM
 from outsize.checkpoint.cache import Cache
 from outsize.engine.engine import Engine
 from outsize.models.families import FAMILIES
-from outsize.planning import planner
+from outsize.planning import self_draft
 from outsize.runtime.options import Options
 from outsize.system.sizes import KIB
 
@@ -35,7 +35,7 @@ USUAL_SEEDS = 0, 2, 7  # Between them, each precision, each cache type, and a mi
     ],
 )
 def test_same_bits(seed, save, monkeypatch, cache_dir):
-    monkeypatch.setattr(planner, "LEAST_GAIN", 0)
+    monkeypatch.setattr(self_draft, "LEAST_GAIN", 0)
     rng, family = random.Random(seed), PAGED[seed]
     weights = ["original", "original", "q8", "q4"][seed % 4]
     dtype = [torch.bfloat16, torch.float32, torch.float16, torch.bfloat16][seed % 4]

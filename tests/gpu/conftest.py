@@ -9,7 +9,7 @@ from outsize.planning import gpu
 from outsize.planning.gpu_probe import BusRate
 from outsize.planning.probe import ComputeRates, DriveRate
 from outsize.planning.profile import HardwareProfile
-from outsize.runtime import accelerator, gpu_loader
+from outsize.runtime import accelerator, model_planner
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -39,7 +39,7 @@ def simulate(small_reserves, monkeypatch):
 @pytest.fixture
 def rates(monkeypatch):
     def install(bus):
-        monkeypatch.setattr(gpu_loader, "PROBE_BYTES", 0)
+        monkeypatch.setattr(model_planner, "PROBE_BYTES", 0)
         monkeypatch.setattr(HardwareProfile, "bus", lambda *_: BusRate(bus))
         monkeypatch.setattr(HardwareProfile, "drive", lambda *_: DriveRate(1e9, 4096, 1))
         monkeypatch.setattr(HardwareProfile, "gpu", lambda *_: ComputeRates(1e12, 1e14, 1))

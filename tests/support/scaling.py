@@ -3,7 +3,7 @@
 from outsize.engine import speculation
 from outsize.engine.speculation_cost import SpeculationCostModel
 from outsize.memory import arena, usage, weight
-from outsize.planning import planner, training
+from outsize.planning import planner, self_draft, training
 from outsize.training.job import Job
 
 
@@ -25,4 +25,4 @@ def guess_eagerly(monkeypatch):
     monkeypatch.setattr(SpeculationCostModel, "tokens_per_second", 0.1)
     monkeypatch.setattr(SpeculationCostModel, "sequence_tokens_per_second", 0.1)
     monkeypatch.setattr(speculation, "MOST_DRAFT_TOKENS", 5)
-    monkeypatch.setattr(planner, "LEAST_STREAMED_BYTES", 1)
+    monkeypatch.setattr(self_draft, "LEAST_STREAMED_BYTES", 1)

@@ -1,11 +1,9 @@
 """Continuous batching: requests join and leave between steps, and never affect each other."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from outsize.checkpoint.adapters import AdapterFolder
-from outsize.checkpoint.cache import Cache
 from outsize.engine.constraint import Vocabulary
 from outsize.engine.defaults import GenerationDefaults
 from outsize.engine.input_processor import InputProcessor
@@ -18,6 +16,9 @@ from outsize.engine.writer import ReplyWriter, TokenUpdate
 from outsize.errors import DamagedError, InputError
 from outsize.models.config import Config
 from outsize.runtime.loaders import find_loader
+from outsize.runtime.loading import load, load_together
+from outsize.runtime.model_files import ModelFiles
+from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.options import Options
 from outsize.runtime.parallel.opening import open_share
 from outsize.runtime.runner import Runner
@@ -26,37 +27,33 @@ from outsize.text.harmony.markers import end_tokens
 from outsize.text.tokenizer import Tokenizer
 
 
+class _TextSide(NamedTuple):
+    vocabulary: Vocabulary
+    defaults: GenerationDefaults
+
+
 class Engine:
     """A model that serves requests: its tokenizer and chat template, and a stepper over a runner.
 
     Only `input_processor`, `template`, `tokenizer` and `sequences` may be used from other threads.
     """
 
-    def __init__(
-        self,
-        runner: Runner,
-        vocabulary: Vocabulary,
-        defaults: GenerationDefaults,
-        adapters: Mapping[str, AdapterFolder],
-        own_adapter: AdapterFolder | None,
-        on_damage: Callable[[DamagedError], DamagedError],
-        speculation: bool,
-    ) -> None:
-        self.runner = runner
+    def __init__(self, runner: Runner, files: ModelFiles, text: _TextSide) -> None:
+        self.runner, (vocabulary, defaults) = runner, text
         self.tokenizer = vocabulary.tokenizer
         self.tokenizer.limit = runner.plan.max_model_len
         self.template = ChatTemplate(self.tokenizer)
         self.defaults = defaults
         eos = end_tokens(self.tokenizer, defaults.eos_token_ids)
-        self.input_processor = InputProcessor(runner, vocabulary, eos, adapters, own_adapter)
-        self.intake = self.input_processor  # TRANSITION
+        self.input_processor = InputProcessor(
+            runner, vocabulary, eos, files.adapters, files.own_adapter
+        )
         writer = ReplyWriter(runner.cpu, self.tokenizer, defaults.eos_token_ids)
         kind = PipelineStepper if runner.depth > 1 else LaneStepper if runner.lane else Stepper
-        self._stepper = stepper = kind(runner, writer, speculation)
+        self._stepper = stepper = kind(runner, writer, files.options.speculation)
         self.step_time, self.speculator = stepper.step_time, stepper.speculator
         self.sequences, self.add, self.cancel = writer.sequences, stepper.add, stepper.cancel
-        self.choices = self.sequences  # TRANSITION
-        self._on_damage = on_damage
+        self._on_damage = files.damaged
 
     @classmethod
     def open(
@@ -67,32 +64,19 @@ class Engine:
         check_config: Callable[[Config], None] = lambda config: None,
     ) -> "Engine":
         """With `grammars`, the tables of structured output are built now, within the budget."""
-        loader = find_loader(model, options)
-        check_config(loader.config)
-        # These come first, so that the planner measures the memory that they take.
-        own = loader.own_adapter
-        text = own.text_source(loader.source) if own else loader.source
-        tokenizer = Tokenizer(text.folder, text.side_files(), Cache(options.cache_dir).root)
-        if loader.draft:
-            source = loader.draft.source
-            if not tokenizer.agrees_with(Tokenizer(source.folder, source.side_files())):
-                raise InputError(
-                    f"{source.name} has another tokenizer, so it cannot be the --draft."
-                )
-        eos = loader.config.get("eos_token_id"), tokenizer.eos_token_id, own and own.eos_token_ids
-        defaults = GenerationDefaults.read(loader.source.folder, *eos)
-        vocabulary = Vocabulary(tokenizer, loader.model.vocab_size, defaults.eos_token_ids)
-        if grammars and vocabulary.can_end:
-            _ = vocabulary.compiled
-        return cls(
-            open_share(loader, options) if options.ranks.size > 1 else loader.open(),
-            vocabulary,
-            defaults,
-            loader.adapters,
-            loader.own_adapter,
-            loader.damaged,
-            options.speculation,
-        )
+        planner = ModelPlanner.open(model, options)
+        check_config(planner.files.config)
+        text = _read_text_side(planner.files, grammars)
+        if options.ranks.size > 1:
+            return cls(open_share(loader := find_loader(model, options), options), loader, text)
+        return cls(load(planner), planner.files, text)
+
+    @classmethod
+    def open_together(cls, models: Sequence[str], options: Options) -> list["Engine"]:
+        """Several models within one budget, and on a CPU in one pool. One thread must step all."""
+        planners = [ModelPlanner.open(model, options, len(models)) for model in models]
+        texts = [_read_text_side(planner.files, grammars=False) for planner in planners]
+        return list(map(cls, load_together(planners), [each.files for each in planners], texts))
 
     @property
     def busy(self) -> bool:
@@ -134,3 +118,19 @@ class Engine:
     def close(self) -> None:
         self._stepper.reset()
         self.runner.close()
+
+
+def _read_text_side(files: ModelFiles, grammars: bool) -> _TextSide:
+    """This comes before planning, so that the planner measures the memory that it takes."""
+    own = files.own_adapter
+    source = own.text_source(files.source) if own else files.source
+    tokenizer = Tokenizer(source.folder, source.side_files(), files.cache.root)
+    draft = files.draft.source if files.draft else None
+    if draft and not tokenizer.agrees_with(Tokenizer(draft.folder, draft.side_files())):
+        raise InputError(f"{draft.name} has another tokenizer, so it cannot be the --draft.")
+    eos = files.config.get("eos_token_id"), tokenizer.eos_token_id, own and own.eos_token_ids
+    defaults = GenerationDefaults.read(files.source.folder, *eos)
+    vocabulary = Vocabulary(tokenizer, files.model.vocab_size, defaults.eos_token_ids)
+    if grammars and vocabulary.can_end:
+        _ = vocabulary.compiled
+    return _TextSide(vocabulary, defaults)

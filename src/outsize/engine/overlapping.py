@@ -66,7 +66,7 @@ class PipelineStepper(Stepper):
         batch, wanted, rows = assemble(work, {})
         self._make_room(len(batch), len(rows))
         started, scored, awaited = time.perf_counter(), {seq for seq, *_ in wanted}, []
-        finish = self.runner.start(batch, rows, draws(wanted) if self.runner.plan.gpu else ())
+        finish = self.runner.start(batch, rows, self._draws(wanted))
         for item in work:
             if item.seq in scored or item.end == len(item.seq.tokens):
                 awaited.append(item)

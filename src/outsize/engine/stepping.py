@@ -15,7 +15,7 @@ from outsize.engine.state_cache import StateCache
 from outsize.engine.step_time import StepTimeModel
 from outsize.engine.writer import ReplyWriter, TokenUpdate
 from outsize.reporting.timeline import Span
-from outsize.runtime.backends import Scores
+from outsize.runtime.backends import Draws, Scores
 from outsize.runtime.runner import Runner
 
 # When weights stream anyway, idle KV pages may take this share of the pool from them.
@@ -102,7 +102,7 @@ class Stepper:
         self._make_room(len(batch), len(rows))
 
         started, attended = time.perf_counter(), self.runner.executor.attention_seconds
-        scores = self.runner.run(batch, rows, draws(wanted) if self.runner.plan.gpu else ())
+        scores = self.runner.run(batch, rows, self._draws(wanted))
         updates, accepted = self._take_in(work, wanted, scores, proposals)
         seconds, attending = (
             time.perf_counter() - started,
@@ -152,6 +152,10 @@ class Stepper:
             seq.computed += count
         self.scheduler.drop_finished()
         return updates + [self._fail(*failure) for failure in failed.items()], accepted
+
+    def _draws(self, wanted: Wanted) -> Draws:
+        """A GPU samples where it can, so that whole rows need not cross the bus."""
+        return () if self.runner.store.pool.space.is_ram else draws(wanted)
 
     def _name_phase(self, work: list[ScheduledTokens]) -> list[SequenceState]:
         """Gives the decoding sequences, if the step is theirs alone."""

@@ -65,10 +65,6 @@ class InferenceStore(Store):
     def capacity(self) -> int:  # TRANSITION
         return self.pool.capacity
 
-    @property
-    def lent(self) -> int:  # TRANSITION
-        return sum(each.size for each in self.in_use[:-1])
-
     def keep_pages_in(self, folder: Path, limit: int) -> None:
         self.disk_pages = DiskPages(folder, limit, self.kv, self._transfers, self.spilled)
 

@@ -56,7 +56,7 @@ class Space:
 RAM = Space()
 
 
-class Lent(Space):
+class Suballocator(Space):
     """Hands out parts of a buffer in `space` that its owner does not need for now."""
 
     shrinks = False
@@ -96,3 +96,6 @@ class Fixed:
 
     def keep_first(self, size: int) -> None:
         pass
+
+
+Lent = Suballocator  # TRANSITION

@@ -1,0 +1,230 @@
+"""From a planned model to its Runner: check, pack, open. Refusals come before any long work."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from outsize import _native
+from outsize.checkpoint.export import check_out
+from outsize.checkpoint.records import digest
+from outsize.errors import DamagedError, InputError, OutsizeError
+from outsize.gpu.bus import Bus
+from outsize.gpu.slabs import DeviceSlabs
+from outsize.memory.drive import Slabs
+from outsize.memory.inference_store import InferenceStore
+from outsize.memory.kv import KVPages
+from outsize.memory.kv_spill import SpilledPages, spilled_page_bytes
+from outsize.memory.pin_order import PinOrder
+from outsize.memory.pool import Pool
+from outsize.memory.weight_cache import WeightCache
+from outsize.memory.workspace import Workspace
+from outsize.ops.dynamic import ExpertCosts, ExpertsInRam
+from outsize.ops.hybrid import Host
+from outsize.planning.gpu import in_host_store, off_device
+from outsize.planning.needs import Needs
+from outsize.planning.plan import Plan
+from outsize.reporting.progress import log
+from outsize.runtime.backends import Backend, CpuBackend, GpuBackend
+from outsize.runtime.model_files import ModelFiles
+from outsize.runtime.model_planner import ModelPlanner, is_all_on_device
+from outsize.runtime.runner import DraftModel, Runner
+from outsize.system.files import is_in_memory
+from outsize.system.sizes import format_size
+
+
+def pack(files: ModelFiles, out: Path | None = None) -> Path:
+    """Packs into `out`, or else into the cache, and returns the folder."""
+    if not files.can_pack:
+        raise InputError(f"{files.source.name} is already packed. Copy the folder to move it.")
+    if out:
+        check_out(out)
+    planner = ModelPlanner(files)
+    planner.divide(planner.choose_compression(in_cache=out is None))
+    if out:
+        files.pack_into(out)
+    else:
+        files.packed()
+    return out or files.folder
+
+
+def load(planner: ModelPlanner, plan: Plan | None = None) -> Runner:
+    """A model alone in its pool. Ranks give the `plan` that they have agreed on."""
+    return load_together([planner], [plan] if plan else None)[0]
+
+
+def load_together(
+    planners: Sequence[ModelPlanner], plans: Sequence[Plan] | None = None
+) -> list[Runner]:
+    """Models on the CPU share one pool, where the weights of whichever runs displace the others'.
+    Each is sure of its own plan's room for everything else."""
+    for planner in planners:
+        _pack_in_cache(planner)
+    # Only now, since packing makes the process grow.
+    pairs = list(zip(planners, plans or [planner.plan() for planner in planners], strict=True))
+    shared = Pool(sum(_capacity(*pair) for pair in pairs if not pair[1].gpu))
+    runners = []
+    with ExitStack() as undo:
+        for planner, plan in pairs:
+            runners.append(runner := _load_or_mend(planner, plan, shared))
+            undo.callback(runner.close)
+        undo.pop_all()
+    return runners
+
+
+def _pack_in_cache(planner: ModelPlanner) -> None:
+    planner.choose_compression()
+    if not planner.files.is_packed:
+        planner.plan()
+    for each in filter(None, [planner.files, planner.files.draft]):
+        each.packed()
+
+
+def _capacity(planner: ModelPlanner, plan: Plan) -> int:
+    """In RAM, a self-speculative draft borrows from the weights. Any other has its own room."""
+    draft = planner.draft if plan.gpu else planner.files.draft
+    return plan.capacity + (planner.placed(draft).pins.total_bytes if draft else 0)
+
+
+def _load_or_mend(planner: ModelPlanner, plan: Plan, shared: Pool) -> Runner:
+    files = planner.files
+    if plan.max_model_len < files.model.context and not files.options.max_model_len:
+        log.warning(
+            "The context is limited to %s of the model's %s tokens, the most that fits in %s "
+            "and the cache folder.",
+            *(f"{plan.max_model_len:,}", f"{files.model.context:,}", format_size(plan.ram)),
+        )
+    try:
+        return _load(planner, plan, shared)
+    except DamagedError as error:
+        mended = files.damaged(error)
+        if not files.can_pack:
+            raise mended from error
+        log.warning("%s Packing it again.", error)
+    files.packed()
+    return _load(planner, plan, shared)
+
+
+def _load(planner: ModelPlanner, plan: Plan, pool: Pool) -> Runner:
+    files, on_cpu = planner.files, plan.cpu.names if plan.cpu else ()
+    identity, cpu = _identity(planner, plan), files.options.processor.start()
+    needs, model = planner.needs(), planner.placed(files, on_cpu)
+    # Pages are laid out by the caches of the very models that will run.
+    needs = needs.for_models(model, planner.placed(files.draft) if files.draft else None)
+    if on_cpu:
+        needs = replace(needs, pins=PinOrder([w for w in model.weights if w.name not in on_cpu]))
+    with ExitStack() as undo:
+        backend: Backend
+        source: Slabs
+        if plan.gpu:
+            backend = _open_gpu(planner, needs, plan, cpu)
+            undo.callback(backend.close)
+            pool = Pool(_capacity(planner, plan), backend.space)
+            source = _open_device_slabs(planner, needs, plan, backend)
+        else:
+            backend = CpuBackend(cpu, files.share.replays)
+            undo.callback(backend.close)
+            source = files.open_file(streams=bool(plan.streamed))
+        spilled, scores = None, files.scores_file(files.share.name)
+        if plan.spill:
+            pattern = files.read_pattern(streams=bool(plan.from_disk))
+            spilled = SpilledPages(
+                needs.kv, plan.spill, plan.kv_pages, files.cache.root, pattern, pool.space
+            )
+        draft = _open_draft(planner, pool)
+        runner = files.share.runner(
+            model, needs, plan, pool, source, cpu, backend, spilled, draft, identity, scores
+        )
+        runner.resources = undo.pop_all()
+        undo.callback(runner.close)
+        if files.options.prompt_cache and needs.spills:
+            _open_prompt_cache(files, runner)
+        runner.load()
+        undo.pop_all()
+    return runner
+
+
+def _identity(planner: ModelPlanner, plan: Plan) -> bytes:
+    files = planner.files
+    numerics = planner.accelerator.numerics if planner.accelerator else ""
+    identity = files.identity() + numerics.encode()
+    identity += files.draft.identity() if files.draft else b""
+    if plan.cpu:  # The two processors round differently.
+        identity += digest(sorted(plan.cpu.names)).encode()
+    return identity
+
+
+def _open_draft(planner: ModelPlanner, pool: Pool) -> DraftModel | None:
+    """The model's own is only ever a gain, so it is not worth a download, or an error."""
+    draft, is_self = planner.draft, planner.draft is not planner.files.draft
+    if not draft or (is_self and draft.needs_download):
+        return None
+    try:
+        source: Slabs = (file := draft.open_file())
+    except OutsizeError as error:
+        if not is_self:
+            raise
+        log.warning("Decoding without a 4-bit draft, which is slower. %s", error)
+        return None
+    if isinstance(pool.space, Bus):
+        source = DeviceSlabs(file, draft.model.weights, pool.space)
+    model = planner.placed(draft)
+    return DraftModel(model, WeightCache(model.pins, source, pool), is_self, draft.damaged)
+
+
+def _open_prompt_cache(files: ModelFiles, runner: Runner) -> None:
+    asked, folder = files.options.prompt_cache, files.cache.prompts
+    if is_in_memory(folder):
+        log.warning("Prompts are not kept on disk, since %s is in memory (tmpfs).", folder)
+        return
+    spill, limit = runner.plan.spill, files.options.disk
+    if spill and limit is not None:
+        limit -= (spill.pages - spill.ram_pages) * spilled_page_bytes(runner.store.kv.layout)
+    try:
+        room = files.cache.room_for_prompts(None if asked is True else asked, limit)
+        runner.store.keep_pages_in(folder, room)
+    except OSError as error:
+        log.warning("Cannot keep prompts in %s: %s.", folder, error.strerror)
+
+
+def _open_gpu(planner: ModelPlanner, needs: Needs, plan: Plan, cpu: _native.Cpu) -> GpuBackend:
+    files, accelerator, host = planner.files, planner.accelerator, None
+    assert accelerator
+    assert plan.gpu
+    if share := plan.cpu:
+        weights = in_host_store(files.model.weights, share.names)
+        pool, order = Pool(share.capacity), PinOrder(weights)
+        file, kv = files.open_file(bool(share.streamed)), KVPages(needs.kv, share.kv_pages)
+        store = InferenceStore(pool, order, file, share.ring_slots, Workspace(plan.workspace), kv)
+        host = Host(store, {weight for weight in weights if weight.name in share.names})
+    gpu = accelerator.open(plan.gpu.buffers, plan.gpu.buffer_bytes, cpu)
+    routes = any(each.model.moe_layers for each in (files, planner.draft) if each)
+    replays = accelerator.is_whole and is_all_on_device(plan) and files.share.replays and not routes
+    return GpuBackend(gpu, host, files.options.placement == "dynamic", replays)
+
+
+def _open_device_slabs(
+    planner: ModelPlanner, needs: Needs, plan: Plan, backend: GpuBackend
+) -> DeviceSlabs:
+    assert plan.gpu
+    files, stored = planner.files, planner.files.model
+    kept = off_device(needs.pins, stored.weights, plan.gpu.slabs, plan.cached_experts)
+    file = files.open_file(streams=bool(plan.gpu.from_disk))
+    slabs = DeviceSlabs(file, stored.weights, backend.space, kept[: plan.gpu.kept])
+    if files.options.placement == "dynamic" and plan.cached_experts < plan.experts:
+        layers = {layer.router.weight.name: layer for layer in stored.moe_layers}
+        backend.experts_in_ram = ExpertsInRam(layers, slabs.home, _expert_costs(planner, plan))
+    return slabs
+
+
+def _expert_costs(planner: ModelPlanner, plan: Plan) -> ExpertCosts:
+    assert plan.gpu
+    files, layer = planner.files, planner.files.model.moe_layers[0]
+    matrices = [kind[0].weight for kind in (layer.gates, layer.ups, layer.downs)]
+    size, parameters = sum(w.size for w in matrices), sum(w.parameters for w in matrices)
+    cpu = files.profile.compute(files.options.processor, matrices[0].format, plan.gpu.ram_room)
+    return ExpertCosts(
+        size / planner.overflow_rate(),
+        size / cpu.bytes_per_second,
+        2 * parameters / cpu.operations_per_second,
+    )

@@ -1,0 +1,94 @@
+"""A model's files, with those of its adapters and its draft, and the room that they can have."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from outsize.checkpoint.adapters import AdapterFolder, base_model, base_precision, is_adapter
+from outsize.checkpoint.manifest import MANIFEST_FILE
+from outsize.checkpoint.packing import DISK_MARGIN
+from outsize.checkpoint.source import Source
+from outsize.memory import usage
+from outsize.planning.plan import Budget
+from outsize.planning.planner import STEP_TOKENS, handle_bytes
+from outsize.reporting.progress import log
+from outsize.runtime.options import Options
+from outsize.runtime.packed_model import PackedModel
+from outsize.system.files import is_in_memory, nearest_existing
+from outsize.system.sizes import format_size
+
+DEFAULT_RAM_SHARE = 0.85
+
+
+class ModelFiles(PackedModel):
+    """A model with the adapters and the draft that `options` name. Only small files are read.
+
+    An adapter's folder stands for its model, with that adapter as `own_adapter`.
+    """
+
+    def __init__(self, model: str | Source, options: Options) -> None:
+        path = Path(model if isinstance(model, str) else model.name).expanduser()
+        if own := path.absolute() if is_adapter(path) else None:
+            model = base_model(own)
+            options = replace(options, weights=options.weights or base_precision(own))
+        super().__init__(model, options)
+        self.options, self.cache, self.can_pack = options, self._cache, self._can_pack  # TRANSITION
+        self.select = self._find_checkpoint  # TRANSITION
+        weights, isa = self.model.weights, options.processor.isa
+        self.adapters = {
+            name: AdapterFolder(folder, weights, isa) for name, folder in options.adapters.items()
+        }
+        self.own_adapter = AdapterFolder(own, weights, isa) if own else None
+        self.draft = None if options.draft is None else _find_draft(options.draft, options)
+        for folder in filter(None, [own, *options.adapters.values()]):
+            if (trained_on := base_precision(folder)) not in (None, self.precision):
+                log.warning(
+                    "The adapter in %s was trained over %s weights, and these are %s, so results "
+                    "will differ a little. --weights %s gives what was trained.",
+                    *(folder, trained_on, self.precision, trained_on),
+                )
+
+    @property
+    def is_packed(self) -> bool:  # TRANSITION
+        return self._manifest is not None
+
+    @property
+    def adapter_folders(self) -> list[AdapterFolder]:
+        return [*self.adapters.values(), *filter(None, [self.own_adapter])]
+
+    def scores_file(self, share: str = "") -> Path:
+        return self.cache.scores_for(self.source.name + share)
+
+    def budget(self) -> Budget:
+        """Measures the process as it is now."""
+        options, process = self.options, usage.process_bytes()
+        free = self.profile.free_memory()
+        if options.launch:  # Each of the others on this machine holds about as much already.
+            free = process + (free - process) // options.launch.local_size
+        ram = options.ram or int(DEFAULT_RAM_SHARE * free)
+        chosen = options.ram is not None and ram <= free
+        if ram > free:  # A budget is a ceiling, and planning past the machine would be fatal.
+            ram = int(DEFAULT_RAM_SHARE * free)
+            log.warning("Only %s of memory is available: using %s.", *map(format_size, (free, ram)))
+        reserve = options.reserve + self.share.buffer_bytes(self.model, STEP_TOKENS[0])
+        reserve += handle_bytes(self.model, self.is_packed)
+        threads, context = options.processor.threads, options.max_model_len
+        return Budget(ram, process, threads, context, chosen, reserve, self._spill_disk())
+
+    def disk_left(self) -> int:
+        """In the cache, once the model is packed."""
+        room = self.profile.free_disk(self.cache.root) - DISK_MARGIN
+        if self.options.disk is not None:
+            room = min(room, self.options.disk - sum(e.size for e in self.cache.entries()))
+        return room - self.bytes_to_pack()
+
+    def _spill_disk(self) -> int:
+        """Half is left for prompts, and for everything else on the drive."""
+        folder = nearest_existing(self.cache.root)
+        usable = self.share.has_whole_pages and os.access(folder, os.W_OK)
+        return max(0, self.disk_left() // 2) if usable and not is_in_memory(folder) else 0
+
+
+def _find_draft(name: str, options: Options) -> PackedModel:
+    packed = (Path(name).expanduser() / MANIFEST_FILE).exists()
+    return PackedModel(name, replace(options, weights=None if packed else "q8"))

@@ -1,0 +1,225 @@
+"""Chooses how a model is to run: its compression, its placement, its draft, and so its Plan."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from typing import Self
+
+from outsize.checkpoint.manifest import WEIGHTS_FILE
+from outsize.checkpoint.source import Source
+from outsize.errors import BudgetError, InputError
+from outsize.formats.layouts import BF16, COMPRESSED
+from outsize.gpu.slabs import on_device
+from outsize.memory.weight import LOSSLESS
+from outsize.models.families import build_model
+from outsize.models.model import Model
+from outsize.planning.dynamic import LANE_TOKENS, with_overflow
+from outsize.planning.forecast import USUAL, Forecast, Workload
+from outsize.planning.gpu import left_to_cpu, make_gpu_plan
+from outsize.planning.needs import Needs
+from outsize.planning.plan import Budget, Plan
+from outsize.planning.planner import STEP_TOKENS, make_plan
+from outsize.planning.probe import PROBE_BYTES
+from outsize.planning.self_draft import self_draft_pays
+from outsize.reporting.progress import log
+from outsize.runtime import forecasting
+from outsize.runtime.accelerator import Accelerator, find_accelerator
+from outsize.runtime.model_files import ModelFiles
+from outsize.runtime.options import Options
+from outsize.runtime.packed_model import PackedModel
+from outsize.system.files import is_in_memory
+from outsize.system.sizes import format_size
+
+LEAST_COMPRESSIBLE = 0.15  # The share of a model that must be bf16, to be worth compressing.
+LEAST_COMPRESSION_GAIN = 1.05
+
+
+class ModelPlanner:
+    """Plans a model for the CPU, or for an `accelerator`. It reads no weights.
+
+    A process that is to serve several `models` plans each within an equal part of its budgets.
+    """
+
+    def __init__(
+        self, files: ModelFiles, accelerator: Accelerator | None = None, models: int = 1
+    ) -> None:
+        self.files, self.accelerator, self._models = files, accelerator, models
+        self.draft = files.draft  # Or the model itself in `q4`, if `plan` finds that it pays.
+        self._options, self._may_compress = files.options, files.options.compression
+        self._placed: dict[PackedModel, tuple[Model, Model]] = {}
+
+    @classmethod
+    def open(cls, model: str | Source, options: Options, models: int = 1) -> Self:
+        """For the device that `options` name."""
+        files, accelerator = ModelFiles(model, options), None
+        if options.placement:
+            own = [each.model for each in (files, files.draft) if each]
+            accelerator = find_accelerator(own, options, adapted=bool(files.adapter_folders))
+        return cls(files, accelerator, models)
+
+    def plan(self) -> Plan:
+        """Raises if the model cannot run within its budgets."""
+        files, needs = self.files, self.choose_compression()
+        if needs.kv.state_pages and self._options.prompt_cache not in (True, False):
+            raise InputError(
+                "A model with recurrent layers keeps no prompts on disk. Leave out "
+                "--prompt-cache-size."
+            )
+        self.draft = files.draft
+        plan = self._with_self_draft(self.divide(needs), needs)
+        if plan.from_disk and is_in_memory(files.folder):
+            raise BudgetError(
+                f"The model does not fit in {format_size(plan.ram)}, and {files.folder} is itself "
+                "in memory (tmpfs). Keep the packed model on a drive: see --cache-dir."
+            )
+        return plan
+
+    def needs(self) -> Needs:
+        files, on_gpu = self.files, bool(self.accelerator)
+        sizes = [folder.size for folder in files.adapter_folders]
+        draft = self.placed(files.draft) if files.draft else None
+        needs = Needs.of(self.placed(files), self._options.kv_format, sizes, draft, on_gpu)
+        return needs if files.share.has_whole_pages else replace(needs, spills=False)
+
+    def placed(self, packed: PackedModel, on_cpu: Collection[str] = ()) -> Model:
+        """The model or its draft as it runs. On a GPU, compressed weights are expanded, but for
+        those `on_cpu`."""
+        stored = packed.model
+        if not self.accelerator or all(each.format is not COMPRESSED for each, _ in stored.kinds):
+            return stored
+        # Plans ask many times, and a large mixture takes a while to build.
+        if on_cpu or packed not in self._placed or self._placed[packed][0] is not stored:
+            own = {w.name: w if w.name in on_cpu else on_device(w) for w in packed.whole.weights}
+            model = packed.share.cut(build_model(packed.config, lambda name, *_: own[name]))
+            if on_cpu:
+                return model
+            self._placed[packed] = stored, model
+        return self._placed[packed][1]
+
+    def forecast(self, plan: Plan, workload: Workload = USUAL) -> Forecast:
+        if self.accelerator:
+            placed = self.placed(self.files)
+            return forecasting.on_gpu(self.files, placed, self.accelerator, plan, workload)
+        return forecasting.on_cpu(self.files, plan, workload)
+
+    def overflow_rate(self) -> float:
+        """The bytes a second at which the weights that do not stay arrive."""
+        if self.accelerator:
+            return self.accelerator.bus_rate(self.files.profile)
+        return self.files.profile.drive(self.files.folder / WEIGHTS_FILE).bytes_per_second
+
+    def divide(self, needs: Needs, self_draft: int = 0) -> Plan:
+        """The plan for the placement that was asked for. A GPU keeps `self_draft` bytes aside."""
+        if not self.accelerator:
+            return make_plan(needs, self._budget())
+        if self._options.placement == "dynamic":
+            return self._plan_dynamic(needs, self_draft)
+        if self._options.placement == "gpu" or self_draft:
+            return self._plan_gpu(needs, self._budget(), self_draft)
+        return self._plan_hybrid(needs)
+
+    def placements(self, needs: Needs | None = None) -> dict[str, Plan]:
+        """The plans that copy whatever is off the GPU, and that leave it to the CPU."""
+        needs, budget, model = needs or self.needs(), self._budget(), self.placed(self.files)
+        plans = {"gpu": (plan := self._plan_gpu(needs, budget))}
+        assert plan.gpu
+        if plan.streamed and (names := left_to_cpu(model, plan.gpu.room)):
+            needs = replace(needs, pins=model.divide(names)[0].pins)
+            with suppress(BudgetError):  # There may be RAM enough to copy, but not to compute.
+                plans["hybrid"] = self._plan_gpu(needs, budget, on_cpu=names)
+        return plans
+
+    def choose_compression(self, in_cache: bool = True, wanted: bool = True) -> Needs:
+        """Decides once, for a model that would stream. It is never worth a download or an error."""
+        wanted, self._may_compress = wanted and self._may_compress, False
+        files, needs = self.files, self.needs()
+        if not (wanted and files.can_pack and files.packed_as == "original"):
+            return needs
+        bf16 = files.model.total(lambda weight: weight.size * (weight.format is BF16))
+        plan = self.divide(needs)
+        if not plan.streamed or bf16 < LEAST_COMPRESSIBLE * plan.weights:
+            return needs
+        # Timings say little about a small model, and a GPU expands far faster than any bus.
+        timed = plan.weights >= PROBE_BYTES and not self.accelerator
+        plain, at_hand = self._decode_rate(plan) if timed else 0, files.is_packed
+        files.select(LOSSLESS)
+        least_gain = 1 if files.is_packed else LEAST_COMPRESSION_GAIN
+        if timed and self._decode_rate(self.divide(self.needs())) < least_gain * plain:
+            files.select("original")
+        elif at_hand and in_cache and (files.needs_download or files.disk_left() < 0):
+            log.info("Streaming without compression, which needs the checkpoint and more disk.")
+            files.select("original")
+        return self.needs()
+
+    def _with_self_draft(self, plan: Plan, needs: Needs) -> Plan:
+        """In RAM, the draft takes its room from the weights when it is wanted. On a GPU it gets
+        its own for good, unless the CPU multiplies some weights: their choice would change bits."""
+        files, options = self.files, self._options
+        wanted = options.speculation and plan.streamed and not (self.draft or files.share.name)
+        if not wanted or files.precision == "q4" or not files.can_pack or _cpu_weights(plan):
+            return plan
+        # At four bits a parameter first, since a large mixture's draft takes a while to lay out.
+        if not self_draft_pays(plan, needs, files.model.total(lambda each: each.parameters) // 2):
+            return plan
+        draft = PackedModel(files.source, replace(options, weights="q4"))
+        if self_draft_pays(plan, needs, size := draft.model.pins.total_bytes):
+            with suppress(BudgetError):
+                beside = self.divide(needs, size) if self.accelerator else plan
+                if beside.max_model_len >= plan.max_model_len:
+                    self.draft, plan = draft, beside
+        return plan
+
+    def _plan_hybrid(self, needs: Needs) -> Plan:
+        """Leaves work to the CPU only where that decodes faster than copying."""
+        copying, *others = self.placements(needs).values()
+        if not others or copying.weights < PROBE_BYTES:  # Timings say little about a small model.
+            return (others or [copying])[0]
+        return max(copying, *others, key=self._decode_rate)
+
+    def _plan_dynamic(self, needs: Needs, self_draft: int) -> Plan:
+        """Experts move one by one, so no layer of them is left to the CPU for good."""
+        if needs.kv.state_pages:
+            raise InputError("--placement dynamic cannot move recurrent states. Use hybrid or gpu.")
+        budget, stored = self._budget(), self.files.model
+        plan, lane = None if stored.moe_layers or self_draft else self._plan_hybrid(needs), 0
+        if not (plan and plan.cpu):
+            plan = self._plan_gpu(needs, budget, self_draft, frozenset())
+            tokens = min(LANE_TOKENS, plan.step_tokens)
+            with suppress(BudgetError):
+                apart = self._plan_gpu(
+                    needs, budget, needs.full_workspace_bytes(tokens), frozenset()
+                )
+                if not (stored.moe_layers or self.files.draft or self_draft) and is_all_on_device(
+                    apart
+                ):
+                    plan, lane = apart, min(tokens, apart.step_tokens)
+        return with_overflow(plan, needs, budget.max_model_len or needs.context, lane)
+
+    def _plan_gpu(
+        self, needs: Needs, budget: Budget, reserved: int = 0, on_cpu: frozenset[str] | None = None
+    ) -> Plan:
+        assert self.accelerator
+        reserved += self.placed(draft).pins.total_bytes if (draft := self.files.draft) else 0
+        vram = self.accelerator.vram // self._models
+        return make_gpu_plan(needs, budget, vram, self.files.model.weights, reserved, on_cpu)
+
+    def _budget(self) -> Budget:
+        files, budget = self.files, self.files.budget()
+        others = (budget.ram - budget.process_bytes) * (self._models - 1) // self._models
+        if self.accelerator:
+            own = files.share.staged_bytes(files.model, STEP_TOKENS[0])
+        else:
+            own = files.draft.model.pins.total_bytes if files.draft else 0
+        reserve, disk = budget.reserve + others + own, budget.spill_disk // self._models
+        return replace(budget, reserve=reserve, spill_disk=disk)
+
+    def _decode_rate(self, plan: Plan) -> float:
+        return self.forecast(plan).decode.tokens_per_second
+
+
+def is_all_on_device(plan: Plan) -> bool:
+    return plan.pinned == plan.weights and not _cpu_weights(plan)
+
+
+def _cpu_weights(plan: Plan) -> frozenset[str]:
+    return plan.cpu.names if plan.cpu else frozenset()
