@@ -40,7 +40,7 @@ def test_choices_share_their_prompts_pages(engine):
     submit(engine, 3, 161, 4, n=5)
     while len(engine.scheduler.running) < 5:
         engine.step()
-    assert engine.runner.store.kv.used == 10 + 5
+    assert engine.runner.store.kv.used == 10 + 1 + 5  # They copy the last, part-full page.
 
 
 def test_preemption_changes_nothing_but_time(engine):
@@ -172,9 +172,10 @@ def test_a_request_with_many_choices_takes_turns_beside_another_stream(paced):
     paced.step()
     crowd = submit(paced, 4, 20, 20, n=50, seed=0)
     while not crowd.result.finished:
-        requests = [update.request for update in paced.step()]
+        # First tokens all come from the prompt's one row of logits.
+        requests = [update.request for update in paced.step() if update.length > 1]
         assert requests.count(talker) == 1
-        assert requests.count(crowd) <= 20 + 5  # Its streams, and then the prompts of more.
+        assert requests.count(crowd) <= 20 + 5  # Its streams, and then newly forked ones.
     assert crowd.result.outputs == alone.result.outputs
 
 

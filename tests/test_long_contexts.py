@@ -37,8 +37,8 @@ def answer(engine, *prompts, params=None):
     requests, store = [engine.submit(prompt, params) for prompt in prompts], engine.runner.store
     while engine.busy:
         engine.step()
-        held = footprint(store.pinned_bytes) + store.kv.size + store.workspace.size
-        assert held + (store.spilled.size if store.spilled else 0) <= store.capacity
+        held = footprint(store.weights.pinned_bytes) + store.kv.size + store.workspace.size
+        assert held + (store.spilled.size if store.spilled else 0) <= store.pool.capacity
     return [request.result for request in requests]
 
 

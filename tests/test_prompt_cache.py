@@ -123,7 +123,9 @@ def test_a_preempted_request_swaps_if_that_is_cheaper(
             while engine.busy:
                 engine.step()
             assert engine.scheduler.preemptions
-            return [request.result.outputs for request in requests], engine.runner.store.disk_pages
+            return [
+                request.result.outputs for request in requests
+            ], engine.runner.store.kv_store.disk
 
     fixed = property(lambda self: page_seconds, lambda self, value: None)
     monkeypatch.setattr(disk_pages.DiskPages, "page_seconds", fixed, raising=False)
@@ -135,5 +137,5 @@ def test_a_preempted_request_swaps_if_that_is_cheaper(
 def test_a_version_1_file_is_read():
     file = PageFile.open(Path(__file__).parent / "fixtures/pages-v1.kv", 4096)
     assert [key for key, _ in file.entries] == [b"a" * 32, b"b" * 32]
-    assert file.read(1, [page := Arena(4096).view(4096)]) == 1
+    assert file.read(1, [page := Arena(4096).view(4096)]) == [True]
     assert page == b"2" * 4096

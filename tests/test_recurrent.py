@@ -67,8 +67,8 @@ def test_same_bits(seed, folder, save, monkeypatch):
         with closing(Engine.open(str(folder), Options.parse(**varied, **options))) as engine:
             assert jumbled(engine, requests, rng, seen) == expected
             assert engine.scheduler.cache.held_pages == 0
-            seen += engine.speculator.guesses
-            seen["streamed"] += engine.runner.store.streamed_bytes
+            seen += engine.speculator.draft_tokens
+            seen["streamed"] += engine.runner.store.weights.streamed_bytes
     assert all(
         seen[x] for x in ("batched", "cached", "accepted", "rejected", "drafted", "streamed")
     )

@@ -11,7 +11,7 @@ from support.replies import PARAMS, TOKENS, least, replies
 
 from outsize import LLM
 from outsize.engine.engine import Engine
-from outsize.memory.kv import KVPages
+from outsize.memory.kv_store import KVStore
 from outsize.ops.cpu import CpuOps
 from outsize.ops.cpu_experts import CpuExperts
 from outsize.ops.dynamic import ExpertCosts, share_of_cpu
@@ -71,7 +71,7 @@ def test_the_gpu_s_sequences_do_not_wait_for_the_cpu_s(save, simulate, monkeypat
         left, far = (engine.submit(tokens, PARAMS) for tokens in (TOKENS, TOKENS[1:]))
         while not near.result.outputs[0].finished():
             engine.step()
-        assert engine.scheduler.far_is_busy
+        assert engine.scheduler.host_is_busy
         threading.Timer(0.05, gate.set).start()
         engine.cancel(left)
         while engine.busy:
@@ -86,7 +86,7 @@ def test_a_sequence_moves_to_the_gpu_once_that_has_room(tiny_folder, simulate, c
             prompts = [{"prompt_token_ids": TOKENS[n : n + 150]} for n in range(3)]
             return [r.outputs for r in llm.generate(prompts, [greedy(3), greedy(30), greedy(3)])]
 
-    expected, _, moved = outputs(), simulate(), calls(KVPages, "copy_in")
+    expected, _, moved = outputs(), simulate(), calls(KVStore, "copy_from")
     options = DYNAMIC | {"max_model_len": 256}
     assert outputs(vram=least("vram", tiny_folder, monkeypatch, **options), **options) == expected
     assert len(moved) >= 10

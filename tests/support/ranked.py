@@ -132,8 +132,8 @@ def generate(folder, options, requests, seed=0):
                 own._launch = lambda work: (launch(work), seen.update([len(own._flights)]))
             found.extend(jumbling.jumbled(engine, requests, random.Random(seed), seen))
             store = engine.runner.store
-            seen["streamed"] = store.streamed_bytes + store.experts.misses
-            seen["guessed"] = engine.speculator.guesses.total()
+            seen["streamed"] = store.weights.streamed_bytes + store.experts.misses
+            seen["guessed"] = engine.speculator.draft_tokens.total()
             device = getattr(engine.runner._backend, "device", None)
             seen["direct"] = device.exchanges if device else 0
             seen["weights"] = engine.runner.plan.weights

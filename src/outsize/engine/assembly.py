@@ -9,7 +9,7 @@ from outsize.engine.sampler import draw_for
 from outsize.engine.scheduler import ScheduledTokens
 from outsize.errors import ModelError
 from outsize.gpu.draws import Drawn
-from outsize.ops.batch import Batch, Segment
+from outsize.ops.batch import Batch
 from outsize.runtime.backends import Draws, Row
 
 Wanted = list[tuple[SequenceState, int, int | None]]
@@ -24,8 +24,7 @@ def assemble(
     for seq, start, end in work:
         unscored, drafted = seq.unscored, proposals[seq].tokens if seq in proposals else []
         tokens = seq.tokens[start:end] + drafted
-        adapter = seq.request.adapter
-        segments.append(Segment(tokens, start, seq.pages, adapter, seq.far, seq.state))
+        segments.append(seq.segment(tokens, start))
         positions = [*range(max(start, unscored.start), min(end, unscored.stop))]
         if end == len(seq.tokens) and seq.request.max_tokens:
             positions += range(end - 1, end + len(drafted))
@@ -36,7 +35,8 @@ def assemble(
 
 
 def draws(wanted: Wanted) -> Draws:
-    return [draw_for(seq, position) for seq, position, _ in wanted]
+    """A row that forks also sample from has no one draw."""
+    return [None if seq.forks else draw_for(seq, position) for seq, position, _ in wanted]
 
 
 def check_finite(row: Row) -> None:

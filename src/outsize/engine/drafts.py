@@ -114,9 +114,8 @@ class DraftModelProposer:
 
 def _last_token(seq: SequenceState) -> Segment:
     """A draft leaves a recurrent state as it is."""
-    state = seq.state and seq.state._replace(firm=seq.state.taken)
-    where = len(seq.tokens) - 1, seq.pages
-    return Segment(seq.tokens[-1:], *where, seq.request.adapter, seq.far, state)
+    segment, state = seq.segment(seq.tokens[-1:], len(seq.tokens) - 1), seq.kv.state
+    return replace(segment, state=state._replace(firm=state.taken)) if state else segment
 
 
 def _extended(proposal: Proposal) -> SequenceState:

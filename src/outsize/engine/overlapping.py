@@ -106,13 +106,13 @@ class LaneStepper(Stepper):
     def advance(self, speculator: Speculator | None) -> list[TokenUpdate]:
         updates = []
         if (aside := self._aside) and aside.scores.done():
-            self._aside, self.scheduler.far_is_busy = None, False
+            self._aside, self.scheduler.host_is_busy = None, False
             updates += self._take_in(aside.work, aside.wanted, aside.scores.result(), {})[0]
         work = self._schedule()
-        if far := [item for item in work if item.seq.far]:
-            batch, wanted, rows = assemble(far, {})
-            self._aside = _Aside(far, wanted, self.runner.run_aside(batch, rows, draws(wanted)))
-            work, self.scheduler.far_is_busy = work[: -len(far)], True
+        if on_host := [item for item in work if item.seq.on_host]:
+            batch, wanted, rows = assemble(on_host, {})
+            self._aside = _Aside(on_host, wanted, self.runner.run_aside(batch, rows, draws(wanted)))
+            work, self.scheduler.host_is_busy = work[: -len(on_host)], True
         if work:
             return updates + self._run(work, speculator)
         if not updates:

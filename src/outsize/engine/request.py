@@ -1,28 +1,49 @@
-"""A request, and the state of each of its choices."""
+"""A request, and the state of each of its sequences."""
 
-from collections import deque
-from collections.abc import Collection
+import hashlib
+from array import array
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from outsize import _native
+from outsize._native import PAGE_TOKENS
 from outsize.engine.constraint import Constraint
 from outsize.engine.fair_share import RequestGroup
 from outsize.engine.outputs import CompletionOutput, RequestOutput
 from outsize.engine.params import SamplingParams
 from outsize.engine.token_filter import TokenFilter
 from outsize.memory.adapters import Adapter
-from outsize.memory.disk_pages import Restore
-from outsize.ops.batch import State
+from outsize.ops.batch import InputEmbeddings, Segment, State
 from outsize.text.grammar import Thinking
-from outsize.text.reply import ReplyText
+from outsize.text.reply import IncrementalDetokenizer
 
 # One level of priority is worth this much waiting, so a request of any level gets its turn.
 PRIORITY_SECONDS = 10
+NO_PAGE = -1  # In a page table: behind the window, or not needed yet.
+
+
+class ForkPoint(NamedTuple):
+    """Where a request's sequences find the end of its prompt in the prefix cache."""
+
+    key: int  # The base key of its part-full pages and its recurrent state.
+    taken: int  # How many tokens that state has taken in.
+
+
+class Restore(NamedTuple):
+    """The pages of a prefix that are on their way from disk."""
+
+    keys: list[int]
+    pages: list[int]
+    reads: Collection[Future[Any]]
+    in_memory: int  # How many tokens the prefix would have had without them.
 
 
 @dataclass(eq=False)
 class Request:
+    """One prompt, and how its replies are to be sampled."""
+
     result: RequestOutput  # Grows as the engine steps.
     params: SamplingParams
     rule: _native.SamplingRule
@@ -38,26 +59,42 @@ class Request:
     group: RequestGroup = field(default_factory=RequestGroup)
     history_length: int | None = None  # How much of the prompt the next turn repeats, if not all.
     thinking: Thinking = Thinking.NEVER  # How its replies start.
+    embeddings: Sequence[InputEmbeddings] = ()  # For parts of the prompt.
+    fork_point: ForkPoint | None = None
+
+
+@dataclass(eq=False)
+class SequencePages:
+    """What a running sequence holds of the KV cache. Only its KVCacheManager changes this."""
+
+    table: "array[int]" = field(default_factory=lambda: array("i"))  # As a Segment's `pages`.
+    groups: int = 1
+    full_rows: int = 0  # Of the table: those that are known to be computed.
+    capacity: int = 0  # The positions that have pages in every group.
+    state: State | None = None
+    snapshots: list[int] = field(default_factory=list)  # Positions ahead, to keep its state at.
+    borrowed: list[int] = field(default_factory=list)  # Pages that only its next step reads.
+    restore: Restore | None = None
+    stepped: bool = False  # Whether a step has begun that the manager has yet to take in.
 
 
 @dataclass(eq=False)
 class SequenceState:
-    """There are no phases: a sequence has tokens that are known, and some of them are computed."""
+    """One of a request's sequences. It has no phases: some of its known tokens are computed."""
 
     request: Request
     output: CompletionOutput
-    reply: ReplyText
+    reply: IncrementalDetokenizer
     constraint: Constraint | None
     tokens: list[int]
     computed: int = 0
     logprob: float = 0.0  # Of its newest token.
-    pages: list[int] = field(default_factory=list)
-    page_keys: list[bytes] = field(default_factory=list)
-    restores: deque[Restore] = field(default_factory=deque)
+    kv: SequencePages = field(default_factory=SequencePages)
+    hashes: list[int] = field(default_factory=list)  # Those that `page_hash` has made so far.
+    forks: list["SequenceState"] = field(default_factory=list)  # They wait for it to prefill.
     adapter_arrival: Future[None] | None = None
     preempted: bool = False
-    far: bool = False  # Whether its pages are in RAM, beside a GPU's.
-    state: State | None = None
+    on_host: bool = False  # Whether its pages are in RAM, beside a GPU's.
 
     @property
     def turn(self) -> tuple[float, int]:
@@ -71,7 +108,7 @@ class SequenceState:
     def ready(self) -> bool:
         """Whether nothing that it needs is still on its way from disk."""
         arrival = self.adapter_arrival
-        return not self.restores and (
+        return not self.kv.restore and (
             arrival is None or (arrival.done() and not arrival.exception())
         )
 
@@ -88,12 +125,29 @@ class SequenceState:
         return range(len(scores) - 1, self.prompt_length - 1)
 
     @property
-    def awaits_scores(self) -> bool:
-        """The other choices wait for that, so the prompt's scores precede every reply."""
-        scores = self.request.result.prompt_logprobs
-        return self.output.index > 0 and scores is not None and len(scores) < self.prompt_length
-
-    @property
     def reusable(self) -> int:
         """How many tokens may come from the prefix cache, which holds no logits."""
         return self.unscored.start if self.unscored else len(self.tokens) - 1
+
+    def segment(self, token_ids: Sequence[int], start: int) -> Segment:
+        own, request = self.kv, self.request
+        where = start, own.table, request.adapter, self.on_host, own.state, own.groups
+        return Segment(token_ids, *where, request.embeddings)
+
+    def page_hash(self, row: int) -> int:
+        """Stands for the weights, the adapter, and all the input up to the end of a page."""
+        hashes = self.hashes
+        while len(hashes) <= row:
+            start, end = len(hashes) * PAGE_TOKENS, (len(hashes) + 1) * PAGE_TOKENS
+            digest = hashlib.sha256(hashes[-1].to_bytes(32) if hashes else self.request.identity)
+            digest.update(array("i", self.tokens[start:end]))
+            for given in self.request.embeddings:
+                if given.overlaps(start, end):
+                    digest.update(repr((given.start, len(given.rows), given.content_hash)).encode())
+            hashes.append(int.from_bytes(digest.digest()))
+        return hashes[row]
+
+    def page_hashes(self, rows: int) -> list[int]:
+        if rows:
+            self.page_hash(rows - 1)
+        return self.hashes[:rows]

@@ -2,15 +2,21 @@
 
 from bisect import insort
 from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
+from outsize._native import PAGE_TOKENS
 from outsize.engine.fair_share import RequestGroup
-from outsize.engine.prefix_cache import PrefixCache
+from outsize.engine.kv_cache_manager import KVCacheManager
+from outsize.engine.prefix import Prefix
 from outsize.engine.request import SequenceState
 from outsize.engine.step_time import QUIET_FACTOR, StepTimeModel
 from outsize.memory.adapters import AdapterPool
+from outsize.memory.kv_store import KVStore
 from outsize.planning.cluster import micro_batch
+from outsize.runtime.runner import Runner
 
 # Under a latency target, this many prompts may be part-read, so a short one can pass a long one.
 OPEN_PROMPTS = 8
@@ -18,29 +24,36 @@ _turn = attrgetter("turn")
 
 
 class ScheduledTokens(NamedTuple):
+    """A sequence's positions in a step."""
+
     seq: SequenceState
     start: int
     end: int
 
 
 class Scheduler:
+    """The waiting and running sequences, and the choice of each step's work.
+
+    Beside a GPU there may be a second store, on the host. Sequences that the first has no room for
+    go there, and come back when it has. With `lane_tokens`, those have steps of their own, of that
+    size. Streams are spread over as many steps as may be under way at once, which is `depth`.
+    """
+
     def __init__(
         self,
-        cache: PrefixCache,
+        stores: Sequence[KVStore],
         adapters: AdapterPool | None,
         step_time: StepTimeModel,
         step_tokens: int,
-        far: PrefixCache | None = None,
         lane_tokens: int = 0,
         depth: int = 1,
     ) -> None:
-        """Beside a GPU, choices that `cache` has no room for may go to the `far` one, and come back
-        when it has. With `lane_tokens`, those have steps of their own, of that size. Streams are
-        spread over as many steps as may be under way at once, which is `depth`."""
         self._lane_tokens, self._depth = lane_tokens, depth
-        self.busy: set[SequenceState] = set()  # They await the scores of such a step.
-        self.cache, self._caches = cache, [cache, *([far] if far else [])]
-        self.far_is_busy = False  # Those are left alone while their step is under way.
+        self._managers = [KVCacheManager(store) for store in stores]
+        self.cache = self._managers[0].cache
+        self._managers[-1].cache.prompt_tokens = self.cache.prompt_tokens
+        self.busy: set[SequenceState] = set()  # They await the scores of a step that is under way.
+        self.host_is_busy = False  # Whether the lane's step is.
         self.step_time = step_time
         self.step_tokens = step_tokens
         self.waiting: list[SequenceState] = []  # Both are in order of turn.
@@ -49,40 +62,69 @@ class Scheduler:
         self._adapters = adapters
         self._steps = 0
 
-    def add(self, seq: SequenceState) -> None:
-        insort(self.waiting, seq, key=_turn)
+    @classmethod
+    def of(cls, runner: Runner, step_time: StepTimeModel) -> "Scheduler":
+        plan, adapters = runner.plan, runner.store.adapters
+        lane_tokens = plan.cpu.lane_tokens if plan.cpu else 0
+        return cls(
+            runner.kv_stores, adapters, step_time, plan.step_tokens, lane_tokens, runner.depth
+        )
 
-    def cache_of(self, seq: SequenceState) -> PrefixCache:
-        return self._caches[seq.far]
+    @property
+    def sequences(self) -> list[SequenceState]:
+        """All that are running or waiting, also for a fork."""
+        return [each for seq in (*self.running, *self.waiting) for each in (seq, *seq.forks)]
+
+    def add(self, *sequences: SequenceState) -> None:
+        """Of each request, the first sequence computes the prompt, and the others fork from it."""
+        for _, (first, *others) in groupby(sequences, attrgetter("request")):
+            first.forks = others
+            insort(self.waiting, first, key=_turn)
+
+    def manager_of(self, seq: SequenceState) -> KVCacheManager:
+        return self._managers[seq.on_host]
+
+    def sampling(self, seq: SequenceState, position: int) -> Iterator[SequenceState]:
+        """The sequences that take in the logits after a position: at the end of a prompt, its forks
+        too. Those that a latency target leaves no time for compute that last token again."""
+        yield seq
+        if seq.forks and position == seq.prompt_length - 1:
+            for count, fork in enumerate(seq.forks, 1):
+                if (target := self.step_time.target) and (
+                    count * seq.request.group.sample_seconds > target
+                ):
+                    return
+                yield fork
 
     def write_behind(self) -> None:
-        for cache in self._caches:
-            cache.write_behind()
+        self._managers[0].store.flush(only_if_due=self.cache.in_use)
 
     def schedule(self) -> list[ScheduledTokens]:
         self._steps += 1
-        if self.waiting or self.cache.free_pages < len(self.running):
-            for running in self._at_hand():
-                self.cache_of(running).trim(running)
+        if self.waiting or self._managers[0].free_pages < len(self.running):
+            for running in self._available():
+                self.manager_of(running).truncate(running)
         if (crowded := self._grow()) is None:
             return []
         if not crowded:
-            self._bring_near()
+            self._move_to_device()
             self._yield_to_priority()
-        decoding = [c for c in self._at_hand() if c.output.token_ids and c.left == 1 and c.ready]
+        decoding = [
+            seq for seq in self._available() if seq.output.token_ids and seq.left == 1 and seq.ready
+        ]
         streams = self._fair_share(decoding)
         most = min(self.step_tokens, micro_batch(len(streams) + len(self.busy), self._depth))
         work = [self._take(seq, 1) for seq in streams[:most]]
         if len(work) == len(self.running) and not self.waiting:
             return work
-        far_room = (self._lane_tokens or self.step_tokens) - sum(c.far for c in streams)
+        host_room = (self._lane_tokens or self.step_tokens) - sum(seq.on_host for seq in streams)
         tokens, passed, prompted = len(work), set(decoding), set[RequestGroup]()
         seconds = self.step_time.allowance(
             sum(self.step_time.cost(start, end) for _, start, end in work)
         )
         while tokens < self.step_tokens and (seq := self._next_prompt(passed, not crowded)):
-            most = min(self.cache_of(seq).longest_chunk(seq), self.step_tokens - tokens)
-            most = min(most, far_room) if seq.far else most
+            most = min(self.manager_of(seq).longest_chunk(seq), self.step_tokens - tokens)
+            most = min(most, host_room) if seq.on_host else most
             if seq.unscored and self.step_time.target:
                 most = min(most, seq.request.group.scored_in(seconds))
             count = self.step_time.chunk(seq.computed, most, seconds, tokens)
@@ -90,8 +132,8 @@ class Scheduler:
                 count = max(count, min(most, 1))
             if count:
                 work.append(self._take(seq, count))
-            far_room -= count * seq.far
-            if count < seq.left and not (seq.far and self._lane_tokens):
+            host_room -= count * seq.on_host
+            if count < seq.left and not (seq.on_host and self._lane_tokens):
                 break
             passed.add(seq)
             seconds -= self.step_time.cost(seq.computed, seq.computed + count)
@@ -102,12 +144,25 @@ class Scheduler:
         return work
 
     def drop_finished(self, also_waiting: bool = False) -> None:
+        """Follows each step. It also queues the forks of the prompts that the step finished."""
         for seq in self.running:
+            if seq.kv.stepped and not self._is_busy(seq):
+                self.manager_of(seq).update(seq)
+            if seq.forks and seq.output.token_ids:
+                self._queue_forks(seq)
             if seq.output.finished():
                 self._release(seq)
         self.running = [seq for seq in self.running if not seq.output.finished()]
         if also_waiting:
             self.waiting = [seq for seq in self.waiting if not seq.output.finished()]
+
+    def _queue_forks(self, seq: SequenceState) -> None:
+        hashes = seq.page_hashes(seq.prompt_length // PAGE_TOKENS)
+        for fork in seq.forks:
+            if not fork.output.finished():
+                fork.hashes = list(hashes)
+                insort(self.waiting, fork, key=_turn)
+        seq.forks = []
 
     def _fair_share(self, streams: list[SequenceState]) -> list[SequenceState]:
         """Those that get a token in this step. A group's streams take turns if together they would
@@ -124,16 +179,16 @@ class Scheduler:
                 chosen.add(seq)
         return [seq for seq in streams if seq in chosen]
 
-    def _at_hand(self) -> list[SequenceState]:
-        if self.far_is_busy or self.busy:
+    def _available(self) -> list[SequenceState]:
+        if self.host_is_busy or self.busy:
             return [seq for seq in self.running if not self._is_busy(seq)]
         return self.running
 
     def _is_busy(self, seq: SequenceState) -> bool:
-        return seq in self.busy or (seq.far and self.far_is_busy)
+        return seq in self.busy or (seq.on_host and self.host_is_busy)
 
     def _take(self, seq: SequenceState, count: int) -> ScheduledTokens:
-        self.cache_of(seq).begin_step(seq, seq.computed + count)
+        self.manager_of(seq).begin_step(seq, seq.computed + count)
         return ScheduledTokens(seq, seq.computed, seq.computed + count)
 
     def _grow(self) -> bool | None:
@@ -141,22 +196,24 @@ class Scheduler:
         means that one has to, once its step is over."""
         before, place = self.preemptions, 0
         while place < len(self.running):
-            cache = self.cache_of(seq := self.running[place])
-            cache.absorb(seq)
-            if self._is_busy(seq) or cache.grow(seq):
+            manager = self.manager_of(seq := self.running[place])
+            if not (is_busy := self._is_busy(seq)) and not manager.update(seq):
+                self._requeue(seq)
+            elif is_busy or manager.grow(seq):
                 place += 1
-                continue
-            if (last := next(c for c in reversed(self.running) if c.far == seq.far)) in self.busy:
-                return None
-            self._preempt(last)
+            else:
+                last = next(each for each in reversed(self.running) if each.on_host == seq.on_host)
+                if last in self.busy:
+                    return None
+                self._preempt(last)
         return self.preemptions > before
 
-    def _bring_near(self) -> None:
-        for seq in self._at_hand():
-            if seq.far and seq.output.token_ids and seq.left == 1:
-                if not self.cache.adopt(seq, self.cache_of(seq)):
+    def _move_to_device(self) -> None:
+        for seq in self._available() if len(self._managers) > 1 else ():
+            if seq.on_host and seq.output.token_ids and seq.left == 1:
+                if not self._managers[0].adopt(seq, self.manager_of(seq)):
                     return
-                seq.far = False
+                seq.on_host = False
 
     def _yield_to_priority(self) -> None:
         while self.waiting and self.running:
@@ -168,7 +225,7 @@ class Scheduler:
 
     def _next_prompt(self, passed: set[SequenceState], may_admit: bool) -> SequenceState | None:
         """Every other step is for the first in turn, so nothing starves behind short prompts."""
-        prompts = [seq for seq in self._at_hand() if seq not in passed]
+        prompts = [seq for seq in self._available() if seq not in passed]
         ready = [seq for seq in prompts if seq.ready]
         opened = Counter(seq.request.group for seq in prompts)
         while may_admit and len(prompts) < OPEN_PROMPTS and (self.step_time.target or not ready):
@@ -181,26 +238,29 @@ class Scheduler:
         if self.step_time.target and self._steps % 2:
             return min(
                 ready,
-                key=lambda c: (c.request.priority, opened[c.request.group] > 1, c.left),
+                key=lambda seq: (seq.request.priority, opened[seq.request.group] > 1, seq.left),
                 default=None,
             )
         return min(ready, key=_turn, default=None)
 
-    def _find_room(self, seq: SequenceState) -> bool:
-        """Also chooses its cache."""
+    def _find_room(self, seq: SequenceState) -> Prefix | None:
+        """The prefix that it can be admitted at, if any. This also chooses its store."""
         adapter = seq.request.adapter
         if len(self.running) >= self.step_tokens or (
             adapter and self._adapters and not self._adapters.has_room(adapter)
         ):
-            return False
-        seq.far = len(self._caches) > 1 and not self.cache.has_room(seq)
-        if seq.far and self._lane_tokens:
+            return None
+        prefix = self._managers[0].find_room(seq, self.step_time.token_seconds)
+        seq.on_host = prefix is None and len(self._managers) > 1
+        if not seq.on_host:
+            return prefix
+        if self._lane_tokens:
             # Its step takes a pass over the weights from the GPU, so it must give more tokens.
-            far = sum(each.far for each in self.running)
-            pays = far + len(self.waiting) > len(self.running) - far
-            if self.far_is_busy or far >= self._lane_tokens or not pays:
-                return False
-        return self.cache_of(seq).has_room(seq)
+            on_host = sum(each.on_host for each in self.running)
+            pays = on_host + len(self.waiting) + len(seq.forks) > len(self.running) - on_host
+            if self.host_is_busy or on_host >= self._lane_tokens or not pays:
+                return None
+        return self._managers[1].find_room(seq, self.step_time.token_seconds)
 
     def _admit(self, full: set[RequestGroup]) -> SequenceState | None:
         """Passes over only those that wait for another sequence's work, or whose group has its
@@ -210,29 +270,31 @@ class Scheduler:
             if (
                 seq.request is following
                 or seq.request.group in full
-                or seq.awaits_scores
-                or any(cache.is_promised(seq) for cache in self._caches)
+                or any(manager.should_wait(seq) for manager in self._managers)
             ):
                 following = seq.request
                 continue
-            if not self._find_room(seq):
+            if not (prefix := self._find_room(seq)):
                 break
             insort(self.running, self.waiting.pop(place), key=_turn)
             if seq.request.adapter and self._adapters:
                 seq.adapter_arrival = self._adapters.hold(seq.request.adapter)
-            self.cache_of(seq).admit(seq, self.step_time.token_seconds)
+            self.manager_of(seq).admit(seq, prefix)
             return seq
         return None
 
     def _preempt(self, seq: SequenceState) -> None:
         """It keeps its tokens. By its turn, its pages are in memory, on disk or recomputed."""
-        self.running.remove(seq)
-        self._release(seq)
+        self._requeue(seq)
         seq.preempted = True
-        self.add(seq)
         self.preemptions += 1
 
+    def _requeue(self, seq: SequenceState) -> None:
+        self.running.remove(seq)
+        self._release(seq)
+        insort(self.waiting, seq, key=_turn)
+
     def _release(self, seq: SequenceState) -> None:
-        self.cache_of(seq).release(seq)
+        self.manager_of(seq).release(seq)
         if seq.request.adapter and self._adapters:
             self._adapters.release(seq.request.adapter)

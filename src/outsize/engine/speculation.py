@@ -84,7 +84,7 @@ class Speculator:
                 least = rate * (token_seconds + costs.draft_seconds / len(active))
                 active = [each for each in active if each.chance * costs.usual_chance > least]
                 active = [
-                    each for each in active if scheduler.cache_of(each.seq).grow(each.seq, depth)
+                    each for each in active if scheduler.manager_of(each.seq).grow(each.seq, depth)
                 ]
                 self._runner.make_room(1, 1)  # For any new pages.
                 if not self._runner.draft_is_loaded:
@@ -97,7 +97,7 @@ class Speculator:
             for proposal, token in zip(asked, tokens, strict=True):
                 chance = proposal.chance * costs.chance(token) if token else 0
                 pays = chance > rate * token_seconds
-                if token and pays and scheduler.cache_of(proposal.seq).grow(proposal.seq, depth):
+                if token and pays and scheduler.manager_of(proposal.seq).grow(proposal.seq, depth):
                     proposal.drafted.append(token)
                     proposal.chance = chance
                     active.append(proposal)
@@ -109,8 +109,7 @@ class Speculator:
             return
         plain = self._cost_models.get(False)
         # Every draft token would read the keys and values that are on the drive.
-        spill = runner.plan.spill
-        spilled = bool(spill and any(len(each.pages) > spill.resident_pages for each in decoding))
+        spilled = any(len(each.tokens) > runner.store.kv_store.resident_tokens for each in decoding)
         if runner.draft_is_loaded:
             costs = self._costs
             lost = False

@@ -7,11 +7,9 @@ from typing import Any
 
 from outsize.engine.assembly import Wanted, assemble, check_finite, draws
 from outsize.engine.drafts import Proposal
-from outsize.engine.prefix_cache import PrefixCache
 from outsize.engine.request import Request, SequenceState
 from outsize.engine.scheduler import ScheduledTokens, Scheduler
 from outsize.engine.speculation import Speculator
-from outsize.engine.state_cache import StateCache
 from outsize.engine.step_time import StepTimeModel
 from outsize.engine.writer import ReplyWriter, TokenUpdate
 from outsize.reporting.timeline import Span
@@ -29,7 +27,7 @@ class Stepper:
         self.runner, self._writer = runner, writer
         self.step_time = StepTimeModel(None)
         self.speculator = Speculator(runner) if speculation else None
-        self.scheduler = self._new_scheduler()
+        self.scheduler = Scheduler.of(self.runner, self.step_time)
         self._phase = Span("phase", "idle")
 
     @property
@@ -37,8 +35,7 @@ class Stepper:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def add(self, request: Request) -> None:
-        for seq in self._writer.sequences(request):
-            self.scheduler.add(seq)
+        self.scheduler.add(*self._writer.sequences(request))
 
     def step(self) -> list[TokenUpdate]:
         """Runs one batch. If it raises, only `reset` may follow."""
@@ -57,39 +54,19 @@ class Stepper:
 
     def reset(self) -> None:
         """Aborts every request, and forgets the pages in memory, some of which may be unfilled."""
-        for seq in (*self.scheduler.running, *self.scheduler.waiting):
+        for seq in self.scheduler.sequences:
             seq.output.finish_reason = seq.output.finish_reason or "abort"
         self.runner.forget_sequences()
-        self.scheduler = self._new_scheduler()
+        self.scheduler = Scheduler.of(self.runner, self.step_time)
 
     def advance(self, speculator: Speculator | None) -> list[TokenUpdate]:
         """A step that leaves nothing on the drive."""
         return self._run(self._schedule(), speculator)
 
-    def _new_scheduler(self) -> Scheduler:
-        store = self.runner.store
-        cache = PrefixCache(store.kv, store.disk_pages, store.spilled)
-        if state_pages := self.runner.plan.state_pages:
-            cache = StateCache(store.kv, state_pages)
-        far = PrefixCache(self.runner.far_kv, None) if self.runner.far_kv else None
-        if far:
-            far.prompt_tokens = cache.prompt_tokens
-        plan = self.runner.plan
-        lane_tokens = plan.cpu.lane_tokens if plan.cpu else 0
-        return Scheduler(
-            cache,
-            store.adapters,
-            self.step_time,
-            plan.step_tokens,
-            far,
-            lane_tokens,
-            self.runner.depth,
-        )
-
     def _schedule(self) -> list[ScheduledTokens]:
         # Sequences that share an adapter then share the reading of it.
         if len(work := self.scheduler.schedule()) > 1:
-            work.sort(key=lambda w: (w.seq.far, w.seq.request.identity))
+            work.sort(key=lambda w: (w.seq.on_host, w.seq.request.identity))
         return work
 
     def _run(self, work: list[ScheduledTokens], speculator: Speculator | None) -> list[TokenUpdate]:
@@ -135,21 +112,21 @@ class Stepper:
                 accepted[proposals[seq]] += 1
             try:
                 check_finite(row)
-                started = time.perf_counter()
-                updates += self._writer.write(seq, position, row)
-                seq.request.group.observe(time.perf_counter() - started)
+                for each in self.scheduler.sampling(seq, position):
+                    started = time.perf_counter()
+                    updates += self._writer.write(each, position, row)
+                    seq.request.group.observe(time.perf_counter() - started)
             except Exception as error:  # One request's fault ends only that request.
                 failed[seq.request] = error
         for seq, _, end in work:
             seq.computed = end
             only_scores = not seq.request.max_tokens
             if only_scores and not seq.left and seq not in cancelled:
-                seq.output.finish_reason = "length"
-                updates.append(TokenUpdate(seq.request, seq.output, "", 0))
+                for output in seq.request.result.outputs:
+                    output.finish_reason = "length"
+                    updates.append(TokenUpdate(seq.request, output, "", 0))
         for proposal, count in accepted.items():
-            seq = proposal.seq
-            self.scheduler.cache_of(seq).publish(seq, seq.computed + count)
-            seq.computed += count
+            proposal.seq.computed += count
         self.scheduler.drop_finished()
         return updates + [self._fail(*failure) for failure in failed.items()], accepted
 
@@ -168,7 +145,8 @@ class Stepper:
         self._make_room(1, 1)
         transfers = list(others)
         for seq in self.scheduler.running:
-            transfers += [restore.sound for restore in seq.restores][:1]
+            if seq.kv.restore:
+                transfers += [read for read in seq.kv.restore.reads if not read.done()]
             if seq.adapter_arrival and not seq.adapter_arrival.done():
                 transfers.append(seq.adapter_arrival)
         with Span("wait", "transfer"):

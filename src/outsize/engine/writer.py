@@ -8,7 +8,6 @@ from outsize import _native
 from outsize._native import PAGE_TOKENS
 from outsize.engine import sampler
 from outsize.engine.outputs import CompletionOutput
-from outsize.engine.prefix_cache import page_key
 from outsize.engine.request import Request, SequenceState
 from outsize.gpu.draws import Drawn
 from outsize.runtime.backends import Row
@@ -57,10 +56,7 @@ class ReplyWriter:
             )
             constraint = request.constraint and request.constraint.fork()
             sequences.append(SequenceState(request, output, reply, constraint, list(prompt)))
-        if pages := len(prompt) // PAGE_TOKENS:
-            page_key(sequences[0], pages - 1)
-        for seq in sequences[1:]:
-            seq.page_keys = list(sequences[0].page_keys)
+        sequences[0].page_hashes(len(prompt) // PAGE_TOKENS)
         return sequences
 
     choices = sequences  # TRANSITION

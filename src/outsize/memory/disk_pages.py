@@ -1,77 +1,66 @@
-"""The disk tier of KV: full pages, written behind in large files and found again by key."""
+"""The prompt cache on disk: KV pages, written behind in large files and found again by key."""
 
+import hashlib
 import os
 import threading
 import time
 import uuid
-from collections import OrderedDict
-from collections.abc import Generator, Iterable, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
-from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
 
 from outsize.errors import OutsizeError
-from outsize.memory.kv import KVPages
-from outsize.memory.kv_spill import SpilledPages
-from outsize.memory.page_file import DRAFT_SUFFIX, MAX_PAGES, SUFFIX, PageFile
-from outsize.memory.transfers import Transfers
+from outsize.memory.page_file import KEY_BYTES, MAX_PAGES, PARTIAL_SUFFIX, SUFFIX, PageFile
 from outsize.reporting.progress import log
 from outsize.system.sizes import MIB
 
 FILE_BYTES = 32 * MIB
-BATCH_SECONDS = 2  # The longest that a page waits for others to share its file.
 RESCAN_SECONDS = 60  # Other servers may share the folder, and its limit.
-
-
-class Restore(NamedTuple):
-    pages: int
-    sound: Future[int]  # How many of them arrived whole, counting from the first.
+# As PageTier.views.
+PageViews = Callable[[Sequence[int], bool], Generator[list[memoryview], None, None]]
 
 
 class DiskPages:
-    """Any fault here is a miss, never an error. A file's modification time is its last use."""
+    """A folder of page files, within a limit. Any fault here is a miss, never an error.
+
+    A file's modification time is its last use. Keys on disk are mixed with `salt`, so pages that
+    were laid out in another way are never found.
+    """
 
     def __init__(
-        self,
-        folder: Path,
-        limit: int,
-        kv: KVPages,
-        transfers: Transfers,
-        spilled: SpilledPages | None = None,
+        self, folder: Path, limit: int, page_bytes: int, salt: str, views: PageViews
     ) -> None:
-        self._spilled = spilled
         self.size = self.read_bytes = self.written_bytes = 0
         self.page_seconds = 0.0  # What reading a page has lately taken.
-        self._folder, self._limit, self._kv, self._transfers = folder, limit, kv, transfers
-        fitting = min(FILE_BYTES, limit // 8) // kv.layout.page_bytes
-        self._file_pages = max(1, min(MAX_PAGES, fitting))
+        self._folder, self._limit, self._page_bytes, self._views = folder, limit, page_bytes, views
+        self._salt = int.from_bytes(hashlib.sha256(salt.encode()).digest())
+        self._file_pages = max(1, min(MAX_PAGES, min(FILE_BYTES, limit // 8) // page_bytes))
         self._lock = threading.RLock()  # For `size` and the next two.
         self._files: OrderedDict[Path, PageFile] = OrderedDict()  # Least recently used first.
-        self._places: dict[bytes, tuple[PageFile, int]] = {}
+        self._places: dict[int, tuple[PageFile, int]] = {}
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="outsize-write")
-        self._batch: dict[int, bytes] = {}
+        self._batch: dict[int, int] = {}  # Each page's key.
         self._writes: dict[int, Future[None]] = {}  # The latest of each page.
-        self._batched_at = self._scanned_at = 0.0
+        self._scanned_at = 0.0
         self._warned = False
         self._scan()
         self._make_room(0)
 
-    def save(self, key: bytes, page: int) -> None:
+    def __contains__(self, key: int) -> bool:
+        return key in self._places
+
+    def save(self, key: int, page: int) -> None:
         """The page must stay as it is until `finish_with`."""
         if key not in self._places:
-            if not self._batch:
-                self._batched_at = time.monotonic()
             self._batch[page] = key
             if len(self._batch) == self._file_pages:
                 self.flush()
 
-    def flush(self, only_if_due: bool = False) -> None:
-        if self._batch and not (
-            only_if_due and time.monotonic() < self._batched_at + BATCH_SECONDS
-        ):
+    def flush(self) -> None:
+        if self._batch:
             batch, self._batch = self._batch, {}
             self._writes |= dict.fromkeys(batch, self._writer.submit(self._write, batch))
 
@@ -86,55 +75,52 @@ class DiskPages:
         while self._writes:
             self._writes.popitem()[1].result()
 
-    def restore(self, keys: Sequence[bytes], pages: Sequence[int]) -> list[Restore]:
-        """Defers reads for as many of the first keys as are here, one for each stretch of file."""
-        runs: list[tuple[PageFile, int, list[int]]] = []
-        for key, page in zip(keys, pages, strict=False):
-            if (place := self._places.get(key)) is None:
-                break
-            if not runs or place != (runs[-1][0], runs[-1][1] + len(runs[-1][2])):
-                runs.append((*place, []))
-            runs[-1][2].append(page)
-        defer = self._transfers.defer
-        return [Restore(len(run[2]), defer(partial(self._read, *run))) for run in runs]
+    def locate(self, keys: Sequence[int], pages: Sequence[int]) -> dict[PageFile, dict[int, int]]:
+        """For each file that has any of the keys, the pages that its slots are to be read to."""
+        found = defaultdict[PageFile, dict[int, int]](dict)
+        for key, page in zip(keys, pages, strict=True):
+            if place := self._places.get(key):
+                found[place[0]][place[1]] = page
+        return found
 
-    def refresh(self, keys: Sequence[bytes]) -> None:
-        """Marks a sequence as used, so that its beginning outlives what follows."""
-        self._writer.submit(self._touch, keys[::-1])
+    def read(self, file: PageFile, slots: dict[int, int]) -> set[int]:
+        """Gives the pages that arrived whole. Consecutive slots are read in one request."""
+        started, sound = time.perf_counter(), set[int]()
+        with suppress(OutsizeError):
+            for _, numbered in groupby(enumerate(sorted(slots)), lambda pair: pair[1] - pair[0]):
+                run = [slot for _, slot in numbered]
+                pages, whole = [slots[slot] for slot in run], list[bool]()
+                with closing(self._views(pages, True)) as parts:
+                    for views in parts:
+                        whole += file.read(run[len(whole)], views)
+                sound.update(page for page, is_whole in zip(pages, whole, strict=True) if is_whole)
+        with self._lock:
+            seconds = (time.perf_counter() - started) / len(slots)
+            self.page_seconds += 0.3 * (seconds - self.page_seconds)
+            self.read_bytes += len(sound) * self._page_bytes
+        return sound
+
+    def forget(self, keys: Iterable[int]) -> None:
+        """Removes the files that have any of the keys."""
+        for file in self._files_of(keys):
+            self._remove(file)
+
+    def touch(self, keys: Sequence[int]) -> None:
+        self._writer.submit(self._touch, keys)
 
     def close(self) -> None:
         self.drain()
         self._writer.shutdown()
 
-    def _read(self, file: PageFile, first: int, pages: list[int]) -> int:
-        start = time.perf_counter()
-        # A sequence's pages in RAM come before any others.
-        views = [self._kv.view(page) for page in pages if not self._staged_by(page)]
-        sound = file.read(first, views) if views else 0
-        with suppress(OutsizeError):
-            while len(views) <= sound < len(pages) and (pool := self._staged_by(pages[sound])):
-                with pool.staging.lock:
-                    if not file.read(first + sound, [pool.staging.page]):
-                        break
-                    pool.scatter(pages[sound])
-                sound += 1
-        with self._lock:
-            self.page_seconds += 0.3 * (
-                (time.perf_counter() - start) / len(pages) - self.page_seconds
-            )
-            self.read_bytes += sound * self._kv.layout.page_bytes
-        if sound < len(pages):
-            self._remove(file)
-        return sound
-
-    def _write(self, batch: dict[int, bytes]) -> None:
+    def _write(self, batch: dict[int, int]) -> None:
         try:
             if time.monotonic() > self._scanned_at + RESCAN_SECONDS or not self._folder.exists():
                 self._scan()
-            if self._make_room(4096 + len(batch) * self._kv.layout.page_bytes):
+            if self._make_room(4096 + len(batch) * self._page_bytes):
                 path = self._folder / f"{uuid.uuid4().hex}{SUFFIX}"
-                with closing(self._contents(list(batch))) as runs:
-                    self._add(file := PageFile.write(path, list(batch.values()), runs))
+                keys = [(key ^ self._salt).to_bytes(KEY_BYTES) for key in batch.values()]
+                with closing(self._views(list(batch), False)) as parts:
+                    self._add(file := PageFile.write(path, keys, parts))
                 self.written_bytes += file.size
         except (OSError, OutsizeError) as error:
             if not self._warned:
@@ -142,23 +128,14 @@ class DiskPages:
                 log.warning("Cannot keep prompts in %s: %s", self._folder, reason)
             self._warned = True
 
-    def _contents(self, pages: Sequence[int]) -> Generator[list[memoryview], None, None]:
-        for pool, run in groupby(pages, self._staged_by):
-            if pool is None:
-                yield [self._kv.view(page) for page in run]
-                continue
-            for page in run:
-                with pool.staging.lock:
-                    pool.gather(page)
-                    yield [pool.staging.page]
+    def _files_of(self, keys: Iterable[int]) -> list[PageFile]:
+        return list(dict.fromkeys(place[0] for place in map(self._places.get, keys) if place))
 
-    def _staged_by(self, page: int) -> KVPages | SpilledPages | None:
-        if page >= self._kv.count:
-            return self._spilled
-        return None if self._kv.in_ram else self._kv
+    def _keys_in(self, file: PageFile) -> list[int]:
+        return [int.from_bytes(key) ^ self._salt for key, _ in file.entries]
 
-    def _touch(self, keys: Iterable[bytes]) -> None:
-        for file in dict.fromkeys(place[0] for place in map(self._places.get, keys) if place):
+    def _touch(self, keys: Iterable[int]) -> None:
+        for file in self._files_of(keys):
             with suppress(OSError, KeyError):
                 os.utime(file.path, ns=(now := time.time_ns(), now))
                 with self._lock:
@@ -171,11 +148,11 @@ class DiskPages:
         for path in self._folder.iterdir():
             with suppress(OSError):
                 stat = path.stat()
-                if path.suffix == DRAFT_SUFFIX and stat.st_mtime < time.time() - RESCAN_SECONDS:
+                if path.suffix == PARTIAL_SUFFIX and stat.st_mtime < time.time() - RESCAN_SECONDS:
                     path.unlink()  # Its writer was killed.
                 elif path.suffix == SUFFIX:
                     if path not in self._files:
-                        self._add(PageFile.open(path, self._kv.layout.page_bytes))
+                        self._add(PageFile.open(path, self._page_bytes))
                     used[path] = stat.st_mtime_ns
         with self._lock:
             for file in sorted(self._files.values(), key=lambda file: used.get(file.path, 0)):
@@ -191,14 +168,14 @@ class DiskPages:
     def _add(self, file: PageFile) -> None:
         with self._lock:
             self._files[file.path] = file
-            self._places |= {key: (file, slot) for slot, (key, _) in enumerate(file.entries)}
+            self._places |= {key: (file, slot) for slot, key in enumerate(self._keys_in(file))}
             self.size += file.size
 
     def _remove(self, file: PageFile) -> None:
         with self._lock:
             if self._files.pop(file.path, None):
                 self.size -= file.size
-            for slot, (key, _) in enumerate(file.entries):
+            for slot, key in enumerate(self._keys_in(file)):
                 if self._places.get(key) == (file, slot):
                     del self._places[key]
         with suppress(OSError):

@@ -1,7 +1,6 @@
 """A served model's memory in one tier, and its dealings with the pool."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from outsize.memory.adapters import AdapterPool
 from outsize.memory.arena import footprint
@@ -10,6 +9,7 @@ from outsize.memory.drive import Slabs
 from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVPages
 from outsize.memory.kv_spill import SpilledPages
+from outsize.memory.kv_store import KVStore
 from outsize.memory.pin_order import PinOrder
 from outsize.memory.pool import OnRead, Pool
 from outsize.memory.store import Store
@@ -45,13 +45,12 @@ class InferenceStore(Store):
         weights = WeightCache(order, source, pool, ring_slots)
         adapters = AdapterPool(adapter_bytes, self._transfers, pool.space)
         super().__init__(weights, workspace, kv, spilled, adapters)
-        self.disk_pages: DiskPages | None = None
+        self.kv_store = KVStore(kv, spilled)
         self.in_use: Sequence[WeightCache] = (weights,)  # With a draft model's, if it is loaded.
 
     @property
     def size(self) -> int:
-        spilled = self.spilled.size if self.spilled else 0
-        return self.workspace.size + self.kv.size + spilled + self.adapters.size
+        return self.workspace.size + self.kv_store.size + self.adapters.size
 
     @property
     def pinned_bytes(self) -> int:  # TRANSITION
@@ -65,8 +64,9 @@ class InferenceStore(Store):
     def capacity(self) -> int:  # TRANSITION
         return self.pool.capacity
 
-    def keep_pages_in(self, folder: Path, limit: int) -> None:
-        self.disk_pages = DiskPages(folder, limit, self.kv, self._transfers, self.spilled)
+    @property
+    def disk_pages(self) -> DiskPages | None:  # TRANSITION
+        return self.kv_store.disk
 
     def shortfall(self, workspace_bytes: int) -> int:
         """The memory missing for every weight to stay pinned. Negative if there is some spare."""
@@ -83,24 +83,18 @@ class InferenceStore(Store):
             self.workspace.resize(workspace_bytes)
         self.pool.settle(self.in_use, on_read)
         self._transfers.start()
+        self.kv_store.start_transfers()
 
     def forget_sequences(self) -> None:
         """Frees every KV page and adapter, whoever holds it."""
         self._transfers.abandon_all()
         self.pool.space.finish()
-        if self.disk_pages:
-            self.disk_pages.drain()
-        self.kv.free_all()
-        if self.spilled:
-            self.spilled.free_all()
+        self.kv_store.free_all()
         self.adapters.free_all()
 
     def close(self) -> None:
         self.forget_sequences()
-        if self.disk_pages:
-            self.disk_pages.close()
-        if self.spilled:
-            self.spilled.close()
+        self.kv_store.close()
         self._transfers.close()
         self.weights.close()
         self.workspace.resize(0)

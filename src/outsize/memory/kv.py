@@ -7,9 +7,10 @@ holds 16 positions of one group's layers, so a group can free the pages behind i
 import ctypes
 import heapq
 import threading
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, zip_longest
 from typing import NamedTuple
@@ -131,13 +132,15 @@ class PageLayout:
             places[cache] = places[original]
 
 
-class PageNumbers:
-    """Hands out the lowest free one of `count` numbers, which start at `first`."""
+class PageTier(ABC):
+    """`count` pages in one place, numbered from `first`. The lowest free one is handed out."""
 
-    def __init__(self, count: int, first: int = 0) -> None:
+    def __init__(self, count: int, first: int, page_bytes: int, spare_bytes: int = 0) -> None:
         self.count, self.first = count, first
         self.used = 0
         self._holes: list[int] = []
+        self._staging = arena.Arena(page_bytes + spare_bytes)  # For pages with no address in RAM.
+        self._staged, self._staging_lock = self._staging.view(page_bytes), threading.RLock()
 
     def allocate(self) -> int:
         assert self.used < self.count
@@ -151,94 +154,79 @@ class PageNumbers:
     def free_all(self) -> None:
         self.used = 0
         self._holes.clear()
+        self._staging.keep_first(0)
+
+    def views(self, pages: Iterable[int], writing: bool) -> Iterator[list[memoryview]]:
+        """The pages' bytes in RAM, some at a time. Each list is good until the next is asked for,
+        which is also when what was written to it takes effect."""
+        for page in pages:
+            with self._staging_lock:
+                if not writing:
+                    self._stage(page)
+                yield [self._staged]
+                if writing:
+                    self._unstage(page)
+
+    @abstractmethod
+    def _stage(self, page: int) -> None:
+        """Copies a page to the staging buffer."""
+
+    @abstractmethod
+    def _unstage(self, page: int) -> None:
+        """Copies the staging buffer to a page."""
 
 
-class Staging:
-    """The way to and from pages that have no address in RAM. Hold `lock` while using it."""
-
-    def __init__(self, page_bytes: int, spare_bytes: int = 0) -> None:
-        self.lock = threading.Lock()
-        self.arena = arena.Arena(page_bytes + spare_bytes)
-        self.page = self.arena.view(page_bytes)
-
-
-class KVPages(PageNumbers):
-    """The pages in memory, which is given back as soon as a granule is unused."""
+class KVPages(PageTier):
+    """The pages in the memory that attends to them. It is given back once a granule is unused."""
 
     def __init__(self, layout: PageLayout, count: int, space: Space = RAM) -> None:
-        super().__init__(count)
-        self.layout = layout
+        super().__init__(count, 0, layout.page_bytes)
+        self.layout, self._space = layout, space
         self._arena = space.buffer(count * layout.page_bytes)
         self.address = self._arena.address
-        self.in_ram, self._space = space.is_ram, space
-        self.staging = Staging(layout.page_bytes)
         self._users: Counter[int] = Counter()  # Pages in each committed granule.
-        # A list here takes each page that is allocated, its complement when it is freed, and None
-        # when all are.
-        self.changes: list[int | None] | None = None
 
     @property
     def size(self) -> int:
         return len(self._users) * arena.GRANULE
 
-    def view(self, page: int) -> memoryview:
-        assert isinstance(self._arena, arena.Arena)
-        return self._arena.view()[page * self.layout.page_bytes :][: self.layout.page_bytes]
-
-    def gather(self, page: int) -> None:
-        """Reads a page into the staging one."""
-        size, staged = self.layout.page_bytes, self.staging.arena.address
-        self._space.read(
-            self.address + page * size, size, lambda x: ctypes.memmove(staged, x, size)
-        )
-
-    def scatter(self, page: int) -> None:
-        self._write(page, self.staging.arena.address)
-
-    def copy_in(self, page: int, source: "KVPages", original: int) -> None:
-        """From pages in RAM."""
-        self._write(page, source.address + original * self.layout.page_bytes)
-
     def allocate(self) -> int:
         page = super().allocate()
         self._users.update(self._granules(page))
-        self._note(page)
         return page
 
     def free(self, page: int) -> None:
         super().free(page)
-        self._note(~page)
         for granule in self._granules(page):
             self._users[granule] -= 1
             if not self._users[granule]:
                 del self._users[granule]
                 self._arena.discard(granule * arena.GRANULE, arena.GRANULE)
 
-    def free_all(self) -> None:
+    def free_all(self, keep_memory: bool = False) -> None:
+        """Memory that is kept still counts in `size`, and spares the next sequences its faults."""
         super().free_all()
-        self._users.clear()
-        self._arena.keep_first(0)
-        self._note(None)
+        self._users = Counter(dict.fromkeys(self._users if keep_memory else (), 0))
+        if not keep_memory:
+            self._arena.keep_first(0)
 
-    def repeat(self, changes: Sequence[int | None]) -> None:
-        """Those of other pages, which were as these are."""
-        for change in changes:
-            if change is None:
-                self.free_all()
-            elif change < 0:
-                self.free(~change)
-            else:
-                page = self.allocate()
-                assert page == change
+    def views(self, pages: Iterable[int], writing: bool) -> Iterator[list[memoryview]]:
+        if isinstance(self._arena, arena.Arena):
+            whole, size = self._arena.view(), self.layout.page_bytes
+            yield [whole[page * size :][:size] for page in pages]
+        else:
+            yield from super().views(pages, writing)
 
-    def _note(self, change: int | None) -> None:
-        if self.changes is not None:
-            self.changes.append(change)
+    def _stage(self, page: int) -> None:
+        size, staged = self.layout.page_bytes, self._staging.address
+        self._space.read(
+            self.address + page * size, size, lambda x: ctypes.memmove(staged, x, size)
+        )
 
-    def _write(self, page: int, source: int) -> None:
-        size = self.layout.page_bytes
+    def _unstage(self, page: int) -> None:
+        size, staged = self.layout.page_bytes, self._staging.address
         self._space.write(
-            self.address + page * size, size, lambda x: ctypes.memmove(x, source, size)
+            self.address + page * size, size, lambda x: ctypes.memmove(x, staged, size)
         )
 
     def _granules(self, page: int) -> range:

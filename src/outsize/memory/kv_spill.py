@@ -18,10 +18,10 @@ from outsize.errors import DamagedError, ModelError
 from outsize.memory import weight
 from outsize.memory.arena import Arena, footprint
 from outsize.memory.drive import SLABS_IN_FLIGHT, ReadPattern
-from outsize.memory.kv import KVCache, KVGroups, PageLayout, PageNumbers, Staging, window_pages
-from outsize.memory.pieces import WrittenFile, cannot_write
+from outsize.memory.kv import KVCache, KVGroups, PageLayout, PageTier, window_pages
 from outsize.memory.ring import Ring
 from outsize.memory.space import RAM, Mark, Space
+from outsize.memory.written_file import WrittenFile, cannot_write
 from outsize.reporting import timeline
 from outsize.system.sizes import ceil_div, round_up
 
@@ -72,7 +72,7 @@ class TokenSpan(NamedTuple):
 
 
 @dataclass(eq=False)
-class Stretch:
+class SpilledRun:
     """One layer's part of some consecutive pages of a sequence: whole segments of attention."""
 
     offset: int  # The layer's, in a page.
@@ -97,9 +97,12 @@ def spill_memory(layout: PageLayout, ring_slots: int) -> int:
     return spill_ring_bytes(layout, ring_slots) + footprint(staging_bytes(layout))
 
 
-class SpilledPages(PageNumbers):
-    """The file is laid out layer by layer, so attention reads a sequence in long runs. It has no
-    name, and so cannot outlive the process. Page numbers start at `first`."""
+class SpilledPages(PageTier):
+    """The pages that attention streams, through a ring, from RAM beneath a GPU or from a file.
+
+    The file is laid out layer by layer, so attention reads a sequence in long runs. It has no name,
+    and so cannot outlive the process.
+    """
 
     def __init__(
         self,
@@ -110,22 +113,21 @@ class SpilledPages(PageNumbers):
         pattern: ReadPattern,
         space: Space = RAM,
     ) -> None:
-        super().__init__(spill.pages, first)
+        self._strides = _strides(layout)
+        super().__init__(spill.pages, first, layout.page_bytes, max(self._strides.values()))
         self.plan, self.resident_pages = spill, spill.resident_pages
         self.read_bytes = self.written_bytes = 0
         self._space, self._ram_pages = space, spill.ram_pages
         self._layout, self._folder, self._pattern = layout, folder, pattern
         self._memory = spill_memory(layout, spill.ring_slots)
-        self._strides = _strides(layout)
         *starts, page_bytes = accumulate(self._strides.values(), initial=0)
         self._starts = dict(zip(self._strides, starts, strict=True))  # Times the number of pages.
         self._ram = Arena(spill.ram_pages * page_bytes)
         self._checksums = {offset: np.zeros(spill.pages, np.uint64) for offset in self._strides}
         self._ring = Ring(spill_ring_bytes(layout, spill.ring_slots), self._fetch, space=space)
-        self.staging = Staging(layout.page_bytes, max(self._strides.values()))
-        self._pool = ThreadPoolExecutor(SLABS_IN_FLIGHT, thread_name_prefix="outsize-spill")
+        self._io = ThreadPoolExecutor(SLABS_IN_FLIGHT, thread_name_prefix="outsize-spill")
         self._file: WrittenFile | None = None
-        self._stretches: dict[KVCache, list[Stretch]] = {}
+        self._runs: dict[KVCache, list[SpilledRun]] = {}
         self._writes: list[Future[None]] = []
 
     @property
@@ -145,8 +147,7 @@ class SpilledPages(PageNumbers):
     def free_all(self) -> None:
         super().free_all()
         self._ring.empty()
-        self._writes, self._stretches = [], {}
-        self.staging.arena.keep_first(0)
+        self._writes, self._runs = [], {}
         self._ram.keep_first(0)
         if self._file:
             self._file.close()
@@ -154,7 +155,7 @@ class SpilledPages(PageNumbers):
 
     def close(self) -> None:
         self.free_all()
-        self._pool.shutdown()
+        self._io.shutdown()
 
     def begin(self, caches: Sequence[KVCache], spans: Iterable[TokenSpan]) -> None:
         """Plans the reads of a pass that visits `caches` in order."""
@@ -163,32 +164,32 @@ class SpilledPages(PageNumbers):
             row += span.end - span.start
             if span.end > self.resident_pages * PAGE_TOKENS:
                 long.append((span, row))
-        self._stretches = {
-            cache: [stretch for each in long for stretch in self._divide(cache, *each)]
+        self._runs = {
+            cache: [run for each in long for run in self._divide(cache, *each)]
             for cache in (caches if long else ())
             if cache.kv_heads and self.plan.spills(windows[self._layout.group_of[cache]])
         }
-        self._ring.follow(chain.from_iterable(self._stretches.values()))
+        self._ring.follow(chain.from_iterable(self._runs.values()))
 
     @property
     def in_use(self) -> bool:
         """Whether the present pass has any position on the drive."""
-        return bool(self._stretches)
+        return bool(self._runs)
 
     def has_pages_of(self, cache: KVCache) -> bool:
         """The same for one layer."""
-        return cache in self._stretches
+        return cache in self._runs
 
-    def visit(self, cache: KVCache) -> Iterator[tuple[Stretch, int]]:
-        """Each stretch is at its address until the next is asked for, and is then written back."""
-        for stretch in self._stretches.get(cache, ()):
-            address = self._ring.take(stretch)
-            yield stretch, address
+    def visit(self, cache: KVCache) -> Iterator[tuple[SpilledRun, int]]:
+        """Each run is at its address until the next is asked for, and is then written back."""
+        for run in self._runs.get(cache, ()):
+            address = self._ring.take(run)
+            yield run, address
             write = None
-            if stretch.written:
-                write = self._pool.submit(self._write_back, stretch, address, self._space.mark())
+            if run.written:
+                write = self._io.submit(self._write_back, run, address, self._space.mark())
                 self._writes.append(write)
-            self._ring.release(stretch, write)
+            self._ring.release(run, write)
 
     def end(self) -> None:
         """Returns once the pass's keys and values are on the drive."""
@@ -197,37 +198,36 @@ class SpilledPages(PageNumbers):
         while self._writes:
             self._writes.pop().result()
 
-    def gather(self, page: int) -> None:
-        """Reads a full page into the staging one."""
-        for stretch, buffer, place, size in self._layers_of(page):
-            self._read(stretch, buffer)
+    def _stage(self, page: int) -> None:
+        for run, buffer, place, size in self._layers_of(page):
+            self._read(run, buffer)
             ctypes.memmove(place, buffer, size)
 
-    def scatter(self, page: int) -> None:
-        for stretch, buffer, place, size in self._layers_of(page):
+    def _unstage(self, page: int) -> None:
+        for run, buffer, place, size in self._layers_of(page):
             ctypes.memmove(buffer, place, size)
-            self._write(stretch, buffer)
+            self._write(run, buffer)
 
-    def _layers_of(self, page: int) -> Iterator[tuple[Stretch, int, int, int]]:
-        staged = self.staging.arena.address
+    def _layers_of(self, page: int) -> Iterator[tuple[SpilledRun, int, int, int]]:
+        staged = self._staging.address
         for offset, size in self._layout.sizes.items():
-            stretch = Stretch(
+            run = SpilledRun(
                 offset, self._strides[offset], 0, 0, range(0), [page], range(1), range(1)
             )
-            yield stretch, staged + self._layout.page_bytes, staged + offset, size
+            yield run, staged + self._layout.page_bytes, staged + offset, size
 
-    def _divide(self, cache: KVCache, span: TokenSpan, end_row: int) -> Iterator[Stretch]:
+    def _divide(self, cache: KVCache, span: TokenSpan, end_row: int) -> Iterator[SpilledRun]:
         offset = self._layout.offsets[cache]
         stride, last = self._strides[offset], ceil_div(span.end, PAGE_TOKENS)
         seen = max(0, span.start + 1 - cache.window) // PAGE_TOKENS if cache.window else 0
         known, fresh = ceil_div(span.start, PAGE_TOKENS), span.start // PAGE_TOKENS
         step, pages = (
-            _stretch_pages(stride),
+            _run_pages(stride),
             span.pages[self._layout.group_of[cache] :: span.groups],
         )
         for first in range(max(self.resident_pages, seen - seen % SEGMENT_PAGES), last, step):
             start, count = first * PAGE_TOKENS, min(step, last - first)
-            yield Stretch(
+            yield SpilledRun(
                 offset,
                 stride,
                 start,
@@ -238,39 +238,39 @@ class SpilledPages(PageNumbers):
                 range(max(0, fresh - first), count),
             )
 
-    def _fetch(self, stretch: Stretch, address: int) -> Future[None]:
-        size, fill = stretch.stride * stretch.read.stop, partial(self._read, stretch)
-        if not stretch.read:
-            return self._pool.submit(lambda: None)
-        return self._pool.submit(self._space.write, address, size, fill, self._space.mark())
+    def _fetch(self, run: SpilledRun, address: int) -> Future[None]:
+        size, fill = run.stride * run.read.stop, partial(self._read, run)
+        if not run.read:
+            return self._io.submit(lambda: None)
+        return self._io.submit(self._space.write, address, size, fill, self._space.mark())
 
-    def _write_back(self, stretch: Stretch, address: int, after: Mark | None) -> None:
-        skipped = stretch.written.start * stretch.stride
+    def _write_back(self, run: SpilledRun, address: int, after: Mark | None) -> None:
+        skipped = run.written.start * run.stride
         self._space.read(
             address + skipped,
-            stretch.size - skipped,
-            lambda x: self._write(stretch, x - skipped),
+            run.size - skipped,
+            lambda x: self._write(run, x - skipped),
             after,
         )
 
-    def _read(self, stretch: Stretch, address: int) -> None:
-        pages, stride, first = stretch.pages, stretch.stride, stretch.read.start
-        for end in (place + 1 for place in stretch.read):
-            runs_on = end in stretch.read and pages[end] == pages[end - 1] + 1
-            if not runs_on or pages[end] == self.first + self._ram_pages:
-                self._read_run(
-                    stretch, pages[first] - self.first, end - first, address + first * stride
+    def _read(self, run: SpilledRun, address: int) -> None:
+        pages, stride, first = run.pages, run.stride, run.read.start
+        for end in (place + 1 for place in run.read):
+            continues = end in run.read and pages[end] == pages[end - 1] + 1
+            if not continues or pages[end] == self.first + self._ram_pages:
+                self._read_slots(
+                    run, pages[first] - self.first, end - first, address + first * stride
                 )
                 first = end
 
-    def _read_run(self, stretch: Stretch, slot: int, count: int, address: int) -> None:
-        stride, place = stretch.stride, self._place(stretch, slot)
+    def _read_slots(self, run: SpilledRun, slot: int, count: int, address: int) -> None:
+        stride, place = run.stride, self._place(run, slot)
         self.read_bytes += count * stride
         if slot < self._ram_pages:
             ctypes.memmove(address, place, count * stride)
             return
         assert self._file
-        checksums = self._checksums[stretch.offset][slot : slot + count].tolist()
+        checksums = self._checksums[run.offset][slot : slot + count].tolist()
         try:
             self._file.read_parts(address, stride, place, checksums, "a page")
         except DamagedError as error:  # As such, it would have the model packed again.
@@ -279,21 +279,21 @@ class SpilledPages(PageNumbers):
                 "and try again."
             ) from error
 
-    def _write(self, stretch: Stretch, address: int) -> None:
-        for index in stretch.written:
-            slot, stride = stretch.pages[index] - self.first, stretch.stride
-            source, place = address + index * stride, self._place(stretch, slot)
+    def _write(self, run: SpilledRun, address: int) -> None:
+        for index in run.written:
+            slot, stride = run.pages[index] - self.first, run.stride
+            source, place = address + index * stride, self._place(run, slot)
             if slot < self._ram_pages:
                 ctypes.memmove(place, source, stride)
             else:
                 assert self._file
                 extent = self._file.write(source, stride, place)
-                self._checksums[stretch.offset][slot] = extent.checksum
+                self._checksums[run.offset][slot] = extent.checksum
             self.written_bytes += stride
 
-    def _place(self, stretch: Stretch, slot: int) -> int:
+    def _place(self, run: SpilledRun, slot: int) -> int:
         """An address in RAM, or an offset in the file."""
-        start, within = self._starts[stretch.offset], slot * stretch.stride
+        start, within = self._starts[run.offset], slot * run.stride
         if slot < self._ram_pages:
             return self._ram.address + start * self._ram_pages + within
         return start * self.count + within
@@ -303,12 +303,12 @@ def _strides(layout: PageLayout) -> dict[int, int]:
     return {offset: round_up(size or 1, weight.ALIGNMENT) for offset, size in layout.sizes.items()}
 
 
-def _stretch_pages(stride: int) -> int:
+def _run_pages(stride: int) -> int:
     return max(1, weight.SLAB_BYTES // 2 // (SEGMENT_PAGES * stride)) * SEGMENT_PAGES
 
 
 def spill_ring_bytes(layout: PageLayout, slots: int) -> int:
-    return footprint(slots * max(size * _stretch_pages(size) for size in _strides(layout).values()))
+    return footprint(slots * max(size * _run_pages(size) for size in _strides(layout).values()))
 
 
 def staging_bytes(layout: PageLayout) -> int:

@@ -14,15 +14,18 @@ from outsize.memory.weight import ALIGNMENT
 from outsize.reporting.timeline import Span
 
 VERSION = 1
-SUFFIX, DRAFT_SUFFIX = ".kv", ".draft"
+SUFFIX, PARTIAL_SUFFIX = ".kv", ".draft"
 MAX_PAGES = 100  # Their entries fill the header's block.
+KEY_BYTES = 32
 _MAGIC = b"OUTSIZKV"
 _HEADER = struct.Struct("<8sIIQ")
-_ENTRY = struct.Struct("<32sQ")
+_ENTRY = struct.Struct(f"<{KEY_BYTES}sQ")
 
 
 @dataclass(frozen=True, eq=False)
 class PageFile:
+    """A file of pages, each under a key."""
+
     path: Path
     size: int
     entries: Sequence[tuple[bytes, int]]  # Each page's key and checksum.
@@ -45,32 +48,29 @@ class PageFile:
         """Each run of pages is written before the next is asked for. There is no sync: after a
         power cut, the checksums turn a torn file into a miss."""
         entries: list[tuple[bytes, int]] = []
-        draft, size = path.with_suffix(DRAFT_SUFFIX), ALIGNMENT
+        partial, size = path.with_suffix(PARTIAL_SUFFIX), ALIGNMENT
         try:
             for pages in runs:
                 pairs = zip(keys[len(entries) :], pages, strict=False)
                 entries += [(key, _checksum(key, page)) for key, page in pairs]
-                size += _write_whole(draft, pages, size)
+                size += _write_whole(partial, pages, size)
             header = _header(len(keys), len(pages[0])) + b"".join(_ENTRY.pack(*e) for e in entries)
             block = memoryview(mmap.mmap(-1, ALIGNMENT))  # Aligned, as direct I/O needs.
             block[: len(header)] = header
-            _write_whole(draft, [block], 0)
-            draft.replace(path)
+            _write_whole(partial, [block], 0)
+            partial.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            partial.unlink(missing_ok=True)
         return cls(path, size, entries)
 
-    def read(self, first: int, pages: Sequence[memoryview]) -> int:
-        """Fills `pages` from entry `first` on, and says how many were sound before a fault."""
+    def read(self, first: int, pages: Sequence[memoryview]) -> list[bool]:
+        """Fills `pages` from entry `first` on, and says of each whether it arrived whole."""
         try:
             _transfer(self.path, os.O_RDONLY, pages, ALIGNMENT + first * len(pages[0]))
         except OSError:
-            return 0
-        for count, page in enumerate(pages):
-            key, expected = self.entries[first + count]
-            if _checksum(key, page) != expected:
-                return count
-        return len(pages)
+            return [False] * len(pages)
+        pairs = zip(self.entries[first:], pages, strict=False)
+        return [_checksum(key, page) == expected for (key, expected), page in pairs]
 
 
 def _header(count: int, page_bytes: int) -> bytes:

@@ -49,7 +49,7 @@ class Segment:
     start: int  # The position of the first token. Earlier ones are in the cache.
     pages: Sequence[int]  # The page table: for every 16 positions, a page of each of `groups`.
     adapter: Adapter | None = None
-    far: bool = False  # Whether its pages are in RAM, beside a GPU's.
+    on_host: bool = False  # Whether its pages are in RAM, beside a GPU's.
     state: State | None = None
     groups: int = 1
     embeddings: Sequence[InputEmbeddings] = ()  # Those outside the segment are ignored.
@@ -57,6 +57,18 @@ class Segment:
     @property
     def end(self) -> int:
         return self.start + len(self.token_ids)
+
+    @property
+    def own_embeddings(self) -> list[InputEmbeddings]:
+        """The parts of `embeddings` that lie in it."""
+        return [
+            each._replace(
+                start=(first := max(each.start, self.start)),
+                rows=each.rows[first - each.start : self.end - each.start],
+            )
+            for each in self.embeddings
+            if each.overlaps(self.start, self.end)
+        ]
 
 
 class Batch:
@@ -110,14 +122,12 @@ class Batch:
     @property
     def embeddings(self) -> list[tuple[int, Tensor]]:
         """The ready embeddings in this batch, each with its first row."""
-        found = []
-        for row, segment in zip(self.bounds, self.segments, strict=False):
-            for given in segment.embeddings:
-                if given.overlaps(segment.start, segment.end):
-                    first = max(given.start, segment.start)
-                    rows = given.rows[first - given.start : segment.end - given.start]
-                    found.append((row + first - segment.start, rows))
-        return found
+        return [
+            (row + each.start - segment.start, each.rows)
+            for row, segment in zip(self.bounds, self.segments, strict=False)
+            if segment.embeddings
+            for each in segment.own_embeddings
+        ]
 
     @cached_property
     def turns(self) -> list[slice]:
@@ -130,12 +140,12 @@ class Batch:
     @property
     def by_tier(self) -> tuple["Batch", "Batch"]:
         """Its segments whose pages are on the device, and those in RAM, which come last."""
-        return self._divided if self.segments[-1].far else (self, _EMPTY)
+        return self._divided if self.segments[-1].on_host else (self, _EMPTY)
 
     @cached_property
     def _divided(self) -> tuple["Batch", "Batch"]:
-        cut = next(place for place, segment in enumerate(self.segments) if segment.far)
-        assert all(segment.far for segment in self.segments[cut:])
+        cut = next(place for place, segment in enumerate(self.segments) if segment.on_host)
+        assert all(segment.on_host for segment in self.segments[cut:])
         return Batch(self.segments[:cut]), Batch(self.segments[cut:])
 
     def __len__(self) -> int:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from outsize._native import PAGE_TOKENS
 from outsize.memory import arena
 from outsize.memory.kv_spill import spilled_page_bytes
-from outsize.planning.gpu import MOST_CONTEXTS
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Plan
+from outsize.planning.planner import MOST_CONTEXTS
 from outsize.system.sizes import ceil_div
 
 LANE_TOKENS = 128  # Their activations take room from the GPU's own sequences.

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from outsize._native import GROUP_COLUMNS
-from outsize.checkpoint.adapters import MAX_RANK
 from outsize.formats.layouts import Format
 from outsize.memory.arena import footprint
 from outsize.memory.kv import PageLayout
@@ -12,6 +11,7 @@ from outsize.memory.pin_order import PinOrder
 from outsize.memory.ring import ring_bytes
 from outsize.memory.workspace import allocation_bytes
 from outsize.models.model import Model
+from outsize.options.training import MAX_RANK
 from outsize.system.sizes import round_up
 
 # The head makes logits for at least this many rows in one pass over its weights.

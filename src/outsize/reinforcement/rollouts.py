@@ -1,23 +1,21 @@
 """Samples from the very weights that are being trained, with the engine's scheduler."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from outsize._native import PAGE_TOKENS
 from outsize.engine import sampler
 from outsize.engine.assembly import assemble, check_finite
 from outsize.engine.outputs import CompletionOutput, RequestOutput
 from outsize.engine.params import SamplingParams
-from outsize.engine.prefix_cache import PrefixCache
 from outsize.engine.request import Request, SequenceState
 from outsize.engine.sampler import draw_for
 from outsize.engine.scheduler import Scheduler
-from outsize.engine.state_cache import StateCache
 from outsize.engine.step_time import StepTimeModel
 from outsize.engine.writer import ReplyWriter
 from outsize.memory.kv import KVPages
+from outsize.memory.kv_store import KVStore
 from outsize.memory.space import Lent
 from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
@@ -36,32 +34,6 @@ from outsize.training.trainer import Progress, Trainer
 class Rollout:
     output: CompletionOutput
     logprobs: list[float] = field(default_factory=list)
-
-
-class _GroupCache(PrefixCache):
-    """A prompt's last page is only part full, so it is copied from a sibling, not shared."""
-
-    def __init__(
-        self,
-        kv: KVPages,
-        groups: dict[Request, list[SequenceState]],
-        copy: Callable[[int, int, int], None],
-    ) -> None:
-        super().__init__(kv, None)
-        self._groups, self._copy = groups, copy
-
-    def admit(self, seq: SequenceState, token_seconds: float) -> None:
-        super().admit(seq, token_seconds)
-        length, size = seq.prompt_length, self._kv.layout.page_bytes
-        donor = next(
-            (c for c in self._groups[seq.request] if c.pages and c.computed >= length), None
-        )
-        if donor and 0 < length - seq.computed < PAGE_TOKENS:
-            to, source = (
-                self._kv.address + c.pages[length // PAGE_TOKENS] * size for c in (seq, donor)
-            )
-            self._copy(to, source, size)
-            seq.computed = length
 
 
 class Sampler:
@@ -103,16 +75,13 @@ class Sampler:
         self, prompts: Sequence[list[int]], params: Sequence[SamplingParams], progress: Progress
     ) -> list[list[Rollout]]:
         self._kv.free_all()
-        parameters, perform = self._trainer.lend(self._workspace, self._kv)
+        _, perform = self._trainer.lend(self._workspace, self._kv)
         groups: dict[Request, list[SequenceState]] = {}
-        cache: PrefixCache = _GroupCache(self._kv, groups, parameters.mover.copy)
-        if state_pages := self._kv.layout.state_pages:
-            cache = StateCache(self._kv, state_pages)
-        scheduler = Scheduler(cache, None, StepTimeModel(None), self._tokens)
+        scheduler = Scheduler([kv := KVStore(self._kv)], None, StepTimeModel(None), self._tokens)
         for turn, (tokens, own) in enumerate(zip(prompts, params, strict=True)):
             request = _request(turn, tokens, own)
             groups[request] = self._writer.choices(request)
-            scheduler.add(groups[request][0])
+            scheduler.add(*groups[request])
         rollouts = {c: Rollout(c.output) for group in groups.values() for c in group}
         done, most = 0, sum(seq.request.max_tokens for seq in rollouts)
         while scheduler.running or scheduler.waiting:
@@ -122,19 +91,18 @@ class Sampler:
             draws = [
                 draw_for(c, position) if c.output.token_ids else None for c, position, _ in wanted
             ]
+            kv.start_transfers()
             scores = perform(partial(self._pass, batch, rows, draws))
             for (seq, position, _), row in zip(wanted, scores, strict=True):
                 check_finite(row)
                 # The first sequence reads the prompt for the whole group.
-                for each in [seq] if seq.output.token_ids else groups[seq.request]:
+                for each in scheduler.sampling(seq, position):
                     self._writer.write(each, position, row)
                     rollouts[each].logprobs.append(each.logprob)
                     finished = each.output.finished()
                     done += (
                         each.request.max_tokens - len(each.output.token_ids) + 1 if finished else 1
                     )
-                    if each is not seq and not finished:
-                        scheduler.add(each)
             for seq, _, end in work:
                 seq.computed = end
             scheduler.drop_finished()

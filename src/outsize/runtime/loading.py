@@ -182,7 +182,7 @@ def _open_prompt_cache(files: ModelFiles, runner: Runner) -> None:
         limit -= (spill.pages - spill.ram_pages) * spilled_page_bytes(runner.store.kv.layout)
     try:
         room = files.cache.room_for_prompts(None if asked is True else asked, limit)
-        runner.store.keep_pages_in(folder, room)
+        runner.store.kv_store.keep_on_disk(folder, room, files.share.name)
     except OSError as error:
         log.warning("Cannot keep prompts in %s: %s.", folder, error.strerror)
 

@@ -109,8 +109,8 @@ class _DispatchingRunner(ShardRunner):
         super().__init__(share, *arguments)
         self._dispatch = share.experts
 
-    def obey(self, order: Any) -> None:
-        number, tokens = order
+    def execute(self, message: Any) -> None:
+        number, tokens = message
         self.make_room(tokens, 1)
         self.store.workspace.top = 0
         self._dispatch.answer(self._backend.ops(self.store, ()), number, tokens)

@@ -9,6 +9,7 @@ from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.records import digest
 from outsize.errors import BudgetError, InputError
 from outsize.memory.weight import LOSSLESS
+from outsize.options.declaring import agreed
 from outsize.planning.cluster import CHUNK_TOKENS, LOADED, Cluster, Member, fastest
 from outsize.planning.plan import Plan
 from outsize.ranks.joining import joined
@@ -44,8 +45,8 @@ def follow(model: str, options: Options) -> None:
         # A launcher signals every rank, and rank 0 may first want to finish its open requests.
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, lambda number, _: signal.signal(number, signal.SIG_DFL))
-        while (order := options.ranks.hear(0)) is not None:
-            runner.obey(order)
+        while (message := options.ranks.hear(0)) is not None:
+            runner.execute(message)
 
 
 def open_share(loader: Loader, options: Options) -> Runner:
@@ -55,8 +56,7 @@ def open_share(loader: Loader, options: Options) -> Runner:
         {
             "the model's config.json": digest(loader.source.config()),
             "--weights": loader.precision,
-            "--kv-cache": options.kv_format.name,
-            "--max-model-len": options.max_model_len,
+            **agreed(options),
             "--lora": digest(sorted(folder.size for folder in folders)),
         }
     )
@@ -78,7 +78,7 @@ def open_share(loader: Loader, options: Options) -> Runner:
     if mode != "pipeline" and isinstance(runner, ShardRunner):
         runner.connect()
     if isinstance(runner, LockstepRunner):
-        runner.fall_in(folders)
+        runner.synchronize(folders, [mode, counts])
     ranks.gather(None)  # No request is to wait for a rank that is still loading.
     return runner
 

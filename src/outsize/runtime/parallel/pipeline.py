@@ -61,7 +61,7 @@ class _PipelineRunner(LockstepRunner):
         stack.enter_context(self._holding(batch))  # Its request may be cancelled meanwhile.
         states = self.executor.fetch(self._forward(batch, scored), range(len(batch)))
         returning = torch.empty(len(scored) or 1, self.model.hidden_size, dtype=torch.float32)
-        transfers = [*self._order(batch, scored), ranks.send(states, 1)]
+        transfers = [*self._send_step(batch, scored), ranks.send(states, 1)]
         transfers.append(ranks.receive(returning, ranks.size - 1))
         self._under_way.append(transfers)
 

@@ -8,8 +8,9 @@ import torch
 
 from outsize._native import PAGE_TOKENS
 from outsize.memory.kv import PageLayout
-from outsize.planning.cluster import Cluster, Interconnect, Member, micro_batch
+from outsize.planning.cluster import Cluster, Member, micro_batch
 from outsize.planning.forecast import Workload
+from outsize.planning.hardware import Interconnect
 from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.profile import processor_name
 from outsize.ranks.group import Ranks

@@ -76,15 +76,15 @@ class TensorShard(MoEShard):
 
 
 class _TensorRunner(LockstepRunner):
-    def fall_in(self, folders: Sequence[AdapterFolder]) -> None:
-        super().fall_in(folders)
+    def synchronize(self, folders: Sequence[AdapterFolder], division: object) -> None:
+        super().synchronize(folders, division)
         assert isinstance(self._share, TensorShard)
         self._share.division.resident = all(
             self.ranks.gather(self.plan.pinned == self.plan.weights)
         )
 
     def run(self, batch: Batch, scored: Sequence[int], draws: Draws = ()) -> Scores:
-        self.ranks.wait(self._order(batch, scored))
+        self.ranks.wait(self._send_step(batch, scored))
         return super().run(batch, scored, draws)
 
     def _is_resident(self) -> bool:

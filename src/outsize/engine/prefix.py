@@ -1,0 +1,78 @@
+"""What a sequence needs in order to resume at a position, and the search for the furthest one.
+
+Every kind of cache resumes in the same way, from pages that are found by key: each group's pages
+that are still in its window, and a snapshot of the recurrent state, if the model has one.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from outsize._native import PAGE_TOKENS
+from outsize.engine.request import SequenceState
+from outsize.memory.kv import KVGroups
+from outsize.system.sizes import ceil_div
+
+Lookup = Callable[[int], bool]  # Whether there is a page with a key.
+
+
+class Prefix(NamedTuple):
+    """A position at which a sequence can resume, and the keys of the pages that it needs."""
+
+    tokens: int = 0
+    taken: int = 0  # How many of them the recurrent state has taken in.
+    keys: dict[int, int] = {}  # noqa: RUF012 - by slot of the page table, or ~n for part n of a state
+    attended: int = 0  # How far there are keys and values, with or without a state.
+
+
+def first_visible(position: int, window: int) -> int:
+    """The row of a page table from which the token at `position` sees."""
+    return max(0, position + 1 - window) // PAGE_TOKENS
+
+
+def state_keys(groups: KVGroups, base: int) -> dict[int, int]:
+    """The keys of a position are consecutive: one for each group, then one for each state page."""
+    return {~part: base + len(groups.windows) + part for part in range(groups.state_pages)}
+
+
+def page_keys(groups: KVGroups, hashes: list[int], position: int) -> dict[int, int]:
+    """Of the pages that the token at `position` sees. `hashes` has a base key for each row."""
+    width, rows = len(groups.windows), ceil_div(position, PAGE_TOKENS)
+    return {
+        row * width + group: hashes[row] + group
+        for group, window in enumerate(groups.windows)
+        for row in range(first_visible(position, window), rows)
+    }
+
+
+def longest_prefix(groups: KVGroups, seq: SequenceState, has: Lookup) -> Prefix:
+    """The furthest page boundary at which a sequence can resume."""
+    hashes = seq.page_hashes(seq.reusable // PAGE_TOKENS)
+    reaches = [ceil_div(window - 1, PAGE_TOKENS) for window in groups.windows]
+    ends, blocked = [], 0  # A missing page rules out the boundaries up to `blocked`.
+    for row, base in enumerate(hashes):
+        for group, reach in enumerate(reaches):
+            if not has(base + group):
+                blocked = max(blocked, row + reach)
+        if blocked <= row:
+            ends.append(row + 1)
+        elif blocked >= len(hashes):
+            break
+    attended = max(ends, default=0) * PAGE_TOKENS
+    for end in reversed(ends):
+        first_part = hashes[end - 1] + len(reaches)
+        if all(map(has, range(first_part, first_part + groups.state_pages))):
+            tokens = end * PAGE_TOKENS
+            keys = page_keys(groups, hashes, tokens) | state_keys(groups, hashes[end - 1])
+            return Prefix(tokens, tokens, keys, attended)
+    return Prefix(attended=attended)
+
+
+def fork_prefix(groups: KVGroups, seq: SequenceState, has: Lookup) -> Prefix:
+    """The whole prompt, if its request has forked there and the sequence has its first token."""
+    if not (point := seq.request.fork_point) or not seq.output.token_ids:
+        return Prefix()
+    hashes = [*seq.page_hashes(seq.prompt_length // PAGE_TOKENS), point.key]
+    keys = page_keys(groups, hashes, seq.prompt_length) | state_keys(groups, point.key)
+    return (
+        Prefix(seq.prompt_length, point.taken, keys) if all(map(has, keys.values())) else Prefix()
+    )
