@@ -7,19 +7,19 @@ from benchmarks import setting
 from benchmarks.llama_cpp import LlamaCpp
 from benchmarks.server import Server
 from outsize.measuring import latency, traces
-from outsize.measuring.load import Target
+from outsize.measuring.load import LoadGenerator
 
-AIMS = latency.Aims(ttft=3, tpot=0.1)
+SLO = latency.Slo(ttft=3, tpot=0.1)
 STEP = 1.15  # Between the rates that are tried.
 # Slots, and the tokens in a step. Short steps keep streams smooth, and long ones prefill faster.
 PEER_SETTINGS = (4, 32), (4, 512), (2, 64)
 
 
 def sustains(url: str, name: str, arrivals: Sequence[traces.Arrival], rate: float) -> bool:
-    target, schedule = Target(url, None, None), traces.at_rate(arrivals, rate)
-    run = latency.figures(setting.undisturbed(lambda: target.replay(schedule)), AIMS)
+    target, schedule = LoadGenerator(url, None, None), traces.at_rate(arrivals, rate)
+    run = latency.figures(setting.undisturbed(lambda: target.replay(schedule)), SLO)
     ttft, tpot = run["ttft"]["p90"], run["tpot"]["p90"]
-    met = not (run["errors"] or run["cut_short"]) and ttft < AIMS.ttft and tpot < AIMS.tpot
+    met = not (run["errors"] or run["cut_short"]) and ttft < SLO.ttft and tpot < SLO.tpot
     print(
         f"  {name} at {rate:.2f}/s: p90 TTFT {ttft:.2f} s, p90 TPOT {1000 * tpot:.0f} ms, "
         f"{run['prompt_tokens']:,} + {run['reply_tokens']:,} tokens: {setting.verdict(met)}",
