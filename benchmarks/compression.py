@@ -7,7 +7,8 @@ from benchmarks import setting
 from outsize.engine.engine import Engine
 from outsize.measuring import speed
 from outsize.planning.probe import probe_drive
-from outsize.runtime.loader import Loader
+from outsize.runtime.loading import pack
+from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
 
 TOKENS = 16
@@ -20,7 +21,7 @@ def main() -> None:
     arguments = parser.parse_args()
     setting.print_machine()
     folders = [
-        Loader(arguments.model, Options.parse(ram=arguments.ram, compression=mode)).pack()
+        pack(ModelFiles(arguments.model, Options.parse(ram=arguments.ram, compression=mode)))
         for mode in ("auto", "off")
     ]
     size, plain = ((folder / "weights.outsize").stat().st_size for folder in folders)

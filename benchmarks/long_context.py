@@ -14,7 +14,8 @@ from benchmarks.budget import watching
 from outsize import SamplingParams
 from outsize.engine.engine import Engine
 from outsize.planning.probe import probe_drive
-from outsize.runtime.loader import Loader
+from outsize.runtime.loading import pack
+from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
 from outsize.system.sizes import format_size, parse_size
 
@@ -28,7 +29,7 @@ def run(
     options = Options.parse(
         ram=ram, weights=arguments.weights, speculation="off", compression=compression
     )
-    weights = Loader(arguments.model, options).pack() / "weights.outsize"
+    weights = pack(ModelFiles(arguments.model, options)) / "weights.outsize"
     with watching(os.getpid()) as marks, closing(Engine.open(arguments.model, options)) as engine:
         text = arguments.text.read_text()[: 5 * arguments.tokens]
         prompt = [0] * (arguments.tokens + 1)
@@ -42,7 +43,7 @@ def run(
         prefill, steps, store = time.perf_counter() - started, [], engine.runner.store
         peak, before = sum(marks.values()), probe_drive(weights, 0.3).bytes_per_second if ram else 0
         while engine.busy:
-            absent = engine.runner.plan.weights - store.pinned_bytes
+            absent = engine.runner.plan.weights - store.weights.pinned_bytes
             absent += store.spilled.used * engine.runner.plan.kv_page if store.spilled else 0
             started = time.perf_counter()
             engine.step()

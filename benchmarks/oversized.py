@@ -21,7 +21,8 @@ from outsize.checkpoint.source import SINGLE_SHARD, Source
 from outsize.engine.engine import Engine
 from outsize.measuring import speed
 from outsize.planning.probe import probe_drive
-from outsize.runtime.loader import Loader
+from outsize.runtime.loading import pack
+from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
 from outsize.system.sizes import GIB, format_size, parse_size
 
@@ -75,7 +76,7 @@ def measure_ours(folder: Path, ram: int, tokens: int) -> float:
     options = Options.parse(
         ram=ram, cache_dir=folder / "cache", speculation="off", compression="off"
     )
-    path = Loader(str(folder), options).pack() / "weights.outsize"
+    path = pack(ModelFiles(str(folder), options)) / "weights.outsize"
     os.sync()
     with watching(os.getpid()) as marks, closing(Engine.open(str(folder), options)) as engine:
         before = probe_drive(path, seconds=1).bytes_per_second

@@ -26,10 +26,10 @@ def run(arguments: argparse.Namespace, speculation: str) -> mt_bench.Replies:
     )
     with watching(os.getpid()) as marks, closing(Engine.open(arguments.model, options)) as engine:
         replies = mt_bench.answer(engine, arguments)
-        guesses = dict(engine.speculator.guesses) if engine.speculator else {}
+        drafted = dict(engine.speculator.draft_tokens) if engine.speculator else {}
     peak = format_size(sum(marks.values()))
     print(
-        f"  {speculation}: {replies.tokens_per_second:.2f} tokens/s, {peak}, {guesses}", flush=True
+        f"  {speculation}: {replies.tokens_per_second:.2f} tokens/s, {peak}, {drafted}", flush=True
     )
     return replies
 
@@ -50,9 +50,9 @@ def in_turns(arguments: argparse.Namespace) -> None:
             engines[side].step()
             seconds[side] += decoding * (time.perf_counter() - started)
         same &= outputs[0] == outputs[1]
-    ratio, guesses = seconds[1] / seconds[0], dict(engines[0].speculator.guesses)
+    ratio, drafted = seconds[1] / seconds[0], dict(engines[0].speculator.draft_tokens)
     print(f"The same tokens and log-probabilities: {setting.verdict(same)}")
-    print(f"{ratio:.2f} times as fast, {guesses}. Target 0.95: {setting.verdict(ratio >= 0.95)}")
+    print(f"{ratio:.2f} times as fast, {drafted}. Target 0.95: {setting.verdict(ratio >= 0.95)}")
 
 
 def main() -> None:

@@ -79,8 +79,8 @@ def plans(monkeypatch):
 
 @pytest.fixture
 def eager(monkeypatch):
-    """Makes speculation guess, which a tiny model's timings would never justify."""
-    scaling.guess_eagerly(monkeypatch)
+    """Makes speculation draft, which a tiny model's timings would never justify."""
+    scaling.draft_eagerly(monkeypatch)
 
 
 @pytest.fixture

@@ -18,7 +18,9 @@ from outsize.checkpoint.records import digest
 from outsize.measuring.traces import read_trace
 from outsize.memory.page_file import PageFile
 from outsize.planning.hardware import read_cluster, read_hardware
-from outsize.runtime.loader import Loader
+from outsize.runtime.loading import load, pack
+from outsize.runtime.model_files import ModelFiles
+from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.options import Options
 from outsize.system.sizes import parse_duration, parse_size
 from outsize.text.grammar import Phase, Thinking
@@ -124,7 +126,7 @@ def survive(path, spoil, parse, rounds=ROUNDS):
 
 
 def opening(model):
-    return lambda: Loader(str(model), Options.parse(threads=1)).open().close()
+    return lambda: load(ModelPlanner.open(str(model), Options.parse(threads=1))).close()
 
 
 @pytest.mark.parametrize(
@@ -133,7 +135,9 @@ def opening(model):
 def test_configs(family, save):
     folder = save(tiny.random_model(family))
     survive(
-        folder / "config.json", spoilt_json, lambda: Loader(str(folder), Options.parse()).plan()
+        folder / "config.json",
+        spoilt_json,
+        lambda: ModelPlanner.open(str(folder), Options.parse()).plan(),
     )
 
 
@@ -158,13 +162,13 @@ def test_gguf(tmp_path):
 
 
 def test_manifests(tiny_folder, tmp_path):
-    packed = Loader(str(tiny_folder), Options.parse()).pack(tmp_path / "packed")
+    packed = pack(ModelFiles(str(tiny_folder), Options.parse()), tmp_path / "packed")
     survive(packed / "outsize.json", spoilt_manifest, opening(packed))
 
 
 def test_adapters(tiny_folder, tmp_path):
     save_adapter(tiny.random_model(), tmp_path)
-    weights = Loader(str(tiny_folder), Options.parse()).model.weights
+    weights = ModelFiles(str(tiny_folder), Options.parse()).model.weights
 
     def parse():
         AdapterFolder(tmp_path, weights, "portable").current()
