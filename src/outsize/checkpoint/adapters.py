@@ -24,12 +24,12 @@ from outsize.memory.adapters import Adapter, LowRank
 from outsize.memory.drive import checksum
 from outsize.memory.weight import Role, Weight
 from outsize.options.loading import PRECISIONS
+from outsize.options.training import MAX_RANK as MAX_RANK
 from outsize.reporting.progress import log
 from outsize.system.files import read_json
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 BASE_PRECISION_KEY = "outsize_base_weights"  # In the metadata of the weights file.
-MAX_RANK = 1024
 _MATRIX = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # PEFT saves these beside an adapter on the head. They are frozen, so the model has them too.
 _FROZEN = re.compile(r"base_model\.model\..*lm_head\.base_layer\.weight")

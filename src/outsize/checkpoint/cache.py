@@ -20,6 +20,8 @@ DEFAULT_PROMPT_BYTES = 20 * GIB
 
 @dataclass(frozen=True)
 class Entry:
+    """A packed model in the cache."""
+
     folder: Path
     source: str
     precision: str
@@ -28,6 +30,8 @@ class Entry:
 
 
 class Cache:
+    """The cache folder, and the room that its parts may take."""
+
     def __init__(self, root: str | os.PathLike[str] | None) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "outsize"
         self.root = Path(root or os.environ.get("OUTSIZE_CACHE") or default).expanduser().absolute()

@@ -30,7 +30,7 @@ from outsize.reporting.progress import log
 
 
 class HubSource(Source):
-    """Its name may end in @REVISION, for a branch, a tag or a commit."""
+    """A model on the Hub. Its name may end in @REVISION, for a branch, a tag or a commit."""
 
     def __init__(self, name: str) -> None:
         self._repository, _, revision = name.partition("@")

@@ -11,6 +11,8 @@ from outsize.system.files import read_json, write_atomically
 
 
 class RecordFormat(NamedTuple):
+    """One kind of such file."""
+
     key: str  # Of the body.
     version: int  # Every earlier one is read too.
 

@@ -13,7 +13,7 @@ from outsize.memory.weight import Role, Slab, Weight
 
 
 class SlabRows:
-    """Each array that it gives is good until the next."""
+    """Unpacks slabs into fp32 rows. Each array that it gives is good until the next."""
 
     def __init__(self, cpu: _native.Cpu) -> None:
         self._cpu = cpu

@@ -12,7 +12,7 @@ _TOKENIZER_CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
 
 
 class SideFiles:
-    """All but `config.json`. With `text`, the tokenizer and its template are that source's."""
+    """A model's small files but `config.json`. With `text`, the tokenizer is that source's."""
 
     def __init__(self, source: Source, text: Source | None = None) -> None:
         self._config, text = source.config(), text or source

@@ -34,6 +34,8 @@ SIDE_FILES = (
 
 
 class Source:
+    """A Hugging Face model in a folder. Subclasses bring theirs from elsewhere."""
+
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         self.folder = folder
@@ -61,7 +63,7 @@ class Source:
         if (self.folder / SINGLE_SHARD).exists() or not path.exists():
             return None
         index: Any = read_json(path).get("weight_map")
-        # Each name is checked once, since a mixture has up to 100,000 tensors in a few shards.
+        # Each name is checked once, since an MoE has up to 100,000 tensors in a few shards.
         named = isinstance(index, dict) and all(isinstance(x, str) for x in index.values())
         if not named or not all(map(_is_plain_name, set(index.values()))):
             raise ModelError(f"{path} must have a weight_map that names files in its own folder.")

@@ -43,7 +43,7 @@ class Slab:
 
 @dataclass(eq=False, slots=True)
 class Weight:
-    """A matrix or a vector, which never changes. A large mixture has a hundred thousand, so making
+    """A matrix or a vector, which never changes. A large MoE has a hundred thousand, so making
     one is kept cheap: it is not frozen, and its slabs are made when they are first asked for."""
 
     name: str

@@ -36,7 +36,7 @@ class Member(NamedTuple):
 
 
 class Speeds(NamedTuple):
-    """Tokens a second."""
+    """A division's tokens a second."""
 
     prefill: float
     decode: float
@@ -75,7 +75,7 @@ def deal(loads: Sequence[float], shares: Sequence[float], even: bool = False) ->
 
 
 class Cluster:
-    """`kv_bytes` is the room to leave for keys and values, in all."""
+    """A model and the ranks that share it. `kv_bytes` is their room for keys and values, in all."""
 
     def __init__(self, model: Model, members: Sequence[Member], kv_bytes: int) -> None:
         self._model, self.members, self._kv = model, evened(members), kv_bytes
@@ -147,10 +147,8 @@ class Cluster:
         if mode == "tensor":
             closing = [x.weight for t in self.traces for x in t.layers if x.weight not in t.by_head]
             closing = [weight for weight in closing if weight.shape[0] == model.hidden_size]
-            gathers, floats = (
-                gathers + 2 * len(closing),
-                floats + sum(sum(w.shape) for w in closing),
-            )
+            gathers += 2 * len(closing)
+            floats += sum(sum(weight.shape) for weight in closing)
 
         def rate(work: str, tokens: int) -> float:
             seconds = max(times(work, tokens))

@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,26 +13,12 @@ from outsize.system.processor import MAX_THREADS
 from outsize.system.sizes import KIB, format_size, parse_size
 
 MAX_FILE_BYTES = 64 * KIB
-# Each key's field, and the unit of a rate.
-_MACHINE = {
-    "name": ("name", 0),
-    "cores": ("cores", 0),
-    "ram": ("ram", 0),
-    "disk": ("disk", 0),
-    "memory_gb_s": ("memory_rate", 1e9),
-    "fp32_gflops": ("float_rate", 1e9),
-    "int8_gops": ("byte_rate", 1e9),
-    "drive_read_gb_s": ("read_rate", 1e9),
-    "drive_write_gb_s": ("write_rate", 1e9),
-}
 _LINK = {"link_gb_s": ("rate", 1e9), "link_latency_us": ("latency", 1e-6)}
-_GPU = {
-    "name": ("name", 0),
-    "vram": ("vram", 0),
-    "memory_gb_s": ("memory_rate", 1e9),
-    "bf16_tflops": ("float_rate", 1e12),
-    "bus_gb_s": ("bus_rate", 1e9),
-}
+
+
+def _rate(key: str, unit: float) -> dict[str, Any]:
+    """A field's key in the file, and what its number is multiplied by."""
+    return {"key": key, "unit": unit}
 
 
 class Interconnect(NamedTuple):
@@ -42,15 +28,15 @@ class Interconnect(NamedTuple):
     rate: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GpuHardware:
     """A described GPU."""
 
-    vram: int
-    memory_rate: float
-    float_rate: float
-    bus_rate: float
     name: str = "The described GPU"
+    vram: int
+    memory_rate: float = field(metadata=_rate("memory_gb_s", 1e9))
+    float_rate: float = field(metadata=_rate("bf16_tflops", 1e12))
+    bus_rate: float = field(metadata=_rate("bus_gb_s", 1e9))
 
 
 @dataclass(frozen=True)
@@ -61,12 +47,19 @@ class Hardware:
     cores: int | None = None
     ram: int | None = None
     disk: int | None = None
-    memory_rate: float | None = None
-    float_rate: float | None = None
-    byte_rate: float | None = None
-    read_rate: float | None = None
-    write_rate: float | None = None
+    memory_rate: float | None = field(default=None, metadata=_rate("memory_gb_s", 1e9))
+    float_rate: float | None = field(default=None, metadata=_rate("fp32_gflops", 1e9))
+    byte_rate: float | None = field(default=None, metadata=_rate("int8_gops", 1e9))
+    read_rate: float | None = field(default=None, metadata=_rate("drive_read_gb_s", 1e9))
+    write_rate: float | None = field(default=None, metadata=_rate("drive_write_gb_s", 1e9))
     gpu: GpuHardware | None = None
+
+
+# Each key's field, and the unit of a rate.
+_MACHINE, _GPU = (
+    {x.metadata.get("key", x.name): (x.name, x.metadata.get("unit", 0)) for x in own}
+    for own in (fields(Hardware)[:-1], fields(GpuHardware))
+)
 
 
 def read_hardware(path: Path) -> Hardware:
@@ -85,7 +78,7 @@ def read_cluster(path: Path) -> tuple[list[Hardware], Interconnect]:
         machines += [_machine(own, path, place)] * count
     if not 2 <= len(machines) <= MAX_RANKS:
         raise InputError(f"{path} must have from 2 to {MAX_RANKS} ranks, not {len(machines)}.")
-    if len(link := _fields(given, _LINK, str(path))) < len(_LINK):
+    if len(link := _parse(given, _LINK, str(path))) < len(_LINK):
         raise InputError(f"{path} needs {' and '.join(_LINK)}, before its first [[rank]].")
     return machines, Interconnect(**link)
 
@@ -107,20 +100,18 @@ def _read(path: Path) -> dict[str, Any]:
 
 def _machine(given: dict[str, Any], path: Path, place: str) -> Hardware:
     if (gpu := given.pop("gpu", None)) is not None:
-        fields = _fields(
-            _folded(gpu, path) if isinstance(gpu, dict) else {}, _GPU, f"{place}, [gpu]"
-        )
-        if missing := [key for key, (field, _) in _GPU.items() if field not in {"name", *fields}]:
+        own = _parse(_folded(gpu, path) if isinstance(gpu, dict) else {}, _GPU, f"{place}, [gpu]")
+        if missing := [key for key, (name, _) in _GPU.items() if name not in {"name", *own}]:
             raise InputError(f"{place}: its [gpu] table lacks {', '.join(missing)}. Add that.")
-        gpu = GpuHardware(**fields)
-    return Hardware(**_fields(given, _MACHINE, place), gpu=gpu)
+        gpu = GpuHardware(**own)
+    return Hardware(**_parse(given, _MACHINE, place), gpu=gpu)
 
 
 def write_hardware(hardware: Hardware) -> str:
     """Without its GPU."""
     lines = []
-    for key, (field, unit) in _MACHINE.items():
-        value = getattr(hardware, field)
+    for key, (name, unit) in _MACHINE.items():
+        value = getattr(hardware, name)
         if key in ("ram", "disk"):
             value = format_size(value)
         elif unit:
@@ -136,14 +127,12 @@ def _folded(table: dict[str, Any], path: Path) -> dict[str, Any]:
     return folded
 
 
-def _fields(
-    given: dict[str, Any], keys: dict[str, tuple[str, float]], place: str
-) -> dict[str, Any]:
-    fields = {}
+def _parse(given: dict[str, Any], keys: dict[str, tuple[str, float]], place: str) -> dict[str, Any]:
+    parsed = {}
     for key, value in given.items():
         if key not in keys:
             raise InputError(f"{place}: {key!r} is not one of {', '.join(keys)}.")
-        field, unit = keys[key]
+        name, unit = keys[key]
         if key in ("ram", "disk", "vram"):
             value = parse_size(str(value), f"{place}: {key}")
         elif key == "cores" and (type(value) is not int or not 1 <= value <= MAX_THREADS):
@@ -152,5 +141,5 @@ def _fields(
             raise InputError(
                 f"{place}: {key} must be a number from 0.001 to 10,000,000, not {value!r}."
             )
-        fields[field] = value * unit if unit else str(value) if key == "name" else value
-    return fields
+        parsed[name] = value * unit if unit else str(value) if key == "name" else value
+    return parsed

@@ -1,12 +1,11 @@
 """What the processor and its memory can do at best, measured with the least code that shows it."""
 
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from outsize.formats.layouts import F32, Q4Z, Q8, Format
+from outsize.formats.layouts import BYTES, FLOAT, NIBBLES, Format
 from outsize.memory.arena import Arena
+from outsize.planning.probe import timings
 from outsize.system.processor import Processor
 from outsize.system.sizes import GIB
 
@@ -19,6 +18,8 @@ _ROUNDS = 200_000
 
 @dataclass(frozen=True)
 class Limits:
+    """A processor's roofline: the peaks of its memory and of each kind of arithmetic."""
+
     bytes_per_second: float
     float_operations: float  # These three are for a second.
     byte_operations: float
@@ -36,24 +37,13 @@ def probe_limits(processor: Processor, spare_bytes: int) -> Limits:
 def probe_peaks(processor: Processor) -> list[float]:
     """Operations a second in registers, for each `Format.arithmetic`."""
     cpu = processor.start()
-    return [_best_rate(partial(cpu.spin, f.arithmetic, _ROUNDS)) for f in (F32, Q8, Q4Z)]
+    spins = (partial(cpu.spin, arithmetic, _ROUNDS) for arithmetic in (FLOAT, BYTES, NIBBLES))
+    return [spin() / min(timings(spin, TIMED_SECONDS)) for spin in spins]
 
 
 def probe_bandwidth(processor: Processor, size: int) -> float:
     """Takes `size` bytes of memory."""
     cpu, buffer = processor.start(), Arena(size)
     cpu.copy(buffer.address, 0, size)
-
-    def read(streams: int, ahead: int) -> float:
-        cpu.read_memory(buffer.address, size, streams, ahead)
-        return size
-
-    return max(_best_rate(partial(read, *reading)) for reading in _READINGS)
-
-
-def _best_rate(work: Callable[[], float]) -> float:
-    rates, end = list[float](), time.perf_counter() + TIMED_SECONDS
-    while len(rates) < 2 or time.perf_counter() < end:
-        start = time.perf_counter()
-        rates.append(work() / (time.perf_counter() - start))
-    return max(rates)
+    reads = (partial(cpu.read_memory, buffer.address, size, *reading) for reading in _READINGS)
+    return size / min(min(timings(read, TIMED_SECONDS)) for read in reads)

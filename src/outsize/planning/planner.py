@@ -92,8 +92,8 @@ def divide(needs: Needs, budget: Budget, tier: Tier, process: int) -> tuple[Plan
         )
     pins, groups, page, capacity = needs.pins, needs.kv.groups, needs.kv.page_bytes, tier.capacity
     context = budget.max_model_len or needs.context
-    one_adapter, least_kv = max(needs.adapters, default=0), _least_kv(needs, budget, tier)
-    step_tokens, slots = choose_buffers(needs, tier, one_adapter + least_kv)
+    one_adapter, kv = max(needs.adapters, default=0), least_kv(needs, budget, tier)
+    step_tokens, slots = choose_buffers(needs, tier, one_adapter + kv)
     workspace = needs.full_workspace_bytes(step_tokens)
     # What is left if as many weights as possible stream, and if none does.
     most = capacity - needs.least_bytes(step_tokens, slots)
@@ -101,13 +101,11 @@ def divide(needs: Needs, budget: Budget, tier: Tier, process: int) -> tuple[Plan
 
     # Adapters may double, if they are overwritten. In RAM they get up to half of what is spare.
     share = max(capacity // 8, spare // 2 * tier.is_ram)
-    adapters = max(
-        one_adapter, whole_granules(min(2 * sum(needs.adapters), share, most - least_kv))
-    )
+    adapters = max(one_adapter, whole_granules(min(2 * sum(needs.adapters), share, most - kv)))
     most, spare = most - adapters, spare - adapters
 
     if not tier.is_ram:
-        most = spare if spare >= least_kv else min(most, max(least_kv, capacity // 8))
+        most = spare if spare >= kv else min(most, max(kv, capacity // 8))
     kv_room = whole_granules(most)
     spill = _plan_spill(needs, tier, context, kv_room, spare * tier.is_ram)
     spill_buffers = tier.spill_buffers(needs, spill.ring_slots) if spill else 0
@@ -158,7 +156,7 @@ def choose_buffers(needs: Needs, tier: Tier, taken: int = 0) -> tuple[int, int]:
     return tokens, next((n for n in modest if needs.least_bytes(tokens, n) <= room), slots)
 
 
-def _least_kv(needs: Needs, budget: Budget, tier: Tier) -> int:
+def least_kv(needs: Needs, budget: Budget, tier: Tier) -> int:
     """Unless a context is asked for, RAM may shorten it. A GPU always has RAM to spill to."""
     usual = min(needs.context, SHORTEST_CONTEXT) if tier.is_ram else needs.context
     context = budget.max_model_len or usual

@@ -10,6 +10,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import median_high
 
 import numpy as np
 
@@ -36,7 +37,7 @@ _BLOCK_KERNELS = 10  # About how many a block runs for one token.
 
 @dataclass(frozen=True)
 class ComputeRates:
-    """For matmul in one weight format."""
+    """A processor's speed at matmul in one weight format."""
 
     bytes_per_second: float  # With one token, which memory bounds.
     operations_per_second: float  # With many, which arithmetic bounds.
@@ -191,9 +192,13 @@ def write_probe_file(path: Path) -> None:
 
 def typical_seconds(work: Callable[[], object], share: float = 1) -> float:
     """The median, over that share of TIMED_SECONDS."""
-    times, end = list[float](), time.perf_counter() + share * TIMED_SECONDS
+    return median_high(timings(work, share * TIMED_SECONDS))
+
+
+def timings(work: Callable[[], object], seconds: float) -> list[float]:
+    times, end = list[float](), time.perf_counter() + seconds
     while len(times) < 3 or time.perf_counter() < end:
         start = time.perf_counter()
         work()
         times.append(time.perf_counter() - start)
-    return sorted(times)[len(times) // 2]
+    return times

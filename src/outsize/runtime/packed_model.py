@@ -43,7 +43,7 @@ _FORECASTS = WeakKeyDictionary[Source, dict[str, Model]]()
 
 
 class PackedModel:
-    """Making one reads only the model's small files."""
+    """A model and its packed copy. Making one reads only the model's small files."""
 
     def __init__(self, model: str | Source, options: Options) -> None:
         self._options, self.share = options, Shard()

@@ -12,6 +12,8 @@ MAX_THREADS = 1024
 
 @dataclass(frozen=True)
 class Processor:
+    """The CPU as the kernels use it."""
+
     isa: str
     threads: int
 
