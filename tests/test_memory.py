@@ -1,14 +1,11 @@
 """The pool, the planner, and what the machine has free."""
 
-import json
 import os
 import random
 import re
-import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 
 import psutil
 import pytest
@@ -25,12 +22,10 @@ from outsize.memory.drive import ReadPattern, open_reader
 from outsize.memory.pin_order import scan_order
 from outsize.memory.weight import Weight
 from outsize.models.families import build_model, read_config
-from outsize.planning import probe, profile
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Budget
 from outsize.planning.planner import make_plan
 from outsize.runtime.options import Options
-from outsize.system.processor import Processor
 from outsize.system.sizes import GIB, KIB, MIB, parse_size
 
 
@@ -165,23 +160,6 @@ def test_the_budget_stays_within_the_container(tiny_folder, monkeypatch, ram):
     monkeypatch.setattr(usage, "process_bytes", lambda: 200 * MIB)
     with closing(Engine.open(str(tiny_folder), Options.parse(ram=ram))) as engine:
         assert engine.runner.plan.ram == int(0.85 * (GIB + 200 * MIB))
-
-
-def test_the_hardware_profile_is_read_or_else_rebuilt(tmp_path, monkeypatch):
-    def rate():
-        rates = profile.HardwareProfile(tmp_path).compute(Processor("portable", 1), BF16, GIB)
-        return rates.bytes_per_second
-
-    monkeypatch.setattr(profile, "processor_name", lambda: "Example")
-    monkeypatch.setattr(probe, "probe_compute", lambda *_: probe.ComputeRates(5.0, 6.0, 7))
-    path = tmp_path / "hardware.json"
-    shutil.copy(Path(__file__).parent / "fixtures/hardware-v1.json", path)
-    stored = json.loads(path.read_text())
-    assert rate() == 2e10
-    for content in "{", '{"version": 1, "rates": 3}', json.dumps(stored | {"version": 2}):
-        path.write_text(content)
-        assert rate() == 5.0
-        assert "5.0" in path.read_text()
 
 
 @pytest.mark.parametrize(

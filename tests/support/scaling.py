@@ -21,8 +21,11 @@ def fix_rates(monkeypatch):
     monkeypatch.setattr(Job, "rates", lambda job: training.Rates(1e-3, 2e-3, 1e-3, 2e9, 1e9, 1e10))
 
 
-def guess_eagerly(monkeypatch):
+def draft_eagerly(monkeypatch):
     monkeypatch.setattr(SpeculationCostModel, "tokens_per_second", 0.1)
     monkeypatch.setattr(SpeculationCostModel, "sequence_tokens_per_second", 0.1)
     monkeypatch.setattr(speculation, "MOST_DRAFT_TOKENS", 5)
     monkeypatch.setattr(self_draft, "LEAST_STREAMED_BYTES", 1)
+
+
+guess_eagerly = draft_eagerly  # TRANSITION

@@ -13,8 +13,9 @@ from outsize.gpu.slabs import on_device
 from outsize.memory.weight import LOSSLESS
 from outsize.models.families import build_model
 from outsize.models.model import Model
+from outsize.planning.demand import Demand
 from outsize.planning.dynamic import LANE_TOKENS, with_overflow
-from outsize.planning.forecast import USUAL, Forecast, Workload
+from outsize.planning.forecast import USUAL, Forecast, Machine, Workload, predict
 from outsize.planning.gpu import left_to_cpu, make_gpu_plan
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Budget, Plan
@@ -22,7 +23,6 @@ from outsize.planning.planner import STEP_TOKENS, make_plan
 from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.self_draft import self_draft_pays
 from outsize.reporting.progress import log
-from outsize.runtime import forecasting
 from outsize.runtime.accelerator import Accelerator, find_accelerator
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
@@ -97,10 +97,14 @@ class ModelPlanner:
         return self._placed[packed][1]
 
     def forecast(self, plan: Plan, workload: Workload = USUAL) -> Forecast:
-        if self.accelerator:
-            placed = self.placed(self.files)
-            return forecasting.on_gpu(self.files, placed, self.accelerator, plan, workload)
-        return forecasting.on_cpu(self.files, plan, workload)
+        files, options = self.files, self._options
+        machine = Machine(
+            files.profile, options.processor, files.folder / WEIGHTS_FILE, self.accelerator
+        )
+        parts = [self.placed(files)]
+        if names := _cpu_weights(plan):
+            parts = [parts[0].divide(names)[0], files.model.divide(names)[1]]
+        return predict(plan, workload, machine, *(Demand.of(p, options.kv_format) for p in parts))
 
     def overflow_rate(self) -> float:
         """The bytes a second at which the weights that do not stay arrive."""
