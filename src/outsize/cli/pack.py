@@ -22,9 +22,11 @@ def pack(
     ] = None,
 ) -> None:
     """Pack a model's weights ahead of time, and print the folder."""
-    from outsize.runtime.loader import Loader
+    from outsize.runtime import loading
+    from outsize.runtime.model_files import ModelFiles
     from outsize.runtime.options import Options
 
     if out and "disk" in given:
         raise InputError("--disk limits the cache, which --out does not use. Leave one out.")
-    print(harmless(str(Loader(model, Options.parse(**given)).pack(out and out.expanduser()))))
+    files = ModelFiles(model, Options.of(given.parsed))
+    print(harmless(str(loading.pack(files, out and out.expanduser()))))

@@ -9,12 +9,10 @@ from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.source import Source
 from outsize.cli.options import Given
 from outsize.errors import BudgetError, InputError
-from outsize.formats.layouts import COMPRESSED
 from outsize.planning.forecast import Workload
 from outsize.planning.plan import Plan
-from outsize.runtime.gpu_loader import GpuLoader
-from outsize.runtime.loader import Loader
-from outsize.runtime.loaders import find_loader
+from outsize.runtime.model_files import ModelFiles
+from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.options import Options
 from outsize.runtime.what_if import sweep
 from outsize.system.sizes import format_rate, format_size
@@ -23,18 +21,18 @@ from outsize.text.tokenizer import likely_bytes
 
 def report(source: Source, options: Options, given: Given[Any]) -> dict[str, Any]:
     workload = Workload(**asdict(given.parsed))
-    vocab_size = find_loader(source, options).model.vocab_size
+    vocab_size = ModelFiles(source, options).model.vocab_size
     options = with_tokenizer(options, vocab_size)
-    chosen = (loader := find_loader(source, options)).plan()
+    chosen = (planner := ModelPlanner.open(source, options)).plan()
     if max(given.get("prompt_tokens", 0), given.get("context", 0)) > chosen.max_model_len:
         raise InputError(
             f"Only {chosen.max_model_len:,} tokens fit. Lower --prompt-tokens or --context."
         )
-    found = _placement(loader, options, chosen, workload)
+    found = _placement(planner, chosen, workload)
 
     def predict(other: Options) -> dict[str, Any]:
-        loader = find_loader(source, other)
-        return asdict(loader.forecast(loader.plan(), workload))
+        planner = ModelPlanner.open(source, other)
+        return asdict(planner.forecast(planner.plan(), workload))
 
     def by_budget(name: str, enough: int) -> list[dict[str, Any]]:
         speeds = sweep(options, name, enough, predict)
@@ -43,14 +41,14 @@ def report(source: Source, options: Options, given: Given[Any]) -> dict[str, Any
             del speeds[-1]
         return speeds
 
-    whole = loader.model.total(lambda w: 2 * w.parameters if w.format is COMPRESSED else w.size)
+    whole = planner.files.model.total(lambda w: 2 * w.parameters if w.format.compresses else w.size)
     whole += chosen.workspace + workload.kv_tokens * chosen.kv_page // PAGE_TOKENS
     off_gpu = whole - chosen.pinned if chosen.gpu else whole
     found["budgets"] = by_budget("ram", chosen.process + off_gpu)
     if chosen.gpu:
         found["budgets"] += by_budget("vram", whole)
         with suppress(BudgetError):
-            plain = Loader(
+            plain = ModelPlanner.open(
                 source, with_tokenizer(replace(options, placement=None, reserve=0), vocab_size)
             )
             found["without_gpu"] = asdict(plain.forecast(plain.plan(), workload))
@@ -89,18 +87,18 @@ def _speed(speed: dict[str, Any]) -> str:
     return f"{format_rate(speed['tokens_per_second'])} tokens/s, limited by {speed['bottleneck']}"
 
 
-def _placement(
-    loader: Loader, options: Options, chosen: Plan, workload: Workload
-) -> dict[str, Any]:
-    spill, experts = chosen.spill, sum(len(mixture.gates) for mixture in loader.model.moe_layers)
-    speeds = loader.forecast(chosen, workload)
-    draft = "the model in q4" if loader.substitute(chosen) else "prompt lookup"
-    draft = loader.draft.source.name if loader.draft else draft
+def _placement(planner: ModelPlanner, chosen: Plan, workload: Workload) -> dict[str, Any]:
+    files, spill = planner.files, chosen.spill
+    options = files.options
+    experts = sum(len(layer.gates) for layer in files.model.moe_layers)
+    speeds = planner.forecast(chosen, workload)
+    draft = "the model in q4" if planner.draft else "prompt lookup"
+    draft = files.draft.source.name if files.draft else draft
     report: dict[str, Any] = {
-        "model": loader.source.name,
-        "weights": loader.precision,
-        "compressed": loader.packed_as != loader.precision,
-        "parameters": loader.model.total(lambda weight: weight.parameters),
+        "model": files.source.name,
+        "weights": files.precision,
+        "compressed": files.packed_as != files.precision,
+        "parameters": files.model.total(lambda weight: weight.parameters),
         **machine(options),
         "workload": workload._asdict(),
         "max_model_len": chosen.max_model_len,
@@ -120,8 +118,8 @@ def _placement(
         },
         **asdict(speeds),
     }
-    if chosen.gpu and isinstance(loader, GpuLoader):
-        report["gpu"] = loader.accelerator.name
+    if chosen.gpu and planner.accelerator:
+        report["gpu"] = planner.accelerator.name
         report["bytes"] |= {
             "vram": chosen.gpu.vram,
             "in_ram": chosen.gpu.kept_bytes,
@@ -130,9 +128,9 @@ def _placement(
             "kv_for_cpu": chosen.cpu.kv_pages * chosen.kv_page if chosen.cpu else 0,
         }
         report["bytes"]["weights"] += report["bytes"]["on_cpu"]
-        placements = loader.placements().items()
+        placements = planner.placements().items()
         report["placements"] = {
-            name: asdict(loader.forecast(each, workload)) for name, each in placements
+            name: asdict(planner.forecast(each, workload)) for name, each in placements
         }
     return report
 

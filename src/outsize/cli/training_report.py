@@ -8,7 +8,7 @@ from outsize.cli.plan_report import budget_table, machine, with_tokenizer
 from outsize.options.measuring import ROW_TOKENS
 from outsize.options.training import Settings
 from outsize.planning.training_plan import TrainingPlan
-from outsize.runtime.loader import Loader
+from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
 from outsize.runtime.what_if import sweep
 from outsize.system.sizes import format_duration, format_rate, format_size
@@ -18,7 +18,7 @@ from outsize.training.synthetic import SyntheticJob
 
 def synthetic_job(source: Source, options: Options, given: dict[str, Any]) -> SyntheticJob:
     settings = Settings(**given)
-    model = Loader(source, replace(options, max_model_len=settings.max_length)).model
+    model = ModelFiles(source, replace(options, max_model_len=settings.max_length)).model
     settings = replace(settings, max_length=settings.length_limit(model.context, ROW_TOKENS))
     return SyntheticJob(source, with_tokenizer(options, model.vocab_size), settings)
 

@@ -20,8 +20,6 @@ from outsize.system.processor import Processor
 class Options(EngineOptions):
     """An engine's options, with what follows from them. `placement` is None without a GPU."""
 
-    precision: str | None = None  # The old name of `weights`.
-    synced: str | None = None
     processor: Processor
     adapters: Mapping[str, Path]
     parallel: str | None = None
@@ -30,11 +28,6 @@ class Options(EngineOptions):
     reserve: int = 0  # Memory that the caller will take later.
     hardware: Hardware | None = None  # These two are only for plans.
     any_vram: bool = False  # Whether `vram` stands, even if the GPU has less.
-
-    def _check(self) -> None:
-        super()._check()
-        chosen = self.weights if self.precision == self.synced else self.precision
-        vars(self).update(weights=chosen, precision=chosen, synced=chosen)
 
     @property
     def kv_format(self) -> Format:
