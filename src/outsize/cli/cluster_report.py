@@ -6,7 +6,8 @@ from typing import Any
 from outsize.checkpoint.source import Source
 from outsize.cli.plan_report import with_tokenizer
 from outsize.cli.training_report import synthetic_job
-from outsize.planning.cluster import LOADED, Interconnect, fastest
+from outsize.planning.cluster import LOADED, fastest
+from outsize.planning.hardware import Interconnect
 from outsize.ranks.group import Ranks
 from outsize.runtime.loaders import find_loader
 from outsize.runtime.options import Options

@@ -42,7 +42,7 @@ def report(source: Source, options: Options, given: Given[Any]) -> dict[str, Any
         return speeds
 
     whole = planner.files.model.total(lambda w: 2 * w.parameters if w.format.compresses else w.size)
-    whole += chosen.workspace + workload.kv_tokens * chosen.kv_page // PAGE_TOKENS
+    whole += chosen.workspace + workload.kv_bytes(chosen)
     off_gpu = whole - chosen.pinned if chosen.gpu else whole
     found["budgets"] = by_budget("ram", chosen.process + off_gpu)
     if chosen.gpu:
