@@ -196,6 +196,7 @@ def test_a_refusal_names_a_field_as_the_client_wrote_it(model):
         ({"Temperature": 1}, "Temperature"),
     ):
         assert model.post(**body).json()["error"]["param"] == param
+    assert "valid dictionary." in model.post(stream_options=1).text
 
 
 @with_template("gemma3")

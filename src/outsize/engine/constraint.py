@@ -60,6 +60,8 @@ class Vocabulary:
 
 @dataclass
 class Constraint:
+    """One sequence's place in its grammar, and in its budget for reasoning."""
+
     vocabulary: Vocabulary
     matcher: "llguidance.LLMatcher | None"
     markers: Markers
@@ -140,7 +142,7 @@ class Constraint:
 
 
 class ChannelConstraint(Constraint):
-    """For the harmony format, where reasoning is a message on the analysis channel."""
+    """A constraint for harmony, where reasoning is a message on the analysis channel."""
 
     def _closing_text(self) -> str:
         """A grammar allows no second thought, and may want a call and not an answer."""

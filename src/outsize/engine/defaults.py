@@ -14,6 +14,8 @@ _SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalt
 
 @dataclass(frozen=True)
 class GenerationDefaults:
+    """The end tokens and the sampling that a model asks for."""
+
     eos_token_ids: frozenset[int]
     sampling: Mapping[str, Any]  # Fields of SamplingParams.
     samples: bool  # Whether it prefers sampling to the likeliest token.

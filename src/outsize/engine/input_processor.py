@@ -27,6 +27,8 @@ _OPENING_TOKENS = 8  # The most that a template takes to open reasoning, and per
 
 
 class InputProcessor:
+    """What turns a prompt's tokens and sampling parameters into an engine's `Request`."""
+
     def __init__(
         self,
         runner: Runner,

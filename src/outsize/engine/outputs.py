@@ -16,6 +16,8 @@ class Logprob:
 
 @dataclass
 class CompletionOutput:
+    """One of the `n` replies to a prompt."""
+
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
@@ -30,6 +32,8 @@ class CompletionOutput:
 
 @dataclass
 class RequestOutput:
+    """A prompt and its replies."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]

@@ -15,6 +15,8 @@ def scores_bytes(count: int) -> int:
 
 
 class TokenScores(Mapping[int, Logprob]):
+    """The log-probabilities at one position, by token id."""
+
     __slots__ = ("_packed", "_tokenizer")
 
     def __init__(self, tokenizer: Tokenizer, entries: Iterable[tuple[int, int, float]]) -> None:

@@ -9,7 +9,10 @@ from outsize.text.tokenizer import Tokenizer
 
 
 class TokenFilter:
-    """It keeps no state, so choices share one, and a rejected draft token leaves no trace."""
+    """A mask of the tokens that a request's parameters allow next.
+
+    It keeps no state, so choices share one, and a rejected draft token leaves no trace.
+    """
 
     def __init__(
         self, params: SamplingParams, tokenizer: Tokenizer, size: int, eos: Collection[int]

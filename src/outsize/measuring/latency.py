@@ -37,56 +37,48 @@ def figures(timings: Sequence[RequestTiming], slo: Slo) -> dict[str, Any]:
         "seconds": seconds,
         "prompt_tokens": sum(each.prompt_tokens for each in answered),
         "reply_tokens": sum(each.reply_tokens for each in answered),
-        **{
-            name: {f"p{p}": float(np.percentile(times, p)) if times else None for p in PERCENTILES}
-            for name, times in _times(timings).items()
-        },
+        **{name: _percentiles(times) for name, times in _times(timings).items()},
         "within_aims": good / len(timings),
         "goodput": good / seconds,
     }
 
 
 def rows(runs: Sequence[dict[str, Any]]) -> list[list[str]]:
-    def times(percentiles: dict[str, float | None]) -> str:
-        return " / ".join("-" if t is None else f"{1000 * t:.0f}" for t in percentiles.values())
-
+    """A table of several runs' `figures`."""
     named = " / ".join(f"p{p}" for p in PERCENTILES)
-    header = [
-        "Requests/s",
-        f"TTFT ms, {named}",
-        f"TPOT ms, {named}",
-        "Tokens/s",
-        "Within SLO",
-        "Goodput/s",
-    ]
-    return [header] + [
-        [
-            f"{run['rate']:.3g}" if run["rate"] else "at once",
-            times(run["ttft"]),
-            times(run["tpot"]),
-            f"{run['reply_tokens'] / run['seconds']:.1f}",
-            f"{run['within_aims']:.0%}",
-            f"{run['goodput']:.3g}",
-        ]
-        for run in runs
-    ]
+    columns = {
+        "Requests/s": [f"{run['rate']:.3g}" if run["rate"] else "at once" for run in runs],
+        f"TTFT ms, {named}": [_milliseconds(run["ttft"]) for run in runs],
+        f"TPOT ms, {named}": [_milliseconds(run["tpot"]) for run in runs],
+        "Tokens/s": [f"{run['reply_tokens'] / run['seconds']:.1f}" for run in runs],
+        "Within SLO": [f"{run['within_aims']:.0%}" for run in runs],
+        "Goodput/s": [f"{run['goodput']:.3g}" for run in runs],
+    }
+    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
 def plot(runs: Sequence[Sequence[RequestTiming]], slo: Slo) -> str:
     """For each run, the share of its replies within each time."""
     charts = []
     for name, label in ("ttft", "to the first token"), ("tpot", "for each later token"):
-        lines, aim = {}, 1000 * getattr(slo, name)
+        lines, limit = {}, 1000 * getattr(slo, name)
         for number, timings in enumerate(runs, 1):
             times = _times(timings)[name]
             shares = np.linspace(0, 100, min(len(times) + 1, _MOST_POINTS) if times else 0)
+            points = [(1000 * float(np.percentile(times, share)), share) for share in shares]
             offered = f"{rate:.3g}/s" if (rate := _offered(timings)) else "at once"
-            lines[f"{number}: {offered}"] = [
-                (1000 * float(np.percentile(times, s)), s) for s in shares
-            ]
-        end = 1.05 * max([aim, *(points[-1][0] for points in lines.values() if points)])
-        charts.append(Chart(lines, f"Percent of replies within so many ms {label}", end, aim))
+            lines[f"{number}: {offered}"] = points
+        end = 1.05 * max([limit, *(points[-1][0] for points in lines.values() if points)])
+        charts.append(Chart(lines, f"Percent of replies within so many ms {label}", end, limit))
     return svg(*charts)
+
+
+def _percentiles(times: list[float]) -> dict[str, float | None]:
+    return {f"p{p}": float(np.percentile(times, p)) if times else None for p in PERCENTILES}
+
+
+def _milliseconds(percentiles: dict[str, float | None]) -> str:
+    return " / ".join("-" if t is None else f"{1000 * t:.0f}" for t in percentiles.values())
 
 
 def _offered(timings: Sequence[RequestTiming]) -> float | None:

@@ -1,6 +1,7 @@
 """`--profile`: a trace for Perfetto, and a summary of where the time went."""
 
 import json
+import struct
 import tempfile
 import threading
 from collections import Counter, defaultdict
@@ -8,8 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
-
-import numpy as np
 
 from outsize import _native
 from outsize.errors import InputError
@@ -26,7 +25,7 @@ _RARE_WAITS = {"GPU waits": "GPU", "rank waits": "rank"}
 _SPANS_AT_ONCE = 8192
 _SHOWN_KERNELS = 8
 # `Span` in csrc/timeline.h.
-_STORED = np.dtype("i8, i8, i4, i4, f4, f4, f4, i4")
+_STORED = struct.Struct("2q2i3fi")
 
 
 class _Span(NamedTuple):
@@ -41,7 +40,10 @@ class _Span(NamedTuple):
 
 
 class Summary:
-    """Takes the spans latest first, so that a phase comes before all that happened in it."""
+    """A profile's seconds, by phase and by kernel.
+
+    It takes the spans latest first, so that a phase comes before all that happened in it.
+    """
 
     def __init__(self, peaks: Sequence[float]) -> None:
         self.phases = defaultdict[str, defaultdict[str, float]](lambda: defaultdict(float))
@@ -58,16 +60,20 @@ class Summary:
         for place, amount in enumerate((1, seconds, span.operations, span.size)):
             totals[place] += amount
         if phases and kind in ("phase", "wait", "kernel"):
-            self._charge(self.phases[phases[-1][1]], kind, name, seconds, span)
+            own = self.phases[phases[-1][1]]
+            own["host"] -= seconds
+            if kind == "wait":
+                own[f"{name} waits" if name in _RARE_WAITS.values() else "I/O waits"] += seconds
+            elif kind == "kernel":
+                self._charge_kernel(own, seconds, span)
         if kind == "phase":
             phases.append((span.start, name))
             self.counts[name] += 1
             self.phases[name]["host"] += seconds
 
     def text(self) -> str:
-        parts = [
-            p for p in PARTS if p not in _RARE_WAITS or ("wait", _RARE_WAITS[p]) in self.totals
-        ]
+        unseen = [part for part, name in _RARE_WAITS.items() if ("wait", name) not in self.totals]
+        parts = [part for part in PARTS if part not in unseen]
         phases = [["Phase", "Count", "Seconds", *(p[0].upper() + p[1:] for p in parts)]]
         for name, own in reversed(self.phases.items()):
             whole = sum(own.values())
@@ -88,19 +94,13 @@ class Summary:
         blocks = [table(rows) for rows in (phases, work) if rows[1:]] + ["\n".join(moved)]
         return "\n\n".join(filter(None, blocks)) or "No model ran, so the profile is empty."
 
-    def _charge(
-        self, phase: dict[str, float], kind: str, name: str, seconds: float, span: _Span
-    ) -> None:
-        phase["host"] -= seconds
-        if kind == "wait":
-            phase[f"{name} waits" if name in _RARE_WAITS.values() else "I/O waits"] += seconds
-        elif kind == "kernel":
-            computed = span.operations + span.padding
-            at_peak = min(seconds, computed / self._peaks[span.arithmetic])
-            padding = at_peak * span.padding / computed if computed else 0
-            phase["arithmetic"] += at_peak - padding
-            phase["padding"] += padding
-            phase["memory"] += seconds - at_peak
+    def _charge_kernel(self, phase: dict[str, float], seconds: float, span: _Span) -> None:
+        computed = span.operations + span.padding
+        at_peak = min(seconds, computed / self._peaks[span.arithmetic])
+        padding = at_peak * span.padding / computed if computed else 0
+        phase["arithmetic"] += at_peak - padding
+        phase["padding"] += padding
+        phase["memory"] += seconds - at_peak
 
 
 @contextmanager
@@ -120,7 +120,7 @@ def profiling(path: Path, threads: int | None, report: Callable[[str], None]) ->
         try:
             yield
         finally:
-            names, count = _native.stop_timeline(), spool.seek(0, 2) // _STORED.itemsize
+            names, count = _native.stop_timeline(), spool.seek(0, 2) // _STORED.size
             if count or not path.exists():
                 summary = Summary(probe_peaks(processor))
                 with atomic_file(path) as file:
@@ -134,9 +134,9 @@ def profiling(path: Path, threads: int | None, report: Callable[[str], None]) ->
 def _latest_first(spool: IO[bytes], count: int) -> Iterator[_Span]:
     for end in range(count, 0, -_SPANS_AT_ONCE):
         start = max(0, end - _SPANS_AT_ONCE)
-        spool.seek(start * _STORED.itemsize)
-        stored = np.frombuffer(spool.read((end - start) * _STORED.itemsize), _STORED)
-        yield from map(_Span._make, stored[::-1].tolist())
+        spool.seek(start * _STORED.size)
+        stored = _STORED.iter_unpack(spool.read((end - start) * _STORED.size))
+        yield from map(_Span._make, reversed(list(stored)))
 
 
 def _write_trace(

@@ -11,7 +11,7 @@ from outsize.checkpoint.manifest import WEIGHTS_FILE
 from outsize.engine.engine import Engine
 from outsize.errors import InputError
 from outsize.measuring import speed
-from outsize.planning.forecast import Speed, Workload, roofline
+from outsize.planning.forecast import Forecast, Speed, Workload, roofline
 from outsize.planning.limits import probe_limits
 from outsize.planning.profile import processor_name
 from outsize.reporting.progress import bar
@@ -20,53 +20,46 @@ from outsize.runtime.options import Options
 from outsize.system.sizes import format_rate
 
 DECODE_STEPS = 32
+_ARITHMETIC = (
+    "{float_operations:,.0f} Gop/s in fp32, {byte_operations:,.0f} with q8, "
+    "{nibble_operations:,.0f} with q4"
+)
 
 
 def measure(
     model: str, options: Options, workloads: Sequence[Workload], rounds: int
 ) -> dict[str, Any]:
-    """The probes take their memory while the model is not loaded. A GPU has no roofline here."""
+    """Times each workload. Probes take their memory first. A GPU has no roofline here."""
     loader = find_loader(model, options)
     plan, first = loader.plan(), workloads[0]
-    if (
-        longest := max(first.prompt_tokens + 1, first.context + 2 * DECODE_STEPS)
-    ) > plan.max_model_len:
+    longest = max(first.prompt_tokens + 1, first.context + 2 * DECODE_STEPS)
+    if longest > plan.max_model_len:
         raise InputError(
             f"That takes {longest:,} tokens of context, and there are {plan.max_model_len:,}. "
             "Lower --prompt-tokens or --context."
         )
     loader.packed()
     limits = probe_limits(options.processor, plan.capacity)
-    drive = (
-        loader.profile.drive(loader.folder / WEIGHTS_FILE).bytes_per_second
-        if plan.pinned < plan.weights
-        else None
-    )
+    drive = None
+    if plan.pinned < plan.weights:
+        drive = loader.profile.drive(loader.folder / WEIGHTS_FILE).bytes_per_second
     middles = [each._replace(context=each.context + DECODE_STEPS // 2) for each in workloads]
-    predicted = [loader.forecast(plan, each) for each in middles]
+    predicted = _speeds([loader.forecast(plan, each) for each in middles])
     with closing(Engine.open(model, options)) as engine:
+        decode = partial(speed.decode, engine, steps=DECODE_STEPS)
         timers = [partial(speed.prefill, engine, first.prompt_tokens)]
-        timers += [
-            partial(speed.decode, engine, w.batch, w.context, DECODE_STEPS) for w in workloads
-        ]
+        timers += [partial(decode, each.batch, each.context) for each in workloads]
         rates, plan = _medians(timers, rounds), engine.runner.plan
-    best = [roofline(plan, loader.demand(), each, limits, drive) for each in middles]
-
-    def line(work: str, rate: float, forecast: Speed, most: Speed) -> dict[str, Any]:
-        bound = None if plan.gpu else asdict(most)
-        return {
+    best = _speeds([roofline(plan, loader.demand(), each, limits, drive) for each in middles])
+    works = [f"Prefill of {first.prompt_tokens:,}", *(f"Decode of {w.batch:,}" for w in workloads)]
+    lines = [
+        {
             "work": work,
             "tokens_per_second": rate,
             "predicted": forecast.tokens_per_second,
-            "roofline": bound,
+            "roofline": None if plan.gpu else asdict(most),
         }
-
-    lines = [
-        line(f"Prefill of {first.prompt_tokens:,}", rates[0], predicted[0].prefill, best[0].prefill)
-    ]
-    lines += [
-        line(f"Decode of {each.batch:,}", rate, forecast.decode, most.decode)
-        for each, rate, forecast, most in zip(workloads, rates[1:], predicted, best, strict=True)
+        for work, rate, forecast, most in zip(works, rates, predicted, best, strict=True)
     ]
     return {
         "model": loader.source.name,
@@ -81,21 +74,15 @@ def measure(
 
 def tables(report: dict[str, Any]) -> list[list[list[str]]]:
     limits = {name: (rate or 0) / 1e9 for name, rate in report["limits"].items()}
+    model = "{model}, {weights}, decoding after {context:,} tokens"
     head = [
-        [
-            "Model",
-            f"{report['model']}, {report['weights']}, decoding after {report['context']:,} tokens",
-        ],
-        ["Processor", f"{report['processor']}, {report['threads']} threads, {report['isa']}"],
-        [
-            "  arithmetic",
-            "{float_operations:,.0f} Gop/s in fp32, {byte_operations:,.0f} with q8, "
-            "{nibble_operations:,.0f} with q4".format(**limits),
-        ],
+        ["Model", model.format(**report)],
+        ["Processor", "{processor}, {threads} threads, {isa}".format(**report)],
+        ["  arithmetic", _ARITHMETIC.format(**limits)],
         ["  memory", f"{limits['bytes_per_second']:.1f} GB/s"],
-        *[["  drive", f"{limits['drive_bytes_per_second']:.1f} GB/s"]]
-        * bool(limits["drive_bytes_per_second"]),
     ]
+    if drive := limits["drive_bytes_per_second"]:
+        head.append(["  drive", f"{drive:.1f} GB/s"])
     rows = [["Tokens/s", "Measured", "Predicted", "Roofline", "Reached"]]
     for line in report["lines"]:
         rate, bound = line["tokens_per_second"], ["-", "-"]
@@ -104,6 +91,11 @@ def tables(report: dict[str, Any]) -> list[list[list[str]]]:
             bound = [f"{format_rate(best)}, by {most['bottleneck']}", f"{rate / best:.0%}"]
         rows.append([line["work"], format_rate(rate), format_rate(line["predicted"]), *bound])
     return [head, rows]
+
+
+def _speeds(forecasts: Sequence[Forecast]) -> list[Speed]:
+    """In the order of the report's lines."""
+    return [forecasts[0].prefill, *(each.decode for each in forecasts)]
 
 
 def _medians(timers: Sequence[Callable[[], float]], rounds: int) -> list[float]:

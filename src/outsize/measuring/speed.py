@@ -22,12 +22,10 @@ def prefill(engine: Engine, tokens: int) -> float:
 def decode(
     engine: Engine, sequences: int, context: int, steps: int, adapters: Sequence[str] | None = None
 ) -> float:
-    plan, refusal = (
-        engine.runner.plan,
-        InputError(
-            f"{sequences:,} sequences of {context:,} tokens cannot decode together here. Lower "
-            "--batch or --context, or raise --ram."
-        ),
+    plan = engine.runner.plan
+    refusal = InputError(
+        f"{sequences:,} sequences of {context:,} tokens cannot decode together here. Lower "
+        "--batch or --context, or raise --ram."
     )
     if sequences > plan.step_tokens // 2:
         raise refusal

@@ -3,6 +3,7 @@
 Only the gaps between them matter. So a date like 01/02/2024 is refused only where its two
 readings give different gaps."""
 
+import operator
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -28,14 +29,8 @@ _MOMENT = re.compile(
     r"(?P<fraction>[.,]\d+)?\s*(?P<half>[AP]M)?(?:\s*(?:Z|UTC|GMT))?",
     re.IGNORECASE,
 )
-_DATE_FORMATS = [
-    "%Y %m %d",
-    *(
-        f"{order} {year}"
-        for order in ("%d %m", "%m %d", "%d %b", "%b %d", "%d %B", "%B %d", "%A %B %d")
-        for year in ("%Y", "%y")
-    ),
-]
+_ORDERS = "%d %m", "%m %d", "%d %b", "%b %d", "%d %B", "%B %d", "%A %B %d"
+_DATE_FORMATS = ["%Y %m %d", *(f"{order} {year}" for order in _ORDERS for year in ("%Y", "%y"))]
 
 
 def read_times(cells: Cells, unit: float = 1) -> list[float]:
@@ -62,9 +57,7 @@ def _numbers(cells: Cells, unit: float) -> list[float]:
     plain = str.maketrans(dict.fromkeys("., '") | {marks[0]: "."})
     numbers = [float(text.translate(plain)) for _, text in cells]
     least, span = min(numbers), max(numbers) - min(numbers)
-    if (
-        least >= 1e11
-    ):  # Since 1970, as pandas writes dates in JSON. As seconds, it is the year 5138.
+    if least >= 1e11:  # Since 1970, as pandas writes dates. As seconds, that would be in 5138.
         unit = 1e-3 if least < 1e14 else 1e-6 if least < 1e17 else 1e-9
     elif _SERIAL_DAYS[0] <= least < _SERIAL_DAYS[1] and 0 < span < 0.002 * (len(cells) - 1):
         log.warning("The trace's times are taken for a spreadsheet's days, not for seconds.")
@@ -83,19 +76,14 @@ def _spreadsheet_times(cells: Cells) -> list[float]:
     for (place, text), date in zip(cells, dates, strict=True):
         if not (formats := formats & days[date].keys()):
             raise _not_a_time(place, text)
-    first, *others = (
-        _from_first(
-            [
-                (days[date][form] - days[dates[0]][form]) * _DAY + x
-                for date, x in zip(dates, clocks, strict=True)
-            ]
-        )
-        for form in formats
-    )
+
+    def reading(form: str) -> list[float]:
+        starts = ((days[date][form] - days[dates[0]][form]) * _DAY for date in dates)
+        return _from_first(list(map(operator.add, starts, clocks)))
+
+    first, *others = map(reading, formats)
     if any(other != first for other in others):
-        place, text = next(
-            cell for cell, date in zip(cells, dates, strict=True) if date != dates[0]
-        )
+        place, text = cells[dates.index(list(days)[1])]  # The first row of another date.
         raise InputError(
             f"{place}: {text!r} may have its day or its month first. Save the dates like "
             "2023-11-16 18:15:46."

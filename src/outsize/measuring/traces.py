@@ -33,6 +33,8 @@ _LENGTH = re.compile(r"[0-9]{1,9}(\.0{1,2})?|[0-9](\.[0-9]*)?[eE]\+?[0-9]{1,2}")
 
 
 class Arrival(NamedTuple):
+    """One request of a trace."""
+
     seconds: float  # After the first.
     prompt_tokens: int
     reply_tokens: int

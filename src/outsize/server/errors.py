@@ -72,4 +72,5 @@ def _invalid_field(error: ValidationError) -> ApiError:
     param = ".".join(steps)
     if fault["type"] == "extra_forbidden":
         return unsupported(param)
-    return ApiError(400, f"{param or 'The body'}: {fault['msg']}.", param=param or None)
+    cause = fault["msg"].partition(" or instance of")[0]  # One of our classes.
+    return ApiError(400, f"{param or 'The body'}: {cause}.", param=param or None)

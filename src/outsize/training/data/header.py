@@ -24,7 +24,6 @@ class Header:
     def find(self, rows: Sequence[Sequence[str]]) -> int | None:
         """The place of the row with the most names, or else of the first that is not blank."""
         widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
-
         counts = list(map(self.count, rows))
 
         def score(place: int) -> int:

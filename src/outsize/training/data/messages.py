@@ -6,9 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from outsize.errors import InputError
+from outsize.text.messages import Turn
 from outsize.training.data.cells import as_number, column_key, is_blank, structured
-
-Turn = dict[str, Any]
 
 MAX_TURNS = 2048
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
@@ -72,19 +71,17 @@ def read_turns(messages: Any, name: str) -> list[Turn]:
 
 
 def read_tools(tools: Any) -> Any:
-    """LLaMA-Factory leaves out the wrapper that tools have when the model is served."""
     listed = [_decoded(tool, True) for tool in _listed(structured(tools, "tools") or None)]
-    if not all(
-        callable(x) or (isinstance(x, dict) and isinstance(x.get("function", x), dict))
-        for x in listed
-    ):
+    return [tool if callable(tool) else _wrapped(tool) for tool in listed] or None
+
+
+def _wrapped(tool: Any) -> Any:
+    """LLaMA-Factory leaves out the wrapper that tools have when the model is served."""
+    if not (isinstance(tool, dict) and isinstance(tool.get("function", tool), dict)):
         raise InputError('tools must be a list like [{"name": "f", "parameters": {}}].')
-    return [
-        {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
-        if isinstance(tool, dict) and "name" in tool and "function" not in tool
-        else tool
-        for tool in listed
-    ] or None
+    if "function" in tool or "name" not in tool:
+        return tool
+    return {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
 
 
 def is_trained(turn: Turn) -> bool:
@@ -222,10 +219,8 @@ def _read_parts(fields: Turn, parts: list[Any]) -> list[Any]:
         return []
     found: dict[str, list[Any]] = {"text": [], "reasoning": [], "tool_call": []}
     for part in map(_fields, parts):
-        kind, value = (
-            part.get("type", "text"),
-            part.get("value", part.get("text", part.get("content"))),
-        )
+        kind = part.get("type", "text")
+        value = part.get("value", part.get("text", part.get("content")))
         if str(kind) not in found or not (isinstance(value, str) or kind == "tool_call"):
             raise InputError(f"a message has a part that is not text ({str(kind)[:40]}).")
         found[kind].append(value)
@@ -236,11 +231,8 @@ def _read_parts(fields: Turn, parts: list[Any]) -> list[Any]:
 
 
 def _is_text_part(part: Any) -> bool:
-    return (
-        isinstance(part, dict)
-        and isinstance(part.get("text"), str)
-        and str(part.get("type") or "text").endswith("text")
-    )
+    has_text = isinstance(part, dict) and isinstance(part.get("text"), str)
+    return has_text and str(part.get("type") or "text").endswith("text")
 
 
 def _call(given: Any) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from itertools import chain, cycle
 from typing import Any, NamedTuple
 
 from outsize.errors import InputError
+from outsize.text.messages import Turn
 from outsize.training.data.cells import column_key, structured
 from outsize.training.data.messages import (
-    Turn,
     as_messages,
     is_trained,
     read_tools,

@@ -161,10 +161,8 @@ def _named(table: Cells) -> Rows:
                 "quotes round any cell that holds the separator or a line break."
             )
         elif len(named) == 1 or [cell.lstrip("\ufeff") for cell in cells] != names:  # Joined files.
-            yield (
-                place,
-                TableRow(pair for pair in zip(names, cells, strict=False) if pair[0].strip()),
-            )
+            pairs = zip(names, cells, strict=False)
+            yield place, TableRow(pair for pair in pairs if pair[0].strip())
 
 
 def _head(lines: Iterator[str]) -> Iterator[str]:

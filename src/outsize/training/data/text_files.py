@@ -1,6 +1,5 @@
 """Text files read a little at a time, and the rows of JSON and JSON Lines in them."""
 
-import codecs
 import gzip
 import io
 import json
@@ -32,16 +31,12 @@ def json_rows(path: Path, header: Header) -> Rows:
         return
     with open_text(path) as file:
         stream = _JsonStream(file, path)
-        if not stream.skip("["):
+        if stream.peek() == "[":
+            yield from (stream.value() for _ in stream.entries())
+        else:
             while stream.more():
                 yield stream.value()
                 stream.skip(",")
-            return
-        while not stream.skip("]"):
-            if not stream.more():
-                raise InputError(f"{stream.place}: the file ends inside its array. Mend the file.")
-            yield stream.value()
-            stream.skip(",")
         if stream.more():
             raise InputError(f"{stream.place}: each row must be an object, not an array.")
 
@@ -191,6 +186,8 @@ class _JsonStream:
         """The next object's keys, or "" for each item of an array. The caller reads each value."""
         closing = "}" if self.skip("{") else "]" * self.skip("[")
         while not self.skip(closing):
+            if not self.more():
+                raise InputError(f"{self.place}: the file ends inside its array. Mend the file.")
             key = self.value()[1] if closing == "}" else ""
             if not isinstance(key, str) or (closing == "}" and not self.skip(":")):
                 raise InputError(f"{self.place}: this is not valid JSON. Mend it.")
@@ -238,8 +235,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
     try:
         with path.open("rb") as raw:
             data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            yield io.TextIOWrapper(data, "utf-16" if wide else "utf-8-sig", "surrogateescape")
+            yield io.TextIOWrapper(data, json.detect_encoding(data.peek(4)), "surrogateescape")
     except (OSError, EOFError, UnicodeError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or "it is damaged or cut short"
         raise InputError(f"Cannot read {path}: {reason}.") from error
