@@ -57,7 +57,7 @@ SAVED = {
 
 @pytest.mark.parametrize("name", SAVED)
 def test_a_file_gives_the_same_rows_however_it_was_saved(name, read, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "_CHUNK_LETTERS", 7)
+    monkeypatch.setattr(text_files, "_CHUNK_CHARS", 7)
     (tmp_path / name).write_bytes(SAVED[name])
     assert read(tmp_path / name) == read(PAIRS)
 
@@ -185,7 +185,7 @@ def test_a_bad_row_is_named_by_file_and_line(case, read, tmp_path):
 
 @pytest.mark.parametrize("orient", ["records", pytest.param("columns", marks=pytest.mark.thorough)])
 def test_memory_does_not_grow_with_the_data(orient, tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "_CHUNK_LETTERS", 4096)
+    monkeypatch.setattr(text_files, "_CHUNK_CHARS", 4096)
     row_tokenizer, peaks = (
         RowTokenizer(Tokenizer(tiny_folder, list(tiny_folder.iterdir())), 300),
         [],

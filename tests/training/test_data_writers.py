@@ -93,7 +93,7 @@ WRITERS = {
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_shape_from_every_writer(name, read, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "_CHUNK_LETTERS", 7)
+    monkeypatch.setattr(text_files, "_CHUNK_CHARS", 7)
     for shape, rows in DATA.items():
         if name.endswith(".ods"):  # pandas writes a tab there as space that has no meaning.
             rows = json.loads(json.dumps(rows).replace("\\t", ""))

@@ -22,7 +22,7 @@ class GenerationDefaults:
 
     @classmethod
     def read(cls, folder: Path, *other_eos: object) -> "GenerationDefaults":
-        """`other_eos` are the ids, or lists of them, that the config and tokenizer name."""
+        """Reads a model's. `other_eos` are ids, or lists, from its config and tokenizer."""
         path = folder / "generation_config.json"
         stored = read_json(path) if path.exists() else {}
         named = (stored.get("eos_token_id"), *other_eos)

@@ -56,7 +56,7 @@ class InputProcessor:
         grammar: Grammar | None = None,
         shown_tokens: Collection[int] = (),
     ) -> Request:
-        """A `grammar` replaces the one that `params` asks for."""
+        """Makes a request. A `grammar` replaces the one that `params` asks for."""
         params, vocabulary = sampler.with_seed(params), self._vocabulary
         result = self._result(tokens, text, params)
         self._check_ids("logit_bias", params.logit_bias or ())

@@ -20,12 +20,12 @@ _COLDEST = 1e-12
 
 
 def with_seed(params: SamplingParams) -> SamplingParams:
-    """A copy, which is checked again, in case a field was set since."""
+    """A copy that has a seed. It is checked again, in case a field was set since."""
     return replace(params, seed=secrets.randbits(64) if params.seed is None else params.seed)
 
 
 def draw_for(seq: SequenceState, position: int) -> Draw | None:
-    """For the token after `position`, if all that it needs is its row of logits."""
+    """The draw of the token after `position`, if all that it needs is its row of logits."""
     params = seq.request.params
     temperature = _temperature(params)
     narrowed = temperature and (params.top_k > 0 or params.top_p < 1 or params.min_p)
@@ -68,7 +68,7 @@ def next_token(cpu: _native.Cpu, seq: SequenceState, row: Distribution) -> int:
 
 
 def scores(tokenizer: Tokenizer, logprobs: Tensor, token: int, count: int) -> TokenScores:
-    """Of `token`, and then of the `count` likeliest tokens."""
+    """The log-probabilities of `token`, and then of the `count` likeliest tokens."""
     address, size, values = logprobs.data_ptr(), len(logprobs), logprobs.numpy()
     ranks = {token: _native.rank(address, size, token)}
     ranks |= {top: rank for rank, top in enumerate(_native.largest(address, size, count), 1)}

@@ -26,7 +26,7 @@ class Slo:
 
 
 def figures(timings: Sequence[RequestTiming], slo: Slo) -> dict[str, Any]:
-    """Times are in seconds, and rates are for a second, until the last reply ended."""
+    """A run's figures. Times are in seconds, and rates are until the last reply ended."""
     answered = [timing for timing in timings if not timing.error]
     seconds, good = max(each.last for each in timings), sum(map(slo.met_by, timings))
     return {

@@ -114,7 +114,7 @@ class LoadGenerator:
     async def _request(
         self, client: httpx.AsyncClient, arrival: Arrival, start: float
     ) -> RequestTiming:
-        """Prompts are random, so that no cache can help."""
+        """Sends one request, and times it. Its prompt is random, so that no cache can help."""
         timing = RequestTiming(
             arrival.seconds, arrival.reply_tokens, prompt_tokens=arrival.prompt_tokens
         )

@@ -105,7 +105,7 @@ class Summary:
 
 @contextmanager
 def profiling(path: Path, threads: int | None, report: Callable[[str], None]) -> Iterator[None]:
-    """Writes the trace however the work ends. Until then, spans wait in a file beside it."""
+    """Profiles the work within, however it ends. Spans wait in a file beside the trace."""
     processor = Processor.detect(threads)
     try:
         if path.exists() and not path.is_file():

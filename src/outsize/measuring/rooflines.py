@@ -99,7 +99,7 @@ def _speeds(forecasts: Sequence[Forecast]) -> list[Speed]:
 
 
 def _medians(timers: Sequence[Callable[[], float]], rounds: int) -> list[float]:
-    """In turns, since a machine's speed drifts."""
+    """Each timer's median. They take turns, since a machine's speed drifts."""
     rates: list[list[float]] = [[] for _ in timers]
     with bar("Timing", rounds * len(timers), "") as progress:
         for _round in range(rounds):

@@ -11,7 +11,7 @@ from outsize.errors import InputError
 
 
 def prefill(engine: Engine, tokens: int) -> float:
-    """Tokens a second, as is `decode`."""
+    """The speed of prefill, in tokens a second. `decode` gives the same for decoding."""
     start = time.perf_counter()
     _submit(engine, tokens, 1)
     while engine.busy:

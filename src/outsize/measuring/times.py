@@ -34,7 +34,7 @@ _DATE_FORMATS = ["%Y %m %d", *(f"{order} {year}" for order in _ORDERS for year i
 
 
 def read_times(cells: Cells, unit: float = 1) -> list[float]:
-    """In seconds after the earliest. `unit` is that of plain numbers."""
+    """The times in seconds after the earliest. `unit` is that of plain numbers."""
     if any(number.fullmatch(cells[0][1]) for number in _NUMBERS.values()):
         return _numbers(cells, unit)
     try:

@@ -41,7 +41,7 @@ class Arrival(NamedTuple):
 
 
 def read_trace(path: Path, limit: int | None, scale: float) -> list[Arrival]:
-    """Its first `limit` rows in order of time, with their lengths times `scale`."""
+    """A trace's first `limit` rows in order of time, with their lengths times `scale`."""
     if not (path.exists() or Path(str(path).rpartition(":")[0]).is_file()):  # FILE:SHEET
         raise InputError(f"There is no file {path}. Check its name.")
     rows = read_rows(path, chain(*_COLUMNS.values()))
@@ -59,7 +59,7 @@ def read_trace(path: Path, limit: int | None, scale: float) -> list[Arrival]:
 
 
 def at_rate(arrivals: Sequence[Arrival], rate: float) -> list[Arrival]:
-    """With every gap stretched alike, to a mean of `rate` requests a second."""
+    """The trace with every gap stretched alike, to a mean of `rate` requests a second."""
     if len(arrivals) > 1 and not arrivals[-1].seconds:
         raise InputError("The trace's requests all come at once, so it has no --rate to change.")
     stretch = (len(arrivals) - 1) / rate / (arrivals[-1].seconds or 1)

@@ -79,7 +79,7 @@ class Routes:
         return ReplyResponse(reply, self._worker.close)
 
     async def answer(self, work: Callable[[Any], Json], request: Request) -> Response:
-        """For a route that needs no step of the engine."""
+        """Serves a route that needs no step of the engine."""
         return json_response(await self._in_thread(work, request))
 
     def tokenize(self, given: Any) -> Json:

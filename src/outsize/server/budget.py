@@ -11,7 +11,7 @@ from outsize.system.sizes import MIB, format_size
 
 RESERVE_BYTES = 96 * MIB  # The least that is kept by default.
 # A character takes up to 4 bytes, and rendering a chat makes several copies of its text.
-_BYTES_TO_RENDER_A_LETTER = 24
+_BYTES_TO_RENDER_A_CHAR = 24
 _TRIM_BYTES = 4 * MIB
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # glibc's numbers.
 
@@ -22,7 +22,7 @@ def default_reserve(ram: int | None) -> int:
 
 
 def share_one_heap() -> None:
-    """Otherwise glibc gives each thread its own, and each keeps the most that it ever held."""
+    """Gives all threads one heap. In glibc each has its own, which keeps the most it ever held."""
     with suppress(AttributeError):  # Other C libraries have no such settings.
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_ARENA_MAX, 1)
@@ -39,12 +39,12 @@ class RequestBudget:
     def __init__(self, reserve: int = RESERVE_BYTES) -> None:
         self.capacity = reserve // 2
         self.largest = self.capacity * 3 // 4  # So that no request shuts the others out.
-        self.longest_text = (reserve - self.capacity) // _BYTES_TO_RENDER_A_LETTER
+        self.longest_text = (reserve - self.capacity) // _BYTES_TO_RENDER_A_CHAR
         self._used = self._freed = 0
         self._lock = threading.Lock()
 
     def take(self, size: int) -> None:
-        """A negative size gives memory back."""
+        """Takes memory, or with a negative size gives it back."""
         with self._lock:
             if size > 0 and self._used + size > self.capacity:
                 raise ApiError(429, "Too many large requests are open. Try again soon.")

@@ -60,7 +60,7 @@ class Acceptor:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 16 * KIB)
 
     async def accept(self) -> None:
-        """Until it is cancelled. New clients are refused from then on."""
+        """Accepts until it is cancelled. New clients are refused from then on."""
         with self._listener:
             while True:
                 await self._accept_one()
@@ -69,7 +69,7 @@ class Acceptor:
                     await asyncio.sleep(0 if self._drop_idlest() else 0.05)
 
     async def drop_stalled(self) -> None:
-        """A client that stops reading would keep its memory, and the server from stopping."""
+        """Drops clients that stop reading, which would keep their memory and block shutdown."""
         while True:
             stopping = self._server.should_exit
             patience = STALL_SECONDS_AT_EXIT if stopping else STALL_SECONDS

@@ -79,7 +79,7 @@ class Conversation:
         )
 
     def allowed_calls(self, template: ChatTemplate, answer: Grammar | None) -> AllowedCalls | None:
-        """`answer` is the grammar of a reply that makes no call."""
+        """The calls that the reply may make. `answer` is the grammar of one that makes none."""
         tools = {tool.name: tool for tool in self.tools}
         if len(tools) < len(self.tools) or len(tools) + len(self.loaded_tools) > MAX_TOOLS:
             raise InputError(f"There may be up to {MAX_TOOLS} tools, each with its own name.")

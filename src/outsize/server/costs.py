@@ -15,22 +15,22 @@ from outsize.text.grammar import Grammar
 USUAL_REPLY_TOKENS = 256
 _CHOICE_BYTES = 4 * KIB
 _REPLY_TOKEN_BYTES = 96  # Its id in two lists, and its text in the engine and in the reply.
-_GRAMMAR_BYTES_PER_LETTER = 128  # What llguidance compiles it to.
-_BAD_WORD_BYTES_PER_LETTER = 160
+_GRAMMAR_BYTES_PER_CHAR = 128  # What llguidance compiles it to.
+_BAD_WORD_BYTES_PER_CHAR = 160
 
 
 def charge_bad_words(account: Account, words: Sequence[str]) -> None:
-    account.charge(_BAD_WORD_BYTES_PER_LETTER * sum(map(len, words)), "bad_words")
+    account.charge(_BAD_WORD_BYTES_PER_CHAR * sum(map(len, words)), "bad_words")
 
 
 def charge_grammar(account: Account, grammar: Grammar | None) -> None:
     if grammar:
         grammar.check_size()
-        account.charge(_GRAMMAR_BYTES_PER_LETTER * len(grammar.rules), "schemas")
+        account.charge(_GRAMMAR_BYTES_PER_CHAR * len(grammar.rules), "schemas")
 
 
 def charge_prompt(account: Account, request: Request) -> None:
-    """Each choice has its own list of the tokens, and of their pages."""
+    """Charges for a prompt. Each choice has its own list of the tokens, and of their pages."""
     params, prompt = request.params, request.result.prompt_token_ids
     each = 13 + 10 * params.n
     if params.prompt_logprobs is not None:
@@ -40,7 +40,7 @@ def charge_prompt(account: Account, request: Request) -> None:
 
 
 def charge_replies(account: Account, requests: Sequence[Request]) -> None:
-    """Replies that have no `max_tokens` end where the request's memory would."""
+    """Charges for the replies. Those with no `max_tokens` end where the request's memory would."""
     params = requests[0].params
     each = _REPLY_TOKEN_BYTES + (0 if params.logprobs is None else scores_bytes(params.logprobs))
     each *= params.n
@@ -58,11 +58,11 @@ def check_conversation(chat: Conversation, longest_text: int, context: int) -> N
     if len(chat.messages) > MAX_MESSAGES:
         raise InputError(f"There may be up to {MAX_MESSAGES:,} messages.")
     tools = [tool.for_template() for tool in chat.tools]
-    if (letters := sum(_lengths([chat.messages, tools, chat.variables], 0))) > longest_text:
+    if (chars := sum(_lengths([chat.messages, tools, chat.variables], 0))) > longest_text:
         raise ContextError(
-            f"The prompt has about {letters:,} characters, over the limit of {longest_text:,}. "
+            f"The prompt has about {chars:,} characters, over the limit of {longest_text:,}. "
             "Shorten it, or raise --request-memory.",
-            *(max(letters // 4, context + 1), context),
+            *(max(chars // 4, context + 1), context),
         )
 
 

@@ -1,4 +1,4 @@
-"""JSON in pieces, so that a long reply is never in memory whole, nor holds up the event loop."""
+"""JSON in chunks, so that a long reply is never in memory whole, nor holds up the event loop."""
 
 import json
 import uuid
@@ -23,7 +23,7 @@ def batches(length: int) -> Iterator[slice]:
 
 
 def encode(content: object, brackets: bool = True) -> Iterator[str]:
-    """In ASCII, since some clients split lines at U+2028 and the like."""
+    """JSON in chunks. It is ASCII, since some clients split lines at U+2028 and the like."""
     lazy: list[LazyList] = []
 
     def put_off(value: LazyList) -> str:

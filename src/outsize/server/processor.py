@@ -59,7 +59,7 @@ class RequestProcessor:
         return tokenizer.decode(tokens)
 
     def prepare(self, body: GenerationRequest, account: Account) -> RequestHandle:
-        """Each part is charged to the account before more is made of it."""
+        """Makes the engine's requests. Each part is charged before more is made of it."""
         engine, inputs = self.engine, body.inputs()
         given = {name: value for name, value in body.sampling().items() if value is not None}
         params = SamplingParams(**{"max_tokens": None, **engine.defaults.sampling, **given})

@@ -23,7 +23,7 @@ _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
 def json_response(content: object, status: int = 200) -> Response:
-    """A long one goes in chunks, as it is encoded."""
+    """A JSON response. A long one goes in chunks, as it is encoded."""
     chunks = _chunks(encode(content))
     if len(first := next(chunks)) >= CHUNK_BYTES:
         return StreamingResponse(_paced(chain([first], chunks)), media_type="application/json")
@@ -99,7 +99,7 @@ async def _paced(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
 
 
 def _chunks(texts: Iterable[str]) -> Iterator[bytes]:
-    """Only the last has less than CHUNK_BYTES, and none is empty."""
+    """The texts in chunks. Only the last has less than CHUNK_BYTES, and none is empty."""
     held = bytearray()
     for text in texts:
         held += text.encode()
@@ -115,7 +115,7 @@ def _events(events: Iterable[Json | str]) -> Iterator[bytes]:
 
 
 def _event(event: Json | str) -> Iterator[str]:
-    """One that has a `type` is named after it."""
+    """A server-sent event. One that has a `type` is named after it."""
     if isinstance(event, dict) and "type" in event:
         yield f"event: {event['type']}\n"
     yield "data: "

@@ -37,7 +37,7 @@ Settings = dict[str, Any]  # Those of a tokenizer_config.json.
 
 
 def from_tekken(path: Path, settings: Settings) -> tuple[Tokenizer, Settings]:
-    """Its special tokens come first."""
+    """Reads Mistral's `tekken.json`, whose special tokens come first."""
     stored = read_json(path)
     config, listed = stored["config"], stored.get("special_tokens")
     first, size = config["default_num_special_tokens"], config["default_vocab_size"]
@@ -54,7 +54,7 @@ def from_tekken(path: Path, settings: Settings) -> tuple[Tokenizer, Settings]:
 
 
 def from_tiktoken(path: Path, settings: Settings) -> tuple[Tokenizer, Settings]:
-    """Its special tokens come last, and only `settings` name them."""
+    """Reads a `tiktoken.model`. Its special tokens come last, and only `settings` name them."""
     lines = (line.split() for line in read_text(path).splitlines() if line.strip())
     ranks = {b64decode(token, validate=True): int(rank) for token, rank in lines}
     named = {

@@ -16,8 +16,6 @@ from outsize.text.rendering import Renderer
 from outsize.text.reshaping import accepted_variables, reshaped
 from outsize.text.tokenizer import Tokenizer
 
-__all__ = ["ChatTemplate", "Message", "Prompt"]
-
 
 class Prompt(NamedTuple):
     """A rendered conversation, and how the reply to it starts."""
@@ -56,7 +54,7 @@ class ChatTemplate:
         return self._history.source() if self else None
 
     def prompt(self, messages: Sequence[Message], **options: Any) -> Prompt:
-        """Takes the options of `escaped`."""
+        """The prompt for a conversation. It takes the options of `escaped`."""
         text = self.escaped(messages, **options)
         continued = bool(options.get("continue_final_message"))
         begun = continued and self._open_reasoning(messages[-1]) is not None

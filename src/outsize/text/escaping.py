@@ -26,7 +26,7 @@ class Escaper:
         self._starts = re.compile("|".join(starts) or "(?!)")
 
     def escape(self, value: Any) -> Any:
-        """Reaches all the text in lists and objects, keys included."""
+        """Breaks the spellings in a text, or in all the texts and keys of a list or object."""
         if isinstance(value, str):
             return self._starts.sub(rf"\g<0>{BREAK}", value)
         if isinstance(value, Mapping):
@@ -48,7 +48,7 @@ def encode(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def encode_with_offsets(tokenizer: Tokenizer, text: str) -> tuple[list[int], Offsets]:
-    """Also gives the letters of the escaped text that each token covers."""
+    """An escaped text's tokens, and the characters that each covers."""
     ids: list[int] = []
     offsets: Offsets = []
     for piece, start, skip in _pieces(tokenizer, text):

@@ -84,7 +84,7 @@ class ReplyFormat:
 
     @cached_property
     def markers(self) -> Markers:
-        """Those of reasoning are the usual ones, if it has none."""
+        """What is written around a reply's parts. Reasoning has the usual ones by default."""
         markers = Markers(*self._reasoning) if self._reasoning else Markers()
         _, asked, lead = self._before_answer.partition(self._prompt() or _ANSWER)
         lead = lead if asked and markers.closing not in lead and markers.opening not in lead else ""
@@ -139,7 +139,7 @@ class ReplyFormat:
 
     @cached_property
     def names_calls_by_id(self) -> bool:
-        """Kimi's template shows no tool's name, but ids like `functions.name:0`."""
+        """Whether it shows no tool's name but ids like `functions.name:0`, as Kimi's does."""
         text = self._render([_CALLING])
         return PROBE_IDS[0] in text and PROBE_NAMES[0] not in text
 

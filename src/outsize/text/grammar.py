@@ -115,7 +115,7 @@ class Grammar:
             raise InputError(f"The schemas are over the limit of {format_size(MAX_GRAMMAR_BYTES)}.")
 
     def lark(self, thinking: Thinking) -> str:
-        """The rules bind the answer, and leave the reasoning before it free."""
+        """The whole grammar, which binds the answer and leaves the reasoning before it free."""
         self.check_size()
         markers = thinking.markers
         reasoned = f"thought {terminal(BLANK)} reply" + f" | {ANY_TEXT}" * self.may_end_in_reasoning

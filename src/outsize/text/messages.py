@@ -15,8 +15,10 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # Templates d
 
 
 def plain_turns(messages: Sequence[Message]) -> list[Turn]:
-    """With text for content and objects for arguments. Every call has an id, and so has its
-    result: one that names none answers the earliest call that is still waiting."""
+    """The messages with text for content and objects for arguments.
+
+    Every call has an id. A result that names none answers the earliest call that is still waiting.
+    """
     turns, count = [_plain(message) for message in messages], 0
     waiting: list[str] = []
     for turn in turns:

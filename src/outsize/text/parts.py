@@ -274,7 +274,7 @@ class MarkerParser(ReplyParser):
 
 
 def _call_in(text: str, calls: AllowedCalls) -> list[Part]:
-    """From a JSON object with its members in any order."""
+    """The parts of a call that is a JSON object with its members in any order, if it is one."""
     with suppress(ValueError, RecursionError):
         members = json.loads(text, strict=False)
         name = members.get(calls.format.keys[0], members.get("name"))

@@ -32,12 +32,12 @@ def escape(text: str) -> str:
 
 
 def one_of(patterns: list[str]) -> str:
-    """With no patterns, it matches nothing."""
+    """The pattern for any of these. With none, it matches nothing."""
     return f"(?:{'|'.join(patterns or [NOTHING])})"
 
 
 def exactly(text: str, name: str = "") -> str:
-    """`name` is the pattern of a tool's name."""
+    """The pattern for just this text. `name` is the pattern of a tool's name."""
     slots = _SLOTS | {NAME: name}
     # A template that joins its arguments by lines leaves a blank one where there are none.
     return "".join(slots.get(a) or (r"\n\n?" if a == "\n" else escape(a)) for a in atoms(text))
@@ -61,7 +61,7 @@ def loosely(text: str, name: str = "", optional: tuple[str, ...] = ()) -> list[s
 
 
 def common_start(*texts: str) -> str:
-    """In whole atoms."""
+    """The start that all the texts share, in whole atoms."""
     shared = len(_shared(texts))
     start = texts[0].rfind("\n", 0, shared) + 1  # No tag holds a line break.
     rows = [atoms(text[start : shared + _LONGEST_TAG]) for text in texts]

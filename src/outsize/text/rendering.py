@@ -36,7 +36,7 @@ class Renderer:
         self._shown: dict[str, bool] = {}
 
     def render(self, turns: Sequence[Turn], /, **options: Any) -> str:
-        """Takes text for content and objects for arguments, whichever the template wants."""
+        """The rendering of turns, whose content and arguments get the shapes that it wants."""
         if self.wants_parts:
             turns = [_with_parts(turn) for turn in turns]
         if any("tool_calls" in turn for turn in turns) and self.wants_encoded_arguments:
@@ -78,7 +78,7 @@ class Renderer:
 
     @cached_property
     def wants_parts(self) -> bool:
-        """Templates of models that take images may read content only as a list of parts."""
+        """Whether content must be a list of parts, as for some models that take images."""
         text, parts = PROBE_QUESTION["content"], _with_parts(PROBE_QUESTION)
         return not self._gives(text, [PROBE_QUESTION]) and self._gives(text, [parts])
 

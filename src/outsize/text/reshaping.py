@@ -26,7 +26,7 @@ def reshaped(turns: list[Turn], template: Renderer) -> list[Turn]:
 def accepted_variables(
     variables: Mapping[str, Any], template: Renderer, known_efforts: Collection[str]
 ) -> dict[str, Any]:
-    """With the nearest effort level that the template knows, and its own switch for reasoning."""
+    """The variables, with the nearest effort that the template takes, and its own switch."""
     accepted, effort = dict(variables), variables.get("reasoning_effort")
     if "enable_thinking" in variables and "enable_thinking" not in template.source:
         accepted.setdefault("thinking", variables["enable_thinking"])  # DeepSeek's name for it.

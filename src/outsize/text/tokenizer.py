@@ -41,7 +41,7 @@ class Tokenizer:
         self.limit: int | None = None  # With it, memory is bounded, and far longer texts refused.
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Never adds a second BOS."""
+        """A text's tokens. It never adds a second BOS."""
         if self.limit is None or len(text) <= WINDOW:
             ids = self._encode(text, add_special_tokens)
         else:
@@ -49,7 +49,7 @@ class Tokenizer:
         return ids[add_special_tokens and self._doubles_bos(ids) :]
 
     def encode_with_offsets(self, text: str, add_special_tokens: bool) -> tuple[list[int], Offsets]:
-        """Also gives the letters that each token covers."""
+        """A text's tokens, and the characters that each covers."""
         if self.limit is None or len(text) <= WINDOW:
             ids, offsets = self._with_offsets(text, add_special_tokens)
         else:
@@ -61,7 +61,7 @@ class Tokenizer:
         return ids[first:], offsets[first:]
 
     def encode_continuation(self, text: str) -> list[int]:
-        """Without the space that some tokenizers put before a whole text."""
+        """A text's tokens, without the space that some tokenizers put before a whole text."""
         for lead in "", "\x02":
             ids = self._encode(lead + text, False)[len(self._encode(lead, False)) :]
             if b"".join(map(self.token_bytes, ids)) == text.encode():
@@ -72,7 +72,7 @@ class Tokenizer:
         return str(self.backend.backend_tokenizer.decode(tokens, skip_special_tokens=False))
 
     def ids_of(self, texts: Iterable[str]) -> frozenset[int]:
-        """Of those that are added tokens."""
+        """The ids of those texts that are added tokens."""
         wanted = set(texts)
         return frozenset(token for token, added in self._added.items() if added.content in wanted)
 

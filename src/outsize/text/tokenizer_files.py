@@ -19,7 +19,7 @@ _SETTINGS = "tokenizer_config.json"
 
 
 def load_tokenizer(folder: Path, files: Sequence[Path], cache: Path | None) -> Any:
-    """One of the fast tokenizers of `transformers`."""
+    """Loads the files as one of the fast tokenizers of `transformers`."""
     with without_collecting():
         import transformers
 

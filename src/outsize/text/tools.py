@@ -70,7 +70,7 @@ class AllowedCalls:
         return marked, bare
 
     def enforced_schema(self, tool: Tool) -> Mapping[str, Any] | None:
-        """Arguments follow their schema if it is strict or forced."""
+        """The schema that a tool's arguments are held to: its own, if it is strict or forced."""
         if not (tool.strict or self.required):
             return None
         schema = tool.parameters or {"properties": {}, "additionalProperties": False}

@@ -99,7 +99,7 @@ class ToolSet:
         self.add(declared)
 
     def add(self, declared: object) -> None:
-        """Without a search by the client, nothing would load a deferred tool, so it is listed."""
+        """Lists tools. Deferred ones too, unless the client has a search that would load them."""
         tools = list(self._flattened(declared))
         searches = any(call["type"] == "tool_search_call" for call in self.calls.values())
         self.listed += [tool for tool, deferred in tools if not (deferred and searches)]

@@ -23,7 +23,7 @@ PROBE_ARGUMENTS = dict(zip(PROBE_KEYS, _VALUES, strict=True))
 
 
 def derive_call_format(write: Write) -> CallFormat:
-    """Raises `ValueError` for a form that is none of those that can be read."""
+    """The format of the calls that `write` gives. Raises `ValueError` if it cannot be read."""
     text = _slotted(write([PROBE_ARGUMENTS] * 2) or write([PROBE_ARGUMENTS]))
     syntax, start, end = _syntax(text, write)
     arguments = text[start:end]
@@ -45,7 +45,7 @@ def _slotted(text: str) -> str:
 
 
 def _syntax(text: str, write: Write) -> tuple[ArgumentSyntax, int, int]:
-    """Also gives where the first call's arguments start and end."""
+    """The arguments' syntax, and where the first call's start and end."""
     first_key = text.index(PROBE_KEYS[0])
     with suppress(ValueError):
         start = text.rindex("{", 0, first_key)

@@ -10,7 +10,7 @@ _Groups = dict[str, list[Tool]]
 
 
 def call_grammar(calls: AllowedCalls, markers: Markers) -> Grammar | None:
-    """A forced call is spelled as the template spells it. Any other may stray from that."""
+    """The grammar of calls. A forced one is spelled as the template does. Others may stray."""
     syntax = calls.format.syntax
     if calls.unchecked and isinstance(syntax, KeywordSyntax) and syntax.is_ambiguous:
         return None  # A lexer cannot look far enough ahead to find the end of such text.

@@ -68,7 +68,7 @@ class ToolHistory:
         return f"{{%- set outsize = {json.dumps(settings)} -%}}\n{preamble}{own}"
 
     def _with_ids(self, turns: list[Turn]) -> list[Turn]:
-        """With ids in the shape that the template needs."""
+        """The turns, with ids in the shape that the template needs."""
         if not (self._format.names_calls_by_id or self._wants_short_ids):
             return turns
         ids: dict[str, str] = {}
@@ -102,7 +102,7 @@ class ToolHistory:
 
     @property
     def _joint(self) -> str:
-        """Between text and calls, unless the template has shown its own way."""
+        """What goes between text and calls, unless the template has shown its own way."""
         return "" if self._format.writes_calls and self._format.calls.openings[0] else "\n"
 
     @property

@@ -28,7 +28,7 @@ _BY_SIGN = {
 
 
 def known_format(source: str, added_tokens: Collection[str]) -> CallFormat:
-    """A model that has no form is taught that of Hermes."""
+    """The format of a template that writes no calls. A model with none is taught Hermes'."""
     if found := next((form for sign, form in _BY_SIGN.items() if sign in source), None):
         return found
     is_lfm = _LFM_START in added_tokens and "tools" in source
@@ -36,7 +36,7 @@ def known_format(source: str, added_tokens: Collection[str]) -> CallFormat:
 
 
 def with_known_strays(form: CallFormat) -> CallFormat:
-    """With what models are known to write though their templates do not."""
+    """The format, with what models are known to write though their templates do not."""
     if form.keys and not form.openings[0].strip():  # Llama 3
         return replace(form, openings=(*form.openings, "<|python_tag|>"))
     if form.head == f"{NAME}[ARGS]":  # Mistral

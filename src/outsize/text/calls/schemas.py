@@ -37,12 +37,12 @@ class ParameterSchema:
 
     @property
     def required(self) -> set[str]:
-        """Where the arguments have several shapes, those that all require."""
+        """The required arguments. Where there are several shapes, those that all require."""
         each = [{k for k in _list(s, "required") if isinstance(k, str)} for s in self._shapes]
         return set.intersection(*each) if each else set()
 
     def schema(self, key: str) -> Schema:
-        """One argument's, with the definitions that it may refer to."""
+        """One argument's schema, with the definitions that it may refer to."""
         properties = (_mapping(shape, "properties") for shape in self._shapes)
         found = [each[key] for each in properties if key in each]
         found = found or [_mapping(self._root, "additionalProperties")]

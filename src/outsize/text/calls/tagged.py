@@ -51,7 +51,7 @@ class TaggedSyntax(ArgumentSyntax):
 
     @property
     def patterns(self) -> list[str]:
-        """Of what comes before a key, before text and before another value, less the padding."""
+        """The patterns before a key, before text and before another value, less the padding."""
         return ["".join(loosely(text)) for text in self.literals[:3]]
 
     def head_pattern(self, text_key: str, other_key: str) -> str:
@@ -132,7 +132,7 @@ class _TaggedReader:
             text, self._types = rest, None
 
     def _types_of(self, key: str, said_text: bool) -> set[str]:
-        """Those that the value may stand for. With none, it is JSON."""
+        """The JSON types that a value may stand for. With none, it is JSON."""
         if self._syntax.before_text != self._syntax.before_other:
             return {"string"} if said_text else set()
         options = self._parameters.alternatives(key)

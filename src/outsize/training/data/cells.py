@@ -36,7 +36,7 @@ def column_key(name: object) -> str:
 
 
 def plain(value: Any) -> Any:
-    """With lists for NumPy's arrays, and None for NaN and for pandas' other missing values."""
+    """The value with lists for NumPy's arrays, and None for NaN and pandas' missing values."""
     if isinstance(value, str):
         return value
     value = value.tolist() if hasattr(value, "tolist") else value

@@ -58,7 +58,7 @@ class DiskDataset(ExitStack):
         variables: Mapping[str, Any] | None,
         add: Callable[[Any], bytes | str],
     ) -> None:
-        """`add` gives what stands for the row in the digest, or the reason to drop it."""
+        """Gives each row to `add`, which returns its bytes for the digest, or why it is dropped."""
         self._variables = variables or {}
         digest, reasons = xxhash.xxh3_128(), Counter[str]()
         source = xxhash.xxh3_128(_fingerprint([sorted(columns.items()), self._variables]))

@@ -58,7 +58,7 @@ class PromptGroup:
         return round_up(len(self.prompt) - 1 + sum(map(len, self.completions)), PAGE_TOKENS)
 
     def segments(self) -> Iterator[TrainingSegment]:
-        """Each completion begins with the prompt's last token, whose row gives its first label."""
+        """The prompt, then each completion from the prompt's last token, which gives a label."""
         shared, last = self.prompt[:-1], self.prompt[-1:]
         if len(shared):
             yield TrainingSegment(shared, 0, last[:0], last[:0])

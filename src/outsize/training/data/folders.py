@@ -41,7 +41,7 @@ def kind_of(path: Path) -> str:
 
 
 def split_files(folder: Path, split: str | None, kinds: Collection[str]) -> list[Path]:
-    """By default, `train`; or else the files that name no split; or else the only split."""
+    """A split's files. The default is `train`, or else no split, or else the only one."""
     found: list[Path] = []
     for path in folder.rglob("*"):
         parts = path.relative_to(folder).parts

@@ -21,8 +21,8 @@ from outsize.training.data.example import Example
 from outsize.training.data.shapes import ChatRow, TextRow
 from outsize.training.data.token_rows import TokenRow
 
-# No vocabulary averages this many letters a token, so text beyond is cut before it is tokenized.
-_LETTERS_PER_TOKEN = 32
+# No vocabulary averages this many characters a token, so text beyond is cut before it is tokenized.
+_CHARS_PER_TOKEN = 32
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _MARKER = "\ue000reply\ue000"
 _NO_INSTRUCTIONS = {"role": "system", "content": ""}
@@ -46,7 +46,7 @@ class RowTokenizer:
         self.template = dated_template(tokenizer, day)
         self._tokenizer = tokenizer
         self._max_length = max_length
-        self._max_letters = _LETTERS_PER_TOKEN * max_length
+        self._max_chars = _CHARS_PER_TOKEN * max_length
         self._warned = False
 
     def tokenize(self, row: ChatRow | TextRow | TokenRow) -> TokenizedRow:
@@ -78,7 +78,7 @@ class RowTokenizer:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError("this row is not UTF-8 text. Save the file as UTF-8.") from error
-        text = text[: self._max_letters]
+        text = text[: self._max_chars]
         if is_chat:
             ids, offsets = escaping.encode_with_offsets(self._tokenizer, text)
         else:
@@ -100,7 +100,7 @@ class RowTokenizer:
                 spans = []
             text = longer
             spans.append(span)
-            if span[0] > self._max_letters:
+            if span[0] > self._max_chars:
                 break
         if spans:
             yield text, spans

@@ -85,7 +85,7 @@ def _wrapped(tool: Any) -> Any:
 
 
 def is_trained(turn: Turn) -> bool:
-    """Refuses a weight or a mask that says more than yes or no."""
+    """Whether a turn is trained. A weight or a mask that says more than yes or no is refused."""
     for field in _PARTIAL_MASKS:
         if turn.get(field):
             raise InputError(

@@ -47,7 +47,7 @@ class Row:
         return role in self._cells
 
     def __getitem__(self, role: str) -> Any:
-        """None for a value that is missing."""
+        """A role's value, or None if it is missing."""
         value = plain(self._cells.get(role))
         return None if self.is_table and value in NOT_A_VALUE else value
 
@@ -56,7 +56,7 @@ class Row:
         return next((role for role in roles if not is_blank(self[role])), None)
 
     def lacks(self, role: str) -> bool:
-        """Only a table cannot tell an empty text from a missing one."""
+        """Whether a value is missing. Only a table cannot tell that from an empty text."""
         return is_blank(self[role]) if self.is_table else self[role] is None
 
     def text(self, role: str) -> str:
@@ -77,7 +77,7 @@ class Row:
                 raise self.refusal(role, f"the row has {role}, but only text can be trained.")
 
     def check_no_preference(self) -> None:
-        """Naming the column of replies says which side is meant."""
+        """Refuses preference data, unless `--columns` names the replies that are meant."""
         rejected = self.filled(*_REJECTED)
         if not rejected or self.named.keys() & _REPLIES:
             return
@@ -95,7 +95,7 @@ class Row:
         )
 
     def reason_to_drop(self, has_reply: bool, is_kto_shape: bool) -> str | None:
-        """A `label` beside plain text, or a number there, is a class and not a verdict."""
+        """Why the row is not trained. A `label` beside text, or a number there, is a class."""
         for role in WEIGHTS:
             if (weight := as_number(self[role])) == 0:
                 return f"its {role} is 0"

@@ -69,7 +69,7 @@ class PromptRow(NamedTuple):
 
 
 def parse_columns(columns: str | Mapping[str, str] | None) -> dict[str, str]:
-    """From `user=question,assistant=answer`. A name with nothing after its `=` is ignored."""
+    """Reads `user=question,assistant=answer`. A name with nothing after its `=` is ignored."""
     pairs: Any = columns or {}
     if isinstance(pairs, str):
         parts = (pair.partition("=") for pair in pairs.split(","))
@@ -102,7 +102,7 @@ def parse_variables(given: object, name: str = "--chat-template-kwargs") -> dict
 def read_row(
     given: object, columns: Mapping[str, str], has_template: bool
 ) -> tuple[str, ChatRow | TextRow | TokenRow]:
-    """Also gives the name of the shape."""
+    """The name of a row's shape, and the row in that shape."""
     row = Row(given, columns, ROLES)
     row.check_no_preference()
     shape = _shape(row)

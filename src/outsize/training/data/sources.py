@@ -34,7 +34,7 @@ def describe(data: Data) -> str:
 
 
 def read_rows(data: Data, names: Iterable[str] = ()) -> Rows:
-    """`names` are the columns that the caller looks for, by which a header is known."""
+    """Each row and its place. `names` are the columns by which a table's header is known."""
     header, sources = Header(names), _sources(data)
     if not sources:
         yield from numbered("The data", _objects(data))

@@ -14,7 +14,7 @@ from outsize.reporting.progress import log
 from outsize.system.sizes import MIB, format_size
 from outsize.training.data.cells import TableRow
 from outsize.training.data.header import SEARCHED_ROWS, Header
-from outsize.training.data.text_files import MAX_ROW_LETTERS, Rows, bounded_lines, open_text
+from outsize.training.data.text_files import MAX_ROW_CHARS, Rows, bounded_lines, open_text
 
 MAX_WORKBOOK_BYTES = 512 * MIB  # Unpacked. A sheet is read whole.
 MAX_SHEET_CELLS = 20_000_000  # Empty ones too, up to the last that is used.
@@ -31,7 +31,7 @@ Cells = Iterable[tuple[str, list[str]]]  # Where each row is, and its cells.
 
 
 def csv_rows(path: Path, header: Header) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_LETTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARS))
     with open_text(path) as file:
         lines = bounded_lines(file, path)
         head = list(_head(lines))
@@ -77,7 +77,7 @@ def text_rows(path: Path, header: Header) -> Rows:
 
 
 def workbook_rows(path: Path, header: Header, sheet: str | None = None) -> Rows:
-    """Those of `sheet`, or of the one visible sheet that has a header."""
+    """The rows of `sheet`, or of the one visible sheet that has a header."""
     import python_calamine as calamine
 
     try:

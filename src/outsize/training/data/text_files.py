@@ -16,8 +16,8 @@ from outsize.system.files import json_fault
 from outsize.system.sizes import MIB
 from outsize.training.data.header import Header
 
-MAX_ROW_LETTERS = 8 * MIB
-_CHUNK_LETTERS = 1 << 18
+MAX_ROW_CHARS = 8 * MIB
+_CHUNK_CHARS = 1 << 18
 _MAX_COLUMNS = 256  # Of a table that is stored by columns.
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")  # Joined files keep their byte order marks.
 
@@ -113,7 +113,7 @@ def _outline(path: Path) -> tuple[dict[str, _Member], bool]:
 
 def _items(path: Path, offset: int) -> Iterator[tuple[str, Any]]:
     with open_text(path) as file:
-        while offset and (skipped := file.read(min(offset, _CHUNK_LETTERS))):
+        while offset and (skipped := file.read(min(offset, _CHUNK_CHARS))):
             offset -= len(skipped)
         stream = _JsonStream(file, path)
         for key in stream.entries():
@@ -138,8 +138,8 @@ def _paired(path: Path, names: list[Any], cells: Any) -> dict[str, Any]:
 
 
 def bounded_lines(file: TextIO, path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_LETTERS + 1), ""), 1):
-        if len(line) > MAX_ROW_LETTERS:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARS:
             raise _too_long(f"{path}, line {number}")
         yield line
 
@@ -169,7 +169,7 @@ class _JsonStream:
                 return True
             if (end := self._text.find("\n", self._at)) >= 0:
                 self._advance(end)
-            elif len(self._text) - self._at > MAX_ROW_LETTERS:
+            elif len(self._text) - self._at > MAX_ROW_CHARS:
                 raise _too_long(self.place)
             elif not self._read():
                 return False
@@ -202,7 +202,7 @@ class _JsonStream:
                 value, end = self._decoder.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 cut = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
-                if cut and len(self._text) - self._at > MAX_ROW_LETTERS:
+                if cut and len(self._text) - self._at > MAX_ROW_CHARS:
                     raise _too_long(place) from None
                 if cut and self._read():
                     continue
@@ -223,7 +223,7 @@ class _JsonStream:
 
     def _read(self) -> bool:
         rest = self._text[self._at :]
-        more = self._file.read(max(_CHUNK_LETTERS, min(len(rest), MAX_ROW_LETTERS + 1 - len(rest))))
+        more = self._file.read(max(_CHUNK_CHARS, min(len(rest), MAX_ROW_CHARS + 1 - len(rest))))
         self._before += self._at
         self._text, self._at = rest + more, 0
         return bool(more)
@@ -231,7 +231,7 @@ class _JsonStream:
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
-    """Bytes that are not UTF-8 become surrogates, so that their row can be named."""
+    """Opens a text file. Bytes that are not UTF-8 become surrogates, so their row can be named."""
     try:
         with path.open("rb") as raw:
             data: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
@@ -243,6 +243,6 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 def _too_long(place: str) -> InputError:
     return InputError(
-        f"{place}: this row is over the limit of {MAX_ROW_LETTERS:,} characters. Split it, or "
+        f"{place}: this row is over the limit of {MAX_ROW_CHARS:,} characters. Split it, or "
         "look for a missing quote. A JSON file must be an array of rows, or one row a line."
     )
