@@ -89,6 +89,3 @@ def _times(timings: Sequence[RequestTiming]) -> dict[str, list[float]]:
     answered = [timing for timing in timings if not timing.error]
     tpots = [tpot for each in answered if (tpot := each.tpot) is not None]
     return {"ttft": [each.ttft for each in answered], "tpot": tpots}
-
-
-Aims = Slo

@@ -158,6 +158,3 @@ def _take_in(chunk: dict[str, Any], timing: RequestTiming, now: float) -> bool:
 
 def _reason(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-Target = LoadGenerator

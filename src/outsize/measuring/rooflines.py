@@ -11,11 +11,12 @@ from outsize.checkpoint.manifest import WEIGHTS_FILE
 from outsize.engine.engine import Engine
 from outsize.errors import InputError
 from outsize.measuring import speed
+from outsize.planning.demand import Demand
 from outsize.planning.forecast import Forecast, Speed, Workload, roofline
 from outsize.planning.limits import probe_limits
 from outsize.planning.profile import processor_name
 from outsize.reporting.progress import bar
-from outsize.runtime.loaders import find_loader
+from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.options import Options
 from outsize.system.sizes import format_rate
 
@@ -30,27 +31,28 @@ def measure(
     model: str, options: Options, workloads: Sequence[Workload], rounds: int
 ) -> dict[str, Any]:
     """Times each workload. Probes take their memory first. A GPU has no roofline here."""
-    loader = find_loader(model, options)
-    plan, first = loader.plan(), workloads[0]
+    planner = ModelPlanner.open(model, options)
+    files, plan, first = planner.files, planner.plan(), workloads[0]
     longest = max(first.prompt_tokens + 1, first.context + 2 * DECODE_STEPS)
     if longest > plan.max_model_len:
         raise InputError(
             f"That takes {longest:,} tokens of context, and there are {plan.max_model_len:,}. "
             "Lower --prompt-tokens or --context."
         )
-    loader.packed()
+    files.packed()
     limits = probe_limits(options.processor, plan.capacity)
     drive = None
     if plan.pinned < plan.weights:
-        drive = loader.profile.drive(loader.folder / WEIGHTS_FILE).bytes_per_second
+        drive = files.profile.drive(files.folder / WEIGHTS_FILE).bytes_per_second
     middles = [each._replace(context=each.context + DECODE_STEPS // 2) for each in workloads]
-    predicted = _speeds([loader.forecast(plan, each) for each in middles])
+    predicted = _speeds([planner.forecast(plan, each) for each in middles])
     with closing(Engine.open(model, options)) as engine:
         decode = partial(speed.decode, engine, steps=DECODE_STEPS)
         timers = [partial(speed.prefill, engine, first.prompt_tokens)]
         timers += [partial(decode, each.batch, each.context) for each in workloads]
         rates, plan = _medians(timers, rounds), engine.runner.plan
-    best = _speeds([roofline(plan, loader.demand(), each, limits, drive) for each in middles])
+    demand = Demand.of(files.model, options.kv_format)
+    best = _speeds([roofline(plan, demand, each, limits, drive) for each in middles])
     works = [f"Prefill of {first.prompt_tokens:,}", *(f"Decode of {w.batch:,}" for w in workloads)]
     lines = [
         {
@@ -62,8 +64,8 @@ def measure(
         for work, rate, forecast, most in zip(works, rates, predicted, best, strict=True)
     ]
     return {
-        "model": loader.source.name,
-        "weights": loader.precision,
+        "model": files.source.name,
+        "weights": files.precision,
         "processor": processor_name(),
         **asdict(options.processor),
         "limits": asdict(limits) | {"drive_bytes_per_second": drive},

@@ -50,10 +50,11 @@ class ServerMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         scheduler, store = self._engine.scheduler, self._engine.runner.store
-        cache, disk, kv, adapters = scheduler.cache, store.disk_pages, store.kv, store.adapters
+        cache, disk, kv, adapters = scheduler.cache, store.kv_store.disk, store.kv, store.adapters
         asked, ram, restored = (cache.prompt_tokens[name] for name in ("asked", "ram", "disk"))
         held, idle = cache.held_pages, cache.idle_bytes // kv.layout.page_bytes
-        running, waiting = len(scheduler.running), len(scheduler.waiting)
+        running = len(scheduler.running)
+        waiting = len(scheduler.sequences) - running
         yield _gauge("sequences", "In the engine.", "state", running=running, waiting=waiting)
         free = kv.count - kv.used
         yield _gauge("kv_pages", "In memory.", "state", held=held, idle=idle, free=free)

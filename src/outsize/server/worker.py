@@ -61,8 +61,7 @@ class Worker:
     def _add(self, handle: RequestHandle) -> None:
         for number, request in enumerate(handle.requests):
             self._streams[request] = handle, number * request.params.n, [0] * request.params.n
-        for seq in handle.sequences:
-            self._engine.scheduler.add(seq)
+        self._engine.scheduler.add(*handle.sequences)
 
     def _drop(self, handle: RequestHandle) -> None:
         self._engine.cancel(*handle.requests)

@@ -95,6 +95,3 @@ class _AnswerFinder:
             start = len(text) - len(text[start:].lstrip())
             self._skips_space = start == len(text)
         return text[:start], text[start:]
-
-
-ReplyText = IncrementalDetokenizer
