@@ -18,7 +18,7 @@ from outsize.formats.unpack import unpack
 from outsize.memory.drive import checksum
 from outsize.planning.probe import ComputeRates, DriveRate
 from outsize.planning.profile import HardwareProfile
-from outsize.runtime import loader
+from outsize.runtime import model_planner
 
 SHAPE = {
     "hidden_size": 256,
@@ -86,7 +86,7 @@ def test_it_can_make_a_model_fit(folder, call):
 
 @pytest.mark.parametrize(("drive", "compressed"), [(1e9, True), (1e11, False)])
 def test_it_is_left_off_where_the_drive_outruns_it(folder, drive, compressed, call, monkeypatch):
-    monkeypatch.setattr(loader, "PROBE_BYTES", 0)
+    monkeypatch.setattr(model_planner, "PROBE_BYTES", 0)
     monkeypatch.setattr(HardwareProfile, "drive", lambda *_: DriveRate(drive, 4096, 1))
     monkeypatch.setattr(
         HardwareProfile,

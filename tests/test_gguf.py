@@ -14,7 +14,8 @@ import outsize
 from outsize import LLM, OutsizeError
 from outsize.checkpoint.gguf.vocabulary import tokenizer_files
 from outsize.formats.layouts import FORMATS
-from outsize.runtime.loader import Loader
+from outsize.runtime import loading
+from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
 
 TOKENS = torch.randint(tiny.VOCAB_SIZE, [70], generator=torch.Generator().manual_seed(0))
@@ -52,12 +53,12 @@ def test_logprobs_are_those_of_the_rounded_model(family, config, path):
 
 def test_blocks_stay_as_they_are_unless_asked(path, tmp_path):
     gguf_files.write(small(num_hidden_layers=4), path, [*KINDS, "F32"])
-    loader = Loader(str(path), Options.parse())
-    foreseen = {weight.name: weight.format.name for weight in loader.model.weights}
-    assert {name: tensor.format for name, tensor in loader.packed().tensors.items()} == foreseen
+    files = ModelFiles(str(path), Options.parse())
+    foreseen = {weight.name: weight.format.name for weight in files.model.weights}
+    assert {name: tensor.format for name, tensor in files.packed().tensors.items()} == foreseen
     assert set(foreseen.values()) == {"f32", *map(str.lower, KINDS)}
-    assert signature(loader.pack(tmp_path / "packed")) == signature(path)
-    rounded = Loader(str(path), Options.parse(weights="q8")).packed()
+    assert signature(loading.pack(files, tmp_path / "packed")) == signature(path)
+    rounded = ModelFiles(str(path), Options.parse(weights="q8")).packed()
     assert {tensor.format for tensor in rounded.tensors.values()} == {"f32", "q8"}
 
 

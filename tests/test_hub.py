@@ -16,7 +16,8 @@ from support.hub import REPO, Hub
 from support.marks import thorough
 
 from outsize import LLM, OutsizeError, train
-from outsize.runtime.loader import Loader
+from outsize.runtime import loading
+from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
 
 
@@ -70,9 +71,9 @@ def test_the_next_command_carries_on_a_broken_download(
     out = tmp_path / "out" if packed_out else None
     hub.gone_after, hub.knows_ranges = 250_000, knows_ranges
     with pytest.raises(OutsizeError, match=r"broke off after \d+ KiB of .*carries on"):
-        Loader(REPO, Options.parse()).pack(out)
+        loading.pack(ModelFiles(REPO, Options.parse()), out)
     hub.gone_after = math.inf
-    folder = Loader(REPO, Options.parse()).pack(out)
+    folder = loading.pack(ModelFiles(REPO, Options.parse()), out)
     assert signature(folder) == signature(hub.folder)
     assert (hub.sent == weight_bytes(hub)) == knows_ranges
     assert not [*tmp_path.rglob("*.incomplete"), *folder.glob("download*")]
@@ -119,7 +120,7 @@ def test_a_gate_and_being_offline_are_named(hub, monkeypatch):
     with pytest.raises(OutsizeError, match="is gated"):
         LLM(REPO)
     hub.gated = False
-    Loader(REPO, Options.parse())  # It fetches all but the weights.
+    ModelFiles(REPO, Options.parse())  # It fetches all but the weights.
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     for name in REPO, "someone/else":
         with pytest.raises(OutsizeError, match="Unset HF_HUB_OFFLINE"):
@@ -132,7 +133,7 @@ def test_pack_out_holds_one_shard_at_a_time(hub, tmp_path):
 
     held_before_each = []
     hub.before_download = lambda name: held_before_each.extend(held())
-    out = Loader(REPO, Options.parse()).pack(tmp_path / "out")
+    out = loading.pack(ModelFiles(REPO, Options.parse()), tmp_path / "out")
     assert len(shards(hub)) > 2
     assert held_before_each == held() == []
     assert signature(out) == signature(hub.folder)

@@ -19,7 +19,8 @@ from outsize import LLM, OutsizeError
 from outsize.checkpoint import packing
 from outsize.checkpoint.manifest import Manifest
 from outsize.checkpoint.writer import SlabWriter
-from outsize.runtime.loader import Loader
+from outsize.runtime import loading
+from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -43,7 +44,7 @@ outsize.LLM(sys.argv[1])
 
 
 def pack(model, out=None, **options):
-    return Loader(str(model), Options.parse(**options)).pack(out)
+    return loading.pack(ModelFiles(str(model), Options.parse(**options)), out)
 
 
 def weights_of(folder):
@@ -135,9 +136,9 @@ def test_two_processes_at_once(tiny_folder, clean):
 
 
 def test_rivals_wait_for_the_one_that_packs(tiny_folder, clean, appended):
-    loaders = [Loader(str(tiny_folder), Options.parse()) for _ in range(4)]
+    opened = [ModelFiles(str(tiny_folder), Options.parse()) for _ in range(4)]
     with ThreadPoolExecutor(4) as pool:
-        (folder,) = set(pool.map(Loader.pack, loaders))
+        (folder,) = set(pool.map(loading.pack, opened))
     assert weights_of(folder) == weights_of(clean)
     assert len(appended) == 30
 
@@ -224,9 +225,9 @@ def test_models_packed_in_every_version_still_run(version, name, tmp_path):
 
 def test_q4_keeps_a_few_tensors_wide_as_its_plan_foresees(save):
     folder = save(tiny.random_model(num_hidden_layers=8))
-    loader = Loader(str(folder), Options.parse(weights="q4"))
-    foreseen = {weight.name: weight.format.name for weight in loader.model.weights}
-    assert {name: tensor.format for name, tensor in loader.packed().tensors.items()} == foreseen
+    files = ModelFiles(str(folder), Options.parse(weights="q4"))
+    foreseen = {weight.name: weight.format.name for weight in files.model.weights}
+    assert {name: tensor.format for name, tensor in files.packed().tensors.items()} == foreseen
     wide = {name for name, format in foreseen.items() if format == "q8" and "layers" in name}
     assert wide == {
         "model.layers.7.mlp.down_proj.weight",

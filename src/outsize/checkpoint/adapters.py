@@ -24,7 +24,7 @@ from outsize.memory.adapters import Adapter, LowRank
 from outsize.memory.drive import checksum
 from outsize.memory.weight import Role, Weight
 from outsize.options.loading import PRECISIONS
-from outsize.options.training import MAX_RANK as MAX_RANK
+from outsize.options.training import MAX_RANK
 from outsize.reporting.progress import log
 from outsize.system.files import read_json
 

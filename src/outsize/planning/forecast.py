@@ -210,20 +210,3 @@ def _streamed(plan: Plan, demand: Demand, step: StepShape) -> float:
     chance, absent = 1 - (1 - use) ** step.rows, plan.weights - plan.pinned
     more_experts = (chance - use) / (1 - use or 1) * max(0, absent - plan.streamed)
     return plan.streamed + more_experts + chance * growth
-
-
-def forecast(  # TRANSITION
-    plan: Plan,
-    demand: Demand,
-    workload: Workload,
-    compute: Mapping[Format, ComputeRates],
-    floats: float | None,
-    rate: float | None,
-    source: str = "disk",
-) -> Forecast:
-    overheads = _assumed(ComputeRates(1, floats, 1)) if floats else None
-    return _forecast(plan, demand, workload, compute, overheads, _Link(source, rate or math.inf))
-
-
-def in_turn(gpu: Forecast, cpu: Forecast) -> Forecast:
-    return Forecast(_in_turn(gpu.prefill, cpu.prefill), _in_turn(gpu.decode, cpu.decode))

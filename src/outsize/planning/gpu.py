@@ -21,7 +21,6 @@ VRAM_RESERVE_BYTES = 64 * MIB  # For kernels' code and small tables.
 RAM_RESERVE_BYTES = 192 * MIB  # For compiling kernels for shapes that are first met later.
 STEP_TOKENS = (2048, 1024, *planner.STEP_TOKENS)
 STAGING_BUFFERS = (16, 8, 4, 2)
-MOST_CONTEXTS = planner.MOST_CONTEXTS
 _ANY_SIZE = 1 << 62
 
 
@@ -55,7 +54,6 @@ def make_gpu_plan(
     room = budget.ram - process - arena.footprint(buffers * buffer) - 2 * arena.GRANULE
     if room < 0:
         raise planner.too_small(budget, budget.ram - room)
-    on_cpu = budget.on_cpu if on_cpu is None else on_cpu
     if on_cpu is not None:
         tokens, cpu = _cpu_share(needs, budget, stored, on_cpu, room, plan.step_tokens)
         plan, room = replace(plan, step_tokens=tokens, cpu=cpu), room - cpu.capacity

@@ -17,7 +17,6 @@ class Budget:
     chosen: bool = True  # By the user, as opposed to what the machine has free.
     reserve: int = 0  # For the caller's own later needs.
     spill_disk: int = 0  # For keys and values that do not fit in memory.
-    on_cpu: frozenset[str] | None = None
 
 
 @dataclass(frozen=True)

@@ -28,11 +28,6 @@ RING_SLOTS = (16, 12, 8, 6, 4, 3, 2)
 SPILL_RING_SLOTS = (16, 8, 4, 2, 1)
 SHORTEST_CONTEXT = 256  # With less, a model is of no use.
 MOST_CONTEXTS = 64  # More KV than this many whole contexts is not worth setting aside.
-# A round of self-speculation gives about 5 tokens, and its draft takes about as long as reading
-# the draft's weights from the drive once. Below some size, overheads hide the drive.
-TOKENS_A_ROUND = 5
-LEAST_GAIN = 1.3
-LEAST_STREAMED_BYTES = 256 * MIB
 
 
 class Tier(NamedTuple):
@@ -183,16 +178,6 @@ def _plan_spill(needs: Needs, tier: Tier, context: int, room: int, spare: int) -
 
 def whole_granules(size: int) -> int:
     return size // arena.GRANULE * arena.GRANULE
-
-
-def substitute_pays(plan: Plan, needs: Needs, size: int) -> bool:
-    """Whether a resident draft of `size` gains more than the weights that it displaces cost."""
-    least = (
-        needs.pins.required_bytes + plan.ring + plan.workspace + needs.kv_bytes(SHORTEST_CONTEXT)
-    )
-    gain = TOKENS_A_ROUND * plan.streamed / (plan.streamed + 2 * size)
-    fits = size + least + plan.adapters <= plan.capacity
-    return fits and gain >= LEAST_GAIN and plan.streamed >= LEAST_STREAMED_BYTES
 
 
 def too_small(budget: Budget, least: int) -> BudgetError:
