@@ -46,21 +46,22 @@ class PackedModel:
     """A model and its packed copy. Making one reads only the model's small files."""
 
     def __init__(self, model: str | Source, options: Options) -> None:
-        self._options, self.share = options, Shard()
-        self._cache = Cache(options.cache_dir)
-        self.source = find_source(model, self._cache.root) if isinstance(model, str) else model
-        root = self._cache.root
+        self.options, self.share = options, Shard()
+        self.cache = Cache(options.cache_dir)
+        self.source = find_source(model, self.cache.root) if isinstance(model, str) else model
+        root = self.cache.root
         self.profile = HardwareProfile(root, options.hardware)
         self._wholes: dict[Weight, Weight] = {}  # For the parts of weights in `model`.
-        self._can_pack = not (self.source.folder / MANIFEST_FILE).exists()
+        self.can_pack = not (self.source.folder / MANIFEST_FILE).exists()
         self._manifest: Manifest | None = None
+        self._cache, self._can_pack, self.select = self.cache, self.can_pack, self._find_checkpoint
         if (self.source.folder / JOURNAL_FILE).exists():
             raise ModelError(
                 f"{self.source.name} is only partly packed. Run the same `outsize pack` again."
             )
         self._quantisation = read_quantisation(self.source.config())
         self.config = for_context(read_config(self.source.config(), root), options.max_model_len)
-        if self._can_pack:
+        if self.can_pack:
             self._find_checkpoint(options.weights or "original")
         else:
             self._find_packed()
@@ -68,10 +69,14 @@ class PackedModel:
     def packed(self) -> Manifest:
         if self._manifest:
             return self._manifest
-        self._cache.check_room(self.folder, self.bytes_to_pack(), self._options.disk)
-        manifest = self._packing().run(self.folder, self._options.processor, keep_downloads=True)
+        self.cache.check_room(self.folder, self.bytes_to_pack(), self.options.disk)
+        manifest = self._packing().run(self.folder, self.options.processor, keep_downloads=True)
         self._use(manifest)
         return manifest
+
+    @property
+    def is_packed(self) -> bool:
+        return self._manifest is not None
 
     @property
     def precision(self) -> str:
@@ -108,18 +113,18 @@ class PackedModel:
         if not (packing := self._packing()).find(out):
             if not (out / JOURNAL_FILE).exists():
                 check_unused(out)
-            packing.run(out, self._options.processor, keep_downloads=False)
+            packing.run(out, self.options.processor, keep_downloads=False)
 
     @without_collecting()
     def identity(self) -> bytes:
         """Stands for all that its keys and values depend on, besides tokens and adapters."""
-        formats = NUMERICS, version("outsize"), self._options.kv_format.name
+        formats = NUMERICS, version("outsize"), self.options.kv_format.name
         facts = [formats, self.packed().contents(), self.config.values]
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()
 
     def damaged(self, error: DamagedError) -> DamagedError:
         """Marks a cached copy to be packed again, and adds the mend to the error."""
-        if not self._can_pack:
+        if not self.can_pack:
             return DamagedError(f"{error} Copy or pack the model again.")
         (self.folder / MANIFEST_FILE).unlink(missing_ok=True)
         self._manifest = None
@@ -131,12 +136,12 @@ class PackedModel:
             self._use(read_packed(self.folder))
         except DamagedError as error:
             raise self.damaged(error) from error
-        if self._options.weights not in (None, self.precision):
+        if self.options.weights not in (None, self.precision):
             raise InputError(
                 f"{self.source.name} is packed as {self.precision}. Leave out --weights, or use "
                 "the model that it was packed from."
             )
-        if self.packed_as == LOSSLESS and not self._options.compression:
+        if self.packed_as == LOSSLESS and not self.options.compression:
             raise InputError(
                 f"{self.source.name} is packed with compression. Leave out --compression off, or "
                 "pack the model again with it."
@@ -145,7 +150,7 @@ class PackedModel:
     @without_collecting()
     def _find_checkpoint(self, precision: str) -> None:
         self.packed_as, self._manifest = precision, None
-        self.folder = self._cache.folder_for(self.source.name, precision)
+        self.folder = self.cache.folder_for(self.source.name, precision)
         stamp = self.source.fingerprint()
         with suppress(ModelError):
             manifest = read_packed(self.folder)
