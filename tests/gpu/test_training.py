@@ -15,7 +15,7 @@ from support.native_kernels import NativeKernels
 
 import outsize
 from outsize import OutsizeError
-from outsize.planning import gpu, gpu_training, planner
+from outsize.planning import gpu, planner, training
 from outsize.planning.training import Search
 from outsize.planning.training_plan import ActivationPolicy
 from outsize.training.trainer import Trainer
@@ -103,17 +103,17 @@ def test_a_run_that_is_cut_short_resumes_in_other_budgets(
     simulate()
     vram, left = least("vram", monkeypatch, tiny_folder, ROWS, tmp_path / "none", **options), [0]
 
-    def interrupted(trainer, examples, lr, progress):
+    def interrupted(trainer, examples, loss, lr, progress):
         def counting(share):
             left[0] -= 1
             if left[0] == 0:
                 signal.raise_signal(signal.SIGINT)
             progress(share)
 
-        return step(trainer, examples, lr, counting)
+        return step(trainer, examples, loss, lr, counting)
 
     monkeypatch.setattr(Trainer, "step", interrupted)
-    monkeypatch.setattr(gpu_training, "step_seconds", lambda *_: rng.random())
+    monkeypatch.setattr(training, "step_seconds", lambda *_: rng.random())
     for turn in range(1, 20):
         left[0], device = 13 * turn, simulate(size=rng.randint(vram, 3 * vram), seed=turn)
         with contextlib.suppress(KeyboardInterrupt):

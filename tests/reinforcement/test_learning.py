@@ -16,8 +16,8 @@ from support.tuning import with_adapter
 import outsize
 from outsize.ops.cpu import CpuOps
 from outsize.planning import training
-from outsize.reinforcement import learning
-from outsize.reinforcement.learner import RlLearner
+from outsize.reinforcement import policy_update
+from outsize.reinforcement.grpo import Grpo
 from outsize.training.step import Step
 
 pytestmark = pytest.mark.usefixtures("fixed_rates")
@@ -100,7 +100,7 @@ def test_any_plan_and_any_interruption_give_the_same_bits(
 ):
     rng, tied = random.Random(0), family == "llama"
     _, folder = stopping_often(save, family, num_hidden_layers=2, tie_word_embeddings=tied)
-    monkeypatch.setattr(learning, "FAMILY_TOKENS", 16)
+    monkeypatch.setattr(policy_update, "MAX_GROUP_TOKENS", 16)
     options = STEPS | lora | {"top_p": 0.9, "temperature": 1.3, "eval_data": PROMPTS[:2]}
     options |= {"beta": 0.1, "num_iterations": 2, "loss": "gspo"} if tied else {}
     expected = signature(outsize.rl(folder, PROMPTS, varied, tmp_path / "whole", **options))
@@ -113,9 +113,9 @@ def test_any_plan_and_any_interruption_give_the_same_bits(
     assert [step["logprob_gap"] for step in tuning.metrics(tmp_path / "least")] == [0] * 3
 
     monkeypatch.setattr(training, "step_seconds", lambda *_: rng.random() * 1e9)
-    step, left, ample = RlLearner.step, [0], plans[0].memory
+    step, left, ample = Grpo.step, [0], plans[0].memory
 
-    def interrupted(learner, number, lr, progress):
+    def interrupted(grpo, number, lr, progress):
         def counting(share):
             left[0] -= 1
             if left[0] == 0:
@@ -124,9 +124,9 @@ def test_any_plan_and_any_interruption_give_the_same_bits(
                 signal.raise_signal(signal.SIGINT)
             progress(share)
 
-        return step(learner, number, lr, counting)
+        return step(grpo, number, lr, counting)
 
-    monkeypatch.setattr(RlLearner, "step", interrupted)
+    monkeypatch.setattr(Grpo, "step", interrupted)
     for turn in range(1, 30):
         left[0], given = 17 * turn, {"ram": rng.randint(least, ample), "threads": rng.randint(1, 3)}
         with suppress(KeyboardInterrupt):
@@ -147,7 +147,7 @@ def test_the_gap_shows_a_sampler_that_disagrees(tiny_folder, monkeypatch, tmp_pa
 def test_a_prompt_is_computed_once_and_an_idle_group_has_no_backward_pass(
     tiny_folder, monkeypatch, tmp_path
 ):
-    computed, trained, embed, train = [], [], CpuOps.embed, Step.train
+    computed, trained, embed, train = [], [], CpuOps.embed, Step.accumulate
 
     def noting(ops, table, batch):
         computed.append(len(batch))
@@ -157,17 +157,17 @@ def test_a_prompt_is_computed_once_and_an_idle_group_has_no_backward_pass(
         sampled.append(sum(computed))
         return [n * (n < 3 and trainer_state.global_step == 0) * (n + 1) for n in range(6)]
 
-    def training_(step, passes, weigh):
+    def training_(step, passes, *rest):
         trained.append(sum(len(each.batch) for each in passes))
-        return train(step, passes, weigh)
+        return train(step, passes, *rest)
 
     rows, sampled = [{"prompt": letter * 21} for letter in "ab"], []
     length = len(tiny.tokenizer().encode(rows[0]["prompt"]))
     monkeypatch.setattr(CpuOps, "embed", noting)
     monkeypatch.setattr(
-        RlLearner, "step", lambda *given, real=RlLearner.step: (computed.clear(), real(*given))[1]
+        Grpo, "step", lambda *given, real=Grpo.step: (computed.clear(), real(*given))[1]
     )
-    monkeypatch.setattr(Step, "train", training_)
+    monkeypatch.setattr(Step, "accumulate", training_)
     out = outsize.rl(tiny_folder, rows, first_group, tmp_path / "out", **STEPS | {"max_steps": 2})
     first, second = tuning.metrics(out)
     assert first["completion_length"] == 7

@@ -9,19 +9,13 @@ import pytest
 import torch
 from trl import GRPOConfig, GRPOTrainer
 
-from outsize.reinforcement.objective import (
-    VARIANTS,
-    Totals,
-    advantages,
-    kl_term,
-    policy_term,
-    share_of_step,
-)
+from outsize.options.rl import EPSILONS, RlSettings
+from outsize.reinforcement.objective import Objective, Sample, advantages
 
 
 def trl_loss(name, beta, logprobs, inputs, folder):
     """`GRPOTrainer._compute_loss`, with given log-probabilities in place of a model."""
-    low, high = VARIANTS[name].epsilons
+    low, high = EPSILONS[name]
     config = GRPOConfig(
         folder,
         loss_type=name.replace("gspo", "grpo"),
@@ -48,12 +42,12 @@ def trl_loss(name, beta, logprobs, inputs, folder):
 
 
 @pytest.mark.parametrize("beta", [0, 0.3])
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", EPSILONS)
 def test_each_variant_has_trl_s_loss_and_gradient(name, beta, tmp_path):
     torch.manual_seed(0)
-    variant, lengths = VARIANTS[name], [1, 7, 3, 7, 5, 2, 6, 4] * 2
+    lengths = [1, 7, 3, 7, 5, 2, 6, 4] * 2
     sampled, gains = -torch.rand(16, 7).double() * 3, torch.randn(16).double()
-    ours = (sampled + 2 * variant.epsilons[0] * torch.randn(16, 7)).requires_grad_()
+    ours = (sampled + 2 * EPSILONS[name][0] * torch.randn(16, 7)).requires_grad_()
     reference, mask = sampled + torch.randn(16, 7), torch.arange(7) < torch.tensor(lengths)[:, None]
     inputs = dict.fromkeys(["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], mask)
     inputs |= {"advantages": gains, "num_items_in_batch": mask.sum()}
@@ -61,11 +55,12 @@ def test_each_variant_has_trl_s_loss_and_gradient(name, beta, tmp_path):
     (expected := trl_loss(name, beta, ours, inputs, tmp_path)).backward()
 
     total, clipped = 0, 0
+    settings = RlSettings(loss=name, beta=beta, max_completion_length=9)
+    objective = Objective(settings, 16, sum(lengths))
     for row, length in enumerate(lengths):
         now, then, other = (x[row, :length].tolist() for x in (ours, sampled, reference))
-        policy = policy_term(now, then, float(gains[row]), variant)
-        divisor = variant.divisor(Totals(16, sum(lengths), 9), length)
-        term = share_of_step(policy, kl_term(now, then, other), beta, divisor)
+        sample = Sample(then, float(gains[row]), other)
+        policy, term = objective.policy(sample, now), objective.loss(sample, now)
         assert term.slopes == pytest.approx(ours.grad[row, :length].tolist(), abs=1e-9)
         total, clipped = total + term.loss, clipped + policy.slopes.count(0)
     assert total == pytest.approx(expected.item(), abs=1e-9)
@@ -77,11 +72,11 @@ def test_advantages(seed):
     rng = random.Random(seed)
     rewards = torch.tensor([rng.uniform(-3, 3) for _ in range(rng.randint(2, 9))]).double()
     centred, given = rewards - rewards.mean(), [None, *rewards.tolist()]
-    assert advantages(given, VARIANTS["dr_grpo"]) == pytest.approx([0, *centred.tolist()])
+    assert advantages(given, "dr_grpo") == pytest.approx([0, *centred.tolist()])
     scaled = centred / (rewards.std() + 1e-4)
-    assert advantages(given, VARIANTS["grpo"]) == pytest.approx([0, *scaled.tolist()])
+    assert advantages(given, "grpo") == pytest.approx([0, *scaled.tolist()])
 
 
 @pytest.mark.parametrize("rewards", [[0.1] * 3, [None] * 3, [None, 5.0, None], [0.7, None, 0.7]])
 def test_equal_rewards_have_no_advantage(rewards):
-    assert advantages(rewards, VARIANTS["dapo"]) == [0, 0, 0]
+    assert advantages(rewards, "dapo") == [0, 0, 0]

@@ -10,7 +10,6 @@ from transformers import get_scheduler
 
 import outsize
 from outsize.checkpoint.rows import SlabRows
-from outsize.memory.pager import Fate
 from outsize.memory.weight import Role, Weight
 from outsize.training.opening import first_factor
 from outsize.training.trainer import Trainer
@@ -118,18 +117,22 @@ def train_noting_gradients(*arguments, **options):
     step, gradients = Trainer.step, {}
 
     def noting(trainer, *given):
-        outcome, layout = step(trainer, *given), trainer._layout
+        outcome, layout = step(trainer, *given), trainer.layout
         for weight in () if gradients else layout.trained:
             parts = []
             for slab in weight.slabs:
-                piece = layout.gradients[slab]
-                rows = SlabRows(trainer._cpu).unpack(weight, slab, trainer.pager.hold(piece))
-                parts.append(
-                    torch.zeros(rows.shape) if trainer.pager.is_empty(piece) else torch.tensor(rows)
+                partition = layout.gradients[slab]
+                rows = SlabRows(trainer.compute.cpu).unpack(
+                    weight, slab, trainer.memory.ram.hold(partition)
                 )
-                trainer.pager.release(piece, Fate.SAME)
+                parts.append(
+                    torch.zeros(rows.shape)
+                    if trainer.memory.ram.is_empty(partition)
+                    else torch.tensor(rows)
+                )
+                trainer.memory.ram.release(partition)
             gradients[weight.name] = torch.cat(parts)
-        for name, stack in trainer._model.stacks.items():
+        for name, stack in trainer.model.stacks.items():
             if stack.parts[0].name in gradients:
                 gradients[name] = _stacked(stack, [gradients.pop(p.name) for p in stack.parts])
         return outcome

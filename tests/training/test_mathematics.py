@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import outsize
 from outsize.formats.layouts import F32
 from outsize.formats.unpack import unpack
-from outsize.runtime.loader import Loader
+from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
 
 ROWS = tuning.chats(11, longest=25)  # Not a whole number of batches.
@@ -90,7 +90,7 @@ def test_gradients_pass_straight_through_a_quantised_base(precision, save, tmp_p
     folder, steps = save(model), STEPS | {"max_steps": 3}
     formats = {
         w.name: w.format
-        for w in Loader(str(folder), Options.parse(weights=precision)).model.weights
+        for w in ModelFiles(str(folder), Options.parse(weights=precision)).model.weights
     }
     for name, parameter in model.named_parameters():
         if parameter.dim() == 2:

@@ -66,8 +66,8 @@ def after_step(number, act):
     return mock.patch.object(Metrics, "add", adding)
 
 
-@pytest.tokenize.parametrize("kind", ["chats", "alpaca", "rl"])
-@pytest.tokenize.parametrize("archive", ["run-v1-chats.tar.xz", thorough("run-v2.tar.xz")])
+@pytest.mark.parametrize("kind", ["chats", "alpaca", "rl"])
+@pytest.mark.parametrize("archive", ["run-v1-chats.tar.xz", thorough("run-v2.tar.xz")])
 def test_a_stored_run_resumes_on_its_own_rows_alone(archive, kind, tmp_path, caplog):
     """Version 1 trained no end token with this template, dropped reasoning and Alpaca's history,
     and let a user's text become special tokens."""
@@ -126,7 +126,7 @@ def saved_step(out):
     return json.loads((out / "state/checkpoint.json").read_text())["run"]["step"]
 
 
-@pytest.tokenize.parametrize("verb", ["train", "rl"])
+@pytest.mark.parametrize("verb", ["train", "rl"])
 def test_hang_ups_save_a_checkpoint(verb, tiny_folder, tmp_path, out, call):
     def hang_up():
         for _ in range(2):
@@ -140,7 +140,7 @@ def test_hang_ups_save_a_checkpoint(verb, tiny_folder, tmp_path, out, call):
     assert (run.code, saved_step(out)) == (130, 2)
 
 
-@pytest.tokenize.parametrize("verb", ["train", thorough("rl")])
+@pytest.mark.parametrize("verb", ["train", thorough("rl")])
 def test_a_run_goes_on_when_its_log_is_closed(verb, tiny_folder, tmp_path, out, call, monkeypatch):
     reader, writer = os.pipe()
     with os.fdopen(writer, "w") as log, after_step(2, lambda: os.close(reader)):
@@ -149,8 +149,8 @@ def test_a_run_goes_on_when_its_log_is_closed(verb, tiny_folder, tmp_path, out, 
     assert (run.code, len(tuning.metrics(out))) == (0, 6)
 
 
-@pytest.tokenize.thorough
-@pytest.tokenize.parametrize("verb", ["train", "rl"])
+@pytest.mark.thorough
+@pytest.mark.parametrize("verb", ["train", "rl"])
 def test_a_terminal_that_closes_leaves_a_checkpoint(verb, tiny_folder, tmp_path, out):
     screen, terminal = pty.openpty()
     words = ["setsid", "--ctty", *COMMAND, *command(verb, tiny_folder, tmp_path), "--epochs", "999"]

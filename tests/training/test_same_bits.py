@@ -36,7 +36,7 @@ def test_any_plan_gives_the_same_bits(seed, save, miniature, plans, monkeypatch,
     monkeypatch.setattr(training, "step_seconds", lambda *_: rng.random() * 1e9)
     step, left = Trainer.step, [0]
 
-    def interrupted(trainer, examples, lr, progress):
+    def interrupted(trainer, examples, loss, lr, progress):
         def counting(share):
             left[0] -= 1
             if left[0] == 0:
@@ -45,7 +45,7 @@ def test_any_plan_gives_the_same_bits(seed, save, miniature, plans, monkeypatch,
                 signal.raise_signal(signal.SIGINT)
             progress(share)
 
-        return step(trainer, examples, lr, counting)
+        return step(trainer, examples, loss, lr, counting)
 
     monkeypatch.setattr(Trainer, "step", interrupted)
     for turn in range(1, 100):
@@ -61,7 +61,7 @@ def test_any_plan_gives_the_same_bits(seed, save, miniature, plans, monkeypatch,
 
 
 @pytest.mark.parametrize("lora_rank", [None, 3])
-def test_every_tactic_and_instruction_set_gives_the_same_bits(
+def test_every_policy_and_instruction_set_gives_the_same_bits(
     lora_rank, save, miniature, monkeypatch, tmp_path
 ):
     folder = save(tiny.random_model(tie_word_embeddings=True))
@@ -70,7 +70,9 @@ def test_every_tactic_and_instruction_set_gives_the_same_bits(
     for kept, spill, recompute in (0, True, False), (1, False, True), (2, True, True):
 
         def forced(search, kept=kept, spill=spill, recompute=recompute):
-            return search.place(training.Tactic(search._needs.longest, 3, kept, spill, recompute))
+            return search.place(
+                training.ActivationPolicy(search._needs.longest, 3, kept, spill, recompute)
+            )
 
         monkeypatch.setattr(training.Search, "ample", forced)
         monkeypatch.setenv("OUTSIZE_ISA", (_native.supported_isas() * 3)[-1 - kept])

@@ -6,25 +6,29 @@ from bisect import bisect_left
 import torch
 from torch import Tensor
 
-from outsize.memory.arena import Arena
-from outsize.memory.space import RAM, Space
+from outsize.memory import arena
+from outsize.memory.pool import OnRead, Pool
 from outsize.memory.workspace import allocation_bytes
 
 
 class Heap:
-    """Every tensor gets room for `rows` rows, however few it has. Any pass therefore lays memory
-    out as any other does, to scale. Without a size, it only measures."""
+    """A trainer's activations. Between steps there are none, so the pool may take its memory.
+
+    Every tensor gets room for `rows` rows, however few it has. Any pass therefore lays memory out
+    as any other does, to scale. Without a pool, it only measures.
+    """
 
     top = 0  # A stack of activations needs it, and a heap ignores it.
 
-    def __init__(self, size: int | None = None, scratch_bytes: int = 0, space: Space = RAM) -> None:
-        self.rows = 0
-        self.peak = 0
-        self._scratch = Arena(scratch_bytes)
-        self._scratch_bytes = scratch_bytes
-        self.buffer = buffer = None if size is None else space.buffer(size)
-        self._floats = None if buffer is None else buffer.tensor().view(torch.float32)
+    def __init__(self, pool: Pool | None = None, size: int = 0, scratch_bytes: int = 0) -> None:
+        self.rows = self.peak = 0
+        self.least_bytes = self.total_bytes = size + scratch_bytes
+        self._size = size  # Scratch memory follows it.
         self._holes = [(0, 1 << 62)]  # Starts and ends, in order.
+        self.buffer = pool.space.buffer(self.total_bytes) if pool else None
+        self._floats = self.buffer.tensor()[:size].view(torch.float32) if self.buffer else None
+        if pool:
+            pool.add_cache(self)
 
     def take(self, rows: int, columns: int) -> Tensor:
         assert rows <= self.rows
@@ -36,6 +40,7 @@ class Heap:
         if self._floats is None:
             tensor = torch.empty(rows, columns, dtype=torch.float32, device="meta")
         else:
+            assert start + size <= self._size
             tensor = self._floats.as_strided((rows, columns), (columns, 1), start // 4)
         weakref.finalize(tensor, self._free, start, start + size).atexit = False
         return tensor
@@ -46,8 +51,15 @@ class Heap:
         """Its holes are too scattered to lend."""
 
     def scratch(self, size: int) -> int:
-        assert self._floats is None or size <= self._scratch_bytes
-        return self._scratch.address
+        assert not self.buffer or self._size + size <= self.total_bytes
+        return self.buffer.address + self._size if self.buffer else 0
+
+    def evict(self, room: int) -> None:
+        if self.buffer and room < self.total_bytes:
+            self.buffer.keep_first(room // arena.GRANULE * arena.GRANULE)
+
+    def fill(self, room: int, on_read: OnRead) -> None:
+        """It has nothing to load."""
 
     def _free(self, start: int, end: int) -> None:
         first = last = bisect_left(self._holes, (start, end))

@@ -1,22 +1,25 @@
-"""Divides a budget among a training run's activations and state, or refuses it."""
+"""Divides each tier among a training run's activations and state, or refuses it."""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from statistics import fmean
+from typing import Any
 
 from outsize._native import PAGE_TOKENS
 from outsize.errors import BudgetError
-from outsize.memory import arena, weight
-from outsize.memory.pager import MOST_HELD
-from outsize.memory.pieces import Home
+from outsize.memory import arena
 from outsize.memory.ring import ring_bytes
-from outsize.planning import planner
+from outsize.memory.swap_files import Storage
+from outsize.memory.swapper import MOST_HELD
+from outsize.planning import gpu, planner
 from outsize.planning.plan import Budget
 from outsize.planning.training_plan import (
+    OPTIMISER,
     ActivationPolicy,
+    ActivationUsage,
     Rates,
     StateGroup,
     TrainingNeeds,
@@ -24,46 +27,85 @@ from outsize.planning.training_plan import (
 )
 from outsize.system.sizes import MIB, round_up
 
-THREAD_BYTES = 2 * MIB  # The kernels' blocks and bands, and an adapter's products.
-PIECE_BYTES = 1536  # What Python holds for each piece.
+THREAD_BYTES = 2 * MIB  # The kernels' blocks and bands, and an adapter's matmuls.
+PIECE_BYTES = 1536  # What Python holds for each partition.
 TOKEN_BYTES = 160  # And for each token of a step.
 PASS_TOKENS = (8192, 6144, 4864, 3584, 2560, 2048, 1536, 1024, 768, 512, 384, 256, 128, 64)
-AMPLE_PASS_TOKENS = 1024, 2048  # Below these, products slow down. Above, they gain nothing.
+AMPLE_PASS_TOKENS = 1024, 2048  # Below these, matmuls slow down. Above, they gain nothing.
 LARGEST_RING = 256 * MIB
-# Filling a block of weights takes as long as multiplying it by this many tokens.
-FILL_TOKENS = 24
-DECODING_FILL_TOKENS = 8
-RECOMPUTED_SHARE = 0.75  # A block's last product is not made again.
-BUSY_SECONDS_PER_BYTE = 0.15e-9  # Checksums, copies and the OS, for each byte moved.
+RECOMPUTED_SHARE = 0.75  # A block's last matmul is not made again.
 OVERLAPPED_SHARE = 0.7  # Of the arithmetic's time, which I/O can hide in. It comes in bursts.
 WEAR_SECONDS_PER_BYTE = 1e-9  # A plan that writes a gigabyte more must save a second.
+# A GPU multiplies far faster than its bus brings weights, so a pass must be long to hide that.
+GPU_PASS_TOKENS = (
+    32768,
+    24576,
+    16384,
+    12288,
+    8192,
+    6144,
+    4096,
+    3072,
+    2048,
+    1024,
+    512,
+    256,
+    128,
+    64,
+)
+GPU_AMPLE_PASS_TOKENS = 4096, 8192
+STAGING_BUFFERS = 12, 2  # Pinned for the bus: one for each transfer in flight, or the fewest.
 
 
 def make_training_plan(
-    needs: TrainingNeeds, budget: Budget, free_disk: int, rates: Callable[[], Rates]
+    needs: TrainingNeeds, budget: Budget, vram: int | None, disk: int, rates: Callable[[], Rates]
 ) -> TrainingPlan:
-    """`rates` is asked for only if something has to give. If no plan fits the disk, it gives the
+    """`rates` is asked for only if something has to give. If no plan fits the `disk`, it gives the
     one that needs least."""
-    search = Search(needs, budget.ram, process_bytes(needs, budget))
-    if ample := search.ample():
-        return ample
-    known = cache(rates)
+    rates = cache(rates)
+    if vram is not None:
+        return _plan_beneath(_plan_gpu(needs, vram, rates), needs, budget)
 
     def cost(plan: TrainingPlan) -> tuple[bool, float]:
-        if plan.disk > free_disk:
+        if plan.disk > disk:
             return True, plan.disk
-        return False, step_seconds(plan, needs, known()) + WEAR_SECONDS_PER_BYTE * plan.written
+        return False, step_seconds(plan, needs, rates()) + WEAR_SECONDS_PER_BYTE * plan.written
 
-    if (best := min(search.plans(), key=cost, default=None)) is None:
-        raise BudgetError(f"{planner.too_small(budget, search.least())}{search.shorter}")
-    return best
+    search = Search(needs, budget.ram, process_bytes(needs, budget))
+    return search.best(cost, partial(planner.too_small, budget))
+
+
+def _plan_gpu(needs: TrainingNeeds, vram: int, rates: Callable[[], Rates]) -> TrainingPlan:
+    """The GPU above RAM. The optimiser's state never comes to it."""
+    fixed = gpu.VRAM_RESERVE_BYTES + 2 * arena.GRANULE + arena.footprint(needs.largest_partition)
+    needs = replace(needs, groups=[group for group in needs.groups if group.name != OPTIMISER])
+    search = Search(needs, vram, fixed, GPU_PASS_TOKENS, GPU_AMPLE_PASS_TOKENS)
+    return search.best(
+        lambda plan: step_seconds(plan, needs, rates().over_bus()), partial(gpu.too_small, vram)
+    )
+
+
+def _plan_beneath(top: TrainingPlan, needs: TrainingNeeds, budget: Budget) -> TrainingPlan:
+    """RAM, between the GPU of the plan `top` and the drive."""
+    on_gpu, size, spilled = set(top.resident), needs.largest_partition, top.usage.spilled
+    groups = [part for group in needs.groups for part in group.beneath(on_gpu)]
+    held, bare = ActivationUsage(held=arena.footprint(spilled)), ActivationUsage(spilled=spilled)
+    process, (most, fewest) = process_bytes(needs, budget) + gpu.RAM_RESERVE_BYTES, STAGING_BUFFERS
+    for usage, buffers in (held, most), (bare, most), (bare, fewest):
+        beneath = replace(needs, groups=groups, measure=lambda _, usage=usage: usage)  # type: ignore[misc]
+        search = Search(beneath, budget.ram, process + arena.footprint(buffers * size))
+        plan = search.place(replace(top.policy, least_heap=top.usage.heap))
+        # An activation is written once and read once, as a moment is, so it has no better claim.
+        if plan and not (usage.held and plan.on_disk):
+            return replace(plan, gpu=top, staging=(buffers, size))
+    raise planner.too_small(budget, search.least_for(top.policy))
 
 
 def process_bytes(needs: TrainingNeeds, budget: Budget) -> int:
     fixed = budget.process_bytes + planner.RESERVE_BYTES + budget.reserve
     fixed += budget.threads * THREAD_BYTES
-    pieces = sum(len(group.pieces) for group in needs.groups)
-    return fixed + pieces * PIECE_BYTES + needs.largest_step * TOKEN_BYTES
+    partitions = sum(len(group.partitions) for group in needs.groups)
+    return fixed + partitions * PIECE_BYTES + needs.largest_step * TOKEN_BYTES
 
 
 def pass_starts(slots: Sequence[int], limit: int) -> list[int]:
@@ -78,24 +120,26 @@ def pass_starts(slots: Sequence[int], limit: int) -> list[int]:
 
 
 def step_seconds(plan: TrainingPlan, needs: TrainingNeeds, rates: Rates) -> float:
-    policy = plan.policy
+    """Predicted. With a GPU, that of the slower of the two tiers."""
+    policy, fill = plan.policy, rates.fill_tokens
     forwards = (1 + RECOMPUTED_SHARE * _recomputed(policy, needs)) * rates.forward_seconds
-    tokens = needs.step_tokens + FILL_TOKENS * plan.passes
-    labels = needs.step_labels + FILL_TOKENS * _chunks(policy, needs, plan.passes)
+    tokens = needs.step_tokens + fill * plan.passes
+    labels = needs.step_labels + fill * _chunks(policy, needs, plan.passes)
     compute = tokens * (forwards + rates.backward_seconds) + labels * rates.head_seconds
     drive = plan.read / rates.read_bytes_per_second + plan.written / rates.write_bytes_per_second
-    busy = BUSY_SECONDS_PER_BYTE * (plan.read + plan.written)
+    busy = rates.busy_seconds_per_byte * (plan.read + plan.written)
     compute, sampling = compute * needs.updates, 0.0
     if needs.sampling:  # Its passes are too short to hide their reads.
         passes = needs.sampling.passes((plan.gpu or plan).usage.heap)
-        tokens = needs.step_tokens + DECODING_FILL_TOKENS * passes
+        tokens = max(needs.step_tokens, fill * passes)
         reading = plan.sampled / rates.read_bytes_per_second
         sampling = max(reading, tokens * (rates.forward_seconds + rates.head_seconds / 3))
-    return sampling + compute + busy + max(0, drive - OVERLAPPED_SHARE * compute)
+    seconds = sampling + compute + busy + max(0, drive - OVERLAPPED_SHARE * compute)
+    return max(seconds, step_seconds(plan.gpu, needs, rates.over_bus())) if plan.gpu else seconds
 
 
 class Search:
-    """Among the ways to use what `process` leaves of `ram`."""
+    """The ways to divide one tier: what `process` leaves of `ram`."""
 
     def __init__(
         self,
@@ -105,42 +149,50 @@ class Search:
         pass_tokens: Sequence[int] = PASS_TOKENS,
         ample_tokens: Sequence[int] = AMPLE_PASS_TOKENS,
     ) -> None:
-        self.shorter = " A lower --max-length needs less." * (needs.longest > PASS_TOKENS[-3])
         self._needs, self._ram, self._process = needs, ram, process
         self._measure, self._choices, self._ample = needs.measure, pass_tokens, ample_tokens
-        queues = [group.queue for group in needs.groups]
+        orders = [group.order for group in needs.groups]
         self._capacity = (ram - process) // arena.GRANULE * arena.GRANULE
-        self._loans = needs.sampling.loans() if needs.sampling else [0]
-        self._all = arena.footprint(sum(queue.size for queue in queues))
-        self._required = arena.footprint(sum(g.queue.size for g in needs.groups if g.required))
-        self._state = sum(queue.by_home[Home.STATE] for queue in queues)
-        largest = max(weight.SLAB_BYTES, *(queue.largest for queue in queues))
-        self._least_ring = ring_bytes(MOST_HELD, largest)
+        self._all = arena.footprint(sum(order.size for order in orders))
+        self._required = arena.footprint(sum(g.order.size for g in needs.groups if g.required))
+        self._state = sum(order.by_storage[Storage.STATE] for order in orders)
+        self._least_ring = ring_bytes(MOST_HELD, needs.largest_partition)
+        self._heaps = needs.sampling.heap_sizes(self._least_ring) if needs.sampling else [0]
         self._ring = max(self._least_ring, arena.footprint(min(LARGEST_RING, self._capacity // 8)))
+
+    def best(
+        self, cost: Callable[[TrainingPlan], Any], too_small: Callable[[int], BudgetError]
+    ) -> TrainingPlan:
+        if plan := self.ample() or min(self.plans(), key=cost, default=None):
+            return plan
+        shorter = " A lower --max-length needs less." * (self._needs.longest > PASS_TOKENS[-3])
+        raise BudgetError(f"{too_small(self.least())}{shorter}")
 
     def ample(self) -> TrainingPlan | None:
         for tokens in self._sizes(self._ample):
-            policy = replace(self._tactic(tokens, self._needs.blocks), lent=self._loans[0])
+            policy = replace(self._policy(tokens, self._needs.blocks), least_heap=self._heaps[0])
             if self._all <= self._capacity - self._measure(policy).memory:
                 return self.place(policy)
         return None
 
     def plans(self) -> Iterator[TrainingPlan]:
         for tokens in self._sizes(self._choices):
-            tactics = [self._tactic(tokens, self._needs.blocks)]
+            policies = [self._policy(tokens, self._needs.blocks)]
             for spill, recompute in (True, False), (False, True), (True, True):
-                bare = self._tactic(tokens, 0, spill, recompute)
-                tactics.append(bare)
+                bare = self._policy(tokens, 0, spill, recompute)
+                policies.append(bare)
                 for state in self._required, self._all:
-                    tactics += self._keeping(bare, self._capacity - self._ring - state)
-            heaps = {policy: self._measure(policy).heap for policy in tactics}
-            tactics += [replace(t, lent=n) for t in heaps for n in self._loans if n > heaps[t]]
-            yield from filter(None, map(self.place, dict.fromkeys(tactics)))
+                    policies += self._keeping(bare, self._capacity - self._ring - state)
+            heaps = {policy: self._measure(policy).heap for policy in policies}
+            policies += [
+                replace(t, least_heap=n) for t in heaps for n in self._heaps if n > heaps[t]
+            ]
+            yield from filter(None, map(self.place, dict.fromkeys(policies)))
 
     def least(self) -> int:
         tokens, blocks = self._sizes(self._choices)[-1], self._needs.blocks
-        tactics = [self._tactic(tokens, 0, True, again) for again in (False, True)]
-        return min(map(self.least_for, [*tactics, self._tactic(tokens, blocks)]))
+        policies = [self._policy(tokens, 0, True, again) for again in (False, True)]
+        return min(map(self.least_for, [*policies, self._policy(tokens, blocks)]))
 
     def least_for(self, policy: ActivationPolicy) -> int:
         usage, paged = self._measure(policy), self._least_ring + self._required
@@ -154,18 +206,18 @@ class Search:
         }
         return sorted((round_up(size, PAGE_TOKENS) for size in sizes), reverse=True)
 
-    def _tactic(
+    def _policy(
         self, tokens: int, kept: int, spill: bool = False, again: bool = False
     ) -> ActivationPolicy:
         share = max(self._needs.head_share, self._needs.least_head_rows / tokens)
         return ActivationPolicy(
-            tokens, min(16, math.ceil(16 * share)), kept, spill, again, self._loans[-1]
+            tokens, min(16, math.ceil(16 * share)), kept, spill, again, self._heaps[-1]
         )
 
     def _keeping(self, bare: ActivationPolicy, room: int) -> list[ActivationPolicy]:
         """The same, with as many blocks kept as fit in `room`, if that is some but not all."""
         blocks, least = self._needs.blocks, self._measure(bare).memory
-        most = self._measure(self._tactic(bare.pass_tokens, blocks)).memory
+        most = self._measure(self._policy(bare.pass_tokens, blocks)).memory
         if not least < room < most:
             return []
         for kept in range(blocks * (room - least) // (most - least), 0, -1):
@@ -182,7 +234,7 @@ class Search:
         room -= ring
         passes = fmean(len(pass_starts(step, policy.pass_tokens)) for step in needs.first_steps)
 
-        heap = usage.heap or policy.lent
+        heap = usage.heap or policy.least_heap
         decoding = needs.sampling.passes(heap) if needs.sampling else 0
 
         def traffic(group: StateGroup) -> tuple[float, float]:
@@ -204,21 +256,22 @@ class Search:
         read = written = usage.spilled * needs.step_tokens / policy.pass_tokens
         sampled = 0.0
         state, scratch = 2 * self._state * needs.checkpoints, usage.spilled
+        scratch += needs.sampling.spill_bytes if needs.sampling else 0
         for group in sorted(needs.groups, key=claim, reverse=True):
-            (reads, writes), (pieces, others) = traffic(group), group.queue.fit(room)
+            (reads, writes), (partitions, others) = traffic(group), group.order.fit(room)
             away = sum(others.values())
-            resident += pieces
-            room -= group.queue.size - away
-            in_memory += Counter({group.name: group.queue.size - away})
+            resident += partitions
+            room -= group.order.size - away
+            in_memory += Counter({group.name: group.order.size - away})
             on_disk += Counter({group.name: away})
             read, written = read + reads * away, written + writes * away
             sampled += decoding * group.sampled * away
-            state += others[Home.STATE] * (not needs.checkpoints)
-            scratch += others[Home.SCRATCH]
+            state += others[Storage.STATE] * (not needs.checkpoints)
+            scratch += others[Storage.SCRATCH]
         return TrainingPlan(
             self._ram, self._process, policy, usage, resident, ring, in_memory, on_disk,
             state + scratch, scratch, passes, read * needs.updates, written * needs.updates,
-            sampled,
+            sampled, min(room // arena.GRANULE * arena.GRANULE, self._heaps[0]) * bool(usage.heap),
         )  # fmt: skip
 
 

@@ -7,33 +7,36 @@ from typing import Any
 
 from outsize._native import PAGE_TOKENS
 from outsize.engine.defaults import GenerationDefaults
+from outsize.engine.writer import ReplyWriter
 from outsize.errors import InputError
 from outsize.models.model import Model
+from outsize.options.rl import RlSettings
+from outsize.options.training import Outputs, Settings
 from outsize.planning.needs import Needs
-from outsize.planning.sampling import Sampling
-from outsize.reinforcement.learner import RlLearner
-from outsize.reinforcement.learning import FAMILY_TOKENS, family_sizes
+from outsize.planning.rollouts import RolloutNeeds
+from outsize.reinforcement.grpo import Grpo
+from outsize.reinforcement.policy_update import MAX_GROUP_TOKENS, group_sizes
 from outsize.reinforcement.prompts import PromptSet
 from outsize.reinforcement.rewards import Rewards
-from outsize.reinforcement.settings import RlSettings
+from outsize.reinforcement.rollouts import RolloutEngine
 from outsize.runtime.options import Options
 from outsize.system.files import nearest_existing
 from outsize.system.sizes import round_up
 from outsize.training.data.masks import dated_template
 from outsize.training.data.sources import Data
-from outsize.training.job import Job, Load
+from outsize.training.job import Job, StepSizes
 from outsize.training.metrics import Journal
-from outsize.training.outputs import Outputs
 from outsize.training.report import SHOWN_ROWS, abridged
 from outsize.training.run_folder import RunFolder
 from outsize.training.schedule import Schedule
-from outsize.training.settings import Settings
 from outsize.training.trainer import Trainer
 
 SAMPLES_FILE = "completions.jsonl"
 
 
 class RlJob(Job):
+    """A run of reinforcement learning."""
+
     plotted = "reward"
 
     def __init__(
@@ -48,8 +51,7 @@ class RlJob(Job):
         variables: Mapping[str, Any] | None = None,
     ) -> None:
         self.rl, self.rewards = rl, rewards
-        super().__init__(model, folder, options, settings, outputs)
-        self.variables = dict(variables or {})
+        super().__init__(model, folder, options, settings, outputs, variables)
         if rl.max_completion_length >= self.max_length:
             raise InputError(
                 f"--max-completion-length leaves no room for a prompt in {self.max_length:,} "
@@ -58,17 +60,6 @@ class RlJob(Job):
         self.identity |= asdict(rl) | {"reward": rewards.names, "reward_weights": rewards.weights}
         named = self.loader.config.get("eos_token_id"), self.tokenizer.eos_token_id
         self.eos = GenerationDefaults.read(self.loader.source.folder, *named).eos_token_ids
-
-    @property
-    def sampling_needs(self) -> Needs:
-        needs = Needs.of(self.model, self.options.kv_format, [0], gpu=bool(self.accelerator))
-        # Leased experts also hold their rows grouped, which takes less than all the rest.
-        return replace(needs, block_bytes=needs.block_bytes * (2 if self.model.moe_layers else 1))
-
-    @property
-    def longest_rollout(self) -> int:
-        longest = max(each.longest for each in (self.data, self.eval_data) if each)
-        return longest + self.rl.max_completion_length
 
     def read(
         self, stack: ExitStack, data: Data, eval_data: Data | None, columns: Mapping[str, str]
@@ -86,9 +77,13 @@ class RlJob(Job):
         self.eval_data: PromptSet | None = None if eval_data is None else prompts(eval_data)
         self.schedule = Schedule(self.settings, self.data.rows)
 
-    def learner(self, stack: ExitStack, trainer: Trainer, done: int) -> RlLearner:
+    def method(self, stack: ExitStack, trainer: Trainer, done: int) -> Grpo:
         samples = stack.enter_context(closing(Journal(self.folder.path / SAMPLES_FILE, done)))
-        return RlLearner(self, trainer, samples)
+        writer = ReplyWriter(trainer.compute.cpu, self.tokenizer, self.eos)
+        replays = not self.accelerator or self.accelerator.is_whole
+        needs = self._rollout_needs()
+        engine = RolloutEngine(stack, trainer, needs, writer, self.folder.state, replays)
+        return Grpo(self, trainer, engine, samples)
 
     def describe(self) -> list[list[str]]:
         def described(data: PromptSet) -> str:
@@ -115,16 +110,15 @@ class RlJob(Job):
             lines += ["", abridged(text.decode(errors="replace")).rstrip("\n")]
         return lines
 
-    def _load(self) -> Load:
+    def _step_sizes(self) -> StepSizes:
         """As if every completion had its full length, and an advantage."""
-        rl, data = self.rl, self.data
-        size, length = rl.num_generations, rl.max_completion_length
-        prompt, batch = data.tokens // data.rows, min(self.settings.batch_size, data.rows)
-        slots = [round_up(prompt + n * length, PAGE_TOKENS) for n in family_sizes([length] * size)]
-        fullest = min(size * length, max(length, FAMILY_TOKENS))
+        data, sampling = self.data, self._rollout_needs()
+        batch, size = sampling.prompts, sampling.group
+        prompt, length = sampling.prompt_tokens, sampling.length
+        slots = [round_up(prompt + n * length, PAGE_TOKENS) for n in group_sizes([length] * size)]
+        fullest = min(size * length, max(length, MAX_GROUP_TOKENS))
         longest, labels = round_up(data.longest + fullest, PAGE_TOKENS), batch * size * length
-        sampling = Sampling(self.sampling_needs, self.longest_rollout, batch, size, prompt, length)
-        return Load(
+        return StepSizes(
             longest,
             batch * len(slots) * longest,
             [slots * batch],
@@ -132,7 +126,20 @@ class RlJob(Job):
             labels,
             prompt + length,
             sampling,
-            rl.num_iterations,
+            self.rl.num_iterations,
+        )
+
+    def _rollout_needs(self) -> RolloutNeeds:
+        rl, data, on_gpu = self.rl, self.data, bool(self.accelerator)
+        longest = max(each.longest for each in (data, self.eval_data) if each)
+        return RolloutNeeds(
+            Needs.of(self.model, self.options.kv_format, [0], gpu=on_gpu),
+            in_ram=not on_gpu,
+            longest=longest + rl.max_completion_length,
+            prompts=min(self.settings.batch_size, data.rows),
+            group=rl.num_generations,
+            prompt_tokens=data.tokens // data.rows,
+            length=rl.max_completion_length,
         )
 
     def _length_limit(self, context: int) -> int:

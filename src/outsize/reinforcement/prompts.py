@@ -17,13 +17,15 @@ MAX_COLUMNS = 1024
 
 
 class RlPrompt(NamedTuple):
+    """One row: its prompt, and the other columns, which go to the rewards."""
+
     tokens: list[int]
     content: str | list[dict[str, Any]]  # As rewards get it.
     columns: dict[str, Any]
 
 
 class PromptSet(DiskDataset):
-    """A prompt that is too long is dropped, since cutting it would change the task."""
+    """The prompts of a run. One that is too long is dropped, as a cut would change the task."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)

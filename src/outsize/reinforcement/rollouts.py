@@ -1,138 +1,157 @@
-"""Samples from the very weights that are being trained, with the engine's scheduler."""
+"""Samples with the engine, from the very weights that are being trained."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from pathlib import Path
 
-from outsize.engine import sampler
-from outsize.engine.assembly import assemble, check_finite
 from outsize.engine.outputs import CompletionOutput, RequestOutput
 from outsize.engine.params import SamplingParams
-from outsize.engine.request import Request, SequenceState
-from outsize.engine.sampler import draw_for
-from outsize.engine.scheduler import Scheduler
-from outsize.engine.step_time import StepTimeModel
+from outsize.engine.request import Request
+from outsize.engine.sampler import make_rule
+from outsize.engine.stepping import Stepper
 from outsize.engine.writer import ReplyWriter
-from outsize.memory.kv import KVPages
-from outsize.memory.kv_store import KVStore
-from outsize.memory.space import Lent
-from outsize.memory.workspace import Workspace
-from outsize.models.model import Model
-from outsize.ops.batch import Batch
-from outsize.planning.needs import Needs
-from outsize.planning.sampling import divide_loan
+from outsize.memory.drive import SLABS_IN_FLIGHT, ReadPattern
+from outsize.memory.kv_spill import SpilledPages
+from outsize.memory.pin_order import PinOrder
+from outsize.memory.pool import Pool
+from outsize.memory.space import Mark, Suballocator
+from outsize.memory.weight import Slab
+from outsize.planning.rollouts import RolloutNeeds
 from outsize.reporting.timeline import Span
-from outsize.runtime.backends import Draws, Scores
-from outsize.runtime.executor import Executor
-from outsize.text.tokenizer import Tokenizer
-from outsize.training.parameters import Parameters
-from outsize.training.trainer import Progress, Trainer
+from outsize.runtime.backends import Backend, CpuBackend, GpuBackend
+from outsize.runtime.runner import Runner
+from outsize.training.step import Progress
+from outsize.training.trainer import Trainer
 
 
 @dataclass(eq=False)
 class Rollout:
-    output: CompletionOutput
+    """One completion, with the log-probability that each of its tokens had when it was sampled."""
+
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    truncated: bool = False
 
 
-class Sampler:
-    """Its keys, values and activations lie in the trainer's heap, which is idle between steps.
-    Nothing is kept from one call to the next, so no rollout can come from older weights."""
+class TrainerSlabs:
+    """A trainer's weights as an engine's source. Those that are resident are used in place."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.io = ThreadPoolExecutor(SLABS_IN_FLIGHT)
+        self._values, self._memory = trainer.layout.values, trainer.memory
+
+    def resident(self, slab: Slab) -> int | None:
+        return self._memory.device.resident(self._values[slab])
+
+    def read(self, slab: Slab, address: int) -> None:
+        self._carry([slab], address, None)
+
+    def fetch(self, slab: Slab, address: int) -> Future[None]:
+        return self.fetch_all([slab], address)
+
+    def close(self) -> None:
+        self.io.shutdown(cancel_futures=True)
+
+    def fetch_all(self, slabs: Sequence[Slab], address: int) -> Future[None]:
+        return self.io.submit(self._carry, slabs, address, self._memory.pool.space.mark())
+
+    def _carry(self, slabs: Sequence[Slab], address: int, after: Mark | None) -> None:
+        for slab in slabs:
+            fill = partial(self._memory.ram.read, self._values[slab])
+            self._memory.pool.space.write(address, slab.size, fill, after)
+            address += slab.size
+
+
+class RolloutEngine:
+    """An engine in the trainer's pool, which has the memory that is idle between steps.
+
+    It keeps no keys, values or copies of weights from one call to the next, so no rollout can come
+    from older weights. Recorded steps hold only addresses, and so they last.
+    """
 
     def __init__(
         self,
+        stack: ExitStack,
         trainer: Trainer,
-        model: Model,
-        needs: Needs,
-        tokenizer: Tokenizer,
-        eos: Collection[int],
-        longest: int,
+        needs: RolloutNeeds,
+        writer: ReplyWriter,
+        spill_folder: Path,
+        replays: bool,
     ) -> None:
-        place = trainer.place
-        assert place.heap.buffer
-        self._tokens, workspace, pages = divide_loan(needs, place.heap.buffer.size, longest)
-        loan = Lent(place.heap.buffer)
-        self._workspace, self._kv = Workspace(workspace, loan), KVPages(needs.kv, pages, loan)
-        self._workspace.resize(workspace)
-        self._trainer, self._model, self._head_rows = trainer, model, needs.head_rows(self._tokens)
-        self._writer = ReplyWriter(place.cpu, tokenizer, eos)
+        model, memory, source = trainer.model, trainer.memory, TrainerSlabs(trainer)
+        pool, pins = memory.pool, PinOrder(model.weights, source.resident)
+        if not pool.space.shrinks:  # A GPU's buffers cannot, so the two take turns in the heap's.
+            assert memory.heap.buffer
+            pool = Pool(memory.heap.total_bytes, Suballocator(memory.heap.buffer, pool.space))
+        plan, spilled = needs.plan(pool.spare([]), pins), None
+        if plan.spill:
+            layout, first = needs.needs.kv, plan.kv_pages
+            spilled = SpilledPages(layout, plan.spill, first, spill_folder, ReadPattern())
+        backend: Backend = CpuBackend(trainer.compute.cpu)
+        if gpu := trainer.compute.gpu:
+            replays = replays and not (pins.total_bytes or model.moe_layers)
+            backend = GpuBackend(gpu, None, dynamic=False, replays=replays)
+        own = replace(needs.needs, pins=pins)
+        runner = Runner(model, own, plan, pool, source, trainer.compute.cpu, backend, spilled)
+        self.stepper = Stepper(stack.enter_context(closing(runner)), writer, speculation=True)
+        self._trainer = trainer
 
     def sample(
         self, prompts: Sequence[list[int]], params: Sequence[SamplingParams], progress: Progress
     ) -> list[list[Rollout]]:
-        """Ranks each sample some of the groups, and all get them all."""
+        """A group for each prompt. Ranks each sample some of the groups, and all get them all."""
         ranks, own = self._trainer.ranks, self._trainer.own([1] * len(prompts))
         with Span("phase", "rollouts"):
-            groups = self._sample([prompts[n] for n in own], [params[n] for n in own], progress)
-        if ranks.size == 1:
-            return groups
-        sent = [[n, list(map(_written, group))] for n, group in zip(own, groups, strict=True)]
+            self._trainer.finish_update()
+            try:
+                groups = self._generate(
+                    [self._request(n, prompts[n], params[n]) for n in own], progress
+                )
+            finally:
+                self._hand_back()
+        sent = [[n, list(map(vars, group))] for n, group in zip(own, groups, strict=True)]
         known = dict(pair for pairs in ranks.gather(sent) for pair in pairs)
-        return [list(map(_read, known[n])) for n in range(len(prompts))]
+        return [[Rollout(**fields) for fields in known[n]] for n in range(len(prompts))]
 
-    def _sample(
-        self, prompts: Sequence[list[int]], params: Sequence[SamplingParams], progress: Progress
-    ) -> list[list[Rollout]]:
-        self._kv.free_all()
-        _, perform = self._trainer.lend(self._workspace, self._kv)
-        groups: dict[Request, list[SequenceState]] = {}
-        scheduler = Scheduler([kv := KVStore(self._kv)], None, StepTimeModel(None), self._tokens)
-        for turn, (tokens, own) in enumerate(zip(prompts, params, strict=True)):
-            request = _request(turn, tokens, own)
-            groups[request] = self._writer.choices(request)
-            scheduler.add(*groups[request])
-        rollouts = {c: Rollout(c.output) for group in groups.values() for c in group}
-        done, most = 0, sum(seq.request.max_tokens for seq in rollouts)
-        while scheduler.running or scheduler.waiting:
+    def _request(self, turn: int, tokens: list[int], params: SamplingParams) -> Request:
+        outputs = [CompletionOutput(index) for index in range(params.n)]
+        result, adapter = (
+            RequestOutput(str(turn), None, tokens, outputs),
+            self._trainer.state.adapter,
+        )
+        assert params.max_tokens
+        rule = make_rule(params)
+        return Request(result, params, rule, params.max_tokens, turn, 0, adapter, b"", None, ())
+
+    def _generate(self, requests: Sequence[Request], progress: Progress) -> list[list[Rollout]]:
+        groups = {request: [Rollout() for _ in request.result.outputs] for request in requests}
+        done, most = 0, sum(request.max_tokens * request.params.n for request in requests)
+        for request in requests:
+            self.stepper.add(request)
+        while self.stepper.busy:
             progress(done / most)
-            batch, wanted, rows = assemble(work := scheduler.schedule(), {})
-            # A prompt's row serves its whole group, so it has no one draw.
-            draws = [
-                draw_for(c, position) if c.output.token_ids else None for c, position, _ in wanted
-            ]
-            kv.start_transfers()
-            scores = perform(partial(self._pass, batch, rows, draws))
-            for (seq, position, _), row in zip(wanted, scores, strict=True):
-                check_finite(row)
-                # The first sequence reads the prompt for the whole group.
-                for each in scheduler.sampling(seq, position):
-                    self._writer.write(each, position, row)
-                    rollouts[each].logprobs.append(each.logprob)
-                    finished = each.output.finished()
-                    done += (
-                        each.request.max_tokens - len(each.output.token_ids) + 1 if finished else 1
-                    )
-            for seq, _, end in work:
-                seq.computed = end
-            scheduler.drop_finished()
-            scheduler.write_behind()
-        return [[rollouts[seq] for seq in group] for group in groups.values()]
+            for update in self.stepper.step():
+                request, output = update.request, update.output
+                if request.error:
+                    raise request.error
+                rollout = groups[request][output.index]
+                rollout.logprobs.append(update.logprob)
+                done += 1
+                if update.is_last:
+                    rollout.text, rollout.tokens = output.text, output.token_ids
+                    rollout.truncated = output.finish_reason == "length"
+                    done += request.max_tokens - update.length
+        return list(groups.values())
 
-    def _pass(
-        self, batch: Batch, rows: Sequence[int], draws: Draws, parameters: Parameters
-    ) -> Scores:
-        if parameters.adapter:
-            batch = Batch([replace(each, adapter=parameters.adapter) for each in batch.segments])
-        executor = Executor(self._model, parameters.backend, parameters.store, self._head_rows)
-        return executor.logits(executor.forward(batch), rows, draws)
-
-
-def _written(rollout: Rollout) -> list[Any]:
-    output = rollout.output
-    fields = {
-        name: getattr(output, name) for name in ("index", "text", "token_ids", "finish_reason")
-    }
-    return [fields, rollout.logprobs]
-
-
-def _read(written: list[Any]) -> Rollout:
-    return Rollout(CompletionOutput(**written[0]), written[1])
-
-
-def _request(turn: int, tokens: list[int], params: SamplingParams) -> Request:
-    result = RequestOutput(str(turn), None, tokens, [CompletionOutput(n) for n in range(params.n)])
-    assert params.max_tokens
-    return Request(
-        result, params, sampler.make_rule(params), params.max_tokens, turn, 0, None, b"", None, ()
-    )
+    def _hand_back(self) -> None:
+        """Memory changes hands only where the pool is short of it, which spares page faults."""
+        memory, runner = self._trainer.memory, self.stepper.runner
+        self.stepper.reset()
+        runner.forget_weights()
+        if memory.pool.spare([memory.device, memory.heap]) < 0:
+            runner.store.workspace.resize(0)
+        memory.pool.settle([memory.device, memory.heap])

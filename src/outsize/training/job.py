@@ -15,39 +15,40 @@ from outsize.checkpoint.records import digest
 from outsize.checkpoint.side_files import SideFiles
 from outsize.checkpoint.source import Source
 from outsize.errors import BudgetError, InputError
-from outsize.formats.layouts import COMPRESSED, Format
+from outsize.formats.layouts import COMPRESSED, F32, Format
 from outsize.gpu.interface import BLOCK_TOKENS
 from outsize.memory.drive import checksum
-from outsize.memory.pieces import Piece
+from outsize.memory.swap_files import Partition
 from outsize.models.families import build_model
 from outsize.models.model import Model
-from outsize.planning.gpu_training import gpu_step_seconds, make_gpu_training_plan
+from outsize.options.declaring import agreed
+from outsize.options.training import Outputs, Settings
 from outsize.planning.needs import Needs
 from outsize.planning.probe import ComputeRates
-from outsize.planning.sampling import Sampling
+from outsize.planning.rollouts import RolloutNeeds
 from outsize.planning.training import make_training_plan, step_seconds
 from outsize.planning.training_plan import Rates, TrainingNeeds, TrainingPlan
 from outsize.planning.training_rates import arithmetic_seconds
 from outsize.reporting.progress import log
 from outsize.runtime.accelerator import Accelerator, find_accelerator
-from outsize.runtime.loader import Loader
+from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
 from outsize.system.files import is_in_memory, nearest_existing
 from outsize.system.sizes import MIB, format_size
 from outsize.text.tokenizer import Tokenizer
 from outsize.training import version_1
+from outsize.training.activation_meter import ActivationMeter
+from outsize.training.data.disk_dataset import DiskDataset
 from outsize.training.data.sources import Data
-from outsize.training.dry_run import Measurer
 from outsize.training.layout import Layout, master
-from outsize.training.outputs import Outputs
 from outsize.training.run_folder import RunFolder
 from outsize.training.schedule import Schedule
-from outsize.training.settings import Settings
-from outsize.training.trainer import Progress, Trainer
+from outsize.training.step import Progress
+from outsize.training.trainer import Trainer
 
 
-class Load(NamedTuple):
-    """What the steps hold. `TrainingNeeds` explains the first five."""
+class StepSizes(NamedTuple):
+    """The sizes of a run's steps. `TrainingNeeds` explains the first five."""
 
     longest: int
     largest_step: int
@@ -55,10 +56,10 @@ class Load(NamedTuple):
     step_tokens: float
     step_labels: float
     sequence_tokens: float  # A mean.
-    sampling: Sampling | None = None
+    sampling: RolloutNeeds | None = None
     updates: int = 1
 
-    def shared_by(self, ranks: int) -> "Load":
+    def shared_by(self, ranks: int) -> "StepSizes":
         return self._replace(
             first_steps=[step[::ranks] for step in self.first_steps],
             step_tokens=self.step_tokens / ranks,
@@ -66,20 +67,9 @@ class Load(NamedTuple):
         )
 
 
-class RowSource(Protocol):
-    dropped: int
-    drops: list[str]
+class TrainingMethod(Protocol):
+    """What a step learns from, such as SFT or GRPO. It gives the Trainer examples and a loss."""
 
-    @property
-    def digest(self) -> str:
-        """Of the tokens and their labels."""
-
-    @property
-    def source_digest(self) -> str:
-        """Of the rows as they were read."""
-
-
-class Learner(Protocol):
     def step(self, step: int, lr: float, progress: Progress) -> dict[str, Any]:
         """Gives its metrics. Steps count from 0."""
 
@@ -87,7 +77,7 @@ class Learner(Protocol):
 
 
 class PlannedJob(ABC):
-    """Making one reads only the model's small files. Any refusal comes before the long work."""
+    """A run that can be planned. It reads only small files, so refusals come before long work."""
 
     def __init__(
         self,
@@ -96,9 +86,13 @@ class PlannedJob(ABC):
         options: Options,
         settings: Settings,
         outputs: Outputs,
+        variables: Mapping[str, Any] | None = None,
     ) -> None:
+        self.variables = dict(variables or {})  # For the chat template.
         self.folder, self.options, self.settings, self.outputs = folder, options, settings, outputs
-        self.loader = loader = Loader(model, replace(options, max_model_len=settings.max_length))
+        self.loader = loader = ModelFiles(
+            model, replace(options, max_model_len=settings.max_length)
+        )
         if loader.own_adapter:
             raise InputError(
                 f"{getattr(model, 'name', model)} is an adapter. "
@@ -132,27 +126,33 @@ class PlannedJob(ABC):
     def checkpoints(self) -> bool:
         """Whether the state needs both of its slots."""
         wanted = self.outputs.save_steps != 0 and self.options.ranks.leads
-        return wanted or self.folder.checkpoint().copies is not None
+        return wanted or self.folder.checkpoint().locations is not None
 
-    def parked(self) -> list[Piece]:
+    def foreign_moments(self) -> list[Partition]:
         """The other ranks' moments, in the checkpoints of rank 0."""
-        return [piece for piece, _ in self.layout.foreign_moments()] if self.checkpoints else []
+        return (
+            [partition for partition, _ in self.layout.foreign_moments()]
+            if self.checkpoints
+            else []
+        )
 
     def needs(self) -> TrainingNeeds:
-        load, inference = (
-            self._load().shared_by(self.options.ranks.size),
+        sizes, inference = (
+            self._step_sizes().shared_by(self.options.ranks.size),
             Needs.of(self.model, self.options.kv_format),
         )
         return TrainingNeeds(
             self.layout.groups(),
             len(self.model.blocks),
             2 * inference.block_bytes / inference.head_bytes,  # Here the softmax is in place.
-            Measurer(self.model, self.layout, self.options.kv_format, bool(self.accelerator)),
-            *load[:5],
+            ActivationMeter(
+                self.model, self.layout, self.options.kv_format, bool(self.accelerator)
+            ),
+            *sizes[:5],
             self.checkpoints,
             BLOCK_TOKENS if self.accelerator else 1,
-            load.sampling,
-            load.updates,
+            sizes.sampling,
+            sizes.updates,
         )
 
     def plan(self) -> TrainingPlan:
@@ -162,11 +162,9 @@ class PlannedJob(ABC):
         if nearest_existing(loader.folder).stat().st_dev == place.stat().st_dev:
             free -= loader.bytes_to_pack()
         budget = loader.budget()
-        budget = replace(budget, reserve=budget.reserve + self.layout.window_bytes)
-        if self.accelerator:
-            plan = make_gpu_training_plan(self.needs(), budget, self.accelerator.vram, self.rates)
-        else:
-            plan = make_training_plan(self.needs(), budget, free - self.export_bytes, self.rates)
+        budget = replace(budget, reserve=budget.reserve + self.layout.queue_bytes)
+        vram = self.accelerator.vram if self.accelerator else None
+        plan = make_training_plan(self.needs(), budget, vram, free - self.export_bytes, self.rates)
         if self.disk_bytes(plan) > free:
             raise BudgetError(
                 f"This run needs {format_size(self.disk_bytes(plan))} of disk in {place}, and "
@@ -183,29 +181,32 @@ class PlannedJob(ABC):
         return plan
 
     def step_seconds(self, plan: TrainingPlan) -> float:
-        return (gpu_step_seconds if plan.gpu else step_seconds)(plan, self.needs(), self.rates())
+        return step_seconds(plan, self.needs(), self.rates())
 
     def disk_bytes(self, plan: TrainingPlan) -> int:
         """The result is written once the scratch file is gone."""
-        parked = 2 * sum(piece.size for piece in self.parked())
-        return plan.disk + parked + max(0, self.export_bytes - plan.scratch)
+        foreign = 2 * sum(partition.size for partition in self.foreign_moments())
+        return plan.disk + foreign + max(0, self.export_bytes - plan.scratch)
 
     def rates(self) -> Rates:
-        profile, gpu = self.loader.profile, self.accelerator
+        profile, gpu, processor = self.loader.profile, self.accelerator, self.options.processor
 
         def probe(format: Format) -> ComputeRates:
             if gpu:
                 return gpu.rates(profile, format, 32 * MIB)
-            return profile.compute(self.options.processor, format, 32 * MIB)
+            return profile.compute(processor, format, 32 * MIB)
 
-        trains_weights, length = not self.layout.factors, self._load().sequence_tokens
-        seconds = arithmetic_seconds(self.model, probe, trains_weights, length)
-        drive = profile.drive(self.folder.scratch)
+        floats, overheads = probe(F32), None if gpu else profile.overheads(processor)
+        attention = overheads.attention_operations_per_second if overheads else None
+        trains_weights, length = not self.layout.factors, self._step_sizes().sequence_tokens
+        reads, writes = profile.drive(self.folder.scratch), profile.drive_writes(self.folder.path)
         return Rates(
-            *seconds,
-            drive.bytes_per_second,
-            profile.drive_writes(self.folder.path).bytes_per_second,
+            *arithmetic_seconds(self.model, probe, attention, trains_weights, length),
+            reads.bytes_per_second,
+            writes.bytes_per_second,
             gpu.bus_rate(profile) if gpu else math.inf,
+            (reads.cpu_seconds_per_byte + writes.cpu_seconds_per_byte) / 2 / processor.threads,
+            2 * floats.operations_per_second / floats.bytes_per_second,  # 4 bytes, 2 operations.
         )
 
     @property
@@ -214,7 +215,7 @@ class PlannedJob(ABC):
         return size * self.options.ranks.leads
 
     @abstractmethod
-    def _load(self) -> Load: ...
+    def _step_sizes(self) -> StepSizes: ...
 
     def _open_tokenizer(self) -> None:
         self.tokenizer = Tokenizer(self.loader.source.folder, self.loader.source.side_files())
@@ -247,12 +248,11 @@ class PlannedJob(ABC):
 
 
 class Job(PlannedJob):
-    """One that can run."""
+    """A run with its data, which can be carried out. Each training method has a subclass."""
 
     plotted: str  # The metric that matters most.
-    variables: Mapping[str, Any] = {}  # For the chat template.
-    data: RowSource  # These three are set by `read`.
-    eval_data: RowSource | None
+    data: DiskDataset  # These three are set by `read`.
+    eval_data: DiskDataset | None
     schedule: Schedule
 
     @abstractmethod
@@ -262,7 +262,7 @@ class Job(PlannedJob):
         """Checks and tokenizes the rows."""
 
     @abstractmethod
-    def learner(self, stack: ExitStack, trainer: Trainer, done: int) -> Learner: ...
+    def method(self, stack: ExitStack, trainer: Trainer, done: int) -> TrainingMethod: ...
 
     @abstractmethod
     def examples(self) -> list[str]:
@@ -296,9 +296,8 @@ class Job(PlannedJob):
         self.manifest = manifest = self.loader.packed()
         self.identity["model"] = digest([manifest.contents(), self.loader.source.config()])
         self.folder.check(self.identity)
-        timing = {"save_steps": self.outputs.save_steps, "eval_steps": self.outputs.eval_steps}
         scored = {"eval_data": self.eval_data and self.eval_data.digest}
-        self.options.ranks.agree(self.identity | timing | scored | {"rows": None})
+        self.options.ranks.agree(self.identity | agreed(self.outputs) | scored | {"rows": None})
         self._lay_out()  # The formats were only a forecast.
 
     def _warn_of_labels(self, sure: bool) -> None:

@@ -1,13 +1,15 @@
-"""Which piece holds each slab of the weights, and of the gradients and moments of those trained."""
+"""Which partition holds each slab of the weights, the gradients and the moments."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import accumulate, repeat
 
 from outsize._native import PANEL_ROWS
-from outsize.formats.layouts import F32
-from outsize.memory.pieces import Home, Piece
+from outsize.formats.layouts import F32, Format
+from outsize.memory.kv import PageLayout
+from outsize.memory.swap_files import Storage, Partition
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.models.model import Model
 from outsize.ops.training_store import Factors
@@ -15,14 +17,16 @@ from outsize.planning.training_plan import OPTIMISER, StateGroup
 from outsize.ranks.group import ALONE, Ranks
 from outsize.system.collecting import without_collecting
 from outsize.system.sizes import round_up
-from outsize.training.courier import window_bytes
+from outsize.training.transfer_queue import queue_bytes
 
 
 class Layout:
-    """With a `lora` rank and alpha, the model is frozen. Otherwise its weights are the fp32
-    masters. Checkpoints rely on the order in which pieces of state are placed. A `reference`
-    is the model as it is packed, to be scored beside the masters. Among `ranks`, each has the
-    moments of the slabs that it owns, and rank 0 also has a place for all in its checkpoints."""
+    """The place of every slab of a run in its files. Checkpoints rely on the order of the state.
+
+    With a `lora` rank and alpha, the model is frozen. Otherwise its weights are the fp32 masters.
+    A `reference` is the model as it is packed, to be scored beside the masters. Among `ranks`, each
+    has the moments of the slabs that it owns, and rank 0 has a place for all in its checkpoints.
+    """
 
     def __init__(
         self,
@@ -31,7 +35,7 @@ class Layout:
         reference: Model | None = None,
         ranks: Ranks = ALONE,
     ) -> None:
-        self.caches = [block.cache for each in (model, reference) if each for block in each.blocks]
+        self._caches = [block.cache for each in (model, reference) if each for block in each.blocks]
         self._reference = list(reference.weights) if reference else []
         self.factors: dict[Weight, Factors] = {}
         if lora:
@@ -47,43 +51,50 @@ class Layout:
         self.frozen = list(model.weights) if lora else model.buffers + self._reference
         frozen = set(self.frozen)
         self.trained = adapters + [weight for weight in model.weights if weight not in frozen]
-        self.trained_experts = set(_slabs([w for w in self.trained if w.role is Role.EXPERT]))
-        self.ends = Counter[Home]()
+        self.trains_experts = any(weight.role is Role.EXPERT for weight in self.trained)
+        self.ends = Counter[Storage]()
         slabs, self._rank = _slabs(self.trained), ranks.rank
         self.owners = _owners(slabs, ranks.size)
         self.owned = [slab for slab in slabs if self.owners[slab] == ranks.rank]
-        self.window_bytes = window_bytes(max(slab.size for slab in slabs)) * (ranks.size > 1)
-        self.values = self._place(_slabs(self.frozen), Home.BASE) | self._place(slabs, Home.STATE)
-        self.first_moments = self._place(slabs if ranks.leads else self.owned, Home.STATE)
-        self.second_moments = self._place(slabs if ranks.leads else self.owned, Home.STATE)
-        self.gradients = self._place(slabs, Home.SCRATCH)
+        self.queue_bytes = queue_bytes(max(slab.size for slab in slabs)) * (ranks.size > 1)
+        self.values = self._place(_slabs(self.frozen), Storage.MODEL) | self._place(slabs, Storage.STATE)
+        self.first_moments = self._place(slabs if ranks.leads else self.owned, Storage.STATE)
+        self.second_moments = self._place(slabs if ranks.leads else self.owned, Storage.STATE)
+        self.gradients = self._place(slabs, Storage.SCRATCH)
         # A tied table's two gradients are summed apart, or the order would depend on the passes.
         tied = [weight for weight in self.trained if weight.name in model.tied.values()]
-        self.lookup_gradients = self._place(_slabs(tied), Home.SCRATCH)
+        self.lookup_gradients = self._place(_slabs(tied), Storage.SCRATCH)
         # The floats of each slab, without the bytes that pad it for direct I/O.
         self.counts = {slab: _count(w, slab) for w in self.trained for slab in w.slabs}
         vectors = [
             weight for weight in (*model.weights, *self._reference) if weight.role is Role.VECTOR
         ]
         self.always_resident = _slabs([*vectors, *adapters])
-        heads = [weight for weight in model.weights if weight.role is Role.HEAD]
-        self.summed_by_chunk = set(_slabs([*vectors, *heads]))  # Or at least, may be.
         # Weight decay is of the values that a checkpoint holds.
         self.centres = {name: stack.shift for name, stack in model.stacks.items() if stack.shift}
         self._model = model
+
+    @cached_property
+    def slab_of(self) -> dict[Partition, Slab]:
+        """For the values and the gradients of the trained slabs."""
+        return {of[slab]: slab for of in (self.values, self.gradients) for slab in self.gradients}
+
+    def pages(self, format: Format) -> PageLayout:
+        """A pass has whole sequences, so its layers take turns on the same KV pages."""
+        return PageLayout(self._caches, format, shared=True)
 
     def trained_slabs(self, weight: Weight) -> list[Slab]:
         """A weight's own, or its adapter's."""
         slabs = _slabs(self.factors[weight][:2] if weight in self.factors else [weight])
         return [slab for slab in slabs if slab in self.gradients]
 
-    def foreign_moments(self) -> list[tuple[Piece, int]]:
+    def foreign_moments(self) -> list[tuple[Partition, int]]:
         """Those that have a place here and that rank 0 does not own, with their owners."""
         both = self.first_moments, self.second_moments
         return [(m[s], rank) for s, rank in self.owners.items() if rank for m in both if s in m]
 
     def groups(self) -> list[StateGroup]:
-        """The pieces, by how often a step uses them."""
+        """The partitions, by how often a step uses them."""
         weights, frozen = self._model.weights, bool(self.factors)
         roles = (
             [Role.VECTOR],
@@ -97,7 +108,7 @@ class Layout:
         matrices = [slab for w in self.trained if w.role is not Role.VECTOR for slab in w.slabs]
         in_head = set(head)
 
-        def pieces(of: dict[Slab, Piece], slabs: Sequence[Slab]) -> list[Piece]:
+        def partitions(of: dict[Slab, Partition], slabs: Sequence[Slab]) -> list[Partition]:
             return [of[slab] for slab in slabs if slab in of]
 
         values, gradients = self.values, self.gradients
@@ -107,41 +118,41 @@ class Layout:
             for slabs in (vectors, matrices)
         )
         return [
-            StateGroup("weights", pieces(values, self.always_resident), required=True),
-            StateGroup("gradients", pieces(gradients, vectors), required=True),
+            StateGroup("weights", partitions(values, self.always_resident), required=True),
+            StateGroup("gradients", partitions(gradients, vectors), required=True),
             StateGroup(OPTIMISER, small, required=True),
             StateGroup(
-                "weights", pieces(values, head), reads_per_chunk=2, updated=not frozen, sampled=True
+                "weights", partitions(values, head), reads_per_chunk=2, updated=not frozen, sampled=True
             ),
             StateGroup(
                 "weights",
-                pieces(values, projections),
+                partitions(values, projections),
                 reads_per_pass=2,
                 updated=not frozen,
                 sampled=True,
             ),
-            StateGroup("weights", pieces(values, embedding), reads_per_pass=1, updated=not frozen),
-            StateGroup("gradients", pieces(gradients, head), reads_per_chunk=1, summed=True),
+            StateGroup("weights", partitions(values, embedding), reads_per_pass=1, updated=not frozen),
+            StateGroup("gradients", partitions(gradients, head), reads_per_chunk=1, summed=True),
             StateGroup(
                 "gradients",
-                pieces(gradients, [slab for slab in matrices if slab not in in_head])
+                partitions(gradients, [slab for slab in matrices if slab not in in_head])
                 + list(self.lookup_gradients.values()),
                 reads_per_pass=1,
                 summed=True,
             ),
             StateGroup(
                 "weights",
-                pieces(values, _slabs([w for w in self._reference if w.role is not Role.VECTOR])),
+                partitions(values, _slabs([w for w in self._reference if w.role is not Role.VECTOR])),
                 reads_per_pass=1,
             ),
             StateGroup(OPTIMISER, moments, updated=True),
         ]
 
-    def _place(self, slabs: Sequence[Slab], home: Home) -> dict[Slab, Piece]:
+    def _place(self, slabs: Sequence[Slab], storage: Storage) -> dict[Slab, Partition]:
         sizes = [slab.size for slab in slabs]
-        *offsets, self.ends[home] = accumulate(sizes, initial=self.ends[home])
+        *offsets, self.ends[storage] = accumulate(sizes, initial=self.ends[storage])
         with without_collecting():
-            return dict(zip(slabs, map(Piece, repeat(home), offsets, sizes), strict=True))
+            return dict(zip(slabs, map(Partition, repeat(storage), offsets, sizes), strict=True))
 
 
 def master(name: str, shape: tuple[int, ...], role: Role) -> Weight:

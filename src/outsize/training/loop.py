@@ -9,11 +9,11 @@ from typing import Any
 
 from outsize.checkpoint.export import SAVE_DTYPES, export_adapter, export_model
 from outsize.errors import DamagedError, OutsizeError, RewardError
-from outsize.memory.pieces import cannot_write
+from outsize.memory.written_file import cannot_write
 from outsize.planning.training_plan import TrainingPlan
 from outsize.reporting.progress import StepBar, log
 from outsize.reporting.timeline import Span
-from outsize.training.job import Job, Learner
+from outsize.training.job import Job, TrainingMethod
 from outsize.training.metrics import Metrics
 from outsize.training.opening import open_trainer
 from outsize.training.trainer import Trainer
@@ -55,8 +55,8 @@ def run(job: Job, plan: TrainingPlan, stop_asked: Callable[[], bool]) -> None:
                 stack.enter_context(closing(metrics))
                 with Span("phase", "loading"):
                     trainer = open_trainer(stack, job, plan, start)
-                learner = job.learner(stack, trainer, start.step)
-                _Loop(job, trainer, learner, metrics, start.step, stop_asked).run()
+                method = job.method(stack, trainer, start.step)
+                _Loop(job, trainer, method, metrics, start.step, stop_asked).run()
                 if not ranks.leads:
                     return
                 with Span("phase", "export"):
@@ -66,7 +66,7 @@ def run(job: Job, plan: TrainingPlan, stop_asked: Callable[[], bool]) -> None:
                 raise folder.damaged(str(error)) from error
             raise job.loader.damaged(error) from error
         finally:
-            if folder.checkpoint().copies is None:
+            if folder.checkpoint().locations is None:
                 folder.drop_state()
         folder.finish(job.identity | {"save_dtype": job.outputs.save_dtype})
 
@@ -76,13 +76,13 @@ class _Loop:
         self,
         job: Job,
         trainer: Trainer,
-        learner: Learner,
+        method: TrainingMethod,
         metrics: Metrics,
         done: int,
         stop: Callable[[], bool],
     ) -> None:
         self._job, self._trainer, self._metrics, self._stop_asked = job, trainer, metrics, stop
-        self._learner = learner
+        self._method = method
         self._done = self._saved = done
         self._saved_at = self._plotted_at = time.monotonic()
         self._skips = 0
@@ -110,16 +110,16 @@ class _Loop:
             raise halt
 
     def _step(self) -> None:
-        job, pager, step = self._job, self._trainer.pager, self._done + 1
-        started, waited, written = time.perf_counter(), pager.waited, pager.bytes_written
+        job, memory, step = self._job, self._trainer.memory, self._done + 1
+        started, waited, written = time.perf_counter(), memory.waited, memory.files.bytes_written
         lr = job.schedule.lr(step - 1)
-        record: dict[str, Any] = {"step": step} | self._learner.step(step - 1, lr, self._progress)
+        record: dict[str, Any] = {"step": step} | self._method.step(step - 1, lr, self._progress)
         record |= {
             "step": step,
             "lr": lr,
             "seconds": time.perf_counter() - started,
-            "io_wait_seconds": pager.waited - waited,
-            "bytes_written": pager.bytes_written - written,
+            "io_wait_seconds": memory.waited - waited,
+            "bytes_written": memory.files.bytes_written - written,
         }
         if not math.isfinite(record["grad_norm"]):
             record["skipped"] = True
@@ -129,7 +129,7 @@ class _Loop:
         try:  # The step's update is under way, so a stop waits, and a fault does not undo it.
             if job.eval_data and (step % every == 0 or step == job.schedule.steps):
                 with Span("phase", "evaluation"):
-                    record |= self._learner.evaluate(step)
+                    record |= self._method.evaluate(step)
         finally:
             self._metrics.add(record)
             self._done = step
@@ -161,16 +161,16 @@ class _Loop:
     def _save(self) -> None:
         step, updates = self._done, self._trainer.updates
 
-        def record(copies: Any) -> None:
+        def record(locations: Any) -> None:
             self._metrics.sync()
-            self._job.folder.record(step, updates, copies)
+            self._job.folder.record(step, updates, locations)
 
         self._trainer.checkpoint(record)
         self._saved, self._saved_at = step, time.monotonic()
 
 
 def _export(job: Job, trainer: Trainer) -> None:
-    trainer.pager.drop_scratch()
+    trainer.memory.files.drop_scratch()
     weights, dtype = job.layout.trained, SAVE_DTYPES[job.outputs.save_dtype]
     out, source, rows = job.folder.path, job.loader.source, trainer.rows
     files = job.side_files()

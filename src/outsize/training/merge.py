@@ -16,22 +16,21 @@ from outsize.checkpoint.side_files import SideFiles
 from outsize.errors import BudgetError, DamagedError, InputError
 from outsize.memory import arena, weight
 from outsize.memory.adapters import LowRank
-from outsize.memory.pieces import cannot_write
 from outsize.memory.weight import Weight
-from outsize.options.checks import choose
+from outsize.memory.written_file import cannot_write
 from outsize.planning import planner
 from outsize.reporting.timeline import Span
-from outsize.runtime.loader import Loader
+from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
 from outsize.system.files import check_unused, nearest_existing
 from outsize.system.sizes import format_size
 
 
 def merge(model: str, adapter: Path, out: Path, options: Options, save_dtype: str) -> None:
-    dtype = SAVE_DTYPES[choose("--save-dtype", save_dtype, tuple(SAVE_DTYPES))]
+    dtype = SAVE_DTYPES[save_dtype]
     check_out(out)
     check_unused(out)
-    loader = Loader(model, replace(options, adapters={"merged": adapter}))
+    loader = ModelFiles(model, replace(options, adapters={"merged": adapter}))
     if loader.own_adapter:
         raise InputError(f"{model} is an adapter. Name the model first, and the adapter second.")
     folder = loader.adapters["merged"]

@@ -8,45 +8,67 @@ import numpy as np
 from outsize import _native
 from outsize.checkpoint.manifest import WEIGHTS_FILE
 from outsize.checkpoint.rows import PackedRows
-from outsize.memory import weight as weights
 from outsize.memory.drive import CheckedFile
-from outsize.memory.pager import Pager
-from outsize.memory.pieces import Copy, Home, Piece, WrittenFile
+from outsize.memory.heap import Heap
+from outsize.memory.kv import KVPages
+from outsize.memory.pool import Pool
+from outsize.memory.swap_files import Location, Partition, Storage, SwapFiles
+from outsize.memory.swapper import Reservation, Swapper
 from outsize.memory.weight import Slab, Weight
-from outsize.planning.gpu_training import LINK_BUFFERS
+from outsize.memory.written_file import WrittenFile
 from outsize.planning.training_plan import TrainingPlan
 from outsize.reporting.progress import bar
 from outsize.runtime.parallel.survey import kind_of
+from outsize.training.compute import Compute
+from outsize.training.data_parallel import DataParallelTrainer
 from outsize.training.job import Job
-from outsize.training.places import CpuPlace, open_on_cpu, open_on_gpu
 from outsize.training.run_folder import Checkpoint
-from outsize.training.shared_trainer import DataParallelTrainer
-from outsize.training.trainer import Trainer
+from outsize.training.trainer import Trainer, TrainingMemory
 
 
 def open_trainer(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoint) -> Trainer:
-    pager, cpu = _open_pager(stack, job, plan, start), job.options.processor.start()
-    pager.load()
-    if job.accelerator:
-        gpu = job.accelerator.open(LINK_BUFFERS, weights.SLAB_BYTES, cpu)
-        place: CpuPlace = open_on_gpu(stack, gpu, job.layout, job.options.kv_format, plan)
-    else:
-        place = open_on_cpu(cpu, job.layout, job.options.kv_format, plan)
-    ranks = job.options.ranks
-    arguments = job.model, job.layout, plan, pager, place, job.settings, start.updates
+    """It is closed with the `stack`."""
+    ranks, (memory, compute) = job.options.ranks, _open_memory(stack, job, plan, start)
+    arguments = job.model, job.layout, plan.policy, memory, compute, job.settings, start.updates
     trainer = (
         DataParallelTrainer(ranks, _speeds(job), *arguments)
         if ranks.size > 1
         else Trainer(*arguments)
     )
-    if not ranks.share(start.copies is None):
+    memory.ram.load(plan.resident)
+    memory.ram.wait()
+    if not ranks.share(start.locations is None):
         if isinstance(trainer, DataParallelTrainer):
             trainer.resume()
     elif job.layout.factors:
         trainer.initialise(lambda weight, _: first_factor(weight, job.settings.seed))
     else:
-        _widen_model(job, trainer, cpu)
+        _widen_model(job, trainer, compute.cpu)
+    if plan.gpu:
+        memory.device.load(plan.gpu.resident)
     return trainer
+
+
+def _open_memory(
+    stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoint
+) -> tuple[TrainingMemory, Compute]:
+    files, compute = _open_files(stack, job, plan, start), Compute(job.options.processor.start())
+    pool, top, end = Pool(plan.capacity), plan.gpu or plan, job.layout.ends[Storage.SCRATCH]
+    ram = device = Swapper(pool, files, plan.resident, plan.ring, range(end, end + plan.usage.held))
+    stack.enter_context(closing(ram))
+    stack.enter_context(closing(files))  # First, since a checkpoint reads from RAM.
+    if job.accelerator:
+        gpu = job.accelerator.open(*plan.staging, compute.cpu)
+        compute = Compute(compute.cpu, gpu)
+        pool = Pool(top.capacity, stack.enter_context(closing(gpu.link)))
+        device = stack.enter_context(closing(Swapper(pool, ram, top.resident, top.ring)))
+    heap = Heap(pool, top.usage.heap, top.usage.prepared)
+    stack.callback(heap.evict, 0)
+    pages = top.policy.pass_tokens // _native.PAGE_TOKENS
+    kv = KVPages(job.layout.pages(job.options.kv_format), pages, pool.space)
+    pool.add_client(Reservation(top.usage.kv), top.usage.kv)
+    pool.settle([device, heap])
+    return TrainingMemory(files, ram, device, pool, heap, kv), compute
 
 
 def _speeds(job: Job) -> list[float]:
@@ -83,7 +105,7 @@ def _widen_model(job: Job, trainer: Trainer, cpu: _native.Cpu) -> None:
         trainer.initialise(values)
 
 
-def _open_pager(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoint) -> Pager:
+def _open_files(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoint) -> SwapFiles:
     layout, folder, resident = job.layout, job.folder, set(plan.resident)
     pattern = job.loader.read_pattern(streams=bool(plan.ring))
     base = stack.enter_context(closing(CheckedFile(job.loader.folder / WEIGHTS_FILE, pattern)))
@@ -91,22 +113,21 @@ def _open_pager(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoin
         stack.enter_context(closing(WrittenFile(path, pattern)))
         for path in (*folder.slots, folder.scratch)
     )
-    pieces = [piece for group in layout.groups() for piece in group.pieces]
-    state = [piece for piece in pieces if piece.home is Home.STATE]
-    state += job.parked()
-    if not set(state) >= set(start.copies or ()):
+    partitions = [partition for group in layout.groups() for partition in group.partitions]
+    state = [partition for partition in partitions if partition.storage is Storage.STATE]
+    state += job.foreign_moments()
+    if not set(state) >= set(start.locations or ()):
         raise folder.damaged(f"The checkpoint in {folder.state} does not fit this model.")
     for file in slots if job.checkpoints else slots[:1]:
-        file.reserve(piece[1:] for piece in state if job.checkpoints or piece not in resident)
-    spill = Piece(Home.SCRATCH, layout.ends[Home.SCRATCH], plan.usage.spilled)
+        file.reserve(p[1:] for p in state if job.checkpoints or p not in resident)
+    spill = Partition(Storage.SCRATCH, layout.ends[Storage.SCRATCH], plan.usage.spilled)
     scratch.reserve(
-        p[1:] for p in (*pieces, spill) if p.home is Home.SCRATCH and p.size and p not in resident
+        p[1:]
+        for p in (*partitions, spill)
+        if p.storage is Storage.SCRATCH and p.size and p not in resident
     )
-    copies = dict(start.copies or {})
+    locations = dict(start.locations or {})
     for weight in layout.frozen:
         for slab, extent in zip(weight.slabs, job.manifest.extents(weight), strict=True):
-            copies[layout.values[slab]] = Copy(0, extent)
-    held = range(spill.offset, spill.offset + plan.usage.held)
-    return stack.enter_context(
-        closing(Pager(plan.resident, plan.ring, base, slots, scratch, copies, held))
-    )
+            locations[layout.values[slab]] = Location(0, extent)
+    return SwapFiles(base, slots, scratch, locations)

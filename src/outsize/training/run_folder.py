@@ -17,7 +17,8 @@ from outsize.checkpoint.safetensors_file import read_header
 from outsize.checkpoint.source import Source
 from outsize.errors import DamagedError, InputError, ModelError
 from outsize.memory.drive import Extent
-from outsize.memory.pieces import Copy, Home, Piece, cannot_write
+from outsize.memory.swap_files import Location, Storage, Partition
+from outsize.memory.written_file import cannot_write
 from outsize.system.files import check_unused, read_json, sync_folder
 
 VERSION = 2
@@ -29,14 +30,19 @@ _NAMES = {"model": "the model", "data": "the data", "shuffle": "--no-shuffle"}
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Where a run resumes."""
+
     step: int = 0
     updates: int = 0
-    copies: Mapping[Piece, Copy] | None = None  # None before the first one.
+    locations: Mapping[Partition, Location] | None = None  # None before the first one.
 
 
 class RunFolder:
-    """`identity` is all that the result depends on. In it, `data` stands for the tokens and their
-    labels, and `rows` for what they were made from."""
+    """The folder that a run writes to.
+
+    `identity` is all that the result depends on. In it, `data` stands for the tokens and their
+    labels, and `rows` for what they were made from.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -113,14 +119,14 @@ class RunFolder:
         if not self._checkpoint.exists():
             return Checkpoint()
         stored = self._read(self._checkpoint)
-        copies = {
-            Piece(Home.STATE, offset, size): Copy(slot, Extent(offset, int(checksum, 16)))
+        locations = {
+            Partition(Storage.STATE, offset, size): Location(slot, Extent(offset, int(checksum, 16)))
             for offset, size, slot, checksum in stored["pieces"]
         }
-        return Checkpoint(stored["step"], stored["updates"], copies)
+        return Checkpoint(stored["step"], stored["updates"], locations)
 
-    def record(self, step: int, updates: int, copies: Mapping[Piece, Copy]) -> None:
-        pieces = [[*p[1:], c.slot, f"{c.extent.checksum:016x}"] for p, c in copies.items()]
+    def record(self, step: int, updates: int, locations: Mapping[Partition, Location]) -> None:
+        pieces = [[*p[1:], c.slot, f"{c.extent.checksum:016x}"] for p, c in locations.items()]
         _write(self._checkpoint, {"step": step, "updates": updates, "pieces": pieces})
 
     def finish(self, identity: Mapping[str, Any]) -> None:
@@ -160,7 +166,7 @@ class RunFolder:
 
 
 class RankFolder(RunFolder):
-    """That of a rank other than 0. Nothing in it outlives the process, or is read by another."""
+    """The folder of a rank other than 0. Nothing in it outlives the process."""
 
     def __init__(self, run: Path, rank: int) -> None:
         super().__init__(run / f"{RANK_PREFIX}{rank}")

@@ -5,13 +5,13 @@ from fractions import Fraction
 from hashlib import blake2b
 
 from outsize.system.sizes import ceil_div
-from outsize.training.settings import Settings
+from outsize.options.training import Settings
 
 _SHUFFLE_ROUNDS = 6
 
 
 class Schedule:
-    """Steps count from 0. An epoch's last batch may be short."""
+    """The rows and learning rate of each step, from 0. An epoch's last batch may be short."""
 
     def __init__(self, settings: Settings, rows: int) -> None:
         self._settings, self._rows = settings, rows

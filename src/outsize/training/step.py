@@ -1,146 +1,181 @@
-"""One step's arithmetic: each pass forwards block by block, through the loss, and back."""
+"""One step's arithmetic: each micro-batch forwards block by block, through the loss, and back."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache, partial
+from typing import Any
 
 from torch import Tensor
 
+from outsize.memory.heap import Heap
+from outsize.memory.kv import KVPages
 from outsize.models.model import Block, Model
 from outsize.ops.batch import Batch
+from outsize.ops.cpu import CpuOps
+from outsize.ops.gpu import GpuOps
 from outsize.ops.tape import Keep, Saved, Tape
+from outsize.ops.training_store import TrainingStore
 from outsize.planning.training_plan import ActivationPolicy
-from outsize.training.parameters import Parameters
-from outsize.training.passes import Pass
-from outsize.training.spill import ActivationOffload, Spilled
+from outsize.training.activation_offload import ActivationOffload
+from outsize.training.compute import Compute
+from outsize.training.micro_batch import Logprobs, MicroBatch
+from outsize.training.model_state import ModelState
 
-# Gives how much each of a pass's labels counts. It may ask for their log-probabilities first.
-Weigh = Callable[[Pass, Callable[[], list[float]]], Sequence[float]]
-Done = Callable[[int], None]  # Gets the first block whose gradients are complete.
-
-
-class Outcome(NamedTuple):
-    logprobs: list[float]  # Of each label.
-    grad_norm: float
-
-
-class Hooks(NamedTuple):
-    # Called where no piece is held, so it may raise.
-    between_blocks: Callable[[], None] = lambda: None
-    # Called once the weights have taken the last step's update.
-    updated: Callable[[], None] = lambda: None
+# A loss, as its slope in the log-probability of each of an example's labels. It is given the
+# example, and a function that computes those log-probabilities, which costs a pass over the head.
+Loss = Callable[[Any, Callable[[], Logprobs]], Iterable[float]]
+Progress = Callable[[float], None]  # Gets the share that is done. It may raise, to stop the work.
 
 
 class Step:
-    def __init__(
-        self, model: Model, policy: ActivationPolicy, parameters: Parameters, hooks: Hooks
-    ) -> None:
-        self.spilled = Spilled()  # By the last pass.
-        self.parameters = parameters
-        self._model, self._tactic, self._hooks = model, policy, hooks
-        self._mover, self._heap = parameters.mover, parameters.heap
-        self._heap.rows = policy.pass_tokens
+    """The passes of one step, real or dry. `progress` is called only where nothing is held."""
 
-    def train(self, passes: Sequence[Pass], weigh: Weigh) -> Outcome:
-        """Leaves the gradients of the sum of each label's -weight * logprob."""
-        return Outcome(self.accumulate(passes, weigh), self.parameters.gradient_norm())
+    def __init__(
+        self,
+        model: Model,
+        policy: ActivationPolicy,
+        state: ModelState,
+        compute: Compute,
+        heap: Heap,
+        kv: KVPages,
+        progress: Progress = lambda share: None,
+    ) -> None:
+        self.model, self.adapter, self.state = model, state.adapter, state
+        self.offload = ActivationOffload(state, heap, compute.kernels)  # The last pass's.
+        self._policy, self._compute, self._heap, self._progress = policy, compute, heap, progress
+        self._store = TrainingStore(state, heap, kv)
+        self._blocks_done = self._blocks_due = 0
+        heap.rows = policy.pass_tokens
+
+    def score(self, passes: Sequence[MicroBatch]) -> list[Logprobs]:
+        """For each example, with no gradient."""
+        self._begin(len(passes))
+        return [own for each in passes for own in each.split(self._score_pass(each))]
 
     def accumulate(
-        self, passes: Sequence[Pass], weigh: Weigh, done_from: Done = lambda block: None
-    ) -> list[float]:
-        logprobs: list[float] = []
+        self,
+        passes: Sequence[MicroBatch],
+        loss: Loss,
+        on_updated: Callable[[], None] = lambda: None,
+        on_complete: Callable[[int], None] = lambda block: None,
+    ) -> list[Logprobs]:
+        """As `score`, and leaves the loss's gradients in RAM's tier. It says when the last update
+        is whole, and from which block on the gradients are complete there."""
+        state, logprobs = self.state, []
+        self._begin(2 * len(passes))
         for each in passes:
-            self.parameters.last_pass = each is passes[-1]
-            logprobs += self._train_pass(each, weigh, each is passes[0], done_from)
-        self.parameters.complete_gradients()
+            state.last_pass = each is passes[-1]
+            self.offload = ActivationOffload(state, self._heap, self._compute.kernels)
+            hidden, tapes = self._forward(each.batch)
+            gradient: Tensor | None = self._heap.take(*hidden.shape)
+            weights = self._label_weights(each, hidden, loss)
+            logprobs += each.split(self._head(each, hidden, gradient, weights))
+            del hidden
+            if each is passes[0]:
+                state.finish_update()
+                on_updated()
+            while gradient is not None:
+                self._advance()
+                gradient = tapes.pop()().backward(gradient)
+                if state.last_pass and state.offloads:
+                    state.device.flush()
+                elif state.last_pass:
+                    on_complete(len(tapes) - 1)
+            del tapes
+            self.offload.close()
+        state.complete_gradients()
         return logprobs
 
-    def score(self, each: Pass) -> list[float]:
-        """The log-probability of each label."""
-        ops = self.parameters.ops(len(each.batch))
-        hidden = self._model.embed(ops, each.batch)
-        for block in self._model.blocks:
-            self._hooks.between_blocks()
-            hidden = block(ops, hidden, each.batch)
-        return self._head(each, hidden, None, ())
+    def _begin(self, sweeps: int) -> None:
+        self._blocks_done, self._blocks_due = 0, sweeps * (len(self.model.blocks) + 1)
+        self.state.begin_passes()
 
-    def _train_pass(self, each: Pass, weigh: Weigh, first: bool, done_from: Done) -> list[float]:
-        model, policy, batch = self._model, self._tactic, each.batch
-        backward = self.parameters.backward(batch.bounds, [s.start for s in batch.segments])
-        new_tape = partial(Tape, self.parameters.ops(len(batch)), backward)
-        spill = ActivationOffload(self.parameters)
+    def _advance(self, blocks: int = 1) -> None:
+        self._progress(self._blocks_done / self._blocks_due)
+        self._blocks_done += blocks
+
+    def _ops(self, rows: int) -> CpuOps | GpuOps:
+        ops = self._compute.ops(self._store, [self.adapter] * rows)
+        ops.visit = self.state.visit
+        return ops
+
+    def _score_pass(self, each: MicroBatch) -> list[float]:
+        ops = self._ops(len(each.batch))
+        hidden = self.model.embed(ops, each.batch)
+        for block in self.model.blocks:
+            self._advance()
+            hidden = block(ops, hidden, each.batch)
+        return self._head(each, hidden)
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, list[Callable[[], Tape]]]:
+        """Also gives a way to get the tape of the embedding, and of each block."""
+        model, policy = self.model, self._policy
+        starts = [segment.start for segment in batch.segments]
+        backward = self._compute.backward(self._store, batch.bounds, starts)
+        new_tape = partial(Tape, self._ops(len(batch)), backward)
         tape = new_tape(_in_memory)
         hidden = tape.end(model.embed(tape, batch))
         tapes: list[Callable[[], Tape]] = [partial(_same, tape)]
         for place, block in enumerate(model.blocks):
-            self._hooks.between_blocks()
+            self._advance()
             kept = place >= len(model.blocks) - policy.kept_blocks
-            keep: Keep = spill if policy.spill and not kept else _in_memory
+            keep: Keep = self.offload.save if policy.spill and not kept else _in_memory
             wanted = tape.wanted
             if policy.recompute and not kept:
                 saved, tape = keep(hidden), new_tape(_nowhere)
-                hidden = tape.end(block(tape, tape.begin(hidden, wanted), batch))
-                tapes.append(partial(_replay, new_tape, block, batch, saved, wanted, tape))
+                tapes.append(partial(_recompute, new_tape, block, batch, saved, wanted, tape))
                 del saved
             else:
-                tape = new_tape(keep)
-                hidden = tape.end(block(tape, tape.begin(hidden, wanted), batch))
-                tapes.append(partial(_same, tape))
+                tapes.append(partial(_same, tape := new_tape(keep)))
+            hidden = tape.end(block(tape, tape.begin(hidden, wanted), batch))
+        return hidden, tapes
 
-        gradient: Tensor | None = self._heap.take(*hidden.shape)
-        weights = weigh(each, partial(self._head, each, hidden, None, ()))
-        logprobs = self._head(each, hidden, gradient, weights)
-        del hidden
-        if first:
-            self.parameters.finish_update()
-            self._hooks.updated()
-        while gradient is not None:
-            self._hooks.between_blocks()
-            gradient = tapes.pop()().backward(gradient)
-            if self.parameters.last_pass and self.parameters.adds_in_ram:
-                done_from(len(tapes) - 1)
-        spill.close()
-        self.spilled = spill.total
-        return logprobs
+    def _label_weights(self, each: MicroBatch, hidden: Tensor, loss: Loss) -> list[float]:
+        """The kernels take the gradient of the sum of each label's -weight * logprob."""
+        scores = cache(lambda: each.split(self._head(each, hidden)))
+
+        def logprobs(place: int) -> Logprobs:
+            return scores()[place]
+
+        examples = enumerate(each.examples)
+        return [-slope for n, example in examples for slope in loss(example, partial(logprobs, n))]
 
     def _head(
-        self, each: Pass, hidden: Tensor, gradient: Tensor | None, weights: Sequence[float]
+        self,
+        each: MicroBatch,
+        hidden: Tensor,
+        gradient: Tensor | None = None,
+        weights: Sequence[float] = (),
     ) -> list[float]:
         """Logits are made for trained rows only, a chunk at a time. Fills `gradient` if given."""
+        kernels, width = self._compute.kernels, hidden.shape[1]
+
+        def chunk(edges: list[int]) -> list[float]:
+            own = slice(edges[0], edges[-1])
+            rows, labels, places = each.rows[own], each.labels[own], range(own.stop - own.start)
+            backward = self._compute.backward(self._store, [edge - own.start for edge in edges], ())
+            chosen = self._heap.take(len(rows), width)
+            kernels.copy_rows(chosen.data_ptr(), places, hidden.data_ptr(), rows, width)
+            tape = Tape(self._ops(len(rows)), backward, _in_memory)
+            logits = tape.end(self.model.head(tape, tape.begin(chosen, wanted=True)))
+            logprobs: list[float] = backward.label_logprobs(logits, labels)
+            if gradient is not None:
+                part = tape.backward(backward.loss(logits, labels, weights[own]))
+                assert part is not None
+                kernels.copy_rows(gradient.data_ptr(), rows, part.data_ptr(), places, width)
+            return logprobs
+
         if gradient is not None:
-            self._mover.copy(gradient.data_ptr(), 0, gradient.nbytes)
+            kernels.copy(gradient.data_ptr(), 0, gradient.nbytes)
         logprobs: list[float] = []
-        self._heap.rows = size = self._tactic.head_rows
-        for edges in each.chunks(size):
-            self._hooks.between_blocks()
-            logprobs += self._chunk(each, edges, hidden, gradient, weights)
-        self._heap.rows = self._tactic.pass_tokens
-        return logprobs
-
-    def _chunk(
-        self,
-        each: Pass,
-        edges: list[int],
-        hidden: Tensor,
-        gradient: Tensor | None,
-        weights: Sequence[float],
-    ) -> list[float]:
-        rows, labels = (x[edges[0] : edges[-1]] for x in (each.rows, each.labels))
-        backward = self.parameters.backward([edge - edges[0] for edge in edges], ())
-        width, places = hidden.shape[1], range(len(rows))
-        chosen = self._heap.take(len(rows), width)
-        self._mover.copy_rows(chosen.data_ptr(), places, hidden.data_ptr(), rows, width)
-        tape = Tape(self.parameters.ops(len(rows)), backward, _in_memory)
-        logits = tape.end(self._model.head(tape, tape.begin(chosen, wanted=True)))
-        logprobs = backward.label_logprobs(logits, labels)
-        if gradient is not None:
-            part = tape.backward(backward.loss(logits, labels, weights[edges[0] : edges[-1]]))
-            assert part is not None
-            self._mover.copy_rows(gradient.data_ptr(), rows, part.data_ptr(), places, width)
+        self._heap.rows = self._policy.head_rows
+        for edges in each.chunks(self._policy.head_rows):
+            self._advance(0)
+            logprobs += chunk(edges)
+        self._heap.rows = self._policy.pass_tokens
         return logprobs
 
 
-def _replay(
+def _recompute(
     new_tape: Callable[..., Tape],
     block: Block,
     batch: Batch,

@@ -1,9 +1,9 @@
 """A run that learns from given replies."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from outsize.checkpoint.side_files import SideFiles
@@ -16,31 +16,23 @@ from outsize.training.data.dataset import TokenizedDataset
 from outsize.training.data.example import Example
 from outsize.training.data.masks import RowTokenizer
 from outsize.training.data.sources import Data
-from outsize.training.job import Job, Load
-from outsize.training.outputs import Outputs
+from outsize.training.job import Job, StepSizes
+from outsize.options.training import Outputs
 from outsize.training.report import SHOWN_ROWS, abridged
 from outsize.training.run_folder import RunFolder
 from outsize.training.schedule import Schedule
-from outsize.training.settings import Settings
-from outsize.training.trainer import Progress, Trainer
+from outsize.options.training import Settings
+from outsize.training.step import Progress
+from outsize.training.trainer import Trainer
+from outsize.training.micro_batch import Logprobs
 
 SAMPLED_ROWS = 256
 
 
 class SupervisedJob(Job):
-    plotted = "loss"
+    """A run of supervised fine-tuning."""
 
-    def __init__(
-        self,
-        model: str,
-        folder: RunFolder,
-        options: Options,
-        settings: Settings,
-        outputs: Outputs,
-        variables: Mapping[str, Any] | None = None,
-    ) -> None:
-        super().__init__(model, folder, options, settings, outputs)
-        self.variables = variables or {}
+    plotted = "loss"
 
     def read(
         self, stack: ExitStack, data: Data, eval_data: Data | None, columns: Mapping[str, str]
@@ -56,8 +48,8 @@ class SupervisedJob(Job):
         self.eval_data: TokenizedDataset | None = None if eval_data is None else dataset(eval_data)
         self.schedule = Schedule(self.settings, self.data.rows)
 
-    def learner(self, stack: ExitStack, trainer: Trainer, done: int) -> "_Learner":
-        return _Learner(self, trainer)
+    def method(self, stack: ExitStack, trainer: Trainer, done: int) -> "Sft":
+        return Sft(self, trainer)
 
     def side_files(self) -> SideFiles:
         """They stop a reply, and show tools, as the rows did."""
@@ -86,11 +78,11 @@ class SupervisedJob(Job):
             lines += ["", self._marked(example)]
         return lines
 
-    def _load(self) -> Load:
+    def _step_sizes(self) -> StepSizes:
         data, sets = self.data, list(filter(None, [self.data, self.eval_data]))
         batch, schedule = self.settings.batch_size, self.schedule
         sampled = range(min(schedule.steps, ceil_div(SAMPLED_ROWS, batch)))
-        return Load(
+        return StepSizes(
             max(each.longest for each in sets),
             max(min(each.slots, batch * each.largest_row) for each in sets),
             [[example.slots for example in data.examples(schedule.rows(s))] for s in sampled],
@@ -114,26 +106,36 @@ class SupervisedJob(Job):
         return "".join(parts).rstrip("\n")
 
 
-class _Learner:
+class Sft:
+    """Supervised fine-tuning: the mean cross-entropy over a step's trained tokens."""
+
     def __init__(self, job: SupervisedJob, trainer: Trainer) -> None:
         self._job, self._trainer = job, trainer
 
     def step(self, step: int, lr: float, progress: Progress) -> dict[str, Any]:
         examples = self._job.data.examples(self._job.schedule.rows(step))
-        logprobs, grad_norm = self._trainer.step(examples, lr, progress)
         labels = sum(example.labels for example in examples)
+        logprobs, grad_norm = self._trainer.step(
+            self._own(examples), lambda example, _: [-1 / labels] * example.labels, lr, progress
+        )
         return {
-            "loss": -self._trainer.ranks.total(math.fsum(logprobs)) / labels,
+            "loss": -self._trainer.ranks.total(_sum(logprobs)) / labels,
             "grad_norm": grad_norm,
             "tokens": sum(len(example.tokens) for example in examples),
             "trained_tokens": labels,
         }
 
     def evaluate(self, step: int) -> dict[str, float]:
-        """The mean loss over all trained tokens."""
         data, size, total = self._job.eval_data, self._job.settings.batch_size, 0.0
         assert data
         for first in range(0, data.rows, size):
-            passes = self._trainer.own_passes(data.examples(range(data.rows)[first : first + size]))
-            total -= math.fsum(self._trainer.score(passes, lambda _: None))
+            examples = data.examples(range(data.rows)[first : first + size])
+            total -= _sum(self._trainer.score(self._own(examples), lambda _: None))
         return {"eval_loss": self._trainer.ranks.total(total) / data.labels}
+
+    def _own(self, examples: Sequence[Example]) -> list[Example]:
+        return [examples[n] for n in self._trainer.own([each.inputs for each in examples])]
+
+
+def _sum(logprobs: Sequence[Logprobs]) -> float:
+    return math.fsum(x for (sequence,) in logprobs for x in sequence)

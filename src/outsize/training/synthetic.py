@@ -8,15 +8,15 @@ from outsize.checkpoint.source import Source
 from outsize.planning.training_plan import TrainingNeeds
 from outsize.runtime.options import Options
 from outsize.system.sizes import round_up
-from outsize.training.job import Load, PlannedJob
-from outsize.training.outputs import Outputs
+from outsize.training.job import StepSizes, PlannedJob
+from outsize.options.training import Outputs
 from outsize.training.run_folder import RunFolder
-from outsize.training.settings import Settings
+from outsize.options.training import Settings
 
 
 class SyntheticJob(PlannedJob):
-    """Its folder would be on the cache's drive, and every token would be trained. One that
-    differs only in its budgets from a job that it is `like` shares that one's layout and needs."""
+    """A run that is only planned, on the cache's drive and with every token trained. If only its
+    budgets differ from a job that it is `like`, it shares that one's layout and needs."""
 
     def __init__(
         self,
@@ -49,8 +49,8 @@ class SyntheticJob(PlannedJob):
     def _open_tokenizer(self) -> None:
         """The plan counts its memory, since its files may not be there."""
 
-    def _load(self) -> Load:
+    def _step_sizes(self) -> StepSizes:
         rows, slots = self.settings.batch_size, round_up(self.max_length, PAGE_TOKENS)
-        return Load(
+        return StepSizes(
             slots, rows * slots, [[slots] * rows], self.step_tokens, self.step_tokens, slots
         )

@@ -1,164 +1,195 @@
 """Takes steps on a run's state."""
 
 import math
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from outsize._native import AdamRule
 from outsize.checkpoint.rows import SlabRows, pack_rows
+from outsize.memory.heap import Heap
 from outsize.memory.kv import KVPages
-from outsize.memory.pager import Fate, Pager
-from outsize.memory.pieces import Copy, Piece
+from outsize.memory.pool import Pool
+from outsize.memory.swap_files import Record, SwapFiles
+from outsize.memory.swapper import AccessTrace, Swapper
 from outsize.memory.weight import Slab, Weight
-from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
-from outsize.planning.training_plan import TrainingPlan
+from outsize.options.training import Settings
+from outsize.planning.training_plan import ActivationPolicy
 from outsize.ranks.group import ALONE
-from outsize.runtime.backends import Scores
+from outsize.training.compute import Compute, null_compute
 from outsize.training.data.example import Example, PromptGroup
-from outsize.training.dry_run import rehearsal_of
 from outsize.training.layout import Layout
-from outsize.training.optimiser import OptimiserUpdate, adam_rule
-from outsize.training.parameters import Parameters
-from outsize.training.passes import Pass, divide
-from outsize.training.places import CpuPlace
-from outsize.training.settings import Settings
-from outsize.training.step import Hooks, Outcome, Step, Weigh
+from outsize.training.micro_batch import Logprobs, MicroBatch, divide
+from outsize.training.model_state import ModelState
+from outsize.training.step import Loss, Progress, Step
 
-Record = Callable[[Mapping[Piece, Copy]], None]
-Progress = Callable[[float], None]  # Gets the share that is done. It may raise, to stop the work.
-Perform = Callable[[Callable[[Parameters], Scores]], Scores]
+BETAS, EPSILON = (0.9, 0.999), 1e-8  # AdamW's, as in PyTorch.
+Examples = Sequence[Example | PromptGroup]
 _Result = TypeVar("_Result")
 
 
+@dataclass(frozen=True)
+class TrainingMemory:
+    """A run's tiers. `pool`, `device`, `heap` and `kv` are of the one that passes run in."""
+
+    files: SwapFiles
+    ram: Swapper
+    device: Swapper
+    pool: Pool
+    heap: Heap
+    kv: KVPages
+
+    @property
+    def waited(self) -> float:
+        """The seconds in which the arithmetic has stood still for the drive."""
+        return self.ram.waited + self.files.waited
+
+
+class StepResult(NamedTuple):
+    """What a step computed, with the weights as they were before it."""
+
+    logprobs: list[Logprobs]  # For each example.
+    grad_norm: float
+
+
 class Trainer:
+    """AdamW with global clipping, on any loss that is a function of labels' log-probabilities."""
+
     ranks = ALONE
 
     def __init__(
         self,
         model: Model,
         layout: Layout,
-        plan: TrainingPlan,
-        pager: Pager,
-        place: CpuPlace,
+        policy: ActivationPolicy,
+        memory: TrainingMemory,
+        compute: Compute,
         settings: Settings,
         updates: int,
     ) -> None:
-        self.pager = pager
+        self.model, self.layout, self.memory, self.compute = model, layout, memory, compute
+        self.state = ModelState(layout, compute.cpu, memory.ram, memory.device)
         self.updates = updates  # Steps so far, less those that were skipped.
-        self._model, self._layout, self._tactic = model, layout, plan.policy
-        self.place, self._cpu, self._settings = place, place.cpu, settings
-        self._update: OptimiserUpdate | None = None
+        self._policy, self._settings = policy, settings
         self._record: Record | None = None
 
     def initialise(self, values: Callable[[Weight, Slab], np.ndarray]) -> None:
-        """Sets every trained slab from its rows in fp32."""
-        slabs = [(weight, slab) for weight in self._layout.trained for slab in weight.slabs]
-        self.pager.follow(self._layout.values[slab] for _, slab in slabs)
+        """Sets every trained slab in RAM's tier from its rows in fp32."""
+        ram, partitions = self.memory.ram, self.layout.values
+        slabs = [(weight, slab) for weight in self.layout.trained for slab in weight.slabs]
+        ram.follow(partitions[slab] for _, slab in slabs)
         for weight, slab in slabs:
-            piece = self._layout.values[slab]
-            pack_rows(self._cpu, weight, slab, values(weight, slab), self.pager.hold(piece))
-            self.pager.release(piece, Fate.CHANGED)
+            address = ram.hold(partitions[slab])
+            pack_rows(self.compute.cpu, weight, slab, values(weight, slab), address)
+            ram.release(partitions[slab], dirty=True)
 
     def own(self, sizes: Sequence[int]) -> Sequence[int]:
         """The places of this rank's share of things of those sizes."""
         return range(len(sizes))
 
-    def divide(self, examples: Sequence[Example | PromptGroup]) -> list[Pass]:
-        return divide(examples, self._tactic.pass_tokens) if examples else []
+    def divide(self, examples: Examples) -> list[MicroBatch]:
+        return divide(examples, self._policy.pass_tokens) if examples else []
 
-    def own_passes(self, examples: Sequence[Example]) -> list[Pass]:
-        return self.divide([examples[n] for n in self.own([each.inputs for each in examples])])
-
-    def step(self, examples: Sequence[Example], lr: float, progress: Progress) -> Outcome:
-        """On the mean loss over all trained tokens."""
-        passes, weight = self.own_passes(examples), 1 / sum(each.labels for each in examples)
-        return self.update(passes, lambda each, _: [weight] * len(each.labels), lr, progress)
-
-    def update(
-        self, passes: Sequence[Pass], weigh: Weigh, lr: float, progress: Progress
-    ) -> Outcome:
-        """Gradients that are not finite change nothing."""
-        outcome = self._perform(lambda step: step.train(passes, weigh), progress)
-        if math.isfinite(outcome.grad_norm):
+    def step(self, examples: Examples, loss: Loss, lr: float, progress: Progress) -> StepResult:
+        """On this rank's examples. Gradients that are not finite change nothing."""
+        result = self._backward(self.divide(examples), loss, progress)
+        if math.isfinite(result.grad_norm):
             self.updates += 1
-            rule = adam_rule(self._settings, lr, self.updates, outcome.grad_norm)
-            self._update = OptimiserUpdate(rule, self._layout.gradients)
+            self._update(adam_rule(self._settings, lr, self.updates, result.grad_norm))
         else:
-            self.pager.discard(self._layout.gradients.values())
-        return outcome
+            self.memory.ram.discard(self.layout.gradients.values())
+        return result
 
     def score(
-        self, passes: Sequence[Pass], progress: Progress, reference: Model | None = None
-    ) -> list[float]:
-        """The log-probability of each label. A `reference` is scored without the adapter."""
-        return self._perform(
-            lambda step: [x for each in passes for x in step.score(each)], progress, reference
-        )
+        self, examples: Examples, progress: Progress, reference: Model | None = None
+    ) -> list[Logprobs]:
+        """For each example. A `reference` is scored without the adapter."""
+        passes = self.divide(examples)
 
-    def lend(self, workspace: Workspace, kv: KVPages) -> tuple[Parameters, Perform]:
-        """The newest weights, for passes of inference until the next step."""
-        self._catch_up()
-        twin, rehearsal = rehearsal_of(self._layout, self.place, None, self.pager.streams)
-        real = self.place.parameters(self._layout, self.pager, None)
-        for each in twin, real:
-            each.workspace, each.kv = workspace, kv
-        streams = not all(map(self.pager.resting, self._layout.values.values()))
+        def work(step: Step) -> list[Logprobs]:
+            if reference:
+                step.model, step.adapter = reference, None
+            return step.score(passes)
 
-        def perform(work: Callable[[Parameters], Scores]) -> Scores:
-            if streams:
-                rehearsal.trace = [[]]
-                deque(work(twin), maxlen=0)
-                self.pager.follow(*rehearsal.trace)
-            return work(real)
-
-        return real, perform
+        return self._perform(work, progress)
 
     def checkpoint(self, record: Record) -> None:
         """Of the state after the last step. It is written behind the next one, or by `settle`."""
         self._record = record
 
+    def finish_update(self) -> None:
+        """Applies the last update now. Until the next step, the weights then stay as they are."""
+        self._perform(lambda step: step.state.finish_update())
+        self._begin_checkpoint()
+        self.memory.device.wait()
+
     def settle(self) -> None:
-        """Applies the last update now, and waits for any checkpoint."""
-        self._catch_up()
-        self.pager.await_seal()
+        """As `finish_update`, and waits for any checkpoint."""
+        self.finish_update()
+        self.memory.files.await_checkpoint()
 
     def rows(self, weights: Sequence[Weight]) -> Iterator[np.ndarray]:
         """The settled values of each slab in turn. Each array is good until the next."""
-        values, rows = self._layout.values, SlabRows(self._cpu)
-        self.pager.follow(values[slab] for weight in weights for slab in weight.slabs)
+        ram, partitions, rows = self.memory.ram, self.layout.values, SlabRows(self.compute.cpu)
+        ram.follow(partitions[slab] for weight in weights for slab in weight.slabs)
         for weight in weights:
             for slab in weight.slabs:
-                yield rows.unpack(weight, slab, self.pager.hold(values[slab]))
-                self.pager.release(values[slab], Fate.SAME)
+                yield rows.unpack(weight, slab, ram.hold(partitions[slab]))
+                ram.release(partitions[slab])
 
-    def _catch_up(self) -> None:
-        self._perform(lambda step: step.parameters.finish_update(), lambda _: None)
-        self._begin_checkpoint()
+    def _backward(self, passes: Sequence[MicroBatch], loss: Loss, progress: Progress) -> StepResult:
+        def work(step: Step) -> StepResult:
+            on_updated = self._begin_checkpoint if step.state is self.state else lambda: None
+            return StepResult(step.accumulate(passes, loss, on_updated), step.state.gradient_norm())
+
+        return self._perform(work, progress)
+
+    def _update(self, rule: AdamRule) -> None:
+        self.state.schedule_update(rule, self.layout.gradients)
 
     def _perform(
-        self, work: Callable[[Step], _Result], progress: Progress, reference: Model | None = None
+        self, work: Callable[[Step], _Result], progress: Progress = lambda share: None
     ) -> _Result:
-        def stepping(parameters: Parameters, hooks: Hooks) -> Step:
-            parameters.adapter = None if reference else parameters.adapter
-            return Step(reference or self._model, self._tactic, parameters, hooks)
+        memory, state = self.memory, self.state
+        if state.stale:
+            memory.files.await_checkpoint()
+        if memory.ram.streams or memory.device.streams:
+            self._trace(work)
+        step = Step(self.model, self._policy, state, self.compute, memory.heap, memory.kv, progress)
+        return work(step)
 
-        if self._update and len(self._update.stale) == len(self._layout.gradients):
-            self.pager.await_seal()
-        parameters, rehearsal = rehearsal_of(
-            self._layout, self.place, self._update, self.pager.streams
-        )
-        marks: list[None] = []
-        work(stepping(parameters, Hooks(lambda: marks.append(None))))
-        self.pager.follow(*rehearsal.trace)
-        shares = (place / len(marks) for place in range(len(marks)))
-        hooks = Hooks(lambda: progress(next(shares)), self._begin_checkpoint)
-        parameters = self.place.parameters(self._layout, self.pager, self._update)
-        return work(stepping(parameters, hooks))
+    def _trace(self, work: Callable[[Step], object]) -> None:
+        """Runs `work` dry, so that each tier can prefetch what it will hold."""
+        memory, real, compute = self.memory, self.state, null_compute(self.compute.on_gpu)
+        ram = AccessTrace(memory.ram.resident)
+        device = AccessTrace(memory.device.resident) if real.offloads else ram
+        state = ModelState(self.layout, compute.cpu, ram, device)
+        state.rule, state.stale = real.rule, real.stale.copy()
+        work(Step(self.model, self._policy, state, compute, Heap(), memory.kv))
+        memory.ram.follow(*ram.parts)
+        if real.offloads:
+            memory.device.follow(*map(real.updating, device.parts))
 
     def _begin_checkpoint(self) -> None:
         if record := self._record:
             self._record = None
-            self.pager.seal(record)
+            self.memory.files.begin_checkpoint(self.memory.ram.state_writer(), record)
+
+
+def adam_rule(settings: Settings, lr: float, count: int, grad_norm: float) -> AdamRule:
+    """For the `count`th update, from 1."""
+    first, second = BETAS
+    limit = settings.max_grad_norm
+    return AdamRule(
+        clip=min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0,
+        first_rate=1 - first,
+        second_rate=1 - second,
+        second_decay=second,
+        second_correction=(1 - second**count) ** -0.5,
+        epsilon=EPSILON,
+        weight_decay=1 - lr * settings.weight_decay,
+        step=lr / (1 - first**count),
+    )

@@ -1,52 +1,61 @@
-"""Divides a step's sequences into passes through the model. The division changes no bit."""
+"""Divides a step's examples into passes through the model. The division changes no bit."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 from outsize._native import PAGE_TOKENS
 from outsize.gpu.interface import BLOCK_TOKENS
+from outsize.memory.adapters import Adapter
 from outsize.ops.batch import Batch, Segment
 from outsize.planning.training import pass_starts
 from outsize.training.data.example import Example, PromptGroup
 
+Logprobs = list[list[float]]  # Of an example's labels, for each of its sequences.
 
-class Pass:
-    """Whole sequences, end to end. `rows` are the places whose next token is trained."""
+
+class MicroBatch:
+    """The examples of one pass, end to end. `rows` are the places whose next token is trained."""
 
     def __init__(self, examples: Sequence[Example | PromptGroup]) -> None:
+        self.examples = examples
         self.rows: list[int] = []
         self.labels: list[int] = []
-        self.label_bounds = [0]  # Where each sequence's labels begin, and then their end.
+        self._spans: list[list[range]] = []  # Each example's sequences, among the labels.
         segments, tokens, page = [], 0, 0
         for example in examples:
             pages = range(page, page := page + example.slots // PAGE_TOKENS)
+            self._spans.append([])
             for inputs, start, rows, labels in example.segments():
+                if len(labels):
+                    self._spans[-1].append(range(len(self.labels), len(self.labels) + len(labels)))
                 self.rows += (rows + tokens).tolist()
                 self.labels += labels.tolist()
-                self.label_bounds += [len(self.labels)] * bool(len(labels))
                 segments.append(Segment(inputs.tolist(), start, pages))
                 tokens += len(inputs)
         self.batch = Batch(segments)
 
+    def split(self, logprobs: list[float]) -> list[Logprobs]:
+        """From one for each label, to each example's."""
+        return [[logprobs[span.start : span.stop] for span in spans] for spans in self._spans]
+
     def chunks(self, size: int) -> Iterator[list[int]]:
         """The edges of the blocks of labels in each chunk of at most `size`."""
-        pairs, step = pairwise(self.label_bounds), min(size, BLOCK_TOKENS)
-        edges = [0]
-        for end in (
-            min(at + step, last) for first, last in pairs for at in range(first, last, step)
-        ):
-            if end - edges[0] > size:
-                yield edges
-                edges = [edges[-1]]
-            edges.append(end)
+        step, edges = min(size, BLOCK_TOKENS), [0]
+        for span in (span for spans in self._spans for span in spans):
+            for end in (min(start + step, span.stop) for start in span[::step]):
+                if end - edges[0] > size:
+                    yield edges
+                    edges = [edges[-1]]
+                edges.append(end)
         yield edges
 
 
-def divide(examples: Sequence[Example | PromptGroup], most_slots: int) -> list[Pass]:
+def divide(examples: Sequence[Example | PromptGroup], most_slots: int) -> list[MicroBatch]:
     """In order, into as few passes as fit, and as evenly as may be."""
     slots = [example.slots for example in examples]
     limits, fewest = range(max(slots), most_slots + 1), len(pass_starts(slots, most_slots))
     least = bisect_left(limits, True, key=lambda limit: len(pass_starts(slots, limit)) == fewest)
     firsts = pass_starts(slots, limits[least])
-    return [Pass(examples[a:b]) for a, b in zip(firsts, [*firsts[1:], None], strict=True)]
+    return [MicroBatch(examples[a:b]) for a, b in pairwise([*firsts, len(examples)])]

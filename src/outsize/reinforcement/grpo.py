@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from outsize.engine.params import SamplingParams
 from outsize.errors import RewardError
-from outsize.reinforcement.learning import Learning
-from outsize.reinforcement.objective import VARIANTS, advantages
+from outsize.reinforcement.objective import advantages
+from outsize.reinforcement.policy_update import PolicyUpdate
 from outsize.reinforcement.prompts import PromptSet, RlPrompt
-from outsize.reinforcement.rollouts import Rollout, Sampler
+from outsize.reinforcement.rollouts import Rollout, RolloutEngine
 from outsize.training.metrics import Journal
-from outsize.training.trainer import Progress, Trainer
+from outsize.training.step import Progress
+from outsize.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from outsize.reinforcement.job import RlJob
@@ -31,29 +32,30 @@ class _Scored(NamedTuple):
     figures: dict[str, float]
 
 
-class RlLearner:
-    def __init__(self, job: "RlJob", trainer: Trainer, samples: Journal) -> None:
-        self._job, self._trainer, self._samples = job, trainer, samples
-        self._sampler = Sampler(
-            trainer, job.model, job.sampling_needs, job.tokenizer, job.eos, job.longest_rollout
-        )
+class Grpo:
+    """GRPO and its variants: each completion is pushed by its advantage within its group."""
+
+    def __init__(
+        self, job: "RlJob", trainer: Trainer, engine: RolloutEngine, samples: Journal
+    ) -> None:
+        self._job, self._trainer, self._engine, self._samples = job, trainer, engine, samples
 
     def step(self, step: int, lr: float, progress: Progress) -> dict[str, Any]:
         job, rl, started = self._job, self._job.rl, time.perf_counter()
         prompts = [job.data[row] for row in job.schedule.rows(step)]
         tokens, size = [prompt.tokens for prompt in prompts], rl.num_generations
         params = [self._params(step, place) for place in range(len(prompts))]
-        groups = self._sampler.sample(tokens, params, lambda x: progress(SAMPLING_SHARE * x))
+        groups = self._engine.sample(tokens, params, lambda x: progress(SAMPLING_SHARE * x))
         sampling = time.perf_counter() - started
         scored = self._score(step, job.data, prompts, groups)
         rewards = [scored.totals[at : at + size] for at in range(0, len(scored.totals), size)]
-        gains = [advantages(own, VARIANTS[rl.loss]) for own in rewards]
-        figures = Learning(self._trainer, rl, tokens, groups, gains).run(
+        gains = [advantages(own, rl.loss) for own in rewards]
+        figures = PolicyUpdate(self._trainer, rl, tokens, groups, gains).run(
             lr, job.reference, lambda x: progress(SAMPLING_SHARE + (1 - SAMPLING_SHARE) * x)
         )
         self._log(step, prompts[0], groups[0], scored, gains[0])
-        outputs = [rollout.output for group in groups for rollout in group]
-        lengths = [len(output.token_ids) for output in outputs]
+        rollouts = [rollout for group in groups for rollout in group]
+        lengths = [len(rollout.tokens) for rollout in rollouts]
         spreads = [stdev(known) for own in rewards if len(known := _known(own)) > 1]
         return (
             scored.figures
@@ -62,7 +64,7 @@ class RlLearner:
                 "reward": _mean(scored.totals),
                 "reward_std": _mean(spreads),
                 "completion_length": fmean(lengths),
-                "truncated": fmean(output.finish_reason == "length" for output in outputs),
+                "truncated": fmean(rollout.truncated for rollout in rollouts),
                 "idle_groups": fmean(not any(own) for own in gains),
                 "tokens": sum(map(len, tokens)) + sum(lengths),
                 "sampling_seconds": sampling,
@@ -78,7 +80,7 @@ class RlLearner:
         for first in range(0, data.rows, size):
             prompts = [data[row] for row in range(first, min(first + size, data.rows))]
             tokens = [prompt.tokens for prompt in prompts]
-            groups = self._sampler.sample(tokens, [params] * len(prompts), lambda _: None)
+            groups = self._engine.sample(tokens, [params] * len(prompts), lambda _: None)
             totals += self._score(step, data, prompts, groups).totals
         return {"eval_reward": _mean(totals)}
 
@@ -118,15 +120,15 @@ class RlLearner:
         groups: Sequence[Sequence[Rollout]],
     ) -> _Scored:
         schedule, rewards = self._job.schedule, self._job.rewards
-        rows = [(p, r.output) for p, group in zip(prompts, groups, strict=True) for r in group]
+        rows = [(p, r) for p, group in zip(prompts, groups, strict=True) for r in group]
         logged, extra = defaultdict[str, list[float]](list), dict[str, list[Any]]()
         arguments: dict[str, Any] = {
             name: [prompt.columns.get(name) for prompt, _ in rows] for name in data.columns
         }
         arguments |= {
             "prompts": [copy.deepcopy(prompt.content) for prompt, _ in rows],
-            "completions": [_as_given(prompt, output.text) for prompt, output in rows],
-            "completion_ids": [list(output.token_ids) for _, output in rows],
+            "completions": [_as_given(prompt, rollout.text) for prompt, rollout in rows],
+            "completion_ids": [list(rollout.tokens) for _, rollout in rows],
             "trainer_state": SimpleNamespace(
                 global_step=step, max_steps=schedule.steps, epoch=step / schedule.steps_per_epoch
             ),
@@ -148,7 +150,7 @@ class RlLearner:
     ) -> None:
         completions = [
             {name: values[n] for name, values in scored.columns.items() if n < len(values)}
-            | {"text": rollout.output.text, "reward": scored.totals[n], "advantage": gains[n]}
+            | {"text": rollout.text, "reward": scored.totals[n], "advantage": gains[n]}
             for n, rollout in enumerate(group)
         ]
         self._samples.add({"step": step + 1, "prompt": prompt.content, "completions": completions})

@@ -1,0 +1,118 @@
+"""From a step's rollouts and their advantages to updates of the weights."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from outsize.models.model import Model
+from outsize.options.rl import RlSettings
+from outsize.reinforcement.objective import Objective, Sample
+from outsize.reinforcement.rollouts import Rollout
+from outsize.training.data.example import PromptGroup
+from outsize.training.micro_batch import Logprobs
+from outsize.training.step import Progress
+from outsize.training.trainer import Trainer
+
+# A pass holds a prompt with all its completions, up to this many of their tokens. Beyond that the
+# prompt is computed again, so that the smallest budget does not grow with the group.
+MAX_GROUP_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class _ScoredGroup(PromptGroup):
+    samples: Sequence[Sample]  # One for each completion.
+
+
+class PolicyUpdate:
+    """One step's updates. Without a KL term, a completion with no advantage has no gradient, and
+    is left out."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        settings: RlSettings,
+        prompts: Sequence[list[int]],
+        groups: Sequence[Sequence[Rollout]],
+        advantages: Sequence[Sequence[float]],
+    ) -> None:
+        self._trainer, self._iterations = trainer, settings.num_iterations
+        lengths = [len(rollout.tokens) for group in groups for rollout in group]
+        self._objective = Objective(settings, len(lengths), sum(lengths))
+        trained = [
+            [pair for pair in zip(group, own, strict=True) if pair[1] or settings.beta]
+            for group, own in zip(groups, advantages, strict=True)
+        ]
+        self._has_gradient = any(trained)
+        if not self._has_gradient:  # One completion is still scored, to measure the gap.
+            trained[0] = [(groups[0][0], 0)]
+        examples = list(chain.from_iterable(map(_examples, prompts, trained)))
+        self._examples = [examples[n] for n in trainer.own([each.slots for each in examples])]
+        self._samples = [sample for example in self._examples for sample in example.samples]
+
+    def run(self, lr: float, reference: Model | None, progress: Progress) -> dict[str, float]:
+        """Gives the figures of the first update, with the mean loss and clipping of them all."""
+        trainer, objective, count = self._trainer, self._objective, self._iterations
+        total = trainer.ranks.total
+        if not self._has_gradient:
+            gap = self._gap(trainer.score(self._examples, progress))
+            return {"loss": 0.0, "grad_norm": 0.0, "trained_tokens": 0, "logprob_gap": gap}
+        tokens = sum(len(sample.logprobs) for sample in self._samples)
+        figures: dict[str, float] = {"trained_tokens": int(total(tokens))}
+        if reference:
+            scores = trainer.score(self._examples, lambda _: progress(0), reference)
+            for sample, logprobs in self._paired(scores):
+                sample.reference = logprobs
+            kl = math.fsum(objective.kl(each, each.logprobs).loss for each in self._samples)
+            figures["kl"] = total(kl) / objective.tokens
+        losses, norms, clipped = [], [], 0
+        for turn in range(count):
+            # Only the first update may be cut short, since a checkpoint is of a whole step.
+            told = (lambda _: None) if turn else lambda share: progress(share / count)
+            loss = self._later_loss if turn else self._first_loss
+            result = trainer.step(self._examples, loss, lr, told)
+            figures.setdefault("logprob_gap", self._gap(result.logprobs))
+            pairs = self._paired(result.logprobs)
+            losses.append(total(math.fsum(objective.loss(*pair).loss for pair in pairs)))
+            clipped += sum(objective.policy(*p).slopes.count(0) for p in pairs if p[0].advantage)
+            norms.append(result.grad_norm)
+        figures["clipped"] = total(clipped) / count / objective.tokens
+        return {"loss": sum(losses) / count, "grad_norm": sum(norms) / count} | figures
+
+    def _first_loss(self, group: _ScoredGroup, logprobs: Callable[[], Logprobs]) -> list[float]:
+        """The sampler has given the very log-probabilities already."""
+        return self._later_loss(group, lambda: [sample.logprobs for sample in group.samples])
+
+    def _later_loss(self, group: _ScoredGroup, logprobs: Callable[[], Logprobs]) -> list[float]:
+        terms = map(self._objective.loss, group.samples, logprobs())
+        return [slope for term in terms for slope in term.slopes]
+
+    def _paired(self, scores: Sequence[Logprobs]) -> list[tuple[Sample, list[float]]]:
+        return list(zip(self._samples, chain.from_iterable(scores), strict=True))
+
+    def _gap(self, scores: Sequence[Logprobs]) -> float:
+        gaps = [np.subtract(ours, sample.logprobs) for sample, ours in self._paired(scores)]
+        own = np.max([np.abs(gap).max() for gap in gaps], initial=0)
+        return float(np.max(self._trainer.ranks.gather(float(own))))
+
+
+def group_sizes(lengths: Sequence[int]) -> Iterator[int]:
+    """How many completions of these lengths each copy of their prompt has."""
+    count = tokens = 0
+    for length in lengths:
+        if count and tokens + length > MAX_GROUP_TOKENS:
+            yield count
+            count = tokens = 0
+        count, tokens = count + 1, tokens + length
+    if count:
+        yield count
+
+
+def _examples(prompt: list[int], scored: Sequence[tuple[Rollout, float]]) -> Iterator[_ScoredGroup]:
+    completions, first = [np.array(rollout.tokens) for rollout, _ in scored], 0
+    samples = [Sample(rollout.logprobs, advantage) for rollout, advantage in scored]
+    for count in group_sizes([len(each) for each in completions]):
+        own = slice(first, first := first + count)
+        yield _ScoredGroup(np.array(prompt), completions[own], samples[own])

@@ -1,0 +1,204 @@
+"""Weights, gradients and optimiser state, as the operations lease them in training."""
+
+import math
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+from outsize import _native
+from outsize.formats.layouts import F32
+from outsize.memory.adapters import Adapter, LowRank
+from outsize.memory.store import Run
+from outsize.memory.swap_files import Partition
+from outsize.memory.swapper import AccessTrace, Swapper
+from outsize.memory.weight import Slab, Weight
+from outsize.ops.interface import Linear
+from outsize.ops.training_store import Factors, GradientSlab
+from outsize.training.layout import Layout
+
+Tier = Swapper | AccessTrace
+
+
+class ModelState:
+    """A trainer's source of weights and gradients. Passes use them in the `device` tier, and the
+    CPU updates them in `ram`, as in ZeRO-Offload. Without a GPU, the two are one.
+
+    Clipping needs every gradient, so no weight can change during the backward pass. Instead each
+    slab takes its update when the next step first reads it, which hides the optimiser's I/O.
+    """
+
+    arrangement = None  # Leases drive the updates, so no pass can be replayed.
+    experts = None  # A long pass uses nearly all of them, so a cache would not hit.
+
+    def __init__(self, layout: Layout, cpu: _native.Cpu, ram: Tier, device: Tier) -> None:
+        self.layout, self.cpu, self.ram, self.device = layout, cpu, ram, device
+        self.offloads = device is not ram
+        self.last_pass = False  # Then a gradient is measured while it is at hand.
+        self.rule: _native.AdamRule | None = None
+        self.stale = OrderedDict[Slab, None]()  # They have yet to be updated by `rule`.
+        self._runs: dict[Weight, list[Run]] = {}
+        self._squares: dict[Slab, float | None] = {}
+        self._looked_up: dict[Slab, None] = {}
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        """The one that is being trained, where it lies."""
+        updates = {
+            weight.name: LowRank(down.shape[0], F32, self.vector(down), self.vector(up), scale)
+            for weight, (down, up, scale) in self.layout.factors.items()
+        }
+        return Adapter(b"", 0, updates, lambda _: None) if updates else None
+
+    def schedule_update(self, rule: _native.AdamRule, slabs: Iterable[Slab]) -> None:
+        self.rule, self.stale = rule, OrderedDict.fromkeys(slabs)
+        for slab in filter(self.stale.__contains__, reversed(self.layout.always_resident)):
+            self.stale.move_to_end(slab, last=False)
+        self._runs.clear()
+
+    def begin_passes(self) -> None:
+        """Updates the weights that are used with no lease."""
+        self._squares, self._looked_up = {}, {}
+        deque(self.lease_out_of_turn(self.layout.always_resident), maxlen=0)
+
+    def updating(self, trace: Iterable[Partition]) -> Iterator[Partition]:
+        """A GPU's trace, in which each slab is updated in RAM before it is prefetched."""
+        for partition in trace:
+            self._update_through(self.layout.slab_of.get(partition))
+            yield partition
+
+    def finish_update(self) -> None:
+        self._announce(each for slab in self.stale for each in self._leased_in_ram(slab))
+        while self.stale:
+            self._update_next()
+
+    def lease(self, weight: Weight) -> Iterable[Run]:
+        if weight not in self._runs:
+            slabs, values = weight.slabs, self.layout.values
+            addresses = self.lease_out_of_turn(slabs)
+            if any(slab in self.stale or not self.device.resident(values[slab]) for slab in slabs):
+                pairs = zip(addresses, slabs, strict=True)
+                return (Run(slab.first_row, slab.rows, [address]) for address, slab in pairs)
+            self._runs[weight] = [Run(0, weight.shape[0], list(addresses))]
+        return self._runs[weight]
+
+    def lease_out_of_turn(self, slabs: Sequence[Slab]) -> Iterator[int]:
+        return self._lease_on_gpu(slabs) if self.offloads else self.lease_in_ram(slabs)
+
+    def lease_in_ram(self, slabs: Sequence[Slab]) -> Iterator[int]:
+        for slab in slabs:
+            address = self.ram.hold(partition := self.layout.values[slab])
+            if is_stale := slab in self.stale:
+                self._apply_update(slab, address)
+            yield address
+            self.ram.release(partition, dirty=is_stale)
+
+    def vector(self, weight: Weight) -> int:
+        return self.device.resident(self.layout.values[weight.slabs[0]]) or 0
+
+    def trains(self, weight: Weight) -> bool:
+        return weight.slabs[0] in self.layout.gradients
+
+    def factors(self, weight: Weight) -> Factors | None:
+        return self.layout.factors.get(weight)
+
+    def visit(
+        self, routing: _native.Routing, kinds: Sequence[Sequence[Linear]], backwards: bool = False
+    ) -> Sequence[int]:
+        """The experts that have rows, so in a dry run none. An empty gradient counts as zero."""
+        used, layout = routing.used(), self.layout
+
+        def partitions() -> Iterator[Partition]:
+            for weight in (kind[expert].weight for expert in used for kind in kinds):
+                for slab in weight.slabs:
+                    yield from [layout.values[slab]] if self.offloads else self._leased_in_ram(slab)
+                if backwards and self.trains(weight):
+                    yield from (layout.gradients[slab] for slab in weight.slabs)
+
+        self.device.insert(self.updating(partitions()) if self.offloads else partitions())
+        return used
+
+    def gradients(self, slabs: Sequence[Slab], lookup: bool = False) -> Iterator[GradientSlab]:
+        layout, device = self.layout, self.device
+        for slab in slabs:
+            assert slab not in self.stale
+            apart = lookup and slab in layout.lookup_gradients
+            partition = (layout.lookup_gradients if apart else layout.gradients)[slab]
+            yield GradientSlab(slab, address := device.hold(partition), device.is_empty(partition))
+            if apart:
+                self._looked_up[slab] = None
+            else:
+                at_hand = self.last_pass and not self.offloads
+                self._squares[slab] = self._sum_squares(slab, address) if at_hand else None
+            device.release(partition, dirty=True)
+
+    def complete_gradients(self) -> None:
+        """Brings them to RAM, and adds a tied embedding's to the head's."""
+        layout, ram = self.layout, self.ram
+        if self.offloads:
+            self.device.flush()
+            self.device.wait()
+        pairs = {s: (layout.gradients[s], layout.lookup_gradients[s]) for s in self._looked_up}
+        self._announce(partition for pair in pairs.values() for partition in pair)
+        for slab, (total, part) in pairs.items():
+            address = ram.hold(total)
+            self.cpu.add_scaled(address, ram.hold(part), 1, layout.counts[slab], address)
+            self._squares[slab] = self._sum_squares(slab, address)
+            ram.release(total, dirty=True)
+            ram.release(part, spent=True)
+
+    def gradient_norm(self) -> float:
+        gradients, squares = self.layout.gradients, self._squares
+        unknown = [slab for slab, known in squares.items() if known is None]
+        self._announce(gradients[slab] for slab in unknown)
+        for slab in unknown:
+            squares[slab] = self._sum_squares(slab, self.ram.hold(gradients[slab]))
+            self.ram.release(gradients[slab])
+        return math.sqrt(math.fsum(filter(None, squares.values())))
+
+    def _announce(self, partitions: Iterable[Partition]) -> None:
+        """What RAM holds next, if that depends on routing or on a GPU's timing."""
+        if self.offloads or self.layout.trains_experts:
+            self.ram.insert(partitions)
+
+    def _sum_squares(self, slab: Slab, address: int) -> float:
+        return self.cpu.sum_squares(address, self.layout.counts[slab])
+
+    def _lease_on_gpu(self, slabs: Sequence[Slab]) -> Iterator[int]:
+        for slab in slabs:
+            self._update_through(slab)
+            if self.stale:  # The next one then crosses the bus while this one is used.
+                self._update_next()
+            yield self.device.hold(partition := self.layout.values[slab])
+            self.device.release(partition)
+
+    def _update_through(self, slab: Slab | None) -> None:
+        """In a fixed order, so that RAM can prefetch however far ahead the GPU's ring is."""
+        while slab in self.stale:
+            self._update_next()
+
+    def _update_next(self) -> None:
+        deque(self.lease_in_ram([slab := next(iter(self.stale))]), maxlen=0)
+        if self.offloads:
+            self.device.load([self.layout.values[slab]])
+
+    def _leased_in_ram(self, slab: Slab) -> list[Partition]:
+        others = self._optimiser_inputs(slab) if slab in self.stale else []
+        return [self.layout.values[slab], *others]
+
+    def _optimiser_inputs(self, slab: Slab) -> list[Partition]:
+        layout = self.layout
+        return [layout.gradients[slab], layout.first_moments[slab], layout.second_moments[slab]]
+
+    def _apply_update(self, slab: Slab, values: int) -> None:
+        layout, ram, partitions = self.layout, self.ram, self._optimiser_inputs(slab)
+        gradient, first, second = addresses = [ram.hold(partition) for partition in partitions]
+        for partition, address in zip(partitions, addresses, strict=True):
+            if ram.is_empty(partition):
+                self.cpu.copy(address, 0, partition.size)
+        assert self.rule
+        centre = layout.centres.get(slab.name, 0)
+        self.cpu.adamw(self.rule, centre, values, gradient, first, second, layout.counts[slab])
+        del self.stale[slab]
+        ram.release(partitions[0], spent=True)
+        for moment in partitions[1:]:
+            ram.release(moment, dirty=True)
