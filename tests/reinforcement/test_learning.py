@@ -5,6 +5,7 @@ import json
 import random
 import signal
 from contextlib import suppress
+from itertools import chain
 
 import pytest
 import torch
@@ -14,10 +15,11 @@ from support.rewarding import PROMPTS, STEPS, signature, varied
 from support.tuning import with_adapter
 
 import outsize
-from outsize.ops.cpu import CpuOps
 from outsize.planning import training
 from outsize.reinforcement import policy_update
 from outsize.reinforcement.grpo import Grpo
+from outsize.reinforcement.rollouts import RolloutEngine
+from outsize.runtime.runner import Runner
 from outsize.training.step import Step
 
 pytestmark = pytest.mark.usefixtures("fixed_rates")
@@ -139,19 +141,25 @@ def test_any_plan_and_any_interruption_give_the_same_bits(
 
 
 def test_the_gap_shows_a_sampler_that_disagrees(tiny_folder, monkeypatch, tmp_path):
-    monkeypatch.setattr(CpuOps, "log_softmax", lambda ops, x: x.log_softmax(-1))
+    def disagreeing(*given, sample=RolloutEngine.sample):
+        groups = sample(*given)
+        for rollout in chain.from_iterable(groups):
+            rollout.logprobs[-1] -= 0.25
+        return groups
+
+    monkeypatch.setattr(RolloutEngine, "sample", disagreeing)
     out = outsize.rl(tiny_folder, PROMPTS, varied, tmp_path / "out", **STEPS)
-    assert 0 < max(step["logprob_gap"] for step in tuning.metrics(out)) < 1e-5
+    assert [step["logprob_gap"] for step in tuning.metrics(out)] == pytest.approx([0.25] * 3)
 
 
 def test_a_prompt_is_computed_once_and_an_idle_group_has_no_backward_pass(
     tiny_folder, monkeypatch, tmp_path
 ):
-    computed, trained, embed, train = [], [], CpuOps.embed, Step.accumulate
+    computed, trained, run, train = [], [], Runner.run, Step.accumulate
 
-    def noting(ops, table, batch):
+    def noting(runner, batch, *rest):
         computed.append(len(batch))
-        return embed(ops, table, batch)
+        return run(runner, batch, *rest)
 
     def first_group(completion_ids, trainer_state):
         sampled.append(sum(computed))
@@ -163,7 +171,8 @@ def test_a_prompt_is_computed_once_and_an_idle_group_has_no_backward_pass(
 
     rows, sampled = [{"prompt": letter * 21} for letter in "ab"], []
     length = len(tiny.tokenizer().encode(rows[0]["prompt"]))
-    monkeypatch.setattr(CpuOps, "embed", noting)
+    monkeypatch.setattr(Runner, "run", noting)
+    monkeypatch.setattr("outsize.engine.speculation.Speculator.propose", lambda *given: {})
     monkeypatch.setattr(
         Grpo, "step", lambda *given, real=Grpo.step: (computed.clear(), real(*given))[1]
     )

@@ -1,6 +1,5 @@
 """Measures activations by a step with no arithmetic and no memory, so no plan can drift."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np

@@ -9,7 +9,7 @@ from itertools import accumulate, repeat
 from outsize._native import PANEL_ROWS
 from outsize.formats.layouts import F32, Format
 from outsize.memory.kv import PageLayout
-from outsize.memory.swap_files import Storage, Partition
+from outsize.memory.swap_files import Partition, Storage
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.models.model import Model
 from outsize.ops.training_store import Factors
@@ -57,7 +57,9 @@ class Layout:
         self.owners = _owners(slabs, ranks.size)
         self.owned = [slab for slab in slabs if self.owners[slab] == ranks.rank]
         self.queue_bytes = queue_bytes(max(slab.size for slab in slabs)) * (ranks.size > 1)
-        self.values = self._place(_slabs(self.frozen), Storage.MODEL) | self._place(slabs, Storage.STATE)
+        self.values = self._place(_slabs(self.frozen), Storage.MODEL) | self._place(
+            slabs, Storage.STATE
+        )
         self.first_moments = self._place(slabs if ranks.leads else self.owned, Storage.STATE)
         self.second_moments = self._place(slabs if ranks.leads else self.owned, Storage.STATE)
         self.gradients = self._place(slabs, Storage.SCRATCH)
@@ -122,7 +124,11 @@ class Layout:
             StateGroup("gradients", partitions(gradients, vectors), required=True),
             StateGroup(OPTIMISER, small, required=True),
             StateGroup(
-                "weights", partitions(values, head), reads_per_chunk=2, updated=not frozen, sampled=True
+                "weights",
+                partitions(values, head),
+                reads_per_chunk=2,
+                updated=not frozen,
+                sampled=True,
             ),
             StateGroup(
                 "weights",
@@ -131,7 +137,9 @@ class Layout:
                 updated=not frozen,
                 sampled=True,
             ),
-            StateGroup("weights", partitions(values, embedding), reads_per_pass=1, updated=not frozen),
+            StateGroup(
+                "weights", partitions(values, embedding), reads_per_pass=1, updated=not frozen
+            ),
             StateGroup("gradients", partitions(gradients, head), reads_per_chunk=1, summed=True),
             StateGroup(
                 "gradients",
@@ -142,7 +150,9 @@ class Layout:
             ),
             StateGroup(
                 "weights",
-                partitions(values, _slabs([w for w in self._reference if w.role is not Role.VECTOR])),
+                partitions(
+                    values, _slabs([w for w in self._reference if w.role is not Role.VECTOR])
+                ),
                 reads_per_pass=1,
             ),
             StateGroup(OPTIMISER, moments, updated=True),

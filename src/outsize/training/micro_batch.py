@@ -2,12 +2,10 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import pairwise
 
 from outsize._native import PAGE_TOKENS
 from outsize.gpu.interface import BLOCK_TOKENS
-from outsize.memory.adapters import Adapter
 from outsize.ops.batch import Batch, Segment
 from outsize.planning.training import pass_starts
 from outsize.training.data.example import Example, PromptGroup

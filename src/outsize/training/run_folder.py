@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -17,8 +17,10 @@ from outsize.checkpoint.safetensors_file import read_header
 from outsize.checkpoint.source import Source
 from outsize.errors import DamagedError, InputError, ModelError
 from outsize.memory.drive import Extent
-from outsize.memory.swap_files import Location, Storage, Partition
+from outsize.memory.swap_files import Location, Partition, Storage
 from outsize.memory.written_file import cannot_write
+from outsize.options.rl import RlSettings
+from outsize.options.training import Settings
 from outsize.system.files import check_unused, read_json, sync_folder
 
 VERSION = 2
@@ -60,8 +62,10 @@ class RunFolder:
     def check(self, identity: Mapping[str, Any]) -> None:
         """Refuses unless the folder is unused, or holds a run that agrees with `identity`."""
         stored = self.identity
-        if stored:
-            stored.setdefault("chat_template_kwargs", None)  # Version 1 had none.
+        if stored:  # A run that began before an option existed had its default.
+            stored = (
+                asdict(Settings()) | asdict(RlSettings()) | {"chat_template_kwargs": None} | stored
+            )
         stored.pop("rows", None)  # The same data may be saved in many ways.
         if stored.get("data") == self._relabelled:
             stored.pop("data", None)
@@ -120,7 +124,9 @@ class RunFolder:
             return Checkpoint()
         stored = self._read(self._checkpoint)
         locations = {
-            Partition(Storage.STATE, offset, size): Location(slot, Extent(offset, int(checksum, 16)))
+            Partition(Storage.STATE, offset, size): Location(
+                slot, Extent(offset, int(checksum, 16))
+            )
             for offset, size, slot, checksum in stored["pieces"]
         }
         return Checkpoint(stored["step"], stored["updates"], locations)

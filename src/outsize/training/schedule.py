@@ -4,8 +4,8 @@ import math
 from fractions import Fraction
 from hashlib import blake2b
 
-from outsize.system.sizes import ceil_div
 from outsize.options.training import Settings
+from outsize.system.sizes import ceil_div
 
 _SHUFFLE_ROUNDS = 6
 

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Any
 
 from outsize.checkpoint.side_files import SideFiles
 from outsize.checkpoint.source import token_ids
-from outsize.runtime.options import Options
 from outsize.system.files import nearest_existing
 from outsize.system.sizes import ceil_div
 from outsize.text.chat import ChatTemplate
@@ -17,14 +16,11 @@ from outsize.training.data.example import Example
 from outsize.training.data.masks import RowTokenizer
 from outsize.training.data.sources import Data
 from outsize.training.job import Job, StepSizes
-from outsize.options.training import Outputs
+from outsize.training.micro_batch import Logprobs
 from outsize.training.report import SHOWN_ROWS, abridged
-from outsize.training.run_folder import RunFolder
 from outsize.training.schedule import Schedule
-from outsize.options.training import Settings
 from outsize.training.step import Progress
 from outsize.training.trainer import Trainer
-from outsize.training.micro_batch import Logprobs
 
 SAMPLED_ROWS = 256
 

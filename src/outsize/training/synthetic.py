@@ -5,13 +5,12 @@ import uuid
 from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.cache import Cache
 from outsize.checkpoint.source import Source
+from outsize.options.training import Outputs, Settings
 from outsize.planning.training_plan import TrainingNeeds
 from outsize.runtime.options import Options
 from outsize.system.sizes import round_up
-from outsize.training.job import StepSizes, PlannedJob
-from outsize.options.training import Outputs
+from outsize.training.job import PlannedJob, StepSizes
 from outsize.training.run_folder import RunFolder
-from outsize.options.training import Settings
 
 
 class SyntheticJob(PlannedJob):
