@@ -21,7 +21,7 @@ from outsize.gpu.cuda import default_context
 from outsize.models.config import Config
 from outsize.options.declaring import method_of
 from outsize.options.keywords import OF_GENERATE, OF_LLM, advising
-from outsize.options.loading import LlmOptions, Location, dtype_name
+from outsize.options.loading import LlmOptions, StrPath, dtype_name
 from outsize.reporting.progress import bar
 from outsize.runtime.options import Options
 from outsize.text.chat import ChatTemplate
@@ -49,7 +49,7 @@ LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 class LlmArguments(LlmOptions, kw_only=False):
     """The arguments of `LLM`."""
 
-    model: Location
+    model: StrPath
 
 
 class LLM:

@@ -27,10 +27,6 @@ class Partition(NamedTuple):
     offset: int
     size: int
 
-    @property
-    def home(self) -> Storage:  # TRANSITION
-        return self.storage
-
 
 class Location(NamedTuple):
     """Where a partition was last written."""

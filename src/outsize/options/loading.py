@@ -9,7 +9,7 @@ from outsize.options.declaring import Default, OptionGroup, Parsed, flag, option
 from outsize.options.kinds import FLAG, SEED, SIZE, SWITCH, Kind, choice, integer, repeated
 
 PRECISIONS = "original", "q8", "q4"
-Location = str | os.PathLike[str]
+StrPath = str | os.PathLike[str]
 Size = Parsed[str | int | None, int | None]
 Switch = Parsed[str | bool, bool]
 
@@ -27,7 +27,7 @@ class ResourceOptions(OptionGroup):
     threads: int | None = option(
         Default("the physical cores"), integer(1), "Threads to compute on."
     )
-    cache_dir: Location | None = option(
+    cache_dir: StrPath | None = option(
         Default("$OUTSIZE_CACHE, or ~/.cache/outsize"),
         Kind("DIR", Path),
         "Where packed models are kept.",
@@ -84,7 +84,7 @@ class GenerationOptions(InferenceOptions):
     """The options of all that generates text."""
 
     speculation: Switch = option("auto", SWITCH, "Draft tokens ahead where it pays. Same output.")
-    draft: Parsed[Location | None, str | None] = option(
+    draft: Parsed[StrPath | None, str | None] = option(
         None,
         Kind("MODEL", str, lambda model, _: os.fspath(model)),
         "A small model with the same tokenizer, to draft those tokens.",
@@ -109,7 +109,7 @@ class ParallelOptions(GenerationOptions):
 class EngineOptions(GenerationOptions):
     """The options of an engine that outlives one prompt."""
 
-    lora: Location | Sequence[str] | Mapping[str, str | Path] | None = option(
+    lora: StrPath | Sequence[str] | Mapping[str, str | Path] | None = option(
         None, repeated("NAME=PATH|DIR"), "A PEFT adapter, or a folder of them."
     )
     prompt_cache: Parsed[str | int | bool, int | bool] = option(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from outsize.options.declaring import function_of, part
 from outsize.options.keywords import advising
-from outsize.options.loading import Location
+from outsize.options.loading import StrPath
 from outsize.options.rl import RlOptions, RlSettings
 from outsize.reinforcement.job import RlJob
 from outsize.reinforcement.rewards import Reward, Rewards
@@ -18,10 +18,10 @@ from outsize.training.data.sources import Data
 class RlArguments(RlOptions, kw_only=False):
     """The arguments of `rl`."""
 
-    model: Location
+    model: StrPath
     data: Data
     reward: Reward | Sequence[Reward]
-    out: Location
+    out: StrPath
 
 
 @advising({})

@@ -15,7 +15,7 @@ from outsize.reinforcement.objective import advantages
 from outsize.reinforcement.policy_update import PolicyUpdate
 from outsize.reinforcement.prompts import PromptSet, RlPrompt
 from outsize.reinforcement.rollouts import Rollout, RolloutEngine
-from outsize.training.metrics import Journal
+from outsize.training.metrics import JsonlLog
 from outsize.training.step import Progress
 from outsize.training.trainer import Trainer
 
@@ -36,7 +36,7 @@ class Grpo:
     """GRPO and its variants: each completion is pushed by its advantage within its group."""
 
     def __init__(
-        self, job: "RlJob", trainer: Trainer, engine: RolloutEngine, samples: Journal
+        self, job: "RlJob", trainer: Trainer, engine: RolloutEngine, samples: JsonlLog
     ) -> None:
         self._job, self._trainer, self._engine, self._samples = job, trainer, engine, samples
 

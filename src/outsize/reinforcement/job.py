@@ -25,7 +25,7 @@ from outsize.system.sizes import round_up
 from outsize.training.data.masks import dated_template
 from outsize.training.data.sources import Data
 from outsize.training.job import Job, StepSizes
-from outsize.training.metrics import Journal
+from outsize.training.metrics import JsonlLog
 from outsize.training.report import SHOWN_ROWS, abridged
 from outsize.training.run_folder import RunFolder
 from outsize.training.schedule import Schedule
@@ -78,7 +78,7 @@ class RlJob(Job):
         self.schedule = Schedule(self.settings, self.data.rows)
 
     def method(self, stack: ExitStack, trainer: Trainer, done: int) -> Grpo:
-        samples = stack.enter_context(closing(Journal(self.folder.path / SAMPLES_FILE, done)))
+        samples = stack.enter_context(closing(JsonlLog(self.folder.path / SAMPLES_FILE, done)))
         writer = ReplyWriter(trainer.compute.cpu, self.tokenizer, self.eos)
         replays = not self.accelerator or self.accelerator.is_whole
         needs = self._rollout_needs()

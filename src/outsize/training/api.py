@@ -17,7 +17,7 @@ from outsize.errors import OutsizeError
 from outsize.gpu.cuda import default_context
 from outsize.options.declaring import function_of, part
 from outsize.options.keywords import advising
-from outsize.options.loading import Location
+from outsize.options.loading import StrPath
 from outsize.options.training import Outputs, Settings, TrainOptions
 from outsize.ranks.joining import joined
 from outsize.reporting.progress import log
@@ -35,9 +35,9 @@ from outsize.training.supervised import SupervisedJob
 class TrainArguments(TrainOptions, kw_only=False):
     """The arguments of `train`."""
 
-    model: Location
+    model: StrPath
     data: Data
-    out: Location
+    out: StrPath
 
 
 @advising({})
@@ -62,7 +62,7 @@ def run_job(
     verb: str,
     make_job: Callable[[RunFolder, Options, Settings, Outputs], Job],
     data: Data,
-    out: Location,
+    out: StrPath,
     given: TrainOptions,
 ) -> Path:
     """Meets the other ranks, if any, and does this one's part of the job."""

@@ -26,7 +26,7 @@ def tensorboard_writer() -> Any:
     return SummaryWriter
 
 
-class Journal:
+class JsonlLog:
     """A file with a line of JSON for each step. Opening it drops those after `step`, since a
     resumed run takes them again."""
 
@@ -56,8 +56,8 @@ class Journal:
                         yield record, end
 
 
-class Metrics(Journal):
-    """The journal of a run's metrics, which also plots one of them."""
+class Metrics(JsonlLog):
+    """The log of a run's metrics, which also plots one of them."""
 
     def __init__(self, folder: Path, step: int, steps: int, events: bool, plotted: str) -> None:
         super().__init__(folder / METRICS_FILE, step)

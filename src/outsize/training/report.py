@@ -1,6 +1,6 @@
 """Describes a run before it starts."""
 
-from outsize.memory.pieces import Home
+from outsize.memory.swap_files import Storage
 from outsize.planning.training_plan import TrainingPlan, describe_activations
 from outsize.reporting.terminal import table
 from outsize.system.sizes import format_duration, format_size
@@ -47,7 +47,7 @@ def preview(job: Job, plan: TrainingPlan) -> str:
     if every is None:
         every = max(1, round(SAVE_SECONDS / seconds))
     saves = -(-steps // every) if every else 0
-    state = sum(piece.size for piece in plan.resident if piece.home is Home.STATE)
+    state = sum(each.size for each in plan.resident if each.storage is Storage.STATE)
     written = steps * plan.written + saves * state + job.export_bytes
     rows = [
         *summary(job, plan),

@@ -1,1 +1,0 @@
-from outsize.options.rl import RlSettings as RlSettings

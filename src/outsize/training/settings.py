@@ -1,1 +1,0 @@
-from outsize.options.training import Settings as Settings
