@@ -20,7 +20,8 @@ class Cpu {
   // `work` and `cost` must own what they capture. `cost` is asked for only while profiling.
   template <class Work, class Measure>
   void perform(const char* name, const Work& work, const Measure& cost) {
-    Program::perform([=] { timeline::timed(name, work, cost); });
+    if (Program::is_recording()) Program::record([=] { timeline::timed(name, work, cost); });
+    timeline::timed(name, work, cost);
   }
   template <class Work>
   void perform(const char* name, const Work& work) {

@@ -18,22 +18,19 @@ int64_t padded(int64_t floats) {
 
 struct Job {
   const Kernels& kernels;
-  const ExpertShape& shape;
+  const ExpertLayer& layer;
   const Routing& routing;
   const float* x;
   float* out;
-  std::span<const std::pair<int, uintptr_t>> wave;
-  std::span<const uintptr_t> biases;
+  const Wave& wave;
 
-  int64_t tokens(size_t member) const {
-    const int expert = wave[member].first;
-    return routing.starts[expert + 1] - routing.starts[expert];
-  }
+  int64_t tokens(size_t member) const { return routing.rows(wave[member].first); }
 };
 
 void run_expert(const Job& job, Team& team, size_t member, float* scratch) {
-  const auto& [gate, up, down, gating] = job.shape;
+  const auto& [gate, up, down, gating, numbers, biases] = job.layer;
   const int expert = job.wave[member].first;
+  const uintptr_t* slabs = job.wave[member].second.data();
   const int64_t first = job.routing.starts[expert], tokens = job.tokens(member);
   float* const x = scratch;
   float* const gated = x + tokens * padded(gate.columns);
@@ -41,17 +38,15 @@ void run_expert(const Job& job, Team& team, size_t member, float* scratch) {
   float* const prepared = raised + tokens * padded(gate.rows);
   const auto multiply = [&](const ExpertMatrix& matrix, int place, const float* in,
                             bool is_prepared, float* out) {
-    thread_local std::vector<uintptr_t> slabs;
-    slabs.clear();
-    for (int64_t offset : matrix.offsets[expert]) slabs.push_back(job.wave[member].second + offset);
-    const uintptr_t bias = job.biases.empty() ? 0 : job.biases[3 * member + place];
+    const uintptr_t bias = job.layer.biases.empty() ? 0 : job.layer.biases[3 * expert + place];
     const bool blocked = tokens >= kBlockedTokens && !is_quantised(matrix.format);
     if (!blocked && !is_prepared)
       job.kernels.prepare(team, {matrix.format, in, tokens, matrix.columns, prepared});
     (blocked ? job.kernels.linear : job.kernels.matmul)(
         team,
-        {matrix.format, blocked ? in : prepared, tokens, matrix.columns, slabs.data(),
-         matrix.slab_rows, matrix.rows, reinterpret_cast<const float*>(bias), out, matrix.rows});
+        {matrix.format, blocked ? in : prepared, tokens, matrix.columns, slabs, matrix.slab_rows,
+         matrix.rows, reinterpret_cast<const float*>(bias), out, matrix.rows});
+    slabs += matrix.slabs();
   };
   for (int64_t row = 0; row < tokens; ++row) {
     std::copy_n(job.x + job.routing.sources[first + row] * gate.columns, gate.columns,
@@ -65,14 +60,14 @@ void run_expert(const Job& job, Team& team, size_t member, float* scratch) {
 
 }  // namespace
 
-int64_t ExpertShape::row_floats() const {
-  return padded(gate.columns) + 2 * padded(gate.rows) + padded(std::max(gate.rows, gate.columns));
+int64_t expert_row_floats(int64_t rows, int64_t columns) {
+  return padded(columns) + 2 * padded(rows) + padded(std::max(rows, columns));
 }
 
-void run_experts(const Kernels& kernels, Team& team, const ExpertShape& shape,
-                 const Routing& routing, std::span<const std::pair<int, uintptr_t>> wave,
-                 std::span<const uintptr_t> biases, const float* x, float* scratch, float* out) {
-  const Job job{kernels, shape, routing, x, out, wave, biases};
+void run_experts(const Kernels& kernels, Team& team, const ExpertLayer& layer,
+                 const Routing& routing, const Wave& wave, const float* x, float* scratch,
+                 float* out) {
+  const Job job{kernels, layer, routing, x, out, wave};
   std::vector<size_t> busiest(wave.size());
   std::iota(busiest.begin(), busiest.end(), 0);
   std::erase_if(busiest, [&](size_t member) { return job.tokens(member) == 0; });
@@ -84,11 +79,12 @@ void run_experts(const Kernels& kernels, Team& team, const ExpertShape& shape,
     for (size_t member : busiest) run_expert(job, team, member, scratch);
     return;
   }
+  const int64_t lane_floats = most * expert_row_floats(layer.gate.rows, layer.gate.columns);
   std::atomic<size_t> next = 0;
   team.run(team.size(), [&](int64_t lane) {
     thread_local Team alone(1);
     for (size_t turn; (turn = next++) < busiest.size();) {
-      run_expert(job, alone, busiest[turn], scratch + lane * most * shape.row_floats());
+      run_expert(job, alone, busiest[turn], scratch + lane * lane_floats);
     }
   });
 }

@@ -1,8 +1,8 @@
 // Runs some of a layer's experts on their tokens, in one call.
 #pragma once
 
-#include <span>
 #include <utility>
+#include <vector>
 
 #include "routing.h"
 
@@ -12,21 +12,28 @@ namespace outsize {
 struct ExpertMatrix {
   Format format;
   int64_t rows, columns, slab_rows;
-  std::vector<std::vector<int64_t>> offsets;  // Of each slab, from its expert's address.
+
+  int64_t slabs() const { return (rows + slab_rows - 1) / slab_rows; }
 };
 
-struct ExpertShape {
+// A MoE layer's experts, as one store has them.
+struct ExpertLayer {
   ExpertMatrix gate, up, down;
   Gating gating;
-
-  // The scratch that each grouped row needs.
-  int64_t row_floats() const;
+  std::vector<int> numbers;       // Each expert's in the cache, or -1 if it is another's.
+  std::vector<uintptr_t> biases;  // None, or three for each expert.
 };
 
-// Each of `wave` is an expert and its address. Their grouped rows of `out` are written. `biases` is
-// empty, or has the three of each expert in the wave.
-void run_experts(const Kernels& kernels, Team& team, const ExpertShape& shape,
-                 const Routing& routing, std::span<const std::pair<int, uintptr_t>> wave,
-                 std::span<const uintptr_t> biases, const float* x, float* scratch, float* out);
+// Experts that are at hand: each one's place in its layer, and the addresses of its gate's, up's
+// and down's slabs.
+using Wave = std::vector<std::pair<int, std::vector<uintptr_t>>>;
+
+// The scratch that each grouped row needs, if the gates have that shape.
+int64_t expert_row_floats(int64_t rows, int64_t columns);
+
+// Writes the wave's grouped rows of `out`.
+void run_experts(const Kernels& kernels, Team& team, const ExpertLayer& layer,
+                 const Routing& routing, const Wave& wave, const float* x, float* scratch,
+                 float* out);
 
 }  // namespace outsize

@@ -4,6 +4,7 @@
 #include <linux/magic.h>
 #include <linux/mempolicy.h>
 #include <malloc.h>
+#include <pthread.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -119,6 +120,8 @@ bool has_neon_dot_product() {
   return false;
 #endif
 }
+
+void after_fork_in_child(void (*handler)()) { pthread_atfork(nullptr, nullptr, handler); }
 
 int thread_id() { return syscall(SYS_gettid); }
 

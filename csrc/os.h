@@ -36,7 +36,6 @@ class UncachedFile {
   ~UncachedFile();
   UncachedFile(const UncachedFile&) = delete;
 
-  bool direct() const { return direct_; }
   // Returns 0 or an errno value; ENODATA if the file ends early. Arguments are 4 KiB-aligned.
   int read(char* destination, size_t size, int64_t offset) const;
 
@@ -56,6 +55,7 @@ bool append(int descriptor, const void* data, size_t size);
 bool allow_amx();
 bool has_neon_dot_product();
 
+void after_fork_in_child(void (*handler)());
 int thread_id();
 bool is_main_thread();
 

@@ -5,6 +5,11 @@
 
 namespace outsize {
 
+void Program::record(std::function<void()> call) {
+  if (recording_->size() == kMostCalls) return spoil();
+  recording_->calls_.push_back(std::move(call));
+}
+
 Program::Input Program::input(uintptr_t address) {
   if (!recording_) return {address, nullptr};
   const auto found = std::ranges::find(recording_->inputs_, address);

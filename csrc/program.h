@@ -23,10 +23,16 @@ class Program {
     int32_t* get() const { return reinterpret_cast<int32_t*>(latest ? *latest : given); }
   };
 
-  // Makes a call, and records it if this thread is recording. It must own what it captures.
+  // It bounds a recording's memory. A pass that has more gains little from a replay.
+  static constexpr size_t kMostCalls = 1 << 15;
+
+  static bool is_recording() { return recording_ && recording_->whole_; }
+  // Adds a call to this thread's recording. It must own what it captures.
+  static void record(std::function<void()> call);
+  // Makes a call, and records it if this thread is recording.
   template <class Call>
   static void perform(const Call& call) {
-    if (recording_) recording_->calls_.emplace_back(call);
+    if (is_recording()) record(call);
     call();
   }
   // For a call that a replay would miss.

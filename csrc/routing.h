@@ -22,6 +22,7 @@ struct Routing : RoutingRule {
   explicit Routing(RoutingRule rule) : RoutingRule(rule), starts(experts + 1) {}
 
   int64_t tokens() const { return chosen.size() / top_k; }
+  int64_t rows(int expert) const { return starts[expert + 1] - starts[expert]; }
 
   std::vector<int32_t> chosen;   // For each choice: its expert,
   std::vector<int32_t> places;   // and its grouped row.

@@ -1,4 +1,4 @@
-"""The cache of experts: what it keeps, what it foresees, and that it changes no bit."""
+"""The cache of experts: what it keeps, what it prefetches, and that it changes no bit."""
 
 import shutil
 from contextlib import closing
@@ -34,13 +34,17 @@ def opened(folder, experts):
     return closing(Engine.open(str(folder), Options.parse(ram=ram, max_model_len=64)))
 
 
+def cached(cache):
+    return set(filter(cache.slot, range(len(cache.scores))))
+
+
 def reply(engine, tokens=20):
     request = engine.submit([5, 6, 7], greedy(tokens, ignore_eos=True))
     while engine.busy:
         engine.step()
         store = engine.runner.store
-        held = footprint(store.pinned_bytes) + store.experts.size + store.kv.size
-        assert held + store.workspace.size <= store.capacity
+        held = footprint(store.weights.pinned_bytes) + store.experts.size + store.kv.size
+        assert held + store.workspace.size <= store.pool.capacity
     return request.result.outputs[0].token_ids, request.result.outputs[0].cumulative_logprob
 
 
@@ -55,7 +59,7 @@ def test_any_number_of_experts_in_memory_gives_the_same_bits(folder):
             cache = engine.runner.store.experts
             slots.append(cache.slots)
             misses.append(cache.misses)
-            assert cache.foreseen or experts < 4
+            assert cache.prefetched or experts < 4
     assert slots[0] < 3  # Fewer than one token needs, so a layer takes several waves.
     assert misses[0] > misses[1] > misses[2]
 
@@ -66,11 +70,11 @@ def test_the_cache_is_warm_after_a_restart(folder, cache_dir):
         scores = engine.runner.store.experts.scores.copy()
     with opened(folder, 6) as engine:
         cache = engine.runner.store.experts
-        assert set(cache._addresses) == set(scores.argsort()[-cache.slots :].tolist())
+        assert cached(cache) == set(scores.argsort()[-cache.slots :].tolist())
     (path,) = cache_dir.glob("experts/*.json")
     shutil.copy(Path(__file__).parent / "fixtures/experts-v1.json", path)
     with opened(folder, 3) as engine:
-        assert {13, 17} <= set(engine.runner.store.experts._addresses)
+        assert {13, 17} <= cached(engine.runner.store.experts)
     for damage in {"version": 2}, {"version": 1, "scores": [1, "x"]}:
         edit_json(path, **damage)
         with opened(folder, 3) as engine:

@@ -7,8 +7,8 @@ import subprocess
 import sys
 import tracemalloc
 from contextlib import closing
+from functools import partial
 
-import numpy as np
 import pytest
 from support import tiny, tuning
 from support.driving import COMMAND, greedy, outsize, signature, smallest_budget
@@ -17,12 +17,14 @@ from transformers import AutoConfig
 from outsize import LLM, train
 from outsize.checkpoint import packing
 from outsize.engine.engine import Engine
-from outsize.memory import drive, experts, ring, usage
+from outsize.measuring.profile import profiling
+from outsize.memory import ring, usage
 from outsize.planning import planner, probe, training
-from outsize.runtime.loader import Loader
+from outsize.runtime.loading import pack
+from outsize.runtime.model_files import ModelFiles
+from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.options import Options
 from outsize.system.sizes import KIB, MIB
-from outsize.training.parameters import Parameters
 from outsize.training.trainer import Trainer
 
 MACHINE = """cores = 4
@@ -71,8 +73,8 @@ def mixture(tmp_path_factory):
 
 def test_packing_is_linear_in_the_layers(mixture, monkeypatch):
     monkeypatch.setattr(packing, "SYNC_BYTES", 64 * KIB)
-    loaders = [Loader(str(mixture(layers, 16)), Options.parse()) for layers in (2, 8)]
-    few, many = (calls_in(loader.pack) for loader in loaders)
+    models = [ModelFiles(str(mixture(layers, 16)), Options.parse()) for layers in (2, 8)]
+    few, many = (calls_in(partial(pack, files)) for files in models)
     assert many < 4 * few
 
 
@@ -116,7 +118,7 @@ def test_a_plan_probes_each_format_once_for_all_its_budgets(call, monkeypatch, t
 def test_opening_again_spends_little_on_each_tensor(mixture):
     def calls(count):
         LLM(mixture(2, count)).close()
-        return calls_in(lambda: Loader(str(mixture(2, count)), Options.parse()).plan())
+        return calls_in(lambda: ModelPlanner.open(str(mixture(2, count)), Options.parse()).plan())
 
     assert (calls(256) - calls(16)) / (2 * 240 * 3) < 15
 
@@ -137,7 +139,7 @@ def test_the_smallest_budget_counts_what_python_comes_to_hold(mixture, monkeypat
                 engine.submit(list(range(200)), greedy(2))
                 while engine.busy:
                     engine.step()
-                return usage.process_bytes() + engine.runner.store.capacity
+                return usage.process_bytes() + engine.runner.store.pool.capacity
         finally:
             tracemalloc.stop()
 
@@ -160,27 +162,13 @@ def test_the_smallest_budget_holds_for_a_process_with_46_000_tensors(mixture):
 
 @pytest.mark.usefixtures("miniature")
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
-def test_an_expert_is_read_in_one_request(family, save, monkeypatch):
-    folder, sizes, span = save(tiny.random_model(family)), [], drive.Span
-    monkeypatch.setattr(drive, "Span", lambda *given: sizes.append(given[2]) or span(*given))
-    with closing(Engine.open(str(folder), Options.parse())) as engine:
+def test_an_expert_is_read_in_one_request(family, save, tmp_path):
+    folder, trace = save(tiny.random_model(family)), tmp_path / "trace.json"
+    with profiling(trace, 1, print), closing(Engine.open(str(folder), Options.parse())) as engine:
         cache = engine.runner.store.experts
-        assert sizes.count(cache.bytes_read // cache.loads) == cache.loads == len(cache.scores)
-
-
-def test_eviction_finds_the_lowest_score_among_many():
-    rng = np.random.default_rng(0)
-    scores, barred = np.zeros(1000, np.float32), np.ones(1000, bool)
-    victims = experts._Victims(scores)
-    assert victims.lowest() is None
-    for _ in range(200):
-        first = int(rng.integers(900))
-        scores[first : first + 100] = rng.integers(9, size=100)
-        victims.rescored(first, first + 100)
-        for number in rng.integers(1000, size=9).tolist():
-            barred[number] = rng.random() < 0.3
-            victims.bar(number, barred[number])
-        assert victims.lowest() == np.where(barred, np.inf, scores).argmin()
+    events = json.loads(trace.read_text())["traceEvents"]
+    sizes = [event["args"]["bytes"] for event in events if event["name"] == "read"]
+    assert sizes.count(cache.bytes_read // cache.loads) == cache.loads == len(cache.scores)
 
 
 @pytest.mark.usefixtures("miniature", "fixed_rates")
@@ -217,11 +205,9 @@ def test_passing_over_experts_changes_no_bit_and_wastes_no_read(
     take, late = ring.Ring.take, []
 
     def noting(self, item):
-        late.append(item != next(iter(self._coming), None) and bool(self._coming))
+        late.append(self.upcoming not in (item, None))
         return take(self, item)
 
     monkeypatch.setattr(ring.Ring, "take", noting)
     assert tuning.signature(train(folder, ROWS, tmp_path / "used", **options)) == resident
     assert (plans[-1].passes, bool(late), any(late)) == (2, True, False)
-    monkeypatch.setattr(Parameters, "adds_in_ram", False)  # As on a GPU, which visits them all.
-    assert tuning.signature(train(folder, ROWS, tmp_path / "all", **options)) == resident

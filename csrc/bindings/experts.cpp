@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "bindings/bindings.h"
+#include "expert_cache.h"
 
 namespace outsize {
 namespace {
@@ -16,16 +17,21 @@ namespace {
 template <class T>
 using Shared = std::shared_ptr<T>;
 
-timeline::Cost experts_cost(const ExpertShape& shape, const Routing& routing,
-                            const std::vector<std::pair<int, Address>>& wave) {
-  timeline::Cost cost;
-  for (const auto& [expert, address] : wave) {
-    const int64_t tokens = routing.starts[expert + 1] - routing.starts[expert];
-    for (const ExpertMatrix* matrix : {&shape.gate, &shape.up, &shape.down}) {
-      cost = cost + timeline::product_cost(matrix->format, tokens, matrix->rows, matrix->columns);
+void run_wave(Cpu& cpu, const ExpertLayer& layer, const Routing& routing, const Wave& wave,
+              Address x, Address scratch, Address out) {
+  const auto work = [&] {
+    run_experts(cpu.kernels, cpu.team, layer, routing, wave, at(x), at(scratch), at(out));
+  };
+  timeline::timed("experts", work, [&] {
+    timeline::Cost cost;
+    for (const auto& [expert, slabs] : wave) {
+      for (const ExpertMatrix& matrix : {layer.gate, layer.up, layer.down}) {
+        cost = cost + timeline::product_cost(matrix.format, routing.rows(expert), matrix.rows,
+                                             matrix.columns);
+      }
     }
-  }
-  return cost;
+    return cost;
+  });
 }
 
 CombineArgs combining(const Routing& routing, Address grouped, Address weights, int64_t columns) {
@@ -43,27 +49,113 @@ void bind_types(nb::module_& module) {
       .def_ro("starts", &Routing::starts)
       .def_ro("places", &Routing::places)
       .def_ro("sources", &Routing::sources)
+      .def(
+          "blend_into",
+          [](const Routing& self, Address scores) {
+            for (int expert = 0; expert < self.experts; ++expert) {
+              at(scores)[expert] = blend_score(at(scores)[expert], self, expert);
+            }
+          },
+          "Updates a moving average, for each expert, of how often it is chosen.")
+      .def("transition",
+           [](Routing& self, std::vector<int32_t> starts, int tokens) {  // TRANSITION
+             Program::spoil();
+             self.starts = starts;
+             self.chosen.resize(tokens);
+           })
       .def("used", [](const Routing& self) {
         std::vector<int> used;
         for (int expert = 0; expert < self.experts; ++expert) {
-          if (self.starts[expert + 1] > self.starts[expert]) used.push_back(expert);
+          if (self.rows(expert)) used.push_back(expert);
         }
         return used;
       });
   nb::class_<ExpertMatrix>(module, "ExpertMatrix")
-      .def("__init__", [](ExpertMatrix* self, int format, int64_t rows, int64_t columns,
-                          int64_t slab_rows, const std::vector<std::vector<int64_t>>& offsets) {
-        new (self) ExpertMatrix{Format{format}, rows, columns, slab_rows, offsets};
+      .def("__init__",
+           [](ExpertMatrix* self, int format, int64_t rows, int64_t columns, int64_t slab_rows,
+              nb::handle) {  // TRANSITION
+             new (self) ExpertMatrix{Format{format}, rows, columns, slab_rows};
+           })
+      .def("__init__",
+           [](ExpertMatrix* self, int format, int64_t rows, int64_t columns, int64_t slab_rows) {
+             new (self) ExpertMatrix{Format{format}, rows, columns, slab_rows};
+           });
+  nb::class_<ExpertLayer>(module, "ExpertLayer", "A MoE layer's experts, as one store has them.")
+      .def(nb::init<ExpertMatrix, ExpertMatrix, ExpertMatrix, Gating, std::vector<int>,
+                    std::vector<Address>>())
+      .def_prop_ro("row_floats", [](const ExpertLayer& self) {
+        return expert_row_floats(self.gate.rows, self.gate.columns);
       });
+  struct ExpertShape {
+    ExpertMatrix gate, up, down;
+    Gating gating;
+  };  // TRANSITION
   nb::class_<ExpertShape>(module, "ExpertShape")
       .def(nb::init<ExpertMatrix, ExpertMatrix, ExpertMatrix, Gating>())
-      .def_prop_ro("row_floats", &ExpertShape::row_floats);
+      .def_prop_ro("row_floats", [](const ExpertShape& self) {
+        return expert_row_floats(self.gate.rows, self.gate.columns);
+      });
+  module.def("expert_row_floats", &expert_row_floats);
+}
+
+// What a layer calls is recorded with its Routing, so a replay follows the routing of its own step.
+void bind_cache(nb::module_& module) {
+  nb::class_<ExpertCache>(module, "ExpertCache")
+      .def("__init__",
+           [](ExpertCache* self, Shared<ItemSource> source,
+              const std::vector<std::vector<int64_t>>& sizes, Address scores, Address address,
+              int64_t slot_bytes) {
+             new (self) ExpertCache(source, sizes, at(scores), address, slot_bytes);
+           })
+      .def("set_resident", &ExpertCache::set_resident)
+      .def("resize", &ExpertCache::resize, Unlocked())
+      .def("fill",
+           [](ExpertCache& self, nb::typed<nb::callable, nb::object(int64_t)> on_read) {
+             nb::gil_scoped_release unlocked;
+             self.fill([&](int64_t size) {
+               nb::gil_scoped_acquire gil;
+               on_read(size);
+             });
+           })
+      .def(
+          "request",
+          [](Shared<ExpertCache> self, Shared<ExpertLayer> layer, Shared<Routing> routing,
+             const std::vector<int>& skipped) {
+            Program::perform([=] { self->request(*layer, *routing, skipped); });
+          },
+          nb::arg("layer"), nb::arg("routing"), nb::arg("skipped") = nb::tuple(), Unlocked())
+      .def("observe",
+           [](Shared<ExpertCache> self, Shared<ExpertLayer> layer, Shared<Routing> routing) {
+             Program::perform([=] { self->observe(*layer, *routing); });
+           })
+      .def(
+          "prefetch",
+          [](Shared<ExpertCache> self, Shared<ExpertLayer> layer, Shared<Routing> likely) {
+            Program::perform([=] { self->prefetch(*layer, *likely); });
+          },
+          Unlocked())
+      .def(
+          "next_wave",
+          [](ExpertCache& self) {
+            Program::spoil();
+            return self.next_wave();
+          },
+          Unlocked())
+      .def("missing", &ExpertCache::missing)
+      .def("slot", &ExpertCache::slot)
+      .def_prop_ro("slots", &ExpertCache::slots)
+      .def_prop_ro("is_whole", &ExpertCache::is_whole)
+      .def_ro("hits", &ExpertCache::hits)
+      .def_ro("prefetched", &ExpertCache::prefetched)
+      .def_ro("misses", &ExpertCache::misses)
+      .def_ro("loads", &ExpertCache::loads);
 }
 
 }  // namespace
 
 void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu) {
   bind_types(module);
+  bind_cache(module);
   cpu.def(
       "route",
       [](Cpu& self, Shared<Routing> routing, Address logits, Address offsets, int64_t tokens,
@@ -75,16 +167,20 @@ void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu) {
       Unlocked());
   cpu.def(
       "run_experts",
-      [](Cpu& self, Shared<ExpertShape> shape, Shared<Routing> routing,
-         const std::vector<std::pair<int, Address>>& wave, const std::vector<Address>& biases,
+      [](Cpu& self, Shared<ExpertLayer> layer, Shared<Routing> routing, Shared<ExpertCache> cache,
          Address x, Address scratch, Address out) {
-        self.perform(
-            "experts",
-            [=, &self] {
-              run_experts(self.kernels, self.team, *shape, *routing, wave, biases, at(x),
-                          at(scratch), at(out));
-            },
-            [=] { return experts_cost(*shape, *routing, wave); });
+        Program::perform([=, &self] {
+          for (const Wave* wave; !(wave = &cache->next_wave())->empty();) {
+            run_wave(self, *layer, *routing, *wave, x, scratch, out);
+          }
+        });
+      },
+      "Runs the experts that were requested from the cache, as they arrive.", Unlocked());
+  cpu.def(
+      "run_wave",
+      [](Cpu& self, Shared<ExpertLayer> layer, Shared<Routing> routing, const Wave& wave, Address x,
+         Address scratch, Address out) {
+        Program::perform([=, &self] { run_wave(self, *layer, *routing, wave, x, scratch, out); });
       },
       Unlocked());
   cpu.def(

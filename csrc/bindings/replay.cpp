@@ -19,6 +19,7 @@ void check_signals() {
 }
 
 void bind_replay(nb::module_& module, nb::class_<Cpu>& cpu) {
+  module.attr("MOST_RECORDED_CALLS") = Program::kMostCalls;
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
       .def("start_recording", &Program::start_recording)

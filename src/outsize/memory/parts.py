@@ -2,12 +2,13 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from outsize._native import ItemSource
 from outsize.memory.arena import Arena
-from outsize.memory.drive import Extent, ReadPattern, SlabFile, checksum
+from outsize.memory.drive import Extent, ReadPattern, SlabFile, SlabSource, checksum
 from outsize.memory.weight import ALIGNMENT, Slab, Weight
 from outsize.system.sizes import round_up
 
@@ -19,8 +20,10 @@ class _Cut(NamedTuple):
 
 
 class PartFile(SlabFile):
-    """The first read of a slab that is cut takes all of it, and works out its part's checksum.
-    `wholes` has the whole weight of each part."""
+    """A packed model's file, for a rank that has parts of weights. `wholes` has each one's whole.
+
+    The first read of a slab that is cut takes all of it, and works out its part's checksum.
+    """
 
     def __init__(
         self,
@@ -57,6 +60,10 @@ class PartFile(SlabFile):
                 self._checked[slab] = Extent(offset, checksum(room.view()[first : first + size]))
             ctypes.memmove(address, room.address + (skipped if extent else cut.start), cut.size)
         return None
+
+    def numbered(self, items: Sequence[Sequence[Slab]]) -> ItemSource:
+        is_cut = any(slab in self._cuts for slabs in items for slab in slabs)
+        return (SlabSource if is_cut else SlabFile).numbered(self, items)
 
     def close(self) -> None:
         super().close()

@@ -7,13 +7,14 @@ from torch import Tensor
 from outsize import _native
 from outsize._native import Routing
 from outsize.memory.experts import Wave
+from outsize.ops.expert_layers import expert_layer
 from outsize.ops.holdings import Holdings
 from outsize.ops.interface import MoE
 
 
 class CpuExperts:
     def __init__(self, cpu: _native.Cpu, store: Holdings) -> None:
-        self._cpu = cpu
+        self._cpu, self._store = cpu, store
         self._take, self._vector = store.workspace.take, store.vector
 
     def route(self, logits: Tensor, layer: MoE, top_k: int = 0) -> tuple[Routing, Tensor]:
@@ -31,10 +32,14 @@ class CpuExperts:
         out = self._take(tokens, layer.top_k * columns)
         scratch = self._take(tokens, layer.top_k * layer.shape.row_floats)
         for wave in waves:
-            kinds = (layer.gates, layer.ups, layer.downs) if layer.gates[0].bias else ()
-            biases = [self._vector(b) for e, _ in wave for kind in kinds if (b := kind[e].bias)]
-            self._cpu.run_experts(
-                layer.shape, routing, wave, biases, x.data_ptr(), scratch.data_ptr(), out.data_ptr()
+            cached = (
+                self._store.experts
+                and layer.gates[wave[0][0]].weight in self._store.experts.numbers
+            )
+            experts = expert_layer(self._store, layer, bool(cached))
+            slabs = [(e, [at + o for kind in layer.offsets for o in kind[e]]) for e, at in wave]
+            self._cpu.run_wave(
+                experts, routing, slabs, x.data_ptr(), scratch.data_ptr(), out.data_ptr()
             )
         return out
 

@@ -1,80 +1,129 @@
-"""Records a resident model's short steps, since making their calls would take much of the time."""
+"""Replays of short steps, since making their calls from Python would take much of their time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from outsize import _native
 from outsize.gpu.device import Device
+from outsize.memory.store import Store
 from outsize.ops.batch import Batch
-from outsize.ops.cpu import CpuOps
-from outsize.ops.gpu import GpuOps, table_room
 
-MOST_STREAMS = 128
-KEPT_RECORDINGS = 32
-KEPT_PROGRAMS = 64
+MOST_STREAMS = 128  # The tokens of a step that is worth recording.
+KEPT_CALLS, KEPT_PROGRAMS, KEPT_GRAPHS = _native.MOST_RECORDED_CALLS, 64, 32
 _Result = TypeVar("_Result")
 
 
-@dataclass
-class _Recording:
-    ops: GpuOps  # It holds the tables that the kernels read.
-    work: Callable[[], None]
-    recorded: bool = False
+class RecordedOps(Protocol):
+    """The operations that a step ran with. They hold tables that its kernels use."""
+
+    attention_seconds: float
 
 
-class CpuReplays:
-    """Each is a Program, which runs with the GIL released."""
+class Recording(ABC, Generic[_Result]):
+    """A step's `work`, which can stand for later steps of the same shape."""
 
-    def __init__(self, cpu: _native.Cpu) -> None:
-        self._cpu = cpu
-        # Least recently used first. The operations hold tables that the kernels write.
-        self._known: dict[Hashable, tuple[_native.Program, CpuOps, Any]] = {}
+    work: Callable[[], _Result]
+    size: int  # Its share of KEPT_CALLS.
 
-    def run(
-        self, key: Hashable, ops: CpuOps, inputs: Sequence[int], work: Callable[[], _Result]
-    ) -> _Result:
-        """Any `work` of one `key` must make the same calls, except for the `inputs`."""
-        if known := self._known.pop(key, None):
-            self._known[key] = known
-            ops.attention_seconds += self._cpu.replay(known[0], inputs)
-            return cast(_Result, known[2])
-        (program := _native.Program()).start_recording(inputs)
+    @abstractmethod
+    def repeat(self, step: Self) -> _Result:
+        """Does a later step's work. The first time, it records."""
+
+
+class CpuRecording(Recording[_Result]):
+    """A Program, which runs with the GIL released. Of all its addresses, only `inputs` change."""
+
+    def __init__(
+        self, cpu: _native.Cpu, ops: RecordedOps, work: Callable[[], _Result], inputs: Sequence[int]
+    ) -> None:
+        self.work, self.size = work, KEPT_CALLS // KEPT_PROGRAMS
+        self._cpu, self._ops, self._inputs = cpu, ops, inputs
+        self._program: _native.Program | None = None
+
+    def repeat(self, step: Self) -> _Result:
+        if self._program:
+            step._ops.attention_seconds += self._cpu.replay(self._program, step._inputs)
+            return self._result
+        (program := _native.Program()).start_recording(step._inputs)
         try:
-            result = work()
+            self._result: _Result = step.work()
         finally:
             program.stop_recording()
         if program.whole:
-            self._known[key] = program, ops, result
-        if len(self._known) > KEPT_PROGRAMS:
-            del self._known[next(iter(self._known))]
+            self._program, self._ops, self.size = program, step._ops, max(self.size, program.size)
+        return self._result
+
+
+class GpuRecording(Recording[None]):
+    """A CUDA graph. `refill` makes the tables that its kernels read those of another batch."""
+
+    def __init__(
+        self,
+        device: Device,
+        refill: Callable[[Batch], None],
+        work: Callable[[], None],
+        batch: Batch,
+    ) -> None:
+        self.work, self.size = work, KEPT_CALLS // KEPT_GRAPHS
+        self._device, self._refill, self._batch = device, refill, batch
+        self._graph: Callable[[], None] | None = None
+
+    def repeat(self, step: Self) -> None:
+        self._graph = self._graph or self._device.record(self.work)
+        self._refill(step._batch)
+        self._graph()
+
+
+class Replays:
+    """A cache of recordings. A step is recorded when its shape comes for the second time, so one
+    that never comes again, like most prompts', costs nothing."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Recording[Any]] = {}  # Least recently used first.
+
+    def run(self, store: Store, shape: Hashable, step: Recording[_Result]) -> _Result:
+        """All steps of one `shape` must make the same calls, for one arrangement of the weights."""
+        if (arrangement := store.arrangement) is None:
+            return step.work()
+        key = store, arrangement, shape
+        known: Recording[_Result] = self._known.pop(key, step)
+        size = known.size
+        result = step.work() if known is step else known.repeat(step)
+        self._known[key] = known
+        if known is step or known.size != size:
+            while sum(each.size for each in self._known.values()) > KEPT_CALLS:
+                del self._known[next(iter(self._known))]
         return result
 
     def clear(self) -> None:
         self._known.clear()
 
 
-class GpuReplays:
-    """Each is a CUDA graph."""
+# TRANSITION: all that follows.
+
+
+class CpuReplays(Replays):
+    arrangement = 0
+
+    def __init__(self, cpu: _native.Cpu) -> None:
+        super().__init__()
+        self._cpu = cpu
+
+    def run(self, key: Any, ops: Any, inputs: Any, work: Callable[[], _Result]) -> _Result:  # type: ignore[override]
+        return super().run(self, key, CpuRecording(self._cpu, ops, work, inputs))  # type: ignore[arg-type]
+
+
+class GpuReplays(Replays):
+    arrangement = 0
 
     def __init__(self, device: Device) -> None:
+        super().__init__()
         self._device = device
-        self._known: dict[Hashable, _Recording] = {}  # Least recently used first.
 
-    def run(self, kind: Hashable, ops: GpuOps, batch: Batch, work: Callable[[], None]) -> None:
-        """Any `work` of one `kind` must launch the same kernels for batches of one shape."""
+    def run(self, kind: Any, ops: Any, batch: Any, work: Callable[[], None]) -> None:  # type: ignore[override]
         if not len(batch) == len(batch.segments) <= MOST_STREAMS:
-            work()
-            return
-        key = kind, len(batch), table_room(batch), tuple(ops.adapted)
-        if recording := self._known.pop(key, None):
-            if not recording.recorded:
-                recording.work, recording.recorded = self._device.record(recording.work), True
-            recording.ops.refill(batch)
-        self._known[key] = recording = recording or _Recording(ops, work)
-        if len(self._known) > KEPT_RECORDINGS:
-            del self._known[next(iter(self._known))]
-        recording.work()
-
-    def clear(self) -> None:
-        self._known.clear()
+            return work()
+        table = batch.page_tables[0] if hasattr(batch, "page_tables") else batch.page_table
+        key = kind, len(batch), max(10, len(table).bit_length()), tuple(ops.adapted)
+        return super().run(self, key, GpuRecording(self._device, ops.refill, work, batch))  # type: ignore[arg-type]

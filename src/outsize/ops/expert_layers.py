@@ -1,0 +1,35 @@
+"""A MoE layer in the form that the expert cache and the CPU's kernels take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from outsize._native import ExpertLayer, ExpertMatrix
+from outsize.errors import ModelError
+from outsize.ops.interface import Linear, MoE
+
+
+def expert_layer(store: Any, layer: MoE, cached: bool = True) -> ExpertLayer:
+    """It is made once, so that no step's Python goes through the experts. The store has the biases
+    of the experts that are its cache's, or of them all if they are not `cached`."""
+    cache = store.experts
+    assert cache
+    if known := cache.layers.get((layer, cached)):
+        return known  # type: ignore[no-any-return]
+    kinds = layer.gates, layer.ups, layer.downs
+    numbers = [cache.numbers.get(gate.weight, -1) for gate in layer.gates]
+    biases = [
+        store.vector(bias) if (bias := kind[expert].bias) and (number >= 0 or not cached) else 0
+        for expert, number in enumerate(numbers if layer.gates[0].bias else ())
+        for kind in kinds
+    ]
+    gate, up, down = map(_matrix, kinds)
+    cache.layers[layer, cached] = made = ExpertLayer(gate, up, down, layer.gating, numbers, biases)
+    return made
+
+
+def _matrix(kind: Sequence[Linear]) -> ExpertMatrix:
+    first = kind[0].weight
+    for weight in (each.weight for each in kind):
+        if weight.format is not first.format or weight.slab_rows != first.slab_rows:
+            raise ModelError(f"{weight.name} and {first.name} must have the same type.")
+    return ExpertMatrix(first.format.code, first.shape[0], first.shape[1], first.slab_rows)
