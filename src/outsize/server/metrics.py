@@ -75,7 +75,7 @@ class ServerMetrics(Collector):
         yield _counter("prompt_tokens", "By where their KV came from.", "tier", **sources)
         uses = {"ram": adapters.hits, "disk": adapters.loads}
         yield _counter("adapter_uses", "By where the adapter was.", "tier", **uses)
-        uses = {"ram": experts.hits, "foreseen": experts.foreseen, "disk": experts.misses}
+        uses = {"ram": experts.hits, "foreseen": experts.prefetched, "disk": experts.misses}
         yield _counter("expert_uses", "By where the expert was.", "tier", **uses)
         drafts = self._engine.speculator.draft_tokens if self._engine.speculator else {}
         yield _counter("guessed_tokens", "Draft tokens of speculation.", "outcome", **drafts)
