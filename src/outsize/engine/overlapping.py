@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import NamedTuple
 
-from outsize.engine.assembly import Wanted, assemble, draws
+from outsize.engine.model_input import ModelInput
 from outsize.engine.request import Request
 from outsize.engine.scheduler import ScheduledTokens
 from outsize.engine.speculation import Speculator
@@ -16,28 +16,21 @@ from outsize.runtime.backends import Scores
 from outsize.runtime.runner import Runner
 
 
-class _Flight(NamedTuple):
-    work: list[ScheduledTokens]  # Without the chunks of prompts that no scores come back for.
-    wanted: Wanted
-    finish: Callable[[], Scores]
-    spans: list[tuple[int, int]]
-    started: float
-
-
 class PipelineStepper(Stepper):
     """Keeps a step in flight for each rank, with different sequences in each."""
 
     def __init__(self, runner: Runner, writer: ReplyWriter, speculation: bool) -> None:
         super().__init__(runner, writer, speculation)
-        self._flights: deque[_Flight] = deque()
+        # Each with what waits for its scores, and the time of its start.
+        self._flights: deque[tuple[ModelInput, Callable[[], Scores], float]] = deque()
 
     @property
     def busy(self) -> bool:
         return super().busy or bool(self._flights)
 
-    def reset(self) -> None:
+    def reset(self, keep_memory: bool = False) -> None:
         self._flights.clear()
-        super().reset()
+        super().reset(keep_memory)
 
     def advance(self, speculator: Speculator | None) -> list[TokenUpdate]:
         work = self._schedule()
@@ -55,63 +48,64 @@ class PipelineStepper(Stepper):
         while work:
             self._launch(work)
             work = self._schedule() if len(self._flights) < self.runner.depth else []
-        flight = self._flights.popleft()
-        self.scheduler.busy -= {item.seq for item in flight.work}
-        updates, _ = self._take_in(flight.work, flight.wanted, flight.finish(), {})
-        self.scheduler.step_time.observe(flight.spans, time.perf_counter() - flight.started, 0)
+        step, finish, started = self._flights.popleft()
+        self.scheduler.busy -= {item.seq for item in step.work}
+        updates, _ = self._take_in(step, finish())
+        self.step_time.observe(step.spans, time.perf_counter() - started, 0)
         return updates
 
     def _launch(self, work: list[ScheduledTokens]) -> None:
         self._name_phase(work)
-        batch, wanted, rows = assemble(work, {})
-        self._make_room(len(batch), len(rows))
-        started, scored, awaited = time.perf_counter(), {seq for seq, *_ in wanted}, []
-        finish = self.runner.start(batch, rows, self._draws(wanted))
+        step = ModelInput(work, {})
+        self._make_room(len(step.batch), len(step.rows))
+        started, scored, awaited = time.perf_counter(), {seq for seq, *_ in step.scored}, []
+        finish = self.runner.start(step.batch, step.rows, step.draws() if self._on_gpu else ())
         for item in work:
             if item.seq in scored or item.end == len(item.seq.tokens):
                 awaited.append(item)
                 self.scheduler.busy.add(item.seq)
-            else:
+            else:  # No scores come back for this chunk of a prompt, so its next need not wait.
                 item.seq.computed = item.end
-        spans = [(start, end) for _, start, end in work]
-        self._flights.append(_Flight(awaited, wanted, finish, spans, started))
+        step.work = awaited
+        self._flights.append((step, finish, started))
 
 
-class _Aside(NamedTuple):
-    work: list[ScheduledTokens]
-    wanted: Wanted
+class _LaneStep(NamedTuple):
+    step: ModelInput
     scores: Future[Scores]
 
 
 class LaneStepper(Stepper):
     """Gives the sequences whose pages are in RAM steps of their own, beside the GPU's."""
 
-    _aside: _Aside | None = None
+    _aside: _LaneStep | None = None
 
     @property
     def busy(self) -> bool:
         return super().busy or bool(self._aside)
 
     def cancel(self, *requests: Request) -> None:
-        if self._aside and any(seq.request in requests for seq, *_ in self._aside.work):
+        if self._aside and any(seq.request in requests for seq, *_ in self._aside.step.work):
             wait([self._aside.scores])  # It is still using their memory.
         super().cancel(*requests)
 
-    def reset(self) -> None:
+    def reset(self, keep_memory: bool = False) -> None:
         if self._aside:
             wait([self._aside.scores])
         self._aside = None
-        super().reset()
+        super().reset(keep_memory)
 
     def advance(self, speculator: Speculator | None) -> list[TokenUpdate]:
         updates = []
         if (aside := self._aside) and aside.scores.done():
             self._aside, self.scheduler.host_is_busy = None, False
-            updates += self._take_in(aside.work, aside.wanted, aside.scores.result(), {})[0]
+            updates += self._take_in(aside.step, aside.scores.result())[0]
         work = self._schedule()
         if on_host := [item for item in work if item.seq.on_host]:
-            batch, wanted, rows = assemble(on_host, {})
-            self._aside = _Aside(on_host, wanted, self.runner.run_aside(batch, rows, draws(wanted)))
+            step = ModelInput(on_host, {})
+            self._aside = _LaneStep(
+                step, self.runner.run_aside(step.batch, step.rows, step.draws())
+            )
             work, self.scheduler.host_is_busy = work[: -len(on_host)], True
         if work:
             return updates + self._run(work, speculator)

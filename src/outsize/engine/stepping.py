@@ -1,19 +1,18 @@
 """One step: schedule, run the batch, and write the tokens that it gives."""
 
 import time
-from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from outsize.engine.assembly import Wanted, assemble, check_finite, draws
 from outsize.engine.drafts import Proposal
+from outsize.engine.model_input import ModelInput
 from outsize.engine.request import Request, SequenceState
 from outsize.engine.scheduler import ScheduledTokens, Scheduler
 from outsize.engine.speculation import Speculator
 from outsize.engine.step_time import StepTimeModel
 from outsize.engine.writer import ReplyWriter, TokenUpdate
 from outsize.reporting.timeline import Span
-from outsize.runtime.backends import Draws, Scores
+from outsize.runtime.backends import Scores
 from outsize.runtime.runner import Runner
 
 # When weights stream anyway, idle KV pages may take this share of the pool from them.
@@ -27,7 +26,8 @@ class Stepper:
         self.runner, self._writer = runner, writer
         self.step_time = StepTimeModel(None)
         self.speculator = Speculator(runner) if speculation else None
-        self.scheduler = Scheduler.of(self.runner, self.step_time)
+        self.scheduler = Scheduler.of(runner, self.step_time)
+        self._on_gpu = not runner.store.pool.space.is_ram
         self._phase = Span("phase", "idle")
 
     @property
@@ -52,11 +52,11 @@ class Stepper:
         self.scheduler.drop_finished(also_waiting=True)
         self.scheduler.write_behind()
 
-    def reset(self) -> None:
+    def reset(self, keep_memory: bool = False) -> None:
         """Aborts every request, and forgets the pages in memory, some of which may be unfilled."""
         for seq in self.scheduler.sequences:
             seq.output.finish_reason = seq.output.finish_reason or "abort"
-        self.runner.forget_sequences()
+        self.runner.forget_sequences(keep_memory)
         self.scheduler = Scheduler.of(self.runner, self.step_time)
 
     def advance(self, speculator: Speculator | None) -> list[TokenUpdate]:
@@ -74,51 +74,42 @@ class Stepper:
             self._await_transfers()
             return []
         alone = self._name_phase(work)
-        proposals = speculator.propose(alone, self.scheduler) if speculator else {}
-        batch, wanted, rows = assemble(work, proposals)
-        self._make_room(len(batch), len(rows))
+        step = ModelInput(work, speculator.propose(alone, self.scheduler) if speculator else {})
+        self._make_room(len(step.batch), len(step.rows))
 
-        started, attended = time.perf_counter(), self.runner.executor.attention_seconds
-        scores = self.runner.run(batch, rows, self._draws(wanted))
-        updates, accepted = self._take_in(work, wanted, scores, proposals)
-        seconds, attending = (
-            time.perf_counter() - started,
-            self.runner.executor.attention_seconds - attended,
-        )
-        spans = [(each.start, each.start + len(each.token_ids)) for each in batch.segments]
-        self.scheduler.step_time.observe(spans, seconds, attending)
+        executor = self.runner.executor
+        started, attended = time.perf_counter(), executor.attention_seconds
+        scores = self.runner.run(step.batch, step.rows, step.draws() if self._on_gpu else ())
+        updates, accepted = self._take_in(step, scores)
+        seconds = time.perf_counter() - started
+        self.step_time.observe(step.spans, seconds, executor.attention_seconds - attended)
         if speculator:
             speculator.observe(accepted, seconds)
         return updates
 
     def _take_in(
-        self,
-        work: list[ScheduledTokens],
-        wanted: Wanted,
-        scores: Scores,
-        proposals: Mapping[SequenceState, Proposal],
+        self, step: ModelInput, scores: Scores
     ) -> tuple[list[TokenUpdate], dict[Proposal, int]]:
         """Also says how many tokens of each proposal were accepted."""
         updates, failed = [], {}
-        accepted = dict.fromkeys(proposals.values(), 0)
-        cancelled = {seq for seq, *_ in work if seq.output.finished()}
-        for (seq, position, drafted), row in zip(wanted, scores, strict=True):
+        accepted = dict.fromkeys(step.proposals.values(), 0)
+        cancelled = {seq for seq, *_ in step.work if seq.output.finished()}
+        for (seq, position, drafted), row in zip(step.scored, scores, strict=True):
             if seq in cancelled:
                 continue
             if drafted is not None:
                 agreed = seq.tokens[position:] == [drafted]
                 if not agreed or seq.output.finished() or seq.request in failed:
                     continue
-                accepted[proposals[seq]] += 1
+                accepted[step.proposals[seq]] += 1
             try:
-                check_finite(row)
                 for each in self.scheduler.sampling(seq, position):
                     started = time.perf_counter()
                     updates += self._writer.write(each, position, row)
                     seq.request.group.observe(time.perf_counter() - started)
             except Exception as error:  # One request's fault ends only that request.
                 failed[seq.request] = error
-        for seq, _, end in work:
+        for seq, _, end in step.work:
             seq.computed = end
             only_scores = not seq.request.max_tokens
             if only_scores and not seq.left and seq not in cancelled:
@@ -129,10 +120,6 @@ class Stepper:
             proposal.seq.computed += count
         self.scheduler.drop_finished()
         return updates + [self._fail(*failure) for failure in failed.items()], accepted
-
-    def _draws(self, wanted: Wanted) -> Draws:
-        """A GPU samples where it can, so that whole rows need not cross the bus."""
-        return () if self.runner.store.pool.space.is_ram else draws(wanted)
 
     def _name_phase(self, work: list[ScheduledTokens]) -> list[SequenceState]:
         """Gives the decoding sequences, if the step is theirs alone."""

@@ -1,14 +1,15 @@
 """Turns rows of logits into replies: the next token, its text, and whether to stop."""
 
+import math
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 from outsize import _native
 from outsize._native import PAGE_TOKENS
 from outsize.engine import sampler
 from outsize.engine.outputs import CompletionOutput
 from outsize.engine.request import Request, SequenceState
+from outsize.errors import ModelError
 from outsize.gpu.draws import Drawn
 from outsize.runtime.backends import Row
 from outsize.text.harmony.markers import end_tokens
@@ -16,8 +17,7 @@ from outsize.text.reply import IncrementalDetokenizer
 from outsize.text.tokenizer import Tokenizer
 
 
-@dataclass(slots=True)
-class TokenUpdate:
+class TokenUpdate(NamedTuple):
     """A sequence gained a token or ended, or its request failed. Its text grew by `text`.
 
     A step may give several for one sequence, so `output` may be further on than `length` tokens.
@@ -28,9 +28,6 @@ class TokenUpdate:
     text: str
     length: int
     logprob: float = 0.0  # Of that token.
-
-    def __iter__(self) -> Any:  # TRANSITION
-        return iter((self.request, self.output, self.text, self.length))
 
     @property
     def is_last(self) -> bool:
@@ -59,10 +56,10 @@ class ReplyWriter:
         sequences[0].page_hashes(len(prompt) // PAGE_TOKENS)
         return sequences
 
-    choices = sequences  # TRANSITION
-
     def write(self, seq: SequenceState, position: int, row: Row) -> list[TokenUpdate]:
         """Takes in what the model predicts after `position`."""
+        if math.isnan(row.logprob if isinstance(row, Drawn) else row.logprob_of[0]):
+            raise ModelError("The model's logits are not finite. Check its weights for NaNs.")
         if position == len(seq.tokens) - 1:
             return [self._extend(seq, row)]
         assert not isinstance(row, Drawn)

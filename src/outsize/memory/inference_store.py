@@ -85,11 +85,11 @@ class InferenceStore(Store):
         self._transfers.start()
         self.kv_store.start_transfers()
 
-    def forget_sequences(self) -> None:
+    def forget_sequences(self, keep_memory: bool = False) -> None:
         """Frees every KV page and adapter, whoever holds it."""
         self._transfers.abandon_all()
         self.pool.space.finish()
-        self.kv_store.free_all()
+        self.kv_store.free_all(keep_memory)
         self.adapters.free_all()
 
     def close(self) -> None:

@@ -169,10 +169,10 @@ class Runner:
         """As `run`, for every token, with the draft model. `make_room` must come first."""
         return self._draft_executor.logits(self._forward_draft(batch), range(len(batch)))
 
-    def forget_sequences(self) -> None:
-        """Frees every KV page and adapter."""
+    def forget_sequences(self, keep_memory: bool = False) -> None:
+        """Frees every KV page and adapter. `keep_memory` spares the next pages their faults."""
         for store in self._stores:
-            store.forget_sequences()
+            store.forget_sequences(keep_memory)
 
     def forget_weights(self) -> None:
         """For when the source's slabs are to change. Drops every copy, and stops reading ahead."""
