@@ -32,8 +32,6 @@ class ModelFiles(PackedModel):
             model = base_model(own)
             options = replace(options, weights=options.weights or base_precision(own))
         super().__init__(model, options)
-        self.options, self.cache, self.can_pack = options, self._cache, self._can_pack  # TRANSITION
-        self.select = self._find_checkpoint  # TRANSITION
         weights, isa = self.model.weights, options.processor.isa
         self.adapters = {
             name: AdapterFolder(folder, weights, isa) for name, folder in options.adapters.items()
@@ -47,10 +45,6 @@ class ModelFiles(PackedModel):
                     "will differ a little. --weights %s gives what was trained.",
                     *(folder, trained_on, self.precision, trained_on),
                 )
-
-    @property
-    def is_packed(self) -> bool:  # TRANSITION
-        return self._manifest is not None
 
     @property
     def adapter_folders(self) -> list[AdapterFolder]:
