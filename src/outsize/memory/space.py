@@ -96,6 +96,3 @@ class Fixed:
 
     def keep_first(self, size: int) -> None:
         pass
-
-
-Lent = Suballocator  # TRANSITION
