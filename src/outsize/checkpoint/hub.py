@@ -61,13 +61,13 @@ class HubSource(Source):
         log.info("Downloading %s", shard)
         url, size, etag = self._describe(shard)
         blob = self._stored / "blobs" / etag
-        with _explained(self.name), _plain_http():
+        with _explained(self.name):
             if scratch and not bytes_held(blob):
                 download(url, path := scratch / f"{etag}.safetensors", size, etag, scratch / "lock")
             else:
                 lock = self._stored.parent / ".locks" / self._stored.name / f"{etag}.lock"
                 download(url, blob, size, etag, lock)
-                # It finds the blob, and gives it its place in the snapshot.
+                # It finds the blob, so it downloads nothing, and links it into the snapshot.
                 huggingface_hub.hf_hub_download(self._repository, shard, revision=self._commit)
                 path = self.folder / shard
         yield path
@@ -170,13 +170,3 @@ def _without_bars() -> Iterator[None]:
     finally:
         if shown:
             enable_progress_bars()
-
-
-@contextmanager
-def _plain_http() -> Iterator[None]:
-    """Plain downloads hold one small buffer. The Xet client's buffers are outside any budget."""
-    before, constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_XET, True
-    try:
-        yield
-    finally:
-        constants.HF_HUB_DISABLE_XET = before
