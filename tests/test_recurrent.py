@@ -10,7 +10,7 @@ from support.driving import greedy, ids, smallest_budget
 from support.jumbling import alone, jumbled, random_requests, repetitive
 from support.marks import thorough
 
-from outsize import LLM, OutsizeError
+from outsize import LLM
 from outsize.engine.engine import Engine
 from outsize.planning import planner
 from outsize.runtime.options import Options
@@ -72,8 +72,3 @@ def test_same_bits(seed, folder, save, monkeypatch):
     assert all(
         seen[x] for x in ("batched", "cached", "accepted", "rejected", "drafted", "streamed")
     )
-
-
-def test_a_prompt_cache_on_disk_is_refused(folder):
-    with pytest.raises(OutsizeError, match="keeps no prompts on disk"):
-        LLM(folder, prompt_cache="1GiB")

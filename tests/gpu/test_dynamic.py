@@ -86,7 +86,7 @@ def test_a_sequence_moves_to_the_gpu_once_that_has_room(tiny_folder, simulate, c
             prompts = [{"prompt_token_ids": TOKENS[n : n + 150]} for n in range(3)]
             return [r.outputs for r in llm.generate(prompts, [greedy(3), greedy(30), greedy(3)])]
 
-    expected, _, moved = outputs(), simulate(), calls(KVStore, "copy_from")
+    expected, _, moved = outputs(), simulate(), calls(KVStore, "copy_from_host")
     options = DYNAMIC | {"max_model_len": 256}
     assert outputs(vram=least("vram", tiny_folder, monkeypatch, **options), **options) == expected
     assert len(moved) >= 10

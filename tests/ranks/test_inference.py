@@ -48,7 +48,7 @@ def test_same_bits(mode, size, family, config, weights, save):
     assert found == expected
     with LLM(folder, weights=weights) as llm:
         assert seen["weights"] < 0.85 * llm._engine.runner.plan.weights
-    assert all(seen[event] for event in ("batched", "cached", "guessed")), seen
+    assert all(seen[event] for event in ("batched", "cached", "speculated")), seen
     assert bool(seen[size]) == (mode == "pipeline"), "a step is under way on every rank"
 
 

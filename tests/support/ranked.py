@@ -23,7 +23,8 @@ from outsize.engine.overlapping import PipelineStepper
 from outsize.gpu import cuda
 from outsize.ops import divided
 from outsize.planning import gpu
-from outsize.planning.probe import DriveRate
+from outsize.planning.gpu_probe import BusRate
+from outsize.planning.probe import ComputeRates, DriveRate
 from outsize.planning.profile import HardwareProfile
 from outsize.reinforcement import api  # noqa: F401 - so that no rank has to import it
 from outsize.runtime import accelerator
@@ -105,10 +106,12 @@ def _live(environment, work, arguments, results, output):
     for descriptor in (1, 2) if output else ():
         os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     patch = pytest.MonkeyPatch()
-    for change in scaling.shrink, scaling.fix_rates, scaling.guess_eagerly:
+    for change in scaling.shrink, scaling.fix_rates, scaling.draft_eagerly:
         change(patch)
     patch.setattr(divided, "CHUNK_TOKENS", 5)
     patch.setattr(HardwareProfile, "drive", lambda *_: DriveRate(1e9, 4096, 1))
+    patch.setattr(HardwareProfile, "bus", lambda *_: BusRate(1e10))
+    patch.setattr(HardwareProfile, "compute", lambda *_: ComputeRates(3e10, 2e11, 1))
     patch.setattr(cuda, "open_device", Simulator)
     for name in "cases", "gradient_cases":
         patch.setattr(accelerator, name, lambda *_: [])
@@ -133,7 +136,7 @@ def generate(folder, options, requests, seed=0):
             found.extend(jumbling.jumbled(engine, requests, random.Random(seed), seen))
             store = engine.runner.store
             seen["streamed"] = store.weights.streamed_bytes + store.experts.misses
-            seen["guessed"] = engine.speculator.draft_tokens.total()
+            seen["speculated"] = engine.speculator.draft_tokens.total()
             device = getattr(engine.runner._backend, "device", None)
             seen["direct"] = device.exchanges if device else 0
             seen["weights"] = engine.runner.plan.weights
@@ -166,7 +169,7 @@ def learn(verb, arguments, options, fault=None):
 
     def dividing(trainer, examples):
         if fault and trainer.updates == fault[1]:
-            trainer.pager.await_seal()
+            trainer.memory.files.await_checkpoint()
             signal.raise_signal(fault[0])
         return divide(trainer, examples)
 

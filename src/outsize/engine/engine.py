@@ -15,12 +15,11 @@ from outsize.engine.stepping import Stepper
 from outsize.engine.writer import ReplyWriter, TokenUpdate
 from outsize.errors import DamagedError, InputError
 from outsize.models.config import Config
-from outsize.runtime.loaders import find_loader
 from outsize.runtime.loading import load, load_together
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.options import Options
-from outsize.runtime.parallel.opening import open_share
+from outsize.runtime.parallel.opening import load_shard
 from outsize.runtime.runner import Runner
 from outsize.text.chat import ChatTemplate
 from outsize.text.harmony.markers import end_tokens
@@ -67,9 +66,8 @@ class Engine:
         planner = ModelPlanner.open(model, options)
         check_config(planner.files.config)
         text = _read_text_side(planner.files, grammars)
-        if options.ranks.size > 1:
-            return cls(open_share(loader := find_loader(model, options), options), loader, text)
-        return cls(load(planner), planner.files, text)
+        runner = load_shard(planner) if options.ranks.size > 1 else load(planner)
+        return cls(runner, planner.files, text)
 
     @classmethod
     def open_together(cls, models: Sequence[str], options: Options) -> list["Engine"]:

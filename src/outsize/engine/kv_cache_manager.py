@@ -84,7 +84,7 @@ class KVCacheManager:
             self._count(seq, prefix.tokens)
 
     def adopt(self, seq: SequenceState, source: "KVCacheManager") -> bool:
-        """Takes over a decoding sequence from another store, if it fits in this one's memory."""
+        """Takes over a decoding sequence from the host's store, if it fits in this one's memory."""
         old, width = seq.kv, self._width
         if old.borrowed or len(seq.tokens) > self.store.resident_tokens:
             return False
@@ -95,13 +95,13 @@ class KVCacheManager:
         if not self._has_room(self._demand(seq, prefix), prefix):
             return False
         for slot, page in self._attach(seq, prefix).items():
-            self.store.copy_from(page, source.store, old.table[slot])
+            self.store.copy_from_host(page, old.table[slot])
             self.cache.insert(keys[slot], page)
         pairs = list(zip(seq.kv.table, old.table, strict=False))[old.full_rows * width :]
         if old.state and seq.kv.state:
             pairs += zip(seq.kv.state.target, old.state.target, strict=True)
         for page, original in pairs:
-            self.store.copy_from(page, source.store, original)
+            self.store.copy_from_host(page, original)
         new, seq.kv = seq.kv, old
         source.release(seq)
         seq.kv, seq.computed = new, prefix.tokens

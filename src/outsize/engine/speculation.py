@@ -108,23 +108,15 @@ class Speculator:
         if not runner.has_self_draft:
             return
         plain = self._cost_models.get(False)
-        # Every draft token would read the keys and values that are on the drive.
-        spilled = any(len(each.tokens) > runner.store.kv_store.resident_tokens for each in decoding)
         if runner.draft_is_loaded:
             costs = self._costs
             lost = False
             if plain and costs.steps >= TRIAL_STEPS:
                 lost = costs.sequence_tokens_per_second < plain.sequence_tokens_per_second
-            if lost or spilled or self._idle_steps >= IDLE_STEPS or len(decoding) > MOST_SEQUENCES:
+            if lost or self._idle_steps >= IDLE_STEPS or len(decoding) > MOST_SEQUENCES:
                 runner.unload_self_draft()
                 self._rests_until = now + REST_FACTOR * min(now - self._loaded_at, 10) * lost
-        elif (
-            plain
-            and plain.steps
-            and now >= self._rests_until
-            and not spilled
-            and _are_worth_it(decoding)
-        ):
+        elif plain and plain.steps and now >= self._rests_until and _are_worth_it(decoding):
             runner.load_self_draft()
             self._idle_steps, self._loaded_at = 0, now
             self._cost_models.pop(True, None)

@@ -16,18 +16,6 @@ from outsize.memory.kv_spill import SpilledPages
 from outsize.memory.transfers import Transfers, abandon
 
 FLUSH_SECONDS = 2  # The longest that a saved page waits for others to share its file.
-# The methods that other ranks repeat.
-REPLICATED = (
-    "allocate",
-    "free",
-    "free_all",
-    "copy",
-    "save",
-    "flush",
-    "touch",
-    "restore",
-    "finish_restore",
-)
 
 
 class Replicas(Protocol):
@@ -39,8 +27,8 @@ class Replicas(Protocol):
     def send(self) -> None:
         """Has them make those calls now."""
 
-    def finish_restore(self, keys: Sequence[int], pages: Sequence[int]) -> list[list[int]]:
-        """What that call gives on each of them."""
+    def results(self) -> list[Any]:
+        """Has them make those calls now, and gives each one's result of `finish_restore`."""
 
 
 class KVStore:
@@ -61,6 +49,7 @@ class KVStore:
         ]
         self.resident_tokens = min(self.resident_pages) * PAGE_TOKENS
         self.disk: DiskPages | None = None
+        self.host: KVStore | None = None  # Beside a GPU, for sequences that it has no room for.
         self.replicas: Replicas | None = None
         self._transfers = Transfers()
         self._copies: dict[int, int] = {}  # Each page's original.
@@ -109,14 +98,11 @@ class KVStore:
         self._replicate("copy", page, original)
         self._copies[page] = original
 
-    def copy_from(self, page: int, source: "KVStore", original: int) -> None:
-        """Copies at once, so the page's memory must be there already."""
-        with (
-            closing(source._views([original], False)) as originals,
-            closing(self._views([page], True)) as copies,
-        ):
-            for (old,), (new,) in zip(originals, copies, strict=True):
-                new[:] = old
+    def copy_from_host(self, page: int, original: int) -> None:
+        """Copies at once, since a device's pages always have their memory."""
+        assert self.host
+        self._replicate("copy_from_host", page, original)
+        self._copy(page, self.host, original)
 
     def save(self, key: int, page: int) -> None:
         """Writes a page behind to disk. It must stay as it is until it is freed."""
@@ -153,14 +139,15 @@ class KVStore:
         reads = {self._restores.pop(page) for page in pages if page in self._restores}
         sound = {page for read in reads for page in read.result()}
         if self.replicas:
-            sound.intersection_update(*self.replicas.finish_restore(keys, pages))
+            self.replicas.repeat("finish_restore", keys, pages)
+            sound.intersection_update(*self.replicas.results())
         self.disk.forget(key for key, page in zip(keys, pages, strict=False) if page not in sound)
         return sorted(sound)
 
     def start_transfers(self) -> None:
         while self._copies:
             page, original = self._copies.popitem()
-            self.copy_from(page, self, original)
+            self._copy(page, self, original)
         self._transfers.start()
 
     def close(self) -> None:
@@ -171,6 +158,14 @@ class KVStore:
         if self.spilled:
             self.spilled.close()
         self._transfers.close()
+
+    def _copy(self, page: int, source: "KVStore", original: int) -> None:
+        with (
+            closing(source._views([original], False)) as originals,
+            closing(self._views([page], True)) as copies,
+        ):
+            for (old,), (new,) in zip(originals, copies, strict=True):
+                new[:] = old
 
     def _views(
         self, pages: Sequence[int], writing: bool

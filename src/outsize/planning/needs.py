@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from outsize._native import GROUP_COLUMNS
 from outsize.formats.layouts import Format
 from outsize.memory.arena import footprint
-from outsize.memory.kv import PageLayout
+from outsize.memory.kv import KVCache, PageLayout, group_windows
 from outsize.memory.pin_order import PinOrder
 from outsize.memory.ring import ring_bytes
 from outsize.memory.workspace import allocation_bytes
@@ -20,6 +20,8 @@ MIN_HEAD_ROWS = 4
 
 @dataclass(frozen=True)
 class Needs:
+    """The sizes from which a model's memory is planned."""
+
     context: int
     pins: PinOrder
     kv: PageLayout
@@ -28,7 +30,6 @@ class Needs:
     head_bytes: int
     adapters: Sequence[int]  # The size of each.
     expert_use: float  # The share of the experts that a token needs.
-    spills: bool  # Whether keys and values may leave the memory that attends to them.
 
     @classmethod
     def of(
@@ -38,34 +39,36 @@ class Needs:
         adapters: Sequence[int] = (),
         draft: Model | None = None,
         gpu: bool = False,
+        whole: Model | None = None,
     ) -> "Needs":
-        """A `draft` takes turns on the workspace, and has its keys and values in the same pages."""
+        """A `draft` takes turns on the workspace, and has its keys and values in the same pages.
+        A shard groups its layers as the `whole` model does, so that ranks can share page tables."""
         models = list(filter(None, [model, draft]))
         sizings = [each.sizing for each in models]
         block_bytes = max(ops.peak for each in sizings for ops in (each.embedding, *each.blocks))
         head_bytes = max(each.head.peak for each in sizings)
-        if gpu:  # There quantised products take fp32, and adapters and sampling need room too.
+        if gpu:  # There quantised matmuls take fp32, and adapters and sampling need room too.
             rotated = [w.shape[1] for each in models for w, _ in each.kinds if w.format.quantised]
             scratch = 4 * round_up(max([*rotated, MAX_RANK * bool(adapters)]), GROUP_COLUMNS)
             block_bytes, head_bytes = (
                 block_bytes + scratch,
                 head_bytes + max(scratch, allocation_bytes(8)),
             )
+        windows = group_windows(_caches(whole or model), model.context)
         return cls(
             model.context,
             pins := model.pins,
-            kv := PageLayout([block.cache for each in models for block in each.blocks], kv_format),
+            PageLayout(_caches(*models), kv_format, windows=windows),
             allocation_bytes(4 * max(each.hidden_size for each in models)),
             block_bytes,
             head_bytes,
             [footprint(size) for size in adapters],
             model.use(pins.experts.matrices[0][0]) if pins.experts.count else 0,
-            not kv.state_pages,
         )
 
     def for_models(self, *models: Model | None) -> "Needs":
-        caches = [block.cache for each in models if each for block in each.blocks]
-        return replace(self, kv=PageLayout(caches, self.kv.format))
+        layout = PageLayout(_caches(*models), self.kv.format, windows=self.kv.groups.windows)
+        return replace(self, kv=layout)
 
     def head_rows(self, step_tokens: int) -> int:
         """How many rows of logits fit the room that the blocks need anyway."""
@@ -89,3 +92,7 @@ class Needs:
     def kv_pages(self, tokens: int) -> int:
         """For one sequence."""
         return self.kv.groups.pages_for(tokens)
+
+
+def _caches(*models: Model | None) -> list[KVCache]:
+    return [block.cache for each in models if each for block in each.blocks]

@@ -137,7 +137,7 @@ def _load(planner: ModelPlanner, plan: Plan, pool: Pool) -> Runner:
         )
         runner.resources = undo.pop_all()
         undo.callback(runner.close)
-        if files.options.prompt_cache and needs.spills:
+        if files.options.prompt_cache:
             _open_prompt_cache(files, runner)
         runner.load()
         undo.pop_all()

@@ -79,7 +79,7 @@ class ModelFiles(PackedModel):
     def _spill_disk(self) -> int:
         """Half is left for prompts, and for everything else on the drive."""
         folder = nearest_existing(self.cache.root)
-        usable = self.share.has_whole_pages and os.access(folder, os.W_OK)
+        usable = os.access(folder, os.W_OK)
         return max(0, self.disk_left() // 2) if usable and not is_in_memory(folder) else 0
 
 

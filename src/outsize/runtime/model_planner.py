@@ -7,7 +7,7 @@ from typing import Self
 
 from outsize.checkpoint.manifest import WEIGHTS_FILE
 from outsize.checkpoint.source import Source
-from outsize.errors import BudgetError, InputError
+from outsize.errors import BudgetError, OutsizeError
 from outsize.formats.layouts import BF16, COMPRESSED
 from outsize.gpu.slabs import on_device
 from outsize.memory.weight import LOSSLESS
@@ -60,11 +60,6 @@ class ModelPlanner:
     def plan(self) -> Plan:
         """Raises if the model cannot run within its budgets."""
         files, needs = self.files, self.choose_compression()
-        if needs.kv.state_pages and self._options.prompt_cache not in (True, False):
-            raise InputError(
-                "A model with recurrent layers keeps no prompts on disk. Leave out "
-                "--prompt-cache-size."
-            )
         self.draft = files.draft
         plan = self._with_self_draft(self.divide(needs), needs)
         if plan.from_disk and is_in_memory(files.folder):
@@ -78,8 +73,8 @@ class ModelPlanner:
         files, on_gpu = self.files, bool(self.accelerator)
         sizes = [folder.size for folder in files.adapter_folders]
         draft = self.placed(files.draft) if files.draft else None
-        needs = Needs.of(self.placed(files), self._options.kv_format, sizes, draft, on_gpu)
-        return needs if files.share.has_whole_pages else replace(needs, spills=False)
+        model, kv_format = self.placed(files), self._options.kv_format
+        return Needs.of(model, kv_format, sizes, draft, on_gpu, files.whole)
 
     def placed(self, packed: PackedModel, on_cpu: Collection[str] = ()) -> Model:
         """The model or its draft as it runs. On a GPU, compressed weights are expanded, but for
@@ -159,13 +154,21 @@ class ModelPlanner:
         """In RAM, the draft takes its room from the weights when it is wanted. On a GPU it gets
         its own for good, unless the CPU multiplies some weights: their choice would change bits."""
         files, options = self.files, self._options
-        wanted = options.speculation and plan.streamed and not (self.draft or files.share.name)
+        wanted = options.speculation and plan.streamed and not self.draft
         if not wanted or files.precision == "q4" or not files.can_pack or _cpu_weights(plan):
             return plan
         # At four bits a parameter first, since a large mixture's draft takes a while to lay out.
         if not self_draft_pays(plan, needs, files.model.total(lambda each: each.parameters) // 2):
             return plan
         draft = PackedModel(files.source, replace(options, weights="q4"))
+        if files.share.name:
+            try:
+                if draft.needs_download:
+                    return plan
+                draft.keep_only(files.share.for_draft())  # Which packs it.
+            except OutsizeError as error:
+                log.warning("Decoding without a 4-bit draft, which is slower. %s", error)
+                return plan
         if self_draft_pays(plan, needs, size := draft.model.pins.total_bytes):
             with suppress(BudgetError):
                 beside = self.divide(needs, size) if self.accelerator else plan
@@ -182,8 +185,6 @@ class ModelPlanner:
 
     def _plan_dynamic(self, needs: Needs, self_draft: int) -> Plan:
         """Experts move one by one, so no layer of them is left to the CPU for good."""
-        if needs.kv.state_pages:
-            raise InputError("--placement dynamic cannot move recurrent states. Use hybrid or gpu.")
         budget, stored = self._budget(), self.files.model
         plan, lane = None if stored.moe_layers or self_draft else self._plan_hybrid(needs), 0
         if not (plan and plan.cpu):

@@ -95,6 +95,7 @@ class Runner:
         host = cast(InferenceStore, backend.host.store) if backend.host else None  # TRANSITION
         self._stores = [store, *([host] if host else [])]
         self.kv_stores = [each.kv_store for each in self._stores if each.kv.count or each is store]
+        store.kv_store.host = host.kv_store if host else None
         self.lane: Lane | None = None
         if isinstance(backend, GpuBackend) and plan.cpu and (tokens := plan.cpu.lane_tokens):
             self.lane = Lane(model, backend, store, needs, tokens)

@@ -1,6 +1,7 @@
 """What a process holds of a model: all of it, unless ranks divide it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -34,22 +35,26 @@ class WrappedBlock:
 
 
 class Shard:
+    """A way to cut a model. `counts` are all the ranks' shares, in the units of its `mode`."""
+
     replays = True
 
-    def __init__(self, mode: str = "", ranks: Ranks = ALONE) -> None:
-        self.ranks, self.name = ranks, mode and f", {mode} {ranks.rank} of {ranks.size}"
+    def __init__(self, mode: str = "", ranks: Ranks = ALONE, counts: Sequence[int] = ()) -> None:
+        self.ranks, self.counts = ranks, counts
+        self.name = mode and f", {mode} {ranks.rank} of {ranks.size}"
         self.wholes: dict[Weight, Weight] = {}  # For the parts of weights in the last `cut`.
+        self.draft: Shard | None = None
 
-    @property
-    def has_whole_pages(self) -> bool:
-        """Only then can keys and values go to the drive."""
-        return self.ranks.size == 1
+    def for_draft(self) -> "Shard":
+        """One that cuts the model's own `q4` draft in the same way."""
+        self.draft = copy(self)
+        return self.draft
 
     def cut(self, model: Model) -> Model:
         return model
 
     def buffer_bytes(self, model: Model, tokens: int) -> int:
-        """What it needs beside the Store, for steps of so many tokens."""
+        """What it needs beside the pool, for steps of so many tokens."""
         return 0
 
     def staged_bytes(self, model: Model, tokens: int) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from outsize.memory.kv import KVCache
+from outsize.memory.store import Store
 from outsize.memory.weight import Role, Weight
 from outsize.models.model import Block, Model
 from outsize.ops.batch import Batch
@@ -18,26 +19,27 @@ from outsize.ops.interface import MoE
 from outsize.ops.tracing import Trace
 from outsize.planning.cluster import deal
 from outsize.ranks.group import Ranks
+from outsize.runtime.backends import Draws, Scores
 from outsize.runtime.expert_scores import read_scores, write_scores
 from outsize.runtime.parallel.shard_runner import ShardRunner
 from outsize.runtime.shard import Shard, WrappedBlock
 
 
 class MoEShard(Shard):
-    """Experts are dealt by the loads that rank 0 saw when it last ran the model."""
+    """A shard with some of each layer's experts, dealt by the loads that rank 0 last saw."""
 
     replays = False  # Ranks meet in the middle of a block.
 
     def __init__(
-        self, mode: str, ranks: Ranks, shares: Sequence[int], model: Model, loads_file: Path
+        self, mode: str, ranks: Ranks, counts: Sequence[int], model: Model, loads_file: Path
     ) -> None:
-        super().__init__(mode, ranks)
-        self._shares, self._loads_file = shares, loads_file
+        super().__init__(mode, ranks, counts)
+        self._loads_file = loads_file
         count = len(model.moe_layers[0].gates) if model.moe_layers else 0
         self._loads = np.zeros((len(model.moe_layers), count), np.float32)
         read_scores(loads_file, self._loads.reshape(-1))
         self._hands = [
-            deal(loads, shares, even=True) for loads in ranks.share(self._loads.tolist())
+            deal(loads, counts, even=True) for loads in ranks.share(self._loads.tolist())
         ]
 
     def staged_bytes(self, model: Model, tokens: int) -> int:
@@ -63,9 +65,7 @@ class MoEShard(Shard):
 
 
 class ExpertShard(MoEShard):
-    @property
-    def has_whole_pages(self) -> bool:
-        return self.ranks.leads
+    """Some experts, and on rank 0 all the rest of the model too."""
 
     def cut(self, model: Model) -> Model:
         self.experts, foreign = self._divide_experts(model)
@@ -105,13 +105,23 @@ class _FollowingBlock:
 
 
 class _DispatchingRunner(ShardRunner):
-    def __init__(self, share: ExpertShard, *arguments: Any) -> None:
-        super().__init__(share, *arguments)
-        self._dispatch = share.experts
+    """Rank 0 runs the model, and the others answer for their experts, layer by layer."""
 
     def execute(self, message: Any) -> None:
-        number, tokens = message
+        """ExpertParallel sends only a layer's number and its count of tokens."""
+        super().execute(message if isinstance(message, dict) else {"calls": [], "step": message})
+
+    def _lead(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Scores:
+        self._followers.send()
+        executor, hidden = self._run_blocks(batch, scored)
+        return executor.logits(hidden, scored, draws)
+
+    def _follow(self, *step: Any) -> None:
+        number, tokens = step
         self.make_room(tokens, 1)
-        self.store.workspace.top = 0
-        self._dispatch.answer(self._backend.ops(self.store, ()), number, tokens)
+        shard, store = self._shard, cast(Store, self.store)
+        if self._uses_draft() and self._draft and shard.draft:
+            shard, store = shard.draft, Store(self._draft.weights, store.workspace, store.kv)
+        store.workspace.top = 0
+        cast(ExpertShard, shard).experts.answer(self._backend.ops(store, ()), number, tokens)
         self._backend.space.finish()

@@ -5,24 +5,27 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 
-from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.records import digest
 from outsize.errors import BudgetError, InputError
+from outsize.memory.kv import KVGroups
+from outsize.memory.kv_spill import SpillPlan, spill_memory, spilled_page_bytes
 from outsize.memory.weight import LOSSLESS
 from outsize.options.declaring import agreed
 from outsize.planning.cluster import CHUNK_TOKENS, LOADED, Cluster, Member, fastest
 from outsize.planning.plan import Plan
+from outsize.planning.planner import whole_granules
+from outsize.ranks.group import Ranks
 from outsize.ranks.joining import joined
 from outsize.reporting.progress import log
-from outsize.runtime.loader import Loader
-from outsize.runtime.loaders import find_loader
+from outsize.runtime.loading import load
+from outsize.runtime.model_files import ModelFiles
+from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.options import Options
 from outsize.runtime.parallel.experts import ExpertShard
 from outsize.runtime.parallel.pipeline import PipelineStage
-from outsize.runtime.parallel.shard_runner import LockstepRunner, ShardRunner
-from outsize.runtime.parallel.survey import cluster_of, describe, measure_link
+from outsize.runtime.parallel.shard_runner import ShardRunner
+from outsize.runtime.parallel.survey import cluster_of, measure_link, survey_rank
 from outsize.runtime.parallel.tensor import TensorShard
-from outsize.runtime.runner import Runner
 from outsize.system.sizes import format_size
 
 
@@ -39,9 +42,9 @@ def lead_or_follow(model: str, options: Options, lead: Callable[[Options], None]
 
 
 def follow(model: str, options: Options) -> None:
-    options = replace(options, draft=None, prompt_cache=False)
-    with closing(open_share(find_loader(model, options), options)) as runner:
-        assert isinstance(runner, ShardRunner)
+    """What a rank other than 0 does. Only rank 0 has a `--draft`, which then replaces any other."""
+    options = replace(options, draft=None, speculation=options.speculation and not options.draft)
+    with closing(load_shard(ModelPlanner.open(model, options))) as runner:
         # A launcher signals every rank, and rank 0 may first want to finish its open requests.
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, lambda number, _: signal.signal(number, signal.SIG_DFL))
@@ -49,55 +52,58 @@ def follow(model: str, options: Options) -> None:
             runner.execute(message)
 
 
-def open_share(loader: Loader, options: Options) -> Runner:
-    ranks = options.ranks
-    folders = [*loader.adapters.values(), *filter(None, [loader.own_adapter])]
+def load_shard(planner: ModelPlanner) -> ShardRunner:
+    """Every rank must call this."""
+    files, options = planner.files, planner.files.options
+    ranks, folders = options.ranks, files.adapter_folders
     ranks.agree(
         {
-            "the model's config.json": digest(loader.source.config()),
-            "--weights": loader.precision,
+            "the model's config.json": digest(files.source.config()),
+            "--weights": files.precision,
             **agreed(options),
             "--lora": digest(sorted(folder.size for folder in folders)),
         }
     )
-    survey = replace(options, compression=loader.packed_as == LOSSLESS, max_model_len=2)
-    own = describe(find_loader(loader.source, survey), options, LOADED, ranks.size)
+    survey = replace(options, compression=files.packed_as == LOSSLESS, max_model_len=2)
+    own = survey_rank(ModelPlanner.open(files.source, survey), LOADED, ranks.size)
     members = [Member(*each) for each in ranks.gather(own)]
-    cluster = cluster_of(loader, options, members, options.max_model_len)
-    mode = _choose(loader, options, cluster)
-    loader.pack_with_others(mode != "tensor" and not cluster.fits(mode))
-    ranks.agree({"the model's weights": digest(loader.packed().contents())})
+    cluster = cluster_of(files, options, members, options.max_model_len)
+    mode = _choose(files, options, cluster)
+    planner.choose_compression(wanted=mode != "tensor" and not cluster.fits(mode))
+    # Ranks know each other's weights by their checksums, so all compress or none does.
+    if not all(ranks.gather(files.packed_as == LOSSLESS)) and files.can_pack:
+        files.select(files.precision)
+    ranks.agree({"the model's weights": digest(files.packed().contents())})
 
     counts = cluster.counts(mode)
     if mode == "pipeline":
-        loader.keep_only(PipelineStage(ranks, counts))
+        files.keep_only(PipelineStage(ranks, counts))
     else:
         kind = TensorShard if mode == "tensor" else ExpertShard
-        loader.keep_only(kind(mode, ranks, counts, loader.whole, loader.scores_file()))
-    runner = loader.open(_agree_on_plan(loader.plan(), options, mode))
-    if mode != "pipeline" and isinstance(runner, ShardRunner):
-        runner.connect()
-    if isinstance(runner, LockstepRunner):
-        runner.synchronize(folders, [mode, counts])
+        files.keep_only(kind(mode, ranks, counts, files.whole, files.scores_file()))
+    plan = _agree_on_steps(planner.plan(), ranks, mode)
+    runner = load(planner, plan if mode == "expert" else _agree_on_pages(planner, plan))
+    assert isinstance(runner, ShardRunner)
+    runner.synchronize(folders)
     ranks.gather(None)  # No request is to wait for a rank that is still loading.
     return runner
 
 
 def possible_modes(
-    loader: Loader, cluster: Cluster, placements: Sequence[str | None]
+    files: ModelFiles, cluster: Cluster, placements: Sequence[str | None]
 ) -> dict[str, str | None]:
     """For each, why it cannot be used, if so."""
     reasons = {mode: cluster.refusal(mode) for mode in ("pipeline", "tensor", "expert")}
-    if loader.packed_as == LOSSLESS:
+    if files.packed_as == LOSSLESS:
         reasons["tensor"] = "this model is packed with compression, and its rows cannot be cut"
     if set(placements) not in ({None}, {"gpu"}):  # Each would round its share in its own way.
         reasons["tensor"] = reasons["expert"] = "it needs CPUs alone, or --placement gpu everywhere"
     return reasons
 
 
-def _choose(loader: Loader, options: Options, cluster: Cluster) -> str:
+def _choose(files: ModelFiles, options: Options, cluster: Cluster) -> str:
     ranks, mode = options.ranks, str(options.parallel)
-    reasons = possible_modes(loader, cluster, ranks.gather(options.placement))
+    reasons = possible_modes(files, cluster, ranks.gather(options.placement))
     if mode == "auto":
         link = measure_link(ranks)
         speeds = {m: cluster.speeds(m, link, LOADED) for m in reasons if not reasons[m]}
@@ -106,31 +112,54 @@ def _choose(loader: Loader, options: Options, cluster: Cluster) -> str:
         raise InputError(
             f"--parallel {mode} is not possible, since {reasons[mode]}. Choose another."
         )
-    if options.prompt_cache not in (True, False) and mode != "expert":
-        raise InputError(
-            f"--parallel {mode} keeps no prompts on disk. Leave out --prompt-cache-size."
-        )
     return mode
 
 
-def _agree_on_plan(plan: Plan, options: Options, mode: str) -> Plan:
-    names = ["step_tokens"]
-    names += ["max_model_len", "kv_pages", "adapters"] * (mode != "expert")
-    known = options.ranks.gather(
-        {n: getattr(plan, n) for n in (*names, "weights", "pinned", "state_pages")}
-    )
-    least = {name: min(each[name] for each in known) for name in names}
-    if mode != "expert" and (pages := max(each["state_pages"] for each in known)):
-        longest = min(least["max_model_len"], (least["kv_pages"] - pages) * PAGE_TOKENS)
-        if longest < (options.max_model_len or 2):
-            raise BudgetError("The ranks lack room for a recurrent state. Raise --ram or --vram.")
-        least |= {"max_model_len": longest}
-    if mode == "pipeline" and all(each["pinned"] == each["weights"] for each in known):
-        least["step_tokens"] = min(least["step_tokens"], CHUNK_TOKENS * (4 if plan.gpu else 1))
-    for rank, each in enumerate(known):
-        absent = each["weights"] - each["pinned"]
+def _agree_on_steps(plan: Plan, ranks: Ranks, mode: str) -> Plan:
+    known = ranks.gather([plan.step_tokens, plan.weights, plan.weights - plan.pinned])
+    for rank, (_, weights, absent) in enumerate(known):
         rest = f", and {format_size(absent)} of them stream" * bool(absent)
-        log.info(
-            "Rank %s (%s) has %s of weights%s.", rank, mode, format_size(each["weights"]), rest
+        log.info("Rank %s (%s) has %s of weights%s.", rank, mode, format_size(weights), rest)
+    step_tokens = min(tokens for tokens, _, _ in known)
+    if mode == "pipeline" and not any(absent for _, _, absent in known):
+        step_tokens = min(step_tokens, CHUNK_TOKENS * (4 if plan.gpu else 1))
+    return replace(plan, step_tokens=step_tokens)
+
+
+def _agree_on_pages(planner: ModelPlanner, plan: Plan) -> Plan:
+    """A page is in the same tier on every rank, so each tier has what the poorest rank allows."""
+    files, needs, ranks = planner.files, planner.needs(), planner.files.options.ranks
+    spill, asked = plan.spill or SpillPlan(0, 0, 1), files.options.max_model_len
+    room = plan.kv_pages * plan.kv_page
+    if not plan.gpu:  # More than that may be left, if its weights stream.
+        room = plan.capacity - needs.least_bytes(plan.step_tokens, plan.ring_slots) - plan.adapters
+    room = whole_granules(room - spill_memory(needs.kv, spill.ring_slots))
+    own = {
+        "memory": plan.kv_pages,
+        "beside spill": plan.kv_pages if plan.spill else min(plan.kv_pages, room // plan.kv_page),
+        "spilled": spill.ram_pages + files.budget().spill_disk // spilled_page_bytes(needs.kv),
+        "host": plan.cpu.kv_pages if plan.cpu else 0,
+        "adapters": plan.adapters,
+    }
+    known = ranks.gather(own)
+    least = {name: min(each[name] for each in known) for name in own}
+    windows, state_pages = zip(*ranks.gather(plan.kv_groups), strict=True)
+    groups, context = KVGroups(tuple(windows[0]), max(state_pages)), asked or needs.context
+
+    kv_pages, chosen = least["memory"], None
+    longest = groups.tokens_in(max(kv_pages, least["host"]))
+    if longest < context and least["beside spill"] >= groups.state_pages:
+        shared = SpillPlan.of(groups, context, least["beside spill"] * 3 // 4, spill.ring_slots)
+        pages = min(shared.pages, least["spilled"])
+        shared = shared._replace(pages=pages, ram_pages=min(pages, spill.ram_pages))
+        if shared.longest(groups) > longest:
+            kv_pages, chosen, longest = least["beside spill"], shared, shared.longest(groups)
+    if longest < (asked or 2):
+        raise BudgetError(
+            f"The ranks together have room for only {longest:,} tokens of context. Lower "
+            "--max-model-len, or raise --ram, --vram or --disk."
         )
-    return replace(plan, **least)
+    # A lane's steps would pass the other ranks out of turn.
+    cpu = plan.cpu and replace(plan.cpu, kv_pages=least["host"], lane_tokens=0)
+    plan = replace(plan, kv_pages=kv_pages, kv_groups=groups, spill=chosen, cpu=cpu)
+    return replace(plan, max_model_len=min(longest, context), adapters=least["adapters"])

@@ -7,21 +7,26 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from outsize.errors import RankError
+from outsize.memory.adapters import Adapter
 from outsize.models.model import Model
 from outsize.ops.batch import Batch, InputEmbeddings, Segment
 from outsize.ops.tracing import Trace
 from outsize.ranks.group import Ranks, Transfer
 from outsize.runtime.backends import Draws, Scores
-from outsize.runtime.executor import Executor
-from outsize.runtime.parallel.shard_runner import LockstepRunner, ShardRunner
+from outsize.runtime.executor import HiddenStates
+from outsize.runtime.parallel.lockstep import LockstepRunner
+from outsize.runtime.parallel.shard_runner import ShardRunner
 from outsize.runtime.shard import Shard
 
 
 class PipelineStage(Shard):
+    """One rank's run of blocks."""
+
     def __init__(self, ranks: Ranks, counts: Sequence[int]) -> None:
-        super().__init__("pipeline", ranks)
+        super().__init__("pipeline", ranks, counts)
         self._blocks = slice(first := sum(counts[: ranks.rank]), first + counts[ranks.rank])
 
     def cut(self, model: Model) -> Model:
@@ -47,19 +52,23 @@ class _PipelineRunner(LockstepRunner):
     """Steps pass every rank in order. So one may read the pages that an earlier one is still to
     fill, and may take those that an earlier one is still to read."""
 
-    def __init__(self, share: Shard, *arguments: Any) -> None:
-        super().__init__(share, *arguments)
+    def __init__(self, shard: Shard, *arguments: Any) -> None:
+        super().__init__(shard, *arguments)
         self.depth = self.ranks.size
-        self._head = Executor(replace(self.model, blocks=()), self._backend, self.store)
         self._under_way: deque[list[Transfer]] = deque()
 
-    def run(self, batch: Batch, scored: Sequence[int], draws: Draws = ()) -> Scores:
-        return self.start(batch, scored, draws)()
-
     def start(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Callable[[], Scores]:
+        self.set_drafting(False, self.workspace_floor)
+        return self._start(batch, scored, draws)
+
+    def _lead(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Scores:
+        return self._start(batch, scored, draws)()
+
+    def _start(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Callable[[], Scores]:
         ranks, stack = self.ranks, ExitStack()
         stack.enter_context(self._holding(batch))  # Its request may be cancelled meanwhile.
-        states = self.executor.fetch(self._forward(batch, scored), range(len(batch)))
+        executor, hidden = self._run_blocks(batch, scored)
+        states = executor.fetch(hidden, range(len(batch)))
         returning = torch.empty(len(scored) or 1, self.model.hidden_size, dtype=torch.float32)
         transfers = [*self._send_step(batch, scored), ranks.send(states, 1)]
         transfers.append(ranks.receive(returning, ranks.size - 1))
@@ -68,28 +77,30 @@ class _PipelineRunner(LockstepRunner):
         def finish() -> Scores:
             while any(each is transfers for each in self._under_way):
                 ranks.wait(self._under_way.popleft())
-            scores: Scores = iter(())
-            if scored:
-                rows = Batch([Segment([0], 0, [0], batch.adapters[row]) for row in scored])
-                self.make_room(len(rows), len(rows))
-                self._head.head_rows = self.executor.head_rows
-                hidden = self._head.forward(_starting_from(returning, rows))
-                scores = self._head.logits(hidden, range(len(rows)), draws)
             with stack:
-                yield from scores
+                if scored:
+                    yield from self._head([batch.adapters[row] for row in scored], returning, draws)
 
         return finish
+
+    def _head(self, adapters: Sequence[Adapter | None], states: Tensor, draws: Draws) -> Scores:
+        self.make_room(len(states), len(states))
+        workspace, batch = self.store.workspace, Batch([Segment([0], 0, [0], a) for a in adapters])
+        workspace.top = 0
+        self._backend.put(values := workspace.take(*states.shape), states)
+        executor = self._draft_executor if self._uses_draft() else self.executor
+        return executor.logits(HiddenStates(batch, values, workspace.top), range(len(batch)), draws)
 
     def close(self) -> None:
         with suppress(RankError):
             self._drain()
         super().close()
 
-    def _follow(self, batch: Batch, scored: Sequence[int]) -> None:
-        ranks, executor = self.ranks, self.executor
+    def _follow_batch(self, batch: Batch, scored: Sequence[int]) -> None:
+        ranks = self.ranks
         states = torch.empty(len(batch), self.model.hidden_size, dtype=torch.float32)
         ranks.wait([ranks.receive(states, ranks.rank - 1)])
-        hidden = executor.forward(_starting_from(states, batch))
+        executor, hidden = self._run_blocks(_starting_from(states, batch), scored)
         following = (ranks.rank + 1) % ranks.size
         states = executor.fetch(hidden, range(len(batch)) if following else scored or [0])
         self._drain()
@@ -100,7 +111,7 @@ class _PipelineRunner(LockstepRunner):
             self.ranks.wait(self._under_way.popleft())
 
 
-def _starting_from(states: torch.Tensor, batch: Batch) -> Batch:
+def _starting_from(states: Tensor, batch: Batch) -> Batch:
     """The same, with an earlier stage's hidden states in place of its embeddings."""
     return Batch(
         [

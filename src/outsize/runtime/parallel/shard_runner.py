@@ -1,39 +1,106 @@
-"""A Runner for one rank's share of a model, and the messages that keep the ranks in step."""
+"""A Runner for one rank's shard of a model, and the messages that keep the ranks in step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
-
-import torch
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from outsize.checkpoint.adapters import AdapterFolder
-from outsize.checkpoint.records import digest
-from outsize.errors import ModelError
 from outsize.gpu.routes import find_route
-from outsize.memory.adapters import Adapter
-from outsize.memory.kv_store import REPLICATED
-from outsize.ops.batch import Batch, InputEmbeddings, Segment, State
+from outsize.ops.batch import Batch
 from outsize.ranks.group import Ranks, Transfer
 from outsize.runtime.backends import Draws, GpuBackend, Scores
+from outsize.runtime.executor import Executor, HiddenStates
 from outsize.runtime.runner import Runner
 from outsize.runtime.shard import Shard
 
+# The methods of a KVStore, and then of a Runner, that rank 0 may have the others repeat.
+_REPEATED = {
+    *("allocate", "free", "free_all", "copy", "copy_from_host"),
+    *("save", "flush", "touch", "restore", "finish_restore"),
+    *("load_self_draft", "unload_self_draft", "set_drafting"),
+}
+
+
+class _Replicas(NamedTuple):
+    """The other ranks' counterparts of one of rank 0's objects: a KVStore, or else the Runner."""
+
+    ranks: Ranks
+    calls: list[Any]  # Those that are yet to be sent, for all objects.
+    store: int | None = None
+
+    def repeat(self, method: str, *arguments: Any) -> None:
+        if self.ranks.leads:
+            self.calls.append([self.store, method, arguments])
+
+    def post(self, step: Any = None) -> list[Transfer]:
+        """Starts to send the calls so far, and then a step."""
+        message = {"calls": list(self.calls), "step": step}
+        self.calls.clear()
+        return [sent for peer in self.ranks.peers for sent in self.ranks.tell(message, peer)]
+
+    def send(self) -> None:
+        if self.calls:
+            self.ranks.wait(self.post())
+
+    def results(self) -> list[Any]:
+        self.send()
+        return list(map(self.ranks.hear, self.ranks.peers))
+
 
 class ShardRunner(Runner, ABC):
-    """A Runner on one of several ranks. Rank 0 leads, and the others execute what it sends."""
+    """A Runner on one of several ranks. Rank 0 leads, and the others execute what it sends.
 
-    def __init__(self, share: Shard, *arguments: Any) -> None:
+    Each rank has its own shard of the model's `q4` draft, or else drafts with the model's weights.
+    """
+
+    def __init__(self, shard: Shard, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._share, self.ranks = share, share.ranks
+        self._shard, self.ranks = shard, shard.ranks
+        self._followers, self._drafting = _Replicas(self.ranks, []), False
 
-    def connect(self) -> None:
-        """For ranks that meet in the middle of a block."""
-        if isinstance(backend := self._backend, GpuBackend):
+    def synchronize(self, folders: Sequence[AdapterFolder]) -> None:
+        """Agrees on what the ranks must have alike, once all have loaded."""
+        # Only ranks that meet in the middle of a block trade from GPU to GPU.
+        if isinstance(backend := self._backend, GpuBackend) and self.depth == 1:
             self.ranks.route = find_route(self.ranks, backend.device, backend.space)
 
+    def load_self_draft(self) -> None:
+        self._followers.repeat("load_self_draft")
+        if self.has_self_draft:
+            super().load_self_draft()
+
+    def unload_self_draft(self) -> None:
+        self._followers.repeat("unload_self_draft")
+        super().unload_self_draft()
+
+    def set_drafting(self, drafting: bool, workspace_floor: int) -> None:
+        """Says whose the next steps are."""
+        if drafting != self._drafting:
+            self._followers.repeat("set_drafting", drafting, workspace_floor)
+        self._drafting, self.workspace_floor = drafting, workspace_floor
+
     def run(self, batch: Batch, scored: Sequence[int], draws: Draws = ()) -> Scores:
-        return self._checked(super().run(batch, scored, draws))
+        self.set_drafting(False, self.workspace_floor)
+        return self._checked(self._lead(batch, scored, draws))
+
+    def run_draft(self, batch: Batch) -> Scores:
+        if not self.has_self_draft:  # Any other is all on rank 0.
+            return super().run_draft(batch)
+        self.set_drafting(True, self.workspace_floor)
+        return self._checked(self._lead(batch, range(len(batch)), ()))
+
+    def execute(self, message: Any) -> None:
+        """Does what rank 0 asks of this rank."""
+        for store, method, arguments in message["calls"]:
+            assert method in _REPEATED
+            target = self if store is None else self.kv_stores[store]
+            result = getattr(target, method)(*arguments)
+            if method == "finish_restore":
+                self.ranks.wait(self.ranks.tell(result, 0))
+        if message["step"]:
+            self._follow(*message["step"])
+        else:
+            self.make_room(1, 1)  # Which starts any reads.
 
     def close(self) -> None:
         if route := self.ranks.route:
@@ -41,136 +108,28 @@ class ShardRunner(Runner, ABC):
             route.close()
         super().close()
 
+    @abstractmethod
+    def _lead(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Scores:
+        """Rank 0's part of a step."""
+
+    @abstractmethod
+    def _follow(self, *step: Any) -> None:
+        """Another rank's."""
+
+    def _uses_draft(self) -> bool:
+        return self._drafting and self.draft_is_loaded
+
+    def _run_blocks(self, batch: Batch, scored: Sequence[int]) -> tuple[Executor, HiddenStates]:
+        if self._uses_draft():
+            return self._draft_executor, self._forward_draft(batch)
+        return self.executor, self._forward(batch, scored)
+
     def _checked(self, scores: Scores) -> Scores:
         """A GPU carries on after a transfer that was ended, with numbers that never came."""
         for row in scores:
             self.ranks.check()
             yield row
 
-    @abstractmethod
-    def execute(self, message: Any) -> None:
-        """Does what rank 0 asks of this rank."""
-
     def _save_scores(self) -> None:
         super()._save_scores()
-        self._share.save()
-
-
-class _Followers:
-    """The other ranks, as the replicas of rank 0's KVStore."""
-
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._calls: list[Any] = []
-
-    def repeat(self, method: str, *arguments: Any) -> None:
-        self._calls.append([method, arguments])
-
-    def post(self, step: Any) -> list[Transfer]:
-        """Starts to send the calls so far, and then a step."""
-        message, self._calls = [self._calls, step], []
-        return [sent for peer in self._ranks.peers for sent in self._ranks.tell(message, peer)]
-
-    def send(self) -> None:
-        self._ranks.wait(self.post(None))
-
-    def finish_restore(self, keys: Sequence[int], pages: Sequence[int]) -> list[list[int]]:
-        self.repeat("finish_restore", keys, pages)
-        self.send()
-        return list(map(self._ranks.hear, self._ranks.peers))
-
-
-class LockstepRunner(ShardRunner):
-    """Every rank runs every batch. Each has its own part of a KV page, under rank 0's number."""
-
-    def __init__(self, share: Shard, *arguments: Any) -> None:
-        super().__init__(share, *arguments)
-        self._followers, self._spare_pages = _Followers(self.ranks), self.plan.kv_pages
-        self._folders: Sequence[AdapterFolder] = ()
-        self._known: dict[str, Adapter] = {}
-
-    def synchronize(self, folders: Sequence[AdapterFolder], division: object) -> None:
-        """Agrees on what the ranks must have alike, once all have loaded."""
-        kv, plan = self.store.kv_store, self.plan
-        spare = -self.store.shortfall(plan.workspace) // plan.kv_page
-        own = self.executor.head_rows, plan.kv_pages if plan.gpu else spare, kv.groups.state_pages
-        known = self.ranks.gather([*own, kv.disk is not None, self.identity.hex()])
-        head_rows, spare_pages, state_pages, have_disks, identities = zip(*known, strict=True)
-        self.executor.head_rows, self._spare_pages = min(head_rows), min(spare_pages)
-        kv.groups = kv.groups._replace(state_pages=max(state_pages))
-        if kv.disk and not all(have_disks):
-            kv.disk.close()
-            kv.disk = None
-        # A rank's pages depend on the other ranks' arithmetic too.
-        self.identity = digest([identities, division]).encode()
-        self._folders, kv.replicas = folders, self._followers if self.ranks.leads else None
-
-    def shortfall(self, tokens: int, scored: int) -> int:
-        """Idle pages push out other ranks' weights too."""
-        crowding = (self.store.kv.used - self._spare_pages) * self.plan.kv_page
-        return max(crowding, super().shortfall(tokens, scored))
-
-    def execute(self, message: Any) -> None:
-        calls, step = message
-        for method, arguments in calls:
-            assert method in REPLICATED
-            result = getattr(self.store.kv_store, method)(*arguments)
-            if method == "finish_restore":
-                self.ranks.wait(self.ranks.tell(result, 0))
-        if step is None:
-            self.make_room(1, 1)  # Which starts any reads.
-            return
-        described, scored = step
-        batch = Batch([self._receive_segment(*each) for each in described])
-        with self._holding(batch):
-            self.make_room(len(batch), len(scored))
-            self._follow(batch, scored)
-
-    @abstractmethod
-    def _follow(self, batch: Batch, scored: Sequence[int]) -> None: ...
-
-    def _send_step(self, batch: Batch, scored: Sequence[int]) -> list[Transfer]:
-        described = [
-            [
-                list(each.token_ids),
-                each.start,
-                list(each.pages),
-                each.groups,
-                each.adapter and each.adapter.digest.hex(),
-                each.state,
-                [(given.start, len(given.rows)) for given in each.own_embeddings],
-            ]
-            for each in batch.segments
-        ]
-        transfers = self._followers.post([described, list(scored)])
-        for _, rows in batch.embeddings:
-            transfers += [self.ranks.send(rows, peer) for peer in self.ranks.peers]
-        return transfers
-
-    def _receive_segment(self, *described: Any) -> Segment:
-        token_ids, start, pages, groups, adapter, state, spans = described
-        given = []
-        for position, count in spans:
-            rows = torch.empty(count, self.model.hidden_size, dtype=torch.float32)
-            self.ranks.wait([self.ranks.receive(rows, 0)])
-            given.append(InputEmbeddings(position, rows, b""))
-        adapter, state = self._adapter(adapter), state and State(*state)
-        return Segment(token_ids, start, pages, adapter, False, state, groups, given)
-
-    @contextmanager
-    def _holding(self, batch: Batch) -> Iterator[None]:
-        pool, adapters = self.store.adapters, set(filter(None, batch.adapters))
-        if arrivals := [pool.hold(adapter) for adapter in adapters]:
-            self.make_room(len(batch), 1)
-        for arrival in arrivals:
-            arrival.result()
-        yield
-        for adapter in adapters:
-            pool.release(adapter)
-
-    def _adapter(self, name: str | None) -> Adapter | None:
-        if name and name not in self._known:
-            self._known |= {(each := f.current()).digest.hex(): each for f in self._folders}
-            if name not in self._known:
-                raise ModelError("An adapter is not what rank 0 has. Give all the same files.")
-        return self._known[name] if name else None
+        self._shard.save()

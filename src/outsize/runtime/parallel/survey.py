@@ -3,19 +3,19 @@
 import time
 from dataclasses import replace
 from statistics import median
+from typing import Any
 
 import torch
 
-from outsize._native import PAGE_TOKENS
-from outsize.memory.kv import PageLayout
 from outsize.planning.cluster import Cluster, Member, micro_batch
 from outsize.planning.forecast import Workload
 from outsize.planning.hardware import Interconnect
+from outsize.planning.needs import Needs
 from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.profile import processor_name
 from outsize.ranks.group import Ranks
-from outsize.runtime.gpu_loader import GpuLoader
-from outsize.runtime.loader import Loader
+from outsize.runtime.model_files import ModelFiles
+from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.options import Options
 from outsize.system.sizes import MIB
 
@@ -27,11 +27,15 @@ def kind_of(options: Options, gpu: str | None) -> str:
     return f"{processor_name()}, {options.processor}, {gpu}"
 
 
-def describe(loader: Loader, options: Options, workload: Workload, ranks: int) -> Member:
-    """The `loader` is of the whole model."""
-    plan = loader.plan()
+def describe(loader: Any, options: Options, workload: Workload, ranks: int) -> Member:  # TRANSITION
+    return survey_rank(loader.planner, workload, ranks)
+
+
+def survey_rank(planner: ModelPlanner, workload: Workload, ranks: int) -> Member:
+    """What one of so many ranks can do. The `planner` is of the whole model."""
+    plan, options = planner.divide(planner.choose_compression()), planner.files.options
     room = plan.gpu.room if plan.gpu else plan.capacity - plan.workspace
-    kind = kind_of(options, loader.accelerator.name if isinstance(loader, GpuLoader) else None)
+    kind = kind_of(options, planner.accelerator.name if planner.accelerator else None)
     if plan.weights < PROBE_BYTES and not options.hardware:  # Timings say little about it.
         once = plan.weights / options.processor.threads / 1e10
         return Member(kind, room, 1e9, once * workload.prompt_tokens / 8, once, 2 * once, 2 * once)
@@ -39,22 +43,21 @@ def describe(loader: Loader, options: Options, workload: Workload, ranks: int) -
     resident = replace(
         plan, weights=0, pinned=0, streamed=0, cached_experts=plan.experts, gpu=gpu, cpu=None
     )
-    resident = replace(resident, max_model_len=loader.model.context)
+    resident = replace(resident, max_model_len=planner.files.model.context)
     batches = 1, workload.batch, micro_batch(workload.batch, ranks)
-    speeds = [loader.forecast(resident, workload._replace(batch=batch)) for batch in batches]
+    speeds = [planner.forecast(resident, workload._replace(batch=batch)) for batch in batches]
     steps = (n / each.decode.tokens_per_second for n, each in zip(batches, speeds, strict=True))
     prefill = workload.prompt_tokens / speeds[0].prefill.tokens_per_second
-    return Member(kind, room, loader.overflow_rate(), prefill, *steps)
+    return Member(kind, room, planner.overflow_rate(), prefill, *steps)
 
 
 def cluster_of(
-    loader: Loader, options: Options, members: list[Member], context: int | None
+    files: ModelFiles, options: Options, members: list[Member], context: int | None
 ) -> Cluster:
-    model = loader.whole
-    page = PageLayout([block.cache for block in model.blocks], options.kv_format).page_bytes
-    return Cluster(
-        model, members, page * min(context or USUAL_CONTEXT, model.context) // PAGE_TOKENS
-    )
+    model = files.whole
+    layout = Needs.of(model, options.kv_format).kv
+    pages = layout.groups.pages_for(min(context or USUAL_CONTEXT, model.context))
+    return Cluster(model, members, pages * layout.page_bytes)
 
 
 def measure_link(ranks: Ranks) -> Interconnect:

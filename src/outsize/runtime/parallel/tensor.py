@@ -20,12 +20,15 @@ from outsize.ops.tracing import Trace
 from outsize.planning.cluster import edges_for
 from outsize.runtime.backends import Draws, Scores
 from outsize.runtime.parallel.experts import MoEShard
-from outsize.runtime.parallel.shard_runner import LockstepRunner, ShardRunner
+from outsize.runtime.parallel.lockstep import LockstepRunner
+from outsize.runtime.parallel.shard_runner import ShardRunner
 from outsize.runtime.shard import WrappedBlock
 from outsize.system.sizes import ceil_div, round_up
 
 
 class TensorShard(MoEShard):
+    """One rank's rows, heads and experts."""
+
     def cut(self, model: Model) -> Model:
         rank, edges = self.ranks.rank, self._edges(model)
         parts, caches, self.wholes = {}, {}, {}
@@ -62,12 +65,12 @@ class TensorShard(MoEShard):
         edges: dict[Weight | KVCache, Edges] = {}
         for weight in model.weights:
             if weight.role in (Role.PROJECTION, Role.HEAD, Role.EMBEDDING):
-                groups = edges_for(ceil_div(weight.shape[0], GROUP_COLUMNS), self._shares)
+                groups = edges_for(ceil_div(weight.shape[0], GROUP_COLUMNS), self.counts)
                 edges[weight] = [min(n * GROUP_COLUMNS, weight.shape[0]) for n in groups]
         for block in model.blocks:
             trace, count = Trace.of(block, model.hidden_size), block.cache.kv_heads
             if trace.by_head:
-                edges[block.cache] = heads = edges_for(count, self._shares)
+                edges[block.cache] = heads = edges_for(count, self.counts)
             for weight in trace.by_head:
                 rows, unit = weight.shape[0], 1 if weight.role is Role.VECTOR else PANEL_ROWS
                 edges[weight] = [min(round_up(n * rows // count, unit), rows) for n in heads]
@@ -76,22 +79,27 @@ class TensorShard(MoEShard):
 
 
 class _TensorRunner(LockstepRunner):
-    def synchronize(self, folders: Sequence[AdapterFolder], division: object) -> None:
-        super().synchronize(folders, division)
-        assert isinstance(self._share, TensorShard)
-        self._share.division.resident = all(
-            self.ranks.gather(self.plan.pinned == self.plan.weights)
-        )
+    """The ranks must do all their work in one order, and trade it in one format."""
 
-    def run(self, batch: Batch, scored: Sequence[int], draws: Draws = ()) -> Scores:
-        self.ranks.wait(self._send_step(batch, scored))
-        return super().run(batch, scored, draws)
+    _shard: TensorShard
+
+    def synchronize(self, folders: Sequence[AdapterFolder]) -> None:
+        super().synchronize(folders)
+        whole = self.plan.pinned == self.plan.weights
+        self._shard.division.resident = all(self.ranks.gather(whole))
 
     def _is_resident(self) -> bool:
-        """The same on every rank, since they all must do their work in one order."""
-        assert isinstance(self._share, TensorShard)
-        return self._share.division.resident
+        return self._shard.division.resident
 
-    def _follow(self, batch: Batch, scored: Sequence[int]) -> None:
-        deque(super().run(batch, scored), maxlen=0)
+    def _uses_draft(self) -> bool:
+        return self._drafting and all(self.ranks.gather(self.draft_is_loaded))
+
+    def _lead(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Scores:
+        self.ranks.wait(self._send_step(batch, scored))
+        executor, hidden = self._run_blocks(batch, scored)
+        return executor.logits(hidden, scored, draws)
+
+    def _follow_batch(self, batch: Batch, scored: Sequence[int]) -> None:
+        executor, hidden = self._run_blocks(batch, scored)
+        deque(self._checked(executor.logits(hidden, scored)), maxlen=0)
         self._backend.space.finish()
