@@ -215,7 +215,7 @@ def test_every_read_is_foreseen_and_writes_are_as_planned(
     take, surprises = Ring.take, []
 
     def watched(ring, item):
-        if (next(iter(ring._coming), None) or ring._peek()) != item:
+        if ring.upcoming != item:
             surprises.append(item)
         return take(ring, item)
 

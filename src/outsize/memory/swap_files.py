@@ -3,11 +3,12 @@
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from enum import IntEnum, auto
 from typing import NamedTuple
 
 from outsize.memory.drive import CheckedFile, Extent
+from outsize.memory.io_threads import IoExecutor
 from outsize.memory.written_file import WrittenFile
 from outsize.reporting.timeline import awaited
 
@@ -58,7 +59,7 @@ class SwapFiles:
         self._model, self._slots, self._scratch = model, slots, scratch
         self._locations, self._saved = dict(locations), dict(locations)
         self._counting = threading.Lock()
-        self._saver = ThreadPoolExecutor(1, thread_name_prefix="outsize-checkpoint")
+        self._saver = IoExecutor(1)
         self._saving: Future[None] | None = None
 
     def read(self, partition: Partition, address: int) -> None:

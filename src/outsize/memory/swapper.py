@@ -4,13 +4,14 @@ import ctypes
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain, filterfalse
 
 from outsize.memory import arena
 from outsize.memory.drive import SLABS_IN_FLIGHT
+from outsize.memory.io_threads import IoExecutor
 from outsize.memory.pool import OnRead, Pool
 from outsize.memory.ring import Ring
 from outsize.memory.space import Mark
@@ -58,7 +59,7 @@ class Swapper:
         self._addresses = {
             p: self._buffer.address + n for p, n in zip(resident, starts, strict=True)
         }
-        self._ring = Ring(ring_bytes, self._fetch, 0, self.space)
+        self._ring = Ring(ring_bytes, self._fetch, space=self.space)
 
         lasting = arena.footprint(sum(p.size for p in resident if p.storage is not Storage.SCRATCH))
         self._lasting_bytes = lasting
@@ -72,8 +73,8 @@ class Swapper:
         self._dirty: dict[Partition, int] = {}  # Resident ones that are newer than below.
         self._arrivals: dict[Partition, Future[None]] = {}  # Of resident ones.
         self._writes = OrderedDict[Partition, Future[None]]()  # Oldest first.
-        self._readers = ThreadPoolExecutor(SLABS_IN_FLIGHT, thread_name_prefix="outsize-read")
-        self._writers = ThreadPoolExecutor(_WRITES_IN_FLIGHT, thread_name_prefix="outsize-write")
+        self._readers = IoExecutor(SLABS_IN_FLIGHT)
+        self._writers = IoExecutor(_WRITES_IN_FLIGHT)
 
     def resident(self, partition: Partition) -> int | None:
         """Its address, if it stays in this tier."""
@@ -207,7 +208,7 @@ class Swapper:
 
     def _transfer(
         self,
-        threads: ThreadPoolExecutor,
+        threads: IoExecutor,
         cross: Callable[[int, int, Callable[[int], None], Mark | None], None],
         access: Callable[[Partition, int], None],
         partition: Partition,

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from outsize.errors import InputError, RewardError
-from outsize.options.checks import MAX_COUNT
+from outsize.options.kinds import MAX_COUNT
 from outsize.reinforcement.builtin_rewards import number_reward, regex_reward
 
 Reward = str | Callable[..., Any]

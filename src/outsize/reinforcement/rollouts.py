@@ -1,7 +1,7 @@
 """Samples with the engine, from the very weights that are being trained."""
 
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,7 +13,7 @@ from outsize.engine.request import Request
 from outsize.engine.sampler import make_rule
 from outsize.engine.stepping import Stepper
 from outsize.engine.writer import ReplyWriter
-from outsize.memory.drive import SLABS_IN_FLIGHT, ReadPattern
+from outsize.memory.drive import ReadPattern, SlabSource
 from outsize.memory.kv_spill import SpilledPages
 from outsize.memory.pin_order import PinOrder
 from outsize.memory.pool import Pool
@@ -37,11 +37,11 @@ class Rollout:
     truncated: bool = False
 
 
-class TrainerSlabs:
+class TrainerSlabs(SlabSource):
     """A trainer's weights as an engine's source. Those that are resident are used in place."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.io = ThreadPoolExecutor(SLABS_IN_FLIGHT)
+        super().__init__()
         self._values, self._memory = trainer.layout.values, trainer.memory
 
     def resident(self, slab: Slab) -> int | None:
@@ -49,12 +49,6 @@ class TrainerSlabs:
 
     def read(self, slab: Slab, address: int) -> None:
         self._carry([slab], address, None)
-
-    def fetch(self, slab: Slab, address: int) -> Future[None]:
-        return self.fetch_all([slab], address)
-
-    def close(self) -> None:
-        self.io.shutdown(cancel_futures=True)
 
     def fetch_all(self, slabs: Sequence[Slab], address: int) -> Future[None]:
         return self.io.submit(self._carry, slabs, address, self._memory.pool.space.mark())
