@@ -1,6 +1,7 @@
 """Several ranks give the bits of one process."""
 
 import random
+import shutil
 
 import pytest
 import torch
@@ -131,3 +132,31 @@ def test_adapters_and_a_draft(given, save, tmp_path):
     assert len({str(each.outputs) for each in expected}) == len(expected)
     options |= given | {"draft": save(tiny.random_model(num_hidden_layers=1))}
     assert ranked.succeed(ranked.complete, *[(folder, options, *work)] * 2) == expected
+
+
+@pytest.mark.usefixtures("miniature")
+@pytest.mark.parametrize("mode", ["pipeline", thorough("tensor")])
+def test_prompts_come_back_from_disk_only_if_every_rank_has_its_part(mode, save, tmp_path):
+    folder, params = save(tiny.random_model()), greedy(4, logprobs=1)
+    expected = alone(folder, {}, [3] * 20, params).outputs
+    options = {"parallel": mode, "prompt_cache": True}
+    each = [(folder, options | {"cache_dir": tmp_path / rank}, [None], params) for rank in "01"]
+
+    def after_restart():
+        (result,) = ranked.succeed(ranked.complete, *((*own, True) for own in each))
+        assert result.outputs == expected
+        return result.num_cached_tokens
+
+    assert after_restart() == 0
+    shutil.rmtree(tmp_path / "1" / "prompts")
+    assert (after_restart(), after_restart()) == (0, 16)
+
+
+@pytest.mark.usefixtures("miniature")
+@pytest.mark.parametrize("mode", ["tensor", thorough("pipeline")])
+def test_ready_embeddings_reach_every_rank(mode, save):
+    folder, params = save(model := tiny.random_model()), greedy(4, logprobs=1)
+    rows = model.get_input_embeddings().weight.detach()[[7] * 9].numpy()
+    each = [(folder, {"parallel": mode}, [None], params, False, rows)] * 2
+    (result,) = ranked.succeed(ranked.complete, *each)
+    assert result.outputs == alone(folder, {}, [3] * 5 + [7] * 9 + [3] * 6, params).outputs

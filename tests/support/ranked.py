@@ -22,6 +22,7 @@ from outsize.engine.engine import Engine
 from outsize.engine.overlapping import PipelineStepper
 from outsize.gpu import cuda
 from outsize.ops import divided
+from outsize.ops.batch import InputEmbeddings
 from outsize.planning import gpu
 from outsize.planning.gpu_probe import BusRate
 from outsize.planning.probe import ComputeRates, DriveRate
@@ -146,18 +147,26 @@ def generate(folder, options, requests, seed=0):
     return found, seen
 
 
-def complete(folder, options, adapters, params):
-    """A prompt under each adapter, all at once."""
+def complete(folder, options, adapters, params, counts_cached=False, embeddings=None):
+    """A prompt under each adapter, all at once. Any `embeddings` start at its sixth token."""
     found = []
 
     def lead(joined):
         with closing(Engine.open(str(folder), joined)) as engine:
             prompts = ([place + 3] * 20 for place in range(len(adapters)))
             pairs = zip(prompts, adapters, strict=True)
-            requests = [engine.submit(prompt, params, adapter=name) for prompt, name in pairs]
+            requests = [
+                engine.input_processor.prepare(x, params, adapter=name) for x, name in pairs
+            ]
+            for request in requests:
+                if embeddings is not None:
+                    request.embeddings = [InputEmbeddings(5, torch.from_numpy(embeddings), b"")]
+                engine.add(request)
             while engine.busy:
                 engine.step()
-            found.extend(map(jumbling.outcome, requests))
+            found.extend(
+                each.result if counts_cached else jumbling.outcome(each) for each in requests
+            )
 
     lead_or_follow(str(folder), Options.parse(**options), lead)
     return found

@@ -11,10 +11,10 @@ from collections import Counter
 from operator import attrgetter
 
 from outsize._native import PAGE_TOKENS, STATE_LAG
-from outsize.engine.prefix import Prefix, first_visible, fork_prefix, longest_prefix, state_keys
+from outsize.engine.prefix import Prefix, fork_prefix, longest_prefix, state_keys
 from outsize.engine.prefix_cache import PrefixCache
 from outsize.engine.request import NO_PAGE, ForkPoint, Restore, SequencePages, SequenceState
-from outsize.memory.kv import LEAST_CHUNK_TOKENS, UNBOUNDED
+from outsize.memory.kv import LEAST_CHUNK_TOKENS, UNBOUNDED, first_visible
 from outsize.memory.kv_store import KVStore
 from outsize.ops.batch import State
 from outsize.system.sizes import ceil_div

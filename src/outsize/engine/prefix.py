@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from outsize._native import PAGE_TOKENS
 from outsize.engine.request import SequenceState
-from outsize.memory.kv import KVGroups
+from outsize.memory.kv import KVGroups, first_visible
 from outsize.system.sizes import ceil_div
 
 Lookup = Callable[[int], bool]  # Whether there is a page with a key.
@@ -22,11 +22,6 @@ class Prefix(NamedTuple):
     taken: int = 0  # How many of them the recurrent state has taken in.
     keys: dict[int, int] = {}  # noqa: RUF012 - by slot of the page table, or ~n for part n of a state
     attended: int = 0  # How far there are keys and values, with or without a state.
-
-
-def first_visible(position: int, window: int) -> int:
-    """The row of a page table from which the token at `position` sees."""
-    return max(0, position + 1 - window) // PAGE_TOKENS
 
 
 def state_keys(groups: KVGroups, base: int) -> dict[int, int]:

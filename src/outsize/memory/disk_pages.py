@@ -7,12 +7,13 @@ import time
 import uuid
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import closing, suppress
 from itertools import groupby
 from pathlib import Path
 
 from outsize.errors import OutsizeError
+from outsize.memory.io_threads import IoExecutor
 from outsize.memory.page_file import KEY_BYTES, MAX_PAGES, PARTIAL_SUFFIX, SUFFIX, PageFile
 from outsize.reporting.progress import log
 from outsize.system.sizes import MIB
@@ -41,7 +42,7 @@ class DiskPages:
         self._lock = threading.RLock()  # For `size` and the next two.
         self._files: OrderedDict[Path, PageFile] = OrderedDict()  # Least recently used first.
         self._places: dict[int, tuple[PageFile, int]] = {}
-        self._writer = ThreadPoolExecutor(1, thread_name_prefix="outsize-write")
+        self._writer = IoExecutor(1)
         self._batch: dict[int, int] = {}  # Each page's key.
         self._writes: dict[int, Future[None]] = {}  # The latest of each page.
         self._scanned_at = 0.0

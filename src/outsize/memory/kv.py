@@ -68,6 +68,11 @@ class KVGroups(NamedTuple):
         return max(0, bisect_right(range(UNBOUNDED), pages, key=self.pages_for) - 1)
 
 
+def first_visible(position: int, window: int) -> int:
+    """The first of a sequence's pages that the token at `position` sees."""
+    return max(0, position + 1 - window) // PAGE_TOKENS
+
+
 def window_pages(window: int) -> int:
     """The most that a group has to hold. Its window may begin anywhere in a page."""
     return ceil_div(window + LEAST_CHUNK_TOKENS, PAGE_TOKENS) + 1

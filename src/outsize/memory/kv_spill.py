@@ -4,7 +4,7 @@ import ctypes
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, chain
@@ -18,7 +18,16 @@ from outsize.errors import DamagedError, ModelError
 from outsize.memory import weight
 from outsize.memory.arena import Arena, footprint
 from outsize.memory.drive import SLABS_IN_FLIGHT, ReadPattern
-from outsize.memory.kv import KVCache, KVGroups, PageLayout, PageTier, window_pages
+from outsize.memory.io_threads import IoExecutor
+from outsize.memory.kv import (
+    UNBOUNDED,
+    KVCache,
+    KVGroups,
+    PageLayout,
+    PageTier,
+    first_visible,
+    window_pages,
+)
 from outsize.memory.ring import Ring
 from outsize.memory.space import RAM, Mark, Space
 from outsize.memory.written_file import WrittenFile, cannot_write
@@ -68,7 +77,7 @@ class TokenSpan(NamedTuple):
     start: int
     end: int
     pages: Sequence[int]
-    groups: int = 1
+    groups: int
 
 
 @dataclass(eq=False)
@@ -125,7 +134,7 @@ class SpilledPages(PageTier):
         self._ram = Arena(spill.ram_pages * page_bytes)
         self._checksums = {offset: np.zeros(spill.pages, np.uint64) for offset in self._strides}
         self._ring = Ring(spill_ring_bytes(layout, spill.ring_slots), self._fetch, space=space)
-        self._io = ThreadPoolExecutor(SLABS_IN_FLIGHT, thread_name_prefix="outsize-spill")
+        self._io = IoExecutor(SLABS_IN_FLIGHT)
         self._file: WrittenFile | None = None
         self._runs: dict[KVCache, list[SpilledRun]] = {}
         self._writes: list[Future[None]] = []
@@ -219,12 +228,10 @@ class SpilledPages(PageTier):
     def _divide(self, cache: KVCache, span: TokenSpan, end_row: int) -> Iterator[SpilledRun]:
         offset = self._layout.offsets[cache]
         stride, last = self._strides[offset], ceil_div(span.end, PAGE_TOKENS)
-        seen = max(0, span.start + 1 - cache.window) // PAGE_TOKENS if cache.window else 0
+        seen = first_visible(span.start, cache.window or UNBOUNDED)
         known, fresh = ceil_div(span.start, PAGE_TOKENS), span.start // PAGE_TOKENS
-        step, pages = (
-            _run_pages(stride),
-            span.pages[self._layout.group_of[cache] :: span.groups],
-        )
+        pages = span.pages[self._layout.group_of[cache] :: span.groups]
+        step = _run_pages(stride)
         for first in range(max(self.resident_pages, seen - seen % SEGMENT_PAGES), last, step):
             start, count = first * PAGE_TOKENS, min(step, last - first)
             yield SpilledRun(

@@ -21,7 +21,7 @@ def on_own_cores(launch: Launch, threads: int) -> Iterator[None]:
         _confine(allowed)
 
 
-def calm_gloo() -> None:
+def deprioritize_gloo() -> None:
     """Its socket thread spins on a lock. If it pre-empts the holder, that costs a time slice."""
     for thread in _threads():
         with suppress(OSError):

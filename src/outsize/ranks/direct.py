@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from outsize.ranks.meeting import MEETING_SECONDS, dist
+from outsize.ranks.rendezvous import JOIN_SECONDS, dist
 
 
 class DirectGroup:
-    """Every rank makes one at the same time. With NCCL, a transfer follows the work on the present
-    stream, and waiting for it holds back that stream, but not the caller."""
+    """A process group for devices, which every rank makes at the same time. With NCCL, a transfer
+    follows the work on the present stream, and waiting holds back that stream, not the caller."""
 
     def __init__(self, backend: str, device: torch.device, keys: Any, rank: int, size: int) -> None:
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # Or its watchdog kills the process.
         dist.init_process_group(
             backend, store=keys, rank=rank, world_size=size,
-            timeout=timedelta(seconds=12 * MEETING_SECONDS),  # The watch notices faults first.
+            timeout=timedelta(seconds=12 * JOIN_SECONDS),  # The watchdog notices faults first.
             device_id=None if device.type == "cpu" else device,
         )  # fmt: skip
         self._open = True

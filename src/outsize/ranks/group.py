@@ -11,22 +11,24 @@ import torch
 from torch import Tensor
 
 from outsize.errors import InputError, RankError
-from outsize.ranks.meeting import dist
-from outsize.ranks.watch import Watch
+from outsize.ranks.rendezvous import dist
+from outsize.ranks.watchdog import Watchdog
 from outsize.reporting.timeline import Span
 
 MAX_MESSAGE_BYTES = 1 << 30
-_FOR_EVER = timedelta(days=36500)  # The watch ends any wait that is in vain.
+_FOR_EVER = timedelta(days=36500)  # The watchdog ends any wait that is in vain.
 
 
 class Transfer(NamedTuple):
-    """Its tensor must be left alone until it has been awaited."""
+    """A send or a receive that is under way. Its tensor must be left alone until it is awaited."""
 
     work: Any
     peer: int
 
 
 class Route(Protocol):
+    """A way for activations to travel between ranks."""
+
     def exchange(
         self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
     ) -> Callable[[], None]:
@@ -36,17 +38,17 @@ class Route(Protocol):
 
 
 class Ranks:
-    """Between two ranks, messages keep their order. With no arguments, it is a process alone."""
+    """A job's process group, or with no arguments a process alone. Messages keep their order."""
 
     def __init__(
         self,
         rank: int = 0,
         size: int = 1,
         group: Any = None,
-        watch: Watch | None = None,
+        watchdog: Watchdog | None = None,
         store: Any = None,
     ) -> None:
-        self.rank, self.size, self._group, self._watch = rank, size, group, watch
+        self.rank, self.size, self._group, self._watchdog = rank, size, group, watchdog
         self.leads = rank == 0
         self.peers = [peer for peer in range(size) if peer != rank]
         self.route: Route | None = None  # For activations that lie on a GPU.
@@ -90,29 +92,33 @@ class Ranks:
             except RuntimeError as error:
                 raise self._explain(peer) from error
 
-    def tell(self, value: Any, peer: int) -> list[Transfer]:
+    def send_object(self, value: Any, peer: int) -> list[Transfer]:
         data = np.frombuffer(bytearray(json.dumps(value, separators=(",", ":")).encode()), np.uint8)
         return [self.send(torch.from_numpy(x), peer) for x in (np.array([len(data)]), data)]
 
-    def hear(self, peer: int) -> Any:
+    def receive_object(self, peer: int) -> Any:
         self.wait([self.receive(torch.from_numpy(size := np.zeros(1, np.int64)), peer)])
         if not 0 < size[0] <= MAX_MESSAGE_BYTES:
             raise InputError(f"Rank {peer} sent a message of {size[0]:,} bytes, past the limit.")
         self.wait([self.receive(torch.from_numpy(data := np.empty(size[0], np.uint8)), peer)])
         return json.loads(data.tobytes())
 
-    def share(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         """Rank 0's value. Every rank must call this, as it must those below."""
         if not self.leads:
-            return self.hear(0)
-        self.wait([sent for peer in self.peers for sent in self.tell(value, peer)])
+            return self.receive_object(0)
+        self.wait([sent for peer in self.peers for sent in self.send_object(value, peer)])
         return value
+
+    tell, share = send_object, broadcast  # TRANSITION
 
     def gather(self, value: Any) -> list[Any]:
         """Each rank's value."""
         if not self.leads:
-            self.wait(self.tell(value, 0))
-        return list(self.share([value, *map(self.hear, self.peers)] if self.leads else None))
+            self.wait(self.send_object(value, 0))
+        return list(
+            self.broadcast([value, *map(self.receive_object, self.peers)] if self.leads else None)
+        )
 
     def total(self, value: float) -> float:
         return math.fsum(self.gather(value))
@@ -130,12 +136,12 @@ class Ranks:
 
     def check(self) -> None:
         """For long work between messages."""
-        if self._watch and self._watch.fault:
-            raise self._watch.fault
+        if self._watchdog and self._watchdog.fault:
+            raise self._watchdog.fault
 
     def on_fault(self, listener: Callable[[RankError], None]) -> None:
-        if self._watch:
-            self._watch.on_fault(listener)
+        if self._watchdog:
+            self._watchdog.on_fault(listener)
 
     def _post(self, post: Any, x: Tensor, peer: int) -> Transfer:
         try:
@@ -144,8 +150,8 @@ class Ranks:
             raise self._explain(peer) from error
 
     def _explain(self, peer: int) -> RankError:
-        assert self._watch
-        return self._watch.explain(peer)
+        assert self._watchdog
+        return self._watchdog.explain(peer)
 
 
 ALONE = Ranks()

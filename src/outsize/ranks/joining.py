@@ -1,4 +1,4 @@
-"""A rank's time in its job, from meeting the others to parting from them."""
+"""A rank's time in its job, from the rendezvous to its shutdown."""
 
 import logging
 from collections.abc import Iterator
@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from importlib.metadata import version
 
 from outsize.errors import OutsizeError, RankError
-from outsize.ranks.cores import calm_gloo, on_own_cores
+from outsize.ranks.cores import deprioritize_gloo, on_own_cores
 from outsize.ranks.group import ALONE, Ranks
 from outsize.ranks.launch import Launch
-from outsize.ranks.meeting import meet
-from outsize.ranks.watch import Watch
+from outsize.ranks.rendezvous import rendezvous
+from outsize.ranks.watchdog import Watchdog
 from outsize.reporting.progress import log
 
-PROTOCOL = 2  # Change it with any message.
+PROTOCOL = 3  # Change it with any message.
 
 
 @contextmanager
@@ -28,10 +28,10 @@ def joined(launch: Launch | None, threads: int, work: str) -> Iterator[Ranks]:
 
 @contextmanager
 def _watched(launch: Launch, work: str) -> Iterator[Ranks]:
-    store, group, lines = meet(launch)
-    calm_gloo()
-    watch, level, last_words = Watch(launch, lines, group), log.level, None
-    ranks = Ranks(launch.rank, launch.size, group, watch, store)
+    store, group, pairs = rendezvous(launch)
+    deprioritize_gloo()
+    watchdog, level, failure = Watchdog(launch, pairs, group), log.level, None
+    ranks = Ranks(launch.rank, launch.size, group, watchdog, store)
     if not ranks.leads:
         log.setLevel(logging.CRITICAL)
     try:
@@ -41,10 +41,10 @@ def _watched(launch: Launch, work: str) -> Iterator[Ranks]:
     except BaseException as error:
         known = isinstance(error, OutsizeError | OSError)
         cause = f"failed: {error}" if known else f"ended with {type(error).__name__}."
-        last_words = f"Rank {launch.rank} {cause}"
+        failure = f"Rank {launch.rank} {cause}"
         if known and not (isinstance(error, RankError) or launch.local_rank == 0):
-            raise RankError(last_words) from error
+            raise RankError(failure) from error
         raise
     finally:
-        watch.close(last_words)
+        watchdog.close(failure)
         log.setLevel(level)

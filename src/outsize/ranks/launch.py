@@ -13,6 +13,8 @@ EXAMPLE = "torchrun --nproc-per-node 2 -m outsize -- VERB MODEL --parallel auto"
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's place in its job."""
+
     rank: int
     size: int
     local_rank: int  # These two are for this machine.

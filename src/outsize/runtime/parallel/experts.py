@@ -39,7 +39,7 @@ class MoEShard(Shard):
         self._loads = np.zeros((len(model.moe_layers), count), np.float32)
         read_scores(loads_file, self._loads.reshape(-1))
         self._hands = [
-            deal(loads, counts, even=True) for loads in ranks.share(self._loads.tolist())
+            deal(loads, counts, even=True) for loads in ranks.broadcast(self._loads.tolist())
         ]
 
     def staged_bytes(self, model: Model, tokens: int) -> int:

@@ -36,7 +36,7 @@ def lead_or_follow(model: str, options: Options, lead: Callable[[Options], None]
         options = replace(options, ranks=ranks)
         if ranks.leads:
             lead(options)
-            ranks.share(None)
+            ranks.broadcast(None)
         else:
             follow(model, options)
 
@@ -48,7 +48,7 @@ def follow(model: str, options: Options) -> None:
         # A launcher signals every rank, and rank 0 may first want to finish its open requests.
         for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, lambda number, _: signal.signal(number, signal.SIG_DFL))
-        while (message := options.ranks.hear(0)) is not None:
+        while (message := options.ranks.receive_object(0)) is not None:
             runner.execute(message)
 
 
@@ -107,7 +107,7 @@ def _choose(files: ModelFiles, options: Options, cluster: Cluster) -> str:
     if mode == "auto":
         link = measure_link(ranks)
         speeds = {m: cluster.speeds(m, link, LOADED) for m in reasons if not reasons[m]}
-        mode = ranks.share(fastest(speeds) if speeds else "pipeline")
+        mode = ranks.broadcast(fastest(speeds) if speeds else "pipeline")
     if reasons[mode]:
         raise InputError(
             f"--parallel {mode} is not possible, since {reasons[mode]}. Choose another."

@@ -36,7 +36,7 @@ class _Replicas(NamedTuple):
         """Starts to send the calls so far, and then a step."""
         message = {"calls": list(self.calls), "step": step}
         self.calls.clear()
-        return [sent for peer in self.ranks.peers for sent in self.ranks.tell(message, peer)]
+        return [sent for peer in self.ranks.peers for sent in self.ranks.send_object(message, peer)]
 
     def send(self) -> None:
         if self.calls:
@@ -44,7 +44,7 @@ class _Replicas(NamedTuple):
 
     def results(self) -> list[Any]:
         self.send()
-        return list(map(self.ranks.hear, self.ranks.peers))
+        return list(map(self.ranks.receive_object, self.ranks.peers))
 
 
 class ShardRunner(Runner, ABC):
@@ -96,7 +96,7 @@ class ShardRunner(Runner, ABC):
             target = self if store is None else self.kv_stores[store]
             result = getattr(target, method)(*arguments)
             if method == "finish_restore":
-                self.ranks.wait(self.ranks.tell(result, 0))
+                self.ranks.wait(self.ranks.send_object(result, 0))
         if message["step"]:
             self._follow(*message["step"])
         else:

@@ -75,4 +75,4 @@ def measure_link(ranks: Ranks) -> Interconnect:
     peers = ranks.peers if ranks.leads else [0]
     times = [(one_way(peer, 1, _PINGS), one_way(peer, MIB, 3)) for peer in peers]
     latency, long = map(max, zip(*times, strict=True))
-    return Interconnect(*ranks.share([latency, 4 * MIB / long]))
+    return Interconnect(*ranks.broadcast([latency, 4 * MIB / long]))

@@ -17,22 +17,22 @@ from outsize.reporting.progress import log
 _BEAT_BYTES = 2048
 _ALIVE, _LEAVING, _FAILING = b"a", b"l", b"f"
 _UNUSED_TAG = 1
-PARTING_SECONDS = 3
+SHUTDOWN_SECONDS = 3
 
 
-class Watch:
-    """Each pair of ranks trades beats on a line of its own. A rank's last beat says why it ends."""
+class Watchdog:
+    """Heartbeats between each pair of ranks, in a group of its own. The last says why one ends."""
 
-    def __init__(self, launch: Launch, lines: Mapping[int, Any], group: Any) -> None:
+    def __init__(self, launch: Launch, pairs: Mapping[int, Any], group: Any) -> None:
         self.fault: RankError | None = None
-        self._launch, self._lines, self._group = launch, lines, group
+        self._launch, self._pairs, self._group = launch, pairs, group
         self._silence = timedelta(seconds=launch.silence)
         self._beat, self._ending, self._lock = _ALIVE, threading.Event(), threading.Lock()
         self._listeners: list[Callable[[RankError], None]] = []
         self._threads = [
-            threading.Thread(target=work, args=(peer,), name="outsize-watch", daemon=True)
-            for work in (self._speak, self._listen)
-            for peer in lines
+            threading.Thread(target=work, args=(peer,), name="outsize-watchdog", daemon=True)
+            for work in (self._send_heartbeats, self._receive_heartbeats)
+            for peer in pairs
         ]
         for thread in self._threads:
             thread.start()
@@ -46,47 +46,45 @@ class Watch:
 
     def explain(self, peer: int) -> RankError:
         """Why a transfer failed. Its peer may only have left because of another."""
-        self._ending.wait(PARTING_SECONDS)
+        self._ending.wait(SHUTDOWN_SECONDS)
         self._declare(f"Rank {self._launch.rank} has lost its connection to rank {peer}.")
         return self.fault or RankError("The job has ended.")
 
-    def close(self, last_words: str | None) -> None:
+    def close(self, failure: str | None) -> None:
         with self._lock:
             if not self._ending.is_set():
-                self._beat = (
-                    _FAILING + last_words.encode(errors="replace") if last_words else _LEAVING
-                )
+                self._beat = _FAILING + failure.encode(errors="replace") if failure else _LEAVING
                 self._ending.set()
-        deadline = time.monotonic() + PARTING_SECONDS
+        deadline = time.monotonic() + SHUTDOWN_SECONDS
         for thread in self._threads:
             thread.join(max(0, deadline - time.monotonic()))
-        for peer, line in self._lines.items():
-            _sever(line, self._side(peer))
+        for peer, pair in self._pairs.items():
+            _abort(pair, self._side(peer))
         for thread in self._threads:
             thread.join()
-        self._sever_group()
+        self._abort_group()
 
     def _side(self, peer: int) -> int:
         return int(peer > self._launch.rank)
 
-    def _speak(self, peer: int) -> None:
+    def _send_heartbeats(self, peer: int) -> None:
         with suppress(RuntimeError):  # The listener meets the same fault.
             while True:
                 beat = self._beat
                 data = bytearray(beat[:_BEAT_BYTES].ljust(_BEAT_BYTES, b"\0"))
                 sent = torch.from_numpy(np.frombuffer(data, np.uint8))
-                self._lines[peer].send([sent], self._side(peer), 0).wait(2 * self._silence)
+                self._pairs[peer].send([sent], self._side(peer), 0).wait(2 * self._silence)
                 if beat != _ALIVE:
                     return
                 self._ending.wait(min(1, self._launch.silence / 8))
 
-    def _listen(self, peer: int) -> None:
+    def _receive_heartbeats(self, peer: int) -> None:
         data = np.frombuffer(bytearray(_ALIVE * _BEAT_BYTES), np.uint8)
         while (kind := data[:1].tobytes()) == _ALIVE:
             heard = time.monotonic()
             try:
-                line = self._lines[peer]
-                line.recv([torch.from_numpy(data)], self._side(peer), 0).wait(self._silence)
+                pair = self._pairs[peer]
+                pair.recv([torch.from_numpy(data)], self._side(peer), 0).wait(self._silence)
             except RuntimeError:
                 silence = self._launch.silence
                 silent = time.monotonic() - heard >= 0.9 * silence
@@ -107,14 +105,14 @@ class Watch:
                 log.critical("Error: %s", cause)
             for listener in self._listeners:
                 listener(self.fault)
-        self._sever_group()
+        self._abort_group()
 
-    def _sever_group(self) -> None:
-        for peer in self._lines:
-            _sever(self._group, peer)
+    def _abort_group(self) -> None:
+        for peer in self._pairs:
+            _abort(self._group, peer)
 
 
-def _sever(group: Any, peer: int) -> None:
+def _abort(group: Any, peer: int) -> None:
     """Ends every wait in a group. Gloo has no call for that, but does it when one times out."""
     with suppress(RuntimeError):
         group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))

@@ -11,14 +11,14 @@ import torch.distributed
 from outsize.errors import OutsizeError
 from outsize.ranks.launch import Launch
 
-MEETING_SECONDS = 300
+JOIN_SECONDS = 300
 dist: Any = torch.distributed  # Its types omit what is used here.
 
 
-def meet(launch: Launch) -> tuple[Any, Any, dict[int, Any]]:
+def rendezvous(launch: Launch) -> tuple[Any, Any, dict[int, Any]]:
     """Gives the job's store, gloo's group of all ranks, and for each other rank a group of only
     the two."""
-    patience, own = timedelta(seconds=MEETING_SECONDS), launch.rank
+    patience, own = timedelta(seconds=JOIN_SECONDS), launch.rank
     try:
         store, _, _ = next(dist.rendezvous("env://", own, launch.size, timeout=patience))
         attempt = _answer(store, own) if own else _call_roll(store, launch.size)
@@ -70,10 +70,10 @@ def _answer(store: Any, rank: int) -> str:
 
 
 def _await(absent: Callable[[], list[int]]) -> None:
-    deadline = time.monotonic() + MEETING_SECONDS
+    deadline = time.monotonic() + JOIN_SECONDS
     while missing := absent():
         if time.monotonic() > deadline:
             raise OutsizeError(
-                f"Rank {missing[0]} has not joined in {MEETING_SECONDS} s. Look at its output."
+                f"Rank {missing[0]} has not joined in {JOIN_SECONDS} s. Look at its output."
             )
         time.sleep(0.01)
