@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from outsize.memory.adapters import AdapterPool
 from outsize.memory.arena import footprint
 from outsize.memory.disk_pages import DiskPages
-from outsize.memory.drive import Slabs
+from outsize.memory.drive import SlabSource
 from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVPages
 from outsize.memory.kv_spill import SpilledPages
@@ -31,7 +31,7 @@ class InferenceStore(Store):
         self,
         pool: Pool,
         order: PinOrder,
-        source: Slabs,
+        source: SlabSource,
         ring_slots: int,
         workspace: Workspace,
         kv: KVPages,

@@ -34,15 +34,16 @@ class PinOrder:
     Experts get the room that is left, and come before an embedding that is only looked up.
 
     `resident` gives the address of any slab that its owner, such as a trainer, keeps in this tier
-    anyway. Those are used where they lie, and claim nothing.
+    for good. Those are used where they lie, and claim nothing.
     """
 
     def __init__(
-        self, weights: Sequence[Weight], resident: Callable[[Slab], int | None] = lambda slab: None
+        self, weights: Sequence[Weight], resident: Callable[[Slab], int | None] | None = None
     ) -> None:
-        self.experts, role = Experts(weights), Role.EXPERT
+        self.experts, role = Experts(weights, resident), Role.EXPERT
         self.dense = dense = [weight for weight in weights if weight.role is not role]
-        self.held = {slab: at for each in dense for slab in each.slabs if (at := resident(slab))}
+        slabs = (slab for weight in dense for slab in weight.slabs)
+        self.held = {slab: at for slab in slabs if (at := resident(slab))} if resident else {}
         vectors, lookups = _slabs(dense, Role.VECTOR, Role.ROUTER), _slabs(dense, Role.EMBEDDING)
         vectors, scan, lookups = (
             [slab for slab in kind if slab not in self.held]

@@ -28,7 +28,7 @@ class WeightSource(Protocol):
 
     @property
     def arrangement(self) -> Hashable | None:
-        """Stands for the addresses of all that a pass multiplies by. None if any can move in it."""
+        """Stands for where a pass finds its weights. None if such a pass cannot be replayed."""
 
     def lease(self, weight: Weight) -> Iterable[Run]:
         """All of a weight's rows, in order. A Sequence stays good for the whole step."""

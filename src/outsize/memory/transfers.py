@@ -1,17 +1,19 @@
 """Reads into memory that happen beside the arithmetic."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from typing import Any, TypeVar
+
+from outsize.memory.io_threads import IoExecutor, fulfil
 
 _Result = TypeVar("_Result")
 
 
 class Transfers:
-    """A transfer may touch its memory only once the Store has made room, so it waits for that."""
+    """Reads that wait for `start`, since they may touch memory only once the pool has settled."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(3, thread_name_prefix="outsize-transfer")
+        self._pool = IoExecutor(3)
         self._started: list[Future[Any]] = []
         self._deferred: list[tuple[Future[Any], Callable[[], Any]]] = []
 
@@ -22,7 +24,7 @@ class Transfers:
     def start(self) -> None:
         deferred, self._deferred = self._deferred, []
         for future, work in deferred:
-            self._pool.submit(_fulfil, future, work)
+            self._pool.submit(fulfil, future, work)
         if deferred:
             self._started = [future for future in self._started if not future.done()]
             self._started += [future for future, _ in deferred]
@@ -40,11 +42,3 @@ def abandon(transfer: Future[Any]) -> None:
     """Returns once the transfer can no longer touch its memory."""
     if not transfer.cancel():
         wait([transfer])
-
-
-def _fulfil(future: Future[Any], work: Callable[[], Any]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)

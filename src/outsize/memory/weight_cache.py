@@ -3,14 +3,13 @@
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from itertools import cycle
 
 from outsize.memory.arena import footprint
-from outsize.memory.drive import SLABS_IN_FLIGHT, Slabs
+from outsize.memory.drive import SLABS_IN_FLIGHT, SlabSource
 from outsize.memory.experts import ExpertCache
 from outsize.memory.pin_order import PinOrder, scan_order
 from outsize.memory.pool import OnRead, Pool
-from outsize.memory.ring import Ring, ring_bytes
+from outsize.memory.ring import SlabRing, ring_bytes
 from outsize.memory.store import Run
 from outsize.memory.weight import Slab, Weight
 from outsize.reporting.timeline import Span, awaited
@@ -20,8 +19,9 @@ class WeightCache:
     """The pool's policy for weights that do not change. Without `ring_slots` nothing can stream,
     so they are in memory whole or not at all, as suits a draft model."""
 
-    def __init__(self, order: PinOrder, source: Slabs, pool: Pool, ring_slots: int = 0) -> None:
-        self.streamed_bytes = 0  # Leased from the ring so far.
+    def __init__(
+        self, order: PinOrder, source: SlabSource, pool: Pool, ring_slots: int = 0
+    ) -> None:
         self._order, self._source, self._pool = order, source, pool
         self._ring_bytes = ring = ring_bytes(ring_slots, order.slot_bytes)
         self.least_bytes = self.total_bytes = order.total_bytes
@@ -36,17 +36,21 @@ class WeightCache:
         self.experts = ExpertCache(order.experts, source, buffer)
         self._arena = pool.space.buffer(order.offsets[count])
         ring *= fewest < len(order.slabs)
-        self._ring = Ring(ring, source.fetch, order.slot_bytes, pool.space)
+        self._ring = SlabRing(ring, source, order.slot_bytes, pool.space)
 
         self._pinned = 0  # How many slabs are, from the start of the order.
         self._addresses = dict(order.held)  # And then the pinned slabs', in order.
         self._whole: dict[Weight, list[Run]] = {}
-        self._streamed: list[Slab] = []
-        self._indexed = False
+        self._indexed = self._streams = False
 
     @property
     def pinned_bytes(self) -> int:
         return self._order.offsets[self._pinned]
+
+    @property
+    def streamed_bytes(self) -> int:
+        """Leased from the ring so far."""
+        return self._ring.streamed_bytes
 
     @property
     def size(self) -> int:
@@ -56,12 +60,12 @@ class WeightCache:
     @property
     def is_resident(self) -> bool:
         """Whether a pass reads nothing but rows of the embedding."""
-        return self._indexed and not self._streamed and self.experts.is_whole
+        return self._indexed and not self._streams and self.experts.is_whole
 
     @property
     def arrangement(self) -> Hashable | None:
-        """A pinned slab always has the same address."""
-        return (id(self), self.experts.loads) if self.is_resident else None
+        """The number of pinned slabs decides every address, in the ring too."""
+        return (id(self), self._pinned, self.experts.is_whole) if self._indexed else None
 
     def lease(self, weight: Weight) -> Iterable[Run]:
         return self._whole.get(weight) or self._stream(weight)
@@ -128,23 +132,16 @@ class WeightCache:
             for weight in weights
             if all(slab in addresses for slab in weight.slabs)
         }
-        self._streamed = [slab for slab in scan_order(weights) if slab not in addresses]
-        self._indexed = True
+        streamed = [slab for slab in scan_order(weights) if slab not in addresses]
+        self._ring.cycle(streamed)
+        self._indexed, self._streams = True, bool(streamed)
 
     def _stream(self, weight: Weight) -> Iterator[Run]:
         for slab in weight.slabs:
             address = self._addresses.get(slab)
-            yield Run(slab.first_row, slab.rows, [address or self._take(slab)])
+            yield Run(slab.first_row, slab.rows, [address or self._ring.take(slab)])
             if address is None:
                 self._ring.release(slab)
-                self.streamed_bytes += slab.size
-
-    def _take(self, slab: Slab) -> int:
-        """Reading runs on into the next pass, so the drive never idles."""
-        if not self._ring.awaits(slab):
-            turn = self._streamed.index(slab)
-            self._ring.follow(cycle(self._streamed[turn:] + self._streamed[:turn]))
-        return self._ring.take(slab)
 
 
 def _runs(weight: Weight, addresses: list[int]) -> list[Run]:

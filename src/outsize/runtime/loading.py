@@ -11,7 +11,7 @@ from outsize.checkpoint.records import digest
 from outsize.errors import DamagedError, InputError, OutsizeError
 from outsize.gpu.bus import Bus
 from outsize.gpu.slabs import DeviceSlabs
-from outsize.memory.drive import Slabs
+from outsize.memory.drive import SlabSource
 from outsize.memory.inference_store import InferenceStore
 from outsize.memory.kv import KVPages
 from outsize.memory.kv_spill import SpilledPages, spilled_page_bytes
@@ -115,7 +115,7 @@ def _load(planner: ModelPlanner, plan: Plan, pool: Pool) -> Runner:
         needs = replace(needs, pins=PinOrder([w for w in model.weights if w.name not in on_cpu]))
     with ExitStack() as undo:
         backend: Backend
-        source: Slabs
+        source: SlabSource
         if plan.gpu:
             backend = _open_gpu(planner, needs, plan, cpu)
             undo.callback(backend.close)
@@ -160,7 +160,7 @@ def _open_draft(planner: ModelPlanner, pool: Pool) -> DraftModel | None:
     if not draft or (is_self and draft.needs_download):
         return None
     try:
-        source: Slabs = (file := draft.open_file())
+        source: SlabSource = (file := draft.open_file())
     except OutsizeError as error:
         if not is_self:
             raise

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 from outsize import _native
 from outsize.errors import DamagedError, ModelError
 from outsize.memory.arena import footprint
-from outsize.memory.drive import Slabs
+from outsize.memory.drive import SlabSource
 from outsize.memory.inference_store import InferenceStore
 from outsize.memory.kv import KVPages
 from outsize.memory.kv_spill import SpilledPages
@@ -64,7 +64,7 @@ class Runner:
         needs: Needs,
         plan: Plan,
         pool: Pool,
-        source: Slabs,
+        source: SlabSource,
         cpu: _native.Cpu,
         backend: Backend,
         spilled: SpilledPages | None = None,
