@@ -11,7 +11,8 @@ from torch.nn import functional
 from benchmarks.gpu.bench import Bench
 from outsize.formats.layouts import BF16, F16, FORMATS, Format
 from outsize.gpu.cases import Sample
-from outsize.gpu.interface import Kernels, Matrix, Pages, Places
+from outsize.kernels.interface import Kernels
+from outsize.kernels.types import Matrix, Pages, Places
 from outsize.memory.kv import KVCache
 from outsize.system.sizes import MIB, ceil_div
 
@@ -21,7 +22,7 @@ PREFILL, CONTEXT, HEADS, KV_HEADS, HEAD_DIM = 2048, 8192, 32, 8, 128
 UNCACHED_BYTES = 200 * MIB  # Turns take different weights, this many in all, to miss the L2 cache.
 
 
-class Product:
+class Matmul:
     """Copies of one matrix, and an input."""
 
     def __init__(self, bench: Bench, kernels: Kernels, format: Format, rows: int, columns: int):
@@ -34,11 +35,11 @@ class Product:
         self._matrices = [Matrix(format, rows, columns, rows, [x.data_ptr()]) for x in self._memory]
         self.x = torch.randn(bench.sized(PREFILL), columns, device=bench.place)
         self.prepared, self.out = torch.empty_like(self.x), self.x.new_empty(len(self.x), rows)
-        kernels.prepare(self.x, format, self.prepared)
+        kernels.prepare(self.x, format, self.prepared.data_ptr())
 
     def of(self, tokens: int) -> Callable[[int], None]:
-        x, out = self.prepared[:tokens], self.out[:tokens]
-        return lambda turn: self._kernels.matmul(x, self._matrices[turn], out, 0, True)
+        x, prepared, out = self.x[:tokens], self.prepared.data_ptr(), self.out[:tokens]
+        return lambda turn: self._kernels.matmul(x, prepared, [(self._matrices[turn], out)])
 
 
 class Attention:
@@ -66,7 +67,7 @@ class Attention:
 
 
 def same_bits(
-    bench: Bench, work: Product | Attention, result: Tensor, counts: tuple[int, ...]
+    bench: Bench, work: Matmul | Attention, result: Tensor, counts: tuple[int, ...]
 ) -> bool:
     """Whether a token's `result` is the same among any of those `counts` of tokens."""
     found = set()
@@ -78,9 +79,9 @@ def same_bits(
     return len(found) == 1 and bool(result.isfinite().all())
 
 
-def measure_product(bench: Bench, kernels: Kernels, format: Format, shape: str) -> bool:
+def measure_matmul(bench: Bench, kernels: Kernels, format: Format, shape: str) -> bool:
     rows, columns = map(bench.sized, SHAPES[shape])
-    ours = Product(bench, kernels, format, rows, columns)
+    ours = Matmul(bench, kernels, format, rows, columns)
     x, weight = ours.x.bfloat16(), torch.randn(rows, columns, device=bench.place).bfloat16()
     peer = bench.seconds(lambda _: functional.linear(x, weight))
     one, many = (bench.seconds(ours.of(tokens), ours.turns) for tokens in (1, 16))
@@ -120,7 +121,7 @@ def measure(bench: Bench) -> None:
     kernels = bench.device.kernels()
     bench.report.add("memory", gigabytes_per_second=bench.bandwidth / 1e9)
     exact = [
-        measure_product(bench, kernels, format, shape)
+        measure_matmul(bench, kernels, format, shape)
         for format in MEASURED
         for shape in (SHAPES if format is BF16 else ("up", "down"))
     ]

@@ -1,4 +1,5 @@
 // The Python module.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -56,6 +57,24 @@ void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu) {
           });
 }
 
+void elementwise(Cpu& self, const std::string& function, const std::array<float, 4>& constants,
+                 const std::array<int64_t, 2>& shape,
+                 const std::vector<std::array<int64_t, 3>>& matrices) {
+  const auto matrix = [&](size_t place) {
+    const auto [address, row_step, column_step] = matrices.at(place);
+    return Strided{at(address), row_step, column_step};
+  };
+  ElementwiseArgs args = {{}, shape[0], shape[1], matrix(0), matrix(1), matrix(2)};
+  std::ranges::copy(constants, args.constants);
+  if (matrices.size() > 3)
+    args.gradient = matrix(2), args.out = matrix(3), args.y_gradient = matrix(4);
+  self.perform(function == "add" || function == "scale" ? "add" : "activation", [=, &self] {
+    if (!self.kernels.elementwise(self.team, function.c_str(), args)) {
+      throw std::invalid_argument("csrc/kernels/elementwise.h lacks the function " + function);
+    }
+  });
+}
+
 void bind_rowwise(nb::module_& module, nb::class_<Cpu>& cpu) {
   nb::class_<Gating>(module, "Gating")
       .def(nb::init<float, float, float, bool>(), nb::arg(), nb::arg(), nb::arg("cubic") = 0.f,
@@ -85,14 +104,9 @@ void bind_rowwise(nb::module_& module, nb::class_<Cpu>& cpu) {
         });
       },
       Unlocked());
-  cpu.def(
-      "swiglu",
-      [](Cpu& self, const Gating& gating, Address gate, Address up, int64_t count, Address out) {
-        self.perform("activation", [=, &self] {
-          self.kernels.swiglu(self.team, gating, at(gate), at(up), count, at(out));
-        });
-      },
-      Unlocked());
+  cpu.def("elementwise", &elementwise, Unlocked(),
+          "Takes a function's name, its constants, the shape, and each matrix's address and two "
+          "steps: x, y and the result, or x, y, the result's gradient and room for theirs.");
   cpu.def(
       "add_scaled",
       [](Cpu& self, Address x, Address y, float factor, int64_t count, Address out) {
@@ -163,7 +177,7 @@ NB_MODULE(_native, module) {
   cpu.def(nb::init<const std::string&, int>());
   bind_storage(module);
   bind_weights(module, cpu);
-  bind_products(module, cpu);
+  bind_matmul(module, cpu);
   bind_attention(module, cpu);
   bind_rowwise(module, cpu);
   bind_sampling(module, cpu);

@@ -73,16 +73,6 @@ void bind_gradients(nb::class_<Cpu>& cpu) {
       },
       Unlocked());
   cpu.def(
-      "swiglu_gradient",
-      [](Cpu& self, const Gating& gating, Address gate, Address up, Address gradient, int64_t count,
-         Address gate_gradient, Address up_gradient) {
-        self.perform_once("activation", [&] {
-          self.kernels.swiglu_gradient(self.team, gating, at(gate), at(up), at(gradient), count,
-                                       at(gate_gradient), at(up_gradient));
-        });
-      },
-      Unlocked());
-  cpu.def(
       "loss_gradient",
       [](Cpu& self, Address logprobs, const std::vector<int32_t>& labels,
          const std::vector<float>& weights, int64_t columns) {

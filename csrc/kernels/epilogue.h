@@ -1,11 +1,11 @@
-// What a product does with each finished vector of sums, while that is still in a register.
+// What a matmul does with each finished vector of sums, while that is still in a register.
 #pragma once
 
-#include "kernels/rowwise.h"
+#include "kernels/elementwise.h"
 
 namespace outsize::OUTSIZE_ISA {
 
-// `row` is the weight's first for this vector. The bits are those of add_scaled and swiglu.
+// `row` is the weight's first for this vector. The bits are those of Add and Swiglu.
 OUTSIZE_INLINE void finish_sums(const MatmulArgs& args, int64_t token, int64_t row, F32 sums) {
   const int64_t at = token * args.out_stride + row, left = args.rows - row;
   const Epilogue& epilogue = args.epilogue;

@@ -7,6 +7,7 @@
 #include "kernels/combine.h"
 #include "kernels/convolution.h"
 #include "kernels/delta_rule.h"
+#include "kernels/elementwise.h"
 #include "kernels/limits.h"
 #include "kernels/linear.h"
 #include "kernels/matmul.h"
@@ -36,6 +37,7 @@ extern const Kernels kKernels = {
     .delta_rule = delta_rule,
     .rms_norm = rms_norm,
     .rope = rope,
+    .elementwise = elementwise,
     .swiglu = swiglu,
     .combine = combine,
     .add_scaled = add_scaled,
@@ -51,7 +53,6 @@ extern const Kernels kKernels = {
     .delta_inputs_gradient = delta_inputs_gradient,
     .delta_rule_gradient = delta_rule_gradient,
     .rms_norm_gradient = rms_norm_gradient,
-    .swiglu_gradient = swiglu_gradient,
     .combine_gradient = combine_gradient,
     .loss_gradient = loss_gradient,
     .adamw = adamw,

@@ -9,26 +9,30 @@ namespace outsize {
 
 class Team;
 
-// Layouts are described in docs/formats.md.
-enum class Format : int {
-  kF32,
-  kF16,
-  kBF16,
-  kQ8,
-  kQ4,
-  kCompressed,
-  kFP8,
-  kMXFP4,
-  kQ4Z,
-  kQ4_0,
-  kQ4_1,
-  kQ5_0,
-  kQ5_1,
-  kQ8_0,
-  kQ4_K,
-  kQ5_K,
-  kQ6_K
-};
+// Each format's name, bits for a value and layout, in the order of `code` in formats/layouts.py.
+#define OUTSIZE_FORMATS(X)                \
+  X(kF32, 32, F32Layout)                  \
+  X(kF16, 16, F16Layout)                  \
+  X(kBF16, 16, BF16Layout)                \
+  X(kQ8, 8.5, Q8Layout)                   \
+  X(kQ4, 5, Q4Layout)                     \
+  X(kCompressed, 11.25, CompressedLayout) \
+  X(kFP8, 8.25, FP8Layout)                \
+  X(kMXFP4, 4.25, MXFP4Layout)            \
+  X(kQ4Z, 4.5, Q4ZLayout)                 \
+  X(kQ4_0, 4.5, GgufLayout<4, false>)     \
+  X(kQ4_1, 5, GgufLayout<4, true>)        \
+  X(kQ5_0, 5.5, GgufLayout<5, false>)     \
+  X(kQ5_1, 6, GgufLayout<5, true>)        \
+  X(kQ8_0, 8.5, GgufLayout<8, false>)     \
+  X(kQ4_K, 4.5, GgufKLayout<4>)           \
+  X(kQ5_K, 5.5, GgufKLayout<5>)           \
+  X(kQ6_K, 6.5625, GgufQ6KLayout)
+
+#define OUTSIZE_NAME(name, ...) name,
+#define OUTSIZE_BITS(name, bits, ...) bits,
+enum class Format : int { OUTSIZE_FORMATS(OUTSIZE_NAME) };
+constexpr double kFormatBits[] = {OUTSIZE_FORMATS(OUTSIZE_BITS)};
 
 // The kinds of multiply-add: fp32, and int8 activations with wide or narrow weights.
 enum class Arithmetic : int { kFloat, kBytes, kNibbles };
@@ -80,7 +84,25 @@ struct Gating {
   bool bare = false;
 };
 
-// What becomes of a product: residual + factor * it, or swiglu(gate, it). Either matrix has the
+static constexpr Gating gating_of(const float* constants) {
+  return {constants[0], constants[1], constants[2], constants[3] != 0};
+}
+
+// A matrix of floats. A step of 0 broadcasts it, and a column's is otherwise 1.
+struct Strided {
+  float* data = nullptr;
+  int64_t row_step = 0, column_step = 0;
+};
+
+struct ElementwiseArgs {
+  float constants[4];
+  int64_t rows, columns;
+  Strided x, y, out;
+  // With the result's gradient, `out` gets that of x, as if nothing were broadcast.
+  Strided gradient = {}, y_gradient = {};
+};
+
+// What becomes of a matmul: residual + factor * it, or swiglu(gate, it). Either matrix has the
 // stride of the result.
 struct Epilogue {
   const float *residual = nullptr, *gate = nullptr;
@@ -231,6 +253,8 @@ struct Kernels {
   // `table` holds each token's cosines, then its sines. A `direction` of -1 turns back.
   void (*rope)(Team&, const float* x, const float* table, int64_t tokens, int64_t heads,
                int64_t head_dim, float direction, float* out);
+  // False if there is no such function.
+  bool (*elementwise)(Team&, const char* function, const ElementwiseArgs&);
   void (*swiglu)(Team&, Gating, const float* gate, const float* up, int64_t count, float* out);
   void (*combine)(Team&, const CombineArgs&, float* out);
   // out = x + factor * y, where a null x counts as zero.
@@ -252,8 +276,6 @@ struct Kernels {
                                 float* const* outs);
   void (*delta_rule_gradient)(Team&, const DeltaArgs&, const float* gradient, float* out);
   void (*rms_norm_gradient)(Team&, const NormGradientArgs&);
-  void (*swiglu_gradient)(Team&, Gating, const float* gate, const float* up, const float* gradient,
-                          int64_t count, float* gate_gradient, float* up_gradient);
   void (*combine_gradient)(Team&, const CombineArgs&, const float* gradient, float* to_grouped,
                            float* to_weights);
   void (*loss_gradient)(Team&, float* logprobs, const int32_t* labels, const float* weights,

@@ -8,25 +8,9 @@ namespace outsize::OUTSIZE_ISA {
 // Calls body<Layout>().
 template <class Body>
 OUTSIZE_INLINE void with_layout(Format format, const Body& body) {
-  switch (format) {
-    case Format::kF32: return body.template operator()<F32Layout>();
-    case Format::kF16: return body.template operator()<F16Layout>();
-    case Format::kBF16: return body.template operator()<BF16Layout>();
-    case Format::kQ8: return body.template operator()<Q8Layout>();
-    case Format::kQ4: return body.template operator()<Q4Layout>();
-    case Format::kQ4Z: return body.template operator()<Q4ZLayout>();
-    case Format::kCompressed: return body.template operator()<CompressedLayout>();
-    case Format::kFP8: return body.template operator()<FP8Layout>();
-    case Format::kMXFP4: return body.template operator()<MXFP4Layout>();
-    case Format::kQ4_0: return body.template operator()<GgufLayout<4, false>>();
-    case Format::kQ4_1: return body.template operator()<GgufLayout<4, true>>();
-    case Format::kQ5_0: return body.template operator()<GgufLayout<5, false>>();
-    case Format::kQ5_1: return body.template operator()<GgufLayout<5, true>>();
-    case Format::kQ8_0: return body.template operator()<GgufLayout<8, false>>();
-    case Format::kQ4_K: return body.template operator()<GgufKLayout<4>>();
-    case Format::kQ5_K: return body.template operator()<GgufKLayout<5>>();
-    case Format::kQ6_K: return body.template operator()<GgufQ6KLayout>();
-  }
+#define OUTSIZE_CASE(name, bits, ...) \
+  case Format::name: return body.template operator()<__VA_ARGS__>();
+  switch (format) { OUTSIZE_FORMATS(OUTSIZE_CASE) }
 }
 
 // A group, as a layout that is not coded holds it.

@@ -57,40 +57,6 @@ inline void rope(Team& team, const float* x, const float* table, int64_t tokens,
   });
 }
 
-// The two factors of a gated unit, and what the first is divided by.
-struct Gated {
-  F32 gate, up, divisor, factor;
-
-  OUTSIZE_INLINE Gated(Gating gating, F32 given_gate, F32 given_up)
-      : gate(given_gate), up(given_up) {
-    if (gating.limit > 0) {  // These orders keep NaN.
-      gate = min(splat(gating.limit), gate);
-      up = min(splat(gating.limit), max(splat(-gating.limit), up)) + splat(1);
-    }
-    const F32 bent = gating.cubic ? fma(gate * gate * splat(gating.cubic), gate, gate) : gate;
-    divisor = splat(1) + exp(bent * splat(-gating.steepness));
-    factor = gating.bare ? splat(1) : gate;
-  }
-
-  OUTSIZE_INLINE F32 value() const { return factor / divisor * up; }
-};
-
-inline void swiglu(Team& team, Gating gating, const float* gate, const float* up, int64_t count,
-                   float* out) {
-  parallel_vectors(team, count, [&](int64_t i, int64_t left) {
-    const Gated unit(gating, load_first(gate + i, left), load_first(up + i, left));
-    store_first(out + i, left, unit.value());
-  });
-}
-
-inline void add_scaled(Team& team, const float* x, const float* y, float factor, int64_t count,
-                       float* out) {
-  parallel_vectors(team, count, [&](int64_t i, int64_t left) {
-    const F32 scaled = load_first(y + i, left) * splat(factor);
-    store_first(out + i, left, x ? load_first(x + i, left) + scaled : scaled);
-  });
-}
-
 inline void log_softmax(Team& team, const float* x, int64_t rows, int64_t columns, float* out) {
   parallel_rows(team, rows, columns, [&](int64_t row) {
     const auto at = [&](int64_t i) {

@@ -53,22 +53,6 @@ inline void rms_norm_gradient(Team& team, const NormGradientArgs& args) {
       });
 }
 
-inline void swiglu_gradient(Team& team, Gating gating, const float* gate, const float* up,
-                            const float* gradient, int64_t count, float* gate_gradient,
-                            float* up_gradient) {
-  const F32 limit = splat(gating.limit > 0 ? gating.limit : kInfinity);
-  parallel_vectors(team, count, [&](int64_t i, int64_t left) {
-    const F32 x = load_first(gate + i, left), y = load_first(up + i, left);
-    const Gated unit(gating, x, y);
-    const F32 sigmoid = splat(1) / unit.divisor, gated = load_first(gradient + i, left) * sigmoid;
-    F32 rate = splat(gating.steepness);
-    if (gating.cubic) rate = rate * fma(unit.gate * unit.gate, splat(3 * gating.cubic), splat(1));
-    const F32 bend = fma(unit.factor * rate, splat(1) - sigmoid, splat(!gating.bare));
-    store_first(gate_gradient + i, left, if_less(limit, x, zero(), gated * unit.up * bend));
-    store_first(up_gradient + i, left, if_less(limit, abs(y), zero(), gated * unit.factor));
-  });
-}
-
 // In place, from log-probabilities to the gradient of the logits under -weight * logprob[label].
 inline void loss_gradient(Team& team, float* logprobs, const int32_t* labels, const float* weights,
                           int64_t rows, int64_t columns) {

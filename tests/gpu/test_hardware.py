@@ -16,8 +16,8 @@ import outsize
 from outsize import SamplingParams
 from outsize.engine.engine import Engine
 from outsize.gpu import cuda
-from outsize.gpu.gradient_cases import all_cases
 from outsize.gpu.trust import check
+from outsize.runtime.accelerator import all_cases
 from outsize.runtime.options import Options
 
 SIMULATED = bool(os.environ.get("OUTSIZE_SIMULATE"))

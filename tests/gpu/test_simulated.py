@@ -14,7 +14,7 @@ from support.replies import TOKENS, least, replies
 
 from outsize import LLM, OutsizeError
 from outsize.gpu import cuda
-from outsize.gpu.interface import Kernels
+from outsize.kernels.interface import KERNEL_NAMES
 from outsize.memory import weight
 from outsize.planning import forecast
 from outsize.system.sizes import KIB
@@ -78,7 +78,7 @@ def test_ram_spares_the_drive_and_compression_the_bus(save, simulate, monkeypatc
         options = {"vram": "900KiB", "compression": compression, "max_model_len": 64}
         _, engine = replies(folder, [TOKENS[:4]], **options | COPYING)
         sent[compression] = device.uploaded
-        assert engine.runner.store._file.bytes_from_drive <= engine.runner.plan.weights
+        assert engine.runner.store.weights._source.bytes_from_drive <= engine.runner.plan.weights
     assert 4 * engine.runner.plan.streamed < sent["off"] > 1.2 * sent["auto"]
 
 
@@ -94,10 +94,10 @@ def test_adapters_a_draft_and_the_prompt_cache(placement, tiny_folder, save, sim
         simulate(size=1200 * KIB)
         results, engine = replies(tiny_folder, **options)
         assert results == expected
-        assert engine.runner.plan.spill or engine.runner.far_kv
-        assert engine.speculator.guesses.total() > 0
+        assert engine.runner.plan.spill or len(engine.runner.kv_stores) > 1
+        assert engine.speculator.draft_tokens.total() > 0
         if placement != "dynamic":  # Pages in RAM are not kept.
-            assert (engine.runner.store.disk_pages.read_bytes > 0) == restarted
+            assert (engine.runner.store.kv_store.disk.read_bytes > 0) == restarted
 
 
 @pytest.mark.parametrize("stream", ["uploads", "downloads"])
@@ -167,10 +167,9 @@ def test_doctor(simulate, rates, call, monkeypatch):
     if not torch.cuda.is_available():
         assert re.search("GPU +none in use", call("doctor").out)
     monkeypatch.setattr(NativeKernels, "rope", lambda *_: None)
-    device = simulate()
+    device = simulate(checked=True)
     ours, reference = device.kernels(), device.reference_kernels()
-    names = [name for name in dir(Kernels) if not name.startswith("_")]
-    kernels = {name: getattr(ours if name == "rope" else reference, name) for name in names}
+    kernels = {name: getattr(ours if name == "rope" else reference, name) for name in KERNEL_NAMES}
     device.kernels = lambda *_: type("Mixed", (), {n: staticmethod(k) for n, k in kernels.items()})
     done = call("doctor")
     assert done.code == 1

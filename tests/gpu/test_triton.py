@@ -14,16 +14,16 @@ from support.marks import thorough
 from support.simulator import Simulator
 
 from outsize import LLM
-from outsize.formats.gguf_blocks import BLOCKS
-from outsize.gpu.gradient_cases import all_cases
-from outsize.gpu.interface import Kernels
+from outsize.formats.layouts import FORMATS, MXFP4
 from outsize.gpu.trust import TOLERANCES, check
+from outsize.kernels.interface import KERNEL_NAMES
+from outsize.runtime.accelerator import all_cases
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="they run on the GPU instead")
 CASES = all_cases()
 SHARED_LIMITS = {"sm_80": 163 << 10, "sm_89": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
-PRODUCTS = {
+MATMULS = {
     "matmul",
     "per_head",
     "attend",
@@ -42,19 +42,19 @@ def interpreting(device, kind):
 
 
 def is_slow(case):
-    """Products share their way of reading a format with `matmul`, and GGUF's with `embed`."""
+    """Matmuls share their way of reading a format with `matmul`, and GGUF's with `embed`."""
     if case.kernel == "delta_rule_gradient" or "aligned" in case.label:
         return True
     if "attention" in case.kernel:
         return (case.kernel, case.label) != ("attention", "f16")
-    if case.label in (format.name for format in BLOCKS):
+    if case.label in (f.name for f in FORMATS.values() if f.gguf and f.scales and f is not MXFP4):
         return case.kernel != "embed"
     return case.kernel in ("grouped_matmul", "input_gradient") and case.label not in ("bf16", "q4z")
 
 
 def test_every_kernel_has_a_case():
-    tried = {case.kernel for case in CASES} | {"prepare"}  # Only a product can read its result.
-    assert tried == {name for name in dir(Kernels) if not name.startswith("_")}
+    tried = {case.kernel for case in CASES} | {"prepare"}  # Only a matmul can read its result.
+    assert tried == set(KERNEL_NAMES)
 
 
 @interpreted
@@ -118,18 +118,18 @@ def test_they_compile(target, formats):
     for report in reports:
         assert report["shared"] <= SHARED_LIMITS[target], report
         assert not report["atomics"], report
-        if report["kernel"] in PRODUCTS and report["constants"]["kind"] != "f32":
+        if report["kernel"] in MATMULS and report["constants"]["kind"] != "f32":
             assert report["tensor_cores"], report
     kernels = {report["kernel"] for report in reports}
-    assert kernels > {name for name in PRODUCTS if formats == "--share" or "gradient" not in name}
-    assert formats == "--forward" or len(kernels) == 32
+    assert kernels > {name for name in MATMULS if formats == "--share" or "gradient" not in name}
+    assert formats == "--forward" or len(kernels) == 30
     assert any(report["approximate"] for report in reports) == target.startswith("sm")
 
 
 @pytest.mark.thorough
 def test_portable_math_compiles_to_ieee_operations_alone():
     reports = compiled("sm_89", "--portable")
-    assert {report["kernel"] for report in reports} >= {"attend", "attention_gradient", "swiglu"}
+    assert {report["kernel"] for report in reports} >= {"attend", "attention_gradient", "apply"}
     for report in reports:
         assert report["shared"] <= SHARED_LIMITS["sm_89"], report
         assert not report["approximate"], report

@@ -3,9 +3,9 @@ import torch
 from support.bench import ISAS, Bench, pack
 
 from outsize.formats.layouts import BF16, F16, F32, FORMATS, FP8, Q4Z, Q8
-from outsize.formats.unpack import DTYPES, hadamard, unpack
+from outsize.formats.unpack import hadamard, unpack
 from outsize.ops.batch import Batch, Segment
-from outsize.ops.interface import Linear, PerHead
+from outsize.ops.layers import Linear, PerHead
 
 every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 
@@ -108,14 +108,14 @@ def test_embed(format):
 
 @pytest.mark.parametrize("format", [F32, F16, BF16], ids=["f32", "f16", "bf16"])
 def test_float_formats_keep_every_bit(format, isa):
-    matrix = (torch.randn(37, 45) * torch.logspace(-42, 4, 45)).to(DTYPES[format]).float()
+    matrix = (torch.randn(37, 45) * torch.logspace(-42, 4, 45)).to(format.dtype).float()
     assert torch.equal(unpack(pack(matrix, format, format, isa), format, 37, 45), matrix)
 
 
 @pytest.mark.parametrize(("format", "levels"), [(Q8, 254), (Q4Z, 15)], ids=["q8", "q4"])
 @pytest.mark.parametrize("source", [F32, F16, BF16], ids=["f32", "f16", "bf16"])
 def test_quantising_beats_plain_rounding_and_is_the_same_everywhere(source, format, levels):
-    matrix = torch.randn(70, 160).to(DTYPES[source]).float()
+    matrix = torch.randn(70, 160).to(source.dtype).float()
     packed = [pack(matrix, source, format, isa) for isa in ISAS]
     assert all(torch.equal(other, packed[0]) for other in packed)
 

@@ -16,7 +16,7 @@ from outsize.formats.layouts import BF16, Q8
 from outsize.memory import arena
 from outsize.memory.kv import KVCache
 from outsize.ops.batch import Batch, Segment
-from outsize.ops.interface import Linear
+from outsize.ops.layers import Linear
 from outsize.system import topology
 
 ROOT = Path(__file__).parents[2]

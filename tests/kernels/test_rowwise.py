@@ -3,7 +3,7 @@ import torch
 from support.bench import Bench
 
 from outsize.ops.batch import Batch, Segment
-from outsize.ops.interface import Norm, Rotary
+from outsize.ops.layers import Norm, Rotary
 
 
 @pytest.fixture(params=[(1, 1), (3, 15), (2, 17), (5, 576), (9, 4099)], ids=str)

@@ -4,24 +4,24 @@ import numpy as np
 import torch
 
 from outsize import _native
-from outsize.formats.gguf_blocks import BLOCKS, pack_blocks, random_blocks
-from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FP8, MXFP4, Q4
-from outsize.formats.scaled import pack_scaled
-from outsize.formats.unpack import DTYPES, unpack
+from outsize.formats.layouts import BF16, F16, F32, Q4Z, Q8
+from outsize.formats.pack import random_matrix
+from outsize.formats.unpack import unpack
 from outsize.memory.kv import KVPages, PageLayout
 from outsize.memory.store import Run
 from outsize.memory.weight import Role, Weight
 from outsize.memory.workspace import Workspace
-from outsize.ops.cpu import CpuOps
-from outsize.ops.reference import ReferenceOps
-from outsize.system.sizes import ceil_div, round_up
+from outsize.ops.compute import Compute
+from outsize.ops.eager import EagerOps
+from outsize.system.sizes import round_up
+from support.reference import ReferenceOps
 
 ISAS = _native.supported_isas()
 
 
 def pack(matrix, source, format, isa="portable"):
     rows, columns = matrix.shape
-    values = matrix.to(DTYPES[source]).contiguous()
+    values = matrix.to(source.dtype).contiguous()
     packed = torch.full([format.matrix_bytes(rows, columns)], 0xFF, dtype=torch.uint8)
     sound = _native.Cpu(isa, 2).pack(
         source.code, format.code, values.data_ptr(), rows, columns, packed.data_ptr()
@@ -39,28 +39,12 @@ def compress(matrix):
 
 def in_format(matrix, format):
     """Formats that only checkpoints give get random codes, so that all of theirs are tried."""
-    rows, columns = matrix.shape
-    if format is FP8:
-        codes = torch.randint(127, matrix.shape) + 128 * torch.randint(2, matrix.shape)
-        scales = torch.rand(rows, ceil_div(columns, 128)) / 50
-    elif format is MXFP4:
-        codes = torch.randint(256, (rows, ceil_div(columns, 2)))
-        scales = torch.randint(122, 128, (rows, ceil_div(columns, 32))).byte()
-    elif format is Q4:
-        blocks = torch.randint(256, (format.matrix_bytes(rows, columns) // 320, 320)).byte()
-        halves = (1 + torch.rand(len(blocks), 32)) * torch.tensor([1] * 16 + [-7] * 16)
-        blocks[:, :64] = halves.half().view(torch.uint8)
-        return blocks.flatten()
-    elif format in BLOCKS:
-        blocks = random_blocks(
-            format, rows, columns, np.random.default_rng(int(torch.randint(999, [])))
-        )
-        return torch.from_numpy(pack_blocks(format, blocks))
-    elif format is COMPRESSED:
+    if format.compresses:
         return compress(matrix)
-    else:
+    if format.dtype or format in (Q8, Q4Z):
         return pack(matrix, F32 if format.quantised else format, format)
-    return torch.from_numpy(pack_scaled(format, codes.byte().numpy(), scales.numpy()))
+    rng = np.random.default_rng(int(torch.randint(999, [])))
+    return torch.from_numpy(random_matrix(format, *matrix.shape, rng))
 
 
 class Bench:
@@ -100,7 +84,7 @@ class Bench:
     def native(self, isa, threads):
         self.kv, self.workspace = KVPages(self._layout, 256), Workspace(1 << 26)
         self.workspace.resize(1 << 26)
-        return CpuOps(_native.Cpu(isa, threads), self)
+        return EagerOps(Compute(_native.Cpu(isa, threads)), self)
 
     def check(self, work, tolerance=2e-5):
         """`work(ops)` is close to the reference, and the same bits on every ISA and team."""

@@ -20,6 +20,7 @@ from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.gpu.triton.launch import OPTIONS, addresses
 from outsize.gpu.triton.launch_gradients import TritonKernels
 from outsize.gpu.triton.tuning import Card
+from outsize.ops.elementwise import FUNCTIONS
 from support.simulator import Simulator
 
 TARGETS = {
@@ -72,7 +73,7 @@ class Compiler(TritonKernels):
             "approximate": bool(re.search(r"\.approx|div\.full|\.tf32", code)),
             "atomics": bool(re.search(r"\b(atom|red)\.|_atomic_", code)),
         }
-        print(json.dumps(report), flush=True)
+        print(json.dumps(report, default=lambda function: function.__name__), flush=True)
 
 
 if __name__ == "__main__":
@@ -80,9 +81,9 @@ if __name__ == "__main__":
     share = slice(None) if everything else slice(list(TARGETS).index(name), None, len(TARGETS))
     share = share if everything or "--share" in sys.argv else slice(0)
     weights, caches = [each for each in FORMATS.values() if each is not BF16], [Q8, F32]
-    chosen = cases([BF16, COMPRESSED, *weights[share]], [F16, *caches[share]])
+    chosen = cases([BF16, COMPRESSED, *weights[share]], [F16, *caches[share]], FUNCTIONS)
     if training := "--forward" not in sys.argv:
-        chosen += gradient_cases([BF16, *weights[share]], [F16, *caches * everything])
+        chosen += gradient_cases([BF16, *weights[share]], [F16, *caches * everything], FUNCTIONS)
     chosen += recurrent_cases(training)
     compiler, device = Compiler(name, "f32" if "--portable" in sys.argv else "bf16"), Simulator()
     for case in chosen:

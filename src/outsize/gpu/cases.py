@@ -1,7 +1,8 @@
 """A small, awkward problem for each kernel, mostly with sizes that fill no tile."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +10,24 @@ import torch
 from torch import Tensor
 
 from outsize import _native
-from outsize._native import Gating, Routing
-from outsize.formats.gguf_blocks import BLOCKS, pack_blocks, random_blocks
-from outsize.formats.layouts import BF16, COMPRESSED, F32, FP8, MXFP4, Q4, Format
-from outsize.formats.scaled import pack_scaled
-from outsize.formats.unpack import DTYPES
+from outsize._native import Routing
+from outsize.formats.layouts import BF16, COMPRESSED, F32, MXFP4, Format
+from outsize.formats.pack import random_matrix
 from outsize.gpu.device import Device
-from outsize.gpu.draws import Draw
-from outsize.gpu.interface import VALUE_BLOCK, ExpertRows, Kernels, Matrix, Pages, Places
+from outsize.kernels.draws import Draw
+from outsize.kernels.interface import Kernels
+from outsize.kernels.types import (
+    VALUE_BLOCK,
+    AdapterRows,
+    ElementwiseFunction,
+    Epilogue,
+    ExpertRows,
+    Matrix,
+    Operand,
+    Pages,
+    Places,
+    Vector,
+)
 from outsize.memory.kv import KVCache
 from outsize.system.sizes import ceil_div, round_up
 
@@ -43,51 +54,30 @@ class Sample:
         return self.put(values).view(torch.float32).view(shape)
 
     def packed(self, format: Format, rows: int, columns: int) -> np.ndarray:
-        if format is Q4:  # Nothing packs it any more.
-            blocks = self.random.integers(
-                256, size=format.matrix_bytes(rows, columns), dtype=np.uint8
-            )
-            halves = blocks.reshape(-1, format.block_bytes)[:, :64].view(np.float16)
-            halves[:] = self.random.uniform(1, 2, halves.shape) * np.repeat([1, -7], 16)
-            return blocks
-        if format in BLOCKS:
-            interleaved = pack_blocks(format, random_blocks(format, rows, columns, self.random))
-            assert interleaved is not None
-            return interleaved
-        if format in (FP8, MXFP4):
-            width = columns if format is FP8 else ceil_div(columns, 2)
-            codes = self.random.integers(256, size=(rows, width), dtype=np.uint8)
-            codes[codes & 0x7F == 0x7F] = 0
-            shape = rows, ceil_div(columns, 128 if format is FP8 else 32)
-            exponents = self.random.integers(120, 127, shape, np.uint8)
-            scaled = pack_scaled(
-                format, codes, exponents / np.float32(1e4) if format is FP8 else exponents
-            )
-            assert scaled is not None
-            return scaled
-        source, out = (
-            F32 if format.quantised else format,
-            np.empty(format.matrix_bytes(rows, columns), np.uint8),
-        )
-        values = torch.from_numpy(self.random.standard_normal((rows, columns))).to(DTYPES[source])
-        self.cpu.pack(source.code, format.code, values.data_ptr(), rows, columns, out.ctypes.data)
-        return out
+        return random_matrix(format, rows, columns, self.random)
 
     def matrix(self, format: Format, rows: int, columns: int, slab_rows: int) -> Matrix:
         sizes = (min(slab_rows, rows - first) for first in range(0, rows, slab_rows))
         slabs = [self.put(self.packed(format, size, columns)).data_ptr() for size in sizes]
         return Matrix(format, rows, columns, slab_rows, slabs, self.normal(rows).data_ptr())
 
-    def prepared(self, kernels: Kernels, format: Format, tokens: int, columns: int) -> Tensor:
-        x, out = self.normal(tokens, columns), self.normal(tokens, round_up(columns, 32))
-        kernels.prepare(x, format, out)
-        return out
+    def inputs(
+        self, kernels: Kernels, format: Format, tokens: int, columns: int, always: bool = True
+    ) -> tuple[Tensor, int]:
+        """A matmul's input and its prepared form: `always`, or only where it must have one."""
+        x, prepared = self.normal(tokens, columns), self.normal(tokens, round_up(columns, 32))
+        if not (always or format.quantised):
+            return x, 0
+        kernels.prepare(x, format, prepared.data_ptr())
+        return x, prepared.data_ptr()
 
-    def inputs(self, kernels: Kernels, format: Format, tokens: int, columns: int) -> Tensor:
-        """Prepared only where they must be."""
-        if format.quantised:
-            return self.prepared(kernels, format, tokens, columns)
-        return self.normal(tokens, columns)
+    def vector(self, size: int) -> Vector:
+        return Vector(self.normal(size).data_ptr(), size)
+
+    def operands(self, rows: int, columns: int) -> list[tuple[Operand, Operand]]:
+        """Two matrices whose rows lie apart, a column with a row, and a number with a matrix."""
+        x, y = self.normal(2, rows, columns + 3)[..., 2:-1]
+        return [(x, y), (self.normal(rows, 1), self.vector(columns)), (self.vector(1), y)]
 
     def routing(self, tokens: int) -> Routing:
         """Two of three experts."""
@@ -98,19 +88,30 @@ class Sample:
 
 
 class Case(NamedTuple):
+    """A problem for one kernel. `run` gives all that it wrote."""
+
     kernel: str
     label: str
     run: Callable[[Kernels, Sample], Tensor]
     rounds: bool = False  # Whether the kernel rounds its operands, where the reference does not.
 
 
-def cases(formats: Collection[Format], kv_formats: Collection[Format]) -> list[Case]:
+def cases(
+    formats: Collection[Format],
+    kv_formats: Collection[Format],
+    functions: Mapping[str, ElementwiseFunction],
+) -> list[Case]:
     found = [Case("expand", "", _expand)] * (COMPRESSED in formats)
-    plain = {BF16 if format is COMPRESSED else format for format in formats}
+    plain = {format.compresses or format for format in formats}
     for format in sorted(plain, key=lambda format: format.code):
         found += [
             Case("matmul", format.name, partial(_matmul, format), True),
-            Case("matmul", f"{format.name}, aligned", partial(_aligned, format), True),
+            Case(
+                "matmul",
+                f"{format.name}, aligned",
+                partial(_aligned, format, functions["add"]),
+                True,
+            ),
             Case("grouped_matmul", format.name, partial(_grouped_matmul, format), True),
             Case("embed", format.name, partial(_embed, format)),
         ]
@@ -118,7 +119,8 @@ def cases(formats: Collection[Format], kv_formats: Collection[Format]) -> list[C
             found.append(Case("per_head", format.name, partial(_per_head, format), True))
     found += [Case("attention", each.name, partial(_attention, each), True) for each in kv_formats]
     found += [Case("attention", f"{f.name}, split", partial(_split, f), True) for f in kv_formats]
-    found.append(Case("sample", "", _sample))
+    found += [Case("add_low_rank", "", _add_low_rank, True), Case("sample", "", _sample)]
+    found += [Case("elementwise", name, partial(_elementwise, f)) for name, f in functions.items()]
     return found + [Case(name, "", partial(_rowwise, name)) for name in _ROWWISE]
 
 
@@ -136,18 +138,27 @@ def _expand(kernels: Kernels, sample: Sample) -> Tensor:
 
 def _matmul(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
     matrix, out = sample.matrix(format, 101, 150, 80), sample.normal(55, 120)
-    kernels.matmul(sample.prepared(kernels, format, 18, 150), matrix, out[:18, 16:117], 0, True)
+    later = matrix._replace(first_row=16, bias=sample.vector(117).address)
+    kernels.matmul(*sample.inputs(kernels, format, 18, 150), [(later, out[:18])])
     small = sample.matrix(format, 7, 150, 16)._replace(bias=0)
-    x = sample.inputs(kernels, format, 37, 150)
-    kernels.matmul(x, small, out[18:, :7], 0.7, format.quantised)
+    kernels.matmul(*sample.inputs(kernels, format, 37, 150, always=False), [(small, out[18:])])
     return out
 
 
-def _aligned(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
+def _aligned(format: Format, add: ElementwiseFunction, kernels: Kernels, sample: Sample) -> Tensor:
     """Real models' shapes compile to other code than awkward ones do. This takes each tile."""
     matrix, out = sample.matrix(format, 128, 512, 64), sample.normal(1 + 20 + 130, 128)
-    for part in out.split([1, 20, 130]):
-        kernels.matmul(sample.prepared(kernels, format, len(part), 512), matrix, part, 0, True)
+    epilogues = None, Epilogue(add, sample.normal(20, 128), [0.7]), None
+    for part, epilogue in zip(out.split([1, 20, 130]), epilogues, strict=True):
+        kernels.matmul(*sample.inputs(kernels, format, len(part), 512), [(matrix, part)], epilogue)
+    return out
+
+
+def _add_low_rank(kernels: Kernels, sample: Sample) -> Tensor:
+    down, up = (sample.put(sample.packed(F32, *shape)).data_ptr() for shape in ((5, 70), (21, 5)))
+    updates = [AdapterRows(1, 3, 5, F32, down, up, 0.7), AdapterRows(4, 1, 5, F32, down, up, 0)]
+    out = sample.normal(5, 21)
+    kernels.add_low_rank(sample.normal(5, 70), updates, out, sample.normal(5, 5))
     return out
 
 
@@ -157,8 +168,9 @@ def _grouped_matmul(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
     groups = [
         ExpertRows(sample.matrix(format, 21, 70, 16), starts[e], starts[e + 1]) for e in (2, 0)
     ]
-    kernels.grouped_matmul(sample.inputs(kernels, format, 29, 70), routing, groups, out[0])
-    kernels.grouped_matmul(sample.inputs(kernels, format, 58, 70), None, groups[:1], out[1])
+    in_token_order, grouped = (sample.inputs(kernels, format, n, 70, False) for n in (29, 58))
+    kernels.grouped_matmul(*in_token_order, routing, groups, out[0])
+    kernels.grouped_matmul(*grouped, None, groups[:1], out[1])
     return out
 
 
@@ -168,15 +180,16 @@ def _per_head(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
     narrow, wide = out[: 3 * 160].view(3, -1), out[3 * 160 :].view(3, -1)
     narrow_inputs, wide_inputs = sample.normal(3, 160), sample.normal(3, 2 * 72)
     for first, rows in (0, 96), (96, 64):
-        slab = sample.matrix(format, rows, 72, rows)
-        kernels.per_head(slab, first, narrow, wide_inputs, False)
-        kernels.per_head(slab, first, narrow_inputs, wide, True)
+        slab = sample.matrix(format, rows, 72, rows)._replace(first_row=first)
+        kernels.per_head(slab, narrow, wide_inputs, False)
+        kernels.per_head(slab, narrow_inputs, wide, True)
     return out
 
 
 def _embed(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
     (first, second), out = sample.matrix(format, 40, 150, 32).slabs, sample.normal(4, 150)
-    kernels.embed(format, np.array([(first, 31, 2), (second, 7, 0), (first, 0, 3)]), out)
+    kernels.embed(format, first, [(2, 31), (3, 0)], out)
+    kernels.embed(format, second, [(0, 7)], out)
     return out
 
 
@@ -229,24 +242,34 @@ def _sample(kernels: Kernels, sample: Sample) -> Tensor:
     return out
 
 
-_ROWWISE = ("rms_norm", "rope", "swiglu", "add_scaled", "combine", "log_softmax")
+def _elementwise(function: ElementwiseFunction, kernels: Kernels, sample: Sample) -> Tensor:
+    problems = list(product(function.examples, sample.operands(2, 1100)))
+    outs = sample.normal(len(problems), 2, 1101)
+    for (constants, operands), out in zip(problems, outs, strict=True):
+        kernels.elementwise(function, constants, *operands, out[:, 1:])
+    return outs
+
+
+_ROWWISE = "copy", "copy_rows", "copy_columns", "rms_norm", "rope", "combine", "log_softmax"
 
 
 def _rowwise(name: str, kernels: Kernels, sample: Sample) -> Tensor:
-    x, y, out = sample.normal(3, 1100), sample.normal(3, 1100), sample.normal(3, 1100)
-    if name == "rms_norm":
-        kernels.rms_norm(x, y.data_ptr(), 0.1, out)
+    x, out = sample.normal(3, 1100), sample.normal(2, 3, 1100)
+    if name == "copy":
+        kernels.copy(out.data_ptr(), x.data_ptr(), x.nbytes)
+        kernels.copy(out[1, 1].data_ptr(), 0, 4400)
+    elif name == "copy_rows":
+        kernels.copy_rows(out.data_ptr(), [4, 0, 1], x.data_ptr(), [2, 2, 0], 1100)
+    elif name == "copy_columns":
+        kernels.copy_columns(out.data_ptr() + 4, 50, x.data_ptr() + 20, 1100, 3, 7)
+    elif name == "rms_norm":
+        kernels.rms_norm(x, sample.vector(1100), 0.1, out[0])
     elif name == "rope":
-        kernels.rope(x, sample.normal(3, 44), out)
-    elif name == "swiglu":
-        kernels.swiglu(x[:1], y[:1], Gating(1, 0), out[:1])
-        kernels.swiglu(x[1:2], y[1:2], Gating(1.7, 0.8), out[1:2])
-        kernels.swiglu(x[2:], y[2:], Gating(1.6, 0, 0.04, True), out[2:])
-    elif name == "add_scaled":
-        kernels.add_scaled(x, y, 0.3, out)
-        kernels.add_scaled(None, y[:, 5:12], 2.0, out[:, 1:8])
+        kernels.rope(x, sample.normal(3, 44), 1, out[0])
+        kernels.rope(x, sample.normal(3, 44), -1, out[1])
     elif name == "combine":
-        kernels.combine(sample.normal(6, 1100), sample.routing(3), sample.normal(3, 2), out)
+        kernels.combine(sample.normal(3, 2200), sample.routing(3), sample.normal(3, 2), out[0])
+        kernels.combine(sample.normal(3, 2200), sample.routing(3), None, out[1])
     else:
-        kernels.log_softmax(x, out)
+        kernels.log_softmax(x, out[0])
     return out

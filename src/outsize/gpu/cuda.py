@@ -14,8 +14,7 @@ from torch import Tensor
 
 from outsize.errors import BudgetError, InputError
 from outsize.gpu.device import Device
-from outsize.gpu.interface import Kernels
-from outsize.gpu.reference_gradients import TorchKernels
+from outsize.kernels.interface import Kernels
 from outsize.memory.space import Mark
 from outsize.ranks.direct import DirectGroup
 from outsize.system.collecting import without_collecting
@@ -159,7 +158,7 @@ class CudaDevice:
         return TritonKernels(self.put, "f32" if portable else "bf16", card)
 
     def reference_kernels(self) -> Kernels:
-        return TorchKernels(self.view)
+        return Kernels(self.view)
 
     def connect(self, keys: Any, rank: int, size: int) -> DirectGroup:
         return DirectGroup("nccl", torch.device("cuda", 0), keys, rank, size)

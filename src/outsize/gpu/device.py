@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from outsize.gpu.interface import Kernels
+from outsize.kernels.interface import Kernels
 from outsize.memory.space import Mark
 from outsize.ranks.group import Route
 

@@ -1,31 +1,36 @@
 """A small, awkward problem for each kernel that only training needs."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from outsize._native import Gating
-from outsize.formats.layouts import COMPRESSED, F16, F32, FORMATS, Q8, Format
-from outsize.gpu.cases import Case, Sample, cases
-from outsize.gpu.interface import VALUE_BLOCK, Kernels, Pages, Places, Segments
-from outsize.gpu.recurrent_cases import recurrent_cases
+from outsize.formats.layouts import COMPRESSED, F32, Format
+from outsize.gpu.cases import Case, Sample
+from outsize.kernels.interface import Kernels
+from outsize.kernels.types import VALUE_BLOCK, ElementwiseFunction, Matrix, Pages, Places, Segments
 from outsize.memory.kv import KVCache
 from outsize.system.sizes import ceil_div
 
 
-def all_cases() -> list[Case]:
-    found = [c for kind in (cases, gradient_cases) for c in kind(FORMATS.values(), [F16, F32, Q8])]
-    return found + recurrent_cases(training=True)
-
-
-def gradient_cases(formats: Collection[Format], kv_formats: Collection[Format]) -> list[Case]:
+def gradient_cases(
+    formats: Collection[Format],
+    kv_formats: Collection[Format],
+    functions: Mapping[str, ElementwiseFunction],
+) -> list[Case]:
     plain = sorted({F32, *formats} - {COMPRESSED}, key=lambda format: format.code)
     return [
         *(Case("input_gradient", each.name, partial(_to_input, each), True) for each in plain),
         Case("weight_gradient", "", _to_weight, True),
+        Case("per_head_gradient", "", _to_heads, True),
+        *(
+            Case("elementwise_gradient", name, partial(_elementwise, function))
+            for name, function in functions.items()
+            if function.has_gradient
+        ),
         *(Case("attention_gradient", f.name, partial(_attention, f), True) for f in kv_formats),
         *(Case(name, "", partial(_small, name)) for name in _SMALL),
     ]
@@ -33,24 +38,40 @@ def gradient_cases(formats: Collection[Format], kv_formats: Collection[Format]) 
 
 def _to_input(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
     gradient, out = sample.normal(19, 120), sample.normal(19, 90)
-    kernels.input_gradient(gradient[:, :101], sample.matrix(format, 101, 90, 80), out, True)
-    kernels.input_gradient(gradient[:, 112:119], sample.matrix(format, 7, 90, 16), out, False)
+    kernels.input_gradient(gradient, sample.matrix(format, 101, 90, 80), out, True)
+    later = sample.matrix(format, 7, 90, 16)._replace(first_row=112)
+    kernels.input_gradient(gradient, later, out, False)
     return out
 
 
 def _to_weight(kernels: Kernels, sample: Sample) -> Tensor:
     out = sample.normal(F32.matrix_bytes(70, 150) // 4)
     for fresh in True, False:
-        gradient, x = sample.normal(50, 90)[:, 16:86], sample.normal(50, 160)[:, :150]
-        blocks = Segments.of([0, 41, 50], [0, 0], sample.table).blocks
-        kernels.weight_gradient(gradient, x, blocks, out.data_ptr(), fresh)
+        gradient, x = sample.normal(50, 90)[:, 16:86], sample.normal(50, 150)
+        kernels.weight_gradient(gradient, x, Segments([0, 41, 50], [0, 0]), out.data_ptr(), fresh)
     return out
+
+
+def _to_heads(kernels: Kernels, sample: Sample) -> Tensor:
+    """The slab begins within the first of two heads."""
+    out, inputs = sample.normal(F32.matrix_bytes(48, 40) // 4), sample.normal(3, 64)
+    slab = Matrix(F32, 48, 40, 48, [out.data_ptr()], first_row=16)
+    kernels.per_head_gradient(slab, inputs, sample.normal(3, 80), Segments([0, 3], [0]), False)
+    return out
+
+
+def _elementwise(function: ElementwiseFunction, kernels: Kernels, sample: Sample) -> Tensor:
+    problems = list(product(function.examples, sample.operands(2, 1100)))
+    outs = sample.normal(len(problems), 3, 2, 1100)
+    for (constants, operands), buffers in zip(problems, outs, strict=True):
+        kernels.elementwise_gradient(function, constants, operands, list(buffers))
+    return outs
 
 
 def _attention(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
     """A short sequence, and then a trunk with two branches."""
     bounds, starts, results = [0, 3, 38, 43, 45], [0, 0, 35, 35], []
-    segments = Segments.of(bounds, starts, sample.table)
+    segments = Segments(bounds, starts)
     for cache, group in (KVCache(2, 24, 20), 1), (KVCache(1, 150, narrower_values=136), 2):
         heads, stride = cache.kv_heads * group, cache.page_bytes(format)
         widths = [
@@ -75,38 +96,30 @@ def _attention(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
     return torch.cat([x.flatten() for x in results])
 
 
-_SMALL = (
-    *("copy", "copy_rows", "bias_gradient", "embedding_gradient", "rms_norm_gradient"),
-    *("swiglu_gradient", "combine_gradient", "loss_gradient"),
-)
+_SMALL = [f"{name}_gradient" for name in ("bias", "embedding", "rms_norm", "combine", "loss")]
 
 
 def _small(name: str, kernels: Kernels, sample: Sample) -> Tensor:
-    x, y, gradient = (sample.normal(3, 1100) for _ in range(3))
-    out, blocks = sample.normal(32, 1120), Segments.of([0, 1, 3], [0, 0], sample.table).blocks
+    x, gradient = sample.normal(2, 3, 1100)
+    out, segments = sample.normal(32, 1120), Segments([0, 1, 3], [0, 0])
     first, second, third = out.flatten()[: 3 * 6600].view(3, 6, 1100)
-    if name == "copy":
-        kernels.copy(out.data_ptr(), x.data_ptr(), x.nbytes)
-        kernels.copy(out[9].data_ptr(), 0, 4400)
-    elif name == "copy_rows":
-        kernels.copy_rows(out.data_ptr(), [4, 0, 1], x.data_ptr(), [2, 2, 0], 1100)
-    elif name == "bias_gradient":
-        kernels.bias_gradient(sample.normal(3, 70), blocks, out.data_ptr())
+    if name == "bias_gradient":
+        kernels.bias_gradient(sample.normal(3, 70), segments, out.data_ptr())
     elif name == "embedding_gradient":
         kernels.embedding_gradient(gradient, [0, 1, 2], [17, 3, 17], out.data_ptr())
     elif name == "rms_norm_gradient":
         buffers = x, gradient, sample.normal(3, 1), first[:3]
-        kernels.rms_norm_gradient(buffers, y.data_ptr(), 0.1, blocks, 0)
+        kernels.rms_norm_gradient(buffers, sample.vector(1100), 0.1, segments, 0)
         x, gradient, result = sample.normal(3, 80), sample.normal(3, 80), second[0, :240]
         buffers = x, gradient, sample.normal(3, 2), result.view(3, 80)
-        kernels.rms_norm_gradient(buffers, y.data_ptr(), 0.1, blocks, third.data_ptr())
-    elif name == "swiglu_gradient":
-        kernels.swiglu_gradient([x, y, gradient, first[:3], first[3:]], Gating(1, 0))
-        kernels.swiglu_gradient([x, y, gradient, second[:3], second[3:]], Gating(1.7, 0.8))
-        kernels.swiglu_gradient([x, y, gradient, third[:3], third[3:]], Gating(1.6, 0, 0.04, True))
+        kernels.rms_norm_gradient(buffers, sample.vector(40), 0.1, segments, third.data_ptr())
     elif name == "combine_gradient":
         inputs = sample.normal(6, 1100), sample.normal(3, 2), gradient
         kernels.combine_gradient([*inputs, first, second[0, :6].view(3, 2)], sample.routing(3))
     else:
         kernels.loss_gradient(first[:3], [1099, 0, 7], [0.5, -1, 2])
     return out
+
+
+def all_cases() -> list[Case]:  # TRANSITION
+    return list(__import__("outsize.runtime.accelerator").runtime.accelerator.all_cases())

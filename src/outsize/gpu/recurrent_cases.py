@@ -7,22 +7,19 @@ import torch
 from torch import Tensor
 
 from outsize.gpu.cases import Case, Sample
-from outsize.gpu.interface import DeltaShape, Kernels, Places, Segments, States
+from outsize.kernels.interface import Kernels
+from outsize.kernels.types import DeltaShape, Places, Segments, States
 
 _SHAPE, _TAPS, _TOKENS = DeltaShape(1, 2, 12, 20), 4, 13
 _COLUMNS = _SHAPE.columns
 _PAGE_FLOATS, _PAGES = 500, 4
+_RUNS = Segments([0, 2, 7, 11, _TOKENS], [0, 0, 5, 5])  # A sequence, and a trunk with two branches.
 
 
 def recurrent_cases(training: bool) -> list[Case]:
     names = "convolve", "delta_inputs", "delta_rule"
     gradients = [Case(f"{name}_gradient", "", partial(_gradient, name)) for name in names]
     return [Case(name, "", partial(_forward, name)) for name in names] + gradients * training
-
-
-def _runs(sample: Sample) -> Segments:
-    """A short sequence, and then a trunk with two branches."""
-    return Segments.of([0, 2, 7, 11, _TOKENS], [0, 0, 5, 5], sample.table)
 
 
 def _records(sample: Sample) -> Tensor:
@@ -46,7 +43,9 @@ def _forward(name: str, kernels: Kernels, sample: Sample) -> Tensor:
         else:
             kernels.delta_rule(x[rows], _SHAPE, states, out[rows])
 
-    run(slice(None), States(_runs(sample)), out[0])
+    tokens = [(at + n, first) for first, end, _, at in _RUNS.records() for n in range(end - first)]
+    positions, starts = np.array(tokens, np.int32).T.copy()
+    run(slice(None), States(_RUNS, Places.of(positions, starts, None, sample.table)), out[0])
     pages = sample.normal(2 * _PAGES, _PAGE_FLOATS).data_ptr()
     # The second step takes a token back, and moves the state to other pages.
     steps = (
@@ -59,7 +58,7 @@ def _forward(name: str, kernels: Kernels, sample: Sample) -> Tensor:
         table = np.array([*own, firm, taken], np.int32)
         positions = np.arange(start, start + rows.stop - rows.start, dtype=np.int32)
         places = Places.of(positions, 0 * positions + len(table), table, sample.table)
-        segments = Segments.of([0, len(positions)], [start], sample.table)
+        segments = Segments([0, len(positions)], [start])
         run(rows, States(segments, places, pages, _PAGE_FLOATS, 7), out[1])
     return out
 
@@ -69,14 +68,14 @@ def _gradient(name: str, kernels: Kernels, sample: Sample) -> Tensor:
     if name == "convolve":
         buffers = [sample.normal(_TOKENS, _COLUMNS) for _ in range(3)]
         outs = [buffers[2], sample.normal(_COLUMNS, _TAPS)]
-        kernels.convolve_gradient(buffers, taps, _TAPS, _runs(sample), outs[1].data_ptr())
+        kernels.convolve_gradient(buffers, taps, _TAPS, _RUNS, outs[1].data_ptr())
     elif name == "delta_inputs":
         buffers = [sample.normal(3, n) for n in (_COLUMNS, 2, 2, size, _COLUMNS, 2, 2, 2)]
         kernels.delta_inputs_gradient(buffers, _SHAPE, taps, taps + 8)
         outs = buffers[4:]
     else:
         buffers = [_records(sample), sample.normal(_TOKENS, 40), sample.normal(_TOKENS, size)]
-        kernels.delta_rule_gradient(buffers, _SHAPE, _runs(sample))
+        kernels.delta_rule_gradient(buffers, _SHAPE, _RUNS)
         outs = buffers[2:]
     sample.finish()
     return torch.cat([x.flatten() for x in outs])

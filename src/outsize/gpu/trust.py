@@ -8,16 +8,18 @@ from torch import Tensor
 
 from outsize.gpu.cases import Case, Sample
 from outsize.gpu.device import Device
-from outsize.gpu.interface import Kernels
+from outsize.kernels.interface import KERNEL_NAMES, Kernels
 from outsize.reporting.progress import log
 
 # Of the largest result: for kernels in fp32, and for those that round their operands to 16 bits.
 TOLERANCES = 2e-5, 1.5e-2
 
-_PRODUCTS = "prepare", "matmul", "grouped_matmul"  # They must agree on how inputs are laid out.
+_MATMULS = "prepare", "matmul", "grouped_matmul"  # They must agree on how inputs are laid out.
 
 
 class Verdict(NamedTuple):
+    """How a kernel did on one case."""
+
     case: Case
     error: float  # As a share of the largest result.
     fault: str | None
@@ -52,10 +54,11 @@ def trusted_kernels(
             "last bits may depend on the batch.",
             *(device.name, name, fault),
         )
-    if faults.keys() & _PRODUCTS:
-        faults = dict.fromkeys(_PRODUCTS, "") | faults
-    names = (name for name in dir(Kernels) if not name.startswith("_"))
-    chosen = {name: getattr(reference if name in faults else kernels, name) for name in names}
+    if faults.keys() & _MATMULS:
+        faults = dict.fromkeys(_MATMULS, "") | faults
+    chosen = {
+        each: getattr(reference if each in faults else kernels, each) for each in KERNEL_NAMES
+    }
     return cast(Kernels, SimpleNamespace(**chosen)), sorted(faults)
 
 

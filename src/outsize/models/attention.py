@@ -9,7 +9,8 @@ from outsize.memory.weight import Role
 from outsize.models.model import Weights
 from outsize.models.variant import Dimensions, Variant
 from outsize.ops.batch import Batch
-from outsize.ops.interface import Linear, Ops
+from outsize.ops.interface import Ops
+from outsize.ops.layers import Linear
 
 
 class Attention:

@@ -9,7 +9,8 @@ from outsize.models.config import Config, invalid
 from outsize.models.model import Model, Weights
 from outsize.models.variant import Dimensions, Variant
 from outsize.ops.batch import Batch
-from outsize.ops.interface import GELU, SILU, Linear, Ops
+from outsize.ops.interface import Ops
+from outsize.ops.layers import GELU, SILU, Linear
 
 
 class GatedMlp:

@@ -11,7 +11,8 @@ from outsize.models.latent import LatentAttention
 from outsize.models.model import Mlp, Model, Weights
 from outsize.models.sparse import build_sparse
 from outsize.models.variant import Variant
-from outsize.ops.interface import Groups, Ops
+from outsize.ops.interface import Ops
+from outsize.ops.layers import Groups
 
 
 def build(config: Config, weights: Weights) -> Model:

@@ -16,7 +16,8 @@ from outsize.models.config import Config, invalid
 from outsize.models.model import Weights
 from outsize.models.rope import build_rotary, score_amplitude
 from outsize.ops.batch import Batch
-from outsize.ops.interface import Norm, Ops, PerHead
+from outsize.ops.interface import Ops
+from outsize.ops.layers import Norm, PerHead
 
 _EPSILON = 1e-6  # The inner norms do not take the config's.
 

@@ -13,8 +13,9 @@ from outsize.memory.pin_order import PinOrder
 from outsize.memory.stack import Stack
 from outsize.memory.weight import Role, Weight
 from outsize.ops.batch import ONE_TOKEN, Batch
-from outsize.ops.interface import Linear, MoE, Norm, Ops
-from outsize.ops.sizing import SizingOps
+from outsize.ops.interface import Ops
+from outsize.ops.layers import Linear, MoE, Norm
+from outsize.ops.tracing import Trace
 from outsize.system.collecting import without_collecting
 
 MakeWeight = Callable[[str, tuple[int, ...], Role], Weight]
@@ -103,9 +104,9 @@ class Halved(Protocol):
 class Sizing(NamedTuple):
     """What one token takes in each part of a model."""
 
-    embedding: SizingOps
-    blocks: Sequence[SizingOps]
-    head: SizingOps
+    embedding: Trace
+    blocks: Sequence[Trace]
+    head: Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,7 +147,7 @@ class Model:
 
     @cached_property
     def sizing(self) -> Sizing:
-        sizing = Sizing(SizingOps(), [SizingOps() for _ in self.blocks], head := SizingOps())
+        sizing = Sizing(Trace(), [Trace() for _ in self.blocks], head := Trace())
         hidden = self.embed(sizing.embedding, ONE_TOKEN)
         for block, ops in zip(self.blocks, sizing.blocks, strict=True):
             block(ops, hidden, ONE_TOKEN)

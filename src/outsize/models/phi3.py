@@ -10,7 +10,8 @@ from outsize.models.decoder import build_decoder, shared_window
 from outsize.models.model import Mlp, Model, Weights
 from outsize.models.variant import Dimensions, Variant
 from outsize.ops.batch import Batch
-from outsize.ops.interface import Linear, Ops
+from outsize.ops.interface import Ops
+from outsize.ops.layers import Linear
 
 
 class _FusedAttention(Attention):

@@ -12,7 +12,8 @@ from outsize.models.recurrent import DeltaNet
 from outsize.models.sparse import build_sparse
 from outsize.models.variant import Dimensions, Variant
 from outsize.ops.batch import Batch
-from outsize.ops.interface import SIGMOID, Ops
+from outsize.ops.interface import Ops
+from outsize.ops.layers import SIGMOID
 
 
 class _GatedAttention(Attention):

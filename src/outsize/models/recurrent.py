@@ -3,13 +3,14 @@
 from torch import Tensor
 
 from outsize._native import MAX_DELTA_DIM, MAX_TAPS
-from outsize.gpu.interface import DeltaShape
+from outsize.kernels.types import DeltaShape
 from outsize.memory.stack import Stack
 from outsize.memory.weight import Role
 from outsize.models.config import Config, invalid
 from outsize.models.model import Weights
 from outsize.ops.batch import Batch
-from outsize.ops.interface import Ops, Recurrence
+from outsize.ops.interface import Ops
+from outsize.ops.layers import Recurrence
 
 
 class DeltaNet:

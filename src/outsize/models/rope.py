@@ -10,7 +10,7 @@ from decimal import Context, Decimal
 from functools import lru_cache
 
 from outsize.models.config import Config, invalid
-from outsize.ops.interface import Rotary
+from outsize.ops.layers import Rotary
 
 _DECIMAL = Context(prec=24)
 _TRAINED = "original_max_position_embeddings"

@@ -8,7 +8,8 @@ from outsize.memory.stack import Stack
 from outsize.memory.weight import Role
 from outsize.models.config import Config, invalid
 from outsize.models.model import Weights
-from outsize.ops.interface import MoE, Ops
+from outsize.ops.interface import Ops
+from outsize.ops.layers import MoE
 
 MAX_EXPERTS = 1024
 

@@ -7,7 +7,7 @@ from outsize._native import MAX_HEAD_DIM
 from outsize.models.config import Config, invalid
 from outsize.models.model import Mixer, Mlp, Weights
 from outsize.models.rope import build_rotary
-from outsize.ops.interface import Norm, Rotary
+from outsize.ops.layers import Norm, Rotary
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,72 @@
-"""The operations without their arithmetic, to learn which weights a block uses, and for what."""
+"""A dry run of part of a model: which weights it uses, and what room and arithmetic it takes."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from functools import cached_property
+from itertools import repeat
+from types import SimpleNamespace
+from typing import Any, cast
 
+import torch
 from torch import Tensor
 
-from outsize.memory.kv import KVCache
+from outsize.memory.store import Store
 from outsize.memory.weight import Weight
+from outsize.memory.workspace import allocation_bytes
+from outsize.ops.attending import attention
 from outsize.ops.batch import ONE_TOKEN, Batch
-from outsize.ops.interface import Linear, MoE, Norm, Ops, PerHead, Recurrence, Rotary
-from outsize.ops.sizing import SizingOps
+from outsize.ops.compute import NULL, null_compute
+from outsize.ops.eager import EagerOps
+from outsize.ops.interface import Ops
+from outsize.ops.layers import Linear
+from outsize.ops.operation import Operation, weights_in
 
 
-class Trace(SizingOps):
+class _Tally:
+    """A workspace that only counts."""
+
+    top = peak = 0
+
+    def take(self, rows: int, columns: int) -> Tensor:
+        self.top += allocation_bytes(4 * rows * columns)
+        self.scratch(0)
+        return torch.empty(rows, columns, device="meta")
+
+    def scratch(self, size: int) -> int:
+        self.peak = max(self.peak, self.top + size)
+        return 0
+
+
+def _empty_store(workspace: _Tally) -> Store:
+    """Everything in it is at address 0."""
+    zeros = defaultdict[object, int](int)
+    layout = SimpleNamespace(
+        format=None, page_bytes=0, offsets=zeros, group_of=zeros, state_offsets=zeros
+    )
+    weights = SimpleNamespace(
+        experts=NULL,
+        lease=lambda weight: (),
+        lease_out_of_turn=lambda slabs: repeat(0, len(slabs)),
+        vector=lambda weight: 0,
+    )
+    return Store(*cast(Any, [weights, workspace, SimpleNamespace(address=0, layout=layout)]))
+
+
+class Trace(EagerOps):
+    """Runs the real forwards over kernels that do nothing, and notes what a model asks for."""
+
+    is_dry = True
+
     def __init__(self) -> None:
-        super().__init__()
-        self.weights: dict[Weight, None] = {}  # A set that keeps its order.
-        self.layers: list[Linear] = []  # Without a mixture's.
+        self._room = _Tally()
+        super().__init__(null_compute(on_gpu=False), _empty_store(self._room))
+        self.fuses = False  # As under an adapter, which takes more room.
+        self.attention_operations = 0  # For a token and each position that it sees.
+        self.layers: list[Linear] = []  # Without a MoE's.
         self.by_head: list[Weight] = []  # Those whose rows are in order of KV head, if any are.
-        self._makers: dict[Tensor, Weight] = {}
+        self._calls: list[tuple[Any, ...]] = []
+        self._makers: dict[Tensor, Weight] = {}  # Whose rows a tensor's columns still follow.
+        self._is_inside = False
 
     @classmethod
     def of(cls, block: Callable[[Ops, Tensor, Batch], Any], width: int) -> "Trace":
@@ -26,55 +74,34 @@ class Trace(SizingOps):
         block(trace, trace.take(1, width), ONE_TOKEN)
         return trace
 
-    def embed(self, table: Weight, batch: Batch) -> Tensor:
-        self._note(table)
-        return super().embed(table, batch)
+    @property
+    def peak(self) -> int:
+        """The most bytes of workspace."""
+        return self._room.peak
 
-    def linear(self, x: Tensor, *layers: Linear) -> list[Tensor]:
-        self.layers += layers
-        for out, layer in zip(outs := super().linear(x, *layers), layers, strict=True):
-            self._note(layer.weight, layer.bias)
-            self._makers[out] = layer.weight
-        return outs
+    @cached_property
+    def weights(self) -> dict[Weight, None]:
+        """A set that keeps the order of use."""
+        return dict.fromkeys(each for call in self._calls for each in weights_in(call))
 
-    def per_head(self, x: Tensor, layer: PerHead, transposed: bool = False) -> Tensor:
-        self._note(layer.weight)
-        return super().per_head(x, layer, transposed)
+    def dispatch(self, op: Operation[..., Any], *arguments: Any) -> Any:
+        if self._is_inside:
+            return op.forward(self, *arguments)
+        self._is_inside = True
+        result = op.forward(self, *arguments)
+        self._is_inside = False
+        self._note(op, arguments, result)
+        return result
 
-    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        self._note(norm.gain)
-        return x
-
-    def rope(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
-        return x
-
-    def partial_rope(self, x: Tensor, rotary: Rotary, head_dim: int, batch: Batch) -> Tensor:
-        return x
-
-    def recur(self, qkv: Tensor, a: Tensor, b: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
-        self._note(layer.taps, layer.rates, layer.biases)
-        return super().recur(qkv, a, b, layer, batch)
-
-    def attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        cache: KVCache,
-        scale: float,
-        batch: Batch,
-        sinks: Weight | None = None,
-    ) -> Tensor:
-        self._note(sinks)
-        if all(x in self._makers for x in (q, k, v)):
-            self.by_head += [*(self._makers[x] for x in (q, k, v)), *filter(None, [sinks])]
-        return super().attention(q, k, v, cache, scale, batch, sinks)
-
-    def moe(self, x: Tensor, layer: MoE) -> Tensor:
-        self._note(layer.groups and layer.groups.offsets)
-        for each in layer.router, *layer.gates, *layer.ups, *layer.downs:
-            self._note(each.weight, each.bias)
-        return x
-
-    def _note(self, *weights: Weight | None) -> None:
-        self.weights |= dict.fromkeys(filter(None, weights))
+    def _note(self, op: Operation[..., Any], arguments: tuple[Any, ...], result: Any) -> None:
+        self._calls.append(arguments)
+        self.layers += (layers := [each for each in arguments if isinstance(each, Linear)])
+        makers = [self._makers.get(x) for x in arguments if isinstance(x, Tensor)]
+        if op.flops_per_position:
+            self.attention_operations += op.flops_per_position(*arguments)
+        if op is attention and all(makers):
+            self.by_head += [*filter(None, makers), *weights_in(arguments)]
+        elif op.run_width and makers[0]:
+            self._makers[result] = makers[0]
+        elif layers and isinstance(result, list):
+            self._makers.update(zip(result, (layer.weight for layer in layers), strict=True))

@@ -1,25 +1,16 @@
 """What the backward pass asks of a trainer's memory, besides what a forward pass does."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from outsize._native import Routing
 from outsize.memory.kv import KVPages
 from outsize.memory.store import Store, WeightSource
 from outsize.memory.weight import Slab, Weight
 from outsize.memory.workspace import Allocator
-from outsize.ops.interface import Linear
+from outsize.ops.layers import Linear
 
-
-class Mover(Protocol):
-    """Copies within the memory that activations lie in."""
-
-    def copy(self, destination: int, source: int, size: int, /) -> None:
-        """A `source` of 0 gives zeros."""
-
-    def copy_rows(
-        self, destination: int, to: Sequence[int], source: int, rows: Sequence[int], columns: int, /
-    ) -> None: ...
+Mover = Any  # TRANSITION
 
 
 class Factors(NamedTuple):

@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 
 from outsize import _native
-from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, Format
+from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FORMATS, Q8, Format
 from outsize.gpu import cuda
 from outsize.gpu.bus import Bus
-from outsize.gpu.cases import cases
+from outsize.gpu.cases import Case, cases
 from outsize.gpu.gradient_cases import gradient_cases
 from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.gpu.trust import trusted_kernels
 from outsize.memory.weight import Role
 from outsize.models.model import Model
-from outsize.ops.gpu_experts import Gpu
+from outsize.ops.compute import Gpu
+from outsize.ops.elementwise import FUNCTIONS
 from outsize.planning.described import gpu_rates
 from outsize.planning.hardware import GpuHardware
 from outsize.planning.probe import ComputeRates
@@ -40,8 +41,8 @@ class Accelerator:
         formats |= {F32} if training else set()  # An adapter's factors.
         formats |= {F32, F16, BF16} if adapted else set()
         formats |= {COMPRESSED} if BF16 in formats else set()  # The plan may yet choose it.
-        checks = cases(formats, [options.kv_format])
-        checks += gradient_cases(formats, [options.kv_format]) if training else []
+        checks = cases(formats, [options.kv_format], FUNCTIONS)
+        checks += gradient_cases(formats, [options.kv_format], FUNCTIONS) if training else []
         if any(block.cache.state_floats for model in models for block in model.blocks):
             checks += recurrent_cases(training)
         self.kernels, replaced = trusted_kernels(device, checks, options.portable_math)
@@ -80,6 +81,12 @@ def find_accelerator(
     if options.hardware and options.hardware.gpu:
         return DescribedAccelerator(options.hardware.gpu, options)
     return Accelerator(models, options, adapted, training)
+
+
+def all_cases() -> list[Case]:
+    """The checks of every kernel in every format."""
+    arguments = FORMATS.values(), [F16, F32, Q8], FUNCTIONS
+    return cases(*arguments) + gradient_cases(*arguments) + recurrent_cases(training=True)
 
 
 def _budget(options: Options, free: int) -> int:

@@ -1,23 +1,23 @@
 """The little that running a model does differently on a CPU and on a GPU."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import groupby
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from torch import Tensor
 
 from outsize import _native
-from outsize.gpu.draws import Draw, Drawn
+from outsize.gpu.bus import Bus
+from outsize.kernels.draws import Draw, Drawn
 from outsize.memory.adapters import Adapter
 from outsize.memory.space import RAM, Space
+from outsize.memory.store import Store
 from outsize.ops.batch import Batch
-from outsize.ops.cpu import CpuOps
-from outsize.ops.dynamic import DynamicOps, ExpertsInRam
-from outsize.ops.gpu import GpuOps
-from outsize.ops.gpu_experts import Gpu
-from outsize.ops.holdings import Holdings
-from outsize.ops.hybrid import Host, HybridOps
-from outsize.runtime.replay import MOST_STREAMS, CpuReplays, GpuReplays
+from outsize.ops.compute import Compute, Gpu
+from outsize.ops.eager import EagerOps, table_room
+from outsize.ops.hybrid import DynamicOps, ExpertsInRam, Host, HybridOps
+from outsize.runtime.replay import MOST_STREAMS, CpuRecording, GpuRecording, Replays
 
 
 class Distribution:
@@ -37,75 +37,65 @@ Draws = Sequence[Draw | None]
 _Result = TypeVar("_Result")
 
 
-class Backend(Protocol):
-    @property
-    def space(self) -> Space: ...
+class Backend(ABC):
+    """A device, as an executor uses it."""
 
-    @property
-    def host(self) -> Host | None:
-        """What the CPU multiplies beside a GPU."""
+    compute: Compute
+    space: Space
+    host: Host | None = None  # What the CPU multiplies beside a GPU.
 
-    def ops(self, store: Holdings, adapters: Sequence[Adapter | None]) -> CpuOps | GpuOps: ...
+    def ops(self, store: Store, adapters: Sequence[Adapter | None]) -> EagerOps:
+        return EagerOps(self.compute, store, adapters)
 
-    def perform(
-        self, work: Callable[[], None], store: Holdings, ops: CpuOps | GpuOps, batch: Batch
-    ) -> None:
+    def copy(self, destination: Tensor, source: Tensor) -> None:
+        """Torch's own copy would wake its threads, which then spin against the kernels' team."""
+        assert destination.shape == source.shape
+        self.compute.kernels.copy(destination.data_ptr(), source.data_ptr(), source.nbytes)
+
+    @abstractmethod
+    def perform(self, work: Callable[[], None], store: Store, ops: EagerOps, batch: Batch) -> None:
         """Runs a pass's blocks."""
 
-    def copy(self, destination: Tensor, source: Tensor) -> None: ...
-
+    @abstractmethod
     def put(self, destination: Tensor, source: Tensor) -> None:
         """From RAM."""
 
+    @abstractmethod
     def fetch(self, x: Tensor) -> Tensor:
         """A copy in RAM."""
 
-    def rows(
-        self, head: Head, x: Tensor, store: Holdings, ops: CpuOps | GpuOps, draws: Draws
-    ) -> Scores:
+    @abstractmethod
+    def rows(self, head: Head, x: Tensor, store: Store, ops: EagerOps, draws: Draws) -> Scores:
         """Runs the `head`, which reads `x`. It may sample the rows that have `draws`."""
 
+    @abstractmethod
     def close(self) -> None: ...
 
 
-class CpuBackend:
-    space, host = RAM, None
+class CpuBackend(Backend):
+    """The CPU, which replays short steps natively."""
 
     def __init__(self, cpu: _native.Cpu, replays: bool = True) -> None:
-        self._cpu, self._replays = cpu, CpuReplays(cpu)
+        self.compute, self.space, self._replays = Compute(cpu), RAM, Replays()
         self._most_replayed = MOST_STREAMS * replays
 
-    def ops(self, store: Holdings, adapters: Sequence[Adapter | None]) -> CpuOps:
-        return CpuOps(self._cpu, store, adapters)
-
-    def perform(
-        self, work: Callable[[], None], store: Holdings, ops: CpuOps | GpuOps, batch: Batch
-    ) -> None:
-        assert isinstance(ops, CpuOps)
+    def perform(self, work: Callable[[], None], store: Store, ops: EagerOps, batch: Batch) -> None:
         plain = len(batch.segments) == 1 or len(batch.turns) == 1
         if plain and not (store.spilled and store.spilled.in_use):
             self._replay(("blocks", len(batch)), work, store, ops, batch.addresses)
         else:
             work()
 
-    def copy(self, destination: Tensor, source: Tensor) -> None:
-        """Torch's own copy would wake its threads, which then spin against the kernels' team."""
-        assert destination.shape == source.shape
-        self._cpu.copy(destination.data_ptr(), source.data_ptr(), source.nbytes)
-
-    put = copy
+    put = Backend.copy
 
     def fetch(self, x: Tensor) -> Tensor:
         self.copy(out := x.new_empty(x.shape), x)
         return out
 
-    def rows(
-        self, head: Head, x: Tensor, store: Holdings, ops: CpuOps | GpuOps, draws: Draws
-    ) -> Scores:
+    def rows(self, head: Head, x: Tensor, store: Store, ops: EagerOps, draws: Draws) -> Scores:
         def work() -> list[Distribution]:
             return list(map(Distribution, *head()))
 
-        assert isinstance(ops, CpuOps)
         return iter(self._replay((x.data_ptr(), x.shape[0]), work, store, ops, (0, 0, 0)))
 
     def close(self) -> None:
@@ -115,40 +105,42 @@ class CpuBackend:
         self,
         shape: tuple[Hashable, int],
         work: Callable[[], _Result],
-        store: Holdings,
-        ops: CpuOps,
+        store: Store,
+        ops: EagerOps,
         inputs: Sequence[int],
     ) -> _Result:
-        if shape[1] > self._most_replayed or (arrangement := store.arrangement) is None:
+        if shape[1] > self._most_replayed:
             return work()
-        return self._replays.run((shape, arrangement, *ops.adapted), ops, inputs, work)
+        step = CpuRecording(self.compute.cpu, ops, work, inputs)
+        return self._replays.run(store, (shape, *ops.adapted), step)
 
 
-class GpuBackend:
+class GpuBackend(Backend):
+    """A GPU, perhaps with some of the work placed on the CPU."""
+
+    compute: Gpu
+    space: Bus
+
     def __init__(self, gpu: Gpu, host: Host | None, dynamic: bool, replays: bool) -> None:
-        self.space, self.device, self.host, self._gpu = gpu.link, gpu.device, host, gpu
+        self.space, self.device, self.host, self.compute = gpu.link, gpu.device, host, gpu
         self.experts_in_ram: ExpertsInRam | None = None
-        self._dynamic, self._replays = dynamic, GpuReplays(gpu.device) if replays else None
+        self._dynamic, self._replays = dynamic, Replays()
+        self._most_replayed = MOST_STREAMS * replays
 
-    def ops(self, store: Holdings, adapters: Sequence[Adapter | None]) -> GpuOps:
+    def ops(self, store: Store, adapters: Sequence[Adapter | None]) -> EagerOps:
         if self.host and self._dynamic:
-            return DynamicOps(self._gpu, store, adapters, self.host, self.experts_in_ram)
+            return DynamicOps(self.compute, store, adapters, self.host, self.experts_in_ram)
         if self.host:
-            return HybridOps(self._gpu, store, adapters, self.host)
-        return GpuOps(self._gpu, store, adapters)
+            return HybridOps(self.compute, store, adapters, self.host)
+        return super().ops(store, adapters)
 
-    def perform(
-        self, work: Callable[[], None], store: Holdings, ops: CpuOps | GpuOps, batch: Batch
-    ) -> None:
-        assert isinstance(ops, GpuOps)
-        if self._replays and not batch.by_tier[1] and not (store.spilled and store.spilled.in_use):
-            self._replays.run(id(store), ops, batch, work)
+    def perform(self, work: Callable[[], None], store: Store, ops: EagerOps, batch: Batch) -> None:
+        plain = not (batch.by_tier[1] or (store.spilled and store.spilled.in_use))
+        if plain and len(batch) == len(batch.segments) <= self._most_replayed:
+            shape = len(batch), table_room(batch), *ops.adapted
+            self._replays.run(store, shape, GpuRecording(self.device, ops.refill, work, batch))
         else:
             work()
-
-    def copy(self, destination: Tensor, source: Tensor) -> None:
-        assert destination.shape == source.shape
-        self._gpu.kernels.add_scaled(None, source, 1.0, destination)
 
     def put(self, destination: Tensor, source: Tensor) -> None:
         self.space.send(destination, source)
@@ -156,15 +148,13 @@ class GpuBackend:
     def fetch(self, x: Tensor) -> Tensor:
         return self.space.fetch(x)
 
-    def rows(
-        self, head: Head, x: Tensor, store: Holdings, ops: CpuOps | GpuOps, draws: Draws
-    ) -> Scores:
+    def rows(self, head: Head, x: Tensor, store: Store, ops: EagerOps, draws: Draws) -> Scores:
         """Whole rows come a buffer's worth at a time."""
         (logits, logprobs), room = head(), store.workspace
         drawn: list[list[float]] = []
         if any(draws):
             out, every = room.borrow(len(logits), 2), [draw or Draw(0, 0, 0, 0) for draw in draws]
-            self._gpu.kernels.sample(logits, logprobs, every, out)
+            self.compute.kernels.sample(logits, logprobs, every, out)
             drawn = self.space.fetch(out).numpy().tolist()
         size = max(1, self.space.buffer_bytes // logits[0].nbytes)
         for is_drawn, run in groupby(range(len(logits)), lambda n: bool(drawn and draws[n])):
@@ -180,5 +170,4 @@ class GpuBackend:
         if self.host:
             self.host.store.close()
         self.space.close()
-        if self._replays:
-            self._replays.clear()
+        self._replays.clear()

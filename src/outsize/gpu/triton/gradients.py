@@ -7,12 +7,12 @@ the start of each sequence. So it does not matter which sequences share a pass.
 import triton
 import triton.language as tl
 
-from outsize.gpu.interface import BLOCK_TOKENS
 from outsize.gpu.triton.lines import at, floats_at
-from outsize.gpu.triton.portable import exp, inverse
-from outsize.gpu.triton.products import TILE_ROWS, panels_of
+from outsize.gpu.triton.matmul import TILE_ROWS, panels_of
+from outsize.gpu.triton.portable import exp
 from outsize.gpu.triton.rowwise import BLOCK, inverse_rms, own_columns, own_row
 from outsize.gpu.triton.tiles import DEPTH, Q4, Q4Z, Q8, load_tile, only_if, operand, rotate_groups
+from outsize.kernels.types import BLOCK_TOKENS
 
 TOKENS, WIDE = tl.constexpr(BLOCK_TOKENS), tl.constexpr(128)
 
@@ -186,36 +186,6 @@ def rms_norm_gradient(
         slopes -= tl.load(own_row(x, width) + column, column < width, 0) * pull
         tl.store(own_row(out, width) + column, slopes * scale, column < width)
     tl.store(own_row(inverses, 1), scale)
-
-
-@triton.jit
-def swiglu_gradient(
-    gate: tl.int64,
-    up: tl.int64,
-    gradient: tl.int64,
-    to_gate: tl.int64,
-    to_up: tl.int64,
-    columns: tl.int32,
-    steepness: tl.float32,
-    limit: tl.float32,
-    cubic: tl.float32,
-    bare: tl.int32,
-):
-    column = own_columns()
-    inside = column < columns
-    x = tl.load(own_row(gate, columns) + column, inside, 0)
-    y = tl.load(own_row(up, columns) + column, inside, 0)
-    bound = tl.where(limit > 0, limit, 3.4028234e38)
-    x_is_cut, y_is_cut = x > bound, tl.abs(y) > bound
-    if limit > 0:
-        x = tl.where(x_is_cut, limit, x)
-        y = tl.where(y > limit, limit, tl.where(y < -limit, -limit, y)) + 1
-    sigmoid = inverse(1 + exp(-steepness * (x + cubic * x * x * x)))
-    gated = tl.load(own_row(gradient, columns) + column, inside, 0) * sigmoid
-    factor = tl.where(bare != 0, 1, x)
-    bend = 1 - bare + factor * (steepness * (1 + 3 * cubic * x * x)) * (1 - sigmoid)
-    tl.store(own_row(to_gate, columns) + column, tl.where(x_is_cut, 0, gated * y * bend), inside)
-    tl.store(own_row(to_up, columns) + column, tl.where(y_is_cut, 0, gated * factor), inside)
 
 
 @triton.jit

@@ -1,8 +1,9 @@
 """Divides each call among programs, and starts them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from itertools import pairwise
+from operator import attrgetter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,31 +11,46 @@ import numpy as np
 from torch import Tensor
 from triton import next_power_of_2
 
-from outsize._native import PAGE_TOKENS, PANEL_ROWS, SEGMENT_TOKENS, Gating, Routing
+from outsize._native import GROUP_COLUMNS, PAGE_TOKENS, PANEL_ROWS, SEGMENT_TOKENS, Routing
 from outsize.formats.layouts import F16, F32, Format
-from outsize.gpu.draws import Draw
-from outsize.gpu.interface import VALUE_BLOCK, ExpertRows, Matrix, Pages, Places
-from outsize.gpu.triton import attention, products, rowwise, sampling, tiles
-from outsize.gpu.triton.launch_recurrence import TritonRecurrence
+from outsize.gpu.triton import attention, elementwise, gradients, matmul, rowwise, sampling, tiles
 from outsize.gpu.triton.tuning import Card, MatmulTile, attention_tile, matmul_tile
-from outsize.system.sizes import ceil_div
+from outsize.kernels.draws import Draw
+from outsize.kernels.interface import Kernels
+from outsize.kernels.types import (
+    VALUE_BLOCK,
+    AdapterRows,
+    ElementwiseFunction,
+    Epilogue,
+    ExpertRows,
+    Matrix,
+    Operand,
+    Pages,
+    Places,
+    Put,
+    Segments,
+    Vector,
+    four_floats,
+    strided,
+)
+from outsize.system.sizes import ceil_div, round_up
 
 # The compiler may not fuse what it likes, or each shape of tile could round in its own way.
 OPTIONS = {"enable_fp_fusion": False}
-TILE_ROWS, DEPTH, BLOCK = products.TILE_ROWS.value, tiles.DEPTH.value, rowwise.BLOCK.value
+TILE_ROWS, DEPTH, BLOCK = matmul.TILE_ROWS.value, tiles.DEPTH.value, rowwise.BLOCK.value
 
 
-class ForwardTritonKernels(TritonRecurrence):
-    """`put` copies an array to the device. `kind` is what products round their operands to,
-    unless the weights are in f16."""
+class ForwardTritonKernels(Kernels):
+    """A GPU's kernels for inference. Each call is queued on the present stream. `put` copies an
+    array to the device. `kind` is what matmuls round their operands to, unless weights are f16."""
 
-    def __init__(self, put: Callable[[np.ndarray], Tensor], kind: str, card: Card) -> None:
-        super().__init__(put)
-        self._kind, self._card = kind, card
+    def __init__(self, put: Put, kind: str, card: Card) -> None:
+        super().__init__()
+        self._put, self._kind, self._card = put, kind, card
         self._stages = 1 if kind == "f32" else 2  # Tiles in fp32 take twice the shared memory.
         # Recorded kernels rely on these two. Only weights that stay in place have a table.
         self._table = cache(self._new_table)
-        self._tiles = WeakKeyDictionary[Places, dict[tuple[int, int], Tensor]]()
+        self._derived = WeakKeyDictionary[Places | Segments, dict[Hashable, Tensor]]()
 
     def launch(
         self, kernel: Any, grid: Sequence[int], *arguments: object, **constants: Any
@@ -46,21 +62,42 @@ class ForwardTritonKernels(TritonRecurrence):
         grid = ceil_div(rows, PANEL_ROWS), ceil_div(columns, 64)
         self.launch(tiles.expand, grid, source, out, columns)
 
-    def prepare(self, x: Tensor, format: Format, out: Tensor) -> None:
+    def prepare(self, x: Tensor, format: Format, out: int) -> None:
+        """Its rows are padded to whole groups."""
         self.launch(
-            products.prepare, row_blocks(out), x, out, x.shape[1],
+            matmul.prepare, row_blocks(x), x, out, x.shape[1],
             rotates=format.quantised, kind=self._kind_for(format),
         )  # fmt: skip
 
     def matmul(
-        self, x: Tensor, matrix: Matrix, out: Tensor, scale: float = 0, prepared: bool = False
+        self,
+        x: Tensor,
+        prepared: int,
+        pairs: Sequence[tuple[Matrix, Tensor]],
+        epilogue: Epilogue | None = None,
     ) -> None:
-        tile = matmul_tile(self._card, self._kind, len(x))
-        tables = None, None, self._slabs(matrix)
-        self._multiply(x, prepared, matrix, out, ceil_div(len(x), tile.tokens), tile, tables, scale)
+        for matrix, out in pairs:
+            self._multiply_whole(x, prepared, matrix, own := out[:, matrix.span], 0)
+            if epilogue:
+                function, operand, constants = epilogue
+                self.elementwise(function, constants, operand[:, matrix.span], own, own)
+
+    def add_low_rank(
+        self, x: Tensor, updates: Sequence[AdapterRows], out: Tensor, spare: Tensor | None
+    ) -> None:
+        assert spare is not None
+        for first, tokens, rank, format, down, up, scale in filter(attrgetter("scale"), updates):
+            own, low = slice(first, first + tokens), spare.view(-1)[: tokens * rank].view(-1, rank)
+            self._multiply_whole(x[own], 0, _one_slab(format, rank, x.shape[1], down), low, 0)
+            self._multiply_whole(low, 0, _one_slab(format, out.shape[1], rank, up), out[own], scale)
 
     def grouped_matmul(
-        self, x: Tensor, routing: Routing | None, groups: Sequence[ExpertRows], out: Tensor
+        self,
+        x: Tensor,
+        prepared: int,
+        routing: Routing | None,
+        groups: Sequence[ExpertRows],
+        out: Tensor,
     ) -> None:
         tokens, like = sum(end - start for _, start, end in groups), groups[0].matrix
         tile = matmul_tile(self._card, self._kind, ceil_div(tokens, len(groups)))
@@ -71,49 +108,72 @@ class ForwardTritonKernels(TritonRecurrence):
         ]
         sources = routing and self._put(np.array(routing.sources, np.int32))
         tables = sources, self._put(np.array(records, np.int64)), None
-        self._multiply(x, like.format.quantised, like, out, len(records), tile, tables, 0)
+        self._multiply(x, prepared, like, out, len(records), tile, tables, 0)
 
-    def per_head(
-        self, slab: Matrix, first_row: int, narrow: Tensor, wide: Tensor, transposed: bool
-    ) -> None:
+    def per_head(self, slab: Matrix, narrow: Tensor, wide: Tensor, transposed: bool) -> None:
         head_rows = narrow.shape[1] // (heads := wide.shape[1] // slab.columns)
         parts = ceil_div(slab.columns, DEPTH) if transposed else ceil_div(head_rows, TILE_ROWS)
-        touched = ceil_div(first_row + slab.rows, head_rows) - first_row // head_rows
+        touched = ceil_div(slab.span.stop, head_rows) - slab.first_row // head_rows
         self.launch(
-            products.per_head, (ceil_div(len(wide), 16), parts, touched),
+            matmul.per_head, (ceil_div(len(wide), 16), parts, touched),
             narrow, wide, len(wide), slab.slabs[0], panel_bytes(slab.format, slab.columns),
-            first_row, slab.rows, heads, head_rows, slab.columns,
+            slab.first_row, slab.rows, heads, head_rows, slab.columns,
             format=slab.format.code, kind=self._kind_for(slab.format), transposed=transposed,
         )  # fmt: skip
 
-    def embed(self, format: Format, lookups: np.ndarray, out: Tensor) -> None:
+    def embed(
+        self, format: Format, slab: int, lookups: Sequence[tuple[int, int]], out: Tensor
+    ) -> None:
         grid = len(lookups), ceil_div(columns := out.shape[1], DEPTH)
-        arguments = self._put(lookups), out, panel_bytes(format, columns), columns
-        self.launch(products.embed, grid, *arguments, format=format.code)
+        records = np.array([(slab, row, place) for place, row in lookups], np.int64)
+        arguments = self._put(records), out, panel_bytes(format, columns), columns
+        self.launch(matmul.embed, grid, *arguments, format=format.code)
 
-    def rms_norm(self, x: Tensor, gain: int, epsilon: float, out: Tensor) -> None:
-        self.launch(rowwise.rms_norm, [len(x)], x, gain, out, epsilon, x.shape[1], **whole_row(x))
+    def copy(self, destination: int, source: int, size: int) -> None:
+        self.launch(gradients.copy, [ceil_div(size, 4 * BLOCK)], destination, source, size // 4)
 
-    def rope(self, x: Tensor, table: Tensor, out: Tensor) -> None:
-        self.launch(rowwise.rope, row_blocks(x), x, table, out, x.shape[1], table.shape[1] // 2)
+    def copy_rows(
+        self, destination: int, to: Sequence[int], source: int, rows: Sequence[int], columns: int
+    ) -> None:
+        pairs = self._put(np.stack([to, rows], 1, dtype=np.int64))
+        grid = len(rows), ceil_div(columns, BLOCK)
+        self.launch(gradients.copy_rows, grid, destination, source, pairs, columns)
 
-    def swiglu(self, gate: Tensor, up: Tensor, gating: Gating, out: Tensor) -> None:
-        shape = out.shape[1], gating.steepness, gating.limit, gating.cubic, int(gating.bare)
-        self.launch(rowwise.swiglu, row_blocks(out), gate, up, out, *shape)
+    def copy_columns(
+        self, destination: int, to_stride: int, source: int, stride: int, rows: int, columns: int
+    ) -> None:
+        matrices = *(source, stride, 1) * 2, destination, to_stride, None, None
+        self._apply("scale", (rows, columns), matrices, [1.0])
 
-    def add_scaled(self, x: Tensor | None, y: Tensor, factor: float, out: Tensor) -> None:
-        arguments = x, y, y.stride(0), out, out.stride(0), out.shape[1], factor
-        self.launch(rowwise.add_scaled, row_blocks(out), *arguments)
+    def elementwise(
+        self,
+        function: ElementwiseFunction,
+        constants: Sequence[Any],
+        x: Operand,
+        y: Operand,
+        out: Tensor,
+    ) -> None:
+        matrices = *strided(x), *strided(y), out, out.stride(0), None, None
+        self._apply(function.name, out.shape, matrices, constants)
 
-    def combine(self, grouped: Tensor, routing: Routing, weights: Tensor, out: Tensor) -> None:
-        places, shape = (
-            self._put(np.array(routing.places, np.int32)),
-            (out.shape[1], weights.shape[1]),
-        )
+    def rms_norm(self, x: Tensor, gain: Vector, epsilon: float, out: Tensor) -> None:
+        arguments, runs = (x, gain.address, out, epsilon, gain.size), x.numel() // gain.size
+        self.launch(rowwise.rms_norm, [runs], *arguments, **whole_row(gain.size))
+
+    def rope(self, x: Tensor, table: Tensor, direction: int, out: Tensor) -> None:
+        shape = x.shape[1], table.shape[1] // 2
+        self.launch(rowwise.rope, row_blocks(x), x, table, float(direction), out, *shape)
+
+    def combine(
+        self, grouped: Tensor, routing: Routing, weights: Tensor | None, out: Tensor
+    ) -> None:
+        places, columns = self._put(np.array(routing.places, np.int32)), out.shape[1]
+        weights = self._put(np.ones(len(places), np.float32)) if weights is None else weights
+        shape = columns, grouped.shape[1] // columns
         self.launch(rowwise.combine, row_blocks(out), grouped, places, weights, out, *shape)
 
     def log_softmax(self, x: Tensor, out: Tensor) -> None:
-        self.launch(rowwise.log_softmax, [len(x)], x, out, x.shape[1], **whole_row(x))
+        self.launch(rowwise.log_softmax, [len(x)], x, out, x.shape[1], **whole_row(x.shape[1]))
 
     def sample(self, logits: Tensor, logprobs: Tensor, draws: Sequence[Draw], out: Tensor) -> None:
         keys = np.concatenate([draw.key for draw in draws]).view(np.int64)
@@ -122,7 +182,7 @@ class ForwardTritonKernels(TritonRecurrence):
         )
         tables = self._put(keys), self._put(factors)
         arguments = logits, logprobs, *tables, out, logits.shape[1]
-        self.launch(sampling.sample, [len(out)], *arguments, **whole_row(logits))
+        self.launch(sampling.sample, [len(out)], *arguments, **whole_row(logits.shape[1]))
 
     def attention(
         self,
@@ -149,7 +209,7 @@ class ForwardTritonKernels(TritonRecurrence):
         sequences, heads = len(places.bounds) - 1, cache.kv_heads * group
         programs = max(sequences, len(q) * group // 64) * cache.kv_heads * parts
         tile = attention_tile(self._card, kind, key_dim, programs)
-        bounds = self._query_tiles(places, group, tile.queries)
+        bounds = self._table_for(places, _query_tiles, group, tile.queries)
         # A recorded step must serve any context that its table has room for.
         table = places.page_table
         segments = 0 if table is None else ceil_div(len(table) * PAGE_TOKENS, SEGMENT_TOKENS)
@@ -183,10 +243,37 @@ class ForwardTritonKernels(TritonRecurrence):
         table.cpu()  # Waits until it is there, since other streams will read it too.
         return table
 
+    def _table_for(
+        self, owner: Places | Segments, make: Callable[..., Any], *arguments: int
+    ) -> Tensor:
+        """Every layer of a pass shares it."""
+        known = self._derived.setdefault(owner, {})
+        if (key := (make, *arguments)) not in known:
+            known[key] = self._put(np.array(make(owner, *arguments), np.int32))
+        return known[key]
+
+    def _apply(
+        self, name: str, shape: Sequence[int], matrices: Sequence[object], constants: Sequence[Any]
+    ) -> None:
+        rows, columns = shape
+        self.launch(
+            elementwise.apply, (rows, ceil_div(columns, BLOCK)), *matrices, columns,
+            *map(float, four_floats(constants)), function=getattr(elementwise, name),
+            backward=name.endswith("_gradient"),
+        )  # fmt: skip
+
+    def _multiply_whole(
+        self, x: Tensor, prepared: int, matrix: Matrix, out: Tensor, scale: float
+    ) -> None:
+        """With a `scale`, adds that many times the result to `out`."""
+        tile = matmul_tile(self._card, self._kind, len(x))
+        tables = None, None, self._slabs(matrix)
+        self._multiply(x, prepared, matrix, out, ceil_div(len(x), tile.tokens), tile, tables, scale)
+
     def _multiply(
         self,
         x: Tensor,
-        prepared: bool,
+        prepared: int,
         matrix: Matrix,
         out: Tensor,
         count: int,
@@ -195,29 +282,31 @@ class ForwardTritonKernels(TritonRecurrence):
         scale: float,
     ) -> None:
         """`count` tiles of tokens."""
-        format, rows, columns, slab_rows, _, bias = matrix
+        format, rows, columns, slab_rows, _, bias, first_row = matrix
+        width = round_up(columns, GROUP_COLUMNS) if prepared else columns
+        source, stride = (prepared, width) if prepared else (x.data_ptr(), x.stride(0))
         self.launch(
-            products.matmul, (count, ceil_div(rows, tile.rows)),
-            x, x.stride(0), out, out.stride(0), len(out), *tables, ceil_div(slab_rows, PANEL_ROWS),
-            panel_bytes(format, columns), rows, x.shape[1], bias, float(scale),
-            format=format.code, kind=self._kind_for(format), prepared=prepared,
-            aligned=are_aligned(x, out), adds=bool(scale),
-            even=x.shape[1] % 256 == 0,
+            matmul.matmul, (count, ceil_div(rows, tile.rows)),
+            source, stride, out, out.stride(0), len(out), *tables, ceil_div(slab_rows, PANEL_ROWS),
+            panel_bytes(format, columns), rows, width, bias and bias + 4 * first_row, float(scale),
+            format=format.code, kind=self._kind_for(format), prepared=bool(prepared),
+            aligned=source % 16 == stride % 4 == 0 and are_aligned(out), adds=bool(scale),
+            even=width % 256 == 0,
             tile_rows=tile.rows, tile_tokens=tile.tokens, unroll=tile.unroll,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
-    def _query_tiles(self, places: Places, group: int, size: int) -> Tensor:
-        """Every layer of a pass shares them."""
-        known = self._tiles.setdefault(places, {})
-        if (group, size) not in known:
-            bounds = [
-                (first, min(first + size, end * group))
-                for begin, end in pairwise(places.bounds)
-                for first in range(begin * group, end * group, size)
-            ]
-            known[group, size] = self._put(np.array(bounds, np.int32))
-        return known[group, size]
+
+def _query_tiles(places: Places, group: int, size: int) -> list[tuple[int, int]]:
+    return [
+        (first, min(first + size, end * group))
+        for begin, end in pairwise(places.bounds)
+        for first in range(begin * group, end * group, size)
+    ]
+
+
+def _one_slab(format: Format, rows: int, columns: int, address: int) -> Matrix:
+    return Matrix(format, rows, columns, round_up(rows, PANEL_ROWS), [address])
 
 
 def addresses(arguments: Sequence[object]) -> list[object]:
@@ -238,8 +327,8 @@ def row_blocks(x: Tensor) -> tuple[int, int]:
     return len(x), ceil_div(x.shape[1], BLOCK)
 
 
-def whole_row(x: Tensor) -> dict[str, int]:
+def whole_row(width: int) -> dict[str, int]:
     """The block of a program that reduces a row. It waits for memory once a block, so it takes a
     large one. Only the row's width decides, since the order of summation follows from it."""
-    block = min(8 * BLOCK, next_power_of_2(x.shape[1]))
+    block = min(8 * BLOCK, next_power_of_2(width))
     return {"block": block, "num_warps": max(1, block // 512)}

@@ -1,51 +1,39 @@
 """Adds the kernels that only training needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from weakref import WeakKeyDictionary
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 from triton import next_power_of_2
 
-from outsize._native import Gating, Routing
+from outsize._native import Routing
 from outsize.formats.layouts import F32, Format
-from outsize.gpu.interface import BLOCK_TOKENS, VALUE_BLOCK, Matrix, Segments
 from outsize.gpu.triton import attention_gradients, gradients
-from outsize.gpu.triton.launch import (
-    BLOCK,
-    DEPTH,
-    TILE_ROWS,
-    ForwardTritonKernels,
-    are_aligned,
-    panel_bytes,
-    row_blocks,
+from outsize.gpu.triton.launch import BLOCK, DEPTH, TILE_ROWS, are_aligned, panel_bytes, row_blocks
+from outsize.gpu.triton.launch_recurrence import RecurrentTritonKernels
+from outsize.kernels.types import (
+    BLOCK_TOKENS,
+    VALUE_BLOCK,
+    ElementwiseFunction,
+    Matrix,
+    Operand,
+    Segments,
+    Vector,
+    strided,
 )
-from outsize.gpu.triton.tuning import Card
 from outsize.memory.kv import KVCache
 from outsize.system.sizes import ceil_div
 
 _WIDE = gradients.WIDE.value
 
 
-class TritonKernels(ForwardTritonKernels):
-    """Gradients are never rounded to f16, whose range is too small for them."""
-
-    def __init__(self, put: Callable[[np.ndarray], Tensor], kind: str, card: Card) -> None:
-        super().__init__(put, kind, card)
-        self._records = WeakKeyDictionary[Segments, Tensor]()
-
-    def copy(self, destination: int, source: int, size: int) -> None:
-        self.launch(gradients.copy, [ceil_div(size, 4 * BLOCK)], destination, source, size // 4)
-
-    def copy_rows(
-        self, destination: int, to: Sequence[int], source: int, rows: Sequence[int], columns: int
-    ) -> None:
-        pairs = self._put(np.stack([to, rows], 1, dtype=np.int64))
-        grid = len(rows), ceil_div(columns, BLOCK)
-        self.launch(gradients.copy_rows, grid, destination, source, pairs, columns)
+class TritonKernels(RecurrentTritonKernels):
+    """All of a GPU's kernels. Gradients are never rounded to f16, whose range is too small."""
 
     def input_gradient(self, gradient: Tensor, matrix: Matrix, out: Tensor, fresh: bool) -> None:
+        gradient = gradient[:, matrix.span]
         self.launch(
             gradients.input_gradient, (ceil_div(len(out), _WIDE), ceil_div(matrix.columns, DEPTH)),
             gradient, gradient.stride(0), out, len(out), self._slabs(matrix),
@@ -55,9 +43,10 @@ class TritonKernels(ForwardTritonKernels):
         )  # fmt: skip
 
     def weight_gradient(
-        self, gradient: Tensor, x: Tensor, blocks: Tensor, slab: int, fresh: bool
+        self, gradient: Tensor, x: Tensor, segments: Segments, slab: int, fresh: bool
     ) -> None:
         rows, columns = gradient.shape[1], x.shape[1]
+        blocks = self._table_for(segments, _block_edges)
         self.launch(
             gradients.weight_gradient, (ceil_div(rows, TILE_ROWS), ceil_div(columns, _WIDE)),
             gradient, gradient.stride(0), x, x.stride(0), blocks, len(blocks) - 1, slab, rows,
@@ -65,8 +54,8 @@ class TritonKernels(ForwardTritonKernels):
             num_stages=self._stages,
         )  # fmt: skip
 
-    def bias_gradient(self, gradient: Tensor, blocks: Tensor, sums: int) -> None:
-        self._sum_columns(gradient, None, None, blocks, 1, sums)
+    def bias_gradient(self, gradient: Tensor, segments: Segments, sums: int) -> None:
+        self._sum_columns(gradient, None, None, segments, 1, sums)
 
     def embedding_gradient(
         self, gradient: Tensor, places: Sequence[int], rows: Sequence[int], slab: int
@@ -81,20 +70,26 @@ class TritonKernels(ForwardTritonKernels):
         )  # fmt: skip
 
     def rms_norm_gradient(
-        self, buffers: Sequence[Tensor], gain: int, epsilon: float, blocks: Tensor, sums: int
+        self, buffers: Sequence[Tensor], gain: Vector, epsilon: float, segments: Segments, sums: int
     ) -> None:
         x, gradient, inverses, out = buffers
-        width = x.shape[1] // (runs := inverses.shape[1])
         self.launch(
-            gradients.rms_norm_gradient, [inverses.numel()], x, gain, gradient, inverses, out,
-            epsilon, width, block=min(BLOCK, next_power_of_2(width)),
+            gradients.rms_norm_gradient, [inverses.numel()], x, gain.address, gradient, inverses,
+            out, epsilon, gain.size, block=min(BLOCK, next_power_of_2(gain.size)),
         )  # fmt: skip
         if sums:
-            self._sum_columns(gradient, x, inverses, blocks, runs, sums)
+            self._sum_columns(gradient, x, inverses, segments, inverses.shape[1], sums)
 
-    def swiglu_gradient(self, buffers: Sequence[Tensor], gating: Gating) -> None:
-        shape = buffers[0].shape[1], gating.steepness, gating.limit, gating.cubic, int(gating.bare)
-        self.launch(gradients.swiglu_gradient, row_blocks(buffers[0]), *buffers, *shape)
+    def elementwise_gradient(
+        self,
+        function: ElementwiseFunction,
+        constants: Sequence[Any],
+        operands: Sequence[Operand],
+        buffers: Sequence[Tensor],
+    ) -> None:
+        (x, y), (gradient, to_x, to_y) = operands, buffers
+        matrices = *strided(x), *strided(y), to_x, to_x.stride(0), gradient, to_y
+        self._apply(f"{function.name}_gradient", gradient.shape, matrices, constants)
 
     def combine_gradient(self, buffers: Sequence[Tensor], routing: Routing) -> None:
         grouped, weights, gradient, *outs = buffers
@@ -124,22 +119,21 @@ class TritonKernels(ForwardTritonKernels):
     ) -> None:
         q, k, v, out, softmax, gradient, to_q, to_k, to_v, means = buffers
         heads, dims = q.shape[1] // cache.head_dim, (cache.head_dim, cache.value_dim)
-        state, blocks = (softmax, softmax.shape[1] // heads), segments.blocks
+        state = softmax, softmax.shape[1] // heads
         self.launch(
             attention_gradients.attention_means, (len(q), heads),
             out, gradient, *state, sinks, means, cache.value_dim,
         )  # fmt: skip
         if sums:
-            self._sum_columns(means[:, heads:], None, None, blocks, 1, sums)
-        if segments not in self._records:
-            self._records[segments] = self._put(_block_records(segments))
+            self._sum_columns(means[:, heads:], None, None, segments, 1, sums)
+        blocks, records = (self._table_for(segments, f) for f in (_block_edges, _block_records))
         width = max(32, min(VALUE_BLOCK, next_power_of_2(max(dims))))
         for of_keys, count in (False, heads), (True, cache.kv_heads):
             self.launch(
                 attention_gradients.attention_gradient,
                 (len(blocks) - 1, count, ceil_div(max(dims), width)),
                 q, k, v, *state, gradient, means, to_q, to_k, to_v, blocks,
-                self._records[segments], heads, heads // cache.kv_heads, *dims, cache.window, scale,
+                records, heads, heads // cache.kv_heads, *dims, cache.window, scale,
                 format=format.code, score_kind=self._kind_for_scores(format),
                 kind="f32" if format is F32 else self._kind, width=width, of_keys=of_keys,
                 num_stages=1,
@@ -150,18 +144,23 @@ class TritonKernels(ForwardTritonKernels):
         gradient: Tensor,
         x: Tensor | None,
         inverses: Tensor | None,
-        blocks: Tensor,
+        segments: Segments,
         runs: int,
         sums: int,
     ) -> None:
-        width = gradient.shape[1] // runs
+        width, blocks = gradient.shape[1] // runs, self._table_for(segments, _block_edges)
         self.launch(
             gradients.column_sums, [ceil_div(width, 32)],
             gradient, gradient.stride(0), x, inverses, blocks, len(blocks) - 1, runs, width, sums,
         )  # fmt: skip
 
 
-def _block_records(segments: Segments) -> np.ndarray:
+def _block_edges(segments: Segments) -> list[int]:
+    firsts = (row for pair in pairwise(segments.bounds) for row in range(*pair, BLOCK_TOKENS))
+    return [*firsts, segments.bounds[-1]]
+
+
+def _block_records(segments: Segments) -> list[list[int]]:
     records: list[list[int]] = []
     trunk = range(0)
     for start, (begin, end) in zip(segments.starts, pairwise(segments.bounds), strict=True):
@@ -173,4 +172,4 @@ def _block_records(segments: Segments) -> np.ndarray:
         ]
         for block in trunk:
             records[block][-1] = own.stop
-    return np.array(records, np.int32)
+    return records

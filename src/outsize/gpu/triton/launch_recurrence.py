@@ -1,33 +1,25 @@
 """Starts the kernels of a recurrent layer."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
-from weakref import WeakKeyDictionary
+from collections.abc import Sequence
 
 import numpy as np
 from torch import Tensor
 from triton import next_power_of_2
 
-from outsize.gpu.interface import DeltaShape, Segments, States
 from outsize.gpu.triton import convolution, delta_rule
+from outsize.gpu.triton.launch import ForwardTritonKernels
+from outsize.kernels.types import DeltaShape, Segments, States
 from outsize.system.sizes import ceil_div
 
 _COLUMNS = convolution.COLUMNS.value
 
 
-class TritonRecurrence(ABC):
-    def __init__(self, put: Callable[[np.ndarray], Tensor]) -> None:
-        self._put, self._runs = put, WeakKeyDictionary[Segments, Tensor]()
-
-    @abstractmethod
-    def launch(
-        self, kernel: Any, grid: Sequence[int], *arguments: object, **constants: Any
-    ) -> None: ...
+class RecurrentTritonKernels(ForwardTritonKernels):
+    """Adds the kernels of a Gated DeltaNet layer, and their gradients."""
 
     def convolve(self, x: Tensor, taps: int, width: int, states: States, out: Tensor) -> None:
         grid = len(states.segments.starts), ceil_div(x.shape[1], _COLUMNS)
-        where = self._where(states)
+        where = self._where(states.segments, states)
         self.launch(convolution.convolve, grid, x, taps, out, x.shape[1], width, *where)
 
     def delta_inputs(
@@ -42,48 +34,49 @@ class TritonRecurrence(ABC):
     delta_inputs_gradient = delta_inputs
 
     def delta_rule(self, records: Tensor, shape: DeltaShape, states: States, out: Tensor) -> None:
-        self._scan([records, None, out], shape, states, delta_rule.RESULTS.value)
+        self._scan([records, None, out], shape, states.segments, states, delta_rule.RESULTS.value)
 
     def convolve_gradient(
         self, buffers: Sequence[Tensor], taps: int, width: int, runs: Segments, sums: int
     ) -> None:
-        columns = buffers[0].shape[1]
+        columns, records = buffers[0].shape[1], self._table_for(runs, Segments.records)
         self.launch(
             convolution.convolve_gradient, [ceil_div(columns, _COLUMNS)],
-            *buffers, taps, sums, columns, width, self._table_of(runs), len(runs.starts),
-            num_stages=1,
+            *buffers, taps, sums, columns, width, records, len(runs.starts), num_stages=1,
         )  # fmt: skip
 
     def delta_rule_gradient(
         self, buffers: Sequence[Tensor], shape: DeltaShape, runs: Segments
     ) -> None:
         trunks = np.flatnonzero(np.array([*runs.starts, 0]) == 0).astype(np.int32)
-        self._scan(buffers, shape, States(runs), delta_rule.ERRORS.value)
+        self._scan(buffers, shape, runs, None, delta_rule.ERRORS.value)
         self.launch(
             delta_rule.scan_back, (len(trunks) - 1, shape.value_heads),
-            *buffers, *shape[1:], self._table_of(runs), self._put(trunks),
+            *buffers, *shape[1:], self._table_for(runs, Segments.records), self._put(trunks),
             block=_block(shape), num_warps=8, num_stages=1,
         )  # fmt: skip
-        self._scan(buffers, shape, States(runs), delta_rule.QUERIES.value)
+        self._scan(buffers, shape, runs, None, delta_rule.QUERIES.value)
 
     def _scan(
-        self, buffers: Sequence[Tensor | None], shape: DeltaShape, states: States, writes: int
+        self,
+        buffers: Sequence[Tensor | None],
+        shape: DeltaShape,
+        runs: Segments,
+        states: States | None,
+        writes: int,
     ) -> None:
         self.launch(
-            delta_rule.scan, (len(states.segments.starts), shape.value_heads),
-            *buffers, *shape[1:], *self._where(states),
+            delta_rule.scan, (len(runs.starts), shape.value_heads),
+            *buffers, *shape[1:], *self._where(runs, states),
             block=_block(shape), writes=writes, num_warps=8, num_stages=1,
         )  # fmt: skip
 
-    def _where(self, states: States) -> list[object]:
+    def _where(self, runs: Segments, states: States | None) -> list[object]:
+        records = self._table_for(runs, Segments.records)
+        if not (states and states.pages):
+            return [records, None, None, None, 0, 1, 0]
         own = states.places
-        tables = (own.positions, own.table_starts, own.page_table) if own else (None,) * 3
-        return [self._table_of(states.segments), *tables, *states[2:]]
-
-    def _table_of(self, runs: Segments) -> Tensor:
-        if runs not in self._runs:
-            self._runs[runs] = self._put(np.array(runs.records(), np.int32))
-        return self._runs[runs]
+        return [records, own.positions, own.table_starts, own.page_table, *states[2:]]
 
 
 def _block(shape: DeltaShape) -> int:

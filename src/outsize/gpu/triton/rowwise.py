@@ -47,55 +47,23 @@ def rms_norm(
 
 
 @triton.jit
-def rope(x: tl.int64, table: tl.int64, out: tl.int64, columns: tl.int32, half: tl.int32):
+def rope(
+    x: tl.int64,
+    table: tl.int64,
+    direction: tl.float32,
+    out: tl.int64,
+    columns: tl.int32,
+    half: tl.int32,
+):
     """A row of `table` is a token's cosines, then its sines."""
     column = own_columns()
     inside, is_first = column < columns, column // half % 2 == 0
     own = tl.load(own_row(x, columns) + column, inside, 0)
     other = tl.load(own_row(x, columns) + column + tl.where(is_first, half, -half), inside, 0)
     angles = own_row(table, 2 * half) + column % half
-    turned = own * tl.load(angles) + tl.where(is_first, -other, other) * tl.load(angles + half)
+    sine = tl.load(angles + half) * direction
+    turned = own * tl.load(angles) + tl.where(is_first, -other, other) * sine
     tl.store(own_row(out, columns) + column, turned, inside)
-
-
-@triton.jit
-def swiglu(
-    gate: tl.int64,
-    up: tl.int64,
-    out: tl.int64,
-    columns: tl.int32,
-    steepness: tl.float32,
-    limit: tl.float32,
-    cubic: tl.float32,
-    bare: tl.int32,
-):
-    column = own_columns()
-    x = tl.load(own_row(gate, columns) + column, column < columns, 0)
-    y = tl.load(own_row(up, columns) + column, column < columns, 0)
-    if limit > 0:
-        x = tl.where(x > limit, limit, x)
-        y = tl.where(y > limit, limit, tl.where(y < -limit, -limit, y)) + 1
-    divisor = 1 + exp(-steepness * (x + cubic * x * x * x))
-    gated = tl.div_rn(tl.where(bare != 0, 1, x), divisor)
-    tl.store(own_row(out, columns) + column, gated * y, column < columns)
-
-
-@triton.jit
-def add_scaled(
-    x: tl.int64,
-    y: tl.int64,
-    y_stride: tl.int32,
-    out: tl.int64,
-    out_stride: tl.int32,
-    columns: tl.int32,
-    factor: tl.float32,
-):
-    """out = x + factor * y, where a null x counts as zero."""
-    column = own_columns()
-    values = factor * tl.load(own_row(y, y_stride) + column, column < columns, 0)
-    if x != 0:
-        values += tl.load(own_row(x, columns) + column, column < columns, 0)
-    tl.store(own_row(out, out_stride) + column, values, column < columns)
 
 
 @triton.jit

@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from outsize.gpu import draws
 from outsize.gpu.triton.lines import at
 from outsize.gpu.triton.portable import log
 from outsize.gpu.triton.rowwise import own_row
+from outsize.kernels import draws
 
 GOLDEN, FIRST_FACTOR, SECOND_FACTOR = map(
     tl.constexpr, (draws.GOLDEN, draws.FIRST_FACTOR, draws.SECOND_FACTOR)

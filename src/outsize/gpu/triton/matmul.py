@@ -1,4 +1,4 @@
-"""Products with weights, on tensor cores.
+"""Matmuls with weights, on tensor cores.
 
 Weights are the left operand and are unpacked on the way, so that any number of tokens takes the
 same instruction. Columns are summed in ascending order, whatever the tile.
@@ -22,7 +22,7 @@ def prepared_at(address, kind: tl.constexpr):
 
 
 @triton.jit
-def _product(
+def _sums(
     panels, size, inputs, present, columns,
     format: tl.constexpr, kind: tl.constexpr, unroll: tl.constexpr,
 ):  # fmt: skip
@@ -92,7 +92,7 @@ def matmul(
     inputs = prepared_at(inputs, kind) if prepared else floats_at(inputs, aligned)
 
     size = None if even else panel_bytes // 32
-    sums = _product(panels, size, inputs, token < end, columns, format, kind, unroll)
+    sums = _sums(panels, size, inputs, token < end, columns, format, kind, unroll)
 
     row = tl.program_id(1) * tile_rows + tl.arange(0, tile_rows)
     sums += tl.load(at(bias, tl.float32) + row, only_if(bias != 0, row < rows), 0)[:, None]
@@ -149,7 +149,7 @@ def per_head(
         start = first + part * TILE_ROWS
         row = start + tl.arange(0, TILE_ROWS)
         panels = panels_of(slab, panel_bytes, start - first_row, end - first_row)
-        sums = _product(panels, size, wides, present, columns, format, kind, 1)
+        sums = _sums(panels, size, wides, present, columns, format, kind, 1)
         tl.store(narrows[None, :] + row[:, None], sums, present[None, :] & (row < end)[:, None])
 
 
@@ -157,7 +157,7 @@ def per_head(
 def prepare(
     x: tl.int64, out: tl.int64, columns: tl.int32, rotates: tl.constexpr, kind: tl.constexpr
 ):
-    """Rounds a product's input once, rather than in every tile. A row of `out` has room for fp32,
+    """Rounds a matmul's input once, rather than in every tile. A row of `out` has room for fp32,
     and is padded to whole groups."""
     token, padded = tl.program_id(0).to(tl.int64), tl.cdiv(columns, 32) * 32
     column = tl.program_id(1) * 1024 + tl.arange(0, 1024)[None, :]

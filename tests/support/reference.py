@@ -1,4 +1,7 @@
-"""The operations in plain PyTorch: what the kernels are tested against."""
+"""An oracle: whole operations in plain PyTorch, with no slabs, pages or addresses.
+
+Unlike the kernels' own reference, it rounds activations as the CPU does.
+"""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -7,17 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outsize._native import GROUP_COLUMNS, PAGE_TOKENS, Gating
+from outsize._native import GROUP_COLUMNS, PAGE_TOKENS
 from outsize.formats.layouts import Format
-from outsize.formats.unpack import DTYPES, hadamard
-from outsize.gpu.reference import gated
-from outsize.gpu.reference_recurrence import convolved, delta_records, delta_step
+from outsize.formats.unpack import hadamard
+from outsize.kernels.reference.recurrence import convolved, delta_records, delta_step
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
-from outsize.ops.interface import (
-    SILU,
-    Compounds,
+from outsize.ops.elementwise import FUNCTIONS
+from outsize.ops.interface import Ops
+from outsize.ops.layers import (
     Linear,
     MoE,
     Norm,
@@ -42,8 +44,8 @@ def round_activations(x: Tensor) -> Tensor:
 def round_kv(x: Tensor, format: Format) -> Tensor:
     """What the cache holds for heads that lie along the last dimension."""
     if not format.quantised:
-        limit = torch.finfo(DTYPES[format]).max
-        return x.clamp(-limit, limit).to(DTYPES[format]).float()
+        limit = torch.finfo(format.dtype).max
+        return x.clamp(-limit, limit).to(format.dtype).float()
     padded = functional.pad(x.clamp(-1e30, 1e30), (0, -x.shape[-1] % GROUP_COLUMNS))
     groups = padded.view(*x.shape[:-1], -1, GROUP_COLUMNS)
     largest = groups.abs().amax(-1, keepdim=True)
@@ -51,7 +53,7 @@ def round_kv(x: Tensor, format: Format) -> Tensor:
     return (codes * (largest / 127)).flatten(-2)[..., : x.shape[-1]]
 
 
-class ReferenceOps(Compounds):
+class ReferenceOps(Ops):
     """The `values` of a quantised matrix include the columns that pad it to whole groups."""
 
     def __init__(self, values: Mapping[str, Tensor], kv_format: Format) -> None:
@@ -59,6 +61,13 @@ class ReferenceOps(Compounds):
         self._kv_format = kv_format
         self._slots: dict[tuple[KVCache, int, int], Tensor] = {}
         self._inputs: dict[tuple[Recurrence, int], Tensor] = {}
+
+    def dispatch(self, op, *arguments):
+        """For those that are defined by others, or by their own declarations."""
+        if op.decomposition:
+            return op.decompose(self, *arguments)
+        values = (self._values[x.name] if isinstance(x, Weight) else x for x in arguments)
+        return FUNCTIONS[op.forward.__name__].reference(*values)
 
     def embed(self, table: Weight, batch: Batch) -> Tensor:
         return self._values[table.name][batch.token_ids, : table.shape[1]]
@@ -125,7 +134,7 @@ class ReferenceOps(Compounds):
         sinks: Weight | None = None,
     ) -> Tensor:
         def slot(token: int, position: int) -> tuple[KVCache, int, int]:
-            page = batch.page_table[batch.table_starts[token] + position // PAGE_TOKENS]
+            page = batch.page_tables[0][batch.table_starts[token] + position // PAGE_TOKENS]
             return cache, int(page), position % PAGE_TOKENS
 
         heads = [round_kv(x.view(len(x), cache.kv_heads, -1), self._kv_format) for x in (k, v)]
@@ -142,9 +151,6 @@ class ReferenceOps(Compounds):
                 scores = torch.cat([scores, self._values[sinks.name].view(len(scores), -1, 1)], 2)
             outs.append((scores.softmax(-1)[..., : len(seen)] @ values).flatten())
         return torch.stack(outs)
-
-    def swiglu(self, gate: Tensor, up: Tensor, gating: Gating = SILU) -> Tensor:
-        return gated(gate, up, gating)
 
     def moe(self, x: Tensor, layer: MoE) -> Tensor:
         (logits,) = self.linear(x, layer.router)
@@ -166,9 +172,6 @@ class ReferenceOps(Compounds):
             for gate, up, down in zip(layer.gates, layer.ups, layer.downs, strict=True)
         ]
         return (torch.stack(results, dim=1) * weights[..., None]).sum(1)
-
-    def add(self, x: Tensor, y: Tensor, factor: float = 1.0) -> Tensor:
-        return x + factor * y
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return factor * x

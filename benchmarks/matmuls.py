@@ -1,4 +1,4 @@
-"""A linear layer's three training products, beside PyTorch's and the cores' fp32 peak."""
+"""A linear layer's three training matmuls, beside PyTorch's and the cores' fp32 peak."""
 
 import statistics
 import time
@@ -16,7 +16,7 @@ SHAPES = (1024, 1536, 576), (1024, 576, 1536), (1024, 576, 576), (1024, 1024, 20
 ROUNDS = 15
 
 
-def products(
+def matmuls(
     cpu: _native.Cpu, tokens: int, rows: int, columns: int
 ) -> dict[str, Callable[[], object]]:
     arena = Arena(8 * (tokens * (rows + columns) + rows * columns))  # On huge pages, as in a run.
@@ -52,7 +52,7 @@ def main() -> None:
     setting.print_machine()
     cpu = Processor.detect().start()
     for tokens, rows, columns in SHAPES:
-        works, peaks = products(cpu, tokens, rows, columns), []
+        works, peaks = matmuls(cpu, tokens, rows, columns), []
         shares: dict[str, list[float]] = {name: [] for name in works}
         for _ in range(ROUNDS):
             peaks.append(rate(lambda: cpu.spin(0, 200_000), cpu.spin(0, 200_000)))

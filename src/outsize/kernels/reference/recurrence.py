@@ -1,6 +1,7 @@
-"""A recurrent layer's kernels in plain PyTorch. Autograd derives their gradients."""
+"""A recurrent layer's kernels."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from outsize._native import STATE_LAG
-from outsize.gpu.interface import DeltaShape, Segments, States
+from outsize.kernels.reference.base import AddressedKernels, differentiate
+from outsize.kernels.types import DeltaShape, Segments, States
 
 
 def convolved(x: Tensor, taps: Tensor) -> Tensor:
@@ -38,7 +40,7 @@ def delta_step(matrix: Tensor, record: Tensor, shape: DeltaShape) -> tuple[Tenso
     return matrix, (q.mT * matrix).sum(1).flatten()
 
 
-class _Stored(NamedTuple):
+class _StoredState(NamedTuple):
     rows: slice
     start: int
     taken: int
@@ -46,13 +48,12 @@ class _Stored(NamedTuple):
     values: Tensor  # A copy of the layer's state.
 
 
-class TorchRecurrence:
-    def __init__(self, view: Callable[[int, int], Tensor]) -> None:
-        self._view = view
+class RecurrentKernels(AddressedKernels):
+    """The three stages of a Gated DeltaNet layer, and their gradients."""
 
     def convolve(self, x: Tensor, taps: int, width: int, states: States, out: Tensor) -> None:
         weights, slots = self._taps(taps, x, width), STATE_LAG + width - 1
-        if states.places is None:
+        if not states.pages:
             out.copy_(_convolve_whole(x, weights, states.segments))
         for rows, start, _, firm, values in self._stored(states, slots * x.shape[1]):
             ring, positions = values.view(slots, -1), range(start + 1 - width, start)
@@ -65,11 +66,12 @@ class TorchRecurrence:
     def delta_inputs(
         self, buffers: Sequence[Tensor], shape: DeltaShape, rates: int, biases: int
     ) -> None:
+        """`buffers` are qkv, a, b, and room for the records."""
         vectors = [self._floats(address, shape.value_heads) for address in (rates, biases)]
         buffers[3].copy_(delta_records([*buffers[:3], *vectors], shape))
 
     def delta_rule(self, records: Tensor, shape: DeltaShape, states: States, out: Tensor) -> None:
-        if states.places is None:
+        if not states.pages:
             out.copy_(_scan_whole(records, shape, states.segments))
         heads, dim, size = shape.value_heads, shape.key_dim, shape.key_dim * shape.value_dim
         for rows, start, taken, firm, values in self._stored(states, shape.state_floats):
@@ -88,46 +90,42 @@ class TorchRecurrence:
                 if position >= start:
                     out[rows.start + position - start] = result
 
-    @torch.enable_grad()
     def convolve_gradient(
         self, buffers: Sequence[Tensor], taps: int, width: int, runs: Segments, sums: int
     ) -> None:
+        """`buffers` are x, the gradient, and room for one more. `sums` are the taps' gradient."""
         x, gradient, out = buffers
-        inputs = [each.clone().requires_grad_() for each in (x, self._taps(taps, x, width))]
-        found = torch.autograd.grad(_convolve_whole(inputs[0], inputs[1], runs), inputs, gradient)
-        out.copy_(found[0])
-        if sums:
-            self._taps(sums, x, width).add_(found[1])
+        convolve = partial(_convolve_whole, runs=runs)
+        self._add_to(
+            sums, differentiate(convolve, [x, self._taps(taps, x, width)], gradient, [out])
+        )
 
-    @torch.enable_grad()
     def delta_inputs_gradient(
         self, buffers: Sequence[Tensor], shape: DeltaShape, rates: int, biases: int
     ) -> None:
-        own = self._floats(rates, shape.value_heads).expand_as(buffers[1])
-        inputs = [each.clone().requires_grad_() for each in (*buffers[:3], own)]
-        records = delta_records([*inputs, self._floats(biases, shape.value_heads)], shape)
-        found = torch.autograd.grad(records, inputs, buffers[3])
-        for out, gradient in zip(buffers[4:], found, strict=True):
-            out.copy_(gradient)
+        """`buffers` are qkv, a, b, the gradient, and room for three more and for each token's share
+        of the rates' gradient."""
+        own, shifts = (self._floats(address, shape.value_heads) for address in (rates, biases))
+        inputs = *buffers[:3], own.expand_as(buffers[1])
+        differentiate(
+            lambda *x: delta_records([*x, shifts], shape), inputs, buffers[3], buffers[4:]
+        )
 
-    @torch.enable_grad()
     def delta_rule_gradient(
         self, buffers: Sequence[Tensor], shape: DeltaShape, runs: Segments
     ) -> None:
-        records = buffers[0].clone().requires_grad_()
-        (found,) = torch.autograd.grad(_scan_whole(records, shape, runs), records, buffers[1])
-        buffers[2].copy_(found)
-
-    def _floats(self, address: int, count: int) -> Tensor:
-        return self._view(address, 4 * count).view(torch.float32)
+        """`buffers` are the records, the gradient, and room for one more."""
+        records, gradient, out = buffers
+        differentiate(lambda x: _scan_whole(x, shape, runs), [records], gradient, [out])
 
     def _taps(self, address: int, x: Tensor, width: int) -> Tensor:
         return self._floats(address, x.shape[1] * width).view(-1, width)
 
-    def _stored(self, states: States, count: int) -> Iterator[_Stored]:
+    def _stored(self, states: States, count: int) -> Iterator[_StoredState]:
         """Each sequence's state, which is written back once it has been worked on."""
-        if (places := states.places) is None:
+        if not states.pages:
             return
+        places = states.places
         assert places.page_table is not None
         size, offset = states.page_floats, states.offset
         cuts = [offset, *range(offset - offset % size + size, offset + count, size), offset + count]
@@ -142,27 +140,21 @@ class TorchRecurrence:
         for first, end in pairwise(places.bounds):
             entry, start = int(places.table_starts[first]), int(places.positions[first])
             values = torch.cat(parts(entry - 3))
-            yield _Stored(slice(first, end), start, table[entry - 1], table[entry - 2], values)
+            yield _StoredState(slice(first, end), start, table[entry - 1], table[entry - 2], values)
             for part, at in zip(parts(entry - 4), cuts, strict=False):
                 part.copy_(values[at - offset :][: len(part)])
-
-
-def _lineages(runs: Segments) -> Iterator[tuple[list[int], int]]:
-    """For each run, its rows from position 0 on, and its start."""
-    for first, end, trunk, start in runs.records():
-        yield [*range(trunk, trunk + start), *range(first, end)], start
 
 
 def _convolve_whole(x: Tensor, taps: Tensor, runs: Segments) -> Tensor:
     before = 0, 0, taps.shape[1] - 1, 0
     return torch.cat(
-        [convolved(functional.pad(x[rows], before), taps)[at:] for rows, at in _lineages(runs)]
+        [convolved(functional.pad(x[rows], before), taps)[at:] for rows, at in runs.lineages()]
     )
 
 
 def _scan_whole(records: Tensor, shape: DeltaShape, runs: Segments) -> Tensor:
     results = []
-    for rows, start in _lineages(runs):
+    for rows, start in runs.lineages():
         matrix = records.new_zeros(shape.value_heads, shape.key_dim, shape.value_dim)
         for position, row in enumerate(rows):
             matrix, result = delta_step(matrix, records[row], shape)

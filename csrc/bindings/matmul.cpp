@@ -1,5 +1,7 @@
-// The bindings for a linear layer's forward products.
+// The bindings for a linear layer's forward matmuls.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
@@ -11,8 +13,8 @@
 namespace outsize {
 namespace {
 
-// The residual or the gate, the factor and the gating.
-using Ending = std::optional<std::tuple<Address, Address, float, Gating>>;
+// An element-wise function's name, its first operand, and its constants.
+using Ending = std::optional<std::tuple<std::string, Address, std::array<float, 4>>>;
 // The format, the slabs and their rows, the rows in all, the bias, the result, its stride, and the
 // epilogue.
 using Target =
@@ -23,8 +25,14 @@ MatmulArgs arguments(Address x, int64_t tokens, int64_t columns, const Target& t
   MatmulArgs args = {Format{format}, at(x), tokens,   columns, slabs.data(),
                      slab_rows,      rows,  at(bias), at(out), stride};
   if (ending) {
-    const auto& [residual, gate, factor, gating] = *ending;
-    args.epilogue = {at(residual), at(gate), factor, gating};
+    const auto& [function, operand, constants] = *ending;
+    if (function == "add") {
+      args.epilogue = {.residual = at(operand), .factor = constants[0]};
+    } else if (function == "swiglu") {
+      args.epilogue = {.gate = at(operand), .gating = gating_of(constants.data())};
+    } else {
+      throw std::invalid_argument("csrc/kernels/epilogue.h lacks the function " + function);
+    }
   }
   return args;
 }
@@ -71,7 +79,7 @@ void add_updates(Cpu& self, const std::vector<Update>& given, Address x, int64_t
 
 }  // namespace
 
-void bind_products(nb::module_& module, nb::class_<Cpu>& cpu) {
+void bind_matmul(nb::module_& module, nb::class_<Cpu>& cpu) {
   module.attr("MOST_FUSED_WEIGHTS") = kMostFusedWeights;
   cpu.def(
       "prepare",

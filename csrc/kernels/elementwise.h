@@ -1,0 +1,143 @@
+// Element-wise functions of two operands, each of which may be broadcast. ops/elementwise.py
+// declares them. To add one, write a struct like these, and list it in `elementwise`.
+#pragma once
+
+#include "kernels/kernels.h"
+#include "kernels/loops.h"
+
+namespace outsize::OUTSIZE_ISA {
+
+// The gradients of a function's two operands.
+struct Slopes {
+  F32 x, y;
+};
+
+struct Add {
+  static constexpr char kName[] = "add";
+  static OUTSIZE_INLINE F32 value(F32 x, F32 y, const float* factor) {
+    return x + y * splat(*factor);
+  }
+};
+
+struct Scale {
+  static constexpr char kName[] = "scale";
+  static OUTSIZE_INLINE F32 value(F32, F32 y, const float* factor) { return y * splat(*factor); }
+};
+
+struct Multiply {
+  static constexpr char kName[] = "multiply";
+  static OUTSIZE_INLINE F32 value(F32 x, F32 y, const float*) { return x * y; }
+  static OUTSIZE_INLINE Slopes slopes(F32 x, F32 y, F32 gradient, const float*) {
+    return {gradient * y, gradient * x};
+  }
+};
+
+// The two factors of a gated unit, and what the first is divided by.
+struct Gated {
+  F32 gate, up, divisor, factor;
+
+  OUTSIZE_INLINE Gated(Gating gating, F32 given_gate, F32 given_up)
+      : gate(given_gate), up(given_up) {
+    if (gating.limit > 0) {  // These orders keep NaN.
+      gate = min(splat(gating.limit), gate);
+      up = min(splat(gating.limit), max(splat(-gating.limit), up)) + splat(1);
+    }
+    const F32 bent = gating.cubic ? fma(gate * gate * splat(gating.cubic), gate, gate) : gate;
+    divisor = splat(1) + exp(bent * splat(-gating.steepness));
+    factor = gating.bare ? splat(1) : gate;
+  }
+
+  OUTSIZE_INLINE F32 value() const { return factor / divisor * up; }
+};
+
+struct Swiglu {
+  static constexpr char kName[] = "swiglu";
+  static OUTSIZE_INLINE F32 value(F32 gate, F32 up, const float* constants) {
+    return Gated(gating_of(constants), gate, up).value();
+  }
+  static OUTSIZE_INLINE Slopes slopes(F32 gate, F32 up, F32 gradient, const float* constants) {
+    const Gating gating = gating_of(constants);
+    const Gated unit(gating, gate, up);
+    const F32 limit = splat(gating.limit > 0 ? gating.limit : kInfinity);
+    const F32 sigmoid = splat(1) / unit.divisor, gated = gradient * sigmoid;
+    F32 rate = splat(gating.steepness);
+    if (gating.cubic) rate = rate * fma(unit.gate * unit.gate, splat(3 * gating.cubic), splat(1));
+    const F32 bend = fma(unit.factor * rate, splat(1) - sigmoid, splat(!gating.bare));
+    return {if_less(limit, gate, zero(), gated * unit.up * bend),
+            if_less(limit, abs(up), zero(), gated * unit.factor)};
+  }
+};
+
+// Calls body(load, store) for each vector of columns in each row. Those two take a matrix.
+template <class Body>
+void parallel_elements(Team& team, int64_t rows, int64_t columns, const Body& body) {
+  constexpr int64_t kRun = 4096;
+  const int64_t runs = ceil_div(columns, kRun);
+  if (runs == 0) return;
+  parallel_rows(team, rows * runs, lesser(columns, kRun), [&](int64_t item) {
+    const int64_t row = item / runs, begin = item % runs * kRun,
+                  end = lesser(columns, begin + kRun);
+    const Body own = body;  // A copy stays in registers, whatever is stored.
+    for (int64_t i = begin; i < end; i += kLanes) {
+      const auto load = [=](const Strided& from) {
+        const float* start = from.data + row * from.row_step;
+        return from.column_step ? load_first(start + i, end - i) : splat(*start);
+      };
+      own(load, [=](const Strided& to, F32 values) {
+        store_first(to.data + row * to.row_step + i, end - i, values);
+      });
+    }
+  });
+}
+
+// False if it is asked for a gradient that the function lacks.
+template <class Function>
+bool apply(Team& team, const ElementwiseArgs& args) {
+  if (!args.gradient.data) {
+    parallel_elements(team, args.rows, args.columns, [args](auto load, auto store) {
+      store(args.out, Function::value(load(args.x), load(args.y), args.constants));
+    });
+    return true;
+  }
+  if constexpr (requires { &Function::slopes; }) {
+    parallel_elements(team, args.rows, args.columns, [args](auto load, auto store) {
+      const Slopes slopes =
+          Function::slopes(load(args.x), load(args.y), load(args.gradient), args.constants);
+      store(args.out, slopes.x);
+      store(args.y_gradient, slopes.y);
+    });
+    return true;
+  }
+  return false;
+}
+
+template <class... Functions>
+bool apply_named(Team& team, const char* name, const ElementwiseArgs& args) {
+  return ((__builtin_strcmp(name, Functions::kName) == 0 && apply<Functions>(team, args)) || ...);
+}
+
+inline bool elementwise(Team& team, const char* name, const ElementwiseArgs& args) {
+  return apply_named<Add, Scale, Multiply, Swiglu>(team, name, args);
+}
+
+// These two are for native callers, whose operands are flat arrays.
+inline Strided flat(const float* values) { return {const_cast<float*>(values), 0, 1}; }
+
+inline void swiglu(Team& team, Gating gating, const float* gate, const float* up, int64_t count,
+                   float* out) {
+  const float bare = gating.bare;
+  apply<Swiglu>(team, {{gating.steepness, gating.limit, gating.cubic, bare},
+                       1,
+                       count,
+                       flat(gate),
+                       flat(up),
+                       flat(out)});
+}
+
+inline void add_scaled(Team& team, const float* x, const float* y, float factor, int64_t count,
+                       float* out) {
+  const ElementwiseArgs args = {{factor}, 1, count, flat(x ? x : y), flat(y), flat(out)};
+  x ? apply<Add>(team, args) : apply<Scale>(team, args);
+}
+
+}  // namespace outsize::OUTSIZE_ISA

@@ -1,0 +1,77 @@
+"""Element-wise functions of two operands and four constants, as ops/elementwise.py declares them.
+
+Each is found by its name, and so is its `_gradient`, which gives those of both operands.
+"""
+
+import triton
+import triton.language as tl
+
+from outsize.gpu.triton.portable import exp, inverse
+from outsize.gpu.triton.rowwise import own_columns, own_row
+
+
+@triton.jit
+def add(x, y, factor, b, c, d):
+    return factor * y + x
+
+
+@triton.jit
+def scale(x, y, factor, b, c, d):
+    return factor * y
+
+
+@triton.jit
+def multiply(x, y, a, b, c, d):
+    return x * y
+
+
+@triton.jit
+def multiply_gradient(x, y, gradient, a, b, c, d):
+    return gradient * y, gradient * x
+
+
+@triton.jit
+def _gated_unit(x, y, steepness, limit, cubic):
+    """Its two factors, and what the first is divided by."""
+    if limit > 0:
+        x = tl.where(x > limit, limit, x)
+        y = tl.where(y > limit, limit, tl.where(y < -limit, -limit, y)) + 1
+    return x, y, 1 + exp(-steepness * (x + cubic * x * x * x))
+
+
+@triton.jit
+def swiglu(gate, up, steepness, limit, cubic, bare):
+    x, y, divisor = _gated_unit(gate, up, steepness, limit, cubic)
+    return tl.div_rn(tl.where(bare != 0, 1, x), divisor) * y
+
+
+@triton.jit
+def swiglu_gradient(gate, up, gradient, steepness, limit, cubic, bare):
+    x, y, divisor = _gated_unit(gate, up, steepness, limit, cubic)
+    sigmoid, factor = inverse(divisor), tl.where(bare != 0, 1, x)
+    bend = 1 - bare + factor * (steepness * (1 + 3 * cubic * x * x)) * (1 - sigmoid)
+    gated, bound = gradient * sigmoid, tl.where(limit > 0, limit, 3.4028234e38)
+    to_gate = tl.where(gate > bound, 0, gated * y * bend)
+    return to_gate, tl.where(tl.abs(up) > bound, 0, gated * factor)
+
+
+@triton.jit
+def apply(
+    x: tl.int64, x_stride: tl.int32, x_step: tl.int32,
+    y: tl.int64, y_stride: tl.int32, y_step: tl.int32,
+    out: tl.int64, out_stride: tl.int32, gradient: tl.int64, to_y: tl.int64, columns: tl.int32,
+    a: tl.float32, b: tl.float32, c: tl.float32, d: tl.float32,
+    function: tl.constexpr, backward: tl.constexpr,
+):  # fmt: skip
+    """A stride or a step of 0 broadcasts. If `backward`, `out` gets the gradient of x."""
+    column = own_columns()
+    inside = column < columns
+    first = tl.load(own_row(x, x_stride) + column * x_step, inside, 0)
+    second = tl.load(own_row(y, y_stride) + column * y_step, inside, 0)
+    if backward:
+        slopes = tl.load(own_row(gradient, columns) + column, inside, 0)
+        values, others = function(first, second, slopes, a, b, c, d)
+        tl.store(own_row(to_y, columns) + column, others, inside)
+    else:
+        values = function(first, second, a, b, c, d)
+    tl.store(own_row(out, out_stride) + column, values, inside)

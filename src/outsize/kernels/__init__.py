@@ -1,0 +1,1 @@
+"""The kernel interface, its reference in PyTorch, and the CPU's implementation."""

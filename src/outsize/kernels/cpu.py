@@ -1,0 +1,270 @@
+"""The kernel interface on the native kernels, which take bare addresses."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from outsize import _native
+from outsize._native import PANEL_ROWS, AttentionShape, Routing
+from outsize.formats.layouts import F32, Format
+from outsize.kernels.interface import Kernels
+from outsize.kernels.types import (
+    AdapterRows,
+    DeltaShape,
+    ElementwiseFunction,
+    Epilogue,
+    Matrix,
+    Operand,
+    Pages,
+    Places,
+    Segments,
+    States,
+    Vector,
+    four_floats,
+    strided,
+)
+from outsize.memory.kv import KVCache
+
+_NARROW, _WIDE, _WEIGHT = range(3)  # `HeadResult` in csrc/heads.h.
+
+
+class CpuKernels(Kernels):
+    """The CPU's kernels. Each has finished when it returns."""
+
+    def __init__(self, cpu: _native.Cpu) -> None:
+        super().__init__()
+        self._cpu = cpu
+
+    def prepare(self, x: Tensor, format: Format, out: int) -> None:
+        tokens, columns = x.shape
+        self._cpu.prepare(format.code, x.data_ptr(), tokens, columns, out)
+
+    def matmul(
+        self,
+        x: Tensor,
+        prepared: int,
+        pairs: Sequence[tuple[Matrix, Tensor]],
+        epilogue: Epilogue | None = None,
+    ) -> None:
+        (tokens, columns), targets, ending = x.shape, [], None
+        for (format, rows, _, slab_rows, slabs, bias, first), out in pairs:
+            if epilogue:
+                function, operand, constants = epilogue
+                ending = function.name, operand.data_ptr() + 4 * first, four_floats(constants)
+            places = bias and bias + 4 * first, out.data_ptr() + 4 * first
+            targets.append((format.code, slabs, slab_rows, rows, *places, out.stride(0), ending))
+        if prepared:
+            self._cpu.matmul(prepared, tokens, columns, targets)
+        else:
+            for target in targets:
+                self._cpu.linear(x.data_ptr(), tokens, columns, target)
+
+    def add_low_rank(
+        self, x: Tensor, updates: Sequence[AdapterRows], out: Tensor, spare: Tensor | None
+    ) -> None:
+        coded = [(*each[:3], each.format.code, *each[4:]) for each in updates]
+        self._cpu.add_low_rank(coded, x.data_ptr(), x.shape[1], out.data_ptr(), out.shape[1])
+
+    def per_head(self, slab: Matrix, narrow: Tensor, wide: Tensor, transposed: bool) -> None:
+        self._multiply_heads(_WIDE if transposed else _NARROW, slab, narrow, wide, False)
+
+    def embed(
+        self, format: Format, slab: int, lookups: Sequence[tuple[int, int]], out: Tensor
+    ) -> None:
+        address, columns = out.data_ptr(), out.shape[1]
+        for place, row in lookups:
+            self._cpu.unpack_row(format.code, slab, row, columns, address + 4 * place * columns)
+
+    def input_gradient(self, gradient: Tensor, matrix: Matrix, out: Tensor, fresh: bool) -> None:
+        format, rows, columns, slab_rows, slabs, _, first_row = matrix
+        for slab, first in zip(slabs, range(0, rows, slab_rows), strict=True):
+            self._cpu.linear_input_gradient(
+                format.code, slab, min(slab_rows, rows - first), columns, len(out),
+                gradient.data_ptr() + 4 * (first_row + first), gradient.stride(0), out.data_ptr(),
+                fresh and first == 0,
+            )  # fmt: skip
+
+    def weight_gradient(
+        self, gradient: Tensor, x: Tensor, segments: Segments, slab: int, fresh: bool
+    ) -> None:
+        (tokens, columns), rows = x.shape, gradient.shape[1]
+        if fresh and tokens == 0:
+            self._cpu.copy(slab, 0, F32.matrix_bytes(rows, columns))
+        slopes = gradient.data_ptr(), gradient.stride(0)
+        self._cpu.linear_weight_gradient(slab, rows, columns, tokens, *slopes, x.data_ptr(), fresh)
+
+    def per_head_gradient(
+        self, slab: Matrix, narrow: Tensor, wide: Tensor, segments: Segments, fresh: bool
+    ) -> None:
+        self._multiply_heads(_WEIGHT, slab, narrow, wide, fresh)
+
+    def embedding_gradient(
+        self, gradient: Tensor, places: Sequence[int], rows: Sequence[int], slab: int
+    ) -> None:
+        self._cpu.embedding_gradient(gradient.data_ptr(), places, rows, gradient.shape[1], slab)
+
+    def attention(
+        self,
+        buffers: Sequence[Tensor],
+        pages: Pages,
+        places: Places,
+        scale: float,
+        sinks: int,
+        spare: Tensor | None = None,
+    ) -> None:
+        shape = _attention_shape(q := buffers[0], pages.cache, pages.format, scale)
+        rows = _addresses([*buffers, places.positions, places.table_starts])
+        self._cpu.attention(shape, sinks, len(q), rows, _address(places.page_table), *pages[2:])
+
+    def attention_gradient(
+        self,
+        buffers: Sequence[Tensor],
+        cache: KVCache,
+        format: Format,
+        segments: Segments,
+        scale: float,
+        sinks: int,
+        sums: int,
+    ) -> None:
+        shape, rows = _attention_shape(buffers[0], cache, format, scale), _addresses(buffers[:9])
+        self._cpu.attention_gradient(shape, rows, segments.bounds, segments.starts, sinks, sums)
+
+    def convolve(self, x: Tensor, taps: int, width: int, states: States, out: Tensor) -> None:
+        sequences = _sequences(states)
+        self._cpu.convolve(x.data_ptr(), x.shape[1], taps, width, sequences, out.data_ptr())
+
+    def delta_inputs(
+        self, buffers: Sequence[Tensor], shape: DeltaShape, rates: int, biases: int
+    ) -> None:
+        *inputs, out = _addresses(buffers)
+        self._cpu.delta_inputs(shape, len(buffers[0]), [*inputs, rates, biases], out)
+
+    def delta_rule(self, records: Tensor, shape: DeltaShape, states: States, out: Tensor) -> None:
+        self._cpu.delta_rule(shape, records.data_ptr(), _sequences(states), out.data_ptr())
+
+    def convolve_gradient(
+        self, buffers: Sequence[Tensor], taps: int, width: int, runs: Segments, sums: int
+    ) -> None:
+        (x, gradient, out), columns = _addresses(buffers), buffers[0].shape[1]
+        self._cpu.convolve_gradient(
+            x, columns, taps, width, runs.bounds, runs.starts, gradient, out, sums
+        )
+
+    def delta_inputs_gradient(
+        self, buffers: Sequence[Tensor], shape: DeltaShape, rates: int, biases: int
+    ) -> None:
+        qkv, a, b, gradient, *outs = _addresses(buffers)
+        inputs = qkv, a, b, rates, biases
+        self._cpu.delta_inputs_gradient(shape, len(buffers[0]), inputs, gradient, outs)
+
+    def delta_rule_gradient(
+        self, buffers: Sequence[Tensor], shape: DeltaShape, runs: Segments
+    ) -> None:
+        records, gradient, out = _addresses(buffers)
+        self._cpu.delta_rule_gradient(shape, records, runs.bounds, runs.starts, gradient, out)
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        self._cpu.copy(destination, source, size)
+
+    def copy_rows(
+        self, destination: int, to: Sequence[int], source: int, rows: Sequence[int], columns: int
+    ) -> None:
+        self._cpu.copy_rows(destination, to, source, rows, columns)
+
+    def copy_columns(
+        self, destination: int, to_stride: int, source: int, stride: int, rows: int, columns: int
+    ) -> None:
+        self._cpu.copy_columns(destination, to_stride, source, stride, rows, columns)
+
+    def elementwise(
+        self,
+        function: ElementwiseFunction,
+        constants: Sequence[Any],
+        x: Operand,
+        y: Operand,
+        out: Tensor,
+    ) -> None:
+        matrices = strided(x), strided(y), strided(out)
+        self._cpu.elementwise(function.name, four_floats(constants), out.shape, matrices)
+
+    def elementwise_gradient(
+        self,
+        function: ElementwiseFunction,
+        constants: Sequence[Any],
+        operands: Sequence[Operand],
+        buffers: Sequence[Tensor],
+    ) -> None:
+        matrices = [strided(x) for x in (*operands, *buffers)]
+        self._cpu.elementwise(function.name, four_floats(constants), buffers[0].shape, matrices)
+
+    def bias_gradient(self, gradient: Tensor, segments: Segments, sums: int) -> None:
+        self._cpu.bias_gradient(gradient.data_ptr(), len(gradient), gradient.shape[1], sums)
+
+    def rms_norm(self, x: Tensor, gain: Vector, epsilon: float, out: Tensor) -> None:
+        runs = x.numel() // gain.size
+        self._cpu.rms_norm(x.data_ptr(), gain.address, epsilon, runs, gain.size, out.data_ptr())
+
+    def rms_norm_gradient(
+        self, buffers: Sequence[Tensor], gain: Vector, epsilon: float, segments: Segments, sums: int
+    ) -> None:
+        (x, gradient, inverses, out), runs = _addresses(buffers), buffers[2].numel()
+        self._cpu.rms_norm_gradient(
+            x, gain.address, epsilon, runs, gain.size, gradient, inverses, out, sums
+        )
+
+    def rope(self, x: Tensor, table: Tensor, direction: int, out: Tensor) -> None:
+        tokens, head_dim = table.shape
+        shape = tokens, x.shape[1] // head_dim, head_dim
+        self._cpu.rope(x.data_ptr(), table.data_ptr(), *shape, direction, out.data_ptr())
+
+    def combine(
+        self, grouped: Tensor, routing: Routing, weights: Tensor | None, out: Tensor
+    ) -> None:
+        columns = out.shape[1]
+        self._cpu.combine(routing, grouped.data_ptr(), _address(weights), columns, out.data_ptr())
+
+    def combine_gradient(self, buffers: Sequence[Tensor], routing: Routing) -> None:
+        grouped, weights, gradient, to_grouped, to_weights = _addresses(buffers)
+        self._cpu.combine_gradient(
+            routing, grouped, weights, buffers[2].shape[1], gradient, to_grouped, to_weights
+        )
+
+    def log_softmax(self, x: Tensor, out: Tensor) -> None:
+        rows, columns = x.shape
+        self._cpu.log_softmax(x.data_ptr(), rows, columns, out.data_ptr())
+
+    def loss_gradient(
+        self, logprobs: Tensor, labels: Sequence[int], weights: Sequence[float]
+    ) -> None:
+        self._cpu.loss_gradient(logprobs.data_ptr(), labels, weights, logprobs.shape[1])
+
+    def _multiply_heads(
+        self, result: int, slab: Matrix, narrow: Tensor, wide: Tensor, fresh: bool
+    ) -> None:
+        format, heads = slab.format, wide.shape[1] // slab.columns
+        self._cpu.multiply_heads(
+            result, format.code, slab.slabs[0], format.matrix_bytes(PANEL_ROWS, slab.columns),
+            slab.first_row, slab.rows, heads, narrow.shape[1] // heads, slab.columns, len(wide),
+            narrow.data_ptr(), wide.data_ptr(), fresh,
+        )  # fmt: skip
+
+
+def _address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
+
+
+def _addresses(buffers: Sequence[Tensor]) -> list[int]:
+    return [x.data_ptr() for x in buffers]
+
+
+def _attention_shape(q: Tensor, cache: KVCache, format: Format, scale: float) -> AttentionShape:
+    heads, dims = q.shape[1] // cache.head_dim, (cache.head_dim, cache.value_dim)
+    return AttentionShape(heads, cache.kv_heads, *dims, format.code, cache.window or 0, scale)
+
+
+def _sequences(states: States) -> Sequence[int]:
+    """What `Sequences` in csrc/bindings/recurrence.cpp is made from."""
+    places = states.places
+    tables = _addresses([places.positions, places.table_starts])
+    return places.bounds[-1], *tables, states.pages and _address(places.page_table), *states[2:]

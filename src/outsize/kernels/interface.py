@@ -1,0 +1,16 @@
+"""The one interface that a CPU and a GPU implement."""
+
+from outsize.kernels.reference.attention import AttentionKernels
+from outsize.kernels.reference.matmul import MatmulKernels
+from outsize.kernels.reference.recurrence import RecurrentKernels
+from outsize.kernels.reference.rowwise import RowwiseKernels
+
+
+class Kernels(MatmulKernels, AttentionKernels, RecurrentKernels, RowwiseKernels):
+    """All kernels, in PyTorch. Each device overrides them, and is checked against them.
+
+    A kernel writes into room that it is given and returns nothing, so a GPU may only queue it.
+    """
+
+
+KERNEL_NAMES = [name for name in dir(Kernels) if not name.startswith("_")]

@@ -1,0 +1,128 @@
+"""The kernels that see each token's row alone."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn import functional
+
+from outsize._native import Routing
+from outsize.kernels.draws import Draw, mix
+from outsize.kernels.reference.base import AddressedKernels, differentiate
+from outsize.kernels.types import ElementwiseFunction, Operand, Segments, Vector
+
+
+class RowwiseKernels(AddressedKernels):
+    """Copies, element-wise functions, norms and softmaxes, and their gradients."""
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        """A `source` of 0 gives zeros."""
+        self._view(destination, size)[:] = self._view(source, size) if source else 0
+
+    def copy_rows(
+        self, destination: int, to: Sequence[int], source: int, rows: Sequence[int], columns: int
+    ) -> None:
+        out = self._matrix(destination, columns, max(to) + 1, columns)
+        out[list(to)] = self._matrix(source, columns, max(rows) + 1, columns)[list(rows)]
+
+    def copy_columns(
+        self, destination: int, to_stride: int, source: int, stride: int, rows: int, columns: int
+    ) -> None:
+        out = self._matrix(destination, to_stride, rows, columns)
+        out.copy_(self._matrix(source, stride, rows, columns))
+
+    def elementwise(
+        self,
+        function: ElementwiseFunction,
+        constants: Sequence[Any],
+        x: Operand,
+        y: Operand,
+        out: Tensor,
+    ) -> None:
+        """`out` may be an operand. The rows of all three may lie apart."""
+        out.copy_(function.reference(self._operand(x), self._operand(y), *constants))
+
+    def elementwise_gradient(
+        self,
+        function: ElementwiseFunction,
+        constants: Sequence[Any],
+        operands: Sequence[Operand],
+        buffers: Sequence[Tensor],
+    ) -> None:
+        """`buffers` are the gradient, and room for each operand's as if it were not broadcast."""
+        gradient, *outs = buffers
+        inputs = [self._operand(x).expand_as(gradient) for x in operands]
+        differentiate(lambda x, y: function.reference(x, y, *constants), inputs, gradient, outs)
+
+    def bias_gradient(self, gradient: Tensor, segments: Segments, sums: int) -> None:
+        """Adds every row to `sums`."""
+        self._add_to(sums, gradient.sum(0))
+
+    def rms_norm(self, x: Tensor, gain: Vector, epsilon: float, out: Tensor) -> None:
+        """Normalises each run of columns that is as long as the gain."""
+        out.copy_(_normalised(x, self._operand(gain), epsilon))
+
+    def rms_norm_gradient(
+        self, buffers: Sequence[Tensor], gain: Vector, epsilon: float, segments: Segments, sums: int
+    ) -> None:
+        """`buffers` are x, the gradient, room for a float for each run, and the result. `sums` are
+        the gain's gradient."""
+        x, gradient, _, out = buffers
+        inputs = x, self._operand(gain)
+        found = differentiate(partial(_normalised, epsilon=epsilon), inputs, gradient, [out])
+        self._add_to(sums, found)
+
+    def rope(self, x: Tensor, table: Tensor, direction: int, out: Tensor) -> None:
+        """A row of `table` is a token's cosines, then its sines. A `direction` of -1 turns back."""
+        cosine, sine = table[:, None].chunk(2, 2)
+        first, second = x.view(len(x), -1, 2, table.shape[1] // 2).unbind(2)
+        turned = out.view(len(x), -1, 2, table.shape[1] // 2)
+        turned[:, :, 0] = first * cosine - second * sine * direction
+        turned[:, :, 1] = second * cosine + first * sine * direction
+
+    def combine(
+        self, grouped: Tensor, routing: Routing, weights: Tensor | None, out: Tensor
+    ) -> None:
+        """Sums each token's grouped rows, each times its weight if there are any."""
+        ones = out.new_ones(len(out), grouped.shape[1] // out.shape[1])
+        out.copy_(_combined(grouped, ones if weights is None else weights, routing))
+
+    def combine_gradient(self, buffers: Sequence[Tensor], routing: Routing) -> None:
+        """`buffers` are the grouped rows, the weights, the gradient, and then room for two more."""
+        differentiate(partial(_combined, routing=routing), buffers[:2], buffers[2], buffers[3:])
+
+    def log_softmax(self, x: Tensor, out: Tensor) -> None:
+        out.copy_(x.log_softmax(1))
+
+    def loss_gradient(
+        self, logprobs: Tensor, labels: Sequence[int], weights: Sequence[float]
+    ) -> None:
+        """In place: the logits' gradient, for the sum of each label's -weight * logprob."""
+        logprobs.exp_()[range(len(labels)), list(labels)] -= 1
+        logprobs *= logprobs.new_tensor(weights)[:, None]
+
+    def sample(self, logits: Tensor, logprobs: Tensor, draws: Sequence[Draw], out: Tensor) -> None:
+        """Each row of `out` gets a token and its log-probability. Only a GPU needs it."""
+        tokens = np.arange(logits.shape[1], dtype=np.uint64)
+        for scores, own, draw, result in zip(logits, logprobs, draws, out, strict=True):
+            if draw.temperature:
+                noise = -np.log(((mix(draw.key, tokens) >> np.uint64(12)) + 0.5) / 2**52)
+                scores = scores / draw.temperature - scores.new_tensor(np.log(noise))
+            result[0], result[1] = (token := scores.argmax()), own[token]
+
+    def _operand(self, x: Operand) -> Tensor:
+        return self._floats(*x) if isinstance(x, Vector) else x
+
+    def _matrix(self, address: int, stride: int, rows: int, columns: int) -> Tensor:
+        return self._floats(address, (rows - 1) * stride + columns).unfold(0, columns, stride)
+
+
+def _normalised(x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+    return functional.rms_norm(x.view(-1, len(gain)), [len(gain)], gain, epsilon).view_as(x)
+
+
+def _combined(grouped: Tensor, weights: Tensor, routing: Routing) -> Tensor:
+    chosen = grouped.view(weights.numel(), -1)[routing.places].view(*weights.shape, -1)
+    return (chosen * weights[..., None]).sum(1)

@@ -1,0 +1,183 @@
+"""What kernels take. Activations are fp32 tensors on the device, and weights are addresses."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from outsize._native import STATE_LAG, Gating
+from outsize.formats.layouts import Format
+from outsize.memory.kv import KVCache
+
+VALUE_BLOCK = 128  # A GPU's attention keeps a softmax's two sums for each this many value columns.
+BLOCK_TOKENS = 32  # A GPU adds this many of a sequence's tokens at a time to a weight's gradient.
+Put = Callable[[np.ndarray], Tensor]
+
+
+class Matrix(NamedTuple):
+    """Consecutive slabs of a weight: `rows` in all, from its `first_row` on."""
+
+    format: Format
+    rows: int
+    columns: int
+    slab_rows: int
+    slabs: Sequence[int]
+    bias: int = 0  # The whole weight's.
+    first_row: int = 0
+
+    @property
+    def span(self) -> slice:
+        return slice(self.first_row, self.first_row + self.rows)
+
+
+class ExpertRows(NamedTuple):
+    """An expert's matrix, and its range of grouped rows."""
+
+    matrix: Matrix
+    start: int
+    end: int
+
+
+class AdapterRows(NamedTuple):
+    """Tokens under one adapter, and the addresses of its two factors for a weight."""
+
+    first: int
+    tokens: int
+    rank: int
+    format: Format
+    down: int
+    up: int
+    scale: float
+
+
+class Vector(NamedTuple):
+    """A weight of plain floats, which is the same for every token."""
+
+    address: int
+    size: int
+
+
+Operand = Tensor | Vector  # One that is a single column wide serves for every column.
+
+
+class ElementwiseFunction(NamedTuple):
+    """A function of two operands, and of some constants. Each device has one of this `name`."""
+
+    name: str
+    reference: Callable[..., Tensor]
+    examples: Sequence[tuple[Any, ...]]  # Constants to check it with.
+    has_gradient: bool  # Whether its backward needs a kernel.
+
+
+class Epilogue(NamedTuple):
+    """What a matmul's result becomes: function(operand, result, *constants)."""
+
+    function: ElementwiseFunction
+    operand: Tensor
+    constants: Sequence[Any]
+
+
+@dataclass(eq=False)
+class Places:
+    """Where some tokens lie, as in a `Batch`. With no table, their pages lie end to end."""
+
+    positions: Tensor
+    table_starts: Tensor
+    page_table: Tensor | None
+    bounds: Sequence[int]  # Each sequence's first token, and then the end of the last.
+
+    @classmethod
+    def of(
+        cls, positions: np.ndarray, starts: np.ndarray, table: np.ndarray | None, put: Put
+    ) -> "Places":
+        bounds = [0, *(np.flatnonzero(np.diff(starts)) + 1).tolist(), len(starts)]
+        return cls(put(positions), put(starts), None if table is None else put(table), bounds)
+
+
+@dataclass(eq=False)
+class Segments:
+    """The sequences of a pass. In training, one that `starts` beyond position 0 is a branch."""
+
+    bounds: Sequence[int]  # Each one's first row, and then the end of the last.
+    starts: Sequence[int]
+
+    def records(self) -> list[tuple[int, int, int, int]]:
+        """Each one's first row and end, its trunk's first row, and its start."""
+        found, trunk = [], 0
+        for (first, end), start in zip(pairwise(self.bounds), self.starts, strict=True):
+            trunk = trunk if start else first
+            found.append((first, end, trunk, start))
+        return found
+
+    def lineages(self) -> list[tuple[list[int], int]]:
+        """Each one's rows from position 0 on, which begin with its trunk's, and its start."""
+        return [
+            ([*range(trunk, trunk + start), *range(first, end)], start)
+            for first, end, trunk, start in self.records()
+        ]
+
+
+class States(NamedTuple):
+    """Where a recurrent layer's states lie. Without `pages` there are none, as in training."""
+
+    segments: Segments
+    places: Places
+    pages: int = 0
+    page_floats: int = 1
+    offset: int = 0
+
+
+class Pages(NamedTuple):
+    """One layer's part of the pages of the positions from `start` to `until`."""
+
+    cache: KVCache
+    format: Format
+    address: int
+    stride: int
+    start: int
+    until: int
+
+
+class DeltaShape(NamedTuple):
+    """The sizes of a Gated DeltaNet layer."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+
+    @property
+    def group(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def columns(self) -> int:
+        """Of all queries, keys and values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def record(self) -> int:
+        """A head's query, key and value, its decay's logarithm, and its strength."""
+        return 2 * self.key_dim + self.value_dim + 2
+
+    @property
+    def state_floats(self) -> int:
+        waiting = STATE_LAG * (self.record - self.key_dim)
+        return self.value_heads * (self.key_dim * self.value_dim + waiting)
+
+
+def strided(x: Operand) -> tuple[int, int, int]:
+    """An operand's address, and the floats from one row to the next and one column to the next."""
+    if isinstance(x, Vector):
+        return x.address, 0, int(x.size > 1)
+    return x.data_ptr(), x.stride(0), int(x.shape[1] > 1)
+
+
+def four_floats(constants: Sequence[float | Gating]) -> Sequence[float]:
+    """An element-wise function's constants, as compiled kernels take them."""
+    if constants and isinstance(gating := constants[0], Gating):
+        return gating.steepness, gating.limit, gating.cubic, float(gating.bare)
+    return (*constants, 0.0, 0.0, 0.0, 0.0)[:4]  # type: ignore[return-value]

@@ -1,0 +1,144 @@
+"""Element-wise operations on two operands, each declared by its definition in PyTorch.
+
+An operand is a matrix, a column, or a vector weight that is a row or a single number. Each device
+has a function of the same name, in csrc/kernels/elementwise.h and gpu/triton/elementwise.py. All
+else is derived here: broadcasting, the backward, sharding, and the checks of both devices.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Concatenate, TypeAlias
+
+from torch import Tensor
+
+from outsize._native import Gating
+from outsize.kernels.types import ElementwiseFunction, Operand
+from outsize.memory.weight import Weight
+from outsize.ops.layers import SILU
+from outsize.ops.operation import Operation, P, Saves, defaults_of, operation
+
+if TYPE_CHECKING:
+    from outsize.ops.autograd import Backward, SavedTensor
+    from outsize.ops.eager import EagerOps
+
+Broadcast: TypeAlias = Tensor | Weight
+FUNCTIONS: dict[str, ElementwiseFunction] = {}
+
+
+def binary(
+    examples: Sequence[tuple[Any, ...]] = ((),), saves: Saves = Saves.INPUTS
+) -> Callable[
+    [Callable[Concatenate[Tensor, Tensor, P], Tensor]],
+    Operation[Concatenate[Broadcast, Broadcast, P], Tensor],
+]:
+    """Declares one. `examples` are values of its other arguments, to check the kernels with."""
+
+    def declare(reference: Callable[..., Tensor]) -> Any:
+        name, has_gradient = reference.__name__, saves is Saves.INPUTS
+        FUNCTIONS[name] = function = ElementwiseFunction(name, reference, examples, has_gradient)
+
+        def forward(ops: EagerOps, x: Broadcast, y: Broadcast, *constants: Any) -> Tensor:
+            out = ops.take(*_broadcast_shape(x, y))
+            ops.kernels.elementwise(function, constants, _operand(ops, x), _operand(ops, y), out)
+            return out
+
+        def backward(ctx: Backward, gradient: Tensor, *arguments: Any) -> list[Tensor]:
+            inputs, constants = arguments[:2], arguments[2:]
+            operands = [_operand(ctx.ops, x if isinstance(x, Weight) else x.load()) for x in inputs]
+            outs = [ctx.take(*gradient.shape) for _ in inputs]
+            ctx.kernels.elementwise_gradient(function, constants, operands, [gradient, *outs])
+            return _unbroadcast(ctx, inputs, outs)
+
+        forward.__name__ = name
+        return Operation(
+            forward,
+            defaults_of(reference, skipped=0),
+            backward=backward,
+            saves=saves,
+            recomputes=has_gradient,
+            run_width=lambda x, y, *constants: int(x.shape == y.shape),  # Broadcasts gather rows.
+        )
+
+    return declare
+
+
+@binary(examples=[(0.3,)], saves=Saves.NOTHING)
+def add(x: Tensor, y: Tensor, factor: float = 1.0, /) -> Tensor:
+    return x + factor * y
+
+
+@add.register_backward
+def _(ctx: Backward, gradient: Tensor, x: Any, y: Any, factor: float) -> list[Tensor]:
+    scaled = gradient if factor == 1 else ctx.ops.scale(gradient, factor)
+    return _unbroadcast(ctx, [x, y], [gradient, scaled])
+
+
+@binary()
+def multiply(x: Tensor, y: Tensor, /) -> Tensor:
+    return x * y
+
+
+@binary(examples=[(SILU,), (Gating(1.7, 0.8),), (Gating(1.6, 0, 0.04, True),)])
+def swiglu(gate: Tensor, up: Tensor, gating: Gating = SILU, /) -> Tensor:
+    """silu(gate) * up, or one of its variants."""
+    if limit := gating.limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
+    bent = gate + gating.cubic * gate**3 if gating.cubic else gate
+    return (1 if gating.bare else gate) * (gating.steepness * bent).sigmoid() * up
+
+
+FUNCTIONS["scale"] = ElementwiseFunction("scale", lambda _, y, factor: factor * y, [(2.0,)], False)
+
+
+@operation(run_width=lambda x, factor: 1)
+def scale(ops: EagerOps, x: Tensor, factor: float, /) -> Tensor:
+    """factor * x."""
+    ops.kernels.elementwise(FUNCTIONS["scale"], (factor,), x, x, out := ops.take(*x.shape))
+    return out
+
+
+@scale.register_backward
+def _(ctx: Backward, gradient: Tensor, x: SavedTensor, factor: float) -> list[Tensor]:
+    return [ctx.ops.scale(gradient, factor)]
+
+
+def _operand(ops: EagerOps, x: Broadcast) -> Operand:
+    return ops.vector(x) if isinstance(x, Weight) else x
+
+
+def _broadcast_shape(x: Broadcast, y: Broadcast) -> tuple[int, int]:
+    (tokens,) = {each.shape[0] for each in (x, y) if isinstance(each, Tensor)}
+    narrower, wider = sorted([x.shape[-1], y.shape[-1]])
+    assert narrower in (1, wider)
+    return tokens, wider
+
+
+def _unbroadcast(
+    ctx: Backward, inputs: Sequence[SavedTensor | Weight], gradients: Sequence[Tensor]
+) -> list[Tensor]:
+    """Sums gradients along what was broadcast. Gives the tensors', and adds to the weights'."""
+    found = []
+    for x, gradient in zip(inputs, gradients, strict=True):
+        if x.shape[-1] < gradient.shape[1]:
+            gradient = _sum_of_each_row(ctx.ops, gradient)
+        if isinstance(x, Weight):
+            ctx.add_rows(gradient, x, ctx.segments)
+        else:
+            found.append(gradient)
+    return found
+
+
+def _sum_of_each_row(ops: EagerOps, x: Tensor) -> Tensor:
+    """Folds the rows in halves, and takes any odd column first. That is one order on any device."""
+    total, halves = ops.take(len(x), 1), ops.take(len(x), x.shape[1] // 2)
+    function = FUNCTIONS["scale"]  # The first term is copied, and the others are added.
+    while True:
+        half = (count := x.shape[1]) // 2
+        for column in [count - 1] * (count % 2) + [0, 1] * (half == 1):
+            ops.kernels.elementwise(function, (1.0,), total, x[:, column : column + 1], total)
+            function = FUNCTIONS["add"]
+        if half == 1:
+            return total
+        low, high, x = x[:, :half], x[:, half : 2 * half], halves[:, :half]
+        ops.kernels.elementwise(FUNCTIONS["add"], (1.0,), low, high, x)

@@ -1,0 +1,68 @@
+"""The lookup of tokens in an embedding table."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from outsize.memory.weight import Slab, Weight
+from outsize.ops.batch import Batch, Segment
+from outsize.ops.operation import operation
+
+if TYPE_CHECKING:
+    from outsize.ops.autograd import Backward
+    from outsize.ops.eager import EagerOps
+    from outsize.ops.tensor_parallel import TensorParallelOps
+
+
+@operation()
+def embed(ops: EagerOps, table: Weight, batch: Batch, /) -> Tensor:
+    """The table's row for each token."""
+    out, lookups = ops.take(len(batch), table.shape[1]), _lookups_by_slab(table, batch)
+    leased = ops.store.lease_out_of_turn(list(lookups))
+    for address, own in zip(leased, lookups.values(), strict=True):
+        ops.kernels.embed(table.format, address, own, out)
+    return out
+
+
+@embed.register_backward
+def _(ctx: Backward, gradient: Tensor, table: Weight, batch: Batch) -> list[Tensor]:
+    lookups = _lookups_by_slab(table, batch)
+    for slab, address, fresh in ctx.store.gradients(list(lookups), lookup=True):
+        if fresh:
+            ctx.kernels.copy(address, 0, slab.size)
+        places, rows = zip(*lookups[slab], strict=True)
+        ctx.kernels.embedding_gradient(gradient, places, rows, address)
+    return []
+
+
+@embed.register_sharded
+def _(parallel: TensorParallelOps, table: Weight, batch: Batch) -> Tensor:
+    """Each rank looks up the tokens whose rows it has, and sends them to the others."""
+    ops, rank, columns = parallel.local, parallel.ranks.rank, table.shape[1]
+    out, room = ops.take(len(batch), columns), ops.take(len(batch), columns)
+    if ops.is_dry:
+        return ops.embed(table, batch)
+    tokens, edges = batch.token_ids, parallel.sharding.edges[table]
+    places = [[n for n, t in enumerate(tokens) if a <= t < b] for a, b in pairwise(edges)]
+    rows = list(room.split(list(map(len, places))))
+    if ids := [tokens[place] - edges[rank] for place in places[rank]]:
+        own = Batch([Segment(ids, 0, range(len(ids)))])
+        rows[rank] = ops.embed(parallel.sharding.parts[table], own)
+    parallel.all_gather(rows)()
+    for to, source in zip(places, rows, strict=True):
+        ops.copy_rows(out, to, source, range(len(to)))
+    return out
+
+
+def _lookups_by_slab(table: Weight, batch: Batch) -> dict[Slab, list[tuple[int, int]]]:
+    """For each token that a slab holds: its place in the batch, and its row in the slab."""
+    lookups = defaultdict(list)
+    for place, token in enumerate(batch.token_ids):
+        assert 0 <= token < table.shape[0]
+        slab, row = table.locate(token)
+        lookups[slab].append((place, row))
+    return lookups

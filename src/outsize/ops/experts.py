@@ -1,0 +1,246 @@
+"""A mixture of experts. The CPU routes on any device, since it has to bring the experts.
+
+Grouped rows are the tokens' choices in order of expert. They are held `top_k` to a token, so that
+their room depends on the tokens alone.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from outsize._native import GROUP_COLUMNS, ExpertLayer, Routing, expert_row_floats
+from outsize.kernels.types import ExpertRows, Matrix, Segments
+from outsize.memory.weight import Weight
+from outsize.ops import matmul
+from outsize.ops.compute import NULL
+from outsize.ops.elementwise import FUNCTIONS
+from outsize.ops.layers import Linear, MoE
+from outsize.ops.operation import Saves, composite, operation
+from outsize.system.sizes import ceil_div, round_up
+
+if TYPE_CHECKING:
+    from outsize.ops.autograd import Backward, SavedTensor
+    from outsize.ops.eager import EagerOps
+    from outsize.ops.interface import Ops
+    from outsize.ops.tensor_parallel import Held, TensorParallelOps
+
+Wave = Sequence[tuple[int, Sequence[int]]]  # Experts, each with the addresses of its slabs.
+
+
+@composite()
+def moe(ops: Ops, x: Tensor, layer: MoE, /) -> Tensor:
+    """The sum of down(swiglu(gate(x), up(x))) over a token's likeliest experts, best first, each
+    times its probability. Ties go to the lower index."""
+    routing, weights = choose_experts(ops, x, layer, layer.top_k)
+    grouped = ops.permute(x, routing, layer.top_k)
+    gate, up = ops.grouped_linear(grouped, routing, layer.gates, layer.ups)
+    inner = ops.swiglu(gate, up, layer.gating)
+    del gate, up
+    (grouped,) = ops.grouped_linear(inner, routing, layer.downs)
+    return ops.combine(grouped, routing, weights)
+
+
+@moe.register_fused
+def _(ops: EagerOps, x: Tensor, layer: MoE) -> Tensor:
+    if ops.store.experts is None:
+        return moe.decompose(ops, x, layer)
+    routing, weights = choose_experts(ops, x, layer, layer.top_k)
+    return ops.combine(ops.run_cached_experts(x, layer, routing), routing, weights)
+
+
+@moe.register_sharded
+def _(parallel: TensorParallelOps, x: Held, layer: MoE) -> Tensor:
+    return parallel.sharding.experts.run_everywhere(parallel.local, parallel.whole(x), layer)
+
+
+def choose_experts(ops: Ops, x: Tensor, layer: MoE, top_k: int) -> tuple[Routing, Tensor]:
+    """Also gives each choice's weight."""
+    (logits,), routing = ops.linear(x, layer.router), layer.routing(top_k)
+    return routing, ops.route(logits, routing, top_k, layer.groups and layer.groups.offsets)
+
+
+@operation(saves=Saves.INPUTS_AND_RESULTS)
+def route(
+    ops: EagerOps, logits: Tensor, routing: Routing, top_k: int, offsets: Weight | None, /
+) -> Tensor:
+    """Fills in `routing`, and gives each choice's weight."""
+    compute, (tokens, experts) = ops.compute, logits.shape
+    scores = compute.fetch(logits)
+    shifts = compute.fetch(compute.view(ops.address(offsets), 4 * experts)) if offsets else None
+    inputs = routing, scores.data_ptr(), 0 if shifts is None else shifts.data_ptr(), tokens
+    return compute.fill(ops.take(tokens, top_k), lambda out: compute.cpu.route(*inputs, out))
+
+
+@route.register_backward
+def _(
+    ctx: Backward,
+    gradient: Tensor,
+    logits: SavedTensor,
+    routing: Routing,
+    top_k: int,
+    offsets: Weight | None,
+    weights: SavedTensor,
+) -> list[Tensor]:
+    compute = ctx.ops.compute
+    in_ram = [compute.fetch(x) for x in (logits.load(), weights.load(), gradient)]
+    scores, chosen, slopes = (x.data_ptr() for x in in_ram)
+    write = partial(compute.cpu.route_gradient, routing, scores, chosen, slopes)
+    return [compute.fill(ctx.take(*logits.shape), write)]
+
+
+@operation(recomputes=True)
+def permute(ops: EagerOps, x: Tensor, routing: Routing, top_k: int, /) -> Tensor:
+    """The grouped rows of `x`."""
+    out, sources = ops.take(len(x), top_k * x.shape[1]), routing.sources
+    ops.copy_rows(out, range(len(sources)), x, sources)
+    return out
+
+
+@permute.register_backward
+def _(
+    ctx: Backward, gradient: Tensor, x: SavedTensor, routing: Routing, top_k: int
+) -> list[Tensor]:
+    ctx.kernels.combine(gradient, routing, None, out := ctx.take(*x.shape))
+    return [out]
+
+
+@operation(saves=Saves.INPUTS)
+def combine(ops: EagerOps, grouped: Tensor, routing: Routing, weights: Tensor, /) -> Tensor:
+    """The sum of each token's grouped rows, each times its weight."""
+    tokens, top_k = weights.shape
+    ops.kernels.combine(
+        grouped, routing, weights, out := ops.take(tokens, grouped.shape[1] // top_k)
+    )
+    return out
+
+
+@combine.register_backward
+def _(
+    ctx: Backward, gradient: Tensor, grouped: SavedTensor, routing: Routing, weights: SavedTensor
+) -> list[Tensor]:
+    inputs = grouped.load(), weights.load()
+    outs = [ctx.take(*x.shape) for x in inputs]
+    ctx.kernels.combine_gradient([*inputs, gradient, *outs], routing)
+    return outs
+
+
+@operation(saves=Saves.INPUTS_IF_TRAINED)
+def grouped_linear(
+    ops: EagerOps, x: Tensor, routing: Routing, /, *kinds: Sequence[Linear]
+) -> list[Tensor]:
+    """For each kind of matrix, each expert's on its own grouped rows."""
+    top_k = x.shape[1] // kinds[0][0].weight.shape[1]
+    outs = [ops.take(len(x), top_k * kind[0].weight.shape[0]) for kind in kinds]
+    for expert, (own, *results) in _by_expert(routing, ops.visit(routing, kinds), top_k, x, *outs):
+        ops.run_matmuls(own, [kind[expert] for kind in kinds], results)
+    return outs
+
+
+@grouped_linear.register_backward
+def _(
+    ctx: Backward, gradients: list[Tensor], x: SavedTensor, routing: Routing, *kinds: list[Linear]
+) -> list[Tensor]:
+    out, top_k = ctx.take(*x.shape), x.shape[1] // kinds[0][0].weight.shape[1]
+    inputs, sources, starts = x.load() if x.saved else out, routing.sources, routing.starts
+    experts = ctx.store.visit(routing, kinds, backwards=True)
+    for expert, (own, result, *slopes) in _by_expert(
+        routing, experts, top_k, inputs, out, *gradients
+    ):
+        tokens = sources[starts[expert] : starts[expert + 1]]
+        segments = Segments([bisect_left(tokens, row) for row in ctx.segments.bounds], ())
+        for place, (kind, slope) in enumerate(zip(kinds, slopes, strict=True)):
+            matmul.add_input_gradient(ctx, kind[expert].weight, slope, result, fresh=place == 0)
+            if x.saved:
+                matmul.add_weight_gradients(ctx, kind[expert], own, slope, segments)
+    return [out]
+
+
+def _by_expert(
+    routing: Routing, experts: Iterable[int], top_k: int, *matrices: Tensor
+) -> Iterator[tuple[int, list[Tensor]]]:
+    """Each of those experts, with its grouped rows of the matrices, which may be none."""
+    starts, views = routing.starts, [x.view(-1, x.shape[1] // top_k) for x in matrices]
+    for expert in experts:
+        yield expert, [x[starts[expert] : starts[expert + 1]] for x in views]
+
+
+def request_experts(
+    ops: EagerOps, x: Tensor, layer: MoE, routing: Routing, skipped: Sequence[int] = ()
+) -> None:
+    """Starts to bring the chosen experts, and those that the next layer is likely to choose."""
+    cache = ops.store.experts
+    assert cache
+    cache.request(native := native_layer(ops, layer), routing, skipped)
+    if not cache.is_whole:
+        cache.observe(native, routing)
+        # The hidden state changes little in a layer, so the next router can predict from it.
+        if following := layer.following:
+            likely, _ = choose_experts(ops, x, following, following.sure_k)
+            cache.prefetch(native_layer(ops, following), likely)
+
+
+def run_requested(ops: EagerOps, x: Tensor, layer: MoE, routing: Routing) -> Tensor:
+    """Runs the experts that were requested, as they arrive."""
+    cache = ops.store.experts
+    assert cache
+    if ops.compute.on_gpu:
+        return _run_on_gpu(ops, x, layer, routing, iter(cache.next_wave, []))
+    out, scratch = room_on_cpu(ops, x, layer)
+    addresses = x.data_ptr(), scratch.data_ptr(), out.data_ptr()
+    ops.compute.cpu.run_experts(native_layer(ops, layer), routing, cache, *addresses)
+    return out
+
+
+def room_on_cpu(ops: EagerOps, x: Tensor, layer: MoE) -> list[Tensor]:
+    """For the grouped results, and for scratch. A GPU takes no more than this."""
+    inner, columns = layer.gates[0].weight.shape
+    assert x.shape[1] == columns
+    widths = columns, expert_row_floats(inner, columns)
+    return [ops.take(x.shape[0], layer.top_k * width) for width in widths]
+
+
+def native_layer(ops: EagerOps, layer: MoE) -> ExpertLayer:
+    from outsize.ops.expert_layers import expert_layer  # TRANSITION
+
+    return NULL if ops.is_dry else expert_layer(ops.store, layer)
+
+
+def _run_on_gpu(
+    ops: EagerOps, x: Tensor, layer: MoE, routing: Routing, waves: Iterable[Wave]
+) -> Tensor:
+    (inner, columns), kernels = layer.gates[0].weight.shape, ops.kernels
+    quantised = (format := layer.gates[0].weight.format).quantised
+    widths = inner, inner, round_up(inner, GROUP_COLUMNS) * quantised, columns
+    gate, up, spare, grouped = (
+        ops.take(len(x), layer.top_k * n).view(len(x) * layer.top_k, n) for n in widths
+    )
+    prepared = matmul.prepare(ops, x, format) if quantised else 0
+    for wave in waves:
+        gates, ups, downs = _expert_rows(ops, layer, routing.starts, wave)
+        kernels.grouped_matmul(x, prepared, routing, gates, gate)
+        kernels.grouped_matmul(x, prepared, routing, ups, up)
+        kernels.elementwise(FUNCTIONS["swiglu"], (layer.gating,), gate, up, gate)
+        if quantised:
+            kernels.prepare(gate, format, spare.data_ptr())
+        kernels.grouped_matmul(gate, spare.data_ptr() if quantised else 0, None, downs, grouped)
+    return grouped.view(len(x), -1)
+
+
+def _expert_rows(
+    ops: EagerOps, layer: MoE, starts: Sequence[int], wave: Wave
+) -> Iterator[list[ExpertRows]]:
+    """Those of the gates, of the ups and of the downs."""
+    first = 0
+    for kind in layer.gates, layer.ups, layer.downs:
+        (rows, columns), weight, groups = kind[0].weight.shape, kind[0].weight, []
+        own = slice(first, first := first + ceil_div(rows, weight.slab_rows))
+        for expert, slabs in wave:
+            bias = ops.address(kind[expert].bias)
+            matrix = Matrix(weight.format, rows, columns, weight.slab_rows, slabs[own], bias)
+            groups.append(ExpertRows(matrix, starts[expert], starts[expert + 1]))
+        yield groups

@@ -1,0 +1,126 @@
+"""The parts of a model that operations take: weights, with their settings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
+
+from outsize._native import STATE_LAG, Gating, Routing
+from outsize.kernels.types import DeltaShape
+from outsize.memory.kv import KVCache
+from outsize.memory.weight import Weight
+from outsize.system.sizes import ceil_div
+
+SILU, SIGMOID = Gating(1, 0), Gating(1, 0, bare=True)
+GELU = Gating(1.5957691216057308, 0, cubic=0.044715)  # Its form with tanh.
+
+
+class Linear(NamedTuple):
+    """A linear layer."""
+
+    weight: Weight
+    bias: Weight | None = None
+
+    @property
+    def weights(self) -> Sequence[Weight | None]:
+        return self
+
+
+@dataclass(frozen=True)
+class PerHead:
+    """A linear layer with one matrix for each head."""
+
+    weight: Weight  # Its rows are each head's matrix in turn.
+    heads: int
+
+    @property
+    def weights(self) -> Sequence[Weight]:
+        return [self.weight]
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMSNorm layer."""
+
+    gain: Weight
+    epsilon: float
+
+    @property
+    def weights(self) -> Sequence[Weight]:
+        return [self.gain]
+
+
+@dataclass(frozen=True, eq=False)
+class Rotary:
+    """The settings of rotary position embeddings."""
+
+    frequencies: tuple[float, ...]  # Radians per position, for each pair of a head's columns.
+    amplitude: float = 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """The recurrent part of a Gated DeltaNet layer."""
+
+    shape: DeltaShape
+    taps: Weight  # Each column's in turn, the oldest input's first.
+    rates: Weight  # These two are for each value head.
+    biases: Weight
+
+    @property
+    def weights(self) -> Sequence[Weight]:
+        return self.taps, self.rates, self.biases
+
+    @property
+    def width(self) -> int:
+        return self.taps.shape[0] // self.shape.columns
+
+    @property
+    def input_floats(self) -> int:
+        """Its state begins with the latest inputs."""
+        return (STATE_LAG + self.width - 1) * self.shape.columns
+
+    @cached_property
+    def cache(self) -> KVCache:
+        return KVCache(0, 0, state_floats=self.input_floats + self.shape.state_floats)
+
+
+class Groups(NamedTuple):
+    """DeepSeek's routing. Scores are sigmoids, and are compared with `offsets` added. Experts come
+    from the `kept` groups whose two best add up highest, and their weights are times `scale`."""
+
+    number: int
+    kept: int
+    offsets: Weight
+    scale: float
+
+
+@dataclass(eq=False)
+class MoE:
+    """A mixture-of-experts layer."""
+
+    router: Linear
+    gates: Sequence[Linear]  # These three have one matrix for each expert.
+    ups: Sequence[Linear]
+    downs: Sequence[Linear]
+    top_k: int
+    normalise: bool  # Whether the chosen experts' probabilities are scaled to add up to 1.
+    gating: Gating = SILU
+    groups: Groups | None = None  # Without them, scores are a softmax.
+    following: "MoE | None" = None  # The next in the model.
+
+    @property
+    def weights(self) -> Sequence[Weight | None]:
+        layers = self.router, *self.gates, *self.ups, *self.downs
+        return [self.groups and self.groups.offsets, *chain.from_iterable(layers)]
+
+    @property
+    def sure_k(self) -> int:
+        """How many experts to prefetch. The last few predictions are too often wrong."""
+        return ceil_div(3 * self.top_k, 4)
+
+    def routing(self, top_k: int) -> Routing:
+        groups = self.groups
+        rule = (groups.number, groups.kept, groups.scale) if groups else (0, 0, 1.0)
+        return Routing(len(self.gates), top_k, self.normalise, *rule)

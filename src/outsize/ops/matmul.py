@@ -1,0 +1,242 @@
+"""The matmuls of linear layers, with their adapters and epilogues."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from outsize._native import BLOCKED_TOKENS, GROUP_COLUMNS, MOST_FUSED_WEIGHTS, Gating
+from outsize.formats.layouts import F32, Format
+from outsize.kernels.types import AdapterRows, Epilogue, Matrix, Segments
+from outsize.memory.store import Run
+from outsize.memory.weight import Weight
+from outsize.ops.elementwise import FUNCTIONS
+from outsize.ops.layers import SILU, Linear, PerHead
+from outsize.ops.operation import Saves, composite, operation
+from outsize.system.sizes import round_up
+
+if TYPE_CHECKING:
+    from outsize.ops.autograd import Backward, SavedTensor
+    from outsize.ops.eager import EagerOps
+    from outsize.ops.interface import Ops
+    from outsize.ops.tensor_parallel import Held, TensorParallelOps
+
+
+def room_for_results(ops: EagerOps, x: Tensor, *layers: Linear) -> list[Tensor]:
+    return [ops.take(x.shape[0], layer.weight.shape[0]) for layer in layers]
+
+
+@operation(saves=Saves.INPUTS_IF_TRAINED, allocate=room_for_results)
+def linear(ops: EagerOps, x: Tensor, /, *layers: Linear) -> list[Tensor]:
+    """x @ weight.T + bias for each layer. On a CPU, quantised weights see x rounded to int8."""
+    ops.run_matmuls(x, layers, outs := room_for_results(ops, x, *layers))
+    if ops.adapted:
+        for layer, out in zip(layers, outs, strict=True):
+            _add_adapters(ops, x, layer.weight, out)
+    return outs
+
+
+@linear.register_backward
+def _(
+    ctx: Backward, gradients: list[Tensor], x: SavedTensor, *layers: Linear
+) -> list[Tensor | None]:
+    pairs, out = list(zip(layers, gradients, strict=True)), None
+    if x.needs_gradient:
+        out = ctx.take(*x.shape)
+        for place, (layer, gradient) in enumerate(pairs):
+            add_input_gradient(ctx, layer.weight, gradient, out, fresh=place == 0)
+    if x.saved:
+        inputs = x.load()
+        for layer, gradient in pairs:
+            add_weight_gradients(ctx, layer, inputs, gradient, ctx.segments, out)
+    return [out]
+
+
+@linear.register_sharded
+def _(parallel: TensorParallelOps, x: Held, *layers: Linear) -> Sequence[Held]:
+    if isinstance(x, Tensor) or len(layers) > 1:
+        return parallel.own_rows(parallel.whole(x), layers)
+    return [parallel.gather_matmul_gather(x, layers[0])]
+
+
+@composite()
+def gated_linear(ops: Ops, x: Tensor, gate: Linear, up: Linear, gating: Gating = SILU, /) -> Tensor:
+    """swiglu(gate(x), up(x))."""
+    gates, ups = ops.linear(x, gate, up)
+    return ops.swiglu(gates, ups, gating)
+
+
+@gated_linear.register_fused
+def _(ops: EagerOps, x: Tensor, gate: Linear, up: Linear, gating: Gating) -> Tensor:
+    if not ops.fuses or x.shape[0] < BLOCKED_TOKENS:  # Few tokens gain more from one barrier less.
+        return gated_linear.decompose(ops, x, gate, up, gating)
+    gates, out = outs = room_for_results(ops, x, gate, up)
+    run_matmuls(ops, x, [gate, up], outs, Epilogue(FUNCTIONS["swiglu"], gates, (gating,)))
+    return out
+
+
+@gated_linear.register_sharded
+def _(parallel: TensorParallelOps, x: Held, gate: Linear, up: Linear, gating: Gating) -> Held:
+    ops, x, own = parallel.local, parallel.whole(x), parallel.own_layers([gate, up])
+    out = ops.gated_linear(x, own[0], own[1], gating) if own else ops.take(len(x), 0)
+    return parallel.shard(out, parallel.sharding.edges[gate.weight])
+
+
+@composite()
+def add_linear(
+    ops: Ops, residual: Tensor, x: Tensor, layer: Linear, factor: float = 1.0, /
+) -> Tensor:
+    """residual + factor * layer(x)."""
+    return ops.add(residual, ops.linear(x, layer)[0], factor)
+
+
+@add_linear.register_fused
+def _(ops: EagerOps, residual: Tensor, x: Tensor, layer: Linear, factor: float) -> Tensor:
+    if not ops.fuses or residual.shape != (x.shape[0], layer.weight.shape[0]):
+        return add_linear.decompose(ops, residual, x, layer, factor)
+    outs = room_for_results(ops, x, layer)
+    run_matmuls(ops, x, [layer], outs, Epilogue(FUNCTIONS["add"], residual, (factor,)))
+    return outs[0]
+
+
+@operation(saves=Saves.INPUTS_IF_TRAINED)
+def per_head(ops: EagerOps, x: Tensor, layer: PerHead, transposed: bool = False, /) -> Tensor:
+    """Each head's columns of x @ its matrix.T, or if `transposed`, @ its matrix."""
+    weight, slabs = layer.weight, iter(layer.weight.slabs)
+    widths = weight.shape[0], layer.heads * weight.shape[1]
+    assert x.shape[1] == widths[not transposed]
+    out = ops.take(len(x), widths[transposed])
+    narrow, wide = (x, out) if transposed else (out, x)
+    for run in ops.store.lease(weight):
+        for address, slab in zip(run.addresses, slabs, strict=False):
+            matrix = _matrix(weight, Run(slab.first_row, slab.rows, [address]))
+            ops.kernels.per_head(matrix, narrow, wide, transposed)
+    return out
+
+
+@per_head.register_backward
+def _(
+    ctx: Backward, gradient: Tensor, x: SavedTensor, layer: PerHead, transposed: bool
+) -> list[Tensor]:
+    out = ctx.ops.per_head(gradient, layer, not transposed)
+    if x.saved:
+        narrow, wide = (x.load(), gradient) if transposed else (gradient, x.load())
+        for slab, address, fresh in ctx.store.gradients(layer.weight.slabs):
+            sums = _matrix(layer.weight, Run(slab.first_row, slab.rows, [address]))
+            ctx.kernels.per_head_gradient(sums, narrow, wide, ctx.segments, fresh)
+    return [out]
+
+
+def prepare(ops: EagerOps, x: Tensor, format: Format) -> int:
+    """The address of `x` as matmuls with `format` read it, which is good until the next `take`.
+    It is 0 where they are faster on `x` itself."""
+    (tokens, columns), room = x.shape, ops.store.workspace
+    if ops.compute.on_gpu:
+        address = room.borrow(tokens, round_up(columns, GROUP_COLUMNS)).data_ptr()
+    elif format.quantised or tokens < BLOCKED_TOKENS:
+        address = room.scratch(format.prepared_bytes(tokens, columns))
+    else:
+        return 0
+    ops.kernels.prepare(x, format, address)
+    return address
+
+
+def run_matmuls(
+    ops: EagerOps,
+    x: Tensor,
+    layers: Sequence[Linear],
+    outs: Sequence[Tensor],
+    epilogue: Epilogue | None = None,
+    given: int = 0,
+) -> None:
+    """Without adapters. Layers share the prepared input, unless that is `given`, and those that are
+    in memory whole share one call, which on a CPU is one barrier. The `epilogue` is the last
+    layer's, and may read the others' results."""
+
+    def kind(pair: tuple[Linear, Tensor]) -> object:
+        format = pair[0].weight.format
+        return format if ops.compute.on_gpu else format.quantised
+
+    for _, group in groupby(zip(layers, outs, strict=True), kind):
+        pairs, together = list(group), list[tuple[Matrix, Tensor]]()
+        prepared = given or prepare(ops, x, pairs[0][0].weight.format)
+        for layer, out in pairs:
+            assert layer.weight.shape[1] == x.shape[1]
+            ending = epilogue if layer is layers[-1] else None
+            if together and (ending or len(together) == MOST_FUSED_WEIGHTS):
+                ops.kernels.matmul(x, prepared, together)
+                together = []
+            bias, runs = ops.address(layer.bias), ops.store.lease(layer.weight)
+            for run in runs:
+                pair = _matrix(layer.weight, run, bias), out
+                if isinstance(runs, list) and len(runs) == 1 and not ending:
+                    together.append(pair)
+                else:
+                    ops.kernels.matmul(x, prepared, [pair], ending)
+        if together:
+            ops.kernels.matmul(x, prepared, together)
+
+
+def add_input_gradient(
+    ctx: Backward, weight: Weight, gradient: Tensor, out: Tensor, fresh: bool
+) -> None:
+    assert (gradient.shape[1], out.shape[1]) == weight.shape
+    for run in ctx.store.lease(weight):
+        ctx.kernels.input_gradient(gradient, _matrix(weight, run), out, fresh and not run.first_row)
+
+
+def add_weight_gradients(
+    ctx: Backward,
+    layer: Linear,
+    x: Tensor,
+    gradient: Tensor,
+    segments: Segments,
+    out: Tensor | None = None,
+) -> None:
+    """To whatever trains of a layer. An adapter also adds to the input's gradient, `out`."""
+    if ctx.store.trains(layer.weight):
+        _add_matrix_gradient(ctx, layer.weight, x, gradient, segments)
+    ctx.add_rows(gradient, layer.bias, segments)
+    if factors := ctx.store.factors(layer.weight):
+        (down, up, scale), rank = factors, factors.down.shape[0]
+        low, low_gradient = ctx.take(len(x), rank), ctx.take(len(x), rank)
+        matrix = Matrix(F32, rank, x.shape[1], down.slab_rows, [ctx.store.vector(down)])
+        ctx.kernels.matmul(x, 0, [(matrix, low)])
+        add_input_gradient(ctx, up, gradient, low_gradient, fresh=True)
+        for small in low, low_gradient:
+            ctx.kernels.elementwise(FUNCTIONS["scale"], (scale,), small, small, small)
+        _add_matrix_gradient(ctx, up, low, gradient, segments)
+        _add_matrix_gradient(ctx, down, x, low_gradient, segments)
+        if out is not None:
+            add_input_gradient(ctx, down, low_gradient, out, fresh=False)
+
+
+def _add_matrix_gradient(
+    ctx: Backward, weight: Weight, x: Tensor, gradient: Tensor, segments: Segments
+) -> None:
+    assert (gradient.shape[1], x.shape[1]) == weight.shape
+    for slab, address, fresh in ctx.store.gradients(weight.slabs):
+        own = gradient[:, slab.first_row : slab.first_row + slab.rows]
+        ctx.kernels.weight_gradient(own, x, segments, address, fresh)
+
+
+def _add_adapters(ops: EagerOps, x: Tensor, weight: Weight, out: Tensor) -> None:
+    updates = []
+    for first, count, adapter, address in ops.adapted:
+        assert first + count <= x.shape[0]
+        if own := adapter.updates.get(weight.name):
+            up = address + own.up + own.format.matrix_bytes(weight.first_row, own.rank)
+            factors = own.rank, own.format, address + own.down, up
+            updates.append(AdapterRows(first, count, *factors, own.scale))
+    if updates:
+        widest = max(each.rank for each in updates)
+        spare = ops.store.workspace.borrow(len(x), widest) if ops.compute.on_gpu else None
+        ops.kernels.add_low_rank(x, updates, out, spare)
+
+
+def _matrix(weight: Weight, run: Run, bias: int = 0) -> Matrix:
+    first_row, rows, slabs = run
+    return Matrix(weight.format, rows, weight.shape[1], weight.slab_rows, slabs, bias, first_row)

@@ -1,0 +1,97 @@
+"""The operations on runs of a row's columns: dealing them out, normalising and rotating them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from outsize.ops.batch import Batch
+from outsize.ops.layers import Norm, Rotary
+from outsize.ops.operation import Saves, composite, operation
+
+if TYPE_CHECKING:
+    from outsize.ops.autograd import Backward, SavedTensor
+    from outsize.ops.eager import EagerOps
+    from outsize.ops.interface import Ops
+
+
+@operation()
+def split(ops: EagerOps, x: Tensor, left: int, right: int, /) -> list[Tensor]:
+    """Deals columns out in turn: `left` to the first result, then `right` to the second."""
+    runs, rest = divmod(x.shape[1], left + right)
+    assert rest == 0
+    outs = [ops.take(len(x), runs * width) for width in (left, right)]
+    ops.copy_columns(outs[0], 0, x, 0, left, runs)
+    ops.copy_columns(outs[1], 0, x, left, right, runs)
+    return outs
+
+
+@split.register_backward
+def _(ctx: Backward, gradients: list[Tensor], x: SavedTensor, *widths: int) -> list[Tensor]:
+    return [ctx.ops.join(gradients[0], gradients[1], x.shape[1] // sum(widths))]
+
+
+@operation()
+def join(ops: EagerOps, left: Tensor, right: Tensor, runs: int, /) -> Tensor:
+    """Undoes a `split` that went round `runs` times."""
+    out, width = ops.take(len(left), left.shape[1] + right.shape[1]), left.shape[1] // runs
+    ops.copy_columns(out, 0, left, 0, width, runs)
+    ops.copy_columns(out, width, right, 0, right.shape[1] // runs, runs)
+    return out
+
+
+@join.register_backward
+def _(
+    ctx: Backward, gradient: Tensor, left: SavedTensor, right: SavedTensor, runs: int
+) -> list[Tensor]:
+    return ctx.ops.split(gradient, left.shape[1] // runs, right.shape[1] // runs)
+
+
+@operation(saves=Saves.INPUTS, recomputes=True, run_width=lambda x, norm: norm.gain.shape[0])
+def rms_norm(ops: EagerOps, x: Tensor, norm: Norm, /) -> Tensor:
+    """Normalises each run of columns as long as the gain: a whole row, or each head."""
+    assert x.shape[1] % norm.gain.shape[0] == 0
+    ops.kernels.rms_norm(x, ops.vector(norm.gain), norm.epsilon, out := ops.take(*x.shape))
+    return out
+
+
+@rms_norm.register_backward
+def _(ctx: Backward, gradient: Tensor, x: SavedTensor, norm: Norm) -> list[Tensor]:
+    gain, out = ctx.ops.vector(norm.gain), ctx.take(*x.shape)
+    buffers = x.load(), gradient, ctx.take(len(out), x.shape[1] // gain.size), out
+    for sums in ctx.vector_gradient(norm.gain):
+        ctx.kernels.rms_norm_gradient(buffers, gain, norm.epsilon, ctx.segments, sums)
+    return [out]
+
+
+@operation(run_width=lambda x, rotary, batch, direction: 2 * len(rotary.frequencies))
+def rope(ops: EagerOps, x: Tensor, rotary: Rotary, batch: Batch, direction: int = 1, /) -> Tensor:
+    """Rotates column i of each head with column i + head_dim / 2."""
+    tokens, columns = x.shape
+    assert (tokens, columns % (2 * len(rotary.frequencies))) == (len(batch), 0)
+    ops.kernels.rope(x, ops.rope_table(rotary, batch), direction, out := ops.take(tokens, columns))
+    return out
+
+
+@rope.register_backward
+def _(
+    ctx: Backward, gradient: Tensor, x: SavedTensor, rotary: Rotary, batch: Batch, direction: int
+) -> list[Tensor]:
+    return [ctx.ops.rope(gradient, rotary, batch, -direction)]
+
+
+@composite(run_width=lambda x, rotary, head_dim, batch: head_dim)
+def partial_rope(ops: Ops, x: Tensor, rotary: Rotary, head_dim: int, batch: Batch, /) -> Tensor:
+    """`rope` on the first columns of each head, as many as `rotary` covers."""
+    if (width := 2 * len(rotary.frequencies)) == head_dim:
+        return ops.rope(x, rotary, batch)
+    turned, plain = ops.split(x, width, head_dim - width)
+    return ops.join(ops.rope(turned, rotary, batch), plain, x.shape[1] // head_dim)
+
+
+@operation()
+def log_softmax(ops: EagerOps, x: Tensor, /) -> Tensor:
+    """For sampling. Training has it in `Backward.label_logprobs`, with the loss."""
+    ops.kernels.log_softmax(x, out := ops.take(*x.shape))
+    return out
