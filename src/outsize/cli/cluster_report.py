@@ -9,32 +9,33 @@ from outsize.cli.training_report import synthetic_job
 from outsize.planning.cluster import LOADED, fastest
 from outsize.planning.hardware import Interconnect
 from outsize.ranks.group import Ranks
-from outsize.runtime.loaders import find_loader
+from outsize.runtime.model_files import ModelFiles
+from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.options import Options
 from outsize.runtime.parallel.opening import possible_modes
-from outsize.runtime.parallel.survey import cluster_of, describe
+from outsize.runtime.parallel.survey import cluster_of, survey_rank
 from outsize.system.sizes import format_duration, format_rate, format_size
 
 
 class _AbsentRanks(Ranks):
     """A rank whose peers do not exist."""
 
-    def share(self, value: Any) -> Any:
+    def broadcast(self, value: Any) -> Any:
         return value
 
 
 def serving(
     source: Source, ranks: list[Options], link: Interconnect, given: dict[str, int]
 ) -> dict[str, Any]:
-    workload, loader = LOADED._replace(**given), find_loader(source, ranks[0])
+    workload, files = LOADED._replace(**given), ModelFiles(source, ranks[0])
     members = []
     for rank, options in enumerate(ranks):
         own = replace(options, compression=False, max_model_len=2)
-        own = own if rank else with_tokenizer(own, loader.model.vocab_size)
-        member = describe(find_loader(source, own), own, workload, len(ranks))
+        own = own if rank else with_tokenizer(own, files.model.vocab_size)
+        member = survey_rank(ModelPlanner.open(source, own), workload, len(ranks))
         members.append(member._replace(kind=str(rank)))
-    cluster = cluster_of(loader, ranks[0], members, ranks[0].max_model_len)
-    reasons = possible_modes(loader, cluster, [options.placement for options in ranks])
+    cluster = cluster_of(files, ranks[0], members, ranks[0].max_model_len)
+    reasons = possible_modes(files, cluster, [options.placement for options in ranks])
     speeds = {mode: cluster.speeds(mode, link, workload) for mode in reasons if not reasons[mode]}
     modes = {
         mode: own._asdict() | {"fits": cluster.fits(mode), "bytes": cluster.held(mode)}

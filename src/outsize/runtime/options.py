@@ -48,7 +48,8 @@ class Options(EngineOptions):
         if launch and given.threads is None:
             processor = replace(processor, threads=max(1, processor.threads // launch.local_size))
         if launch and given.placement:
-            _check_gpu_mode(parallel, given.placement)
+            if parallel in ("tensor", "expert") and given.placement != "gpu":
+                raise InputError(f"--parallel {parallel} needs GPUs alone. Use --placement gpu.")
             launch.claim_gpu()
         lora = given.lora or ()
         specs = [os.fspath(lora)] if isinstance(lora, str | os.PathLike) else lora
@@ -59,10 +60,3 @@ class Options(EngineOptions):
             parallel=parallel,
             launch=launch,
         )
-
-
-def _check_gpu_mode(parallel: str | None, placement: str) -> None:
-    if parallel in ("tensor", "expert") and placement != "gpu":
-        raise InputError(f"--parallel {parallel} works on the GPUs alone. Use --placement gpu.")
-    if placement == "dynamic":
-        raise InputError("--placement dynamic cannot go with --parallel. Use hybrid or gpu.")
