@@ -1,8 +1,9 @@
 """Chooses each step's tokens: one for every stream, and then as much prefill as time allows."""
 
+import math
 from bisect import insort
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
@@ -13,8 +14,6 @@ from outsize.engine.kv_cache_manager import KVCacheManager
 from outsize.engine.prefix import Prefix
 from outsize.engine.request import SequenceState
 from outsize.engine.step_time import QUIET_FACTOR, StepTimeModel
-from outsize.memory.adapters import AdapterPool
-from outsize.memory.kv_store import KVStore
 from outsize.planning.cluster import micro_batch
 from outsize.runtime.runner import Runner
 
@@ -35,40 +34,27 @@ class Scheduler:
     """The waiting and running sequences, and the choice of each step's work.
 
     Beside a GPU there may be a second store, on the host. Sequences that the first has no room for
-    go there, and come back when it has. With `lane_tokens`, those have steps of their own, of that
-    size. Streams are spread over as many steps as may be under way at once, which is `depth`.
+    go there, and come back when it has. If the runner has a lane, those have steps of their
+    own. Streams are spread over as many steps as the runner may have under way at once.
     """
 
-    def __init__(
-        self,
-        stores: Sequence[KVStore],
-        adapters: AdapterPool | None,
-        step_time: StepTimeModel,
-        step_tokens: int,
-        lane_tokens: int = 0,
-        depth: int = 1,
-    ) -> None:
-        self._lane_tokens, self._depth = lane_tokens, depth
-        self._managers = [KVCacheManager(store) for store in stores]
+    def __init__(self, runner: Runner, step_time: StepTimeModel) -> None:
+        self._lane_tokens = runner.plan.cpu.lane_tokens if runner.plan.cpu else 0
+        self._adapters, self._depth = runner.store.adapters, runner.depth
+        self._managers = [KVCacheManager(store) for store in runner.kv_stores]
         self.cache = self._managers[0].cache
         self._managers[-1].cache.prompt_tokens = self.cache.prompt_tokens
         self.busy: set[SequenceState] = set()  # They await the scores of a step that is under way.
         self.host_is_busy = False  # Whether the lane's step is.
-        self.step_time = step_time
-        self.step_tokens = step_tokens
+        self.step_time, self.step_tokens = step_time, runner.plan.step_tokens
         self.waiting: list[SequenceState] = []  # Both are in order of turn.
         self.running: list[SequenceState] = []
         self.preemptions = 0
-        self._adapters = adapters
         self._steps = 0
 
     @classmethod
-    def of(cls, runner: Runner, step_time: StepTimeModel) -> "Scheduler":
-        plan, adapters = runner.plan, runner.store.adapters
-        lane_tokens = plan.cpu.lane_tokens if plan.cpu else 0
-        return cls(
-            runner.kv_stores, adapters, step_time, plan.step_tokens, lane_tokens, runner.depth
-        )
+    def of(cls, runner: Runner, step_time: StepTimeModel) -> "Scheduler":  # TRANSITION
+        return cls(runner, step_time)
 
     @property
     def sequences(self) -> list[SequenceState]:
@@ -90,9 +76,7 @@ class Scheduler:
         yield seq
         if seq.forks and position == seq.prompt_length - 1:
             for count, fork in enumerate(seq.forks, 1):
-                if (target := self.step_time.target) and (
-                    count * seq.request.group.sample_seconds > target
-                ):
+                if count * seq.request.group.sample_seconds > (self.step_time.target or math.inf):
                     return
                 yield fork
 
@@ -247,7 +231,7 @@ class Scheduler:
         """The prefix that it can be admitted at, if any. This also chooses its store."""
         adapter = seq.request.adapter
         if len(self.running) >= self.step_tokens or (
-            adapter and self._adapters and not self._adapters.has_room(adapter)
+            adapter and not self._adapters.has_room(adapter)
         ):
             return None
         prefix = self._managers[0].find_room(seq, self.step_time.token_seconds)
@@ -277,7 +261,7 @@ class Scheduler:
             if not (prefix := self._find_room(seq)):
                 break
             insort(self.running, self.waiting.pop(place), key=_turn)
-            if seq.request.adapter and self._adapters:
+            if seq.request.adapter:
                 seq.adapter_arrival = self._adapters.hold(seq.request.adapter)
             self.manager_of(seq).admit(seq, prefix)
             return seq
@@ -296,5 +280,5 @@ class Scheduler:
 
     def _release(self, seq: SequenceState) -> None:
         self.manager_of(seq).release(seq)
-        if seq.request.adapter and self._adapters:
+        if seq.request.adapter:
             self._adapters.release(seq.request.adapter)

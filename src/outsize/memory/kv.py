@@ -129,7 +129,6 @@ class PageLayout:
         # An odd number of blocks, or one head's pages would all compete for the same cache sets.
         self.page_bytes = (ceil_div(size, ALIGNMENT) | 1) * ALIGNMENT
         self.groups = KVGroups(windows, ceil_div(4 * state, self.page_bytes))
-        self.state_pages, self.tokens_in = self.groups.state_pages, self.groups.tokens_in
 
     def alias(self, cache: KVCache, original: KVCache) -> None:
         """Lets a layer of the model's own quantised copy use the original's keys and values."""
