@@ -11,7 +11,7 @@ from outsize.engine.params import SamplingParams
 from outsize.engine.request import SequenceState
 from outsize.engine.scores import TokenScores
 from outsize.errors import InputError
-from outsize.gpu.draws import Draw
+from outsize.kernels.draws import Draw
 from outsize.runtime.backends import Distribution
 from outsize.text.tokenizer import Tokenizer
 
