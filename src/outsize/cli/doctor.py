@@ -74,8 +74,8 @@ def doctor(
 def _gpu_rows(profile: "HardwareProfile") -> Iterator[list[str]]:
     from outsize.formats.layouts import BF16, Q8
     from outsize.gpu import cuda
-    from outsize.gpu.gradient_cases import all_cases
     from outsize.gpu.trust import check
+    from outsize.runtime.accelerator import all_cases
 
     try:
         device = cuda.open_device()
