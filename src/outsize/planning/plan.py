@@ -73,10 +73,6 @@ class Plan:
     gpu: GpuShare | None = None
     cpu: CpuShare | None = None
 
-    @property
-    def state_pages(self) -> int:
-        return self.kv_groups.state_pages
-
     def kv_bytes(self, sequences: int, tokens: int) -> int:
         return sequences * self.kv_groups.pages_for(tokens) * self.kv_page
 
