@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from transformers import AutoConfig
 
-from outsize.formats.layouts import BF16
+from outsize.formats.layouts import BF16, FORMATS
 from outsize.planning import probe, profile
 from outsize.planning.probe import ComputeRates, DriveRate, Overheads
 from outsize.system.processor import Processor
-from outsize.system.sizes import GIB
+from outsize.system.sizes import GIB, MIB
 
 ONE_CORE = Processor("portable", 1)
 
@@ -59,6 +59,14 @@ def test_the_probes_give_plausible_figures(tmp_path):
     assert 1e-7 < overheads.block_seconds < 0.1
     assert 1e7 < overheads.attention_operations_per_second < 1e13
     assert 1e-12 < own.drive_writes(tmp_path).cpu_seconds_per_byte < 1e-7
+
+
+@pytest.mark.usefixtures("quick_probes")
+@pytest.mark.parametrize("format", FORMATS.values(), ids=str)
+def test_every_format_can_be_probed(format):
+    rates = probe.probe_compute(Processor.detect(1), format, 2 * MIB)
+    assert 1e6 < rates.bytes_per_second < 1e13
+    assert 1e7 < rates.operations_per_second < 1e14
 
 
 def test_a_forecast_follows_the_measured_overheads(call, tmp_path, monkeypatch):

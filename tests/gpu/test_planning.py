@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 
 import pytest
+from support.simulator import Simulator
 from transformers import AutoConfig
 
 from outsize.formats.layouts import BF16, F16
@@ -12,10 +13,11 @@ from outsize.memory.kv_spill import spill_ring_bytes, spilled_page_bytes
 from outsize.memory.pin_order import PinOrder
 from outsize.memory.weight import Role, Weight
 from outsize.models.families import build_model, read_config
+from outsize.planning import probe
 from outsize.planning.gpu import VRAM_RESERVE_BYTES, left_to_cpu, make_gpu_plan
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Budget
-from outsize.system.sizes import GIB
+from outsize.system.sizes import GIB, MIB
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
@@ -56,3 +58,12 @@ def test_a_recurrent_model_s_long_context_spills_to_ram():
     assert plan.spill.longest(plan.kv_groups) >= plan.max_model_len == 32768
     assert plan.spill.ram_pages == plan.spill.pages
     assert plan.kv_pages >= plan.spill.resident_pages + plan.kv_groups.state_pages
+
+
+@pytest.mark.usefixtures("quick_probes")
+def test_the_probes_run_on_a_device():
+    device = Simulator(delays=0)
+    rates = probe.probe_gpu(device, device.kernels(), BF16, MIB // 4)
+    assert 1e3 < rates.bytes_per_second < 1e13
+    assert rates.operations_per_second > rates.bytes_per_second
+    assert 1e6 < probe.probe_bus(device).bytes_per_second < 1e13

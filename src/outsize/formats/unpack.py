@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 
 from outsize._native import GROUP_COLUMNS, PANEL_ROWS
-from outsize.formats.layouts import BF16, FORMATS, Format, bit_fields
+from outsize.formats.layouts import BF16, Format, bit_fields
 from outsize.system.sizes import ceil_div
-
-DTYPES = {format: format.dtype for format in FORMATS.values() if format.dtype}
 
 
 def unpack(packed: Tensor, format: Format, rows: int, columns: int) -> Tensor:

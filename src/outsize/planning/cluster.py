@@ -11,7 +11,7 @@ from outsize.memory.weight import Role
 from outsize.models.model import Model
 from outsize.ops.tracing import Trace
 from outsize.planning.forecast import Workload
-from outsize.planning.hardware import Interconnect as Interconnect
+from outsize.planning.hardware import Interconnect
 from outsize.system.sizes import ceil_div
 
 LOADED = Workload(batch=16)  # What a division is made for.

@@ -29,10 +29,6 @@ class Workload(NamedTuple):
     batch: int = 1
     context: int = 128
 
-    @property
-    def kv_tokens(self) -> int:
-        return max(self.prompt_tokens, self.batch * (self.context + 1))
-
     def kv_bytes(self, plan: Plan) -> int:
         return max(
             plan.kv_bytes(1, self.prompt_tokens), plan.kv_bytes(self.batch, self.context + 1)

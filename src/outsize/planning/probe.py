@@ -1,4 +1,4 @@
-"""Measures the processor and the drive, with the code that will use them."""
+"""Measures a CPU, a GPU, its bus and a drive, with the code that will use them."""
 
 import itertools
 import os
@@ -13,9 +13,15 @@ from pathlib import Path
 from statistics import median_high
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from outsize._native import BLOCKED_TOKENS, PAGE_TOKENS, AttentionShape, Cpu
+from outsize._native import BLOCKED_TOKENS, PAGE_TOKENS, PANEL_ROWS, AttentionShape, Cpu
 from outsize.formats.layouts import F16, F32, Format
+from outsize.gpu.device import Device
+from outsize.kernels.cpu import CpuKernels
+from outsize.kernels.interface import Kernels
+from outsize.kernels.types import Matrix
 from outsize.memory.arena import Arena
 from outsize.memory.drive import ReadPattern, checksum, open_reader
 from outsize.memory.kv import KVCache, PageLayout
@@ -32,6 +38,7 @@ TIMED_SECONDS = 0.3
 _READ_BYTES = 8 * MIB
 _READERS = 4
 _SLAB_ROWS, _COLUMNS = 128, 2048
+_FILL = 0x3C  # Bytes of it make an ordinary number in every format.
 _BLOCK_KERNELS = 10  # About how many a block runs for one token.
 
 
@@ -53,6 +60,13 @@ class Overheads:
 
 
 @dataclass(frozen=True)
+class BusRate:
+    """The speed of copies from pinned RAM to a GPU."""
+
+    bytes_per_second: float
+
+
+@dataclass(frozen=True)
 class DriveRate:
     """A drive's speed, and how it was reached. The defaults are for one that is only described."""
 
@@ -67,29 +81,50 @@ class DriveRate:
 
 
 def probe_compute(processor: Processor, format: Format, probe_bytes: int) -> ComputeRates:
-    """Uses `probe_bytes` of memory for weights, and 4 MiB more."""
-    cpu, weights, scratch = processor.start(), Arena(probe_bytes), Arena(4 * MIB)
-    weights.tensor().numpy().fill(0x3C)  # An ordinary number in every format.
-    slab_bytes = format.matrix_bytes(_SLAB_ROWS, _COLUMNS)
+    """Uses `probe_bytes` of memory for weights, and 2 MiB more."""
+    cpu, weights = processor.start(), Arena(probe_bytes)
+    weights.tensor().numpy().fill(_FILL)
+    size = format.matrix_bytes(_SLAB_ROWS, _COLUMNS)
     if format.compresses:
-        slab_bytes = _fill_compressed(cpu, weights)
-    slabs = range(weights.address, weights.address + probe_bytes - slab_bytes + 1, slab_bytes)
-    rows = len(slabs) * _SLAB_ROWS
+        size = _fill_compressed(cpu, weights)
+    slabs = range(weights.address, weights.address + probe_bytes - size + 1, size)
+    matrix = Matrix(format, len(slabs) * _SLAB_ROWS, _COLUMNS, _SLAB_ROWS, slabs)
+    rates = _matmul_rates(CpuKernels(cpu), matrix, Arena(2 * MIB).tensor(), 128)
+    return ComputeRates(*rates, probe_bytes)
 
-    def multiply(tokens: int, rows: int) -> None:
-        out = scratch.address + 2 * MIB
-        target = format.code, slabs, _SLAB_ROWS, rows, 0, out, rows, None
-        if tokens >= BLOCKED_TOKENS and not format.quantised:
-            cpu.linear(scratch.address, tokens, _COLUMNS, target)
-        else:
-            cpu.matmul(scratch.address, tokens, _COLUMNS, [target])
 
-    few_rows = min(rows, 2048)
-    return ComputeRates(
-        format.matrix_bytes(rows, _COLUMNS) / typical_seconds(lambda: multiply(1, rows)),
-        2 * 128 * few_rows * _COLUMNS / typical_seconds(lambda: multiply(128, few_rows)),
-        probe_bytes,
-    )
+def probe_gpu(device: Device, kernels: Kernels, format: Format, probe_bytes: int) -> ComputeRates:
+    """Uses `probe_bytes` of the device's memory for weights, and 24 MiB more."""
+    weights, columns = device.allocate(probe_bytes).fill_(_FILL), 2 * _COLUMNS
+    rows = probe_bytes // format.matrix_bytes(PANEL_ROWS, columns) * PANEL_ROWS
+    matrix = Matrix(format, rows, columns, rows, [weights.data_ptr()])
+    rates = _matmul_rates(kernels, matrix, device.allocate(24 * MIB).zero_(), 512, device)
+    return ComputeRates(*rates, probe_bytes)
+
+
+def _matmul_rates(
+    kernels: Kernels, matrix: Matrix, zeros: Tensor, many: int, device: Device | None = None
+) -> tuple[float, float]:
+    """Bytes a second for one token, and operations for `many`. Zeros need no preparing."""
+    format, columns = matrix.format, matrix.columns
+    x, out = zeros.view(torch.float32).tensor_split([many * columns])
+
+    def rows_per_second(tokens: int) -> float:
+        rows = min(matrix.rows, len(out) // tokens)
+        inputs, result = x.view(-1, columns)[:tokens], out[: tokens * rows].view(-1, rows)
+        prepared = x.data_ptr() * bool(device or format.quantised or tokens < BLOCKED_TOKENS)
+        pairs = [(matrix._replace(rows=rows), result)]
+
+        def multiply() -> None:
+            kernels.matmul(inputs, prepared, pairs)
+            if device:
+                device.compute.mark().wait()
+
+        multiply()  # On a GPU, the first call compiles.
+        return rows / typical_seconds(multiply)
+
+    row_bytes = format.matrix_bytes(PANEL_ROWS, columns) / PANEL_ROWS
+    return row_bytes * rows_per_second(1), 2 * many * columns * rows_per_second(many)
 
 
 def probe_overheads(processor: Processor) -> Overheads:
@@ -121,6 +156,18 @@ def _fill_compressed(cpu: Cpu, weights: Arena) -> int:
     for start in range(size, weights.size - size + 1, size):
         cpu.copy(weights.address + start, weights.address, size)
     return size
+
+
+def probe_bus(device: Device) -> BusRate:
+    source, destination = Arena(_READ_BYTES), device.allocate(_READ_BYTES)
+
+    def copy() -> None:
+        for _ in range(8):
+            device.uploads.copy(destination.data_ptr(), source.address, _READ_BYTES)
+        device.uploads.mark().wait()
+
+    with device.pinned(source.tensor()):
+        return BusRate(8 * _READ_BYTES / typical_seconds(copy))
 
 
 def probe_drive(path: Path, seconds: float = 0.1) -> DriveRate:

@@ -13,13 +13,12 @@ from typing import Any, TypeVar
 from outsize.errors import ModelError
 from outsize.formats.layouts import Format
 from outsize.gpu.device import Device
-from outsize.gpu.interface import Kernels
+from outsize.kernels.interface import Kernels
 from outsize.memory import usage
 from outsize.planning import probe
 from outsize.planning.described import cpu_rates
-from outsize.planning.gpu_probe import BusRate, probe_bus, probe_gpu
 from outsize.planning.hardware import Hardware
-from outsize.planning.probe import ComputeRates, DriveRate, Overheads
+from outsize.planning.probe import BusRate, ComputeRates, DriveRate, Overheads
 from outsize.system.files import nearest_existing, read_json, write_atomically
 from outsize.system.processor import Processor
 from outsize.system.sizes import MIB
@@ -69,11 +68,13 @@ class HardwareProfile:
     ) -> ComputeRates:
         size = _probe_bytes(spare_bytes, 2 * probe.PROBE_BYTES)
         key = f"{label or device.name}, {format.name}, {size}"
-        return self._recall(key, ComputeRates, lambda: probe_gpu(device, kernels, format, size))
+        return self._recall(
+            key, ComputeRates, partial(probe.probe_gpu, device, kernels, format, size)
+        )
 
     def bus(self, device: Device) -> BusRate:
         key = f"{processor_name()}, bus to {device.name}"
-        return self._recall(key, BusRate, lambda: probe_bus(device))
+        return self._recall(key, BusRate, lambda: probe.probe_bus(device))
 
     def drive(self, weights_file: Path) -> DriveRate:
         """Of the drive that holds, or will hold, `weights_file`."""

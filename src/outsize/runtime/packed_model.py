@@ -54,7 +54,6 @@ class PackedModel:
         self._wholes: dict[Weight, Weight] = {}  # For the parts of weights in `model`.
         self.can_pack = not (self.source.folder / MANIFEST_FILE).exists()
         self._manifest: Manifest | None = None
-        self._cache, self._can_pack, self.select = self.cache, self.can_pack, self._find_checkpoint
         if (self.source.folder / JOURNAL_FILE).exists():
             raise ModelError(
                 f"{self.source.name} is only partly packed. Run the same `outsize pack` again."
@@ -62,7 +61,7 @@ class PackedModel:
         self._quantisation = read_quantisation(self.source.config())
         self.config = for_context(read_config(self.source.config(), root), options.max_model_len)
         if self.can_pack:
-            self._find_checkpoint(options.weights or "original")
+            self.select(options.weights or "original")
         else:
             self._find_packed()
 
@@ -148,7 +147,8 @@ class PackedModel:
             )
 
     @without_collecting()
-    def _find_checkpoint(self, precision: str) -> None:
+    def select(self, precision: str) -> None:
+        """From now on it stands for the copy at that precision, whether packed yet or not."""
         self.packed_as, self._manifest = precision, None
         self.folder = self.cache.folder_for(self.source.name, precision)
         stamp = self.source.fingerprint()
