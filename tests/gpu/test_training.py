@@ -39,7 +39,7 @@ def least(option, monkeypatch, *arguments, verb=outsize.train, **options):
 def force(monkeypatch, *policy):
     """With the shortest passes."""
     monkeypatch.setattr(
-        Search, "ample", lambda s: s.place(ActivationPolicy(s._needs.longest, *policy))
+        Search, "ample", lambda s: s.place(ActivationPolicy(s._needs.step.longest, *policy))
     )
 
 

@@ -122,7 +122,7 @@ def train_noting_gradients(*arguments, **options):
             parts = []
             for slab in weight.slabs:
                 partition = layout.gradients[slab]
-                rows = SlabRows(trainer.compute.cpu).unpack(
+                rows = SlabRows(trainer.state.cpu).unpack(
                     weight, slab, trainer.memory.ram.hold(partition)
                 )
                 parts.append(

@@ -71,7 +71,7 @@ def test_every_policy_and_instruction_set_gives_the_same_bits(
 
         def forced(search, kept=kept, spill=spill, recompute=recompute):
             return search.place(
-                training.ActivationPolicy(search._needs.longest, 3, kept, spill, recompute)
+                training.ActivationPolicy(search._needs.step.longest, 3, kept, spill, recompute)
             )
 
         monkeypatch.setattr(training.Search, "ample", forced)
@@ -87,7 +87,7 @@ from outsize.planning import planner, training
 from outsize.training import api, job
 from transformers import AutoConfig, AutoTokenizer, LlamaConfig
 arena.GRANULE, weight.SLAB_BYTES, usage.process_bytes = 4096, 12288, lambda: 0
-planner.RESERVE_BYTES = training.THREAD_BYTES = training.PIECE_BYTES = training.TOKEN_BYTES = 0
+planner.RESERVE_BYTES = training.THREAD_BYTES = training.PARTITION_BYTES = training.TOKEN_BYTES = 0
 job.Job.rates = lambda job: training.Rates(1e-3, 2e-3, 1e-3, 2e9, 1e9)
 run = api.loop.run
 api.loop.run = lambda *given: print("pid", os.getpid(), flush=True) or run(*given)

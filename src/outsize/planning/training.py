@@ -28,7 +28,7 @@ from outsize.planning.training_plan import (
 from outsize.system.sizes import MIB, round_up
 
 THREAD_BYTES = 2 * MIB  # The kernels' blocks and bands, and an adapter's matmuls.
-PIECE_BYTES = 1536  # What Python holds for each partition.
+PARTITION_BYTES = 1536  # What Python holds for each partition.
 TOKEN_BYTES = 160  # And for each token of a step.
 PASS_TOKENS = (8192, 6144, 4864, 3584, 2560, 2048, 1536, 1024, 768, 512, 384, 256, 128, 64)
 AMPLE_PASS_TOKENS = 1024, 2048  # Below these, matmuls slow down. Above, they gain nothing.
@@ -105,7 +105,7 @@ def process_bytes(needs: TrainingNeeds, budget: Budget) -> int:
     fixed = budget.process_bytes + planner.RESERVE_BYTES + budget.reserve
     fixed += budget.threads * THREAD_BYTES
     partitions = sum(len(group.partitions) for group in needs.groups)
-    return fixed + partitions * PIECE_BYTES + needs.largest_step * TOKEN_BYTES
+    return fixed + partitions * PARTITION_BYTES + needs.step.largest * TOKEN_BYTES
 
 
 def pass_starts(slots: Sequence[int], limit: int) -> list[int]:
@@ -123,15 +123,15 @@ def step_seconds(plan: TrainingPlan, needs: TrainingNeeds, rates: Rates) -> floa
     """Predicted. With a GPU, that of the slower of the two tiers."""
     policy, fill = plan.policy, rates.fill_tokens
     forwards = (1 + RECOMPUTED_SHARE * _recomputed(policy, needs)) * rates.forward_seconds
-    tokens = needs.step_tokens + fill * plan.passes
-    labels = needs.step_labels + fill * _chunks(policy, needs, plan.passes)
+    tokens = needs.step.tokens + fill * plan.passes
+    labels = needs.step.labels + fill * _chunks(policy, needs, plan.passes)
     compute = tokens * (forwards + rates.backward_seconds) + labels * rates.head_seconds
     drive = plan.read / rates.read_bytes_per_second + plan.written / rates.write_bytes_per_second
     busy = rates.busy_seconds_per_byte * (plan.read + plan.written)
-    compute, sampling = compute * needs.updates, 0.0
-    if needs.sampling:  # Its passes are too short to hide their reads.
-        passes = needs.sampling.passes((plan.gpu or plan).usage.heap)
-        tokens = max(needs.step_tokens, fill * passes)
+    compute, sampling = compute * needs.step.updates, 0.0
+    if rollouts := needs.step.rollouts:  # Their passes are too short to hide their reads.
+        passes = rollouts.passes((plan.gpu or plan).usage.heap)
+        tokens = max(needs.step.tokens, fill * passes)
         reading = plan.sampled / rates.read_bytes_per_second
         sampling = max(reading, tokens * (rates.forward_seconds + rates.head_seconds / 3))
     seconds = sampling + compute + busy + max(0, drive - OVERLAPPED_SHARE * compute)
@@ -152,12 +152,13 @@ class Search:
         self._needs, self._ram, self._process = needs, ram, process
         self._measure, self._choices, self._ample = needs.measure, pass_tokens, ample_tokens
         orders = [group.order for group in needs.groups]
-        self._capacity = (ram - process) // arena.GRANULE * arena.GRANULE
+        self._capacity = planner.whole_granules(ram - process)
         self._all = arena.footprint(sum(order.size for order in orders))
         self._required = arena.footprint(sum(g.order.size for g in needs.groups if g.required))
         self._state = sum(order.by_storage[Storage.STATE] for order in orders)
         self._least_ring = ring_bytes(MOST_HELD, needs.largest_partition)
-        self._heaps = needs.sampling.heap_sizes(self._least_ring) if needs.sampling else [0]
+        rollouts = needs.step.rollouts
+        self._heaps = rollouts.heap_sizes(self._least_ring) if rollouts else [0]
         self._ring = max(self._least_ring, arena.footprint(min(LARGEST_RING, self._capacity // 8)))
 
     def best(
@@ -165,7 +166,7 @@ class Search:
     ) -> TrainingPlan:
         if plan := self.ample() or min(self.plans(), key=cost, default=None):
             return plan
-        shorter = " A lower --max-length needs less." * (self._needs.longest > PASS_TOKENS[-3])
+        shorter = " A lower --max-length needs less." * (self._needs.step.longest > PASS_TOKENS[-3])
         raise BudgetError(f"{too_small(self.least())}{shorter}")
 
     def ample(self) -> TrainingPlan | None:
@@ -195,13 +196,15 @@ class Search:
         return min(map(self.least_for, [*policies, self._policy(tokens, blocks)]))
 
     def least_for(self, policy: ActivationPolicy) -> int:
-        usage, paged = self._measure(policy), self._least_ring + self._required
-        return self._process + usage.memory + (paged if usage.spilled else min(paged, self._all))
+        usage, swapped = self._measure(policy), self._least_ring + self._required
+        return (
+            self._process + usage.memory + (swapped if usage.spilled else min(swapped, self._all))
+        )
 
     def _sizes(self, choices: Sequence[int]) -> list[int]:
         needs = self._needs
         sizes = {
-            max(needs.longest, needs.least_head_rows, min(needs.largest_step, tokens))
+            max(needs.step.longest, needs.least_head_rows, min(needs.step.largest, tokens))
             for tokens in choices
         }
         return sorted((round_up(size, PAGE_TOKENS) for size in sizes), reverse=True)
@@ -226,37 +229,34 @@ class Search:
         return []
 
     def place(self, policy: ActivationPolicy) -> TrainingPlan | None:
+        """Keeps the partitions that would cause the most traffic. None if the policy cannot fit."""
         needs, usage = self._needs, self._measure(policy)
+        step, rollouts = needs.step, needs.step.rollouts
         room = self._capacity - usage.memory
-        ring = min(self._ring, room - self._required) if usage.spilled or room < self._all else 0
-        if room < self._required + (self._least_ring if usage.spilled or room < self._all else 0):
+        swaps = bool(usage.spilled) or room < self._all
+        if room < self._required + self._least_ring * swaps:
             return None
-        room -= ring
-        passes = fmean(len(pass_starts(step, policy.pass_tokens)) for step in needs.first_steps)
-
-        heap = usage.heap or policy.least_heap
-        decoding = needs.sampling.passes(heap) if needs.sampling else 0
+        room -= (ring := min(self._ring, room - self._required) * swaps)
+        passes = fmean(len(pass_starts(each, policy.pass_tokens)) for each in step.first_steps)
+        decoding = rollouts.passes(usage.heap or policy.least_heap) if rollouts else 0
 
         def traffic(group: StateGroup) -> tuple[float, float]:
-            replays = _recomputed(policy, needs) * (group.reads_per_pass > 1)
-            reads = (group.reads_per_pass + replays) * passes
+            again = _recomputed(policy, needs) * (group.reads_per_pass > 1)
+            reads = (group.reads_per_pass + again) * passes
             reads += group.reads_per_chunk * _chunks(policy, needs, passes)
             reads += group.reads_per_step
             return reads or group.updated, reads if group.summed else group.updated
 
         def claim(group: StateGroup) -> float:
             reads, writes = traffic(group)
-            return (
-                math.inf
-                if group.required
-                else (reads + 2 * writes) * needs.updates + decoding * group.sampled
-            )
+            moves = (reads + 2 * writes) * step.updates + decoding * group.sampled
+            return math.inf if group.required else moves
 
         resident, in_memory, on_disk = [], Counter[str](), Counter[str]()
-        read = written = usage.spilled * needs.step_tokens / policy.pass_tokens
+        read = written = usage.spilled * needs.step.tokens / policy.pass_tokens
         sampled = 0.0
         state, scratch = 2 * self._state * needs.checkpoints, usage.spilled
-        scratch += needs.sampling.spill_bytes if needs.sampling else 0
+        scratch += rollouts.spill_bytes if rollouts else 0
         for group in sorted(needs.groups, key=claim, reverse=True):
             (reads, writes), (partitions, others) = traffic(group), group.order.fit(room)
             away = sum(others.values())
@@ -268,10 +268,11 @@ class Search:
             sampled += decoding * group.sampled * away
             state += others[Storage.STATE] * (not needs.checkpoints)
             scratch += others[Storage.SCRATCH]
+        spare = min(planner.whole_granules(room), self._heaps[0]) if usage.heap else 0
         return TrainingPlan(
             self._ram, self._process, policy, usage, resident, ring, in_memory, on_disk,
-            state + scratch, scratch, passes, read * needs.updates, written * needs.updates,
-            sampled, min(room // arena.GRANULE * arena.GRANULE, self._heaps[0]) * bool(usage.heap),
+            state + scratch, scratch, passes, read * step.updates, written * step.updates, sampled,
+            spare,
         )  # fmt: skip
 
 
@@ -280,4 +281,4 @@ def _recomputed(policy: ActivationPolicy, needs: TrainingNeeds) -> float:
 
 
 def _chunks(policy: ActivationPolicy, needs: TrainingNeeds, passes: float) -> float:
-    return passes * math.ceil(needs.step_labels / passes / policy.head_rows)
+    return passes * math.ceil(needs.step.labels / passes / policy.head_rows)

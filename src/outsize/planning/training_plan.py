@@ -125,6 +125,25 @@ class Rates:
         return replace(self, read_bytes_per_second=bus, write_bytes_per_second=bus)
 
 
+class StepSizes(NamedTuple):
+    """The sizes of a run's steps. Slots are a sequence's tokens, rounded up to whole KV pages."""
+
+    longest: int  # The slots of a sequence,
+    largest: int  # of a step,
+    first_steps: Sequence[Sequence[int]]  # and of each sequence in those steps.
+    tokens: float  # These three are means.
+    labels: float
+    sequence_tokens: float
+    rollouts: RolloutNeeds | None = None
+    updates: int = 1
+
+    def shared_by(self, ranks: int) -> "StepSizes":
+        first_steps = [step[::ranks] for step in self.first_steps]
+        return self._replace(
+            first_steps=first_steps, tokens=self.tokens / ranks, labels=self.labels / ranks
+        )
+
+
 @dataclass(frozen=True)
 class TrainingNeeds:
     """What a run asks of memory."""
@@ -132,16 +151,10 @@ class TrainingNeeds:
     groups: Sequence[StateGroup]
     blocks: int
     head_share: float  # The rows of logits that take as much room as one token in a block.
+    least_head_rows: int
     measure: Callable[[ActivationPolicy], ActivationUsage]
-    longest: int  # These count slots: each sequence's tokens, rounded up to whole pages.
-    largest_step: int
-    first_steps: Sequence[Sequence[int]]  # The slots of their sequences.
-    step_tokens: float  # These two are means.
-    step_labels: float
+    step: StepSizes
     checkpoints: bool
-    least_head_rows: int = 1
-    sampling: RolloutNeeds | None = None
-    updates: int = 1  # In a step.
 
     @property
     def largest_partition(self) -> int:

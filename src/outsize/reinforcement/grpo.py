@@ -101,15 +101,15 @@ class Grpo:
     ) -> _Scored:
         """Only rank 0 calls the rewards, so they see whole batches, and may keep state."""
         if not (ranks := self._trainer.ranks).leads:
-            if (totals := ranks.share(None)) is None:
+            if (totals := ranks.broadcast(None)) is None:
                 raise RewardError("A reward has failed on rank 0.")
             return _Scored(totals, {}, {})
         try:
             scored = self._call_rewards(step, data, prompts, groups)
         except RewardError:
-            ranks.share(None)
+            ranks.broadcast(None)
             raise
-        ranks.share(scored.totals)
+        ranks.broadcast(scored.totals)
         return scored
 
     def _call_rewards(

@@ -14,6 +14,7 @@ from outsize.options.rl import RlSettings
 from outsize.options.training import Outputs, Settings
 from outsize.planning.needs import Needs
 from outsize.planning.rollouts import RolloutNeeds
+from outsize.planning.training_plan import StepSizes
 from outsize.reinforcement.grpo import Grpo
 from outsize.reinforcement.policy_update import MAX_GROUP_TOKENS, group_sizes
 from outsize.reinforcement.prompts import PromptSet
@@ -24,7 +25,7 @@ from outsize.system.files import nearest_existing
 from outsize.system.sizes import round_up
 from outsize.training.data.masks import dated_template
 from outsize.training.data.sources import Data
-from outsize.training.job import Job, StepSizes
+from outsize.training.job import Job
 from outsize.training.metrics import JsonlLog
 from outsize.training.report import SHOWN_ROWS, abridged
 from outsize.training.run_folder import RunFolder
@@ -79,10 +80,8 @@ class RlJob(Job):
 
     def method(self, stack: ExitStack, trainer: Trainer, done: int) -> Grpo:
         samples = stack.enter_context(closing(JsonlLog(self.folder.path / SAMPLES_FILE, done)))
-        writer = ReplyWriter(trainer.compute.cpu, self.tokenizer, self.eos)
-        replays = not self.accelerator or self.accelerator.is_whole
-        needs = self._rollout_needs()
-        engine = RolloutEngine(stack, trainer, needs, writer, self.folder.state, replays)
+        writer = ReplyWriter(trainer.state.cpu, self.tokenizer, self.eos)
+        engine = RolloutEngine(stack, trainer, self._rollout_needs(), writer, self.folder.state)
         return Grpo(self, trainer, engine, samples)
 
     def describe(self) -> list[list[str]]:

@@ -23,6 +23,8 @@ _FORMS = "FILE.py:FUNCTION, MODULE:FUNCTION, number, number:COLUMN or regex:PATT
 
 
 class Rewards:
+    """A run's reward functions, with their names and weights."""
+
     def __init__(
         self, given: Reward | Sequence[Reward], weights: str | Sequence[float] | None
     ) -> None:

@@ -21,7 +21,6 @@ from outsize.memory.space import Mark, Suballocator
 from outsize.memory.weight import Slab
 from outsize.planning.rollouts import RolloutNeeds
 from outsize.reporting.timeline import Span
-from outsize.runtime.backends import Backend, CpuBackend, GpuBackend
 from outsize.runtime.runner import Runner
 from outsize.training.step import Progress
 from outsize.training.trainer import Trainer
@@ -74,7 +73,6 @@ class RolloutEngine:
         needs: RolloutNeeds,
         writer: ReplyWriter,
         spill_folder: Path,
-        replays: bool,
     ) -> None:
         model, memory, source = trainer.model, trainer.memory, TrainerSlabs(trainer)
         pool, pins = memory.pool, PinOrder(model.weights, source.resident)
@@ -85,12 +83,8 @@ class RolloutEngine:
         if plan.spill:
             layout, first = needs.needs.kv, plan.kv_pages
             spilled = SpilledPages(layout, plan.spill, first, spill_folder, ReadPattern())
-        backend: Backend = CpuBackend(trainer.compute.cpu)
-        if gpu := trainer.compute.gpu:
-            replays = replays and not (pins.total_bytes or model.moe_layers)
-            backend = GpuBackend(gpu, None, dynamic=False, replays=replays)
-        own = replace(needs.needs, pins=pins)
-        runner = Runner(model, own, plan, pool, source, trainer.compute.cpu, backend, spilled)
+        own, cpu = replace(needs.needs, pins=pins), trainer.state.cpu
+        runner = Runner(model, own, plan, pool, source, cpu, trainer.backend, spilled)
         self.stepper = Stepper(stack.enter_context(closing(runner)), writer, speculation=True)
         self._trainer = trainer
 
@@ -144,8 +138,9 @@ class RolloutEngine:
     def _hand_back(self) -> None:
         """Memory changes hands only where the pool is short of it, which spares page faults."""
         memory, runner = self._trainer.memory, self.stepper.runner
-        self.stepper.reset()
+        self.stepper.reset(keep_memory=True)
         runner.forget_weights()
         if memory.pool.spare([memory.device, memory.heap]) < 0:
+            runner.forget_sequences()
             runner.store.workspace.resize(0)
         memory.pool.settle([memory.device, memory.heap])

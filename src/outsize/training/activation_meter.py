@@ -13,12 +13,11 @@ from outsize.memory.swapper import AccessTrace
 from outsize.memory.weight import ALIGNMENT, Role
 from outsize.models.model import Model
 from outsize.planning.training_plan import ActivationPolicy, ActivationUsage
-from outsize.training.compute import null_compute
 from outsize.training.data.example import Example
 from outsize.training.layout import Layout
 from outsize.training.micro_batch import MicroBatch
 from outsize.training.model_state import ModelState
-from outsize.training.step import Step
+from outsize.training.step import Step, null_backend
 
 
 class ActivationMeter:
@@ -28,9 +27,9 @@ class ActivationMeter:
     """
 
     def __init__(self, model: Model, layout: Layout, kv_format: Format, on_gpu: bool) -> None:
-        self._model, self._compute = model, null_compute(on_gpu)
+        self._model, self._backend = model, null_backend(on_gpu)
         tier = AccessTrace(resident=lambda partition: 1)
-        self._state = ModelState(layout, self._compute.cpu, tier, tier)
+        self._state = ModelState(layout, self._backend.compute.cpu, tier, tier)
         self._kv = KVPages(layout.pages(kv_format), 1)
         self._inputs = {(w.format, w.shape[1]) for w, _ in model.kinds if w.role is not Role.VECTOR}
         self._known: dict[ActivationPolicy, tuple[int, int, int]] = {}
@@ -48,7 +47,7 @@ class ActivationMeter:
         )
         return ActivationUsage(
             max(policy.least_heap, footprint(scale * heap)),
-            0 if self._compute.on_gpu else footprint(prepared),
+            0 if self._backend.compute.on_gpu else footprint(prepared),
             footprint(scale * self._kv.layout.page_bytes),
             scale * spilled + tensors * ALIGNMENT,
         )
@@ -56,10 +55,10 @@ class ActivationMeter:
     def _dry_run(self, policy: ActivationPolicy) -> tuple[int, int, int]:
         """The heap's peak, and the size and number of the tensors that are offloaded."""
         heap, places = Heap(), np.arange(PAGE_TOKENS + 1)
-        step = Step(self._model, policy, self._state, self._compute, heap, self._kv)
+        step = Step(self._model, policy, self._state, self._backend, heap, self._kv)
         # Two chunks of the head lay memory out as any more would.
         trained = places > max(0, PAGE_TOKENS - 2 * policy.head_rows)
-        passes = [MicroBatch([Example(0 * places, trained)])]
+        passes = [MicroBatch([Example(0 * places, trained)], self._state.adapter)]
         step.accumulate(passes, lambda example, logprobs: logprobs()[0])
         peak, heap.peak = heap.peak, 0
         if policy.head_rows not in self._scoring:  # It keeps nothing, whatever the policy.

@@ -4,11 +4,11 @@ from functools import cache
 
 from torch import Tensor
 
+from outsize.kernels.interface import Kernels
 from outsize.memory import weight
 from outsize.memory.heap import Heap
 from outsize.memory.swap_files import Partition, Storage
-from outsize.ops.tape import Saved
-from outsize.ops.training_store import Mover
+from outsize.ops.autograd import Saved
 from outsize.system.sizes import round_up
 from outsize.training.model_state import ModelState
 
@@ -16,7 +16,7 @@ from outsize.training.model_state import ModelState
 class ActivationOffload:
     """One pass's offloaded activations. They follow the gradients in the scratch file."""
 
-    def __init__(self, state: ModelState, heap: Heap, kernels: Mover) -> None:
+    def __init__(self, state: ModelState, heap: Heap, kernels: Kernels) -> None:
         self.tensors = self.size = 0  # The size is without the padding of each.
         self._tier, self._heap, self._kernels = state.device, heap, kernels
         self._end = state.layout.ends[Storage.SCRATCH]

@@ -3,11 +3,11 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from datetime import date
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from outsize.checkpoint.export import SAVE_DTYPES, export_bytes
 from outsize.checkpoint.packing import DISK_MARGIN
@@ -16,7 +16,7 @@ from outsize.checkpoint.side_files import SideFiles
 from outsize.checkpoint.source import Source
 from outsize.errors import BudgetError, InputError
 from outsize.formats.layouts import COMPRESSED, F32, Format
-from outsize.gpu.interface import BLOCK_TOKENS
+from outsize.kernels.types import BLOCK_TOKENS
 from outsize.memory.drive import checksum
 from outsize.memory.swap_files import Partition
 from outsize.models.families import build_model
@@ -25,9 +25,8 @@ from outsize.options.declaring import agreed
 from outsize.options.training import Outputs, Settings
 from outsize.planning.needs import Needs
 from outsize.planning.probe import ComputeRates
-from outsize.planning.rollouts import RolloutNeeds
 from outsize.planning.training import make_training_plan, step_seconds
-from outsize.planning.training_plan import Rates, TrainingNeeds, TrainingPlan
+from outsize.planning.training_plan import Rates, StepSizes, TrainingNeeds, TrainingPlan
 from outsize.planning.training_rates import arithmetic_seconds
 from outsize.reporting.progress import log
 from outsize.runtime.accelerator import Accelerator, find_accelerator
@@ -45,26 +44,6 @@ from outsize.training.run_folder import RunFolder
 from outsize.training.schedule import Schedule
 from outsize.training.step import Progress
 from outsize.training.trainer import Trainer
-
-
-class StepSizes(NamedTuple):
-    """The sizes of a run's steps. `TrainingNeeds` explains the first five."""
-
-    longest: int
-    largest_step: int
-    first_steps: Sequence[Sequence[int]]
-    step_tokens: float
-    step_labels: float
-    sequence_tokens: float  # A mean.
-    sampling: RolloutNeeds | None = None
-    updates: int = 1
-
-    def shared_by(self, ranks: int) -> "StepSizes":
-        return self._replace(
-            first_steps=[step[::ranks] for step in self.first_steps],
-            step_tokens=self.step_tokens / ranks,
-            step_labels=self.step_labels / ranks,
-        )
 
 
 class TrainingMethod(Protocol):
@@ -90,9 +69,8 @@ class PlannedJob(ABC):
     ) -> None:
         self.variables = dict(variables or {})  # For the chat template.
         self.folder, self.options, self.settings, self.outputs = folder, options, settings, outputs
-        self.loader = loader = ModelFiles(
-            model, replace(options, max_model_len=settings.max_length)
-        )
+        limited = replace(options, max_model_len=settings.max_length)
+        self.loader = loader = ModelFiles(model, limited)
         if loader.own_adapter:
             raise InputError(
                 f"{getattr(model, 'name', model)} is an adapter. "
@@ -112,7 +90,7 @@ class PlannedJob(ABC):
             "kv_cache": options.kv_format.name,
         }
         folder.check(self.identity | {"save_dtype": outputs.save_dtype})
-        self.day = date.fromisoformat(options.ranks.share(folder.first_day.isoformat()))
+        self.day = date.fromisoformat(options.ranks.broadcast(folder.first_day.isoformat()))
         self.identity["day"] = self.day.isoformat()
         self._open_tokenizer()
         self._lay_out()
@@ -130,29 +108,19 @@ class PlannedJob(ABC):
 
     def foreign_moments(self) -> list[Partition]:
         """The other ranks' moments, in the checkpoints of rank 0."""
-        return (
-            [partition for partition, _ in self.layout.foreign_moments()]
-            if self.checkpoints
-            else []
-        )
+        return [each for each, _ in self.layout.foreign_moments()] if self.checkpoints else []
 
     def needs(self) -> TrainingNeeds:
-        sizes, inference = (
-            self._step_sizes().shared_by(self.options.ranks.size),
-            Needs.of(self.model, self.options.kv_format),
-        )
+        model, kv_format, on_gpu = self.model, self.options.kv_format, bool(self.accelerator)
+        inference = Needs.of(model, kv_format)
         return TrainingNeeds(
             self.layout.groups(),
-            len(self.model.blocks),
+            len(model.blocks),
             2 * inference.block_bytes / inference.head_bytes,  # Here the softmax is in place.
-            ActivationMeter(
-                self.model, self.layout, self.options.kv_format, bool(self.accelerator)
-            ),
-            *sizes[:5],
+            BLOCK_TOKENS if on_gpu else 1,
+            ActivationMeter(model, self.layout, kv_format, on_gpu),
+            self._step_sizes().shared_by(self.options.ranks.size),
             self.checkpoints,
-            BLOCK_TOKENS if self.accelerator else 1,
-            sizes.sampling,
-            sizes.updates,
         )
 
     def plan(self) -> TrainingPlan:

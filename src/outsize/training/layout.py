@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, repeat
+from typing import Any
 
 from outsize._native import PANEL_ROWS
 from outsize.formats.layouts import F32, Format
@@ -97,65 +98,37 @@ class Layout:
 
     def groups(self) -> list[StateGroup]:
         """The partitions, by how often a step uses them."""
-        weights, frozen = self._model.weights, bool(self.factors)
-        roles = (
-            [Role.VECTOR],
-            [Role.PROJECTION, Role.LATENT, Role.ROUTER, Role.EXPERT],
-            [Role.HEAD],
-            [Role.EMBEDDING],
-        )
-        vectors, projections, head, embedding = (
-            _slabs([weight for weight in weights if weight.role in each]) for each in roles
-        )
-        matrices = [slab for w in self.trained if w.role is not Role.VECTOR for slab in w.slabs]
-        in_head = set(head)
 
-        def partitions(of: dict[Slab, Partition], slabs: Sequence[Slab]) -> list[Partition]:
-            return [of[slab] for slab in slabs if slab in of]
+        def having(*roles: Role) -> list[Slab]:
+            return _slabs([weight for weight in self._model.weights if weight.role in roles])
 
-        values, gradients = self.values, self.gradients
-        both = self.first_moments, self.second_moments
-        small, moments = (
-            [m[slab] for slab in slabs for m in both if self.owners.get(slab) == self._rank]
-            for slabs in (vectors, matrices)
-        )
+        def weights(slabs: Sequence[Slab], **uses: Any) -> StateGroup:
+            return StateGroup("weights", [self.values[slab] for slab in slabs], **uses)
+
+        def gradients(slabs: Sequence[Slab]) -> list[Partition]:
+            return [self.gradients[slab] for slab in slabs if slab in self.gradients]
+
+        def moments(slabs: Sequence[Slab]) -> list[Partition]:
+            owned = (slab for slab in slabs if self.owners.get(slab) == self._rank)
+            return [of[slab] for slab in owned for of in (self.first_moments, self.second_moments)]
+
+        vectors, head, full = having(Role.VECTOR), having(Role.HEAD), not self.factors
+        in_blocks = having(Role.PROJECTION, Role.LATENT, Role.ROUTER, Role.EXPERT)
+        matrices = [weight for weight in self.trained if weight.role is not Role.VECTOR]
+        others = gradients(_slabs([weight for weight in matrices if weight.role is not Role.HEAD]))
+        others += self.lookup_gradients.values()
+        reference = _slabs([weight for weight in self._reference if weight.role is not Role.VECTOR])
         return [
-            StateGroup("weights", partitions(values, self.always_resident), required=True),
-            StateGroup("gradients", partitions(gradients, vectors), required=True),
-            StateGroup(OPTIMISER, small, required=True),
-            StateGroup(
-                "weights",
-                partitions(values, head),
-                reads_per_chunk=2,
-                updated=not frozen,
-                sampled=True,
-            ),
-            StateGroup(
-                "weights",
-                partitions(values, projections),
-                reads_per_pass=2,
-                updated=not frozen,
-                sampled=True,
-            ),
-            StateGroup(
-                "weights", partitions(values, embedding), reads_per_pass=1, updated=not frozen
-            ),
-            StateGroup("gradients", partitions(gradients, head), reads_per_chunk=1, summed=True),
-            StateGroup(
-                "gradients",
-                partitions(gradients, [slab for slab in matrices if slab not in in_head])
-                + list(self.lookup_gradients.values()),
-                reads_per_pass=1,
-                summed=True,
-            ),
-            StateGroup(
-                "weights",
-                partitions(
-                    values, _slabs([w for w in self._reference if w.role is not Role.VECTOR])
-                ),
-                reads_per_pass=1,
-            ),
-            StateGroup(OPTIMISER, moments, updated=True),
+            weights(self.always_resident, required=True),
+            StateGroup("gradients", gradients(vectors), required=True),
+            StateGroup(OPTIMISER, moments(vectors), required=True),
+            weights(head, reads_per_chunk=2, updated=full, sampled=True),
+            weights(in_blocks, reads_per_pass=2, updated=full, sampled=True),
+            weights(having(Role.EMBEDDING), reads_per_pass=1, updated=full),
+            StateGroup("gradients", gradients(head), reads_per_chunk=1, summed=True),
+            StateGroup("gradients", others, reads_per_pass=1, summed=True),
+            weights(reference, reads_per_pass=1),
+            StateGroup(OPTIMISER, moments(_slabs(matrices)), updated=True),
         ]
 
     def _place(self, slabs: Sequence[Slab], storage: Storage) -> dict[Slab, Partition]:

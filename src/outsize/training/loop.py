@@ -35,7 +35,7 @@ def run(job: Job, plan: TrainingPlan, stop_asked: Callable[[], bool]) -> None:
             claim.enter_context(folder.claimed(job.identity))
         start = folder.checkpoint()
         # Another process may have finished it just now.
-        finished, step, updates = ranks.share([folder.finished, start.step, start.updates])
+        finished, step, updates = ranks.broadcast([folder.finished, start.step, start.updates])
         if finished:
             return
         if not ranks.leads:

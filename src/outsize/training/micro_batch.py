@@ -5,18 +5,20 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from outsize._native import PAGE_TOKENS
-from outsize.gpu.interface import BLOCK_TOKENS
+from outsize.kernels.types import BLOCK_TOKENS
+from outsize.memory.adapters import Adapter
 from outsize.ops.batch import Batch, Segment
 from outsize.planning.training import pass_starts
 from outsize.training.data.example import Example, PromptGroup
 
+Examples = Sequence[Example | PromptGroup]
 Logprobs = list[list[float]]  # Of an example's labels, for each of its sequences.
 
 
 class MicroBatch:
     """The examples of one pass, end to end. `rows` are the places whose next token is trained."""
 
-    def __init__(self, examples: Sequence[Example | PromptGroup]) -> None:
+    def __init__(self, examples: Examples, adapter: Adapter | None) -> None:
         self.examples = examples
         self.rows: list[int] = []
         self.labels: list[int] = []
@@ -30,7 +32,7 @@ class MicroBatch:
                     self._spans[-1].append(range(len(self.labels), len(self.labels) + len(labels)))
                 self.rows += (rows + tokens).tolist()
                 self.labels += labels.tolist()
-                segments.append(Segment(inputs.tolist(), start, pages))
+                segments.append(Segment(inputs.tolist(), start, pages, adapter))
                 tokens += len(inputs)
         self.batch = Batch(segments)
 
@@ -50,10 +52,10 @@ class MicroBatch:
         yield edges
 
 
-def divide(examples: Sequence[Example | PromptGroup], most_slots: int) -> list[MicroBatch]:
+def divide(examples: Examples, adapter: Adapter | None, most_slots: int) -> list[MicroBatch]:
     """In order, into as few passes as fit, and as evenly as may be."""
     slots = [example.slots for example in examples]
     limits, fewest = range(max(slots), most_slots + 1), len(pass_starts(slots, most_slots))
     least = bisect_left(limits, True, key=lambda limit: len(pass_starts(slots, limit)) == fewest)
     firsts = pass_starts(slots, limits[least])
-    return [MicroBatch(examples[a:b]) for a, b in pairwise([*firsts, len(examples)])]
+    return [MicroBatch(examples[a:b], adapter) for a, b in pairwise([*firsts, len(examples)])]

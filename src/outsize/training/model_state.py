@@ -12,7 +12,7 @@ from outsize.memory.store import Run
 from outsize.memory.swap_files import Partition
 from outsize.memory.swapper import AccessTrace, Swapper
 from outsize.memory.weight import Slab, Weight
-from outsize.ops.interface import Linear
+from outsize.ops.layers import Linear
 from outsize.ops.training_store import Factors, GradientSlab
 from outsize.training.layout import Layout
 

@@ -18,8 +18,8 @@ from outsize.memory.weight import Slab, Weight
 from outsize.memory.written_file import WrittenFile
 from outsize.planning.training_plan import TrainingPlan
 from outsize.reporting.progress import bar
+from outsize.runtime.backends import Backend, CpuBackend, GpuBackend
 from outsize.runtime.parallel.survey import kind_of
-from outsize.training.compute import Compute
 from outsize.training.data_parallel import DataParallelTrainer
 from outsize.training.job import Job
 from outsize.training.run_folder import Checkpoint
@@ -28,8 +28,8 @@ from outsize.training.trainer import Trainer, TrainingMemory
 
 def open_trainer(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoint) -> Trainer:
     """It is closed with the `stack`."""
-    ranks, (memory, compute) = job.options.ranks, _open_memory(stack, job, plan, start)
-    arguments = job.model, job.layout, plan.policy, memory, compute, job.settings, start.updates
+    ranks, (memory, backend) = job.options.ranks, _open_memory(stack, job, plan, start)
+    arguments = job.model, job.layout, plan.policy, memory, backend, job.settings, start.updates
     trainer = (
         DataParallelTrainer(ranks, _speeds(job), *arguments)
         if ranks.size > 1
@@ -37,13 +37,13 @@ def open_trainer(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoi
     )
     memory.ram.load(plan.resident)
     memory.ram.wait()
-    if not ranks.share(start.locations is None):
+    if not ranks.broadcast(start.locations is None):
         if isinstance(trainer, DataParallelTrainer):
             trainer.resume()
     elif job.layout.factors:
         trainer.initialise(lambda weight, _: first_factor(weight, job.settings.seed))
     else:
-        _widen_model(job, trainer, compute.cpu)
+        _widen_model(job, trainer)
     if plan.gpu:
         memory.device.load(plan.gpu.resident)
     return trainer
@@ -51,16 +51,18 @@ def open_trainer(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoi
 
 def _open_memory(
     stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoint
-) -> tuple[TrainingMemory, Compute]:
-    files, compute = _open_files(stack, job, plan, start), Compute(job.options.processor.start())
+) -> tuple[TrainingMemory, Backend]:
+    files, cpu = _open_files(stack, job, plan, start), job.options.processor.start()
+    backend: Backend = CpuBackend(cpu)
     pool, top, end = Pool(plan.capacity), plan.gpu or plan, job.layout.ends[Storage.SCRATCH]
     ram = device = Swapper(pool, files, plan.resident, plan.ring, range(end, end + plan.usage.held))
     stack.enter_context(closing(ram))
     stack.enter_context(closing(files))  # First, since a checkpoint reads from RAM.
     if job.accelerator:
-        gpu = job.accelerator.open(*plan.staging, compute.cpu)
-        compute = Compute(compute.cpu, gpu)
-        pool = Pool(top.capacity, stack.enter_context(closing(gpu.link)))
+        # Only rollouts are replayed, and a GPU can do that only if no weight has to move.
+        replays = job.accelerator.is_whole and not (top.on_disk["weights"] or job.model.moe_layers)
+        backend = GpuBackend(job.accelerator.open(*plan.staging, cpu), None, False, replays)
+        pool = Pool(top.capacity, stack.enter_context(closing(backend)).space)
         device = stack.enter_context(closing(Swapper(pool, ram, top.resident, top.ring)))
     heap = Heap(pool, top.usage.heap, top.usage.prepared)
     stack.callback(heap.evict, 0)
@@ -68,7 +70,7 @@ def _open_memory(
     kv = KVPages(job.layout.pages(job.options.kv_format), pages, pool.space)
     pool.add_client(Reservation(top.usage.kv), top.usage.kv)
     pool.settle([device, heap])
-    return TrainingMemory(files, ram, device, pool, heap, kv), compute
+    return TrainingMemory(files, ram, device, pool, heap, kv), backend
 
 
 def _speeds(job: Job) -> list[float]:
@@ -92,11 +94,11 @@ def first_factor(weight: Weight, seed: int) -> np.ndarray:
     return np.asarray((bits / 2**23 - 1) / weight.shape[1] ** 0.5, np.float32)
 
 
-def _widen_model(job: Job, trainer: Trainer, cpu: _native.Cpu) -> None:
+def _widen_model(job: Job, trainer: Trainer) -> None:
     stored = {weight.name: weight for weight in job.loader.model.weights}
     size = sum(weight.size for weight in job.layout.trained)
     with closing(job.loader.open_file()) as file, bar("Loading", size) as progress:
-        rows = PackedRows(cpu, file, list(stored.values()))
+        rows = PackedRows(trainer.state.cpu, file, list(stored.values()))
 
         def values(weight: Weight, slab: Slab) -> np.ndarray:
             progress.update(slab.size)

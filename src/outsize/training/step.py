@@ -6,17 +6,18 @@ from typing import Any
 
 from torch import Tensor
 
+from outsize.memory.adapters import Adapter
 from outsize.memory.heap import Heap
 from outsize.memory.kv import KVPages
 from outsize.models.model import Block, Model
+from outsize.ops.autograd import Backward, Keep, Saved, Tape
 from outsize.ops.batch import Batch
-from outsize.ops.cpu import CpuOps
-from outsize.ops.gpu import GpuOps
-from outsize.ops.tape import Keep, Saved, Tape
+from outsize.ops.compute import null_compute
 from outsize.ops.training_store import TrainingStore
 from outsize.planning.training_plan import ActivationPolicy
+from outsize.runtime.backends import Backend, GpuBackend
+from outsize.runtime.executor import Executor
 from outsize.training.activation_offload import ActivationOffload
-from outsize.training.compute import Compute
 from outsize.training.micro_batch import Logprobs, MicroBatch
 from outsize.training.model_state import ModelState
 
@@ -34,14 +35,14 @@ class Step:
         model: Model,
         policy: ActivationPolicy,
         state: ModelState,
-        compute: Compute,
+        backend: Backend,
         heap: Heap,
         kv: KVPages,
         progress: Progress = lambda share: None,
     ) -> None:
-        self.model, self.adapter, self.state = model, state.adapter, state
-        self.offload = ActivationOffload(state, heap, compute.kernels)  # The last pass's.
-        self._policy, self._compute, self._heap, self._progress = policy, compute, heap, progress
+        self.model, self.state, self._kernels = model, state, backend.compute.kernels
+        self.offload = ActivationOffload(state, heap, self._kernels)  # The last pass's.
+        self._policy, self._backend, self._heap, self._progress = policy, backend, heap, progress
         self._store = TrainingStore(state, heap, kv)
         self._blocks_done = self._blocks_due = 0
         heap.rows = policy.pass_tokens
@@ -49,7 +50,12 @@ class Step:
     def score(self, passes: Sequence[MicroBatch]) -> list[Logprobs]:
         """For each example, with no gradient."""
         self._begin(len(passes))
-        return [own for each in passes for own in each.split(self._score_pass(each))]
+        executor, logprobs = Executor(self.model, self._backend, self._store), []
+        for each in passes:
+            hidden = executor.forward(each.batch, before_block=self._advance).values
+            logprobs += each.split(self._head(each, hidden))
+            del hidden
+        return logprobs
 
     def accumulate(
         self,
@@ -64,7 +70,7 @@ class Step:
         self._begin(2 * len(passes))
         for each in passes:
             state.last_pass = each is passes[-1]
-            self.offload = ActivationOffload(state, self._heap, self._compute.kernels)
+            self.offload = ActivationOffload(state, self._heap, self._kernels)
             hidden, tapes = self._forward(each.batch)
             gradient: Tensor | None = self._heap.take(*hidden.shape)
             weights = self._label_weights(each, hidden, loss)
@@ -93,25 +99,18 @@ class Step:
         self._progress(self._blocks_done / self._blocks_due)
         self._blocks_done += blocks
 
-    def _ops(self, rows: int) -> CpuOps | GpuOps:
-        ops = self._compute.ops(self._store, [self.adapter] * rows)
+    def _backward(
+        self, adapters: Sequence[Adapter | None], bounds: Sequence[int], starts: Sequence[int]
+    ) -> Backward:
+        ops = self._backend.ops(self._store, adapters)
         ops.visit = self.state.visit
-        return ops
-
-    def _score_pass(self, each: MicroBatch) -> list[float]:
-        ops = self._ops(len(each.batch))
-        hidden = self.model.embed(ops, each.batch)
-        for block in self.model.blocks:
-            self._advance()
-            hidden = block(ops, hidden, each.batch)
-        return self._head(each, hidden)
+        return Backward(ops, bounds, starts)
 
     def _forward(self, batch: Batch) -> tuple[Tensor, list[Callable[[], Tape]]]:
         """Also gives a way to get the tape of the embedding, and of each block."""
         model, policy = self.model, self._policy
         starts = [segment.start for segment in batch.segments]
-        backward = self._compute.backward(self._store, batch.bounds, starts)
-        new_tape = partial(Tape, self._ops(len(batch)), backward)
+        new_tape = partial(Tape, self._backward(batch.adapters, batch.bounds, starts))
         tape = new_tape(_in_memory)
         hidden = tape.end(model.embed(tape, batch))
         tapes: list[Callable[[], Tape]] = [partial(_same, tape)]
@@ -147,17 +146,18 @@ class Step:
         weights: Sequence[float] = (),
     ) -> list[float]:
         """Logits are made for trained rows only, a chunk at a time. Fills `gradient` if given."""
-        kernels, width = self._compute.kernels, hidden.shape[1]
+        kernels, width = self._kernels, hidden.shape[1]
 
         def chunk(edges: list[int]) -> list[float]:
             own = slice(edges[0], edges[-1])
             rows, labels, places = each.rows[own], each.labels[own], range(own.stop - own.start)
-            backward = self._compute.backward(self._store, [edge - own.start for edge in edges], ())
+            adapters = [each.batch.adapters[row] for row in rows]
+            backward = self._backward(adapters, [edge - own.start for edge in edges], ())
             chosen = self._heap.take(len(rows), width)
             kernels.copy_rows(chosen.data_ptr(), places, hidden.data_ptr(), rows, width)
-            tape = Tape(self._ops(len(rows)), backward, _in_memory)
+            tape = Tape(backward, _in_memory)
             logits = tape.end(self.model.head(tape, tape.begin(chosen, wanted=True)))
-            logprobs: list[float] = backward.label_logprobs(logits, labels)
+            logprobs = backward.label_logprobs(logits, labels)
             if gradient is not None:
                 part = tape.backward(backward.loss(logits, labels, weights[own]))
                 assert part is not None
@@ -173,6 +173,11 @@ class Step:
             logprobs += chunk(edges)
         self._heap.rows = self._policy.pass_tokens
         return logprobs
+
+
+def null_backend(on_gpu: bool) -> Backend:
+    """For dry runs."""
+    return GpuBackend(null_compute(on_gpu), None, dynamic=False, replays=False)
 
 
 def _recompute(

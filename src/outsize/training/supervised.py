@@ -8,6 +8,7 @@ from typing import Any
 
 from outsize.checkpoint.side_files import SideFiles
 from outsize.checkpoint.source import token_ids
+from outsize.planning.training_plan import StepSizes
 from outsize.system.files import nearest_existing
 from outsize.system.sizes import ceil_div
 from outsize.text.chat import ChatTemplate
@@ -15,7 +16,7 @@ from outsize.training.data.dataset import TokenizedDataset
 from outsize.training.data.example import Example
 from outsize.training.data.masks import RowTokenizer
 from outsize.training.data.sources import Data
-from outsize.training.job import Job, StepSizes
+from outsize.training.job import Job
 from outsize.training.micro_batch import Logprobs
 from outsize.training.report import SHOWN_ROWS, abridged
 from outsize.training.schedule import Schedule

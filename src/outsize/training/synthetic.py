@@ -6,10 +6,10 @@ from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.cache import Cache
 from outsize.checkpoint.source import Source
 from outsize.options.training import Outputs, Settings
-from outsize.planning.training_plan import TrainingNeeds
+from outsize.planning.training_plan import StepSizes, TrainingNeeds
 from outsize.runtime.options import Options
 from outsize.system.sizes import round_up
-from outsize.training.job import PlannedJob, StepSizes
+from outsize.training.job import PlannedJob
 from outsize.training.run_folder import RunFolder
 
 

@@ -19,15 +19,13 @@ from outsize.models.model import Model
 from outsize.options.training import Settings
 from outsize.planning.training_plan import ActivationPolicy
 from outsize.ranks.group import ALONE
-from outsize.training.compute import Compute, null_compute
-from outsize.training.data.example import Example, PromptGroup
+from outsize.runtime.backends import Backend
 from outsize.training.layout import Layout
-from outsize.training.micro_batch import Logprobs, MicroBatch, divide
+from outsize.training.micro_batch import Examples, Logprobs, MicroBatch, divide
 from outsize.training.model_state import ModelState
-from outsize.training.step import Loss, Progress, Step
+from outsize.training.step import Loss, Progress, Step, null_backend
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8  # AdamW's, as in PyTorch.
-Examples = Sequence[Example | PromptGroup]
 _Result = TypeVar("_Result")
 
 
@@ -66,12 +64,12 @@ class Trainer:
         layout: Layout,
         policy: ActivationPolicy,
         memory: TrainingMemory,
-        compute: Compute,
+        backend: Backend,
         settings: Settings,
         updates: int,
     ) -> None:
-        self.model, self.layout, self.memory, self.compute = model, layout, memory, compute
-        self.state = ModelState(layout, compute.cpu, memory.ram, memory.device)
+        self.model, self.layout, self.memory, self.backend = model, layout, memory, backend
+        self.state = ModelState(layout, backend.compute.cpu, memory.ram, memory.device)
         self.updates = updates  # Steps so far, less those that were skipped.
         self._policy, self._settings = policy, settings
         self._record: Record | None = None
@@ -83,15 +81,16 @@ class Trainer:
         ram.follow(partitions[slab] for _, slab in slabs)
         for weight, slab in slabs:
             address = ram.hold(partitions[slab])
-            pack_rows(self.compute.cpu, weight, slab, values(weight, slab), address)
+            pack_rows(self.state.cpu, weight, slab, values(weight, slab), address)
             ram.release(partitions[slab], dirty=True)
 
     def own(self, sizes: Sequence[int]) -> Sequence[int]:
         """The places of this rank's share of things of those sizes."""
         return range(len(sizes))
 
-    def divide(self, examples: Examples) -> list[MicroBatch]:
-        return divide(examples, self._policy.pass_tokens) if examples else []
+    def divide(self, examples: Examples, adapted: bool = True) -> list[MicroBatch]:
+        adapter = self.state.adapter if adapted else None
+        return divide(examples, adapter, self._policy.pass_tokens) if examples else []
 
     def step(self, examples: Examples, loss: Loss, lr: float, progress: Progress) -> StepResult:
         """On this rank's examples. Gradients that are not finite change nothing."""
@@ -107,11 +106,10 @@ class Trainer:
         self, examples: Examples, progress: Progress, reference: Model | None = None
     ) -> list[Logprobs]:
         """For each example. A `reference` is scored without the adapter."""
-        passes = self.divide(examples)
+        passes = self.divide(examples, adapted=not reference)
 
         def work(step: Step) -> list[Logprobs]:
-            if reference:
-                step.model, step.adapter = reference, None
+            step.model = reference or self.model
             return step.score(passes)
 
         return self._perform(work, progress)
@@ -133,7 +131,7 @@ class Trainer:
 
     def rows(self, weights: Sequence[Weight]) -> Iterator[np.ndarray]:
         """The settled values of each slab in turn. Each array is good until the next."""
-        ram, partitions, rows = self.memory.ram, self.layout.values, SlabRows(self.compute.cpu)
+        ram, partitions, rows = self.memory.ram, self.layout.values, SlabRows(self.state.cpu)
         ram.follow(partitions[slab] for weight in weights for slab in weight.slabs)
         for weight in weights:
             for slab in weight.slabs:
@@ -158,17 +156,17 @@ class Trainer:
             memory.files.await_checkpoint()
         if memory.ram.streams or memory.device.streams:
             self._trace(work)
-        step = Step(self.model, self._policy, state, self.compute, memory.heap, memory.kv, progress)
+        step = Step(self.model, self._policy, state, self.backend, memory.heap, memory.kv, progress)
         return work(step)
 
     def _trace(self, work: Callable[[Step], object]) -> None:
         """Runs `work` dry, so that each tier can prefetch what it will hold."""
-        memory, real, compute = self.memory, self.state, null_compute(self.compute.on_gpu)
+        memory, real, backend = self.memory, self.state, null_backend(self.state.offloads)
         ram = AccessTrace(memory.ram.resident)
         device = AccessTrace(memory.device.resident) if real.offloads else ram
-        state = ModelState(self.layout, compute.cpu, ram, device)
+        state = ModelState(self.layout, backend.compute.cpu, ram, device)
         state.rule, state.stale = real.rule, real.stale.copy()
-        work(Step(self.model, self._policy, state, compute, Heap(), memory.kv))
+        work(Step(self.model, self._policy, state, backend, Heap(), memory.kv))
         memory.ram.follow(*ram.parts)
         if real.offloads:
             memory.device.follow(*map(real.updating, device.parts))
