@@ -5,7 +5,7 @@ from support.driving import greedy
 
 from outsize.engine.engine import Engine
 from outsize.engine.step_time import StepTimeModel
-from outsize.ops.cpu import CpuOps
+from outsize.ops.eager import EagerOps
 from outsize.runtime.options import Options
 
 
@@ -70,7 +70,7 @@ def test_an_interrupted_step_leaves_no_unfilled_page_to_reuse(engine, monkeypatc
 
     victim = submit(engine, 3, 50, 5)
     with monkeypatch.context() as patch:
-        patch.setattr(CpuOps, "swiglu", interrupt)
+        patch.setattr(EagerOps, "swiglu", interrupt)
         with pytest.raises(KeyboardInterrupt):
             engine.step()
     assert victim.result.outputs[0].finish_reason == "abort"

@@ -6,8 +6,7 @@ from support.simulator import Simulator
 
 from outsize.gpu import cuda
 from outsize.planning import gpu
-from outsize.planning.gpu_probe import BusRate
-from outsize.planning.probe import ComputeRates, DriveRate
+from outsize.planning.probe import BusRate, ComputeRates, DriveRate
 from outsize.planning.profile import HardwareProfile
 from outsize.runtime import accelerator, model_planner
 

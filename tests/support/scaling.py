@@ -27,6 +27,3 @@ def draft_eagerly(monkeypatch):
     monkeypatch.setattr(SpeculationCostModel, "sequence_tokens_per_second", 0.1)
     monkeypatch.setattr(speculation, "MOST_DRAFT_TOKENS", 5)
     monkeypatch.setattr(self_draft, "LEAST_STREAMED_BYTES", 1)
-
-
-guess_eagerly = draft_eagerly  # TRANSITION

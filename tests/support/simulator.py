@@ -18,7 +18,7 @@ import torch
 
 from outsize.errors import BudgetError
 from outsize.gpu.cuda import Allocations
-from outsize.gpu.reference_gradients import TorchKernels
+from outsize.kernels.interface import Kernels
 from outsize.ranks.direct import DirectGroup
 from support.native_kernels import NativeKernels
 
@@ -188,12 +188,8 @@ class Simulator:
             _, pages, places, *_ = arguments
             seen = (places.positions.numpy() + 1).clip(pages.start, pages.until) - pages.start
             return int(seen.sum()) / 16 * pages.cache.page_bytes(pages.format) / self.weight_rate
-        matrix = arguments[1] if kernel == "matmul" else None
-        return (
-            matrix.format.matrix_bytes(matrix.rows, matrix.columns) / self.weight_rate
-            if matrix
-            else 0
-        )
+        pairs = arguments[2] if kernel == "matmul" else ()
+        return sum(m.format.matrix_bytes(m.rows, m.columns) for m, _ in pairs) / self.weight_rate
 
     def free_bytes(self):
         return self.size - self.used
@@ -236,7 +232,7 @@ class Simulator:
         return Queued(self, self.implementation)
 
     def reference_kernels(self):
-        return Queued(self, TorchKernels(self.view))
+        return Queued(self, Kernels(self.view))
 
     def connect(self, *meeting):
         return Interconnect(self, *meeting)

@@ -13,7 +13,7 @@ import torch
 from outsize.engine import sampler
 from outsize.engine.request import SequenceState
 from outsize.errors import InputError
-from outsize.gpu.draws import Drawn
+from outsize.kernels.draws import Drawn
 from outsize.ops.batch import Batch, Segment
 from outsize.runtime.backends import Distribution, Row
 from outsize.runtime.runner import Runner

@@ -26,7 +26,7 @@ class Stepper:
         self.runner, self._writer = runner, writer
         self.step_time = StepTimeModel(None)
         self.speculator = Speculator(runner) if speculation else None
-        self.scheduler = Scheduler.of(runner, self.step_time)
+        self.scheduler = Scheduler(runner, self.step_time)
         self._on_gpu = not runner.store.pool.space.is_ram
         self._phase = Span("phase", "idle")
 
@@ -57,7 +57,7 @@ class Stepper:
         for seq in self.scheduler.sequences:
             seq.output.finish_reason = seq.output.finish_reason or "abort"
         self.runner.forget_sequences(keep_memory)
-        self.scheduler = Scheduler.of(self.runner, self.step_time)
+        self.scheduler = Scheduler(self.runner, self.step_time)
 
     def advance(self, speculator: Speculator | None) -> list[TokenUpdate]:
         """A step that leaves nothing on the drive."""

@@ -10,7 +10,7 @@ from outsize.engine import sampler
 from outsize.engine.outputs import CompletionOutput
 from outsize.engine.request import Request, SequenceState
 from outsize.errors import ModelError
-from outsize.gpu.draws import Drawn
+from outsize.kernels.draws import Drawn
 from outsize.runtime.backends import Row
 from outsize.text.harmony.markers import end_tokens
 from outsize.text.reply import IncrementalDetokenizer

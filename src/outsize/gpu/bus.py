@@ -11,7 +11,7 @@ from weakref import WeakSet
 from torch import Tensor
 
 from outsize.gpu.device import Device, Stream
-from outsize.gpu.interface import Kernels
+from outsize.kernels.interface import Kernels
 from outsize.memory.arena import Arena, footprint
 from outsize.memory.space import Access, Buffer, Fixed, Mark, Space
 from outsize.reporting.timeline import Span

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from outsize.memory.adapters import AdapterPool
 from outsize.memory.arena import footprint
-from outsize.memory.disk_pages import DiskPages
 from outsize.memory.drive import SlabSource
 from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVPages
@@ -51,22 +50,6 @@ class InferenceStore(Store):
     @property
     def size(self) -> int:
         return self.workspace.size + self.kv_store.size + self.adapters.size
-
-    @property
-    def pinned_bytes(self) -> int:  # TRANSITION
-        return self.weights.pinned_bytes
-
-    @property
-    def streamed_bytes(self) -> int:  # TRANSITION
-        return self.weights.streamed_bytes
-
-    @property
-    def capacity(self) -> int:  # TRANSITION
-        return self.pool.capacity
-
-    @property
-    def disk_pages(self) -> DiskPages | None:  # TRANSITION
-        return self.kv_store.disk
 
     def shortfall(self, workspace_bytes: int) -> int:
         """The memory missing for every weight to stay pinned. Negative if there is some spare."""

@@ -40,7 +40,7 @@ class PinOrder:
     def __init__(
         self, weights: Sequence[Weight], resident: Callable[[Slab], int | None] | None = None
     ) -> None:
-        self.experts, role = Experts(weights), Role.EXPERT  # TRANSITION: resident too
+        self.experts, role = Experts(weights, resident), Role.EXPERT
         self.dense = dense = [weight for weight in weights if weight.role is not role]
         slabs = (slab for weight in dense for slab in weight.slabs)
         self.held = {slab: at for slab in slabs if (at := resident(slab))} if resident else {}

@@ -66,6 +66,3 @@ class Store:
     def adapter_address(self, adapter: Adapter) -> int:
         """What the offsets of its updates count from."""
         return self.adapters.address(adapter) if self.adapters and adapter.size else 0
-
-    def close(self) -> None:  # TRANSITION
-        raise NotImplementedError

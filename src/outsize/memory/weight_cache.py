@@ -65,7 +65,7 @@ class WeightCache:
     @property
     def arrangement(self) -> Hashable | None:
         """The number of pinned slabs decides every address, in the ring too."""
-        return (id(self), self._pinned, self.experts.is_whole) if self._indexed else None
+        return (self._pinned, self.experts.is_whole) if self._indexed else None
 
     def lease(self, weight: Weight) -> Iterable[Run]:
         return self._whole.get(weight) or self._stream(weight)

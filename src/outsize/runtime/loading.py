@@ -19,8 +19,7 @@ from outsize.memory.pin_order import PinOrder
 from outsize.memory.pool import Pool
 from outsize.memory.weight_cache import WeightCache
 from outsize.memory.workspace import Workspace
-from outsize.ops.dynamic import ExpertCosts, ExpertsInRam
-from outsize.ops.hybrid import Host
+from outsize.ops.hybrid import ExpertCosts, ExpertsInRam, Host
 from outsize.planning.gpu import in_host_store, off_device
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Plan

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from outsize import _native
 from outsize.errors import DamagedError, ModelError
@@ -92,7 +92,7 @@ class Runner:
             for block, shared in zip(draft.model.blocks, model.blocks, strict=True):
                 kv.layout.alias(block.cache, shared.cache)
 
-        host = cast(InferenceStore, backend.host.store) if backend.host else None  # TRANSITION
+        host = backend.host.store if backend.host else None
         self._stores = [store, *([host] if host else [])]
         self.kv_stores = [each.kv_store for each in self._stores if each.kv.count or each is store]
         store.kv_store.host = host.kv_store if host else None
