@@ -19,6 +19,7 @@ CHUNK_TOKENS = 128  # A pipeline's step, so that one prompt keeps several ranks 
 FEWEST_STREAMS = 4  # and its smallest batch, below which reading the weights takes all the time.
 _GRAINS = 256
 # A meeting of two ranks takes a round trip, and this long in Python and sockets with cold caches.
+# It is assumed: a cluster may be only described, and timing a real link warms those caches.
 _MEETING_SECONDS = 400e-6
 _DISPATCH_MEETINGS = 3  # Sending tokens to their experts, and back, takes as long as this many.
 

@@ -23,6 +23,7 @@ SLAB_HANDLE_BYTES, RECORD_BYTES = 256, 1536
 RESERVED_HANDLE_BYTES = 4 * MIB  # The part of RESERVE_BYTES that is for those.
 # The interpreter's share varies a little between runs, and a suggested budget has to work.
 SUGGESTION_SLACK = 12 * MIB
+# The choices for each, of which a plan takes the largest that its room makes modest.
 STEP_TOKENS = (512, 256, 128, 64, 32, 16)
 RING_SLOTS = (16, 12, 8, 6, 4, 3, 2)
 SPILL_RING_SLOTS = (16, 8, 4, 2, 1)
@@ -99,7 +100,7 @@ def divide(needs: Needs, budget: Budget, tier: Tier, process: int) -> tuple[Plan
     adapters = max(one_adapter, whole_granules(min(2 * sum(needs.adapters), share, most - kv)))
     most, spare = most - adapters, spare - adapters
 
-    if not tier.is_ram:
+    if not tier.is_ram:  # What KV takes there, weights that stream never get back.
         most = spare if spare >= kv else min(most, max(kv, capacity // 8))
     kv_room = whole_granules(most)
     spill = _plan_spill(needs, tier, context, kv_room, spare * tier.is_ram)
