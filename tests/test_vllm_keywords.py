@@ -89,7 +89,7 @@ def test_speculation_changes_no_bit_of_them(llm, tiny_folder, eager):
     prompts = ["aaabcbccabc" * 3] * 2
     with LLM(tiny_folder, kv_cache="f32") as drafting:
         results = drafting.generate(prompts, params)
-        assert min(drafting._engine.speculator.guesses.values()) > 0
+        assert min(drafting._engine.speculator.draft_tokens.values()) > 0
     assert [r.outputs for r in results] == [r.outputs for r in llm.generate(prompts, params)]
     for (output,) in (result.outputs for result in pickle.loads(pickle.dumps(results))):
         assert len(output.token_ids) > 40
