@@ -51,7 +51,7 @@ def outputs(results):
     [
         thorough("llama", {}, "f16"),
         ("llama", {"head_dim": 40, "num_attention_heads": 4}, "q8"),
-        thorough("mistral", {"sliding_window": 300}, "f32"),
+        thorough("mistral", {"sliding_window": 900}, "f32"),
         ("gpt_oss", {}, "f16"),
         ("deepseek_v3", {}, "f16"),
     ],
@@ -90,7 +90,7 @@ def test_the_prompt_cache_keeps_them_across_a_restart(folder, budgets):
 def test_a_step_reads_each_page_once_and_a_window_spares_the_rest(save):
     def pages_read(window):
         model = tiny.random_model("mistral", max_position_embeddings=2048, sliding_window=window)
-        with opened(save(model), ram=RAM, speculation="off") as engine:
+        with opened(save(model), ram="600KiB", speculation="off") as engine:
             request, spilled = engine.submit(PROMPT, greedy(3)), engine.runner.store.spilled
             while not request.result.outputs[0].token_ids:
                 engine.step()
@@ -100,7 +100,7 @@ def test_a_step_reads_each_page_once_and_a_window_spares_the_rest(save):
 
     read, resident = pages_read(None)
     assert read == 80 - resident
-    assert pages_read(20)[0] == 2
+    assert pages_read(700)[0] == 45 < read
 
 
 def test_the_context_is_limited_by_the_room_on_the_drive(folder, monkeypatch, cache_dir):

@@ -12,9 +12,10 @@ from support.replies import PARAMS, TOKENS, least, replies
 from outsize import LLM
 from outsize.engine.engine import Engine
 from outsize.memory.kv_store import KVStore
-from outsize.ops.cpu import CpuOps
-from outsize.ops.cpu_experts import CpuExperts
-from outsize.ops.dynamic import ExpertCosts, share_of_cpu
+from outsize.ops import hybrid
+from outsize.ops.attending import attention
+from outsize.ops.eager import EagerOps
+from outsize.ops.hybrid import ExpertCosts, share_of_cpu
 from outsize.runtime.options import Options
 from outsize.system.sizes import KIB
 
@@ -32,9 +33,26 @@ def calls(monkeypatch):
     return count
 
 
+def before_the_cpu_attends(monkeypatch, action):
+    """A GPU's operations override `dispatch`, so only the host's come here."""
+
+    def dispatching(ops, op, *arguments):
+        if op is attention and not ops.is_dry:
+            action()
+        return dispatch(ops, op, *arguments)
+
+    dispatch = EagerOps.dispatch
+    monkeypatch.setattr(EagerOps, "dispatch", dispatching)
+
+
 @pytest.mark.parametrize(
     ("family", "spare", "lane"),
-    [("qwen3", 680, True), ("qwen3", 40, False), ("gpt_oss", 40, False)],
+    [
+        ("qwen3", 680, True),
+        ("qwen3", 40, False),
+        ("gpt_oss", 40, False),
+        ("qwen3_5_text", 40, False),
+    ],
 )
 def test_sequences_and_experts_move_to_the_cpu(
     family, spare, lane, save, simulate, rates, calls, monkeypatch
@@ -44,7 +62,8 @@ def test_sequences_and_experts_move_to_the_cpu(
     simulate(), rates(1e10)
     vram = least("vram", folder, monkeypatch, **DYNAMIC) + spare * KIB
     device = simulate(size=vram, delays=0.002)
-    attended, ran = calls(CpuOps, "attention"), calls(CpuExperts, "run")
+    attended, ran = [], calls(hybrid, "room_on_cpu")
+    before_the_cpu_attends(monkeypatch, lambda: attended.append(1))
     results, engine = replies(folder, PROMPTS, vram=vram, **DYNAMIC)
     assert results == expected
     assert device.used == 0
@@ -55,28 +74,24 @@ def test_sequences_and_experts_move_to_the_cpu(
 
 
 def test_the_gpu_s_sequences_do_not_wait_for_the_cpu_s(save, simulate, monkeypatch):
-    folder, gate, attend = (
-        save(tiny.random_model("qwen3", dtype=torch.bfloat16)),
-        threading.Event(),
-        CpuOps.attention,
-    )
+    folder, gate = save(tiny.random_model("qwen3", dtype=torch.bfloat16)), threading.Event()
     (expected,), _ = replies(folder, [TOKENS[1:]], max_model_len=640)
-    monkeypatch.setattr(CpuOps, "attention", lambda *given: gate.wait(20) and attend(*given))
+    before_the_cpu_attends(monkeypatch, lambda: gate.wait(20))
     simulate()
     options = Options.parse(
         vram=least("vram", folder, monkeypatch, **DYNAMIC) + 680 * KIB, **DYNAMIC
     )
     with closing(Engine.open(str(folder), options)) as engine:
-        near = engine.submit([5], greedy(30))
-        left, far = (engine.submit(tokens, PARAMS) for tokens in (TOKENS, TOKENS[1:]))
-        while not near.result.outputs[0].finished():
+        on_gpu = engine.submit([5], greedy(30))
+        left, on_host = (engine.submit(tokens, PARAMS) for tokens in (TOKENS, TOKENS[1:]))
+        while not on_gpu.result.outputs[0].finished():
             engine.step()
         assert engine.scheduler.host_is_busy
         threading.Timer(0.05, gate.set).start()
         engine.cancel(left)
         while engine.busy:
             engine.step()
-    assert far.result.outputs == expected
+    assert on_host.result.outputs == expected
     assert [(o.finish_reason, o.token_ids) for o in left.result.outputs] == [("abort", [])] * 2
 
 

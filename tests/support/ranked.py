@@ -21,11 +21,10 @@ from outsize.cli.app import main
 from outsize.engine.engine import Engine
 from outsize.engine.overlapping import PipelineStepper
 from outsize.gpu import cuda
-from outsize.ops import divided
+from outsize.ops import tensor_parallel
 from outsize.ops.batch import InputEmbeddings
 from outsize.planning import gpu
-from outsize.planning.gpu_probe import BusRate
-from outsize.planning.probe import ComputeRates, DriveRate
+from outsize.planning.probe import BusRate, ComputeRates, DriveRate
 from outsize.planning.profile import HardwareProfile
 from outsize.reinforcement import api  # noqa: F401 - so that no rank has to import it
 from outsize.runtime import accelerator
@@ -109,7 +108,7 @@ def _live(environment, work, arguments, results, output):
     patch = pytest.MonkeyPatch()
     for change in scaling.shrink, scaling.fix_rates, scaling.draft_eagerly:
         change(patch)
-    patch.setattr(divided, "CHUNK_TOKENS", 5)
+    patch.setattr(tensor_parallel, "CHUNK_TOKENS", 5)
     patch.setattr(HardwareProfile, "drive", lambda *_: DriveRate(1e9, 4096, 1))
     patch.setattr(HardwareProfile, "bus", lambda *_: BusRate(1e10))
     patch.setattr(HardwareProfile, "compute", lambda *_: ComputeRates(3e10, 2e11, 1))

@@ -23,7 +23,7 @@ from outsize.memory.weight import ALIGNMENT
 from outsize.system.sizes import ceil_div, round_up
 
 MOST_STATE_PAGES = 512
-MOST_GROUPS = 0  # Each is a page table to build in every step.
+MOST_GROUPS = 8  # Each is a page table to build in every step.
 UNBOUNDED = 1 << 40  # As a number of positions or pages.
 # A windowed group always has pages for a chunk of this many tokens, and for more if there is room.
 LEAST_CHUNK_TOKENS = 128

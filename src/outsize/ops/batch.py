@@ -112,10 +112,6 @@ class Batch:
         return [np.asarray(table) for table in self._arrays[2:]]
 
     @property
-    def page_table(self) -> np.ndarray:
-        return self.page_tables[0]
-
-    @property
     def spans(self) -> list[TokenSpan]:
         return [TokenSpan(each.start, each.end, each.pages, each.groups) for each in self.segments]
 

@@ -22,7 +22,7 @@ class WrappedBlock:
 
     cache: KVCache
     block: Block
-    wrap: Callable[[Any], Any]
+    wrap: Callable[[Any], Ops]
 
     def __call__(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor:
         return self.block(self.wrap(ops), hidden, batch)

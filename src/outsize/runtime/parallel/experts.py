@@ -14,8 +14,12 @@ from outsize.memory.store import Store
 from outsize.memory.weight import Role, Weight
 from outsize.models.model import Block, Model
 from outsize.ops.batch import Batch
-from outsize.ops.divided_experts import ExpertParallel
-from outsize.ops.interface import MoE
+from outsize.ops.eager import EagerOps
+from outsize.ops.expert_parallel import ExpertParallel
+from outsize.ops.experts import moe
+from outsize.ops.interface import Ops
+from outsize.ops.layers import MoE
+from outsize.ops.operation import Operation
 from outsize.ops.tracing import Trace
 from outsize.planning.cluster import deal
 from outsize.ranks.group import Ranks
@@ -38,7 +42,7 @@ class MoEShard(Shard):
         count = len(model.moe_layers[0].gates) if model.moe_layers else 0
         self._loads = np.zeros((len(model.moe_layers), count), np.float32)
         read_scores(loads_file, self._loads.reshape(-1))
-        self._hands = [
+        self._dealt = [
             deal(loads, counts, even=True) for loads in ranks.broadcast(self._loads.tolist())
         ]
 
@@ -53,11 +57,11 @@ class MoEShard(Shard):
 
     def _divide_experts(self, model: Model) -> tuple[ExpertParallel, set[Weight]]:
         """Also gives the weights of the other ranks' experts."""
-        owned = dict(zip(model.moe_layers, self._hands, strict=True))
+        owned = dict(zip(model.moe_layers, self._dealt, strict=True))
         foreign = {
             weight
-            for layer, hands in owned.items()
-            for expert in (expert for peer in self.ranks.peers for expert in hands[peer])
+            for layer, dealt in owned.items()
+            for expert in (expert for peer in self.ranks.peers for expert in dealt[peer])
             for kind in (layer.gates, layer.ups, layer.downs)
             for weight in filter(None, [kind[expert].weight, kind[expert].bias])
         }
@@ -81,20 +85,22 @@ class ExpertShard(MoEShard):
         return _DispatchingRunner(self, *arguments)
 
 
-class _LeadingOps:
-    def __init__(self, ops: Any, experts: ExpertParallel) -> None:
-        self._ops, self._experts = ops, experts
+@dataclass
+class _LeadingOps(Ops):
+    """Rank 0's operations, which send an MoE layer's tokens to the ranks of their experts."""
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ops, name)
+    local: EagerOps
+    experts: ExpertParallel
 
-    def moe(self, x: Tensor, layer: MoE) -> Tensor:
-        return self._experts.run_for_leader(self._ops, x, layer)
+    def dispatch(self, op: Operation[..., Any], *arguments: Any) -> Any:
+        if op is moe:
+            return self.experts.run_for_leader(self.local, *arguments)
+        return self.local.dispatch(op, *arguments)
 
 
 @dataclass(frozen=True)
 class _FollowingBlock:
-    """It is only ever sized. It takes the room that `ExpertParallel.answer` does."""
+    """A block that is only ever sized, and takes the room that `ExpertParallel.answer` does."""
 
     cache: KVCache
     layer: MoE

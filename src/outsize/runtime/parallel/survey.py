@@ -3,7 +3,6 @@
 import time
 from dataclasses import replace
 from statistics import median
-from typing import Any
 
 import torch
 
@@ -25,10 +24,6 @@ _PINGS = 15
 
 def kind_of(options: Options, gpu: str | None) -> str:
     return f"{processor_name()}, {options.processor}, {gpu}"
-
-
-def describe(loader: Any, options: Options, workload: Workload, ranks: int) -> Member:  # TRANSITION
-    return survey_rank(loader.planner, workload, ranks)
 
 
 def survey_rank(planner: ModelPlanner, workload: Workload, ranks: int) -> Member:

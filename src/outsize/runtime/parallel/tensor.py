@@ -3,8 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
@@ -14,8 +13,8 @@ from outsize.memory.kv import KVCache
 from outsize.memory.weight import Role, Weight
 from outsize.models.model import Model
 from outsize.ops.batch import Batch
-from outsize.ops.divided import Edges, Sharding, TensorParallelOps
 from outsize.ops.interface import Ops
+from outsize.ops.tensor_parallel import Edges, Sharding, TensorParallelOps
 from outsize.ops.tracing import Trace
 from outsize.planning.cluster import edges_for
 from outsize.runtime.backends import Draws, Scores
@@ -39,16 +38,17 @@ class TensorShard(MoEShard):
                 parts[whole] = part = whole.part(first, end)
                 self.wholes[part] = whole
         experts, foreign = self._divide_experts(model)
-        self.division = division = Sharding(self.ranks, edges, parts, caches, experts)
+        self.sharding = sharding = Sharding(self.ranks, edges, parts, caches, experts)
 
-        def embed(ops: Any, batch: Batch) -> Tensor:
-            return model.embed(cast(Ops, TensorParallelOps(ops, division)), batch)
+        def wrap(ops: Any) -> TensorParallelOps:
+            return TensorParallelOps(ops, sharding)
 
-        def head(ops: Any, hidden: Tensor) -> Tensor:
-            divided = TensorParallelOps(ops, division)
-            return divided.whole(model.head(cast(Ops, divided), hidden), receivers=[0])
+        def embed(ops: Ops, batch: Batch) -> Tensor:
+            return model.embed(wrap(ops), batch)
 
-        wrap = partial(TensorParallelOps, division=division)
+        def head(ops: Ops, hidden: Tensor) -> Tensor:
+            return (sharded := wrap(ops)).whole(model.head(sharded, hidden), receivers=[0])
+
         blocks = [WrappedBlock(caches.get(b.cache, b.cache), b, wrap) for b in model.blocks]
         weights = [parts.get(w) if w in edges else w for w in model.weights if w not in foreign]
         own = list(filter(None, weights))
@@ -86,10 +86,10 @@ class _TensorRunner(LockstepRunner):
     def synchronize(self, folders: Sequence[AdapterFolder]) -> None:
         super().synchronize(folders)
         whole = self.plan.pinned == self.plan.weights
-        self._shard.division.resident = all(self.ranks.gather(whole))
+        self._shard.sharding.resident = all(self.ranks.gather(whole))
 
     def _is_resident(self) -> bool:
-        return self._shard.division.resident
+        return self._shard.sharding.resident
 
     def _uses_draft(self) -> bool:
         return self._drafting and all(self.ranks.gather(self.draft_is_loaded))
