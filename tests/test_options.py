@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import typing
-from dataclasses import FrozenInstanceError, asdict, replace
+from dataclasses import FrozenInstanceError, asdict, dataclass, field, replace
 from pathlib import Path
 
 import pytest
@@ -108,6 +108,16 @@ def test_sampling_params_compare_print_and_change_as_in_vllm():
     params.top_k = 4
     assert params == outsize.SamplingParams(top_k=4) != outsize.SamplingParams()
     assert "top_k=4" in repr(params)
+
+
+def test_sampling_params_may_be_subclassed():
+    @dataclass
+    class Tagged(outsize.SamplingParams):
+        tags: list[str] = field(default_factory=list)
+
+    assert (Tagged(["a"], n=2).tags, Tagged().tags) == (["a"], [])
+    with pytest.raises(InputError, match=r"^n must be"):
+        Tagged(n=0)
 
 
 def test_the_command_line_imports_nothing_heavy():

@@ -96,6 +96,9 @@ class SamplingParams(OptionGroup, frozen=False, eq=True, repr=True):
     structured_outputs: StructuredOutputsParams | None = None
     thinking_token_budget: int | None = option(None, integer(0, math.inf))
 
+    def __init_subclass__(cls) -> None:
+        """A user's subclass stays as it was written."""
+
     def _label(self, name: str) -> str:
         return name  # Most of its callers have no flags.
 
