@@ -16,8 +16,7 @@ from benchmarks.gpu.bench import Bench
 from benchmarks.parity import divergence
 from outsize.engine.engine import Engine
 from outsize.measuring import speed
-from outsize.planning.gpu_probe import probe_bus
-from outsize.planning.probe import typical_seconds
+from outsize.planning.probe import probe_bus, typical_seconds
 from outsize.runtime.options import Options
 from outsize.system.sizes import MIB
 from tests.support import tiny
