@@ -72,7 +72,7 @@ def jumbled(engine, requests, rng, seen):
         seen["batched"] += len(engine.scheduler.running) > 1
         if intruder:
             engine.cancel(intruder)
-    for temperature in 0, 0.9:  # Alone, so that there is room to guess.
+    for temperature in 0, 0.9:  # Alone, so that there is room to draft.
         submitted[len(submitted)] = engine.submit(*repetitive(temperature))
         while engine.busy:
             engine.step()

@@ -82,7 +82,7 @@ class ModelPlanner:
         stored = packed.model
         if not self.accelerator or all(each.format is not COMPRESSED for each, _ in stored.kinds):
             return stored
-        # Plans ask many times, and a large mixture takes a while to build.
+        # Plans ask many times, and a large MoE takes a while to build.
         if on_cpu or packed not in self._placed or self._placed[packed][0] is not stored:
             own = {w.name: w if w.name in on_cpu else on_device(w) for w in packed.whole.weights}
             model = packed.share.cut(build_model(packed.config, lambda name, *_: own[name]))
@@ -157,7 +157,7 @@ class ModelPlanner:
         wanted = options.speculation and plan.streamed and not self.draft
         if not wanted or files.precision == "q4" or not files.can_pack or _cpu_weights(plan):
             return plan
-        # At four bits a parameter first, since a large mixture's draft takes a while to lay out.
+        # At four bits a parameter first, since a large MoE's draft takes a while to lay out.
         if not self_draft_pays(plan, needs, files.model.total(lambda each: each.parameters) // 2):
             return plan
         draft = PackedModel(files.source, replace(options, weights="q4"))

@@ -79,11 +79,10 @@ class Runner:
         self._backend, self._draft = backend, draft
 
         kv = KVPages(needs.kv, plan.kv_pages, pool.space)
-        workspace = Workspace(plan.workspace, pool.space)
+        workspace, limit = Workspace(plan.workspace, pool.space), _client_limit(plan)
         self.store = store = InferenceStore(
-            pool, needs.pins, source, plan.ring_slots, workspace, kv, spilled, plan.adapters,
-            _client_limit(plan),
-        )  # fmt: skip
+            pool, needs.pins, source, plan.ring_slots, workspace, kv, spilled, plan.adapters, limit
+        )
         self.executor = Executor(model, backend, store, needs.head_rows(plan.step_tokens))
         if draft:
             own = Store(draft.weights, workspace, kv, spilled, store.adapters)
