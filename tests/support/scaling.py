@@ -13,8 +13,7 @@ def shrink(monkeypatch):
     monkeypatch.setattr(usage, "process_bytes", lambda: 0)
     for name in "RESERVE_BYTES", "THREAD_BYTES", "ADAPTER_THREAD_BYTES", "SUGGESTION_SLACK":
         monkeypatch.setattr(planner, name, 0)
-    piece = "PIECE_BYTES" if hasattr(training, "PIECE_BYTES") else "PARTITION_BYTES"  # TRANSITION
-    for name in "THREAD_BYTES", piece, "TOKEN_BYTES":
+    for name in "THREAD_BYTES", "PARTITION_BYTES", "TOKEN_BYTES":
         monkeypatch.setattr(training, name, 0)
 
 

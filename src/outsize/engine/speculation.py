@@ -15,7 +15,7 @@ from outsize.engine.speculation_cost import SpeculationCostModel
 from outsize.runtime.runner import Runner
 
 MOST_DRAFT_TOKENS = 24
-# What one more token adds to a pass, at first sight: if the weights stream, and if they do not.
+# What one more token adds to a pass if the weights stream, and if not, until that has been timed.
 TOKEN_SHARES = 0.02, 0.35
 # A self-speculative draft displaces pinned weights, so it is loaded only for a few long replies,
 MOST_SEQUENCES = 4
@@ -31,7 +31,6 @@ class Speculator:
 
     def __init__(self, runner: Runner) -> None:
         self.draft_tokens = Counter({"accepted": 0, "rejected": 0})
-        self.guesses = self.draft_tokens  # TRANSITION
         self._runner = runner
         self._lookup, self._model = PromptLookup(), DraftModelProposer(runner)
         self._cost_models: dict[bool, SpeculationCostModel] = {}  # By whether a draft is loaded.
