@@ -16,6 +16,7 @@ from outsize.engine import speculation
 from outsize.engine.drafts import DraftToken, PromptLookup, Proposal
 from outsize.engine.engine import Engine
 from outsize.engine.speculation_cost import SpeculationCostModel
+from outsize.planning import self_draft
 from outsize.runtime.options import Options
 
 pytestmark = pytest.mark.usefixtures("miniature")
@@ -90,6 +91,26 @@ def test_same_bits(draft, folder, save, tmp_path):
     assert bool(drafted) == (draft != "lookup")
     if draft in ("self", "model"):
         assert counts["accepted"] > 80
+
+
+@pytest.mark.usefixtures("eager")
+def test_an_moe_drafts_for_itself_only_where_that_is_predicted_to_pay(save, monkeypatch):
+    moe = save(tiny.random_model("mixtral", num_hidden_layers=4, intermediate_size=184))
+    ram = (moe / "model.safetensors").stat().st_size * 9 // 10
+
+    def reply():
+        with closing(Engine.open(str(moe), Options.parse(ram=ram, max_model_len=32))) as engine:
+            request, drafted = engine.submit([4], greedy(20, ignore_eos=True, logprobs=1)), False
+            while engine.busy:
+                engine.step()
+                drafted |= engine.runner.draft_is_loaded
+            assert engine.runner.plan.streamed
+            return request.result.outputs, drafted
+
+    expected, drafted = reply()
+    assert not drafted
+    monkeypatch.setattr(self_draft, "LEAST_GAIN", 0)
+    assert reply() == (expected, True)
 
 
 @pytest.mark.usefixtures("eager")

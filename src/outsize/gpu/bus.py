@@ -18,7 +18,7 @@ from outsize.reporting.timeline import Span
 
 
 class Bus(Space):
-    """Any thread may transfer. Several do at once, so reading, copying and the bus overlap."""
+    """A GPU's Space. Several threads may transfer at once, so the drive and the bus overlap."""
 
     is_ram = shrinks = False
 

@@ -13,7 +13,7 @@ from outsize.memory.transfers import Transfers, abandon
 
 
 class LowRank(NamedTuple):
-    """Adds scale * up @ down to a weight. The two are offsets into the adapter's bytes."""
+    """A weight's update, scale * up @ down. The two are offsets into the adapter's bytes."""
 
     rank: int
     format: Format

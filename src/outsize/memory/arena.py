@@ -20,6 +20,8 @@ def footprint(size: int) -> int:
 
 
 class Arena:
+    """A buffer in RAM."""
+
     def __init__(self, size: int) -> None:
         self.size = footprint(max(size, 1))
         self._mapping = _native.Mapping(self.size)

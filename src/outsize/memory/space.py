@@ -11,6 +11,8 @@ Access = Callable[[int], object]  # Is given an address in RAM.
 
 
 class Buffer(Protocol):
+    """A range of addresses. `discard` and `keep_first` hand memory back, if its space can."""
+
     address: int
     size: int
 
@@ -28,7 +30,7 @@ class Mark(Protocol):
 
 
 class Space:
-    """RAM, where a buffer costs memory only as it is used, and work is done when its call returns.
+    """A tier's address space. This one is RAM, where work is done when its call returns.
 
     On a device, work is only queued. So a transfer waits for all that came before its mark, or
     before its own start, and returns when it is done. That makes any buffer safe to reuse.

@@ -49,7 +49,7 @@ class DraftModel(NamedTuple):
 
 
 class Runner:
-    """Makes room in the pool for each batch, and runs it through the model or its draft.
+    """A loaded model and its draft. It makes room in the pool for each batch, and then runs it.
 
     `needs.pins` has the weights that are for this pool's tier, which come from `source`.
     `identity` stands for all that KV pages depend on, besides tokens and adapters.
