@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from itertools import count
+from unittest import mock
 
 from benchmarks import mt_bench, setting
+from outsize._native import ExpertLayer, Routing
 from outsize.engine.engine import Engine
-from outsize.memory.weight import Weight
+from outsize.runtime import backends
 from outsize.runtime.options import Options
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -18,7 +20,8 @@ Trace = list[tuple[int, bool]]  # Each use of an expert, and whether it was for 
 
 def run(arguments: argparse.Namespace, lru: bool) -> tuple[mt_bench.Replies, float]:
     options = Options.parse(weights=arguments.weights, speculation="off")
-    with closing(Engine.open(arguments.model, options)) as engine:
+    no_replays = mock.patch.object(backends, "MOST_STREAMS", 0)  # They would bypass `noted`.
+    with no_replays, closing(Engine.open(arguments.model, options)) as engine:
         store, plan = engine.runner.store, engine.runner.plan
         cache, trace, counts, decoding, clock = store.experts, Trace(), Counter(), [False], count(1)
         cache.resize(0)
@@ -27,16 +30,17 @@ def run(arguments: argparse.Namespace, lru: bool) -> tuple[mt_bench.Replies, flo
         cache.resize = lambda wanted: resize(min(wanted, slots))
         cache.scores[:] = 0
 
-        def noted(layer: Weight, used: Sequence[int]) -> None:
-            numbers = [cache._numbers[layer] + expert for expert in used]
+        def noted(layer: ExpertLayer, routing: Routing, skipped: Sequence[int] = ()) -> None:
+            known = layer.numbers
+            numbers = [known[expert] for expert in routing.used()]
             trace.extend((number, decoding[0]) for number in numbers)
             if lru:
                 cache.scores[numbers] = next(clock)
-            request(layer, used)
+            request(layer, routing, skipped)
 
         def switch(begins: bool) -> None:
             decoding[0] = begins
-            for name in "hits", "foreseen", "misses", "bytes_read":
+            for name in "hits", "prefetched", "misses", "bytes_read":
                 counts[name] += getattr(cache, name) * (-1 if begins else 1)
 
         cache.request = noted
@@ -44,11 +48,11 @@ def run(arguments: argparse.Namespace, lru: bool) -> tuple[mt_bench.Replies, flo
             cache.observe = cache.prefetch = lambda *_: None
         replies = mt_bench.answer(engine, arguments, switch)
         cache.scores[:] = 0  # So that none are saved for the next run.
-    uses = counts["hits"] + counts["foreseen"] + counts["misses"]
+    uses = counts["hits"] + counts["prefetched"] + counts["misses"]
     per_token = counts["bytes_read"] / sum(map(len, replies.tokens)) / 1e6
     print(
         f"  {'LRU' if lru else 'Outsize'}: {replies.tokens_per_second:.1f} tokens/s, "
-        f"{counts['hits'] / uses:.1%} hits, {counts['foreseen'] / uses:.1%} foreseen, "
+        f"{counts['hits'] / uses:.1%} hits, {counts['prefetched'] / uses:.1%} prefetched, "
         f"{per_token:.0f} MB read a token",
         flush=True,
     )

@@ -10,6 +10,7 @@ import re
 import shutil
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -23,16 +24,19 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import outsize
 from benchmarks import setting
+from outsize import _native
 from outsize.cli import app, cluster_report, plan_report, training_report  # noqa: F401
 from outsize.engine.engine import Engine
-from outsize.runtime.loader import Loader
+from outsize.memory import io_threads
+from outsize.runtime import loading
+from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
 from outsize.runtime.runner import Runner
 from outsize.system.sizes import MIB, format_size
 from outsize.training.trainer import Trainer
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PLAN_SECONDS, OPEN_SECONDS = 2, 3
+PLAN_SECONDS, OPEN_SECONDS, PYTHON_SECONDS = 2, 3, 0.015
 LAYERS, EXPERTS, TOP_K, TOKENS = 60, 256, 8, 32
 
 
@@ -58,6 +62,33 @@ def timing_calls(owner: type, name: str) -> Iterator[list[Time]]:
     times: list[Time] = []
     with mock.patch.object(owner, name, timing(times)(getattr(owner, name))):
         yield times
+
+
+@contextlib.contextmanager
+def thread_time(spent: list[float]) -> Iterator[None]:
+    started = time.thread_time()
+    try:
+        yield
+    finally:
+        spent.append(time.thread_time() - started)
+
+
+@contextlib.contextmanager
+def python_time(spent: list[float]) -> Iterator[None]:
+    """The processor time of all Python's threads and of its jobs on the I/O threads, less that of
+    native replays. It is an upper bound: a step that is not replayed counts whole."""
+
+    def of_threads() -> float:
+        clocks = (time.pthread_getcpuclockid(t.ident) for t in threading.enumerate() if t.ident)
+        return sum(map(time.clock_gettime, clocks))
+
+    jobs, replays, started = list[float](), list[float](), of_threads()
+    with (
+        mock.patch.object(io_threads, "fulfil", thread_time(jobs)(io_threads.fulfil)),
+        mock.patch.object(_native.Cpu, "replay", thread_time(replays)(_native.Cpu.replay)),
+    ):
+        yield
+    spent.append(of_threads() - started + sum(jobs) - sum(replays))
 
 
 def apart(work: Callable[..., setting.Result], *arguments: Any) -> setting.Result:
@@ -98,12 +129,12 @@ def plans(folders: list[Path], cache: Path, flags: list[str]) -> None:
 
 
 def pack(model: Path, cache: Path, ram: str) -> str:
-    loader, times = Loader(str(model), Options.parse(cache_dir=cache, ram=ram)), list[Time]()
-    if not (size := loader.bytes_to_pack()):
+    files, times = ModelFiles(str(model), Options.parse(cache_dir=cache, ram=ram)), list[Time]()
+    if not (size := files.bytes_to_pack()):
         return "it was packed already"
     with timing(times):
-        loader.pack()
-    layers, rate = len(loader.model.blocks), size / times[0].wall / 1e6
+        loading.pack(files)
+    layers, rate = len(files.model.blocks), size / times[0].wall / 1e6
     return f"{layers} layers, {format_size(size)}, in {times[0]}: {rate:.0f} MB/s"
 
 
@@ -139,12 +170,18 @@ def make_mixture(folder: Path) -> None:
     AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder)
 
 
-def decode(folder: Path, ram: int) -> tuple[Time, int]:
+def decode(folder: Path, ram: int) -> tuple[str, int]:
     params = outsize.SamplingParams(seed=0, max_tokens=TOKENS, ignore_eos=True)
-    times = list[Time]()
-    with outsize.LLM(folder, ram=ram, cache_dir=folder / "cache") as llm, timing(times):
-        llm.generate({"prompt_token_ids": [5]}, params)
-    return times[0], peak_bytes()
+    times, python = list[Time](), list[float]()
+    with outsize.LLM(folder, ram=ram, cache_dir=folder / "cache") as llm:
+        with timing(times), python_time(python):
+            llm.generate({"prompt_token_ids": [5]}, params)
+        misses = llm._engine.runner.store.experts.misses
+    token, met = python[0] / TOKENS, setting.verdict(python[0] / TOKENS < PYTHON_SECONDS)
+    cost = (
+        f"A token misses {misses / TOKENS:.0f} experts, with {1000 * token:.1f} ms of Python"
+    )
+    return f"{times[0]}. {cost}. Target {1000 * PYTHON_SECONDS:.0f} ms: {met}", peak_bytes()
 
 
 def train(folder: Path, ram: int, lora_rank: int | None) -> tuple[Time, int]:
@@ -160,7 +197,7 @@ def train(folder: Path, ram: int, lora_rank: int | None) -> tuple[Time, int]:
     return steps[1], peak_bytes()
 
 
-def at_the_smallest_budget(name: str, work: Callable[..., tuple[Time, int]], *given: Any) -> None:
+def at_the_smallest_budget(name: str, work: Callable[..., tuple[object, int]], *given: Any) -> None:
     folder, *others = given
     try:
         apart(work, folder, MIB, *others)

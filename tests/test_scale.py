@@ -171,6 +171,36 @@ def test_an_expert_is_read_in_one_request(family, save, tmp_path):
     assert sizes.count(cache.bytes_read // cache.loads) == cache.loads == len(cache.scores)
 
 
+@pytest.mark.usefixtures("miniature")
+def test_a_steps_python_does_not_grow_with_experts_misses_or_streamed_slabs(mixture):
+    """A job in Python on an I/O thread would show here too, since this thread has to submit it."""
+
+    def opened(count, ram):
+        options = Options.parse(ram=ram, max_model_len=256, speculation="off")
+        return closing(Engine.open(str(mixture(4, count)), options))
+
+    def measure(count, spare):
+        ram = smallest_budget(lambda ram: opened(count, ram)) + spare
+        with opened(count, ram) as engine:
+            store = engine.runner.store
+            for first in 0, 1:  # The first also makes what is kept for each layer.
+                engine.submit(list(range(first, first + 9 + first)), greedy(1))
+                prefill = calls_in(engine.step)
+            engine.submit([7], greedy(12, ignore_eos=True))
+            steps = []
+            while engine.busy:
+                before = store.experts.misses, store.weights.streamed_bytes
+                calls = calls_in(engine.step)
+                after = store.experts.misses, store.weights.streamed_bytes
+                steps.append((calls, after[0] - before[0], after[1] - before[1]))
+        return prefill, *sorted(steps)[len(steps) // 2]
+
+    few, many, resident = measure(16, 64 * KIB), measure(256, 64 * KIB), measure(256, 64 * MIB)
+    assert min(few[2:] + many[2:]) > 0 == max(resident[2:])
+    assert many[0] < 1.1 * few[0]
+    assert max(few[1], many[1]) <= resident[1] + 10  # The embedding's lookup may be a read.
+
+
 @pytest.mark.usefixtures("miniature", "fixed_rates")
 @pytest.mark.parametrize("lora_rank", [4, None])
 def test_a_streamed_step_follows_the_experts_that_it_uses(

@@ -83,9 +83,7 @@ void bind_types(nb::module_& module) {
   nb::class_<ExpertLayer>(module, "ExpertLayer", "A MoE layer's experts, as one store has them.")
       .def(nb::init<ExpertMatrix, ExpertMatrix, ExpertMatrix, Gating, std::vector<int>,
                     std::vector<Address>>())
-      .def_prop_ro("row_floats", [](const ExpertLayer& self) {
-        return expert_row_floats(self.gate.rows, self.gate.columns);
-      });
+      .def_ro("numbers", &ExpertLayer::numbers);
   struct ExpertShape {
     ExpertMatrix gate, up, down;
     Gating gating;

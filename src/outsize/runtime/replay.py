@@ -45,8 +45,9 @@ class CpuRecording(Recording[_Result]):
         if self._program:
             step._ops.attention_seconds += self._cpu.replay(self._program, step._inputs)
             return self._result
-        (program := _native.Program()).start_recording(step._inputs)
+        program = _native.Program()
         try:
+            program.start_recording(step._inputs)
             self._result: _Result = step.work()
         finally:
             program.stop_recording()
