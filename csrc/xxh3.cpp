@@ -5,7 +5,7 @@
 #include <cstring>
 
 #if defined(__x86_64__)
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 namespace outsize {
@@ -17,6 +17,7 @@ constexpr uint64_t kPrime64[] = {0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 0x16566
 constexpr uint64_t kPrimeMix[] = {0x165667919E3779F9, 0x9FB21C651E98DF25};
 constexpr size_t kSecretBytes = 192, kStripeBytes = 64;
 constexpr size_t kBlockStripes = (kSecretBytes - kStripeBytes) / 8;
+constexpr size_t kBlockBytes = kBlockStripes * kStripeBytes;
 constexpr char kSecret[kSecretBytes + 1] =
     "\xb8\xfe\x6c\x39\x23\xa4\x4b\xbe\x7c\x01\x81\x2c\xf7\x21\xad\x1c"
     "\xde\xd4\x6d\xe9\x83\x90\x97\xdb\x72\x40\xa4\xa4\xb7\xb3\x67\x1f"
@@ -31,8 +32,7 @@ constexpr char kSecret[kSecretBytes + 1] =
     "\x2b\x16\xbe\x58\x7d\x47\xa1\xfc\x8f\xf8\xb8\xd1\x7a\xd0\x31\xce"
     "\x45\xcb\x3a\x8f\x95\x16\x04\x28\xaf\xd7\xfb\xca\xbb\x4b\x40\x7e";
 
-// Two of the eight accumulators.
-using Pair = uint64_t __attribute__((vector_size(16)));
+using Sums = uint64_t[8];
 
 template <class T = uint64_t>
 T load(const char* data) {
@@ -96,48 +96,74 @@ uint64_t hash_medium(const char* data, size_t size) {
   return avalanche(sum + mix_step(data + size - 16, 119));
 }
 
-// Each lane's low half times its high half.
-Pair product_of_halves(Pair x) {
-#if defined(__x86_64__)  // The compiler would make three multiplications of it.
-  return reinterpret_cast<Pair>(
-      _mm_mul_epu32(reinterpret_cast<__m128i>(x), reinterpret_cast<__m128i>(x >> 32)));
-#else
-  return (x & 0xFFFFFFFF) * (x >> 32);
+void accumulate(Sums& sums, const char* stripe, size_t secret) {
+  for (int i = 0; i < 8; ++i) {
+    const uint64_t value = load(stripe + 8 * i), keyed = value ^ load(kSecret + secret + 8 * i);
+    sums[i ^ 1] += value;
+    sums[i] += (keyed & 0xFFFFFFFF) * (keyed >> 32);
+  }
+}
+
+void add_blocks(Sums& sums, const char* data, const char* end) {
+  for (; data < end; data += kBlockBytes) {
+    for (size_t n = 0; n < kBlockStripes; ++n) accumulate(sums, data + n * kStripeBytes, 8 * n);
+    for (int i = 0; i < 8; ++i) {
+      const uint64_t key = load(kSecret + kSecretBytes - kStripeBytes + 8 * i);
+      sums[i] = (sums[i] ^ sums[i] >> 47 ^ key) * kPrime32[0];
+    }
+  }
+}
+
+#if defined(__x86_64__)
+// The same, at the speed of memory: every streamed byte is checked, on the cores that also
+// multiply.
+__attribute__((target("avx2"))) void add_blocks_avx2(Sums& sums, const char* data,
+                                                     const char* end) {
+  using Lanes = uint64_t __attribute__((vector_size(32), aligned(1), may_alias));
+  constexpr size_t kAhead = 2048;  // A slab has just come from the drive, so it is in no cache.
+  Lanes* const stored = reinterpret_cast<Lanes*>(sums);
+  Lanes halves[2] = {stored[0], stored[1]};
+  for (; data < end; data += kBlockBytes) {
+    for (size_t n = 0; n < kBlockStripes; ++n) {
+      __builtin_prefetch(data + n * kStripeBytes + kAhead);
+      for (int i = 0; i < 2; ++i) {
+        const Lanes value = reinterpret_cast<const Lanes*>(data + n * kStripeBytes)[i];
+        const Lanes keyed = value ^ reinterpret_cast<const Lanes*>(kSecret + 8 * n)[i];
+        const Lanes swapped = {value[1], value[0], value[3], value[2]};
+        halves[i] += swapped + Lanes(_mm256_mul_epu32(__m256i(keyed), __m256i(keyed >> 32)));
+      }
+    }
+    for (int i = 0; i < 2; ++i) {
+      const Lanes key = reinterpret_cast<const Lanes*>(kSecret + kSecretBytes - kStripeBytes)[i];
+      halves[i] = (halves[i] ^ halves[i] >> 47 ^ key) * kPrime32[0];
+    }
+  }
+  stored[0] = halves[0];
+  stored[1] = halves[1];
+}
 #endif
-}
-
-void accumulate(Pair (&sums)[4], const char* stripe, size_t secret) {
-  for (int i = 0; i < 4; ++i) {
-    const Pair value = load<Pair>(stripe + 16 * i);
-    const Pair keyed = value ^ load<Pair>(kSecret + secret + 16 * i);
-    sums[i] += Pair{value[1], value[0]} + product_of_halves(keyed);
-  }
-}
-
-void scramble(Pair (&sums)[4]) {
-  for (int i = 0; i < 4; ++i) {
-    const Pair key = load<Pair>(kSecret + kSecretBytes - kStripeBytes + 16 * i);
-    sums[i] = (sums[i] ^ sums[i] >> 47 ^ key) * kPrime32[0];
-  }
-}
 
 uint64_t hash_large(const char* data, size_t size) {
-  constexpr size_t kAhead = 1024;  // A slab has just come from the drive, so it is in no cache.
-  Pair sums[4] = {{kPrime32[2], kPrime64[0]},
-                  {kPrime64[1], kPrime64[2]},
-                  {kPrime64[3], kPrime32[1]},
-                  {kPrime64[4], kPrime32[0]}};
-  const size_t stripes = (size - 1) / kStripeBytes;
-  for (size_t stripe = 0; stripe < stripes;) {
-    __builtin_prefetch(data + stripe * kStripeBytes + kAhead);
-    accumulate(sums, data + stripe * kStripeBytes, stripe % kBlockStripes * 8);
-    if (++stripe % kBlockStripes == 0) scramble(sums);
+  Sums sums = {kPrime32[2], kPrime64[0], kPrime64[1], kPrime64[2],
+               kPrime64[3], kPrime32[1], kPrime64[4], kPrime32[0]};
+  const char* const rest = data + (size - 1) / kBlockBytes * kBlockBytes;
+  const char* portable = data;
+#if defined(__x86_64__)
+  // The last block is left to the portable code, so that every machine tests that too.
+  if (rest > data && __builtin_cpu_supports("avx2")) {
+    portable = rest - kBlockBytes;
+    add_blocks_avx2(sums, data, portable);
+  }
+#endif
+  add_blocks(sums, portable, rest);
+  for (size_t n = 0; n < (size - 1) % kBlockBytes / kStripeBytes; ++n) {
+    accumulate(sums, rest + n * kStripeBytes, 8 * n);
   }
   accumulate(sums, data + size - kStripeBytes, kSecretBytes - kStripeBytes - 7);
   uint64_t merged = size * kPrime64[0];
-  for (int i = 0; i < 4; ++i) {
-    const Pair keyed = sums[i] ^ load<Pair>(kSecret + 11 + 16 * i);
-    merged += folded_product(keyed[0], keyed[1]);
+  for (int i = 0; i < 8; i += 2) {
+    const char* key = kSecret + 11 + 8 * i;
+    merged += folded_product(sums[i] ^ load(key), sums[i + 1] ^ load(key + 8));
   }
   return avalanche(merged);
 }
