@@ -1,7 +1,7 @@
 #include "slab_ring.h"
 
+#include <algorithm>
 #include <numeric>
-#include <utility>
 
 namespace outsize {
 namespace {
@@ -9,18 +9,19 @@ namespace {
 // Divides a pass into the fewest laps of the buffer, and gives each lap's first slab and then the
 // end. A lap's length is how far reading runs ahead there, so they are evened out.
 std::vector<size_t> divide_into_laps(const std::vector<int64_t>& offsets, int64_t room) {
-  std::vector<size_t> laps = {0};
-  for (size_t end = 1; end < offsets.size(); ++end) {
+  std::vector<size_t> laps = {offsets.size() - 1};
+  for (size_t end = laps[0]; end > 0; --end) {
     if (offsets[end] - offsets[end - 1] > room) throw std::length_error("a slab exceeds the ring");
-    if (offsets[end] - offsets[laps.back()] > room) laps.push_back(end - 1);
+    if (offsets[laps.back()] - offsets[end - 1] > room) laps.push_back(end);
   }
-  laps.push_back(offsets.size() - 1);
-  for (bool moved = true; std::exchange(moved, false);) {
-    for (size_t lap = laps.size() - 2; lap > 0; --lap) {
-      // It takes the last slab of the lap before, as long as it stays shorter than that one was.
-      const int64_t start = offsets[laps[lap - 1]], end = offsets[laps[lap + 1]];
-      for (; end - offsets[laps[lap] - 1] < offsets[laps[lap]] - start; --laps[lap]) moved = true;
-    }
+  laps.push_back(0);
+  std::ranges::reverse(laps);
+  // All but the first are now full. Each takes slabs from the next, up to its share of what is
+  // left.
+  for (size_t next = 1; next + 1 < laps.size(); ++next) {
+    const int64_t start = offsets[laps[next - 1]];
+    const int64_t share = (offsets.back() - start) / static_cast<int64_t>(laps.size() - next);
+    while (offsets[laps[next] + 1] - start <= share) ++laps[next];
   }
   return laps;
 }

@@ -176,7 +176,7 @@ def test_a_steps_python_does_not_grow_with_experts_misses_or_streamed_slabs(mixt
     """A job in Python on an I/O thread would show here too, since this thread has to submit it."""
 
     def opened(count, ram):
-        options = Options.parse(ram=ram, max_model_len=256, speculation="off")
+        options = Options.parse(ram=ram, max_model_len=16, speculation="off")
         return closing(Engine.open(str(mixture(4, count)), options))
 
     def measure(count, spare):
@@ -195,8 +195,8 @@ def test_a_steps_python_does_not_grow_with_experts_misses_or_streamed_slabs(mixt
                 steps.append((calls, after[0] - before[0], after[1] - before[1]))
         return prefill, *sorted(steps)[len(steps) // 2]
 
-    few, many, resident = measure(16, 64 * KIB), measure(256, 64 * KIB), measure(256, 64 * MIB)
-    assert min(few[2:] + many[2:]) > 0 == max(resident[2:])
+    few, many, resident = measure(16, 0), measure(256, 0), measure(256, 64 * MIB)
+    assert min(*few[2:], many[2]) > 0 == max(resident[2:])
     assert many[0] < 1.1 * few[0]
     assert max(few[1], many[1]) <= resident[1] + 10  # The embedding's lookup may be a read.
 

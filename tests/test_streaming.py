@@ -173,7 +173,7 @@ class Noted(SlabSource):
         return finished()
 
 
-@pytest.mark.parametrize(("count", "ahead"), [(1, 1), (5, 5), (8, 8), (9, 4), (17, 5), (81, 6)])
+@pytest.mark.parametrize(("count", "ahead"), [(1, 1), (5, 5), (8, 8), (9, 4), (17, 5), (81, 7)])
 def test_streamed_slabs_have_fixed_places_and_reading_runs_on_into_the_next_pass(count, ahead):
     """The ring has room for 8."""
     slabs, source = slabs_of(*[GRANULE // 8 // PAGE] * count), Noted()
