@@ -8,7 +8,7 @@
 namespace outsize {
 namespace {
 
-constexpr int64_t kItemTokens = 6;
+constexpr int64_t kItemTokens = 4;  // So that the usual batches divide evenly among threads.
 
 struct Job {
   const Kernels& kernels;
@@ -22,18 +22,23 @@ struct Job {
 void run_item(const Job& job, const LowRankUpdate& item) {
   thread_local Team alone(1);
   thread_local std::vector<FloatGroup> prepared;
-  thread_local std::vector<float> product;
-  const auto multiply = [&](const float* x, int64_t columns, uintptr_t matrix, int64_t rows) {
+  thread_local std::vector<float> reduced;
+  const auto multiply = [&](const float* x, int64_t columns, uintptr_t matrix, int64_t rows,
+                            float* out, Epilogue epilogue) {
     prepared.resize(std::max<size_t>(prepared.size(), item.tokens * (columns / kGroupColumns + 1)));
     job.kernels.prepare(alone, {item.format, x, item.tokens, columns, prepared.data()});
-    product.resize(std::max<size_t>(product.size(), item.tokens * rows));
-    job.kernels.matmul(alone, {item.format, prepared.data(), item.tokens, columns, &matrix,
-                               rows + kPanelRows, rows, nullptr, product.data(), rows});
+    MatmulArgs args = {
+        item.format, prepared.data(), item.tokens, columns, &matrix, rows + kPanelRows,
+        rows,        nullptr,         out,         rows};
+    args.epilogue = epilogue;
+    job.kernels.matmul(alone, args);
   };
-  multiply(job.x + item.first_token * job.columns, job.columns, item.down, item.rank);
-  multiply(product.data(), item.rank, item.up, job.rows);
+  reduced.resize(std::max<size_t>(reduced.size(), item.tokens * item.rank));
   float* out = job.out + item.first_token * job.rows;
-  job.kernels.add_scaled(alone, out, product.data(), item.scale, item.tokens * job.rows, out);
+  multiply(job.x + item.first_token * job.columns, job.columns, item.down, item.rank,
+           reduced.data(), {});
+  multiply(reduced.data(), item.rank, item.up, job.rows, out,
+           {.residual = out, .factor = item.scale});
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Adds adapters' low-rank products to a matmul's result, each for its own tokens.
+// Adds adapters' low-rank updates to a matmul's result, each for its own tokens.
 #pragma once
 
 #include <span>

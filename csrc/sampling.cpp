@@ -23,6 +23,45 @@ uint64_t mix(uint64_t state, uint64_t index) {
   return z ^ z >> 31;
 }
 
+// The tokens that one thread races at a time.
+constexpr size_t kHeatTokens = 8192;
+
+// An exponential race: each token arrives after noise / weight, and the first one wins.
+struct Race {
+  uint64_t key;
+  int32_t winner;
+  double earliest = __builtin_inf();
+
+  void enter(int32_t token, float weight) {
+    const double uniform = ((mix(key, token) >> 12) + 0.5) * 0x1p-52;
+    if (1 - uniform >= earliest * weight) return;  // The noise is at least 1 - uniform.
+    const double arrival = -logarithm(uniform) / weight;
+    if (arrival < earliest) {
+      earliest = arrival;
+      winner = token;
+    }
+  }
+
+  // Nearly every token would lose even with its block's largest weight, as its hash alone shows.
+  Race among(const Kernels& kernels, std::span<const float> weights, size_t first,
+             size_t end) const {
+    constexpr size_t kBlock = 256;
+    Race race = *this;
+    for (; first < end; first += kBlock) {
+      const size_t count = std::min(kBlock, end - first);
+      const double reach =
+          race.earliest * weights[first + kernels.first_largest(&weights[first], count)];
+      const uint64_t least = reach < 0.5 ? ~(static_cast<uint64_t>(reach * 0x1p52 + 2) << 12) : 0;
+      for (size_t token = first; token < first + count; ++token) {
+        if (mix(key, token) >= least && weights[token] > 0) [[unlikely]] {
+          race.enter(token, weights[token]);
+        }
+      }
+    }
+    return race;
+  }
+};
+
 void penalise(std::vector<float>& logits, const SamplingRule& rule,
               std::span<const int32_t> history, size_t prompt_length) {
   if (history.empty()) return;
@@ -67,9 +106,9 @@ std::vector<int32_t> candidates(std::span<const float> weights, const SamplingRu
 
 }  // namespace
 
-int32_t sample(const Kernels& kernels, std::span<const float> logits, const SamplingRule& rule,
-               uint64_t choice, uint64_t position, std::span<const int32_t> history,
-               size_t prompt_length) {
+int32_t sample(const Kernels& kernels, Team& team, std::span<const float> logits,
+               const SamplingRule& rule, uint64_t choice, uint64_t position,
+               std::span<const int32_t> history, size_t prompt_length) {
   FloatMode mode;
   if (rule.temperature == 0 && rule.biases.empty() && history.empty()) {
     return kernels.first_largest(logits.data(), logits.size());
@@ -80,27 +119,20 @@ int32_t sample(const Kernels& kernels, std::span<const float> logits, const Samp
   int32_t winner = kernels.first_largest(row.data(), row.size());
   if (rule.temperature == 0) return winner;
 
-  kernels.exponentials(row.data(), row[winner], 1 / rule.temperature, row.size(), row.data());
-  // An exponential race: each token arrives after noise / weight, and the first one wins.
-  const uint64_t key = mix(mix(mix(rule.seed, 0), choice), position);
-  double earliest = __builtin_inf();
-  const auto race = [&](int32_t token) {
-    const double uniform = ((mix(key, token) >> 12) + 0.5) * 0x1p-52;
-    if (1 - uniform >= earliest * row[token]) return;  // The noise is at least 1 - uniform.
-    const double arrival = -logarithm(uniform) / row[token];
-    if (arrival < earliest) {
-      earliest = arrival;
-      winner = token;
-    }
-  };
+  const float top = row[winner], factor = 1 / rule.temperature;
+  Race race = {mix(mix(mix(rule.seed, 0), choice), position), winner};
   if (rule.top_k > 0 || rule.top_p < 1 || rule.min_p > 0) {
-    for (int32_t token : candidates(row, rule)) race(token);
-  } else {
-    for (size_t token = 0; token < row.size(); ++token) {
-      if (row[token] > 0) race(token);
-    }
+    kernels.exponentials(row.data(), top, factor, row.size(), row.data());
+    for (int32_t token : candidates(row, rule)) race.enter(token, row[token]);
+    return race.winner;
   }
-  return winner;
+  std::vector<Race> heats((row.size() + kHeatTokens - 1) / kHeatTokens, race);
+  team.run(heats.size(), [&](int64_t heat) {
+    const size_t first = heat * kHeatTokens, count = std::min(kHeatTokens, row.size() - first);
+    kernels.exponentials(&row[first], top, factor, count, &row[first]);
+    heats[heat] = race.among(kernels, row, first, first + count);
+  });
+  return std::ranges::min(heats, {}, &Race::earliest).winner;
 }
 
 std::vector<int32_t> largest(std::span<const float> values, size_t count) {

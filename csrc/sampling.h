@@ -23,9 +23,9 @@ struct SamplingRule {
 
 // The noise depends on (seed, choice, position, token) alone. Ties go to the lower id.
 // `history` holds the prompt and then the output, and is read only for penalties.
-int32_t sample(const Kernels& kernels, std::span<const float> logits, const SamplingRule& rule,
-               uint64_t choice, uint64_t position, std::span<const int32_t> history,
-               size_t prompt_length);
+int32_t sample(const Kernels& kernels, Team& team, std::span<const float> logits,
+               const SamplingRule& rule, uint64_t choice, uint64_t position,
+               std::span<const int32_t> history, size_t prompt_length);
 
 // The ids of the `count` largest values, largest first.
 std::vector<int32_t> largest(std::span<const float> values, size_t count);

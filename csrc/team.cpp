@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cfenv>
 #include <chrono>
-#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -82,19 +81,21 @@ void Team::stop() {
 
 int Team::size() const { return static_cast<int>(shares_.size()); }
 
-int64_t Team::take_widest() { return std::exchange(widest_, 0); }
+int64_t Team::take_widest() { return std::atomic_ref(widest_).exchange(0); }
 
 void Team::run(int64_t count, Task task, const void* context) {
   FloatMode mode;
-  widest_ = std::max(widest_, count);
-  if (count <= 1 || workers_.empty()) {
+  if (std::atomic_ref widest(widest_); count > widest) widest = count;
+  // The caller counts as unfinished too, which keeps out another, such as the sampler beside a
+  // lane.
+  int64_t idle = 0;
+  if (count <= 1 || workers_.empty() || !unfinished_.compare_exchange_strong(idle, count + 1)) {
     for (int64_t item = 0; item < count; ++item) task(context, item);
     return;
   }
   task_ = task;
   context_ = context;
   count_ = count;
-  unfinished_.store(count, std::memory_order_relaxed);
   const uint64_t threads = std::min<int64_t>(count, size());
   for (uint64_t i = 0; i < threads; ++i) {
     shares_[i].items.store(count * (i + 1) / threads << 32 | count * i / threads,
@@ -106,9 +107,10 @@ void Team::run(int64_t count, Task task, const void* context) {
     wake_.notify_all();
   }
   run_shares(0, true);
-  for (int64_t spins = 0; unfinished_.load(std::memory_order_acquire) > 0; ++spins) {
+  for (int64_t spins = 0; unfinished_.load(std::memory_order_acquire) > 1; ++spins) {
     spins < kSpinsBeforeYield ? relax() : std::this_thread::yield();
   }
+  unfinished_.store(0, std::memory_order_release);
 }
 
 // The job cannot change while an item that this thread claimed counts as unfinished.

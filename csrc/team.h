@@ -22,7 +22,7 @@ class FloatMode {
 
 // Each thread has a share of consecutive items, on a cache line of its own, and then takes what is
 // left of the others'. So a worker that is asleep or descheduled delays nobody.
-// No result may depend on which thread runs an item. One caller at a time.
+// No result may depend on which thread runs an item. While it is busy, other callers work alone.
 class Team {
  public:
   using Task = void (*)(const void* context, int64_t item);

@@ -138,8 +138,8 @@ void bind_sampling(nb::module_& module, nb::class_<Cpu>& cpu) {
          uint64_t position, const std::vector<int32_t>& history, size_t prompt_length) {
         int32_t token;
         self.perform_once("sample", [&] {
-          token = sample(self.kernels, {at(logits), count}, rule, choice, position, history,
-                         prompt_length);
+          token = sample(self.kernels, self.team, {at(logits), count}, rule, choice, position,
+                         history, prompt_length);
         });
         return token;
       },
