@@ -21,11 +21,9 @@ from outsize.engine.engine import Engine
 from outsize.engine.prefix_cache import PrefixCache
 from outsize.engine.request import SequenceState
 from outsize.gpu import cuda
+from outsize.kernels.cpu import CpuKernels
+from outsize.kernels.types import Pages, Places
 from outsize.measuring import speed
-from outsize.memory.kv import KVCache
-from outsize.memory.store import Store
-from outsize.ops import cpu
-from outsize.ops.batch import Batch
 from outsize.runtime import accelerator
 from outsize.runtime.options import Options
 
@@ -77,19 +75,16 @@ def compare_placements(folder: Path, sequences: int, context: int, replies: int)
         cache.publish(choice, len(choice.tokens) - 1)
         choice.computed = len(choice.tokens) - 1
 
-    def attend(
-        _: Any, store: Store, qkv: Any, cache: KVCache, scale: float, batch: Batch, *rest: Any
-    ) -> Any:
-        pages = (batch.positions + 1).sum() / 16
-        time.sleep(pages * cache.page_bytes(store.kv.layout.format) / RAM_RATE)
-        return store.workspace.take(*qkv[0].shape)
+    def attend(kernels: CpuKernels, buffers: Any, pages: Pages, places: Places, *rest: Any) -> None:
+        count = (places.positions.numpy() + 1).sum() / 16
+        time.sleep(count * pages.cache.page_bytes(pages.format) / RAM_RATE)
 
     for placement in "gpu", "dynamic":
         options = {"vram": "1460MiB", "max_model_len": context + replies, "placement": placement}
         with (
             simulated(folder, SLOW_BUS, GPU_RATE, **options) as engine,
             mock.patch.object(PrefixCache, "admit", skipping),
-            mock.patch.object(cpu, "attend", attend),
+            mock.patch.object(CpuKernels, "attention", attend),
         ):
             for number in range(sequences):
                 engine.submit(

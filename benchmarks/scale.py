@@ -178,9 +178,7 @@ def decode(folder: Path, ram: int) -> tuple[str, int]:
             llm.generate({"prompt_token_ids": [5]}, params)
         misses = llm._engine.runner.store.experts.misses
     token, met = python[0] / TOKENS, setting.verdict(python[0] / TOKENS < PYTHON_SECONDS)
-    cost = (
-        f"A token misses {misses / TOKENS:.0f} experts, with {1000 * token:.1f} ms of Python"
-    )
+    cost = f"A token misses {misses / TOKENS:.0f} experts, with {1000 * token:.1f} ms of Python"
     return f"{times[0]}. {cost}. Target {1000 * PYTHON_SECONDS:.0f} ms: {met}", peak_bytes()
 
 

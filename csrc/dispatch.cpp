@@ -32,8 +32,8 @@ OUTSIZE_REFINED(amx)
 namespace {
 
 #if defined(__x86_64__)
-// The best of a few products of zeros, with as many tokens as a prompt has.
-auto product_time(const Kernels& kernels, Team& team) {
+// The best of a few matmuls of zeros, with as many tokens as a prompt has.
+auto matmul_time(const Kernels& kernels, Team& team) {
   constexpr int64_t kTokens = 128, kRows = 64, kColumns = 1024;
   std::vector<float> zeros(kTokens * kColumns), out(kTokens * kRows);
   const auto slab = reinterpret_cast<uintptr_t>(zeros.data());
@@ -48,13 +48,13 @@ auto product_time(const Kernels& kernels, Team& team) {
 }
 
 // A refinement is left out unless it gives the bits of the best so far. AMX comes before that
-// only if it is faster, which hangs on how well its products overlap the folding of their sums.
+// only if it is faster, which hangs on how well its matmuls overlap the folding of their sums.
 void add_refined(std::vector<Isa>& isas, const Isa& refined) {
   Team team(1);
   const Kernels& known = isas.front().kernels;
   if (quantised_fingerprint(refined.kernels, team) != quantised_fingerprint(known, team)) return;
   const bool slower =
-      refined.name == "amx" && product_time(refined.kernels, team) > product_time(known, team);
+      refined.name == "amx" && matmul_time(refined.kernels, team) > matmul_time(known, team);
   isas.insert(isas.begin() + slower, refined);
 }
 

@@ -21,28 +21,24 @@ float blend_score(float score, const Routing& routing, int expert) {
 }
 
 ExpertCache::ExpertCache(std::shared_ptr<ItemSource> source,
-                         const std::vector<std::vector<int64_t>>& sizes, float* scores,
+                         const std::vector<std::vector<int64_t>>& sizes,
+                         const std::vector<std::vector<uintptr_t>>& resident, float* scores,
                          uintptr_t address, int64_t slot_bytes)
     : source_(std::move(source)),
       scores_(scores),
       address_(address),
       slot_bytes_(slot_bytes),
-      experts_(sizes.size()),
-      evictable_(sizes.size()),
-      groups_((sizes.size() + kGroup - 1) / kGroup) {
+      experts_(sizes.size() + resident.size()),
+      evictable_(experts_.size()),
+      groups_((experts_.size() + kGroup - 1) / kGroup) {
   for (size_t number = 0; number < sizes.size(); ++number) {
     std::vector<uintptr_t>& slabs = experts_[number].slabs;
     slabs.resize(sizes[number].size());
     std::exclusive_scan(sizes[number].begin(), sizes[number].end(), slabs.begin(), uintptr_t{0});
   }
-}
-
-void ExpertCache::set_resident(int number, std::vector<uintptr_t> slabs) {
-  Expert& expert = experts_.at(number);
-  if (expert.slot || slabs.size() != expert.slabs.size()) throw std::invalid_argument("slabs");
-  present_ += !expert.resident;
-  expert.resident = true;
-  expert.slabs = std::move(slabs);
+  for (const std::vector<uintptr_t>& slabs : resident) {
+    experts_[sizes.size() + present_++] = {.slabs = slabs, .resident = true};
+  }
 }
 
 void ExpertCache::resize(int slots) {

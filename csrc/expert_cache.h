@@ -21,13 +21,13 @@ float blend_score(float score, const Routing& routing, int expert);
 // has to move an expert.
 class ExpertCache {
  public:
-  // `sizes` has those of each expert's slabs. `scores` has a float for each, and is the caller's.
+  // `sizes` has those of the slabs of each expert of the source. The `resident` ones follow, as the
+  // addresses of their slabs, and need no slot. `scores` has a float for each, and is the caller's.
   ExpertCache(std::shared_ptr<ItemSource> source, const std::vector<std::vector<int64_t>>& sizes,
-              float* scores, uintptr_t address, int64_t slot_bytes);
+              const std::vector<std::vector<uintptr_t>>& resident, float* scores, uintptr_t address,
+              int64_t slot_bytes);
   ExpertCache(const ExpertCache&) = delete;
 
-  // Makes an expert one that lies elsewhere, and so needs no slot. The cache must be empty.
-  void set_resident(int number, std::vector<uintptr_t> slabs);
   // Between steps. The best experts stay, and move down if their slot goes.
   void resize(int slots);
   // Loads the best experts into the free slots, and tells `on_read` each one's size.

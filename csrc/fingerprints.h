@@ -8,7 +8,7 @@
 
 namespace outsize {
 
-// Of the quantised products alone. It takes a few milliseconds.
+// Of the quantised matmuls alone. It takes a few milliseconds.
 uint64_t quantised_fingerprint(const Kernels& kernels, Team& team);
 std::map<std::string, uint64_t> fingerprints(const Kernels& kernels, Team& team);
 

@@ -1,11 +1,11 @@
-// Products with a weight whose rows are one matrix for each head, one slab of it at a time.
+// Matmuls with a weight whose rows are one matrix for each head, one slab of it at a time.
 #pragma once
 
 #include "kernels/kernels.h"
 
 namespace outsize {
 
-// What a product writes. The third is a gradient in the f32 layout.
+// What a matmul writes. The third is a gradient in the f32 layout.
 enum class HeadResult : int { kNarrow, kWide, kWeight };
 
 struct HeadArgs {

@@ -27,28 +27,7 @@ void flush() {
 
 double round_up(int64_t amount, int64_t unit) { return (amount + unit - 1) / unit * unit; }
 
-double value_bytes(Format format) {
-  switch (format) {
-    case Format::kF32: return 4;
-    case Format::kF16:
-    case Format::kBF16: return 2;
-    case Format::kQ8_0:
-    case Format::kQ8: return 8.5 / 8;
-    case Format::kQ4_1:
-    case Format::kQ4: return 5.0 / 8;
-    case Format::kQ5_0:
-    case Format::kQ5_K: return 5.5 / 8;
-    case Format::kQ5_1: return 6.0 / 8;
-    case Format::kQ6_K: return 6.5625 / 8;
-    case Format::kQ4_0:
-    case Format::kQ4_K:
-    case Format::kQ4Z: return 4.5 / 8;
-    case Format::kCompressed: return 11.25 / 8;
-    case Format::kFP8: return 8.25 / 8;
-    case Format::kMXFP4: return 4.25 / 8;
-  }
-  return 0;
-}
+double value_bytes(Format format) { return kFormatBits[static_cast<int>(format)] / 8; }
 
 // The positions that a query sees, and the slots of their pages.
 void add_query(const AttentionShape& shape, int64_t begin, int64_t end, int products, Cost& cost) {

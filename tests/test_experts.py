@@ -15,7 +15,7 @@ from outsize import LLM, OutsizeError
 from outsize.engine.engine import Engine
 from outsize.formats.layouts import BF16, Q4Z
 from outsize.memory.arena import footprint
-from outsize.ops.interface import Linear, MoE
+from outsize.ops.layers import Linear, MoE
 from outsize.runtime.options import Options
 
 pytestmark = pytest.mark.usefixtures("miniature")

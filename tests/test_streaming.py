@@ -314,8 +314,8 @@ def test_waves_hold_the_right_bytes_through_resizing_faults_and_resident_experts
             for _ in range(9):
                 step(5)
         flip_byte(packed.path, packed.extents[slabs[20]].offset)
-        resident |= {slab: values.copy() for slab, values in resident.items()}
-        cache.invalidate()
+        cache.resize(0)
+        cache.resize(2)
         with pytest.raises(DamagedError, match=r"experts\.3 fails its checksum"):
             step(12)
         flip_byte(packed.path, packed.extents[slabs[20]].offset)

@@ -5,8 +5,6 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
-
 #include "bindings/bindings.h"
 #include "expert_cache.h"
 
@@ -57,12 +55,6 @@ void bind_types(nb::module_& module) {
             }
           },
           "Updates a moving average, for each expert, of how often it is chosen.")
-      .def("transition",
-           [](Routing& self, std::vector<int32_t> starts, int tokens) {  // TRANSITION
-             Program::spoil();
-             self.starts = starts;
-             self.chosen.resize(tokens);
-           })
       .def("used", [](const Routing& self) {
         std::vector<int> used;
         for (int expert = 0; expert < self.experts; ++expert) {
@@ -72,11 +64,6 @@ void bind_types(nb::module_& module) {
       });
   nb::class_<ExpertMatrix>(module, "ExpertMatrix")
       .def("__init__",
-           [](ExpertMatrix* self, int format, int64_t rows, int64_t columns, int64_t slab_rows,
-              nb::handle) {  // TRANSITION
-             new (self) ExpertMatrix{Format{format}, rows, columns, slab_rows};
-           })
-      .def("__init__",
            [](ExpertMatrix* self, int format, int64_t rows, int64_t columns, int64_t slab_rows) {
              new (self) ExpertMatrix{Format{format}, rows, columns, slab_rows};
            });
@@ -84,15 +71,6 @@ void bind_types(nb::module_& module) {
       .def(nb::init<ExpertMatrix, ExpertMatrix, ExpertMatrix, Gating, std::vector<int>,
                     std::vector<Address>>())
       .def_ro("numbers", &ExpertLayer::numbers);
-  struct ExpertShape {
-    ExpertMatrix gate, up, down;
-    Gating gating;
-  };  // TRANSITION
-  nb::class_<ExpertShape>(module, "ExpertShape")
-      .def(nb::init<ExpertMatrix, ExpertMatrix, ExpertMatrix, Gating>())
-      .def_prop_ro("row_floats", [](const ExpertShape& self) {
-        return expert_row_floats(self.gate.rows, self.gate.columns);
-      });
   module.def("expert_row_floats", &expert_row_floats);
 }
 
@@ -101,11 +79,11 @@ void bind_cache(nb::module_& module) {
   nb::class_<ExpertCache>(module, "ExpertCache")
       .def("__init__",
            [](ExpertCache* self, Shared<ItemSource> source,
-              const std::vector<std::vector<int64_t>>& sizes, Address scores, Address address,
+              const std::vector<std::vector<int64_t>>& sizes,
+              const std::vector<std::vector<Address>>& resident, Address scores, Address address,
               int64_t slot_bytes) {
-             new (self) ExpertCache(source, sizes, at(scores), address, slot_bytes);
+             new (self) ExpertCache(source, sizes, resident, at(scores), address, slot_bytes);
            })
-      .def("set_resident", &ExpertCache::set_resident)
       .def("resize", &ExpertCache::resize, Unlocked())
       .def("fill",
            [](ExpertCache& self, nb::typed<nb::callable, nb::object(int64_t)> on_read) {
@@ -179,16 +157,6 @@ void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu) {
       [](Cpu& self, Shared<ExpertLayer> layer, Shared<Routing> routing, const Wave& wave, Address x,
          Address scratch, Address out) {
         Program::perform([=, &self] { run_wave(self, *layer, *routing, wave, x, scratch, out); });
-      },
-      Unlocked());
-  cpu.def(
-      "dispatch",
-      [](Cpu& self, const Routing& routing, Address x, int64_t columns, Address out) {
-        self.perform_once("copy", [&] {
-          for (size_t row = 0; row < routing.sources.size(); ++row) {
-            std::copy_n(at(x) + routing.sources[row] * columns, columns, at(out) + row * columns);
-          }
-        });
       },
       Unlocked());
   cpu.def(

@@ -190,8 +190,6 @@ void bind_rings(nb::module_& module) {
       .def(nb::init<Address, int64_t>())
       .def("restart", [](PythonRing& self) { self.restart(); })
       .def("drain", [](PythonRing& self) { self.drain(); })
-      .def("awaits",  // TRANSITION
-           [](PythonRing& self, nb::object item) { return self.awaits(PythonItem(item)); })
       .def(
           "take",
           [](PythonRing& self, nb::object item) {

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import xxhash
 
@@ -63,18 +63,6 @@ class CheckedFile(_native.CheckedFile):
         """In one request."""
         extents = [Extent(offset + n * part_bytes, each) for n, each in enumerate(checksums)]
         self.read_all(address, [part_bytes] * len(extents), extents, name)
-
-
-class Slabs(Protocol):  # TRANSITION
-    """Whoever brings slabs to the addresses of a Store."""
-
-    def fetch(self, slab: Slab, address: int) -> Future[None]: ...
-
-    def fetch_all(self, slabs: Sequence[Slab], address: int) -> Future[None]: ...
-
-    def read(self, slab: Slab, address: int) -> None: ...
-
-    def close(self) -> None: ...
 
 
 class SlabSource(ABC):

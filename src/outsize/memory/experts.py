@@ -1,18 +1,15 @@
 """A model's experts, and the cache of those in memory. csrc/expert_cache.h has its policy."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
 from outsize import _native
 from outsize.memory import arena
-from outsize.memory.drive import Slabs, SlabSource
+from outsize.memory.drive import SlabSource
 from outsize.memory.space import Buffer
 from outsize.memory.weight import Role, Slab, Weight
 
-# Each expert's number within its layer, and the addresses of its gate's, up's and down's slabs.
-Wave = list[tuple[int, Any]]  # TRANSITION: list[int]
 Expert = tuple[Weight, Weight, Weight]
 
 
@@ -46,95 +43,38 @@ class ExpertCache(_native.ExpertCache):
     """The experts with the best `scores`, which are moving averages of being chosen.
 
     A layer calls `request`, perhaps `observe`, and `prefetch` for the next layer. Then it takes
-    waves of experts as they arrive. None of those calls depends on the routing, so all can be
+    waves of experts as they arrive. Those calls are the same whatever the routing, so they can be
     replayed.
     """
 
-    def __init__(self, experts: Experts, source: Slabs, buffer: Buffer) -> None:
-        self._experts, self._source, self._buffer = experts, source, buffer
-        everyone = experts.matrices + experts.resident
-        self.scores = np.zeros(len(everyone), np.float32)
-        self.numbers = {gate: number for number, (gate, _, _) in enumerate(everyone)}
-        self.layers: dict[Hashable, _native.ExpertLayer] = {}  # For ops/expert_layers.py.
-        kind: Any = type(source) if isinstance(source, SlabSource) else SlabSource  # TRANSITION
-        reads = kind.numbered(source, list(map(_slabs, experts.matrices)))
-        sizes = [a.sizes + b.sizes + c.sizes for a, b, c in everyone]
-        super().__init__(reads, sizes, self.scores.ctypes.data, buffer.address, experts.slot_bytes)
-        self.invalidate()
+    def __init__(self, experts: Experts, source: SlabSource, buffer: Buffer) -> None:
+        self._slot_bytes, self._buffer = experts.slot_bytes, buffer
+        gates = [gate for gate, _, _ in experts.matrices + experts.resident]
+        self.numbers = {gate: number for number, gate in enumerate(gates)}
+        self.scores = np.zeros(len(gates), np.float32)
+        self.layers: dict[Hashable, _native.ExpertLayer] = {}  # Kept for ops/expert_layers.py.
+        super().__init__(
+            source.numbered(list(map(_slabs, experts.matrices))),
+            [gate.sizes + up.sizes + down.sizes for gate, up, down in experts.matrices],
+            [[source.resident(slab) or 0 for slab in _slabs(each)] for each in experts.resident],
+            self.scores.ctypes.data,
+            buffer.address,
+            experts.slot_bytes,
+        )
 
     @property
     def size(self) -> int:
-        return arena.footprint(self.slots * self._experts.slot_bytes)
+        return arena.footprint(self.slots * self._slot_bytes)
 
     @property
     def bytes_read(self) -> int:
-        return self.loads * self._experts.slot_bytes
+        return self.loads * self._slot_bytes
 
     def resize(self, slots: int) -> None:
         """Between steps. The best experts stay."""
         if slots != self.slots:
             super().resize(slots)
-            self._buffer.keep_first(slots * self._experts.slot_bytes)
-
-    def invalidate(self) -> None:
-        """For when the weights have changed. Drops every expert, and finds the resident anew."""
-        slots = self.slots
-        self.resize(0)
-        self.resize(slots)
-        self.layers.clear()
-        source: Any = self._source  # TRANSITION
-        for number, expert in enumerate(self._experts.resident, self._experts.count):
-            self.set_resident(number, [source.resident(slab) for slab in _slabs(expert)])
-
-    # TRANSITION: all that follows in this class.
-
-    @property
-    def foreseen(self) -> int:
-        return self.prefetched
-
-    def _old(self, layer: Weight, starts: Sequence[int], tokens: int = 1) -> tuple[Any, Any]:
-        first, count, matrix = (
-            self.numbers[layer],
-            len(starts) - 1,
-            _native.ExpertMatrix(0, 1, 1, 1),
-        )
-        (routing := _native.Routing(count, 1, False, 0, 0, 1.0)).transition(starts, tokens)
-        numbers, gating = range(first, first + count), _native.Gating(1.0, 0.0)
-        return _native.ExpertLayer(matrix, matrix, matrix, gating, numbers, []), routing
-
-    def _using(self, layer: Any, used: Any) -> tuple[Any, Any]:
-        if not isinstance(layer, Weight):
-            return layer, used
-        marks = np.zeros(max(used, default=0) + 2, int)
-        marks[[expert + 1 for expert in used]] = 1
-        return self._old(layer, marks.cumsum().tolist())
-
-    def whole_layer(self, layer: Weight, count: int) -> Wave:
-        return [(expert, self.slot(self.numbers[layer] + expert)) for expert in range(count)]
-
-    def missing(self, layer: Any, used: Any) -> list[int]:
-        return super().missing(*self._using(layer, used))
-
-    def request(self, layer: Any, routing: Any, skipped: Sequence[int] = ()) -> None:
-        self._layer = layer
-        super().request(*self._using(layer, routing), skipped)
-
-    def observe(self, starts: Any, tokens: Any) -> None:
-        old = isinstance(tokens, int)
-        super().observe(*(self._old(self._layer, starts, tokens) if old else (starts, tokens)))
-
-    def prefetch(self, layer: Any, likely: Any) -> None:
-        if not isinstance(layer, Weight) or layer in self.numbers:
-            super().prefetch(*self._using(layer, likely))
-
-    def waves(self) -> Iterator[Wave]:
-        while wave := self.next_wave():
-            yield [(expert, slabs[0]) for expert, slabs in wave]
-
-
-def blend_scores(scores: np.ndarray, starts: Sequence[int], tokens: int) -> None:  # TRANSITION
-    (routing := _native.Routing(len(scores), 1, False, 0, 0, 1.0)).transition(starts, tokens)
-    routing.blend_into(scores.ctypes.data)
+            self._buffer.keep_first(slots * self._slot_bytes)
 
 
 def _slabs(expert: Expert) -> tuple[Slab, ...]:

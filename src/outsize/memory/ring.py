@@ -23,16 +23,11 @@ class Ring(_native.Ring, Generic[Item]):
     """A ring over an access trace of any hashable items that have a `size`."""
 
     def __init__(
-        self,
-        size: int,
-        fetch: Callable[[Item, int], Future[None]],
-        spare_bytes: int = 0,  # TRANSITION
-        space: Space = RAM,
+        self, size: int, fetch: Callable[[Item, int], Future[None]], space: Space = RAM
     ) -> None:
         self._buffer = space.buffer(size)
         self.size = self._buffer.size
-        self.spare = self._buffer.address + self.size - spare_bytes  # TRANSITION
-        super().__init__(self._buffer.address, self.size - spare_bytes)
+        super().__init__(self._buffer.address, self.size)
         self._fetch = fetch  # The base class reads these two.
         self._trace: Iterator[Item] = iter(())
 

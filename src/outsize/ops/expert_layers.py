@@ -1,20 +1,20 @@
 """A MoE layer in the form that the expert cache and the CPU's kernels take."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from outsize._native import ExpertLayer, ExpertMatrix
 from outsize.errors import ModelError
-from outsize.ops.interface import Linear, MoE
+from outsize.memory.store import Store
+from outsize.ops.layers import Linear, MoE
 
 
-def expert_layer(store: Any, layer: MoE, cached: bool = True) -> ExpertLayer:
+def expert_layer(store: Store, layer: MoE, cached: bool = True) -> ExpertLayer:
     """It is made once, so that no step's Python goes through the experts. The store has the biases
     of the experts that are its cache's, or of them all if they are not `cached`."""
     cache = store.experts
     assert cache
     if known := cache.layers.get((layer, cached)):
-        return known  # type: ignore[no-any-return]
+        return known
     kinds = layer.gates, layer.ups, layer.downs
     numbers = [cache.numbers.get(gate.weight, -1) for gate in layer.gates]
     biases = [

@@ -99,32 +99,3 @@ class Replays:
 
     def clear(self) -> None:
         self._known.clear()
-
-
-# TRANSITION: all that follows.
-
-
-class CpuReplays(Replays):
-    arrangement = 0
-
-    def __init__(self, cpu: _native.Cpu) -> None:
-        super().__init__()
-        self._cpu = cpu
-
-    def run(self, key: Any, ops: Any, inputs: Any, work: Callable[[], _Result]) -> _Result:  # type: ignore[override]
-        return super().run(self, key, CpuRecording(self._cpu, ops, work, inputs))  # type: ignore[arg-type]
-
-
-class GpuReplays(Replays):
-    arrangement = 0
-
-    def __init__(self, device: Device) -> None:
-        super().__init__()
-        self._device = device
-
-    def run(self, kind: Any, ops: Any, batch: Any, work: Callable[[], None]) -> None:  # type: ignore[override]
-        if not len(batch) == len(batch.segments) <= MOST_STREAMS:
-            return work()
-        table = batch.page_tables[0] if hasattr(batch, "page_tables") else batch.page_table
-        key = kind, len(batch), max(10, len(table).bit_length()), tuple(ops.adapted)
-        return super().run(self, key, GpuRecording(self._device, ops.refill, work, batch))  # type: ignore[arg-type]
