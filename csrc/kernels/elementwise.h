@@ -68,6 +68,16 @@ struct Swiglu {
   }
 };
 
+struct SigmoidGate {
+  static constexpr char kName[] = "sigmoid_gate";
+  static OUTSIZE_INLINE F32 sigmoid(F32 x) { return splat(1) / (splat(1) + exp(x * splat(-1))); }
+  static OUTSIZE_INLINE F32 value(F32 gate, F32 x, const float*) { return sigmoid(gate) * x; }
+  static OUTSIZE_INLINE Slopes slopes(F32 gate, F32 x, F32 gradient, const float*) {
+    const F32 open = sigmoid(gate), gated = gradient * open;
+    return {gated * x * (splat(1) - open), gated};
+  }
+};
+
 // Calls body(load, store) for each vector of columns in each row. Those two take a matrix.
 template <class Body>
 void parallel_elements(Team& team, int64_t rows, int64_t columns, const Body& body) {
@@ -117,7 +127,7 @@ bool apply_named(Team& team, const char* name, const ElementwiseArgs& args) {
 }
 
 inline bool elementwise(Team& team, const char* name, const ElementwiseArgs& args) {
-  return apply_named<Add, Scale, Multiply, Swiglu>(team, name, args);
+  return apply_named<Add, Scale, Multiply, Swiglu, SigmoidGate>(team, name, args);
 }
 
 // These two are for native callers, whose operands are flat arrays.

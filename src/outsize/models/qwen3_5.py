@@ -13,7 +13,6 @@ from outsize.models.sparse import build_sparse
 from outsize.models.variant import Dimensions, Variant
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
-from outsize.ops.layers import SIGMOID
 
 
 class _GatedAttention(Attention):
@@ -24,7 +23,7 @@ class _GatedAttention(Attention):
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = ops.linear(x, *self.qkv)
         q, gate = ops.split(q, self.cache.head_dim, self.cache.head_dim)
-        return ops.swiglu(gate, self.attend(ops, q, k, v, batch), SIGMOID)
+        return ops.sigmoid_gate(gate, self.attend(ops, q, k, v, batch))
 
 
 def build(config: Config, weights: Weights) -> Model:
@@ -52,17 +51,7 @@ def _sparse(config: Config, weights: Weights, name: str) -> Mlp:
     shared = GatedMlp(weights, f"{name}.shared_expert", hidden, width)
 
     def mlp(ops: Ops, x: Tensor) -> Tensor:
-        experts, gates = routed(ops, x), _repeated(ops, ops.linear(x, gate)[0], width)
-        return ops.add_linear(
-            experts, ops.swiglu(gates, shared.inner(ops, x), SIGMOID), shared.down
-        )
+        experts, (column,) = routed(ops, x), ops.linear(x, gate)
+        return ops.add_linear(experts, ops.sigmoid_gate(column, shared.inner(ops, x)), shared.down)
 
     return mlp
-
-
-def _repeated(ops: Ops, column: Tensor, count: int) -> Tensor:
-    if count == 1:
-        return column
-    half = _repeated(ops, column, count // 2)
-    both = ops.join(half, half, 1)
-    return ops.join(both, column, 1) if count % 2 else both

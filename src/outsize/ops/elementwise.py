@@ -88,6 +88,11 @@ def swiglu(gate: Tensor, up: Tensor, gating: Gating = SILU, /) -> Tensor:
     return (1 if gating.bare else gate) * (gating.steepness * bent).sigmoid() * up
 
 
+@binary()
+def sigmoid_gate(gate: Tensor, x: Tensor, /) -> Tensor:
+    return gate.sigmoid() * x
+
+
 FUNCTIONS["scale"] = ElementwiseFunction("scale", lambda _, y, factor: factor * y, [(2.0,)], False)
 
 

@@ -28,6 +28,7 @@ class Ops(ABC):
     scale = elementwise.scale.method
     multiply = elementwise.multiply.method
     swiglu = elementwise.swiglu.method
+    sigmoid_gate = elementwise.sigmoid_gate.method
 
     split = rowwise.split.method
     join = rowwise.join.method

@@ -56,6 +56,17 @@ def swiglu_gradient(gate, up, gradient, steepness, limit, cubic, bare):
 
 
 @triton.jit
+def sigmoid_gate(gate, x, a, b, c, d):
+    return inverse(1 + exp(-gate)) * x
+
+
+@triton.jit
+def sigmoid_gate_gradient(gate, x, gradient, a, b, c, d):
+    sigmoid = inverse(1 + exp(-gate))
+    return gradient * sigmoid * x * (1 - sigmoid), gradient * sigmoid
+
+
+@triton.jit
 def apply(
     x: tl.int64, x_stride: tl.int32, x_step: tl.int32,
     y: tl.int64, y_stride: tl.int32, y_step: tl.int32,
