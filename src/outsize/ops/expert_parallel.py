@@ -50,7 +50,7 @@ class ExpertParallel:
             if theirs := sorted({sources[row] for row in rows[peer]}):
                 sends[peer], outgoing = outgoing[: len(theirs)], outgoing[len(theirs) :]
                 ops.copy_rows(sends[peer], range(len(theirs)), x, theirs)
-                orders += ranks.tell([self._numbers[layer], len(theirs)], peer)
+                orders += ranks.send_object([self._numbers[layer], len(theirs)], peer)
         sent = ranks.exchange(sends, {})
         arrive = ranks.exchange({}, {peer: parts[peer] for peer in sends})
         ranks.wait(orders)
