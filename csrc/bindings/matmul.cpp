@@ -14,7 +14,7 @@ namespace outsize {
 namespace {
 
 // An element-wise function's name, its first operand, and its constants.
-using Ending = std::optional<std::tuple<std::string, Address, std::array<float, 4>>>;
+using Ending = std::optional<std::tuple<std::string, Address, std::array<float, 3>>>;
 // The format, the slabs and their rows, the rows in all, the bias, the result, its stride, and the
 // epilogue.
 using Target =

@@ -57,7 +57,7 @@ void bind_weights(nb::module_& module, nb::class_<Cpu>& cpu) {
           });
 }
 
-void elementwise(Cpu& self, const std::string& function, const std::array<float, 4>& constants,
+void elementwise(Cpu& self, const std::string& function, const std::array<float, 3>& constants,
                  const std::array<int64_t, 2>& shape,
                  const std::vector<std::array<int64_t, 3>>& matrices) {
   const auto matrix = [&](size_t place) {
@@ -77,10 +77,9 @@ void elementwise(Cpu& self, const std::string& function, const std::array<float,
 
 void bind_rowwise(nb::module_& module, nb::class_<Cpu>& cpu) {
   nb::class_<Gating>(module, "Gating")
-      .def(nb::init<float, float, float, bool>(), nb::arg(), nb::arg(), nb::arg("cubic") = 0.f,
-           nb::arg("bare") = false)
+      .def(nb::init<float, float, float>(), nb::arg("steepness"), nb::arg("limit"),
+           nb::arg("cubic") = 0.f)
       .def_ro("cubic", &Gating::cubic)
-      .def_ro("bare", &Gating::bare)
       .def_ro("steepness", &Gating::steepness)
       .def_ro("limit", &Gating::limit);
   cpu.def(

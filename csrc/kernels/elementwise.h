@@ -34,7 +34,7 @@ struct Multiply {
 
 // The two factors of a gated unit, and what the first is divided by.
 struct Gated {
-  F32 gate, up, divisor, factor;
+  F32 gate, up, divisor;
 
   OUTSIZE_INLINE Gated(Gating gating, F32 given_gate, F32 given_up)
       : gate(given_gate), up(given_up) {
@@ -44,10 +44,9 @@ struct Gated {
     }
     const F32 bent = gating.cubic ? fma(gate * gate * splat(gating.cubic), gate, gate) : gate;
     divisor = splat(1) + exp(bent * splat(-gating.steepness));
-    factor = gating.bare ? splat(1) : gate;
   }
 
-  OUTSIZE_INLINE F32 value() const { return factor / divisor * up; }
+  OUTSIZE_INLINE F32 value() const { return gate / divisor * up; }
 };
 
 struct Swiglu {
@@ -62,9 +61,9 @@ struct Swiglu {
     const F32 sigmoid = splat(1) / unit.divisor, gated = gradient * sigmoid;
     F32 rate = splat(gating.steepness);
     if (gating.cubic) rate = rate * fma(unit.gate * unit.gate, splat(3 * gating.cubic), splat(1));
-    const F32 bend = fma(unit.factor * rate, splat(1) - sigmoid, splat(!gating.bare));
+    const F32 bend = fma(unit.gate * rate, splat(1) - sigmoid, splat(1));
     return {if_less(limit, gate, zero(), gated * unit.up * bend),
-            if_less(limit, abs(up), zero(), gated * unit.factor)};
+            if_less(limit, abs(up), zero(), gated * unit.gate)};
   }
 };
 
@@ -135,13 +134,9 @@ inline Strided flat(const float* values) { return {const_cast<float*>(values), 0
 
 inline void swiglu(Team& team, Gating gating, const float* gate, const float* up, int64_t count,
                    float* out) {
-  const float bare = gating.bare;
-  apply<Swiglu>(team, {{gating.steepness, gating.limit, gating.cubic, bare},
-                       1,
-                       count,
-                       flat(gate),
-                       flat(up),
-                       flat(out)});
+  apply<Swiglu>(
+      team,
+      {{gating.steepness, gating.limit, gating.cubic}, 1, count, flat(gate), flat(up), flat(out)});
 }
 
 inline void add_scaled(Team& team, const float* x, const float* y, float factor, int64_t count,

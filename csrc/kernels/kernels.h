@@ -77,15 +77,14 @@ struct PrepareArgs {
   void* prepared;
 };
 
-// up * gate * sigmoid(steepness * (gate + cubic * gate^3)), or if `bare`, without that first gate.
+// up * gate * sigmoid(steepness * (gate + cubic * gate^3)).
 // With a limit, gpt-oss's: the gate is capped, and `up` is clamped and then has 1 added.
 struct Gating {
   float steepness, limit, cubic = 0;
-  bool bare = false;
 };
 
 static constexpr Gating gating_of(const float* constants) {
-  return {constants[0], constants[1], constants[2], constants[3] != 0};
+  return {constants[0], constants[1], constants[2]};
 }
 
 // A matrix of floats. A step of 0 broadcasts it, and a column's is otherwise 1.
@@ -95,7 +94,7 @@ struct Strided {
 };
 
 struct ElementwiseArgs {
-  float constants[4];
+  float constants[3];
   int64_t rows, columns;
   Strided x, y, out;
   // With the result's gradient, `out` gets that of x, as if nothing were broadcast.

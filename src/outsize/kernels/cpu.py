@@ -21,8 +21,8 @@ from outsize.kernels.types import (
     Segments,
     States,
     Vector,
-    four_floats,
     strided,
+    three_floats,
 )
 from outsize.memory.kv import KVCache
 
@@ -51,7 +51,7 @@ class CpuKernels(Kernels):
         for (format, rows, _, slab_rows, slabs, bias, first), out in pairs:
             if epilogue:
                 function, operand, constants = epilogue
-                ending = function.name, operand.data_ptr() + 4 * first, four_floats(constants)
+                ending = function.name, operand.data_ptr() + 4 * first, three_floats(constants)
             places = bias and bias + 4 * first, out.data_ptr() + 4 * first
             targets.append((format.code, slabs, slab_rows, rows, *places, out.stride(0), ending))
         if prepared:
@@ -186,7 +186,7 @@ class CpuKernels(Kernels):
         out: Tensor,
     ) -> None:
         matrices = strided(x), strided(y), strided(out)
-        self._cpu.elementwise(function.name, four_floats(constants), out.shape, matrices)
+        self._cpu.elementwise(function.name, three_floats(constants), out.shape, matrices)
 
     def elementwise_gradient(
         self,
@@ -196,7 +196,7 @@ class CpuKernels(Kernels):
         buffers: Sequence[Tensor],
     ) -> None:
         matrices = [strided(x) for x in (*operands, *buffers)]
-        self._cpu.elementwise(function.name, four_floats(constants), buffers[0].shape, matrices)
+        self._cpu.elementwise(function.name, three_floats(constants), buffers[0].shape, matrices)
 
     def bias_gradient(self, gradient: Tensor, segments: Segments, sums: int) -> None:
         self._cpu.bias_gradient(gradient.data_ptr(), len(gradient), gradient.shape[1], sums)

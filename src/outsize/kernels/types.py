@@ -176,8 +176,8 @@ def strided(x: Operand) -> tuple[int, int, int]:
     return x.data_ptr(), x.stride(0), int(x.shape[1] > 1)
 
 
-def four_floats(constants: Sequence[float | Gating]) -> Sequence[float]:
+def three_floats(constants: Sequence[Any]) -> Sequence[float]:
     """An element-wise function's constants, as compiled kernels take them."""
     if constants and isinstance(gating := constants[0], Gating):
-        return gating.steepness, gating.limit, gating.cubic, float(gating.bare)
-    return (*constants, 0.0, 0.0, 0.0, 0.0)[:4]  # type: ignore[return-value]
+        return gating.steepness, gating.limit, gating.cubic
+    return [*constants, 0.0, 0.0, 0.0][:3]

@@ -15,7 +15,7 @@ from torch import Tensor
 from outsize._native import Gating
 from outsize.kernels.types import ElementwiseFunction, Operand
 from outsize.memory.weight import Weight
-from outsize.ops.layers import SILU
+from outsize.ops.layers import GELU, SILU
 from outsize.ops.operation import Operation, P, Saves, defaults_of, operation
 
 if TYPE_CHECKING:
@@ -79,13 +79,13 @@ def multiply(x: Tensor, y: Tensor, /) -> Tensor:
     return x * y
 
 
-@binary(examples=[(SILU,), (Gating(1.7, 0.8),), (Gating(1.6, 0, 0.04, True),)])
+@binary(examples=[(SILU,), (Gating(1.7, 0.8),), (GELU,)])
 def swiglu(gate: Tensor, up: Tensor, gating: Gating = SILU, /) -> Tensor:
     """silu(gate) * up, or one of its variants."""
     if limit := gating.limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
     bent = gate + gating.cubic * gate**3 if gating.cubic else gate
-    return (1 if gating.bare else gate) * (gating.steepness * bent).sigmoid() * up
+    return gate * (gating.steepness * bent).sigmoid() * up
 
 
 @binary()

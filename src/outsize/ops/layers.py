@@ -12,7 +12,7 @@ from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.system.sizes import ceil_div
 
-SILU, SIGMOID = Gating(1, 0), Gating(1, 0, bare=True)
+SILU = Gating(1, 0)
 GELU = Gating(1.5957691216057308, 0, cubic=0.044715)  # Its form with tanh.
 
 

@@ -1,4 +1,4 @@
-"""Element-wise functions of two operands and four constants, as ops/elementwise.py declares them.
+"""Element-wise functions of two operands and three constants, as ops/elementwise.py declares them.
 
 Each is found by its name, and so is its `_gradient`, which gives those of both operands.
 """
@@ -11,22 +11,22 @@ from outsize.gpu.triton.rowwise import own_columns, own_row
 
 
 @triton.jit
-def add(x, y, factor, b, c, d):
+def add(x, y, factor, b, c):
     return factor * y + x
 
 
 @triton.jit
-def scale(x, y, factor, b, c, d):
+def scale(x, y, factor, b, c):
     return factor * y
 
 
 @triton.jit
-def multiply(x, y, a, b, c, d):
+def multiply(x, y, a, b, c):
     return x * y
 
 
 @triton.jit
-def multiply_gradient(x, y, gradient, a, b, c, d):
+def multiply_gradient(x, y, gradient, a, b, c):
     return gradient * y, gradient * x
 
 
@@ -40,28 +40,28 @@ def _gated_unit(x, y, steepness, limit, cubic):
 
 
 @triton.jit
-def swiglu(gate, up, steepness, limit, cubic, bare):
+def swiglu(gate, up, steepness, limit, cubic):
     x, y, divisor = _gated_unit(gate, up, steepness, limit, cubic)
-    return tl.div_rn(tl.where(bare != 0, 1, x), divisor) * y
+    return tl.div_rn(x, divisor) * y
 
 
 @triton.jit
-def swiglu_gradient(gate, up, gradient, steepness, limit, cubic, bare):
+def swiglu_gradient(gate, up, gradient, steepness, limit, cubic):
     x, y, divisor = _gated_unit(gate, up, steepness, limit, cubic)
-    sigmoid, factor = inverse(divisor), tl.where(bare != 0, 1, x)
-    bend = 1 - bare + factor * (steepness * (1 + 3 * cubic * x * x)) * (1 - sigmoid)
+    sigmoid = inverse(divisor)
+    bend = 1 + x * (steepness * (1 + 3 * cubic * x * x)) * (1 - sigmoid)
     gated, bound = gradient * sigmoid, tl.where(limit > 0, limit, 3.4028234e38)
     to_gate = tl.where(gate > bound, 0, gated * y * bend)
-    return to_gate, tl.where(tl.abs(up) > bound, 0, gated * factor)
+    return to_gate, tl.where(tl.abs(up) > bound, 0, gated * x)
 
 
 @triton.jit
-def sigmoid_gate(gate, x, a, b, c, d):
+def sigmoid_gate(gate, x, a, b, c):
     return inverse(1 + exp(-gate)) * x
 
 
 @triton.jit
-def sigmoid_gate_gradient(gate, x, gradient, a, b, c, d):
+def sigmoid_gate_gradient(gate, x, gradient, a, b, c):
     sigmoid = inverse(1 + exp(-gate))
     return gradient * sigmoid * x * (1 - sigmoid), gradient * sigmoid
 
@@ -71,7 +71,7 @@ def apply(
     x: tl.int64, x_stride: tl.int32, x_step: tl.int32,
     y: tl.int64, y_stride: tl.int32, y_step: tl.int32,
     out: tl.int64, out_stride: tl.int32, gradient: tl.int64, to_y: tl.int64, columns: tl.int32,
-    a: tl.float32, b: tl.float32, c: tl.float32, d: tl.float32,
+    a: tl.float32, b: tl.float32, c: tl.float32,
     function: tl.constexpr, backward: tl.constexpr,
 ):  # fmt: skip
     """A stride or a step of 0 broadcasts. If `backward`, `out` gets the gradient of x."""
@@ -81,8 +81,8 @@ def apply(
     second = tl.load(own_row(y, y_stride) + column * y_step, inside, 0)
     if backward:
         slopes = tl.load(own_row(gradient, columns) + column, inside, 0)
-        values, others = function(first, second, slopes, a, b, c, d)
+        values, others = function(first, second, slopes, a, b, c)
         tl.store(own_row(to_y, columns) + column, others, inside)
     else:
-        values = function(first, second, a, b, c, d)
+        values = function(first, second, a, b, c)
     tl.store(own_row(out, out_stride) + column, values, inside)

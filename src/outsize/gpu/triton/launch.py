@@ -30,8 +30,8 @@ from outsize.kernels.types import (
     Put,
     Segments,
     Vector,
-    four_floats,
     strided,
+    three_floats,
 )
 from outsize.system.sizes import ceil_div, round_up
 
@@ -258,7 +258,7 @@ class ForwardTritonKernels(Kernels):
         rows, columns = shape
         self.launch(
             elementwise.apply, (rows, ceil_div(columns, BLOCK)), *matrices, columns,
-            *map(float, four_floats(constants)), function=getattr(elementwise, name),
+            *map(float, three_floats(constants)), function=getattr(elementwise, name),
             backward=name.endswith("_gradient"),
         )  # fmt: skip
 
