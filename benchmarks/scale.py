@@ -174,11 +174,12 @@ def decode(folder: Path, ram: int) -> tuple[str, int]:
     params = outsize.SamplingParams(seed=0, max_tokens=TOKENS, ignore_eos=True)
     times, python = list[Time](), list[float]()
     with outsize.LLM(folder, ram=ram, cache_dir=folder / "cache") as llm:
+        loaded = llm._engine.runner.store.experts.loads
         with timing(times), python_time(python):
             llm.generate({"prompt_token_ids": [5]}, params)
-        misses = llm._engine.runner.store.experts.misses
+        reads = llm._engine.runner.store.experts.loads - loaded
     token, met = python[0] / TOKENS, setting.verdict(python[0] / TOKENS < PYTHON_SECONDS)
-    cost = f"A token misses {misses / TOKENS:.0f} experts, with {1000 * token:.1f} ms of Python"
+    cost = f"A token reads {reads / TOKENS:.0f} experts, with {1000 * token:.1f} ms of Python"
     return f"{times[0]}. {cost}. Target {1000 * PYTHON_SECONDS:.0f} ms: {met}", peak_bytes()
 
 
