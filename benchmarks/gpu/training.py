@@ -20,7 +20,7 @@ LAYERS, VOCAB_SIZE, ROWS, ROW_TOKENS = 2, 32768, 32, 1024
 
 
 def peer_rate(bench: Bench, model: PreTrainedModel, rows: int, length: int) -> float:
-    """Weights and AdamW in fp32 and products in bf16, as ours are, but all on the GPU."""
+    """Weights and AdamW in fp32 and matmuls in bf16, as ours are, but all on the GPU."""
     optimiser = torch.optim.AdamW(model.float().train().parameters(), fused=True)
     batches = torch.randint(100, [rows, length], device=bench.place).split(4)
 

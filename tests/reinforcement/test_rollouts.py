@@ -65,11 +65,11 @@ def test_with_room_to_spare_recordings_last_and_nothing_is_copied_or_handed_over
     counting(monkeypatch, Heap, "evict", counts, lambda heap, room: room < heap.total_bytes)
     monkeypatch.setattr(RolloutEngine, "sample", noting)
     monkeypatch.setattr("outsize.engine.speculation.Speculator.propose", lambda *given: {})
-    options = TWO_STEPS | {"lora_rank": lora_rank}
+    options = STEPS | {"lora_rank": lora_rank}
     run(tiny_folder, [{"prompt": "abc"}, {"prompt": "de"}], tmp_path / "out", **options)
-    first, second = steps
-    assert first["Program"] > 0 == second["Program"]
-    assert 4 * second["take"] < first["take"]
+    first, _, last = steps
+    assert first["Program"] > 0 == last["Program"]
+    assert 4 * last["take"] < first["take"]
     assert not any(step["fetch_all"] or step["evict"] for step in steps)
 
 

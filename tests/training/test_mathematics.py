@@ -1,5 +1,8 @@
 """Gradients and steps against `transformers`, PEFT and `torch.optim.AdamW`."""
 
+import math
+
+import numpy as np
 import pytest
 import torch
 from peft import PeftModel
@@ -16,6 +19,8 @@ from outsize.formats.layouts import F32
 from outsize.formats.unpack import unpack
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
+from outsize.training.data.example import PromptGroup
+from outsize.training.supervised import Sft
 
 ROWS = tuning.chats(11, longest=25)  # Not a whole number of batches.
 STEPS = {"batch_size": 3, "max_steps": 10, "lr": 1e-3, "weight_decay": 0.1, "max_grad_norm": 0.02}
@@ -154,3 +159,30 @@ def test_a_step_with_gradients_that_are_not_finite_changes_nothing(save, tmp_pat
     assert (skipped["skipped"], skipped["grad_norm"]) == (True, None)
     with pytest.raises(outsize.OutsizeError, match="not finite for 20 steps"):
         outsize.train(folder, [bad], tmp_path / "c", max_steps=30)
+
+
+def test_a_new_method_needs_only_examples_and_a_loss(tiny_folder, out, monkeypatch):
+    """DPO as docs/training.md has it, against PyTorch. Each pair's reference margin is given."""
+    prompt, completions = np.arange(3, 9), [np.arange(10, 15), np.arange(20, 23)]
+    beta, reference_margin, results = 0.1, 1.5, []
+
+    def loss(pair, logprobs):
+        chosen, rejected = logprobs()
+        slope = -beta / (1 + math.exp(beta * (sum(chosen) - sum(rejected) - reference_margin)))
+        return [slope] * len(chosen) + [-slope] * len(rejected)
+
+    def dpo(method, step, lr, progress):
+        results.append(method._trainer.step([PromptGroup(prompt, completions)], loss, lr, progress))
+        return {"loss": 0, "grad_norm": results[0].grad_norm, "tokens": 1}
+
+    monkeypatch.setattr(Sft, "step", dpo)
+    options = {"max_steps": 1, "kv_cache": "f32"}
+    gradients = tuning.train_noting_gradients(tiny_folder, tuning.chats(2), out, **options)
+
+    model, sums = tiny.random_model(), []
+    for own in completions:
+        logits = model(torch.tensor([[*prompt, *own]])).logits[0, len(prompt) - 1 : -1]
+        sums.append(logits.log_softmax(-1)[range(len(own)), own].sum())
+    (-torch.nn.functional.logsigmoid(beta * (sums[0] - sums[1] - reference_margin))).backward()
+    expected = {name: parameter.grad for name, parameter in model.named_parameters()}
+    torch.testing.assert_close(gradients, expected, rtol=1e-3, atol=1e-6)

@@ -209,7 +209,7 @@ def test_a_run_of_version_1_resumes(kind, tmp_path):
     assert tuning.metrics(out)[0]["seconds"] == 0  # Its own mark: the step was not taken again.
 
 
-def test_every_read_is_foreseen_and_writes_are_as_planned(
+def test_every_read_is_prefetched_and_writes_are_as_planned(
     tiny_folder, miniature, plans, out, monkeypatch
 ):
     take, surprises = Ring.take, []

@@ -48,7 +48,7 @@ class Heap:
     borrow = take
 
     def rest(self) -> None:
-        """Its holes are too scattered to lend."""
+        """Its holes are too scattered to use."""
 
     def scratch(self, size: int) -> int:
         assert not self.buffer or self._size + size <= self.total_bytes

@@ -93,12 +93,11 @@ class RolloutEngine:
     ) -> list[list[Rollout]]:
         """A group for each prompt. Ranks each sample some of the groups, and all get them all."""
         ranks, own = self._trainer.ranks, self._trainer.own([1] * len(prompts))
+        requests = [self._request(n, prompts[n], params[n]) for n in own]
         with Span("phase", "rollouts"):
             self._trainer.finish_update()
             try:
-                groups = self._generate(
-                    [self._request(n, prompts[n], params[n]) for n in own], progress
-                )
+                groups = self._generate(requests, progress)
             finally:
                 self._hand_back()
         sent = [[n, list(map(vars, group))] for n, group in zip(own, groups, strict=True)]
@@ -107,12 +106,9 @@ class RolloutEngine:
 
     def _request(self, turn: int, tokens: list[int], params: SamplingParams) -> Request:
         outputs = [CompletionOutput(index) for index in range(params.n)]
-        result, adapter = (
-            RequestOutput(str(turn), None, tokens, outputs),
-            self._trainer.state.adapter,
-        )
+        result, rule = RequestOutput(str(turn), None, tokens, outputs), make_rule(params)
+        adapter = self._trainer.state.adapter
         assert params.max_tokens
-        rule = make_rule(params)
         return Request(result, params, rule, params.max_tokens, turn, 0, adapter, b"", None, ())
 
     def _generate(self, requests: Sequence[Request], progress: Progress) -> list[list[Rollout]]:

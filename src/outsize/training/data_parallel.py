@@ -69,7 +69,7 @@ class DataParallelTrainer(Trainer):
 
 
 class _Collectives:
-    """What ranks trade in one piece of work, in RAM. `blocks` has each block's trained slabs."""
+    """What ranks trade in one job, in RAM. `blocks` has each block's trained slabs."""
 
     def __init__(
         self,

@@ -40,7 +40,7 @@ class Layout:
         self._reference = list(reference.weights) if reference else []
         self.factors: dict[Weight, Factors] = {}
         if lora:
-            # In a mixture, PEFT takes the names of an MLP's layers to mean the experts.
+            # In an MoE model, PEFT takes the names of an MLP's layers to mean the experts.
             projections = (
                 weight
                 for weight in model.weights

@@ -45,13 +45,8 @@ def run(job: Job, plan: TrainingPlan, stop_asked: Callable[[], bool]) -> None:
             log.info("Resuming after step %s of %s", f"{start.step:,}", f"{job.schedule.steps:,}")
         try:
             with ExitStack() as stack:
-                metrics = Metrics(
-                    folder.path,
-                    start.step,
-                    job.schedule.steps,
-                    job.outputs.tensorboard,
-                    job.plotted,
-                )
+                steps, tensorboard = job.schedule.steps, job.outputs.tensorboard
+                metrics = Metrics(folder.path, start.step, steps, tensorboard, job.plotted)
                 stack.enter_context(closing(metrics))
                 with Span("phase", "loading"):
                     trainer = open_trainer(stack, job, plan, start)
@@ -115,7 +110,6 @@ class _Loop:
         lr = job.schedule.lr(step - 1)
         record: dict[str, Any] = {"step": step} | self._method.step(step - 1, lr, self._progress)
         record |= {
-            "step": step,
             "lr": lr,
             "seconds": time.perf_counter() - started,
             "io_wait_seconds": memory.waited - waited,
