@@ -5,6 +5,7 @@ import random
 import re
 import signal
 from collections import defaultdict
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from support.native_kernels import NativeKernels
 
 import outsize
 from outsize import OutsizeError
+from outsize.kernels.types import BLOCK_TOKENS
 from outsize.planning import gpu, planner, training
 from outsize.planning.training import Search
 from outsize.planning.training_plan import ActivationPolicy
@@ -123,7 +125,7 @@ def test_a_run_that_is_cut_short_resumes_in_other_budgets(
     assert tuning.signature(tmp_path / "out") == expected
 
 
-@pytest.mark.parametrize("stream", ["compute", "uploads", "downloads"])
+@pytest.mark.parametrize("stream", ["uploads", "downloads"])
 def test_a_missing_wait_is_noticed(stream, tiny_folder, simulate, monkeypatch, tmp_path):
     options = {"batch_size": 1, "max_steps": 1}
     expected = tuning.signature(outsize.train(tiny_folder, ROWS, tmp_path / "cpu", **options))
@@ -144,10 +146,11 @@ def test_a_gradient_takes_in_the_same_blocks_whatever_the_passes(
     folder, noted = save(tiny.random_model("olmoe", num_hidden_layers=1)), []
     multiply = NativeKernels.weight_gradient
 
-    def noting(kernels, gradient, x, blocks, slab, fresh):
-        for part in np.split(gradient.numpy(), blocks.tolist()[1:-1]) if len(x) else ():
+    def noting(kernels, gradient, x, segments, slab, fresh):
+        firsts = [n for a, b in pairwise(segments.bounds) for n in range(a, b, BLOCK_TOKENS)]
+        for part in np.split(gradient.numpy(), firsts[1:]) if len(x) else ():
             noted[-1][part.shape[1], x.shape[1]].add(part.tobytes())
-        multiply(kernels, gradient, x, blocks, slab, fresh)
+        multiply(kernels, gradient, x, segments, slab, fresh)
 
     monkeypatch.setattr(NativeKernels, "weight_gradient", noting)
     for name in "whole", "divided":

@@ -54,7 +54,8 @@ class MicroBatch:
 
 def divide(examples: Examples, adapter: Adapter | None, most_slots: int) -> list[MicroBatch]:
     """In order, into as few passes as fit, and as evenly as may be."""
-    slots = [example.slots for example in examples]
+    if not (slots := [example.slots for example in examples]):
+        return []
     limits, fewest = range(max(slots), most_slots + 1), len(pass_starts(slots, most_slots))
     least = bisect_left(limits, True, key=lambda limit: len(pass_starts(slots, limit)) == fewest)
     firsts = pass_starts(slots, limits[least])

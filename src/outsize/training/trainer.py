@@ -88,9 +88,8 @@ class Trainer:
         """The places of this rank's share of things of those sizes."""
         return range(len(sizes))
 
-    def divide(self, examples: Examples, adapted: bool = True) -> list[MicroBatch]:
-        adapter = self.state.adapter if adapted else None
-        return divide(examples, adapter, self._policy.pass_tokens) if examples else []
+    def divide(self, examples: Examples) -> list[MicroBatch]:
+        return divide(examples, self.state.adapter, self._policy.pass_tokens)
 
     def step(self, examples: Examples, loss: Loss, lr: float, progress: Progress) -> StepResult:
         """On this rank's examples. Gradients that are not finite change nothing."""
@@ -106,7 +105,8 @@ class Trainer:
         self, examples: Examples, progress: Progress, reference: Model | None = None
     ) -> list[Logprobs]:
         """For each example. A `reference` is scored without the adapter."""
-        passes = self.divide(examples, adapted=not reference)
+        adapter = None if reference else self.state.adapter
+        passes = divide(examples, adapter, self._policy.pass_tokens)
 
         def work(step: Step) -> list[Logprobs]:
             step.model = reference or self.model
