@@ -7,12 +7,12 @@ from typing import Any
 from unittest import mock
 
 from benchmarks import setting
-from benchmarks.resident import SMALL
 from outsize import _native
 from outsize.engine.engine import Engine
 from outsize.engine.params import SamplingParams
 from outsize.runtime.options import Options
 
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 400
 
 

@@ -18,7 +18,7 @@ import torch
 from benchmarks import setting
 from outsize import SamplingParams
 from outsize.engine.engine import Engine
-from outsize.engine.prefix_cache import PrefixCache
+from outsize.engine.kv_cache_manager import KVCacheManager
 from outsize.engine.request import SequenceState
 from outsize.gpu import cuda
 from outsize.kernels.cpu import CpuKernels
@@ -68,12 +68,13 @@ def simulated(folder: Path, bus_rate: float, weight_rate: float, **given: Any) -
 
 def compare_placements(folder: Path, sequences: int, context: int, replies: int) -> None:
     """Prompts count as computed, since their keys and values do not matter."""
-    rates, admit = {}, PrefixCache.admit
+    rates, admit = {}, KVCacheManager.admit
 
-    def skipping(cache: PrefixCache, choice: SequenceState, token_seconds: float) -> None:
-        admit(cache, choice, token_seconds)
-        cache.publish(choice, len(choice.tokens) - 1)
-        choice.computed = len(choice.tokens) - 1
+    def skipping(manager: KVCacheManager, seq: SequenceState, *rest: Any) -> None:
+        admit(manager, seq, *rest)
+        manager.begin_step(seq, len(seq.tokens) - 1)
+        seq.computed = len(seq.tokens) - 1
+        manager.update(seq)
 
     def attend(kernels: CpuKernels, buffers: Any, pages: Pages, places: Places, *rest: Any) -> None:
         count = (places.positions.numpy() + 1).sum() / 16
@@ -83,7 +84,7 @@ def compare_placements(folder: Path, sequences: int, context: int, replies: int)
         options = {"vram": "1460MiB", "max_model_len": context + replies, "placement": placement}
         with (
             simulated(folder, SLOW_BUS, GPU_RATE, **options) as engine,
-            mock.patch.object(PrefixCache, "admit", skipping),
+            mock.patch.object(KVCacheManager, "admit", skipping),
             mock.patch.object(CpuKernels, "attention", attend),
         ):
             for number in range(sequences):
