@@ -94,7 +94,7 @@ def _carry_out(job: Job, data: Data, given: TrainOptions) -> None:
         elif job.loader.bytes_to_pack():
             job.plan()
         job.pack()
-        if ranks.share(folder.finished):
+        if ranks.broadcast(folder.finished):
             folder.drop_state()
             log.info("This run has already finished.")
             return
