@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from contextlib import closing
 from itertools import accumulate, chain, cycle, islice
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -218,14 +219,16 @@ def test_a_streamed_pass_is_replayed_also_after_one_that_failed(tmp_path):
 
 def test_ctrl_c_ends_a_long_replay(tmp_path):
     slabs = slabs_of(*[100] * 8)
-    packed, out = Packed(tmp_path / "file", slabs), Arena(1 << 27)
+    packed, out = Packed(tmp_path / "file", slabs), Arena(800 * PAGE)
     with packed.open() as file:
-        (ring := SlabRing(GRANULE, file, 0, RAM)).cycle(slabs)
+        with mock.patch.object(file, "numbered", Noted().numbered):  # To record it quickly.
+            (ring := SlabRing(GRANULE, file, 0, RAM)).cycle(slabs)
         (program := _native.Program()).start_recording([])
         for slab in slabs * 400:
             ring.take(slab)
             ring.release(slab)
         program.stop_recording()
+        ring.cycle(slabs)
         whole = ring.streamed_bytes
         handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
         try:
