@@ -52,10 +52,6 @@ class Scheduler:
         self.preemptions = 0
         self._steps = 0
 
-    @classmethod
-    def of(cls, runner: Runner, step_time: StepTimeModel) -> "Scheduler":  # TRANSITION
-        return cls(runner, step_time)
-
     @property
     def sequences(self) -> list[SequenceState]:
         """All that are running or waiting, also for a fork."""
