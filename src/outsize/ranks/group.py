@@ -110,11 +110,6 @@ class Ranks:
         self.wait([sent for peer in self.peers for sent in self.send_object(value, peer)])
         return value
 
-    tell = send_object  # TRANSITION
-
-    def share(self, value: Any) -> Any:  # TRANSITION
-        return self.broadcast(value)
-
     def gather(self, value: Any) -> list[Any]:
         """Each rank's value."""
         if not self.leads:
