@@ -17,9 +17,9 @@ from outsize.system.sizes import MIB, format_size, round_up
 RESERVE_BYTES = 56 * MIB
 THREAD_BYTES = MIB // 2
 ADAPTER_THREAD_BYTES = 2 * MIB
-# What Python comes to hold for each slab of an expert that is used, and for each tensor that is
-# packed. Packing itself holds a little more for a while, when the pool is still empty.
-SLAB_HANDLE_BYTES, RECORD_BYTES = 256, 1536
+# What the process holds for each slab of an expert (its handle, and its entry in the native cache),
+# and for each tensor that is packed. Packing holds a little more, while the pool is still empty.
+SLAB_HANDLE_BYTES, RECORD_BYTES = 320, 1536
 RESERVED_HANDLE_BYTES = 4 * MIB  # The part of RESERVE_BYTES that is for those.
 # The interpreter's share varies a little between runs, and a suggested budget has to work.
 SUGGESTION_SLACK = 12 * MIB
