@@ -6,9 +6,10 @@ import pytest
 from transformers import AutoConfig
 
 from outsize import OutsizeError
+from outsize.memory import usage
 from outsize.planning import described
 from outsize.planning.hardware import read_hardware
-from outsize.system.sizes import GIB
+from outsize.system.sizes import GIB, MIB
 
 MACHINE = """name = "Workstation"
 cores = 16
@@ -25,7 +26,10 @@ EIGHT_BILLION = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value
 
 
 @pytest.fixture
-def plan(call, tmp_path, cache_dir):
+def plan(call, tmp_path, cache_dir, monkeypatch):
+    # A plan counts the process, and this one's size depends on the tests that ran before.
+    monkeypatch.setattr(usage, "process_bytes", lambda: 300 * MIB)
+
     def run(*given, hardware=MACHINE, as_json=True, model="config.json", **shape):
         shape = EIGHT_BILLION | {"vocab_size": 128256, "dtype": "bfloat16"} | shape
         AutoConfig.for_model("llama", **shape).save_pretrained(tmp_path / "model")
