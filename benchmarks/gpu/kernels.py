@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from benchmarks.gpu.bench import Bench
 from outsize.formats.layouts import BF16, F16, FORMATS, Format
-from outsize.gpu.cases import Sample
+from outsize.gpu.cases import CaseInputs
 from outsize.kernels.interface import Kernels
 from outsize.kernels.types import Matrix, Pages, Places
 from outsize.memory.kv import KVCache
@@ -27,9 +27,9 @@ class Matmul:
 
     def __init__(self, bench: Bench, kernels: Kernels, format: Format, rows: int, columns: int):
         self._kernels, self.size = kernels, format.matrix_bytes(rows, columns)
-        self._sample = sample = Sample(bench.device)
+        self._given = given = CaseInputs(bench.device)
         self.turns = 1 if bench.simulated else ceil_div(UNCACHED_BYTES, self.size)
-        panels = sample.put(sample.packed(format, 32, columns))
+        panels = given.put(given.packed(format, 32, columns))
         self._memory = bench.device.allocate(self.turns * self.size).view(self.turns, -1)
         self._memory.view(-1, len(panels)).copy_(panels)
         self._matrices = [Matrix(format, rows, columns, rows, [x.data_ptr()]) for x in self._memory]

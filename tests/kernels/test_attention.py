@@ -7,6 +7,7 @@ from support.bench import Bench
 from outsize.formats.layouts import F16, F32, Q8
 from outsize.memory.kv import KVCache
 from outsize.ops.batch import Batch, Segment
+from outsize.ops.layers import Heads
 
 
 def attend(ops, cache, sequences, chunk, sinks=None):
@@ -23,7 +24,7 @@ def attend(ops, cache, sequences, chunk, sinks=None):
         lengths = [len(q) for q, _, _ in parts.values()]
         batch = Batch([Segment([0] * len(q), start, tables[n]) for n, (q, _, _) in parts.items()])
         q, k, v = map(torch.cat, zip(*parts.values(), strict=True))
-        out = ops.attention(q, k, v, cache, 0.3, batch, sinks)
+        out = ops.attention(q, k, v, Heads(cache, 0.3, sinks), batch)
         for number, part in zip(parts, out.split(lengths), strict=True):
             outs[number].append(part)
     return torch.cat([part for parts in outs for part in parts])

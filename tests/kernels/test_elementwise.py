@@ -89,4 +89,4 @@ def test_operands_that_do_not_broadcast_are_refused():
 def test_a_function_that_the_cpu_lacks_is_named():
     x, function = torch.ones(2, 3), FUNCTIONS["add"]._replace(name="unheard_of")
     with pytest.raises(ValueError, match="lacks the function unheard_of"):
-        Bench().native(ISAS[0], 1).kernels.elementwise(function, (), x, x, x)
+        Bench().native(ISAS[0], 1).kernels.elementwise(function, x, x, x)

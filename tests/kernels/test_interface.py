@@ -7,7 +7,7 @@ from support.simulator import Simulator
 
 from outsize import _native
 from outsize.formats.layouts import BF16, F32
-from outsize.gpu.cases import Sample, cases
+from outsize.gpu.cases import CaseInputs, cases
 from outsize.gpu.gradient_cases import gradient_cases
 from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.kernels.cpu import CpuKernels
@@ -28,8 +28,8 @@ def test_a_kernel_is_right_and_the_same_everywhere(case):
     device = Simulator(delays=0)
 
     def result(kernels):
-        out = case.run(kernels, sample := Sample(device))
-        sample.finish()
+        out = case.run(kernels, given := CaseInputs(device))
+        given.finish()
         return out.clone()
 
     expected, results = result(device.reference_kernels()), []

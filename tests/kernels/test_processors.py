@@ -16,7 +16,7 @@ from outsize.formats.layouts import BF16, Q8
 from outsize.memory import arena
 from outsize.memory.kv import KVCache
 from outsize.ops.batch import Batch, Segment
-from outsize.ops.layers import Linear
+from outsize.ops.layers import Heads, Linear
 from outsize.system import topology
 
 ROOT = Path(__file__).parents[2]
@@ -112,7 +112,9 @@ def test_64_threads_share_one_long_context(window):
         for start, count in (0, 4000), (4000, 1):
             q, k, v = (torch.randn(count, 8 * heads) for heads in (8, 8, 8))
             ops._cpu.take_widest()
-            out = ops.attention(q, k, v, cache, 0.3, Batch([Segment([0] * count, start, pages)]))
+            out = ops.attention(
+                q, k, v, Heads(cache, 0.3), Batch([Segment([0] * count, start, pages)])
+            )
         return out.clone(), ops._cpu.take_widest()
 
     cache = KVCache(8, 8, window)

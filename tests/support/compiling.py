@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FORMATS, Q8
-from outsize.gpu.cases import Sample, cases
+from outsize.gpu.cases import CaseInputs, cases
 from outsize.gpu.gradient_cases import gradient_cases
 from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.gpu.triton.launch import OPTIONS, addresses
@@ -90,4 +90,4 @@ if __name__ == "__main__":
         # Products in fp32 are slow to compile, and these three are as `matmul` is.
         alike = case.kernel in ("grouped_matmul", "per_head", "input_gradient")
         if "--portable" not in sys.argv or everything or (case.label in ("", "f16") and not alike):
-            case.run(compiler, Sample(device))
+            case.run(compiler, CaseInputs(device))

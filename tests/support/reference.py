@@ -19,14 +19,7 @@ from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
 from outsize.ops.elementwise import FUNCTIONS
 from outsize.ops.interface import Ops
-from outsize.ops.layers import (
-    Linear,
-    MoE,
-    Norm,
-    PerHead,
-    Recurrence,
-    Rotary,
-)
+from outsize.ops.layers import Heads, Linear, MoE, Norm, PerHead, Recurrence, Rotary
 
 
 def round_activations(x: Tensor) -> Tensor:
@@ -123,16 +116,9 @@ class ReferenceOps(Ops):
                 outs += [result] * (position >= segment.start)
         return torch.stack(outs)
 
-    def attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        cache: KVCache,
-        scale: float,
-        batch: Batch,
-        sinks: Weight | None = None,
-    ) -> Tensor:
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: Heads, batch: Batch) -> Tensor:
+        cache, scale, sinks = layer
+
         def slot(token: int, position: int) -> tuple[KVCache, int, int]:
             page = batch.page_tables[0][batch.table_starts[token] + position // PAGE_TOKENS]
             return cache, int(page), position % PAGE_TOKENS

@@ -32,8 +32,8 @@ from outsize.memory.kv import KVCache
 from outsize.system.sizes import ceil_div, round_up
 
 
-class Sample:
-    """Random inputs on a device. Every Sample gives the same ones."""
+class CaseInputs:
+    """Random inputs on a device. Each instance gives the same ones."""
 
     def __init__(self, device: Device) -> None:
         self.cpu, self.random = _native.Cpu("portable", 1), np.random.default_rng(0)
@@ -92,7 +92,7 @@ class Case(NamedTuple):
 
     kernel: str
     label: str
-    run: Callable[[Kernels, Sample], Tensor]
+    run: Callable[[Kernels, CaseInputs], Tensor]
     rounds: bool = False  # Whether the kernel rounds its operands, where the reference does not.
 
 
@@ -124,137 +124,137 @@ def cases(
     return found + [Case(name, "", partial(_rowwise, name)) for name in _ROWWISE]
 
 
-def _expand(kernels: Kernels, sample: Sample) -> Tensor:
+def _expand(kernels: Kernels, given: CaseInputs) -> Tensor:
     rows, columns = 40, 210
-    plain = sample.packed(BF16, rows, columns)
+    plain = given.packed(BF16, rows, columns)
     noise = plain[-BF16.matrix_bytes(16, columns) :]  # The last panel cannot be compressed.
-    noise[:] = sample.random.integers(256, size=len(noise)) & 0xBF  # All finite.
+    noise[:] = given.random.integers(256, size=len(noise)) & 0xBF  # All finite.
     packed = np.empty(_native.compressed_room(rows, columns), np.uint8)
-    size = sample.cpu.compress(plain.ctypes.data, rows, columns, packed.ctypes.data)
-    out = sample.put(np.zeros(len(plain) + 2048, np.uint8))
-    kernels.expand(sample.put(packed).data_ptr(), size, out.data_ptr(), rows, columns)
+    size = given.cpu.compress(plain.ctypes.data, rows, columns, packed.ctypes.data)
+    out = given.put(np.zeros(len(plain) + 2048, np.uint8))
+    kernels.expand(given.put(packed).data_ptr(), size, out.data_ptr(), rows, columns)
     return out
 
 
-def _matmul(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
-    matrix, out = sample.matrix(format, 101, 150, 80), sample.normal(55, 120)
-    later = matrix._replace(first_row=16, bias=sample.vector(117).address)
-    kernels.matmul(*sample.inputs(kernels, format, 18, 150), [(later, out[:18])])
-    small = sample.matrix(format, 7, 150, 16)._replace(bias=0)
-    kernels.matmul(*sample.inputs(kernels, format, 37, 150, always=False), [(small, out[18:])])
+def _matmul(format: Format, kernels: Kernels, given: CaseInputs) -> Tensor:
+    matrix, out = given.matrix(format, 101, 150, 80), given.normal(55, 120)
+    later = matrix._replace(first_row=16, bias=given.vector(117).address)
+    kernels.matmul(*given.inputs(kernels, format, 18, 150), [(later, out[:18])])
+    small = given.matrix(format, 7, 150, 16)._replace(bias=0)
+    kernels.matmul(*given.inputs(kernels, format, 37, 150, always=False), [(small, out[18:])])
     return out
 
 
-def _aligned(format: Format, add: ElementwiseFunction, kernels: Kernels, sample: Sample) -> Tensor:
+def _aligned(
+    format: Format, add: ElementwiseFunction, kernels: Kernels, given: CaseInputs
+) -> Tensor:
     """Real models' shapes compile to other code than awkward ones do. This takes each tile."""
-    matrix, out = sample.matrix(format, 128, 512, 64), sample.normal(1 + 20 + 130, 128)
-    epilogues = None, Epilogue(add, sample.normal(20, 128), [0.7]), None
+    matrix, out = given.matrix(format, 128, 512, 64), given.normal(1 + 20 + 130, 128)
+    epilogues = None, Epilogue(add.with_constants(0.7), given.normal(20, 128)), None
     for part, epilogue in zip(out.split([1, 20, 130]), epilogues, strict=True):
-        kernels.matmul(*sample.inputs(kernels, format, len(part), 512), [(matrix, part)], epilogue)
+        kernels.matmul(*given.inputs(kernels, format, len(part), 512), [(matrix, part)], epilogue)
     return out
 
 
-def _add_low_rank(kernels: Kernels, sample: Sample) -> Tensor:
-    down, up = (sample.put(sample.packed(F32, *shape)).data_ptr() for shape in ((5, 70), (21, 5)))
+def _add_low_rank(kernels: Kernels, given: CaseInputs) -> Tensor:
+    down, up = (given.put(given.packed(F32, *shape)).data_ptr() for shape in ((5, 70), (21, 5)))
     updates = [AdapterRows(1, 3, 5, F32, down, up, 0.7), AdapterRows(4, 1, 5, F32, down, up, 0)]
-    out = sample.normal(5, 21)
-    kernels.add_low_rank(sample.normal(5, 70), updates, out, sample.normal(5, 5))
+    out = given.normal(5, 21)
+    kernels.add_low_rank(given.normal(5, 70), updates, out, given.normal(5, 5))
     return out
 
 
-def _grouped_matmul(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
-    routing, out = sample.routing(29), sample.normal(2, 58, 21)
+def _grouped_matmul(format: Format, kernels: Kernels, given: CaseInputs) -> Tensor:
+    routing, out = given.routing(29), given.normal(2, 58, 21)
     starts = routing.starts
     groups = [
-        ExpertRows(sample.matrix(format, 21, 70, 16), starts[e], starts[e + 1]) for e in (2, 0)
+        ExpertRows(given.matrix(format, 21, 70, 16), starts[e], starts[e + 1]) for e in (2, 0)
     ]
-    in_token_order, grouped = (sample.inputs(kernels, format, n, 70, False) for n in (29, 58))
+    in_token_order, grouped = (given.inputs(kernels, format, n, 70, False) for n in (29, 58))
     kernels.grouped_matmul(*in_token_order, routing, groups, out[0])
     kernels.grouped_matmul(*grouped, None, groups[:1], out[1])
     return out
 
 
-def _per_head(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
+def _per_head(format: Format, kernels: Kernels, given: CaseInputs) -> Tensor:
     """The second head lies across two slabs."""
-    out = sample.normal(3 * (160 + 2 * 72))
+    out = given.normal(3 * (160 + 2 * 72))
     narrow, wide = out[: 3 * 160].view(3, -1), out[3 * 160 :].view(3, -1)
-    narrow_inputs, wide_inputs = sample.normal(3, 160), sample.normal(3, 2 * 72)
+    narrow_inputs, wide_inputs = given.normal(3, 160), given.normal(3, 2 * 72)
     for first, rows in (0, 96), (96, 64):
-        slab = sample.matrix(format, rows, 72, rows)._replace(first_row=first)
+        slab = given.matrix(format, rows, 72, rows)._replace(first_row=first)
         kernels.per_head(slab, narrow, wide_inputs, False)
         kernels.per_head(slab, narrow_inputs, wide, True)
     return out
 
 
-def _embed(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
-    (first, second), out = sample.matrix(format, 40, 150, 32).slabs, sample.normal(4, 150)
+def _embed(format: Format, kernels: Kernels, given: CaseInputs) -> Tensor:
+    (first, second), out = given.matrix(format, 40, 150, 32).slabs, given.normal(4, 150)
     kernels.embed(format, first, [(2, 31), (3, 0)], out)
     kernels.embed(format, second, [(0, 7)], out)
     return out
 
 
-def _attention(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
+def _attention(format: Format, kernels: Kernels, given: CaseInputs) -> Tensor:
     """Two sequences on scattered pages. The first goes on into pages that lie end to end."""
     shapes = (KVCache(2, 24, 20), 3), (KVCache(1, 150, narrower_values=136), 2)
-    result = sample.normal(77 * sum(c.kv_heads * group * c.value_dim for c, group in shapes))
+    result = given.normal(77 * sum(c.kv_heads * group * c.value_dim for c, group in shapes))
     rest, positions = result, np.array([*range(71), *range(6)], np.int32)
     starts, table = np.array([0] * 71 + [4] * 6, np.int32), np.array([3, 0, 4, 1, 2], np.int32)
     for cache, group in shapes:
         heads, stride = cache.kv_heads * group, cache.page_bytes(format) + 64
         out, rest = rest.tensor_split([77 * heads * cache.value_dim])
         widths = heads * cache.head_dim, cache.kv_heads * cache.head_dim
-        buffers = [sample.normal(77, n) for n in (*widths, cache.kv_heads * cache.value_dim)]
+        buffers = [given.normal(77, n) for n in (*widths, cache.kv_heads * cache.value_dim)]
         sums = 2 * heads * ceil_div(cache.value_dim, VALUE_BLOCK)
-        buffers += [out.view(77, -1), sample.normal(77, sums)]
-        sinks = sample.normal(heads).data_ptr() if cache.window else 0
-        near, far = (sample.put(np.full(n * stride, 255, np.uint8)).data_ptr() for n in (5, 1))
+        buffers += [out.view(77, -1), given.normal(77, sums)]
+        sinks = given.normal(heads).data_ptr() if cache.window else 0
+        near, far = (given.put(np.full(n * stride, 255, np.uint8)).data_ptr() for n in (5, 1))
         pages = Pages(cache, format, near, stride, 0, 64)
         kernels.attention(
-            buffers, pages, Places.of(positions, starts, table, sample.table), 0.2, sinks
+            buffers, pages, Places.of(positions, starts, table, given.table), 0.2, sinks
         )
         pages, places = (
             Pages(cache, format, far, stride, 64, 128),
-            Places.of(positions[64:71], starts[64:71], None, sample.table),
+            Places.of(positions[64:71], starts[64:71], None, given.table),
         )
         kernels.attention([x[64:71] for x in buffers], pages, places, 0.2, sinks)
     return result
 
 
-def _split(format: Format, kernels: Kernels, sample: Sample) -> Tensor:
+def _split(format: Format, kernels: Kernels, given: CaseInputs) -> Tensor:
     """A prompt of three segments, and then one more token of it beside a new sequence's first."""
-    cache, out, spare = KVCache(1, 24, 500), sample.normal(532, 48), sample.normal(1000)
-    buffers = [*(sample.normal(532, n) for n in (48, 24, 24)), out, sample.normal(532, 4)]
-    memory = sample.put(np.full(35 * (stride := cache.page_bytes(format)), 255, np.uint8))
-    pages, sinks = Pages(cache, format, memory.data_ptr(), stride, 0, 1024), sample.normal(2)
+    cache, out, spare = KVCache(1, 24, 500), given.normal(532, 48), given.normal(1000)
+    buffers = [*(given.normal(532, n) for n in (48, 24, 24)), out, given.normal(532, 4)]
+    memory = given.put(np.full(35 * (stride := cache.page_bytes(format)), 255, np.uint8))
+    pages, sinks = Pages(cache, format, memory.data_ptr(), stride, 0, 1024), given.normal(2)
     positions, starts = np.array([[*range(531), 0], [0] * 531 + [34]], np.int32)
     table = np.arange(35, dtype=np.int32)[::-1].copy()
     for rows in slice(530), slice(530, 532):
-        places = Places.of(positions[rows], starts[rows], table, sample.table)
+        places = Places.of(positions[rows], starts[rows], table, given.table)
         kernels.attention([x[rows] for x in buffers], pages, places, 0.2, sinks.data_ptr(), spare)
     return out
 
 
-def _sample(kernels: Kernels, sample: Sample) -> Tensor:
+def _sample(kernels: Kernels, given: CaseInputs) -> Tensor:
     draws = [Draw(heat, 2**64 - 1 - n, n, 7 * n) for n, heat in enumerate([0, 0.01, 0.7, 1, 1, 30])]
-    kernels.sample(
-        sample.normal(6, 1100), sample.normal(6, 1100), draws, out := sample.normal(6, 2)
-    )
+    kernels.sample(given.normal(6, 1100), given.normal(6, 1100), draws, out := given.normal(6, 2))
     return out
 
 
-def _elementwise(function: ElementwiseFunction, kernels: Kernels, sample: Sample) -> Tensor:
-    problems = list(product(function.examples, sample.operands(2, 1100)))
-    outs = sample.normal(len(problems), 2, 1101)
+def _elementwise(function: ElementwiseFunction, kernels: Kernels, given: CaseInputs) -> Tensor:
+    problems = list(product(function.examples, given.operands(2, 1100)))
+    outs = given.normal(len(problems), 2, 1101)
     for (constants, operands), out in zip(problems, outs, strict=True):
-        kernels.elementwise(function, constants, *operands, out[:, 1:])
+        kernels.elementwise(function.with_constants(*constants), *operands, out[:, 1:])
     return outs
 
 
 _ROWWISE = "copy", "copy_rows", "copy_columns", "rms_norm", "rope", "combine", "log_softmax"
 
 
-def _rowwise(name: str, kernels: Kernels, sample: Sample) -> Tensor:
-    x, out = sample.normal(3, 1100), sample.normal(2, 3, 1100)
+def _rowwise(name: str, kernels: Kernels, given: CaseInputs) -> Tensor:
+    x, out = given.normal(3, 1100), given.normal(2, 3, 1100)
     if name == "copy":
         kernels.copy(out.data_ptr(), x.data_ptr(), x.nbytes)
         kernels.copy(out[1, 1].data_ptr(), 0, 4400)
@@ -263,13 +263,13 @@ def _rowwise(name: str, kernels: Kernels, sample: Sample) -> Tensor:
     elif name == "copy_columns":
         kernels.copy_columns(out.data_ptr() + 4, 50, x.data_ptr() + 20, 1100, 3, 7)
     elif name == "rms_norm":
-        kernels.rms_norm(x, sample.vector(1100), 0.1, out[0])
+        kernels.rms_norm(x, given.vector(1100), 0.1, out[0])
     elif name == "rope":
-        kernels.rope(x, sample.normal(3, 44), 1, out[0])
-        kernels.rope(x, sample.normal(3, 44), -1, out[1])
+        kernels.rope(x, given.normal(3, 44), 1, out[0])
+        kernels.rope(x, given.normal(3, 44), -1, out[1])
     elif name == "combine":
-        kernels.combine(sample.normal(3, 2200), sample.routing(3), sample.normal(3, 2), out[0])
-        kernels.combine(sample.normal(3, 2200), sample.routing(3), None, out[1])
+        kernels.combine(given.normal(3, 2200), given.routing(3), given.normal(3, 2), out[0])
+        kernels.combine(given.normal(3, 2200), given.routing(3), None, out[1])
     else:
         kernels.log_softmax(x, out[0])
     return out

@@ -13,7 +13,7 @@ from outsize.ranks.group import Route
 
 
 class Stream(Protocol):
-    """Its work runs in order, beside that of other streams."""
+    """A queue of a GPU's work, which runs in order, beside that of other streams."""
 
     def copy(self, destination: int, source: int, size: int) -> None:
         """Between the device's memory and pinned RAM."""
@@ -28,6 +28,8 @@ class Stream(Protocol):
 
 
 class Device(Protocol):
+    """A GPU, real or simulated."""
+
     name: str
     direct_name: str | None  # Its own in all the world, if it can `connect`.
 

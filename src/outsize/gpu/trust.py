@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 
 from torch import Tensor
 
-from outsize.gpu.cases import Case, Sample
+from outsize.gpu.cases import Case, CaseInputs
 from outsize.gpu.device import Device
 from outsize.kernels.interface import KERNEL_NAMES, Kernels
 from outsize.reporting.progress import log
@@ -63,9 +63,9 @@ def trusted_kernels(
 
 
 def _result(device: Device, kernels: Kernels, case: Case) -> Tensor:
-    sample = Sample(device)
+    given = CaseInputs(device)
     try:
-        out = case.run(kernels, sample)
+        out = case.run(kernels, given)
     finally:
-        sample.finish()
+        given.finish()
     return out.cpu().double()

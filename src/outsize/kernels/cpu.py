@@ -1,7 +1,6 @@
 """The kernel interface on the native kernels, which take bare addresses."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -22,7 +21,6 @@ from outsize.kernels.types import (
     States,
     Vector,
     strided,
-    three_floats,
 )
 from outsize.memory.kv import KVCache
 
@@ -50,8 +48,8 @@ class CpuKernels(Kernels):
         (tokens, columns), targets, ending = x.shape, [], None
         for (format, rows, _, slab_rows, slabs, bias, first), out in pairs:
             if epilogue:
-                function, operand, constants = epilogue
-                ending = function.name, operand.data_ptr() + 4 * first, three_floats(constants)
+                function, operand = epilogue
+                ending = function.name, operand.data_ptr() + 4 * first, function.floats
             places = bias and bias + 4 * first, out.data_ptr() + 4 * first
             targets.append((format.code, slabs, slab_rows, rows, *places, out.stride(0), ending))
         if prepared:
@@ -178,25 +176,16 @@ class CpuKernels(Kernels):
         self._cpu.copy_columns(destination, to_stride, source, stride, rows, columns)
 
     def elementwise(
-        self,
-        function: ElementwiseFunction,
-        constants: Sequence[Any],
-        x: Operand,
-        y: Operand,
-        out: Tensor,
+        self, function: ElementwiseFunction, x: Operand, y: Operand, out: Tensor
     ) -> None:
         matrices = strided(x), strided(y), strided(out)
-        self._cpu.elementwise(function.name, three_floats(constants), out.shape, matrices)
+        self._cpu.elementwise(function.name, function.floats, out.shape, matrices)
 
     def elementwise_gradient(
-        self,
-        function: ElementwiseFunction,
-        constants: Sequence[Any],
-        operands: Sequence[Operand],
-        buffers: Sequence[Tensor],
+        self, function: ElementwiseFunction, operands: Sequence[Operand], buffers: Sequence[Tensor]
     ) -> None:
         matrices = [strided(x) for x in (*operands, *buffers)]
-        self._cpu.elementwise(function.name, three_floats(constants), buffers[0].shape, matrices)
+        self._cpu.elementwise(function.name, function.floats, buffers[0].shape, matrices)
 
     def bias_gradient(self, gradient: Tensor, segments: Segments, sums: int) -> None:
         self._cpu.bias_gradient(gradient.data_ptr(), len(gradient), gradient.shape[1], sums)

@@ -8,7 +8,7 @@ GOLDEN, FIRST_FACTOR, SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x
 
 
 class Draw(NamedTuple):
-    """From the whole vocabulary, with the noise that csrc/sampling.cpp would use."""
+    """A request to sample from the whole vocabulary, with the noise of csrc/sampling.cpp."""
 
     temperature: float  # 0 takes the likeliest token.
     seed: int
@@ -24,6 +24,8 @@ class Draw(NamedTuple):
 
 
 class Drawn(NamedTuple):
+    """A token that a GPU sampled."""
+
     token: int
     logprob: float
 

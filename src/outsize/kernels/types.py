@@ -64,20 +64,33 @@ Operand = Tensor | Vector  # One that is a single column wide serves for every c
 
 
 class ElementwiseFunction(NamedTuple):
-    """A function of two operands, and of some constants. Each device has one of this `name`."""
+    """A function of two operands and some `constants`. Each device has one of this `name`."""
 
     name: str
     reference: Callable[..., Tensor]
     examples: Sequence[tuple[Any, ...]]  # Constants to check it with.
     has_gradient: bool  # Whether its backward needs a kernel.
+    constants: tuple[Any, ...] = ()
+
+    def in_torch(self, x: Tensor, y: Tensor) -> Tensor:
+        return self.reference(x, y, *self.constants)
+
+    def with_constants(self, *constants: Any) -> "ElementwiseFunction":
+        return ElementwiseFunction(*self[:4], constants)
+
+    @property
+    def floats(self) -> Sequence[float]:
+        """The constants, as the three numbers that compiled kernels take."""
+        if self.constants and isinstance(gating := self.constants[0], Gating):
+            return gating.steepness, gating.limit, gating.cubic
+        return [*map(float, self.constants), 0.0, 0.0, 0.0][:3]
 
 
 class Epilogue(NamedTuple):
-    """What a matmul's result becomes: function(operand, result, *constants)."""
+    """What a matmul's result becomes: function(operand, result)."""
 
     function: ElementwiseFunction
     operand: Tensor
-    constants: Sequence[Any]
 
 
 @dataclass(eq=False)
@@ -174,10 +187,3 @@ def strided(x: Operand) -> tuple[int, int, int]:
     if isinstance(x, Vector):
         return x.address, 0, int(x.size > 1)
     return x.data_ptr(), x.stride(0), int(x.shape[1] > 1)
-
-
-def three_floats(constants: Sequence[Any]) -> Sequence[float]:
-    """An element-wise function's constants, as compiled kernels take them."""
-    if constants and isinstance(gating := constants[0], Gating):
-        return gating.steepness, gating.limit, gating.cubic
-    return [*constants, 0.0, 0.0, 0.0][:3]

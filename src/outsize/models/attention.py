@@ -10,10 +10,12 @@ from outsize.models.model import Weights
 from outsize.models.variant import Dimensions, Variant
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
-from outsize.ops.layers import Linear
+from outsize.ops.layers import Heads, Linear
 
 
 class Attention:
+    """The usual attention layer."""
+
     query_parts = 1  # How many runs of `head_dim` rows `q_proj` has for each head.
 
     def __init__(self, weights: Weights, layer: int, size: Dimensions, variant: Variant) -> None:
@@ -27,13 +29,12 @@ class Attention:
         self.output = weights.linear(
             f"{name}.o_proj", size.hidden, size.heads * size.head_dim, variant.output_bias
         )
-        self.sinks = (
-            weights.declare(f"{name}.sinks", Role.VECTOR, size.heads) if variant.sinks else None
-        )
+        sinks = weights.declare(f"{name}.sinks", Role.VECTOR, size.heads) if variant.sinks else None
         self.rotary = size.rotary(layer)
-        self.scale = variant.attention_scale or 1 / math.sqrt(size.head_dim)
+        scale = variant.attention_scale or 1 / math.sqrt(size.head_dim)
         window = variant.windows[layer] if variant.windows else None
         self.cache = KVCache(size.kv_heads, size.head_dim, window)
+        self.heads = Heads(self.cache, scale, sinks)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = ops.linear(x, *self.qkv)
@@ -43,7 +44,7 @@ class Attention:
         if self.norms:
             q, k = ops.rms_norm(q, self.norms[0]), ops.rms_norm(k, self.norms[1])
         q, k = (ops.partial_rope(x, self.rotary, self.cache.head_dim, batch) for x in (q, k))
-        return ops.attention(q, k, v, self.cache, self.scale, batch, self.sinks)
+        return ops.attention(q, k, v, self.heads, batch)
 
     def _projections(
         self, weights: Weights, name: str, size: Dimensions, bias: bool

@@ -10,6 +10,8 @@ MAX_DIMENSION = 1 << 24
 
 
 class Config:
+    """A model's `config.json`, or a part of it."""
+
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = values
 

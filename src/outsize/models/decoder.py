@@ -14,6 +14,8 @@ from outsize.ops.layers import GELU, SILU, Linear
 
 
 class GatedMlp:
+    """The usual MLP: down(swiglu(gate(x), up(x)))."""
+
     def __init__(
         self,
         weights: Weights,
@@ -36,6 +38,8 @@ class GatedMlp:
 
 
 class DecoderBlock:
+    """A pre-norm block: attention or another mixer, and then an MLP."""
+
     mlp_norm_name = "post_attention_layernorm"
 
     def __init__(self, weights: Weights, layer: int, size: Dimensions, variant: Variant) -> None:

@@ -17,12 +17,14 @@ from outsize.models.model import Weights
 from outsize.models.rope import build_rotary, score_amplitude
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
-from outsize.ops.layers import Norm, PerHead
+from outsize.ops.layers import Heads, Norm, PerHead
 
 _EPSILON = 1e-6  # The inner norms do not take the config's.
 
 
 class LatentAttention:
+    """DeepSeek's attention layer."""
+
     def __init__(self, config: Config, weights: Weights, name: str) -> None:
         hidden, bias = config.count("hidden_size"), config.flag("attention_bias")
         self.heads = heads = config.count("num_attention_heads")
@@ -59,8 +61,9 @@ class LatentAttention:
         self.rotary = build_rotary(config, self.turned)
         self.interleaved = config.flag("rope_interleave")
         amplitude = score_amplitude(config)
-        self.scale = amplitude * amplitude / math.sqrt(self.plain + self.turned)
+        scale = amplitude * amplitude / math.sqrt(self.plain + self.turned)
         self.cache = KVCache(1, self.rank + self.turned, narrower_values=self.rank)
+        self.absorbed = Heads(self.cache, scale)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         q, kv = ops.linear(x, self.q, self.kv)
@@ -71,7 +74,7 @@ class LatentAttention:
         latent, q = ops.rms_norm(latent, self.kv_norm), ops.per_head(q, self.to_keys, True)
         q = ops.join(q, self._turn(ops, q_turned, self.heads, batch), self.heads)
         k = ops.join(latent, self._turn(ops, k_turned, 1, batch), 1)
-        attended = ops.attention(q, k, latent, self.cache, self.scale, batch)
+        attended = ops.attention(q, k, latent, self.absorbed, batch)
         return ops.per_head(attended, self.to_values)
 
     def _turn(self, ops: Ops, x: Tensor, heads: int, batch: Batch) -> Tensor:

@@ -23,7 +23,8 @@ Mlp = Callable[[Ops, Tensor], Tensor]
 
 
 class Weights:
-    """Declare matrices in the order that a pass uses them: that is the order they are read in."""
+    """A model's weights, as its family declares them. Matrices are read in the order of that, so
+    it should be the order in which a pass uses them."""
 
     def __init__(self, make: MakeWeight) -> None:
         self._make = make
@@ -86,6 +87,8 @@ class Mixer(Protocol):
 
 
 class Block(Protocol):
+    """One layer of a model."""
+
     @property
     def cache(self) -> KVCache: ...
 
@@ -111,7 +114,7 @@ class Sizing(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """Planners ask many times what it is made of, so the answers are kept."""
+    """A model's structure, without values. Planners ask much about it, so the answers are kept."""
 
     embed: Callable[[Ops, Batch], Tensor]
     blocks: Sequence[Block]

@@ -14,6 +14,8 @@ from outsize.ops.layers import Recurrence
 
 
 class DeltaNet:
+    """A recurrent layer, in the place of attention."""
+
     def __init__(self, config: Config, weights: Weights, name: str) -> None:
         hidden, width = (
             config.count("hidden_size"),

@@ -15,6 +15,8 @@ MAX_EXPERTS = 1024
 
 
 class SparseMlp:
+    """An MLP that is a MoE layer."""
+
     def __init__(self, moe: MoE) -> None:
         self.moe = moe
 

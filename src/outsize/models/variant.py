@@ -12,6 +12,8 @@ from outsize.ops.layers import Norm, Rotary
 
 @dataclass(frozen=True)
 class Variant:
+    """A family's departures from the plain decoder."""
+
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
@@ -32,6 +34,8 @@ class Variant:
 
 
 class Dimensions:
+    """The checked sizes and settings that a decoder's blocks share."""
+
     def __init__(self, config: Config, variant: Variant) -> None:
         self.config = config
         self.hidden = config.count("hidden_size")

@@ -1,6 +1,6 @@
 """Runs each operation as it is called, on any device's kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
@@ -14,13 +14,10 @@ from outsize.memory.store import Store
 from outsize.memory.weight import Weight
 from outsize.ops import experts, matmul
 from outsize.ops.batch import Batch
-from outsize.ops.compute import Compute, Gpu, null_compute
+from outsize.ops.compute import Compute, Gpu
 from outsize.ops.interface import Ops
 from outsize.ops.layers import Linear, MoE, Rotary
 from outsize.ops.operation import Operation
-
-# The experts to go through, in order, given the kinds of matrices that each will be leased for.
-Visit = Callable[[Routing, Sequence[Sequence[Linear]]], Sequence[int]]
 
 
 def table_room(batch: Batch) -> int:
@@ -34,13 +31,13 @@ class EagerOps(Ops):
 
     is_dry = False  # Whether it only traces.
 
-    def __init__(self, given: Any, store: Store, adapters: Sequence[Adapter | None] = ()) -> None:
-        compute = given if isinstance(given, Compute) else transition(given)  # TRANSITION
+    def __init__(
+        self, compute: Compute, store: Store, adapters: Sequence[Adapter | None] = ()
+    ) -> None:
         self.compute, self.kernels, self.store = compute, compute.kernels, store
         self.take = store.workspace.take
         self.adapted = _adapted_runs(store, adapters)
         self.fuses = not self.adapted  # An adapter adds to a result before any epilogue could.
-        self.visit: Visit = lambda routing, kinds: routing.used()
         self.attention_seconds = 0.0  # The CPU's.
         self._rope_tables: dict[tuple[Rotary, Batch], Tensor] = {}
         self._places: dict[tuple[Batch, int, int, int], Places] = {}
@@ -119,10 +116,6 @@ class EagerOps(Ops):
             batch.addresses[0], len(batch), rotary.frequencies, rotary.amplitude, table.ctypes.data
         )
         return table
-
-
-def transition(cpu: Any) -> Compute:
-    return Compute(cpu) if type(cpu).__name__ == "Cpu" else null_compute(False)
 
 
 def _adapted_runs(

@@ -39,15 +39,15 @@ def binary(
         FUNCTIONS[name] = function = ElementwiseFunction(name, reference, examples, has_gradient)
 
         def forward(ops: EagerOps, x: Broadcast, y: Broadcast, *constants: Any) -> Tensor:
-            out = ops.take(*_broadcast_shape(x, y))
-            ops.kernels.elementwise(function, constants, _operand(ops, x), _operand(ops, y), out)
+            out, bound = ops.take(*_broadcast_shape(x, y)), function.with_constants(*constants)
+            ops.kernels.elementwise(bound, _operand(ops, x), _operand(ops, y), out)
             return out
 
         def backward(ctx: Backward, gradient: Tensor, *arguments: Any) -> list[Tensor]:
-            inputs, constants = arguments[:2], arguments[2:]
+            inputs, bound = arguments[:2], function.with_constants(*arguments[2:])
             operands = [_operand(ctx.ops, x if isinstance(x, Weight) else x.load()) for x in inputs]
             outs = [ctx.take(*gradient.shape) for _ in inputs]
-            ctx.kernels.elementwise_gradient(function, constants, operands, [gradient, *outs])
+            ctx.kernels.elementwise_gradient(bound, operands, [gradient, *outs])
             return _unbroadcast(ctx, inputs, outs)
 
         forward.__name__ = name
@@ -99,7 +99,8 @@ FUNCTIONS["scale"] = ElementwiseFunction("scale", lambda _, y, factor: factor * 
 @operation(run_width=lambda x, factor: 1)
 def scale(ops: EagerOps, x: Tensor, factor: float, /) -> Tensor:
     """factor * x."""
-    ops.kernels.elementwise(FUNCTIONS["scale"], (factor,), x, x, out := ops.take(*x.shape))
+    out = ops.take(*x.shape)
+    ops.kernels.elementwise(FUNCTIONS["scale"].with_constants(factor), x, x, out)
     return out
 
 
@@ -137,13 +138,13 @@ def _unbroadcast(
 def _sum_of_each_row(ops: EagerOps, x: Tensor) -> Tensor:
     """Folds the rows in halves, and takes any odd column first. That is one order on any device."""
     total, halves = ops.take(len(x), 1), ops.take(len(x), x.shape[1] // 2)
-    function = FUNCTIONS["scale"]  # The first term is copied, and the others are added.
+    function, plus = (FUNCTIONS[name].with_constants(1) for name in ("scale", "add"))
     while True:
         half = (count := x.shape[1]) // 2
         for column in [count - 1] * (count % 2) + [0, 1] * (half == 1):
-            ops.kernels.elementwise(function, (1.0,), total, x[:, column : column + 1], total)
-            function = FUNCTIONS["add"]
+            ops.kernels.elementwise(function, total, x[:, column : column + 1], total)
+            function = plus  # The first term was copied.
         if half == 1:
             return total
         low, high, x = x[:, :half], x[:, half : 2 * half], halves[:, :half]
-        ops.kernels.elementwise(FUNCTIONS["add"], (1.0,), low, high, x)
+        ops.kernels.elementwise(plus, low, high, x)

@@ -19,8 +19,10 @@ from outsize.memory.weight import Weight
 from outsize.ops import matmul
 from outsize.ops.compute import NULL
 from outsize.ops.elementwise import FUNCTIONS
+from outsize.ops.expert_layers import expert_layer
 from outsize.ops.layers import Linear, MoE
 from outsize.ops.operation import Saves, composite, operation
+from outsize.ops.training_store import TrainingStore
 from outsize.system.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
@@ -136,7 +138,9 @@ def grouped_linear(
     """For each kind of matrix, each expert's on its own grouped rows."""
     top_k = x.shape[1] // kinds[0][0].weight.shape[1]
     outs = [ops.take(len(x), top_k * kind[0].weight.shape[0]) for kind in kinds]
-    for expert, (own, *results) in _by_expert(routing, ops.visit(routing, kinds), top_k, x, *outs):
+    store = ops.store
+    experts = store.visit(routing, kinds) if isinstance(store, TrainingStore) else routing.used()
+    for expert, (own, *results) in _by_expert(routing, experts, top_k, x, *outs):
         ops.run_matmuls(own, [kind[expert] for kind in kinds], results)
     return outs
 
@@ -205,9 +209,8 @@ def room_on_cpu(ops: EagerOps, x: Tensor, layer: MoE) -> list[Tensor]:
 
 
 def native_layer(ops: EagerOps, layer: MoE) -> ExpertLayer:
-    from outsize.ops.expert_layers import expert_layer  # TRANSITION
-
-    return NULL if ops.is_dry else expert_layer(ops.store, layer)
+    """A dry run has no use for one, but finds out whether the experts are alike."""
+    return NULL if layer.matrices and ops.is_dry else expert_layer(ops.store, layer)
 
 
 def _run_on_gpu(
@@ -224,7 +227,7 @@ def _run_on_gpu(
         gates, ups, downs = _expert_rows(ops, layer, routing.starts, wave)
         kernels.grouped_matmul(x, prepared, routing, gates, gate)
         kernels.grouped_matmul(x, prepared, routing, ups, up)
-        kernels.elementwise(FUNCTIONS["swiglu"], (layer.gating,), gate, up, gate)
+        kernels.elementwise(FUNCTIONS["swiglu"].with_constants(layer.gating), gate, up, gate)
         if quantised:
             kernels.prepare(gate, format, spare.data_ptr())
         kernels.grouped_matmul(gate, spare.data_ptr() if quantised else 0, None, downs, grouped)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from outsize._native import Routing
 from outsize.memory.adapters import Adapter
+from outsize.memory.inference_store import InferenceStore
 from outsize.memory.store import Store
 from outsize.memory.weight import Slab, Weight
 from outsize.memory.workspace import allocation_bytes
@@ -24,13 +25,13 @@ from outsize.ops.operation import Operation
 class Host(NamedTuple):
     """The weights that the CPU multiplies beside a GPU, and their Store."""
 
-    store: Any  # TRANSITION
+    store: InferenceStore
     weights: Collection[Weight]
 
 
 class HybridOps(EagerOps):
-    """A fixed set of weights is used on the CPU, where they lie, so only activations cross the bus
-    for those. Adapters stay on the GPU."""
+    """A GPU's operations, with a fixed set of weights used on the CPU, where they lie. Only
+    activations cross the bus for those. Adapters stay on the GPU."""
 
     def __init__(
         self, gpu: Gpu, store: Store, adapters: Sequence[Adapter | None], host: Host
@@ -98,9 +99,9 @@ def share_of_cpu(tokens: Mapping[int, int], others: int, costs: ExpertCosts) -> 
 
 
 class DynamicOps(HybridOps):
-    """Work also moves with the load, so its last bits may vary. The CPU attends and recurs for the
-    sequences whose pages are in RAM (Jiang et al., 2024), and runs some of the experts that the GPU
-    lacks (Kamahori et al., 2024)."""
+    """Hybrid operations whose work also moves with the load, so their last bits may vary. The CPU
+    attends and recurs for the sequences whose pages are in RAM (Jiang et al., 2024), and runs some
+    of the experts that the GPU lacks (Kamahori et al., 2024)."""
 
     def __init__(
         self,

@@ -3,11 +3,16 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from outsize.ops import attending, elementwise, embedding, experts, matmul, recurrence, rowwise
-from outsize.ops.layers import Linear, MoE  # TRANSITION
+from outsize.ops import (
+    elementwise,
+    embedding,
+    experts,
+    matmul,
+    paged_attention,
+    recurrence,
+    rowwise,
+)
 from outsize.ops.operation import Operation
-
-__all__ = ["Linear", "MoE", "Ops"]  # TRANSITION
 
 
 class Ops(ABC):
@@ -37,8 +42,8 @@ class Ops(ABC):
     partial_rope = rowwise.partial_rope.method
     log_softmax = rowwise.log_softmax.method
 
-    attention = attending.attention.method
-    attention_and_softmax = attending.attention_and_softmax.method
+    attention = paged_attention.attention.method
+    attention_and_softmax = paged_attention.attention_and_softmax.method
     recur = recurrence.recur.method
 
     moe = experts.moe.method

@@ -6,7 +6,8 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
-from outsize._native import STATE_LAG, Gating, Routing
+from outsize._native import STATE_LAG, ExpertMatrix, Gating, Routing
+from outsize.errors import ModelError
 from outsize.kernels.types import DeltaShape
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
@@ -57,6 +58,18 @@ class Rotary:
 
     frequencies: tuple[float, ...]  # Radians per position, for each pair of a head's columns.
     amplitude: float = 1.0
+
+
+class Heads(NamedTuple):
+    """An attention layer's heads. A sink is the score of one more position, whose value is zero."""
+
+    cache: KVCache
+    scale: float
+    sinks: Weight | None = None  # One for each head.
+
+    @property
+    def weights(self) -> Sequence[Weight | None]:
+        return [self.sinks]
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +132,19 @@ class MoE:
     def sure_k(self) -> int:
         """How many experts to prefetch. The last few predictions are too often wrong."""
         return ceil_div(3 * self.top_k, 4)
+
+    @cached_property
+    def matrices(self) -> list[ExpertMatrix]:
+        """The shape and format that all gates share, that all ups do, and that all downs do."""
+        found = []
+        for kind in self.gates, self.ups, self.downs:
+            first = kind[0].weight
+            for weight in (each.weight for each in kind):
+                if weight.format is not first.format or weight.slab_rows != first.slab_rows:
+                    raise ModelError(f"{weight.name} and {first.name} must have the same type.")
+            rows, columns = first.shape
+            found.append(ExpertMatrix(first.format.code, rows, columns, first.slab_rows))
+        return found
 
     def routing(self, top_k: int) -> Routing:
         groups = self.groups

@@ -74,7 +74,8 @@ def _(ops: EagerOps, x: Tensor, gate: Linear, up: Linear, gating: Gating) -> Ten
     if not ops.fuses or x.shape[0] < BLOCKED_TOKENS:  # Few tokens gain more from one barrier less.
         return gated_linear.decompose(ops, x, gate, up, gating)
     gates, out = outs = room_for_results(ops, x, gate, up)
-    run_matmuls(ops, x, [gate, up], outs, Epilogue(FUNCTIONS["swiglu"], gates, (gating,)))
+    epilogue = Epilogue(FUNCTIONS["swiglu"].with_constants(gating), gates)
+    run_matmuls(ops, x, [gate, up], outs, epilogue)
     return out
 
 
@@ -98,7 +99,7 @@ def _(ops: EagerOps, residual: Tensor, x: Tensor, layer: Linear, factor: float) 
     if not ops.fuses or residual.shape != (x.shape[0], layer.weight.shape[0]):
         return add_linear.decompose(ops, residual, x, layer, factor)
     outs = room_for_results(ops, x, layer)
-    run_matmuls(ops, x, [layer], outs, Epilogue(FUNCTIONS["add"], residual, (factor,)))
+    run_matmuls(ops, x, [layer], outs, Epilogue(FUNCTIONS["add"].with_constants(factor), residual))
     return outs[0]
 
 
@@ -207,7 +208,7 @@ def add_weight_gradients(
         ctx.kernels.matmul(x, 0, [(matrix, low)])
         add_input_gradient(ctx, up, gradient, low_gradient, fresh=True)
         for small in low, low_gradient:
-            ctx.kernels.elementwise(FUNCTIONS["scale"], (scale,), small, small, small)
+            ctx.kernels.elementwise(FUNCTIONS["scale"].with_constants(scale), small, small, small)
         _add_matrix_gradient(ctx, up, low, gradient, segments)
         _add_matrix_gradient(ctx, down, x, low_gradient, segments)
         if out is not None:

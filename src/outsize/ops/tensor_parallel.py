@@ -60,8 +60,8 @@ class TensorParallelOps(Ops):
 
     shard = ShardedTensor
 
-    def __init__(self, local: EagerOps, division: Sharding) -> None:
-        self.local, self.sharding, self.ranks = local, division, division.ranks
+    def __init__(self, local: EagerOps, sharding: Sharding) -> None:
+        self.local, self.sharding, self.ranks = local, sharding, sharding.ranks
 
     def dispatch(self, op: Operation[..., Any], *arguments: Any) -> Any:
         if op.sharded:

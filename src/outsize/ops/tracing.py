@@ -13,13 +13,13 @@ from torch import Tensor
 from outsize.memory.store import Store
 from outsize.memory.weight import Weight
 from outsize.memory.workspace import allocation_bytes
-from outsize.ops.attending import attention
 from outsize.ops.batch import ONE_TOKEN, Batch
 from outsize.ops.compute import NULL, null_compute
 from outsize.ops.eager import EagerOps
 from outsize.ops.interface import Ops
 from outsize.ops.layers import Linear
 from outsize.ops.operation import Operation, weights_in
+from outsize.ops.paged_attention import attention
 
 
 class _Tally:
@@ -53,7 +53,7 @@ def _empty_store(workspace: _Tally) -> Store:
 
 
 class Trace(EagerOps):
-    """Runs the real forwards over kernels that do nothing, and notes what a model asks for."""
+    """The record of a dry run, in which the real forwards run over kernels that do nothing."""
 
     is_dry = True
 

@@ -1,7 +1,7 @@
 """What the backward pass asks of a trainer's memory, besides what a forward pass does."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from outsize._native import Routing
 from outsize.memory.kv import KVPages
@@ -9,8 +9,6 @@ from outsize.memory.store import Store, WeightSource
 from outsize.memory.weight import Slab, Weight
 from outsize.memory.workspace import Allocator
 from outsize.ops.layers import Linear
-
-Mover = Any  # TRANSITION
 
 
 class Factors(NamedTuple):

@@ -27,7 +27,8 @@ NUMERICS = "gpu 3"  # Change it with any bit of the arithmetic: KV pages on disk
 
 
 class Accelerator:
-    """Make it before the process is measured, since the driver and the compiler take much RAM."""
+    """A GPU whose kernels have been checked. Make it before the process is measured, since the
+    driver and the compiler take much RAM."""
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class Accelerator:
 
 
 class DescribedAccelerator(Accelerator):
-    """It can be planned for, but not opened."""
+    """A GPU from a hardware file. It can be planned for, but not opened."""
 
     def __init__(self, gpu: GpuHardware, options: Options) -> None:
         self.name, self.vram, self._gpu = gpu.name, _budget(options, gpu.vram), gpu

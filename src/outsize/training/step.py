@@ -103,7 +103,6 @@ class Step:
         self, adapters: Sequence[Adapter | None], bounds: Sequence[int], starts: Sequence[int]
     ) -> Backward:
         ops = self._backend.ops(self._store, adapters)
-        ops.visit = self.state.visit
         return Backward(ops, bounds, starts)
 
     def _forward(self, batch: Batch) -> tuple[Tensor, list[Callable[[], Tape]]]:

@@ -31,7 +31,6 @@ from outsize.kernels.types import (
     Segments,
     Vector,
     strided,
-    three_floats,
 )
 from outsize.system.sizes import ceil_div, round_up
 
@@ -79,8 +78,7 @@ class ForwardTritonKernels(Kernels):
         for matrix, out in pairs:
             self._multiply_whole(x, prepared, matrix, own := out[:, matrix.span], 0)
             if epilogue:
-                function, operand, constants = epilogue
-                self.elementwise(function, constants, operand[:, matrix.span], own, own)
+                self.elementwise(epilogue.function, epilogue.operand[:, matrix.span], own, own)
 
     def add_low_rank(
         self, x: Tensor, updates: Sequence[AdapterRows], out: Tensor, spare: Tensor | None
@@ -143,18 +141,13 @@ class ForwardTritonKernels(Kernels):
         self, destination: int, to_stride: int, source: int, stride: int, rows: int, columns: int
     ) -> None:
         matrices = *(source, stride, 1) * 2, destination, to_stride, None, None
-        self._apply("scale", (rows, columns), matrices, [1.0])
+        self._apply("scale", (rows, columns), matrices, [1.0, 0.0, 0.0])
 
     def elementwise(
-        self,
-        function: ElementwiseFunction,
-        constants: Sequence[Any],
-        x: Operand,
-        y: Operand,
-        out: Tensor,
+        self, function: ElementwiseFunction, x: Operand, y: Operand, out: Tensor
     ) -> None:
         matrices = *strided(x), *strided(y), out, out.stride(0), None, None
-        self._apply(function.name, out.shape, matrices, constants)
+        self._apply(function.name, out.shape, matrices, function.floats)
 
     def rms_norm(self, x: Tensor, gain: Vector, epsilon: float, out: Tensor) -> None:
         arguments, runs = (x, gain.address, out, epsilon, gain.size), x.numel() // gain.size
@@ -253,13 +246,13 @@ class ForwardTritonKernels(Kernels):
         return known[key]
 
     def _apply(
-        self, name: str, shape: Sequence[int], matrices: Sequence[object], constants: Sequence[Any]
+        self, name: str, shape: Sequence[int], matrices: Sequence[object], floats: Sequence[float]
     ) -> None:
         rows, columns = shape
         self.launch(
             elementwise.apply, (rows, ceil_div(columns, BLOCK)), *matrices, columns,
-            *map(float, three_floats(constants)), function=getattr(elementwise, name),
-            backward=name.endswith("_gradient"),
+            *floats,
+            function=getattr(elementwise, name), backward=name.endswith("_gradient"),
         )  # fmt: skip
 
     def _multiply_whole(

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -81,15 +80,11 @@ class TritonKernels(RecurrentTritonKernels):
             self._sum_columns(gradient, x, inverses, segments, inverses.shape[1], sums)
 
     def elementwise_gradient(
-        self,
-        function: ElementwiseFunction,
-        constants: Sequence[Any],
-        operands: Sequence[Operand],
-        buffers: Sequence[Tensor],
+        self, function: ElementwiseFunction, operands: Sequence[Operand], buffers: Sequence[Tensor]
     ) -> None:
         (x, y), (gradient, to_x, to_y) = operands, buffers
         matrices = *strided(x), *strided(y), to_x, to_x.stride(0), gradient, to_y
-        self._apply(f"{function.name}_gradient", gradient.shape, matrices, constants)
+        self._apply(f"{function.name}_gradient", gradient.shape, matrices, function.floats)
 
     def combine_gradient(self, buffers: Sequence[Tensor], routing: Routing) -> None:
         grouped, weights, gradient, *outs = buffers

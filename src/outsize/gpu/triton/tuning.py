@@ -16,6 +16,8 @@ class Card(NamedTuple):
 
 
 class MatmulTile(NamedTuple):
+    """The part of a matmul that one program does, and how it is compiled."""
+
     rows: int
     tokens: int
     unroll: int  # Runs of 64 columns in one turn of the loop.
@@ -24,6 +26,8 @@ class MatmulTile(NamedTuple):
 
 
 class AttentionTile(NamedTuple):
+    """The part of attention that one program does, and how it is compiled."""
+
     queries: int
     warps: int
     stages: int

@@ -41,8 +41,7 @@ class MatmulKernels(AddressedKernels):
             if matrix.bias:
                 result += self._floats(matrix.bias, matrix.span.stop)[matrix.span]
             if epilogue:
-                function, operand, constants = epilogue
-                result = function.reference(operand[:, matrix.span], result, *constants)
+                result = epilogue.function.in_torch(epilogue.operand[:, matrix.span], result)
             out[:, matrix.span] = result
 
     def grouped_matmul(

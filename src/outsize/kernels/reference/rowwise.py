@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -34,27 +33,18 @@ class RowwiseKernels(AddressedKernels):
         out.copy_(self._matrix(source, stride, rows, columns))
 
     def elementwise(
-        self,
-        function: ElementwiseFunction,
-        constants: Sequence[Any],
-        x: Operand,
-        y: Operand,
-        out: Tensor,
+        self, function: ElementwiseFunction, x: Operand, y: Operand, out: Tensor
     ) -> None:
         """`out` may be an operand. The rows of all three may lie apart."""
-        out.copy_(function.reference(self._operand(x), self._operand(y), *constants))
+        out.copy_(function.in_torch(self._operand(x), self._operand(y)))
 
     def elementwise_gradient(
-        self,
-        function: ElementwiseFunction,
-        constants: Sequence[Any],
-        operands: Sequence[Operand],
-        buffers: Sequence[Tensor],
+        self, function: ElementwiseFunction, operands: Sequence[Operand], buffers: Sequence[Tensor]
     ) -> None:
         """`buffers` are the gradient, and room for each operand's as if it were not broadcast."""
         gradient, *outs = buffers
         inputs = [self._operand(x).expand_as(gradient) for x in operands]
-        differentiate(lambda x, y: function.reference(x, y, *constants), inputs, gradient, outs)
+        differentiate(function.in_torch, inputs, gradient, outs)
 
     def bias_gradient(self, gradient: Tensor, segments: Segments, sums: int) -> None:
         """Adds every row to `sums`."""

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from outsize._native import PAGE_TOKENS
 from outsize.kernels.types import VALUE_BLOCK, Pages, Places
-from outsize.memory.kv import KVCache
-from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
+from outsize.ops.layers import Heads
 from outsize.ops.operation import Saves, composite, operation
 from outsize.system.sizes import ceil_div
 
@@ -24,67 +23,40 @@ if TYPE_CHECKING:
 _NO_END = 1 << 30
 
 
-def _flops(q: Tensor, k: Tensor, v: Tensor, cache: KVCache, *others: object) -> int:
-    return 2 * q.shape[1] // cache.head_dim * (cache.head_dim + cache.value_dim)
+def _flops(q: Tensor, k: Tensor, v: Tensor, layer: Heads, batch: Batch) -> int:
+    return 2 * q.shape[1] // layer.cache.head_dim * (layer.cache.head_dim + layer.cache.value_dim)
 
 
 @composite(uses_pages=True, flops_per_position=_flops)
-def attention(
-    ops: Ops,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cache: KVCache,
-    scale: float,
-    batch: Batch,
-    sinks: Weight | None = None,
-    /,
-) -> Tensor:
-    """Adds k and v to the cache, rounded to its type, then attends to it causally. A sink is, for
-    each head, the score of one more position, whose value is zero."""
-    return ops.attention_and_softmax(q, k, v, cache, scale, batch, sinks)[0]
+def attention(ops: Ops, q: Tensor, k: Tensor, v: Tensor, layer: Heads, batch: Batch, /) -> Tensor:
+    """Adds k and v to the cache, rounded to its type, then attends to it causally."""
+    return ops.attention_and_softmax(q, k, v, layer, batch)[0]
 
 
 @attention.register_sharded
-def _(
-    parallel: TensorParallelOps,
-    q: Held,
-    k: Held,
-    v: Held,
-    cache: KVCache,
-    scale: float,
-    batch: Batch,
-    sinks: Weight | None,
-) -> Held:
+def _(parallel: TensorParallelOps, q: Held, k: Held, v: Held, layer: Heads, batch: Batch) -> Held:
     """By KV heads. Latent attention has one for all its heads, so every rank does all of it."""
-    sharding = parallel.sharding
+    sharding, (cache, scale, sinks) = parallel.sharding, layer
     if (heads := sharding.edges.get(cache)) is None:
-        return parallel.replicated(attention, q, k, v, cache, scale, batch, sinks)
+        return parallel.replicated(attention, q, k, v, layer, batch)
     queries, keys, out = (
         parallel.narrowed(x, [head * x.shape[1] // cache.kv_heads for head in heads])
         for x in (q, k, v)
     )
     if (own := sharding.caches[cache]).kv_heads:
-        sinks = sinks and sharding.parts[sinks]
-        out = parallel.local.attention(queries, keys, out, own, scale, batch, sinks)
+        part = Heads(own, scale, sinks and sharding.parts[sinks])
+        out = parallel.local.attention(queries, keys, out, part, batch)
     width = q.shape[1] // cache.kv_heads // cache.head_dim * cache.value_dim
     return parallel.shard(out, [head * width for head in heads])
 
 
 @operation(saves=Saves.INPUTS_AND_RESULTS)
 def attention_and_softmax(
-    ops: EagerOps,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cache: KVCache,
-    scale: float,
-    batch: Batch,
-    sinks: Weight | None,
-    /,
+    ops: EagerOps, q: Tensor, k: Tensor, v: Tensor, layer: Heads, batch: Batch, /
 ) -> tuple[Tensor, Tensor]:
     """Also gives each query's largest score and sum, which the backward reads."""
     started, on_gpu, kv = time.perf_counter(), ops.compute.on_gpu, ops.store.kv
+    cache, scale, sinks = layer
     tokens, (heads, rest) = len(batch), divmod(q.shape[1], cache.head_dim)
     assert (q.shape[0], rest, heads % cache.kv_heads) == (tokens, 0, 0)
     assert k.shape == (tokens, cache.kv_heads * cache.head_dim)
@@ -120,12 +92,11 @@ def _(
     q: SavedTensor,
     k: SavedTensor,
     v: SavedTensor,
-    cache: KVCache,
-    scale: float,
+    layer: Heads,
     batch: Batch,
-    sinks: Weight | None,
     *results: SavedTensor,
 ) -> list[Tensor]:
+    cache, scale, sinks = layer
     saved, outs = [x.load() for x in (q, k, v, *results)], [ctx.take(*x.shape) for x in (q, k, v)]
     means = ctx.take(len(gradient), 2 * gradient.shape[1] // cache.value_dim)
     buffers, format = [*saved, gradient, *outs, means], ctx.store.kv.layout.format

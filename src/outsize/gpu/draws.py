@@ -1,5 +1,0 @@
-"""TRANSITION"""
-
-from outsize.kernels.draws import Draw, Drawn
-
-__all__ = ["Draw", "Drawn"]

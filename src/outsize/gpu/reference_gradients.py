@@ -1,5 +1,0 @@
-"""TRANSITION"""
-
-from outsize.kernels.interface import Kernels as TorchKernels
-
-__all__ = ["TorchKernels"]

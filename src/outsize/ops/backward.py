@@ -1,5 +1,0 @@
-"""TRANSITION"""
-
-from outsize.ops.autograd import Backward
-
-__all__ = ["Backward"]

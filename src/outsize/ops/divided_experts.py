@@ -1,5 +1,0 @@
-"""TRANSITION"""
-
-from outsize.ops.expert_parallel import ExpertParallel
-
-__all__ = ["ExpertParallel"]

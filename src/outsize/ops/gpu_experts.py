@@ -1,5 +1,0 @@
-"""TRANSITION"""
-
-from outsize.ops.compute import Gpu
-
-__all__ = ["Gpu"]
