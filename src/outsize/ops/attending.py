@@ -1,0 +1,5 @@
+"""TRANSITION"""
+
+from outsize.ops.paged_attention import attention
+
+__all__ = ["attention"]
