@@ -1,11 +1,8 @@
 """A MoE layer in the form that the expert cache and the CPU's kernels take."""
 
-from collections.abc import Sequence
-
-from outsize._native import ExpertLayer, ExpertMatrix
-from outsize.errors import ModelError
+from outsize._native import ExpertLayer
 from outsize.memory.store import Store
-from outsize.ops.layers import Linear, MoE
+from outsize.ops.layers import MoE
 
 
 def expert_layer(store: Store, layer: MoE, cached: bool = True) -> ExpertLayer:
@@ -22,14 +19,6 @@ def expert_layer(store: Store, layer: MoE, cached: bool = True) -> ExpertLayer:
         for expert, number in enumerate(numbers if layer.gates[0].bias else ())
         for kind in kinds
     ]
-    gate, up, down = map(_matrix, kinds)
+    gate, up, down = layer.matrices
     cache.layers[layer, cached] = made = ExpertLayer(gate, up, down, layer.gating, numbers, biases)
     return made
-
-
-def _matrix(kind: Sequence[Linear]) -> ExpertMatrix:
-    first = kind[0].weight
-    for weight in (each.weight for each in kind):
-        if weight.format is not first.format or weight.slab_rows != first.slab_rows:
-            raise ModelError(f"{weight.name} and {first.name} must have the same type.")
-    return ExpertMatrix(first.format.code, first.shape[0], first.shape[1], first.slab_rows)
