@@ -10,16 +10,23 @@ together = $(1) & trap "kill $$!; exit 130" INT; $(2); status=$$?; wait $$! && e
 # Only what gets imported is compiled, so that must be kept: the tests start many processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-thorough sanitize lint format benchmark gpu-check
+.PHONY: run check test test-thorough sanitize lint format benchmark gpu-check
 
 run: .venv/installed
 	$(BIN)/outsize run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --ram 520MiB --max-tokens 64
+
+# The tests that cover the most of the core for their time.
+QUICK := tests/kernels tests/test_golden_bits.py tests/test_combinations.py tests/test_pool.py \
+  tests/test_kv_cache.py tests/test_replay.py tests/test_options.py tests/test_surface.py \
+  tests/server/test_openai.py
+check:
+	$(MAKE) test PYTEST_ARGS="$(QUICK)"
 
 # Collecting compiles the imports once for both workers. The temporary folder may be in memory,
 # where nothing streams.
 test: export OMP_NUM_THREADS = 1
 test: .venv/developing
-	$(call together,$(MAKE) lint,$(BIN)/pytest --collect-only -qq > /dev/null || true)
+	$(call together,$(MAKE) lint,$(BIN)/pytest --collect-only -qq $(PYTEST_ARGS) > /dev/null || true)
 	$(BIN)/pytest --basetemp .venv/scratch -n 2 --dist worksteal $(PYTEST_ARGS)
 
 # It needs Debian's g++-aarch64-linux-gnu, qemu-user and valgrind, and for network namespaces iproute2 and root.
@@ -27,7 +34,7 @@ test-thorough: .venv/developing
 	$(BIN)/pytest -m thorough -n 2
 	$(MAKE) gpu-check SIMULATE=1
 
-SANITIZED := tests/kernels tests/test_compression.py tests/test_replay.py tests/test_gguf.py \
+SANITIZED := tests/kernels tests/test_streaming.py tests/test_compression.py tests/test_replay.py tests/test_gguf.py \
   tests/test_memory.py::test_the_reader tests/measuring/test_profile.py -k 'not on_their_models'
 sanitize: sanitize-address sanitize-thread
 sanitize-address: KINDS = address,undefined
