@@ -69,6 +69,18 @@ def test_the_same_bits_as_with_no_budget(save, family, config, kv_cache):
         assert engine.runner.store.spilled.read_bytes > 0
 
 
+def test_a_spilled_page_is_copied_though_its_group_has_fewer_layers(save):
+    """The draft's layer joins the short window's group, and so pages have room for two."""
+    shape = {"max_position_embeddings": 2048, "num_hidden_layers": 2}
+    folder, params = save(tiny.random_model("gpt_oss", **shape)), greedy(3, n=2, logprobs=1)
+    draft = save(tiny.random_model("mistral", **shape | {"num_hidden_layers": 1}, sliding_window=9))
+    with opened(folder) as engine:
+        expected = outputs(answer(engine, PROMPT[:900], params=params))
+    with opened(folder, ram="1100KiB", draft=draft) as engine:
+        assert outputs(answer(engine, PROMPT[:900], params=params)) == expected
+        assert engine.runner.store.spilled.read_bytes > 0
+
+
 def test_the_next_turn_reuses_the_pages_on_the_drive(folder):
     with opened(folder, ram=RAM) as engine:
         (first,) = answer(engine, PROMPT)

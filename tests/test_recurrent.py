@@ -12,7 +12,7 @@ from support.marks import thorough
 
 from outsize import LLM
 from outsize.engine.engine import Engine
-from outsize.planning import planner
+from outsize.planning import self_draft
 from outsize.runtime.options import Options
 from outsize.system.sizes import KIB
 
@@ -56,7 +56,7 @@ def test_choices_share_their_prompt_and_a_retry_reuses_what_was_read(folder):
 @pytest.mark.usefixtures("miniature", "eager")
 @pytest.mark.parametrize("seed", [0, *(thorough(n) for n in range(1, 8))])
 def test_same_bits(seed, folder, save, monkeypatch):
-    monkeypatch.setattr(planner, "LEAST_GAIN", 0)
+    monkeypatch.setattr(self_draft, "LEAST_GAIN", 0)
     rng, options, seen = random.Random(seed), {"max_model_len": 640}, Counter()
     requests = random_requests(rng)
     expected = [alone(folder, options, *each) for each in (*requests, *map(repetitive, (0, 0.9)))]

@@ -161,6 +161,8 @@ class SpilledPages(PageTier):
         if self._file:
             self._file.close()
             self._file = None
+            for checksums in self._checksums.values():
+                checksums.fill(0)
 
     def close(self) -> None:
         self.free_all()
@@ -209,8 +211,10 @@ class SpilledPages(PageTier):
 
     def _stage(self, page: int) -> None:
         for run, buffer, place, size in self._layers_of(page):
-            self._read(run, buffer)
-            ctypes.memmove(place, buffer, size)
+            # A group with fewer layers than others never writes the page's last parts.
+            if (slot := page - self.first) < self._ram_pages or self._checksums[run.offset][slot]:
+                self._read(run, buffer)
+                ctypes.memmove(place, buffer, size)
 
     def _unstage(self, page: int) -> None:
         for run, buffer, place, size in self._layers_of(page):
