@@ -13,9 +13,9 @@ from outsize import LLM
 from outsize.engine.engine import Engine
 from outsize.memory.kv_store import KVStore
 from outsize.ops import hybrid
-from outsize.ops.attending import attention
 from outsize.ops.eager import EagerOps
 from outsize.ops.hybrid import ExpertCosts, share_of_cpu
+from outsize.ops.paged_attention import attention
 from outsize.runtime.options import Options
 from outsize.system.sizes import KIB
 

@@ -279,14 +279,15 @@ class KVCacheManager:
     def _take_snapshots(self, seq: SequenceState) -> None:
         """Leaves behind the state at a planned position, and all that forks need of a prompt."""
         own, state = seq.kv, seq.kv.state
-        planned = bool(state and own.snapshots[:1] == [state.taken] and own.snapshots.pop(0))
+        planned = bool(state and own.snapshots[:1] == [state.taken])
         forking = bool(seq.forks and seq.output.token_ids)
-        tail = list(self._tail(seq)) if forking else []
-        pages = {slot % self._width: own.table[slot] for slot in tail}
-        pages |= dict(enumerate(state.target if state else (), self._width))
-        if not (planned or forking):
+        if planned:
+            del own.snapshots[0]
+        elif not forking:
             return
-        if not seq.output.finished():
+        tail = list(self._tail(seq)) if forking else []
+        pages = [own.table[slot] for slot in tail]
+        if not seq.output.finished():  # It goes on, so it must move to other pages.
             demand = Counter(map(self._tier, tail)) + Counter({0: self._groups.state_pages})
             if not (self.grow(seq) and self._fits(demand)):
                 return
@@ -296,7 +297,9 @@ class KVCacheManager:
         if forking:
             point = ForkPoint(secrets.randbits(255), state.taken if state else 0)
             seq.request.fork_point = point
-            for part, page in pages.items():
+            for group, page in enumerate(pages):
+                self.cache.insert(point.key + group, page)
+            for part, page in enumerate(state.target if state else (), self._width):
                 self.cache.insert(point.key + part, page)
 
     def _save_state(self, seq: SequenceState, state: State) -> None:

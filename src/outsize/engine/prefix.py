@@ -4,7 +4,7 @@ Every kind of cache resumes in the same way, from pages that are found by key: e
 that are still in its window, and a snapshot of the recurrent state, if the model has one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from outsize._native import PAGE_TOKENS
@@ -20,7 +20,7 @@ class Prefix(NamedTuple):
 
     tokens: int = 0
     taken: int = 0  # How many of them the recurrent state has taken in.
-    keys: dict[int, int] = {}  # noqa: RUF012 - by slot of the page table, or ~n for part n of a state
+    keys: Mapping[int, int] = {}  # By slot of the page table, or ~n for page n of a state.
     attended: int = 0  # How far there are keys and values, with or without a state.
 
 

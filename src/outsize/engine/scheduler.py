@@ -1,4 +1,4 @@
-"""Chooses each step's tokens: one for every stream, and then as much prefill as time allows."""
+"""Chooses each step's tokens: one for each decoding sequence, then what prefill time allows."""
 
 import math
 from bisect import insort
