@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cache, cached_property
 from pathlib import Path
 
@@ -127,9 +127,8 @@ class Packing:
                     for part, weight in self._tensors_in(shard, header):
                         if weight.name not in manifest.tensors:
                             whole = self._with_scales(part, shard, header)
-                            manifest.tensors[weight.name] = writer.append(
-                                whole, weight, progress.update
-                            )
+                            packed = writer.append(whole, weight, progress.update)
+                            manifest.tensors[weight.name] = packed
                             manifest.size = file.tell()
                         elif weight.name in self._tied.values():
                             whole = self._with_scales(part, shard, header)
@@ -163,16 +162,12 @@ class Packing:
         return manifest
 
     def _shards_left(self, manifest: Manifest) -> list[str]:
-        index = self._index
-        if index is None:
+        def is_left(name: str) -> bool:
+            return text_name(name) in self._tied or not self._parts(name) <= manifest.tensors.keys()
+
+        if self._index is None:
             return self.source.shards()
-        return sorted(
-            {
-                shard
-                for name, shard in index.items()
-                if text_name(name) in self._tied or not self._parts(name) <= manifest.tensors.keys()
-            }
-        )
+        return sorted({shard for name, shard in self._index.items() if is_left(name)})
 
     def _check_disk(self, folder: Path, manifest: Manifest, shards: list[str], keep: bool) -> bool:
         """Refuses if the disk is too small, and says whether downloads can be kept."""
@@ -277,16 +272,10 @@ def _check_twins(checksums: list[str], manifest: Manifest, weight: Weight) -> No
         )
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def _locked(folder: Path) -> AbstractContextManager[object]:
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder / LOCK_FILE)
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        log.info("Waiting for another process that is packing into %s", folder)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+    with suppress(Timeout):
+        return lock.acquire(timeout=0)
+    log.info("Waiting for another process that is packing into %s", folder)
+    return lock.acquire()

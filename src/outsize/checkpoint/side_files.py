@@ -38,9 +38,8 @@ class SideFiles:
         known = self.eos_token_ids
         if not {*ids} <= {*known}:
             settings.pop("_from_model_config", None)  # With it, `transformers` may ignore the file.
-            self._files[GENERATION_FILE] = settings | {
-                "eos_token_id": [*dict.fromkeys([*ids, *known])]
-            }
+            settings["eos_token_id"] = [*dict.fromkeys([*ids, *known])]
+            self._files[GENERATION_FILE] = settings
 
     def name_eos(self, token: str) -> None:
         """For the engines that stop only at the tokenizer's `eos_token`."""

@@ -141,11 +141,8 @@ def check_letter_case(folder: Path) -> None:
     """Refuses a file that would be passed over in silence, for the case of its name alone."""
     known = *SIDE_FILES, *DECLARING_FILES, SHARD_INDEX, SINGLE_SHARD, "adapter_config.json"
     for path in folder.glob("*"):
-        if (
-            (name := path.name.lower()) in known
-            and not (folder / name).exists()
-            and name != path.name
-        ):
+        name = path.name.lower()
+        if name in known and name != path.name and not (folder / name).exists():
             raise ModelError(f"{path} would not be read under that name. Rename it to {name}.")
 
 

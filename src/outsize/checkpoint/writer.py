@@ -58,11 +58,8 @@ class SlabWriter:
         if weight.role is Role.VECTOR:
             packed, size = self._buffer(0, slab.size), 4 * slab.rows
             packed[:size] = part.read_vector().view(np.uint8).ravel()
-        elif weight.format.compresses:
-            plain, columns = (
-                self._pack_matrix(part, weight.format.compresses, slab),
-                weight.shape[1],
-            )
+        elif plain_format := weight.format.compresses:
+            plain, columns = self._pack_matrix(part, plain_format, slab), weight.shape[1]
             packed = self._buffer(1, _native.compressed_room(slab.rows, columns))
             size = self._cpu.compress(plain.ctypes.data, slab.rows, columns, packed.ctypes.data)
         else:

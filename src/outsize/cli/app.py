@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import outsize
-from outsize.cli import bench, cache, doctor, generate, pack, plan, serve, train
+from outsize.cli import bench, cache, doctor, generate, pack, plan, train
 from outsize.cli.options import command
 from outsize.cli.printing import NoticeHandler, notice
 from outsize.errors import RankError, RewardError
@@ -22,7 +22,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for verb in (
-    generate.run, generate.chat, serve.serve, train.train, train.rl, train.merge,
+    generate.run, generate.chat, generate.serve, train.train, train.rl, train.merge,
     plan.plan, pack.pack, bench.bench, doctor.doctor,
 ):  # fmt: skip
     app.command()(command(verb))
@@ -62,7 +62,6 @@ def main() -> None:
         notice(f"Error: {error}")
         sys.exit(1)
     except OSError as error:
-        notice(
-            f"Error: {error.strerror or error}" + (f": {error.filename}" if error.filename else "")
-        )
+        place = f": {error.filename}" if error.filename else ""
+        notice(f"Error: {error.strerror or error}{place}")
         sys.exit(1)

@@ -28,18 +28,12 @@ def list_entries(context: typer.Context, cache_dir: CacheDir = None) -> None:
     from outsize.checkpoint.cache import Cache
 
     cache = Cache(cache_dir or context.obj)
-    entries = cache.entries()
-    rows = [
-        [
-            entry.source,
-            entry.precision,
-            format_size(entry.size),
-            "ready" if entry.complete else "partial",
-        ]
-        for entry in entries
-    ]
-    if rows:
-        print(table([["MODEL", "WEIGHTS", "SIZE", "STATE"], *rows]))
+    entries, rows = cache.entries(), [["MODEL", "WEIGHTS", "SIZE", "STATE"]]
+    for entry in entries:
+        state = "ready" if entry.complete else "partial"
+        rows.append([entry.source, entry.precision, format_size(entry.size), state])
+    if entries:
+        print(table(rows))
     notice(
         f"{format_size(sum(entry.size for entry in entries))} of packed models and "
         f"{format_size(cache.prompt_bytes())} of prompts in {cache.root}"

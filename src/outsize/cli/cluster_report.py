@@ -78,21 +78,15 @@ def tables(report: dict[str, Any]) -> list[list[list[str]]]:
 
     rows = [["Model", report["model"]], ["Ranks", str(report["ranks"])]]
     if "modes" not in report:
-        rate, step = (
-            format_rate(report["tokens_per_second"]),
-            format_duration(report["step_seconds"]),
-        )
+        rate = format_rate(report["tokens_per_second"])
+        step = format_duration(report["step_seconds"])
         rows += [["Memory", sizes(report["bytes"]["memory"])]]
         return [[*rows, ["Speed", f"{rate} tokens/s, {step} a step, with --parallel data"]]]
     rows += [["Fastest", f"--parallel {report['fastest']}"]] * bool(report["fastest"])
     rows += [[f"No {mode}", reason] for mode, reason in report["impossible"].items()]
     batch = f"Decode of {report['workload']['batch']:,}"
-    speeds = [
-        [
-            mode,
-            *(format_rate(own[work]) for work in ("prefill", "decode", "batch")),
-            sizes(own["bytes"]) + "; some stream" * (not own["fits"]),
-        ]
-        for mode, own in report["modes"].items()
-    ]
-    return [rows, [["Tokens/s", "Prefill", "Decode", batch, "Each rank's weights"], *speeds]]
+    speeds = [["Tokens/s", "Prefill", "Decode", batch, "Each rank's weights"]]
+    for mode, own in report["modes"].items():
+        rates = (format_rate(own[work]) for work in ("prefill", "decode", "batch"))
+        speeds.append([mode, *rates, sizes(own["bytes"]) + "; some stream" * (not own["fits"])])
+    return [rows, speeds]

@@ -11,6 +11,7 @@ from outsize.reporting.terminal import table
 from outsize.system.sizes import MIB, format_size
 
 if TYPE_CHECKING:
+    from outsize.formats.layouts import Format
     from outsize.planning.probe import ComputeRates
     from outsize.planning.profile import HardwareProfile
 
@@ -43,25 +44,16 @@ def doctor(
         writes = profile.drive_writes(root).bytes_per_second
         print(write_hardware(Hardware(processor_name(), *sizes, *rates, writes)))
         return
-    agrees = processor.start().fingerprints() == _native.Cpu("portable", 1).fingerprints()
+    kernels = "give the bits of plain C++"
+    if processor.start().fingerprints() != _native.Cpu("portable", 1).fingerprints():
+        kernels = _FAILED + "differs from plain C++. Set OUTSIZE_ISA=portable"
+    peaks = f"{limits.float_operations / 1e9:,.0f} Gop/s in fp32, "
+    peaks += f"{limits.byte_operations / 1e9:,.0f} in int8"
     rows = [
         ["Processor", f"{processor_name()}, {processor.threads} threads, {processor.isa}"],
-        [
-            "  kernels",
-            "give the bits of plain C++"
-            if agrees
-            else _FAILED + "differs from plain C++. Set OUTSIZE_ISA=portable",
-        ],
-        [
-            "  limits",
-            f"{limits.bytes_per_second / 1e9:.0f} GB/s, "
-            f"{limits.float_operations / 1e9:,.0f} Gop/s in fp32, "
-            f"{limits.byte_operations / 1e9:,.0f} in int8",
-        ],
-        *(
-            [f"  {each.name}", _rates(profile.compute(processor, each, free // 2))]
-            for each in (BF16, Q8)
-        ),
+        ["  kernels", kernels],
+        ["  limits", f"{limits.bytes_per_second / 1e9:.0f} GB/s, {peaks}"],
+        *(_rates_row(each, profile.compute(processor, each, free // 2)) for each in (BF16, Q8)),
         ["Memory", f"{format_size(free)} available"],
         ["Drive", f"{drive / 1e9:.1f} GB/s, under {root}"],
         *_gpu_rows(profile),
@@ -88,17 +80,12 @@ def _gpu_rows(profile: "HardwareProfile") -> Iterator[list[str]]:
     verdicts = check(device, kernels, all_cases())
     if not any(each.fault for each in verdicts if each.case.kernel == "matmul"):
         for format in BF16, Q8:
-            yield [
-                f"  {format.name}",
-                _rates(profile.gpu(device, kernels, format, free - 64 * MIB)),
-            ]
+            yield _rates_row(format, profile.gpu(device, kernels, format, free - 64 * MIB))
     for case, error, fault in verdicts:
         outcome = _FAILED + fault if fault else f"passed, within {error:.0e}"
         yield [f"  {case.kernel} {case.label}".rstrip(), outcome]
 
 
-def _rates(rates: "ComputeRates") -> str:
-    return (
-        f"{rates.bytes_per_second / 1e9:.0f} GB/s for one token, "
-        f"{rates.operations_per_second / 1e9:,.0f} Gop/s for many"
-    )
+def _rates_row(format: "Format", rates: "ComputeRates") -> list[str]:
+    one, many = rates.bytes_per_second / 1e9, rates.operations_per_second / 1e9
+    return [f"  {format.name}", f"{one:.0f} GB/s for one token, {many:,.0f} Gop/s for many"]

@@ -1,4 +1,4 @@
-"""`outsize run` and `outsize chat`."""
+"""`outsize run`, `outsize chat` and `outsize serve`."""
 
 from typing import Annotated
 
@@ -8,6 +8,7 @@ from outsize.cli.options import Given, Model
 from outsize.engine.params import SamplingParams
 from outsize.errors import InputError
 from outsize.options.loading import GenerationOptions, ParallelOptions
+from outsize.options.serving import ServerOptions
 from outsize.system.collecting import without_collecting
 
 System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
@@ -51,3 +52,13 @@ def chat(
         from outsize.runtime.options import Options
 
     replies.converse(model, Options.of(loading.parsed), sampling, system)
+
+
+def serve(model: Model, given: Given[ServerOptions]) -> None:
+    """Serve a model over the OpenAI and Anthropic APIs."""
+    from outsize.runtime.options import Options
+    from outsize.runtime.parallel.opening import lead_or_follow
+    from outsize.server import serving
+
+    options = Options.of(given.parsed)
+    lead_or_follow(model, options, lambda joined: serving.serve(model, joined, given.parsed))

@@ -1,6 +1,6 @@
 """What `outsize plan` prints."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
@@ -48,10 +48,8 @@ def report(source: Source, options: Options, given: Given[Any]) -> dict[str, Any
     if chosen.gpu:
         found["budgets"] += by_budget("vram", whole)
         with suppress(BudgetError):
-            plain = ModelPlanner.open(
-                source, with_tokenizer(replace(options, placement=None, reserve=0), vocab_size)
-            )
-            found["without_gpu"] = asdict(plain.forecast(plain.plan(), workload))
+            plain = replace(options, placement=None, reserve=0)
+            found["without_gpu"] = predict(with_tokenizer(plain, vocab_size))
     return found
 
 
@@ -69,7 +67,8 @@ def tables(report: dict[str, Any]) -> list[list[list[str]]]:
     def speeds(each: dict[str, Any]) -> list[str]:
         return [_speed(each[phase]) for phase in ("prefill", "decode")]
 
-    return [_rows(report), *budget_table(report["budgets"], ["Prefill", "Decode"], speeds)]
+    rows = [*_memory_rows(report), *_speed_rows(report)]
+    return [rows, *budget_table(report["budgets"], ["Prefill", "Decode"], speeds)]
 
 
 def budget_table(
@@ -135,60 +134,47 @@ def _placement(planner: ModelPlanner, chosen: Plan, workload: Workload) -> dict[
     return report
 
 
-def _rows(report: dict[str, Any]) -> list[list[str]]:
+def _memory_rows(report: dict[str, Any]) -> Iterator[list[str]]:
     size = {name: format_size(count) for name, count in report["bytes"].items()}
     streamed = f"{size['streamed']} for each pass, through a ring of {size['ring']}"
-
     streamed = streamed if report["bytes"]["streamed"] else "nothing streams"
-    placements = report.get("placements", {})
-    gpu, places = [], [["  in memory", size["pinned"]], ["  from disk", streamed]]
-    if "gpu" in report:
-        gpu = [["GPU", f"{report['gpu']}, up to {size['vram']}"]]
-        places = [
-            ["  on the GPU", size["pinned"]],
-            ["  on the CPU", size["on_cpu"]],
-            ["  in RAM", f"{size['in_ram']} more, to copy from"],
-            ["  over the bus", streamed],
-            ["  from disk", f"{size['from_disk']} for each pass"],
-        ]
-    weights = f"{size['weights']}, {report['weights']}" + ", compressed" * report["compressed"]
-    rows = [
-        ["Model", f"{report['model']}, {report['parameters'] / 1e9:.2f} billion parameters"],
-        ["Processor", f"{report['threads']} threads, {report['hardware'] or report['isa']}"],
-        *gpu,
-        ["Budget", f"{size['ram']}, of which {size['process']} for Python and its libraries"],
-        ["Weights", weights],
-        *places,
-    ]
+    yield ["Model", f"{report['model']}, {report['parameters'] / 1e9:.2f} billion parameters"]
+    yield ["Processor", f"{report['threads']} threads, {report['hardware'] or report['isa']}"]
+    if gpu := "gpu" in report:
+        yield ["GPU", f"{report['gpu']}, up to {size['vram']}"]
+    yield ["Budget", f"{size['ram']}, of which {size['process']} for Python and its libraries"]
+    compressed = ", compressed" * report["compressed"]
+    yield ["Weights", f"{size['weights']}, {report['weights']}{compressed}"]
+    if gpu:
+        yield ["  on the GPU", size["pinned"]]
+        yield ["  on the CPU", size["on_cpu"]]
+        yield ["  in RAM", f"{size['in_ram']} more, to copy from"]
+        yield ["  over the bus", streamed]
+        yield ["  from disk", f"{size['from_disk']} for each pass"]
+    else:
+        yield ["  in memory", size["pinned"]]
+        yield ["  from disk", streamed]
     if report["experts"]["all"]:
         counts = "{in_memory:,} of {all:,}".format(**report["experts"])
-        rows += [["  experts", f"{counts} {'on the GPU' if gpu else 'in memory'}"]]
-    rows += [
-        ["Activations", f"up to {size['activations']}, for {report['step_tokens']} tokens a step"],
-        [
-            "KV cache",
-            size["kv_cache"] if gpu else f"up to {size['kv_cache']}, taken as it is needed",
-        ],
-        *[["  in RAM", f"up to {size.get('kv_for_cpu')} more, which the CPU attends to"]]
-        * bool(report["bytes"].get("kv_for_cpu")),
-        ["Context", f"{report['max_model_len']:,} tokens"],
-    ]
+        yield ["  experts", f"{counts} {'on the GPU' if gpu else 'in memory'}"]
+    yield ["Activations", f"up to {size['activations']}, for {report['step_tokens']} tokens a step"]
+    kv_cache = size["kv_cache"]
+    yield ["KV cache", kv_cache if gpu else f"up to {kv_cache}, taken as it is needed"]
+    if report["bytes"].get("kv_for_cpu"):
+        yield ["  in RAM", f"up to {size['kv_for_cpu']} more, which the CPU attends to"]
+    yield ["Context", f"{report['max_model_len']:,} tokens"]
     if (near := report["tokens_in_memory"]) < report["max_model_len"]:
-        rows += [
-            ["  off the GPU" if gpu else "  on disk", f"keys and values after the first {near:,}"]
-        ]
+        yield ["  off the GPU" if gpu else "  on disk", f"keys and values after the first {near:,}"]
+
+
+def _speed_rows(report: dict[str, Any]) -> Iterator[list[str]]:
+    work, placements = report["workload"], report.get("placements", {})
+    yield ["Prefill", f"for {work['prompt_tokens']:,} tokens: {_speed(report['prefill'])}"]
+    batch = f"of {work['batch']:,} after {work['context']:,} tokens"
     speculation = f", before speculation by {report['draft']}" * bool(report["draft"])
-    work = report["workload"]
-    prompt, batch = (
-        f"for {work['prompt_tokens']:,} tokens",
-        f"of {work['batch']:,} after {work['context']:,} tokens",
-    )
-    rows += [["Prefill", f"{prompt}: {_speed(report['prefill'])}"]]
-    rows += [["Decode", f"{batch}: {_speed(report['decode'])}{speculation}"]]
+    yield ["Decode", f"{batch}: {_speed(report['decode'])}{speculation}"]
     others = {f"if {name}": each for name, each in placements.items() if len(placements) > 1}
-    others |= {"with no GPU": report["without_gpu"]} if "without_gpu" in report else {}
+    if "without_gpu" in report:
+        others["with no GPU"] = report["without_gpu"]
     for name, each in others.items():
-        rows += [
-            [f"  {name}", f"prefill {_speed(each['prefill'])}; decode {_speed(each['decode'])}"]
-        ]
-    return rows
+        yield [f"  {name}", f"prefill {_speed(each['prefill'])}; decode {_speed(each['decode'])}"]

@@ -156,11 +156,8 @@ def _reply(engine: Engine, prompt: Prompt, sampling: dict[str, Any]) -> str:
         raise request.error
     read, made = len(tokens) - request.result.num_cached_tokens, len(output.token_ids)
     report = f"Prompt: {read} tokens at {read / (prefilled - started):.1f} tokens/s. Reply: {made}"
-    report += (
-        f" tokens at {(made - 1) / (time.perf_counter() - prefilled):.2f} tokens/s."
-        if made > 1
-        else " token."
-    )
+    rate = (made - 1) / (time.perf_counter() - prefilled)
+    report += f" tokens at {rate:.2f} tokens/s." if made > 1 else " token."
     if output.finish_reason == "length":
         limit = "--max-tokens" if made == sampling.get("max_tokens") else "the end of the context"
         report += f" It was cut off by {limit}."

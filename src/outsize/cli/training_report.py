@@ -44,24 +44,19 @@ def report(source: Source, options: Options, given: dict[str, Any]) -> dict[str,
     swept = sweep(options, "ram", plan.process + plan.ample_bytes, predict)
     if plan.gpu:
         swept += sweep(options, "vram", plan.gpu.process + plan.gpu.ample_bytes, predict)
-    rows = summary(job, plan)[:-1]
     return {
         "model": source.name,
         **machine(options),
         **figures(job, plan),
-        "summary": rows,
+        "summary": summary(job, plan)[:-1],
         "budgets": swept,
     }
 
 
 def tables(report: dict[str, Any]) -> list[list[list[str]]]:
     def speed(each: dict[str, Any]) -> list[str]:
-        written = format_size(each["bytes"]["written"])
-        return [
-            f"{format_rate(each['tokens_per_second'])} tokens/s",
-            format_duration(each["step_seconds"]),
-            written,
-        ]
+        rate, step = format_rate(each["tokens_per_second"]), format_duration(each["step_seconds"])
+        return [f"{rate} tokens/s", step, format_size(each["bytes"]["written"])]
 
     tokens, step, written = speed(report)
     rows = [

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from outsize.errors import InputError, ModelError
+from outsize.options.kinds import integer
 from outsize.ranks.launch import MAX_RANKS
 from outsize.system.files import read_text
 from outsize.system.processor import MAX_THREADS
@@ -73,8 +74,7 @@ def read_cluster(path: Path) -> tuple[list[Hardware], Interconnect]:
         raise InputError(f"{path} has no [[rank]] tables. See examples/cluster.toml.")
     for number, table in enumerate(tables, 1):
         own, place = _folded(table, path), f"{path}, [[rank]] {number}"
-        if type(count := own.pop("count", 1)) is not int or not 1 <= count <= MAX_RANKS:
-            raise InputError(f"{place}: count must be from 1 to {MAX_RANKS}, not {count!r}.")
+        count = integer(1, MAX_RANKS).parse(own.pop("count", 1), f"{place}: count")
         machines += [_machine(own, path, place)] * count
     if not 2 <= len(machines) <= MAX_RANKS:
         raise InputError(f"{path} must have from 2 to {MAX_RANKS} ranks, not {len(machines)}.")
@@ -87,9 +87,8 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         if path.is_file() and path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} is over the limit of {MAX_FILE_BYTES // KIB} KiB.")
-        return _folded(
-            tomllib.loads(read_text(path).replace("\r\n", "\n").replace("\r", "\n")), path
-        )
+        text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+        return _folded(tomllib.loads(text), path)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid TOML: {error}. `outsize doctor --toml` prints an example."
@@ -135,8 +134,8 @@ def _parse(given: dict[str, Any], keys: dict[str, tuple[str, float]], place: str
         name, unit = keys[key]
         if key in ("ram", "disk", "vram"):
             value = parse_size(str(value), f"{place}: {key}")
-        elif key == "cores" and (type(value) is not int or not 1 <= value <= MAX_THREADS):
-            raise InputError(f"{place}: cores must be from 1 to {MAX_THREADS}, not {value!r}.")
+        elif key == "cores":
+            value = integer(1, MAX_THREADS).parse(value, f"{place}: cores")
         elif unit and (type(value) not in (int, float) or not 1e-3 <= value <= 1e7):
             raise InputError(
                 f"{place}: {key} must be a number from 0.001 to 10,000,000, not {value!r}."

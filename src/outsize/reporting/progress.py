@@ -60,9 +60,8 @@ class StepBar:
         self._done += 1
         names = ("reward", "eval_reward") if "reward" in record else ("loss", "eval_loss")
         losses = [f"{name} {record[name]:.4f}" for name in names if name in record]
-        self._figures = (
-            f", {', '.join(losses)}, {record['tokens'] / record['seconds']:.0f} tokens/s"
-        )
+        rate = record["tokens"] / record["seconds"]
+        self._figures = f", {', '.join(losses)}, {rate:.0f} tokens/s"
         self.advance(0)
         due = self._done == self._steps or time.monotonic() - self._logged >= LOG_SECONDS
         if names[1] in record or (self._bar.disable and due):
@@ -73,10 +72,8 @@ class StepBar:
         self._bar.close()
 
     def _status(self, share: float) -> str:
-        status, taken = (
-            f"Step {self._done:,} of {self._steps:,}{self._figures}",
-            self._done - self._first,
-        )
+        status = f"Step {self._done:,} of {self._steps:,}{self._figures}"
+        taken = self._done - self._first
         if taken + share < 0.2 or self._done == self._steps:
             return status
         step_time = (time.monotonic() - self._started) / (taken + share)

@@ -1,7 +1,7 @@
 """Options for a plan that nothing will run: of a mere config, or for another machine or budget."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
@@ -41,11 +41,10 @@ def sweep(
     options: Options, name: str, enough: int, predict: Callable[[Options], dict[str, Any]]
 ) -> list[dict[str, Any]]:
     """Predictions for round sizes of `ram` or `vram` that work, up to one that is `enough`."""
-    sizes, found = [], []
-    for size in _round_sizes():
-        sizes.append(size)
-        if size >= enough:
-            break
+    round_sizes = (size * MIB << shift for shift in count() for size in (512, 768))
+    sizes, found = [next(round_sizes)], []
+    while sizes[-1] < enough:
+        sizes.append(next(round_sizes))
     for size in (sizes[-back] for back in (8, 6, 4, 3, 2, 1) if back <= len(sizes)):
         with suppress(BudgetError):
             found.append({name: size} | predict(_on_a_machine_with(options, name, size)))
@@ -58,20 +57,12 @@ def _on_a_machine_with(options: Options, name: str, size: int) -> Options:
     return replace(options, ram=size, hardware=replace(options.hardware or Hardware(), ram=size))
 
 
-def _round_sizes() -> Iterator[int]:
-    return (size * MIB << shift for shift in count() for size in (512, 768))
-
-
 def find_described(model: str, cache_dir: str | os.PathLike[str] | None) -> Source:
     path = Path(model).expanduser()
     if path.is_file() and path.suffix.lower() == ".json":
         return ConfigSource(path.resolve())
     source = find_source(model, Cache(cache_dir).root)
-    kinds = "*.safetensors", MANIFEST_FILE, JOURNAL_FILE
-    if (
-        path.is_dir()
-        and (path / "config.json").is_file()
-        and not any(any(path.glob(kind)) for kind in kinds)
-    ):
+    has_weights = any(any(path.glob(x)) for x in ("*.safetensors", MANIFEST_FILE, JOURNAL_FILE))
+    if (path / "config.json").is_file() and not has_weights:
         return ConfigSource(source.folder / "config.json")
     return source

@@ -10,6 +10,8 @@ from outsize.errors import ModelError
 
 Values = dict[str, Any]
 _MAX_LAYERS, _MAX_FACTORS = 4096, 1024
+_YARN_KEYS = {x: x for x in ("beta_fast", "beta_slow", "truncate")}
+_YARN_KEYS["attention_factor"] = "attn_factor"
 
 
 class _Keys:
@@ -73,14 +75,10 @@ def make_config(header: GgufHeader) -> Values:
         "num_experts_per_tok": keys.get("expert_used_count") or None,
         "moe_intermediate_size": keys.get("expert_feed_forward_length"),
     } | own(keys)
-    tokens = {
-        f"{x}_token_id": header.values.get(f"tokenizer.ggml.{x}_token_id") for x in ("bos", "eos")
-    }
-    return (
-        {key: value for key, value in config.items() if value is not None}
-        | tokens
-        | {"pad_token_id": None}
-    )
+    config = {key: value for key, value in config.items() if value is not None}
+    for key in "bos_token_id", "eos_token_id":
+        config[key] = header.values.get(f"tokenizer.ggml.{key}")
+    return config | {"pad_token_id": None}
 
 
 def _rope(keys: _Keys) -> Values:
@@ -92,18 +90,14 @@ def _rope(keys: _Keys) -> Values:
     if kind != "none":
         rope["factor"] = keys.get("rope.scaling.factor", 1.0)
     if kind == "yarn":
-        given = {
-            x: keys.get(f"rope.scaling.yarn_{x}") for x in ("beta_fast", "beta_slow", "truncate")
-        }
-        given["attention_factor"] = keys.get("rope.scaling.yarn_attn_factor")
-        rope |= {x: value for x, value in given.items() if value is not None}
+        for name, key in _YARN_KEYS.items():
+            if (value := keys.get(f"rope.scaling.yarn_{key}")) is not None:
+                rope[name] = value
         rope["original_max_position_embeddings"] = keys[trained]
     # Llama 3's scaling is stored as a factor for each frequency, which is LongRoPE's form.
-    names = (
-        ["rope_freqs"] * 2
-        if keys.has("rope_freqs.weight")
-        else ["rope_factors_short", "rope_factors_long"]
-    )
+    names = ["rope_factors_short", "rope_factors_long"]
+    if keys.has("rope_freqs.weight"):
+        names = ["rope_freqs"] * 2
     if keys.has(f"{names[0]}.weight"):
         first = keys.get(trained, keys["context_length"])
         rope |= {
@@ -188,10 +182,8 @@ def _glm4_moe(keys: _Keys) -> Values:
 
 
 def _deepseek(keys: _Keys) -> Values:
-    strength, turned = (
-        10 * keys.get("rope.scaling.yarn_log_multiplier", 0),
-        keys["rope.dimension_count"],
-    )
+    strength = 10 * keys.get("rope.scaling.yarn_log_multiplier", 0)
+    turned = keys["rope.dimension_count"]
     scales = dict.fromkeys(["mscale", "mscale_all_dim"] if strength else [], strength)
     return _grouped(keys) | {
         "head_dim": turned,

@@ -90,15 +90,12 @@ def _row_order(weight: Weight, rows: int, config: Mapping[str, Any]) -> np.ndarr
     order = np.arange(rows)
     if module in ("q_proj", "k_proj") and config["model_type"] in _PAIRED:
         half = config["head_dim"] // 2
-        return (
-            order[:0]
-            if rows % (2 * half)
-            else order.reshape(-1, half, 2).transpose(0, 2, 1).ravel()
-        )
+        if rows % (2 * half):
+            return order[:0]
+        return order.reshape(-1, half, 2).transpose(0, 2, 1).ravel()
     if module in ("in_proj_qkv", "conv1d"):
-        each = config["linear_num_value_heads"] * (
-            config["linear_conv_kernel_dim"] if module == "conv1d" else 1
-        )
+        taps = config["linear_conv_kernel_dim"] if module == "conv1d" else 1
+        each = config["linear_num_value_heads"] * taps
         wanted = each * config["linear_key_head_dim"]
         if (keys := (rows - each * config["linear_value_head_dim"]) // 2) <= 0:
             return order[:0]

@@ -39,11 +39,9 @@ _SAMPLING = {
 
 # The file only names how a text is cut into words. These are the models' own patterns.
 _SHORT, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD, _UPPER, _LOWER = (
-    r"[^\r\n\p{L}\p{N}]?",
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-)
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 
@@ -103,12 +101,10 @@ def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
         tokenizer.post_processor = processors.TemplateProcessing(
             ["first", "$A"], None, [{"id": "first", "ids": [ids[bos]], "tokens": [bos]}]
         )
-    markers = {token.content for token in added}
-    # In the harmony format, <|end|> closes a message, but not the reply.
-    ends = {
-        ids[token]
-        for token in (_ENDS & markers) - ({"<|end|>"} if "<|return|>" in markers else set())
-    }
+    markers = _ENDS & {token.content for token in added}
+    if "<|return|>" in markers:  # In the harmony format, <|end|> closes a message, but not a reply.
+        markers.discard("<|end|>")
+    ends = {ids[token] for token in markers}
     ends |= {own[key] for x in ("eos", "eot", "eom") if (key := f"{x}_token_id") in own}
     settings = {
         "tokenizer_class": "TokenizersBackend",
