@@ -8,7 +8,6 @@ import httpx
 from outsize.engine import sampler
 from outsize.runtime.backends import Distribution
 from outsize.server.app import Routes, build_app
-from outsize.server.metrics import ServerMetrics
 from outsize.server.processor import RequestProcessor
 from outsize.server.worker import Worker
 
@@ -32,8 +31,8 @@ def wants(monkeypatch, tokenizer, text):
 
 def post(engine, route, body):
     async def exchange():
-        worker = Worker(engine, metrics := ServerMetrics(engine), 16)
-        app = build_app(Routes(RequestProcessor(engine, "tiny"), worker, metrics), None, ())
+        worker = Worker(engine, 16)
+        app = build_app(Routes(RequestProcessor(engine, "tiny"), worker), None, ())
         worker.start(on_death=lambda: None)
         try:
             async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:

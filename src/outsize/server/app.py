@@ -19,14 +19,11 @@ from outsize.server.encoding import Json
 from outsize.server.errors import ApiError
 from outsize.server.fields import Fields, GenerationRequest, Items
 from outsize.server.guard import Guard, take_json
-from outsize.server.metrics import ServerMetrics
 from outsize.server.processor import RequestProcessor
 from outsize.server.protocols.chat import ChatFields, ChatReply, ChatRequest
 from outsize.server.protocols.completions import CompletionReply, CompletionRequest
-from outsize.server.protocols.messages import MessagesRequest
-from outsize.server.protocols.messages_reply import MessagesReply
-from outsize.server.protocols.responses import ResponsesRequest
-from outsize.server.protocols.responses_reply import ResponsesReply
+from outsize.server.protocols.messages import MessagesReply, MessagesRequest
+from outsize.server.protocols.responses import ResponsesReply, ResponsesRequest
 from outsize.server.replies import Reply
 from outsize.server.request_log import RequestLog
 from outsize.server.transport import ReplyResponse, json_response
@@ -56,8 +53,8 @@ class _DetokenizeRequest(Fields):
 class Routes:
     """What each route does."""
 
-    def __init__(self, processor: RequestProcessor, worker: Worker, metrics: ServerMetrics) -> None:
-        self._processor, self._worker, self._metrics = processor, worker, metrics
+    def __init__(self, processor: RequestProcessor, worker: Worker) -> None:
+        self._processor, self._worker = processor, worker
         self.budget = processor.budget
         self._created = int(time.time())
         # Parsing, templates and grammars stay off the event loop. Large bodies take memory one at a
@@ -116,7 +113,8 @@ class Routes:
         return json_response({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        report = generate_latest(self._worker.metrics.registry)
+        return Response(report, media_type=CONTENT_TYPE_LATEST)
 
     def _model(self, name: str) -> Json:
         entry = {"id": name, "object": "model", "created": self._created, "owned_by": "outsize"}

@@ -2,16 +2,26 @@
 
 import ctypes
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 
 from outsize import _native
+from outsize.engine.request import Request
+from outsize.engine.scores import scores_bytes
 from outsize.memory import usage
 from outsize.server.errors import ApiError
-from outsize.system.sizes import MIB, format_size
+from outsize.system.sizes import KIB, MIB, format_size
+from outsize.text.grammar import Grammar
 
 RESERVE_BYTES = 96 * MIB  # The least that is kept by default.
 # A character takes up to 4 bytes, and rendering a chat makes several copies of its text.
 _BYTES_TO_RENDER_A_CHAR = 24
+# Few replies reach their limit, so only this much of each counts against other requests.
+_USUAL_REPLY_TOKENS = 256
+_CHOICE_BYTES = 4 * KIB
+_REPLY_TOKEN_BYTES = 96  # Its id in two lists, and its text in the engine and in the reply.
+_GRAMMAR_BYTES_PER_CHAR = 128  # What llguidance compiles it to.
+_BAD_WORD_BYTES_PER_CHAR = 160
 _TRIM_BYTES = 4 * MIB
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # glibc's numbers.
 
@@ -59,19 +69,19 @@ class RequestBudget:
 
 
 class Account:
-    """What one request holds of the budget."""
+    """What one request holds of the budget, and what each of its parts costs while it is open."""
 
     def __init__(self, budget: RequestBudget) -> None:
         self.budget = budget
         self._held = 0
 
     @property
-    def room(self) -> int:
+    def _room(self) -> int:
         """What it might still take, if it were alone."""
         return self.budget.largest - self._held
 
-    def check(self, size: int, what: str) -> None:
-        if size > self.room:
+    def _check(self, size: int, what: str) -> None:
+        if size > self._room:
             raise ApiError(
                 400,
                 f"With its {what}, the request would take {format_size(self._held + size)}, over "
@@ -81,9 +91,39 @@ class Account:
             )
 
     def charge(self, size: int, what: str) -> None:
-        self.check(size, what)
+        self._check(size, what)
         self.budget.take(size)
         self._held += size
+
+    def charge_bad_words(self, words: Sequence[str]) -> None:
+        self.charge(_BAD_WORD_BYTES_PER_CHAR * sum(map(len, words)), "bad_words")
+
+    def charge_grammar(self, grammar: Grammar | None) -> None:
+        if grammar:
+            grammar.check_size()
+            self.charge(_GRAMMAR_BYTES_PER_CHAR * len(grammar.rules), "schemas")
+
+    def charge_prompt(self, request: Request) -> None:
+        """Charges for a prompt. Each choice has its own list of the tokens, and of their pages."""
+        params, prompt = request.params, request.result.prompt_token_ids
+        each = 13 + 10 * params.n
+        if params.prompt_logprobs is not None:
+            each += scores_bytes(params.prompt_logprobs)
+        fixed = _CHOICE_BYTES * params.n + 8 * len(params.logit_bias or ())
+        self.charge(fixed + each * len(prompt) + 32 * len(set(prompt)), "prompts and choices")
+
+    def charge_replies(self, requests: Sequence[Request]) -> None:
+        """Charges for the replies. With no `max_tokens`, they end where the memory would."""
+        params = requests[0].params
+        scores = 0 if params.logprobs is None else scores_bytes(params.logprobs)
+        each = (_REPLY_TOKEN_BYTES + scores) * params.n
+        if params.max_tokens is None:
+            room = max(_USUAL_REPLY_TOKENS, self._room // (each * len(requests)))
+            for request in requests:
+                request.max_tokens = min(request.max_tokens, room)
+        what = "choices, max_tokens and logprobs"
+        self._check(each * sum(request.max_tokens for request in requests), what)
+        self.charge(each * sum(min(r.max_tokens, _USUAL_REPLY_TOKENS) for r in requests), what)
 
     def clear(self) -> None:
         self.budget.take(-self._held)

@@ -1,13 +1,15 @@
-"""Accepts connections, and drops those that are idle or stalled when they are in the way."""
+"""The HTTP server, which drops idle or stalled connections when they are in the way."""
 
 import asyncio
 import resource
 import socket
 import time
 from functools import partial
+from types import FrameType
 from typing import Any, cast
 
 import uvicorn
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from outsize.reporting.progress import log
@@ -47,19 +49,33 @@ class Connection(H11Protocol):
         return time.monotonic() - self._last_read
 
 
-class Acceptor:
-    """The loop that accepts connections. asyncio's own goes on until no file can be opened."""
+class HttpServer(uvicorn.Server):
+    """A uvicorn server that accepts connections itself: asyncio goes on until no file can open."""
 
-    def __init__(self, server: uvicorn.Server, listener: socket.socket, max_queue: int) -> None:
-        self._server, self._listener, self._max_queue = server, listener, max_queue
-        self._connections = cast(set[Connection], server.server_state.connections)
+    def __init__(self, app: ASGIApp, listener: socket.socket, max_queue: int) -> None:
+        options: dict[str, Any] = {"lifespan": "off", "ws": "none", "server_header": False}
+        super().__init__(uvicorn.Config(app, log_config=None, **options))
+        self._listener, self._max_queue = listener, max_queue
+        self._connections = cast(set[Connection], self.server_state.connections)
         self._opening: set[asyncio.Task[Any]] = set()
         self._warned = -float("inf")
         listener.setblocking(False)
         # Otherwise the kernel would take megabytes, and hide for long that nobody reads them.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 16 * KIB)
 
-    async def accept(self) -> None:
+    async def main_loop(self) -> None:
+        self._watching = asyncio.create_task(self._drop_stalled())  # It goes on during shutdown.
+        accepting = asyncio.create_task(self._accept())
+        await super().main_loop()
+        accepting.cancel()
+        await asyncio.wait([accepting])
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """The first signal lets open requests finish, and a second does not."""
+        self.force_exit = self.should_exit
+        self.should_exit = True
+
+    async def _accept(self) -> None:
         """Accepts until it is cancelled. New clients are refused from then on."""
         with self._listener:
             while True:
@@ -68,10 +84,10 @@ class Acceptor:
                     self._warn(f"Over {limit} connections are open. Idle ones are being closed.")
                     await asyncio.sleep(0 if self._drop_idlest() else 0.05)
 
-    async def drop_stalled(self) -> None:
+    async def _drop_stalled(self) -> None:
         """Drops clients that stop reading, which would keep their memory and block shutdown."""
         while True:
-            stopping = self._server.should_exit
+            stopping = self.should_exit
             patience = STALL_SECONDS_AT_EXIT if stopping else STALL_SECONDS
             for connection in list(self._connections):
                 if connection.stalled_seconds() > patience or (stopping and connection.is_idle):
@@ -79,7 +95,7 @@ class Acceptor:
             await asyncio.sleep(0.5)
 
     async def _accept_one(self) -> None:
-        loop, server = asyncio.get_running_loop(), self._server
+        loop = asyncio.get_running_loop()
         try:
             client, _ = await loop.sock_accept(self._listener)
         except OSError as error:
@@ -88,7 +104,7 @@ class Acceptor:
             await asyncio.sleep(0.05)
             return
         # Not awaited, so that a burst of clients is accepted in one turn of a busy loop.
-        make = partial(Connection, server.config, server.server_state, {})
+        make = partial(Connection, self.config, self.server_state, {})
         self._opening.add(task := loop.create_task(loop.connect_accepted_socket(make, client)))
         task.add_done_callback(self._opening.discard)
 

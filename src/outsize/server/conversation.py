@@ -2,11 +2,11 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from outsize.errors import InputError
+from outsize.errors import ContextError, InputError
 from outsize.reporting.progress import log
 from outsize.server.encoding import Json
 from outsize.text.chat import ChatTemplate, Prompt
@@ -14,6 +14,7 @@ from outsize.text.grammar import Grammar
 from outsize.text.messages import text_of, with_instructions
 from outsize.text.tools import MAX_TOOLS, AllowedCalls, Tool
 
+MAX_MESSAGES = 8192
 ROLES = ("system", "developer", "user", "assistant", "tool")
 ToolMode = Literal["none", "auto", "required"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -68,11 +69,21 @@ class Conversation:
         """Asks for just one call, of this tool."""
         self.tool_mode, self.callable_names, self.parallel_calls = "required", [name], False
 
-    def render(self, template: ChatTemplate) -> Prompt:
+    def render(self, template: ChatTemplate, longest_text: int, context: int) -> Prompt:
+        """The prompt. One that is too long is refused first, as rendering cannot be stopped."""
+        if len(self.messages) > MAX_MESSAGES:
+            raise InputError(f"There may be up to {MAX_MESSAGES:,} messages.")
+        tools = [tool.for_template() for tool in self.tools]
+        if (chars := sum(_lengths([self.messages, tools, self.variables], 0))) > longest_text:
+            raise ContextError(
+                f"The prompt has about {chars:,} characters, over the limit of {longest_text:,}. "
+                "Shorten it, or raise --request-memory.",
+                *(max(chars // 4, context + 1), context),
+            )
         effort = {"enable_thinking": self.effort != "none", "reasoning_effort": self.effort}
         return template.prompt(
             self.messages,
-            tools=[] if self.tool_mode == "none" else [tool.for_template() for tool in self.tools],
+            tools=[] if self.tool_mode == "none" else tools,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             variables=(effort if self.effort else {}) | self.variables,
@@ -115,3 +126,13 @@ def result_text(content: object) -> str:
 @functools.lru_cache(64)  # An agent sends the same tools with every request.
 def warn_left_out(kind: str) -> None:
     log.warning("A tool of type %a is left out of requests: Outsize cannot run it.", kind)
+
+
+def _lengths(value: object, depth: int) -> Iterator[int]:
+    """The lengths of a value's parts as a template may write them, with indents."""
+    yield 4 * depth + (len(value) if isinstance(value, str) else 4)
+    if isinstance(value, Mapping):
+        yield sum(map(len, value))
+        value = list(value.values())
+    for item in value if isinstance(value, list | tuple) else ():
+        yield sum(_lengths(item, depth + 1))

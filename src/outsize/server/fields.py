@@ -7,12 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from outsize.engine.params import SamplingParams, StructuredOutputsParams
-from outsize.server.conversation import Conversation
+from outsize.server.conversation import MAX_MESSAGES, Conversation
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError
 
 MAX_FIELDS = 128
-MAX_MESSAGES = 8192
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 _Item = TypeVar("_Item")
 # A report on every wrong item of a long list would take a hundred times the body's memory.

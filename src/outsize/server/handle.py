@@ -1,10 +1,9 @@
 """An accepted request, and the queue by which its output reaches the event loop."""
 
 import asyncio
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from outsize.engine.outputs import CompletionOutput, Logprob
+from outsize.engine.outputs import CompletionOutput
 from outsize.engine.request import Request, SequenceState
 from outsize.text.parts import ReplyParser
 from outsize.text.tokenizer import Tokenizer
@@ -13,29 +12,22 @@ from outsize.text.tokenizer import Tokenizer
 BACKLOG = 1024
 
 
-@dataclass(slots=True)
-class OutputDelta:
-    """What one choice has gained. Choices are numbered across all of a request's prompts."""
-
-    choice: int
-    text: str
-    token_ids: list[int]
-    logprobs: list[Mapping[int, Logprob]]
-    finish_reason: str | None
-
-
 @dataclass(eq=False)
 class RequestHandle:
-    """A client's request, ready for the engine. `put` and `next` belong to the event loop."""
+    """A client's request, ready for the engine. `put` and `next` belong to the event loop.
+
+    Its output comes as deltas: what a choice has gained, with an index that counts the choices of
+    all the request's prompts.
+    """
 
     model: str
     tokenizer: Tokenizer
     requests: list[Request]  # One for each prompt.
     sequences: list[SequenceState]  # One for each choice.
-    new_parser: Callable[[], ReplyParser]  # Makes one for each choice.
+    parsers: list[ReplyParser]  # One for each choice of a chat.
     _ended: int = 0
-    _queue: asyncio.Queue[OutputDelta | BaseException] = field(default_factory=asyncio.Queue)
-    _newest: dict[int, OutputDelta] = field(default_factory=dict)  # Of each choice, while queued.
+    _queue: asyncio.Queue[CompletionOutput | BaseException] = field(default_factory=asyncio.Queue)
+    _newest: dict[int, CompletionOutput] = field(default_factory=dict)  # Queued, by choice.
 
     @property
     def outputs(self) -> list[CompletionOutput]:
@@ -51,24 +43,25 @@ class RequestHandle:
         cached = sum(request.result.num_cached_tokens for request in self.requests)
         return prompt, cached, sum(len(output.token_ids) for output in self.outputs)
 
-    def put(self, item: OutputDelta | BaseException) -> None:
-        if isinstance(item, OutputDelta):
-            if self._queue.qsize() >= BACKLOG and (waiting := self._newest.get(item.choice)):
+    def put(self, item: CompletionOutput | BaseException) -> None:
+        if isinstance(item, CompletionOutput):
+            if self._queue.qsize() >= BACKLOG and (waiting := self._newest.get(item.index)):
                 waiting.text += item.text
                 waiting.token_ids += item.token_ids
-                waiting.logprobs += item.logprobs
+                if waiting.logprobs and item.logprobs:
+                    waiting.logprobs += item.logprobs
                 waiting.finish_reason = item.finish_reason
                 return
-            self._newest[item.choice] = item
+            self._newest[item.index] = item
         self._queue.put_nowait(item)
 
-    async def next(self) -> OutputDelta:
+    async def next(self) -> CompletionOutput:
         if not self._queue.empty():
             await asyncio.sleep(0)  # A backlog must not keep other clients waiting.
         delta = await self._queue.get()
         if isinstance(delta, BaseException):
             raise delta
-        if self._newest.get(delta.choice) is delta:
-            del self._newest[delta.choice]
+        if self._newest.get(delta.index) is delta:
+            del self._newest[delta.index]
         self._ended += delta.finish_reason is not None
         return delta

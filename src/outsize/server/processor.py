@@ -1,23 +1,19 @@
 """From any protocol's request to the engine's: rendering, tokenizing and compiling grammars."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from outsize.engine.engine import Engine
 from outsize.engine.params import SamplingParams
 from outsize.engine.request import Request
 from outsize.errors import InputError
-from outsize.server import costs
 from outsize.server.budget import Account, RequestBudget
 from outsize.server.conversation import Conversation
 from outsize.server.errors import ApiError
 from outsize.server.fields import GenerationRequest, TextPrompts
 from outsize.server.handle import RequestHandle
 from outsize.text.chat import Prompt
-from outsize.text.grammar import Thinking
-from outsize.text.parts import MarkerParser, ReplyParser
 
 
 class RequestProcessor:
@@ -49,8 +45,7 @@ class RequestProcessor:
         return model if model and model not in self.own_names else None
 
     def render(self, chat: Conversation) -> Prompt:
-        costs.check_conversation(chat, self.budget.longest_text, self.context)
-        return chat.render(self.engine.template)
+        return chat.render(self.engine.template, self.budget.longest_text, self.context)
 
     def decode(self, tokens: Sequence[int]) -> str:
         tokenizer, longest = self.engine.tokenizer, self.budget.longest_text
@@ -65,28 +60,27 @@ class RequestProcessor:
         params = SamplingParams(**{"max_tokens": None, **engine.defaults.sampling, **given})
         options: dict[str, Any] = {"priority": body.priority}
         options["adapter"] = self.adapter_for(body.model)
-        costs.charge_bad_words(account, params.bad_words or ())
-        new_parser: Callable[[], ReplyParser]
+        account.charge_bad_words(params.bad_words or ())
         answer = params.structured_outputs.as_grammar() if params.structured_outputs else None
         if isinstance(inputs, TextPrompts):
-            costs.charge_grammar(account, answer)
+            account.charge_grammar(answer)
             requests = list(self._text_requests(inputs, params, account, grammar=answer, **options))
-            new_parser = partial(MarkerParser, Thinking.NEVER, None)
+            parsers = []
         else:
             calls = inputs.allowed_calls(engine.template, answer)
             _, tokens, thinking = self.render(inputs)
             form = engine.template.format
             grammar = form.grammar(thinking, calls, bool(inputs.tools) and not answer) or answer
-            costs.charge_grammar(account, grammar)
+            account.charge_grammar(grammar)
             options |= {"thinking": thinking, "grammar": grammar}
             options["shown_tokens"] = engine.template.marker_ids if calls else ()
             requests = [self._inputs.prepare(tokens, params, **options)]
-            costs.charge_prompt(account, requests[0])
-            new_parser = partial(form.parser, thinking, calls, structured=bool(answer))
-        costs.charge_replies(account, requests)
+            account.charge_prompt(requests[0])
+            parsers = [form.parser(thinking, calls, bool(answer)) for _ in range(params.n)]
+        account.charge_replies(requests)
         sequences = [seq for request in requests for seq in engine.sequences(request)]
         model = body.model or self.name
-        return RequestHandle(model, engine.tokenizer, requests, sequences, new_parser)
+        return RequestHandle(model, engine.tokenizer, requests, sequences, parsers)
 
     def _text_requests(
         self, inputs: TextPrompts, params: SamplingParams, account: Account, **options: Any
@@ -100,7 +94,7 @@ class RequestProcessor:
                 request = first = self._inputs.prepare(prompt, params, text, **options)
             else:
                 request = self._inputs.prepare_like(first, prompt, text, reseed=reseed)
-            costs.charge_prompt(account, request)
+            account.charge_prompt(request)
             if inputs.echo and not text:
                 request.result.prompt = self.decode(request.result.prompt_token_ids)
                 account.charge(sys.getsizeof(request.result.prompt), "echoed prompts")

@@ -4,10 +4,11 @@ import uuid
 from collections.abc import Iterable, Iterator
 from typing import Generic, TypeVar
 
+from outsize.engine.outputs import CompletionOutput
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError
 from outsize.server.fields import GenerationRequest
-from outsize.server.handle import OutputDelta, RequestHandle
+from outsize.server.handle import RequestHandle
 from outsize.text.parts import Part
 
 Body = TypeVar("Body", bound=GenerationRequest)
@@ -25,7 +26,7 @@ class Reply(Generic[Body]):
     def start(self) -> Iterable[Json]:
         return ()
 
-    def add(self, delta: OutputDelta) -> Iterable[Json]:
+    def add(self, delta: CompletionOutput) -> Iterable[Json]:
         raise NotImplementedError
 
     def end(self) -> Iterable[Json | str]:
@@ -47,12 +48,11 @@ class BlockReply(Reply[Body]):
 
     def __init__(self, body: Body, handle: RequestHandle) -> None:
         super().__init__(body, handle)
-        self._parser = handle.new_parser()
         self._blocks: list[Json] = []
         self._kind, self._text = "", ""  # Of the open block. A call's text is its arguments.
 
-    def add(self, delta: OutputDelta) -> Iterator[Json]:
-        for part in self._parser.add(delta.text, last=delta.finish_reason is not None):
+    def add(self, delta: CompletionOutput) -> Iterator[Json]:
+        for part in self.handle.parsers[0].add(delta.text, last=delta.finish_reason is not None):
             if part.kind == "call" or part.kind not in ("arguments", self._kind):
                 yield from self._close() if self._blocks else ()
                 self._kind, self._text = part.kind, ""

@@ -8,11 +8,6 @@ import socket
 import sys
 from contextlib import closing
 from dataclasses import replace
-from types import FrameType
-from typing import Any
-
-import uvicorn
-from starlette.types import ASGIApp
 
 from outsize.engine.engine import Engine
 from outsize.errors import InputError
@@ -21,30 +16,9 @@ from outsize.reporting.progress import log
 from outsize.runtime.options import Options
 from outsize.server.app import Routes, build_app
 from outsize.server.budget import RequestBudget, default_reserve, share_one_heap
-from outsize.server.connections import Acceptor
-from outsize.server.metrics import ServerMetrics
+from outsize.server.connections import HttpServer
 from outsize.server.processor import RequestProcessor
 from outsize.server.worker import Worker
-
-
-class _Server(uvicorn.Server):
-    """A uvicorn server with no socket of its own. Its connections come from an `Acceptor`."""
-
-    def __init__(self, app: ASGIApp, listener: socket.socket, max_queue: int) -> None:
-        options: dict[str, Any] = {"lifespan": "off", "ws": "none", "server_header": False}
-        super().__init__(uvicorn.Config(app, log_config=None, **options))
-        self.acceptor = Acceptor(self, listener, max_queue)
-
-    async def main_loop(self) -> None:
-        accepting = asyncio.create_task(self.acceptor.accept())
-        await super().main_loop()
-        accepting.cancel()
-        await asyncio.wait([accepting])
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """The first signal lets open requests finish, and a second does not."""
-        self.force_exit = self.should_exit
-        self.should_exit = True
 
 
 def serve(model: str, options: Options, settings: ServerOptions) -> None:
@@ -60,11 +34,11 @@ def serve(model: str, options: Options, settings: ServerOptions) -> None:
                 "One pass over the weights takes %.0f ms, so --target-tpot is raised to %.0f ms.",
                 *(1000 * engine.step_time.pass_seconds, 1000 * reachable),
             )
-        worker = Worker(engine, metrics := ServerMetrics(engine), settings.max_queue)
-        routes = Routes(processor, worker, metrics)
+        worker = Worker(engine, settings.max_queue)
+        routes = Routes(processor, worker)
         app = build_app(routes, settings.api_key, origins, not settings.no_request_log)
         logging.getLogger("uvicorn").setLevel(logging.ERROR)
-        server = _Server(app, listener, settings.max_queue)
+        server = HttpServer(app, listener, settings.max_queue)
         # The engine takes the GIL back after every kernel, so it cannot wait 5 ms for it.
         sys.setswitchinterval(0.0003)
         gc.freeze()  # A full collection over the libraries' objects would stall every stream.
@@ -78,13 +52,11 @@ def serve(model: str, options: Options, settings: ServerOptions) -> None:
         raise worker.fault
 
 
-async def _run(server: _Server, worker: Worker) -> None:
+async def _run(server: HttpServer, worker: Worker) -> None:
     worker.start(on_death=lambda: setattr(server, "should_exit", True))
-    watching = asyncio.create_task(server.acceptor.drop_stalled())
     try:
         await server.serve([])
     finally:
-        watching.cancel()
         await worker.stop()
 
 

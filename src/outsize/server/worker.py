@@ -7,26 +7,28 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from outsize.engine.engine import Engine
+from outsize.engine.outputs import CompletionOutput
 from outsize.engine.request import Request
 from outsize.engine.writer import TokenUpdate
 from outsize.server.errors import ApiError
-from outsize.server.handle import OutputDelta, RequestHandle
+from outsize.server.handle import RequestHandle
 from outsize.server.metrics import ServerMetrics
 
-_Delivery = tuple[RequestHandle, OutputDelta | BaseException]
+_Delivery = tuple[RequestHandle, CompletionOutput | BaseException]
 _STOPPED = "The engine has failed, and the server is stopping. See its log."
 
 
 class Worker:
     """The engine's thread. It takes commands from the event loop between steps."""
 
-    def __init__(self, engine: Engine, metrics: ServerMetrics, max_queue: int) -> None:
+    def __init__(self, engine: Engine, max_queue: int) -> None:
         self.fault: BaseException | None = None
-        self._engine, self._metrics, self._max_queue = engine, metrics, max_queue
+        self.metrics = ServerMetrics(engine)
+        self._engine, self._max_queue = engine, max_queue
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._handles: set[RequestHandle] = set()  # The event loop's own.
-        # The engine thread's: a request's handle, its first choice, and the tokens sent of each.
-        self._streams: dict[Request, tuple[RequestHandle, int, list[int]]] = {}
+        # The engine thread's: each request's handle, and the number of its first choice.
+        self._streams: dict[Request, tuple[RequestHandle, int]] = {}
         self._thread = threading.Thread(target=self._run, name="outsize-engine", daemon=True)
 
     def start(self, on_death: Callable[[], None]) -> None:
@@ -60,14 +62,14 @@ class Worker:
 
     def _add(self, handle: RequestHandle) -> None:
         for number, request in enumerate(handle.requests):
-            self._streams[request] = handle, number * request.params.n, [0] * request.params.n
+            self._streams[request] = handle, number * request.params.n
         self._engine.scheduler.add(*handle.sequences)
 
     def _drop(self, handle: RequestHandle) -> None:
         self._engine.cancel(*handle.requests)
         for request in handle.requests:
             del self._streams[request]
-            self._metrics.count_finished(request)
+            self.metrics.count_finished(request)
 
     def _run(self) -> None:
         try:
@@ -87,15 +89,16 @@ class Worker:
         return command is not None
 
     def _delivery(self, update: TokenUpdate) -> _Delivery:
-        request, output, text, end = update.request, update.output, update.text, update.length
-        handle, first_choice, sent = self._streams[request]
+        request, output = update.request, update.output
+        handle, first_choice = self._streams[request]
         if request.error:
             return handle, request.error
-        self._metrics.count_token(request, output.index)
-        start, sent[output.index] = sent[output.index], end
-        tokens, logprobs = output.token_ids[start:end], (output.logprobs or [])[start:end]
-        ending = output.finish_reason if update.is_last else None
-        return handle, OutputDelta(first_choice + output.index, text, tokens, logprobs, ending)
+        self.metrics.count_token(request, output.index)
+        new = slice(update.length - 1, update.length)  # Empty if only the prompt was scored.
+        delta = CompletionOutput(first_choice + output.index, update.text, output.token_ids[new])
+        delta.logprobs = (output.logprobs or [])[new]
+        delta.finish_reason = output.finish_reason if update.is_last else None
+        return handle, delta
 
     def _die(self, error: BaseException) -> None:
         self.fault = error

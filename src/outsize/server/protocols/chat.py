@@ -10,7 +10,7 @@ from outsize.server.conversation import ROLES, Conversation, Effort, ToolMode, V
 from outsize.server.encoding import Json, LazyList, batches
 from outsize.server.errors import ApiError, unsupported
 from outsize.server.fields import Fields, Objects
-from outsize.server.handle import OutputDelta, RequestHandle
+from outsize.server.handle import RequestHandle
 from outsize.server.protocols.openai import OpenAiReply, OpenAiRequest, TopCount, top_logprobs
 from outsize.server.replies import new_id
 from outsize.text.messages import tool_call
@@ -113,7 +113,6 @@ class ChatReply(OpenAiReply[ChatRequest]):
 
     def __init__(self, body: ChatRequest, handle: RequestHandle) -> None:
         super().__init__(body, handle)
-        self._parsers = [handle.new_parser() for _ in range(body.n)]
         message = {"role": "assistant", "content": "", "refusal": None}
         self._choices: list[Json] = [{"index": n, "message": dict(message)} for n in range(body.n)]
 
@@ -121,20 +120,20 @@ class ChatReply(OpenAiReply[ChatRequest]):
         for index in range(self.body.n):
             yield self._delta(index, {"role": "assistant", "content": ""})
 
-    def add(self, delta: OutputDelta) -> Iterator[Json]:
-        choice, parser = self._choices[delta.choice], self._parsers[delta.choice]
+    def add(self, delta: CompletionOutput) -> Iterator[Json]:
+        choice, parser = self._choices[delta.index], self.handle.parsers[delta.index]
         message, last = choice["message"], delta.finish_reason is not None
         changes = [_apply(part, message) for part in parser.add(delta.text, last)]
         scores = {"content": self._logprobs(delta), "refusal": []} if delta.logprobs else None
         for change in changes or [{}] * bool(scores):
-            yield self._delta(delta.choice, change, logprobs=scores)
+            yield self._delta(delta.index, change, logprobs=scores)
             scores = None
         if last:
             called = "tool_calls" in message
             ended = delta.finish_reason == "stop" and parser.calls_are_whole
             choice["finish_reason"] = "tool_calls" if called and ended else delta.finish_reason
             message["content"] = message["content"] or (None if called else "")
-            yield self._delta(delta.choice, {}, finish_reason=choice["finish_reason"])
+            yield self._delta(delta.index, {}, finish_reason=choice["finish_reason"])
 
     def whole(self) -> Json:
         for choice, output in zip(self._choices, self.handle.outputs, strict=True):
@@ -146,7 +145,7 @@ class ChatReply(OpenAiReply[ChatRequest]):
         blank = {"logprobs": None, "finish_reason": None}
         return self._chunk({"index": index, "delta": delta, **blank, **fields})
 
-    def _logprobs(self, output: CompletionOutput | OutputDelta) -> LazyList:
+    def _logprobs(self, output: CompletionOutput) -> LazyList:
         def entry(token: int, scores: dict[int, Logprob]) -> Json:
             top = top_logprobs(scores, self.body.top_logprobs)
             return _score(scores[token]) | {"top_logprobs": list(map(_score, top))}

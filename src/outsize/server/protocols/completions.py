@@ -9,7 +9,7 @@ from outsize.engine.scores import unpacked
 from outsize.server.encoding import Json, LazyList, batches
 from outsize.server.errors import ApiError, unsupported
 from outsize.server.fields import TextPrompts
-from outsize.server.handle import OutputDelta, RequestHandle
+from outsize.server.handle import RequestHandle
 from outsize.server.protocols.openai import OpenAiReply, OpenAiRequest, TopCount, top_logprobs
 
 
@@ -62,16 +62,16 @@ class CompletionReply(OpenAiReply[CompletionRequest]):
         super().__init__(body, handle)
         self._offsets: dict[int, int] = {}  # In the text of each choice that has begun.
 
-    def add(self, delta: OutputDelta) -> Iterator[Json]:
+    def add(self, delta: CompletionOutput) -> Iterator[Json]:
         if self.body.stream:
-            choice = self._choice(delta.choice, delta)
+            choice = self._choice(delta.index, delta)
             if choice["text"] or choice["logprobs"] or delta.finish_reason:
                 yield self._chunk(choice)
 
     def whole(self) -> Json:
         return self._complete(starmap(self._choice, enumerate(self.handle.outputs)))
 
-    def _choice(self, index: int, output: CompletionOutput | OutputDelta) -> Json:
+    def _choice(self, index: int, output: CompletionOutput) -> Json:
         passages = [_Passage(output.text, output.token_ids, output.logprobs or ())]
         if self.body.echo and index not in self._offsets:
             result = self.handle.requests[index // self.body.n].result

@@ -7,6 +7,7 @@ from outsize.server.conversation import warn_left_out
 from outsize.server.encoding import Json
 from outsize.server.errors import unsupported
 from outsize.server.fields import Fields, Objects
+from outsize.text.messages import paragraphs
 from outsize.text.tools import Tool
 
 INPUT = "input"  # A custom tool's one argument.
@@ -141,9 +142,8 @@ class ToolSet:
                 raise unsupported(f"A tool of type {str(other)[:40]!r}", "Send functions.")
         name = str(flat_name(call.get("name", SEARCH), namespace))
         self.calls[name] = call | ({"namespace": namespace} if namespace else {})
-        description = "\n\n".join(filter(None, [lead, tool.description]))
         strict = isinstance(tool, _CustomTool) or bool(given.get("strict"))
-        return Tool(name, description, parameters, strict)
+        return Tool(name, paragraphs(lead, tool.description), parameters, strict)
 
 
 def _is_built_in(tool: Json) -> bool:
