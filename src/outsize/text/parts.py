@@ -1,7 +1,7 @@
 """Splits a reply, as it streams, into reasoning, text and tool calls."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
 
@@ -9,7 +9,7 @@ import regex
 
 from outsize.text.calls.arguments import ArgumentReader, ObjectScanner, to_json
 from outsize.text.grammar import Markers, Phase, Thinking
-from outsize.text.patterns import GAP, NOTHING, escape, one_of, possible_start
+from outsize.text.patterns import GAP, NOTHING, escape, first_marker, one_of
 from outsize.text.tools import NAME, AllowedCalls
 
 Kind = Literal["reasoning", "text", "call", "arguments"]
@@ -20,13 +20,6 @@ class Part(NamedTuple):
 
     kind: Kind
     text: str  # A call's is the tool's name. The others continue the part before, if alike.
-
-
-def first_marker(text: str, markers: Sequence[str]) -> tuple[int, bool]:
-    """Where the first marker starts, or else where one may be starting."""
-    if starts := [at for marker in markers if (at := text.find(marker)) >= 0]:
-        return min(starts), True
-    return min(possible_start(text, marker) for marker in markers), False
 
 
 class ReplyParser:

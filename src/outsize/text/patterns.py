@@ -76,6 +76,13 @@ def _shared(rows: Sequence[Any]) -> Sequence[str]:
     return cast(Sequence[str], os.path.commonprefix(rows))  # noqa: RUF071 - of any sequences
 
 
+def first_marker(text: str, markers: Sequence[str]) -> tuple[int, bool]:
+    """Where the first marker starts, or else where one may be starting."""
+    if starts := [at for marker in markers if (at := text.find(marker)) >= 0]:
+        return min(starts), True
+    return min(possible_start(text, marker) for marker in markers), False
+
+
 def possible_start(text: str, marker: str) -> int:
     """Where the longest end of `text` that `marker` begins with starts."""
     start = text.find(marker[0], max(0, len(text) - len(marker) + 1))

@@ -11,12 +11,6 @@ from outsize.text.windows import WINDOW, Offsets, TokenWindow, in_windows
 _KEPT_SPELLINGS = 8192
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-F]{2})>")
-# Byte-level vocabularies spell visible bytes as themselves, and the rest from U+0100 upwards.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(0x100 + place): byte for place, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
-}
-_LETTER_OF = {byte: letter for letter, byte in _BYTE_OF.items()}
 
 
 def likely_bytes(vocab_size: int) -> int:
@@ -29,6 +23,10 @@ class Tokenizer:
 
     def __init__(self, folder: Path, files: Sequence[Path], cache: Path | None = None) -> None:
         self.backend = load_tokenizer(folder, files, cache)
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        self._letter_of: dict[int, str] = bytes_to_unicode()  # In a byte-level vocabulary.
+        self._byte_of = {letter: byte for byte, letter in self._letter_of.items()}
         self._byte_level = "ByteLevel" in repr(self.backend.backend_tokenizer.decoder)
         self._is_bpe = type(self.backend.backend_tokenizer.model).__name__ == "BPE"
         self._added = self.backend.added_tokens_decoder
@@ -42,28 +40,22 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A text's tokens. It never adds a second BOS."""
-        if self.limit is None or len(text) <= WINDOW:
-            ids = self._encode(text, add_special_tokens)
-        else:
-            ids = [token for part in self._windows(text, add_special_tokens) for token in part.ids]
+        ids = [token for part in self._windows(text, add_special_tokens) for token in part.ids]
         return ids[add_special_tokens and self._doubles_bos(ids) :]
 
     def encode_with_offsets(self, text: str, add_special_tokens: bool) -> tuple[list[int], Offsets]:
         """A text's tokens, and the characters that each covers."""
-        if self.limit is None or len(text) <= WINDOW:
-            ids, offsets = self._with_offsets(text, add_special_tokens)
-        else:
-            ids, offsets = [], []
-            for part in self._windows(text, add_special_tokens):
-                ids += part.ids
-                offsets += part.text_offsets()
+        ids, offsets = [], []
+        for part in self._windows(text, add_special_tokens):
+            ids += part.ids
+            offsets += part.text_offsets()
         first = add_special_tokens and self._doubles_bos(ids)
         return ids[first:], offsets[first:]
 
     def encode_continuation(self, text: str) -> list[int]:
         """A text's tokens, without the space that some tokenizers put before a whole text."""
         for lead in "", "\x02":
-            ids = self._encode(lead + text, False)[len(self._encode(lead, False)) :]
+            ids = self._with_offsets(lead + text)[0][len(self._with_offsets(lead)[0]) :]
             if b"".join(map(self.token_bytes, ids)) == text.encode():
                 break
         return ids
@@ -98,7 +90,7 @@ class Tokenizer:
     def tokens_spelling(self, data: bytes) -> set[int]:
         """The tokens whose `token_bytes` are just these."""
         text = data.decode(errors="replace")
-        pieces = {text, text.replace(" ", "▁"), data.decode("latin-1").translate(_LETTER_OF)}
+        pieces = {text, text.replace(" ", "▁"), data.decode("latin-1").translate(self._letter_of)}
         pieces |= {f"<0x{data[0]:02X}>"} if len(data) == 1 else set()
         found = map(self.backend.backend_tokenizer.token_to_id, pieces)
         return {token for token in found if token is not None and self.token_bytes(token) == data}
@@ -109,8 +101,8 @@ class Tokenizer:
         piece = self.backend.backend_tokenizer.id_to_token(token)
         if piece is None:
             return b""
-        if self._byte_level and all(letter in _BYTE_OF for letter in piece):
-            return bytes(_BYTE_OF[letter] for letter in piece)
+        if self._byte_level and all(letter in self._byte_of for letter in piece):
+            return bytes(self._byte_of[letter] for letter in piece)
         if fallback := _FALLBACK_BYTE.fullmatch(piece):
             return bytes.fromhex(fallback[1])
         # Decoders drop the space before a text's first token, so decode it as the second.
@@ -119,11 +111,15 @@ class Tokenizer:
 
     def _doubles_bos(self, ids: Sequence[int]) -> bool:
         bos = self.backend.bos_token_id
-        return ids[:2] == [bos, bos] and self._encode("", True)[:1] == [bos]
+        return ids[:2] == [bos, bos] and self.backend.encode("")[:1] == [bos]
 
     def _windows(self, text: str, add_special_tokens: bool) -> Iterator[TokenWindow]:
-        assert self.limit is not None
-        _check_encodable(text)
+        """A text's tokens in parts, of which a short text has just one."""
+        if not text.isascii() and (surrogate := _SURROGATE.search(text)):
+            raise InputError(f"The prompt is not valid UTF-8 at character {surrogate.start()}.")
+        if self.limit is None or len(text) <= WINDOW:
+            yield TokenWindow(0, *self._with_offsets(text, add_special_tokens))
+            return
         # What the tokenizer puts round any text covers none of it.
         (frame, offsets), count = self._with_offsets("a", add_special_tokens), 0
         own = [place for place, (_, end) in enumerate(offsets) if end]
@@ -145,17 +141,7 @@ class Tokenizer:
         yield TokenWindow(0, frame[own[-1] + 1 :], offsets[own[-1] + 1 :])
 
     def _with_offsets(self, text: str, add_special: bool = False) -> tuple[list[int], Offsets]:
-        _check_encodable(text)
         encoded = self.backend(
             text, add_special_tokens=add_special, return_offsets_mapping=True, verbose=False
         )
         return encoded["input_ids"], encoded["offset_mapping"]
-
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        _check_encodable(text)
-        return list(self.backend.encode(text, add_special_tokens=add_special_tokens, verbose=False))
-
-
-def _check_encodable(text: str) -> None:
-    if not text.isascii() and (surrogate := _SURROGATE.search(text)):
-        raise InputError(f"The prompt is not valid UTF-8 at character {surrogate.start()}.")

@@ -20,7 +20,7 @@ from outsize.text.calls.arguments import (
 )
 from outsize.text.calls.schemas import ParameterSchema, Schema, choices, is_any_text
 from outsize.text.grammar import ANY_TEXT, any_of, json_rule, literal, terminal
-from outsize.text.patterns import GAP, escape, one_of, possible_start
+from outsize.text.patterns import GAP, escape, first_marker, one_of
 
 _WORD = r"[\w$@.+\-]{1,128}"  # A key, a number, or a word such as True.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -174,8 +174,7 @@ class _KeywordReader:
             found = self._true_end.search(text, partial=True)
             end, ends = (found.start(), last or not found.partial) if found else (len(text), False)
         elif len(quote) > 1:
-            ends = quote in text
-            end = text.find(quote) if ends else possible_start(text, quote)
+            end, ends = first_marker(text, [quote])
         elif text.startswith("\\"):
             # No escape is longer than twelve characters, or holds the closing quotation mark.
             found = _ESCAPE.match(text)

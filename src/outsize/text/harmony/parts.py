@@ -4,7 +4,8 @@ import re
 
 from outsize.text.grammar import Phase
 from outsize.text.harmony import markers
-from outsize.text.parts import Kind, ReplyParser, first_marker
+from outsize.text.parts import Kind, ReplyParser
+from outsize.text.patterns import first_marker
 
 _RECIPIENT = re.compile(rf"\bto=({re.escape(markers.FUNCTIONS)})?([^\s<]+)")
 _CHANNEL = re.compile(rf"{re.escape(markers.CHANNEL)}\s*(analysis|final)")

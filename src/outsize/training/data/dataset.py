@@ -65,7 +65,7 @@ class TokenizedDataset(DiskDataset):
             values[0] |= _FIRST
             data += values.tobytes()
             self.tokens += len(values)
-            self.labels += int(example.trained.sum())
+            self.labels += example.labels
             self.inputs += example.inputs
         slots = [example.slots for example in examples]
         self.sequences += len(examples)

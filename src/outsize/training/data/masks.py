@@ -180,7 +180,10 @@ class RowTokenizer:
 
 
 def dated_template(tokenizer: Tokenizer, day: date | None) -> ChatTemplate:
-    """The model's template, with each reading of the clock replaced by what it gives on `day`."""
+    """The model's template, with each reading of the clock replaced by what it gives on `day`.
+
+    `transformers` hands a template only plain data, so no other clock can be given to it.
+    """
     source = tokenizer.backend.chat_template
     if not (day and isinstance(source, str)):
         return ChatTemplate(tokenizer)

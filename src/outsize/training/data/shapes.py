@@ -5,7 +5,7 @@ from itertools import chain, cycle
 from typing import Any, NamedTuple
 
 from outsize.errors import InputError
-from outsize.text.messages import Turn
+from outsize.text.messages import Turn, paragraphs
 from outsize.training.data.cells import column_key, structured
 from outsize.training.data.messages import (
     as_messages,
@@ -176,7 +176,7 @@ def _shape(row: Row) -> str:
 def _asked(row: Row, role: str) -> list[Turn]:
     """The history, and then the question."""
     parts = row.text(role), row.text("input") if role == "instruction" else ""
-    return [*_history(row), turn("user", "\n\n".join(filter(None, parts)))]
+    return [*_history(row), turn("user", paragraphs(*parts))]
 
 
 def _history(row: Row) -> list[Turn]:
@@ -198,7 +198,7 @@ def _history(row: Row) -> list[Turn]:
 def _as_text(row: Row, turns: list[Turn]) -> str:
     """A prompt for a model with no chat template."""
     parts = [row.text("system"), *(str(each.get("content", "")) for each in turns)]
-    return "\n\n".join(filter(None, parts)) + "\n\n"
+    return paragraphs(*parts) + "\n\n"
 
 
 def _plain_prompt(row: Row) -> str:

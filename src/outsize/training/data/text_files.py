@@ -32,10 +32,10 @@ def json_rows(path: Path, header: Header) -> Rows:
     with open_text(path) as file:
         stream = _JsonStream(file, path)
         if stream.peek() == "[":
-            yield from (stream.value() for _ in stream.entries())
+            yield from ((stream.place, stream.value()) for _ in stream.entries())
         else:
             while stream.more():
-                yield stream.value()
+                yield stream.place, stream.value()
                 stream.skip(",")
         if stream.more():
             raise InputError(f"{stream.place}: each row must be an object, not an array.")
@@ -102,7 +102,7 @@ def _outline(path: Path) -> tuple[dict[str, _Member], bool]:
                 stream.value()
                 has_others = True
                 continue
-            offset, items = stream.offset, ((key, stream.value()[1]) for key in stream.entries())
+            offset, items = stream.offset, ((key, stream.value()) for key in stream.entries())
             head = list(islice(items, 1))
             key, first = head[0] if head else ("", None)
             length = len(head) + sum(1 for _ in items)
@@ -117,7 +117,7 @@ def _items(path: Path, offset: int) -> Iterator[tuple[str, Any]]:
             offset -= len(skipped)
         stream = _JsonStream(file, path)
         for key in stream.entries():
-            yield key, stream.value()[1]
+            yield key, stream.value()
 
 
 def _columns_as_rows(path: Path, members: Mapping[str, _Member]) -> Iterator[dict[str, Any]]:
@@ -188,13 +188,13 @@ class _JsonStream:
         while not self.skip(closing):
             if not self.more():
                 raise InputError(f"{self.place}: the file ends inside its array. Mend the file.")
-            key = self.value()[1] if closing == "}" else ""
+            key = self.value() if closing == "}" else ""
             if not isinstance(key, str) or (closing == "}" and not self.skip(":")):
                 raise InputError(f"{self.place}: this is not valid JSON. Mend it.")
             yield key
             self.skip(",")
 
-    def value(self) -> tuple[str, Any]:
+    def value(self) -> Any:
         self.more()
         place = self.place
         while True:
@@ -215,7 +215,7 @@ class _JsonStream:
             if end > len(self._text) - 3 and isinstance(value, int | float) and self._read():
                 continue  # The number may go on.
             self._advance(self._at + length)
-            return place, value
+            return value
 
     def _advance(self, end: int) -> None:
         self._line += self._text.count("\n", self._at, end)
