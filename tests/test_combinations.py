@@ -253,8 +253,10 @@ def test_the_usual_seeds_draw_every_feature():
 
 @pytest.mark.parametrize("parallel", ["tensor", "expert"])
 @pytest.mark.parametrize("placement", ["hybrid", "dynamic"])
-def test_ranks_that_share_a_block_must_round_alike(parallel, placement):
-    with pytest.raises(OutsizeError, match="works on the GPUs alone"):
+def test_ranks_that_share_a_block_must_round_alike(parallel, placement, monkeypatch):
+    for name, value in ("RANK", "0"), ("WORLD_SIZE", "2"), ("MASTER_ADDR", ""), ("MASTER_PORT", ""):
+        monkeypatch.setenv(name, value)
+    with pytest.raises(OutsizeError, match="needs GPUs alone"):
         Options.parse(parallel=parallel, placement=placement)
 
 
