@@ -155,7 +155,7 @@ def _(
     for expert, (own, result, *slopes) in _by_expert(
         routing, experts, top_k, inputs, out, *gradients
     ):
-        tokens = sources[starts[expert] : starts[expert + 1]]
+        tokens = sources[starts[expert] : starts[expert + 1]]  # In ascending order.
         segments = Segments([bisect_left(tokens, row) for row in ctx.segments.bounds], ())
         for place, (kind, slope) in enumerate(zip(kinds, slopes, strict=True)):
             matmul.add_input_gradient(ctx, kind[expert].weight, slope, result, fresh=place == 0)

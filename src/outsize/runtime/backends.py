@@ -40,9 +40,10 @@ _Result = TypeVar("_Result")
 class Backend(ABC):
     """A device, as an executor uses it."""
 
-    compute: Compute
-    space: Space
-    host: Host | None = None  # What the CPU multiplies beside a GPU.
+    def __init__(self, compute: Compute, space: Space, host: Host | None, replays: bool) -> None:
+        self.compute, self.space = compute, space
+        self.host = host  # What the CPU multiplies beside a GPU.
+        self._replays, self._most_replayed = Replays(), MOST_STREAMS * replays
 
     def ops(self, store: Store, adapters: Sequence[Adapter | None]) -> EagerOps:
         return EagerOps(self.compute, store, adapters)
@@ -68,16 +69,15 @@ class Backend(ABC):
     def rows(self, head: Head, x: Tensor, store: Store, ops: EagerOps, draws: Draws) -> Scores:
         """Runs the `head`, which reads `x`. It may sample the rows that have `draws`."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self._replays.clear()
 
 
 class CpuBackend(Backend):
     """The CPU, which replays short steps natively."""
 
     def __init__(self, cpu: _native.Cpu, replays: bool = True) -> None:
-        self.compute, self.space, self._replays = Compute(cpu), RAM, Replays()
-        self._most_replayed = MOST_STREAMS * replays
+        super().__init__(Compute(cpu), RAM, None, replays)
 
     def perform(self, work: Callable[[], None], store: Store, ops: EagerOps, batch: Batch) -> None:
         plain = len(batch.segments) == 1 or len(batch.turns) == 1
@@ -97,9 +97,6 @@ class CpuBackend(Backend):
             return list(map(Distribution, *head()))
 
         return iter(self._replay((x.data_ptr(), x.shape[0]), work, store, ops, (0, 0, 0)))
-
-    def close(self) -> None:
-        self._replays.clear()
 
     def _replay(
         self,
@@ -122,10 +119,9 @@ class GpuBackend(Backend):
     space: Bus
 
     def __init__(self, gpu: Gpu, host: Host | None, dynamic: bool, replays: bool) -> None:
-        self.space, self.device, self.host, self.compute = gpu.link, gpu.device, host, gpu
+        super().__init__(gpu, gpu.link, host, replays)
+        self.device, self._dynamic = gpu.device, dynamic
         self.experts_in_ram: ExpertsInRam | None = None
-        self._dynamic, self._replays = dynamic, Replays()
-        self._most_replayed = MOST_STREAMS * replays
 
     def ops(self, store: Store, adapters: Sequence[Adapter | None]) -> EagerOps:
         if self.host and self._dynamic:
@@ -170,4 +166,4 @@ class GpuBackend(Backend):
         if self.host:
             self.host.store.close()
         self.space.close()
-        self._replays.clear()
+        super().close()
