@@ -1,5 +1,0 @@
-"""TRANSITION"""
-
-from outsize.ops.paged_attention import attention
-
-__all__ = ["attention"]
