@@ -35,10 +35,10 @@ class Matmul:
         self._matrices = [Matrix(format, rows, columns, rows, [x.data_ptr()]) for x in self._memory]
         self.x = torch.randn(bench.sized(PREFILL), columns, device=bench.place)
         self.prepared, self.out = torch.empty_like(self.x), self.x.new_empty(len(self.x), rows)
-        kernels.prepare(self.x, format, self.prepared.data_ptr())
 
     def of(self, tokens: int) -> Callable[[int], None]:
         x, prepared, out = self.x[:tokens], self.prepared.data_ptr(), self.out[:tokens]
+        self._kernels.prepare(x, self._matrices[0].format, prepared)
         return lambda turn: self._kernels.matmul(x, prepared, [(self._matrices[turn], out)])
 
 
