@@ -87,13 +87,13 @@ def test_experts_are_cached_in_the_memory_that_the_trainer_hands_over(
     monkeypatch.setattr(Heap, "__init__", lambda *given: heaps.append(given[0]) or init(*given))
 
     def is_heap(arena, size):
-        return size > 0 and any(heap.buffer is arena for heap in heaps)
+        return size < arena.size and any(heap.buffer is arena for heap in heaps)
 
     counting(monkeypatch, Arena, "keep_first", counts, is_heap)
     assert run(folder, PROMPTS, tmp_path / "least", ram=least, **options) == expected
     resident, cached = (stepper.runner.store.experts for stepper in steppers)
     assert resident.bytes_read == 0 < min(cached.misses, cached.hits)
-    assert counts["keep_first"]
+    assert counts["keep_first"] > 2  # In each step, and at the end.
 
 
 def test_a_long_rollout_spills_its_keys_and_values(save, steppers, monkeypatch, tmp_path):
