@@ -17,6 +17,7 @@ from support.native_kernels import NativeKernels
 import outsize
 from outsize import OutsizeError
 from outsize.kernels.types import BLOCK_TOKENS
+from outsize.memory.ring import Ring
 from outsize.planning import gpu, planner, training
 from outsize.planning.training import Search
 from outsize.planning.training_plan import ActivationPolicy
@@ -64,7 +65,15 @@ def test_the_same_bits_within_any_budgets(
     job, options = (folder, ROWS, tmp_path / "none"), options | {"device": "cuda"}
     vram = least("vram", monkeypatch, *job, **options)
     ram = least("ram", monkeypatch, *job, vram=vram, **options)
-    made = []
+    made, take, surprises = [], Ring.take, []
+
+    def watched(ring, item):
+        """Both tiers must know what they will hold, or nothing would be prefetched."""
+        if ring.upcoming != item:
+            surprises.append(item)
+        return take(ring, item)
+
+    monkeypatch.setattr(Ring, "take", watched)
     for seed, varied in enumerate([{}, {"vram": vram}, {"vram": vram, "ram": ram}]):
         device = simulate(size=varied.get("vram", 1 << 26), seed=seed, delays=0.002)
         out = outsize.train(folder, ROWS, tmp_path / str(seed), **options | varied)
@@ -78,6 +87,7 @@ def test_the_same_bits_within_any_budgets(
     assert sliding.usage.held > 0 == sliding.on_disk.total()
     assert from_disk.on_disk["weights"]
     assert from_disk.usage.spilled
+    assert not surprises
 
 
 @pytest.mark.parametrize(
@@ -92,9 +102,10 @@ def test_rl_has_the_same_bits_too(family, options, save, simulate, monkeypatch, 
     vram = least("vram", monkeypatch, *job, tmp_path / "none", verb=outsize.rl, **options)
     ram = least("ram", monkeypatch, *job, tmp_path / "none", verb=outsize.rl, vram=vram, **options)
     for seed, varied in enumerate([{"device": "cuda"}, {"vram": vram, "ram": ram}]):
-        simulate(size=varied.get("vram", 1 << 26), seed=seed, delays=0.002)
+        device = simulate(size=varied.get("vram", 1 << 26), seed=seed, delays=0.002)
         out = outsize.rl(*job, tmp_path / str(seed), **options | varied)
         assert rewarding.signature(out) == expected
+        assert bool(device.replays) == (family != "olmoe" and "vram" not in varied)
 
 
 def test_a_run_that_is_cut_short_resumes_in_other_budgets(

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from outsize.memory.adapters import Adapter
 from outsize.memory.heap import Heap
 from outsize.memory.kv import KVPages
 from outsize.models.model import Block, Model
@@ -99,17 +98,12 @@ class Step:
         self._progress(self._blocks_done / self._blocks_due)
         self._blocks_done += blocks
 
-    def _backward(
-        self, adapters: Sequence[Adapter | None], bounds: Sequence[int], starts: Sequence[int]
-    ) -> Backward:
-        ops = self._backend.ops(self._store, adapters)
-        return Backward(ops, bounds, starts)
-
     def _forward(self, batch: Batch) -> tuple[Tensor, list[Callable[[], Tape]]]:
         """Also gives a way to get the tape of the embedding, and of each block."""
         model, policy = self.model, self._policy
         starts = [segment.start for segment in batch.segments]
-        new_tape = partial(Tape, self._backward(batch.adapters, batch.bounds, starts))
+        ops = self._backend.ops(self._store, batch.adapters)
+        new_tape = partial(Tape, Backward(ops, batch.bounds, starts))
         tape = new_tape(_in_memory)
         hidden = tape.end(model.embed(tape, batch))
         tapes: list[Callable[[], Tape]] = [partial(_same, tape)]
@@ -150,8 +144,8 @@ class Step:
         def chunk(edges: list[int]) -> list[float]:
             own = slice(edges[0], edges[-1])
             rows, labels, places = each.rows[own], each.labels[own], range(own.stop - own.start)
-            adapters = [each.batch.adapters[row] for row in rows]
-            backward = self._backward(adapters, [edge - own.start for edge in edges], ())
+            ops = self._backend.ops(self._store, [each.batch.adapters[row] for row in rows])
+            backward = Backward(ops, [edge - own.start for edge in edges], ())
             chosen = self._heap.take(len(rows), width)
             kernels.copy_rows(chosen.data_ptr(), places, hidden.data_ptr(), rows, width)
             tape = Tape(backward, _in_memory)
