@@ -56,6 +56,9 @@ class AdapterPool:
 
     def hold(self, adapter: Adapter) -> Future[None]:
         """Keeps an adapter that has room until `release`. It is usable once the future is done."""
+        if not adapter.size:  # A trainer's, which is used where it lies.
+            (arrived := Future[None]()).set_result(None)
+            return arrived
         if adapter.digest in self._residents:
             self.hits += 1
         else:
@@ -75,6 +78,8 @@ class AdapterPool:
         return resident.arrival
 
     def release(self, adapter: Adapter) -> None:
+        if not adapter.size:
+            return
         resident = self._residents[adapter.digest]
         resident.holders -= 1
         self._residents.move_to_end(adapter.digest)
