@@ -86,6 +86,16 @@ def test_a_stored_run_resumes_on_its_own_rows_alone(archive, kind, tmp_path, cap
     assert RELABELLED not in caplog.text
 
 
+def test_version_1_s_rows_are_recognised_under_a_template_that_reads_the_clock(tmp_path, caplog):
+    run = StoredRun("run-v1-chats.tar.xz", "chats", tmp_path)
+    template = run.model / "chat_template.jinja"
+    template.write_text("{% if strftime_now('%Y') == '' %}?{% endif %}" + template.read_text())
+    with pytest.raises(outsize.OutsizeError, match="the data differs"):
+        run.resume(run.rows()[::-1])
+    run.resume()
+    assert UNSURE not in caplog.text
+
+
 def test_rows_that_version_1_reshaped_resume_with_a_doubt_but_once(tmp_path, caplog):
     run = StoredRun("run-v1-chats.tar.xz", "calls", tmp_path)
     with (

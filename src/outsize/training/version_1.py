@@ -17,7 +17,7 @@ import xxhash
 from outsize.errors import InputError
 from outsize.text.harmony.markers import is_harmony
 from outsize.text.tokenizer import Tokenizer
-from outsize.training.data.masks import RowTokenizer
+from outsize.training.data.masks import RowTokenizer, dated_source
 from outsize.training.data.shapes import ChatRow, TextRow, header_names, read_prompt, read_row
 from outsize.training.data.sources import Data, describe, read_rows
 from outsize.training.data.token_rows import TokenRow
@@ -58,6 +58,7 @@ class _Rows:
         self.digest, self._tokens = xxhash.xxh3_128(), 0
         self._columns, self._tokenizer = columns, tokenizer
         self._day = date.fromisoformat(identity.get("day") or date.today().isoformat())
+        self._template = dated_source(tokenizer, self._day)
         self._length: int = identity["max_length"]
         self._completion: int | None = identity.get("max_completion_length")  # Only in RL.
         self._row_tokenizer = RowTokenizer(tokenizer, self._length, self._day)
@@ -133,7 +134,7 @@ class _Rows:
     def _render(self, turns: list[dict[str, Any]], reply_follows: bool = False) -> str:
         if any(turn["role"] not in ("system", "user", "assistant") for turn in turns):
             raise _UnknownError
-        options = {"add_generation_prompt": reply_follows, "strftime_now": self._day.strftime}
+        options = {"add_generation_prompt": reply_follows, "chat_template": self._template}
         try:
             return str(
                 self._tokenizer.backend.apply_chat_template(turns, tokenize=False, **options)

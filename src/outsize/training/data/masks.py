@@ -179,13 +179,16 @@ class RowTokenizer:
         )
 
 
-def dated_template(tokenizer: Tokenizer, day: date | None) -> ChatTemplate:
+def dated_source(tokenizer: Tokenizer, day: date | None) -> str | None:
     """The model's template, with each reading of the clock replaced by what it gives on `day`.
 
     `transformers` hands a template only plain data, so no other clock can be given to it.
     """
     source = tokenizer.backend.chat_template
     if not (day and isinstance(source, str)):
-        return ChatTemplate(tokenizer)
-    dated = _CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), source)
-    return ChatTemplate(tokenizer, dated)
+        return None
+    return _CLOCK.sub(lambda call: json.dumps(day.strftime(call[2])), source)
+
+
+def dated_template(tokenizer: Tokenizer, day: date | None) -> ChatTemplate:
+    return ChatTemplate(tokenizer, dated_source(tokenizer, day))
