@@ -46,7 +46,7 @@ def questions(gsm8k: Path, count: int) -> list[dict[str, str]]:
 
 
 def last_step(out: Path, timed: str) -> Timing:
-    """The first touches fresh memory, and has no update to apply."""
+    """Earlier ones touch fresh memory, and the first has no update to apply."""
     step = json.loads((out / "metrics.jsonl").read_text().splitlines()[-1])
     return step[timed], [step["loss"], step["grad_norm"]]
 
@@ -62,7 +62,7 @@ def rollouts(work: Path, gsm8k: Path, lora_rank: int | None) -> Timing:
     def first_differs(completions: list[Any], **_: Any) -> list[float]:
         return [float(place == 0) for place in range(len(completions))]
 
-    rows = [{"prompt": [{"role": "user", "content": r["question"]}]} for r in questions(gsm8k, 4)]
+    rows = [{"prompt": [{"role": "user", "content": r["question"]}]} for r in questions(gsm8k, 6)]
     with tempfile.TemporaryDirectory(dir=work) as out:
         outsize.rl(
             SMALL_MODEL, rows, first_differs, out, ram="3GiB", batch_size=2, num_generations=8,

@@ -100,7 +100,7 @@ def test_slabs_that_their_owner_holds_are_used_where_they_lie(tiny_folder):
     pins = PinOrder(model.weights, lambda slab: held[slab].address if slab in held else None)
     needs, cpu = replace(planner.needs(), pins=pins), planner.files.options.processor.start()
     plan = make_plan(needs, planner.files.budget())
-    runner = Runner(model, needs, plan, Pool(plan.capacity), source, cpu, CpuBackend(cpu))
+    runner = Runner(model, needs, plan, Pool(plan.capacity), source, CpuBackend(cpu))
     with closing(runner):
         assert logprobs(runner) == expected
         assert runner.store.weights.size == sum(slab.size for slab in slabs[1::2])

@@ -94,13 +94,13 @@ def test_older_processors_under_emulation(emulator, best, expected):
 
 @pytest.mark.parametrize("format", [BF16, Q8], ids=["bf16", "q8"])
 @pytest.mark.parametrize("tokens", [1, 16, 40, 512])
-def test_64_threads_all_get_a_share_of_a_product(format, tokens):
+def test_64_threads_all_get_a_share_of_a_matmul(format, tokens):
     bench, x = Bench(), torch.randn(tokens, 32)
     layer = Linear(bench.matrix(torch.randn(2048, 32), format, slab_rows=960))
     alone = bench.native(ISAS[0], 1).linear(x, layer)[0].clone()
     ops = bench.native(ISAS[0], 64)
     assert torch.equal(ops.linear(x, layer)[0], alone)
-    items = ops._cpu.take_widest()
+    items = ops.compute.cpu.take_widest()
     assert items / (-(-items // 64) * 64) >= 0.75
 
 
@@ -111,11 +111,11 @@ def test_64_threads_share_one_long_context(window):
         ops, pages = Bench([cache]).native(ISAS[0], threads), list(range(256))
         for start, count in (0, 4000), (4000, 1):
             q, k, v = (torch.randn(count, 8 * heads) for heads in (8, 8, 8))
-            ops._cpu.take_widest()
+            ops.compute.cpu.take_widest()
             out = ops.attention(
                 q, k, v, Heads(cache, 0.3), Batch([Segment([0] * count, start, pages)])
             )
-        return out.clone(), ops._cpu.take_widest()
+        return out.clone(), ops.compute.cpu.take_widest()
 
     cache = KVCache(8, 8, window)
     (alone, _), (together, items) = last(1), last(64)

@@ -83,8 +83,8 @@ class RolloutEngine:
         if plan.spill:
             layout, first = needs.needs.kv, plan.kv_pages
             spilled = SpilledPages(layout, plan.spill, first, spill_folder, ReadPattern())
-        own, cpu = replace(needs.needs, pins=pins), trainer.state.cpu
-        runner = Runner(model, own, plan, pool, source, cpu, trainer.backend, spilled)
+        own = replace(needs.needs, pins=pins)
+        runner = Runner(model, own, plan, pool, source, trainer.backend, spilled)
         self.stepper = Stepper(stack.enter_context(closing(runner)), writer, speculation=True)
         self._trainer = trainer
 

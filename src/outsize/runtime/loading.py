@@ -121,18 +121,18 @@ def _load(planner: ModelPlanner, plan: Plan, pool: Pool) -> Runner:
             pool = Pool(_capacity(planner, plan), backend.space)
             source = _open_device_slabs(planner, needs, plan, backend)
         else:
-            backend = CpuBackend(cpu, files.share.replays)
+            backend = CpuBackend(cpu, files.shard.replays)
             undo.callback(backend.close)
             source = files.open_file(streams=bool(plan.streamed))
-        spilled, scores = None, files.scores_file(files.share.name)
+        spilled, scores = None, files.scores_file(files.shard.name)
         if plan.spill:
             pattern = files.read_pattern(streams=bool(plan.from_disk))
             spilled = SpilledPages(
                 needs.kv, plan.spill, plan.kv_pages, files.cache.root, pattern, pool.space
             )
         draft = _open_draft(planner, pool)
-        runner = files.share.runner(
-            model, needs, plan, pool, source, cpu, backend, spilled, draft, identity, scores
+        runner = files.shard.runner(
+            model, needs, plan, pool, source, backend, spilled, draft, identity, scores
         )
         runner.resources = undo.pop_all()
         undo.callback(runner.close)
@@ -181,7 +181,7 @@ def _open_prompt_cache(files: ModelFiles, runner: Runner) -> None:
         limit -= (spill.pages - spill.ram_pages) * spilled_page_bytes(runner.store.kv.layout)
     try:
         room = files.cache.room_for_prompts(None if asked is True else asked, limit)
-        runner.store.kv_store.keep_on_disk(folder, room, files.share.name)
+        runner.store.kv_store.keep_on_disk(folder, room, files.shard.name)
     except OSError as error:
         log.warning("Cannot keep prompts in %s: %s.", folder, error.strerror)
 
@@ -198,7 +198,7 @@ def _open_gpu(planner: ModelPlanner, needs: Needs, plan: Plan, cpu: _native.Cpu)
         host = Host(store, {weight for weight in weights if weight.name in share.names})
     gpu = accelerator.open(plan.gpu.buffers, plan.gpu.buffer_bytes, cpu)
     routes = any(each.model.moe_layers for each in (files, planner.draft) if each)
-    replays = accelerator.is_whole and is_all_on_device(plan) and files.share.replays and not routes
+    replays = accelerator.is_whole and is_all_on_device(plan) and files.shard.replays and not routes
     return GpuBackend(gpu, host, files.options.placement == "dynamic", replays)
 
 

@@ -50,8 +50,8 @@ class ModelFiles(PackedModel):
     def adapter_folders(self) -> list[AdapterFolder]:
         return [*self.adapters.values(), *filter(None, [self.own_adapter])]
 
-    def scores_file(self, share: str = "") -> Path:
-        return self.cache.scores_for(self.source.name + share)
+    def scores_file(self, shard: str = "") -> Path:
+        return self.cache.scores_for(self.source.name + shard)
 
     def budget(self) -> Budget:
         """Measures the process as it is now."""
@@ -64,7 +64,7 @@ class ModelFiles(PackedModel):
         if ram > free:  # A budget is a ceiling, and planning past the machine would be fatal.
             ram = int(DEFAULT_RAM_SHARE * free)
             log.warning("Only %s of memory is available: using %s.", *map(format_size, (free, ram)))
-        reserve = options.reserve + self.share.buffer_bytes(self.model, STEP_TOKENS[0])
+        reserve = options.reserve + self.shard.buffer_bytes(self.model, STEP_TOKENS[0])
         reserve += handle_bytes(self.model, self.is_packed)
         threads, context = options.processor.threads, options.max_model_len
         return Budget(ram, process, threads, context, chosen, reserve, self._spill_disk())

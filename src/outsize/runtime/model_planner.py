@@ -85,7 +85,7 @@ class ModelPlanner:
         # Plans ask many times, and a large MoE takes a while to build.
         if on_cpu or packed not in self._placed or self._placed[packed][0] is not stored:
             own = {w.name: w if w.name in on_cpu else on_device(w) for w in packed.whole.weights}
-            model = packed.share.cut(build_model(packed.config, lambda name, *_: own[name]))
+            model = packed.shard.cut(build_model(packed.config, lambda name, *_: own[name]))
             if on_cpu:
                 return model
             self._placed[packed] = stored, model
@@ -161,11 +161,11 @@ class ModelPlanner:
         if not self_draft_pays(plan, needs, files.model.total(lambda each: each.parameters) // 2):
             return plan
         draft = PackedModel(files.source, replace(options, weights="q4"))
-        if files.share.name:
+        if files.shard.name:
             try:
                 if draft.needs_download:
                     return plan
-                draft.keep_only(files.share.for_draft())  # Which packs it.
+                draft.keep_only(files.shard.for_draft())  # Which packs it.
             except OutsizeError as error:
                 log.warning("Decoding without a 4-bit draft, which is slower. %s", error)
                 return plan
@@ -212,7 +212,7 @@ class ModelPlanner:
         files, budget = self.files, self.files.budget()
         others = (budget.ram - budget.process_bytes) * (self._models - 1) // self._models
         if self.accelerator:
-            own = files.share.staged_bytes(files.model, STEP_TOKENS[0])
+            own = files.shard.staged_bytes(files.model, STEP_TOKENS[0])
         else:
             own = files.draft.model.pins.total_bytes if files.draft else 0
         reserve, disk = budget.reserve + others + own, budget.spill_disk // self._models

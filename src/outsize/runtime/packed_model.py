@@ -46,7 +46,7 @@ class PackedModel:
     """A model and its packed copy. Making one reads only the model's small files."""
 
     def __init__(self, model: str | Source, options: Options) -> None:
-        self.options, self.share = options, Shard()
+        self.options, self.shard = options, Shard()
         self.cache = Cache(options.cache_dir)
         self.source = find_source(model, self.cache.root) if isinstance(model, str) else model
         root = self.cache.root
@@ -103,9 +103,9 @@ class PackedModel:
             return PartFile(path, extent, pattern, self._wholes)
         return SlabFile(path, extent, pattern)
 
-    def keep_only(self, share: Shard) -> None:
+    def keep_only(self, shard: Shard) -> None:
         """From now on, `model` is that share of the `whole`."""
-        self.share = share
+        self.shard = shard
         self._use(self.packed())
 
     def pack_into(self, out: Path) -> None:
@@ -198,5 +198,5 @@ class PackedModel:
         _FORECASTS.pop(self.source, None)
         self._manifest, self.packed_as = manifest, manifest.precision
         self.whole = whole or build_model(self.config, manifest.weight)
-        self.model = self.share.cut(self.whole)
-        self._wholes = self.share.wholes
+        self.model = self.shard.cut(self.whole)
+        self._wholes = self.shard.wholes

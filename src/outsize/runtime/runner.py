@@ -9,7 +9,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from outsize import _native
 from outsize.errors import DamagedError, ModelError
 from outsize.memory.arena import footprint
 from outsize.memory.drive import SlabSource
@@ -65,14 +64,14 @@ class Runner:
         plan: Plan,
         pool: Pool,
         source: SlabSource,
-        cpu: _native.Cpu,
         backend: Backend,
         spilled: SpilledPages | None = None,
         draft: DraftModel | None = None,
         identity: bytes = b"",
         scores_file: Path | None = None,
     ) -> None:
-        self.model, self.plan, self.cpu, self.identity = model, plan, cpu, identity
+        self.model, self.plan, self.identity = model, plan, identity
+        self.cpu = backend.compute.cpu
         self.resources = ExitStack()  # Whatever is to be closed after it.
         self.workspace_floor = 0  # Rows that it keeps room for while a model drafts.
         self._workspace_for = lru_cache(256)(needs.workspace_bytes)
