@@ -1,4 +1,5 @@
 import functools
+import gc
 import io
 import itertools
 import signal
@@ -15,6 +16,11 @@ from outsize.training.job import Job
 
 # A job in a shell's background ignores Ctrl-C, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    """Spares every full garbage collection a scan of all that has been imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
