@@ -1,7 +1,9 @@
 """Structured output, tool calls and reasoning, below the server."""
 
+import gc
 import json
 import re
+import weakref
 
 import jsonschema
 import pytest
@@ -55,6 +57,16 @@ def test_a_schema(llm):
         jsonschema.validate(json.loads(text), SCHEMA)
     assert len(set(replies)) > 4
     assert texts(llm, json=json.dumps(SCHEMA)) == replies
+
+
+def test_a_closed_model_leaves_no_tokenizer_behind(tiny_folder):
+    with LLM(tiny_folder) as llm:
+        texts(llm, choice=["yes", "no"])
+        tokenizer = weakref.ref(llm.get_tokenizer())
+    del llm
+    for _ in range(2):  # The first frees the grammars' tables, which hold the rest.
+        gc.collect()
+    assert tokenizer() is None
 
 
 def test_json_mode_a_regex_and_a_choice(llm):

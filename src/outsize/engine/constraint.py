@@ -20,10 +20,23 @@ if TYPE_CHECKING:  # An engine that is given no grammar runs without it.
 _LEXER_STATES = 20_000
 
 
-class Vocabulary:
-    """The tokenizer as `llguidance` wants it. Markers count as text, even if they are special."""
+@dataclass
+class _TokenTable:
+    """The tokenizer as `llguidance` wants it. The collector cannot see that library's reference to
+    it, so it must not lead back to the Vocabulary."""
 
+    tokenizer: Tokenizer
+    tokens: list[bytes]
+    special_token_ids: list[int]
+    eos_token_id: int
     bos_token_id = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self.tokenizer.encode_continuation(text.decode(errors="ignore"))
+
+
+class Vocabulary:
+    """A model's tokens, as grammars see them. Markers count as text, even if they are special."""
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos: Collection[int]) -> None:
         self.tokenizer = tokenizer
@@ -31,31 +44,25 @@ class Vocabulary:
         self._eos = sorted(token for token in end_tokens(tokenizer, eos) if 0 <= token < size)
         self.can_end = bool(self._eos)
 
-    def __call__(self, text: bytes) -> list[int]:
-        return self.tokenizer.encode_continuation(text.decode(errors="ignore"))
-
     @cached_property
     def compiled(self) -> "llguidance.LLTokenizer":
         if not self.can_end:
             raise ModelError("Structured output needs an eos_token_id, and the model names none.")
         markers = ChatTemplate(self.tokenizer).marker_ids
         pieces = [self.tokenizer.token_bytes(token) for token in range(self.size)]
-        self.eos_token_id = self._eos[0]
-        self.special_token_ids = [
+        special = [
             token
             for token, piece in enumerate(pieces)
             if token in self._eos
             or not piece
             or (self.tokenizer.is_special(token) and token not in markers)
         ]
-        for token in self.special_token_ids:
+        for token in special:
             pieces[token] = b"\xff<[%d]>" % token  # No text can hold the first byte.
-        self.tokens = pieces
         import llguidance
 
-        compiled = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=self._eos)
-        del self.tokens
-        return compiled
+        table = _TokenTable(self.tokenizer, pieces, special, self._eos[0])
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(table), eos_token=self._eos)
 
 
 @dataclass
@@ -104,7 +111,8 @@ class Constraint:
         size = self.vocabulary.size
         spent = self.phase is Phase.BEGUN and self.budget is not None and self.budget <= 0
         if spent or self.closing:
-            closing = self.closing or tuple(self.vocabulary(self._closing_text().encode()))
+            encode = self.vocabulary.tokenizer.encode_continuation
+            closing = self.closing or tuple(encode(self._closing_text()))
             # The grammar refuses only in the middle of a character.
             if not self.matcher or self.matcher.validate_tokens([closing[0]]):
                 self.closing = closing
