@@ -4,16 +4,20 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from statistics import median
 from typing import Any
 
+import numpy as np
+
 from benchmarks import setting, tuning_runs
+from benchmarks.release_side import Timing, Work
 
 MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-CASES = "prefill", "decode", "streamed", "moe", "training", "rollouts", "lora-rollouts"
-LEAST_RATIO = 0.95
+# Each case's tries in a round, and the least ratio of speeds that it aims for.
+CASES = dict.fromkeys(["prefill", "decode", "streamed", "moe"], (2, 0.95))
+CASES |= {"training": (1, 0.95), "rollouts": (1, 1.3), "lora-rollouts": (1, 1.3)}
 
 
 def packed(python: str, model: str, work: Path) -> Path:
@@ -24,29 +28,42 @@ def packed(python: str, model: str, work: Path) -> Path:
     return out
 
 
-def run_case(side: subprocess.Popen[str], case: str) -> tuple[float, Any]:
-    assert side.stdin
-    assert side.stdout
-    print(case, file=side.stdin, flush=True)
-    seconds, result = json.loads(side.stdout.readline())
-    return seconds, result
+@contextmanager
+def started(python: str, arguments: list[Any], cache: Path) -> Iterator[Work]:
+    script = Path(__file__).with_name("release_side.py")
+    with subprocess.Popen(
+        [python, "-P", script, *arguments],  # -P, or this folder's modules would hide libraries.
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"OUTSIZE_CACHE": str(cache)},
+    ) as side:
+
+        def run() -> Timing:
+            print(file=side.stdin, flush=True)
+            return json.loads(side.stdout.readline())
+
+        side.stdout.readline()
+        yield run
 
 
-def compare(sides: list[subprocess.Popen[str]], case: str, rounds: int) -> None:
-    times: list[list[float]] = [[], []]
-    results = []
-    for turn in range(rounds):
-        for side in (0, 1) if turn % 2 else (1, 0):
-            seconds, result = run_case(sides[side], case)
+def compare(case: str, theirs: Work, ours: Work, rounds: int) -> None:
+    """Others on the host only ever add time, so a round counts each side's best try."""
+    (tries, target), same = CASES[case], True
+    times: dict[Work, list[float]] = {theirs: [], ours: []}
+    for turn in range(rounds * tries):
+        results = []
+        for side in (theirs, ours) if turn % 2 else (ours, theirs):
+            seconds, result = side()
             times[side].append(seconds)
             results.append(result)
-    ratios = [theirs / ours for theirs, ours in zip(*times, strict=True)]
-    same = all(result == results[0] for result in results)
+        same &= results[0] == results[1]
+    before, now = (np.reshape(each, (rounds, tries)).min(1) for each in times.values())
+    ratio = np.median(ratios := before / now)
     print(
-        f"{case}: {median(times[1]):.2f} s against {median(times[0]):.2f}, {median(ratios):.2f} "
-        f"times the speed ({min(ratios):.2f} to {max(ratios):.2f}), with "
-        f"{'the same' if same else 'OTHER'} bits. "
-        f"Target {LEAST_RATIO}: {setting.verdict(median(ratios) >= LEAST_RATIO)}",
+        f"{case}: {np.median(now):.2f} s against {np.median(before):.2f}, {ratio:.2f} times the "
+        f"speed ({ratios.min():.2f} to {ratios.max():.2f}), with {'the same' if same else 'OTHER'} "
+        f"bits. Target {target}: {setting.verdict(ratio >= target)}",
         flush=True,
     )
 
@@ -60,22 +77,13 @@ def main() -> None:
     setting.print_machine()
     (work := arguments.work).mkdir(parents=True, exist_ok=True)
     models = [packed(arguments.python, model, work) for model in (arguments.model, MOE)]
-    script = [Path(__file__).with_name("release_side.py"), work, *models, arguments.gsm8k]
-    with ExitStack() as stack:
-        sides = [
-            stack.enter_context(
-                subprocess.Popen(
-                    [python, "-P", *script],  # -P, or this folder's modules would hide libraries.
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    text=True,
-                    env=os.environ | {"OUTSIZE_CACHE": str(work / f"cache-{name}")},
-                )
-            )
-            for name, python in (("release", arguments.python), ("checkout", sys.executable))
-        ]
-        for case in arguments.cases:
-            compare(sides, case, arguments.rounds)
+    for case in arguments.cases:
+        given = [case, work, *models, arguments.gsm8k]
+        with (
+            started(arguments.python, given, work / "cache-release") as theirs,
+            started(sys.executable, given, work / "cache-checkout") as ours,
+        ):
+            compare(case, theirs, ours, arguments.rounds)
 
 
 if __name__ == "__main__":

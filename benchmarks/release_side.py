@@ -1,6 +1,7 @@
 """One side of `benchmarks.release`. Any release can run it: it uses only the public interface.
 
-For each line of its input, which names a case, it prints the seconds and what was computed.
+It prints an empty line when it is ready. Then for each line of its input, it runs its case, and
+prints the seconds and what was computed.
 """
 
 import itertools
@@ -9,6 +10,7 @@ import random
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,27 +19,22 @@ import outsize
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Timing = tuple[float, Any]
+Work = Callable[[], Timing]
 
 
-def generate(llm: outsize.LLM, prompt_tokens: int, max_tokens: int) -> Timing:
-    """Each length has its own prompt, so that none is cached."""
-    prompt = random.Random(prompt_tokens + max_tokens).choices(range(100, 9000), k=prompt_tokens)
+def generating(model: Path, prompt_tokens: int, max_tokens: int, ram: str | None = None) -> Work:
+    """Each call has a new prompt, so that none is cached."""
+    llm, prompts = outsize.LLM(model, speculation="off", ram=ram), random.Random(0)
     params = outsize.SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
-    started = time.perf_counter()
-    (output,) = llm.generate({"prompt_token_ids": prompt}, params)[0].outputs
-    return time.perf_counter() - started, [output.token_ids, output.cumulative_logprob]
 
+    def generate() -> Timing:
+        prompt = {"prompt_token_ids": prompts.choices(range(100, 9000), k=prompt_tokens)}
+        started = time.perf_counter()
+        (output,) = llm.generate(prompt, params)[0].outputs
+        return time.perf_counter() - started, [output.token_ids, output.cumulative_logprob]
 
-def prefill(model: Path) -> Timing:
-    with outsize.LLM(model, speculation="off") as llm:
-        generate(llm, 511, 1)
-        return generate(llm, 512, 1)
-
-
-def decode(model: Path, tokens: int, ram: str | None = None) -> Timing:
-    with outsize.LLM(model, speculation="off", ram=ram) as llm:
-        generate(llm, 1, 4)
-        return generate(llm, 1, tokens)
+    generate()
+    return generate
 
 
 def questions(gsm8k: Path, count: int) -> list[dict[str, str]]:
@@ -52,9 +49,9 @@ def last_step(out: Path, timed: str) -> Timing:
 
 
 def train(work: Path, gsm8k: Path) -> Timing:
-    rows = [{"prompt": row["question"], "completion": row["answer"]} for row in questions(gsm8k, 8)]
+    rows = [{"prompt": row["question"], "completion": row["answer"]} for row in questions(gsm8k, 6)]
     with tempfile.TemporaryDirectory(dir=work) as out:
-        outsize.train(SMALL_MODEL, rows, out, batch_size=4, shuffle=False, save_steps=0)
+        outsize.train(SMALL_MODEL, rows, out, batch_size=2, shuffle=False, save_steps=0)
         return last_step(Path(out), "seconds")
 
 
@@ -72,18 +69,19 @@ def rollouts(work: Path, gsm8k: Path, lora_rank: int | None) -> Timing:
 
 
 def main() -> None:
-    work, dense, moe, gsm8k = map(Path, sys.argv[1:])
-    cases = {
-        "prefill": partial(prefill, dense),
-        "decode": partial(decode, dense, 48),
-        "streamed": partial(decode, dense, 12, "1.25GiB"),
-        "moe": partial(decode, moe, 128),
-        "training": partial(train, work, gsm8k),
-        "rollouts": partial(rollouts, work, gsm8k, None),
-        "lora-rollouts": partial(rollouts, work, gsm8k, 16),
-    }
-    for line in sys.stdin:
-        print(json.dumps(cases[line.strip()]()), flush=True)
+    case, (work, dense, moe, gsm8k) = sys.argv[1], map(Path, sys.argv[2:])
+    run = {
+        "prefill": lambda: generating(dense, 256, 1),
+        "decode": lambda: generating(dense, 1, 12),
+        "streamed": lambda: generating(dense, 1, 4, "1.25GiB"),
+        "moe": lambda: generating(moe, 1, 32),
+        "training": lambda: partial(train, work, gsm8k),
+        "rollouts": lambda: partial(rollouts, work, gsm8k, None),
+        "lora-rollouts": lambda: partial(rollouts, work, gsm8k, 16),
+    }[case]()
+    print(flush=True)
+    for _ in sys.stdin:
+        print(json.dumps(run()), flush=True)
 
 
 if __name__ == "__main__":
