@@ -23,7 +23,7 @@ CONTEXT = 640
 # tests/test_recurrent.py has the others.
 LATER = ["gemma3_text", "glm4_moe", "phi3"]
 PAGED = [name for name in FAMILIES if name not in LATER and "qwen3_5" not in name] + LATER
-USUAL_SEEDS = 0, 2, 7  # Between them, each precision, each cache type, and a mixture.
+USUAL_SEEDS = (7,)  # A mixture. tests/test_combinations.py draws each precision and cache type.
 
 
 @pytest.mark.usefixtures("miniature", "eager")

@@ -54,7 +54,7 @@ def test_choices_share_their_prompt_and_a_retry_reuses_what_was_read(folder):
 
 
 @pytest.mark.usefixtures("miniature", "eager")
-@pytest.mark.parametrize("seed", [0, *(thorough(n) for n in range(1, 8))])
+@pytest.mark.parametrize("seed", [thorough(n) for n in range(8)])
 def test_same_bits(seed, folder, save, monkeypatch):
     monkeypatch.setattr(self_draft, "LEAST_GAIN", 0)
     rng, options, seen = random.Random(seed), {"max_model_len": 640}, Counter()

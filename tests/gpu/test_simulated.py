@@ -27,7 +27,7 @@ COPYING = {"device": "cuda", "placement": "gpu"}
     [
         thorough("qwen3", torch.bfloat16, "original", "f16"),
         thorough("granite", torch.float32, "q4", "q8"),
-        ("gpt_oss", torch.bfloat16, "original", "f16"),
+        thorough("gpt_oss", torch.bfloat16, "original", "f16"),
         thorough("deepseek_v3", torch.float16, "q8", "f32"),
     ],
 )
