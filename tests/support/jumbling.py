@@ -78,4 +78,12 @@ def jumbled(engine, requests, rng, seen):
             engine.step()
             seen["drafted"] += engine.runner.draft_is_loaded
     seen["cached"] += sum(request.result.num_cached_tokens for request in submitted.values())
+    if engine.runner.plan.kv_groups.state_pages:  # Only luck has left a snapshot where it serves.
+        prompt, params = requests[2]
+        for _ in range(2):
+            again = engine.submit(prompt, replace(params, prompt_logprobs=None))
+            while engine.busy:
+                engine.step()
+        assert again.result.outputs == submitted[2].result.outputs
+        seen["cached"] += again.result.num_cached_tokens
     return [outcome(submitted[number]) for number in range(len(submitted))]
