@@ -23,17 +23,11 @@ CONTEXT = 640
 # tests/test_recurrent.py has the others.
 LATER = ["gemma3_text", "glm4_moe", "phi3"]
 PAGED = [name for name in FAMILIES if name not in LATER and "qwen3_5" not in name] + LATER
-USUAL_SEEDS = (7,)  # A mixture. tests/test_combinations.py draws each precision and cache type.
 
 
 @pytest.mark.usefixtures("miniature", "eager")
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(n, marks=[pytest.mark.thorough] * (n not in USUAL_SEEDS))
-        for n in range(len(PAGED))
-    ],
-)
+@pytest.mark.thorough  # tests/test_combinations.py is the quicker test of the same.
+@pytest.mark.parametrize("seed", range(len(PAGED)))
 def test_same_bits(seed, save, monkeypatch, cache_dir):
     monkeypatch.setattr(self_draft, "LEAST_GAIN", 0)
     rng, family = random.Random(seed), PAGED[seed]

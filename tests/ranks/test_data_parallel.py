@@ -67,7 +67,9 @@ def test_a_checkpoint_resumes_on_any_number_of_ranks(tiny_folder, tmp_path):
     assert_alike(out, expected)
 
 
-@pytest.mark.parametrize(("size", "options"), [(2, {"beta": 0.1}), (3, {"num_iterations": 2})])
+@pytest.mark.parametrize(
+    ("size", "options"), [(2, {"beta": 0.1}), thorough(3, {"num_iterations": 2})]
+)
 def test_rl_samples_and_learns_as_one_process_does(size, options, tiny_folder, tmp_path):
     options = (
         rewarding.STEPS | {"lr": 1e-4, "batch_size": 2, "eval_data": rewarding.PROMPTS} | options

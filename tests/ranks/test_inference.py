@@ -57,7 +57,7 @@ def test_same_bits(mode, size, family, config, weights, save):
 @pytest.mark.parametrize(
     ("mode", "size", "family", "shared_gpu"),
     [
-        ("tensor", 2, "qwen3", ""),
+        thorough("tensor", 2, "qwen3", ""),
         thorough("tensor", 3, "mixtral", "one"),
         thorough("expert", 3, "deepseek_v3", ""),
         ("expert", 2, "mixtral", "one"),
@@ -77,7 +77,7 @@ def test_same_bits_on_simulated_gpus(mode, size, family, shared_gpu, save):
 
 
 @pytest.mark.usefixtures("miniature")
-@pytest.mark.parametrize("mode", ["pipeline", thorough("tensor"), thorough("expert")])
+@pytest.mark.parametrize("mode", [thorough(mode) for mode in ("pipeline", "tensor", "expert")])
 def test_tight_budgets_stream_and_change_nothing(mode, save):
     family = "mixtral" if mode == "expert" else "llama"
     folder = save(tiny.random_model(family, num_hidden_layers=6, intermediate_size=184))
