@@ -16,9 +16,8 @@ run: .venv/installed
 	$(BIN)/outsize run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --ram 520MiB --max-tokens 64
 
 # The tests that cover the most of the core for their time.
-QUICK := tests/kernels tests/test_golden_bits.py tests/test_combinations.py tests/test_pool.py \
-  tests/test_kv_cache.py tests/test_replay.py tests/test_options.py tests/test_surface.py \
-  tests/server/test_openai.py
+QUICK := tests/test_golden_bits.py tests/test_pool.py tests/test_kv_cache.py tests/test_surface.py \
+  $(addprefix tests/kernels/test_,interface.py elementwise.py rowwise.py backward.py sampling.py)
 check:
 	$(MAKE) test PYTEST_ARGS="$(QUICK)"
 
