@@ -72,7 +72,8 @@ def jumbled(engine, requests, rng, seen):
         seen["batched"] += len(engine.scheduler.running) > 1
         if intruder:
             engine.cancel(intruder)
-    for temperature in 0, 0.9:  # Alone, so that there is room to draft.
+    engine.scheduler.step_tokens = engine.runner.plan.step_tokens
+    for temperature in 0, 0.9:  # Alone and in full steps, so that there is room to draft.
         submitted[len(submitted)] = engine.submit(*repetitive(temperature))
         while engine.busy:
             engine.step()
