@@ -39,13 +39,16 @@ void run_expert(const Job& job, Team& team, size_t member, float* scratch) {
   const auto multiply = [&](const ExpertMatrix& matrix, int place, const float* in,
                             bool is_prepared, float* out) {
     const uintptr_t bias = job.layer.biases.empty() ? 0 : job.layer.biases[3 * expert + place];
-    const bool blocked = tokens >= kBlockedTokens && !is_quantised(matrix.format);
+    const bool blocked = tokens >= kBlockedTokens && matrix.activations == Activations::kFloat;
     if (!blocked && !is_prepared)
-      job.kernels.prepare(team, {matrix.format, in, tokens, matrix.columns, prepared});
-    (blocked ? job.kernels.linear : job.kernels.matmul)(
-        team,
-        {matrix.format, blocked ? in : prepared, tokens, matrix.columns, slabs, matrix.slab_rows,
-         matrix.rows, reinterpret_cast<const float*>(bias), out, matrix.rows});
+      job.kernels.prepare(team, {matrix.activations, in, tokens, matrix.columns, prepared});
+    MatmulArgs args = {matrix.format, blocked ? in : prepared,
+                       tokens,        matrix.columns,
+                       slabs,         matrix.slab_rows,
+                       matrix.rows,   reinterpret_cast<const float*>(bias),
+                       out,           matrix.rows};
+    args.activations = matrix.activations;
+    (blocked ? job.kernels.linear : job.kernels.matmul)(team, args);
     slabs += matrix.slabs();
   };
   for (int64_t row = 0; row < tokens; ++row) {
@@ -53,7 +56,7 @@ void run_expert(const Job& job, Team& team, size_t member, float* scratch) {
                 x + row * gate.columns);
   }
   multiply(gate, 0, x, false, gated);
-  multiply(up, 1, x, up.format == gate.format, raised);
+  multiply(up, 1, x, up.activations == gate.activations, raised);
   job.kernels.swiglu(team, gating, gated, raised, tokens * gate.rows, gated);
   multiply(down, 2, gated, false, job.out + first * down.rows);
 }

@@ -11,6 +11,7 @@ namespace outsize {
 // One of the three matrices of every expert in a layer.
 struct ExpertMatrix {
   Format format;
+  Activations activations;
   int64_t rows, columns, slab_rows;
 
   int64_t slabs() const { return (rows + slab_rows - 1) / slab_rows; }

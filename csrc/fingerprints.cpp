@@ -47,14 +47,18 @@ struct Layer {
       bytes[i] = (format == Format::kMXFP4 ? 0x74 : 0x34) + i * i % 11;
   }
 
-  Floats times(int64_t tokens, bool blocked = false) const {
+  Floats times(int64_t tokens, Activations activations, bool blocked = false) const {
     const Floats x = noise(tokens * kColumns, 2), bias = noise(kRows, 3);
     Floats prepared(tokens * (kColumns + kGroupColumns)), out(tokens * kRows);
     const auto address = reinterpret_cast<uintptr_t>(slab.data());
-    kernels.prepare(team, {format, x.data(), tokens, kColumns, prepared.data()});
-    (blocked ? kernels.linear : kernels.matmul)(
-        team, {format, blocked ? x.data() : prepared.data(), tokens, kColumns, &address, 96, kRows,
-               bias.data(), out.data(), kRows});
+    kernels.prepare(team, {activations, x.data(), tokens, kColumns, prepared.data()});
+    MatmulArgs args = {format,     blocked ? x.data() : prepared.data(),
+                       tokens,     kColumns,
+                       &address,   96,
+                       kRows,      bias.data(),
+                       out.data(), kRows};
+    args.activations = activations;
+    (blocked ? kernels.linear : kernels.matmul)(team, args);
     return out;
   }
 
@@ -126,14 +130,18 @@ uint64_t recurrence(const Kernels& kernels, Team& team) {
   return digest(out, to_records, to_x, to_taps);
 }
 
+uint64_t in_int8(const Kernels& kernels, Team& team, Format format) {
+  const Layer layer(kernels, team, format);
+  const auto activations = is_rotated(format) ? Activations::kRotatedInt8 : Activations::kInt8;
+  return digest(layer.times(1, activations), layer.times(19, activations));
+}
+
 }  // namespace
 
 uint64_t quantised_fingerprint(const Kernels& kernels, Team& team) {
   uint64_t sum = 0;
-  for (Format format : {Format::kQ8, Format::kQ4, Format::kQ4Z}) {
-    const Layer layer(kernels, team, format);
-    sum += digest(layer.times(1), layer.times(3), layer.times(37));
-  }
+  for (Format format : {Format::kQ8, Format::kQ4Z, Format::kQ4_K, Format::kQ6_K})
+    sum += in_int8(kernels, team, format);
   return sum;
 }
 
@@ -144,8 +152,12 @@ std::map<std::string, uint64_t> fingerprints(const Kernels& kernels, Team& team)
   for (Format format : {Format::kF32, Format::kF16, Format::kBF16, Format::kFP8, Format::kMXFP4,
                         Format::kQ5_1, Format::kQ8_0, Format::kQ5_K, Format::kQ6_K}) {
     const Layer layer(kernels, team, format);
-    found["floats"] += digest(layer.times(1), layer.times(9), layer.times(9, true));
+    constexpr Activations kFloat = Activations::kFloat;
+    found["floats"] +=
+        digest(layer.times(1, kFloat), layer.times(9, kFloat), layer.times(9, kFloat, true));
   }
+#define OUTSIZE_ADD(name, ...) found["formats"] += in_int8(kernels, team, Format::name);
+  OUTSIZE_INTEGER_FORMATS(OUTSIZE_ADD)
   for (Format format : {Format::kF32, Format::kQ8}) {
     found["gradients"] += Layer(kernels, team, format).gradients(7);
     found["attention"] += attention(kernels, team, format);

@@ -26,7 +26,7 @@ void run_item(const Job& job, const LowRankUpdate& item) {
   const auto multiply = [&](const float* x, int64_t columns, uintptr_t matrix, int64_t rows,
                             float* out, Epilogue epilogue) {
     prepared.resize(std::max<size_t>(prepared.size(), item.tokens * (columns / kGroupColumns + 1)));
-    job.kernels.prepare(alone, {item.format, x, item.tokens, columns, prepared.data()});
+    job.kernels.prepare(alone, {Activations::kFloat, x, item.tokens, columns, prepared.data()});
     MatmulArgs args = {
         item.format, prepared.data(), item.tokens, columns, &matrix, rows + kPanelRows,
         rows,        nullptr,         out,         rows};

@@ -27,7 +27,18 @@ void flush() {
 
 double round_up(int64_t amount, int64_t unit) { return (amount + unit - 1) / unit * unit; }
 
-double value_bytes(Format format) { return kFormatBits[static_cast<int>(format)] / 8; }
+double value_bytes(Format format) {
+#define OUTSIZE_CASE(name, code, bits, ...) \
+  case Format::name: return bits / 8.0;
+  switch (format) { OUTSIZE_FORMATS(OUTSIZE_CASE) }
+  return 0;
+}
+
+Arithmetic arithmetic_of(Format format, Activations activations) {
+  if (activations == Activations::kFloat) return Arithmetic::kFloat;
+  const bool nibbles = format == Format::kQ4 || format == Format::kQ4Z;
+  return nibbles ? Arithmetic::kNibbles : Arithmetic::kBytes;
+}
 
 // The positions that a query sees, and the slots of their pages.
 void add_query(const AttentionShape& shape, int64_t begin, int64_t end, int products, Cost& cost) {
@@ -44,11 +55,12 @@ int64_t first_seen(const AttentionShape& shape, int64_t end) {
 
 }  // namespace
 
-Cost product_cost(Format format, int64_t tokens, int64_t rows, int64_t columns) {
+Cost matmul_cost(Format format, int64_t tokens, int64_t rows, int64_t columns,
+                 Activations activations) {
   const double values = round_up(rows, kPanelRows) * round_up(columns, kGroupColumns);
   const double operations = 2.0 * tokens * rows * columns;
   return {tokens ? values * value_bytes(format) : 0, operations, 2 * tokens * values - operations,
-          arithmetic_of(format)};
+          arithmetic_of(format, activations)};
 }
 
 Cost attention_cost(const AttentionArgs& args) {

@@ -16,7 +16,8 @@ struct Cost {
   Arithmetic arithmetic = Arithmetic::kFloat;
 };
 
-Cost product_cost(Format format, int64_t tokens, int64_t rows, int64_t columns);
+Cost matmul_cost(Format format, int64_t tokens, int64_t rows, int64_t columns,
+                 Activations activations = Activations::kFloat);
 Cost attention_cost(const AttentionArgs& args);
 Cost attention_gradient_cost(const AttentionGradientArgs& args);
 Cost operator+(const Cost& a, const Cost& b);

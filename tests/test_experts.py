@@ -114,4 +114,4 @@ def test_the_operation_against_its_reference(format, tokens):
     scorer = Linear(bench.matrix(router, BF16))
     layer = MoE(scorer, matrices(70, 40), matrices(70, 40), matrices(40, 70), 3, tokens == 1)
     x = torch.randn(tokens, 40) / 8
-    bench.check(lambda ops: ops.moe(x, layer), tolerance=5e-3 if format.quantised else 2e-5)
+    bench.check(lambda ops: ops.moe(x, layer), tolerance=5e-3 if format.takes_int8 else 2e-5)

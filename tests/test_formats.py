@@ -24,6 +24,13 @@ def test_packing_keeps_every_value_of_a_gguf_block(format):
     data, expected = gguf_files.rounded(matrix, kind)
     found = unpack(torch.from_numpy(pack_gguf(format, data)), format, *expected.shape)
     assert torch.equal(found, torch.from_numpy(expected))
+    packed = pack_gguf(format, data)
+    for isa in _native.supported_isas():
+        found = torch.empty(expected.shape)
+        _native.Cpu(isa, 1).unpack(
+            format.code, packed.ctypes.data, 0, *found.shape, found.data_ptr()
+        )
+        assert torch.equal(found, torch.from_numpy(expected))
 
 
 @pytest.mark.parametrize("format", FIXED, ids=str)

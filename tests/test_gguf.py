@@ -43,7 +43,7 @@ def test_logprobs_are_those_of_the_rounded_model(family, config, path):
     gguf_files.write(model, path, ["Q8_0", "Q4_0", "Q5_0", "Q4_1", "Q5_1", "F16", "MXFP4"])
     with torch.no_grad():
         expected = model(TOKENS[None]).logits[0, :-1].log_softmax(-1)
-    with LLM(path, kv_cache="f32") as llm:
+    with LLM(path, kv_cache="f32", activations="fp32") as llm:
         found = prompt_logprobs(llm, TOKENS.tolist(), tiny.VOCAB_SIZE)
         (reply,) = llm.chat([{"role": "user", "content": "STORY"}], greedy(1))
     torch.testing.assert_close(found, expected, rtol=0, atol=3e-3)

@@ -110,10 +110,10 @@ def test_generation(kind, weights, kv_cache, save, check):
     check_generation(check, save(fixed_model(FAMILIES[kind])), weights=weights, kv_cache=kv_cache)
 
 
-@pytest.mark.parametrize("format", ["gguf", "fp8", "mxfp4"])
+@pytest.mark.parametrize("format", ["gguf", "fp8", "mxfp4", "gguf-int8"])
 def test_generation_from_quantised_files(format, save, check, tmp_path, monkeypatch):
     monkeypatch.setattr(weight, "SLAB_BYTES", 32 * KIB)
-    if format == "gguf":
+    if format.startswith("gguf"):
         model = fixed_model("qwen3_moe", **gguf_files.SHAPE, moe_intermediate_size=256)
         kinds = "Q4_K", "Q8_0", "Q6_K", "Q4_0", "Q5_K"
         gguf_files.write(model, path := tmp_path / "model.gguf", kinds)
@@ -121,7 +121,7 @@ def test_generation_from_quantised_files(format, save, check, tmp_path, monkeypa
         path = in_fp8(save(fixed_model("llama", **gguf_files.SHAPE, num_hidden_layers=2)))
     else:
         path = in_mxfp4(save(fixed_model("gpt_oss", hidden_size=96, intermediate_size=160)))
-    check_generation(check, path)
+    check_generation(check, path, activations="auto" if "int8" in format else "fp32")
 
 
 def check_run(check, run, model, tmp_path, figures, **options):

@@ -105,7 +105,7 @@ void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
                   {HeadResult{result}, Format{format}, at<char>(slab), panel_bytes, first_row, rows,
                    heads, head_rows, columns, tokens, at(narrow), at(wide), fresh});
             },
-            [=] { return timeline::product_cost(Format{format}, tokens, rows, columns); });
+            [=] { return timeline::matmul_cost(Format{format}, tokens, rows, columns); });
       },
       Unlocked());
   cpu.def(

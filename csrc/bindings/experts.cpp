@@ -24,8 +24,8 @@ void run_wave(Cpu& cpu, const ExpertLayer& layer, const Routing& routing, const 
     timeline::Cost cost;
     for (const auto& [expert, slabs] : wave) {
       for (const ExpertMatrix& matrix : {layer.gate, layer.up, layer.down}) {
-        cost = cost + timeline::product_cost(matrix.format, routing.rows(expert), matrix.rows,
-                                             matrix.columns);
+        cost = cost + timeline::matmul_cost(matrix.format, routing.rows(expert), matrix.rows,
+                                            matrix.columns, matrix.activations);
       }
     }
     return cost;
@@ -63,10 +63,10 @@ void bind_types(nb::module_& module) {
         return used;
       });
   nb::class_<ExpertMatrix>(module, "ExpertMatrix")
-      .def("__init__",
-           [](ExpertMatrix* self, int format, int64_t rows, int64_t columns, int64_t slab_rows) {
-             new (self) ExpertMatrix{Format{format}, rows, columns, slab_rows};
-           });
+      .def("__init__", [](ExpertMatrix* self, int format, int activations, int64_t rows,
+                          int64_t columns, int64_t slab_rows) {
+        new (self) ExpertMatrix{Format{format}, Activations{activations}, rows, columns, slab_rows};
+      });
   nb::class_<ExpertLayer>(module, "ExpertLayer", "A MoE layer's experts, as one store has them.")
       .def(nb::init<ExpertMatrix, ExpertMatrix, ExpertMatrix, Gating, std::vector<int>,
                     std::vector<Address>>())

@@ -5,6 +5,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
 #include <stdexcept>
 
 #include "bindings/bindings.h"
@@ -15,15 +16,16 @@ namespace {
 
 // An element-wise function's name, its first operand, and its constants.
 using Ending = std::optional<std::tuple<std::string, Address, std::array<float, 3>>>;
-// The format, the slabs and their rows, the rows in all, the bias, the result, its stride, and the
-// epilogue.
+// The format and its activations, the slabs and their rows, the rows in all, the bias, the result,
+// its stride, and the epilogue.
 using Target =
-    std::tuple<int, std::vector<Address>, int64_t, int64_t, Address, Address, int64_t, Ending>;
+    std::tuple<int, int, std::vector<Address>, int64_t, int64_t, Address, Address, int64_t, Ending>;
 
 MatmulArgs arguments(Address x, int64_t tokens, int64_t columns, const Target& target) {
-  const auto& [format, slabs, slab_rows, rows, bias, out, stride, ending] = target;
+  const auto& [format, activations, slabs, slab_rows, rows, bias, out, stride, ending] = target;
   MatmulArgs args = {Format{format}, at(x), tokens,   columns, slabs.data(),
                      slab_rows,      rows,  at(bias), at(out), stride};
+  args.activations = Activations{activations};
   if (ending) {
     const auto& [function, operand, constants] = *ending;
     if (function == "add") {
@@ -38,7 +40,7 @@ MatmulArgs arguments(Address x, int64_t tokens, int64_t columns, const Target& t
 }
 
 timeline::Cost cost_of(const MatmulArgs& args) {
-  return timeline::product_cost(args.format, args.tokens, args.rows, args.columns);
+  return timeline::matmul_cost(args.format, args.tokens, args.rows, args.columns, args.activations);
 }
 
 void multiply(Cpu& self, Address x, int64_t tokens, int64_t columns,
@@ -68,8 +70,8 @@ void add_updates(Cpu& self, const std::vector<Update>& given, Address x, int64_t
   timeline::Cost cost;
   for (const auto& [first, tokens, rank, format, down, up, scale] : given) {
     updates.push_back({first, tokens, rank, Format{format}, down, up, scale});
-    cost = cost + timeline::product_cost(Format{format}, tokens, rank, columns) +
-           timeline::product_cost(Format{format}, tokens, rows, rank);
+    cost = cost + timeline::matmul_cost(Format{format}, tokens, rank, columns) +
+           timeline::matmul_cost(Format{format}, tokens, rows, rank);
   }
   self.perform(
       "adapters",
@@ -81,10 +83,15 @@ void add_updates(Cpu& self, const std::vector<Update>& given, Address x, int64_t
 
 void bind_matmul(nb::module_& module, nb::class_<Cpu>& cpu) {
   module.attr("MOST_FUSED_WEIGHTS") = kMostFusedWeights;
+  module.def("set_codebook", [](int format, const nb::bytes& tables) {
+    if (format < 0 || format >= kFormats || tables.size() > sizeof(Codebook))
+      throw std::length_error("codebook");
+    std::memcpy(codebooks + format, tables.data(), tables.size());
+  });
   cpu.def(
       "prepare",
-      [](Cpu& self, int format, Address x, int64_t tokens, int64_t columns, Address prepared) {
-        const PrepareArgs args = {Format{format}, at(x), tokens, columns, at(prepared)};
+      [](Cpu& self, int activations, Address x, int64_t tokens, int64_t columns, Address prepared) {
+        const PrepareArgs args = {Activations{activations}, at(x), tokens, columns, at(prepared)};
         self.perform("prepare", [=, &self] { self.kernels.prepare(self.team, args); });
       },
       Unlocked());

@@ -26,7 +26,7 @@ void bind_gradients(nb::class_<Cpu>& cpu) {
                   self.team, {Format{format}, at(slab), rows, columns, tokens, at(gradient),
                               gradient_stride, at(out), fresh});
             },
-            in_floats(timeline::product_cost(Format{format}, tokens, rows, columns)));
+            in_floats(timeline::matmul_cost(Format{format}, tokens, rows, columns)));
       },
       Unlocked());
   cpu.def(
@@ -40,7 +40,7 @@ void bind_gradients(nb::class_<Cpu>& cpu) {
                   self.team, {Format::kF32, at(slab), rows, columns, tokens, at(gradient),
                               gradient_stride, at(x), fresh});
             },
-            timeline::product_cost(Format::kF32, tokens, rows, columns));
+            timeline::matmul_cost(Format::kF32, tokens, rows, columns));
       },
       Unlocked());
   cpu.def(

@@ -42,8 +42,34 @@ OUTSIZE_INLINE void fill_groups(GroupInputs& x, int64_t count, Int8Group* groups
     store_int8(groups[t].values, first);
     store_int8(groups[t].values + kLanes, second);
     const float sum = sum_lanes(to_float(first + second));
-    groups[t].q8_bias = -128 * static_cast<int32_t>(sum);
+    groups[t].bias = -128 * static_cast<int32_t>(sum);
     groups[t].total = groups[t].scale * sum;
+  }
+}
+
+// Each group takes the whole range of a byte.
+OUTSIZE_INLINE void fill_groups(GroupInputs& x, int64_t count, HalvedInt8Group* groups) {
+  constexpr float kReach = 127;
+  // NaN becomes infinity, which reaches the output through the scale.
+  const auto size = [](F32 x) { return min(abs(x), splat(kInfinity)); };
+  float largest[kTokensAtOnce], inverses[kTokensAtOnce];
+  for (int64_t t = 0; t < count; ++t) largest[t] = max_lanes(max(size(x[t][0]), size(x[t][1])));
+  for (int64_t t = 0; t < count; ++t) {
+    inverses[t] = largest[t] > 1e-30f ? kReach / largest[t] : 0;
+    groups[t].scale = largest[t] / kReach;
+  }
+  for (int64_t t = 0; t < count; ++t) {
+    HalvedInt8Group& group = groups[t];
+    float sums[2];
+    OUTSIZE_UNROLL for (int half = 0; half < 2; ++half) {
+      const I32 codes = round_to_int(clamp(x[t][half] * splat(inverses[t]), -kReach, kReach));
+      store_int8(group.values + half * kLanes, codes);
+      sums[half] = sum_lanes(to_float(codes));
+      group.half_biases[half] = -128 * static_cast<int32_t>(sums[half]);
+      group.half_totals[half] = group.scale * sums[half];
+    }
+    group.bias = group.half_biases[0] + group.half_biases[1];
+    group.total = group.scale * (sums[0] + sums[1]);
   }
 }
 
@@ -71,8 +97,11 @@ void prepare_as(Team& team, const PrepareArgs& args) {
 }
 
 inline void prepare(Team& team, const PrepareArgs& args) {
-  is_quantised(args.format) ? prepare_as<Int8Group>(team, args)
-                            : prepare_as<FloatGroup>(team, args);
+  switch (args.activations) {
+    case Activations::kFloat: return prepare_as<FloatGroup>(team, args);
+    case Activations::kRotatedInt8: return prepare_as<Int8Group>(team, args);
+    case Activations::kInt8: return prepare_as<HalvedInt8Group>(team, args);
+  }
 }
 
 }  // namespace outsize::OUTSIZE_ISA

@@ -1,19 +1,17 @@
-// Float formats that take fewer bytes than they are computed in. Each expands a pair of groups
-// into a `Plain` layout, in the L1 cache and just ahead of the arithmetic.
+// Formats that take fewer bytes than the floats that they are computed in. Each expands a pair of
+// groups into a `Plain` layout, in the L1 cache and just ahead of the arithmetic.
 #pragma once
 
+#include "kernels/integer_layouts.h"
 #include "kernels/layouts.h"
 
 namespace outsize::OUTSIZE_ISA {
 
-OUTSIZE_INLINE I32 in_both_halves(uint32_t bits) { return splat_int(bits * 0x10001u); }
-
 // bf16 in 11 bits, with a patch for each value whose exponent is not among its row's usual eight.
 struct CompressedLayout {
   using Plain = BF16Layout;
-  static constexpr bool kQuantised = false;
-  static constexpr int64_t kCodedGroupBytes = kCompressedGroupBytes;
 
+  static constexpr int64_t group_bytes() { return kCompressedGroupBytes; }
   static const char* panel(const char* slab, int64_t index, int64_t) {
     return slab + read<uint32_t>(slab + 4 * index);
   }
@@ -59,57 +57,60 @@ struct CompressedLayout {
   }
 };
 
-// One group of floats of kBits, whose magnitude lies kDrop bits too high for an f16. As an f16 it
-// is the right number times a power of two, subnormals included, which `scales` makes up for.
-template <int kBits, int kDrop>
-OUTSIZE_INLINE void expand_small_floats(const char* lines, F32 scales, char* out) {
-  constexpr int kPerWord = 16 / kBits;
-  const I32 magnitude = in_both_halves(((1 << (kBits - 1)) - 1) << (16 - kBits - kDrop));
-  float* columns = reinterpret_cast<float*>(out);
-  for (int first = 0; first < kGroupColumns; first += 2 * kPerWord, lines += 64) {
-    const I32 line = load_int(lines);
-    OUTSIZE_UNROLL for (int field = 0; field < kPerWord; ++field) {
-      const I32 top = line << (16 - kBits * (field + 1));
-      alignas(64) char halves[64];
-      store_int(halves, (top & in_both_halves(0x8000)) + (top >> kDrop & magnitude));
-      store(columns + (first + field) * kLanes, load_f16(halves) * scales);
-      store(columns + (first + kPerWord + field) * kLanes, load_f16(halves + 32) * scales);
-    }
-  }
-}
-
-template <int64_t kBlockGroups, int64_t kBytes>
-struct ScaledLayout {
+// A code's magnitude lies one bit too high for an f16. As an f16 it is the right number times a
+// power of two, subnormals included, which the scales make up for.
+struct FP8Layout {
   using Plain = F32Layout;
-  static constexpr bool kQuantised = false;
-  static constexpr int64_t kCodedGroupBytes = kBytes / kBlockGroups;
-  static const char* panel(const char* slab, int64_t index, int64_t groups) {
-    return slab + index * ceil_div(groups, kBlockGroups) * kBytes;
-  }
-  static const char* block(const char* panel, int64_t pair) {
-    return panel + 2 * pair / kBlockGroups * kBytes;
-  }
-};
+  static constexpr int64_t kBlockGroups = 4, kBlockBytes = 2112;
 
-struct FP8Layout : ScaledLayout<4, 2112> {
+  static constexpr int64_t group_bytes() { return kBlockBytes / kBlockGroups; }
+  static const char* panel(const char* slab, int64_t index, int64_t groups) {
+    return slab + index * ceil_div(groups, kBlockGroups) * kBlockBytes;
+  }
+
   static OUTSIZE_INLINE void expand(const char* panel, int64_t, int64_t pair, char* out) {
-    const char* scales = block(panel, pair);
-    for (int half = 0; half < 2; ++half) {
-      expand_small_floats<8, 1>(scales + 64 + (pair % 2 * 2 + half) * 512,
-                                from_bits(load_int(scales)) * splat(0x1p8f),
-                                out + half * Plain::kGroupBytes);
+    const char *block = panel + pair / 2 * kBlockBytes, *lines = block + 64 + pair % 2 * 1024;
+    const F32 scales = from_bits(load_int(block)) * splat(0x1p8f);
+    float* columns = reinterpret_cast<float*>(out);
+    for (int first = 0; first < 2 * kGroupColumns; first += 4, lines += 64) {
+      const I32 line = load_int(lines);
+      OUTSIZE_UNROLL for (int byte = 0; byte < 2; ++byte) {
+        const I32 top = line << (8 - 8 * byte);
+        alignas(64) char halves[64];
+        store_int(halves, (top & in_both_halves(0x8000)) + (top >> 1 & in_both_halves(0x3f80)));
+        store(columns + (first + byte) * kLanes, load_f16(halves) * scales);
+        store(columns + (first + 2 + byte) * kLanes, load_f16(halves + 32) * scales);
+      }
     }
   }
 };
 
-struct MXFP4Layout : ScaledLayout<2, 544> {
-  static OUTSIZE_INLINE void expand(const char* panel, int64_t, int64_t pair, char* out) {
-    const char* scales = block(panel, pair);
-    for (int half = 0; half < 2; ++half) {
-      const I32 exponents = load_int8(scales + 16 * half) & splat_int(255);
-      expand_small_floats<4, 3>(scales + 32 + half * 256,
-                                from_bits((exponents + splat_int(14)) << 23),
-                                out + half * Plain::kGroupBytes);
+// Any format with integer codes, as floats. Rotated ones stay rotated.
+struct DequantisedLayout {
+  using Plain = F32Layout;
+  const Unpacker& format;
+
+  int64_t group_bytes() const { return format.block_bytes / format.block_groups; }
+  const char* panel(const char* slab, int64_t index, int64_t groups) const {
+    return slab + index * format.panel_bytes(groups);
+  }
+
+  __attribute__((noinline)) void expand(const char* panel, int64_t groups, int64_t pair,
+                                        char* out) const {
+    const Coding coding = format.coding;
+    float* columns = reinterpret_cast<float*>(out);
+    for (int64_t group = 2 * pair; group < lesser(groups, 2 * pair + 2); ++group) {
+      Codes codes;
+      format.unpack(panel, group, codes);
+      for (int half = 0; half < 2; ++half) {
+        const int own = half & (coding.scales - 1);
+        const F32 scale = codes.scales[own];
+        const F32 offset = coding.offsets ? codes.offsets[own] : scale * splat(-coding.zero);
+        OUTSIZE_UNROLL for (int i = 0; i < kLanes; ++i, columns += kLanes) {
+          const I32 code = codes.quads[4 * half + i / 4] >> i % 4 * 8 & splat_int(255);
+          store(columns, fma(to_float(code), scale, offset));
+        }
+      }
     }
   }
 };

@@ -1,104 +1,158 @@
-// GGUF's quantised blocks, bit for bit, with 16 rows interleaved: first their f16 fields, and then
-// the rest, four bytes at a time. A weight is code * scale + offset.
+// GGUF's blocks of evenly spaced codes, bit for bit, with 16 rows interleaved: first their f16
+// fields, and then the rest, four bytes at a time.
 #pragma once
 
-#include "kernels/coded.h"
+#include "kernels/codes.h"
 
 namespace outsize::OUTSIZE_ISA {
 
-// The bits of `mask` in each row's byte, once that is moved down by `shift`. A shift that is not a
-// constant is `early`, so that a word's four bytes share it.
-OUTSIZE_INLINE I32 byte_field(const char* words, int byte, int shift, int mask, int early = 0) {
-  return load_int(words + byte / 4 * 64) >> early >> (byte % 4 * 8 + shift) & splat_int(mask);
+// Quad i of a group whose first half is in the low nibbles of 16 bytes.
+OUTSIZE_INLINE I32 split_nibbles(Words words, unsigned first_word, int i) {
+  return words.quad(first_word + i % 4, i / 4 * 4, 15);
 }
 
-// The same byte if it is signed, with 128 added.
-OUTSIZE_INLINE I32 signed_byte(const char* words, int byte) {
-  const I32 bytes = load_int(words + byte / 4 * 64) >> byte % 4 * 8;
-  return (bytes + splat_int(128)) & splat_int(255);
+// Quad i of a group, where each 32 bytes hold four groups in two bits each.
+OUTSIZE_INLINE I32 two_bits(Words words, unsigned first_word, unsigned group, int i) {
+  return words.quad(first_word + group / 4 * 8 + i, group % 4 * 2, 3);
 }
-
-template <class Code, class Take>
-OUTSIZE_INLINE void decode(int first, F32 scale, F32 offset, const Code& code, const Take& take) {
-  OUTSIZE_UNROLL for (int i = first; i < first + 16; ++i)
-      take(i, fma(to_float(code(i)), scale, offset));
-}
-
-// Each `Own` has visit<kHalf>(block, pair, take), which calls take(column, values) for one group.
-template <class Own, int64_t kBlockGroups, int64_t kBytes>
-struct BlockLayout : ScaledLayout<kBlockGroups, kBytes> {
-  static constexpr bool kVisits = true;
-
-  static OUTSIZE_INLINE void expand(const char* panel, int64_t, int64_t pair, char* out) {
-    const auto into = [&](int first) {
-      return [=](int column, F32 values) __attribute__((always_inline)) {
-        store(reinterpret_cast<float*>(out) + (first + column) * kLanes, values);
-      };
-    };
-    Own::template visit<0>(Own::block(panel, pair), pair % 4, into(0));
-    Own::template visit<1>(Own::block(panel, pair), pair % 4, into(kGroupColumns));
-  }
-};
 
 // Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0, two blocks of 32 at a time.
 template <int kBits, bool kHasMinimum>
 struct GgufLayout
-    : BlockLayout<GgufLayout<kBits, kHasMinimum>, 2, 16 * (4 + 4 * kHasMinimum + 8 * kBits)> {
-  template <int kHalf, class Take>
-  static OUTSIZE_INLINE void visit(const char* start, int, const Take& take) {
+    : IntegerLayout<2, 4 + 4 * kHasMinimum + 8 * kBits,
+                    Coding{kBits, kHasMinimum ? 0 : 1 << (kBits - 1), 1, kHasMinimum}> {
+  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
     constexpr int kFields = 1 + kHasMinimum;
-    const char* words = start + 64 * (kFields + kHalf * kBits);
-    const F32 scale = load_f16(start + 32 * kFields * kHalf);
-    const F32 offset =
-        kHasMinimum ? load_f16(start + 64 * kHalf + 32) : scale * splat(-(1 << (kBits - 1)));
-    const auto code = [&](int i) __attribute__((always_inline)) {
-      if constexpr (kBits == 8) return signed_byte(words, i);
-      const I32 low = byte_field(words, 4 * (kBits - 4) + i % 16, i / 16 * 4, 15);
-      return kBits == 4 ? low : low + (byte_field(words, 0, i, 1) << 4);
-    };
-    decode(0, scale, offset, code, take);
-    decode(16, scale, offset, code, take);
+    const Words words = {block + 64 * (kFields + group * kBits)};
+    Codes out;
+    OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
+      if constexpr (kBits == 8) out.quads[i] = words[i] ^ in_every_byte(128);
+      if constexpr (kBits == 5)
+        out.quads[i] = split_nibbles(words, 1, i) | spread(words.bits(4 * i, 4), 4);
+      if constexpr (kBits == 4) out.quads[i] = split_nibbles(words, 0, i);
+    }
+    out.scales[0] = load_f16(block + 32 * kFields * group);
+    if constexpr (kHasMinimum) out.offsets[0] = load_f16(block + 64 * group + 32);
+    return out;
   }
 };
 
 // Q4_K and Q5_K: each 32 of 256 columns has six bits of scale and six of minimum.
 template <int kBits>
-struct GgufKLayout : BlockLayout<GgufKLayout<kBits>, 8, 16 * (16 + 32 * kBits)> {
-  template <int kHalf, class Take>
-  static OUTSIZE_INLINE void visit(const char* start, int pair, const Take& take) {
-    const char *small = start + 64, *high = start + 256, *low = high + 512 * (kBits - 4 + pair);
-    const int group = 2 * pair + kHalf;
+struct GgufKLayout : IntegerLayout<8, 16 + 32 * kBits, Coding{.bits = kBits, .offsets = true}> {
+  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+    const Words words = {block + 64};
+    Codes out;
+    OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
+      out.quads[i] = words.quad(3 + 8 * (kBits - 4 + group / 2) + i, group % 2 * 4, 15);
+      if constexpr (kBits == 5) out.quads[i] = out.quads[i] | words.quad(3 + i, group, 1) << 4;
+    }
     const auto six_bits = [&](int kind) __attribute__((always_inline)) {
-      if (group < 4) return to_float(byte_field(small, 4 * kind + group, 0, 63));
-      return to_float(byte_field(small, 4 + group, 4 * kind, 15) +
-                      byte_field(small, 4 * kind + group - 4, 2, 48));
+      const I32 first = words[kind] >> group % 4 * 8;
+      if (group < 4) return to_float(first & splat_int(63));
+      return to_float(words.bits(32 + 8 * group + 4 * kind, 4) | (first >> 2 & splat_int(48)));
     };
-    const F32 scale = load_f16(start) * six_bits(0);
-    const F32 offset = zero() - load_f16(start + 32) * six_bits(1);
-    const auto code = [&](int i) __attribute__((always_inline)) {
-      const I32 nibble = byte_field(low, i, 4 * kHalf, 15);
-      return kBits == 4 ? nibble : nibble + (byte_field(high, i, 0, 1, group) << 4);
-    };
-    decode(0, scale, offset, code, take);
-    decode(16, scale, offset, code, take);
+    out.scales[0] = load_f16(block) * six_bits(0);
+    out.offsets[0] = zero() - load_f16(block + 32) * six_bits(1);
+    return out;
   }
 };
 
 // Each 16 of 256 columns has a signed byte of scale.
-struct GgufQ6KLayout : BlockLayout<GgufQ6KLayout, 8, 16 * 210> {
-  template <int kHalf, class Take>
-  static OUTSIZE_INLINE void visit(const char* start, int pair, const Take& take) {
-    const char *words = start + 32, *low = words + 16 * (pair / 2 * 64 + kHalf * 32);
-    const char* high = words + 16 * (128 + pair / 2 * 32);
-    const auto code = [&](int i) __attribute__((always_inline)) {
-      return byte_field(low, i, 0, 15, pair % 2 * 4) +
-             (byte_field(high, i, 2 * kHalf, 3, pair % 2 * 4) << 4);
-    };
-    OUTSIZE_UNROLL for (int part = 0; part < 2; ++part) {
-      const I32 own = signed_byte(words + 64 * (48 + pair), 2 * kHalf + part);
-      const F32 scale = load_f16(start) * (to_float(own) - splat(128));
-      decode(16 * part, scale, scale * splat(-32), code, take);
+struct Q6KLayout : IntegerLayout<8, 210, Coding{.bits = 6, .zero = 32, .scales = 2}> {
+  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+    const Words words = {block + 32};
+    Codes out;
+    OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
+      const I32 low = words.quad(group / 4 * 16 + group % 2 * 8 + i, group % 4 / 2 * 4, 15);
+      out.quads[i] = low | two_bits(words, 32, group, i) << 4;
     }
+    OUTSIZE_UNROLL for (int half = 0; half < 2; ++half) {
+      const I32 own = words.bits(8 * (192 + 2 * group + half), 8) ^ splat_int(128);
+      out.scales[half] = load_f16(block) * (to_float(own) - splat(128));
+    }
+    return out;
+  }
+};
+
+// Each 16 of 256 columns has four bits of scale and four of minimum.
+struct Q2KLayout : IntegerLayout<8, 84, Coding{.bits = 2, .scales = 2, .offsets = true}> {
+  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+    const Words words = {block + 64};
+    Codes out;
+    OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) out.quads[i] = two_bits(words, 4, group, i);
+    const I32 nibbles = words[group / 2] >> group % 2 * 16;
+    const auto nibble = [&](int i) { return to_float(nibbles >> 4 * i & splat_int(15)); };
+    OUTSIZE_UNROLL for (int half = 0; half < 2; ++half) {
+      out.scales[half] = load_f16(block) * nibble(2 * half);
+      out.offsets[half] = (zero() - load_f16(block + 32)) * nibble(2 * half + 1);
+    }
+    return out;
+  }
+};
+
+// The third bits come first, and each 16 of 256 columns has six bits of scale.
+struct Q3KLayout : IntegerLayout<8, 110, Coding{.bits = 3, .zero = 4, .scales = 2}> {
+  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+    const Words words = {block + 32};
+    Codes out;
+    OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
+      out.quads[i] = two_bits(words, 8, group, i) | words.quad(i, group, 1) << 2;
+    }
+    const int place = group % 2 * 16;
+    const I32 both = words.quad(24 + group / 2 % 2, place + group / 4 * 4, 15) |
+                     words.quad(26, place + group / 2 * 2, 3) << 4;
+    OUTSIZE_UNROLL for (int half = 0; half < 2; ++half) {
+      out.scales[half] = load_f16(block) * (to_float(both >> 8 * half & splat_int(63)) - splat(32));
+    }
+    return out;
+  }
+};
+
+// A bit for each of 128 columns, which says whether it is 1 or -1.
+struct Q1Layout : IntegerLayout<4, 18, Coding{.bits = 2, .zero = 1}> {
+  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+    const Words word = {block + 32 + 64 * group};
+    Codes out;
+    OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) out.quads[i] = spread(word.bits(4 * i, 4), 1);
+    out.scales[0] = load_f16(block);
+    return out;
+  }
+};
+
+constexpr Coding kTernary = {.bits = 2, .zero = 1};
+
+// A byte is a fraction of 256, whose first five digits in base 3 are codes.
+struct TQ1Layout : IntegerLayout<8, 54, kTernary> {
+  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+    static constexpr int kPowers[] = {1, 3, 9, 27, 81};
+    const Words words = {block + 32};
+    Codes out;
+    OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
+      // Runs of 8 words, 4 words and one word give all their first digits, and then their next.
+      const unsigned quad = kQuads * group + i;
+      const unsigned word = quad < 40 ? quad % 8 : quad < 60 ? 8 + quad % 4 : 12;
+      const I32 power = splat_int(kPowers[quad < 40   ? group
+                                          : quad < 60 ? quad / 4 - 10
+                                                      : quad % 4]);
+      const auto digits = [&](I32 bytes) __attribute__((always_inline)) {
+        const I32 rest = (bytes & in_both_halves(255)) * power & in_both_halves(255);
+        return (rest + rest + rest) & in_both_halves(0x300);
+      };
+      out.quads[i] = digits(words[word]) >> 8 | digits(words[word] >> 8);
+    }
+    out.scales[0] = load_f16(block);
+    return out;
+  }
+};
+
+struct TQ2Layout : IntegerLayout<8, 66, kTernary> {
+  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+    Codes out;
+    OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) out.quads[i] =
+        two_bits({block + 32}, 0, group, i);
+    out.scales[0] = load_f16(block);
+    return out;
   }
 };
 

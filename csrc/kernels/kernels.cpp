@@ -11,6 +11,7 @@
 #include "kernels/limits.h"
 #include "kernels/linear.h"
 #include "kernels/matmul.h"
+#include "kernels/matmul_int8.h"
 #include "kernels/optimiser.h"
 #include "kernels/pack.h"
 #include "kernels/rowwise.h"
@@ -20,7 +21,8 @@ namespace outsize::OUTSIZE_ISA {
 
 static void matmul(Team& team, const MatmulArgs& chain) {
   multiply_blocks(team, chain, [](const MatmulArgs& args, const Block& block, F32* sums) {
-    with_layout(args.format, [&]<class Layout>() { multiply_block<Layout>(args, block, sums); });
+    if (args.activations != Activations::kFloat) return multiply_int8_block(args, block, sums);
+    with_layout(args.format, [&](auto layout) { multiply_block(layout, args, block, sums); });
   });
 }
 

@@ -9,42 +9,70 @@ namespace outsize {
 
 class Team;
 
-// Each format's name, bits for a value and layout, in the order of `code` in formats/layouts.py.
-#define OUTSIZE_FORMATS(X)                \
-  X(kF32, 32, F32Layout)                  \
-  X(kF16, 16, F16Layout)                  \
-  X(kBF16, 16, BF16Layout)                \
-  X(kQ8, 8.5, Q8Layout)                   \
-  X(kQ4, 5, Q4Layout)                     \
-  X(kCompressed, 11.25, CompressedLayout) \
-  X(kFP8, 8.25, FP8Layout)                \
-  X(kMXFP4, 4.25, MXFP4Layout)            \
-  X(kQ4Z, 4.5, Q4ZLayout)                 \
-  X(kQ4_0, 4.5, GgufLayout<4, false>)     \
-  X(kQ4_1, 5, GgufLayout<4, true>)        \
-  X(kQ5_0, 5.5, GgufLayout<5, false>)     \
-  X(kQ5_1, 6, GgufLayout<5, true>)        \
-  X(kQ8_0, 8.5, GgufLayout<8, false>)     \
-  X(kQ4_K, 4.5, GgufKLayout<4>)           \
-  X(kQ5_K, 5.5, GgufKLayout<5>)           \
-  X(kQ6_K, 6.5625, GgufQ6KLayout)
+// Each format's name, `code` in formats/layouts.py, and bits for a value.
+#define OUTSIZE_FLOAT_FORMATS(X) \
+  X(kF32, 0, 32)                 \
+  X(kF16, 1, 16)                 \
+  X(kBF16, 2, 16)                \
+  X(kCompressed, 5, 11.25)       \
+  X(kFP8, 6, 8.25)
 
-#define OUTSIZE_NAME(name, ...) name,
-#define OUTSIZE_BITS(name, bits, ...) bits,
+// The same for those whose codes are integers, with each one's layout.
+#define OUTSIZE_INTEGER_FORMATS(X)        \
+  X(kQ8, 3, 8.5, Q8Layout)                \
+  X(kQ4, 4, 5, Q4Layout)                  \
+  X(kMXFP4, 7, 4.25, MXFP4Layout)         \
+  X(kQ4Z, 8, 4.5, Q4ZLayout)              \
+  X(kQ4_0, 9, 4.5, GgufLayout<4, false>)  \
+  X(kQ4_1, 10, 5, GgufLayout<4, true>)    \
+  X(kQ5_0, 11, 5.5, GgufLayout<5, false>) \
+  X(kQ5_1, 12, 6, GgufLayout<5, true>)    \
+  X(kQ8_0, 13, 8.5, GgufLayout<8, false>) \
+  X(kQ4_K, 14, 4.5, GgufKLayout<4>)       \
+  X(kQ5_K, 15, 5.5, GgufKLayout<5>)       \
+  X(kQ6_K, 16, 6.5625, Q6KLayout)         \
+  X(kQ2_K, 17, 2.625, Q2KLayout)          \
+  X(kQ3_K, 18, 3.4375, Q3KLayout)         \
+  X(kQ1_0, 19, 1.125, Q1Layout)           \
+  X(kTQ1_0, 20, 1.6875, TQ1Layout)        \
+  X(kTQ2_0, 21, 2.0625, TQ2Layout)        \
+  X(kIQ1_S, 22, 1.5625, IQ1SLayout)       \
+  X(kIQ1_M, 23, 1.75, IQ1MLayout)         \
+  X(kIQ2_XXS, 24, 2.0625, IQ2XXSLayout)   \
+  X(kIQ2_XS, 25, 2.3125, IQ2XSLayout)     \
+  X(kIQ2_S, 26, 2.5625, IQ2SLayout)       \
+  X(kIQ3_XXS, 27, 3.0625, IQ3XXSLayout)   \
+  X(kIQ3_S, 28, 3.4375, IQ3SLayout)       \
+  X(kIQ4_NL, 29, 4.5, IQ4NLLayout)        \
+  X(kIQ4_XS, 30, 4.25, IQ4XSLayout)
+
+#define OUTSIZE_FORMATS(X) OUTSIZE_FLOAT_FORMATS(X) OUTSIZE_INTEGER_FORMATS(X)
+#define OUTSIZE_NAME(name, code, ...) name = code,
+#define OUTSIZE_ONE(...) +1
 enum class Format : int { OUTSIZE_FORMATS(OUTSIZE_NAME) };
-constexpr double kFormatBits[] = {OUTSIZE_FORMATS(OUTSIZE_BITS)};
+constexpr int kFormats = OUTSIZE_FORMATS(OUTSIZE_ONE);
+
+// The tables of a format whose codes are looked up. formats/codebooks.py fills them in.
+struct Codebook {
+  int8_t values[16];
+  uint16_t grid[2048 + 2];  // A gather reads past the last entry.
+};
+inline Codebook codebooks[kFormats];
+
+// What a matmul makes of its input: fp32, int8 after a Hadamard transform, or int8 as it is.
+enum class Activations : int { kFloat, kRotatedInt8, kInt8 };
+
+static constexpr bool is_rotated(Format format) {
+  return format == Format::kQ8 || format == Format::kQ4 || format == Format::kQ4Z;
+}
+
+// Those of a format, unless kInt8 is asked for.
+static constexpr Activations activations_of(Format format) {
+  return is_rotated(format) ? Activations::kRotatedInt8 : Activations::kFloat;
+}
 
 // The kinds of multiply-add: fp32, and int8 activations with wide or narrow weights.
 enum class Arithmetic : int { kFloat, kBytes, kNibbles };
-
-static constexpr Arithmetic arithmetic_of(Format format) {
-  if (format == Format::kQ8) return Arithmetic::kBytes;
-  return format == Format::kQ4 || format == Format::kQ4Z ? Arithmetic::kNibbles
-                                                         : Arithmetic::kFloat;
-}
-static constexpr bool is_quantised(Format format) {
-  return arithmetic_of(format) != Arithmetic::kFloat;
-}
 
 constexpr int kPanelRows = 16;
 constexpr int kGroupColumns = 32;
@@ -66,12 +94,17 @@ struct FloatGroup {
 struct Int8Group {
   int8_t values[kGroupColumns];
   float scale;
-  int32_t q8_bias;  // -128 times the sum of `values`: q8 weights are stored with 128 added.
-  float total;      // `scale` times that sum, for q4's offsets.
+  int32_t bias;  // -128 times the sum of `values`, since weights are multiplied as unsigned bytes.
+  float total;   // `scale` times that sum, for the weights' offsets.
+};
+// Activations that are not rotated may meet weights with a scale for each half of the group.
+struct HalvedInt8Group : Int8Group {
+  int32_t half_biases[2];
+  float half_totals[2];
 };
 
 struct PrepareArgs {
-  Format format;
+  Activations activations;
   const float* x;
   int64_t tokens, columns;
   void* prepared;
@@ -123,6 +156,7 @@ struct MatmulArgs {
   // For `matmul`: another weight for the same `x`, whose work the threads share at the same time.
   const MatmulArgs* next = nullptr;
   Epilogue epilogue = {};
+  Activations activations = activations_of(format);  // The same for all of a chain.
 };
 
 struct PackArgs {

@@ -15,26 +15,23 @@ inline void linear(Team& team, const MatmulArgs& args) {
       args.columns,
       true,
       args.bias || args.epilogue.residual || args.epilogue.gate ? &args : nullptr};
-  with_layout(args.format, [&]<class Layout>() {
-    if constexpr (!Layout::kQuantised) {
-      const int64_t slab_panels = args.slab_rows / kPanelRows;
-      multiply_blocked(team, product,
-                       [&](int64_t first_panel, int64_t panels, int64_t first, int64_t depth,
-                           Panels<float> block) {
-                         for (int64_t p = 0; p < panels; ++p) {
-                           const int64_t index = first_panel + p;
-                           Panel<Layout> panel(
-                               reinterpret_cast<const void*>(args.slabs[index / slab_panels]),
-                               index % slab_panels, args.columns);
-                           for (int64_t k = 0; k < depth; k += kGroupColumns) {
-                             const auto group = panel.group((first + k) / kGroupColumns);
-                             OUTSIZE_UNROLL for (int i = 0; i < kGroupColumns; ++i) {
-                               store(block.from(k + i, p).at, group.column(i));
-                             }
-                           }
-                         }
-                       });
-    }
+  const int64_t slab_panels = args.slab_rows / kPanelRows;
+  with_layout(args.format, [&]<class Layout>(Layout layout) {
+    const auto fill = [&](int64_t first_panel, int64_t panels, int64_t first, int64_t depth,
+                          Panels<float> block) {
+      for (int64_t p = 0; p < panels; ++p) {
+        const int64_t index = first_panel + p;
+        const auto* slab = reinterpret_cast<const void*>(args.slabs[index / slab_panels]);
+        Panel<Layout> panel(layout, slab, index % slab_panels, args.columns);
+        for (int64_t k = 0; k < depth; k += kGroupColumns) {
+          const auto group = panel.group((first + k) / kGroupColumns);
+          OUTSIZE_UNROLL for (int i = 0; i < kGroupColumns; ++i) {
+            store(block.from(k + i, p).at, group.column(i));
+          }
+        }
+      }
+    };
+    multiply_blocked(team, product, fill);
   });
 }
 
@@ -45,15 +42,16 @@ inline void linear_input_gradient(Team& team, const SlabArgs& args) {
                            args.columns,
                            args.rows,
                            args.fresh};
-  with_layout(args.format, [&]<class Layout>() {
+  with_layout(args.format, [&]<class Layout>(Layout layout) {
     multiply_blocked(team, product,
                      [&](int64_t first_panel, int64_t panels, int64_t first, int64_t depth,
                          Panels<float> block) {
                        for (int64_t k = 0; k < depth; k += kPanelRows) {
-                         Panel<Layout> panel(args.slab, (first + k) / kPanelRows, args.columns);
+                         Panel<Layout> panel(layout, args.slab, (first + k) / kPanelRows,
+                                             args.columns);
                          for (int64_t p = 0; p < panels; p += 2) {
-                           unpack_group(panel.group((first_panel + p) / 2), block.from(k, p).at,
-                                        kLanes, block.panel_stride);
+                           unpack_group(args.format, panel.group((first_panel + p) / 2),
+                                        block.from(k, p).at, kLanes, block.panel_stride);
                          }
                        }
                      });

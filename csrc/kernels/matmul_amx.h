@@ -1,13 +1,13 @@
 // Quantised matmul on AMX. One tile product gives a group's integer sums for 16 tokens and a panel,
-// and those are folded exactly as in matmul_tiles.h.
+// and those are folded exactly as in matmul_int8.h.
 #pragma once
 
 #include "kernels/limits.h"
-#include "kernels/matmul.h"
+#include "kernels/matmul_int8.h"
 
 namespace outsize::OUTSIZE_ISA {
 
-constexpr int kTileRows = 16, kGroupLines = kGroupColumns / 4;
+constexpr int kTileRows = 16;
 
 // Tiles 0 and 1 hold sums, 2 and 3 activations, and 4 and 5 weights. Groups use them in turn.
 class Tiles {
@@ -16,7 +16,7 @@ class Tiles {
     alignas(64) static constexpr struct {
       uint8_t palette = 1, reserved[15] = {};
       uint16_t row_bytes[16] = {64, 64, kGroupColumns, kGroupColumns, 64, 64};
-      uint8_t rows[16] = {kTileRows, kTileRows, kTileRows, kTileRows, kGroupLines, kGroupLines};
+      uint8_t rows[16] = {kTileRows, kTileRows, kTileRows, kTileRows, kQuads, kQuads};
     } kShapes;
     _tile_loadconfig(&kShapes);
   }
@@ -28,7 +28,7 @@ class Tiles {
   do {                                                              \
     asm volatile("" : : "r"(lines) : "memory");                     \
     _tile_zero(sums);                                               \
-    _tile_loadd(inputs, x, sizeof(Int8Group));                      \
+    _tile_loadd(inputs, x, sizeof *(x));                            \
     _tile_loadd(weights, lines, 64);                                \
     _tile_dpbsud(sums, inputs, weights);                            \
     _tile_stored(sums, dots, 64);                                   \
@@ -36,70 +36,74 @@ class Tiles {
   } while (false)
 
 // Some groups of one panel, a byte for each weight.
-template <class Layout>
+template <Coding kCoding>
 struct TileChunk {
-  static constexpr int64_t kGroups = 32;
+  static constexpr int64_t kGroups = 24;
 
-  TileChunk(const char* given_panel, int64_t first_group, int64_t end_group)
-      : panel(given_panel), first(first_group), end(end_group) {
-    for (int64_t group = first; group < end; ++group) {
-      OUTSIZE_UNROLL for (int line = 0; line < kGroupLines; ++line) {
-        lines[group - first][line] = Layout::quad(panel + Layout::codes_at(group), line);
-      }
-    }
+  TileChunk(const Unpacker& format, const char* panel, int64_t first_group, int64_t end_group)
+      : first(first_group), end(end_group) {
+    for (int64_t group = first; group < end; ++group)
+      format.unpack(panel, group, codes[group - first]);
   }
 
   // A group is folded while the next one is multiplied.
-  void multiply(const Int8Group* x, int64_t group_stride, F32* carried) const {
+  void multiply(const Record<kCoding.rotated>* x, int64_t group_stride, F32* carried) const {
     F32 sums[kTileRows];
     I32 dots[2][kTileRows];
     OUTSIZE_UNROLL for (int t = 0; t < kTileRows; ++t) sums[t] = carried[t * kStreams];
     for (int64_t next = first; next <= end; ++next) {
       if (next < end && next % 2) {
-        OUTSIZE_TILE_PRODUCT(1, 3, 5, x + next * group_stride, lines[next - first], dots[1]);
+        OUTSIZE_TILE_PRODUCT(1, 3, 5, x + next * group_stride, codes[next - first].quads, dots[1]);
       } else if (next < end) {
-        OUTSIZE_TILE_PRODUCT(0, 2, 4, x + next * group_stride, lines[next - first], dots[0]);
+        OUTSIZE_TILE_PRODUCT(0, 2, 4, x + next * group_stride, codes[next - first].quads, dots[0]);
       }
       if (next == first) continue;
-      const Scaling<Layout> scaling(panel, next - 1);
-      const Int8Group* inputs = x + (next - 1) * group_stride;
+      const auto* inputs = x + (next - 1) * group_stride;
       OUTSIZE_UNROLL for (int t = 0; t < kTileRows; ++t) {
-        const I32 dot = dots[(next - 1) % 2][t];
-        sums[t] = scaling.fold(Layout::kHasOffsets ? dot : dot + splat_int(inputs[t].q8_bias),
-                               inputs[t], sums[t]);
+        const I32 dot = dots[(next - 1) % 2][t] + splat_int(kCoding.zero ? inputs[t].bias : 0);
+        sums[t] = fold<kCoding>(to_float(dot), codes[next - 1 - first], inputs[t], sums[t]);
       }
     }
     OUTSIZE_UNROLL for (int t = 0; t < kTileRows; ++t) carried[t * kStreams] = sums[t];
   }
 
-  const char* panel;
   int64_t first, end;
-  I32 lines[kGroups][kGroupLines];
+  Codes codes[kGroups];
 };
 
-// Tokens that do not fill a tile are left to the vectors.
-template <class Layout>
-void multiply_on_tiles(const MatmulArgs& args, const Block& block, F32* sums) {
-  const int64_t tiled = block.tokens / kTileRows * kTileRows;
-  if (tiled) {
-    const Tiles tiles;
-    const Tile whole = whole_tile<Layout>(args, block);
-    const auto* x = static_cast<const Int8Group*>(whole.activations);
-    for (int64_t first = 0; first < whole.end_group; first += TileChunk<Layout>::kGroups) {
-      const int64_t end = lesser(whole.end_group, first + TileChunk<Layout>::kGroups);
-      for (int64_t panel = 0; panel < block.panel_count; ++panel) {
-        const TileChunk<Layout> chunk(whole.panels + panel * whole.panel_stride, first, end);
-        for (int64_t token = 0; token < tiled; token += kTileRows) {
-          chunk.multiply(x + token, whole.group_stride, sums + token * kStreams + panel);
-        }
+template <Coding kCoding>
+__attribute__((noinline)) void multiply_whole_tiles(const Unpacker& format, const MatmulArgs& args,
+                                                    const Block& block, int64_t tokens, F32* sums) {
+  const Tiles tiles;
+  const int64_t groups = ceil_div(args.columns, kGroupColumns);
+  const auto* x = static_cast<const Record<kCoding.rotated>*>(args.x) + block.first_token;
+  for (int64_t first = 0; first < groups; first += TileChunk<kCoding>::kGroups) {
+    const int64_t end = lesser(groups, first + TileChunk<kCoding>::kGroups);
+    for (int64_t p = 0; p < block.panel_count; ++p) {
+      const int64_t offset = (block.first_panel + p * block.spacing) * format.panel_bytes(groups);
+      const TileChunk<kCoding> chunk(format, block.slab + offset, first, end);
+      for (int64_t token = 0; token < tokens; token += kTileRows) {
+        chunk.multiply(x + token, args.tokens, sums + token * kStreams + p);
       }
     }
-    write_sums(args, block, sums, {0, tiled}, {0, block.panel_count});
   }
+  write_sums(args, block, sums, {0, tokens}, {0, block.panel_count});
+}
+
+// The vectors get the tokens that do not fill a tile, and the formats with a scale for each 16
+// columns, whose time goes on folding.
+inline void multiply_on_tiles(const MatmulArgs& args, const Block& block, F32* sums) {
+  int64_t tiled = 0;
+  with_integer_layout(args.format, [&]<class Layout>() {
+    if constexpr (Layout::kCoding.scales == 1) {
+      if (!(tiled = block.tokens / kTileRows * kTileRows)) return;
+      multiply_whole_tiles<kUnpacker<Layout>.coding>(kUnpacker<Layout>, args, block, tiled, sums);
+    }
+  });
   Block rest = block;
   rest.first_token += tiled;
   rest.tokens -= tiled;
-  if (rest.tokens) multiply_block<Layout>(args, rest, sums + tiled * kStreams);
+  if (rest.tokens) multiply_int8_block(args, rest, sums + tiled * kStreams);
 }
 
 inline double spin_on_tiles(Arithmetic arithmetic, int64_t rounds) {

@@ -39,7 +39,7 @@ template <class Source, class Layout>
 bool pack_panel(const PackArgs& args, int64_t panel) {
   const int64_t groups = ceil_div(args.columns, kGroupColumns);
   char* out = static_cast<char*>(args.packed) + panel * Layout::panel_bytes(groups);
-  if constexpr (!Layout::kQuantised) {
+  if constexpr (__is_same(Source, Layout)) {
     for (int64_t group = 0; group < groups; ++group) {
       interleave<Layout>(args, panel, group, out + group * Layout::kGroupBytes);
     }
@@ -65,8 +65,8 @@ bool pack_panel(const PackArgs& args, int64_t panel) {
 // Into q8, q4z, or the float format that it has.
 inline bool pack(Team& team, const PackArgs& args) {
   bool sound = true;
-  with_layout(args.source_format, [&]<class Source>() {
-    if constexpr (!Source::kQuantised && !Coded<Source>) {
+  with_layout(args.source_format, [&]<class Source>(Source) {
+    if constexpr (!Coded<Source>) {
       parallel_for(team, ceil_div(args.rows, kPanelRows), [&](int64_t panel) {
         const bool packed = args.format == Format::kQ8 ? pack_panel<Source, Q8Layout>(args, panel)
                             : args.format == Format::kQ4Z
@@ -81,16 +81,16 @@ inline bool pack(Team& team, const PackArgs& args) {
 
 // Writes a group's 16 rows, as two halves of 16 columns.
 template <class Layout>
-OUTSIZE_INLINE void unpack_group(Group<Layout> group, float* out, int64_t row_stride,
+OUTSIZE_INLINE void unpack_group(Format format, Group<Layout> group, float* out, int64_t row_stride,
                                  int64_t half_stride) {
+  const bool rotated = __is_same(Layout, F32Layout) && is_rotated(format);
   Columns columns;
-  const float* values =
-      reinterpret_cast<const float*>(group.panel) + group.index * kPanelRows * kGroupColumns;
-  if constexpr (!__is_same(Layout, F32Layout)) {
+  const float* values = reinterpret_cast<const float*>(group.start);
+  if (rotated || !__is_same(Layout, F32Layout)) {
     OUTSIZE_UNROLL for (int i = 0; i < kGroupColumns; ++i) columns[i] = group.column(i);
     values = reinterpret_cast<const float*>(columns);
   }
-  if constexpr (Layout::kQuantised) {
+  if (rotated) {
     hadamard(columns);
     for (F32& column : columns) column = column * splat(1.f / kGroupColumns);
   }
@@ -100,12 +100,12 @@ OUTSIZE_INLINE void unpack_group(Group<Layout> group, float* out, int64_t row_st
 
 inline void unpack(Team& team, Format format, const void* slab, int64_t first_panel, int64_t rows,
                    int64_t columns, float* out) {
-  with_layout(format, [&]<class Layout>() {
+  with_layout(format, [&]<class Layout>(Layout layout) {
     parallel_for(team, ceil_div(rows, kPanelRows), [&](int64_t index) {
-      Panel<Layout> panel(slab, first_panel + index, columns);
+      Panel<Layout> panel(layout, slab, first_panel + index, columns);
       for (int64_t column = 0; column < columns; column += kGroupColumns) {
         float values[kPanelRows][kGroupColumns];
-        unpack_group(panel.group(column / kGroupColumns), values[0], kGroupColumns, kLanes);
+        unpack_group(format, panel.group(column / kGroupColumns), values[0], kGroupColumns, kLanes);
         for (int64_t row = index * kPanelRows; row < lesser(rows, (index + 1) * kPanelRows);
              ++row) {
           __builtin_memcpy(out + row * columns + column, values[row % kPanelRows],
@@ -117,8 +117,8 @@ inline void unpack(Team& team, Format format, const void* slab, int64_t first_pa
 }
 
 inline void unpack_row(Format format, const void* slab, int64_t row, int64_t columns, float* out) {
-  with_layout(format, [&]<class Layout>() {
-    Panel<Layout> panel(slab, row / kPanelRows, columns);
+  with_layout(format, [&]<class Layout>(Layout layout) {
+    Panel<Layout> panel(layout, slab, row / kPanelRows, columns);
     for (int64_t column = 0; column < columns; column += kGroupColumns) {
       const auto group = panel.group(column / kGroupColumns);
       float values[kGroupColumns], lanes[kLanes];
@@ -127,7 +127,7 @@ inline void unpack_row(Format format, const void* slab, int64_t row, int64_t col
         values[i] = lanes[row % kPanelRows];
       }
       F32 first = load(values), second = load(values + kLanes);
-      if constexpr (Layout::kQuantised) {
+      if (is_rotated(format)) {
         hadamard(first, second);
         first = first * splat(1.f / kGroupColumns);
         second = second * splat(1.f / kGroupColumns);

@@ -1,48 +1,39 @@
-// Reads any format's panels, group by group.
+// Reads any format's panels as floats, group by group.
 #pragma once
 
-#include "kernels/gguf_blocks.h"
+#include "kernels/coded.h"
 
 namespace outsize::OUTSIZE_ISA {
 
-// Calls body<Layout>().
+// Calls body(layout).
 template <class Body>
 OUTSIZE_INLINE void with_layout(Format format, const Body& body) {
-#define OUTSIZE_CASE(name, bits, ...) \
-  case Format::name: return body.template operator()<__VA_ARGS__>();
-  switch (format) { OUTSIZE_FORMATS(OUTSIZE_CASE) }
+  switch (format) {
+    case Format::kF32: return body(F32Layout{});
+    case Format::kF16: return body(F16Layout{});
+    case Format::kBF16: return body(BF16Layout{});
+    case Format::kCompressed: return body(CompressedLayout{});
+    case Format::kFP8: return body(FP8Layout{});
+    default: return body(DequantisedLayout{unpacker_of(format)});
+  }
 }
 
-// A group, as a layout that is not coded holds it.
+// A group in a plain layout.
 template <class Layout>
 struct Group {
-  const char* panel;
-  int64_t index;
+  const char* start;
 
-  OUTSIZE_INLINE F32 column(int column) const {
-    if constexpr (!Layout::kQuantised) {
-      return Layout::column(panel + index * Layout::kGroupBytes, column);
-    } else {
-      const I32 quad = Layout::quad(panel + Layout::codes_at(index), column / 4);
-      const F32 code = to_float(quad >> column % 4 * 8 & splat_int(255));
-      const F32 scale = load_f16(panel + Layout::scales_at(index));
-      if constexpr (Layout::kHasOffsets) {
-        return fma(code, scale, Layout::offsets(panel, index, scale));
-      } else {
-        return (code - splat(128)) * scale;
-      }
-    }
-  }
+  OUTSIZE_INLINE F32 column(int column) const { return Layout::column(start, column); }
 };
 
 template <class Layout>
 class Panel {
  public:
-  Panel(const void* slab, int64_t index, int64_t columns)
+  Panel(Layout, const void* slab, int64_t index, int64_t columns)
       : panel_(static_cast<const char*>(slab) +
                index * Layout::panel_bytes(ceil_div(columns, kGroupColumns))) {}
 
-  Group<Layout> group(int64_t index) { return {panel_, index}; }
+  Group<Layout> group(int64_t index) { return {panel_ + index * Layout::kGroupBytes}; }
 
  private:
   const char* panel_;
@@ -54,16 +45,18 @@ class Panel<Layout> {
  public:
   using Plain = typename Layout::Plain;
 
-  Panel(const void* slab, int64_t index, int64_t columns)
-      : groups_(ceil_div(columns, kGroupColumns)),
-        panel_(Layout::panel(static_cast<const char*>(slab), index, groups_)) {}
+  Panel(Layout layout, const void* slab, int64_t index, int64_t columns)
+      : layout_(layout),
+        groups_(ceil_div(columns, kGroupColumns)),
+        panel_(layout.panel(static_cast<const char*>(slab), index, groups_)) {}
 
   Group<Plain> group(int64_t index) {
-    if (pair_ != index / 2) Layout::expand(panel_, groups_, pair_ = index / 2, expanded_);
-    return {expanded_, index % 2};
+    if (pair_ != index / 2) layout_.expand(panel_, groups_, pair_ = index / 2, expanded_);
+    return {expanded_ + index % 2 * Plain::kGroupBytes};
   }
 
  private:
+  const Layout layout_;
   const int64_t groups_;
   const char* panel_;
   int64_t pair_ = -1;

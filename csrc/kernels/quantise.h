@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/hadamard.h"
-#include "kernels/layouts.h"
+#include "kernels/rotated_layouts.h"
 
 namespace outsize::OUTSIZE_ISA {
 
@@ -86,7 +86,7 @@ inline Grid storable(F32 scale, F32 offset) {
       bits_of(max(scale, splat(0x1p-30f))) + (round_to_int(splat(32) - eighths) << kShift);
   const F32 size = from_bits((rounded & splat_int(-(64 << kShift))) + low_bits);
   const F32 stored = rounded_to_f16(if_less(middle, upwards, zero() - size, size));
-  return Grid(stored, Q4ZLayout::offsets(nullptr, 0, stored), 0, 15);
+  return Grid(stored, Q4ZLayout::offsets(stored), 0, 15);
 }
 
 // From the least-squares scale and offset for the codes that `grid` gives.

@@ -1,7 +1,7 @@
 // Compiled for each instruction set that only multiplies bytes faster than the one that it extends.
 #include "kernels/kernels.h"
 #include "kernels/limits.h"
-#include "kernels/matmul.h"
+#include "kernels/matmul_int8.h"
 
 #if defined(OUTSIZE_AMX)
 #include "kernels/matmul_amx.h"
@@ -12,20 +12,13 @@ namespace {
 
 const Kernels* extended;
 
-// The weights of a chain are all quantised, or none is.
 void matmul(Team& team, const MatmulArgs& chain) {
-  if (!is_quantised(chain.format)) return extended->matmul(team, chain);
-  multiply_blocks(team, chain, [](const MatmulArgs& args, const Block& block, F32* sums) {
-    with_layout(args.format, [&]<class Layout>() {
-      if constexpr (Layout::kQuantised) {
+  if (chain.activations == Activations::kFloat) return extended->matmul(team, chain);
 #if defined(OUTSIZE_AMX)
-        multiply_on_tiles<Layout>(args, block, sums);
+  multiply_blocks(team, chain, multiply_on_tiles);
 #else
-        multiply_block<Layout>(args, block, sums);
+  multiply_blocks(team, chain, multiply_int8_block);
 #endif
-      }
-    });
-  });
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 namespace outsize::OUTSIZE_ISA {
 
 constexpr int kAccumulators = 6;
-constexpr int kInt8Accumulators = 4;
+constexpr int kInt8Panels = 1, kInt8Tokens = 3;
 
 struct F32 {
   __m256 low, high;
@@ -66,6 +66,11 @@ OUTSIZE_INLINE I32 load_int(const void* p) {
 OUTSIZE_INLINE I32 load_int8(const char* p) {
   return {_mm256_cvtepi8_epi32(_mm_loadu_si64(p)), _mm256_cvtepi8_epi32(_mm_loadu_si64(p + 8))};
 }
+OUTSIZE_INLINE I32 load_uint16(const char* p) {
+  const auto* halves = reinterpret_cast<const __m128i*>(p);
+  return {_mm256_cvtepu16_epi32(_mm_loadu_si128(halves)),
+          _mm256_cvtepu16_epi32(_mm_loadu_si128(halves + 1))};
+}
 OUTSIZE_INLINE void store_int(void* p, I32 a) {
   _mm256_storeu_si256(static_cast<__m256i*>(p), a.low);
   _mm256_storeu_si256(static_cast<__m256i*>(p) + 1, a.high);
@@ -78,6 +83,9 @@ OUTSIZE_INLINE void store_int8(int8_t* p, I32 a) {
 }
 OUTSIZE_INLINE I32 operator+(I32 a, I32 b) { return OUTSIZE_BOTH(_mm256_add_epi32, a, b); }
 OUTSIZE_INLINE I32 operator&(I32 a, I32 b) { return OUTSIZE_BOTH(_mm256_and_si256, a, b); }
+OUTSIZE_INLINE I32 operator|(I32 a, I32 b) { return OUTSIZE_BOTH(_mm256_or_si256, a, b); }
+OUTSIZE_INLINE I32 operator^(I32 a, I32 b) { return OUTSIZE_BOTH(_mm256_xor_si256, a, b); }
+OUTSIZE_INLINE I32 operator*(I32 a, I32 b) { return OUTSIZE_BOTH(_mm256_mullo_epi32, a, b); }
 OUTSIZE_INLINE I32 operator<<(I32 a, int bits) {
   return {_mm256_slli_epi32(a.low, bits), _mm256_slli_epi32(a.high, bits)};
 }
@@ -97,13 +105,32 @@ OUTSIZE_INLINE F32 from_bits(I32 a) {
   return {_mm256_castsi256_ps(a.low), _mm256_castsi256_ps(a.high)};
 }
 
+OUTSIZE_INLINE I32 load_table(const int8_t* p) {
+  const __m256i twice =
+      _mm256_broadcastsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)));
+  return {twice, twice};
+}
+OUTSIZE_INLINE I32 look_up_bytes(I32 table, I32 a) {
+  return OUTSIZE_BOTH(_mm256_shuffle_epi8, table, a);
+}
+template <int kEntries>
+OUTSIZE_INLINE I32 look_up_halves(const uint16_t* table, I32 a) {
+  const auto gather = [&](I32 indices) __attribute__((always_inline)) {
+    const auto* words = reinterpret_cast<const int*>(table);
+    return I32{_mm256_i32gather_epi32(words, indices.low, 2),
+               _mm256_i32gather_epi32(words, indices.high, 2)};
+  };
+  return (gather(a & splat_int(0xffff)) & splat_int(0xffff)) | gather(a >> 16) << 16;
+}
+
 OUTSIZE_INLINE F32 in_register(F32 sum) {
   asm volatile("" : "+x"(sum.low), "+x"(sum.high));
   return sum;
 }
 
-OUTSIZE_INLINE I32 start_bytes(int32_t bias) { return splat_int(bias); }
+constexpr int kDotZero = 0;
 #if defined(OUTSIZE_VNNI)
+constexpr bool kDotsBytes = true;
 OUTSIZE_INLINE I32 dot_quad(I32 sum, I32 u, I32 s) {
   return {_mm256_dpbusd_avx_epi32(sum.low, u.low, s.low),
           _mm256_dpbusd_avx_epi32(sum.high, u.high, s.high)};
@@ -116,6 +143,7 @@ OUTSIZE_INLINE I32 dot_nibbles(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
 }
 OUTSIZE_INLINE I32 finish_nibbles(I32 sum) { return sum; }
 #else
+constexpr bool kDotsBytes = false;
 // Stops the compiler from regrouping a chain of integer sums, which spills every register.
 OUTSIZE_INLINE I32 in_order(I32 sum) {
   asm volatile("" : "+x"(sum.low), "+x"(sum.high));

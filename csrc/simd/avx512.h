@@ -13,7 +13,7 @@
 namespace outsize::OUTSIZE_ISA {
 
 constexpr int kAccumulators = 24;
-constexpr int kInt8Accumulators = 16;
+constexpr int kInt8Panels = 2, kInt8Tokens = 2;
 
 struct F32 {
   __m512 v;
@@ -57,12 +57,18 @@ OUTSIZE_INLINE I32 load_int(const void* p) { return {_mm512_loadu_si512(p)}; }
 OUTSIZE_INLINE I32 load_int8(const char* p) {
   return {_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)))};
 }
+OUTSIZE_INLINE I32 load_uint16(const char* p) {
+  return {_mm512_cvtepu16_epi32(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(p)))};
+}
 OUTSIZE_INLINE void store_int(void* p, I32 a) { _mm512_storeu_si512(p, a.v); }
 OUTSIZE_INLINE void store_int8(int8_t* p, I32 a) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtepi32_epi8(a.v));
 }
 OUTSIZE_INLINE I32 operator+(I32 a, I32 b) { return {_mm512_add_epi32(a.v, b.v)}; }
 OUTSIZE_INLINE I32 operator&(I32 a, I32 b) { return {_mm512_and_si512(a.v, b.v)}; }
+OUTSIZE_INLINE I32 operator|(I32 a, I32 b) { return {_mm512_or_si512(a.v, b.v)}; }
+OUTSIZE_INLINE I32 operator^(I32 a, I32 b) { return {_mm512_xor_si512(a.v, b.v)}; }
+OUTSIZE_INLINE I32 operator*(I32 a, I32 b) { return {_mm512_mullo_epi32(a.v, b.v)}; }
 OUTSIZE_INLINE I32 operator<<(I32 a, int bits) { return {_mm512_slli_epi32(a.v, bits)}; }
 OUTSIZE_INLINE I32 operator>>(I32 a, int bits) { return {_mm512_srli_epi32(a.v, bits)}; }
 OUTSIZE_INLINE I32 round_to_int(F32 a) { return {_mm512_cvtps_epi32(a.v)}; }
@@ -70,10 +76,28 @@ OUTSIZE_INLINE F32 to_float(I32 a) { return {_mm512_cvtepi32_ps(a.v)}; }
 OUTSIZE_INLINE I32 bits_of(F32 a) { return {_mm512_castps_si512(a.v)}; }
 OUTSIZE_INLINE F32 from_bits(I32 a) { return {_mm512_castsi512_ps(a.v)}; }
 
+OUTSIZE_INLINE I32 load_table(const int8_t* p) {
+  return {_mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)))};
+}
+OUTSIZE_INLINE I32 look_up_bytes(I32 table, I32 a) { return {_mm512_shuffle_epi8(table.v, a.v)}; }
+// By permuting 64 entries at a time, which beats a gather at every size that is in use.
+template <int kEntries>
+OUTSIZE_INLINE I32 look_up_halves(const uint16_t* table, I32 a) {
+  if constexpr (kEntries == 64) {
+    return {_mm512_permutex2var_epi16(load_int(table).v, a.v, load_int(table + 32).v)};
+  } else {
+    constexpr int kHalf = kEntries / 2;
+    return {_mm512_mask_blend_epi16(_mm512_test_epi16_mask(a.v, _mm512_set1_epi16(kHalf)),
+                                    look_up_halves<kHalf>(table, a).v,
+                                    look_up_halves<kHalf>(table + kHalf, a).v)};
+  }
+}
+
 OUTSIZE_INLINE F32 in_register(F32 sum) { return sum; }
 
-OUTSIZE_INLINE I32 start_bytes(int32_t bias) { return splat_int(bias); }
+constexpr int kDotZero = 0;
 #if defined(OUTSIZE_VNNI)
+constexpr bool kDotsBytes = true;
 OUTSIZE_INLINE I32 dot_bytes(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
   return {_mm512_dpbusd_epi32(_mm512_dpbusd_epi32(sum.v, u.v, s.v), next_u.v, next_s.v)};
 }
@@ -89,6 +113,7 @@ OUTSIZE_INLINE I32 dot_quads(I32 sum, I32 u, I32 s) {
   return {total};
 }
 #else
+constexpr bool kDotsBytes = false;
 // Stops the compiler from regrouping a chain of integer sums, which spills every register.
 OUTSIZE_INLINE I32 in_order(__m512i sum) {
   asm volatile("" : "+v"(sum));

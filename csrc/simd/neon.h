@@ -6,7 +6,7 @@
 namespace outsize::OUTSIZE_ISA {
 
 constexpr int kAccumulators = 6;
-constexpr int kInt8Accumulators = 4;
+constexpr int kInt8Panels = 1, kInt8Tokens = 4;
 
 struct F32 {
   float32x4_t v[4];
@@ -66,6 +66,9 @@ OUTSIZE_INLINE I32 load_int8(const char* p) {
   OUTSIZE_QUARTERS(I32, vreinterpretq_u32_s32(i % 2 ? vmovl_high_s16(words[i / 2])
                                                     : vmovl_s16(vget_low_s16(words[i / 2]))));
 }
+OUTSIZE_INLINE I32 load_uint16(const char* p) {
+  OUTSIZE_QUARTERS(I32, vmovl_u16(read<uint16x4_t>(p + 8 * i)));
+}
 OUTSIZE_INLINE void store_int(void* p, I32 a) {
   OUTSIZE_UNROLL for (int i = 0; i < 4; ++i) {
     __builtin_memcpy(static_cast<char*>(p) + 16 * i, &a.v[i], 16);
@@ -78,6 +81,9 @@ OUTSIZE_INLINE void store_int8(int8_t* p, I32 a) {
 }
 OUTSIZE_INLINE I32 operator+(I32 a, I32 b) { OUTSIZE_QUARTERS(I32, a.v[i] + b.v[i]); }
 OUTSIZE_INLINE I32 operator&(I32 a, I32 b) { OUTSIZE_QUARTERS(I32, a.v[i] & b.v[i]); }
+OUTSIZE_INLINE I32 operator|(I32 a, I32 b) { OUTSIZE_QUARTERS(I32, a.v[i] | b.v[i]); }
+OUTSIZE_INLINE I32 operator^(I32 a, I32 b) { OUTSIZE_QUARTERS(I32, a.v[i] ^ b.v[i]); }
+OUTSIZE_INLINE I32 operator*(I32 a, I32 b) { OUTSIZE_QUARTERS(I32, a.v[i] * b.v[i]); }
 OUTSIZE_INLINE I32 operator<<(I32 a, int bits) { OUTSIZE_QUARTERS(I32, a.v[i] << bits); }
 OUTSIZE_INLINE I32 operator>>(I32 a, int bits) { OUTSIZE_QUARTERS(I32, a.v[i] >> bits); }
 OUTSIZE_INLINE I32 round_to_int(F32 a) {
@@ -89,6 +95,19 @@ OUTSIZE_INLINE F32 to_float(I32 a) {
 OUTSIZE_INLINE I32 bits_of(F32 a) { OUTSIZE_QUARTERS(I32, vreinterpretq_u32_f32(a.v[i])); }
 OUTSIZE_INLINE F32 from_bits(I32 a) { OUTSIZE_QUARTERS(F32, vreinterpretq_f32_u32(a.v[i])); }
 
+OUTSIZE_INLINE I32 load_table(const int8_t* p) { OUTSIZE_QUARTERS(I32, read<uint32x4_t>(p)); }
+OUTSIZE_INLINE I32 look_up_bytes(I32 table, I32 a) {
+  OUTSIZE_QUARTERS(I32, vreinterpretq_u32_u8(vqtbl1q_u8(vreinterpretq_u8_u32(table.v[0]),
+                                                        vreinterpretq_u8_u32(a.v[i]))));
+}
+template <int kEntries>
+OUTSIZE_INLINE I32 look_up_halves(const uint16_t* table, I32 a) {
+  uint16_t halves[32];
+  store_int(halves, a);
+  for (uint16_t& half : halves) half = table[half];
+  return load_int(halves);
+}
+
 OUTSIZE_INLINE F32 in_register(F32 sum) { return sum; }
 
 OUTSIZE_INLINE I32 dot_signed(I32 sum, I32 a, I32 b) {
@@ -98,7 +117,8 @@ OUTSIZE_INLINE I32 dot_signed(I32 sum, I32 a, I32 b) {
 }
 // Both of NEON's operands are signed, so 128 is taken from each byte, and not from the sum.
 OUTSIZE_INLINE I32 centred(I32 u) { OUTSIZE_QUARTERS(I32, u.v[i] ^ 0x80808080u); }
-OUTSIZE_INLINE I32 start_bytes(int32_t) { return splat_int(0); }
+constexpr bool kDotsBytes = true;
+constexpr int kDotZero = 128;
 OUTSIZE_INLINE I32 dot_nibbles(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
   return dot_signed(dot_signed(sum, u, s), next_u, next_s);
 }

@@ -3,9 +3,9 @@
 
 namespace outsize::OUTSIZE_ISA {
 
-// How many vectors of sums stay in registers: of floats, and in the matmul of bytes.
+// How many vectors of float sums stay in registers, and the tile of a matmul with int8.
 constexpr int kAccumulators = 2;
-constexpr int kInt8Accumulators = 2;
+constexpr int kInt8Panels = 1, kInt8Tokens = 2;
 
 struct F32 {
   float v[16];
@@ -68,6 +68,7 @@ inline float first_lane(F32 a) { return a.v[0]; }
 inline I32 splat_int(int32_t x) { OUTSIZE_LANES(I32, x); }
 inline I32 load_int(const void* p) { return read<I32>(p); }
 inline I32 load_int8(const char* p) { OUTSIZE_LANES(I32, static_cast<int8_t>(p[i])); }
+inline I32 load_uint16(const char* p) { OUTSIZE_LANES(I32, read<uint16_t>(p + 2 * i)); }
 inline void store_int(void* p, I32 a) { __builtin_memcpy(p, &a, sizeof a); }
 // For lanes that fit.
 inline void store_int8(int8_t* p, I32 a) {
@@ -75,12 +76,29 @@ inline void store_int8(int8_t* p, I32 a) {
 }
 inline I32 operator+(I32 a, I32 b) { OUTSIZE_LANES(I32, a.v[i] + b.v[i]); }
 inline I32 operator&(I32 a, I32 b) { OUTSIZE_LANES(I32, a.v[i] & b.v[i]); }
+inline I32 operator|(I32 a, I32 b) { OUTSIZE_LANES(I32, a.v[i] | b.v[i]); }
+inline I32 operator^(I32 a, I32 b) { OUTSIZE_LANES(I32, a.v[i] ^ b.v[i]); }
+inline I32 operator*(I32 a, I32 b) { OUTSIZE_LANES(I32, a.v[i] * b.v[i]); }
 inline I32 operator<<(I32 a, int bits) { OUTSIZE_LANES(I32, a.v[i] << bits); }
 inline I32 operator>>(I32 a, int bits) { OUTSIZE_LANES(I32, a.v[i] >> bits); }
 inline I32 round_to_int(F32 a) { OUTSIZE_LANES(I32, __builtin_lrintf(a.v[i])); }
 inline F32 to_float(I32 a) { OUTSIZE_LANES(F32, static_cast<float>(static_cast<int32_t>(a.v[i]))); }
 inline I32 bits_of(F32 a) { return __builtin_bit_cast(I32, a); }
 inline F32 from_bits(I32 a) { return __builtin_bit_cast(F32, a); }
+
+// Sixteen bytes, over and over.
+inline I32 load_table(const int8_t* p) { OUTSIZE_LANES(I32, read<uint32_t>(p + i % 4 * 4)); }
+// Replaces each byte, which is below 16, with its entry in such a table.
+inline I32 look_up_bytes(I32 table, I32 indices) {
+  auto* bytes = reinterpret_cast<uint8_t*>(indices.v);
+  for (int i = 0; i < 64; ++i) bytes[i] = reinterpret_cast<const uint8_t*>(table.v)[bytes[i]];
+  return indices;
+}
+// The same for each half of a lane. The table must have one spare entry.
+template <int kEntries>
+inline I32 look_up_halves(const uint16_t* table, I32 a) {
+  OUTSIZE_LANES(I32, table[a.v[i] & 0xffff] | uint32_t{table[a.v[i] >> 16]} << 16);
+}
 
 // Where registers are few, it keeps the compiler from spilling a sum rather than a constant.
 inline F32 in_register(F32 sum) { return sum; }
@@ -94,13 +112,14 @@ inline I32 dot_quad(I32 sum, I32 u, I32 s) {
   }
   return sum;
 }
-// Two of those. The low halves of both must sum within 16 bits, and so must the high halves: see
-// activations.h. Only a whole group's sum is defined, from `start_bytes` of its `q8_bias`.
-inline I32 start_bytes(int32_t bias) { return splat_int(bias); }
+// Two of those, with kDotZero taken from each unsigned byte. Unless the processor kDotsBytes, the
+// low halves of both must sum within 16 bits, and so must the high halves.
+constexpr bool kDotsBytes = true;
+constexpr int kDotZero = 0;
 inline I32 dot_bytes(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
   return dot_quad(dot_quad(sum, u, s), next_u, next_s);
 }
-// The same for unsigned bytes below 16. Up to four calls from zero, then `finish_nibbles`.
+// For unsigned bytes below 16, as they are. Up to four calls from zero, then `finish_nibbles`.
 inline I32 dot_nibbles(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
   return dot_bytes(sum, u, s, next_u, next_s);
 }

@@ -254,7 +254,7 @@ def _at_revision(model: str, revision: str | None) -> str:
 
 
 def _check_dtype(dtype: str, config: Config) -> None:
-    """Arithmetic is in float32, on the weights as they are stored, so either can be asked for."""
+    """Results are in float32, from the weights as they are stored, so either can be asked for."""
     stored = dtype_name(config.get("dtype") or config.get("torch_dtype"))
     if dtype not in ("auto", "float32", stored):
         raise InputError(

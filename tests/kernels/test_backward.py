@@ -19,9 +19,9 @@ def same_everywhere(work, expected):
     return results[0]
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(len(FORMATS)))
 def test_a_linear_layer_s_three_products(seed):
-    rng, format = random.Random(seed), list(FORMATS.values())[seed % len(FORMATS)]
+    rng, format = random.Random(seed), list(FORMATS.values())[seed]
     torch.manual_seed(seed)
     tokens, rows, columns = (rng.choice([rng.randint(2, 50), rng.randint(280, 620)]) for _ in "abc")
     x, gradient, bias = torch.randn(tokens, columns), torch.randn(tokens, rows), torch.randn(rows)
@@ -32,6 +32,7 @@ def test_a_linear_layer_s_three_products(seed):
         out = torch.full([tokens, rows], torch.nan)
         target = (
             format.code,
+            format.activations,
             [slab],
             round_up(rows, 16),
             rows,
@@ -44,7 +45,7 @@ def test_a_linear_layer_s_three_products(seed):
             cpu.linear(x.data_ptr(), tokens, columns, target)
         else:
             inputs = torch.empty(format.prepared_bytes(tokens, columns), dtype=torch.uint8)
-            cpu.prepare(format.code, x.data_ptr(), tokens, columns, inputs.data_ptr())
+            cpu.prepare(format.activations, x.data_ptr(), tokens, columns, inputs.data_ptr())
             cpu.matmul(inputs.data_ptr(), tokens, columns, [target])
         return out
 
@@ -76,7 +77,7 @@ def test_a_linear_layer_s_three_products(seed):
             )  # fmt: skip
         return out.view(torch.float32)
 
-    if not format.quantised:
+    if not format.rotated:
         result = same_everywhere(forward, x @ weight.T + bias)
         assert torch.equal(result, forward(_native.Cpu(ISAS[0], 2), blocked=False))
     same_everywhere(to_input, gradient @ weight)

@@ -1,13 +1,35 @@
 import pytest
 import torch
-from support.bench import ISAS, Bench, pack
+from support import bench as bench_module
+from support.bench import EVERY_FORMAT, ISAS, Bench, pack
 
-from outsize.formats.layouts import BF16, F16, F32, FORMATS, FP8, Q4Z, Q8
+from outsize.formats.layouts import (
+    BF16,
+    COMPRESSED,
+    F16,
+    F32,
+    FORMATS,
+    FP8,
+    IQ2_XS,
+    Q2_K,
+    Q4_0,
+    Q4_K,
+    Q4Z,
+    Q5_K,
+    Q6_K,
+    Q8,
+    Q8_0,
+)
+from outsize.formats.pack import interleave
 from outsize.formats.unpack import hadamard, unpack
 from outsize.ops.batch import Batch, Segment
 from outsize.ops.layers import Linear, PerHead
 
-every_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+every_format = pytest.mark.parametrize("format", EVERY_FORMAT, ids=str)
+# One for each way to the arithmetic. Beyond those, formats differ only in how they are unpacked.
+SHARED = [F32, F16, BF16, COMPRESSED, FP8, Q8, Q4Z, Q4_K]
+SHARED += [each.with_int8 for each in (Q4_K, Q5_K, Q2_K, Q4_0, Q6_K, Q8_0, IQ2_XS)]
+every_kernel = pytest.mark.parametrize("format", SHARED, ids=str)
 
 
 @pytest.fixture(autouse=True)
@@ -15,7 +37,7 @@ def _seed():
     torch.manual_seed(0)
 
 
-@every_format
+@every_kernel
 @pytest.mark.parametrize(
     ("tokens", "rows", "columns"),
     [
@@ -37,6 +59,14 @@ def test_linear(format, tokens, rows, columns):
 
 
 @every_format
+def test_every_format_is_unpacked_alike_for_one_token_and_for_several(format):
+    bench, x = Bench(), torch.randn(19, 530)
+    layer = Linear(bench.matrix(torch.randn(70, 530), format))
+    together = bench.check(lambda ops: ops.linear(x, layer)[0])
+    assert torch.equal(bench.check(lambda ops: ops.linear(x[:1], layer)[0]), together[:1])
+
+
+@every_kernel
 @pytest.mark.parametrize("tokens", [1, 7, 70])
 def test_epilogues_give_the_bits_of_separate_operations(format, tokens, isa):
     bench, x, residual = Bench(), torch.randn(tokens, 300), torch.randn(tokens, 107)
@@ -50,7 +80,7 @@ def test_epilogues_give_the_bits_of_separate_operations(format, tokens, isa):
     assert torch.equal(ops.add_linear(residual, x, up, 0.3), ops.add(residual, ups, 0.3))
 
 
-@every_format
+@every_kernel
 def test_a_tokens_result_does_not_depend_on_the_others(format, isa):
     bench, x = Bench(), torch.randn(270, 200)
     layer = Linear(bench.matrix(torch.randn(150, 200), format, slab_rows=160))
@@ -72,6 +102,19 @@ def test_extreme_codes_do_not_saturate(format):
     bench.check(lambda ops: ops.linear(x, layer)[0])
 
 
+@pytest.mark.parametrize("format", [Q8_0, Q6_K, Q5_K, Q4_K], ids=str)
+@pytest.mark.parametrize("byte", [0x7F, 0xFF])
+def test_the_largest_codes_times_the_largest_inputs_do_not_saturate(format, byte, monkeypatch):
+    scales = torch.ones(3, 256 // format.group_columns * format.scales).half().view(torch.uint8)
+    codes = torch.full([3, 256 // format.group_columns * format.code_bytes], byte).byte()
+    packed = torch.from_numpy(interleave(format, scales.numpy(), codes.numpy()))
+    monkeypatch.setattr(bench_module, "in_format", lambda *_: packed)
+    bench, x = Bench(), torch.tensor([[1.0], [-1.0]]).repeat(1, 256)
+    layer = Linear(bench.matrix(torch.empty(3, 256), format.with_int8))
+    bench.check(lambda ops: ops.linear(x, layer)[0])
+    bench.check(lambda ops: ops.linear(x[:1], layer)[0])
+
+
 def test_outliers_in_the_input_are_spread_over_their_group():
     x, matrix, bench = torch.randn(50, 32), torch.randn(50, 32), Bench()
     x[range(50), torch.randint(32, [50])] = 100
@@ -81,7 +124,7 @@ def test_outliers_in_the_input_are_spread_over_their_group():
     assert (out - x @ matrix.T).std() < 0.7 * ((plain - x) @ matrix.T).std()
 
 
-@every_format
+@every_kernel
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_an_input_that_is_not_finite_spoils_its_own_token_only(format, poison, isa):
     bench, x = Bench(), torch.randn(3, 70)
@@ -98,7 +141,7 @@ def test_a_matrix_for_each_head_across_slabs(format, transposed):
     bench.check(lambda ops: ops.per_head(x, layer, transposed))
 
 
-@every_format
+@pytest.mark.parametrize("format", FORMATS.values(), ids=str)
 def test_embed(format):
     bench = Bench()
     table = bench.matrix(torch.randn(101, 75), format)

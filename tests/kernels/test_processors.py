@@ -12,7 +12,8 @@ import torch
 from support.bench import ISAS, Bench
 
 from outsize import _native
-from outsize.formats.layouts import BF16, Q8
+from outsize.formats.codebooks import tables
+from outsize.formats.layouts import BF16, FORMATS, Q8
 from outsize.memory import arena
 from outsize.memory.kv import KVCache
 from outsize.ops.batch import Batch, Segment
@@ -22,12 +23,20 @@ from outsize.system import topology
 ROOT = Path(__file__).parents[2]
 FLAGS = ["-std=c++20", "-O1", "-ffp-contract=off", "-fsigned-char", "-pthread", f"-I{ROOT}/csrc"]
 AVX2 = ["-DOUTSIZE_SIMD_AVX2", "-mavx2", "-mfma", "-mf16c"]
+CODEBOOK_BYTES = 16 + 2 * 2050
 ARM = "aarch64-linux-gnu-g++"
 
 
 @pytest.fixture(scope="module")
 def expected():
+    assert all(each.code for each in FORMATS.values() if each.has_codebook)  # That loads them.
     return _native.Cpu("portable", 1).fingerprints()
+
+
+def all_codebooks():
+    """As they lie in memory, for another process."""
+    own = {each.code: tables(each.name) for each in FORMATS.values() if each.has_codebook}
+    return b"".join(own.get(code, b"").ljust(CODEBOOK_BYTES, b"\0") for code in range(len(FORMATS)))
 
 
 def printed(folder, source, flags, compiler="g++", runner=()):
@@ -35,13 +44,13 @@ def printed(folder, source, flags, compiler="g++", runner=()):
     subprocess.run(
         [compiler, *FLAGS, "-DOUTSIZE_ISA=tried", *flags, source, "-o", program], check=True
     )
-    lines = subprocess.check_output([*runner, program], text=True).splitlines()
+    lines = subprocess.check_output([*runner, program], input=all_codebooks()).decode().splitlines()
     return {name: int(value) for name, value in map(str.split, lines)}
 
 
 def test_every_build_here_has_the_same_fingerprints(isa, expected):
     assert _native.Cpu(isa, 3).fingerprints() == expected
-    assert len(set(expected.values())) == 6
+    assert len(set(expected.values())) == 7
 
 
 @pytest.mark.skipif("avx2" not in ISAS, reason="the models run on AVX2")
@@ -85,10 +94,13 @@ def test_neon_under_emulation(tmp_path, expected):
 def test_older_processors_under_emulation(emulator, best, expected):
     assert shutil.which(emulator.split()[0]), "install valgrind and qemu-user"
     script = (
-        "import json; from outsize._native import *; isas = list(supported_isas()); "
+        "import json, sys; from outsize._native import *; isas = list(supported_isas()); "
+        f"[set_codebook(n, sys.stdin.buffer.read({CODEBOOK_BYTES})) "
+        f"for n in range({len(FORMATS)})]; "
         "print(json.dumps({isa: Cpu(isa, 1).fingerprints() for isa in isas}))"
     )
-    found = json.loads(subprocess.check_output([*emulator.split(), sys.executable, "-c", script]))
+    command = [*emulator.split(), sys.executable, "-c", script]
+    found = json.loads(subprocess.check_output(command, input=all_codebooks()))
     assert found == {best: expected, "portable": expected}
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from outsize import _native
-from outsize.formats.layouts import BF16, F16, F32, Q4Z, Q8
+from outsize.formats.layouts import BF16, F16, F32, FORMATS, Q4Z, Q8
 from outsize.formats.pack import random_matrix
 from outsize.formats.unpack import unpack
 from outsize.memory.kv import KVPages, PageLayout
@@ -17,6 +17,8 @@ from outsize.system.sizes import round_up
 from support.reference import ReferenceOps
 
 ISAS = _native.supported_isas()
+# Each format, and again with int8 activations if it can take either kind.
+EVERY_FORMAT = [*dict.fromkeys(x for each in FORMATS.values() for x in (each, each.with_int8))]
 
 
 def pack(matrix, source, format, isa="portable"):
@@ -42,7 +44,7 @@ def in_format(matrix, format):
     if format.compresses:
         return compress(matrix)
     if format.dtype or format in (Q8, Q4Z):
-        return pack(matrix, F32 if format.quantised else format, format)
+        return pack(matrix, F32 if format.rotated else format, format)
     rng = np.random.default_rng(int(torch.randint(999, [])))
     return torch.from_numpy(random_matrix(format, *matrix.shape, rng))
 
@@ -61,7 +63,7 @@ class Bench:
             str(len(self._values)), tuple(values.shape), Role.PROJECTION, format, slab_rows
         )
         self._packed[weight] = slabs = [in_format(part, format) for part in values.split(slab_rows)]
-        columns = round_up(values.shape[1], 32 if format.quantised else 1)
+        columns = round_up(values.shape[1], 32 if format.rotated else 1)
         parts = [unpack(slabs[s.index], format, s.rows, columns) for s in weight.slabs]
         self._values[weight.name] = torch.cat(parts)
         return weight

@@ -13,25 +13,38 @@ SHAPE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_atte
 ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE}
 
 
-def random_blocks(kind, rows, columns, random):
-    """Each row's bytes. Only the f16 scales of K blocks have to be chosen."""
-    width, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = random.integers(256, size=(rows, columns // width, size), dtype=np.uint8)
-    halves = blocks[..., -2:] if kind is Kind.Q6_K else blocks[..., :4]
-    scales = random.normal(0, 0.002, (*halves.shape[:2], halves.shape[2] // 2))
-    halves[:] = scales.astype(np.float16).view(np.uint8)
-    return blocks.reshape(rows, -1)
-
-
 def rounded(matrix, kind):
-    """Its bytes, and the values that they stand for. The library cannot make K blocks."""
-    if kind.name.endswith("_K"):
-        rows, random = matrix.size // matrix.shape[-1], np.random.default_rng(0)
-        data = random_blocks(kind, rows, matrix.shape[-1], random)
-        data = data.reshape(*matrix.shape[:-1], -1)
-    else:
+    """Its bytes, and the values that they stand for. What the library cannot make is random."""
+    try:
         data = gguf.quantize(matrix, kind)
-    return data, gguf.dequantize(data, kind)
+    except NotImplementedError:
+        data = random_blocks(kind, matrix.shape, np.random.default_rng(0))
+    return data, dequantised(data, kind)
+
+
+def dequantised(data, kind):
+    if kind is not Kind.Q1_0:
+        return gguf.dequantize(data, kind)
+    scales, bits = np.split(data.reshape(-1, 18), [2], 1)  # The library lacks it.
+    signs = np.unpackbits(bits, 1, bitorder="little") * np.float32(2) - 1
+    return (signs * scales.view(np.float16)).reshape(*data.shape[:-1], -1)
+
+
+def random_blocks(kind, shape, random):
+    """Each row's bytes."""
+    width, size = gguf.GGML_QUANT_SIZES[kind]
+    shape = *shape[:-1], shape[-1] // width
+    if kind in (Kind.Q4_K, Kind.Q5_K, Kind.Q6_K):  # The golden bits come from these very bytes.
+        blocks = random.integers(256, size=(*shape, size), dtype=np.uint8)
+        halves = blocks[..., -2:] if kind is Kind.Q6_K else blocks[..., :4]
+        scales = random.normal(0, 0.002, (*shape, halves.shape[-1] // 2))
+        halves[:] = scales.astype(np.float16).view(np.uint8)
+        return blocks.reshape(*shape[:-1], -1)
+    blocks = random.integers(256, size=(4096, size), dtype=np.uint8)
+    with np.errstate(all="ignore"):  # Most have a wild f16 scale, and are left out.
+        largest = np.abs(dequantised(blocks, kind)).max(1)
+    blocks = blocks[(largest > 0.01) & (largest < 1)]
+    return blocks[random.integers(len(blocks), size=shape)].reshape(*shape[:-1], -1)
 
 
 def _paired(x, back=False):

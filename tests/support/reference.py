@@ -22,8 +22,23 @@ from outsize.ops.interface import Ops
 from outsize.ops.layers import Heads, Linear, MoE, Norm, PerHead, Recurrence, Rotary
 
 
-def round_activations(x: Tensor) -> Tensor:
-    """What quantised weights are multiplied by. csrc/kernels/activations.h explains the scale."""
+def round_activations(x: Tensor, format: Format) -> Tensor:
+    """What weights in that format are multiplied by."""
+    if format.rotated:
+        return _round_rotated(x)
+    return _round_groups(x) if format.takes_int8 else x
+
+
+def _round_groups(x: Tensor) -> Tensor:
+    padded = functional.pad(x, (0, -x.shape[-1] % GROUP_COLUMNS))
+    groups = padded.view(*x.shape[:-1], -1, GROUP_COLUMNS)
+    largest = groups.abs().amax(-1, keepdim=True)
+    codes = (groups * torch.where(largest > 1e-30, torch.tensor(127.0).div(largest), 0)).round()
+    return (codes * (largest / 127)).flatten(-2)[..., : x.shape[-1]]
+
+
+def _round_rotated(x: Tensor) -> Tensor:
+    """csrc/kernels/activations.h explains the scale."""
 
     def four(values: Tensor) -> Tensor:
         return values.view(-1, 4, 2, 2, 2).sum(4).sum(2).flatten(1)
@@ -36,14 +51,10 @@ def round_activations(x: Tensor) -> Tensor:
 
 def round_kv(x: Tensor, format: Format) -> Tensor:
     """What the cache holds for heads that lie along the last dimension."""
-    if not format.quantised:
+    if not format.rotated:
         limit = torch.finfo(format.dtype).max
         return x.clamp(-limit, limit).to(format.dtype).float()
-    padded = functional.pad(x.clamp(-1e30, 1e30), (0, -x.shape[-1] % GROUP_COLUMNS))
-    groups = padded.view(*x.shape[:-1], -1, GROUP_COLUMNS)
-    largest = groups.abs().amax(-1, keepdim=True)
-    codes = (groups * torch.where(largest > 1e-30, torch.tensor(127.0).div(largest), 0)).round()
-    return (codes * (largest / 127)).flatten(-2)[..., : x.shape[-1]]
+    return _round_groups(x.clamp(-1e30, 1e30))
 
 
 class ReferenceOps(Ops):
@@ -68,7 +79,7 @@ class ReferenceOps(Ops):
     def linear(self, x: Tensor, *layers: Linear) -> list[Tensor]:
         return [
             functional.linear(
-                round_activations(x) if layer.weight.format.quantised else x,
+                round_activations(x, layer.weight.format),
                 self._values[layer.weight.name],
                 self._values[layer.bias.name] if layer.bias else None,
             )

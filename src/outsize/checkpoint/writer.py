@@ -76,7 +76,7 @@ class SlabWriter:
         for first in range(0, slab.rows, step):
             rows, out = min(step, slab.rows - first), packed[format.matrix_bytes(first, columns) :]
             if not self._convert(part, slab.first_row + first, rows, format, out):
-                advice = ", or use --weights original" * format.quantised
+                advice = ", or use --weights original" * format.rotated
                 raise ModelError(
                     f"{part.tensor.name} holds values that are not finite, or too large for "
                     f"{format.name}. Check the checkpoint{advice}."

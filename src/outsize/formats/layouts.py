@@ -6,18 +6,31 @@ interleaved. Packing, sizing, reading checkpoints and the reference unpacker all
 """
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from dataclasses import KW_ONLY, dataclass, replace
+from enum import IntEnum
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from outsize._native import GROUP_COLUMNS, PANEL_ROWS
+from outsize._native import GROUP_COLUMNS, PANEL_ROWS, set_codebook
+from outsize.formats import codebooks
 from outsize.system.sizes import ceil_div
 
 FLOAT, BYTES, NIBBLES = range(3)  # `Arithmetic` in csrc/kernels/kernels.h.
 FORMATS: dict[str, "Format"] = {}
+
+
+class Activations(IntEnum):
+    """What a CPU's matmul makes of its input, as in csrc/kernels/kernels.h."""
+
+    FLOAT = 0
+    ROTATED_INT8 = 1  # After the Hadamard transform that the weights have had.
+    INT8 = 2
+
+
+_RECORD_BYTES = 128, 44, 60  # For a group of each.
 
 
 @dataclass(frozen=True)
@@ -47,7 +60,7 @@ class Format:
     """A weight format. Making one enters it in `FORMATS`."""
 
     name: str
-    code: int  # `Format` in csrc/kernels/kernels.h.
+    number: int  # `Format` in csrc/kernels/kernels.h. Kernels are given it as `code`.
     group_columns: int
     code_bytes: int  # For one row's group, as `scales` is.
     _: KW_ONLY
@@ -55,9 +68,11 @@ class Format:
     scale_type: torch.dtype = torch.float16
     groups: int = 1  # In a block.
     lane_bytes: int = 4  # How much of a row's codes lies together.
-    arithmetic: int = FLOAT
-    # A value is one of these: a plain float, its scale times its code's entry in a table, or what
-    # a function makes of a group's fp32 scales and int32 bytes.
+    activations: Activations = Activations.FLOAT
+    integer: bool = True  # Whether its codes stand for integers that fit a byte.
+    has_codebook: bool = False
+    # A value is one of these: a plain float, its scale times its code's entry in a table, what a
+    # function makes of a group's fp32 scales and int32 bytes, or else what `gguf` makes of a block.
     dtype: torch.dtype | None = None
     table: np.ndarray | None = None
     decode: Callable[[Tensor, Tensor], Tensor] | None = None
@@ -66,15 +81,38 @@ class Format:
     safetensors: SafetensorsForm | None = None
 
     def __post_init__(self) -> None:
-        FORMATS[self.name] = self
+        FORMATS.setdefault(self.name, self)
 
     def __repr__(self) -> str:
-        return self.name
+        return self.name + " by int8" * (self.activations is Activations.INT8)
 
     @cached_property
-    def quantised(self) -> bool:
-        """Whether it is stored rotated and multiplied by int8 activations, rather than fp32."""
-        return self.arithmetic != FLOAT
+    def code(self) -> int:
+        """Its number for the kernels, which then have its codebook too."""
+        if self.has_codebook:
+            set_codebook(self.number, codebooks.tables(self.name))
+        return self.number
+
+    @cached_property
+    def rotated(self) -> bool:
+        """Whether it holds the Hadamard transform of each group."""
+        return self.activations is Activations.ROTATED_INT8
+
+    @cached_property
+    def takes_int8(self) -> bool:
+        """Whether a CPU multiplies it by int8 activations, rather than fp32."""
+        return self.activations is not Activations.FLOAT
+
+    @cached_property
+    def with_int8(self) -> "Format":
+        """The same bytes, multiplied by int8 activations if they can be."""
+        if self.takes_int8 or not (self.integer and self.scales):
+            return self
+        return replace(self, activations=Activations.INT8)
+
+    @property
+    def arithmetic(self) -> int:
+        return FLOAT if not self.takes_int8 else NIBBLES if self in (Q4, Q4Z) else BYTES
 
     @cached_property
     def scale_bytes(self) -> int:
@@ -103,7 +141,7 @@ class Format:
 
     def prepared_bytes(self, tokens: int, columns: int) -> int:
         """The room that activations take once arranged for matmul with this format."""
-        return tokens * ceil_div(columns, GROUP_COLUMNS) * (44 if self.quantised else 128)
+        return tokens * ceil_div(columns, GROUP_COLUMNS) * _RECORD_BYTES[self.activations]
 
 
 def bit_fields(data: Tensor, bits: int, run: int = 1) -> Tensor:
@@ -154,13 +192,14 @@ def _adjacent_nibbles(data: np.ndarray) -> np.ndarray:
 _BYTES = np.arange(256, dtype=np.uint8)
 _E4M3 = torch.from_numpy(_BYTES).view(torch.float8_e4m3fn).float().numpy()
 _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
+_ROTATED = Activations.ROTATED_INT8
 
 F32 = Format("f32", 0, 32, 128, scales=0, dtype=torch.float32, gguf=GgufForm(0))
 F16 = Format("f16", 1, 32, 64, scales=0, lane_bytes=2, dtype=torch.float16, gguf=GgufForm(1))
 BF16 = Format("bf16", 2, 32, 64, scales=0, dtype=torch.bfloat16, gguf=GgufForm(30))
-Q8 = Format("q8", 3, 32, 32, groups=2, arithmetic=BYTES, table=np.arange(-128, 128))
+Q8 = Format("q8", 3, 32, 32, groups=2, activations=_ROTATED, table=np.arange(-128, 128))
 # Only read, in packed models of versions 1 and 2.
-Q4 = Format("q4", 4, 32, 16, scales=2, arithmetic=NIBBLES, decode=_q4)
+Q4 = Format("q4", 4, 32, 16, scales=2, activations=_ROTATED, decode=_q4)
 COMPRESSED = Format("compressed", 5, 64, 91, scales=0, compresses=BF16)
 _FP8_TENSORS = SafetensorsForm(
     "fp8", "F8_E4M3", "_scale_inv", ("F32", "F16", "BF16", "F8_E8M0"), block_key="weight_block_size"
@@ -172,6 +211,7 @@ FP8 = Format(
     128,
     scale_type=torch.float32,
     lane_bytes=2,
+    integer=False,
     table=_E4M3,
     safetensors=_FP8_TENSORS,
 )
@@ -187,7 +227,7 @@ MXFP4 = Format(
     gguf=GgufForm(39, reorder=_adjacent_nibbles),
     safetensors=SafetensorsForm("mxfp4", "U8", "_scales", ("U8",), "_blocks", experts_only=True),
 )
-Q4Z = Format("q4z", 8, 32, 16, groups=2, arithmetic=NIBBLES, decode=_q4z)
+Q4Z = Format("q4z", 8, 32, 16, groups=2, activations=_ROTATED, decode=_q4z)
 Q4_0 = Format("q4_0", 9, 32, 16, groups=2, decode=_q4_or_q5, gguf=GgufForm(2))
 Q4_1 = Format("q4_1", 10, 32, 16, scales=2, groups=2, decode=_q4_or_q5, gguf=GgufForm(3))
 Q5_0 = Format("q5_0", 11, 32, 20, groups=2, decode=_q4_or_q5, gguf=GgufForm(6))
@@ -196,3 +236,19 @@ Q8_0 = Format("q8_0", 13, 32, 32, groups=2, table=_BYTES.view(np.int8), gguf=Ggu
 Q4_K = Format("q4_k", 14, 256, 140, scales=2, decode=_q4_k_or_q5_k, gguf=GgufForm(12))
 Q5_K = Format("q5_k", 15, 256, 172, scales=2, decode=_q4_k_or_q5_k, gguf=GgufForm(13))
 Q6_K = Format("q6_k", 16, 256, 208, decode=_q6_k, gguf=GgufForm(14, scales_last=True))
+Q2_K = Format("q2_k", 17, 256, 80, scales=2, gguf=GgufForm(10, scales_last=True))
+Q3_K = Format("q3_k", 18, 256, 108, gguf=GgufForm(11, scales_last=True))
+Q1_0 = Format("q1_0", 19, 128, 16, table=np.array([-1, 1]), gguf=GgufForm(41))
+TQ1_0 = Format("tq1_0", 20, 256, 52, gguf=GgufForm(34, scales_last=True))
+TQ2_0 = Format("tq2_0", 21, 256, 64, gguf=GgufForm(35, scales_last=True))
+_iq = partial(Format, has_codebook=True)
+IQ1_S = _iq("iq1_s", 22, 256, 48, gguf=GgufForm(19))
+# In this one and in IQ4_XS, the f16 shares its words with other fields.
+IQ1_M = _iq("iq1_m", 23, 256, 48, scales=2, scale_type=torch.int32, gguf=GgufForm(29, True))
+IQ2_XXS = _iq("iq2_xxs", 24, 256, 64, gguf=GgufForm(16))
+IQ2_XS = _iq("iq2_xs", 25, 256, 72, gguf=GgufForm(17))
+IQ2_S = _iq("iq2_s", 26, 256, 80, gguf=GgufForm(22))
+IQ3_XXS = _iq("iq3_xxs", 27, 256, 96, gguf=GgufForm(18))
+IQ3_S = _iq("iq3_s", 28, 256, 108, gguf=GgufForm(21))
+IQ4_NL = _iq("iq4_nl", 29, 32, 16, groups=2, gguf=GgufForm(20))
+IQ4_XS = _iq("iq4_xs", 30, 256, 132, scale_type=torch.int32, gguf=GgufForm(23))

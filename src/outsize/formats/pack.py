@@ -1,5 +1,7 @@
 """Packs a format's scales and codes into panels. It only moves bytes, so nothing is rounded."""
 
+from functools import cache
+
 import numpy as np
 import torch
 
@@ -9,11 +11,13 @@ from outsize.formats.unpack import decode
 from outsize.system.sizes import ceil_div
 
 _LARGEST_SCALE = 2.0**100  # Beyond it, weights are of no use, and the kernels misread them.
+_DISTINCT_GROUPS = 512
 
 
 def interleave(format: Format, scales: np.ndarray, codes: np.ndarray) -> np.ndarray | None:
     """From each row's bytes of both. Gives None if they hold what is not a number."""
-    sound = (np.abs(widen(scales, format.scale_type)) < _LARGEST_SCALE).all()
+    are_floats = format.scale_type.is_floating_point
+    sound = not are_floats or (np.abs(widen(scales, format.scale_type)) < _LARGEST_SCALE).all()
     if not sound or any((codes == code).any() for code in _nan_codes(format)):
         return None
     panels = ceil_div(len(codes), PANEL_ROWS)
@@ -52,20 +56,38 @@ def widen(data: np.ndarray, dtype: torch.dtype | None) -> np.ndarray:
 
 def random_matrix(format: Format, rows: int, columns: int, rng: np.random.Generator) -> np.ndarray:
     """A packed matrix with values near 1, for trying kernels on every code of a format."""
-    shape = rows, ceil_div(columns, format.group_columns)
     if format.dtype:
         values = torch.from_numpy(rng.standard_normal((rows, columns))).to(format.dtype)
         codes, scales = values.view(torch.uint8).numpy(), np.empty((rows, 0), np.uint8)
     else:
-        codes = rng.integers(256, size=(*shape, format.code_bytes), dtype=np.uint8)
-        codes[np.isin(codes, _nan_codes(format))] = 0
-        unscaled = decode(format, torch.ones(*shape, format.scales), torch.from_numpy(codes))
-        spread = torch.from_numpy(rng.standard_normal((*shape, format.scales)))
-        factors = (spread / unscaled.std()).to(format.scale_type)
-        scales = factors.view(torch.uint8).numpy()
+        groups = random_groups(format, rows * ceil_div(columns, format.group_columns), rng)
+        scales, codes = (part.reshape(rows, -1) for part in groups)
     packed = interleave(format, scales, codes)
     assert packed is not None
     return packed
+
+
+def random_groups(format: Format, count: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """The scales and the codes of groups: random bytes, of which those with sane values stay."""
+    kept = np.empty((0, format.scale_bytes + format.code_bytes), np.uint8)
+    while len(kept) < min(count, _DISTINCT_GROUPS):
+        data = rng.integers(256, size=(_DISTINCT_GROUPS, kept.shape[1]), dtype=np.uint8)
+        scales, codes = np.split(data, [format.scale_bytes], 1)
+        codes[np.isin(codes, _nan_codes(format))] = 0
+        if format.scale_type.is_floating_point:
+            sizes = rng.standard_normal((len(data), format.scales)) / _spread(format)
+            scales[:] = torch.from_numpy(sizes).to(format.scale_type).view(torch.uint8).numpy()
+        values = decode(format, torch.from_numpy(scales.copy()), torch.from_numpy(codes))
+        kept = np.concatenate([kept, data[(values.abs().amax(1) < 16).numpy()]])
+    return np.split(kept[rng.integers(len(kept), size=count)], [format.scale_bytes], 1)
+
+
+@cache
+def _spread(format: Format) -> float:
+    """Of a format's values under scales of 1."""
+    codes = np.random.default_rng(0).integers(256, size=(64, format.code_bytes), dtype=np.uint8)
+    ones = torch.ones(len(codes), format.scales).to(format.scale_type).view(torch.uint8)
+    return float(decode(format, ones, torch.from_numpy(codes)).nan_to_num().std())
 
 
 def _nan_codes(format: Format) -> list[int]:

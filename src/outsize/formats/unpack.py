@@ -1,5 +1,6 @@
 """Packed bytes back to a matrix, in plain PyTorch: the definition of each layout."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,12 +25,15 @@ def unpack(packed: Tensor, format: Format, rows: int, columns: int) -> Tensor:
     if format.dtype:
         return codes.view(format.dtype).float().flatten(1)[:, :columns]
     scales = by_group(scales, format.scale_type.itemsize, format.scale_bytes)
-    matrix = decode(format, scales.view(format.scale_type).float(), codes).flatten(1)
-    return (hadamard(matrix) / GROUP_COLUMNS if format.quantised else matrix)[:, :columns]
+    matrix = decode(format, scales, codes).flatten(1)
+    return (hadamard(matrix) / GROUP_COLUMNS if format.rotated else matrix)[:, :columns]
 
 
 def decode(format: Format, scales: Tensor, codes: Tensor) -> Tensor:
-    """The values of groups, from their fp32 scales and the bytes of their codes."""
+    """The values of groups, from the bytes of their scales and of their codes."""
+    if format.decode is None and format.table is None:
+        return _decode_gguf(format, scales, codes)
+    scales = scales.view(format.scale_type).float()
     if format.decode:
         return format.decode(scales, codes.int())
     table = torch.tensor(format.table, dtype=torch.float32, device=codes.device)
@@ -48,6 +52,16 @@ def hadamard(x: Tensor) -> Tensor:
         low, high = x.reshape(-1, 2, distance).unbind(1)
         x = torch.stack([low + high, low - high], dim=1).view(x.shape)
     return x
+
+
+def _decode_gguf(format: Format, scales: Tensor, codes: Tensor) -> Tensor:
+    import gguf  # Only these formats are worth its import.
+
+    assert format.gguf
+    blocks = torch.cat([codes, scales] if format.gguf.scales_last else [scales, codes], -1)
+    kind = gguf.GGMLQuantizationType(format.gguf.type)
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(gguf.dequantize(blocks.cpu().numpy(), kind)).to(codes.device)
 
 
 def _expand_panel(panel: Tensor, columns: int) -> Tensor:

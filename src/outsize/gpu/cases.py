@@ -11,7 +11,7 @@ from torch import Tensor
 
 from outsize import _native
 from outsize._native import Routing
-from outsize.formats.layouts import BF16, COMPRESSED, F32, MXFP4, Format
+from outsize.formats.layouts import BF16, COMPRESSED, F32, FORMATS, MXFP4, Q6_K, Format
 from outsize.formats.pack import random_matrix
 from outsize.gpu.device import Device
 from outsize.kernels.draws import Draw
@@ -30,6 +30,9 @@ from outsize.kernels.types import (
 )
 from outsize.memory.kv import KVCache
 from outsize.system.sizes import ceil_div, round_up
+
+# Those that gpu/triton/tiles.py unpacks.
+GPU_FORMATS = [format for format in FORMATS.values() if format.number <= Q6_K.number]
 
 
 class CaseInputs:
@@ -66,7 +69,7 @@ class CaseInputs:
     ) -> tuple[Tensor, int]:
         """A matmul's input and its prepared form: `always`, or only where it must have one."""
         x, prepared = self.normal(tokens, columns), self.normal(tokens, round_up(columns, 32))
-        if not (always or format.quantised):
+        if not (always or format.rotated):
             return x, 0
         kernels.prepare(x, format, prepared.data_ptr())
         return x, prepared.data_ptr()
@@ -115,7 +118,7 @@ def cases(
             Case("grouped_matmul", format.name, partial(_grouped_matmul, format), True),
             Case("embed", format.name, partial(_embed, format)),
         ]
-        if not format.quantised and format is not MXFP4:
+        if not format.rotated and format.code != MXFP4.code:
             found.append(Case("per_head", format.name, partial(_per_head, format), True))
     found += [Case("attention", each.name, partial(_attention, each), True) for each in kv_formats]
     found += [Case("attention", f"{f.name}, split", partial(_split, f), True) for f in kv_formats]

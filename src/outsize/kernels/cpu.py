@@ -36,7 +36,7 @@ class CpuKernels(Kernels):
 
     def prepare(self, x: Tensor, format: Format, out: int) -> None:
         tokens, columns = x.shape
-        self._cpu.prepare(format.code, x.data_ptr(), tokens, columns, out)
+        self._cpu.prepare(format.activations, x.data_ptr(), tokens, columns, out)
 
     def matmul(
         self,
@@ -51,7 +51,8 @@ class CpuKernels(Kernels):
                 function, operand = epilogue
                 ending = function.name, operand.data_ptr() + 4 * first, function.floats
             places = bias and bias + 4 * first, out.data_ptr() + 4 * first
-            targets.append((format.code, slabs, slab_rows, rows, *places, out.stride(0), ending))
+            kind = format.code, format.activations
+            targets.append((*kind, slabs, slab_rows, rows, *places, out.stride(0), ending))
         if prepared:
             self._cpu.matmul(prepared, tokens, columns, targets)
         else:

@@ -45,7 +45,7 @@ class KVCache:
 
     def page_bytes(self, format: Format) -> int:
         """csrc/kernels/kv_pages.h has the layouts."""
-        if format.quantised:
+        if format.rotated:
             groups = sum(ceil_div(dim, GROUP_COLUMNS) for dim in (self.head_dim, self.value_dim))
             return PAGE_TOKENS * self.kv_heads * groups * (4 + GROUP_COLUMNS)
         values = self.head_dim + round_up(self.value_dim, 16)

@@ -217,20 +217,20 @@ def _run_on_gpu(
     ops: EagerOps, x: Tensor, layer: MoE, routing: Routing, waves: Iterable[Wave]
 ) -> Tensor:
     (inner, columns), kernels = layer.gates[0].weight.shape, ops.kernels
-    quantised = (format := layer.gates[0].weight.format).quantised
-    widths = inner, inner, round_up(inner, GROUP_COLUMNS) * quantised, columns
+    rotated = (format := layer.gates[0].weight.format).rotated
+    widths = inner, inner, round_up(inner, GROUP_COLUMNS) * rotated, columns
     gate, up, spare, grouped = (
         ops.take(len(x), layer.top_k * n).view(len(x) * layer.top_k, n) for n in widths
     )
-    prepared = matmul.prepare(ops, x, format) if quantised else 0
+    prepared = matmul.prepare(ops, x, format) if rotated else 0
     for wave in waves:
         gates, ups, downs = _expert_rows(ops, layer, routing.starts, wave)
         kernels.grouped_matmul(x, prepared, routing, gates, gate)
         kernels.grouped_matmul(x, prepared, routing, ups, up)
         kernels.elementwise(FUNCTIONS["swiglu"].with_constants(layer.gating), gate, up, gate)
-        if quantised:
+        if rotated:
             kernels.prepare(gate, format, spare.data_ptr())
-        kernels.grouped_matmul(gate, spare.data_ptr() if quantised else 0, None, downs, grouped)
+        kernels.grouped_matmul(gate, spare.data_ptr() if rotated else 0, None, downs, grouped)
     return grouped.view(len(x), -1)
 
 

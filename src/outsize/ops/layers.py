@@ -142,8 +142,10 @@ class MoE:
             for weight in (each.weight for each in kind):
                 if weight.format is not first.format or weight.slab_rows != first.slab_rows:
                     raise ModelError(f"{weight.name} and {first.name} must have the same type.")
-            rows, columns = first.shape
-            found.append(ExpertMatrix(first.format.code, rows, columns, first.slab_rows))
+            format, (rows, columns) = first.format, first.shape
+            found.append(
+                ExpertMatrix(format.code, format.activations, rows, columns, first.slab_rows)
+            )
         return found
 
     def routing(self, top_k: int) -> Routing:

@@ -137,7 +137,7 @@ def prepare(ops: EagerOps, x: Tensor, format: Format) -> int:
     (tokens, columns), room = x.shape, ops.store.workspace
     if ops.compute.on_gpu:
         address = room.borrow(tokens, round_up(columns, GROUP_COLUMNS)).data_ptr()
-    elif format.quantised or tokens < BLOCKED_TOKENS:
+    elif format.takes_int8 or tokens < BLOCKED_TOKENS:
         address = room.scratch(format.prepared_bytes(tokens, columns))
     else:
         return 0
@@ -159,7 +159,7 @@ def run_matmuls(
 
     def kind(pair: tuple[Linear, Tensor]) -> object:
         format = pair[0].weight.format
-        return format if ops.compute.on_gpu else format.quantised
+        return format if ops.compute.on_gpu else format.activations
 
     for _, group in groupby(zip(layers, outs, strict=True), kind):
         pairs, together = list(group), list[tuple[Matrix, Tensor]]()

@@ -130,7 +130,7 @@ class TensorParallelOps(Ops):
         inputs, out = ops.take(rows, x.edges[-1]), ops.take(rows, layer.weight.shape[0])
         plain = not (ops.is_dry or ops.adapted)
         count = max(1, rows // CHUNK_TOKENS) if plain and self.sharding.resident else 1
-        rounded = plain and not ops.compute.on_gpu and layer.weight.format.quantised
+        rounded = plain and not ops.compute.on_gpu and layer.weight.format.takes_int8
         rounded = rounded and not any(edge % GROUP_COLUMNS for edge in x.edges)
         cuts = [rows * n // count for n in range(1, count)]
         chunks = [each.tensor_split(cuts) if cuts else [each] for each in (x.own, inputs, out)]

@@ -48,6 +48,12 @@ class DeviceOptions(ResourceOptions):
     kv_cache: str = option(
         "f16", choice("f16", "f32", "q8"), "The type of keys and values.", agreed=True
     )
+    activations: str = option(
+        "auto",
+        choice("auto", "fp32"),
+        "What a CPU multiplies a quantised file's weights by. auto is int8, but for FP8.",
+        agreed=True,
+    )
     device: str = option(
         "auto",
         choice("auto", "cpu", "cuda"),

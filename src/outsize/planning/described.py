@@ -21,13 +21,13 @@ def cpu_rates(
     hardware: Hardware, format: Format, measure: Callable[[], ComputeRates]
 ) -> ComputeRates:
     """`measure` gives this machine's, for what the description leaves out."""
-    peak = hardware.byte_rate if format.quantised else hardware.float_rate
+    peak = hardware.byte_rate if format.takes_int8 else hardware.float_rate
     memory = hardware.memory_rate
     reading = READ_SHARE * memory if memory else measure().bytes_per_second
     if not peak:
         return ComputeRates(reading, measure().operations_per_second, PROBE_BYTES)
-    values = peak / (PLAIN_OPERATIONS if format.dtype or format.quantised else CODED_OPERATIONS)
-    operations = (BYTE_SHARE if format.quantised else FLOAT_SHARE) * peak
+    values = peak / (PLAIN_OPERATIONS if format.dtype or format.takes_int8 else CODED_OPERATIONS)
+    operations = (BYTE_SHARE if format.takes_int8 else FLOAT_SHARE) * peak
     return ComputeRates(min(reading, values * format.bits / 8), operations, PROBE_BYTES)
 
 

@@ -48,7 +48,7 @@ class Needs:
         block_bytes = max(ops.peak for each in sizings for ops in (each.embedding, *each.blocks))
         head_bytes = max(each.head.peak for each in sizings)
         if gpu:  # There quantised matmuls take fp32, and adapters and sampling need room too.
-            rotated = [w.shape[1] for each in models for w, _ in each.kinds if w.format.quantised]
+            rotated = [w.shape[1] for each in models for w, _ in each.kinds if w.format.rotated]
             scratch = 4 * round_up(max([*rotated, MAX_RANK * bool(adapters)]), GROUP_COLUMNS)
             block_bytes, head_bytes = (
                 block_bytes + scratch,

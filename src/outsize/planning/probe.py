@@ -112,7 +112,7 @@ def _matmul_rates(
     def rows_per_second(tokens: int) -> float:
         rows = min(matrix.rows, len(out) // tokens)
         inputs, result = x.view(-1, columns)[:tokens], out[: tokens * rows].view(-1, rows)
-        prepared = x.data_ptr() * bool(device or format.quantised or tokens < BLOCKED_TOKENS)
+        prepared = x.data_ptr() * bool(device or format.takes_int8 or tokens < BLOCKED_TOKENS)
         pairs = [(matrix._replace(rows=rows), result)]
 
         def multiply() -> None:
@@ -138,7 +138,8 @@ def probe_overheads(processor: Processor) -> Overheads:
     attend = partial(
         cpu.attention, shape, 0, tokens, rows, counting.data, pages.address, page_bytes, 0, tokens
     )
-    target = F32.code, [zeros.address], _SLAB_ROWS, _SLAB_ROWS, 0, out.address, _SLAB_ROWS, None
+    kind = F32.code, F32.activations
+    target = *kind, [zeros.address], _SLAB_ROWS, _SLAB_ROWS, 0, out.address, _SLAB_ROWS, None
 
     def block() -> None:
         for _ in range(_BLOCK_KERNELS):

@@ -8,6 +8,7 @@ from outsize.checkpoint.adapters import AdapterFolder, base_model, base_precisio
 from outsize.checkpoint.manifest import MANIFEST_FILE
 from outsize.checkpoint.packing import DISK_MARGIN
 from outsize.checkpoint.source import Source
+from outsize.errors import InputError
 from outsize.memory import usage
 from outsize.planning.plan import Budget
 from outsize.planning.planner import STEP_TOKENS, handle_bytes
@@ -32,6 +33,10 @@ class ModelFiles(PackedModel):
             model = base_model(own)
             options = replace(options, weights=options.weights or base_precision(own))
         super().__init__(model, options)
+        if options.activations == "fp32" and self.precision != "original":
+            raise InputError(
+                f"Weights in {self.precision} are made for int8. Leave out --activations fp32."
+            )
         weights, isa = self.model.weights, options.processor.isa
         self.adapters = {
             name: AdapterFolder(folder, weights, isa) for name, folder in options.adapters.items()

@@ -22,6 +22,7 @@ class Options(EngineOptions):
 
     processor: Processor
     adapters: Mapping[str, Path]
+    int8: bool = True  # Whether formats that may take int8 activations or fp32 take int8.
     parallel: str | None = None
     launch: Launch | None = None
     ranks: Ranks = ALONE  # Once they have met.
@@ -57,6 +58,7 @@ class Options(EngineOptions):
             **vars(given),
             processor=processor,
             adapters=find_adapters(specs),
+            int8=given.activations == "auto",
             parallel=parallel,
             launch=launch,
         )

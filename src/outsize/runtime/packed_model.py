@@ -23,12 +23,12 @@ from outsize.checkpoint.safetensors_file import read_header
 from outsize.checkpoint.sensitivity import Mix
 from outsize.checkpoint.source import Source
 from outsize.errors import DamagedError, InputError, ModelError
-from outsize.formats.layouts import BF16, F16, F32, Format
+from outsize.formats.layouts import BF16, F16, F32, Activations, Format
 from outsize.memory.drive import ReadPattern, SlabFile
 from outsize.memory.parts import PartFile
 from outsize.memory.weight import LOSSLESS, Role, Weight
 from outsize.models.families import build_model, read_config
-from outsize.models.model import Model
+from outsize.models.model import MakeWeight, Model
 from outsize.models.rope import for_context
 from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.profile import HardwareProfile
@@ -82,6 +82,12 @@ class PackedModel:
         return "original" if self.packed_as == LOSSLESS else self.packed_as
 
     @property
+    def activations(self) -> str:
+        """That option as it comes out: "auto" only if it makes a difference."""
+        kinds = {weight.format.activations for weight, _ in self.whole.kinds}
+        return "auto" if Activations.INT8 in kinds else "fp32"
+
+    @property
     def needs_download(self) -> bool:
         folder = self.source.folder
         return bool(self.bytes_to_pack()) and not all(
@@ -118,7 +124,7 @@ class PackedModel:
     def identity(self) -> bytes:
         """Stands for all that its keys and values depend on, besides tokens and adapters."""
         formats = NUMERICS, version("outsize"), self.options.kv_format.name
-        facts = [formats, self.packed().contents(), self.config.values]
+        facts = [formats, self.activations, self.packed().contents(), self.config.values]
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()
 
     def damaged(self, error: DamagedError) -> DamagedError:
@@ -154,7 +160,7 @@ class PackedModel:
         stamp = self.source.fingerprint()
         with suppress(ModelError):
             manifest = read_packed(self.folder)
-            model = build_model(self.config, manifest.weight)
+            model = self._build(manifest.weight)
             wanted = fingerprint(stamp, model.weights, precision, self._quantisation)
             if manifest.fingerprint == wanted:
                 return self._use(manifest, model)
@@ -165,7 +171,9 @@ class PackedModel:
         """The model as it would be once packed."""
         stated, quantisation = self._likely_format(), self._quantisation
         known = _FORECASTS.setdefault(self.source, {})
-        if (key := digest([self.config.values, stated.name, precision])) not in known:
+        if (
+            key := digest([self.config.values, stated.name, precision, self.options.int8])
+        ) not in known:
             # For q4, the mix has to see the whole model first.
             mix = Mix(self._forecast("original").weights if precision == "q4" else [], precision)
             formats = {
@@ -176,8 +184,19 @@ class PackedModel:
             def forecast(name: str, shape: tuple[int, ...], role: Role) -> Weight:
                 return mix.lay_out(name, shape, role, self.source.format_of(name) or formats[role])
 
-            known[key] = build_model(self.config, forecast)
+            known[key] = self._build(forecast)
         return known[key]
+
+    def _build(self, make_weight: MakeWeight) -> Model:
+        """With each weight's activations. Routers and latent matrices never see theirs rounded."""
+
+        def with_int8(name: str, shape: tuple[int, ...], role: Role) -> Weight:
+            weight = make_weight(name, shape, role)
+            if role not in (Role.ROUTER, Role.LATENT):
+                weight.format = weight.format.with_int8
+            return weight
+
+        return build_model(self.config, with_int8 if self.options.int8 else make_weight)
 
     def _packing(self) -> Packing:
         """It is large, and so it is not kept."""
@@ -197,6 +216,6 @@ class PackedModel:
     def _use(self, manifest: Manifest, whole: Model | None = None) -> None:
         _FORECASTS.pop(self.source, None)
         self._manifest, self.packed_as = manifest, manifest.precision
-        self.whole = whole or build_model(self.config, manifest.weight)
+        self.whole = whole or self._build(manifest.weight)
         self.model = self.shard.cut(self.whole)
         self._wholes = self.shard.wholes

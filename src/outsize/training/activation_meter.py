@@ -41,7 +41,7 @@ class ActivationMeter:
         (heap, spilled, tensors), scale = self._known[small], policy.pass_tokens // PAGE_TOKENS
         prepared = max(
             format.prepared_bytes(
-                policy.pass_tokens if format.quantised else BLOCKED_TOKENS, columns
+                policy.pass_tokens if format.takes_int8 else BLOCKED_TOKENS, columns
             )
             for format, columns in self._inputs
         )

@@ -69,7 +69,12 @@ class PlannedJob(ABC):
     ) -> None:
         self.variables = dict(variables or {})  # For the chat template.
         self.folder, self.options, self.settings, self.outputs = folder, options, settings, outputs
-        limited = replace(options, max_model_len=settings.max_length)
+        # Weights that train are floats, and a run that began in fp32 goes on in it.
+        begun_in_fp32 = folder.identity and folder.identity.get("activations") != "auto"
+        int8 = options.int8 and bool(settings.lora_rank) and not begun_in_fp32
+        limited = replace(
+            options, max_model_len=settings.max_length, int8=options.ranks.broadcast(int8)
+        )
         self.loader = loader = ModelFiles(model, limited)
         if loader.own_adapter:
             raise InputError(
@@ -87,6 +92,7 @@ class PlannedJob(ABC):
         self.identity: dict[str, Any] = asdict(settings) | {
             "max_length": self.max_length,
             "weights": loader.precision,
+            "activations": loader.activations,
             "kv_cache": options.kv_format.name,
         }
         folder.check(self.identity | {"save_dtype": outputs.save_dtype})

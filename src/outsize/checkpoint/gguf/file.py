@@ -17,7 +17,6 @@ MAX_HEADER_BYTES, MAX_ENTRIES, MAX_FILES = 128 * MIB, 1 << 22, 999
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _FORMATS = {format.gguf.type: format for format in FORMATS.values() if format.gguf}
-_REFUSED = {10: "Q2_K", 11: "Q3_K", 20: "IQ4_NL", 23: "IQ4_XS"}  # The common ones, to name them.
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
@@ -119,10 +118,9 @@ class _HeaderParser:
         self, start: int, name: str, shape: tuple[int, ...], kind: int, offset: int
     ) -> StoredTensor:
         if (format := _FORMATS.get(kind)) is None:
-            dtype = _REFUSED.get(kind, f"type {kind}")
             raise ModelError(
-                f"{name} in {self._path} is {dtype}, which is not supported. Use a file in Q4_0, "
-                "Q4_K_M, Q5_K_M, Q6_K, Q8_0 or floats."
+                f"{name} in {self._path} is of type {kind}, which is not one of llama.cpp's for "
+                "weights. Use a file that llama.cpp itself quantised."
             )
         size = math.prod(shape[:-1]) * row_bytes(format, shape[-1])
         if start + offset + size > self._size:

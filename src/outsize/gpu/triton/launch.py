@@ -65,7 +65,7 @@ class ForwardTritonKernels(Kernels):
         """Its rows are padded to whole groups."""
         self.launch(
             matmul.prepare, row_blocks(x), x, out, x.shape[1],
-            rotates=format.quantised, kind=self._kind_for(format),
+            rotates=format.rotated, kind=self._kind_for(format),
         )  # fmt: skip
 
     def matmul(

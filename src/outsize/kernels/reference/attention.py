@@ -142,7 +142,7 @@ def _read_pages(held: Tensor, pages: Pages) -> list[Tensor]:
 def _as_cached(x: Tensor, format: Format) -> Tensor:
     """What would be read back. The last dimension is a head's."""
     x, width = _saturated(x, format), x.shape[-1]
-    if not format.quantised:
+    if not format.rotated:
         return x.to(_dtype(format)).float()
     codes, scales = _quantised(functional.pad(x, (0, -width % GROUP_COLUMNS)))
     return (codes * scales).flatten(-2)[..., :width]
@@ -154,7 +154,7 @@ def _dtype(format: Format) -> torch.dtype:
 
 
 def _saturated(x: Tensor, format: Format) -> Tensor:
-    limit = 1e30 if format.quantised else torch.finfo(_dtype(format)).max
+    limit = 1e30 if format.rotated else torch.finfo(_dtype(format)).max
     return x.nan_to_num(-limit).clamp(-limit, limit)
 
 
@@ -168,7 +168,7 @@ def _parts(held: Tensor, pages: Pages) -> list[tuple[Tensor, Tensor | None]]:
     """Views of the keys and of the values, and of their scales, as [page, slot, head, ...]."""
     cache, shape = pages.cache, (len(held), pages.cache.kv_heads)
     heads = held.view(*shape, -1)
-    if not pages.format.quantised:
+    if not pages.format.rotated:
         lines = heads.view(_dtype(pages.format)).view(*shape, -1, PAGE_TOKENS)
         rows = lines[:, :, cache.head_dim :].view(*shape, PAGE_TOKENS, -1)
         return [(lines[:, :, : cache.head_dim].movedim(3, 1), None), (rows.movedim(2, 1), None)]
