@@ -11,7 +11,7 @@ def tables(name: str) -> bytes:
     from gguf import quants  # Only these formats are worth its import.
 
     if name.startswith("iq4"):
-        return np.int8(quants.IQ4_NL.kvalues).tobytes()
+        return np.array(quants.IQ4_NL.kvalues, np.int8).tobytes()
     kind = getattr(quants, name.upper())
     kind.init_grid()
     levels, values = np.array(kind.grid_map), np.zeros((2, 8), np.int8)
