@@ -8,11 +8,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, hf_api, snapshot_download
+from huggingface_hub import constants, snapshot_download
 from peft import PeftConfig
 from support import tiny, tuning
 from support.driving import edit_json, signature
-from support.hub import REPO, Hub
+from support.hub import REPO, serving
 from support.marks import thorough
 
 from outsize import LLM, OutsizeError, train
@@ -23,16 +23,8 @@ from outsize.runtime.options import Options
 
 @pytest.fixture
 def hub(save, tmp_path, monkeypatch):
-    with Hub(save(tiny.random_model(), max_shard_size="200KB")) as hub:
-        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+    with serving(save(tiny.random_model(), max_shard_size="200KB"), tmp_path, monkeypatch) as hub:
         yield hub
-        hub.shutdown()
 
 
 def shards(hub):

@@ -10,7 +10,20 @@ from gguf import GGMLQuantizationType as Kind
 from support import tiny
 
 SHAPE = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64, "num_attention_heads": 4}
-ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE}
+ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3_moe": gguf.MODEL_ARCH.QWEN3MOE,
+}
+# What --fuse-qkv and --fuse-gate-up-exps join, and along which axis.
+FUSED = {
+    "attn_qkv": (("attn_q", "attn_k", "attn_v"), 0),
+    "ffn_gate_up_exps": (("ffn_gate_exps", "ffn_up_exps"), 1),
+}
+
+
+def small_model(family="llama", **config):
+    return tiny.random_model(family, **SHAPE | {"num_hidden_layers": 2} | config)
 
 
 def rounded(matrix, kind):
@@ -54,7 +67,7 @@ def _paired(x, back=False):
     )
 
 
-def write(model, path, kinds=("Q8_0",), extra=None, sampling=None, **splitting):
+def write(model, path, kinds=("Q8_0",), extra=None, sampling=None, fuse=False, **splitting):
     """Matrices take the `kinds` in turn, and `model` gets their rounded values."""
     config, architecture = model.config, ARCHITECTURES[model.config.model_type]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], **splitting)
@@ -62,13 +75,15 @@ def write(model, path, kinds=("Q8_0",), extra=None, sampling=None, **splitting):
     for key, value in (sampling or {}).items():
         getattr(writer, f"add_sampling_{key}")(value)
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    tensors = {}
+    tensors, stored = {}, {}
     for name, parameter in model.named_parameters():
         if name.endswith("experts.gate_up_proj"):
             halves = zip(("gate", "up"), parameter.data.chunk(2, 1), strict=True)
             tensors |= {f"{name.replace('gate_up', x)}.weight": half for x, half in halves}
         else:
-            tensors[name.removesuffix(".weight") + ".weight"] = parameter.data
+            tensors[name if name.endswith((".weight", ".bias")) else f"{name}.weight"] = (
+                parameter.data
+            )
     for turn, (name, tensor) in enumerate(tensors.items()):
         pairs = config.model_type == "llama" and name.split(".")[-2] in ("q_proj", "k_proj")
         kind = Kind[kinds[turn % len(kinds)] if tensor.dim() > 1 and "gate." not in name else "F32"]
@@ -76,7 +91,9 @@ def write(model, path, kinds=("Q8_0",), extra=None, sampling=None, **splitting):
             _paired(tensor.numpy()) if pairs else tensor.contiguous().numpy(), kind
         )
         tensor.copy_(torch.from_numpy(_paired(values, back=True) if pairs else values))
-        writer.add_tensor(names.get_name(name, [".weight"]), data, raw_dtype=kind)
+        stored[names.get_name(name, [".weight", ".bias"])] = data, kind
+    for name, (data, kind) in (_fused(stored) if fuse else stored).items():
+        writer.add_tensor(name, data, raw_dtype=kind)
     for name, values in (extra or {}).items():
         writer.add_tensor(name, values)
     writer.write_header_to_file()
@@ -84,6 +101,15 @@ def write(model, path, kinds=("Q8_0",), extra=None, sampling=None, **splitting):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def _fused(stored):
+    for fused, (parts, axis) in FUSED.items():
+        for name in [name for name in stored if f".{parts[0]}." in name]:
+            data, kinds = zip(*(stored.pop(name.replace(parts[0], x)) for x in parts), strict=True)
+            assert len(set(kinds)) == 1
+            stored[name.replace(parts[0], fused)] = np.concatenate(data, axis), kinds[0]
+    return stored
 
 
 def _add_keys(writer, config):

@@ -4,8 +4,11 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
+
+from huggingface_hub import constants, hf_api
 
 REPO = "someone/tiny"
 
@@ -26,6 +29,21 @@ class Hub(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
 
+@contextmanager
+def serving(folder, tmp_path, monkeypatch):
+    """A Hub that has `folder` as REPO, with the client turned to it and to an empty cache."""
+    with Hub(folder) as hub:
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        yield hub
+        hub.shutdown()
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
@@ -35,8 +53,11 @@ class _Handler(BaseHTTPRequestHandler):
         if (found := known.get(named[1] if named else "main")) is None:
             self._reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
             return
-        commit, files = found[0], {file.name: file.read_bytes() for file in found[1].iterdir()}
-        name = path.rpartition("/")[2]
+        commit, folder = found
+        files = {
+            str(x.relative_to(folder)): x.read_bytes() for x in folder.rglob("*.*") if x.is_file()
+        }
+        name = path[named.end() + 1 :] if named else ""
         if path.startswith(f"/api/models/{REPO}/tree"):
             entries = [
                 {"type": "file", "path": name, "size": len(data), "oid": _digest(data)}
@@ -58,7 +79,7 @@ class _Handler(BaseHTTPRequestHandler):
                 hub.before_download(name)
                 hub.downloads.append(name)
             headers = {"ETag": f'"{_digest(files[name])}"', "X-Repo-Commit": commit}
-            if self.command == "GET" and name.endswith(".safetensors"):
+            if self.command == "GET" and name.endswith((".safetensors", ".gguf")):
                 self._send_weights(hub.spoil(files[name]), headers)
             else:
                 self._reply(200, files[name], headers)
@@ -86,7 +107,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):  # A client may want only the start.
+                self.wfile.write(body)
 
     def log_message(self, *arguments):
         pass

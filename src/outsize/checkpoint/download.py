@@ -5,11 +5,14 @@ outside any budget.
 """
 
 import hashlib
+import io
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 from huggingface_hub import constants, errors, hf_raise_for_status
@@ -17,11 +20,44 @@ from huggingface_hub.utils import build_hf_headers, http_stream_backoff  # type:
 
 from outsize.errors import ModelError, brief
 from outsize.reporting.progress import bar
-from outsize.system.sizes import GIB, format_size
+from outsize.system.sizes import GIB, KIB, MIB, format_size
 
 RANGE_BYTES = GIB
+FIRST_READ_BYTES, LARGEST_READ_BYTES = 64 * KIB, 4 * MIB
 PAUSES = 0, 1, 2, 4, 8  # Seconds before each new try, while tries bring nothing.
 _SHA256 = re.compile("[0-9a-f]{64}")
+
+
+class RemoteFile(io.RawIOBase):
+    """A file on the Hub, read by ranged requests that grow while it is read straight on."""
+
+    def __init__(
+        self, url: str, size: int, explained: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self._url, self._size, self._explained = url, size, explained
+        self._position, self._start, self._held = 0, 0, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if not 0 <= (at := self._position - self._start) < len(self._held):
+            count = 4 * len(self._held) if at == len(self._held) else 0
+            end = self._position + min(max(count, FIRST_READ_BYTES), LARGEST_READ_BYTES)
+            with self._explained():
+                self._held = b"".join(_chunks(self._url, self._position, min(end, self._size)))
+            self._start, at = self._position, 0
+        data = self._held[at : at + len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
 
 
 def bytes_held(path: Path) -> int:
@@ -59,7 +95,7 @@ def _chunks(url: str, start: int, size: int) -> Iterator[bytes]:
     pauses = iter(PAUSES)
     while start < size:
         try:
-            for chunk in _range(url, start, min(size, start + RANGE_BYTES)):
+            for chunk in _range(url, start, min(size, start + RANGE_BYTES), size):
                 start, pauses = start + len(chunk), iter(PAUSES)
                 yield chunk
         except errors.HfHubHTTPError:
@@ -73,7 +109,7 @@ def _chunks(url: str, start: int, size: int) -> Iterator[bytes]:
             time.sleep(pause)
 
 
-def _range(url: str, start: int, end: int) -> Iterator[bytes]:
+def _range(url: str, start: int, end: int, stop: int) -> Iterator[bytes]:
     """Each asks the Hub anew, since the addresses that it redirects to expire."""
     headers = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
     with http_stream_backoff(
@@ -84,14 +120,15 @@ def _range(url: str, start: int, end: int) -> Iterator[bytes]:
         retry_on_exceptions=(),
     ) as response:
         hf_raise_for_status(response)
-        # A server that knows no ranges sends the whole file.
+        # A server that knows no ranges sends the whole file, which is read as far as `stop`.
         stated = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
         at = int(stated[1]) if stated else 0
         if at > start:
             raise ConnectionError("the server sent another range")
         for chunk in response.iter_bytes():
             if at + len(chunk) > start:
-                yield chunk[max(0, start - at) :]
-            at += len(chunk)
+                yield chunk[max(0, start - at) : stop - at]
+            if (at := at + len(chunk)) >= stop:
+                break
         if at <= start:
             raise ConnectionError("the server sent nothing")

@@ -1,7 +1,5 @@
-"""A checkpoint on the Hugging Face Hub. Its weights are fetched only when they are packed."""
+"""Finds a model by its name, and reads a checkpoint on the Hugging Face Hub."""
 
-import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,9 +13,10 @@ from huggingface_hub.utils.tqdm import (
     enable_progress_bars,
 )
 
-from outsize.checkpoint.download import bytes_held, download
+from outsize.checkpoint.gguf.hub_source import HubGgufSource, find_downloaded, holds_only_gguf
 from outsize.checkpoint.gguf.source import GgufSource
 from outsize.checkpoint.quantisation import DECLARING_FILES
+from outsize.checkpoint.repository import HubName, MissingFileError, Snapshot, explained
 from outsize.checkpoint.source import (
     SHARD_INDEX,
     SIDE_FILES,
@@ -30,67 +29,43 @@ from outsize.reporting.progress import log
 
 
 class HubSource(Source):
-    """A model on the Hub. Its name may end in @REVISION, for a branch, a tag or a commit."""
+    """A checkpoint on the Hub. Its weights are fetched only when they are needed.
 
-    def __init__(self, name: str) -> None:
-        self._repository, _, revision = name.partition("@")
-        with _explained(name), _without_bars():
-            folder = _fetch_side_files(self._repository, revision or None)
-        super().__init__(name, folder)
-        self._commit = self.folder.name
-        self._stored = self.folder.parents[1]  # Its part of the Hugging Face cache.
+    Its name may end in @REVISION, for a branch, a tag or a commit. Without the Hub's `listing`,
+    its small files are the cached ones, or else are found by the client.
+    """
+
+    def __init__(self, name: str, listing: Snapshot | None = None) -> None:
+        parsed = HubName.parse(name)
+        with explained(parsed), _without_bars():
+            folder = _fetch_side_files(parsed, listing)
+        super().__init__(str(parsed), folder)
+        self._snapshot = Snapshot(parsed, folder.name)
 
     def for_peft(self) -> dict[str, str | None]:
-        revision = self.name.partition("@")[2] or None
-        return {"base_model_name_or_path": self._repository, "revision": revision}
+        repository, _, revision = self._snapshot.name
+        return {"base_model_name_or_path": repository, "revision": revision}
 
     def fingerprint(self) -> str:
-        return self._commit
+        return self._snapshot.commit
 
     def download_bytes(self, shard: str) -> int:
-        if (self.folder / shard).is_file():
-            return 0
-        _, size, etag = self._describe(shard)
-        return size - bytes_held(self._stored / "blobs" / etag)
+        try:
+            return self._snapshot.download_bytes(shard)
+        except MissingFileError as error:
+            raise self.no_shard(shard) from error
 
     @contextmanager
     def open_shard(self, shard: str, scratch: Path | None) -> Iterator[Path]:
-        if (self.folder / shard).is_file():
-            yield self.folder / shard
-            return
-        log.info("Downloading %s", shard)
-        url, size, etag = self._describe(shard)
-        blob = self._stored / "blobs" / etag
-        with _explained(self.name):
-            if scratch and not bytes_held(blob):
-                download(url, path := scratch / f"{etag}.safetensors", size, etag, scratch / "lock")
-            else:
-                lock = self._stored.parent / ".locks" / self._stored.name / f"{etag}.lock"
-                download(url, blob, size, etag, lock)
-                # It finds the blob, so it downloads nothing, and links it into the snapshot.
-                huggingface_hub.hf_hub_download(self._repository, shard, revision=self._commit)
-                path = self.folder / shard
-        yield path
-        if scratch:
-            shutil.rmtree(scratch, ignore_errors=True)
-
-    def _describe(self, shard: str) -> tuple[str, int, str]:
-        """Its address, its size, and the tag of its content."""
-        with _explained(self.name):
-            url = huggingface_hub.hf_hub_url(self._repository, shard, revision=self._commit)
-            try:
-                found = huggingface_hub.get_hf_file_metadata(url)
-            except errors.EntryNotFoundError as error:
-                raise self.no_shard(shard) from error
-        if found.size is None or not found.etag or not re.fullmatch(r"[\w-]+", found.etag):
-            raise ModelError(
-                f"{url} states no size or plain ETag. Check HF_ENDPOINT and any proxy."
-            )
-        return url, found.size, found.etag
+        try:
+            with self._snapshot.downloaded(shard, scratch) as path:
+                yield path
+        except MissingFileError as error:
+            raise self.no_shard(shard) from error
 
 
 def find_source(model: str, cache: Path) -> Source:
-    """A folder or a GGUF file, if there is one of that name, and otherwise a Hub id."""
+    """A folder or a GGUF file, if there is one of that name, and otherwise a model on the Hub."""
     path = Path(model).expanduser()
     if model and path.is_dir():
         if (folder := latest_checkpoint(path)) != path:
@@ -99,64 +74,46 @@ def find_source(model: str, cache: Path) -> Source:
         return Source(str(folder.resolve()), folder.resolve())
     if path.is_file():
         return GgufSource(path.absolute(), cache)
-    if path.suffix.lower() == ".gguf":
-        raise ModelError(f"There is no file {model}. Download it first, with `hf download`.")
-    return HubSource(model)
+    name = HubName.parse(model)
+    if name.repository.lower().endswith(".gguf") and not name.tag:
+        raise ModelError(f"There is no file {model}. One on the Hub is named REPOSITORY:FILE.")
+    return _find_on_hub(name, cache)
 
 
-def _fetch_side_files(repository: str, revision: str | None) -> Path:
-    """Gives their folder. `snapshot_download` would list a commit's tree, which mirrors of the Hub
-    may not serve, so it is left to find what is cached when the Hub cannot be reached."""
+def _find_on_hub(name: HubName, cache: Path) -> Source:
+    with explained(name):
+        try:
+            listing = Snapshot.fetch(name)
+        except (errors.HFValidationError, errors.RevisionNotFoundError):
+            raise
+        except Exception:  # Whatever keeps the Hub from answering, the cache may do.
+            if downloaded := find_downloaded(name):
+                return HubGgufSource(downloaded, cache)
+            if name.tag:
+                raise
+            return HubSource(str(name))
+    if name.tag or holds_only_gguf(listing):
+        return HubGgufSource(listing, cache)
+    return HubSource(str(name), listing)
+
+
+def _fetch_side_files(name: HubName, listing: Snapshot | None) -> Path:
+    """Gives their folder."""
+    repository, _, revision = name
     patterns = [*SIDE_FILES, *DECLARING_FILES, SHARD_INDEX]
-    try:
-        info = huggingface_hub.model_info(repository, revision=revision)
-    except Exception:  # Whatever the cause is, that call meets it too, and names it.
+    if listing is None:
         found = huggingface_hub.snapshot_download(
             repository, revision=revision, allow_patterns=patterns
         )
         return Path(found)
-    names = [each.rfilename for each in info.siblings or ()]
-    names = list(filter_repo_objects(names, allow_patterns=patterns))
-    if not names:
-        raise ModelError(f"{repository} has no config.json. For GGUF, use `hf download` first.")
+    if not (names := list(filter_repo_objects(listing.files, allow_patterns=patterns))):
+        raise ModelError(f"{repository} has neither a config.json nor a GGUF file.")
     # The first is asked for by the revision's name, which records its commit for use offline.
     first = huggingface_hub.hf_hub_download(repository, names[0], revision=revision)
     folder = Path(first.removesuffix(names[0]))
-    for name in names[1:]:
-        huggingface_hub.hf_hub_download(repository, name, revision=folder.name)
+    for file in names[1:]:
+        huggingface_hub.hf_hub_download(repository, file, revision=folder.name)
     return folder
-
-
-@contextmanager
-def _explained(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelError:
-        raise
-    except errors.HFValidationError as error:
-        raise ModelError(f"{name!r} is neither a folder nor a Hugging Face id.") from error
-    except errors.GatedRepoError as error:
-        raise ModelError(
-            f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise ModelError(f"{name} names no branch, tag or commit of that model.") from error
-    except (
-        errors.RepositoryNotFoundError,
-        errors.LocalEntryNotFoundError,
-        errors.OfflineModeIsEnabled,
-    ) as error:
-        if constants.HF_HUB_OFFLINE:
-            raise ModelError(
-                f"{name} is not a folder, and has not been downloaded. Unset HF_HUB_OFFLINE."
-            ) from error
-        raise ModelError(
-            f"{name} is not a folder, and could not be found on Hugging Face. Check the name and "
-            "the network; a private or gated model needs `hf auth login`."
-        ) from error
-    except Exception as error:  # The client's transports raise many unrelated types.
-        reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        raise ModelError(f"Cannot fetch {name}: {reason}. Mend that and run again.") from error
 
 
 @contextmanager

@@ -31,7 +31,7 @@ class _Keys:
         stored = self.header.tensors[f"{name}.weight"]
         if stored.dtype != "F32" or stored.size > 4 * _MAX_FACTORS:
             raise ValueError(f"{name} is not a short list of floats")
-        return list(stored.read().view(np.float32).tolist())
+        return list(np.frombuffer(self.header.read(stored.name), np.float32).tolist())
 
     @property
     def layers(self) -> int:
@@ -70,7 +70,7 @@ def make_config(header: GgufHeader) -> Values:
         "max_position_embeddings": keys["context_length"],
         "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
         "tie_word_embeddings": "output.weight" not in header.tensors,
-        "attention_bias": keys.has("attn_q.bias") or keys.has("attn_kv_a_mqa.bias"),
+        "attention_bias": any(keys.has(f"attn_{x}.bias") for x in ("q", "qkv", "kv_a_mqa")),
         "rope_parameters": _rope(keys),
         "num_experts_per_tok": keys.get("expert_used_count") or None,
         "moe_intermediate_size": keys.get("expert_feed_forward_length"),

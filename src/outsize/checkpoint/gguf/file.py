@@ -4,6 +4,7 @@ import math
 import os
 import re
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -26,6 +27,14 @@ class GgufHeader:
 
     values: dict[str, Any]
     tensors: dict[str, StoredTensor]
+    open_file: Callable[[Path], BinaryIO]
+
+    def read(self, name: str) -> bytes:
+        """A small tensor's bytes, also from a file that has not been downloaded."""
+        tensor = self.tensors[name]
+        with self.open_file(tensor.path) as file:
+            file.seek(tensor.start)
+            return file.read(tensor.size)
 
 
 def files_of(path: Path) -> list[Path]:
@@ -42,10 +51,14 @@ def row_bytes(format: Format, columns: int) -> int:
     return columns * (format.scale_bytes + format.code_bytes) // format.group_columns
 
 
-def read_header(path: Path) -> GgufHeader:
+def open_local(path: Path) -> BinaryIO:
+    return path.open("rb")
+
+
+def read_header(path: Path, open_file: Callable[[Path], BinaryIO] = open_local) -> GgufHeader:
     try:
-        with path.open("rb") as file:
-            return _HeaderParser(path, file).header()
+        with open_file(path) as file:
+            return GgufHeader(*_HeaderParser(path, file).parse(), open_file)
     except OSError as error:
         raise unreadable(path, error.strerror) from error
     except (ValueError, KeyError) as error:
@@ -54,10 +67,11 @@ def read_header(path: Path) -> GgufHeader:
 
 class _HeaderParser:
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        self._path, self._file, self._size = path, file, os.fstat(file.fileno()).st_size
+        self._path, self._file, self._size = path, file, file.seek(0, os.SEEK_END)
+        file.seek(0)
         self._left = min(self._size, MAX_HEADER_BYTES)
 
-    def header(self) -> GgufHeader:
+    def parse(self) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
         if (magic := self._take(4)) != b"GGUF":
             mend = "Run `git lfs pull`" if magic == b"vers" else "Name one, or a model's folder"
             raise ModelError(f"{self._path} is not a GGUF file. {mend}.")
@@ -69,7 +83,7 @@ class _HeaderParser:
         if type(alignment := values.get("general.alignment", 32)) is not int or alignment < 1:
             raise ValueError("alignment")
         start = round_up(self._file.tell(), alignment)
-        return GgufHeader(values, {entry[0]: self._tensor(start, *entry) for entry in entries})
+        return values, {entry[0]: self._tensor(start, *entry) for entry in entries}
 
     def _take(self, size: int) -> bytes:
         self._left -= size

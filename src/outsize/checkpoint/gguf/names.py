@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Container
+from functools import lru_cache
 
 _WHOLE_MODEL = {
     "model.embed_tokens": "token_embd",
@@ -43,18 +44,32 @@ _IN_A_BLOCK = {
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
 }
 _NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*?)(\.weight|\.bias)?")
-_EXPERT = re.compile(r"mlp\.experts\.(\d+)\.(\w+?)(?:_proj)?")
 
 
 def locate(name: str, present: Container[str]) -> tuple[str, int | None]:
     """The tensor that holds a weight, and for an expert's, which of its matrices that is."""
-    match = _NAME.fullmatch(name.replace("block_sparse_moe", "mlp"))
-    assert match
-    layer, module, suffix = match.groups("")
+    block, _, rest = name.partition(".experts.")
+    if rest:
+        number, _, matrix = rest.partition(".")
+        own, fused, half = _stacks(block, matrix)
+        return (fused, 2 * int(number) + half) if fused in present else (own, int(number))
+    layer, module, suffix = _parsed(name)
     if not layer:
         return _WHOLE_MODEL[module] + suffix, None
-    if expert := _EXPERT.fullmatch(module):
-        kind = _EXPERT_KINDS.get(expert[2], expert[2])
-        return f"blk.{layer}.ffn_{kind}_exps{suffix}", int(expert[1])
     names = [f"blk.{layer}.{each}{suffix}" for each in _IN_A_BLOCK[module].split()]
     return next((each for each in names if each in present), names[-1]), None
+
+
+@lru_cache(64)
+def _stacks(block: str, matrix: str) -> tuple[str, str, int]:
+    """The tensor for that matrix of a block's experts, and the fused one with its half of that."""
+    module, _, suffix = matrix.partition(".")
+    layer, kind = _parsed(block)[0], _EXPERT_KINDS.get(module, module.removesuffix("_proj"))
+    fused = "" if kind == "down" else f"blk.{layer}.ffn_gate_up_exps.{suffix}"
+    return f"blk.{layer}.ffn_{kind}_exps.{suffix}", fused, int(kind == "up")
+
+
+def _parsed(name: str) -> tuple[str, ...]:
+    match = _NAME.fullmatch(name.replace("block_sparse_moe", "mlp"))
+    assert match
+    return match.groups("")
