@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gguf import GGMLQuantizationType
 from support import gguf_files, tiny, tuning
 from support.driving import greedy, prompt_logprobs, signature
 from support.gguf_files import small_model as small
@@ -25,6 +26,7 @@ from outsize.runtime.options import Options
 
 TOKENS = torch.randint(tiny.VOCAB_SIZE, [70], generator=torch.Generator().manual_seed(0))
 KINDS = [format.name.upper() for format in FORMATS.values() if format.gguf and format.scales]
+KINDS = [kind for kind in KINDS if kind in GGMLQuantizationType.__members__]
 FIRST_KINDS = ["Q8_0", "Q4_0", "Q5_0", "Q4_1", "Q5_1", "F16", "MXFP4"]
 LOW_BIT_KINDS = [kind for kind in KINDS if kind.startswith(("Q1", "Q2", "Q3", "TQ", "IQ"))]
 MIXTURE = {"moe_intermediate_size": 256, "norm_topk_prob": True}

@@ -155,7 +155,8 @@ def explained(name: HubName) -> Iterator[None]:
         raise ModelError(f"{name} names no branch, tag or commit of that model.") from error
     except Exception as error:  # The client's transports raise many unrelated types.
         absent = errors.RepositoryNotFoundError, errors.LocalEntryNotFoundError
-        if not isinstance(error, (*absent, errors.OfflineModeIsEnabled)):
+        refused = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 403
+        if not (refused or isinstance(error, (*absent, errors.OfflineModeIsEnabled))):
             reason = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
             raise ModelError(f"Cannot fetch {name}: {reason}. Mend that and run again.") from error
         if constants.HF_HUB_OFFLINE:
