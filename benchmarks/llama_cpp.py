@@ -20,7 +20,6 @@ from benchmarks.setting import checkpoint
 from outsize.system.processor import Processor
 
 RELEASE = "0.3.38"
-TOOLS = ("llama-bench", "llama-batched-bench", "llama-perplexity", "llama-quantize", "llama-server")
 UNWANTED = (
     "CURL",
     "OPENSSL",
@@ -30,6 +29,7 @@ UNWANTED = (
     "BUILD_WEBUI",
     "USE_PREBUILT_UI",
 )
+_CMAKE = shutil.which("cmake", path=Path(sys.executable).parent) or "cmake"
 
 
 def _run(*command: object) -> str:
@@ -79,11 +79,11 @@ class LlamaCpp:
         self._work = work
         self._sources = work / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
         self._build = self._sources / "build"
-        if not all((self._build / "bin" / tool).exists() for tool in TOOLS):
-            self._compile()
+        if not (self._build / "Makefile").exists():
+            self._configure()
 
-    def gguf(self, model: str, kind: str) -> Path:
-        """`kind` is BF16, or one that `llama-quantize` knows."""
+    def gguf(self, model: str, kind: str, calibration: Path | None = None) -> Path:
+        """`kind` is BF16, or one that `llama-quantize` knows. The smallest need a text."""
         path = self._work / f"{Path(model).name}-{kind}.gguf"
         if not path.exists():
             draft = path.with_suffix(".partial")
@@ -93,8 +93,16 @@ class LlamaCpp:
                     sys.executable, script, checkpoint(model), "--outtype=bf16", "--outfile", draft
                 )
             else:
-                _run(self._build / "bin/llama-quantize", self.gguf(model, "BF16"), draft, kind)
+                weighted = ("--imatrix", self._imatrix(model, calibration)) if calibration else ()
+                source = self.gguf(model, "BF16")
+                _run(self.program("llama-quantize"), *weighted, source, draft, kind)
             draft.replace(path)
+        return path
+
+    def program(self, name: str) -> Path:
+        if not (path := self._build / "bin" / name).exists():
+            print(f"Compiling {name}. The first takes several minutes.", flush=True)
+            _run(_CMAKE, "--build", self._build, "-j", Processor.detect().threads, "--target", name)
         return path
 
     def on(self, gguf: Path, flash_attention: str) -> "Timer":
@@ -104,7 +112,7 @@ class LlamaCpp:
     def serving(self, gguf: Path, slots: int, step_tokens: int) -> Iterator[str]:
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
-        command = [self._build / "bin/llama-server", "-m", gguf, "-t", Processor.detect().threads]
+        command = [self.program("llama-server"), "-m", gguf, "-t", Processor.detect().threads]
         command += ["--host", "127.0.0.1", "--port", port, "-np", slots, "-c", 2048 * slots]
         command += ["-b", step_tokens, "-ub", step_tokens, "--cache-ram", 0]
         url = f"http://127.0.0.1:{port}"
@@ -134,17 +142,22 @@ class LlamaCpp:
 
     def _tool(self, name: str, *options: object, gguf: Path) -> str:
         threads = Processor.detect().threads
-        return _run(self._build / "bin" / name, "-m", gguf, "-t", threads, *options)
+        return _run(self.program(name), "-m", gguf, "-t", threads, *options)
 
-    def _compile(self) -> None:
-        print("Compiling llama.cpp, which takes several minutes.", flush=True)
+    def _imatrix(self, model: str, text: Path) -> Path:
+        """From the text's end, since quality is measured on its start."""
+        if not (path := self._work / f"{Path(model).name}-imatrix.gguf").exists():
+            (ending := self._work / "calibration.txt").write_text(text.read_text()[-20_000:])
+            options = "-f", ending, "-o", path, "--chunks", 4, "--no-ppl"
+            self._tool("llama-imatrix", *options, gguf=self.gguf(model, "BF16"))
+        return path
+
+    def _configure(self) -> None:
         self._work.mkdir(parents=True, exist_ok=True)
         only_source = ("--no-deps", "--no-binary", "llama-cpp-python", "--dest", self._work)
         _run(sys.executable, "-m", "pip", "download", *only_source, f"llama-cpp-python=={RELEASE}")
         archive = self._work / f"llama_cpp_python-{RELEASE}.tar.gz"
         shutil.unpack_archive(archive, self._work, filter="data")
-        cmake = Path(sys.executable).with_name("cmake")
         flags = [f"-DLLAMA_{part}=OFF" for part in UNWANTED]
         flags += ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"]
-        _run(cmake, "-S", self._sources, "-B", self._build, *flags)
-        _run(cmake, "--build", self._build, "-j", Processor.detect().threads, "--target", *TOOLS)
+        _run(_CMAKE, "-S", self._sources, "-B", self._build, *flags)

@@ -30,6 +30,7 @@ struct IntegerLayout {
   static constexpr int kGroups = kBlockGroups;
   static constexpr int64_t kBlockBytes = kPanelRows * kRowBytes;
   static constexpr Coding kCoding = kOwnCoding;
+  static constexpr bool kUnrolls = true;  // False where that gains little for its compile time.
 
   static constexpr int64_t panel_bytes(int64_t groups) {
     return ceil_div(groups, kGroups) * kBlockBytes;
@@ -43,13 +44,13 @@ OUTSIZE_INLINE I32 in_both_halves(uint32_t bits) { return splat_int(bits * 0x100
 struct Words {
   const char* start;
 
-  OUTSIZE_INLINE I32 operator[](unsigned word) const { return load_int(start + 64 * word); }
+  OUTSIZE_INLINE I32 operator[](size_t word) const { return load_int(start + 64 * word); }
   // `width` bits of each row, from its bit `first` on, within one word.
-  OUTSIZE_INLINE I32 bits(unsigned first, int width) const {
+  OUTSIZE_INLINE I32 bits(size_t first, int width) const {
     return (*this)[first / 32] >> first % 32 & splat_int((1 << width) - 1);
   }
   // The bits of `mask` in each of a word's bytes, once those are moved down by `shift`.
-  OUTSIZE_INLINE I32 quad(unsigned word, int shift, int mask) const {
+  OUTSIZE_INLINE I32 quad(size_t word, int shift, int mask) const {
     return (*this)[word] >> shift & in_every_byte(mask);
   }
 };
@@ -70,14 +71,8 @@ OUTSIZE_INLINE F32 from_f16_bits(I32 half) {
   return from_bits(bits_of(value) | half >> 15 << 31);
 }
 
-template <class Layout>
-OUTSIZE_INLINE Codes unpack_in_panel(const char* panel, uint64_t group) {
-  return Layout::unpack(panel + group / Layout::kGroups * Layout::kBlockBytes,
-                        group % Layout::kGroups);
-}
-
-// Formats share the kernels for many tokens, so their codes are first brought to one of few kinds.
-// Narrow ones stay narrow where that makes their multiplication faster.
+// With many tokens, it pays to move the codes' zero to 128, for which the activations have their
+// sums ready. Narrow codes stay narrow where that makes their multiplication faster.
 constexpr Coding common_coding(Coding own) {
   const bool wide = kDotsBytes || own.bits > 6;
   own.bits = wide ? 8 : own.bits <= 4 && own.zero == 0 ? 4 : 6;
@@ -95,19 +90,27 @@ struct Unpacker {
 };
 
 template <class Layout>
-void unpack_to_common(const char* panel, int64_t group, Codes& out) {
-  constexpr Coding kOwn = Layout::kCoding;
-  const Codes codes = unpack_in_panel<Layout>(panel, group);
-  const I32 moved = in_every_byte(common_coding(kOwn).zero - kOwn.zero);
-  OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) out.quads[i] = codes.quads[i] + moved;
-  OUTSIZE_UNROLL for (int half = 0; half < kOwn.scales; ++half) {
+OUTSIZE_INLINE Codes unpack_to_common(const char* panel, size_t group) {
+  const char* block = panel + group / Layout::kGroups * Layout::kBlockBytes;
+  Codes codes = Layout::unpack(block, group % Layout::kGroups);
+  const I32 moved = in_every_byte(common_coding(Layout::kCoding).zero - Layout::kCoding.zero);
+  OUTSIZE_UNROLL for (I32& quad : codes.quads) quad = quad + moved;
+  return codes;
+}
+
+template <class Layout>
+void unpack_into(const char* panel, int64_t group, Codes& out) {
+  constexpr Coding kCoding = Layout::kCoding;
+  const Codes codes = unpack_to_common<Layout>(panel, group);
+  OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) out.quads[i] = codes.quads[i];
+  OUTSIZE_UNROLL for (int half = 0; half < kCoding.scales; ++half) {
     out.scales[half] = codes.scales[half];
-    if constexpr (kOwn.offsets) out.offsets[half] = codes.offsets[half];
+    if constexpr (kCoding.offsets) out.offsets[half] = codes.offsets[half];
   }
 }
 
 template <class Layout>
 constexpr Unpacker kUnpacker = {common_coding(Layout::kCoding), Layout::kGroups,
-                                Layout::kBlockBytes, unpack_to_common<Layout>};
+                                Layout::kBlockBytes, unpack_into<Layout>};
 
 }  // namespace outsize::OUTSIZE_ISA

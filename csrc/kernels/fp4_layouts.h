@@ -15,7 +15,7 @@ OUTSIZE_INLINE I32 doubled_e2m1(I32 nibbles) {
 
 // Rows take turns two bytes at a time, and a scale is a power of two.
 struct MXFP4Layout : IntegerLayout<2, 34, Coding{.bits = 5, .zero = kE2M1Zero}> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
       const I32 four = load_uint16(block + 32 + 256 * group + 32 * i);

@@ -7,12 +7,12 @@
 namespace outsize::OUTSIZE_ISA {
 
 // Quad i of a group whose first half is in the low nibbles of 16 bytes.
-OUTSIZE_INLINE I32 split_nibbles(Words words, unsigned first_word, int i) {
+OUTSIZE_INLINE I32 split_nibbles(Words words, size_t first_word, int i) {
   return words.quad(first_word + i % 4, i / 4 * 4, 15);
 }
 
 // Quad i of a group, where each 32 bytes hold four groups in two bits each.
-OUTSIZE_INLINE I32 two_bits(Words words, unsigned first_word, unsigned group, int i) {
+OUTSIZE_INLINE I32 two_bits(Words words, size_t first_word, size_t group, int i) {
   return words.quad(first_word + group / 4 * 8 + i, group % 4 * 2, 3);
 }
 
@@ -21,7 +21,7 @@ template <int kBits, bool kHasMinimum>
 struct GgufLayout
     : IntegerLayout<2, 4 + 4 * kHasMinimum + 8 * kBits,
                     Coding{kBits, kHasMinimum ? 0 : 1 << (kBits - 1), 1, kHasMinimum}> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     constexpr int kFields = 1 + kHasMinimum;
     const Words words = {block + 64 * (kFields + group * kBits)};
     Codes out;
@@ -40,7 +40,7 @@ struct GgufLayout
 // Q4_K and Q5_K: each 32 of 256 columns has six bits of scale and six of minimum.
 template <int kBits>
 struct GgufKLayout : IntegerLayout<8, 16 + 32 * kBits, Coding{.bits = kBits, .offsets = true}> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words words = {block + 64};
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
@@ -60,7 +60,7 @@ struct GgufKLayout : IntegerLayout<8, 16 + 32 * kBits, Coding{.bits = kBits, .of
 
 // Each 16 of 256 columns has a signed byte of scale.
 struct Q6KLayout : IntegerLayout<8, 210, Coding{.bits = 6, .zero = 32, .scales = 2}> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words words = {block + 32};
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
@@ -77,7 +77,7 @@ struct Q6KLayout : IntegerLayout<8, 210, Coding{.bits = 6, .zero = 32, .scales =
 
 // Each 16 of 256 columns has four bits of scale and four of minimum.
 struct Q2KLayout : IntegerLayout<8, 84, Coding{.bits = 2, .scales = 2, .offsets = true}> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words words = {block + 64};
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) out.quads[i] = two_bits(words, 4, group, i);
@@ -93,7 +93,7 @@ struct Q2KLayout : IntegerLayout<8, 84, Coding{.bits = 2, .scales = 2, .offsets 
 
 // The third bits come first, and each 16 of 256 columns has six bits of scale.
 struct Q3KLayout : IntegerLayout<8, 110, Coding{.bits = 3, .zero = 4, .scales = 2}> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words words = {block + 32};
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
@@ -111,7 +111,7 @@ struct Q3KLayout : IntegerLayout<8, 110, Coding{.bits = 3, .zero = 4, .scales = 
 
 // A bit for each of 128 columns, which says whether it is 1 or -1.
 struct Q1Layout : IntegerLayout<4, 18, Coding{.bits = 2, .zero = 1}> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words word = {block + 32 + 64 * group};
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) out.quads[i] = spread(word.bits(4 * i, 4), 1);
@@ -124,14 +124,16 @@ constexpr Coding kTernary = {.bits = 2, .zero = 1};
 
 // A byte is a fraction of 256, whose first five digits in base 3 are codes.
 struct TQ1Layout : IntegerLayout<8, 54, kTernary> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static constexpr bool kUnrolls = false;
+
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     static constexpr int kPowers[] = {1, 3, 9, 27, 81};
     const Words words = {block + 32};
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
       // Runs of 8 words, 4 words and one word give all their first digits, and then their next.
-      const unsigned quad = kQuads * group + i;
-      const unsigned word = quad < 40 ? quad % 8 : quad < 60 ? 8 + quad % 4 : 12;
+      const size_t quad = kQuads * group + i;
+      const size_t word = quad < 40 ? quad % 8 : quad < 60 ? 8 + quad % 4 : 12;
       const I32 power = splat_int(kPowers[quad < 40   ? group
                                           : quad < 60 ? quad / 4 - 10
                                                       : quad % 4]);
@@ -147,7 +149,7 @@ struct TQ1Layout : IntegerLayout<8, 54, kTernary> {
 };
 
 struct TQ2Layout : IntegerLayout<8, 66, kTernary> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) out.quads[i] =
         two_bits({block + 32}, 0, group, i);

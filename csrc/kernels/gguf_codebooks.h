@@ -11,6 +11,8 @@ namespace outsize::OUTSIZE_ISA {
 // What a format's own layout builds on.
 template <Format kFormat, int kGroups, int kRowBytes, Coding kCoding>
 struct CodebookLayout : IntegerLayout<kGroups, kRowBytes, kCoding> {
+  static constexpr bool kUnrolls = kFormat == Format::kIQ4_NL || kFormat == Format::kIQ4_XS;
+
   static OUTSIZE_INLINE I32 values() {
     const I32 signed_values = load_table(codebooks[static_cast<int>(kFormat)].values);
     constexpr int kMask = (1 << kCoding.bits) - 1;
@@ -72,7 +74,7 @@ constexpr Coding kWide = {.bits = 8, .zero = 128};
 constexpr Coding kWideHalves = {.bits = 8, .zero = 128, .scales = 2};
 
 struct IQ4NLLayout : CodebookLayout<Format::kIQ4_NL, 2, 36, kWide> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
       out.quads[i] = look_up_bytes(values(), split_nibbles({block + 64}, 4 * group, i));
@@ -84,7 +86,7 @@ struct IQ4NLLayout : CodebookLayout<Format::kIQ4_NL, 2, 36, kWide> {
 
 // Its first word is the f16 and the top two bits of each group's scale.
 struct IQ4XSLayout : CodebookLayout<Format::kIQ4_XS, 8, 136, kWide> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words words = {block};
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
@@ -98,7 +100,7 @@ struct IQ4XSLayout : CodebookLayout<Format::kIQ4_XS, 8, 136, kWide> {
 
 // A group is a word of four indices, and a word of their signs and its scale.
 struct IQ2XXSLayout : CodebookLayout<Format::kIQ2_XXS, 8, 66, kWide> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words words = {block + 32 + 128 * group};
     Codes out;
     OUTSIZE_UNROLL for (int odd = 0; odd < 2; ++odd) {
@@ -114,7 +116,7 @@ struct IQ2XXSLayout : CodebookLayout<Format::kIQ2_XXS, 8, 66, kWide> {
 
 // Sixteen bits are an index and its signs.
 struct IQ2XSLayout : CodebookLayout<Format::kIQ2_XS, 8, 74, kWideHalves> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words words = {block + 32};
     Codes out;
     OUTSIZE_UNROLL for (int half = 0; half < 2; ++half) {
@@ -131,7 +133,7 @@ struct IQ2XSLayout : CodebookLayout<Format::kIQ2_XS, 8, 74, kWideHalves> {
 
 // The indices' low bytes, the signs, the indices' high bits, and the scales.
 struct IQ2SLayout : CodebookLayout<Format::kIQ2_S, 8, 82, kWideHalves> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words words = {block + 32};
     const I32 high = words.bits(8 * (64 + group), 8);
     Codes out;
@@ -155,7 +157,7 @@ OUTSIZE_INLINE I32 adjacent_bytes(I32 word, int half) {
 
 // The codebook's values are halved, which makes them fit six bits.
 struct IQ3XXSLayout : CodebookLayout<Format::kIQ3_XXS, 8, 98, Coding{.bits = 6, .zero = 32}> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words words = {block + 32};
     const I32 signs = words[16 + group];
     Codes out;
@@ -170,7 +172,7 @@ struct IQ3XXSLayout : CodebookLayout<Format::kIQ3_XXS, 8, 98, Coding{.bits = 6, 
 
 // The indices' low bytes, their ninth bits, the signs, and the scales.
 struct IQ3SLayout : CodebookLayout<Format::kIQ3_S, 8, 110, Coding{.bits = 5, .zero = 16}> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words words = {block + 32};
     const I32 high = words.bits(8 * (64 + group), 8), both = high << 8 | high << 23;
     Codes out;
@@ -190,7 +192,7 @@ OUTSIZE_INLINE I32 shared_sign(I32 bit) { return bit * in_every_byte(0x88); }
 
 // Each group has 16 more bits: three for each index, three of scale, and the sign.
 struct IQ1SLayout : CodebookLayout<Format::kIQ1_S, 8, 50, Coding{.bits = 5, .zero = 16}> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words words = {block + 32};
     const I32 high = words.bits(16 * (16 + group), 16);
     Codes out;
@@ -209,7 +211,7 @@ struct IQ1SLayout : CodebookLayout<Format::kIQ1_S, 8, 50, Coding{.bits = 5, .zer
 // hold four of those, and a quarter of the f16.
 struct IQ1MLayout
     : CodebookLayout<Format::kIQ1_M, 8, 56, Coding{.bits = 5, .zero = 16, .scales = 2}> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words scales = {block}, words = {block + 128};
     const I32 high = words.bits(16 * (16 + group), 16);
     const I32 quarters =

@@ -14,6 +14,7 @@ namespace outsize::OUTSIZE_ISA {
 
 // The tokens whose sums stay in the cache while a block's groups pass over them.
 constexpr int64_t kPassTokens = 128;
+constexpr int kBytesAhead = 1024;
 
 template <bool kRotated>
 using Record = std::conditional_t<kRotated, Int8Group, HalvedInt8Group>;
@@ -106,89 +107,104 @@ OUTSIZE_INLINE void multiply_group(const Codes* codes, const Record<kCoding.rota
 }
 
 // A steady trickle of requests fills the bus better than bursts do. A block's groups do not read
-// its bytes in order, so it runs at least a block ahead.
-OUTSIZE_INLINE void fetch_group(const char* panel, int64_t group, int64_t block_groups,
-                                int64_t block_bytes) {
-  const int64_t bytes = block_bytes / block_groups;
-  const char* ahead = panel + group * bytes + greater(block_bytes, 1024);
-  for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(ahead + byte, 0, 2);
-}
-
-// With one token, weights go from their bytes to the arithmetic without a copy.
+// its bytes in order, so it runs more than a block ahead.
 template <class Layout>
-__attribute__((noinline)) void multiply_one(const MatmulArgs& args, const Block& block, F32* sums) {
-  const int64_t groups = ceil_div(args.columns, kGroupColumns), count = block.panel_count;
-  const int64_t stride = block.spacing * Layout::panel_bytes(groups), step = args.tokens;
-  const char* panels = block.slab + block.first_panel * Layout::panel_bytes(groups);
+OUTSIZE_INLINE void fetch_after(const char* group) {
+  OUTSIZE_UNROLL for (int byte = 0; byte < Layout::kBlockBytes / Layout::kGroups; byte += 64) {
+    __builtin_prefetch(group + Layout::kBlockBytes + kBytesAhead + byte, 0, 2);
+  }
+}
+
+// Or the compiler keeps an offset on the stack for every load from it.
+template <class T>
+OUTSIZE_INLINE const T* opaque(const T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
+// Calls body(group) for a block's groups, or for the first `most`.
+template <class Layout, class Body>
+OUTSIZE_INLINE void each_group(size_t most, const Body& body) {
+  if constexpr (Layout::kUnrolls) {
+    OUTSIZE_UNROLL for (size_t group = 0; group < Layout::kGroups; ++group) {
+      if (group == most) return;
+      body(group);
+    }
+  } else {
+    const size_t count = lesser(most, Layout::kGroups);
+    _Pragma("GCC unroll 1") for (size_t group = 0; group < count; ++group) body(group);
+  }
+}
+
+// With one token, unpacking takes most of the time, and is shortest for a group that is a constant.
+template <class Layout>
+__attribute__((noinline)) void multiply_one(const MatmulArgs& args, const Block& block, Range,
+                                            F32* sums) {
+  const int64_t groups = ceil_div(args.columns, kGroupColumns), step = args.tokens;
+  const int64_t stride = block.spacing * Layout::panel_bytes(groups);
+  const char* blocks = block.slab + block.first_panel * Layout::panel_bytes(groups);
   const auto* x = static_cast<const Record<Layout::kCoding.rotated>*>(args.x) + block.first_token;
-  for (int64_t group = 0; group < groups; ++group, x += step) {
-    _Pragma("GCC unroll 1") for (int64_t p = 0; p < count; ++p) {
-      fetch_group(panels + p * stride, group, Layout::kGroups, Layout::kBlockBytes);
-      const Codes codes = unpack_in_panel<Layout>(panels + p * stride, group);
-      multiply_group<Layout::kCoding, 1, 1>(&codes, x, sums + p);
+  for (int64_t left = groups; left > 0; left -= Layout::kGroups) {
+    _Pragma("GCC unroll 1") for (int64_t p = 0; p < block.panel_count; ++p) {
+      const char* own = blocks + p * stride;
+      const auto* record = opaque(x);
+      F32 sum = sums[p];
+      each_group<Layout>(left, [&](size_t group) __attribute__((always_inline)) {
+        fetch_after<Layout>(own + group * (Layout::kBlockBytes / Layout::kGroups));
+        const Codes codes = Layout::unpack(own, group);
+        multiply_group<Layout::kCoding, 1, 1>(&codes, record, &sum);
+        record += step;
+      });
+      sums[p] = sum;
     }
-  }
-  write_block(args, block, sums);
-}
-
-// `next` has the records that will be wanted after these.
-template <Coding kCoding, int kPanels>
-__attribute__((noinline)) void multiply_tokens(const Codes* __restrict given,
-                                               const Record<kCoding.rotated>* __restrict x,
-                                               int64_t tokens, F32* __restrict sums,
-                                               const Record<kCoding.rotated>* next) {
-  Codes codes[kPanels];
-  OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
-    OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) codes[p].quads[i] = given[p].quads[i];
-    OUTSIZE_UNROLL for (int half = 0; half < kCoding.scales; ++half) {
-      codes[p].scales[half] = given[p].scales[half];
-      if constexpr (kCoding.offsets) codes[p].offsets[half] = given[p].offsets[half];
-    }
-  }
-  int64_t t = 0;
-  for (; t + kInt8Tokens <= tokens; t += kInt8Tokens) {
-    OUTSIZE_UNROLL for (int i = 0; i < kInt8Tokens; ++i) __builtin_prefetch(next + t + i);
-    multiply_group<kCoding, kPanels, kInt8Tokens>(codes, x + t, sums + t * kStreams);
-  }
-  _Pragma("GCC unroll 1") for (; t < tokens; ++t) {
-    multiply_group<kCoding, kPanels, 1>(codes, x + t, sums + t * kStreams);
+    blocks += Layout::kBlockBytes;
+    x += Layout::kGroups * step;
   }
 }
 
-template <Coding kCoding>
-__attribute__((noinline)) void multiply_several(const Unpacker& format, const MatmulArgs& args,
-                                                const Block& block, F32* sums) {
-  const int64_t groups = ceil_div(args.columns, kGroupColumns);
-  const int64_t stride = block.spacing * format.panel_bytes(groups);
-  const char* panels = block.slab + block.first_panel * format.panel_bytes(groups);
-  const int64_t group_bytes = format.block_bytes / format.block_groups;
-  const int64_t pass = ceil_div(block.tokens, ceil_div(block.tokens, kPassTokens));
-  for (int64_t first = 0; first < block.tokens; first += pass) {
-    const int64_t tokens = lesser(pass, block.tokens - first);
-    const auto* x = static_cast<const Record<kCoding.rotated>*>(args.x) + block.first_token + first;
-    for (int64_t group = 0; group < groups; ++group, x += args.tokens) {
-      Codes codes[kStreams];
-      for (int64_t p = 0; p < block.panel_count; ++p) {
-        fetch_group(panels + p * stride + group * group_bytes, 0, 1, group_bytes);
-        format.unpack(panels + p * stride, group, codes[p]);
+// An odd panel out is multiplied twice, into sums that nobody reads.
+template <class Layout>
+__attribute__((noinline)) void multiply_several(const MatmulArgs& args, const Block& block,
+                                                Range pass, F32* __restrict sums) {
+  constexpr Coding kCoding = common_coding(Layout::kCoding);
+  const int64_t groups = ceil_div(args.columns, kGroupColumns), step = args.tokens;
+  const int64_t stride = block.spacing * Layout::panel_bytes(groups), count = block.panel_count;
+  const int64_t tokens = pass.end - pass.first;
+  const char* panels = block.slab + block.first_panel * Layout::panel_bytes(groups);
+  const auto* records = static_cast<const Record<kCoding.rotated>*>(args.x);
+  records += block.first_token + pass.first;
+  for (int64_t group = 0; group < groups; ++group, records += step) {
+    _Pragma("GCC unroll 1") for (int64_t first = 0; first < count; first += kInt8Panels) {
+      Codes codes[kInt8Panels];
+      OUTSIZE_UNROLL for (int p = 0; p < kInt8Panels; ++p) {
+        const char* panel = opaque(panels + lesser(first + p, count - 1) * stride);
+        fetch_after<Layout>(panel + group * (Layout::kBlockBytes / Layout::kGroups));
+        codes[p] = unpack_to_common<Layout>(panel, group);
       }
-      for (int64_t p = 0; p < block.panel_count;) {
-        const bool whole = p + kInt8Panels <= block.panel_count;
-        (whole ? multiply_tokens<kCoding, kInt8Panels>
-               : multiply_tokens<kCoding, 1>)(codes + p, x, tokens, sums + first * kStreams + p,
-                                              x + args.tokens);
-        p += whole ? kInt8Panels : 1;
+      const auto *x = opaque(records), *end = x + tokens;
+      F32* own = sums + pass.first * kStreams + first;
+      for (; x + kInt8Tokens <= end; x += kInt8Tokens, own += kInt8Tokens * kStreams) {
+        OUTSIZE_UNROLL for (int t = 0; t < kInt8Tokens; ++t) __builtin_prefetch(x + step + t);
+        multiply_group<kCoding, kInt8Panels, kInt8Tokens>(codes, x, own);
+      }
+      _Pragma("GCC unroll 1") for (; x < end; ++x, own += kStreams) {
+        multiply_group<kCoding, kInt8Panels, 1>(codes, x, own);
       }
     }
-    write_sums(args, block, sums, {first, first + tokens}, {0, block.panel_count});
   }
 }
 
 inline void multiply_int8_block(const MatmulArgs& args, const Block& block, F32* sums) {
+  void (*multiply)(const MatmulArgs&, const Block&, Range, F32*) = nullptr;
   with_integer_layout(args.format, [&]<class Layout>() {
-    if (block.tokens == 1) return multiply_one<Layout>(args, block, sums);
-    multiply_several<kUnpacker<Layout>.coding>(kUnpacker<Layout>, args, block, sums);
+    multiply = block.tokens == 1 ? multiply_one<Layout> : multiply_several<Layout>;
   });
+  const int64_t step = ceil_div(block.tokens, ceil_div(block.tokens, kPassTokens));
+  for (int64_t first = 0; first < block.tokens; first += step) {
+    const Range pass = {first, lesser(block.tokens, first + step)};
+    multiply(args, block, pass, sums);
+    write_sums(args, block, sums, pass, {0, block.panel_count});
+  }
 }
 
 }  // namespace outsize::OUTSIZE_ISA

@@ -17,7 +17,7 @@ struct PairedLayout : IntegerLayout<2, 4 + 8 * kBits, kCoding> {
 };
 
 struct Q8Layout : PairedLayout<8, Coding{.bits = 8, .zero = 128, .rotated = true}> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) out.quads[i] =
         Words{block + codes_at(group)}[i];
@@ -36,7 +36,7 @@ OUTSIZE_INLINE Codes paired_nibbles(Words words) {
 }
 
 struct Q4Layout : IntegerLayout<1, 20, kRotatedNibbles> {
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t) {
     Codes out = paired_nibbles({block + 64});
     out.scales[0] = load_f16(block);
     out.offsets[0] = load_f16(block + 32);
@@ -52,7 +52,7 @@ struct Q4ZLayout : PairedLayout<4, kRotatedNibbles> {
     const F32 zeros = to_float(bits_of(scales) & splat_int(63 << kZeroShift));
     return scales * (zeros * splat(-0.125f / (1 << kZeroShift)));
   }
-  static OUTSIZE_INLINE Codes unpack(const char* block, unsigned group) {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     Codes out = paired_nibbles({block + codes_at(group)});
     out.scales[0] = load_f16(block + scales_at(group));
     out.offsets[0] = offsets(out.scales[0]);
