@@ -1,14 +1,13 @@
 """Checkpoints in block FP8 and MXFP4, against what `transformers` makes of them."""
 
 import json
-import re
-import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from support import tiny, tuning
-from support.driving import edit_json, prompt_logprobs, signature
+from support.driving import prompt_logprobs, signature
+from support.quantising import write
 from transformers import AutoModelForCausalLM
 
 import outsize
@@ -20,19 +19,6 @@ LATENT = {"num_key_value_heads": 8, "kv_lora_rank": 128, "q_lora_rank": 128, "qk
 FP8_SHAPE = WIDE | LATENT | {"intermediate_size": 384, "moe_intermediate_size": 128}
 
 
-def rewrite(folder, tensors, quantisation):
-    """Scales go in a shard of their own, as some do in real checkpoints."""
-    (folder / "model.safetensors").unlink(missing_ok=True)
-    places = {name: f"{'a' if '_scale' in name else 'b'}.safetensors" for name in tensors}
-    for shard in set(places.values()):
-        own = {name: tensors[name] for name in tensors if places[name] == shard}
-        save_file(own, folder / shard, {"format": "pt"})
-    index = {"metadata": {}, "weight_map": places}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    edit_json(folder / "config.json", quantization_config=quantisation)
-    return folder
-
-
 def in_fp8(save, family="deepseek_v3"):
     folder = save(tiny.random_model(family, **FP8_SHAPE, head_dim=16))
     tensors = load_file(folder / "model.safetensors")
@@ -42,7 +28,7 @@ def in_fp8(save, family="deepseek_v3"):
         spread = scales.repeat_interleave(16, 0).repeat_interleave(128, 1)
         tensors[name] = (tensors[name] / 3 / spread).to(torch.float8_e4m3fn)
         tensors[f"{name}_scale_inv"] = scales
-    return rewrite(folder, tensors, {"quant_method": "fp8", "weight_block_size": [16, 128]})
+    return write(folder, tensors, {"quant_method": "fp8", "weight_block_size": [16, 128]})
 
 
 def in_mxfp4(save):
@@ -53,7 +39,7 @@ def in_mxfp4(save):
         shape = (experts, rows, columns // 32)
         tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
         tensors[f"{name}_scales"] = torch.randint(120, 124, shape, dtype=torch.uint8)
-    return rewrite(folder, tensors, {"quant_method": "mxfp4", "dequantize": True})
+    return write(folder, tensors, {"quant_method": "mxfp4", "dequantize": True})
 
 
 def oracle(folder):
@@ -73,7 +59,7 @@ either = pytest.mark.parametrize("quantise", [in_fp8, in_mxfp4])
 @either
 def test_they_match_transformers(quantise, save):
     expected = oracle(folder := quantise(save))
-    torch.testing.assert_close(ours(folder), expected, rtol=0, atol=3e-4)
+    torch.testing.assert_close(ours(folder, activations="fp32"), expected, rtol=0, atol=3e-4)
     assert 0 < (expected.exp() * (expected - ours(folder, weights="q8"))).sum(-1).mean() < 0.05
 
 
@@ -92,8 +78,9 @@ def test_they_fine_tune_as_their_plain_copy_does(quantise, lora_rank, save, tmp_
     folder, rows = quantise(save), tuning.chats(3, longest=20)
     plain = outsize.train(folder, rows, tmp_path / "plain", max_steps=1, lr=1e-44)
     torch.testing.assert_close(oracle(plain), oracle(folder), rtol=0, atol=1e-5)
+    options = {"max_steps": 2, "lora_rank": lora_rank, "activations": "fp32"}
     first, second = (
-        outsize.train(model, rows, tmp_path / name, max_steps=2, lora_rank=lora_rank)
+        outsize.train(model, rows, tmp_path / name, **options)
         for model, name in ((folder, "a"), (plain, "b"))
     )
     assert tuning.signature(first)[0] == tuning.signature(second)[0]
@@ -116,44 +103,9 @@ def test_a_faulty_one_is_refused(quantise, ending, spoil, complaint, save):
     tensors = tuning.tensors(folder := quantise(save))
     tensor = tensors.pop(name := next(name for name in tensors if name.endswith(ending)))
     tensors |= {name: spoil(tensor)} if spoil else {}
-    rewrite(
-        folder, tensors, json.loads((folder / "config.json").read_text())["quantization_config"]
-    )
+    write(folder, tensors, json.loads((folder / "config.json").read_text())["quantization_config"])
     with pytest.raises(OutsizeError, match=complaint):
         signature(folder)
-
-
-@pytest.mark.parametrize("block", [None, [128], [128, 32], [0, 128], ["a", "b"]], ids=str)
-def test_fp8_in_other_blocks_is_refused(block, save):
-    folder = save(tiny.random_model())
-    stated = {"quant_method": "fp8", "weight_block_size": block}
-    edit_json(folder / "config.json", quantization_config=stated)
-    with pytest.raises(OutsizeError, match="not in blocks of 128"):
-        LLM(folder)
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "complaint"),
-    [
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}, "ModelOpt's FP8"),
-        ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "ModelOpt's NVFP4"),
-        ("quantize_config.json", {"bits": 4, "group_size": 128}, "GPTQ"),
-        ("quant_config.json", {"w_bit": 4}, "AWQ"),
-        ("quantization_config.json", {"quant_method": "exl3"}, "exl3"),
-        ("config.json", {"quantization": {"bits": 4}}, "MLX"),
-        ("config.json", {"compression_config": {"format": "int-quantized"}}, "compressed-tensors"),
-    ],
-)
-def test_quantisation_that_is_declared_elsewhere_is_not_planned_as_floats(
-    name, content, complaint, tiny_folder, tmp_path, call
-):
-    (tmp_path / name).write_text("{}")
-    shutil.copy(tiny_folder / "config.json", tmp_path)
-    edit_json(tmp_path / name, **content)
-    for model in tmp_path, tmp_path / "config.json":
-        run = call("plan", model)
-        assert run.code == 1
-        assert re.search(f"quantised with {complaint} .*{name}.*not supported", run.err)
 
 
 def test_a_file_that_quantises_only_the_kv_cache_changes_nothing(save):

@@ -28,4 +28,47 @@ struct MXFP4Layout : IntegerLayout<2, 34, Coding{.bits = 5, .zero = kE2M1Zero}> 
   }
 };
 
+constexpr Coding kNVFP4Coding = {.bits = 5, .zero = kE2M1Zero, .scales = 2};
+
+// Each 16 columns have an unsigned E4M3 scale, and 8 bytes whose low nibbles are the first half.
+OUTSIZE_INLINE Codes nvfp4_group(Words scales, Words words, size_t group) {
+  Codes out;
+  OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
+    out.quads[i] = doubled_e2m1(words.quad(4 * group + i / 4 * 2 + i % 2, i / 2 % 2 * 4, 15));
+  }
+  const I32 both = scales[group / 2] >> group % 2 * 16;
+  OUTSIZE_UNROLL for (int half = 0; half < 2; ++half) {
+    const I32 bits = both << (20 - 8 * half) & splat_int(127 << 20);
+    const F32 halved = from_bits(bits + splat_int(119 << 23));
+    // The second is the less just where the scale is subnormal, and is then its value.
+    out.scales[half] = min(halved, fma(halved, splat(2), splat(-0x1p-7f)));
+  }
+  return out;
+}
+
+// GGUF's block of 64 columns, in which a scale that would be NaN counts as zero.
+struct NVFP4Layout : IntegerLayout<2, 36, kNVFP4Coding> {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
+    Codes out = nvfp4_group({block}, {block + 64}, group);
+    OUTSIZE_UNROLL for (int half = 0; half < 2; ++half) {
+      const I32 from_nan = Words{block}.bits(16 * group + 8 * half, 8) ^ splat_int(127);
+      out.scales[half] = if_less(to_float(from_nan), splat(1), zero(), out.scales[half]);
+    }
+    return out;
+  }
+};
+
+// 256 columns, whose scales are followed by the whole tensor's. ModelOpt multiplies by that and
+// compressed-tensors divides, which rounds differently, so a divisor is kept with a minus sign.
+struct ScaledNVFP4Layout : IntegerLayout<8, 148, kNVFP4Coding> {
+  static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
+    Codes out = nvfp4_group({block}, {block + 320}, group);
+    const F32 stored = from_bits(load_int(block + 256));
+    const F32 factor = if_less(stored, zero(), splat(-1), stored);
+    const F32 divisor = if_less(stored, zero(), stored, splat(1));
+    for (F32& scale : out.scales) scale = scale * factor / divisor;
+    return out;
+  }
+};
+
 }  // namespace outsize::OUTSIZE_ISA

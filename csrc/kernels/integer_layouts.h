@@ -4,6 +4,7 @@
 #include "kernels/fp4_layouts.h"
 #include "kernels/gguf_codebooks.h"
 #include "kernels/rotated_layouts.h"
+#include "kernels/scaled_layouts.h"
 
 namespace outsize::OUTSIZE_ISA {
 

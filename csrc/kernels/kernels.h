@@ -15,36 +15,48 @@ class Team;
   X(kF16, 1, 16)                 \
   X(kBF16, 2, 16)                \
   X(kCompressed, 5, 11.25)       \
-  X(kFP8, 6, 8.25)
+  X(kFP8, 6, 8.25)               \
+  X(kFP8_G32, 42, 9)
 
 // The same for those whose codes are integers, with each one's layout.
-#define OUTSIZE_INTEGER_FORMATS(X)        \
-  X(kQ8, 3, 8.5, Q8Layout)                \
-  X(kQ4, 4, 5, Q4Layout)                  \
-  X(kMXFP4, 7, 4.25, MXFP4Layout)         \
-  X(kQ4Z, 8, 4.5, Q4ZLayout)              \
-  X(kQ4_0, 9, 4.5, GgufLayout<4, false>)  \
-  X(kQ4_1, 10, 5, GgufLayout<4, true>)    \
-  X(kQ5_0, 11, 5.5, GgufLayout<5, false>) \
-  X(kQ5_1, 12, 6, GgufLayout<5, true>)    \
-  X(kQ8_0, 13, 8.5, GgufLayout<8, false>) \
-  X(kQ4_K, 14, 4.5, GgufKLayout<4>)       \
-  X(kQ5_K, 15, 5.5, GgufKLayout<5>)       \
-  X(kQ6_K, 16, 6.5625, Q6KLayout)         \
-  X(kQ2_K, 17, 2.625, Q2KLayout)          \
-  X(kQ3_K, 18, 3.4375, Q3KLayout)         \
-  X(kQ1_0, 19, 1.125, Q1Layout)           \
-  X(kTQ1_0, 20, 1.6875, TQ1Layout)        \
-  X(kTQ2_0, 21, 2.0625, TQ2Layout)        \
-  X(kIQ1_S, 22, 1.5625, IQ1SLayout)       \
-  X(kIQ1_M, 23, 1.75, IQ1MLayout)         \
-  X(kIQ2_XXS, 24, 2.0625, IQ2XXSLayout)   \
-  X(kIQ2_XS, 25, 2.3125, IQ2XSLayout)     \
-  X(kIQ2_S, 26, 2.5625, IQ2SLayout)       \
-  X(kIQ3_XXS, 27, 3.0625, IQ3XXSLayout)   \
-  X(kIQ3_S, 28, 3.4375, IQ3SLayout)       \
-  X(kIQ4_NL, 29, 4.5, IQ4NLLayout)        \
-  X(kIQ4_XS, 30, 4.25, IQ4XSLayout)
+#define OUTSIZE_INTEGER_FORMATS(X)                   \
+  X(kQ8, 3, 8.5, Q8Layout)                           \
+  X(kQ4, 4, 5, Q4Layout)                             \
+  X(kMXFP4, 7, 4.25, MXFP4Layout)                    \
+  X(kQ4Z, 8, 4.5, Q4ZLayout)                         \
+  X(kQ4_0, 9, 4.5, GgufLayout<4, false>)             \
+  X(kQ4_1, 10, 5, GgufLayout<4, true>)               \
+  X(kQ5_0, 11, 5.5, GgufLayout<5, false>)            \
+  X(kQ5_1, 12, 6, GgufLayout<5, true>)               \
+  X(kQ8_0, 13, 8.5, GgufLayout<8, false>)            \
+  X(kQ4_K, 14, 4.5, GgufKLayout<4>)                  \
+  X(kQ5_K, 15, 5.5, GgufKLayout<5>)                  \
+  X(kQ6_K, 16, 6.5625, Q6KLayout)                    \
+  X(kQ2_K, 17, 2.625, Q2KLayout)                     \
+  X(kQ3_K, 18, 3.4375, Q3KLayout)                    \
+  X(kQ1_0, 19, 1.125, Q1Layout)                      \
+  X(kTQ1_0, 20, 1.6875, TQ1Layout)                   \
+  X(kTQ2_0, 21, 2.0625, TQ2Layout)                   \
+  X(kIQ1_S, 22, 1.5625, IQ1SLayout)                  \
+  X(kIQ1_M, 23, 1.75, IQ1MLayout)                    \
+  X(kIQ2_XXS, 24, 2.0625, IQ2XXSLayout)              \
+  X(kIQ2_XS, 25, 2.3125, IQ2XSLayout)                \
+  X(kIQ2_S, 26, 2.5625, IQ2SLayout)                  \
+  X(kIQ3_XXS, 27, 3.0625, IQ3XXSLayout)              \
+  X(kIQ3_S, 28, 3.4375, IQ3SLayout)                  \
+  X(kIQ4_NL, 29, 4.5, IQ4NLLayout)                   \
+  X(kIQ4_XS, 30, 4.25, IQ4XSLayout)                  \
+  X(kNVFP4, 31, 4.5, NVFP4Layout)                    \
+  X(kNVFP4Scaled, 32, 4.625, ScaledNVFP4Layout)      \
+  X(kInt4_G32, 33, 4.5, SymmetricLayout<4>)          \
+  X(kInt8_G32, 34, 8.5, SymmetricLayout<8>)          \
+  X(kInt8_G128, 35, 8.25, Int8G128Layout)            \
+  X(kUInt4_G32, 36, 4.75, ShortZeroPointLayout<32>)  \
+  X(kUInt4_G64, 37, 4.375, ShortZeroPointLayout<64>) \
+  X(kUInt4_G128, 38, 4.25, ZeroPointLayout<4, 128>)  \
+  X(kUInt8_G32, 39, 9, ZeroPointLayout<8, 32>)       \
+  X(kUInt8_G128, 40, 8.25, ZeroPointLayout<8, 128>)  \
+  X(kQ2_0, 41, 2.25, Q2Layout)
 
 #define OUTSIZE_FORMATS(X) OUTSIZE_FLOAT_FORMATS(X) OUTSIZE_INTEGER_FORMATS(X)
 #define OUTSIZE_NAME(name, code, ...) name = code,

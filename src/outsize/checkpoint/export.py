@@ -79,7 +79,8 @@ def export_model(
         write_json(out / SHARD_INDEX, {"metadata": {"total_size": total}, "weight_map": places})
     side_files.write(out)
     config = source.config()
-    config.pop(quantisation.CONFIG_KEY, None)
+    for key in quantisation.CONFIG_KEY, quantisation.OLDER_KEY:
+        config.pop(key, None)
     for key in {"dtype", *config.keys() & {"torch_dtype"}}:
         config[key] = str(dtype).removeprefix("torch.")
     write_json(out / "config.json", config)

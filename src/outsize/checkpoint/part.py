@@ -1,50 +1,75 @@
 """One weight's rows, wherever they lie in a checkpoint's tensor."""
 
-import math
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
 
 from outsize.checkpoint.quantisation import Quantisation
-from outsize.checkpoint.safetensors_file import TORCH_DTYPES, StoredTensor
+from outsize.checkpoint.quantised import CompanionNames, QuantisedTensor, check_shape, codes_type
+from outsize.checkpoint.safetensors_file import StoredTensor
+from outsize.checkpoint.schemes import Scheme
 from outsize.errors import ModelError
 from outsize.formats.layouts import Format
-from outsize.formats.pack import interleave, widen
+from outsize.formats.pack import widen
 from outsize.memory.stack import Stack
-from outsize.memory.weight import Weight
-from outsize.system.sizes import ceil_div
+from outsize.memory.weight import Role, Weight
 
 
 @dataclass(frozen=True)
 class TensorSlice:
-    """A weight in a safetensors file: the part at `index` of a tensor's `stack`."""
+    """A weight in a safetensors file: the part at `index` of a tensor's `stack`.
+
+    A quantised one has the `schemes` that it may be in, the likeliest first. Its format is a
+    forecast, and it cannot be read, until it has been given its companions.
+    """
 
     tensor: StoredTensor
     format: Format
     stack: Stack
     index: int
-    block: tuple[int, int]
-    scales: StoredTensor | None = None
+    schemes: tuple[Scheme, ...] = ()
+    quantised: QuantisedTensor | None = None
 
     @property
     def weight(self) -> Weight:
         return self.stack.parts[self.index]
 
     @property
+    def companions(self) -> tuple[str, ...]:
+        """The names that its scales, zero points and the like may have."""
+        return tuple(chain(*CompanionNames.of(self.tensor))) if self.schemes else ()
+
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        return self.quantised.tensors if self.quantised else [self.tensor]
+
+    @property
     def scales_name(self) -> str | None:
-        if (form := self.format.safetensors) is None:
-            return None
-        return self.tensor.name.removesuffix(form.codes_suffix) + form.scales_suffix
+        return self.companions[0] if self.schemes else None
 
     def with_scales(self, scales: StoredTensor) -> "TensorSlice":
-        form, shape = self.format.safetensors, self.tensor.shape
-        assert form
-        shape = shape[:-1] if form.codes_suffix else tuple(map(ceil_div, shape, self.block))
-        _check_shape(scales, shape)
-        if scales.dtype not in (types := form.scales_dtypes):
-            raise ModelError(f"{scales.name} in {scales.path} is {scales.dtype}, not {types[0]}.")
-        return replace(self, scales=scales)
+        return self.with_companions({scales.name: scales})
+
+    def with_companions(self, found: Mapping[str, StoredTensor]) -> "TensorSlice":
+        """A config may name modules in a way of its own, so the scheme is the first that fits."""
+        if not (schemes := self.schemes):
+            return self
+        if any(name in found for name in CompanionNames.of(self.tensor).zeros):
+            schemes = tuple(sorted(schemes, key=lambda scheme: scheme.symmetric))
+        elif not schemes[0].symmetric:
+            schemes = schemes[:1]
+        stack, errors = self.stack, []
+        shape = *stack.shape[:-2], stack.matrix_rows, self.weight.shape[1]
+        for scheme in schemes:
+            try:
+                whole = QuantisedTensor(self.tensor, scheme, shape, found)
+                return TensorSlice(self.tensor, whole.format, stack, self.index, (scheme,), whole)
+            except ModelError as error:
+                errors.append(error)
+        raise errors[0]
 
     def read_vector(self) -> np.ndarray:
         values = widen(self._read(0, self.weight.shape[0]), self.format.dtype)
@@ -52,19 +77,13 @@ class TensorSlice:
 
     def read(self, first: int, count: int) -> np.ndarray | None:
         """Rows of floats as they are, and codes packed. None if those hold what is not a number."""
-        data = self._read(first, count)
-        if self.scales is None:
-            return data
-        matrix, rows = self.stack.locate(self.index, first, count)
-        rows = (matrix * self.stack.matrix_rows + rows) // self.block[0]
-        scales = self.scales.read_rows(rows, self.scales.size // math.prod(self.scales.shape[:-1]))
-        if self.format.scale_type is torch.float32:
-            scales = widen(scales, TORCH_DTYPES[self.scales.dtype])
-        groups = np.arange(0, self.weight.shape[1], self.format.group_columns)
-        return interleave(self.format, scales.take(groups // self.block[1], 1).view(np.uint8), data)
+        if not self.schemes:
+            return self._read(first, count)
+        assert self.quantised
+        return self.quantised.read(*self.stack.locate(self.index, first, count))
 
     def _read(self, first: int, count: int) -> np.ndarray:
-        """The bytes of each row."""
+        """The bytes of each row of floats."""
         stack, height = self.stack, self.stack.matrix_rows
         matrix, rows = stack.locate(self.index, first, count)
         if not stack.transposed:
@@ -79,21 +98,24 @@ class TensorSlice:
 def parts_of(
     tensor: StoredTensor, stack: Stack, quantisation: Quantisation | None
 ) -> list[TensorSlice]:
-    if quantisation and quantisation.holds(tensor, stack):
-        (format, form, block), shape = quantisation, stack.shape
-        if form.codes_suffix:
-            groups = ceil_div(stack.parts[0].shape[1], format.group_columns)
-            shape = shape[0], stack.matrix_rows, groups, format.code_bytes
-            stack = stack._replace(transposed=False)
-    else:
-        format, block, shape = tensor.format, (1, 1), stack.shape
-    _check_shape(tensor, shape)
-    return [TensorSlice(tensor, format, stack, index, block) for index in range(len(stack.parts))]
+    schemes = _schemes(tensor, stack, quantisation) if quantisation else ()
+    format = (schemes and schemes[0].format(torch.bfloat16)) or tensor.format
+    if not schemes:
+        check_shape(tensor, stack.shape)
+    return [TensorSlice(tensor, format, stack, index, schemes) for index in range(len(stack.parts))]
 
 
-def _check_shape(tensor: StoredTensor, shape: tuple[int, ...]) -> None:
-    if tensor.shape != shape:
-        raise ModelError(
-            f"{tensor.name} in {tensor.path} has shape {list(tensor.shape)}, but config.json "
-            f"implies {list(shape)}. Check that the two belong together."
-        )
+def _schemes(tensor: StoredTensor, stack: Stack, quantisation: Quantisation) -> tuple[Scheme, ...]:
+    """Those whose codes that tensor may hold."""
+    weight = stack.parts[0]
+    if tensor.own_format or weight.role is Role.VECTOR:
+        return ()
+    if stack.transposed and not tensor.name.endswith("_blocks"):  # Only those have their own order.
+        return ()
+    named = quantisation.scheme_of(weight.name, weight.role)
+    suited = (
+        scheme
+        for scheme in quantisation.schemes
+        if codes_type(scheme) == tensor.dtype and not (scheme.transposed and stack.shape[2:])
+    )
+    return tuple(sorted(suited, key=lambda scheme: scheme != named))

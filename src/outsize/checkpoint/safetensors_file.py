@@ -19,6 +19,8 @@ TORCH_DTYPES = {name: format.dtype for name, format in FLOATS.items() if format.
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
     "U8": torch.uint8,
+    "I8": torch.int8,
+    "I32": torch.int32,
 }
 
 
@@ -55,10 +57,10 @@ class StoredTensor:
         """Each of `size` bytes, and `stride` bytes after the one before."""
         lines = np.empty((count, size), np.uint8)
         try:
-            with self.path.open("rb") as file:
-                for number, line in enumerate(lines):
-                    file.seek(self.start + offset + number * stride)
-                    if file.readinto(line.data) != size:
+            with self.path.open("rb", buffering=0) as file:
+                for number, line in enumerate(lines.reshape(1, -1) if stride == size else lines):
+                    place = self.start + offset + number * stride
+                    if os.preadv(file.fileno(), [line.data], place) != len(line):
                         raise unreadable(self.path, f"it ends before the end of {self.name}")
         except OSError as error:
             raise unreadable(self.path, error.strerror) from error

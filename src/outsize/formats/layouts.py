@@ -42,19 +42,6 @@ class GgufForm:
     reorder: Callable[[np.ndarray], np.ndarray] | None = None  # From its codes' bytes to ours.
 
 
-@dataclass(frozen=True)
-class SafetensorsForm:
-    """How a quantised checkpoint holds a format: a tensor of codes, and another of scales."""
-
-    method: str  # The config's `quant_method`.
-    dtype: str
-    scales_suffix: str
-    scales_dtypes: tuple[str, ...]
-    codes_suffix: str = ""  # With one, the codes have a dimension for a row's groups.
-    block_key: str | None = None  # In the config, for the rows and columns that share a scale.
-    experts_only: bool = False
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Format:
     """A weight format. Making one enters it in `FORMATS`."""
@@ -68,17 +55,19 @@ class Format:
     scale_type: torch.dtype = torch.float16
     groups: int = 1  # In a block.
     lane_bytes: int = 4  # How much of a row's codes lies together.
+    # Where safetensors' adjacent nibbles go: each run of bytes has its first half in the low ones.
+    nibble_run: int = 0
     activations: Activations = Activations.FLOAT
     integer: bool = True  # Whether its codes stand for integers that fit a byte.
     has_codebook: bool = False
+    has_zero_points: bool = False  # In the bits of an fp32 scale that a 16-bit one leaves free.
     # A value is one of these: a plain float, its scale times its code's entry in a table, what a
-    # function makes of a group's fp32 scales and int32 bytes, or else what `gguf` makes of a block.
+    # function makes of a group's scales and int32 bytes, or else what `gguf` makes of a block.
     dtype: torch.dtype | None = None
     table: np.ndarray | None = None
     decode: Callable[[Tensor, Tensor], Tensor] | None = None
     compresses: "Format | None" = None  # Without loss, so its true size depends on the values.
     gguf: GgufForm | None = None
-    safetensors: SafetensorsForm | None = None
 
     def __post_init__(self) -> None:
         FORMATS.setdefault(self.name, self)
@@ -183,6 +172,35 @@ def _q6_k(scale: Tensor, data: Tensor) -> Tensor:
     return codes * (scale * ((data[..., 192:] ^ 128) - 128)).repeat_interleave(16, -1)
 
 
+def _nvfp4(words: Tensor, data: Tensor) -> Tensor:
+    """An E4M3 scale for each 16 columns, and then an fp32 factor, or minus a divisor."""
+    scales = words[..., :4].contiguous().view(torch.uint8) & 127
+    scales, last = scales.view(torch.float8_e4m3fn).float(), words[..., 4:].view(torch.float32)
+    scales = torch.where(last < 0, scales / -last, scales * last).repeat_interleave(16, -1)
+    return scales.new_tensor(_E2M1)[bit_fields(data, 4, 8)] * scales
+
+
+def _int4(scale: Tensor, data: Tensor) -> Tensor:
+    return (bit_fields(data, 4, 4) - 8) * scale
+
+
+def _uint8(scale: Tensor, codes: Tensor) -> Tensor:
+    """The scale's lowest byte is the zero point."""
+    word = scale.view(torch.int32)
+    return (codes - (word & 255)) * (word & ~255).view(torch.float32)
+
+
+def _uint4(scale: Tensor, data: Tensor) -> Tensor:
+    return _uint8(scale, bit_fields(data, 4, 4))
+
+
+def _short_zero_points(halves: Tensor, data: Tensor) -> Tensor:
+    """Two runs' scales, cut to bf16. Then a byte for each: 4 more bits, over the zero point."""
+    rests = halves[..., 2:].contiguous().view(torch.uint8).int()
+    words = halves[..., :2].int() << 16 | (rests & 240) << 8 | rests & 15
+    return _uint4(words.view(torch.float32)[..., None], data.unflatten(-1, (2, -1))).flatten(-2)
+
+
 def _adjacent_nibbles(data: np.ndarray) -> np.ndarray:
     """From bytes that hold a group's first half in their low nibbles."""
     codes = np.concatenate([data & 15, data >> 4], -1)
@@ -190,6 +208,7 @@ def _adjacent_nibbles(data: np.ndarray) -> np.ndarray:
 
 
 _BYTES = np.arange(256, dtype=np.uint8)
+_INT8 = _BYTES.view(np.int8)
 _E4M3 = torch.from_numpy(_BYTES).view(torch.float8_e4m3fn).float().numpy()
 _E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel()
 _ROTATED = Activations.ROTATED_INT8
@@ -201,20 +220,8 @@ Q8 = Format("q8", 3, 32, 32, groups=2, activations=_ROTATED, table=np.arange(-12
 # Only read, in packed models of versions 1 and 2.
 Q4 = Format("q4", 4, 32, 16, scales=2, activations=_ROTATED, decode=_q4)
 COMPRESSED = Format("compressed", 5, 64, 91, scales=0, compresses=BF16)
-_FP8_TENSORS = SafetensorsForm(
-    "fp8", "F8_E4M3", "_scale_inv", ("F32", "F16", "BF16", "F8_E8M0"), block_key="weight_block_size"
-)
-FP8 = Format(
-    "fp8",
-    6,
-    128,
-    128,
-    scale_type=torch.float32,
-    lane_bytes=2,
-    integer=False,
-    table=_E4M3,
-    safetensors=_FP8_TENSORS,
-)
+_fp8 = partial(Format, scale_type=torch.float32, lane_bytes=2, integer=False, table=_E4M3)
+FP8 = _fp8("fp8", 6, 128, 128)
 MXFP4 = Format(
     "mxfp4",
     7,
@@ -225,14 +232,13 @@ MXFP4 = Format(
     lane_bytes=2,
     table=_E2M1,
     gguf=GgufForm(39, reorder=_adjacent_nibbles),
-    safetensors=SafetensorsForm("mxfp4", "U8", "_scales", ("U8",), "_blocks", experts_only=True),
 )
 Q4Z = Format("q4z", 8, 32, 16, groups=2, activations=_ROTATED, decode=_q4z)
-Q4_0 = Format("q4_0", 9, 32, 16, groups=2, decode=_q4_or_q5, gguf=GgufForm(2))
+Q4_0 = Format("q4_0", 9, 32, 16, groups=2, nibble_run=16, decode=_q4_or_q5, gguf=GgufForm(2))
 Q4_1 = Format("q4_1", 10, 32, 16, scales=2, groups=2, decode=_q4_or_q5, gguf=GgufForm(3))
 Q5_0 = Format("q5_0", 11, 32, 20, groups=2, decode=_q4_or_q5, gguf=GgufForm(6))
 Q5_1 = Format("q5_1", 12, 32, 20, scales=2, groups=2, decode=_q4_or_q5, gguf=GgufForm(7))
-Q8_0 = Format("q8_0", 13, 32, 32, groups=2, table=_BYTES.view(np.int8), gguf=GgufForm(8))
+Q8_0 = Format("q8_0", 13, 32, 32, groups=2, table=_INT8, gguf=GgufForm(8))
 Q4_K = Format("q4_k", 14, 256, 140, scales=2, decode=_q4_k_or_q5_k, gguf=GgufForm(12))
 Q5_K = Format("q5_k", 15, 256, 172, scales=2, decode=_q4_k_or_q5_k, gguf=GgufForm(13))
 Q6_K = Format("q6_k", 16, 256, 208, decode=_q6_k, gguf=GgufForm(14, scales_last=True))
@@ -252,3 +258,23 @@ IQ3_XXS = _iq("iq3_xxs", 27, 256, 96, gguf=GgufForm(18))
 IQ3_S = _iq("iq3_s", 28, 256, 108, gguf=GgufForm(21))
 IQ4_NL = _iq("iq4_nl", 29, 32, 16, groups=2, gguf=GgufForm(20))
 IQ4_XS = _iq("iq4_xs", 30, 256, 132, scale_type=torch.int32, gguf=GgufForm(23))
+NVFP4 = Format("nvfp4", 31, 64, 32, scale_type=torch.int32, gguf=GgufForm(40))
+NVFP4_SCALED = Format(
+    "nvfp4_scaled", 32, 256, 128, scales=5, scale_type=torch.int32, nibble_run=8, decode=_nvfp4
+)
+# formats/scaled.py says which of these holds a checkpoint's integers, and writes their scales.
+_bf16 = partial(Format, scale_type=torch.bfloat16, groups=2)
+INT4_G32 = _bf16("int4_g32", 33, 32, 16, nibble_run=4, decode=_int4)
+INT8_G32 = _bf16("int8_g32", 34, 32, 32, table=_INT8)
+INT8_G128 = Format("int8_g128", 35, 128, 128, scale_type=torch.float32, table=_INT8)
+_asymmetric = partial(Format, has_zero_points=True)
+_short = partial(
+    _asymmetric, scales=3, scale_type=torch.int16, nibble_run=4, decode=_short_zero_points
+)
+UINT4_G32 = _short("uint4_g32", 36, 64, 32)
+UINT4_G64 = _short("uint4_g64", 37, 128, 64)
+_word = partial(_asymmetric, scale_type=torch.float32)
+UINT4_G128 = _word("uint4_g128", 38, 128, 64, nibble_run=4, decode=_uint4)
+UINT8_G32 = _word("uint8_g32", 39, 32, 32, decode=_uint8)
+UINT8_G128 = _word("uint8_g128", 40, 128, 128, decode=_uint8)
+Q2_0 = Format("q2_0", 41, 64, 16, table=np.arange(-1, 3), gguf=GgufForm(42))

@@ -10,14 +10,14 @@ from outsize.formats.layouts import Format
 from outsize.formats.unpack import decode
 from outsize.system.sizes import ceil_div
 
-_LARGEST_SCALE = 2.0**100  # Beyond it, weights are of no use, and the kernels misread them.
+LARGEST_SCALE = 2.0**100  # Beyond it, weights are of no use, and the kernels misread them.
 _DISTINCT_GROUPS = 512
 
 
 def interleave(format: Format, scales: np.ndarray, codes: np.ndarray) -> np.ndarray | None:
     """From each row's bytes of both. Gives None if they hold what is not a number."""
     are_floats = format.scale_type.is_floating_point
-    sound = not are_floats or (np.abs(widen(scales, format.scale_type)) < _LARGEST_SCALE).all()
+    sound = not are_floats or (np.abs(widen(scales, format.scale_type)) < LARGEST_SCALE).all()
     if not sound or any((codes == code).any() for code in _nan_codes(format)):
         return None
     panels = ceil_div(len(codes), PANEL_ROWS)
@@ -77,8 +77,11 @@ def random_groups(format: Format, count: int, rng: np.random.Generator) -> list[
         if format.scale_type.is_floating_point:
             sizes = rng.standard_normal((len(data), format.scales)) / _spread(format)
             scales[:] = torch.from_numpy(sizes).to(format.scale_type).view(torch.uint8).numpy()
+            if format.has_zero_points:
+                scales[:, 0] &= (1 << 8 * format.code_bytes // format.group_columns) - 1
         values = decode(format, torch.from_numpy(scales.copy()), torch.from_numpy(codes))
-        kept = np.concatenate([kept, data[(values.abs().amax(1) < 16).numpy()]])
+        sane = (values.abs() < 16) & ((values.abs() > 2.0**-60) | (values == 0))
+        kept = np.concatenate([kept, data[sane.all(1).numpy()]])
     return np.split(kept[rng.integers(len(kept), size=count)], [format.scale_bytes], 1)
 
 

@@ -33,7 +33,8 @@ def decode(format: Format, scales: Tensor, codes: Tensor) -> Tensor:
     """The values of groups, from the bytes of their scales and of their codes."""
     if format.decode is None and format.table is None:
         return _decode_gguf(format, scales, codes)
-    scales = scales.view(format.scale_type).float()
+    scales = scales.view(format.scale_type)
+    scales = scales.float() if scales.is_floating_point() else scales
     if format.decode:
         return format.decode(scales, codes.int())
     table = torch.tensor(format.table, dtype=torch.float32, device=codes.device)
