@@ -6,26 +6,79 @@
 
 namespace outsize::OUTSIZE_ISA {
 
-// One vector of columns.
+OUTSIZE_INLINE F32 silu_divisor(F32 sum) { return splat(1) + exp(zero() - sum); }
+
+// A block of columns, wide enough that each token's part of it is worth a look-up and a fetch.
 class Convolution {
  public:
+  static constexpr int64_t kColumns = 256;
+
   Convolution(const ConvolutionArgs& args, int64_t column)
-      : args_(args), column_(column), count_(lesser(kLanes, args.columns - column)) {
-    gather(args.taps, taps_);
+      : args_(args), column_(column), count_(lesser(kColumns, args.columns - column)) {
+    with_constant<kMaxTaps>(args.width, [&]<int kWidth>() {
+      const float* by_column = args.taps + column * kWidth;
+      for (int64_t i = 0, count = count_; i < count; ++i) {
+        OUTSIZE_UNROLL for (int tap = 0; tap < kWidth; ++tap) taps_[tap][i] =
+            by_column[i * kWidth + tap];
+      }
+    });
   }
 
   void forward(const Run& run) {
-    open(run);
+    const int64_t width = args_.width, count = count_;
+    const float* window[kMaxTaps];
+    float copies[kMaxTaps][kColumns];
+    for (int64_t tap = 1; tap < width; ++tap) {
+      window[tap] = input(run, run.start + tap - width, copies[tap]);
+    }
     for (int64_t position = run.start; position < run.end; ++position) {
-      const F32 sum = advance(run, position);
-      store_first(at(args_.out, run.row(position)), count_, sum / divisor(sum));
+      for (int64_t tap = 1; tap < width; ++tap) window[tap - 1] = window[tap];
+      window[width - 1] = input(run, position, nullptr);
+      const float* ahead = input(run, lesser(position + 2, run.end - 1), nullptr);
+      float* out = args_.out + run.row(position) * args_.columns + column_;
+      for (int64_t i = 0; i < count; i += kLanes) {
+        __builtin_prefetch(ahead + i);
+        F32 sum = zero();
+        for (int64_t tap = 0; tap < width; ++tap) {
+          sum = fma(load_first(taps_[tap] + i, count - i), load_first(window[tap] + i, count - i),
+                    sum);
+        }
+        store_first(out + i, count - i, sum / silu_divisor(sum));
+      }
     }
-    const int64_t kept = greater(0, run.firm() + 1 - args_.width);
-    for (int64_t position = kept; position < run.end; ++position) {
-      float values[kLanes];
-      store(values, input(run, position));
-      run.write(slot(position), count_, values);
+    for (int64_t position = greater(0, run.firm() + 1 - width); position < run.end; ++position) {
+      const float* values = input(run, position, copies[0]);
+      if (values != run.target(slot(position), count)) run.write(slot(position), count, values);
     }
+  }
+
+ private:
+  static constexpr float kZeros[kColumns] = {};
+
+  int64_t slot(int64_t position) const {
+    return position % (kStateLag + args_.width - 1) * args_.columns + column_;
+  }
+
+  // `copy` is for stored inputs that cross pages.
+  const float* input(const Run& run, int64_t position, float* copy) const {
+    if (position < 0) return kZeros;
+    if (!run.is_stored(position)) return args_.x + run.row(position) * args_.columns + column_;
+    if (const float* stored = run.source(slot(position), count_)) return stored;
+    run.read(slot(position), count_, copy);
+    return copy;
+  }
+
+  const ConvolutionArgs& args_;
+  const int64_t column_, count_;
+  alignas(64) float taps_[kMaxTaps][kColumns];
+};
+
+// The backward pass of one vector of columns, which has no stored state.
+class ConvolutionGradient {
+ public:
+  ConvolutionGradient(const ConvolutionArgs& args, int64_t column)
+      : args_(args), column_(column), count_(lesser(kLanes, args.columns - column)) {
+    gather(args.taps, taps_);
   }
 
   // Here `out` gets the input's gradient. That of the taps is one chain in token order.
@@ -36,7 +89,7 @@ class Convolution {
       const Run run(args_.runs, number);
       open(run);
       for (int64_t position = run.start; position < run.end; ++position) {
-        const F32 sum = advance(run, position), sigmoid = splat(1) / divisor(sum);
+        const F32 sum = advance(run, position), sigmoid = splat(1) / silu_divisor(sum);
         const F32 slope = load_first(at(gradient, run.row(position)), count_) * sigmoid *
                           fma(sum, splat(1) - sigmoid, splat(1));
         store_first(at(args_.out, run.row(position)), count_, zero());
@@ -55,15 +108,9 @@ class Convolution {
   }
 
  private:
-  static F32 divisor(F32 sum) { return splat(1) + exp(zero() - sum); }
-
   template <class Float>
   Float* at(Float* matrix, int64_t row) const {
     return matrix + row * args_.columns + column_;
-  }
-
-  int64_t slot(int64_t position) const {
-    return position % (kStateLag + args_.width - 1) * args_.columns + column_;
   }
 
   void gather(const float* by_column, F32* by_tap) const {
@@ -75,11 +122,7 @@ class Convolution {
   }
 
   F32 input(const Run& run, int64_t position) const {
-    if (position < 0) return zero();
-    if (!run.is_stored(position)) return load_first(at(args_.x, run.row(position)), count_);
-    float values[kLanes] = {};
-    run.read(slot(position), count_, values);
-    return load(values);
+    return position < 0 ? zero() : load_first(at(args_.x, run.row(position)), count_);
   }
 
   void open(const Run& run) {
@@ -103,9 +146,10 @@ class Convolution {
 };
 
 inline void convolve(Team& team, const ConvolutionArgs& args) {
-  const int64_t floats = 8 * kLanes * args.runs.bounds[args.runs.count];
-  parallel_rows(team, ceil_div(args.columns, kLanes), floats, [&](int64_t vector) {
-    Convolution columns(args, vector * kLanes);
+  constexpr int64_t kColumns = Convolution::kColumns;
+  const int64_t floats = 8 * kColumns * args.runs.bounds[args.runs.count];
+  parallel_rows(team, ceil_div(args.columns, kColumns), floats, [&](int64_t block) {
+    Convolution columns(args, block * kColumns);
     for (int64_t number = 0; number < args.runs.count; ++number) {
       columns.forward(Run(args.runs, number));
     }
@@ -116,7 +160,7 @@ inline void convolve_gradient(Team& team, const ConvolutionArgs& args, const flo
                               float* to_taps) {
   const int64_t floats = 8 * kLanes * args.runs.bounds[args.runs.count];
   parallel_rows(team, ceil_div(args.columns, kLanes), floats, [&](int64_t vector) {
-    Convolution(args, vector * kLanes).backward(gradient, to_taps);
+    ConvolutionGradient(args, vector * kLanes).backward(gradient, to_taps);
   });
 }
 

@@ -4,197 +4,160 @@
 // take in. So a step's last tokens may still be taken back.
 #pragma once
 
+#include "kernels/delta_gradient.h"
 #include "kernels/delta_inputs.h"
 #include "kernels/states.h"
 
 namespace outsize::OUTSIZE_ISA {
 
-// A row for each column of a key. Every sum over rows is one chain in ascending order.
-struct DeltaMatrix {
-  static constexpr int64_t kVectors = kMaxDeltaDim / kLanes;
-
-  explicit DeltaMatrix(const DeltaShape& shape)
-      : rows(shape.key_dim), width(shape.value_dim), vectors(ceil_div(width, kLanes)) {
-    for (int64_t i = 0; i < rows; ++i) {
-      for (int64_t v = 0; v < vectors; ++v) store(values[i] + v * kLanes, zero());
-    }
-  }
-
-  // It becomes factor * itself + left * right^T, and then out = itself^T * probe. With no `left`
-  // nothing is added, and with no `probe` there is no result.
-  void update(float factor, const float* left, const float* right, const float* probe, float* out) {
-    for (int64_t first = 0; first < vectors; first += 4) {
-      with_constant<4>(vectors - first, [&]<int kCount>() {
-        F32 added[kCount], sums[kCount];
-        OUTSIZE_UNROLL for (int v = 0; v < kCount; ++v) {
-          const int64_t column = (first + v) * kLanes;
-          added[v] = left ? load_first(right + column, width - column) : zero();
-          sums[v] = zero();
-        }
-        for (int64_t i = 0; i < rows; ++i) {
-          const F32 weight = splat(left ? left[i] : 0), seen = splat(probe ? probe[i] : 0);
-          OUTSIZE_UNROLL for (int v = 0; v < kCount; ++v) {
-            float* own = values[i] + (first + v) * kLanes;
-            const F32 value = fma(weight, added[v], load(own) * splat(factor));
-            store(own, value);
-            sums[v] = fma(value, seen, sums[v]);
-          }
-        }
-        for (int v = 0; probe && v < kCount; ++v) {
-          store_first(out + (first + v) * kLanes, width - (first + v) * kLanes, sums[v]);
-        }
-      });
-    }
-  }
-
-  float row_times(int64_t row, const float* x) const {
-    return inner_product(values[row], x, width);
-  }
-
-  const int64_t rows, width, vectors;
-  alignas(64) float values[kMaxDeltaDim][kMaxDeltaDim];
-};
-
-// One head of one run.
-class DeltaScan {
+// One head of one run. Its matrix has a row for each column of a key, and is too large for the L1
+// cache. But the columns are independent, so a strip of them takes in all the tokens at a time.
+// Every sum over rows is one chain in ascending order.
+class DeltaHead {
  public:
-  DeltaScan(const DeltaArgs& args, int64_t number, int64_t head)
-      : run(args.runs, number), at(args.shape), matrix(args.shape), args_(args), head_(head) {}
+  DeltaHead(const DeltaArgs& args, int64_t number, int64_t head, float* out)
+      : args_(args),
+        run_(args.runs, number),
+        at_(args.shape),
+        head_(head),
+        rows_(args.shape.key_dim),
+        width_(args.shape.value_dim),
+        kept_(at_.size - at_.key),
+        origin_(head * (rows_ * width_ + kStateLag * kept_)),
+        out_(out) {}
 
-  int64_t place(int64_t position) const {
-    return run.row(position) * args_.shape.value_heads + head_;
-  }
-
-  // For each of the run's own tokens, calls decayed(place) before the matrix takes its value in,
-  // and then done(place, result).
-  template <class Decayed, class Done>
-  void scan(const Decayed& decayed, const Done& done) {
-    const int64_t kept = at.size - at.key, size = matrix.rows * matrix.width;
-    const int64_t origin = head_ * (size + kStateLag * kept);
-    for (int64_t i = 0; run.taken() && i < matrix.rows; ++i) {
-      run.read(origin + i * matrix.width, matrix.width, matrix.values[i]);
+  void scan() {
+    const int64_t taken = run_.taken(), firm = run_.firm();
+    for (int64_t position = taken; run_.is_stored(position); ++position) {
+      run_.read(slot(position), kept_, stored_[position - taken] + at_.key);
     }
-    for (int64_t position = run.taken();; ++position) {
-      for (int64_t i = 0; position == run.firm() && i < matrix.rows; ++i) {
-        run.write(origin + i * matrix.width, matrix.width, matrix.values[i]);
-      }
-      if (position == run.end) return;
-      const int64_t slot = origin + size + position % kStateLag * kept;
-      const bool own = position >= run.start;
-      float stored[3 * kMaxDeltaDim + 2], change[kMaxDeltaDim], result[kMaxDeltaDim];
-      if (run.is_stored(position)) run.read(slot, kept, stored + at.key);
-      const float* record =
-          run.is_stored(position) ? stored : args_.records + place(position) * at.size;
-      if (position >= run.firm()) run.write(slot, kept, record + at.key);
+    const float* from[kMaxDeltaDim];
+    for (int64_t i = 0; i < rows_; ++i) from[i] = taken ? source_row(i) : kZeros;
+    if (firm > run_.end) return take_in(taken, run_.end, from, nullptr);
 
-      matrix.update(scalar_exp(record[at.decay]), nullptr, nullptr, record + at.key, error);
-      for (int64_t i = 0; i < matrix.width; ++i) {
-        error[i] = record[at.value + i] - error[i];
-        change[i] = error[i] * record[at.strength];
-      }
-      if (own) decayed(place(position));
-      matrix.update(1, record + at.key, change, own ? record : nullptr, result);
-      if (own) done(place(position), result);
+    float* to[kMaxDeltaDim];
+    for (int64_t i = 0; i < rows_; ++i) {
+      float* row = width_ % kStrip ? nullptr : run_.target(origin_ + i * width_, width_);
+      to[i] = row ? row : copies_[i];
+      if (taken == firm && to[i] != from[i]) __builtin_memcpy(to[i], from[i], 4 * padded_width());
+    }
+    take_in(taken, firm, from, to);
+    for (int64_t i = 0; i < rows_; ++i) {
+      if (to[i] == copies_[i]) run_.write(origin_ + i * width_, width_, to[i]);
+    }
+    take_in(firm, run_.end, to, nullptr);
+    for (int64_t position = firm; position < run_.end; ++position) {
+      run_.write(slot(position), kept_, record(position) + at_.key);
     }
   }
-
-  const Run run;
-  const DeltaPlaces at;
-  DeltaMatrix matrix;
-  float error[kMaxDeltaDim];  // The latest value, less what the matrix recalled for its key.
 
  private:
-  const DeltaArgs& args_;
-  const int64_t head_;
-};
+  // Each vector of a strip keeps three registers, and the strip takes half of the L1 cache at most.
+  static constexpr int kVectors = kAccumulators >= 12 ? 2 : 1, kStrip = kVectors * kLanes;
+  static constexpr float kZeros[kMaxDeltaDim] = {};
 
-template <class Body>
-void each_scan(Team& team, const DeltaArgs& args, const Body& body) {
-  const int64_t heads = args.shape.value_heads;
-  parallel_for(team, args.runs.count * heads, [&](int64_t item) {
-    DeltaScan scan(args, item / heads, item % heads);
-    body(scan);
-  });
-}
-
-inline void delta_rule(Team& team, const DeltaArgs& args, float* out) {
-  const int64_t width = args.shape.value_dim;
-  each_scan(team, args, [&](DeltaScan& head) {
-    head.scan([](int64_t) {},
-              [&](int64_t place, const float* result) {
-                __builtin_memcpy(out + place * width, result, 4 * width);
-              });
-  });
-}
-
-// Goes back through one run with the matrix's gradient. `out` holds each token's error, and its
-// result times that result's gradient. Gives the gradient of the first decay's logarithm.
-inline double scan_back(const DeltaArgs& args, const Run& run, int64_t head, const float* gradient,
-                        DeltaMatrix& slopes, double later, float* out) {
-  const DeltaPlaces at(args.shape);
-  const int64_t width = slopes.width;
-  for (int64_t position = run.end - 1; position >= run.start; --position) {
-    const int64_t place = run.row(position) * args.shape.value_heads + head;
-    const float *record = args.records + place * at.size, strength = record[at.strength];
-    float *to = out + place * at.size, *error = to + at.value;
-    float to_change[kMaxDeltaDim], to_recalled[kMaxDeltaDim];
-    slopes.update(1, record, gradient + place * width, record + at.key, to_change);
-    for (int64_t i = 0; i < slopes.rows; ++i)
-      to[at.key + i] = slopes.row_times(i, error) * strength;
-    to[at.strength] = inner_product(to_change, error, width);
-    later += to[at.decay] - double{strength} * inner_product(to_change, record + at.value, width);
-    to[at.decay] = static_cast<float>(later);
-    const float decay = scalar_exp(record[at.decay]);
-    for (int64_t i = 0; i < width; ++i) {
-      to[at.value + i] = to_change[i] * strength;
-      to_recalled[i] = -to[at.value + i] * decay;
-    }
-    slopes.update(decay, record + at.key, to_recalled, nullptr, nullptr);
+  int64_t padded_width() const { return ceil_div(width_, kStrip) * kStrip; }
+  int64_t place(int64_t position) const {
+    return run_.row(position) * args_.shape.value_heads + head_;
   }
-  return later;
-}
+  int64_t slot(int64_t position) const {
+    return origin_ + rows_ * width_ + position % kStateLag * kept_;
+  }
+  const float* record(int64_t position) const {
+    if (run_.is_stored(position)) return stored_[position - run_.taken()];
+    return args_.records + place(position) * at_.size;
+  }
 
-// Forwards, backwards and forwards again, so that no token's matrix has to be kept.
-inline void delta_rule_gradient(Team& team, const DeltaArgs& args, const float* gradient,
-                                float* out) {
-  const DeltaPlaces at(args.shape);
-  const int64_t width = args.shape.value_dim, heads = args.shape.value_heads;
-  each_scan(team, args, [&](DeltaScan& head) {
-    head.scan([](int64_t) {},
-              [&](int64_t place, const float* result) {
-                float* to = out + place * at.size;
-                __builtin_memcpy(to + at.value, head.error, 4 * width);
-                to[at.decay] = inner_product(result, gradient + place * width, width);
-              });
-  });
-  parallel_for(team, args.runs.count * heads, [&](int64_t item) {
-    const int64_t trunk = item / heads, head = item % heads;
-    if (args.runs.starts[trunk]) return;
-    DeltaMatrix total(args.shape);
-    double later = 0;
-    for (int64_t n = trunk + 1; n < args.runs.count && args.runs.starts[n]; ++n) {
-      DeltaMatrix branch(args.shape);
-      later += scan_back(args, Run(args.runs, n), head, gradient, branch, 0, out);
-      for (int64_t i = 0; i < total.rows; ++i) {
-        for (int64_t j = 0; j < width; ++j) total.values[i][j] += branch.values[i][j];
+  // A row is used where it lies, unless it crosses pages or is not a whole number of strips.
+  const float* source_row(int64_t i) {
+    if (const float* row = width_ % kStrip ? nullptr : run_.source(origin_ + i * width_, width_)) {
+      for (int64_t j = 0; j < width_; j += kLanes) __builtin_prefetch(row + j);
+      return row;
+    }
+    run_.read(origin_ + i * width_, width_, copies_[i]);
+    for (int64_t j = width_; j < padded_width(); ++j) copies_[i][j] = 0;
+    return copies_[i];
+  }
+
+  // The matrix in `from` takes in some positions, and is left in `to`, if that is given.
+  void take_in(int64_t first, int64_t end, const float* const* from, float* const* to) {
+    for (int64_t column = 0; first < end && column < width_; column += kStrip) {
+      alignas(64) float strip[kMaxDeltaDim][kStrip];
+      const auto own = [&](int64_t i) { return strip[i]; };
+      F32 recalled[kVectors];
+      pass<false, true>(
+          first - 1, column, [&](int64_t i) { return from[i] + column; }, own, recalled);
+      for (int64_t position = first; position + 1 < end; ++position) {
+        if (position + 2 < end) fetch(record(position + 2), column);
+        pass<true, true>(position, column, own, own, recalled);
+      }
+      const auto last = [&](int64_t i) { return to ? to[i] + column : strip[i]; };
+      pass<true, false>(end - 1, column, own, last, recalled);
+    }
+  }
+
+  // One head's records lie too far apart for the processor to foresee.
+  void fetch(const float* record, int64_t column) const {
+    for (int64_t i = 0; i < at_.value; i += kLanes) __builtin_prefetch(record + i);
+    for (int i = 0; i <= kStrip; i += kLanes) __builtin_prefetch(record + at_.value + column + i);
+    __builtin_prefetch(record + at_.decay);
+  }
+
+  // One pass over a strip. With kAdds it takes in the value at `position`, less what it `recalled`
+  // for that key, and answers the query. With kDecays it then decays, and recalls for the next key.
+  template <bool kAdds, bool kDecays, class From, class To>
+  OUTSIZE_INLINE void pass(int64_t position, int64_t column, const From& from, const To& to,
+                           F32* recalled) const {
+    const float *now = record(position + !kAdds), *next = record(position + kDecays);
+    const bool answers = kAdds && position >= run_.start;
+    const float *key = now + at_.key, *query = answers ? now : kZeros, *next_key = next + at_.key;
+    const F32 decay = kDecays ? splat(scalar_exp(next[at_.decay])) : zero();
+    F32 change[kVectors], result[kVectors], recall[kVectors];
+    OUTSIZE_UNROLL for (int v = 0; v < kVectors; ++v) {
+      change[v] = result[v] = recall[v] = zero();
+      if constexpr (kAdds) {
+        const int64_t first = lesser(column + v * kLanes, width_);
+        const F32 value = load_first(now + at_.value + first, width_ - first);
+        change[v] = (value - recalled[v]) * splat(now[at_.strength]);
       }
     }
-    scan_back(args, Run(args.runs, trunk), head, gradient, total, later, out);
-  });
-  each_scan(team, args, [&](DeltaScan& head) {
-    head.scan(
-        [&](int64_t place) {
-          float* to = out + place * at.size;
-          for (int64_t i = 0; i < at.key; ++i) {
-            to[at.key + i] -= head.matrix.row_times(i, to + at.value);
-          }
-        },
-        [&](int64_t place, const float*) {
-          for (int64_t i = 0; i < at.key; ++i) {
-            out[place * at.size + i] = head.matrix.row_times(i, gradient + place * width);
-          }
-        });
-  });
+    for (int64_t i = 0, rows = rows_; i < rows; ++i) {
+      const float* in = from(i);
+      float* out = to(i);
+      const F32 weight = splat(key[i]), asked = splat(query[i]), probe = splat(next_key[i]);
+      OUTSIZE_UNROLL for (int v = 0; v < kVectors; ++v) {
+        F32 value = load(in + v * kLanes);
+        if constexpr (kAdds) {
+          value = fma(weight, change[v], value);
+          result[v] = fma(value, asked, result[v]);
+        }
+        if constexpr (kDecays) {
+          value = fma(value, decay, zero());
+          recall[v] = fma(value, probe, recall[v]);
+        }
+        store(out + v * kLanes, value);
+      }
+    }
+    OUTSIZE_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const int64_t first = lesser(column + v * kLanes, width_);
+      if (answers) store_first(out_ + place(position) * width_ + first, width_ - first, result[v]);
+      recalled[v] = recall[v];
+    }
+  }
+
+  const DeltaArgs& args_;
+  const Run run_;
+  const DeltaPlaces at_;
+  const int64_t head_, rows_, width_, kept_, origin_;  // A stored record keeps all but its query.
+  float* const out_;
+  float stored_[kStateLag][3 * kMaxDeltaDim + 2];
+  alignas(64) float copies_[kMaxDeltaDim][kMaxDeltaDim];
+};
+
+inline void delta_rule(Team& team, const DeltaArgs& args, float* out) {
+  const int64_t heads = args.shape.value_heads;
+  parallel_for(team, args.runs.count * heads,
+               [&](int64_t item) { DeltaHead(args, item / heads, item % heads, out).scan(); });
 }
 
 }  // namespace outsize::OUTSIZE_ISA

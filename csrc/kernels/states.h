@@ -39,10 +39,22 @@ class Run {
     });
   }
 
+  // Where those floats lie, or null if they cross from one page to another.
+  const float* source(int64_t at, int64_t count) const { return whole(at, count, -3); }
+  float* target(int64_t at, int64_t count) const { return whole(at, count, -4); }
+
   const int64_t first, start, end;  // Its first row, and its positions.
 
  private:
   static constexpr int64_t kNever = int64_t{1} << 40;
+
+  float* whole(int64_t at, int64_t count, int side) const {
+    float* found = nullptr;
+    each_part(at, count, side, [&](float* part, int64_t, int64_t size) {
+      if (size == count) found = part;
+    });
+    return found;
+  }
 
   template <class Body>
   void each_part(int64_t at, int64_t count, int side, const Body& body) const {
