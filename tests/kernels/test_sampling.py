@@ -78,3 +78,40 @@ def test_ties_go_to_the_lowest_id():
     assert draw(3, logits=logits, temperature=0) == [1, 1, 1]
     assert _native.largest(logits.data_ptr(), 6, 9) == [1, 3, 4, 5, 2, 0]
     assert [_native.rank(logits.data_ptr(), 6, token) for token in range(6)] == [6, 1, 5, 2, 3, 4]
+
+
+def long_row(spread):
+    """Of many blocks, the last one short. With many ties, and some tokens masked."""
+    row = (spread * torch.randn(9001, generator=torch.Generator().manual_seed(0))).bfloat16()
+    return row.float().index_fill(0, torch.arange(300, 900), -torch.inf)
+
+
+@pytest.mark.parametrize("spread", [0, 0.01, 3])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"top_k": 20},
+        {"top_k": 3000, "top_p": 0.5},
+        {"top_p": 0.3},
+        {"top_p": 0.7, "min_p": 0.01},
+        {"top_p": 0.0005},
+        {"min_p": 0.99},
+    ],
+    ids=str,
+)
+def test_a_long_row_is_cut_where_a_sort_would_cut_it(spread, fields):
+    """A token's noise is its own, so masking the others must leave the same winners."""
+    logits, params = long_row(spread), SamplingParams(**fields)
+    weights, order = (logits.double() - logits.max()).exp().sort(descending=True, stable=True)
+    weights = weights[weights >= params.min_p][: max(0, params.top_k) or None]
+    count = int((weights.cumsum(0) - weights < params.top_p * weights.sum()).sum())
+    masked = logits.index_fill(0, order[count:], -torch.inf)
+    assert draw(60, logits=logits, **fields) == draw(60, logits=masked)
+
+
+@pytest.mark.parametrize("spread", [0, 3])
+@pytest.mark.parametrize("count", [1, 20, 8500])
+def test_the_largest_of_a_long_row_are_those_of_a_sort(spread, count):
+    for row in long_row(spread), long_row(spread).sort().values:
+        expected = row.sort(descending=True, stable=True).indices[:count].tolist()
+        assert _native.largest(row.data_ptr(), len(row), count) == expected
