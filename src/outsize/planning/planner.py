@@ -1,6 +1,7 @@
 """Divides the memory that a model runs in, RAM or a GPU's, or refuses it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from outsize.errors import BudgetError, InputError
@@ -25,6 +26,10 @@ RESERVED_HANDLE_BYTES = 4 * MIB  # The part of RESERVE_BYTES that is for those.
 SUGGESTION_SLACK = 12 * MIB
 # The choices for each, of which a plan takes the largest that its room makes modest.
 STEP_TOKENS = (512, 256, 128, 64, 32, 16)
+# A long step reads nearly every absent expert, whatever its size, so a mixture may take more.
+LONG_STEP_TOKENS = (8192, 4096, 2048, 1024)
+# About how many tokens a large CPU multiplies by a byte of weights while a drive reads one.
+TOKENS_PER_READ = 512
 RING_SLOTS = (16, 12, 8, 6, 4, 3, 2)
 SPILL_RING_SLOTS = (16, 8, 4, 2, 1)
 SHORTEST_CONTEXT = 256  # With less, a model is of no use.
@@ -70,13 +75,34 @@ def handle_bytes(model: Model, packed: bool) -> int:
     return max(0, slabs * SLAB_HANDLE_BYTES + records * RECORD_BYTES - RESERVED_HANDLE_BYTES)
 
 
-def make_plan(needs: Needs, budget: Budget) -> Plan:
-    """For a model that runs on the CPU."""
+def make_plan(needs: Needs, budget: Budget, long_steps: bool = False) -> Plan:
+    """For a model that runs on the CPU. With `long_steps`, one may pass STEP_TOKENS."""
     threads = budget.threads * (THREAD_BYTES + ADAPTER_THREAD_BYTES * bool(needs.adapters))
     process = budget.process_bytes + RESERVE_BYTES + budget.reserve + threads
     capacity = whole_granules(budget.ram - process)
     ram = Tier(capacity, budget.spill_disk, lambda n: too_small(budget, process + capacity + n))
-    return divide(needs, budget, ram, process)[0]
+    plan = divide(needs, budget, ram, process)[0]
+    for tokens in _long_steps(needs, plan) if long_steps else ():
+        with suppress(BudgetError):
+            longer = divide(needs, budget, ram._replace(step_tokens=[tokens]), process)[0]
+            # It borrows room from the experts, and never takes any from the context.
+            if (longer.max_model_len, bool(longer.spill)) == (plan.max_model_len, bool(plan.spill)):
+                return longer
+    return plan
+
+
+def _long_steps(needs: Needs, plan: Plan) -> list[int]:
+    """Longest first, from the one whose arithmetic hides its reads. The experts that make room for
+    a step have to be read again, so it gets a quarter of the pool at most."""
+    experts = needs.pins.experts
+    absent = (plan.experts - plan.cached_experts) * experts.slot_bytes
+    used = needs.pins.scanned_bytes + needs.expert_use * experts.count * experts.slot_bytes
+    enough = min(TOKENS_PER_READ * absent / max(1, used), plan.max_model_len // 2)
+    return [
+        tokens
+        for tokens in LONG_STEP_TOKENS
+        if tokens // 2 < enough and needs.full_workspace_bytes(tokens) <= plan.capacity // 4
+    ]
 
 
 def divide(needs: Needs, budget: Budget, tier: Tier, process: int) -> tuple[Plan, Residency]:
