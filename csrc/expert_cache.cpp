@@ -69,6 +69,14 @@ void ExpertCache::fill(const std::function<void(int64_t)>& on_read) {
   std::erase_if(best, [&](int number) { return !experts_[number].is_missing(); });
   std::ranges::stable_sort(best, [&](int a, int b) { return scores_[a] > scores_[b]; });
   best.resize(std::min(best.size(), free_.size()));
+  // From several stretches of the model in turns, which may lie on different drives.
+  constexpr size_t kStretches = 8;
+  std::ranges::sort(best);
+  const std::vector<int> in_order = std::exchange(best, {});
+  const size_t length = (in_order.size() + kStretches - 1) / kStretches;
+  for (size_t first = 0; first < length; ++first) {
+    for (size_t at = first; at < in_order.size(); at += length) best.push_back(in_order[at]);
+  }
   for (size_t received = 0, started = 0; received < best.size(); ++received) {
     for (; started < std::min(best.size(), received + 2 * kSlabsInFlight); ++started) {
       load(best[started]);

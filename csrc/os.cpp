@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -72,8 +73,8 @@ UncachedFile::UncachedFile(const std::string& path, bool try_direct) {
 
 UncachedFile::~UncachedFile() { close(descriptor_); }
 
-int UncachedFile::read(char* destination, size_t size, int64_t offset) const {
-  for (size_t done = 0; done < size;) {
+int UncachedFile::read(char* destination, size_t size, int64_t offset, size_t wanted) const {
+  for (size_t done = 0; done < wanted;) {
     const ssize_t count = pread(descriptor_, destination + done, size - done, offset + done);
     if (count == 0) return ENODATA;
     if (count < 0 && errno != EINTR) return errno;
@@ -81,6 +82,13 @@ int UncachedFile::read(char* destination, size_t size, int64_t offset) const {
   }
   if (!direct_) posix_fadvise(descriptor_, offset, size, POSIX_FADV_DONTNEED);
   return 0;
+}
+
+FileStamp stamp_of(const std::string& path) {
+  struct stat info;
+  if (stat(path.c_str(), &info) != 0) return {};
+  const auto nanoseconds = [](timespec time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; };
+  return {info.st_ino, info.st_size, nanoseconds(info.st_mtim), nanoseconds(info.st_ctim)};
 }
 
 bool is_memory_backed(const std::string& path) {

@@ -37,12 +37,27 @@ class UncachedFile {
   UncachedFile(const UncachedFile&) = delete;
 
   // Returns 0 or an errno value; ENODATA if the file ends early. Arguments are 4 KiB-aligned.
-  int read(char* destination, size_t size, int64_t offset) const;
+  int read(char* destination, size_t size, int64_t offset) const {
+    return read(destination, size, offset, size);
+  }
+  // The same, but the file may end after the first `wanted` bytes.
+  int read(char* destination, size_t size, int64_t offset, size_t wanted) const;
 
  private:
   int descriptor_ = -1;
   bool direct_ = false;
 };
+
+// What changes whenever a file's bytes may have. Unlike mtime, ctime cannot be set back.
+struct FileStamp {
+  uint64_t inode = 0;
+  int64_t size = -1, mtime = 0, ctime = 0;
+
+  bool operator==(const FileStamp&) const = default;
+};
+
+// A file that is gone has the default one.
+FileStamp stamp_of(const std::string& path);
 
 // Whether files under `path` occupy RAM, as on tmpfs.
 bool is_memory_backed(const std::string& path);

@@ -10,8 +10,6 @@
 namespace outsize {
 namespace {
 
-constexpr int kAttempts = 2;
-
 // Gives what went wrong, if anything did.
 std::string try_reading(const Reader& reader, char* data, std::span<const Extent> extents) {
   const int64_t offset = extents[0].offset;

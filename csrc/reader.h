@@ -14,6 +14,7 @@ namespace outsize {
 
 // While some slabs are being checked, or wait for a core, the others keep the drive's queue full.
 constexpr int kSlabsInFlight = 8;
+constexpr int kAttempts = 2;  // At a checked read.
 
 // Cuts reads into requests of one size and serves them in order of arrival, `depth` at a time.
 class Reader {

@@ -175,6 +175,7 @@ NB_MODULE(_native, module) {
   nb::class_<Cpu> cpu(module, "Cpu");
   cpu.def(nb::init<const std::string&, int>());
   bind_storage(module);
+  bind_sources(module);
   bind_weights(module, cpu);
   bind_matmul(module, cpu);
   bind_attention(module, cpu);
