@@ -11,7 +11,9 @@ from outsize.checkpoint.quantisation import Quantisation
 from outsize.checkpoint.quantised import CompanionNames, QuantisedTensor, check_shape, codes_type
 from outsize.checkpoint.safetensors_file import StoredTensor
 from outsize.checkpoint.schemes import Scheme
+from outsize.checkpoint.stored_rows import StoredRows, rows_in
 from outsize.errors import ModelError
+from outsize.formats.interleaving import RowField
 from outsize.formats.layouts import Format
 from outsize.formats.pack import widen
 from outsize.memory.stack import Stack
@@ -70,6 +72,21 @@ class TensorSlice:
             except ModelError as error:
                 errors.append(error)
         raise errors[0]
+
+    def stored_rows(self) -> StoredRows | None:
+        """None if it takes more than interleaving, and so has to come through `read`."""
+        stack, format = self.stack, self.format
+        first, order = rows_in(stack, self.index)
+        if self.schemes:
+            assert self.quantised
+            matrix, first = divmod(first, stack.matrix_rows)
+            fields = self.quantised.fields(matrix)
+            return StoredRows(fields, first, order, -format.nibble_run) if fields else None
+        if stack.transposed or self.weight.role is Role.VECTOR:
+            return None
+        row_bytes, size = self.weight.shape[1] * format.value_bytes, format.code_bytes
+        field = RowField(self.tensor.start, row_bytes, size, size)
+        return StoredRows([(self.tensor.path, field)], first, order)
 
     def read_vector(self) -> np.ndarray:
         values = widen(self._read(0, self.weight.shape[0]), self.format.dtype)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,8 +12,9 @@ from outsize.checkpoint.quantisation import ACT_ORDER, unsupported
 from outsize.checkpoint.safetensors_file import FLOATS, TORCH_DTYPES, StoredTensor
 from outsize.checkpoint.schemes import WHOLE, Scheme
 from outsize.errors import ModelError
+from outsize.formats.interleaving import RowField
 from outsize.formats.pack import widen
-from outsize.formats.scaled import SIGNED, pack_nvfp4, pack_scaled, split_nibbles
+from outsize.formats.scaled import SIGNED, pack_nvfp4, pack_scaled
 from outsize.system.sizes import ceil_div, round_up
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Which of a word's nibbles each of eight rows has.
@@ -101,10 +103,33 @@ class QuantisedTensor:
     def tensors(self) -> list[StoredTensor]:
         return list(filter(None, [self.codes, self.scales, self.zeros, self.factor, self.g_idx]))
 
-    @property
-    def divides(self) -> bool:
-        """Whether the tensor's own scale is a divisor, as in compressed-tensors."""
-        return self.factor is not None and self.factor.name.endswith("_global_scale")
+    def fields(self, matrix: int) -> list[tuple[Path, RowField]] | None:
+        """Where a matrix's codes and scales lie. None if interleaving them is not enough."""
+        format, (rows, columns) = self.format, self.scheme.block
+        if self.zeros or self.g_idx or format.scale_type is torch.int16:
+            return None
+
+        def field(
+            tensor: StoredTensor, height: int, size: int, **more: Any
+        ) -> tuple[Path, RowField]:
+            start, stride = self._extent(tensor, matrix, height)
+            return tensor.path, RowField(tensor.start + start, stride, size, size, **more)
+
+        codes = field(self.codes, self.height, format.code_bytes, xor=0x80808080 * self._flips)
+        if self.factor:
+            dtype, sign = TORCH_DTYPES[self.factor.dtype], self._divides << 31
+            factor = field(
+                self.factor, 1, dtype.itemsize, rows=WHOLE, groups=WHOLE, widen=dtype, xor=sign
+            )
+            return [codes, field(self.scales, self.height, format.group_columns // columns), factor]
+        dtype = _scale_type(self.scales)
+        scales = field(
+            self.scales, self.grid[0], dtype.itemsize, rows=rows,
+            groups=columns // format.group_columns,
+            widen=dtype if format.scale_type is torch.float32 else None,
+            xor=format.has_zero_points << self.scheme.bits - 1,
+        )  # fmt: skip
+        return [codes, scales]
 
     def read(self, matrix: int, rows: np.ndarray) -> np.ndarray | None:
         """Those rows of a matrix, which ascend, packed. None if they hold what is not a number."""
@@ -117,15 +142,19 @@ class QuantisedTensor:
             scales = self._rows(self.scales, matrix, self.grid[0], blocks)
             if self.factor:
                 factor = _floats(self._rows(self.factor, matrix, 1, rows[:1] * 0), self.factor)
-                codes = split_nibbles(codes, self.format.nibble_run)
-                return pack_nvfp4(codes, scales, factor.item(), self.divides)
+                return pack_nvfp4(codes, scales, factor.item(), self._divides, adjacent=True)
             scales, zeros = _floats(scales, self.scales), self._zero_points(matrix, blocks)
         return pack_scaled(
-            self.format, codes ^ 128 if self.flips else codes, scales, zeros, self.scheme.block[1]
+            self.format, codes ^ 128 if self._flips else codes, scales, zeros, self.scheme.block[1]
         )
 
     @property
-    def flips(self) -> bool:
+    def _divides(self) -> bool:
+        """Whether the tensor's own scale is a divisor, as in compressed-tensors."""
+        return self.factor is not None and self.factor.name.endswith("_global_scale")
+
+    @property
+    def _flips(self) -> bool:
         """Whether just one of the checkpoint and the format has signed bytes."""
         return (self.codes.dtype == "I8") != (self.format in SIGNED)
 
@@ -152,7 +181,7 @@ class QuantisedTensor:
             if not np.array_equal(self.g_idx.read().view(np.int32), groups):
                 raise unsupported(f"its columns in {ACT_ORDER}", self.codes.name)
 
-    def extent(self, tensor: StoredTensor, matrix: int, height: int) -> tuple[int, int]:
+    def _extent(self, tensor: StoredTensor, matrix: int, height: int) -> tuple[int, int]:
         """Where a matrix's `height` rows begin in one of the tensors, and the bytes in each."""
         if math.prod(tensor.shape) == 1:
             return 0, tensor.size
@@ -160,7 +189,7 @@ class QuantisedTensor:
         return matrix * size, size // height
 
     def _rows(self, tensor: StoredTensor, matrix: int, height: int, rows: np.ndarray) -> np.ndarray:
-        start, size = self.extent(tensor, matrix, height)
+        start, size = self._extent(tensor, matrix, height)
         return tensor.read_rows(start // size + rows, size)
 
     def _zero_points(self, matrix: int, rows: np.ndarray) -> np.ndarray | int:
@@ -211,8 +240,12 @@ def check_shape(tensor: StoredTensor, shape: tuple[int, ...]) -> None:
         )
 
 
+def _scale_type(tensor: StoredTensor) -> torch.dtype:
+    return torch.float8_e8m0fnu if tensor.dtype == "U8" else TORCH_DTYPES[tensor.dtype]
+
+
 def _floats(data: np.ndarray, tensor: StoredTensor) -> np.ndarray:
-    return widen(data, torch.float8_e8m0fnu if tensor.dtype == "U8" else TORCH_DTYPES[tensor.dtype])
+    return widen(data, _scale_type(tensor))
 
 
 def _along_rows(words: np.ndarray) -> np.ndarray:

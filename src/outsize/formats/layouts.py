@@ -39,7 +39,7 @@ class GgufForm:
 
     type: int
     scales_last: bool = False
-    reorder: Callable[[np.ndarray], np.ndarray] | None = None  # From its codes' bytes to ours.
+    reorder: bool = False  # Whether its low nibbles are a group's first half, and ours adjacent.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -201,12 +201,6 @@ def _short_zero_points(halves: Tensor, data: Tensor) -> Tensor:
     return _uint4(words.view(torch.float32)[..., None], data.unflatten(-1, (2, -1))).flatten(-2)
 
 
-def _adjacent_nibbles(data: np.ndarray) -> np.ndarray:
-    """From bytes that hold a group's first half in their low nibbles."""
-    codes = np.concatenate([data & 15, data >> 4], -1)
-    return np.asarray(codes[..., ::2] | codes[..., 1::2] << 4)
-
-
 _BYTES = np.arange(256, dtype=np.uint8)
 _INT8 = _BYTES.view(np.int8)
 _E4M3 = torch.from_numpy(_BYTES).view(torch.float8_e4m3fn).float().numpy()
@@ -231,7 +225,7 @@ MXFP4 = Format(
     groups=2,
     lane_bytes=2,
     table=_E2M1,
-    gguf=GgufForm(39, reorder=_adjacent_nibbles),
+    gguf=GgufForm(39, reorder=True),
 )
 Q4Z = Format("q4z", 8, 32, 16, groups=2, activations=_ROTATED, decode=_q4z)
 Q4_0 = Format("q4_0", 9, 32, 16, groups=2, nibble_run=16, decode=_q4_or_q5, gguf=GgufForm(2))

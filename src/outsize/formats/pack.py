@@ -5,44 +5,31 @@ from functools import cache
 import numpy as np
 import torch
 
-from outsize._native import PANEL_ROWS
+from outsize.formats.interleaving import RowField, gguf_fields, gguf_nibble_run, interleave_rows
 from outsize.formats.layouts import Format
 from outsize.formats.unpack import decode
 from outsize.system.sizes import ceil_div
 
-LARGEST_SCALE = 2.0**100  # Beyond it, weights are of no use, and the kernels misread them.
 _DISTINCT_GROUPS = 512
 
 
-def interleave(format: Format, scales: np.ndarray, codes: np.ndarray) -> np.ndarray | None:
+def interleave(
+    format: Format, scales: np.ndarray, codes: np.ndarray, nibble_run: int = 0
+) -> np.ndarray | None:
     """From each row's bytes of both. Gives None if they hold what is not a number."""
-    are_floats = format.scale_type.is_floating_point
-    sound = not are_floats or (np.abs(widen(scales, format.scale_type)) < LARGEST_SCALE).all()
-    if not sound or any((codes == code).any() for code in _nan_codes(format)):
-        return None
-    panels = ceil_div(len(codes), PANEL_ROWS)
-    blocks = ceil_div(codes[0].size, format.groups * format.code_bytes)
-
-    def lanes(data: np.ndarray, group_bytes: int, lane_bytes: int) -> np.ndarray:
-        padded = np.zeros((panels * PANEL_ROWS, blocks * format.groups * group_bytes), np.uint8)
-        padded[: len(data), : data[0].size] = data.reshape(len(data), -1)
-        by_row = padded.view(f"u{lane_bytes}").reshape(panels, PANEL_ROWS, blocks, -1)
-        by_lane = np.ascontiguousarray(by_row.transpose(0, 2, 3, 1))
-        return by_lane.view(np.uint8).reshape(panels, blocks, -1)
-
-    first = lanes(scales, format.scale_bytes, format.scale_type.itemsize)
-    return np.concatenate([first, lanes(codes, format.code_bytes, format.lane_bytes)], 2).ravel()
+    parts = [np.ascontiguousarray(part).reshape(len(codes), -1) for part in (codes, scales)]
+    sizes = zip(parts, (format.code_bytes, format.scale_bytes), strict=True)
+    fields = [RowField(part.ctypes.data, part.shape[1], size, size) for part, size in sizes if size]
+    columns = ceil_div(parts[0].shape[1], format.code_bytes) * format.group_columns
+    return interleave_rows(format, fields, len(codes), columns, nibble_run)
 
 
 def pack_gguf(format: Format, rows: np.ndarray) -> np.ndarray | None:
     """The same, from each row's blocks in a GGUF file."""
-    assert format.gguf
-    blocks = rows.reshape(len(rows), -1, format.scale_bytes + format.code_bytes)
-    if format.gguf.scales_last:
-        codes, scales = np.split(blocks, [format.code_bytes], 2)
-    else:
-        scales, codes = np.split(blocks, [format.scale_bytes], 2)
-    return interleave(format, scales, format.gguf.reorder(codes) if format.gguf.reorder else codes)
+    rows = np.ascontiguousarray(rows).reshape(len(rows), -1)
+    fields = gguf_fields(format, rows.ctypes.data, rows.shape[1])
+    columns = rows.shape[1] // (format.scale_bytes + format.code_bytes) * format.group_columns
+    return interleave_rows(format, fields, len(rows), columns, gguf_nibble_run(format))
 
 
 def widen(data: np.ndarray, dtype: torch.dtype | None) -> np.ndarray:

@@ -9,11 +9,10 @@ import torch
 
 from outsize.formats import layouts
 from outsize.formats.layouts import NVFP4_SCALED, Format
-from outsize.formats.pack import LARGEST_SCALE, interleave
+from outsize.formats.pack import interleave
 from outsize.system.sizes import ceil_div
 
-# Swapping the bits of each mask with those so many higher shuffles two halves' nibbles together.
-_SWAPS = (16, 0x00000000FFFF0000), (8, 0x0000FF000000FF00), (4, 0x00F000F000F000F0)
+_LARGEST_SCALE = 2.0**100  # The interleaver's limit, for scales that it sees only as integers.
 _SYMMETRIC = {
     (4, torch.bfloat16): layouts.INT4_G32,
     (4, torch.float16): layouts.Q4_0,
@@ -45,7 +44,7 @@ def pack_scaled(
 
     Nibbles are adjacent, and bytes are as the format has them. None if a value is not a number.
     """
-    if not (np.abs(scales) < LARGEST_SCALE).all():
+    if not (np.abs(scales) < _LARGEST_SCALE).all():
         return None
     words, runs = scales.view(np.uint32), 2 if format.scale_type is torch.int16 else 1
     if format.has_zero_points:
@@ -62,38 +61,25 @@ def pack_scaled(
         own = (words >> 23).astype(np.uint8)
     else:
         own = (words >> 16).astype("u2") if format.scale_type is torch.bfloat16 else words
-    return interleave(format, own.view(np.uint8), split_nibbles(codes, format.nibble_run))
+    return interleave(format, own.view(np.uint8), codes, -format.nibble_run)
 
 
 def pack_nvfp4(
-    codes: np.ndarray, scales: np.ndarray, factor: float, divides: bool = False
+    codes: np.ndarray,
+    scales: np.ndarray,
+    factor: float,
+    divides: bool = False,
+    adjacent: bool = False,
 ) -> np.ndarray | None:
-    """From each row's codes in the format's order, its E4M3 scales, and the tensor's own scale."""
-    if not 0 <= factor < LARGEST_SCALE or (divides and factor == 0) or scales.max() >= 0x7F:
+    """From each row's codes and E4M3 scales, and the tensor's own scale. Nibbles are `adjacent`, or
+    lie as in GGUF."""
+    if not 0 <= factor < _LARGEST_SCALE or (divides and factor == 0) or scales.max() >= 0x7F:
         return None
     rows, count = scales.shape
     small = np.zeros((rows, ceil_div(count, 16) * 16), np.uint8)
     small[:, :count] = scales
     words = np.full((rows, small.shape[1] // 16, 5), -factor if divides else factor, np.float32)
     words.view(np.uint32)[..., :4] = small.view(np.uint32).reshape(rows, -1, 4)
-    return interleave(NVFP4_SCALED, words.view(np.uint8), codes)
-
-
-def split_nibbles(codes: np.ndarray, run: int) -> np.ndarray:
-    """From rows of adjacent nibbles to runs of bytes that have their first half in the low ones."""
-    if run == 0:
-        return codes
-    if short := -codes.shape[1] % run:
-        codes = np.pad(codes, ((0, 0), (0, short)))
-    words = codes.view(np.uint32)
-    if run == 16:
-        words = words.reshape(len(words), -1, 4).take([0, 2, 1, 3], 2).reshape(len(words), -1)
-    words = words.view(f"u{min(run, 8)}").copy()
-    for shift, mask in _SWAPS[run == 4 :]:
-        moved = words >> shift
-        moved ^= words
-        moved &= words.dtype.type(mask & (1 << 8 * words.itemsize) - 1)
-        words ^= moved
-        moved <<= shift
-        words ^= moved
-    return words.view(np.uint8)
+    return interleave(
+        NVFP4_SCALED, words.view(np.uint8), codes, -adjacent * NVFP4_SCALED.nibble_run
+    )

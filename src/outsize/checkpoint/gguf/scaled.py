@@ -56,6 +56,10 @@ class ScaledGgufPart(GgufPart):
         self.format = scaled_format(tensor, scale) or self.format
         self._scale, self._place = scale, 4 * ((expert or 0) % count)
 
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        return [self.tensor, self._scale] if self._scale else [self.tensor]
+
     def read(self, first: int, count: int) -> np.ndarray | None:
         data, factor = self._read(first, count), np.ones((1, 1), np.float32)
         if self._scale:
