@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from outsize.checkpoint.gguf.file import GgufHeader
+from outsize.checkpoint.gguf.file import GgufHeader, read_small
 from outsize.errors import ModelError
 
 Values = dict[str, Any]
@@ -31,7 +31,7 @@ class _Keys:
         stored = self.header.tensors[f"{name}.weight"]
         if stored.dtype != "F32" or stored.size > 4 * _MAX_FACTORS:
             raise ValueError(f"{name} is not a short list of floats")
-        return list(np.frombuffer(self.header.read(stored.name), np.float32).tolist())
+        return list(np.frombuffer(read_small(stored, self.header.open_file), np.float32).tolist())
 
     @property
     def layers(self) -> int:

@@ -11,13 +11,14 @@ from typing import Any, BinaryIO
 
 from outsize.checkpoint.safetensors_file import StoredTensor, unreadable
 from outsize.errors import ModelError
-from outsize.formats.layouts import FORMATS, Format
+from outsize.formats.layouts import FORMATS, FP8, Format
 from outsize.system.sizes import MIB, round_up
 
 MAX_HEADER_BYTES, MAX_ENTRIES, MAX_FILES = 128 * MIB, 1 << 22, 999
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _FORMATS = {format.gguf.type: format for format in FORMATS.values() if format.gguf}
+_FORMATS[43] = FP8  # With no blocks: its scale is a tensor of its own.
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
@@ -29,13 +30,6 @@ class GgufHeader:
     tensors: dict[str, StoredTensor]
     open_file: Callable[[Path], BinaryIO]
 
-    def read(self, name: str) -> bytes:
-        """A small tensor's bytes, also from a file that has not been downloaded."""
-        tensor = self.tensors[name]
-        with self.open_file(tensor.path) as file:
-            file.seek(tensor.start)
-            return file.read(tensor.size)
-
 
 def files_of(path: Path) -> list[Path]:
     """All the parts of a model that was split, from any of them."""
@@ -46,6 +40,8 @@ def files_of(path: Path) -> list[Path]:
 
 
 def row_bytes(format: Format, columns: int) -> int:
+    if format is FP8:
+        return columns
     if format.scales and columns % format.group_columns:
         raise ValueError("a row is not a whole number of blocks")
     return columns * (format.scale_bytes + format.code_bytes) // format.group_columns
@@ -53,6 +49,13 @@ def row_bytes(format: Format, columns: int) -> int:
 
 def open_local(path: Path) -> BinaryIO:
     return path.open("rb")
+
+
+def read_small(tensor: StoredTensor, open_file: Callable[[Path], BinaryIO]) -> bytes:
+    """A tensor's bytes, also from a file that has not been downloaded."""
+    with open_file(tensor.path) as file:
+        file.seek(tensor.start)
+        return file.read(tensor.size)
 
 
 def read_header(path: Path, open_file: Callable[[Path], BinaryIO] = open_local) -> GgufHeader:
@@ -139,5 +142,5 @@ class _HeaderParser:
         size = math.prod(shape[:-1]) * row_bytes(format, shape[-1])
         if start + offset + size > self._size:
             raise unreadable(self._path, f"it is cut short, before the end of {name}")
-        dtype = format.name.upper()
+        dtype = "F8_E4M3" if format is FP8 else format.name.upper()
         return StoredTensor(self._path, name, dtype, shape, start + offset, size, format)

@@ -30,8 +30,11 @@ def split_fused(
         block, _, kind = name.rpartition(".")[0].rpartition(".")
         # Phi-3 and recurrent layers multiply by theirs whole.
         whole = config["model_type"] == "phi3" or f"{block}.ssm_a" in tensors
-        if not name.endswith((".weight", ".bias")) or (kind == "attn_qkv" and whole):
+        if kind == "attn_qkv" and whole:
             found[name] = tensor
+        elif name.endswith("scale"):  # It is for all the pieces.
+            first, others = pieces.get(kind, (kind, {}))
+            found |= {name.replace(kind, own): tensor for own in (first, *others)}
         elif kind in pieces:
             for own, piece in _cut(tensor, *pieces[kind]):
                 found[name.replace(kind, own)] = piece

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from outsize.checkpoint.gguf.config import make_config
-from outsize.checkpoint.gguf.file import GgufHeader, files_of, open_local, read_header
+from outsize.checkpoint.gguf.file import GgufHeader, files_of, open_local, read_header, read_small
 from outsize.checkpoint.gguf.fused import split_fused
 from outsize.checkpoint.gguf.names import locate
 from outsize.checkpoint.gguf.part import GgufPart, packed_format
+from outsize.checkpoint.gguf.scaled import ScaledGgufPart, scale_name, scaled_format
 from outsize.checkpoint.gguf.vocabulary import tokenizer_files
 from outsize.checkpoint.records import digest
+from outsize.checkpoint.safetensors_file import StoredTensor
 from outsize.checkpoint.source import Source
 from outsize.errors import ModelError
 from outsize.formats.layouts import Format
@@ -22,6 +24,7 @@ from outsize.memory.weight import Weight
 from outsize.system.files import write_atomically
 
 CONVERSION = 2  # Change it with what the small files hold.
+_MOST_SCALE_BYTES = 1 << 20  # A larger one is refused anyway, by its shape.
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 
 
@@ -48,6 +51,9 @@ class GgufSource(Source):
         except Exception as error:  # Keys may hold anything, and `tokenizers` raises plain ones.
             cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200]
             raise ModelError(f"Cannot use {name}: {cause}. Convert the model again.") from error
+        self._scales = {
+            name: scale for name in self._tensors if (scale := self._tensors.get(scale_name(name)))
+        }
 
     def shards(self) -> list[str]:
         """Each file's whole path, so they need not lie in `folder`."""
@@ -58,26 +64,50 @@ class GgufSource(Source):
         return digest([CONVERSION, *((s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats)])
 
     def format_of(self, name: str) -> Format | None:
-        tensor = self._tensors.get(locate(name, self._tensors)[0])
-        return packed_format(name, tensor) if tensor else None
+        if (tensor := self._tensors.get(own := locate(name, self._tensors)[0])) is None:
+            return None
+        return scaled_format(tensor, self._scales.get(own)) or packed_format(name, tensor)
 
     def parts(self, weights: list[Weight]) -> Iterator[GgufPart]:
         """Refuses a file with more in its blocks than that, which would run wrongly."""
         for weight, (name, expert) in zip(weights, self._places(weights), strict=True):
-            yield GgufPart(weight, self._tensors[name], expert, self._config)
+            yield self._part(weight, self._tensors[name], expert, self._scales.get(name))
 
     def parts_in(self, shard: str, path: Path, weights: list[Weight]) -> Iterator[GgufPart]:
         """Those of one file, which is at `path` for now."""
         here = {n: replace(t, path=path) for n, t in self._tensors.items() if str(t.path) == shard}
+        scales = {
+            name: here.get(scale_name(name)) or self._at_hand(scale)
+            for name, scale in self._scales.items()
+            if name in here
+        }
         for weight, (name, expert) in zip(weights, self._places(weights), strict=True):
             if name in here:
-                yield GgufPart(weight, here[name], expert, self._config)
+                yield self._part(weight, here[name], expert, scales.get(name))
+
+    def _part(
+        self, weight: Weight, tensor: StoredTensor, expert: int | None, scale: StoredTensor | None
+    ) -> GgufPart:
+        if scaled_format(tensor, scale):
+            return ScaledGgufPart(weight, tensor, expert, self._config, scale)
+        return GgufPart(weight, tensor, expert, self._config)
+
+    def _at_hand(self, scale: StoredTensor) -> StoredTensor:
+        """Copied into the cache, if its own file has not been downloaded or has been dropped."""
+        if scale.path.is_file() or scale.size > _MOST_SCALE_BYTES:
+            return scale
+        copy = self.folder / f"{digest([self.fingerprint(), scale.name])}.scale"
+        write_atomically(copy, read_small(scale, self._open))
+        return replace(scale, path=copy, start=0)
 
     def _places(self, weights: list[Weight]) -> list[tuple[str, int | None]]:
         places = [locate(weight.name, self._tensors) for weight in weights]
         used = {name for name, _ in places}
         for name in used - self._tensors.keys():
             raise ModelError(f"{self.name} lacks {name}. Fetch or convert the model again.")
+        # An input's scale is for rounding activations to the weights' type, which is never done.
+        stems = (name.removesuffix(".weight") for name in used)
+        used |= {f"{stem}.{kind}" for stem in stems for kind in ("scale", "input_scale")}
         for name in self._tensors.keys() - used:
             if (block := _BLOCK.match(name)) and int(block[1]) < self._config["num_hidden_layers"]:
                 raise ModelError(
