@@ -47,7 +47,7 @@ void ExpertCache::resize(int slots) {
   for (int number = 0; number < std::ssize(experts_); ++number) {
     if (experts_[number].arriving) evict(number);
   }
-  while (slots_ - std::ssize(free_) > slots) evict(victim());
+  while (slots_ - std::ssize(free_) > slots) evict(victim(experts_.size()));
   const uintptr_t end = address_ + slots * slot_bytes_;
   std::erase_if(free_, [&](uintptr_t slot) { return slot >= end; });
   for (int slot = slots_; slot < slots; ++slot) free_.push_back(address_ + slot * slot_bytes_);
@@ -91,6 +91,7 @@ void ExpertCache::request(const ExpertLayer& layer, const Routing& routing,
                           std::span<const int> skipped) {
   unpin_all();
   wanted_ = chosen(layer, routing);
+  passed_ = 2 * std::ssize(wanted_) > routing.experts ? std::ranges::max(layer.numbers) + 1 : 0;
   std::erase_if(wanted_, [&](Choice choice) { return std::ranges::count(skipped, choice.expert); });
   for (const Choice& choice : wanted_) {
     const Expert& expert = experts_[choice.number];
@@ -178,22 +179,25 @@ void ExpertCache::unpin_all() {
   }
 }
 
-// Or -1. Ties go to the lowest number.
-int ExpertCache::victim() {
+// Among the numbers before `end`, or -1. Ties go to the lowest number.
+int ExpertCache::victim(int end) {
   const auto lower = [&](int a, int b) {
     return a < 0 || (b >= 0 && scores_[b] < scores_[a]) ? b : a;
   };
-  int lowest = -1, first = 0;
-  for (Group& group : groups_) {
-    if (group.changed) {
-      group = {};
-      const int end = std::min<int>(first + kGroup, experts_.size());
-      for (int number = first; number < end; ++number) {
-        if (evictable_[number]) group.lowest = lower(group.lowest, number);
-      }
+  const auto lowest_in = [&](int first, int last) {
+    int lowest = -1;
+    for (int number = first; number < last; ++number) {
+      if (evictable_[number]) lowest = lower(lowest, number);
     }
+    return lowest;
+  };
+  int lowest = -1;
+  for (int first = 0; first < end; first += kGroup) {
+    const int last = std::min<int>(first + kGroup, experts_.size());
+    if (last > end) return lower(lowest, lowest_in(first, end));
+    Group& group = groups_[first / kGroup];
+    if (group.changed) group = {lowest_in(first, last), false};
     lowest = lower(lowest, group.lowest);
-    first += kGroup;
   }
   return lowest;
 }
@@ -203,7 +207,9 @@ void ExpertCache::load_all(const std::vector<Choice>& choices) {
   for (const Choice& choice : choices) {
     if (!experts_[choice.number].is_missing()) continue;
     if (free_.empty()) {
-      const int evicted = victim();
+      // Such a step would only read a later layer's expert again.
+      int evicted = victim(passed_);
+      if (evicted < 0) evicted = victim(experts_.size());
       if (evicted < 0) return;
       evict(evicted);
     }

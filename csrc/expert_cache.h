@@ -74,7 +74,7 @@ class ExpertCache {
   std::vector<Choice> chosen(const ExpertLayer& layer, const Routing& routing) const;
   void pin(int number, bool pinned);
   void unpin_all();
-  int victim();
+  int victim(int end);
   void load_all(const std::vector<Choice>& choices);
   void load(int number);
   bool has_arrived(int number);
@@ -90,6 +90,7 @@ class ExpertCache {
   std::vector<Group> groups_;
   std::vector<uintptr_t> free_;
   int slots_ = 0;
+  int passed_ = 0;  // In a step that chooses most experts, the end of the layers reached so far.
   size_t present_ = 0;
   // These are all pinned: yet to be given, given in the last wave, and prefetched.
   std::vector<Choice> wanted_, running_, expected_;

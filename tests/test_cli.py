@@ -135,5 +135,5 @@ def test_leaving_mid_reply_is_quiet(save, ending):
             process.send_signal(signal.SIGINT)
         else:
             process.stdout.close()
-        assert re.fullmatch(rb"Packing [^\n]*\n\s*", process.stderr.read())
+        assert not process.stderr.read().strip()
     assert process.returncode in ((130,) if ending == "Ctrl-C" else (1, 141))

@@ -70,9 +70,9 @@ def test_normal_weights_take_at_most_72_percent():
 def test_only_a_model_that_would_stream_is_compressed(folder, cache_dir):
     expected = signature(folder)
     assert signature(folder, ram=TIGHT, compression="off") == expected
-    assert kinds(cache_dir) == ["original"]
+    assert kinds(cache_dir) == []
     assert signature(folder, ram=TIGHT) == expected
-    assert kinds(cache_dir) == ["compressed", "original"]
+    assert kinds(cache_dir) == ["compressed"]
 
 
 def test_it_can_make_a_model_fit(folder, call):
@@ -98,10 +98,10 @@ def test_it_is_left_off_where_the_drive_outruns_it(folder, drive, compressed, ca
     )
 
 
-def test_a_second_copy_is_not_worth_a_refusal(folder, cache_dir):
+def test_a_copy_is_not_worth_a_refusal(folder, cache_dir):
     expected = signature(folder)
-    assert signature(folder, ram=TIGHT, disk="4MiB") == expected
-    assert kinds(cache_dir) == ["original"]
+    assert signature(folder, ram=TIGHT, disk="1MiB") == expected
+    assert kinds(cache_dir) == []
 
 
 @pytest.mark.parametrize("lora_rank", [None, 4])

@@ -81,9 +81,10 @@ def test_the_cache_is_warm_after_a_restart(folder, cache_dir):
             assert not engine.runner.store.experts.scores.any()
 
 
-def test_a_damaged_expert_is_never_used(folder, cache_dir):
+def test_a_damaged_expert_is_never_used(folder, cache_dir, call):
+    call("pack", folder)
+    (path,) = cache_dir.glob("models/*/weights.outsize")
     with opened(folder, 2) as engine:
-        (path,) = cache_dir.glob("models/*/weights.outsize")
         for offset in range(0, path.stat().st_size, 4096):
             flip_byte(path, offset)
         with pytest.raises(OutsizeError, match="fails its checksum"):

@@ -38,8 +38,9 @@ def test_a_tied_matrix_may_be_stored_under_either_name_or_both(save):
     edit_tensors(folder, lambda t: t.pop(table))
     assert signature(folder) == expected
     edit_tensors(folder, lambda t: t.update({table: t["lm_head.weight"] + 1}))
-    with pytest.raises(OutsizeError, match="two different"):
-        LLM(folder)
+    for weights in "original", "q8":
+        with pytest.raises(OutsizeError, match="two different"):
+            LLM(folder, weights=weights)
 
 
 def test_tensors_keep_their_own_type_whatever_the_config_says(folder):
@@ -64,8 +65,9 @@ UP = "model.layers.1.mlp.up_proj.weight"
 )
 def test_a_wrong_tensor_is_refused_by_name_before_packing(folder, cache_dir, edit, complaint):
     edit_tensors(folder, edit)
-    with pytest.raises(OutsizeError, match=complaint):
-        LLM(folder)
+    for weights in "original", "q8":
+        with pytest.raises(OutsizeError, match=complaint):
+            LLM(folder, weights=weights)
     assert not list(cache_dir.rglob("weights.outsize"))
 
 
@@ -120,7 +122,7 @@ def test_a_missing_file_is_named(folder, name, complaint):
     ("changes", "complaint"),
     [
         ({"model_type": "mamba"}, "'mamba' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised with bitsandbytes"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
@@ -166,7 +168,7 @@ def test_files_as_editors_save_them(folder, resave):
         ({"device": "tpu"}, "auto, cpu, cuda"),
         ({"vram": "1GiB", "device": "cpu"}, "cannot go with --device cpu"),
         ({"max_model_len": 641}, "641.*640"),
-        ({"disk": "100KB"}, "--disk is 98 KiB"),
+        ({"disk": "100KB", "weights": "q8"}, "--disk is 98 KiB"),
     ],
     ids=str,
 )

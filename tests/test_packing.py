@@ -17,7 +17,7 @@ from support.driving import edit_json, flip_byte, outsize, signature
 
 from outsize import LLM, OutsizeError
 from outsize.checkpoint import packing
-from outsize.checkpoint.manifest import Manifest
+from outsize.checkpoint.manifest import VERSION, Manifest
 from outsize.checkpoint.writer import SlabWriter
 from outsize.runtime import loading
 from outsize.runtime.model_files import ModelFiles
@@ -39,7 +39,7 @@ def append_then_die(self, *arguments):
     return packed
 
 writer.SlabWriter.append = append_then_die
-outsize.LLM(sys.argv[1])
+outsize.LLM(sys.argv[1], weights="q8")
 """
 
 
@@ -71,15 +71,17 @@ def appended(clean, monkeypatch):
 
 
 def test_a_model_is_packed_once(tiny_folder, appended):
-    assert signature(tiny_folder) == signature(tiny_folder)
+    assert signature(tiny_folder, weights="q8") == signature(tiny_folder, weights="q8")
     assert len(appended) == len(set(appended)) == 30
 
 
 @pytest.mark.thorough
-def test_a_killed_packing_carries_on(tiny_folder, clean, appended):
+def test_a_killed_packing_carries_on(tiny_folder, appended, tmp_path):
+    clean = pack(tiny_folder, tmp_path / "q8", weights="q8")
+    appended.clear()
     killed = subprocess.run([sys.executable, "-c", DIES_WHILE_PACKING, tiny_folder], check=False)
     assert killed.returncode == -signal.SIGKILL
-    assert weights_of(pack(tiny_folder)) == weights_of(clean)
+    assert weights_of(pack(tiny_folder, weights="q8")) == weights_of(clean)
     assert 30 - 12 <= len(appended) <= 20
 
 
@@ -145,10 +147,12 @@ def test_rivals_wait_for_the_one_that_packs(tiny_folder, clean, appended):
 
 def test_a_changed_source_is_noticed_even_with_its_size_and_time_kept(save):
     folder, other = save(tiny.random_model()), save(tiny.random_model(seed=1))
+    copy = pack(folder)
     before, stat = signature(folder), (path := folder / "model.safetensors").stat()
     path.write_bytes((other / path.name).read_bytes())
     os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert signature(folder) == signature(other) != before
+    assert not copy.exists()
 
 
 @pytest.mark.parametrize(
@@ -177,7 +181,7 @@ def test_damage_that_strikes_while_streaming(tiny_folder):
     with LLM(tiny_folder, ram="500KiB") as llm:
         for offset in range(0, path.stat().st_size, 4096):
             flip_byte(path, offset)
-        with pytest.raises(OutsizeError, match=r"fails its checksum.*packed afresh"):
+        with pytest.raises(OutsizeError, match=r"fails its checksum.*read from its source"):
             llm.generate("Hi")
     assert signature(tiny_folder) == expected
 
@@ -200,7 +204,7 @@ def test_packing_never_overwrites_other_files(tiny_folder, clean):
 
 
 def test_a_newer_format_is_refused(clean):
-    edit_json(clean / "outsize.json", version=5)
+    edit_json(clean / "outsize.json", version=VERSION + 1)
     with pytest.raises(OutsizeError, match="newer Outsize"):
         LLM(clean)
 
@@ -220,7 +224,8 @@ def test_a_newer_format_is_refused(clean):
 def test_models_packed_in_every_version_still_run(version, name, tmp_path):
     shutil.unpack_archive(FIXTURES / f"packed-v{version}.tar.xz", tmp_path, filter="data")
     tokens, logprob = json.loads((tmp_path / "expected.json").read_text())[name]
-    assert signature(tmp_path / name) == (tokens, pytest.approx(logprob, rel=1e-5))
+    then = {"activations": "fp32"} if name in ("mxfp4", "gguf") else {}
+    assert signature(tmp_path / name, **then) == (tokens, pytest.approx(logprob, rel=1e-5))
 
 
 def test_q4_keeps_a_few_tensors_wide_as_its_plan_foresees(save):

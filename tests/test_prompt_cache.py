@@ -91,7 +91,9 @@ def test_a_full_disk_costs_only_the_cache(tiny_folder, files, monkeypatch, caplo
     assert "The disk is full" in caplog.text
 
 
-def test_the_least_recently_used_go_first_and_models_stay(tiny_folder, cache_dir, files):
+def test_the_least_recently_used_go_first_and_models_stay(tiny_folder, cache_dir, files, call):
+    call("pack", tiny_folder)
+
     def cached(first):
         return after_restart(tiny_folder, prompt(first), prompt_cache="380KiB")[0]
 
@@ -101,7 +103,8 @@ def test_the_least_recently_used_go_first_and_models_stay(tiny_folder, cache_dir
     assert len(list(cache_dir.glob("models/*/weights.outsize"))) == 1
 
 
-def test_prompts_get_only_what_disk_leaves(tiny_folder, cache_dir):
+def test_prompts_get_only_what_disk_leaves(tiny_folder, cache_dir, call):
+    call("pack", tiny_folder)
     after_restart(tiny_folder, disk="1100KiB")
     assert (
         1040 * KIB

@@ -151,8 +151,7 @@ def test_a_damaged_or_homeless_self_draft_costs_only_speed(folder, cache_dir, ca
 
     expected = reply(speculation="off")
     assert not list(cache_dir.glob("models/*-q4-*"))
-    (own,) = cache_dir.glob("models/*/weights.outsize")
-    assert reply(disk=own.stat().st_size + 50_000) == expected
+    assert reply(disk=50_000) == expected
     assert "without a 4-bit draft" in caplog.text
     assert reply() == expected
     (path,) = cache_dir.glob("models/*-q4-*/weights.outsize")

@@ -26,7 +26,7 @@ class ModelError(OutsizeError):
 
 
 class DamagedError(ModelError):
-    """A packed model no longer holds what was written to it."""
+    """A file cannot be read, or no longer holds what it did."""
 
 
 class BudgetError(OutsizeError):

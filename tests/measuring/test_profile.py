@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 from support import tiny
 
+from outsize.checkpoint.source_file import SourceFile
 from outsize.measuring import profile
-from outsize.memory.drive import SlabFile
 from outsize.reporting.timeline import Span
 
 
@@ -17,8 +17,8 @@ def spans(path):
 
 @pytest.mark.usefixtures("miniature")
 def test_a_streamed_run(call, tiny_folder, tmp_path, monkeypatch):
-    read = SlabFile.read
-    monkeypatch.setattr(SlabFile, "read", lambda *given: time.sleep(0.003) or read(*given))
+    read = SourceFile.read
+    monkeypatch.setattr(SourceFile, "read", lambda *given: time.sleep(0.003) or read(*given))
     command = (
         "run",
         tiny_folder,

@@ -1,5 +1,6 @@
 """Makes the product treat a tiny model as it would a large one."""
 
+from outsize.checkpoint import in_place
 from outsize.engine import speculation
 from outsize.engine.speculation_cost import SpeculationCostModel
 from outsize.memory import arena, usage, weight
@@ -10,6 +11,7 @@ from outsize.training.job import Job
 def shrink(monkeypatch):
     monkeypatch.setattr(arena, "GRANULE", 4096)
     monkeypatch.setattr(weight, "SLAB_BYTES", 12288)
+    monkeypatch.setattr(in_place, "BOUNCE_BYTES", 0)
     monkeypatch.setattr(usage, "process_bytes", lambda: 0)
     for name in "RESERVE_BYTES", "THREAD_BYTES", "ADAPTER_THREAD_BYTES", "SUGGESTION_SLACK":
         monkeypatch.setattr(planner, name, 0)

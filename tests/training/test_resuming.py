@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import tarfile
@@ -13,7 +14,7 @@ from unittest import mock
 
 import pytest
 from support import tuning
-from support.driving import COMMAND
+from support.driving import COMMAND, flip_byte
 from support.marks import thorough
 
 import outsize
@@ -84,6 +85,27 @@ def test_a_stored_run_resumes_on_its_own_rows_alone(archive, kind, tmp_path, cap
     caplog.clear()
     run.resume()
     assert RELABELLED not in caplog.text
+
+
+def test_a_run_over_a_gguf_file_goes_on_as_the_release_that_packed_it_would(tmp_path, cache_dir):
+    """That release multiplied by fp32 activations, and knew a model by its packed slabs."""
+    run = StoredRun("run-v2-gguf.tar.xz", "chats", tmp_path)
+    run.model, changed = tmp_path / "model.gguf", tmp_path / "changed.gguf"
+    shutil.copy(run.model, changed)
+    flip_byte(changed, changed.stat().st_size - 1000)
+    with pytest.raises(outsize.OutsizeError, match="the model differs"):
+        outsize.train(changed, run.data, run.out, **run.options)
+    with (
+        after_step(3, lambda: signal.raise_signal(signal.SIGINT)),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        run.resume()
+    run.model = shutil.copy(run.model, tmp_path / "copied.gguf")
+    run.resume()
+    run.assert_carried_on()
+    expected = json.loads((tmp_path / "losses.json").read_text())
+    assert [step["loss"] for step in tuning.metrics(run.out)] == expected
+    assert not (cache_dir / "models").exists()
 
 
 def test_version_1_s_rows_are_recognised_under_a_template_that_reads_the_clock(tmp_path, caplog):

@@ -1,1 +1,1 @@
-"""Hugging Face checkpoints in, packed models out."""
+"""Checkpoints and GGUF files: reading them where they lie, packing them, and export."""

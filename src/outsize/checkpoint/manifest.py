@@ -20,7 +20,7 @@ from outsize.options.loading import PRECISIONS
 from outsize.system.collecting import without_collecting
 from outsize.system.sizes import ceil_div, round_up
 
-VERSION = 4  # Each only adds to the one before.
+VERSION = 5  # Each only adds to the one before.
 MANIFEST_FILE = "outsize.json"
 JOURNAL_FILE = "outsize-partial.json"  # The manifest when packing last began.
 LOG_FILE = "outsize-partial.jsonl"  # The tensors since then.

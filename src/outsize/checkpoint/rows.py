@@ -8,7 +8,7 @@ from outsize import _native
 from outsize._native import PANEL_ROWS
 from outsize.formats.layouts import F32
 from outsize.memory.arena import Arena
-from outsize.memory.drive import SlabFile
+from outsize.memory.drive import SlabSource
 from outsize.memory.weight import Role, Slab, Weight
 
 
@@ -39,9 +39,9 @@ class SlabRows:
 
 
 class PackedRows:
-    """Reads a packed model with one slab in memory. Each array is good until the next."""
+    """Reads a model's weights with one slab in memory. Each array is good until the next."""
 
-    def __init__(self, cpu: _native.Cpu, file: SlabFile, weights: Sequence[Weight]) -> None:
+    def __init__(self, cpu: _native.Cpu, file: SlabSource, weights: Sequence[Weight]) -> None:
         self._file, self._rows = file, SlabRows(cpu)
         self._buffer = Arena(max(slab.size for weight in weights for slab in weight.slabs))
         self._slab: Slab | None = None

@@ -1,12 +1,14 @@
 """A checkpoint in a folder: its small files, and its shards of weights."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from outsize.checkpoint.multimodal import text_config
 from outsize.checkpoint.quantisation import DECLARING_FILES, with_quantisation
+from outsize.checkpoint.safetensors_file import unreadable
 from outsize.errors import ModelError
 from outsize.formats.layouts import Format
 from outsize.system.files import read_json
@@ -33,12 +35,41 @@ SIDE_FILES = (
 )
 
 
+class FileStamp(NamedTuple):
+    """What changes whenever a file's bytes may have, and the drive that it is on."""
+
+    inode: int
+    size: int
+    mtime: int
+    ctime: int
+    drive: int
+
+
+def file_stamp(path: Path) -> FileStamp:
+    """Waits until a write would get a later time than the last, since a file's clock is coarse."""
+    try:
+        stat = path.stat()
+    except OSError as error:
+        raise unreadable(path, error.strerror) from error
+    tick = 0.012 if stat.st_ctime_ns % 10**7 else 2
+    if 0 <= (age := time.time() - stat.st_ctime) < tick:
+        time.sleep(tick - age)
+    return FileStamp(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_dev)
+
+
 class Source:
     """A Hugging Face model in a folder. Subclasses bring theirs from elsewhere."""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         self.folder = folder
+        self._stamps: dict[Path, FileStamp] = {}
+
+    def stamp(self, path: Path) -> FileStamp:
+        """That of one of its files, as it was when this was first asked."""
+        if path not in self._stamps:
+            self._stamps[path] = file_stamp(path)
+        return self._stamps[path]
 
     def config(self) -> dict[str, object]:
         """That of the language model, with any quantisation that a file beside it declares."""

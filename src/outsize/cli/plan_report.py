@@ -97,6 +97,7 @@ def _placement(planner: ModelPlanner, chosen: Plan, workload: Workload) -> dict[
         "model": files.source.name,
         "weights": files.precision,
         "compressed": files.packed_as != files.precision,
+        "in_place": files.is_in_place,
         "parameters": files.model.total(lambda weight: weight.parameters),
         **machine(options),
         "workload": workload._asdict(),
@@ -113,6 +114,7 @@ def _placement(planner: ModelPlanner, chosen: Plan, workload: Workload) -> dict[
             "streamed": chosen.streamed,
             "ring": chosen.ring if chosen.pinned < chosen.weights else 0,
             "activations": chosen.workspace,
+            "to_pack": files.bytes_to_pack(),
             "kv_cache": chosen.kv_pages * chosen.kv_page,
         },
         **asdict(speeds),
@@ -145,6 +147,9 @@ def _memory_rows(report: dict[str, Any]) -> Iterator[list[str]]:
     yield ["Budget", f"{size['ram']}, of which {size['process']} for Python and its libraries"]
     compressed = ", compressed" * report["compressed"]
     yield ["Weights", f"{size['weights']}, {report['weights']}{compressed}"]
+    copy = f"a packed copy, for which {size['to_pack']} will be written to the cache"
+    copy = copy if report["bytes"]["to_pack"] else "a packed copy"
+    yield ["  read from", "the model's own files, with no copy" if report["in_place"] else copy]
     if gpu:
         yield ["  on the GPU", size["pinned"]]
         yield ["  on the CPU", size["on_cpu"]]

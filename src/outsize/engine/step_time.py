@@ -22,8 +22,8 @@ class StepTimeModel:
     its attention. While the pass dominates, it hides what tokens cost, so each step tries more.
     """
 
-    def __init__(self, target: float | None) -> None:
-        self.target = target
+    def __init__(self, target: float | None, experts_stream: bool = False) -> None:
+        self.target, self._experts_stream = target, experts_stream
         self.pass_seconds = self.token_seconds = self._work_seconds = 0.0
 
     @property
@@ -48,7 +48,8 @@ class StepTimeModel:
 
     def allowance(self, decoding: float) -> float:
         """The time for prefill, in a step whose decoding costs so much."""
-        if self.target is None:
+        # Even a short prefill reads nearly every absent expert, so cutting it spares no newcomer.
+        if self.target is None or (self._experts_stream and not decoding):
             return float("inf")
         if not decoding:
             return QUIET_FACTOR * self.reachable_target

@@ -24,7 +24,7 @@ class Stepper:
 
     def __init__(self, runner: Runner, writer: ReplyWriter, speculation: bool) -> None:
         self.runner, self._writer = runner, writer
-        self.step_time = StepTimeModel(None)
+        self.step_time = StepTimeModel(None, runner.plan.cached_experts < runner.plan.experts)
         self.speculator = Speculator(runner) if speculation else None
         self.scheduler = Scheduler(runner, self.step_time)
         self._on_gpu = not runner.store.pool.space.is_ram

@@ -10,7 +10,7 @@ from itertools import accumulate
 from outsize.formats.layouts import BF16, COMPRESSED
 from outsize.gpu.bus import Bus
 from outsize.memory.arena import Arena
-from outsize.memory.drive import SlabFile, SlabSource
+from outsize.memory.drive import SlabSource
 from outsize.memory.space import Mark
 from outsize.memory.weight import Slab, Weight
 
@@ -25,7 +25,7 @@ class DeviceSlabs(SlabSource):
     stays in RAM once it has been read. That RAM is pinned, so the bus reads it directly."""
 
     def __init__(
-        self, file: SlabFile, stored: Sequence[Weight], bus: Bus, kept: Sequence[Slab] = ()
+        self, file: SlabSource, stored: Sequence[Weight], bus: Bus, kept: Sequence[Slab] = ()
     ) -> None:
         super().__init__()
         self.bytes_from_drive = 0

@@ -7,7 +7,6 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from outsize.checkpoint.manifest import WEIGHTS_FILE
 from outsize.engine.engine import Engine
 from outsize.errors import InputError
 from outsize.measuring import speed
@@ -39,11 +38,11 @@ def measure(
             f"That takes {longest:,} tokens of context, and there are {plan.max_model_len:,}. "
             "Lower --prompt-tokens or --context."
         )
-    files.packed()
+    files.prepare()
     limits = probe_limits(options.processor, plan.capacity)
     drive = None
     if plan.pinned < plan.weights:
-        drive = files.profile.drive(files.folder / WEIGHTS_FILE).bytes_per_second
+        drive = files.profile.drive(files.file_to_probe).bytes_per_second
     middles = [each._replace(context=each.context + DECODE_STEPS // 2) for each in workloads]
     predicted = _speeds([planner.forecast(plan, each) for each in middles])
     with closing(Engine.open(model, options)) as engine:

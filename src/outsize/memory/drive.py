@@ -112,14 +112,18 @@ class SlabFile(SlabSource):
     def numbered(self, items: Sequence[Sequence[Slab]]) -> _native.ItemSource:
         source = _native.FileSource()
         for slabs in items:
-            # An expert's matrices are named like layers.0.experts.7.up_proj.weight.
-            name = slabs[0].name.rsplit(".", 2)[0] if slabs[1:] else slabs[0].name
-            source.add(self._file, [s.size for s in slabs], list(map(self._extent, slabs)), name)
+            sizes, extents = [slab.size for slab in slabs], list(map(self._extent, slabs))
+            source.add(self._file, sizes, extents, item_name(slabs))
         return source
 
     def close(self) -> None:
         super().close()
         self._file.close()
+
+
+def item_name(slabs: Sequence[Slab]) -> str:
+    """For errors. An expert's matrices are named like layers.0.experts.7.up_proj.weight."""
+    return slabs[0].name.rsplit(".", 2)[0] if slabs[1:] else slabs[0].name
 
 
 @contextmanager

@@ -7,8 +7,9 @@ from concurrent.futures import Future
 from enum import IntEnum, auto
 from typing import NamedTuple
 
-from outsize.memory.drive import CheckedFile, Extent
+from outsize.memory.drive import Extent, SlabSource
 from outsize.memory.io_threads import IoExecutor
+from outsize.memory.weight import Slab
 from outsize.memory.written_file import WrittenFile
 from outsize.reporting.timeline import awaited
 
@@ -16,7 +17,7 @@ from outsize.reporting.timeline import awaited
 class Storage(IntEnum):
     """The kinds of file."""
 
-    MODEL = auto()  # The packed model, which is only read.
+    MODEL = auto()  # The model's own, which are only read.
     STATE = auto()  # What a checkpoint holds. It has two files, its slots.
     SCRATCH = auto()  # Gradients and offloaded activations.
 
@@ -43,29 +44,33 @@ class SwapFiles:
     """The files that partitions are swapped to. Any thread may read or write.
 
     State is always written to the slot that the last checkpoint does not rely on, so a checkpoint
-    copies nothing that is already on the drive. `locations` are the model's and that checkpoint's.
+    copies nothing that is already on the drive. `locations` are that checkpoint's.
     """
 
     def __init__(
         self,
-        model: CheckedFile,
+        model: SlabSource,
+        frozen: Mapping[Partition, Slab],
         slots: Sequence[WrittenFile],
         scratch: WrittenFile,
         locations: Mapping[Partition, Location],
     ) -> None:
-        self.filled = set(locations)  # The partitions that have values, here or in a tier above.
+        self.filled = {*locations, *frozen}  # Those that have values, here or in a tier above.
         self.bytes_written = 0
         self.waited = 0.0  # Seconds, for checkpoints.
-        self._model, self._slots, self._scratch = model, slots, scratch
+        self.model, self._frozen, self._slots, self._scratch = model, frozen, slots, scratch
         self._locations, self._saved = dict(locations), dict(locations)
         self._counting = threading.Lock()
         self._saver = IoExecutor(1)
         self._saving: Future[None] | None = None
 
     def read(self, partition: Partition, address: int) -> None:
+        if partition.storage is Storage.MODEL:
+            self.model.read(self._frozen[partition], address)
+            return
         slot, extent = self._locations[partition]
-        file = self._model if partition.storage is Storage.MODEL else self._file(partition, slot)
-        file.read(address, partition.size, extent, f"the slab at byte {extent.offset:,}")
+        name = f"the slab at byte {extent.offset:,}"
+        self._file(partition, slot).read(address, partition.size, extent, name)
 
     def write(self, partition: Partition, address: int) -> None:
         saved = self._saved.get(partition)

@@ -1,4 +1,4 @@
-"""From a planned model to its Runner: check, pack, open. Refusals come before any long work."""
+"""From a planned model to its Runner: check, prepare, open. Refusals come before any long work."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -38,6 +38,7 @@ def pack(files: ModelFiles, out: Path | None = None) -> Path:
         raise InputError(f"{files.source.name} is already packed. Copy the folder to move it.")
     if out:
         check_out(out)
+    files.always_copies = True
     planner = ModelPlanner(files)
     planner.divide(planner.choose_compression(in_cache=out is None))
     if out:
@@ -58,8 +59,8 @@ def load_together(
     """Models on the CPU share one pool, where the weights of whichever runs displace the others'.
     Each is sure of its own plan's room for everything else."""
     for planner in planners:
-        _pack_in_cache(planner)
-    # Only now, since packing makes the process grow.
+        _prepare(planner)
+    # Only now, since that makes the process grow.
     pairs = list(zip(planners, plans or [planner.plan() for planner in planners], strict=True))
     shared = Pool(sum(_capacity(*pair) for pair in pairs if not pair[1].gpu))
     runners = []
@@ -71,12 +72,12 @@ def load_together(
     return runners
 
 
-def _pack_in_cache(planner: ModelPlanner) -> None:
+def _prepare(planner: ModelPlanner) -> None:
     planner.choose_compression()
-    if not planner.files.is_packed:
+    if not planner.files.is_ready:
         planner.plan()
     for each in filter(None, [planner.files, planner.files.draft]):
-        each.packed()
+        each.prepare()
 
 
 def _capacity(planner: ModelPlanner, plan: Plan) -> int:
@@ -96,6 +97,8 @@ def _load_or_mend(planner: ModelPlanner, plan: Plan, shared: Pool) -> Runner:
     try:
         return _load(planner, plan, shared)
     except DamagedError as error:
+        if files.is_in_place:
+            raise
         mended = files.damaged(error)
         if not files.can_pack:
             raise mended from error

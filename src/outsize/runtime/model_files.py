@@ -4,9 +4,9 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from outsize.checkpoint import in_place
 from outsize.checkpoint.adapters import AdapterFolder, base_model, base_precision, is_adapter
 from outsize.checkpoint.manifest import MANIFEST_FILE
-from outsize.checkpoint.packing import DISK_MARGIN
 from outsize.checkpoint.source import Source
 from outsize.errors import InputError
 from outsize.memory import usage
@@ -70,16 +70,11 @@ class ModelFiles(PackedModel):
             ram = int(DEFAULT_RAM_SHARE * free)
             log.warning("Only %s of memory is available: using %s.", *map(format_size, (free, ram)))
         reserve = options.reserve + self.shard.buffer_bytes(self.model, STEP_TOKENS[0])
-        reserve += handle_bytes(self.model, self.is_packed)
+        reserve += handle_bytes(self.model, self.is_ready)
+        if self.is_in_place:  # With a GPU, the CPU may read its own weights beside it.
+            reserve += in_place.BOUNCE_BYTES * (2 if options.placement else 1)
         threads, context = options.processor.threads, options.max_model_len
         return Budget(ram, process, threads, context, chosen, reserve, self._spill_disk())
-
-    def disk_left(self) -> int:
-        """In the cache, once the model is packed."""
-        room = self.profile.free_disk(self.cache.root) - DISK_MARGIN
-        if self.options.disk is not None:
-            room = min(room, self.options.disk - sum(e.size for e in self.cache.entries()))
-        return room - self.bytes_to_pack()
 
     def _spill_disk(self) -> int:
         """Half is left for prompts, and for everything else on the drive."""

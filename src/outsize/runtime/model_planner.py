@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Self
 
-from outsize.checkpoint.manifest import WEIGHTS_FILE
 from outsize.checkpoint.source import Source
 from outsize.errors import BudgetError, OutsizeError
 from outsize.formats.layouts import BF16, COMPRESSED
@@ -62,10 +61,12 @@ class ModelPlanner:
         files, needs = self.files, self.choose_compression()
         self.draft = files.draft
         plan = self._with_self_draft(self.divide(needs), needs)
-        if plan.from_disk and is_in_memory(files.folder):
+        if plan.from_disk and files.copy_to_stream():
+            return self.plan()
+        if plan.from_disk and is_in_memory(place := files.weights_place):
             raise BudgetError(
-                f"The model does not fit in {format_size(plan.ram)}, and {files.folder} is itself "
-                "in memory (tmpfs). Keep the packed model on a drive: see --cache-dir."
+                f"The model does not fit in {format_size(plan.ram)}, and {place} is itself "
+                "in memory (tmpfs). Keep the model on a drive: see --cache-dir."
             )
         return plan
 
@@ -93,9 +94,7 @@ class ModelPlanner:
 
     def forecast(self, plan: Plan, workload: Workload = USUAL) -> Forecast:
         files, options = self.files, self._options
-        machine = Machine(
-            files.profile, options.processor, files.folder / WEIGHTS_FILE, self.accelerator
-        )
+        machine = Machine(files.profile, options.processor, files.file_to_probe, self.accelerator)
         parts = [self.placed(files)]
         if names := _cpu_weights(plan):
             parts = [parts[0].divide(names)[0], files.model.divide(names)[1]]
@@ -105,12 +104,13 @@ class ModelPlanner:
         """The bytes a second at which the weights that do not stay arrive."""
         if self.accelerator:
             return self.accelerator.bus_rate(self.files.profile)
-        return self.files.profile.drive(self.files.folder / WEIGHTS_FILE).bytes_per_second
+        return self.files.profile.drive(self.files.file_to_probe).bytes_per_second
 
     def divide(self, needs: Needs, self_draft: int = 0) -> Plan:
         """The plan for the placement that was asked for. A GPU keeps `self_draft` bytes aside."""
         if not self.accelerator:
-            return make_plan(needs, self._budget())
+            # What ranks exchange is sized for STEP_TOKENS.
+            return make_plan(needs, self._budget(), long_steps=not self.files.shard.name)
         if self._options.placement == "dynamic":
             return self._plan_dynamic(needs, self_draft)
         if self._options.placement == "gpu" or self_draft:
@@ -140,7 +140,7 @@ class ModelPlanner:
             return needs
         # Timings say little about a small model, and a GPU expands far faster than any bus.
         timed = plan.weights >= PROBE_BYTES and not self.accelerator
-        plain, at_hand = self._decode_rate(plan) if timed else 0, files.is_packed
+        plain, at_hand = self._decode_rate(plan) if timed else 0, not files.needs_download
         files.select(LOSSLESS)
         least_gain = 1 if files.is_packed else LEAST_COMPRESSION_GAIN
         if timed and self._decode_rate(self.divide(self.needs())) < least_gain * plain:

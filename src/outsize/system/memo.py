@@ -1,4 +1,5 @@
-"""What `transformers` made of a model's small files. Asking it again takes seconds of imports."""
+"""Answers that are slow to work out: what `transformers` made of a model's small files, which takes
+seconds of imports, and the checksums of a checkpoint."""
 
 import json
 from contextlib import suppress

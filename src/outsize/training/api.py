@@ -91,9 +91,9 @@ def _carry_out(job: Job, data: Data, given: TrainOptions) -> None:
             return
         if folder.finished:
             folder.check_result()
-        elif job.loader.bytes_to_pack():
+        elif not job.loader.is_ready:
             job.plan()
-        job.pack()
+        job.prepare_model()
         if ranks.broadcast(folder.finished):
             folder.drop_state()
             log.info("This run has already finished.")

@@ -133,8 +133,7 @@ class PlannedJob(ABC):
         """Refuses a run that the memory or the disk cannot hold."""
         loader, place = self.loader, nearest_existing(self.folder.path)
         free = loader.profile.free_disk(place) + self.folder.bytes_held() - DISK_MARGIN
-        if nearest_existing(loader.folder).stat().st_dev == place.stat().st_dev:
-            free -= loader.bytes_to_pack()
+        free -= loader.bytes_to_store(place)
         budget = loader.budget()
         budget = replace(budget, reserve=budget.reserve + self.layout.queue_bytes)
         vram = self.accelerator.vram if self.accelerator else None
@@ -146,7 +145,9 @@ class PlannedJob(ABC):
                 "less with --save-steps 0, --lora-rank or more --ram."
             )
         frozen_on_disk = (self.layout.factors or self.reference) and plan.on_disk["weights"]
-        for folder, used in (place, plan.written), (loader.folder, frozen_on_disk):
+        if frozen_on_disk and loader.copy_to_stream():
+            return self.plan()
+        for folder, used in (place, plan.written), (loader.weights_place, frozen_on_disk):
             if used and is_in_memory(folder):
                 raise BudgetError(
                     f"The run does not fit in {format_size(plan.ram)}, and {folder} is itself in "
@@ -266,9 +267,8 @@ class Job(PlannedJob):
                 self._warn_of_labels(sure=bool(same))
         self.folder.check(self.identity)
 
-    def pack(self) -> None:
-        self.manifest = manifest = self.loader.packed()
-        self.identity["model"] = digest([manifest.contents(), self.loader.source.config()])
+    def prepare_model(self) -> None:
+        self.identity["model"] = digest([self.loader.contents(), self.loader.source.config()])
         self.folder.check(self.identity)
         scored = {"eval_data": self.eval_data and self.eval_data.digest}
         self.options.ranks.agree(self.identity | agreed(self.outputs) | scored | {"rows": None})

@@ -46,7 +46,7 @@ def merge(model: str, adapter: Path, out: Path, options: Options, save_dtype: st
     need += arena.footprint(factors.size) + 3 * weight.SLAB_BYTES
     if need > budget.ram:
         raise planner.too_small(budget, need)
-    loader.packed()
+    loader.prepare()
     weights = loader.model.weights
     size, free = export_bytes(weights, dtype), shutil.disk_usage(nearest_existing(out)).free
     if size + DISK_MARGIN > free:

@@ -6,13 +6,12 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from outsize import _native
-from outsize.checkpoint.manifest import WEIGHTS_FILE
 from outsize.checkpoint.rows import PackedRows
-from outsize.memory.drive import CheckedFile
+from outsize.memory.drive import SlabSource
 from outsize.memory.heap import Heap
 from outsize.memory.kv import KVPages
 from outsize.memory.pool import Pool
-from outsize.memory.swap_files import Location, Partition, Storage, SwapFiles
+from outsize.memory.swap_files import Partition, Storage, SwapFiles
 from outsize.memory.swapper import Reservation, Swapper
 from outsize.memory.weight import Slab, Weight
 from outsize.memory.written_file import WrittenFile
@@ -43,7 +42,7 @@ def open_trainer(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoi
     elif job.layout.factors:
         trainer.initialise(lambda weight, _: first_factor(weight, job.settings.seed))
     else:
-        _widen_model(job, trainer)
+        _widen_model(job, trainer, memory.files.model)
     if plan.gpu:
         memory.device.load(plan.gpu.resident)
     return trainer
@@ -94,10 +93,10 @@ def first_factor(weight: Weight, seed: int) -> np.ndarray:
     return np.asarray((bits / 2**23 - 1) / weight.shape[1] ** 0.5, np.float32)
 
 
-def _widen_model(job: Job, trainer: Trainer) -> None:
+def _widen_model(job: Job, trainer: Trainer, file: SlabSource) -> None:
     stored = {weight.name: weight for weight in job.loader.model.weights}
     size = sum(weight.size for weight in job.layout.trained)
-    with closing(job.loader.open_file()) as file, bar("Loading", size) as progress:
+    with bar("Loading", size) as progress:
         rows = PackedRows(trainer.state.cpu, file, list(stored.values()))
 
         def values(weight: Weight, slab: Slab) -> np.ndarray:
@@ -110,7 +109,7 @@ def _widen_model(job: Job, trainer: Trainer) -> None:
 def _open_files(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoint) -> SwapFiles:
     layout, folder, resident = job.layout, job.folder, set(plan.resident)
     pattern = job.loader.read_pattern(streams=bool(plan.ring))
-    base = stack.enter_context(closing(CheckedFile(job.loader.folder / WEIGHTS_FILE, pattern)))
+    base = stack.enter_context(closing(job.loader.open_file(streams=bool(plan.ring))))
     *slots, scratch = (
         stack.enter_context(closing(WrittenFile(path, pattern)))
         for path in (*folder.slots, folder.scratch)
@@ -128,8 +127,5 @@ def _open_files(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoin
         for p in (*partitions, spill)
         if p.storage is Storage.SCRATCH and p.size and p not in resident
     )
-    locations = dict(start.locations or {})
-    for weight in layout.frozen:
-        for slab, extent in zip(weight.slabs, job.manifest.extents(weight), strict=True):
-            locations[layout.values[slab]] = Location(0, extent)
-    return SwapFiles(base, slots, scratch, locations)
+    frozen = {layout.values[slab]: slab for weight in layout.frozen for slab in weight.slabs}
+    return SwapFiles(base, frozen, slots, scratch, start.locations or {})

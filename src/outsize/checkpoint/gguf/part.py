@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,10 @@ import torch
 
 from outsize.checkpoint.gguf.file import row_bytes
 from outsize.checkpoint.safetensors_file import StoredTensor
+from outsize.checkpoint.stored_rows import StoredRows
 from outsize.errors import ModelError
-from outsize.formats.layouts import F32, Format
+from outsize.formats.interleaving import RowField, gguf_fields, gguf_nibble_run
+from outsize.formats.layouts import F32, FP8, Format
 from outsize.formats.pack import pack_gguf, widen
 from outsize.formats.unpack import unpack
 from outsize.memory.weight import Role, Weight
@@ -26,8 +30,6 @@ def packed_format(name: str, tensor: StoredTensor) -> Format:
 class GgufPart:
     """A weight in a GGUF file. It is read as a `TensorSlice` is."""
 
-    scales_name = None
-
     def __init__(
         self, weight: Weight, tensor: StoredTensor, expert: int | None, config: Mapping[str, Any]
     ) -> None:
@@ -38,13 +40,26 @@ class GgufPart:
         matrices = 1 if expert is None else shape[0]
         rows = math.prod(shape) // max(1, columns * matrices)
         self._order = _row_order(weight, rows, config)
-        fits = (len(self._order), columns) == (*weight.shape, 1)[:2] and (expert or 0) < matrices
+        given = rows if self._order is None else len(self._order)
+        fits = (given, columns) == (*weight.shape, 1)[:2] and (expert or 0) < matrices
         if not fits or (is_vector and self.format.scales) or (self._transposed and len(shape) != 3):
             raise ModelError(
                 f"{self.tensor.name} in {self.tensor.path} is {self.tensor.dtype} of shape "
                 f"{list(shape)}, which does not suit the file's own keys. Convert the model again."
             )
         self._row_bytes, self._first = row_bytes(self.format, columns), (expert or 0) * rows
+
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        return [self.tensor]
+
+    def stored_rows(self) -> StoredRows | None:
+        """None if it takes more than interleaving, and so has to come through `read`."""
+        tensor, format = self.tensor, self.format
+        if self._transposed or format is not tensor.format or format is FP8:
+            return None
+        fields = _fields(format, tensor.path, tensor.start, self._row_bytes)
+        return StoredRows(fields, self._first, self._order, gguf_nibble_run(format))
 
     def read_vector(self) -> np.ndarray:
         values = widen(self._read(0, self.weight.shape[0]), self.format.dtype)
@@ -53,22 +68,19 @@ class GgufPart:
         with np.errstate(all="ignore"):
             return np.log(-values.astype(np.float64)).astype(np.float32)
 
-    def read(self, first: int, count: int) -> np.ndarray | None:
-        if self._transposed:
-            return self._read_transposed(first, count)
-        data = self._read(first, count)
-        return pack_gguf(self.format, data) if self.format.scales else data
-
     def _read(self, first: int, count: int) -> np.ndarray:
         """The bytes of each row."""
-        wanted = self._first + self._order[first : first + count]
+        rows = np.arange(first, first + count)
+        wanted = self._first + (rows if self._order is None else self._order[rows])
         if (np.diff(wanted) == 1).all():
             return self.tensor.read_rows(wanted, self._row_bytes)
         rows, places = np.unique(wanted, return_inverse=True)
         runs = np.split(rows, np.flatnonzero(np.diff(rows) > count) + 1)
         return np.concatenate([self.tensor.read_rows(run, self._row_bytes) for run in runs])[places]
 
-    def _read_transposed(self, first: int, count: int) -> np.ndarray | None:
+    def read(self, first: int, count: int) -> np.ndarray | None:
+        """Rows of a transposed weight, as floats. None if its scales are not numbers."""
+        assert self._transposed
         (_, rank, size), format = self.tensor.shape, self.tensor.format
         rows = np.arange(first // size * rank, ((first + count - 1) // size + 1) * rank)
         data = self.tensor.read_rows(rows, row_bytes(format, size))
@@ -82,23 +94,28 @@ class GgufPart:
         return np.ascontiguousarray(turned[first % size :][:count]).view(np.uint8)
 
 
-def _row_order(weight: Weight, rows: int, config: Mapping[str, Any]) -> np.ndarray:
-    """The file's row for each of the weight's. It is empty if they cannot match."""
-    module = weight.name.split(".")[-2]
+@lru_cache(8)
+def _fields(format: Format, path: Path, start: int, row: int) -> list[tuple[Path, RowField]]:
+    """A layer's experts all ask for the same few."""
+    return [(path, field) for field in gguf_fields(format, start, row)]
+
+
+def _row_order(weight: Weight, rows: int, config: Mapping[str, Any]) -> np.ndarray | None:
+    """The file's row for each of the weight's, unless the same. Empty if they cannot match."""
     if rows > weight.shape[0]:
         return np.arange(0)
-    order = np.arange(rows)
+    module = weight.name.rsplit(".", 2)[-2]
     if module in ("q_proj", "k_proj") and config["model_type"] in _PAIRED:
         half = config["head_dim"] // 2
         if rows % (2 * half):
-            return order[:0]
-        return order.reshape(-1, half, 2).transpose(0, 2, 1).ravel()
+            return np.arange(0)
+        return np.arange(rows).reshape(-1, half, 2).transpose(0, 2, 1).ravel()
     if module in ("in_proj_qkv", "conv1d"):
         taps = config["linear_conv_kernel_dim"] if module == "conv1d" else 1
         each = config["linear_num_value_heads"] * taps
         wanted = each * config["linear_key_head_dim"]
         if (keys := (rows - each * config["linear_value_head_dim"]) // 2) <= 0:
-            return order[:0]
+            return np.arange(0)
         repeated = np.arange(wanted) % keys
-        return np.concatenate([repeated, keys + repeated, order[2 * keys :]])
-    return order
+        return np.concatenate([repeated, keys + repeated, np.arange(2 * keys, rows)])
+    return None

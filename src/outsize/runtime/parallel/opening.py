@@ -73,7 +73,8 @@ def load_shard(planner: ModelPlanner) -> ShardRunner:
     # Ranks know each other's weights by their checksums, so all compress or none does.
     if not all(ranks.gather(files.packed_as == LOSSLESS)) and files.can_pack:
         files.select(files.precision)
-    ranks.agree({"the model's weights": digest(files.packed().contents())})
+    if len(set(ranks.gather(files.version()))) > 1:  # Or else they have the very same files.
+        ranks.agree({"the model's weights": digest(files.contents())})
 
     counts = cluster.counts(mode)
     if mode == "pipeline":
