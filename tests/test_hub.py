@@ -138,7 +138,7 @@ def test_pack_out_holds_one_shard_at_a_time(hub, tmp_path):
         ({"quantization_config": {"quant_method": "gptq"}}, {}, "gptq"),
         ({"num_hidden_layers": 4}, {}, "lacks model.layers.3"),
         ({}, {"ram": "50MiB"}, "smallest budget"),
-        ({}, {"disk": "10KiB"}, "--disk"),
+        ({}, {"disk": "10KiB", "weights": "q8"}, "--disk"),
     ],
     ids=["architecture", "quantisation", "tensor", "ram", "disk"],
 )
@@ -176,7 +176,6 @@ def test_the_less_usual_small_files_are_fetched_too(hub):
     names = {"tekken.json", "tiktoken.model", "chat_template.json", "hf_quant_config.json"}
     for name in *names, "modeling_own.py":
         (hub.folder / name).write_text(json.dumps({name: 1, "quantization": {"quant_algo": "FP8"}}))
-    with pytest.raises(OutsizeError, match="ModelOpt's FP8"):
-        LLM(REPO)
+    assert "quantization_config" in ModelFiles(REPO, Options.parse()).source.config()
     assert names <= {*hub.downloads}
     assert not [name for name in hub.downloads if name.endswith((".py", ".safetensors"))]

@@ -54,6 +54,8 @@ def random_blocks(kind, shape, random):
         halves[:] = scales.astype(np.float16).view(np.uint8)
         return blocks.reshape(*shape[:-1], -1)
     blocks = random.integers(256, size=(4096, size), dtype=np.uint8)
+    if kind is Kind.NVFP4:  # Its scales have no sign, and are never NaN.
+        blocks[:, :4] &= 0x7E
     with np.errstate(all="ignore"):  # Most have a wild f16 scale, and are left out.
         largest = np.abs(dequantised(blocks, kind)).max(1)
     blocks = blocks[(largest > 0.01) & (largest < 1)]

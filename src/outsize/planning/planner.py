@@ -97,11 +97,13 @@ def _long_steps(needs: Needs, plan: Plan) -> list[int]:
     experts = needs.pins.experts
     absent = (plan.experts - plan.cached_experts) * experts.slot_bytes
     used = needs.pins.scanned_bytes + needs.expert_use * experts.count * experts.slot_bytes
-    enough = min(TOKENS_PER_READ * absent / max(1, used), plan.max_model_len // 2)
+    # The choices double, so one of them lies between that step and twice it.
+    enough = min(2 * TOKENS_PER_READ * absent / max(1, used), plan.max_model_len)
     return [
         tokens
-        for tokens in LONG_STEP_TOKENS
-        if tokens // 2 < enough and needs.full_workspace_bytes(tokens) <= plan.capacity // 4
+        for tokens in (*LONG_STEP_TOKENS, *STEP_TOKENS)
+        if plan.step_tokens < tokens <= enough
+        and needs.full_workspace_bytes(tokens) <= plan.capacity // 4
     ]
 
 

@@ -35,6 +35,8 @@ class GgufSource(Source):
         self._files = files_of(path)
         name = name or str(self._files[0])
         super().__init__(name, cache / "gguf" / digest(name))
+        for file in filter(Path.is_file, self._files):
+            self.stamp(file)  # Before its header is read, so that any later change is caught.
         header, *others = (read_header(file, self._open) for file in self._files)
         for other in others:
             header.tensors |= other.tensors
