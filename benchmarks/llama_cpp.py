@@ -49,8 +49,8 @@ def _is_ready(url: str) -> bool:
 class Timer:
     """One file, with one setting. Rates are tokens a second."""
 
-    def __init__(self, tool: Callable[..., str], flash_attention: str) -> None:
-        self._tool, self._setting = tool, ("-fa", flash_attention)
+    def __init__(self, tool: Callable[..., str], flash_attention: str, repack: bool) -> None:
+        self._tool, self._setting, self._repack = tool, ("-fa", flash_attention), repack
 
     def prefill(self, tokens: int) -> float:
         # A warm-up would double a long prompt, and has nothing to do if the file is read whole.
@@ -60,17 +60,20 @@ class Timer:
     def decode(self, sequences: int, context: int, steps: int) -> float:
         if sequences == 1:
             return self._bench("-p", 0, "-n", steps, "-d", context - 1)
-        # The prompt is read once, and copied to each sequence's own cache.
-        shape = ("-npp", context, "-ntg", steps, "-npl", sequences, "-c", sequences * 256, "-pps")
-        report = self._tool(
-            "llama-batched-bench", *shape, *self._setting, "--output-format", "jsonl"
-        )
-        return float(json.loads(report[report.index("{") :])["speed_tg"])
+        return self.both(context, steps, sequences)[1]
+
+    def both(self, context: int, steps: int, sequences: int = 1) -> tuple[float, float]:
+        """Prefill and then decode. The prompt is read once, and copied to each sequence's cache."""
+        room = sequences * (context + steps + 256)
+        shape = ("-npp", context, "-ntg", steps, "-npl", sequences, "-c", room, "-pps")
+        options = *shape, *self._setting, "--repack" if self._repack else "--no-repack"
+        report = self._tool("llama-batched-bench", *options, "--output-format", "jsonl")
+        rates = json.loads(report[report.index("{") :])
+        return rates["speed_pp"], rates["speed_tg"]
 
     def _bench(self, *options: object) -> float:
-        (result,) = json.loads(
-            self._tool("llama-bench", *options, *self._setting, "-r", 1, "-o", "json")
-        )
+        options = *options, *self._setting, "--repack", int(self._repack)
+        (result,) = json.loads(self._tool("llama-bench", *options, "-r", 1, "-o", "json"))
         return float(result["avg_ts"])
 
 
@@ -105,8 +108,13 @@ class LlamaCpp:
             _run(_CMAKE, "--build", self._build, "-j", Processor.detect().threads, "--target", name)
         return path
 
-    def on(self, gguf: Path, flash_attention: str) -> "Timer":
-        return Timer(partial(self._tool, gguf=gguf), flash_attention)
+    def on(self, gguf: Path, flash_attention: str, repack: bool = True) -> Timer:
+        """Repacking copies the weights, so it must be off for a file near the size of RAM."""
+        return Timer(partial(self._tool, gguf=gguf), flash_attention, repack)
+
+    def every(self, gguf: Path) -> list[Timer]:
+        """With each setting that may be the fastest."""
+        return [self.on(gguf, each, repack) for each in ("on", "off") for repack in (True, False)]
 
     @contextmanager
     def serving(self, gguf: Path, slots: int, step_tokens: int) -> Iterator[str]:

@@ -111,7 +111,9 @@ def main() -> None:
         path = Path(scratch) / "deep.gguf"
         write_gguf(peer.gguf(arguments.model, "BF16"), path, arguments.layers)
         os.sync()
-        other = max(peer.on(path, fa).decode(1, 1, arguments.tokens) for fa in ("on", "off"))
+        other = max(
+            peer.on(path, fa, repack=False).decode(1, 1, arguments.tokens) for fa in ("on", "off")
+        )
     print(
         f"Decode: {own:.3f} tokens/s against {other:.3f}, {own / other:.2f}x; "
         f"target 3x: {setting.verdict(own >= 3 * other)}"

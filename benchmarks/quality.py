@@ -26,7 +26,10 @@ def reference(model: str, windows: Sequence[Sequence[int]]) -> list[Tensor]:
     return [oracle(torch.tensor([tokens]), logits_to_keep=kept).logits[0] for tokens in windows]
 
 
-def compare(engine: Engine, peer: LlamaCpp, gguf: Path, model: str, text: Path, count: int) -> None:
+def divergences(
+    engine: Engine, peer: LlamaCpp, gguf: Path, model: str, text: Path, count: int
+) -> tuple[float, float]:
+    """The mean KL of each from the checkpoint, on the second halves of `count` windows."""
     tokens, peer_logprobs = peer.logprobs(gguf, text, count, WINDOW)
     windows, own, other = tuple(map(tuple, tokens.tolist())), 0.0, 0.0
     for window, expected, peer_rows in zip(
@@ -37,11 +40,16 @@ def compare(engine: Engine, peer: LlamaCpp, gguf: Path, model: str, text: Path, 
         expected, rows = (x.maximum(x.amax(-1, True) - 16) for x in (expected, rows))
         own += float(divergence(expected, rows).mean()) / len(windows)
         other += float(divergence(expected, peer_rows).mean()) / len(windows)
+    return own, other
+
+
+def compare(engine: Engine, peer: LlamaCpp, gguf: Path, model: str, text: Path, count: int) -> None:
+    own, other = divergences(engine, peer, gguf, model, text, count)
     size, peer_size = engine.runner.plan.weights, gguf.stat().st_size
     most = 1.1 if "Q8" in gguf.name else 1
     met, kind = own <= most * other and (most > 1 or size <= peer_size), gguf.stem.split("-")[-1]
     print(
-        f"  Mean KL on {len(windows)} windows: {own:.5f} in {size / 1e9:.4f} GB, against "
+        f"  Mean KL on {count} windows: {own:.5f} in {size / 1e9:.4f} GB, against "
         f"{other:.5f} in {peer_size / 1e9:.4f} for {kind}: {own / other:.2f}x; "
         f"target at most {most}x: {setting.verdict(met)}",
         flush=True,

@@ -65,19 +65,19 @@ CASES = {
 
 
 def compare(
-    line: Line, engine: Engine, peers: dict[str, list[Rate]], rounds: int
+    line: Line, engine: Engine, peers: dict[str, list[Rate]], rounds: int, token_bytes: float = 0
 ) -> dict[str, float]:
     """In turns, so that a machine whose speed drifts treats all alike. After the first round, each
     peer keeps to its fastest setting."""
     rates: dict[str, list[float]] = {"Outsize": [], **{name: [] for name in peers}}
-    shares, plan = [], engine.runner.plan
+    shares, token_bytes = [], token_bytes or engine.runner.plan.weights
     for _ in range(rounds):
         rates["Outsize"].append(
             setting.undisturbed(partial(getattr(speed, line.method), engine, *line.sizes))
         )
         if line.of_bandwidth:
             bandwidth = probe_bandwidth(Processor.detect(), READ_BYTES)
-            shares.append((rates["Outsize"][-1] * plan.weights / bandwidth, bandwidth))
+            shares.append((rates["Outsize"][-1] * token_bytes / bandwidth, bandwidth))
         for name, settings in peers.items():
             rate, best = max(
                 (setting.undisturbed(rate), place) for place, rate in enumerate(settings)
@@ -105,7 +105,7 @@ def run(case: Case, llama: LlamaCpp, arguments: argparse.Namespace) -> dict[str,
     options = Options.parse(weights=case.weights, speculation="off")
     with closing(Engine.open(case.model, options)) as engine:
         if arguments.rounds:
-            settings = {"llama.cpp": [llama.on(file, fa) for file in files for fa in ("on", "off")]}
+            settings = {"llama.cpp": [each for file in files for each in llama.every(file)]}
             if case.openvino:
                 settings["OpenVINO"] = [OpenVino(files[0], size) for size in GROUP_SIZES]
             speed.prefill(engine, 512)  # The peers warm up too.

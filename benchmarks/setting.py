@@ -9,7 +9,8 @@ from typing import TypeVar
 import psutil
 from huggingface_hub import hf_hub_download
 
-from outsize.checkpoint.hub import HubSource
+from outsize.checkpoint.cache import Cache
+from outsize.checkpoint.hub import find_source
 from outsize.planning.profile import processor_name
 from outsize.system.processor import Processor
 from outsize.system.sizes import format_size
@@ -34,7 +35,7 @@ def parser(description: str | None, with_model: bool = True) -> argparse.Argumen
 
 
 def checkpoint(model: str) -> Path:
-    source = HubSource(model)
+    source = find_source(model, Cache(None).root)
     for shard in source.shards():
         hf_hub_download(model, shard, revision=source.fingerprint())
     return source.folder
@@ -46,13 +47,16 @@ def print_machine() -> None:
 
 
 def undisturbed(measure: Callable[[], Result]) -> Result:
-    """Measures again, twice at most, if the host took over 5% of a virtual machine's time."""
+    """Measures again, twice at most, if the host took over 5% of a virtual machine's time. That is
+    of no use on a host which always does, and there the share is only printed."""
     for _attempt in range(3):
         before, result = psutil.cpu_times(), measure()
         after = psutil.cpu_times()
         if (stolen := (after.steal - before.steal) / (sum(after) - sum(before))) <= 0.05:
             break
         print(f"  (The host took {stolen:.0%} of the time.)", flush=True)
+        if after.steal > 0.1 * (after.user + after.system):
+            break
     return result
 
 
