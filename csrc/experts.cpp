@@ -32,33 +32,42 @@ void run_expert(const Job& job, Team& team, size_t member, float* scratch) {
   const int expert = job.wave[member].first;
   const uintptr_t* slabs = job.wave[member].second.data();
   const int64_t first = job.routing.starts[expert], tokens = job.tokens(member);
-  float* const x = scratch;
-  float* const gated = x + tokens * padded(gate.columns);
-  float* const raised = gated + tokens * padded(gate.rows);
-  float* const prepared = raised + tokens * padded(gate.rows);
-  const auto multiply = [&](const ExpertMatrix& matrix, int place, const float* in,
-                            bool is_prepared, float* out) {
+  const int32_t* sources = &job.routing.sources[first];
+  float* const gathered = scratch;
+  float* const gated = gathered + tokens * padded(gate.columns);
+  float* const prepared = gated + 2 * tokens * padded(gate.rows);
+  const auto is_blocked = [&](const ExpertMatrix& matrix) {
+    return tokens >= kBlockedTokens && matrix.activations == Activations::kFloat;
+  };
+  // Gives the input as that matrix reads it.
+  const auto arrange = [&](const ExpertMatrix& matrix, const float* x, const int32_t* rows) {
+    if (!is_blocked(matrix)) {
+      job.kernels.prepare(team, {matrix.activations, x, tokens, matrix.columns, prepared, rows});
+      return static_cast<const float*>(prepared);
+    }
+    for (int64_t row = 0; rows && row < tokens; ++row)
+      std::copy_n(x + rows[row] * matrix.columns, matrix.columns, gathered + row * matrix.columns);
+    return rows ? gathered : x;
+  };
+  const auto multiply = [&](const ExpertMatrix& matrix, int place, const float* x, float* out,
+                            Epilogue epilogue = {}) {
     const uintptr_t bias = job.layer.biases.empty() ? 0 : job.layer.biases[3 * expert + place];
-    const bool blocked = tokens >= kBlockedTokens && matrix.activations == Activations::kFloat;
-    if (!blocked && !is_prepared)
-      job.kernels.prepare(team, {matrix.activations, in, tokens, matrix.columns, prepared});
-    MatmulArgs args = {matrix.format, blocked ? in : prepared,
+    MatmulArgs args = {matrix.format, x,
                        tokens,        matrix.columns,
                        slabs,         matrix.slab_rows,
                        matrix.rows,   reinterpret_cast<const float*>(bias),
                        out,           matrix.rows};
+    args.epilogue = epilogue;
     args.activations = matrix.activations;
-    (blocked ? job.kernels.linear : job.kernels.matmul)(team, args);
+    (is_blocked(matrix) ? job.kernels.linear : job.kernels.matmul)(team, args);
     slabs += matrix.slabs();
   };
-  for (int64_t row = 0; row < tokens; ++row) {
-    std::copy_n(job.x + job.routing.sources[first + row] * gate.columns, gate.columns,
-                x + row * gate.columns);
-  }
-  multiply(gate, 0, x, false, gated);
-  multiply(up, 1, x, up.activations == gate.activations, raised);
-  job.kernels.swiglu(team, gating, gated, raised, tokens * gate.rows, gated);
-  multiply(down, 2, gated, false, job.out + first * down.rows);
+  float* const inner = gated + tokens * padded(gate.rows);
+  const float* x = arrange(gate, job.x, sources);
+  multiply(gate, 0, x, gated);
+  if (up.activations != gate.activations) x = arrange(up, job.x, sources);
+  multiply(up, 1, x, inner, {.gate = gated, .gating = gating});
+  multiply(down, 2, arrange(down, inner, nullptr), job.out + first * down.rows);
 }
 
 }  // namespace

@@ -105,7 +105,10 @@ uint64_t rowwise(const Kernels& kernels, Team& team) {
                                                                       second(kCount);
   kernels.rms_norm(team, x.data(), y.data(), 1e-5f, kRows, kColumns, normed.data());
   kernels.rope(team, x.data(), y.data(), kRows, 1, kColumns, 1, turned.data());
-  kernels.swiglu(team, {1.7f, 7}, x.data(), y.data(), kCount, gated.data());
+  const auto flat = [](const Floats& each) {
+    return Strided{const_cast<float*>(each.data()), 0, 1};
+  };
+  kernels.elementwise(team, "swiglu", {{1.7f, 7, 0}, 1, kCount, flat(x), flat(y), flat(gated)});
   kernels.log_softmax(team, x.data(), kRows, kColumns, logs.data());
   kernels.adamw(team, {1, 0.1f, 0.01f, 0.99f, 10, 1e-8f, 0.99f, 0.01f}, weights.data(), y.data(),
                 first.data(), second.data(), kCount);

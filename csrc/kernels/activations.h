@@ -79,15 +79,17 @@ void prepare_as(Team& team, const PrepareArgs& args) {
   const int64_t groups = ceil_div(columns, kGroupColumns);
   // One token's records are adjacent too, so there its groups take the place of tokens.
   const bool lone = tokens == 1;
-  const int64_t count = lone ? groups : tokens, step = lone ? kGroupColumns : columns;
+  const int64_t count = lone ? groups : tokens;
   const int64_t floats = kTokensAtOnce * (lone ? 8 * kGroupColumns : columns);
   parallel_rows(team, ceil_div(count, kTokensAtOnce), floats, [&](int64_t run) {
     const int64_t begin = run * kTokensAtOnce, taken = lesser(kTokensAtOnce, count - begin);
     for (int64_t group = 0; group < (lone ? 1 : groups); ++group) {
       GroupInputs inputs;
       for (int64_t t = 0; t < taken; ++t) {
-        const float* x = args.x + (begin + t) * step + group * kGroupColumns;
-        const int64_t left = columns - (lone ? begin + t : group) * kGroupColumns;
+        const int64_t token = lone ? 0 : begin + t,
+                      first = (lone ? begin + t : group) * kGroupColumns;
+        const float* x = args.x + (args.rows ? args.rows[token] : token) * columns + first;
+        const int64_t left = columns - first;
         inputs[t][0] = load_first(x, left);
         inputs[t][1] = left > kLanes ? load_first(x + kLanes, left - kLanes) : zero();
       }

@@ -61,18 +61,26 @@ struct CompressedLayout {
 // power of two, subnormals included, which the scales make up for.
 struct FP8Layout {
   using Plain = F32Layout;
-  static constexpr int64_t kBlockGroups = 4, kBlockBytes = 2112;
+  bool scales_each_group;  // Rather than each four. A block then has two groups.
 
-  static constexpr int64_t group_bytes() { return kBlockBytes / kBlockGroups; }
-  static const char* panel(const char* slab, int64_t index, int64_t groups) {
-    return slab + index * ceil_div(groups, kBlockGroups) * kBlockBytes;
+  int64_t group_bytes() const { return scales_each_group ? 576 : 528; }
+  const char* panel(const char* slab, int64_t index, int64_t groups) const {
+    const int64_t block_groups = scales_each_group ? 2 : 4;
+    return slab + index * ceil_div(groups, block_groups) * block_groups * group_bytes();
   }
 
-  static OUTSIZE_INLINE void expand(const char* panel, int64_t, int64_t pair, char* out) {
-    const char *block = panel + pair / 2 * kBlockBytes, *lines = block + 64 + pair % 2 * 1024;
-    const F32 scales = from_bits(load_int(block)) * splat(0x1p8f);
+  OUTSIZE_INLINE void expand(const char* panel, int64_t, int64_t pair, char* out) const {
+    const char* block = panel + (scales_each_group ? 2 * pair : pair / 2 * 4) * group_bytes();
+    const char* lines = block + (scales_each_group ? 128 : 64 + pair % 2 * 1024);
+    expand_group(block, lines, out);
+    expand_group(block + 64 * scales_each_group, lines + 512, out + Plain::kGroupBytes);
+  }
+
+ private:
+  static OUTSIZE_INLINE void expand_group(const char* scale_line, const char* lines, char* out) {
+    const F32 scales = from_bits(load_int(scale_line)) * splat(0x1p8f);
     float* columns = reinterpret_cast<float*>(out);
-    for (int first = 0; first < 2 * kGroupColumns; first += 4, lines += 64) {
+    for (int first = 0; first < kGroupColumns; first += 4, lines += 64) {
       const I32 line = load_int(lines);
       OUTSIZE_UNROLL for (int byte = 0; byte < 2; ++byte) {
         const I32 top = line << (8 - 8 * byte);

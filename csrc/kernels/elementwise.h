@@ -132,13 +132,6 @@ inline bool elementwise(Team& team, const char* name, const ElementwiseArgs& arg
 // These two are for native callers, whose operands are flat arrays.
 inline Strided flat(const float* values) { return {const_cast<float*>(values), 0, 1}; }
 
-inline void swiglu(Team& team, Gating gating, const float* gate, const float* up, int64_t count,
-                   float* out) {
-  apply<Swiglu>(
-      team,
-      {{gating.steepness, gating.limit, gating.cubic}, 1, count, flat(gate), flat(up), flat(out)});
-}
-
 inline void add_scaled(Team& team, const float* x, const float* y, float factor, int64_t count,
                        float* out) {
   const ElementwiseArgs args = {{factor}, 1, count, flat(x ? x : y), flat(y), flat(out)};

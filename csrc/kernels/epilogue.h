@@ -19,11 +19,12 @@ OUTSIZE_INLINE void finish_sums(const MatmulArgs& args, int64_t token, int64_t r
 }
 
 // Fetches what `finish_sums` will read and write.
+template <int kLocality = 3>
 OUTSIZE_INLINE void fetch_results(const MatmulArgs& args, int64_t token, int64_t row) {
   const int64_t at = token * args.out_stride + row;
   const float* other = args.epilogue.residual ? args.epilogue.residual : args.epilogue.gate;
-  if (other) __builtin_prefetch(other + at);
-  __builtin_prefetch(args.out + at, 1);
+  if (other) __builtin_prefetch(other + at, 0, kLocality);
+  __builtin_prefetch(args.out + at, 1, kLocality);
 }
 
 }  // namespace outsize::OUTSIZE_ISA

@@ -40,7 +40,6 @@ extern const Kernels kKernels = {
     .rms_norm = rms_norm,
     .rope = rope,
     .elementwise = elementwise,
-    .swiglu = swiglu,
     .combine = combine,
     .add_scaled = add_scaled,
     .log_softmax = log_softmax,

@@ -120,6 +120,7 @@ struct PrepareArgs {
   const float* x;
   int64_t tokens, columns;
   void* prepared;
+  const int32_t* rows = nullptr;  // Each token's in `x`, if they are not in order.
 };
 
 // up * gate * sigmoid(steepness * (gate + cubic * gate^3)).
@@ -300,7 +301,6 @@ struct Kernels {
                int64_t head_dim, float direction, float* out);
   // False if there is no such function.
   bool (*elementwise)(Team&, const char* function, const ElementwiseArgs&);
-  void (*swiglu)(Team&, Gating, const float* gate, const float* up, int64_t count, float* out);
   void (*combine)(Team&, const CombineArgs&, float* out);
   // out = x + factor * y, where a null x counts as zero.
   void (*add_scaled)(Team&, const float* x, const float* y, float factor, int64_t count,

@@ -92,7 +92,7 @@ void multiply_blocks(Team& team, const MatmulArgs& chain, const Multiply& multip
   if (chain.tokens > kFewTokens) {
     token_blocks = greater(token_blocks, lesser(ceil_div(wanted, fours), chain.tokens / 16));
   } else if (fours >= wanted) {
-    length *= ceil_div(fours, wanted);
+    length *= team.size() == 1 ? fours : ceil_div(fours, wanted);
   } else if (fours < 2 * team.size()) {
     length = panels < 4 * team.size() ? 1 : 2;
   }

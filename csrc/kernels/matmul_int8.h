@@ -174,6 +174,11 @@ __attribute__((noinline)) void multiply_several(const MatmulArgs& args, const Bl
   const auto* records = static_cast<const Record<kCoding.rotated>*>(args.x);
   records += block.first_token + pass.first;
   for (int64_t group = 0; group < groups; ++group, records += step) {
+    // Into the L2 cache, since rows of results often fall in one set of the L1.
+    for (int64_t token = pass.first + group; token < pass.end; token += groups) {
+      each_result(block, {token, token + 1}, {0, count},
+                  [&](int64_t t, int64_t row, int64_t) { fetch_results<2>(args, t, row); });
+    }
     _Pragma("GCC unroll 1") for (int64_t first = 0; first < count; first += kInt8Panels) {
       Codes codes[kInt8Panels];
       OUTSIZE_UNROLL for (int p = 0; p < kInt8Panels; ++p) {

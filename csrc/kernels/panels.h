@@ -13,7 +13,8 @@ OUTSIZE_INLINE void with_layout(Format format, const Body& body) {
     case Format::kF16: return body(F16Layout{});
     case Format::kBF16: return body(BF16Layout{});
     case Format::kCompressed: return body(CompressedLayout{});
-    case Format::kFP8: return body(FP8Layout{});
+    case Format::kFP8:
+    case Format::kFP8_G32: return body(FP8Layout{format == Format::kFP8_G32});
     default: return body(DequantisedLayout{unpacker_of(format)});
   }
 }
