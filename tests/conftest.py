@@ -12,6 +12,7 @@ from support import scaling, tiny
 from outsize import _native
 from outsize.cli.app import main
 from outsize.planning import limits, probe
+from outsize.system import processor
 from outsize.training.job import Job
 
 # A job in a shell's background ignores Ctrl-C, and so would the processes that tests interrupt.
@@ -33,6 +34,13 @@ def cache_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("OUTSIZE_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("OUTSIZE_ISA", raising=False)
     return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def one_thread(request, monkeypatch):
+    """Unless a test asks for more. Workers would spin against those of the tests beside it."""
+    if not request.node.get_closest_marker("thorough"):
+        monkeypatch.setattr(processor, "usable_cores", lambda: 1)
 
 
 @pytest.fixture(params=_native.supported_isas())
