@@ -9,9 +9,9 @@
 namespace outsize {
 namespace {
 
-constexpr int64_t kRows = Interleaver::kRows, kMostCodeBytes = 512;
+constexpr int64_t kRows = Interleaver::kRows, kWrittenAhead = 16 << 10;
 
-// Every processor has vectors of this size, and they already outrun memory.
+// Every processor has vectors of this size.
 constexpr int64_t kVectorBytes = 16;
 using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
 using Pairs = uint16_t __attribute__((vector_size(kVectorBytes)));
@@ -123,8 +123,7 @@ Interleaver::Interleaver(const BlockLayout& layout, std::vector<RowField> fields
   bool fits = is_lane(layout.scale_lane) && is_lane(layout.code_lane) && groups > 0 &&
               !fields_.empty() && std::ssize(fields_) <= kMostFields &&
               fields_[0].size == layout.code_bytes && fields_[0].groups == 1 &&
-              fields_[0].row_stride > 0 && layout.code_bytes <= kMostCodeBytes &&
-              layout.code_bytes % layout.code_lane == 0 &&
+              fields_[0].row_stride > 0 && layout.code_bytes % layout.code_lane == 0 &&
               (nibble_run == 0 || layout.code_bytes % nibble_run == 0) &&
               std::ranges::count(std::array{0, 16, -4, -8, -16}, nibble_run);
   int64_t scale_bytes = 0;
@@ -158,6 +157,16 @@ int64_t Interleaver::panel_bytes() const {
 }
 
 void Interleaver::interleave(Rows& rows, int64_t count, char* panel) const {
+#if defined(__x86_64__)
+  // The same code, with fewer moves and with shuffles of bytes.
+  const auto with_avx2 = [&]
+      __attribute__((target("avx2"), flatten)) { interleave_panel(rows, count, panel); };
+  if (__builtin_cpu_supports("avx2")) return with_avx2();
+#endif
+  interleave_panel(rows, count, panel);
+}
+
+void Interleaver::interleave_panel(Rows& rows, int64_t count, char* panel) const {
   for (auto& field : rows) std::fill(field.begin() + count, field.end(), field[0]);
   if (groups_ % layout_.groups)
     std::fill_n(panel + panel_bytes() - block_bytes(), block_bytes(), 0);
@@ -179,7 +188,7 @@ void Interleaver::interleave_codes(const Rows& given, char* panel) const {
   const int64_t groups = groups_, in_block = layout_.groups;
   const int64_t scales = kRows * in_block * layout_.scale_bytes;
   const bool by_vectors = kNibbleRun ? size % kVectorBytes == 0 : size >= kVectorBytes;
-  // The rows have just come from the drive, and are too many streams for the hardware to foresee.
+  // Neither side is in any cache, and the rows are too many streams for the hardware to foresee.
   const char* ahead = rows[0] + kRows * fields_[0].row_stride;
   const Bytes flips = Bytes(Words{} + fields_[0].flips);
   char* out = panel;
@@ -188,8 +197,10 @@ void Interleaver::interleave_codes(const Rows& given, char* panel) const {
     const int64_t start = group * stride;
     if (by_vectors && start + size <= end) {
       for (int64_t next = 0; next < size; next += kVectorBytes) {
-        for (int line = 0; line < 4; ++line)
-          __builtin_prefetch(ahead + kRows * (start + next) + 64 * line);
+        for (int line = 0; line < 4; ++line) {
+          __builtin_prefetch(ahead + kRows * (start + next) + 64 * line, 0, 2);
+          __builtin_prefetch(out + kRows * next + kWrittenAhead + 64 * line, 0, 2);
+        }
         const int64_t at = std::min(next, size - kVectorBytes);  // The last may overlap.
         transpose<Lane, kNibbleRun>(rows.data(), start + at, flips, out + kRows * at);
       }

@@ -54,6 +54,7 @@ class Interleaver {
   bool is_sound(const char* panels, int64_t rows) const;
 
  private:
+  void interleave_panel(Rows& rows, int64_t count, char* panel) const;
   template <class Lane, int kNibbleRun>
   void interleave_codes(const Rows& rows, char* panel) const;
   template <class Lane>

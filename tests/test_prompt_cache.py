@@ -48,8 +48,8 @@ def test_pages_are_found_again_and_are_private(tiny_folder, files):
 def test_pages_are_not_used_under_other_arithmetic(save):
     folder = save(tiny.random_model())
     after_restart(folder)
-    assert after_restart(shutil.copytree(folder, folder.with_name("copy")))[0] == 192
     assert after_restart(folder, weights="q8")[0] == 0
+    assert after_restart(shutil.copytree(folder, folder.with_name("copy")), weights="q8")[0] == 192
     assert after_restart(folder, kv_cache="f32")[0] == 0
     edit_json(folder / "config.json", rms_norm_eps=0.01)
     assert after_restart(folder)[0] == 0

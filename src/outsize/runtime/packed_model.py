@@ -53,6 +53,7 @@ class PackedModel:
     used in place, unless the cache has a packed copy of them already.
     """
 
+    @without_collecting()
     def __init__(self, model: str | Source, options: Options) -> None:
         self.options, self.shard = options, Shard()
         self.cache = Cache(options.cache_dir)
@@ -164,8 +165,9 @@ class PackedModel:
         return True
 
     def read_pattern(self, streams: bool) -> ReadPattern:
+        """In place, the bounce buffers decide it, so no start waits for a probe."""
         self.prepare()
-        if streams and self._size() >= PROBE_BYTES:
+        if streams and not self.is_in_place and self._size() >= PROBE_BYTES:
             return self.profile.drive(self.file_to_probe).pattern
         return ReadPattern()
 
