@@ -85,7 +85,7 @@ def test_cache_lists_and_removes(call, tiny_folder):
     [
         (["--ram", "100MiB"], "The smallest budget that works is --ram"),
         (["--temperature", "-1"], "temperature must be"),
-        (["--cache-dir", "/dev/null/cache"], "Cannot pack into"),
+        (["--cache-dir", "/dev/null/cache", "--weights", "q8"], "Cannot pack into"),
         (["--raw", "--system", "Be brief"], "--system needs the chat template"),
     ],
     ids=str,

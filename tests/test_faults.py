@@ -78,8 +78,8 @@ def test_a_fault(verb, fault, turns, attempt, tiny_folder, tmp_path):
     def afresh(*turn):
         for name in "cache", "out", "gone":
             shutil.rmtree(root / name, ignore_errors=True)
-        if (verb, fault) == ("pack", "flipped"):  # Only a second packing reads what was written.
-            attempt(command, root, fault)
+        if fault == "flipped" and verb != "train":  # Only a packed copy has checksums at once.
+            attempt(command_for("pack", root), root, fault)
         return attempt(command, root, fault, *turn)
 
     sound = afresh()

@@ -14,7 +14,7 @@ from support import tiny, tuning
 from support.driving import COMMAND, greedy, outsize, signature, smallest_budget
 from transformers import AutoConfig
 
-from outsize import LLM, train
+from outsize import train
 from outsize.checkpoint import packing
 from outsize.engine.engine import Engine
 from outsize.measuring.profile import profiling
@@ -93,7 +93,7 @@ def test_a_plan_spends_little_on_each_expert(flags, most, call, tmp_path):
         return spent
 
     (tmp_path / "machine.toml").write_text(MACHINE)
-    call("plan", "--help")
+    calls(16)  # Imports and the like.
     assert (calls(512) - calls(256)) / (2 * 256 * 3) < most
 
 
@@ -115,12 +115,18 @@ def test_a_plan_probes_each_format_once_for_all_its_budgets(call, monkeypatch, t
     assert probed == ["bf16"]
 
 
-def test_opening_again_spends_little_on_each_tensor(mixture):
-    def calls(count):
-        LLM(mixture(2, count)).close()
-        return calls_in(lambda: ModelPlanner.open(str(mixture(2, count)), Options.parse()).plan())
+@pytest.mark.parametrize(("packed", "most"), [(True, 15), (False, 75)], ids=["packed", "in place"])
+def test_opening_again_spends_little_on_each_tensor(packed, most, mixture):
+    def opening(folder):
+        (planner := ModelPlanner.open(folder, Options.parse())).plan()
+        planner.files.prepare()
 
-    assert (calls(256) - calls(16)) / (2 * 240 * 3) < 15
+    def calls(count):
+        folder = str(mixture(2, count))
+        pack(ModelFiles(folder, Options.parse())) if packed else opening(folder)
+        return calls_in(partial(opening, folder))
+
+    assert (calls(256) - calls(16)) / (2 * 240 * 3) < most
 
 
 @pytest.mark.usefixtures("miniature")
@@ -150,7 +156,9 @@ def test_the_smallest_budget_counts_what_python_comes_to_hold(mixture, monkeypat
 @pytest.mark.thorough
 def test_the_smallest_budget_holds_for_a_process_with_46_000_tensors(mixture):
     given = "run", mixture(60, 256), "Why is the sky blue? " * 9, "--max-tokens=8"
-    for _ in "not packed", "packed":
+    for packed in False, True:
+        if packed:
+            outsize("pack", given[1])
         refusal = outsize(*given, "--ram=1MiB", text=True).stderr
         ram = int(re.search(r"--ram (\d+)MiB", refusal)[1])
         # A child of this large process would inherit its peak, so a small one stands between.
@@ -162,8 +170,9 @@ def test_the_smallest_budget_holds_for_a_process_with_46_000_tensors(mixture):
 
 @pytest.mark.usefixtures("miniature")
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
-def test_an_expert_is_read_in_one_request(family, save, tmp_path):
+def test_a_packed_expert_is_read_in_one_request(family, save, tmp_path):
     folder, trace = save(tiny.random_model(family)), tmp_path / "trace.json"
+    pack(ModelFiles(str(folder), Options.parse()))
     with profiling(trace, 1, print), closing(Engine.open(str(folder), Options.parse())) as engine:
         cache = engine.runner.store.experts
     events = json.loads(trace.read_text())["traceEvents"]

@@ -33,7 +33,7 @@ def test_a_streamed_run(call, tiny_folder, tmp_path, monkeypatch):
     assert "Arithmetic  Padding  Memory  I/O waits  Host" in run.err
     events, seconds = spans(tmp_path / "trace.json")
     assert {event["cat"] for event in events} == {"phase", "kernel", "wait", "disk"}
-    assert set(seconds) - {"idle"} == {"packing", "loading", "prefill", "decode"}
+    assert set(seconds) - {"idle"} == {"loading", "prefill", "decode"}
     steps = [event for event in events if event["name"] == "decode"]
     assert len(steps) == 3
     assert sum(seconds["decode"].values()) == pytest.approx(sum(e["dur"] for e in steps) / 1e6)

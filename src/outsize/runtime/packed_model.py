@@ -242,12 +242,12 @@ class PackedModel:
         return found
 
     def _converts_slowly(self) -> bool:
+        if self.needs_download:
+            return False  # Its headers will tell.
         whole = self.whole
         unusual = any(w.format is FP8 or not w.format.gguf for w, _ in whole.kinds)
         if not (unusual or any(stack.transposed for stack in whole.stacks.values())):
             return False
-        if self.needs_download:
-            return False  # Its headers will tell.
         if self.source not in _CONVERT_SLOWLY:
             _CONVERT_SLOWLY[self.source] = converts_slowly(self._locator().check())
         return _CONVERT_SLOWLY[self.source]
