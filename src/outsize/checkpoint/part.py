@@ -48,13 +48,6 @@ class TensorSlice:
     def tensors(self) -> list[StoredTensor]:
         return self.quantised.tensors if self.quantised else [self.tensor]
 
-    @property
-    def scales_name(self) -> str | None:
-        return self.companions[0] if self.schemes else None
-
-    def with_scales(self, scales: StoredTensor) -> "TensorSlice":
-        return self.with_companions({scales.name: scales})
-
     def with_companions(self, found: Mapping[str, StoredTensor]) -> "TensorSlice":
         """A config may name modules in a way of its own, so the scheme is the first that fits."""
         if not (schemes := self.schemes):

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -46,24 +45,6 @@ class Quantisation:
     def identity(self) -> tuple[object, ...]:
         """All that decides what the same tensors mean."""
         return self.schemes[0].block if self._method in ("fp8", "mxfp4") else (*self.schemes,)
-
-    @property
-    def block(self) -> tuple[object, ...]:
-        return self.identity
-
-    @property
-    def form(self) -> Any:
-        return SimpleNamespace(codes_suffix="_blocks" * (self._method == "mxfp4"))
-
-    @property
-    def format(self) -> Format:
-        format = self.schemes[0].format(torch.bfloat16)
-        assert format
-        return format
-
-    def covers(self, role: Role) -> bool:
-        dense = role in (Role.PROJECTION, Role.LATENT) and self._method != "mxfp4"
-        return dense or role is Role.EXPERT
 
     def aliases(self, name: str) -> tuple[str, ...]:
         """Other names that a tensor may have once it is quantised."""

@@ -34,7 +34,7 @@ class Scheme(NamedTuple):
         if self.kind == "int":
             return integer_format(self.bits, self.symmetric, self.block[1], scales)
         if self.kind == "fp8":
-            return None if self.block[1] % layouts.FP8.group_columns else layouts.FP8
+            return layouts.FP8_G32 if self.block[1] % layouts.FP8.group_columns else layouts.FP8
         return layouts.NVFP4_SCALED if self.kind == "nvfp4" else layouts.MXFP4
 
 
