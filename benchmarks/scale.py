@@ -130,6 +130,7 @@ def plans(folders: list[Path], cache: Path, flags: list[str]) -> None:
 
 def pack(model: Path, cache: Path, ram: str) -> str:
     files, times = ModelFiles(str(model), Options.parse(cache_dir=cache, ram=ram)), list[Time]()
+    files.always_copies = True
     if not (size := files.bytes_to_pack()):
         return "it was packed already"
     with timing(times):

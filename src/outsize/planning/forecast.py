@@ -17,6 +17,7 @@ from outsize.system.processor import Processor
 from outsize.system.sizes import MIB
 
 ACTIVATION_PASSES = 1.5  # Between the matmuls, a block moves an activation about this often.
+INTERLEAVING_PASSES = 3  # Interleaving a byte takes about as long as reading it this often.
 # A CPU's `Overheads` are measured. A GPU's and a described machine's are taken to be these: the
 # share of a large matmul's rate that attention reaches, and a block's time with nothing to do.
 ATTENTION_EFFICIENCY, BLOCK_SECONDS = 0.5, 25e-6
@@ -69,6 +70,7 @@ class Machine(NamedTuple):
     processor: Processor
     weights_file: Path
     gpu: GpuRates | None = None
+    in_place: bool = False  # Whether what streams has to be interleaved on arrival.
 
 
 class _Link(NamedTuple):
@@ -86,7 +88,7 @@ def predict(
     plan: Plan, workload: Workload, machine: Machine, demand: Demand, beside: Demand | None = None
 ) -> Forecast:
     """`demand` is on the processor that the plan is for, and `beside` on a CPU beside a GPU."""
-    profile, processor, weights_file, gpu = machine
+    profile, processor, weights_file, gpu, in_place = machine
     held = plan.weights + plan.workspace + workload.kv_bytes(plan)
     disk = _Link("disk")
     if plan.from_disk or (not gpu and held > plan.capacity):
@@ -98,7 +100,11 @@ def predict(
 
     if not (gpu and plan.gpu):
         overheads = profile.overheads(processor) or _assumed(profile.compute(processor, F32, 0))
-        return _forecast(plan, demand, workload, on_cpu(demand, plan.capacity), overheads, disk)
+        own = on_cpu(demand, plan.capacity)
+        if in_place and own:
+            extra = INTERLEAVING_PASSES / max(each.bytes_per_second for each in own.values())
+            disk = disk._replace(busy_seconds_per_byte=disk.busy_seconds_per_byte + extra)
+        return _forecast(plan, demand, workload, own, overheads, disk)
     rates = {each: gpu.rates(profile, each, plan.capacity - 24 * MIB) for each in demand.formats}
     overheads = _assumed(*rates.values() or [gpu.rates(profile, F32, 0)])
     link = _Link("bus", gpu.bus_rate(profile))
