@@ -164,6 +164,7 @@ def test_quantisation_may_be_declared_elsewhere(name, content, format, tiny_fold
 @pytest.mark.parametrize("kind", ["awq-g64", "ct-int4-g32", "ct-nvfp4", "fp8-block-64"])
 def test_a_budget_or_a_second_rank_changes_nothing(kind, save, tmp_path, miniature):
     folder, options = checkpoint(kind, save, tmp_path, "qwen3_moe")[0], {"max_model_len": 640}
+    edit_json(folder / "config.json", dtype="bfloat16")
     least = smallest_budget(lambda ram: LLM(folder, ram=ram, **options))
     assert signature(folder, ram=least, **options) == signature(folder, **options)
     requests = random_requests(random.Random(0))[:2]
