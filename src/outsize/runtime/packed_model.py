@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -298,12 +300,13 @@ class PackedModel:
         if (
             key := digest([self.config.values, stated.name, precision, self.options.int8])
         ) not in known:
-            # For q4, the mix has to see the whole model first.
-            mix = Mix(self._forecast("original").weights if precision == "q4" else [], precision)
+            lay_out: Callable[..., Weight] = partial(Weight.lay_out, precision=precision)
+            if precision == "q4":  # The mix has to see the whole model first.
+                lay_out = Mix(self._forecast("original").weights, precision).lay_out
 
             def forecast(name: str, shape: tuple[int, ...], role: Role) -> Weight:
                 likely = quantisation.forecast(name, role, stated) if quantisation else stated
-                return mix.lay_out(name, shape, role, self.source.format_of(name) or likely)
+                return lay_out(name, shape, role, self.source.format_of(name) or likely)
 
             known[key] = self._build(forecast)
         return known[key]
