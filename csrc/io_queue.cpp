@@ -18,6 +18,7 @@ struct IoQueue::State {
   int width;
   int threads = 0;  // That work on it, or have been called to.
   std::deque<std::shared_ptr<IoJob>> jobs = {};
+  const void* pool = nullptr;  // That of those threads, which a forked child does not have.
 };
 
 namespace {
@@ -87,6 +88,7 @@ std::shared_ptr<IoJob> IoQueue::submit(std::function<void()> work) const {
   state_->jobs.push_back(job);
   if (calls) {
     ++state_->threads;
+    state_->pool = pool;
     pool->calls.push_back(state_);
     lock.unlock();
     pool->called.notify_one();
@@ -96,7 +98,7 @@ std::shared_ptr<IoJob> IoQueue::submit(std::function<void()> work) const {
 
 void IoQueue::join() const {
   std::unique_lock lock(pool->mutex);
-  pool->rested.wait(lock, [this] { return state_->threads == 0; });
+  pool->rested.wait(lock, [this] { return state_->threads == 0 || state_->pool != pool; });
 }
 
 void IoQueue::join_all() {

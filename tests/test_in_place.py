@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import tempfile
 import threading
 from contextlib import closing
@@ -15,7 +16,7 @@ import torch
 from support import gguf_files, tiny
 from support.driving import flip_byte, greedy, signature
 
-from outsize import LLM, OutsizeError
+from outsize import LLM, OutsizeError, _native
 from outsize.checkpoint import in_place
 from outsize.checkpoint.source import file_stamp
 from outsize.checkpoint.source_file import SourceFile, SourceIndex
@@ -170,6 +171,19 @@ def test_a_drive_that_hangs_holds_up_no_other(tmp_path):
             writer = os.open(tmp_path / "slow", os.O_RDWR)
         assert "was changed" in str(stuck.exception(20))
         os.close(writer)
+
+
+def test_a_forked_child_does_not_wait_for_its_parent_s_reads():
+    """A reader that is dropped joins its queues."""
+    queue, gate = _native.IoQueue(1), threading.Event()
+    queue.submit(lambda: gate.wait(30))
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(10)
+        queue.join()
+        os._exit(0)
+    gate.set()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_a_read_must_give_what_the_first_gave(tmp_path):

@@ -63,6 +63,7 @@ class Source:
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
         self.folder = folder
+        self._shards: list[str] | None = None
         self._stamps: dict[Path, FileStamp] = {}
 
     def stamp(self, path: Path) -> FileStamp:
@@ -101,8 +102,10 @@ class Source:
         return cast(dict[str, str], index)
 
     def shards(self) -> list[str]:
-        index = self.index()
-        return [SINGLE_SHARD] if index is None else sorted(set(index.values()))
+        if self._shards is None:  # Plans ask many times, and an index may take 10 MB.
+            index = self.index()
+            self._shards = [SINGLE_SHARD] if index is None else sorted(set(index.values()))
+        return self._shards
 
     def fingerprint(self) -> str:
         """Changes whenever the weights may have. Unlike mtime, ctime cannot be set back."""
