@@ -19,12 +19,14 @@ def test_it_matches_transformers():
     assert result.mean_kl < 1e-4
 
 
-def test_the_smallest_budget_holds_and_changes_nothing():
-    refusal = outsize("run", MODEL, "Hi", "--ram", "100MiB", text=True).stderr
+@pytest.mark.parametrize("weights", ["original", pytest.param("q8", marks=pytest.mark.thorough)])
+def test_the_smallest_budget_holds_and_changes_nothing(weights):
+    stored = "--weights", weights, "--compression", "off"
+    refusal = outsize("run", MODEL, "Hi", *stored, "--ram", "100MiB", text=True).stderr
     ram = re.search(r"--ram (\d+MiB)", refusal)[1]
-    asked = (MODEL, "Why is the sky blue? " * 20, "--max-tokens", "24")
+    asked = (MODEL, "Why is the sky blue? " * 20, "--max-tokens", "24", *stored)
     tight, free = budget.run(*asked, "--ram", ram), budget.run(*asked)
-    assert "Packing" in tight.report
+    assert ("Packing" in tight.report) == (weights == "q8")
     assert "stream from disk" in tight.report
     assert tight.peak < parse_size(ram, "--ram") < free.peak
     assert tight.reply == free.reply

@@ -94,7 +94,8 @@ class ModelPlanner:
 
     def forecast(self, plan: Plan, workload: Workload = USUAL) -> Forecast:
         files, options = self.files, self._options
-        machine = Machine(files.profile, options.processor, files.file_to_probe, self.accelerator)
+        file, gpu = files.file_to_probe, self.accelerator
+        machine = Machine(files.profile, options.processor, file, gpu, files.is_in_place)
         parts = [self.placed(files)]
         if names := _cpu_weights(plan):
             parts = [parts[0].divide(names)[0], files.model.divide(names)[1]]
