@@ -91,7 +91,7 @@ def test_it_is_left_off_where_the_drive_outruns_it(folder, drive, compressed, ca
     monkeypatch.setattr(
         HardwareProfile,
         "compute",
-        lambda _, __, format, size: ComputeRates(1e10 if format is COMPRESSED else 3e10, 1e12, 1),
+        lambda _, __, format, size: ComputeRates(4e9 if format is COMPRESSED else 3e10, 1e12, 1),
     )
     assert (
         json.loads(call("plan", folder, "--json", "--ram", TIGHT).out)["compressed"] == compressed

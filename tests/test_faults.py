@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from itertools import cycle, repeat
 from pathlib import Path
 
 import pytest
@@ -66,9 +67,13 @@ def command_for(verb, root):
     return [verb, f"{root}/model", "--threads=2", *options[verb].split()]
 
 
-@pytest.mark.parametrize("turns", [1, thorough(12)])
-@pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("verb", ["pack", "serve", "train"])
+VERBS = "pack", "serve", "train"
+EVERY = [thorough(verb, fault, 12) for verb in VERBS for fault in FAULTS]
+
+
+@pytest.mark.parametrize(
+    ("verb", "fault", "turns"), [*zip(cycle(VERBS), FAULTS, repeat(1)), *EVERY]
+)
 def test_a_fault(verb, fault, turns, attempt, tiny_folder, tmp_path):
     root, rng = tmp_path / "drive", random.Random(f"{verb} {fault} {turns}")
     shutil.copytree(tiny_folder, root / "model")

@@ -50,10 +50,10 @@ def outputs(results):
     ("family", "config", "kv_cache"),
     [
         thorough("llama", {}, "f16"),
-        ("llama", {"head_dim": 40, "num_attention_heads": 4}, "q8"),
+        thorough("llama", {"head_dim": 40, "num_attention_heads": 4}, "q8"),
         thorough("mistral", {"sliding_window": 900}, "f32"),
         ("gpt_oss", {}, "f16"),
-        ("deepseek_v3", {}, "f16"),
+        thorough("deepseek_v3", {}, "f16"),
     ],
 )
 def test_the_same_bits_as_with_no_budget(save, family, config, kv_cache):
@@ -89,7 +89,9 @@ def test_the_next_turn_reuses_the_pages_on_the_drive(folder):
     assert replace(second, request_id=first.request_id, num_cached_tokens=0) == first
 
 
-@pytest.mark.parametrize("budgets", [(RAM, RAM), (RAM, None), (None, RAM)], ids=str)
+@pytest.mark.parametrize(
+    "budgets", [(RAM, RAM), thorough((RAM, None)), thorough((None, RAM))], ids=str
+)
 def test_the_prompt_cache_keeps_them_across_a_restart(folder, budgets):
     results = []
     for ram in budgets:
@@ -122,8 +124,8 @@ def test_the_context_is_limited_by_the_room_on_the_drive(folder, monkeypatch, ca
 
     assert context(ram=RAM) == 2048
     assert not list(cache_dir.glob(".outsize*"))
-    in_memory = context(ram=RAM, disk="1MiB")
-    assert in_memory < context(ram=RAM, disk="3MiB") < 2048
+    in_memory = context(ram=RAM, disk="64KiB")
+    assert in_memory < context(ram=RAM, disk="1MiB") < 2048
     with pytest.raises(OutsizeError, match="smallest budget"):
         context(ram=RAM, disk="1MiB", max_model_len=2048)
     monkeypatch.setattr(_native, "is_memory_backed", lambda path: True)

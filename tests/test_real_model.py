@@ -12,6 +12,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 pytestmark = pytest.mark.hub
 
 
+@pytest.mark.thorough
 def test_it_matches_transformers():
     result = parity.measure(MODEL, max_tokens=48)
     assert result.tokens > 100

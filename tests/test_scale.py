@@ -83,7 +83,9 @@ def test_packing_is_linear_in_the_layers(mixture, monkeypatch):
     [([], 25), (["--weights=q4"], 30), (["--train", "--lora-rank=8", "--max-length=64"], 150)],
     ids=["serving", "q4", "training"],
 )
-def test_a_plan_spends_little_on_each_expert(flags, most, call, tmp_path):
+def test_a_plan_spends_little_on_each_expert(flags, most, call, tmp_path, monkeypatch):
+    monkeypatch.setattr(usage, "process_bytes", lambda: 300 << 20)  # Earlier tests swell it.
+
     def calls(count):
         shape = {"num_hidden_layers": 2, "num_experts": count, "dtype": "bfloat16"}
         AutoConfig.for_model("qwen3_moe", **shape).save_pretrained(folder := tmp_path / str(count))

@@ -7,6 +7,7 @@ import pytest
 import torch
 from support import tiny
 from support.driving import greedy
+from support.marks import thorough
 from support.replies import PARAMS, TOKENS, least, replies
 
 from outsize import LLM
@@ -49,9 +50,9 @@ def before_the_cpu_attends(monkeypatch, action):
     ("family", "spare", "lane"),
     [
         ("qwen3", 680, True),
-        ("qwen3", 40, False),
+        thorough("qwen3", 40, False),
         ("gpt_oss", 40, False),
-        ("qwen3_5_text", 40, False),
+        thorough("qwen3_5_text", 40, False),
     ],
 )
 def test_sequences_and_experts_move_to_the_cpu(

@@ -162,6 +162,7 @@ def test_the_plan_shows_both_placements_and_takes_the_faster(
     assert re.search(r"if gpu .* limited by bus.*\n +if hybrid .* the CPU's", call(*arguments).out)
 
 
+@pytest.mark.thorough
 def test_doctor(simulate, rates, call, monkeypatch):
     rates(1e10)
     if not torch.cuda.is_available():

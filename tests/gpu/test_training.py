@@ -108,6 +108,7 @@ def test_rl_has_the_same_bits_too(family, options, save, simulate, monkeypatch, 
         assert bool(device.replays) == (family != "olmoe" and "vram" not in varied)
 
 
+@pytest.mark.thorough
 def test_a_run_that_is_cut_short_resumes_in_other_budgets(
     tiny_folder, simulate, plans, monkeypatch, tmp_path
 ):

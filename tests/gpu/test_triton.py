@@ -42,14 +42,14 @@ def interpreting(device, kind):
 
 
 def is_slow(case):
-    """Matmuls share their way of reading a format with `matmul`, and GGUF's with `embed`."""
-    if case.kernel == "delta_rule_gradient" or "aligned" in case.label:
+    """Gradients are slow. Matmuls read a format as `matmul` does, and GGUF's as `embed` does."""
+    if "gradient" in case.kernel or "aligned" in case.label:
         return True
     if "attention" in case.kernel:
         return (case.kernel, case.label) != ("attention", "f16")
     if case.label in (f.name for f in FORMATS.values() if f.gguf and f.scales and f is not MXFP4):
         return case.kernel != "embed"
-    return case.kernel in ("grouped_matmul", "input_gradient") and case.label not in ("bf16", "q4z")
+    return case.kernel == "grouped_matmul" and case.label not in ("bf16", "q4z")
 
 
 def test_every_kernel_has_a_case():

@@ -53,6 +53,7 @@ def test_every_build_here_has_the_same_fingerprints(isa, expected):
     assert len(set(expected.values())) == 7
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif("avx2" not in ISAS, reason="the models run on AVX2")
 def test_avx_vnni_and_amx_on_their_models(tmp_path, expected):
     """Tokens that fill no tile go to the vectors, so one build tries both."""

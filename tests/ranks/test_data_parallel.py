@@ -34,7 +34,7 @@ def assert_alike(out, expected, names=("loss", "grad_norm", "eval_loss", "traine
         thorough(2, "llama", {"tie_word_embeddings": True}, {}),
         (3, "qwen3_moe", {}, {"ram": "tight"}),
         thorough(3, "qwen3", {}, {"lora_rank": 4}),
-        (2, "llama", {}, {"placement": "gpu"}),
+        thorough(2, "llama", {}, {"placement": "gpu"}),
     ],
 )
 def test_losses_are_those_of_one_process(size, family, config, options, save, tmp_path):

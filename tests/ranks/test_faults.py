@@ -10,6 +10,7 @@ import httpx
 import pytest
 from support import ranked, tiny
 from support.driving import greedy
+from support.marks import thorough
 
 
 def await_url(log):
@@ -33,8 +34,8 @@ def serving(folder, mode):
     ("mode", "number", "cause"),
     [
         ("pipeline", signal.SIGSTOP, "Rank 2 has been silent for 3 s"),
-        ("tensor", signal.SIGSTOP, "Rank 2 has been silent for 3 s"),
-        ("tensor --device=cuda", signal.SIGSTOP, "Rank 2 has been silent for 3 s"),
+        thorough("tensor", signal.SIGSTOP, "Rank 2 has been silent for 3 s"),
+        thorough("tensor --device=cuda", signal.SIGSTOP, "Rank 2 has been silent for 3 s"),
         ("pipeline", signal.SIGKILL, "Rank 2 has died"),
     ],
 )

@@ -16,7 +16,7 @@ from outsize.system.sizes import KIB
 
 BIASED = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 CASES = [
-    ("pipeline", 2, "llama", BIASED, "q8"),
+    thorough("pipeline", 2, "llama", BIASED, "q8"),
     thorough("pipeline", 3, "qwen3_moe", {"mlp_only_layers": [0, 1]}, "original"),
     (
         "tensor",
@@ -25,7 +25,7 @@ CASES = [
         {"head_dim": 32, "num_key_value_heads": 3, "intermediate_size": 160},
         "q4",
     ),
-    ("tensor", 3, "gpt_oss", {"dtype": torch.bfloat16}, "original"),
+    thorough("tensor", 3, "gpt_oss", {"dtype": torch.bfloat16}, "original"),
     ("pipeline", 3, "qwen3_5_text", {}, "original"),
     thorough("tensor", 2, "qwen3_5_moe_text", {}, "q8"),
     ("expert", 2, "deepseek_v3", {}, "original"),
@@ -114,9 +114,9 @@ def test_every_family_divides_by_rows(family, config, save):
     [
         {"parallel": "pipeline"},
         {"parallel": "tensor"},
-        {"parallel": "auto"},
-        {"parallel": "pipeline", "placement": "gpu"},
-        {"parallel": "tensor", "device": "cuda"},
+        thorough({"parallel": "auto"}),
+        thorough({"parallel": "pipeline", "placement": "gpu"}),
+        thorough({"parallel": "tensor", "device": "cuda"}),
     ],
     ids=str,
 )

@@ -39,7 +39,12 @@ def stopping_often(save, family, **config):
 
 @pytest.mark.parametrize(
     ("family", "lora"),
-    [("mistral", None), ("gpt_oss", 4), ("deepseek_v3", None), ("qwen3_5_text", None)],
+    [
+        ("mistral", None),
+        ("gpt_oss", 4),
+        thorough("deepseek_v3", None),
+        thorough("qwen3_5_text", None),
+    ],
 )
 def test_it_learns_as_plain_pytorch_does(family, lora, save, tmp_path):
     """The oracle is given our completions, and computes each with its own copy of the prompt."""
@@ -95,7 +100,9 @@ def test_it_learns_as_plain_pytorch_does(family, lora, save, tmp_path):
     assert len({len(ids) for _, batch in batches for ids in batch}) > 3
 
 
-@pytest.mark.parametrize("lora", [{}, {"lora_rank": 3, "weights": "q8"}], ids=["full", "lora"])
+@pytest.mark.parametrize(
+    "lora", [thorough({}), {"lora_rank": 3, "weights": "q8"}], ids=["full", "lora"]
+)
 @pytest.mark.parametrize("family", ["llama", thorough("olmoe")])
 def test_any_plan_and_any_interruption_give_the_same_bits(
     family, lora, save, miniature, plans, monkeypatch, tmp_path

@@ -120,6 +120,7 @@ def test_a_crowd_leaves_no_fault_and_no_page(server):
     assert server.metrics()["kv_pages:held"] == 0
 
 
+@pytest.mark.thorough
 def test_no_value_anywhere_in_a_body_gives_a_500(server):
     outcomes = soak.crowd(server, range(1, 15_000, 10), clients=8)
     assert {result for _, result in outcomes} == {200, 400}
