@@ -15,7 +15,7 @@ from statistics import median
 
 from benchmarks import chart, mixture_file, setting
 from benchmarks.llama_cpp import LlamaCpp
-from benchmarks.resident import Line, compare, decode, prefill
+from benchmarks.resident import Comparison, Line, decode, prefill
 from benchmarks.server import COMMAND
 from outsize.engine.engine import Engine
 from outsize.engine.params import SamplingParams
@@ -57,14 +57,22 @@ def report_prediction(name: str, forecast: float, measured: float) -> None:
 
 
 def fitting(path: Path, llama: LlamaCpp, rounds: int) -> Rates:
-    found, size = {}, mixture_file.token_bytes(FITTING_LAYERS)
+    """Outsize is closed for the peer's turns, since two copies would leave little of the RAM."""
+    found, size, comparisons = {}, mixture_file.token_bytes(FITTING_LAYERS), []
     forecasts = [predicted(path, line) for line in FITTING]
-    with opened(path) as engine:
-        speed.prefill(engine, 512)
-        for line, forecast in zip(FITTING, forecasts, strict=True):
-            peer = [partial(getattr(each, line.method), *line.sizes) for each in llama.every(path)]
-            found[line.name] = compare(line, engine, {"llama.cpp": peer}, rounds, size)
-            report_prediction(line.name, forecast, found[line.name]["Outsize"])
+    for line in FITTING:
+        peer = [partial(getattr(each, line.method), *line.sizes) for each in llama.every(path)]
+        comparisons.append(Comparison(line, {"llama.cpp": peer}, size))
+    for _ in range(rounds):
+        with opened(path) as engine:
+            speed.prefill(engine, 512)
+            for each in comparisons:
+                each.time_outsize(engine)
+        for each in comparisons:
+            each.time_peers()
+    for line, each, forecast in zip(FITTING, comparisons, forecasts, strict=True):
+        found[line.name] = each.report()
+        report_prediction(line.name, forecast, found[line.name]["Outsize"])
     return found
 
 

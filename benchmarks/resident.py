@@ -64,40 +64,57 @@ CASES = {
 }
 
 
-def compare(
-    line: Line, engine: Engine, peers: dict[str, list[Rate]], rounds: int, token_bytes: float = 0
-) -> dict[str, float]:
-    """In turns, so that a machine whose speed drifts treats all alike. After the first round, each
-    peer keeps to its fastest setting."""
-    rates: dict[str, list[float]] = {"Outsize": [], **{name: [] for name in peers}}
-    shares, token_bytes = [], token_bytes or engine.runner.plan.weights
-    for _ in range(rounds):
-        rates["Outsize"].append(
-            setting.undisturbed(partial(getattr(speed, line.method), engine, *line.sizes))
-        )
+class Comparison:
+    """One line's rates. The sides take turns, so that a machine whose speed drifts treats all
+    alike. After the first round, each peer keeps to its fastest setting."""
+
+    def __init__(self, line: Line, peers: dict[str, list[Rate]], token_bytes: float) -> None:
+        self._line, self._peers, self._token_bytes = line, peers, token_bytes
+        self._rates: dict[str, list[float]] = {name: [] for name in ("Outsize", *peers)}
+        self._shares: list[tuple[float, float]] = []
+
+    def time_outsize(self, engine: Engine) -> None:
+        line = self._line
+        rate = setting.undisturbed(partial(getattr(speed, line.method), engine, *line.sizes))
+        self._rates["Outsize"].append(rate)
         if line.of_bandwidth:
             bandwidth = probe_bandwidth(Processor.detect(), READ_BYTES)
-            shares.append((rates["Outsize"][-1] * token_bytes / bandwidth, bandwidth))
-        for name, settings in peers.items():
+            self._shares.append((rate * self._token_bytes / bandwidth, bandwidth))
+
+    def time_peers(self) -> None:
+        for name, settings in self._peers.items():
             rate, best = max(
                 (setting.undisturbed(rate), place) for place, rate in enumerate(settings)
             )
-            peers[name] = [settings[best]]
-            rates[name].append(rate)
-    medians = {name: median(each) for name, each in rates.items()}
-    best_peer = max(peers, key=medians.__getitem__)
-    ratio = medians["Outsize"] / medians[best_peer]
-    ratios = [a / b for a, b in zip(rates["Outsize"], rates[best_peer], strict=True)]
-    text = ", ".join(f"{name} {rate:.1f}" for name, rate in medians.items())
-    text += f": {ratio:.2f}x (rounds {min(ratios):.2f} to {max(ratios):.2f})"
-    if line.target:
-        text += f"; target {line.target}x: {setting.verdict(ratio >= line.target)}"
-    if line.of_bandwidth:
-        share, bandwidth = map(median, zip(*shares, strict=True))
-        text += f"; {share:.1%} of {bandwidth / 1e9:.1f} GB/s"
-        text += f"; target {line.of_bandwidth:.0%}: {setting.verdict(share >= line.of_bandwidth)}"
-    print(f"  {line.name}, tokens/s: {text}", flush=True)
-    return medians
+            self._peers[name] = [settings[best]]
+            self._rates[name].append(rate)
+
+    def report(self) -> dict[str, float]:
+        line, rates = self._line, self._rates
+        medians = {name: median(each) for name, each in rates.items()}
+        best_peer = max(self._peers, key=medians.__getitem__)
+        ratio = medians["Outsize"] / medians[best_peer]
+        ratios = [a / b for a, b in zip(rates["Outsize"], rates[best_peer], strict=True)]
+        text = ", ".join(f"{name} {rate:.1f}" for name, rate in medians.items())
+        text += f": {ratio:.2f}x (rounds {min(ratios):.2f} to {max(ratios):.2f})"
+        if line.target:
+            text += f"; target {line.target}x: {setting.verdict(ratio >= line.target)}"
+        if wanted := line.of_bandwidth:
+            share, bandwidth = map(median, zip(*self._shares, strict=True))
+            text += f"; {share:.1%} of {bandwidth / 1e9:.1f} GB/s"
+            text += f"; target {wanted:.0%}: {setting.verdict(share >= wanted)}"
+        print(f"  {line.name}, tokens/s: {text}", flush=True)
+        return medians
+
+
+def compare(
+    line: Line, engine: Engine, peers: dict[str, list[Rate]], rounds: int
+) -> dict[str, float]:
+    comparison = Comparison(line, peers, engine.runner.plan.weights)
+    for _ in range(rounds):
+        comparison.time_outsize(engine)
+        comparison.time_peers()
+    return comparison.report()
 
 
 def run(case: Case, llama: LlamaCpp, arguments: argparse.Namespace) -> dict[str, dict[str, float]]:
