@@ -49,9 +49,9 @@ struct Words {
   OUTSIZE_INLINE I32 bits(size_t first, int width) const {
     return (*this)[first / 32] >> first % 32 & splat_int((1 << width) - 1);
   }
-  // The bits of `mask` in each of a word's bytes, once those are moved down by `shift`.
+  // The bits of `mask` in each of a word's bytes, once those are moved down by `shift`, or up.
   OUTSIZE_INLINE I32 quad(size_t word, int shift, int mask) const {
-    return (*this)[word] >> shift & in_every_byte(mask);
+    return (shift < 0 ? (*this)[word] << -shift : (*this)[word] >> shift) & in_every_byte(mask);
   }
 };
 
@@ -74,9 +74,9 @@ OUTSIZE_INLINE F32 from_f16_bits(I32 half) {
 // With many tokens, it pays to move the codes' zero to 128, for which the activations have their
 // sums ready. Narrow codes stay narrow where that makes their multiplication faster.
 constexpr Coding common_coding(Coding own) {
-  const bool wide = kDotsBytes || own.bits > 6;
-  own.bits = wide ? 8 : own.bits <= 4 && own.zero == 0 ? 4 : 6;
-  if (own.zero) own.zero = wide ? 128 : 32;
+  if (!kDotsBytes && own.bits <= 6) return own;
+  own.bits = 8;
+  if (own.zero) own.zero = 128;
   return own;
 }
 

@@ -12,8 +12,8 @@ OUTSIZE_INLINE I32 split_nibbles(Words words, size_t first_word, int i) {
 }
 
 // Quad i of a group, where each 32 bytes hold four groups in two bits each.
-OUTSIZE_INLINE I32 two_bits(Words words, size_t first_word, size_t group, int i) {
-  return words.quad(first_word + group / 4 * 8 + i, group % 4 * 2, 3);
+OUTSIZE_INLINE I32 two_bits(Words words, size_t first_word, size_t group, int i, int place = 0) {
+  return words.quad(first_word + group / 4 * 8 + i, group % 4 * 2 - place, 3 << place);
 }
 
 // Q4_0, Q4_1, Q5_0, Q5_1 and Q8_0, two blocks of 32 at a time.
@@ -45,7 +45,7 @@ struct GgufKLayout : IntegerLayout<8, 16 + 32 * kBits, Coding{.bits = kBits, .of
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
       out.quads[i] = words.quad(3 + 8 * (kBits - 4 + group / 2) + i, group % 2 * 4, 15);
-      if constexpr (kBits == 5) out.quads[i] = out.quads[i] | words.quad(3 + i, group, 1) << 4;
+      if constexpr (kBits == 5) out.quads[i] = out.quads[i] | words.quad(3 + i, group - 4, 16);
     }
     const auto six_bits = [&](int kind) __attribute__((always_inline)) {
       const I32 first = words[kind] >> group % 4 * 8;
@@ -65,7 +65,7 @@ struct Q6KLayout : IntegerLayout<8, 210, Coding{.bits = 6, .zero = 32, .scales =
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
       const I32 low = words.quad(group / 4 * 16 + group % 2 * 8 + i, group % 4 / 2 * 4, 15);
-      out.quads[i] = low | two_bits(words, 32, group, i) << 4;
+      out.quads[i] = low | two_bits(words, 32, group, i, 4);
     }
     OUTSIZE_UNROLL for (int half = 0; half < 2; ++half) {
       const I32 own = words.bits(8 * (192 + 2 * group + half), 8) ^ splat_int(128);
@@ -97,7 +97,7 @@ struct Q3KLayout : IntegerLayout<8, 110, Coding{.bits = 3, .zero = 4, .scales = 
     const Words words = {block + 32};
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
-      out.quads[i] = two_bits(words, 8, group, i) | words.quad(i, group, 1) << 2;
+      out.quads[i] = two_bits(words, 8, group, i) | words.quad(i, group - 2, 4);
     }
     const int place = group % 2 * 16;
     const I32 both = words.quad(24 + group / 2 % 2, place + group / 4 * 4, 15) |

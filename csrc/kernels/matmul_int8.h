@@ -22,35 +22,42 @@ using Record = std::conditional_t<kRotated, Int8Group, HalvedInt8Group>;
 // The integer sums of one token and one panel, over the columns that share a scale.
 template <Coding kCoding>
 class Dots {
-  // Without an instruction for it, x86 sums in 16 bits. Nibbles never overflow those. Four products
-  // fit if the codes have six bits or the activations leave room, and other codes are split in two.
+  // Without an instruction for it, x86 sums in 16 bits. Those hold eight quads of four-bit codes,
+  // and half as many for each further bit. Bytes fit two if the activations leave room, and are
+  // otherwise split into nibbles.
   static constexpr bool kSplit = !kDotsBytes && kCoding.bits > 6 && !kCoding.rotated;
-  static constexpr bool kNibbles = kSplit || (!kDotsBytes && kCoding.bits <= 4);
+  static constexpr bool kNarrow = kSplit || (!kDotsBytes && kCoding.bits <= 5);
+  static constexpr int kZero = kCoding.zero - (kNarrow ? 0 : kDotZero);
 
  public:
   Dots() = default;
   OUTSIZE_INLINE explicit Dots(const int32_t& bias) {
-    constexpr int kZero = kCoding.zero - (kNibbles ? 0 : kDotZero);
     start_ = splat_int(kZero == 128 ? bias : (bias >> 7) * kZero);
-    low_ = kNibbles ? splat_int(0) : start_;
+    low_ = kNarrow ? splat_int(0) : start_;
     high_ = splat_int(0);
   }
 
-  OUTSIZE_INLINE void add(I32 u, I32 s, I32 next_u, I32 next_s) {
+  // For the group's quads `i` and `i + 1`.
+  OUTSIZE_INLINE void add(int i, I32 u, I32 s, I32 next_u, I32 next_s) {
     if constexpr (kSplit) {
       const I32 mask = in_every_byte(15);
       low_ = dot_nibbles(low_, u & mask, s, next_u & mask, next_s);
       high_ = dot_nibbles(high_, u >> 4 & mask, s, next_u >> 4 & mask, next_s);
+    } else if constexpr (kNarrow) {
+      if (kCoding.bits == 5 && kCoding.scales == 1 && i == kQuads / 2) {
+        start_ = start_ + finish_nibbles(low_);
+        low_ = splat_int(0);
+      }
+      low_ = dot_nibbles(low_, u, s, next_u, next_s);
     } else {
-      low_ = kNibbles ? dot_nibbles(low_, u, s, next_u, next_s)
-                      : dot_bytes(low_, u, s, next_u, next_s);
+      low_ = dot_bytes(low_, u, s, next_u, next_s);
     }
   }
 
   OUTSIZE_INLINE F32 total() const {
     if constexpr (kSplit)
       return to_float(start_ + finish_nibbles(low_) + (finish_nibbles(high_) << 4));
-    return to_float(kNibbles ? start_ + finish_nibbles(low_) : low_);
+    return to_float(kNarrow ? start_ + finish_nibbles(low_) : low_);
   }
 
  private:
@@ -82,7 +89,7 @@ OUTSIZE_INLINE void multiply_group(const Codes* codes, const Record<kCoding.rota
         const I32 input = splat_int(read<int32_t>(x[t].values + 4 * i));
         const I32 next_input = splat_int(read<int32_t>(x[t].values + 4 * i + 4));
         OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) {
-          dots[t][p].add(codes[p].quads[i], input, codes[p].quads[i + 1], next_input);
+          dots[t][p].add(i, codes[p].quads[i], input, codes[p].quads[i + 1], next_input);
         }
       }
     }
@@ -115,10 +122,11 @@ OUTSIZE_INLINE void fetch_after(const char* group) {
   }
 }
 
-// Or the compiler keeps an offset on the stack for every load from it.
+// Or the compiler keeps on the stack an offset for every load from it, and what the last group
+// read.
 template <class T>
 OUTSIZE_INLINE const T* opaque(const T* pointer) {
-  asm("" : "+r"(pointer));
+  asm volatile("" : "+r"(pointer));
   return pointer;
 }
 
@@ -151,7 +159,7 @@ __attribute__((noinline)) void multiply_one(const MatmulArgs& args, const Block&
       F32 sum = sums[p];
       each_group<Layout>(left, [&](size_t group) __attribute__((always_inline)) {
         fetch_after<Layout>(own + group * (Layout::kBlockBytes / Layout::kGroups));
-        const Codes codes = Layout::unpack(own, group);
+        const Codes codes = Layout::unpack(own = opaque(own), group);
         multiply_group<Layout::kCoding, 1, 1>(&codes, record, &sum);
         record += step;
       });

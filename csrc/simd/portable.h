@@ -119,7 +119,8 @@ constexpr int kDotZero = 0;
 inline I32 dot_bytes(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
   return dot_quad(dot_quad(sum, u, s), next_u, next_s);
 }
-// For unsigned bytes below 16, as they are. Up to four calls from zero, then `finish_nibbles`.
+// For small unsigned bytes, as they are. From zero, up to four calls with bytes below 16 or two
+// with bytes below 32, and then `finish_nibbles`.
 inline I32 dot_nibbles(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
   return dot_bytes(sum, u, s, next_u, next_s);
 }
