@@ -67,9 +67,11 @@ struct Q6KLayout : IntegerLayout<8, 210, Coding{.bits = 6, .zero = 32, .scales =
       const I32 low = words.quad(group / 4 * 16 + group % 2 * 8 + i, group % 4 / 2 * 4, 15);
       out.quads[i] = low | two_bits(words, 32, group, i, 4);
     }
+    // At the top of a lane, a byte keeps its sign.
+    const F32 step = load_f16(block) * splat(0x1p-24f);
     OUTSIZE_UNROLL for (int half = 0; half < 2; ++half) {
-      const I32 own = words.bits(8 * (192 + 2 * group + half), 8) ^ splat_int(128);
-      out.scales[half] = load_f16(block) * (to_float(own) - splat(128));
+      const I32 own = words[48 + group / 2] << (24 - 8 * (group % 2 * 2 + half));
+      out.scales[half] = step * to_float(own & splat_int(-(1 << 24)));
     }
     return out;
   }
