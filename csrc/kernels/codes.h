@@ -40,6 +40,13 @@ struct IntegerLayout {
 OUTSIZE_INLINE I32 in_every_byte(uint32_t bits) { return splat_int(bits * 0x01010101u); }
 OUTSIZE_INLINE I32 in_both_halves(uint32_t bits) { return splat_int(bits * 0x10001u); }
 
+// Or the compiler keeps on the stack an offset for every load from it, and what was last read there.
+template <class T>
+OUTSIZE_INLINE const T* opaque(const T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
 // The rows' bytes, which take turns four at a time.
 struct Words {
   const char* start;

@@ -41,19 +41,19 @@ struct GgufLayout
 template <int kBits>
 struct GgufKLayout : IntegerLayout<8, 16 + 32 * kBits, Coding{.bits = kBits, .offsets = true}> {
   static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
-    const Words words = {block + 64};
+    const Words words = {block + 64}, codes = {opaque(words.start)};
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
-      out.quads[i] = words.quad(3 + 8 * (kBits - 4 + group / 2) + i, group % 2 * 4, 15);
-      if constexpr (kBits == 5) out.quads[i] = out.quads[i] | words.quad(3 + i, group - 4, 16);
+      out.quads[i] = codes.quad(3 + 8 * (kBits - 4 + group / 2) + i, group % 2 * 4, 15);
+      if constexpr (kBits == 5) out.quads[i] = out.quads[i] | codes.quad(3 + i, group - 4, 16);
     }
+    // Four groups at a time, which the compiler then shares among them.
     const auto six_bits = [&](int kind) __attribute__((always_inline)) {
-      const I32 first = words[kind] >> group % 4 * 8;
-      if (group < 4) return to_float(first & splat_int(63));
-      return to_float(words.bits(32 + 8 * group + 4 * kind, 4) | (first >> 2 & splat_int(48)));
+      const I32 four = group < 4 ? words[kind] : words.quad(2, 4 * kind, 15) | words.quad(kind, 2, 48);
+      return to_float(four >> group % 4 * 8 & splat_int(63));
     };
     out.scales[0] = load_f16(block) * six_bits(0);
-    out.offsets[0] = zero() - load_f16(block + 32) * six_bits(1);
+    out.offsets[0] = (zero() - load_f16(block + 32)) * six_bits(1);
     return out;
   }
 };
@@ -61,7 +61,7 @@ struct GgufKLayout : IntegerLayout<8, 16 + 32 * kBits, Coding{.bits = kBits, .of
 // Each 16 of 256 columns has a signed byte of scale.
 struct Q6KLayout : IntegerLayout<8, 210, Coding{.bits = 6, .zero = 32, .scales = 2}> {
   static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
-    const Words words = {block + 32};
+    const Words words = {opaque(block + 32)};
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
       const I32 low = words.quad(group / 4 * 16 + group % 2 * 8 + i, group % 4 / 2 * 4, 15);
@@ -80,7 +80,7 @@ struct Q6KLayout : IntegerLayout<8, 210, Coding{.bits = 6, .zero = 32, .scales =
 // Each 16 of 256 columns has four bits of scale and four of minimum.
 struct Q2KLayout : IntegerLayout<8, 84, Coding{.bits = 2, .scales = 2, .offsets = true}> {
   static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
-    const Words words = {block + 64};
+    const Words words = {opaque(block + 64)};
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) out.quads[i] = two_bits(words, 4, group, i);
     const I32 nibbles = words[group / 2] >> group % 2 * 16;
@@ -96,16 +96,15 @@ struct Q2KLayout : IntegerLayout<8, 84, Coding{.bits = 2, .scales = 2, .offsets 
 // The third bits come first, and each 16 of 256 columns has six bits of scale.
 struct Q3KLayout : IntegerLayout<8, 110, Coding{.bits = 3, .zero = 4, .scales = 2}> {
   static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
-    const Words words = {block + 32};
+    const Words words = {block + 32}, codes = {opaque(words.start)};
     Codes out;
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
-      out.quads[i] = two_bits(words, 8, group, i) | words.quad(i, group - 2, 4);
+      out.quads[i] = two_bits(codes, 8, group, i) | codes.quad(i, group - 2, 4);
     }
-    const int place = group % 2 * 16;
-    const I32 both = words.quad(24 + group / 2 % 2, place + group / 4 * 4, 15) |
-                     words.quad(26, place + group / 2 * 2, 3) << 4;
+    const I32 four = words.quad(24 + group / 2 % 2, group / 4 * 4, 15) |
+                     words.quad(26, group / 2 * 2 - 4, 48);
     OUTSIZE_UNROLL for (int half = 0; half < 2; ++half) {
-      out.scales[half] = load_f16(block) * (to_float(both >> 8 * half & splat_int(63)) - splat(32));
+      out.scales[half] = load_f16(block) * (to_float(four >> 8 * (group % 2 * 2 + half) & splat_int(63)) - splat(32));
     }
     return out;
   }

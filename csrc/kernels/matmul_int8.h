@@ -122,14 +122,6 @@ OUTSIZE_INLINE void fetch_after(const char* group) {
   }
 }
 
-// Or the compiler keeps on the stack an offset for every load from it, and what the last group
-// read.
-template <class T>
-OUTSIZE_INLINE const T* opaque(const T* pointer) {
-  asm volatile("" : "+r"(pointer));
-  return pointer;
-}
-
 // Calls body(group) for a block's groups, or for the first `most`.
 template <class Layout, class Body>
 OUTSIZE_INLINE void each_group(size_t most, const Body& body) {
@@ -159,7 +151,7 @@ __attribute__((noinline)) void multiply_one(const MatmulArgs& args, const Block&
       F32 sum = sums[p];
       each_group<Layout>(left, [&](size_t group) __attribute__((always_inline)) {
         fetch_after<Layout>(own + group * (Layout::kBlockBytes / Layout::kGroups));
-        const Codes codes = Layout::unpack(own = opaque(own), group);
+        const Codes codes = Layout::unpack(own, group);
         multiply_group<Layout::kCoding, 1, 1>(&codes, record, &sum);
         record += step;
       });
