@@ -64,7 +64,14 @@ OUTSIZE_INLINE void fill_groups(GroupInputs& x, int64_t count, HalvedInt8Group* 
     OUTSIZE_UNROLL for (int half = 0; half < 2; ++half) {
       const I32 codes = round_to_int(clamp(x[t][half] * splat(inverses[t]), -kReach, kReach));
       store_int8(group.values + half * kLanes, codes);
-      sums[half] = sum_lanes(to_float(codes));
+      F32 pairs = to_float(codes);
+      pairs = pairs + exchange<8>(pairs);
+      pairs = pairs + exchange<4>(pairs);
+      pairs = pairs + exchange<1>(pairs);
+      const float even = first_lane(pairs), odd = first_lane(exchange<2>(pairs));
+      sums[half] = even + odd;
+      group.short_biases[half][0] = -32 * static_cast<int32_t>(even);
+      group.short_biases[half][1] = -32 * static_cast<int32_t>(odd);
       group.half_biases[half] = -128 * static_cast<int32_t>(sums[half]);
       group.half_totals[half] = group.scale * sums[half];
     }

@@ -40,7 +40,8 @@ struct IntegerLayout {
 OUTSIZE_INLINE I32 in_every_byte(uint32_t bits) { return splat_int(bits * 0x01010101u); }
 OUTSIZE_INLINE I32 in_both_halves(uint32_t bits) { return splat_int(bits * 0x10001u); }
 
-// Or the compiler keeps on the stack an offset for every load from it, and what was last read there.
+// Or the compiler keeps on the stack an offset for every load from it, and what was last read
+// there.
 template <class T>
 OUTSIZE_INLINE const T* opaque(const T* pointer) {
   asm volatile("" : "+r"(pointer));
@@ -81,7 +82,7 @@ OUTSIZE_INLINE F32 from_f16_bits(I32 half) {
 // With many tokens, it pays to move the codes' zero to 128, for which the activations have their
 // sums ready. Narrow codes stay narrow where that makes their multiplication faster.
 constexpr Coding common_coding(Coding own) {
-  if (!kDotsBytes && own.bits <= 6) return own;
+  if (!kDotsBytes && own.bits < 8) return own;
   own.bits = 8;
   if (own.zero) own.zero = 128;
   return own;

@@ -49,7 +49,8 @@ struct GgufKLayout : IntegerLayout<8, 16 + 32 * kBits, Coding{.bits = kBits, .of
     }
     // Four groups at a time, which the compiler then shares among them.
     const auto six_bits = [&](int kind) __attribute__((always_inline)) {
-      const I32 four = group < 4 ? words[kind] : words.quad(2, 4 * kind, 15) | words.quad(kind, 2, 48);
+      const I32 four =
+          group < 4 ? words[kind] : words.quad(2, 4 * kind, 15) | words.quad(kind, 2, 48);
       return to_float(four >> group % 4 * 8 & splat_int(63));
     };
     out.scales[0] = load_f16(block) * six_bits(0);
@@ -101,10 +102,11 @@ struct Q3KLayout : IntegerLayout<8, 110, Coding{.bits = 3, .zero = 4, .scales = 
     OUTSIZE_UNROLL for (int i = 0; i < kQuads; ++i) {
       out.quads[i] = two_bits(codes, 8, group, i) | codes.quad(i, group - 2, 4);
     }
-    const I32 four = words.quad(24 + group / 2 % 2, group / 4 * 4, 15) |
-                     words.quad(26, group / 2 * 2 - 4, 48);
+    const I32 four =
+        words.quad(24 + group / 2 % 2, group / 4 * 4, 15) | words.quad(26, group / 2 * 2 - 4, 48);
     OUTSIZE_UNROLL for (int half = 0; half < 2; ++half) {
-      out.scales[half] = load_f16(block) * (to_float(four >> 8 * (group % 2 * 2 + half) & splat_int(63)) - splat(32));
+      out.scales[half] = load_f16(block) *
+                         (to_float(four >> 8 * (group % 2 * 2 + half) & splat_int(63)) - splat(32));
     }
     return out;
   }

@@ -71,7 +71,7 @@ OUTSIZE_INLINE I32 byte_pair(I32 word, int odd, I32 high) {
 }
 
 constexpr Coding kWide = {.bits = 8, .zero = 128};
-constexpr Coding kWideHalves = {.bits = 8, .zero = 128, .scales = 2};
+constexpr Coding kSevenBitHalves = {.bits = 7, .zero = 64, .scales = 2};
 
 struct IQ4NLLayout : CodebookLayout<Format::kIQ4_NL, 2, 36, kWide> {
   static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
@@ -99,7 +99,7 @@ struct IQ4XSLayout : CodebookLayout<Format::kIQ4_XS, 8, 136, kWide> {
 };
 
 // A group is a word of four indices, and a word of their signs and its scale.
-struct IQ2XXSLayout : CodebookLayout<Format::kIQ2_XXS, 8, 66, kWide> {
+struct IQ2XXSLayout : CodebookLayout<Format::kIQ2_XXS, 8, 66, Coding{.bits = 7, .zero = 64}> {
   static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words words = {block + 32 + 128 * group};
     Codes out;
@@ -115,7 +115,7 @@ struct IQ2XXSLayout : CodebookLayout<Format::kIQ2_XXS, 8, 66, kWide> {
 };
 
 // Sixteen bits are an index and its signs.
-struct IQ2XSLayout : CodebookLayout<Format::kIQ2_XS, 8, 74, kWideHalves> {
+struct IQ2XSLayout : CodebookLayout<Format::kIQ2_XS, 8, 74, kSevenBitHalves> {
   static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words words = {block + 32};
     Codes out;
@@ -132,7 +132,7 @@ struct IQ2XSLayout : CodebookLayout<Format::kIQ2_XS, 8, 74, kWideHalves> {
 };
 
 // The indices' low bytes, the signs, the indices' high bits, and the scales.
-struct IQ2SLayout : CodebookLayout<Format::kIQ2_S, 8, 82, kWideHalves> {
+struct IQ2SLayout : CodebookLayout<Format::kIQ2_S, 8, 82, kSevenBitHalves> {
   static OUTSIZE_INLINE Codes unpack(const char* block, size_t group) {
     const Words words = {block + 32};
     const I32 high = words.bits(8 * (64 + group), 8);

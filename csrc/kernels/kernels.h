@@ -113,6 +113,7 @@ struct Int8Group {
 struct HalvedInt8Group : Int8Group {
   int32_t half_biases[2];
   float half_totals[2];
+  int16_t short_biases[2][2];  // -32 times the sums of a half's even and odd pairs of columns.
 };
 
 struct PrepareArgs {

@@ -47,7 +47,7 @@ inline double spin(Arithmetic arithmetic, int64_t rounds) {
   }
 #if defined(OUTSIZE_DOT_QUADS)
   repeat<kSums>(2 * rounds, [](F32 sum, F32 seed) {
-    return from_bits(dot_quads(bits_of(sum), bits_of(seed), bits_of(seed)));
+    return from_bits(dot_quad(bits_of(sum), bits_of(seed), bits_of(seed)));
   });
 #else
   // Each sum is also an operand, so that no product can be made ahead of the loop.

@@ -23,18 +23,25 @@ using Record = std::conditional_t<kRotated, Int8Group, HalvedInt8Group>;
 template <Coding kCoding>
 class Dots {
   // Without an instruction for it, x86 sums in 16 bits. Those hold eight quads of four-bit codes,
-  // and half as many for each further bit. Bytes fit two if the activations leave room, and are
-  // otherwise split into nibbles.
-  static constexpr bool kSplit = !kDotsBytes && kCoding.bits > 6 && !kCoding.rotated;
-  static constexpr bool kNarrow = kSplit || (!kDotsBytes && kCoding.bits <= 5);
+  // and half as many for each further bit, or four of six bits if the zero is taken off first.
+  // Bytes fit two if the activations leave room, and are otherwise split into nibbles.
+  static constexpr bool kSplit = !kDotsBytes && kCoding.bits == 8 && !kCoding.rotated;
+  static constexpr bool kCentred = !kDotsBytes && kCoding.zero == 32 && kCoding.scales == 2;
+  static constexpr bool kNarrow = kSplit || kCentred || (!kDotsBytes && kCoding.bits <= 5);
   static constexpr int kZero = kCoding.zero - (kNarrow ? 0 : kDotZero);
 
  public:
   Dots() = default;
-  OUTSIZE_INLINE explicit Dots(const int32_t& bias) {
+  OUTSIZE_INLINE Dots(const Record<kCoding.rotated>& x, int half) {
+    int32_t bias = x.bias;
+    if constexpr (kCoding.scales == 2) bias = x.half_biases[half];
     start_ = splat_int(kZero == 128 ? bias : (bias >> 7) * kZero);
     low_ = kNarrow ? splat_int(0) : start_;
     high_ = splat_int(0);
+    if constexpr (kCentred) {
+      start_ = splat_int(0);
+      low_ = splat_int(read<int32_t>(x.short_biases[half]));
+    }
   }
 
   // For the group's quads `i` and `i + 1`.
@@ -49,6 +56,8 @@ class Dots {
         low_ = splat_int(0);
       }
       low_ = dot_nibbles(low_, u, s, next_u, next_s);
+    } else if constexpr (!kDotsBytes && kCoding.bits == 7) {
+      low_ = dot_quad(dot_quad(low_, u, s), next_u, next_s);
     } else {
       low_ = dot_bytes(low_, u, s, next_u, next_s);
     }
@@ -80,9 +89,7 @@ OUTSIZE_INLINE void multiply_group(const Codes* codes, const Record<kCoding.rota
   OUTSIZE_UNROLL for (int half = 0; half < kCoding.scales; ++half) {
     Dots<kCoding> dots[kTokens][kPanels];
     OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {
-      const int32_t* bias = &x[t].bias;
-      if constexpr (kCoding.scales == 2) bias = x[t].half_biases + half;
-      OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) dots[t][p] = Dots<kCoding>(*bias);
+      OUTSIZE_UNROLL for (int p = 0; p < kPanels; ++p) dots[t][p] = Dots<kCoding>(x[t], half);
     }
     OUTSIZE_UNROLL for (int i = half * kRun; i < (half + 1) * kRun; i += 2) {
       OUTSIZE_UNROLL for (int t = 0; t < kTokens; ++t) {

@@ -153,6 +153,9 @@ OUTSIZE_INLINE I32 finish_nibbles(I32 sum) {
   const I32 ones = splat_int(0x00010001);
   return OUTSIZE_BOTH(_mm256_madd_epi16, sum, ones);
 }
+OUTSIZE_INLINE I32 dot_quad(I32 sum, I32 u, I32 s) {
+  return in_order(sum + finish_nibbles(OUTSIZE_BOTH(_mm256_maddubs_epi16, u, s)));
+}
 OUTSIZE_INLINE I32 half_sums(I32 u, I32 s, I32 next_u, I32 next_s) {
   const I32 pairs = OUTSIZE_BOTH(_mm256_maddubs_epi16, u, s);
   const I32 next_pairs = OUTSIZE_BOTH(_mm256_maddubs_epi16, next_u, next_s);

@@ -107,7 +107,7 @@ OUTSIZE_INLINE I32 dot_nibbles(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
 OUTSIZE_INLINE I32 finish_nibbles(I32 sum) { return sum; }
 #define OUTSIZE_DOT_QUADS
 // Half of dot_bytes. It keeps its place, or the compiler loads far ahead and runs out of registers.
-OUTSIZE_INLINE I32 dot_quads(I32 sum, I32 u, I32 s) {
+OUTSIZE_INLINE I32 dot_quad(I32 sum, I32 u, I32 s) {
   __m512i total = _mm512_dpbusd_epi32(sum.v, u.v, s.v);
   asm volatile("" : "+v"(total));
   return {total};
@@ -121,6 +121,9 @@ OUTSIZE_INLINE I32 in_order(__m512i sum) {
 }
 OUTSIZE_INLINE I32 finish_nibbles(I32 sum) {
   return {_mm512_madd_epi16(sum.v, _mm512_set1_epi16(1))};
+}
+OUTSIZE_INLINE I32 dot_quad(I32 sum, I32 u, I32 s) {
+  return in_order((sum + finish_nibbles({_mm512_maddubs_epi16(u.v, s.v)})).v);
 }
 OUTSIZE_INLINE I32 half_sums(I32 u, I32 s, I32 next_u, I32 next_s) {
   return {

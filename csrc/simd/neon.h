@@ -119,11 +119,12 @@ OUTSIZE_INLINE I32 dot_signed(I32 sum, I32 a, I32 b) {
 OUTSIZE_INLINE I32 centred(I32 u) { OUTSIZE_QUARTERS(I32, u.v[i] ^ 0x80808080u); }
 constexpr bool kDotsBytes = true;
 constexpr int kDotZero = 128;
+OUTSIZE_INLINE I32 dot_quad(I32 sum, I32 u, I32 s) { return dot_signed(sum, centred(u), s); }
 OUTSIZE_INLINE I32 dot_nibbles(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
   return dot_signed(dot_signed(sum, u, s), next_u, next_s);
 }
 OUTSIZE_INLINE I32 dot_bytes(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
-  return dot_nibbles(sum, centred(u), s, centred(next_u), next_s);
+  return dot_quad(dot_quad(sum, u, s), next_u, next_s);
 }
 OUTSIZE_INLINE I32 finish_nibbles(I32 sum) { return sum; }
 

@@ -103,7 +103,8 @@ inline I32 look_up_halves(const uint16_t* table, I32 a) {
 // Where registers are few, it keeps the compiler from spilling a sum rather than a constant.
 inline F32 in_register(F32 sum) { return sum; }
 
-// Adds to each lane the dot product of its four unsigned bytes in `u` and signed bytes in `s`.
+// Adds to each lane the dot product of its four unsigned bytes in `u`, each less kDotZero, and its
+// signed bytes in `s`. Unless the processor kDotsBytes, each half must sum within 16 bits.
 inline I32 dot_quad(I32 sum, I32 u, I32 s) {
   for (int shift = 0; shift < 32; shift += 8) {
     for (int i = 0; i < 16; ++i) {
@@ -112,15 +113,15 @@ inline I32 dot_quad(I32 sum, I32 u, I32 s) {
   }
   return sum;
 }
-// Two of those, with kDotZero taken from each unsigned byte. Unless the processor kDotsBytes, the
-// low halves of both must sum within 16 bits, and so must the high halves.
+// Two of those. Without kDotsBytes, the low halves of both must sum within 16 bits, and so must the
+// high halves.
 constexpr bool kDotsBytes = true;
 constexpr int kDotZero = 0;
 inline I32 dot_bytes(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
   return dot_quad(dot_quad(sum, u, s), next_u, next_s);
 }
 // For small unsigned bytes, as they are. From zero, up to four calls with bytes below 16 or two
-// with bytes below 32, and then `finish_nibbles`.
+// with bytes below 32, and then `finish_nibbles`. Unless it kDotsBytes, a lane is two 16-bit sums.
 inline I32 dot_nibbles(I32 sum, I32 u, I32 s, I32 next_u, I32 next_s) {
   return dot_bytes(sum, u, s, next_u, next_s);
 }

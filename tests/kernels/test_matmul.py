@@ -12,9 +12,11 @@ from outsize.formats.layouts import (
     FP8,
     IQ2_XS,
     Q2_K,
+    Q3_K,
     Q4_0,
     Q4_K,
     Q4Z,
+    Q5_0,
     Q5_K,
     Q6_K,
     Q8,
@@ -102,8 +104,8 @@ def test_extreme_codes_do_not_saturate(format):
     bench.check(lambda ops: ops.linear(x, layer)[0])
 
 
-@pytest.mark.parametrize("format", [Q8_0, Q6_K, Q5_K, Q4_K], ids=str)
-@pytest.mark.parametrize("byte", [0x7F, 0xFF])
+@pytest.mark.parametrize("format", [Q8_0, Q6_K, Q5_K, Q5_0, Q4_K, Q3_K], ids=str)
+@pytest.mark.parametrize("byte", [0, 0x7F, 0xFF])
 def test_the_largest_codes_times_the_largest_inputs_do_not_saturate(format, byte, monkeypatch):
     scales = torch.ones(3, 256 // format.group_columns * format.scales).half().view(torch.uint8)
     codes = torch.full([3, 256 // format.group_columns * format.code_bytes], byte).byte()

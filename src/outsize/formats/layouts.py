@@ -30,7 +30,7 @@ class Activations(IntEnum):
     INT8 = 2
 
 
-_RECORD_BYTES = 128, 44, 60  # For a group of each.
+_RECORD_BYTES = 128, 44, 68  # For a group of each.
 
 
 @dataclass(frozen=True)
