@@ -63,10 +63,12 @@ class Timer:
         return self.both(context, steps, sequences)[1]
 
     def both(self, context: int, steps: int, sequences: int = 1) -> tuple[float, float]:
-        """Prefill and then decode. The prompt is read once, and copied to each sequence's cache."""
+        """Prefill and then decode. Long prompts are read once, and copied to each sequence's cache.
+        The peer cannot do that for a recurrent model."""
         room = sequences * (context + steps + 256)
-        shape = ("-npp", context, "-ntg", steps, "-npl", sequences, "-c", room, "-pps")
-        options = *shape, *self._setting, "--repack" if self._repack else "--no-repack"
+        shape = ("-npp", context, "-ntg", steps, "-npl", sequences, "-c", room)
+        shared = ["-pps"] if sequences > 1 and sequences * context > 512 else []
+        options = *shape, *shared, *self._setting, "--repack" if self._repack else "--no-repack"
         report = self._tool("llama-batched-bench", *options, "--output-format", "jsonl")
         rates = json.loads(report[report.index("{") :])
         return rates["speed_pp"], rates["speed_tg"]

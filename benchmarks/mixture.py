@@ -21,6 +21,8 @@ from outsize.engine.engine import Engine
 from outsize.engine.params import SamplingParams
 from outsize.formats.layouts import FLOAT
 from outsize.measuring import speed
+from outsize.memory.arena import Arena
+from outsize.memory.drive import ReadPattern, open_reader
 from outsize.planning.limits import READ_BYTES, probe_bandwidth
 from outsize.planning.probe import probe_drive
 from outsize.runtime.options import Options
@@ -29,6 +31,7 @@ from outsize.system.processor import Processor
 FITTING_LAYERS, OVERSIZED_LAYERS, LONG_CONTEXT = 16, 56, 8192
 FITTING = prefill(2.5), decode(1.6, 0.7), Line("Decode of 8", "decode", (8, 16, 16), 1.6)
 OVERSIZED = prefill(2.5), Line("Decode", "decode", (1, 1, 16), 2.5)
+SETTLING_SECONDS = 5  # For a virtual machine to hand freed memory back, so that all start alike.
 Rates = dict[str, dict[str, float]]
 
 
@@ -159,13 +162,26 @@ def busy_cores() -> Iterator[None]:
             done = True
 
 
+def read_seconds(path: Path, size: int) -> float:
+    """A plain read into new memory, whose page faults can take longer than the drive does."""
+    arena, reader, piece = Arena(size), open_reader(path, ReadPattern()), 8 << 20
+    offsets, start = range(0, size - piece, piece), time.perf_counter()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda at: reader.read(arena.address + at, piece, at), offsets))
+    return time.perf_counter() - start
+
+
 def first_token(path: Path, llama: LlamaCpp, rounds: int) -> Rates:
     """From the command to its first output, with an empty cache and none of the file in memory."""
-    resident, times, allowed = planned(path)["bytes"]["pinned"], [], []
+    resident, times = min(planned(path)["bytes"]["pinned"], path.stat().st_size), []
+    reads: dict[str, list[float]] = {"into new memory": [], "at the drive's best rate": []}
     for _ in range(rounds):
+        time.sleep(SETTLING_SECONDS)
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        allowed.append(1.3 * resident / probe_drive(path).bytes_per_second + 5)
+        reads["into new memory"].append(read_seconds(path, resident))
+        reads["at the drive's best rate"].append(resident / probe_drive(path).bytes_per_second)
+        time.sleep(SETTLING_SECONDS)
         with tempfile.TemporaryDirectory(dir=path.parent) as cache:
             command = [*COMMAND, "run", path, "Hello", "--max-tokens", "1", "--cache-dir", cache]
             start = time.perf_counter()
@@ -175,8 +191,13 @@ def first_token(path: Path, llama: LlamaCpp, rounds: int) -> Rates:
                 process.stdout.read()
             assert process.returncode == 0
             growth = sum(each.stat().st_size for each in Path(cache).rglob("*"))
-    seconds, most, share = median(times), median(allowed), growth / path.stat().st_size
-    print(f"  {seconds:.1f} s; target {most:.1f} s: {setting.verdict(seconds <= most)}")
+    seconds, share = median(times), growth / path.stat().st_size
+    for name, each in reads.items():
+        most = 1.3 * median(each) + 5
+        print(
+            f"  {seconds:.1f} s, and a read {name} takes {median(each):.1f}; "
+            f"target {most:.1f}: {setting.verdict(seconds <= most)}"
+        )
     print(f"  The cache grew by {share:.2%}; target 1%: {setting.verdict(share < 0.01)}")
     return {}
 
