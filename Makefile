@@ -34,7 +34,8 @@ test-thorough: .venv/developing
 	$(MAKE) gpu-check SIMULATE=1
 
 SANITIZED := tests/kernels tests/test_streaming.py tests/test_compression.py tests/test_replay.py tests/test_gguf.py \
-  tests/test_memory.py::test_the_reader tests/measuring/test_profile.py -k 'not on_their_models and not forked'
+  tests/test_in_place.py tests/test_memory.py::test_the_reader tests/measuring/test_profile.py \
+  -k 'not on_their_models and not forked'
 sanitize: sanitize-address sanitize-thread
 sanitize-address: KINDS = address,undefined
 sanitize-address: RUNTIME = asan

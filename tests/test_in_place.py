@@ -31,6 +31,7 @@ from outsize.memory.weight import Role, Weight
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.options import Options
+from outsize.runtime.runner import Runner
 
 RNG = np.random.default_rng(0)
 TIGHT = {"ram": "700KiB", "max_model_len": 64, "speculation": "off"}
@@ -238,6 +239,22 @@ def test_a_mixture_streams_with_no_copy_no_pass_over_it_and_no_python(
         (output,) = llm.generate("Why?", greedy(ignore_eos=True))[0].outputs
     assert (output.token_ids, output.cumulative_logprob) == expected
     assert not (cache_dir / "models").exists()
+
+
+def test_one_reply_reads_only_the_experts_that_it_chooses(mixture, call, monkeypatch):
+    loads, close = [], Runner.close
+
+    def counting(runner):
+        loads.append(runner.store.experts.loads)
+        close(runner)
+
+    monkeypatch.setattr(Runner, "close", counting)
+    with LLM(mixture) as llm:
+        (output,) = llm.generate("Why?", greedy(2))[0].outputs
+    reply = call("run", mixture, "Why?", "--raw", "--max-tokens", "2", "--temperature", "0")
+    assert reply.code == 0
+    assert reply.out.strip() == output.text.strip()
+    assert 0 < loads[-1] < loads[0]
 
 
 def rewrite(path):

@@ -55,7 +55,7 @@ def converse(model: str, options: Options, sampling: dict[str, Any], system: str
 
 
 def _open(model: str, options: Options) -> Engine:
-    engine = Engine.open(model, options)
+    engine = Engine.open(model, options, warm=False)
     plan = engine.runner.plan
     place, way = ("on the GPU", "cross the bus") if plan.gpu else ("in memory", "stream from disk")
     others = [f"the CPU multiplies {format_size(plan.cpu.weights)}"] if plan.cpu else []

@@ -61,12 +61,14 @@ class Engine:
         options: Options,
         grammars: bool = False,
         check_config: Callable[[Config], None] = lambda config: None,
+        warm: bool = True,
     ) -> "Engine":
-        """With `grammars`, the tables of structured output are built now, within the budget."""
+        """With `grammars`, the tables of structured output are built now, within the budget.
+        Unless `warm`, experts may be left to be read when they are first chosen."""
         planner = ModelPlanner.open(model, options)
         check_config(planner.files.config)
         text = _read_text_side(planner.files, grammars)
-        runner = load_shard(planner) if options.ranks.size > 1 else load(planner)
+        runner = load_shard(planner) if options.ranks.size > 1 else load(planner, warm=warm)
         return cls(runner, planner.files, text)
 
     @classmethod

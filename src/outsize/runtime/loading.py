@@ -48,13 +48,13 @@ def pack(files: ModelFiles, out: Path | None = None) -> Path:
     return out or files.folder
 
 
-def load(planner: ModelPlanner, plan: Plan | None = None) -> Runner:
+def load(planner: ModelPlanner, plan: Plan | None = None, warm: bool = True) -> Runner:
     """A model alone in its pool. Ranks give the `plan` that they have agreed on."""
-    return load_together([planner], [plan] if plan else None)[0]
+    return load_together([planner], [plan] if plan else None, warm)[0]
 
 
 def load_together(
-    planners: Sequence[ModelPlanner], plans: Sequence[Plan] | None = None
+    planners: Sequence[ModelPlanner], plans: Sequence[Plan] | None = None, warm: bool = True
 ) -> list[Runner]:
     """Models on the CPU share one pool, where the weights of whichever runs displace the others'.
     Each is sure of its own plan's room for everything else."""
@@ -66,7 +66,7 @@ def load_together(
     runners = []
     with ExitStack() as undo:
         for planner, plan in pairs:
-            runners.append(runner := _load_or_mend(planner, plan, shared))
+            runners.append(runner := _load_or_mend(planner, plan, shared, warm))
             undo.callback(runner.close)
         undo.pop_all()
     return runners
@@ -86,7 +86,7 @@ def _capacity(planner: ModelPlanner, plan: Plan) -> int:
     return plan.capacity + (planner.placed(draft).pins.total_bytes if draft else 0)
 
 
-def _load_or_mend(planner: ModelPlanner, plan: Plan, shared: Pool) -> Runner:
+def _load_or_mend(planner: ModelPlanner, plan: Plan, shared: Pool, warm: bool) -> Runner:
     files = planner.files
     if plan.max_model_len < files.model.context and not files.options.max_model_len:
         log.warning(
@@ -95,7 +95,8 @@ def _load_or_mend(planner: ModelPlanner, plan: Plan, shared: Pool) -> Runner:
             *(f"{plan.max_model_len:,}", f"{files.model.context:,}", format_size(plan.ram)),
         )
     try:
-        return _load(planner, plan, shared)
+        # A packed copy is always read whole, since only now can damage to it be mended.
+        return _load(planner, plan, shared, experts=warm or not files.is_in_place)
     except DamagedError as error:
         if files.is_in_place:
             raise
@@ -107,7 +108,7 @@ def _load_or_mend(planner: ModelPlanner, plan: Plan, shared: Pool) -> Runner:
     return _load(planner, plan, shared)
 
 
-def _load(planner: ModelPlanner, plan: Plan, pool: Pool) -> Runner:
+def _load(planner: ModelPlanner, plan: Plan, pool: Pool, experts: bool = True) -> Runner:
     files, on_cpu = planner.files, plan.cpu.names if plan.cpu else ()
     identity, cpu = _identity(planner, plan), files.options.processor.start()
     needs, model = planner.needs(), planner.placed(files, on_cpu)
@@ -141,7 +142,7 @@ def _load(planner: ModelPlanner, plan: Plan, pool: Pool) -> Runner:
         undo.callback(runner.close)
         if files.options.prompt_cache:
             _open_prompt_cache(files, runner)
-        runner.load()
+        runner.load(experts)
         undo.pop_all()
     return runner
 

@@ -109,18 +109,20 @@ class Runner:
     def draft_is_loaded(self) -> bool:
         return len(self.store.in_use) > 1
 
-    def load(self) -> None:
-        """Reads the weights that stay in memory."""
+    def load(self, experts: bool = True) -> None:
+        """Reads the weights that stay in memory. Without `experts`, those wait to be chosen."""
         if self._scores_file:
             read_scores(self._scores_file, self._experts.scores)
         on_cpu = min(cpu.weights, cpu.capacity) if (cpu := self.plan.cpu) else 0
-        with Span("phase", "loading"), bar("Loading", self.plan.pinned + on_cpu) as progress:
+        total = self.plan.pinned + on_cpu if experts else None
+        with Span("phase", "loading"), bar("Loading", total) as progress:
             if self._draft and not self._draft.is_self and (error := self._load_draft()):
                 # Not as damage, or the model itself would be packed again.
                 raise ModelError(str(error)) from error
             for store in self._stores:
                 store.settle(self._workspace_bytes(1, 1), progress.update)
-                store.experts.fill(progress.update)
+                if experts:
+                    store.experts.fill(progress.update)
 
     def load_self_draft(self) -> None:
         """If there is room to spare for it and for a little growth."""
