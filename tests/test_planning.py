@@ -30,9 +30,9 @@ def plan(call, tmp_path, cache_dir, monkeypatch):
     # A plan counts the process, and this one's size depends on the tests that ran before.
     monkeypatch.setattr(usage, "process_bytes", lambda: 300 * MIB)
 
-    def run(*given, hardware=MACHINE, as_json=True, model="config.json", **shape):
+    def run(*given, hardware=MACHINE, as_json=True, model="config.json", family="llama", **shape):
         shape = EIGHT_BILLION | {"vocab_size": 128256, "dtype": "bfloat16"} | shape
-        AutoConfig.for_model("llama", **shape).save_pretrained(tmp_path / "model")
+        AutoConfig.for_model(family, **shape).save_pretrained(tmp_path / "model")
         (tmp_path / "machine.toml").write_text(hardware)
         given = "--hardware", tmp_path / "machine.toml", *given, *["--json"] * as_json
         done = call("plan", tmp_path / "model" / model, *given)
@@ -56,6 +56,17 @@ def test_serving_follows_the_described_limits(plan):
     assert report["prefill"]["tokens_per_second"] == pytest.approx(
         described.FLOAT_SHARE * 1500 / 14, 0.15
     )
+
+
+def test_a_token_waits_for_its_experts_even_on_a_fast_drive(plan):
+    def token(drive):
+        hardware = MACHINE.replace("read_gb_s = 5", f"read_gb_s = {drive}")
+        report = plan("--compression=off", hardware=hardware, family="mixtral", num_hidden_layers=8)
+        assert report["decode"]["bottleneck"] != "disk"
+        return 1 / report["decode"]["tokens_per_second"], report["bytes"]["streamed"]
+
+    (slower, streamed), (faster, _) = token(40), token(80)
+    assert slower - faster == pytest.approx(streamed / 80e9, 0.1)
 
 
 def test_batches_and_contexts(plan):

@@ -171,8 +171,11 @@ def _forecast(
             total += demand.blocks * overheads.block_seconds
         # Arithmetic and reading overlap, but least well where they take equally long.
         total += sum((arithmetic**3 + reading**3) ** (1 / 3) for arithmetic, reading in parts)
-        if streamed / link.bytes_per_second > total:
-            return {link.name: streamed / link.bytes_per_second}
+        # An expert is known a layer ahead at best, so a CPU hides little of its read.
+        waited = min(streamed, _missed(plan, demand, step)) * (plan.gpu is None)
+        if (arriving := streamed / link.bytes_per_second) > total:
+            return {link.name: max(arriving, total + waited / link.bytes_per_second)}
+        total += waited / link.bytes_per_second
         arithmetic, reading = (sum(part[side] for part in parts) for side in (0, 1))
         return {"compute" if arithmetic > reading else "memory": total}
 
@@ -198,6 +201,13 @@ def _through(plan: Plan, workload: Workload, seconds: Callable[[StepShape], Seco
     chunks = [StepShape(1, min(size, prompt - done), done) for done in range(0, prompt, size)]
     decoding = StepShape(min(workload.batch, size), 1, min(workload.context, plan.max_model_len))
     return Forecast(speed(chunks), speed([decoding]))
+
+
+def _missed(plan: Plan, demand: Demand, step: StepShape) -> float:
+    """The bytes of the chosen experts that are not in memory, if all are as likely."""
+    sizes = [(use, size) for (_, use, _), size in demand.sizes.items() if use < 1]
+    chosen = sum((1 - (1 - use) ** step.rows) * size for use, size in sizes)
+    return chosen * (1 - plan.cached_experts / plan.experts) if plan.experts else 0
 
 
 def _streamed(plan: Plan, demand: Demand, step: StepShape) -> float:
