@@ -116,3 +116,12 @@ def test_the_operation_against_its_reference(format, tokens):
     layer = MoE(scorer, matrices(70, 40), matrices(70, 40), matrices(40, 70), 3, tokens == 1)
     x = torch.randn(tokens, 40) / 8
     bench.check(lambda ops: ops.moe(x, layer), tolerance=5e-3 if format.takes_int8 else 2e-5)
+
+
+def test_a_prompt_is_scored_under_a_latency_target_while_experts_stream(folder):
+    with opened(folder, 6) as engine:
+        engine.step_time.target = 1e-3
+        request = engine.submit(list(range(20)), greedy(1, prompt_logprobs=0))
+        while engine.busy:
+            engine.step()
+    assert len(request.result.prompt_logprobs) == 20

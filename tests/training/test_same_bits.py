@@ -82,11 +82,13 @@ def test_every_policy_and_instruction_set_gives_the_same_bits(
 
 _FORKING = """
 import os, sys, outsize
+from outsize.checkpoint import in_place
 from outsize.memory import arena, usage, weight
 from outsize.planning import planner, training
 from outsize.training import api, job
 from transformers import AutoConfig, AutoTokenizer, LlamaConfig
 arena.GRANULE, weight.SLAB_BYTES, usage.process_bytes = 4096, 12288, lambda: 0
+in_place.BOUNCE_BYTES = 0
 planner.RESERVE_BYTES = training.THREAD_BYTES = training.PARTITION_BYTES = training.TOKEN_BYTES = 0
 job.Job.rates = lambda job: training.Rates(1e-3, 2e-3, 1e-3, 2e9, 1e9)
 run = api.loop.run

@@ -105,7 +105,7 @@ class Scheduler:
         while tokens < self.step_tokens and (seq := self._next_prompt(passed, not crowded)):
             most = min(self.manager_of(seq).longest_chunk(seq), self.step_tokens - tokens)
             most = min(most, host_room) if seq.on_host else most
-            if seq.unscored and self.step_time.target:
+            if seq.unscored and seconds < math.inf:
                 most = min(most, seq.request.group.scored_in(seconds))
             count = self.step_time.chunk(seq.computed, most, seconds, tokens)
             if tokens <= len(streams):  # Prefill never stops altogether.
