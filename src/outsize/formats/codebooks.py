@@ -22,3 +22,8 @@ def tables(name: str) -> bytes:
         values[:, : len(levels)] = levels // np.gcd.reduce(levels) * [[1], [-1]]
     grid = (points << _SHIFTS[points.shape[1]]).sum(1).astype("<u2")
     return values.tobytes() + bytes(grid)
+
+
+def for_gpu(name: str) -> np.ndarray:
+    """The table that a GPU's unpacker is given, in words."""
+    return np.frombuffer(tables(name), np.int32).copy()

@@ -56,6 +56,7 @@ def input_gradient(
     rows: tl.int32,
     columns: tl.int32,
     fresh: tl.int32,
+    codebook: tl.int64,
     format: tl.constexpr,
     kind: tl.constexpr,
     aligned: tl.constexpr,
@@ -74,7 +75,7 @@ def input_gradient(
         for start in range(0, count, TILE_ROWS):
             row = start + tl.arange(0, TILE_ROWS)
             panels = panels_of(slab, panel_bytes, start, count)
-            tile = load_tile(panels, panel_bytes // 32, part // 4, part % 4, format)
+            tile = load_tile(panels, panel_bytes // 32, part // 4, part % 4, codebook, format)
             if format == Q8 or format == Q4 or format == Q4Z:
                 tile = rotate_groups(tile)
             own = slopes + (index * slab_rows + row)[:, None]

@@ -12,6 +12,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from outsize._native import GROUP_COLUMNS, PAGE_TOKENS, PANEL_ROWS, SEGMENT_TOKENS, Routing
+from outsize.formats import codebooks
 from outsize.formats.layouts import F16, F32, Format
 from outsize.gpu.triton import attention, elementwise, gradients, matmul, rowwise, sampling, tiles
 from outsize.gpu.triton.tuning import Card, MatmulTile, attention_tile, matmul_tile
@@ -47,8 +48,9 @@ class ForwardTritonKernels(Kernels):
         super().__init__()
         self._put, self._kind, self._card = put, kind, card
         self._stages = 1 if kind == "f32" else 2  # Tiles in fp32 take twice the shared memory.
-        # Recorded kernels rely on these two. Only weights that stay in place have a table.
+        # Recorded kernels rely on these three. Only weights that stay in place have a table.
         self._table = cache(self._new_table)
+        self._codebook = cache(self._new_codebook)
         self._derived = WeakKeyDictionary[Places | Segments, dict[Hashable, Tensor]]()
 
     def launch(
@@ -115,7 +117,7 @@ class ForwardTritonKernels(Kernels):
         self.launch(
             matmul.per_head, (ceil_div(len(wide), 16), parts, touched),
             narrow, wide, len(wide), slab.slabs[0], panel_bytes(slab.format, slab.columns),
-            slab.first_row, slab.rows, heads, head_rows, slab.columns,
+            slab.first_row, slab.rows, heads, head_rows, slab.columns, self._codebook(slab.format),
             format=slab.format.code, kind=self._kind_for(slab.format), transposed=transposed,
         )  # fmt: skip
 
@@ -125,7 +127,7 @@ class ForwardTritonKernels(Kernels):
         grid = len(lookups), ceil_div(columns := out.shape[1], DEPTH)
         records = np.array([(slab, row, place) for place, row in lookups], np.int64)
         arguments = self._put(records), out, panel_bytes(format, columns), columns
-        self.launch(matmul.embed, grid, *arguments, format=format.code)
+        self.launch(matmul.embed, grid, *arguments, self._codebook(format), format=format.code)
 
     def copy(self, destination: int, source: int, size: int) -> None:
         self.launch(gradients.copy, [ceil_div(size, 4 * BLOCK)], destination, source, size // 4)
@@ -232,7 +234,13 @@ class ForwardTritonKernels(Kernels):
         return self._table(tuple(matrix.slabs)) if len(matrix.slabs) > 1 else matrix.slabs[0]
 
     def _new_table(self, slabs: tuple[int, ...]) -> Tensor:
-        table = self._put(np.array(slabs, np.int64))
+        return self._share(np.array(slabs, np.int64))
+
+    def _new_codebook(self, format: Format) -> Tensor | None:
+        return self._share(codebooks.for_gpu(format.name)) if format.has_codebook else None
+
+    def _share(self, values: np.ndarray) -> Tensor:
+        table = self._put(values)
         table.cpu()  # Waits until it is there, since other streams will read it too.
         return table
 
@@ -282,6 +290,7 @@ class ForwardTritonKernels(Kernels):
             matmul.matmul, (count, ceil_div(rows, tile.rows)),
             source, stride, out, out.stride(0), len(out), *tables, ceil_div(slab_rows, PANEL_ROWS),
             panel_bytes(format, columns), rows, width, bias and bias + 4 * first_row, float(scale),
+            self._codebook(format),
             format=format.code, kind=self._kind_for(format), prepared=bool(prepared),
             aligned=source % 16 == stride % 4 == 0 and are_aligned(out), adds=bool(scale),
             even=width % 256 == 0,

@@ -37,8 +37,9 @@ class TritonKernels(RecurrentTritonKernels):
             gradients.input_gradient, (ceil_div(len(out), _WIDE), ceil_div(matrix.columns, DEPTH)),
             gradient, gradient.stride(0), out, len(out), self._slabs(matrix),
             min(matrix.slab_rows, matrix.rows), panel_bytes(matrix.format, matrix.columns),
-            matrix.rows, matrix.columns, int(fresh), format=matrix.format.code, kind=self._kind,
-            aligned=are_aligned(gradient), num_stages=self._stages,
+            matrix.rows, matrix.columns, int(fresh), self._codebook(matrix.format),
+            format=matrix.format.code, kind=self._kind, aligned=are_aligned(gradient),
+            num_stages=self._stages,
         )  # fmt: skip
 
     def weight_gradient(

@@ -23,7 +23,7 @@ def prepared_at(address, kind: tl.constexpr):
 
 @triton.jit
 def _sums(
-    panels, size, inputs, present, columns,
+    panels, size, inputs, present, columns, codebook,
     format: tl.constexpr, kind: tl.constexpr, unroll: tl.constexpr,
 ):  # fmt: skip
     """[rows, tokens]. `inputs` points at each token's row. With no `size`, nothing is masked, and
@@ -36,7 +36,7 @@ def _sums(
             column = (4 * block + quarter) * DEPTH + tl.arange(0, DEPTH)[:, None]
             wanted = present[None, :] if size is None else present[None, :] & (column < columns)
             x = tl.load(inputs[None, :] + column, wanted, 0)
-            tile = load_tile(panels, size, block, quarter, format)
+            tile = load_tile(panels, size, block, quarter, codebook, format)
             sums = tl.dot(operand(tile, kind), operand(x, kind), sums, input_precision="ieee")
     return sums
 
@@ -57,6 +57,7 @@ def matmul(
     columns: tl.int32,
     bias: tl.int64,
     scale: tl.float32,
+    codebook: tl.int64,
     format: tl.constexpr,
     kind: tl.constexpr,
     prepared: tl.constexpr,
@@ -92,7 +93,7 @@ def matmul(
     inputs = prepared_at(inputs, kind) if prepared else floats_at(inputs, aligned)
 
     size = None if even else panel_bytes // 32
-    sums = _sums(panels, size, inputs, token < end, columns, format, kind, unroll)
+    sums = _sums(panels, size, inputs, token < end, columns, codebook, format, kind, unroll)
 
     row = tl.program_id(1) * tile_rows + tl.arange(0, tile_rows)
     sums += tl.load(at(bias, tl.float32) + row, only_if(bias != 0, row < rows), 0)[:, None]
@@ -122,6 +123,7 @@ def per_head(
     heads: tl.int32,
     head_rows: tl.int32,
     columns: tl.int32,
+    codebook: tl.int64,
     format: tl.constexpr,
     kind: tl.constexpr,
     transposed: tl.constexpr,
@@ -141,7 +143,7 @@ def per_head(
         for start in range(first, end, TILE_ROWS):
             row = start + tl.arange(0, TILE_ROWS)
             panels = panels_of(slab, panel_bytes, start - first_row, end - first_row)
-            tile = tl.trans(load_tile(panels, size, part // 4, part % 4, format))
+            tile = tl.trans(load_tile(panels, size, part // 4, part % 4, codebook, format))
             x = tl.load(narrows[None, :] + row[:, None], present[None, :] & (row < end)[:, None], 0)
             sums = tl.dot(operand(tile, kind), operand(x, kind), sums, input_precision="ieee")
         tl.store(results, sums, written)
@@ -149,7 +151,7 @@ def per_head(
         start = first + part * TILE_ROWS
         row = start + tl.arange(0, TILE_ROWS)
         panels = panels_of(slab, panel_bytes, start - first_row, end - first_row)
-        sums = _sums(panels, size, wides, present, columns, format, kind, 1)
+        sums = _sums(panels, size, wides, present, columns, codebook, format, kind, 1)
         tl.store(narrows[None, :] + row[:, None], sums, present[None, :] & (row < end)[:, None])
 
 
@@ -174,13 +176,15 @@ def embed(
     out: tl.int64,
     panel_bytes: tl.int32,
     columns: tl.int32,
+    codebook: tl.int64,
     format: tl.constexpr,
 ):
     """Each lookup is a slab's address, a row of that, and the row of `out` that gets it."""
     record, part = at(lookups, tl.int64) + 3 * tl.program_id(0), tl.program_id(1)
     row = tl.load(record + 1)
     panel = tl.load(record) + row // 16 * panel_bytes + tl.zeros((1,), tl.int64)
-    values = load_tile(panel, panel_bytes // 32, part // 4, part % 4, format).to(tl.float32)
+    values = load_tile(panel, panel_bytes // 32, part // 4, part % 4, codebook, format)
+    values = values.to(tl.float32)
     if format == Q8 or format == Q4 or format == Q4Z:
         values = rotate_groups(values)
     lane, column = tl.arange(0, 16)[:, None], part * DEPTH + tl.arange(0, DEPTH)[None, :]

@@ -49,9 +49,10 @@ def _nibbles(words):
 
 
 @triton.jit
-def load_tile(panels, size, block, quarter, format: tl.constexpr):
+def load_tile(panels, size, block, quarter, codebook, format: tl.constexpr):
     """64 columns of some `panels`, each of `size` units of 32 bytes, in fp32 or the format's own
-    16 bits. They are a `quarter` of a `block` of 256 columns."""
+    16 bits. They are a `quarter` of a `block` of 256 columns. `codebook` is the address of the
+    format's table, if it has one."""
     block += tl.zeros(panels.shape, tl.int32)
     pair = 4 * block + quarter
     if format == F32:
