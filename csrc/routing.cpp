@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <stdexcept>
 
 #include "team.h"
 
@@ -86,6 +87,14 @@ void route(const Kernels& kernels, Routing& routing, const float* logits, const 
     const float total = chosen_total(routing, scores, chosen);
     for (int i = 0; i < top_k; ++i) weights[i] = scores[chosen[i]] / total * routing.scale;
   }
+  group(routing);
+}
+
+void assign(Routing& routing, std::span<const int32_t> chosen) {
+  for (int32_t expert : chosen) {
+    if (expert < 0 || expert >= routing.experts) throw std::out_of_range("no such expert");
+  }
+  routing.chosen.assign(chosen.begin(), chosen.end());
   group(routing);
 }
 

@@ -1,6 +1,7 @@
 // Which experts each token goes to, and moving rows between token order and expert order.
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -34,6 +35,9 @@ struct Routing : RoutingRule {
 // added to the scores for choosing, but not for weighing.
 void route(const Kernels& kernels, Routing& routing, const float* logits, const float* offsets,
            int64_t tokens, float* weights);
+
+// For choices that were made elsewhere, as on a GPU.
+void assign(Routing& routing, std::span<const int32_t> chosen);
 
 void route_gradient(const Kernels& kernels, const Routing& routing, const float* logits,
                     const float* weights, const float* gradient, float* out);

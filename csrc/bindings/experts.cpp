@@ -44,6 +44,11 @@ void bind_types(nb::module_& module) {
               float scale) {
              new (self) Routing({experts, top_k, normalise, groups, top_groups, scale});
            })
+      .def("assign",
+           [](Routing& self, Address chosen, size_t count) {
+             assign(self, {reinterpret_cast<const int32_t*>(chosen), count});
+           })
+      .def_ro("chosen", &Routing::chosen)
       .def_ro("starts", &Routing::starts)
       .def_ro("places", &Routing::places)
       .def_ro("sources", &Routing::sources)
