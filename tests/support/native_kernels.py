@@ -31,8 +31,10 @@ class NativeKernels(CpuKernels):
             self.matmul(x[start:end], room.ctypes.data, [(matrix, out[start:end])])
 
     def sample(self, logits, logprobs, draws, out):
-        for row, (temperature, seed, *place) in enumerate(draws):
-            rule = make_rule(SamplingParams(temperature=temperature, seed=seed))
+        for row, draw in enumerate(draws):
+            given = draw._asdict()
+            place = given.pop("choice"), given.pop("position")
+            rule = make_rule(SamplingParams(**given))
             token = self._cpu.sample(logits[row].data_ptr(), logits.shape[1], rule, *place, (), 0)
             out.numpy()[row] = token, logprobs.numpy()[row, token]
 

@@ -27,13 +27,12 @@ def with_seed(params: SamplingParams) -> SamplingParams:
 def draw_for(seq: SequenceState, position: int) -> Draw | None:
     """The draw of the token after `position`, if all that it needs is its row of logits."""
     params = seq.request.params
-    temperature = _temperature(params)
-    narrowed = temperature and (params.top_k > 0 or params.top_p < 1 or params.min_p)
     masked = seq.constraint or seq.request.token_filter
     changed = params.logit_bias or masked or _is_penalised(params)
-    if narrowed or changed or params.logprobs is not None or position < len(seq.tokens) - 1:
+    if changed or params.logprobs is not None or position < len(seq.tokens) - 1:
         return None
-    return Draw(temperature, _seed(params), seq.output.index, position + 1)
+    limits = max(0, int(params.top_k)), float(params.top_p), float(params.min_p)
+    return Draw(_temperature(params), _seed(params), seq.output.index, position + 1, *limits)
 
 
 def make_rule(params: SamplingParams) -> _native.SamplingRule:

@@ -240,8 +240,10 @@ def _split(format: Format, kernels: Kernels, given: CaseInputs) -> Tensor:
 
 
 def _sample(kernels: Kernels, given: CaseInputs) -> Tensor:
-    draws = [Draw(heat, 2**64 - 1 - n, n, 7 * n) for n, heat in enumerate([0, 0.01, 0.7, 1, 1, 30])]
-    kernels.sample(given.normal(6, 1100), given.normal(6, 1100), draws, out := given.normal(6, 2))
+    rules = [(0.0, 0, 1.0, 0.0), (0.01, 0, 1, 0), (30, 0, 1, 0), (0.7, 0, 0.9, 0), (2, 0, 0.1, 0)]
+    rules += [(1, 0, 1, 0.2), (1, 20, 0.5, 0), (5, 70, 1, 0)]
+    draws = [Draw(t, 2**64 - 1 - n, n, 7 * n, k, p, low) for n, (t, k, p, low) in enumerate(rules)]
+    kernels.sample(given.normal(8, 4500), given.normal(8, 4500), draws, out := given.normal(8, 2))
     return out
 
 
@@ -275,4 +277,5 @@ def _rowwise(name: str, kernels: Kernels, given: CaseInputs) -> Tensor:
         kernels.combine(given.normal(3, 2200), given.routing(3), None, out[1])
     else:
         kernels.log_softmax(x, out[0])
+        kernels.log_softmax(out[1].view(1, -1), out[1].view(1, -1))
     return out

@@ -4,9 +4,10 @@ from outsize.kernels.reference.attention import AttentionKernels
 from outsize.kernels.reference.matmul import MatmulKernels
 from outsize.kernels.reference.recurrence import RecurrentKernels
 from outsize.kernels.reference.rowwise import RowwiseKernels
+from outsize.kernels.reference.sampling import SamplingKernels
 
 
-class Kernels(MatmulKernels, AttentionKernels, RecurrentKernels, RowwiseKernels):
+class Kernels(MatmulKernels, AttentionKernels, RecurrentKernels, RowwiseKernels, SamplingKernels):
     """All kernels, in PyTorch. Each device overrides them, and is checked against them.
 
     A kernel writes into room that it is given and returns nothing, so a GPU may only queue it.

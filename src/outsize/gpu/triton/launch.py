@@ -14,9 +14,8 @@ from triton import next_power_of_2
 from outsize._native import GROUP_COLUMNS, PAGE_TOKENS, PANEL_ROWS, SEGMENT_TOKENS, Routing
 from outsize.formats import codebooks
 from outsize.formats.layouts import F16, F32, Format
-from outsize.gpu.triton import attention, elementwise, gradients, matmul, rowwise, sampling, tiles
+from outsize.gpu.triton import attention, elementwise, gradients, matmul, rowwise, tiles
 from outsize.gpu.triton.tuning import Card, MatmulTile, attention_tile, matmul_tile
-from outsize.kernels.draws import Draw
 from outsize.kernels.interface import Kernels
 from outsize.kernels.types import (
     VALUE_BLOCK,
@@ -166,18 +165,6 @@ class ForwardTritonKernels(Kernels):
         weights = self._put(np.ones(len(places), np.float32)) if weights is None else weights
         shape = columns, grouped.shape[1] // columns
         self.launch(rowwise.combine, row_blocks(out), grouped, places, weights, out, *shape)
-
-    def log_softmax(self, x: Tensor, out: Tensor) -> None:
-        self.launch(rowwise.log_softmax, [len(x)], x, out, x.shape[1], **whole_row(x.shape[1]))
-
-    def sample(self, logits: Tensor, logprobs: Tensor, draws: Sequence[Draw], out: Tensor) -> None:
-        keys = np.concatenate([draw.key for draw in draws]).view(np.int64)
-        factors = np.array(
-            [draw.temperature and 1 / draw.temperature for draw in draws], np.float32
-        )
-        tables = self._put(keys), self._put(factors)
-        arguments = logits, logprobs, *tables, out, logits.shape[1]
-        self.launch(sampling.sample, [len(out)], *arguments, **whole_row(logits.shape[1]))
 
     def attention(
         self,

@@ -7,14 +7,14 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from outsize.gpu.triton import convolution, delta_rule
-from outsize.gpu.triton.launch import ForwardTritonKernels
+from outsize.gpu.triton.launch_sampling import SamplingTritonKernels
 from outsize.kernels.types import DeltaShape, Segments, States
 from outsize.system.sizes import ceil_div
 
 _COLUMNS = convolution.COLUMNS.value
 
 
-class RecurrentTritonKernels(ForwardTritonKernels):
+class RecurrentTritonKernels(SamplingTritonKernels):
     """Adds the kernels of a Gated DeltaNet layer, and their gradients."""
 
     def convolve(self, x: Tensor, taps: int, width: int, states: States, out: Tensor) -> None:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from outsize.gpu.triton.lines import at
-from outsize.gpu.triton.portable import exp, inverse, log
+from outsize.gpu.triton.portable import inverse
 
 BLOCK = tl.constexpr(1024)
 
@@ -82,20 +82,3 @@ def combine(
         values = tl.load(at(grouped, tl.float32) + place * columns + column, column < columns, 0)
         sums += values * tl.load(at(weights, tl.float32) + choice)
     tl.store(own_row(out, columns) + column, sums, column < columns)
-
-
-@triton.jit
-def log_softmax(x: tl.int64, out: tl.int64, columns: tl.int32, block: tl.constexpr):
-    logits, lanes = own_row(x, columns), tl.arange(0, block)
-    peaks, totals = tl.full((block,), float("-inf"), tl.float32), tl.zeros((block,), tl.float32)
-    for first in range(0, columns, block):
-        values = tl.load(logits + first + lanes, first + lanes < columns, float("-inf"))
-        peaks = tl.maximum(peaks, values)
-    largest = tl.max(peaks)
-    for first in range(0, columns, block):
-        values = tl.load(logits + first + lanes, first + lanes < columns, float("-inf"))
-        totals += exp(values - largest)
-    log_total = log(tl.sum(totals))
-    for first in range(0, columns, block):
-        values = tl.load(logits + first + lanes, first + lanes < columns, 0) - largest - log_total
-        tl.store(own_row(out, columns) + first + lanes, values, first + lanes < columns)

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
 from outsize._native import Routing
-from outsize.kernels.draws import Draw, mix
 from outsize.kernels.reference.base import AddressedKernels, differentiate
 from outsize.kernels.types import ElementwiseFunction, Operand, Segments, Vector
 
@@ -92,15 +90,6 @@ class RowwiseKernels(AddressedKernels):
         """In place: the logits' gradient, for the sum of each label's -weight * logprob."""
         logprobs.exp_()[range(len(labels)), list(labels)] -= 1
         logprobs *= logprobs.new_tensor(weights)[:, None]
-
-    def sample(self, logits: Tensor, logprobs: Tensor, draws: Sequence[Draw], out: Tensor) -> None:
-        """Each row of `out` gets a token and its log-probability. Only a GPU needs it."""
-        tokens = np.arange(logits.shape[1], dtype=np.uint64)
-        for scores, own, draw, result in zip(logits, logprobs, draws, out, strict=True):
-            if draw.temperature:
-                noise = -np.log(((mix(draw.key, tokens) >> np.uint64(12)) + 0.5) / 2**52)
-                scores = scores / draw.temperature - scores.new_tensor(np.log(noise))
-            result[0], result[1] = (token := scores.argmax()), own[token]
 
     def _operand(self, x: Operand) -> Tensor:
         return self._floats(*x) if isinstance(x, Vector) else x
