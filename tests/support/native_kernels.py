@@ -10,6 +10,7 @@ from outsize import SamplingParams, _native
 from outsize.engine.sampler import make_rule
 from outsize.formats.layouts import BF16, COMPRESSED
 from outsize.kernels.cpu import CpuKernels
+from outsize.system.sizes import round_up
 
 
 class NativeKernels(CpuKernels):
@@ -18,6 +19,8 @@ class NativeKernels(CpuKernels):
         super().__init__(_native.Cpu(self._isa, 1))
 
     def expand(self, source, size, out, rows, columns):
+        """With the padding, which a GPU's kernel carries over like any other value."""
+        rows, columns = round_up(rows, _native.PANEL_ROWS), round_up(columns, _native.GROUP_COLUMNS)
         cpu, values = _native.Cpu(self._isa, 1), np.empty((rows, columns), np.uint32)
         cpu.unpack(COMPRESSED.code, source, 0, rows, columns, values.ctypes.data)
         halves = (values >> 16).astype(np.uint16)
