@@ -67,6 +67,11 @@ class Workspace:
         self.top = top
         return view
 
+    def split_off(self, floats: int) -> Tensor:
+        """Gives up its end for good. Only a device's is safe from `resize`."""
+        self._floats, end = self._floats[:-floats], self._floats[-floats:]
+        return end
+
     def rest(self) -> Tensor:
         """All that is not taken. Only a device's costs nothing to use."""
         return self._floats[self.top // 4 :]

@@ -34,8 +34,9 @@ class InputEmbeddings(NamedTuple):
     """Ready embeddings, such as an image's, that replace those of the tokens from `start` on."""
 
     start: int  # A position in the sequence.
-    rows: Tensor  # fp32, contiguous and in RAM.
+    rows: Tensor  # fp32, contiguous, and in RAM unless `on_device`.
     content_hash: bytes  # Of what they were made from. It stands for them in the prefix cache.
+    on_device: bool = False
 
     def overlaps(self, start: int, end: int) -> bool:
         return start < self.start + len(self.rows) and self.start < end
@@ -116,10 +117,10 @@ class Batch:
         return [TokenSpan(each.start, each.end, each.pages, each.groups) for each in self.segments]
 
     @property
-    def embeddings(self) -> list[tuple[int, Tensor]]:
-        """The ready embeddings in this batch, each with its first row."""
+    def embeddings(self) -> list[tuple[int, Tensor, bool]]:
+        """The ready embeddings in this batch, each with its first row and `on_device`."""
         return [
-            (row + each.start - segment.start, each.rows)
+            (row + each.start - segment.start, each.rows, each.on_device)
             for row, segment in zip(self.bounds, self.segments, strict=False)
             if segment.embeddings
             for each in segment.own_embeddings

@@ -30,6 +30,7 @@ class Needs:
     head_bytes: int
     adapters: Sequence[int]  # The size of each.
     expert_use: float  # The share of the experts that a token needs.
+    inbox_bytes: int = 0  # For each token of the largest step, at the end of the workspace.
 
     @classmethod
     def of(
@@ -79,7 +80,8 @@ class Needs:
         return footprint(tokens * self.hidden_bytes + peak)
 
     def full_workspace_bytes(self, step_tokens: int) -> int:
-        return self.workspace_bytes(step_tokens, self.head_rows(step_tokens))
+        inbox = footprint(step_tokens * self.inbox_bytes)
+        return self.workspace_bytes(step_tokens, self.head_rows(step_tokens)) + inbox
 
     def least_bytes(self, step_tokens: int, ring_slots: int) -> int:
         """For the weights and the activations, if as much as possible streams."""

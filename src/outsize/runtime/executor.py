@@ -47,10 +47,10 @@ class Executor:
         workspace.top = 0
         hidden, top = workspace.take(len(batch), model.hidden_size), workspace.top
         given = batch.embeddings
-        if sum(len(rows) for _, rows in given) < len(batch):
+        if sum(len(rows) for _, rows, _ in given) < len(batch):
             backend.copy(hidden, model.embed(ops, batch))
-        for first, rows in given:
-            backend.put(hidden[first : first + len(rows)], rows)
+        for first, rows, on_device in given:
+            (backend.copy if on_device else backend.put)(hidden[first : first + len(rows)], rows)
         if spilled := store.spilled:
             spilled.begin([block.cache for block in model.blocks], batch.by_tier[0].spans)
 
@@ -84,15 +84,12 @@ class Executor:
 
         for first in range(0, len(rows), self.head_rows):
             part = slice(first, first + self.head_rows)
-            chosen = self._gather(hidden, rows[part])
+            chosen = self.gather(hidden, rows[part])
             ops = self._backend.ops(self._store, [hidden.batch.adapters[row] for row in rows[part]])
             yield from self._backend.rows(head, chosen, self._store, ops, draws[part])
 
-    def fetch(self, hidden: HiddenStates, rows: Sequence[int]) -> Tensor:
-        """A copy in RAM of the hidden states in `rows`."""
-        return self._backend.fetch(self._gather(hidden, rows))
-
-    def _gather(self, hidden: HiddenStates, rows: Sequence[int]) -> Tensor:
+    def gather(self, hidden: HiddenStates, rows: Sequence[int]) -> Tensor:
+        """The hidden states in `rows`, side by side in the workspace."""
         backend, workspace, chosen = self._backend, self._store.workspace, hidden.values
         workspace.top = hidden.top
         if list(rows) != list(range(len(hidden.batch))):

@@ -75,7 +75,8 @@ class ModelPlanner:
         sizes = [folder.size for folder in files.adapter_folders]
         draft = self.placed(files.draft) if files.draft else None
         model, kv_format = self.placed(files), self._options.kv_format
-        return Needs.of(model, kv_format, sizes, draft, on_gpu, files.whole)
+        needs = Needs.of(model, kv_format, sizes, draft, on_gpu, files.whole)
+        return replace(needs, inbox_bytes=on_gpu * files.shard.inboxes * needs.hidden_bytes)
 
     def placed(self, packed: PackedModel, on_cpu: Collection[str] = ()) -> Model:
         """The model or its draft as it runs. On a GPU, compressed weights are expanded, but for

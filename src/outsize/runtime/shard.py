@@ -38,6 +38,7 @@ class Shard:
     """A way to cut a model. `counts` are all the ranks' shares, in the units of its `mode`."""
 
     replays = True
+    inboxes = 0  # How many steps' hidden states may arrive on a GPU before they are used.
 
     def __init__(self, mode: str = "", ranks: Ranks = ALONE, counts: Sequence[int] = ()) -> None:
         self.ranks, self.counts = ranks, counts

@@ -59,7 +59,7 @@ class LockstepRunner(ShardRunner):
             for each in batch.segments
         ]
         transfers = self._followers.post([described, list(scored)])
-        for _, rows in batch.embeddings:
+        for _, rows, _ in batch.embeddings:
             transfers += [self.ranks.send(rows, peer) for peer in self.ranks.peers]
         return transfers
 

@@ -68,7 +68,7 @@ class _PipelineRunner(LockstepRunner):
         ranks, stack = self.ranks, ExitStack()
         stack.enter_context(self._holding(batch))  # Its request may be cancelled meanwhile.
         executor, hidden = self._run_blocks(batch, scored)
-        states = executor.fetch(hidden, range(len(batch)))
+        states = self._backend.fetch(executor.gather(hidden, range(len(batch))))
         returning = torch.empty(len(scored) or 1, self.model.hidden_size, dtype=torch.float32)
         transfers = [*self._send_step(batch, scored), ranks.send(states, 1)]
         transfers.append(ranks.receive(returning, ranks.size - 1))
@@ -102,7 +102,9 @@ class _PipelineRunner(LockstepRunner):
         ranks.wait([ranks.receive(states, ranks.rank - 1)])
         executor, hidden = self._run_blocks(_starting_from(states, batch), scored)
         following = (ranks.rank + 1) % ranks.size
-        states = executor.fetch(hidden, range(len(batch)) if following else scored or [0])
+        states = self._backend.fetch(
+            executor.gather(hidden, range(len(batch)) if following else scored or [0])
+        )
         self._drain()
         self._under_way.append([ranks.send(states, following)])
 
