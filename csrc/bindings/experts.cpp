@@ -48,6 +48,12 @@ void bind_types(nb::module_& module) {
            [](Routing& self, Address chosen, size_t count) {
              assign(self, {reinterpret_cast<const int32_t*>(chosen), count});
            })
+      .def_ro("experts", &Routing::experts)
+      .def_ro("top_k", &Routing::top_k)
+      .def_ro("normalise", &Routing::normalise)
+      .def_ro("groups", &Routing::groups)
+      .def_ro("top_groups", &Routing::top_groups)
+      .def_ro("scale", &Routing::scale)
       .def_ro("chosen", &Routing::chosen)
       .def_ro("starts", &Routing::starts)
       .def_ro("places", &Routing::places)
