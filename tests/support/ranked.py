@@ -52,7 +52,8 @@ class Rank:
         self.process = _CONTEXT.Process(
             target=_live, args=(environment, work, arguments, theirs, output)
         )
-        with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parents[1])):
+        paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(paths)):
             self.process.start()
         theirs.close()
 
