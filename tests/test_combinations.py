@@ -91,10 +91,7 @@ class Combination(NamedTuple):
 
     @property
     def leaves_weights_to_cpu(self):
-        dense = self.family not in tiny.MIXTURES
-        return self.placement == "hybrid" or (
-            self.placement == "dynamic" and dense and self.streams
-        )
+        return self.placement == "hybrid"
 
     @property
     def moves_sequences(self):
@@ -188,6 +185,7 @@ def run(drawn, folder, options):
             found.append(answer(engine, last, seen))
             runner, store = engine.runner, engine.runner.store
             seen["streamed"] = store.weights.streamed_bytes + store.experts.misses
+            seen["shared"] = bool(runner.plan.cpu and runner.plan.cpu.shared)
             seen["cpu's weights"] = bool(runner.plan.cpu and runner.plan.cpu.names)
             seen["spilled"] = store.spilled.read_bytes if store.spilled else 0
             seen["restored"] = engine.scheduler.cache.prompt_tokens["disk"]
@@ -240,7 +238,7 @@ def test_the_bits_of_a_plain_run(seed, save, tmp_path, monkeypatch):
     }
     assert {event: bool(seen[event]) for event in events} == events
     assert seen["on host"] or not drawn.moves_sequences
-    assert seen["streamed"] or drawn.leaves_weights_to_cpu or not drawn.streams
+    assert seen["streamed"] or seen["shared"] or drawn.leaves_weights_to_cpu or not drawn.streams
 
 
 def test_the_usual_seeds_draw_every_feature():

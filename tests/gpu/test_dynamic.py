@@ -1,6 +1,7 @@
 """`--placement dynamic`. The simulated kernels are the CPU's, so even here the bits must agree."""
 
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -8,15 +9,19 @@ import torch
 from support import tiny
 from support.driving import greedy
 from support.marks import thorough
+from support.native_kernels import NativeKernels
 from support.replies import PARAMS, TOKENS, least, replies
 
 from outsize import LLM
 from outsize.engine.engine import Engine
+from outsize.gpu.bus import Bus
+from outsize.gpu.slabs import DeviceSlabs
 from outsize.memory.kv_store import KVStore
 from outsize.ops import hybrid
 from outsize.ops.eager import EagerOps
-from outsize.ops.hybrid import ExpertCosts, share_of_cpu
+from outsize.ops.experts_in_ram import Costs, share_of_cpu
 from outsize.ops.paged_attention import attention
+from outsize.runtime import loading
 from outsize.runtime.options import Options
 from outsize.system.sizes import KIB
 
@@ -109,8 +114,134 @@ def test_a_sequence_moves_to_the_gpu_once_that_has_room(tiny_folder, simulate, c
 
 
 def test_the_cpu_takes_the_experts_that_it_is_done_with_before_the_bus():
-    tokens = {0: 40, 1: 1, 2: 3, 3: 2}
-    assert share_of_cpu(tokens, 0, ExpertCosts(copying=1, reading=0.2, token=0.1)) == [1, 3, 2]
-    assert share_of_cpu(tokens, 0, ExpertCosts(copying=1, reading=1, token=0.1)) == [1, 3]
-    assert share_of_cpu(tokens, 9, ExpertCosts(copying=1, reading=1, token=0.1)) == [1, 3, 2, 0]
-    assert share_of_cpu(tokens, 0, ExpertCosts(copying=1, reading=5, token=0.1)) == []
+    tokens = [1, 2, 3, 40]
+    assert share_of_cpu(tokens, Costs(copying=1, reading=0.2, token=0.1)) == 3
+    assert share_of_cpu(tokens, Costs(copying=1, reading=1, token=0.1)) == 2
+    assert share_of_cpu(tokens, Costs(copying=1, reading=5, token=0.1)) == 0
+    # Copies would only take RAM's bandwidth from it.
+    assert share_of_cpu([1] * 8, Costs(copying=1, reading=0.5, token=0.1)) == 8
+
+
+@pytest.fixture
+def mixture(save, simulate, rates, monkeypatch):
+    """Opens a mixture with about a third of its experts on the GPU. The CPU is the faster for an
+    expert with a few tokens, and the bus for one with many."""
+    shape = {"num_experts": 16, "num_experts_per_tok": 4, "num_hidden_layers": 3}
+    folder = save(tiny.random_model("qwen3_moe", dtype=torch.bfloat16, **shape))
+    given = {"placement": "dynamic", "max_model_len": 160, "speculation": "off"}
+
+    def open_engine(ram_spare=None, delays=0.0, **options):
+        simulate(), rates(2.5e10)
+        monkeypatch.setattr(loading, "COPY_SECONDS", 0)
+        options = given | options
+        options["vram"] = least("vram", folder, monkeypatch, **options) + 620 * KIB
+        if ram_spare:
+            options["ram"] = least("ram", folder, monkeypatch, **options) + ram_spare
+        open_engine.device = simulate(size=options["vram"], delays=delays)
+        return closing(Engine.open(str(folder), Options.parse(**options)))
+
+    open_engine.folder = folder
+    return open_engine
+
+
+def answer(engine, prompt, params):
+    request = engine.submit(prompt, params)
+    while engine.busy:
+        engine.step()
+    return request.result.outputs
+
+
+class SlowCpu:
+    """Holds on to each wave of experts for a while."""
+
+    def __init__(self, cpu):
+        self._cpu, self.is_running = cpu, False
+
+    def __getattr__(self, name):
+        return getattr(self._cpu, name)
+
+    def run_wave(self, *arguments):
+        self.is_running = True
+        time.sleep(0.02)
+        self._cpu.run_wave(*arguments)
+        self.is_running = False
+
+
+def test_the_cpu_and_the_gpu_run_experts_at_the_same_time(mixture, calls, monkeypatch):
+    def noting(*arguments):
+        together.append(cpu.is_running)
+        multiply(*arguments)
+
+    together, multiply = [], NativeKernels.grouped_matmul
+    with mixture(compression="off") as engine:
+        compute, plan = engine.runner._backend.compute, engine.runner.plan
+        assert 0 < plan.cached_experts < plan.experts == plan.cpu.cached_experts
+        compute.cpu = cpu = SlowCpu(compute.cpu)
+        monkeypatch.setattr(NativeKernels, "grouped_matmul", noting)
+        waited_sends = calls(Bus, "send")
+        answer(engine, [5], greedy(8, ignore_eos=True))
+    assert any(together)
+    assert not waited_sends
+
+
+def test_a_long_step_copies_experts_and_short_ones_bring_only_the_hot(mixture):
+    with mixture(compression="off") as engine:
+        cache, plan = engine.runner.store.experts, engine.runner.plan
+        loads = cache.loads
+        for _ in range(12):  # The same token, so the same experts: 4 in each of 3 layers.
+            hits = cache.hits
+            answer(engine, [5], greedy(1))
+        assert (cache.hits - hits, cache.misses) == (min(12, plan.cached_experts), 0)
+        assert 0 < cache.loads - loads <= 12
+        answer(engine, TOKENS[:150], greedy(1))
+        assert cache.misses > (plan.experts - plan.cached_experts) / 2
+        assert engine.runner.store.weights._source.bytes_from_drive <= plan.pinned
+
+
+@pytest.mark.parametrize(
+    ("ram_spare", "compression"), [(300 * KIB, "off"), thorough(300 * KIB, "auto"), (KIB, "off")]
+)
+def test_ram_caches_the_experts_that_the_gpu_lacks(ram_spare, compression, mixture, monkeypatch):
+    """Copies start late here, so one that outlived its expert's stay in RAM would be wrong."""
+    prompts = TOKENS[:150], TOKENS[7:9], TOKENS[20:60]
+    with closing(Engine.open(str(mixture.folder), Options.parse(speculation="off"))) as engine:
+        expected = [answer(engine, prompt, PARAMS) for prompt in prompts]
+    carry = DeviceSlabs._carry
+    monkeypatch.setattr(DeviceSlabs, "_carry", lambda *given: time.sleep(0.004) or carry(*given))
+    with mixture(ram_spare, delays=0.002, compression=compression) as engine:
+        runner = engine.runner
+        caches = runner.store.experts, runner._backend.host.store.experts
+        on_gpu, in_ram = ({n for n in range(48) if each.slot(n)} for each in caches)
+        assert (len(on_gpu), len(in_ram)) == (
+            runner.plan.cached_experts,
+            runner.plan.cpu.cached_experts,
+        )
+        assert len(on_gpu | in_ram) == len(on_gpu) + len(in_ram) < 48
+        assert [answer(engine, prompt, PARAMS) for prompt in prompts] == expected
+        assert caches[1].misses
+    assert mixture.device.used == 0
+
+
+@pytest.mark.parametrize(("tied", "ram_spare"), [(False, None), thorough(True, 60 * KIB)])
+def test_a_dense_model_s_weights_are_copied_to_prefill_and_not_to_decode(
+    tied, ram_spare, save, simulate, rates, monkeypatch
+):
+    folder = save(tiny.random_model(dtype=torch.bfloat16, tie_word_embeddings=tied))
+    options = {"max_model_len": 160, "speculation": "off"}
+    with closing(Engine.open(str(folder), Options.parse(**options))) as engine:
+        expected = answer(engine, TOKENS[:128], PARAMS)
+    simulate(), rates(2.5e10)  # The CPU is the faster below 8 tokens.
+    options |= {"placement": "dynamic"}
+    options["vram"] = least("vram", folder, monkeypatch, **options) + 100 * KIB
+    if ram_spare:
+        options["ram"] = least("ram", folder, monkeypatch, **options) + ram_spare
+    simulate(size=options["vram"], delays=0.002)
+    with closing(Engine.open(str(folder), Options.parse(**options))) as engine:
+        weights, plan = engine.runner.store.weights, engine.runner.plan
+        assert bool(plan.from_disk) == bool(ram_spare)
+        loaded = weights._source.bytes_from_drive
+        answer(engine, [5], greedy(4, ignore_eos=True))
+        assert weights.streamed_bytes == 0
+        assert answer(engine, TOKENS[:128], PARAMS) == expected
+        assert weights.streamed_bytes > 0
+        assert (weights._source.bytes_from_drive > loaded) == bool(ram_spare)

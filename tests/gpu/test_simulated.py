@@ -150,16 +150,19 @@ def test_the_reference_alone_runs_a_model(family, save, simulate):
 
 
 @pytest.mark.parametrize(("bus", "best"), [(1e10, "hybrid"), (1e11, "gpu")])
-def test_the_plan_shows_both_placements_and_takes_the_faster(
+def test_the_plan_shows_each_placement_and_hybrid_takes_the_faster(
     bus, best, tiny_folder, simulate, rates, call, monkeypatch
 ):
-    monkeypatch.setattr(forecast, "BLOCK_SECONDS", 0)  # It would be all of a tiny model's time.
+    for name in "BLOCK_SECONDS", "LAUNCH_SECONDS":  # They would be all of a tiny model's time.
+        monkeypatch.setattr(forecast, name, 0)
     simulate(), rates(bus)
     arguments = "plan", tiny_folder, "--device", "cuda", "--vram", "500KiB"
     report = json.loads(call(*arguments, "--json").out)
     assert report["decode"] == report["placements"][best]["decode"]
     assert (report["bytes"]["on_cpu"] > 0) == (best == "hybrid")
-    assert re.search(r"if gpu .* limited by bus.*\n +if hybrid .* the CPU's", call(*arguments).out)
+    own = "the CPU's" if best == "hybrid" else "bus"
+    rows = rf"if gpu .* limited by bus\n +if hybrid .* {own}.*\n +if dynamic .* {own}"
+    assert re.search(rows, call(*arguments).out)
 
 
 @pytest.mark.thorough

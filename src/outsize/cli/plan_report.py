@@ -123,12 +123,16 @@ def _placement(planner: ModelPlanner, chosen: Plan, workload: Workload) -> dict[
         report["gpu"] = planner.accelerator.name
         report["bytes"] |= {
             "vram": chosen.gpu.vram,
-            "in_ram": chosen.gpu.kept_bytes,
+            "in_ram": chosen.cpu.pinned
+            if chosen.cpu and chosen.cpu.shared
+            else chosen.gpu.kept_bytes,
             "on_cpu": chosen.cpu.weights if chosen.cpu else 0,
             "from_disk": chosen.from_disk,
             "kv_for_cpu": chosen.cpu.kv_pages * chosen.kv_page if chosen.cpu else 0,
         }
         report["bytes"]["weights"] += report["bytes"]["on_cpu"]
+        report["placement"] = options.placement
+        report["experts"]["in_ram"] = chosen.cpu.cached_experts if chosen.cpu else 0
         placements = planner.placements().items()
         report["placements"] = {
             name: asdict(planner.forecast(each, workload)) for name, each in placements
@@ -143,7 +147,7 @@ def _memory_rows(report: dict[str, Any]) -> Iterator[list[str]]:
     yield ["Model", f"{report['model']}, {report['parameters'] / 1e9:.2f} billion parameters"]
     yield ["Processor", f"{report['threads']} threads, {report['hardware'] or report['isa']}"]
     if gpu := "gpu" in report:
-        yield ["GPU", f"{report['gpu']}, up to {size['vram']}"]
+        yield ["GPU", f"{report['gpu']}, up to {size['vram']}, --placement {report['placement']}"]
     yield ["Budget", f"{size['ram']}, of which {size['process']} for Python and its libraries"]
     compressed = ", compressed" * report["compressed"]
     yield ["Weights", f"{size['weights']}, {report['weights']}{compressed}"]
@@ -153,7 +157,10 @@ def _memory_rows(report: dict[str, Any]) -> Iterator[list[str]]:
     if gpu:
         yield ["  on the GPU", size["pinned"]]
         yield ["  on the CPU", size["on_cpu"]]
-        yield ["  in RAM", f"{size['in_ram']} more, to copy from"]
+        dynamic = report["placement"] == "dynamic"
+        use = "to copy from" + ", or for the CPU to multiply" * dynamic
+        streamed += ", if the CPU took none" * (dynamic and report["bytes"]["streamed"] > 0)
+        yield ["  in RAM", f"{size['in_ram']} more, {use}"]
         yield ["  over the bus", streamed]
         yield ["  from disk", f"{size['from_disk']} for each pass"]
     else:
@@ -161,7 +168,9 @@ def _memory_rows(report: dict[str, Any]) -> Iterator[list[str]]:
         yield ["  from disk", streamed]
     if report["experts"]["all"]:
         counts = "{in_memory:,} of {all:,}".format(**report["experts"])
-        yield ["  experts", f"{counts} {'on the GPU' if gpu else 'in memory'}"]
+        counts += " on the GPU" if gpu else " in memory"
+        in_ram = report["experts"].get("in_ram")
+        yield ["  experts", f"{counts}, and {in_ram:,} in RAM for the CPU" if in_ram else counts]
     yield ["Activations", f"up to {size['activations']}, for {report['step_tokens']} tokens a step"]
     kv_cache = size["kv_cache"]
     yield ["KV cache", kv_cache if gpu else f"up to {kv_cache}, taken as it is needed"]
@@ -178,7 +187,7 @@ def _speed_rows(report: dict[str, Any]) -> Iterator[list[str]]:
     batch = f"of {work['batch']:,} after {work['context']:,} tokens"
     speculation = f", before speculation by {report['draft']}" * bool(report["draft"])
     yield ["Decode", f"{batch}: {_speed(report['decode'])}{speculation}"]
-    others = {f"if {name}": each for name, each in placements.items() if len(placements) > 1}
+    others = {f"if {name}": each for name, each in placements.items()}
     if "without_gpu" in report:
         others["with no GPU"] = report["without_gpu"]
     for name, each in others.items():

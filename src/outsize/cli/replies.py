@@ -58,8 +58,12 @@ def _open(model: str, options: Options) -> Engine:
     engine = Engine.open(model, options, warm=False)
     plan = engine.runner.plan
     place, way = ("on the GPU", "cross the bus") if plan.gpu else ("in memory", "stream from disk")
-    others = [f"the CPU multiplies {format_size(plan.cpu.weights)}"] if plan.cpu else []
-    others += [f"{format_size(plan.streamed)} {way}"] if plan.streamed else []
+    cpu, others = plan.cpu, []
+    if cpu and cpu.names:
+        others.append(f"the CPU multiplies {format_size(cpu.weights)}")
+    if plan.streamed:
+        way += " or are multiplied by the CPU" * bool(cpu and cpu.shared)
+        others.append(f"{format_size(plan.streamed)} {way}")
     if others and options.ranks.size == 1:
         notice(
             f"{format_size(plan.pinned)} of the weights stay {place}, and {' and '.join(others)}."

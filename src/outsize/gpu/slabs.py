@@ -1,9 +1,9 @@
 """Slabs on their way to a device: from RAM if they are kept there, and otherwise from the drive."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import accumulate
 
@@ -11,7 +11,7 @@ from outsize.formats.layouts import BF16, COMPRESSED
 from outsize.gpu.bus import Bus
 from outsize.memory.arena import Arena
 from outsize.memory.drive import SlabSource
-from outsize.memory.space import Mark
+from outsize.memory.space import Buffer, Fixed, Mark, Space
 from outsize.memory.weight import Slab, Weight
 
 
@@ -20,64 +20,101 @@ def on_device(weight: Weight) -> Weight:
     return replace(weight, format=BF16, slab_sizes=()) if weight.format is COMPRESSED else weight
 
 
+class PinnedRam(Space):
+    """RAM that the bus can read directly. Its pages must stay where they are, until `close`."""
+
+    shrinks = False
+
+    def __init__(self, bus: Bus) -> None:
+        self._bus, self._stack = bus, ExitStack()
+
+    def buffer(self, size: int) -> Buffer:
+        self._stack.callback((arena := Arena(size)).keep_first, 0)
+        if size:
+            self._stack.enter_context(self._bus.pinned(arena))
+        return Fixed(arena.tensor())
+
+    def close(self) -> None:
+        self._stack.close()
+
+
 class DeviceSlabs(SlabSource):
     """A GPU's source for the slabs of weights `on_device`. `kept` are stored slabs, each of which
-    stays in RAM once it has been read. That RAM is pinned, so the bus reads it directly."""
+    stays in RAM once it has been read. `held` gives the address of any that another owner keeps
+    in `ram` for good. All that RAM is pinned, so the bus reads it directly."""
 
     def __init__(
         self, file: SlabSource, stored: Sequence[Weight], bus: Bus, kept: Sequence[Slab] = ()
     ) -> None:
         super().__init__()
         self.bytes_from_drive = 0
+        self.ram = PinnedRam(bus)
+        self.held: Callable[[Slab], int | None] = lambda slab: None
         self._file, self._bus = file, bus
         self._stored = {weight.name: weight for weight in stored}
         *starts, size = accumulate((slab.size for slab in kept), initial=0)
-        self._arena, self._pinning = Arena(size), ExitStack()
-        if kept:
-            self._pinning.enter_context(bus.pinned(self._arena))
-        self._homes = {
-            slab: self._arena.address + at for slab, at in zip(kept, starts, strict=True)
-        }
-        self._at_home: set[Slab] = set()
+        start = self.ram.buffer(size).address
+        self._homes = {slab: start + at for slab, at in zip(kept, starts, strict=True)}
+        self._at_home: dict[Slab, int] = {}
+        self._lent: dict[Slab, int] = {}
+        self._borrowers: list[Future[None]] = []
 
     def fetch_all(self, slabs: Sequence[Slab], address: int) -> Future[None]:
         # Marked now, or a late start would wait for kernels that have nothing to do with it.
-        return self.io.submit(self._carry, slabs, address, self._bus.mark())
+        future = self.io.submit(self._carry, slabs, address, self._bus.mark())
+        if self._lent and self._as_stored(slabs[0]) in self._lent:
+            self._borrowers.append(future)
+        return future
 
     def read(self, slab: Slab, address: int) -> None:
         self._carry([slab], address, self._bus.mark())
 
-    def home(self, slabs: Sequence[Slab]) -> int | None:
-        """Of stored slabs that are kept side by side, if they have been read."""
-        return self._homes[slabs[0]] if self._at_home.issuperset(slabs) else None
+    def lend(self, slabs: Sequence[Slab], addresses: Sequence[int]) -> None:
+        """Stored slabs that lie in `ram` until `recall`. They serve the fetches made after this."""
+        self._lent.update(zip(slabs, addresses, strict=True))
+
+    def recall(self) -> None:
+        """Returns once nothing reads what was lent."""
+        if self._borrowers:
+            wait(self._borrowers)
+        self._borrowers, self._lent = [], {}
 
     def close(self) -> None:
         super().close()
         self._file.close()
-        self._pinning.close()
-        self._arena.keep_first(0)
+        self.ram.close()
+
+    def _as_stored(self, slab: Slab) -> Slab:
+        own = self._stored[slab.name].slabs
+        return own[slab.index - own[0].index]
+
+    def _find(self, slab: Slab) -> int | None:
+        return self._at_home.get(slab) or self._lent.get(slab) or self.held(slab)
 
     def _carry(self, slabs: Sequence[Slab], address: int, after: Mark) -> None:
-        for slab in slabs:
-            weight = self._stored[slab.name]
-            stored = weight.slabs[slab.index - weight.slabs[0].index]
-            with self._in_ram(stored) as pinned:
-                if weight.format is COMPRESSED:
-                    shape = slab.rows, weight.shape[1]
-                    self._bus.upload_compressed(address, pinned, stored.size, shape, after)
+        stored = list(map(self._as_stored, slabs))
+        compressed = [self._stored[slab.name].format is COMPRESSED for slab in slabs]
+        found = list(map(self._find, stored))
+        if (first := found[0]) and not any(compressed):
+            *starts, end = accumulate((slab.size for slab in stored), initial=first)
+            if starts == found:  # As an expert's are. A copy of a small slab is mostly latency.
+                self._bus.upload(address, first, end - first, after)
+                return
+        for slab, own, home, expands in zip(slabs, stored, found, compressed, strict=True):
+            with nullcontext(home) if home else self._from_drive(own) as pinned:
+                if expands:
+                    shape = slab.rows, self._stored[slab.name].shape[1]
+                    self._bus.upload_compressed(address, pinned, own.size, shape, after)
                 else:
-                    self._bus.upload(address, pinned, stored.size, after)
+                    self._bus.upload(address, pinned, own.size, after)
             address += slab.size
 
     @contextmanager
-    def _in_ram(self, slab: Slab) -> Iterator[int]:
-        if slab in self._at_home:
-            yield self._homes[slab]
-            return
+    def _from_drive(self, slab: Slab) -> Iterator[int]:
         with self._bus.staging() as staging:
             self._file.read(slab, staging)
             self.bytes_from_drive += slab.size
-            if slab in self._homes:
-                ctypes.memmove(self._homes[slab], staging, slab.size)
-                self._at_home.add(slab)
+            if home := self._homes.get(slab):
+                ctypes.memmove(home, staging, slab.size)
+                self._at_home[slab] = home
             yield staging

@@ -70,6 +70,10 @@ class ExpertCache(_native.ExpertCache):
     def bytes_read(self) -> int:
         return self.loads * self._slot_bytes
 
+    def held(self) -> np.ndarray:
+        """For each expert, whether it has a slot."""
+        return np.fromiter(map(self.slot, range(count := len(self.scores))), bool, count)
+
     def resize(self, slots: int) -> None:
         """Between steps. The best experts stay."""
         if slots != self.slots:

@@ -35,10 +35,15 @@ class PinOrder:
 
     `resident` gives the address of any slab that its owner, such as a trainer, keeps in this tier
     for good. Those are used where they lie, and claim nothing.
+
+    With `whole`, matrices are left out whole, the largest first, for a CPU that may multiply them.
     """
 
     def __init__(
-        self, weights: Sequence[Weight], resident: Callable[[Slab], int | None] | None = None
+        self,
+        weights: Sequence[Weight],
+        resident: Callable[[Slab], int | None] | None = None,
+        whole: bool = False,
     ) -> None:
         self.experts, role = Experts(weights, resident), Role.EXPERT
         self.dense = dense = [weight for weight in weights if weight.role is not role]
@@ -49,7 +54,7 @@ class PinOrder:
             [slab for slab in kind if slab not in self.held]
             for kind in (vectors, scan_order(dense), lookups)
         )
-        self.slabs = [*vectors, *spread(scan), *lookups]
+        self.slabs = [*vectors, *(_by_matrix(dense) if whole else spread(scan)), *lookups]
         self.offsets = [0, *accumulate(slab.size for slab in self.slabs)]
         self.scanned_count = len(vectors) + len(scan)
         self.required_bytes = footprint(self.offsets[len(vectors)]) + self.experts.least_bytes
@@ -67,6 +72,14 @@ class PinOrder:
         count = min(count, self.scanned_count) if self.experts.count else count
         ring_bytes *= count < len(self.slabs)
         return count, self.experts.fitting(room - ring_bytes - footprint(self.offsets[count]))
+
+
+def _by_matrix(weights: Sequence[Weight]) -> list[Slab]:
+    """Each matrix on the CPU costs a round trip, so they should be few."""
+    projections = spread([weight for weight in weights if weight.role is Role.PROJECTION])
+    projections.sort(key=lambda weight: weight.parameters)
+    first = _slabs(weights, Role.LATENT) + _slabs(weights, Role.HEAD)
+    return first + _slabs(projections, Role.PROJECTION)
 
 
 def _slabs(weights: Sequence[Weight], *roles: Role) -> list[Slab]:

@@ -80,6 +80,10 @@ class WeightCache:
     def vector(self, weight: Weight) -> int:
         return self._addresses[weight.slabs[0]]
 
+    def find(self, slab: Slab) -> int | None:
+        """Its address, if it is pinned."""
+        return self._addresses.get(slab)
+
     def evict(self, room: int) -> None:
         count, slots = self._divide(room)
         self.experts.resize(slots)

@@ -149,6 +149,10 @@ class Model:
         return PinOrder(self.weights)
 
     @cached_property
+    def whole_pins(self) -> PinOrder:
+        return PinOrder(self.weights, whole=True)
+
+    @cached_property
     def sizing(self) -> Sizing:
         sizing = Sizing(Trace(), [Trace() for _ in self.blocks], head := Trace())
         hidden = self.embed(sizing.embedding, ONE_TOKEN)

@@ -1,32 +1,50 @@
 """Placements: policies for which of a GPU's operations the CPU does instead."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from outsize._native import Routing
 from outsize.memory.adapters import Adapter
+from outsize.memory.experts import ExpertCache
 from outsize.memory.inference_store import InferenceStore
 from outsize.memory.store import Store
-from outsize.memory.weight import Slab, Weight
+from outsize.memory.weight import Weight
 from outsize.memory.workspace import allocation_bytes
 from outsize.ops.batch import Batch
 from outsize.ops.compute import Compute, Gpu
 from outsize.ops.eager import EagerOps
 from outsize.ops.embedding import embed
 from outsize.ops.expert_layers import expert_layer
-from outsize.ops.experts import Wave, moe, request_experts, room_on_cpu, run_requested
+from outsize.ops.experts import Wave, choose_experts, moe, room_on_cpu, run_requested
+from outsize.ops.experts_in_ram import Costs, ExpertsInRam, only, scores_to_beat, share_of_cpu
 from outsize.ops.layers import Linear, MoE
 from outsize.ops.operation import Operation
+from outsize.system.sizes import MIB
+
+QUEUED_BYTES = MIB  # A result up to this size goes to the GPU as a small table does, with no wait.
 
 
 class Host(NamedTuple):
-    """The weights that the CPU multiplies beside a GPU, and their Store."""
+    """The weights that the CPU multiplies beside a GPU, and their Store. The last two fields are
+    for weights that the GPU could also have copied."""
 
     store: InferenceStore
-    weights: Collection[Weight]
+    matrices: Mapping[Weight, Weight]  # Each as the GPU's model has it, and as it is stored.
+    others: Mapping[Weight, Weight]  # The same for an embedding, and for whole layers of experts.
+    costs: Costs | None = None  # Of all the matrices.
+    experts: ExpertsInRam | None = None
+
+    def multiplies(self, tokens: int) -> bool:
+        """Whether the matrices are the CPU's in a step of that size."""
+        return not self.costs or self.costs.on_cpu(tokens) < self.costs.copying
+
+    def close(self) -> None:
+        if self.experts:
+            self.experts.close()
+        self.store.close()
 
 
 class HybridOps(EagerOps):
@@ -37,27 +55,37 @@ class HybridOps(EagerOps):
         self, gpu: Gpu, store: Store, adapters: Sequence[Adapter | None], host: Host
     ) -> None:
         super().__init__(gpu, store, adapters)
-        self.fuses = False
-        self._link, self._host = gpu.link, host
+        self._matrices = host.matrices if host.multiplies(len(adapters)) else {}
+        self.fuses = self.fuses and not self._matrices
+        self._link, self._device, self._host = gpu.link, gpu.device, host
         self._cpu_ops = EagerOps(Compute(gpu.cpu), host.store)
 
     def dispatch(self, op: Operation[..., Any], *arguments: Any) -> Any:
         weight = arguments[0] if op is embed else op is moe and arguments[1].gates[0].weight
-        if weight not in self._host.weights:
+        if weight not in self._host.others:
             return op.forward(self, *arguments)
+        if op is embed:
+            arguments = self._host.others[arguments[0]], *arguments[1:]
         result = self._cpu_ops.dispatch(op, *self._to_cpu(arguments))
-        self._link.send(out := self.take(*result.shape), result)
+        self._to_gpu(out := self.take(*result.shape), result)
         return out
 
     def run_matmuls(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None:
-        pairs = dict(zip(layers, outs, strict=True))
-        theirs = {layer: pairs.pop(layer) for layer in layers if layer.weight in self._host.weights}
+        pairs, stored = dict(zip(layers, outs, strict=True)), self._matrices
+        theirs = {layer: pairs.pop(layer) for layer in layers if layer.weight in stored}
         inputs = self._to_cpu([x]) if theirs else []
         super().run_matmuls(x, list(pairs), list(pairs.values()))
         if theirs:  # The GPU works on its own meanwhile.
-            results = self._cpu_ops.linear(inputs[0], *theirs)
+            own = [Linear(stored[weight], bias) for weight, bias in theirs]
+            results = self._cpu_ops.linear(inputs[0], *own)
             for out, result in zip(theirs.values(), results, strict=True):
-                self._link.send(out, result)
+                self._to_gpu(out, result)
+
+    def _to_gpu(self, out: Tensor, x: Tensor) -> None:
+        if x.nbytes <= QUEUED_BYTES:
+            self._device.put_into(out, x.numpy())
+        else:
+            self._link.send(out, x)
 
     def _to_cpu(self, arguments: Sequence[Any]) -> list[Any]:
         """The same, with the tensors in the CPU's workspace, in place of all that it held."""
@@ -69,50 +97,11 @@ class HybridOps(EagerOps):
         ]
 
 
-class ExpertCosts(NamedTuple):
-    """The seconds that one expert takes."""
-
-    copying: float
-    reading: float  # These two are the CPU's.
-    token: float
-
-
-class ExpertsInRam(NamedTuple):
-    """The experts that the CPU could run, rather than have them copied to the GPU."""
-
-    stored: Mapping[str, MoE]  # Each layer as it is packed, by the name of its router.
-    address: Callable[[Sequence[Slab]], int | None]
-    costs: ExpertCosts
-
-
-def share_of_cpu(tokens: Mapping[int, int], others: int, costs: ExpertCosts) -> list[int]:
-    """Of experts with so many `tokens`, those with the fewest, for as long as the CPU would be
-    done before the bus. That has to bring `others` in any case."""
-    chosen, busy, copying = [], 0.0, (len(tokens) + others) * costs.copying
-    for expert in sorted(tokens, key=tokens.__getitem__):
-        busy += max(costs.reading, tokens[expert] * costs.token)
-        if busy >= copying:
-            break
-        chosen.append(expert)
-        copying -= costs.copying
-    return chosen
-
-
 class DynamicOps(HybridOps):
     """Hybrid operations whose work also moves with the load, so their last bits may vary. The CPU
-    attends and recurs for the sequences whose pages are in RAM (Jiang et al., 2024), and runs some
-    of the experts that the GPU lacks (Kamahori et al., 2024)."""
-
-    def __init__(
-        self,
-        gpu: Gpu,
-        store: Store,
-        adapters: Sequence[Adapter | None],
-        host: Host,
-        in_ram: ExpertsInRam | None,
-    ) -> None:
-        super().__init__(gpu, store, adapters, host)
-        self._in_ram = in_ram
+    attends and recurs for the sequences whose pages are in RAM (Jiang et al., 2024). Weights that
+    the GPU lacks are multiplied by the CPU or copied, whichever is sooner done for the tokens that
+    they have (Kamahori et al., 2024)."""
 
     def dispatch(self, op: Operation[..., Any], *arguments: Any) -> Any:
         batch = next(x for x in arguments if isinstance(x, Batch)) if op.uses_pages else None
@@ -127,37 +116,71 @@ class DynamicOps(HybridOps):
         rest = self._cpu_ops.dispatch(op, *inputs)
         out = self.take(len(batch), rest.shape[1])
         assert not on_device or out.data_ptr() == first.data_ptr()
-        self._link.send(out[cut:], rest)
+        self._to_gpu(out[cut:], rest)
         return out
 
     def run_cached_experts(self, x: Tensor, layer: MoE, routing: Routing) -> Tensor:
-        if not self._in_ram or not (wave := self._for_cpu(layer, routing, self._in_ram)):
+        """The GPU's experts, the CPU's and the copies all go on at once."""
+        cache, in_ram = self.store.experts, self._host.experts
+        if not (cache and in_ram and layer in in_ram.layers):
             return super().run_cached_experts(x, layer, routing)
-        (inputs,), theirs = self._to_cpu([x]), [expert for expert, _ in wave]
-        request_experts(self, x, layer, routing, theirs)
-        stored = self._in_ram.stored[layer.router.weight.name]
+        native, starts = expert_layer(self.store, layer), routing.starts
+        numbers = native.numbers
+        scores = {each: cache.scores[numbers[each]] for each in cache.missing(native, routing)}
+        cache.observe(native, routing)
+        in_ram.observe(layer, routing, cache, scores)
+
+        # What is copied stays, so among equals the CPU takes the coldest.
+        tokens = {each: starts[each + 1] - starts[each] for each in scores}
+        missing = sorted(scores, key=lambda each: (tokens[each], scores[each]))
+        cut = share_of_cpu([tokens[each] for each in missing], in_ram.costs)
+        first, theirs = in_ram.request(layer, routing, missing[:cut], missing[cut:])
+        cache.request(native, routing, theirs)
+        if not theirs:
+            return run_requested(self, x, layer, routing)
+
+        (inputs,), stored = self._to_cpu([x]), in_ram.layers[layer]
+        if not in_ram.is_whole and cut == len(missing):
+            self._prefetch(inputs, layer, cache, in_ram)
         results, scratch = room_on_cpu(self._cpu_ops, inputs, stored)
-        native = expert_layer(self._host.store, stored, cached=False)
-        addresses = inputs.data_ptr(), scratch.data_ptr(), results.data_ptr()
-        self.compute.cpu.run_wave(native, routing, wave, *addresses)
-        grouped, starts = run_requested(self, x, layer, routing), routing.starts
-        for expert in theirs:
-            rows = slice(starts[expert], starts[expert + 1])
-            self._link.send(*(each.view(-1, x.shape[1])[rows] for each in (grouped, results)))
+        own, addresses = in_ram.native(layer), [y.data_ptr() for y in (inputs, scratch, results)]
+
+        def run(wave: Wave) -> None:
+            self.compute.cpu.run_wave(own, routing, wave, *addresses)
+
+        with in_ram.meanwhile(lambda: run(first)):
+            grouped = run_requested(self, x, layer, routing)
+            hottest = max(first, key=lambda member: scores[member[0]], default=None)
+            if hottest and self._to_beat and scores[hottest[0]] > self._to_beat[-1]:
+                self._to_beat.pop()  # It is copied for later steps, and nothing waits for it.
+                in_ram.lend(layer, [hottest])
+                cache.prefetch(only(native, layer, [hottest[0]]), routing)
+        for wave in in_ram.later_waves() if len(first) < len(theirs) else ():
+            run(wave)
+        rows = [row for each in theirs for row in range(starts[each], starts[each + 1])]
+        self._send_rows(grouped, results, rows, scratch, x.shape[1])
         return grouped
 
-    def _for_cpu(self, layer: MoE, routing: Routing, in_ram: ExpertsInRam) -> Wave:
-        stored, starts, addresses = in_ram.stored[layer.router.weight.name], routing.starts, {}
+    @cached_property
+    def _to_beat(self) -> list[float]:
         assert self.store.experts
-        missing = self.store.experts.missing(expert_layer(self.store, layer), routing)
-        for expert in missing:
-            matrices = (kind[expert].weight for kind in (stored.gates, stored.ups, stored.downs))
-            slabs = [slab for each in matrices for slab in each.slabs]
-            if address := in_ram.address(slabs):
-                addresses[expert] = list(accumulate((s.size for s in slabs[:-1]), initial=address))
-        tokens = {expert: starts[expert + 1] - starts[expert] for expert in addresses}
-        chosen = share_of_cpu(tokens, len(missing) - len(tokens), in_ram.costs)
-        return [(expert, addresses[expert]) for expert in chosen]
+        return scores_to_beat(self.store.experts)
+
+    def _prefetch(self, x: Tensor, layer: MoE, cache: ExpertCache, in_ram: ExpertsInRam) -> None:
+        """From the drive, by the next router. The CPU applies that, to spare a wait for the GPU."""
+        if following := layer.following:
+            likely, _ = choose_experts(self._cpu_ops, x, following, following.sure_k)
+            missing = cache.missing(expert_layer(self.store, following), likely)
+            in_ram.prefetch(following, likely, missing)
+
+    def _send_rows(
+        self, out: Tensor, x: Tensor, rows: Sequence[int], scratch: Tensor, columns: int
+    ) -> None:
+        """Some grouped rows, in one transfer."""
+        packed = scratch.view(-1)[: len(rows) * columns].view(len(rows), columns)
+        self._cpu_ops.copy_rows(packed, range(len(rows)), x, rows)
+        self._to_gpu(landed := self.store.workspace.borrow(len(rows), columns), packed)
+        self.copy_rows(out, rows, landed, range(len(rows)))
 
 
 def _part_of(arguments: Sequence[Any], rows: slice, batch: Batch) -> list[Any]:

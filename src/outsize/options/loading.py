@@ -9,6 +9,7 @@ from outsize.options.declaring import Default, OptionGroup, Parsed, flag, option
 from outsize.options.kinds import FLAG, SEED, SIZE, SWITCH, Kind, choice, integer, repeated
 
 PRECISIONS = "original", "q8", "q4"
+PLACEMENTS = "gpu", "hybrid", "dynamic"
 StrPath = str | os.PathLike[str]
 Size = Parsed[str | int | None, int | None]
 Switch = Parsed[str | bool, bool]
@@ -62,7 +63,7 @@ class DeviceOptions(ResourceOptions):
     vram: Size = option(Default("92% of what is free"), SIZE, "The most GPU memory to take.")
     placement: str | None = option(
         Default("hybrid"),
-        choice("gpu", "hybrid", "dynamic"),
+        choice(*PLACEMENTS),
         "What the CPU may compute beside a GPU.",
     )
     portable_math: bool = option(False, FLAG, "Slower, IEEE-only arithmetic on a GPU.")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from outsize._native import PAGE_TOKENS
@@ -64,6 +64,14 @@ class Demand:
     @property
     def formats(self) -> set[Format]:
         return {format for format, _, _ in self.parameters}
+
+    def part(self, experts: bool) -> "Demand":
+        """With only the matmuls of the experts, or only the others."""
+        kinds = [kind for kind in self.parameters if (kind[1] < 1) == experts]
+        parameters, sizes = (
+            Counter({k: x[k] for k in kinds}) for x in (self.parameters, self.sizes)
+        )
+        return replace(self, parameters=parameters, sizes=sizes)
 
     def matmuls(self, step: StepShape) -> Iterator[tuple[Format, Amount]]:
         for (format, use, is_head), count in self.parameters.items():

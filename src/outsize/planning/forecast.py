@@ -21,6 +21,9 @@ INTERLEAVING_PASSES = 3  # Interleaving a byte takes about as long as reading it
 # A CPU's `Overheads` are measured. A GPU's and a described machine's are taken to be these: the
 # share of a large matmul's rate that attention reaches, and a block's time with nothing to do.
 ATTENTION_EFFICIENCY, BLOCK_SECONDS = 0.5, 25e-6
+# These are assumed too: Python's time to launch a block's kernels in a step that is not a graph,
+# and to start the copy of an expert and learn that it has landed.
+LAUNCH_SECONDS, COPY_SECONDS = 500e-6, 100e-6
 
 
 class Workload(NamedTuple):
@@ -44,7 +47,7 @@ class Speed:
     """A rate, and what limits it."""
 
     tokens_per_second: float
-    bottleneck: str  # "disk", "bus", "memory" or "compute".
+    bottleneck: str  # "disk", "bus", "memory", "compute" or "launches".
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,7 @@ class _Link(NamedTuple):
 
 
 Seconds = dict[str, float]  # A step's, under the name of what takes longest.
+Timing = Callable[[StepShape], Seconds]
 
 
 def predict(
@@ -104,21 +108,30 @@ def predict(
         if in_place and own:
             extra = INTERLEAVING_PASSES / max(each.bytes_per_second for each in own.values())
             disk = disk._replace(busy_seconds_per_byte=disk.busy_seconds_per_byte + extra)
-        return _forecast(plan, demand, workload, own, overheads, disk)
+        return _through(plan, workload, _seconds(plan, demand, own, overheads, disk))
     rates = {each: gpu.rates(profile, each, plan.capacity - 24 * MIB) for each in demand.formats}
     overheads = _assumed(*rates.values() or [gpu.rates(profile, F32, 0)])
     link = _Link("bus", gpu.bus_rate(profile))
+    if beside and (cpu := plan.cpu) and cpu.shared:
+        resident = replace(plan, streamed=0, cached_experts=plan.experts)
+        on_gpu = _launched(plan, demand, _seconds(resident, demand, rates, overheads, link))
+        own = on_cpu(beside, cpu.capacity)
+        return _through(plan, workload, _shared(plan, beside, own, on_gpu, link, disk))
     if plan.gpu.from_disk:  # The drive gives only a part of what crosses the bus.
         as_whole = _Link("disk", disk.bytes_per_second * plan.streamed / plan.gpu.from_disk)
         link = min(link, as_whole, key=lambda each: each.bytes_per_second)
-    speeds = _forecast(plan, demand, workload, rates, overheads, link)
+    on_gpu = _launched(plan, demand, _seconds(plan, demand, rates, overheads, link))
     if not (beside and (cpu := plan.cpu) and cpu.names):
-        return speeds
-    host = replace(plan, weights=cpu.weights, streamed=cpu.streamed, cached_experts=plan.experts)
-    others = _forecast(host, beside, workload, on_cpu(beside, cpu.capacity), None, disk)
-    return Forecast(
-        _in_turn(speeds.prefill, others.prefill), _in_turn(speeds.decode, others.decode)
-    )
+        return _through(plan, workload, on_gpu)
+    host = replace(plan, weights=cpu.weights, pinned=cpu.pinned, streamed=cpu.streamed)
+    host = replace(host, experts=cpu.experts, cached_experts=cpu.cached_experts)
+    on_host = _seconds(host, beside, on_cpu(beside, cpu.capacity), None, disk)
+
+    def in_turn(step: StepShape) -> Seconds:
+        """Each waits for the other's share of a pass."""
+        return _added(on_gpu(step), {_of_cpu(name): each for name, each in on_host(step).items()})
+
+    return _through(plan, workload, in_turn)
 
 
 def roofline(
@@ -147,14 +160,13 @@ def _assumed(*rates: ComputeRates) -> Overheads:
     return Overheads(ATTENTION_EFFICIENCY * fastest, BLOCK_SECONDS)
 
 
-def _forecast(
+def _seconds(
     plan: Plan,
     demand: Demand,
-    workload: Workload,
     rates: Mapping[Format, ComputeRates],
     overheads: Overheads | None,
     link: _Link,
-) -> Forecast:
+) -> Timing:
     """For one processor. Without `overheads`, it only multiplies."""
     bandwidth = max((each.bytes_per_second for each in rates.values()), default=math.inf)
 
@@ -169,27 +181,100 @@ def _forecast(
             parts.append((operations / overheads.attention_operations_per_second, size / bandwidth))
             total += ACTIVATION_PASSES * step.rows * demand.activation_bytes / bandwidth
             total += demand.blocks * overheads.block_seconds
-        # Arithmetic and reading overlap, but least well where they take equally long.
-        total += sum((arithmetic**3 + reading**3) ** (1 / 3) for arithmetic, reading in parts)
+        total += sum(_overlapped(*part) for part in parts)
         # An expert is known a layer ahead at best, so a CPU hides little of its read.
-        waited = min(streamed, _missed(plan, demand, step)) * (plan.gpu is None)
+        waited = min(streamed, _missed(plan, demand, step)) * (not (plan.gpu and overheads))
         if (arriving := streamed / link.bytes_per_second) > total:
             return {link.name: max(arriving, total + waited / link.bytes_per_second)}
         total += waited / link.bytes_per_second
         arithmetic, reading = (sum(part[side] for part in parts) for side in (0, 1))
         return {"compute" if arithmetic > reading else "memory": total}
 
-    return _through(plan, workload, seconds)
+    return seconds
 
 
-def _in_turn(gpu: Speed, cpu: Speed) -> Speed:
-    """Each waits for the other's share of a pass."""
-    limit = cpu.bottleneck if cpu.bottleneck == "disk" else f"the CPU's {cpu.bottleneck}"
-    rate = 1 / (1 / gpu.tokens_per_second + 1 / cpu.tokens_per_second)
-    return Speed(rate, gpu.bottleneck if gpu.tokens_per_second < cpu.tokens_per_second else limit)
+def _overlapped(arithmetic: float, reading: float) -> float:
+    """The two overlap, but least well where they take equally long."""
+    return float((arithmetic**3 + reading**3) ** (1 / 3))
 
 
-def _through(plan: Plan, workload: Workload, seconds: Callable[[StepShape], Seconds]) -> Forecast:
+def _launched(plan: Plan, demand: Demand, on_gpu: Timing) -> Timing:
+    """A GPU cannot run ahead of Python. Only decoding with every weight there is a graph."""
+    helped = plan.cpu and (plan.cpu.names or plan.experts)
+    replays, launching = plan.pinned == plan.weights and not helped, demand.blocks * LAUNCH_SECONDS
+
+    def seconds(step: StepShape) -> Seconds:
+        own = on_gpu(step)
+        if (replays and step.tokens == 1) or sum(own.values()) >= launching:
+            return own
+        return {"launches": launching}
+
+    return seconds
+
+
+def _shared(
+    plan: Plan,
+    lacking: Demand,
+    rates: Mapping[Format, ComputeRates],
+    on_gpu: Timing,
+    bus: _Link,
+    disk: _Link,
+) -> Timing:
+    """For a GPU whose `lacking` weights are multiplied by the CPU or copied, as ops/hybrid.py
+    chooses. Matrices all go one way, and experts both ways at once."""
+    cpu = plan.cpu
+    assert cpu
+    missed = 1 - plan.cached_experts / plan.experts if cpu.experts else 0
+    absent = max(0, missed - cpu.cached_experts / cpu.experts) if cpu.experts else 0
+    matrices, experts = lacking.part(experts=False), lacking.part(experts=True)
+    expert_bytes = experts.sizes.total() / max(1, cpu.experts)
+    one_token = sum(size for _, (_, size) in experts.matmuls(StepShape(1, 1, 0)))
+    matrices_from_disk = max(0, cpu.streamed - absent * one_token) / disk.bytes_per_second
+
+    def on_cpu(demand: Demand, step: StepShape, share: float) -> tuple[float, float, float]:
+        """The seconds of arithmetic and of reading, and the bytes."""
+        amounts = [(rates[each], amount) for each, amount in demand.matmuls(step)]
+        return (
+            share * sum(a.operations / rate.operations_per_second for rate, a in amounts),
+            share * sum(a.size / rate.bytes_per_second for rate, a in amounts),
+            share * sum(a.size for _, a in amounts),
+        )
+
+    def longest(**times: float) -> Seconds:
+        name = max(times, key=times.__getitem__)
+        return {name if name == "bus" else _of_cpu(name): times[name]}
+
+    def seconds(step: StepShape) -> Seconds:
+        total, (arithmetic, reading, size) = on_gpu(step), on_cpu(matrices, step, 1)
+        if max(arithmetic, reading) < (copying := size / bus.bytes_per_second):
+            own = longest(compute=arithmetic, memory=reading, disk=matrices_from_disk)
+            total = _added(total, own)
+        elif max(copying, matrices_from_disk) > sum(total.values()):
+            total = longest(bus=copying, disk=matrices_from_disk)
+        arithmetic, reading, size = on_cpu(experts, step, missed)
+        if not size:
+            return total
+        copying = size / bus.bytes_per_second + size / expert_bytes * COPY_SECONDS
+        alone, arriving = _overlapped(arithmetic, reading), size * absent / missed
+        arriving /= disk.bytes_per_second
+        if arithmetic <= reading < copying:
+            return _added(total, {_of_cpu("memory"): alone, "disk": arriving})
+        together = 1 / (1 / alone + 1 / copying)
+        ram = min(reading, copying)  # Both read it.
+        return _added(total, longest(bus=together, memory=ram, disk=arriving))
+
+    return seconds
+
+
+def _of_cpu(limit: str) -> str:
+    return limit if limit == "disk" else f"the CPU's {limit}"
+
+
+def _added(first: Seconds, second: Seconds) -> Seconds:
+    return {name: first.get(name, 0) + second.get(name, 0) for name in first | second}
+
+
+def _through(plan: Plan, workload: Workload, seconds: Timing) -> Forecast:
     def speed(steps: list[StepShape]) -> Speed:
         totals = Counter[str]()
         for step in steps:

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from math import ceil
 
 from outsize.errors import BudgetError
 from outsize.memory import arena, weight
@@ -31,9 +32,11 @@ def make_gpu_plan(
     stored: Sequence[Weight],
     reserved: int = 0,
     on_cpu: frozenset[str] | None = None,
+    shares: bool = False,
 ) -> Plan:
     """`needs` are those of the weights on the device, and `stored` are all of them as packed.
-    `reserved` is taken from `vram` first. With `on_cpu`, the CPU multiplies the weights named."""
+    `reserved` is taken from `vram` first. With `on_cpu`, the CPU multiplies the weights named.
+    If the GPU `shares`, all that it lacks lies in the CPU's pool, for either to multiply."""
     largest = max(slab.size for each in stored for slab in each.slabs)
     buffer = max(largest, weight.SLAB_BYTES, needs.kv.page_bytes, spill_ring_bytes(needs.kv, 1))
     buffer = round_up(buffer, weight.ALIGNMENT)
@@ -48,47 +51,66 @@ def make_gpu_plan(
     )
     plan, resident = planner.divide(needs, budget, gpu, process)
 
-    # RAM goes to pinned buffers, the CPU's weights, the slabs that cross the bus, and spilled KV.
-    modest = (count for count in STAGING_BUFFERS if count * buffer <= (budget.ram - process) // 4)
-    buffers = next(modest, STAGING_BUFFERS[-1])
-    room = budget.ram - process - arena.footprint(buffers * buffer) - 2 * arena.GRANULE
-    if room < 0:
-        raise planner.too_small(budget, budget.ram - room)
-    if on_cpu is not None:
-        tokens, cpu = _cpu_share(needs, budget, stored, on_cpu, room, plan.step_tokens)
-        plan, room = replace(plan, step_tokens=tokens, cpu=cpu), room - cpu.capacity
     absent = off_device(needs.pins, stored, resident.slabs, resident.experts)
-    ends = [0, *accumulate(slab.size for slab in absent)]
-    kept = bisect_right(ends, room) - 1
-
     missed = needs.expert_use * (1 - resident.experts / max(1, plan.experts))
     uses = {w.name: {Role.EXPERT: missed, Role.EMBEDDING: 0}.get(w.role, 1) for w in stored}
     traffic = [slab.size * uses[slab.name] for slab in absent]
+    plan = replace(plan, streamed=int(sum(traffic)))
+
+    # RAM goes to pinned buffers, the CPU's weights, the slabs that cross the bus, and spilled KV.
+    names, shared, host, least = on_cpu or frozenset(), frozenset[str](), None, 0
+    if shares:
+        shared, absent, traffic = frozenset(slab.name for slab in absent), [], []
+    if shares or names:
+        host = replace(needs, pins=PinOrder(in_host_store(stored, names | shared)))
+        least = host.least_bytes(planner.STEP_TOKENS[-1], planner.RING_SLOTS[-1])
+    modest = (n for n in STAGING_BUFFERS if n * buffer <= (budget.ram - process - least) // 4)
+    buffers = next(modest, STAGING_BUFFERS[-1])
+    room = budget.ram - process - arena.footprint(buffers * buffer) - 2 * arena.GRANULE
+    if room < least:
+        raise planner.too_small(budget, budget.ram + least - room)
+    if host:
+        plan = _with_cpu_share(plan, host, budget, stored, names, shared, room)
+        assert plan.cpu
+        room -= plan.cpu.capacity
+    ends = [0, *accumulate(slab.size for slab in absent)]
+    kept = bisect_right(ends, room) - 1
     from_disk = int(sum(traffic[kept:]))
     share = GpuShare(
         vram, resident.room, resident.slabs, buffers, buffer, kept, ends[kept], from_disk, room
     )
-    plan = replace(plan, streamed=int(sum(traffic)), gpu=share)
-    return _cut_spill(plan, needs, budget, room - ends[kept])
+    return _cut_spill(replace(plan, gpu=share), needs, budget, room - ends[kept])
 
 
-def _cpu_share(
+def _with_cpu_share(
+    plan: Plan,
     needs: Needs,
     budget: Budget,
     stored: Sequence[Weight],
     names: frozenset[str],
+    shared: frozenset[str],
     room: int,
-    most_tokens: int,
-) -> tuple[int, CpuShare]:
-    """The tokens of a step that both processors have room for, and the CPU's part of `room`."""
-    own, room = replace(needs, pins=PinOrder(in_host_store(stored, names))), whole_granules(room)
-    choices = [tokens for tokens in planner.STEP_TOKENS if tokens <= most_tokens]
+) -> Plan:
+    """With the CPU's part of `room` for its `needs`, and a step that both have room for."""
+    pins, room = needs.pins, whole_granules(room)
+    # A long step pays for its copies, but gains a CPU nothing.
+    choices = [n for n in (STEP_TOKENS if shared else planner.STEP_TOKENS) if n <= plan.step_tokens]
     ram = Tier(room, 0, lambda n: planner.too_small(budget, budget.ram + n), step_tokens=choices)
-    tokens, slots = planner.choose_buffers(own, ram)
-    capacity = min(room, own.pins.total_bytes + needs.full_workspace_bytes(tokens))
-    streamed = Residency.of(own, capacity - needs.workspace_bytes(1, 1), slots).streamed
+    tokens, slots = planner.choose_buffers(needs, ram)
+    workspace = needs.full_workspace_bytes(tokens)
+    capacity = min(room, pins.total_bytes + workspace)
+    if not shared:  # Activations borrow room from the weights, unless those are pinned for the bus.
+        workspace = needs.workspace_bytes(1, 1)
+    held = Residency.of(needs, capacity - workspace, slots)
+    streamed, experts = held.streamed, pins.experts
+    if shared:  # RAM keeps other experts than the GPU does.
+        doubled = min(plan.cached_experts, experts.count - held.experts)
+        streamed = max(0, streamed - ceil(needs.expert_use * doubled * experts.slot_bytes))
     size = sum(weight.size for weight in stored if weight.name in names)
-    return tokens, CpuShare(names, size, capacity, slots, streamed)
+    cpu = CpuShare(
+        names, size, capacity, slots, streamed, held.pinned, experts.count, held.experts, shared
+    )
+    return replace(plan, step_tokens=tokens, cpu=cpu)
 
 
 def _cut_spill(plan: Plan, needs: Needs, budget: Budget, ram: int) -> Plan:

@@ -43,6 +43,10 @@ class CpuShare:
     capacity: int
     ring_slots: int
     streamed: int
+    pinned: int
+    experts: int  # These two are counts.
+    cached_experts: int
+    shared: frozenset[str]  # More in that pool, which the GPU lacks but may have copied.
     kv_pages: int = 0  # For sequences that the GPU has no room for.
     lane_tokens: int = 0  # In a step of theirs, if they run at their own pace.
 

@@ -16,7 +16,7 @@ from outsize.memory.store import Store
 from outsize.ops.batch import Batch
 from outsize.ops.compute import Compute, Gpu
 from outsize.ops.eager import EagerOps, table_room
-from outsize.ops.hybrid import DynamicOps, ExpertsInRam, Host, HybridOps
+from outsize.ops.hybrid import DynamicOps, Host, HybridOps
 from outsize.runtime.replay import MOST_STREAMS, CpuRecording, GpuRecording, Replays
 
 
@@ -121,11 +121,10 @@ class GpuBackend(Backend):
     def __init__(self, gpu: Gpu, host: Host | None, dynamic: bool, replays: bool) -> None:
         super().__init__(gpu, gpu.link, host, replays)
         self.device, self._dynamic = gpu.device, dynamic
-        self.experts_in_ram: ExpertsInRam | None = None
 
     def ops(self, store: Store, adapters: Sequence[Adapter | None]) -> EagerOps:
         if self.host and self._dynamic:
-            return DynamicOps(self.compute, store, adapters, self.host, self.experts_in_ram)
+            return DynamicOps(self.compute, store, adapters, self.host)
         if self.host:
             return HybridOps(self.compute, store, adapters, self.host)
         return super().ops(store, adapters)
@@ -164,6 +163,6 @@ class GpuBackend(Backend):
 
     def close(self) -> None:
         if self.host:
-            self.host.store.close()
+            self.host.close()
         self.space.close()
         super().close()

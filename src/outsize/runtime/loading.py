@@ -11,15 +11,21 @@ from outsize.checkpoint.records import digest
 from outsize.errors import DamagedError, InputError, OutsizeError
 from outsize.gpu.bus import Bus
 from outsize.gpu.slabs import DeviceSlabs
+from outsize.memory.arena import footprint
 from outsize.memory.drive import SlabSource
 from outsize.memory.inference_store import InferenceStore
 from outsize.memory.kv import KVPages
 from outsize.memory.kv_spill import SpilledPages, spilled_page_bytes
 from outsize.memory.pin_order import PinOrder
 from outsize.memory.pool import Pool
+from outsize.memory.space import RAM
+from outsize.memory.weight import Role, Weight
 from outsize.memory.weight_cache import WeightCache
 from outsize.memory.workspace import Workspace
-from outsize.ops.hybrid import ExpertCosts, ExpertsInRam, Host
+from outsize.models.model import Model
+from outsize.ops.experts_in_ram import Costs, ExpertsInRam
+from outsize.ops.hybrid import Host
+from outsize.planning.forecast import COPY_SECONDS
 from outsize.planning.gpu import in_host_store, off_device
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Plan
@@ -29,7 +35,7 @@ from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.model_planner import ModelPlanner, is_all_on_device
 from outsize.runtime.runner import DraftModel, Runner
 from outsize.system.files import is_in_memory
-from outsize.system.sizes import format_size
+from outsize.system.sizes import MIB, format_size
 
 
 def pack(files: ModelFiles, out: Path | None = None) -> Path:
@@ -116,14 +122,14 @@ def _load(planner: ModelPlanner, plan: Plan, pool: Pool, experts: bool = True) -
     needs = needs.for_models(model, planner.placed(files.draft) if files.draft else None)
     if on_cpu:
         needs = replace(needs, pins=PinOrder([w for w in model.weights if w.name not in on_cpu]))
+    elif files.options.placement == "dynamic":
+        needs = replace(needs, pins=model.whole_pins)
     with ExitStack() as undo:
         backend: Backend
         source: SlabSource
         if plan.gpu:
-            backend = _open_gpu(planner, needs, plan, cpu)
-            undo.callback(backend.close)
+            backend, source = _open_gpu(planner, model, needs, plan, cpu, undo)
             pool = Pool(_capacity(planner, plan), backend.space)
-            source = _open_device_slabs(planner, needs, plan, backend)
         else:
             backend = CpuBackend(cpu, files.shard.replays)
             undo.callback(backend.close)
@@ -190,44 +196,66 @@ def _open_prompt_cache(files: ModelFiles, runner: Runner) -> None:
         log.warning("Cannot keep prompts in %s: %s.", folder, error.strerror)
 
 
-def _open_gpu(planner: ModelPlanner, needs: Needs, plan: Plan, cpu: _native.Cpu) -> GpuBackend:
-    files, accelerator, host = planner.files, planner.accelerator, None
+def _open_gpu(
+    planner: ModelPlanner, model: Model, needs: Needs, plan: Plan, cpu: _native.Cpu, undo: ExitStack
+) -> tuple[GpuBackend, DeviceSlabs]:
+    files, accelerator, share = planner.files, planner.accelerator, plan.gpu
     assert accelerator
-    assert plan.gpu
-    if share := plan.cpu:
-        weights = in_host_store(files.model.weights, share.names)
-        pool, order = Pool(share.capacity), PinOrder(weights)
-        file, kv = files.open_file(bool(share.streamed)), KVPages(needs.kv, share.kv_pages)
-        store = InferenceStore(pool, order, file, share.ring_slots, Workspace(plan.workspace), kv)
-        host = Host(store, {weight for weight in weights if weight.name in share.names})
-    gpu = accelerator.open(plan.gpu.buffers, plan.gpu.buffer_bytes, cpu)
+    assert share
+    gpu = accelerator.open(share.buffers, share.buffer_bytes, cpu)
     routes = any(each.model.moe_layers for each in (files, planner.draft) if each)
     replays = accelerator.is_whole and is_all_on_device(plan) and files.shard.replays and not routes
-    return GpuBackend(gpu, host, files.options.placement == "dynamic", replays)
+    backend = GpuBackend(gpu, None, files.options.placement == "dynamic", replays)
+    undo.callback(backend.close)
+    stored = files.model.weights
+    kept = off_device(needs.pins, stored, share.slabs, plan.cached_experts)[: share.kept]
+    slabs = DeviceSlabs(files.open_file(streams=bool(plan.from_disk)), stored, gpu.link, kept)
+    undo.callback(slabs.ram.close)
+    if plan.cpu:
+        backend.host = _open_host(planner, model, needs, plan, slabs)
+    return backend, slabs
 
 
-def _open_device_slabs(
-    planner: ModelPlanner, needs: Needs, plan: Plan, backend: GpuBackend
-) -> DeviceSlabs:
-    assert plan.gpu
-    files, stored = planner.files, planner.files.model
-    kept = off_device(needs.pins, stored.weights, plan.gpu.slabs, plan.cached_experts)
-    file = files.open_file(streams=bool(plan.gpu.from_disk))
-    slabs = DeviceSlabs(file, stored.weights, backend.space, kept[: plan.gpu.kept])
-    if files.options.placement == "dynamic" and plan.cached_experts < plan.experts:
-        layers = {layer.router.weight.name: layer for layer in stored.moe_layers}
-        backend.experts_in_ram = ExpertsInRam(layers, slabs.home, _expert_costs(planner, plan))
-    return slabs
+def _open_host(
+    planner: ModelPlanner, model: Model, needs: Needs, plan: Plan, slabs: DeviceSlabs
+) -> Host:
+    files, share = planner.files, plan.cpu
+    assert share
+    weights = in_host_store(files.model.weights, names := share.names | share.shared)
+    pool = Pool(share.capacity, slabs.ram if share.shared else RAM)
+    file, kv = files.open_file(bool(share.streamed)), KVPages(needs.kv, share.kv_pages)
+    limit = needs.full_workspace_bytes(plan.step_tokens) + footprint(share.kv_pages * plan.kv_page)
+    order, workspace = PinOrder(weights), Workspace(plan.workspace)
+    store = InferenceStore(pool, order, file, share.ring_slots, workspace, kv, limit=limit)
+
+    def of(*roles: Role) -> dict[Weight, Weight]:
+        pairs = zip(model.weights, files.model.weights, strict=True)
+        return {own: stored for own, stored in pairs if own.role in roles and own.name in names}
+
+    matrices = of(Role.PROJECTION, Role.HEAD)
+    if not share.shared:
+        return Host(store, matrices, of(Role.EMBEDDING, Role.HEAD, Role.EXPERT))
+    slabs.held, costs, experts = store.weights.find, None, None
+    if matrices:
+        costs = _costs(planner, plan, list(matrices.values()), 1, 0)
+    if share.experts:
+        layers = dict(zip(model.moe_layers, files.model.moe_layers, strict=True))
+        first = [kind[0].weight for m in layers.values() for kind in (m.gates, m.ups, m.downs)]
+        each = _costs(planner, plan, first, len(layers), COPY_SECONDS)
+        experts = ExpertsInRam(store, layers, slabs, each)
+    return Host(store, matrices, of(Role.EMBEDDING, Role.HEAD), costs, experts)
 
 
-def _expert_costs(planner: ModelPlanner, plan: Plan) -> ExpertCosts:
-    assert plan.gpu
-    files, layer = planner.files, planner.files.model.moe_layers[0]
-    matrices = [kind[0].weight for kind in (layer.gates, layer.ups, layer.downs)]
-    size, parameters = sum(w.size for w in matrices), sum(w.parameters for w in matrices)
-    cpu = files.profile.compute(files.options.processor, matrices[0].format, plan.gpu.ram_room)
-    return ExpertCosts(
-        size / planner.overflow_rate(),
-        size / cpu.bytes_per_second,
-        2 * parameters / cpu.operations_per_second,
+def _costs(
+    planner: ModelPlanner, plan: Plan, weights: Sequence[Weight], parts: int, latency: float
+) -> Costs:
+    """Of one of so many equal `parts` of the weights."""
+    assert plan.cpu
+    files, formats = planner.files, {weight.format for weight in weights}
+    room = plan.cpu.capacity - 4 * MIB
+    rates = {each: files.profile.compute(files.options.processor, each, room) for each in formats}
+    return Costs(
+        sum(w.size for w in weights) / planner.overflow_rate() / parts + latency,
+        sum(w.size / rates[w.format].bytes_per_second for w in weights) / parts,
+        sum(2 * w.parameters / rates[w.format].operations_per_second for w in weights) / parts,
     )

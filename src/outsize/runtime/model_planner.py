@@ -12,6 +12,7 @@ from outsize.gpu.slabs import on_device
 from outsize.memory.weight import LOSSLESS
 from outsize.models.families import build_model
 from outsize.models.model import Model
+from outsize.options.loading import PLACEMENTS
 from outsize.planning.demand import Demand
 from outsize.planning.dynamic import LANE_TOKENS, with_overflow
 from outsize.planning.forecast import USUAL, Forecast, Machine, Workload, predict
@@ -100,6 +101,8 @@ class ModelPlanner:
         parts = [self.placed(files)]
         if names := _cpu_weights(plan):
             parts = [parts[0].divide(names)[0], files.model.divide(names)[1]]
+        elif plan.cpu and plan.cpu.shared:
+            parts.append(files.model.divide(plan.cpu.shared)[1])
         return predict(plan, workload, machine, *(Demand.of(p, options.kv_format) for p in parts))
 
     def overflow_rate(self) -> float:
@@ -113,15 +116,19 @@ class ModelPlanner:
         if not self.accelerator:
             # What ranks exchange is sized for STEP_TOKENS.
             return make_plan(needs, self._budget(), long_steps=not self.files.shard.name)
-        if self._options.placement == "dynamic":
-            return self._plan_dynamic(needs, self_draft)
-        if self._options.placement == "gpu" or self_draft:
-            return self._plan_gpu(needs, self._budget(), self_draft)
-        return self._plan_hybrid(needs)
+        return self._place(needs, self._options.placement, self_draft)
 
-    def placements(self, needs: Needs | None = None) -> dict[str, Plan]:
+    def placements(self) -> dict[str, Plan]:
+        """The plan of each placement that RAM allows, before any draft of the model's own."""
+        needs, plans = self.needs(), {}
+        for name in PLACEMENTS:
+            with suppress(BudgetError):
+                plans[name] = self._place(needs, name)
+        return plans
+
+    def _fixed_plans(self, needs: Needs) -> dict[str, Plan]:
         """The plans that copy whatever is off the GPU, and that leave it to the CPU."""
-        needs, budget, model = needs or self.needs(), self._budget(), self.placed(self.files)
+        budget, model = self._budget(), self.placed(self.files)
         plans = {"gpu": (plan := self._plan_gpu(needs, budget))}
         assert plan.gpu
         if plan.streamed and (names := left_to_cpu(model, plan.gpu.room)):
@@ -154,7 +161,7 @@ class ModelPlanner:
 
     def _with_self_draft(self, plan: Plan, needs: Needs) -> Plan:
         """In RAM, the draft takes its room from the weights when it is wanted. On a GPU it gets
-        its own for good, unless the CPU multiplies some weights: their choice would change bits."""
+        its own for good, unless some weights are the CPU's alone: which ones decides the bits."""
         files, options = self.files, self._options
         wanted = options.speculation and plan.streamed and not self.draft
         if not wanted or files.precision == "q4" or not files.can_pack or _cpu_weights(plan):
@@ -178,37 +185,46 @@ class ModelPlanner:
                     self.draft, plan = draft, beside
         return plan
 
+    def _place(self, needs: Needs, placement: str | None, self_draft: int = 0) -> Plan:
+        if placement == "dynamic":
+            return self._plan_dynamic(needs, self_draft)
+        if placement == "gpu" or self_draft:
+            return self._plan_gpu(needs, self._budget(), self_draft)
+        return self._plan_hybrid(needs)
+
     def _plan_hybrid(self, needs: Needs) -> Plan:
         """Leaves work to the CPU only where that decodes faster than copying."""
-        copying, *others = self.placements(needs).values()
+        copying, *others = self._fixed_plans(needs).values()
         if not others or copying.weights < PROBE_BYTES:  # Timings say little about a small model.
             return (others or [copying])[0]
         return max(copying, *others, key=self._decode_rate)
 
     def _plan_dynamic(self, needs: Needs, self_draft: int) -> Plan:
-        """Experts move one by one, so no layer of them is left to the CPU for good."""
-        budget, stored = self._budget(), self.files.model
-        plan, lane = None if stored.moe_layers or self_draft else self._plan_hybrid(needs), 0
-        if not (plan and plan.cpu):
-            plan = self._plan_gpu(needs, budget, self_draft, frozenset())
-            tokens = min(LANE_TOKENS, plan.step_tokens)
+        """No weight is left to the CPU for good: each step chooses."""
+        budget, lane = self._budget(), 0
+        needs = replace(needs, pins=self.placed(self.files).whole_pins)
+        plan = self._plan_gpu(needs, budget, self_draft, shares=True)
+        if is_all_on_device(plan) and not (plan.experts or self.files.draft or self_draft):
+            room = needs.full_workspace_bytes(tokens := min(LANE_TOKENS, plan.step_tokens))
             with suppress(BudgetError):
-                apart = self._plan_gpu(
-                    needs, budget, needs.full_workspace_bytes(tokens), frozenset()
-                )
-                if not (stored.moe_layers or self.files.draft or self_draft) and is_all_on_device(
-                    apart
-                ):
+                if is_all_on_device(apart := self._plan_gpu(needs, budget, room, shares=True)):
                     plan, lane = apart, min(tokens, apart.step_tokens)
         return with_overflow(plan, needs, budget.max_model_len or needs.context, lane)
 
     def _plan_gpu(
-        self, needs: Needs, budget: Budget, reserved: int = 0, on_cpu: frozenset[str] | None = None
+        self,
+        needs: Needs,
+        budget: Budget,
+        reserved: int = 0,
+        on_cpu: frozenset[str] | None = None,
+        shares: bool = False,
     ) -> Plan:
         assert self.accelerator
         reserved += self.placed(draft).pins.total_bytes if (draft := self.files.draft) else 0
         vram = self.accelerator.vram // self._models
-        return make_gpu_plan(needs, budget, vram, self.files.model.weights, reserved, on_cpu)
+        return make_gpu_plan(
+            needs, budget, vram, self.files.model.weights, reserved, on_cpu, shares
+        )
 
     def _budget(self) -> Budget:
         files, budget = self.files, self.files.budget()

@@ -98,7 +98,9 @@ class Runner:
         if isinstance(backend, GpuBackend) and plan.cpu and (tokens := plan.cpu.lane_tokens):
             self.lane = Lane(model, backend, store, needs, tokens)
         # Scores are kept for the cache that has to choose.
-        self._experts = (host if host and len(host.experts.scores) else store).experts
+        self._in_ram = backend.host.experts if backend.host else None
+        chooses = host and len(host.experts.scores) and not self._in_ram
+        self._experts = (host if host and chooses else store).experts
         self._scores_file, self._scores_saved = scores_file, time.monotonic()
 
     @property
@@ -113,7 +115,7 @@ class Runner:
         """Reads the weights that stay in memory. Without `experts`, those wait to be chosen."""
         if self._scores_file:
             read_scores(self._scores_file, self._experts.scores)
-        on_cpu = min(cpu.weights, cpu.capacity) if (cpu := self.plan.cpu) else 0
+        on_cpu = self.plan.cpu.pinned if self.plan.cpu else 0
         total = self.plan.pinned + on_cpu if experts else None
         with Span("phase", "loading"), bar("Loading", total) as progress:
             if self._draft and not self._draft.is_self and (error := self._load_draft()):
@@ -123,6 +125,8 @@ class Runner:
                 store.settle(self._workspace_bytes(1, 1), progress.update)
                 if experts:
                     store.experts.fill(progress.update)
+                if self._in_ram and store is self.store:
+                    self._in_ram.rank_below(store.experts)
 
     def load_self_draft(self) -> None:
         """If there is room to spare for it and for a little growth."""
