@@ -117,10 +117,9 @@ def predict(
         on_gpu = _launched(plan, demand, _seconds(resident, demand, rates, overheads, link))
         own = on_cpu(beside, cpu.capacity)
         return _through(plan, workload, _shared(plan, beside, own, on_gpu, link, disk))
-    if plan.gpu.from_disk:  # The drive gives only a part of what crosses the bus.
-        as_whole = _Link("disk", disk.bytes_per_second * plan.streamed / plan.gpu.from_disk)
-        link = min(link, as_whole, key=lambda each: each.bytes_per_second)
     on_gpu = _launched(plan, demand, _seconds(plan, demand, rates, overheads, link))
+    if plan.gpu.from_disk:
+        on_gpu = _behind_drive(plan, demand, on_gpu, plan.gpu.from_disk / plan.streamed, disk)
     if not (beside and (cpu := plan.cpu) and cpu.names):
         return _through(plan, workload, on_gpu)
     host = replace(plan, weights=cpu.weights, pinned=cpu.pinned, streamed=cpu.streamed)
@@ -212,6 +211,19 @@ def _launched(plan: Plan, demand: Demand, on_gpu: Timing) -> Timing:
     return seconds
 
 
+def _behind_drive(plan: Plan, demand: Demand, on_gpu: Timing, share: float, disk: _Link) -> Timing:
+    """The drive gives a `share` of what crosses the bus. A token waits for its experts' reads."""
+
+    def seconds(step: StepShape) -> Seconds:
+        own, rate = on_gpu(step), disk.bytes_per_second / share
+        if step.tokens == 1:
+            own = _added(own, {"disk": _missed(plan, demand, step) / rate})
+        arriving = _streamed(plan, demand, step) / rate
+        return {"disk": arriving} if arriving > sum(own.values()) else own
+
+    return seconds
+
+
 def _shared(
     plan: Plan,
     lacking: Demand,
@@ -257,11 +269,12 @@ def _shared(
         copying = size / bus.bytes_per_second + size / expert_bytes * COPY_SECONDS
         alone, arriving = _overlapped(arithmetic, reading), size * absent / missed
         arriving /= disk.bytes_per_second
-        if arithmetic <= reading < copying:
-            return _added(total, {_of_cpu("memory"): alone, "disk": arriving})
-        together = 1 / (1 / alone + 1 / copying)
-        ram = min(reading, copying)  # Both read it.
-        return _added(total, longest(bus=together, memory=ram, disk=arriving))
+        own = {_of_cpu("memory"): alone}
+        if not arithmetic <= reading < copying:  # They share the work, and RAM's bandwidth.
+            own = longest(bus=1 / (1 / alone + 1 / copying), memory=min(reading, copying))
+        if step.tokens == 1:
+            return _added(total, own | {"disk": arriving})
+        return _added(total, {"disk": arriving} if arriving > sum(own.values()) else own)
 
     return seconds
 
