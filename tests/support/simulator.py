@@ -141,7 +141,7 @@ class Interconnect:
 class Simulator:
     """`delays` is the share of work that is held up. Rates are in bytes a second."""
 
-    name = "simulated accelerator"
+    name, is_coherent = "simulated accelerator", False
 
     def __init__(self, size=1 << 30, seed=0, delays=0.01, bus_rate=1e30, weight_rate=1e30):
         self.size, self.delays, self.bus_rate, self.weight_rate = (

@@ -1,5 +1,6 @@
 """A GPU through PyTorch's CUDA interface, which ROCm also has. It holds no policy."""
 
+import ctypes
 import os
 import shutil
 import threading
@@ -21,6 +22,7 @@ from outsize.system.collecting import without_collecting
 from outsize.system.sizes import format_size
 
 LEAST_CAPABILITY = (8, 0)  # Tensor cores for bf16.
+_INTEGRATED, _USES_HOST_PAGE_TABLES = 18, 100  # The driver's attributes. PyTorch lacks the second.
 
 
 class _Event:
@@ -81,6 +83,7 @@ class CudaDevice:
         self.name = torch.cuda.get_device_name()
         unique = str(torch.cuda.get_device_properties(0).uuid)
         self.direct_name = unique if torch.distributed.is_nccl_available() else None
+        self.is_coherent = _has(_USES_HOST_PAGE_TABLES) and not _has(_INTEGRATED)
         self._allocations = Allocations()
         self.compute = _Stream(self, torch.cuda.default_stream())
         self.uploads, self.downloads = self.stream(), self.stream()
@@ -174,6 +177,20 @@ def default_context() -> Iterator[None]:
     stream = torch.cuda.default_stream(0) if torch.cuda.is_initialized() else None
     with torch.inference_mode(False), torch.cuda.stream(stream) if stream else nullcontext():
         yield
+
+
+def _has(attribute: int) -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    value = ctypes.c_int()
+    return not driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, 0) and bool(value.value)
+
+
+def is_present() -> bool:
+    """Whether a GPU is visible. It does not start CUDA, which takes time and memory."""
+    return os.environ.get("CUDA_VISIBLE_DEVICES") != "" and torch.cuda.device_count() > 0
 
 
 def open_device() -> Device:

@@ -31,6 +31,7 @@ class Device(Protocol):
     """A GPU, real or simulated."""
 
     name: str
+    is_coherent: bool  # Whether kernels can read pinned RAM in place, beside a memory of its own.
     direct_name: str | None  # Its own in all the world, if it can `connect`.
 
     @property

@@ -15,6 +15,7 @@ from outsize.system.sizes import KIB, format_size, parse_size
 
 MAX_FILE_BYTES = 64 * KIB
 _LINK = {"link_gb_s": ("rate", 1e9), "link_latency_us": ("latency", 1e-6)}
+_OPTIONAL = "name", "coherent"  # In a [gpu] table.
 
 
 def _rate(key: str, unit: float) -> dict[str, Any]:
@@ -38,6 +39,7 @@ class GpuHardware:
     memory_rate: float = field(metadata=_rate("memory_gb_s", 1e9))
     float_rate: float = field(metadata=_rate("bf16_tflops", 1e12))
     bus_rate: float = field(metadata=_rate("bus_gb_s", 1e9))
+    coherent: bool = False  # Whether its kernels can read RAM in place.
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def _read(path: Path) -> dict[str, Any]:
 def _machine(given: dict[str, Any], path: Path, place: str) -> Hardware:
     if (gpu := given.pop("gpu", None)) is not None:
         own = _parse(_folded(gpu, path) if isinstance(gpu, dict) else {}, _GPU, f"{place}, [gpu]")
-        if missing := [key for key, (name, _) in _GPU.items() if name not in {"name", *own}]:
+        if missing := [key for key, (name, _) in _GPU.items() if name not in {*_OPTIONAL, *own}]:
             raise InputError(f"{place}: its [gpu] table lacks {', '.join(missing)}. Add that.")
         gpu = GpuHardware(**own)
     return Hardware(**_parse(given, _MACHINE, place), gpu=gpu)
@@ -136,6 +138,8 @@ def _parse(given: dict[str, Any], keys: dict[str, tuple[str, float]], place: str
             value = parse_size(str(value), f"{place}: {key}")
         elif key == "cores":
             value = integer(1, MAX_THREADS).parse(value, f"{place}: cores")
+        elif key == "coherent" and not isinstance(value, bool):
+            raise InputError(f"{place}: coherent must be true or false, not {value!r}.")
         elif unit and (type(value) not in (int, float) or not 1e-3 <= value <= 1e7):
             raise InputError(
                 f"{place}: {key} must be a number from 0.001 to 10,000,000, not {value!r}."

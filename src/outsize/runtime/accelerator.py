@@ -54,6 +54,7 @@ class Accelerator:
         self._label = device.name + ", portable" * options.portable_math
         self.numerics = f"{NUMERICS}, {self._label}, {replaced}"
         self.is_whole = not replaced  # The reference's kernels cannot be recorded.
+        self.is_coherent = device.is_coherent and self.is_whole  # Nor can they read RAM.
         self.name, self.vram = device.name, _budget(options, device.free_bytes())
 
     def rates(self, profile: HardwareProfile, format: Format, spare_bytes: int) -> ComputeRates:
@@ -72,6 +73,7 @@ class DescribedAccelerator(Accelerator):
 
     def __init__(self, gpu: GpuHardware, options: Options) -> None:
         self.name, self.vram, self._gpu = gpu.name, _budget(options, gpu.vram), gpu
+        self.is_coherent = gpu.coherent
 
     def rates(self, profile: HardwareProfile, format: Format, spare_bytes: int) -> ComputeRates:
         return gpu_rates(self._gpu)
