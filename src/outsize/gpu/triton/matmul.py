@@ -29,7 +29,8 @@ def _sums(
     """[rows, tokens]. `inputs` points at each token's row. With no `size`, nothing is masked, and
     the columns must fill whole blocks of 256."""
     sums = tl.zeros((16 * panels.shape[0], inputs.shape[0]), tl.float32)
-    for turn in range(tl.cdiv(columns, 256) * (4 // unroll)):
+    # If the loop might be skipped, ptxas waits for each of Hopper's `wgmma` before the next.
+    for turn in range(tl.maximum(1, tl.cdiv(columns, 256) * (4 // unroll))):
         block = turn // (4 // unroll)
         for part in tl.static_range(unroll):
             quarter = turn % (4 // unroll) * unroll + part
