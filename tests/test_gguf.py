@@ -12,14 +12,12 @@ from support import gguf_files, tiny, tuning
 from support.driving import greedy, prompt_logprobs, signature
 from support.gguf_files import small_model as small
 from support.marks import thorough
-from support.simulator import Simulator
 from tokenizers import Tokenizer
 
 import outsize
 from outsize import LLM, OutsizeError
 from outsize.checkpoint.gguf.vocabulary import tokenizer_files
 from outsize.formats.layouts import FORMATS
-from outsize.gpu import cuda
 from outsize.runtime import loading
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
@@ -121,13 +119,6 @@ def test_lora_learns_over_low_bit_types_as_in_transformers(path, tmp_path, fixed
         for found, wanted in zip(tuning.metrics(out), expected, strict=True):
             for key in "loss", "grad_norm":
                 assert found[key] == pytest.approx(wanted[key], rel=tolerance)
-
-
-def test_types_without_a_gpu_kernel_are_refused_there(path, monkeypatch):
-    monkeypatch.setattr(cuda, "open_device", Simulator)
-    gguf_files.write(small(), path, ["Q4_0", "IQ3_S"])
-    with pytest.raises(OutsizeError, match=r"iq3_s have no GPU kernel\. Use --device cpu"):
-        LLM(path, device="cuda")
 
 
 def test_our_own_formats_refuse_fp32_activations(path):

@@ -14,7 +14,7 @@ from support.marks import thorough
 from support.simulator import Simulator
 
 from outsize import LLM
-from outsize.formats.layouts import FORMATS, MXFP4
+from outsize.formats.layouts import FORMATS
 from outsize.gpu.trust import TOLERANCES, check
 from outsize.kernels.interface import KERNEL_NAMES
 from outsize.runtime.accelerator import all_cases
@@ -42,14 +42,14 @@ def interpreting(device, kind):
 
 
 def is_slow(case):
-    """Gradients are slow. Matmuls read a format as `matmul` does, and GGUF's as `embed` does."""
+    """Gradients are slow, and every kernel reads a format through `load_tile`."""
     if "gradient" in case.kernel or "aligned" in case.label:
         return True
     if "attention" in case.kernel:
         return (case.kernel, case.label) != ("attention", "f16")
-    if case.label in (f.name for f in FORMATS.values() if f.gguf and f.scales and f is not MXFP4):
-        return case.kernel != "embed"
-    return case.kernel == "grouped_matmul" and case.label not in ("bf16", "q4z")
+    format = case.label.split(",")[0]
+    quick = {"matmul": ("f16", "q4z"), "embed": ("q4z", "iq2_xs")}.get(case.kernel, ())
+    return format in FORMATS and format not in ("bf16", *quick)
 
 
 def test_every_kernel_has_a_case():

@@ -13,8 +13,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, Q8
-from outsize.gpu.cases import GPU_FORMATS, CaseInputs, cases
+from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FORMATS, Q8
+from outsize.gpu.cases import CaseInputs, cases
 from outsize.gpu.gradient_cases import gradient_cases
 from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.gpu.triton.launch import OPTIONS, addresses
@@ -80,7 +80,7 @@ if __name__ == "__main__":
     (name,), everything = set(sys.argv) & set(TARGETS), "--all" in sys.argv
     share = slice(None) if everything else slice(list(TARGETS).index(name), None, len(TARGETS))
     share = share if everything or "--share" in sys.argv else slice(0)
-    weights, caches = [each for each in GPU_FORMATS if each is not BF16], [Q8, F32]
+    weights, caches = [each for each in FORMATS.values() if each is not BF16], [Q8, F32]
     chosen = cases([BF16, COMPRESSED, *weights[share]], [F16, *caches[share]], FUNCTIONS)
     if training := "--forward" not in sys.argv:
         chosen += gradient_cases([BF16, *weights[share]], [F16, *caches * everything], FUNCTIONS)

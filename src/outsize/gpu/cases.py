@@ -11,7 +11,7 @@ from torch import Tensor
 
 from outsize import _native
 from outsize._native import Routing
-from outsize.formats.layouts import BF16, COMPRESSED, F32, FORMATS, MXFP4, Q6_K, Format
+from outsize.formats.layouts import BF16, COMPRESSED, F32, MXFP4, Format
 from outsize.formats.pack import random_matrix
 from outsize.gpu.device import Device
 from outsize.kernels.draws import Draw
@@ -30,9 +30,6 @@ from outsize.kernels.types import (
 )
 from outsize.memory.kv import KVCache
 from outsize.system.sizes import ceil_div, round_up
-
-# Those that gpu/triton/tiles.py unpacks.
-GPU_FORMATS = [format for format in FORMATS.values() if format.number <= Q6_K.number]
 
 
 class CaseInputs:

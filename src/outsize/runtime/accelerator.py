@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 from outsize import _native
-from outsize.errors import InputError
 from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FORMATS, Q8, Format
 from outsize.gpu import cuda
 from outsize.gpu.bus import Bus
-from outsize.gpu.cases import GPU_FORMATS, Case, cases
+from outsize.gpu.cases import Case, cases
 from outsize.gpu.gradient_cases import gradient_cases
 from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.gpu.trust import trusted_kernels
@@ -40,8 +39,6 @@ class Accelerator:
     ) -> None:
         formats = {w.format for model in models for w in model.weights if w.role is not Role.VECTOR}
         formats = {FORMATS[format.name] for format in formats}  # A GPU rounds in its own way.
-        for format in formats.difference(GPU_FORMATS):
-            raise InputError(f"Weights in {format} have no GPU kernel. Use --device cpu.")
         self.device = device = cuda.open_device()
         formats |= {F32} if training else set()  # An adapter's factors.
         formats |= {F32, F16, BF16} if adapted else set()
@@ -92,7 +89,7 @@ def find_accelerator(
 
 def all_cases() -> list[Case]:
     """The checks of every kernel in every format."""
-    arguments = GPU_FORMATS, [F16, F32, Q8], FUNCTIONS
+    arguments = FORMATS.values(), [F16, F32, Q8], FUNCTIONS
     return cases(*arguments) + gradient_cases(*arguments) + recurrent_cases(training=True)
 
 

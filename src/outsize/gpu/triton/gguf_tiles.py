@@ -1,105 +1,208 @@
-"""From GGUF's blocks to tiles of 64 columns, as in csrc/kernels/gguf_blocks.h.
+"""From GGUF's blocks of evenly spaced codes to tiles, as in csrc/kernels/gguf_blocks.h.
 
-Codes are put together four at a time, as the bytes of a word.
+`start` is where a block lies in its panel, and `quarter` which 64 of 256 columns are wanted.
 """
 
 import triton
 import triton.language as tl
 
-from outsize.formats import layouts
-from outsize.gpu.triton.lines import beside, dequantise, read_lines
-
-Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q4_K, Q5_K, Q6_K = (
-    tl.constexpr(layouts.FORMATS[name].code)
-    for name in ("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q4_k", "q5_k", "q6_k")
+from outsize.gpu.triton.codes import (
+    BITS,
+    NIBBLES,
+    SPREADER,
+    TOP_BITS,
+    bit_fields,
+    centred,
+    dequantise,
+    numbers,
+    read_f16,
 )
-NIBBLES, BITS = tl.constexpr(0x0F0F0F0F), tl.constexpr(0x01010101)
+from outsize.gpu.triton.lines import (
+    read_field,
+    read_shared,
+    read_words,
+    read_words_at,
+    sides,
+    slots,
+)
+
+Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q1_0, Q2_0 = numbers("q4_0 q4_1 q5_0 q5_1 q8_0 q1_0 q2_0")
+Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, TQ1_0, TQ2_0 = numbers("q2_k q3_k q4_k q5_k q6_k tq1_0 tq2_0")
+EVEN_BYTES = tl.constexpr(0x00FF00FF)
 
 
 @triton.jit
-def _halves(panels, size, start):
-    return read_lines(panels, size, start, 1, tl.float16).to(tl.float32)
-
-
-@triton.jit
-def _two_bytes(words, shift):
-    return beside((words >> shift) & 255, (words >> (shift + 8)) & 255)
-
-
-@triton.jit
-def _q6_k(panels, size, block, quarter):
-    start, half, second = block * 105, quarter // 2, quarter % 2
-    low = read_lines(panels, size, start + 1 + 32 * half, 16, tl.int32) >> (4 * second)
-    high = read_lines(panels, size, start + 65 + 16 * half, 8, tl.int32) >> (4 * second)
-    codes = (low & NIBBLES) | (beside(high << 4, high << 2) & (48 * BITS))
-    own = read_lines(panels, size, start + 97 + 2 * quarter, 1, tl.int32)
-    own = beside(beside(own << 24, own << 16), beside(own << 8, own)) >> 24
-    scales = own.to(tl.float32) * _halves(panels, size, start)
-    return codes, scales, scales * -32
-
-
-@triton.jit
-def _q4_k(panels, size, block, quarter, fifth: tl.constexpr):
-    start = block * (72 + 16 * fifth)
-    both = read_lines(panels, size, start + 8 + 16 * (fifth + quarter), 8, tl.int32)
-    codes = beside(both, both >> 4) & NIBBLES
-    if fifth:
-        high = read_lines(panels, size, start + 8, 8, tl.int32) >> (2 * quarter)
-        codes |= beside(high << 4, high << 3) & (16 * BITS)
-    scales = read_lines(panels, size, start + 2, 1, tl.int32)
-    minima = read_lines(panels, size, start + 4, 1, tl.int32)
-    rest = read_lines(panels, size, start + 6, 1, tl.int32)
-    # The last four groups' six bits lie partly above those of the first four.
-    later, shift = quarter // 2, 16 * (quarter % 2)
-    own, other = (63 - 15 * later) * BITS, later * NIBBLES
-    scales = _two_bytes(((scales >> (2 * later)) & own) | (rest & other), shift)
-    minima = _two_bytes(((minima >> (2 * later)) & own) | ((rest >> 4) & other), shift)
-    return (
-        codes,
-        scales.to(tl.float32) * _halves(panels, size, start),
-        minima.to(tl.float32) * -_halves(panels, size, start + 1),
+def one_word(panels, size, start, quarter, step: tl.constexpr = 8):
+    """Where a group has one, and the next 128 columns' lie a `step` later. It reads those of all
+    four quarters, which makes 16 bytes."""
+    slot, side = slots(4)
+    words = read_words_at(
+        panels, size, start + slot // 2 * step + slot % 2 * 4 + 2 * side, tl.int32
     )
+    first, second = two_of(words, quarter // 2)
+    return tl.where(quarter % 2 == 0, first, second)
 
 
 @triton.jit
-def _small_block(panels, size, start, bits: tl.constexpr):
-    """The codes of 32 columns."""
-    if bits == 8:
-        codes = read_lines(panels, size, start, 8, tl.int32) ^ -0x7F7F7F80  # Each byte's top bit.
-    else:
-        both = read_lines(panels, size, start + 2 * (bits - 4), 4, tl.int32)
-        codes = beside(both, both >> 4) & NIBBLES
-        if bits == 5:  # The product sends each of four bits to a byte of its own.
-            high = read_lines(panels, size, start, 1, tl.int32)
-            high = beside(high, high >> 4)
-            high = beside(high, high >> 8)
-            codes |= ((beside(high, high >> 16) & 15) * 0x02040810) & (16 * BITS)
-    return codes
+def two_words(panels, size, start, quarter, step: tl.constexpr = 8):
+    """Where a group has two, and the next quarter's lie a `step` later. It reads two quarters'."""
+    slot, side = slots(4)
+    starts = start + (quarter // 2 * 2 + slot // 2) * step + 4 * side + slot % 2 * 2
+    return two_of(read_words_at(panels, size, starts, tl.int32), quarter % 2)
+
+
+@triton.jit
+def two_of(words, second):
+    return tl.where(second == 0, words[0], words[2]), tl.where(second == 0, words[1], words[3])
+
+
+@triton.jit
+def _field(words, shift, bits: tl.constexpr):
+    """Quads of a field of each byte."""
+    return [(word >> shift) & (((1 << bits) - 1) * BITS) for word in words]
+
+
+@triton.jit
+def _two_bits(panels, size, start, quarter):
+    """Each 32 bytes hold four groups."""
+    words = read_shared(panels, size, start + quarter // 2 * 16, 8)
+    return _field(words, quarter % 2 * 4 + 2 * sides(panels), 2)
+
+
+@triton.jit
+def _under(quads, high, place: tl.constexpr):
+    """With their `high` bits, which begin at bit `place`."""
+    whole = ()
+    for i in tl.static_range(8):
+        whole += (quads[i] + high[i] * (1 << place),)
+    return whole
 
 
 @triton.jit
 def _small_blocks(panels, size, pair, format: tl.constexpr):
+    """Of 32 columns each."""
     bits: tl.constexpr = 4 + (format == Q5_0 or format == Q5_1) + 4 * (format == Q8_0)
-    halves: tl.constexpr = 1 + (format == Q4_1 or format == Q5_1)
-    start = pair * (2 * halves + 4 * bits)
-    codes = beside(
-        _small_block(panels, size, start + 2 * halves, bits),
-        _small_block(panels, size, start + 2 * (halves + bits), bits),
-    )
-    scales = read_lines(panels, size, start, 2 * halves, tl.float16).to(tl.float32)
-    if halves == 2:
-        scales, offsets = tl.split(tl.reshape(scales, (scales.shape[0], 2, 2)))
+    fields: tl.constexpr = 1 + (format == Q4_1 or format == Q5_1)
+    start, side = pair * (2 * fields + 4 * bits), sides(panels)
+    codes = start + 2 * fields
+    if bits == 8:
+        quads = [word ^ TOP_BITS for word in read_words(panels, size, codes, 16, 8)]
     else:
-        offsets = scales * (-128 if bits == 8 else -16 if bits == 5 else -8)
-    return codes, scales, offsets
+        quads = bit_fields(read_words(panels, size, codes + 2 * (bits - 4), 2 * bits, 4), 4, 4)
+    if bits == 5:
+        word, high = read_field(panels, size, codes, 5 * side, 32), ()
+        for i in tl.static_range(8):
+            high += (quads[i] | (((word >> (4 * i)) & 15) * (16 * SPREADER) & (16 * BITS)),)
+        quads = high
+    scale = read_f16(panels, size, start, fields * side)
+    if fields == 2:
+        offset = read_f16(panels, size, start, 2 * side + 1)
+    else:
+        offset = scale * (-128 if bits == 8 else -16 if bits == 5 else -8)
+    return dequantise(quads, (scale,), (offset,))
+
+
+@triton.jit
+def _q2_k(panels, size, start, quarter):
+    own = read_field(panels, size, start + 2, quarter, 32) >> (16 * sides(panels))
+    step, least = read_f16(panels, size, start, 0), -read_f16(panels, size, start, 1)
+    scales = [step * (bits & 15).to(tl.float32) for bits in (own, own >> 8)]
+    offsets = [least * (bits & 15).to(tl.float32) for bits in (own >> 4, own >> 12)]
+    return dequantise(_two_bits(panels, size, start + 10, quarter), scales, offsets)
+
+
+@triton.jit
+def _q3_k(panels, size, start, quarter):
+    side = sides(panels)
+    high = _field(read_shared(panels, size, start + 1, 8), 2 * quarter + side, 1)
+    quads = _under(_two_bits(panels, size, start + 17, quarter), high, 2)
+    low = read_field(panels, size, start + 49, quarter % 2, 32) >> (quarter // 2 * 4)
+    top = read_field(panels, size, start + 53, 0, 32) >> (2 * quarter)
+    own = ((low & NIBBLES) | ((top << 4) & (48 * BITS))) >> (16 * side)
+    step = read_f16(panels, size, start, 0)
+    return centred(quads, [step * ((x & 63) - 32).to(tl.float32) for x in (own, own >> 8)], 4)
+
+
+@triton.jit
+def _six_bits(first, rest, quarter, side):
+    """The last four groups' lie partly above those of the `first` four."""
+    four = tl.where(quarter < 2, first, (rest & NIBBLES) | ((first >> 2) & (48 * BITS)))
+    return ((four >> (quarter % 2 * 16 + 8 * side)) & 63).to(tl.float32)
+
+
+@triton.jit
+def _q4_k(panels, size, start, quarter, fifth: tl.constexpr):
+    side = sides(panels)
+    quads = _field(read_shared(panels, size, start + 8 + 16 * (fifth + quarter), 8), 4 * side, 4)
+    if fifth:
+        high = _field(read_shared(panels, size, start + 8, 8), 2 * quarter + side, 1)
+        quads = _under(quads, high, 4)
+    _, scales, minima, rest = read_shared(panels, size, start, 4)
+    scale = read_f16(panels, size, start, 0) * _six_bits(scales, rest, quarter, side)
+    offset = -read_f16(panels, size, start, 1) * _six_bits(minima, rest >> 4, quarter, side)
+    return dequantise(quads, (scale,), (offset,))
+
+
+@triton.jit
+def _q6_k(panels, size, start, quarter):
+    low = _field(read_words(panels, size, start + 1 + quarter // 2 * 32, 16, 8), quarter % 2 * 4, 4)
+    quads = _under(low, _two_bits(panels, size, start + 65, quarter), 4)
+    own = read_field(panels, size, start + 97, quarter, 32) >> (16 * sides(panels))
+    step = read_f16(panels, size, start, 0)
+    return centred(quads, [step * x.to(tl.int8).to(tl.float32) for x in (own, own >> 8)], 32)
+
+
+@triton.jit
+def _digits(word, power):
+    """A byte is a fraction of 256. This is its digit in base 3 that the `power` brings first."""
+    even = ((word & EVEN_BYTES) * power & EVEN_BYTES) * 3
+    odd = (((word >> 8) & EVEN_BYTES) * power & EVEN_BYTES) * 3
+    return ((even >> 8) & 0x00030003) | (odd & 0x03000300)
+
+
+@triton.jit
+def _tq1_0(panels, size, start, quarter):
+    """Runs of 8 words, 4 words and one word give all their first digits, and then their next."""
+    slot, side = slots(8)
+    quad = 16 * quarter + 8 * side + slot
+    word = tl.where(quad < 40, slot, tl.where(quad < 60, 8 + slot % 4, 12))
+    words = read_words_at(panels, size, start + 1 + 2 * word, tl.int32)
+    group, quads = 2 * quarter + sides(panels), ()
+    # A byte for each group: the power of its first four quads, and of its last four.
+    first, last = [
+        (tl.full((), powers, tl.int64) >> (8 * group)).to(tl.int32) & 255
+        for powers in (0x510901511B090301, 0x001B03511B090301)
+    ]
+    for i in tl.static_range(8):
+        quads += (_digits(words[i], first if i < 4 else tl.where(last == 0, 3 ** (i % 4), last)),)
+    return centred(quads, (read_f16(panels, size, start, 0),), 1)
 
 
 @triton.jit
 def load_gguf_tile(panels, size, block, quarter, format: tl.constexpr):
-    if format == Q6_K:
-        codes, scales, offsets = _q6_k(panels, size, block, quarter)
-    elif format == Q4_K or format == Q5_K:
-        codes, scales, offsets = _q4_k(panels, size, block, quarter, 1 * (format == Q5_K))
+    if format == Q2_K:
+        tile = _q2_k(panels, size, block * 42, quarter)
+    elif format == Q3_K:
+        tile = _q3_k(panels, size, block * 55, quarter)
+    elif format == Q4_K:
+        tile = _q4_k(panels, size, block * 72, quarter, 0)
+    elif format == Q5_K:
+        tile = _q4_k(panels, size, block * 88, quarter, 1)
+    elif format == Q6_K:
+        tile = _q6_k(panels, size, block * 105, quarter)
+    elif format == TQ1_0:
+        tile = _tq1_0(panels, size, block * 27, quarter)
+    elif format == TQ2_0:
+        scale = read_f16(panels, size, block * 33, 0)
+        tile = centred(_two_bits(panels, size, block * 33 + 1, quarter), (scale,), 1)
+    elif format == Q1_0:
+        quads = bit_fields((one_word(panels, size, block * 18 + 1, quarter, 9),), 1, 1)
+        scale = read_f16(panels, size, block * 18 + quarter // 2 * 9, 0)
+        tile = dequantise(quads, (2 * scale,), (-scale,), 8, 4)
+    elif format == Q2_0:
+        quads = bit_fields(two_words(panels, size, block * 36 + 1, quarter, 9), 2, 1)
+        scale = read_f16(panels, size, block * 36 + quarter * 9, 0)
+        tile = dequantise(quads, (scale,), (-scale,), 4, 4)
     else:
-        codes, scales, offsets = _small_blocks(panels, size, 4 * block + quarter, format)
-    return dequantise(codes, scales, offsets)
+        tile = _small_blocks(panels, size, 4 * block + quarter, format)
+    return tile

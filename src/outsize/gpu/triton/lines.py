@@ -1,4 +1,12 @@
-"""Reads lines of a slab's panels. A line holds one value for each of a panel's 16 rows."""
+"""Reads lines of a slab's panels. A line holds one value for each of a panel's 16 rows.
+
+Places and sizes count units of 32 bytes, and what lies past a panel's `size` reads as 0. With no
+`size`, nothing is masked.
+
+Integer formats are unpacked by groups of 32 columns. A tile has two in each row, so a vector with
+an entry for each group gives every thread of a panel's warp one group to itself, whose scales it
+works out just once. `read_field`, `read_words` and `read_shared` give such vectors.
+"""
 
 import triton
 import triton.language as tl
@@ -24,55 +32,88 @@ def floats_at(address, aligned: tl.constexpr):
 
 
 @triton.jit
-def read_lines(panels, size, start, count: tl.constexpr, kind: tl.constexpr):
-    """[rows, count], from `start` on in each of the `panels`. What lies past `size` reads as 0.
-
-    `start` and `size` count units of 32 bytes. The load keeps the order of memory, or Triton would
-    copy it to shared memory one word at a time.
-    """
-    each: tl.constexpr = 256 // kind.primitive_bitwidth
-    place = start[:, None] * each + tl.arange(0, 16 * count)[None, :]
+def _load(panels, size, place, kind: tl.constexpr):
+    """[panels, places], where a `place` counts values."""
     pointers = aligned_at(panels, kind)[:, None] + place
-    values = tl.load(pointers) if size is None else tl.load(pointers, place < size * each, 0)
-    values = tl.permute(tl.reshape(values, (panels.shape[0], count, 16)), (0, 2, 1))
-    return tl.reshape(values, (16 * panels.shape[0], count))
+    each: tl.constexpr = 256 // kind.primitive_bitwidth
+    return tl.load(pointers) if size is None else tl.load(pointers, place < size * each, 0)
 
 
 @triton.jit
-def beside(left, right):
-    return tl.reshape(
-        tl.permute(tl.join(left, right), (0, 2, 1)), (left.shape[0], 2 * left.shape[1])
-    )
+def read_lines(panels, size, start, count: tl.constexpr, kind: tl.constexpr):
+    """[rows, count], from `start` on in each of the `panels`. The load keeps the order of memory,
+    or Triton would copy it to shared memory one word at a time."""
+    place = start * (256 // kind.primitive_bitwidth) + tl.arange(0, 16 * count)[None, :]
+    values = tl.reshape(_load(panels, size, place, kind), (panels.shape[0], count, 16))
+    return tl.reshape(tl.permute(values, (0, 2, 1)), (16 * panels.shape[0], count))
 
 
 @triton.jit
-def repeated(x, width: tl.constexpr):
-    """Each of a row's values, over its share of `width` columns."""
-    spread = tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], width // x.shape[1]))
-    return tl.reshape(spread, (x.shape[0], width))
+def read_pairs(panels, size, start, kind: tl.constexpr):
+    """[rows, 64], from lines that hold two 16-bit values for each row. Tensor cores take eight rows
+    of four lines at once, so those are copied together, to different banks of shared memory."""
+    i = tl.arange(0, 1024)[None, :]
+    place = start * 16 + i // 128 * 128 + i // 16 % 4 * 32 + i // 64 % 2 * 16 + i % 16
+    values = tl.reshape(_load(panels, size, place, kind), (panels.shape[0], 8, 2, 4, 8, 2))
+    return tl.reshape(tl.permute(values, (0, 2, 4, 1, 3, 5)), (16 * panels.shape[0], 64))
 
 
 @triton.jit
-def low_half(words):
-    """The low 16 bits as an f16, widened."""
-    return words.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+def sides(panels):
+    """For each group, 0 if it is the first of its row in the tile, and otherwise 1."""
+    return tl.arange(0, 32 * panels.shape[0]) % 2
 
 
 @triton.jit
-def dequantise(codes, scales, offsets):
-    """scale * code + offset, for [rows, 16] words of four unsigned codes each.
+def read_field(panels, size, start, line, bits: tl.constexpr):
+    """Each group's value in its `line` from `start`, in the low `bits` of a word. It reads whole
+    words, since nothing smaller can be copied asynchronously."""
+    count: tl.constexpr = 32 * panels.shape[0]
+    row = tl.arange(0, count) // 2 % 16
+    place = start * 8 + line * (bits // 2) + row // (32 // bits)
+    own = tl.reshape(tl.broadcast_to(panels[:, None], (panels.shape[0], 32)), (count,))
+    pointers = at(own, tl.int32) + place
+    words = tl.load(pointers) if size is None else tl.load(pointers, place < size * 8, 0)
+    return words >> (row * bits % 32)
 
-    As an f16, a byte is its value over 2 ** 24. Widening that is exact, and is much faster than
-    converting an integer.
-    """
-    scales, offsets = repeated(scales * 16777216.0, 16), repeated(offsets, 16)
-    even, odd = codes & 0x00FF00FF, (codes >> 8) & 0x00FF00FF
-    values = tl.join(
-        tl.join(
-            tl.fma(low_half(even), scales, offsets), tl.fma(low_half(even >> 16), scales, offsets)
-        ),
-        tl.join(
-            tl.fma(low_half(odd), scales, offsets), tl.fma(low_half(odd >> 16), scales, offsets)
-        ),
-    )
-    return tl.reshape(values, (codes.shape[0], 64))
+
+@triton.jit
+def slots(count: tl.constexpr):
+    """What `read_words_at` wants a place for: which of a group's words, and the group's side."""
+    slot = tl.arange(0, 32 * count)[None, :] // 16
+    return slot // 2, slot % 2
+
+
+@triton.jit
+def read_words_at(panels, size, starts, kind: tl.constexpr):
+    """A tuple of each group's words, from the lines that the `slots` start at. Four or more of 32
+    bits make a thread's share 16 bytes."""
+    count: tl.constexpr = starts.shape[1] // 32
+    place = starts * (256 // kind.primitive_bitwidth) + tl.arange(0, 32 * count)[None, :] % 16
+    values = tl.reshape(_load(panels, size, place, kind), (panels.shape[0], count, 2, 16))
+    return _apart(tl.reshape(tl.permute(values, (0, 3, 2, 1)), (32 * panels.shape[0], count)))
+
+
+@triton.jit
+def read_words(panels, size, start, step, count: tl.constexpr):
+    """Consecutive ones, which for a row's second group start a `step` later."""
+    word, side = slots(count)
+    return read_words_at(panels, size, start + side * step + 2 * word, tl.int32)
+
+
+@triton.jit
+def read_shared(panels, size, start, count: tl.constexpr):
+    """Consecutive ones, which are the same for both of a row's groups."""
+    words = read_lines(panels, size, start, count, tl.int32)
+    words = tl.broadcast_to(words[:, None, :], (words.shape[0], 2, count))
+    return _apart(tl.reshape(words, (32 * panels.shape[0], count)))
+
+
+@triton.jit
+def _apart(x):
+    """A tuple of the 4, 8 or 16 columns. Splitting makes Triton give each thread a row."""
+    parts = (x,)
+    for _ in tl.static_range(2 + x.shape[1] // 8):
+        pairs = [tl.split(tl.reshape(p, (p.shape[0], p.shape[1] // 2, 2))) for p in parts]
+        parts = [pair[0] for pair in pairs] + [pair[1] for pair in pairs]
+    return [tl.reshape(part, (x.shape[0],)) for part in parts]

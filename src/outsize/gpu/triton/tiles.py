@@ -3,14 +3,15 @@
 import triton
 import triton.language as tl
 
-from outsize.formats import layouts
-from outsize.gpu.triton.gguf_tiles import NIBBLES, load_gguf_tile
-from outsize.gpu.triton.lines import at, beside, dequantise, low_half, read_lines, repeated
+from outsize.gpu.triton.codebook_tiles import IQ1_S, IQ4_XS, load_codebook_tile
+from outsize.gpu.triton.codes import numbers
+from outsize.gpu.triton.fp4_tiles import MXFP4, NVFP4, NVFP4_SCALED, load_fp4_tile
+from outsize.gpu.triton.fp8_tiles import FP8, FP8_G32, load_fp8_tile
+from outsize.gpu.triton.gguf_tiles import Q2_0, Q4_0, TQ2_0, load_gguf_tile
+from outsize.gpu.triton.lines import at, read_lines, read_pairs
+from outsize.gpu.triton.scaled_tiles import load_scaled_tile
 
-F32, F16, BF16, Q8, Q4, FP8, MXFP4, Q4Z = (
-    tl.constexpr(layouts.FORMATS[name].code)
-    for name in ("f32", "f16", "bf16", "q8", "q4", "fp8", "mxfp4", "q4z")
-)
+F32, F16, BF16, Q8, Q4, Q4Z = numbers("f32 f16 bf16 q8 q4 q4z")
 DEPTH = tl.constexpr(64)
 
 
@@ -37,64 +38,31 @@ def operand(x, kind: tl.constexpr):
 
 
 @triton.jit
-def _small_floats(codes, bits: tl.constexpr, place: tl.constexpr):
-    """As an f16 with its magnitude at bit `place`, a code is its value times a power of two."""
-    sign = (codes << (16 - bits)) & 0x8000
-    return low_half(sign | ((codes & ((1 << (bits - 1)) - 1)) << place))
-
-
-@triton.jit
-def _nibbles(words):
-    return tl.interleave(words, words >> 4) & NIBBLES
-
-
-@triton.jit
 def load_tile(panels, size, block, quarter, codebook, format: tl.constexpr):
     """64 columns of some `panels`, each of `size` units of 32 bytes, in fp32 or the format's own
     16 bits. They are a `quarter` of a `block` of 256 columns. `codebook` is the address of the
-    format's table, if it has one."""
-    block += tl.zeros(panels.shape, tl.int32)
+    format's table, if it has one.
+
+    It is fastest with a warp for each panel. Where `quarter` is a constant, the four tiles of a
+    block share the loads that they have in common.
+    """
     pair = 4 * block + quarter
     if format == F32:
         tile = read_lines(panels, size, pair * 128, 64, tl.float32)
     elif format == F16:
         tile = read_lines(panels, size, pair * 64, 64, tl.float16)
     elif format == BF16:
-        words = read_lines(panels, size, pair * 64, 32, tl.int32)
-        tile = tl.interleave(words.to(tl.int16), (words >> 16).to(tl.int16))
-        tile = tile.to(tl.bfloat16, bitcast=True)
-    elif format == Q8:
-        scales = read_lines(panels, size, pair * 34, 2, tl.float16).to(tl.float32)
-        codes = read_lines(panels, size, pair * 34 + 2, 16, tl.int32)
-        tile = dequantise(codes, scales, scales * -128)
-    elif format == Q4:
-        first = read_lines(panels, size, pair * 20, 2, tl.float16)
-        second = read_lines(panels, size, pair * 20 + 10, 2, tl.float16)
-        scales, offsets = tl.split(tl.permute(tl.join(first, second), (0, 2, 1)).to(tl.float32))
-        words = beside(
-            read_lines(panels, size, pair * 20 + 2, 4, tl.int32),
-            read_lines(panels, size, pair * 20 + 12, 4, tl.int32),
-        )
-        tile = dequantise(_nibbles(words), scales, offsets)
-    elif format == Q4Z:
-        scales = read_lines(panels, size, pair * 18, 2, tl.float16).to(tl.float32)
-        zeros = ((scales.to(tl.int32, bitcast=True) >> 13) & 63).to(tl.float32)
-        codes = _nibbles(read_lines(panels, size, pair * 18 + 2, 8, tl.int32))
-        tile = dequantise(codes, scales, zeros * scales * -0.125)
-    elif format == FP8:
-        start = pair // 2 * 66
-        scales = read_lines(panels, size, start, 1, tl.float32) * 256
-        words = read_lines(panels, size, start + 2 + pair % 2 * 32, 32, tl.int16).to(tl.int32)
-        tile = _small_floats(tl.interleave(words, words >> 8), 8, 7) * scales
-    elif format > Q4Z:
+        tile = read_pairs(panels, size, pair * 64, tl.bfloat16)
+    elif format == FP8 or format == FP8_G32:
+        tile = load_fp8_tile(panels, size, pair, format)
+    elif format == MXFP4 or format == NVFP4 or format == NVFP4_SCALED:
+        tile = load_fp4_tile(panels, size, block, quarter, format)
+    elif format >= IQ1_S and format <= IQ4_XS:
+        tile = load_codebook_tile(panels, size, block, quarter, codebook, format)
+    elif (format >= Q4_0 and format <= TQ2_0) or format == Q2_0:
         tile = load_gguf_tile(panels, size, block, quarter, format)
     else:
-        tl.static_assert(format == MXFP4)
-        exponents = read_lines(panels, size, pair * 17, 2, tl.uint8).to(tl.int32)
-        scales = ((exponents + 14) << 23).to(tl.float32, bitcast=True)
-        words = read_lines(panels, size, pair * 17 + 1, 16, tl.int16).to(tl.int32)
-        codes = tl.interleave(words, words >> 8)
-        tile = _small_floats(tl.interleave(codes, codes >> 4), 4, 9) * repeated(scales, DEPTH)
+        tile = load_scaled_tile(panels, size, pair, format)
     return tile
 
 
