@@ -64,7 +64,7 @@ format: .venv/developing
 NAME = resident
 benchmark: .venv/installed
 	$(PIP) --editable '.[benchmarks]'
-	$(BIN)/python -m benchmarks.$(NAME) $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m benchmarks.$(NAME) $(ARGS)
 
 # It is offline, and takes PyTorch, Triton and the build tools from $(PYTHON) as they are. With
 # SIMULATE=1 it needs no GPU. For example: make gpu-check ARGS="--stages tests kernels"

@@ -37,6 +37,13 @@ def cache_dir(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_gpu(request, monkeypatch):
+    """Unless a test is for a real one. `--device auto` would take it, in a child process too."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(autouse=True)
 def one_thread(request, monkeypatch):
     """Unless a test asks for more. Workers would spin against those of the tests beside it."""
     if not request.node.get_closest_marker("thorough"):

@@ -9,6 +9,7 @@ from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.source import Source
 from outsize.cli.options import Given
 from outsize.errors import BudgetError, InputError
+from outsize.options.loading import PLACEMENTS
 from outsize.planning.forecast import Workload
 from outsize.planning.plan import Plan
 from outsize.runtime.model_files import ModelFiles
@@ -24,6 +25,7 @@ def report(source: Source, options: Options, given: Given[Any]) -> dict[str, Any
     vocab_size = ModelFiles(source, options).model.vocab_size
     options = with_tokenizer(options, vocab_size)
     chosen = (planner := ModelPlanner.open(source, options)).plan()
+    options = planner.files.options  # With the device that was chosen.
     if max(given.get("prompt_tokens", 0), given.get("context", 0)) > chosen.max_model_len:
         raise InputError(
             f"Only {chosen.max_model_len:,} tokens fit. Lower --prompt-tokens or --context."
@@ -47,6 +49,10 @@ def report(source: Source, options: Options, given: Given[Any]) -> dict[str, Any
     found["budgets"] = by_budget("ram", chosen.process + off_gpu)
     if chosen.gpu:
         found["budgets"] += by_budget("vram", whole)
+        found["placements"] = {}
+        for name in PLACEMENTS:
+            with suppress(BudgetError):
+                found["placements"][name] = predict(replace(options, placement=name))
         with suppress(BudgetError):
             plain = replace(options, placement=None, reserve=0)
             found["without_gpu"] = predict(with_tokenizer(plain, vocab_size))
@@ -126,17 +132,15 @@ def _placement(planner: ModelPlanner, chosen: Plan, workload: Workload) -> dict[
             "in_ram": chosen.cpu.pinned
             if chosen.cpu and chosen.cpu.shared
             else chosen.gpu.kept_bytes,
+            "read_in_ram": chosen.gpu.in_place.size if chosen.gpu.in_place else 0,
             "on_cpu": chosen.cpu.weights if chosen.cpu else 0,
             "from_disk": chosen.from_disk,
             "kv_for_cpu": chosen.cpu.kv_pages * chosen.kv_page if chosen.cpu else 0,
         }
+        report["bytes"]["pinned"] -= report["bytes"]["read_in_ram"]
         report["bytes"]["weights"] += report["bytes"]["on_cpu"]
         report["placement"] = options.placement
         report["experts"]["in_ram"] = chosen.cpu.cached_experts if chosen.cpu else 0
-        placements = planner.placements().items()
-        report["placements"] = {
-            name: asdict(planner.forecast(each, workload)) for name, each in placements
-        }
     return report
 
 
@@ -156,6 +160,8 @@ def _memory_rows(report: dict[str, Any]) -> Iterator[list[str]]:
     yield ["  read from", "the model's own files, with no copy" if report["in_place"] else copy]
     if gpu:
         yield ["  on the GPU", size["pinned"]]
+        if report["bytes"]["read_in_ram"]:
+            yield ["  beside it", f"{size['read_in_ram']} in RAM, which the GPU reads in place"]
         yield ["  on the CPU", size["on_cpu"]]
         dynamic = report["placement"] == "dynamic"
         use = "to copy from" + ", or for the CPU to multiply" * dynamic

@@ -25,6 +25,7 @@ def synthetic_job(source: Source, options: Options, given: dict[str, Any]) -> Sy
 
 def report(source: Source, options: Options, given: dict[str, Any]) -> dict[str, Any]:
     job = synthetic_job(source, options, given)
+    job.choose_device()
     options, settings = job.options, job.settings
 
     def figures(job: SyntheticJob, plan: TrainingPlan) -> dict[str, Any]:

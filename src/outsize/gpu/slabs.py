@@ -13,6 +13,7 @@ from outsize.memory.arena import Arena
 from outsize.memory.drive import SlabSource
 from outsize.memory.space import Buffer, Fixed, Mark, Space
 from outsize.memory.weight import Slab, Weight
+from outsize.reporting.progress import bar
 
 
 def on_device(weight: Weight) -> Weight:
@@ -56,6 +57,7 @@ class DeviceSlabs(SlabSource):
         start = self.ram.buffer(size).address
         self._homes = {slab: start + at for slab, at in zip(kept, starts, strict=True)}
         self._at_home: dict[Slab, int] = {}
+        self._in_place: dict[Slab, int] = {}
         self._lent: dict[Slab, int] = {}
         self._borrowers: list[Future[None]] = []
 
@@ -68,6 +70,17 @@ class DeviceSlabs(SlabSource):
 
     def read(self, slab: Slab, address: int) -> None:
         self._carry([slab], address, self._bus.mark())
+
+    def keep_now(self, slabs: Sequence[Slab]) -> None:
+        """Reads those of the `kept`, for a coherent GPU's kernels to use where they lie."""
+        homes = [self._homes[slab] for slab in slabs]
+        with bar("Loading", sum(slab.size for slab in slabs)) as progress:
+            for slab, _ in zip(slabs, self.io.map(self._file.read, slabs, homes), strict=True):
+                progress.update(slab.size)
+        self._in_place = dict(zip(slabs, homes, strict=True))
+
+    def resident(self, slab: Slab) -> int | None:
+        return self._in_place.get(slab)
 
     def lend(self, slabs: Sequence[Slab], addresses: Sequence[int]) -> None:
         """Stored slabs that lie in `ram` until `recall`. They serve the fetches made after this."""

@@ -32,6 +32,7 @@ def measure(
     """Times each workload. Probes take their memory first. A GPU has no roofline here."""
     planner = ModelPlanner.open(model, options)
     files, plan, first = planner.files, planner.plan(), workloads[0]
+    options = files.options  # With the device that was chosen.
     longest = max(first.prompt_tokens + 1, first.context + 2 * DECODE_STEPS)
     if longest > plan.max_model_len:
         raise InputError(

@@ -58,13 +58,13 @@ class DeviceOptions(ResourceOptions):
     device: str = option(
         "auto",
         choice("auto", "cpu", "cuda"),
-        "Where to compute. auto is the CPU, unless an option for a GPU is given.",
+        "Where to compute. auto takes a GPU that passes its check, if that is faster.",
     )
     vram: Size = option(Default("92% of what is free"), SIZE, "The most GPU memory to take.")
     placement: str | None = option(
         Default("hybrid"),
         choice(*PLACEMENTS),
-        "What the CPU may compute beside a GPU.",
+        "What the CPU may compute beside a GPU. If --device auto takes one, it is gpu.",
     )
     portable_math: bool = option(False, FLAG, "Slower, IEEE-only arithmetic on a GPU.")
 

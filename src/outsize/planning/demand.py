@@ -65,6 +65,11 @@ class Demand:
     def formats(self) -> set[Format]:
         return {format for format, _, _ in self.parameters}
 
+    @property
+    def token_bytes(self) -> float:
+        """Of the weights that one token reads."""
+        return sum(use * size for (_, use, _), size in self.sizes.items())
+
     def part(self, experts: bool) -> "Demand":
         """With only the matmuls of the experts, or only the others."""
         kinds = [kind for kind in self.parameters if (kind[1] < 1) == experts]

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from outsize.formats.layouts import F32, Format
 from outsize.planning.demand import Demand, StepShape
 from outsize.planning.limits import Limits
-from outsize.planning.plan import Plan
+from outsize.planning.plan import InPlace, Plan
 from outsize.planning.probe import ComputeRates, Overheads
 from outsize.planning.profile import HardwareProfile
 from outsize.system.processor import Processor
@@ -39,7 +39,7 @@ class Workload(NamedTuple):
         )
 
 
-USUAL = Workload()
+USUAL, REPLY_TOKENS = Workload(), 256
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,12 @@ class Forecast:
 
     prefill: Speed
     decode: Speed
+
+    @property
+    def reply_seconds(self) -> float:
+        """For a usual prompt and its reply: one figure to compare devices by."""
+        prompt = USUAL.prompt_tokens / self.prefill.tokens_per_second
+        return prompt + REPLY_TOKENS / self.decode.tokens_per_second
 
 
 class GpuRates(Protocol):
@@ -112,6 +118,8 @@ def predict(
     rates = {each: gpu.rates(profile, each, plan.capacity - 24 * MIB) for each in demand.formats}
     overheads = _assumed(*rates.values() or [gpu.rates(profile, F32, 0)])
     link = _Link("bus", gpu.bus_rate(profile))
+    if in_ram := plan.gpu.in_place:
+        rates = {each: _with_ram(own, in_ram, demand, link) for each, own in rates.items()}
     if beside and (cpu := plan.cpu) and cpu.shared:
         resident = replace(plan, streamed=0, cached_experts=plan.experts)
         on_gpu = _launched(plan, demand, _seconds(resident, demand, rates, overheads, link))
@@ -192,6 +200,16 @@ def _seconds(
     return seconds
 
 
+def _with_ram(own: ComputeRates, in_ram: InPlace, demand: Demand, bus: _Link) -> ComputeRates:
+    """A coherent GPU's rates. A kernel is done when the slower of its two memories is."""
+    matrices, experts = (demand.part(each).token_bytes for each in (False, True))
+    parts = (matrices, in_ram.matrix_bytes), (experts, in_ram.experts * experts)
+    seconds = sum(
+        max((size - far) / own.bytes_per_second, far / bus.bytes_per_second) for size, far in parts
+    )
+    return replace(own, bytes_per_second=(matrices + experts) / seconds)
+
+
 def _overlapped(arithmetic: float, reading: float) -> float:
     """The two overlap, but least well where they take equally long."""
     return float((arithmetic**3 + reading**3) ** (1 / 3))
@@ -240,8 +258,7 @@ def _shared(
     absent = max(0, missed - cpu.cached_experts / cpu.experts) if cpu.experts else 0
     matrices, experts = lacking.part(experts=False), lacking.part(experts=True)
     expert_bytes = experts.sizes.total() / max(1, cpu.experts)
-    one_token = sum(size for _, (_, size) in experts.matmuls(StepShape(1, 1, 0)))
-    matrices_from_disk = max(0, cpu.streamed - absent * one_token) / disk.bytes_per_second
+    matrices_from_disk = max(0, cpu.streamed - absent * experts.token_bytes) / disk.bytes_per_second
 
     def on_cpu(demand: Demand, step: StepShape, share: float) -> tuple[float, float, float]:
         """The seconds of arithmetic and of reading, and the bytes."""

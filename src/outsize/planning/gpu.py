@@ -157,12 +157,18 @@ def in_host_store(weights: Sequence[Weight], names: Collection[str]) -> list[Wei
 
 def off_device(pins: PinOrder, stored: Sequence[Weight], slabs: int, experts: int) -> list[Slab]:
     """The stored slabs that may have to cross the bus again, by their claim to RAM."""
-    own = {each.name: each.slabs for each in stored}
+    own = {each.name: each for each in stored}
     cached = [] if experts == pins.experts.count else spread(pins.experts.matrices)
-    others = [slab for expert in cached for matrix in expert for slab in matrix.slabs]
     scanned = max(slabs, pins.scanned_count)
-    order = *pins.slabs[slabs:scanned], *others, *pins.slabs[scanned:]
-    return [own[slab.name][slab.index - own[slab.name][0].index] for slab in order]
+
+    def as_stored(slab: Slab) -> Slab:
+        return (every := own[slab.name].slabs)[slab.index - every[0].index]
+
+    return [
+        *map(as_stored, pins.slabs[slabs:scanned]),
+        *(slab for expert in cached for matrix in expert for slab in own[matrix.name].slabs),
+        *map(as_stored, pins.slabs[scanned:]),
+    ]
 
 
 def too_small(vram: int, least: int) -> BudgetError:

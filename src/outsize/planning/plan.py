@@ -20,6 +20,16 @@ class Budget:
 
 
 @dataclass(frozen=True)
+class InPlace:
+    """The weights that a coherent GPU reads in RAM. A Plan counts them as pinned."""
+
+    matrices: float  # The most of each that lies there.
+    experts: float  # The share of them.
+    matrix_bytes: int
+    size: int
+
+
+@dataclass(frozen=True)
 class GpuShare:
     """A GPU, and the RAM beneath it. With it, a Plan's memory is the GPU's."""
 
@@ -32,6 +42,7 @@ class GpuShare:
     kept_bytes: int
     from_disk: int  # For one token.
     ram_room: int  # What those slabs, and keys and values, may take of RAM.
+    in_place: InPlace | None = None
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from outsize.memory.workspace import Workspace
 from outsize.models.model import Model
 from outsize.ops.experts_in_ram import Costs, ExpertsInRam
 from outsize.ops.hybrid import Host
+from outsize.planning.coherent import read_in_place
 from outsize.planning.forecast import COPY_SECONDS
 from outsize.planning.gpu import in_host_store, off_device
 from outsize.planning.needs import Needs
@@ -130,6 +131,8 @@ def _load(planner: ModelPlanner, plan: Plan, pool: Pool, experts: bool = True) -
         if plan.gpu:
             backend, source = _open_gpu(planner, model, needs, plan, cpu, undo)
             pool = Pool(_capacity(planner, plan), backend.space)
+            if plan.gpu.in_place:
+                needs = replace(needs, pins=PinOrder(model.weights, source.resident))
         else:
             backend = CpuBackend(cpu, files.shard.replays)
             undo.callback(backend.close)
@@ -209,8 +212,12 @@ def _open_gpu(
     undo.callback(backend.close)
     stored = files.model.weights
     kept = off_device(needs.pins, stored, share.slabs, plan.cached_experts)[: share.kept]
+    if share.in_place:
+        kept = read_in_place(model, share.in_place.matrices, share.in_place.experts)
     slabs = DeviceSlabs(files.open_file(streams=bool(plan.from_disk)), stored, gpu.link, kept)
-    undo.callback(slabs.ram.close)
+    undo.callback(slabs.close)
+    if share.in_place:
+        slabs.keep_now(kept)
     if plan.cpu:
         backend.host = _open_host(planner, model, needs, plan, slabs)
     return backend, slabs

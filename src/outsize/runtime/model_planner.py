@@ -1,9 +1,11 @@
 """Chooses how a model is to run: its compression, its placement, its draft, and so its Plan."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Self
+from weakref import WeakKeyDictionary
 
 from outsize.checkpoint.source import Source
 from outsize.errors import BudgetError, OutsizeError
@@ -13,6 +15,7 @@ from outsize.memory.weight import LOSSLESS
 from outsize.models.families import build_model
 from outsize.models.model import Model
 from outsize.options.loading import PLACEMENTS
+from outsize.planning.coherent import with_both_memories
 from outsize.planning.demand import Demand
 from outsize.planning.dynamic import LANE_TOKENS, with_overflow
 from outsize.planning.forecast import USUAL, Forecast, Machine, Workload, predict
@@ -24,14 +27,18 @@ from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.self_draft import self_draft_pays
 from outsize.reporting.progress import log
 from outsize.runtime.accelerator import Accelerator, find_accelerator
+from outsize.runtime.device_choice import choose_gpu
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
 from outsize.runtime.packed_model import PackedModel
 from outsize.system.files import is_in_memory
-from outsize.system.sizes import format_size
+from outsize.system.sizes import MIB, format_size
 
 LEAST_COMPRESSIBLE = 0.15  # The share of a model that must be bf16, to be worth compressing.
 LEAST_COMPRESSION_GAIN = 1.05
+LEAST_PLACEMENT_GAIN = 1.15  # A forecast is not good to less.
+# Plans ask many times for a compressed model as a GPU has it, and a large MoE is slow to build.
+_EXPANDED = WeakKeyDictionary[Model, Model]()
 
 
 class ModelPlanner:
@@ -46,15 +53,24 @@ class ModelPlanner:
         self.files, self.accelerator, self._models = files, accelerator, models
         self.draft = files.draft  # Or the model itself in `q4`, if `plan` finds that it pays.
         self._options, self._may_compress = files.options, files.options.compression
-        self._placed: dict[PackedModel, tuple[Model, Model]] = {}
 
     @classmethod
     def open(cls, model: str | Source, options: Options, models: int = 1) -> Self:
-        """For the device that `options` name."""
-        files, accelerator = ModelFiles(model, options), None
-        if options.placement:
+        """For the device that `options` name, or else for the faster one."""
+        files = ModelFiles(model, options)
+
+        def find() -> Accelerator:
             own = [each.model for each in (files, files.draft) if each]
-            accelerator = find_accelerator(own, options, adapted=bool(files.adapter_folders))
+            return find_accelerator(own, files.options, adapted=bool(files.adapter_folders))
+
+        def seconds(accelerator: Accelerator | None) -> float:
+            own = cls(files, accelerator, models)._reply_seconds()
+            times.update(own)
+            return own[files.options.placement]
+
+        times: dict[str | None, float] = {}
+        accelerator = find() if options.placement else choose_gpu(files, find, seconds)
+        _suggest_placement(times, files.options.placement)
         return cls(files, accelerator, models)
 
     def plan(self) -> Plan:
@@ -85,14 +101,11 @@ class ModelPlanner:
         stored = packed.model
         if not self.accelerator or all(each.format is not COMPRESSED for each, _ in stored.kinds):
             return stored
-        # Plans ask many times, and a large MoE takes a while to build.
-        if on_cpu or packed not in self._placed or self._placed[packed][0] is not stored:
-            own = {w.name: w if w.name in on_cpu else on_device(w) for w in packed.whole.weights}
-            model = packed.shard.cut(build_model(packed.config, lambda name, *_: own[name]))
-            if on_cpu:
-                return model
-            self._placed[packed] = stored, model
-        return self._placed[packed][1]
+        if not on_cpu and stored in _EXPANDED:
+            return _EXPANDED[stored]
+        own = {w.name: w if w.name in on_cpu else on_device(w) for w in packed.whole.weights}
+        model = packed.shard.cut(build_model(packed.config, lambda name, *_: own[name]))
+        return model if on_cpu else _EXPANDED.setdefault(stored, model)
 
     def forecast(self, plan: Plan, workload: Workload = USUAL) -> Forecast:
         files, options = self.files, self._options
@@ -117,25 +130,6 @@ class ModelPlanner:
             # What ranks exchange is sized for STEP_TOKENS.
             return make_plan(needs, self._budget(), long_steps=not self.files.shard.name)
         return self._place(needs, self._options.placement, self_draft)
-
-    def placements(self) -> dict[str, Plan]:
-        """The plan of each placement that RAM allows, before any draft of the model's own."""
-        needs, plans = self.needs(), {}
-        for name in PLACEMENTS:
-            with suppress(BudgetError):
-                plans[name] = self._place(needs, name)
-        return plans
-
-    def _fixed_plans(self, needs: Needs) -> dict[str, Plan]:
-        """The plans that copy whatever is off the GPU, and that leave it to the CPU."""
-        budget, model = self._budget(), self.placed(self.files)
-        plans = {"gpu": (plan := self._plan_gpu(needs, budget))}
-        assert plan.gpu
-        if plan.streamed and (names := left_to_cpu(model, plan.gpu.room)):
-            needs = replace(needs, pins=model.divide(names)[0].pins)
-            with suppress(BudgetError):  # There may be RAM enough to copy, but not to compute.
-                plans["hybrid"] = self._plan_gpu(needs, budget, on_cpu=names)
-        return plans
 
     def choose_compression(self, in_cache: bool = True, wanted: bool = True) -> Needs:
         """Decides once, for a model that would stream. It is never worth a download or an error."""
@@ -185,19 +179,54 @@ class ModelPlanner:
                     self.draft, plan = draft, beside
         return plan
 
+    def _reply_seconds(self) -> dict[str | None, float]:
+        """By placement: this one, and the others if weights are off the GPU. It chooses nothing."""
+        packed_as = self.files.packed_as
+        try:
+            needs = self.choose_compression()
+            plans = {self._options.placement: (own := self.divide(needs))}
+            for name in PLACEMENTS[1:] if own.gpu and own.streamed else ():
+                with suppress(BudgetError):
+                    plans[name] = self._place(needs, name)
+            return {name: self.forecast(plan).reply_seconds for name, plan in plans.items()}
+        finally:
+            if self.files.packed_as != packed_as:
+                self.files.select(packed_as)
+
     def _place(self, needs: Needs, placement: str | None, self_draft: int = 0) -> Plan:
         if placement == "dynamic":
             return self._plan_dynamic(needs, self_draft)
         if placement == "gpu" or self_draft:
-            return self._plan_gpu(needs, self._budget(), self_draft)
+            return self._plan_copying(needs, self_draft)
         return self._plan_hybrid(needs)
+
+    def _plan_copying(self, needs: Needs, self_draft: int = 0) -> Plan:
+        """For the GPU alone. If that is coherent with RAM, it may have nothing to copy."""
+        gpu, model, budget = self.accelerator, self.files.model, self._budget()
+        assert gpu
+        plan = self._plan_gpu(needs, budget, self_draft)
+        if not gpu.is_coherent or self.placed(self.files) is not model:  # That has to be expanded.
+            return plan
+        largest = max(model.kinds, key=lambda kind: kind[1] * kind[0].size)[0]
+        own = gpu.rates(self.files.profile, largest.format, plan.capacity - 24 * MIB)
+        share = 1 / (1 + own.bytes_per_second / self.overflow_rate())
+        make_plan = partial(self._plan_gpu, reserved=self_draft)
+        return with_both_memories(plan, model, needs, budget, share, make_plan)
 
     def _plan_hybrid(self, needs: Needs) -> Plan:
         """Leaves work to the CPU only where that decodes faster than copying."""
-        copying, *others = self._fixed_plans(needs).values()
-        if not others or copying.weights < PROBE_BYTES:  # Timings say little about a small model.
-            return (others or [copying])[0]
-        return max(copying, *others, key=self._decode_rate)
+        copying, model = self._plan_copying(needs), self.placed(self.files)
+        assert copying.gpu
+        if not (copying.streamed and (names := left_to_cpu(model, copying.gpu.room))):
+            return copying
+        needs = replace(needs, pins=model.divide(names)[0].pins)
+        try:
+            hybrid = self._plan_gpu(needs, self._budget(), on_cpu=names)
+        except BudgetError:  # There is RAM enough to copy, but not to compute.
+            return copying
+        if copying.weights < PROBE_BYTES:  # Timings say little about a small model.
+            return hybrid
+        return max(copying, hybrid, key=self._decode_rate)
 
     def _plan_dynamic(self, needs: Needs, self_draft: int) -> Plan:
         """No weight is left to the CPU for good: each step chooses."""
@@ -238,6 +267,17 @@ class ModelPlanner:
 
     def _decode_rate(self, plan: Plan) -> float:
         return self.forecast(plan).decode.tokens_per_second
+
+
+def _suggest_placement(seconds: Mapping[str | None, float], taken: str | None) -> None:
+    """Names one that would clearly be faster."""
+    best = min(seconds, key=seconds.__getitem__, default=None)
+    if taken in seconds and (gain := seconds[taken] / seconds[best]) >= LEAST_PLACEMENT_GAIN:
+        log.warning(
+            "--placement %s is predicted to be %.1f times as fast, but its last bits depend on the "
+            "%s. `outsize plan` compares them.",
+            *(best, gain, "load" if best == "dynamic" else "budget"),
+        )
 
 
 def is_all_on_device(plan: Plan) -> bool:

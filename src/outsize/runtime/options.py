@@ -26,6 +26,7 @@ class Options(EngineOptions):
     parallel: str | None = None
     launch: Launch | None = None
     ranks: Ranks = ALONE  # Once they have met.
+    chooses_device: bool = False  # Whether `--device auto` has yet to choose.
     reserve: int = 0  # Memory that the caller will take later.
     hardware: Hardware | None = None  # These two are only for plans.
     any_vram: bool = False  # Whether `vram` stands, even if the GPU has less.
@@ -61,4 +62,6 @@ class Options(EngineOptions):
             int8=given.activations == "auto",
             parallel=parallel,
             launch=launch,
+            # Ranks have to agree, and to share out a machine's GPUs before CUDA starts.
+            chooses_device=given.device == "auto" and not (given.placement or launch),
         )

@@ -17,10 +17,9 @@ from outsize.checkpoint.source import ConfigSource, Source
 from outsize.errors import BudgetError, InputError
 from outsize.options.loading import DeviceOptions
 from outsize.planning.hardware import Hardware
+from outsize.runtime.device_choice import DRIVER_BYTES
 from outsize.runtime.options import Options
 from outsize.system.sizes import MIB
-
-DRIVER_BYTES = 1024 * MIB  # An estimate of what CUDA's libraries and Triton hold in RAM.
 
 
 def options_on(hardware: Hardware | None, given: DeviceOptions) -> Options:
@@ -34,7 +33,8 @@ def options_on(hardware: Hardware | None, given: DeviceOptions) -> Options:
             )
         options = replace(options, processor=replace(options.processor, threads=hardware.cores))
     reserve = DRIVER_BYTES if gpu and options.placement else 0
-    return replace(options, hardware=hardware, reserve=reserve)
+    chooses = options.chooses_device and not hardware
+    return replace(options, hardware=hardware, reserve=reserve, chooses_device=chooses)
 
 
 def sweep(

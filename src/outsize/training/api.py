@@ -84,6 +84,8 @@ def _carry_out(job: Job, data: Data, given: TrainOptions) -> None:
     with ExitStack() as stack:
         job.read(stack, data, given.eval_data, named)
         job.check_data(data, named)
+        if not folder.finished:
+            job.choose_device()
         if given.dry_run:
             preview = report.preview(job, job.plan())
             if ranks.leads:

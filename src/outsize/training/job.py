@@ -30,6 +30,7 @@ from outsize.planning.training_plan import Rates, StepSizes, TrainingNeeds, Trai
 from outsize.planning.training_rates import arithmetic_seconds
 from outsize.reporting.progress import log
 from outsize.runtime.accelerator import Accelerator, find_accelerator
+from outsize.runtime.device_choice import choose_gpu
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
 from outsize.system.files import is_in_memory, nearest_existing
@@ -155,6 +156,20 @@ class PlannedJob(ABC):
                 )
         return plan
 
+    def choose_device(self) -> None:
+        """For `--device auto`, once the sizes of steps are known. A run resumes on the device that
+        it was on, whichever is the faster by now, since the two round differently."""
+
+        def seconds(accelerator: Accelerator | None) -> float:
+            self._use(accelerator)
+            return self.step_seconds(self.plan())
+
+        begun = self.folder.identity
+        if self.options.chooses_device and (not begun or begun.get("device") == "cuda"):
+            self._use(choose_gpu(self.loader, self._find_gpu, seconds, compares=not begun))
+        placement = self.loader.options.placement
+        self.options = replace(self.options, placement=placement, chooses_device=False)
+
     def step_seconds(self, plan: TrainingPlan) -> float:
         return step_seconds(plan, self.needs(), self.rates())
 
@@ -203,6 +218,9 @@ class PlannedJob(ABC):
 
     def _adapt(self, model: Model) -> Model:
         return model
+
+    def _use(self, accelerator: Accelerator | None) -> None:
+        self.accelerator = accelerator
 
     def _find_gpu(self) -> Accelerator:
         if any(weight.format is COMPRESSED for weight in self.layout.frozen):
@@ -272,6 +290,7 @@ class Job(PlannedJob):
         self.folder.check(self.identity)
         scored = {"eval_data": self.eval_data and self.eval_data.digest}
         self.options.ranks.agree(self.identity | agreed(self.outputs) | scored | {"rows": None})
+        self.identity["device"] = "cuda" if self.accelerator else "cpu"
         self._lay_out()  # The formats were only a forecast.
 
     def _warn_of_labels(self, sure: bool) -> None:

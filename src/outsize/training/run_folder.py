@@ -43,7 +43,7 @@ class RunFolder:
     """The folder that a run writes to.
 
     `identity` is all that the result depends on. In it, `data` stands for the tokens and their
-    labels, and `rows` for what they were made from.
+    labels, and `rows` for what they were made from. `device` is the last one used.
     """
 
     def __init__(self, path: Path) -> None:
@@ -67,6 +67,7 @@ class RunFolder:
                 asdict(Settings()) | asdict(RlSettings()) | {"chat_template_kwargs": None} | stored
             )
         stored.pop("rows", None)  # The same data may be saved in many ways.
+        stored.pop("device", None)  # A run may move, and then takes on the other's rounding.
         if stored.get("data") == self._relabelled:
             stored.pop("data", None)
         differences = [

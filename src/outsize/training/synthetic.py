@@ -7,6 +7,7 @@ from outsize.checkpoint.cache import Cache
 from outsize.checkpoint.source import Source
 from outsize.options.training import Outputs, Settings
 from outsize.planning.training_plan import StepSizes, TrainingNeeds
+from outsize.runtime.accelerator import Accelerator
 from outsize.runtime.options import Options
 from outsize.system.sizes import round_up
 from outsize.training.job import PlannedJob
@@ -38,6 +39,9 @@ class SyntheticJob(PlannedJob):
     def needs(self) -> TrainingNeeds:
         self._needs = self._needs or super().needs()
         return self._needs
+
+    def _use(self, accelerator: Accelerator | None) -> None:
+        self.accelerator, self._needs = accelerator, None
 
     def _lay_out(self) -> None:
         if like := self._like:
