@@ -1,14 +1,10 @@
 """The kernels, in Triton's interpreter and through its compiler."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
-from support import tiny
+from support import tiny, uninterpreted
 from support.driving import prompt_logprobs
 from support.marks import thorough
 from support.simulator import Simulator
@@ -96,15 +92,7 @@ def test_a_whole_model_is_close_to_the_cpu(family, weights, save, simulate):
 
 
 def compiled(*arguments):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        [sys.executable, "-m", "support.compiling", *arguments],
-        cwd=Path(__file__).parents[1],
-        env=environment,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
+    done = uninterpreted.python("-m", "support.compiling", *arguments)
     assert done.returncode == 0, done.stderr[-3000:]
     return [json.loads(line) for line in done.stdout.splitlines()]
 
