@@ -14,8 +14,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from outsize.gpu.triton.launch import OPTIONS, addresses
 from outsize.gpu.triton.launch_gradients import TritonKernels
+from outsize.gpu.triton.launcher import OPTIONS, addresses
 from outsize.gpu.triton.tuning import Card
 from outsize.system.sizes import KIB
 

@@ -27,8 +27,10 @@ import torch
 from benchmarks.gpu_compiler import TARGETS, Compiler, Launch
 from outsize.formats.layouts import BF16, F16, FORMATS, Format
 from outsize.kernels.interface import Kernels
-from outsize.kernels.types import ExpertRows, Matrix, Pages, Places
+from outsize.kernels.types import ExpertTable, Grouping, Matrix, Pages, Places, expert_tile_tokens
 from outsize.memory.kv import KVCache
+from outsize.ops.elementwise import FUNCTIONS
+from outsize.ops.layers import SILU
 from outsize.system.sizes import MIB
 
 NVIDIA = [name for name in TARGETS if name.startswith("sm_")]
@@ -58,10 +60,15 @@ def matmul(tokens: int, kernels: Kernels, format: Format) -> None:
 
 def grouped_matmul(tokens: int, kernels: Kernels, format: Format) -> None:
     """Each expert has that many `tokens`."""
-    out, x = (torch.empty(CHOSEN_EXPERTS * tokens, size) for size in EXPERT)
-    starts = range(0, len(x), tokens)
-    groups = [ExpertRows(matrix(format, *EXPERT), start, start + tokens) for start in starts]
-    kernels.grouped_matmul(x, ADDRESS, None, groups, out)
+    (inner, columns), count = EXPERT, CHOSEN_EXPERTS * tokens
+    matrices = [matrix(format, *shape) for shape in (EXPERT, EXPERT, (columns, inner))]
+    table = ExpertTable(matrices, torch.empty(CHOSEN_EXPERTS, 6))
+    size = expert_tile_tokens(count, CHOSEN_EXPERTS)
+    grouping = Grouping(torch.empty(count), torch.empty(CHOSEN_EXPERTS, 3), size)
+    x, *buffers = (torch.empty(count, width) for width in (columns, inner, inner, columns))
+    kernels.grouped_mlp(
+        x, ADDRESS, grouping, table, FUNCTIONS["swiglu"].with_constants(SILU), buffers
+    )
 
 
 def attention(tokens: int, kernels: Kernels, format: Format) -> None:
@@ -146,10 +153,9 @@ class Figures(NamedTuple):
 
 
 def hot_launch(target: str, call: str, format: Format) -> Launch:
-    """Of those that a call makes, the one that uses tensor cores."""
+    """Of those that a call makes, the first that uses tensor cores."""
     CALLS[call](compiler := Compiler(TARGETS[target]), format)
-    (launch,) = (each for each in compiler.launches if each.loop)
-    return launch
+    return next(each for each in compiler.launches if each.loop)
 
 
 def show(*cells: object) -> None:

@@ -41,13 +41,13 @@ def token_bytes(layers: int) -> float:
     return sum(each.size * (CHOSEN / EXPERTS if len(each.shape) == 3 else 1) for each in used)
 
 
-def write(path: Path, layers: int) -> Path:
-    """Unless it is there."""
+def write(path: Path, layers: int, tokenizer: Path | None = None) -> Path:
+    """Unless it is there. With the folder of a `tokenizer`, nothing is downloaded."""
     if path.exists():
         return path
     writer = gguf.GGUFWriter(draft := path.with_suffix(".partial"), "qwen35moe")
     _add_shape(writer, layers)
-    _add_tokenizer(writer)
+    _add_tokenizer(writer, tokenizer or _downloaded_tokenizer())
     for each in _tensors(layers):
         writer.add_tensor_info(each.name, each.shape, np.dtype("f4"), each.size, each.kind)
     writer.write_header_to_file()
@@ -147,11 +147,15 @@ def _add_shape(writer: gguf.GGUFWriter, layers: int) -> None:
     writer.add_ssm_inner_size(VALUE_HEADS * STATE_SIZE)
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter) -> None:
-    """A small one, padded to the real vocabulary's size."""
+def _downloaded_tokenizer() -> Path:
     for name in "tokenizer_config.json", "config.json", "tokenizer.json":
         path = Path(hf_hub_download(TOKENIZER, name))
-    described = json.loads(path.read_text())
+    return path.parent
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
+    """A small one, padded to the real vocabulary's size."""
+    described = json.loads((folder / "tokenizer.json").read_text())
     texts = {number: text for text, number in described["model"]["vocab"].items()}
     kinds = np.full(VOCABULARY, gguf.TokenType.NORMAL)
     kinds[[each["id"] for each in described["added_tokens"]]] = gguf.TokenType.CONTROL
@@ -159,4 +163,4 @@ def _add_tokenizer(writer: gguf.GGUFWriter) -> None:
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list([texts.get(number, f"unused{number}") for number in range(VOCABULARY)])
     writer.add_token_types(kinds.tolist())
-    gguf.SpecialVocab(path.parent, load_merges=True).add_to_gguf(writer, quiet=True)
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)

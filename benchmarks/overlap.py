@@ -61,6 +61,7 @@ def simulated(folder: Path, bus_rate: float, weight_rate: float, **given: Any) -
     with (
         mock.patch.object(cuda, "open_device", return_value=device),
         mock.patch.object(accelerator, "cases", return_value=[]),
+        mock.patch.object(accelerator, "model_cases", return_value=[]),
         closing(Engine.open(str(folder), options)) as engine,
     ):
         yield engine

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from benchmarks.gpu.bench import Bench
 from outsize.formats.layouts import BF16, F16, FORMATS, Format
-from outsize.gpu.cases import CaseInputs
+from outsize.gpu.case_inputs import CaseInputs
 from outsize.kernels.interface import Kernels
 from outsize.kernels.types import Matrix, Pages, Places
 from outsize.memory.kv import KVCache

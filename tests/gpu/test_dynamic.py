@@ -172,12 +172,12 @@ def test_the_cpu_and_the_gpu_run_experts_at_the_same_time(mixture, calls, monkey
         together.append(cpu.is_running)
         multiply(*arguments)
 
-    together, multiply = [], NativeKernels.grouped_matmul
+    together, multiply = [], NativeKernels.grouped_mlp
     with mixture(compression="off") as engine:
         compute, plan = engine.runner._backend.compute, engine.runner.plan
         assert 0 < plan.cached_experts < plan.experts == plan.cpu.cached_experts
         compute.cpu = cpu = SlowCpu(compute.cpu)
-        monkeypatch.setattr(NativeKernels, "grouped_matmul", noting)
+        monkeypatch.setattr(NativeKernels, "grouped_mlp", noting)
         waited_sends = calls(Bus, "send")
         answer(engine, [5], greedy(8, ignore_eos=True))
     assert any(together)

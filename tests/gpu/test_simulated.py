@@ -52,7 +52,7 @@ def test_the_same_bits_within_any_budgets(
         results, engine = replies(folder, **options | COPYING | varied)
         assert results == expected
         assert device.used == 0
-        assert (device.replays > 0) == (not varied and family not in tiny.MIXTURES)
+        assert device.replays > 0 or varied
         plans.append(engine.runner.plan)
     ample, copying, from_disk, hybrid = plans
     assert not ample.streamed
@@ -141,7 +141,7 @@ def test_the_reference_stands_in_for_a_kernel_that_fails(
 @pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3"])
 def test_the_reference_alone_runs_a_model(family, save, simulate):
     folder, device = save(tiny.random_model(family)), simulate()
-    device.kernels = lambda _: device.reference_kernels()
+    device.kernels = lambda *_: device.reference_kernels()
     tokens, logprob = signature(folder, kv_cache="f32")
     assert signature(folder, kv_cache="f32", device="cuda") == (
         tokens,

@@ -177,7 +177,7 @@ def test_a_gradient_takes_in_the_same_blocks_whatever_the_passes(
 def test_the_reference_alone_trains_a_model(family, save, simulate, tmp_path):
     folder = save(tiny.random_model(family, num_hidden_layers=1, first_k_dense_replace=0))
     options, device = {"batch_size": 2, "max_steps": 1, "kv_cache": "f32"}, simulate(delays=0)
-    device.kernels = lambda _: device.reference_kernels()
+    device.kernels = lambda *_: device.reference_kernels()
     ours, expected = (
         tuning.train_noting_gradients(folder, ROWS, tmp_path / name, device=name, **options)
         for name in ("cuda", "cpu")

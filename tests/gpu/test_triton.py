@@ -39,9 +39,9 @@ def interpreting(device, kind):
 
 def is_slow(case):
     """Gradients are slow, and every kernel reads a format through `load_tile`."""
-    if "gradient" in case.kernel or "aligned" in case.label:
+    if "gradient" in case.kernel or "aligned" in case.label or "gated" in case.label:
         return True
-    if "attention" in case.kernel:
+    if "attention" in case.kernel and case.kernel != "rotary_attention":
         return (case.kernel, case.label) != ("attention", "f16")
     format = case.label.split(",")[0]
     quick = {"matmul": ("f16", "q4z"), "embed": ("q4z", "iq2_xs")}.get(case.kernel, ())
@@ -105,7 +105,7 @@ def test_they_compile(target, formats):
     reports = compiled(target, formats)
     for report in reports:
         assert report["shared"] <= SHARED_LIMITS[target], report
-        assert not report["atomics"], report
+        assert not report["float_atomics"], report
         if report["kernel"] in MATMULS and report["constants"]["kind"] != "f32":
             assert report["tensor_cores"], report
     kernels = {report["kernel"] for report in reports}

@@ -11,7 +11,8 @@ import sys
 
 from benchmarks.gpu_compiler import TARGETS, Compiler
 from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FORMATS, Q8
-from outsize.gpu.cases import CaseInputs, cases
+from outsize.gpu.case_inputs import CaseInputs
+from outsize.gpu.cases import cases
 from outsize.gpu.gradient_cases import gradient_cases
 from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.ops.elementwise import FUNCTIONS
@@ -37,7 +38,7 @@ def report(launch):
         "shared": launch.compiled.metadata.shared,
         "tensor_cores": bool(re.search(r"mma\.sync|wgmma\.mma_async|v_mfma", code)),
         "approximate": bool(re.search(r"\.approx|div\.full|\.tf32", code)),
-        "atomics": bool(re.search(r"\b(atom|red)\.|_atomic_", code)),
+        "float_atomics": bool(re.search(r"\b(atom|red)\.\S*\.b?f\d|_atomic_\w*f\d", code)),
     }
 
 
@@ -54,7 +55,7 @@ if __name__ == "__main__":
     device = Simulator()
     for case in chosen:
         # Products in fp32 are slow to compile, and these three are as `matmul` is.
-        alike = case.kernel in ("grouped_matmul", "per_head", "input_gradient")
+        alike = case.kernel in ("grouped_mlp", "per_head", "input_gradient")
         if "--portable" not in sys.argv or everything or (case.label in ("", "f16") and not alike):
             case.run(compiler, CaseInputs(device))
     for launch in compiler.launches:

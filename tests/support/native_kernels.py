@@ -1,6 +1,6 @@
 """The CPU's kernels as a simulated accelerator's, so that it gives the CPU's very bits.
 
-This adds the three kernels that only a GPU needs, and a GPU's wider room for softmax sums.
+This adds the kernels that only a GPU needs, and a GPU's wider room for softmax sums.
 """
 
 import numpy as np
@@ -10,6 +10,8 @@ from outsize import SamplingParams, _native
 from outsize.engine.sampler import make_rule
 from outsize.formats.layouts import BF16, COMPRESSED
 from outsize.kernels.cpu import CpuKernels
+from outsize.kernels.reference.experts import group
+from outsize.ops.elementwise import FUNCTIONS
 from outsize.system.sizes import round_up
 
 
@@ -26,12 +28,22 @@ class NativeKernels(CpuKernels):
         halves = (values >> 16).astype(np.uint16)
         cpu.pack(BF16.code, BF16.code, halves.ctypes.data, rows, columns, out)
 
-    def grouped_matmul(self, x, prepared, routing, groups, out):
-        x = torch.from_numpy(x.numpy()[routing.sources]) if routing else x
-        for matrix, start, end in groups:
-            room = np.empty(matrix.format.prepared_bytes(end - start, x.shape[1]), np.uint8)
-            self.prepare(x[start:end], matrix.format, room.ctypes.data)
-            self.matmul(x[start:end], room.ctypes.data, [(matrix, out[start:end])])
+    def route(self, logits, rule, offsets, choices):
+        own = _native.Routing(
+            rule.experts, rule.top_k, rule.normalise, rule.groups, rule.top_groups, rule.scale
+        )
+        self._cpu.route(own, logits.data_ptr(), offsets, len(logits), choices.weights.data_ptr())
+        choices.chosen.numpy().ravel()[:] = own.chosen
+        group(choices, rule.experts)
+
+    def add_combined(self, grouped, places, weights, factor, out):
+        """With one expert for all choices, the CPU takes grouped rows in their order."""
+        routing, total = _native.Routing(1, weights.shape[1], False, 0, 0, 1), out.clone()
+        routing.assign((zeros := np.zeros(places.numel(), np.int32)).ctypes.data, len(zeros))
+        rows = grouped.view(len(zeros), -1)[places.flatten()].view(len(out), -1)
+        self.combine(rows, routing, weights, out if factor is None else total)
+        if factor is not None:
+            self.elementwise(FUNCTIONS["add"].with_constants(factor), out, total, out)
 
     def sample(self, logits, logprobs, draws, out):
         for row, draw in enumerate(draws):

@@ -114,7 +114,7 @@ def _live(environment, work, arguments, results, output):
     patch.setattr(HardwareProfile, "bus", lambda *_: BusRate(1e10))
     patch.setattr(HardwareProfile, "compute", lambda *_: ComputeRates(3e10, 2e11, 1))
     patch.setattr(cuda, "open_device", Simulator)
-    for name in "cases", "gradient_cases":
+    for name in "cases", "gradient_cases", "model_cases":
         patch.setattr(accelerator, name, lambda *_: [])
     for name in "VRAM_RESERVE_BYTES", "RAM_RESERVE_BYTES":
         patch.setattr(gpu, name, 0)

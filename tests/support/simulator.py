@@ -30,6 +30,8 @@ class Mark:
         self.reached, self._device = threading.Event(), device
 
     def wait(self):
+        assert not isinstance(self._device.present, Recording)
+        self._device.waits += 1
         assert self.reached.wait(120), "a stream is stuck"
         if self._device.faults:
             fault, self._device.faults[:] = self._device.faults[0], []
@@ -63,13 +65,17 @@ class Stream:
     def wait_for(self, mark):
         self.add(mark.reached.wait)
 
-    @contextmanager
     def present(self):
-        self._device.local.stream = self
-        try:
-            yield
-        finally:
-            del self._device.local.stream
+        return _as_present(self._device.local, self)
+
+
+@contextmanager
+def _as_present(local, stream):
+    earlier, local.stream = getattr(local, "stream", None), stream
+    try:
+        yield
+    finally:
+        local.stream = earlier
 
 
 def _serve(queue, rng, delays, faults):
@@ -94,9 +100,15 @@ def _alias(x):
     return x.detach() if isinstance(x, torch.Tensor) else x
 
 
-class Recording(list):
+class Recording:
+    """It stands in for a stream, and passes its work on."""
+
+    def __init__(self, stream):
+        self.stream, self.pieces = stream, []
+
     def add(self, *work):
-        self.append(work)
+        self.pieces.append(work)
+        self.stream.add(*work)
 
 
 class Queued:
@@ -150,7 +162,7 @@ class Simulator:
             bus_rate,
             weight_rate,
         )
-        self.peak = self.uploaded = self.replays = self.exchanges = 0
+        self.peak = self.uploaded = self.replays = self.waits = self.exchanges = 0
         self.direct_name = os.environ.get("SIMULATED_GPU") or str(os.getpid())
         self.faults, self.local = [], threading.local()
         self.allocated, self.locked = Allocations(), Allocations()
@@ -164,32 +176,37 @@ class Simulator:
 
     @property
     def present(self):
-        return getattr(self.local, "stream", self.compute)
+        return getattr(self.local, "stream", None) or self.compute
 
     def stream(self):
         return Stream(self, 7)
 
     def record(self, work):
-        self.local.stream = recording = Recording()
-        try:
+        with _as_present(self.local, recording := Recording(self.present)):
             work()
-        finally:
-            del self.local.stream
 
         def replay():
             self.replays += 1
-            for item in recording:
-                self.present.add(*item)
+            for piece in recording.pieces:
+                _ = piece() if callable(piece) else self.present.add(*piece)
 
         return replay
 
+    def between_graphs(self, work):
+        if not isinstance(recording := self.present, Recording):
+            return work()
+        recording.pieces.append(work)
+        with _as_present(self.local, recording.stream):
+            return work()
+
     def cost(self, kernel, arguments):
-        if kernel == "attention":
+        if kernel in ("attention", "rotary_attention"):
             _, pages, places, *_ = arguments
             seen = (places.positions.numpy() + 1).clip(pages.start, pages.until) - pages.start
             return int(seen.sum()) / 16 * pages.cache.page_bytes(pages.format) / self.weight_rate
-        pairs = arguments[2] if kernel == "matmul" else ()
-        return sum(m.format.matrix_bytes(m.rows, m.columns) for m, _ in pairs) / self.weight_rate
+        matrices = arguments[2] if kernel == "gated_matmul" else ()
+        matrices = [matrix for matrix, _ in arguments[2]] if kernel == "matmul" else matrices
+        return sum(m.format.matrix_bytes(m.rows, m.columns) for m in matrices) / self.weight_rate
 
     def free_bytes(self):
         return self.size - self.used
@@ -228,7 +245,7 @@ class Simulator:
         finally:
             self.locked.remove(memory)
 
-    def kernels(self, portable=False):
+    def kernels(self, portable=False, tiles=None):
         return Queued(self, self.implementation)
 
     def reference_kernels(self):

@@ -93,6 +93,11 @@ class Format:
         return self.activations is not Activations.FLOAT
 
     @cached_property
+    def input_form(self) -> tuple[Activations, bool]:
+        """Formats that agree in this can share a prepared input on a GPU."""
+        return self.activations, self.dtype is torch.float16
+
+    @cached_property
     def with_int8(self) -> "Format":
         """The same bytes, multiplied by int8 activations if they can be."""
         if self.takes_int8 or not (self.integer and self.scales):

@@ -1,99 +1,37 @@
 """A small, awkward problem for each kernel, mostly with sizes that fill no tile."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
 from itertools import product
-from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from outsize import _native
-from outsize._native import Routing
-from outsize.formats.layouts import BF16, COMPRESSED, F32, MXFP4, Format
-from outsize.formats.pack import random_matrix
-from outsize.gpu.device import Device
+from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, MXFP4, Q8, Format
+from outsize.gpu.case_inputs import Case, CaseInputs
+from outsize.gpu.problems import (
+    AttentionProblem,
+    CombineProblem,
+    ElementwiseProblem,
+    ExpertsProblem,
+    MatmulProblem,
+    NormProblem,
+    PerHeadProblem,
+    Problem,
+    RouteProblem,
+)
 from outsize.kernels.draws import Draw
 from outsize.kernels.interface import Kernels
 from outsize.kernels.types import (
     VALUE_BLOCK,
     AdapterRows,
     ElementwiseFunction,
-    Epilogue,
-    ExpertRows,
-    Matrix,
-    Operand,
     Pages,
     Places,
-    Vector,
 )
 from outsize.memory.kv import KVCache
-from outsize.system.sizes import ceil_div, round_up
-
-
-class CaseInputs:
-    """Random inputs on a device. Each instance gives the same ones."""
-
-    def __init__(self, device: Device) -> None:
-        self.cpu, self.random = _native.Cpu("portable", 1), np.random.default_rng(0)
-        self._device, self._held = device, list[Tensor]()
-
-    def put(self, values: np.ndarray) -> Tensor:
-        self._held.append(memory := self._device.allocate(values.nbytes))
-        return memory.copy_(torch.from_numpy(values.ravel().view(np.uint8)))
-
-    def table(self, values: np.ndarray) -> Tensor:
-        return self._device.put(values)
-
-    def finish(self) -> None:
-        self._device.compute.mark().wait()
-
-    def normal(self, *shape: int) -> Tensor:
-        values = self.random.standard_normal(shape, np.float32)
-        return self.put(values).view(torch.float32).view(shape)
-
-    def packed(self, format: Format, rows: int, columns: int) -> np.ndarray:
-        return random_matrix(format, rows, columns, self.random)
-
-    def matrix(self, format: Format, rows: int, columns: int, slab_rows: int) -> Matrix:
-        sizes = (min(slab_rows, rows - first) for first in range(0, rows, slab_rows))
-        slabs = [self.put(self.packed(format, size, columns)).data_ptr() for size in sizes]
-        return Matrix(format, rows, columns, slab_rows, slabs, self.normal(rows).data_ptr())
-
-    def inputs(
-        self, kernels: Kernels, format: Format, tokens: int, columns: int, always: bool = True
-    ) -> tuple[Tensor, int]:
-        """A matmul's input and its prepared form: `always`, or only where it must have one."""
-        x, prepared = self.normal(tokens, columns), self.normal(tokens, round_up(columns, 32))
-        if not (always or format.rotated):
-            return x, 0
-        kernels.prepare(x, format, prepared.data_ptr())
-        return x, prepared.data_ptr()
-
-    def vector(self, size: int) -> Vector:
-        return Vector(self.normal(size).data_ptr(), size)
-
-    def operands(self, rows: int, columns: int) -> list[tuple[Operand, Operand]]:
-        """Two matrices whose rows lie apart, a column with a row, and a number with a matrix."""
-        x, y = self.normal(2, rows, columns + 3)[..., 2:-1]
-        return [(x, y), (self.normal(rows, 1), self.vector(columns)), (self.vector(1), y)]
-
-    def routing(self, tokens: int) -> Routing:
-        """Two of three experts."""
-        routing, logits = Routing(3, 2, True, 0, 0, 1), self.random.random((tokens, 3), np.float32)
-        weights = np.empty((tokens, 2), np.float32)
-        self.cpu.route(routing, logits.ctypes.data, 0, tokens, weights.ctypes.data)
-        return routing
-
-
-class Case(NamedTuple):
-    """A problem for one kernel. `run` gives all that it wrote."""
-
-    kernel: str
-    label: str
-    run: Callable[[Kernels, CaseInputs], Tensor]
-    rounds: bool = False  # Whether the kernel rounds its operands, where the reference does not.
+from outsize.system.sizes import ceil_div
 
 
 def cases(
@@ -106,22 +44,48 @@ def cases(
     for format in sorted(plain, key=lambda format: format.code):
         found += [
             Case("matmul", format.name, partial(_matmul, format), True),
-            Case(
-                "matmul",
-                f"{format.name}, aligned",
-                partial(_aligned, format, functions["add"]),
-                True,
-            ),
-            Case("grouped_matmul", format.name, partial(_grouped_matmul, format), True),
+            *(each.case(f"{format.name}, {name}") for name, each in _shaped(format, functions)),
             Case("embed", format.name, partial(_embed, format)),
         ]
         if not format.rotated and format.code != MXFP4.code:
-            found.append(Case("per_head", format.name, partial(_per_head, format), True))
+            found.append(PerHeadProblem(format).case())
     found += [Case("attention", each.name, partial(_attention, each), True) for each in kv_formats]
     found += [Case("attention", f"{f.name}, split", partial(_split, f), True) for f in kv_formats]
+    found += [each.case() for each in _others(functions)]
     found += [Case("add_low_rank", "", _add_low_rank, True), Case("sample", "", _sample)]
     found += [Case("elementwise", name, partial(_elementwise, f)) for name, f in functions.items()]
     return found + [Case(name, "", partial(_rowwise, name)) for name in _ROWWISE]
+
+
+def _shaped(
+    format: Format, functions: Mapping[str, ElementwiseFunction]
+) -> list[tuple[str, Problem]]:
+    """Real models' shapes compile to other code than awkward ones do. These take each tile."""
+    add, swiglu = functions["add"].with_constants(0.7), functions["swiglu"]
+    swiglu, one, three = swiglu.with_constants(*swiglu.examples[0]), (128,), (128, 32, 48)
+    experts = ((format, 21, 70),) * 2 + ((format, 70, 21),)
+    return [
+        ("aligned, 1", MatmulProblem(1, format, 512, three)),
+        ("aligned, 20", MatmulProblem(20, format, 512, one, add)),
+        ("aligned, 130", MatmulProblem(130, format, 512, one)),
+        ("gated", MatmulProblem(3, format, 150, (96, 96), swiglu, also=format)),
+        ("grouped", ExpertsProblem(19, experts, 2, 16, swiglu)),
+    ]
+
+
+def _others(functions: Mapping[str, ElementwiseFunction]) -> list[Problem]:
+    gate, cache = functions["sigmoid_gate"], (2, 32, 32)
+    return [
+        NormProblem(96, Q8),
+        ElementwiseProblem(gate, 1056, Q8),
+        AttentionProblem(cache, F16, 3, 2, 8, True, Q8),
+        AttentionProblem(cache, F16, 3, 40, 16, False, BF16),
+        RouteProblem((7, 3, True, 0, 0, 1.0), 5, 1),
+        RouteProblem((40, 2, False, 0, 0, 1.0), 9, 16),
+        RouteProblem((12, 3, True, 4, 2, 2.5), 70, 16),
+        CombineProblem(3, 0.7),
+        CombineProblem(2, None),
+    ]
 
 
 def _expand(kernels: Kernels, given: CaseInputs) -> Tensor:
@@ -145,46 +109,11 @@ def _matmul(format: Format, kernels: Kernels, given: CaseInputs) -> Tensor:
     return out
 
 
-def _aligned(
-    format: Format, add: ElementwiseFunction, kernels: Kernels, given: CaseInputs
-) -> Tensor:
-    """Real models' shapes compile to other code than awkward ones do. This takes each tile."""
-    matrix, out = given.matrix(format, 128, 512, 64), given.normal(1 + 20 + 130, 128)
-    epilogues = None, Epilogue(add.with_constants(0.7), given.normal(20, 128)), None
-    for part, epilogue in zip(out.split([1, 20, 130]), epilogues, strict=True):
-        kernels.matmul(*given.inputs(kernels, format, len(part), 512), [(matrix, part)], epilogue)
-    return out
-
-
 def _add_low_rank(kernels: Kernels, given: CaseInputs) -> Tensor:
     down, up = (given.put(given.packed(F32, *shape)).data_ptr() for shape in ((5, 70), (21, 5)))
     updates = [AdapterRows(1, 3, 5, F32, down, up, 0.7), AdapterRows(4, 1, 5, F32, down, up, 0)]
     out = given.normal(5, 21)
     kernels.add_low_rank(given.normal(5, 70), updates, out, given.normal(5, 5))
-    return out
-
-
-def _grouped_matmul(format: Format, kernels: Kernels, given: CaseInputs) -> Tensor:
-    routing, out = given.routing(29), given.normal(2, 58, 21)
-    starts = routing.starts
-    groups = [
-        ExpertRows(given.matrix(format, 21, 70, 16), starts[e], starts[e + 1]) for e in (2, 0)
-    ]
-    in_token_order, grouped = (given.inputs(kernels, format, n, 70, False) for n in (29, 58))
-    kernels.grouped_matmul(*in_token_order, routing, groups, out[0])
-    kernels.grouped_matmul(*grouped, None, groups[:1], out[1])
-    return out
-
-
-def _per_head(format: Format, kernels: Kernels, given: CaseInputs) -> Tensor:
-    """The second head lies across two slabs."""
-    out = given.normal(3 * (160 + 2 * 72))
-    narrow, wide = out[: 3 * 160].view(3, -1), out[3 * 160 :].view(3, -1)
-    narrow_inputs, wide_inputs = given.normal(3, 160), given.normal(3, 2 * 72)
-    for first, rows in (0, 96), (96, 64):
-        slab = given.matrix(format, rows, 72, rows)._replace(first_row=first)
-        kernels.per_head(slab, narrow, wide_inputs, False)
-        kernels.per_head(slab, narrow_inputs, wide, True)
     return out
 
 

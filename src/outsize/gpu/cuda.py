@@ -4,10 +4,11 @@ import ctypes
 import os
 import shutil
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from outsize.errors import BudgetError, InputError
 from outsize.gpu.device import Device
+from outsize.gpu.triton.tuning import Card, Tiles
 from outsize.kernels.interface import Kernels
 from outsize.memory.space import Mark
 from outsize.ranks.direct import DirectGroup
@@ -23,6 +25,7 @@ from outsize.system.sizes import format_size
 
 LEAST_CAPABILITY = (8, 0)  # Tensor cores for bf16.
 _INTEGRATED, _USES_HOST_PAGE_TABLES = 18, 100  # The driver's attributes. PyTorch lacks the second.
+_Result = TypeVar("_Result")
 
 
 class _Event:
@@ -51,6 +54,40 @@ class _Stream:
 
     def present(self) -> AbstractContextManager[object]:
         return torch.cuda.stream(self._stream)
+
+
+class _Capture:
+    """CUDA graphs, and the host's work between them. It does not use `torch.cuda.graph`, which
+    waits for every stream and empties the caches."""
+
+    def __init__(self, stream: _Stream) -> None:
+        self.pieces: list[Callable[[], object]] = []
+        self._stream, self._capturing = stream, ExitStack()
+
+    def begin(self) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        with ExitStack() as stack:
+            # Collecting might free an event or a graph, which is forbidden during a capture.
+            stack.enter_context(without_collecting())
+            stack.enter_context(self._stream.present())
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            self._graph.capture_begin(capture_error_mode="thread_local")  # Transfers may carry on.
+            stack.callback(self._graph.capture_end)
+            self._capturing = stack.pop_all()
+
+    def end(self) -> None:
+        """Also runs what was captured."""
+        self._capturing.close()
+        self.pieces.append(self._graph.replay)
+        self._graph.replay()
+
+    def abandon(self) -> None:
+        self._capturing.close()
+
+    def replay(self) -> None:
+        for piece in self.pieces:
+            piece()
 
 
 class Allocations:
@@ -84,7 +121,7 @@ class CudaDevice:
         unique = str(torch.cuda.get_device_properties(0).uuid)
         self.direct_name = unique if torch.distributed.is_nccl_available() else None
         self.is_coherent = _has(_USES_HOST_PAGE_TABLES) and not _has(_INTEGRATED)
-        self._allocations = Allocations()
+        self._allocations, self._local = Allocations(), threading.local()
         self.compute = _Stream(self, torch.cuda.default_stream())
         self.uploads, self.downloads = self.stream(), self.stream()
         self._recording = _Stream(self, torch.cuda.Stream(priority=-1))  # Apart from their pool.
@@ -118,17 +155,30 @@ class CudaDevice:
     def put_into(self, out: Tensor, values: np.ndarray) -> None:
         out[: len(values)].copy_(torch.from_numpy(values).pin_memory(), non_blocking=True)
 
-    def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Not by `torch.cuda.graph`, which waits for every stream and empties the caches."""
-        graph = torch.cuda.CUDAGraph()
-        # Collecting might free an event or a graph, which is forbidden during a capture.
-        with without_collecting(), self._recording.present():
-            graph.capture_begin(capture_error_mode="thread_local")  # Transfers may carry on.
+    def record(self, work: Callable[[], object]) -> Callable[[], None]:
+        self._local.capture = capture = _Capture(self._recording)
+        try:
+            capture.begin()
             try:
                 work()
-            finally:
-                graph.capture_end()
-        return graph.replay
+            except BaseException:
+                capture.abandon()
+                raise
+            capture.end()
+        finally:
+            self._local.capture = None
+        return capture.replay
+
+    def between_graphs(self, work: Callable[[], _Result]) -> _Result:
+        if (capture := getattr(self._local, "capture", None)) is None:
+            return work()
+        capture.end()
+        capture.pieces.append(work)
+        self._local.capture = None
+        result = work()
+        self._local.capture = capture
+        capture.begin()
+        return result
 
     @contextmanager
     def pinned(self, memory: Tensor) -> Iterator[None]:
@@ -146,10 +196,9 @@ class CudaDevice:
             self._allocations.remove(memory)
             runtime.cudaHostUnregister(memory.data_ptr())
 
-    def kernels(self, portable: bool = False) -> Kernels:
+    def kernels(self, portable: bool = False, tiles: Tiles | None = None) -> Kernels:
         try:
             from outsize.gpu.triton.launch_gradients import TritonKernels
-            from outsize.gpu.triton.tuning import Card
         except ImportError as error:
             raise InputError("--device cuda needs Triton. Run `pip install triton`.") from error
         if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
@@ -157,8 +206,8 @@ class CudaDevice:
         own = torch.cuda.get_device_properties(0)
         # AMD's cards have no larger size to opt in to.
         shared = getattr(own, "shared_memory_per_block_optin", 0) or own.shared_memory_per_block
-        card = Card(shared, own.multi_processor_count)
-        return TritonKernels(self.put, "f32" if portable else "bf16", card)
+        card = Card(shared, own.multi_processor_count, own.major >= 9 and not torch.version.hip)
+        return TritonKernels(self.put, "f32" if portable else "bf16", card, tiles)
 
     def reference_kernels(self) -> Kernels:
         return Kernels(self.view)

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
 
+from outsize.gpu.triton.tuning import Tiles
 from outsize.kernels.interface import Kernels
 from outsize.memory.space import Mark
 from outsize.ranks.group import Route
+
+NUMERICS = "gpu 4"  # Change it with any bit of the arithmetic: KV pages on disk depend on it.
+_Result = TypeVar("_Result")
 
 
 class Stream(Protocol):
@@ -63,15 +67,19 @@ class Device(Protocol):
     def put_into(self, out: Tensor, values: np.ndarray) -> None:
         """The same, over the start of an earlier copy."""
 
-    def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Gives what replays the kernels of `work`, without running them now. `work` must have run
-        before, and may neither `put` nor wait."""
+    def record(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Runs `work`, and gives what replays its kernels. It must have run before, and may neither
+        `put` nor wait, except `between_graphs`."""
+
+    def between_graphs(self, work: Callable[[], _Result]) -> _Result:
+        """Runs `work`. If this thread is recording, every replay will call it again."""
 
     def pinned(self, memory: Tensor) -> AbstractContextManager[object]:
         """Lets streams copy to and from some RAM."""
 
-    def kernels(self, portable: bool = False) -> Kernels:
-        """`portable` ones use IEEE operations in fp32 alone."""
+    def kernels(self, portable: bool = False, tiles: Tiles | None = None) -> Kernels:
+        """`portable` ones use IEEE operations in fp32 alone. They use `tiles`, and add
+        the default of any shape that it lacks."""
 
     def reference_kernels(self) -> Kernels: ...
 

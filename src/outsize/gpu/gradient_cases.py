@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from outsize.formats.layouts import COMPRESSED, F32, Format
-from outsize.gpu.cases import Case, CaseInputs
+from outsize.gpu.case_inputs import Case, CaseInputs
 from outsize.kernels.interface import Kernels
 from outsize.kernels.types import VALUE_BLOCK, ElementwiseFunction, Matrix, Pages, Places, Segments
 from outsize.memory.kv import KVCache

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from outsize.gpu.cases import Case, CaseInputs
+from outsize.gpu.case_inputs import Case, CaseInputs
 from outsize.kernels.interface import Kernels
 from outsize.kernels.types import DeltaShape, Places, Segments, States
 

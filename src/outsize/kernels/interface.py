@@ -1,13 +1,11 @@
 """The one interface that a CPU and a GPU implement."""
 
-from outsize.kernels.reference.attention import AttentionKernels
-from outsize.kernels.reference.matmul import MatmulKernels
+from outsize.kernels.reference.experts import ExpertKernels
 from outsize.kernels.reference.recurrence import RecurrentKernels
-from outsize.kernels.reference.rowwise import RowwiseKernels
 from outsize.kernels.reference.sampling import SamplingKernels
 
 
-class Kernels(MatmulKernels, AttentionKernels, RecurrentKernels, RowwiseKernels, SamplingKernels):
+class Kernels(ExpertKernels, RecurrentKernels, SamplingKernels):
     """All kernels, in PyTorch. Each device overrides them, and is checked against them.
 
     A kernel writes into room that it is given and returns nothing, so a GPU may only queue it.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,9 +11,13 @@ from torch import Tensor
 from outsize._native import STATE_LAG, Gating
 from outsize.formats.layouts import Format
 from outsize.memory.kv import KVCache
+from outsize.system.sizes import ceil_div
 
 VALUE_BLOCK = 128  # A GPU's attention keeps a softmax's two sums for each this many value columns.
 BLOCK_TOKENS = 32  # A GPU adds this many of a sequence's tokens at a time to a weight's gradient.
+MANY_ROWS = 16384  # A GPU treats all matmuls with so many rows or more alike.
+TILE_TOKENS = 16, 64, 128, 256  # Its matmuls are compiled for up to so many tokens, or more.
+EXPERT_TILE_TOKENS = TILE_TOKENS[:3]
 Put = Callable[[np.ndarray], Tensor]
 
 
@@ -33,12 +37,58 @@ class Matrix(NamedTuple):
         return slice(self.first_row, self.first_row + self.rows)
 
 
-class ExpertRows(NamedTuple):
-    """An expert's matrix, and its range of grouped rows."""
+class Vector(NamedTuple):
+    """A weight of plain floats, which is the same for every token."""
 
-    matrix: Matrix
-    start: int
-    end: int
+    address: int
+    size: int
+
+
+class Prepared(NamedTuple):
+    """Room for a result in the form that matmuls with weights in `format` read."""
+
+    format: Format
+    address: int
+
+
+class ExpertTable(NamedTuple):
+    """Where some experts lie. A row of `addresses` has an expert's gate, up and down in turn, each
+    as its bias and then its slabs. Of `matrices`, only the formats and shapes count."""
+
+    matrices: Sequence[Matrix]
+    addresses: Tensor
+
+    @property
+    def starts(self) -> list[int]:
+        """Each matrix's first column of `addresses`, and then their end."""
+        widths = (1 + ceil_div(each.rows, each.slab_rows) for each in self.matrices)
+        return list(accumulate(widths, initial=0))
+
+
+class Grouping(NamedTuple):
+    """Grouped rows, cut into tiles that each have one expert."""
+
+    sources: Tensor  # Each grouped row's token.
+    tiles: Tensor  # Each one's row of an ExpertTable, its first grouped row, and its end.
+    tile_tokens: int  # The most that any has. If it is 1, rows are in the order of choice.
+
+
+class Choices(NamedTuple):
+    """A routing that stays on the device. These three are [tokens, top_k]."""
+
+    weights: Tensor
+    chosen: Tensor
+    places: Tensor  # Their grouped rows.
+    grouping: Grouping
+
+
+class Turning(NamedTuple):
+    """What happens to each head of the queries and keys before attention."""
+
+    table: Tensor  # As for `rope`, which may cover only a head's first columns.
+    gains: Sequence[Vector]  # Of the queries' norm and of the keys', if there are any.
+    epsilon: float
+    queries: Tensor  # Room for them.
 
 
 class AdapterRows(NamedTuple):
@@ -51,13 +101,6 @@ class AdapterRows(NamedTuple):
     down: int
     up: int
     scale: float
-
-
-class Vector(NamedTuple):
-    """A weight of plain floats, which is the same for every token."""
-
-    address: int
-    size: int
 
 
 Operand = Tensor | Vector  # One that is a single column wide serves for every column.
@@ -180,6 +223,17 @@ class DeltaShape(NamedTuple):
     def state_floats(self) -> int:
         waiting = STATE_LAG * (self.record - self.key_dim)
         return self.value_heads * (self.key_dim * self.value_dim + waiting)
+
+
+def expert_tile_tokens(choices: int, experts: int) -> int:
+    """The `tile_tokens` that suits so many choices, which seldom spread evenly."""
+    fitting = (size for size in EXPERT_TILE_TOKENS if 4 * choices <= 3 * size * experts)
+    return next(fitting, EXPERT_TILE_TOKENS[-1])
+
+
+def tile_count(choices: int, experts: int, tile_tokens: int) -> int:
+    """How many tiles a device makes, of which some may be empty."""
+    return min(choices, choices // tile_tokens + experts)
 
 
 def strided(x: Operand) -> tuple[int, int, int]:

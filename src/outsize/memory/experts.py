@@ -1,8 +1,10 @@
 """A model's experts, and the cache of those in memory. csrc/expert_cache.h has its policy."""
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import accumulate
 
 import numpy as np
+from torch import Tensor
 
 from outsize import _native
 from outsize.memory import arena
@@ -53,10 +55,15 @@ class ExpertCache(_native.ExpertCache):
         self.numbers = {gate: number for number, gate in enumerate(gates)}
         self.scores = np.zeros(len(gates), np.float32)
         self.layers: dict[Hashable, _native.ExpertLayer] = {}  # Kept for ops/expert_layers.py.
+        self._experts = experts.matrices + experts.resident
+        self._resident = [
+            [source.resident(slab) or 0 for slab in _slabs(each)] for each in experts.resident
+        ]
+        self.tables: dict[Hashable, tuple[int, Tensor]] = {}  # So are these, each with `loads`.
         super().__init__(
             source.numbered(list(map(_slabs, experts.matrices))),
             [gate.sizes + up.sizes + down.sizes for gate, up, down in experts.matrices],
-            [[source.resident(slab) or 0 for slab in _slabs(each)] for each in experts.resident],
+            self._resident,
             self.scores.ctypes.data,
             buffer.address,
             experts.slot_bytes,
@@ -73,6 +80,14 @@ class ExpertCache(_native.ExpertCache):
     def held(self) -> np.ndarray:
         """For each expert, whether it has a slot."""
         return np.fromiter(map(self.slot, range(count := len(self.scores))), bool, count)
+
+    def addresses(self, gate: Weight) -> list[int]:
+        """Of the slabs of an expert that is present. They hold until `loads` changes."""
+        number, first_resident = self.numbers[gate], len(self._experts) - len(self._resident)
+        if number >= first_resident:
+            return self._resident[number - first_resident]
+        sizes = [slab.size for slab in _slabs(self._experts[number])]
+        return list(accumulate(sizes[:-1], initial=self.slot(number)))
 
     def resize(self, slots: int) -> None:
         """Between steps. The best experts stay."""

@@ -64,8 +64,10 @@ class WeightCache:
 
     @property
     def arrangement(self) -> Hashable | None:
-        """The number of pinned slabs decides every address, in the ring too."""
-        return (self._pinned, self.experts.is_whole) if self._indexed else None
+        """The number of pinned slabs decides every address, in the ring too. Once all experts are
+        present, a GPU relies on where they lie."""
+        experts = self.experts.loads if self.experts.is_whole else None
+        return (self._pinned, experts) if self._indexed else None
 
     def lease(self, weight: Weight) -> Iterable[Run]:
         return self._whole.get(weight) or self._stream(weight)

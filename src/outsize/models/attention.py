@@ -10,7 +10,7 @@ from outsize.models.model import Weights
 from outsize.models.variant import Dimensions, Variant
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
-from outsize.ops.layers import Heads, Linear
+from outsize.ops.layers import HeadRotation, Heads, Linear
 
 
 class Attention:
@@ -21,7 +21,7 @@ class Attention:
     def __init__(self, weights: Weights, layer: int, size: Dimensions, variant: Variant) -> None:
         name, heads = f"model.layers.{layer}.self_attn", {"q": size.heads, "k": size.kv_heads}
         self.qkv = self._projections(weights, name, size, variant.qkv_bias)
-        self.norms = [
+        norms = [
             size.norm(weights, f"{name}.{x}_norm", size.head_dim * (n if variant.row_norms else 1))
             for x, n in heads.items()
             if variant.head_norms or variant.row_norms
@@ -30,7 +30,7 @@ class Attention:
             f"{name}.o_proj", size.hidden, size.heads * size.head_dim, variant.output_bias
         )
         sinks = weights.declare(f"{name}.sinks", Role.VECTOR, size.heads) if variant.sinks else None
-        self.rotary = size.rotary(layer)
+        self.turn = HeadRotation(norms, size.rotary(layer))
         scale = variant.attention_scale or 1 / math.sqrt(size.head_dim)
         window = variant.windows[layer] if variant.windows else None
         self.cache = KVCache(size.kv_heads, size.head_dim, window)
@@ -41,10 +41,7 @@ class Attention:
         return self.attend(ops, q, k, v, batch)
 
     def attend(self, ops: Ops, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
-        if self.norms:
-            q, k = ops.rms_norm(q, self.norms[0]), ops.rms_norm(k, self.norms[1])
-        q, k = (ops.partial_rope(x, self.rotary, self.cache.head_dim, batch) for x in (q, k))
-        return ops.attention(q, k, v, self.heads, batch)
+        return ops.rotary_attention(q, k, v, self.turn, self.heads, batch)
 
     def _projections(
         self, weights: Weights, name: str, size: Dimensions, bias: bool

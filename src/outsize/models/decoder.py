@@ -7,6 +7,7 @@ from outsize.memory.weight import Role
 from outsize.models.attention import Attention
 from outsize.models.config import Config, invalid
 from outsize.models.model import Model, Weights
+from outsize.models.sparse import SparseMlp
 from outsize.models.variant import Dimensions, Variant
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
@@ -67,7 +68,10 @@ class DecoderBlock:
         if isinstance(mlp, GatedMlp):
             inner = mlp.inner(ops, ops.rms_norm(hidden, self.mlp_norm))
             return ops.add_linear(hidden, inner, mlp.down, scale)
-        return ops.add(hidden, mlp(ops, ops.rms_norm(hidden, self.mlp_norm)), scale)
+        x = ops.rms_norm(hidden, self.mlp_norm)
+        if isinstance(mlp, SparseMlp):
+            return ops.add_moe(hidden, x, mlp.moe, scale)
+        return ops.add_residual(hidden, mlp(ops, x), scale)
 
 
 def layer_count(config: Config) -> int:

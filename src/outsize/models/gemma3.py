@@ -25,13 +25,13 @@ class _Block(DecoderBlock):
 
     def mix(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor:
         mixed = self.mixer(ops, ops.rms_norm(hidden, self.mixer_norm), batch)
-        return ops.add(
+        return ops.add_residual(
             hidden, ops.rms_norm(ops.linear(mixed, self.mixer.output)[0], self.mixed_norm)
         )
 
     def feed(self, ops: Ops, hidden: Tensor) -> Tensor:
         fed = self.mlp(ops, ops.rms_norm(hidden, self.mlp_norm))
-        return ops.add(hidden, ops.rms_norm(fed, self.fed_norm))
+        return ops.add_residual(hidden, ops.rms_norm(fed, self.fed_norm))
 
 
 def build(config: Config, weights: Weights) -> Model:

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
+from outsize.formats.layouts import BF16, Format
 from outsize.memory.kv import KVCache
 from outsize.memory.pin_order import PinOrder
 from outsize.memory.stack import Stack
@@ -143,6 +144,14 @@ class Model:
             keys = [(w.role, w.format.name, w.shape, w.sizes) for w in self.weights]
         examples = dict(zip(keys, self.weights, strict=True))
         return [(examples[key], count) for key, count in Counter(keys).items()]
+
+    @cached_property
+    def main_format(self) -> Format:
+        """That of most of the weights that a token is multiplied by."""
+        sizes = Counter[Format]()
+        for weight, count in self.kinds:
+            sizes[weight.format] += round(count * weight.size * self.use(weight))
+        return max(sizes, key=sizes.__getitem__, default=BF16)
 
     @cached_property
     def pins(self) -> PinOrder:

@@ -18,7 +18,7 @@ from outsize.kernels.reference.base import view_of_ram
 class Compute:
     """The CPU, where nothing has to move."""
 
-    on_gpu = False
+    on_gpu = is_null = False
 
     def __init__(self, cpu: _native.Cpu, kernels: Kernels | None = None) -> None:
         self.cpu, self.kernels = cpu, kernels or CpuKernels(cpu)
@@ -41,7 +41,7 @@ class Compute:
 
 
 class Gpu(Compute):
-    """A GPU. Its `cpu` routes tokens and makes RoPE's tables, so those are the CPU's very bits."""
+    """A GPU. Its `cpu` makes RoPE's tables, so those are the CPU's very bits."""
 
     on_gpu = True
 
@@ -98,5 +98,5 @@ NULL = cast(Any, _Null())
 def null_compute(on_gpu: bool) -> Gpu:
     """For dry runs: operations take the room that they would on that device, and do no more."""
     compute = Gpu(NULL, NULL, NULL, NULL)
-    compute.on_gpu = on_gpu
+    compute.on_gpu, compute.is_null = on_gpu, True
     return compute

@@ -1,14 +1,15 @@
 """Runs each operation as it is called, on any device's kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from outsize._native import Routing
-from outsize.kernels.types import Places, Segments, Vector
+from outsize._native import GROUP_COLUMNS, Routing
+from outsize.formats.layouts import Format
+from outsize.kernels.types import Places, Prepared, Segments, Vector
 from outsize.memory.adapters import Adapter
 from outsize.memory.store import Store
 from outsize.memory.weight import Weight
@@ -17,7 +18,7 @@ from outsize.ops.batch import Batch
 from outsize.ops.compute import Compute, Gpu
 from outsize.ops.interface import Ops
 from outsize.ops.layers import Linear, MoE, Rotary
-from outsize.ops.operation import Operation
+from outsize.ops.operation import Operation, R
 
 
 def table_room(batch: Batch) -> int:
@@ -39,12 +40,51 @@ class EagerOps(Ops):
         self.adapted = _adapted_runs(store, adapters)
         self.fuses = not self.adapted  # An adapter adds to a result before any epilogue could.
         self.attention_seconds = 0.0  # The CPU's.
+        self.prepared: dict[int, Prepared] = {}  # Results' prepared forms, by their addresses.
+        self._input_format: Format | None = None
         self._rope_tables: dict[tuple[Rotary, Batch], Tensor] = {}
         self._places: dict[tuple[Batch, int, int, int], Places] = {}
         self._segments: dict[Batch, Segments] = {}
 
     def dispatch(self, op: Operation[..., Any], *arguments: Any) -> Any:
         return op.forward(self, *arguments)
+
+    @property
+    def fuses_on_gpu(self) -> bool:
+        """Whether to use the kernels that save a GPU launches."""
+        return self.fuses and self._input_format is not None
+
+    def fuse_for(self, format: Format) -> None:
+        """For inference on a GPU. Likely inputs of matmuls will be prepared for weights in `format`
+        by the kernels that make them."""
+        self._input_format, take = format, self.take
+
+        def take_unprepared(rows: int, columns: int) -> Tensor:
+            self.prepared.pop((out := take(rows, columns)).data_ptr(), None)
+            return out
+
+        self.take = take_unprepared
+
+    def room_to_prepare(self, out: Tensor) -> Prepared | None:
+        """For the kernel that writes `out`, which must then fill it."""
+        if not (self.fuses and self._input_format) or out.shape[1] % GROUP_COLUMNS:
+            return None
+        room = Prepared(self._input_format, self.take(*out.shape).data_ptr())
+        self.prepared[out.data_ptr()] = room
+        return room
+
+    def with_host(self, work: Callable[[], R]) -> R:
+        """Runs work that needs the host, and so is done anew whenever the step is replayed. It must
+        take the same room each time."""
+        if not isinstance(self.compute, Gpu) or not self.compute.on_gpu:
+            return work()
+        workspace, top, prepared = self.store.workspace, self.store.workspace.top, self.prepared
+
+        def again() -> R:
+            workspace.top, self.prepared = top, dict(prepared)
+            return work()
+
+        return self.compute.device.between_graphs(again)
 
     def run_matmuls(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None:
         """A placement may override this and the next, to have some of the work done elsewhere."""

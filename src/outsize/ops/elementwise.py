@@ -16,18 +16,19 @@ from outsize._native import Gating
 from outsize.kernels.types import ElementwiseFunction, Operand
 from outsize.memory.weight import Weight
 from outsize.ops.layers import GELU, SILU
-from outsize.ops.operation import Operation, P, Saves, defaults_of, operation
+from outsize.ops.operation import Operation, P, Saves, composite, defaults_of, operation
 
 if TYPE_CHECKING:
     from outsize.ops.autograd import Backward, SavedTensor
     from outsize.ops.eager import EagerOps
+    from outsize.ops.interface import Ops
 
 Broadcast: TypeAlias = Tensor | Weight
 FUNCTIONS: dict[str, ElementwiseFunction] = {}
 
 
 def binary(
-    examples: Sequence[tuple[Any, ...]] = ((),), saves: Saves = Saves.INPUTS
+    examples: Sequence[tuple[Any, ...]] = ((),), saves: Saves = Saves.INPUTS, prepares: bool = False
 ) -> Callable[
     [Callable[Concatenate[Tensor, Tensor, P], Tensor]],
     Operation[Concatenate[Broadcast, Broadcast, P], Tensor],
@@ -36,11 +37,17 @@ def binary(
 
     def declare(reference: Callable[..., Tensor]) -> Any:
         name, has_gradient = reference.__name__, saves is Saves.INPUTS
-        FUNCTIONS[name] = function = ElementwiseFunction(name, reference, examples, has_gradient)
+        FUNCTIONS[name] = function = ElementwiseFunction(
+            name, reference, tuple(examples), has_gradient
+        )
 
         def forward(ops: EagerOps, x: Broadcast, y: Broadcast, *constants: Any) -> Tensor:
             out, bound = ops.take(*_broadcast_shape(x, y)), function.with_constants(*constants)
-            ops.kernels.elementwise(bound, _operand(ops, x), _operand(ops, y), out)
+            arguments = bound, _operand(ops, x), _operand(ops, y), out
+            if prepares and (also := ops.room_to_prepare(out)):
+                ops.kernels.elementwise_for_matmul(*arguments, also)
+            else:
+                ops.kernels.elementwise(*arguments)
             return out
 
         def backward(ctx: Backward, gradient: Tensor, *arguments: Any) -> list[Tensor]:
@@ -57,6 +64,7 @@ def binary(
             backward=backward,
             saves=saves,
             recomputes=has_gradient,
+            prepares=prepares,
             run_width=lambda x, y, *constants: int(x.shape == y.shape),  # Broadcasts gather rows.
         )
 
@@ -74,12 +82,27 @@ def _(ctx: Backward, gradient: Tensor, x: Any, y: Any, factor: float) -> list[Te
     return _unbroadcast(ctx, [x, y], [gradient, scaled])
 
 
+@composite()
+def add_residual(ops: Ops, residual: Tensor, x: Tensor, factor: float = 1.0, /) -> Tensor:
+    """`add`, for a `residual` that is not used again, and so may be added to in place."""
+    return ops.add(residual, x, factor)
+
+
+@add_residual.register_fused
+def _(ops: EagerOps, residual: Tensor, x: Tensor, factor: float) -> Tensor:
+    if not ops.fuses_on_gpu or residual.shape != x.shape:
+        return add_residual.decompose(ops, residual, x, factor)
+    ops.prepared.pop(residual.data_ptr(), None)
+    ops.kernels.elementwise(FUNCTIONS["add"].with_constants(factor), residual, x, residual)
+    return residual
+
+
 @binary()
 def multiply(x: Tensor, y: Tensor, /) -> Tensor:
     return x * y
 
 
-@binary(examples=[(SILU,), (Gating(1.7, 0.8),), (GELU,)])
+@binary(examples=[(SILU,), (Gating(1.7, 0.8),), (GELU,)], prepares=True)
 def swiglu(gate: Tensor, up: Tensor, gating: Gating = SILU, /) -> Tensor:
     """silu(gate) * up, or one of its variants."""
     if limit := gating.limit:
@@ -88,12 +111,12 @@ def swiglu(gate: Tensor, up: Tensor, gating: Gating = SILU, /) -> Tensor:
     return gate * (gating.steepness * bent).sigmoid() * up
 
 
-@binary()
+@binary(prepares=True)
 def sigmoid_gate(gate: Tensor, x: Tensor, /) -> Tensor:
     return gate.sigmoid() * x
 
 
-FUNCTIONS["scale"] = ElementwiseFunction("scale", lambda _, y, factor: factor * y, [(2.0,)], False)
+FUNCTIONS["scale"] = ElementwiseFunction("scale", lambda _, y, factor: factor * y, ((2.0,),), False)
 
 
 @operation(run_width=lambda x, factor: 1)

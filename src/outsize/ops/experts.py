@@ -1,4 +1,4 @@
-"""A mixture of experts. The CPU routes on any device, since it has to bring the experts.
+"""A mixture of experts. A GPU chooses them itself, and tells the CPU only if some may be missing.
 
 Grouped rows are the tokens' choices in order of expert. They are held `top_k` to a token, so that
 their room depends on the tokens alone.
@@ -13,25 +13,21 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from outsize._native import GROUP_COLUMNS, ExpertLayer, Routing, expert_row_floats
-from outsize.kernels.types import ExpertRows, Matrix, Segments
+from outsize._native import ExpertLayer, Routing, expert_row_floats
+from outsize.kernels.types import Segments
 from outsize.memory.weight import Weight
-from outsize.ops import matmul
+from outsize.ops import gpu_experts, matmul
 from outsize.ops.compute import NULL
-from outsize.ops.elementwise import FUNCTIONS
 from outsize.ops.expert_layers import expert_layer
 from outsize.ops.layers import Linear, MoE
 from outsize.ops.operation import Saves, composite, operation
 from outsize.ops.training_store import TrainingStore
-from outsize.system.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
     from outsize.ops.autograd import Backward, SavedTensor
     from outsize.ops.eager import EagerOps
     from outsize.ops.interface import Ops
     from outsize.ops.tensor_parallel import Held, TensorParallelOps
-
-Wave = Sequence[tuple[int, Sequence[int]]]  # Experts, each with the addresses of its slabs.
 
 
 @composite()
@@ -49,15 +45,39 @@ def moe(ops: Ops, x: Tensor, layer: MoE, /) -> Tensor:
 
 @moe.register_fused
 def _(ops: EagerOps, x: Tensor, layer: MoE) -> Tensor:
-    if ops.store.experts is None:
+    if (cache := ops.store.experts) is None:
         return moe.decompose(ops, x, layer)
-    routing, weights = choose_experts(ops, x, layer, layer.top_k)
-    return ops.combine(ops.run_cached_experts(x, layer, routing), routing, weights)
+    if ops.compute.on_gpu and cache.is_whole:
+        return gpu_experts.run_resident(ops, x, layer)
+    (logits,), routing = ops.linear(x, layer.router), layer.routing(layer.top_k)
+
+    def run() -> Tensor:
+        weights = ops.route(logits, routing, layer.top_k, layer.groups and layer.groups.offsets)
+        return ops.combine(ops.run_cached_experts(x, layer, routing), routing, weights)
+
+    return ops.with_host(run)
 
 
 @moe.register_sharded
 def _(parallel: TensorParallelOps, x: Held, layer: MoE) -> Tensor:
     return parallel.sharding.experts.run_everywhere(parallel.local, parallel.whole(x), layer)
+
+
+@composite()
+def add_moe(ops: Ops, residual: Tensor, x: Tensor, layer: MoE, factor: float = 1.0, /) -> Tensor:
+    """`add_residual` of moe(x)."""
+    return ops.add_residual(residual, ops.moe(x, layer), factor)
+
+
+@add_moe.register_fused
+def _(ops: EagerOps, residual: Tensor, x: Tensor, layer: MoE, factor: float) -> Tensor:
+    cache = ops.store.experts
+    if not (
+        ops.fuses_on_gpu and cache and cache.is_whole and layer.gates[0].weight in cache.numbers
+    ):
+        return add_moe.decompose(ops, residual, x, layer, factor)
+    ops.prepared.pop(residual.data_ptr(), None)
+    return gpu_experts.run_resident(ops, x, layer, residual, factor)
 
 
 def choose_experts(ops: Ops, x: Tensor, layer: MoE, top_k: int) -> tuple[Routing, Tensor]:
@@ -71,11 +91,12 @@ def route(
     ops: EagerOps, logits: Tensor, routing: Routing, top_k: int, offsets: Weight | None, /
 ) -> Tensor:
     """Fills in `routing`, and gives each choice's weight."""
-    compute, (tokens, experts) = ops.compute, logits.shape
-    scores = compute.fetch(logits)
-    shifts = compute.fetch(compute.view(ops.address(offsets), 4 * experts)) if offsets else None
-    inputs = routing, scores.data_ptr(), 0 if shifts is None else shifts.data_ptr(), tokens
-    return compute.fill(ops.take(tokens, top_k), lambda out: compute.cpu.route(*inputs, out))
+    weights, shifts = ops.take(logits.shape[0], top_k), ops.address(offsets)
+    if ops.compute.on_gpu:
+        gpu_experts.route_for_host(ops, logits, routing, shifts, weights)
+    else:
+        ops.compute.cpu.route(routing, logits.data_ptr(), shifts, len(weights), weights.data_ptr())
+    return weights
 
 
 @route.register_backward
@@ -193,7 +214,7 @@ def run_requested(ops: EagerOps, x: Tensor, layer: MoE, routing: Routing) -> Ten
     cache = ops.store.experts
     assert cache
     if ops.compute.on_gpu:
-        return _run_on_gpu(ops, x, layer, routing, iter(cache.next_wave, []))
+        return gpu_experts.run_waves(ops, x, layer, routing, iter(cache.next_wave, []))
     out, scratch = room_on_cpu(ops, x, layer)
     addresses = x.data_ptr(), scratch.data_ptr(), out.data_ptr()
     ops.compute.cpu.run_experts(native_layer(ops, layer), routing, cache, *addresses)
@@ -211,39 +232,3 @@ def room_on_cpu(ops: EagerOps, x: Tensor, layer: MoE) -> list[Tensor]:
 def native_layer(ops: EagerOps, layer: MoE) -> ExpertLayer:
     """A dry run has no use for one, but finds out whether the experts are alike."""
     return NULL if layer.matrices and ops.is_dry else expert_layer(ops.store, layer)
-
-
-def _run_on_gpu(
-    ops: EagerOps, x: Tensor, layer: MoE, routing: Routing, waves: Iterable[Wave]
-) -> Tensor:
-    (inner, columns), kernels = layer.gates[0].weight.shape, ops.kernels
-    rotated = (format := layer.gates[0].weight.format).rotated
-    widths = inner, inner, round_up(inner, GROUP_COLUMNS) * rotated, columns
-    gate, up, spare, grouped = (
-        ops.take(len(x), layer.top_k * n).view(len(x) * layer.top_k, n) for n in widths
-    )
-    prepared = matmul.prepare(ops, x, format) if rotated else 0
-    for wave in waves:
-        gates, ups, downs = _expert_rows(ops, layer, routing.starts, wave)
-        kernels.grouped_matmul(x, prepared, routing, gates, gate)
-        kernels.grouped_matmul(x, prepared, routing, ups, up)
-        kernels.elementwise(FUNCTIONS["swiglu"].with_constants(layer.gating), gate, up, gate)
-        if rotated:
-            kernels.prepare(gate, format, spare.data_ptr())
-        kernels.grouped_matmul(gate, spare.data_ptr() if rotated else 0, None, downs, grouped)
-    return grouped.view(len(x), -1)
-
-
-def _expert_rows(
-    ops: EagerOps, layer: MoE, starts: Sequence[int], wave: Wave
-) -> Iterator[list[ExpertRows]]:
-    """Those of the gates, of the ups and of the downs."""
-    first = 0
-    for kind in layer.gates, layer.ups, layer.downs:
-        (rows, columns), weight, groups = kind[0].weight.shape, kind[0].weight, []
-        own = slice(first, first := first + ceil_div(rows, weight.slab_rows))
-        for expert, slabs in wave:
-            bias = ops.address(kind[expert].bias)
-            matrix = Matrix(weight.format, rows, columns, weight.slab_rows, slabs[own], bias)
-            groups.append(ExpertRows(matrix, starts[expert], starts[expert + 1]))
-        yield groups

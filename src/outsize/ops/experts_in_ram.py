@@ -13,7 +13,7 @@ from outsize.gpu.slabs import DeviceSlabs
 from outsize.memory.experts import ExpertCache
 from outsize.memory.inference_store import InferenceStore
 from outsize.ops.expert_layers import expert_layer
-from outsize.ops.experts import Wave
+from outsize.ops.gpu_experts import Wave
 from outsize.ops.layers import MoE
 
 # An expert is worth a slot on the GPU if its score beats that of the one there by this factor.

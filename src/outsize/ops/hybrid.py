@@ -18,8 +18,9 @@ from outsize.ops.compute import Compute, Gpu
 from outsize.ops.eager import EagerOps
 from outsize.ops.embedding import embed
 from outsize.ops.expert_layers import expert_layer
-from outsize.ops.experts import Wave, choose_experts, moe, room_on_cpu, run_requested
+from outsize.ops.experts import choose_experts, moe, room_on_cpu, run_requested
 from outsize.ops.experts_in_ram import Costs, ExpertsInRam, only, scores_to_beat, share_of_cpu
+from outsize.ops.gpu_experts import Wave
 from outsize.ops.layers import Linear, MoE
 from outsize.ops.operation import Operation
 from outsize.system.sizes import MIB
@@ -66,9 +67,13 @@ class HybridOps(EagerOps):
             return op.forward(self, *arguments)
         if op is embed:
             arguments = self._host.others[arguments[0]], *arguments[1:]
-        result = self._cpu_ops.dispatch(op, *self._to_cpu(arguments))
-        self._to_gpu(out := self.take(*result.shape), result)
-        return out
+
+        def on_cpu() -> Tensor:
+            result = self._cpu_ops.dispatch(op, *self._to_cpu(arguments))
+            self._to_gpu(out := self.take(*result.shape), result)
+            return out
+
+        return self.with_host(on_cpu)
 
     def run_matmuls(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None:
         pairs, stored = dict(zip(layers, outs, strict=True)), self._matrices
@@ -160,6 +165,10 @@ class DynamicOps(HybridOps):
         rows = [row for each in theirs for row in range(starts[each], starts[each + 1])]
         self._send_rows(grouped, results, rows, scratch, x.shape[1])
         return grouped
+
+    def refill(self, batch: Batch) -> None:
+        super().refill(batch)
+        vars(self).pop("_to_beat", None)  # It holds for one step.
 
     @cached_property
     def _to_beat(self) -> list[float]:

@@ -30,6 +30,7 @@ class Ops(ABC):
     per_head = matmul.per_head.method
 
     add = elementwise.add.method
+    add_residual = elementwise.add_residual.method
     scale = elementwise.scale.method
     multiply = elementwise.multiply.method
     swiglu = elementwise.swiglu.method
@@ -42,11 +43,13 @@ class Ops(ABC):
     partial_rope = rowwise.partial_rope.method
     log_softmax = rowwise.log_softmax.method
 
+    rotary_attention = paged_attention.rotary_attention.method
     attention = paged_attention.attention.method
     attention_and_softmax = paged_attention.attention_and_softmax.method
     recur = recurrence.recur.method
 
     moe = experts.moe.method
+    add_moe = experts.add_moe.method
     route = experts.route.method
     permute = experts.permute.method
     grouped_linear = experts.grouped_linear.method

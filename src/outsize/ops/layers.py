@@ -60,6 +60,13 @@ class Rotary:
     amplitude: float = 1.0
 
 
+class HeadRotation(NamedTuple):
+    """What queries and keys go through before attention: a norm for each, if any, and RoPE."""
+
+    norms: Sequence[Norm]
+    rotary: Rotary
+
+
 class Heads(NamedTuple):
     """An attention layer's heads. A sink is the score of one more position, whose value is zero."""
 

@@ -12,7 +12,7 @@ from outsize._native import BLOCKED_TOKENS, GROUP_COLUMNS, MOST_FUSED_WEIGHTS, G
 from outsize.formats.layouts import F32, Format
 from outsize.kernels.types import AdapterRows, Epilogue, Matrix, Segments
 from outsize.memory.store import Run
-from outsize.memory.weight import Weight
+from outsize.memory.weight import Role, Weight
 from outsize.ops.elementwise import FUNCTIONS
 from outsize.ops.layers import SILU, Linear, PerHead
 from outsize.ops.operation import Saves, composite, operation
@@ -71,11 +71,16 @@ def gated_linear(ops: Ops, x: Tensor, gate: Linear, up: Linear, gating: Gating =
 
 @gated_linear.register_fused
 def _(ops: EagerOps, x: Tensor, gate: Linear, up: Linear, gating: Gating) -> Tensor:
-    if not ops.fuses or x.shape[0] < BLOCKED_TOKENS:  # Few tokens gain more from one barrier less.
+    # On a CPU, few tokens gain more from one barrier less.
+    if not ops.fuses or (x.shape[0] < BLOCKED_TOKENS and not ops.compute.on_gpu):
         return gated_linear.decompose(ops, x, gate, up, gating)
+    function = FUNCTIONS["swiglu"].with_constants(gating)
+    if ops.fuses_on_gpu and (pair := _alike_and_whole(ops, gate, up)):
+        also = ops.room_to_prepare(out := ops.take(len(x), up.weight.shape[0]))
+        ops.kernels.gated_matmul(x, prepare(ops, x, up.weight.format), pair, function, out, also)
+        return out
     gates, out = outs = room_for_results(ops, x, gate, up)
-    epilogue = Epilogue(FUNCTIONS["swiglu"].with_constants(gating), gates)
-    run_matmuls(ops, x, [gate, up], outs, epilogue)
+    run_matmuls(ops, x, [gate, up], outs, Epilogue(function, gates))
     return out
 
 
@@ -90,15 +95,16 @@ def _(parallel: TensorParallelOps, x: Held, gate: Linear, up: Linear, gating: Ga
 def add_linear(
     ops: Ops, residual: Tensor, x: Tensor, layer: Linear, factor: float = 1.0, /
 ) -> Tensor:
-    """residual + factor * layer(x)."""
-    return ops.add(residual, ops.linear(x, layer)[0], factor)
+    """`add_residual` of layer(x)."""
+    return ops.add_residual(residual, ops.linear(x, layer)[0], factor)
 
 
 @add_linear.register_fused
 def _(ops: EagerOps, residual: Tensor, x: Tensor, layer: Linear, factor: float) -> Tensor:
     if not ops.fuses or residual.shape != (x.shape[0], layer.weight.shape[0]):
         return add_linear.decompose(ops, residual, x, layer, factor)
-    outs = room_for_results(ops, x, layer)
+    outs = [residual] if ops.fuses_on_gpu else room_for_results(ops, x, layer)
+    ops.prepared.pop(outs[0].data_ptr(), None)
     run_matmuls(ops, x, [layer], outs, Epilogue(FUNCTIONS["add"].with_constants(factor), residual))
     return outs[0]
 
@@ -136,6 +142,9 @@ def prepare(ops: EagerOps, x: Tensor, format: Format) -> int:
     It is 0 where they are faster on `x` itself."""
     (tokens, columns), room = x.shape, ops.store.workspace
     if ops.compute.on_gpu:
+        known = ops.prepared.get(x.data_ptr())
+        if known and known.format.input_form == format.input_form:
+            return known.address
         address = room.borrow(tokens, round_up(columns, GROUP_COLUMNS)).data_ptr()
     elif format.takes_int8 or tokens < BLOCKED_TOKENS:
         address = room.scratch(format.prepared_bytes(tokens, columns))
@@ -159,11 +168,12 @@ def run_matmuls(
 
     def kind(pair: tuple[Linear, Tensor]) -> object:
         format = pair[0].weight.format
-        return format if ops.compute.on_gpu else format.activations
+        return format.input_form if ops.compute.on_gpu else format.activations
 
     for _, group in groupby(zip(layers, outs, strict=True), kind):
         pairs, together = list(group), list[tuple[Matrix, Tensor]]()
-        prepared = given or prepare(ops, x, pairs[0][0].weight.format)
+        first = pairs[0][0].weight
+        prepared = given or (0 if _is_small(ops, x, first) else prepare(ops, x, first.format))
         for layer, out in pairs:
             assert layer.weight.shape[1] == x.shape[1]
             ending = epilogue if layer is layers[-1] else None
@@ -236,6 +246,25 @@ def _add_adapters(ops: EagerOps, x: Tensor, weight: Weight, out: Tensor) -> None
         widest = max(each.rank for each in updates)
         spare = ops.store.workspace.borrow(len(x), widest) if ops.compute.on_gpu else None
         ops.kernels.add_low_rank(x, updates, out, spare)
+
+
+def _is_small(ops: EagerOps, x: Tensor, weight: Weight) -> bool:
+    """Whether a GPU had better round `x` as it goes, than spend a launch on preparing it."""
+    known = ops.prepared.get(x.data_ptr())
+    differs = known is not None and known.format.input_form != weight.format.input_form
+    return differs and weight.role is Role.ROUTER and not weight.format.takes_int8
+
+
+def _alike_and_whole(ops: EagerOps, *layers: Linear) -> list[Matrix] | None:
+    """Their matrices, if they have one format and one division into slabs, and are in memory."""
+    leases = [ops.store.lease(layer.weight) for layer in layers]
+    if len({(layer.weight.format, layer.weight.slab_rows) for layer in layers}) > 1:
+        return None
+    whole = [runs[0] for runs in leases if isinstance(runs, list) and len(runs) == 1]
+    if len(whole) < len(layers):
+        return None
+    pairs = zip(layers, whole, strict=True)
+    return [_matrix(layer.weight, run, ops.address(layer.bias)) for layer, run in pairs]
 
 
 def _matrix(weight: Weight, run: Run, bias: int = 0) -> Matrix:

@@ -1,7 +1,7 @@
 """How an operation is declared: once, with all that any way of running a model needs of it.
 
-Activations are contiguous fp32 [tokens, columns]. No operation changes its inputs, and no token's
-result depends on the rest of the batch.
+Activations are contiguous fp32 [tokens, columns]. No operation changes its inputs, other than a
+residual, and no token's result depends on the rest of the batch.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -46,6 +46,7 @@ class Operation(Generic[P, R]):
     backward: Callable[..., Sequence[Any]] | None = None
     saves: Saves = Saves.NOTHING
     recomputes: bool = False  # Whether its result is cheaper to compute again than to keep.
+    prepares: bool = False  # Whether a GPU also writes its result as a matmul will read it.
     # Gives room for its results. Recomputation calls this instead, if nothing will read them.
     allocate: Callable[..., R] | None = None
     # Over ranks, its inputs are gathered and every rank does all the work, unless it has a rule

@@ -48,11 +48,17 @@ def _(
     return ctx.ops.split(gradient, left.shape[1] // runs, right.shape[1] // runs)
 
 
-@operation(saves=Saves.INPUTS, recomputes=True, run_width=lambda x, norm: norm.gain.shape[0])
+@operation(
+    saves=Saves.INPUTS, recomputes=True, prepares=True, run_width=lambda x, norm: norm.gain.shape[0]
+)
 def rms_norm(ops: EagerOps, x: Tensor, norm: Norm, /) -> Tensor:
     """Normalises each run of columns as long as the gain: a whole row, or each head."""
     assert x.shape[1] % norm.gain.shape[0] == 0
-    ops.kernels.rms_norm(x, ops.vector(norm.gain), norm.epsilon, out := ops.take(*x.shape))
+    arguments = x, (gain := ops.vector(norm.gain)), norm.epsilon, (out := ops.take(*x.shape))
+    if gain.size == x.shape[1] and (also := ops.room_to_prepare(out)):
+        ops.kernels.rms_norm_for_matmul(*arguments, also)
+    else:
+        ops.kernels.rms_norm(*arguments)
     return out
 
 

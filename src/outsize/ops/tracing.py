@@ -19,7 +19,7 @@ from outsize.ops.eager import EagerOps
 from outsize.ops.interface import Ops
 from outsize.ops.layers import Linear
 from outsize.ops.operation import Operation, weights_in
-from outsize.ops.paged_attention import attention
+from outsize.ops.paged_attention import attention, rotary_attention
 
 
 class _Tally:
@@ -62,6 +62,7 @@ class Trace(EagerOps):
         super().__init__(null_compute(on_gpu=False), _empty_store(self._room))
         self.fuses = False  # As under an adapter, which takes more room.
         self.attention_operations = 0  # For a token and each position that it sees.
+        self.prepared_bytes = 0  # What a GPU takes beyond `peak`, for results' prepared forms.
         self.layers: list[Linear] = []  # Without a MoE's.
         self.by_head: list[Weight] = []  # Those whose rows are in order of KV head, if any are.
         self._calls: list[tuple[Any, ...]] = []
@@ -85,7 +86,7 @@ class Trace(EagerOps):
         return dict.fromkeys(each for call in self._calls for each in weights_in(call))
 
     def dispatch(self, op: Operation[..., Any], *arguments: Any) -> Any:
-        if self._is_inside:
+        if self._is_inside or op is rotary_attention:  # Its parts show whose rows go by head.
             return op.forward(self, *arguments)
         self._is_inside = True
         result = op.forward(self, *arguments)
@@ -97,6 +98,8 @@ class Trace(EagerOps):
         self._calls.append(arguments)
         self.layers += (layers := [each for each in arguments if isinstance(each, Linear)])
         makers = [self._makers.get(x) for x in arguments if isinstance(x, Tensor)]
+        if op.prepares:
+            self.prepared_bytes += allocation_bytes(result.nbytes)
         if op.flops_per_position:
             self.attention_operations += op.flops_per_position(*arguments)
         if op is attention and all(makers):

@@ -1,4 +1,4 @@
-"""The options of `plan` and `bench`."""
+"""The options of `plan`, `bench` and `tune`."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from outsize.errors import InputError
 from outsize.options.declaring import Default, OptionGroup, Parsed, option, variant
 from outsize.options.kinds import ABOVE_0, DURATION, FILE, Kind, integer, number, series
-from outsize.options.loading import InferenceOptions
+from outsize.options.loading import InferenceOptions, StrPath
 from outsize.options.training import Settings
 
 MOST_RUNS = 16
@@ -41,6 +41,14 @@ class SpeedOptions(InferenceOptions):
         "1,4,16", series(_TOKENS, MOST_RUNS), "Sequences that decode together."
     )
     rounds: int = option(3, integer(1), "Each figure is the median of these.")
+
+
+class TuneOptions(OptionGroup):
+    """The options of tuning a GPU's kernels."""
+
+    weights: str | None = variant(InferenceOptions, "weights")
+    cache_dir: StrPath | None = variant(InferenceOptions, "cache_dir")
+    time_limit: Parsed[str, float] = option("300s", DURATION, "When to stop searching.")
 
 
 class TraceOptions(OptionGroup):

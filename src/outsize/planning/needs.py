@@ -46,8 +46,9 @@ class Needs:
         A shard groups its layers as the `whole` model does, so that ranks can share page tables."""
         models = list(filter(None, [model, draft]))
         sizings = [each.sizing for each in models]
-        block_bytes = max(ops.peak for each in sizings for ops in (each.embedding, *each.blocks))
-        head_bytes = max(each.head.peak for each in sizings)
+        traces = [ops for each in sizings for ops in (each.embedding, *each.blocks)]
+        block_bytes = max(ops.peak + gpu * ops.prepared_bytes for ops in traces)
+        head_bytes = max(each.head.peak + gpu * each.head.prepared_bytes for each in sizings)
         if gpu:  # There quantised matmuls take fp32, and adapters and sampling need room too.
             rotated = [w.shape[1] for each in models for w, _ in each.kinds if w.format.rotated]
             scratch = 4 * round_up(max([*rotated, MAX_RANK * bool(adapters)]), GROUP_COLUMNS)

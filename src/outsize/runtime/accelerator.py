@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 
 from outsize import _native
+from outsize.checkpoint.cache import Cache
 from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FORMATS, Q8, Format
 from outsize.gpu import cuda
 from outsize.gpu.bus import Bus
-from outsize.gpu.cases import Case, cases
+from outsize.gpu.case_inputs import Case
+from outsize.gpu.cases import cases
+from outsize.gpu.device import NUMERICS
 from outsize.gpu.gradient_cases import gradient_cases
 from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.gpu.trust import trusted_kernels
+from outsize.gpu.tuner import read_tiles
 from outsize.memory.weight import Role
 from outsize.models.model import Model
 from outsize.ops.compute import Gpu
@@ -19,11 +23,11 @@ from outsize.planning.hardware import GpuHardware
 from outsize.planning.probe import ComputeRates
 from outsize.planning.profile import HardwareProfile
 from outsize.reporting.progress import log
+from outsize.runtime.model_problems import SHAPED_KERNELS, model_cases
 from outsize.runtime.options import Options
 from outsize.system.sizes import format_size
 
 DEFAULT_VRAM_SHARE = 0.92
-NUMERICS = "gpu 3"  # Change it with any bit of the arithmetic: KV pages on disk depend on it.
 
 
 class Accelerator:
@@ -44,10 +48,15 @@ class Accelerator:
         formats |= {F32, F16, BF16} if adapted else set()
         formats |= {COMPRESSED} if BF16 in formats else set()  # The plan may yet choose it.
         checks = cases(formats, [options.kv_format], FUNCTIONS)
-        checks += gradient_cases(formats, [options.kv_format], FUNCTIONS) if training else []
+        if training:
+            checks += gradient_cases(formats, [options.kv_format], FUNCTIONS)
+        else:  # The model's own shapes, below, take the place of these.
+            checks = [each for each in checks if each.kernel not in SHAPED_KERNELS]
+        checks += model_cases(models, options.kv_format)
         if any(block.cache.state_floats for model in models for block in model.blocks):
             checks += recurrent_cases(training)
-        self.kernels, replaced = trusted_kernels(device, checks, options.portable_math)
+        tiles = None if options.portable_math else read_tiles(Cache(options.cache_dir).root, device)
+        self.kernels, replaced = trusted_kernels(device, checks, options.portable_math, tiles)
         self._label = device.name + ", portable" * options.portable_math
         self.numerics = f"{NUMERICS}, {self._label}, {replaced}"
         self.is_whole = not replaced  # The reference's kernels cannot be recorded.

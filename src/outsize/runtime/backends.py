@@ -51,7 +51,8 @@ class Backend(ABC):
     def copy(self, destination: Tensor, source: Tensor) -> None:
         """Torch's own copy would wake its threads, which then spin against the kernels' team."""
         assert destination.shape == source.shape
-        self.compute.kernels.copy(destination.data_ptr(), source.data_ptr(), source.nbytes)
+        if destination is not source:
+            self.compute.kernels.copy(destination.data_ptr(), source.data_ptr(), source.nbytes)
 
     @abstractmethod
     def perform(self, work: Callable[[], None], store: Store, ops: EagerOps, batch: Batch) -> None:
@@ -131,8 +132,8 @@ class GpuBackend(Backend):
 
     def perform(self, work: Callable[[], None], store: Store, ops: EagerOps, batch: Batch) -> None:
         plain = not (batch.by_tier[1] or (store.spilled and store.spilled.in_use))
-        if plain and len(batch) == len(batch.segments) <= self._most_replayed:
-            shape = len(batch), table_room(batch), *ops.adapted
+        if plain and len(batch) <= self._most_replayed and len(batch.turns) == 1:
+            shape = tuple(batch.bounds), table_room(batch), *ops.adapted
             self._replays.run(store, shape, GpuRecording(self.device, ops.refill, work, batch))
         else:
             work()

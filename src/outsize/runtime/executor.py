@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from outsize.memory.adapters import Adapter
 from outsize.memory.store import Store
 from outsize.models.model import Halved, Model
 from outsize.ops.batch import Batch
+from outsize.ops.eager import EagerOps
 from outsize.ops.interface import Ops
 from outsize.runtime.backends import Backend, Draws, Scores
 from outsize.runtime.replay import MOST_STREAMS
@@ -39,11 +41,12 @@ class Executor:
         batch: Batch,
         resident: bool = False,
         before_block: Callable[[], None] = lambda: None,
+        waits: bool = True,
     ) -> HiddenStates:
         """Fills the batch's KV pages. Only a `resident` model can use its weights out of turn at no
-        cost."""
+        cost. A GPU need not be waited for if logits will be."""
         model, backend, store = self.model, self._backend, self._store
-        workspace, ops = store.workspace, backend.ops(store, batch.adapters)
+        workspace, ops = store.workspace, self._ops(batch.adapters)
         workspace.top = 0
         hidden, top = workspace.take(len(batch), model.hidden_size), workspace.top
         given = batch.embeddings
@@ -70,7 +73,8 @@ class Executor:
             backend.perform(run_blocks, store, ops, batch)
         if spilled:
             spilled.end()
-        backend.space.finish()
+        if waits:
+            backend.space.finish()
         self.attention_seconds += ops.attention_seconds
         return HiddenStates(batch, hidden, top, unfinished)
 
@@ -85,7 +89,7 @@ class Executor:
         for first in range(0, len(rows), self.head_rows):
             part = slice(first, first + self.head_rows)
             chosen = self.gather(hidden, rows[part])
-            ops = self._backend.ops(self._store, [hidden.batch.adapters[row] for row in rows[part]])
+            ops = self._ops([hidden.batch.adapters[row] for row in rows[part]])
             yield from self._backend.rows(head, chosen, self._store, ops, draws[part])
 
     def gather(self, hidden: HiddenStates, rows: Sequence[int]) -> Tensor:
@@ -100,7 +104,13 @@ class Executor:
                 backend.copy(chosen[start:end], hidden.values[start + skipped : end + skipped])
         if hidden.unfinished and rows:
             top = workspace.top
-            ops = backend.ops(self._store, [hidden.batch.adapters[row] for row in rows])
+            ops = self._ops([hidden.batch.adapters[row] for row in rows])
             backend.copy(chosen, hidden.unfinished.feed(ops, chosen))
             workspace.top = top
         return chosen
+
+    def _ops(self, adapters: Sequence[Adapter | None]) -> EagerOps:
+        ops = self._backend.ops(self._store, adapters)
+        if ops.compute.on_gpu:
+            ops.fuse_for(self.model.main_format)
+        return ops

@@ -33,7 +33,7 @@ from outsize.planning.plan import Plan
 from outsize.reporting.progress import log
 from outsize.runtime.backends import Backend, CpuBackend, GpuBackend
 from outsize.runtime.model_files import ModelFiles
-from outsize.runtime.model_planner import ModelPlanner, is_all_on_device
+from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.runner import DraftModel, Runner
 from outsize.system.files import is_in_memory
 from outsize.system.sizes import MIB, format_size
@@ -151,7 +151,8 @@ def _load(planner: ModelPlanner, plan: Plan, pool: Pool, experts: bool = True) -
         undo.callback(runner.close)
         if files.options.prompt_cache:
             _open_prompt_cache(files, runner)
-        runner.load(experts)
+        # A GPU that has every expert need not tell the host of its routing.
+        runner.load(experts or (bool(plan.gpu) and plan.cached_experts == plan.experts))
         undo.pop_all()
     return runner
 
@@ -206,8 +207,11 @@ def _open_gpu(
     assert accelerator
     assert share
     gpu = accelerator.open(share.buffers, share.buffer_bytes, cpu)
-    routes = any(each.model.moe_layers for each in (files, planner.draft) if each)
-    replays = accelerator.is_whole and is_all_on_device(plan) and files.shard.replays and not routes
+    on_cpu = plan.cpu.names | plan.cpu.shared if plan.cpu else ()
+    only_experts_move = needs.pins.offsets[share.slabs] >= needs.pins.scanned_bytes and not any(
+        weight.role is Role.PROJECTION and weight.name in on_cpu for weight in model.weights
+    )
+    replays = accelerator.is_whole and only_experts_move and files.shard.replays
     backend = GpuBackend(gpu, None, files.options.placement == "dynamic", replays)
     undo.callback(backend.close)
     stored = files.model.weights

@@ -57,7 +57,8 @@ class CpuRecording(Recording[_Result]):
 
 
 class GpuRecording(Recording[None]):
-    """A CUDA graph. `refill` makes the tables that its kernels read those of another batch."""
+    """A CUDA graph, or several if the host has work between them. `refill` makes the tables that
+    its kernels read those of another batch."""
 
     def __init__(
         self,
@@ -71,9 +72,11 @@ class GpuRecording(Recording[None]):
         self._graph: Callable[[], None] | None = None
 
     def repeat(self, step: Self) -> None:
-        self._graph = self._graph or self._device.record(self.work)
         self._refill(step._batch)
-        self._graph()
+        if self._graph:
+            self._graph()
+        else:
+            self._graph = self._device.record(self.work)
 
 
 class Replays:

@@ -203,7 +203,7 @@ class Runner:
             self._save_scores()
         if self._draft and not self._draft.is_self:
             self._forward_draft(batch)
-        return self.executor.forward(batch, resident=self._is_resident())
+        return self.executor.forward(batch, resident=self._is_resident(), waits=not scored)
 
     def _forward_draft(self, batch: Batch) -> HiddenStates:
         if not self.has_self_draft:

@@ -10,11 +10,16 @@ import triton
 import triton.language as tl
 
 from outsize._native import SEGMENT_TOKENS
+from outsize.gpu.triton.dependent import await_inputs
 from outsize.gpu.triton.lines import aligned_at, at, floats_at
 from outsize.gpu.triton.portable import inverse, softmax_exp
+from outsize.gpu.triton.prepared import store_prepared
+from outsize.gpu.triton.rowwise import inverse_root_mean
 from outsize.gpu.triton.tiles import F16, Q8, only_if, operand
+from outsize.gpu.triton.variants import unspecialised
 
 KEYS, DIMS, SEGMENT = tl.constexpr(64), tl.constexpr(64), tl.constexpr(SEGMENT_TOKENS)
+MERGED = tl.constexpr(4)  # The queries that are merged at a time.
 PARTIAL_TAIL = tl.constexpr(4)  # Two floats, padded to keep the next record aligned.
 
 
@@ -131,37 +136,65 @@ def _write(places, scales, x, dim, wanted, format: tl.constexpr):
         tl.store(places, x.to(places.dtype.element_ty), wanted)
 
 
-@triton.jit(do_not_specialize=["start", "until"])
+@triton.jit
+def _turned(heads, present, gain, epsilon, angles, dims: tl.constexpr, key_dim, half, normed):
+    """[heads, dims]: those that `heads` point at, after `rms_norm` and `rope`."""
+    dim = tl.arange(0, dims)[None, :]
+    wanted, turns = present[:, None] & (dim < key_dim), dim < 2 * half
+    partner = tl.where(dim < half, dim + half, dim - half)
+    own, other = (
+        tl.load(heads[:, None] + dim, wanted, 0),
+        tl.load(heads[:, None] + partner, wanted & turns, 0),
+    )
+    cosine, sine = (
+        tl.load(angles + dim % half, turns, 0),
+        tl.load(angles + half + dim % half, turns, 0),
+    )
+    if normed:
+        scale = inverse_root_mean(own * own, 1.0 * key_dim, epsilon)
+        own = own * scale * tl.load(at(gain, tl.float32) + dim, dim < key_dim, 0)
+        other = other * scale * tl.load(at(gain, tl.float32) + partner, turns, 0)
+    return tl.where(turns, own * cosine + tl.where(dim < half, -other, other) * sine, own)
+
+
+@unspecialised
 def write_kv(
-    keys: tl.int64,
-    values: tl.int64,
-    positions: tl.int64,
-    table_starts: tl.int64,
-    table: tl.int64,
-    cache: tl.int64,
-    page_stride: tl.int32,
-    start: tl.int32,
-    until: tl.int32,
-    key_dim: tl.int32,
-    value_dim: tl.int32,
-    format: tl.constexpr,
-    groups: tl.constexpr,
-):
+    keys: tl.int64, values: tl.int64, positions: tl.int64, table_starts: tl.int64, table: tl.int64,
+    cache: tl.int64, page_stride: tl.int32, start: tl.int32, until: tl.int32,
+    queries: tl.int64, turned: tl.int64, angles: tl.int64, query_gain: tl.int64,
+    key_gain: tl.int64, epsilon: tl.float32,
+    key_dim: tl.constexpr, value_dim: tl.constexpr, format: tl.constexpr, dims: tl.constexpr,
+    half: tl.constexpr, normed: tl.constexpr, group: tl.constexpr, group_block: tl.constexpr,
+):  # fmt: skip
+    """For one token and KV head. With a `half` of the rotated columns, its key is first normalised
+    and rotated, and so are its queries, which go to `turned`."""
+    await_inputs()
     token, kv_head = tl.program_id(0), tl.program_id(1)
+    row = token.to(tl.int64) * tl.num_programs(1) + kv_head
     position = tl.load(at(positions, tl.int32) + token)
-    if position < until:
+    table_start = tl.load(at(table_starts, tl.int32) + token)
+    dim = tl.arange(0, dims // 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
+    key, inside = at(keys, tl.float32) + row * key_dim, position < until
+    v = tl.load(at(values, tl.float32) + row * value_dim + dim, dim < value_dim, 0)
+    page = _pages(cache, page_stride, table, table_start, position, start, inside)
+    if half:
+        own, one = at(angles, tl.float32) + token.to(tl.int64) * (2 * half), tl.arange(0, 1)
+        k = _turned(key + one, one == 0, key_gain, epsilon, own, dims, key_dim, half, normed)
+        k, head = tl.reshape(k, dim.shape), tl.arange(0, group_block)
+        first, column = (row * group + head) * key_dim, tl.arange(0, dims)[None, :]
+        heads = at(queries, tl.float32) + first
+        q = _turned(heads, head < group, query_gain, epsilon, own, dims, key_dim, half, normed)
+        wanted = (head < group)[:, None] & (column < key_dim)
+        tl.store(at(turned, tl.float32) + first[:, None] + column, q, wanted)
+    else:
+        k = tl.load(key + dim, dim < key_dim, 0)
+    if inside:
         key_bytes, row_bytes = _sizes(key_dim, value_dim, format)
-        table_start = tl.load(at(table_starts, tl.int32) + token)
-        page = _pages(cache, page_stride, table, table_start, position, start, position >= 0)
-        page += kv_head * (key_bytes + 16 * row_bytes)
-        dim = tl.arange(0, groups)[:, None] * 32 + tl.arange(0, 32)[None, :]
-        row, slot = token.to(tl.int64) * tl.num_programs(1) + kv_head, position % 16
-        x = tl.load(at(keys, tl.float32) + row * key_dim + dim, dim < key_dim, 0)
+        page, slot = page + kv_head * (key_bytes + 16 * row_bytes), position % 16
         places, scales = _key_places(page, slot, dim, format)
-        _write(places, scales, x, dim, dim < key_dim, format)
-        x = tl.load(at(values, tl.float32) + row * value_dim + dim, dim < value_dim, 0)
+        _write(places, scales, k, dim, dim < key_dim, format)
         places, scales = _value_places(page + key_bytes + slot * row_bytes, dim, format)
-        _write(places, scales, x, dim, dim < tl.cdiv(value_dim, 16) * 16, format)
+        _write(places, scales, v, dim, dim < tl.cdiv(value_dim, 16) * 16, format)
 
 
 @triton.jit
@@ -227,47 +260,101 @@ def _partial(partials, row, part, parts, segment, segments, width: tl.constexpr)
     return aligned_at(partials, tl.float32) + record * (width + PARTIAL_TAIL)
 
 
-@triton.jit(do_not_specialize=["start", "until", "segments", "sinks", "table"])
-def attend(
-    queries: tl.int64,
-    out: tl.int64,
-    softmax: tl.int64,
-    sinks: tl.int64,
-    tiles: tl.int64,
-    partials: tl.int64,
-    segments: tl.int32,
-    positions: tl.int64,
-    table_starts: tl.int64,
-    table: tl.int64,
-    cache: tl.int64,
-    page_stride: tl.int32,
-    start: tl.int32,
-    until: tl.int32,
-    group: tl.int32,
-    window: tl.int32,
-    scale: tl.float32,
-    key_dim: tl.constexpr,
-    value_dim: tl.constexpr,
-    format: tl.constexpr,
-    kind: tl.constexpr,
-    tile_queries: tl.constexpr,
-    dims: tl.constexpr,
-    width: tl.constexpr,
-    split: tl.constexpr,
-    aligned: tl.constexpr,
-):
-    """A program takes one of `tiles`, which is a range of one sequence's queries of a KV head,
-    numbered token by token; that KV head; and `width` of its values' columns. If `split`, it takes
-    only some segments, and leaves their sums in `partials` for `merge`."""
-    parts: tl.constexpr = (value_dim + width - 1) // width
-    kv_head, part = tl.program_id(1) // parts, tl.program_id(1) % parts
-    bounds = at(tiles, tl.int32) + 2 * tl.program_id(0)
-    first, limit = tl.load(bounds), tl.load(bounds + 1)
-    query = first + tl.arange(0, tile_queries)
+@triton.jit
+def _outputs(outputs, row, part, present, width: tl.constexpr, value_dim: tl.constexpr, aligned):
+    """Pointers to some queries' results, which of them to write, and pointers to their sums."""
+    out, softmax, _ = outputs
+    column = part * width + tl.arange(0, width)[None, :]
+    results = floats_at(out + row * (4 * value_dim), aligned)[:, None] + column
+    state = at(softmax, tl.float32) + 2 * (row * tl.cdiv(value_dim, width) + part)
+    return results, present[:, None] & (column < value_dim), state
+
+
+@triton.jit
+def _finish(
+    sums, is_last, outputs, row, head, part, present, value_dim: tl.constexpr,
+    aligned: tl.constexpr, to_kind: tl.constexpr, rotates: tl.constexpr,
+):  # fmt: skip
+    """Only a query's last call divides by its total."""
+    largest, total, merged = sums
+    width: tl.constexpr = merged.shape[1]
+    results, written, state = _outputs(outputs, row, part, present, width, value_dim, aligned)
+    merged *= tl.where(is_last, inverse(total), 1)[:, None]
+    tl.store(results, merged, written)
+    tl.store(state, largest, present)
+    tl.store(state + 1, total, present)
+    if to_kind is not None:  # A token's row has room for fp32, and so ends half empty.
+        rows = outputs[2] + (row - head) * (4 * value_dim)
+        column = head[:, None] * value_dim + part * width + tl.arange(0, width)[None, :]
+        store_prepared(rows, column, merged, written, to_kind, rotates)
+
+
+@triton.jit
+def _queries(first, limit, count: tl.constexpr, kv_head, kv_heads, group, positions):
+    """From `first` on: which are before `limit`, and their heads, rows and ends."""
+    query = first + tl.arange(0, count)
     present, query = query < limit, tl.minimum(query, limit - 1)
     token, head = query // group, kv_head * group + query % group
-    row = token.to(tl.int64) * (tl.num_programs(1) // parts) * group + head
-    ends = tl.load(at(positions, tl.int32) + token) + 1
+    row = token.to(tl.int64) * kv_heads * group + head
+    return present, head, row, tl.load(at(positions, tl.int32) + token) + 1
+
+
+@triton.jit
+def _merge(
+    sums, partials, row, part, parts, first, last, segments, kind: tl.constexpr,
+):  # fmt: skip
+    """Adds the segments from `first` to `last` to some queries' `sums`."""
+    largest, total, merged = sums
+    width: tl.constexpr = merged.shape[1]
+    column = tl.arange(0, width)[None, :]
+    # Every column keeps its own copy of the largest score and the total, so no thread waits.
+    every = tl.zeros(merged.shape, tl.int32)
+    largest, total = (
+        tl.broadcast_to(largest[:, None], every.shape),
+        tl.broadcast_to(total[:, None], every.shape),
+    )
+    for base in range(first, last, 8):
+        for turn in tl.static_range(8):  # Their loads are all under way at once.
+            record = _partial(partials, row, part, parts, base + turn, segments, width)[:, None]
+            inside = base + turn + every < last
+            # Other multiprocessors wrote these, so they must not come from this one's cache.
+            peak = tl.load(record + width + every, inside, float("-inf"), cache_modifier=".cg")
+            weight = tl.load(record + width + 1 + every, inside, 0, cache_modifier=".cg")
+            largest, kept, gain = _scales(largest, peak, kind)
+            total = total * kept + weight * gain
+            merged = (
+                merged * kept + tl.load(record + column, inside, 0, cache_modifier=".cg") * gain
+            )
+    return tl.max(largest, 1), tl.max(total, 1), merged
+
+
+@unspecialised
+def attend(
+    queries: tl.int64, out: tl.int64, softmax: tl.int64, also: tl.int64, sinks: tl.int64,
+    tiles: tl.int64, partials: tl.int64, arrivals: tl.int64, segments: tl.int32,
+    positions: tl.int64, table_starts: tl.int64, table: tl.int64, cache: tl.int64,
+    page_stride: tl.int32, start: tl.int32, until: tl.int32, group: tl.int32, window: tl.int32,
+    scale: tl.float32,
+    key_dim: tl.constexpr, value_dim: tl.constexpr, format: tl.constexpr, kind: tl.constexpr,
+    tile_queries: tl.constexpr, dims: tl.constexpr, width: tl.constexpr, split: tl.constexpr,
+    aligned: tl.constexpr, to_kind: tl.constexpr, rotates: tl.constexpr,
+):  # fmt: skip
+    """A program takes one of `tiles`, which is a range of one sequence's queries of a KV head,
+    numbered token by token; that KV head; and `width` of its values' columns.
+
+    If `split`, it takes only some segments, and leaves their sums in `partials`. `arrivals` counts
+    the programs that have done so, and the last of them merges all, in their order.
+    """
+    await_inputs()
+    parts: tl.constexpr = (value_dim + width - 1) // width
+    kv_head, part = tl.program_id(1) // parts, tl.program_id(1) % parts
+    # Later tiles see more keys, so they go first.
+    bounds = at(tiles, tl.int32) + 2 * (tl.num_programs(0) - 1 - tl.program_id(0))
+    first, limit = tl.load(bounds), tl.load(bounds + 1)
+    kv_heads, outputs = tl.num_programs(1) // parts, (out, softmax, also)
+    present, head, row, ends = _queries(
+        first, limit, tile_queries, kv_head, kv_heads, group, positions
+    )
     begins = tl.where(window > 0, ends - window, 0)
     earliest = tl.load(at(positions, tl.int32) + first // group) + 1 - window
     earliest = tl.maximum(start, tl.where(window > 0, earliest, 0))
@@ -278,16 +365,18 @@ def attend(
     common_begin, common_end = tl.max(begins), tl.min(ends)  # Of the keys that every query sees.
     where = cache, page_stride, table, table_start, start, part * width, common_begin, common_end
 
-    own, dim = floats_at(queries, aligned) + row * key_dim, tl.arange(0, dims)[None, :]
-    q = operand(tl.load(own[:, None] + dim, dim < key_dim, 0), kind)
-    column = tl.arange(0, width)[None, :]
+    own, dim = floats_at(queries + row * (4 * key_dim), aligned), tl.arange(0, dims)[None, :]
     lowest = tl.full((tile_queries,), float("-inf"), tl.float32)
     zero = tl.zeros((tile_queries,), tl.float32)
     nothing = tl.zeros((tile_queries, width), tl.float32)
+    sink = at(sinks, tl.float32)
     if split:
-        for segment in range(
-            earliest // SEGMENT + tl.program_id(2), tl.cdiv(last, SEGMENT), tl.num_programs(2)
-        ):
+        from_segment, to_segment = earliest // SEGMENT, tl.cdiv(last, SEGMENT)
+        sharing = tl.maximum(1, tl.minimum(to_segment - from_segment, tl.num_programs(2)))
+        if tl.program_id(2) >= sharing:
+            return
+        q = operand(tl.load(own[:, None] + dim, dim < key_dim, 0), kind)
+        for segment in range(from_segment + tl.program_id(2), to_segment, tl.num_programs(2)):
             peak, weight, sums = lowest, zero, nothing
             low = tl.maximum(earliest // KEYS * KEYS, segment * SEGMENT)
             for origin in range(low, tl.minimum(last, (segment + 1) * SEGMENT), KEYS):
@@ -296,13 +385,32 @@ def attend(
                     where, key_dim, value_dim, dims, format, kind,
                 )  # fmt: skip
             record = _partial(partials, row, part, parts, segment, segments, width)
-            tl.store(record[:, None] + column, sums, present[:, None])
+            tl.store(record[:, None] + tl.arange(0, width)[None, :], sums, present[:, None])
             tl.store(record + width, peak, present)
             tl.store(record + width + 1, weight, present)
+        tl.debug_barrier()
+        count = at(arrivals, tl.int32) + tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+        if tl.atomic_add(count, 1) == sharing - 1:
+            tl.store(count, 0)
+            for few in range(first, limit, MERGED):
+                some, heads, rows, stops = _queries(
+                    few, limit, MERGED, kv_head, kv_heads, group, positions
+                )
+                results, written, state = _outputs(
+                    outputs, rows, part, some, width, value_dim, aligned
+                )
+                found = _carried(state, results, sink + heads, start, sinks, some, written)
+                found = _merge(
+                    found, partials, rows, part, parts, from_segment, to_segment, segments, kind
+                )
+                tl.debug_barrier()
+                _finish(
+                    found, stops <= until, outputs, rows, heads, part, some, value_dim, aligned,
+                    to_kind, rotates,
+                )  # fmt: skip
     else:
-        results = floats_at(out, aligned) + row[:, None] * value_dim + part * width + column
-        written = present[:, None] & (part * width + column < value_dim)
-        state, sink = at(softmax, tl.float32) + 2 * (row * parts + part), at(sinks, tl.float32)
+        q = operand(tl.load(own[:, None] + dim, dim < key_dim, 0), kind)
+        results, written, state = _outputs(outputs, row, part, present, width, value_dim, aligned)
         largest, total, merged = _carried(
             state, results, sink + head, start, sinks, present, written
         )
@@ -317,52 +425,7 @@ def attend(
                 total = total * kept + weight * gain
                 merged = merged * kept[:, None] + sums * gain[:, None]
                 peak, weight = lowest, zero  # So the next block multiplies `sums` by 0.
-        tl.store(results, merged * tl.where(ends <= until, inverse(total), 1)[:, None], written)
-        tl.store(state, largest, present)
-        tl.store(state + 1, total, present)
-
-
-@triton.jit(do_not_specialize=["start", "until", "segments", "sinks"])
-def merge(
-    out: tl.int64,
-    softmax: tl.int64,
-    sinks: tl.int64,
-    partials: tl.int64,
-    segments: tl.int32,
-    positions: tl.int64,
-    start: tl.int32,
-    until: tl.int32,
-    window: tl.int32,
-    value_dim: tl.constexpr,
-    kind: tl.constexpr,
-    width: tl.constexpr,
-):
-    """Finishes a `split` call of `attend`, for one token, head and `width` of columns."""
-    token, head, part, parts = (
-        tl.program_id(0),
-        tl.program_id(1),
-        tl.program_id(2),
-        tl.num_programs(2),
-    )
-    row, column = token.to(tl.int64) * tl.num_programs(1) + head, tl.arange(0, width)
-    end = tl.load(at(positions, tl.int32) + token) + 1
-    first = tl.maximum(start, tl.where(window > 0, end - window, 0)) // SEGMENT
-    last = tl.cdiv(tl.minimum(until, end), SEGMENT)
-    # Every column keeps its own copy of the largest score and the total, so no thread waits.
-    results = at(out, tl.float32) + row * value_dim + part * width + column
-    written, every = part * width + column < value_dim, 0 * column
-    state = at(softmax, tl.float32) + 2 * (row * parts + part) + every
-    sink = at(sinks, tl.float32) + head + every
-    largest, total, merged = _carried(state, results, sink, start, sinks, every == 0, written)
-    for base in range(first, last, 8):
-        for turn in tl.static_range(8):  # Their loads are all under way at once.
-            record = _partial(partials, row, part, parts, base + turn, segments, width) + every
-            inside = base + turn + every < last
-            peak = tl.load(record + width, inside, float("-inf"))
-            largest, kept, gain = _scales(largest, peak, kind)
-            total = total * kept + tl.load(record + width + 1, inside, 0) * gain
-            merged = merged * kept + tl.load(record + column, inside, 0) * gain
-    tl.debug_barrier()
-    tl.store(results, merged * tl.where(end <= until, inverse(total), 1), written)
-    tl.store(state, largest, column == 0)
-    tl.store(state + 1, total, column == 0)
+        _finish(
+            (largest, total, merged), ends <= until, outputs, row, head, part, present, value_dim,
+            aligned, to_kind, rotates,
+        )  # fmt: skip

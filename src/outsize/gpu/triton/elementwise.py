@@ -6,8 +6,11 @@ Each is found by its name, and so is its `_gradient`, which gives those of both 
 import triton
 import triton.language as tl
 
+from outsize.gpu.triton.dependent import await_inputs
 from outsize.gpu.triton.portable import exp, inverse
+from outsize.gpu.triton.prepared import store_prepared
 from outsize.gpu.triton.rowwise import own_columns, own_row
+from outsize.gpu.triton.variants import unspecialised
 
 
 @triton.jit
@@ -66,16 +69,17 @@ def sigmoid_gate_gradient(gate, x, gradient, a, b, c):
     return gradient * sigmoid * x * (1 - sigmoid), gradient * sigmoid
 
 
-@triton.jit
+@unspecialised
 def apply(
     x: tl.int64, x_stride: tl.int32, x_step: tl.int32,
     y: tl.int64, y_stride: tl.int32, y_step: tl.int32,
     out: tl.int64, out_stride: tl.int32, gradient: tl.int64, to_y: tl.int64, columns: tl.int32,
-    a: tl.float32, b: tl.float32, c: tl.float32,
-    function: tl.constexpr, backward: tl.constexpr,
+    a: tl.float32, b: tl.float32, c: tl.float32, also: tl.int64,
+    function: tl.constexpr, backward: tl.constexpr, to_kind: tl.constexpr, rotates: tl.constexpr,
 ):  # fmt: skip
     """A stride or a step of 0 broadcasts. If `backward`, `out` gets the gradient of x."""
-    column = own_columns()
+    await_inputs()
+    column = own_columns()[None, :]
     inside = column < columns
     first = tl.load(own_row(x, x_stride) + column * x_step, inside, 0)
     second = tl.load(own_row(y, y_stride) + column * y_step, inside, 0)
@@ -86,3 +90,5 @@ def apply(
     else:
         values = function(first, second, a, b, c)
     tl.store(own_row(out, out_stride) + column, values, inside)
+    rows = also + tl.program_id(0).to(tl.int64) * columns * 4 + tl.zeros((1,), tl.int64)
+    store_prepared(rows, column, values, inside, to_kind, rotates)

@@ -12,6 +12,7 @@ from outsize.gpu.triton.matmul import TILE_ROWS, panels_of
 from outsize.gpu.triton.portable import exp
 from outsize.gpu.triton.rowwise import BLOCK, inverse_rms, own_columns, own_row
 from outsize.gpu.triton.tiles import DEPTH, Q4, Q4Z, Q8, load_tile, only_if, operand, rotate_groups
+from outsize.gpu.triton.variants import unspecialised
 from outsize.kernels.types import BLOCK_TOKENS
 
 TOKENS, WIDE = tl.constexpr(BLOCK_TOKENS), tl.constexpr(128)
@@ -25,7 +26,7 @@ def block_tokens(blocks, block):
     return token, token < tl.load(edges + 1)
 
 
-@triton.jit(do_not_specialize=["count"])
+@unspecialised
 def copy(destination: tl.int64, source: tl.int64, count: tl.int64):
     """Of 32-bit words. A null source gives zeros."""
     place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
@@ -33,7 +34,7 @@ def copy(destination: tl.int64, source: tl.int64, count: tl.int64):
     tl.store(at(destination, tl.int32) + place, words, place < count)
 
 
-@triton.jit(do_not_specialize=["columns"])
+@unspecialised
 def copy_rows(destination: tl.int64, source: tl.int64, pairs: tl.int64, columns: tl.int32):
     pair, column = at(pairs, tl.int64) + 2 * tl.program_id(0), own_columns()
     values = tl.load(

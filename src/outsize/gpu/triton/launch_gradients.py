@@ -10,8 +10,9 @@ from triton import next_power_of_2
 from outsize._native import Routing
 from outsize.formats.layouts import F32, Format
 from outsize.gpu.triton import attention_gradients, gradients
-from outsize.gpu.triton.launch import BLOCK, DEPTH, TILE_ROWS, are_aligned, panel_bytes, row_blocks
+from outsize.gpu.triton.launch_matmul import DEPTH, TILE_ROWS, panel_bytes
 from outsize.gpu.triton.launch_recurrence import RecurrentTritonKernels
+from outsize.gpu.triton.launcher import BLOCK, are_aligned, row_blocks
 from outsize.kernels.types import (
     BLOCK_TOKENS,
     VALUE_BLOCK,

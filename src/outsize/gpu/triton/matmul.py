@@ -1,108 +1,183 @@
-"""Matmuls with weights, on tensor cores.
+"""Matmuls with weights, on tensor cores. Weights are unpacked on the way.
 
-Weights are the left operand and are unpacked on the way, so that any number of tokens takes the
-same instruction. Columns are summed in ascending order, whatever the tile.
+Columns are summed in ascending order, 16 at a time, whatever the tile. No kernel here is
+specialised on its arguments' values, so its constants alone say which variant runs.
 """
 
 import triton
 import triton.language as tl
 
-from outsize.gpu.triton.lines import aligned_at, at, floats_at
+from outsize.gpu.triton.dependent import await_inputs
+from outsize.gpu.triton.lines import at, floats_at
+from outsize.gpu.triton.prepared import prepared_at, store_prepared
 from outsize.gpu.triton.tiles import DEPTH, Q4, Q4Z, Q8, load_tile, only_if, operand, rotate_groups
+from outsize.gpu.triton.variants import unspecialised
 
 TILE_ROWS = tl.constexpr(64)
 
 
 @triton.jit
-def prepared_at(address, kind: tl.constexpr):
-    """A pointer to what `prepare` writes."""
-    return aligned_at(
-        address, tl.bfloat16 if kind == "bf16" else tl.float16 if kind == "f16" else tl.float32
-    )
-
-
-@triton.jit
 def _sums(
     panels, size, inputs, present, columns, codebook,
-    format: tl.constexpr, kind: tl.constexpr, unroll: tl.constexpr,
+    format: tl.constexpr, kind: tl.constexpr, unroll: tl.constexpr, flipped: tl.constexpr,
 ):  # fmt: skip
-    """[rows, tokens]. `inputs` points at each token's row. With no `size`, nothing is masked, and
-    the columns must fill whole blocks of 256."""
-    sums = tl.zeros((16 * panels.shape[0], inputs.shape[0]), tl.float32)
+    """[tokens, rows]. `inputs` points at each token's row. With no `size`, nothing is masked, and
+    the columns must fill whole blocks of 256.
+
+    Weights are the left operand, which Hopper reads from registers. If `flipped` they are the
+    right, of which a warp takes 8 rows rather than 16, so twice the warps can share a matrix.
+    """
+    rows: tl.constexpr = 16 * panels.shape[0]
+    tokens: tl.constexpr = inputs.shape[0]
+    sums = tl.zeros((tokens, rows) if flipped else (rows, tokens), tl.float32)
     # If the loop might be skipped, ptxas waits for each of Hopper's `wgmma` before the next.
     for turn in range(tl.maximum(1, tl.cdiv(columns, 256) * (4 // unroll))):
         block = turn // (4 // unroll)
         for part in tl.static_range(unroll):
             quarter = turn % (4 // unroll) * unroll + part
-            column = (4 * block + quarter) * DEPTH + tl.arange(0, DEPTH)[:, None]
-            wanted = present[None, :] if size is None else present[None, :] & (column < columns)
-            x = tl.load(inputs[None, :] + column, wanted, 0)
-            tile = load_tile(panels, size, block, quarter, codebook, format)
-            sums = tl.dot(operand(tile, kind), operand(x, kind), sums, input_precision="ieee")
-    return sums
+            column = (4 * block + quarter) * DEPTH + tl.arange(0, DEPTH)[None, :]
+            wanted = present[:, None] if size is None else present[:, None] & (column < columns)
+            x = operand(tl.load(inputs[:, None] + column, wanted, 0), kind)
+            tile = operand(load_tile(panels, size, block, quarter, codebook, format), kind)
+            if flipped:
+                sums = tl.dot(x, tl.trans(tile), sums, input_precision="ieee")
+            else:
+                sums = tl.dot(tile, tl.trans(x), sums, input_precision="ieee")
+    return sums if flipped else tl.trans(sums)
 
 
-@triton.jit(do_not_specialize=["tokens", "slabs", "slab_panels", "bias", "tiles", "sources"])
-def matmul(
-    x: tl.int64,
-    x_stride: tl.int32,
-    out: tl.int64,
-    out_stride: tl.int32,
-    tokens: tl.int32,
-    sources: tl.int64,
-    tiles: tl.int64,
-    slabs: tl.int64,
-    slab_panels: tl.int32,
-    panel_bytes: tl.int32,
-    rows: tl.int32,
-    columns: tl.int32,
-    bias: tl.int64,
-    scale: tl.float32,
-    codebook: tl.int64,
-    format: tl.constexpr,
-    kind: tl.constexpr,
-    prepared: tl.constexpr,
-    aligned: tl.constexpr,
-    even: tl.constexpr,
-    adds: tl.constexpr,
-    tile_rows: tl.constexpr,
-    tile_tokens: tl.constexpr,
-    unroll: tl.constexpr,
-):
-    """`slabs` is the address of a table of theirs, or for one slab, its own.
+@triton.jit
+def _panels(slabs, is_table, rows, slab_panels, panel_bytes, panel):
+    """Their addresses. The last stands for any past it."""
+    panel = tl.minimum(panel, (rows - 1) // 16)
+    listed = only_if(is_table, panel >= 0)
+    slab = tl.load(at(slabs, tl.int64) + panel // slab_panels, listed, 0)
+    return tl.where(listed, slab, slabs) + (panel % slab_panels).to(tl.int64) * panel_bytes
 
-    With `tiles`, each tile of tokens has a record there: its first row of `out`, its end, its
-    bias, and then its slabs. `sources` may give the row of `x` for each row of `out`.
-    """
-    count, tile = tl.cdiv(rows, 16), tl.program_id(0)
-    first, end, table = tile.to(tl.int64) * tile_tokens, tokens.to(tl.int64), slabs.to(tl.int64)
-    bias = bias.to(tl.int64)
-    if tiles != 0:
-        record = at(tiles, tl.int64) + tile * (3 + tl.cdiv(count, slab_panels))
-        first, end, bias = tl.load(record), tl.load(record + 1), tl.load(record + 2)
-        table = (record + 3).to(tl.int64)
 
-    panel = tl.program_id(1) * (tile_rows // 16) + tl.arange(0, tile_rows // 16)
-    panel = tl.minimum(panel, count - 1)
-    listed = only_if((tiles != 0) | (count > slab_panels), panel >= 0)
-    panels = tl.load(at(table, tl.int64) + panel // slab_panels, listed, 0)
-    panels = tl.where(listed, panels, table) + (panel % slab_panels).to(tl.int64) * panel_bytes
+@triton.jit
+def _biased(sums, bias, row, rows):
+    return sums + tl.load(at(bias, tl.float32) + row, only_if(bias != 0, row < rows), 0)
 
-    token = first + tl.arange(0, tile_tokens)
-    source = tl.load(at(sources, tl.int32) + token, only_if(sources != 0, token < end), 0)
-    inputs = x + tl.where(sources != 0, source, token) * x_stride * 4
-    inputs = prepared_at(inputs, kind) if prepared else floats_at(inputs, aligned)
 
+@triton.jit
+def _multiply(
+    token, source, present, tile, weights, inputs, results,
+    format: tl.constexpr, kind: tl.constexpr, prepared: tl.constexpr, aligned: tl.constexpr,
+    even: tl.constexpr, function: tl.constexpr, gated: tl.constexpr, to_kind: tl.constexpr,
+    rotates: tl.constexpr, tile_rows: tl.constexpr, unroll: tl.constexpr, flipped: tl.constexpr,
+):  # fmt: skip
+    """One `tile` of a matrix's rows, from the rows `source` of the input to the rows `token` of the
+    result. If `gated`, half of the tile is another matrix's, which gives `function` its operand."""
+    slabs, bias, gate_slabs, gate_bias, is_table, rows, slab_panels, panel_bytes, codebook = weights
+    x, x_stride, columns = inputs
+    out, out_stride, other, other_stride, a, b, c, also = results
+    if aligned:  # Tells the compiler so, which may then move 16 bytes at once.
+        rows, columns = rows // 16 * 16, columns // 16 * 16
+    elif prepared:
+        columns = columns // 32 * 32
+
+    width: tl.constexpr = tile_rows // 2 if gated else tile_rows
+    place = tl.arange(0, tile_rows // 16)
+    if gated:
+        slabs, place = tl.where(place % 2 == 0, gate_slabs, slabs), place // 2
+    panels = _panels(slabs, is_table, rows, slab_panels, panel_bytes, tile * (width // 16) + place)
+    starts = x + source * x_stride * 4
+    starts = prepared_at(starts, kind) if prepared else floats_at(starts, aligned)
     size = None if even else panel_bytes // 32
-    sums = _sums(panels, size, inputs, token < end, columns, codebook, format, kind, unroll)
+    sums = _sums(panels, size, starts, present, columns, codebook, format, kind, unroll, flipped)
 
-    row = tl.program_id(1) * tile_rows + tl.arange(0, tile_rows)
-    sums += tl.load(at(bias, tl.float32) + row, only_if(bias != 0, row < rows), 0)[:, None]
-    results = floats_at(out, aligned) + token[None, :] * out_stride + row[:, None]
-    written = (row < rows)[:, None] & (token < end)[None, :]
-    if adds:
-        sums = tl.load(results, written, 0) + scale * sums
-    tl.store(results, sums, written)
+    row = tile * width + tl.arange(0, width)[None, :]
+    written = present[:, None] & (row < rows)
+    if gated:
+        both = tl.permute(tl.reshape(sums, (token.shape[0], width // 16, 2, 16)), (0, 1, 3, 2))
+        first, sums = tl.split(tl.reshape(both, (token.shape[0], width, 2)))
+        first = _biased(first, gate_bias, row, rows)
+    elif function is not None:
+        others = floats_at(other + token * other_stride * 4, aligned)
+        first = tl.load(others[:, None] + row, written, 0)
+    sums = _biased(sums, bias, row, rows)
+    if function is not None:
+        sums = function(first, sums, a, b, c)
+    tl.store(floats_at(out + token * out_stride * 4, aligned)[:, None] + row, sums, written)
+    if to_kind is not None:
+        padded = tl.cdiv(rows, 32) * 32
+        values, wanted = tl.where(row < rows, sums, 0), present[:, None] & (row < padded)
+        store_prepared(also + token * padded * 4, row, values, wanted, to_kind, rotates)
+
+
+@unspecialised
+def matmul(
+    x: tl.int64, x_stride: tl.int32, tokens: tl.int32, columns: tl.int32,
+    slab_panels: tl.int32, panel_bytes: tl.int32, codebook: tl.int64,
+    other: tl.int64, other_stride: tl.int32, a: tl.float32, b: tl.float32, c: tl.float32,
+    also: tl.int64,
+    slabs: tl.int64, bias: tl.int64, rows: tl.int32, out: tl.int64, stride: tl.int32,
+    slabs_1: tl.int64, bias_1: tl.int64, rows_1: tl.int32, out_1: tl.int64, stride_1: tl.int32,
+    slabs_2: tl.int64, bias_2: tl.int64, rows_2: tl.int32, out_2: tl.int64, stride_2: tl.int32,
+    slabs_3: tl.int64, bias_3: tl.int64, rows_3: tl.int32, out_3: tl.int64, stride_3: tl.int32,
+    format: tl.constexpr, kind: tl.constexpr, prepared: tl.constexpr, aligned: tl.constexpr,
+    even: tl.constexpr, function: tl.constexpr, gated: tl.constexpr, to_kind: tl.constexpr,
+    rotates: tl.constexpr, tile_rows: tl.constexpr, tile_tokens: tl.constexpr,
+    unroll: tl.constexpr, flipped: tl.constexpr,
+):  # fmt: skip
+    """Up to four matrices, whose tiles follow each other. If `gated`, the second is the first's
+    gate. Each has `slabs`, the address of a table of theirs, or for one slab, its own.
+
+    With a `function`, the result is function(other, result, a, b, c).
+    """
+    await_inputs()
+    tile = tl.program_id(1)
+    if not gated:
+        later = (
+            (slabs_1, bias_1, rows_1, out_1, stride_1),
+            (slabs_2, bias_2, rows_2, out_2, stride_2),
+            (slabs_3, bias_3, rows_3, out_3, stride_3),
+        )
+        for number in tl.static_range(3):
+            if tile * tile_rows >= rows:
+                tile -= tl.cdiv(rows, tile_rows)
+                slabs, bias, rows, out, stride = later[number]
+    token = tl.program_id(0).to(tl.int64) * tile_tokens + tl.arange(0, tile_tokens)
+    is_table = rows > 16 * slab_panels
+    _multiply(
+        token, token, token < tokens, tile,
+        (slabs, bias, slabs_1, bias_1, is_table, rows, slab_panels, panel_bytes, codebook),
+        (x, x_stride, columns), (out, stride, other, other_stride, a, b, c, also),
+        format, kind, prepared, aligned, even, function, gated, to_kind, rotates, tile_rows, unroll,
+        flipped,
+    )  # fmt: skip
+
+
+@unspecialised
+def grouped_matmul(
+    x: tl.int64, x_stride: tl.int32, columns: tl.int32,
+    slab_panels: tl.int32, panel_bytes: tl.int32, codebook: tl.int64,
+    other: tl.int64, a: tl.float32, b: tl.float32, c: tl.float32, also: tl.int64,
+    tiles: tl.int64, sources: tl.int64, table: tl.int64, gate_table: tl.int64,
+    table_stride: tl.int32, rows: tl.int32, out: tl.int64,
+    format: tl.constexpr, kind: tl.constexpr, prepared: tl.constexpr, aligned: tl.constexpr,
+    even: tl.constexpr, function: tl.constexpr, gated: tl.constexpr, to_kind: tl.constexpr,
+    rotates: tl.constexpr, tile_rows: tl.constexpr, tile_tokens: tl.constexpr,
+    unroll: tl.constexpr, flipped: tl.constexpr,
+):  # fmt: skip
+    """The same for a matrix of each expert. `tiles` and `sources` are a `Grouping`'s, and the
+    tables are columns of an `ExpertTable`. With no `sources`, `x` has grouped rows."""
+    await_inputs()
+    record = at(tiles, tl.int32) + 3 * tl.program_id(1)
+    expert, first, end = tl.load(record), tl.load(record + 1), tl.load(record + 2)
+    if first < end:
+        token = first.to(tl.int64) + tl.arange(0, tile_tokens)
+        source = tl.load(at(sources, tl.int32) + token, only_if(sources != 0, token < end), 0)
+        own, gate = table + expert * table_stride, gate_table + expert * table_stride
+        bias, gate_bias = tl.load(at(own, tl.int64)), tl.load(at(gate, tl.int64))
+        _multiply(
+            token, tl.where(sources != 0, source, token), token < end, tl.program_id(0),
+            (own + 8, bias, gate + 8, gate_bias, end > 0, rows, slab_panels, panel_bytes, codebook),
+            (x, x_stride, columns), (out, rows, other, rows, a, b, c, also),
+            format, kind, prepared, aligned, even, function, gated, to_kind, rotates, tile_rows,
+            unroll, flipped,
+        )  # fmt: skip
 
 
 @triton.jit
@@ -112,7 +187,7 @@ def panels_of(slab, panel_bytes, first, end):
     return slab + panel.to(tl.int64) * panel_bytes
 
 
-@triton.jit(do_not_specialize=["tokens", "first_row"])
+@unspecialised
 def per_head(
     narrow: tl.int64,
     wide: tl.int64,
@@ -152,26 +227,11 @@ def per_head(
         start = first + part * TILE_ROWS
         row = start + tl.arange(0, TILE_ROWS)
         panels = panels_of(slab, panel_bytes, start - first_row, end - first_row)
-        sums = _sums(panels, size, wides, present, columns, codebook, format, kind, 1)
-        tl.store(narrows[None, :] + row[:, None], sums, present[None, :] & (row < end)[:, None])
+        sums = _sums(panels, size, wides, present, columns, codebook, format, kind, 1, False)
+        tl.store(narrows[:, None] + row[None, :], sums, present[:, None] & (row < end)[None, :])
 
 
-@triton.jit
-def prepare(
-    x: tl.int64, out: tl.int64, columns: tl.int32, rotates: tl.constexpr, kind: tl.constexpr
-):
-    """Rounds a matmul's input once, rather than in every tile. A row of `out` has room for fp32,
-    and is padded to whole groups."""
-    token, padded = tl.program_id(0).to(tl.int64), tl.cdiv(columns, 32) * 32
-    column = tl.program_id(1) * 1024 + tl.arange(0, 1024)[None, :]
-    values = tl.load(at(x, tl.float32) + token * columns + column, column < columns, 0)
-    if rotates:
-        values = rotate_groups(values)
-    results = prepared_at(out + token * padded * 4, kind) + column
-    tl.store(results, operand(values, kind), column < padded)
-
-
-@triton.jit
+@unspecialised
 def embed(
     lookups: tl.int64,
     out: tl.int64,

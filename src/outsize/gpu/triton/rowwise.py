@@ -3,8 +3,11 @@
 import triton
 import triton.language as tl
 
-from outsize.gpu.triton.lines import at
+from outsize.gpu.triton.dependent import await_inputs
+from outsize.gpu.triton.lines import at, floats_at
 from outsize.gpu.triton.portable import inverse
+from outsize.gpu.triton.prepared import store_prepared
+from outsize.gpu.triton.variants import unspecialised
 
 BLOCK = tl.constexpr(1024)
 
@@ -20,33 +23,43 @@ def own_columns():
 
 
 @triton.jit
+def inverse_root_mean(squares, width, epsilon):
+    """[rows, 1]. Neighbours are added in pairs, round after round, so the order does not depend on
+    which thread holds what, or on padding with zeros."""
+    for _ in tl.static_range(16):
+        if squares.shape[1] > 1:
+            squares = tl.sum(tl.reshape(squares, (squares.shape[0], squares.shape[1] // 2, 2)), 2)
+    return inverse(tl.sqrt_rn(tl.div_rn(squares, width) + epsilon))
+
+
+@triton.jit
 def inverse_rms(x, width, epsilon, block: tl.constexpr):
-    squares = tl.zeros((block,), tl.float32)
+    squares = tl.zeros((1, block), tl.float32)
     for first in range(0, width, block):
-        column = first + tl.arange(0, block)
+        column = first + tl.arange(0, block)[None, :]
         values = tl.load(own_row(x, width) + column, column < width, 0)
         squares += values * values
-    return inverse(tl.sqrt_rn(tl.div_rn(tl.sum(squares), width.to(tl.float32)) + epsilon))
+    return tl.sum(inverse_root_mean(squares, width.to(tl.float32), epsilon))
 
 
-@triton.jit
+@unspecialised
 def rms_norm(
-    x: tl.int64,
-    gain: tl.int64,
-    out: tl.int64,
-    epsilon: tl.float32,
-    width: tl.int32,
-    block: tl.constexpr,
-):
-    scale = inverse_rms(x, width, epsilon, block)
-    for first in range(0, width, block):
-        column = first + tl.arange(0, block)
-        values = tl.load(own_row(x, width) + column, column < width, 0) * scale
-        values *= tl.load(at(gain, tl.float32) + column, column < width, 0)
-        tl.store(own_row(out, width) + column, values, column < width)
+    x: tl.int64, gain: tl.int64, out: tl.int64, also: tl.int64, epsilon: tl.float32,
+    width: tl.constexpr, block: tl.constexpr, aligned: tl.constexpr, to_kind: tl.constexpr,
+    rotates: tl.constexpr,
+):  # fmt: skip
+    """`block` holds a whole run."""
+    await_inputs()
+    start = tl.program_id(0).to(tl.int64) * (4 * width) + tl.zeros((1,), tl.int64)
+    column = tl.arange(0, block)[None, :]
+    values = tl.load(floats_at(x + start, aligned)[:, None] + column, column < width, 0)
+    gains = tl.load(floats_at(gain, aligned) + column, column < width, 0)
+    values = values * inverse_root_mean(values * values, 1.0 * width, epsilon) * gains
+    tl.store(floats_at(out + start, aligned)[:, None] + column, values, column < width)
+    store_prepared(also + start, column, values, column < width, to_kind, rotates)
 
 
-@triton.jit
+@unspecialised
 def rope(
     x: tl.int64,
     table: tl.int64,
@@ -66,19 +79,19 @@ def rope(
     tl.store(own_row(out, columns) + column, turned, inside)
 
 
-@triton.jit
+@unspecialised
 def combine(
-    grouped: tl.int64,
-    places: tl.int64,
-    weights: tl.int64,
-    out: tl.int64,
-    columns: tl.int32,
-    top_k: tl.int32,
-):
-    column, sums = own_columns(), tl.zeros((BLOCK,), tl.float32)
-    for turn in range(top_k):
+    grouped: tl.int64, places: tl.int64, weights: tl.int64, out: tl.int64, columns: tl.int32,
+    factor: tl.float32, top_k: tl.constexpr, adds: tl.constexpr, block: tl.constexpr,
+):  # fmt: skip
+    """If it `adds`, `out` gets `factor` times the sum, on top of what it has."""
+    await_inputs()
+    column, sums = tl.program_id(1) * block + tl.arange(0, block), tl.zeros((block,), tl.float32)
+    for turn in tl.static_range(top_k):  # Their loads are all under way at once.
         choice = tl.program_id(0) * top_k + turn
         place = tl.load(at(places, tl.int32) + choice).to(tl.int64)
         values = tl.load(at(grouped, tl.float32) + place * columns + column, column < columns, 0)
         sums += values * tl.load(at(weights, tl.float32) + choice)
+    if adds:
+        sums = factor * sums + tl.load(own_row(out, columns) + column, column < columns, 0)
     tl.store(own_row(out, columns) + column, sums, column < columns)

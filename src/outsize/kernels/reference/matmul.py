@@ -1,17 +1,18 @@
 """The kernels that read a weight's slabs, or add to its gradient's."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from outsize._native import GROUP_COLUMNS, PANEL_ROWS, Routing
+from outsize._native import GROUP_COLUMNS, PANEL_ROWS
 from outsize.formats.layouts import F32, Format
 from outsize.formats.unpack import expand, unpack
 from outsize.kernels.reference.base import AddressedKernels
-from outsize.kernels.types import AdapterRows, Epilogue, ExpertRows, Matrix, Segments
+from outsize.kernels.types import AdapterRows, Epilogue, Matrix, Segments
 from outsize.system.sizes import round_up
 
 
@@ -43,20 +44,6 @@ class MatmulKernels(AddressedKernels):
             if epilogue:
                 result = epilogue.function.in_torch(epilogue.operand[:, matrix.span], result)
             out[:, matrix.span] = result
-
-    def grouped_matmul(
-        self,
-        x: Tensor,
-        prepared: int,
-        routing: Routing | None,
-        groups: Sequence[ExpertRows],
-        out: Tensor,
-    ) -> None:
-        """Each expert's matmul on its own rows. With a `routing`, `x` is in token order. Only a GPU
-        needs it: the CPU runs whole experts in one call."""
-        x = x[routing.sources] if routing else x
-        for matrix, start, end in groups:
-            self.matmul(x[start:end], 0, [(matrix, out[start:end])])
 
     def add_low_rank(
         self, x: Tensor, updates: Sequence[AdapterRows], out: Tensor, spare: Tensor | None
@@ -124,9 +111,10 @@ class MatmulKernels(AddressedKernels):
         return unpack(self._view(slab, format.matrix_bytes(rows, columns)), format, rows, columns)
 
     def _slabs_of(self, matrix: Matrix) -> Iterator[Tensor]:
+        values = lru_cache(1)(self._values)  # A check repeats one slab, to make a large matrix.
         for slab, first in zip(matrix.slabs, range(0, matrix.rows, matrix.slab_rows), strict=True):
             rows = min(matrix.slab_rows, matrix.rows - first)
-            yield self._values(matrix.format, slab, rows, matrix.columns)
+            yield values(matrix.format, slab, rows, matrix.columns)
 
 
 def _heads(slab: Matrix, narrow: Tensor, wide: Tensor) -> Iterator[tuple[int, int, Tensor, bool]]:

@@ -16,7 +16,7 @@ from outsize.models.model import Block, Model
 from outsize.ops.batch import Batch
 from outsize.ops.eager import EagerOps
 from outsize.ops.expert_parallel import ExpertParallel
-from outsize.ops.experts import moe
+from outsize.ops.experts import add_moe, moe
 from outsize.ops.interface import Ops
 from outsize.ops.layers import MoE
 from outsize.ops.operation import Operation
@@ -93,6 +93,8 @@ class _LeadingOps(Ops):
     experts: ExpertParallel
 
     def dispatch(self, op: Operation[..., Any], *arguments: Any) -> Any:
+        if op is add_moe:
+            return op.decompose(self, *arguments)
         if op is moe:
             return self.experts.run_for_leader(self.local, *arguments)
         return self.local.dispatch(op, *arguments)

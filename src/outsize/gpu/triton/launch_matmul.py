@@ -1,0 +1,264 @@
+"""Starts the kernels that read weights."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from outsize._native import GROUP_COLUMNS, MOST_FUSED_WEIGHTS, PANEL_ROWS
+from outsize.formats import codebooks
+from outsize.formats.layouts import Format
+from outsize.gpu.triton import elementwise, matmul
+from outsize.gpu.triton.launcher import Launcher, are_aligned, row_blocks
+from outsize.gpu.triton.prepared import prepare
+from outsize.gpu.triton.tiles import DEPTH as TILE_DEPTH
+from outsize.gpu.triton.tuning import Card, MatmulShape, MatmulTile, Tiles, matmul_tile, token_class
+from outsize.kernels.types import (
+    MANY_ROWS,
+    AdapterRows,
+    ElementwiseFunction,
+    Epilogue,
+    ExpertTable,
+    Grouping,
+    Matrix,
+    Prepared,
+    Put,
+)
+from outsize.system.sizes import ceil_div, round_up
+
+TILE_ROWS, DEPTH = matmul.TILE_ROWS.value, TILE_DEPTH.value
+_Function = tuple[str | None, Sequence[float]]  # An element-wise one's name, and its constants.
+_NO_FUNCTION = None, (0.0, 0.0, 0.0)
+
+
+class MatmulLauncher(Launcher):
+    """Matmuls and lookups. `tiles` has the tile of each shape that has been met or tuned."""
+
+    def __init__(self, put: Put, kind: str, card: Card, tiles: Tiles | None = None) -> None:
+        super().__init__(put, kind, card)
+        self._tiles = {} if tiles is None else tiles
+        # Recorded kernels rely on these two. Only weights that stay in place have a table.
+        self._table = cache(self._new_table)
+        self._codebook = cache(self._new_codebook)
+
+    def prepare(self, x: Tensor, format: Format, out: int) -> None:
+        form = self._form(Prepared(format, out))
+        self.launch(prepare, row_blocks(x), x, out, x.shape[1], **form, **self._dependent)
+
+    def matmul(
+        self,
+        x: Tensor,
+        prepared: int,
+        pairs: Sequence[tuple[Matrix, Tensor]],
+        epilogue: Epilogue | None = None,
+    ) -> None:
+        if epilogue:
+            function = epilogue.function.name, epilogue.function.floats
+            for pair in pairs:
+                self._multiply(x, prepared, [pair], function, epilogue.operand)
+            return
+        for _, alike in groupby(pairs, lambda pair: pair[0].format):
+            self._multiply(x, prepared, list(alike))
+
+    def gated_matmul(
+        self,
+        x: Tensor,
+        prepared: int,
+        matrices: Sequence[Matrix],
+        function: ElementwiseFunction,
+        out: Tensor,
+        also: Prepared | None,
+    ) -> None:
+        pairs = [(matrix, out) for matrix in reversed(matrices)]
+        self._multiply(x, prepared, pairs, (function.name, function.floats), None, also)
+
+    def add_low_rank(
+        self, x: Tensor, updates: Sequence[AdapterRows], out: Tensor, spare: Tensor | None
+    ) -> None:
+        assert spare is not None
+        for first, tokens, rank, format, down, up, scale in filter(attrgetter("scale"), updates):
+            own, low = slice(first, first + tokens), spare.view(-1)[: tokens * rank].view(-1, rank)
+            self._multiply(x[own], 0, [(_one_slab(format, rank, x.shape[1], down), low)])
+            pair = _one_slab(format, out.shape[1], rank, up), out[own]
+            self._multiply(low, 0, [pair], ("add", (float(scale), 0.0, 0.0)), out[own])
+
+    def grouped_mlp(
+        self,
+        x: Tensor,
+        prepared: int,
+        grouping: Grouping,
+        experts: ExpertTable,
+        function: ElementwiseFunction,
+        buffers: Sequence[Tensor],
+    ) -> None:
+        (inner, room, out), (gate, up, down) = buffers, experts.matrices
+        columns = [experts.addresses.data_ptr() + 8 * start for start in experts.starts]
+
+        def multiply(
+            number: int,
+            inputs: tuple[Tensor, int, Tensor | None],
+            out: Tensor,
+            function: _Function = _NO_FUNCTION,
+            other: Tensor | None = None,
+            also: Prepared | None = None,
+        ) -> None:
+            (x, prepared, sources), matrix = inputs, experts.matrices[number]
+            gated, tokens = bool(also) and other is None, token_class(grouping.tile_tokens)
+            shape = MatmulShape(
+                matrix.format.name,
+                min(matrix.rows << gated, MANY_ROWS),
+                matrix.columns,
+                tokens,
+                gated,
+                True,
+            )
+            tile = self._tile(shape)
+            source, stride, width = _input(x, prepared)
+            aligned = matrix.rows % 16 == width % 16 == source % 16 == stride % 4 == 0
+            self.launch(
+                matmul.grouped_matmul,
+                (ceil_div(matrix.rows, tile.rows >> gated), len(grouping.tiles)),
+                source, stride, width, ceil_div(matrix.slab_rows, PANEL_ROWS),
+                panel_bytes(matrix.format, matrix.columns), self._codebook(matrix.format),
+                other, *function[1], also and also.address, grouping.tiles, sources,
+                columns[number], columns[0], 8 * experts.addresses.shape[1], matrix.rows, out,
+                **self._constants(matrix.format, prepared, aligned, width, function, also),
+                gated=gated, **_tile_constants(tile),
+            )  # fmt: skip
+
+        inputs, gating = (x, prepared, grouping.sources), (function.name, function.floats)
+        if is_apart := (gate.format, gate.slab_rows) != (up.format, up.slab_rows):
+            multiply(0, inputs, inner)
+            if gate.format.input_form != up.format.input_form:
+                assert not up.format.rotated
+                inputs = x, 0, grouping.sources
+        also = Prepared(down.format, room.data_ptr())
+        multiply(1, inputs, inner, gating, inner if is_apart else None, also)
+        multiply(2, (inner, also.address, None), out)
+
+    def per_head(self, slab: Matrix, narrow: Tensor, wide: Tensor, transposed: bool) -> None:
+        head_rows = narrow.shape[1] // (heads := wide.shape[1] // slab.columns)
+        parts = ceil_div(slab.columns, DEPTH) if transposed else ceil_div(head_rows, TILE_ROWS)
+        touched = ceil_div(slab.span.stop, head_rows) - slab.first_row // head_rows
+        self.launch(
+            matmul.per_head, (ceil_div(len(wide), 16), parts, touched),
+            narrow, wide, len(wide), slab.slabs[0], panel_bytes(slab.format, slab.columns),
+            slab.first_row, slab.rows, heads, head_rows, slab.columns, self._codebook(slab.format),
+            format=slab.format.code, kind=self._kind_for(slab.format), transposed=transposed,
+        )  # fmt: skip
+
+    def embed(
+        self, format: Format, slab: int, lookups: Sequence[tuple[int, int]], out: Tensor
+    ) -> None:
+        grid = len(lookups), ceil_div(columns := out.shape[1], DEPTH)
+        records = np.array([(slab, row, place) for place, row in lookups], np.int64)
+        arguments = self._put(records), out, panel_bytes(format, columns), columns
+        self.launch(matmul.embed, grid, *arguments, self._codebook(format), format=format.code)
+
+    def _multiply(
+        self,
+        x: Tensor,
+        prepared: int,
+        pairs: Sequence[tuple[Matrix, Tensor]],
+        function: _Function = _NO_FUNCTION,
+        other: Tensor | None = None,
+        also: Prepared | None = None,
+    ) -> None:
+        """One launch, for matrices of one format. A `function` with no `other` operand gets that
+        from the second matrix."""
+        format, _, columns, *_ = pairs[0][0]
+        tokens, gated = x.shape[0], function[0] is not None and other is None
+        source, stride, width = _input(x, prepared)
+        total, slab_rows, targets = 0, 0, list[object]()
+        aligned = width % 16 == source % 16 == stride % 4 == 0
+        for matrix, out in pairs:
+            _, rows, _, own, _, bias, first = matrix
+            total, slab_rows = total + rows, max(slab_rows, own)
+            start, step = out.data_ptr() + 4 * first, out.stride(0)
+            aligned &= rows % 16 == start % 16 == step % 4 == 0
+            targets += self._slabs(matrix), bias and bias + 4 * first, rows, start, step
+        if any(each.slab_rows < min(slab_rows, each.rows) for each, _ in pairs):
+            for pair in pairs:  # One launch has one size of slab.
+                self._multiply(x, prepared, [pair])
+            return
+        operand = (0, 0)
+        if other is not None:
+            operand = other.data_ptr() + 4 * pairs[0][0].first_row, other.stride(0)
+            aligned &= are_aligned(other)
+        tile = self._tile(
+            MatmulShape(
+                format.name, min(total, MANY_ROWS), columns, token_class(tokens), gated, False
+            )
+        )
+        counts = [ceil_div(matrix.rows, tile.rows >> gated) for matrix, _ in pairs]
+        self.launch(
+            matmul.matmul, (ceil_div(tokens, tile.tokens), counts[0] if gated else sum(counts)),
+            source, stride, tokens, width, ceil_div(slab_rows, PANEL_ROWS),
+            panel_bytes(format, columns), self._codebook(format), *operand, *function[1],
+            also and also.address, *targets, *[0] * (5 * (MOST_FUSED_WEIGHTS - len(pairs))),
+            **self._constants(format, prepared, aligned, width, function, also),
+            gated=gated, **_tile_constants(tile),
+        )  # fmt: skip
+
+    def _tile(self, shape: MatmulShape) -> MatmulTile:
+        if shape not in self._tiles:
+            self._tiles[shape] = matmul_tile(self._card, self._kind, shape)
+        return self._tiles[shape]
+
+    def _constants(
+        self,
+        format: Format,
+        prepared: int,
+        aligned: bool,
+        width: int,
+        function: _Function,
+        also: Prepared | None,
+    ) -> dict[str, Any]:
+        return {
+            "format": format.code,
+            "kind": self._kind_for(format),
+            "prepared": bool(prepared),
+            "aligned": aligned,
+            "even": width % 256 == 0,
+            "function": function[0] and getattr(elementwise, function[0]),
+            **self._form(also),
+            **self._dependent,
+        }
+
+    def _slabs(self, matrix: Matrix) -> Tensor | int:
+        return self._table(tuple(matrix.slabs)) if len(matrix.slabs) > 1 else matrix.slabs[0]
+
+    def _new_table(self, slabs: tuple[int, ...]) -> Tensor:
+        return self._share(np.array(slabs, np.int64))
+
+    def _new_codebook(self, format: Format) -> Tensor | None:
+        return self._share(codebooks.for_gpu(format.name)) if format.has_codebook else None
+
+    def _share(self, values: np.ndarray) -> Tensor:
+        table = self._put(values)
+        table.cpu()  # Waits until it is there, since other streams will read it too.
+        return table
+
+
+def panel_bytes(format: Format, columns: int) -> int:
+    return format.matrix_bytes(PANEL_ROWS, columns)
+
+
+def _input(x: Tensor, prepared: int) -> tuple[int, int, int]:
+    """Its address, the floats from one row to the next, and its columns."""
+    if prepared:
+        return prepared, (width := round_up(x.shape[1], GROUP_COLUMNS)), width
+    return x.data_ptr(), x.stride(0), x.shape[1]
+
+
+def _tile_constants(tile: MatmulTile) -> dict[str, int]:
+    names = "tile_rows", "tile_tokens", "unroll", "num_warps", "num_stages", "flipped"
+    return dict(zip(names, tile, strict=True))
+
+
+def _one_slab(format: Format, rows: int, columns: int, address: int) -> Matrix:
+    return Matrix(format, rows, columns, round_up(rows, PANEL_ROWS), [address])
