@@ -31,9 +31,8 @@ def simulate(small_reserves, monkeypatch):
             monkeypatch.setattr(accelerator, name, real if checked else lambda *_: [])
         return device
 
-    cases = {
-        name: getattr(accelerator, name) for name in ("cases", "gradient_cases", "model_cases")
-    }
+    names = "cases", "gradient_cases", "model_cases", "recurrent_cases"
+    cases = {name: getattr(accelerator, name) for name in names}
     return install
 
 

@@ -110,7 +110,7 @@ def test_they_compile(target, formats):
             assert report["tensor_cores"], report
     kernels = {report["kernel"] for report in reports}
     assert kernels > {name for name in MATMULS if formats == "--share" or "gradient" not in name}
-    assert formats == "--forward" or len(kernels) >= 33
+    assert formats == "--forward" or len(kernels) >= 36
     assert any(report["approximate"] for report in reports) == target.startswith("sm")
 
 

@@ -50,7 +50,7 @@ if __name__ == "__main__":
     chosen = cases([BF16, COMPRESSED, *weights[share]], [F16, *caches[share]], FUNCTIONS)
     if training := "--forward" not in sys.argv:
         chosen += gradient_cases([BF16, *weights[share]], [F16, *caches * everything], FUNCTIONS)
-    chosen += recurrent_cases(training)
+    chosen += [case for case in recurrent_cases(training) if training or not case.label]
     compiler = OnceEach(TARGETS[name], "f32" if "--portable" in sys.argv else "bf16")
     device = Simulator()
     for case in chosen:

@@ -129,15 +129,17 @@ class CpuKernels(Kernels):
         shape, rows = _attention_shape(buffers[0], cache, format, scale), _addresses(buffers[:9])
         self._cpu.attention_gradient(shape, rows, segments.bounds, segments.starts, sinks, sums)
 
-    def convolve(self, x: Tensor, taps: int, width: int, states: States, out: Tensor) -> None:
-        sequences = _sequences(states)
-        self._cpu.convolve(x.data_ptr(), x.shape[1], taps, width, sequences, out.data_ptr())
-
     def delta_inputs(
-        self, buffers: Sequence[Tensor], shape: DeltaShape, rates: int, biases: int
+        self,
+        buffers: Sequence[Tensor],
+        shape: DeltaShape,
+        vectors: Sequence[int],
+        width: int,
+        states: States,
     ) -> None:
-        *inputs, out = _addresses(buffers)
-        self._cpu.delta_inputs(shape, len(buffers[0]), [*inputs, rates, biases], out)
+        (x, a, b, convolved, out), (taps, *gates) = _addresses(buffers), vectors
+        self._cpu.convolve(x, shape.columns, taps, width, _sequences(states), convolved)
+        self._cpu.delta_inputs(shape, len(buffers[0]), [convolved, a, b, *gates], out)
 
     def delta_rule(self, records: Tensor, shape: DeltaShape, states: States, out: Tensor) -> None:
         self._cpu.delta_rule(shape, records.data_ptr(), _sequences(states), out.data_ptr())
@@ -160,7 +162,7 @@ class CpuKernels(Kernels):
     def delta_rule_gradient(
         self, buffers: Sequence[Tensor], shape: DeltaShape, runs: Segments
     ) -> None:
-        records, gradient, out = _addresses(buffers)
+        records, gradient, out, _ = _addresses(buffers)
         self._cpu.delta_rule_gradient(shape, records, runs.bounds, runs.starts, gradient, out)
 
     def copy(self, destination: int, source: int, size: int) -> None:

@@ -43,7 +43,7 @@ def _(
     inputs, kernels, segments = [x.load() for x in (qkv, a, b)], ctx.kernels, ctx.segments
     convolved, records = _records(ctx.ops, inputs, layer, batch)
     slopes, to_qkv, *outs = (ctx.take(*x.shape) for x in (records, qkv, qkv, a, b, a))
-    kernels.delta_rule_gradient([records, gradient, slopes], layer.shape, segments)
+    kernels.delta_rule_gradient([records, gradient, slopes, to_qkv], layer.shape, segments)
     taps, rates, biases = map(ctx.store.vector, layer.weights)
     buffers = [convolved, *inputs[1:], slopes, *outs]
     kernels.delta_inputs_gradient(buffers, layer.shape, rates, biases)
@@ -63,9 +63,8 @@ def _records(
     (qkv, a, b), shape = inputs, layer.shape
     assert (qkv.shape[1], a.shape[1], b.shape[1]) == (shape.columns, *[shape.value_heads] * 2)
     outs = [ops.take(len(qkv), n) for n in (shape.columns, shape.value_heads * shape.record)]
-    taps, rates, biases = map(ops.store.vector, layer.weights)
-    ops.kernels.convolve(qkv, taps, layer.width, _states(ops, layer, batch, 0), outs[0])
-    ops.kernels.delta_inputs([outs[0], a, b, outs[1]], shape, rates, biases)
+    vectors, states = [*map(ops.store.vector, layer.weights)], _states(ops, layer, batch, 0)
+    ops.kernels.delta_inputs([*inputs, *outs], shape, vectors, layer.width, states)
     return outs
 
 

@@ -1,104 +1,113 @@
-"""The gated delta rule, as in csrc/kernels/delta_rule.h. A program holds one head's matrix."""
+"""The gated delta rule, as in csrc/kernels/delta_rule.h. A program takes a strip of a head's
+columns through a run's tokens. Its bits do not depend on the strip's width.
+
+A head's state is its matrix, and then a ring of the records that the matrix has yet to take in.
+"""
 
 import triton
 import triton.language as tl
 
-from outsize.gpu.triton.convolution import LAG, open_run, row_of, stored
 from outsize.gpu.triton.lines import at
-from outsize.gpu.triton.portable import exp, inverse, log
-from outsize.gpu.triton.tiles import only_if
-
-# What a forward scan writes: results, or the first or the last part of the records' gradients.
-RESULTS, ERRORS, QUERIES = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
-
-
-@triton.jit
-def _sigmoid(x):
-    return inverse(1 + exp(-x))
-
-
-@triton.jit
-def _gates(a, b, rates, biases, place, head):
-    """The rate, the argument of its softplus, the decay's logarithm and the strength."""
-    x = tl.load(at(a, tl.float32) + place) + tl.load(at(biases, tl.float32) + head)
-    rate, small = exp(tl.load(at(rates, tl.float32) + head)), exp(x)
-    softplus = tl.where(x > 20, x, tl.where(x < -7, small - small * small * 0.5, log(1 + small)))
-    return rate, x, -rate * softplus, _sigmoid(tl.load(at(b, tl.float32) + place))
+from outsize.gpu.triton.portable import exp
+from outsize.gpu.triton.states import LAG, SOURCE, TARGET, open_run, row_of, scattered, stored
+from outsize.gpu.triton.strips import (
+    AHEAD,
+    both,
+    dot,
+    load_pair,
+    load_vector,
+    own_place,
+    plus_outer,
+    prefetch,
+    retire,
+    scaled,
+    store_pair,
+    zero_strip,
+)
 
 
 @triton.jit
-def delta_inputs(
-    qkv: tl.int64,
-    a: tl.int64,
-    b: tl.int64,
-    records: tl.int64,
-    to_qkv: tl.int64,
-    to_a: tl.int64,
-    to_b: tl.int64,
-    to_rates: tl.int64,
-    rates: tl.int64,
-    biases: tl.int64,
-    key_heads: tl.int32,
-    heads: tl.int32,
-    key_dim: tl.int32,
-    value_dim: tl.int32,
-    block: tl.constexpr,
-    backward: tl.constexpr,
-):
-    """For one token and key head. Going `backward`, `records` are their gradients."""
-    token, key_head, i = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, block)
-    group, size = heads // key_heads, 2 * key_dim + value_dim + 2
-    row = token * (2 * key_heads * key_dim + heads * value_dim)
-    record = at(records, tl.float32) + (token * heads + key_head * group) * size
-    for side in tl.static_range(2):
-        own = row + (side * key_heads + key_head) * key_dim + i
-        x = tl.load(at(qkv, tl.float32) + own, i < key_dim, 0)
-        scale = inverse(tl.sqrt_rn(tl.sum(x * x) + 1e-6))
-        factor = scale if side else tl.div_rn(scale, tl.sqrt_rn(key_dim.to(tl.float32)))
-        slopes = tl.zeros((block,), tl.float32)
-        for turn in range(group):
-            if backward:
-                slopes += tl.load(record + turn * size + side * key_dim + i, i < key_dim, 0)
+def _take_in(strip, k, v, decay, strength):
+    """Also gives the value less what the matrix recalled for its key."""
+    decay, recalled = exp(decay), dot(strip, k)
+    error = tl.fma(recalled[0], -decay, v[0]), tl.fma(recalled[1], -decay, v[1])
+    return plus_outer(scaled(strip, decay), k, scaled(error, strength)), error
+
+
+@triton.jit
+def _transfer(
+    strip, state, side: tl.constexpr, origin, row, column,
+    key_dim: tl.constexpr, value_dim: tl.constexpr, aligned: tl.constexpr,
+):  # fmt: skip
+    """Reads a strip from the source, or writes it to the target."""
+    read = ()
+    for n in tl.static_range(0, len(strip), 2 if aligned else 1):
+        own = row + (n // 4 * 16 + n // 2 % 2)
+        place = own * value_dim + column + n % 2
+        if aligned:
+            pointers = both(stored(state, side, origin, place, key_dim * value_dim))
+            if side == TARGET:
+                tl.store(pointers, tl.join(strip[n], strip[n + 1]))
             else:
-                tl.store(record + turn * size + side * key_dim + i, x * factor, i < key_dim)
-        if backward:
-            slopes = (slopes - x * (tl.sum(slopes * x) * scale * scale)) * factor
-            tl.store(at(to_qkv, tl.float32) + own, slopes, i < key_dim)
-    for turn in range(group):
-        head = key_head * group + turn
-        place, values = token * heads + head, record + turn * size + 2 * key_dim
-        rate, argument, decay, strength = _gates(a, b, rates, biases, place, head)
-        at_values, inside = row + 2 * key_heads * key_dim + head * value_dim + i, i < value_dim
-        if backward:
-            tl.store(at(to_qkv, tl.float32) + at_values, tl.load(values + i, inside, 0), inside)
-            slope, to_strength = tl.load(values + value_dim), tl.load(values + value_dim + 1)
-            tl.store(at(to_a, tl.float32) + place, -slope * rate * _sigmoid(argument))
-            tl.store(at(to_b, tl.float32) + place, to_strength * strength * (1 - strength))
-            tl.store(at(to_rates, tl.float32) + place, slope * decay)
+                read += tl.split(tl.load(pointers))
         else:
-            tl.store(values + i, tl.load(at(qkv, tl.float32) + at_values, inside, 0), inside)
-            tl.store(values + value_dim, decay)
-            tl.store(values + value_dim + 1, strength)
+            inside = (own < key_dim) & (column + n % 2 < value_dim)
+            pointers = scattered(state, side, origin + place, inside)
+            if side == TARGET:
+                tl.store(pointers, strip[n], inside)
+            else:
+                read += (tl.load(pointers, inside, 0),)
+    return read
 
 
 @triton.jit
-def _field(record, slot, places, inside, in_ring, is_kept, pages, page_floats, table):
-    """Part of a record, from the batch or from the ring. If it `is_kept`, it goes to the ring."""
-    old, kept = only_if(in_ring, inside), only_if(is_kept, inside)
-    values = tl.load(stored(pages, page_floats, table, slot + places, old, 0), old, 0)
-    values = tl.where(old, values, tl.load(record + places, inside & ~old, 0))
-    tl.store(stored(pages, page_floats, table, slot + places, kept, 1), values, kept)
-    return values
+def _origin(offset, head, key_dim: tl.constexpr, value_dim: tl.constexpr):
+    return offset + head * (key_dim * value_dim + LAG * (key_dim + value_dim + 2))
 
 
 @triton.jit
-def scan(
+def _slot(origin, position, key_dim: tl.constexpr, value_dim: tl.constexpr):
+    """Where a record lies in the ring, which has all of it but the query."""
+    return (
+        origin
+        + position % tl.full((), LAG, tl.int32) * (key_dim + value_dim + 2)
+        + key_dim * value_dim
+    )
+
+
+@triton.jit
+def _take_in_waiting(
+    strip, state, slot, row, column, key_dim: tl.constexpr, value_dim: tl.constexpr
+):
+    kept: tl.constexpr = key_dim + value_dim + 2
+    k, v, gates = (), (), ()
+    for n in tl.static_range(len(strip) // 2):
+        own = row + (n // 2 * 16 + n % 2)
+        k += (tl.load(stored(state, SOURCE, slot, own, kept), own < key_dim, 0),)
+    for n in tl.static_range(2):
+        pointers = stored(state, SOURCE, slot, column + (key_dim + n), kept)
+        v += (tl.load(pointers, column + n < value_dim, 0),)
+        gates += (tl.load(stored(state, SOURCE, slot, 0 * slot + (kept - 2 + n), kept)),)
+    return _take_in(strip, k, v, gates[0], gates[1])[0]
+
+
+@triton.jit
+def _keep(
+    records, heads, head, run, firm, state, origin, key_dim: tl.constexpr, value_dim: tl.constexpr
+):
+    """Puts the records from `firm` on in the ring. That may overwrite those that were taken in."""
+    kept: tl.constexpr = key_dim + value_dim + 2
+    i = tl.arange(0, 512)
+    for position in range(firm, run[3]):
+        slot = _slot(origin, position, key_dim, value_dim)
+        own = at(records, tl.float32) + (row_of(position, run) * heads + head) * (key_dim + kept)
+        own = tl.where(position < run[2], stored(state, SOURCE, slot, i, kept), own + key_dim + i)
+        tl.store(stored(state, TARGET, slot, i, kept), tl.load(own, i < kept), i < kept)
+
+
+@triton.jit(do_not_specialize=["offset", "page_floats"])
+def keep_records(
     records: tl.int64,
-    gradient: tl.int64,
-    out: tl.int64,
-    heads: tl.int32,
-    key_dim: tl.int32,
-    value_dim: tl.int32,
     runs: tl.int64,
     positions: tl.int64,
     table_starts: tl.int64,
@@ -106,103 +115,70 @@ def scan(
     pages: tl.int64,
     page_floats: tl.int32,
     offset: tl.int32,
-    block: tl.constexpr,
-    writes: tl.constexpr,
+    key_dim: tl.constexpr,
+    value_dim: tl.constexpr,
 ):
-    first, trunk, start, end, table, taken, firm = open_run(
-        runs, tl.program_id(0), positions, table_starts, page_table
-    )
-    head, i, both = tl.program_id(1), tl.arange(0, block), tl.arange(0, 2)
-    kept, keys, values = key_dim + value_dim + 2, i < key_dim, i < value_dim
-    origin = offset + head * (key_dim * value_dim + LAG * kept)
-    places, inside = origin + i[:, None] * value_dim + i[None, :], keys[:, None] & values[None, :]
-    known = only_if(taken > 0, inside)
-    matrix = tl.load(stored(pages, page_floats, table, places, known, 0), known, 0)
-    for position in range(taken, end):
-        if position == firm:
-            tl.store(stored(pages, page_floats, table, places, inside, 1), matrix, inside)
-        place = row_of(position, first, trunk, start) * heads + head
-        record = at(records, tl.float32) + place * (key_dim + kept) + key_dim
-        slot = origin + key_dim * value_dim + (position + 0 * head) % LAG * kept
-        where = (table != 0) & (position < start), position >= firm, pages, page_floats, table
-        k = _field(record, slot, i, keys, where[0], where[1], pages, page_floats, table)
-        v = _field(record, slot, key_dim + i, values, where[0], where[1], pages, page_floats, table)
-        gates = _field(
-            record, slot, kept - 2 + both, both < 2, where[0], where[1], pages, page_floats, table
-        )
-        decay, strength = tl.split(gates)
-        matrix *= exp(decay)
-        error = v - tl.sum(matrix * k[:, None], 0)
-        own, to = only_if(position >= start, i >= 0), at(out, tl.float32) + place * (key_dim + kept)
-        if writes == QUERIES:
-            to_value = tl.load(to + 2 * key_dim + i, own & values, 0)
-            to_key = tl.load(to + key_dim + i, own & keys, 0) - tl.sum(
-                matrix * to_value[None, :], 1
-            )
-            tl.store(to + key_dim + i, to_key, own & keys)
-        matrix += k[:, None] * (error * strength)[None, :]
-        result = tl.sum(matrix * tl.load(record - key_dim + i, own & keys, 0)[:, None], 0)
-        if writes == RESULTS:
-            tl.store(at(out, tl.float32) + place * value_dim + i, result, own & values)
-        else:
-            slopes = tl.load(at(gradient, tl.float32) + place * value_dim + i, own & values, 0)
-            if writes == ERRORS:
-                tl.store(to + 2 * key_dim + i, error, own & values)
-                tl.store(to + key_dim + kept - 2, tl.sum(result * slopes), position >= start)
-            else:
-                tl.store(to + i, tl.sum(matrix * slopes[None, :], 1), own & keys)
-    if end == firm:
-        tl.store(stored(pages, page_floats, table, places, inside, 1), matrix, inside)
+    """It follows a scan whose heads are divided among programs, which all read the ring."""
+    run, table, _, firm = open_run(runs, tl.program_id(1), positions, table_starts, page_table)
+    head, heads, state = tl.program_id(0), tl.num_programs(0), (table, pages, page_floats)
+    origin = _origin(offset, head, key_dim, value_dim)
+    _keep(records, heads, head, run, firm, state, origin, key_dim, value_dim)
 
 
-@triton.jit
-def _back(records, gradient, out, heads, key_dim, value_dim, run, slopes, later, i):
-    keys, values, size = i < key_dim, i < value_dim, 2 * key_dim + value_dim + 2
-    first, end = tl.load(run), tl.load(run + 1)
-    for turn in range(end - first):
-        place = (end - 1 - turn).to(tl.int64) * heads + tl.program_id(1)
-        record, to = at(records, tl.float32) + place * size, at(out, tl.float32) + place * size
-        q, k = tl.load(record + i, keys, 0), tl.load(record + key_dim + i, keys, 0)
-        v, error = (
-            tl.load(record + 2 * key_dim + i, values, 0),
-            tl.load(to + 2 * key_dim + i, values, 0),
-        )
-        decay, strength = exp(tl.load(record + size - 2)), tl.load(record + size - 1)
-        own = tl.load(at(gradient, tl.float32) + place * value_dim + i, values, 0)
-        slopes += q[:, None] * own[None, :]
-        to_change = tl.sum(slopes * k[:, None], 0)
-        later += (tl.load(to + size - 2) - strength * tl.sum(to_change * v)).to(tl.float64)
-        tl.debug_barrier()
-        tl.store(to + key_dim + i, tl.sum(slopes * error[None, :], 1) * strength, keys)
-        tl.store(to + 2 * key_dim + i, to_change * strength, values)
-        tl.store(to + size - 2, later.to(tl.float32))
-        tl.store(to + size - 1, tl.sum(to_change * error))
-        slopes = (slopes - k[:, None] * (to_change * strength)[None, :]) * decay
-    return slopes, later
-
-
-@triton.jit
-def scan_back(
+@triton.jit(do_not_specialize=["offset", "page_floats"])
+def scan(
     records: tl.int64,
-    gradient: tl.int64,
     out: tl.int64,
-    heads: tl.int32,
-    key_dim: tl.int32,
-    value_dim: tl.int32,
     runs: tl.int64,
-    trunks: tl.int64,
-    block: tl.constexpr,
+    positions: tl.int64,
+    table_starts: tl.int64,
+    page_table: tl.int64,
+    pages: tl.int64,
+    page_floats: tl.int32,
+    offset: tl.int32,
+    key_dim: tl.constexpr,
+    value_dim: tl.constexpr,
+    width: tl.constexpr,
+    aligned: tl.constexpr,
+    errors: tl.constexpr,
 ):
-    """A trunk's branches, and then the trunk. `trunks` has each one's run, and then their end."""
-    i, own = tl.arange(0, block), at(trunks, tl.int32) + tl.program_id(0)
-    nothing, zero = tl.zeros((block, block), tl.float32), tl.full((), 0, tl.float64)
-    total, later, trunk = nothing, zero, tl.load(own)
-    for number in range(trunk + 1, tl.load(own + 1)):
-        run = at(runs, tl.int32) + 4 * number
-        slopes, share = _back(
-            records, gradient, out, heads, key_dim, value_dim, run, nothing, zero, i
-        )
-        total += slopes
-        later += share
-    run = at(runs, tl.int32) + 4 * trunk
-    _back(records, gradient, out, heads, key_dim, value_dim, run, total, later, i)
+    """Writes each token's result, or for the backward pass its `errors`. If it is `aligned`, strips
+    are full, a matrix is no larger than a page, and all rows start at multiples of 8 bytes."""
+    run, table, taken, firm = open_run(runs, tl.program_id(2), positions, table_starts, page_table)
+    head, heads, state = tl.program_id(1), tl.num_programs(1), (table, pages, page_floats)
+    origin, start, end = _origin(offset, head, key_dim, value_dim), run[2], run[3]
+    size: tl.constexpr = 2 * key_dim + value_dim + 2
+    row, column = own_place(width)
+    strip, in_batch = zero_strip(row, key_dim), tl.where(table != 0, start, 0)
+    if taken > 0:
+        strip = _transfer(strip, state, SOURCE, origin, row, column, key_dim, value_dim, aligned)
+    # The matrix is stored between the halves. With no state, the first is a branch's trunk.
+    low, high = taken, tl.minimum(firm, end)
+    for half in range(2):
+        for position in range(low, tl.minimum(high, in_batch)):
+            slot = _slot(origin, position, key_dim, value_dim)
+            strip = _take_in_waiting(strip, state, slot, row, column, key_dim, value_dim)
+        low = tl.maximum(low, in_batch)
+        place, written = row_of(low, run) * heads + head, tl.where(low < start, 0, value_dim)
+        record, stride = at(records, tl.float32) + place * size, heads * size
+        result = at(out, tl.float32) + place * value_dim
+        for first in range(low, high, AHEAD):
+            fetched = prefetch(record + stride * AHEAD, stride, high - first - AHEAD, size, size)
+            for _ in range(tl.minimum(high - first, AHEAD)):
+                k = load_vector(record + key_dim, row, key_dim, aligned)
+                v = load_pair(record + 2 * key_dim, column, value_dim, aligned)
+                q = load_vector(record, row, key_dim, aligned)
+                decay, strength = tl.load(record + size - 2), tl.load(record + size - 1)
+                strip, error = _take_in(strip, k, v, decay, strength)
+                answer = error if errors else dot(strip, q)
+                store_pair(result, column, tl.where(row == 0, written, 0), answer)
+                record += stride
+                result += heads * value_dim
+            retire((fetched,), out, run[0])
+        if (half == 0) & (table != 0) & (firm <= end):
+            _transfer(strip, state, TARGET, origin, row, column, key_dim, value_dim, aligned)
+        low, high = high, end
+    if width >= value_dim:  # noqa: SIM102
+        if (table != 0) & (firm < end):
+            tl.debug_barrier()
+            _keep(records, heads, head, run, firm, state, origin, key_dim, value_dim)

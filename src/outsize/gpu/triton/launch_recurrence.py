@@ -1,74 +1,94 @@
 """Starts the kernels of a recurrent layer."""
 
 from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
 
-import numpy as np
 from torch import Tensor
 from triton import next_power_of_2
 
-from outsize.gpu.triton import convolution, delta_rule
+from outsize.gpu.triton import convolution, delta_gradients, delta_rule
 from outsize.gpu.triton.launch_sampling import SamplingTritonKernels
 from outsize.kernels.types import DeltaShape, Segments, States
 from outsize.system.sizes import ceil_div
 
-_COLUMNS = convolution.COLUMNS.value
+_STRIP = 32  # Four warps' columns. Those of a program share their reads of each key and query.
+# Up to this many tokens a run, one program takes a whole head, which saves a launch.
+_FEW_TOKENS = 4
 
 
 class RecurrentTritonKernels(SamplingTritonKernels):
     """Adds the kernels of a Gated DeltaNet layer, and their gradients."""
 
-    def convolve(self, x: Tensor, taps: int, width: int, states: States, out: Tensor) -> None:
-        grid = len(states.segments.starts), ceil_div(x.shape[1], _COLUMNS)
-        where = self._where(states.segments, states)
-        self.launch(convolution.convolve, grid, x, taps, out, x.shape[1], width, *where)
-
     def delta_inputs(
-        self, buffers: Sequence[Tensor], shape: DeltaShape, rates: int, biases: int
+        self,
+        buffers: Sequence[Tensor],
+        shape: DeltaShape,
+        vectors: Sequence[int],
+        width: int,
+        states: States,
     ) -> None:
+        tiles = self._table_for(states.segments, _token_tiles)
         self.launch(
-            delta_rule.delta_inputs, (len(buffers[0]), shape.key_heads),
-            *buffers, *[None] * (8 - len(buffers)), rates, biases, *shape,
-            block=_block(shape), backward=len(buffers) == 8,
+            convolution.delta_inputs, (len(tiles), 2 * shape.key_heads + shape.value_heads),
+            *buffers, *vectors, tiles, *self._where(states.segments, states), *shape[:2],
+            **_dims(shape), width=width, block=_block(shape), num_warps=1, num_stages=1,
         )  # fmt: skip
 
-    delta_inputs_gradient = delta_inputs
-
     def delta_rule(self, records: Tensor, shape: DeltaShape, states: States, out: Tensor) -> None:
-        self._scan([records, None, out], shape, states.segments, states, delta_rule.RESULTS.value)
+        runs, where = states.segments, self._where(states.segments, states)
+        is_short = all(end - first <= _FEW_TOKENS for first, end in pairwise(runs.bounds))
+        width = max(_STRIP, next_power_of_2(shape.value_dim) * is_short)
+        strips, constants = ceil_div(shape.value_dim, width), _strips(shape, width, states)
+        grid = shape.value_heads, len(runs.starts)
+        self.launch(
+            delta_rule.scan, (strips, *grid), records, out, *where, **constants, errors=False
+        )
+        if states.pages and strips > 1:
+            self.launch(delta_rule.keep_records, grid, records, *where, **_dims(shape))
 
     def convolve_gradient(
         self, buffers: Sequence[Tensor], taps: int, width: int, runs: Segments, sums: int
     ) -> None:
         columns, records = buffers[0].shape[1], self._table_for(runs, Segments.records)
         self.launch(
-            convolution.convolve_gradient, [ceil_div(columns, _COLUMNS)],
-            *buffers, taps, sums, columns, width, records, len(runs.starts), num_stages=1,
+            convolution.convolve_gradient, [ceil_div(columns, convolution.COLUMNS.value)],
+            *buffers, taps, sums, columns, records, len(runs.starts), width=width,
+            num_warps=1, num_stages=1,
+        )  # fmt: skip
+
+    def delta_inputs_gradient(
+        self, buffers: Sequence[Tensor], shape: DeltaShape, rates: int, biases: int
+    ) -> None:
+        self.launch(
+            convolution.delta_inputs_gradient, (len(buffers[0]), shape.key_heads),
+            *buffers, rates, biases, *shape[:2], **_dims(shape), block=_block(shape), num_warps=1,
         )  # fmt: skip
 
     def delta_rule_gradient(
         self, buffers: Sequence[Tensor], shape: DeltaShape, runs: Segments
     ) -> None:
-        trunks = np.flatnonzero(np.array([*runs.starts, 0]) == 0).astype(np.int32)
-        self._scan(buffers, shape, runs, None, delta_rule.ERRORS.value)
+        tables = self._table_for(runs, Segments.records), self._table_for(runs, _trunks)
+        each_run, each_trunk = (
+            (shape.value_heads, n) for n in (len(tables[0]), len(tables[1]) - 1)
+        )
+        down, across = (ceil_div(dim, _STRIP) for dim in (shape.value_dim, shape.key_dim))
+        constants = _strips(shape, _STRIP, None)
         self.launch(
-            delta_rule.scan_back, (len(trunks) - 1, shape.value_heads),
-            *buffers, *shape[1:], self._table_for(runs, Segments.records), self._put(trunks),
-            block=_block(shape), num_warps=8, num_stages=1,
+            delta_rule.scan, (down, *each_run), buffers[0], buffers[3], *self._where(runs, None),
+            **constants, errors=True,
         )  # fmt: skip
-        self._scan(buffers, shape, runs, None, delta_rule.QUERIES.value)
-
-    def _scan(
-        self,
-        buffers: Sequence[Tensor | None],
-        shape: DeltaShape,
-        runs: Segments,
-        states: States | None,
-        writes: int,
-    ) -> None:
+        for strips, is_across in (down, False), (across, True):
+            self.launch(
+                delta_gradients.scan_back, (strips, *each_trunk), *buffers, *tables,
+                **constants, across=is_across,
+            )  # fmt: skip
         self.launch(
-            delta_rule.scan, (len(runs.starts), shape.value_heads),
-            *buffers, *shape[1:], *self._where(runs, states),
-            block=_block(shape), writes=writes, num_warps=8, num_stages=1,
+            delta_gradients.scan_across, (across, *each_run), *buffers, tables[0], **constants
+        )
+        self.launch(
+            delta_gradients.finish_records, each_trunk, *buffers, *tables,
+            **_dims(shape), block=_block(shape), num_warps=8, num_stages=1,
         )  # fmt: skip
 
     def _where(self, runs: Segments, states: States | None) -> list[object]:
@@ -77,6 +97,32 @@ class RecurrentTritonKernels(SamplingTritonKernels):
             return [records, None, None, None, 0, 1, 0]
         own = states.places
         return [records, own.positions, own.table_starts, own.page_table, *states[2:]]
+
+
+def _token_tiles(runs: Segments) -> list[tuple[int, int]]:
+    return [
+        (number, skipped)
+        for number, (first, end) in enumerate(pairwise(runs.bounds))
+        for skipped in range(0, end - first, convolution.TOKENS.value)
+    ]
+
+
+def _trunks(runs: Segments) -> list[int]:
+    return [number for number, start in enumerate([*runs.starts, 0]) if not start]
+
+
+def _dims(shape: DeltaShape) -> dict[str, int]:
+    return {"key_dim": shape.key_dim, "value_dim": shape.value_dim}
+
+
+def _strips(shape: DeltaShape, width: int, states: States | None) -> dict[str, Any]:
+    """The constants of a kernel that holds strips of that `width`."""
+    aligned = shape.key_dim % _STRIP == shape.value_dim % width == 0
+    if states and states.pages:
+        aligned &= states.offset % 2 == states.page_floats % 2 == 0
+        aligned &= shape.key_dim * shape.value_dim <= states.page_floats
+    sizes = {"width": width, "num_warps": width // 8, "num_stages": 1}
+    return {**_dims(shape), **sizes, "aligned": aligned}
 
 
 def _block(shape: DeltaShape) -> int:

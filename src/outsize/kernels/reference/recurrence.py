@@ -49,26 +49,22 @@ class _StoredState(NamedTuple):
 
 
 class RecurrentKernels(AddressedKernels):
-    """The three stages of a Gated DeltaNet layer, and their gradients."""
-
-    def convolve(self, x: Tensor, taps: int, width: int, states: States, out: Tensor) -> None:
-        weights, slots = self._taps(taps, x, width), STATE_LAG + width - 1
-        if not states.pages:
-            out.copy_(_convolve_whole(x, weights, states.segments))
-        for rows, start, _, firm, values in self._stored(states, slots * x.shape[1]):
-            ring, positions = values.view(slots, -1), range(start + 1 - width, start)
-            before = [ring[p % slots] if p >= 0 else torch.zeros_like(x[0]) for p in positions]
-            out[rows] = convolved(torch.stack([*before, *x[rows]]), weights)
-            for position, row in enumerate(x[rows], start):
-                if position > firm - width:
-                    ring[position % slots] = row
+    """The two stages of a Gated DeltaNet layer, and their gradients."""
 
     def delta_inputs(
-        self, buffers: Sequence[Tensor], shape: DeltaShape, rates: int, biases: int
+        self,
+        buffers: Sequence[Tensor],
+        shape: DeltaShape,
+        vectors: Sequence[int],
+        width: int,
+        states: States,
     ) -> None:
-        """`buffers` are qkv, a, b, and room for the records."""
-        vectors = [self._floats(address, shape.value_heads) for address in (rates, biases)]
-        buffers[3].copy_(delta_records([*buffers[:3], *vectors], shape))
+        """`buffers` are qkv, a, b, and room for the convolution's result and for the records.
+        `vectors` are the taps, the rates and the biases."""
+        (x, a, b, convolved, out), (taps, *gates) = buffers, vectors
+        self._convolve(x, taps, width, states, convolved)
+        rates, biases = (self._floats(address, shape.value_heads) for address in gates)
+        out.copy_(delta_records([convolved, a, b, rates, biases], shape))
 
     def delta_rule(self, records: Tensor, shape: DeltaShape, states: States, out: Tensor) -> None:
         if not states.pages:
@@ -114,9 +110,22 @@ class RecurrentKernels(AddressedKernels):
     def delta_rule_gradient(
         self, buffers: Sequence[Tensor], shape: DeltaShape, runs: Segments
     ) -> None:
-        """`buffers` are the records, the gradient, and room for one more."""
-        records, gradient, out = buffers
+        """`buffers` are the records, the gradient, room for one more, and spare room that is no
+        smaller than the gradient."""
+        records, gradient, out, _ = buffers
         differentiate(lambda x: _scan_whole(x, shape, runs), [records], gradient, [out])
+
+    def _convolve(self, x: Tensor, taps: int, width: int, states: States, out: Tensor) -> None:
+        weights, slots = self._taps(taps, x, width), STATE_LAG + width - 1
+        if not states.pages:
+            out.copy_(_convolve_whole(x, weights, states.segments))
+        for rows, start, _, firm, values in self._stored(states, slots * x.shape[1]):
+            ring, positions = values.view(slots, -1), range(start + 1 - width, start)
+            before = [ring[p % slots] if p >= 0 else torch.zeros_like(x[0]) for p in positions]
+            out[rows] = convolved(torch.stack([*before, *x[rows]]), weights)
+            for position, row in enumerate(x[rows], start):
+                if position > firm - width:
+                    ring[position % slots] = row
 
     def _taps(self, address: int, x: Tensor, width: int) -> Tensor:
         return self._floats(address, x.shape[1] * width).view(-1, width)

@@ -1,0 +1,61 @@
+"""A recurrent layer's bits on a GPU, however its tokens are cut into steps."""
+
+import numpy as np
+import pytest
+import torch
+from support.marks import thorough
+
+from outsize.gpu import cuda
+from outsize.kernels.types import DeltaShape, Places, Segments, States
+
+pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+PLACE = "cuda" if torch.cuda.is_available() else "cpu"
+TOKENS, TAPS, PAGES, PAGE_FLOATS = 23, 4, 4, 2048
+
+
+def put(values):
+    return torch.from_numpy(values).to(PLACE)
+
+
+@pytest.fixture
+def kernels():
+    if PLACE == "cuda":
+        return cuda.open_device().kernels()
+    from outsize.gpu.triton.launch_gradients import TritonKernels
+    from outsize.gpu.triton.tuning import Card
+
+    return TritonKernels(put, "bf16", Card())
+
+
+# With an odd offset, a step with a state takes other code than one without.
+@pytest.mark.parametrize(
+    ("dims", "offset"), [((4, 34), 0), thorough((32, 64), 0), thorough((32, 64), 1)]
+)
+def test_steps_give_the_bits_of_one_pass(kernels, dims, offset):
+    shape, random = DeltaShape(1, 1, *dims), torch.Generator(PLACE).manual_seed(0)
+    sizes = (TOKENS, shape.columns), (TOKENS, 1), (TOKENS, 1), (shape.columns, TAPS), (1,), (1,)
+    *inputs, taps, rates, biases = (torch.randn(x, generator=random, device=PLACE) for x in sizes)
+    vectors = [x.data_ptr() for x in (taps, rates.sub_(3), biases)]
+    pages = torch.full((2 * PAGES, PAGE_FLOATS), torch.nan, device=PLACE)
+
+    def step(start, end, table=None):
+        positions = np.arange(start, end, dtype=np.int32)
+        starts = 0 * positions + (0 if table is None else len(table))
+        where = Segments([0, end - start], [start]), Places.of(positions, starts, table, put)
+        states = States(*where, 0 if table is None else pages.data_ptr(), PAGE_FLOATS, offset)
+        widths = shape.columns, shape.record, shape.value_dim
+        convolved, records, out = (pages.new_empty(end - start, n) for n in widths)
+        buffers = [*(x[start:end] for x in inputs), convolved, records]
+        kernels.delta_inputs(buffers, shape, vectors, TAPS, states)
+        kernels.delta_rule(records, shape, states._replace(offset=offset + 2500), out)
+        return out
+
+    whole = step(0, TOKENS)
+    assert whole.isfinite().all()
+    # The second step overwrites slots of both rings that it also reads. The third takes tokens
+    # back and moves the state, and the last is a decoding step.
+    steps = (0, 3, 0, 0, 0, 0), (3, 21, 0, 16, 0, 0), (18, 22, 16, 17, 0, 1), (22, 23, 17, 23, 1, 1)
+    for start, end, taken, firm, source, target in steps:
+        own = [2 * page + side for page in range(PAGES) for side in (target, source)]
+        table = np.array([*own, firm, taken], np.int32)
+        assert torch.equal(step(start, end, table), whole[start:end])
