@@ -1,8 +1,10 @@
 """`--placement dynamic`. The simulated kernels are the CPU's, so even here the bits must agree."""
 
+import ctypes
 import threading
 import time
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +17,6 @@ from support.replies import PARAMS, TOKENS, least, replies
 from outsize import LLM
 from outsize.engine.engine import Engine
 from outsize.gpu.bus import Bus
-from outsize.gpu.slabs import DeviceSlabs
 from outsize.memory.kv_store import KVStore
 from outsize.ops import hybrid
 from outsize.ops.eager import EagerOps
@@ -199,15 +200,16 @@ def test_a_long_step_copies_experts_and_short_ones_bring_only_the_hot(mixture):
 
 
 @pytest.mark.parametrize(
-    ("ram_spare", "compression"), [(300 * KIB, "off"), thorough(300 * KIB, "auto"), (KIB, "off")]
+    ("ram_spare", "compression"),
+    [thorough(300 * KIB, "off"), thorough(300 * KIB, "auto"), (KIB, "off")],
 )
 def test_ram_caches_the_experts_that_the_gpu_lacks(ram_spare, compression, mixture, monkeypatch):
     """Copies start late here, so one that outlived its expert's stay in RAM would be wrong."""
     prompts = TOKENS[:150], TOKENS[7:9], TOKENS[20:60]
     with closing(Engine.open(str(mixture.folder), Options.parse(speculation="off"))) as engine:
         expected = [answer(engine, prompt, PARAMS) for prompt in prompts]
-    carry = DeviceSlabs._carry
-    monkeypatch.setattr(DeviceSlabs, "_carry", lambda *given: time.sleep(0.004) or carry(*given))
+    upload = Bus.upload
+    monkeypatch.setattr(Bus, "upload", lambda *given: time.sleep(0.004) or upload(*given))
     with mixture(ram_spare, delays=0.002, compression=compression) as engine:
         runner = engine.runner
         caches = runner.store.experts, runner._backend.host.store.experts
@@ -245,3 +247,20 @@ def test_a_dense_model_s_weights_are_copied_to_prefill_and_not_to_decode(
         assert answer(engine, TOKENS[:128], PARAMS) == expected
         assert weights.streamed_bytes > 0
         assert (weights._source.bytes_from_drive > loaded) == bool(ram_spare)
+
+
+def test_an_expert_stays_in_ram_until_its_copy_has_landed(mixture, monkeypatch):
+    """A hot expert is copied with nothing waiting for it, and RAM has room for few."""
+
+    def late(bus, address, pinned, size, after):
+        before = ctypes.string_at(pinned, size)
+        time.sleep(0.03)
+        unchanged.append(ctypes.string_at(pinned, size) == before)
+        upload(bus, address, pinned, size, after)
+
+    unchanged, upload = [], Bus.upload
+    with mixture(300 * KIB, compression="off") as engine:
+        monkeypatch.setattr(Bus, "upload", late)
+        answer(engine, [5], replace(PARAMS, n=1, max_tokens=16))
+    assert unchanged
+    assert all(unchanged)

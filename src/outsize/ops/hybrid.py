@@ -155,11 +155,11 @@ class DynamicOps(HybridOps):
 
         with in_ram.meanwhile(lambda: run(first)):
             grouped = run_requested(self, x, layer, routing)
-            hottest = max(first, key=lambda member: scores[member[0]], default=None)
-            if hottest and self._to_beat and scores[hottest[0]] > self._to_beat[-1]:
+            hottest = max(theirs, key=scores.__getitem__)
+            if self._to_beat and scores[hottest] > self._to_beat[-1]:
                 self._to_beat.pop()  # It is copied for later steps, and nothing waits for it.
-                in_ram.lend(layer, [hottest])
-                cache.prefetch(only(native, layer, [hottest[0]]), routing)
+                in_ram.lend(layer, [member for member in first if member[0] == hottest])
+                cache.prefetch(only(native, layer, [hottest]), routing)
         for wave in in_ram.later_waves() if len(first) < len(theirs) else ():
             run(wave)
         rows = [row for each in theirs for row in range(starts[each], starts[each + 1])]
