@@ -111,7 +111,7 @@ def test_a_small_model_does_not_start_the_gpu(tiny_folder, monkeypatch, caplog):
 @pytest.mark.thorough
 def test_without_a_gpu_nothing_is_started(tiny_folder):
     script = "import sys, torch, outsize; outsize.LLM(sys.argv[1]).close()"
-    script += "; assert not torch.cuda.is_initialized() and 'outsize.gpu.triton' not in sys.modules"
+    script += "; assert not torch.cuda.is_initialized() and 'triton' not in sys.modules"
     subprocess.run([sys.executable, "-c", script, tiny_folder], check=True)
 
 

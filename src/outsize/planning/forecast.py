@@ -21,7 +21,7 @@ INTERLEAVING_PASSES = 3  # Interleaving a byte takes about as long as reading it
 # A CPU's `Overheads` are measured. A GPU's and a described machine's are taken to be these: the
 # share of a large matmul's rate that attention reaches, and a block's time with nothing to do.
 ATTENTION_EFFICIENCY, BLOCK_SECONDS = 0.5, 25e-6
-# These are assumed too: Python's time to launch a block's kernels in a step that is not a graph,
+# These are assumed too: Python's time to launch a block's kernels in a step that is not one graph,
 # and to start the copy of an expert and learn that it has landed.
 LAUNCH_SECONDS, COPY_SECONDS = 500e-6, 100e-6
 
@@ -118,14 +118,15 @@ def predict(
     rates = {each: gpu.rates(profile, each, plan.capacity - 24 * MIB) for each in demand.formats}
     overheads = _assumed(*rates.values() or [gpu.rates(profile, F32, 0)])
     link = _Link("bus", gpu.bus_rate(profile))
+    is_whole = not (plan.streamed or (beside and beside.parameters))
     if in_ram := plan.gpu.in_place:
         rates = {each: _with_ram(own, in_ram, demand, link) for each, own in rates.items()}
     if beside and (cpu := plan.cpu) and cpu.shared:
         resident = replace(plan, streamed=0, cached_experts=plan.experts)
-        on_gpu = _launched(plan, demand, _seconds(resident, demand, rates, overheads, link))
+        on_gpu = _launched(demand, is_whole, _seconds(resident, demand, rates, overheads, link))
         own = on_cpu(beside, cpu.capacity)
         return _through(plan, workload, _shared(plan, beside, own, on_gpu, link, disk))
-    on_gpu = _launched(plan, demand, _seconds(plan, demand, rates, overheads, link))
+    on_gpu = _launched(demand, is_whole, _seconds(plan, demand, rates, overheads, link))
     if plan.gpu.from_disk:
         on_gpu = _behind_drive(plan, demand, on_gpu, plan.gpu.from_disk / plan.streamed, disk)
     if not (beside and (cpu := plan.cpu) and cpu.names):
@@ -215,14 +216,13 @@ def _overlapped(arithmetic: float, reading: float) -> float:
     return float((arithmetic**3 + reading**3) ** (1 / 3))
 
 
-def _launched(plan: Plan, demand: Demand, on_gpu: Timing) -> Timing:
-    """A GPU cannot run ahead of Python. Only decoding with every weight there is a graph."""
-    helped = plan.cpu and (plan.cpu.names or plan.experts)
-    replays, launching = plan.pinned == plan.weights and not helped, demand.blocks * LAUNCH_SECONDS
+def _launched(demand: Demand, is_whole: bool, on_gpu: Timing) -> Timing:
+    """A GPU cannot run ahead of Python. Decoding is one graph only if no weight has to move."""
+    launching = demand.blocks * LAUNCH_SECONDS
 
     def seconds(step: StepShape) -> Seconds:
         own = on_gpu(step)
-        if (replays and step.tokens == 1) or sum(own.values()) >= launching:
+        if (is_whole and step.tokens == 1) or sum(own.values()) >= launching:
             return own
         return {"launches": launching}
 
