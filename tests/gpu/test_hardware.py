@@ -5,6 +5,8 @@ With OUTSIZE_SIMULATE=1 they run on the simulated accelerator instead, which kee
 
 import os
 import random
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
@@ -133,3 +135,14 @@ def test_closing_gives_its_memory_back(tiny_folder):
     before = torch.cuda.memory_allocated()
     results(tiny_folder, [([5], greedy())])
     assert torch.cuda.memory_allocated() < before + (1 << 20)
+
+
+@needs_cuda
+@pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="PyTorch lacks NCCL")
+def test_nccl_connects_sends_in_stream_order_and_aborts():
+    command = sys.executable, "-m", "support.one_rank"
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "NCCL_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(
+        command, env=variables, capture_output=True, text=True, timeout=75, check=False
+    )
+    assert done.returncode == 0, done.stderr[-3000:]

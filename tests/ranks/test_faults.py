@@ -36,6 +36,7 @@ def serving(folder, mode):
         ("pipeline", signal.SIGSTOP, "Rank 2 has been silent for 3 s"),
         thorough("tensor", signal.SIGSTOP, "Rank 2 has been silent for 3 s"),
         thorough("tensor --device=cuda", signal.SIGSTOP, "Rank 2 has been silent for 3 s"),
+        thorough("pipeline --device=cuda", signal.SIGSTOP, "Rank 2 has been silent for 3 s"),
         ("pipeline", signal.SIGKILL, "Rank 2 has died"),
     ],
 )

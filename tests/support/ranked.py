@@ -2,13 +2,16 @@
 imports."""
 
 import multiprocessing
+import operator
 import os
 import random
 import signal
 import socket
+import time
 import traceback
 from collections import Counter
 from contextlib import closing, contextmanager
+from itertools import count
 from pathlib import Path
 from unittest import mock
 
@@ -21,11 +24,13 @@ from outsize.cli.app import main
 from outsize.engine.engine import Engine
 from outsize.engine.overlapping import PipelineStepper
 from outsize.gpu import cuda
-from outsize.ops import tensor_parallel
+from outsize.ops import expert_parallel, tensor_parallel
 from outsize.ops.batch import InputEmbeddings
+from outsize.ops.expert_parallel import ExpertParallel
 from outsize.planning import gpu
 from outsize.planning.probe import BusRate, ComputeRates, DriveRate
 from outsize.planning.profile import HardwareProfile
+from outsize.ranks.group import Ranks
 from outsize.reinforcement import api  # noqa: F401 - so that no rank has to import it
 from outsize.runtime import accelerator
 from outsize.runtime.options import Options
@@ -33,6 +38,7 @@ from outsize.runtime.parallel.opening import lead_or_follow
 from outsize.server import serving  # noqa: F401
 from outsize.training.trainer import Trainer
 from support import jumbling, scaling, tiny
+from support.driving import greedy
 from support.simulator import Simulator
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -93,11 +99,15 @@ def outcomes(work, *each, **options):
 
 def succeed(work, *each, **options):
     """Gives rank 0's result."""
+    return all_succeed(work, *each, **options)[0]
+
+
+def all_succeed(work, *each, **options):
     results = outcomes(work, *each, **options)
     assert not (faults := [r for r in results if isinstance(r, BaseException)]), "\n".join(
         note for fault in faults for note in fault.__notes__
     )
-    return results[0]
+    return results
 
 
 def _live(environment, work, arguments, results, output):
@@ -110,6 +120,7 @@ def _live(environment, work, arguments, results, output):
     for change in scaling.shrink, scaling.fix_rates, scaling.draft_eagerly:
         change(patch)
     patch.setattr(tensor_parallel, "CHUNK_TOKENS", 5)
+    patch.setattr(expert_parallel, "CHUNK_ROWS", 5)
     patch.setattr(HardwareProfile, "drive", lambda *_: DriveRate(1e9, 4096, 1))
     patch.setattr(HardwareProfile, "bus", lambda *_: BusRate(1e10))
     patch.setattr(HardwareProfile, "compute", lambda *_: ComputeRates(3e10, 2e11, 1))
@@ -172,6 +183,26 @@ def complete(folder, options, adapters, params, counts_cached=False, embeddings=
     return found
 
 
+def restoring(folder, options):
+    """A prompt comes back from disk while another's step is under way."""
+    found = []
+
+    def lead(joined):
+        with closing(Engine.open(str(folder), joined)) as engine:
+            for prompts in [[3] * 40], [[4] * 5, [5] * 5, [3] * 40]:
+                engine._stepper.reset()  # So that only the disk has the prompt.
+                requests = []
+                for prompt in prompts:
+                    requests.append(engine.submit(prompt, greedy(20, ignore_eos=True)))
+                    engine.step(), engine.step()
+                while engine.busy:
+                    engine.step()
+                found.append(requests[-1].result)
+
+    lead_or_follow(str(folder), Options.parse(**options), lead)
+    return found
+
+
 def learn(verb, arguments, options, fault=None):
     """A `fault` is a signal that this rank gets, and the update that it comes before."""
     divide = Trainer.divide
@@ -184,6 +215,72 @@ def learn(verb, arguments, options, fault=None):
 
     with mock.patch.object(Trainer, "divide", dividing):
         return getattr(outsize, verb)(*arguments, **options)
+
+
+def metered(work, *arguments):
+    """Also gives the bytes of tensors that this rank sent by gloo, and that left its GPU."""
+    seen, send, send_object, devices = Counter(), Ranks.send, Ranks.send_object, []
+
+    def sending(ranks, x, peer):
+        seen["gloo"] += x.nbytes
+        return send(ranks, x, peer)
+
+    def sending_object(ranks, value, peer):
+        with mock.patch.object(Ranks, "send", send):
+            return send_object(ranks, value, peer)
+
+    def opening():
+        devices.append(Simulator(seed=int(os.environ["RANK"])))
+        return devices[-1]
+
+    def stepping(trainer, *given):
+        seen["trained"] = sum(slab.size for slab in trainer.layout.owners)
+        return step(trainer, *given)
+
+    step, Trainer.step = Trainer.step, stepping
+    Ranks.send, Ranks.send_object, cuda.open_device = sending, sending_object, opening
+    result = work(*arguments)
+    for device in devices:
+        seen.update(downloaded=device.downloaded, exchanges=device.exchanges)
+    return result, seen
+
+
+def holding_back(folder, work, *arguments):
+    """Rank 1 takes no part in a layer until rank 0 has run experts of its own, so a rank 0 that
+    waited for a transfer first would wait in vain. Also gives the order of this rank's work."""
+    leads, events, numbers = os.environ["RANK"] == "0", [], count()
+    run_requested, exchange = expert_parallel.run_requested, Ranks.exchange
+
+    def holding(method):
+        def held(experts, ops, *given):
+            if not ops.is_dry:
+                events.append("layer")
+                running.sign, deadline = folder / f"layer {next(numbers)}", time.monotonic() + 20
+                while not (leads or running.sign.exists()):
+                    assert time.monotonic() < deadline, "rank 0 waits before it runs its experts"
+                    time.sleep(0.002)
+            return method(experts, ops, *given)
+
+        return held
+
+    def running(ops, *given):
+        events.append("run")
+        grouped = run_requested(ops, *given)
+        if leads:  # On a GPU, once the kernels have really run.
+            later = ops.compute.device.present.add if ops.compute.on_gpu else operator.call
+            later(running.sign.touch)
+        return grouped
+
+    def exchanging(ranks, sends, receives):
+        events.extend(["send"] * bool(sends))
+        complete = exchange(ranks, sends, receives)
+        return lambda: (events.append("wait"), complete())
+
+    expert_parallel.run_requested, Ranks.exchange = running, exchanging
+    expert_parallel.SOCKET_BYTES = 0  # A tiny model's rows would all count as few.
+    for name in "run_everywhere", "run_for_leader", "answer":
+        setattr(ExpertParallel, name, holding(getattr(ExpertParallel, name)))
+    return work(*arguments), " ".join(events)
 
 
 def command(*arguments):

@@ -20,6 +20,7 @@ from outsize.errors import BudgetError
 from outsize.gpu.cuda import Allocations
 from outsize.kernels.interface import Kernels
 from outsize.ranks.direct import DirectGroup
+from outsize.ranks.watchdog import _abort
 from support.native_kernels import NativeKernels
 
 POISON = 0xFF  # A NaN in every float format.
@@ -56,6 +57,7 @@ class Stream:
         device.allocated.view(destination if uploading else source, size)
         device.locked.view(source if uploading else destination, size)
         device.uploaded += size * uploading
+        device.downloaded += size * (not uploading)
         self.add(partial(ctypes.memmove, destination, source, size), size / device.bus_rate)
 
     def mark(self):
@@ -126,11 +128,14 @@ class Queued:
 
 
 class Interconnect:
-    """Gloo, behaving as NCCL does: transfers are queued on a stream of their own."""
+    """Gloo, behaving as NCCL does: transfers are queued on a stream of their own, and each
+    lasts until its peers take part. With SIMULATED_NCCL=blocking it holds up its caller too, as any
+    call that follows it may on a real GPU."""
 
-    def __init__(self, device, *meeting):
+    def __init__(self, device, keys, rank, size):
         self._device, self._stream = device, device.stream()
-        self._group = DirectGroup("gloo", torch.device("cpu"), *meeting)
+        self._group = DirectGroup("gloo", torch.device("cpu"), keys, rank, size)
+        self._gloo, self._peers = torch.distributed.group.WORLD, set(range(size)) - {rank}
 
     def exchange(self, sends, receives):
         for x in *sends.values(), *receives.values():
@@ -140,6 +145,8 @@ class Interconnect:
         self._stream.wait_for(self._device.present.mark())
         self._stream.add(partial(self._transfer, dict(sends), dict(receives)))
         done = self._stream.mark()
+        if os.environ.get("SIMULATED_NCCL") == "blocking":
+            done.wait()
         return lambda: self._device.present.wait_for(done)
 
     def _transfer(self, sends, receives):
@@ -147,6 +154,8 @@ class Interconnect:
             self._group.exchange(sends, receives)()
 
     def close(self):
+        for peer in self._peers:  # NCCL's abort ends the transfers under way, and gloo's does not.
+            _abort(self._gloo, peer)
         self._group.close()
 
 
@@ -162,7 +171,7 @@ class Simulator:
             bus_rate,
             weight_rate,
         )
-        self.peak = self.uploaded = self.replays = self.waits = self.exchanges = 0
+        self.peak = self.uploaded = self.downloaded = self.replays = self.waits = self.exchanges = 0
         self.direct_name = os.environ.get("SIMULATED_GPU") or str(os.getpid())
         self.faults, self.local = [], threading.local()
         self.allocated, self.locked = Allocations(), Allocations()

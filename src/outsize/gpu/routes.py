@@ -1,4 +1,4 @@
-"""How activations get from one rank's GPU to another's."""
+"""How tensors get from one rank's GPU to another's."""
 
 from collections.abc import Callable, Mapping
 
@@ -9,14 +9,19 @@ from outsize.gpu.device import Device
 from outsize.ranks.group import Ranks, Route
 
 
-def find_route(ranks: Ranks, device: Device, link: Bus) -> Route:
-    """NCCL needs a GPU for each rank. Every rank must call this."""
-    names = ranks.gather(device.direct_name)
-    if None in names or len(set(names)) < ranks.size:
-        return _ThroughRam(ranks, link)
+def direct_route(ranks: Ranks, device: Device | None) -> Route | None:
+    """By NCCL, if each rank has a GPU of its own. Every rank must call this."""
+    names = ranks.gather(device.direct_name if device else None)
+    if not device or None in names or len(set(names)) < ranks.size:
+        return None
     route = device.connect(ranks.keys("devices"), ranks.rank, ranks.size)
     ranks.on_fault(lambda _: route.close())  # Or a kernel would wait for the lost rank for ever.
     return route
+
+
+def find_route(ranks: Ranks, device: Device, link: Bus) -> Route:
+    """The direct one, or else through RAM. Every rank must call this."""
+    return direct_route(ranks, device) or _ThroughRam(ranks, link)
 
 
 class _ThroughRam:

@@ -119,6 +119,10 @@ class Swapper:
         elif dirty and (address := self.resident(partition)):
             self._dirty[partition] = address
 
+    def keep(self, partition: Partition) -> None:
+        """In place of `release`, for a resident one that has changed but is not to go below yet."""
+        self.filled.add(partition)
+
     def discard(self, partitions: Iterable[Partition]) -> None:
         for partition in partitions:
             self._dirty.pop(partition, None)
@@ -248,4 +252,4 @@ class AccessTrace:
     def _nothing(self, *arguments: object, **options: bool) -> bool:
         return False
 
-    is_empty = release = discard = load = flush = wait = read = write = _nothing
+    is_empty = release = keep = discard = load = flush = wait = read = write = _nothing

@@ -1,6 +1,12 @@
-"""Expert parallelism: experts are divided among ranks. Results are combined in routing order."""
+"""Expert parallelism: experts are divided among ranks. Results are combined in routing order.
 
-from collections.abc import Mapping, Sequence
+Rows travel while experts run. Rank 0 runs its own while the others' tokens are on their way, and in
+a long step every rank sends one chunk of its results while it computes the next.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -10,6 +16,18 @@ from outsize.ops.eager import EagerOps
 from outsize.ops.experts import choose_experts, native_layer, run_requested
 from outsize.ops.layers import MoE
 from outsize.ranks.group import Ranks
+
+CHUNK_ROWS = 256  # The fewest grouped rows that are worth a transfer of their own.
+MOST_CHUNKS = 4
+SOCKET_BYTES = 1 << 16  # About what a socket takes at once, and then sends by itself.
+
+
+class _Chunk(NamedTuple):
+    """Some of one rank's experts, with their grouped rows and a place for those rows' results."""
+
+    experts: Sequence[int]
+    rows: Sequence[int]
+    results: Tensor
 
 
 class ExpertParallel:
@@ -28,78 +46,123 @@ class ExpertParallel:
         ranks, room = self._ranks, ops.take(len(x), layer.top_k * x.shape[1])
         if ops.is_dry:
             return ops.moe(x, layer)
-        routing, weights, rows = self._route(ops, x, layer)
-        parts = room.view(-1, x.shape[1]).split(list(map(len, rows)))
-        grouped = _run_own(ops, x, layer, routing)
-        ops.copy_rows(own := parts[ranks.rank], range(len(own)), grouped, rows[ranks.rank])
-        sends = dict.fromkeys(ranks.peers, own)
-        ranks.exchange(sends, {peer: parts[peer] for peer in ranks.peers})()
-        return self._combine(ops, grouped, parts, rows, routing, weights)
+        routing, weights, chunks = self._route(ops, x, layer, room)
+        own, arrivals = _run_chunks(ops, x, layer, routing, chunks[ranks.rank]), []
+        for number in range(max(map(len, chunks))):
+            results = next(own, None)
+            sends = {} if results is None else dict.fromkeys(ranks.peers, results)
+            arrivals.append(ranks.exchange(sends, self._expected(chunks, number)))
+        for arrive in arrivals:
+            arrive()
+        return _combine(ops, ops.take(*room.shape), chunks, routing, weights)
 
     def run_for_leader(self, ops: EagerOps, x: Tensor, layer: MoE) -> Tensor:
         """Rank 0 sends each token to the ranks of its experts, and runs its own meanwhile."""
         ranks, (tokens, columns) = self._ranks, x.shape
-        room = ops.take(tokens, layer.top_k * columns).view(-1, columns)
+        room = ops.take(tokens, layer.top_k * columns)
         outgoing = ops.take(tokens, min(layer.top_k, len(ranks.peers)) * columns).view(-1, columns)
         if ops.is_dry:
             return ops.moe(x, layer)
-        routing, weights, rows = self._route(ops, x, layer)
-        parts, sources = room.split(list(map(len, rows))), routing.sources
-        sends, orders = {}, []
+        routing, weights, chunks = self._route(ops, x, layer, room)
+        sources, sends, orders = routing.sources, {}, []
         for peer in ranks.peers:
-            if theirs := sorted({sources[row] for row in rows[peer]}):
+            if theirs := sorted({sources[row] for chunk in chunks[peer] for row in chunk.rows}):
                 sends[peer], outgoing = outgoing[: len(theirs)], outgoing[len(theirs) :]
                 ops.copy_rows(sends[peer], range(len(theirs)), x, theirs)
                 orders += ranks.send_object([self._numbers[layer], len(theirs)], peer)
-        sent = ranks.exchange(sends, {})
-        arrive = ranks.exchange({}, {peer: parts[peer] for peer in sends})
+        transfers = [ranks.exchange(sends, {})]
+        returns = range(max(map(len, chunks[1:])))
+        transfers += [ranks.exchange({}, self._expected(chunks, number)) for number in returns]
         ranks.wait(orders)
-        sent()  # Or they would wait for a core, until the work here is done.
+        # A few rows are handed to the socket first, or they would wait for a core until the experts
+        # here were done. A GPU leaves the cores free.
+        if not ops.compute.on_gpu and all(rows.nbytes <= SOCKET_BYTES for rows in sends.values()):
+            transfers.pop(0)()
         grouped = _run_own(ops, x, layer, routing)
-        arrive()
-        return self._combine(ops, grouped, parts, rows, routing, weights)
+        for complete in transfers:
+            complete()
+        return _combine(ops, grouped, chunks[1:], routing, weights)
 
     def answer(self, ops: EagerOps, number: int, tokens: int) -> None:
         """Routing the tokens again gives the very choices that rank 0 made."""
         ranks, layer = self._ranks, self._layers[number]
         x = ops.take(tokens, columns := layer.router.weight.shape[1])
         ranks.exchange({}, {0: x})()
-        routing, _, rows = self._route(ops, x, layer)
-        out = ops.take(tokens, layer.top_k * columns).view(-1, columns)[: len(rows[ranks.rank])]
-        ops.copy_rows(out, range(len(out)), _run_own(ops, x, layer, routing), rows[ranks.rank])
-        ranks.exchange({0: out}, {})()
+        routing, _, chunks = self._route(ops, x, layer, ops.take(tokens, layer.top_k * columns))
+        own = _run_chunks(ops, x, layer, routing, chunks[ranks.rank])
+        for complete in [ranks.exchange({0: results}, {}) for results in own]:
+            complete()
 
     def _route(
-        self, ops: EagerOps, x: Tensor, layer: MoE
-    ) -> tuple[Routing, Tensor, list[list[int]]]:
-        """Also gives each rank's grouped rows."""
+        self, ops: EagerOps, x: Tensor, layer: MoE, room: Tensor
+    ) -> tuple[Routing, Tensor, list[list[_Chunk]]]:
+        """Also gives each rank's chunks, whose results divide the `room`."""
         routing, weights = choose_experts(ops, x, layer, layer.top_k)
         routing.blend_into(self._loads[self._numbers[layer]].ctypes.data)
-        starts = routing.starts
-        rows = [
-            [row for expert in own for row in range(starts[expert], starts[expert + 1])]
-            for own in self._owned[layer]
-        ]
-        return routing, weights, rows
+        starts, room, chunks = routing.starts, room.view(-1, x.shape[1]), []
+        for own in self._owned[layer]:
+            chunks.append(list[_Chunk]())
+            for experts in _divide(own, starts):
+                rows = [row for each in experts for row in range(starts[each], starts[each + 1])]
+                chunks[-1].append(_Chunk(experts, rows, room[: len(rows)]))
+                room = room[len(rows) :]
+        return routing, weights, chunks
 
-    def _combine(
-        self,
-        ops: EagerOps,
-        grouped: Tensor,
-        parts: Sequence[Tensor],
-        rows: list[list[int]],
-        routing: Routing,
-        weights: Tensor,
-    ) -> Tensor:
-        for peer in self._ranks.peers:
-            ops.copy_rows(grouped, rows[peer], parts[peer], range(len(rows[peer])))
-        return ops.combine(grouped, routing, weights)
+    def _expected(self, chunks: Sequence[Sequence[_Chunk]], number: int) -> dict[int, Tensor]:
+        """The place for that chunk of each peer that has so many."""
+        peers = (peer for peer in self._ranks.peers if number < len(chunks[peer]))
+        return {peer: chunks[peer][number].results for peer in peers}
 
 
-def _run_own(ops: EagerOps, x: Tensor, layer: MoE, routing: Routing) -> Tensor:
+def _divide(experts: Sequence[int], starts: Sequence[int]) -> list[list[int]]:
+    """Those that have rows, in runs with about as many each. It depends on their counts alone, on
+    which all ranks agree."""
+    before, total = {}, 0
+    for expert in experts:
+        if count := starts[expert + 1] - starts[expert]:
+            before[expert], total = total, total + count
+    parts = min(MOST_CHUNKS, max(1, total // CHUNK_ROWS))
+    return [list(run) for _, run in groupby(before, lambda each: before[each] * parts // total)]
+
+
+def _run_chunks(
+    ops: EagerOps, x: Tensor, layer: MoE, routing: Routing, chunks: Sequence[_Chunk]
+) -> Iterator[Tensor]:
+    """Fills in and gives the results of each in turn. It keeps no room in the workspace."""
+    cache, workspace = ops.store.experts, ops.store.workspace
+    assert cache
+    top, used = workspace.top, {expert for chunk in chunks for expert in chunk.experts}
+    # Experts that may have to be read are asked for all at once, so that their reads overlap.
+    for turn in [[chunk] for chunk in chunks] if cache.is_whole else [chunks]:
+        skipped = used.difference(*(chunk.experts for chunk in turn))
+        grouped = _run_own(ops, x, layer, routing, list(skipped))
+        for _, rows, results in turn:
+            ops.copy_rows(results, range(len(rows)), grouped, rows)
+        workspace.top = top
+        yield from (chunk.results for chunk in turn)
+
+
+def _run_own(
+    ops: EagerOps, x: Tensor, layer: MoE, routing: Routing, skipped: Sequence[int] = ()
+) -> Tensor:
     """Writes the grouped rows of this rank's experts, which are all that its cache has."""
     cache, native = ops.store.experts, native_layer(ops, layer)
     assert cache
-    cache.request(native, routing)
-    cache.observe(native, routing)
+    cache.request(native, routing, skipped)
+    if not cache.is_whole:
+        cache.observe(native, routing)
     return run_requested(ops, x, layer, routing)
+
+
+def _combine(
+    ops: EagerOps,
+    grouped: Tensor,
+    chunks: Sequence[Sequence[_Chunk]],
+    routing: Routing,
+    weights: Tensor,
+) -> Tensor:
+    """`chunks` are all that `grouped` lacks. Their results lie end to end."""
+    if missing := [chunk for own in chunks for chunk in own]:
+        rows = [row for chunk in missing for row in chunk.rows]
+        ops.copy_rows(grouped, rows, missing[0].results, range(len(rows)))
+    return ops.combine(grouped, routing, weights)

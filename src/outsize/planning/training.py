@@ -78,6 +78,7 @@ def make_training_plan(
 def _plan_gpu(needs: TrainingNeeds, vram: int, rates: Callable[[], Rates]) -> TrainingPlan:
     """The GPU above RAM. The optimiser's state never comes to it."""
     fixed = gpu.VRAM_RESERVE_BYTES + 2 * arena.GRANULE + arena.footprint(needs.largest_partition)
+    fixed += arena.footprint(needs.inbox_bytes)
     needs = replace(needs, groups=[group for group in needs.groups if group.name != OPTIMISER])
     search = Search(needs, vram, fixed, GPU_PASS_TOKENS, GPU_AMPLE_PASS_TOKENS)
     return search.best(

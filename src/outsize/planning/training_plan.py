@@ -155,6 +155,7 @@ class TrainingNeeds:
     measure: Callable[[ActivationPolicy], ActivationUsage]
     step: StepSizes
     checkpoints: bool
+    inbox_bytes: int = 0  # On a GPU, for other ranks' gradients.
 
     @property
     def largest_partition(self) -> int:

@@ -24,6 +24,15 @@ class DirectGroup:
         )  # fmt: skip
         self._open = True
         dist.all_reduce(torch.zeros(1, device=device))  # NCCL wants all in a group's first call.
+        # It connects two ranks when they first trade, and holds up both callers until it has.
+        peers = [peer for peer in range(size) if peer != rank]
+        sends, receives = ({p: torch.zeros(1, device=device) for p in peers} for _ in range(2))
+        self.exchange(sends, receives)()
+
+    @staticmethod
+    def can_use_nccl() -> bool:
+        """Not if the caller has made the default group, which this one would be."""
+        return bool(dist.is_nccl_available() and not dist.is_initialized())
 
     def exchange(
         self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from outsize.reporting.timeline import Span
 
 MAX_MESSAGE_BYTES = 1 << 30
 _FOR_EVER = timedelta(days=36500)  # The watchdog ends any wait that is in vain.
+_Result = TypeVar("_Result")
 
 
 class Transfer(NamedTuple):
@@ -27,12 +28,16 @@ class Transfer(NamedTuple):
 
 
 class Route(Protocol):
-    """A way for activations to travel between ranks."""
+    """A way for tensors on devices to travel between ranks."""
 
     def exchange(
         self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
     ) -> Callable[[], None]:
-        """Starts the transfers with those peers, and gives what completes them."""
+        """Starts the transfers with those peers, and gives what completes them.
+
+        Until then the tensors must be left alone. Ranks must make their exchanges in an order that
+        would work even if each call lasted until its peers had made theirs, as NCCL's may.
+        """
 
     def close(self) -> None: ...
 
@@ -51,7 +56,7 @@ class Ranks:
         self.rank, self.size, self._group, self._watchdog = rank, size, group, watchdog
         self.leads = rank == 0
         self.peers = [peer for peer in range(size) if peer != rank]
-        self.route: Route | None = None  # For activations that lie on a GPU.
+        self.route: Route | None = None  # For tensors that lie on a GPU.
         self._store, self._groups = store, 0
 
     def keys(self, name: str) -> Any:
@@ -62,14 +67,19 @@ class Ranks:
     def exchange(
         self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
     ) -> Callable[[], None]:
-        """As a Route does, for activations."""
+        """As a Route does."""
         if self.route is None:
             return self.exchange_in_ram(sends, receives)
         self.check()
-        try:
-            return self.route.exchange(sends, receives)
-        except (RuntimeError, ValueError) as error:
-            raise self._explain(next(iter({**receives, **sends}))) from error
+        peer = next(iter({**receives, **sends}), self.peers[0])
+        complete = self._explaining(peer, self.route.exchange, sends, receives)
+        return lambda: self._explaining(peer, complete)
+
+    def disconnect(self) -> None:
+        """Closes the route, which ends any transfer that is under way on it."""
+        if route := self.route:
+            self.route = None
+            route.close()
 
     def exchange_in_ram(
         self, sends: Mapping[int, Tensor], receives: Mapping[int, Tensor]
@@ -145,6 +155,12 @@ class Ranks:
         try:
             return Transfer(post([x], peer, 0) if x.numel() else None, peer)
         except RuntimeError as error:
+            raise self._explain(peer) from error
+
+    def _explaining(self, peer: int, call: Callable[..., _Result], *arguments: Any) -> _Result:
+        try:
+            return call(*arguments)
+        except (RuntimeError, ValueError) as error:
             raise self._explain(peer) from error
 
     def _explain(self, peer: int) -> RankError:

@@ -13,7 +13,7 @@ from outsize.ranks.rendezvous import rendezvous
 from outsize.ranks.watchdog import Watchdog
 from outsize.reporting.progress import log
 
-PROTOCOL = 3  # Change it with any message.
+PROTOCOL = 4  # Change it with any message.
 
 
 @contextmanager

@@ -128,6 +128,7 @@ class PlannedJob(ABC):
             ActivationMeter(model, self.layout, kv_format, on_gpu),
             self._step_sizes().shared_by(self.options.ranks.size),
             self.checkpoints,
+            self.layout.inbox_bytes,
         )
 
     def plan(self) -> TrainingPlan:

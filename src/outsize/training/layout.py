@@ -1,7 +1,7 @@
 """Which partition holds each slab of the weights, the gradients and the moments."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, repeat
@@ -58,6 +58,9 @@ class Layout:
         self.owners = _owners(slabs, ranks.size)
         self.owned = [slab for slab in slabs if self.owners[slab] == ranks.rank]
         self.queue_bytes = queue_bytes(max(slab.size for slab in slabs)) * (ranks.size > 1)
+        # On a GPU, room for a slab from each other rank, and the slabs whose gradients go there.
+        self.inbox_bytes = max(slab.size for slab in slabs) * (ranks.size - 1)
+        self.summed_on_gpu: Container[Slab] = ()
         self.values = self._place(_slabs(self.frozen), Storage.MODEL) | self._place(
             slabs, Storage.STATE
         )

@@ -124,6 +124,9 @@ class ModelState:
             apart = lookup and slab in layout.lookup_gradients
             partition = (layout.lookup_gradients if apart else layout.gradients)[slab]
             yield GradientSlab(slab, address := device.hold(partition), device.is_empty(partition))
+            if slab in layout.summed_on_gpu:
+                device.keep(partition)
+                continue
             if apart:
                 self._looked_up[slab] = None
             else:

@@ -30,7 +30,7 @@ def open_trainer(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoi
     ranks, (memory, backend) = job.options.ranks, _open_memory(stack, job, plan, start)
     arguments = job.model, job.layout, plan.policy, memory, backend, job.settings, start.updates
     trainer = (
-        DataParallelTrainer(ranks, _speeds(job), *arguments)
+        stack.enter_context(closing(DataParallelTrainer(ranks, _speeds(job), *arguments)))
         if ranks.size > 1
         else Trainer(*arguments)
     )

@@ -64,7 +64,7 @@ class Step:
         on_complete: Callable[[int], None] = lambda block: None,
     ) -> list[Logprobs]:
         """As `score`, and leaves the loss's gradients in RAM's tier. It says when the last update
-        is whole, and from which block on the gradients are complete there."""
+        is whole, and from which block on the gradients are complete on the device."""
         state, logprobs = self.state, []
         self._begin(2 * len(passes))
         for each in passes:
@@ -83,7 +83,7 @@ class Step:
                 gradient = tapes.pop()().backward(gradient)
                 if state.last_pass and state.offloads:
                     state.device.flush()
-                elif state.last_pass:
+                if state.last_pass:
                     on_complete(len(tapes) - 1)
             del tapes
             self.offload.close()

@@ -1,23 +1,25 @@
 """Each rank has a run of blocks. Hidden states go round, back to rank 0, which has the head."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from outsize.errors import RankError
+from outsize.gpu.routes import direct_route
 from outsize.memory.adapters import Adapter
 from outsize.models.model import Model
 from outsize.ops.batch import Batch, InputEmbeddings, Segment
 from outsize.ops.tracing import Trace
 from outsize.ranks.group import Ranks, Transfer
-from outsize.runtime.backends import Draws, Scores
+from outsize.runtime.backends import Draws, GpuBackend, Scores
 from outsize.runtime.executor import HiddenStates
 from outsize.runtime.parallel.lockstep import LockstepRunner
+from outsize.runtime.parallel.relays import DirectRelay, RamRelay, Relay
 from outsize.runtime.parallel.shard_runner import ShardRunner
 from outsize.runtime.shard import Shard
 
@@ -28,6 +30,7 @@ class PipelineStage(Shard):
     def __init__(self, ranks: Ranks, counts: Sequence[int]) -> None:
         super().__init__("pipeline", ranks, counts)
         self._blocks = slice(first := sum(counts[: ranks.rank]), first + counts[ranks.rank])
+        self.inboxes = ranks.size if ranks.leads else 1
 
     def cut(self, model: Model) -> Model:
         used = [Trace.of(block, model.hidden_size).weights for block in model.blocks]
@@ -55,31 +58,50 @@ class _PipelineRunner(LockstepRunner):
     def __init__(self, shard: Shard, *arguments: Any) -> None:
         super().__init__(shard, *arguments)
         self.depth = self.ranks.size
-        self._under_way: deque[list[Transfer]] = deque()
+        self._relay: Relay = RamRelay(self.ranks, self._backend, self.model.hidden_size)
+        self._followers = self._followers._replace(before_waiting=lambda: self._relay.unblock())
+        self._orders: deque[list[Transfer]] = deque()  # The messages of the steps under way.
 
     def start(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Callable[[], Scores]:
         self.set_drafting(False, self.workspace_floor)
-        return self._start(batch, scored, draws)
+        finish = self._start(batch, scored, draws)
+        return lambda: self._checked(finish())
+
+    def close(self) -> None:
+        with suppress(RankError):
+            self._relay.drain()
+            while self._orders:
+                self.ranks.wait(self._orders.popleft())
+        super().close()
+
+    def _connect(self) -> None:
+        backend, ranks = self._backend, self.ranks
+        ranks.route = direct_route(
+            ranks, backend.device if isinstance(backend, GpuBackend) else None
+        )
+        if ranks.route:
+            shape = self._shard.inboxes, self.plan.step_tokens, self.model.hidden_size
+            inboxes = self.store.workspace.split_off(math.prod(shape)).view(shape)
+            self._relay = DirectRelay(ranks, backend.space, inboxes)
 
     def _lead(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Scores:
         return self._start(batch, scored, draws)()
 
     def _start(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Callable[[], Scores]:
-        ranks, stack = self.ranks, ExitStack()
+        stack = ExitStack()
         stack.enter_context(self._holding(batch))  # Its request may be cancelled meanwhile.
         executor, hidden = self._run_blocks(batch, scored)
-        states = self._backend.fetch(executor.gather(hidden, range(len(batch))))
-        returning = torch.empty(len(scored) or 1, self.model.hidden_size, dtype=torch.float32)
-        transfers = [*self._send_step(batch, scored), ranks.send(states, 1)]
-        transfers.append(ranks.receive(returning, ranks.size - 1))
-        self._under_way.append(transfers)
+        states = executor.gather(hidden, range(len(batch)))
+        self._orders.append(orders := self._send_step(batch, scored))
+        arrive = self._relay.circulate(states, len(scored) or 1)
 
         def finish() -> Scores:
-            while any(each is transfers for each in self._under_way):
-                ranks.wait(self._under_way.popleft())
+            returned = arrive()
+            while any(each is orders for each in self._orders):
+                self.ranks.wait(self._orders.popleft())
             with stack:
                 if scored:
-                    yield from self._head([batch.adapters[row] for row in scored], returning, draws)
+                    yield from self._head([batch.adapters[row] for row in scored], returned, draws)
 
         return finish
 
@@ -87,37 +109,23 @@ class _PipelineRunner(LockstepRunner):
         self.make_room(len(states), len(states))
         workspace, batch = self.store.workspace, Batch([Segment([0], 0, [0], a) for a in adapters])
         workspace.top = 0
-        self._backend.put(values := workspace.take(*states.shape), states)
+        put = self._backend.copy if self._relay.on_device else self._backend.put
+        put(values := workspace.take(*states.shape), states)
         executor = self._draft_executor if self._uses_draft() else self.executor
         return executor.logits(HiddenStates(batch, values, workspace.top), range(len(batch)), draws)
 
-    def close(self) -> None:
-        with suppress(RankError):
-            self._drain()
-        super().close()
-
     def _follow_batch(self, batch: Batch, scored: Sequence[int]) -> None:
-        ranks = self.ranks
-        states = torch.empty(len(batch), self.model.hidden_size, dtype=torch.float32)
-        ranks.wait([ranks.receive(states, ranks.rank - 1)])
-        executor, hidden = self._run_blocks(_starting_from(states, batch), scored)
-        following = (ranks.rank + 1) % ranks.size
-        states = self._backend.fetch(
-            executor.gather(hidden, range(len(batch)) if following else scored or [0])
-        )
-        self._drain()
-        self._under_way.append([ranks.send(states, following)])
-
-    def _drain(self) -> None:
-        while self._under_way:
-            self.ranks.wait(self._under_way.popleft())
+        relay, is_last = self._relay, self.ranks.rank == self.ranks.size - 1
+        batch = _starting_from(relay.receive(len(batch)), relay.on_device, batch)
+        executor, hidden = self._run_blocks(batch, scored)
+        relay.send(executor.gather(hidden, (scored or [0]) if is_last else range(len(batch))))
 
 
-def _starting_from(states: Tensor, batch: Batch) -> Batch:
+def _starting_from(states: Tensor, on_device: bool, batch: Batch) -> Batch:
     """The same, with an earlier stage's hidden states in place of its embeddings."""
     return Batch(
         [
-            replace(segment, embeddings=[InputEmbeddings(segment.start, states[row:], b"")])
-            for segment, row in zip(batch.segments, batch.bounds, strict=False)
+            replace(each, embeddings=[InputEmbeddings(each.start, states[row:], b"", on_device)])
+            for each, row in zip(batch.segments, batch.bounds, strict=False)
         ]
     )

@@ -1,7 +1,7 @@
 """A Runner for one rank's shard of a model, and the messages that keep the ranks in step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from outsize.checkpoint.adapters import AdapterFolder
@@ -27,6 +27,7 @@ class _Replicas(NamedTuple):
     ranks: Ranks
     calls: list[Any]  # Those that are yet to be sent, for all objects.
     store: int | None = None
+    before_waiting: Callable[[], None] = lambda: None  # They may be waiting for rank 0.
 
     def repeat(self, method: str, *arguments: Any) -> None:
         if self.ranks.leads:
@@ -40,6 +41,7 @@ class _Replicas(NamedTuple):
 
     def send(self) -> None:
         if self.calls:
+            self.before_waiting()
             self.ranks.wait(self.post())
 
     def results(self) -> list[Any]:
@@ -60,9 +62,7 @@ class ShardRunner(Runner, ABC):
 
     def synchronize(self, folders: Sequence[AdapterFolder]) -> None:
         """Agrees on what the ranks must have alike, once all have loaded."""
-        # Only ranks that meet in the middle of a block trade from GPU to GPU.
-        if isinstance(backend := self._backend, GpuBackend) and self.depth == 1:
-            self.ranks.route = find_route(self.ranks, backend.device, backend.space)
+        self._connect()
 
     def load_self_draft(self) -> None:
         self._followers.repeat("load_self_draft")
@@ -103,9 +103,7 @@ class ShardRunner(Runner, ABC):
             self.make_room(1, 1)  # Which starts any reads.
 
     def close(self) -> None:
-        if route := self.ranks.route:
-            self.ranks.route = None
-            route.close()
+        self.ranks.disconnect()
         super().close()
 
     @abstractmethod
@@ -115,6 +113,11 @@ class ShardRunner(Runner, ABC):
     @abstractmethod
     def _follow(self, *step: Any) -> None:
         """Another rank's."""
+
+    def _connect(self) -> None:
+        """Finds the route for activations. Ranks that meet in a block are all on GPUs, or none."""
+        if isinstance(backend := self._backend, GpuBackend):
+            self.ranks.route = find_route(self.ranks, backend.device, backend.space)
 
     def _uses_draft(self) -> bool:
         return self._drafting and self.draft_is_loaded
