@@ -119,7 +119,7 @@ class CudaDevice:
     def __init__(self) -> None:
         self.name = torch.cuda.get_device_name()
         unique = str(torch.cuda.get_device_properties(0).uuid)
-        self.direct_name = unique if torch.distributed.is_nccl_available() else None
+        self.direct_name = unique if DirectGroup.can_use_nccl() else None
         self.is_coherent = _has(_USES_HOST_PAGE_TABLES) and not _has(_INTEGRATED)
         self._allocations, self._local = Allocations(), threading.local()
         self.compute = _Stream(self, torch.cuda.default_stream())
@@ -201,7 +201,8 @@ class CudaDevice:
             from outsize.gpu.triton.launch_gradients import TritonKernels
         except ImportError as error:
             raise InputError("--device cuda needs Triton. Run `pip install triton`.") from error
-        if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        named = os.environ.get("CC")
+        if not any(map(shutil.which, [named] if named else ["gcc", "clang"])):
             raise InputError("Triton needs a C compiler. Install gcc, or name one in CC.")
         own = torch.cuda.get_device_properties(0)
         # AMD's cards have no larger size to opt in to.
