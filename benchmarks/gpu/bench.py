@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from outsize.gpu import cuda
+from outsize.gpu import cuda, trust
 from outsize.gpu.device import Device
 from outsize.system.files import write_atomically
 from outsize.system.sizes import MIB
@@ -40,9 +40,10 @@ class Bench:
         self.layers, self.place = (4, "cpu") if simulated else (layers, "cuda")
         if simulated:
             sys.path.append("tests")
-            from support.simulator import Simulator
+            from support.simulator import TOLERANCES, Simulator
 
             cuda.open_device = lambda: Simulator(delays=0)
+            trust.TOLERANCES = TOLERANCES
 
     @cached_property
     def device(self) -> Device:

@@ -2,9 +2,9 @@ import os
 
 import pytest
 import torch
-from support.simulator import Simulator
+from support.simulator import TOLERANCES, Simulator
 
-from outsize.gpu import cuda
+from outsize.gpu import cuda, trust
 from outsize.planning import gpu
 from outsize.planning.probe import BusRate, ComputeRates, DriveRate
 from outsize.planning.profile import HardwareProfile
@@ -27,6 +27,7 @@ def simulate(small_reserves, monkeypatch):
     def install(checked=False, **options):
         device = Simulator(**options)
         monkeypatch.setattr(cuda, "open_device", lambda: device)
+        monkeypatch.setattr(trust, "TOLERANCES", TOLERANCES)
         for name, real in cases.items():
             monkeypatch.setattr(accelerator, name, real if checked else lambda *_: [])
         return device

@@ -55,7 +55,8 @@ def elsewhere(work):
 def test_no_other_file_uses_torch_cuda():
     def uses(node):
         if isinstance(node, ast.Attribute):  # Also `x.cuda()`.
-            return node.attr == "cuda" or ast.unparse(node) == "torch.accelerator"
+            ours = ast.unparse(node) != "tl.extra.cuda"  # That is Triton's, within a kernel.
+            return (node.attr == "cuda" and ours) or ast.unparse(node) == "torch.accelerator"
         names = [each.name for each in getattr(node, "names", ()) if isinstance(each, ast.alias)]
         prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
         return any(f"{prefix}{name}".startswith("torch.cuda") for name in names)
@@ -143,21 +144,40 @@ def test_memory_that_cannot_be_had_names_its_option(driver, device):
         pass
 
 
-def test_a_recording_runs_only_when_replayed_and_on_the_present_stream(driver, device):
+def test_a_recording_runs_once_and_then_at_each_replay_on_the_present_stream(driver, device):
     ran = []
     replay = device.record(lambda: driver.present.add(lambda: ran.append(1)))
     assert driver.host_waits == 0
-    for stream in driver.streams:
-        stream.run()
-    assert not ran
+    device.compute.mark().wait()
+    assert len(ran) == 1
 
     with (other := device.stream()).present():
         replay()
     replay(), replay()
     device.compute.mark().wait()
-    assert len(ran) == 2
-    other.mark().wait()
     assert len(ran) == 3
+    other.mark().wait()
+    assert len(ran) == 4
+
+
+def test_the_host_works_between_graphs_in_its_turn_and_may_wait_there(driver, device):
+    ran = []
+
+    def host():
+        assert gc.isenabled()
+        device.compute.mark().wait()
+        ran.append("host")
+        return 5
+
+    def work():
+        driver.present.add(lambda: ran.append("before"))
+        assert device.between_graphs(host) == 5
+        assert not gc.isenabled()
+        driver.present.add(lambda: ran.append("after"))
+
+    device.record(work)()
+    assert device.between_graphs(host) == 5
+    assert ran == ["before", "host", "after"] * 2 + ["host"]
 
 
 def test_other_threads_may_transfer_during_a_capture(device, ram):
@@ -188,9 +208,10 @@ def test_garbage_is_not_collected_during_a_capture(device):
         device.record(lambda: (work(), gc.collect(0)))
 
 
-def test_a_capture_that_raises_is_ended(driver, device):
+@pytest.mark.parametrize("between", [False, True])
+def test_a_capture_that_raises_is_ended(between, driver, device):
     with pytest.raises(ZeroDivisionError):
-        device.record(lambda: 1 / 0)
+        device.record(lambda: device.between_graphs(lambda: 1 / 0) if between else 1 / 0)
     assert gc.isenabled()
     assert driver.current_stream() is driver.default_stream()
     assert not any(stream.graph for stream in driver.streams)
@@ -232,7 +253,7 @@ def whole(driver, small_reserves, monkeypatch):
     """The product runs on the real device class, with the CPU's kernels on the fake's streams."""
     kernels = Queued(driver, NativeKernels())
     monkeypatch.setattr(cuda.CudaDevice, "kernels", lambda *_, **__: kernels)
-    for name in "cases", "gradient_cases":
+    for name in "cases", "gradient_cases", "model_cases":
         monkeypatch.setattr(accelerator, name, lambda *_, **__: [])
 
 

@@ -38,7 +38,7 @@ class Stream:
 
     def run(self, end=None):
         """Its first so many pieces of work."""
-        with self._driver.lock:
+        with self._driver.running():
             while self.added - len(self._queue) < (self.added if end is None else end):
                 self._queue.popleft()()
 
@@ -192,6 +192,16 @@ class FakeCuda:
         """With `cost`, what `simulator.Queued` needs to launch kernels here."""
         return self.current_stream()
 
+    @contextmanager
+    def running(self):
+        """Streams' work, in which a kernel's own copies are not transfers."""
+        with self.lock:
+            before, self._local.in_kernel = getattr(self._local, "in_kernel", False), True
+            try:
+                yield
+            finally:
+                self._local.in_kernel = before
+
     def cost(self, kernel, arguments):
         return 0
 
@@ -248,7 +258,7 @@ class FakeCuda:
 
     def _copy_(self, out, x, non_blocking=False):
         gpu = gpu_of(x) if gpu_of(out) is None else gpu_of(out)
-        if gpu is None:
+        if gpu is None or getattr(self._local, "in_kernel", False):
             return _COPY(out, x)
         if out.is_inference() and not torch.is_inference_mode_enabled():
             raise RuntimeError("Inplace update to inference tensor outside InferenceMode.")

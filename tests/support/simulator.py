@@ -17,6 +17,7 @@ from queue import SimpleQueue
 import torch
 
 from outsize.errors import BudgetError
+from outsize.gpu import trust
 from outsize.gpu.cuda import Allocations
 from outsize.kernels.interface import Kernels
 from outsize.ranks.direct import DirectGroup
@@ -24,6 +25,8 @@ from outsize.ranks.watchdog import _abort
 from support.native_kernels import NativeKernels
 
 POISON = 0xFF  # A NaN in every float format.
+# For the start-up check. The CPU rounds inputs to int8, which is coarser than a GPU's bf16.
+TOLERANCES = trust.TOLERANCES[0], 4e-2
 
 
 class Mark:
