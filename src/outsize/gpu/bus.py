@@ -3,6 +3,7 @@
 import ctypes
 import threading
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from queue import SimpleQueue
@@ -15,6 +16,18 @@ from outsize.kernels.interface import Kernels
 from outsize.memory.arena import Arena, footprint
 from outsize.memory.space import Access, Buffer, Fixed, Mark, Space
 from outsize.reporting.timeline import Span
+
+
+class _Queued(Future[None]):
+    """An upload that counts as done at once. Its `result` holds back later kernels until it is."""
+
+    def __init__(self, computing: Stream, landed: Mark) -> None:
+        super().__init__()
+        self._computing, self._landed = computing, landed
+        self.set_result(None)
+
+    def result(self, timeout: float | None = None) -> None:
+        self._computing.wait_for(self._landed)
 
 
 class Bus(Space):
@@ -39,8 +52,11 @@ class Bus(Space):
         return buffer
 
     def mark(self) -> Mark:
-        stream: Stream = getattr(self._local, "stream", self._device.compute)
-        return stream.mark()
+        return self._computing.mark()
+
+    @property
+    def _computing(self) -> Stream:
+        return getattr(self._local, "stream", self._device.compute)
 
     @contextmanager
     def computing_on(self, stream: Stream) -> Iterator[None]:
@@ -67,6 +83,16 @@ class Bus(Space):
             uploads.wait_for(after)
             uploads.copy(address, pinned, size)
             uploads.mark().wait()
+
+    def queue_upload(self, address: int, pinned: int, size: int) -> Future[None]:
+        """From RAM that will not change. Only kernels wait for it, so the host can run ahead."""
+        uploads, computing = self._device.uploads, self._computing
+        uploads.wait_for(computing.mark())
+        uploads.copy(address, pinned, size)
+        return _Queued(computing, uploads.mark())
+
+    def finish_uploads(self) -> None:
+        self._device.uploads.mark().wait()
 
     def upload_compressed(
         self, address: int, pinned: int, size: int, shape: tuple[int, int], after: Mark

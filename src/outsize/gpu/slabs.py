@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import accumulate
 
+from outsize._native import ItemSource, PythonSource
 from outsize.formats.layouts import BF16, COMPRESSED
 from outsize.gpu.bus import Bus
 from outsize.memory.arena import Arena
@@ -36,6 +37,7 @@ class PinnedRam(Space):
         return Fixed(arena.tensor())
 
     def close(self) -> None:
+        self._bus.finish_uploads()
         self._stack.close()
 
 
@@ -67,6 +69,19 @@ class DeviceSlabs(SlabSource):
         if self._lent and self._as_stored(slabs[0]) in self._lent:
             self._borrowers.append(future)
         return future
+
+    def numbered(self, items: Sequence[Sequence[Slab]]) -> ItemSource:
+        """What stays in RAM is sent by the caller's thread, since handing it to another would take
+        longer than the copy."""
+        spans: dict[int, tuple[int, int]] = {}
+
+        def fetch(item: int, address: int) -> Future[None]:
+            if span := spans.get(item) or self._span(items[item], self._find_for_good):
+                spans[item] = span
+                return self._bus.queue_upload(address, *span)
+            return self.fetch_all(items[item], address)
+
+        return PythonSource(fetch)
 
     def read(self, slab: Slab, address: int) -> None:
         self._carry([slab], address, self._bus.mark())
@@ -101,21 +116,31 @@ class DeviceSlabs(SlabSource):
         own = self._stored[slab.name].slabs
         return own[slab.index - own[0].index]
 
+    def _find_for_good(self, slab: Slab) -> int | None:
+        return self._at_home.get(slab) or self.held(slab)
+
     def _find(self, slab: Slab) -> int | None:
-        return self._at_home.get(slab) or self._lent.get(slab) or self.held(slab)
+        return self._lent.get(slab) or self._find_for_good(slab)
+
+    def _span(
+        self, slabs: Sequence[Slab], find: Callable[[Slab], int | None]
+    ) -> tuple[int, int] | None:
+        """Their address and size in RAM, if one copy brings them all, as it does an expert."""
+        stored = list(map(self._as_stored, slabs))
+        found = list(map(find, stored))
+        if not found[0] or any(self._stored[slab.name].format is COMPRESSED for slab in slabs):
+            return None
+        *starts, end = accumulate((slab.size for slab in stored), initial=found[0])
+        return (found[0], end - found[0]) if starts == found else None
 
     def _carry(self, slabs: Sequence[Slab], address: int, after: Mark) -> None:
-        stored = list(map(self._as_stored, slabs))
-        compressed = [self._stored[slab.name].format is COMPRESSED for slab in slabs]
-        found = list(map(self._find, stored))
-        if (first := found[0]) and not any(compressed):
-            *starts, end = accumulate((slab.size for slab in stored), initial=first)
-            if starts == found:  # As an expert's are. A copy of a small slab is mostly latency.
-                self._bus.upload(address, first, end - first, after)
-                return
-        for slab, own, home, expands in zip(slabs, stored, found, compressed, strict=True):
+        if span := self._span(slabs, self._find):
+            self._bus.upload(address, *span, after)
+            return
+        for slab in slabs:
+            home = self._find(own := self._as_stored(slab))
             with nullcontext(home) if home else self._from_drive(own) as pinned:
-                if expands:
+                if self._stored[slab.name].format is COMPRESSED:
                     shape = slab.rows, self._stored[slab.name].shape[1]
                     self._bus.upload_compressed(address, pinned, own.size, shape, after)
                 else:

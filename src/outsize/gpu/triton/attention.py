@@ -206,16 +206,6 @@ def _scales(largest, other, kind: tl.constexpr):
 
 
 @triton.jit
-def _carried(state, results, sink, start, sinks, present, written):
-    """The largest score, the total and the sums that a call begins with."""
-    largest = tl.load(sink, only_if(sinks != 0, present), float("-inf"))
-    total = tl.where(largest > float("-inf"), 1.0, 0.0)
-    if start > 0:
-        largest, total = tl.load(state, present, 0), tl.load(state + 1, present, 0)
-    return largest, total, tl.load(results, only_if(start > 0, written), 0)
-
-
-@triton.jit
 def _block(
     sums, origin, q, queries, held_from, last, begins, ends, scale, where,
     key_dim: tl.constexpr, value_dim: tl.constexpr, dims: tl.constexpr, format: tl.constexpr,
@@ -254,6 +244,28 @@ def _block(
 
 
 @triton.jit
+def _segment(
+    segment, q, queries, earliest, last, begins, ends, scale, where, width: tl.constexpr,
+    key_dim: tl.constexpr, value_dim: tl.constexpr, dims: tl.constexpr, format: tl.constexpr,
+    kind: tl.constexpr,
+):  # fmt: skip
+    """Its largest score, its total and its sums, for each query."""
+    peak, weight = (
+        tl.full(ends.shape, float("-inf"), tl.float32),
+        tl.zeros(ends.shape, tl.float32),
+    )
+    sums, low = tl.zeros((q.shape[0], width), tl.float32), tl.maximum(earliest, segment * SEGMENT)
+    blocks = tl.cdiv(tl.minimum(last, (segment + 1) * SEGMENT), KEYS) - low // KEYS
+    # If the loop might be skipped, ptxas waits for each of Hopper's `wgmma` before the next.
+    for turn in range(tl.maximum(1, blocks)):
+        peak, weight, sums = _block(
+            (peak, weight, sums), (low // KEYS + turn) * KEYS, q, queries, earliest, last, begins,
+            ends, scale, where, key_dim, value_dim, dims, format, kind,
+        )  # fmt: skip
+    return peak, weight, sums
+
+
+@triton.jit
 def _partial(partials, row, part, parts, segment, segments, width: tl.constexpr):
     """A segment's sums for some columns of a query, and after them its largest score and total."""
     record = (row * parts + part) * segments + segment
@@ -268,6 +280,22 @@ def _outputs(outputs, row, part, present, width: tl.constexpr, value_dim: tl.con
     results = floats_at(out + row * (4 * value_dim), aligned)[:, None] + column
     state = at(softmax, tl.float32) + 2 * (row * tl.cdiv(value_dim, width) + part)
     return results, present[:, None] & (column < value_dim), state
+
+
+@triton.jit
+def _carried(
+    outputs, row, head, part, present, start, sinks, width: tl.constexpr, value_dim: tl.constexpr,
+    aligned: tl.constexpr,
+):  # fmt: skip
+    """The largest score, the total and the sums that a call begins with."""
+    largest = tl.load(at(sinks, tl.float32) + head, only_if(sinks != 0, present), float("-inf"))
+    total = tl.where(largest > float("-inf"), 1.0, 0.0)
+    merged = tl.zeros((row.shape[0], width), tl.float32)
+    if start > 0:
+        results, written, state = _outputs(outputs, row, part, present, width, value_dim, aligned)
+        largest, total = tl.load(state, present, 0), tl.load(state + 1, present, 0)
+        merged = tl.load(results, written, 0)
+    return largest, total, merged
 
 
 @triton.jit
@@ -362,14 +390,11 @@ def attend(
     table_start = tl.load(at(table_starts, tl.int32) + first // group)
     key_bytes, row_bytes = _sizes(key_dim, value_dim, format)
     cache += kv_head * (key_bytes + 16 * row_bytes)
-    common_begin, common_end = tl.max(begins), tl.min(ends)  # Of the keys that every query sees.
+    stops = tl.minimum(ends, until)
+    common_begin, common_end = tl.max(begins), tl.min(stops)  # Of the keys that every query sees.
     where = cache, page_stride, table, table_start, start, part * width, common_begin, common_end
 
     own, dim = floats_at(queries + row * (4 * key_dim), aligned), tl.arange(0, dims)[None, :]
-    lowest = tl.full((tile_queries,), float("-inf"), tl.float32)
-    zero = tl.zeros((tile_queries,), tl.float32)
-    nothing = tl.zeros((tile_queries, width), tl.float32)
-    sink = at(sinks, tl.float32)
     if split:
         from_segment, to_segment = earliest // SEGMENT, tl.cdiv(last, SEGMENT)
         sharing = tl.maximum(1, tl.minimum(to_segment - from_segment, tl.num_programs(2)))
@@ -377,13 +402,10 @@ def attend(
             return
         q = operand(tl.load(own[:, None] + dim, dim < key_dim, 0), kind)
         for segment in range(from_segment + tl.program_id(2), to_segment, tl.num_programs(2)):
-            peak, weight, sums = lowest, zero, nothing
-            low = tl.maximum(earliest // KEYS * KEYS, segment * SEGMENT)
-            for origin in range(low, tl.minimum(last, (segment + 1) * SEGMENT), KEYS):
-                peak, weight, sums = _block(
-                    (peak, weight, sums), origin, q, own, earliest, last, begins, ends, scale,
-                    where, key_dim, value_dim, dims, format, kind,
-                )  # fmt: skip
+            peak, weight, sums = _segment(
+                segment, q, own, earliest, last, begins, stops, scale, where, width, key_dim,
+                value_dim, dims, format, kind,
+            )  # fmt: skip
             record = _partial(partials, row, part, parts, segment, segments, width)
             tl.store(record[:, None] + tl.arange(0, width)[None, :], sums, present[:, None])
             tl.store(record + width, peak, present)
@@ -393,38 +415,33 @@ def attend(
         if tl.atomic_add(count, 1) == sharing - 1:
             tl.store(count, 0)
             for few in range(first, limit, MERGED):
-                some, heads, rows, stops = _queries(
+                some, heads, rows, own_ends = _queries(
                     few, limit, MERGED, kv_head, kv_heads, group, positions
                 )
-                results, written, state = _outputs(
-                    outputs, rows, part, some, width, value_dim, aligned
+                found = _carried(
+                    outputs, rows, heads, part, some, start, sinks, width, value_dim, aligned
                 )
-                found = _carried(state, results, sink + heads, start, sinks, some, written)
                 found = _merge(
                     found, partials, rows, part, parts, from_segment, to_segment, segments, kind
                 )
                 tl.debug_barrier()
                 _finish(
-                    found, stops <= until, outputs, rows, heads, part, some, value_dim, aligned,
+                    found, own_ends <= until, outputs, rows, heads, part, some, value_dim, aligned,
                     to_kind, rotates,
                 )  # fmt: skip
     else:
         q = operand(tl.load(own[:, None] + dim, dim < key_dim, 0), kind)
-        results, written, state = _outputs(outputs, row, part, present, width, value_dim, aligned)
         largest, total, merged = _carried(
-            state, results, sink + head, start, sinks, present, written
+            outputs, row, head, part, present, start, sinks, width, value_dim, aligned
         )
-        peak, weight, sums = lowest, zero, nothing
-        for origin in range(earliest // KEYS * KEYS, last, KEYS):
-            peak, weight, sums = _block(
-                (peak, weight, sums), origin, q, own, earliest, last, begins, ends, scale, where,
-                key_dim, value_dim, dims, format, kind,
+        for segment in range(earliest // SEGMENT, tl.cdiv(last, SEGMENT)):
+            peak, weight, sums = _segment(
+                segment, q, own, earliest, last, begins, stops, scale, where, width, key_dim,
+                value_dim, dims, format, kind,
             )  # fmt: skip
-            if ((origin + KEYS) % SEGMENT == 0) | (origin + KEYS >= last):
-                largest, kept, gain = _scales(largest, peak, kind)
-                total = total * kept + weight * gain
-                merged = merged * kept[:, None] + sums * gain[:, None]
-                peak, weight = lowest, zero  # So the next block multiplies `sums` by 0.
+            largest, kept, gain = _scales(largest, peak, kind)
+            total = total * kept + weight * gain
+            merged = merged * kept[:, None] + sums * gain[:, None]
         _finish(
             (largest, total, merged), ends <= until, outputs, row, head, part, present, value_dim,
             aligned, to_kind, rotates,
