@@ -19,6 +19,7 @@ import argparse
 import sys
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,16 @@ import torch
 from benchmarks.gpu_compiler import TARGETS, Compiler, Launch
 from outsize.formats.layouts import BF16, F16, FORMATS, Format
 from outsize.kernels.interface import Kernels
-from outsize.kernels.types import ExpertTable, Grouping, Matrix, Pages, Places, expert_tile_tokens
+from outsize.kernels.types import (
+    Epilogue,
+    ExpertTable,
+    Grouping,
+    Matrix,
+    Pages,
+    Places,
+    Prepared,
+    expert_tile_tokens,
+)
 from outsize.memory.kv import KVCache
 from outsize.ops.elementwise import FUNCTIONS
 from outsize.ops.layers import SILU
@@ -35,16 +45,17 @@ from outsize.system.sizes import MIB
 
 NVIDIA = [name for name in TARGETS if name.startswith("sm_")]
 WEIGHTS = [name for name, format in FORMATS.items() if not format.compresses]
-# Llama 3.1 8B's up projection and attention, and an expert of Qwen3.5-35B-A3B.
+# Llama 3.1 8B's MLP and attention, and an expert of Qwen3.5-35B-A3B.
 DENSE, EXPERT, CHOSEN_EXPERTS = (14336, 4096), (512, 2048), 8
 PREFILL, CONTEXT, HEADS, KV_HEADS, HEAD_DIM = 2048, 8192, 32, 8, 128
+SWIGLU = FUNCTIONS["swiglu"].with_constants(SILU)
 ADDRESS = 1 << 40  # Nothing is run, so nothing has to be there.
 
 # A sixth of the 906 that a plain loop took, with 64 rows, 128 tokens and 64 columns on four warps.
 MOST_INSTRUCTIONS, TURN = 906 // 6, 64 * 128 * 64 // 4
 LEAST_BLOCKS = 128
 COLUMNS = {
-    "target": 7, "kernel": 18, "format": 13, "blocks": 7, "registers": 10, "spill": 6, "shared": 7,
+    "target": 7, "kernel": 22, "format": 13, "blocks": 7, "registers": 10, "spill": 6, "shared": 7,
     "loads": 7, "wide": 5, "pipelined": 10, "loop": 5, "a weight": 9, "131,072": 8, "missed": 0,
 }  # fmt: skip
 
@@ -53,22 +64,23 @@ def matrix(format: Format, rows: int, columns: int) -> Matrix:
     return Matrix(format, rows, columns, rows, [ADDRESS])
 
 
-def matmul(tokens: int, kernels: Kernels, format: Format) -> None:
-    out, x = (torch.empty(tokens, size) for size in DENSE)
-    kernels.matmul(x, ADDRESS, [(matrix(format, *DENSE), out)])
+def dense(tokens: int, kernels: Kernels, format: Format) -> None:
+    """An MLP: its gated matmul, and the one that adds to the residual."""
+    inner, x = (torch.empty(tokens, size) for size in DENSE)
+    gate, down = matrix(format, *DENSE), matrix(format, *reversed(DENSE))
+    kernels.gated_matmul(x, ADDRESS, [gate, gate], SWIGLU, inner, Prepared(format, ADDRESS))
+    kernels.matmul(inner, ADDRESS, [(down, x)], Epilogue(FUNCTIONS["add"].with_constants(1.0), x))
 
 
-def grouped_matmul(tokens: int, kernels: Kernels, format: Format) -> None:
-    """Each expert has that many `tokens`."""
+def experts(tokens: int, kernels: Kernels, format: Format) -> None:
+    """The same for some experts, each with that many `tokens`."""
     (inner, columns), count = EXPERT, CHOSEN_EXPERTS * tokens
     matrices = [matrix(format, *shape) for shape in (EXPERT, EXPERT, (columns, inner))]
     table = ExpertTable(matrices, torch.empty(CHOSEN_EXPERTS, 6))
     size = expert_tile_tokens(count, CHOSEN_EXPERTS)
     grouping = Grouping(torch.empty(count), torch.empty(CHOSEN_EXPERTS, 3), size)
     x, *buffers = (torch.empty(count, width) for width in (columns, inner, inner, columns))
-    kernels.grouped_mlp(
-        x, ADDRESS, grouping, table, FUNCTIONS["swiglu"].with_constants(SILU), buffers
-    )
+    kernels.grouped_mlp(x, ADDRESS, grouping, table, SWIGLU, buffers)
 
 
 def attention(tokens: int, kernels: Kernels, format: Format) -> None:
@@ -82,10 +94,10 @@ def attention(tokens: int, kernels: Kernels, format: Format) -> None:
 
 
 CALLS: dict[str, Callable[[Kernels, Format], None]] = {
-    "decode": partial(matmul, 1),
-    "prefill": partial(matmul, PREFILL),
-    "experts-decode": partial(grouped_matmul, 1),
-    "experts-prefill": partial(grouped_matmul, 64),
+    "decode": partial(dense, 1),
+    "prefill": partial(dense, PREFILL),
+    "experts-decode": partial(experts, 1),
+    "experts-prefill": partial(experts, 64),
     "attention-decode": partial(attention, 1),
     "attention-prefill": partial(attention, PREFILL),
 }
@@ -152,10 +164,11 @@ class Figures(NamedTuple):
         ]
 
 
-def hot_launch(target: str, call: str, format: Format) -> Launch:
-    """Of those that a call makes, the first that uses tensor cores."""
+def hot_launches(target: str, call: str, format: Format) -> list[Launch]:
+    """Of those that a call makes, the ones that loop over tensor cores."""
     CALLS[call](compiler := Compiler(TARGETS[target]), format)
-    return next(each for each in compiler.launches if each.loop)
+    found = [each for each in compiler.launches if each.loop]
+    return found or sys.exit(f"On {target}, {call} in {format} does not use tensor cores.")
 
 
 def show(*cells: object) -> None:
@@ -174,13 +187,15 @@ def main() -> None:
         )  # fmt: skip
     arguments, failures = parser.parse_args(), 0
     show(*COLUMNS)
-    for target in arguments.targets:
-        for call in arguments.kernels:
-            has_weights = not call.startswith("attention")
-            for format in [FORMATS[name] for name in arguments.formats] if has_weights else [F16]:
-                figures = Figures.of(hot_launch(target, call, format), has_weights)
-                show(target, call, format, *figures.cells(), " ".join(figures.missed(call, format)))
-                failures += bool(figures.missed(call, format))
+    for target, call in product(arguments.targets, arguments.kernels):
+        has_weights = not call.startswith("attention")
+        for format in [FORMATS[name] for name in arguments.formats] if has_weights else [F16]:
+            for launch in hot_launches(target, call, format):
+                figures = Figures.of(launch, has_weights)
+                name = call + ",gated" * launch.constants.get("gated", False)
+                missed = figures.missed(call, format)
+                show(target, name, format, *figures.cells(), " ".join(missed))
+                failures += bool(missed)
     sys.exit(f"{failures} of the kernels missed a gate." if failures else 0)
 
 
