@@ -88,7 +88,9 @@ class Launch:
 
     @cached_property
     def loop(self) -> list[Instruction]:
-        return inner_loop(self._run(triton.knobs.nvidia.nvdisasm.path, "--print-code"))
+        """Without NOPs, with which sm_120 fills the wait for a tensor core."""
+        listing = self._run(triton.knobs.nvidia.nvdisasm.path, "--print-code")
+        return [each for each in inner_loop(listing) if each.text != "NOP"]
 
     @cached_property
     def ptx_loop(self) -> list[Instruction]:
