@@ -90,7 +90,7 @@ class Launch:
     def loop(self) -> list[Instruction]:
         """Without NOPs, with which sm_120 fills the wait for a tensor core."""
         listing = self._run(triton.knobs.nvidia.nvdisasm.path, "--print-code")
-        return [each for each in inner_loop(listing) if each.text != "NOP"]
+        return [each for each in inner_loop(listing) if not each.text.startswith("NOP")]
 
     @cached_property
     def ptx_loop(self) -> list[Instruction]:
