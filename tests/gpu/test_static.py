@@ -27,6 +27,14 @@ launch = gpu_compiler.Compiler.launch
 gpu_compiler.Compiler.launch = lambda *x, **constants: launch(*x, **constants | {})
 gpu_static.main()
 """
+UNPREPARED = """
+from benchmarks.gpu_static import *
+
+for target in map(TARGETS.get, NVIDIA):
+    x, out = torch.empty(2, 300, 4096)
+    (compiler := Compiler(target)).matmul(x, 0, [(matrix(BF16, 4096, 4096), out)])
+    print(target.card.shared_bytes - compiler.launches[0].compiled.metadata.shared)
+"""
 
 
 def test_the_inner_loop_is_the_innermost_on_tensor_cores():
@@ -53,18 +61,19 @@ def test_the_widths_of_loads(text, size):
     "options",
     [
         QUICK,
+        thorough("--targets sm_80 sm_89 sm_120 --kernels prefill --formats bf16"),
         # The targets share the formats out.
         *(
             thorough(f"--targets {target} --kernels decode --formats {' '.join(WEIGHTS[n::4])}")
             for n, target in enumerate(NVIDIA)
         ),
     ],
-    ids=["quick", *NVIDIA],
+    ids=["quick", "bf16", *NVIDIA],
 )
 def test_the_hot_kernels_pass(options):
     done = uninterpreted.python("-m", "benchmarks.gpu_static", *options.split())
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
-    assert done.stdout.count(options.split()[1]) >= 4
+    assert len(done.stdout.splitlines()) > 6
 
 
 @pytest.mark.parametrize(
@@ -81,3 +90,9 @@ def test_a_spoiled_kernel_fails(constants, missed):
     assert done.returncode == 1
     assert "missed a gate" in done.stderr
     assert missed <= set(done.stdout.splitlines()[-1].split())
+
+
+@pytest.mark.thorough
+def test_an_input_in_fp32_fits_shared_memory():
+    done = uninterpreted.python("-c", UNPREPARED)
+    assert [int(spare) >= 0 for spare in done.stdout.split()] == [True] * len(NVIDIA), done

@@ -116,7 +116,7 @@ class MatmulLauncher(Launcher):
                 gated,
                 True,
             )
-            tile = self._tile(shape)
+            tile = self._tile(shape, prepared)
             source, stride, width = _input(x, prepared)
             aligned = matrix.rows % 16 == width % 16 == source % 16 == stride % 4 == 0
             self.launch(
@@ -192,7 +192,8 @@ class MatmulLauncher(Launcher):
         tile = self._tile(
             MatmulShape(
                 format.name, min(total, MANY_ROWS), columns, token_class(tokens), gated, False
-            )
+            ),
+            prepared,
         )
         counts = [ceil_div(matrix.rows, tile.rows >> gated) for matrix, _ in pairs]
         self.launch(
@@ -204,10 +205,11 @@ class MatmulLauncher(Launcher):
             gated=gated, **_tile_constants(tile),
         )  # fmt: skip
 
-    def _tile(self, shape: MatmulShape) -> MatmulTile:
+    def _tile(self, shape: MatmulShape, prepared: int) -> MatmulTile:
         if shape not in self._tiles:
             self._tiles[shape] = matmul_tile(self._card, self._kind, shape)
-        return self._tiles[shape]
+        tile = self._tiles[shape]  # An input in fp32 takes twice the shared memory.
+        return tile if prepared or tile.tokens < 128 else tile._replace(unroll=1)
 
     def _constants(
         self,

@@ -10,10 +10,28 @@ import triton.language as tl
 from outsize.gpu.triton.dependent import await_inputs
 from outsize.gpu.triton.lines import at, floats_at
 from outsize.gpu.triton.prepared import prepared_at, store_prepared
-from outsize.gpu.triton.tiles import DEPTH, Q4, Q4Z, Q8, load_tile, only_if, operand, rotate_groups
+from outsize.gpu.triton.tiles import (
+    BF16,
+    DEPTH,
+    Q4,
+    Q4Z,
+    Q8,
+    load_tile,
+    only_if,
+    operand,
+    rotate_groups,
+)
 from outsize.gpu.triton.variants import unspecialised
 
 TILE_ROWS = tl.constexpr(64)
+
+
+@triton.jit
+def _dealt(x, hands: tl.constexpr):
+    """Each panel's rows, dealt to so many `hands` in turn: 8 undoes 2. A thread multiplies rows
+    8 apart, so with 2 they are neighbours in memory, and one load gets both in bf16."""
+    panels = tl.reshape(x, (x.shape[0] // 16, 16 // hands, hands, x.shape[1]))
+    return tl.reshape(tl.permute(panels, (0, 2, 1, 3)), x.shape)
 
 
 @triton.jit
@@ -21,8 +39,8 @@ def _sums(
     panels, size, inputs, present, columns, codebook,
     format: tl.constexpr, kind: tl.constexpr, unroll: tl.constexpr, flipped: tl.constexpr,
 ):  # fmt: skip
-    """[tokens, rows]. `inputs` points at each token's row. With no `size`, nothing is masked, and
-    the columns must fill whole blocks of 256.
+    """[tokens, rows]. `inputs` points at each token's row, or at any for one that is absent. With
+    no `size`, the columns must fill whole blocks of 256.
 
     Weights are the left operand, which Hopper reads from registers. If `flipped` they are the
     right, of which a warp takes 8 rows rather than 16, so twice the warps can share a matrix.
@@ -37,13 +55,19 @@ def _sums(
             quarter = turn % (4 // unroll) * unroll + part
             column = (4 * block + quarter) * DEPTH + tl.arange(0, DEPTH)[None, :]
             wanted = present[:, None] if size is None else present[:, None] & (column < columns)
-            x = operand(tl.load(inputs[:, None] + column, wanted, 0), kind)
+            if size is None and tokens >= 128:  # A mask would cost more than the rows it saves.
+                x = operand(tl.load(inputs[:, None] + column), kind)
+            else:
+                x = operand(tl.load(inputs[:, None] + column, wanted, 0), kind)
             tile = operand(load_tile(panels, size, block, quarter, codebook, format), kind)
             if flipped:
                 sums = tl.dot(x, tl.trans(tile), sums, input_precision="ieee")
             else:
+                tile = _dealt(tile, 2) if format == BF16 else tile
                 sums = tl.dot(tile, tl.trans(x), sums, input_precision="ieee")
-    return sums if flipped else tl.trans(sums)
+    if not flipped:
+        sums = tl.trans(_dealt(sums, 8) if format == BF16 else sums)
+    return sums
 
 
 @triton.jit
@@ -82,7 +106,7 @@ def _multiply(
     if gated:
         slabs, place = tl.where(place % 2 == 0, gate_slabs, slabs), place // 2
     panels = _panels(slabs, is_table, rows, slab_panels, panel_bytes, tile * (width // 16) + place)
-    starts = x + source * x_stride * 4
+    starts = x + tl.where(present, source, 0) * x_stride * 4
     starts = prepared_at(starts, kind) if prepared else floats_at(starts, aligned)
     size = None if even else panel_bytes // 32
     sums = _sums(panels, size, starts, present, columns, codebook, format, kind, unroll, flipped)

@@ -64,7 +64,9 @@ def matmul_tile(card: Card, kind: str, shape: MatmulShape) -> MatmulTile:
         return MatmulTile(64, 16, 2, 4, _stages(card))
     if tokens == 64:
         return MatmulTile(64, 64, 1, 4, _stages(card))
-    return MatmulTile(128, 128, 1, 8, _stages(card) - 1)
+    # An A100 has room for a turn twice as long in bf16, which halves the loop's own cost.
+    longer = shape.format == "bf16" and _stages(card) == 4 and not card.dependent_launch
+    return MatmulTile(128, 128, 1 + longer, 8, _stages(card) - 1)
 
 
 def candidates(shape: MatmulShape) -> list[MatmulTile]:
