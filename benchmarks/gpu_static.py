@@ -3,6 +3,7 @@
 Each row is a kernel on a target. The exit status is 1 if any misses a gate:
 
     spill      It keeps nothing on the stack.
+    shared     It fits the shared memory of the target's card.
     loads      A matmul's loop reads its weights' codes 16 bytes to a thread. `wide` is the share of
                bytes that it reads so, and must be half or more. The rest are scales and other
                small fields, of which a tile has too few.
@@ -141,9 +142,10 @@ class Figures(NamedTuple):
             len(loop) * TURN / work,
         )
 
-    def missed(self, call: str, format: Format) -> list[str]:
+    def missed(self, target: str, call: str, format: Format) -> list[str]:
         gates = {
             "spill": not self.spill,
+            "shared": self.shared <= TARGETS[target].card.shared_bytes,
             "loads": self.wide >= 0.5,
             "pipelined": self.pipelined,
             "serial": not self.serial,
@@ -193,7 +195,7 @@ def main() -> None:
             for launch in hot_launches(target, call, format):
                 figures = Figures.of(launch, has_weights)
                 name = call + ",gated" * launch.constants.get("gated", False)
-                missed = figures.missed(call, format)
+                missed = figures.missed(target, call, format)
                 show(target, name, format, *figures.cells(), " ".join(missed))
                 failures += bool(missed)
     sys.exit(f"{failures} of the kernels missed a gate." if failures else 0)

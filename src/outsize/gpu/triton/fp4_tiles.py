@@ -43,12 +43,26 @@ def _nvfp4(panels, size, start):
 
 
 @triton.jit
+def _divided(values, divisor):
+    """Rounded as by `div_rn`, which calls a function, and so makes Hopper wait for each `wgmma`.
+    Newton's method gives the inverse, and the remainder corrects each quotient."""
+    bits = divisor.to(tl.int32, bitcast=True)
+    inverse = (0x7EF311C7 - bits).to(tl.float32, bitcast=True)
+    for _ in tl.static_range(4):
+        inverse = tl.fma(tl.fma(-divisor, inverse, 1.0), inverse, inverse)
+    # Just below a power of two, it ends one short.
+    short = ((bits & 0x7FFFFF) == 0x7FFFFF).to(tl.int32)
+    inverse = (inverse.to(tl.int32, bitcast=True) | short).to(tl.float32, bitcast=True)
+    return [tl.fma(tl.fma(-divisor, x * inverse, x), inverse, x * inverse) for x in values]
+
+
+@triton.jit
 def _nvfp4_scaled(panels, size, start, quarter):
     """The fifth word is a factor, or minus a divisor."""
     both = read_field(panels, size, start, quarter, 32) >> (16 * sides(panels))
     last = read_field(panels, size, start, 4, 32).to(tl.float32, bitcast=True)
     factor, divisor = tl.where(last < 0, 1, last), tl.where(last < 0, -last, 1)
-    scales = [tl.div_rn(_e4m3(bits) * factor, divisor) for bits in (both, both >> 8)]
+    scales = _divided([_e4m3(bits) * factor for bits in (both, both >> 8)], divisor)
     return _tile(read_words(panels, size, start + 10 + 16 * quarter, 8, 4), scales, 8)
 
 
