@@ -37,10 +37,10 @@ class Target(NamedTuple):
 
 
 TARGETS = {
-    "sm_80": Target(GPUTarget("cuda", 80, 32), Card(163 * KIB, 108)),  # A100
-    "sm_89": Target(GPUTarget("cuda", 89, 32), Card(99 * KIB, 128)),  # RTX 4090
-    "sm_90": Target(GPUTarget("cuda", 90, 32), Card(227 * KIB, 132, True)),  # H100
-    "sm_120": Target(GPUTarget("cuda", 120, 32), Card(99 * KIB, 170, True)),  # RTX 5090
+    "sm_80": Target(GPUTarget("cuda", 80, 32), Card(163 * KIB, 108, 8)),  # A100
+    "sm_89": Target(GPUTarget("cuda", 89, 32), Card(99 * KIB, 128, 8)),  # RTX 4090
+    "sm_90": Target(GPUTarget("cuda", 90, 32), Card(227 * KIB, 132, 9)),  # H100
+    "sm_120": Target(GPUTarget("cuda", 120, 32), Card(99 * KIB, 170, 12)),  # RTX 5090
     "gfx942": Target(GPUTarget("hip", "gfx942", 64), Card(64 * KIB, 304)),  # MI300X
 }
 

@@ -27,7 +27,7 @@ def tune(model: Model, given: Given[TuneOptions]) -> None:
     best = {trial.shape: trial for trial in trials if trial.accepted}
     rows = [
         [
-            f"{shape.format} {shape.rows:,} x {shape.columns:,}" + ", experts" * shape.grouped,
+            f"{shape.formats} {shape.rows:,} x {shape.columns:,}" + ", experts" * shape.grouped,
             f"{shape.tokens}",
             f"{tile.rows} x {tile.tokens} x {64 * tile.unroll}",
             *map(str, (tile.warps, tile.stages)),

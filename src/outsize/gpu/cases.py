@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from outsize import _native
-from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, MXFP4, Q8, Format
+from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, MXFP4, Q4Z, Q8, Format
 from outsize.gpu.case_inputs import Case, CaseInputs
 from outsize.gpu.problems import (
     AttentionProblem,
@@ -76,6 +76,7 @@ def _shaped(
 def _others(functions: Mapping[str, ElementwiseFunction]) -> list[Problem]:
     gate, cache = functions["sigmoid_gate"], (2, 32, 32)
     return [
+        MatmulProblem(3, Q8, 256, (48, 80, 16), formats=(Q8, Q4Z, Q8)),
         NormProblem(96, Q8),
         ElementwiseProblem(gate, 1056, Q8),
         AttentionProblem(cache, F16, 3, 2, 8, True, Q8),

@@ -207,7 +207,7 @@ class CudaDevice:
         own = torch.cuda.get_device_properties(0)
         # AMD's cards have no larger size to opt in to.
         shared = getattr(own, "shared_memory_per_block_optin", 0) or own.shared_memory_per_block
-        card = Card(shared, own.multi_processor_count, own.major >= 9 and not torch.version.hip)
+        card = Card(shared, own.multi_processor_count, 0 if torch.version.hip else own.major)
         return TritonKernels(self.put, "f32" if portable else "bf16", card, tiles)
 
     def reference_kernels(self) -> Kernels:

@@ -14,7 +14,6 @@ from outsize.formats.layouts import Format
 from outsize.gpu.case_inputs import Case, CaseInputs
 from outsize.kernels.interface import Kernels
 from outsize.kernels.types import (
-    MANY_ROWS,
     VALUE_BLOCK,
     Choices,
     ElementwiseFunction,
@@ -25,6 +24,7 @@ from outsize.kernels.types import (
     Places,
     Prepared,
     Turning,
+    many_rows,
     tile_count,
 )
 from outsize.memory.kv import KVCache
@@ -86,6 +86,7 @@ class MatmulProblem(TiledProblem):
     function: ElementwiseFunction | None = None
     prepared: bool = True
     also: Format | None = None
+    formats: tuple[Format, ...] | None = None  # Of each matrix, unless all have `format`.
 
     @property
     def kernel(self) -> str:
@@ -96,13 +97,16 @@ class MatmulProblem(TiledProblem):
         return self.format.matrix_bytes(sum(self.rows), self.columns)
 
     def run(self, kernels: Kernels, given: CaseInputs) -> list[Tensor]:
-        """More rows than MANY_ROWS would show nothing more."""
-        rows = tuple(min(each, MANY_ROWS + each % 32) for each in self.rows)
+        """More than `many_rows` would show nothing more."""
+        rows = tuple(min(each, many_rows(self.tokens) + each % 32) for each in self.rows)
         return TiledProblem.run(replace(self, rows=rows), kernels, given)
 
     def set_up(self, kernels: Kernels, given: CaseInputs) -> Call:
         inputs = given.inputs(kernels, self.format, self.tokens, self.columns, self.prepared)
-        matrices = [given.large_matrix(self.format, rows, self.columns) for rows in self.rows]
+        formats = self.formats or [self.format] * len(self.rows)
+        matrices = [
+            given.large_matrix(*x, self.columns) for x in zip(formats, self.rows, strict=True)
+        ]
         if self.function and len(matrices) == 2:
             also = given.room_to_prepare(out := given.normal(self.tokens, self.rows[0]), self.also)
             make = partial(kernels.gated_matmul, *inputs, matrices, self.function, out, also)

@@ -1,6 +1,6 @@
 """A small problem for each kernel of a recurrent layer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -22,14 +22,20 @@ _RUNS = Segments([0, 2, 11, 15, _TOKENS], [0, 0, 9, 9])  # A sequence, and a tru
 _STEPS = (slice(0, 11), 0, 0, 7), (slice(11, 15), 10, 7, 9), (slice(15, 17), 14, 9, 16)
 
 
-def recurrent_cases(training: bool) -> list[Case]:
+def recurrent_cases(
+    training: bool, layers: Iterable[tuple[DeltaShape, int]] | None = None
+) -> list[Case]:
+    """For `layers` of some shapes and numbers of taps, or else for SHAPES."""
+    shapes = {label: (shape, _TAPS) for label, shape in SHAPES.items()}
+    if layers is not None:
+        shapes = {f"{k} x {v}": (DeltaShape(1, 2, k, v), taps) for (_, _, k, v), taps in layers}
     problems: dict[str, Callable[..., Tensor]] = {"delta_inputs": _inputs, "delta_rule": _scan}
     for name in ("convolve", "delta_inputs", "delta_rule") * training:
         problems[f"{name}_gradient"] = partial(_gradient, name)
     return [
-        Case(name, label, partial(problem, shape))
+        Case(name, label, partial(problem, *sizes))
         for name, problem in problems.items()
-        for label, shape in SHAPES.items()
+        for label, sizes in shapes.items()
     ]
 
 
@@ -45,43 +51,49 @@ def _passes(shape: DeltaShape, given: CaseInputs) -> list[tuple[int, slice, Stat
     tokens = [(at + n, first) for first, end, _, at in _RUNS.records() for n in range(end - first)]
     positions, starts = np.array(tokens, np.int32).T.copy()
     passes = [(0, slice(None), States(_RUNS, Places.of(positions, starts, None, given.table)))]
-    page_floats, offset = (20_002, 6) if shape == SHAPES["aligned"] else (500, 7)
-    count = ceil_div(offset + shape.state_floats, page_floats)
-    pages = given.normal(2 * count, page_floats).data_ptr()
-    for step, (rows, start, taken, firm) in enumerate(_STEPS):
-        own = [2 * page + side for page in range(count) for side in (step > 0, step > 1)]
-        table = np.array([*own, firm, taken], np.int32)
-        positions = np.arange(start, start + rows.stop - rows.start, dtype=np.int32)
-        places = Places.of(positions, 0 * positions + len(table), table, given.table)
-        segments = Segments([0, len(positions)], [start])
-        passes.append((1, rows, States(segments, places, pages, page_floats, offset)))
+    # Large pages and small ones compile to other code.
+    for result, page_floats, offset in (
+        (1, 2 * max(shape.key_dim * shape.value_dim, 99), 6),
+        (2, 500, 7),
+    ):
+        count = ceil_div(offset + shape.state_floats, page_floats)
+        pages = given.normal(2 * count, page_floats).data_ptr()
+        for step, (rows, start, taken, firm) in enumerate(_STEPS):
+            own = [2 * page + side for page in range(count) for side in (step > 0, step > 1)]
+            table = np.array([*own, firm, taken], np.int32)
+            positions = np.arange(start, start + rows.stop - rows.start, dtype=np.int32)
+            places = Places.of(positions, 0 * positions + len(table), table, given.table)
+            segments = Segments([0, len(positions)], [start])
+            passes.append((result, rows, States(segments, places, pages, page_floats, offset)))
     return passes
 
 
-def _inputs(shape: DeltaShape, kernels: Kernels, given: CaseInputs) -> Tensor:
+def _inputs(shape: DeltaShape, width: int, kernels: Kernels, given: CaseInputs) -> Tensor:
     inputs = [given.normal(_TOKENS, n) for n in (shape.columns, 2, 2)]
-    outs = [given.normal(2, _TOKENS, n) for n in (shape.columns, 2 * shape.record)]
-    vectors = [given.normal(n).data_ptr() for n in (shape.columns * _TAPS, 2, 2)]
+    outs = [given.normal(3, _TOKENS, n) for n in (shape.columns, 2 * shape.record)]
+    vectors = [given.normal(n).data_ptr() for n in (shape.columns * width, 2, 2)]
     for result, rows, states in _passes(shape, given):
         buffers = [x[rows] for x in inputs] + [x[result, rows] for x in outs]
-        kernels.delta_inputs(buffers, shape, vectors, _TAPS, states)
+        kernels.delta_inputs(buffers, shape, vectors, width, states)
     return _joined(given, outs)
 
 
-def _scan(shape: DeltaShape, kernels: Kernels, given: CaseInputs) -> Tensor:
-    records, out = _records(shape, given), given.normal(2, _TOKENS, 2 * shape.value_dim)
+def _scan(shape: DeltaShape, width: int, kernels: Kernels, given: CaseInputs) -> Tensor:
+    records, out = _records(shape, given), given.normal(3, _TOKENS, 2 * shape.value_dim)
     for result, rows, states in _passes(shape, given):
         kernels.delta_rule(records[rows], shape, states, out[result, rows])
     return _joined(given, [out])
 
 
-def _gradient(name: str, shape: DeltaShape, kernels: Kernels, given: CaseInputs) -> Tensor:
+def _gradient(
+    name: str, shape: DeltaShape, width: int, kernels: Kernels, given: CaseInputs
+) -> Tensor:
     size, columns = 2 * shape.record, shape.columns
-    taps = given.normal(columns, _TAPS).data_ptr()
+    taps = given.normal(columns, width).data_ptr()
     if name == "convolve":
         buffers = [given.normal(_TOKENS, columns) for _ in range(3)]
-        outs = [buffers[2], given.normal(columns, _TAPS)]
-        kernels.convolve_gradient(buffers, taps, _TAPS, _RUNS, outs[1].data_ptr())
+        outs = [buffers[2], given.normal(columns, width)]
+        kernels.convolve_gradient(buffers, taps, width, _RUNS, outs[1].data_ptr())
     elif name == "delta_inputs":
         buffers = [given.normal(3, n) for n in (columns, 2, 2, size, columns, 2, 2, 2)]
         kernels.delta_inputs_gradient(buffers, shape, taps, taps + 8)

@@ -19,7 +19,7 @@ from outsize.gpu.case_inputs import CaseInputs
 from outsize.gpu.device import NUMERICS, Device
 from outsize.gpu.problems import TiledProblem
 from outsize.gpu.triton.tuning import MatmulShape, MatmulTile, Tiles, candidates
-from outsize.kernels.types import TILE_TOKENS, Matrix
+from outsize.kernels.types import TOKEN_CLASSES, Matrix
 from outsize.system.files import read_json, write_atomically
 from outsize.system.sizes import MIB, ceil_div
 
@@ -44,7 +44,7 @@ def search(device: Device, problem: TiledProblem, until: float) -> Iterator[Tria
     tiles: Tiles = {}
     kernels, given = device.kernels(tiles=tiles), _RealInputs(device)
     copies = min(MOST_COPIES, ceil_div(UNCACHED_BYTES, problem.weight_bytes))
-    copies = copies if problem.tokens <= TILE_TOKENS[-2] else 1  # Then arithmetic is the limit.
+    copies = copies if problem.tokens <= TOKEN_CLASSES[1] else 1  # Then arithmetic is the limit.
     calls = [problem.set_up(kernels, given) for _ in range(copies)]
 
     def result() -> list[Tensor]:

@@ -15,9 +15,8 @@ from outsize.system.sizes import ceil_div
 
 VALUE_BLOCK = 128  # A GPU's attention keeps a softmax's two sums for each this many value columns.
 BLOCK_TOKENS = 32  # A GPU adds this many of a sequence's tokens at a time to a weight's gradient.
-MANY_ROWS = 16384  # A GPU treats all matmuls with so many rows or more alike.
-TILE_TOKENS = 16, 64, 128, 256  # Its matmuls are compiled for up to so many tokens, or more.
-EXPERT_TILE_TOKENS = TILE_TOKENS[:3]
+# A GPU's matmul has a tile for up to so many tokens, and the last serves any more.
+TOKEN_CLASSES, EXPERT_TILE_TOKENS = (16, 64, 512, 2048), (16, 64, 128)
 Put = Callable[[np.ndarray], Tensor]
 
 
@@ -223,6 +222,15 @@ class DeltaShape(NamedTuple):
     def state_floats(self) -> int:
         waiting = STATE_LAG * (self.record - self.key_dim)
         return self.value_heads * (self.key_dim * self.value_dim + waiting)
+
+
+def token_class(tokens: int) -> int:
+    return next((each for each in TOKEN_CLASSES if tokens <= each), TOKEN_CLASSES[-1])
+
+
+def many_rows(tokens: int) -> int:
+    """So many fill any GPU, which therefore takes one tile for all matmuls with as many or more."""
+    return 16384 if tokens <= TOKEN_CLASSES[0] else 4096
 
 
 def expert_tile_tokens(choices: int, experts: int) -> int:

@@ -17,7 +17,7 @@ from outsize.ops.batch import ONE_TOKEN, Batch
 from outsize.ops.compute import NULL, null_compute
 from outsize.ops.eager import EagerOps
 from outsize.ops.interface import Ops
-from outsize.ops.layers import Linear
+from outsize.ops.layers import Linear, Recurrence
 from outsize.ops.operation import Operation, weights_in
 from outsize.ops.paged_attention import attention, rotary_attention
 
@@ -64,6 +64,7 @@ class Trace(EagerOps):
         self.attention_operations = 0  # For a token and each position that it sees.
         self.prepared_bytes = 0  # What a GPU takes beyond `peak`, for results' prepared forms.
         self.layers: list[Linear] = []  # Without a MoE's.
+        self.recurrences: list[Recurrence] = []
         self.by_head: list[Weight] = []  # Those whose rows are in order of KV head, if any are.
         self._calls: list[tuple[Any, ...]] = []
         self._makers: dict[Tensor, Weight] = {}  # Whose rows a tensor's columns still follow.
@@ -97,6 +98,7 @@ class Trace(EagerOps):
     def _note(self, op: Operation[..., Any], arguments: tuple[Any, ...], result: Any) -> None:
         self._calls.append(arguments)
         self.layers += (layers := [each for each in arguments if isinstance(each, Linear)])
+        self.recurrences += (each for each in arguments if isinstance(each, Recurrence))
         makers = [self._makers.get(x) for x in arguments if isinstance(x, Tensor)]
         if op.prepares:
             self.prepared_bytes += allocation_bytes(result.nbytes)

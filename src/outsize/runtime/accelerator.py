@@ -12,7 +12,7 @@ from outsize.gpu.cases import cases
 from outsize.gpu.device import NUMERICS
 from outsize.gpu.gradient_cases import gradient_cases
 from outsize.gpu.recurrent_cases import recurrent_cases
-from outsize.gpu.trust import trusted_kernels
+from outsize.gpu.trust import check, trusted_kernels
 from outsize.gpu.tuner import read_tiles
 from outsize.memory.weight import Role
 from outsize.models.model import Model
@@ -23,7 +23,7 @@ from outsize.planning.hardware import GpuHardware
 from outsize.planning.probe import ComputeRates
 from outsize.planning.profile import HardwareProfile
 from outsize.reporting.progress import log
-from outsize.runtime.model_problems import SHAPED_KERNELS, model_cases
+from outsize.runtime.model_problems import SHAPED_KERNELS, model_cases, recurrent_layers
 from outsize.runtime.options import Options
 from outsize.system.sizes import format_size
 
@@ -53,15 +53,20 @@ class Accelerator:
         else:  # The model's own shapes, below, take the place of these.
             checks = [each for each in checks if each.kernel not in SHAPED_KERNELS]
         checks += model_cases(models, options.kv_format)
-        if any(block.cache.state_floats for model in models for block in model.blocks):
-            checks += recurrent_cases(training)
+        checks += recurrent_cases(training, recurrent_layers(models))
         tiles = None if options.portable_math else read_tiles(Cache(options.cache_dir).root, device)
         self.kernels, replaced = trusted_kernels(device, checks, options.portable_math, tiles)
+        self._kv_format = options.kv_format
         self._label = device.name + ", portable" * options.portable_math
         self.numerics = f"{NUMERICS}, {self._label}, {replaced}"
         self.is_whole = not replaced  # The reference's kernels cannot be recorded.
         self.is_coherent = device.is_coherent and self.is_whole  # Nor can they read RAM.
         self.name, self.vram = device.name, _budget(options, device.free_bytes())
+
+    def can_run(self, draft: Model) -> bool:
+        """Checks the kernels for a draft that the plan has chosen since."""
+        verdicts = check(self.device, self.kernels, model_cases([draft], self._kv_format))
+        return not any(each.fault for each in verdicts)
 
     def rates(self, profile: HardwareProfile, format: Format, spare_bytes: int) -> ComputeRates:
         return profile.gpu(self.device, self.kernels, format, spare_bytes, self._label)
@@ -80,6 +85,9 @@ class DescribedAccelerator(Accelerator):
     def __init__(self, gpu: GpuHardware, options: Options) -> None:
         self.name, self.vram, self._gpu = gpu.name, _budget(options, gpu.vram), gpu
         self.is_coherent = gpu.coherent
+
+    def can_run(self, draft: Model) -> bool:
+        return True
 
     def rates(self, profile: HardwareProfile, format: Format, spare_bytes: int) -> ComputeRates:
         return gpu_rates(self._gpu)

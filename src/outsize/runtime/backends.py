@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import TypeVar
 
@@ -17,7 +18,7 @@ from outsize.ops.batch import Batch
 from outsize.ops.compute import Compute, Gpu
 from outsize.ops.eager import EagerOps, table_room
 from outsize.ops.hybrid import DynamicOps, Host, HybridOps
-from outsize.runtime.replay import MOST_STREAMS, CpuRecording, GpuRecording, Replays
+from outsize.runtime.replay import GRAPH_SIZES, MOST_STREAMS, CpuRecording, GpuRecording, Replays
 
 
 class Distribution:
@@ -53,6 +54,10 @@ class Backend(ABC):
         assert destination.shape == source.shape
         if destination is not source:
             self.compute.kernels.copy(destination.data_ptr(), source.data_ptr(), source.nbytes)
+
+    def padded(self, batch: Batch, most: int) -> Batch:
+        """Perhaps with more rows at its end, up to the `most`, whose results are of no use."""
+        return batch
 
     @abstractmethod
     def perform(self, work: Callable[[], None], store: Store, ops: EagerOps, batch: Batch) -> None:
@@ -129,6 +134,16 @@ class GpuBackend(Backend):
         if self.host:
             return HybridOps(self.compute, store, adapters, self.host)
         return super().ops(store, adapters)
+
+    def padded(self, batch: Batch, most: int) -> Batch:
+        """Decoding batches take a few sizes, so that a few graphs serve them all. The last token is
+        repeated, and writes the same keys again. A recurrent state cannot take it twice."""
+        last, count = batch.segments[-1], len(batch)
+        if count > min(len(batch.segments), self._most_replayed) or last.state or last.on_host:
+            return batch
+        extra = min(most, next(size for size in GRAPH_SIZES if size >= count)) - count
+        copies = [replace(last, pages=list(last.pages)) for _ in range(extra)]
+        return Batch([*batch.segments, *copies]) if copies else batch
 
     def perform(self, work: Callable[[], None], store: Store, ops: EagerOps, batch: Batch) -> None:
         plain = not (batch.by_tier[1] or (store.spilled and store.spilled.in_use))

@@ -175,7 +175,8 @@ class ModelPlanner:
         if self_draft_pays(plan, needs, size := draft.model.pins.total_bytes):
             with suppress(BudgetError):
                 beside = self.divide(needs, size) if self.accelerator else plan
-                if beside.max_model_len >= plan.max_model_len:
+                fits = beside.max_model_len >= plan.max_model_len
+                if fits and (not self.accelerator or self.accelerator.can_run(draft.model)):
                     self.draft, plan = draft, beside
         return plan
 

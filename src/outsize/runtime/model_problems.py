@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby, product
+from itertools import product
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -14,7 +14,7 @@ from outsize.gpu import problems
 from outsize.gpu.case_inputs import Case
 from outsize.gpu.problems import Problem
 from outsize.kernels.interface import KERNEL_NAMES
-from outsize.kernels.types import EXPERT_TILE_TOKENS, TILE_TOKENS, Matrix, Prepared
+from outsize.kernels.types import EXPERT_TILE_TOKENS, TOKEN_CLASSES, DeltaShape, Matrix, Prepared
 from outsize.memory.store import Run, Store
 from outsize.memory.weight import Weight
 from outsize.memory.workspace import Workspace
@@ -25,7 +25,7 @@ from outsize.ops.eager import EagerOps
 from outsize.system.sizes import MIB
 
 # The fewest tokens that take each variant of a matmul.
-_TOKENS = [1, *(tokens + 1 for tokens in TILE_TOKENS[:-1])]
+_TOKENS = [1, *(tokens + 1 for tokens in TOKEN_CLASSES[:-1])]
 
 
 def model_cases(models: Sequence[Model], kv_format: Format) -> list[Case]:
@@ -37,6 +37,12 @@ def model_cases(models: Sequence[Model], kv_format: Format) -> list[Case]:
         for problem in model_problems(model, kv_format, streams, fuses)
     )
     return [problem.case() for problem in dict.fromkeys(found)]
+
+
+def recurrent_layers(models: Sequence[Model]) -> set[tuple[DeltaShape, int]]:
+    """Their shapes and numbers of taps."""
+    traces = (trace for model in models for trace in model.sizing.blocks)
+    return {(each.shape, each.width) for trace in traces for each in trace.recurrences}
 
 
 def model_problems(
@@ -73,12 +79,12 @@ class _Calls:
 
     def _matmul(self, x: Any, prepared: int, pairs: Any, ending: Any = None) -> Iterator[Problem]:
         function = ending and ending.function
-        for format, alike in groupby((_on_device(x) for x, _ in pairs), lambda each: each.format):
-            rows = tuple(matrix.rows for matrix in alike)
-            for tokens in _TOKENS:
-                yield problems.MatmulProblem(
-                    tokens, format, x.shape[1], rows, function, bool(prepared)
-                )
+        formats, rows = zip(*(_on_device(matrix)[:2] for matrix, _ in pairs), strict=True)
+        mixed = formats if len(set(formats)) > 1 else None
+        for tokens in _TOKENS:
+            yield problems.MatmulProblem(
+                tokens, formats[0], x.shape[1], rows, function, bool(prepared), None, mixed
+            )
 
     def _gated_matmul(
         self, x: Any, prepared: int, matrices: Any, function: Any, out: Any, also: Prepared | None

@@ -10,7 +10,8 @@ from outsize.memory.store import Store
 from outsize.ops.batch import Batch
 
 MOST_STREAMS = 128  # The tokens of a step that is worth recording.
-KEPT_CALLS, KEPT_PROGRAMS, KEPT_GRAPHS = _native.MOST_RECORDED_CALLS, 64, 32
+GRAPH_SIZES = 1, 2, 4, 8, 12, 16, 24, 32, 48, 64, 96, MOST_STREAMS
+KEPT_CALLS, KEPT_PROGRAMS, KEPT_GRAPHS = _native.MOST_RECORDED_CALLS, 64, 64
 _Result = TypeVar("_Result")
 
 

@@ -158,6 +158,8 @@ class Runner:
     def run(self, batch: Batch, scored: Sequence[int], draws: Draws = ()) -> Scores:
         """Fills the batch's KV pages, then gives the logits and log-probabilities that follow each
         `scored` token. Each pair is good until the next is asked for."""
+        if self._is_resident() and not self.store.spilled:
+            batch = self._backend.padded(batch, self.plan.step_tokens)
         return self.executor.logits(self._forward(batch, scored), scored, draws)
 
     def start(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Callable[[], Scores]:

@@ -9,12 +9,11 @@ from outsize.formats.layouts import F16
 from outsize.gpu import tuner
 from outsize.gpu.device import Device
 from outsize.gpu.problems import ExpertsProblem, MatmulProblem, TiledProblem
-from outsize.kernels.types import MANY_ROWS, TILE_TOKENS
+from outsize.kernels.types import TOKEN_CLASSES, token_class
 from outsize.models.model import Model
-from outsize.planning.gpu import STEP_TOKENS
 from outsize.runtime.model_problems import model_problems
 
-_BUSY_EXPERTS, _MOST_BYTES = 64, 1 << 29  # Enough to fill any card.
+_BUSY_EXPERTS, _MOST_ROWS, _MOST_BYTES = 64, 32768, 1 << 29  # Enough to fill any card.
 
 
 def tune(model: Model, device: Device, cache_root: Path, seconds: float) -> Iterator[tuner.Trial]:
@@ -34,18 +33,16 @@ def tune(model: Model, device: Device, cache_root: Path, seconds: float) -> Iter
 
 
 def timed_problems(model: Model) -> list[TiledProblem]:
-    """Its matmuls as they are in use: those of decoding, then of prefill, and then the rest."""
-    found: dict[int, list[TiledProblem]] = {size: [] for size in TILE_TOKENS}
+    """Its matmuls as they are in use: those of decoding, and then from the most tokens down."""
+    found: list[TiledProblem] = []
     for problem in model_problems(model, F16):
         if isinstance(problem, ExpertsProblem):
             layer, size = model.moe_layers[0], problem.tile_tokens
-            busy = (1, layer.top_k) if size == TILE_TOKENS[0] else (size * 3 // 4, _BUSY_EXPERTS)
+            busy = (1, layer.top_k) if size == TOKEN_CLASSES[0] else (size * 3 // 4, _BUSY_EXPERTS)
             experts = min(busy[1], len(layer.gates), _MOST_BYTES // (problem.weight_bytes // 2))
-            found[size].append(replace(problem, tokens=busy[0], experts=max(1, experts)))
+            found.append(replace(problem, tokens=busy[0], experts=max(1, experts)))
         elif isinstance(problem, MatmulProblem):
-            size = next((each for each in TILE_TOKENS if problem.tokens <= each), TILE_TOKENS[-1])
-            tokens = {TILE_TOKENS[0]: 1, TILE_TOKENS[-1]: STEP_TOKENS[0]}.get(size, size)
-            rows = tuple(min(each, 2 * MANY_ROWS + each % 32) for each in problem.rows)
-            found[size].append(replace(problem, tokens=tokens, rows=rows))
-    order = TILE_TOKENS[0], *reversed(TILE_TOKENS[1:])
-    return [each for size in order for each in sorted(found[size], key=lambda x: -x.weight_bytes)]
+            tokens = 1 if problem.tokens == 1 else token_class(problem.tokens)
+            rows = tuple(min(each, _MOST_ROWS + each % 32) for each in problem.rows)
+            found.append(replace(problem, tokens=tokens, rows=rows))
+    return sorted(found, key=lambda each: (each.tokens > 1, -each.tokens, -each.weight_bytes))

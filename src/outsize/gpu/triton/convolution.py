@@ -8,6 +8,7 @@ from outsize.gpu.triton.lines import at
 from outsize.gpu.triton.portable import exp, inverse, log
 from outsize.gpu.triton.states import LAG, SOURCE, TARGET, open_run, row_of, stored, whole_run
 from outsize.gpu.triton.strips import AHEAD, prefetch, retire
+from outsize.gpu.triton.variants import unspecialised
 
 # A program's tokens. No convolution looks back as far, so only a run's first one reads the ring.
 TOKENS = tl.constexpr(8)
@@ -75,7 +76,7 @@ def _input(x, columns, position, run, state, origin, i, count, width: tl.constex
     return tl.load(pointers, i < tl.where(position < 0, 0, count), 0)
 
 
-@triton.jit(do_not_specialize=["offset", "page_floats", "key_heads", "heads"])
+@unspecialised
 def delta_inputs(
     x: tl.int64,
     a: tl.int64,

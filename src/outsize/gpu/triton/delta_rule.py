@@ -24,6 +24,7 @@ from outsize.gpu.triton.strips import (
     store_pair,
     zero_strip,
 )
+from outsize.gpu.triton.variants import unspecialised
 
 
 @triton.jit
@@ -105,7 +106,7 @@ def _keep(
         tl.store(stored(state, TARGET, slot, i, kept), tl.load(own, i < kept), i < kept)
 
 
-@triton.jit(do_not_specialize=["offset", "page_floats"])
+@unspecialised
 def keep_records(
     records: tl.int64,
     runs: tl.int64,
@@ -125,7 +126,7 @@ def keep_records(
     _keep(records, heads, head, run, firm, state, origin, key_dim, value_dim)
 
 
-@triton.jit(do_not_specialize=["offset", "page_floats"])
+@unspecialised
 def scan(
     records: tl.int64,
     out: tl.int64,

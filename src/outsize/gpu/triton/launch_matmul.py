@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cache
-from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
@@ -16,9 +15,8 @@ from outsize.gpu.triton import elementwise, matmul
 from outsize.gpu.triton.launcher import Launcher, are_aligned, row_blocks
 from outsize.gpu.triton.prepared import prepare
 from outsize.gpu.triton.tiles import DEPTH as TILE_DEPTH
-from outsize.gpu.triton.tuning import Card, MatmulShape, MatmulTile, Tiles, matmul_tile, token_class
+from outsize.gpu.triton.tuning import Card, MatmulShape, MatmulTile, Tiles, matmul_tile
 from outsize.kernels.types import (
-    MANY_ROWS,
     AdapterRows,
     ElementwiseFunction,
     Epilogue,
@@ -27,6 +25,8 @@ from outsize.kernels.types import (
     Matrix,
     Prepared,
     Put,
+    many_rows,
+    token_class,
 )
 from outsize.system.sizes import ceil_div, round_up
 
@@ -61,8 +61,10 @@ class MatmulLauncher(Launcher):
             for pair in pairs:
                 self._multiply(x, prepared, [pair], function, epilogue.operand)
             return
-        for _, alike in groupby(pairs, lambda pair: pair[0].format):
-            self._multiply(x, prepared, list(alike))
+        formats = list(dict.fromkeys(matrix.format for matrix, _ in pairs))
+        for first in range(0, len(formats), 2):
+            own = formats[first : first + 2]
+            self._multiply(x, prepared, [p for each in own for p in pairs if p[0].format is each])
 
     def gated_matmul(
         self,
@@ -107,23 +109,23 @@ class MatmulLauncher(Launcher):
             also: Prepared | None = None,
         ) -> None:
             (x, prepared, sources), matrix = inputs, experts.matrices[number]
-            gated, tokens = bool(also) and other is None, token_class(grouping.tile_tokens)
+            gated, tokens = bool(also) and other is None, max(grouping.tile_tokens, 16)
             shape = MatmulShape(
                 matrix.format.name,
-                min(matrix.rows << gated, MANY_ROWS),
+                min(matrix.rows << gated, many_rows(tokens)),
                 matrix.columns,
                 tokens,
+                bool(prepared),
                 gated,
                 True,
             )
-            tile = self._tile(shape, prepared)
+            tile = self._tile(shape)
             source, stride, width = _input(x, prepared)
             aligned = matrix.rows % 16 == width % 16 == source % 16 == stride % 4 == 0
             self.launch(
                 matmul.grouped_matmul,
                 (ceil_div(matrix.rows, tile.rows >> gated), len(grouping.tiles)),
-                source, stride, width, ceil_div(matrix.slab_rows, PANEL_ROWS),
-                panel_bytes(matrix.format, matrix.columns), self._codebook(matrix.format),
+                source, stride, width, *self._layout([matrix]),
                 other, *function[1], also and also.address, grouping.tiles, sources,
                 columns[number], columns[0], 8 * experts.addresses.shape[1], matrix.rows, out,
                 **self._constants(matrix.format, prepared, aligned, width, function, also),
@@ -168,48 +170,51 @@ class MatmulLauncher(Launcher):
         other: Tensor | None = None,
         also: Prepared | None = None,
     ) -> None:
-        """One launch, for matrices of one format. A `function` with no `other` operand gets that
-        from the second matrix."""
-        format, _, columns, *_ = pairs[0][0]
+        """One launch, for matrices of one format and then perhaps a second. A `function` with no
+        `other` operand gets that from the second matrix."""
+        first, last = pairs[0][0], pairs[-1][0]
         tokens, gated = x.shape[0], function[0] is not None and other is None
         source, stride, width = _input(x, prepared)
-        total, slab_rows, targets = 0, 0, list[object]()
-        aligned = width % 16 == source % 16 == stride % 4 == 0
+        aligned, targets = width % 16 == source % 16 == stride % 4 == 0, list[object]()
         for matrix, out in pairs:
-            _, rows, _, own, _, bias, first = matrix
-            total, slab_rows = total + rows, max(slab_rows, own)
-            start, step = out.data_ptr() + 4 * first, out.stride(0)
+            _, rows, _, _, _, bias, first_row = matrix
+            start, step = out.data_ptr() + 4 * first_row, out.stride(0)
             aligned &= rows % 16 == start % 16 == step % 4 == 0
-            targets += self._slabs(matrix), bias and bias + 4 * first, rows, start, step
-        if any(each.slab_rows < min(slab_rows, each.rows) for each, _ in pairs):
-            for pair in pairs:  # One launch has one size of slab.
-                self._multiply(x, prepared, [pair])
-            return
+            targets += self._slabs(matrix), bias and bias + 4 * first_row, rows, start, step
         operand = (0, 0)
         if other is not None:
-            operand = other.data_ptr() + 4 * pairs[0][0].first_row, other.stride(0)
+            operand = other.data_ptr() + 4 * first.first_row, other.stride(0)
             aligned &= are_aligned(other)
-        tile = self._tile(
-            MatmulShape(
-                format.name, min(total, MANY_ROWS), columns, token_class(tokens), gated, False
-            ),
-            prepared,
-        )
+        leading = sum(matrix.format is first.format for matrix, _ in pairs)
+        is_mixed, total = leading < len(pairs), sum(matrix.rows for matrix, _ in pairs)
+        formats = first.format.name + f"+{last.format.name}" * is_mixed
+        sizes = min(total, many_rows(tokens)), first.columns, token_class(tokens)
+        tile = self._tile(MatmulShape(formats, *sizes, bool(prepared), gated))
+        layout = self._layout([matrix for matrix, _ in pairs[:leading]])
+        last_layout = self._layout([m for m, _ in pairs[leading:]]) if is_mixed else layout
         counts = [ceil_div(matrix.rows, tile.rows >> gated) for matrix, _ in pairs]
         self.launch(
             matmul.matmul, (ceil_div(tokens, tile.tokens), counts[0] if gated else sum(counts)),
-            source, stride, tokens, width, ceil_div(slab_rows, PANEL_ROWS),
-            panel_bytes(format, columns), self._codebook(format), *operand, *function[1],
-            also and also.address, *targets, *[0] * (5 * (MOST_FUSED_WEIGHTS - len(pairs))),
-            **self._constants(format, prepared, aligned, width, function, also),
-            gated=gated, **_tile_constants(tile),
+            source, stride, tokens, width, *layout, *last_layout, sum(counts[:leading]), *operand,
+            *function[1], also and also.address, *targets,
+            *[0] * (5 * (MOST_FUSED_WEIGHTS - len(pairs))),
+            **self._constants(first.format, prepared, aligned, width, function, also),
+            gated=gated, last_format=last.format.code if is_mixed else None,
+            **_tile_constants(tile),
         )  # fmt: skip
 
-    def _tile(self, shape: MatmulShape, prepared: int) -> MatmulTile:
+    def _layout(self, matrices: Sequence[Matrix]) -> tuple[int, int, Tensor | None]:
+        """Their panels in a slab, a panel's bytes, and their codebook. With one format and width,
+        all that take several slabs are cut alike."""
+        format, slab_rows = matrices[0].format, max(each.slab_rows for each in matrices)
+        assert all(each.slab_rows >= min(slab_rows, each.rows) for each in matrices)
+        size = panel_bytes(format, matrices[0].columns)
+        return ceil_div(slab_rows, PANEL_ROWS), size, self._codebook(format)
+
+    def _tile(self, shape: MatmulShape) -> MatmulTile:
         if shape not in self._tiles:
             self._tiles[shape] = matmul_tile(self._card, self._kind, shape)
-        tile = self._tiles[shape]  # An input in fp32 takes twice the shared memory.
-        return tile if prepared or tile.tokens < 128 else tile._replace(unroll=1)
+        return self._tiles[shape]
 
     def _constants(
         self,

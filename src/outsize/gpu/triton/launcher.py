@@ -28,7 +28,7 @@ class Launcher(Kernels):
         self._put, self._kind, self._card = put, kind, card
         self._stages = 1 if kind == "f32" else 2  # Tiles in fp32 take twice the shared memory.
         # The option for kernels that begin with `await_inputs`.
-        self._dependent = {"launch_pdl": True} if card.dependent_launch else {}
+        self._dependent = {"launch_pdl": True} if card.capability >= 9 else {}
         # Recorded kernels rely on it.
         self._derived = WeakKeyDictionary[Places | Segments, dict[Hashable, Tensor]]()
 

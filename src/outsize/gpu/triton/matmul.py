@@ -85,17 +85,49 @@ def _biased(sums, bias, row, rows):
 
 
 @triton.jit
+def _halves(x):
+    """The first rows, and the last."""
+    return tl.split(tl.permute(tl.reshape(x, (2, x.shape[0] // 2, x.shape[1])), (1, 2, 0)))
+
+
+@triton.jit
+def _finish(
+    sums, token, present, row, rows, biases, results, aligned: tl.constexpr,
+    function: tl.constexpr, gated: tl.constexpr, to_kind: tl.constexpr, rotates: tl.constexpr,
+):  # fmt: skip
+    """The epilogue."""
+    out, out_stride, other, other_stride, a, b, c, also = results
+    width: tl.constexpr = row.shape[1]
+    written = present[:, None] & (row < rows)
+    if gated:
+        both = tl.permute(tl.reshape(sums, (token.shape[0], width // 16, 2, 16)), (0, 1, 3, 2))
+        first, sums = tl.split(tl.reshape(both, (token.shape[0], width, 2)))
+        first = _biased(first, biases[1], row, rows)
+    elif function is not None:
+        others = floats_at(other + token * other_stride * 4, aligned)
+        first = tl.load(others[:, None] + row, written, 0)
+    sums = _biased(sums, biases[0], row, rows)
+    if function is not None:
+        sums = function(first, sums, a, b, c)
+    tl.store(floats_at(out + token * out_stride * 4, aligned)[:, None] + row, sums, written)
+    if to_kind is not None:
+        padded = tl.cdiv(rows, 32) * 32
+        values, wanted = tl.where(row < rows, sums, 0), present[:, None] & (row < padded)
+        store_prepared(also + token * padded * 4, row, values, wanted, to_kind, rotates)
+
+
+@triton.jit
 def _multiply(
-    token, source, present, tile, weights, inputs, results,
+    token, source, present, tile, weights, layout, inputs, results,
     format: tl.constexpr, kind: tl.constexpr, prepared: tl.constexpr, aligned: tl.constexpr,
     even: tl.constexpr, function: tl.constexpr, gated: tl.constexpr, to_kind: tl.constexpr,
     rotates: tl.constexpr, tile_rows: tl.constexpr, unroll: tl.constexpr, flipped: tl.constexpr,
 ):  # fmt: skip
     """One `tile` of a matrix's rows, from the rows `source` of the input to the rows `token` of the
     result. If `gated`, half of the tile is another matrix's, which gives `function` its operand."""
-    slabs, bias, gate_slabs, gate_bias, is_table, rows, slab_panels, panel_bytes, codebook = weights
+    slabs, bias, gate_slabs, gate_bias = weights
+    is_table, rows, slab_panels, panel_bytes, codebook = layout
     x, x_stride, columns = inputs
-    out, out_stride, other, other_stride, a, b, c, also = results
     if aligned:  # Tells the compiler so, which may then move 16 bytes at once.
         rows, columns = rows // 16 * 16, columns // 16 * 16
     elif prepared:
@@ -111,29 +143,27 @@ def _multiply(
     size = None if even else panel_bytes // 32
     sums = _sums(panels, size, starts, present, columns, codebook, format, kind, unroll, flipped)
 
-    row = tile * width + tl.arange(0, width)[None, :]
-    written = present[:, None] & (row < rows)
-    if gated:
-        both = tl.permute(tl.reshape(sums, (token.shape[0], width // 16, 2, 16)), (0, 1, 3, 2))
-        first, sums = tl.split(tl.reshape(both, (token.shape[0], width, 2)))
-        first = _biased(first, gate_bias, row, rows)
-    elif function is not None:
-        others = floats_at(other + token * other_stride * 4, aligned)
-        first = tl.load(others[:, None] + row, written, 0)
-    sums = _biased(sums, bias, row, rows)
-    if function is not None:
-        sums = function(first, sums, a, b, c)
-    tl.store(floats_at(out + token * out_stride * 4, aligned)[:, None] + row, sums, written)
-    if to_kind is not None:
-        padded = tl.cdiv(rows, 32) * 32
-        values, wanted = tl.where(row < rows, sums, 0), present[:, None] & (row < padded)
-        store_prepared(also + token * padded * 4, row, values, wanted, to_kind, rotates)
+    row, biases = tile * width + tl.arange(0, width)[None, :], (bias, gate_bias)
+    if token.shape[0] <= 128:
+        _finish(
+            sums, token, present, row, rows, biases, results, aligned, function, gated, to_kind,
+            rotates,
+        )  # fmt: skip
+    else:  # In halves, or it would run out of registers.
+        halves, tokens, presents = _halves(sums), _halves(token[:, None]), _halves(present[:, None])
+        for half in tl.static_range(2):
+            _finish(
+                halves[half], tokens[half].reshape(128), presents[half].reshape(128), row, rows,
+                biases, results, aligned, function, gated, to_kind, rotates,
+            )  # fmt: skip
 
 
 @unspecialised
 def matmul(
     x: tl.int64, x_stride: tl.int32, tokens: tl.int32, columns: tl.int32,
     slab_panels: tl.int32, panel_bytes: tl.int32, codebook: tl.int64,
+    last_slab_panels: tl.int32, last_panel_bytes: tl.int32, last_codebook: tl.int64,
+    last_from: tl.int32,
     other: tl.int64, other_stride: tl.int32, a: tl.float32, b: tl.float32, c: tl.float32,
     also: tl.int64,
     slabs: tl.int64, bias: tl.int64, rows: tl.int32, out: tl.int64, stride: tl.int32,
@@ -143,11 +173,12 @@ def matmul(
     format: tl.constexpr, kind: tl.constexpr, prepared: tl.constexpr, aligned: tl.constexpr,
     even: tl.constexpr, function: tl.constexpr, gated: tl.constexpr, to_kind: tl.constexpr,
     rotates: tl.constexpr, tile_rows: tl.constexpr, tile_tokens: tl.constexpr,
-    unroll: tl.constexpr, flipped: tl.constexpr,
+    unroll: tl.constexpr, flipped: tl.constexpr, last_format: tl.constexpr,
 ):  # fmt: skip
     """Up to four matrices, whose tiles follow each other. If `gated`, the second is the first's
     gate. Each has `slabs`, the address of a table of theirs, or for one slab, its own.
 
+    The tiles from `last_from` on may have another format, as a quantised model's values often do.
     With a `function`, the result is function(other, result, a, b, c).
     """
     await_inputs()
@@ -163,14 +194,22 @@ def matmul(
                 tile -= tl.cdiv(rows, tile_rows)
                 slabs, bias, rows, out, stride = later[number]
     token = tl.program_id(0).to(tl.int64) * tile_tokens + tl.arange(0, tile_tokens)
-    is_table = rows > 16 * slab_panels
-    _multiply(
-        token, token, token < tokens, tile,
-        (slabs, bias, slabs_1, bias_1, is_table, rows, slab_panels, panel_bytes, codebook),
-        (x, x_stride, columns), (out, stride, other, other_stride, a, b, c, also),
-        format, kind, prepared, aligned, even, function, gated, to_kind, rotates, tile_rows, unroll,
-        flipped,
-    )  # fmt: skip
+    own, inputs = (slabs, bias, slabs_1, bias_1), (x, x_stride, columns)
+    results = out, stride, other, other_stride, a, b, c, also
+    if last_format is not None and tl.program_id(1) >= last_from:
+        _multiply(
+            token, token, token < tokens, tile, own,
+            (rows > 16 * last_slab_panels, rows, last_slab_panels, last_panel_bytes, last_codebook),
+            inputs, results, last_format, kind, prepared, aligned, even, function, gated, to_kind,
+            rotates, tile_rows, unroll, flipped,
+        )  # fmt: skip
+    else:
+        _multiply(
+            token, token, token < tokens, tile, own,
+            (rows > 16 * slab_panels, rows, slab_panels, panel_bytes, codebook),
+            inputs, results, format, kind, prepared, aligned, even, function, gated, to_kind,
+            rotates, tile_rows, unroll, flipped,
+        )  # fmt: skip
 
 
 @unspecialised
@@ -197,7 +236,8 @@ def grouped_matmul(
         bias, gate_bias = tl.load(at(own, tl.int64)), tl.load(at(gate, tl.int64))
         _multiply(
             token, tl.where(sources != 0, source, token), token < end, tl.program_id(0),
-            (own + 8, bias, gate + 8, gate_bias, end > 0, rows, slab_panels, panel_bytes, codebook),
+            (own + 8, bias, gate + 8, gate_bias),
+            (end > 0, rows, slab_panels, panel_bytes, codebook),
             (x, x_stride, columns), (out, rows, other, rows, a, b, c, also),
             format, kind, prepared, aligned, even, function, gated, to_kind, rotates, tile_rows,
             unroll, flipped,

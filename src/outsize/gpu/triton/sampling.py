@@ -14,6 +14,7 @@ import triton.language as tl
 
 from outsize.gpu.triton.lines import aligned_at, at
 from outsize.gpu.triton.portable import inverse
+from outsize.gpu.triton.variants import unspecialised
 from outsize.kernels import draws
 
 GROUP, TILE = tl.constexpr(64), tl.constexpr(64)  # Tokens with one peak, and groups taken at once.
@@ -223,7 +224,7 @@ def _race_alone(floor, key, peak_weights, row, listed):
     return mass, winner
 
 
-@triton.jit
+@unspecialised
 def find_peaks(logits: tl.int64, scratch: tl.int64, columns: tl.int32, groups: tl.constexpr):
     """The largest logit of each of a tile's groups. It passes over NaN."""
     group = tl.program_id(1) * TILE + tl.arange(0, TILE)
@@ -233,7 +234,7 @@ def find_peaks(logits: tl.int64, scratch: tl.int64, columns: tl.int32, groups: t
     tl.store(peaks + group, tl.max(tl.where(values == values, values, float("-inf")), 1))
 
 
-@triton.jit
+@unspecialised
 def race(
     logits: tl.int64,
     rules: tl.int64,
@@ -260,7 +261,7 @@ def race(
         tl.store(own.to(tl.pointer_type(tl.int64)) + 2, winner)
 
 
-@triton.jit
+@unspecialised
 def sample(
     logits: tl.int64,
     logprobs: tl.int64,

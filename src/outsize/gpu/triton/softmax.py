@@ -5,6 +5,7 @@ import triton.language as tl
 
 from outsize.gpu.triton.lines import at
 from outsize.gpu.triton.portable import exp, log
+from outsize.gpu.triton.variants import unspecialised
 
 PART = tl.constexpr(2048)
 _LOWEST = tl.constexpr(-3e38)  # It stands in for a peak of -inf, which could not be subtracted.
@@ -22,7 +23,7 @@ def _own_sums(sums):
     return at(sums, tl.float32) + 2 * tl.program_id(0).to(tl.int64) * tl.num_programs(1)
 
 
-@triton.jit
+@unspecialised
 def softmax_sums(x: tl.int64, sums: tl.int64, columns: tl.int32):
     """A part's largest value, and the sum of its exponentials over that one's."""
     places, inside = _own_part(columns)
@@ -32,7 +33,7 @@ def softmax_sums(x: tl.int64, sums: tl.int64, columns: tl.int32):
     tl.store(own + 1, tl.sum(exp(values - peak)))
 
 
-@triton.jit
+@unspecialised
 def log_softmax(x: tl.int64, sums: tl.int64, out: tl.int64, columns: tl.int32, parts: tl.constexpr):
     """Each program merges the row's sums for itself, in the same order. `out` may be `x`."""
     places, inside = _own_part(columns)

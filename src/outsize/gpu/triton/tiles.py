@@ -10,6 +10,7 @@ from outsize.gpu.triton.fp8_tiles import FP8, FP8_G32, load_fp8_tile
 from outsize.gpu.triton.gguf_tiles import Q2_0, Q4_0, TQ2_0, load_gguf_tile
 from outsize.gpu.triton.lines import at, read_lines, read_pairs
 from outsize.gpu.triton.scaled_tiles import load_scaled_tile
+from outsize.gpu.triton.variants import unspecialised
 
 F32, F16, BF16, Q8, Q4, Q4Z = numbers("f32 f16 bf16 q8 q4 q4z")
 DEPTH = tl.constexpr(64)
@@ -78,7 +79,7 @@ def rotate_groups(x):
     return tl.reshape(flat, (rows, x.shape[1])) * (1 / 32)
 
 
-@triton.jit
+@unspecialised
 def expand(source: tl.int64, out: tl.int64, columns: tl.int32):
     """A pair of groups of a compressed slab, into the layout of bf16."""
     panel, pair, groups = tl.program_id(0), tl.program_id(1), tl.cdiv(columns, 32)

@@ -6,7 +6,7 @@ The defaults come from the compiled code and from an H100. `outsize tune` finds 
 from itertools import product
 from typing import NamedTuple
 
-from outsize.kernels.types import TILE_TOKENS
+from outsize.formats.layouts import FORMATS
 from outsize.system.sizes import KIB, ceil_div
 
 
@@ -15,18 +15,24 @@ class Card(NamedTuple):
 
     shared_bytes: int = 64 * KIB
     multiprocessors: int = 32
-    dependent_launch: bool = False
+    capability: int = 0  # NVIDIA's major one.
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """Whether four warps multiply 64 rows together, as on Hopper."""
+        return 9 <= self.capability <= 11
 
 
 class MatmulShape(NamedTuple):
     """What the choice of a matmul's tile depends on."""
 
-    format: str
-    rows: int  # Of all its matrices, or of one expert's, up to MANY_ROWS.
+    formats: str  # One name, or two with a "+".
+    rows: int  # Of all its matrices, or of one expert's, up to `many_rows`.
     columns: int
-    tokens: int  # One of TILE_TOKENS.
+    tokens: int  # One of TOKEN_CLASSES, or for experts of EXPERT_TILE_TOKENS.
+    prepared: bool  # Or its input is in fp32.
     gated: bool
-    grouped: bool
+    grouped: bool = False
 
 
 class MatmulTile(NamedTuple):
@@ -52,21 +58,26 @@ class AttentionTile(NamedTuple):
     splits: int  # Programs that share out a tile's segments, or 0.
 
 
-def token_class(tokens: int) -> int:
-    return next((each for each in TILE_TOKENS if tokens <= each), TILE_TOKENS[-1])
-
-
 def matmul_tile(card: Card, kind: str, shape: MatmulShape) -> MatmulTile:
-    tokens = shape.tokens
+    """The default. Every one takes the same instruction on a card, with the weights on the left,
+    since only `outsize tune` can show that another rounds alike. On Hopper that takes 64 rows."""
+    tokens, large = min(shape.tokens, 128), card.shared_bytes >= 160 * KIB
     if kind == "f32":
         return MatmulTile(64, tokens if shape.grouped else min(tokens, 64), 1, 4, 1)
-    if tokens == 16:
-        return MatmulTile(64, 16, 2, 4, _stages(card))
-    if tokens == 64:
-        return MatmulTile(64, 64, 1, 4, _stages(card))
-    # An A100 has room for a turn twice as long in bf16, which halves the loop's own cost.
-    longer = shape.format == "bf16" and _stages(card) == 4 and not card.dependent_launch
-    return MatmulTile(128, 128, 1 + longer, 8, _stages(card) - 1)
+    bits = max(FORMATS[name].bits for name in shape.formats.split("+"))
+    rows, unroll = 64, 1
+    if tokens == 16:  # Half the rows if that puts more multiprocessors to work.
+        narrow = shape.rows < 64 * card.multiprocessors and not (shape.gated or shape.grouped)
+        rows, unroll = 32 if narrow and not card.has_warpgroups else 64, 2 if bits >= 8 else 4
+    elif tokens == 128 and card.has_warpgroups:  # Twice the tokens halve the unpacking for each.
+        rows, tokens = 128, 256 if shape.prepared and min(shape.tokens, shape.rows) >= 2048 else 128
+    elif tokens == 128:  # A longer turn halves the loop's own cost.
+        rows, unroll = 128, 1 + (large and bits == 16 and shape.prepared)
+    # All but one of the stages are in shared memory at once, and on Hopper that one's input too.
+    weights, inputs = 8 * unroll * rows * bits, 64 * unroll * tokens * (2 if shape.prepared else 4)
+    room = card.shared_bytes - 24 * KIB - inputs * (card.has_warpgroups or not shape.prepared)
+    stages = min(3 if tokens >= 128 else 4, 1 + int(room // (weights + inputs)))
+    return MatmulTile(rows, tokens, unroll, rows // 16, max(1, stages))
 
 
 def candidates(shape: MatmulShape) -> list[MatmulTile]:
@@ -79,7 +90,7 @@ def candidates(shape: MatmulShape) -> list[MatmulTile]:
         ]
     else:
         forms = [(128, 8, False), (64, 4, False), (128, 4, False), (32, 4, True)]
-        sizes = [shape.tokens] if shape.grouped else [shape.tokens, shape.tokens // 2]
+        sizes = {64: [64, 32], 512: [128, 64], 2048: [256, 128]}.get(shape.tokens, [shape.tokens])
         found = [
             MatmulTile(rows, tokens, unroll, warps, stages, flipped)
             for (unroll, stages), tokens, (rows, warps, flipped) in product(
