@@ -16,7 +16,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.gpu import kernels, models, training
+from benchmarks.gpu import kernels, models, placements, recurrence, sampling, tiles, training
 from benchmarks.gpu.bench import Bench, Report
 from outsize.gpu import cuda
 from outsize.planning.profile import processor_name
@@ -50,8 +50,12 @@ def tests(bench: Bench) -> None:
 STAGES = {
     "tests": tests,
     "kernels": kernels.measure,
+    "sampling": sampling.measure,
+    "recurrence": recurrence.measure,
+    "tiles": tiles.measure,
     "dense": models.measure_dense,
     "mixture": models.measure_mixture,
+    "placements": placements.measure,
     "training": training.measure,
 }
 
@@ -72,7 +76,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
     parser.add_argument("--report", type=Path, default=Path("build/gpu-report.json"))
-    parser.add_argument("--layers", type=int, default=32, help="of the dense model")
+    parser.add_argument(
+        "--layers",
+        type=int,
+        default=32,
+        help="of the dense model, of 32. The mixture has the same share of its 40",
+    )
     parser.add_argument("--simulate", action="store_true", help="with tiny shapes and no GPU")
     parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()

@@ -1,7 +1,6 @@
 """What the stages share: the device, its limits, a clock and the report."""
 
 import json
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -12,6 +11,7 @@ import torch
 
 from outsize.gpu import cuda, trust
 from outsize.gpu.device import Device
+from outsize.gpu.tuner import replayed_seconds
 from outsize.system.files import write_atomically
 from outsize.system.sizes import MIB
 
@@ -59,23 +59,12 @@ class Bench:
             for turn in range(turns):
                 work(turn)
 
+        if not self.simulated:
+            return replayed_seconds(self.device, every_turn) / turns
+        started = time.perf_counter()
         every_turn()
         self.device.compute.mark().wait()
-        replay, times, repeats = (
-            every_turn if self.simulated else self.device.record(every_turn),
-            [],
-            1,
-        )
-        while len(times) < (1 if self.simulated else 5):
-            started = time.perf_counter()
-            for _ in range(repeats):
-                replay()
-            self.device.compute.mark().wait()
-            if (taken := time.perf_counter() - started) < 0.01 and not self.simulated:
-                repeats *= 2
-            else:
-                times.append(taken / repeats / turns)
-        return statistics.median(times)
+        return (time.perf_counter() - started) / turns
 
     @cached_property
     def bandwidth(self) -> float:

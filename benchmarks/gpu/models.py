@@ -4,11 +4,11 @@ import statistics
 import sys
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from benchmarks import ours
@@ -16,6 +16,8 @@ from benchmarks.gpu.bench import Bench
 from benchmarks.parity import divergence
 from outsize.engine.engine import Engine
 from outsize.measuring import speed
+from outsize.memory.weight import Role
+from outsize.models.model import Model
 from outsize.planning.probe import probe_bus, typical_seconds
 from outsize.runtime.options import Options
 from outsize.system.sizes import MIB
@@ -58,12 +60,29 @@ def generate_mixture(bench: Bench) -> PreTrainedModel:
     )  # fmt: skip
 
 
-def opened(folder: Path, weights: str, vram: int | None = None) -> closing[Engine]:
-    fixed = {"device": "cuda", "placement": "gpu", "speculation": "off", "compression": "off"}
+def opened(
+    bench: Bench, weights: str | None, vram: int | None = None, placement: str = "gpu"
+) -> closing[Engine]:
+    """The model in the scratch folder."""
+    fixed = {"device": "cuda", "speculation": "off", "compression": "off"}
     options = Options.parse(
-        weights=weights, vram=vram, max_model_len=2 * PROMPT, cache_dir=folder / "cache", **fixed
-    )
-    return closing(Engine.open(str(folder / "model"), options))
+        weights=weights, vram=vram, placement=placement, max_model_len=2 * bench.sized(PROMPT),
+        cache_dir=bench.scratch / "cache", **fixed,
+    )  # fmt: skip
+    return closing(Engine.open(str(next(bench.scratch.glob("model*"))), options))
+
+
+def cublas_seconds(bench: Bench, model: Model, tokens: int) -> float:
+    """What cuBLAS takes in bf16 for the blocks' dense matmuls alone."""
+    seconds = 0.0
+    for weight, count in model.kinds:
+        if weight.role is Role.PROJECTION:
+            x, matrix = (
+                torch.randn(rows, weight.shape[1], device=bench.place).bfloat16()
+                for rows in (tokens, weight.shape[0])
+            )
+            seconds += count * bench.seconds(lambda _, x=x, w=matrix: functional.linear(x, w))
+    return seconds
 
 
 def rate(measure: partial[float]) -> float:
@@ -102,14 +121,17 @@ def measure_model(bench: Bench, model: PreTrainedModel, precisions: tuple[str, .
     bench.report.add("bus", gigabytes_per_second=bus / 1e9)
     scores = partial(ours.logprobs, tokens=tokens[0].tolist(), positions=range(SCORED))
     for weights in precisions:
-        with opened(bench.scratch, weights) as engine:
+        with opened(bench, weights) as engine:
             resident, own, size = scores(engine), engine.runner.model, engine.runner.plan.weights
             read = sum(weight.size * own.use(weight) for weight in own.weights)
             decode = rate(partial(speed.decode, engine, 1, 1, bench.sized(64)))
             kl = float(divergence(expected, resident).mean())
+            prefill = rate(partial(speed.prefill, engine, prompt := bench.sized(PROMPT)))
+            peer = {"of_cublas": prefill / prompt * cublas_seconds(bench, own, prompt)}
             bench.report.add(
                 f"{family} {weights}, resident",
-                prefill=rate(partial(speed.prefill, engine, bench.sized(PROMPT))),
+                prefill=prefill,
+                **({} if own.moe_layers else peer),
                 decode=decode,
                 of_bandwidth=decode * read / bench.bandwidth,
                 decode_of_16=rate(partial(speed.decode, engine, 16, 1, bench.sized(32))),
@@ -119,7 +141,7 @@ def measure_model(bench: Bench, model: PreTrainedModel, precisions: tuple[str, .
         sound &= weights != "original" or kl <= 1.5 * peer_kl
         if weights != precisions[0]:
             continue
-        with opened(bench.scratch, weights, vram := size // 2 + 128 * MIB) as engine:
+        with opened(bench, weights, vram := size // 2 + 128 * MIB) as engine:
             same, plan = torch.equal(scores(engine), resident), engine.runner.plan
             decode = rate(partial(speed.decode, engine, 1, 1, 4))
             # Which experts cross the bus depends on the routing.

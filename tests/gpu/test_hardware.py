@@ -19,7 +19,8 @@ from outsize import SamplingParams
 from outsize.engine.engine import Engine
 from outsize.gpu import cuda
 from outsize.gpu.trust import check
-from outsize.runtime.accelerator import all_cases
+from outsize.ops.eager import EagerOps
+from outsize.runtime.accelerator import all_cases, usual_cases
 from outsize.runtime.options import Options
 
 SIMULATED = bool(os.environ.get("OUTSIZE_SIMULATE"))
@@ -29,6 +30,9 @@ pytestmark = [
 ]
 needs_cuda = pytest.mark.skipif(SIMULATED, reason="it is about the real kernels or driver")
 TOKENS = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=560)
+# Each format also takes the tiles of decoding and of prefill.
+_TILED = [case for case in all_cases() if case.label.endswith(("aligned, 1", "aligned, 130"))]
+CASES = list({(case.kernel, case.label): case for case in usual_cases() + _TILED}.values())
 FAMILIES = ["qwen3", "gpt_oss", "deepseek_v3", "qwen3_5_text"]
 
 
@@ -48,7 +52,7 @@ def results(folder, requests, step_tokens=None, **options):
 
 
 @needs_cuda
-@pytest.mark.parametrize("case", all_cases(), ids=lambda case: f"{case.kernel} {case.label}")
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.kernel} {case.label}")
 def test_every_kernel(case):
     device = cuda.open_device()
     assert check(device, device.kernels(), [case])[0].fault is None
@@ -80,6 +84,19 @@ def test_the_same_bits_in_any_batch_and_budget(family, weights, save):
         made, plan = results(folder, requests, **options | varied)
         assert [result.outputs for result in made] == expected
     assert plan.streamed or plan.spill
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe_text"])
+def test_fused_kernels_have_the_bits_of_their_parts(family, save, monkeypatch):
+    """A trainer, and a request under an adapter, run the parts."""
+    sizes = {"hidden_size": 96, "intermediate_size": 96, "head_dim": 32}
+    folder = save(tiny.random_model(family, dtype=torch.bfloat16, **sizes))
+    params = SamplingParams(seed=1, max_tokens=4, logprobs=2, ignore_eos=True)
+    arguments = folder, [(TOKENS, params), (TOKENS[:3], params)]
+    options = {"weights": "q4", "placement": "gpu", "max_model_len": 640}
+    fused = [each.outputs for each in results(*arguments, **options)[0]]
+    monkeypatch.setattr(EagerOps, "fuse_for", lambda ops, _: setattr(ops, "fuses", False))
+    assert [each.outputs for each in results(*arguments, **options)[0]] == fused
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -67,7 +67,7 @@ def _gpu_rows(profile: "HardwareProfile") -> Iterator[list[str]]:
     from outsize.formats.layouts import BF16, Q8
     from outsize.gpu import cuda
     from outsize.gpu.trust import check
-    from outsize.runtime.accelerator import all_cases
+    from outsize.runtime.accelerator import usual_cases
 
     try:
         device = cuda.open_device()
@@ -77,7 +77,7 @@ def _gpu_rows(profile: "HardwareProfile") -> Iterator[list[str]]:
         return
     yield ["GPU", f"{device.name}, {format_size(free := device.free_bytes())} free"]
     yield ["  bus", f"{profile.bus(device).bytes_per_second / 1e9:.1f} GB/s"]
-    verdicts = check(device, kernels, all_cases())
+    verdicts = check(device, kernels, usual_cases())
     if not any(each.fault for each in verdicts if each.case.kernel == "matmul"):
         for format in BF16, Q8:
             yield _rates_row(format, profile.gpu(device, kernels, format, free - 64 * MIB))

@@ -1,6 +1,7 @@
 """`outsize tune`."""
 
 from outsize.cli.options import Given, Model
+from outsize.errors import InputError
 from outsize.options.measuring import TuneOptions
 from outsize.reporting.terminal import table
 
@@ -16,6 +17,10 @@ def tune(model: Model, given: Given[TuneOptions]) -> None:
     from outsize.runtime.model_files import ModelFiles
     from outsize.runtime.options import Options
 
+    if not cuda.is_present():
+        raise InputError(
+            "Only a GPU has anything to tune, and PyTorch finds none. `outsize doctor` says why."
+        )
     device = cuda.open_device()
     device.kernels()  # It refuses now, if Triton cannot run.
     files = ModelFiles(model, Options.of(given.parsed))

@@ -52,6 +52,7 @@ def cases(
     found += [Case("attention", each.name, partial(_attention, each), True) for each in kv_formats]
     found += [Case("attention", f"{f.name}, split", partial(_split, f), True) for f in kv_formats]
     found += [each.case() for each in _others(functions)]
+    found += [Case("embed_all", "", _embed_all)]
     found += [Case("add_low_rank", "", _add_low_rank, True), Case("sample", "", _sample)]
     found += [Case("elementwise", name, partial(_elementwise, f)) for name, f in functions.items()]
     return found + [Case(name, "", partial(_rowwise, name)) for name in _ROWWISE]
@@ -122,6 +123,12 @@ def _embed(format: Format, kernels: Kernels, given: CaseInputs) -> Tensor:
     (first, second), out = given.matrix(format, 40, 150, 32).slabs, given.normal(4, 150)
     kernels.embed(format, first, [(2, 31), (3, 0)], out)
     kernels.embed(format, second, [(0, 7)], out)
+    return out
+
+
+def _embed_all(kernels: Kernels, given: CaseInputs) -> Tensor:
+    (first, second), out = given.matrix(BF16, 40, 70, 32).slabs, given.normal(4, 70)
+    kernels.embed_all(BF16, [(first, [(2, 31), (3, 0)]), (second, [(0, 7)])], out)
     return out
 
 

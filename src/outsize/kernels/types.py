@@ -17,6 +17,7 @@ VALUE_BLOCK = 128  # A GPU's attention keeps a softmax's two sums for each this 
 BLOCK_TOKENS = 32  # A GPU adds this many of a sequence's tokens at a time to a weight's gradient.
 # A GPU's matmul has a tile for up to so many tokens, and the last serves any more.
 TOKEN_CLASSES, EXPERT_TILE_TOKENS = (16, 64, 512, 2048), (16, 64, 128)
+Lookups = Sequence[tuple[int, int]]  # Each is a row of a result, and the row of a slab for it.
 Put = Callable[[np.ndarray], Tensor]
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from outsize.memory.weight import Slab, Weight
+from outsize.memory.weight_cache import WeightCache
 from outsize.ops.batch import Batch, Segment
 from outsize.ops.operation import operation
 
@@ -22,6 +23,10 @@ if TYPE_CHECKING:
 def embed(ops: EagerOps, table: Weight, batch: Batch, /) -> Tensor:
     """The table's row for each token."""
     out, lookups = ops.take(len(batch), table.shape[1]), _lookups_by_slab(table, batch)
+    if ops.fuses_on_gpu and isinstance(cache := ops.store.weights, WeightCache):
+        at_hand = {slab: address for slab in lookups if (address := cache.find(slab))}
+        if together := [(address, lookups.pop(slab)) for slab, address in at_hand.items()]:
+            ops.kernels.embed_all(table.format, together, out)
     leased = ops.store.lease_out_of_turn(list(lookups))
     for address, own in zip(leased, lookups.values(), strict=True):
         ops.kernels.embed(table.format, address, own, out)

@@ -1,10 +1,10 @@
 """A model's GPU: checked when it is first met, and then opened under a Plan."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from outsize import _native
 from outsize.checkpoint.cache import Cache
-from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FORMATS, Q8, Format
+from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, FORMATS, Q4Z, Q8, Format
 from outsize.gpu import cuda
 from outsize.gpu.bus import Bus
 from outsize.gpu.case_inputs import Case
@@ -104,10 +104,17 @@ def find_accelerator(
     return Accelerator(models, options, adapted, training)
 
 
-def all_cases() -> list[Case]:
-    """The checks of every kernel in every format."""
-    arguments = FORMATS.values(), [F16, F32, Q8], FUNCTIONS
+def all_cases(formats: Collection[Format] = FORMATS.values()) -> list[Case]:
+    """The checks of every kernel, with weights in those formats."""
+    arguments = formats, [F16, F32, Q8], FUNCTIONS
     return cases(*arguments) + gradient_cases(*arguments) + recurrent_cases(training=True)
+
+
+def usual_cases() -> list[Case]:
+    """Every kernel, and every format's unpacking. All of `all_cases` would take long to compile."""
+    usual = COMPRESSED, F32, Q4Z
+    others = cases([each for each in FORMATS.values() if each not in (BF16, *usual)], [], FUNCTIONS)
+    return all_cases(usual) + [each for each in others if each.kernel == "embed"]
 
 
 def _budget(options: Options, free: int) -> int:

@@ -22,6 +22,7 @@ from outsize.kernels.types import (
     Epilogue,
     ExpertTable,
     Grouping,
+    Lookups,
     Matrix,
     Prepared,
     Put,
@@ -153,11 +154,12 @@ class MatmulLauncher(Launcher):
             format=slab.format.code, kind=self._kind_for(slab.format), transposed=transposed,
         )  # fmt: skip
 
-    def embed(
-        self, format: Format, slab: int, lookups: Sequence[tuple[int, int]], out: Tensor
-    ) -> None:
-        grid = len(lookups), ceil_div(columns := out.shape[1], DEPTH)
-        records = np.array([(slab, row, place) for place, row in lookups], np.int64)
+    def embed(self, format: Format, slab: int, lookups: Lookups, out: Tensor) -> None:
+        self.embed_all(format, [(slab, lookups)], out)
+
+    def embed_all(self, format: Format, slabs: Sequence[tuple[int, Lookups]], out: Tensor) -> None:
+        records = np.array([(slab, row, at) for slab, own in slabs for at, row in own], np.int64)
+        grid = len(records), ceil_div(columns := out.shape[1], DEPTH)
         arguments = self._put(records), out, panel_bytes(format, columns), columns
         self.launch(matmul.embed, grid, *arguments, self._codebook(format), format=format.code)
 

@@ -47,13 +47,15 @@ def _sums(
     """
     rows: tl.constexpr = 16 * panels.shape[0]
     tokens: tl.constexpr = inputs.shape[0]
+    deals: tl.constexpr = format == BF16 and tokens <= 128  # More would run out of registers.
     sums = tl.zeros((tokens, rows) if flipped else (rows, tokens), tl.float32)
     # If the loop might be skipped, ptxas waits for each of Hopper's `wgmma` before the next.
     for turn in range(tl.maximum(1, tl.cdiv(columns, 256) * (4 // unroll))):
         block = turn // (4 // unroll)
         for part in tl.static_range(unroll):
             quarter = turn % (4 // unroll) * unroll + part
-            column = (4 * block + quarter) * DEPTH + tl.arange(0, DEPTH)[None, :]
+            # The mask keeps the compiler from counting in 64 bits, which lengthens the loop.
+            column = ((4 * block + quarter) & 0xFFFF) * DEPTH + tl.arange(0, DEPTH)[None, :]
             wanted = present[:, None] if size is None else present[:, None] & (column < columns)
             if size is None and tokens >= 128:  # A mask would cost more than the rows it saves.
                 x = operand(tl.load(inputs[:, None] + column), kind)
@@ -63,10 +65,10 @@ def _sums(
             if flipped:
                 sums = tl.dot(x, tl.trans(tile), sums, input_precision="ieee")
             else:
-                tile = _dealt(tile, 2) if format == BF16 else tile
+                tile = _dealt(tile, 2) if deals else tile
                 sums = tl.dot(tile, tl.trans(x), sums, input_precision="ieee")
     if not flipped:
-        sums = tl.trans(_dealt(sums, 8) if format == BF16 else sums)
+        sums = tl.trans(_dealt(sums, 8) if deals else sums)
     return sums
 
 

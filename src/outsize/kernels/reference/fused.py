@@ -7,12 +7,14 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from outsize.formats.layouts import Format
 from outsize.kernels.reference.attention import AttentionKernels
 from outsize.kernels.reference.matmul import MatmulKernels
 from outsize.kernels.reference.rowwise import RowwiseKernels
 from outsize.kernels.types import (
     ElementwiseFunction,
     Epilogue,
+    Lookups,
     Matrix,
     Operand,
     Pages,
@@ -25,6 +27,10 @@ from outsize.kernels.types import (
 
 class FusedKernels(MatmulKernels, AttentionKernels, RowwiseKernels):
     """Their definitions by the plain kernels."""
+
+    def embed_all(self, format: Format, slabs: Sequence[tuple[int, Lookups]], out: Tensor) -> None:
+        for slab, lookups in slabs:
+            self.embed(format, slab, lookups, out)
 
     def rms_norm_for_matmul(
         self, x: Tensor, gain: Vector, epsilon: float, out: Tensor, also: Prepared
