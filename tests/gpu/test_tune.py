@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 from outsize import LLM
 from outsize.gpu import cuda, tuner
