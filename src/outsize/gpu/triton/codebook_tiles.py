@@ -14,11 +14,18 @@ from outsize.gpu.triton.codes import (
     looked_up,
     low_half,
     numbers,
-    read_bits,
     read_f16,
 )
-from outsize.gpu.triton.gguf_tiles import one_word, two_words
-from outsize.gpu.triton.lines import at, read_field, read_words, sides
+from outsize.gpu.triton.lines import (
+    at,
+    half_word,
+    one_byte,
+    one_word,
+    read_field,
+    read_words,
+    sides,
+    two_words,
+)
 
 IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S = numbers("iq1_s iq1_m iq2_xxs iq2_xs iq2_s")
 IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS = numbers("iq3_xxs iq3_s iq4_nl iq4_xs")
@@ -70,10 +77,10 @@ def _odd_multiple(step, bits, width: tl.constexpr):
 
 
 @triton.jit
-def _iq1_s(panels, size, start, quarter, group, codebook):
+def _iq1_s(panels, size, start, quarter, codebook):
     """Each group has 16 more bits: three for each index, three of scale, and the sign."""
     low = one_word(panels, size, start + 1, quarter)
-    high = read_bits(panels, size, start + 17, 16 * group)
+    high = half_word(panels, size, start + 17, quarter)
     signs, words = ((high >> 15) & 1) * (4 * NIBBLE_BITS), ()
     for i in tl.static_range(4):
         words += (_point(codebook, _byte(low, i) | (((high >> (3 * i)) & 7) << 8)) | signs,)
@@ -82,11 +89,11 @@ def _iq1_s(panels, size, start, quarter, group, codebook):
 
 
 @triton.jit
-def _iq1_m(panels, size, start, quarter, group, codebook):
+def _iq1_m(panels, size, start, quarter, codebook):
     """Each index has a nibble for its high bits and its sign. Each 16 bits of the first two words
     hold four scales, and a quarter of the f16."""
     low, words = one_word(panels, size, start + 4, quarter), ()
-    high = read_bits(panels, size, start + 20, 16 * group)
+    high = half_word(panels, size, start + 20, quarter)
     for i in tl.static_range(4):
         point = _point(codebook, _byte(low, i) | (((high >> (4 * i)) & 7) << 8))
         words += (point + ((high >> (4 * i + 3)) & 1) * (4 * NIBBLE_BITS),)
@@ -109,32 +116,33 @@ def _iq2_xxs(panels, size, start, quarter, codebook):
 
 
 @triton.jit
-def _iq2_scales(panels, size, start, first):
-    step, own = read_f16(panels, size, start, 0) * 0.125, read_bits(panels, size, start + 1, first)
+def _iq2_scales(panels, size, start, place, quarter):
+    step = read_f16(panels, size, start, 0) * 0.125
+    own = one_byte(panels, size, start + place, quarter)
     return [_odd_multiple(step, bits, 4) for bits in (own, own >> 4)]
 
 
 @triton.jit
-def _iq2_xs(panels, size, start, quarter, group, codebook):
+def _iq2_xs(panels, size, start, quarter, codebook):
     """Sixteen bits are an index and its signs."""
     first, second = two_words(panels, size, start + 1, quarter)
     words = [
         _point(codebook, bits & 511) + 4 * _even_signs(bits >> 9)
         for bits in (first, first >> 16, second, second >> 16)
     ]
-    return _tile(words, _iq2_scales(panels, size, start, 8 * (64 + group)), codebook, 8)
+    return _tile(words, _iq2_scales(panels, size, start, 33, quarter), codebook, 8)
 
 
 @triton.jit
-def _iq2_s(panels, size, start, quarter, group, codebook):
+def _iq2_s(panels, size, start, quarter, codebook):
     """The indices' low bytes, the signs, the indices' high bits, and the scales."""
     low, words = one_word(panels, size, start + 1, quarter), ()
     signs = one_word(panels, size, start + 17, quarter)
-    high = read_bits(panels, size, start + 33, 8 * group)
+    high = one_byte(panels, size, start + 33, quarter)
     for i in tl.static_range(4):
         point = _point(codebook, _byte(low, i) | (((high >> (2 * i)) & 3) << 8))
         words += (point + 4 * _eight_signs(signs >> (8 * i)),)
-    return _tile(words, _iq2_scales(panels, size, start, 8 * (72 + group)), codebook, 8)
+    return _tile(words, _iq2_scales(panels, size, start, 37, quarter), codebook, 8)
 
 
 @triton.jit
@@ -146,10 +154,10 @@ def _two_points(codebook, low, high, i: tl.constexpr):
 
 
 @triton.jit
-def _iq3_xxs(panels, size, start, quarter, group, codebook):
+def _iq3_xxs(panels, size, start, quarter, codebook):
     """The indices, and then a word of signs and scale for each group. The values are halved."""
     low, words = two_words(panels, size, start + 1, quarter), ()
-    signs = read_field(panels, size, start + 33, group, 32)
+    signs = one_word(panels, size, start + 33, quarter)
     for i in tl.static_range(4):
         words += (_two_points(codebook, low, 0, i) + 8 * _even_signs(signs >> (7 * i)),)
     scale = _odd_multiple(read_f16(panels, size, start, 0) * 0.5, signs >> 28, 4)
@@ -157,14 +165,14 @@ def _iq3_xxs(panels, size, start, quarter, group, codebook):
 
 
 @triton.jit
-def _iq3_s(panels, size, start, quarter, group, codebook):
+def _iq3_s(panels, size, start, quarter, codebook):
     """The indices' low bytes, their ninth bits, the signs, and the scales."""
     low, words = two_words(panels, size, start + 1, quarter), ()
-    high = read_bits(panels, size, start + 33, 8 * group)
-    signs = read_field(panels, size, start + 37, group, 32)
+    high = one_byte(panels, size, start + 33, quarter)
+    signs = one_word(panels, size, start + 37, quarter)
     for i in tl.static_range(4):
         words += (_two_points(codebook, low, high, i) + 8 * _eight_signs(signs >> (8 * i)),)
-    own = read_field(panels, size, start + 53, 0, 32) >> (4 * group)
+    own = read_field(panels, size, start + 53, 0, 32) >> (8 * quarter + 4 * sides(panels))
     return _tile(words, (_odd_multiple(read_f16(panels, size, start, 0), own, 4),), codebook, 16)
 
 
@@ -175,9 +183,10 @@ def _iq4_nl(panels, size, start, codebook):
 
 
 @triton.jit
-def _iq4_xs(panels, size, start, quarter, group, codebook):
+def _iq4_xs(panels, size, start, quarter, codebook):
     """Its first word is the f16 and the top two bits of each group's scale."""
     first, low = read_field(panels, size, start, 0, 32), read_field(panels, size, start, 1, 32)
+    group = 2 * quarter + sides(panels)
     own = ((low >> (4 * group)) & 15) | ((first >> (12 + 2 * group)) & 48)
     scale = low_half(first) * (own - 32).to(tl.float32)
     words = read_words(panels, size, start + 4 + 16 * quarter, 8, 4)
@@ -186,23 +195,22 @@ def _iq4_xs(panels, size, start, quarter, group, codebook):
 
 @triton.jit
 def load_codebook_tile(panels, size, block, quarter, codebook, format: tl.constexpr):
-    group = 2 * quarter + sides(panels)
     if format == IQ1_S:
-        tile = _iq1_s(panels, size, block * 25, quarter, group, codebook)
+        tile = _iq1_s(panels, size, block * 25, quarter, codebook)
     elif format == IQ1_M:
-        tile = _iq1_m(panels, size, block * 28, quarter, group, codebook)
+        tile = _iq1_m(panels, size, block * 28, quarter, codebook)
     elif format == IQ2_XXS:
         tile = _iq2_xxs(panels, size, block * 33, quarter, codebook)
     elif format == IQ2_XS:
-        tile = _iq2_xs(panels, size, block * 37, quarter, group, codebook)
+        tile = _iq2_xs(panels, size, block * 37, quarter, codebook)
     elif format == IQ2_S:
-        tile = _iq2_s(panels, size, block * 41, quarter, group, codebook)
+        tile = _iq2_s(panels, size, block * 41, quarter, codebook)
     elif format == IQ3_XXS:
-        tile = _iq3_xxs(panels, size, block * 49, quarter, group, codebook)
+        tile = _iq3_xxs(panels, size, block * 49, quarter, codebook)
     elif format == IQ3_S:
-        tile = _iq3_s(panels, size, block * 55, quarter, group, codebook)
+        tile = _iq3_s(panels, size, block * 55, quarter, codebook)
     elif format == IQ4_NL:
         tile = _iq4_nl(panels, size, (4 * block + quarter) * 18, codebook)
     else:
-        tile = _iq4_xs(panels, size, block * 68, quarter, group, codebook)
+        tile = _iq4_xs(panels, size, block * 68, quarter, codebook)
     return tile

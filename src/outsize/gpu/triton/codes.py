@@ -32,12 +32,6 @@ def read_f16(panels, size, start, line):
 
 
 @triton.jit
-def read_bits(panels, size, start, first):
-    """A row's bits from the `first` on, as far as their word goes."""
-    return read_field(panels, size, start, first >> 5, 32) >> (first & 31)
-
-
-@triton.jit
 def bit_fields(words, bits: tl.constexpr, run: tl.constexpr):
     """Quads of the bytes' fields. Each `run` of words gives all its lowest, and then its next."""
     quads = ()

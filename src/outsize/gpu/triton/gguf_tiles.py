@@ -18,42 +18,19 @@ from outsize.gpu.triton.codes import (
     read_f16,
 )
 from outsize.gpu.triton.lines import (
+    one_word,
     read_field,
     read_shared,
     read_words,
     read_words_at,
     sides,
     slots,
+    two_words,
 )
 
 Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q1_0, Q2_0 = numbers("q4_0 q4_1 q5_0 q5_1 q8_0 q1_0 q2_0")
 Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, TQ1_0, TQ2_0 = numbers("q2_k q3_k q4_k q5_k q6_k tq1_0 tq2_0")
 EVEN_BYTES = tl.constexpr(0x00FF00FF)
-
-
-@triton.jit
-def one_word(panels, size, start, quarter, step: tl.constexpr = 8):
-    """Where a group has one, and the next 128 columns' lie a `step` later. It reads those of all
-    four quarters, which makes 16 bytes."""
-    slot, side = slots(4)
-    words = read_words_at(
-        panels, size, start + slot // 2 * step + slot % 2 * 4 + 2 * side, tl.int32
-    )
-    first, second = two_of(words, quarter // 2)
-    return tl.where(quarter % 2 == 0, first, second)
-
-
-@triton.jit
-def two_words(panels, size, start, quarter, step: tl.constexpr = 8):
-    """Where a group has two, and the next quarter's lie a `step` later. It reads two quarters'."""
-    slot, side = slots(4)
-    starts = start + (quarter // 2 * 2 + slot // 2) * step + 4 * side + slot % 2 * 2
-    return two_of(read_words_at(panels, size, starts, tl.int32), quarter % 2)
-
-
-@triton.jit
-def two_of(words, second):
-    return tl.where(second == 0, words[0], words[2]), tl.where(second == 0, words[1], words[3])
 
 
 @triton.jit

@@ -5,7 +5,7 @@ Places and sizes count units of 32 bytes, and what lies past a panel's `size` re
 
 Integer formats are unpacked by groups of 32 columns. A tile has two in each row, so a vector with
 an entry for each group gives every thread of a panel's warp one group to itself, whose scales it
-works out just once. `read_field`, `read_words` and `read_shared` give such vectors.
+works out just once. The functions from `sides` on give such vectors.
 """
 
 import triton
@@ -107,6 +107,47 @@ def read_shared(panels, size, start, count: tl.constexpr):
     words = read_lines(panels, size, start, count, tl.int32)
     words = tl.broadcast_to(words[:, None, :], (words.shape[0], 2, count))
     return _apart(tl.reshape(words, (32 * panels.shape[0], count)))
+
+
+@triton.jit
+def one_word(panels, size, start, quarter, step: tl.constexpr = 8):
+    """Where each of a block's eight groups has one, and the last four's lie a `step` later. It
+    reads those of every quarter, which makes 16 bytes."""
+    slot, side = slots(4)
+    starts = start + slot // 2 * step + slot % 2 * 4 + 2 * side
+    return _one_of(read_words_at(panels, size, starts, tl.int32), quarter)
+
+
+@triton.jit
+def two_words(panels, size, start, quarter, step: tl.constexpr = 8):
+    """Where each has two, and the next quarter's lie a `step` later. It reads two quarters'."""
+    slot, side = slots(4)
+    starts = start + (quarter // 2 * 2 + slot // 2) * step + 4 * side + slot % 2 * 2
+    return _two_of(read_words_at(panels, size, starts, tl.int32), quarter % 2)
+
+
+@triton.jit
+def half_word(panels, size, start, quarter):
+    """Where each has 16 bits, which it gives lowest."""
+    return _one_of(read_shared(panels, size, start, 4), quarter) >> (16 * sides(panels))
+
+
+@triton.jit
+def one_byte(panels, size, start, quarter):
+    """Where each has 8 bits, which it gives lowest."""
+    word = read_field(panels, size, start, quarter // 2, 32)
+    return word >> (quarter % 2 * 16 + 8 * sides(panels))
+
+
+@triton.jit
+def _two_of(words, second):
+    return tl.where(second == 0, words[0], words[2]), tl.where(second == 0, words[1], words[3])
+
+
+@triton.jit
+def _one_of(words, quarter):
+    first, second = _two_of(words, quarter // 2)
+    return tl.where(quarter % 2 == 0, first, second)
 
 
 @triton.jit
