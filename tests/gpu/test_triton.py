@@ -11,8 +11,10 @@ from support.simulator import Simulator
 
 from outsize import LLM
 from outsize.formats.layouts import FORMATS
+from outsize.gpu.problems import MatmulProblem
 from outsize.gpu.trust import TOLERANCES, check
 from outsize.kernels.interface import KERNEL_NAMES
+from outsize.ops.elementwise import FUNCTIONS
 from outsize.runtime.accelerator import all_cases
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -122,3 +124,17 @@ def test_portable_math_compiles_to_ieee_operations_alone():
         assert report["shared"] <= SHARED_LIMITS["sm_89"], report
         assert not report["approximate"], report
         assert not report["tensor_cores"], report
+
+
+@interpreted
+@pytest.mark.thorough
+@pytest.mark.parametrize("rows", [(64,), (32, 32)], ids=["added", "gated"])
+def test_hoppers_widest_tile_writes_every_part_of_its_result(rows, monkeypatch):
+    from outsize.gpu.triton import launch_matmul
+    from outsize.gpu.triton.tuning import MatmulTile
+
+    monkeypatch.setattr(launch_matmul, "matmul_tile", lambda *_: MatmulTile(64, 256, 1, 4, 1))
+    function = FUNCTIONS["add"].with_constants(0.7)
+    case = MatmulProblem(250, FORMATS["bf16"], 256, rows, function).case()
+    device = interpreting(Simulator(delays=0), "f32")
+    assert check(device, device.kernels(), [case])[0].error <= TOLERANCES[0]

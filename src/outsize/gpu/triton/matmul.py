@@ -93,6 +93,12 @@ def _halves(x):
 
 
 @triton.jit
+def _quarters(x):
+    first, last = _halves(x)
+    return _halves(first) + _halves(last)
+
+
+@triton.jit
 def _finish(
     sums, token, present, row, rows, biases, results, aligned: tl.constexpr,
     function: tl.constexpr, gated: tl.constexpr, to_kind: tl.constexpr, rotates: tl.constexpr,
@@ -151,11 +157,11 @@ def _multiply(
             sums, token, present, row, rows, biases, results, aligned, function, gated, to_kind,
             rotates,
         )  # fmt: skip
-    else:  # In halves, or it would run out of registers.
-        halves, tokens, presents = _halves(sums), _halves(token[:, None]), _halves(present[:, None])
-        for half in tl.static_range(2):
+    else:  # In quarters, or it would run out of registers.
+        parts, tokens, presents = [_quarters(x) for x in (sums, token[:, None], present[:, None])]
+        for part in tl.static_range(4):
             _finish(
-                halves[half], tokens[half].reshape(128), presents[half].reshape(128), row, rows,
+                parts[part], tokens[part].reshape(64), presents[part].reshape(64), row, rows,
                 biases, results, aligned, function, gated, to_kind, rotates,
             )  # fmt: skip
 
