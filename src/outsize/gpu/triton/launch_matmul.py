@@ -45,6 +45,8 @@ class MatmulLauncher(Launcher):
         # Recorded kernels rely on these two. Only weights that stay in place have a table.
         self._table = cache(self._new_table)
         self._codebook = cache(self._new_codebook)
+        # With no limit given, ptxas spills a register or two to stay under a round number of them.
+        self._registers = {"maxnreg": 255} if card.capability and not card.has_warpgroups else {}
 
     def prepare(self, x: Tensor, format: Format, out: int) -> None:
         form = self._form(Prepared(format, out))
@@ -236,6 +238,7 @@ class MatmulLauncher(Launcher):
             "function": function[0] and getattr(elementwise, function[0]),
             **self._form(also),
             **self._dependent,
+            **self._registers,
         }
 
     def _slabs(self, matrix: Matrix) -> Tensor | int:
