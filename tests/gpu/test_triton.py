@@ -50,6 +50,14 @@ def is_slow(case):
     return format in FORMATS and format not in ("bf16", *quick)
 
 
+def is_interpreted(case):
+    """Most formats take only the cases that differ in how they call `load_tile`. A GPU runs all."""
+    format, _, rest = case.label.partition(", ")
+    sample = "f32", "f16", "bf16", "q8", "q4z", "fp8", "mxfp4", "q4_k", "iq2_xs"
+    is_distinct = case.kernel == "embed" or rest == "aligned, 1"
+    return is_distinct or format in sample or format not in FORMATS
+
+
 def test_every_kernel_has_a_case():
     tried = {case.kernel for case in CASES} | {"prepare"}  # Only a matmul can read its result.
     assert tried == set(KERNEL_NAMES)
@@ -58,7 +66,11 @@ def test_every_kernel_has_a_case():
 @interpreted
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(c, marks=[pytest.mark.thorough] * is_slow(c)) for c in CASES],
+    [
+        pytest.param(c, marks=[pytest.mark.thorough] * is_slow(c))
+        for c in CASES
+        if is_interpreted(c)
+    ],
     ids=lambda case: f"{case.kernel} {case.label}",
 )
 def test_against_the_reference(case):
