@@ -28,9 +28,11 @@ def tests(bench: Bench) -> None:
     """Every kernel against its reference, and then models' logits, exactness and training."""
     results, cores = bench.scratch / "tests.xml", len(os.sched_getaffinity(0))
     os.environ |= {"OMP_NUM_THREADS": "1", "OUTSIZE_SIMULATE": "1" * bench.simulated}
+    own_kernels = () if bench.simulated else ("unpackers", "sampling", "recurrence")
     status = pytest.main(
         [
-            *("tests/gpu/test_hardware.py", "-q", "-m", "gpu", "--tb=short"),
+            *(f"tests/gpu/test_{name}.py" for name in ("hardware", *own_kernels)),
+            *("-q", "-m", "", "--tb=short"),
             *("-n", str(min(cores, 12)), "--dist", "worksteal"),
             *("--basetemp", str(bench.scratch / "tests"), "--junitxml", str(results)),
         ]

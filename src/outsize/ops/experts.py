@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from outsize._native import ExpertLayer, Routing, expert_row_floats
+from outsize._native import GROUP_COLUMNS, ExpertLayer, Routing, expert_row_floats
 from outsize.kernels.types import Segments
 from outsize.memory.weight import Weight
 from outsize.ops import gpu_experts, matmul
@@ -22,6 +22,7 @@ from outsize.ops.expert_layers import expert_layer
 from outsize.ops.layers import Linear, MoE
 from outsize.ops.operation import Saves, composite, operation
 from outsize.ops.training_store import TrainingStore
+from outsize.system.sizes import round_up
 
 if TYPE_CHECKING:
     from outsize.ops.autograd import Backward, SavedTensor
@@ -160,6 +161,8 @@ def grouped_linear(
     top_k = x.shape[1] // kinds[0][0].weight.shape[1]
     outs = [ops.take(len(x), top_k * kind[0].weight.shape[0]) for kind in kinds]
     store = ops.store
+    if ops.compute.on_gpu:  # For an expert's prepared input, since a dry run visits no expert.
+        store.workspace.borrow(len(x), round_up(x.shape[1] // top_k, GROUP_COLUMNS))
     experts = store.visit(routing, kinds) if isinstance(store, TrainingStore) else routing.used()
     for expert, (own, *results) in _by_expert(routing, experts, top_k, x, *outs):
         ops.run_matmuls(own, [kind[expert] for kind in kinds], results)
