@@ -2,7 +2,8 @@
 
 Each row is a kernel on a target. The exit status is 1 if any misses a gate:
 
-    spill      It keeps nothing on the stack.
+    spill      A matmul keeps nothing on the stack. Attention does, since it holds a segment's sums
+               beside the running ones, but its inner loop must not touch that.
     shared     It fits the shared memory of the target's card.
     loads      A matmul's loop reads its weights' codes 16 bytes to a thread. `wide` is the share of
                bytes that it reads so, and must be half or more. The rest are scales and other
@@ -118,6 +119,7 @@ class Figures(NamedTuple):
     loop: int
     a_weight: float | None
     a_turn: float
+    spills_in_loop: bool
 
     @classmethod
     def of(cls, launch: Launch, has_weights: bool) -> "Figures":
@@ -140,11 +142,12 @@ class Figures(NamedTuple):
             len(loop),
             32 * len(loop) * launch.constants["tile_tokens"] / work if has_weights else None,
             len(loop) * TURN / work,
+            any(x.text.startswith(("LDL", "STL")) for x in loop),
         )
 
     def missed(self, target: str, call: str, format: Format) -> list[str]:
         gates = {
-            "spill": not self.spill,
+            "spill": not (self.spills_in_loop if call.startswith("attention") else self.spill),
             "shared": self.shared <= TARGETS[target].card.shared_bytes,
             "loads": self.wide >= 0.5,
             "pipelined": self.pipelined,

@@ -16,7 +16,9 @@ from outsize.runtime.options import Options
 from outsize.system.sizes import KIB
 
 ON_GPU = {"device": "cuda", "placement": "gpu", "speculation": "off", "max_model_len": 640}
-SHAPE = {"hidden_size": 96, "intermediate_size": 96, "head_dim": 32, "dtype": torch.bfloat16}
+# In whole groups of 32 columns, as real models' are.
+WIDTHS = "hidden", "intermediate", "moe_intermediate", "shared_expert_intermediate"
+SHAPE = {f"{name}_size": 96 for name in WIDTHS} | {"head_dim": 32, "linear_value_head_dim": 32}
 
 
 @contextmanager
@@ -38,6 +40,8 @@ def decoding(folder, params, sequences=1, **options):
         thorough("llama", "original", 4, 8),
         thorough("qwen3_moe", "original", 1, 11),
         thorough("gpt_oss", "q8", 4, 12),
+        thorough("glm4_moe", "q8", 4, 16),
+        thorough("qwen3_5_moe_text", "q8", 1, 19),
     ],
 )
 def test_a_decoding_layer_takes_few_launches(family, weights, sequences, most, save, simulate):

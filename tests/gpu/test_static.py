@@ -62,13 +62,14 @@ def test_the_widths_of_loads(text, size):
     [
         QUICK,
         thorough("--targets sm_80 sm_89 sm_120 --kernels prefill --formats bf16"),
+        thorough("--targets sm_80 sm_89 sm_90 sm_120 --kernels attention-decode attention-prefill"),
         # The targets share the formats out.
         *(
             thorough(f"--targets {target} --kernels decode --formats {' '.join(WEIGHTS[n::4])}")
             for n, target in enumerate(NVIDIA)
         ),
     ],
-    ids=["quick", "bf16", *NVIDIA],
+    ids=["quick", "bf16", "attention", *NVIDIA],
 )
 def test_the_hot_kernels_pass(options):
     done = uninterpreted.python("-m", "benchmarks.gpu_static", *options.split())
