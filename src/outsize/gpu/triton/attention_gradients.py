@@ -10,8 +10,9 @@ segment's first block, and the end of the blocks that see it.
 import triton
 import triton.language as tl
 
-from outsize.gpu.triton.attention import DIMS, quantised, saturated
+from outsize.gpu.triton.attention import DIMS
 from outsize.gpu.triton.gradients import TOKENS, block_tokens
+from outsize.gpu.triton.kv_pages import quantised, saturated
 from outsize.gpu.triton.lines import aligned_at, at
 from outsize.gpu.triton.portable import exp, inverse, softmax_exp
 from outsize.gpu.triton.tiles import F16, Q8, operand

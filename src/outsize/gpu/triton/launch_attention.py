@@ -8,7 +8,7 @@ from triton import next_power_of_2
 
 from outsize._native import PAGE_TOKENS, SEGMENT_TOKENS
 from outsize.formats.layouts import F16, F32, Format
-from outsize.gpu.triton import attention
+from outsize.gpu.triton import attention, kv_pages
 from outsize.gpu.triton.launcher import Launcher, are_aligned
 from outsize.gpu.triton.tuning import attention_tile
 from outsize.kernels.types import VALUE_BLOCK, Pages, Places, Prepared, Turning
@@ -46,7 +46,7 @@ class AttentionLauncher(Launcher):
         where = *arrays, pages.address, pages.stride, pages.start, pages.until
         table, gains, epsilon, turned = turning or (None, (), 0.0, q)
         self.launch(
-            attention.write_kv, (tokens, cache.kv_heads), k, v, *where, q, turned, table,
+            kv_pages.write_kv, (tokens, cache.kv_heads), k, v, *where, q, turned, table,
             *([gain.address for gain in gains] or [0, 0]), epsilon,
             key_dim=key_dim, value_dim=value_dim, format=format.code,
             dims=max(32, next_power_of_2(max(key_dim, value_dim))),
