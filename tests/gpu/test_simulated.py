@@ -84,7 +84,11 @@ def test_ram_spares_the_drive_and_compression_the_bus(save, simulate, monkeypatc
 
 @pytest.mark.usefixtures("eager")
 @pytest.mark.parametrize("placement", [thorough("gpu"), "hybrid", thorough("dynamic")])
-def test_adapters_a_draft_and_the_prompt_cache(placement, tiny_folder, save, simulate, tmp_path):
+def test_adapters_a_draft_and_the_prompt_cache(
+    placement, tiny_folder, save, simulate, rates, tmp_path
+):
+    if placement == "dynamic":  # It needs the bus's rate, whose probe is larger than this GPU.
+        rates(bus=1e9)
     save_adapter(tiny.random_model(), tmp_path / "a", target_modules="all-linear")
     options = {"lora": tmp_path / "a", "adapter": "a", "max_model_len": 640}
     expected, _ = replies(tiny_folder, **options)
