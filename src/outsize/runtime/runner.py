@@ -205,7 +205,9 @@ class Runner:
             self._save_scores()
         if self._draft and not self._draft.is_self:
             self._forward_draft(batch)
-        return self.executor.forward(batch, resident=self._is_resident(), waits=not scored)
+        # Beside a lane, benchmarks/overlap.py decodes at half the speed without this wait.
+        waits = not scored or self.lane is not None
+        return self.executor.forward(batch, resident=self._is_resident(), waits=waits)
 
     def _forward_draft(self, batch: Batch) -> HiddenStates:
         if not self.has_self_draft:
