@@ -19,16 +19,25 @@ from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
 from outsize.ops.layers import Heads, Norm, PerHead
 
-_EPSILON = 1e-6  # The inner norms do not take the config's.
+_EPSILON = 1e-6  # DeepSeek's inner norms do not take the config's.
 
 
 class LatentAttention:
-    """DeepSeek's attention layer."""
+    """DeepSeek's attention layer. Unless it `rotates`, the part of the keys that all heads share
+    knows nothing of positions, and may have no columns."""
 
-    def __init__(self, config: Config, weights: Weights, name: str) -> None:
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        name: str,
+        rotates: bool = True,
+        epsilon: float = _EPSILON,
+    ) -> None:
         hidden, bias = config.count("hidden_size"), config.flag("attention_bias")
         self.heads = heads = config.count("num_attention_heads")
-        self.plain, self.turned = config.count("qk_nope_head_dim"), config.count("qk_rope_head_dim")
+        self.plain, shared = config.count("qk_nope_head_dim"), "qk_rope_head_dim"
+        self.turned = config.count(shared) if rotates or config.get(shared) else 0
         self.rank, values = config.count("kv_lora_rank"), config.count("v_head_dim")
         if self.plain % PANEL_ROWS or values % PANEL_ROWS:
             raise invalid(f"qk_nope_head_dim and v_head_dim must be multiples of {PANEL_ROWS}")
@@ -47,9 +56,9 @@ class LatentAttention:
         )
         self.q_norm: Norm | None = None
         if low:
-            self.q_norm = weights.norm(f"{name}.q_a_layernorm", low, _EPSILON)
+            self.q_norm = weights.norm(f"{name}.q_a_layernorm", low, epsilon)
             self.q_up = weights.linear(f"{name}.q_b_proj", queries, low)
-        self.kv_norm = weights.norm(f"{name}.kv_a_layernorm", self.rank, _EPSILON)
+        self.kv_norm = weights.norm(f"{name}.kv_a_layernorm", self.rank, epsilon)
         stored, runs = f"{name}.kv_b_proj", (self.plain, values)
         parts = [
             weights.declare(f"{stored}.{kind}", Role.LATENT, heads * rows, self.rank)
@@ -58,9 +67,9 @@ class LatentAttention:
         weights.stacks[f"{stored}.weight"] = Stack((heads * sum(runs), self.rank), parts, runs)
         self.to_keys, self.to_values = (PerHead(part, heads) for part in parts)
         self.output = weights.linear(f"{name}.o_proj", hidden, heads * values, bias)
-        self.rotary = build_rotary(config, self.turned)
+        self.rotary = build_rotary(config, self.turned) if rotates else None
         self.interleaved = config.flag("rope_interleave")
-        amplitude = score_amplitude(config)
+        amplitude = score_amplitude(config) if rotates else 1
         scale = amplitude * amplitude / math.sqrt(self.plain + self.turned)
         self.cache = KVCache(1, self.rank + self.turned, narrower_values=self.rank)
         self.absorbed = Heads(self.cache, scale)
@@ -69,15 +78,23 @@ class LatentAttention:
         q, kv = ops.linear(x, self.q, self.kv)
         if self.q_norm:
             (q,) = ops.linear(ops.rms_norm(q, self.q_norm), self.q_up)
+        q, k, latent = self._absorb(ops, q, kv, batch)
+        return ops.per_head(ops.attention(q, k, latent, self.absorbed, batch), self.to_values)
+
+    def _absorb(self, ops: Ops, q: Tensor, kv: Tensor, batch: Batch) -> tuple[Tensor, ...]:
+        """The queries in the latent space, the keys, and the latents that those begin with."""
+        if not self.turned:
+            latent = ops.rms_norm(kv, self.kv_norm)
+            return ops.per_head(q, self.to_keys, True), latent, latent
         q, q_turned = ops.split(q, self.plain, self.turned)
         latent, k_turned = ops.split(kv, self.rank, self.turned)
         latent, q = ops.rms_norm(latent, self.kv_norm), ops.per_head(q, self.to_keys, True)
         q = ops.join(q, self._turn(ops, q_turned, self.heads, batch), self.heads)
-        k = ops.join(latent, self._turn(ops, k_turned, 1, batch), 1)
-        attended = ops.attention(q, k, latent, self.absorbed, batch)
-        return ops.per_head(attended, self.to_values)
+        return q, ops.join(latent, self._turn(ops, k_turned, 1, batch), 1), latent
 
     def _turn(self, ops: Ops, x: Tensor, heads: int, batch: Batch) -> Tensor:
+        if not self.rotary:
+            return x
         if self.interleaved:  # Queries and keys are reordered alike, so their products stay.
             evens, odds = ops.split(x, 1, 1)
             x = ops.join(evens, odds, heads)
