@@ -4,25 +4,9 @@
 
 #include "bindings/bindings.h"
 #include "heads.h"
-#include "scalar_math.h"
+#include "rope_table.h"
 
 namespace outsize {
-namespace {
-
-void fill_rope_row(int32_t position, const std::vector<float>& frequencies, float amplitude,
-                   float* row) {
-  const size_t half = frequencies.size();
-  for (size_t i = 0; i < half; ++i) {
-    // The angle is rounded to fp32, as it was when the models were trained.
-    const float angle = static_cast<float>(position) * frequencies[i];
-    double sine, cosine;
-    sine_cosine(angle, sine, cosine);
-    row[i] = static_cast<float>(cosine) * amplitude;
-    row[half + i] = static_cast<float>(sine) * amplitude;
-  }
-}
-
-}  // namespace
 
 void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
   nb::class_<AttentionShape>(module, "AttentionShape")
@@ -110,13 +94,16 @@ void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
       Unlocked());
   cpu.def(
       "rope_table",
-      [](Cpu& self, Address given, int64_t tokens, const std::vector<float>& frequencies,
-         float amplitude, Address table) {
+      [](Cpu& self, Address given, Address grid_table, int64_t tokens,
+         const std::vector<float>& frequencies, float amplitude, const std::vector<int>& axes,
+         int32_t group, Address table) {
         // Not on the team: beside a GPU, another thread may be attending with that.
-        self.perform("rope", [=, positions = self.input(given)] {
+        self.perform("rope", [=, positions = self.input(given), grids = self.input(grid_table)] {
           FloatMode mode;
           for (int64_t token = 0; token < tokens; ++token) {
-            fill_rope_row(positions.get()[token], frequencies, amplitude,
+            const int32_t position = positions.get()[token] / group * group;
+            const int32_t* own = grid_table ? grids.get() + grids.get()[token] : nullptr;
+            fill_rope_row(coordinates_of(position, own), frequencies, axes, amplitude,
                           at(table) + token * 2 * frequencies.size());
           }
         });

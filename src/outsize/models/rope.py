@@ -6,6 +6,7 @@ Powers and logarithms are taken in decimal arithmetic, which, unlike libm, is th
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from decimal import Context, Decimal
 from functools import lru_cache
 
@@ -13,6 +14,7 @@ from outsize.models.config import Config, invalid
 from outsize.ops.layers import Rotary
 
 _DECIMAL = Context(prec=24)
+_MULTIMODAL = "qwen3_5", "qwen4"  # The families whose RoPE has three axes.
 _TRAINED = "original_max_position_embeddings"
 
 
@@ -25,7 +27,17 @@ def build_rotary(config: Config, head_dim: int, partial: bool = False) -> Rotary
         raise invalid("partial_rotary_factor is not supported for this family")
     if share > 1 or (head_dim := int(head_dim * share)) % 2 or not head_dim:
         raise invalid("partial_rotary_factor must leave an even part of each head")
-    return _SCALINGS[kind](list(_plain(rope.number("rope_theta"), head_dim)), rope, config)
+    rotary = _SCALINGS[kind](list(_plain(rope.number("rope_theta"), head_dim)), rope, config)
+    if not str(config.get("model_type")).startswith(_MULTIMODAL):
+        return rotary
+    return replace(rotary, axes=_axes(rope.get("mrope_section", [11, 11, 10]), head_dim // 2))
+
+
+def _axes(sections: object, pairs: int) -> tuple[int, ...]:
+    """Time, rows and columns take turns. Time has those that are left."""
+    if not isinstance(sections, list) or [type(each) for each in sections] != [int] * 3:
+        raise invalid("mrope_section must be a list of three whole numbers")
+    return tuple(pair % 3 * (pair // 3 < sections[pair % 3]) for pair in range(pairs))
 
 
 @lru_cache(16)

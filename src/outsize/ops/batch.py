@@ -42,6 +42,16 @@ class InputEmbeddings(NamedTuple):
         return start < self.start + len(self.rows) and self.start < end
 
 
+class Grid(NamedTuple):
+    """The tokens of an image, row by row, for RoPE with several axes (Wang et al., *Qwen2-VL*,
+    2024). They share one time, and the text after them goes on from the end of its longer side."""
+
+    start: int  # A position in the sequence.
+    rows: int
+    columns: int
+    merge: int = 1  # They come in squares of this side, and it is the squares that go row by row.
+
+
 @dataclass(frozen=True)
 class Segment:
     """Consecutive tokens of one sequence."""
@@ -54,6 +64,7 @@ class Segment:
     state: State | None = None
     groups: int = 1
     embeddings: Sequence[InputEmbeddings] = ()  # Those outside the segment are ignored.
+    grids: Sequence[Grid] = ()  # All of the sequence's, in order.
 
     @property
     def end(self) -> int:
@@ -74,7 +85,8 @@ class Segment:
 
 class Batch:
     """Segments as the flat arrays that kernels read. `addresses` are those of `positions`,
-    `table_starts` and each of `page_tables`, and are all that changes when a step is replayed."""
+    `table_starts`, each of `page_tables` and any `grid_table`, and are all that changes when a step
+    is replayed."""
 
     def __init__(self, segments: Sequence[Segment]) -> None:
         self.segments = segments
@@ -97,6 +109,11 @@ class Batch:
                 table.extend(state)
                 table.extend(segment.pages[group::groups])
         self.addresses = [each.buffer_info()[0] for each in self._arrays]
+        self.grid_table = 0  # Its address, if any segment has grids.
+        if any(segment.grids for segment in segments):
+            self._grid_table = _grid_table(segments)
+            self.grid_table = self._grid_table.buffer_info()[0]
+            self.addresses.append(self.grid_table)
 
     @cached_property
     def positions(self) -> np.ndarray:
@@ -147,6 +164,15 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.token_ids)
+
+
+def _grid_table(segments: Sequence[Segment]) -> "array[int]":
+    """For each token, where in this its sequence's grids begin. There they follow their count."""
+    starts, lists, tokens = array("i"), array("i"), sum(len(each.token_ids) for each in segments)
+    for segment in segments:
+        starts.extend([tokens + len(lists)] * len(segment.token_ids))
+        lists.extend([len(segment.grids), *chain.from_iterable(segment.grids)])
+    return starts + lists
 
 
 _EMPTY = Batch([])

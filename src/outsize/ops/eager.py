@@ -153,8 +153,9 @@ class EagerOps(Ops):
     def _cosines_and_sines(self, rotary: Rotary, batch: Batch) -> np.ndarray:
         table = np.empty((len(batch), 2 * len(rotary.frequencies)), np.float32)
         self.compute.cpu.rope_table(
-            batch.addresses[0], len(batch), rotary.frequencies, rotary.amplitude, table.ctypes.data
-        )
+            batch.addresses[0], batch.grid_table, len(batch), rotary.frequencies, rotary.amplitude,
+            rotary.axes, rotary.group, table.ctypes.data,
+        )  # fmt: skip
         return table
 
 

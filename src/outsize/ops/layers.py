@@ -58,6 +58,11 @@ class Rotary:
 
     frequencies: tuple[float, ...]  # Radians per position, for each pair of a head's columns.
     amplitude: float = 1.0
+    axes: tuple[int, ...] = ()  # What each frequency follows in a `Grid`: time, row or column.
+    group: int = 1  # Positions are rounded down to a multiple of this.
+
+    def __post_init__(self) -> None:
+        assert len(self.axes) in (0, len(self.frequencies)) and {*self.axes} <= {0, 1, 2}
 
 
 class HeadRotation(NamedTuple):

@@ -88,7 +88,8 @@ class CpuBackend(Backend):
     def perform(self, work: Callable[[], None], store: Store, ops: EagerOps, batch: Batch) -> None:
         plain = len(batch.segments) == 1 or len(batch.turns) == 1
         if plain and not (store.spilled and store.spilled.in_use):
-            self._replay(("blocks", len(batch)), work, store, ops, batch.addresses)
+            kind = "blocks with grids" if batch.grid_table else "blocks"
+            self._replay((kind, len(batch)), work, store, ops, batch.addresses)
         else:
             work()
 
