@@ -50,7 +50,7 @@ WEIGHTS = [name for name, format in FORMATS.items() if not format.compresses]
 # Llama 3.1 8B's MLP and attention, and an expert of Qwen3.5-35B-A3B.
 DENSE, EXPERT, CHOSEN_EXPERTS = (14336, 4096), (512, 2048), 8
 PREFILL, CONTEXT, HEADS, KV_HEADS, HEAD_DIM = 2048, 8192, 32, 8, 128
-SWIGLU = FUNCTIONS["swiglu"].with_constants(SILU)
+SWIGLU = FUNCTIONS["glu"].with_constants(*SILU.constants)
 ADDRESS = 1 << 40  # Nothing is run, so nothing has to be there.
 
 # A sixth of the 906 that a plain loop took, with 64 rows, 128 tokens and 64 columns on four warps.

@@ -28,7 +28,9 @@ struct Job {
 };
 
 void run_expert(const Job& job, Team& team, size_t member, float* scratch) {
-  const auto& [gate, up, down, gating, numbers, biases] = job.layer;
+  const auto& [matrices, gating, numbers, biases] = job.layer;
+  const int count = matrices.size();
+  const ExpertMatrix &gate = matrices[0], &up = matrices[count - 2], &down = matrices[count - 1];
   const int expert = job.wave[member].first;
   const uintptr_t* slabs = job.wave[member].second.data();
   const int64_t first = job.routing.starts[expert], tokens = job.tokens(member);
@@ -51,7 +53,7 @@ void run_expert(const Job& job, Team& team, size_t member, float* scratch) {
   };
   const auto multiply = [&](const ExpertMatrix& matrix, int place, const float* x, float* out,
                             Epilogue epilogue = {}) {
-    const uintptr_t bias = job.layer.biases.empty() ? 0 : job.layer.biases[3 * expert + place];
+    const uintptr_t bias = biases.empty() ? 0 : biases[count * expert + place];
     MatmulArgs args = {matrix.format, x,
                        tokens,        matrix.columns,
                        slabs,         matrix.slab_rows,
@@ -64,10 +66,10 @@ void run_expert(const Job& job, Team& team, size_t member, float* scratch) {
   };
   float* const inner = gated + tokens * padded(gate.rows);
   const float* x = arrange(gate, job.x, sources);
-  multiply(gate, 0, x, gated);
+  if (count == 3) multiply(gate, 0, x, gated);  // Otherwise the gating ignores it.
   if (up.activations != gate.activations) x = arrange(up, job.x, sources);
-  multiply(up, 1, x, inner, {.gate = gated, .gating = gating});
-  multiply(down, 2, arrange(down, inner, nullptr), job.out + first * down.rows);
+  multiply(up, count - 2, x, inner, {.gate = gated, .gating = gating});
+  multiply(down, count - 1, arrange(down, inner, nullptr), job.out + first * down.rows);
 }
 
 }  // namespace
@@ -91,7 +93,8 @@ void run_experts(const Kernels& kernels, Team& team, const ExpertLayer& layer,
     for (size_t member : busiest) run_expert(job, team, member, scratch);
     return;
   }
-  const int64_t lane_floats = most * expert_row_floats(layer.gate.rows, layer.gate.columns);
+  const int64_t lane_floats =
+      most * expert_row_floats(layer.matrices[0].rows, layer.matrices[0].columns);
   std::atomic<size_t> next = 0;
   team.run(team.size(), [&](int64_t lane) {
     thread_local Team alone(1);

@@ -8,7 +8,7 @@
 
 namespace outsize {
 
-// One of the three matrices of every expert in a layer.
+// One of the matrices of every expert in a layer.
 struct ExpertMatrix {
   Format format;
   Activations activations;
@@ -19,10 +19,10 @@ struct ExpertMatrix {
 
 // A MoE layer's experts, as one store has them.
 struct ExpertLayer {
-  ExpertMatrix gate, up, down;
+  std::vector<ExpertMatrix> matrices;  // A gate, if they have one, then `up` and `down`.
   Gating gating;
   std::vector<int> numbers;       // Each expert's in the cache, or -1 if it is another's.
-  std::vector<uintptr_t> biases;  // None, or three for each expert.
+  std::vector<uintptr_t> biases;  // None, or one for each matrix of each expert.
 };
 
 // Experts that are at hand: each one's place in its layer, and the addresses of its gate's, up's

@@ -251,7 +251,7 @@ def expert_weights(count):
 
 def layer_of(numbers):
     matrix = _native.ExpertMatrix(BF16.code, BF16.activations, 32, 32, 16)
-    return _native.ExpertLayer(matrix, matrix, matrix, _native.Gating(1, 0), numbers, [])
+    return _native.ExpertLayer([matrix] * 3, "glu", (1, 0, 0), numbers, [])
 
 
 def routed(logits, top_k):

@@ -4,6 +4,9 @@
 
 #include <nanobind/nanobind.h>
 
+#include <array>
+#include <string>
+
 #include "cpu.h"
 
 namespace nb = nanobind;
@@ -17,6 +20,8 @@ template <class T = float>
 T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
+
+Gating gating_named(const std::string& function, const std::array<float, 3>& constants);
 
 void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu);
 void bind_recurrence(nb::module_& module, nb::class_<Cpu>& cpu);

@@ -1,8 +1,10 @@
 // The bindings for mixtures of experts.
 #include "experts.h"
 
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/bindings.h"
@@ -23,7 +25,7 @@ void run_wave(Cpu& cpu, const ExpertLayer& layer, const Routing& routing, const 
   timeline::timed("experts", work, [&] {
     timeline::Cost cost;
     for (const auto& [expert, slabs] : wave) {
-      for (const ExpertMatrix& matrix : {layer.gate, layer.up, layer.down}) {
+      for (const ExpertMatrix& matrix : layer.matrices) {
         cost = cost + timeline::matmul_cost(matrix.format, routing.rows(expert), matrix.rows,
                                             matrix.columns, matrix.activations);
       }
@@ -79,8 +81,12 @@ void bind_types(nb::module_& module) {
         new (self) ExpertMatrix{Format{format}, Activations{activations}, rows, columns, slab_rows};
       });
   nb::class_<ExpertLayer>(module, "ExpertLayer", "A MoE layer's experts, as one store has them.")
-      .def(nb::init<ExpertMatrix, ExpertMatrix, ExpertMatrix, Gating, std::vector<int>,
-                    std::vector<Address>>())
+      .def("__init__",
+           [](ExpertLayer* self, std::vector<ExpertMatrix> matrices, const std::string& function,
+              const std::array<float, 3>& constants, std::vector<int> numbers,
+              std::vector<Address> biases) {
+             new (self) ExpertLayer{matrices, gating_named(function, constants), numbers, biases};
+           })
       .def_ro("numbers", &ExpertLayer::numbers);
   module.def("expert_row_floats", &expert_row_floats);
 }
@@ -139,6 +145,15 @@ void bind_cache(nb::module_& module) {
 }
 
 }  // namespace
+
+Gating gating_named(const std::string& function, const std::array<float, 3>& constants) {
+  const auto [a, b, c] = constants;
+  if (function == "glu") return {Gating::kGlu, {a, b, c}};
+  if (function == "clamped_glu") return {Gating::kClampedGlu, {a, b, c}};
+  if (function == "softcapped_glu") return {Gating::kSoftcappedGlu, {a, b, c}};
+  if (function == "squared_relu") return {Gating::kSquaredRelu, {a, b, c}};
+  throw std::invalid_argument("csrc/kernels/epilogue.h lacks the function " + function);
+}
 
 void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu) {
   bind_types(module);

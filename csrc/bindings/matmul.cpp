@@ -30,10 +30,8 @@ MatmulArgs arguments(Address x, int64_t tokens, int64_t columns, const Target& t
     const auto& [function, operand, constants] = *ending;
     if (function == "add") {
       args.epilogue = {.residual = at(operand), .factor = constants[0]};
-    } else if (function == "swiglu") {
-      args.epilogue = {.gate = at(operand), .gating = gating_of(constants.data())};
     } else {
-      throw std::invalid_argument("csrc/kernels/epilogue.h lacks the function " + function);
+      args.epilogue = {.gate = at(operand), .gating = gating_named(function, constants)};
     }
   }
   return args;

@@ -76,12 +76,25 @@ void elementwise(Cpu& self, const std::string& function, const std::array<float,
 }
 
 void bind_rowwise(nb::module_& module, nb::class_<Cpu>& cpu) {
-  nb::class_<Gating>(module, "Gating")
-      .def(nb::init<float, float, float>(), nb::arg("steepness"), nb::arg("limit"),
-           nb::arg("cubic") = 0.f)
-      .def_ro("cubic", &Gating::cubic)
-      .def_ro("steepness", &Gating::steepness)
-      .def_ro("limit", &Gating::limit);
+  module.attr("MAX_RESIDUAL_STREAMS") = kMostStreams;
+  cpu.def(
+      "mix_runs",
+      [](Cpu& self, Address weights, Address x, int64_t rows, int64_t inputs, int64_t outputs,
+         int64_t run, Address out) {
+        self.perform("mix", [=, &self] {
+          self.kernels.mix_runs(self.team, {at(weights), at(x), rows, inputs, outputs, run},
+                                at(out));
+        });
+      },
+      Unlocked());
+  cpu.def(
+      "sinkhorn",
+      [](Cpu& self, Address x, int64_t rows, int size, int rounds, float epsilon, Address out) {
+        self.perform("mix", [=, &self] {
+          self.kernels.sinkhorn(self.team, at(x), rows, size, rounds, epsilon, at(out));
+        });
+      },
+      Unlocked());
   cpu.def(
       "copy_columns",
       [](Cpu& self, Address destination, int64_t destination_stride, Address source,

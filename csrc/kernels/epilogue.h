@@ -5,7 +5,7 @@
 
 namespace outsize::OUTSIZE_ISA {
 
-// `row` is the weight's first for this vector. The bits are those of Add and Swiglu.
+// `row` is the weight's first for this vector. The bits are those of elementwise.h.
 OUTSIZE_INLINE void finish_sums(const MatmulArgs& args, int64_t token, int64_t row, F32 sums) {
   const int64_t at = token * args.out_stride + row, left = args.rows - row;
   const Epilogue& epilogue = args.epilogue;
@@ -13,7 +13,7 @@ OUTSIZE_INLINE void finish_sums(const MatmulArgs& args, int64_t token, int64_t r
   if (epilogue.residual) {
     sums = load_first(epilogue.residual + at, left) + sums * splat(epilogue.factor);
   } else if (epilogue.gate) {
-    sums = Gated(epilogue.gating, load_first(epilogue.gate + at, left), sums).value();
+    sums = gated(epilogue.gating, load_first(epilogue.gate + at, left), sums);
   }
   store_first(args.out + at, left, sums);
 }

@@ -16,6 +16,7 @@
 #include "kernels/pack.h"
 #include "kernels/rowwise.h"
 #include "kernels/rowwise_backward.h"
+#include "kernels/runs.h"
 
 namespace outsize::OUTSIZE_ISA {
 
@@ -40,6 +41,8 @@ extern const Kernels kKernels = {
     .rms_norm = rms_norm,
     .rope = rope,
     .elementwise = elementwise,
+    .mix_runs = mix_runs,
+    .sinkhorn = sinkhorn,
     .combine = combine,
     .add_scaled = add_scaled,
     .log_softmax = log_softmax,

@@ -124,15 +124,11 @@ struct PrepareArgs {
   const int32_t* rows = nullptr;  // Each token's in `x`, if they are not in order.
 };
 
-// up * gate * sigmoid(steepness * (gate + cubic * gate^3)).
-// With a limit, gpt-oss's: the gate is capped, and `up` is clamped and then has 1 added.
+// How an MLP joins its gate and `up`: one of the functions of elementwise.h, with its constants.
 struct Gating {
-  float steepness, limit, cubic = 0;
+  enum { kGlu, kClampedGlu, kSoftcappedGlu, kSquaredRelu } function;
+  float constants[3];
 };
-
-static constexpr Gating gating_of(const float* constants) {
-  return {constants[0], constants[1], constants[2]};
-}
 
 // A matrix of floats. A step of 0 broadcasts it, and a column's is otherwise 1.
 struct Strided {
@@ -153,7 +149,7 @@ struct ElementwiseArgs {
 struct Epilogue {
   const float *residual = nullptr, *gate = nullptr;
   float factor = 1;
-  Gating gating = {1, 0};
+  Gating gating = {};
 };
 
 struct MatmulArgs {
@@ -237,6 +233,14 @@ struct DeltaArgs {
   const float* records;
 };
 
+// Each of a row's `outputs` runs is a sum of its `inputs` runs.
+struct MixArgs {
+  const float *weights, *x;  // [rows, inputs, outputs], or null for ones, and [rows, inputs, run].
+  int64_t rows, inputs, outputs, run;
+};
+
+constexpr int kMostStreams = 16;  // The largest matrix that `sinkhorn` takes.
+
 struct CombineArgs {
   const float *grouped, *weights;  // Null weights count as ones.
   const int32_t* places;           // The row of `grouped` for each token's choices.
@@ -295,6 +299,7 @@ struct Kernels {
   void (*convolve)(Team&, const ConvolutionArgs&);
   void (*delta_inputs)(Team&, const DeltaInputArgs&, float* records);
   void (*delta_rule)(Team&, const DeltaArgs&, float* out);
+  // A null gain is all ones.
   void (*rms_norm)(Team&, const float* x, const float* gain, float epsilon, int64_t rows,
                    int64_t columns, float* out);
   // `table` holds each token's cosines, then its sines. A `direction` of -1 turns back.
@@ -302,6 +307,9 @@ struct Kernels {
                int64_t head_dim, float direction, float* out);
   // False if there is no such function.
   bool (*elementwise)(Team&, const char* function, const ElementwiseArgs&);
+  void (*mix_runs)(Team&, const MixArgs&, float* out);
+  void (*sinkhorn)(Team&, const float* x, int64_t rows, int size, int rounds, float epsilon,
+                   float* out);
   void (*combine)(Team&, const CombineArgs&, float* out);
   // out = x + factor * y, where a null x counts as zero.
   void (*add_scaled)(Team&, const float* x, const float* y, float factor, int64_t count,

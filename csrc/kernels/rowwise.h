@@ -33,8 +33,8 @@ inline void rms_norm(Team& team, const float* x, const float* gain, float epsilo
     const F32 inverse = splat(inverse_rms(in, columns, epsilon));
     for (int64_t i = 0; i < columns; i += kLanes) {
       const int64_t left = columns - i;
-      store_first(out + row * columns + i, left,
-                  load_first(in + i, left) * inverse * load_first(gain + i, left));
+      const F32 unit = load_first(in + i, left) * inverse;
+      store_first(out + row * columns + i, left, gain ? unit * load_first(gain + i, left) : unit);
     }
   });
 }

@@ -34,7 +34,9 @@ inline void rms_norm_gradient(Team& team, const NormGradientArgs& args) {
     return load_first(matrix + row * columns + i, columns - i);
   };
   parallel_rows(team, args.rows, columns, [&](int64_t row) {
-    const auto slope = [&](int64_t i) { return at(args.gradient, row, i) * at(args.gain, 0, i); };
+    const auto slope = [&](int64_t i) {
+      return at(args.gradient, row, i) * (args.gain ? at(args.gain, 0, i) : splat(1));
+    };
     F32 products = zero();
     for (int64_t i = 0; i < columns; i += kLanes)
       products = fma(slope(i), at(args.x, row, i), products);

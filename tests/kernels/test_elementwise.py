@@ -13,10 +13,11 @@ from outsize.memory.workspace import Workspace
 from outsize.ops.autograd import Backward, Tape
 from outsize.ops.compute import Compute
 from outsize.ops.eager import EagerOps
-from outsize.ops.elementwise import FUNCTIONS
+from outsize.ops.elementwise import FUNCTIONS, OPERATIONS
 from outsize.ops.training_store import GradientSlab, TrainingStore
 
-BINARY = [name for name in FUNCTIONS if name != "scale"]
+UNARY = [name for name, op in OPERATIONS.items() if FUNCTIONS[name].reference.__name__ != name]
+BINARY = [name for name in OPERATIONS if name not in UNARY]
 KINDS = "matrix", "column", "row", "number"
 PAIRS = [pair for pair in product(KINDS, KINDS) if {"matrix", "column"} & set(pair)]
 every_operation = pytest.mark.parametrize("name", BINARY)
@@ -47,7 +48,7 @@ def gradients(bench, name, given, constants, gradient):
     whole = tape.begin(torch.cat(tensors, 1), wanted=True)
     parts = tape.split(whole, *widths) if len(tensors) == 2 else [whole]
     inputs = [x if isinstance(x, Weight) else parts.pop(0) for x in given]
-    tape.end(getattr(tape, name)(*inputs, *constants))
+    tape.end(tape.dispatch(OPERATIONS[name], *inputs, *constants))
     found = list(tape.backward(gradient).split(widths, 1))
     return [sums[x.name][: x.shape[0]] if isinstance(x, Weight) else found.pop(0) for x in given]
 
@@ -57,7 +58,9 @@ def gradients(bench, name, given, constants, gradient):
 def test_forward(name, columns):
     for kinds, constants in product(PAIRS, FUNCTIONS[name].examples):
         arguments = *operands(bench := Bench(), kinds, columns)[0], *constants
-        bench.check(lambda ops, arguments=arguments: getattr(ops, name)(*arguments), 1e-6)
+        bench.check(
+            lambda ops, arguments=arguments: ops.dispatch(OPERATIONS[name], *arguments), 1e-6
+        )
 
 
 @every_operation
@@ -78,7 +81,7 @@ def test_a_column_s_gradient_is_folded_in_halves_with_odd_columns_first():
     five = gradient[:, :5] + gradient[:, 5:10]
     two = five[:, :2] + five[:, 2:4]
     expected = gradient[:, 10] + five[:, 4] + two[:, 0] + two[:, 1]
-    assert torch.equal(gradients(bench, "add", given, (), gradient)[0][:, 0], expected)
+    assert torch.equal(gradients(bench, "add", given, (1,), gradient)[0][:, 0], expected)
 
 
 def test_operands_that_do_not_broadcast_are_refused():
@@ -90,3 +93,17 @@ def test_a_function_that_the_cpu_lacks_is_named():
     x, function = torch.ones(2, 3), FUNCTIONS["add"]._replace(name="unheard_of")
     with pytest.raises(ValueError, match="lacks the function unheard_of"):
         Bench().native(ISAS[0], 1).kernels.elementwise(function, x, x, x)
+
+
+@pytest.mark.parametrize("name", UNARY)
+def test_a_function_of_one_operand(name):
+    x = torch.cat([torch.linspace(-25, 25, 1000), torch.logspace(-8, 0, 99), torch.zeros(2)])
+    x, bench = x.view(3, -1), Bench()
+    for constants in FUNCTIONS[name].examples:
+        result = FUNCTIONS[name].reference(None, leaf := x.double().requires_grad_(), *constants)
+        (expected,) = torch.autograd.grad(result.sum(), leaf)
+        for isa in ISAS:
+            found = getattr(bench.native(isa, 1), name)(x, *constants)
+            torch.testing.assert_close(found.double(), result, rtol=2e-6, atol=5e-7)
+        (slopes,) = gradients(bench, name, [x], constants, torch.ones_like(x))
+        torch.testing.assert_close(slopes.double(), expected, rtol=1e-5, atol=3e-6)

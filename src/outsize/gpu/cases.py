@@ -5,7 +5,7 @@ from functools import partial
 from itertools import product
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, float32
 
 from outsize import _native
 from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, MXFP4, Q4Z, Q8, Format
@@ -29,6 +29,7 @@ from outsize.kernels.types import (
     ElementwiseFunction,
     Pages,
     Places,
+    Vector,
 )
 from outsize.memory.kv import KVCache
 from outsize.system.sizes import ceil_div
@@ -53,6 +54,7 @@ def cases(
     found += [Case("attention", f"{f.name}, split", partial(_split, f), True) for f in kv_formats]
     found += [each.case() for each in _others(functions)]
     found += [Case("embed_all", "", _embed_all)]
+    found += [Case("mix_runs", "", _mix_runs), Case("sinkhorn", "", _sinkhorn)]
     found += [Case("add_low_rank", "", _add_low_rank, True), Case("sample", "", _sample)]
     found += [Case("elementwise", name, partial(_elementwise, f)) for name, f in functions.items()]
     return found + [Case(name, "", partial(_rowwise, name)) for name in _ROWWISE]
@@ -62,15 +64,15 @@ def _shaped(
     format: Format, functions: Mapping[str, ElementwiseFunction]
 ) -> list[tuple[str, Problem]]:
     """Real models' shapes compile to other code than awkward ones do. These take each tile."""
-    add, swiglu = functions["add"].with_constants(0.7), functions["swiglu"]
-    swiglu, one, three = swiglu.with_constants(*swiglu.examples[0]), (128,), (128, 32, 48)
+    add, glu = functions["add"].with_constants(0.7), functions["glu"]
+    glu, one, three = glu.with_constants(*glu.examples[0]), (128,), (128, 32, 48)
     experts = ((format, 21, 70),) * 2 + ((format, 70, 21),)
     return [
         ("aligned, 1", MatmulProblem(1, format, 512, three)),
         ("aligned, 20", MatmulProblem(20, format, 512, one, add)),
         ("aligned, 130", MatmulProblem(130, format, 512, one)),
-        ("gated", MatmulProblem(3, format, 150, (96, 96), swiglu, also=format)),
-        ("grouped", ExpertsProblem(19, experts, 2, 16, swiglu)),
+        ("gated", MatmulProblem(3, format, 150, (96, 96), glu, also=format)),
+        ("grouped", ExpertsProblem(19, experts, 2, 16, glu)),
     ]
 
 
@@ -189,6 +191,20 @@ def _elementwise(function: ElementwiseFunction, kernels: Kernels, given: CaseInp
     return outs
 
 
+def _mix_runs(kernels: Kernels, given: CaseInputs) -> list[Tensor]:
+    outs = [given.normal(3, columns) for columns in (1400, 21, 1, 1)]
+    kernels.mix_runs(given.normal(3, 6), given.normal(3, 2100), 700, outs[0])
+    for out, columns in zip(outs[1:], (1, 5, 70), strict=True):
+        kernels.mix_runs(None, given.normal(3, columns), 1, out)
+    return outs
+
+
+def _sinkhorn(kernels: Kernels, given: CaseInputs) -> Tensor:
+    x = given.put(given.random.random((2, 9), np.float32)).view(float32).view(2, 9)
+    kernels.sinkhorn(x, 3, 3, 0.01, out := given.normal(2, 9))
+    return out
+
+
 _ROWWISE = "copy", "copy_rows", "copy_columns", "rms_norm", "rope", "combine", "log_softmax"
 
 
@@ -203,6 +219,7 @@ def _rowwise(name: str, kernels: Kernels, given: CaseInputs) -> Tensor:
         kernels.copy_columns(out.data_ptr() + 4, 50, x.data_ptr() + 20, 1100, 3, 7)
     elif name == "rms_norm":
         kernels.rms_norm(x, given.vector(1100), 0.1, out[0])
+        kernels.rms_norm(x, Vector(0, 1100), 0.1, out[1])
     elif name == "rope":
         kernels.rope(x, given.normal(3, 44), 1, out[0])
         kernels.rope(x, given.normal(3, 44), -1, out[1])

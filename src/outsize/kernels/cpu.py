@@ -210,6 +210,13 @@ class CpuKernels(Kernels):
         shape = tokens, x.shape[1] // head_dim, head_dim
         self._cpu.rope(x.data_ptr(), table.data_ptr(), *shape, direction, out.data_ptr())
 
+    def mix_runs(self, weights: Tensor | None, x: Tensor, run: int, out: Tensor) -> None:
+        shape = len(x), x.shape[1] // run, out.shape[1] // run, run
+        self._cpu.mix_runs(_address(weights), x.data_ptr(), *shape, out.data_ptr())
+
+    def sinkhorn(self, x: Tensor, size: int, rounds: int, epsilon: float, out: Tensor) -> None:
+        self._cpu.sinkhorn(x.data_ptr(), len(x), size, rounds, epsilon, out.data_ptr())
+
     def combine(
         self, grouped: Tensor, routing: Routing, weights: Tensor | None, out: Tensor
     ) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from outsize._native import STATE_LAG, Gating
+from outsize._native import STATE_LAG
 from outsize.formats.layouts import Format
 from outsize.memory.kv import KVCache
 from outsize.system.sizes import ceil_div
@@ -106,6 +106,17 @@ class AdapterRows(NamedTuple):
 Operand = Tensor | Vector  # One that is a single column wide serves for every column.
 
 
+class Gating(NamedTuple):
+    """How an MLP joins its gate and `up`: by an element-wise function, with its constants."""
+
+    function: str
+    constants: tuple[float, ...] = ()
+
+    @property
+    def floats(self) -> Sequence[float]:
+        return _three(self.constants)
+
+
 class ElementwiseFunction(NamedTuple):
     """A function of two operands and some `constants`. Each device has one of this `name`."""
 
@@ -124,9 +135,11 @@ class ElementwiseFunction(NamedTuple):
     @property
     def floats(self) -> Sequence[float]:
         """The constants, as the three numbers that compiled kernels take."""
-        if self.constants and isinstance(gating := self.constants[0], Gating):
-            return gating.steepness, gating.limit, gating.cubic
-        return [*map(float, self.constants), 0.0, 0.0, 0.0][:3]
+        return _three(self.constants)
+
+
+def _three(constants: Sequence[float]) -> list[float]:
+    return [*map(float, constants), 0.0, 0.0, 0.0][:3]
 
 
 class Epilogue(NamedTuple):

@@ -34,7 +34,7 @@ class Attention:
         scale = variant.attention_scale or 1 / math.sqrt(size.head_dim)
         window = variant.windows[layer] if variant.windows else None
         self.cache = KVCache(size.kv_heads, size.head_dim, window)
-        self.heads = Heads(self.cache, scale, sinks)
+        self.caches, self.heads = [self.cache], Heads(self.cache, scale, sinks)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = ops.linear(x, *self.qkv)

@@ -1,17 +1,21 @@
 """The pre-norm transformer that the families share, under Hugging Face's tensor names."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
-from outsize._native import Gating
+from outsize.kernels.types import Gating
 from outsize.memory.weight import Role
 from outsize.models.attention import Attention
 from outsize.models.config import Config, invalid
-from outsize.models.model import Model, Weights
+from outsize.models.model import Block, Model, Weights
 from outsize.models.sparse import SparseMlp
 from outsize.models.variant import Dimensions, Variant
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
 from outsize.ops.layers import GELU, SILU, Linear
+
+BuildBlock = Callable[[Weights, int, Dimensions, Variant], Block]
 
 
 class GatedMlp:
@@ -54,7 +58,7 @@ class DecoderBlock:
             variant.mlp_bias, GELU if variant.gelu else SILU,
         )  # fmt: skip
         self.residual_scale = variant.residual_scale
-        self.cache = self.mixer.cache
+        self.caches = self.mixer.caches
 
     def __call__(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor:
         return self.feed(ops, self.mix(ops, hidden, batch))
@@ -100,12 +104,12 @@ def shared_window(config: Config) -> list[int | None]:
 
 
 def build_decoder(
-    config: Config, weights: Weights, variant: Variant, block: type[DecoderBlock] = DecoderBlock
+    config: Config, weights: Weights, variant: Variant, block: BuildBlock = DecoderBlock
 ) -> Model:
     size = Dimensions(config, variant)
     vocab_size = config.count("vocab_size")
     blocks = [block(weights, layer, size, variant) for layer in range(layer_count(config))]
-    norm = size.norm(weights, "model.norm")
+    residual = variant.residual(weights, size)
     table_name, head_name = "model.embed_tokens.weight", "lm_head.weight"
     tied = config.flag("tie_word_embeddings")
     table = weights.declare(
@@ -117,7 +121,9 @@ def build_decoder(
         return _scaled(ops, ops.embed(table, batch), variant.embedding_scale)
 
     def head(ops: Ops, hidden: Tensor) -> Tensor:
-        return _scaled(ops, ops.linear(ops.rms_norm(hidden, norm), output)[0], variant.logit_scale)
+        (logits,) = ops.linear(residual.collapse(ops, hidden), output)
+        logits = _scaled(ops, logits, variant.logit_scale)
+        return ops.softcap(logits, variant.logit_cap) if variant.logit_cap else logits
 
     return Model(
         embed,
@@ -131,6 +137,8 @@ def build_decoder(
         weights.stacks,
         weights.moe_layers,
         weights.alternatives,
+        residual.width,
+        residual.expand,
     )
 
 

@@ -1,6 +1,6 @@
 """gpt-oss: attention sinks, biases everywhere, and experts with a clamped gate."""
 
-from outsize._native import Gating
+from outsize.kernels.types import Gating
 from outsize.models.config import Config
 from outsize.models.decoder import build_decoder, declared_windows
 from outsize.models.model import Mlp, Model, Weights
@@ -13,7 +13,8 @@ def build(config: Config, weights: Weights) -> Model:
         name = f"model.layers.{layer}.mlp"
         sparse = build_sparse(config, weights, name, router="router", bias=True)
         moe, count = sparse.moe, len(sparse.moe.gates)
-        moe.gating = Gating(config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7))
+        steepness, limit = config.number("swiglu_alpha", 1.702), config.number("swiglu_limit", 7)
+        moe.gating = Gating("glu", (steepness, limit, 0))
         inputs = [x for pair in zip(moe.gates, moe.ups, strict=True) for x in pair]
         for kind, layers, runs in ("gate_up", inputs, (1, 1)), ("down", moe.downs, (1,)):
             stored = f"{name}.experts.{kind}_proj"

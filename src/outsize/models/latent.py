@@ -72,7 +72,7 @@ class LatentAttention:
         amplitude = score_amplitude(config) if rotates else 1
         scale = amplitude * amplitude / math.sqrt(self.plain + self.turned)
         self.cache = KVCache(1, self.rank + self.turned, narrower_values=self.rank)
-        self.absorbed = Heads(self.cache, scale)
+        self.caches, self.absorbed = [self.cache], Heads(self.cache, scale)
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         q, kv = ops.linear(x, self.q, self.kv)

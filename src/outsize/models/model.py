@@ -15,7 +15,7 @@ from outsize.memory.stack import Stack
 from outsize.memory.weight import Role, Weight
 from outsize.ops.batch import ONE_TOKEN, Batch
 from outsize.ops.interface import Ops
-from outsize.ops.layers import Linear, MoE, Norm
+from outsize.ops.layers import LayerNorm, Linear, MoE, Norm
 from outsize.ops.tracing import Trace
 from outsize.system.collecting import without_collecting
 
@@ -77,12 +77,18 @@ class Weights:
             self.stacks[gain.name] = Stack(gain.shape, [gain], shift=shift)
         return Norm(gain, epsilon)
 
+    def layer_norm(self, name: str, width: int, epsilon: float) -> LayerNorm:
+        norm = self.norm(name, width, epsilon)
+        return LayerNorm(norm, self.declare(f"{name}.bias", Role.VECTOR, width))
+
 
 class Mixer(Protocol):
     """What tokens exchange through. Its result is yet to be projected by `output`."""
 
-    cache: KVCache
     output: Linear
+
+    @property
+    def caches(self) -> Sequence[KVCache]: ...
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch, /) -> Tensor: ...
 
@@ -91,14 +97,14 @@ class Block(Protocol):
     """One layer of a model."""
 
     @property
-    def cache(self) -> KVCache: ...
+    def caches(self) -> Sequence[KVCache]: ...
 
     def __call__(self, ops: Ops, hidden: Tensor, batch: Batch, /) -> Tensor: ...
 
 
 @runtime_checkable
 class Halved(Protocol):
-    """A block that is `mix`, which fills its cache, then `feed`, which sees each token alone."""
+    """A block that is `mix`, which fills its caches, then `feed`, which sees each token alone."""
 
     def mix(self, ops: Ops, hidden: Tensor, batch: Batch, /) -> Tensor: ...
 
@@ -128,14 +134,23 @@ class Model:
     stacks: Mapping[str, Stack]
     moe_layers: Sequence[MoE]
     alternatives: Mapping[str, Stack]  # Tensors that a checkpoint may hold in place of others.
+    # The rows that pass from block to block may be wider than an embedding, as with several
+    # residual streams. `expand` makes them from the embeddings, and `head` takes them.
+    residual_size: int
+    expand: Callable[[Ops, Tensor, Batch], Tensor]
     _divisions: dict[frozenset[str], tuple["Model", "Model"]] = field(
         default_factory=dict, init=False
     )
 
     @property
+    def caches(self) -> list[KVCache]:
+        """Those of all blocks, in their order of use."""
+        return [cache for block in self.blocks for cache in block.caches]
+
+    @property
     def buffers(self) -> list[Weight]:
         """The weights that gradients do not change."""
-        return [moe.groups.offsets for moe in self.moe_layers if moe.groups]
+        return [moe.groups.offsets for moe in self.moe_layers if moe.groups and moe.groups.offsets]
 
     @cached_property
     def kinds(self) -> list[tuple[Weight, int]]:
@@ -164,7 +179,7 @@ class Model:
     @cached_property
     def sizing(self) -> Sizing:
         sizing = Sizing(Trace(), [Trace() for _ in self.blocks], head := Trace())
-        hidden = self.embed(sizing.embedding, ONE_TOKEN)
+        hidden = self.expand(sizing.embedding, self.embed(sizing.embedding, ONE_TOKEN), ONE_TOKEN)
         for block, ops in zip(self.blocks, sizing.blocks, strict=True):
             block(ops, hidden, ONE_TOKEN)
         head.log_softmax(self.head(head, head.take(*hidden.shape)))

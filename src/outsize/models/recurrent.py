@@ -40,7 +40,7 @@ class DeltaNet:
         self.recurrence = Recurrence(shape, taps, rates, biases)
         self.norm = weights.norm(f"{name}.norm", shape.value_dim, config.number("rms_norm_eps"))
         self.output = weights.linear(f"{name}.out_proj", hidden, values)
-        self.cache = self.recurrence.cache
+        self.caches = [self.recurrence.cache]
 
     def __call__(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
         qkv, a, b, gate = ops.linear(x, *self.inputs)

@@ -3,11 +3,32 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from outsize._native import MAX_HEAD_DIM
 from outsize.models.config import Config, invalid
 from outsize.models.model import Mixer, Mlp, Weights
 from outsize.models.rope import build_rotary
+from outsize.ops.batch import Batch
+from outsize.ops.interface import Ops
 from outsize.ops.layers import Norm, Rotary
+
+
+class Residual:
+    """What passes from block to block. This is the plain kind, as wide as an embedding.
+
+    It is made after the blocks, and declares any weights that come between them and the head.
+    """
+
+    def __init__(self, weights: Weights, size: "Dimensions") -> None:
+        self.width, self.norm = size.hidden, size.norm(weights, "model.norm")
+
+    def expand(self, ops: Ops, embedded: Tensor, batch: Batch) -> Tensor:
+        return embedded
+
+    def collapse(self, ops: Ops, hidden: Tensor) -> Tensor:
+        """Gives the head's input."""
+        return ops.rms_norm(hidden, self.norm)
 
 
 @dataclass(frozen=True)
@@ -29,8 +50,10 @@ class Variant:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # For `softcap`, after the scale.
     mixer: Callable[[int], Mixer] | None = None  # These two build a layer's, if it is not plain.
     mlp: Callable[[int], Mlp | None] = lambda layer: None
+    residual: Callable[[Weights, "Dimensions"], Residual] = Residual
 
 
 class Dimensions:

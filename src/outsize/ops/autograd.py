@@ -77,6 +77,7 @@ class _Value:
     """Stands for a tensor without keeping it alive."""
 
     wanted: bool  # Whether any trained weight lies behind it.
+    shape: Sequence[int] = ()
     gradient: Tensor | None = None
     saved: Callable[[], Saved | None] = lambda: None  # Weak: the nodes that read it own it.
     recompute: Saved | None = None
@@ -114,7 +115,7 @@ class Tape(Ops):
         return self._result.wanted
 
     def begin(self, x: Tensor, wanted: bool) -> Tensor:
-        self._values[id(x)] = self._input = _Value(wanted)
+        self._values[id(x)] = self._input = _Value(wanted, x.shape)
         return x
 
     def end(self, result: Tensor) -> Tensor:
@@ -124,11 +125,11 @@ class Tape(Ops):
 
     def backward(self, gradient: Tensor) -> Tensor | None:
         """From the result's gradient to the input's. It frees what was saved as it goes."""
-        self._result.gradient = gradient
+        self._result.gradient = gradient if self._result.wanted else None
         del gradient
         while self._nodes:
             self._run_backward(*self._nodes.pop())
-        return self._input.pop() if self._input.wanted else None
+        return self._pop(self._input) if self._input.wanted else None
 
     def dispatch(self, op: Operation[..., Any], *arguments: Any) -> Any:
         if op.decomposition:
@@ -142,7 +143,8 @@ class Tape(Ops):
 
         sources = [self._values[id(x)] for x in arguments if isinstance(x, Tensor)]
         outs = [result] if isinstance(result, Tensor) else result
-        values = [_Value(trains or any(source.wanted for source in sources)) for _ in outs]
+        wanted = op.differentiable and (trains or any(source.wanted for source in sources))
+        values = [_Value(wanted, out.shape) for out in outs]
         self._values.update(zip(map(id, outs), values, strict=True))
         if op.recomputes:
             values[0].recompute = partial(
@@ -153,6 +155,13 @@ class Tape(Ops):
         results = values if isinstance(result, list) else values[0]
         self._nodes.append(_Node(op, recorded, sources, results))
         return result
+
+    def _pop(self, value: _Value) -> Tensor:
+        """Its gradient, which is zero if nothing has read it."""
+        if value.gradient is None:
+            value.gradient = zeros = self._ops.take(*value.shape)
+            self._ops.kernels.copy(zeros.data_ptr(), 0, zeros.nbytes)
+        return value.pop()
 
     def _recorded(self, arguments: Sequence[Any], saves: bool) -> list[Any]:
         return [self._stand_in(x, saves) if isinstance(x, Tensor) else x for x in arguments]
@@ -172,10 +181,10 @@ class Tape(Ops):
         sources: list[_Value],
         results: list[_Value] | _Value,
     ) -> None:
-        if not (results[0] if isinstance(results, list) else results).wanted:
-            return
+        if all(x.gradient is None for x in (results if isinstance(results, list) else [results])):
+            return  # No trained weight lies behind it, or nothing that follows depends on it.
         assert op.backward
-        gradient = [each.pop() for each in results] if isinstance(results, list) else results.pop()
+        gradient = [*map(self._pop, results)] if isinstance(results, list) else results.pop()
         shares = op.backward(self._backward, gradient, *arguments)
         del gradient
         for source, share in zip(sources, shares, strict=True):

@@ -1,4 +1,4 @@
-"""Element-wise operations on two operands, each declared by its definition in PyTorch.
+"""Element-wise operations on one or two operands, each declared by its definition in PyTorch.
 
 An operand is a matrix, a column, or a vector weight that is a row or a single number. Each device
 has a function of the same name, in csrc/kernels/elementwise.h and gpu/triton/elementwise.py. All
@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, TypeAlias
 
 from torch import Tensor
+from torch.nn import functional
 
-from outsize._native import Gating
-from outsize.kernels.types import ElementwiseFunction, Operand
+from outsize.kernels.types import ElementwiseFunction, Gating, Operand
 from outsize.memory.weight import Weight
 from outsize.ops.layers import GELU, SILU
 from outsize.ops.operation import Operation, P, Saves, composite, defaults_of, operation
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 Broadcast: TypeAlias = Tensor | Weight
 FUNCTIONS: dict[str, ElementwiseFunction] = {}
+OPERATIONS: dict[str, Operation[..., Tensor]] = {}
 
 
 def binary(
@@ -58,7 +59,7 @@ def binary(
             return _unbroadcast(ctx, inputs, outs)
 
         forward.__name__ = name
-        return Operation(
+        OPERATIONS[name] = Operation(
             forward,
             defaults_of(reference, skipped=0),
             backward=backward,
@@ -67,6 +68,44 @@ def binary(
             prepares=prepares,
             run_width=lambda x, y, *constants: int(x.shape == y.shape),  # Broadcasts gather rows.
         )
+        return OPERATIONS[name]
+
+    return declare
+
+
+def unary(
+    examples: Sequence[tuple[Any, ...]] = ((),),
+) -> Callable[
+    [Callable[Concatenate[Tensor, P], Tensor]], Operation[Concatenate[Tensor, P], Tensor]
+]:
+    """Declares a function of one tensor. Kernels read it as their second operand."""
+
+    def declare(reference: Callable[..., Tensor]) -> Any:
+        name = reference.__name__
+        FUNCTIONS[name] = function = ElementwiseFunction(
+            name, lambda _, *others: reference(*others), tuple(examples), True
+        )
+
+        def forward(ops: EagerOps, x: Tensor, *constants: Any) -> Tensor:
+            out = ops.take(*x.shape)
+            ops.kernels.elementwise(function.with_constants(*constants), x, x, out)
+            return out
+
+        def backward(ctx: Backward, gradient: Tensor, x: SavedTensor, *constants: Any) -> Any:
+            bound, outs = function.with_constants(*constants), [ctx.take(*x.shape) for _ in "xy"]
+            ctx.kernels.elementwise_gradient(bound, [x.load()] * 2, [gradient, *outs])
+            return outs[1:]
+
+        forward.__name__ = name
+        OPERATIONS[name] = Operation(
+            forward,
+            defaults_of(reference, skipped=0),
+            backward=backward,
+            saves=Saves.INPUTS,
+            recomputes=True,
+            run_width=lambda *_: 1,
+        )
+        return OPERATIONS[name]
 
     return declare
 
@@ -102,18 +141,98 @@ def multiply(x: Tensor, y: Tensor, /) -> Tensor:
     return x * y
 
 
-@binary(examples=[(SILU,), (Gating(1.7, 0.8),), (GELU,)], prepares=True)
-def swiglu(gate: Tensor, up: Tensor, gating: Gating = SILU, /) -> Tensor:
-    """silu(gate) * up, or one of its variants."""
-    if limit := gating.limit:
+@binary()
+def divide(x: Tensor, y: Tensor, /) -> Tensor:
+    return x / y
+
+
+@binary(examples=[SILU.constants, (1.7, 0.8, 0), GELU.constants], prepares=True)
+def glu(gate: Tensor, up: Tensor, steepness: float, limit: float, cubic: float, /) -> Tensor:
+    """SwiGLU, or with a `cubic` term GeGLU. A `limit` makes it gpt-oss's."""
+    if limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit) + 1
-    bent = gate + gating.cubic * gate**3 if gating.cubic else gate
-    return gate * (gating.steepness * bent).sigmoid() * up
+    bent = gate + cubic * gate**3 if cubic else gate
+    return gate * (steepness * bent).sigmoid() * up
+
+
+@binary(examples=[(0.8,)], prepares=True)
+def clamped_glu(gate: Tensor, up: Tensor, limit: float, /) -> Tensor:
+    return functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+
+
+@binary(examples=[(1.5, 4.0)], prepares=True)
+def softcapped_glu(gate: Tensor, up: Tensor, gate_cap: float, up_cap: float, /) -> Tensor:
+    return (gate / gate_cap).tanh() * gate_cap * gate.sigmoid() * ((up / up_cap).tanh() * up_cap)
+
+
+def swiglu(ops: Ops, gate: Tensor, up: Tensor, gating: Gating = SILU, /) -> Tensor:
+    """silu(gate) * up, or another gating."""
+    result: Tensor = ops.dispatch(OPERATIONS[gating.function], gate, up, *gating.constants)
+    return result
+
+
+def gating_function(gating: Gating) -> ElementwiseFunction:
+    return FUNCTIONS[gating.function].with_constants(*gating.constants)
 
 
 @binary(prepares=True)
 def sigmoid_gate(gate: Tensor, x: Tensor, /) -> Tensor:
     return gate.sigmoid() * x
+
+
+@unary()
+def sigmoid(x: Tensor, /) -> Tensor:
+    return x.sigmoid()
+
+
+@unary()
+def silu(x: Tensor, /) -> Tensor:
+    return functional.silu(x)
+
+
+@unary()
+def softplus(x: Tensor, /) -> Tensor:
+    return functional.softplus(x)
+
+
+@unary()
+def exp(x: Tensor, /) -> Tensor:
+    return x.exp()
+
+
+@unary()
+def gelu(x: Tensor, /) -> Tensor:
+    return functional.gelu(x, approximate="tanh")
+
+
+@unary()
+def gelu_erf(x: Tensor, /) -> Tensor:
+    return functional.gelu(x)
+
+
+@unary()
+def squared_relu(x: Tensor, /) -> Tensor:
+    return x.relu().square()
+
+
+@unary()
+def signed_sqrt(x: Tensor, /) -> Tensor:
+    """It is level near zero, where its slope would have no bound."""
+    return x.abs().clamp_min(1e-6).sqrt() * x.sign()
+
+
+@unary(examples=[(1.0,), (30.0,)])
+def softcap(x: Tensor, cap: float, /) -> Tensor:
+    return (x / cap).tanh() * cap
+
+
+def tanh(ops: Ops, x: Tensor, /) -> Tensor:
+    return ops.softcap(x, 1.0)
+
+
+@unary(examples=[(0.3,)])
+def offset(x: Tensor, term: float, /) -> Tensor:
+    return x + term
 
 
 FUNCTIONS["scale"] = ElementwiseFunction("scale", lambda _, y, factor: factor * y, ((2.0,),), False)

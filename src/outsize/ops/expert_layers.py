@@ -19,6 +19,5 @@ def expert_layer(store: Store, layer: MoE, cached: bool = True) -> ExpertLayer:
         for expert, number in enumerate(numbers if layer.gates[0].bias else ())
         for kind in kinds
     ]
-    gate, up, down = layer.matrices
-    cache.layers[layer, cached] = made = ExpertLayer(gate, up, down, layer.gating, numbers, biases)
+    cache.layers[layer, cached] = made = layer.native(numbers, biases)
     return made

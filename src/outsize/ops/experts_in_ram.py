@@ -58,8 +58,7 @@ def only(store_layer: ExpertLayer, layer: MoE, experts: Collection[int]) -> Expe
     numbers = [-1] * len(known)
     for expert in experts:
         numbers[expert] = known[expert]
-    gate, up, down = layer.matrices
-    return ExpertLayer(gate, up, down, layer.gating, numbers, [])
+    return layer.native(numbers, [])
 
 
 class ExpertsInRam:

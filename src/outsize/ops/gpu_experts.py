@@ -19,7 +19,7 @@ from outsize.kernels.types import (
     tile_count,
 )
 from outsize.ops import matmul
-from outsize.ops.elementwise import FUNCTIONS
+from outsize.ops.elementwise import gating_function
 from outsize.ops.layers import MoE
 from outsize.system.sizes import ceil_div, round_up
 
@@ -89,10 +89,10 @@ def _run(ops: EagerOps, x: Tensor, layer: MoE, parts: Iterable[tuple[Grouping, T
     (format, inner, columns, *_), tokens = matrices[0], x.shape[0]
     widths = inner, round_up(inner, GROUP_COLUMNS), columns
     buffers = [ops.take(tokens * layer.top_k, width) for width in widths]
-    prepared, function = matmul.prepare(ops, x, format), FUNCTIONS["swiglu"]
+    prepared, function = matmul.prepare(ops, x, format), gating_function(layer.gating)
     for grouping, addresses in parts:
-        experts, gating = ExpertTable(matrices, addresses), function.with_constants(layer.gating)
-        ops.kernels.grouped_mlp(x, prepared, grouping, experts, gating, buffers)
+        experts = ExpertTable(matrices, addresses)
+        ops.kernels.grouped_mlp(x, prepared, grouping, experts, function, buffers)
     return buffers[2].view(tokens, -1)
 
 

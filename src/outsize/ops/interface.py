@@ -11,6 +11,7 @@ from outsize.ops import (
     paged_attention,
     recurrence,
     rowwise,
+    runs,
 )
 from outsize.ops.operation import Operation
 
@@ -33,15 +34,37 @@ class Ops(ABC):
     add_residual = elementwise.add_residual.method
     scale = elementwise.scale.method
     multiply = elementwise.multiply.method
-    swiglu = elementwise.swiglu.method
+    divide = elementwise.divide.method
+    swiglu = elementwise.swiglu
     sigmoid_gate = elementwise.sigmoid_gate.method
+    sigmoid = elementwise.sigmoid.method
+    silu = elementwise.silu.method
+    softplus = elementwise.softplus.method
+    exp = elementwise.exp.method
+    gelu = elementwise.gelu.method
+    gelu_erf = elementwise.gelu_erf.method
+    squared_relu = elementwise.squared_relu.method
+    signed_sqrt = elementwise.signed_sqrt.method
+    softcap = elementwise.softcap.method
+    offset = elementwise.offset.method
+    tanh = elementwise.tanh
 
     split = rowwise.split.method
     join = rowwise.join.method
+    columns = rowwise.columns.method
+    detach = rowwise.detach.method
     rms_norm = rowwise.rms_norm.method
+    normalise = rowwise.normalise.method
+    layer_norm = rowwise.layer_norm.method
     rope = rowwise.rope.method
     partial_rope = rowwise.partial_rope.method
     log_softmax = rowwise.log_softmax.method
+    softmax = rowwise.softmax.method
+
+    repeat = runs.repeat.method
+    sum_runs = runs.sum_runs.method
+    mix_runs = runs.mix_runs.method
+    sinkhorn = runs.sinkhorn.method
 
     rotary_attention = paged_attention.rotary_attention.method
     attention = paged_attention.attention.method

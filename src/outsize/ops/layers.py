@@ -6,15 +6,16 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
-from outsize._native import STATE_LAG, ExpertMatrix, Gating, Routing
+from outsize._native import STATE_LAG, ExpertLayer, ExpertMatrix, Routing
 from outsize.errors import ModelError
-from outsize.kernels.types import DeltaShape
+from outsize.kernels.types import DeltaShape, Gating
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.system.sizes import ceil_div
 
-SILU = Gating(1, 0)
-GELU = Gating(1.5957691216057308, 0, cubic=0.044715)  # Its form with tanh.
+SILU = Gating("glu", (1, 0, 0))
+GELU = Gating("glu", (1.5957691216057308, 0, 0.044715))  # Its form with tanh.
+SQUARED_RELU = Gating("squared_relu")  # For experts that have no gate.
 
 
 class Linear(NamedTuple):
@@ -50,6 +51,17 @@ class Norm:
     @property
     def weights(self) -> Sequence[Weight]:
         return [self.gain]
+
+
+class LayerNorm(NamedTuple):
+    """A LayerNorm: an RMSNorm of what is left once the mean is taken away, and a bias."""
+
+    norm: Norm
+    bias: Weight
+
+    @property
+    def weights(self) -> Sequence[Weight]:
+        return self.norm.gain, self.bias
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,6 +171,9 @@ class MoE:
                 ExpertMatrix(format.code, format.activations, rows, columns, first.slab_rows)
             )
         return found
+
+    def native(self, numbers: Sequence[int], biases: Sequence[int]) -> ExpertLayer:
+        return ExpertLayer(self.matrices, self.gating.function, self.gating.floats, numbers, biases)
 
     def routing(self, top_k: int) -> Routing:
         groups = self.groups

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from outsize._native import BLOCKED_TOKENS, GROUP_COLUMNS, MOST_FUSED_WEIGHTS, Gating
+from outsize._native import BLOCKED_TOKENS, GROUP_COLUMNS, MOST_FUSED_WEIGHTS
 from outsize.formats.layouts import F32, Format
-from outsize.kernels.types import AdapterRows, Epilogue, Matrix, Segments
+from outsize.kernels.types import AdapterRows, Epilogue, Gating, Matrix, Segments
 from outsize.memory.store import Run
 from outsize.memory.weight import Role, Weight
-from outsize.ops.elementwise import FUNCTIONS
+from outsize.ops.elementwise import FUNCTIONS, gating_function
 from outsize.ops.layers import SILU, Linear, PerHead
 from outsize.ops.operation import Saves, composite, operation
 from outsize.system.sizes import round_up
@@ -74,7 +74,7 @@ def _(ops: EagerOps, x: Tensor, gate: Linear, up: Linear, gating: Gating) -> Ten
     # On a CPU, few tokens gain more from one barrier less.
     if not ops.fuses or (x.shape[0] < BLOCKED_TOKENS and not ops.compute.on_gpu):
         return gated_linear.decompose(ops, x, gate, up, gating)
-    function = FUNCTIONS["swiglu"].with_constants(gating)
+    function = gating_function(gating)
     if ops.fuses_on_gpu and (pair := _alike_and_whole(ops, gate, up)):
         also = ops.room_to_prepare(out := ops.take(len(x), up.weight.shape[0]))
         ops.kernels.gated_matmul(x, prepare(ops, x, up.weight.format), pair, function, out, also)

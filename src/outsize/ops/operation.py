@@ -45,6 +45,7 @@ class Operation(Generic[P, R]):
     # with a `SavedTensor` for each tensor. Gives the gradient of each tensor among the arguments.
     backward: Callable[..., Sequence[Any]] | None = None
     saves: Saves = Saves.NOTHING
+    differentiable: bool = True  # If not, no gradient goes back through it.
     recomputes: bool = False  # Whether its result is cheaper to compute again than to keep.
     prepares: bool = False  # Whether a GPU also writes its result as a matmul will read it.
     # Gives room for its results. Recomputation calls this instead, if nothing will read them.

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from outsize.kernels.types import Vector
 from outsize.ops.batch import Batch
-from outsize.ops.layers import Norm, Rotary
+from outsize.ops.layers import LayerNorm, Norm, Rotary
 from outsize.ops.operation import Saves, composite, operation
 
 if TYPE_CHECKING:
@@ -48,6 +49,27 @@ def _(
     return ctx.ops.split(gradient, left.shape[1] // runs, right.shape[1] // runs)
 
 
+@operation()
+def columns(ops: EagerOps, x: Tensor, start: int, count: int, /) -> Tensor:
+    """So many of each row's columns, from `start` on."""
+    assert 0 <= start < start + count <= x.shape[1]
+    ops.copy_columns(out := ops.take(len(x), count), 0, x, start, count)
+    return out
+
+
+@columns.register_backward
+def _(ctx: Backward, gradient: Tensor, x: SavedTensor, start: int, count: int) -> list[Tensor]:
+    ctx.kernels.copy((out := ctx.take(*x.shape)).data_ptr(), 0, out.nbytes)
+    ctx.ops.copy_columns(out, start, gradient, 0, count)
+    return [out]
+
+
+@operation(differentiable=False)
+def detach(ops: EagerOps, x: Tensor, /) -> Tensor:
+    """The same values, through which no gradient goes back."""
+    return ops.columns(x, 0, x.shape[1])
+
+
 @operation(
     saves=Saves.INPUTS, recomputes=True, prepares=True, run_width=lambda x, norm: norm.gain.shape[0]
 )
@@ -69,6 +91,45 @@ def _(ctx: Backward, gradient: Tensor, x: SavedTensor, norm: Norm) -> list[Tenso
     for sums in ctx.vector_gradient(norm.gain):
         ctx.kernels.rms_norm_gradient(buffers, gain, norm.epsilon, ctx.segments, sums)
     return [out]
+
+
+@operation(saves=Saves.INPUTS, recomputes=True, run_width=lambda x, run, epsilon: run)
+def normalise(ops: EagerOps, x: Tensor, run: int, epsilon: float, /) -> Tensor:
+    """`rms_norm` of each run of so many columns, with no gain."""
+    assert x.shape[1] % run == 0
+    ops.kernels.rms_norm(x, Vector(0, run), epsilon, out := ops.take(*x.shape))
+    return out
+
+
+@normalise.register_backward
+def _(ctx: Backward, gradient: Tensor, x: SavedTensor, run: int, epsilon: float) -> list[Tensor]:
+    out = ctx.take(*x.shape)
+    buffers = x.load(), gradient, ctx.take(len(out), x.shape[1] // run), out
+    ctx.kernels.rms_norm_gradient(buffers, Vector(0, run), epsilon, ctx.segments, 0)
+    return [out]
+
+
+@composite()
+def layer_norm(ops: Ops, x: Tensor, layer: LayerNorm, /) -> Tensor:
+    """Over whole rows."""
+    width = x.shape[1]
+    centred = ops.add(x, ops.sum_runs(x, width, 1), -1 / width)
+    return ops.add(ops.rms_norm(centred, layer.norm), layer.bias)
+
+
+@operation(saves=Saves.INPUTS_AND_RESULTS, run_width=lambda x, run: run)
+def softmax(ops: EagerOps, x: Tensor, run: int, /) -> Tensor:
+    """Of each run of so many columns."""
+    logs = ops.take(*x.shape)
+    ops.kernels.log_softmax(x.view(-1, run), logs.view(-1, run))
+    return ops.exp(logs)
+
+
+@softmax.register_backward
+def _(ctx: Backward, gradient: Tensor, x: SavedTensor, run: int, out: SavedTensor) -> list[Tensor]:
+    ops, shares = ctx.ops, out.load()
+    means = ops.repeat(ops.sum_runs(ops.multiply(shares, gradient), run, 1), run, 1)
+    return [ops.multiply(shares, ops.add(gradient, means, -1))]
 
 
 @operation(run_width=lambda x, rotary, batch, direction: 2 * len(rotary.frequencies))

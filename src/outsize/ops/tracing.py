@@ -10,6 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from outsize.memory.kv import KVCache
 from outsize.memory.store import Store
 from outsize.memory.weight import Weight
 from outsize.memory.workspace import allocation_bytes
@@ -65,7 +66,7 @@ class Trace(EagerOps):
         self.prepared_bytes = 0  # What a GPU takes beyond `peak`, for results' prepared forms.
         self.layers: list[Linear] = []  # Without a MoE's.
         self.recurrences: list[Recurrence] = []
-        self.by_head: list[Weight] = []  # Those whose rows are in order of KV head, if any are.
+        self.by_head: dict[KVCache, list[Weight]] = {}  # Whose rows are in order of its KV heads.
         self._calls: list[tuple[Any, ...]] = []
         self._makers: dict[Tensor, Weight] = {}  # Whose rows a tensor's columns still follow.
         self._is_inside = False
@@ -105,7 +106,7 @@ class Trace(EagerOps):
         if op.flops_per_position:
             self.attention_operations += op.flops_per_position(*arguments)
         if op is attention and all(makers):
-            self.by_head += [*filter(None, makers), *weights_in(arguments)]
+            self.by_head[arguments[3].cache] = [*filter(None, makers), *weights_in(arguments)]
         elif op.run_width and makers[0]:
             self._makers[result] = makers[0]
         elif layers and isinstance(result, list):

@@ -80,7 +80,7 @@ class Cluster:
 
     def __init__(self, model: Model, members: Sequence[Member], kv_bytes: int) -> None:
         self._model, self.members, self._kv = model, evened(members), kv_bytes
-        self.traces = [Trace.of(block, model.hidden_size) for block in model.blocks]
+        self.traces = [Trace.of(block, model.residual_size) for block in model.blocks]
         inner = [weight for trace in self.traces for weight in trace.weights]
         self._size = sum(weight.size for weight in model.weights)
         self._ends = self._size - sum(weight.size for weight in inner)
@@ -133,12 +133,12 @@ class Cluster:
         if mode == "pipeline":
             chunks, micro = ceil_div(prompt, CHUNK_TOKENS), micro_batch(batch, size)
             each, stages = times("prefill", prompt), times("micro_batch", micro)
-            hop = sending(1, micro * model.hidden_size)
+            hop = sending(1, micro * model.residual_size)
             round_trip = max(sum(stages) + size * hop, batch / micro * (max(stages) + hop))
             prefill = (sum(each) + (chunks - 1) * max(each)) / chunks
             return Speeds(
-                prompt / (prefill + sending(size * chunks, prompt * model.hidden_size)),
-                1 / (sum(times("decode", 1)) + size * sending(1, model.hidden_size)),
+                prompt / (prefill + sending(size * chunks, prompt * model.residual_size)),
+                1 / (sum(times("decode", 1)) + size * sending(1, model.residual_size)),
                 batch / round_trip,
             )
 

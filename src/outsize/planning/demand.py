@@ -55,10 +55,12 @@ class Demand:
                 sizes[kind] += count * weight.size
         operations, reads, written = Counter[int | None](), Counter[int | None](), 0
         for block, ops in zip(model.blocks, model.sizing.blocks, strict=True):
-            operations[block.cache.window] += ops.attention_operations
-            reads[block.cache.window] += block.cache.page_bytes(kv_format) // PAGE_TOKENS
+            window = next((cache.window for cache in block.caches if cache.kv_heads), None)
+            operations[window] += ops.attention_operations
+            for cache in block.caches:
+                reads[cache.window] += cache.page_bytes(kv_format) // PAGE_TOKENS
             written += ops.peak
-        state = sum(block.cache.state_floats for block in model.blocks)
+        state = sum(cache.state_floats for cache in model.caches)
         return cls(parameters, sizes, operations, reads, written, len(model.blocks), state)
 
     @property

@@ -61,7 +61,7 @@ class Needs:
             model.context,
             pins := model.pins,
             PageLayout(_caches(*models), kv_format, windows=windows),
-            allocation_bytes(4 * max(each.hidden_size for each in models)),
+            allocation_bytes(4 * max(each.residual_size for each in models)),
             block_bytes,
             head_bytes,
             [footprint(size) for size in adapters],
@@ -98,4 +98,4 @@ class Needs:
 
 
 def _caches(*models: Model | None) -> list[KVCache]:
-    return [block.cache for each in models if each for block in each.blocks]
+    return [cache for each in models if each for cache in each.caches]

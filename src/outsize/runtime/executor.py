@@ -48,14 +48,10 @@ class Executor:
         model, backend, store = self.model, self._backend, self._store
         workspace, ops = store.workspace, self._ops(batch.adapters)
         workspace.top = 0
-        hidden, top = workspace.take(len(batch), model.hidden_size), workspace.top
-        given = batch.embeddings
-        if sum(len(rows) for _, rows, _ in given) < len(batch):
-            backend.copy(hidden, model.embed(ops, batch))
-        for first, rows, on_device in given:
-            (backend.copy if on_device else backend.put)(hidden[first : first + len(rows)], rows)
+        hidden, top = workspace.take(len(batch), model.residual_size), workspace.top
+        self._embed(ops, batch, hidden)
         if spilled := store.spilled:
-            spilled.begin([block.cache for block in model.blocks], batch.by_tier[0].spans)
+            spilled.begin(model.caches, batch.by_tier[0].spans)
 
         # Of a long step, few tokens are scored, and only those need the last block's second half.
         unfinished, is_long = None, len(batch) > MOST_STREAMS
@@ -97,7 +93,7 @@ class Executor:
         backend, workspace, chosen = self._backend, self._store.workspace, hidden.values
         workspace.top = hidden.top
         if list(rows) != list(range(len(hidden.batch))):
-            chosen = workspace.take(len(rows), self.model.hidden_size)
+            chosen = workspace.take(len(rows), self.model.residual_size)
             for skipped, run in groupby(range(len(rows)), lambda place: rows[place] - place):
                 start, *others = run
                 end = start + 1 + len(others)
@@ -108,6 +104,20 @@ class Executor:
             backend.copy(chosen, hidden.unfinished.feed(ops, chosen))
             workspace.top = top
         return chosen
+
+    def _embed(self, ops: EagerOps, batch: Batch, out: Tensor) -> None:
+        """Writes the first block's input. A pipeline's later ranks are given that ready made."""
+        model, backend, given = self.model, self._backend, batch.embeddings
+        is_ready = sum(len(rows) for _, rows, _ in given) == len(batch)
+        is_expanded = is_ready and given[0][1].shape[1] == model.residual_size
+        if is_ready:
+            embedded = out if is_expanded else ops.take(len(batch), model.hidden_size)
+        else:
+            embedded = model.embed(ops, batch)
+        for first, rows, on_device in given:
+            (backend.copy if on_device else backend.put)(embedded[first : first + len(rows)], rows)
+        if not is_expanded:
+            backend.copy(out, model.expand(ops, embedded, batch))
 
     def _ops(self, adapters: Sequence[Adapter | None]) -> EagerOps:
         ops = self._backend.ops(self._store, adapters)

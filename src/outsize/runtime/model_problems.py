@@ -55,9 +55,9 @@ def model_problems(
     ops = EagerOps(compute, store := _store(kv_format, streams))
     ops.fuse_for(model.main_format)
     ops.fuses = fuses
-    hidden, top = ops.take(1, model.hidden_size), store.workspace.top
+    hidden, top = ops.take(1, model.residual_size), store.workspace.top
     distinct = {
-        (block.cache.window, *((w.format, w.shape) for w in trace.weights)): block
+        (*(c.window for c in block.caches), *((w.format, w.shape) for w in trace.weights)): block
         for block, trace in zip(model.blocks, model.sizing.blocks, strict=True)
     }
     for block in distinct.values():

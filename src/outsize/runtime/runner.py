@@ -87,8 +87,8 @@ class Runner:
             own = Store(draft.weights, workspace, kv, spilled, store.adapters)
             self._draft_executor = Executor(draft.model, backend, own)
         if draft and draft.is_self:
-            for block, shared in zip(draft.model.blocks, model.blocks, strict=True):
-                kv.layout.alias(block.cache, shared.cache)
+            for cache, shared in zip(draft.model.caches, model.caches, strict=True):
+                kv.layout.alias(cache, shared)
 
         host = backend.host.store if backend.host else None
         self._stores = [store, *([host] if host else [])]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from outsize.memory.weight import Weight
 from outsize.models.model import Block, Halved, Model
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
+from outsize.ops.tensor_parallel import TensorParallelOps
 from outsize.ranks.group import ALONE, Ranks
 from outsize.runtime.runner import Runner
 
@@ -20,18 +21,23 @@ from outsize.runtime.runner import Runner
 class WrappedBlock:
     """A model's block, on operations that know of ranks."""
 
-    cache: KVCache
+    caches: Sequence[KVCache]
     block: Block
     wrap: Callable[[Any], Ops]
 
     def __call__(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor:
-        return self.block(self.wrap(ops), hidden, batch)
+        return self._run(self.block, ops, hidden, batch)
 
     def mix(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor:
-        return cast(Halved, self.block).mix(self.wrap(ops), hidden, batch)
+        mix = self.block.mix if isinstance(self.block, Halved) else self.block
+        return self._run(mix, ops, hidden, batch)
 
     def feed(self, ops: Ops, hidden: Tensor) -> Tensor:
-        return cast(Halved, self.block).feed(self.wrap(ops), hidden)
+        return self._run(self.block.feed, ops, hidden) if isinstance(self.block, Halved) else hidden
+
+    def _run(self, part: Callable[..., Tensor], ops: Ops, *arguments: Any) -> Tensor:
+        result = part(wrapped := self.wrap(ops), *arguments)
+        return wrapped.whole(result) if isinstance(wrapped, TensorParallelOps) else result
 
 
 class Shard:

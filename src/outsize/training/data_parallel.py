@@ -37,7 +37,7 @@ class DataParallelTrainer(Trainer):
         layout, model = self.layout, self.model
         self.ranks, self._speeds = ranks, speeds
         self._queue, self._dry_queue = (TransferQueue(layout.queue_bytes, r) for r in (ranks, None))
-        used = (Trace.of(block, model.hidden_size).weights for block in model.blocks)
+        used = (Trace.of(block, model.residual_size).weights for block in model.blocks)
         self._blocks = [
             [slab for weight in each for slab in layout.trained_slabs(weight)] for each in used
         ]

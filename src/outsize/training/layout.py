@@ -36,7 +36,7 @@ class Layout:
         reference: Model | None = None,
         ranks: Ranks = ALONE,
     ) -> None:
-        self._caches = [block.cache for each in (model, reference) if each for block in each.blocks]
+        self._caches = [cache for each in (model, reference) if each for cache in each.caches]
         self._reference = list(reference.weights) if reference else []
         self.factors: dict[Weight, Factors] = {}
         if lora:

@@ -105,7 +105,7 @@ class Step:
         ops = self._backend.ops(self._store, batch.adapters)
         new_tape = partial(Tape, Backward(ops, batch.bounds, starts))
         tape = new_tape(_in_memory)
-        hidden = tape.end(model.embed(tape, batch))
+        hidden = tape.end(model.expand(tape, model.embed(tape, batch), batch))
         tapes: list[Callable[[], Tape]] = [partial(_same, tape)]
         for place, block in enumerate(model.blocks):
             self._advance()

@@ -178,13 +178,13 @@ def rms_norm_gradient(
     for first in range(0, width, block):
         column = first + tl.arange(0, block)
         slopes = tl.load(own_row(gradient, width) + column, column < width, 0)
-        slopes *= tl.load(at(gain, tl.float32) + column, column < width, 0)
+        slopes *= tl.load(at(gain, tl.float32) + column, (column < width) & (gain != 0), 1)
         products += slopes * tl.load(own_row(x, width) + column, column < width, 0)
     pull = tl.div_rn(tl.sum(products), width.to(tl.float32)) * scale * scale
     for first in range(0, width, block):
         column = first + tl.arange(0, block)
         slopes = tl.load(own_row(gradient, width) + column, column < width, 0)
-        slopes *= tl.load(at(gain, tl.float32) + column, column < width, 0)
+        slopes *= tl.load(at(gain, tl.float32) + column, (column < width) & (gain != 0), 1)
         slopes -= tl.load(own_row(x, width) + column, column < width, 0) * pull
         tl.store(own_row(out, width) + column, slopes * scale, column < width)
     tl.store(own_row(inverses, 1), scale)

@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 from triton import next_power_of_2
 
-from outsize._native import PANEL_ROWS, Routing
-from outsize.gpu.triton import elementwise, gradients, routing, rowwise, tiles
+from outsize._native import MAX_RESIDUAL_STREAMS, PANEL_ROWS, Routing
+from outsize.gpu.triton import elementwise, gradients, routing, rowwise, runs, tiles
 from outsize.gpu.triton.launch_attention import AttentionLauncher
 from outsize.gpu.triton.launch_matmul import MatmulLauncher
 from outsize.gpu.triton.launcher import BLOCK, are_aligned, row_blocks
@@ -78,6 +78,19 @@ class ForwardTritonKernels(MatmulLauncher, AttentionLauncher):
     def rope(self, x: Tensor, table: Tensor, direction: int, out: Tensor) -> None:
         shape = x.shape[1], table.shape[1] // 2
         self.launch(rowwise.rope, row_blocks(x), x, table, float(direction), out, *shape)
+
+    def mix_runs(self, weights: Tensor | None, x: Tensor, run: int, out: Tensor) -> None:
+        if weights is None and out.shape[1] == 1 and x.shape[1] > MAX_RESIDUAL_STREAMS:
+            self.launch(runs.sum_row, [len(x)], x, out, x.shape[1])
+        else:
+            shape = x.shape[1] // run, out.shape[1] // run, run
+            self.launch(runs.mix_runs, row_blocks(out), weights, x, out, *shape)
+
+    def sinkhorn(self, x: Tensor, size: int, rounds: int, epsilon: float, out: Tensor) -> None:
+        self.launch(
+            runs.sinkhorn, [len(x)], x, out, size, rounds, epsilon,
+            block=MAX_RESIDUAL_STREAMS, num_warps=1,
+        )  # fmt: skip
 
     def route(self, logits: Tensor, rule: Routing, offsets: int, choices: Choices) -> None:
         weights, chosen, places, (sources, records, tile_tokens) = choices

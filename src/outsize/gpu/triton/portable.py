@@ -1,4 +1,4 @@
-"""exp and log from IEEE operations alone. A GPU's own are approximate, and differ by generation."""
+"""Functions from IEEE operations alone. A GPU's own are approximate, and differ by generation."""
 
 import triton
 import triton.language as tl
@@ -32,6 +32,38 @@ def log(x):
 @triton.jit
 def inverse(x):
     return tl.div_rn(tl.full(x.shape, 1, tl.float32), x)
+
+
+@triton.jit
+def sigmoid(x):
+    return inverse(1 + exp(-x))
+
+
+@triton.jit
+def tanh(x):
+    """Near zero it is a series, since the closed form cancels there."""
+    y = x * x
+    near = x * (1 + y * (-1 / 3 + y * (2 / 15 + y * (-17 / 315 + y * (62 / 2835)))))
+    return tl.where(tl.abs(x) < 0.3, near, 1 - 2 * inverse(exp(x + x) + 1))
+
+
+@triton.jit
+def softplus(x):
+    """log(1 + e) is 2 atanh(e / (2 + e)), which keeps a small e."""
+    small = exp(-tl.abs(x))
+    z = tl.div_rn(small, small + 2)
+    y = z * z
+    series = 2 / 7 + y * (2 / 9 + y * (2 / 11 + y * (2 / 13)))
+    return tl.where(x < 0, 0, x) + z * (2 + y * (2 / 3 + y * (2 / 5 + y * series)))
+
+
+@triton.jit
+def normal_cdf(x):
+    """By Abramowitz and Stegun's 7.1.26."""
+    t = inverse(1 + 0.23164189 * tl.abs(x))
+    series = -0.14224837 + t * (0.71070687 + t * (-0.72657601 + t * 0.53070271))
+    tail = t * exp(-0.5 * x * x) * (0.12741480 + t * series)
+    return tl.where(x < 0, tail, 1 - tail)
 
 
 @triton.jit

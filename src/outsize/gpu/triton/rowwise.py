@@ -53,7 +53,7 @@ def rms_norm(
     start = tl.program_id(0).to(tl.int64) * (4 * width) + tl.zeros((1,), tl.int64)
     column = tl.arange(0, block)[None, :]
     values = tl.load(floats_at(x + start, aligned)[:, None] + column, column < width, 0)
-    gains = tl.load(floats_at(gain, aligned) + column, column < width, 0)
+    gains = tl.load(floats_at(gain, aligned) + column, (column < width) & (gain != 0), 1)
     values = values * inverse_root_mean(values * values, 1.0 * width, epsilon) * gains
     tl.store(floats_at(out + start, aligned)[:, None] + column, values, column < width)
     store_prepared(also + start, column, values, column < width, to_kind, rotates)

@@ -35,7 +35,8 @@ def differentiate(
 ) -> Tensor:
     """Writes the first inputs' gradients to `outs`, and returns the last input's."""
     leaves = [x.clone().requires_grad_() for x in inputs]
-    found = torch.autograd.grad(function(*leaves).reshape(gradient.shape), leaves, gradient)
+    result = function(*leaves).reshape(gradient.shape)
+    found = torch.autograd.grad(result, leaves, gradient, materialize_grads=True)
     for out, each in zip(outs, found, strict=False):
         out.copy_(each.reshape(out.shape))
     return found[-1]

@@ -49,8 +49,8 @@ class RowwiseKernels(AddressedKernels):
         self._add_to(sums, gradient.sum(0))
 
     def rms_norm(self, x: Tensor, gain: Vector, epsilon: float, out: Tensor) -> None:
-        """Normalises each run of columns that is as long as the gain."""
-        out.copy_(_normalised(x, self._operand(gain), epsilon))
+        """Normalises each run of columns that is as long as the gain. One at 0 is all ones."""
+        out.copy_(_normalised(x, self._gain(gain, x), epsilon))
 
     def rms_norm_gradient(
         self, buffers: Sequence[Tensor], gain: Vector, epsilon: float, segments: Segments, sums: int
@@ -58,7 +58,7 @@ class RowwiseKernels(AddressedKernels):
         """`buffers` are x, the gradient, room for a float for each run, and the result. `sums` are
         the gain's gradient."""
         x, gradient, _, out = buffers
-        inputs = x, self._operand(gain)
+        inputs = x, self._gain(gain, x)
         found = differentiate(partial(_normalised, epsilon=epsilon), inputs, gradient, [out])
         self._add_to(sums, found)
 
@@ -69,6 +69,20 @@ class RowwiseKernels(AddressedKernels):
         turned = out.view(len(x), -1, 2, table.shape[1] // 2)
         turned[:, :, 0] = first * cosine - second * sine * direction
         turned[:, :, 1] = second * cosine + first * sine * direction
+
+    def mix_runs(self, weights: Tensor | None, x: Tensor, run: int, out: Tensor) -> None:
+        """Each run of a row of `out` is a sum of that row's runs in `x`, each times its weight if
+        there are any. Up to 16 runs are added in order, with every product rounded."""
+        shape = len(x), x.shape[1] // run, out.shape[1] // run
+        shares = x.new_ones(shape) if weights is None else weights.view(shape)
+        out.copy_((shares[..., None] * x.view(len(x), -1, 1, run)).sum(1).flatten(1))
+
+    def sinkhorn(self, x: Tensor, size: int, rounds: int, epsilon: float, out: Tensor) -> None:
+        """As ops/runs.py defines it, with the same bits."""
+        x = x.view(-1, size, size)
+        for turn in range(2 * rounds - 1):
+            x = x / (x.sum(1 + turn % 2, keepdim=True) + epsilon)
+        out.copy_(x.flatten(1))
 
     def combine(
         self, grouped: Tensor, routing: Routing, weights: Tensor | None, out: Tensor
@@ -93,6 +107,9 @@ class RowwiseKernels(AddressedKernels):
 
     def _operand(self, x: Operand) -> Tensor:
         return self._floats(*x) if isinstance(x, Vector) else x
+
+    def _gain(self, gain: Vector, like: Tensor) -> Tensor:
+        return self._operand(gain) if gain.address else like.new_ones(gain.size)
 
     def _matrix(self, address: int, stride: int, rows: int, columns: int) -> Tensor:
         return self._floats(address, (rows - 1) * stride + columns).unfold(0, columns, stride)

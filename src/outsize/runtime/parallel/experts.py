@@ -74,10 +74,10 @@ class ExpertShard(MoEShard):
     def cut(self, model: Model) -> Model:
         self.experts, foreign = self._divide_experts(model)
         wrap = partial(_LeadingOps, experts=self.experts)
-        blocks: list[Block] = [WrappedBlock(b.cache, b, wrap) for b in model.blocks]
+        blocks: list[Block] = [WrappedBlock(b.caches, b, wrap) for b in model.blocks]
         if not self.ranks.leads:
-            blocks = [_FollowingBlock(KVCache(0, 0), layer) for layer in model.moe_layers]
-            used = [Trace.of(block, model.hidden_size).weights for block in blocks]
+            blocks = [_FollowingBlock(layer) for layer in model.moe_layers]
+            used = [Trace.of(block, model.residual_size).weights for block in blocks]
             foreign |= set(model.weights).difference(*used)
         return replace(model, blocks=blocks, weights=[w for w in model.weights if w not in foreign])
 
@@ -104,8 +104,8 @@ class _LeadingOps(Ops):
 class _FollowingBlock:
     """A block that is only ever sized, and takes the room that `ExpertParallel.answer` does."""
 
-    cache: KVCache
     layer: MoE
+    caches: Sequence[KVCache] = ()
 
     def __call__(self, ops: Any, hidden: Tensor, batch: Batch) -> Tensor:
         ops.take(len(hidden), self.layer.top_k * hidden.shape[1])

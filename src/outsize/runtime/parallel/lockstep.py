@@ -54,7 +54,7 @@ class LockstepRunner(ShardRunner):
                 each.on_host,
                 each.state,
                 each.groups,
-                [(given.start, len(given.rows)) for given in each.own_embeddings],
+                [(given.start, *given.rows.shape) for given in each.own_embeddings],
             ]
             for each in batch.segments
         ]
@@ -72,8 +72,8 @@ class LockstepRunner(ShardRunner):
     def _receive_segment(self, *described: Any) -> Segment:
         token_ids, start, pages, adapter, on_host, state, groups, spans = described
         given = []
-        for position, count in spans:
-            rows = torch.empty(count, self.model.hidden_size, dtype=torch.float32)
+        for position, *shape in spans:
+            rows = torch.empty(shape, dtype=torch.float32)
             self.ranks.wait([self.ranks.receive(rows, 0)])
             given.append(InputEmbeddings(position, rows, b""))
         adapter, state = adapter and self._find_adapter(adapter), state and State(*state)

@@ -33,7 +33,7 @@ class PipelineStage(Shard):
         self.inboxes = ranks.size if ranks.leads else 1
 
     def cut(self, model: Model) -> Model:
-        used = [Trace.of(block, model.hidden_size).weights for block in model.blocks]
+        used = [Trace.of(block, model.residual_size).weights for block in model.blocks]
         own = {weight for each in used[self._blocks] for weight in each}
         if self.ranks.leads:
             own |= set(model.weights).difference(*used)
@@ -45,7 +45,7 @@ class PipelineStage(Shard):
         )
 
     def buffer_bytes(self, model: Model, tokens: int) -> int:
-        return 4 * (2 * self.ranks.size + 1) * tokens * model.hidden_size
+        return 4 * (2 * self.ranks.size + 1) * tokens * model.residual_size
 
     def runner(self, *arguments: Any) -> ShardRunner:
         return _PipelineRunner(self, *arguments)
@@ -58,7 +58,7 @@ class _PipelineRunner(LockstepRunner):
     def __init__(self, shard: Shard, *arguments: Any) -> None:
         super().__init__(shard, *arguments)
         self.depth = self.ranks.size
-        self._relay: Relay = RamRelay(self.ranks, self._backend, self.model.hidden_size)
+        self._relay: Relay = RamRelay(self.ranks, self._backend, self.model.residual_size)
         self._followers = self._followers._replace(before_waiting=lambda: self._relay.unblock())
         self._orders: deque[list[Transfer]] = deque()  # The messages of the steps under way.
 
@@ -80,7 +80,7 @@ class _PipelineRunner(LockstepRunner):
             ranks, backend.device if isinstance(backend, GpuBackend) else None
         )
         if ranks.route:
-            shape = self._shard.inboxes, self.plan.step_tokens, self.model.hidden_size
+            shape = self._shard.inboxes, self.plan.step_tokens, self.model.residual_size
             inboxes = self.store.workspace.split_off(math.prod(shape)).view(shape)
             self._relay = DirectRelay(ranks, backend.space, inboxes)
 

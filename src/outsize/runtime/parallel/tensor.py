@@ -44,15 +44,18 @@ class TensorShard(MoEShard):
             return TensorParallelOps(ops, sharding)
 
         def embed(ops: Ops, batch: Batch) -> Tensor:
-            return model.embed(wrap(ops), batch)
+            return (sharded := wrap(ops)).whole(model.embed(sharded, batch))
+
+        def expand(ops: Ops, embedded: Tensor, batch: Batch) -> Tensor:
+            return (sharded := wrap(ops)).whole(model.expand(sharded, embedded, batch))
 
         def head(ops: Ops, hidden: Tensor) -> Tensor:
             return (sharded := wrap(ops)).whole(model.head(sharded, hidden), receivers=[0])
 
-        blocks = [WrappedBlock(caches.get(b.cache, b.cache), b, wrap) for b in model.blocks]
+        blocks = [WrappedBlock([caches.get(c, c) for c in b.caches], b, wrap) for b in model.blocks]
         weights = [parts.get(w) if w in edges else w for w in model.weights if w not in foreign]
         own = list(filter(None, weights))
-        return replace(model, embed=embed, blocks=blocks, head=head, weights=own)
+        return replace(model, embed=embed, expand=expand, blocks=blocks, head=head, weights=own)
 
     def buffer_bytes(self, model: Model, tokens: int) -> int:
         return max((whole.slabs[0].size for whole in self.wholes.values()), default=0)
@@ -68,12 +71,12 @@ class TensorShard(MoEShard):
                 groups = edges_for(ceil_div(weight.shape[0], GROUP_COLUMNS), self.counts)
                 edges[weight] = [min(n * GROUP_COLUMNS, weight.shape[0]) for n in groups]
         for block in model.blocks:
-            trace, count = Trace.of(block, model.hidden_size), block.cache.kv_heads
-            if trace.by_head:
-                edges[block.cache] = heads = edges_for(count, self.counts)
-            for weight in trace.by_head:
-                rows, unit = weight.shape[0], 1 if weight.role is Role.VECTOR else PANEL_ROWS
-                edges[weight] = [min(round_up(n * rows // count, unit), rows) for n in heads]
+            trace = Trace.of(block, model.residual_size)
+            for cache, weights in trace.by_head.items():
+                edges[cache] = heads = edges_for(count := cache.kv_heads, self.counts)
+                for weight in weights:
+                    rows, unit = weight.shape[0], 1 if weight.role is Role.VECTOR else PANEL_ROWS
+                    edges[weight] = [min(round_up(n * rows // count, unit), rows) for n in heads]
             edges |= {layer.bias: edges[layer.weight] for layer in trace.layers if layer.bias}
         return edges
 
