@@ -17,6 +17,7 @@ YARN = {"rope_type": "yarn"} | TRAINED
 SCALINGS = [
     {"rope_type": "default", "rope_theta": 500.0},
     {"rope_type": "linear", "factor": 2.5},
+    {"rope_type": "proportional", "partial_rotary_factor": 0.3, "factor": 2.0},
     LLAMA3,
     LLAMA3 | {"low_freq_factor": 2.0, "high_freq_factor": 12.0, "factor": 8.0},
     YARN,

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 from outsize import _native
 from outsize.checkpoint.manifest import MANIFEST_FILE
-from outsize.checkpoint.multimodal import is_for_images, text_name
+from outsize.checkpoint.multimodal import is_for_images
+from outsize.checkpoint.naming import Naming
+from outsize.checkpoint.namings import PLAIN
 from outsize.checkpoint.safetensors_file import StoredTensor, read_header, read_metadata
 from outsize.checkpoint.source import (
     SHARD_INDEX,
@@ -60,7 +62,10 @@ class _Layout(NamedTuple):
 class AdapterFolder:
     """A LoRA adapter on disk. Making one reads the config and the header only."""
 
-    def __init__(self, folder: Path, weights: Sequence[Weight], isa: str) -> None:
+    def __init__(
+        self, folder: Path, weights: Sequence[Weight], isa: str, naming: Naming = PLAIN
+    ) -> None:
+        self._naming = naming
         self._folder, self._weights, self._isa = latest_checkpoint(folder), weights, isa
         if self._folder != folder:
             log.info("Using %s, the latest checkpoint.", self._folder)
@@ -104,7 +109,8 @@ class AdapterFolder:
         targets["lm_head.weight"] = head.shape
         updates, tensors, size = {}, [], 0
         for module, pair in sorted(self._pairs().items()):
-            name, down, up = f"{text_name(module)}.weight", pair.get("A"), pair.get("B")
+            name = self._naming.module_name(f"{module}.weight")
+            down, up = pair.get("A"), pair.get("B")
             rank = down.shape[0] if down and down.shape else 0
             within = name.removesuffix("weight")
             if name not in targets and any(w.name.startswith(within) for w in self._weights):

@@ -6,14 +6,22 @@ import math
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
 from outsize.checkpoint import adapters, quantisation
-from outsize.checkpoint.multimodal import has_text_half, loaded_name
-from outsize.checkpoint.safetensors_file import TORCH_DTYPES
+from outsize.checkpoint.multimodal import (
+    has_text_half,
+    is_exported_whole,
+    is_for_images,
+    loaded_name,
+    whole_name,
+)
+from outsize.checkpoint.naming import Naming
+from outsize.checkpoint.namings import PLAIN, naming_of
+from outsize.checkpoint.safetensors_file import TORCH_DTYPES, StoredTensor, read_header
 from outsize.checkpoint.side_files import SideFiles, write_json
 from outsize.checkpoint.source import SHARD_INDEX, SINGLE_SHARD, Source
 from outsize.errors import InputError
@@ -21,9 +29,11 @@ from outsize.memory.stack import Stack
 from outsize.memory.weight import Weight
 from outsize.reporting.progress import bar
 from outsize.system.files import atomic_file
-from outsize.system.sizes import round_up
+from outsize.system.sizes import MIB, round_up
 
 SHARD_BYTES = 5 * 10**9
+_COPIED_BYTES = 4 * MIB  # At a time.
+_PEFT_PREFIX = "base_model.model."
 SAVE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _STORED_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _FILE_SUFFIXES = {
@@ -60,7 +70,15 @@ def export_model(
     dtype: torch.dtype,
     buffers: Collection[Weight],
 ) -> None:
-    """`buffers` stay in fp32, as `transformers` keeps them."""
+    """Under the names that the family's checkpoints have. `buffers` stay in fp32, as
+    `transformers` keeps them. A multimodal model's other half is copied as it is."""
+    whole, config, copied = source.whole_config(), source.config(), _other_half(source)
+    naming = naming_of(config)
+    tensors = {naming.checkpoint_name(n): stack for n, stack in naming.regroup(tensors).items()}
+    if is_exported_whole(whole, bool(copied)):
+        config, tensors = whole, {whole_name(n, whole): stack for n, stack in tensors.items()}
+    else:
+        copied = []
     shards: list[dict[str, Stack]] = []
     total = room = 0
     for name, stack in tensors.items():
@@ -69,21 +87,45 @@ def export_model(
             room = SHARD_BYTES
         shards[-1][name] = stack
         total, room = total + size, room - size
-    names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
+    count = len(shards) + bool(copied)
+    files = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
     for stale in out.glob("model*.safetensors*"):  # Of an export that was cut short.
         stale.unlink()
-    for name, shard in zip(names if shards[1:] else [SINGLE_SHARD], shards, strict=True):
-        _write_tensors(out / name, shard, rows, dtype, {}, buffers)
-    if shards[1:]:
-        places = {key: name for name, shard in zip(names, shards, strict=True) for key in shard}
+    places = {}
+    for file, shard in zip(files if count > 1 else [SINGLE_SHARD], shards, strict=False):
+        _write_tensors(out / file, shard, rows, dtype, {}, buffers, naming)
+        places |= {piece: file for name in shard for piece in naming.pieces(name)}
+    if copied:
+        _copy_tensors(out / files[-1], copied)
+        places |= {tensor.name: files[-1] for tensor in copied}
+        total += sum(tensor.size for tensor in copied)
+    if count > 1:
         write_json(out / SHARD_INDEX, {"metadata": {"total_size": total}, "weight_map": places})
     side_files.write(out)
-    config = source.config()
-    for key in quantisation.CONFIG_KEY, quantisation.OLDER_KEY:
-        config.pop(key, None)
+    write_json(out / "config.json", _in_floats(config, dtype))
+
+
+def _in_floats(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
+    quantised = quantisation.CONFIG_KEY, quantisation.OLDER_KEY
+    config = {key: value for key, value in config.items() if key not in quantised}
     for key in {"dtype", *config.keys() & {"torch_dtype"}}:
         config[key] = str(dtype).removeprefix("torch.")
-    write_json(out / "config.json", config)
+    if has_text_half(config):
+        config["text_config"] = _in_floats(config["text_config"], dtype)
+    return config
+
+
+def _other_half(source: Source) -> list[StoredTensor]:
+    """A multimodal model's tensors for images and sound, if all are at hand and in floats."""
+    if not has_text_half(source.whole_config()):
+        return []
+    index = source.index()
+    shards = {SINGLE_SHARD} if index is None else {s for n, s in index.items() if is_for_images(n)}
+    if not all((source.folder / shard).is_file() for shard in shards):
+        return []
+    headers = (read_header(source.folder / shard) for shard in sorted(shards))
+    found = [tensor for header in headers for name, tensor in header.items() if is_for_images(name)]
+    return found if all(tensor.own_format for tensor in found) else []
 
 
 def export_adapter(
@@ -99,10 +141,13 @@ def export_adapter(
     """`weights` are the factors under PEFT's names, each A before its B."""
     metadata = {adapters.BASE_PRECISION_KEY: precision}
     whole = source.whole_config()
-    tensors = {loaded_name(w.name, whole): Stack(w.shape, [w]) for w in weights}
+    tensors = {
+        _PEFT_PREFIX + loaded_name(w.name.removeprefix(_PEFT_PREFIX), whole): Stack(w.shape, [w])
+        for w in weights
+    }
     targets = sorted({weight.name.split(".")[-3] for weight in weights})
     # The layers that read images have the same short names.
-    in_text_half = rf"model\.(language_model\.)?layers\..*\.({'|'.join(targets)})"
+    in_text_half = rf"model\.((language|text)_model\.)?(layers\..*\.)?({'|'.join(targets)})"
     _write_tensors(out / adapters.WEIGHTS_FILE, tensors, rows, dtype, metadata)
     side_files.write(out)
     config = {
@@ -126,20 +171,18 @@ def _write_tensors(
     dtype: torch.dtype,
     metadata: Mapping[str, str],
     buffers: Collection[Weight] = (),
+    naming: Naming = PLAIN,
 ) -> None:
-    entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
-    size = 0
     dtypes = {
         name: torch.float32 if s.parts[0] in buffers else dtype for name, s in tensors.items()
     }
+    entries = {}
     for name, (shape, *_) in tensors.items():
-        offsets = [size, size := size + dtypes[name].itemsize * math.prod(shape)]
-        kind = _STORED_NAMES[dtypes[name]]
-        entries[name] = {"dtype": kind, "shape": shape, "data_offsets": offsets}
-    header = json.dumps(entries).encode()
-    header = header.ljust(round_up(len(header), 8))
+        pieces = naming.pieces(name)
+        entries |= dict.fromkeys(pieces, (dtypes[name], (shape[0] // len(pieces), *shape[1:])))
+    header, size = _header(entries, metadata)
     with atomic_file(path) as file, bar(f"Writing {path.name}", size) as progress:
-        file.write(len(header).to_bytes(8, "little") + header)
+        file.write(header)
         chunks = rows([weight for stack in tensors.values() for weight in stack.parts])
         for name, stack in tensors.items():
             start = file.tell()
@@ -157,6 +200,31 @@ def _write_tensors(
                     progress.update(values.nbytes)
             file.seek(start + dtypes[name].itemsize * math.prod(stack.shape))
         assert next(chunks, None) is None  # Asking lets go of the last slab.
+        file.truncate()  # The last tensor may end in padding.
+
+
+def _copy_tensors(path: Path, tensors: Sequence[StoredTensor]) -> None:
+    header, size = _header({x.name: (TORCH_DTYPES[x.dtype], x.shape) for x in tensors}, {})
+    with atomic_file(path) as file, bar(f"Writing {path.name}", size) as progress:
+        file.write(header)
+        for tensor in tensors:
+            for start in range(0, tensor.size, _COPIED_BYTES):
+                data = tensor.read_lines(start, 1, min(_COPIED_BYTES, tensor.size - start))
+                progress.update(file.write(data.data))
+
+
+def _header(
+    tensors: Mapping[str, tuple[torch.dtype, Sequence[int]]], metadata: Mapping[str, str]
+) -> tuple[bytes, int]:
+    """The start of a safetensors file, and how many bytes follow it."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt", **metadata}}
+    size = 0
+    for name, (dtype, shape) in tensors.items():
+        offsets = [size, size := size + dtype.itemsize * math.prod(shape)]
+        entries[name] = {"dtype": _STORED_NAMES[dtype], "shape": shape, "data_offsets": offsets}
+    header = json.dumps(entries).encode()
+    header = header.ljust(round_up(len(header), 8))
+    return len(header).to_bytes(8, "little") + header, size
 
 
 def _scatter(

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from outsize.checkpoint.gguf.part import GgufPart
 from outsize.checkpoint.gguf.source import GgufSource
-from outsize.checkpoint.multimodal import text_name
-from outsize.checkpoint.part import TensorSlice, parts_of
+from outsize.checkpoint.namings import naming_of
+from outsize.checkpoint.part import JoinedVector, TensorSlice, parts_of
 from outsize.checkpoint.quantisation import Quantisation
 from outsize.checkpoint.records import digest
 from outsize.checkpoint.safetensors_file import StoredTensor, read_header
@@ -33,7 +33,8 @@ class TensorLocator:
     """Says which tensors of a source hold `weights`, shard by shard.
 
     `stored` has the tensors that should hold them, `tied` other names for some of those, and
-    `alternatives` other tensors that hold the same weights.
+    `alternatives` other tensors that hold the same weights. The family's `Naming` finds them all
+    under its checkpoints' names too.
     """
 
     def __init__(
@@ -48,8 +49,11 @@ class TensorLocator:
         self.source, self.weights, self.tied = source, list(weights), tied
         self.quantisation, self._stored = quantisation, stored
         self._stamps: dict[Path, FileStamp] = {}
-        self._stacks = {**(alternatives or {}), **stored}
-        self._stacks |= {name: stored[original] for name, original in tied.items()}
+        self._naming = naming = naming_of(source.config())
+        held = {**(alternatives or {}), **stored, **naming.regroup(stored)}
+        held |= {name: stored[original] for name, original in tied.items()}
+        self._stacks = {naming.module_name(name): stack for name, stack in held.items()}
+        self._stacks |= naming.first_pieces(self._stacks)
         if quantisation:
             named = self._stacks.items()
             self._stacks |= {x: stack for name, stack in named for x in quantisation.aliases(name)}
@@ -62,7 +66,7 @@ class TensorLocator:
         """Those that hold other weights than these, or a tied one's twin."""
 
         def is_left(name: str) -> bool:
-            return text_name(name) in self.tied or not self._names_in(name) <= done
+            return self._naming.module_name(name) in self.tied or not self._names_in(name) <= done
 
         if self._index is None:
             return self.source.shards()
@@ -134,8 +138,12 @@ class TensorLocator:
     def _slices(self, shard: str, header: _Headers) -> list[TensorSlice]:
         parts: list[TensorSlice] = []
         for tensor in sorted(header(shard).values(), key=lambda tensor: tensor.start):
-            stack = self._stacks.get(text_name(tensor.name))
-            if stack and not (self._index and self._index.get(tensor.name) != shard):
+            stack = self._stacks.get(self._naming.module_name(tensor.name))
+            if not stack or (self._index and self._index.get(tensor.name) != shard):
+                continue
+            if following := self._naming.following(tensor.name):
+                parts.append(JoinedVector(tensor, tensor.format, stack, 0, following=following))
+            else:
                 parts += parts_of(tensor, stack, self.quantisation)
         return sorted(parts, key=lambda part: self._places[part.weight])
 
@@ -146,7 +154,7 @@ class TensorLocator:
         return part.with_companions({name: tensor for name, tensor in found.items() if tensor})
 
     def _names_in(self, tensor: str) -> set[str]:
-        stack = self._stacks.get(text_name(tensor))
+        stack = self._stacks.get(self._naming.module_name(tensor))
         return {part.name for part in stack.parts} if stack else set()
 
 

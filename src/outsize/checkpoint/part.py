@@ -1,7 +1,8 @@
 """One weight's rows, wherever they lie in a checkpoint's tensor."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -97,12 +98,40 @@ class TensorSlice:
         stack, height = self.stack, self.stack.matrix_rows
         matrix, rows = stack.locate(self.index, first, count)
         if not stack.transposed:
-            all_rows = height * len(stack.parts) // (len(stack.runs) or 1)
-            return self.tensor.read_rows(matrix * height + rows, self.tensor.size // all_rows)
+            row_bytes = self.format.value_bytes * math.prod(self.weight.shape[1:])
+            return self.tensor.read_rows(matrix * height + rows, row_bytes)
         size, columns = self.format.value_bytes, self.weight.shape[1]
         start, length = matrix * height * columns + int(rows[0]), int(rows[-1] + 1 - rows[0])
         lines = self.tensor.read_lines(start * size, columns, length * size, height * size)
         return np.ascontiguousarray(lines.view(f"u{size}").T[rows - rows[0]]).view(np.uint8)
+
+
+@dataclass(frozen=True)
+class JoinedVector(TensorSlice):
+    """A vector whose equal pieces are its `tensor` and those named in `following`."""
+
+    following: Sequence[str] = ()
+    others: Sequence[StoredTensor] = ()
+
+    @property
+    def companions(self) -> tuple[str, ...]:
+        return tuple(self.following)
+
+    @property
+    def tensors(self) -> list[StoredTensor]:
+        return [self.tensor, *self.others]
+
+    def with_companions(self, found: Mapping[str, StoredTensor]) -> "JoinedVector":
+        if lacking := [name for name in self.following if name not in found]:
+            raise ModelError(f"The checkpoint lacks {lacking[0]}. Check that it is complete.")
+        whole = replace(self, others=[found[name] for name in self.following])
+        rows, *rest = self.stack.shape
+        for tensor in whole.tensors:
+            check_shape(tensor, (rows // len(whole.tensors), *rest))
+        return whole
+
+    def read_vector(self) -> np.ndarray:
+        return np.concatenate([widen(x.read()[None], x.format.dtype).ravel() for x in self.tensors])
 
 
 def parts_of(
@@ -110,9 +139,15 @@ def parts_of(
 ) -> list[TensorSlice]:
     schemes = _schemes(tensor, stack, quantisation) if quantisation else ()
     format = (schemes and schemes[0].format(torch.bfloat16)) or tensor.format
-    if not schemes:
+    # Releases differ in the dimensions of 1 that they give a vector.
+    is_vector = stack.parts[0].role is Role.VECTOR
+    if not (schemes or (is_vector and _squeezed(tensor.shape) == _squeezed(stack.shape))):
         check_shape(tensor, stack.shape)
     return [TensorSlice(tensor, format, stack, index, schemes) for index in range(len(stack.parts))]
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [side for side in shape if side != 1]
 
 
 def _schemes(tensor: StoredTensor, stack: Stack, quantisation: Quantisation) -> tuple[Scheme, ...]:

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 
 from outsize._native import GROUP_COLUMNS
+from outsize.checkpoint.multimodal import text_name
+from outsize.checkpoint.naming import Naming
+from outsize.checkpoint.namings import naming_of
 from outsize.checkpoint.schemes import WHOLE, Modules, Packing, Scheme
 from outsize.errors import ModelError
 from outsize.formats.layouts import Format
@@ -36,8 +39,8 @@ _Rules = list[tuple[Modules, Scheme | None]]  # The first that includes a module
 class Quantisation:
     """The schemes that a checkpoint's config declares, and the modules that each is for."""
 
-    def __init__(self, method: str, rules: _Rules) -> None:
-        self._method, self._rules = method, rules
+    def __init__(self, method: str, rules: _Rules, naming: Naming) -> None:
+        self._method, self._rules, self._naming = method, rules, naming
         self.schemes = list(dict.fromkeys(scheme for _, scheme in rules if scheme))
         self._known: dict[str, Scheme | None] = {}
 
@@ -62,7 +65,12 @@ class Quantisation:
         if name not in self._known:
             module = name.rpartition(".")[0]
             kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
-            found = (scheme for modules, scheme in self._rules if modules.include(module, kind))
+            stored = text_name(self._naming.checkpoint_name(name)).rpartition(".")[0]
+            found = (
+                scheme
+                for modules, scheme in self._rules
+                if any(modules.include(each, kind) for each in {module, stored})
+            )
             self._known[name] = next(found, None)
         return self._known[name]
 
@@ -103,7 +111,7 @@ def read_quantisation(config: Mapping[str, object]) -> Quantisation | None:
     try:
         if method not in _METHODS:
             raise _UnsupportedError(method)
-        quantisation = Quantisation(method, _METHODS[method](settings))
+        quantisation = Quantisation(method, _METHODS[method](settings), naming_of(config))
     except _UnsupportedError as error:
         raise unsupported(f"{error} (says {place})" if place else str(error)) from None
     except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:

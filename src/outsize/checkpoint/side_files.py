@@ -22,7 +22,7 @@ class SideFiles:
         self._files.pop("config.json", None)
         if (source.folder / GENERATION_FILE).exists():
             self._files[GENERATION_FILE] = source.folder / GENERATION_FILE
-        # Only a multimodal model's processor reads that file, and the result has none.
+        # Only a multimodal model's processor reads that file.
         has_own = _TEMPLATE in self._files or self._json(_TOKENIZER_CONFIG).get("chat_template")
         if not has_own and (template := self._json("chat_template.json").get("chat_template")):
             self.use_template(str(template))

@@ -23,6 +23,8 @@ def build_rotary(config: Config, head_dim: int, partial: bool = False) -> Rotary
     kind = rope.get("rope_type", "default")
     if not isinstance(kind, str) or kind not in _SCALINGS:
         raise invalid(f"the RoPE type {kind!r} is not one of {', '.join(_SCALINGS)}")
+    if kind == "proportional":  # Its frequencies are those of a whole head.
+        return _proportional(list(_plain(rope.number("rope_theta"), head_dim)), rope, config)
     if (share := rope.number("partial_rotary_factor", 1)) != 1 and not partial:
         raise invalid("partial_rotary_factor is not supported for this family")
     if share > 1 or (head_dim := int(head_dim * share)) % 2 or not head_dim:
@@ -93,6 +95,14 @@ def _linear(plain: list[float], rope: Config, config: Config) -> Rotary:
     return Rotary(tuple(frequency / rope.number("factor") for frequency in plain))
 
 
+def _proportional(plain: list[float], rope: Config, config: Config) -> Rotary:
+    """Only the fastest pairs turn."""
+    if (share := rope.number("partial_rotary_factor", 1)) > 1:
+        raise invalid("partial_rotary_factor must be at most 1")
+    turned, factor = int(share * len(plain)), rope.number("factor", 1)
+    return Rotary(tuple(f / factor if pair < turned else 0.0 for pair, f in enumerate(plain)))
+
+
 def _llama3(plain: list[float], rope: Config, config: Config) -> Rotary:
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     trained = rope.count(_TRAINED)
@@ -150,5 +160,6 @@ _SCALINGS: dict[str, Callable[[list[float], Config, Config], Rotary]] = {
     "linear": _linear,
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

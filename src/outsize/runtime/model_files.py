@@ -7,6 +7,7 @@ from pathlib import Path
 from outsize.checkpoint import in_place
 from outsize.checkpoint.adapters import AdapterFolder, base_model, base_precision, is_adapter
 from outsize.checkpoint.manifest import MANIFEST_FILE
+from outsize.checkpoint.namings import naming_of
 from outsize.checkpoint.source import Source
 from outsize.errors import InputError
 from outsize.memory import usage
@@ -37,11 +38,11 @@ class ModelFiles(PackedModel):
             raise InputError(
                 f"Weights in {self.precision} are made for int8. Leave out --activations fp32."
             )
-        weights, isa = self.model.weights, options.processor.isa
+        given = self.model.weights, options.processor.isa, naming_of(self.config.values)
         self.adapters = {
-            name: AdapterFolder(folder, weights, isa) for name, folder in options.adapters.items()
+            name: AdapterFolder(folder, *given) for name, folder in options.adapters.items()
         }
-        self.own_adapter = AdapterFolder(own, weights, isa) if own else None
+        self.own_adapter = AdapterFolder(own, *given) if own else None
         self.draft = None if options.draft is None else _find_draft(options.draft, options)
         for folder in filter(None, [own, *options.adapters.values()]):
             if (trained_on := base_precision(folder)) not in (None, self.precision):

@@ -1,0 +1,72 @@
+"""Checkpoints' names for tensors, against what `transformers` saves and loads."""
+
+import json
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from support import tiny
+from support.driving import edit_json, prompt_logprobs, signature
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from outsize import LLM
+
+TOKENS = list(range(3, 30))
+
+
+def ours(model):
+    with LLM(model, kv_cache="f32") as llm:
+        return prompt_logprobs(llm, TOKENS, tiny.VOCAB_SIZE)
+
+
+def assert_same(found, model):
+    with torch.no_grad():
+        expected = model.eval()(torch.tensor([TOKENS])).logits[0, :-1].log_softmax(-1)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
+
+
+def multimodal(family, kind, folder, **vision):
+    text = tiny.random_model(kind, num_hidden_layers=2)
+    vision |= {"hidden_size": 16, "intermediate_size": 16}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+    given = {"text_config": text.config.to_dict(), "vision_config": vision}
+    config = AutoConfig.for_model(family, tie_word_embeddings=False, **given)
+    whole = AutoModelForImageTextToText.from_config(config)
+    whole.get_decoder().load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    whole.save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return whole
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "family", ["smolvlm", pytest.param("idefics3", marks=pytest.mark.thorough)]
+)
+def test_a_merged_model_keeps_its_tower(family, tmp_path, call):
+    whole = multimodal(family, "llama", folder := tmp_path / "model", image_size=32, patch_size=8)
+    (folder / "preprocessor_config.json").write_text('{"do_resize": true}')
+    assert_same(ours(folder), whole)
+    tower = {name: x.clone() for name, x in whole.state_dict().items() if "text_model" not in name}
+    config = LoraConfig(target_modules=".*text_model.*v_proj", init_lora_weights=False)
+    (adapted := get_peft_model(whole, config)).save_pretrained(tmp_path / "adapter")
+    out = tmp_path / "merged"
+    assert (
+        call("merge", folder, tmp_path / "adapter", "--out", out, "--save-dtype", "fp32").code == 0
+    )
+    merged = AutoModelForImageTextToText.from_pretrained(out)
+    assert all(torch.equal(merged.state_dict()[name], x) for name, x in tower.items())
+    assert json.loads((out / "preprocessor_config.json").read_text()) == {"do_resize": True}
+    assert_same(found := ours(out), merged)
+    assert_same(found, adapted)
+
+
+def test_kimi_k25_is_read_as_save_pretrained_writes_it(tmp_path):
+    whole = multimodal("kimi_k25", "deepseek_v3", tmp_path)
+    assert_same(ours(tmp_path), whole)
+
+
+def test_kimi_k2_is_deepseek_v3(save):
+    expected = signature(folder := save(tiny.random_model("deepseek_v3")))
+    edit_json(folder / "config.json", model_type="kimi_k2", auto_map={"AutoConfig": "own.Config"})
+    assert signature(folder) == expected
