@@ -73,7 +73,8 @@ def test_chunks_and_replays_follow_the_grids(model, save):
             own = tokens[start : start + step].tolist()
             batch = Batch([Segment(own, start, pages, grids=grids)])
             rows += [row.logprobs.tolist() for row in runner.run(batch, range(len(own)))]
-        kv.free(*pages)
+        for page in pages:
+            kv.free(page)
         return rows
 
     with closing(Engine.open(str(save(model)), Options.parse(kv_cache="f32"))) as engine:

@@ -74,7 +74,8 @@ class Rotary:
     group: int = 1  # Positions are rounded down to a multiple of this.
 
     def __post_init__(self) -> None:
-        assert len(self.axes) in (0, len(self.frequencies)) and {*self.axes} <= {0, 1, 2}
+        assert len(self.axes) in (0, len(self.frequencies))
+        assert {*self.axes} <= {0, 1, 2}
 
 
 class HeadRotation(NamedTuple):
