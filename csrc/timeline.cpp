@@ -70,7 +70,7 @@ Cost attention_cost(const AttentionArgs& args) {
   Cost cost;
   for (int64_t token = 0; token < args.tokens; ++token) {
     const int64_t begin = std::max(args.from, first_seen(shape, args.positions[token] + 1));
-    const int64_t end = std::min<int64_t>(args.until, args.positions[token] + 1);
+    const int64_t end = std::min<int64_t>(args.until, args.last_seen[token] + 1);
     add_query(shape, begin, end, 2, cost);
     const bool last =
         token + 1 == args.tokens || args.table_starts[token + 1] != args.table_starts[token];

@@ -7,6 +7,16 @@
 #include "rope_table.h"
 
 namespace outsize {
+namespace {
+
+// The addresses of the sinks and of the relative biases, and the extent of those.
+using Biases = std::array<Address, 3>;
+
+QueryBiases biases_at(const Biases& given) {
+  return {at(given[0]), at(given[1]), static_cast<int64_t>(given[2])};
+}
+
+}  // namespace
 
 void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
   nb::class_<AttentionShape>(module, "AttentionShape")
@@ -19,7 +29,7 @@ void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
       "attention",
       [](Cpu& self, const AttentionShape& shape, Address sinks, int64_t tokens,
          const std::array<Address, 7>& rows, Address page_table, Address cache, int64_t page_stride,
-         int64_t from, int64_t until) {
+         int64_t from, int64_t until, Address last_seen, const Biases& biases) {
         const auto positions = self.input(rows[5]), table_starts = self.input(rows[6]);
         const auto args = [=, table = self.input(page_table)] {
           return AttentionArgs{shape,
@@ -36,7 +46,9 @@ void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
                                at<char>(cache),
                                page_stride,
                                from,
-                               until};
+                               until,
+                               last_seen ? at<int32_t>(last_seen) : positions.get(),
+                               biases_at(biases)};
         };
         self.perform(
             "attention",
@@ -53,7 +65,7 @@ void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
       "attention_gradient",
       [](Cpu& self, const AttentionShape& shape, const std::array<Address, 9>& buffers,
          const std::vector<int64_t>& bounds, const std::vector<int64_t>& starts, Address sinks,
-         Address to_sinks) {
+         Address to_sinks, Address last_seen, const Biases& biases, const Biases& to_biases) {
         const auto [q, k, v, out, softmax, gradient, to_q, to_k, to_v] = buffers;
         const AttentionGradientArgs args = {shape,
                                             at(q),
@@ -69,7 +81,10 @@ void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
                                             starts.data(),
                                             std::ssize(starts),
                                             at(sinks),
-                                            at(to_sinks)};
+                                            at(to_sinks),
+                                            at<int32_t>(last_seen),
+                                            biases_at(biases),
+                                            biases_at(to_biases)};
         self.perform_once(
             "attention gradient", [&] { self.kernels.attention_gradient(self.team, args); },
             timeline::attention_gradient_cost(args));

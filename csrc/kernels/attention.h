@@ -24,7 +24,7 @@ void attend_by_segments(Team& team, const AttentionArgs& whole, int64_t longest)
   const auto with_tile = [&](int64_t number, const auto& body) {
     const int64_t head = number / head_tiles, token = head / shape.kv_heads;
     const int64_t query = number % head_tiles * kTileQueries;
-    if (args.positions[token] < args.from) return;
+    if (args.last_seen[token] < args.from) return;
     with_constant<kTileQueries>(group - query, [&]<int kQueries>() {
       AttentionTile<Cache, kQueries> tile(args, head % shape.kv_heads, token, query);
       body(tile, parts + (head * group + query) * part_floats);
@@ -57,7 +57,7 @@ void attention_as(Team& team, const AttentionArgs& args) {
     const int64_t first = item % runs * kPageTokens, first_head = item / runs;
     for (int64_t kv_head = first_head; kv_head < first_head + heads; ++kv_head) {
       for (int64_t token = first; token < lesser(args.tokens, first + kPageTokens); ++token) {
-        if (args.positions[token] >= args.until) continue;
+        if (args.positions[token] < args.from || args.positions[token] >= args.until) continue;
         const int64_t at = token * shape.kv_heads + kv_head;
         HeadPages<Cache>(args, token, kv_head)
             .write(args.positions[token], args.keys + at * shape.key_dim,
@@ -71,7 +71,7 @@ void attention_as(Team& team, const AttentionArgs& args) {
       args.tokens * shape.kv_heads * ceil_div(group, kTileQueries) < 2 * team.size()) {
     int64_t longest = 0;
     for (int64_t token = 0; token < args.tokens; ++token)
-      longest = greater(longest, args.positions[token] + 1);
+      longest = greater(longest, args.last_seen[token] + 1);
     longest = lesser(longest, args.until);
     if (longest > kSegmentTokens) return attend_by_segments<Cache>(team, args, longest);
   }

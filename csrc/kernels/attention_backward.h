@@ -39,6 +39,10 @@ class HeadGradient {
       float* row =
           args_.query_gradient + (token * shape_.heads + kv_head_ * group_) * shape_.key_dim;
       __builtin_memset(row, 0, group_ * shape_.key_dim * sizeof(float));
+      if (const int64_t extent = args_.biases.extent) {
+        row = args_.bias_gradients.relative + (token * shape_.heads + kv_head_ * group_) * extent;
+        __builtin_memset(row, 0, group_ * extent * sizeof(float));
+      }
     }
     for (int64_t segment = trunk; segment < end; ++segment)
       add_keys(segment, segment == trunk ? end : segment + 1);
@@ -53,6 +57,7 @@ class HeadGradient {
     for (first_key_ = bounds[segment]; first_key_ < bounds[segment + 1]; first_key_ += kKeys) {
       const int64_t keys = lesser(kKeys, bounds[segment + 1] - first_key_);
       load_keys(keys);
+      const int64_t position = starts[segment] + first_key_ - bounds[segment];
       for (int64_t head = kv_head_ * group_; head < (kv_head_ + 1) * group_; ++head) {
         for (int64_t seer = segment; seer < seers_end; ++seer) {
           // The token that the first key would be, if it lay in the seer.
@@ -60,9 +65,15 @@ class HeadGradient {
               first_key_ + (bounds[seer] - starts[seer]) - (bounds[segment] - starts[segment]);
           int64_t end = bounds[seer + 1];
           if (shape_.window) end = lesser(end, origin + keys - 1 + shape_.window);
-          for (int64_t first = greater(origin, bounds[seer]); first < end; first += kQueries) {
-            const int64_t queries = lesser(kQueries, end - first), distance = first - origin;
-            add_queries(head, first, queries, distance, lesser(keys, distance + queries));
+          const auto keys_seen = [&](int64_t token) {
+            return 1 + (args_.last_seen ? args_.last_seen[token] - position : token - origin);
+          };
+          int64_t first = greater(origin, bounds[seer]);
+          while (first > bounds[seer] && keys_seen(first - 1) > 0) --first;
+          for (; first < end; first += kQueries) {
+            const int64_t queries = lesser(kQueries, end - first);
+            for (int64_t q = 0; q < queries; ++q) ends_[q] = keys_seen(first + q);
+            add_queries(head, first, queries, first - origin, lesser(keys, ends_[queries - 1]));
           }
         }
       }
@@ -129,7 +140,7 @@ class HeadGradient {
              shape_.key_dim, {weights_, kKeys, kLanes}, true);
     multiply({gradients_, width_, 1}, {value_columns_, kLanes, width_ * kLanes}, queries,
              key_panels, shape_.value_dim, {slopes_, kKeys, kLanes}, true);
-    for (int64_t q = 0; q < queries; ++q) soften(q, query(q), distance + q + 1, keys);
+    for (int64_t q = 0; q < queries; ++q) soften(q, query(q), distance + q, keys);
     multiply({slopes_, kKeys, 1}, {keys_, width_, kLanes}, queries, panels_, keys,
              {query_gradients_, width_, kLanes}, false);
     multiply({slopes_, 1, kKeys}, {queries_, width_, kLanes}, keys, panels_, queries,
@@ -142,25 +153,34 @@ class HeadGradient {
   }
 
   // Turns scores into weights, and the weights' gradients into the scores'.
-  void soften(int64_t q, int64_t query, int64_t end, int64_t keys) {
+  void soften(int64_t q, int64_t query, int64_t distance, int64_t keys) {
     const F32 mean = splat(mean_slope(args_, query)), scale = splat(shape_.scale);
     const F32 largest = splat(args_.softmax[2 * query]),
               inverse = splat(1 / args_.softmax[2 * query + 1]);
-    const int64_t begin = shape_.window ? end - shape_.window : 0;
+    const int64_t begin = shape_.window ? distance + 1 - shape_.window : 0, end = ends_[q];
+    const int64_t extent = args_.biases.extent, own_bias = query * extent + distance;
     for (int64_t i = 0; i < keys; i += kLanes) {
       float *weights = weights_ + q * kKeys + i, *slopes = slopes_ + q * kKeys + i;
-      F32 weight = exp(load(weights) * scale - largest) * inverse;
+      const int64_t first_biased = greater(0, distance + 1 - extent - i);
+      const int64_t end_biased = lesser(kLanes, lesser(keys, distance + 1) - i);
+      store(weights, load(weights) * scale);
+      for (int64_t lane = first_biased; lane < end_biased; ++lane)
+        weights[lane] += args_.biases.relative[own_bias - i - lane];
+      F32 weight = exp(load(weights) - largest) * inverse;
       if (i < begin) weight = if_less(lane_numbers(), splat(begin - i), zero(), weight);
       if (i + kLanes > end) weight = if_less(lane_numbers(), splat(end - i), weight, zero());
       store(weights, weight);
-      store(slopes, weight * (load(slopes) - mean) * scale);
+      store(slopes, weight * (load(slopes) - mean));
+      for (int64_t lane = first_biased; lane < end_biased; ++lane)
+        args_.bias_gradients.relative[own_bias - i - lane] = slopes[lane];
+      store(slopes, load(slopes) * scale);
     }
   }
 
   const AttentionGradientArgs& args_;
   const AttentionShape shape_;
   const int64_t kv_head_, group_, panels_, width_;
-  int64_t first_key_;
+  int64_t first_key_, ends_[kQueries];  // Where each query's sight ends, from the first key.
   alignas(64) float keys_[kKeys * kMaxHeadDim], key_columns_[kKeys * kMaxHeadDim],
       value_columns_[kKeys * kMaxHeadDim];
   alignas(64) float key_gradients_[kKeys * kMaxHeadDim], value_gradients_[kKeys * kMaxHeadDim];
@@ -177,12 +197,15 @@ inline void attention_gradient(Team& team, const AttentionGradientArgs& args) {
       HeadGradient<Cache>(args, item % kv_heads).run(item / kv_heads);
     });
   });
-  if (!args.sink_gradient) return;
+  const bool by_query = args.biases.sinks;
+  if (!args.sink_gradient && !by_query) return;
   parallel_for(team, heads, [&](int64_t head) {
     for (int64_t query = head; query < args.bounds[args.segments] * heads; query += heads) {
       const float* softmax = args.softmax + 2 * query;
-      const float weight = first_lane(exp(splat(args.sinks[head] - softmax[0]))) / softmax[1];
-      args.sink_gradient[head] -= weight * mean_slope(args, query);
+      const float sink = by_query ? args.biases.sinks[query] : args.sinks[head];
+      const float weight = first_lane(exp(splat(sink - softmax[0]))) / softmax[1];
+      const float slope = weight * mean_slope(args, query);
+      by_query ? args.bias_gradients.sinks[query] = -slope : args.sink_gradient[head] -= slope;
     }
   });
 }

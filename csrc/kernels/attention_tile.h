@@ -1,4 +1,4 @@
-// Causal grouped-query attention over paged keys and values.
+// Grouped-query attention over paged keys and values.
 //
 // Positions are cut into fixed segments. A query takes its own softmax over each, and merges the
 // results left to right. Masked slots add exact zeros, so the bits are the same whichever queries
@@ -23,20 +23,26 @@ class AttentionTile {
         scale_(args.shape.scale),
         from_(args.from),
         until_(args.until),
+        extent_(args.biases.extent),
         vectors_(ceil_div(pages_.value_dim, kLanes)) {
     const AttentionShape& shape = args.shape;
     const int64_t group = shape.heads / shape.kv_heads;
     for (int q = 0; q < kQueries; ++q) {
       const int64_t token = first_token + (first_query + q) / group;
       const int64_t head = kv_head * group + (first_query + q) % group;
-      const int64_t at = token * shape.heads + head, end = args.positions[token] + 1;
+      const int64_t at = token * shape.heads + head, position = args.positions[token];
+      const float* sink = extent_      ? args.biases.sinks + at
+                          : args.sinks ? args.sinks + head
+                                       : nullptr;
       Query& query = queries_[q] = {args.queries + at * shape.key_dim,
                                     args.out + at * shape.value_dim,
                                     args.softmax ? args.softmax + 2 * at : nullptr,
-                                    shape.window ? greater(0, end - shape.window) : 0,
-                                    end,
-                                    args.sinks ? args.sinks[head] : -kInfinity,
-                                    args.sinks ? 1.f : 0};
+                                    args.biases.relative + at * extent_,
+                                    position,
+                                    shape.window ? greater(0, position + 1 - shape.window) : 0,
+                                    args.last_seen[token] + 1,
+                                    sink ? *sink : -kInfinity,
+                                    sink ? 1.f : 0};
       if constexpr (!kFetchAhead) {  // The next tile's, which lie too far apart to be foreseen.
         for (int64_t i = 0; i < shape.key_dim; i += kLanes) {
           const int64_t later = ceil_div(kQueries, group) * shape.heads;
@@ -93,6 +99,8 @@ class AttentionTile {
   struct Query {
     const float* values;
     float *out, *softmax;
+    const float* bias;
+    int64_t position;
     int64_t begin, end;  // The positions it sees.
     float largest, total;
     float old_share = 1, new_share = 0;  // How the present segment merges in.
@@ -179,6 +187,9 @@ class AttentionTile {
       query.new_share = 0;
       return;
     }
+    const int64_t own = query.position - origin;
+    for (int64_t i = greater(0, own + 1 - extent_); i < lesser(slots, own + 1); ++i)
+      weights[i] += query.bias[own - i];
     F32 largest_lanes = splat(-kInfinity), total = zero();
     for (int64_t i = 0; i < slots; i += kLanes) {
       F32 scores = load(weights + i);
@@ -231,7 +242,7 @@ class AttentionTile {
 
   const HeadPages<Cache> pages_;
   const float scale_;
-  const int64_t from_, until_, vectors_;
+  const int64_t from_, until_, extent_, vectors_;
   int64_t begin_, end_, first_page_, page_count_;  // The part of the present segment in sight.
   float* aside_ = nullptr;
   Query queries_[kQueries];

@@ -183,6 +183,13 @@ struct AttentionShape {
   float scale;
 };
 
+// Scores that each query brings. They are both null, or neither is.
+struct QueryBiases {
+  float* sinks = nullptr;     // One for each query, in place of its head's.
+  float* relative = nullptr;  // `extent` for each, added to its scores by their distance from it.
+  int64_t extent = 0;
+};
+
 struct AttentionArgs {
   AttentionShape shape;
   const float *queries, *keys, *values;
@@ -198,6 +205,8 @@ struct AttentionArgs {
   // The positions that this call writes and reads, in whole segments. Queries that lie beyond
   // leave their sums in `out` and `softmax`, and the next call carries on from those.
   int64_t from, until;
+  const int32_t* last_seen = positions;  // Per token. It never falls within a sequence.
+  QueryBiases biases = {};
 };
 
 // A batch's sequences. With no table they have no stored states, and one that starts beyond
@@ -276,7 +285,9 @@ struct AttentionGradientArgs {
   const int64_t* starts;  // The position of that token.
   int64_t segments;
   const float* sinks;
-  float* sink_gradient;  // May be null, and is added to.
+  float* sink_gradient;                // May be null, and is added to.
+  const int32_t* last_seen = nullptr;  // Null if each token's is its own position.
+  QueryBiases biases = {}, bias_gradients = {};
 };
 
 // One step's constants.

@@ -1,12 +1,13 @@
 import random
+from functools import partial
 
 import pytest
 import torch
-from support.bench import Bench
+from support.bench import ISAS, Bench
 
 from outsize.formats.layouts import F16, F32, Q8
 from outsize.memory.kv import KVCache
-from outsize.ops.batch import Batch, Segment
+from outsize.ops.batch import Batch, InputEmbeddings, Segment
 from outsize.ops.layers import Heads
 
 
@@ -89,3 +90,35 @@ def test_what_a_page_held_before_does_not_matter(isa):
     ops = bench.native(isa, 1)
     attend(ops, cache, [[torch.full((64, n), torch.nan) for n in (48, 24, 24)]], 64)
     assert torch.equal(attend(ops, cache, sequences, 4), fresh)
+
+
+def attend_around_an_image(ops, layer, buffers, cuts):
+    """Positions 200 to 280 see one another. A step may begin among them, but not end there."""
+    image = [InputEmbeddings(200, torch.empty(80, 1), b"", bidirectional=True)]
+    outs = []
+    for start, end in cuts:
+        batch = Batch([Segment([0] * (end - start), start, range(20), embeddings=image)])
+        q, k, v, *biases = (x[start:end] for x in buffers)
+        outs.append(ops.attention(q, k, v, layer, batch, *biases))
+    return outs
+
+
+@pytest.mark.parametrize(
+    ("window", "causal", "extent"),
+    [(None, False, 0), (30, False, 0), (None, True, 0), (None, True, 270), (30, False, 7)],
+)
+def test_bidirectional_spans_and_biases(window, causal, extent):
+    cache = KVCache(2, 24, window)
+    bench, (buffers,) = Bench([cache]), random_sequences(cache, 2, 290)
+    buffers += [torch.randn(290, 4), torch.randn(290, 4 * extent)] * bool(extent)
+    run = partial(attend_around_an_image, layer=Heads(cache, 0.3, causal=causal), buffers=buffers)
+    whole = bench.check(lambda ops: run(ops, cuts=[(0, 290)])[0])
+    cuts = [(0, 199), (199, 280), (250, 281), (279, 280), (281, 282), (282, 290)]
+    for (start, end), out in zip(cuts, run(bench.native(ISAS[0], 3), cuts=cuts), strict=True):
+        assert torch.equal(out, whole[start:end])
+
+
+@pytest.mark.parametrize(("head_dim", "group", "bounds"), [(72, 1, ()), (8, 2, (0, 1, 530, 560))])
+def test_an_encoder_sees_all_of_each_sequence(head_dim, group, bounds):
+    ((q, k, v),) = random_sequences(KVCache(2, head_dim), group, bounds[-1] if bounds else 45)
+    Bench().check(lambda ops: ops.encoder_attention(q, k, v, head_dim, 0.3, bounds))

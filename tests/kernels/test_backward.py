@@ -84,7 +84,7 @@ def test_a_linear_layer_s_three_products(seed):
     same_everywhere(to_weight, pack(gradient.T @ x, F32, F32).view(torch.float32))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(12))
 def test_attention(seed):
     rng = random.Random(seed)
     torch.manual_seed(seed)
@@ -103,19 +103,30 @@ def test_attention(seed):
     seen = torch.block_diag(*(torch.ones(n, n) for n in lengths)).bool()
     seen[sum(lengths[:3]) :, sum(lengths[:2]) : sum(lengths[:3])] = True
     distance = positions[:, None] - positions
-    seen &= (distance >= 0) & (distance < (window or tokens))
-    scores = (torch.einsum("qhd,khd->qhk", q, keys) * 0.3).masked_fill(~seen[:, None], -torch.inf)
-    out = torch.einsum("qhk,khd->qhd", scores.softmax(-1), values).contiguous()
+    last_seen, extent = positions.int(), [0, 0, 5, 130][seed % 4] * (seed >= 6)
+    if seed >= 8:  # A bidirectional span, across two blocks of keys.
+        last_seen[sum(lengths[:2]) + 20 : sum(lengths[:3])] = lengths[2] - 1
+    seen &= (last_seen[:, None] >= positions) & (distance < (window or tokens))
+    biases = [torch.randn(tokens, heads, n, requires_grad=True) for n in (1, extent)]
+    column = distance.where((distance >= 0) & (distance < extent), extent)[:, None]
+    scores = torch.nn.functional.pad(biases[1], (0, 1)).gather(2, column.expand(-1, heads, -1))
+    scores = scores + torch.einsum("qhd,khd->qhk", q, keys) * 0.3
+    scores = scores.masked_fill(~seen[:, None], -torch.inf)
+    scores, biases = (torch.cat([scores, biases[0]], 2), biases) if extent else (scores, [])
+    out = torch.einsum("qhk,khd->qhd", scores.softmax(-1)[..., :tokens], values).contiguous()
     largest = scores.amax(-1)
     softmax = torch.stack([largest, (scores - largest[..., None]).exp().sum(-1)], -1).contiguous()
     out.backward(gradient := torch.randn(out.shape))
 
     def backward(cpu):
-        results = [torch.full(x.shape, torch.nan) for x in (q, k, v)]
-        buffers = [x.data_ptr() for x in (q, k, v, out, softmax, gradient, *results)]
+        results = [torch.full(x.shape, torch.nan) for x in (q, k, v, *biases)]
+        buffers = [x.data_ptr() for x in (q, k, v, out, softmax, gradient, *results[:3])]
+        pairs = [[*([x.data_ptr() for x in p] or [0, 0]), extent] for p in (biases, results[3:])]
         bounds = [0, *torch.tensor(lengths).cumsum(0).tolist()]
         shape = _native.AttentionShape(heads, kv_heads, dim, dim, F16.code, window, 0.3)
-        cpu.attention_gradient(shape, buffers, bounds, starts, 0, 0)
-        return torch.cat(results, 1)
+        cpu.attention_gradient(
+            shape, buffers, bounds, starts, 0, 0, last_seen.data_ptr() * (seed >= 8), *pairs
+        )
+        return torch.cat([x.flatten(1) for x in results], 1)
 
-    same_everywhere(backward, torch.cat([q.grad, k.grad, v.grad], 1))
+    same_everywhere(backward, torch.cat([x.grad.flatten(1) for x in (q, k, v, *biases)], 1))

@@ -55,7 +55,7 @@ class NativeKernels(CpuKernels):
 
     def attention(self, buffers, pages, *others):
         own = (sums := _sums(buffers, pages.cache)).copy()
-        super().attention([*buffers[:4], torch.from_numpy(own)], pages, *others)
+        super().attention([*buffers[:4], torch.from_numpy(own), *buffers[5:]], pages, *others)
         sums[:] = own
 
     def attention_gradient(self, buffers, cache, *others):

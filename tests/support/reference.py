@@ -4,6 +4,7 @@ Unlike the kernels' own reference, it rounds activations as the CPU does.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -127,8 +128,19 @@ class ReferenceOps(Ops):
                 outs += [result] * (position >= segment.start)
         return torch.stack(outs)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, layer: Heads, batch: Batch) -> Tensor:
-        cache, scale, sinks = layer
+    def encoder_attention(self, q, k, v, head_dim, scale, bounds=()):
+        q, k, v = (x.view(len(x), -1, head_dim).transpose(0, 1) for x in (q, k, v))
+        attend = partial(functional.scaled_dot_product_attention, scale=scale, enable_gqa=True)
+        parts = zip(*(x.tensor_split(bounds[1:-1] or 1, 1) for x in (q, k, v)), strict=True)
+        return torch.cat([attend(*each) for each in parts], 1).transpose(0, 1).flatten(1)
+
+    def attention(self, q, k, v, layer: Heads, batch: Batch, *biases: Tensor) -> Tensor:
+        cache, scale, sinks, causal = layer
+        spans = [
+            [range(x.start, x.start + len(x.rows)) for x in each.embeddings if x.bidirectional]
+            for each in batch.segments
+            for _ in each.token_ids
+        ]
 
         def slot(token: int, position: int) -> tuple[KVCache, int, int]:
             page = batch.page_tables[0][batch.table_starts[token] + position // PAGE_TOKENS]
@@ -141,9 +153,20 @@ class ReferenceOps(Ops):
         outs = []
         for token, position in enumerate(positions):
             seen = range(position + 1)[-(cache.window or 0) :]
+            for span in spans[token]:
+                if position in span and not causal:
+                    seen = range(seen.start, span.stop)
             both = torch.stack([self._slots[slot(token, p)] for p in seen], dim=1)
             keys, values = both.tensor_split([cache.head_dim], dim=2)
             scores = q[token].view(cache.kv_heads, -1, cache.head_dim) @ keys.mT * scale
+            if biases:
+                own, relative = (x[token].view(*scores.shape[:2], -1) for x in biases)
+                near = [p for p in seen if 0 <= position - p < relative.shape[2]]
+                added = torch.zeros_like(scores)
+                added[..., [p - seen.start for p in near]] = relative[
+                    ..., [position - p for p in near]
+                ]
+                scores = torch.cat([scores + added, own], 2)
             if sinks:
                 scores = torch.cat([scores, self._values[sinks.name].view(len(scores), -1, 1)], 2)
             outs.append((scores.softmax(-1)[..., : len(seen)] @ values).flatten())

@@ -9,6 +9,7 @@ from torch import Tensor, float32
 
 from outsize import _native
 from outsize.formats.layouts import BF16, COMPRESSED, F16, F32, MXFP4, Q4Z, Q8, Format
+from outsize.gpu.attention_cases import attention_cases
 from outsize.gpu.case_inputs import Case, CaseInputs
 from outsize.gpu.problems import (
     AttentionProblem,
@@ -52,6 +53,7 @@ def cases(
             found.append(PerHeadProblem(format).case())
     found += [Case("attention", each.name, partial(_attention, each), True) for each in kv_formats]
     found += [Case("attention", f"{f.name}, split", partial(_split, f), True) for f in kv_formats]
+    found += attention_cases(kv_formats)
     found += [each.case() for each in _others(functions)]
     found += [Case("embed_all", "", _embed_all)]
     found += [Case("mix_runs", "", _mix_runs), Case("sinkhorn", "", _sinkhorn)]

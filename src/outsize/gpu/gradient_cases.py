@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from outsize.formats.layouts import COMPRESSED, F32, Format
+from outsize.gpu.attention_cases import attention_gradient_cases
 from outsize.gpu.case_inputs import Case, CaseInputs
 from outsize.kernels.interface import Kernels
 from outsize.kernels.types import VALUE_BLOCK, ElementwiseFunction, Matrix, Pages, Places, Segments
@@ -32,6 +33,7 @@ def gradient_cases(
             if function.has_gradient
         ),
         *(Case("attention_gradient", f.name, partial(_attention, f), True) for f in kv_formats),
+        *attention_gradient_cases(kv_formats),
         *(Case(name, "", partial(_small, name)) for name in _SMALL),
     ]
 

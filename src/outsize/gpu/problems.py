@@ -253,6 +253,7 @@ class AttentionProblem(Problem):
     half: int  # Of the rotated columns, or 0 for plain `attention`.
     normed: bool
     also: Format | None
+    biased: bool = False
 
     @property
     def kernel(self) -> str:
@@ -264,6 +265,7 @@ class AttentionProblem(Problem):
         parts, count = ceil_div(cache.value_dim, VALUE_BLOCK), ceil_div(tokens, PAGE_TOKENS)
         widths = [n * cache.head_dim for n in (heads, cache.kv_heads)]
         widths += [n * cache.value_dim for n in (cache.kv_heads, heads)] + [2 * heads * parts]
+        widths += [heads, 5 * heads] * self.biased
         buffers, stride = [given.normal(tokens, n) for n in widths], cache.page_bytes(self.format)
         memory = given.put(np.full(count * stride, 255, np.uint8))
         positions, table = np.arange(tokens, dtype=np.int32), np.arange(count, dtype=np.int32)

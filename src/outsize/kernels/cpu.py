@@ -113,8 +113,11 @@ class CpuKernels(Kernels):
         spare: Tensor | None = None,
     ) -> None:
         shape = _attention_shape(q := buffers[0], pages.cache, pages.format, scale)
-        rows = _addresses([*buffers, places.positions, places.table_starts])
-        self._cpu.attention(shape, sinks, len(q), rows, _address(places.page_table), *pages[2:])
+        rows = _addresses([*buffers[:5], places.positions, places.table_starts])
+        self._cpu.attention(
+            shape, sinks, len(q), rows, _address(places.page_table), *pages[2:],
+            _address(places.last_seen), _query_biases(buffers[5:]),
+        )  # fmt: skip
 
     def attention_gradient(
         self,
@@ -127,7 +130,11 @@ class CpuKernels(Kernels):
         sums: int,
     ) -> None:
         shape, rows = _attention_shape(buffers[0], cache, format, scale), _addresses(buffers[:9])
-        self._cpu.attention_gradient(shape, rows, segments.bounds, segments.starts, sinks, sums)
+        self._cpu.attention_gradient(
+            shape, rows, segments.bounds, segments.starts, sinks, sums,
+            0 if segments.last_seen is None else segments.last_seen.ctypes.data,
+            _query_biases(buffers[10:12]), _query_biases(buffers[12:]),
+        )  # fmt: skip
 
     def delta_inputs(
         self,
@@ -255,6 +262,10 @@ def _address(x: Tensor | None) -> int:
 
 def _addresses(buffers: Sequence[Tensor]) -> list[int]:
     return [x.data_ptr() for x in buffers]
+
+
+def _query_biases(pair: Sequence[Tensor]) -> Sequence[int]:
+    return (*_addresses(pair), pair[1].shape[1] // pair[0].shape[1]) if pair else (0, 0, 0)
 
 
 def _attention_shape(q: Tensor, cache: KVCache, format: Format, scale: float) -> AttentionShape:

@@ -157,6 +157,7 @@ class Places:
     table_starts: Tensor
     page_table: Tensor | None
     bounds: Sequence[int]  # Each sequence's first token, and then the end of the last.
+    last_seen: Tensor | None = None
 
     @classmethod
     def of(
@@ -172,6 +173,7 @@ class Segments:
 
     bounds: Sequence[int]  # Each one's first row, and then the end of the last.
     starts: Sequence[int]
+    last_seen: np.ndarray | None = None  # As in a `Batch`.
 
     def records(self) -> list[tuple[int, int, int, int]]:
         """Each one's first row and end, its trunk's first row, and its start."""

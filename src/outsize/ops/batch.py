@@ -37,6 +37,7 @@ class InputEmbeddings(NamedTuple):
     rows: Tensor  # fp32, contiguous, and in RAM unless `on_device`.
     content_hash: bytes  # Of what they were made from. It stands for them in the prefix cache.
     on_device: bool = False
+    bidirectional: bool = False  # Whether its tokens see one another. No segment may end in it.
 
     def overlaps(self, start: int, end: int) -> bool:
         return start < self.start + len(self.rows) and self.start < end
@@ -142,6 +143,19 @@ class Batch:
             if segment.embeddings
             for each in segment.own_embeddings
         ]
+
+    @cached_property
+    def last_seen(self) -> np.ndarray | None:
+        """The last position that each token sees, unless each one's is its own."""
+        found = None
+        for row, segment in zip(self.bounds, self.segments, strict=False):
+            for each in segment.embeddings:
+                if each.bidirectional and each.overlaps(segment.start, segment.end):
+                    end, origin = each.start + len(each.rows), row - segment.start
+                    assert end <= segment.end
+                    found = self.positions.copy() if found is None else found
+                    found[max(row, origin + each.start) : origin + end] = end - 1
+        return found
 
     @cached_property
     def turns(self) -> list[slice]:

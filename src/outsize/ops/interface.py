@@ -69,6 +69,7 @@ class Ops(ABC):
     rotary_attention = paged_attention.rotary_attention.method
     attention = paged_attention.attention.method
     attention_and_softmax = paged_attention.attention_and_softmax.method
+    encoder_attention = paged_attention.encoder_attention.method
     recur = recurrence.recur.method
 
     moe = experts.moe.method

@@ -91,6 +91,7 @@ class Heads(NamedTuple):
     cache: KVCache
     scale: float
     sinks: Weight | None = None  # One for each head.
+    causal: bool = False  # Whether it stays so within bidirectional embeddings.
 
     @property
     def weights(self) -> Sequence[Weight | None]:

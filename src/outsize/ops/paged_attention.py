@@ -1,15 +1,20 @@
-"""Causal attention over the KV cache, whose pages may be in memory or a tier down."""
+"""Attention over the KV cache, whose pages may be in memory or a tier down."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
+import numpy as np
 from torch import Tensor
 
-from outsize._native import GROUP_COLUMNS, PAGE_TOKENS
+from outsize._native import GROUP_COLUMNS, PAGE_TOKENS, SEGMENT_TOKENS
+from outsize.formats.layouts import F32
 from outsize.kernels.types import VALUE_BLOCK, Pages, Places, Turning
-from outsize.memory.kv import KVCache
+from outsize.memory.kv import KVCache, PageLayout
 from outsize.ops.batch import Batch
 from outsize.ops.layers import HeadRotation, Heads
 from outsize.ops.operation import Saves, composite, operation
@@ -22,9 +27,10 @@ if TYPE_CHECKING:
     from outsize.ops.tensor_parallel import Held, TensorParallelOps
 
 _NO_END = 1 << 30
+_ENCODER_KEYS = 2 * SEGMENT_TOKENS  # A head's keys and values for so many fit the L2 cache.
 
 
-def _flops(q: Tensor, k: Tensor, v: Tensor, layer: Heads, batch: Batch) -> int:
+def _flops(q: Tensor, k: Tensor, v: Tensor, layer: Heads, batch: Batch, *biases: Tensor) -> int:
     return 2 * q.shape[1] // layer.cache.head_dim * (layer.cache.head_dim + layer.cache.value_dim)
 
 
@@ -43,9 +49,9 @@ def rotary_attention(
 def _(
     ops: EagerOps, q: Tensor, k: Tensor, v: Tensor, turn: HeadRotation, layer: Heads, batch: Batch
 ) -> Tensor:
-    (cache, scale, sinks), spilled = layer, ops.store.spilled
+    (cache, scale, sinks, _), spilled = layer, ops.store.spilled
     plain = len(batch.turns) == 1 and not (spilled and spilled.has_pages_of(cache))
-    if not (ops.fuses_on_gpu and plain) or batch.by_tier[1]:
+    if not (ops.fuses_on_gpu and plain) or batch.by_tier[1] or batch.last_seen is not None:
         return rotary_attention.decompose(ops, q, k, v, turn, layer, batch)
     if (norms := turn.norms) and norms[0].gain.shape[0] != cache.head_dim:
         q, k, norms = ops.rms_norm(q, norms[0]), ops.rms_norm(k, norms[1]), ()
@@ -62,37 +68,59 @@ def _(
 
 
 @composite(uses_pages=True, prepares=True, flops_per_position=_flops)
-def attention(ops: Ops, q: Tensor, k: Tensor, v: Tensor, layer: Heads, batch: Batch, /) -> Tensor:
-    """Adds k and v to the cache, rounded to its type, then attends to it causally."""
-    return ops.attention_and_softmax(q, k, v, layer, batch)[0]
+def attention(
+    ops: Ops, q: Tensor, k: Tensor, v: Tensor, layer: Heads, batch: Batch, /, *biases: Tensor
+) -> Tensor:
+    """Adds k and v to the cache, rounded to its type, then attends to it: causally, except within
+    bidirectional embeddings. Layers may share a cache if they give it the same k and v.
+
+    `biases`, if any, are two. The first has a sink for each head of each token. The second has a
+    run for each head, whose column d is added to the score of the position d before the token.
+    """
+    return ops.attention_and_softmax(q, k, v, layer, batch, *biases)[0]
 
 
 @attention.register_sharded
-def _(parallel: TensorParallelOps, q: Held, k: Held, v: Held, layer: Heads, batch: Batch) -> Held:
+def _(
+    parallel: TensorParallelOps,
+    q: Held,
+    k: Held,
+    v: Held,
+    layer: Heads,
+    batch: Batch,
+    *biases: Held,
+) -> Held:
     """By KV heads. Latent attention has one for all its heads, so every rank does all of it."""
-    sharding, (cache, scale, sinks) = parallel.sharding, layer
+    sharding, cache, sinks = parallel.sharding, layer.cache, layer.sinks
     if (heads := sharding.edges.get(cache)) is None:
-        return parallel.replicated(attention, q, k, v, layer, batch)
-    queries, keys, out = (
+        return parallel.replicated(attention, q, k, v, layer, batch, *biases)
+    queries, keys, out, *own_biases = (
         parallel.narrowed(x, [head * x.shape[1] // cache.kv_heads for head in heads])
-        for x in (q, k, v)
+        for x in (q, k, v, *biases)
     )
     if (own := sharding.caches[cache]).kv_heads:
-        part = Heads(own, scale, sinks and sharding.parts[sinks])
-        out = parallel.local.attention(queries, keys, out, part, batch)
+        part = layer._replace(cache=own, sinks=sinks and sharding.parts[sinks])
+        out = parallel.local.attention(queries, keys, out, part, batch, *own_biases)
     width = q.shape[1] // cache.kv_heads // cache.head_dim * cache.value_dim
     return parallel.shard(out, [head * width for head in heads])
 
 
 @operation(saves=Saves.INPUTS_AND_RESULTS)
 def attention_and_softmax(
-    ops: EagerOps, q: Tensor, k: Tensor, v: Tensor, layer: Heads, batch: Batch, /
+    ops: EagerOps, q: Tensor, k: Tensor, v: Tensor, layer: Heads, batch: Batch, /, *biases: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Also gives each query's largest score and sum, which the backward reads."""
     started, on_gpu, layout = time.perf_counter(), ops.compute.on_gpu, ops.store.kv.layout
-    cache, scale, sinks = layer
+    cache, scale, sinks, causal = layer
     assert len(q) == len(batch)
-    buffers, scores = _with_results(ops, q, k, v, cache), ops.address(sinks)
+    assert not biases or (biases[0].shape[1] == q.shape[1] // cache.head_dim and not sinks)
+    buffers, scores = [*_with_results(ops, q, k, v, cache), *biases], ops.address(sinks)
+    last_seen = None if causal else batch.last_seen
+
+    def seeing(places: Places, rows: slice) -> Places:
+        if last_seen is None:
+            return places
+        return replace(places, last_seen=ops.compute.put(last_seen[rows]))
 
     spilled = ops.store.spilled
     spilled = spilled if spilled and spilled.has_pages_of(cache) else None
@@ -102,13 +130,15 @@ def attention_and_softmax(
     spare = ops.store.workspace.rest() if on_gpu else None
     for rows in batch.turns:
         own = buffers if len(batch.turns) == 1 else [x[rows] for x in buffers]
-        places = ops.places(batch, layout.group_of[cache], rows)
+        places = seeing(ops.places(batch, layout.group_of[cache], rows), rows)
         ops.kernels.attention(own, pages, places, scale, scores, spare)
     for run, address in spilled.visit(cache) if spilled else ():
-        rows = slice(run.rows.start, run.rows.stop)
+        rows = _rows_that_see(run.rows, batch, last_seen)
         pages = Pages(cache, layout.format, address, run.stride, run.start, run.end)
         places = Places.of(batch.positions[rows], batch.table_starts[rows], None, ops.compute.put)
-        ops.kernels.attention([x[rows] for x in buffers], pages, places, scale, scores)
+        ops.kernels.attention(
+            [x[rows] for x in buffers], pages, seeing(places, rows), scale, scores
+        )
     if not on_gpu:  # There it has only been queued.
         ops.attention_seconds += time.perf_counter() - started
     return buffers[3], buffers[4]
@@ -123,17 +153,60 @@ def _(
     v: SavedTensor,
     layer: Heads,
     batch: Batch,
-    *results: SavedTensor,
+    *others: SavedTensor,
 ) -> list[Tensor]:
-    cache, scale, sinks = layer
+    (cache, scale, sinks, causal), (biases, results) = layer, (others[:-2], others[-2:])
     saved, outs = [x.load() for x in (q, k, v, *results)], [ctx.take(*x.shape) for x in (q, k, v)]
     means = ctx.take(len(gradient), 2 * gradient.shape[1] // cache.value_dim)
     buffers, format = [*saved, gradient, *outs, means], ctx.store.kv.layout.format
+    outs += (to_biases := [ctx.take(*x.shape) for x in biases])
+    buffers += [*(x.load() for x in biases), *to_biases]
+    segments = ctx.segments
+    if not causal and batch.last_seen is not None:
+        segments = replace(segments, last_seen=batch.last_seen)
     for sums in ctx.vector_gradient(sinks):
         ctx.kernels.attention_gradient(
-            buffers, cache, format, ctx.segments, scale, ctx.ops.address(sinks), sums
+            buffers, cache, format, segments, scale, ctx.ops.address(sinks), sums
         )
     return outs
+
+
+@operation()
+def encoder_attention(
+    ops: EagerOps,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    head_dim: int,
+    scale: float,
+    bounds: Sequence[int] = (),
+    /,
+) -> Tensor:
+    """Each row sees all rows of its own sequence, in fp32, and nothing is cached. `bounds` are each
+    sequence's first row and then the end, if there are several. It has no backward."""
+    cache = KVCache(k.shape[1] // head_dim, head_dim)
+    buffers, stride = _with_results(ops, q, k, v, cache), PageLayout([cache], F32).page_bytes
+    room = ops.take(ceil_div(min(len(q), _ENCODER_KEYS), PAGE_TOKENS), stride // 4)
+    for first, end in pairwise(bounds or (0, len(q))):
+        own, positions = [x[first:end] for x in buffers], np.arange(end - first, dtype=np.int32)
+        places = Places.of(positions, np.zeros_like(positions), None, ops.compute.put)
+        places.last_seen = ops.compute.put(np.full_like(positions, end - first - 1))
+        for start in range(0, end - first, _ENCODER_KEYS):
+            pages = Pages(cache, F32, room.data_ptr(), stride, start, start + _ENCODER_KEYS)
+            ops.kernels.attention(own, pages, places, scale, 0)
+    return buffers[3]
+
+
+def _rows_that_see(rows: range, batch: Batch, last_seen: np.ndarray | None) -> slice:
+    """Some rows of one segment, and those before them that share bidirectional embeddings."""
+    first = rows.start
+    while (
+        last_seen is not None
+        and first not in batch.bounds
+        and last_seen[first - 1] == last_seen[first]
+    ):
+        first -= 1
+    return slice(first, rows.stop)
 
 
 def _with_results(ops: EagerOps, q: Tensor, k: Tensor, v: Tensor, cache: KVCache) -> list[Tensor]:

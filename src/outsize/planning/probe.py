@@ -136,8 +136,9 @@ def probe_overheads(processor: Processor) -> Overheads:
     shape = AttentionShape(heads, cache.kv_heads, cache.head_dim, cache.head_dim, F16.code, 0, 1)
     rows = *[zeros.address] * 3, out.address, 0, counting.data, zeros.address
     attend = partial(
-        cpu.attention, shape, 0, tokens, rows, counting.data, pages.address, page_bytes, 0, tokens
-    )
+        cpu.attention, shape, 0, tokens, rows, counting.data, pages.address, page_bytes, 0, tokens,
+        0, (0, 0, 0),
+    )  # fmt: skip
     kind = F32.code, F32.activations
     target = *kind, [zeros.address], _SLAB_ROWS, _SLAB_ROWS, 0, out.address, _SLAB_ROWS, None
 

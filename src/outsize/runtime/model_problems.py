@@ -126,7 +126,7 @@ class _Calls:
         shape = cache.kv_heads, cache.head_dim, cache.value_dim
         for tokens in 2, PAGE_TOKENS + 3:
             yield problems.AttentionProblem(
-                shape, pages.format, group, tokens, half, normed, _format(also)
+                shape, pages.format, group, tokens, half, normed, _format(also), len(buffers) > 5
             )
 
     _rotary_attention = _attention

@@ -32,10 +32,17 @@ def _scales(largest, other, kind: tl.constexpr):
 
 
 @triton.jit
+def relative_bias(relative, row, distance, extent):
+    """Pointers to each query's bias for the keys `distance` before it, and which have one."""
+    has_bias = (distance >= 0) & (distance < extent)
+    return at(relative, tl.float32) + row[:, None] * extent + distance, has_bias
+
+
+@triton.jit
 def _block(
-    sums, origin, q, queries, held_from, last, begins, ends, scale, where,
+    sums, origin, q, queries, held_from, last, begins, ends, scale, where, bias,
     key_dim: tl.constexpr, value_dim: tl.constexpr, dims: tl.constexpr, format: tl.constexpr,
-    kind: tl.constexpr,
+    kind: tl.constexpr, biased: tl.constexpr,
 ):  # fmt: skip
     """Adds the keys from position `origin` on to a segment's `sums`."""
     largest, total, merged = sums
@@ -55,6 +62,10 @@ def _block(
             k = read_keys(pages, slot, paged, first, dims, key_dim, format)
             scores = tl.dot(part, operand(k, kind), scores, input_precision="ieee")
     scores *= scale
+    if biased:
+        relative, row, own, extent = bias
+        places, has_bias = relative_bias(relative, row, own[:, None] - position[None, :], extent)
+        scores += tl.load(places, has_bias, 0)
     if (origin < common_begin) | (origin + KEYS > common_end):
         seen = (position[None, :] >= begins[:, None]) & (position[None, :] < ends[:, None])
         scores = tl.where(seen, scores, float("-inf"))
@@ -71,9 +82,9 @@ def _block(
 
 @triton.jit
 def _segment(
-    segment, q, queries, earliest, last, begins, ends, scale, where, width: tl.constexpr,
+    segment, q, queries, earliest, last, begins, ends, scale, where, bias, width: tl.constexpr,
     key_dim: tl.constexpr, value_dim: tl.constexpr, dims: tl.constexpr, format: tl.constexpr,
-    kind: tl.constexpr,
+    kind: tl.constexpr, biased: tl.constexpr,
 ):  # fmt: skip
     """Its largest score, its total and its sums, for each query."""
     peak, weight = (
@@ -86,7 +97,7 @@ def _segment(
     for turn in range(tl.maximum(1, blocks)):
         peak, weight, sums = _block(
             (peak, weight, sums), (low // KEYS + turn) * KEYS, q, queries, earliest, last, begins,
-            ends, scale, where, key_dim, value_dim, dims, format, kind,
+            ends, scale, where, bias, key_dim, value_dim, dims, format, kind, biased,
         )  # fmt: skip
     return peak, weight, sums
 
@@ -111,10 +122,11 @@ def _outputs(outputs, row, part, present, width: tl.constexpr, value_dim: tl.con
 @triton.jit
 def _carried(
     outputs, row, head, part, present, start, sinks, width: tl.constexpr, value_dim: tl.constexpr,
-    aligned: tl.constexpr,
+    aligned: tl.constexpr, biased: tl.constexpr,
 ):  # fmt: skip
     """The largest score, the total and the sums that a call begins with."""
-    largest = tl.load(at(sinks, tl.float32) + head, only_if(sinks != 0, present), float("-inf"))
+    sink = at(sinks, tl.float32) + (row if biased else head)
+    largest = tl.load(sink, only_if(sinks != 0, present), float("-inf"))
     total = tl.where(largest > float("-inf"), 1.0, 0.0)
     merged = tl.zeros((row.shape[0], width), tl.float32)
     if start > 0:
@@ -144,13 +156,13 @@ def _finish(
 
 
 @triton.jit
-def _queries(first, limit, count: tl.constexpr, kv_head, kv_heads, group, positions):
+def _queries(first, limit, count: tl.constexpr, kv_head, kv_heads, group, last_seen):
     """From `first` on: which are before `limit`, and their heads, rows and ends."""
     query = first + tl.arange(0, count)
     present, query = query < limit, tl.minimum(query, limit - 1)
     token, head = query // group, kv_head * group + query % group
     row = token.to(tl.int64) * kv_heads * group + head
-    return present, head, row, tl.load(at(positions, tl.int32) + token) + 1
+    return present, head, row, tl.load(at(last_seen, tl.int32) + token) + 1
 
 
 @triton.jit
@@ -188,16 +200,18 @@ def attend(
     tiles: tl.int64, partials: tl.int64, arrivals: tl.int64, segments: tl.int32,
     positions: tl.int64, table_starts: tl.int64, table: tl.int64, cache: tl.int64,
     page_stride: tl.int32, start: tl.int32, until: tl.int32, group: tl.int32, window: tl.int32,
-    scale: tl.float32,
+    scale: tl.float32, last_seen: tl.int64, relative: tl.int64, extent: tl.int32,
     key_dim: tl.constexpr, value_dim: tl.constexpr, format: tl.constexpr, kind: tl.constexpr,
     tile_queries: tl.constexpr, dims: tl.constexpr, width: tl.constexpr, split: tl.constexpr,
-    aligned: tl.constexpr, to_kind: tl.constexpr, rotates: tl.constexpr,
+    aligned: tl.constexpr, to_kind: tl.constexpr, rotates: tl.constexpr, biased: tl.constexpr,
 ):  # fmt: skip
     """A program takes one of `tiles`, which is a range of one sequence's queries of a KV head,
     numbered token by token; that KV head; and `width` of its values' columns.
 
     If `split`, it takes only some segments, and leaves their sums in `partials`. `arrivals` counts
     the programs that have done so, and the last of them merges all, in their order.
+
+    If `biased`, each query has its own sink, and `extent` of the `relative` biases.
     """
     await_inputs()
     parts: tl.constexpr = (value_dim + width - 1) // width
@@ -207,12 +221,14 @@ def attend(
     first, limit = tl.load(bounds), tl.load(bounds + 1)
     kv_heads, outputs = tl.num_programs(1) // parts, (out, softmax, also)
     present, head, row, ends = _queries(
-        first, limit, tile_queries, kv_head, kv_heads, group, positions
+        first, limit, tile_queries, kv_head, kv_heads, group, last_seen
     )
-    begins = tl.where(window > 0, ends - window, 0)
+    token = tl.minimum(first + tl.arange(0, tile_queries), limit - 1) // group
+    position = tl.load(at(positions, tl.int32) + token)
+    begins, bias = tl.where(window > 0, position + 1 - window, 0), (relative, row, position, extent)
     earliest = tl.load(at(positions, tl.int32) + first // group) + 1 - window
     earliest = tl.maximum(start, tl.where(window > 0, earliest, 0))
-    last = tl.minimum(until, tl.load(at(positions, tl.int32) + (limit - 1) // group) + 1)
+    last = tl.minimum(until, tl.load(at(last_seen, tl.int32) + (limit - 1) // group) + 1)
     table_start = tl.load(at(table_starts, tl.int32) + first // group)
     key_bytes, row_bytes = head_bytes(key_dim, value_dim, format)
     cache += kv_head * (key_bytes + 16 * row_bytes)
@@ -229,8 +245,8 @@ def attend(
         q = operand(tl.load(own[:, None] + dim, dim < key_dim, 0), kind)
         for segment in range(from_segment + tl.program_id(2), to_segment, tl.num_programs(2)):
             peak, weight, sums = _segment(
-                segment, q, own, earliest, last, begins, stops, scale, where, width, key_dim,
-                value_dim, dims, format, kind,
+                segment, q, own, earliest, last, begins, stops, scale, where, bias, width, key_dim,
+                value_dim, dims, format, kind, biased,
             )  # fmt: skip
             record = _partial(partials, row, part, parts, segment, segments, width)
             tl.store(record[:, None] + tl.arange(0, width)[None, :], sums, present[:, None])
@@ -242,10 +258,20 @@ def attend(
             tl.store(count, 0)
             for few in range(first, limit, MERGED):
                 some, heads, rows, own_ends = _queries(
-                    few, limit, MERGED, kv_head, kv_heads, group, positions
+                    few, limit, MERGED, kv_head, kv_heads, group, last_seen
                 )
                 found = _carried(
-                    outputs, rows, heads, part, some, start, sinks, width, value_dim, aligned
+                    outputs,
+                    rows,
+                    heads,
+                    part,
+                    some,
+                    start,
+                    sinks,
+                    width,
+                    value_dim,
+                    aligned,
+                    biased,
                 )
                 found = _merge(
                     found, partials, rows, part, parts, from_segment, to_segment, segments, kind
@@ -258,12 +284,12 @@ def attend(
     else:
         q = operand(tl.load(own[:, None] + dim, dim < key_dim, 0), kind)
         largest, total, merged = _carried(
-            outputs, row, head, part, present, start, sinks, width, value_dim, aligned
+            outputs, row, head, part, present, start, sinks, width, value_dim, aligned, biased
         )
         for segment in range(earliest // SEGMENT, tl.cdiv(last, SEGMENT)):
             peak, weight, sums = _segment(
-                segment, q, own, earliest, last, begins, stops, scale, where, width, key_dim,
-                value_dim, dims, format, kind,
+                segment, q, own, earliest, last, begins, stops, scale, where, bias, width, key_dim,
+                value_dim, dims, format, kind, biased,
             )  # fmt: skip
             largest, kept, gain = _scales(largest, peak, kind)
             total = total * kept + weight * gain

@@ -3,19 +3,21 @@
 One kernel sums each block of queries over the keys that it sees, and another each block of keys
 over the queries that see it. That makes the weights twice, but needs no atomics.
 
-A block's record holds its first position, its trunk's first block and end if it is in a branch, its
-segment's first block, and the end of the blocks that see it.
+A block's record holds its first position, its trunk's first block and end if it is in a branch, and
+the first and the end both of the blocks of its segment that it sees and of the blocks that see it.
 """
 
 import triton
 import triton.language as tl
 
-from outsize.gpu.triton.attention import DIMS
+from outsize.gpu.triton.attention import DIMS, relative_bias
 from outsize.gpu.triton.gradients import TOKENS, block_tokens
 from outsize.gpu.triton.kv_pages import quantised, saturated
 from outsize.gpu.triton.lines import aligned_at, at
 from outsize.gpu.triton.portable import exp, inverse, softmax_exp
-from outsize.gpu.triton.tiles import F16, Q8, operand
+from outsize.gpu.triton.tiles import F16, Q8, only_if, operand
+
+RECORD = tl.constexpr(7)
 
 
 @triton.jit
@@ -59,7 +61,7 @@ def _product(
 def _distance(records, query_block, key_block):
     """From the first key to the first query."""
     firsts = at(records, tl.int32)
-    return tl.load(firsts + 5 * query_block) - tl.load(firsts + 5 * key_block)
+    return tl.load(firsts + RECORD * query_block) - tl.load(firsts + RECORD * key_block)
 
 
 @triton.jit
@@ -71,8 +73,10 @@ def attention_means(
     sinks: tl.int64,
     means: tl.int64,
     value_dim: tl.int32,
+    to_sinks: tl.int64,
 ):
-    """For each token: the mean gradient of each head's weights, and then each sink's gradient."""
+    """For each token: the mean gradient of each head's weights, and then each sink's gradient. With
+    `to_sinks`, each query has a sink of its own, and that is where its gradient goes."""
     token, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     row, products = token * heads + head, tl.zeros((DIMS,), tl.float32)
     for first in range(0, value_dim, DIMS):
@@ -85,8 +89,10 @@ def attention_means(
     tl.store(result, mean)
     if sinks != 0:
         state = at(softmax, tl.float32) + row * softmax_stride
-        weight = exp(tl.load(at(sinks, tl.float32) + head) - tl.load(state))
-        tl.store(result + heads, -mean * tl.div_rn(weight, tl.load(state + 1)))
+        sink = tl.load(at(sinks, tl.float32) + tl.where(to_sinks != 0, row, head))
+        slope = -mean * tl.div_rn(exp(sink - tl.load(state)), tl.load(state + 1))
+        tl.store(result + heads, slope)
+        tl.store(at(to_sinks, tl.float32) + row, slope, to_sinks != 0)
 
 
 @triton.jit
@@ -109,25 +115,38 @@ def attention_gradient(
     value_dim: tl.int32,
     window: tl.int32,
     scale: tl.float32,
+    last_seen: tl.int64,
+    relative: tl.int64,
+    to_relative: tl.int64,
+    extent: tl.int32,
     format: tl.constexpr,
     score_kind: tl.constexpr,
     kind: tl.constexpr,
     width: tl.constexpr,
     of_keys: tl.constexpr,
+    biased: tl.constexpr,
 ):
     """A program takes a block, a head of its queries or else `of_keys`, and `width` columns."""
     own, own_head = tl.program_id(0), tl.program_id(1)
-    record, dim = at(records, tl.int32) + 5 * own, tl.program_id(2) * width + tl.arange(0, width)
+    record, dim = (
+        at(records, tl.int32) + RECORD * own,
+        tl.program_id(2) * width + tl.arange(0, width),
+    )
     sums, value_sums = tl.zeros((TOKENS, width), tl.float32), tl.zeros((TOKENS, width), tl.float32)
     trunk = tl.load(record + 2) - tl.load(record + 1)
-    turns = trunk + own + 1 - tl.load(record + 3)
+    first = tl.load(record + (5 if of_keys else 3))
+    turns = trunk + tl.load(record + 4) - first
     if of_keys:
-        turns = (tl.load(record + 4) - own) * group
+        turns = (tl.load(record + 6) - first) * group
     for turn in range(turns):
         if of_keys:
-            query_block, key_block, head = own + turn // group, own, own_head * group + turn % group
+            query_block, key_block, head = (
+                first + turn // group,
+                own,
+                own_head * group + turn % group,
+            )
         else:
-            key_block = tl.where(turn < trunk, tl.load(record + 1) + turn, own + 1 - turns + turn)
+            key_block = tl.where(turn < trunk, tl.load(record + 1) + turn, first + turn - trunk)
             query_block, head = own, own_head
         distance = _distance(records, query_block, key_block)
         if (window == 0) | (distance < window + TOKENS):
@@ -135,16 +154,25 @@ def attention_gradient(
             key, held = block_tokens(blocks, key_block)
             rows, keys = token * heads + head, key * (heads // group) + head // group
             ahead = distance + tl.arange(0, TOKENS)[:, None] - tl.arange(0, TOKENS)[None, :]
-            seen = (ahead >= 0) & (ahead < tl.where(window > 0, window, 1 << 30))
+            position = tl.load(at(records, tl.int32) + RECORD * query_block) + tl.arange(0, TOKENS)
+            last = tl.load(at(last_seen, tl.int32) + token, only_if(last_seen != 0, present), 0)
+            seen = ahead >= tl.minimum(0, tl.where(last_seen != 0, position - last, 0))[:, None]
+            seen &= ahead < tl.where(window > 0, window, 1 << 30)
             seen &= present[:, None] & held[None, :]
             state = at(softmax, tl.float32) + rows * softmax_stride
             scores = _product(q, rows, present, k, keys, held, key_dim, format, score_kind) * scale
+            if biased:
+                places, has_bias = relative_bias(relative, rows, ahead, extent)
+                scores += tl.load(places, has_bias & seen, 0)
             scores = tl.where(seen, scores - tl.load(state, present, 0)[:, None], float("-inf"))
             weights = (
                 softmax_exp(scores, score_kind) * inverse(tl.load(state + 1, present, 1))[:, None]
             )
             slopes = _product(gradient, rows, present, v, keys, held, value_dim, format, kind)
             slopes -= tl.load(at(means, tl.float32) + 2 * token * heads + head, present, 0)[:, None]
+            if biased and not of_keys:
+                places, has_bias = relative_bias(to_relative, rows, ahead, extent)
+                tl.store(places, slopes * weights, only_if(tl.program_id(2) == 0, has_bias & seen))
             slopes *= weights * scale
             if of_keys:
                 x = operand(_load(q, rows, present, dim, key_dim), kind)

@@ -163,7 +163,7 @@ def write_kv(
     position = tl.load(at(positions, tl.int32) + token)
     table_start = tl.load(at(table_starts, tl.int32) + token)
     dim = tl.arange(0, dims // 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
-    key, inside = at(keys, tl.float32) + row * key_dim, position < until
+    key, inside = at(keys, tl.float32) + row * key_dim, (start <= position) & (position < until)
     v = tl.load(at(values, tl.float32) + row * value_dim + dim, dim < value_dim, 0)
     page = page_addresses(cache, page_stride, table, table_start, position, start, inside)
     if half:

@@ -40,7 +40,7 @@ class AttentionLauncher(Launcher):
         turning: Turning | None,
         also: Prepared | None,
     ) -> None:
-        (q, k, v, out, softmax), cache, format = buffers, pages.cache, pages.format
+        (q, k, v, out, softmax, *biases), cache, format = buffers, pages.cache, pages.format
         group, (key_dim, value_dim) = q.shape[1] // k.shape[1], (cache.head_dim, cache.value_dim)
         arrays, tokens = (places.positions, places.table_starts, places.page_table), q.shape[0]
         where = *arrays, pages.address, pages.stride, pages.start, pages.until
@@ -68,11 +68,14 @@ class AttentionLauncher(Launcher):
         room = tokens * group * shares * segments * (width + attention.PARTIAL_TAIL.value)
         splits = min(tile.splits, segments) if spare is not None and room <= spare.shape[0] else 0
         arrivals = splits and self._table_for(places, _zeros, bounds.shape[0] * shares)
+        last_seen = places.positions if places.last_seen is None else places.last_seen
+        own_sinks, relative, extent = biases_or(sinks, biases)
         self.launch(
             attention.attend, (bounds.shape[0], shares, splits or 1),
-            turned, out, softmax, also and also.address, sinks, bounds, spare, arrivals, segments,
-            *where, group, cache.window, scale,
+            turned, out, softmax, also and also.address, own_sinks, bounds, spare, arrivals,
+            segments, *where, group, cache.window, scale, last_seen, relative, extent,
             key_dim=key_dim, value_dim=value_dim, format=format.code, kind=kind,
+            biased=bool(biases),
             tile_queries=tile.queries, dims=dims, width=width, split=bool(splits),
             aligned=key_dim % 4 == value_dim % 4 == 0 and are_aligned(turned, out),
             **self._form(also), num_warps=tile.warps, num_stages=tile.stages, **self._dependent,
@@ -80,6 +83,13 @@ class AttentionLauncher(Launcher):
 
     def _kind_for_scores(self, format: Format) -> str:
         return "f32" if format is F32 else self._kind_for(F16)
+
+
+def biases_or(sinks: int, biases: Sequence[Tensor]) -> tuple[Tensor | int, Tensor | None, int]:
+    """The queries' sinks or else the heads', and any relative biases with their extent."""
+    if not biases:
+        return sinks, None, 0
+    return biases[0], biases[1], biases[1].shape[1] // biases[0].shape[1]
 
 
 def _query_tiles(places: Places, group: int, size: int) -> list[tuple[int, int]]:

@@ -10,6 +10,7 @@ from triton import next_power_of_2
 from outsize._native import Routing
 from outsize.formats.layouts import F32, Format
 from outsize.gpu.triton import attention_gradients, gradients
+from outsize.gpu.triton.launch_attention import biases_or
 from outsize.gpu.triton.launch_matmul import DEPTH, TILE_ROWS, panel_bytes
 from outsize.gpu.triton.launch_recurrence import RecurrentTritonKernels
 from outsize.gpu.triton.launcher import BLOCK, are_aligned, row_blocks
@@ -114,12 +115,17 @@ class TritonKernels(RecurrentTritonKernels):
         sinks: int,
         sums: int,
     ) -> None:
-        q, k, v, out, softmax, gradient, to_q, to_k, to_v, means = buffers
+        q, k, v, out, softmax, gradient, to_q, to_k, to_v, means, *biases = buffers
+        own_sinks, relative, extent = biases_or(sinks, biases)
+        to_sinks, to_relative = biases[2:] or (None, None)
+        if to_relative is not None:
+            self.copy(to_relative.data_ptr(), 0, to_relative.nbytes)
+        last_seen = None if segments.last_seen is None else self._table_for(segments, _last_seen)
         heads, dims = q.shape[1] // cache.head_dim, (cache.head_dim, cache.value_dim)
         state = softmax, softmax.shape[1] // heads
         self.launch(
             attention_gradients.attention_means, (len(q), heads),
-            out, gradient, *state, sinks, means, cache.value_dim,
+            out, gradient, *state, own_sinks, means, cache.value_dim, to_sinks,
         )  # fmt: skip
         if sums:
             self._sum_columns(means[:, heads:], None, None, segments, 1, sums)
@@ -131,6 +137,7 @@ class TritonKernels(RecurrentTritonKernels):
                 (len(blocks) - 1, count, ceil_div(max(dims), width)),
                 q, k, v, *state, gradient, means, to_q, to_k, to_v, blocks,
                 records, heads, heads // cache.kv_heads, *dims, cache.window, scale,
+                last_seen, relative, to_relative, extent, biased=bool(biases),
                 format=format.code, score_kind=self._kind_for_scores(format),
                 kind="f32" if format is F32 else self._kind, width=width, of_keys=of_keys,
                 num_stages=1,
@@ -157,6 +164,10 @@ def _block_edges(segments: Segments) -> list[int]:
     return [*firsts, segments.bounds[-1]]
 
 
+def _last_seen(segments: Segments) -> np.ndarray | None:
+    return segments.last_seen
+
+
 def _block_records(segments: Segments) -> list[list[int]]:
     records: list[list[int]] = []
     trunk = range(0)
@@ -164,8 +175,14 @@ def _block_records(segments: Segments) -> list[list[int]]:
         own = range(len(records), len(records) + ceil_div(end - begin, BLOCK_TOKENS))
         trunk = trunk if start else own
         behind = (trunk.start, trunk.stop) if start else (0, 0)
+        seen = np.arange(1, len(own) + 1)  # How many of its own blocks each one sees.
+        if segments.last_seen is not None:
+            last_rows = np.minimum(begin + BLOCK_TOKENS * seen, end) - 1
+            seen = (segments.last_seen[last_rows] - start) // BLOCK_TOKENS + 1
+        seers = own.start + np.searchsorted(seen, np.arange(len(own)), "right")
         records += [
-            [start + BLOCK_TOKENS * n, *behind, own.start, own.stop] for n in range(len(own))
+            [start + BLOCK_TOKENS * n, *behind, own.start, own.start + seen[n], seers[n], own.stop]
+            for n in range(len(own))
         ]
         for block in trunk:
             records[block][-1] = own.stop

@@ -28,24 +28,27 @@ class AttentionKernels(AddressedKernels):
         spare: Tensor | None = None,
     ) -> None:
         """Adds k and v to the pages, and attends to them. `buffers` are q, k, v, the result and the
-        softmax's sums. A query that lies beyond `pages.until` leaves its sums in the last two, and
-        the next call carries on from them. `spare` floats let a few queries' work be spread over a
-        GPU, and change no bit."""
-        (q, k, v, out, softmax), cache = buffers, pages.cache
+        softmax's sums, and perhaps the queries' sinks and relative biases. A query that sees beyond
+        `pages.until` leaves its result unfinished, and the next call carries on from that. `spare`
+        floats let a few queries' work be spread over a GPU, and change no bit."""
+        (q, k, v, out, softmax, *biases), cache = buffers, pages.cache
         heads = q.shape[1] // cache.head_dim
         state = softmax.view(len(q), heads, -1)[..., :2]
         if pages.start == 0:
             out.zero_()
             state[..., 0] = self._floats(sinks, heads) if sinks else -torch.inf
-            state[..., 1] = bool(sinks)
+            state[..., 1] = bool(sinks or biases)
+            if biases:
+                state[..., 0] = biases[0]
+        last_seen = places.positions if places.last_seen is None else places.last_seen
         runs = [slice(*pair) for pair in pairwise(places.bounds)]
         for token, position in enumerate(places.positions.tolist()):
-            if position < pages.until:
+            if pages.start <= position < pages.until:
                 page = self._page(pages, places, token, position)
                 _write_page(page, pages, position % PAGE_TOKENS, k[token], v[token])
         for run in runs:
-            ends = places.positions[run, None] + 1
-            first = max(pages.start, int(ends[0]) - cache.window if cache.window else 0)
+            own, ends = places.positions[run, None], last_seen[run, None] + 1
+            first = max(pages.start, int(own[0]) + 1 - cache.window if cache.window else 0)
             if first < (last := min(pages.until, int(ends[-1]))):
                 origins = range(first - first % PAGE_TOKENS, last, PAGE_TOKENS)
                 held = torch.stack([self._page(pages, places, run.start, at) for at in origins])
@@ -53,8 +56,9 @@ class AttentionKernels(AddressedKernels):
                     x[first - origins[0] : last - origins[0]] for x in _read_pages(held, pages)
                 )
                 seen = torch.arange(first, last, device=q.device)
-                hidden = (seen >= ends) | (seen < ends - (cache.window or last + int(ends[-1])))
-                _merge(q[run] * scale, keys, values, hidden, out[run], state[run])
+                relative = biases[1][run].view(len(own), heads, -1) if biases else None
+                mask = _mask(own, seen, ends, cache, relative)
+                _merge(q[run] * scale, keys, values, mask, out[run], state[run])
             done = (ends <= pages.until)[..., None]
             out[run].view(len(ends), heads, -1).div_(torch.where(done, state[run, :, 1:], 1))
 
@@ -68,29 +72,34 @@ class AttentionKernels(AddressedKernels):
         sinks: int,
         sums: int,
     ) -> None:
-        """`buffers` are those of `attention`, the gradient, room for three more, and room for two
-        floats for each query. `sums` are the sinks' gradient."""
+        """`buffers` are the first five of `attention`, the gradient, room for three more, room for
+        two floats for each query, and perhaps the queries' two biases and room for their gradients.
+        `sums` are the gradient of the heads' sinks."""
         tokens, heads = len(buffers[0]), buffers[0].shape[1] // cache.head_dim
 
-        def attend(q: Tensor, k: Tensor, v: Tensor, extra: Tensor) -> Tensor:
-            results = []
+        def attend(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Tensor:
+            results, (extra, *relative) = [], others
             for rows, start in segments.lineages():
                 positions = torch.arange(len(rows), device=q.device)
-                ahead = (positions[start:, None] - positions)[:, None, None]
-                scores = torch.einsum("qhgd,khd->qhgk", q[rows[start:]] * scale, k[rows])
-                hidden = (ahead < 0) | (ahead >= (cache.window or len(rows)))
-                scores = scores.masked_fill(hidden, -torch.inf)
-                more = extra.view(cache.kv_heads, -1, 1).expand(len(scores), -1, -1, -1)
+                own, last = rows[start:], positions[start:, None]
+                if segments.last_seen is not None:
+                    last = last.new_tensor(segments.last_seen[own])[:, None]
+                bias = relative[0][own].view(len(own), heads, -1) if relative else None
+                scores = torch.einsum("qhgd,khd->qhgk", q[own] * scale, k[rows])
+                scores = scores + _mask(positions[start:, None], positions, last + 1, cache, bias)
+                more = extra.expand(tokens, heads)[own].view(len(own), cache.kv_heads, -1, 1)
                 weights = torch.cat([scores, more], -1).softmax(-1)[..., :-1]
                 results.append(torch.einsum("qhgk,khd->qhgd", weights, v[rows]))
             return torch.cat(results)
 
+        scores = self._floats(sinks, heads) if sinks else buffers[0].new_full([heads], -torch.inf)
         inputs = (
             buffers[0].view(tokens, cache.kv_heads, -1, cache.head_dim),
             *(_as_cached(x.view(tokens, cache.kv_heads, -1), format) for x in buffers[1:3]),
-            self._floats(sinks, heads) if sinks else buffers[0].new_full([heads], -torch.inf),
+            *(buffers[10:12] or [scores]),
         )
-        self._add_to(sums, differentiate(attend, inputs, buffers[5], buffers[6:9]))
+        outs = [*buffers[6:9], *buffers[12:]]
+        self._add_to(sums, differentiate(attend, inputs, buffers[5], outs))
 
     def _page(self, pages: Pages, places: Places, token: int, position: int) -> Tensor:
         number = (position - pages.start) // PAGE_TOKENS
@@ -100,13 +109,28 @@ class AttentionKernels(AddressedKernels):
         return self._view(pages.address + number * pages.stride, size)
 
 
+def _mask(
+    own: Tensor, seen: Tensor, ends: Tensor, cache: KVCache, relative: Tensor | None
+) -> Tensor:
+    """What is added to the scores of the positions `seen`: [query, KV head, group, position]."""
+    distance = own - seen
+    hidden = (seen >= ends) | (distance >= (cache.window or torch.inf))
+    mask = torch.where(hidden, -torch.inf, 0.0)[:, None]
+    if relative is None:
+        return mask[:, None]
+    column = distance.where(distance >= 0, extent := relative.shape[2]).clamp(max=extent)
+    columns = column[:, None].expand(-1, relative.shape[1], -1).long()
+    mask = mask + functional.pad(relative, (0, 1)).gather(2, columns)
+    return mask.unflatten(1, (cache.kv_heads, -1))
+
+
 def _merge(
-    q: Tensor, keys: Tensor, values: Tensor, hidden: Tensor, out: Tensor, state: Tensor
+    q: Tensor, keys: Tensor, values: Tensor, mask: Tensor, out: Tensor, state: Tensor
 ) -> None:
     """Adds some positions to each query's unscaled result, its largest score and its sum."""
     grouped = q.view(len(q), keys.shape[1], -1, keys.shape[2])
     scores = torch.einsum("qhgd,khd->qhgk", grouped, keys)
-    scores = scores.masked_fill(hidden[:, None, None], -torch.inf)
+    scores = torch.where(mask > -torch.inf, scores + mask, -torch.inf)
     before, total = state.reshape(*scores.shape[:3], 2).chunk(2, -1)
     largest = torch.maximum(before, scores.amax(-1, keepdim=True))
     shift = largest.nan_to_num(neginf=0)

@@ -123,9 +123,11 @@ class _PipelineRunner(LockstepRunner):
 
 def _starting_from(states: Tensor, on_device: bool, batch: Batch) -> Batch:
     """The same, with an earlier stage's hidden states in place of its embeddings."""
-    return Batch(
+    later = Batch(
         [
             replace(each, embeddings=[InputEmbeddings(each.start, states[row:], b"", on_device)])
             for each, row in zip(batch.segments, batch.bounds, strict=False)
         ]
     )
+    later.last_seen = batch.last_seen
+    return later
