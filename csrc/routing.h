@@ -14,7 +14,11 @@ struct RoutingRule {
   int experts, top_k;
   bool normalise;  // Whether the chosen experts' scores are scaled to add up to 1.
   int groups, top_groups;
-  float scale;  // On every weight, with groups.
+  float scale;         // On every weight, with groups.
+  bool root_softplus;  // With groups, whether a score is sqrt(softplus) rather than a sigmoid.
+  bool hashed;         // Whether the choices are given, as floats after each token's logits.
+
+  int columns() const { return experts + hashed * top_k; }
 };
 
 // A choice is one of a token's `top_k` experts, best first. Grouped rows are the choices ordered by
@@ -31,13 +35,18 @@ struct Routing : RoutingRule {
   std::vector<int32_t> starts;   // Each expert's first grouped row, and then their end.
 };
 
-// Ties go to the lower index. `weights` gets each choice's weight. With groups, `offsets` are
-// added to the scores for choosing, but not for weighing.
-void route(const Kernels& kernels, Routing& routing, const float* logits, const float* offsets,
+// Ties go to the lower index. `weights` gets each choice's weight. `per_expert` may be null. With
+// groups it is added to the scores for choosing, but not for weighing. Without, it scales weights.
+void route(const Kernels& kernels, Routing& routing, const float* logits, const float* per_expert,
            int64_t tokens, float* weights);
 
 // For choices that were made elsewhere, as on a GPU.
 void assign(Routing& routing, std::span<const int32_t> chosen);
+
+// In place, makes `weights` and their `gradient` those from before each expert's scale. `to_scales`
+// gets each token's share of the scales' gradient.
+void unscale_gradient(const Kernels& kernels, const Routing& routing, const float* logits,
+                      const float* scales, float* weights, float* gradient, float* to_scales);
 
 void route_gradient(const Kernels& kernels, const Routing& routing, const float* logits,
                     const float* weights, const float* gradient, float* out);

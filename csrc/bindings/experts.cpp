@@ -5,6 +5,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "bindings/bindings.h"
@@ -41,11 +42,25 @@ CombineArgs combining(const Routing& routing, Address grouped, Address weights, 
 
 void bind_types(nb::module_& module) {
   nb::class_<Routing>(module, "Routing")
-      .def("__init__",
-           [](Routing* self, int experts, int top_k, bool normalise, int groups, int top_groups,
-              float scale) {
-             new (self) Routing({experts, top_k, normalise, groups, top_groups, scale});
-           })
+      .def(
+          "__init__",
+          [](Routing* self, int experts, int top_k, bool normalise, int groups, int top_groups,
+             float scale, bool root_softplus, bool hashed) {
+            new (self) Routing(
+                {experts, top_k, normalise, groups, top_groups, scale, root_softplus, hashed});
+          },
+          nb::arg("experts"), nb::arg("top_k"), nb::arg("normalise"), nb::arg("groups"),
+          nb::arg("top_groups"), nb::arg("scale"), nb::arg("root_softplus") = false,
+          nb::arg("hashed") = false)
+      .def_prop_ro(
+          "rule",
+          [](const Routing& self) {
+            return std::tuple(self.experts, self.top_k, self.normalise, self.groups,
+                              self.top_groups, self.scale, self.root_softplus, self.hashed);
+          },
+          "Its arguments.")
+      .def_ro("root_softplus", &Routing::root_softplus)
+      .def_ro("hashed", &Routing::hashed)
       .def("assign",
            [](Routing& self, Address chosen, size_t count) {
              assign(self, {reinterpret_cast<const int32_t*>(chosen), count});
@@ -201,6 +216,16 @@ void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu) {
         self.perform_once("combine", [&] {
           self.kernels.combine_gradient(self.team, combining(routing, grouped, weights, columns),
                                         at(gradient), at(to_grouped), at(to_weights));
+        });
+      },
+      Unlocked());
+  cpu.def(
+      "unscale_gradient",
+      [](Cpu& self, const Routing& routing, Address logits, Address scales, Address weights,
+         Address gradient, Address out) {
+        self.perform_once("route", [&] {
+          unscale_gradient(self.kernels, routing, at(logits), at(scales), at(weights), at(gradient),
+                           at(out));
         });
       },
       Unlocked());

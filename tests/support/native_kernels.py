@@ -29,9 +29,7 @@ class NativeKernels(CpuKernels):
         cpu.pack(BF16.code, BF16.code, halves.ctypes.data, rows, columns, out)
 
     def route(self, logits, rule, offsets, choices):
-        own = _native.Routing(
-            rule.experts, rule.top_k, rule.normalise, rule.groups, rule.top_groups, rule.scale
-        )
+        own = _native.Routing(*rule.rule)
         self._cpu.route(own, logits.data_ptr(), offsets, len(logits), choices.weights.data_ptr())
         choices.chosen.numpy().ravel()[:] = own.chosen
         group(choices, rule.experts)

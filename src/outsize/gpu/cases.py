@@ -89,6 +89,8 @@ def _others(functions: Mapping[str, ElementwiseFunction]) -> list[Problem]:
         RouteProblem((7, 3, True, 0, 0, 1.0), 5, 1),
         RouteProblem((40, 2, False, 0, 0, 1.0), 9, 16),
         RouteProblem((12, 3, True, 4, 2, 2.5), 70, 16),
+        RouteProblem((6, 2, True, 1, 1, 1.5, True), 4, 1),
+        RouteProblem((6, 2, True, 1, 1, 1.5, True, True), 4, 16),
         CombineProblem(3, 0.7),
         CombineProblem(2, None),
     ]

@@ -184,8 +184,9 @@ class RouteProblem(Problem):
             for each in (shape, shape, count, (tiles, 3))
         ]
         grouping, weights = Grouping(sources, records, self.tile_tokens), given.normal(*shape)
-        logits, offsets = given.normal(self.tokens, rule.experts), given.vector(rule.experts)
-        kernels.route(logits, rule, offsets.address, Choices(weights, chosen, places, grouping))
+        logits = given.normal(self.tokens, rule.experts + rule.hashed * rule.top_k)
+        vector = given.vector(rule.experts)
+        kernels.route(logits, rule, vector.address, Choices(weights, chosen, places, grouping))
         return [weights, *outs]
 
 

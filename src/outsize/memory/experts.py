@@ -1,7 +1,7 @@
 """A model's experts, and the cache of those in memory. csrc/expert_cache.h has its policy."""
 
 from collections.abc import Callable, Hashable, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 import numpy as np
 from torch import Tensor
@@ -12,11 +12,11 @@ from outsize.memory.drive import SlabSource
 from outsize.memory.space import Buffer
 from outsize.memory.weight import Role, Slab, Weight
 
-Expert = tuple[Weight, Weight, Weight]
+Expert = tuple[Weight, ...]
 
 
 class Experts:
-    """A model's experts, through all its layers. Each is three consecutive weights.
+    """A model's experts, through all its layers. Each is the consecutive weights of one module.
 
     Those whose slabs are all `resident` in the tier anyway need no slot, and are counted apart.
     """
@@ -28,11 +28,12 @@ class Experts:
         own = [weight for weight in weights if weight.role is role]
         self.matrices: list[Expert] = []
         self.resident: list[Expert] = []
-        for expert in zip(own[::3], own[1::3], own[2::3], strict=True):
+        for _, weights_of_one in groupby(own, lambda weight: weight.name.rsplit(".", 2)[0]):
+            expert = tuple(weights_of_one)
             is_resident = resident and all(map(resident, _slabs(expert)))
             (self.resident if is_resident else self.matrices).append(expert)
         self.count = len(self.matrices)
-        self.slot_bytes = max((a.size + b.size + c.size for a, b, c in self.matrices), default=0)
+        self.slot_bytes = max((sum(w.size for w in each) for each in self.matrices), default=0)
         self.total_bytes = arena.footprint(self.count * self.slot_bytes)
         self.least_bytes = arena.footprint(self.slot_bytes)
 
@@ -62,7 +63,7 @@ class ExpertCache(_native.ExpertCache):
         self.tables: dict[Hashable, tuple[int, Tensor]] = {}  # So are these, each with `loads`.
         super().__init__(
             source.numbered(list(map(_slabs, experts.matrices))),
-            [gate.sizes + up.sizes + down.sizes for gate, up, down in experts.matrices],
+            [[size for w in expert for size in w.sizes] for expert in experts.matrices],
             self._resident,
             self.scores.ctypes.data,
             buffer.address,
@@ -97,5 +98,4 @@ class ExpertCache(_native.ExpertCache):
 
 
 def _slabs(expert: Expert) -> tuple[Slab, ...]:
-    gate, up, down = expert
-    return gate.slabs + up.slabs + down.slabs
+    return [slab for weight in expert for slab in weight.slabs]

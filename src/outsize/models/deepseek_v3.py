@@ -4,15 +4,13 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from outsize.memory.weight import Role
 from outsize.models.config import Config, invalid
 from outsize.models.decoder import GatedMlp, build_decoder
 from outsize.models.latent import LatentAttention
 from outsize.models.model import Mlp, Model, Weights
-from outsize.models.sparse import build_sparse
+from outsize.models.sparse import build_sparse, route_by_scores
 from outsize.models.variant import Variant
 from outsize.ops.interface import Ops
-from outsize.ops.layers import Groups
 
 
 def build(config: Config, weights: Weights) -> Model:
@@ -37,12 +35,7 @@ def grouped_mlps(config: Config, weights: Weights) -> Callable[[int], Mlp | None
 def _sparse(config: Config, weights: Weights, name: str) -> Mlp:
     normalise = config.flag("norm_topk_prob")
     routed = build_sparse(config, weights, name, inner="moe_intermediate_size", normalise=normalise)
-    experts, groups = len(routed.moe.gates), config.count("n_group", 1)
-    kept, (size, rest) = config.count("topk_group", 1, groups), divmod(experts, groups)
-    if rest or size < 2 or routed.moe.top_k > kept * size:
-        raise invalid("n_group must divide the experts, and topk_group leave enough to choose from")
-    offsets = weights.declare(f"{name}.gate.e_score_correction_bias", Role.VECTOR, experts)
-    routed.moe.groups = Groups(groups, kept, offsets, config.number("routed_scaling_factor"))
+    route_by_scores(config, weights, routed.moe, f"{name}.gate.e_score_correction_bias")
     width = config.count("moe_intermediate_size") * config.count("n_shared_experts")
     shared = GatedMlp(weights, f"{name}.shared_experts", config.count("hidden_size"), width)
 

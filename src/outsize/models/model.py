@@ -144,8 +144,8 @@ class Model:
 
     @property
     def caches(self) -> list[KVCache]:
-        """Those of all blocks, in their order of use."""
-        return [cache for block in self.blocks for cache in block.caches]
+        """Those of all blocks, in their order of first use."""
+        return list(dict.fromkeys(cache for block in self.blocks for cache in block.caches))
 
     @property
     def buffers(self) -> list[Weight]:

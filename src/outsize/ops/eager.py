@@ -90,9 +90,11 @@ class EagerOps(Ops):
         """A placement may override this and the next, to have some of the work done elsewhere."""
         matmul.run_matmuls(self, x, layers, outs)
 
-    def run_cached_experts(self, x: Tensor, layer: MoE, routing: Routing) -> Tensor:
+    def run_cached_experts(
+        self, x: Tensor, layer: MoE, routing: Routing, router_input: Tensor
+    ) -> Tensor:
         """The experts' grouped results, with their weights from the expert cache."""
-        experts.request_experts(self, x, layer, routing)
+        experts.request_experts(self, router_input, layer, routing)
         return experts.run_requested(self, x, layer, routing)
 
     def address(self, weight: Weight | None) -> int:

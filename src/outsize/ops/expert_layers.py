@@ -12,12 +12,11 @@ def expert_layer(store: Store, layer: MoE, cached: bool = True) -> ExpertLayer:
     assert cache
     if known := cache.layers.get((layer, cached)):
         return known
-    kinds = layer.gates, layer.ups, layer.downs
     numbers = [cache.numbers.get(gate.weight, -1) for gate in layer.gates]
     biases = [
         store.vector(bias) if (bias := kind[expert].bias) and (number >= 0 or not cached) else 0
         for expert, number in enumerate(numbers if layer.gates[0].bias else ())
-        for kind in kinds
+        for kind in layer.kinds
     ]
     cache.layers[layer, cached] = made = layer.native(numbers, biases)
     return made

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from outsize._native import Routing
 from outsize.ops.eager import EagerOps
-from outsize.ops.experts import choose_experts, native_layer, run_requested
+from outsize.ops.experts import choose_experts, either, native_layer, run_requested
 from outsize.ops.layers import MoE
 from outsize.ranks.group import Ranks
 
@@ -41,12 +41,14 @@ class ExpertParallel:
         self._layers = list(owned)
         self._numbers = {layer: number for number, layer in enumerate(owned)}
 
-    def run_everywhere(self, ops: EagerOps, x: Tensor, layer: MoE) -> Tensor:
+    def run_everywhere(
+        self, ops: EagerOps, x: Tensor, layer: MoE, router_input: Tensor | None
+    ) -> Tensor:
         """When every rank has all the tokens, and wants all the results."""
         ranks, room = self._ranks, ops.take(len(x), layer.top_k * x.shape[1])
         if ops.is_dry:
-            return ops.moe(x, layer)
-        routing, weights, chunks = self._route(ops, x, layer, room)
+            return ops.moe(x, layer, router_input)
+        routing, weights, chunks = self._route(ops, either(router_input, x), layer, room)
         own, arrivals = _run_chunks(ops, x, layer, routing, chunks[ranks.rank]), []
         for number in range(max(map(len, chunks))):
             results = next(own, None)
@@ -56,20 +58,24 @@ class ExpertParallel:
             arrive()
         return _combine(ops, ops.take(*room.shape), chunks, routing, weights)
 
-    def run_for_leader(self, ops: EagerOps, x: Tensor, layer: MoE) -> Tensor:
+    def run_for_leader(
+        self, ops: EagerOps, x: Tensor, layer: MoE, router_input: Tensor | None
+    ) -> Tensor:
         """Rank 0 sends each token to the ranks of its experts, and runs its own meanwhile."""
         ranks, (tokens, columns) = self._ranks, x.shape
         room = ops.take(tokens, layer.top_k * columns)
-        outgoing = ops.take(tokens, min(layer.top_k, len(ranks.peers)) * columns).view(-1, columns)
+        sent = x if router_input is None else ops.join(x, router_input, 1)
+        width = sent.shape[1]
+        outgoing = ops.take(tokens, min(layer.top_k, len(ranks.peers)) * width).view(-1, width)
         if ops.is_dry:
-            return ops.moe(x, layer)
-        routing, weights, chunks = self._route(ops, x, layer, room)
+            return ops.moe(x, layer, router_input)
+        routing, weights, chunks = self._route(ops, either(router_input, x), layer, room)
         sources, sends, orders = routing.sources, {}, []
         for peer in ranks.peers:
             if theirs := sorted({sources[row] for chunk in chunks[peer] for row in chunk.rows}):
                 sends[peer], outgoing = outgoing[: len(theirs)], outgoing[len(theirs) :]
-                ops.copy_rows(sends[peer], range(len(theirs)), x, theirs)
-                orders += ranks.send_object([self._numbers[layer], len(theirs)], peer)
+                ops.copy_rows(sends[peer], range(len(theirs)), sent, theirs)
+                orders += ranks.send_object([self._numbers[layer], len(theirs), width], peer)
         transfers = [ranks.exchange(sends, {})]
         returns = range(max(map(len, chunks[1:])))
         transfers += [ranks.exchange({}, self._expected(chunks, number)) for number in returns]
@@ -83,12 +89,15 @@ class ExpertParallel:
             complete()
         return _combine(ops, grouped, chunks[1:], routing, weights)
 
-    def answer(self, ops: EagerOps, number: int, tokens: int) -> None:
+    def answer(self, ops: EagerOps, number: int, tokens: int, width: int) -> None:
         """Routing the tokens again gives the very choices that rank 0 made."""
         ranks, layer = self._ranks, self._layers[number]
-        x = ops.take(tokens, columns := layer.router.weight.shape[1])
+        x = routed = ops.take(tokens, width)
         ranks.exchange({}, {0: x})()
-        routing, _, chunks = self._route(ops, x, layer, ops.take(tokens, layer.top_k * columns))
+        if width > (columns := layer.gates[0].weight.shape[1]):
+            x, routed = ops.split(x, columns, width - columns)
+        room = ops.take(tokens, layer.top_k * columns)
+        routing, _, chunks = self._route(ops, routed, layer, room)
         own = _run_chunks(ops, x, layer, routing, chunks[ranks.rank])
         for complete in [ranks.exchange({0: results}, {}) for results in own]:
             complete()
@@ -96,10 +105,10 @@ class ExpertParallel:
     def _route(
         self, ops: EagerOps, x: Tensor, layer: MoE, room: Tensor
     ) -> tuple[Routing, Tensor, list[list[_Chunk]]]:
-        """Also gives each rank's chunks, whose results divide the `room`."""
+        """By the router's input. Also gives each rank's chunks, whose results divide the `room`."""
         routing, weights = choose_experts(ops, x, layer, layer.top_k)
         routing.blend_into(self._loads[self._numbers[layer]].ctypes.data)
-        starts, room, chunks = routing.starts, room.view(-1, x.shape[1]), []
+        starts, room, chunks = routing.starts, room.view(len(x) * layer.top_k, -1), []
         for own in self._owned[layer]:
             chunks.append(list[_Chunk]())
             for experts in _divide(own, starts):

@@ -32,36 +32,38 @@ if TYPE_CHECKING:
 
 
 @composite()
-def moe(ops: Ops, x: Tensor, layer: MoE, /) -> Tensor:
+def moe(ops: Ops, x: Tensor, layer: MoE, router_input: Tensor | None = None, /) -> Tensor:
     """The sum of down(swiglu(gate(x), up(x))) over a token's likeliest experts, best first, each
-    times its probability. Ties go to the lower index."""
-    routing, weights = choose_experts(ops, x, layer, layer.top_k)
+    times its probability. Ties go to the lower index. The router may have an input of its own."""
+    routing, weights = choose_experts(ops, either(router_input, x), layer, layer.top_k)
     grouped = ops.permute(x, routing, layer.top_k)
-    gate, up = ops.grouped_linear(grouped, routing, layer.gates, layer.ups)
-    inner = ops.swiglu(gate, up, layer.gating)
+    *gate, up = ops.grouped_linear(grouped, routing, *layer.kinds[:-1])
+    inner = ops.swiglu(gate[0], up, layer.gating) if gate else ops.squared_relu(up)
     del gate, up
     (grouped,) = ops.grouped_linear(inner, routing, layer.downs)
     return ops.combine(grouped, routing, weights)
 
 
 @moe.register_fused
-def _(ops: EagerOps, x: Tensor, layer: MoE) -> Tensor:
+def _(ops: EagerOps, x: Tensor, layer: MoE, router_input: Tensor | None) -> Tensor:
     if (cache := ops.store.experts) is None:
-        return moe.decompose(ops, x, layer)
+        return moe.decompose(ops, x, layer, router_input)
+    logits = router_logits(ops, routed := either(router_input, x), layer)
     if ops.compute.on_gpu and cache.is_whole:
-        return gpu_experts.run_resident(ops, x, layer)
-    (logits,), routing = ops.linear(x, layer.router), layer.routing(layer.top_k)
+        return gpu_experts.run_resident(ops, x, logits, layer)
+    routing = layer.routing(layer.top_k)
 
     def run() -> Tensor:
-        weights = ops.route(logits, routing, layer.top_k, layer.groups and layer.groups.offsets)
-        return ops.combine(ops.run_cached_experts(x, layer, routing), routing, weights)
+        weights = ops.route(logits, routing, layer.top_k, layer.per_expert)
+        return ops.combine(ops.run_cached_experts(x, layer, routing, routed), routing, weights)
 
     return ops.with_host(run)
 
 
 @moe.register_sharded
-def _(parallel: TensorParallelOps, x: Held, layer: MoE) -> Tensor:
-    return parallel.sharding.experts.run_everywhere(parallel.local, parallel.whole(x), layer)
+def _(parallel: TensorParallelOps, x: Held, layer: MoE, router_input: Held | None) -> Tensor:
+    x, routed = parallel.whole(x), None if router_input is None else parallel.whole(router_input)
+    return parallel.sharding.experts.run_everywhere(parallel.local, x, layer, routed)
 
 
 @composite()
@@ -78,25 +80,37 @@ def _(ops: EagerOps, residual: Tensor, x: Tensor, layer: MoE, factor: float) -> 
     ):
         return add_moe.decompose(ops, residual, x, layer, factor)
     ops.prepared.pop(residual.data_ptr(), None)
-    return gpu_experts.run_resident(ops, x, layer, residual, factor)
+    return gpu_experts.run_resident(ops, x, router_logits(ops, x, layer), layer, residual, factor)
+
+
+def either(router_input: Tensor | None, x: Tensor) -> Tensor:
+    return x if router_input is None else router_input
+
+
+def router_logits(ops: Ops, x: Tensor, layer: MoE) -> Tensor:
+    """Any choices that are given follow them."""
+    if not layer.is_hashed:
+        return ops.linear(x, layer.router)[0]
+    x, chosen = ops.split(x, x.shape[1] - layer.top_k, layer.top_k)
+    return ops.join(ops.linear(x, layer.router)[0], chosen, 1)
 
 
 def choose_experts(ops: Ops, x: Tensor, layer: MoE, top_k: int) -> tuple[Routing, Tensor]:
     """Also gives each choice's weight."""
-    (logits,), routing = ops.linear(x, layer.router), layer.routing(top_k)
-    return routing, ops.route(logits, routing, top_k, layer.groups and layer.groups.offsets)
+    logits, routing = router_logits(ops, x, layer), layer.routing(top_k)
+    return routing, ops.route(logits, routing, top_k, layer.per_expert)
 
 
 @operation(saves=Saves.INPUTS_AND_RESULTS)
 def route(
-    ops: EagerOps, logits: Tensor, routing: Routing, top_k: int, offsets: Weight | None, /
+    ops: EagerOps, logits: Tensor, routing: Routing, top_k: int, per_expert: Weight | None, /
 ) -> Tensor:
-    """Fills in `routing`, and gives each choice's weight."""
-    weights, shifts = ops.take(logits.shape[0], top_k), ops.address(offsets)
+    """Fills in `routing`, and gives each choice's weight, by the rule of csrc/routing.h."""
+    weights, vector = ops.take(logits.shape[0], top_k), ops.address(per_expert)
     if ops.compute.on_gpu:
-        gpu_experts.route_for_host(ops, logits, routing, shifts, weights)
+        gpu_experts.route_for_host(ops, logits, routing, vector, weights)
     else:
-        ops.compute.cpu.route(routing, logits.data_ptr(), shifts, len(weights), weights.data_ptr())
+        ops.compute.cpu.route(routing, logits.data_ptr(), vector, len(weights), weights.data_ptr())
     return weights
 
 
@@ -107,12 +121,19 @@ def _(
     logits: SavedTensor,
     routing: Routing,
     top_k: int,
-    offsets: Weight | None,
+    per_expert: Weight | None,
     weights: SavedTensor,
 ) -> list[Tensor]:
-    compute = ctx.ops.compute
-    in_ram = [compute.fetch(x) for x in (logits.load(), weights.load(), gradient)]
-    scores, chosen, slopes = (x.data_ptr() for x in in_ram)
+    ops, compute, given = ctx.ops, ctx.ops.compute, [logits.load(), weights.load(), gradient]
+    if scales := None if routing.groups else per_expert:
+        row = ctx.take(1, routing.experts)
+        ctx.kernels.copy(row.data_ptr(), ops.address(scales), row.nbytes)
+        given = [given[0], *map(ops.detach, given[1:]), row]  # Those two are changed in place.
+    in_ram = [compute.fetch(x) for x in given]
+    scores, chosen, slopes, *others = (x.data_ptr() for x in in_ram)
+    if scales:
+        write = partial(compute.cpu.unscale_gradient, routing, scores, others[0], chosen, slopes)
+        ctx.add_rows(compute.fill(ctx.take(*logits.shape), write), scales, ctx.segments)
     write = partial(compute.cpu.route_gradient, routing, scores, chosen, slopes)
     return [compute.fill(ctx.take(*logits.shape), write)]
 
@@ -200,7 +221,8 @@ def _by_expert(
 def request_experts(
     ops: EagerOps, x: Tensor, layer: MoE, routing: Routing, skipped: Sequence[int] = ()
 ) -> None:
-    """Starts to bring the chosen experts, and those that the next layer is likely to choose."""
+    """Starts to bring the chosen experts, and those that the next layer is likely to choose.
+    `x` is the router's input."""
     cache = ops.store.experts
     assert cache
     cache.request(native := native_layer(ops, layer), routing, skipped)
@@ -208,8 +230,14 @@ def request_experts(
         cache.observe(native, routing)
         # The hidden state changes little in a layer, so the next router can predict from it.
         if following := layer.following:
-            likely, _ = choose_experts(ops, x, following, following.sure_k)
-            cache.prefetch(native_layer(ops, following), likely)
+            cache.prefetch(native_layer(ops, following), likely_experts(ops, x, following))
+
+
+def likely_experts(ops: Ops, x: Tensor, following: MoE) -> Routing:
+    """By the input of the router before, which may end in its choices."""
+    if x.shape[1] > (columns := following.router.weight.shape[1]):
+        x = ops.columns(x, 0, columns)
+    return choose_experts(ops, x, following, following.sure_k)[0]
 
 
 def run_requested(ops: EagerOps, x: Tensor, layer: MoE, routing: Routing) -> Tensor:

@@ -115,7 +115,7 @@ class ExpertsInRam:
         """Lets the bus copy those of the first wave from where they lie."""
         stored = self.layers[layer]
         for expert, addresses in wave:
-            kinds = stored.gates, stored.ups, stored.downs
+            kinds = stored.kinds
             self._slabs.lend([s for kind in kinds for s in kind[expert].weight.slabs], addresses)
 
     def prefetch(self, layer: MoE, likely: Routing, experts: Collection[int]) -> None:

@@ -31,17 +31,21 @@ _WORDS = 6  # For each choice: its expert, its place, a grouped row's token, and
 
 
 def run_resident(
-    ops: EagerOps, x: Tensor, layer: MoE, residual: Tensor | None = None, factor: float = 1.0
+    ops: EagerOps,
+    x: Tensor,
+    logits: Tensor,
+    layer: MoE,
+    residual: Tensor | None = None,
+    factor: float = 1.0,
 ) -> Tensor:
     """With every expert at hand, so that nothing goes to the host. It may add to a `residual`."""
-    (logits,), tokens, experts = ops.linear(x, layer.router), x.shape[0], len(layer.gates)
+    tokens, experts = x.shape[0], len(layer.gates)
     count = tokens * layer.top_k
     # Few choices seldom share an expert, so grouping them is not worth a launch.
     size = 1 if tokens == 1 or 4 * count <= experts else expert_tile_tokens(count, experts)
     weights, room = ops.take(tokens, layer.top_k), ops.take(tokens, layer.top_k * _WORDS)
     choices = _choices(weights, room, tile_count(count, experts, size), size)
-    offsets = ops.address(layer.groups and layer.groups.offsets)
-    ops.kernels.route(logits, layer.routing(layer.top_k), offsets, choices)
+    ops.kernels.route(logits, layer.routing(layer.top_k), ops.address(layer.per_expert), choices)
     grouped = _run(ops, x, layer, [(choices.grouping, _resident_table(ops, layer))])
     out = ops.take(*x.shape) if residual is None else residual
     added = None if residual is None else factor
@@ -50,13 +54,13 @@ def run_resident(
 
 
 def route_for_host(
-    ops: EagerOps, logits: Tensor, routing: Routing, offsets: int, weights: Tensor
+    ops: EagerOps, logits: Tensor, routing: Routing, per_expert: int, weights: Tensor
 ) -> None:
     """Fills in `routing` with the very choices that `run_resident` would make."""
     count, (tokens, top_k) = weights.numel(), weights.shape
     room = ops.store.workspace.borrow(tokens, top_k * _WORDS)
     choices = _choices(weights, room, count, 1)
-    ops.kernels.route(logits, routing, offsets, choices)
+    ops.kernels.route(logits, routing, per_expert, choices)
     if not ops.compute.is_null:  # A dry run knows no routing.
         chosen = ops.compute.fetch(choices.chosen)
         routing.assign(chosen.data_ptr(), count)
@@ -120,5 +124,7 @@ def _table(ops: EagerOps, layer: MoE, wave: Wave) -> Tensor:
         (layer.gates, layer.ups, layer.downs),
     )
     counts = [ceil_div(kind[0].weight.shape[0], kind[0].weight.slab_rows) for kind in kinds]
+    if layer.gates is layer.ups:  # The kernel takes two matrices, and the gating ignores the first.
+        slabs = np.hstack([slabs[:, : counts[0]], slabs])
     biases = [[ops.address(kind[expert].bias) for kind in kinds] for expert, _ in wave]
     return ops.compute.put(np.insert(slabs, [0, counts[0], counts[0] + counts[1]], biases, 1))

@@ -18,7 +18,7 @@ from outsize.ops.compute import Compute, Gpu
 from outsize.ops.eager import EagerOps
 from outsize.ops.embedding import embed
 from outsize.ops.expert_layers import expert_layer
-from outsize.ops.experts import choose_experts, moe, room_on_cpu, run_requested
+from outsize.ops.experts import likely_experts, moe, room_on_cpu, run_requested
 from outsize.ops.experts_in_ram import Costs, ExpertsInRam, only, scores_to_beat, share_of_cpu
 from outsize.ops.gpu_experts import Wave
 from outsize.ops.layers import Linear, MoE
@@ -124,11 +124,13 @@ class DynamicOps(HybridOps):
         self._to_gpu(out[cut:], rest)
         return out
 
-    def run_cached_experts(self, x: Tensor, layer: MoE, routing: Routing) -> Tensor:
+    def run_cached_experts(
+        self, x: Tensor, layer: MoE, routing: Routing, router_input: Tensor
+    ) -> Tensor:
         """The GPU's experts, the CPU's and the copies all go on at once."""
         cache, in_ram = self.store.experts, self._host.experts
         if not (cache and in_ram and layer in in_ram.layers):
-            return super().run_cached_experts(x, layer, routing)
+            return super().run_cached_experts(x, layer, routing, router_input)
         native, starts = expert_layer(self.store, layer), routing.starts
         numbers = native.numbers
         scores = {each: cache.scores[numbers[each]] for each in cache.missing(native, routing)}
@@ -146,7 +148,8 @@ class DynamicOps(HybridOps):
 
         (inputs,), stored = self._to_cpu([x]), in_ram.layers[layer]
         if not in_ram.is_whole and cut == len(missing):
-            self._prefetch(inputs, layer, cache, in_ram)
+            routed = inputs if router_input is x else self._to_cpu([router_input])[0]
+            self._prefetch(routed, layer, cache, in_ram)
         results, scratch = room_on_cpu(self._cpu_ops, inputs, stored)
         own, addresses = in_ram.native(layer), [y.data_ptr() for y in (inputs, scratch, results)]
 
@@ -178,7 +181,7 @@ class DynamicOps(HybridOps):
     def _prefetch(self, x: Tensor, layer: MoE, cache: ExpertCache, in_ram: ExpertsInRam) -> None:
         """From the drive, by the next router. The CPU applies that, to spare a wait for the GPU."""
         if following := layer.following:
-            likely, _ = choose_experts(self._cpu_ops, x, following, following.sure_k)
+            likely = likely_experts(self._cpu_ops, x, following)
             missing = cache.missing(expert_layer(self.store, following), likely)
             in_ram.prefetch(following, likely, missing)
 

@@ -131,8 +131,10 @@ class Groups(NamedTuple):
 
     number: int
     kept: int
-    offsets: Weight
+    offsets: Weight | None
     scale: float
+    root_softplus: bool = False  # Whether scores are sqrt(softplus) instead.
+    hashed: bool = False  # Whether the choices are given, as the router's input's last columns.
 
 
 @dataclass(eq=False)
@@ -141,18 +143,31 @@ class MoE:
 
     router: Linear
     gates: Sequence[Linear]  # These three have one matrix for each expert.
-    ups: Sequence[Linear]
+    ups: Sequence[Linear]  # If these are the very `gates`, experts have no gate.
     downs: Sequence[Linear]
     top_k: int
     normalise: bool  # Whether the chosen experts' probabilities are scaled to add up to 1.
     gating: Gating = SILU
     groups: Groups | None = None  # Without them, scores are a softmax.
-    following: "MoE | None" = None  # The next in the model.
+    following: "MoE | None" = None  # The next in the model, if its choices can be predicted.
+    expert_scales: Weight | None = None  # On each one's weight, without groups.
+
+    @property
+    def kinds(self) -> Sequence[Sequence[Linear]]:
+        """Each of an expert's matrices, for all experts."""
+        return [self.gates, self.ups, self.downs][self.gates is self.ups :]
+
+    @property
+    def per_expert(self) -> Weight | None:
+        return self.groups.offsets if self.groups else self.expert_scales
+
+    @property
+    def is_hashed(self) -> bool:
+        return bool(self.groups and self.groups.hashed)
 
     @property
     def weights(self) -> Sequence[Weight | None]:
-        layers = self.router, *self.gates, *self.ups, *self.downs
-        return [self.groups and self.groups.offsets, *chain.from_iterable(layers)]
+        return [self.per_expert, *self.router, *chain(*chain(*self.kinds))]
 
     @property
     def sure_k(self) -> int:
@@ -163,7 +178,7 @@ class MoE:
     def matrices(self) -> list[ExpertMatrix]:
         """The shape and format that all gates share, that all ups do, and that all downs do."""
         found = []
-        for kind in self.gates, self.ups, self.downs:
+        for kind in self.kinds:
             first = kind[0].weight
             for weight in (each.weight for each in kind):
                 if weight.format is not first.format or weight.slab_rows != first.slab_rows:
@@ -178,6 +193,5 @@ class MoE:
         return ExpertLayer(self.matrices, self.gating.function, self.gating.floats, numbers, biases)
 
     def routing(self, top_k: int) -> Routing:
-        groups = self.groups
-        rule = (groups.number, groups.kept, groups.scale) if groups else (0, 0, 1.0)
-        return Routing(len(self.gates), top_k, self.normalise, *rule)
+        rule = self.groups or Groups(0, 0, None, 1)
+        return Routing(len(self.gates), top_k, self.normalise, *rule[:2], *rule[3:])

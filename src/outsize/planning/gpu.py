@@ -137,7 +137,7 @@ def left_to_cpu(model: Model, room: int) -> frozenset[str]:
     def of(*roles: Role) -> list[Weight]:
         return [weight for weight in dense if weight.role in roles]
 
-    layers = [[x.weight for x in (*m.gates, *m.ups, *m.downs)] for m in model.moe_layers]
+    layers = [[x.weight for kind in m.kinds for x in kind] for m in model.moe_layers]
     singles = [[weight] for weight in (*of(Role.HEAD), *of(Role.PROJECTION))]
     room -= 2 * arena.GRANULE + sum(w.size for w in of(Role.VECTOR, Role.ROUTER, Role.LATENT))
     left: list[Weight] = []

@@ -51,7 +51,7 @@ class Executor:
         hidden, top = workspace.take(len(batch), model.residual_size), workspace.top
         self._embed(ops, batch, hidden)
         if spilled := store.spilled:
-            spilled.begin(model.caches, batch.by_tier[0].spans)
+            spilled.begin([c for each in model.blocks for c in each.caches], batch.by_tier[0].spans)
 
         # Of a long step, few tokens are scored, and only those need the last block's second half.
         unfinished, is_long = None, len(batch) > MOST_STREAMS
@@ -106,18 +106,15 @@ class Executor:
         return chosen
 
     def _embed(self, ops: EagerOps, batch: Batch, out: Tensor) -> None:
-        """Writes the first block's input. A pipeline's later ranks are given that ready made."""
+        """Writes the first block's input."""
         model, backend, given = self.model, self._backend, batch.embeddings
-        is_ready = sum(len(rows) for _, rows, _ in given) == len(batch)
-        is_expanded = is_ready and given[0][1].shape[1] == model.residual_size
-        if is_ready:
-            embedded = out if is_expanded else ops.take(len(batch), model.hidden_size)
-        else:
+        if sum(len(rows) for _, rows, _ in given) < len(batch):
             embedded = model.embed(ops, batch)
+        else:
+            embedded = ops.take(len(batch), model.hidden_size)
         for first, rows, on_device in given:
             (backend.copy if on_device else backend.put)(embedded[first : first + len(rows)], rows)
-        if not is_expanded:
-            backend.copy(out, model.expand(ops, embedded, batch))
+        backend.copy(out, model.expand(ops, embedded, batch))
 
     def _ops(self, adapters: Sequence[Adapter | None]) -> EagerOps:
         ops = self._backend.ops(self._store, adapters)

@@ -251,7 +251,7 @@ def _open_host(
         costs = _costs(planner, plan, list(matrices.values()), 1, 0)
     if share.experts:
         layers = dict(zip(model.moe_layers, files.model.moe_layers, strict=True))
-        first = [kind[0].weight for m in layers.values() for kind in (m.gates, m.ups, m.downs)]
+        first = [kind[0].weight for m in layers.values() for kind in m.kinds]
         each = _costs(planner, plan, first, len(layers), COPY_SECONDS)
         experts = ExpertsInRam(store, layers, slabs, each)
     return Host(store, matrices, of(Role.EMBEDDING, Role.HEAD), costs, experts)

@@ -105,8 +105,7 @@ class _Calls:
         yield problems.PerHeadProblem(_on_device(slab).format)
 
     def _route(self, logits: Any, rule: Any, *_: Any) -> Iterator[Problem]:
-        own = rule.experts, rule.top_k, rule.normalise, rule.groups, rule.top_groups, rule.scale
-        yield from (problems.RouteProblem(own, 5, size) for size in (1, 16))
+        yield from (problems.RouteProblem(rule.rule, 5, size) for size in (1, 16))
         yield from (problems.CombineProblem(rule.top_k, factor) for factor in (None, 0.7))
 
     def _rms_norm(

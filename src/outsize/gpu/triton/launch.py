@@ -92,15 +92,15 @@ class ForwardTritonKernels(MatmulLauncher, AttentionLauncher):
             block=MAX_RESIDUAL_STREAMS, num_warps=1,
         )  # fmt: skip
 
-    def route(self, logits: Tensor, rule: Routing, offsets: int, choices: Choices) -> None:
+    def route(self, logits: Tensor, rule: Routing, per_expert: int, choices: Choices) -> None:
         weights, chosen, places, (sources, records, tile_tokens) = choices
         block, count = next_power_of_2(rule.experts), chosen.numel()
         self.launch(
-            routing.route, [len(logits)], logits, offsets, weights, chosen, places, sources,
+            routing.route, [len(logits)], logits, per_expert, weights, chosen, places, sources,
             records if tile_tokens == 1 else None, rule.scale,
             experts=rule.experts, top_k=rule.top_k, normalise=rule.normalise, groups=rule.groups,
-            kept=rule.top_groups, block=block, choices=next_power_of_2(rule.top_k), num_warps=1,
-            **self._dependent,
+            kept=rule.top_groups, root_softplus=rule.root_softplus, hashed=rule.hashed,
+            block=block, choices=next_power_of_2(rule.top_k), num_warps=1, **self._dependent,
         )  # fmt: skip
         if tile_tokens > 1:
             self.launch(

@@ -5,7 +5,7 @@ import triton.language as tl
 
 from outsize.gpu.triton.dependent import await_inputs
 from outsize.gpu.triton.lines import at
-from outsize.gpu.triton.portable import exp, inverse
+from outsize.gpu.triton.portable import exp, sigmoid, softplus
 from outsize.gpu.triton.variants import unspecialised
 
 SCANNED = tl.constexpr(2048)
@@ -41,38 +41,51 @@ def _in_best_groups(scores, expert, experts, groups: tl.constexpr, kept: tl.cons
     return ~free
 
 
+@triton.jit
+def _score(x, root_softplus: tl.constexpr):
+    return tl.sqrt_rn(softplus(x)) if root_softplus else sigmoid(x)
+
+
 @unspecialised
 def route(
-    logits: tl.int64, offsets: tl.int64, weights: tl.int64, chosen: tl.int64, places: tl.int64,
+    logits: tl.int64, per_expert: tl.int64, weights: tl.int64, chosen: tl.int64, places: tl.int64,
     sources: tl.int64, tiles: tl.int64, scale: tl.float32,
     experts: tl.constexpr, top_k: tl.constexpr, normalise: tl.constexpr, groups: tl.constexpr,
-    kept: tl.constexpr, block: tl.constexpr, choices: tl.constexpr,
+    kept: tl.constexpr, root_softplus: tl.constexpr, hashed: tl.constexpr, block: tl.constexpr,
+    choices: tl.constexpr,
 ):  # fmt: skip
     """For one token. Unless `tiles` is 0, each choice is also made a tile of its own."""
     await_inputs()
     token, expert, turn = tl.program_id(0), tl.arange(0, block), tl.arange(0, choices)
-    row, free = at(logits, tl.float32) + token.to(tl.int64) * experts, expert < experts
+    row = at(logits, tl.float32) + token.to(tl.int64) * (experts + top_k if hashed else experts)
+    vector, free = at(per_expert, tl.float32), expert < experts
     x = tl.load(row + expert, free, float("-inf"))
     if groups:
-        merits = inverse(1 + exp(-x)) + tl.load(at(offsets, tl.float32) + expert, free, 0)
+        merits = _score(x, root_softplus) + tl.load(vector + expert, free & (per_expert != 0), 0)
         if kept < groups:
             allowed = _in_best_groups(merits, expert, experts, groups, kept)
             merits = tl.where(allowed, merits, float("-inf"))
     else:
         merits = x
     ranks, picks = _ranks(merits), tl.zeros((choices,), tl.int32)
-    for number in tl.static_range(top_k):
-        best = _best(ranks, free, expert)
-        free, picks = free & (expert != best), tl.where(turn == number, best, picks)
+    if hashed:
+        given = tl.load(row + experts + turn, turn < top_k, 0)
+        picks = tl.where((given >= 0) & (given < experts), given, 0).to(tl.int32)
+    else:
+        for number in tl.static_range(top_k):
+            best = _best(ranks, free, expert)
+            free, picks = free & (expert != best), tl.where(turn == number, best, picks)
 
     own = tl.load(row + picks)
     if groups:
-        scores = inverse(1 + exp(-own))
+        scores = _score(own, root_softplus)
     else:
         scores = tl.div_rn(exp(own - tl.max(x)), tl.sum(exp(x - tl.max(x))))
     if normalise:
         total = tl.sum(tl.where(turn < top_k, scores, 0))
         scores = tl.div_rn(scores, total + 1e-20 if groups else total)
+    if not groups:
+        scores *= tl.load(vector + picks, (turn < top_k) & (per_expert != 0), 1)
     choice, wanted = token * top_k + turn, turn < top_k
     tl.store(at(weights, tl.float32) + choice, scores * scale, wanted)
     tl.store(at(chosen, tl.int32) + choice, picks, wanted)

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from outsize._native import Routing
 from outsize.kernels.reference.fused import FusedKernels
@@ -14,18 +15,24 @@ from outsize.kernels.types import Choices, ElementwiseFunction, ExpertTable, Gro
 class ExpertKernels(FusedKernels):
     """Routing, the experts' MLPs, and the sum of their results."""
 
-    def route(self, logits: Tensor, rule: Routing, offsets: int, choices: Choices) -> None:
+    def route(self, logits: Tensor, rule: Routing, per_expert: int, choices: Choices) -> None:
         """Fills `choices`, by the rule of csrc/routing.h."""
-        scores = logits.sigmoid() if rule.groups else logits.softmax(1)
-        merits = scores + self._floats(offsets, rule.experts) if rule.groups else logits
+        logits, given = logits.tensor_split([rule.experts], 1)
+        vector = self._floats(per_expert, rule.experts) if per_expert else None
+        scores, merits = logits.softmax(1), logits
         if rule.groups:
+            scores = functional.softplus(logits).sqrt() if rule.root_softplus else logits.sigmoid()
+            merits = scores + (0 if vector is None else vector)
             by_group = merits.view(len(logits), rule.groups, -1)
             dropped = _descending(by_group.topk(2).values.sum(2))[:, rule.top_groups :]
             by_group[torch.arange(len(logits))[:, None], dropped] = -torch.inf
         chosen = _descending(merits)[:, : rule.top_k]
+        if rule.hashed:
+            chosen = given.where((given >= 0) & (given < rule.experts), 0).long()
         weights = scores.gather(1, chosen)
         total = weights.sum(1, keepdim=True) + 1e-20 if rule.normalise else 1
-        choices.weights.copy_(weights / total * rule.scale)
+        scale = rule.scale if rule.groups or vector is None else vector[chosen]
+        choices.weights.copy_(weights / total * scale)
         choices.chosen.copy_(chosen)
         group(choices, rule.experts)
 

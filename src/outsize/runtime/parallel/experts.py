@@ -62,7 +62,7 @@ class MoEShard(Shard):
             weight
             for layer, dealt in owned.items()
             for expert in (expert for peer in self.ranks.peers for expert in dealt[peer])
-            for kind in (layer.gates, layer.ups, layer.downs)
+            for kind in layer.kinds
             for weight in filter(None, [kind[expert].weight, kind[expert].bias])
         }
         return ExpertParallel(self.ranks, owned, self._loads), foreign
@@ -108,15 +108,18 @@ class _FollowingBlock:
     caches: Sequence[KVCache] = ()
 
     def __call__(self, ops: Any, hidden: Tensor, batch: Batch) -> Tensor:
-        ops.take(len(hidden), self.layer.top_k * hidden.shape[1])
-        return cast(Tensor, ops.moe(hidden, self.layer))
+        layer, rows = self.layer, len(hidden)
+        columns, routed = layer.gates[0].weight.shape[1], layer.router.weight.shape[1]
+        routed += layer.top_k * layer.is_hashed
+        ops.take(rows, (layer.top_k + 1) * columns + routed)
+        return cast(Tensor, ops.moe(ops.take(rows, columns), layer, ops.take(rows, routed)))
 
 
 class _DispatchingRunner(ShardRunner):
     """Rank 0 runs the model, and the others answer for their experts, layer by layer."""
 
     def execute(self, message: Any) -> None:
-        """ExpertParallel sends only a layer's number and its count of tokens."""
+        """ExpertParallel sends only a layer's number and the shape of its tokens."""
         super().execute(message if isinstance(message, dict) else {"calls": [], "step": message})
 
     def _lead(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Scores:
@@ -125,11 +128,11 @@ class _DispatchingRunner(ShardRunner):
         return executor.logits(hidden, scored, draws)
 
     def _follow(self, *step: Any) -> None:
-        number, tokens = step
+        number, tokens, width = step
         self.make_room(tokens, 1)
         shard, store = self._shard, cast(Store, self.store)
         if self._uses_draft() and self._draft and shard.draft:
             shard, store = shard.draft, Store(self._draft.weights, store.workspace, store.kv)
         store.workspace.top = 0
-        cast(ExpertShard, shard).experts.answer(self._backend.ops(store, ()), number, tokens)
+        cast(ExpertShard, shard).experts.answer(self._backend.ops(store, ()), number, tokens, width)
         self._backend.space.finish()

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -14,6 +14,7 @@ from outsize.gpu.routes import direct_route
 from outsize.memory.adapters import Adapter
 from outsize.models.model import Model
 from outsize.ops.batch import Batch, InputEmbeddings, Segment
+from outsize.ops.eager import EagerOps
 from outsize.ops.tracing import Trace
 from outsize.ranks.group import Ranks, Transfer
 from outsize.runtime.backends import Draws, GpuBackend, Scores
@@ -40,6 +41,13 @@ class PipelineStage(Shard):
         if moe_layers := [layer for layer in model.moe_layers if layer.router.weight in own]:
             moe_layers[-1].following = None
         weights = [weight for weight in model.weights if weight in own]
+        if not self.ranks.leads:  # It is given its rows as if they were embeddings.
+            model = replace(
+                model,
+                embed=lambda ops, batch: cast(EagerOps, ops).take(len(batch), width),
+                expand=lambda ops, rows, batch: rows,
+                hidden_size=(width := model.residual_size),
+            )
         return replace(
             model, blocks=model.blocks[self._blocks], weights=weights, moe_layers=moe_layers
         )
