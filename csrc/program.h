@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <utility>
 #include <vector>
 
 namespace outsize {
@@ -33,6 +34,16 @@ class Program {
   template <class Call>
   static void perform(const Call& call) {
     if (is_recording()) record(call);
+    call();
+  }
+  // The same for a call that makes others of its own, which are not recorded.
+  template <class Call>
+  static void perform_whole(const Call& call) {
+    if (is_recording()) record(call);
+    struct Pause {
+      Program* paused = std::exchange(recording_, nullptr);
+      ~Pause() { recording_ = paused; }
+    } pause;
     call();
   }
   // For a call that a replay would miss.

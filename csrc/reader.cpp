@@ -85,12 +85,25 @@ void CheckedFile::close() const {
   shared_->reader.reset();
 }
 
+void CheckedFile::read_unchecked(char* destination, size_t size, int64_t offset,
+                                 const std::string& name) const {
+  try {
+    open_reader()->read(destination, size, offset);
+  } catch (const std::system_error& error) {
+    throw Damaged(shared_->path + " is damaged: " + name + " cannot be read (" +
+                  error.code().message() + ").");
+  }
+}
+
+std::shared_ptr<const Reader> CheckedFile::open_reader() const {
+  std::lock_guard lock(shared_->mutex);
+  if (!shared_->reader) throw std::logic_error("the file is closed");
+  return shared_->reader;
+}
+
 void CheckedFile::read_adjacent(char* destination, std::span<const Extent> extents,
                                 const std::string& name) const {
-  std::unique_lock lock(shared_->mutex);
-  const std::shared_ptr<const Reader> reader = shared_->reader;
-  lock.unlock();
-  if (!reader) throw std::logic_error("the file is closed");
+  const std::shared_ptr<const Reader> reader = open_reader();
   std::string fault;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     fault = try_reading(*reader, destination, extents);

@@ -54,6 +54,9 @@ class CheckedFile {
   // The same, on an I/O thread.
   std::shared_ptr<Transfer> fetch(char* destination, std::vector<Extent> extents,
                                   std::string name) const;
+  // Whole pages from within an extent, for which there is no checksum.
+  void read_unchecked(char* destination, size_t size, int64_t offset,
+                      const std::string& name) const;
   // Waits for what was fetched.
   void close() const;
 
@@ -65,6 +68,7 @@ class CheckedFile {
     std::mutex mutex = {};
   };
 
+  std::shared_ptr<const Reader> open_reader() const;
   void read_adjacent(char* destination, std::span<const Extent> extents,
                      const std::string& name) const;
 

@@ -189,6 +189,7 @@ NB_MODULE(_native, module) {
   cpu.def(nb::init<const std::string&, int>());
   bind_storage(module);
   bind_sources(module);
+  bind_tables(module);
   bind_weights(module, cpu);
   bind_matmul(module, cpu);
   bind_attention(module, cpu);

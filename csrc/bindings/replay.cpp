@@ -20,6 +20,13 @@ void check_signals() {
 
 void bind_replay(nb::module_& module, nb::class_<Cpu>& cpu) {
   module.attr("MOST_RECORDED_CALLS") = Program::kMostCalls;
+  // A Program is made and dropped with the GIL, so it may hold Python's objects.
+  module.def("at_each_replay", [](nb::typed<nb::callable, nb::object()> work) {
+    Program::perform_whole([work] {
+      nb::gil_scoped_acquire gil;
+      work();
+    });
+  });
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
       .def("start_recording", &Program::start_recording)

@@ -176,6 +176,7 @@ def _write_tensors(
     dtypes = {
         name: torch.float32 if s.parts[0] in buffers else dtype for name, s in tensors.items()
     }
+    dtypes |= {name: torch.int64 for name, stack in tensors.items() if stack.integer}
     entries = {}
     for name, (shape, *_) in tensors.items():
         pieces = naming.pieces(name)

@@ -100,7 +100,7 @@ class Manifest:
             or ceil_div(shape[0], tensor.slab_rows) != len(tensor.checksums)
             or len(sizes) != (len(tensor.checksums) if format.compresses else 0)
             or (sizes and any(size == 0 or size % ALIGNMENT for size in sizes))
-            or (format.compresses and role in (Role.VECTOR, Role.LATENT))
+            or (format.compresses and role in (Role.VECTOR, Role.LATENT, Role.TABLE))
         ):
             raise DamagedError(f"The packed model's record of {name} is damaged.")
         return Weight(name, shape, role, format, tensor.slab_rows, sizes)

@@ -15,10 +15,12 @@ from outsize.checkpoint.schemes import Scheme
 from outsize.checkpoint.stored_rows import StoredRows, rows_in
 from outsize.errors import ModelError
 from outsize.formats.interleaving import RowField
-from outsize.formats.layouts import Format
+from outsize.formats.layouts import F32, Format
 from outsize.formats.pack import widen
 from outsize.memory.stack import Stack
 from outsize.memory.weight import Role, Weight
+
+_INTEGERS = {"I32": "<i4", "I64": "<i8"}
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ class TensorSlice:
         return StoredRows([(self.tensor.path, field)], first, order)
 
     def read_vector(self) -> np.ndarray:
+        if self.stack.integer:
+            return self.tensor.read().view(_INTEGERS[self.tensor.dtype]).astype(np.float32)
         values = widen(self._read(0, self.weight.shape[0]), self.format.dtype)
         return values + self.stack.shift if self.stack.shift else values
 
@@ -137,6 +141,11 @@ class JoinedVector(TensorSlice):
 def parts_of(
     tensor: StoredTensor, stack: Stack, quantisation: Quantisation | None
 ) -> list[TensorSlice]:
+    if stack.integer:
+        if tensor.dtype not in _INTEGERS:
+            raise ModelError(f"{tensor.name} in {tensor.path} is {tensor.dtype}, not I32 or I64.")
+        check_shape(tensor, stack.shape)
+        return [TensorSlice(tensor, F32, stack, 0)]
     schemes = _schemes(tensor, stack, quantisation) if quantisation else ()
     format = (schemes and schemes[0].format(torch.bfloat16)) or tensor.format
     # Releases differ in the dimensions of 1 that they give a vector.

@@ -21,6 +21,7 @@ TORCH_DTYPES = {name: format.dtype for name, format in FLOATS.items() if format.
     "U8": torch.uint8,
     "I8": torch.int8,
     "I32": torch.int32,
+    "I64": torch.int64,
 }
 
 

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,9 @@ from outsize.checkpoint.source import FileStamp
 from outsize.errors import DamagedError, ModelError
 from outsize.formats.interleaving import gguf_fields, interleave_rows, native_layout
 from outsize.formats.layouts import Format
+from outsize.memory.arena import Arena
 from outsize.memory.drive import ReadPattern, SlabSource, item_name
+from outsize.memory.row_readers import FindRow, RowReader, SerialRowReader
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.reporting.timeline import Span
 from outsize.system.sizes import MIB, ceil_div
@@ -78,7 +81,7 @@ class SourceFile(SlabSource):
         parts: Iterable[Weight] = (),
     ) -> None:
         super().__init__()
-        self._index, self._numbers = index, numbers or {}
+        self._index, self._numbers, self._depth = index, numbers or {}, pattern.depth
         self._first_rows = {slab: part.first_row for part in parts for slab in part.slabs}
         self._reader = _native.SourceReader(index, pattern.request_bytes, pattern.depth)
         self._converting = threading.Lock()  # Its copies are in the reserve only once.
@@ -111,6 +114,29 @@ class SourceFile(SlabSource):
     def close(self) -> None:
         super().close()
         self._reader.close()
+
+    def _open_table(self, parts: Sequence[Weight]) -> RowReader:
+        index, numbers = self._index, [self._numbers[part.name] for part in parts]
+        if not index.converted.keys().isdisjoint(numbers):
+            return SerialRowReader(parts, partial(self._row_converter, parts), self.io)
+        reader = _native.RowReader(parts[0].shape[1], self._depth)
+        for part, number in zip(parts, numbers, strict=True):
+            reader.add_stored(part.name, part.format.code, part.shape[0], index, number)
+        return reader
+
+    def _row_converter(self, parts: Sequence[Weight]) -> FindRow:
+        room = Arena(max(part.row_bytes(1) for part in parts))
+
+        def convert(part: Weight, row: int) -> tuple[int, int]:
+            number, size = self._numbers[part.name], part.row_bytes(1)
+            if stored := self._index.converted.get(number):
+                _convert(stored, row, 1, room.address, size)
+                self._index.check_files(number)
+            else:
+                self.read_rows((number, row, 1, size), room.address, part.name)
+            return room.address, 0
+
+        return convert
 
     def _rows(self, slab: Slab) -> Rows:
         first = slab.first_row + self._first_rows.get(slab, 0)

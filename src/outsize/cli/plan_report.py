@@ -43,7 +43,8 @@ def report(source: Source, options: Options, given: Given[Any]) -> dict[str, Any
             del speeds[-1]
         return speeds
 
-    whole = planner.files.model.total(lambda w: 2 * w.parameters if w.format.compresses else w.size)
+    model = planner.files.model
+    whole = model.total_held(lambda w: 2 * w.parameters if w.format.compresses else w.size)
     whole += chosen.workspace + workload.kv_bytes(chosen)
     off_gpu = whole - chosen.pinned if chosen.gpu else whole
     found["budgets"] = by_budget("ram", chosen.process + off_gpu)

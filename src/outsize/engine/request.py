@@ -15,7 +15,7 @@ from outsize.engine.outputs import CompletionOutput, RequestOutput
 from outsize.engine.params import SamplingParams
 from outsize.engine.token_filter import TokenFilter
 from outsize.memory.adapters import Adapter
-from outsize.ops.batch import InputEmbeddings, Segment, State
+from outsize.ops.batch import PREVIOUS_TOKENS, InputEmbeddings, Segment, State
 from outsize.text.grammar import Thinking
 from outsize.text.reply import IncrementalDetokenizer
 
@@ -132,7 +132,8 @@ class SequenceState:
     def segment(self, token_ids: Sequence[int], start: int) -> Segment:
         own, request = self.kv, self.request
         where = start, own.table, request.adapter, self.on_host, own.state, own.groups
-        return Segment(token_ids, *where, request.embeddings)
+        previous = self.tokens[max(0, start - PREVIOUS_TOKENS) : start]
+        return Segment(token_ids, *where, request.embeddings, previous=previous)
 
     def page_hash(self, row: int) -> int:
         """Stands for the weights, the adapter, and all the input up to the end of a page."""

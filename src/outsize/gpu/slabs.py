@@ -12,6 +12,7 @@ from outsize.formats.layouts import BF16, COMPRESSED
 from outsize.gpu.bus import Bus
 from outsize.memory.arena import Arena
 from outsize.memory.drive import SlabSource
+from outsize.memory.row_readers import RowReader
 from outsize.memory.space import Buffer, Fixed, Mark, Space
 from outsize.memory.weight import Slab, Weight
 from outsize.reporting.progress import bar
@@ -111,6 +112,9 @@ class DeviceSlabs(SlabSource):
         super().close()
         self._file.close()
         self.ram.close()
+
+    def _open_table(self, parts: Sequence[Weight]) -> RowReader:
+        return self._file.row_reader(parts)
 
     def _as_stored(self, slab: Slab) -> Slab:
         own = self._stored[slab.name].slabs

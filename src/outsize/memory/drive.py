@@ -14,8 +14,9 @@ import xxhash
 from outsize import _native
 from outsize.errors import ModelError
 from outsize.memory.io_threads import IoExecutor
-from outsize.memory.weight import Slab
-from outsize.system.sizes import KIB
+from outsize.memory.row_readers import RowReader
+from outsize.memory.weight import ALIGNMENT, Slab, Weight
+from outsize.system.sizes import KIB, round_up
 
 SLABS_IN_FLIGHT = _native.SLABS_IN_FLIGHT
 
@@ -70,6 +71,7 @@ class SlabSource(ABC):
 
     def __init__(self) -> None:
         self.io = IoExecutor(SLABS_IN_FLIGHT)
+        self._row_readers: dict[Weight, RowReader] = {}
 
     @abstractmethod
     def read(self, slab: Slab, address: int) -> None: ...
@@ -90,8 +92,18 @@ class SlabSource(ABC):
         """Its address, if this source holds it in the tier anyway."""
         return None
 
+    def row_reader(self, parts: Sequence[Weight]) -> RowReader:
+        """For the table that is made of those weights."""
+        if parts[0] not in self._row_readers:
+            self._row_readers[parts[0]] = self._open_table(parts)
+        return self._row_readers[parts[0]]
+
     def close(self) -> None:
+        self._row_readers.clear()
         self.io.shutdown(cancel_futures=True)
+
+    def _open_table(self, parts: Sequence[Weight]) -> RowReader:
+        raise NotImplementedError(f"{type(self).__name__} cannot read single rows")
 
     def _read_all(self, slabs: Sequence[Slab], address: int) -> None:
         for slab in slabs:
@@ -104,7 +116,7 @@ class SlabFile(SlabSource):
 
     def __init__(self, path: Path, extent: Callable[[Slab], Extent], pattern: ReadPattern) -> None:
         super().__init__()
-        self._extent, self._file = extent, CheckedFile(path, pattern)
+        self._extent, self._file, self._depth = extent, CheckedFile(path, pattern), pattern.depth
 
     def read(self, slab: Slab, address: int) -> None:
         self._file.read(address, slab.size, self._extent(slab), slab.name)
@@ -119,6 +131,17 @@ class SlabFile(SlabSource):
     def close(self) -> None:
         super().close()
         self._file.close()
+
+    def _open_table(self, parts: Sequence[Weight]) -> RowReader:
+        reader = _native.RowReader(parts[0].shape[1], self._depth)
+        for part in parts:
+            slab_bytes = round_up(part.row_bytes(part.slab_rows), ALIGNMENT)
+            offset = self._extent(Slab(part.name, 0, 0, 0, 0)).offset
+            reader.add_packed(
+                part.name, part.format.code, part.shape[0], part.row_bytes(_native.PANEL_ROWS),
+                self._file, offset, part.slab_rows, slab_bytes,
+            )  # fmt: skip
+        return reader
 
 
 def item_name(slabs: Sequence[Slab]) -> str:

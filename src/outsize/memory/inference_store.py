@@ -76,6 +76,7 @@ class InferenceStore(Store):
         self.adapters.free_all()
 
     def close(self) -> None:
+        self.lookups.clear()
         self.forget_sequences()
         self.kv_store.close()
         self._transfers.close()

@@ -32,6 +32,7 @@ class PinOrder:
     A pass is a cyclic scan, so a cache that evicts by recency would never hit. Instead any prefix
     of this order is spread evenly over the pass, and the drive works while pinned slabs compute.
     Experts get the room that is left, and come before an embedding that is only looked up.
+    A table claims nothing.
 
     `resident` gives the address of any slab that its owner, such as a trainer, keeps in this tier
     for good. Those are used where they lie, and claim nothing.
@@ -45,8 +46,8 @@ class PinOrder:
         resident: Callable[[Slab], int | None] | None = None,
         whole: bool = False,
     ) -> None:
-        self.experts, role = Experts(weights, resident), Role.EXPERT
-        self.dense = dense = [weight for weight in weights if weight.role is not role]
+        self.experts, others = Experts(weights, resident), (Role.EXPERT, Role.TABLE)
+        self.dense = dense = [weight for weight in weights if weight.role not in others]
         slabs = (slab for weight in dense for slab in weight.slabs)
         self.held = {slab: at for slab in slabs if (at := resident(slab))} if resident else {}
         vectors, lookups = _slabs(dense, Role.VECTOR, Role.ROUTER), _slabs(dense, Role.EMBEDDING)

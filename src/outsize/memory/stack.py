@@ -17,6 +17,7 @@ class Stack(NamedTuple):
     runs: Sequence[int] = ()
     transposed: bool = False  # Whether each matrix is stored column by column.
     shift: float = 0  # What is added to a vector's stored values.
+    integer: bool = False  # Whether a vector is stored as integers. It is then never trained.
 
     @classmethod
     def of(

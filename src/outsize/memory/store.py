@@ -1,12 +1,13 @@
 """The memory that a pass over a model uses."""
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from outsize.memory.adapters import Adapter, AdapterPool
 from outsize.memory.experts import ExpertCache
 from outsize.memory.kv import KVPages
 from outsize.memory.kv_spill import SpilledPages
+from outsize.memory.row_readers import RowReader
 from outsize.memory.weight import Slab, Weight
 from outsize.memory.workspace import Allocator
 
@@ -36,6 +37,9 @@ class WeightSource(Protocol):
     def lease_out_of_turn(self, slabs: Sequence[Slab]) -> Iterator[int]:
         """For lookups. Each address is good until the next is asked for."""
 
+    def row_reader(self, parts: Sequence[Weight]) -> RowReader:
+        """For a table that stays on the drive."""
+
     def vector(self, weight: Weight) -> int:
         """The address of a weight that is always in memory."""
 
@@ -58,6 +62,7 @@ class Store:
         self.experts, self.adapters = weights.experts, adapters
         self.lease, self.lease_out_of_turn = weights.lease, weights.lease_out_of_turn
         self.vector = weights.vector
+        self.lookups: dict[Hashable, Any] = {}  # By table, the rows that a pass has requested.
 
     @property
     def arrangement(self) -> Hashable | None:

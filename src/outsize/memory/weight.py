@@ -25,6 +25,7 @@ class Role(Enum):
     PROJECTION = auto()
     HEAD = auto()  # Also the embedding, when the two are tied.
     EMBEDDING = auto()  # Only looked up, so a pass reads little of it.
+    TABLE = auto()  # Only looked up, and it stays on the drive. Its rows are read one by one.
     ROUTER = auto()  # Never rounded, and always in memory, for expert prefetch.
     EXPERT = auto()
     LATENT = auto()  # A matrix for each head. It is small, and never rounded or compressed.
@@ -53,15 +54,14 @@ class Weight:
     slab_rows: int
     slab_sizes: tuple[int, ...] = ()  # Known once it is packed, if they depend on its values.
     first_row: int = 0  # In the whole weight, if this is a part of one.
-    sizes: tuple[int, ...] = field(init=False)  # Of each slab, padded.
     size: int = field(init=False)
     _slabs: tuple[Slab, ...] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        self.sizes, self.size, self._slabs = self.slab_sizes, sum(self.slab_sizes), ()
+        self.size, self._slabs = sum(self.slab_sizes), ()
         if self.slab_rows and not self.slab_sizes:
             skipped = self.first_row % self.slab_rows
-            self.sizes, self.size = _sizes(self.shape, self.format, self.slab_rows, skipped)
+            self.size = _size(self.shape, self.format, self.slab_rows, skipped)
 
     @classmethod
     def lay_out(
@@ -88,6 +88,13 @@ class Weight:
         return slab, row - slab.first_row
 
     @property
+    def sizes(self) -> tuple[int, ...]:
+        """Of each slab, padded."""
+        if self.slab_sizes or not self.slab_rows:
+            return self.slab_sizes
+        return _sizes(self.shape, self.format, self.slab_rows, self.first_row % self.slab_rows)
+
+    @property
     def slabs(self) -> tuple[Slab, ...]:
         if not self._slabs:
             before, skipped = divmod(self.first_row, self.slab_rows)
@@ -112,7 +119,7 @@ def _layout(
         return F32, shape[0]
     # Errors in the vocabulary's matrices reach the logits undiluted, so they keep 8 bits.
     narrow = Q4Z if role in (Role.PROJECTION, Role.EXPERT) else Q8
-    smaller = COMPRESSED if source is COMPRESSED.compresses else source
+    smaller = COMPRESSED if source is COMPRESSED.compresses and role is not Role.TABLE else source
     format = {"original": source, LOSSLESS: smaller, "q8": Q8, "q4": narrow}[precision]
     format = source if role in (Role.ROUTER, Role.LATENT) else format
     panels = slab_bytes // (format.compresses or format).matrix_bytes(PANEL_ROWS, shape[1])
@@ -123,13 +130,18 @@ def _layout(
 
 
 @lru_cache(1024)
-def _sizes(
-    shape: tuple[int, ...], format: Format, slab_rows: int, skipped: int
-) -> tuple[tuple[int, ...], int]:
-    """Each slab's size, and their sum."""
+def _size(shape: tuple[int, ...], format: Format, slab_rows: int, skipped: int) -> int:
+    """The sum of `_sizes`, in a time that does not grow with the rows."""
+    first = min(shape[0], slab_rows - skipped)
+    full, last = divmod(shape[0] - first, slab_rows)
+    sizes = [_slab_bytes(format, rows, *shape[1:]) for rows in (first, slab_rows, last)]
+    return sizes[0] + full * sizes[1] + sizes[2]
+
+
+@lru_cache(1024)
+def _sizes(shape: tuple[int, ...], format: Format, slab_rows: int, skipped: int) -> tuple[int, ...]:
     cuts = _cuts(shape[0], slab_rows, skipped)
-    sizes = tuple(round_up(_bytes(format, rows, *shape[1:]), ALIGNMENT) for _, rows in cuts)
-    return sizes, sum(sizes)
+    return tuple(_slab_bytes(format, rows, *shape[1:]) for _, rows in cuts)
 
 
 @lru_cache(1024)
@@ -137,6 +149,10 @@ def _cuts(rows: int, slab_rows: int, skipped: int) -> list[tuple[int, int]]:
     """Each slab's first row, and its number of rows."""
     edges = [0, *range(slab_rows - skipped, rows, slab_rows), rows]
     return [(first, end - first) for first, end in pairwise(edges)]
+
+
+def _slab_bytes(format: Format, rows: int, columns: int | None = None) -> int:
+    return round_up(_bytes(format, rows, columns), ALIGNMENT)
 
 
 def _bytes(format: Format, rows: int, columns: int | None = None) -> int:

@@ -10,6 +10,7 @@ from outsize.memory.experts import ExpertCache
 from outsize.memory.pin_order import PinOrder, scan_order
 from outsize.memory.pool import OnRead, Pool
 from outsize.memory.ring import SlabRing, ring_bytes
+from outsize.memory.row_readers import RowReader
 from outsize.memory.store import Run
 from outsize.memory.weight import Slab, Weight
 from outsize.reporting.timeline import Span, awaited
@@ -59,7 +60,7 @@ class WeightCache:
 
     @property
     def is_resident(self) -> bool:
-        """Whether a pass reads nothing but rows of the embedding."""
+        """Whether a pass reads nothing but rows of the embedding and of tables."""
         return self._indexed and not self._streams and self.experts.is_whole
 
     @property
@@ -78,6 +79,9 @@ class WeightCache:
                 with Span("wait", "transfer"):
                     self._source.read(slab, self._ring.spare)
             yield self._addresses.get(slab, self._ring.spare)
+
+    def row_reader(self, parts: Sequence[Weight]) -> RowReader:
+        return self._source.row_reader(parts)
 
     def vector(self, weight: Weight) -> int:
         return self._addresses[weight.slabs[0]]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
 from torch import Tensor
 
 from outsize.formats.layouts import BF16, Format
@@ -16,6 +17,7 @@ from outsize.memory.weight import Role, Weight
 from outsize.ops.batch import ONE_TOKEN, Batch
 from outsize.ops.interface import Ops
 from outsize.ops.layers import LayerNorm, Linear, MoE, Norm
+from outsize.ops.lookup import Table, token_rows
 from outsize.ops.tracing import Trace
 from outsize.system.collecting import without_collecting
 
@@ -70,6 +72,22 @@ class Weights:
     ) -> None:
         """Says that checkpoints hold `parts` as one tensor of `count` matrices or vectors."""
         self.stacks[name] = Stack.of(count, parts, runs, transposed)
+
+    def table(
+        self,
+        name: str,
+        rows: int,
+        columns: int,
+        rows_of: Callable[[Batch], np.ndarray] = token_rows,
+    ) -> Table:
+        """One that stays on the drive."""
+        return Table([self.declare(f"{name}.weight", Role.TABLE, rows, columns)], columns, rows_of)
+
+    def integer_table(self, name: str, rows: int, columns: int) -> Table:
+        """A small one, with a row for each token. It is held as floats, and never trained."""
+        vector = self.declare(name, Role.VECTOR, rows * columns)
+        self.stacks[name] = Stack((rows, columns), [vector], integer=True)
+        return Table([vector], columns)
 
     def norm(self, name: str, width: int, epsilon: float, shift: float = 0) -> Norm:
         gain = self.declare(f"{name}.weight", Role.VECTOR, width)
@@ -150,13 +168,22 @@ class Model:
     @property
     def buffers(self) -> list[Weight]:
         """The weights that gradients do not change."""
-        return [moe.groups.offsets for moe in self.moe_layers if moe.groups and moe.groups.offsets]
+        integers = [stack.parts[0] for stack in self.stacks.values() if stack.integer]
+        groups = filter(None, (moe.groups for moe in self.moe_layers))
+        return [each.offsets for each in groups if each.offsets] + integers
+
+    @cached_property
+    def tables(self) -> list[Table]:
+        """Those that a pass looks rows up in. A pipeline's later stages lack the embedding's."""
+        used = [t for trace in (self.sizing.embedding, *self.sizing.blocks) for t in trace.tables]
+        own = set(self.weights) if used else set()
+        return [table for table in dict.fromkeys(used) if table.weights[0] in own]
 
     @cached_property
     def kinds(self) -> list[tuple[Weight, int]]:
         """A weight of each role, format and size, and how many the model has like it."""
         with without_collecting():
-            keys = [(w.role, w.format.name, w.shape, w.sizes) for w in self.weights]
+            keys = [(w.role, w.format.name, w.shape, w.size) for w in self.weights]
         examples = dict(zip(keys, self.weights, strict=True))
         return [(examples[key], count) for key, count in Counter(keys).items()]
 
@@ -199,6 +226,10 @@ class Model:
     def total(self, measure: Callable[[Weight], int]) -> int:
         """The sum over all weights of what depends only on their kind."""
         return sum(count * measure(weight) for weight, count in self.kinds)
+
+    def total_held(self, measure: Callable[[Weight], int]) -> int:
+        """The same, without the tables that stay on the drive."""
+        return sum(n * measure(weight) for weight, n in self.kinds if weight.role is not Role.TABLE)
 
     def use(self, weight: Weight) -> float:
         """The share of tokens that it multiplies."""

@@ -14,6 +14,8 @@ from outsize._native import PAGE_TOKENS
 from outsize.memory.adapters import Adapter
 from outsize.memory.kv_spill import TokenSpan
 
+PREVIOUS_TOKENS = 7  # How many of those before it a segment brings, for n-grams.
+
 
 class State(NamedTuple):
     """A sequence's recurrent state in one step. Tokens from `firm` on wait beside it, so the next
@@ -66,6 +68,7 @@ class Segment:
     groups: int = 1
     embeddings: Sequence[InputEmbeddings] = ()  # Those outside the segment are ignored.
     grids: Sequence[Grid] = ()  # All of the sequence's, in order.
+    previous: Sequence[int] = ()  # The last PREVIOUS_TOKENS ids before `start`.
 
     @property
     def end(self) -> int:

@@ -13,6 +13,9 @@ from outsize.gpu.device import Device
 from outsize.kernels.cpu import CpuKernels
 from outsize.kernels.interface import Kernels
 from outsize.kernels.reference.base import view_of_ram
+from outsize.system.sizes import MIB
+
+QUEUED_BYTES = MIB  # A result up to this size goes to the GPU as a small table does, with no wait.
 
 
 class Compute:
@@ -33,6 +36,10 @@ class Compute:
     def fetch(self, x: Tensor) -> Tensor:
         """Its values in RAM."""
         return x
+
+    def send(self, out: Tensor, x: Tensor) -> None:
+        """From RAM."""
+        self.kernels.copy(out.data_ptr(), x.data_ptr(), x.nbytes)
 
     def fill(self, out: Tensor, write: Callable[[int], None]) -> Tensor:
         """With what the CPU will `write` at an address."""
@@ -57,6 +64,12 @@ class Gpu(Compute):
 
     def fetch(self, x: Tensor) -> Tensor:
         return self.link.fetch(x)
+
+    def send(self, out: Tensor, x: Tensor) -> None:
+        if x.nbytes <= QUEUED_BYTES:
+            self.device.put_into(out, x.numpy())
+        else:
+            self.link.send(out, x)
 
     def fill(self, out: Tensor, write: Callable[[int], None]) -> Tensor:
         write((values := np.empty(out.shape, np.float32)).ctypes.data)

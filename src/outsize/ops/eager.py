@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from outsize._native import GROUP_COLUMNS, Routing
+from outsize._native import GROUP_COLUMNS, Routing, at_each_replay
 from outsize.formats.layouts import Format
 from outsize.kernels.types import Places, Prepared, Segments, Vector
 from outsize.memory.adapters import Adapter
@@ -85,6 +85,10 @@ class EagerOps(Ops):
             return work()
 
         return self.compute.device.between_graphs(again)
+
+    def at_each_replay(self, work: Callable[[], None]) -> None:
+        """Runs Python that a replay must run again, on the CPU too."""
+        (self.with_host if self.compute.on_gpu else at_each_replay)(work)
 
     def run_matmuls(self, x: Tensor, layers: Sequence[Linear], outs: Sequence[Tensor]) -> None:
         """A placement may override this and the next, to have some of the work done elsewhere."""

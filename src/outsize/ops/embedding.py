@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from outsize.formats.layouts import Format
 from outsize.memory.weight import Slab, Weight
 from outsize.memory.weight_cache import WeightCache
 from outsize.ops.batch import Batch, Segment
@@ -18,29 +20,21 @@ if TYPE_CHECKING:
     from outsize.ops.eager import EagerOps
     from outsize.ops.tensor_parallel import TensorParallelOps
 
+# For each slab, the rows that are wanted of it: each one's place in the result, and in the slab.
+Lookups = dict[Slab, list[tuple[int, int]]]
+
 
 @operation()
 def embed(ops: EagerOps, table: Weight, batch: Batch, /) -> Tensor:
     """The table's row for each token."""
-    out, lookups = ops.take(len(batch), table.shape[1]), _lookups_by_slab(table, batch)
-    if ops.fuses_on_gpu and isinstance(cache := ops.store.weights, WeightCache):
-        at_hand = {slab: address for slab in lookups if (address := cache.find(slab))}
-        if together := [(address, lookups.pop(slab)) for slab, address in at_hand.items()]:
-            ops.kernels.embed_all(table.format, together, out)
-    leased = ops.store.lease_out_of_turn(list(lookups))
-    for address, own in zip(leased, lookups.values(), strict=True):
-        ops.kernels.embed(table.format, address, own, out)
+    out = ops.take(len(batch), table.shape[1])
+    gather_rows(ops, table.format, by_slab((table, token) for token in batch.token_ids), out)
     return out
 
 
 @embed.register_backward
 def _(ctx: Backward, gradient: Tensor, table: Weight, batch: Batch) -> list[Tensor]:
-    lookups = _lookups_by_slab(table, batch)
-    for slab, address, fresh in ctx.store.gradients(list(lookups), lookup=True):
-        if fresh:
-            ctx.kernels.copy(address, 0, slab.size)
-        places, rows = zip(*lookups[slab], strict=True)
-        ctx.kernels.embedding_gradient(gradient, places, rows, address)
+    add_row_gradients(ctx, gradient, by_slab((table, token) for token in batch.token_ids))
     return []
 
 
@@ -63,11 +57,28 @@ def _(parallel: TensorParallelOps, table: Weight, batch: Batch) -> Tensor:
     return out
 
 
-def _lookups_by_slab(table: Weight, batch: Batch) -> dict[Slab, list[tuple[int, int]]]:
-    """For each token that a slab holds: its place in the batch, and its row in the slab."""
+def by_slab(rows: Iterable[tuple[Weight, int]]) -> Lookups:
     lookups = defaultdict(list)
-    for place, token in enumerate(batch.token_ids):
-        assert 0 <= token < table.shape[0]
-        slab, row = table.locate(token)
+    for place, (weight, wanted) in enumerate(rows):
+        assert 0 <= wanted < weight.shape[0]
+        slab, row = weight.locate(wanted)
         lookups[slab].append((place, row))
     return lookups
+
+
+def gather_rows(ops: EagerOps, format: Format, lookups: Lookups, out: Tensor) -> None:
+    if ops.fuses_on_gpu and isinstance(cache := ops.store.weights, WeightCache):
+        at_hand = {slab: address for slab in lookups if (address := cache.find(slab))}
+        if together := [(address, lookups.pop(slab)) for slab, address in at_hand.items()]:
+            ops.kernels.embed_all(format, together, out)
+    leased = ops.store.lease_out_of_turn(list(lookups))
+    for address, own in zip(leased, lookups.values(), strict=True):
+        ops.kernels.embed(format, address, own, out)
+
+
+def add_row_gradients(ctx: Backward, gradient: Tensor, lookups: Lookups) -> None:
+    for slab, address, fresh in ctx.store.gradients(list(lookups), lookup=True):
+        if fresh:
+            ctx.kernels.copy(address, 0, slab.size)
+        places, rows = zip(*lookups[slab], strict=True)
+        ctx.kernels.embedding_gradient(gradient, places, rows, address)

@@ -23,9 +23,6 @@ from outsize.ops.experts_in_ram import Costs, ExpertsInRam, only, scores_to_beat
 from outsize.ops.gpu_experts import Wave
 from outsize.ops.layers import Linear, MoE
 from outsize.ops.operation import Operation
-from outsize.system.sizes import MIB
-
-QUEUED_BYTES = MIB  # A result up to this size goes to the GPU as a small table does, with no wait.
 
 
 class Host(NamedTuple):
@@ -70,7 +67,7 @@ class HybridOps(EagerOps):
 
         def on_cpu() -> Tensor:
             result = self._cpu_ops.dispatch(op, *self._to_cpu(arguments))
-            self._to_gpu(out := self.take(*result.shape), result)
+            self.compute.send(out := self.take(*result.shape), result)
             return out
 
         return self.with_host(on_cpu)
@@ -84,13 +81,7 @@ class HybridOps(EagerOps):
             own = [Linear(stored[weight], bias) for weight, bias in theirs]
             results = self._cpu_ops.linear(inputs[0], *own)
             for out, result in zip(theirs.values(), results, strict=True):
-                self._to_gpu(out, result)
-
-    def _to_gpu(self, out: Tensor, x: Tensor) -> None:
-        if x.nbytes <= QUEUED_BYTES:
-            self._device.put_into(out, x.numpy())
-        else:
-            self._link.send(out, x)
+                self.compute.send(out, result)
 
     def _to_cpu(self, arguments: Sequence[Any]) -> list[Any]:
         """The same, with the tensors in the CPU's workspace, in place of all that it held."""
@@ -121,7 +112,7 @@ class DynamicOps(HybridOps):
         rest = self._cpu_ops.dispatch(op, *inputs)
         out = self.take(len(batch), rest.shape[1])
         assert not on_device or out.data_ptr() == first.data_ptr()
-        self._to_gpu(out[cut:], rest)
+        self.compute.send(out[cut:], rest)
         return out
 
     def run_cached_experts(
@@ -191,7 +182,7 @@ class DynamicOps(HybridOps):
         """Some grouped rows, in one transfer."""
         packed = scratch.view(-1)[: len(rows) * columns].view(len(rows), columns)
         self._cpu_ops.copy_rows(packed, range(len(rows)), x, rows)
-        self._to_gpu(landed := self.store.workspace.borrow(len(rows), columns), packed)
+        self.compute.send(landed := self.store.workspace.borrow(len(rows), columns), packed)
         self.copy_rows(out, rows, landed, range(len(rows)))
 
 

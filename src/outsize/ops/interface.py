@@ -7,6 +7,7 @@ from outsize.ops import (
     elementwise,
     embedding,
     experts,
+    lookup,
     matmul,
     paged_attention,
     recurrence,
@@ -25,6 +26,7 @@ class Ops(ABC):
         """Runs a call, by the operation's declaration."""
 
     embed = embedding.embed.method
+    look_up = lookup.look_up.method
     linear = matmul.linear.method
     gated_linear = matmul.gated_linear.method
     add_linear = matmul.add_linear.method

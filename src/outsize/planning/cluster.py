@@ -81,8 +81,8 @@ class Cluster:
     def __init__(self, model: Model, members: Sequence[Member], kv_bytes: int) -> None:
         self._model, self.members, self._kv = model, evened(members), kv_bytes
         self.traces = [Trace.of(block, model.residual_size) for block in model.blocks]
-        inner = [weight for trace in self.traces for weight in trace.weights]
-        self._size = sum(weight.size for weight in model.weights)
+        inner = [w for trace in self.traces for w in trace.weights if w.role is not Role.TABLE]
+        self._size = model.total_held(lambda weight: weight.size)
         self._ends = self._size - sum(weight.size for weight in inner)
         self._experts = sum(w.size for w in inner if w.role is Role.EXPERT)
         work = {weight: model.use(weight) * weight.parameters for weight in model.weights}

@@ -37,7 +37,7 @@ def make_gpu_plan(
     """`needs` are those of the weights on the device, and `stored` are all of them as packed.
     `reserved` is taken from `vram` first. With `on_cpu`, the CPU multiplies the weights named.
     If the GPU `shares`, all that it lacks lies in the CPU's pool, for either to multiply."""
-    largest = max(slab.size for each in stored for slab in each.slabs)
+    largest = max(max(each.sizes) for each in stored if each.role is not Role.TABLE)
     buffer = max(largest, weight.SLAB_BYTES, needs.kv.page_bytes, spill_ring_bytes(needs.kv, 1))
     buffer = round_up(buffer, weight.ALIGNMENT)
     fixed = VRAM_RESERVE_BYTES + arena.footprint(buffer) + reserved

@@ -70,7 +70,7 @@ class Residency(NamedTuple):
 
 def handle_bytes(model: Model, packed: bool) -> int:
     """What the process will grow by after it is measured, if the model has very many experts."""
-    slabs = model.total(lambda weight: len(weight.sizes) * (weight.role is Role.EXPERT))
+    slabs = model.total_held(lambda weight: len(weight.sizes) * (weight.role is Role.EXPERT))
     records = 0 if packed else len(model.weights)
     return max(0, slabs * SLAB_HANDLE_BYTES + records * RECORD_BYTES - RESERVED_HANDLE_BYTES)
 

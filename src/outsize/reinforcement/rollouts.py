@@ -13,12 +13,14 @@ from outsize.engine.request import Request
 from outsize.engine.sampler import make_rule
 from outsize.engine.stepping import Stepper
 from outsize.engine.writer import ReplyWriter
+from outsize.memory.arena import Arena
 from outsize.memory.drive import ReadPattern, SlabSource
 from outsize.memory.kv_spill import SpilledPages
 from outsize.memory.pin_order import PinOrder
 from outsize.memory.pool import Pool
+from outsize.memory.row_readers import FindRow, RowReader, SerialRowReader
 from outsize.memory.space import Mark, Suballocator
-from outsize.memory.weight import Slab
+from outsize.memory.weight import Slab, Weight
 from outsize.planning.rollouts import RolloutNeeds
 from outsize.reporting.timeline import Span
 from outsize.runtime.runner import Runner
@@ -42,6 +44,7 @@ class TrainerSlabs(SlabSource):
     def __init__(self, trainer: Trainer) -> None:
         super().__init__()
         self._values, self._memory = trainer.layout.values, trainer.memory
+        self._trains = trainer.state.trains
 
     def resident(self, slab: Slab) -> int | None:
         return self._memory.device.resident(self._values[slab])
@@ -51,6 +54,26 @@ class TrainerSlabs(SlabSource):
 
     def fetch_all(self, slabs: Sequence[Slab], address: int) -> Future[None]:
         return self.io.submit(self._carry, slabs, address, self._memory.pool.space.mark())
+
+    def _open_table(self, parts: Sequence[Weight]) -> RowReader:
+        """A table that is being trained lies among the state, in whole slabs."""
+        if not self._trains(parts[0]):
+            return self._memory.files.model.row_reader(parts)
+        ram = self._memory.ram
+
+        def finder() -> FindRow:
+            room, held = Arena(parts[0].slabs[0].size), None
+
+            def find(part: Weight, row: int) -> tuple[int, int]:
+                nonlocal held
+                slab, place = part.locate(row)
+                if not (address := ram.resident(self._values[slab])) and slab is not held:
+                    ram.read(self._values[held := slab], room.address)
+                return address or room.address, place
+
+            return find
+
+        return SerialRowReader(parts, finder, self.io)
 
     def _carry(self, slabs: Sequence[Slab], address: int, after: Mark | None) -> None:
         for slab in slabs:

@@ -28,7 +28,7 @@ def choose_gpu(
     files.options = on_cpu
     if not (chooses and cuda.is_present()):
         return None
-    if compares and files.model.total(lambda weight: weight.size) < SMALLEST_BYTES:
+    if compares and files.model.total_held(lambda weight: weight.size) < SMALLEST_BYTES:
         return None
 
     def decline(reason: object) -> Accelerator | None:

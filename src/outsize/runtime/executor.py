@@ -12,6 +12,7 @@ from outsize.models.model import Halved, Model
 from outsize.ops.batch import Batch
 from outsize.ops.eager import EagerOps
 from outsize.ops.interface import Ops
+from outsize.ops.lookup import request_rows
 from outsize.runtime.backends import Backend, Draws, Scores
 from outsize.runtime.replay import MOST_STREAMS
 
@@ -47,6 +48,7 @@ class Executor:
         cost. A GPU need not be waited for if logits will be."""
         model, backend, store = self.model, self._backend, self._store
         workspace, ops = store.workspace, self._ops(batch.adapters)
+        request_rows(ops, model.tables, batch)
         workspace.top = 0
         hidden, top = workspace.take(len(batch), model.residual_size), workspace.top
         self._embed(ops, batch, hidden)

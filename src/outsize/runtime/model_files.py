@@ -72,6 +72,7 @@ class ModelFiles(PackedModel):
             log.warning("Only %s of memory is available: using %s.", *map(format_size, (free, ram)))
         reserve = options.reserve + self.shard.buffer_bytes(self.model, STEP_TOKENS[0])
         reserve += handle_bytes(self.model, self.is_ready)
+        reserve += sum(table.buffer_bytes for table in self.model.tables)
         if self.is_in_place:  # With a GPU, the CPU may read its own weights beside it.
             reserve += in_place.BOUNCE_BYTES * (2 if options.placement else 1)
         threads, context = options.processor.threads, options.max_model_len

@@ -11,7 +11,7 @@ from outsize.checkpoint.source import Source
 from outsize.errors import BudgetError, OutsizeError
 from outsize.formats.layouts import BF16, COMPRESSED
 from outsize.gpu.slabs import on_device
-from outsize.memory.weight import LOSSLESS
+from outsize.memory.weight import LOSSLESS, Role
 from outsize.models.families import build_model
 from outsize.models.model import Model
 from outsize.options.loading import PLACEMENTS
@@ -137,7 +137,7 @@ class ModelPlanner:
         files, needs = self.files, self.needs()
         if not (wanted and files.can_pack and files.packed_as == "original"):
             return needs
-        bf16 = files.model.total(lambda weight: weight.size * (weight.format is BF16))
+        bf16 = files.model.total_held(lambda weight: weight.size * (weight.format is BF16))
         plan = self.divide(needs)
         if not plan.streamed or bf16 < LEAST_COMPRESSIBLE * plan.weights:
             return needs
@@ -161,7 +161,7 @@ class ModelPlanner:
         if not wanted or files.precision == "q4" or not files.can_pack or _cpu_weights(plan):
             return plan
         # At four bits a parameter first, since a large MoE's draft takes a while to lay out.
-        if not self_draft_pays(plan, needs, files.model.total(lambda each: each.parameters) // 2):
+        if not self_draft_pays(plan, needs, files.model.total_held(lambda w: w.parameters) // 2):
             return plan
         draft = PackedModel(files.source, replace(options, weights="q4"))
         if files.shard.name:
@@ -208,7 +208,8 @@ class ModelPlanner:
         plan = self._plan_gpu(needs, budget, self_draft)
         if not gpu.is_coherent or self.placed(self.files) is not model:  # That has to be expanded.
             return plan
-        largest = max(model.kinds, key=lambda kind: kind[1] * kind[0].size)[0]
+        held = (kind for kind in model.kinds if kind[0].role is not Role.TABLE)
+        largest = max(held, key=lambda kind: kind[1] * kind[0].size)[0]
         own = gpu.rates(self.files.profile, largest.format, plan.capacity - 24 * MIB)
         share = 1 / (1 + own.bytes_per_second / self.overflow_rate())
         make_plan = partial(self._plan_gpu, reserved=self_draft)

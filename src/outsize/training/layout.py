@@ -49,8 +49,9 @@ class Layout:
             )
             self.factors = {weight: _factors(weight, *lora) for weight in projections}
         adapters = [matrix for factors in self.factors.values() for matrix in factors[:2]]
-        self.frozen = list(model.weights) if lora else model.buffers + self._reference
-        frozen = set(self.frozen)
+        frozen = dict.fromkeys(model.weights if lora else model.buffers + self._reference)
+        self.on_drive = {weight for weight in frozen if weight.role is Role.TABLE}  # With no place.
+        self.frozen = [weight for weight in frozen if weight not in self.on_drive]
         self.trained = adapters + [weight for weight in model.weights if weight not in frozen]
         self.trains_experts = any(weight.role is Role.EXPERT for weight in self.trained)
         self.ends = Counter[Storage]()
@@ -91,6 +92,8 @@ class Layout:
 
     def trained_slabs(self, weight: Weight) -> list[Slab]:
         """A weight's own, or its adapter's."""
+        if weight in self.on_drive:
+            return []
         slabs = _slabs(self.factors[weight][:2] if weight in self.factors else [weight])
         return [slab for slab in slabs if slab in self.gradients]
 
@@ -120,14 +123,15 @@ class Layout:
         matrices = [weight for weight in self.trained if weight.role is not Role.VECTOR]
         others = gradients(_slabs([weight for weight in matrices if weight.role is not Role.HEAD]))
         others += self.lookup_gradients.values()
-        reference = _slabs([weight for weight in self._reference if weight.role is not Role.VECTOR])
+        reference = _slabs([w for w in self._reference if w.role not in (Role.VECTOR, Role.TABLE)])
+        looked_up = having(Role.EMBEDDING, Role.TABLE) if full else having(Role.EMBEDDING)
         return [
             weights(self.always_resident, required=True),
             StateGroup("gradients", gradients(vectors), required=True),
             StateGroup(OPTIMISER, moments(vectors), required=True),
             weights(head, reads_per_chunk=2, updated=full, sampled=True),
             weights(in_blocks, reads_per_pass=2, updated=full, sampled=True),
-            weights(having(Role.EMBEDDING), reads_per_pass=1, updated=full),
+            weights(looked_up, reads_per_pass=1, updated=full),
             StateGroup("gradients", gradients(head), reads_per_chunk=1, summed=True),
             StateGroup("gradients", others, reads_per_pass=1, summed=True),
             weights(reference, reads_per_pass=1),

@@ -7,7 +7,7 @@ from itertools import pairwise
 from outsize._native import PAGE_TOKENS
 from outsize.kernels.types import BLOCK_TOKENS
 from outsize.memory.adapters import Adapter
-from outsize.ops.batch import Batch, Segment
+from outsize.ops.batch import PREVIOUS_TOKENS, Batch, Segment
 from outsize.planning.training import pass_starts
 from outsize.training.data.example import Example, PromptGroup
 
@@ -27,12 +27,14 @@ class MicroBatch:
         for example in examples:
             pages = range(page, page := page + example.slots // PAGE_TOKENS)
             self._spans.append([])
+            first = len(segments)  # Any that does not start at 0 is a branch of this one.
             for inputs, start, rows, labels in example.segments():
                 if len(labels):
                     self._spans[-1].append(range(len(self.labels), len(self.labels) + len(labels)))
                 self.rows += (rows + tokens).tolist()
                 self.labels += labels.tolist()
-                segments.append(Segment(inputs.tolist(), start, pages, adapter))
+                previous = segments[first].token_ids[-PREVIOUS_TOKENS:] if start else ()
+                segments.append(Segment(inputs.tolist(), start, pages, adapter, previous=previous))
                 tokens += len(inputs)
         self.batch = Batch(segments)
 

@@ -8,6 +8,8 @@ from functools import cached_property
 from outsize import _native
 from outsize.formats.layouts import F32
 from outsize.memory.adapters import Adapter, LowRank
+from outsize.memory.drive import SlabSource
+from outsize.memory.row_readers import RowReader
 from outsize.memory.store import Run
 from outsize.memory.swap_files import Partition
 from outsize.memory.swapper import AccessTrace, Swapper
@@ -30,7 +32,16 @@ class ModelState:
     arrangement = None  # Leases drive the updates, so no pass can be replayed.
     experts = None  # A long pass uses nearly all of them, so a cache would not hit.
 
-    def __init__(self, layout: Layout, cpu: _native.Cpu, ram: Tier, device: Tier) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        cpu: _native.Cpu,
+        ram: Tier,
+        device: Tier,
+        file: SlabSource | None = None,
+    ) -> None:
+        """`file` has the frozen model. A dry run needs none."""
+        self._file = file
         self.layout, self.cpu, self.ram, self.device = layout, cpu, ram, device
         self.offloads = device is not ram
         self.last_pass = False  # Then a gradient is measured while it is at hand.
@@ -92,11 +103,15 @@ class ModelState:
             yield address
             self.ram.release(partition, dirty=is_stale)
 
+    def row_reader(self, parts: Sequence[Weight]) -> RowReader:
+        assert self._file
+        return self._file.row_reader(parts)
+
     def vector(self, weight: Weight) -> int:
         return self.device.resident(self.layout.values[weight.slabs[0]]) or 0
 
     def trains(self, weight: Weight) -> bool:
-        return weight.slabs[0] in self.layout.gradients
+        return weight not in self.layout.on_drive and weight.slabs[0] in self.layout.gradients
 
     def factors(self, weight: Weight) -> Factors | None:
         return self.layout.factors.get(weight)

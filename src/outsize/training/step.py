@@ -12,6 +12,7 @@ from outsize.models.model import Block, Model
 from outsize.ops.autograd import Backward, Keep, Saved, Tape
 from outsize.ops.batch import Batch
 from outsize.ops.compute import null_compute
+from outsize.ops.lookup import request_rows
 from outsize.ops.training_store import TrainingStore
 from outsize.planning.training_plan import ActivationPolicy
 from outsize.runtime.backends import Backend, GpuBackend
@@ -103,6 +104,7 @@ class Step:
         model, policy = self.model, self._policy
         starts = [segment.start for segment in batch.segments]
         ops = self._backend.ops(self._store, batch.adapters)
+        request_rows(ops, model.tables, batch)
         new_tape = partial(Tape, Backward(ops, batch.bounds, starts))
         tape = new_tape(_in_memory)
         hidden = tape.end(model.expand(tape, model.embed(tape, batch), batch))

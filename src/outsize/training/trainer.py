@@ -69,7 +69,9 @@ class Trainer:
         updates: int,
     ) -> None:
         self.model, self.layout, self.memory, self.backend = model, layout, memory, backend
-        self.state = ModelState(layout, backend.compute.cpu, memory.ram, memory.device)
+        self.state = ModelState(
+            layout, backend.compute.cpu, memory.ram, memory.device, memory.files.model
+        )
         self.updates = updates  # Steps so far, less those that were skipped.
         self._policy, self._settings = policy, settings
         self._record: Record | None = None

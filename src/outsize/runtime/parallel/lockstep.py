@@ -55,6 +55,7 @@ class LockstepRunner(ShardRunner):
                 each.state,
                 each.groups,
                 [(given.start, *given.rows.shape) for given in each.own_embeddings],
+                list(each.previous),
             ]
             for each in batch.segments
         ]
@@ -70,14 +71,16 @@ class LockstepRunner(ShardRunner):
             self._follow_batch(batch, scored)
 
     def _receive_segment(self, *described: Any) -> Segment:
-        token_ids, start, pages, adapter, on_host, state, groups, spans = described
+        token_ids, start, pages, adapter, on_host, state, groups, spans, previous = described
         given = []
         for position, *shape in spans:
             rows = torch.empty(shape, dtype=torch.float32)
             self.ranks.wait([self.ranks.receive(rows, 0)])
             given.append(InputEmbeddings(position, rows, b""))
         adapter, state = adapter and self._find_adapter(adapter), state and State(*state)
-        return Segment(token_ids, start, pages, adapter, on_host, state, groups, given)
+        return Segment(
+            token_ids, start, pages, adapter, on_host, state, groups, given, previous=previous
+        )
 
     @contextmanager
     def _holding(self, batch: Batch) -> Iterator[None]:
