@@ -30,6 +30,12 @@ inline Coordinates coordinates_of(int32_t position, const int32_t* grids) {
   return {position + shift, position + shift, position + shift};
 }
 
+// The factor of `Growth` in Python.
+inline float growth_at(int32_t position, double rate, int32_t period, bool stepped) {
+  const double periods = stepped ? position / period + 1 : (position + 1.0) / period;
+  return rate == 0 || periods <= 1 ? 1 : static_cast<float>(1 + rate * logarithm(periods));
+}
+
 // Without `axes`, every frequency follows time.
 inline void fill_rope_row(const Coordinates& coordinates, const std::vector<float>& frequencies,
                           const std::vector<int>& axes, float amplitude, float* row) {

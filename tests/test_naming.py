@@ -5,10 +5,12 @@ import json
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from support import tiny
+from support import tiny, tuning
 from support.driving import edit_json, prompt_logprobs, signature
-from transformers import AutoConfig, AutoModelForImageTextToText
+from support.marks import thorough
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
+import outsize
 from outsize import LLM
 
 TOKENS = list(range(3, 30))
@@ -40,9 +42,7 @@ def multimodal(family, kind, folder, **vision):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    "family", ["smolvlm", pytest.param("idefics3", marks=pytest.mark.thorough)]
-)
+@pytest.mark.parametrize("family", ["smolvlm", thorough("idefics3")])
 def test_a_merged_model_keeps_its_tower(family, tmp_path, call):
     whole = multimodal(family, "llama", folder := tmp_path / "model", image_size=32, patch_size=8)
     (folder / "preprocessor_config.json").write_text('{"do_resize": true}')
@@ -64,6 +64,19 @@ def test_a_merged_model_keeps_its_tower(family, tmp_path, call):
 def test_kimi_k25_is_read_as_save_pretrained_writes_it(tmp_path):
     whole = multimodal("kimi_k25", "deepseek_v3", tmp_path)
     assert_same(ours(tmp_path), whole)
+
+
+@pytest.mark.parametrize(
+    ("family", "kind"), [("muse_glimmer", "muse_glimmer_text"), thorough("mistral3", "ministral3")]
+)
+def test_a_text_half_is_read_and_written(family, kind, tmp_path):
+    whole = multimodal(family, kind, folder := tmp_path / "model")
+    assert_same(before := ours(folder), whole)
+    outsize.train(folder, tuning.chats(2, longest=9), out := tmp_path / "out", max_steps=1, lr=0.01)
+    found = ours(out)
+    assert (found - before).abs().max() > 0.1
+    loader = AutoModelForCausalLM if family == "mistral3" else AutoModelForImageTextToText
+    assert_same(found, loader.from_pretrained(out))
 
 
 def test_kimi_k2_is_deepseek_v3(save):

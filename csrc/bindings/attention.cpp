@@ -111,14 +111,15 @@ void bind_attention(nb::module_& module, nb::class_<Cpu>& cpu) {
       "rope_table",
       [](Cpu& self, Address given, Address grid_table, int64_t tokens,
          const std::vector<float>& frequencies, float amplitude, const std::vector<int>& axes,
-         int32_t group, Address table) {
+         int32_t group, double rate, int32_t period, bool stepped, Address table) {
         // Not on the team: beside a GPU, another thread may be attending with that.
         self.perform("rope", [=, positions = self.input(given), grids = self.input(grid_table)] {
           FloatMode mode;
           for (int64_t token = 0; token < tokens; ++token) {
             const int32_t position = positions.get()[token] / group * group;
             const int32_t* own = grid_table ? grids.get() + grids.get()[token] : nullptr;
-            fill_rope_row(coordinates_of(position, own), frequencies, axes, amplitude,
+            fill_rope_row(coordinates_of(position, own), frequencies, axes,
+                          amplitude * growth_at(position, rate, period, stepped),
                           at(table) + token * 2 * frequencies.size());
           }
         });

@@ -44,4 +44,10 @@ VARIANTS = [
     ("glm4_moe", {"use_qk_norm": True, "attention_bias": True, "routed_scaling_factor": 1.5}),
     ("qwen3_5_text", {"attention_bias": True, "linear_conv_kernel_dim": 3}),
     ("qwen3_5_moe_text", {"linear_num_value_heads": 2, "linear_value_head_dim": 70}),
+    ("ministral3", {"sliding_window": 21, "tie_word_embeddings": True}),
+    ("minimax_m2", {"rotary_dim": 4, "num_experts_per_tok": 3}),
+    (
+        "muse_glimmer_text",
+        {"attention_bias": True, "post_norm_eps": 0.1, "layer_rope_theta": [0, 1e4, 1e4]},
+    ),
 ]

@@ -4,6 +4,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from support import text_alone
+
+text_alone.register()
+
 BOS, EOS, END_OF_TURN = 0, 1, 2
 SPECIAL = ["<s>", "</s>", "<|end|>"]
 WORDS = ["one", "two ST", "O", "P three", "ST", "OR", "Y"]
@@ -44,7 +48,22 @@ RECURRENT = {
     "head_dim": 16,
 }
 ZERO_CENTRED = "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"
+GROWING = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 32.0,
+    "original_max_position_embeddings": 20,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
 DENSE = {
+    "ministral3": {"rope_parameters": GROWING, "pad_token_id": None},
+    "muse_glimmer_text": {
+        "sliding_window": 23,
+        "final_logit_softcapping": 1.5,
+        "output_multiplier": 0.8,
+    },
     "gemma3_text": {
         "sliding_window": 23,
         "sliding_window_pattern": 2,
@@ -72,6 +91,7 @@ MIXTURES = {
         "swiglu_limit": 1.5,
     },
     "granitemoe": {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 40},
+    "minimax_m2": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 40},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 40},
     "olmoe": {"num_experts": 9, "num_experts_per_tok": 4, "intermediate_size": 24},
     "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40},
@@ -109,6 +129,7 @@ def random_model(family="llama", seed=0, dtype=torch.float32, **config):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_gain = "norm" in name and (family not in ZERO_CENTRED or "linear_attn" in name)
+            is_gain &= family != "muse_glimmer_text" or "layernorm" not in name
             parameter.normal_(-2 if "A_log" in name else is_gain, 0.5 if "conv" in name else 0.15)
             parameter.copy_(parameter.to(dtype))
         for name, offsets in model.named_buffers():

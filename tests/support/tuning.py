@@ -1,7 +1,9 @@
 """Training data, a plain PyTorch loop as the oracle, and ways to look into a run."""
 
 import json
+import math
 import random
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -9,6 +11,8 @@ from safetensors.torch import load_file
 from transformers import get_scheduler
 
 import outsize
+from outsize.checkpoint.hub import find_source
+from outsize.checkpoint.namings import naming_of
 from outsize.checkpoint.rows import SlabRows
 from outsize.memory.weight import Role, Weight
 from outsize.training.opening import first_factor
@@ -118,7 +122,7 @@ def train_noting_gradients(*arguments, **options):
 
     def noting(trainer, *given):
         outcome, layout = step(trainer, *given), trainer.layout
-        for weight in () if gradients else layout.trained:
+        for weight in layout.trained if (first := not gradients) else ():
             parts = []
             for slab in weight.slabs:
                 partition = layout.gradients[slab]
@@ -132,9 +136,17 @@ def train_noting_gradients(*arguments, **options):
                 )
                 trainer.memory.ram.release(partition)
             gradients[weight.name] = torch.cat(parts)
-        for name, stack in trainer.model.stacks.items():
-            if stack.parts[0].name in gradients:
-                gradients[name] = _stacked(stack, [gradients.pop(p.name) for p in stack.parts])
+        if first and not options.get("lora_rank"):
+            naming, own = (
+                naming_of(find_source(str(arguments[0]), Path()).config()),
+                dict(gradients),
+            )
+            gradients.clear()
+            for name, stack in naming.regroup(trainer.model.stored()).items():
+                if stack.parts[0].name in own:
+                    whole = _stacked(stack, [own[part.name] for part in stack.parts])
+                    pieces = naming.pieces(name)
+                    gradients.update(zip(pieces, whole.chunk(len(pieces)), strict=True))
         return outcome
 
     with mock.patch.object(Trainer, "step", noting):
@@ -145,7 +157,8 @@ def train_noting_gradients(*arguments, **options):
 def _stacked(stack, parts):
     turns = len(runs := stack.runs or [len(parts[0])])
     if len(parts) == 1:
-        return parts[0].view(stack.shape)
+        padding = parts[0].new_zeros(math.prod(stack.shape) - parts[0].numel())
+        return torch.cat([parts[0].flatten(), padding]).view(stack.shape)
     pieces = [part.split(runs[place % turns]) for place, part in enumerate(parts)]
     matrices = [
         torch.cat(
@@ -159,4 +172,10 @@ def _stacked(stack, parts):
 def as_stored(model, values, folder):
     """Under a checkpoint's names, which for experts are not those of `transformers` in memory."""
     model.save_pretrained(folder, state_dict={name: x.clone() for name, x in values.items()})
-    return tensors(folder)
+    return by_module(tensors(folder), model)
+
+
+def by_module(values, model):
+    """Under one spelling, since `save_pretrained` does not always keep to a real checkpoint's."""
+    naming = naming_of(model.config.to_dict())
+    return {naming.module_name(name): x for name, x in values.items()}

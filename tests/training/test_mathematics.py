@@ -31,6 +31,7 @@ SCHEDULES = [
     {"lr_scheduler": "cosine", "warmup_steps": 3},
     {"lr_scheduler": "constant", "warmup_steps": 2},
 ]
+ADDED = range(23, len(VARIANTS))
 
 
 def assert_same_steps(out, expected, tolerance=1e-4):
@@ -42,8 +43,8 @@ def assert_same_steps(out, expected, tolerance=1e-4):
     ("case", "lora"),
     [(case, {}) for case in (1, 22)]
     + [(case, LORA) for case in (14,)]
-    + [thorough(case, {}) for case in (0, 4, 5, 7, *range(9, 22))]
-    + [thorough(case, LORA) for case in (1, 4, 9, 11, 15, 16, 18, 19, 20, 21, 22)],
+    + [thorough(case, {}) for case in (0, 4, 5, 7, *range(9, 22), *ADDED)]
+    + [thorough(case, LORA) for case in (1, 4, 9, 11, 15, 16, 18, 19, 20, 21, 22, *ADDED)],
     ids=lambda value: value if isinstance(value, int) else "lora" if value else "full",
 )
 def test_gradients_and_ten_clipped_steps(case, lora, save, miniature, plans, tmp_path):
@@ -68,7 +69,8 @@ def test_gradients_and_ten_clipped_steps(case, lora, save, miniature, plans, tmp
             limit = 1e-4 * float(gradient.abs().max()) + 1e-7 * scale
             torch.testing.assert_close(ours[name], gradient, rtol=0, atol=limit, msg=name)
         assert_same_steps(out, expected)
-        torch.testing.assert_close(tuning.tensors(out), weights, rtol=0, atol=1e-4)
+        found = tuning.tensors(out) if lora else tuning.by_module(tuning.tensors(out), model)
+        torch.testing.assert_close(found, weights, rtol=0, atol=1e-4)
     assert not plans[0].on_disk
     spare = 16 * 4096 + (plans[-1].in_memory["weights"] if lora else 0)  # Vectors stay too.
     assert plans[-1].in_memory.total() - spare < plans[-1].on_disk.total() / 6
@@ -113,7 +115,7 @@ def test_gradients_pass_straight_through_a_quantised_base(precision, save, tmp_p
 
 
 @pytest.mark.parametrize("lora_rank", [None, 4])
-@pytest.mark.parametrize("case", [1, 14, *map(thorough, (11, 15, 16))])
+@pytest.mark.parametrize("case", [1, 14, *map(thorough, (11, 15, 16, *ADDED))])
 def test_the_result_is_the_trained_model_for_transformers_and_for_us(case, lora_rank, save, out):
     tiny_folder = save(tiny.random_model(VARIANTS[case][0], **VARIANTS[case][1]))
     options = {"eval_data": ROWS[:3], "lora_rank": lora_rank, "lr": 3e-3, "epochs": 2}

@@ -13,7 +13,9 @@ from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
 
 
-class _Block(DecoderBlock):
+class GemmaBlock(DecoderBlock):
+    """A block with a norm after each half too."""
+
     mlp_norm_name = "pre_feedforward_layernorm"
 
     def __init__(self, weights: Weights, layer: int, size: Dimensions, variant: Variant) -> None:
@@ -57,4 +59,4 @@ def build(config: Config, weights: Weights) -> Model:
         attention_scale=1 / math.sqrt(config.number("query_pre_attn_scalar")),
         embedding_scale=math.sqrt(config.count("hidden_size")),
     )
-    return build_decoder(config, weights, variant, _Block)
+    return build_decoder(config, weights, variant, GemmaBlock)

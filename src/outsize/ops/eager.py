@@ -160,7 +160,7 @@ class EagerOps(Ops):
         table = np.empty((len(batch), 2 * len(rotary.frequencies)), np.float32)
         self.compute.cpu.rope_table(
             batch.addresses[0], batch.grid_table, len(batch), rotary.frequencies, rotary.amplitude,
-            rotary.axes, rotary.group, table.ctypes.data,
+            rotary.axes, rotary.group, *rotary.growth, table.ctypes.data,
         )  # fmt: skip
         return table
 

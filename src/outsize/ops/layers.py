@@ -64,6 +64,15 @@ class LayerNorm(NamedTuple):
         return self.norm.gain, self.bias
 
 
+class Growth(NamedTuple):
+    """A factor of 1 + rate * log(n), where n is how many periods the text so far is long, and at
+    least 1. If it is `stepped`, a period that has begun counts as whole."""
+
+    rate: float = 0.0
+    period: int = 1
+    stepped: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Rotary:
     """The settings of rotary position embeddings."""
@@ -72,6 +81,7 @@ class Rotary:
     amplitude: float = 1.0
     axes: tuple[int, ...] = ()  # What each frequency follows in a `Grid`: time, row or column.
     group: int = 1  # Positions are rounded down to a multiple of this.
+    growth: Growth = Growth()  # noqa: RUF009  Of the amplitude, with the position.
 
     def __post_init__(self) -> None:
         assert len(self.axes) in (0, len(self.frequencies))
