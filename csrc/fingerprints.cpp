@@ -115,22 +115,30 @@ uint64_t rowwise(const Kernels& kernels, Team& team) {
   return digest(normed, turned, gated, logs, weights, first, second);
 }
 
-uint64_t recurrence(const Kernels& kernels, Team& team) {
-  constexpr int64_t kTokens = 9, kColumns = 2 * 20 + 2 * 70, kRecords = kTokens * 2 * 112;
-  const DeltaShape shape = {1, 2, 20, 70};
+uint64_t recurrence_by(Rule rule, const Kernels& kernels, Team& team) {
+  constexpr int64_t kTokens = 9, kColumns = 2 * 20 + 2 * 70, kRecords = kTokens * 2 * 132;
+  const DeltaShape shape = {1, 2, 20, 70, rule};
   const int64_t bounds[] = {0, 5, kTokens}, starts[] = {0, 5};
   const Runs runs = {bounds, starts, 2, nullptr, nullptr, nullptr, 0, 0};
   const Floats x = noise(kTokens * kColumns, 11), y = noise(kRecords, 12);
   Floats qkv(x.size()), records(kRecords), out(x.size()), to_records(kRecords), to_x(x.size()),
-      to_taps(4 * kColumns);
-  kernels.convolve(team, {runs, x.data(), y.data(), kColumns, 4, qkv.data()});
+      to_taps(4 * kColumns), to_skips(2 * kTokens);
+  ConvolutionArgs convolution = {
+      {kColumns, 4, 1, 0, true}, runs, x.data(), y.data(), x.data(), nullptr, qkv.data()};
+  kernels.convolve(team, convolution);
   kernels.delta_inputs(team, {shape, kTokens, qkv.data(), x.data(), y.data(), x.data(), y.data()},
                        records.data());
-  kernels.delta_rule(team, {shape, runs, records.data()}, out.data());
-  kernels.delta_rule_gradient(team, {shape, runs, records.data()}, y.data(), to_records.data());
-  kernels.convolve_gradient(team, {runs, x.data(), y.data(), kColumns, 4, to_x.data()}, y.data(),
-                            to_taps.data());
-  return digest(out, to_records, to_x, to_taps);
+  const DeltaArgs scan = {shape, runs, records.data(), x.data()};
+  kernels.delta_rule(team, scan, out.data());
+  kernels.delta_rule_gradient(team, scan, y.data(), to_records.data(), to_skips.data());
+  convolution.out = to_x.data();
+  kernels.convolve_gradient(team, convolution, {y.data(), nullptr, to_taps.data(), nullptr});
+  return digest(out, to_records, to_x, to_taps, to_skips);
+}
+
+uint64_t recurrence(const Kernels& kernels, Team& team) {
+  return recurrence_by(Rule::kGatedDelta, kernels, team) ^
+         recurrence_by(Rule::kKimi, kernels, team) ^ recurrence_by(Rule::kMamba2, kernels, team);
 }
 
 uint64_t in_int8(const Kernels& kernels, Team& team, Format format) {

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.bench import Bench
-from outsize._native import STATE_LAG
 from outsize.kernels.interface import Kernels
-from outsize.kernels.types import DeltaShape, Places, Segments, States
+from outsize.kernels.types import ConvolutionShape, DeltaShape, Places, Segments, States
 from outsize.ops.batch import State
 from outsize.system.sizes import ceil_div
 
@@ -28,7 +27,8 @@ class Layer:
     def __init__(self, bench: Bench, kernels: Kernels) -> None:
         self._bench, self._kernels, self.tokens = bench, kernels, max(BATCH, bench.sized(PREFILL))
         self.shape = shape = DeltaShape(1, 2, 32, 32) if bench.simulated else SHAPE
-        heads, self._ring = shape.value_heads, (STATE_LAG + TAPS - 1) * shape.columns
+        self._convolution = ConvolutionShape(shape.columns, TAPS, silu=True)
+        heads, self._ring = shape.value_heads, self._convolution.state_floats
         self._count = ceil_div(self._ring + shape.state_floats, PAGE_FLOATS)
         self._pages = self._normal(BATCH * self._count, PAGE_FLOATS)
         self._inputs = [self._normal(self.tokens, n) for n in (shape.columns, heads, heads)]
@@ -37,7 +37,7 @@ class Layer:
         self._outs = [self._normal(self.tokens, n) for n in widths]
 
     def stages(self, runs: Sequence[Run], paged: bool = True) -> list[Callable[[], None]]:
-        """The two calls of a step."""
+        """A step's two stages."""
         table, starts, positions = [], [], []
         for state, start, end, taken, firm in runs:
             own = [*range(state * self._count, (state + 1) * self._count)]
@@ -50,12 +50,15 @@ class Layer:
         places = Places.of(*arrays, self._bench.device.put)
         states = States(segments, places, paged * self._pages.data_ptr(), PAGE_FLOATS)
         convolved, records, out = (x[: len(positions)] for x in self._outs)
-        buffers = [*(x[positions] for x in self._inputs), convolved, records]
-        vectors, later = [x.data_ptr() for x in self._weights], states._replace(offset=self._ring)
-        return [
-            lambda: self._kernels.delta_inputs(buffers, self.shape, vectors, TAPS, states),
-            lambda: self._kernels.delta_rule(records, self.shape, later, out),
-        ]
+        x, a, b = (each[positions] for each in self._inputs)
+        taps, *gates = (each.data_ptr() for each in self._weights)
+        kernels, later = self._kernels, states._replace(offset=self._ring)
+
+        def inputs() -> None:
+            kernels.convolve([x, x[:, :0], convolved], self._convolution, [taps, 0], states)
+            kernels.delta_inputs([convolved, a, b, records], self.shape, gates)
+
+        return [inputs, lambda: kernels.delta_rule(records, self.shape, 0, later, out)]
 
     def results(self, runs: Sequence[Run], paged: bool = True) -> Tensor:
         for stage in (stages := self.stages(runs, paged)):
@@ -69,14 +72,13 @@ class Layer:
         (convolved, records, out), runs = self._outs, Segments([0, self.tokens], [0])
         slopes, spare = torch.empty_like(records), torch.empty_like(convolved)
         taps, sums = self._weights[0].data_ptr(), torch.zeros_like(self._weights[0])
-        rule, convolution = [records, out, slopes, spare], [self._inputs[0], convolved, spare]
-        kernels, seconds = self._kernels, self._bench.seconds
+        none, vectors = out[:, :0], [taps, 0, sums.data_ptr()]
+        rule = [records, out, slopes, none, spare]
+        buffers = [self._inputs[0], none, convolved, spare, none, none]
+        kernels, seconds, shape = self._kernels, self._bench.seconds, self._convolution
         return (
-            seconds(lambda _: kernels.delta_rule_gradient(rule, self.shape, runs), 1),
-            seconds(
-                lambda _: kernels.convolve_gradient(convolution, taps, TAPS, runs, sums.data_ptr()),
-                1,
-            ),
+            seconds(lambda _: kernels.delta_rule_gradient(rule, self.shape, 0, runs), 1),
+            seconds(lambda _: kernels.convolve_gradient(buffers, shape, vectors, runs), 1),
         )
 
     def _normal(self, *shape: int) -> Tensor:

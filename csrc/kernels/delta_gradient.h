@@ -44,12 +44,20 @@ struct DeltaMatrix {
     }
   }
 
+  void scale_rows(const float* factors) {
+    for (int64_t i = 0; i < rows; ++i) {
+      for (float* own = values[i]; own < values[i] + width; own += kLanes) {
+        store(own, load(own) * splat(factors[i]));
+      }
+    }
+  }
+
   float row_times(int64_t row, const float* x) const {
     return inner_product(values[row], x, width);
   }
 
   const int64_t rows, width, vectors;
-  alignas(64) float values[kMaxDeltaDim][kMaxDeltaDim];
+  alignas(64) float values[kMaxStateRows][kMaxDeltaDim];
 };
 
 // One head of one run.
@@ -70,13 +78,17 @@ class DeltaScan {
       const bool own = position >= run.start;
       const float* record = args_.records + place(position) * at.size;
       float change[kMaxDeltaDim], result[kMaxDeltaDim];
-      matrix.update(scalar_exp(record[at.decay]), nullptr, nullptr, record + at.key, error);
+      const Rule rule = args_.shape.rule;
+      const float decay = scalar_exp(record[at.decay]);
+      if (rule == Rule::kKimi) matrix.scale_rows(record + at.decays);
+      const bool recalls = rule != Rule::kMamba2;
+      if (recalls) matrix.update(decay, nullptr, nullptr, record + at.key, error);
       for (int64_t i = 0; i < matrix.width; ++i) {
-        error[i] = record[at.value + i] - error[i];
+        error[i] = record[at.value + i] - (recalls ? error[i] : 0);
         change[i] = error[i] * record[at.strength];
       }
       if (own) decayed(place(position));
-      matrix.update(1, record + at.key, change, own ? record : nullptr, result);
+      matrix.update(recalls ? 1 : decay, record + at.key, change, own ? record : nullptr, result);
       if (own) done(place(position), result);
     }
   }
@@ -122,14 +134,40 @@ inline double scan_back(const DeltaArgs& args, const Run& run, int64_t head, con
       to[at.value + i] = to_change[i] * strength;
       to_recalled[i] = -to[at.value + i] * decay;
     }
-    slopes.update(decay, record + at.key, to_recalled, nullptr, nullptr);
+    const Rule rule = args.shape.rule;
+    slopes.update(decay, rule == Rule::kMamba2 ? nullptr : record + at.key, to_recalled, nullptr,
+                  nullptr);
+    if (rule == Rule::kKimi) slopes.scale_rows(record + at.decays);
   }
   return later;
 }
 
-// Forwards, backwards and forwards again, so that no token's matrix has to be kept.
+// The gradient of a key column's decay is a sum over its token and all later ones, branches
+// included. `out` holds the terms, which nearly cancel, and so are added in fp64.
+inline void sum_later_terms(const DeltaArgs& args, int64_t trunk, int64_t head, float* out) {
+  const DeltaPlaces at(args.shape);
+  const auto add = [&](const Run& run, double* later) {
+    for (int64_t position = run.end - 1; position >= run.start; --position) {
+      float* to = out + (run.row(position) * args.shape.value_heads + head) * at.size;
+      for (int64_t i = 0; i < at.key; ++i) {
+        to[at.decays + i] = static_cast<float>(later[i] += to[at.decays + i]);
+      }
+      to[at.decay] = 0;
+    }
+  };
+  double total[kMaxDeltaDim] = {};
+  for (int64_t n = trunk + 1; n < args.runs.count && args.runs.starts[n]; ++n) {
+    double branch[kMaxDeltaDim] = {};
+    add(Run(args.runs, n), branch);
+    for (int64_t i = 0; i < at.key; ++i) total[i] += branch[i];
+  }
+  add(Run(args.runs, trunk), total);
+}
+
+// Forwards, backwards and forwards again, so that no token's matrix has to be kept. Any decay's
+// gradient is that of its logarithm. `to_skips` gets each token's share of the skips'.
 inline void delta_rule_gradient(Team& team, const DeltaArgs& args, const float* gradient,
-                                float* out) {
+                                float* out, float* to_skips) {
   const DeltaPlaces at(args.shape);
   const int64_t width = args.shape.value_dim, heads = args.shape.value_heads;
   each_scan(team, args, [&](DeltaScan& head) {
@@ -154,19 +192,34 @@ inline void delta_rule_gradient(Team& team, const DeltaArgs& args, const float* 
     }
     scan_back(args, Run(args.runs, trunk), head, gradient, total, later, out);
   });
+  const Rule rule = args.shape.rule;
   each_scan(team, args, [&](DeltaScan& head) {
     head.scan(
         [&](int64_t place) {
+          const float* key = args.records + place * at.size + at.key;
           float* to = out + place * at.size;
-          for (int64_t i = 0; i < at.key; ++i) {
-            to[at.key + i] -= head.matrix.row_times(i, to + at.value);
+          for (int64_t i = 0; rule != Rule::kMamba2 && i < at.key; ++i) {
+            const float less = head.matrix.row_times(i, to + at.value);
+            if (rule == Rule::kKimi) to[at.decays + i] = -key[i] * (to[at.key + i] + less);
+            to[at.key + i] -= less;
           }
         },
         [&](int64_t place, const float*) {
+          const float *record = args.records + place * at.size, *slopes = gradient + place * width;
+          float* to = out + place * at.size;
           for (int64_t i = 0; i < at.key; ++i) {
-            out[place * at.size + i] = head.matrix.row_times(i, gradient + place * width);
+            to[i] = head.matrix.row_times(i, slopes);
+            if (rule == Rule::kKimi) to[at.decays + i] += record[i] * to[i];
           }
+          if (rule != Rule::kMamba2) return;
+          const float skip = args.skips[place % heads];
+          for (int64_t i = 0; i < width; ++i) to[at.value + i] += skip * slopes[i];
+          to_skips[place] = inner_product(slopes, record + at.value, width);
         });
+  });
+  if (rule != Rule::kKimi) return;
+  parallel_for(team, args.runs.count * heads, [&](int64_t item) {
+    if (!args.runs.starts[item / heads]) sum_later_terms(args, item / heads, item % heads, out);
   });
 }
 

@@ -1,4 +1,5 @@
-// The gated delta rule (Yang et al., 2024), token by token in prefill, decode and training alike.
+// The gated delta rule (Yang et al., 2024) and its kin, token by token in prefill, decode and
+// training alike. ops/recurrence.py has the rules.
 //
 // A head's stored state is its matrix, and then a ring of the records that the matrix has yet to
 // take in. So a step's last tokens may still be taken back.
@@ -13,6 +14,7 @@ namespace outsize::OUTSIZE_ISA {
 // One head of one run. Its matrix has a row for each column of a key, and is too large for the L1
 // cache. But the columns are independent, so a strip of them takes in all the tokens at a time.
 // Every sum over rows is one chain in ascending order.
+template <Rule kRule>
 class DeltaHead {
  public:
   DeltaHead(const DeltaArgs& args, int64_t number, int64_t head, float* out)
@@ -31,11 +33,11 @@ class DeltaHead {
     for (int64_t position = taken; run_.is_stored(position); ++position) {
       run_.read(slot(position), kept_, stored_[position - taken] + at_.key);
     }
-    const float* from[kMaxDeltaDim];
+    const float* from[kMaxStateRows];
     for (int64_t i = 0; i < rows_; ++i) from[i] = taken ? source_row(i) : kZeros;
     if (firm > run_.end) return take_in(taken, run_.end, from, nullptr);
 
-    float* to[kMaxDeltaDim];
+    float* to[kMaxStateRows];
     for (int64_t i = 0; i < rows_; ++i) {
       float* row = width_ % kStrip ? nullptr : run_.target(origin_ + i * width_, width_);
       to[i] = row ? row : copies_[i];
@@ -54,7 +56,7 @@ class DeltaHead {
  private:
   // Each vector of a strip keeps three registers, and the strip takes half of the L1 cache at most.
   static constexpr int kVectors = kAccumulators >= 12 ? 2 : 1, kStrip = kVectors * kLanes;
-  static constexpr float kZeros[kMaxDeltaDim] = {};
+  static constexpr float kZeros[kMaxStateRows] = {};
 
   int64_t padded_width() const { return ceil_div(width_, kStrip) * kStrip; }
   int64_t place(int64_t position) const {
@@ -82,7 +84,7 @@ class DeltaHead {
   // The matrix in `from` takes in some positions, and is left in `to`, if that is given.
   void take_in(int64_t first, int64_t end, const float* const* from, float* const* to) {
     for (int64_t column = 0; first < end && column < width_; column += kStrip) {
-      alignas(64) float strip[kMaxDeltaDim][kStrip];
+      alignas(64) float strip[kMaxStateRows][kStrip];
       const auto own = [&](int64_t i) { return strip[i]; };
       F32 recalled[kVectors];
       pass<false, true>(
@@ -100,7 +102,7 @@ class DeltaHead {
   void fetch(const float* record, int64_t column) const {
     for (int64_t i = 0; i < at_.value; i += kLanes) __builtin_prefetch(record + i);
     for (int i = 0; i <= kStrip; i += kLanes) __builtin_prefetch(record + at_.value + column + i);
-    __builtin_prefetch(record + at_.decay);
+    for (int64_t i = at_.decay; i < at_.size; i += kLanes) __builtin_prefetch(record + i);
   }
 
   // One pass over a strip. With kAdds it takes in the value at `position`, less what it `recalled`
@@ -111,7 +113,8 @@ class DeltaHead {
     const float *now = record(position + !kAdds), *next = record(position + kDecays);
     const bool answers = kAdds && position >= run_.start;
     const float *key = now + at_.key, *query = answers ? now : kZeros, *next_key = next + at_.key;
-    const F32 decay = kDecays ? splat(scalar_exp(next[at_.decay])) : zero();
+    const float* decays = next + at_.decays;
+    F32 decay = kDecays && kRule != Rule::kKimi ? splat(scalar_exp(next[at_.decay])) : zero();
     F32 change[kVectors], result[kVectors], recall[kVectors];
     OUTSIZE_UNROLL for (int v = 0; v < kVectors; ++v) {
       change[v] = result[v] = recall[v] = zero();
@@ -125,6 +128,7 @@ class DeltaHead {
       const float* in = from(i);
       float* out = to(i);
       const F32 weight = splat(key[i]), asked = splat(query[i]), probe = splat(next_key[i]);
+      if constexpr (kDecays && kRule == Rule::kKimi) decay = splat(decays[i]);
       OUTSIZE_UNROLL for (int v = 0; v < kVectors; ++v) {
         F32 value = load(in + v * kLanes);
         if constexpr (kAdds) {
@@ -133,13 +137,17 @@ class DeltaHead {
         }
         if constexpr (kDecays) {
           value = fma(value, decay, zero());
-          recall[v] = fma(value, probe, recall[v]);
+          if constexpr (kRule != Rule::kMamba2) recall[v] = fma(value, probe, recall[v]);
         }
         store(out + v * kLanes, value);
       }
     }
     OUTSIZE_UNROLL for (int v = 0; v < kVectors; ++v) {
       const int64_t first = lesser(column + v * kLanes, width_);
+      if (kRule == Rule::kMamba2 && answers) {
+        const F32 value = load_first(now + at_.value + first, width_ - first);
+        result[v] = fma(value, splat(args_.skips[head_]), result[v]);
+      }
       if (answers) store_first(out_ + place(position) * width_ + first, width_ - first, result[v]);
       recalled[v] = recall[v];
     }
@@ -150,14 +158,17 @@ class DeltaHead {
   const DeltaPlaces at_;
   const int64_t head_, rows_, width_, kept_, origin_;  // A stored record keeps all but its query.
   float* const out_;
-  float stored_[kStateLag][3 * kMaxDeltaDim + 2];
-  alignas(64) float copies_[kMaxDeltaDim][kMaxDeltaDim];
+  float stored_[kStateLag][2 * kMaxStateRows + kMaxDeltaDim + 2];
+  alignas(64) float copies_[kMaxStateRows][kMaxDeltaDim];
 };
 
 inline void delta_rule(Team& team, const DeltaArgs& args, float* out) {
   const int64_t heads = args.shape.value_heads;
-  parallel_for(team, args.runs.count * heads,
-               [&](int64_t item) { DeltaHead(args, item / heads, item % heads, out).scan(); });
+  with_constant<3>(static_cast<int>(args.shape.rule) + 1, [&]<int kCount>() {
+    parallel_for(team, args.runs.count * heads, [&](int64_t item) {
+      DeltaHead<static_cast<Rule>(kCount - 1)>(args, item / heads, item % heads, out).scan();
+    });
+  });
 }
 
 }  // namespace outsize::OUTSIZE_ISA

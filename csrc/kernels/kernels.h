@@ -97,7 +97,7 @@ constexpr uint32_t kUncompressedPanel = 0xffffffff;
 constexpr int kBlockedTokens = 64;
 constexpr int kMostFusedWeights = 4;
 constexpr int kStateLag = 16;  // How many tokens a recurrent state may have yet to take in.
-constexpr int kMaxTaps = 8, kMaxDeltaDim = 128;
+constexpr int kMaxTaps = 8, kMaxDeltaDim = 128, kMaxStateRows = 256;
 
 // Activations as matmul reads them: one record per group of columns and token, group-major.
 struct FloatGroup {
@@ -219,15 +219,31 @@ struct Runs {
   int64_t page_floats, offset;  // That of this layer, within a state.
 };
 
+// kernels/types.py explains this, Rule and DeltaShape.
+struct ConvolutionShape {
+  int64_t columns, width, dilation, heads;
+  bool silu;
+};
+
 struct ConvolutionArgs {
+  ConvolutionShape shape;
   Runs runs;
-  const float *x, *taps;  // Each column has `width` taps, the oldest input's first.
-  int64_t columns, width;
+  const float *x, *taps, *bias, *token_taps;  // The last two may be null.
   float* out;
 };
 
+struct ConvolutionSlopes {
+  const float* gradient;
+  // That of the sums before silu, and the taps', which is added to. Any may be null.
+  float *to_sums, *to_taps, *to_token_taps;
+};
+
+enum class Rule : int { kGatedDelta, kKimi, kMamba2 };
+
 struct DeltaShape {
   int64_t key_heads, value_heads, key_dim, value_dim;
+  Rule rule = Rule::kGatedDelta;
+  float lower_bound = 0, least = 0, most = __builtin_inff();
 };
 
 struct DeltaInputArgs {
@@ -236,10 +252,14 @@ struct DeltaInputArgs {
   const float *qkv, *a, *b, *rates, *biases;
 };
 
+struct DeltaInputSlopes {
+  float *to_qkv, *to_a, *to_b, *to_rates;  // The last is each token's share.
+};
+
 struct DeltaArgs {
   DeltaShape shape;
   Runs runs;
-  const float* records;
+  const float *records, *skips = nullptr;
 };
 
 // Each of a row's `outputs` runs is a sum of its `inputs` runs.
@@ -336,10 +356,11 @@ struct Kernels {
   void (*embedding_gradient)(Team&, const float* gradient, const int32_t* tokens,
                              const int32_t* rows, int64_t count, int64_t columns, float* slab);
   void (*attention_gradient)(Team&, const AttentionGradientArgs&);
-  void (*convolve_gradient)(Team&, const ConvolutionArgs&, const float* gradient, float* to_taps);
+  void (*convolve_gradient)(Team&, const ConvolutionArgs&, const ConvolutionSlopes&);
   void (*delta_inputs_gradient)(Team&, const DeltaInputArgs&, const float* gradient,
-                                float* const* outs);
-  void (*delta_rule_gradient)(Team&, const DeltaArgs&, const float* gradient, float* out);
+                                const DeltaInputSlopes&);
+  void (*delta_rule_gradient)(Team&, const DeltaArgs&, const float* gradient, float* out,
+                              float* to_skips);
   void (*rms_norm_gradient)(Team&, const NormGradientArgs&);
   void (*combine_gradient)(Team&, const CombineArgs&, const float* gradient, float* to_grouped,
                            float* to_weights);

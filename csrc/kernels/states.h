@@ -6,6 +6,14 @@
 
 namespace outsize::OUTSIZE_ISA {
 
+OUTSIZE_INLINE float inner_product(const float* x, const float* y, int64_t count) {
+  F32 sums = zero();
+  for (int64_t i = 0; i < count; i += kLanes) {
+    sums = fma(load_first(x + i, count - i), load_first(y + i, count - i), sums);
+  }
+  return sum_lanes(sums);
+}
+
 // The tokens that one sequence has in a batch. ops/batch.py says what its table holds.
 class Run {
  public:

@@ -6,11 +6,11 @@ import torch
 from support.marks import thorough
 
 from outsize.gpu import cuda
-from outsize.kernels.types import DeltaShape, Places, Segments, States
+from outsize.kernels.types import ConvolutionShape, DeltaShape, Places, Rule, Segments, States
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 PLACE = "cuda" if torch.cuda.is_available() else "cpu"
-TOKENS, TAPS, PAGES, PAGE_FLOATS = 23, 4, 4, 2048
+TOKENS, TAPS, PAGES, PAGE_FLOATS = 23, 4, 5, 2048
 
 
 def put(values):
@@ -29,13 +29,22 @@ def kernels():
 
 # With an odd offset, a step with a state takes other code than one without.
 @pytest.mark.parametrize(
-    ("dims", "offset"), [((4, 34), 0), thorough((32, 64), 0), thorough((32, 64), 1)]
+    ("dims", "offset", "dilation"),
+    [
+        ((4, 34), 0, 1),
+        thorough((32, 64), 0, 1),
+        thorough((32, 64), 1, 1),
+        thorough((32, 32, Rule.KIMI), 0, 3),
+        thorough((32, 32, Rule.KIMI), 1, 1),
+        thorough((32, 32, Rule.MAMBA2), 0, 1),
+    ],
 )
-def test_steps_give_the_bits_of_one_pass(kernels, dims, offset):
+def test_steps_give_the_bits_of_one_pass(kernels, dims, offset, dilation):
     shape, random = DeltaShape(1, 1, *dims), torch.Generator(PLACE).manual_seed(0)
-    sizes = (TOKENS, shape.columns), (TOKENS, 1), (TOKENS, 1), (shape.columns, TAPS), (1,), (1,)
-    *inputs, taps, rates, biases = (torch.randn(x, generator=random, device=PLACE) for x in sizes)
-    vectors = [x.data_ptr() for x in (taps, rates.sub_(3), biases)]
+    convolution = ConvolutionShape(shape.columns, TAPS, dilation, silu=True)
+    sizes = (TOKENS, shape.columns), (TOKENS, shape.decays), (TOKENS, 1), (3, shape.columns * TAPS)
+    x, a, b, (taps, rates, biases) = (torch.randn(n, generator=random, device=PLACE) for n in sizes)
+    taps, *gates = [each.data_ptr() for each in (taps, rates.sub_(3), biases)]
     pages = torch.full((2 * PAGES, PAGE_FLOATS), torch.nan, device=PLACE)
 
     def step(start, end, table=None):
@@ -45,9 +54,10 @@ def test_steps_give_the_bits_of_one_pass(kernels, dims, offset):
         states = States(*where, 0 if table is None else pages.data_ptr(), PAGE_FLOATS, offset)
         widths = shape.columns, shape.record, shape.value_dim
         convolved, records, out = (pages.new_empty(end - start, n) for n in widths)
-        buffers = [*(x[start:end] for x in inputs), convolved, records]
-        kernels.delta_inputs(buffers, shape, vectors, TAPS, states)
-        kernels.delta_rule(records, shape, states._replace(offset=offset + 2500), out)
+        rows, skips = slice(start, end), gates[1] * (shape.rule is Rule.MAMBA2)
+        kernels.convolve([x[rows], x[rows, :0], convolved], convolution, [taps, 0], states)
+        kernels.delta_inputs([convolved, a[rows], b[rows], records], shape, gates)
+        kernels.delta_rule(records, shape, skips, states._replace(offset=offset + 2500), out)
         return out
 
     whole = step(0, TOKENS)

@@ -14,13 +14,13 @@ from torch.nn import functional
 from outsize._native import GROUP_COLUMNS, PAGE_TOKENS
 from outsize.formats.layouts import Format
 from outsize.formats.unpack import hadamard
-from outsize.kernels.reference.recurrence import convolved, delta_records, delta_step
+from outsize.kernels.reference.recurrence import activated, delta_records, delta_step, tap_sums
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.ops.batch import Batch
 from outsize.ops.elementwise import FUNCTIONS
 from outsize.ops.interface import Ops
-from outsize.ops.layers import Heads, Linear, MoE, Norm, PerHead, Recurrence, Rotary
+from outsize.ops.layers import Convolution, Heads, Linear, MoE, Norm, PerHead, Recurrence, Rotary
 
 
 def round_activations(x: Tensor, format: Format) -> Tensor:
@@ -65,7 +65,7 @@ class ReferenceOps(Ops):
         self._values = values
         self._kv_format = kv_format
         self._slots: dict[tuple[KVCache, int, int], Tensor] = {}
-        self._inputs: dict[tuple[Recurrence, int], Tensor] = {}
+        self._inputs: dict[tuple[Convolution | Recurrence, int], Tensor] = {}
 
     def dispatch(self, op, *arguments):
         """For those that are defined by others, or by their own declarations."""
@@ -111,22 +111,32 @@ class ReferenceOps(Ops):
         rotated = [first * cosine - second * sine, second * cosine + first * sine]
         return torch.stack(rotated, dim=2).view_as(x)
 
-    def recur(self, qkv: Tensor, a: Tensor, b: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
-        """It keeps every sequence's inputs, and starts from the first each time."""
+    def convolve(self, x: Tensor, layer: Convolution, batch: Batch, token_taps=None) -> Tensor:
         shape, outs = layer.shape, []
-        taps, *vectors = (self._values[w.name] for w in (layer.taps, layer.rates, layer.biases))
-        for segment, rows in zip(batch.segments, pairwise(batch.bounds), strict=True):
-            key, new = (layer, segment.pages[0]), torch.cat([qkv, a, b], 1)[slice(*rows)]
-            self._inputs[key] = x = torch.cat([self._inputs.get(key, new)[: segment.start], new])
-            x, *gates = x.split([shape.columns, shape.value_heads, shape.value_heads], 1)
-            x = convolved(
-                functional.pad(x, (0, 0, layer.width - 1, 0)), taps.view(shape.columns, -1)
-            )
-            matrix = x.new_zeros(shape.value_heads, shape.key_dim, shape.value_dim)
-            for position, record in enumerate(delta_records([x, *gates, *vectors], shape)):
-                matrix, result = delta_step(matrix, record, shape)
-                outs += [result] * (position >= segment.start)
+        inputs = [x, x[:, :0] if token_taps is None else token_taps]
+        for start, (seen, own) in self._histories(layer, batch, inputs):
+            padded = functional.pad(seen, (0, 0, shape.reach, 0))
+            outs.append(tap_sums(padded, own, self._values[layer.taps.name], shape)[start:])
+        bias = self._values[layer.bias.name] if layer.bias else 0
+        return activated(torch.cat(outs) + bias, shape)
+
+    def recur(self, qkv: Tensor, a: Tensor, b, layer: Recurrence, batch: Batch) -> Tensor:
+        shape, outs = layer.shape, []
+        vectors = [self._values[w.name] for w in (layer.rates, layer.biases)]
+        skips = self._values[layer.skips.name] if layer.skips else 0 * vectors[0]
+        for start, inputs in self._histories(layer, batch, [qkv, a, a if b is None else b]):
+            matrix = qkv.new_zeros(shape.value_heads, shape.key_dim, shape.value_dim)
+            for position, record in enumerate(delta_records([*inputs, *vectors], shape)):
+                matrix, result = delta_step(matrix, record, skips, shape)
+                outs += [result] * (position >= start)
         return torch.stack(outs)
+
+    def _histories(self, layer, batch: Batch, inputs: list[Tensor]):
+        """Each sequence's start, and all its inputs from the first on, which are kept."""
+        for segment, rows in zip(batch.segments, pairwise(batch.bounds), strict=True):
+            key, new = (layer, segment.pages[0]), torch.cat(inputs, 1)[slice(*rows)]
+            self._inputs[key] = x = torch.cat([self._inputs.get(key, new)[: segment.start], new])
+            yield segment.start, x.split([each.shape[1] for each in inputs], 1)
 
     def encoder_attention(self, q, k, v, head_dim, scale, bounds=()):
         q, k, v = (x.view(len(x), -1, head_dim).transpose(0, 1) for x in (q, k, v))

@@ -10,6 +10,7 @@ from outsize.formats.layouts import F32, Format
 from outsize.kernels.interface import Kernels
 from outsize.kernels.types import (
     AdapterRows,
+    ConvolutionShape,
     DeltaShape,
     ElementwiseFunction,
     Epilogue,
@@ -136,41 +137,51 @@ class CpuKernels(Kernels):
             _query_biases(buffers[10:12]), _query_biases(buffers[12:]),
         )  # fmt: skip
 
-    def delta_inputs(
+    def convolve(
         self,
         buffers: Sequence[Tensor],
-        shape: DeltaShape,
+        shape: ConvolutionShape,
         vectors: Sequence[int],
-        width: int,
         states: States,
     ) -> None:
-        (x, a, b, convolved, out), (taps, *gates) = _addresses(buffers), vectors
-        self._cpu.convolve(x, shape.columns, taps, width, _sequences(states), convolved)
-        self._cpu.delta_inputs(shape, len(buffers[0]), [convolved, a, b, *gates], out)
+        x, token_taps, out = _addresses(buffers)
+        self._cpu.convolve(shape, _sequences(states), [x, *vectors, token_taps, out])
 
-    def delta_rule(self, records: Tensor, shape: DeltaShape, states: States, out: Tensor) -> None:
-        self._cpu.delta_rule(shape, records.data_ptr(), _sequences(states), out.data_ptr())
+    def delta_inputs(
+        self, buffers: Sequence[Tensor], shape: DeltaShape, vectors: Sequence[int]
+    ) -> None:
+        *inputs, out = _addresses(buffers)
+        self._cpu.delta_inputs(shape, len(buffers[0]), [*inputs, *vectors], out)
+
+    def delta_rule(
+        self, records: Tensor, shape: DeltaShape, skips: int, states: States, out: Tensor
+    ) -> None:
+        self._cpu.delta_rule(shape, records.data_ptr(), skips, _sequences(states), out.data_ptr())
 
     def convolve_gradient(
-        self, buffers: Sequence[Tensor], taps: int, width: int, runs: Segments, sums: int
+        self,
+        buffers: Sequence[Tensor],
+        shape: ConvolutionShape,
+        vectors: Sequence[int],
+        runs: Segments,
     ) -> None:
-        (x, gradient, out), columns = _addresses(buffers), buffers[0].shape[1]
+        x, token_taps, gradient, out, to_token_taps, to_sums = _addresses(buffers)
+        given, slopes = [x, *vectors[:2], token_taps, out], [gradient, to_sums, vectors[2]]
         self._cpu.convolve_gradient(
-            x, columns, taps, width, runs.bounds, runs.starts, gradient, out, sums
+            shape, runs.bounds, runs.starts, given, [*slopes, to_token_taps]
         )
 
     def delta_inputs_gradient(
-        self, buffers: Sequence[Tensor], shape: DeltaShape, rates: int, biases: int
+        self, buffers: Sequence[Tensor], shape: DeltaShape, vectors: Sequence[int]
     ) -> None:
-        qkv, a, b, gradient, *outs = _addresses(buffers)
-        inputs = qkv, a, b, rates, biases
-        self._cpu.delta_inputs_gradient(shape, len(buffers[0]), inputs, gradient, outs)
+        (qkv, a, b, gradient, *outs), tokens = _addresses(buffers), len(buffers[0])
+        self._cpu.delta_inputs_gradient(shape, tokens, [qkv, a, b, *vectors], gradient, outs)
 
     def delta_rule_gradient(
-        self, buffers: Sequence[Tensor], shape: DeltaShape, runs: Segments
+        self, buffers: Sequence[Tensor], shape: DeltaShape, skips: int, runs: Segments
     ) -> None:
-        records, gradient, out, _ = _addresses(buffers)
-        self._cpu.delta_rule_gradient(shape, records, runs.bounds, runs.starts, gradient, out)
+        records, *others, _ = _addresses(buffers)
+        self._cpu.delta_rule_gradient(shape, records, skips, runs.bounds, runs.starts, *others)
 
     def copy(self, destination: int, source: int, size: int) -> None:
         self._cpu.copy(destination, source, size)

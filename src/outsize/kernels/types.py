@@ -1,7 +1,9 @@
 """What kernels take. Activations are fp32 tensors on the device, and weights are addresses."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -212,13 +214,53 @@ class Pages(NamedTuple):
     until: int
 
 
+class ConvolutionShape(NamedTuple):
+    """A short causal convolution. Each column has `width` taps in turn, the oldest input's first.
+
+    With `heads`, each token adds taps of its own for each head. Then all taps go the other way
+    round, the newest input's first, and the fixed ones are [width, columns].
+    """
+
+    columns: int
+    width: int
+    dilation: int = 1
+    heads: int = 0
+    silu: bool = False
+
+    @property
+    def reach(self) -> int:
+        """How many positions back it looks."""
+        return (self.width - 1) * self.dilation
+
+    @property
+    def state_floats(self) -> int:
+        return (STATE_LAG + self.reach) * self.columns
+
+
+class Rule(IntEnum):
+    """How a recurrent layer's matrices change, which `recur` defines."""
+
+    GATED_DELTA = 0
+    KIMI = 1
+    MAMBA2 = 2
+
+
 class DeltaShape(NamedTuple):
-    """The sizes of a Gated DeltaNet layer."""
+    """The sizes of a recurrent layer, and its rule."""
 
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
+    rule: Rule = Rule.GATED_DELTA
+    lower_bound: float = 0.0  # Of the logarithms of KIMI's decays, unless it is 0.
+    least: float = 0.0  # These two bound MAMBA2's time step.
+    most: float = math.inf
+
+    @property
+    def decays(self) -> int:
+        """How many a head has."""
+        return self.key_dim if self.rule is Rule.KIMI else 1
 
     @property
     def group(self) -> int:
@@ -231,8 +273,9 @@ class DeltaShape(NamedTuple):
 
     @property
     def record(self) -> int:
-        """A head's query, key and value, its decay's logarithm, and its strength."""
-        return 2 * self.key_dim + self.value_dim + 2
+        """A head's query, key and value, its decay's logarithm, and its strength. For KIMI that
+        logarithm is 0, and each key column's decay follows, ready to multiply by."""
+        return 2 * self.key_dim + self.value_dim + 2 + self.key_dim * (self.rule is Rule.KIMI)
 
     @property
     def state_floats(self) -> int:

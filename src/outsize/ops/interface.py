@@ -72,6 +72,7 @@ class Ops(ABC):
     attention = paged_attention.attention.method
     attention_and_softmax = paged_attention.attention_and_softmax.method
     encoder_attention = paged_attention.encoder_attention.method
+    convolve = recurrence.convolve.method
     recur = recurrence.recur.method
 
     moe = experts.moe.method

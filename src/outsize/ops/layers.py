@@ -6,9 +6,9 @@ from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
 
-from outsize._native import STATE_LAG, ExpertLayer, ExpertMatrix, Routing
+from outsize._native import ExpertLayer, ExpertMatrix, Routing
 from outsize.errors import ModelError
-from outsize.kernels.types import DeltaShape, Gating
+from outsize.kernels.types import ConvolutionShape, DeltaShape, Gating
 from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 from outsize.system.sizes import ceil_div
@@ -109,30 +109,38 @@ class Heads(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Recurrence:
-    """The recurrent part of a Gated DeltaNet layer."""
+class Convolution:
+    """A short causal convolution of each column, with a state of its own."""
 
-    shape: DeltaShape
-    taps: Weight  # Each column's in turn, the oldest input's first.
-    rates: Weight  # These two are for each value head.
-    biases: Weight
-
-    @property
-    def weights(self) -> Sequence[Weight]:
-        return self.taps, self.rates, self.biases
+    shape: ConvolutionShape
+    taps: Weight
+    bias: Weight | None = None
 
     @property
-    def width(self) -> int:
-        return self.taps.shape[0] // self.shape.columns
-
-    @property
-    def input_floats(self) -> int:
-        """Its state begins with the latest inputs."""
-        return (STATE_LAG + self.width - 1) * self.shape.columns
+    def weights(self) -> Sequence[Weight | None]:
+        return self.taps, self.bias
 
     @cached_property
     def cache(self) -> KVCache:
-        return KVCache(0, 0, state_floats=self.input_floats + self.shape.state_floats)
+        return KVCache(0, 0, state_floats=self.shape.state_floats)
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """The recurrent part of a Gated DeltaNet, Kimi Delta Attention or Mamba-2 layer."""
+
+    shape: DeltaShape
+    rates: Weight  # For each value head.
+    biases: Weight  # For each decay.
+    skips: Weight | None = None  # Mamba-2's, for each value head.
+
+    @property
+    def weights(self) -> Sequence[Weight | None]:
+        return self.rates, self.biases, self.skips
+
+    @cached_property
+    def cache(self) -> KVCache:
+        return KVCache(0, 0, state_floats=self.shape.state_floats)
 
 
 class Groups(NamedTuple):

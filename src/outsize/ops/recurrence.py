@@ -1,4 +1,4 @@
-"""The recurrence of a Gated DeltaNet layer. Over ranks, every one keeps the whole state."""
+"""The operations with a state for each sequence. Over ranks, every one keeps the whole state."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from outsize.kernels.types import States
+from outsize.kernels.types import Rule, States
 from outsize.ops.batch import Batch
-from outsize.ops.layers import Recurrence
+from outsize.ops.layers import Convolution, Recurrence
 from outsize.ops.operation import Saves, operation
 
 if TYPE_CHECKING:
@@ -17,16 +17,59 @@ if TYPE_CHECKING:
     from outsize.ops.eager import EagerOps
 
 
+@operation(saves=Saves.INPUTS, recomputes=True, uses_pages=True)
+def convolve(
+    ops: EagerOps, x: Tensor, layer: Convolution, batch: Batch, token_taps: Tensor | None = None, /
+) -> Tensor:
+    """Convolves each column causally, with zeros before position 0. If the layer has heads,
+    `token_taps` are added to the taps of every column of each."""
+    shape, own = layer.shape, x[:, :0] if token_taps is None else token_taps
+    assert (x.shape[1], own.shape[1]) == (shape.columns, shape.heads * shape.width)
+    out, vectors = ops.take(*x.shape), [*map(ops.address, layer.weights)]
+    ops.kernels.convolve([x, own, out], shape, vectors, _states(ops, layer, batch))
+    return out
+
+
+@convolve.register_backward
+def _(
+    ctx: Backward,
+    gradient: Tensor,
+    x: SavedTensor,
+    layer: Convolution,
+    batch: Batch,
+    token_taps: SavedTensor | None,
+) -> list[Tensor]:
+    inputs, nothing = [each.load() for each in (x, token_taps) if each], gradient[:, :0]
+    outs, absent = [ctx.take(*each.shape) for each in inputs], [] if token_taps else [nothing]
+    has_bias = layer.bias is not None and ctx.store.trains(layer.bias)
+    to_sums = ctx.take(*x.shape) if token_taps or has_bias else nothing
+    buffers = [*inputs, *absent, gradient, *outs, *absent, to_sums]
+    for sums in ctx.vector_gradient(layer.taps):
+        vectors = [*map(ctx.ops.address, layer.weights), sums]
+        ctx.kernels.convolve_gradient(buffers, layer.shape, vectors, ctx.segments)
+    ctx.add_rows(to_sums, layer.bias, ctx.segments)
+    return outs
+
+
 @operation(saves=Saves.INPUTS, uses_pages=True)
 def recur(
-    ops: EagerOps, qkv: Tensor, a: Tensor, b: Tensor, layer: Recurrence, batch: Batch, /
+    ops: EagerOps, qkv: Tensor, a: Tensor, b: Tensor | None, layer: Recurrence, batch: Batch, /
 ) -> Tensor:
-    """Convolves qkv causally, applies silu, and scales each query and key to length 1. Each value
-    head's matrix S then decays by exp(-exp(rate) * softplus(a + bias)), gains
-    sigmoid(b) * k (v - S.T k).T, and gives S.T q / sqrt(key_dim)."""
-    records, shape = _records(ops, [qkv, a, b], layer, batch)[1], layer.shape
-    out = ops.take(len(qkv), shape.value_heads * shape.value_dim)
-    ops.kernels.delta_rule(records, shape, _states(ops, layer, batch, layer.input_floats), out)
+    """Each value head has a matrix S, with a row for each key column. At a token it decays, takes
+    in a value, and answers a query. With step = softplus(a + bias), the rules are:
+
+    GATED_DELTA: q and k are scaled to length 1. S decays by exp(-exp(rate) * step), gains
+    sigmoid(b) * k (v - S.T k).T, and gives S.T q / sqrt(key_dim).
+
+    KIMI: the same, with an `a` and so a decay for each row. With a lower bound, that is
+    exp(lower_bound * sigmoid(exp(rate) * (a + bias))).
+
+    MAMBA2: the columns are v, k and q in that order, which it calls x, B and C, and there is no
+    `b`. S decays in the same way, gains step * k v.T, and gives S.T q + skip * v.
+    """
+    records, shape = _records(ops, [qkv, a, a[:, :0] if b is None else b], layer), layer.shape
+    out, skips = ops.take(len(qkv), shape.value_heads * shape.value_dim), ops.address(layer.skips)
+    ops.kernels.delta_rule(records, shape, skips, _states(ops, layer, batch), out)
     return out
 
 
@@ -36,40 +79,38 @@ def _(
     gradient: Tensor,
     qkv: SavedTensor,
     a: SavedTensor,
-    b: SavedTensor,
+    b: SavedTensor | None,
     layer: Recurrence,
     batch: Batch,
 ) -> list[Tensor]:
-    inputs, kernels, segments = [x.load() for x in (qkv, a, b)], ctx.kernels, ctx.segments
-    convolved, records = _records(ctx.ops, inputs, layer, batch)
-    slopes, to_qkv, *outs = (ctx.take(*x.shape) for x in (records, qkv, qkv, a, b, a))
-    kernels.delta_rule_gradient([records, gradient, slopes, to_qkv], layer.shape, segments)
-    taps, rates, biases = map(ctx.store.vector, layer.weights)
-    buffers = [convolved, *inputs[1:], slopes, *outs]
-    kernels.delta_inputs_gradient(buffers, layer.shape, rates, biases)
-    to_convolved, to_a, to_b, to_rates = outs
-    ctx.add_rows(to_rates, layer.rates, segments)
-    ctx.add_rows(to_a, layer.biases, segments)
-    for sums in ctx.vector_gradient(layer.taps):
-        buffers = [inputs[0], to_convolved, to_qkv]
-        kernels.convolve_gradient(buffers, taps, layer.width, segments, sums)
-    return [to_qkv, to_a, to_b]
-
-
-def _records(
-    ops: EagerOps, inputs: Sequence[Tensor], layer: Recurrence, batch: Batch
-) -> list[Tensor]:
-    """The convolution's result, and each head's record."""
-    (qkv, a, b), shape = inputs, layer.shape
-    assert (qkv.shape[1], a.shape[1], b.shape[1]) == (shape.columns, *[shape.value_heads] * 2)
-    outs = [ops.take(len(qkv), n) for n in (shape.columns, shape.value_heads * shape.record)]
-    vectors, states = [*map(ops.store.vector, layer.weights)], _states(ops, layer, batch, 0)
-    ops.kernels.delta_inputs([*inputs, *outs], shape, vectors, layer.width, states)
+    kernels, shape, segments = ctx.kernels, layer.shape, ctx.segments
+    inputs, absent = [x.load() for x in (qkv, a, b) if x], [] if b else [gradient[:, :0]]
+    records = _records(ctx.ops, [*inputs, *absent], layer)
+    slopes, *outs = (ctx.take(*x.shape) for x in (records, *inputs))
+    shares = ctx.take(len(gradient), shape.value_heads)  # Of the skips', and then of the rates'.
+    *gates, skips = map(ctx.ops.address, layer.weights)
+    kernels.delta_rule_gradient(
+        [records, gradient, slopes, shares, outs[0]], shape, skips, segments
+    )
+    ctx.add_rows(shares, layer.skips, segments)
+    kernels.delta_inputs_gradient([*inputs, *absent, slopes, *outs, *absent, shares], shape, gates)
+    ctx.add_rows(shares, layer.rates, segments)
+    ctx.add_rows(outs[1], layer.biases, segments)
     return outs
 
 
-def _states(ops: EagerOps, layer: Recurrence, batch: Batch, offset: int) -> States:
+def _records(ops: EagerOps, inputs: Sequence[Tensor], layer: Recurrence) -> Tensor:
+    shape, heads = layer.shape, layer.shape.value_heads
+    widths = shape.columns, heads * shape.decays, heads * (shape.rule is not Rule.MAMBA2)
+    assert tuple(x.shape[1] for x in inputs) == widths
+    out, gates = ops.take(len(inputs[0]), heads * shape.record), (layer.rates, layer.biases)
+    ops.kernels.delta_inputs([*inputs, out], shape, [*map(ops.address, gates)])
+    return out
+
+
+def _states(ops: EagerOps, layer: Convolution | Recurrence, batch: Batch) -> States:
     kv, places = ops.store.kv, ops.places(batch, 0, slice(0, len(batch)))
-    pages = kv.address if batch.segments[0].state else 0
-    offset += kv.layout.state_offsets[layer.cache]
-    return States(ops.segments(batch), places, pages, kv.layout.page_bytes // 4, offset)
+    pages, offset = kv.address if batch.segments[0].state else 0, kv.layout.state_offsets
+    return States(
+        ops.segments(batch), places, pages, kv.layout.page_bytes // 4, offset[layer.cache]
+    )

@@ -18,7 +18,7 @@ from outsize.ops.batch import ONE_TOKEN, Batch
 from outsize.ops.compute import NULL, null_compute
 from outsize.ops.eager import EagerOps
 from outsize.ops.interface import Ops
-from outsize.ops.layers import Linear, Recurrence
+from outsize.ops.layers import Convolution, Linear, Recurrence
 from outsize.ops.lookup import Table
 from outsize.ops.operation import Operation, weights_in
 from outsize.ops.paged_attention import attention, rotary_attention
@@ -66,7 +66,7 @@ class Trace(EagerOps):
         self.attention_operations = 0  # For a token and each position that it sees.
         self.prepared_bytes = 0  # What a GPU takes beyond `peak`, for results' prepared forms.
         self.layers: list[Linear] = []  # Without a MoE's.
-        self.recurrences: list[Recurrence] = []
+        self.recurrences: list[Convolution | Recurrence] = []
         self.tables: list[Table] = []
         self.by_head: dict[KVCache, list[Weight]] = {}  # Whose rows are in order of its KV heads.
         self._calls: list[tuple[Any, ...]] = []
@@ -101,7 +101,7 @@ class Trace(EagerOps):
     def _note(self, op: Operation[..., Any], arguments: tuple[Any, ...], result: Any) -> None:
         self._calls.append(arguments)
         self.layers += (layers := [each for each in arguments if isinstance(each, Linear)])
-        self.recurrences += (each for each in arguments if isinstance(each, Recurrence))
+        self.recurrences += (x for x in arguments if isinstance(x, Convolution | Recurrence))
         self.tables += (each for each in arguments if isinstance(each, Table))
         makers = [self._makers.get(x) for x in arguments if isinstance(x, Tensor)]
         if op.prepares:

@@ -14,7 +14,14 @@ from outsize.gpu import problems
 from outsize.gpu.case_inputs import Case
 from outsize.gpu.problems import Problem
 from outsize.kernels.interface import KERNEL_NAMES
-from outsize.kernels.types import EXPERT_TILE_TOKENS, TOKEN_CLASSES, DeltaShape, Matrix, Prepared
+from outsize.kernels.types import (
+    EXPERT_TILE_TOKENS,
+    TOKEN_CLASSES,
+    ConvolutionShape,
+    DeltaShape,
+    Matrix,
+    Prepared,
+)
 from outsize.memory.store import Run, Store
 from outsize.memory.weight import Weight
 from outsize.memory.workspace import Workspace
@@ -39,10 +46,9 @@ def model_cases(models: Sequence[Model], kv_format: Format) -> list[Case]:
     return [problem.case() for problem in dict.fromkeys(found)]
 
 
-def recurrent_layers(models: Sequence[Model]) -> set[tuple[DeltaShape, int]]:
-    """Their shapes and numbers of taps."""
+def recurrent_layers(models: Sequence[Model]) -> set[ConvolutionShape | DeltaShape]:
     traces = (trace for model in models for trace in model.sizing.blocks)
-    return {(each.shape, each.width) for trace in traces for each in trace.recurrences}
+    return {each.shape for trace in traces for each in trace.recurrences}
 
 
 def model_problems(

@@ -1,54 +1,54 @@
-"""A recurrent layer's convolution, and the records that are made of its results, as in
-csrc/kernels/convolution.h and delta_inputs.h. Its state is a ring of the latest inputs."""
+"""A short causal convolution, as in csrc/kernels/convolution.h. Its state is a ring of the latest
+inputs. A `window` holds every input from the oldest tap's on, whatever the dilation."""
 
 import triton
 import triton.language as tl
 
 from outsize.gpu.triton.lines import at
-from outsize.gpu.triton.portable import exp, inverse, log
+from outsize.gpu.triton.portable import exp, inverse
 from outsize.gpu.triton.states import LAG, SOURCE, TARGET, open_run, row_of, stored, whole_run
 from outsize.gpu.triton.strips import AHEAD, prefetch, retire
 from outsize.gpu.triton.variants import unspecialised
 
-# A program's tokens. No convolution looks back as far, so only a run's first one reads the ring.
-TOKENS = tl.constexpr(8)
-COLUMNS = tl.constexpr(32)  # A program's, going back.
+# A program's columns, going forwards and back.
+BLOCK, COLUMNS = tl.constexpr(128), tl.constexpr(32)
 
 
 @triton.jit
-def _sigmoid(x):
-    return inverse(1 + exp(-x))
+def _tap(taps, column, columns, tap: tl.constexpr, width: tl.constexpr, dynamic: tl.constexpr):
+    place = (width - 1 - tap) * columns + column if dynamic else column * width + tap
+    return at(taps, tl.float32) + place
 
 
 @triton.jit
-def _gates(a, b, rates, biases, place, head):
-    """The rate, the argument of its softplus, the decay's logarithm and the strength."""
-    x = tl.load(at(a, tl.float32) + place) + tl.load(at(biases, tl.float32) + head)
-    rate, small = exp(tl.load(at(rates, tl.float32) + head)), exp(x)
-    softplus = tl.where(x > 20, x, tl.where(x < -7, small - small * small * 0.5, log(1 + small)))
-    return rate, x, -rate * softplus, _sigmoid(tl.load(at(b, tl.float32) + place))
-
-
-@triton.jit
-def _norm(x, is_key, key_dim: tl.constexpr):
-    """One over a query's or a key's length, and what it is multiplied by."""
-    scale = inverse(tl.sqrt_rn(tl.sum(x * x) + 1e-6))
-    return scale, tl.where(is_key, scale, scale * key_dim**-0.5)
-
-
-@triton.jit
-def _taps(taps, column, inside, width: tl.constexpr):
+def _taps(taps, column, columns, inside, width: tl.constexpr, dynamic: tl.constexpr):
     weights = ()
     for tap in tl.static_range(width):
-        weights += (tl.load(at(taps, tl.float32) + column * width + tap, inside, 0),)
+        weights += (tl.load(_tap(taps, column, columns, tap, width, dynamic), inside, 0),)
     return weights
 
 
 @triton.jit
-def _convolved(window, weights):
-    total = window[0] * weights[0]
-    for tap in tl.static_range(1, len(weights)):
-        total = tl.fma(window[tap], weights[tap], total)
+def _taps_of_token(fixed, token_taps, row, heads, column, columns, dynamic: tl.constexpr):
+    weights = ()
+    for tap in tl.static_range(len(fixed)):
+        weight = fixed[tap]
+        if dynamic:
+            place = (row * heads + column // (columns // heads) + 1) * len(fixed) - 1 - tap
+            weight += tl.load(at(token_taps, tl.float32) + place, column < columns, 0)
+        weights += (weight,)
+    return weights
+
+
+@triton.jit
+def _bias(bias, column, columns):
+    return tl.load(at(bias, tl.float32) + column, column < tl.where(bias != 0, columns, 0), 0)
+
+
+@triton.jit
+def _convolved(window, weights, total, dilation: tl.constexpr):
+    for tap in tl.static_range(len(weights)):
+        total = tl.fma(window[tap * dilation], weights[tap], total)
     return total
 
 
@@ -61,31 +61,28 @@ def _but_first(values):
 
 
 @triton.jit
-def _slot(position, width: tl.constexpr):
-    return position % tl.full((), LAG + width - 1, tl.int32)
+def _slot(position, reach: tl.constexpr):
+    return position % tl.full((), LAG + reach, tl.int32)
 
 
 @triton.jit
-def _input(x, columns, position, run, state, origin, i, count, width: tl.constexpr):
+def _input(x, columns, position, run, state, origin, i, count, reach: tl.constexpr):
     """Some columns of a position, from the batch or from the ring. `x` and `origin` are those of
     their first."""
     pointers = x + row_of(position, run) * columns + i
     if (state[0] != 0) & (position >= 0) & (position < run[2]):
-        slot = origin + _slot(position, width) * columns
+        slot = origin + _slot(position, reach) * columns
         pointers = stored(state, SOURCE, slot, i, count)
     return tl.load(pointers, i < tl.where(position < 0, 0, count), 0)
 
 
 @unspecialised
-def delta_inputs(
+def convolve(
     x: tl.int64,
-    a: tl.int64,
-    b: tl.int64,
-    convolved: tl.int64,
-    records: tl.int64,
+    token_taps: tl.int64,
+    out: tl.int64,
     taps: tl.int64,
-    rates: tl.int64,
-    biases: tl.int64,
+    bias: tl.int64,
     tiles: tl.int64,
     runs: tl.int64,
     positions: tl.int64,
@@ -94,98 +91,40 @@ def delta_inputs(
     pages: tl.int64,
     page_floats: tl.int32,
     offset: tl.int32,
-    key_heads: tl.int32,
+    columns: tl.int32,
     heads: tl.int32,
-    key_dim: tl.constexpr,
-    value_dim: tl.constexpr,
     width: tl.constexpr,
-    block: tl.constexpr,
+    dilation: tl.constexpr,
+    dynamic: tl.constexpr,
+    silu: tl.constexpr,
+    tokens: tl.constexpr,
 ):
-    """For one head's query, key or value. A tile is a run, and how far into it the tokens start."""
-    tile, part, i = (
-        at(tiles, tl.int32) + 2 * tl.program_id(0),
-        tl.program_id(1),
-        tl.arange(0, block),
-    )
+    """A tile is a run, and how far into it some `tokens` start. No tap looks back further than so
+    many, so only a run's first tile reads the ring, and may write it."""
+    reach: tl.constexpr = (width - 1) * dilation
+    tile, first = at(tiles, tl.int32) + 2 * tl.program_id(0), tl.program_id(1) * BLOCK
     run, table, _, firm = open_run(runs, tl.load(tile), positions, table_starts, page_table)
     base, end, state = run[2] + tl.load(tile + 1), run[3], (table, pages, page_floats)
-    head, group = part - 2 * key_heads, heads // key_heads
-    first = tl.where(head < 0, part * key_dim, 2 * key_heads * key_dim + head * value_dim)
-    count, columns = (
-        tl.where(head < 0, key_dim, value_dim),
-        2 * key_heads * key_dim + heads * value_dim,
-    )
+    i, count = tl.arange(0, BLOCK), tl.minimum(columns - first, BLOCK)
     own, inside, origin = at(x, tl.float32) + first, i < count, offset + first
-    size: tl.constexpr = 2 * key_dim + value_dim + 2
-    weights, before = _taps(taps, first + i, inside, width), ()
-    for tap in tl.static_range(1 - width, 0):
-        before += (_input(own, columns, base + tap, run, state, origin, i, count, width),)
-    for position in range(base, tl.minimum(base + TOKENS, end)):
+    fixed, before = _taps(taps, first + i, columns, inside, width, dynamic), ()
+    shift = _bias(bias, first + i, columns)
+    for back in tl.static_range(-reach, 0):
+        before += (_input(own, columns, base + back, run, state, origin, i, count, reach),)
+    for position in range(base, tl.minimum(base + tokens, end)):
         row = row_of(position, run)
         window = before + (tl.load(own + row * columns + i, inside, 0),)  # noqa: RUF005
-        total, before = _convolved(window, weights), _but_first(window)
-        values, record = total * _sigmoid(total), at(records, tl.float32) + row * heads * size
-        if head < 0:
-            side, key_head = part // key_heads, part % key_heads
-            scaled = values * _norm(values, side > 0, key_dim)[1]
-            for turn in range(key_head * group, (key_head + 1) * group):
-                tl.store(record + turn * size + side * key_dim + i, scaled, inside)
-        else:
-            _rate, _x, decay, strength = _gates(a, b, rates, biases, row * heads + head, head)
-            tl.store(record + head * size + 2 * key_dim + i, values, inside)
-            tl.store(record + head * size + size - 2, decay)
-            tl.store(record + head * size + size - 1, strength)
-        tl.store(at(convolved, tl.float32) + row * columns + first + i, values, inside)
+        weights = _taps_of_token(fixed, token_taps, row, heads, first + i, columns, dynamic)
+        total, before = _convolved(window, weights, shift, dilation), _but_first(window)
+        if silu:
+            total *= inverse(1 + exp(-total))
+        tl.store(at(out, tl.float32) + row * columns + first + i, total, inside)
     if (table != 0) & (base == run[2]):
         tl.debug_barrier()
-        for position in range(tl.maximum(0, firm + 1 - width), end):
-            kept = _input(own, columns, position, run, state, origin, i, count, width)
-            slot = origin + _slot(position, width) * columns
+        for position in range(tl.maximum(0, firm - reach), end):
+            kept = _input(own, columns, position, run, state, origin, i, count, reach)
+            slot = origin + _slot(position, reach) * columns
             tl.store(stored(state, TARGET, slot, i, count), kept, inside)
-
-
-@triton.jit
-def delta_inputs_gradient(
-    qkv: tl.int64,
-    a: tl.int64,
-    b: tl.int64,
-    gradient: tl.int64,
-    to_qkv: tl.int64,
-    to_a: tl.int64,
-    to_b: tl.int64,
-    to_rates: tl.int64,
-    rates: tl.int64,
-    biases: tl.int64,
-    key_heads: tl.int32,
-    heads: tl.int32,
-    key_dim: tl.constexpr,
-    value_dim: tl.constexpr,
-    block: tl.constexpr,
-):
-    """From the records' to that of the convolution's results, for one token and key head."""
-    token, key_head, i = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, block)
-    group, size = heads // key_heads, 2 * key_dim + value_dim + 2
-    row = token * (2 * key_heads * key_dim + heads * value_dim)
-    record = at(gradient, tl.float32) + (token * heads + key_head * group) * size
-    for side in range(2):
-        own = row + (side * key_heads + key_head) * key_dim + i
-        x = tl.load(at(qkv, tl.float32) + own, i < key_dim, 0)
-        scale, factor = _norm(x, side > 0, key_dim)
-        slopes = tl.zeros((block,), tl.float32)
-        for turn in range(group):
-            slopes += tl.load(record + turn * size + side * key_dim + i, i < key_dim, 0)
-        slopes = (slopes - x * (tl.sum(slopes * x) * scale * scale)) * factor
-        tl.store(at(to_qkv, tl.float32) + own, slopes, i < key_dim)
-    for turn in range(group):
-        head = key_head * group + turn
-        place, values = token * heads + head, record + turn * size + 2 * key_dim
-        rate, argument, decay, strength = _gates(a, b, rates, biases, place, head)
-        at_values, inside = row + 2 * key_heads * key_dim + head * value_dim + i, i < value_dim
-        tl.store(at(to_qkv, tl.float32) + at_values, tl.load(values + i, inside, 0), inside)
-        slope, to_strength = tl.load(values + value_dim), tl.load(values + value_dim + 1)
-        tl.store(at(to_a, tl.float32) + place, -slope * rate * _sigmoid(argument))
-        tl.store(at(to_b, tl.float32) + place, to_strength * strength * (1 - strength))
-        tl.store(at(to_rates, tl.float32) + place, slope * decay)
 
 
 @triton.jit
@@ -195,30 +134,42 @@ def _earlier(matrix, columns, position, run, column):
     return pointers, column < tl.where(position < 0, 0, columns)
 
 
-@triton.jit(do_not_specialize=["count"])
+@unspecialised
 def convolve_gradient(
     x: tl.int64,
+    token_taps: tl.int64,
     gradient: tl.int64,
     out: tl.int64,
+    to_sums: tl.int64,
     taps: tl.int64,
+    bias: tl.int64,
     to_taps: tl.int64,
-    columns: tl.int32,
     runs: tl.int64,
     count: tl.int32,
+    columns: tl.int32,
+    heads: tl.int32,
     width: tl.constexpr,
+    dilation: tl.constexpr,
+    dynamic: tl.constexpr,
+    silu: tl.constexpr,
 ):
     """A thread takes a column through all the tokens, since its taps' gradients are each one chain.
     It holds the inputs that are in the window, and their `shares` of the gradient so far."""
+    reach: tl.constexpr = (width - 1) * dilation
     own = tl.program_id(0) * COLUMNS
     column = own + tl.arange(0, COLUMNS)
     inside, summed = column < columns, column < tl.where(to_taps != 0, columns, 0)
-    weights, sums = _taps(taps, column, inside, width), _taps(to_taps, column, summed, width)
+    fixed, shift = (
+        _taps(taps, column, columns, inside, width, dynamic),
+        _bias(bias, column, columns),
+    )
+    sums = _taps(to_taps, column, columns, summed, width, dynamic)
     for number in range(count):
         run, before, shares = whole_run(runs, number), (), ()
-        for tap in tl.static_range(1 - width, 0):
-            pointers, known = _earlier(x, columns, run[2] + tap, run, column)
+        for back in tl.static_range(-reach, 0):
+            pointers, known = _earlier(x, columns, run[2] + back, run, column)
             before += (tl.load(pointers, known, 0),)
-            shares += (tl.load(_earlier(out, columns, run[2] + tap, run, column)[0], known, 0),)
+            shares += (tl.load(_earlier(out, columns, run[2] + back, run, column)[0], known, 0),)
         for first in range(run[2], run[3], AHEAD):
             ahead, left = (row_of(first, run) + AHEAD) * columns + own, run[3] - first - AHEAD
             fetched = (
@@ -226,26 +177,60 @@ def convolve_gradient(
                 prefetch(at(gradient, tl.float32) + ahead, columns, left, columns - own, COLUMNS),
             )
             for position in range(first, tl.minimum(first + AHEAD, run[3])):
-                place = (run[0] + position - run[2]).to(tl.int64) * columns + column
+                row = (run[0] + position - run[2]).to(tl.int64)
+                place = row * columns + column
                 window = before + (tl.load(at(x, tl.float32) + place, inside, 0),)  # noqa: RUF005
-                total = _convolved(window, weights)
-                sigmoid, slope = (
-                    _sigmoid(total),
-                    tl.load(at(gradient, tl.float32) + place, inside, 0),
-                )
-                slope *= sigmoid * (1 + total * (1 - sigmoid))
+                weights = _taps_of_token(fixed, token_taps, row, heads, column, columns, dynamic)
+                slope = tl.load(at(gradient, tl.float32) + place, inside, 0)
+                if silu:
+                    total = _convolved(window, weights, shift, dilation)
+                    sigmoid = inverse(1 + exp(-total))
+                    slope *= sigmoid * (1 + total * (1 - sigmoid))
+                tl.store(at(to_sums, tl.float32) + place, slope, inside & (to_sums != 0))
                 more, added = (), ()
-                for tap in tl.static_range(width):
-                    share = shares[tap] if tap < width - 1 else tl.zeros_like(slope)
-                    more += (tl.fma(slope, weights[tap], share),)
-                    added += (tl.fma(slope, window[tap], sums[tap]),)
-                oldest, wanted = _earlier(out, columns, position + 1 - width, run, column)
+                for n in tl.static_range(reach + 1):
+                    share = shares[n] if n < reach else tl.zeros_like(slope)
+                    if n % dilation == 0:
+                        share = tl.fma(slope, weights[n // dilation], share)
+                        added += (tl.fma(slope, window[n], sums[n // dilation]),)
+                    more += (share,)
+                oldest, wanted = _earlier(out, columns, position - reach, run, column)
                 tl.store(oldest, more[0], wanted)
                 before, shares, sums = _but_first(window), _but_first(more), added
             retire(fetched, out, run[0])
-        for tap in tl.static_range(width - 1):
-            pointers, known = _earlier(out, columns, run[3] + (tap + 1 - width), run, column)
-            tl.store(pointers, shares[tap], known)
+        for n in tl.static_range(reach):
+            pointers, known = _earlier(out, columns, run[3] + (n - reach), run, column)
+            tl.store(pointers, shares[n], known)
         tl.debug_barrier()
     for tap in tl.static_range(width):
-        tl.store(at(to_taps, tl.float32) + column * width + tap, sums[tap], summed)
+        tl.store(_tap(to_taps, column, columns, tap, width, dynamic), sums[tap], summed)
+
+
+@unspecialised
+def token_taps_gradient(
+    x: tl.int64,
+    to_sums: tl.int64,
+    out: tl.int64,
+    tiles: tl.int64,
+    runs: tl.int64,
+    head_dim: tl.int32,
+    width: tl.int32,
+    dilation: tl.int32,
+):
+    """For one head of a tile of one token."""
+    tile, head, heads = (
+        at(tiles, tl.int32) + 2 * tl.program_id(0),
+        tl.program_id(1),
+        tl.num_programs(1),
+    )
+    run = whole_run(runs, tl.load(tile))
+    position = run[2] + tl.load(tile + 1)
+    place = row_of(position, run) * heads + head
+    for tap in range(width):
+        seen, sums = position - tap * dilation, tl.zeros((BLOCK,), tl.float32)
+        inputs = at(x, tl.float32) + (row_of(seen, run) * heads + head) * head_dim
+        for first in range(0, tl.where(seen < 0, 0, head_dim), BLOCK):
+            i = first + tl.arange(0, BLOCK)
+            slopes = tl.load(at(to_sums, tl.float32) + place * head_dim + i, i < head_dim, 0)
+            sums = tl.fma(slopes, tl.load(inputs + i, i < head_dim, 0), sums)
+        tl.store(at(out, tl.float32) + place * width + tap, tl.sum(sums))

@@ -69,6 +69,15 @@ def scaled(values, factor):
 
 
 @triton.jit
+def scaled_apart(strip, factors, by_row: tl.constexpr):
+    """By a vector, or else by a pair."""
+    results = ()
+    for n in tl.static_range(len(strip)):
+        results += (strip[n] * factors[n // 2 if by_row else n % 2],)
+    return results
+
+
+@triton.jit
 def plus_outer(strip, vector, pair):
     results = ()
     for n in tl.static_range(len(strip)):

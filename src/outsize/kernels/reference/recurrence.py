@@ -11,33 +11,56 @@ from torch.nn import functional
 
 from outsize._native import STATE_LAG
 from outsize.kernels.reference.base import AddressedKernels, differentiate
-from outsize.kernels.types import DeltaShape, Segments, States
+from outsize.kernels.types import ConvolutionShape, DeltaShape, Rule, Segments, States
 
 
-def convolved(x: Tensor, taps: Tensor) -> Tensor:
+def tap_sums(x: Tensor, token_taps: Tensor, taps: Tensor, shape: ConvolutionShape) -> Tensor:
     """`x` begins with the rows that come before the first result's."""
-    return functional.silu((x.unfold(0, taps.shape[1], 1) * taps).sum(2))
+    windows = x.unfold(0, shape.reach + 1, 1)[..., :: shape.dilation]
+    if not shape.heads:
+        return (windows * taps.view(-1, shape.width)).sum(2)
+    own = token_taps.unflatten(1, (shape.heads, -1))
+    own = own.repeat_interleave(shape.columns // shape.heads, 1)
+    return (windows * (taps.view(shape.width, -1).T + own).flip(2)).sum(2)
 
 
-def delta_records(inputs: Sequence[Tensor], shape: DeltaShape) -> Tensor:
-    """From qkv, a, b, the rates and the biases."""
+def activated(sums: Tensor, shape: ConvolutionShape) -> Tensor:
+    return functional.silu(sums) if shape.silu else sums
+
+
+def delta_records(inputs: Sequence[Tensor], shape: DeltaShape, logs: bool = False) -> Tensor:
+    """From qkv, a, b, the rates and the biases. With `logs`, all decays are logarithms."""
     (qkv, a, b, rates, biases), keys = inputs, shape.key_heads * shape.key_dim
-    q, k = (
-        (x * (x.square().sum(2, keepdim=True) + 1e-6).rsqrt()).repeat_interleave(shape.group, 1)
-        for x in qkv[:, : 2 * keys].unflatten(1, (2, shape.key_heads, -1)).unbind(1)
-    )
-    values = qkv[:, 2 * keys :].unflatten(1, (shape.value_heads, -1))
-    gates = torch.stack([-rates.exp() * functional.softplus(a + biases), b.sigmoid()], 2)
-    return torch.cat([q / shape.key_dim**0.5, k, values, gates], 2).flatten(1)
+    x, rate = (a + biases).unflatten(1, (shape.value_heads, -1)), rates.exp()[..., None]
+    step = functional.softplus(x)
+    if shape.rule is Rule.MAMBA2:
+        v, k, q = qkv.split([shape.columns - 2 * keys, keys, keys], 1)
+        q, k = (each.unflatten(1, (shape.key_heads, -1)) for each in (q, k))
+        step = step.clamp(shape.least, shape.most)
+        gates = [-rate * step, step]
+    else:
+        sides, v = qkv[:, : 2 * keys].unflatten(1, (2, shape.key_heads, -1)), qkv[:, 2 * keys :]
+        q, k = (sides * (sides.square().sum(3, keepdim=True) + 1e-6).rsqrt()).unbind(1)
+        q, strength = q / shape.key_dim**0.5, b.sigmoid()[..., None]
+        decay = shape.lower_bound * (rate * x).sigmoid() if shape.lower_bound else -rate * step
+        gates = [decay, strength]
+        if shape.rule is Rule.KIMI:
+            gates = [torch.zeros_like(strength), strength, decay if logs else decay.exp()]
+    q, k = (each.repeat_interleave(shape.group, 1) for each in (q, k))
+    return torch.cat([q, k, v.unflatten(1, (shape.value_heads, -1)), *gates], 2).flatten(1)
 
 
-def delta_step(matrix: Tensor, record: Tensor, shape: DeltaShape) -> tuple[Tensor, Tensor]:
+def delta_step(
+    matrix: Tensor, record: Tensor, skips: Tensor, shape: DeltaShape
+) -> tuple[Tensor, Tensor]:
     """Every head's next matrix, and its result."""
     sizes = [shape.key_dim, shape.key_dim, shape.value_dim, 1, 1]
-    q, k, v, decay, strength = record.view(shape.value_heads, 1, -1).split(sizes, 2)
-    matrix = matrix * decay.exp()
-    matrix = matrix + k.mT * ((v - (k.mT * matrix).sum(1, keepdim=True)) * strength)
-    return matrix, (q.mT * matrix).sum(1).flatten()
+    sizes.append(shape.record - sum(sizes))
+    q, k, v, decay, strength, decays = record.view(shape.value_heads, 1, -1).split(sizes, 2)
+    matrix = matrix * (decays.mT if shape.rule is Rule.KIMI else decay.exp())
+    error = v if shape.rule is Rule.MAMBA2 else v - (k.mT * matrix).sum(1, keepdim=True)
+    matrix = matrix + k.mT * (error * strength)
+    return matrix, ((q.mT * matrix).sum(1) + skips[:, None] * v[:, 0]).flatten()
 
 
 class _StoredState(NamedTuple):
@@ -49,26 +72,42 @@ class _StoredState(NamedTuple):
 
 
 class RecurrentKernels(AddressedKernels):
-    """The two stages of a Gated DeltaNet layer, and their gradients."""
+    """A short convolution, the two stages of a recurrence, and their gradients. A buffer that a
+    shape has no use for has no columns, and an absent vector is at address 0."""
 
-    def delta_inputs(
+    def convolve(
         self,
         buffers: Sequence[Tensor],
-        shape: DeltaShape,
+        shape: ConvolutionShape,
         vectors: Sequence[int],
-        width: int,
         states: States,
     ) -> None:
-        """`buffers` are qkv, a, b, and room for the convolution's result and for the records.
-        `vectors` are the taps, the rates and the biases."""
-        (x, a, b, convolved, out), (taps, *gates) = buffers, vectors
-        self._convolve(x, taps, width, states, convolved)
-        rates, biases = (self._floats(address, shape.value_heads) for address in gates)
-        out.copy_(delta_records([convolved, a, b, rates, biases], shape))
-
-    def delta_rule(self, records: Tensor, shape: DeltaShape, states: States, out: Tensor) -> None:
+        """`buffers` are x, each token's taps, and room. `vectors` are the taps and the bias."""
+        (x, token_taps, out), (taps, bias) = buffers, self._taps_and_bias(vectors, shape)
         if not states.pages:
-            out.copy_(_scan_whole(records, shape, states.segments))
+            out.copy_(_sum_whole(x, token_taps, taps, shape, states.segments))
+        for rows, start, _, firm, values in self._stored(states, shape.state_floats):
+            ring, positions = values.view(-1, shape.columns), range(start - shape.reach, start)
+            before = [ring[p % len(ring)] if p >= 0 else torch.zeros_like(x[0]) for p in positions]
+            out[rows] = tap_sums(torch.stack([*before, *x[rows]]), token_taps[rows], taps, shape)
+            for position, row in enumerate(x[rows], start):
+                if position >= firm - shape.reach:
+                    ring[position % len(ring)] = row
+        out.copy_(activated(out + bias, shape))
+
+    def delta_inputs(
+        self, buffers: Sequence[Tensor], shape: DeltaShape, vectors: Sequence[int]
+    ) -> None:
+        """`buffers` are qkv, a, b, and room for the records. `vectors` are the rates and the
+        biases."""
+        buffers[3].copy_(delta_records([*buffers[:3], *self._gates(vectors, shape)], shape))
+
+    def delta_rule(
+        self, records: Tensor, shape: DeltaShape, skips: int, states: States, out: Tensor
+    ) -> None:
+        shares = self._or_zeros(skips, shape.value_heads, out)
+        if not states.pages:
+            out.copy_(_scan_whole(records, shares.expand(len(out), -1), shape, states.segments))
         heads, dim, size = shape.value_heads, shape.key_dim, shape.key_dim * shape.value_dim
         for rows, start, taken, firm, values in self._stored(states, shape.state_floats):
             kept = values.view(heads, -1)[:, :size].unflatten(1, (dim, -1))
@@ -80,55 +119,66 @@ class RecurrentKernels(AddressedKernels):
             for position, record in enumerate([*waiting, *records[rows]], taken):
                 if position >= firm:
                     ring[:, position % STATE_LAG] = record.view(heads, -1)[:, dim:]
-                matrix, result = delta_step(matrix, record, shape)
+                matrix, result = delta_step(matrix, record, shares, shape)
                 if position + 1 == firm:
                     kept.copy_(matrix)
                 if position >= start:
                     out[rows.start + position - start] = result
 
     def convolve_gradient(
-        self, buffers: Sequence[Tensor], taps: int, width: int, runs: Segments, sums: int
+        self,
+        buffers: Sequence[Tensor],
+        shape: ConvolutionShape,
+        vectors: Sequence[int],
+        runs: Segments,
     ) -> None:
-        """`buffers` are x, the gradient, and room for one more. `sums` are the taps' gradient."""
-        x, gradient, out = buffers
-        convolve = partial(_convolve_whole, runs=runs)
-        self._add_to(
-            sums, differentiate(convolve, [x, self._taps(taps, x, width)], gradient, [out])
-        )
+        """`buffers` are x, each token's taps, the gradient, and room for those of the first two and
+        of the sums before silu, which `heads` need. `vectors` are the taps, the bias, and the taps'
+        gradient."""
+        x, token_taps, gradient, *outs, to_sums = buffers
+        (taps, bias), slopes = self._taps_and_bias(vectors, shape), torch.empty_like(gradient)
+        sums = partial(_sum_whole, shape=shape, runs=runs)
+        inputs = [x, token_taps, taps]
+        differentiate(partial(activated, shape=shape), [sums(*inputs) + bias], gradient, [slopes])
+        self._add_to(vectors[2], differentiate(sums, inputs, slopes, outs))
+        if to_sums.numel():
+            to_sums.copy_(slopes)
 
     def delta_inputs_gradient(
-        self, buffers: Sequence[Tensor], shape: DeltaShape, rates: int, biases: int
+        self, buffers: Sequence[Tensor], shape: DeltaShape, vectors: Sequence[int]
     ) -> None:
         """`buffers` are qkv, a, b, the gradient, and room for three more and for each token's share
         of the rates' gradient."""
-        own, shifts = (self._floats(address, shape.value_heads) for address in (rates, biases))
-        inputs = *buffers[:3], own.expand_as(buffers[1])
+        rates, biases = self._gates(vectors, shape)
+        inputs = *buffers[:3], rates.expand_as(buffers[7])
         differentiate(
-            lambda *x: delta_records([*x, shifts], shape), inputs, buffers[3], buffers[4:]
+            lambda *x: delta_records([*x, biases], shape, True), inputs, buffers[3], buffers[4:]
         )
 
     def delta_rule_gradient(
-        self, buffers: Sequence[Tensor], shape: DeltaShape, runs: Segments
+        self, buffers: Sequence[Tensor], shape: DeltaShape, skips: int, runs: Segments
     ) -> None:
-        """`buffers` are the records, the gradient, room for one more, and spare room that is no
-        smaller than the gradient."""
-        records, gradient, out, _ = buffers
-        differentiate(lambda x: _scan_whole(x, shape, runs), [records], gradient, [out])
+        """`buffers` are the records, the gradient, room for one more and for each token's share of
+        the skips', and spare room that is no smaller than the gradient. Every decay's gradient is
+        that of its logarithm."""
+        records, gradient, out, to_skips, _ = buffers
+        inputs = records, self._or_zeros(skips, shape.value_heads, out).expand(len(out), -1)
+        scan = partial(_scan_whole, shape=shape, runs=runs)
+        differentiate(scan, inputs, gradient, [out, to_skips] if skips else [out])
+        if shape.rule is Rule.KIMI:
+            slopes, decays = (x.view(-1, shape.record)[:, -shape.key_dim :] for x in (out, records))
+            slopes *= decays
 
-    def _convolve(self, x: Tensor, taps: int, width: int, states: States, out: Tensor) -> None:
-        weights, slots = self._taps(taps, x, width), STATE_LAG + width - 1
-        if not states.pages:
-            out.copy_(_convolve_whole(x, weights, states.segments))
-        for rows, start, _, firm, values in self._stored(states, slots * x.shape[1]):
-            ring, positions = values.view(slots, -1), range(start + 1 - width, start)
-            before = [ring[p % slots] if p >= 0 else torch.zeros_like(x[0]) for p in positions]
-            out[rows] = convolved(torch.stack([*before, *x[rows]]), weights)
-            for position, row in enumerate(x[rows], start):
-                if position > firm - width:
-                    ring[position % slots] = row
+    def _or_zeros(self, address: int, count: int, like: Tensor) -> Tensor:
+        return self._floats(address, count) if address else like.new_zeros(count)
 
-    def _taps(self, address: int, x: Tensor, width: int) -> Tensor:
-        return self._floats(address, x.shape[1] * width).view(-1, width)
+    def _taps_and_bias(self, vectors: Sequence[int], shape: ConvolutionShape) -> list[Tensor]:
+        taps = self._floats(vectors[0], shape.columns * shape.width)
+        return [taps, self._or_zeros(vectors[1], shape.columns, taps)]
+
+    def _gates(self, vectors: Sequence[int], shape: DeltaShape) -> list[Tensor]:
+        counts = shape.value_heads, shape.value_heads * shape.decays
+        return [self._floats(*each) for each in zip(vectors, counts, strict=True)]
 
     def _stored(self, states: States, count: int) -> Iterator[_StoredState]:
         """Each sequence's state, which is written back once it has been worked on."""
@@ -154,18 +204,23 @@ class RecurrentKernels(AddressedKernels):
                 part.copy_(values[at - offset :][: len(part)])
 
 
-def _convolve_whole(x: Tensor, taps: Tensor, runs: Segments) -> Tensor:
-    before = 0, 0, taps.shape[1] - 1, 0
+def _sum_whole(
+    x: Tensor, token_taps: Tensor, taps: Tensor, shape: ConvolutionShape, runs: Segments
+) -> Tensor:
+    before = 0, 0, shape.reach, 0
     return torch.cat(
-        [convolved(functional.pad(x[rows], before), taps)[at:] for rows, at in runs.lineages()]
+        [
+            tap_sums(functional.pad(x[rows], before), token_taps[rows], taps, shape)[start:]
+            for rows, start in runs.lineages()
+        ]
     )
 
 
-def _scan_whole(records: Tensor, shape: DeltaShape, runs: Segments) -> Tensor:
+def _scan_whole(records: Tensor, skips: Tensor, shape: DeltaShape, runs: Segments) -> Tensor:
     results = []
     for rows, start in runs.lineages():
         matrix = records.new_zeros(shape.value_heads, shape.key_dim, shape.value_dim)
         for position, row in enumerate(rows):
-            matrix, result = delta_step(matrix, records[row], shape)
+            matrix, result = delta_step(matrix, records[row], skips[row], shape)
             results += [result] * (position >= start)
     return torch.stack(results)
