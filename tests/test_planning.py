@@ -146,3 +146,18 @@ def test_the_doctor_describes_this_machine(call, tmp_path):
     (tmp_path / "machine.toml").write_text(call("doctor", "--toml").out)
     hardware = read_hardware(tmp_path / "machine.toml")
     assert [name for name, value in vars(hardware).items() if not value] == ["gpu"]
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "ram", "pays"),
+    [
+        ("qwen3_5_text", {"mtp_num_hidden_layers": 1}, "8GiB", True),
+        ("qwen3_5_text", {}, "8GiB", False),
+        ("glm4_moe", {"num_hidden_layers": 6, "n_routed_experts": 32}, "16GiB", True),
+        # Verifying two tokens would read nearly twice the experts from the drive.
+        ("glm4_moe", {"num_hidden_layers": 24}, "16GiB", False),
+    ],
+)
+def test_a_layer_for_multi_token_prediction_drafts_where_it_pays(family, shape, ram, pays, plan):
+    report = plan("--compression=off", f"--ram={ram}", family=family, head_dim=128, **shape)
+    assert ("multi-token" in report["draft"]) == pays

@@ -70,7 +70,11 @@ class TensorLocator:
 
         if self._index is None:
             return self.source.shards()
-        return sorted({shard for name, shard in self._index.items() if is_left(name)})
+        shards = set[str]()
+        for name, shard in self._index.items():
+            if shard not in shards and is_left(name):
+                shards.add(shard)
+        return sorted(shards)
 
     @contextmanager
     def parts_in(self, shard: str, scratch: Path | None = None) -> Iterator[list[AnyPart]]:
@@ -92,7 +96,8 @@ class TensorLocator:
         present = {s: True for s in self.source.shards() if (self.source.folder / s).is_file()}
         with ExitStack() as shards:
             header = self._headers(shards, None)
-            for shard in present:
+            # A draft layer has only a few of a large model's shards.
+            for shard in filter(present.get, self.shards_with_more_than(set())):
                 for part in self._slices(shard, header):
                     if all((index or {}).get(name, shard) in present for name in part.companions):
                         parts.append(self._whole(part, shard, header))

@@ -38,7 +38,8 @@ class Packing:
     """Packs a model's weights in their order, as far as shards allow, so that one request reads an
     expert. Their formats are only a forecast, since `original` follows each tensor's own type."""
 
-    def __init__(self, locator: TensorLocator, precision: str) -> None:
+    def __init__(self, locator: TensorLocator, precision: str, side_files: bool = True) -> None:
+        self._side_files = locator.source.side_files() if side_files else []
         self.source, self.precision, self._locator = locator.source, precision, locator
         weights, stamp = locator.weights, self.source.fingerprint()
         self._mix = Mix(weights, precision)
@@ -105,7 +106,7 @@ class Packing:
                             pack(part, _rows_of(source, number, part.tensor.name))
                     commit()
         self._locator.check_complete(manifest.tensors.keys())
-        for side_file in self.source.side_files():
+        for side_file in self._side_files:
             copy = folder / side_file.relative_to(self.source.folder)
             copy.parent.mkdir(exist_ok=True)
             write_atomically(copy, side_file.read_bytes())
@@ -132,7 +133,7 @@ class Packing:
     def _check_disk(self, folder: Path, manifest: Manifest, shards: list[str], keep: bool) -> bool:
         """Refuses if the disk is too small, and says whether downloads can be kept."""
         downloads = [self.source.download_bytes(shard) for shard in shards]
-        side_bytes = sum(path.stat().st_size for path in self.source.side_files())
+        side_bytes = sum(path.stat().st_size for path in self._side_files)
         packed = self.size - manifest.size + side_bytes + DISK_MARGIN
         at_once = sum(sorted(downloads)[-2 if self._locator.quantisation else -1 :])
         begun = sum(path.stat().st_size for path in folder.glob("download-*/*"))

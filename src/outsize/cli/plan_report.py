@@ -99,6 +99,7 @@ def _placement(planner: ModelPlanner, chosen: Plan, workload: Workload) -> dict[
     experts = sum(len(layer.gates) for layer in files.model.moe_layers)
     speeds = planner.forecast(chosen, workload)
     draft = "the model in q4" if planner.draft else "prompt lookup"
+    draft = "its layer for multi-token prediction" if planner.other_draft else draft
     draft = files.draft.source.name if files.draft else draft
     report: dict[str, Any] = {
         "model": files.source.name,

@@ -4,11 +4,12 @@ import math
 from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from outsize.engine import sampler
 from outsize.engine.request import SequenceState
@@ -16,12 +17,15 @@ from outsize.errors import InputError
 from outsize.kernels.draws import Drawn
 from outsize.ops.batch import Batch, Segment
 from outsize.runtime.backends import Distribution, Row
+from outsize.runtime.layer_executor import LayerExecutor
 from outsize.runtime.runner import Runner
 
 # For the longest end of a sequence that occurs earlier: the chance that it goes on as it did there.
 _MATCHES = {8: 0.85, 5: 0.7, 3: 0.45, 2: 0.25}
 _LOOKUP_TOKENS = 1 << 15
 _CONFIDENCE_BANDS = 5
+# A draft layer keeps a row for each sequence of a step, outside the pool. With more, none drafts.
+MOST_KEPT_ROWS = 64
 
 
 class DraftToken(NamedTuple):
@@ -40,6 +44,7 @@ class Proposal:
     drafted: list[DraftToken] = field(default_factory=list)
     chance: float = 1.0  # That all of them are accepted.
     extended: SequenceState | None = None  # The sequence with them, for a proposer that samples.
+    hidden: Tensor | None = None  # The draft layer's row that the last of them came from.
 
     @property
     def tokens(self) -> list[int]:
@@ -112,10 +117,62 @@ class DraftModelProposer:
         return DraftToken(token, (greedy, band), 0.4 + 0.6 * (band + 0.8) / _CONFIDENCE_BANDS)
 
 
-def _last_token(seq: SequenceState) -> Segment:
+class DraftLayerProposer(DraftModelProposer):
+    """Samples from the model's own layer for multi-token prediction.
+
+    At each position the layer takes the model's hidden state and the next token, and predicts the
+    token after that. For further ones, its own hidden state stands in for the model's.
+    """
+
+    def __init__(self, runner: Runner, layer: LayerExecutor) -> None:
+        super().__init__(runner)
+        self._layer = layer
+        self._newest = WeakKeyDictionary[SequenceState, Tensor]()  # For the last step's sequences.
+
+    def follow(self, seqs: Sequence[SequenceState], batch: Batch) -> None:
+        """Fills the layer's pages for a step, once its tokens have been sampled."""
+        rows = {
+            seq: first + len(seq.tokens) - 2 - segment.start
+            for seq, segment, first in zip(seqs, batch.segments, batch.bounds, strict=False)
+            if seq.output.token_ids and seq.left == 1 and not seq.output.finished()
+        }
+        rows = rows if len(rows) <= MOST_KEPT_ROWS else {}
+        shifted = Batch(list(map(_next_tokens, seqs, batch.segments)))
+        kept = self._runner.follow_with_layer(shifted, list(rows.values()))
+        self._newest = WeakKeyDictionary(zip(rows, kept, strict=True))
+
+    def propose(self, proposals: Sequence[Proposal]) -> list[DraftToken | None]:
+        tokens: dict[Proposal, DraftToken | None] = dict.fromkeys(proposals)
+        able = [each for each in proposals if each.seq in self._newest]
+        if not (able and self._runner.head_is_pinned):  # It would be read for every token.
+            return list(tokens.values())
+        seqs = [_extended(each) for each in able]
+        if depth := len(able[0].drafted):
+            batch = Batch([_last_token(seq, behind=1) for seq in seqs])
+            rows = self._layer.extend(batch, [cast(Tensor, each.hidden) for each in able])
+        else:
+            rows = [self._newest[each.seq] for each in able]
+        for each, seq, (row, hidden) in zip(able, seqs, self._layer.finish(rows), strict=True):
+            each.hidden = hidden
+            if token := self._pick(seq, row):
+                # The layer was trained for the first, so later ones are right less often.
+                tokens[each] = token._replace(kind=(token.kind, min(depth, 2)))
+        return list(tokens.values())
+
+
+def _last_token(seq: SequenceState, behind: int = 0) -> Segment:
     """A draft leaves a recurrent state as it is."""
-    segment, state = seq.segment(seq.tokens[-1:], len(seq.tokens) - 1), seq.kv.state
+    segment, state = seq.segment(seq.tokens[-1:], len(seq.tokens) - 1 - behind), seq.kv.state
+    segment = replace(segment, embeddings=())
     return replace(segment, state=state._replace(firm=state.taken)) if state else segment
+
+
+def _next_tokens(seq: SequenceState, segment: Segment) -> Segment:
+    """At each position, the token that follows it. After a rejected token, any will do."""
+    known = seq.tokens[segment.start + 1 : segment.end + 1]
+    embeddings = [each._replace(start=each.start - 1) for each in segment.embeddings]
+    token_ids = [*known, *segment.token_ids[len(known) :]]
+    return replace(segment, token_ids=token_ids, adapter=None, embeddings=embeddings)
 
 
 def _extended(proposal: Proposal) -> SequenceState:

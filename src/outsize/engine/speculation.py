@@ -8,7 +8,14 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from outsize.engine.drafts import DraftModelProposer, PromptLookup, Proposal, Proposer
+from outsize.engine.drafts import (
+    DraftLayerProposer,
+    DraftModelProposer,
+    PromptLookup,
+    Proposal,
+    Proposer,
+)
+from outsize.engine.model_input import ModelInput
 from outsize.engine.request import SequenceState
 from outsize.engine.scheduler import Scheduler
 from outsize.engine.speculation_cost import SpeculationCostModel
@@ -33,6 +40,8 @@ class Speculator:
         self.draft_tokens = Counter({"accepted": 0, "rejected": 0})
         self._runner = runner
         self._lookup, self._model = PromptLookup(), DraftModelProposer(runner)
+        if runner.draft_layer:
+            self._model = DraftLayerProposer(runner, runner.draft_layer)
         self._cost_models: dict[bool, SpeculationCostModel] = {}  # By whether a draft is loaded.
         self._idle_steps = self._sequences = 0
         self._started = self._loaded_at = self._rests_until = 0.0
@@ -52,6 +61,11 @@ class Speculator:
             self._runner.workspace_floor = rows
         self._extend(proposals, scheduler)
         return {proposal.seq: proposal for proposal in proposals if proposal.drafted}
+
+    def follow(self, step: ModelInput) -> None:
+        """Comes after a step's sampling, and before its pages are saved or freed."""
+        if isinstance(self._model, DraftLayerProposer):
+            self._model.follow([seq for seq, *_ in step.work], step.batch)
 
     def observe(self, accepted: Mapping[Proposal, int], verifying: float) -> None:
         """How many tokens of each proposal were accepted, and how long the pass took."""

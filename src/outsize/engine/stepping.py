@@ -118,6 +118,8 @@ class Stepper:
                     updates.append(TokenUpdate(seq.request, output, "", 0))
         for proposal, count in accepted.items():
             proposal.seq.computed += count
+        if self.speculator:
+            self.speculator.follow(step)
         self.scheduler.drop_finished()
         return updates + [self._fail(*failure) for failure in failed.items()], accepted
 

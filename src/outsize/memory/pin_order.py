@@ -38,6 +38,7 @@ class PinOrder:
     for good. Those are used where they lie, and claim nothing.
 
     With `whole`, matrices are left out whole, the largest first, for a CPU that may multiply them.
+    With `pins_head`, the head is always in memory, as a draft that shares it needs.
     """
 
     def __init__(
@@ -45,6 +46,7 @@ class PinOrder:
         weights: Sequence[Weight],
         resident: Callable[[Slab], int | None] | None = None,
         whole: bool = False,
+        pins_head: bool = False,
     ) -> None:
         self.experts, others = Experts(weights, resident), (Role.EXPERT, Role.TABLE)
         self.dense = dense = [weight for weight in weights if weight.role not in others]
@@ -55,10 +57,13 @@ class PinOrder:
             [slab for slab in kind if slab not in self.held]
             for kind in (vectors, scan_order(dense), lookups)
         )
-        self.slabs = [*vectors, *(_by_matrix(dense) if whole else spread(scan)), *lookups]
+        head = set(_slabs(dense, Role.HEAD) if pins_head else ())
+        order = _by_matrix(dense) if whole else spread(scan)
+        self.slabs = [*vectors, *sorted(order, key=lambda slab: slab not in head), *lookups]
         self.offsets = [0, *accumulate(slab.size for slab in self.slabs)]
         self.scanned_count = len(vectors) + len(scan)
-        self.required_bytes = footprint(self.offsets[len(vectors)]) + self.experts.least_bytes
+        required = len(vectors) + len(head - self.held.keys())
+        self.required_bytes = footprint(self.offsets[required]) + self.experts.least_bytes
         self.scanned_bytes = self.offsets[self.scanned_count]
         self.total_bytes = footprint(self.offsets[-1]) + self.experts.total_bytes
         self.slot_bytes = max((slab.size for slab in self.slabs), default=0)

@@ -120,10 +120,12 @@ def build_decoder(
     def embed(ops: Ops, batch: Batch) -> Tensor:
         return _scaled(ops, ops.embed(table, batch), variant.embedding_scale)
 
-    def head(ops: Ops, hidden: Tensor) -> Tensor:
-        (logits,) = ops.linear(residual.collapse(ops, hidden), output)
-        logits = _scaled(ops, logits, variant.logit_scale)
+    def unembed(ops: Ops, x: Tensor) -> Tensor:
+        logits = _scaled(ops, ops.linear(x, output)[0], variant.logit_scale)
         return ops.softcap(logits, variant.logit_cap) if variant.logit_cap else logits
+
+    def head(ops: Ops, hidden: Tensor) -> Tensor:
+        return unembed(ops, residual.collapse(ops, hidden))
 
     return Model(
         embed,
@@ -139,6 +141,8 @@ def build_decoder(
         weights.alternatives,
         residual.width,
         residual.expand,
+        residual.collapse,
+        unembed,
     )
 
 

@@ -156,6 +156,9 @@ class Model:
     # residual streams. `expand` makes them from the embeddings, and `head` takes them.
     residual_size: int
     expand: Callable[[Ops, Tensor, Batch], Tensor]
+    # The two halves of `head`, which a draft layer uses apart: to an embedding's width, and on.
+    collapse: Callable[[Ops, Tensor], Tensor]
+    unembed: Callable[[Ops, Tensor], Tensor]
     _divisions: dict[frozenset[str], tuple["Model", "Model"]] = field(
         default_factory=dict, init=False
     )
@@ -202,6 +205,10 @@ class Model:
     @cached_property
     def whole_pins(self) -> PinOrder:
         return PinOrder(self.weights, whole=True)
+
+    @cached_property
+    def pins_with_head(self) -> PinOrder:
+        return PinOrder(self.weights, pins_head=True)
 
     @cached_property
     def sizing(self) -> Sizing:

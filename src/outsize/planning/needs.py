@@ -10,6 +10,7 @@ from outsize.memory.kv import KVCache, PageLayout, group_windows
 from outsize.memory.pin_order import PinOrder
 from outsize.memory.ring import ring_bytes
 from outsize.memory.workspace import allocation_bytes
+from outsize.models.draft_layer import DraftLayer
 from outsize.models.model import Model
 from outsize.options.training import MAX_RANK
 from outsize.system.sizes import round_up
@@ -47,6 +48,9 @@ class Needs:
         models = list(filter(None, [model, draft]))
         sizings = [each.sizing for each in models]
         traces = [ops for each in sizings for ops in (each.embedding, *each.blocks)]
+        pins = model.pins
+        if isinstance(draft, DraftLayer):
+            traces, pins = [*traces, draft.entry(model)], model.pins_with_head
         block_bytes = max(ops.peak + gpu * ops.prepared_bytes for ops in traces)
         head_bytes = max(each.head.peak + gpu * each.head.prepared_bytes for each in sizings)
         if gpu:  # There quantised matmuls take fp32, and adapters and sampling need room too.
@@ -59,7 +63,7 @@ class Needs:
         windows = group_windows(_caches(whole or model), model.context)
         return cls(
             model.context,
-            pins := model.pins,
+            pins,
             PageLayout(_caches(*models), kv_format, windows=windows),
             allocation_bytes(4 * max(each.residual_size for each in models)),
             block_bytes,

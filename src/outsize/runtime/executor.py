@@ -46,35 +46,19 @@ class Executor:
     ) -> HiddenStates:
         """Fills the batch's KV pages. Only a `resident` model can use its weights out of turn at no
         cost. A GPU need not be waited for if logits will be."""
-        model, backend, store = self.model, self._backend, self._store
-        workspace, ops = store.workspace, self._ops(batch.adapters)
+        model, workspace, ops = self.model, self._store.workspace, self.ops(batch.adapters)
         request_rows(ops, model.tables, batch)
         workspace.top = 0
         hidden, top = workspace.take(len(batch), model.residual_size), workspace.top
-        self._embed(ops, batch, hidden)
-        if spilled := store.spilled:
-            spilled.begin([c for each in model.blocks for c in each.caches], batch.by_tier[0].spans)
+        self._backend.copy(hidden, model.expand(ops, self.embed(ops, batch), batch))
 
         # Of a long step, few tokens are scored, and only those need the last block's second half.
         unfinished, is_long = None, len(batch) > MOST_STREAMS
-        blocks: list[Callable[[Ops, Tensor, Batch], Tensor]] = list(model.blocks)
-        if resident and is_long and blocks and isinstance(last := blocks[-1], Halved):
-            unfinished, blocks[-1] = last, last.mix
-
-        def run_blocks() -> None:
-            for block in blocks:
-                before_block()
-                workspace.top = top
-                backend.copy(hidden, block(ops, hidden, batch))
-
-        if blocks:
-            backend.perform(run_blocks, store, ops, batch)
-        if spilled:
-            spilled.end()
-        if waits:
-            backend.space.finish()
-        self.attention_seconds += ops.attention_seconds
-        return HiddenStates(batch, hidden, top, unfinished)
+        if resident and is_long and model.blocks and isinstance(last := model.blocks[-1], Halved):
+            unfinished = last
+        states = HiddenStates(batch, hidden, top, unfinished)
+        self._run_blocks(ops, states, before_block, waits)
+        return states
 
     def logits(self, hidden: HiddenStates, rows: Sequence[int], draws: Draws = ()) -> Scores:
         """The logits and log-probabilities that follow the token in each of `rows`. Each pair is
@@ -87,7 +71,7 @@ class Executor:
         for first in range(0, len(rows), self.head_rows):
             part = slice(first, first + self.head_rows)
             chosen = self.gather(hidden, rows[part])
-            ops = self._ops([hidden.batch.adapters[row] for row in rows[part]])
+            ops = self.ops([hidden.batch.adapters[row] for row in rows[part]])
             yield from self._backend.rows(head, chosen, self._store, ops, draws[part])
 
     def gather(self, hidden: HiddenStates, rows: Sequence[int]) -> Tensor:
@@ -102,13 +86,13 @@ class Executor:
                 backend.copy(chosen[start:end], hidden.values[start + skipped : end + skipped])
         if hidden.unfinished and rows:
             top = workspace.top
-            ops = self._ops([hidden.batch.adapters[row] for row in rows])
+            ops = self.ops([hidden.batch.adapters[row] for row in rows])
             backend.copy(chosen, hidden.unfinished.feed(ops, chosen))
             workspace.top = top
         return chosen
 
-    def _embed(self, ops: EagerOps, batch: Batch, out: Tensor) -> None:
-        """Writes the first block's input."""
+    def embed(self, ops: EagerOps, batch: Batch) -> Tensor:
+        """The batch's embeddings, of which some may be ready made."""
         model, backend, given = self.model, self._backend, batch.embeddings
         if sum(len(rows) for _, rows, _ in given) < len(batch):
             embedded = model.embed(ops, batch)
@@ -116,10 +100,37 @@ class Executor:
             embedded = ops.take(len(batch), model.hidden_size)
         for first, rows, on_device in given:
             (backend.copy if on_device else backend.put)(embedded[first : first + len(rows)], rows)
-        backend.copy(out, model.expand(ops, embedded, batch))
+        return embedded
 
-    def _ops(self, adapters: Sequence[Adapter | None]) -> EagerOps:
+    def ops(self, adapters: Sequence[Adapter | None]) -> EagerOps:
+        """For rows under those adapters, with this model's weights."""
         ops = self._backend.ops(self._store, adapters)
         if ops.compute.on_gpu:
             ops.fuse_for(self.model.main_format)
         return ops
+
+    def _run_blocks(
+        self, ops: EagerOps, states: HiddenStates, before_block: Callable[[], None], waits: bool
+    ) -> None:
+        """From the first block's input, in place."""
+        (batch, hidden, top, unfinished), backend, store = states, self._backend, self._store
+        if spilled := store.spilled:
+            caches = [cache for block in self.model.blocks for cache in block.caches]
+            spilled.begin(caches, batch.by_tier[0].spans)
+        blocks: list[Callable[[Ops, Tensor, Batch], Tensor]] = list(self.model.blocks)
+        if unfinished:
+            blocks[-1] = unfinished.mix
+
+        def run_blocks() -> None:
+            for block in blocks:
+                before_block()
+                store.workspace.top = top
+                backend.copy(hidden, block(ops, hidden, batch))
+
+        if blocks:
+            backend.perform(run_blocks, store, ops, batch)
+        if spilled:
+            spilled.end()
+        if waits:
+            backend.space.finish()
+        self.attention_seconds += ops.attention_seconds

@@ -34,6 +34,7 @@ from outsize.reporting.progress import log
 from outsize.runtime.backends import Backend, CpuBackend, GpuBackend
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.model_planner import ModelPlanner
+from outsize.runtime.packed_layer import PackedLayer, without_layer_if_faulty
 from outsize.runtime.runner import DraftModel, Runner
 from outsize.system.files import is_in_memory
 from outsize.system.sizes import MIB, format_size
@@ -52,6 +53,9 @@ def pack(files: ModelFiles, out: Path | None = None) -> Path:
         files.pack_into(out)
     else:
         files.packed()
+    with without_layer_if_faulty():
+        if layer := PackedLayer.find(files):
+            layer.pack_into(out) if out else layer.packed()
     return out or files.folder
 
 
@@ -85,11 +89,12 @@ def _prepare(planner: ModelPlanner) -> None:
         planner.plan()
     for each in filter(None, [planner.files, planner.files.draft]):
         each.prepare()
+    planner.prepare_layer()
 
 
 def _capacity(planner: ModelPlanner, plan: Plan) -> int:
     """In RAM, a self-speculative draft borrows from the weights. Any other has its own room."""
-    draft = planner.draft if plan.gpu else planner.files.draft
+    draft = planner.draft if plan.gpu else planner.other_draft
     return plan.capacity + (planner.placed(draft).pins.total_bytes if draft else 0)
 
 
@@ -120,7 +125,8 @@ def _load(planner: ModelPlanner, plan: Plan, pool: Pool, experts: bool = True) -
     identity, cpu = _identity(planner, plan), files.options.processor.start()
     needs, model = planner.needs(), planner.placed(files, on_cpu)
     # Pages are laid out by the caches of the very models that will run.
-    needs = needs.for_models(model, planner.placed(files.draft) if files.draft else None)
+    other = planner.other_draft
+    needs = needs.for_models(model, planner.placed(other) if other else None)
     if on_cpu:
         needs = replace(needs, pins=PinOrder([w for w in model.weights if w.name not in on_cpu]))
     elif files.options.placement == "dynamic":
@@ -161,7 +167,7 @@ def _identity(planner: ModelPlanner, plan: Plan) -> bytes:
     files = planner.files
     numerics = planner.accelerator.numerics if planner.accelerator else ""
     identity = files.identity() + numerics.encode()
-    identity += files.draft.identity() if files.draft else b""
+    identity += other.identity() if (other := planner.other_draft) else b""
     if plan.cpu:  # The two processors round differently.
         identity += digest(sorted(plan.cpu.names)).encode()
     return identity
@@ -169,7 +175,7 @@ def _identity(planner: ModelPlanner, plan: Plan) -> bytes:
 
 def _open_draft(planner: ModelPlanner, pool: Pool) -> DraftModel | None:
     """The model's own is only ever a gain, so it is not worth a download, or an error."""
-    draft, is_self = planner.draft, planner.draft is not planner.files.draft
+    draft, is_self = planner.draft, planner.draft is not planner.other_draft
     if not draft or (is_self and draft.needs_download):
         return None
     try:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Self
 from weakref import WeakKeyDictionary
 
@@ -12,7 +12,6 @@ from outsize.errors import BudgetError, OutsizeError
 from outsize.formats.layouts import BF16, COMPRESSED
 from outsize.gpu.slabs import on_device
 from outsize.memory.weight import LOSSLESS, Role
-from outsize.models.families import build_model
 from outsize.models.model import Model
 from outsize.options.loading import PLACEMENTS
 from outsize.planning.coherent import with_both_memories
@@ -24,12 +23,13 @@ from outsize.planning.needs import Needs
 from outsize.planning.plan import Budget, Plan
 from outsize.planning.planner import STEP_TOKENS, make_plan
 from outsize.planning.probe import PROBE_BYTES
-from outsize.planning.self_draft import self_draft_pays
+from outsize.planning.self_draft import draft_layer_pays, self_draft_pays
 from outsize.reporting.progress import log
 from outsize.runtime.accelerator import Accelerator, find_accelerator
 from outsize.runtime.device_choice import choose_gpu
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
+from outsize.runtime.packed_layer import PackedLayer, without_layer_if_faulty
 from outsize.runtime.packed_model import PackedModel
 from outsize.system.files import is_in_memory
 from outsize.system.sizes import MIB, format_size
@@ -51,7 +51,8 @@ class ModelPlanner:
         self, files: ModelFiles, accelerator: Accelerator | None = None, models: int = 1
     ) -> None:
         self.files, self.accelerator, self._models = files, accelerator, models
-        self.draft = files.draft  # Or the model itself in `q4`, if `plan` finds that it pays.
+        # Or else, if `plan` finds that it pays, the model's `layer` or the model itself in `q4`.
+        self.draft = files.draft
         self._options, self._may_compress = files.options, files.options.compression
 
     @classmethod
@@ -73,11 +74,35 @@ class ModelPlanner:
         _suggest_placement(times, files.options.placement)
         return cls(files, accelerator, models)
 
+    @cached_property
+    def layer(self) -> PackedLayer | None:
+        """The checkpoint's layer for multi-token prediction, if it may be the draft. Ranks go
+        without, since the last block's hidden states do not all come back to rank 0."""
+        files, options = self.files, self._options
+        if options.speculation and not (files.draft or files.shard.name or options.ranks.size > 1):
+            with without_layer_if_faulty():
+                return PackedLayer.find(files)
+        return None
+
+    @property
+    def other_draft(self) -> PackedModel | None:
+        """The draft, unless it is the model itself. It has its own room, and its own keys."""
+        is_other = self.draft is self.files.draft or isinstance(self.draft, PackedLayer)
+        return self.draft if is_other else None
+
+    def prepare_layer(self) -> None:
+        """Finds or packs the layer's weights, if it is to draft."""
+        if (layer := self.layer) and self.plan() and self.draft is layer:
+            self.layer = None
+            with without_layer_if_faulty():
+                layer.prepare()
+                self.layer = layer
+
     def plan(self) -> Plan:
         """Raises if the model cannot run within its budgets."""
+        self.draft = self.files.draft
         files, needs = self.files, self.choose_compression()
-        self.draft = files.draft
-        plan = self._with_self_draft(self.divide(needs), needs)
+        plan = self._with_self_draft(self._with_layer(self.divide(needs), needs), needs)
         if plan.from_disk and files.copy_to_stream():
             return self.plan()
         if plan.from_disk and is_in_memory(place := files.weights_place):
@@ -90,7 +115,7 @@ class ModelPlanner:
     def needs(self) -> Needs:
         files, on_gpu = self.files, bool(self.accelerator)
         sizes = [folder.size for folder in files.adapter_folders]
-        draft = self.placed(files.draft) if files.draft else None
+        draft = self.placed(other) if (other := self.other_draft) else None
         model, kv_format = self.placed(files), self._options.kv_format
         needs = Needs.of(model, kv_format, sizes, draft, on_gpu, files.whole)
         return replace(needs, inbox_bytes=on_gpu * files.shard.inboxes * needs.hidden_bytes)
@@ -104,7 +129,7 @@ class ModelPlanner:
         if not on_cpu and stored in _EXPANDED:
             return _EXPANDED[stored]
         own = {w.name: w if w.name in on_cpu else on_device(w) for w in packed.whole.weights}
-        model = packed.shard.cut(build_model(packed.config, lambda name, *_: own[name]))
+        model = packed.shard.cut(packed.declare(lambda name, *_: own[name]))
         return model if on_cpu else _EXPANDED.setdefault(stored, model)
 
     def forecast(self, plan: Plan, workload: Workload = USUAL) -> Forecast:
@@ -152,6 +177,20 @@ class ModelPlanner:
             log.info("Streaming without compression, which needs the checkpoint and more disk.")
             files.select("original")
         return self.needs()
+
+    def _with_layer(self, plan: Plan, needs: Needs) -> Plan:
+        """It never shortens the context, nor changes which weights the CPU has, and so the bits."""
+        if _cpu_weights(plan) or not (layer := self.layer):
+            return plan
+        self.draft, gpu = layer, self.accelerator
+        with suppress(BudgetError):
+            beside = self.divide(self.needs())
+            fits = beside.max_model_len >= plan.max_model_len and not _cpu_weights(beside)
+            pays = fits and draft_layer_pays(plan, beside, needs, layer.model)
+            if pays and (not gpu or not layer.is_ready or gpu.can_run(self.placed(layer))):
+                return beside
+        self.draft = None
+        return plan
 
     def _with_self_draft(self, plan: Plan, needs: Needs) -> Plan:
         """In RAM, the draft takes its room from the weights when it is wanted. On a GPU it gets
@@ -235,7 +274,7 @@ class ModelPlanner:
         budget, lane = self._budget(), 0
         needs = replace(needs, pins=self.placed(self.files).whole_pins)
         plan = self._plan_gpu(needs, budget, self_draft, shares=True)
-        if is_all_on_device(plan) and not (plan.experts or self.files.draft or self_draft):
+        if is_all_on_device(plan) and not (plan.experts or self.other_draft or self_draft):
             room = needs.full_workspace_bytes(tokens := min(LANE_TOKENS, plan.step_tokens))
             with suppress(BudgetError):
                 if is_all_on_device(apart := self._plan_gpu(needs, budget, room, shares=True)):
@@ -251,7 +290,7 @@ class ModelPlanner:
         shares: bool = False,
     ) -> Plan:
         assert self.accelerator
-        reserved += self.placed(draft).pins.total_bytes if (draft := self.files.draft) else 0
+        reserved += self.placed(draft).pins.total_bytes if (draft := self.other_draft) else 0
         vram = self.accelerator.vram // self._models
         return make_gpu_plan(
             needs, budget, vram, self.files.model.weights, reserved, on_cpu, shares
@@ -263,7 +302,7 @@ class ModelPlanner:
         if self.accelerator:
             own = files.shard.staged_bytes(files.model, STEP_TOKENS[0])
         else:
-            own = files.draft.model.pins.total_bytes if files.draft else 0
+            own = draft.model.pins.total_bytes if (draft := self.other_draft) else 0
         reserve, disk = budget.reserve + others + own, budget.spill_disk // self._models
         return replace(budget, reserve=reserve, spill_disk=disk)
 

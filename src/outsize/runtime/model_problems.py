@@ -25,6 +25,7 @@ from outsize.kernels.types import (
 from outsize.memory.store import Run, Store
 from outsize.memory.weight import Weight
 from outsize.memory.workspace import Workspace
+from outsize.models.draft_layer import DraftLayer
 from outsize.models.model import Model
 from outsize.ops.batch import ONE_TOKEN
 from outsize.ops.compute import null_compute
@@ -70,6 +71,8 @@ def model_problems(
         store.workspace.top = top
         block(ops, hidden, ONE_TOKEN)
     model.head(ops, hidden)
+    if isinstance(model, DraftLayer):
+        model.enter(ops, ops.take(1, model.hidden_size), model.state(model, ops, hidden), ONE_TOKEN)
     return list(dict.fromkeys(calls.problems))
 
 

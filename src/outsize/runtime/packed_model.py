@@ -55,6 +55,8 @@ class PackedModel:
     used in place, unless the cache has a packed copy of them already.
     """
 
+    part = ""  # For weights that are stored beside a model's: their folder within its own.
+
     @without_collecting()
     def __init__(self, model: str | Source, options: Options) -> None:
         self.options, self.shard = options, Shard()
@@ -63,7 +65,7 @@ class PackedModel:
         root = self.cache.root
         self.profile = HardwareProfile(root, options.hardware)
         self._wholes: dict[Weight, Weight] = {}  # For the parts of weights in `model`.
-        self.packed_as, self.folder = "original", self.source.folder
+        self.packed_as, self.folder = "original", self.source.folder / self.part
         self.can_pack = not (self.source.folder / MANIFEST_FILE).exists()
         self.always_copies = False
         self._manifest: Manifest | None = None
@@ -78,6 +80,9 @@ class PackedModel:
             self.select(options.weights or "original")
         else:
             self._find_packed()
+
+    def declare(self, make_weight: MakeWeight) -> Model:
+        return build_model(self.config, make_weight)
 
     def prepare(self) -> None:
         """Downloads or packs whatever has to be, and finds each weight's true format."""
@@ -281,7 +286,7 @@ class PackedModel:
         """From now on it stands for the weights at that precision, whether stored yet or not."""
         self.packed_as, self._manifest, self._in_place = precision, None, None
         self._is_outdated = False  # Whether the cache has a copy of other weights.
-        self.folder = self.cache.folder_for(self.source.name, precision)
+        self.folder = self.cache.folder_for(self.source.name, precision) / self.part
         stamp = self.source.fingerprint()
         with suppress(ModelError):
             manifest = read_packed(self.folder)
@@ -297,9 +302,8 @@ class PackedModel:
         """The model as it would be once packed."""
         stated, quantisation = self._likely_format(), self._quantisation
         known = _FORECASTS.setdefault(self.source, {})
-        if (
-            key := digest([self.config.values, stated.name, precision, self.options.int8])
-        ) not in known:
+        key = digest([self.config.values, stated.name, precision, self.options.int8, self.part])
+        if key not in known:
             lay_out: Callable[..., Weight] = partial(Weight.lay_out, precision=precision)
             if precision == "q4":  # The mix has to see the whole model first.
                 lay_out = Mix(self._forecast("original").weights, precision).lay_out
@@ -320,7 +324,7 @@ class PackedModel:
                 weight.format = weight.format.with_int8
             return weight
 
-        return build_model(self.config, with_int8 if self.options.int8 else make_weight)
+        return self.declare(with_int8 if self.options.int8 else make_weight)
 
     def _locator(self) -> TensorLocator:
         """It is large, and so it is not kept."""
@@ -329,7 +333,7 @@ class PackedModel:
         return TensorLocator(self.source, *stored, self._quantisation, model.alternatives)
 
     def _packing(self) -> Packing:
-        return Packing(self._locator(), self.packed_as)
+        return Packing(self._locator(), self.packed_as, side_files=not self.part)
 
     def _likely_format(self) -> Format:
         """That of the first shard's largest tensor, or before a download, the config's."""

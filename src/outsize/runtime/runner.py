@@ -9,6 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from torch import Tensor
+
 from outsize.errors import DamagedError, ModelError
 from outsize.memory.arena import footprint
 from outsize.memory.drive import SlabSource
@@ -17,8 +19,10 @@ from outsize.memory.kv import KVPages
 from outsize.memory.kv_spill import SpilledPages
 from outsize.memory.pool import Pool
 from outsize.memory.store import Store
+from outsize.memory.weight import Role
 from outsize.memory.weight_cache import WeightCache
 from outsize.memory.workspace import Workspace
+from outsize.models.draft_layer import DraftLayer
 from outsize.models.model import Model
 from outsize.ops.batch import Batch, Segment
 from outsize.planning.needs import Needs
@@ -30,6 +34,7 @@ from outsize.runtime.backends import Backend, Draws, GpuBackend, Scores
 from outsize.runtime.executor import Executor, HiddenStates
 from outsize.runtime.expert_scores import read_scores, write_scores
 from outsize.runtime.lane import Lane
+from outsize.runtime.layer_executor import LayerExecutor
 
 SCORES_SECONDS = 300  # How often experts' scores are saved, in case the process is killed.
 
@@ -38,7 +43,8 @@ class DraftModel(NamedTuple):
     """A second model in the pool, which proposes tokens for speculative decoding.
 
     A self-speculative one is the model itself in `q4`. It shares the model's keys and values, and
-    so may come and go. Any other has its own in the same pages, and so runs on every batch.
+    so may come and go. Any other has its own in the same pages, and so runs on every batch:
+    a model before the step, and a `DraftLayer` after it.
     """
 
     model: Model
@@ -83,9 +89,13 @@ class Runner:
             pool, needs.pins, source, plan.ring_slots, workspace, kv, spilled, plan.adapters, limit
         )
         self.executor = Executor(model, backend, store, needs.head_rows(plan.step_tokens))
+        self.draft_layer: LayerExecutor | None = None
+        self._head_slabs = [s for w in needs.pins.dense if w.role is Role.HEAD for s in w.slabs]
         if draft:
             own = Store(draft.weights, workspace, kv, spilled, store.adapters)
             self._draft_executor = Executor(draft.model, backend, own)
+            if isinstance(draft.model, DraftLayer):
+                self.draft_layer = LayerExecutor(draft.model, backend, own, self.executor)
         if draft and draft.is_self:
             for cache, shared in zip(draft.model.caches, model.caches, strict=True):
                 kv.layout.alias(cache, shared)
@@ -111,6 +121,11 @@ class Runner:
     def draft_is_loaded(self) -> bool:
         return len(self.store.in_use) > 1
 
+    @property
+    def head_is_pinned(self) -> bool:
+        """Plans with a draft layer see to that, unless a placement orders the weights itself."""
+        return all(map(self.store.weights.find, self._head_slabs))
+
     def load(self, experts: bool = True) -> None:
         """Reads the weights that stay in memory. Without `experts`, those wait to be chosen."""
         if self._scores_file:
@@ -119,8 +134,10 @@ class Runner:
         total = self.plan.pinned + on_cpu if experts else None
         with Span("phase", "loading"), bar("Loading", total) as progress:
             if self._draft and not self._draft.is_self and (error := self._load_draft()):
-                # Not as damage, or the model itself would be packed again.
-                raise ModelError(str(error)) from error
+                if not self.draft_layer:  # Not as damage, or the model would be packed again.
+                    raise ModelError(str(error)) from error
+                self._drop_draft(error)
+                self.identity += b"unfilled"  # Its pages still have room for the layer's keys.
             for store in self._stores:
                 store.settle(self._workspace_bytes(1, 1), progress.update)
                 if experts:
@@ -134,9 +151,7 @@ class Runner:
         if self.store.spare(self.plan.workspace, self._draft.weights) < 0:
             return
         if error := self._load_draft():
-            log.warning("Decoding without a draft. %s", error)
-            self._draft.weights.close()
-            self._draft = None
+            self._drop_draft(error)
 
     def unload_self_draft(self) -> None:
         """The pool takes its memory back as the model wants it."""
@@ -160,7 +175,8 @@ class Runner:
         `scored` token. Each pair is good until the next is asked for."""
         if self._is_resident() and not self.store.spilled:
             batch = self._backend.padded(batch, self.plan.step_tokens)
-        return self.executor.logits(self._forward(batch, scored), scored, draws)
+        self._hidden = self._forward(batch, scored)
+        return self.executor.logits(self._hidden, scored, draws)
 
     def start(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Callable[[], Scores]:
         """As `run`, in two halves. Steps are finished in the order that they were started."""
@@ -175,6 +191,14 @@ class Runner:
     def run_draft(self, batch: Batch) -> Scores:
         """As `run`, for every token, with the draft model. `make_room` must come first."""
         return self._draft_executor.logits(self._forward_draft(batch), range(len(batch)))
+
+    def follow_with_layer(self, batch: Batch, rows: Sequence[int]) -> list[Tensor]:
+        """Runs the draft layer once all of a step's scores have been read. `batch` has the tokens
+        that follow the step's. It gives those `rows`, to draft from."""
+        assert self.draft_layer
+        if len(batch) < (padded := len(self._hidden.batch)):
+            batch = self._backend.padded(batch, padded)
+        return self.draft_layer.follow(self._hidden, batch, rows)
 
     def forget_sequences(self, keep_memory: bool = False) -> None:
         """Frees every KV page and adapter. `keep_memory` spares the next pages their faults."""
@@ -203,11 +227,12 @@ class Runner:
         self.make_room(len(batch), len(scored))
         if time.monotonic() - self._scores_saved > SCORES_SECONDS:
             self._save_scores()
-        if self._draft and not self._draft.is_self:
+        if self._draft and not (self._draft.is_self or self.draft_layer):
             self._forward_draft(batch)
         # Beside a lane, benchmarks/overlap.py decodes at half the speed without this wait.
         waits = not scored or self.lane is not None
-        return self.executor.forward(batch, resident=self._is_resident(), waits=waits)
+        resident = self._is_resident() and not self.draft_layer  # That needs every row finished.
+        return self.executor.forward(batch, resident=resident, waits=waits)
 
     def _forward_draft(self, batch: Batch) -> HiddenStates:
         if not self.has_self_draft:
@@ -228,6 +253,12 @@ class Runner:
             return self._draft.on_damage(error)
         store.in_use = weights, store.weights
         return None
+
+    def _drop_draft(self, error: DamagedError) -> None:
+        assert self._draft
+        log.warning("Decoding without a draft. %s", error)
+        self._draft.weights.close()
+        self._draft = self.draft_layer = None
 
     def _is_resident(self) -> bool:
         return self.store.weights.is_resident

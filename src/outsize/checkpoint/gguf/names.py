@@ -42,6 +42,8 @@ _IN_A_BLOCK = {
     "mlp.gate_up_proj": "ffn_up",
     "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    **{x: f"nextn.{x}" for x in ("enorm", "hnorm", "eh_proj")},
+    "shared_head.norm": "nextn.shared_head_norm",
 }
 _NAME = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*?)(\.weight|\.bias)?")
 

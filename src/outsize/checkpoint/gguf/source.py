@@ -110,8 +110,11 @@ class GgufSource(Source):
         # An input's scale is for rounding activations to the weights' type, which is never done.
         stems = (name.removesuffix(".weight") for name in used)
         used |= {f"{stem}.{kind}" for stem in stems for kind in ("scale", "input_scale")}
+        # A layer for multi-token prediction is read apart, and may hold copies of the model's.
+        blocks = {int(found[1]) for found in map(_BLOCK.match, used) if found}
+        blocks = {block for block in blocks if block < self._config["num_hidden_layers"]}
         for name in self._tensors.keys() - used:
-            if (block := _BLOCK.match(name)) and int(block[1]) < self._config["num_hidden_layers"]:
+            if (block := _BLOCK.match(name)) and int(block[1]) in blocks:
                 raise ModelError(
                     f"{self.name} has {name}, so it is a variant that is not supported."
                 )
