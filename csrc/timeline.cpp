@@ -27,13 +27,6 @@ void flush() {
 
 double round_up(int64_t amount, int64_t unit) { return (amount + unit - 1) / unit * unit; }
 
-double value_bytes(Format format) {
-#define OUTSIZE_CASE(name, code, bits, ...) \
-  case Format::name: return bits / 8.0;
-  switch (format) { OUTSIZE_FORMATS(OUTSIZE_CASE) }
-  return 0;
-}
-
 Arithmetic arithmetic_of(Format format, Activations activations) {
   if (activations == Activations::kFloat) return Arithmetic::kFloat;
   const bool nibbles = format == Format::kQ4 || format == Format::kQ4Z;
@@ -54,6 +47,13 @@ int64_t first_seen(const AttentionShape& shape, int64_t end) {
 }
 
 }  // namespace
+
+double value_bytes(Format format) {
+#define OUTSIZE_CASE(name, code, bits, ...) \
+  case Format::name: return bits / 8.0;
+  switch (format) { OUTSIZE_FORMATS(OUTSIZE_CASE) }
+  return 0;
+}
 
 Cost matmul_cost(Format format, int64_t tokens, int64_t rows, int64_t columns,
                  Activations activations) {

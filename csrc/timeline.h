@@ -16,6 +16,7 @@ struct Cost {
   Arithmetic arithmetic = Arithmetic::kFloat;
 };
 
+double value_bytes(Format format);
 Cost matmul_cost(Format format, int64_t tokens, int64_t rows, int64_t columns,
                  Activations activations = Activations::kFloat);
 Cost attention_cost(const AttentionArgs& args);

@@ -30,6 +30,7 @@ void bind_measuring(nb::module_& module, nb::class_<Cpu>& cpu);
 void bind_matmul(nb::module_& module, nb::class_<Cpu>& cpu);
 void bind_replay(nb::module_& module, nb::class_<Cpu>& cpu);
 void bind_sources(nb::module_& module);
+void bind_sparse(nb::class_<Cpu>& cpu);
 void bind_storage(nb::module_& module);
 void bind_tables(nb::module_& module);
 void bind_training(nb::module_& module, nb::class_<Cpu>& cpu);

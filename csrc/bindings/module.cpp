@@ -196,6 +196,7 @@ NB_MODULE(_native, module) {
   bind_rowwise(module, cpu);
   bind_sampling(module, cpu);
   bind_recurrence(module, cpu);
+  bind_sparse(cpu);
   bind_experts(module, cpu);
   bind_training(module, cpu);
   bind_replay(module, cpu);

@@ -3,12 +3,11 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings/bindings.h"
+#include "bindings/sequences.h"
 
 namespace outsize {
 namespace {
 
-using Numbers = std::vector<int64_t>;
 // The fields of a DeltaShape, and of a ConvolutionShape.
 using Sizes = std::tuple<int64_t, int64_t, int64_t, int64_t, int, float, float, float>;
 using Taps = std::tuple<int64_t, int64_t, int64_t, int64_t, bool>;
@@ -29,39 +28,6 @@ ConvolutionArgs convolution_of(const Taps& taps, const Runs& runs,
           at(given[2]),
           at(given[3]),
           at(given[4])};
-}
-
-// A batch's tokens, the addresses of its three tables and of the pages, a page's floats, and the
-// layer's offset. The runs are found anew in each replay.
-class Sequences {
- public:
-  using Given = std::array<Address, 7>;
-
-  Sequences(const Cpu& cpu, const Given& given)
-      : given_(given), tables_{cpu.input(given[1]), cpu.input(given[2]), cpu.input(given[3])} {}
-
-  template <class Body>
-  void with_runs(const Body& body) const {
-    const int32_t *positions = tables_[0].get(), *table_starts = tables_[1].get();
-    Numbers bounds, starts;
-    for (Address row = 0; row < given_[0]; ++row) {
-      if (row && table_starts[row] == table_starts[row - 1]) continue;
-      bounds.push_back(row);
-      starts.push_back(positions[row]);
-    }
-    bounds.push_back(given_[0]);
-    body(Runs{bounds.data(), starts.data(), std::ssize(starts), table_starts,
-              given_[3] ? tables_[2].get() : nullptr, at(given_[4]),
-              static_cast<int64_t>(given_[5]), static_cast<int64_t>(given_[6])});
-  }
-
- private:
-  Given given_;
-  Cpu::Input tables_[3];
-};
-
-Runs whole_runs(const Numbers& bounds, const Numbers& starts) {
-  return {bounds.data(), starts.data(), std::ssize(starts), nullptr, nullptr, nullptr, 0, 0};
 }
 
 DeltaInputArgs inputs_of(const Sizes& sizes, int64_t tokens, const std::array<Address, 5>& given) {

@@ -8,15 +8,19 @@
 #include "kernels/convolution.h"
 #include "kernels/delta_rule.h"
 #include "kernels/elementwise.h"
+#include "kernels/indexer.h"
 #include "kernels/limits.h"
 #include "kernels/linear.h"
 #include "kernels/matmul.h"
 #include "kernels/matmul_int8.h"
 #include "kernels/optimiser.h"
 #include "kernels/pack.h"
+#include "kernels/pair_rotation.h"
+#include "kernels/pooling.h"
 #include "kernels/rowwise.h"
 #include "kernels/rowwise_backward.h"
 #include "kernels/runs.h"
+#include "kernels/sparse_gradient.h"
 
 namespace outsize::OUTSIZE_ISA {
 
@@ -61,6 +65,15 @@ extern const Kernels kKernels = {
     .loss_gradient = loss_gradient,
     .adamw = adamw,
     .sum_squares = sum_squares,
+    .keep_latest = keep_latest,
+    .pool = pool,
+    .pool_gradient = pool_gradient,
+    .rope_pairs = rope_pairs,
+    .write_entries = write_entries,
+    .choose_entries = choose_entries,
+    .attend_to_entries = attend_to_entries,
+    .attend_to_window = attend_to_window,
+    .sparse_attention_gradient = sparse_attention_gradient,
     .read_memory = read_memory,
     .spin = spin,
 };

@@ -316,6 +316,16 @@ struct AdamRule {
   float centre = 0;  // What weights decay towards.
 };
 
+// These are in sparse_args.h.
+struct EntryPages;
+struct IndexArgs;
+struct LatestRows;
+struct PairRotationArgs;
+struct PoolArgs;
+struct Selection;
+struct SparseGradientArgs;
+struct SparseQueries;
+
 struct Kernels {
   void (*prepare)(Team&, const PrepareArgs&);
   void (*matmul)(Team&, const MatmulArgs&);
@@ -369,6 +379,17 @@ struct Kernels {
   void (*adamw)(Team&, const AdamRule&, float* weights, const float* gradients,
                 float* first_moments, float* second_moments, int64_t count);
   double (*sum_squares)(Team&, const float* x, int64_t count);
+
+  void (*keep_latest)(Team&, const LatestRows&);
+  void (*pool)(Team&, const PoolArgs&, float* out);
+  void (*pool_gradient)(Team&, const PoolArgs&, const float* gradient, float* to_inputs,
+                        float* to_bias);
+  void (*rope_pairs)(Team&, const PairRotationArgs&, float* out);
+  void (*write_entries)(Team&, const EntryPages&, const float* rows);
+  void (*choose_entries)(Team&, const IndexArgs&);
+  void (*attend_to_entries)(Team&, const SparseQueries&, const EntryPages&, const Selection&);
+  void (*attend_to_window)(Team&, const SparseQueries&, const LatestRows&);
+  void (*sparse_attention_gradient)(Team&, const SparseGradientArgs&);
 
   float (*read_memory)(const char* data, int64_t size, int streams, int ahead);
   double (*spin)(Arithmetic, int64_t rounds);

@@ -32,7 +32,7 @@ def simulate(small_reserves, monkeypatch):
             monkeypatch.setattr(accelerator, name, real if checked else lambda *_: [])
         return device
 
-    names = "cases", "gradient_cases", "model_cases", "recurrent_cases"
+    names = "cases", "gradient_cases", "model_cases", "recurrent_cases", "sparse_cases"
     cases = {name: getattr(accelerator, name) for name in names}
     return install
 

@@ -6,12 +6,14 @@ from support.bench import ISAS
 from support.simulator import Simulator
 
 from outsize import _native
-from outsize.formats.layouts import BF16, F32
+from outsize.formats.layouts import BF16, F16, F32, Q8
 from outsize.gpu.case_inputs import CaseInputs
 from outsize.gpu.cases import cases
 from outsize.gpu.gradient_cases import gradient_cases
 from outsize.gpu.recurrent_cases import recurrent_cases
+from outsize.gpu.sparse_cases import sparse_cases
 from outsize.kernels.cpu import CpuKernels
+from outsize.kernels.cpu_sparse import CpuSparseKernels
 from outsize.kernels.interface import KERNEL_NAMES
 from outsize.kernels.reference.experts import ExpertKernels
 from outsize.kernels.reference.fused import FusedKernels
@@ -19,13 +21,13 @@ from outsize.ops.elementwise import FUNCTIONS
 
 CASES = [case for kind in (cases, gradient_cases) for case in kind([BF16], [F32], FUNCTIONS)]
 CASES = [case for case in CASES if "q8" not in case.label]  # Only the CPU rounds to int8.
-CASES += recurrent_cases(training=True)
+CASES += recurrent_cases(training=True) + sparse_cases([F16, F32, Q8], training=True)
 
 
 def test_the_cpu_has_every_kernel_that_it_needs():
     """One that it inherited would run in PyTorch, and be left out of a replay."""
     only_gpu = {"expand", "sample", *vars(ExpertKernels), *vars(FusedKernels)} & set(KERNEL_NAMES)
-    assert set(KERNEL_NAMES) - set(vars(CpuKernels)) == only_gpu
+    assert set(KERNEL_NAMES) - {*vars(CpuKernels), *vars(CpuSparseKernels)} == only_gpu
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.kernel} {case.label}")

@@ -50,4 +50,10 @@ VARIANTS = [
         "muse_glimmer_text",
         {"attention_bias": True, "post_norm_eps": 0.1, "layer_rope_theta": [0, 1e4, 1e4]},
     ),
+    (
+        "deepseek_v32",
+        {"rope_parameters": DEEPSEEK_YARN, "attention_bias": True, "index_topk": 70}
+        | {"mlp_layer_types": ["sparse", "dense", "sparse"]},
+    ),
+    ("glm_moe_dsa", {"index_topk_pattern": "FSF", "index_topk": 9, "n_group": 1, "topk_group": 1}),
 ]

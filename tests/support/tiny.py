@@ -38,6 +38,8 @@ LATENT = {
     "qk_rope_head_dim": 12,
     "v_head_dim": 16,
 }
+# With few heads, many scores would be tied at zero, and `transformers` breaks ties as it likes.
+INDEXED = LATENT | {"index_n_heads": 20, "index_head_dim": 18, "index_topk": 21}
 GROUPED = {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "first_k_dense_replace": 1}
 RECURRENT = {
     "layer_types": ["linear_attention", "full_attention"],  # Over and over.
@@ -83,6 +85,8 @@ MIXTURES = {
         "shared_expert_intermediate_size": 22,
     },
     "deepseek_v3": LATENT | GROUPED | {"num_experts_per_tok": 3, "moe_intermediate_size": 24},
+    "deepseek_v32": INDEXED | GROUPED | {"num_experts_per_tok": 3, "moe_intermediate_size": 24},
+    "glm_moe_dsa": INDEXED | GROUPED | {"num_experts_per_tok": 3, "moe_intermediate_size": 24},
     "gpt_oss": {
         "num_local_experts": 5,
         "num_experts_per_tok": 2,

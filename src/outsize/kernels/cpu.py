@@ -7,7 +7,8 @@ from torch import Tensor
 from outsize import _native
 from outsize._native import PANEL_ROWS, AttentionShape, Routing
 from outsize.formats.layouts import F32, Format
-from outsize.kernels.interface import Kernels
+from outsize.kernels.addresses import address_of, addresses_of, sequences_of
+from outsize.kernels.cpu_sparse import CpuSparseKernels
 from outsize.kernels.types import (
     AdapterRows,
     ConvolutionShape,
@@ -28,7 +29,7 @@ from outsize.memory.kv import KVCache
 _NARROW, _WIDE, _WEIGHT = range(3)  # `HeadResult` in csrc/heads.h.
 
 
-class CpuKernels(Kernels):
+class CpuKernels(CpuSparseKernels):
     """The CPU's kernels. Each has finished when it returns."""
 
     def __init__(self, cpu: _native.Cpu) -> None:
@@ -114,10 +115,10 @@ class CpuKernels(Kernels):
         spare: Tensor | None = None,
     ) -> None:
         shape = _attention_shape(q := buffers[0], pages.cache, pages.format, scale)
-        rows = _addresses([*buffers[:5], places.positions, places.table_starts])
+        rows = addresses_of([*buffers[:5], places.positions, places.table_starts])
         self._cpu.attention(
-            shape, sinks, len(q), rows, _address(places.page_table), *pages[2:],
-            _address(places.last_seen), _query_biases(buffers[5:]),
+            shape, sinks, len(q), rows, address_of(places.page_table), *pages[2:],
+            address_of(places.last_seen), _query_biases(buffers[5:]),
         )  # fmt: skip
 
     def attention_gradient(
@@ -130,7 +131,7 @@ class CpuKernels(Kernels):
         sinks: int,
         sums: int,
     ) -> None:
-        shape, rows = _attention_shape(buffers[0], cache, format, scale), _addresses(buffers[:9])
+        shape, rows = _attention_shape(buffers[0], cache, format, scale), addresses_of(buffers[:9])
         self._cpu.attention_gradient(
             shape, rows, segments.bounds, segments.starts, sinks, sums,
             0 if segments.last_seen is None else segments.last_seen.ctypes.data,
@@ -144,19 +145,19 @@ class CpuKernels(Kernels):
         vectors: Sequence[int],
         states: States,
     ) -> None:
-        x, token_taps, out = _addresses(buffers)
-        self._cpu.convolve(shape, _sequences(states), [x, *vectors, token_taps, out])
+        x, token_taps, out = addresses_of(buffers)
+        self._cpu.convolve(shape, sequences_of(states), [x, *vectors, token_taps, out])
 
     def delta_inputs(
         self, buffers: Sequence[Tensor], shape: DeltaShape, vectors: Sequence[int]
     ) -> None:
-        *inputs, out = _addresses(buffers)
+        *inputs, out = addresses_of(buffers)
         self._cpu.delta_inputs(shape, len(buffers[0]), [*inputs, *vectors], out)
 
     def delta_rule(
         self, records: Tensor, shape: DeltaShape, skips: int, states: States, out: Tensor
     ) -> None:
-        self._cpu.delta_rule(shape, records.data_ptr(), skips, _sequences(states), out.data_ptr())
+        self._cpu.delta_rule(shape, records.data_ptr(), skips, sequences_of(states), out.data_ptr())
 
     def convolve_gradient(
         self,
@@ -165,7 +166,7 @@ class CpuKernels(Kernels):
         vectors: Sequence[int],
         runs: Segments,
     ) -> None:
-        x, token_taps, gradient, out, to_token_taps, to_sums = _addresses(buffers)
+        x, token_taps, gradient, out, to_token_taps, to_sums = addresses_of(buffers)
         given, slopes = [x, *vectors[:2], token_taps, out], [gradient, to_sums, vectors[2]]
         self._cpu.convolve_gradient(
             shape, runs.bounds, runs.starts, given, [*slopes, to_token_taps]
@@ -174,13 +175,13 @@ class CpuKernels(Kernels):
     def delta_inputs_gradient(
         self, buffers: Sequence[Tensor], shape: DeltaShape, vectors: Sequence[int]
     ) -> None:
-        (qkv, a, b, gradient, *outs), tokens = _addresses(buffers), len(buffers[0])
+        (qkv, a, b, gradient, *outs), tokens = addresses_of(buffers), len(buffers[0])
         self._cpu.delta_inputs_gradient(shape, tokens, [qkv, a, b, *vectors], gradient, outs)
 
     def delta_rule_gradient(
         self, buffers: Sequence[Tensor], shape: DeltaShape, skips: int, runs: Segments
     ) -> None:
-        records, *others, _ = _addresses(buffers)
+        records, *others, _ = addresses_of(buffers)
         self._cpu.delta_rule_gradient(shape, records, skips, runs.bounds, runs.starts, *others)
 
     def copy(self, destination: int, source: int, size: int) -> None:
@@ -218,7 +219,7 @@ class CpuKernels(Kernels):
     def rms_norm_gradient(
         self, buffers: Sequence[Tensor], gain: Vector, epsilon: float, segments: Segments, sums: int
     ) -> None:
-        (x, gradient, inverses, out), runs = _addresses(buffers), buffers[2].numel()
+        (x, gradient, inverses, out), runs = addresses_of(buffers), buffers[2].numel()
         self._cpu.rms_norm_gradient(
             x, gain.address, epsilon, runs, gain.size, gradient, inverses, out, sums
         )
@@ -230,7 +231,7 @@ class CpuKernels(Kernels):
 
     def mix_runs(self, weights: Tensor | None, x: Tensor, run: int, out: Tensor) -> None:
         shape = len(x), x.shape[1] // run, out.shape[1] // run, run
-        self._cpu.mix_runs(_address(weights), x.data_ptr(), *shape, out.data_ptr())
+        self._cpu.mix_runs(address_of(weights), x.data_ptr(), *shape, out.data_ptr())
 
     def sinkhorn(self, x: Tensor, size: int, rounds: int, epsilon: float, out: Tensor) -> None:
         self._cpu.sinkhorn(x.data_ptr(), len(x), size, rounds, epsilon, out.data_ptr())
@@ -239,10 +240,10 @@ class CpuKernels(Kernels):
         self, grouped: Tensor, routing: Routing, weights: Tensor | None, out: Tensor
     ) -> None:
         columns = out.shape[1]
-        self._cpu.combine(routing, grouped.data_ptr(), _address(weights), columns, out.data_ptr())
+        self._cpu.combine(routing, grouped.data_ptr(), address_of(weights), columns, out.data_ptr())
 
     def combine_gradient(self, buffers: Sequence[Tensor], routing: Routing) -> None:
-        grouped, weights, gradient, to_grouped, to_weights = _addresses(buffers)
+        grouped, weights, gradient, to_grouped, to_weights = addresses_of(buffers)
         self._cpu.combine_gradient(
             routing, grouped, weights, buffers[2].shape[1], gradient, to_grouped, to_weights
         )
@@ -267,25 +268,10 @@ class CpuKernels(Kernels):
         )  # fmt: skip
 
 
-def _address(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()
-
-
-def _addresses(buffers: Sequence[Tensor]) -> list[int]:
-    return [x.data_ptr() for x in buffers]
-
-
 def _query_biases(pair: Sequence[Tensor]) -> Sequence[int]:
-    return (*_addresses(pair), pair[1].shape[1] // pair[0].shape[1]) if pair else (0, 0, 0)
+    return (*addresses_of(pair), pair[1].shape[1] // pair[0].shape[1]) if pair else (0, 0, 0)
 
 
 def _attention_shape(q: Tensor, cache: KVCache, format: Format, scale: float) -> AttentionShape:
     heads, dims = q.shape[1] // cache.head_dim, (cache.head_dim, cache.value_dim)
     return AttentionShape(heads, cache.kv_heads, *dims, format.code, cache.window or 0, scale)
-
-
-def _sequences(states: States) -> Sequence[int]:
-    """What `Sequences` in csrc/bindings/recurrence.cpp is made from."""
-    places = states.places
-    tables = _addresses([places.positions, places.table_starts])
-    return places.bounds[-1], *tables, states.pages and _address(places.page_table), *states[2:]

@@ -43,6 +43,11 @@ class KVCache:
     def value_dim(self) -> int:
         return self.narrower_values or self.head_dim
 
+    @property
+    def slots(self) -> int:
+        """Of a page."""
+        return PAGE_TOKENS
+
     def page_bytes(self, format: Format) -> int:
         """csrc/kernels/kv_pages.h has the layouts."""
         if format.rotated:
@@ -50,6 +55,34 @@ class KVCache:
             return PAGE_TOKENS * self.kv_heads * groups * (4 + GROUP_COLUMNS)
         values = self.head_dim + round_up(self.value_dim, 16)
         return PAGE_TOKENS * self.kv_heads * values * format.value_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class EntryCache(KVCache):
+    """A cache for sparse attention, which reads entries singly. Each stands for `ratio` positions,
+    and is a row for each KV head. csrc/kernels/entries.h has the layout."""
+
+    ratio: int = 1
+    own_values: bool = False  # Whether a row's value follows its key, or is its first columns.
+    most_chosen: int = 0  # The most entries that a token reads, if it chooses them.
+
+    @property
+    def row_floats(self) -> int:
+        return self.head_dim + self.own_values * self.value_dim
+
+    @property
+    def slots(self) -> int:
+        """The most entries whose last positions lie in one page."""
+        return ceil_div(PAGE_TOKENS, self.ratio)
+
+    def row_bytes(self, format: Format) -> int:
+        dims = (self.head_dim, self.value_dim)[: 1 + self.own_values]
+        if format.rotated:
+            return sum(ceil_div(dim, GROUP_COLUMNS) for dim in dims) * (4 + GROUP_COLUMNS)
+        return sum(round_up(dim, 16) for dim in dims) * format.value_bytes
+
+    def page_bytes(self, format: Format) -> int:
+        return round_up(self.kv_heads * self.slots * self.row_bytes(format), 64)
 
 
 class KVGroups(NamedTuple):

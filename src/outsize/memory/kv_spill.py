@@ -3,11 +3,12 @@
 import ctypes
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate, chain, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from outsize.memory.drive import SLABS_IN_FLIGHT, ReadPattern
 from outsize.memory.io_threads import IoExecutor
 from outsize.memory.kv import (
     UNBOUNDED,
+    EntryCache,
     KVCache,
     KVGroups,
     PageLayout,
@@ -35,6 +37,7 @@ from outsize.reporting import timeline
 from outsize.system.sizes import ceil_div, round_up
 
 SEGMENT_PAGES = SEGMENT_TOKENS // PAGE_TOKENS
+Chosen = Callable[[slice], np.ndarray]  # The entries that some of a step's tokens have chosen.
 
 
 class SpillPlan(NamedTuple):
@@ -82,7 +85,7 @@ class TokenSpan(NamedTuple):
 
 @dataclass(eq=False)
 class SpilledRun:
-    """One layer's part of some consecutive pages of a sequence: whole segments of attention."""
+    """One layer's part of a sequence's pages, for some whole segments of attention."""
 
     offset: int  # The layer's, in a page.
     stride: int
@@ -92,10 +95,19 @@ class SpilledRun:
     pages: Sequence[int]
     read: range  # These two are places in `pages`.
     written: range
+    # If it has only the pages that are wanted, the place in `pages` of each from `start` on.
+    table: np.ndarray | None = None
 
     @property
     def size(self) -> int:
         return self.stride * len(self.pages)
+
+
+class _Visit(NamedTuple):
+    """A layer's turn in a pass. Its runs are not known beforehand if it chooses what to read."""
+
+    cache: KVCache
+    runs: list[SpilledRun] | None
 
 
 def spilled_page_bytes(layout: PageLayout) -> int:
@@ -136,7 +148,9 @@ class SpilledPages(PageTier):
         self._ring = Ring(spill_ring_bytes(layout, spill.ring_slots), self._fetch, space=space)
         self._io = IoExecutor(SLABS_IN_FLIGHT)
         self._file: WrittenFile | None = None
-        self._runs: dict[KVCache, list[SpilledRun]] = {}
+        self._spans: list[tuple[TokenSpan, int]] = []  # The long ones, each with its end row.
+        self._caches: set[KVCache] = set()
+        self._visits: deque[_Visit] = deque()
         self._writes: list[Future[None]] = []
 
     @property
@@ -156,7 +170,7 @@ class SpilledPages(PageTier):
     def free_all(self) -> None:
         super().free_all()
         self._ring.empty()
-        self._writes, self._runs = [], {}
+        self._writes, self._caches, self._visits = [], set(), deque()
         self._ram.keep_first(0)
         if self._file:
             self._file.close()
@@ -169,31 +183,41 @@ class SpilledPages(PageTier):
         self._io.shutdown()
 
     def begin(self, caches: Sequence[KVCache], spans: Iterable[TokenSpan]) -> None:
-        """Plans the reads of a pass that visits `caches` in order."""
-        long, row, windows = [], 0, self._layout.groups.windows
+        """Plans the reads of a pass that visits `caches` in order. Layers that share a cache each
+        add the same keys and values to it, so only the last writes them back."""
+        self._spans, row, layout = [], 0, self._layout
         for span in spans:
             row += span.end - span.start
             if span.end > self.resident_pages * PAGE_TOKENS:
-                long.append((span, row))
-        self._runs = {
-            cache: [run for each in long for run in self._divide(cache, *each)]
-            for cache in (caches if long else ())
-            if cache.kv_heads and self.plan.spills(windows[self._layout.group_of[cache]])
-        }
-        self._ring.follow(chain.from_iterable(self._runs.values()))
+                self._spans.append((span, row))
+        self._caches, self._visits = set(), deque()
+        for cache in reversed(caches if self._spans else ()):
+            if cache.kv_heads and self.plan.spills(layout.groups.windows[layout.group_of[cache]]):
+                chooses = isinstance(cache, EntryCache) and cache.most_chosen
+                runs = None if chooses else self._runs_of(cache)
+                for run in runs if runs and cache in self._caches else ():
+                    run.written = range(0)
+                self._caches.add(cache)
+                self._visits.appendleft(_Visit(cache, runs))
+        self._follow([])
 
     @property
     def in_use(self) -> bool:
         """Whether the present pass has any position on the drive."""
-        return bool(self._runs)
+        return bool(self._caches)
 
     def has_pages_of(self, cache: KVCache) -> bool:
         """The same for one layer."""
-        return cache in self._runs
+        return cache in self._caches
 
-    def visit(self, cache: KVCache) -> Iterator[tuple[SpilledRun, int]]:
+    def visit(
+        self, cache: KVCache, chosen: Chosen | None = None
+    ) -> Iterator[tuple[SpilledRun, int]]:
         """Each run is at its address until the next is asked for, and is then written back."""
-        for run in self._runs.get(cache, ()):
+        self._visits.remove(visit := next(each for each in self._visits if each.cache is cache))
+        if (runs := visit.runs) is None:
+            self._follow(runs := self._runs_of(cache, chosen))
+        for run in runs:
             address = self._ring.take(run)
             yield run, address
             write = None
@@ -228,6 +252,49 @@ class SpilledPages(PageTier):
                 offset, self._strides[offset], 0, 0, range(0), [page], range(1), range(1)
             )
             yield run, staged + self._layout.page_bytes, staged + offset, size
+
+    def _follow(self, runs: list[SpilledRun]) -> None:
+        """Reads those, and then on as far as the next layer that has yet to choose."""
+        known = takewhile(lambda visit: visit.runs is not None, self._visits)
+        self._ring.follow(chain(runs, *(visit.runs or () for visit in known)))
+
+    def _runs_of(self, cache: KVCache, chosen: Chosen | None = None) -> list[SpilledRun]:
+        if isinstance(cache, EntryCache):
+            return [run for each in self._spans for run in self._pick(cache, *each, chosen)]
+        return [run for each in self._spans for run in self._divide(cache, *each)]
+
+    def _pick(
+        self, cache: EntryCache, span: TokenSpan, end_row: int, chosen: Chosen | None
+    ) -> Iterator[SpilledRun]:
+        """Runs of only the pages that the step writes, or that hold an entry which it reads."""
+        offset, first_row = self._layout.offsets[cache], end_row - span.end + span.start
+        known, fresh = ceil_div(span.start, PAGE_TOKENS), span.start // PAGE_TOKENS
+        count, stride = span.end // cache.ratio, self._strides[offset]
+        entries = chosen(slice(first_row, end_row)) if chosen else np.arange(count)
+        is_wanted = np.arange(last := ceil_div(span.end, PAGE_TOKENS)) >= fresh
+        is_wanted[((entries[entries < count] + 1) * cache.ratio - 1) // PAGE_TOKENS] = True
+        first, step = self.resident_pages, _run_pages(stride)
+        wanted = first + np.flatnonzero(is_wanted[first:])
+        pages = span.pages[self._layout.group_of[cache] :: span.groups]
+        while len(wanted):
+            end = round_up(last, SEGMENT_PAGES)
+            if len(wanted) > step:
+                end = int(wanted[step]) // SEGMENT_PAGES * SEGMENT_PAGES
+            own, wanted = np.split(wanted, [np.searchsorted(wanted, end)])
+            table, start = np.zeros(end - first, np.int32), first * PAGE_TOKENS
+            table[own - first] = np.arange(len(own))
+            yield SpilledRun(
+                offset,
+                stride,
+                start,
+                end * PAGE_TOKENS,
+                range(first_row + max(0, start - span.start), end_row),
+                [pages[number] for number in own.tolist()],
+                range(np.searchsorted(own, known)),
+                range(np.searchsorted(own, fresh), len(own)),
+                table,
+            )
+            first = end
 
     def _divide(self, cache: KVCache, span: TokenSpan, end_row: int) -> Iterator[SpilledRun]:
         offset = self._layout.offsets[cache]

@@ -143,6 +143,7 @@ def build_decoder(
         residual.expand,
         residual.collapse,
         unembed,
+        frozen=weights.frozen,
     )
 
 

@@ -8,8 +8,10 @@ from typing import Any
 from outsize.errors import ModelError, brief
 from outsize.models import (
     deepseek_v3,
+    deepseek_v32,
     gemma3,
     glm4_moe,
+    glm_moe_dsa,
     gpt_oss,
     granite,
     granitemoe,
@@ -34,8 +36,10 @@ from outsize.system.memo import Memo
 
 FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
     "deepseek_v3": deepseek_v3.build,
+    "deepseek_v32": deepseek_v32.build,
     "gemma3_text": gemma3.build,
     "glm4_moe": glm4_moe.build,
+    "glm_moe_dsa": glm_moe_dsa.build,
     "gpt_oss": gpt_oss.build,
     "granite": granite.build,
     "granitemoe": granitemoe.build,

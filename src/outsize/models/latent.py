@@ -19,7 +19,7 @@ from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
 from outsize.ops.layers import Heads, Norm, PerHead
 
-_EPSILON = 1e-6  # DeepSeek's inner norms do not take the config's.
+INNER_EPSILON = 1e-6  # DeepSeek's inner norms do not take the config's.
 
 
 class LatentAttention:
@@ -32,7 +32,7 @@ class LatentAttention:
         weights: Weights,
         name: str,
         rotates: bool = True,
-        epsilon: float = _EPSILON,
+        epsilon: float = INNER_EPSILON,
     ) -> None:
         hidden, bias = config.count("hidden_size"), config.flag("attention_bias")
         self.heads = heads = config.count("num_attention_heads")
@@ -58,6 +58,7 @@ class LatentAttention:
         if low:
             self.q_norm = weights.norm(f"{name}.q_a_layernorm", low, epsilon)
             self.q_up = weights.linear(f"{name}.q_b_proj", queries, low)
+        self._declare_indexer(config, weights, name)
         self.kv_norm = weights.norm(f"{name}.kv_a_layernorm", self.rank, epsilon)
         stored, runs = f"{name}.kv_b_proj", (self.plain, values)
         parts = [
@@ -80,6 +81,9 @@ class LatentAttention:
             (q,) = ops.linear(ops.rms_norm(q, self.q_norm), self.q_up)
         q, k, latent = self._absorb(ops, q, kv, batch)
         return ops.per_head(ops.attention(q, k, latent, self.absorbed, batch), self.to_values)
+
+    def _declare_indexer(self, config: Config, weights: Weights, name: str) -> None:
+        """An indexer's weights are used at this point, and so must be declared here."""
 
     def _absorb(self, ops: Ops, q: Tensor, kv: Tensor, batch: Batch) -> tuple[Tensor, ...]:
         """The queries in the latent space, the keys, and the latents that those begin with."""

@@ -1,7 +1,8 @@
 """What the runtime sees of a model, and how a family declares its weights."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -35,6 +36,14 @@ class Weights:
         self.stacks: dict[str, Stack] = {}
         self.alternatives: dict[str, Stack] = {}
         self.moe_layers: list[MoE] = []
+        self.frozen: list[Weight] = []
+
+    @contextmanager
+    def freezing(self) -> Iterator[None]:
+        """For declaring weights that no gradient reaches, such as an indexer's."""
+        first = len(self.declared)
+        yield
+        self.frozen += self.declared[first:]
 
     def declare(self, name: str, role: Role, *shape: int) -> Weight:
         self.declared.append(weight := self._make(name, shape, role))
@@ -159,6 +168,8 @@ class Model:
     # The two halves of `head`, which a draft layer uses apart: to an embedding's width, and on.
     collapse: Callable[[Ops, Tensor], Tensor]
     unembed: Callable[[Ops, Tensor], Tensor]
+    # Training leaves these as they are, and gives them no adapter.
+    frozen: Sequence[Weight] = field(default=(), kw_only=True)
     _divisions: dict[frozenset[str], tuple["Model", "Model"]] = field(
         default_factory=dict, init=False
     )

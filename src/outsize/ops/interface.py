@@ -10,9 +10,12 @@ from outsize.ops import (
     lookup,
     matmul,
     paged_attention,
+    pair_rotation,
+    pooling,
     recurrence,
     rowwise,
     runs,
+    sparse,
 )
 from outsize.ops.operation import Operation
 
@@ -74,6 +77,12 @@ class Ops(ABC):
     encoder_attention = paged_attention.encoder_attention.method
     convolve = recurrence.convolve.method
     recur = recurrence.recur.method
+
+    rope_pairs = pair_rotation.rope_pairs.method
+    pool = pooling.pool.method
+    choose = sparse.choose.method
+    sparse_attention = sparse.sparse_attention.method
+    sparse_attention_and_softmax = sparse.sparse_attention_and_softmax.method
 
     moe = experts.moe.method
     add_moe = experts.add_moe.method

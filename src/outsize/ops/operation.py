@@ -4,12 +4,13 @@ Activations are contiguous fp32 [tokens, columns]. No operation changes its inpu
 residual, and no token's result depends on the rest of the batch.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from inspect import signature
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, TypeVar, cast
 
+from outsize.memory.kv import KVCache
 from outsize.memory.weight import Weight
 
 if TYPE_CHECKING:
@@ -56,8 +57,10 @@ class Operation(Generic[P, R]):
     sharded: Callable[..., Any] | None = None
     run_width: Callable[..., int] | None = None
     uses_pages: bool = False  # Then it has to run where each sequence's cache lies.
-    # For a token and each position that it sees. The planner counts matmuls from the weights.
-    flops_per_position: Callable[..., int] | None = None
+    # For a token and each position or entry that it sees, by cache. The planner counts matmuls
+    # from the weights.
+    flops_per_position: Callable[..., Mapping[KVCache, int]] | None = None
+    gpu_floats: Callable[..., int] | None = None  # For each token, room that only a GPU may take.
 
     def decompose(self, ops: "Ops", *arguments: Any) -> R:
         assert self.decomposition

@@ -30,8 +30,9 @@ _NO_END = 1 << 30
 _ENCODER_KEYS = 2 * SEGMENT_TOKENS  # A head's keys and values for so many fit the L2 cache.
 
 
-def _flops(q: Tensor, k: Tensor, v: Tensor, layer: Heads, batch: Batch, *biases: Tensor) -> int:
-    return 2 * q.shape[1] // layer.cache.head_dim * (layer.cache.head_dim + layer.cache.value_dim)
+def _flops(q: Tensor, k: Tensor, v: Tensor, layer: Heads, *_: object) -> dict[KVCache, int]:
+    cache = layer.cache
+    return {cache: 2 * q.shape[1] // cache.head_dim * (cache.head_dim + cache.value_dim)}
 
 
 @composite()

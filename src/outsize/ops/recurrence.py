@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from outsize.kernels.types import Rule, States
+from outsize.memory.kv import KVCache
 from outsize.ops.batch import Batch
 from outsize.ops.layers import Convolution, Recurrence
 from outsize.ops.operation import Saves, operation
@@ -26,7 +27,7 @@ def convolve(
     shape, own = layer.shape, x[:, :0] if token_taps is None else token_taps
     assert (x.shape[1], own.shape[1]) == (shape.columns, shape.heads * shape.width)
     out, vectors = ops.take(*x.shape), [*map(ops.address, layer.weights)]
-    ops.kernels.convolve([x, own, out], shape, vectors, _states(ops, layer, batch))
+    ops.kernels.convolve([x, own, out], shape, vectors, states_of(ops, layer.cache, batch))
     return out
 
 
@@ -69,7 +70,7 @@ def recur(
     """
     records, shape = _records(ops, [qkv, a, a[:, :0] if b is None else b], layer), layer.shape
     out, skips = ops.take(len(qkv), shape.value_heads * shape.value_dim), ops.address(layer.skips)
-    ops.kernels.delta_rule(records, shape, skips, _states(ops, layer, batch), out)
+    ops.kernels.delta_rule(records, shape, skips, states_of(ops, layer.cache, batch), out)
     return out
 
 
@@ -108,9 +109,7 @@ def _records(ops: EagerOps, inputs: Sequence[Tensor], layer: Recurrence) -> Tens
     return out
 
 
-def _states(ops: EagerOps, layer: Convolution | Recurrence, batch: Batch) -> States:
+def states_of(ops: EagerOps, cache: KVCache, batch: Batch) -> States:
     kv, places = ops.store.kv, ops.places(batch, 0, slice(0, len(batch)))
     pages, offset = kv.address if batch.segments[0].state else 0, kv.layout.state_offsets
-    return States(
-        ops.segments(batch), places, pages, kv.layout.page_bytes // 4, offset[layer.cache]
-    )
+    return States(ops.segments(batch), places, pages, kv.layout.page_bytes // 4, offset[cache])

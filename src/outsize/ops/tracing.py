@@ -1,6 +1,6 @@
 """A dry run of part of a model: which weights it uses, and what room and arithmetic it takes."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from itertools import repeat
@@ -10,7 +10,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from outsize.memory.kv import KVCache
+from outsize.memory.kv import EntryCache, KVCache
 from outsize.memory.store import Store
 from outsize.memory.weight import Weight
 from outsize.memory.workspace import allocation_bytes
@@ -63,8 +63,8 @@ class Trace(EagerOps):
         self._room = _Tally()
         super().__init__(null_compute(on_gpu=False), _empty_store(self._room))
         self.fuses = False  # As under an adapter, which takes more room.
-        self.attention_operations = 0  # For a token and each position that it sees.
-        self.prepared_bytes = 0  # What a GPU takes beyond `peak`, for results' prepared forms.
+        self.attention_operations = Counter[KVCache]()  # For a token and each position in sight.
+        self.prepared_bytes = 0  # What a GPU takes beyond `peak`, mostly for prepared forms.
         self.layers: list[Linear] = []  # Without a MoE's.
         self.recurrences: list[Convolution | Recurrence] = []
         self.tables: list[Table] = []
@@ -83,6 +83,10 @@ class Trace(EagerOps):
     def peak(self) -> int:
         """The most bytes of workspace."""
         return self._room.peak
+
+    @property
+    def is_sparse(self) -> bool:
+        return any(isinstance(cache, EntryCache) for cache in self.attention_operations)
 
     @cached_property
     def weights(self) -> dict[Weight, None]:
@@ -107,7 +111,9 @@ class Trace(EagerOps):
         if op.prepares:
             self.prepared_bytes += allocation_bytes(result.nbytes)
         if op.flops_per_position:
-            self.attention_operations += op.flops_per_position(*arguments)
+            self.attention_operations.update(op.flops_per_position(*arguments))
+        if op.gpu_floats:
+            self.prepared_bytes += allocation_bytes(4 * op.gpu_floats(*arguments))
         if op is attention and all(makers):
             self.by_head[arguments[3].cache] = [*filter(None, makers), *weights_in(arguments)]
         elif op.run_width and makers[0]:

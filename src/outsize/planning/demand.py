@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from outsize._native import PAGE_TOKENS
 from outsize.formats.layouts import Format
+from outsize.memory.kv import EntryCache, KVCache
 from outsize.memory.weight import Role
 from outsize.models.model import Model
 
@@ -25,6 +25,27 @@ class StepShape(NamedTuple):
         return self.sequences * self.tokens
 
 
+class Reach(NamedTuple):
+    """How much of a context a query sees."""
+
+    window: int | None = None
+    ratio: int = 1  # The positions for each entry.
+    chosen: int = 0  # The most entries, if it chooses them.
+
+    @classmethod
+    def of(cls, cache: KVCache) -> "Reach":
+        sparse = (cache.ratio, cache.most_chosen) if isinstance(cache, EntryCache) else ()
+        return cls(cache.window, *sparse)
+
+    def seen(self, positions: float) -> float:
+        return min(positions / self.ratio, self.window or self.chosen or positions)
+
+    def read(self, step: StepShape) -> float:
+        """The entries that any of a sequence's tokens see."""
+        held = (min(step.context, self.window or step.context) + step.tokens) / self.ratio
+        return min(held, self.chosen * step.tokens or held)
+
+
 class Amount(NamedTuple):
     """The work of some kernels."""
 
@@ -38,9 +59,9 @@ class Demand:
 
     parameters: Counter[_Kind]
     sizes: Counter[_Kind]
-    # For a query and a position, by window.
-    attention_operations: Counter[int | None]
-    attention_bytes: Counter[int | None]
+    # For a query and a position, or an entry.
+    attention_operations: Counter[Reach]
+    attention_bytes: Counter[Reach]
     activation_bytes: int  # That one token's pass writes.
     blocks: int
     state_floats: int
@@ -53,12 +74,12 @@ class Demand:
                 kind = weight.format, use, weight.role is Role.HEAD
                 parameters[kind] += count * weight.parameters
                 sizes[kind] += count * weight.size
-        operations, reads, written = Counter[int | None](), Counter[int | None](), 0
+        operations, reads, written = Counter[Reach](), Counter[Reach](), 0
         for block, ops in zip(model.blocks, model.sizing.blocks, strict=True):
-            window = next((cache.window for cache in block.caches if cache.kv_heads), None)
-            operations[window] += ops.attention_operations
+            for cache, count in ops.attention_operations.items():
+                operations[Reach.of(cache)] += count
             for cache in block.caches:
-                reads[cache.window] += cache.page_bytes(kv_format) // PAGE_TOKENS
+                reads[Reach.of(cache)] += cache.page_bytes(kv_format) // cache.slots
             written += ops.peak
         state = sum(cache.state_floats for cache in model.caches)
         return cls(parameters, sizes, operations, reads, written, len(model.blocks), state)
@@ -89,9 +110,7 @@ class Demand:
     def attention(self, step: StepShape) -> Amount:
         operations = 6.0 * step.rows * self.state_floats
         size = 8.0 * step.sequences * self.state_floats
-        for window, each in self.attention_operations.items():
-            seen = step.context + (step.tokens + 1) / 2
-            operations += step.rows * each * min(seen, window or seen)
-            read = min(step.context, window or step.context) + step.tokens
-            size += step.sequences * self.attention_bytes[window] * read
+        for reach, each in self.attention_operations.items():
+            operations += step.rows * each * reach.seen(step.context + (step.tokens + 1) / 2)
+            size += step.sequences * self.attention_bytes[reach] * reach.read(step)
         return Amount(operations, size)

@@ -12,6 +12,7 @@ from outsize.gpu.cases import cases
 from outsize.gpu.device import NUMERICS
 from outsize.gpu.gradient_cases import gradient_cases
 from outsize.gpu.recurrent_cases import recurrent_cases
+from outsize.gpu.sparse_cases import sparse_cases
 from outsize.gpu.trust import check, trusted_kernels
 from outsize.gpu.tuner import read_tiles
 from outsize.memory.weight import Role
@@ -54,6 +55,8 @@ class Accelerator:
             checks = [each for each in checks if each.kernel not in SHAPED_KERNELS]
         checks += model_cases(models, options.kv_format)
         checks += recurrent_cases(training, recurrent_layers(models))
+        if any(trace.is_sparse for model in models for trace in model.sizing.blocks):
+            checks += sparse_cases([options.kv_format], training)
         tiles = None if options.portable_math else read_tiles(Cache(options.cache_dir).root, device)
         self.kernels, replaced = trusted_kernels(device, checks, options.portable_math, tiles)
         self._kv_format = options.kv_format
@@ -107,7 +110,8 @@ def find_accelerator(
 def all_cases(formats: Collection[Format] = FORMATS.values()) -> list[Case]:
     """The checks of every kernel, with weights in those formats."""
     arguments = formats, [F16, F32, Q8], FUNCTIONS
-    return cases(*arguments) + gradient_cases(*arguments) + recurrent_cases(training=True)
+    stateful = recurrent_cases(training=True) + sparse_cases(arguments[1], training=True)
+    return cases(*arguments) + gradient_cases(*arguments) + stateful
 
 
 def usual_cases() -> list[Case]:

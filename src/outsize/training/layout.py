@@ -38,6 +38,7 @@ class Layout:
     ) -> None:
         self._caches = [cache for each in (model, reference) if each for cache in each.caches]
         self._reference = list(reference.weights) if reference else []
+        self.unreached = {weight.name for weight in model.frozen}  # They do not even decay.
         self.factors: dict[Weight, Factors] = {}
         if lora:
             # In an MoE model, PEFT takes the names of an MLP's layers to mean the experts.
@@ -45,6 +46,7 @@ class Layout:
                 weight
                 for weight in model.weights
                 if weight.role is Role.PROJECTION
+                and weight.name not in self.unreached
                 and not (model.moe_layers and ".mlp." in weight.name)
             )
             self.factors = {weight: _factors(weight, *lora) for weight in projections}

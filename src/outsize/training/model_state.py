@@ -215,7 +215,9 @@ class ModelState:
                 self.cpu.copy(address, 0, partition.size)
         assert self.rule
         centre = layout.centres.get(slab.name, 0)
-        self.cpu.adamw(self.rule, centre, values, gradient, first, second, layout.counts[slab])
+        if slab.name not in layout.unreached:
+            count = layout.counts[slab]
+            self.cpu.adamw(self.rule, centre, values, gradient, first, second, count)
         del self.stale[slab]
         ram.release(partitions[0], spent=True)
         for moment in partitions[1:]:

@@ -12,7 +12,7 @@ from outsize.formats.layouts import F32, Format
 from outsize.gpu.triton import attention_gradients, gradients
 from outsize.gpu.triton.launch_attention import biases_or
 from outsize.gpu.triton.launch_matmul import DEPTH, TILE_ROWS, panel_bytes
-from outsize.gpu.triton.launch_recurrence import RecurrentTritonKernels
+from outsize.gpu.triton.launch_sparse import SparseTritonKernels
 from outsize.gpu.triton.launcher import BLOCK, are_aligned, row_blocks
 from outsize.kernels.types import (
     BLOCK_TOKENS,
@@ -30,7 +30,7 @@ from outsize.system.sizes import ceil_div
 _WIDE = gradients.WIDE.value
 
 
-class TritonKernels(RecurrentTritonKernels):
+class TritonKernels(SparseTritonKernels):
     """All of a GPU's kernels. Gradients are never rounded to f16, whose range is too small."""
 
     def input_gradient(self, gradient: Tensor, matrix: Matrix, out: Tensor, fresh: bool) -> None:

@@ -95,7 +95,7 @@ class AttentionKernels(AddressedKernels):
         scores = self._floats(sinks, heads) if sinks else buffers[0].new_full([heads], -torch.inf)
         inputs = (
             buffers[0].view(tokens, cache.kv_heads, -1, cache.head_dim),
-            *(_as_cached(x.view(tokens, cache.kv_heads, -1), format) for x in buffers[1:3]),
+            *(as_cached(x.view(tokens, cache.kv_heads, -1), format) for x in buffers[1:3]),
             *(buffers[10:12] or [scores]),
         )
         outs = [*buffers[6:9], *buffers[12:]]
@@ -148,9 +148,9 @@ def _write_page(page: Tensor, pages: Pages, slot: int, key: Tensor, value: Tenso
     for (codes, scales), x in zip(_parts(page[None], pages), (key, value), strict=True):
         x = x.view(pages.cache.kv_heads, -1)
         width = codes[0, 0, 0].numel()
-        x = functional.pad(_saturated(x, pages.format), (0, width - x.shape[1]))
+        x = functional.pad(saturated(x, pages.format), (0, width - x.shape[1]))
         if scales is not None:
-            x, scales[0, slot] = _quantised(x)
+            x, scales[0, slot] = quantised(x)
         codes[0, slot] = x
 
 
@@ -163,12 +163,12 @@ def _read_pages(held: Tensor, pages: Pages) -> list[Tensor]:
     ]
 
 
-def _as_cached(x: Tensor, format: Format) -> Tensor:
+def as_cached(x: Tensor, format: Format) -> Tensor:
     """What would be read back. The last dimension is a head's."""
-    x, width = _saturated(x, format), x.shape[-1]
+    x, width = saturated(x, format), x.shape[-1]
     if not format.rotated:
         return x.to(_dtype(format)).float()
-    codes, scales = _quantised(functional.pad(x, (0, -width % GROUP_COLUMNS)))
+    codes, scales = quantised(functional.pad(x, (0, -width % GROUP_COLUMNS)))
     return (codes * scales).flatten(-2)[..., :width]
 
 
@@ -177,12 +177,12 @@ def _dtype(format: Format) -> torch.dtype:
     return format.dtype
 
 
-def _saturated(x: Tensor, format: Format) -> Tensor:
+def saturated(x: Tensor, format: Format) -> Tensor:
     limit = 1e30 if format.rotated else torch.finfo(_dtype(format)).max
     return x.nan_to_num(-limit).clamp(-limit, limit)
 
 
-def _quantised(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantised(x: Tensor) -> tuple[Tensor, Tensor]:
     x = x.unflatten(-1, (-1, GROUP_COLUMNS))
     largest = x.abs().amax(-1, keepdim=True)
     return (x * torch.where(largest > 1e-30, 127 / largest, 0)).round(), largest / 127
