@@ -41,6 +41,22 @@ struct Divide {
   }
 };
 
+struct Maximum {
+  static constexpr char kName[] = "maximum";
+  static OUTSIZE_INLINE F32 value(F32 x, F32 y, const float*) { return if_less(x, y, y, x); }
+  static OUTSIZE_INLINE Slopes slopes(F32 x, F32 y, F32 gradient, const float*) {
+    return {if_less(x, y, zero(), gradient), if_less(x, y, gradient, zero())};
+  }
+};
+
+struct Minimum {
+  static constexpr char kName[] = "minimum";
+  static OUTSIZE_INLINE F32 value(F32 x, F32 y, const float*) { return if_less(y, x, y, x); }
+  static OUTSIZE_INLINE Slopes slopes(F32 x, F32 y, F32 gradient, const float*) {
+    return {if_less(y, x, zero(), gradient), if_less(y, x, gradient, zero())};
+  }
+};
+
 // The two factors of a gated unit, and what the first is divided by.
 struct Gated {
   F32 gate, up, divisor;
@@ -191,8 +207,8 @@ bool apply_unary(Team& team, const char* name, const ElementwiseArgs& args) {
 }
 
 inline bool elementwise(Team& team, const char* name, const ElementwiseArgs& args) {
-  return apply_named<Add, Scale, Multiply, Divide, Glu, ClampedGlu, SoftcappedGlu, SigmoidGate>(
-             team, name, args) ||
+  return apply_named<Add, Scale, Multiply, Divide, Maximum, Minimum, Glu, ClampedGlu, SoftcappedGlu,
+                     SigmoidGate>(team, name, args) ||
          apply_unary<Sigmoid, Silu, Softplus, Exp, Gelu, GeluErf, SquaredRelu, SignedSqrt, Softcap,
                      Offset>(team, name, args);
 }

@@ -31,6 +31,7 @@ from outsize.models import (
 from outsize.models.config import Config, invalid
 from outsize.models.decoder import layer_count
 from outsize.models.model import MakeWeight, Model, Weights
+from outsize.models.vision.families import TOWERS, read_tower_config
 from outsize.system.collecting import without_collecting
 from outsize.system.memo import Memo
 
@@ -62,6 +63,8 @@ FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
 def read_config(stored: dict[str, Any], cache: Path | None = None) -> Config:
     """Refuses what cannot run, and has `transformers` fill in defaults and rename old keys."""
     family = stored.get("model_type")
+    if isinstance(family, str) and family in TOWERS:
+        return read_tower_config(stored)
     if not isinstance(family, str) or family not in FAMILIES:
         raise ModelError(
             f"The model type {family!r} is not supported. These are: {', '.join(FAMILIES)}."
@@ -90,4 +93,6 @@ def _completed(stored: dict[str, Any]) -> Any:
 
 def build_model(config: Config, make_weight: MakeWeight) -> Model:
     with without_collecting():
-        return FAMILIES[config.get("model_type")](config, Weights(make_weight))
+        family = config.get("model_type")
+        build = TOWERS[family].build if family in TOWERS else FAMILIES[family]
+        return build(config, Weights(make_weight))

@@ -146,6 +146,16 @@ def divide(x: Tensor, y: Tensor, /) -> Tensor:
     return x / y
 
 
+@binary()
+def maximum(x: Tensor, y: Tensor, /) -> Tensor:
+    return y.where(x < y, x)
+
+
+@binary()
+def minimum(x: Tensor, y: Tensor, /) -> Tensor:
+    return y.where(y < x, x)
+
+
 @binary(examples=[SILU.constants, (1.7, 0.8, 0), GELU.constants], prepares=True)
 def glu(gate: Tensor, up: Tensor, steepness: float, limit: float, cubic: float, /) -> Tensor:
     """SwiGLU, or with a `cubic` term GeGLU. A `limit` makes it gpt-oss's."""

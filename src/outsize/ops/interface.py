@@ -40,6 +40,8 @@ class Ops(ABC):
     scale = elementwise.scale.method
     multiply = elementwise.multiply.method
     divide = elementwise.divide.method
+    maximum = elementwise.maximum.method
+    minimum = elementwise.minimum.method
     swiglu = elementwise.swiglu
     sigmoid_gate = elementwise.sigmoid_gate.method
     sigmoid = elementwise.sigmoid.method

@@ -8,7 +8,8 @@ from pathlib import Path
 from outsize import _native
 from outsize.checkpoint.export import check_out
 from outsize.checkpoint.records import digest
-from outsize.errors import DamagedError, InputError, OutsizeError
+from outsize.checkpoint.vision import PACKED_FOLDER, find_tower
+from outsize.errors import DamagedError, InputError, ModelError, OutsizeError
 from outsize.gpu.bus import Bus
 from outsize.gpu.slabs import DeviceSlabs
 from outsize.memory.arena import footprint
@@ -35,6 +36,7 @@ from outsize.runtime.backends import Backend, CpuBackend, GpuBackend
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.packed_layer import PackedLayer, without_layer_if_faulty
+from outsize.runtime.packed_model import PackedModel
 from outsize.runtime.runner import DraftModel, Runner
 from outsize.system.files import is_in_memory
 from outsize.system.sizes import MIB, format_size
@@ -51,12 +53,22 @@ def pack(files: ModelFiles, out: Path | None = None) -> Path:
     planner.divide(planner.choose_compression(in_cache=out is None))
     if out:
         files.pack_into(out)
+        _pack_tower(files, out / PACKED_FOLDER)
     else:
         files.packed()
     with without_layer_if_faulty():
         if layer := PackedLayer.find(files):
             layer.pack_into(out) if out else layer.packed()
     return out or files.folder
+
+
+def _pack_tower(files: ModelFiles, out: Path) -> None:
+    """It is never rounded. A model whose tower cannot run still serves text."""
+    try:
+        if source := find_tower(files.source, files.cache.root):
+            PackedModel(source, replace(files.options, weights="original")).pack_into(out)
+    except ModelError as error:
+        log.warning("The packed model will take no images. %s", error)
 
 
 def load(planner: ModelPlanner, plan: Plan | None = None, warm: bool = True) -> Runner:

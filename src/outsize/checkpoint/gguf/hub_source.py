@@ -20,7 +20,7 @@ class HubGgufSource(GgufSource):
     tag may come to mean another."""
 
     def __init__(self, snapshot: Snapshot, cache: Path) -> None:
-        asked, self._snapshot = snapshot.name, snapshot
+        asked, self.snapshot = snapshot.name, snapshot
         first = choose(asked.repository, snapshot.files, asked.tag)
         self._exact = asked._replace(tag=first)
         if self._exact != asked:
@@ -36,28 +36,28 @@ class HubGgufSource(GgufSource):
         return {"base_model_name_or_path": base, "revision": self._exact.revision}
 
     def fingerprint(self) -> str:
-        return digest([CONVERSION, self._snapshot.commit, self._exact.tag])
+        return digest([CONVERSION, self.snapshot.commit, self._exact.tag])
 
     def download_bytes(self, shard: str) -> int:
-        return self._snapshot.download_bytes(self._in_repository(shard))
+        return self.snapshot.download_bytes(self._in_repository(shard))
 
     @contextmanager
     def open_shard(self, shard: str, scratch: Path | None) -> Iterator[Path]:
-        with self._snapshot.downloaded(self._in_repository(shard), scratch) as path:
+        with self.snapshot.downloaded(self._in_repository(shard), scratch) as path:
             self._record_if_whole()
             yield path
 
     def _open(self, path: Path) -> BinaryIO:
         if path.is_file():
             return super()._open(path)
-        return io.BufferedReader(self._snapshot.remote(self._in_repository(path)))
+        return io.BufferedReader(self.snapshot.remote(self._in_repository(path)))
 
     def _in_repository(self, path: str | Path) -> str:
-        return str(Path(path).relative_to(self._snapshot.folder))
+        return str(Path(path).relative_to(self.snapshot.folder))
 
     def _record_if_whole(self) -> None:
         if all(path.is_file() for path in self._files):
-            self._snapshot.record_revision()
+            self.snapshot.record_revision()
 
 
 def holds_only_gguf(snapshot: Snapshot) -> bool:

@@ -83,6 +83,26 @@ def divide_gradient(x, y, gradient, a, b, c):
 
 
 @triton.jit
+def maximum(x, y, a, b, c):
+    return tl.where(x < y, y, x)
+
+
+@triton.jit
+def maximum_gradient(x, y, gradient, a, b, c):
+    return tl.where(x < y, 0.0, gradient), tl.where(x < y, gradient, 0.0)
+
+
+@triton.jit
+def minimum(x, y, a, b, c):
+    return tl.where(y < x, y, x)
+
+
+@triton.jit
+def minimum_gradient(x, y, gradient, a, b, c):
+    return tl.where(y < x, 0.0, gradient), tl.where(y < x, gradient, 0.0)
+
+
+@triton.jit
 def _silu_slope(x):
     return portable.sigmoid(x) * (1 + x * (1 - portable.sigmoid(x)))
 

@@ -1,0 +1,1 @@
+"""Vision towers, and the preparation of pictures for them."""
