@@ -81,6 +81,8 @@ class Tower(Model):
             alternatives=weights.alternatives,
             residual_size=widths[1],
             expand=expand,
+            collapse=head,
+            unembed=lambda ops, rows: rows,
             merge=largest.merge,
         )
 
