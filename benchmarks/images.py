@@ -133,7 +133,7 @@ def main() -> None:
     same, again, totals = 0, 0, [0.0, 0.0]
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer,
-        LLM(arguments.model, device="cpu", kv_cache=arguments.kv_cache, prompt_cache="off") as llm,
+        LLM(arguments.model, device="cpu", kv_cache=arguments.kv_cache) as llm,
     ):
         trials = {x: peer.submit(trial, folder, x, every[0]).result() for x in peer_settings()}
         print("The peer's trial:", ", ".join(f"{x} {time:.1f} s" for x, time in trials.items()))

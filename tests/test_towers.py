@@ -11,10 +11,12 @@ from support import vision
 from support.bench import ISAS
 from support.driving import edit_json
 from support.vision import encode, model_inputs, open_tower, picture, their_rows
+from transformers import AutoConfig, AutoModel
 from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from outsize.checkpoint.hub import find_source
+from outsize.checkpoint.source import ConfigSource
 from outsize.checkpoint.vision import find_tower
 from outsize.errors import InputError, ModelError
 from outsize.models.families import read_config
@@ -22,6 +24,7 @@ from outsize.models.vision.families import build_processor
 from outsize.runtime import loading
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
+from outsize.runtime.packed_model import PackedModel
 
 KINDS = "idefics3", "qwen3_5", "gemma3", "gemma4"
 SIZES = [(67, 41), (20, 150), (9, 9), (300, 2), (64, 64), (31, 33)]
@@ -93,19 +96,33 @@ def test_pixels_are_the_same_bits(made, tmp_path, family):
         assert np.array_equal(np.sort(ours.ravel()), np.sort(values.numpy().ravel()))
 
 
+@pytest.mark.parametrize("family", ["smolvlm", "qwen3_5", "gemma3", "gemma4"])
+def test_a_config_alone_gives_the_defaults_of_transformers(tmp_path, family):
+    parts = {"text_config": {"num_hidden_layers": 2}, "vision_config": {}}
+    parts |= {"scale_factor": 7} if family == "smolvlm" else {}
+    if family == "gemma3":
+        parts |= {"vision_config": {"vision_use_head": False}, "mm_tokens_per_image": 49}
+    (path := tmp_path / "config.json").write_text(json.dumps(parts | {"model_type": family}))
+    with torch.device("meta"):
+        model = AutoModel.from_config(AutoConfig.for_model(family, **parts))
+    files = PackedModel(find_tower(ConfigSource(path), tmp_path), Options.parse(cache_dir=tmp_path))
+    expected = model.num_parameters() - model.get_decoder().num_parameters()
+    assert sum(weight.parameters for weight in files.model.weights) == expected
+
+
 def real_processor(family, max_tokens=None, **settings):
     sizes = {"image_size": 512, "patch_size": 16, "scale_factor": 4, "preprocessor": settings}
     return build_processor(read_config({"model_type": f"{family}_tower"} | sizes), max_tokens)
 
 
 def test_layouts_at_real_sizes():
-    sides = np.exp(np.random.default_rng(0).uniform(0, 9, (3000, 2))).astype(int).tolist()
+    sides = np.exp(np.random.default_rng(0).uniform(0, 9, (1000, 2))).astype(int).tolist()
     qwen, gemma, idefics = map(real_processor, ["qwen", "gemma4", "idefics3"])
     fixed = real_processor("qwen", min_pixels=50_000, max_pixels=50_000)
-    limited = [real_processor("qwen", 60), real_processor("gemma4", 60)]
+    limited = [real_processor(family, n) for family in ("qwen", "gemma4") for n in (1, 60)]
     longest = {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}}
     tiling = vision.image_processor("idefics3", **longest)
-    for width, height in sides:
+    for width, height in [*sides, *((side, side) for side in range(1, 200))]:
         ((rows, columns, _),) = gemma.layout(width, height).tiles
         assert (48 * rows, 48 * columns) == get_aspect_ratio_preserving_size(
             height, width, 16, 2520, 3
@@ -124,7 +141,7 @@ def test_layouts_at_real_sizes():
         for processor in qwen, gemma, idefics, fixed, *limited:
             tokens = sum(tile.tokens for tile in processor.layout(width, height).tiles)
             assert 0 < tokens <= processor.max_tokens
-    assert [each.max_tokens for each in (*limited, idefics)] == [60, 60, 17 * 64]
+    assert [each.max_tokens for each in (*limited, idefics)] == [1, 60, 1, 60, 17 * 64]
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma4"])
@@ -201,6 +218,7 @@ def test_a_model_for_text_has_none(tiny_folder, tmp_path):
         ("idefics3", {}, {"image_mean": "grey"}, "image_mean"),
         ("qwen3_5", {"deepstack_visual_indexes": [1]}, {}, "deepstack_visual_indexes"),
         ("qwen3_5", {"rope_parameters": {"rope_type": "yarn"}}, {}, "axial"),
+        ("qwen3_5", {"out_hidden_size": 8}, {}, "out_hidden_size"),
         ("qwen3_5", {}, {"merge_size": 4}, "merge_size is 4"),
         ("gemma3", {}, {"do_pan_and_scan": True}, "do_pan_and_scan"),
     ],

@@ -1,6 +1,7 @@
 """A multimodal model's vision tower, as a Source of its own."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +63,10 @@ class TowerSource(Source):
     def download_bytes(self, shard: str) -> int:
         return self._whole.download_bytes(shard)
 
-    def open_shard(self, shard: str, scratch: Path | None) -> AbstractContextManager[Path]:
-        return self._whole.open_shard(shard, scratch)
+    @contextmanager
+    def open_shard(self, shard: str, scratch: Path | None) -> Iterator[Path]:
+        with self._whole.open_shard(shard, scratch) as path:
+            yield path
 
     def _processor_settings(self) -> dict[str, Any]:
         """Newer releases of `transformers` keep them within the processor's file."""

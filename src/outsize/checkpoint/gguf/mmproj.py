@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -86,10 +86,11 @@ class MmprojSource(GgufSource):
     def download_bytes(self, shard: str) -> int:
         return self._snapshot.download_bytes(self._file) if self._snapshot else 0
 
-    def open_shard(self, shard: str, scratch: Path | None) -> AbstractContextManager[Path]:
-        if self._snapshot:
-            return self._snapshot.downloaded(self._file, scratch)
-        return super().open_shard(shard, scratch)
+    @contextmanager
+    def open_shard(self, shard: str, scratch: Path | None) -> Iterator[Path]:
+        opened = self._snapshot.downloaded if self._snapshot else super().open_shard
+        with opened(self._file, scratch) as path:
+            yield path
 
     def format_of(self, name: str) -> Format | None:
         tensor = self._tensors.get(locate(name)[0])

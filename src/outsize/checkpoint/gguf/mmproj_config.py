@@ -101,6 +101,7 @@ def make_config(header: GgufHeader, tensors: Mapping[str, StoredTensor]) -> dict
         return config | {
             "depth": layers,
             "num_heads": heads,
+            "out_hidden_size": keys["projection_dim"],
             "spatial_merge_size": keys.get("spatial_merge_size"),
             "num_position_embeddings": tensors["v.position_embd.weight"].shape[0],
             "deepstack_visual_indexes": any(keys.get("is_deepstack_layers", ())),

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from torch import Tensor
 
 from outsize._native import MAX_HEAD_DIM
+from outsize.memory.weight import Role
 from outsize.models.config import Config, invalid
 from outsize.models.model import Weights
 from outsize.models.rope import build_rotary
-from outsize.models.vision.tower import grid_of, look_up, patch_embedding, places, position_table
+from outsize.models.vision.patches import grid_of, look_up, patch_embedding, places
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
 from outsize.ops.layers import LayerNorm, Linear, Rotary
@@ -84,8 +85,8 @@ class Siglip:
         self._patches = patch_embedding(
             weights, f"{name}.embeddings.patch_embedding", size.width, 3, patch, patch
         )
-        self._positions = position_table(
-            weights, f"{name}.embeddings.position_embedding.weight", self.side**2, size.width
+        self._positions = weights.declare(
+            f"{name}.embeddings.position_embedding.weight", Role.EMBEDDING, self.side**2, size.width
         )
         self.blocks = [
             self._block(weights, f"{name}.encoder.layers.{layer}")

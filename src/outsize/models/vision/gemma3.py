@@ -13,8 +13,9 @@ from outsize.memory.weight import Role
 from outsize.models.config import Config, invalid
 from outsize.models.model import Weights
 from outsize.models.vision.encoder import Siglip
+from outsize.models.vision.patches import side_by_side
 from outsize.models.vision.processor import BILINEAR, ImageProcessor, Layout, unsupported
-from outsize.models.vision.tower import Tile, Tower, also_under, side_by_side
+from outsize.models.vision.tower import Tile, Tower, also_under
 from outsize.ops.interface import Ops
 from outsize.ops.layers import Linear
 

@@ -11,16 +11,9 @@ from outsize.memory.weight import Role
 from outsize.models.config import Config, invalid
 from outsize.models.model import Weights
 from outsize.models.vision.encoder import MOST_LAYERS, axial_frequencies
+from outsize.models.vision.patches import grid_of, look_up, places, side_by_side
 from outsize.models.vision.processor import BICUBIC, ImageProcessor, Layout, unsupported
-from outsize.models.vision.tower import (
-    Tile,
-    Tower,
-    grid_of,
-    look_up,
-    places,
-    position_table,
-    side_by_side,
-)
+from outsize.models.vision.tower import Tile, Tower
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
 from outsize.ops.layers import GELU, Rotary
@@ -64,10 +57,9 @@ class _Block:
     def __init__(self, config: Config, weights: Weights, name: str, rotaries: list[Rotary]) -> None:
         width, inner = config.count("hidden_size"), config.count("intermediate_size")
         self._head_dim, self._epsilon = config.count("head_dim"), config.number("rms_norm_eps")
-        queries, keys = (
-            config.count(f"num_{x}_heads") * self._head_dim for x in ("attention", "key_value")
-        )
-        if queries % keys:
+        heads, kv_heads = map(config.count, ["num_attention_heads", "num_key_value_heads"])
+        rows = {"q": heads * self._head_dim} | dict.fromkeys("kv", kv_heads * self._head_dim)
+        if heads % kv_heads:
             raise invalid("the tower's num_key_value_heads must divide its heads")
         linear = partial(_ClippedLinear, weights, config.flag("use_clipped_linears"))
         self._norms = [
@@ -77,29 +69,22 @@ class _Block:
         self._head_norms = [
             weights.norm(f"{name}.self_attn.{x}_norm", self._head_dim, self._epsilon) for x in "qk"
         ]
-        self._qkv = [
-            linear(f"{name}.self_attn.{x}_proj", queries if x == "q" else keys, width)
-            for x in "qkv"
-        ]
-        self._output = linear(f"{name}.self_attn.o_proj", width, queries)
-        self._gate, self._up = (
-            linear(f"{name}.mlp.{x}_proj", inner, width) for x in ("gate", "up")
-        )
+        self._qkv = [linear(f"{name}.self_attn.{x}_proj", rows[x], width) for x in "qkv"]
+        self._output = linear(f"{name}.self_attn.o_proj", width, rows["q"])
+        self._gated = [linear(f"{name}.mlp.{x}_proj", inner, width) for x in ("gate", "up")]
         self._down, self._rotaries = linear(f"{name}.mlp.down_proj", width, inner), rotaries
 
     def __call__(self, ops: Ops, hidden: Tensor, batch: Batch) -> Tensor:
         x = ops.rms_norm(hidden, self._norms[0])
         q, k, v = (layer(ops, x) for layer in self._qkv)
-        q, k = (
-            self._turned(ops, ops.rms_norm(x, norm), batch)
-            for x, norm in zip((q, k), self._head_norms, strict=True)
-        )
-        mixed = ops.encoder_attention(
-            q, k, ops.normalise(v, self._head_dim, self._epsilon), self._head_dim, 1.0
-        )
+        q, k = map(ops.rms_norm, (q, k), self._head_norms)
+        q, k = (self._turned(ops, each, batch) for each in (q, k))
+        v = ops.normalise(v, self._head_dim, self._epsilon)
+        mixed = ops.encoder_attention(q, k, v, self._head_dim, 1.0)
         hidden = ops.add_residual(hidden, ops.rms_norm(self._output(ops, mixed), self._norms[1]))
         x = ops.rms_norm(hidden, self._norms[2])
-        fed = self._down(ops, ops.swiglu(self._gate(ops, x), self._up(ops, x), GELU))
+        gate, up = (layer(ops, x) for layer in self._gated)
+        fed = self._down(ops, ops.swiglu(gate, up, GELU))
         return ops.add_residual(hidden, ops.rms_norm(fed, self._norms[3]))
 
     def _turned(self, ops: Ops, x: Tensor, batch: Batch) -> Tensor:
@@ -115,13 +100,9 @@ def build(config: Config, weights: Weights) -> Tower:
     width, values = config.count("hidden_size"), 3 * config.count("patch_size") ** 2
     out, tile = config.count("text_hidden_size"), Processor(config).largest_tile
     embedding = weights.linear(f"{_NAME}.patch_embedder.input_proj", width, values)
-    name, count = (
-        f"{_NAME}.patch_embedder.position_embedding_table",
-        config.count("position_embedding_size"),
-    )
-    tables = [
-        position_table(weights, f"{name}.{axis}", count, width) for axis in ("columns", "rows")
-    ]
+    name = f"{_NAME}.patch_embedder.position_embedding_table"
+    shape = config.count("position_embedding_size"), width
+    tables = [weights.declare(f"{name}.{x}", Role.EMBEDDING, *shape) for x in ("columns", "rows")]
     weights.stack(name, 2, tables)
     pairs = axial_frequencies(config, config.count("head_dim", limit=MAX_HEAD_DIM), 100.0)
     rotaries = [Rotary(pairs, axes=(axis,) * len(pairs)) for axis in (2, 1)]
@@ -156,16 +137,14 @@ class Processor(ImageProcessor):
 
     def __init__(self, config: Config, max_tokens: int | None = None) -> None:
         super().__init__(config)
-        merge, most = (
-            config.count("pooling_kernel_size"),
-            self.settings.count("max_soft_tokens", 280),
-        )
+        merge = config.count("pooling_kernel_size")
+        most = self.settings.count("max_soft_tokens", 280)
         self._check_same(patch_size=self.patch_size, pooling_kernel_size=merge)
         if most * merge > config.count("position_embedding_size"):
             raise unsupported("a max_soft_tokens beyond the tower's position_embedding_size")
         self.largest_tile = Tile(1, min(most, max_tokens or most), merge)
         self.levels = 2 * (self.levels - 0.5)
-        self.channels_last = not config.flag("channels_first")  # As it is in GGUF.
+        self.channels_last = not config.flag("channels_first")  # GGUF has them first.
         self.bidirectional = config.get("use_bidirectional_attention") == "vision"
 
     def layout(self, width: int, height: int) -> Layout:

@@ -10,8 +10,9 @@ from torch import Tensor
 from outsize.models.config import Config, invalid
 from outsize.models.model import Weights
 from outsize.models.vision.encoder import Siglip
+from outsize.models.vision.patches import side_by_side
 from outsize.models.vision.processor import LANCZOS, ImageProcessor, Layout, unsupported
-from outsize.models.vision.tower import Tile, Tower, side_by_side
+from outsize.models.vision.tower import Tile, Tower
 from outsize.ops.interface import Ops
 from outsize.system.sizes import ceil_div, round_up
 

@@ -7,21 +7,13 @@ from torch import Tensor
 
 from outsize.errors import InputError
 from outsize.memory.stack import Stack
+from outsize.memory.weight import Role
 from outsize.models.config import Config, invalid
 from outsize.models.model import Weights
 from outsize.models.vision.encoder import MOST_LAYERS, EncoderBlock, EncoderSize, axial_frequencies
+from outsize.models.vision.patches import grid_of, look_up, patch_embedding, places, side_by_side
 from outsize.models.vision.processor import BICUBIC, ImageProcessor, Layout
-from outsize.models.vision.tower import (
-    Tile,
-    Tower,
-    also_under,
-    grid_of,
-    look_up,
-    patch_embedding,
-    places,
-    position_table,
-    side_by_side,
-)
+from outsize.models.vision.tower import Tile, Tower, also_under
 from outsize.ops.batch import Batch, Grid
 from outsize.ops.interface import Ops
 from outsize.ops.layers import Rotary
@@ -35,6 +27,7 @@ DEFAULTS = {
     "spatial_merge_size": 2,
     "temporal_patch_size": 2,
     "num_position_embeddings": 2304,
+    "out_hidden_size": 3584,
 }
 _NAME, _EPSILON, _CORNERS, _MOST_RATIO = "model.visual", 1e-6, 4, 200
 
@@ -51,17 +44,16 @@ def build(config: Config, weights: Weights) -> Tower:
     else:
         layers = [patch_embedding(weights, name, width, 3, frames, patch, patch)]
     count = config.count("num_position_embeddings")
-    table = position_table(weights, f"{_NAME}.pos_embed.weight", count, width)
+    table = weights.declare(f"{_NAME}.pos_embed.weight", Role.EMBEDDING, count, width)
     pairs = axial_frequencies(config, size.head_dim, 1e4)
     rotary = Rotary(pairs * 2, axes=(1,) * len(pairs) + (2,) * len(pairs))
     blocks = [
         _block(weights, f"{_NAME}.blocks.{layer}", size, rotary)
         for layer in range(config.count("depth", limit=MOST_LAYERS))
     ]
-    wide, out = (
-        width * tile.merge**2,
-        config.count("out_hidden_size", config.get("text_hidden_size")),
-    )
+    wide, out = width * tile.merge**2, config.count("out_hidden_size")
+    if config.get("text_hidden_size", out) != out:
+        raise invalid("the tower's out_hidden_size must be the language model's hidden_size")
     norm = weights.layer_norm(f"{_NAME}.merger.norm", width, _EPSILON)
     up = weights.linear(f"{_NAME}.merger.linear_fc1", wide, wide, True)
     down = weights.linear(f"{_NAME}.merger.linear_fc2", out, wide, True)
@@ -69,9 +61,8 @@ def build(config: Config, weights: Weights) -> Tower:
 
     def expand(ops: Ops, patches: Tensor, batch: Batch) -> Tensor:
         pixels = ops.columns(patches, 0, values)  # A picture is a video whose frames are the same.
-        hidden, *others = ops.linear(
-            pixels if apart else ops.repeat(pixels, frames, patch**2), *layers
-        )
+        pixels = pixels if apart else ops.repeat(pixels, frames, patch**2)
+        hidden, *others = ops.linear(pixels, *layers)
         for other in others:
             hidden = ops.add_residual(hidden, other)
         for corner, rows in enumerate(_corners(grid_of(batch), math.isqrt(count))[0]):
@@ -125,31 +116,18 @@ class Processor(ImageProcessor):
 
     def __init__(self, config: Config, max_tokens: int | None = None) -> None:
         super().__init__(config)
-        merge, self._side = (
-            config.count("spatial_merge_size"),
-            math.isqrt(config.count("num_position_embeddings")),
-        )
+        self._side = math.isqrt(config.count("num_position_embeddings"))
+        merge, count = config.count("spatial_merge_size"), self.settings.count
         self._check_same(patch_size=self.patch_size, merge_size=merge)
         self._unit = unit = self.patch_size * merge
-        self._least, self._most = (
-            self.settings.count(name, limit=1 << 31)
-            if self.settings.get(name)
-            else self._size("size", key, default)
-            for name, key, default in [
-                ("min_pixels", "shortest_edge", 1 << 16),
-                ("max_pixels", "longest_edge", 1 << 24),
-            ]
-        )
-        if max_tokens:
-            self._least, self._most = (
-                min(x, max_tokens * unit**2) for x in (self._least, self._most)
-            )
+        least = count("min_pixels", self._size("size", "shortest_edge", 1 << 16), 1 << 31)
+        most = count("max_pixels", self._size("size", "longest_edge", 1 << 24), 1 << 31)
+        limit = max_tokens or 1 << 31
+        self._least, self._most = (min(pixels, limit * unit**2) for pixels in (least, most))
         # Rounding up may take a narrow picture past the most.
-        least, most = self._least / unit**2, self._most / unit**2
-        bound = max(
-            most, math.sqrt(_MOST_RATIO * most), least + 2 * math.sqrt(_MOST_RATIO * least) + 1
-        )
-        self.largest_tile = Tile(1, min(int(bound), max_tokens or int(bound)), merge)
+        few, many = least / unit**2, most / unit**2
+        bound = max(many, math.sqrt(_MOST_RATIO * many), few + 2 * math.sqrt(_MOST_RATIO * few) + 1)
+        self.largest_tile = Tile(1, min(int(bound), limit), merge)
 
     def layout(self, width: int, height: int) -> Layout:
         if max(width, height) > _MOST_RATIO * min(width, height):
@@ -165,8 +143,7 @@ class Processor(ImageProcessor):
         elif rows * columns * unit**2 < self._least:
             larger = math.sqrt(self._least / (height * width))
             rows, columns = (math.ceil(x * larger / unit) for x in (height, width))
-        if rows > columns:
-            rows = min(rows, limit // columns)
+        rows = min(rows, max(1, limit // columns) if rows > columns else limit)
         return Layout(self.token, [Tile(rows, min(columns, limit // rows), merge)])
 
     def _cut(self, pixels: np.ndarray, tile: Tile) -> np.ndarray:

@@ -5,15 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from outsize.memory.stack import Stack
-from outsize.memory.weight import Role, Weight
 from outsize.models.model import Block, Model, Sizing, Weights
 from outsize.ops.batch import Batch, Grid, Segment
 from outsize.ops.interface import Ops
-from outsize.ops.layers import Linear
 from outsize.ops.tracing import Trace
 
 
@@ -37,13 +34,6 @@ class Tile(NamedTuple):
     def grid(self) -> Grid:
         """That of its patches."""
         return Grid(0, self.rows * self.merge, self.columns * self.merge, self.merge)
-
-
-def places(grid: Grid) -> tuple[np.ndarray, np.ndarray]:
-    """The row and the column of each patch."""
-    _, rows, columns, merge = grid
-    down, across, row, column = np.indices([rows // merge, columns // merge, merge, merge])
-    return (down * merge + row).ravel(), (across * merge + column).ravel()
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,31 +100,6 @@ class Tower(Model):
 
 def _no_tokens(ops: Ops, batch: Batch) -> Tensor:
     raise TypeError("A tower is given patches, and has no tokens.")
-
-
-def grid_of(batch: Batch) -> Grid:
-    ((grid,),) = (segment.grids for segment in batch.segments)
-    return grid
-
-
-def look_up(ops: Ops, table: Weight, rows: np.ndarray) -> Tensor:
-    return ops.embed(table, Batch([Segment(rows.tolist(), 0, range(len(rows)))]))
-
-
-def side_by_side(hidden: Tensor, merge: int) -> Tensor:
-    """A row for each token, with all its patches."""
-    return hidden.view(-1, merge**2 * hidden.shape[1])
-
-
-def patch_embedding(weights: Weights, name: str, width: int, *kernel: int) -> Linear:
-    """A convolution whose stride is its size, which is a linear layer on patches."""
-    layer = weights.linear(name, width, int(np.prod(kernel)), bias=True)
-    weights.stacks[layer.weight.name] = Stack((width, *kernel), [layer.weight])
-    return layer
-
-
-def position_table(weights: Weights, name: str, rows: int, width: int) -> Weight:
-    return weights.declare(name, Role.EMBEDDING, rows, width)
 
 
 def also_under(weights: Weights, prefix: str, *others: str) -> None:
