@@ -117,11 +117,11 @@ class Processor(ImageProcessor):
     def __init__(self, config: Config, max_tokens: int | None = None) -> None:
         super().__init__(config)
         self._side = math.isqrt(config.count("num_position_embeddings"))
-        merge, count = config.count("spatial_merge_size"), self.settings.count
+        merge = config.count("spatial_merge_size")
         self._check_same(patch_size=self.patch_size, merge_size=merge)
         self._unit = unit = self.patch_size * merge
-        least = count("min_pixels", self._size("size", "shortest_edge", 1 << 16), 1 << 31)
-        most = count("max_pixels", self._size("size", "longest_edge", 1 << 24), 1 << 31)
+        least = self._pixels("min_pixels", "shortest_edge", 1 << 16)
+        most = self._pixels("max_pixels", "longest_edge", 1 << 24)
         limit = max_tokens or 1 << 31
         self._least, self._most = (min(pixels, limit * unit**2) for pixels in (least, most))
         # Rounding up may take a narrow picture past the most.
@@ -145,6 +145,11 @@ class Processor(ImageProcessor):
             rows, columns = (math.ceil(x * larger / unit) for x in (height, width))
         rows = min(rows, max(1, limit // columns) if rows > columns else limit)
         return Layout(self.token, [Tile(rows, min(columns, limit // rows), merge)])
+
+    def _pixels(self, older: str, key: str, default: int) -> int:
+        if self.settings.get(older):
+            return self.settings.count(older, limit=1 << 31)
+        return self._size("size", key, default)
 
     def _cut(self, pixels: np.ndarray, tile: Tile) -> np.ndarray:
         """A patch ends with the shares of its four positions."""
