@@ -17,6 +17,21 @@ DEEPSEEK_YARN = {
     "mscale": 1.0,
     "mscale_all_dim": 0.8,
 }
+SHARED_KV = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+}
+GEMMA_EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 24,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+}
 VARIANTS = [
     ("llama", {"tie_word_embeddings": True}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
@@ -56,4 +71,7 @@ VARIANTS = [
         | {"mlp_layer_types": ["sparse", "dense", "sparse"]},
     ),
     ("glm_moe_dsa", {"index_topk_pattern": "FSF", "index_topk": 9, "n_group": 1, "topk_group": 1}),
+    ("gemma4_text", SHARED_KV | {"final_logit_softcapping": 1.5, "tie_word_embeddings": True}),
+    ("gemma4_text", GEMMA_EXPERTS | {"attention_bias": True}),
+    ("gemma3_text", {"final_logit_softcapping": 1.5}),
 ]

@@ -72,6 +72,13 @@ DENSE = {
         "query_pre_attn_scalar": 20,
         "pad_token_id": None,
     },
+    "gemma4_text": {
+        "sliding_window": 23,
+        "global_head_dim": 24,
+        "hidden_size_per_layer_input": 10,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "pad_token_id": VOCAB_SIZE - 1,
+    },
     "phi3": {"pad_token_id": None},
     "qwen3_5_text": RECURRENT,
 }
@@ -134,11 +141,14 @@ def random_model(family="llama", seed=0, dtype=torch.float32, **config):
         for name, parameter in model.named_parameters():
             is_gain = "norm" in name and (family not in ZERO_CENTRED or "linear_attn" in name)
             is_gain &= family != "muse_glimmer_text" or "layernorm" not in name
+            is_gain |= name.endswith(("router.scale", "per_expert_scale"))
             parameter.normal_(-2 if "A_log" in name else is_gain, 0.5 if "conv" in name else 0.15)
             parameter.copy_(parameter.to(dtype))
         for name, offsets in model.named_buffers():
             if "correction_bias" in name:
                 offsets.normal_(0, 0.15)
+            if "layer_scalar" in name:
+                offsets.normal_(1, 0.15)
     model.saved_as = dtype
     return model.eval()
 
@@ -155,9 +165,14 @@ def reciting_model(script, **config):
     return model
 
 
+def stored_buffers(model):
+    stored = model.state_dict()
+    return {name: buffer for name, buffer in model.named_buffers() if name in stored}
+
+
 def save(model, folder, **options):
     values = {name: p.detach().to(model.saved_as) for name, p in model.named_parameters()}
-    values |= {name: b for name, b in model.named_buffers() if "correction_bias" in name}
+    values |= stored_buffers(model)
     model.save_pretrained(folder, state_dict=values, **options)
     tokenizer().save_pretrained(folder)
     return folder

@@ -60,7 +60,9 @@ def with_adapter(model, rank, alpha):
 
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     kind = "_attn" if model.config.model_type in tiny.MIXTURES else "proj"
-    targets = "|".join(name for name in linear if kind in name and "kv_b" not in name)
+    kind = "_attn" if getattr(model.config, "enable_moe_block", False) else kind
+    chosen = (name for name in linear if kind in name or "per_layer" in name)
+    targets = "|".join(name for name in chosen if "kv_b" not in name)
     model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets))
     for name, parameter in model.named_parameters():
         if "lora_A" in name:

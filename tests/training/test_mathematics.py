@@ -55,7 +55,7 @@ def test_gradients_and_ten_clipped_steps(case, lora, save, miniature, plans, tmp
     expected, gradients, weights = tuning.reference_run(model, tiny.tokenizer(), ROWS, **steps)
     if not lora:
         gradients = tuning.as_stored(model, gradients, tmp_path / "gradients")
-        buffers = {name: x for name, x in model.named_buffers() if "correction_bias" in name}
+        buffers = tiny.stored_buffers(model)
         weights = tuning.as_stored(model, weights | buffers, tmp_path / "weights")
     assert all(step["grad_norm"] > STEPS["max_grad_norm"] for step in expected)
     options = steps | EXACT | lora

@@ -18,6 +18,7 @@ class Stack(NamedTuple):
     transposed: bool = False  # Whether each matrix is stored column by column.
     shift: float = 0  # What is added to a vector's stored values.
     integer: bool = False  # Whether a vector is stored as integers. It is then never trained.
+    frozen: bool = False  # Whether it is a buffer, which no gradient changes either.
 
     @classmethod
     def of(

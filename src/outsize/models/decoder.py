@@ -10,7 +10,7 @@ from outsize.models.attention import Attention
 from outsize.models.config import Config, invalid
 from outsize.models.model import Block, Model, Weights
 from outsize.models.sparse import SparseMlp
-from outsize.models.variant import Dimensions, Variant
+from outsize.models.variant import Dimensions, Residual, Variant
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
 from outsize.ops.layers import GELU, SILU, Linear
@@ -107,9 +107,15 @@ def build_decoder(
     config: Config, weights: Weights, variant: Variant, block: BuildBlock = DecoderBlock
 ) -> Model:
     size = Dimensions(config, variant)
-    vocab_size = config.count("vocab_size")
     blocks = [block(weights, layer, size, variant) for layer in range(layer_count(config))]
-    residual = variant.residual(weights, size)
+    return assemble_decoder(weights, size, variant, blocks, variant.residual(weights, size))
+
+
+def assemble_decoder(
+    weights: Weights, size: Dimensions, variant: Variant, blocks: list[Block], residual: Residual
+) -> Model:
+    """Puts an embedding before the blocks, and a head after them."""
+    config, vocab_size = size.config, size.config.count("vocab_size")
     table_name, head_name = "model.embed_tokens.weight", "lm_head.weight"
     tied = config.flag("tie_word_embeddings")
     table = weights.declare(

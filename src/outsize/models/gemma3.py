@@ -1,6 +1,7 @@
 """Gemma 3: norms on both sides of each half of a block, GELU, and two kinds of rotation."""
 
 import math
+from collections.abc import Sequence
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from outsize.models.rope import build_rotary
 from outsize.models.variant import Dimensions, Variant
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
+from outsize.ops.layers import Rotary
 
 
 class GemmaBlock(DecoderBlock):
@@ -36,18 +38,26 @@ class GemmaBlock(DecoderBlock):
         return ops.add_residual(hidden, ops.rms_norm(fed, self.fed_norm))
 
 
-def build(config: Config, weights: Weights) -> Model:
-    for option in "final_logit_softcapping", "use_bidirectional_attention":
-        if config.get(option):
-            raise invalid(f"{option} is not supported")
-    kinds, bias = layer_kinds(config, "sliding_attention"), config.flag("attention_bias")
-    ropes = Config(config.get("rope_parameters", {}))
+def rotaries_by_kind(configs: Sequence[Config], kinds: Sequence[str]) -> list[Rotary]:
+    """Each layer's, from its own config. Layers that are alike share one, and so its table."""
+    keys = [(kind, own.count("head_dim")) for kind, own in zip(kinds, configs, strict=True)]
+    ropes, values = Config(configs[0].get("rope_parameters", {})), configs[0].values
     rotaries = {
-        kind: build_rotary(
-            Config({**config.values, "rope_parameters": ropes.get(kind)}), config.count("head_dim")
-        )
-        for kind in set(kinds)
+        (kind, dim): build_rotary(Config({**values, "rope_parameters": ropes.get(kind)}), dim)
+        for kind, dim in set(keys)
     }
+    return [rotaries[key] for key in keys]
+
+
+def logit_cap(config: Config) -> float | None:
+    key = "final_logit_softcapping"
+    return None if config.get(key) is None else config.number(key)
+
+
+def build(config: Config, weights: Weights) -> Model:
+    if config.get("use_bidirectional_attention"):
+        raise invalid("use_bidirectional_attention is not supported")
+    kinds, bias = layer_kinds(config, "sliding_attention"), config.flag("attention_bias")
     variant = Variant(
         qkv_bias=bias,
         output_bias=bias,
@@ -55,8 +65,9 @@ def build(config: Config, weights: Weights) -> Model:
         zero_centred=True,
         gelu=True,
         windows=declared_windows(config),
-        rotaries=[rotaries[kind] for kind in kinds],
+        rotaries=rotaries_by_kind([config] * len(kinds), kinds),
         attention_scale=1 / math.sqrt(config.number("query_pre_attn_scalar")),
         embedding_scale=math.sqrt(config.count("hidden_size")),
+        logit_cap=logit_cap(config),
     )
     return build_decoder(config, weights, variant, GemmaBlock)

@@ -104,6 +104,12 @@ class Weights:
             self.stacks[gain.name] = Stack(gain.shape, [gain], shift=shift)
         return Norm(gain, epsilon)
 
+    def buffer(self, name: str, size: int) -> Weight:
+        """A vector that is never trained."""
+        vector = self.declare(name, Role.VECTOR, size)
+        self.stacks[name] = Stack(vector.shape, [vector], frozen=True)
+        return vector
+
     def layer_norm(self, name: str, width: int, epsilon: float) -> LayerNorm:
         norm = self.norm(name, width, epsilon)
         return LayerNorm(norm, self.declare(f"{name}.bias", Role.VECTOR, width))
@@ -182,9 +188,9 @@ class Model:
     @property
     def buffers(self) -> list[Weight]:
         """The weights that gradients do not change."""
-        integers = [stack.parts[0] for stack in self.stacks.values() if stack.integer]
+        own = [x.parts[0] for x in self.stacks.values() if x.integer or x.frozen]
         groups = filter(None, (moe.groups for moe in self.moe_layers))
-        return [each.offsets for each in groups if each.offsets] + integers
+        return [each.offsets for each in groups if each.offsets] + own
 
     @cached_property
     def tables(self) -> list[Table]:

@@ -59,6 +59,8 @@ class Ops(ABC):
     split = rowwise.split.method
     join = rowwise.join.method
     columns = rowwise.columns.method
+    pad_columns = rowwise.pad_columns.method
+    replace_columns = rowwise.replace_columns.method
     detach = rowwise.detach.method
     rms_norm = rowwise.rms_norm.method
     normalise = rowwise.normalise.method

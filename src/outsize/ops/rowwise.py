@@ -64,6 +64,35 @@ def _(ctx: Backward, gradient: Tensor, x: SavedTensor, start: int, count: int) -
     return [out]
 
 
+@operation()
+def pad_columns(ops: EagerOps, x: Tensor, width: int, /) -> Tensor:
+    """Each row, and then zeros up to that `width`."""
+    ops.kernels.copy((out := ops.take(len(x), width)).data_ptr(), 0, out.nbytes)
+    ops.copy_columns(out, 0, x, 0, x.shape[1])
+    return out
+
+
+@pad_columns.register_backward
+def _(ctx: Backward, gradient: Tensor, x: SavedTensor, width: int) -> list[Tensor]:
+    return [ctx.ops.columns(gradient, 0, x.shape[1])]
+
+
+@composite(sharded=lambda parallel, *arguments: parallel.replicated(replace_columns, *arguments))
+def replace_columns(ops: Ops, residual: Tensor, start: int, x: Tensor, /) -> Tensor:
+    """A `residual` that is not used again, with `x` in place of its columns from `start` on."""
+    end, width = start + x.shape[1], residual.shape[1]
+    x = ops.join(ops.columns(residual, 0, start), x, 1) if start else x
+    return ops.join(x, ops.columns(residual, end, width - end), 1) if end < width else x
+
+
+@replace_columns.register_fused
+def _(ops: EagerOps, residual: Tensor, start: int, x: Tensor) -> Tensor:
+    assert start + x.shape[1] <= residual.shape[1]
+    ops.prepared.pop(residual.data_ptr(), None)
+    ops.copy_columns(residual, start, x, 0, x.shape[1])
+    return residual
+
+
 @operation(differentiable=False)
 def detach(ops: EagerOps, x: Tensor, /) -> Tensor:
     """The same values, through which no gradient goes back."""

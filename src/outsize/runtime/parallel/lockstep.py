@@ -54,7 +54,7 @@ class LockstepRunner(ShardRunner):
                 each.on_host,
                 each.state,
                 each.groups,
-                [(given.start, *given.rows.shape) for given in each.own_embeddings],
+                [(x.start, x.bidirectional, *x.rows.shape) for x in each.own_embeddings],
                 list(each.previous),
             ]
             for each in batch.segments
@@ -73,10 +73,10 @@ class LockstepRunner(ShardRunner):
     def _receive_segment(self, *described: Any) -> Segment:
         token_ids, start, pages, adapter, on_host, state, groups, spans, previous = described
         given = []
-        for position, *shape in spans:
+        for position, bidirectional, *shape in spans:
             rows = torch.empty(shape, dtype=torch.float32)
             self.ranks.wait([self.ranks.receive(rows, 0)])
-            given.append(InputEmbeddings(position, rows, b""))
+            given.append(InputEmbeddings(position, rows, b"", False, bidirectional))
         adapter, state = adapter and self._find_adapter(adapter), state and State(*state)
         return Segment(
             token_ids, start, pages, adapter, on_host, state, groups, given, previous=previous
