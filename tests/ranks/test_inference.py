@@ -30,6 +30,7 @@ CASES = [
     thorough("tensor", 2, "qwen3_5_moe_text", {}, "q8"),
     ("expert", 2, "deepseek_v3", {}, "original"),
     thorough("expert", 3, "granitemoe", families.GRANITE, "q8"),
+    thorough("pipeline", 3, "gemma4_text", {}, "original"),
 ]
 
 

@@ -18,9 +18,9 @@ DEEPSEEK_YARN = {
     "mscale_all_dim": 0.8,
 }
 SHARED_KV = {
-    "num_hidden_layers": 6,
-    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "num_hidden_layers": 7,
     "num_kv_shared_layers": 3,
+    "intermediate_size": 70,
     "use_double_wide_mlp": True,
 }
 GEMMA_EXPERTS = {
@@ -31,6 +31,7 @@ GEMMA_EXPERTS = {
     "attention_k_eq_v": True,
     "num_global_key_value_heads": 1,
     "hidden_size_per_layer_input": 0,
+    "num_kv_shared_layers": 0,
 }
 VARIANTS = [
     ("llama", {"tie_word_embeddings": True}),

@@ -136,6 +136,10 @@ def random_model(family="llama", seed=0, dtype=torch.float32, **config):
     if "linear_key_head_dim" in config:
         count = config["num_hidden_layers"]
         config["layer_types"] = (config["layer_types"] * count)[:count]
+    if family == "gemma4_text":  # All but two layers use those two's keys and values.
+        count = config["num_hidden_layers"]
+        kinds = (["full_attention", "sliding_attention"] * count)[:count]
+        config = {"layer_types": kinds, "num_kv_shared_layers": max(0, count - 2)} | config
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **config))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
@@ -143,6 +147,8 @@ def random_model(family="llama", seed=0, dtype=torch.float32, **config):
             is_gain &= family != "muse_glimmer_text" or "layernorm" not in name
             is_gain |= name.endswith(("router.scale", "per_expert_scale"))
             parameter.normal_(-2 if "A_log" in name else is_gain, 0.5 if "conv" in name else 0.15)
+            if family == "gemma4_text" and "k_norm" in name:  # Nothing else scales its scores.
+                parameter /= 4
             parameter.copy_(parameter.to(dtype))
         for name, offsets in model.named_buffers():
             if "correction_bias" in name:
