@@ -8,8 +8,9 @@ from contextlib import closing
 from itertools import count
 from unittest import mock
 
-from benchmarks import mt_bench, setting
 from outsize._native import ExpertLayer, Routing
+
+from benchmarks import mt_bench, setting
 from outsize.engine.engine import Engine
 from outsize.runtime import backends
 from outsize.runtime.options import Options

@@ -22,7 +22,7 @@ from outsize.system.sizes import KIB
 CONTEXT = 640
 # tests/test_recurrent.py has the others.
 LATER = ["gemma3_text", "glm4_moe", "phi3"]
-PAGED = [name for name in FAMILIES if name not in LATER and "qwen3_5" not in name] + LATER
+PAGED = [name for name in FAMILIES if name not in LATER and name not in tiny.WITH_STATES] + LATER
 
 
 @pytest.mark.usefixtures("miniature", "eager")

@@ -17,13 +17,20 @@ from outsize.runtime.options import Options
 from outsize.system.sizes import KIB
 
 TEXT = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=300)
+OTHERS = ["kimi_linear", "nemotron_h", "qwen3_next"]
 
 
 @pytest.fixture
-def folder(save):
-    return save(tiny.random_model("qwen3_5_text", num_hidden_layers=5, intermediate_size=184))
+def family():
+    return "qwen3_5_text"
 
 
+@pytest.fixture
+def folder(family, save):
+    return save(tiny.random_model(family, num_hidden_layers=5, intermediate_size=184))
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h", thorough("kimi_linear")])
 def test_prefixes_are_reused_where_prompts_end_and_where_they_part(folder):
     prompts = {
         "first": (TEXT[:100], 0),
@@ -54,7 +61,9 @@ def test_choices_share_their_prompt_and_a_retry_reuses_what_was_read(folder):
 
 
 @pytest.mark.usefixtures("miniature", "eager")
-@pytest.mark.parametrize("seed", [thorough(n) for n in range(8)])
+@pytest.mark.parametrize(
+    ("seed", "family"), [thorough(*x) for x in enumerate(["qwen3_5_text"] * 8 + OTHERS)]
+)
 def test_same_bits(seed, folder, save, monkeypatch):
     monkeypatch.setattr(self_draft, "LEAST_GAIN", 0)
     rng, options, seen = random.Random(seed), {"max_model_len": 640}, Counter()

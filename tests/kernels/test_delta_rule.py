@@ -5,16 +5,26 @@ import torch
 from support import tiny
 from support.bench import ISAS
 from support.driving import greedy, ids, prompt_logprobs
+from support.marks import thorough
 
 from outsize import LLM
 
 TOKENS = torch.randint(tiny.VOCAB_SIZE, [45], generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize(("key", "value"), [(128, 128), (24, 96)])
-def test_prefill_follows_transformers_and_decoding_gives_its_bits(key, value, save, monkeypatch):
-    sizes = {"linear_key_head_dim": key, "linear_value_head_dim": value, "num_hidden_layers": 2}
-    folder, replies = save(model := tiny.random_model("qwen3_5_text", **sizes)), set()
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("qwen3_5_text", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+        ("qwen3_5_text", {"linear_key_head_dim": 24, "linear_value_head_dim": 96}),
+        ("kimi_linear", {"linear_head_dim": 128}),
+        ("nemotron_h", {"ssm_state_size": 256, "mamba_head_dim": 64}),
+        thorough("nemotron_h", {"ssm_state_size": 128, "mamba_head_dim": 80}),
+    ],
+)
+def test_prefill_follows_transformers_and_decoding_gives_its_bits(family, sizes, save, monkeypatch):
+    kinds = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
+    folder, replies = save(model := tiny.random_model(family, **sizes, **kinds)), set()
     with torch.no_grad():
         expected = model(TOKENS[None]).logits[0, :-1].log_softmax(-1)
     for isa in ISAS:

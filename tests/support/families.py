@@ -75,4 +75,45 @@ VARIANTS = [
     ("gemma4_text", SHARED_KV | {"final_logit_softcapping": 1.5, "tie_word_embeddings": True}),
     ("gemma4_text", GEMMA_EXPERTS | {"attention_bias": True}),
     ("gemma3_text", {"final_logit_softcapping": 1.5}),
+        "qwen3_next",
+        {
+            "attention_bias": True,
+            "norm_topk_prob": False,
+            "mlp_only_layers": [0],
+            "linear_num_value_heads": 6,
+        },
+    ),
+    (
+        "kimi_linear",
+        {
+            "q_lora_rank": 40,
+            "attention_bias": True,
+            "num_expert_group": 3,
+            "topk_group": 2,
+            "moe_renormalize": False,
+            "num_shared_experts": 2,
+            "linear_conv_kernel_dim": 3,
+        },
+    ),
+    (
+        "nemotron_h",
+        {
+            "moe_latent_size": 40,
+            "mlp_bias": True,
+            "use_bias": True,
+            "n_group": 3,
+            "topk_group": 2,
+            "routed_scaling_factor": 2.5,
+        },
+    ),
+    (
+        "nemotron_h",
+        {
+            "layer_types": ["linear_attention", "full_attention", "mlp"],
+            "use_conv_bias": False,
+            "conv_kernel": 2,
+            "n_groups": 1,
+            "layer_norm_epsilon": 0.01,
+        },
+    ),
 ]

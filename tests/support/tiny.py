@@ -49,7 +49,15 @@ RECURRENT = {
     "linear_value_head_dim": 18,
     "head_dim": 16,
 }
-ZERO_CENTRED = "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"
+KIMI_DELTA = {"linear_num_heads": 3, "linear_head_dim": 20}
+MAMBA2 = {"mamba_num_heads": 4, "mamba_head_dim": 18, "n_groups": 2, "ssm_state_size": 10}
+# Each family's kinds of layer, over and over.
+CYCLES = {
+    "kimi_linear": ["linear_attention", "full_attention"],
+    "nemotron_h": ["linear_attention", "moe", "full_attention", "mlp"],
+}
+WITH_STATES = "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", *CYCLES
+ZERO_CENTRED = "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"
 GROWING = {
     "rope_type": "yarn",
     "rope_theta": 1e4,
@@ -101,6 +109,30 @@ MIXTURES = {
         "sliding_window": 23,
         "swiglu_limit": 1.5,
     },
+    "kimi_linear": LATENT
+    | KIMI_DELTA
+    | {
+        "num_experts": 6,
+        "num_experts_per_token": 2,
+        "moe_intermediate_size": 24,
+        "q_lora_rank": None,
+        "model_max_length": 640,
+        "pad_token_id": None,
+    },
+    "nemotron_h": MAMBA2
+    | {
+        "num_hidden_layers": 4,
+        "n_routed_experts": 6,
+        "moe_intermediate_size": 24,
+        "moe_shared_expert_intermediate_size": 22,
+    },
+    "qwen3_next": RECURRENT
+    | {
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "shared_expert_intermediate_size": 22,
+    },
     "granitemoe": {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 40},
     "minimax_m2": {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 40},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 40},
@@ -133,6 +165,9 @@ def random_model(family="llama", seed=0, dtype=torch.float32, **config):
     """Gains and biases are random too, or a model that ignored them would pass."""
     torch.manual_seed(seed)
     config = SHAPE | (DENSE | MIXTURES).get(family, {}) | config
+    if family in CYCLES:
+        count = config["num_hidden_layers"]
+        config["layer_types"] = (config.get("layer_types", CYCLES[family]) * count)[:count]
     if "linear_key_head_dim" in config:
         count = config["num_hidden_layers"]
         config["layer_types"] = (config["layer_types"] * count)[:count]

@@ -61,6 +61,8 @@ def with_adapter(model, rank, alpha):
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
     kind = "_attn" if model.config.model_type in tiny.MIXTURES else "proj"
     kind = "_attn" if getattr(model.config, "enable_moe_block", False) else kind
+    if model.config.model_type == "nemotron_h":
+        kind, linear = "proj", [name for name in linear if "out_proj" not in name]
     chosen = (name for name in linear if kind in name or "per_layer" in name)
     targets = "|".join(name for name in chosen if "kv_b" not in name)
     model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets))

@@ -64,7 +64,7 @@ class Quantisation:
             name = _EXPERT_NUMBER.sub(".experts.0.", name)
         if name not in self._known:
             module = name.rpartition(".")[0]
-            kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
+            kind = "Embedding" if module.endswith(("embed_tokens", "embeddings")) else "Linear"
             stored = text_name(self._naming.checkpoint_name(name)).rpartition(".")[0]
             found = (
                 scheme

@@ -7,7 +7,10 @@ from outsize.memory.weight import Role, Weight
 
 WIDE_SHARE = 0.05  # Of the narrow matrices' parameters. They then average 4.7 bits.
 # A few rows each, which scale whole heads or experts.
-_GATES = ".in_proj_a.weight", ".in_proj_b.weight", ".shared_expert_gate.weight"
+_GATES = tuple(
+    f".{name}.weight"
+    for name in ("in_proj_a", "in_proj_b", "in_proj_ba", "b_proj", "shared_expert_gate")
+)
 
 
 class Mix:

@@ -52,7 +52,7 @@ class ExpertCache(_native.ExpertCache):
 
     def __init__(self, experts: Experts, source: SlabSource, buffer: Buffer) -> None:
         self._slot_bytes, self._buffer = experts.slot_bytes, buffer
-        gates = [gate for gate, _, _ in experts.matrices + experts.resident]
+        gates = [expert[0] for expert in experts.matrices + experts.resident]
         self.numbers = {gate: number for number, gate in enumerate(gates)}
         self.scores = np.zeros(len(gates), np.float32)
         self.layers: dict[Hashable, _native.ExpertLayer] = {}  # Kept for ops/expert_layers.py.

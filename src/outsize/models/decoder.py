@@ -116,7 +116,7 @@ def assemble_decoder(
 ) -> Model:
     """Puts an embedding before the blocks, and a head after them."""
     config, vocab_size = size.config, size.config.count("vocab_size")
-    table_name, head_name = "model.embed_tokens.weight", "lm_head.weight"
+    table_name, head_name = f"{variant.table_name}.weight", "lm_head.weight"
     tied = config.flag("tie_word_embeddings")
     table = weights.declare(
         table_name, Role.HEAD if tied else Role.EMBEDDING, vocab_size, size.hidden

@@ -16,18 +16,21 @@ from outsize.models import (
     gpt_oss,
     granite,
     granitemoe,
+    kimi_linear,
     llama,
     minimax_m2,
     ministral3,
     mistral,
     mixtral,
     muse_glimmer,
+    nemotron_h,
     olmoe,
     phi3,
     qwen2,
     qwen3,
     qwen3_5,
     qwen3_moe,
+    qwen3_next,
 )
 from outsize.models.config import Config, invalid
 from outsize.models.decoder import layer_count
@@ -46,12 +49,14 @@ FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
     "gpt_oss": gpt_oss.build,
     "granite": granite.build,
     "granitemoe": granitemoe.build,
+    "kimi_linear": kimi_linear.build,
     "llama": llama.build,
     "minimax_m2": minimax_m2.build,
     "ministral3": ministral3.build,
     "mistral": mistral.build,
     "mixtral": mixtral.build,
     "muse_glimmer_text": muse_glimmer.build,
+    "nemotron_h": nemotron_h.build,
     "olmoe": olmoe.build,
     "phi3": phi3.build,
     "qwen2": qwen2.build,
@@ -59,6 +64,7 @@ FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
     "qwen3_5_moe_text": qwen3_5.build,
     "qwen3_5_text": qwen3_5.build,
     "qwen3_moe": qwen3_moe.build,
+    "qwen3_next": qwen3_next.build,
 }
 
 
@@ -88,9 +94,15 @@ def _completed(stored: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
     try:
+        stored = json.loads(json.dumps(stored), object_hook=_untagged)
         return json.loads(json.dumps(AutoConfig.for_model(**stored).to_dict(), default=str))
     except Exception as error:  # Its checks raise many unrelated types.
         raise invalid(brief(error)) from error
+
+
+def _untagged(value: dict[str, Any]) -> Any:
+    """`transformers` writes an infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def build_model(config: Config, make_weight: MakeWeight) -> Model:

@@ -15,7 +15,7 @@ from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
 
 
-class _GatedAttention(Attention):
+class GatedAttention(Attention):
     """Each head of `q_proj` is a query and then a gate."""
 
     query_parts = 2
@@ -27,25 +27,30 @@ class _GatedAttention(Attention):
 
 
 def build(config: Config, weights: Weights) -> Model:
-    kinds, bias = layer_kinds(config, "linear_attention"), config.flag("attention_bias")
-    variant = Variant(
-        qkv_bias=bias, output_bias=bias, head_norms=True, zero_centred=True, partial_rotary=True
-    )
+    kinds, variant = layer_kinds(config, "linear_attention"), gated_variant(config)
     size, sparse = Dimensions(config, variant), config.get("model_type") == "qwen3_5_moe_text"
 
     def mixer(layer: int) -> Mixer:
         if kinds[layer] == "linear_attention":
             return DeltaNet(config, weights, f"model.layers.{layer}.linear_attn")
-        return _GatedAttention(weights, layer, size, variant)
+        return GatedAttention(weights, layer, size, variant)
 
     def mlp(layer: int) -> Mlp | None:
-        return _sparse(config, weights, f"model.layers.{layer}.mlp") if sparse else None
+        return sparse_with_shared(config, weights, f"model.layers.{layer}.mlp") if sparse else None
 
     return build_decoder(config, weights, replace(variant, mixer=mixer, mlp=mlp))
 
 
-def _sparse(config: Config, weights: Weights, name: str) -> Mlp:
-    routed = build_sparse(config, weights, name, inner="moe_intermediate_size")
+def gated_variant(config: Config) -> Variant:
+    bias = config.flag("attention_bias")
+    return Variant(
+        qkv_bias=bias, output_bias=bias, head_norms=True, zero_centred=True, partial_rotary=True
+    )
+
+
+def sparse_with_shared(config: Config, weights: Weights, name: str, normalise: bool = True) -> Mlp:
+    """Routed experts, and a shared one behind a gate."""
+    routed = build_sparse(config, weights, name, inner="moe_intermediate_size", normalise=normalise)
     hidden, width = config.count("hidden_size"), config.count("shared_expert_intermediate_size")
     gate = weights.linear(f"{name}.shared_expert_gate", 1, hidden)
     shared = GatedMlp(weights, f"{name}.shared_expert", hidden, width)

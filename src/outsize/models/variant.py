@@ -21,7 +21,7 @@ class Residual:
     """
 
     def __init__(self, weights: Weights, size: "Dimensions") -> None:
-        self.width, self.norm = size.hidden, size.norm(weights, "model.norm")
+        self.width, self.norm = size.hidden, size.norm(weights, size.norm_name)
 
     def expand(self, ops: Ops, embedded: Tensor, batch: Batch) -> Tensor:
         return embedded
@@ -42,6 +42,7 @@ class Variant:
     row_norms: bool = False  # The same, across all heads together.
     zero_centred: bool = False  # Whether checkpoints hold each gain less 1.
     partial_rotary: bool = False  # Whether `partial_rotary_factor` counts.
+    rotates: bool = True  # Whether there is any RoPE.
     gelu: bool = False
     sinks: bool = False
     windows: Sequence[int | None] = ()  # These two are for each layer, or empty.
@@ -51,6 +52,8 @@ class Variant:
     residual_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None  # For `softcap`, after the scale.
+    table_name: str = "model.embed_tokens"
+    norm_name: str = "model.norm"  # The last one's.
     mixer: Callable[[int], Mixer] | None = None  # These two build a layer's, if it is not plain.
     mlp: Callable[[int], Mlp | None] = lambda layer: None
     residual: Callable[[Weights, "Dimensions"], Residual] = Residual
@@ -60,7 +63,7 @@ class Dimensions:
     """The checked sizes and settings that a decoder's blocks share."""
 
     def __init__(self, config: Config, variant: Variant) -> None:
-        self.config = config
+        self.config, self.norm_name = config, variant.norm_name
         self.hidden = config.count("hidden_size")
         self.heads = config.count("num_attention_heads")
         self.kv_heads = config.count("num_key_value_heads", self.heads)
@@ -74,7 +77,7 @@ class Dimensions:
         if config.get(key) not in names:
             raise invalid(f"{key} is {config.get(key)!r}, and only {names[0]} is supported")
         self._rotaries = variant.rotaries
-        if not variant.rotaries:
+        if variant.rotates and not variant.rotaries:
             self._rotary = build_rotary(config, self.head_dim, variant.partial_rotary)
 
     def rotary(self, layer: int) -> Rotary:

@@ -48,6 +48,7 @@ class Layout:
                 if weight.role is Role.PROJECTION
                 and weight.name not in self.unreached
                 and not (model.moe_layers and ".mlp." in weight.name)
+                and ".mixer.out_proj." not in weight.name  # PEFT refuses Mamba's.
             )
             self.factors = {weight: _factors(weight, *lora) for weight in projections}
         adapters = [matrix for factors in self.factors.values() for matrix in factors[:2]]

@@ -163,6 +163,7 @@ def convolve_gradient(
         _taps(taps, column, columns, inside, width, dynamic),
         _bias(bias, column, columns),
     )
+    kept = tl.where(to_sums != 0, columns, 0)
     sums = _taps(to_taps, column, columns, summed, width, dynamic)
     for number in range(count):
         run, before, shares = whole_run(runs, number), (), ()
@@ -186,7 +187,7 @@ def convolve_gradient(
                     total = _convolved(window, weights, shift, dilation)
                     sigmoid = inverse(1 + exp(-total))
                     slope *= sigmoid * (1 + total * (1 - sigmoid))
-                tl.store(at(to_sums, tl.float32) + place, slope, inside & (to_sums != 0))
+                tl.store(at(to_sums, tl.float32) + place, slope, column < kept)
                 more, added = (), ()
                 for n in tl.static_range(reach + 1):
                     share = shares[n] if n < reach else tl.zeros_like(slope)
