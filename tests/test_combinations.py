@@ -197,9 +197,27 @@ def run(drawn, folder, options):
     return found, seen
 
 
-@pytest.mark.parametrize("seed", [n if n in USUAL_SEEDS else thorough(n) for n in range(120)])
+def chosen(family, placement, parallel, weights="original"):
+    """For a recurrent family that no seed draws."""
+    usual = "f16", True, False, placement, "lookup", True, True, parallel
+    drawn = Combination("recurrent", family, weights, *usual)
+    return pytest.param(drawn, marks=pytest.mark.thorough, id=f"{family}-{placement}-{parallel}")
+
+
+CHOSEN = [
+    chosen("nemotron_h", "gpu", "expert"),
+    chosen("nemotron_h", "dynamic", None),
+    chosen("nemotron_h", "hybrid", None, "q8"),
+    chosen("nemotron_h", None, "pipeline"),
+    chosen("kimi_linear", "dynamic", "pipeline"),
+]
+
+
+@pytest.mark.parametrize(
+    "seed", [n if n in USUAL_SEEDS else thorough(n) for n in range(120)] + CHOSEN
+)
 def test_the_bits_of_a_plain_run(seed, save, tmp_path, monkeypatch):
-    print(drawn := Combination.draw(seed))
+    print(drawn := seed if isinstance(seed, Combination) else Combination.draw(seed))
     shape = {"num_hidden_layers": 4, "intermediate_size": 104, "max_position_embeddings": 4096}
     if drawn.weights != "original":  # Or there would be too little of it to stream.
         shape |= {"intermediate_size": 184, "moe_intermediate_size": 184}
