@@ -34,13 +34,18 @@ class DeltaHead {
       run_.read(slot(position), kept_, stored_[position - taken] + at_.key);
     }
     const float* from[kMaxStateRows];
-    for (int64_t i = 0; i < rows_; ++i) from[i] = taken ? source_row(i) : kZeros;
+    float* to[kMaxStateRows];
+    if (taken) run_.sources(origin_, rows_, width_, to);
+    for (int64_t i = 0; i < rows_; ++i) from[i] = taken ? source_row(i, to[i]) : kZeros;
+    if (taken && head_ + 1 < args_.shape.value_heads) {
+      run_.sources(origin_ + rows_ * width_ + kStateLag * kept_, rows_, width_, following_);
+      fetched_ = 0;
+    }
     if (firm > run_.end) return take_in(taken, run_.end, from, nullptr);
 
-    float* to[kMaxStateRows];
+    run_.targets(origin_, rows_, width_, to);
     for (int64_t i = 0; i < rows_; ++i) {
-      float* row = width_ % kStrip ? nullptr : run_.target(origin_ + i * width_, width_);
-      to[i] = row ? row : copies_[i];
+      if (!to[i] || width_ % kStrip) to[i] = copies_[i];
       if (taken == firm && to[i] != from[i]) __builtin_memcpy(to[i], from[i], 4 * padded_width());
     }
     take_in(taken, firm, from, to);
@@ -71,11 +76,8 @@ class DeltaHead {
   }
 
   // A row is used where it lies, unless it crosses pages or is not a whole number of strips.
-  const float* source_row(int64_t i) {
-    if (const float* row = width_ % kStrip ? nullptr : run_.source(origin_ + i * width_, width_)) {
-      for (int64_t j = 0; j < width_; j += kLanes) __builtin_prefetch(row + j);
-      return row;
-    }
+  const float* source_row(int64_t i, const float* row) {
+    if (row && width_ % kStrip == 0) return row;
     run_.read(origin_ + i * width_, width_, copies_[i]);
     for (int64_t j = width_; j < padded_width(); ++j) copies_[i][j] = 0;
     return copies_[i];
@@ -105,11 +107,21 @@ class DeltaHead {
     for (int64_t i = at_.decay; i < at_.size; i += kLanes) __builtin_prefetch(record + i);
   }
 
+  // The part of the next head's matrix that a pass is to fetch, half a strip's worth. So one
+  // token's passes fetch it all, and the memory bus works while they do. This thread most likely
+  // takes it.
+  const float* next_part(const float* otherwise) {
+    if (fetched_ >= rows_ * width_) return otherwise;
+    const int64_t row = fetched_ / width_, column = fetched_ % width_;
+    fetched_ += rows_ * kStrip / 2;
+    return following_[row] ? following_[row] + column : otherwise;
+  }
+
   // One pass over a strip. With kAdds it takes in the value at `position`, less what it `recalled`
   // for that key, and answers the query. With kDecays it then decays, and recalls for the next key.
   template <bool kAdds, bool kDecays, class From, class To>
   OUTSIZE_INLINE void pass(int64_t position, int64_t column, const From& from, const To& to,
-                           F32* recalled) const {
+                           F32* recalled) {
     const float *now = record(position + !kAdds), *next = record(position + kDecays);
     const bool answers = kAdds && position >= run_.start;
     const float *key = now + at_.key, *query = answers ? now : kZeros, *next_key = next + at_.key;
@@ -124,7 +136,9 @@ class DeltaHead {
         change[v] = (value - recalled[v]) * splat(now[at_.strength]);
       }
     }
+    const float* ahead = kAdds && kDecays ? nullptr : next_part(kZeros);
     for (int64_t i = 0, rows = rows_; i < rows; ++i) {
+      if constexpr (!kAdds || !kDecays) __builtin_prefetch(ahead + i * kStrip / 2, 0, 2);
       const float* in = from(i);
       float* out = to(i);
       const F32 weight = splat(key[i]), asked = splat(query[i]), probe = splat(next_key[i]);
@@ -158,6 +172,8 @@ class DeltaHead {
   const DeltaPlaces at_;
   const int64_t head_, rows_, width_, kept_, origin_;  // A stored record keeps all but its query.
   float* const out_;
+  float* following_[kMaxStateRows];  // The next head's rows.
+  int64_t fetched_ = rows_ * width_;
   float stored_[kStateLag][2 * kMaxStateRows + kMaxDeltaDim + 2];
   alignas(64) float copies_[kMaxStateRows][kMaxDeltaDim];
 };

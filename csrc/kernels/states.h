@@ -51,6 +51,14 @@ class Run {
   const float* source(int64_t at, int64_t count) const { return whole(at, count, -3); }
   float* target(int64_t at, int64_t count) const { return whole(at, count, -4); }
 
+  // The same for each of so many `rows` that lie end to end, with one look-up for each page.
+  void sources(int64_t at, int64_t rows, int64_t width, float** out) const {
+    whole_rows(at, rows, width, -3, out);
+  }
+  void targets(int64_t at, int64_t rows, int64_t width, float** out) const {
+    whole_rows(at, rows, width, -4, out);
+  }
+
   const int64_t first, start, end;  // Its first row, and its positions.
 
  private:
@@ -62,6 +70,15 @@ class Run {
       if (size == count) found = part;
     });
     return found;
+  }
+
+  void whole_rows(int64_t at, int64_t rows, int64_t width, int side, float** out) const {
+    int64_t row = 0;
+    each_part(at, rows * width, side, [&](float* part, int64_t done, int64_t size) {
+      for (; row * width < done + size; ++row) {
+        out[row] = (row + 1) * width <= done + size ? part + (row * width - done) : nullptr;
+      }
+    });
   }
 
   template <class Body>

@@ -43,6 +43,8 @@ def is_slow(case):
     """Gradients are slow, and every kernel reads a format through `load_tile`."""
     if "gradient" in case.kernel or "aligned" in case.label or "gated" in case.label:
         return True
+    if case.kernel == "delta_rule":
+        return bool(case.label)
     if "attention" in case.kernel and case.kernel != "rotary_attention":
         return (case.kernel, case.label) != ("attention", "f16")
     format = case.label.split(",")[0]
