@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from support import tiny
 from support.driving import prompt_logprobs
 
@@ -57,6 +58,18 @@ def test_moonshots_own_keys_are_read(save):
     layers = {"kda_layers": [1, 3], "full_attn_layers": [2], "num_heads": 3, "head_dim": 20}
     dropped = ["layer_types", "mlp_layer_types", *tiny.KIMI_DELTA]
     rewrite_config(folder, dropped, linear_attn_config=layers, mla_use_nope=True)
+    assert_matches(model, folder)
+
+
+def test_qwen3_nexts_projections_may_be_split_as_in_gguf(save):
+    folder = save(model := tiny.random_model("qwen3_next"))
+    tensors = load_file(path := folder / "model.safetensors")
+    for name in [name for name in tensors if "qkvz" in name]:
+        by_key_head = tensors.pop(name).unflatten(0, (2, -1)).split([10, 10, 36, 36], 1)
+        *qkv, z = (part.flatten(0, 1) for part in by_key_head)
+        tensors |= {name.replace("qkvz", "qkv"): torch.cat(qkv), name.replace("qkvz", "z"): z}
+    save_file(tensors, path)
+    rewrite_config(folder, [], linear_split_qkvz=True)
     assert_matches(model, folder)
 
 
