@@ -16,7 +16,7 @@ from outsize.kernels.types import ConvolutionShape, DeltaShape, Rule, Segments, 
 
 def tap_sums(x: Tensor, token_taps: Tensor, taps: Tensor, shape: ConvolutionShape) -> Tensor:
     """`x` begins with the rows that come before the first result's."""
-    windows = x.unfold(0, shape.reach + 1, 1)[..., :: shape.dilation]
+    windows: Tensor = x.unfold(0, shape.reach + 1, 1)[..., :: shape.dilation]
     if not shape.heads:
         return (windows * taps.view(-1, shape.width)).sum(2)
     own = token_taps.unflatten(1, (shape.heads, -1))
