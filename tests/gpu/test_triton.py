@@ -14,6 +14,7 @@ from outsize.formats.layouts import FORMATS
 from outsize.gpu.problems import MatmulProblem
 from outsize.gpu.trust import TOLERANCES, check
 from outsize.kernels.interface import KERNEL_NAMES
+from outsize.kernels.reference.sparse import SparseKernels
 from outsize.ops.elementwise import FUNCTIONS
 from outsize.runtime.accelerator import all_cases
 
@@ -41,6 +42,8 @@ def interpreting(device, kind):
 
 def is_slow(case):
     """Gradients are slow, and every kernel reads a format through `load_tile`."""
+    if case.kernel in vars(SparseKernels):
+        return (case.kernel, case.label) != ("choose_entries", "f16")
     if "gradient" in case.kernel or "aligned" in case.label or "gated" in case.label:
         return True
     if case.kernel == "delta_rule":

@@ -15,6 +15,7 @@ from outsize.gpu.case_inputs import CaseInputs
 from outsize.gpu.cases import cases
 from outsize.gpu.gradient_cases import gradient_cases
 from outsize.gpu.recurrent_cases import recurrent_cases
+from outsize.gpu.sparse_cases import sparse_cases
 from outsize.ops.elementwise import FUNCTIONS
 from support.simulator import Simulator
 
@@ -51,6 +52,7 @@ if __name__ == "__main__":
     if training := "--forward" not in sys.argv:
         chosen += gradient_cases([BF16, *weights[share]], [F16, *caches * everything], FUNCTIONS)
     chosen += [case for case in recurrent_cases(training) if training or not case.label]
+    chosen += sparse_cases([F16, *caches[share]], training) if training else []
     compiler = OnceEach(TARGETS[name], "f32" if "--portable" in sys.argv else "bf16")
     device = Simulator()
     for case in chosen:

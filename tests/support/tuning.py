@@ -59,6 +59,7 @@ def with_adapter(model, rank, alpha):
     from peft import LoraConfig, get_peft_model  # `make gpu-check` does without it.
 
     linear = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    linear = [name for name in linear if "indexer" not in name and "o_a_proj" not in name]
     kind = "_attn" if model.config.model_type in tiny.MIXTURES else "proj"
     kind = "_attn" if getattr(model.config, "enable_moe_block", False) else kind
     if model.config.model_type == "nemotron_h":
@@ -88,7 +89,7 @@ def reference_run(model, tokenizer, rows, *, batch_size, max_steps, lr, **option
             loss = model(tokens, labels=labels, num_items_in_batch=count).loss
             loss.backward()
             total += loss.item()
-        gradients = gradients or {_saved_name(n): p.grad.clone() for n, p in trained.items()}
+        gradients = gradients or {_saved_name(n): _gradient(p) for n, p in trained.items()}
         norm = torch.nn.utils.clip_grad_norm_(trained.values(), options.get("max_grad_norm", 1))
         figures = {"loss": total, "grad_norm": float(norm), "lr": scheduler.get_last_lr()[0]}
         steps.append(figures | {"tokens": sum(tokens.numel() for tokens, _ in batch)})
@@ -96,6 +97,11 @@ def reference_run(model, tokenizer, rows, *, batch_size, max_steps, lr, **option
         scheduler.step()
         optimiser.zero_grad()
     return steps, gradients, {_saved_name(name): p.detach() for name, p in trained.items()}
+
+
+def _gradient(parameter):
+    """None reaches an indexer."""
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
 
 
 def _saved_name(name):

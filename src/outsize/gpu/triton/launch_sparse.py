@@ -137,7 +137,7 @@ class SparseTritonKernels(RecurrentTritonKernels):
         (rows, gradient, to_q, to_rows, means), heads = buffers, queries.heads
         self.launch(
             attention_gradients.attention_means, (len(rows), heads), queries.out, gradient,
-            queries.softmax, 2, queries.sinks, means, cache.value_dim,
+            queries.softmax, 2, queries.sinks, means, cache.value_dim, 0,
         )  # fmt: skip
         if sums:
             self.bias_gradient(means[:, heads:], runs, sums)
