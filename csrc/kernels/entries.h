@@ -25,6 +25,11 @@ int64_t value_offset(const EntryShape& shape) {
 }
 
 template <class Cache>
+int64_t entry_bytes(const EntryShape& shape) {
+  return Cache::row_bytes(shape.key_dim) + shape.own_values * Cache::row_bytes(shape.value_dim);
+}
+
+template <class Cache>
 void round_row(const EntryShape& shape, const float* x, char* row) {
   Cache::round(x, shape.key_dim, row);
   if (!shape.own_values) return;
@@ -37,8 +42,7 @@ class PagedRows {
  public:
   PagedRows(const EntryPages& pages, int64_t token, int64_t kv_head)
       : ratio_(pages.shape.ratio),
-        row_bytes_(Cache::row_bytes(pages.shape.key_dim) +
-                   pages.shape.own_values * Cache::row_bytes(pages.shape.value_dim)),
+        row_bytes_(entry_bytes<Cache>(pages.shape)),
         page_stride_(pages.page_stride),
         table_start_(pages.table_starts[token]),
         table_(pages.page_table),
@@ -48,12 +52,6 @@ class PagedRows {
     const uint32_t last = (entry + 1) * ratio_ - 1;
     return base_ + table_[table_start_ + last / kPageTokens] * page_stride_ +
            last % kPageTokens / ratio_ * row_bytes_;
-  }
-
-  const char* operator()(int64_t entry, float*) const {
-    const char* row = at(entry);
-    for (int64_t i = 0; i < row_bytes_; i += 64) __builtin_prefetch(row + i, 0, 2);
-    return row;
   }
 
  private:
@@ -114,7 +112,14 @@ class SeenEntries {
 __attribute__((noinline)) inline void multiply_tiles(Scalars left, Panels<const float> right,
                                                      int64_t rows, int64_t panels, int64_t depth,
                                                      Panels<float> result, bool fresh) {
-  product_tiles(left, right, rows, panels, depth, result, fresh, [](int64_t, int64_t) {});
+  // A tile of one or two rows would wait on its own sums, so the last two tiles share their rows.
+  const bool shares = rows > 6 && rows % 6 && rows % 6 < 3;
+  for (int64_t done = 0, some; done < rows; done += some) {
+    const int64_t rest = rows - done;
+    some = !shares || rest <= 4 ? rest : rest <= 8 ? 4 : rest / 6 * 6 - 6;
+    product_tiles({left.at + done * left.row_stride, left.row_stride, left.depth_stride}, right,
+                  some, panels, depth, result.from(done, 0), fresh, [](int64_t, int64_t) {});
+  }
 }
 
 // Some entries' rows, which are widened once for all the heads that read them. Every product is
@@ -122,12 +127,29 @@ __attribute__((noinline)) inline void multiply_tiles(Scalars left, Panels<const 
 template <class Cache>
 class EntryBlock {
  public:
+  // Its user reads each row from byte `begin` to `end`.
+  explicit EntryBlock(int64_t begin = 0, int64_t end = 0) : begin_(begin), end_(end) {}
+
   // `source(entry, spare)` gives an entry's row, for which it may use the spare room.
   template <class Source>
-  void fetch(const Source& source, const SeenEntries& seen, int64_t first) {
-    count = lesser(kBlockEntries, seen.count - first);
+  void fetch(const Source& source, const SeenEntries& seen, int64_t first, int64_t end) {
+    count = lesser(kBlockEntries, end - first);
     for (int64_t i = 0; i < count; ++i) rows_[i] = source(seen[first + i], spare_[i]);
     for (int64_t i = count; i % kLanes; ++i) rows_[i] = rows_[0];
+  }
+
+  // Rows in pages are too scattered for the processor to foresee. So blocks must come in turn up to
+  // `end`, and each one's rows are prefetched, a few at a time, during the work on the one before.
+  void fetch(const PagedRows<Cache>& source, const SeenEntries& seen, int64_t first, int64_t end) {
+    const auto look_ahead = [&](int64_t from) {
+      coming_ = greater(0, lesser(kBlockEntries, end - from)), asked_ = 0;
+      for (int64_t i = 0; i < coming_; ++i) next_[i] = source.at(seen[from + i]);
+    };
+    if (!coming_) look_ahead(first);
+    prefetch(kBlockEntries);
+    count = coming_;
+    for (int64_t i = 0; i < count || i % kLanes; ++i) rows_[i] = next_[i < count ? i : 0];
+    look_ahead(first + count);
   }
 
   F32 vector(int64_t entry, int64_t offset, int64_t number) const {
@@ -143,20 +165,22 @@ class EntryBlock {
         OUTSIZE_UNROLL for (int i = 0; i < kLanes; ++i) {
           store(square[i], vector(first + i, offset, v));
         }
+        if (v % 2) prefetch(1);
         transpose(square[0], kLanes, turned_[first / kLanes][v * kLanes], kLanes);
       }
     }
   }
 
   // The dot products of some rows of `x` with those columns. It writes whole vectors.
-  void dot(const float* x, int64_t rows, float* out, int64_t out_stride) const {
+  void dot(const float* x, int64_t rows, float* out, int64_t out_stride) {
+    prefetch(2);
     multiply_tiles({x, dim_, 1}, {turned_[0][0], kLanes, kTurnedColumns * kLanes}, rows,
                    ceil_div(count, kLanes), dim_, {out, out_stride, kLanes}, true);
   }
 
   // sums += weights @ some vectors of the rows.
   void add_weighted(const float* weights, int64_t heads, int64_t offset, int64_t first_vector,
-                    int64_t vectors, Panels<float> sums, bool fresh) const {
+                    int64_t vectors, Panels<float> sums, bool fresh) {
     alignas(64) float panels[kProductPanels][kBlockEntries][kLanes];
     for (int64_t done = 0; done < vectors; done += kProductPanels) {
       const int64_t some = lesser(kProductPanels, vectors - done);
@@ -165,6 +189,7 @@ class EntryBlock {
           store(panels[p][i], vector(i, offset, first_vector + done + p));
         }
       }
+      prefetch(ceil_div(some * (coming_ - asked_), vectors - done));
       multiply_tiles({weights, kBlockEntries, 1}, {panels[0][0], kLanes, kBlockEntries * kLanes},
                      heads, some, count, sums.from(0, done), fresh);
     }
@@ -175,8 +200,15 @@ class EntryBlock {
  private:
   static constexpr int64_t kTurnedColumns = kMaxHeadDim + 1;  // Or panels would share cache sets.
 
-  int64_t dim_;
-  const char* rows_[kBlockEntries];
+  void prefetch(int64_t rows) {
+    for (; rows && asked_ < coming_; --rows, ++asked_) {
+      for (int64_t i = begin_; i < end_; i += 64) __builtin_prefetch(next_[asked_] + i, 0, 2);
+    }
+  }
+
+  const int64_t begin_, end_;
+  int64_t dim_, coming_ = 0, asked_ = 0;
+  const char *rows_[kBlockEntries], *next_[kBlockEntries];
   alignas(64) float turned_[kBlockEntries / kLanes][kTurnedColumns][kLanes];
   alignas(64) float spare_[kBlockEntries][2 * kMaxHeadDim + kLanes];
 };

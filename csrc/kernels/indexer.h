@@ -73,10 +73,12 @@ class Indexer {
     stride_ = args_.top_k + lesser(kEntries, high - low_) + kBlockEntries;
     scores_ = new float[(end_ - first_) * stride_];
     for (; low_ < high; low_ += kEntries) {
-      const int64_t blocks = ceil_div(lesser(kEntries, high - low_), kBlockEntries);
-      parallel_for(team, blocks * sequences, [&](int64_t item) {
-        const int64_t* own = bounds + item % sequences;
-        score(own[0], own[1], low_ + item / sequences * kBlockEntries);
+      const int64_t count = lesser(kEntries, high - low_);
+      const int64_t each = ceil_div(count, 4 * team.size() * kBlockEntries) * kBlockEntries;
+      parallel_for(team, ceil_div(count, each) * sequences, [&](int64_t item) {
+        const int64_t *own = bounds + item % sequences, entry = low_ + item / sequences * each;
+        score(own[0], own[1], entry,
+              lesser(lesser(entry + each, low_ + count), scored(own[1] - 1)));
       });
       parallel_for(team, end_ - first_, [&](int64_t item) {
         const int64_t token = first_ + item, fresh = lesser(kEntries, scored(token) - low_);
@@ -111,14 +113,21 @@ class Indexer {
     if (args_.tail) chosen[count] = visible(token);
   }
 
-  // One block of entries, for some tokens of one sequence.
-  __attribute__((noinline)) void score(int64_t token, int64_t end, int64_t entry) const {
+  // Some entries, for some tokens of one sequence.
+  void score(int64_t token, int64_t end, int64_t low, int64_t high) const {
+    const PagedRows<Cache> rows(pages_, token, 0);
+    EntryBlock<Cache> block(0, entry_bytes<Cache>(pages_.shape));
+    for (int64_t entry = low; entry < high; entry += kBlockEntries) {
+      while (scored(token) <= entry) ++token;
+      block.fetch(rows, {{}, 0, 0, high}, entry, high);
+      score_block(block, token, end, entry);
+    }
+  }
+
+  __attribute__((noinline)) void score_block(EntryBlock<Cache>& block, int64_t token, int64_t end,
+                                             int64_t entry) const {
     constexpr int64_t kRows = 11 * kProductRows;
-    while (token < end && scored(token) <= entry) ++token;
-    if (token == end) return;
     const int64_t heads = args_.heads, dim = pages_.shape.key_dim;
-    EntryBlock<Cache> block;
-    block.fetch(PagedRows<Cache>(pages_, token, 0), {{}, 0, entry, scored(end - 1)}, 0);
     block.turn(0, dim);
     alignas(64) float products[kRows][kBlockEntries];
     for (int64_t first = token * heads, head = 0; first < end * heads; first += kRows) {

@@ -36,7 +36,7 @@ class RunningSums {
     }
   }
 
-  void add(const EntryBlock<Cache>& block, const float* scores, int64_t stride) {
+  void add(EntryBlock<Cache>& block, const float* scores, int64_t stride) {
     alignas(64) float weights[kBlockHeads][kBlockEntries], ones[kLanes];
     for (int64_t h = 0; h < heads_; ++h) weigh(block, h, scores + h * stride, weights[h]);
     const Panels<float> sums = {sums_[0][0], kLanes, (kBlockHeads + 1) * kLanes};
@@ -131,10 +131,10 @@ void attend_to_rows(Team& team, const SparseQueries& args, const EntryShape& sha
       with_item(item, [&](int64_t query, int64_t heads, auto& source, auto& seen, bool finishes) {
         if (!(seen.count || args.fresh || finishes)) return;
         RunningSums<Cache> sums(args, shape, query, heads, 0, vectors, args.softmax);
-        EntryBlock<Cache> block;
+        EntryBlock<Cache> block(0, entry_bytes<Cache>(shape));
         alignas(64) float scores[kBlockHeads][kBlockEntries];
         for (int64_t first = 0; first < seen.count; first += kBlockEntries) {
-          block.fetch(source, seen, first);
+          block.fetch(source, seen, first, seen.count);
           block.turn(0, dim);
           block.dot(args.queries + query * dim, heads, scores[0], kBlockEntries);
           sums.add(block, scores[0], kBlockEntries);
@@ -154,30 +154,36 @@ void attend_to_rows(Team& team, const SparseQueries& args, const EntryShape& sha
   const int64_t queries = tokens * args.heads, stride = blocks * kBlockEntries + kLanes;
   float *const scores = new float[queries * (stride + 2)], *const before = scores + queries *stride;
   if (!args.fresh) __builtin_memcpy(before, args.softmax, 8 * queries);
-  parallel_for(team, items * blocks, [&](int64_t part) {
-    with_item(part / blocks, [&](int64_t query, int64_t heads, auto& source, auto& seen, bool) {
-      const int64_t first = part % blocks * kBlockEntries;
-      if (first >= seen.count) return;
-      EntryBlock<Cache> block;
-      block.fetch(source, seen, first);
-      block.turn(0, dim);
-      block.dot(args.queries + query * dim, heads, scores + query * stride + first, stride);
+  const int64_t each_part = ceil_div(blocks + 1, 2 * team.size()),
+                parts = ceil_div(blocks, each_part);
+  parallel_for(team, items * parts, [&](int64_t part) {
+    with_item(part / parts, [&](int64_t query, int64_t heads, auto& source, auto& seen, bool) {
+      int64_t first = part % parts * each_part * kBlockEntries;
+      const int64_t end = lesser(seen.count, first + each_part * kBlockEntries);
+      for (EntryBlock<Cache> block(0, Cache::row_bytes(dim)); first < end; first += kBlockEntries) {
+        block.fetch(source, seen, first, end);
+        block.turn(0, dim);
+        block.dot(args.queries + query * dim, heads, scores + query * stride + first, stride);
+      }
     });
   });
   const int64_t each = greater(4, ceil_div(vectors, team.size())), strips = ceil_div(vectors, each);
   parallel_for(team, items * strips, [&](int64_t part) {
     const int64_t skipped = part % strips * each;
-    with_item(part / strips,
-              [&](int64_t query, int64_t heads, auto& source, auto& seen, bool ends) {
-                RunningSums<Cache> sums(args, shape, query, heads, skipped,
-                                        lesser(each, vectors - skipped), before);
-                EntryBlock<Cache> block;
-                for (int64_t first = 0; first < seen.count; first += kBlockEntries) {
-                  block.fetch(source, seen, first);
-                  sums.add(block, scores + query * stride + first, stride);
-                }
-                sums.write(ends);
-              });
+    with_item(
+        part / strips, [&](int64_t query, int64_t heads, auto& source, auto& seen, bool ends) {
+          RunningSums<Cache> sums(args, shape, query, heads, skipped,
+                                  lesser(each, vectors - skipped), before);
+          const auto byte = [&](int64_t vector) {
+            return value_offset<Cache>(shape) + Cache::row_bytes(lesser(vector, vectors) * kLanes);
+          };
+          EntryBlock<Cache> block(byte(skipped), byte(skipped + each));
+          for (int64_t first = 0; first < seen.count; first += kBlockEntries) {
+            block.fetch(source, seen, first, seen.count);
+            sums.add(block, scores + query * stride + first, stride);
+          }
+          sums.write(ends);
+        });
   });
   delete[] scores;
 }

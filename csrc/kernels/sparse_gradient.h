@@ -96,6 +96,7 @@ class SparseGradient {
     const int64_t query = part.token * attention_.heads + part.head, heads = part.heads;
     const float* queries = attention_.queries + query * shape_.key_dim;
     const float* gradient = args_.gradient + query * shape_.value_dim;
+    const SeenEntries seen = seen_by(part.token, run);
     EntryBlock<Cache> block;
     block.fetch(
         [&](int64_t entry, float* spare) {
@@ -105,7 +106,7 @@ class SparseGradient {
           round_row<Cache>(shape_, args_.rows + row * row_floats(shape_), rounded);
           return rounded;
         },
-        seen_by(part.token, run), part.first);
+        seen, part.first, seen.count);
 
     alignas(64) float weights[kBlockHeads][kBlockEntries], slopes[kBlockHeads][kBlockEntries];
     block.turn(0, shape_.key_dim);
