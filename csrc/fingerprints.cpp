@@ -3,6 +3,7 @@
 #include <numeric>
 #include <vector>
 
+#include "kernels/sparse_args.h"
 #include "team.h"
 
 namespace outsize {
@@ -147,6 +148,39 @@ uint64_t in_int8(const Kernels& kernels, Team& team, Format format) {
   return digest(layer.times(1, activations), layer.times(19, activations));
 }
 
+// Pools entries, chooses among them, and attends to those and to a window.
+uint64_t sparse(const Kernels& kernels, Team& team, Format format) {
+  constexpr int64_t kTokens = 160, kHeads = 7, kDim = 24, kTopK = 66, kPageBytes = 1024;
+  const Floats q = noise(kTokens * kHeads * kDim, 9), x = noise(kTokens * 4 * kDim, 10);
+  Floats rows(kTokens * kDim), to_rows(rows.size()), to_x(x.size()), chosen(kTokens * kTopK),
+      best(chosen.size()), out(q.size()), to_q(q.size()), softmax(2 * kTokens * kHeads);
+  std::vector<int32_t> numbers(kTokens), table_starts(kTokens);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  std::vector<char> cache(kTokens / kPageTokens * kPageBytes);
+  const int64_t bounds[] = {0, kTokens}, start = 0;
+  const Runs runs = {bounds, &start, 1, nullptr, nullptr, nullptr, 0, 0};
+  const PoolArgs pooling = {{runs, x.data(), 4 * kDim, 4}, kDim, 2, 2, q.data()};
+  const EntryShape shape = {1, kDim, kDim, 0, 2, format};
+  const EntryPages pages = {shape,          kTokens,      numbers.data(), table_starts.data(),
+                            numbers.data(), cache.data(), kPageBytes,     0,
+                            kTokens};
+  kernels.pool(team, pooling, rows.data());
+  kernels.write_entries(team, pages, rows.data());
+  kernels.choose_entries(
+      team, {pages, kHeads, kTopK, false, q.data(), x.data(), chosen.data(), best.data(), kTopK});
+  SparseQueries queries = {kHeads,     0.3f,           q.data(), x.data(),
+                           out.data(), softmax.data(), true,     false};
+  const Selection selection = {chosen.data(), kTopK, 1};
+  kernels.attend_to_window(team, queries, {runs, x.data(), kDim, 5});
+  queries.fresh = false, queries.finishes = true;
+  kernels.attend_to_entries(team, queries, pages, selection);
+  kernels.sparse_attention_gradient(team, {shape, runs, selection, 0, queries, rows.data(),
+                                           q.data(), to_q.data(), to_rows.data(), nullptr});
+  kernels.pool_gradient(team, pooling, to_rows.data(), to_x.data(), nullptr);
+  kernels.rope_pairs(team, {to_rows.data(), x.data(), kTokens, 1, kDim, 4, 9, 1}, rows.data());
+  return digest(chosen, out, to_q, to_x, rows);
+}
+
 }  // namespace
 
 uint64_t quantised_fingerprint(const Kernels& kernels, Team& team) {
@@ -171,7 +205,7 @@ std::map<std::string, uint64_t> fingerprints(const Kernels& kernels, Team& team)
   OUTSIZE_INTEGER_FORMATS(OUTSIZE_ADD)
   for (Format format : {Format::kF32, Format::kQ8}) {
     found["gradients"] += Layer(kernels, team, format).gradients(7);
-    found["attention"] += attention(kernels, team, format);
+    found["attention"] += attention(kernels, team, format) + sparse(kernels, team, format);
   }
   found["attention"] += attention(kernels, team, Format::kF16);
   return found;

@@ -126,7 +126,16 @@ void attend_to_rows(Team& team, const SparseQueries& args, const EntryShape& sha
                      finishes);
               });
   };
-  if (items >= 4 * team.size() || items % team.size() == 0) {
+  constexpr int64_t kMostScores = 1 << 21;  // That are kept at once, outside the workspace.
+  const bool are_few = items < 4 * team.size() && items % team.size();
+  int64_t blocks = 0;
+  for (int64_t token = 0; are_few && token < tokens; ++token) {
+    with_rows(token, 0, [&](const auto&, const SeenEntries& seen, bool) {
+      blocks = greater(blocks, ceil_div(seen.count, kBlockEntries));
+    });
+  }
+  const int64_t queries = tokens * args.heads, stride = blocks * kBlockEntries + kLanes;
+  if (!are_few || queries * stride > kMostScores) {
     return parallel_for(team, items, [&](int64_t item) {
       with_item(item, [&](int64_t query, int64_t heads, auto& source, auto& seen, bool finishes) {
         if (!(seen.count || args.fresh || finishes)) return;
@@ -145,13 +154,6 @@ void attend_to_rows(Team& team, const SparseQueries& args, const EntryShape& sha
   }
 
   // With too few queries for the threads, they share out the entries, and then the columns.
-  int64_t blocks = 0;
-  for (int64_t token = 0; token < tokens; ++token) {
-    with_rows(token, 0, [&](const auto&, const SeenEntries& seen, bool) {
-      blocks = greater(blocks, ceil_div(seen.count, kBlockEntries));
-    });
-  }
-  const int64_t queries = tokens * args.heads, stride = blocks * kBlockEntries + kLanes;
   float *const scores = new float[queries * (stride + 2)], *const before = scores + queries *stride;
   if (!args.fresh) __builtin_memcpy(before, args.softmax, 8 * queries);
   const int64_t each_part = ceil_div(blocks + 1, 2 * team.size()),

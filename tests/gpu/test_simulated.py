@@ -29,6 +29,7 @@ COPYING = {"device": "cuda", "placement": "gpu"}
         thorough("granite", torch.float32, "q4", "q8"),
         thorough("gpt_oss", torch.bfloat16, "original", "f16"),
         thorough("deepseek_v3", torch.float16, "q8", "f32"),
+        thorough("deepseek_v32", torch.bfloat16, "original", "q8"),
     ],
 )
 def test_the_same_bits_within_any_budgets(
