@@ -8,9 +8,8 @@ from contextlib import closing
 from itertools import count
 from unittest import mock
 
-from outsize._native import ExpertLayer, Routing
-
 from benchmarks import mt_bench, setting
+from outsize._native import ExpertLayer, Routing
 from outsize.engine.engine import Engine
 from outsize.runtime import backends
 from outsize.runtime.options import Options

@@ -8,10 +8,10 @@ from functools import partial
 from itertools import pairwise
 
 import torch
-from outsize._native import GROUP_COLUMNS, PAGE_TOKENS
 from torch import Tensor
 from torch.nn import functional
 
+from outsize._native import GROUP_COLUMNS, PAGE_TOKENS
 from outsize.formats.layouts import Format
 from outsize.formats.unpack import hadamard
 from outsize.kernels.reference.recurrence import activated, delta_records, delta_step, tap_sums

@@ -75,8 +75,8 @@ def _write(x, row, size, format: tl.constexpr):
         dim = first + tl.arange(0, 4)[:, None] * 32 + tl.arange(0, 32)[None, :]
         values = saturated(tl.load(x + dim, dim < size, 0), format)
         if format == Q8:
-            (codes, scales), group = quantised(values), row + dim // 32 * 36
-            wanted = dim < tl.cdiv(size, 32) * 32
+            codes, scales = quantised(values)
+            group, wanted = row + dim // 32 * 36, dim < tl.cdiv(size, 32) * 32
             tl.store(at(group + 4 + dim % 32, tl.int8), codes.to(tl.int8), wanted)
             tl.store(at(group, tl.float32), scales, wanted & (dim % 32 == 0))
         else:

@@ -37,7 +37,8 @@ def own_heads(heads, group):
 @triton.jit
 def _begin(results, own, sinks, fresh):
     """Each query's largest score and total so far. Its weighted values stay in `out`."""
-    (out, softmax, value_dim), (query, present, head) = results, own
+    out, softmax, value_dim = results
+    query, present, head = own
     state = at(softmax, tl.float32) + 2 * query
     largest, total = tl.load(state, present, 0), tl.load(state + 1, present, 0)
     if fresh != 0:
@@ -53,7 +54,8 @@ def _begin(results, own, sinks, fresh):
 
 @triton.jit
 def _finish(results, own, largest, total, finishes):
-    (out, softmax, value_dim), (query, present, _) = results, own
+    out, softmax, value_dim = results
+    query, present, _head = own
     tl.store(at(softmax, tl.float32) + 2 * query, largest, present)
     tl.store(at(softmax, tl.float32) + 2 * query + 1, total, present)
     if finishes:
@@ -79,7 +81,8 @@ def _add_block(
     largest, total, results, own, queries, key_dim, scale, keys, values, source, held,
     format: tl.constexpr, kind: tl.constexpr,
 ):  # fmt: skip
-    (out, _softmax, value_dim), (query, present, _head) = results, own
+    out, _softmax, value_dim = results
+    query, present, _head = own
     scores = tl.zeros((HEADS, KEYS), tl.float32)
     for first in range(0, key_dim, DIMS):
         places, wanted = head_rows(queries, query, present, first, key_dim)

@@ -57,7 +57,8 @@ def _slopes(
     kind: tl.constexpr,
 ):  # fmt: skip
     """[heads, entries]: the weights, and the gradients of the products that they come from."""
-    (queries, softmax, gradient, means, scale, heads), (key_dim, value_dim, own_dim) = given, dims
+    queries, softmax, gradient, means, scale, heads = given
+    key_dim, value_dim, own_dim = dims
     values, rounded = (
         keys + tl.where(own_dim > 0, key_dim, 0),
         tl.where(own_dim > 0, own_dim, key_dim),
@@ -81,7 +82,8 @@ def sparse_query_gradient(
     format: tl.constexpr, score_kind: tl.constexpr, kind: tl.constexpr,
 ):  # fmt: skip
     """Adds to `out`, for some of the heads of one token and KV head."""
-    token, (query, present, _head) = tl.program_id(0), own_heads(heads, group)
+    token = tl.program_id(0)
+    query, present, _head = own_heads(heads, group)
     given, dims = (queries, softmax, gradient, means, scale, heads), (key_dim, value_dim, own_dim)
     run = whole_run(runs, tl.load(at(numbers, tl.int32) + token))
     selection, end = selection_of(chosen, columns, span, token), run[2] + token - run[0] + 1
