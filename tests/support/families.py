@@ -75,6 +75,7 @@ VARIANTS = [
     ("gemma4_text", SHARED_KV | {"final_logit_softcapping": 1.5, "tie_word_embeddings": True}),
     ("gemma4_text", GEMMA_EXPERTS | {"attention_bias": True}),
     ("gemma3_text", {"final_logit_softcapping": 1.5}),
+    (
         "qwen3_next",
         {
             "attention_bias": True,
@@ -115,5 +116,36 @@ VARIANTS = [
             "n_groups": 1,
             "layer_norm_epsilon": 0.01,
         },
+    ),
+    (
+        "deepseek_v4",
+        {
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "factor": 4.0,
+                "original_max_position_embeddings": 160,
+            }
+        }
+        | {"hc_mult": 2, "hc_sinkhorn_iters": 20, "scoring_func": "sigmoid", "mlp_bias": True}
+        | {"mlp_layer_types": ["moe", "hash_moe", "hash_moe"], "tie_word_embeddings": True},
+    ),
+    ("deepseek_v4", {"hc_eps": 0.01, "o_groups": 1, "routed_scaling_factor": 0.7}),
+    (
+        "glm5_next_text",
+        {
+            "layer_types": ["indexed_attention"] * 2 + ["linear_attention"],
+            "index_topk_pattern": "FSF",
+        }
+        | {
+            "index_kpool_always_select_tail": False,
+            "attention_bias": True,
+            "n_group": 1,
+            "topk_group": 1,
+        },
+    ),
+    (
+        "glm5_next_text",
+        {"linear_lower_bound": None, "hc_mult": 2, "norm_topk_prob": False, "n_shared_experts": 2}
+        | {"index_kpool": 1},
     ),
 ]

@@ -53,6 +53,12 @@ KIMI_DELTA = {"linear_num_heads": 3, "linear_head_dim": 20}
 MAMBA2 = {"mamba_num_heads": 4, "mamba_head_dim": 18, "n_groups": 2, "ssm_state_size": 10}
 # Each family's kinds of layer, over and over.
 CYCLES = {
+    "deepseek_v4": [
+        "compressed_sparse_attention",
+        "heavily_compressed_attention",
+        "sliding_attention",
+    ],
+    "glm5_next_text": ["linear_attention", "indexed_attention"],
     "kimi_linear": ["linear_attention", "full_attention"],
     "nemotron_h": ["linear_attention", "moe", "full_attention", "mlp"],
 }
@@ -90,7 +96,31 @@ DENSE = {
     "phi3": {"pad_token_id": None},
     "qwen3_5_text": RECURRENT,
 }
+STREAMS = {"hc_mult": 3, "hc_sinkhorn_iters": 3, "swiglu_limit": 1.5, "moe_intermediate_size": 24}
 MIXTURES = {
+    "deepseek_v4": STREAMS
+    | {
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "partial_rotary_factor": 0.25,
+        "q_lora_rank": 40,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "sliding_window": 23,
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 32},
+        "index_n_heads": 20,
+        "index_head_dim": 18,
+        "index_topk": 7,
+        "n_routed_experts": 6,
+        "num_experts_per_tok": 2,
+        "num_hash_layers": 1,
+        "intermediate_size": 24,
+    },
+    "glm5_next_text": STREAMS
+    | INDEXED
+    | KIMI_DELTA
+    | GROUPED
+    | {"qk_rope_head_dim": 0, "index_kpool": 3, "num_experts_per_tok": 3, "pad_token_id": None},
     "glm4_moe": GROUPED | {"num_experts_per_tok": 3, "moe_intermediate_size": 24},
     "qwen3_5_moe_text": RECURRENT
     | {
@@ -171,6 +201,8 @@ def random_model(family="llama", seed=0, dtype=torch.float32, **config):
     if "linear_key_head_dim" in config:
         count = config["num_hidden_layers"]
         config["layer_types"] = (config["layer_types"] * count)[:count]
+    if family == "glm5_next_text":
+        config.setdefault("mlp_layer_types", ["dense"] + ["sparse"] * (count - 1))
     if family == "gemma4_text":  # All but two layers use those two's keys and values.
         count = config["num_hidden_layers"]
         kinds = (["full_attention", "sliding_attention"] * count)[:count]
@@ -188,6 +220,8 @@ def random_model(family="llama", seed=0, dtype=torch.float32, **config):
         for name, offsets in model.named_buffers():
             if "correction_bias" in name:
                 offsets.normal_(0, 0.15)
+            if "tid2eid" in name:
+                offsets.random_(model.config.n_routed_experts)
             if "layer_scalar" in name:
                 offsets.normal_(1, 0.15)
     model.saved_as = dtype

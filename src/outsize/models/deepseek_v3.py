@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from outsize.kernels.types import Gating
 from outsize.models.config import Config, invalid
 from outsize.models.decoder import GatedMlp, build_decoder
 from outsize.models.latent import LatentAttention
@@ -11,6 +12,7 @@ from outsize.models.model import Mlp, Model, Weights
 from outsize.models.sparse import build_sparse, route_by_scores
 from outsize.models.variant import Variant
 from outsize.ops.interface import Ops
+from outsize.ops.layers import SILU
 
 
 def build(config: Config, weights: Weights) -> Model:
@@ -27,17 +29,18 @@ def grouped_mlps(config: Config, weights: Weights) -> Callable[[int], Mlp | None
 
     def mlp(layer: int) -> Mlp | None:
         sparse = layer >= dense_layers
-        return _sparse(config, weights, f"model.layers.{layer}.mlp") if sparse else None
+        return with_shared_experts(config, weights, f"model.layers.{layer}.mlp") if sparse else None
 
     return mlp
 
 
-def _sparse(config: Config, weights: Weights, name: str) -> Mlp:
+def with_shared_experts(config: Config, weights: Weights, name: str, gating: Gating = SILU) -> Mlp:
     normalise = config.flag("norm_topk_prob")
     routed = build_sparse(config, weights, name, inner="moe_intermediate_size", normalise=normalise)
     route_by_scores(config, weights, routed.moe, f"{name}.gate.e_score_correction_bias")
+    routed.moe.gating, hidden = gating, config.count("hidden_size")
     width = config.count("moe_intermediate_size") * config.count("n_shared_experts")
-    shared = GatedMlp(weights, f"{name}.shared_experts", config.count("hidden_size"), width)
+    shared = GatedMlp(weights, f"{name}.shared_experts", hidden, width, gating=gating)
 
     def mlp(ops: Ops, x: Tensor) -> Tensor:
         return ops.add(routed(ops, x), shared(ops, x))

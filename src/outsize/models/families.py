@@ -8,10 +8,12 @@ from typing import Any
 from outsize.errors import ModelError, brief
 from outsize.models import (
     deepseek_v3,
+    deepseek_v4,
     deepseek_v32,
     gemma3,
     gemma4,
     glm4_moe,
+    glm5_next,
     glm_moe_dsa,
     gpt_oss,
     granite,
@@ -42,9 +44,11 @@ from outsize.system.memo import Memo
 FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
     "deepseek_v3": deepseek_v3.build,
     "deepseek_v32": deepseek_v32.build,
+    "deepseek_v4": deepseek_v4.build,
     "gemma3_text": gemma3.build,
     "gemma4_text": gemma4.build,
     "glm4_moe": glm4_moe.build,
+    "glm5_next_text": glm5_next.build,
     "glm_moe_dsa": glm_moe_dsa.build,
     "gpt_oss": gpt_oss.build,
     "granite": granite.build,

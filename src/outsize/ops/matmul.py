@@ -57,6 +57,8 @@ def _(
 
 @linear.register_sharded
 def _(parallel: TensorParallelOps, x: Held, *layers: Linear) -> Sequence[Held]:
+    if layers[0].weight not in parallel.sharding.edges:
+        return parallel.replicated(linear, x, *layers)
     if isinstance(x, Tensor) or len(layers) > 1:
         return parallel.own_rows(parallel.whole(x), layers)
     return [parallel.gather_matmul_gather(x, layers[0])]
