@@ -17,7 +17,7 @@ from outsize.runtime.options import Options
 from outsize.system.sizes import KIB
 
 TEXT = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=300)
-OTHERS = ["kimi_linear", "nemotron_h", "qwen3_next"]
+OTHERS = ["kimi_linear", "nemotron_h", "qwen3_next", *tiny.QWEN4_TYPES]
 
 
 @pytest.fixture

@@ -33,6 +33,15 @@ GEMMA_EXPERTS = {
     "hidden_size_per_layer_input": 0,
     "num_kv_shared_layers": 0,
 }
+HALF_TURNED = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
+NGRAMS = {
+    "ple_layer_ids": [1, 3],
+    "ngram_size": 4,
+    "ple_embed_dim": None,
+    "ple_conv_kernel_size": 3,
+    "seed": 7,
+    "eos_token_id": [1, 2],
+}
 VARIANTS = [
     ("llama", {"tie_word_embeddings": True}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
@@ -147,5 +156,14 @@ VARIANTS = [
         "glm5_next_text",
         {"linear_lower_bound": None, "hc_mult": 2, "norm_topk_prob": False, "n_shared_experts": 2}
         | {"index_kpool": 1},
+    ),
+    (
+        "qwen4_text",
+        {"hc_count": 4, "hidden_size": 44, "attention_bias": True, "tie_word_embeddings": True},
+    ),
+    ("qwen4_moe_text", NGRAMS | {"norm_topk_prob": False, "indexer_compress_ratio": 2}),
+    (
+        "qwen4_exp_text",
+        {"hc_count": 3, "hidden_size": 60, "rope_parameters": HALF_TURNED, "dtype": torch.bfloat16},
     ),
 ]

@@ -49,6 +49,28 @@ RECURRENT = {
     "linear_value_head_dim": 18,
     "head_dim": 16,
 }
+QWEN4 = RECURRENT | {
+    "hc_count": 2,
+    "hc_lowrank": 14,
+    "indexer_n_heads": 12,  # With few, scores of zero would tie.
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 18,
+    "indexer_budget": 20,
+    "indexer_compress_ratio": 4,
+}
+QWEN4_MOE = QWEN4 | {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 22,
+    "ple_layer_ids": [1],
+    "ple_embed_dim": 40,
+    "heads_per_ngram": 2,
+    "ngram_vocab_size_base": 90,
+    "make_ngram_vocab_size_divisible_by": 10,
+    "split_ngram_parts": 3,
+}
+QWEN4_TYPES = "qwen4_text", "qwen4_moe_text", "qwen4_exp_text"
 KIMI_DELTA = {"linear_num_heads": 3, "linear_head_dim": 20}
 MAMBA2 = {"mamba_num_heads": 4, "mamba_head_dim": 18, "n_groups": 2, "ssm_state_size": 10}
 # Each family's kinds of layer, over and over.
@@ -62,8 +84,8 @@ CYCLES = {
     "kimi_linear": ["linear_attention", "full_attention"],
     "nemotron_h": ["linear_attention", "moe", "full_attention", "mlp"],
 }
-WITH_STATES = "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", *CYCLES
-ZERO_CENTRED = "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"
+WITH_STATES = "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", *CYCLES, *QWEN4_TYPES
+ZERO_CENTRED = "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", *QWEN4_TYPES
 GROWING = {
     "rope_type": "yarn",
     "rope_theta": 1e4,
@@ -95,6 +117,7 @@ DENSE = {
     },
     "phi3": {"pad_token_id": None},
     "qwen3_5_text": RECURRENT,
+    "qwen4_text": QWEN4,
 }
 STREAMS = {"hc_mult": 3, "hc_sinkhorn_iters": 3, "swiglu_limit": 1.5, "moe_intermediate_size": 24}
 MIXTURES = {
@@ -168,6 +191,8 @@ MIXTURES = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 40},
     "olmoe": {"num_experts": 9, "num_experts_per_tok": 4, "intermediate_size": 24},
     "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40},
+    "qwen4_exp_text": QWEN4_MOE | {"output_gate_type": "sigmoid"},
+    "qwen4_moe_text": QWEN4_MOE,
 }
 
 

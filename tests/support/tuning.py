@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -64,7 +65,7 @@ def with_adapter(model, rank, alpha):
     kind = "_attn" if getattr(model.config, "enable_moe_block", False) else kind
     if model.config.model_type == "nemotron_h":
         kind, linear = "proj", [name for name in linear if "out_proj" not in name]
-    chosen = (name for name in linear if kind in name or "per_layer" in name)
+    chosen = (name for name in linear if re.search(rf"{kind}|per_layer|hyper_con|\.ple\.", name))
     targets = "|".join(name for name in chosen if "kv_b" not in name)
     model = get_peft_model(model, LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets))
     for name, parameter in model.named_parameters():
@@ -153,7 +154,7 @@ def train_noting_gradients(*arguments, **options):
             )
             gradients.clear()
             for name, stack in naming.regroup(trainer.model.stored()).items():
-                if stack.parts[0].name in own:
+                if stack.parts and stack.parts[0].name in own:
                     whole = _stacked(stack, [own[part.name] for part in stack.parts])
                     pieces = naming.pieces(name)
                     gradients.update(zip(pieces, whole.chunk(len(pieces)), strict=True))

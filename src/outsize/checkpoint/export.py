@@ -174,9 +174,9 @@ def _write_tensors(
     naming: Naming = PLAIN,
 ) -> None:
     dtypes = {
-        name: torch.float32 if s.parts[0] in buffers else dtype for name, s in tensors.items()
+        name: torch.int64 if s.integer else torch.float32 if s.parts[0] in buffers else dtype
+        for name, s in tensors.items()
     }
-    dtypes |= {name: torch.int64 for name, stack in tensors.items() if stack.integer}
     entries = {}
     for name, (shape, *_) in tensors.items():
         pieces = naming.pieces(name)
@@ -187,6 +187,7 @@ def _write_tensors(
         chunks = rows([weight for stack in tensors.values() for weight in stack.parts])
         for name, stack in tensors.items():
             start = file.tell()
+            file.write(np.array(stack.values, "<i8").data)
             for index, weight in enumerate(stack.parts):
                 first = 0
                 while first < weight.shape[0]:

@@ -8,7 +8,7 @@ from itertools import chain
 import numpy as np
 import torch
 
-from outsize.checkpoint.quantisation import Quantisation
+from outsize.checkpoint.quantisation import FP8_TENSOR, Quantisation
 from outsize.checkpoint.quantised import CompanionNames, QuantisedTensor, check_shape, codes_type
 from outsize.checkpoint.safetensors_file import StoredTensor
 from outsize.checkpoint.schemes import Scheme
@@ -86,7 +86,7 @@ class TensorSlice:
 
     def read_vector(self) -> np.ndarray:
         if self.stack.integer:
-            return self.tensor.read().view(_INTEGERS[self.tensor.dtype]).astype(np.float32)
+            return _integers(self.tensor).astype(np.float32)
         values = widen(self._read(0, self.weight.shape[0]), self.format.dtype)
         return values + self.stack.shift if self.stack.shift else values
 
@@ -145,7 +145,12 @@ def parts_of(
         if tensor.dtype not in _INTEGERS:
             raise ModelError(f"{tensor.name} in {tensor.path} is {tensor.dtype}, not I32 or I64.")
         check_shape(tensor, stack.shape)
-        return [TensorSlice(tensor, F32, stack, 0)]
+        if stack.values and (found := _integers(tensor).tolist()) != list(stack.values):
+            raise ModelError(
+                f"{tensor.name} in {tensor.path} is {found}, but config.json gives "
+                f"{list(stack.values)}. Use the config.json that the model was made with."
+            )
+        return [TensorSlice(tensor, F32, stack, 0) for _ in stack.parts]
     schemes = _schemes(tensor, stack, quantisation) if quantisation else ()
     format = (schemes and schemes[0].format(torch.bfloat16)) or tensor.format
     # Releases differ in the dimensions of 1 that they give a vector.
@@ -153,6 +158,10 @@ def parts_of(
     if not (schemes or (is_vector and _squeezed(tensor.shape) == _squeezed(stack.shape))):
         check_shape(tensor, stack.shape)
     return [TensorSlice(tensor, format, stack, index, schemes) for index in range(len(stack.parts))]
+
+
+def _integers(tensor: StoredTensor) -> np.ndarray:
+    return tensor.read().view(_INTEGERS[tensor.dtype])
 
 
 def _squeezed(shape: Sequence[int]) -> list[int]:
@@ -172,4 +181,8 @@ def _schemes(tensor: StoredTensor, stack: Stack, quantisation: Quantisation) -> 
         for scheme in quantisation.schemes
         if codes_type(scheme) == tensor.dtype and not (scheme.transposed and stack.shape[2:])
     )
-    return tuple(sorted(suited, key=lambda scheme: scheme != named))
+    schemes = tuple(sorted(suited, key=lambda scheme: scheme != named))
+    # A table may be in FP8 with one scale, whatever the config says of the other matrices.
+    if weight.role is Role.TABLE and tensor.dtype == codes_type(FP8_TENSOR):
+        return *schemes, FP8_TENSOR
+    return schemes

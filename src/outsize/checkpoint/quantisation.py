@@ -29,7 +29,7 @@ DECLARING_FILES = {
 ACT_ORDER = "activation order (g_idx)"
 _PLACE = "declared_in"
 _EXPERT_NUMBER = re.compile(r"\.experts\.\d+\.")
-_FP8_TENSOR, _FP8_CHANNEL = Scheme("fp8", 8, (WHOLE, WHOLE)), Scheme("fp8", 8, (1, WHOLE))
+FP8_TENSOR, _FP8_CHANNEL = Scheme("fp8", 8, (WHOLE, WHOLE)), Scheme("fp8", 8, (1, WHOLE))
 _NVFP4, _MXFP4 = Scheme("nvfp4", 4, (1, 16)), Scheme("mxfp4", 4, (1, 32))
 
 _Settings = Mapping[str, Any]
@@ -148,7 +148,7 @@ def _everywhere(scheme: Scheme, settings: _Settings) -> _Rules:
 
 def _fp8(settings: _Settings) -> _Rules:
     if (block := settings.get("weight_block_size")) is None:
-        return [*_everywhere(_FP8_TENSOR, settings), (Modules([]), _FP8_CHANNEL)]
+        return [*_everywhere(FP8_TENSOR, settings), (Modules([]), _FP8_CHANNEL)]
     rows, columns = block
     return _everywhere(Scheme("fp8", 8, _block("fp8", rows, columns)), settings)
 
@@ -258,7 +258,7 @@ def _config_group(weights: _Settings, stored: str | None) -> Scheme:
 
 
 _MODELOPT = {
-    "FP8": _FP8_TENSOR,
+    "FP8": FP8_TENSOR,
     "FP8_PER_CHANNEL_PER_TOKEN": _FP8_CHANNEL,
     "FP8_PB_WO": Scheme("fp8", 8, (128, 128)),
     "MXFP8": Scheme("fp8", 8, (1, 32)),

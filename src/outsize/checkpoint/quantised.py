@@ -1,6 +1,7 @@
 """A quantised tensor of a safetensors checkpoint: its codes, scales and zero points."""
 
 import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,7 +44,10 @@ class CompanionNames(NamedTuple):
             return cls((stem + "_scales",))
         stem = codes.name.removesuffix("_packed")
         if codes.dtype == "F8_E4M3":
-            return cls((stem + "_scale_inv", stem + "_scale"))
+            shared = re.sub(r"\.shard_\d+\.weight$", ".weight", stem)  # By a table's parts.
+            return cls(
+                tuple(dict.fromkeys([stem + "_scale_inv", stem + "_scale", shared + "_scale"]))
+            )
         if codes.dtype == "U8":
             return cls((stem + "_scale",), (), (stem + "_scale_2", stem + "_global_scale"))
         return cls((stem + "_scale",), (stem + "_zero_point",), (), (stem + "_g_idx",))

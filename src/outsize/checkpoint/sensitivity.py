@@ -6,10 +6,17 @@ from outsize.formats.layouts import Format
 from outsize.memory.weight import Role, Weight
 
 WIDE_SHARE = 0.05  # Of the narrow matrices' parameters. They then average 4.7 bits.
-# A few rows each, which scale whole heads or experts.
+# A few rows each, which scale whole heads, experts or streams.
 _GATES = tuple(
     f".{name}.weight"
-    for name in ("in_proj_a", "in_proj_b", "in_proj_ba", "b_proj", "shared_expert_gate")
+    for name in (
+        "in_proj_a",
+        "in_proj_b",
+        "in_proj_ba",
+        "b_proj",
+        "shared_expert_gate",
+        "block_inject_weight",
+    )
 )
 
 

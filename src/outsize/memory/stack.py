@@ -19,6 +19,7 @@ class Stack(NamedTuple):
     shift: float = 0  # What is added to a vector's stored values.
     integer: bool = False  # Whether a vector is stored as integers. It is then never trained.
     frozen: bool = False  # Whether it is a buffer, which no gradient changes either.
+    values: Sequence[int] = ()  # Those of a constant, which has no parts.
 
     @classmethod
     def of(
@@ -27,6 +28,11 @@ class Stack(NamedTuple):
         rows, *columns = parts[0].shape
         shape = (rows * len(parts) // count, *columns)[:: -1 if transposed else 1]
         return cls((count, *shape), parts, runs, transposed)
+
+    @classmethod
+    def constant(cls, values: Sequence[int]) -> "Stack":
+        """Integers that follow from the config. A checkpoint may lack them, but not have others."""
+        return cls((len(values),), (), integer=True, values=values)
 
     @property
     def matrix_rows(self) -> int:

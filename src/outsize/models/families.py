@@ -33,6 +33,7 @@ from outsize.models import (
     qwen3_5,
     qwen3_moe,
     qwen3_next,
+    qwen4,
 )
 from outsize.models.config import Config, invalid
 from outsize.models.decoder import layer_count
@@ -69,6 +70,9 @@ FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
     "qwen3_5_text": qwen3_5.build,
     "qwen3_moe": qwen3_moe.build,
     "qwen3_next": qwen3_next.build,
+    "qwen4_exp_text": qwen4.build,
+    "qwen4_moe_text": qwen4.build,
+    "qwen4_text": qwen4.build,
 }
 
 

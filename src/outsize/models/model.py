@@ -188,7 +188,7 @@ class Model:
     @property
     def buffers(self) -> list[Weight]:
         """The weights that gradients do not change."""
-        own = [x.parts[0] for x in self.stacks.values() if x.integer or x.frozen]
+        own = [part for x in self.stacks.values() if x.integer or x.frozen for part in x.parts]
         groups = filter(None, (moe.groups for moe in self.moe_layers))
         return [each.offsets for each in groups if each.offsets] + own
 
