@@ -136,7 +136,7 @@ def test_a_lora_request_chooses_an_adapter(llm, adapter):
         ("generate", {"prompt_token_ids": [[1]]}, "Give each prompt as"),
         ("generate", {"lora_request": "tuned"}, "adapter="),
         ("generate", {"sampling_params": None, "priority": 1}, "for each prompt"),
-        ("chat", {"mm_processor_kwargs": {"fps": 1}}, "Only text"),
+        ("chat", {"mm_processor_kwargs": {"fps": 1}}, "max_image_tokens"),
     ],
 )
 def test_the_rest_get_advice(llm, tiny_folder, target, keywords, advice):

@@ -26,12 +26,14 @@ from outsize.reporting.progress import bar
 from outsize.runtime.options import Options
 from outsize.text.chat import ChatTemplate
 from outsize.text.grammar import Thinking
+from outsize.text.image_parts import MessageImages
+from outsize.text.image_tokens import PromptImage
 from outsize.text.messages import Message
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = str | Sequence[str | None] | None
-_Encoded = tuple[str | None, Sequence[int], Thinking]
+_Encoded = tuple[str | None, Sequence[int], Thinking, Sequence[PromptImage]]
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,10 @@ class LLM:
         lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Continues each prompt: a text, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+        """Continues each prompt: a text, `{"prompt": text}` or `{"prompt_token_ids": ids}`.
+
+        Beside a text with placeholders, `"multi_modal_data": {"image": ...}` has images.
+        """
         if isinstance(prompts, str | Mapping):
             prompts = [prompts]
         adapter = self._chosen_adapters(adapter, lora_request)
@@ -113,10 +118,12 @@ class LLM:
         with self._lock:
             template = self._engine.template
             if chat_template is not None:
-                template = ChatTemplate(self._engine.tokenizer, chat_template)
+                template = ChatTemplate(
+                    self._engine.tokenizer, chat_template, template.image_tokens
+                )
             prompts = [
                 template.prompt(
-                    conversation,
+                    *_with_images(conversation, template),
                     tools=tools,
                     add_generation_prompt=add_generation_prompt,
                     continue_final_message=continue_final_message,
@@ -190,12 +197,29 @@ class LLM:
     def _encode(self, prompt: Prompt) -> _Encoded:
         fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
         text, ids = fields.get("prompt"), fields.get("prompt_token_ids")
-        if fields.keys() <= {"prompt", "prompt_token_ids"}:
+        if fields.keys() <= {"prompt", "prompt_token_ids", "multi_modal_data"}:
+            if media := fields.get("multi_modal_data"):
+                return self._encode_with_images(text if ids is None else None, media)
             if ids is not None and hasattr(ids, "__len__"):
-                return text, ids.tolist() if hasattr(ids, "tolist") else ids, Thinking.NEVER
+                return text, ids.tolist() if hasattr(ids, "tolist") else ids, Thinking.NEVER, ()
             if ids is None and isinstance(text, str):
-                return text, self._engine.tokenizer.encode(text), Thinking.NEVER
+                return text, self._engine.tokenizer.encode(text), Thinking.NEVER, ()
         raise InputError('A prompt must be a string, or like {"prompt_token_ids": [1, 2, 3]}.')
+
+    def _encode_with_images(self, text: object, media: object) -> _Encoded:
+        if not (tokens := self._engine.template.image_tokens):
+            raise InputError("This model reads only text. Leave out multi_modal_data.")
+        if not (isinstance(text, str) and isinstance(media, Mapping) and {*media} == {"image"}):
+            raise InputError(
+                'With images, a prompt is {"prompt": text, "multi_modal_data": {"image": images}}.'
+            )
+        marks, given = MessageImages(local=True), media["image"]
+        images = [
+            marks[marks.add(x)] for x in (given if isinstance(given, list | tuple) else [given])
+        ]
+        ids = self._engine.tokenizer.encode(tokens.in_text(text, images))
+        ids, placed = tokens.in_tokens(ids, images)
+        return text, ids, Thinking.NEVER, placed
 
     @default_context()
     def _run(
@@ -220,11 +244,11 @@ class LLM:
         requests: list[Request] = []
         try:
             for prompt, own, name, level in zip(prompts, each, names, levels, strict=True):
-                text, tokens, thinking = prompt
+                text, tokens, thinking, images = prompt
                 if self._seeds and own.seed is None:
                     own = replace(own, seed=self._seeds.getrandbits(64))
                 options = {"text": text, "adapter": name, "priority": level, "thinking": thinking}
-                requests.append(engine.submit(tokens, own, **options))
+                requests.append(engine.submit(tokens, own, images=images, **options))
             with bar("Generating", sum(p.n for p in each), " replies", shown=use_tqdm) as progress:
                 while engine.busy:
                     for update in engine.step():
@@ -234,6 +258,14 @@ class LLM:
         finally:
             engine.cancel(*requests)
         return [_with_plain_scores(request.result) for request in requests]
+
+
+def _with_images(messages: Any, template: ChatTemplate) -> tuple[Any, MessageImages | None]:
+    """The messages with marks for their images, if the model takes those."""
+    if not template.image_tokens:
+        return messages, None
+    images = MessageImages(local=True)
+    return images.in_messages(messages or ()), images
 
 
 def _with_plain_scores(result: RequestOutput) -> RequestOutput:

@@ -137,12 +137,14 @@ def export_adapter(
     rows: Rows,
     dtype: torch.dtype,
     alpha: float,
+    for_images: bool = False,
 ) -> None:
-    """`weights` are the factors under PEFT's names, each A before its B."""
+    """`weights` are the factors under PEFT's names, each A before its B. An adapter `for_images`
+    is for the whole of a multimodal model, even where its text half can be loaded alone."""
     metadata = {adapters.BASE_PRECISION_KEY: precision}
-    whole = source.whole_config()
+    whole, rename = source.whole_config(), whole_name if for_images else loaded_name
     tensors = {
-        _PEFT_PREFIX + loaded_name(w.name.removeprefix(_PEFT_PREFIX), whole): Stack(w.shape, [w])
+        _PEFT_PREFIX + rename(w.name.removeprefix(_PEFT_PREFIX), whole): Stack(w.shape, [w])
         for w in weights
     }
     targets = sorted({weight.name.split(".")[-3] for weight in weights})

@@ -1,5 +1,6 @@
 """`outsize run`, `outsize chat` and `outsize serve`."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -23,10 +24,15 @@ def run(
     loading: Given[ParallelOptions],
     system: System = None,
     raw: Annotated[bool, Option("--raw", help="Continue the text, with no chat template.")] = False,
+    image: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="An image to show before the prompt. It may be repeated."),
+    ] = None,
 ) -> None:
     """Answer one prompt. Only the reply goes to standard output."""
-    if raw and system is not None:
-        raise InputError("--system needs the chat template, so it cannot go with --raw.")
+    if raw and (system is not None or image):
+        given = "--image" if image else "--system"
+        raise InputError(f"{given} needs the chat template, so it cannot go with --raw.")
     with without_collecting():
         from outsize.runtime.options import Options
         from outsize.runtime.parallel.opening import lead_or_follow
@@ -35,7 +41,7 @@ def run(
         with without_collecting():  # Only rank 0 needs an engine's libraries.
             from outsize.cli import replies
 
-        replies.answer(model, joined, sampling, system, prompt, raw)
+        replies.answer(model, joined, sampling, system, prompt, raw, image or ())
 
     lead_or_follow(model, Options.of(loading.parsed), answer)
 
@@ -46,7 +52,10 @@ def chat(
     loading: Given[GenerationOptions],
     system: System = None,
 ) -> None:
-    """Talk with a model. /clear starts afresh, Ctrl-C drops a reply, /exit or Ctrl-D leaves."""
+    """Talk with a model. /clear starts afresh, Ctrl-C drops a reply, /exit or Ctrl-D leaves.
+
+    /image FILE shows an image with the next message.
+    """
     with without_collecting():
         from outsize.cli import replies
         from outsize.runtime.options import Options

@@ -12,12 +12,16 @@ from outsize.errors import BudgetError, InputError
 from outsize.options.loading import PLACEMENTS
 from outsize.planning.forecast import Workload
 from outsize.planning.plan import Plan
+from outsize.runtime.image_memory import ImageBudget
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.options import Options
 from outsize.runtime.what_if import sweep
 from outsize.system.sizes import format_rate, format_size
+from outsize.text.images import decoding_bytes
 from outsize.text.tokenizer import likely_bytes
+
+SCREEN = 1920, 1080
 
 
 def report(source: Source, options: Options, given: Given[Any]) -> dict[str, Any]:
@@ -127,6 +131,8 @@ def _placement(planner: ModelPlanner, chosen: Plan, workload: Workload) -> dict[
         },
         **asdict(speeds),
     }
+    if vision := files.vision:
+        report["images"] = _images(ImageBudget(vision, planner, chosen))
     if chosen.gpu and planner.accelerator:
         report["gpu"] = planner.accelerator.name
         report["bytes"] |= {
@@ -144,6 +150,25 @@ def _placement(planner: ModelPlanner, chosen: Plan, workload: Workload) -> dict[
         report["placement"] = options.placement
         report["experts"]["in_ram"] = chosen.cpu.cached_experts if chosen.cpu else 0
     return report
+
+
+def _images(budget: ImageBudget) -> dict[str, Any]:
+    """For a screenshot."""
+    width, height = SCREEN
+    tiles, decoding = budget.vision.processor.layout(*SCREEN).tiles, decoding_bytes(SCREEN, "PNG")
+    tokens, refusal = sum(tile.tokens for tile in tiles), None
+    try:
+        budget.check("It", tiles, decoding, tokens)
+    except InputError as error:
+        refusal = str(error)
+    return {
+        "tower": budget.vision.tower.total(lambda weight: weight.size),
+        "width": width,
+        "height": height,
+        "tokens": tokens,
+        "ram": budget.work_bytes(tiles, decoding),
+        "refusal": refusal,
+    }
 
 
 def _memory_rows(report: dict[str, Any]) -> Iterator[list[str]]:
@@ -187,6 +212,10 @@ def _memory_rows(report: dict[str, Any]) -> Iterator[list[str]]:
     yield ["Context", f"{report['max_model_len']:,} tokens"]
     if (near := report["tokens_in_memory"]) < report["max_model_len"]:
         yield ["  off the GPU" if gpu else "  on disk", f"keys and values after the first {near:,}"]
+    if images := report.get("images"):
+        yield ["Images", f"a tower of {format_size(images['tower'])}, read only when one comes"]
+        cost = f"{images['tokens']:,} tokens, and {format_size(images['ram'])} of RAM for a while"
+        yield ["  {width} x {height}".format(**images), images["refusal"] or cost]
 
 
 def _speed_rows(report: dict[str, Any]) -> Iterator[list[str]]:

@@ -2,7 +2,9 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 from outsize.cli.printing import notice, write_reply
@@ -17,36 +19,53 @@ from outsize.system.sizes import MIB, format_size
 from outsize.text.chat import Prompt
 from outsize.text.grammar import Thinking
 from outsize.text.harmony.parts import HarmonyParser
+from outsize.text.image_parts import MessageImages
 from outsize.text.parts import MarkerParser, Part
 
 MAX_PROMPT_BYTES = 16 * MIB
 
 
 def answer(
-    model: str, options: Options, sampling: dict[str, Any], system: str | None, text: str, raw: bool
+    model: str,
+    options: Options,
+    sampling: dict[str, Any],
+    system: str | None,
+    text: str,
+    raw: bool,
+    paths: Sequence[Path] = (),
 ) -> None:
     text = _read_standard_input(raw) if text == "-" else text
-    with closing(_open(model, options)) as engine:
-        if bare := not raw and system is None and not engine.template:
+    images = MessageImages(local=True)
+    for path in paths[::-1]:  # A wrong name should not wait for the model.
+        images[mark := images.add(path)].check()
+        text = mark + text
+    with closing(_open(model, options, bool(images))) as engine:
+        if bare := not (raw or images) and system is None and not engine.template:
             notice("This model has no chat template, so it continues the text.")
         if raw or bare:
             prompt = Prompt(text, engine.tokenizer.encode(text), Thinking.NEVER)
         else:
-            prompt = engine.template.prompt([*_opening(system), {"role": "user", "content": text}])
+            messages = [*_opening(system), {"role": "user", "content": text}]
+            prompt = engine.template.prompt(messages, images)
         _reply(engine, prompt, sampling)
 
 
 def converse(model: str, options: Options, sampling: dict[str, Any], system: str | None) -> None:
     with closing(_open(model, options)) as engine:
-        messages = _opening(system)
+        messages, images, shown = _opening(system), MessageImages(local=True), ""
         engine.template.prompt([*messages, {"role": "user", "content": "Hello"}])  # Fail early.
         while (line := _read_turn()) not in (None, "/exit"):
             if line == "/clear":
-                messages = _opening(system)
-            elif line:
-                asked = [*messages, {"role": "user", "content": line}]
+                messages, images, shown = _opening(system), MessageImages(local=True), ""
+            elif engine.images and line.startswith("/image "):
                 try:
-                    reply = _reply(engine, engine.template.prompt(asked), sampling)
+                    shown += images.add(line.removeprefix("/image ").strip(" '\""))
+                except InputError as error:
+                    notice(f"Error: {error}")
+            elif line:
+                asked, shown = [*messages, {"role": "user", "content": shown + line}], ""
+                try:
+                    reply = _reply(engine, engine.template.prompt(asked, images), sampling)
                     messages = [*asked, {"role": "assistant", "content": reply}]
                 except InputError as error:
                     notice(f"Error: {error} /clear starts a new conversation.")
@@ -54,8 +73,8 @@ def converse(model: str, options: Options, sampling: dict[str, Any], system: str
                     notice("\nStopped. That turn is forgotten.")
 
 
-def _open(model: str, options: Options) -> Engine:
-    engine = Engine.open(model, options, warm=False)
+def _open(model: str, options: Options, images: bool = False) -> Engine:
+    engine = Engine.open(model, options, warm=False, needs_images=images)
     plan = engine.runner.plan
     place, way = ("on the GPU", "cross the bus") if plan.gpu else ("in memory", "stream from disk")
     cpu, others = plan.cpu, []
@@ -142,13 +161,14 @@ class _Display:
 def _reply(engine: Engine, prompt: Prompt, sampling: dict[str, Any]) -> str:
     """Streams a reply to standard output, and its speed to standard error."""
     tokens, display = prompt.tokens, _Display(prompt.thinking)
-    request = engine.submit(tokens, _params(engine, sampling), thinking=prompt.thinking)
+    params = _params(engine, sampling)
+    request = engine.submit(tokens, params, thinking=prompt.thinking, images=prompt.images)
     (output,) = request.result.outputs
     started = time.perf_counter()
     try:
         with bar("Reading the prompt", len(tokens), " tokens") as progress:
             while not (updates := engine.step()):
-                progress.update(engine.scheduler.running[0].computed - progress.n)
+                progress.update(sum(s.computed for s in engine.scheduler.running) - progress.n)
         prefilled = time.perf_counter()
         while updates:
             display.add("".join(update.text for update in updates))

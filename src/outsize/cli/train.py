@@ -10,7 +10,7 @@ from outsize.cli.options import Given, Model, own_rank
 from outsize.cli.printing import notice
 from outsize.errors import InputError
 from outsize.options.rl import RlOptions
-from outsize.options.training import MergeOptions, TrainOptions
+from outsize.options.training import MergeOptions, SupervisedOptions
 
 Data = Annotated[
     list[str],
@@ -27,7 +27,7 @@ Reward = Annotated[
 Out = Annotated[Path, Option(metavar="DIR", help="For the checkpoints, and then the result.")]
 
 
-def train(model: Model, data: Data, out: Out, given: Given[TrainOptions]) -> None:
+def train(model: Model, data: Data, out: Out, given: Given[SupervisedOptions]) -> None:
     """Fine-tune a model, in full or with LoRA. The same command resumes."""
     _announce(outsize.train(model, data, out, **given), given)
 

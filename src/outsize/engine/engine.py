@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from outsize.engine.constraint import Vocabulary
 from outsize.engine.defaults import GenerationDefaults
+from outsize.engine.image_encoder import ImageEncoder
 from outsize.engine.input_processor import InputProcessor
 from outsize.engine.overlapping import LaneStepper, PipelineStepper
 from outsize.engine.params import SamplingParams
@@ -15,6 +16,7 @@ from outsize.engine.stepping import Stepper
 from outsize.engine.writer import ReplyWriter, TokenUpdate
 from outsize.errors import DamagedError, InputError
 from outsize.models.config import Config
+from outsize.runtime.image_memory import ImageMemory
 from outsize.runtime.loading import load, load_together
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.model_planner import ModelPlanner
@@ -23,12 +25,14 @@ from outsize.runtime.parallel.opening import load_shard
 from outsize.runtime.runner import Runner
 from outsize.text.chat import ChatTemplate
 from outsize.text.harmony.markers import end_tokens
+from outsize.text.image_tokens import ImageTokens
 from outsize.text.tokenizer import Tokenizer
 
 
 class _TextSide(NamedTuple):
     vocabulary: Vocabulary
     defaults: GenerationDefaults
+    image_tokens: ImageTokens | None
 
 
 class Engine:
@@ -37,11 +41,11 @@ class Engine:
     Only `input_processor`, `template`, `tokenizer` and `sequences` may be used from other threads.
     """
 
-    def __init__(self, runner: Runner, files: ModelFiles, text: _TextSide) -> None:
-        self.runner, (vocabulary, defaults) = runner, text
+    def __init__(self, runner: Runner, planner: ModelPlanner, text: _TextSide) -> None:
+        self.runner, files, (vocabulary, defaults, image_tokens) = runner, planner.files, text
         self.tokenizer = vocabulary.tokenizer
         self.tokenizer.limit = runner.plan.max_model_len
-        self.template = ChatTemplate(self.tokenizer)
+        self.template = ChatTemplate(self.tokenizer, image_tokens=image_tokens)
         self.defaults = defaults
         eos = end_tokens(self.tokenizer, defaults.eos_token_ids)
         self.input_processor = InputProcessor(
@@ -51,7 +55,12 @@ class Engine:
         kind = PipelineStepper if runner.depth > 1 else LaneStepper if runner.lane else Stepper
         self._stepper = stepper = kind(runner, writer, files.options.speculation)
         self.step_time, self.speculator = stepper.step_time, stepper.speculator
-        self.sequences, self.add, self.cancel = writer.sequences, stepper.add, stepper.cancel
+        self.sequences, self.add = writer.sequences, stepper.add
+        self.images: ImageEncoder | None = None
+        if image_tokens and files.vision:
+            memory = ImageMemory(files.vision, planner, runner)
+            self.images = ImageEncoder(memory, runner, stepper.settle)
+            self.input_processor.check_images = self.images.check
         self._on_damage = files.damaged
 
     @classmethod
@@ -62,21 +71,24 @@ class Engine:
         grammars: bool = False,
         check_config: Callable[[Config], None] = lambda config: None,
         warm: bool = True,
+        needs_images: bool = False,
     ) -> "Engine":
         """With `grammars`, the tables of structured output are built now, within the budget.
         Unless `warm`, experts may be left to be read when they are first chosen."""
         planner = ModelPlanner.open(model, options)
         check_config(planner.files.config)
         text = _read_text_side(planner.files, grammars)
+        if needs_images and not text.image_tokens:
+            raise InputError(f"{planner.files.source.name} takes no images. See docs/images.md.")
         runner = load_shard(planner) if options.ranks.size > 1 else load(planner, warm=warm)
-        return cls(runner, planner.files, text)
+        return cls(runner, planner, text)
 
     @classmethod
     def open_together(cls, models: Sequence[str], options: Options) -> list["Engine"]:
         """Several models within one budget, and on a CPU in one pool. One thread must step all."""
         planners = [ModelPlanner.open(model, options, len(models)) for model in models]
         texts = [_read_text_side(planner.files, grammars=False) for planner in planners]
-        return list(map(cls, load_together(planners), [each.files for each in planners], texts))
+        return list(map(cls, load_together(planners), planners, texts))
 
     @property
     def busy(self) -> bool:
@@ -108,16 +120,28 @@ class Engine:
     def step(self) -> list[TokenUpdate]:
         """Runs one batch. If it raises, even for Ctrl-C, every request is aborted."""
         try:
-            return self._stepper.step()
+            failures = self.images.advance(self.scheduler) if self.images else {}
+            return [self._stepper.fail(*each) for each in failures.items()] + self._stepper.step()
         except BaseException as error:
-            self._stepper.reset()
+            self._reset()
             if isinstance(error, DamagedError):
                 raise self._on_damage(error) from error
             raise
 
+    def cancel(self, *requests: Request) -> None:
+        """Frees their memory at once."""
+        self._stepper.cancel(*requests)
+        if self.images:
+            self.images.release(self.scheduler)
+
     def close(self) -> None:
-        self._stepper.reset()
+        self._reset()
         self.runner.close()
+
+    def _reset(self) -> None:
+        self._stepper.reset()
+        if self.images:
+            self.images.release(self.scheduler)
 
 
 def _read_text_side(files: ModelFiles, grammars: bool) -> _TextSide:
@@ -133,4 +157,5 @@ def _read_text_side(files: ModelFiles, grammars: bool) -> _TextSide:
     vocabulary = Vocabulary(tokenizer, files.model.vocab_size, defaults.eos_token_ids)
     if grammars and vocabulary.can_end:
         _ = vocabulary.compiled
-    return _TextSide(vocabulary, defaults)
+    images = ImageTokens.of(files.vision.processor, tokenizer) if files.vision else None
+    return _TextSide(vocabulary, defaults, images)

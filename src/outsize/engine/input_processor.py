@@ -3,7 +3,7 @@
 import itertools
 import secrets
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from numbers import Integral
@@ -21,6 +21,7 @@ from outsize.memory.arena import footprint
 from outsize.runtime.runner import Runner
 from outsize.text.grammar import THINK_OPEN, Grammar, Thinking
 from outsize.text.harmony import markers
+from outsize.text.image_tokens import PromptImage
 
 MAX_PRIORITY = 100
 _OPENING_TOKENS = 8  # The most that a template takes to open reasoning, and perhaps to close it.
@@ -43,6 +44,8 @@ class InputProcessor:
         self._vocabulary, self._eos = vocabulary, eos
         self._think_ids = vocabulary.tokenizer.ids_of([THINK_OPEN])
         self._ids = itertools.count()
+        # Takes a prompt's length and its images, and gives the identity of the tower.
+        self.check_images: Callable[[int, Sequence[PromptImage]], bytes] | None = None
 
     def prepare(
         self,
@@ -55,6 +58,7 @@ class InputProcessor:
         thinking: Thinking = Thinking.NEVER,
         grammar: Grammar | None = None,
         shown_tokens: Collection[int] = (),
+        images: Sequence[PromptImage] = (),
     ) -> Request:
         """Makes a request. A `grammar` replaces the one that `params` asks for."""
         params, vocabulary = sampler.with_seed(params), self._vocabulary
@@ -71,6 +75,10 @@ class InputProcessor:
             grammar = params.structured_outputs.as_grammar()
         if thinking.has_channels:  # Without them, headers would run into the text.
             shown_tokens = vocabulary.tokenizer.ids_of(markers.WITHIN_REPLY)
+        tower_identity = b""
+        if images:
+            assert self.check_images
+            tower_identity = self.check_images(len(tokens), images)
         token_filter = None
         if params.min_tokens or params.bad_words or params.allowed_token_ids:
             token_filter = TokenFilter(params, vocabulary.tokenizer, vocabulary.size, self._eos)
@@ -88,6 +96,8 @@ class InputProcessor:
             token_filter=token_filter,
             history_length=self._history_length(result.prompt_token_ids),
             thinking=thinking,
+            images=images,
+            tower_identity=tower_identity,
         )
 
     def prepare_like(

@@ -13,7 +13,7 @@ class PrefixCache:
 
     def __init__(self, store: KVStore) -> None:
         self.prompt_tokens = Counter[str]()  # Those "asked" for, and found in "ram" or on "disk".
-        self._store = store
+        self._store, self._withheld = store, 0
         self._pages: dict[int, int] = {}
         self._keys: dict[int, list[int]] = {}
         self._holders = Counter[int]()
@@ -38,7 +38,7 @@ class PrefixCache:
     def room(self, tier: int) -> int:
         """The pages that are free or idle."""
         pages = self._store.tiers[tier]
-        return pages.count - pages.used + len(self._idle[tier])
+        return pages.count - self._withheld * (tier == 0) - pages.used + len(self._idle[tier])
 
     def is_held(self, key: int) -> bool:
         return self._pages.get(key) in self._holders
@@ -58,7 +58,7 @@ class PrefixCache:
 
     def allocate(self, tier: int) -> int:
         """Holds a new page, for which there must be room."""
-        if (pages := self._store.tiers[tier]).used == pages.count:
+        if self.room(tier) == len(self._idle[tier]):
             self.evict(tier)
         page = self._store.allocate(tier)
         self._holders[page] = 1
@@ -76,7 +76,22 @@ class PrefixCache:
 
     def evict(self, tier: int = 0) -> None:
         """Frees the page that has been idle longest."""
-        page, _ = self._idle[tier].popitem(last=False)
+        self._free(self._idle[tier].popitem(last=False)[0])
+
+    def withhold(self, count: int) -> bool:
+        """Keeps the last `count` pages in memory out of use, so that their bytes can serve others.
+        It fails if one of them is held."""
+        if count > self._withheld:
+            last = range(self._store.pages.count)[-count:]
+            if any(page in last for page in self._holders):
+                return False
+            for page in [page for page in self._idle[0] if page in last]:
+                del self._idle[0][page]
+                self._free(page)
+        self._withheld = count
+        return True
+
+    def _free(self, page: int) -> None:
         for key in self._keys.pop(page):
             del self._pages[key]
         self._store.free(page)

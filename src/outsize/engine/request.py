@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from outsize import _native
@@ -15,8 +16,9 @@ from outsize.engine.outputs import CompletionOutput, RequestOutput
 from outsize.engine.params import SamplingParams
 from outsize.engine.token_filter import TokenFilter
 from outsize.memory.adapters import Adapter
-from outsize.ops.batch import PREVIOUS_TOKENS, InputEmbeddings, Segment, State
+from outsize.ops.batch import PREVIOUS_TOKENS, Grid, InputEmbeddings, Segment, State
 from outsize.text.grammar import Thinking
+from outsize.text.image_tokens import PromptImage
 from outsize.text.reply import IncrementalDetokenizer
 
 # One level of priority is worth this much waiting, so a request of any level gets its turn.
@@ -60,7 +62,13 @@ class Request:
     history_length: int | None = None  # How much of the prompt the next turn repeats, if not all.
     thinking: Thinking = Thinking.NEVER  # How its replies start.
     embeddings: Sequence[InputEmbeddings] = ()  # For parts of the prompt.
+    images: Sequence[PromptImage] = ()  # Their embeddings are made only if they are needed,
+    tower_identity: bytes = b""  # by the tower that this stands for.
     fork_point: ForkPoint | None = None
+
+    @cached_property
+    def grids(self) -> list[Grid]:
+        return [grid for image in self.images for grid in image.grids]
 
 
 @dataclass(eq=False)
@@ -95,6 +103,8 @@ class SequenceState:
     adapter_arrival: Future[None] | None = None
     preempted: bool = False
     on_host: bool = False  # Whether its pages are in RAM, beside a GPU's.
+    encoded: dict[PromptImage, list[InputEmbeddings]] = field(default_factory=dict)
+    _embeddings: list[InputEmbeddings] = field(default_factory=list)  # The same, end to end.
 
     @property
     def turn(self) -> tuple[float, int]:
@@ -106,11 +116,39 @@ class SequenceState:
 
     @property
     def ready(self) -> bool:
-        """Whether nothing that it needs is still on its way from disk."""
+        """Whether nothing that it needs is still on its way from disk, or from the tower."""
+        if (image := self.next_image) and image not in self.encoded:
+            return False
         arrival = self.adapter_arrival
         return not self.kv.restore and (
             arrival is None or (arrival.done() and not arrival.exception())
         )
+
+    @property
+    def next_image(self) -> PromptImage | None:
+        """The first that it has not read to its end."""
+        if not (images := self.request.images) or images[-1].end <= self.computed:
+            return None
+        return next(image for image in images if image.end > self.computed)
+
+    @property
+    def embedded(self) -> int:
+        """How many more tokens it can take, before an image whose rows it lacks."""
+        for image in self.request.images:
+            if image.end > self.computed and image not in self.encoded:
+                return max(0, image.start - self.computed)
+        return self.left
+
+    def hold(self, encoded: dict[PromptImage, list[InputEmbeddings]]) -> None:
+        """Sets the images whose rows it has. Its old segments lose the others too, or recorded
+        steps would keep them in memory."""
+        self.encoded = encoded
+        self._embeddings[:] = (each for parts in encoded.values() for each in parts)
+
+    def span_at(self, position: int) -> range | None:
+        """The tokens that see one another, and would be parted if a step ended there."""
+        spans = (span for image in self.request.images for span in image.spans)
+        return next((span for span in spans if span.start < position < span.stop), None)
 
     @property
     def prompt_length(self) -> int:
@@ -133,7 +171,13 @@ class SequenceState:
         own, request = self.kv, self.request
         where = start, own.table, request.adapter, self.on_host, own.state, own.groups
         previous = self.tokens[max(0, start - PREVIOUS_TOKENS) : start]
-        return Segment(token_ids, *where, request.embeddings, previous=previous)
+        return Segment(
+            token_ids,
+            *where,
+            self._embeddings or request.embeddings,
+            request.grids,
+            previous=previous,
+        )
 
     def page_hash(self, row: int) -> int:
         """Stands for the weights, the adapter, and all the input up to the end of a page."""
@@ -145,6 +189,10 @@ class SequenceState:
             for given in self.request.embeddings:
                 if given.overlaps(start, end):
                     digest.update(repr((given.start, len(given.rows), given.content_hash)).encode())
+            for each in self.request.images:
+                if start < each.end and each.start < end:
+                    digest.update(self.request.tower_identity + each.image.digest)
+                    digest.update(each.start.to_bytes(8))
             hashes.append(int.from_bytes(digest.digest()))
         return hashes[row]
 

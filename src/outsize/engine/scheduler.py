@@ -51,6 +51,7 @@ class Scheduler:
         self.running: list[SequenceState] = []
         self.preemptions = 0
         self._steps = 0
+        self._kept_tokens = 0  # Of the next step, for an image that found no room beside streams.
 
     @property
     def sequences(self) -> list[SequenceState]:
@@ -76,6 +77,12 @@ class Scheduler:
                     return
                 yield fork
 
+    def preempt_last(self) -> bool:
+        """Unless its step is under way."""
+        if is_free := not self._is_busy(self.running[-1]):
+            self._preempt(self.running[-1])
+        return is_free
+
     def write_behind(self) -> None:
         self._managers[0].store.flush(only_if_due=self.cache.in_use)
 
@@ -93,7 +100,8 @@ class Scheduler:
             seq for seq in self._available() if seq.output.token_ids and seq.left == 1 and seq.ready
         ]
         streams = self._fair_share(decoding)
-        most = min(self.step_tokens, micro_batch(len(streams) + len(self.busy), self._depth))
+        room, self._kept_tokens = self.step_tokens - self._kept_tokens, 0
+        most = min(room, micro_batch(len(streams) + len(self.busy), self._depth))
         work = [self._take(seq, 1) for seq in streams[:most]]
         if len(work) == len(self.running) and not self.waiting:
             return work
@@ -110,6 +118,8 @@ class Scheduler:
             count = self.step_time.chunk(seq.computed, most, seconds, tokens)
             if tokens <= len(streams):  # Prefill never stops altogether.
                 count = max(count, min(most, 1))
+            if count and seq.request.images:
+                count = self._with_images(seq, count, tokens, is_first=tokens <= len(streams))
             if count:
                 work.append(self._take(seq, count))
             host_room -= count * seq.on_host
@@ -135,6 +145,22 @@ class Scheduler:
         self.running = [seq for seq in self.running if not seq.output.finished()]
         if also_waiting:
             self.waiting = [seq for seq in self.waiting if not seq.output.finished()]
+
+    def _with_images(self, seq: SequenceState, count: int, tokens: int, is_first: bool) -> int:
+        """A chunk ends before an image whose rows are missing, and never among tokens that see one
+        another. So a step's first chunk may be longer than its time allows."""
+        count = min(count, seq.embedded)
+        if not (span := seq.span_at(seq.computed + count)):
+            return count
+        if span.start > seq.computed or not is_first:
+            return max(0, span.start - seq.computed)
+        if tokens + (count := span.stop - seq.computed) > self.step_tokens:
+            self._kept_tokens = count
+            return 0
+        while self.manager_of(seq).longest_chunk(seq) < count:
+            if tokens or self.running[-1] is seq or not self.preempt_last():
+                return 0
+        return count
 
     def _queue_forks(self, seq: SequenceState) -> None:
         hashes = seq.page_hashes(seq.prompt_length // PAGE_TOKENS)
@@ -234,6 +260,8 @@ class Scheduler:
         seq.on_host = prefix is None and len(self._managers) > 1
         if not seq.on_host:
             return prefix
+        if self._lane_tokens and any(image.spans for image in seq.request.images):
+            return None  # A lane's steps are too short for them.
         if self._lane_tokens:
             # Its step takes a pass over the weights from the GPU, so it must give more tokens.
             on_host = sum(each.on_host for each in self.running)

@@ -59,6 +59,10 @@ class Stepper:
         self.runner.forget_sequences(keep_memory)
         self.scheduler = Scheduler(self.runner, self.step_time)
 
+    def settle(self) -> None:
+        """Makes room in the pool for work between steps."""
+        self._make_room(1, 1)
+
     def advance(self, speculator: Speculator | None) -> list[TokenUpdate]:
         """A step that leaves nothing on the drive."""
         return self._run(self._schedule(), speculator)
@@ -121,7 +125,7 @@ class Stepper:
         if self.speculator:
             self.speculator.follow(step)
         self.scheduler.drop_finished()
-        return updates + [self._fail(*failure) for failure in failed.items()], accepted
+        return updates + [self.fail(*failure) for failure in failed.items()], accepted
 
     def _name_phase(self, work: list[ScheduledTokens]) -> list[SequenceState]:
         """Gives the decoding sequences, if the step is theirs alone."""
@@ -146,12 +150,12 @@ class Stepper:
             return []
         arrivals = {seq.request: seq.adapter_arrival for seq in self.scheduler.running}
         return [
-            self._fail(request, error)
+            self.fail(request, error)
             for request, arrival in arrivals.items()
             if arrival and arrival.done() and isinstance(error := arrival.exception(), Exception)
         ]
 
-    def _fail(self, request: Request, error: Exception) -> TokenUpdate:
+    def fail(self, request: Request, error: Exception) -> TokenUpdate:
         request.error = error
         self.cancel(request)
         return TokenUpdate(request, request.result.outputs[0], "", 0)

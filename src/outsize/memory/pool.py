@@ -45,6 +45,8 @@ class Pool:
         self._rooms: dict[Evictable, int] = {}  # Most recently used first.
         self._reserved: dict[PoolClient | Evictable, int] = {}
         self._settled: tuple[int, Sequence[Evictable]] | None = None
+        self._first: list[Evictable] = []  # These two are in use beside whichever others are.
+        self._last: list[Evictable] = []
 
     def add_client(self, client: PoolClient, limit: int) -> None:
         """`limit` is the most that it will hold."""
@@ -61,32 +63,44 @@ class Pool:
         self._reserved[cache] = room = min(cache.total_bytes, self._room())
         return room, room
 
+    def keep_in_use(self, cache: Evictable, first: bool = False) -> None:
+        """Until `let_idle`, it joins the caches of every call, with the first claim or the last."""
+        (self._first if first else self._last).append(cache)
+
+    def let_idle(self, cache: PoolClient | Evictable) -> None:
+        self._first, self._last = (
+            [x for x in own if x is not cache] for own in (self._first, self._last)
+        )
+
     def remove(self, member: PoolClient | Evictable) -> None:
         """For a client or a cache that has handed its memory back for good."""
         self._clients = [client for client in self._clients if client is not member]
         self._rooms = {cache: room for cache, room in self._rooms.items() if cache is not member}
         self._reserved.pop(member, None)
+        self.let_idle(member)
         self._settled = None
 
     def shortfall(self, caches: Sequence[Evictable], growth: int = 0) -> int:
         """The memory missing for `caches` to be whole, once clients have grown by `growth`.
         It is negative if there is some spare."""
+        caches = self._in_use(caches)
         return sum(each.total_bytes for each in caches if each in self._rooms) - self._room(growth)
 
     def spare(self, caches: Sequence[Evictable], growth: int = 0) -> int:
         """The memory left over if `caches` had their least, once clients have grown by `growth`."""
+        caches = self._in_use(caches)
         return self._room(growth) - sum(each.least_bytes for each in caches if each in self._rooms)
 
     def settle(self, caches: Sequence[Evictable], on_read: OnRead = None) -> None:
         """Makes room for what the clients now ask, and fills `caches`, of which the first have the
         best claim. Memory is handed back before any is touched, so the budget holds throughout."""
-        if (asked := (self._room(), tuple(caches))) == self._settled:  # As for most steps.
+        if (asked := (self._room(), self._in_use(caches))) == self._settled:  # As for most steps.
             return
         self._settled = None
         self._rooms = rooms = self._divide(caches)
         for cache, room in rooms.items():
             cache.evict(room)
-        for cache in caches:
+        for cache in self._in_use(caches):
             cache.fill(rooms[cache] if cache in rooms else self._reserved[cache], on_read)
         self._settled = asked
 
@@ -94,6 +108,9 @@ class Pool:
         """Empties a cache, so that it is filled afresh before its next use."""
         self._settled = None
         cache.evict(0)
+
+    def _in_use(self, caches: Sequence[Evictable]) -> tuple[Evictable, ...]:
+        return (*self._first, *caches, *self._last)
 
     def _room(self, growth: int = 0) -> int:
         """For the caches. A reservation covers its client's growth."""
@@ -105,7 +122,7 @@ class Pool:
         spare = self.spare(caches)
         assert spare >= 0, "clients hold more than their plans allow"
         rooms = {}
-        for cache in filter(self._rooms.__contains__, caches):
+        for cache in filter(self._rooms.__contains__, self._in_use(caches)):
             rooms[cache] = min(cache.total_bytes, cache.least_bytes + spare)
             spare -= rooms[cache] - cache.least_bytes
         for idle, room in self._rooms.items():

@@ -20,7 +20,7 @@ class Foreign(NamedTuple):
 
 _PLANNED = "The planner chooses that, within ram= and vram=. Leave it out."
 _RANKS = "Use `outsize serve --parallel` under torchrun."
-_TEXT_ONLY = Foreign("Only text is taken. Leave it out.", ({},))
+_PROCESSOR = Foreign("Use LLM(max_image_tokens=...), or scale the images.", ({},))
 _STRUCTURE = Foreign("Use SamplingParams(structured_outputs=StructuredOutputsParams(...)).")
 _IN_CONFIG = Foreign("Edit config.json in a copy of the model's folder.", ({},))
 
@@ -60,15 +60,16 @@ OF_LLM = {
     "chat_template": Foreign("Give it to chat()."),
     "hf_overrides": _IN_CONFIG,
     "rope_scaling": _IN_CONFIG,
-    "limit_mm_per_prompt": _TEXT_ONLY,
-    "mm_processor_kwargs": _TEXT_ONLY,
+    "limit_mm_per_prompt": Foreign("Any prompt may have 256 images. Leave it out.", ({},)),
+    "allowed_local_media_path": Foreign("A message may name any file. Leave it out.", ("",)),
+    "mm_processor_kwargs": _PROCESSOR,
 }
 OF_GENERATE = {
     "prompt_token_ids": Foreign('Give each prompt as {"prompt_token_ids": ids}.'),
     "guided_options_request": _STRUCTURE,
     "tokenization_kwargs": Foreign('Use get_tokenizer(), and give {"prompt_token_ids": ids}.'),
     "chat_template_content_format": Foreign("Content is given as text.", ("auto", "string")),
-    "mm_processor_kwargs": _TEXT_ONLY,
+    "mm_processor_kwargs": _PROCESSOR,
 }
 OF_SAMPLING = {
     "best_of": Foreign("Ask for n choices, and pick by cumulative_logprob.", (1,)),

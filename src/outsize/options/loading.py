@@ -10,6 +10,7 @@ from outsize.options.kinds import FLAG, SEED, SIZE, SWITCH, Kind, choice, intege
 
 PRECISIONS = "original", "q8", "q4"
 PLACEMENTS = "gpu", "hybrid", "dynamic"
+IMAGE_TOKENS = 2048  # Enough for a screen of 1,920 x 1,080, pixel for pixel.
 StrPath = str | os.PathLike[str]
 Size = Parsed[str | int | None, int | None]
 Switch = Parsed[str | bool, bool]
@@ -87,7 +88,28 @@ class InferenceOptions(PackOptions, DeviceOptions):
     )
 
 
-class GenerationOptions(InferenceOptions):
+class ImageOptions(OptionGroup):
+    """The options of all that reads images."""
+
+    mmproj: Parsed[StrPath | None, str | None] = option(
+        Default("the one beside a GGUF file"),
+        Kind("FILE", str, lambda path, _: os.fspath(path)),
+        "A GGUF model's vision tower.",
+    )
+    max_image_tokens: int | None = option(
+        Default(f"{IMAGE_TOKENS}, or the model's if less"),
+        integer(1),
+        "Larger images are scaled down, for models whose images vary in size.",
+    )
+
+    @property
+    def image_flags(self) -> list[str]:
+        """Those given, which only a model with a vision tower has a use for."""
+        names = "mmproj", "max_image_tokens", "image_memory"
+        return [flag(name) for name in names if getattr(self, name, None)]
+
+
+class GenerationOptions(ImageOptions, InferenceOptions):
     """The options of all that generates text."""
 
     speculation: Switch = option("auto", SWITCH, "Draft tokens ahead where it pays. Same output.")
@@ -95,6 +117,9 @@ class GenerationOptions(InferenceOptions):
         None,
         Kind("MODEL", str, lambda model, _: os.fspath(model)),
         "A small model with the same tokenizer, to draft those tokens.",
+    )
+    image_memory: Size = option(
+        Default("none, since images borrow"), SIZE, "RAM, and as much of a GPU, kept for images."
     )
 
     def _check(self) -> None:

@@ -15,7 +15,7 @@ from outsize.options.kinds import (
     number,
     repeated,
 )
-from outsize.options.loading import DeviceOptions, ResourceOptions
+from outsize.options.loading import DeviceOptions, ImageOptions, ResourceOptions
 
 if TYPE_CHECKING:
     from outsize.training.data.sources import Data
@@ -104,7 +104,7 @@ class TrainingDeviceOptions(DeviceOptions):
 
 
 class TrainOptions(TrainingDeviceOptions, Outputs, Settings):
-    """All the options of `train`."""
+    """The options of `train` that `rl` has too."""
 
     columns: str | Mapping[str, str] | None = option(
         None,
@@ -128,6 +128,10 @@ class TrainOptions(TrainingDeviceOptions, Outputs, Settings):
             raise InputError("--eval-steps says how often to score --eval-data. Give that too.")
         if self.max_minutes and self.save_steps == 0:
             raise InputError("--max-minutes would lose the run with --save-steps 0. Leave one out.")
+
+
+class SupervisedOptions(ImageOptions, TrainOptions):
+    """All the options of `train`."""
 
 
 class MergeOptions(ResourceOptions):

@@ -67,8 +67,10 @@ class Accelerator:
         self.name, self.vram = device.name, _budget(options, device.free_bytes())
 
     def can_run(self, draft: Model) -> bool:
-        """Checks the kernels for a draft that the plan has chosen since."""
-        verdicts = check(self.device, self.kernels, model_cases([draft], self._kv_format))
+        """Checks the kernels for a draft that the plan has chosen since, or for a tower."""
+        tables = {FORMATS[w.format.name] for w, _ in draft.kinds if w.role is Role.EMBEDDING}
+        checks = [each for each in cases(tables, [], FUNCTIONS) if each.kernel == "embed"]
+        verdicts = check(self.device, self.kernels, checks + model_cases([draft], self._kv_format))
         return not any(each.fault for each in verdicts)
 
     def rates(self, profile: HardwareProfile, format: Format, spare_bytes: int) -> ComputeRates:

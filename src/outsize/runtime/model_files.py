@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from outsize.checkpoint import in_place
@@ -16,6 +17,7 @@ from outsize.planning.planner import STEP_TOKENS, handle_bytes
 from outsize.reporting.progress import log
 from outsize.runtime.options import Options
 from outsize.runtime.packed_model import PackedModel
+from outsize.runtime.vision import Vision
 from outsize.system.files import is_in_memory, nearest_existing
 from outsize.system.sizes import format_size
 
@@ -53,8 +55,17 @@ class ModelFiles(PackedModel):
                 )
 
     @property
+    def image_memory(self) -> int:
+        """What the user has set aside. Of several ranks, only the first encodes."""
+        return (self.options.image_memory or 0) * self.options.ranks.leads
+
+    @property
     def adapter_folders(self) -> list[AdapterFolder]:
         return [*self.adapters.values(), *filter(None, [self.own_adapter])]
+
+    @cached_property
+    def vision(self) -> Vision | None:
+        return Vision.find(self)
 
     def scores_file(self, shard: str = "") -> Path:
         return self.cache.scores_for(self.source.name + shard)
@@ -73,6 +84,7 @@ class ModelFiles(PackedModel):
         reserve = options.reserve + self.shard.buffer_bytes(self.model, STEP_TOKENS[0])
         reserve += handle_bytes(self.model, self.is_ready)
         reserve += sum(table.buffer_bytes for table in self.model.tables)
+        reserve += self.image_memory
         if self.is_in_place:  # With a GPU, the CPU may read its own weights beside it.
             reserve += in_place.BOUNCE_BYTES * (2 if options.placement else 1)
         threads, context = options.processor.threads, options.max_model_len

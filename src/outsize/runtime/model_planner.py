@@ -19,9 +19,10 @@ from outsize.planning.demand import Demand
 from outsize.planning.dynamic import LANE_TOKENS, with_overflow
 from outsize.planning.forecast import USUAL, Forecast, Machine, Workload, predict
 from outsize.planning.gpu import left_to_cpu, make_gpu_plan
+from outsize.planning.images import with_tower_room
 from outsize.planning.needs import Needs
 from outsize.planning.plan import Budget, Plan
-from outsize.planning.planner import STEP_TOKENS, make_plan
+from outsize.planning.planner import STEP_TOKENS, make_plan, whole_granules
 from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.self_draft import draft_layer_pays, self_draft_pays
 from outsize.reporting.progress import log
@@ -110,6 +111,9 @@ class ModelPlanner:
                 f"The model does not fit in {format_size(plan.ram)}, and {place} is itself "
                 "in memory (tmpfs). Keep the model on a drive: see --cache-dir."
             )
+        if plan.gpu and self._options.ranks.leads and (vision := files.vision):
+            wanted = vision.pass_bytes([vision.processor.largest_tile])
+            plan = with_tower_room(plan, needs, wanted, whole_granules(files.image_memory))
         return plan
 
     def needs(self) -> Needs:
@@ -292,6 +296,7 @@ class ModelPlanner:
         assert self.accelerator
         reserved += self.placed(draft).pins.total_bytes if (draft := self.other_draft) else 0
         vram = self.accelerator.vram // self._models
+        reserved += self.files.image_memory
         return make_gpu_plan(
             needs, budget, vram, self.files.model.weights, reserved, on_cpu, shares
         )

@@ -27,6 +27,7 @@ from outsize.memory.weight import Weight
 from outsize.memory.workspace import Workspace
 from outsize.models.draft_layer import DraftLayer
 from outsize.models.model import Model
+from outsize.models.vision.tower import Tile, Tower
 from outsize.ops.batch import ONE_TOKEN
 from outsize.ops.compute import null_compute
 from outsize.ops.eager import EagerOps
@@ -62,14 +63,18 @@ def model_problems(
     ops = EagerOps(compute, store := _store(kv_format, streams))
     ops.fuse_for(model.main_format)
     ops.fuses = fuses
-    hidden, top = ops.take(1, model.residual_size), store.workspace.top
+    batch = ONE_TOKEN
+    if isinstance(model, Tower):  # A token has several patches, and a matmul embeds them.
+        batch = model.batch(Tile(1, 1, model.merge))
+        model.expand(ops, ops.take(len(batch), model.hidden_size), batch)
+    hidden, top = ops.take(len(batch), model.residual_size), store.workspace.top
     distinct = {
         (*(c.window for c in block.caches), *((w.format, w.shape) for w in trace.weights)): block
         for block, trace in zip(model.blocks, model.sizing.blocks, strict=True)
     }
     for block in distinct.values():
         store.workspace.top = top
-        block(ops, hidden, ONE_TOKEN)
+        block(ops, hidden, batch)
     model.head(ops, hidden)
     if isinstance(model, DraftLayer):
         model.enter(ops, ops.take(1, model.hidden_size), model.state(model, ops, hidden), ONE_TOKEN)
@@ -178,6 +183,9 @@ def _store(kv_format: Format, streams: bool) -> Store:
         format=kv_format, page_bytes=0, offsets=zeros, group_of=zeros, state_offsets=zeros
     )
     weights = SimpleNamespace(
-        experts=_EveryExpert(), lease=lease, lease_out_of_turn=None, vector=lambda weight: 0
+        experts=_EveryExpert(),
+        lease=lease,
+        lease_out_of_turn=lambda slabs: [0] * len(slabs),
+        vector=lambda weight: 0,
     )
     return Store(*cast(Any, [weights, workspace, SimpleNamespace(address=0, layout=layout)]))

@@ -114,6 +114,10 @@ class Runner:
         self._scores_file, self._scores_saved = scores_file, time.monotonic()
 
     @property
+    def backend(self) -> Backend:
+        return self._backend
+
+    @property
     def has_self_draft(self) -> bool:
         return bool(self._draft and self._draft.is_self)
 

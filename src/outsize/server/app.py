@@ -15,6 +15,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from outsize.errors import InputError
+from outsize.server.budget import Account
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError
 from outsize.server.fields import Fields, GenerationRequest, Items
@@ -75,21 +76,22 @@ class Routes:
         self._worker.open(reply.handle)
         return ReplyResponse(reply, self._worker.close)
 
-    async def answer(self, work: Callable[[Any], Json], request: Request) -> Response:
+    async def answer(self, work: Callable[[Any, Account], Json], request: Request) -> Response:
         """Serves a route that needs no step of the engine."""
-        return json_response(await self._in_thread(work, request))
+        account = request.scope["account"]
+        return json_response(await self._in_thread(lambda given: work(given, account), request))
 
-    def tokenize(self, given: Any) -> Json:
+    def tokenize(self, given: Any, account: Account) -> Json:
         kind = ChatFields if isinstance(given, dict) and "messages" in given else _TokenizeRequest
         body = kind.model_validate(given)
         self._processor.adapter_for(body.model)
         if isinstance(body, ChatFields):
-            tokens = self._processor.render(body.inputs()).tokens
+            tokens = self._processor.render(body.inputs(self._processor.images(account))).tokens
         else:
             tokens = self._processor.engine.tokenizer.encode(body.prompt, body.add_special_tokens)
         return {"count": len(tokens), "max_model_len": self._processor.context, "tokens": tokens}
 
-    def detokenize(self, given: Any) -> Json:
+    def detokenize(self, given: Any, account: Account) -> Json:
         body = _DetokenizeRequest.model_validate(given)
         self._processor.adapter_for(body.model)
         most, size = 2 * self._processor.context, self._processor.engine.runner.model.vocab_size
@@ -97,10 +99,11 @@ class Routes:
             raise InputError(f"tokens must be up to {most} ids, from 0 to {size - 1}.")
         return {"prompt": self._processor.decode(body.tokens)}
 
-    def count_tokens(self, given: Any) -> Json:
+    def count_tokens(self, given: Any, account: Account) -> Json:
         body = MessagesRequest.model_validate(given)
         self._processor.adapter_for(body.model)
-        return {"input_tokens": len(self._processor.render(body.inputs()).tokens)}
+        chat = body.inputs(self._processor.images(account))
+        return {"input_tokens": len(self._processor.render(chat).tokens)}
 
     async def models(self, request: Request) -> Response:
         if name := request.path_params.get("name"):

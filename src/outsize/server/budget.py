@@ -2,8 +2,8 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from outsize import _native
 from outsize.engine.request import Request
@@ -14,6 +14,7 @@ from outsize.system.sizes import KIB, MIB, format_size
 from outsize.text.grammar import Grammar
 
 RESERVE_BYTES = 96 * MIB  # The least that is kept by default.
+MAX_BODY_BYTES = 8 * MIB  # What that is enough to parse.
 # A character takes up to 4 bytes, and rendering a chat makes several copies of its text.
 _BYTES_TO_RENDER_A_CHAR = 24
 # Few replies reach their limit, so only this much of each counts against other requests.
@@ -46,7 +47,9 @@ class RequestBudget:
     Half is for those that are open. The rest is for the one that is being parsed and tokenized.
     """
 
-    def __init__(self, reserve: int = RESERVE_BYTES) -> None:
+    def __init__(self, reserve: int = RESERVE_BYTES, images: bool = False) -> None:
+        self.takes_images = images  # Text never needs a larger body, but those do.
+        self.largest_body = MAX_BODY_BYTES * (reserve if images else RESERVE_BYTES) // RESERVE_BYTES
         self.capacity = reserve // 2
         self.largest = self.capacity * 3 // 4  # So that no request shuts the others out.
         self.longest_text = (reserve - self.capacity) // _BYTES_TO_RENDER_A_CHAR
@@ -76,12 +79,12 @@ class Account:
         self._held = 0
 
     @property
-    def _room(self) -> int:
+    def room(self) -> int:
         """What it might still take, if it were alone."""
         return self.budget.largest - self._held
 
     def _check(self, size: int, what: str) -> None:
-        if size > self._room:
+        if size > self.room:
             raise ApiError(
                 400,
                 f"With its {what}, the request would take {format_size(self._held + size)}, over "
@@ -94,6 +97,15 @@ class Account:
         self._check(size, what)
         self.budget.take(size)
         self._held += size
+
+    @contextmanager
+    def borrowing(self, size: int, what: str) -> Iterator[None]:
+        """A charge that lasts only for some work."""
+        self.charge(size, what)
+        try:
+            yield
+        finally:
+            self.charge(-size, what)
 
     def charge_bad_words(self, words: Sequence[str]) -> None:
         self.charge(_BAD_WORD_BYTES_PER_CHAR * sum(map(len, words)), "bad_words")
@@ -118,7 +130,7 @@ class Account:
         scores = 0 if params.logprobs is None else scores_bytes(params.logprobs)
         each = (_REPLY_TOKEN_BYTES + scores) * params.n
         if params.max_tokens is None:
-            room = max(_USUAL_REPLY_TOKENS, self._room // (each * len(requests)))
+            room = max(_USUAL_REPLY_TOKENS, self.room // (each * len(requests)))
             for request in requests:
                 request.max_tokens = min(request.max_tokens, room)
         what = "choices, max_tokens and logprobs"

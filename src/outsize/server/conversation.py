@@ -11,6 +11,7 @@ from outsize.reporting.progress import log
 from outsize.server.encoding import Json
 from outsize.text.chat import ChatTemplate, Prompt
 from outsize.text.grammar import Grammar
+from outsize.text.image_parts import MessageImages, is_image
 from outsize.text.messages import text_of, with_instructions
 from outsize.text.tools import MAX_TOOLS, AllowedCalls, Tool
 
@@ -48,6 +49,7 @@ class Conversation:
     continue_final_message: bool = False
     effort: Effort | None = None
     variables: Json = field(default_factory=dict)
+    images: MessageImages | None = None  # If the model takes them. Messages have their marks.
 
     def instruct(self, text: str | None, first: bool = False) -> None:
         """Adds to the system message."""
@@ -55,6 +57,27 @@ class Conversation:
 
     def add_result(self, call_id: object, text: str) -> None:
         self.messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+
+    def marked(self, content: object) -> object:
+        """A message's content, with marks for its images if the model takes them."""
+        return content if self.images is None else self.images.marked(content)
+
+    def stand_in(self, part: object) -> str | None:
+        """The text for an image or a file in a tool's result: a mark, or else a placeholder.
+
+        A tool returns one unasked, so refusing it would end the agent's task.
+        """
+        if self.images is not None and isinstance(part, Mapping) and is_image(part):
+            return self.images.mark(part)
+        reads = "only text" if self.images is None else "only text and images"
+        return (kind := media_kind(part)) and f"[{kind} left out: this model reads {reads}]"
+
+    def result_text(self, content: object) -> str:
+        """The text of a tool's result."""
+        if isinstance(content, list):
+            seen = self.images is not None
+            content = [x if seen and is_image(x) else self.stand_in(x) or x for x in content]
+        return text_of(self.marked(content) or "")
 
     def load(self, tools: Sequence[Tool]) -> str:
         """Makes deferred tools callable, and gives the text that describes them.
@@ -83,6 +106,7 @@ class Conversation:
         effort = {"enable_thinking": self.effort != "none", "reasoning_effort": self.effort}
         return template.prompt(
             self.messages,
+            self.images,
             tools=[] if self.tool_mode == "none" else tools,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
@@ -107,20 +131,9 @@ class Conversation:
         return AllowedCalls(template.format.calls, chosen, required, self.parallel_calls, answer)
 
 
-def placeholder(part: object) -> str | None:
-    """The text that stands for an image or a file in a tool's result.
-
-    A tool returns one unasked, so refusing it would end the agent's task.
-    """
-    kind = _MEDIA.get(str(part.get("type"))) if isinstance(part, Mapping) else None
-    return kind and f"[{kind} left out: this model reads only text]"
-
-
-def result_text(content: object) -> str:
-    """The text of a tool's result."""
-    if isinstance(content, list):
-        content = [placeholder(part) or part for part in content]
-    return text_of(content or "")
+def media_kind(part: object) -> str | None:
+    """Whether a part is an image, a file or audio."""
+    return _MEDIA.get(str(part.get("type"))) if isinstance(part, Mapping) else None
 
 
 @functools.lru_cache(64)  # An agent sends the same tools with every request.

@@ -10,6 +10,7 @@ from outsize.engine.params import SamplingParams, StructuredOutputsParams
 from outsize.server.conversation import MAX_MESSAGES, Conversation
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError
+from outsize.text.image_parts import MessageImages
 
 MAX_FIELDS = 128
 _SAMPLING_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
@@ -63,7 +64,8 @@ class GenerationRequest(Fields):
     def choices(self) -> int:
         return 1
 
-    def inputs(self) -> Conversation | TextPrompts:
+    def inputs(self, images: MessageImages | None = None) -> Conversation | TextPrompts:
+        """`images` gets those of a conversation, for a model that takes them."""
         raise NotImplementedError
 
     def sampling(self) -> Json:

@@ -14,9 +14,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from outsize.server.budget import Account, RequestBudget
 from outsize.server.errors import ApiError
 from outsize.server.transport import error_response
-from outsize.system.sizes import MIB, format_size
+from outsize.system.sizes import format_size
 
-MAX_BODY_BYTES = 8 * MIB
 MAX_NESTING = 64
 MAX_VALUES = 300_000
 BODY_SECONDS = 60
@@ -81,12 +80,12 @@ def take_json(request: Request) -> Any:
 
 
 async def _read_body(request: Request, account: Account) -> bytearray:
-    _check_size(int(request.headers.get("content-length") or 0))
+    _check_size(int(request.headers.get("content-length") or 0), account.budget)
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for chunk in request.stream():
-                _check_size(len(body) + len(chunk))
+                _check_size(len(body) + len(chunk), account.budget)
                 account.charge(len(chunk), "body")
                 body += chunk
     except TimeoutError:
@@ -96,9 +95,10 @@ async def _read_body(request: Request, account: Account) -> bytearray:
     return body
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"The body is over the limit of {format_size(MAX_BODY_BYTES)}.")
+def _check_size(size: int, budget: RequestBudget) -> None:
+    if size > (limit := budget.largest_body):
+        mend = " Scale its images down, or raise --request-memory." * budget.takes_images
+        raise ApiError(413, f"The body is over the limit of {format_size(limit)}.{mend}")
 
 
 def _no_constant(name: str) -> None:

@@ -77,6 +77,9 @@ class ServerMetrics(Collector):
         yield _counter("adapter_uses", "By where the adapter was.", "tier", **uses)
         uses = {"ram": experts.hits, "foreseen": experts.prefetched, "disk": experts.misses}
         yield _counter("expert_uses", "By where the expert was.", "tier", **uses)
+        if images := self._engine.images:
+            uses = {"ram": images.reused, "computed": images.encoded}
+            yield _counter("images", "By where their embeddings came from.", "tier", **uses)
         drafts = self._engine.speculator.draft_tokens if self._engine.speculator else {}
         yield _counter("guessed_tokens", "Draft tokens of speculation.", "outcome", **drafts)
         yield CounterMetricFamily("outsize_preemptions", "For want of room.", scheduler.preemptions)

@@ -14,10 +14,14 @@ from outsize.server.errors import ApiError
 from outsize.server.fields import GenerationRequest, TextPrompts
 from outsize.server.handle import RequestHandle
 from outsize.text.chat import Prompt
+from outsize.text.image_parts import MessageImages
+from outsize.text.images import InputImage
+
+_KNOWN_IMAGES = 4096
 
 
 class RequestProcessor:
-    """The slow part of accepting a request. It keeps no state, so several threads may use it."""
+    """The slow part of accepting a request. Several threads may use it."""
 
     def __init__(
         self,
@@ -30,6 +34,7 @@ class RequestProcessor:
         self.context = engine.runner.plan.max_model_len
         self.name, self.own_names = name, list(dict.fromkeys([name, *aliases]))
         self._inputs = engine.input_processor
+        self._sound: set[bytes] = set()  # The digests of images that have been checked.
         if both := [name for name in self.own_names if name in self._inputs.adapters]:
             raise InputError(f"The model and an adapter are both named {both[0]}. Rename one.")
 
@@ -44,6 +49,12 @@ class RequestProcessor:
             raise ApiError(404, message, "model_not_found", "model")
         return model if model and model not in self.own_names else None
 
+    def images(self, account: Account) -> MessageImages | None:
+        """For a request's images, if the model takes them."""
+        if not self.engine.template.image_tokens:
+            return None
+        return MessageImages(on_image=lambda image: account.charge(image.held_bytes, "images"))
+
     def render(self, chat: Conversation) -> Prompt:
         return chat.render(self.engine.template, self.budget.longest_text, self.context)
 
@@ -55,7 +66,7 @@ class RequestProcessor:
 
     def prepare(self, body: GenerationRequest, account: Account) -> RequestHandle:
         """Makes the engine's requests. Each part is charged before more is made of it."""
-        engine, inputs = self.engine, body.inputs()
+        engine, inputs = self.engine, body.inputs(self.images(account))
         given = {name: value for name, value in body.sampling().items() if value is not None}
         params = SamplingParams(**{"max_tokens": None, **engine.defaults.sampling, **given})
         options: dict[str, Any] = {"priority": body.priority}
@@ -68,19 +79,33 @@ class RequestProcessor:
             parsers = []
         else:
             calls = inputs.allowed_calls(engine.template, answer)
-            _, tokens, thinking = self.render(inputs)
+            _, tokens, thinking, images = self.render(inputs)
             form = engine.template.format
             grammar = form.grammar(thinking, calls, bool(inputs.tools) and not answer) or answer
             account.charge_grammar(grammar)
             options |= {"thinking": thinking, "grammar": grammar}
             options["shown_tokens"] = engine.template.marker_ids if calls else ()
-            requests = [self._inputs.prepare(tokens, params, **options)]
+            requests = [self._inputs.prepare(tokens, params, images=images, **options)]
+            for each in images:
+                self._check(each.image, account)
             account.charge_prompt(requests[0])
             parsers = [form.parser(thinking, calls, bool(answer)) for _ in range(params.n)]
         account.charge_replies(requests)
         sequences = [seq for request in requests for seq in engine.sequences(request)]
         model = body.model or self.name
         return RequestHandle(model, engine.tokenizer, requests, sequences, parsers)
+
+    def _check(self, image: InputImage, account: Account) -> None:
+        """Finds damage before a stream starts. An agent sends the same images with every turn.
+
+        The damage of one that is too large for that is found when it is encoded.
+        """
+        if image.digest not in self._sound and image.checking_bytes <= account.room:
+            with account.borrowing(image.checking_bytes, "images"):
+                image.check()
+            if len(self._sound) >= _KNOWN_IMAGES:
+                self._sound.clear()
+            self._sound.add(image.digest)
 
     def _text_requests(
         self, inputs: TextPrompts, params: SamplingParams, account: Account, **options: Any

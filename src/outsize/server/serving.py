@@ -28,7 +28,8 @@ def serve(model: str, options: Options, settings: ServerOptions) -> None:
     options = replace(options, reserve=settings.request_memory or default_reserve(options.ram))
     # A port that is taken should not wait for the model.
     with _bind(settings) as listener, closing(Engine.open(model, options, grammars=True)) as engine:
-        processor = RequestProcessor(engine, name, aliases, RequestBudget(options.reserve))
+        budget = RequestBudget(options.reserve, images=bool(engine.template.image_tokens))
+        processor = RequestProcessor(engine, name, aliases, budget)
         if (reachable := engine.aim_for(settings.target_tpot)) > settings.target_tpot:
             log.warning(
                 "One pass over the weights takes %.0f ms, so --target-tpot is raised to %.0f ms.",

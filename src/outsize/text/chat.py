@@ -11,8 +11,10 @@ from outsize.text.formats import ReplyFormat
 from outsize.text.grammar import Thinking
 from outsize.text.harmony import markers
 from outsize.text.harmony.format import HarmonyFormat, HarmonyHistory
+from outsize.text.image_parts import MessageImages
+from outsize.text.image_tokens import ImageTokens, PromptImage
 from outsize.text.messages import Message, Turn, plain_turns
-from outsize.text.rendering import Renderer
+from outsize.text.rendering import IMAGE_PART, Renderer, text_part
 from outsize.text.reshaping import accepted_variables, reshaped
 from outsize.text.tokenizer import Tokenizer
 
@@ -23,13 +25,22 @@ class Prompt(NamedTuple):
     text: str
     tokens: list[int]
     thinking: Thinking
+    images: Sequence[PromptImage] = ()
 
 
 class ChatTemplate:
-    """A model's chat template. It alone adds special tokens: a message's text stays text."""
+    """A model's chat template. It alone adds special tokens: a message's text stays text.
 
-    def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
-        self._tokenizer = tokenizer
+    Only a model that takes images has `image_tokens`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        source: str | None = None,
+        image_tokens: ImageTokens | None = None,
+    ) -> None:
+        self._tokenizer, self.image_tokens = tokenizer, image_tokens
         self._renderer = renderer = Renderer(tokenizer.backend, source)
         self.is_harmony = markers.is_harmony(renderer.source)
         self.format = (HarmonyFormat if self.is_harmony else ReplyFormat)(renderer, tokenizer)
@@ -53,13 +64,18 @@ class ChatTemplate:
         """A template that writes tools, calls and results as `prompt` does, if this does not."""
         return self._history.source() if self else None
 
-    def prompt(self, messages: Sequence[Message], **options: Any) -> Prompt:
+    def prompt(
+        self, messages: Sequence[Message], images: MessageImages | None = None, **options: Any
+    ) -> Prompt:
         """The prompt for a conversation. It takes the options of `escaped`."""
-        text = self.escaped(messages, **options)
+        text = self.escaped(messages, images=images, **options)
         continued = bool(options.get("continue_final_message"))
         begun = continued and self._open_reasoning(messages[-1]) is not None
         thinking = self.format.reply_start(text, continued, begun)
-        return Prompt(escaping.unescaped(text), escaping.encode(self._tokenizer, text), thinking)
+        tokens, placed = escaping.encode(self._tokenizer, text), list[PromptImage]()
+        if images and self.image_tokens:
+            tokens, placed = self.image_tokens.in_tokens(tokens, images.found_in(messages))
+        return Prompt(escaping.unescaped(text), tokens, thinking, placed)
 
     def escaped(
         self,
@@ -69,8 +85,10 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         variables: Mapping[str, Any] | None = None,
+        images: MessageImages | None = None,
     ) -> str:
-        """The prompt's text, for the functions of `escaping` to tokenize."""
+        """The prompt's text, for the functions of `escaping` to tokenize. The messages have the
+        marks of their `images`."""
         if not self:
             mend = "Use an instruct model, or plain text."
             raise InputError(f"This model has no chat template. {mend}")
@@ -87,10 +105,11 @@ class ChatTemplate:
         options = accepted_variables(options, self._renderer, self.format.efforts)
         thought = self._open_reasoning(messages[-1]) if continue_final_message else None
         if thought is not None and turns[:-1]:
-            prompt = self._render(turns[:-1], tools, add_generation_prompt=True, **options)
+            prompt = self._render(turns[:-1], tools, images, add_generation_prompt=True, **options)
             return self.format.markers.open_reasoning(prompt) + thought
         options["add_generation_prompt"] = add_generation_prompt and not continue_final_message
-        return self._render(turns, tools, continue_final_message=continue_final_message, **options)
+        options["continue_final_message"] = continue_final_message
+        return self._render(turns, tools, images, **options)
 
     def turns(self, messages: Sequence[Message]) -> list[Turn]:
         """The messages in one shape, and escaped. A reply may keep the markers of its own parts."""
@@ -103,10 +122,33 @@ class ChatTemplate:
             turns[place] = self._escaper.escape(turn) | own
         return turns
 
-    def _render(self, turns: list[Turn], tools: Tools, /, **options: Any) -> str:
+    def _render(
+        self, turns: list[Turn], tools: Tools, images: MessageImages | None, /, **options: Any
+    ) -> str:
+        shown = images.found_in(turns) if images else []
         turns, tools = self._history.shown(turns, tools)
         turns = reshaped(turns, self._renderer)
-        return self._renderer.render(turns, tools=tools or None, **options)
+        if not (images and shown):
+            return self._renderer.render(turns, tools=tools or None, **options)
+        assert self.image_tokens
+        turns = [self._with_images(turn, images, self.image_tokens) for turn in turns]
+        text = self._renderer.render(turns, tools=tools or None, **options)
+        return self.image_tokens.in_text(text, shown)
+
+    def _with_images(self, turn: Turn, images: MessageImages, tokens: ImageTokens) -> Turn:
+        """With parts in place of marks. A template that shows images only in the user's turns gets
+        a tool's in the result's text, written as it would write the user's."""
+        renderer, placeholder = self._renderer, tokens.processor.placeholder
+        pieces = images.pieces(turn["content"])
+        if all(isinstance(piece, str) for piece in pieces):
+            return turn
+        if placeholder not in renderer.image_text:
+            raise InputError("The chat template has no place for images. Use the model's own.")
+        if turn["role"] == "tool" and placeholder not in renderer.result_with_image:
+            texts = (piece if isinstance(piece, str) else renderer.image_text for piece in pieces)
+            return turn | {"content": "".join(texts)}
+        parts = [text_part(piece) if isinstance(piece, str) else IMAGE_PART for piece in pieces]
+        return turn | {"content": parts}
 
     def _open_reasoning(self, last: Message) -> str | None:
         """The reasoning that a reply has begun and not ended."""
@@ -121,8 +163,16 @@ class ChatTemplate:
     def _escaper(self) -> escaping.Escaper:
         """A prompt that speaks of `<think>` means the token, if that is an ordinary one."""
         special = {token for token, is_special in self._tokenizer.added.items() if is_special}
-        return escaping.Escaper(special | self.format.turn_tokens)
+        return escaping.Escaper(special | self._structural)
 
     @cached_property
     def _turn_escaper(self) -> escaping.Escaper:
-        return escaping.Escaper(self.format.turn_tokens)
+        return escaping.Escaper(self._structural)
+
+    @property
+    def _structural(self) -> set[str]:
+        """The tokens that not even a reply may spell."""
+        return {
+            *self.format.turn_tokens,
+            *(self.image_tokens.spellings if self.image_tokens else ()),
+        }

@@ -21,6 +21,12 @@ _PROBE_SCHEMA = {
 }
 PROBE_TOOLS = [Tool(name, "?", _PROBE_SCHEMA).for_template() for name in PROBE_NAMES]
 PROBE_QUESTION: Turn = {"role": "user", "content": "probe_question"}
+IMAGE_PART = {"type": "image"}
+_PROBE_PARTS = [
+    {"type": "text", "text": "probe_before"},
+    IMAGE_PART,
+    {"type": "text", "text": "probe_after"},
+]
 _ROLES = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool", "x": "tool"}
 
 
@@ -62,6 +68,19 @@ class Renderer:
             places = [text.find(turn["content"]) for turn in turns if turn["content"]]
             self._shown[shape] = bool(text) and -1 not in places and places == sorted(places)
         return self._shown[shape]
+
+    @cached_property
+    def image_text(self) -> str:
+        """What it writes for an image between two of the user's texts."""
+        text = self.attempt([PROBE_QUESTION | {"content": _PROBE_PARTS}])
+        between, found, _ = text.partition("probe_before")[2].partition("probe_after")
+        return between if found else ""
+
+    @cached_property
+    def result_with_image(self) -> str:
+        """Its rendering of a tool's result that has an image."""
+        *before, result = (_probe_turn(letter, place) for place, letter in enumerate("uct"))
+        return self.attempt([*before, result | {"content": _PROBE_PARTS}])
 
     def source_for(self, tools: object) -> str:
         return str(self._backend.get_chat_template(self._given, tools))
@@ -129,8 +148,13 @@ def _probe_turn(letter: str, place: int) -> Turn:
     return turn | {"tool_call_id": PROBE_IDS[letter == "x"]} if turn["role"] == "tool" else turn
 
 
+def text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
 def _with_parts(turn: Turn) -> Turn:
-    return turn | {"content": [{"type": "text", "text": turn["content"]}]}
+    content = turn["content"]
+    return turn if isinstance(content, list) else turn | {"content": [text_part(content)]}
 
 
 def _with_encoded_arguments(turn: Turn) -> Turn:

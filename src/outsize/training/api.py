@@ -18,7 +18,7 @@ from outsize.gpu.cuda import default_context
 from outsize.options.declaring import function_of, part
 from outsize.options.keywords import advising
 from outsize.options.loading import StrPath
-from outsize.options.training import Outputs, Settings, TrainOptions
+from outsize.options.training import Outputs, Settings, SupervisedOptions, TrainOptions
 from outsize.ranks.joining import joined
 from outsize.reporting.progress import log
 from outsize.reporting.terminal import show, table
@@ -32,7 +32,7 @@ from outsize.training.run_folder import RankFolder, RunFolder
 from outsize.training.supervised import SupervisedJob
 
 
-class TrainArguments(TrainOptions, kw_only=False):
+class TrainArguments(SupervisedOptions, kw_only=False):
     """The arguments of `train`."""
 
     model: StrPath

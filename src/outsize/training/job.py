@@ -33,6 +33,7 @@ from outsize.runtime.accelerator import Accelerator, find_accelerator
 from outsize.runtime.device_choice import choose_gpu
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
+from outsize.runtime.vision import Vision
 from outsize.system.files import is_in_memory, nearest_existing
 from outsize.system.sizes import MIB, format_size
 from outsize.text.tokenizer import Tokenizer
@@ -40,6 +41,7 @@ from outsize.training import version_1
 from outsize.training.activation_meter import ActivationMeter
 from outsize.training.data.disk_dataset import DiskDataset
 from outsize.training.data.sources import Data
+from outsize.training.images import ImageNeeds
 from outsize.training.layout import Layout, master
 from outsize.training.run_folder import RunFolder
 from outsize.training.schedule import Schedule
@@ -69,6 +71,7 @@ class PlannedJob(ABC):
         variables: Mapping[str, Any] | None = None,
     ) -> None:
         self.variables = dict(variables or {})  # For the chat template.
+        self.image_needs = ImageNeeds()  # Those of the last plan.
         self.folder, self.options, self.settings, self.outputs = folder, options, settings, outputs
         # Weights that train are floats, and a run that began in fp32 goes on in it.
         begun_in_fp32 = folder.identity and folder.identity.get("activations") != "auto"
@@ -137,8 +140,10 @@ class PlannedJob(ABC):
         free = loader.profile.free_disk(place) + self.folder.bytes_held() - DISK_MARGIN
         free -= loader.bytes_to_store(place)
         budget = loader.budget()
-        budget = replace(budget, reserve=budget.reserve + self.layout.queue_bytes)
         vram = self.accelerator.vram if self.accelerator else None
+        self.image_needs = images = self._image_needs(budget.ram, vram)
+        budget = replace(budget, reserve=budget.reserve + self.layout.queue_bytes + images.ram)
+        vram = vram and vram - images.vram
         plan = make_training_plan(self.needs(), budget, vram, free - self.export_bytes, self.rates)
         if self.disk_bytes(plan) > free:
             raise BudgetError(
@@ -214,6 +219,9 @@ class PlannedJob(ABC):
     def _length_limit(self, context: int) -> int:
         return self.settings.length_limit(context)
 
+    def _image_needs(self, ram: int, vram: int | None) -> ImageNeeds:
+        return ImageNeeds()
+
     def _wants_reference(self) -> bool:
         return False
 
@@ -248,6 +256,7 @@ class Job(PlannedJob):
     data: DiskDataset  # These three are set by `read`.
     eval_data: DiskDataset | None
     schedule: Schedule
+    vision: Vision | None = None  # If any row has an image.
 
     @abstractmethod
     def read(

@@ -170,7 +170,17 @@ def _export(job: Job, trainer: Trainer) -> None:
     files = job.side_files()
     try:
         if alpha := job.settings.lora_alpha:
-            export_adapter(out, source, files, job.loader.precision, weights, rows, dtype, alpha)
+            export_adapter(
+                out,
+                source,
+                files,
+                job.loader.precision,
+                weights,
+                rows,
+                dtype,
+                alpha,
+                bool(job.vision),
+            )
         else:
             export_model(out, source, files, job.model.stored(), rows, dtype, job.model.buffers)
     except OSError as error:

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 from outsize._native import PAGE_TOKENS
 from outsize.kernels.types import BLOCK_TOKENS
@@ -23,18 +24,20 @@ class MicroBatch:
         self.rows: list[int] = []
         self.labels: list[int] = []
         self._spans: list[list[range]] = []  # Each example's sequences, among the labels.
-        segments, tokens, page = [], 0, 0
+        segments, tokens, page = list[Segment](), 0, 0
         for example in examples:
             pages = range(page, page := page + example.slots // PAGE_TOKENS)
             self._spans.append([])
             first = len(segments)  # Any that does not start at 0 is a branch of this one.
+            grids = [grid for image in example.images for grid in image.grids]
             for inputs, start, rows, labels in example.segments():
                 if len(labels):
                     self._spans[-1].append(range(len(self.labels), len(self.labels) + len(labels)))
                 self.rows += (rows + tokens).tolist()
                 self.labels += labels.tolist()
                 previous = segments[first].token_ids[-PREVIOUS_TOKENS:] if start else ()
-                segments.append(Segment(inputs.tolist(), start, pages, adapter, previous=previous))
+                own: Any = {"embeddings": example.embeddings, "grids": grids, "previous": previous}
+                segments.append(Segment(inputs.tolist(), start, pages, adapter, **own))
                 tokens += len(inputs)
         self.batch = Batch(segments)
 

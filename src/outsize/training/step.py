@@ -12,6 +12,7 @@ from outsize.models.model import Block, Model
 from outsize.ops.autograd import Backward, Keep, Saved, Tape
 from outsize.ops.batch import Batch
 from outsize.ops.compute import null_compute
+from outsize.ops.given_rows import replace_rows
 from outsize.ops.lookup import request_rows
 from outsize.ops.training_store import TrainingStore
 from outsize.planning.training_plan import ActivationPolicy
@@ -107,7 +108,8 @@ class Step:
         request_rows(ops, model.tables, batch)
         new_tape = partial(Tape, Backward(ops, batch.bounds, starts))
         tape = new_tape(_in_memory)
-        hidden = tape.end(model.expand(tape, model.embed(tape, batch), batch))
+        hidden = tape.dispatch(replace_rows, model.embed(tape, batch), batch, self._backend.put)
+        hidden = tape.end(model.expand(tape, hidden, batch))
         tapes: list[Callable[[], Tape]] = [partial(_same, tape)]
         for place, block in enumerate(model.blocks):
             self._advance()

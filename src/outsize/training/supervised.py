@@ -1,21 +1,29 @@
 """A run that learns from given replies."""
 
 import math
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+
+from outsize.checkpoint.packing import DISK_MARGIN
+from outsize.checkpoint.records import digest
 from outsize.checkpoint.side_files import SideFiles
 from outsize.checkpoint.source import token_ids
+from outsize.errors import ModelError
 from outsize.planning.training_plan import StepSizes
-from outsize.system.files import nearest_existing
+from outsize.system.files import is_in_memory, nearest_existing
 from outsize.system.sizes import ceil_div
 from outsize.text.chat import ChatTemplate
+from outsize.text.image_tokens import ImageTokens
 from outsize.training.data.dataset import TokenizedDataset
 from outsize.training.data.example import Example
 from outsize.training.data.masks import RowTokenizer
 from outsize.training.data.sources import Data
+from outsize.training.images import ImageEmbedder, ImageNeeds
 from outsize.training.job import Job
 from outsize.training.micro_batch import Logprobs
 from outsize.training.report import SHOWN_ROWS, abridged
@@ -34,19 +42,43 @@ class SupervisedJob(Job):
     def read(
         self, stack: ExitStack, data: Data, eval_data: Data | None, columns: Mapping[str, str]
     ) -> None:
-        tokenizer = RowTokenizer(self.tokenizer, self.max_length, self.day)
+        vision, place = self.loader.vision, nearest_existing(self.folder.path)
+        images = ImageTokens.of(vision.processor, self.tokenizer) if vision else None
+        tokenizer = RowTokenizer(self.tokenizer, self.max_length, self.day, images)
 
         def dataset(rows: Data) -> TokenizedDataset:
-            result = stack.enter_context(TokenizedDataset(nearest_existing(self.folder.path)))
+            result = stack.enter_context(TokenizedDataset(place, vision))
             result.read(rows, columns, tokenizer, self.model.vocab_size, self.variables)
             return result
 
         self.data: TokenizedDataset = dataset(data)
         self.eval_data: TokenizedDataset | None = None if eval_data is None else dataset(eval_data)
         self.schedule = Schedule(self.settings, self.data.rows)
+        self._sets = list(filter(None, [self.data, self.eval_data]))
+        if vision and any(each.image_sizes.count for each in self._sets):
+            self.vision = vision
+            self.identity["max_image_tokens"] = vision.processor.max_tokens
+
+    def prepare_model(self) -> None:
+        if self.vision:
+            self.vision.prepare()
+            self.identity["tower"] = digest(
+                [self.vision.files.contents(), self.vision.files.config.values]
+            )
+        super().prepare_model()
 
     def method(self, stack: ExitStack, trainer: Trainer, done: int) -> "Sft":
-        return Sft(self, trainer)
+        if not (vision := self.vision):
+            return Sft(self, trainer, None)
+        if self.accelerator and not self.accelerator.can_run(vision.tower):
+            raise ModelError("This GPU's kernels fail their check for images. Use --device cpu.")
+        folder, steps = nearest_existing(self.folder.path), self.schedule.steps
+        comes_again = steps - done > self.schedule.steps_per_epoch or self.eval_data
+        room = shutil.disk_usage(folder).free - self.export_bytes - DISK_MARGIN
+        size = self.options.ranks.size * sum(each.image_sizes.total for each in self._sets)
+        kept = folder if comes_again and size <= room // 2 and not is_in_memory(folder) else None
+        images = ImageEmbedder(stack, vision, trainer.backend, self.image_needs.tower, kept)
+        return Sft(self, trainer, images)
 
     def side_files(self) -> SideFiles:
         """They stop a reply, and show tools, as the rows did."""
@@ -75,8 +107,13 @@ class SupervisedJob(Job):
             lines += ["", self._marked(example)]
         return lines
 
+    def _image_needs(self, ram: int, vram: int | None) -> ImageNeeds:
+        if not self.vision:
+            return ImageNeeds()
+        return ImageNeeds.of(self.vision, self._sets, self.settings.batch_size, ram, vram)
+
     def _step_sizes(self) -> StepSizes:
-        data, sets = self.data, list(filter(None, [self.data, self.eval_data]))
+        data, sets = self.data, self._sets
         batch, schedule = self.settings.batch_size, self.schedule
         sampled = range(min(schedule.steps, ceil_div(SAMPLED_ROWS, batch)))
         return StepSizes(
@@ -91,11 +128,17 @@ class SupervisedJob(Job):
     def _described(self, data: TokenizedDataset) -> str:
         shapes = ", ".join(data.shapes)
         text = f"{data.rows:,} rows ({shapes}), {data.tokens:,} tokens, {data.labels:,} trained"
+        text += f"; {data.image_sizes.count:,} images" * bool(data.image_sizes.count)
         text += f"; {data.truncated:,} cut at {self.max_length:,} tokens" * bool(data.truncated)
         return text + f"; {data.dropped:,} dropped, with nothing to train" * bool(data.dropped)
 
     def _marked(self, example: Example) -> str:
-        parts, pairs = [], zip(example.tokens.tolist(), example.trained.tolist(), strict=True)
+        shown = np.ones(len(example.tokens), bool)  # Of a tile's tokens, only the first.
+        for image in example.images:
+            for start, tile in zip(image.starts, image.tiles, strict=True):
+                shown[start + 1 : start + tile.tokens] = False
+        tokens, flags = example.tokens[shown].tolist(), example.trained[shown].tolist()
+        parts, pairs = [], zip(tokens, flags, strict=True)
         for trained, run in groupby(pairs, key=lambda pair: pair[1]):
             data = b"".join(self.tokenizer.token_bytes(token) for token, _ in run)
             text = abridged(data.decode(errors="replace"))
@@ -106,14 +149,17 @@ class SupervisedJob(Job):
 class Sft:
     """Supervised fine-tuning: the mean cross-entropy over a step's trained tokens."""
 
-    def __init__(self, job: SupervisedJob, trainer: Trainer) -> None:
-        self._job, self._trainer = job, trainer
+    def __init__(self, job: SupervisedJob, trainer: Trainer, images: ImageEmbedder | None) -> None:
+        self._job, self._trainer, self._images = job, trainer, images
 
     def step(self, step: int, lr: float, progress: Progress) -> dict[str, Any]:
         examples = self._job.data.examples(self._job.schedule.rows(step))
         labels = sum(example.labels for example in examples)
         logprobs, grad_norm = self._trainer.step(
-            self._own(examples), lambda example, _: [-1 / labels] * example.labels, lr, progress
+            self._own(examples, progress),
+            lambda example, _: [-1 / labels] * example.labels,
+            lr,
+            progress,
         )
         return {
             "loss": -self._trainer.ranks.total(_sum(logprobs)) / labels,
@@ -127,11 +173,13 @@ class Sft:
         assert data
         for first in range(0, data.rows, size):
             examples = data.examples(range(data.rows)[first : first + size])
-            total -= _sum(self._trainer.score(self._own(examples), lambda _: None))
+            total -= _sum(self._trainer.score(self._own(examples, lambda _: None), lambda _: None))
         return {"eval_loss": self._trainer.ranks.total(total) / data.labels}
 
-    def _own(self, examples: Sequence[Example]) -> list[Example]:
-        return [examples[n] for n in self._trainer.own([each.inputs for each in examples])]
+    def _own(self, examples: Sequence[Example], progress: Progress) -> list[Example]:
+        """This rank's share, with the rows of its images."""
+        own = [examples[n] for n in self._trainer.own([each.inputs for each in examples])]
+        return self._images.embedded(own, progress) if self._images else own
 
 
 def _sum(logprobs: Sequence[Logprobs]) -> float:

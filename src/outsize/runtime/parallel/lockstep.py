@@ -11,7 +11,7 @@ from outsize.checkpoint.adapters import AdapterFolder
 from outsize.checkpoint.records import digest
 from outsize.errors import ModelError
 from outsize.memory.adapters import Adapter
-from outsize.ops.batch import Batch, InputEmbeddings, Segment, State
+from outsize.ops.batch import Batch, Grid, InputEmbeddings, Segment, State
 from outsize.ranks.group import Transfer
 from outsize.runtime.parallel.shard_runner import ShardRunner
 
@@ -55,6 +55,7 @@ class LockstepRunner(ShardRunner):
                 each.state,
                 each.groups,
                 [(x.start, x.bidirectional, *x.rows.shape) for x in each.own_embeddings],
+                list(each.grids),
                 list(each.previous),
             ]
             for each in batch.segments
@@ -71,16 +72,15 @@ class LockstepRunner(ShardRunner):
             self._follow_batch(batch, scored)
 
     def _receive_segment(self, *described: Any) -> Segment:
-        token_ids, start, pages, adapter, on_host, state, groups, spans, previous = described
+        token_ids, start, pages, adapter, on_host, state, groups, spans, grids, previous = described
         given = []
         for position, bidirectional, *shape in spans:
             rows = torch.empty(shape, dtype=torch.float32)
             self.ranks.wait([self.ranks.receive(rows, 0)])
             given.append(InputEmbeddings(position, rows, b"", False, bidirectional))
         adapter, state = adapter and self._find_adapter(adapter), state and State(*state)
-        return Segment(
-            token_ids, start, pages, adapter, on_host, state, groups, given, previous=previous
-        )
+        where, grids = (start, pages, adapter, on_host, state, groups), [Grid(*x) for x in grids]
+        return Segment(token_ids, *where, given, grids, previous)
 
     @contextmanager
     def _holding(self, batch: Batch) -> Iterator[None]:

@@ -82,7 +82,7 @@ def load_shard(planner: ModelPlanner) -> ShardRunner:
     else:
         kind = TensorShard if mode == "tensor" else ExpertShard
         files.keep_only(kind(mode, ranks, counts, files.whole, files.scores_file()))
-    plan = _agree_on_steps(planner.plan(), ranks, mode)
+    plan = _agree_on_steps(planner.plan(), ranks, mode, _image_span(files))
     runner = load(planner, plan if mode == "expert" else _agree_on_pages(planner, plan))
     assert isinstance(runner, ShardRunner)
     runner.synchronize(folders)
@@ -116,14 +116,21 @@ def _choose(files: ModelFiles, options: Options, cluster: Cluster) -> str:
     return mode
 
 
-def _agree_on_steps(plan: Plan, ranks: Ranks, mode: str) -> Plan:
+def _image_span(files: ModelFiles) -> int:
+    """The most tokens that have to be read in one step. Only rank 0 has a tower."""
+    vision = files.vision if (ranks := files.options.ranks).leads else None
+    whole = vision.processor.largest_tile.tokens if vision and vision.processor.bidirectional else 0
+    return int(ranks.broadcast(whole))
+
+
+def _agree_on_steps(plan: Plan, ranks: Ranks, mode: str, span: int) -> Plan:
     known = ranks.gather([plan.step_tokens, plan.weights, plan.weights - plan.pinned])
     for rank, (_, weights, absent) in enumerate(known):
         rest = f", and {format_size(absent)} of them stream" * bool(absent)
         log.info("Rank %s (%s) has %s of weights%s.", rank, mode, format_size(weights), rest)
     step_tokens = min(tokens for tokens, _, _ in known)
     if mode == "pipeline" and not any(absent for _, _, absent in known):
-        step_tokens = min(step_tokens, CHUNK_TOKENS * (4 if plan.gpu else 1))
+        step_tokens = min(step_tokens, max(span, CHUNK_TOKENS * (4 if plan.gpu else 1)))
     return replace(plan, step_tokens=step_tokens)
 
 

@@ -13,6 +13,7 @@ from outsize.server.fields import Fields, Objects
 from outsize.server.handle import RequestHandle
 from outsize.server.protocols.openai import OpenAiReply, OpenAiRequest, TopCount, top_logprobs
 from outsize.server.replies import new_id
+from outsize.text.image_parts import MessageImages
 from outsize.text.messages import tool_call
 from outsize.text.parts import Part
 from outsize.text.tools import Tool
@@ -56,16 +57,17 @@ class ChatFields(Fields):
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
 
-    def inputs(self) -> Conversation:
+    def inputs(self, images: MessageImages | None = None) -> Conversation:
         chat = Conversation(
-            messages=[_message(message) for message in self.messages],
             tools=[Tool(**dict(tool.function)) for tool in self.tools or ()],
             parallel_calls=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             effort=self.reasoning_effort,
             variables=self.chat_template_kwargs or {},
+            images=images,
         )
+        chat.messages = [_message(chat, message) for message in self.messages]
         chat.instruct(conversation.VERBOSITY.get(self.verbosity))
         if isinstance(choice := self.tool_choice, str):
             chat.tool_mode = choice
@@ -90,8 +92,8 @@ class ChatRequest(ChatFields, OpenAiRequest):
     top_logprobs: TopCount = 0
     thinking_token_budget: int | None = None
 
-    def inputs(self) -> Conversation:
-        chat = super().inputs()
+    def inputs(self, images: MessageImages | None = None) -> Conversation:
+        chat = super().inputs(images)
         chat.instruct(self.response_format.json_schema.description)
         return chat
 
@@ -179,7 +181,7 @@ def _apply(part: Part, message: Json) -> Json:
     return {"tool_calls": [{"index": len(calls) - 1, **change}]}
 
 
-def _message(message: Json) -> Json:
+def _message(chat: Conversation, message: Json) -> Json:
     if message.get("role") not in ROLES:
         roles = ", ".join(ROLES)
         raise ApiError(400, f"A message's role must be one of {roles}.", param="messages")
@@ -187,6 +189,7 @@ def _message(message: Json) -> Json:
         if message.get(name):
             raise unsupported(f"messages.{name}", "Send text, and tool_calls.")
     if message["role"] == "tool":
-        return message | {"content": conversation.result_text(message.get("content"))}
+        return message | {"content": chat.result_text(message.get("content"))}
     reasoning = message.get("reasoning_content") or message.get("reasoning")
-    return message | {"reasoning_content": reasoning}
+    content = chat.marked(message.get("content"))
+    return message | {"content": content, "reasoning_content": reasoning}

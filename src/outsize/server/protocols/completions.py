@@ -28,7 +28,7 @@ class CompletionRequest(OpenAiRequest):
     def choices(self) -> int:
         return self.n * len(self.inputs().prompts)
 
-    def inputs(self) -> TextPrompts:
+    def inputs(self, images: object = None) -> TextPrompts:
         prompts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
         if (kinds := set(map(type, prompts))) == {int}:
             prompts = [prompts]

@@ -11,12 +11,13 @@ from pydantic import Field
 
 from outsize.errors import InputError
 from outsize.server import conversation
-from outsize.server.conversation import Conversation, Effort, ToolMode, placeholder, result_text
+from outsize.server.conversation import Conversation, Effort, ToolMode
 from outsize.server.encoding import Json
 from outsize.server.errors import unsupported
 from outsize.server.fields import Fields, GenerationRequest, Items, Objects, SchemaFormat
 from outsize.server.handle import RequestHandle
 from outsize.server.replies import BlockReply, new_id
+from outsize.text.image_parts import MessageImages
 from outsize.text.messages import text_of, tool_call
 from outsize.text.parts import Part
 from outsize.text.tools import Tool
@@ -113,13 +114,14 @@ class MessagesRequest(GenerationRequest):
         changes = (message.output_config.effort for message in reversed(self.messages))
         return next(filter(None, changes), self.output_config.effort)
 
-    def inputs(self) -> Conversation:
+    def inputs(self, images: MessageImages | None = None) -> Conversation:
         chat = Conversation(
             tool_mode=_MODES.get(self.tool_choice.type, "auto"),
             parallel_calls=not self.tool_choice.disable_parallel_tool_use,
             continue_final_message=self.messages[-1].role == "assistant",
             effort=self.effort,
             variables=dict(conversation.KEEP_REASONING) if self.context_management.edits else {},
+            images=images,
         )
         if self.thinking:
             chat.variables["enable_thinking"] = self.thinking.type != "disabled"
@@ -174,10 +176,12 @@ class _BlockReader:
                 # As a user's turn, these would make templates drop the reasoning before them.
                 case {"type": "text", "text": str(t)} if has_result and t.startswith(_REMINDER):
                     messages[-1]["content"] += "\n\n" + t
-                case _ if has_result and (text := placeholder(block)):
+                case _ if has_result and (text := self._chat.stand_in(block)):
                     messages[-1]["content"] += "\n" + text
                 case {"type": "text"}:
                     texts += [block] * (role != "system" or block.get("text") != "")
+                case {"type": "image"} if self._chat.images is not None:
+                    texts.append(block)
                 case {"type": "thinking"}:
                     thoughts.append(_reasoning(block))
                 case {"type": "redacted_thinking"}:
@@ -188,9 +192,11 @@ class _BlockReader:
                     texts.append({"text": self._load(name)})
                 case _:
                     kind = str(block.get("type"))[:40]
-                    raise unsupported(f"Content of type {kind}", "Send text only.")
+                    taken = "text only" if self._chat.images is None else "text and images"
+                    raise unsupported(f"Content of type {kind}", f"Send {taken}.")
         if texts or thoughts or calls:
-            message = {"role": role, "content": text_of(texts), "tool_calls": calls}
+            text = text_of(self._chat.marked(texts))
+            message = {"role": role, "content": text, "tool_calls": calls}
             messages.append(message | {"reasoning_content": text_of(thoughts) or None})
 
     def _result_text(self, block: Json) -> str:
@@ -201,7 +207,7 @@ class _BlockReader:
                 else part
                 for part in content
             ]
-        return "Error: " * bool(block.get("is_error")) + result_text(content)
+        return "Error: " * bool(block.get("is_error")) + self._chat.result_text(content)
 
     def _load(self, name: object) -> str:
         """Gives the text that tells the model of a tool. The client may since have lost it."""

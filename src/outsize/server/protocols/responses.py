@@ -10,7 +10,7 @@ from pydantic import Field
 
 from outsize.engine.outputs import CompletionOutput
 from outsize.server import conversation
-from outsize.server.conversation import Conversation, Effort, ToolMode, Verbosity, result_text
+from outsize.server.conversation import Conversation, Effort, ToolMode, Verbosity
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError, unsupported
 from outsize.server.fields import Fields, GenerationRequest, Items, SchemaFormat
@@ -18,6 +18,7 @@ from outsize.server.handle import RequestHandle
 from outsize.server.protocols.openai import HARMLESS
 from outsize.server.protocols.responses_tools import BUILT_IN, INPUT, SEARCH, ToolSet, flat_name
 from outsize.server.replies import BlockReply, new_id
+from outsize.text.image_parts import MessageImages
 from outsize.text.messages import arguments_object, text_of, tool_call
 from outsize.text.parts import Part
 
@@ -80,11 +81,12 @@ class ResponsesRequest(GenerationRequest):
     def tool_set(self) -> ToolSet:
         return ToolSet(self.tools or [])
 
-    def inputs(self) -> Conversation:
+    def inputs(self, images: MessageImages | None = None) -> Conversation:
         chat = Conversation(
             tools=self.tool_set.listed,
             parallel_calls=self.parallel_tool_calls,
             effort=self.reasoning.effort,
+            images=images,
         )
         given = self.input
         for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
@@ -133,11 +135,11 @@ def _add_item(chat: Conversation, item: Json, tools: ToolSet) -> None:
 
     match item.get("type") or "message":
         case "message" if item.get("role") == "assistant":
-            assistant("content")["content"] = item.get("content")
+            assistant("content")["content"] = chat.marked(item.get("content"))
         case "message" if messages and messages[-1]["role"] == "tool" and _shows_media(item):
-            messages[-1]["content"] += "\n" + result_text(item["content"])
+            messages[-1]["content"] += "\n" + chat.result_text(item["content"])
         case "message" if item.get("role") in conversation.ROLES:
-            messages.append({"role": item["role"], "content": item.get("content")})
+            messages.append({"role": item["role"], "content": chat.marked(item.get("content"))})
         case "reasoning":
             thought = text_of(item.get("content") or item.get("summary") or "")
             assistant("content")["reasoning_content"] = thought or None
@@ -148,7 +150,7 @@ def _add_item(chat: Conversation, item: Json, tools: ToolSet) -> None:
         case "tool_search_call":
             call(SEARCH, item.get("arguments"))
         case "function_call_output" | "custom_tool_call_output":
-            chat.add_result(call_id, result_text(item.get("output")))
+            chat.add_result(call_id, chat.result_text(item.get("output")))
         case "tool_search_output":
             chat.add_result(call_id, chat.load(tools.read(item.get("tools"))))
         case "additional_tools" if any(m["role"] == "assistant" for m in messages):
@@ -165,7 +167,7 @@ def _add_item(chat: Conversation, item: Json, tools: ToolSet) -> None:
 def _shows_media(item: Json) -> bool:
     """Some agents hand over a tool's image in a message after its result."""
     content = item.get("content")
-    return isinstance(content, list) and any(map(conversation.placeholder, content))
+    return isinstance(content, list) and any(map(conversation.media_kind, content))
 
 
 class ResponsesReply(BlockReply[ResponsesRequest]):

@@ -1,12 +1,20 @@
 """A data set, checked and tokenized once into a temporary file, so it need not fit in memory."""
 
+import pickle
+import struct
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from outsize.errors import InputError
+from outsize.models.vision.tower import Tile
+from outsize.runtime.vision import Vision
+from outsize.text.image_parts import MessageImages
+from outsize.text.image_tokens import PromptImage
 from outsize.training.data.disk_dataset import DiskDataset
 from outsize.training.data.example import Example
 from outsize.training.data.masks import RowTokenizer
@@ -14,13 +22,27 @@ from outsize.training.data.shapes import ChatRow, TextRow, read_row
 from outsize.training.data.sources import Data, describe
 
 _TRAINED, _FIRST = 1 << 30, 1 << 29  # Flags beside a token's id.
+_LENGTH = struct.Struct("q")  # A record begins with that of its tokens. Any images follow them.
+
+
+@dataclass
+class ImageSizes:
+    """What a data set's images ask of memory."""
+
+    count: int = 0
+    tile: Tile = Tile(0, 0, 1)  # noqa: RUF009 - the largest
+    decoding: int = 0  # The most bytes of one image's pixels.
+    total: int = 0  # These two are bytes of files and of rows.
+    largest_row: int = 0
 
 
 class TokenizedDataset(DiskDataset):
     """A supervised data set: each row's tokens, with those that are trained marked."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, vision: Vision | None = None) -> None:
         super().__init__(folder)
+        self.image_sizes, self._vision = ImageSizes(), vision
+        self._images_digest = xxhash.xxh3_128()
         self.sequences = self.truncated = 0
         self.tokens = self.labels = self.inputs = self.slots = 0
         self.longest = self.largest_row = 0  # In slots.
@@ -35,7 +57,8 @@ class TokenizedDataset(DiskDataset):
         variables: Mapping[str, Any] | None = None,
     ) -> None:
         def add(row: object) -> bytes | str:
-            shape, content = read_row(row, columns, bool(tokenizer.template))
+            images = MessageImages(True, self._folders) if tokenizer.template.image_tokens else None
+            shape, content = read_row(row, columns, bool(tokenizer.template), images)
             self.shapes[shape] += 1
             if isinstance(content, TextRow) and content.dropped:
                 return content.dropped
@@ -51,6 +74,8 @@ class TokenizedDataset(DiskDataset):
             return self._append(examples)
 
         self._read(data, columns, variables, add)
+        if self.image_sizes.count:  # A row may only name its files.
+            self.source_digest += self._images_digest.hexdigest()
         if not self.rows:
             cause = f"Its first row is {self.drops[0]}." if self.drops else "It is empty."
             raise InputError(f"No row of {describe(data)} has a token to train. {cause}")
@@ -72,10 +97,37 @@ class TokenizedDataset(DiskDataset):
         self.slots += sum(slots)
         self.longest = max(self.longest, *slots)
         self.largest_row = max(self.largest_row, sum(slots))
-        self._store(data)
-        return data + np.int64(4 * self.tokens).tobytes()
+        self._store(_LENGTH.pack(len(data)) + data + self._stored_images(examples))
+        digests = b"".join(each.image.digest for example in examples for each in example.images)
+        self._images_digest.update(digests)
+        return data + np.int64(4 * self.tokens).tobytes() + digests
+
+    def _stored_images(self, examples: Sequence[Example]) -> bytes:
+        """Each is checked now, so that a damaged one is found before training starts."""
+        images = {each.image: each.tiles for example in examples for each in example.images}
+        if not (images and (vision := self._vision)):
+            return b""
+        files, sizes = {image: image.as_bytes() for image in images}, self.image_sizes
+        for image, tiles in images.items():
+            image.check()
+            sizes.tile = max(sizes.tile, *tiles, key=lambda tile: tile.patches)
+            sizes.decoding = max(sizes.decoding, image.decoding_bytes + vision.pixel_bytes(tiles))
+        own = [[(files[x.image], x.tiles, x.starts) for x in each.images] for each in examples]
+        size = 2 * len(data := pickle.dumps(own)) + sum(map(vision.row_bytes, images.values()))
+        sizes.count, sizes.total = sizes.count + len(images), sizes.total + size
+        sizes.largest_row = max(sizes.largest_row, size)
+        return data
 
     def _row(self, row: int) -> Iterator[Example]:
-        values = np.frombuffer(self._record(row), "<i4")
-        for part in np.split(values, np.flatnonzero(values & _FIRST)[1:]):
-            yield Example(part & (_FIRST - 1), part & _TRAINED != 0)
+        record = memoryview(self._record(row))
+        end = _LENGTH.size + _LENGTH.unpack_from(record)[0]
+        values = np.frombuffer(record[_LENGTH.size : end], "<i4")
+        images = pickle.loads(record[end:]) if record[end:] else []
+        for number, part in enumerate(np.split(values, np.flatnonzero(values & _FIRST)[1:])):
+            own = []
+            if images and self._vision:
+                own = [
+                    PromptImage(x, tiles, at, self._vision.processor)
+                    for x, tiles, at in images[number]
+                ]
+            yield Example(part & (_FIRST - 1), part & _TRAINED != 0, own)

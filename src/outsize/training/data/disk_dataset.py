@@ -4,7 +4,7 @@ import json
 import os
 import struct
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -15,7 +15,7 @@ import xxhash
 from outsize.errors import InputError
 from outsize.reporting.progress import bar, log
 from outsize.training.data.shapes import header_names
-from outsize.training.data.sources import Data, describe, read_rows
+from outsize.training.data.sources import Data, Place, describe, read_rows
 
 LISTED_DROPS = 20
 _END, _SPAN = struct.Struct("q"), struct.Struct("2q")
@@ -35,6 +35,7 @@ class DiskDataset(ExitStack):
         self.digest = ""  # Of the tokens, so how a file was saved does not matter.
         self.source_digest = ""  # Of the rows as read, so how they are labelled does not matter.
         self.has_chats = False
+        self._folders: Sequence[Path] = ()  # Those of the row that is being read.
         self._variables: Mapping[str, Any] = {}
         self._records = self.enter_context(TemporaryFile(dir=folder))  # noqa: SIM115
         self._ends = self.enter_context(TemporaryFile(dir=folder))  # noqa: SIM115
@@ -66,6 +67,7 @@ class DiskDataset(ExitStack):
             for place, row in read_rows(data, header_names(columns)):
                 progress.update()
                 source.update(_fingerprint(row))
+                self._folders = place.folders if isinstance(place, Place) else ()
                 try:
                     outcome = add(row)
                 except InputError as error:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from outsize._native import PAGE_TOKENS
+from outsize.ops.batch import InputEmbeddings
 from outsize.system.sizes import round_up
+from outsize.text.image_tokens import PromptImage
 
 
 class TrainingSegment(NamedTuple):
@@ -26,6 +28,8 @@ class Example:
 
     tokens: np.ndarray
     trained: np.ndarray  # Whether each token is a label. Some are, and never the first.
+    images: Sequence[PromptImage] = ()
+    embeddings: Sequence[InputEmbeddings] = ()  # Theirs, once they are encoded.
 
     @cached_property
     def inputs(self) -> int:
@@ -52,6 +56,8 @@ class PromptGroup:
 
     prompt: np.ndarray
     completions: Sequence[np.ndarray]
+
+    images = embeddings = ()
 
     @property
     def slots(self) -> int:

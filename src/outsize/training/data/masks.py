@@ -14,6 +14,7 @@ from outsize.text import escaping
 from outsize.text.chat import ChatTemplate
 from outsize.text.harmony.format import one_call_a_turn
 from outsize.text.harmony.markers import ASSISTANT
+from outsize.text.image_tokens import ImageTokens, PromptImage
 from outsize.text.messages import reasoning_of
 from outsize.text.patterns import common_start
 from outsize.text.tokenizer import Tokenizer
@@ -42,8 +43,14 @@ class TokenizedRow(NamedTuple):
 class RowTokenizer:
     """Turns a row into tokens and their loss mask, with the model's chat template."""
 
-    def __init__(self, tokenizer: Tokenizer, max_length: int, day: date | None = None) -> None:
-        self.template = dated_template(tokenizer, day)
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        max_length: int,
+        day: date | None = None,
+        images: ImageTokens | None = None,
+    ) -> None:
+        self.template = ChatTemplate(tokenizer, dated_source(tokenizer, day), images)
         self._tokenizer = tokenizer
         self._max_length = max_length
         self._max_chars = _CHARS_PER_TOKEN * max_length
@@ -59,11 +66,23 @@ class RowTokenizer:
         else:
             parts = [self._tokens(*each, is_chat=True) for each in self._renderings(row)]
         examples, limit = [], self._max_length
-        for tokens, trained in parts:
+        whole = [self._with_images(row, *part) for part in parts]
+        for tokens, trained, images in whole:
             trained[:1] = False
-            if trained[:limit].any():
-                examples.append(Example(tokens[:limit], trained[:limit]))
-        return TokenizedRow(examples, any(len(tokens) > limit for tokens, _ in parts))
+            if (labels := np.flatnonzero(trained[:limit])).size:
+                read = [image for image in images if image.start < labels[-1]]
+                examples.append(Example(tokens[:limit], trained[:limit], read))
+        return TokenizedRow(examples, any(len(tokens) > limit for tokens, *_ in whole))
+
+    def _with_images(
+        self, row: object, tokens: np.ndarray, trained: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, list[PromptImage]]:
+        """With a token for each row of its images."""
+        if not (isinstance(row, ChatRow) and row.images and self.template.image_tokens):
+            return tokens, trained, []
+        images = row.images.found_in(row.turns)
+        repeats, placed = self.template.image_tokens.place(tokens.tolist(), images)
+        return tokens.repeat(repeats), trained.repeat(repeats), placed
 
     def _plain(self, row: TextRow) -> Masked:
         text, eos = row.prompt + row.completion, self._tokenizer.eos_token_id
@@ -175,7 +194,11 @@ class RowTokenizer:
 
     def _render(self, turns: Turns, row: ChatRow, reply_follows: bool = False) -> str:
         return self.template.escaped(
-            turns, tools=row.tools, add_generation_prompt=reply_follows, variables=row.variables
+            turns,
+            tools=row.tools,
+            add_generation_prompt=reply_follows,
+            variables=row.variables,
+            images=row.images,
         )
 
 

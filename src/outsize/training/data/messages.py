@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from outsize.errors import InputError
+from outsize.text.image_parts import MessageImages, is_image
 from outsize.text.messages import Turn
+from outsize.training.data import row_images
 from outsize.training.data.cells import as_number, column_key, is_blank, structured
 
 MAX_TURNS = 2048
@@ -32,6 +34,10 @@ def turn(role: str, content: str) -> Turn:
     return {"role": role, "content": content}
 
 
+def trainable(images: MessageImages | None) -> str:
+    return f"only text {'' if images is None else 'and images '}can be trained"
+
+
 def as_messages(value: Any) -> list[Any] | None:
     """The list of messages that a cell holds, if it holds one. Other JSON is just text."""
     if not isinstance(value, str):
@@ -49,7 +55,7 @@ def as_messages(value: Any) -> list[Any] | None:
     return messages if is_message and fields.keys() & {"content", "value", "tool_calls"} else None
 
 
-def read_turns(messages: Any, name: str) -> list[Turn]:
+def read_turns(messages: Any, name: str, images: MessageImages | None = None) -> list[Turn]:
     messages = structured(messages, name)
     if not isinstance(messages, list) or not 0 < len(messages) <= MAX_TURNS:
         raise InputError(f"{name} must be a list of 1 to {MAX_TURNS:,} messages.")
@@ -62,7 +68,7 @@ def read_turns(messages: Any, name: str) -> list[Turn]:
                 f"each of {name} needs a role of system, user, assistant or tool, not "
                 f"{str(speaker)[:40]!r}."
             )
-        new = _read_turn(fields, column_key(speaker), name)
+        new = _read_turn(fields, column_key(speaker), name, images)
         if column_key(speaker) in _CALLERS and turns and _continues(turns[-1], new):
             turns[-1]["tool_calls"] = [*turns[-1].get("tool_calls", ()), *new["tool_calls"]]
         else:
@@ -161,12 +167,14 @@ def _fields(message: Any) -> dict[str, Any]:
     return {column_key(field): value for field, value in given if value is not None}
 
 
-def _read_turn(fields: Turn, speaker: str, name: str) -> Turn:
+def _read_turn(fields: Turn, speaker: str, name: str, images: MessageImages | None) -> Turn:
     fields["role"] = _SPEAKERS[speaker]
     if "value" in fields:
         fields.setdefault("content", fields.pop("value"))
+    if images is not None:
+        _mark_images(fields, images)
     if media := [field for field in MEDIA if not is_blank(fields.get(field))]:
-        raise InputError(f"a message of {name} has {media[0]}, but only text can be trained.")
+        raise InputError(f"a message of {name} has {media[0]}, but {trainable(images)}.")
     calls = _listed(structured(fields.pop("tool_calls", None), "tool_calls"))
     calls += _listed(fields.pop("function_call", None))
     content = fields.get("content")
@@ -183,6 +191,26 @@ def _read_turn(fields: Turn, speaker: str, name: str) -> Turn:
     elif "content" not in fields:
         raise InputError(f"a message of {name} has no content.")
     return fields
+
+
+def _mark_images(fields: Turn, images: MessageImages) -> None:
+    """Those among its parts, and before them any in a field of their own."""
+    own = (x for name in row_images.COLUMNS for x in row_images.as_list(fields.pop(name, None)))
+    parts: list[Any] = [{"type": "image", "image": each} for each in own]
+    content = fields.get("content")
+    parts += content if isinstance(content, list) else [content] * isinstance(content, str)
+    if not any(map(is_image, parts)):
+        return
+
+    def as_text(part: Any) -> str:
+        part = {"text": part} if isinstance(part, str) else _fields(part)
+        if is_image(part):
+            return row_images.stand_in(part, images)
+        if not _is_text_part(part := {"text": part.get("value"), **part}):
+            raise InputError(f"a message has a part of another kind, but {trainable(images)}.")
+        return str(part["text"])
+
+    fields["content"] = "".join(map(as_text, parts))
 
 
 def _continues(last: Turn, new: Turn) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from outsize.errors import InputError
+from outsize.text.image_parts import MessageImages
+from outsize.training.data import row_images
 from outsize.training.data.cells import (
     NOT_A_VALUE,
     TableRow,
@@ -12,7 +14,7 @@ from outsize.training.data.cells import (
     is_blank,
     plain,
 )
-from outsize.training.data.messages import MEDIA
+from outsize.training.data.messages import MEDIA, trainable
 
 WEIGHTS = ("weight", "sample_weight", "loss_weight")
 _REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
@@ -23,10 +25,18 @@ _REPLIES = ("messages", "conversations", "assistant", "output", "completion", "t
 class Row:
     """A row's cells, by the role that each plays.
 
-    `columns` maps a role to the column that plays it, or a column to "" to ignore it.
+    `columns` maps a role to the column that plays it, or a column to "" to ignore it. `images`
+    gets those of the row, if they can be trained on.
     """
 
-    def __init__(self, row: object, columns: Mapping[str, str], roles: tuple[str, ...]) -> None:
+    def __init__(
+        self,
+        row: object,
+        columns: Mapping[str, str],
+        roles: tuple[str, ...],
+        images: MessageImages | None = None,
+    ) -> None:
+        self.images = images
         if not isinstance(row, Mapping):
             raise InputError('each row must be an object, like {"text": "Hello"}.')
         self.given, self.is_table = row, isinstance(row, TableRow)
@@ -73,8 +83,18 @@ class Row:
 
     def check_no_media(self) -> None:
         for role in MEDIA:
+            if self.images is not None and role in row_images.COLUMNS:
+                continue
             if self.filled(role) and self[role] != "[]":
-                raise self.refusal(role, f"the row has {role}, but only text can be trained.")
+                raise self.refusal(role, f"the row has {role}, but {trainable(self.images)}.")
+
+    def listed_images(self) -> list[Any]:
+        return row_images.as_list(self[self.filled(*row_images.COLUMNS) or "images"])
+
+    def check_no_images(self, mend: str) -> None:
+        """For the shapes that are not chats."""
+        if (role := self.filled(*row_images.COLUMNS)) and self.listed_images():
+            raise self.refusal(role, f"the row has {role}, which only a chat can show. {mend}")
 
     def check_no_preference(self) -> None:
         """Refuses preference data, unless `--columns` names the replies that are meant."""

@@ -5,7 +5,9 @@ from itertools import chain, cycle
 from typing import Any, NamedTuple
 
 from outsize.errors import InputError
+from outsize.text.image_parts import MessageImages
 from outsize.text.messages import Turn, paragraphs
+from outsize.training.data import row_images
 from outsize.training.data.cells import column_key, structured
 from outsize.training.data.messages import (
     as_messages,
@@ -30,7 +32,7 @@ SHAPES = {
 }
 ROLES = (
     *(name for names in SHAPES.values() for name in names),
-    *("input", "history", "system", "tools", "chat_template_kwargs", "kto_tag"),
+    *("input", "history", "system", "tools", "chat_template_kwargs", "kto_tag", "images"),
 )
 _CHATS = ("messages", "conversations")
 _PROMPTS = ("prompt", "user", *_CHATS, "instruction")
@@ -44,6 +46,7 @@ class ChatRow(NamedTuple):
     trained: list[int]  # Places of assistant turns.
     tools: Any = None
     variables: Mapping[str, Any] = {}  # chat_template_kwargs.
+    images: MessageImages | None = None  # The turns have their marks.
 
     @property
     def has_tools(self) -> bool:
@@ -100,10 +103,13 @@ def parse_variables(given: object, name: str = "--chat-template-kwargs") -> dict
 
 
 def read_row(
-    given: object, columns: Mapping[str, str], has_template: bool
+    given: object,
+    columns: Mapping[str, str],
+    has_template: bool,
+    images: MessageImages | None = None,
 ) -> tuple[str, ChatRow | TextRow | TokenRow]:
-    """The name of a row's shape, and the row in that shape."""
-    row = Row(given, columns, ROLES)
+    """The name of a row's shape, and the row in that shape. `images` gets those of a chat."""
+    row = Row(given, columns, ROLES, images if has_template else None)
     row.check_no_preference()
     shape = _shape(row)
     if shape != "text":
@@ -116,13 +122,14 @@ def read_row(
     if row[reply := SHAPES[shape][-1]] is None:
         return shape, TextRow("", "", f"its {reply} is missing")
     if shape == "tokens":
+        row.check_no_images("Give its messages in place of its tokens.")
         return shape, read_tokens(row)
     if shape == "text":
         return shape, TextRow("", row.text("text"))
     if shape == "prompt and completion":
         return shape, _completed(row)
     if reply in _CHATS:
-        return shape, _conversation(row, [], read_turns(row[reply], reply))
+        return shape, _conversation(row, [], read_turns(row[reply], reply, row.images))
     turns = _asked(row, SHAPES[shape][0])
     if not has_template:
         return shape, TextRow(_as_text(row, turns), row.text(reply))
@@ -189,7 +196,7 @@ def _history(row: Row) -> list[Turn]:
     if all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         history = list(map(turn, cycle(("user", "assistant")), chain(*history)))
     try:
-        return read_turns(history, "history")
+        return read_turns(history, "history", row.images)
     except InputError as error:
         cause = f"history must be [question, reply] pairs, or {error}"
         raise row.refusal("history", cause) from None
@@ -203,6 +210,7 @@ def _as_text(row: Row, turns: list[Turn]) -> str:
 
 def _plain_prompt(row: Row) -> str:
     prompt = row.text("prompt")
+    row.check_no_images("To make one, give --columns user=prompt,assistant=completion.")
     lost = "system" if row.text("system").strip() not in prompt else None
     if lost := lost or ("history" if _history(row) else None):
         raise row.refusal(
@@ -223,9 +231,9 @@ def _completed(row: Row) -> ChatRow | TextRow:
         return TextRow(_plain_prompt(row), row.text("completion"))
     if completion is None:
         completion = [turn("assistant", row.text("completion"))]
-    turns = read_turns(completion, "completion")
+    turns = read_turns(completion, "completion", row.images)
     if prompt is not None:
-        context = read_turns(prompt, "prompt")
+        context = read_turns(prompt, "prompt", row.images)
     elif turns[0]["role"] == "assistant":
         context = _asked(row, "prompt")
     else:
@@ -241,7 +249,10 @@ def _conversation(row: Row, context: list[Turn], turns: list[Turn]) -> ChatRow:
         context = [turn("system", row.text("system")), *context]
     trained = [place for place, each in enumerate(turns, len(context)) if is_trained(each)]
     tools = read_tools(row[row.filled("tools", "functions") or "tools"])
-    chat = ChatRow(context + turns, trained, tools)
+    turns = context + turns
+    if row.images is not None:
+        turns = row_images.with_column(turns, row.listed_images(), row.images)
+    chat = ChatRow(turns, trained, tools, images=row.images)
     if chat.has_tools:
         written = as_messages(row[row.filled(*_CHATS, "prompt") or "prompt"]) or []
         tools = without_padding(chat.turns, tools, written)

@@ -4,14 +4,20 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain, islice
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import Any
 
 from outsize.errors import InputError, brief
 from outsize.reporting.progress import log
 from outsize.training.data.arrow_files import arrow_rows
-from outsize.training.data.folders import as_described, factory_entry, kind_of, split_files
+from outsize.training.data.folders import (
+    INDEX_FILE,
+    as_described,
+    factory_entry,
+    kind_of,
+    split_files,
+)
 from outsize.training.data.header import Header
 from outsize.training.data.tables import csv_rows, text_rows, workbook_rows
 from outsize.training.data.text_files import Rows, json_rows, numbered
@@ -27,6 +33,12 @@ _READERS: dict[str, Callable[[Path, Header], Rows]] = {
     **dict.fromkeys((".parquet", ".arrow", ".feather"), arrow_rows),
     ".txt": text_rows,
 }
+
+
+class Place(str):
+    """Where a row is, in words. Its relative paths start from one of the `folders`."""
+
+    folders: Sequence[Path] = ()
 
 
 def describe(data: Data) -> str:
@@ -81,7 +93,15 @@ def _source_rows(source: str, header: Header) -> Rows:
 def _file_rows(path: Path, header: Header) -> Rows:
     if not (reader := _READERS.get(kind_of(path))):
         raise InputError(f"{path} must be named for its kind: {', '.join(_READERS)}.")
-    return reader(path, header)
+    # LLaMA-Factory's paths start from the folder of its index.
+    indexed = (each for each in path.absolute().parents if (each / INDEX_FILE).is_file())
+    folders = [path.parent, *islice(indexed, 1)]
+
+    def placed(where: str, row: Any) -> tuple[str, Any]:
+        (place := Place(where)).folders = folders
+        return place, row
+
+    return starmap(placed, reader(path, header))
 
 
 def _folder_rows(folder: Path, config: str | None, split: str | None, header: Header) -> Rows:

@@ -69,8 +69,9 @@ def _object_rows(path: Path, header: Header) -> Rows | None:
 
     if header.count(members):
         kinds = {(each.is_object, each.length) for each in members.values()}
-        # One row may be all lists too: of messages, or of tokens.
-        is_table = any(x.is_object or isinstance(x.first, str | list) for x in members.values())
+        # One row may be all lists too: of messages, of tokens, or of its images.
+        others = (each for name, each in members.items() if name != "images")
+        is_table = any(x.is_object or isinstance(x.first, str | list) for x in others)
         is_table &= not has_others and len(kinds) == 1
         is_table |= all(each.first_key.isdigit() for each in members.values())
         return numbered(path, _columns_as_rows(path, members)) if is_table else None
