@@ -122,7 +122,7 @@ def random_vlm(family, vision=None, text=None, seed=0):
     name = "llama" if kind == "idefics3" else f"{family}_text"
     text = {"vocab_size": VOCAB_SIZE} | (text or {})
     if family == "gemma4":
-        text = {"vocab_size_per_layer_input": VOCAB_SIZE, "pad_token_id": 0} | text
+        text = {"vocab_size_per_layer_input": VOCAB_SIZE} | text
     language = tiny.random_model(name, seed, **text)
     config = AutoConfig.for_model(
         family,

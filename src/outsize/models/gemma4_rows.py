@@ -2,6 +2,7 @@
 then any keys and values that layers share."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -23,7 +24,8 @@ class LayerEmbeddings:
         self.padding, name = config.get("pad_token_id", 0), "model.per_layer"
         if rows < config.count("vocab_size") or self.padding not in range(rows):
             raise invalid("vocab_size_per_layer_input must cover every token, and pad_token_id")
-        self.table = weights.table("model.embed_tokens_per_layer", rows, self.width, self._rows)
+        table = weights.table("model.embed_tokens_per_layer", rows, self.width, self._rows)
+        self.table = replace(table, padding=self.padding)
         self.projection = weights.linear(f"{name}_model_projection", self.width, size.hidden)
         self.norm = size.norm(weights, f"{name}_projection_norm", self.extra)
 

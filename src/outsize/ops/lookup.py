@@ -41,6 +41,7 @@ class Table:
     columns: int
     rows_of: Callable[[Batch], np.ndarray] = token_rows  # Gives int64, token by token.
     rows_per_token: int = 1
+    padding: int | None = None  # A row that gets no gradient, as with PyTorch's `padding_idx`.
 
     @property
     def on_drive(self) -> bool:
@@ -115,8 +116,13 @@ def look_up(ops: EagerOps, table: Table, batch: Batch, /) -> Tensor:
 
 @look_up.register_backward
 def _(ctx: Backward, gradient: Tensor, table: Table, batch: Batch) -> list[Tensor]:
-    located = locate_rows(table.weights, table.rows_of(batch).ravel())
-    add_row_gradients(ctx, gradient.view(-1, table.columns), by_slab(located))
+    lookups = by_slab(locate_rows(table.weights, rows := table.rows_of(batch).ravel()))
+    if table.padding is not None:
+        kept = {
+            slab: [x for x in own if rows[x[0]] != table.padding] for slab, own in lookups.items()
+        }
+        lookups = {slab: own for slab, own in kept.items() if own}
+    add_row_gradients(ctx, gradient.view(-1, table.columns), lookups)
     return []
 
 
