@@ -210,7 +210,7 @@ inline bool elementwise(Team& team, const char* name, const ElementwiseArgs& arg
   return apply_named<Add, Scale, Multiply, Divide, Maximum, Minimum, Glu, ClampedGlu, SoftcappedGlu,
                      SigmoidGate>(team, name, args) ||
          apply_unary<Sigmoid, Silu, Softplus, Exp, Gelu, GeluErf, SquaredRelu, SignedSqrt, Softcap,
-                     Offset>(team, name, args);
+                     Offset, ClipFactor>(team, name, args);
 }
 
 // These two are for native callers, whose operands are flat arrays.

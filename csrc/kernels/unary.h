@@ -104,6 +104,18 @@ struct SignedSqrt {
   }
 };
 
+struct ClipFactor {
+  static constexpr char kName[] = "clip_factor";
+  static OUTSIZE_INLINE F32 value(F32 x, const float* limit) {
+    return min(splat(1), splat(*limit) / (sqrt(max(splat(1e-30f), x)) + splat(1e-6f)));
+  }
+  static OUTSIZE_INLINE F32 slope(F32 x, const float* limit) {
+    const F32 root = sqrt(max(splat(1e-30f), x)), factor = value(x, limit);
+    return if_less(factor, splat(1), splat(-0.5f) * factor / (root * (root + splat(1e-6f))),
+                   zero());
+  }
+};
+
 struct Softcap {
   static constexpr char kName[] = "softcap";
   static OUTSIZE_INLINE F32 value(F32 x, const float* cap) {

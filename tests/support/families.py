@@ -42,6 +42,16 @@ NGRAMS = {
     "seed": 7,
     "eos_token_id": [1, 2],
 }
+LONGER_LOOP = {
+    "num_hidden_layers": 5,
+    "layer_types": ["hybrid", "hybrid_sliding"],
+    "n_layers_per_attn_res_block": 2,
+    "loop_layer_index_start": 2,
+    "loop_layer_index_end": 4,
+    "loop_num_passes": 3,
+    "conv_kernel_size": 3,
+    "vocab_size": 288,
+}
 VARIANTS = [
     ("llama", {"tie_word_embeddings": True}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
@@ -166,4 +176,5 @@ VARIANTS = [
         "qwen4_exp_text",
         {"hc_count": 3, "hidden_size": 60, "rope_parameters": HALF_TURNED, "dtype": torch.bfloat16},
     ),
+    ("inkling2_loop_text", LONGER_LOOP),
 ]

@@ -119,6 +119,31 @@ DENSE = {
     "qwen3_5_text": RECURRENT,
     "qwen4_text": QWEN4,
 }
+LOOPED = {
+    "unpadded_vocab_size": VOCAB_SIZE,
+    "layer_types": ["hybrid_sliding", "hybrid"],  # Over and over.
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 1,
+    "swa_head_dim": 10,
+    "sliding_window_size": 23,
+    "d_rel": 6,
+    "rel_extent": 40,
+    "log_scaling_n_floor": 20,
+    "qk_l2_clip_threshold": 1.5,
+    "rel_l2_clip_threshold": 0.5,
+    "mlp_gate_softcap": 1.0,
+    "mlp_up_softcap": 2.0,
+    "final_logit_softcapping": 4.0,
+    "n_layers_per_attn_res_block": 1,
+    "loop_layer_index_start": 1,
+    "loop_layer_index_end": 3,
+    "loop_num_passes": 2,
+    "loop_gate_rank": 5,
+    "intermediate_size": 24,
+    "n_routed_experts": 5,
+    "num_experts_per_tok": 2,
+    "route_scale": 2.0,
+}
 STREAMS = {"hc_mult": 3, "hc_sinkhorn_iters": 3, "swiglu_limit": 1.5, "moe_intermediate_size": 24}
 MIXTURES = {
     "deepseek_v4": STREAMS
@@ -144,6 +169,7 @@ MIXTURES = {
     | KIMI_DELTA
     | GROUPED
     | {"qk_rope_head_dim": 0, "index_kpool": 3, "num_experts_per_tok": 3, "pad_token_id": None},
+    "inkling2_loop_text": LOOPED,
     "glm4_moe": GROUPED | {"num_experts_per_tok": 3, "moe_intermediate_size": 24},
     "qwen3_5_moe_text": RECURRENT
     | {
@@ -223,7 +249,7 @@ def random_model(family="llama", seed=0, dtype=torch.float32, **config):
     if family in CYCLES:
         count = config["num_hidden_layers"]
         config["layer_types"] = (config.get("layer_types", CYCLES[family]) * count)[:count]
-    if "linear_key_head_dim" in config:
+    if "linear_key_head_dim" in config or "d_rel" in config:
         count = config["num_hidden_layers"]
         config["layer_types"] = (config["layer_types"] * count)[:count]
     if family == "glm5_next_text":

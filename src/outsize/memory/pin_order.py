@@ -1,8 +1,9 @@
 """Which weights stay in memory when not all can. The planner and the pool both go by this."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import TypeVar
 
 import numpy as np
@@ -12,12 +13,15 @@ from outsize.memory.experts import Experts
 from outsize.memory.weight import Role, Slab, Weight
 
 _GOLDEN_RATIO = 0.6180339887498949
+_SCANNED = Role.PROJECTION, Role.LATENT, Role.HEAD
 _Item = TypeVar("_Item")
 
 
 def scan_order(weights: Sequence[Weight]) -> list[Slab]:
-    """The slabs of the matrices that every pass reads whole, in their order of use."""
-    return _slabs(weights, Role.PROJECTION, Role.LATENT, Role.HEAD)
+    """The slabs of the matrices that every pass reads whole, in their order of use. A loop's come
+    once for each time round."""
+    runs = groupby((w for w in weights if w.role in _SCANNED), lambda weight: weight.uses)
+    return [slab for uses, run in runs for slab in _slabs(list(run), *_SCANNED) * uses]
 
 
 def spread(items: Sequence[_Item]) -> list[_Item]:
@@ -32,7 +36,7 @@ class PinOrder:
     A pass is a cyclic scan, so a cache that evicts by recency would never hit. Instead any prefix
     of this order is spread evenly over the pass, and the drive works while pinned slabs compute.
     Experts get the room that is left, and come before an embedding that is only looked up.
-    A table claims nothing.
+    A table claims nothing. A loop's slabs come first, since each saves several reads.
 
     `resident` gives the address of any slab that its owner, such as a trainer, keeps in this tier
     for good. Those are used where they lie, and claim nothing.
@@ -53,13 +57,14 @@ class PinOrder:
         slabs = (slab for weight in dense for slab in weight.slabs)
         self.held = {slab: at for slab in slabs if (at := resident(slab))} if resident else {}
         vectors, lookups = _slabs(dense, Role.VECTOR, Role.ROUTER), _slabs(dense, Role.EMBEDDING)
+        uses = Counter(scan_order(dense))
         vectors, scan, lookups = (
-            [slab for slab in kind if slab not in self.held]
-            for kind in (vectors, scan_order(dense), lookups)
+            [slab for slab in kind if slab not in self.held] for kind in (vectors, uses, lookups)
         )
         head = set(_slabs(dense, Role.HEAD) if pins_head else ())
         order = _by_matrix(dense) if whole else spread(scan)
-        self.slabs = [*vectors, *sorted(order, key=lambda slab: slab not in head), *lookups]
+        self.slabs = [*vectors, *sorted(order, key=lambda x: (x not in head, -uses[x])), *lookups]
+        self._traffic = [0, *accumulate(uses[slab] * slab.size for slab in self.slabs)]
         self.offsets = [0, *accumulate(slab.size for slab in self.slabs)]
         self.scanned_count = len(vectors) + len(scan)
         required = len(vectors) + len(head - self.held.keys())
@@ -67,6 +72,10 @@ class PinOrder:
         self.scanned_bytes = self.offsets[self.scanned_count]
         self.total_bytes = footprint(self.offsets[-1]) + self.experts.total_bytes
         self.slot_bytes = max((slab.size for slab in self.slabs), default=0)
+
+    def streamed_bytes(self, pinned: int) -> int:
+        """What a pass reads, if so many slabs are in memory."""
+        return self._traffic[-1] - self._traffic[pinned]
 
     def divide(self, room: int, ring_bytes: int) -> tuple[int, int]:
         """How many slabs and experts stay in `room`. Unless all slabs do, it holds the ring too."""

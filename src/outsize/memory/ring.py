@@ -1,6 +1,7 @@
 """The prefetch ring, which streams items through one buffer ahead of the arithmetic that needs
 them. csrc/ring.h is its one implementation."""
 
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Generic, TypeVar
@@ -52,7 +53,11 @@ class SlabRing:
         self.size = self._buffer.size
         self.spare = self._buffer.address + self.size - spare_bytes  # For reads out of turn.
         self._ring = _native.SlabRing(self._buffer.address, self.size - spare_bytes)
-        self._numbers: dict[Slab, int] = {}
+        self._numbers: dict[
+            Slab, list[int]
+        ] = {}  # A loop's slabs have several places in the cycle.
+        self._latest = -1
+        self._taken: dict[Slab, int] = {}
 
     @property
     def streamed_bytes(self) -> int:
@@ -62,14 +67,18 @@ class SlabRing:
         """Sets the slabs, in their order of use. Reading starts with the next `take`."""
         source = self._source.numbered([(slab,) for slab in slabs])
         self._ring.cycle(source, [slab.size for slab in slabs])
-        self._numbers = {slab: number for number, slab in enumerate(slabs)}
+        self._numbers, self._latest = {}, -1
+        for number, slab in enumerate(slabs):
+            self._numbers.setdefault(slab, []).append(number)
 
     def take(self, slab: Slab) -> int:
         """Waits for a slab. Its address is good until `release`."""
-        return self._ring.take(self._numbers[slab])
+        numbers = self._numbers[slab]
+        self._taken[slab] = self._latest = numbers[bisect(numbers, self._latest) % len(numbers)]
+        return self._ring.take(self._latest)
 
     def release(self, slab: Slab) -> None:
-        self._ring.release(self._numbers[slab])
+        self._ring.release(self._taken.pop(slab))
 
     def empty(self) -> None:
         """Stops reading and hands the buffer's memory back."""

@@ -54,6 +54,7 @@ class Weight:
     slab_rows: int
     slab_sizes: tuple[int, ...] = ()  # Known once it is packed, if they depend on its values.
     first_row: int = 0  # In the whole weight, if this is a part of one.
+    uses: int = 1  # How often a pass goes through its layer. `Weights.looped` sets it.
     size: int = field(init=False)
     _slabs: tuple[Slab, ...] = field(init=False, repr=False)
 

@@ -121,7 +121,10 @@ def assemble_decoder(
     table = weights.declare(
         table_name, Role.HEAD if tied else Role.EMBEDDING, vocab_size, size.hidden
     )
-    output = Linear(table if tied else weights.declare(head_name, Role.HEAD, *table.shape))
+    vocab_size = variant.head_rows or vocab_size
+    output = Linear(
+        table if tied else weights.declare(head_name, Role.HEAD, vocab_size, size.hidden)
+    )
 
     def embed(ops: Ops, batch: Batch) -> Tensor:
         return _scaled(ops, ops.embed(table, batch), variant.embedding_scale)

@@ -49,6 +49,14 @@ class Weights:
         self.declared.append(weight := self._make(name, shape, role))
         return weight
 
+    @contextmanager
+    def looped(self, passes: int) -> Iterator[None]:
+        """For weights that are used so many times. A loop is a run of them."""
+        first = len(self.declared)
+        yield
+        for weight in self.declared[first:]:
+            weight.uses = passes
+
     def linear(
         self, name: str, rows: int, columns: int, bias: bool = False, role: Role = Role.PROJECTION
     ) -> Linear:
@@ -203,7 +211,7 @@ class Model:
     def kinds(self) -> list[tuple[Weight, int]]:
         """A weight of each role, format and size, and how many the model has like it."""
         with without_collecting():
-            keys = [(w.role, w.format.name, w.shape, w.size) for w in self.weights]
+            keys = [(w.role, w.format.name, w.shape, w.size, w.uses) for w in self.weights]
         examples = dict(zip(keys, self.weights, strict=True))
         return [(examples[key], count) for key, count in Counter(keys).items()]
 
@@ -235,6 +243,17 @@ class Model:
             block(ops, hidden, ONE_TOKEN)
         head.log_softmax(self.head(head, head.take(*hidden.shape)))
         return sizing
+
+    @cached_property
+    def turns(self) -> list[int]:
+        """For each block, how many earlier ones have used its weights, as in a loop."""
+        if all(weight.uses == 1 for weight, _ in self.kinds):
+            return [0] * len(self.blocks)
+        seen, found = Counter[Weight](), []
+        for trace in self.sizing.blocks:
+            found.append(max(map(seen.__getitem__, trace.weights), default=0))
+            seen.update(trace.weights.keys())
+        return found
 
     def divide(self, names: frozenset[str]) -> tuple["Model", "Model"]:
         """For planning: the same without the weights of those names, and with only them."""

@@ -54,6 +54,7 @@ class Variant:
     logit_cap: float | None = None  # For `softcap`, after the scale.
     table_name: str = "model.embed_tokens"
     norm_name: str = "model.norm"  # The last one's.
+    head_rows: int | None = None  # If an untied head leaves out the embedding's padding.
     mixer: Callable[[int], Mixer] | None = None  # These two build a layer's, if it is not plain.
     mlp: Callable[[int], Mlp | None] = lambda layer: None
     residual: Callable[[Weights, "Dimensions"], Residual] = Residual

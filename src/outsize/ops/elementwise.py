@@ -240,6 +240,12 @@ def tanh(ops: Ops, x: Tensor, /) -> Tensor:
     return ops.softcap(x, 1.0)
 
 
+@unary(examples=[(0.7,)])
+def clip_factor(x: Tensor, limit: float, /) -> Tensor:
+    """What brings a length whose square is x within the `limit`."""
+    return (limit / (x.clamp(min=1e-30).sqrt() + 1e-6)).clamp(max=1)
+
+
 @unary(examples=[(0.3,)])
 def offset(x: Tensor, term: float, /) -> Tensor:
     return x + term

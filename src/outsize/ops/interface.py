@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from outsize.ops import (
+    attention_residual,
     elementwise,
     embedding,
     experts,
@@ -33,6 +34,7 @@ class Ops(ABC):
     linear = matmul.linear.method
     gated_linear = matmul.gated_linear.method
     add_linear = matmul.add_linear.method
+    each_head = matmul.each_head.method
     per_head = matmul.per_head.method
 
     add = elementwise.add.method
@@ -53,6 +55,7 @@ class Ops(ABC):
     squared_relu = elementwise.squared_relu.method
     signed_sqrt = elementwise.signed_sqrt.method
     softcap = elementwise.softcap.method
+    clip_factor = elementwise.clip_factor.method
     offset = elementwise.offset.method
     tanh = elementwise.tanh
 
@@ -73,6 +76,8 @@ class Ops(ABC):
     repeat = runs.repeat.method
     sum_runs = runs.sum_runs.method
     mix_runs = runs.mix_runs.method
+    clip_norm = runs.clip_norm.method
+    attention_residual = attention_residual.attention_residual.method
     sinkhorn = runs.sinkhorn.method
 
     rotary_attention = paged_attention.rotary_attention.method

@@ -114,15 +114,10 @@ def _(ops: EagerOps, residual: Tensor, x: Tensor, layer: Linear, factor: float) 
 @operation(saves=Saves.INPUTS_IF_TRAINED)
 def per_head(ops: EagerOps, x: Tensor, layer: PerHead, transposed: bool = False, /) -> Tensor:
     """Each head's columns of x @ its matrix.T, or if `transposed`, @ its matrix."""
-    weight, slabs = layer.weight, iter(layer.weight.slabs)
-    widths = weight.shape[0], layer.heads * weight.shape[1]
+    widths = layer.weight.shape[0], layer.heads * layer.weight.shape[1]
     assert x.shape[1] == widths[not transposed]
     out = ops.take(len(x), widths[transposed])
-    narrow, wide = (x, out) if transposed else (out, x)
-    for run in ops.store.lease(weight):
-        for address, slab in zip(run.addresses, slabs, strict=False):
-            matrix = _matrix(weight, Run(slab.first_row, slab.rows, [address]))
-            ops.kernels.per_head(matrix, narrow, wide, transposed)
+    _multiply_heads(ops, layer.weight, *((x, out) if transposed else (out, x)), transposed)
     return out
 
 
@@ -133,10 +128,46 @@ def _(
     out = ctx.ops.per_head(gradient, layer, not transposed)
     if x.saved:
         narrow, wide = (x.load(), gradient) if transposed else (gradient, x.load())
-        for slab, address, fresh in ctx.store.gradients(layer.weight.slabs):
-            sums = _matrix(layer.weight, Run(slab.first_row, slab.rows, [address]))
-            ctx.kernels.per_head_gradient(sums, narrow, wide, ctx.segments, fresh)
+        _add_heads_gradient(ctx, layer.weight, narrow, wide, ctx.segments)
     return [out]
+
+
+@operation(saves=Saves.INPUTS_IF_TRAINED)
+def each_head(ops: EagerOps, x: Tensor, layer: PerHead, /) -> Tensor:
+    """Each head's columns of x @ one matrix, which they all share."""
+    rows, columns = layer.weight.shape
+    out = ops.take(len(x), x.shape[1] // rows * columns)
+    _multiply_heads(ops, layer.weight, x.view(-1, rows), out.view(-1, columns), True)
+    return out
+
+
+@each_head.register_backward
+def _(ctx: Backward, gradient: Tensor, x: SavedTensor, layer: PerHead) -> list[Tensor]:
+    (rows, columns), out = layer.weight.shape, ctx.take(*x.shape)
+    wide, heads = gradient.view(-1, columns), x.shape[1] // rows
+    _multiply_heads(ctx.ops, layer.weight, out.view(-1, rows), wide, False)
+    if x.saved:
+        inputs, segments = x.load(), Segments([heads * n for n in ctx.segments.bounds], ())
+        _add_heads_gradient(ctx, layer.weight, inputs.view(-1, rows), wide, segments)
+    return [out]
+
+
+def _multiply_heads(
+    ops: EagerOps, weight: Weight, narrow: Tensor, wide: Tensor, transposed: bool
+) -> None:
+    slabs = iter(weight.slabs)
+    for run in ops.store.lease(weight):
+        for address, slab in zip(run.addresses, slabs, strict=False):
+            matrix = _matrix(weight, Run(slab.first_row, slab.rows, [address]))
+            ops.kernels.per_head(matrix, narrow, wide, transposed)
+
+
+def _add_heads_gradient(
+    ctx: Backward, weight: Weight, narrow: Tensor, wide: Tensor, segments: Segments
+) -> None:
+    for slab, address, fresh in ctx.store.gradients(weight.slabs):
+        sums = _matrix(weight, Run(slab.first_row, slab.rows, [address]))
+        ctx.kernels.per_head_gradient(sums, narrow, wide, segments, fresh)
 
 
 def prepare(ops: EagerOps, x: Tensor, format: Format) -> int:

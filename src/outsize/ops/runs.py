@@ -63,6 +63,13 @@ def _(ops: EagerOps, weights: Tensor, x: Tensor, run: int) -> Tensor:
 
 
 @composite()
+def clip_norm(ops: Ops, x: Tensor, run: int, limit: float, /) -> Tensor:
+    """Scales down each run whose length is over the `limit`."""
+    factors = ops.clip_factor(ops.sum_runs(ops.multiply(x, x), run, 1), limit)
+    return ops.multiply(x, ops.repeat(factors, run, 1))
+
+
+@composite()
 def sinkhorn(ops: Ops, x: Tensor, size: int, rounds: int, epsilon: float, /) -> Tensor:
     """Divides each token's square matrix by its columns' sums, and then for each further round by
     its rows' and its columns' again, so that all come near to 1 (Sinkhorn and Knopp, 1967)."""

@@ -83,11 +83,11 @@ class Cluster:
         self.traces = [Trace.of(block, model.residual_size) for block in model.blocks]
         inner = [w for trace in self.traces for w in trace.weights if w.role is not Role.TABLE]
         self._size = model.total_held(lambda weight: weight.size)
-        self._ends = self._size - sum(weight.size for weight in inner)
-        self._experts = sum(w.size for w in inner if w.role is Role.EXPERT)
-        work = {weight: model.use(weight) * weight.parameters for weight in model.weights}
+        self._ends = self._size - sum(weight.size for weight in set(inner))
+        self._experts = sum(w.size for w in set(inner) if w.role is Role.EXPERT)
+        work = {w: model.use(w) * w.uses * w.parameters for w in model.weights}
         whole = sum(work.values())
-        self._end_work = 1 - sum(work[weight] for weight in inner) / whole
+        self._end_work = 1 - sum(work[weight] for weight in set(inner)) / whole
         self._expert_work = sum(n for w, n in work.items() if w.role is Role.EXPERT) / whole
         self._touched = sum(model.use(weight) * weight.size for weight in work) / self._size
 

@@ -72,8 +72,8 @@ class Demand:
         for weight, count in model.kinds:
             if use := model.use(weight):
                 kind = weight.format, use, weight.role is Role.HEAD
-                parameters[kind] += count * weight.parameters
-                sizes[kind] += count * weight.size
+                parameters[kind] += count * weight.uses * weight.parameters
+                sizes[kind] += count * weight.uses * weight.size
         operations, reads, written = Counter[Reach](), Counter[Reach](), 0
         for block, ops in zip(model.blocks, model.sizing.blocks, strict=True):
             for cache, count in ops.attention_operations.items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 from outsize._native import GROUP_COLUMNS
 from outsize.formats.layouts import Format
@@ -69,7 +70,7 @@ class Needs:
             block_bytes,
             head_bytes,
             [footprint(size) for size in adapters],
-            model.use(pins.experts.matrices[0][0]) if pins.experts.count else 0,
+            _expert_use(model, pins),
         )
 
     def for_models(self, *models: Model | None) -> "Needs":
@@ -99,6 +100,11 @@ class Needs:
     def kv_pages(self, tokens: int) -> int:
         """For one sequence."""
         return self.kv.groups.pages_for(tokens)
+
+
+def _expert_use(model: Model, pins: PinOrder) -> float:
+    gates = [expert[0] for expert in pins.experts.matrices]
+    return min(1, model.use(gates[0]) * fmean(gate.uses for gate in gates)) if gates else 0
 
 
 def _caches(*models: Model | None) -> list[KVCache]:

@@ -64,7 +64,7 @@ class Residency(NamedTuple):
         pins, expert_bytes = needs.pins, needs.pins.experts.slot_bytes
         slabs, experts = pins.divide(room, ring_bytes(ring_slots, pins.slot_bytes))
         missed = int(needs.expert_use * ((pins.experts.count - experts) * expert_bytes))
-        streamed = max(0, pins.scanned_bytes - pins.offsets[slabs]) + missed
+        streamed = pins.streamed_bytes(slabs) + missed
         return cls(room, slabs, experts, pins.offsets[slabs] + experts * expert_bytes, streamed)
 
 

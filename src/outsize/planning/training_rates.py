@@ -25,7 +25,9 @@ def arithmetic_seconds(
     rates = {format: probe(format).operations_per_second for format in formats}
 
     def seconds(*roles: Role, format: Format | None = None) -> float:
-        own = ((weight, count) for weight, count in model.kinds if weight.role in roles)
+        own = (
+            (weight, count * weight.uses) for weight, count in model.kinds if weight.role in roles
+        )
         return sum(2 * n * model.use(w) * w.parameters / rates[format or w.format] for w, n in own)
 
     seen = len(model.blocks) * model.hidden_size * sequence_tokens

@@ -38,8 +38,9 @@ class DataParallelTrainer(Trainer):
         self.ranks, self._speeds = ranks, speeds
         self._queue, self._dry_queue = (TransferQueue(layout.queue_bytes, r) for r in (ranks, None))
         used = (Trace.of(block, model.residual_size).weights for block in model.blocks)
-        self._blocks = [
-            [slab for weight in each for slab in layout.trained_slabs(weight)] for each in used
+        self._blocks = [  # A loop's gradients are not whole until the pass has ended.
+            [slab for weight in each if weight.uses == 1 for slab in layout.trained_slabs(weight)]
+            for each in used
         ]
         backend = self.backend if isinstance(self.backend, GpuBackend) else None
         ranks.route = direct_route(ranks, backend.device if backend else None)

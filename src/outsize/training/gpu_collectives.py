@@ -45,15 +45,16 @@ class GpuCollectives:
         self._inbox = self._bus.buffer(layout.inbox_bytes)
         self._newer_than_ram: set[Partition] = set()
 
-        def stays(slab: Slab, *kinds: Mapping[Slab, Partition]) -> bool:
-            return all(state.device.resident(kind[slab]) for kind in kinds if slab in kind)
+        def staying(of: Mapping[Slab, Partition]) -> set[Slab]:
+            return {slab for slab in layout.owners if state.device.resident(of[slab])}
 
-        gradients = layout.gradients, layout.lookup_gradients
-        layout.summed_on_gpu = set(self._agreed({s for s in layout.owners if stays(s, *gradients)}))
+        later = layout.later_gradients.items()
+        leaving = {slab for slab, parts in later if not all(map(state.device.resident, parts))}
+        layout.summed_on_gpu = set(self._agreed(staying(layout.gradients) - leaving))
         # Rollouts read the whole of an expert from RAM, if any of it is not on the GPU.
         experts = Experts(model.weights, lambda slab: state.device.resident(layout.values[slab]))
         split = {slab for expert in experts.matrices for weight in expert for slab in weight.slabs}
-        self.weights = self._agreed({s for s in layout.owners if stays(s, layout.values)} - split)
+        self.weights = self._agreed(staying(layout.values) - split)
 
     def reduce_scatter(self, slabs: Sequence[Slab]) -> None:
         """Starts to sum their gradients, which the work so far completes, at their owners."""
@@ -66,7 +67,7 @@ class GpuCollectives:
                 ranks.exchange(sends, arrivals)()
                 tier.discard(layout.gradients[turn[owner]] for owner in sends)
                 if own is not None:
-                    self._add_lookups(own)
+                    self._add_later_uses(own)
                     for arrived in arrivals.values():
                         self._add(own, arrived)
                     tier.release(layout.gradients[own], dirty=True)
@@ -116,19 +117,19 @@ class GpuCollectives:
 
     def _own_gradient(self, slab: Slab) -> Tensor:
         """Zeros, if no token here has used it."""
-        self._add_lookups(slab)
+        self._add_later_uses(slab)
         tier, partition = self.state.device, self._layout.gradients[slab]
         gradient = self._floats(tier.hold(partition), slab)
         if tier.is_empty(partition):
             self._kernels.copy(gradient.data_ptr(), 0, gradient.nbytes)
         return gradient
 
-    def _add_lookups(self, slab: Slab) -> None:
-        """A tied embedding's gradient joins the head's."""
-        tier, part = self.state.device, self._layout.lookup_gradients.get(slab)
-        if part and not tier.is_empty(part):
-            self._add(slab, self._floats(tier.hold(part), slab))
-            tier.release(part, spent=True)
+    def _add_later_uses(self, slab: Slab) -> None:
+        tier = self.state.device
+        for part in self._layout.later_gradients.get(slab, ()):
+            if not tier.is_empty(part):
+                self._add(slab, self._floats(tier.hold(part), slab))
+                tier.release(part, spent=True)
 
     def _add(self, slab: Slab, part: Tensor) -> None:
         tier, partition = self.state.device, self._layout.gradients[slab]

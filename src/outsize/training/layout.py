@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate, repeat
+from itertools import accumulate, chain, repeat
 from typing import Any
 
 from outsize._native import PANEL_ROWS
@@ -71,9 +71,13 @@ class Layout:
         self.first_moments = self._place(slabs if ranks.leads else self.owned, Storage.STATE)
         self.second_moments = self._place(slabs if ranks.leads else self.owned, Storage.STATE)
         self.gradients = self._place(slabs, Storage.SCRATCH)
-        # A tied table's two gradients are summed apart, or the order would depend on the passes.
-        tied = [weight for weight in self.trained if weight.name in model.tied.values()]
-        self.lookup_gradients = self._place(_slabs(tied), Storage.SCRATCH)
+        # Each use of a weight is summed apart, or the order would depend on the passes. These are
+        # for the uses after the first: a tied table's lookups, and a loop's later turns.
+        self.later_gradients: dict[Slab, list[Partition]] = {}
+        for weight in self.trained:
+            for _ in range(weight.uses - 1 + (weight.name in model.tied.values())):
+                for slab, partition in self._place(weight.slabs, Storage.SCRATCH).items():
+                    self.later_gradients.setdefault(slab, []).append(partition)
         # The floats of each slab, without the bytes that pad it for direct I/O.
         self.counts = {slab: _count(w, slab) for w in self.trained for slab in w.slabs}
         vectors = [
@@ -108,8 +112,9 @@ class Layout:
     def groups(self) -> list[StateGroup]:
         """The partitions, by how often a step uses them."""
 
-        def having(*roles: Role) -> list[Slab]:
-            return _slabs([weight for weight in self._model.weights if weight.role in roles])
+        def having(*roles: Role, uses: int = 0) -> list[Slab]:
+            own = (weight for weight in self._model.weights if weight.role in roles)
+            return _slabs([weight for weight in own if uses in (0, weight.uses)])
 
         def weights(slabs: Sequence[Slab], **uses: Any) -> StateGroup:
             return StateGroup("weights", [self.values[slab] for slab in slabs], **uses)
@@ -122,10 +127,14 @@ class Layout:
             return [of[slab] for slab in owned for of in (self.first_moments, self.second_moments)]
 
         vectors, head, full = having(Role.VECTOR), having(Role.HEAD), not self.factors
-        in_blocks = having(Role.PROJECTION, Role.LATENT, Role.ROUTER, Role.EXPERT)
+        roles = Role.PROJECTION, Role.LATENT, Role.ROUTER, Role.EXPERT
+        in_blocks = [
+            weights(having(*roles, uses=n), reads_per_pass=2 * n, updated=full, sampled=True)
+            for n in sorted({weight.uses for weight, _ in self._model.kinds})
+        ]
         matrices = [weight for weight in self.trained if weight.role is not Role.VECTOR]
         others = gradients(_slabs([weight for weight in matrices if weight.role is not Role.HEAD]))
-        others += self.lookup_gradients.values()
+        others += chain.from_iterable(self.later_gradients.values())
         reference = _slabs([w for w in self._reference if w.role not in (Role.VECTOR, Role.TABLE)])
         looked_up = having(Role.EMBEDDING, Role.TABLE) if full else having(Role.EMBEDDING)
         return [
@@ -133,7 +142,7 @@ class Layout:
             StateGroup("gradients", gradients(vectors), required=True),
             StateGroup(OPTIMISER, moments(vectors), required=True),
             weights(head, reads_per_chunk=2, updated=full, sampled=True),
-            weights(in_blocks, reads_per_pass=2, updated=full, sampled=True),
+            *in_blocks,
             weights(looked_up, reads_per_pass=1, updated=full),
             StateGroup("gradients", gradients(head), reads_per_chunk=1, summed=True),
             StateGroup("gradients", others, reads_per_pass=1, summed=True),

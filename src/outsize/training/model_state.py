@@ -49,7 +49,8 @@ class ModelState:
         self.stale = OrderedDict[Slab, None]()  # They have yet to be updated by `rule`.
         self._runs: dict[Weight, list[Run]] = {}
         self._squares: dict[Slab, float | None] = {}
-        self._looked_up: dict[Slab, None] = {}
+        self.turn = 0  # That of the block whose gradients are being made, as in `Model.turns`.
+        self._summed_apart: dict[Slab, set[int]] = {}  # Which uses after its first have a gradient.
 
     @cached_property
     def adapter(self) -> Adapter | None:
@@ -68,7 +69,7 @@ class ModelState:
 
     def begin_passes(self) -> None:
         """Updates the weights that are used with no lease."""
-        self._squares, self._looked_up = {}, {}
+        self._squares, self._summed_apart, self.turn = {}, {}, 0
         deque(self.lease_out_of_turn(self.layout.always_resident), maxlen=0)
 
     def updating(self, trace: Iterable[Partition]) -> Iterator[Partition]:
@@ -127,7 +128,7 @@ class ModelState:
                 for slab in weight.slabs:
                     yield from [layout.values[slab]] if self.offloads else self._leased_in_ram(slab)
                 if backwards and self.trains(weight):
-                    yield from (layout.gradients[slab] for slab in weight.slabs)
+                    yield from (self._gradient(slab, self.turn) for slab in weight.slabs)
 
         self.device.insert(self.updating(partitions()) if self.offloads else partitions())
         return used
@@ -136,33 +137,39 @@ class ModelState:
         layout, device = self.layout, self.device
         for slab in slabs:
             assert slab not in self.stale
-            apart = lookup and slab in layout.lookup_gradients
-            partition = (layout.lookup_gradients if apart else layout.gradients)[slab]
+            use = (1 if lookup else self.turn) if slab in layout.later_gradients else 0
+            partition = self._gradient(slab, use)
             yield GradientSlab(slab, address := device.hold(partition), device.is_empty(partition))
             if slab in layout.summed_on_gpu:
                 device.keep(partition)
                 continue
-            if apart:
-                self._looked_up[slab] = None
+            if use:
+                self._summed_apart.setdefault(slab, set()).add(use)
             else:
                 at_hand = self.last_pass and not self.offloads
                 self._squares[slab] = self._sum_squares(slab, address) if at_hand else None
             device.release(partition, dirty=True)
 
     def complete_gradients(self) -> None:
-        """Brings them to RAM, and adds a tied embedding's to the head's."""
+        """Brings them to RAM, and adds up those of each weight's uses."""
         layout, ram = self.layout, self.ram
         if self.offloads:
             self.device.flush()
             self.device.wait()
-        pairs = {s: (layout.gradients[s], layout.lookup_gradients[s]) for s in self._looked_up}
-        self._announce(partition for pair in pairs.values() for partition in pair)
-        for slab, (total, part) in pairs.items():
+        sums = {
+            slab: [self._gradient(slab, use) for use in (0, *sorted(uses))]
+            for slab, uses in self._summed_apart.items()
+        }
+        self._announce(partition for each in sums.values() for partition in each)
+        for slab, (total, *parts) in sums.items():
             address = ram.hold(total)
-            self.cpu.add_scaled(address, ram.hold(part), 1, layout.counts[slab], address)
+            if ram.is_empty(total):
+                self.cpu.copy(address, 0, total.size)
+            for part in parts:
+                self.cpu.add_scaled(address, ram.hold(part), 1, layout.counts[slab], address)
+                ram.release(part, spent=True)
             self._squares[slab] = self._sum_squares(slab, address)
             ram.release(total, dirty=True)
-            ram.release(part, spent=True)
 
     def gradient_norm(self) -> float:
         gradients, squares = self.layout.gradients, self._squares
@@ -172,6 +179,9 @@ class ModelState:
             squares[slab] = self._sum_squares(slab, self.ram.hold(gradients[slab]))
             self.ram.release(gradients[slab])
         return math.sqrt(math.fsum(filter(None, squares.values())))
+
+    def _gradient(self, slab: Slab, use: int) -> Partition:
+        return self.layout.later_gradients[slab][use - 1] if use else self.layout.gradients[slab]
 
     def _announce(self, partitions: Iterable[Partition]) -> None:
         """What RAM holds next, if that depends on routing or on a GPU's timing."""

@@ -82,12 +82,14 @@ class Step:
                 on_updated()
             while gradient is not None:
                 self._advance()
+                state.turn = self.model.turns[len(tapes) - 2] if len(tapes) > 1 else 0
                 gradient = tapes.pop()().backward(gradient)
                 if state.last_pass and state.offloads:
                     state.device.flush()
                 if state.last_pass:
                     on_complete(len(tapes) - 1)
             del tapes
+            state.turn = 0
             self.offload.close()
         state.complete_gradients()
         return logprobs

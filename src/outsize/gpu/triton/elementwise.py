@@ -204,6 +204,19 @@ def signed_sqrt_gradient(x, y, gradient, a, b, c):
 
 
 @triton.jit
+def clip_factor(x, y, limit, b, c):
+    length = tl.sqrt_rn(tl.maximum(y, 1e-30)) + 1e-6
+    return tl.minimum(tl.div_rn(tl.zeros_like(y) + limit, length), 1.0)
+
+
+@triton.jit
+def clip_factor_gradient(x, y, gradient, limit, b, c):
+    root, factor = tl.sqrt_rn(tl.maximum(y, 1e-30)), clip_factor(x, y, limit, b, c)
+    slope = tl.div_rn(-0.5 * factor, root * (root + 1e-6))
+    return tl.zeros_like(gradient), tl.where(factor < 1, slope * gradient, 0)
+
+
+@triton.jit
 def softcap(x, y, cap, b, c):
     return portable.tanh(tl.div_rn(y, cap)) * cap
 

@@ -38,8 +38,9 @@ class PipelineStage(Shard):
         own = {weight for each in used[self._blocks] for weight in each}
         if self.ranks.leads:
             own |= set(model.weights).difference(*used)
-        if moe_layers := [layer for layer in model.moe_layers if layer.router.weight in own]:
-            moe_layers[-1].following = None
+        moe_layers = [layer for layer in model.moe_layers if layer.router.weight in own]
+        for layer in moe_layers:
+            layer.following = layer.following if layer.following in moe_layers else None
         weights = [weight for weight in model.weights if weight in own]
         if not self.ranks.leads:  # It is given its rows as if they were embeddings.
             model = replace(
