@@ -267,6 +267,8 @@ def random_model(family="llama", seed=0, dtype=torch.float32, **config):
             parameter.normal_(-2 if "A_log" in name else is_gain, 0.5 if "conv" in name else 0.15)
             if family == "gemma4_text" and "k_norm" in name:  # Nothing else scales its scores.
                 parameter /= 4
+            if "d_rel" in config and ("self_attn" in name or "message_gate" in name):
+                parameter *= 1 if is_gain else 0.4  # Or its loop magnifies any rounding.
             parameter.copy_(parameter.to(dtype))
         for name, offsets in model.named_buffers():
             if "correction_bias" in name:
