@@ -64,8 +64,9 @@ def test_the_same_bits_within_any_budgets(
     assert hybrid.cpu.weights > 0
 
 
-def test_recurrent_states_lie_on_the_device_and_are_replayed(save, simulate):
-    folder, device = save(tiny.random_model("qwen3_5_text")), simulate()
+@pytest.mark.parametrize("family", ["qwen3_5_text", thorough("inkling2_loop_text")])
+def test_recurrent_states_lie_on_the_device_and_are_replayed(family, save, simulate):
+    folder, device = save(tiny.random_model(family)), simulate()
     assert replies(folder, max_model_len=640, **COPYING)[0] == replies(folder, max_model_len=640)[0]
     assert device.replays > 0
 

@@ -31,6 +31,7 @@ CASES = [
     ("expert", 2, "deepseek_v3", {}, "original"),
     thorough("expert", 3, "granitemoe", families.GRANITE, "q8"),
     thorough("pipeline", 3, "gemma4_text", {}, "original"),
+    thorough("pipeline", 2, "inkling2_loop_text", {}, "q8"),
 ]
 
 

@@ -94,8 +94,12 @@ class InklingLayer:
         if messages:
             each = zip(self.gates[:3], inputs * 3, messages, strict=False)
             inputs = [gate(ops, x, message) for gate, x, message in each]
-        count = max(len(inputs), len(self.norms))
-        inputs = [*map(ops.rms_norm, (inputs * 3)[:count], self.norms * 3)]
+        if len(inputs) > len(self.norms):  # In one call, which keeps its gradient in token order.
+            joined = ops.join(ops.join(inputs[0], inputs[1], 1), inputs[2], 1)
+            joined = ops.rms_norm(joined, self.norms[0])
+            inputs = [ops.columns(joined, n * x.shape[1], x.shape[1]) for n, x in enumerate(inputs)]
+        else:
+            inputs = [*map(ops.rms_norm, inputs * 3, self.norms)]
         mixed = self.attention(ops, (inputs * 3)[:3], batch)
         return add_convolution(ops, mixed, self.convolutions[0], batch)
 
