@@ -24,7 +24,7 @@ FAMILY = "inkling2_loop_text"
 
 @pytest.mark.usefixtures("miniature")
 def test_the_ring_follows_the_loop_and_the_planner_counts_each_turn(save, monkeypatch):
-    wide = {"head_dim": 40, "swa_head_dim": 44, "hidden_size": 90}
+    wide = {"head_dim": 30, "swa_head_dim": 44, "hidden_size": 90}
     folder = save(tiny.random_model(FAMILY, loop_num_passes=3, **wide))
     options = {"max_model_len": 32}
     ram = smallest_budget(lambda ram: outsize.LLM(folder, ram=ram, **options))
