@@ -72,7 +72,8 @@ def test_same_bits(seed, save, monkeypatch, cache_dir):
         entry.precision == "compressed" for entry in Cache(cache_dir).entries()
     )
     events = ["batched", "cached", "streamed", "lookup", "model"]
-    events += ["spilled"] * (family != "mistral")  # All its layers free what their window has left.
+    # Mistral's layers all free what their window has left, and Gemma 4's share a few small caches.
+    events += ["spilled"] * (family not in ("mistral", "gemma4_text"))
     events += ["evicted"] * (family in tiny.MIXTURES) + ["compressed"] * (seed % 4 == 0)
     events += ["self"] * (seed % 4 == 1 and family not in tiny.MIXTURES)
     assert all(seen[event] for event in events), seen
