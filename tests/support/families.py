@@ -145,7 +145,13 @@ VARIANTS = [
                 "original_max_position_embeddings": 160,
             }
         }
-        | {"hc_mult": 2, "hc_sinkhorn_iters": 20, "scoring_func": "sigmoid", "mlp_bias": True}
+        | {
+            "hc_mult": 4,
+            "hidden_size": 40,
+            "hc_sinkhorn_iters": 20,
+            "scoring_func": "sigmoid",
+            "mlp_bias": True,
+        }
         | {"mlp_layer_types": ["moe", "hash_moe", "hash_moe"], "tie_word_embeddings": True},
     ),
     ("deepseek_v4", {"hc_eps": 0.01, "o_groups": 1, "routed_scaling_factor": 0.7}),
@@ -164,7 +170,7 @@ VARIANTS = [
     ),
     (
         "glm5_next_text",
-        {"linear_lower_bound": None, "hc_mult": 2, "norm_topk_prob": False, "n_shared_experts": 2}
+        {"linear_lower_bound": None, "hc_mult": 1, "norm_topk_prob": False, "n_shared_experts": 2}
         | {"index_kpool": 1},
     ),
     (

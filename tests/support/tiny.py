@@ -144,7 +144,7 @@ LOOPED = {
     "num_experts_per_tok": 2,
     "route_scale": 2.0,
 }
-STREAMS = {"hc_mult": 3, "hc_sinkhorn_iters": 3, "swiglu_limit": 1.5, "moe_intermediate_size": 24}
+STREAMS = {"hc_mult": 2, "hc_sinkhorn_iters": 3, "swiglu_limit": 1.5, "moe_intermediate_size": 24}
 MIXTURES = {
     "deepseek_v4": STREAMS
     | {

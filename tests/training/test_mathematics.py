@@ -73,6 +73,7 @@ def test_gradients_and_ten_clipped_steps(case, lora, save, miniature, plans, tmp
         torch.testing.assert_close(found, weights, rtol=0, atol=1e-4)
     assert not plans[0].on_disk
     spare = 16 * 4096 + (plans[-1].in_memory["weights"] if lora else 0)  # Vectors stay too.
+    spare += 8 * 4096 * sum("_hc." in name for name in gradients)  # Those are many, and small.
     assert plans[-1].in_memory.total() - spare < plans[-1].on_disk.total() / 6
     assert plans[-1].policy.spill
 

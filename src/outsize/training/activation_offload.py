@@ -20,7 +20,7 @@ class ActivationOffload:
         self.tensors = self.size = 0  # The size is without the padding of each.
         self._tier, self._heap, self._kernels = state.device, heap, kernels
         self._end = state.layout.ends[Storage.SCRATCH]
-        self._partitions: list[Partition] = []
+        self._unread: dict[Partition, None] = {}
 
     def save(self, x: Tensor) -> Saved:
         tier, (rows, columns), parts = self._tier, x.shape, []
@@ -31,7 +31,7 @@ class ActivationOffload:
             self._kernels.copy(tier.hold(partition), x.data_ptr() + offset, size)
             tier.release(partition, dirty=True)
             self._end += partition.size
-            self._partitions.append(partition)
+            self._unread[partition] = None
             parts.append((partition, offset, size))
 
         @cache
@@ -40,10 +40,15 @@ class ActivationOffload:
             for partition, offset, size in parts:
                 self._kernels.copy(out.data_ptr() + offset, tier.hold(partition), size)
                 tier.release(partition, spent=True)
+                del self._unread[partition]
             return out
 
         return restore
 
     def close(self) -> None:
-        """Discards any that the backward pass did not read."""
-        self._tier.discard(self._partitions)
+        """Spends any that the backward pass did not read. Merely to discard one would pull it from
+        under the ring, which may be reading ahead to the next pass's use of its place."""
+        for partition in self._unread:
+            self._tier.hold(partition)
+            self._tier.release(partition, spent=True)
+        self._unread.clear()
