@@ -17,7 +17,7 @@ from support.marks import thorough
 
 from outsize.engine.engine import Engine
 from outsize.memory import weight
-from outsize.ops.batch import InputEmbeddings
+from outsize.ops.batch import Grid, InputEmbeddings
 from outsize.planning import self_draft
 from outsize.runtime.loading import pack
 from outsize.runtime.model_files import ModelFiles
@@ -26,13 +26,14 @@ from outsize.runtime.options import Options
 
 FEW_TOKENS = dict.fromkeys([5, 6], 20)  # So that a random layer is often right.
 WHOLE_GROUPS = {"linear_value_head_dim": 16, "linear_key_head_dim": 16, "linear_num_value_heads": 8}
-QUICK = "deepseek_v3", "qwen3_5_text"
+QUICK = "deepseek_v3", "deepseek_v4", "qwen3_5_text", "qwen4_exp_text"
 EVERY_FAMILY = [each if each in QUICK else thorough(each) for each in FAMILIES]
 
 
 @pytest.fixture(autouse=True)
 def always_drafts(miniature, eager, monkeypatch):
     monkeypatch.setattr(self_draft, "LEAST_LAYER_GAIN", 0)
+    monkeypatch.setattr(weight, "SLAB_BYTES", 16384)  # For matrices as wide as all the streams.
 
 
 @pytest.fixture(scope="module")
@@ -69,10 +70,10 @@ def tight_budget(folder, **options):
     return next(filter(drafts, itertools.count(smallest_budget(drafts), 60_000)))
 
 
-def assert_matches(oracle, seen, embedded=lambda tokens: None):
+def assert_matches(oracle, seen, inputs=lambda tokens: ()):
     assert {0, 1, 2} <= {depth for _, depth, _ in seen}
     for tokens, depth, logits in [each for each in seen if each[1] < 3][::2]:
-        expected = oracle.logits(tokens, depth, embedded(tokens))
+        expected = oracle.logits(tokens, depth, *inputs(tokens))
         torch.testing.assert_close(logits, expected, atol=3e-4, rtol=0)
 
 
@@ -86,28 +87,38 @@ def test_logits_match_transformers(family, tmp_path):
         finish(engine, *prompts, count=8)
         assert finish(engine, [*prompts[0], 9, 9], count=5)[0].num_cached_tokens == 64
         assert min(engine.speculator.draft_tokens.values()) > 0
-    assert_matches(Oracle(folder), seen)
+    assert_matches(draft_layers.oracle_for(folder, family), seen)
 
 
-def test_it_sees_ready_embeddings_in_a_long_step(folder):
-    oracle, rows = Oracle(folder), torch.randn(20, tiny.SHAPE["hidden_size"])
-    given = [InputEmbeddings(0, rows[:9], b"a"), InputEmbeddings(131, rows[9:], b"b")]
+def test_it_sees_an_image_in_a_long_step(folder):
+    oracle, rows = Oracle(folder), torch.randn(21, tiny.SHAPE["hidden_size"])
 
-    def embedded(tokens):
+    def inputs(tokens):
         values = oracle.model.get_input_embeddings()(torch.tensor([tokens])).detach()
-        values[0, :9], values[0, 131:142] = rows[:9], rows[9:]
-        return values
+        values[0, :9], values[0, 128:140] = rows[:9], rows[9:]
+        grid = [(128, 128 + row, 128 + column) for row in range(3) for column in range(4)]
+        text = [(position,) * 3 for position in range(len(tokens) - 8)]
+        return values, torch.tensor([*text[:128], *grid, *text[132:]]).T[:, None]
 
     with opened(folder, kv_cache="f32") as engine, watching() as seen:
         request = engine.input_processor.prepare(range(3, 145), greedy(6, logit_bias=FEW_TOKENS))
-        request.embeddings = given
+        request.embeddings = (
+            InputEmbeddings(0, rows[:9], b"a"),
+            InputEmbeddings(128, rows[9:], b"b"),
+        )
+        request.grids = [Grid(128, 3, 4)]
         engine.add(request)
         finish(engine)
-    assert_matches(oracle, seen, embedded)
+    assert_matches(oracle, seen, inputs)
 
 
 @pytest.mark.parametrize(
-    ("family", "count"), [("qwen3_5_text", 3), *(thorough(family, 7) for family in FAMILIES)]
+    ("family", "count"),
+    [
+        ("qwen3_5_text", 3),
+        *(thorough(family, 7) for family in ("deepseek_v4", "nemotron_h", "qwen4_exp_text")),
+        *(thorough(family, 3) for family in ("deepseek_v3", "glm5_next_text", "glm_moe_dsa")),
+    ],
 )
 def test_same_bits_in_disorder(family, count, tmp_path):
     """Also at the least budget that drafts, and with the prompt cache on disk."""

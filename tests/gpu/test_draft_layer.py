@@ -8,14 +8,16 @@ from support.driving import greedy
 from support.marks import thorough
 
 from outsize.engine.engine import Engine
+from outsize.memory import weight
 from outsize.planning import self_draft
 from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.options import Options
 
 
 @pytest.fixture(autouse=True)
-def always_drafts(eager, monkeypatch):
+def always_drafts(small_reserves, eager, monkeypatch):
     monkeypatch.setattr(self_draft, "LEAST_LAYER_GAIN", 0)
+    monkeypatch.setattr(weight, "SLAB_BYTES", 16384)  # For matrices as wide as all the streams.
 
 
 @pytest.mark.parametrize(

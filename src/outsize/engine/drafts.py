@@ -15,7 +15,7 @@ from outsize.engine import sampler
 from outsize.engine.request import SequenceState
 from outsize.errors import InputError
 from outsize.kernels.draws import Drawn
-from outsize.ops.batch import Batch, Segment
+from outsize.ops.batch import Batch, InputEmbeddings, Segment
 from outsize.runtime.backends import Distribution, Row
 from outsize.runtime.layer_executor import LayerExecutor
 from outsize.runtime.runner import Runner
@@ -24,6 +24,7 @@ from outsize.runtime.runner import Runner
 _MATCHES = {8: 0.85, 5: 0.7, 3: 0.45, 2: 0.25}
 _LOOKUP_TOKENS = 1 << 15
 _CONFIDENCE_BANDS = 5
+_LATER_SHARE = 0.85  # A draft layer was trained for one token, so later ones are right less often.
 # A draft layer keeps a row for each sequence of a step, outside the pool. With more, none drafts.
 MOST_KEPT_ROWS = 64
 
@@ -139,6 +140,8 @@ class DraftLayerProposer(DraftModelProposer):
         rows = rows if len(rows) <= MOST_KEPT_ROWS else {}
         shifted = Batch(list(map(_next_tokens, seqs, batch.segments)))
         kept = self._runner.follow_with_layer(shifted, list(rows.values()))
+        for segment in shifted.segments:  # Or a recorded step would keep images' rows in memory.
+            cast(list[InputEmbeddings], segment.embeddings).clear()
         self._newest = WeakKeyDictionary(zip(rows, kept, strict=True))
 
     def propose(self, proposals: Sequence[Proposal]) -> list[DraftToken | None]:
@@ -148,31 +151,39 @@ class DraftLayerProposer(DraftModelProposer):
             return list(tokens.values())
         seqs = [_extended(each) for each in able]
         if depth := len(able[0].drafted):
-            batch = Batch([_last_token(seq, behind=1) for seq in seqs])
+            batch = Batch([_next_tokens(seq, _last_token(seq, behind=1)) for seq in seqs])
             rows = self._layer.extend(batch, [cast(Tensor, each.hidden) for each in able])
         else:
             rows = [self._newest[each.seq] for each in able]
         for each, seq, (row, hidden) in zip(able, seqs, self._layer.finish(rows), strict=True):
             each.hidden = hidden
             if token := self._pick(seq, row):
-                # The layer was trained for the first, so later ones are right less often.
-                tokens[each] = token._replace(kind=(token.kind, min(depth, 2)))
+                prior = token.prior * (_LATER_SHARE if depth else 1)
+                tokens[each] = DraftToken(token.token, (token.kind, min(depth, 2)), prior)
         return list(tokens.values())
 
 
 def _last_token(seq: SequenceState, behind: int = 0) -> Segment:
     """A draft leaves a recurrent state as it is."""
     segment, state = seq.segment(seq.tokens[-1:], len(seq.tokens) - 1 - behind), seq.kv.state
-    segment = replace(segment, embeddings=())
     return replace(segment, state=state._replace(firm=state.taken)) if state else segment
 
 
 def _next_tokens(seq: SequenceState, segment: Segment) -> Segment:
-    """At each position, the token that follows it. After a rejected token, any will do."""
+    """A draft layer's input: at each position, what follows it. After a rejected token, any token
+    will do."""
     known = seq.tokens[segment.start + 1 : segment.end + 1]
-    embeddings = [each._replace(start=each.start - 1) for each in segment.embeddings]
-    token_ids = [*known, *segment.token_ids[len(known) :]]
-    return replace(segment, token_ids=token_ids, adapter=None, embeddings=embeddings)
+    return replace(
+        segment,
+        token_ids=[*known, *segment.token_ids[len(known) :]],
+        adapter=None,
+        embeddings=[
+            each._replace(start=each.start - 1)
+            for each in segment.embeddings
+            if each.overlaps(segment.start + 1, segment.end + 1)
+        ],
+        grids=[each._replace(start=max(0, each.start - 1)) for each in segment.grids],
+    )
 
 
 def _extended(proposal: Proposal) -> SequenceState:

@@ -1,6 +1,8 @@
 """GLM-5-Next: Kimi Delta Attention in most layers, sparse latent attention with no rotation in the
 rest, and several residual streams."""
 
+from functools import partial
+
 from torch import Tensor
 
 from outsize.kernels.types import Gating
@@ -78,8 +80,19 @@ def build(config: Config, weights: Weights) -> Model:
     if config.get("qk_rope_head_dim"):
         raise invalid("qk_rope_head_dim must be 0")
     residual = _StreamsWithChoice if _carried_columns(config) else Streams
-    config = Config({**config.values, "head_dim": config.count("qk_nope_head_dim")})
-    return build_decoder(config, weights, Variant(rotates=False, residual=residual), _Block)
+    variant = Variant(rotates=False, residual=residual)
+    return build_decoder(_with_head_dim(config), weights, variant, _Block)
+
+
+def build_with_one_stream(config: Config, weights: Weights) -> Model:
+    """As its layer for multi-token prediction is."""
+    mixer, mlp = partial(_mixer, config, weights), partial(_mlp, config, weights)
+    variant = Variant(rotates=False, mixer=mixer, mlp=mlp)
+    return build_decoder(_with_head_dim(config), weights, variant)
+
+
+def _with_head_dim(config: Config) -> Config:
+    return Config({**config.values, "head_dim": config.count("qk_nope_head_dim")})
 
 
 def _indexers(config: Config) -> list[str | None]:
