@@ -32,7 +32,7 @@ CHAT = [
     {"role": "assistant", "content": "I see."},
     asking(THIRD, "Which is it?"),
 ]
-FAMILIES = ["idefics3", "qwen3_5", "gemma3", thorough("gemma4"), thorough("qwen3_5_moe")]
+FAMILIES = ["idefics3", "qwen3_5", "gemma3", *map(thorough, ("gemma4", "qwen3_5_moe", "qwen4_exp"))]
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def test_a_reply_is_that_of_transformers(family, made):
     assert found == pytest.approx(expected.tolist(), abs=2e-4)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*map(thorough, FAMILIES[:2]), *FAMILIES[2:]])
 def test_the_same_bits_in_any_chunks_and_company(family, made):
     folder, _ = made(family)
     chats = [CHAT, [asking(SECOND, "What?")], [asking("A text alone.")], [CHAT[0]]]
@@ -102,6 +102,21 @@ def test_the_same_bits_in_any_chunks_and_company(family, made):
                     engine.scheduler.preempt_last()
             finish(engine)
             assert [bits(each.result) for each in requests] == list(map(bits, expected))
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("miniature")
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
+def test_an_image_in_a_context_that_spills(family, made):
+    opening = partial(LLM, made(family)[0], max_model_len=640)
+    chat, params = [asking("So. " * 80, FIRST, "Why?")], greedy(4, prompt_logprobs=0)
+    with opening() as llm:
+        (expected,) = llm.chat(chat, params)
+    ram, more = smallest_budget(lambda ram: opening(ram=ram)), 1024 * KIB
+    with opening(ram=ram + more, image_memory=more) as llm:
+        (found,) = llm.chat(chat, params)
+        assert llm._engine.runner.store.spilled.written_bytes
+    assert (bits(found), found.prompt_logprobs) == (bits(expected), expected.prompt_logprobs)
 
 
 def test_a_picture_is_encoded_once(made, tmp_path):
@@ -237,6 +252,7 @@ def test_the_forms_of_python_and_of_the_command(made, call, tmp_path):
     assert ran.out.strip() == expected.outputs[0].text.strip()
 
 
+@pytest.mark.thorough
 def test_a_gguf_file_with_its_mmproj_and_a_packed_copy(call, tmp_path, monkeypatch):
     whole = vision.random_vlm("idefics3", text=gguf_files.SHAPE)
     monkeypatch.setattr(tiny, "SPECIAL", [*tiny.SPECIAL, "<image>"])

@@ -1,6 +1,7 @@
 """Images on a simulated accelerator, whose kernels are the CPU's: the bits must be too."""
 
 import re
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from support.vision import picture
 
 import outsize
 from outsize import LLM, OutsizeError
+from outsize.planning import gpu
 from outsize.runtime import image_memory
 from outsize.runtime.vision import Vision
 from outsize.system.sizes import KIB
@@ -34,7 +36,8 @@ def replies(folder, **options):
     return [(x.outputs[0].token_ids, x.outputs[0].cumulative_logprob) for x in results], plan
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", *map(thorough, ("gemma3", "idefics3", "gemma4"))])
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3", "idefics3", "gemma4"])
 def test_the_tower_borrows_the_workspace(family, simulate, tmp_path):
     vision.tiny_vlm(folder := tmp_path / "model", family)
     expected, _ = replies(folder)
@@ -61,12 +64,20 @@ def test_a_small_gpu_needs_memory_set_aside(placement, simulate, rates, tmp_path
     assert plan.streamed or plan.cpu
 
 
+@pytest.mark.thorough
 def test_training(simulate, fixed_rates, tmp_path):
     vision.tiny_vlm(folder := tmp_path / "model", "gemma3")
     rows = [{"messages": [*chat, {"role": "assistant", "content": "So."}]} for chat in CHATS]
     options = {"batch_size": 2, "max_steps": 2}
     expected = tuning.signature(outsize.train(folder, rows, tmp_path / "cpu", **options))
-    device = simulate()
-    found = outsize.train(folder, rows, tmp_path / "gpu", device="cuda", **options)
+    simulate()
+    run = partial(outsize.train, folder, rows, tmp_path / "gpu", device="cuda", **options)
+    with (
+        mock.patch.object(gpu, "too_small", wraps=gpu.too_small) as too_small,
+        pytest.raises(OutsizeError, match="smallest budget"),
+    ):
+        run(vram=1)
+    device = simulate(size=(vram := too_small.call_args.args[1]))
+    found = run(vram=vram)
     assert tuning.signature(found) == expected
     assert device.used == 0

@@ -1,6 +1,7 @@
 """Fine-tuning on rows with images, against `transformers` and PEFT."""
 
 import json
+import re
 from unittest import mock
 
 import datasets
@@ -75,7 +76,7 @@ def with_adapter(model):
     [
         ("gemma3", {}),
         ("qwen3_5", LORA),
-        *(thorough(family, {}) for family in ("idefics3", "qwen3_5", "gemma4")),
+        *(thorough(family, {}) for family in ("idefics3", "qwen3_5", "gemma4", "qwen4_exp")),
         *(thorough(family, LORA) for family in ("idefics3", "gemma3")),
     ],
     ids=lambda value: value if isinstance(value, str) else "lora" if value else "full",
@@ -85,9 +86,12 @@ def test_gradients_and_a_result_that_still_takes_images(family, lora, call, tmp_
     model = with_adapter(model) if lora else model
     (loss := their_loss(model, family)).backward()
     ours = tuning.train_noting_gradients(folder, ROWS, out, **ONE_STEP | lora)
-    theirs = {own_name(name): x.grad for name, x in model.named_parameters() if x.grad is not None}
+    theirs = {
+        own_name(n): 0 * x.data if x.grad is None else x.grad for n, x in model.named_parameters()
+    }
     assert tuning.metrics(out)[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
-    assert len(ours) > 20
+    ours = {name: x for name, x in ours.items() if not re.search(r"\.shard_|\.experts\.\d", name)}
+    assert len(ours) > 20  # Those others are parts of tensors there.
     scale = max(float(theirs[name].abs().max()) for name in ours)
     for name, gradient in ours.items():
         limit = 2e-4 * float(theirs[name].abs().max()) + 1e-6 * scale
@@ -189,6 +193,7 @@ def test_rows_that_are_refused(row, complaint, folder, out):
         outsize.train(folder, [row], out)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("miniature")
 def test_the_same_bits_in_the_smallest_budget_and_each_image_encoded_once(folder, tmp_path):
     options = ONE_STEP | LORA | {"batch_size": 2, "max_steps": 4, "eval_data": ROWS[:1]}

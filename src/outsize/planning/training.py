@@ -58,13 +58,18 @@ STAGING_BUFFERS = 12, 2  # Pinned for the bus: one for each transfer in flight, 
 
 
 def make_training_plan(
-    needs: TrainingNeeds, budget: Budget, vram: int | None, disk: int, rates: Callable[[], Rates]
+    needs: TrainingNeeds,
+    budget: Budget,
+    vram: int | None,
+    disk: int,
+    rates: Callable[[], Rates],
+    reserved: int = 0,
 ) -> TrainingPlan:
     """`rates` is asked for only if something has to give. If no plan fits the `disk`, it gives the
-    one that needs least."""
+    one that needs least. `reserved` is taken from `vram` first."""
     rates = cache(rates)
     if vram is not None:
-        return _plan_beneath(_plan_gpu(needs, vram, rates), needs, budget)
+        return _plan_beneath(_plan_gpu(needs, vram, rates, reserved), needs, budget)
 
     def cost(plan: TrainingPlan) -> tuple[bool, float]:
         if plan.disk > disk:
@@ -75,10 +80,12 @@ def make_training_plan(
     return search.best(cost, partial(planner.too_small, budget))
 
 
-def _plan_gpu(needs: TrainingNeeds, vram: int, rates: Callable[[], Rates]) -> TrainingPlan:
+def _plan_gpu(
+    needs: TrainingNeeds, vram: int, rates: Callable[[], Rates], reserved: int
+) -> TrainingPlan:
     """The GPU above RAM. The optimiser's state never comes to it."""
     fixed = gpu.VRAM_RESERVE_BYTES + 2 * arena.GRANULE + arena.footprint(needs.largest_partition)
-    fixed += arena.footprint(needs.inbox_bytes)
+    fixed += arena.footprint(needs.inbox_bytes) + reserved
     needs = replace(needs, groups=[group for group in needs.groups if group.name != OPTIMISER])
     search = Search(needs, vram, fixed, GPU_PASS_TOKENS, GPU_AMPLE_PASS_TOKENS)
     return search.best(

@@ -27,7 +27,6 @@ from outsize.training.data.dataset import TokenizedDataset
 from outsize.training.data.example import Example
 from outsize.training.step import Progress
 
-WHOLE_TOWER_SHARE = 1 / 8  # A tower that would take more of a budget streams.
 _INDEX_BYTES = 192  # For the place of each image's rows on the drive.
 
 
@@ -44,17 +43,18 @@ class ImageNeeds(NamedTuple):
         vision: Vision,
         sets: Sequence[TokenizedDataset],
         batch: int,
-        ram: int,
-        vram: int | None,
+        spare: int,
+        on_gpu: bool,
     ) -> "ImageNeeds":
+        """A tower that is larger than the `spare` bytes streams."""
         sizes = [each.image_sizes for each in sets]
         largest: list[Tile] = [max((each.tile for each in sizes), key=lambda tile: tile.patches)]
         tower, whole = vision.pass_bytes(largest), vision.tower.pins.total_bytes
-        if whole <= WHOLE_TOWER_SHARE * (vram or ram):
+        if whole <= spare:
             tower += whole - vision.least_weight_bytes
         own = max(each.decoding + min(each.total, batch * each.largest_row) for each in sizes)
         own += in_place.BOUNCE_BYTES + _INDEX_BYTES * sum(each.count for each in sizes)
-        return cls(own, tower, tower) if vram else cls(own + tower, 0, tower)
+        return cls(own, tower, tower) if on_gpu else cls(own + tower, 0, tower)
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from datetime import date
 from typing import Any, Protocol
@@ -139,12 +139,7 @@ class PlannedJob(ABC):
         loader, place = self.loader, nearest_existing(self.folder.path)
         free = loader.profile.free_disk(place) + self.folder.bytes_held() - DISK_MARGIN
         free -= loader.bytes_to_store(place)
-        budget = loader.budget()
-        vram = self.accelerator.vram if self.accelerator else None
-        self.image_needs = images = self._image_needs(budget.ram, vram)
-        budget = replace(budget, reserve=budget.reserve + self.layout.queue_bytes + images.ram)
-        vram = vram and vram - images.vram
-        plan = make_training_plan(self.needs(), budget, vram, free - self.export_bytes, self.rates)
+        plan = self._divide(free - self.export_bytes)
         if self.disk_bytes(plan) > free:
             raise BudgetError(
                 f"This run needs {format_size(self.disk_bytes(plan))} of disk in {place}, and "
@@ -219,7 +214,22 @@ class PlannedJob(ABC):
     def _length_limit(self, context: int) -> int:
         return self.settings.length_limit(context)
 
-    def _image_needs(self, ram: int, vram: int | None) -> ImageNeeds:
+    def _divide(self, disk: int) -> TrainingPlan:
+        """A vision tower stays in memory if it takes little of it, and the run still fits."""
+        budget, vram = self.loader.budget(), self.accelerator.vram if self.accelerator else None
+
+        def beside(images: ImageNeeds) -> TrainingPlan:
+            self.image_needs = images
+            own = replace(budget, reserve=budget.reserve + self.layout.queue_bytes + images.ram)
+            return make_training_plan(self.needs(), own, vram, disk, self.rates, images.vram)
+
+        least, roomy = map(self._image_needs, (0, (vram or budget.ram) // 8))
+        if roomy != least:
+            with suppress(BudgetError):
+                return beside(roomy)
+        return beside(least)
+
+    def _image_needs(self, spare: int) -> ImageNeeds:
         return ImageNeeds()
 
     def _wants_reference(self) -> bool:

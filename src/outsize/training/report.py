@@ -36,6 +36,9 @@ def summary(job: PlannedJob, plan: TrainingPlan) -> list[list[str]]:
         )
     kept = describe_activations(plan, len(job.model.blocks))
     rows.append(["  activations", f"{kept}; up to {plan.policy.pass_tokens:,} tokens a pass"])
+    if (images := job.image_needs).ram:
+        on_gpu = f", and {format_size(images.vram)} more of the GPU" * bool(images.vram)
+        rows.append(["  images", f"{format_size(images.ram)}{on_gpu}"])
     rows.append(["Disk", f"up to {format_size(job.disk_bytes(plan))} in {job.folder.path}"])
     return rows
 
@@ -54,6 +57,7 @@ def preview(job: Job, plan: TrainingPlan) -> str:
         ["SSD writes", f"{format_size(plan.written)} a step, {format_size(written)} in all"],
         ["Time", f"{format_duration(seconds)} a step, {format_duration(steps * seconds)} in all"],
     ]
+    rows[-1][1] += ", besides the encoding of images" * bool(job.vision)
     lines = [table(rows), "", *job.examples()]
     for data in filter(None, [job.data, job.eval_data]):
         if data.drops:

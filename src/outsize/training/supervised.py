@@ -107,10 +107,12 @@ class SupervisedJob(Job):
             lines += ["", self._marked(example)]
         return lines
 
-    def _image_needs(self, ram: int, vram: int | None) -> ImageNeeds:
+    def _image_needs(self, spare: int) -> ImageNeeds:
         if not self.vision:
             return ImageNeeds()
-        return ImageNeeds.of(self.vision, self._sets, self.settings.batch_size, ram, vram)
+        return ImageNeeds.of(
+            self.vision, self._sets, self.settings.batch_size, spare, bool(self.accelerator)
+        )
 
     def _step_sizes(self) -> StepSizes:
         data, sets = self.data, self._sets
