@@ -149,7 +149,8 @@ def _mixer(weights: Weights, layer: int, size: Dimensions, variant: Variant) -> 
 
 def _mlp(config: Config, weights: Weights, name: str) -> Mlp:
     if _is_dense(config):
-        return GatedMlp(weights, name, *map(config.count, ["hidden_size", "intermediate_size"]))
+        hidden, inner = config.count("hidden_size"), config.count("intermediate_size")
+        return GatedMlp(weights, name, hidden, inner)
     return sparse_with_shared(config, weights, name, config.flag("norm_topk_prob", True))
 
 
