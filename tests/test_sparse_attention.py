@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 import torch
 from support import tiny
-from support.driving import edit_json, greedy
+from support.driving import edit_json, greedy, smallest_budget
 from support.marks import thorough
 
 from outsize import LLM, OutsizeError, SamplingParams
@@ -15,6 +15,7 @@ from outsize.formats.layouts import F16
 from outsize.planning.demand import Demand, StepShape
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.options import Options
+from outsize.system.sizes import KIB
 
 PROMPT = random.Random(0).choices(range(tiny.VOCAB_SIZE), k=1270)
 LONG = {"max_position_embeddings": 2048}
@@ -60,6 +61,8 @@ def test_a_step_reads_only_the_spilled_pages_that_transformers_chooses(save):
     [
         thorough("deepseek_v32", {"index_topk": 150}, "f16"),
         thorough("glm_moe_dsa", {"index_topk_pattern": "FSF"}, "q8"),
+        thorough("qwen4_text", {"num_hidden_layers": 2}, "f32"),
+        thorough("deepseek_v4", {"dtype": torch.bfloat16}, "f16"),
     ],
 )
 def test_a_spilled_cache_and_the_prompt_cache_change_no_bit(save, family, config, kv_cache):
@@ -69,8 +72,10 @@ def test_a_spilled_cache_and_the_prompt_cache_change_no_bit(save, family, config
     with opened(folder, kv_cache=kv_cache, speculation="off") as engine:
         expected = answers(engine, prompts, params)
         assert engine.runner.plan.spill is None
+    options = {"kv_cache": kv_cache, "max_model_len": 2048, "prompt_cache": True}
+    tight = smallest_budget(lambda ram: LLM(folder, ram=ram, **options)) + 100 * KIB
     for restarted in False, True:
-        with opened(folder, kv_cache=kv_cache, ram="1000KiB", prompt_cache=True) as engine:
+        with opened(folder, ram=tight, **options) as engine:
             assert answers(engine, prompts, params) == expected
             assert engine.runner.store.spilled.read_bytes > 0
             assert (engine.scheduler.cache.prompt_tokens["disk"] > 1000) == restarted

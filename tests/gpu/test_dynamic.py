@@ -22,6 +22,7 @@ from outsize.ops import hybrid
 from outsize.ops.eager import EagerOps
 from outsize.ops.experts_in_ram import Costs, share_of_cpu
 from outsize.ops.paged_attention import attention
+from outsize.ops.sparse import sparse_attention
 from outsize.runtime import loading
 from outsize.runtime.options import Options
 from outsize.system.sizes import KIB
@@ -44,7 +45,7 @@ def before_the_cpu_attends(monkeypatch, action):
     """A GPU's operations override `dispatch`, so only the host's come here."""
 
     def dispatching(ops, op, *arguments):
-        if op is attention and not ops.is_dry:
+        if op in (attention, sparse_attention) and not ops.is_dry:
             action()
         return dispatch(ops, op, *arguments)
 
@@ -59,6 +60,7 @@ def before_the_cpu_attends(monkeypatch, action):
         thorough("qwen3", 40, False),
         ("gpt_oss", 40, False),
         thorough("qwen3_5_text", 40, False),
+        thorough("qwen4_text", 40, False),
     ],
 )
 def test_sequences_and_experts_move_to_the_cpu(

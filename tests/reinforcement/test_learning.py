@@ -43,6 +43,7 @@ def stopping_often(save, family, **config):
         ("mistral", None),
         ("gpt_oss", 4),
         thorough("deepseek_v3", None),
+        thorough("deepseek_v4", None),
         thorough("qwen3_5_text", None),
     ],
 )
