@@ -1,12 +1,14 @@
 """Families with sparse attention, where their caches differ from others'."""
 
 import random
+from collections import Counter
 from contextlib import closing
 
 import pytest
 import torch
 from support import tiny
 from support.driving import edit_json, greedy, smallest_budget
+from support.jumbling import alone, jumbled, random_requests, repetitive
 from support.marks import thorough
 
 from outsize import LLM, OutsizeError, SamplingParams
@@ -79,6 +81,23 @@ def test_a_spilled_cache_and_the_prompt_cache_change_no_bit(save, family, config
             assert answers(engine, prompts, params) == expected
             assert engine.runner.store.spilled.read_bytes > 0
             assert (engine.scheduler.cache.prompt_tokens["disk"] > 1000) == restarted
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("miniature", "eager")
+@pytest.mark.parametrize("family", ["deepseek_v4", "glm5_next_text"])
+def test_groups_and_windows_outlast_chunks_snapshots_and_rejected_drafts(family, save):
+    folder = save(tiny.random_model(family, dtype=torch.bfloat16))
+    rng, options, seen = random.Random(0), {"max_model_len": 640, "kv_cache": "q8"}, Counter()
+    requests = random_requests(rng)
+    expected = [alone(folder, options, *each) for each in (*requests, *map(repetitive, (0, 0.9)))]
+    tight = smallest_budget(lambda ram: LLM(folder, ram=ram, **options)) + 80 * KIB
+    draft = save(tiny.random_model(num_hidden_layers=1))
+    for varied in {"draft": draft, "threads": 3}, {"ram": tight, "threads": 2}:
+        with opened(folder, prompt_cache=True, **varied, **options) as engine:
+            assert jumbled(engine, requests, rng, seen) == expected
+            seen += engine.speculator.draft_tokens
+    assert all(seen[event] for event in ("batched", "cached", "accepted", "rejected"))
 
 
 def test_the_planner_counts_every_key_of_the_indexer_and_only_the_chosen_latents(save):

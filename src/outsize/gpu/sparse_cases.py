@@ -99,7 +99,7 @@ def _bias(shape: PoolShape, given: CaseInputs) -> int:
 
 
 def _rope_pairs(kernels: Kernels, given: CaseInputs) -> Tensor:
-    x, out = given.normal(2, 2, 3 * 47)
+    x, out = given.normal(2, 3 * 47), given.normal(2, 3 * 47)
     kernels.rope_pairs(x, given.normal(2, 12), 47, 33, -1, out)
     return out
 

@@ -45,7 +45,7 @@ def _index_flops(q: Tensor, *others: Any) -> dict[KVCache, int]:
 
 def _attention_flops(q: Tensor, *others: Any) -> dict[KVCache, int]:
     layer: SparseHeads = others[3]
-    seen = filter(None, [layer.cache, layer.window and _as_cache(layer)])
+    seen = filter(None, [layer.cache, _as_cache(layer) if layer.window else None])
     return {x: 2 * q.shape[1] // x.head_dim * (x.head_dim + x.value_dim) for x in seen}
 
 

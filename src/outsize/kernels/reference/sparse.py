@@ -249,5 +249,5 @@ def _encoded(x: Tensor, format: Format) -> Tensor:
 def _decoded(held: Tensor, format: Format) -> Tensor:
     if format.dtype and not format.rotated:
         return held.view(format.dtype).float()
-    groups = held.unflatten(-1, (-1, 4 + GROUP_COLUMNS))
+    groups = held.view(*held.shape[:-1], -1, 4 + GROUP_COLUMNS)
     return (groups[..., 4:].view(torch.int8) * groups[..., :4].view(torch.float32)).flatten(-2)
