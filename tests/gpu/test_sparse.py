@@ -36,11 +36,11 @@ def test_spilled_runs_give_the_bits_of_one_call(monkeypatch):
 
 @pytest.mark.thorough
 def test_a_model_s_kernels_are_checked_and_its_steps_are_replayed(save, simulate, caplog):
-    folder, options = save(tiny.random_model("deepseek_v4")), {"max_model_len": 64}
+    folder = save(tiny.random_model("deepseek_v4", dtype=torch.bfloat16))
     prompts, params = [ids([*range(9, 9 + n)]) for n in (3, 37)], greedy(12, logprobs=1)
 
     def replies(**more):
-        with LLM(folder, **options, **more) as llm:
+        with LLM(folder, max_model_len=64, **more) as llm:
             return [result.outputs for result in llm.generate(prompts, params)]
 
     expected, device = replies(), simulate(checked=True)
