@@ -89,6 +89,7 @@ def both_ways(verb, given, out, options, **variables):
     [
         (3, "queued", "qwen3_moe", {"tie_word_embeddings": True}, {}),
         thorough(3, "blocking", "llama", {"tie_word_embeddings": True}, {}),
+        thorough(2, "queued", "inkling2_loop_text", {}, {}),
         thorough(2, "blocking", "qwen3", {}, {"lora_rank": 4}),
     ],
     ids=str,
