@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from outsize.ops.autograd import Backward, SavedTensor
     from outsize.ops.eager import EagerOps
     from outsize.ops.interface import Ops
+    from outsize.ops.tensor_parallel import Held, TensorParallelOps
 
 
 @operation()
@@ -77,7 +78,7 @@ def _(ctx: Backward, gradient: Tensor, x: SavedTensor, width: int) -> list[Tenso
     return [ctx.ops.columns(gradient, 0, x.shape[1])]
 
 
-@composite(sharded=lambda parallel, *arguments: parallel.replicated(replace_columns, *arguments))
+@composite()
 def replace_columns(ops: Ops, residual: Tensor, start: int, x: Tensor, /) -> Tensor:
     """A `residual` that is not used again, with `x` in place of its columns from `start` on."""
     end, width = start + x.shape[1], residual.shape[1]
@@ -91,6 +92,11 @@ def _(ops: EagerOps, residual: Tensor, start: int, x: Tensor) -> Tensor:
     ops.prepared.pop(residual.data_ptr(), None)
     ops.copy_columns(residual, start, x, 0, x.shape[1])
     return residual
+
+
+@replace_columns.register_sharded
+def _(parallel: TensorParallelOps, residual: Held, start: int, x: Held) -> Tensor:
+    return parallel.replicated(replace_columns, residual, start, x)
 
 
 @operation(differentiable=False)

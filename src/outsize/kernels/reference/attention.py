@@ -121,7 +121,7 @@ def _mask(
     column = distance.where(distance >= 0, extent := relative.shape[2]).clamp(max=extent)
     columns = column[:, None].expand(-1, relative.shape[1], -1).long()
     mask = mask + functional.pad(relative, (0, 1)).gather(2, columns)
-    return mask.unflatten(1, (cache.kv_heads, -1))
+    return mask.view(len(own), cache.kv_heads, -1, len(seen))
 
 
 def _merge(
