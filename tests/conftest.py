@@ -2,11 +2,17 @@ import functools
 import gc
 import io
 import itertools
+import os
 import signal
 import sys
 from types import SimpleNamespace
 
 import pytest
+import torch
+
+if not torch.cuda.is_available():  # Before `transformers` imports Triton.
+    os.environ["TRITON_INTERPRET"] = "1"
+
 from support import scaling, tiny
 
 from outsize import _native

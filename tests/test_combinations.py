@@ -197,10 +197,10 @@ def run(drawn, folder, options):
     return found, seen
 
 
-def chosen(family, placement, parallel, weights="original"):
-    """For a recurrent family that no seed draws."""
+def chosen(family, placement, parallel, weights="original", cache="recurrent", **others):
+    """For a family that no seed draws."""
     usual = "f16", True, False, placement, "lookup", True, True, parallel
-    drawn = Combination("recurrent", family, weights, *usual)
+    drawn = Combination(cache, family, weights, *usual)._replace(**others)
     return pytest.param(drawn, marks=pytest.mark.thorough, id=f"{family}-{placement}-{parallel}")
 
 
@@ -210,6 +210,18 @@ CHOSEN = [
     chosen("nemotron_h", "hybrid", None, "q8"),
     chosen("nemotron_h", None, "pipeline"),
     chosen("kimi_linear", "dynamic", "pipeline"),
+    chosen("deepseek_v4", "gpu", "expert", adapter=False),
+    chosen("deepseek_v4", "hybrid", None, "q8", adapter=False),
+    chosen("deepseek_v4", None, "pipeline", adapter=False, kv_cache="q8"),
+    chosen("deepseek_v4", None, "tensor", adapter=False, speculation="other model"),
+    chosen("glm5_next_text", "dynamic", None),
+    chosen("glm5_next_text", None, "expert", speculation="own q4"),
+    chosen("glm5_next_text", "gpu", "tensor", "q4"),
+    chosen("glm_moe_dsa", "gpu", "pipeline", cache="latent", spills=True),
+    chosen("deepseek_v32", None, "expert", cache="latent", spills=True, kv_cache="q8"),
+    chosen("qwen4_exp_text", None, "expert", "q4"),
+    chosen("qwen4_moe_text", "dynamic", "pipeline"),
+    chosen("minimax_m2", "hybrid", None, cache="full"),
 ]
 
 

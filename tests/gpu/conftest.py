@@ -1,7 +1,4 @@
-import os
-
 import pytest
-import torch
 from support.simulator import TOLERANCES, Simulator
 
 from outsize.gpu import cuda, trust
@@ -9,9 +6,6 @@ from outsize.planning import gpu
 from outsize.planning.probe import BusRate, ComputeRates, DriveRate
 from outsize.planning.profile import HardwareProfile
 from outsize.runtime import accelerator, model_planner
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture

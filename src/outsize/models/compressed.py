@@ -84,8 +84,6 @@ class CompressedAttention:
         self.dim = dim = config.count("head_dim", limit=MAX_HEAD_DIM)
         low, self.epsilon = config.count("q_lora_rank"), config.number("rms_norm_eps")
         groups, rank = config.count("o_groups"), config.count("o_lora_rank")
-        if kind not in KINDS:
-            raise invalid(f"layer_types must name one of {', '.join(KINDS)} for each layer")
         if heads * dim % groups or rank % PANEL_ROWS:
             raise invalid(
                 f"o_groups must divide the heads' columns, and {PANEL_ROWS} must divide o_lora_rank"

@@ -82,12 +82,19 @@ def layer_count(config: Config) -> int:
     return config.count("num_hidden_layers", limit=4096)
 
 
+def layer_choices(config: Config, key: str, *known: str) -> list[str]:
+    """A list that has one of the `known` names for each layer, and may go on for draft layers."""
+    kinds, count = config.get(key), layer_count(config)
+    if not isinstance(kinds, list) or len(kinds) < count or any(x not in known for x in kinds):
+        raise invalid(f"{key} must name {' or '.join(known)} for each layer")
+    return kinds[:count]
+
+
 def layer_kinds(config: Config, other: str) -> list[str]:
     """Its `layer_types`, each of which is full attention or the `other`."""
-    kinds = config.get("layer_types", ["full_attention"] * layer_count(config))
-    if len(kinds) != layer_count(config) or set(kinds) - {"full_attention", other}:
-        raise invalid(f"layer_types must name full_attention or {other} for each layer")
-    return list(kinds)
+    if config.get("layer_types") is None:
+        return ["full_attention"] * layer_count(config)
+    return layer_choices(config, "layer_types", "full_attention", other)
 
 
 def declared_windows(config: Config) -> list[int | None]:

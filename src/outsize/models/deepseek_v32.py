@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from outsize.models.config import Config, invalid
-from outsize.models.decoder import build_decoder, layer_count
+from outsize.models.config import Config
+from outsize.models.decoder import build_decoder, layer_choices
 from outsize.models.deepseek_v3 import grouped_mlps
 from outsize.models.indexed_latent import IndexedLatentAttention, TokenIndexer
 from outsize.models.model import Mlp, Model, Weights
@@ -15,20 +15,12 @@ def build(config: Config, weights: Weights) -> Model:
         name = f"model.layers.{layer}.self_attn"
         return IndexedLatentAttention(config, weights, name, TokenIndexer)
 
-    listed(config, "layer_types", "indexed_attention")
+    layer_choices(config, "layer_types", "indexed_attention")
     return build_decoder(config, weights, Variant(mixer=mixer, mlp=listed_mlps(config, weights)))
 
 
 def listed_mlps(config: Config, weights: Weights) -> Callable[[int], Mlp | None]:
     """V3's experts, in the layers that `mlp_layer_types` names."""
-    kinds = listed(config, "mlp_layer_types", "dense", "sparse")
+    kinds = layer_choices(config, "mlp_layer_types", "dense", "sparse")
     sparse = grouped_mlps(Config({**config.values, "first_k_dense_replace": 0}), weights)
     return lambda layer: sparse(layer) if kinds[layer] == "sparse" else None
-
-
-def listed(config: Config, key: str, *known: str) -> list[str]:
-    """A list that has one of the `known` names for each layer, and may go on for draft layers."""
-    kinds, count = config.get(key), layer_count(config)
-    if not isinstance(kinds, list) or len(kinds) < count or any(x not in known for x in kinds):
-        raise invalid(f"{key} must name {' or '.join(known)} for each layer")
-    return kinds[:count]

@@ -4,10 +4,9 @@ follow from the token alone."""
 from torch import Tensor
 
 from outsize.kernels.types import Gating
-from outsize.models.compressed import CompressedAttention
+from outsize.models.compressed import KINDS, CompressedAttention
 from outsize.models.config import Config
-from outsize.models.decoder import GatedMlp, build_decoder
-from outsize.models.deepseek_v32 import listed
+from outsize.models.decoder import GatedMlp, build_decoder, layer_choices
 from outsize.models.hyper_connections import HyperConnection, Streams, StreamWeights
 from outsize.models.model import Model, Weights
 from outsize.models.sparse import build_sparse, route_by_scores
@@ -15,15 +14,13 @@ from outsize.models.variant import Dimensions, Variant
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
 
-_ATTENTION = "sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"
-
 
 class _Block:
     """It is not `Halved`, since its router may need the tokens."""
 
     def __init__(self, weights: Weights, layer: int, size: Dimensions, variant: Variant) -> None:
         config, name = size.config, f"model.layers.{layer}"
-        kind = listed(config, "layer_types", *_ATTENTION)[layer]
+        kind = layer_choices(config, "layer_types", *KINDS)[layer]
         self.before_mixer = HyperConnection(config, weights, f"{name}.attn_hc")
         self.mixer_norm = size.norm(weights, f"{name}.input_layernorm")
         self.mixer = CompressedAttention(config, weights, f"{name}.self_attn", kind)
@@ -31,7 +28,7 @@ class _Block:
         self.before_mlp = HyperConnection(config, weights, f"{name}.ffn_hc")
         self.mlp_norm = size.norm(weights, f"{name}.post_attention_layernorm")
 
-        hashed = listed(config, "mlp_layer_types", "hash_moe", "moe")[layer] == "hash_moe"
+        hashed = layer_choices(config, "mlp_layer_types", "hash_moe", "moe")[layer] == "hash_moe"
         name, inner = f"{name}.mlp", "moe_intermediate_size"
         self.moe = moe = build_sparse(
             config, weights, name, inner=inner, predictable=not hashed

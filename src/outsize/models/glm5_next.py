@@ -7,14 +7,13 @@ from torch import Tensor
 
 from outsize.kernels.types import Gating
 from outsize.models.config import Config, invalid
-from outsize.models.decoder import GatedMlp, build_decoder
+from outsize.models.decoder import GatedMlp, build_decoder, layer_choices
 from outsize.models.deepseek_v3 import with_shared_experts
-from outsize.models.deepseek_v32 import listed
 from outsize.models.hyper_connections import HyperConnection, Streams
 from outsize.models.indexed_latent import IndexedLatentAttention, PooledIndexer, choice_columns
 from outsize.models.model import Mixer, Mlp, Model, Weights
 from outsize.models.recurrent import KimiDeltaAttention
-from outsize.models.variant import Dimensions, Variant
+from outsize.models.variant import Carrying, Dimensions, Residual, Variant
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
 
@@ -59,27 +58,16 @@ class _Block:
         return streams, chosen
 
 
-class _StreamsWithChoice(Streams):
-    def __init__(self, weights: Weights, size: Dimensions) -> None:
-        super().__init__(weights, size)
-        self._carried = _carried_columns(size.config)
-        self.width += self._carried
-
-    def expand(self, ops: Ops, embedded: Tensor, batch: Batch) -> Tensor:
-        """A layer chooses before any shares, so any values will do for the room."""
-        room = ops.repeat(ops.detach(ops.columns(embedded, 0, 1)), self._carried, 1)
-        return ops.join(super().expand(ops, embedded, batch), room, 1)
-
-    def collapse(self, ops: Ops, hidden: Tensor) -> Tensor:
-        return super().collapse(ops, ops.columns(hidden, 0, self.width - self._carried))
-
-
 def build(config: Config, weights: Weights) -> Model:
     if next(filter(None, _indexers(config)), None) == "shared":
         raise invalid("indexer_types must give the first indexed layer a full indexer")
     if config.get("qk_rope_head_dim"):
         raise invalid("qk_rope_head_dim must be 0")
-    residual = _StreamsWithChoice if _carried_columns(config) else Streams
+
+    def residual(weights: Weights, size: Dimensions) -> Residual:
+        streams, carried = Streams(weights, size), _carried_columns(config)
+        return Carrying(streams, carried) if carried else streams
+
     variant = Variant(rotates=False, residual=residual)
     return build_decoder(_with_head_dim(config), weights, variant, _Block)
 
@@ -97,8 +85,8 @@ def _with_head_dim(config: Config) -> Config:
 
 def _indexers(config: Config) -> list[str | None]:
     """Each layer's kind of indexer, or None if it is recurrent."""
-    kinds = listed(config, "layer_types", "linear_attention", "indexed_attention")
-    indexers = listed(config, "indexer_types", "full", "shared")
+    kinds = layer_choices(config, "layer_types", "linear_attention", "indexed_attention")
+    indexers = layer_choices(config, "indexer_types", "full", "shared")
     return [y if x == "indexed_attention" else None for x, y in zip(kinds, indexers, strict=True)]
 
 
@@ -126,7 +114,7 @@ def _mlp(config: Config, weights: Weights, layer: int) -> Mlp:
         f"model.layers.{layer}.mlp",
         Gating("clamped_glu", (config.number("swiglu_limit"),)),
     )
-    if listed(config, "mlp_layer_types", "dense", "sparse")[layer] == "sparse":
+    if layer_choices(config, "mlp_layer_types", "dense", "sparse")[layer] == "sparse":
         return with_shared_experts(config, weights, name, gating)
     sizes = config.count("hidden_size"), config.count("intermediate_size")
     return GatedMlp(weights, name, *sizes, gating=gating)

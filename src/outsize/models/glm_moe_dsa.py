@@ -5,33 +5,17 @@ from functools import partial
 from torch import Tensor
 
 from outsize.models.config import Config, invalid
-from outsize.models.decoder import DecoderBlock, build_decoder
-from outsize.models.deepseek_v32 import listed, listed_mlps
+from outsize.models.decoder import DecoderBlock, build_decoder, layer_choices
+from outsize.models.deepseek_v32 import listed_mlps
 from outsize.models.indexed_latent import IndexedLatentAttention, TokenIndexer, choice_columns
 from outsize.models.model import Model, Weights
-from outsize.models.variant import Dimensions, Residual, Variant
+from outsize.models.variant import Carrying, Dimensions, Residual, Variant
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
 
 
-class _WithChoice(Residual):
-    """Each token's hidden state, and then the positions that were last chosen for it."""
-
-    def __init__(self, weights: Weights, size: Dimensions) -> None:
-        super().__init__(weights, size)
-        self.hidden, self.width = size.hidden, size.hidden + choice_columns(size.config)
-
-    def expand(self, ops: Ops, embedded: Tensor, batch: Batch) -> Tensor:
-        """The first layer chooses, so any values will do for the room."""
-        room = ops.repeat(ops.detach(ops.columns(embedded, 0, 1)), self.width - self.hidden, 1)
-        return ops.join(embedded, room, 1)
-
-    def collapse(self, ops: Ops, hidden: Tensor) -> Tensor:
-        return super().collapse(ops, ops.columns(hidden, 0, self.hidden))
-
-
 class _SharingBlock(DecoderBlock):
-    """A block whose rows are those of `_WithChoice`."""
+    """Its rows are each token's hidden state, and then the positions last chosen for it."""
 
     mixer: IndexedLatentAttention
 
@@ -50,8 +34,8 @@ class _SharingBlock(DecoderBlock):
 
 
 def build(config: Config, weights: Weights) -> Model:
-    listed(config, "layer_types", "indexed_attention")
-    kinds = listed(config, "indexer_types", "full", "shared")
+    layer_choices(config, "layer_types", "indexed_attention")
+    kinds = layer_choices(config, "indexer_types", "full", "shared")
     if kinds[0] == "shared":
         raise invalid("indexer_types must begin with a full indexer")
     if not config.flag("indexer_rope_interleave", True):
@@ -64,5 +48,9 @@ def build(config: Config, weights: Weights) -> Model:
     mlp = listed_mlps(config, weights)
     if "shared" not in kinds:
         return build_decoder(config, weights, Variant(mixer=mixer, mlp=mlp))
-    variant = Variant(mixer=mixer, mlp=mlp, residual=_WithChoice)
+
+    def residual(weights: Weights, size: Dimensions) -> Residual:
+        return Carrying(Residual(weights, size), choice_columns(config))
+
+    variant = Variant(mixer=mixer, mlp=mlp, residual=residual)
     return build_decoder(config, weights, variant, _SharingBlock)

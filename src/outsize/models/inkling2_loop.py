@@ -10,7 +10,7 @@ from torch import Tensor
 
 from outsize.memory.kv import KVCache
 from outsize.models.config import Config, invalid
-from outsize.models.decoder import assemble_decoder, layer_count
+from outsize.models.decoder import assemble_decoder, layer_choices
 from outsize.models.inkling_layer import InklingLayer, residual_queries
 from outsize.models.model import Block, Model, Weights
 from outsize.models.variant import Dimensions, Residual, Variant
@@ -65,9 +65,7 @@ class _Pass:
 
 
 def build(config: Config, weights: Weights) -> Model:
-    count, kinds = layer_count(config), config.get("layer_types", [])
-    if len(kinds) != count or set(kinds) - {"hybrid", "hybrid_sliding"}:
-        raise invalid("layer_types must name hybrid or hybrid_sliding for each layer")
+    count = len(kinds := layer_choices(config, "layer_types", "hybrid", "hybrid_sliding"))
     loop = range(*(config.count(f"loop_layer_index_{x}", limit=count) for x in ("start", "end")))
     passes = config.count("loop_num_passes", limit=MAX_PASSES)
     span = config.count("n_layers_per_attn_res_block")

@@ -1,7 +1,7 @@
 """Kimi Linear: Kimi Delta Attention, latent attention with no rotation, and DeepSeek's experts."""
 
 from outsize.models.config import Config, invalid
-from outsize.models.decoder import build_decoder, layer_count, layer_kinds
+from outsize.models.decoder import build_decoder, layer_choices, layer_kinds
 from outsize.models.deepseek_v3 import grouped_mlps
 from outsize.models.latent import LatentAttention
 from outsize.models.model import Mixer, Mlp, Model, Weights
@@ -37,9 +37,8 @@ def build(config: Config, weights: Weights) -> Model:
             raise invalid(f"{key} is {options.get(key)!r}, which is not supported")
     usual = {key: config.get(own) for key, own in _KEYS.items()}
     config = Config({**config.values, **usual, "first_k_dense_replace": 0})
-    kinds, mlps = layer_kinds(config, "linear_attention"), config.get("mlp_layer_types")
-    if len(mlps) != layer_count(config) or set(mlps) - {"dense", "sparse"}:
-        raise invalid("mlp_layer_types must name dense or sparse for each layer")
+    kinds = layer_kinds(config, "linear_attention")
+    mlps = layer_choices(config, "mlp_layer_types", "dense", "sparse")
     sparse = grouped_mlps(config, weights)
 
     def mixer(layer: int) -> Mixer:

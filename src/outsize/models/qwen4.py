@@ -9,7 +9,7 @@ from torch import Tensor
 
 from outsize.models.config import Config, invalid
 from outsize.models.convolution import build_convolution
-from outsize.models.decoder import GatedMlp, build_decoder, layer_count
+from outsize.models.decoder import GatedMlp, build_decoder, layer_choices
 from outsize.models.indexed import IndexedAttention
 from outsize.models.model import Mixer, Mlp, Model, Weights
 from outsize.models.ngrams import build_ngram_table
@@ -18,8 +18,6 @@ from outsize.models.recurrent import DeltaNet
 from outsize.models.variant import Dimensions, Residual, Variant
 from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
-
-_KINDS = "linear_attention", "indexed_attention"
 
 
 class _StreamNorm:
@@ -128,9 +126,7 @@ class _Block:
 
 
 def build(config: Config, weights: Weights) -> Model:
-    kinds, count = config.get("layer_types"), layer_count(config)
-    if len(kinds) != count or any(kind not in _KINDS for kind in kinds):
-        raise invalid(f"layer_types must name {' or '.join(_KINDS)} for each layer")
+    count = len(layer_choices(config, "layer_types", "linear_attention", "indexed_attention"))
     numbers = [] if _is_dense(config) else config.get("ple_layer_ids", [])  # They count from 1.
     if any(type(n) is not int or not 1 <= n <= count for n in numbers):
         raise invalid(f"ple_layer_ids must be from 1 to {count}")

@@ -31,6 +31,19 @@ class Residual:
         return ops.rms_norm(hidden, self.norm)
 
 
+class Carrying(Residual):
+    """Another kind, and after it some columns that begin as zeros, for blocks to hand things on."""
+
+    def __init__(self, inner: Residual, columns: int) -> None:
+        self._inner, self.width = inner, inner.width + columns
+
+    def expand(self, ops: Ops, embedded: Tensor, batch: Batch) -> Tensor:
+        return ops.pad_columns(self._inner.expand(ops, embedded, batch), self.width)
+
+    def collapse(self, ops: Ops, hidden: Tensor) -> Tensor:
+        return self._inner.collapse(ops, ops.columns(hidden, 0, self._inner.width))
+
+
 @dataclass(frozen=True)
 class Variant:
     """A family's departures from the plain decoder."""

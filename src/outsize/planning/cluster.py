@@ -146,7 +146,8 @@ class Cluster:
         gathers, floats = len(model.moe_layers), len(model.moe_layers) * top_k * model.hidden_size
         gathers *= _DISPATCH_MEETINGS
         if mode == "tensor":
-            closing = [x.weight for t in self.traces for x in t.layers if x.weight not in t.by_head]
+            by_head = {w for t in self.traces for own in t.by_head.values() for w in own}
+            closing = [x.weight for t in self.traces for x in t.layers if x.weight not in by_head]
             closing = [weight for weight in closing if weight.shape[0] == model.hidden_size]
             gathers += 2 * len(closing)
             floats += sum(sum(weight.shape) for weight in closing)
