@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from support import vision
 from support.bench import ISAS
 from support.driving import edit_json
+from support.marks import thorough
 from support.vision import encode, model_inputs, open_tower, picture, their_rows
 from transformers import AutoConfig, AutoModel
 from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
@@ -28,19 +29,16 @@ from outsize.runtime.packed_model import PackedModel
 
 KINDS = "idefics3", "qwen3_5", "gemma3", "gemma4"
 SIZES = [(67, 41), (20, 150), (9, 9), (300, 2), (64, 64), (31, 33)]
+STILL = {"temporal_patch_size": 1}
 VARIANTS = [
     *((family, {}, {}) for family in KINDS),
-    ("smolvlm", {"hidden_act": "gelu"}, {"do_image_splitting": False, "resample": 3}),
-    ("idefics3", {"image_size": 27}, {"max_image_size": {"longest_edge": 27}}),
-    ("qwen3_5_moe", {"rope_parameters": {"rope_theta": 30.0}}, {"do_normalize": False}),
-    (
-        "qwen4",
-        {"spatial_merge_size": 3, "temporal_patch_size": 1},
-        {"merge_size": 3, "temporal_patch_size": 1},
-    ),
-    ("qwen4_moe", {}, {"size": {"shortest_edge": 1000, "longest_edge": 1000}}),
-    ("qwen4_exp", {}, {}),
     ("gemma4", {"use_clipped_linears": True, "standardize": True, "num_key_value_heads": 2}, {}),
+    ("smolvlm", {"hidden_act": "gelu"}, {"do_image_splitting": False, "resample": 3}),
+    thorough("idefics3", {"image_size": 27}, {"max_image_size": {"longest_edge": 27}}),
+    thorough("qwen3_5_moe", {"rope_parameters": {"rope_theta": 30.0}}, {"do_normalize": False}),
+    thorough("qwen4", STILL | {"spatial_merge_size": 3}, STILL | {"merge_size": 3}),
+    thorough("qwen4_moe", {}, {"size": {"shortest_edge": 1000, "longest_edge": 1000}}),
+    thorough("qwen4_exp", {}, {}),
 ]
 
 
@@ -169,6 +167,14 @@ def test_gemma_3_under_each_releases_names(made, tmp_path, prefix):
         path,
     )
     assert torch.equal(encode(open_tower(folder, tmp_path), picture(9, 9)), expected)
+
+
+@pytest.mark.parametrize("setting", [None, "vision"])
+def test_gemma_4_says_whether_an_images_tokens_see_ahead(made, tmp_path, setting):
+    model, folder = made("gemma4")
+    text = model.config.text_config.to_dict() | {"use_bidirectional_attention": setting}
+    edit_json(folder / "config.json", text_config=text)
+    assert build_processor(open_tower(folder, tmp_path).config).bidirectional == bool(setting)
 
 
 def test_settings_within_the_processors_file(made, tmp_path):

@@ -121,6 +121,8 @@ def random_vlm(family, vision=None, text=None, seed=0):
     own |= {"depth": 2, "num_heads": 2} if kind == "qwen" else {}
     name = "llama" if kind == "idefics3" else f"{family}_text"
     text = {"vocab_size": VOCAB_SIZE} | (text or {})
+    if kind == "qwen":  # Each of the three axes must turn its columns enough to matter.
+        text = {"rope_parameters": {"rope_theta": 50.0, "partial_rotary_factor": 0.5}} | text
     if family == "gemma4":
         text = {"vocab_size_per_layer_input": VOCAB_SIZE} | text
     language = tiny.random_model(name, seed, **text)
