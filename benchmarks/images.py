@@ -2,12 +2,13 @@
 
 The photographs are those that scikit-image ships. Each side is timed from a decoded picture to the
 end of its greedy reply, and the two take turns. The peer has a process of its own, and is timed at
-whichever of its settings is fastest in a trial. The replies to match are those that it gives in
+whichever of its settings is fastest on the first. The replies to match are those that it gives in
 fp32. Then a second question is asked about each picture, which must not be encoded again.
 """
 
 import io
 import multiprocessing
+import os
 import subprocess
 import sys
 import time
@@ -30,6 +31,9 @@ PICTURES = (
     "text.png", "page.png", "chelsea.png", "coffee.png", "rocket.jpg", "motorcycle_left.png",
     "coins.png", "hubble_deep_field.jpg", "astronaut.png", "camera.png",
 )  # fmt: skip
+
+# The peer's process keeps its freed memory, or it would fault in every large tensor anew.
+KEPT_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 34)}
 
 
 class Settings(NamedTuple):
@@ -85,24 +89,15 @@ def _peer(folder: Path, settings: Settings) -> tuple[Any, Any]:
     return model, AutoProcessor.from_pretrained(folder)
 
 
-def theirs(
-    folder: Path, settings: Settings, picture: Image.Image, tokens: int, whole: bool = False
-) -> Reply:
-    """A picture that is left `whole` is one tile."""
+def theirs(folder: Path, settings: Settings, picture: Image.Image, tokens: int) -> Reply:
     model, processor = _peer(folder, settings)
     started = time.perf_counter()
     text = processor.apply_chat_template(asking(picture, FIRST), add_generation_prompt=True)
-    options = {"do_image_splitting": False} if whole else {}
-    inputs = processor(text=text, images=[picture], return_tensors="pt", **options)
+    inputs = processor(text=text, images=[picture], return_tensors="pt")
     with torch.inference_mode():
         (out,) = model.generate(**inputs, max_new_tokens=tokens, do_sample=False).tolist()
     length = inputs["input_ids"].shape[1]
     return Reply(out[:length], out[length:], time.perf_counter() - started)
-
-
-def trial(folder: Path, settings: Settings, picture: Image.Image) -> float:
-    """The second run is warm. A tile and a few tokens are in about the real proportion."""
-    return min(theirs(folder, settings, picture, 4, whole=True).seconds for _ in range(2))
 
 
 def ours(llm: LLM, messages: list[dict[str, Any]], tokens: int) -> Reply:
@@ -130,13 +125,17 @@ def main() -> None:
     arguments = parser.parse_args()
     setting.print_machine()
     folder, every = setting.checkpoint(arguments.model), pictures(arguments.work)
+    os.environ.update(KEPT_HEAP)
     same, again, totals = 0, 0, [0.0, 0.0]
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as peer,
         LLM(arguments.model, device="cpu", kv_cache=arguments.kv_cache) as llm,
     ):
-        trials = {x: peer.submit(trial, folder, x, every[0]).result() for x in peer_settings()}
-        print("The peer's trial:", ", ".join(f"{x} {time:.1f} s" for x, time in trials.items()))
+        trials = {
+            each: peer.submit(theirs, folder, each, every[0], arguments.tokens).result().seconds
+            for each in reversed(peer_settings())  # The likeliest comes last, when all is warm.
+        }
+        print("The peer's trial:", ", ".join(f"{x} {took:.1f} s" for x, took in trials.items()))
         best, encoder = min(trials, key=trials.__getitem__), llm._engine.images
         assert encoder
         for name, picture in zip(PICTURES[: arguments.count], every, strict=False):
