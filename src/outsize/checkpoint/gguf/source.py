@@ -14,6 +14,7 @@ from outsize.checkpoint.gguf.names import locate
 from outsize.checkpoint.gguf.part import GgufPart, packed_format
 from outsize.checkpoint.gguf.scaled import ScaledGgufPart, scale_name, scaled_format
 from outsize.checkpoint.gguf.vocabulary import tokenizer_files
+from outsize.checkpoint.part import TensorSlice
 from outsize.checkpoint.records import digest
 from outsize.checkpoint.safetensors_file import StoredTensor
 from outsize.checkpoint.source import Source
@@ -70,12 +71,14 @@ class GgufSource(Source):
             return None
         return scaled_format(tensor, self._scales.get(own)) or packed_format(name, tensor)
 
-    def parts(self, weights: list[Weight]) -> Iterator[GgufPart]:
+    def parts(self, weights: list[Weight]) -> Iterator[GgufPart | TensorSlice]:
         """Refuses a file with more in its blocks than that, which would run wrongly."""
         for weight, (name, expert) in zip(weights, self._places(weights), strict=True):
             yield self._part(weight, self._tensors[name], expert, self._scales.get(name))
 
-    def parts_in(self, shard: str, path: Path, weights: list[Weight]) -> Iterator[GgufPart]:
+    def parts_in(
+        self, shard: str, path: Path, weights: list[Weight]
+    ) -> Iterator[GgufPart | TensorSlice]:
         """Those of one file, which is at `path` for now."""
         here = {n: replace(t, path=path) for n, t in self._tensors.items() if str(t.path) == shard}
         scales = {
