@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 from support import tiny, tuning
 from support.driving import edit_json, prompt_logprobs, signature
 from support.marks import thorough
@@ -67,7 +68,12 @@ def test_kimi_k25_is_read_as_save_pretrained_writes_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "kind"), [("muse_glimmer", "muse_glimmer_text"), thorough("mistral3", "ministral3")]
+    ("family", "kind"),
+    [
+        ("muse_glimmer", "muse_glimmer_text"),
+        thorough("mistral3", "ministral3"),
+        thorough("glm5_next", "glm5_next_text"),
+    ],
 )
 def test_a_text_half_is_read_and_written(family, kind, tmp_path):
     whole = multimodal(family, kind, folder := tmp_path / "model")
@@ -77,6 +83,29 @@ def test_a_text_half_is_read_and_written(family, kind, tmp_path):
     assert (found - before).abs().max() > 0.1
     loader = AutoModelForCausalLM if family == "mistral3" else AutoModelForImageTextToText
     assert_same(found, loader.from_pretrained(out))
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "deepseek_v4",
+        "kimi_linear",
+        *map(thorough, ["glm5_next_text", "minimax_m2", "nemotron_h", "gemma4_text"]),
+        "inkling2_loop_text",
+    ],
+)
+def test_the_modules_names_are_read_too(family, tmp_path):
+    model = tiny.random_model(family)
+    as_modules = tiny.save(model, tmp_path / "modules", save_original_format=False)
+    assert torch.equal(ours(as_modules), ours(tiny.save(model, tmp_path / "original")))
+
+
+def test_a_missing_piece_of_a_convolution_is_named(save):
+    tensors = load_file(path := save(tiny.random_model("kimi_linear")) / "model.safetensors")
+    del tensors[name := "model.layers.0.self_attn.k_conv1d.weight"]
+    save_file(tensors, path)
+    with pytest.raises(outsize.OutsizeError, match=f"lacks {name}"):
+        LLM(path.parent)
 
 
 def test_kimi_k2_is_deepseek_v3(save):

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import ranked, tiny, tuning
 from support.driving import edit_json, prompt_logprobs, signature, smallest_budget
 from support.jumbling import alone, random_requests, repetitive
-from support.quantising import KINDS, quantise
+from support.marks import thorough
+from support.quantising import KINDS, as_deepseek_v4, fp8, modelopt_nvfp4, quantise, write
 
 import outsize
 from benchmarks import ours, setting
@@ -179,3 +181,55 @@ def test_a_model_packed_in_version_5_still_runs(tmp_path):
     tokens, logprob = json.loads((tmp_path / "expected.json").read_text())["formats"]
     found = signature(tmp_path / "formats", activations="fp32")
     assert found == (tokens, pytest.approx(logprob, rel=1e-5))
+
+
+def test_deepseek_v4_s_own_layout(save, tmp_path):
+    shape = {"hidden_size": 256, "moe_intermediate_size": 64, "intermediate_size": 64}
+    source = save(tiny.random_model("deepseek_v4", num_hidden_layers=2, **shape))
+    edit_json(source / "config.json", expert_dtype="fp4")
+    tensors, twin = as_deepseek_v4(load_file(source / "model.safetensors"))
+    config = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    folder = write(shutil.copytree(source, tmp_path / "quantised"), tensors, config)
+    assert torch.equal(logprobs(folder, activations="fp32"), logprobs(write(source, twin, None)))
+    planned = quantised_formats(ModelFiles(ConfigSource(folder / "config.json"), Options.parse()))
+    assert planned == quantised_formats(opened(folder))
+    assert set(planned.values()) == {"fp8", "mxfp4"}
+
+
+def quantised_formats(files):
+    return {w.name: w.format.name for w in files.model.weights if w.format.scales}
+
+
+def opened(folder):
+    (files := ModelFiles(str(folder), Options.parse())).prepare()
+    return files
+
+
+@pytest.mark.parametrize("lists_groups", [True, thorough(False)])
+def test_inkling_s_own_layout(lists_groups, save, tmp_path):
+    """Stacked experts, most in NVFP4 with a largest value and a divisor, and the last in MXFP8.
+    The last matrix of each has fewer columns than a word of NVFP4's scales covers."""
+    model = tiny.random_model("inkling2_loop_text", hidden_size=64)
+    groups, last = {"nvfp4_nearest": [], "mxfp8_nearest": []}, model.config.num_hidden_layers - 1
+
+    def method(name, stack):
+        nvfp4 = f".{last}." not in name
+        groups["nvfp4_nearest" if nvfp4 else "mxfp8_nearest"].append(name)
+        each = modelopt_nvfp4 if nvfp4 else fp8({}, "_scale", (1, 32), torch.float8_e8m0fnu)[1]
+        found, twins = zip(*(each("weight", matrix) for matrix in stack), strict=True)
+        own = {key: torch.stack([x[key] for x in found]) for key in found[0] if "input" not in key}
+        own = {key.replace("weight", name): tensor for key, tensor in own.items()}
+        if nvfp4:
+            own[f"{name}_amax"] = own.pop(f"{name}_scale_2") * 2048
+            own[f"{name}_outer_scale_denominator"] = torch.tensor([2048.0])
+        return own, torch.stack(twins)
+
+    config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    folder, twin = quantise(save(model), tmp_path, config, method, lambda name: "experts" in name)
+    if lists_groups:
+        listed = [{"weight_transform": kind, "tensors": names} for kind, names in groups.items()]
+        declared = {"quant_method": "inkling2", "model": {"parameter_groups": listed}}
+        (folder / "hf_quant_config.json").write_text(json.dumps(declared))
+        planned = ModelFiles(ConfigSource(folder / "config.json"), Options.parse())
+        assert quantised_formats(planned) == quantised_formats(opened(folder))
+    assert torch.equal(logprobs(folder, activations="fp32"), logprobs(twin))

@@ -5,6 +5,7 @@ tools publish, and their twins come from the numbers before those are packed.
 """
 
 import json
+import re
 import shutil
 from functools import partial
 
@@ -220,3 +221,30 @@ KINDS = {
     "gptq-8-g32-v2": (*transposed("gptq", 8, 32, checkpoint_format="gptq_v2"), "uint8_g32"),
     "gptq-8-g128": (*transposed("gptq", 8, 128), "uint8_g128"),
 }
+
+
+def as_deepseek_v4(saved, fp8=True):
+    """From the tensors of `save_pretrained`, those of a published checkpoint and of its twin:
+    experts in FP4 as signed bytes, most other matrices in FP8, and E8M0 for every `.scale`."""
+    real = [("model.", ""), ("embed_tokens", "embed"), ("hc_head.hc_", "hc_head_")]
+    tensors, twin = {}, {}
+    for name, tensor in saved.items():
+        for old, new in (*real, ("attn.norm", "attn.kv_norm")):
+            name = name.replace(old, new)
+        tensors[name] = twin[name] = tensor
+        if ".experts." in name:
+            low, high, spread = extremes(tensor.float(), (1, 32))
+            scales = 2 ** (torch.maximum(-low, high).clamp(min=1e-9) / 6).log2().ceil()
+            sizes = torch.bucketize((tensor / spread(scales)).abs(), (E2M1[1:] + E2M1[:-1]) / 2)
+            codes = (sizes + 8 * (tensor < 0)).byte()
+            tensors[name] = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int8)
+            twin[name] = E2M1[sizes].copysign(tensor.float()) * spread(scales)
+            tensors[name.replace("weight", "scale")] = scales.to(torch.float8_e8m0fnu)
+        elif fp8 and re.search(r"(attn\.w\w+|indexer\.wq_b|experts\.w\d)\.weight", name):
+            own, twin[name] = _E8M0_BLOCKS(name, tensor)
+            tensors[name] = own[name]
+            tensors[name.replace("weight", "scale")] = own[name + "s"].view(torch.float8_e8m0fnu)
+    return tensors, twin
+
+
+_E8M0_BLOCKS = fp8({}, "s", (128, 128), torch.float8_e8m0fnu)[1]

@@ -91,7 +91,7 @@ def export_model(
     files = [f"model-{n + 1:05}-of-{count:05}.safetensors" for n in range(count)]
     for stale in out.glob("model*.safetensors*"):  # Of an export that was cut short.
         stale.unlink()
-    places = {}
+    places: dict[str, str] = {}
     for file, shard in zip(files if count > 1 else [SINGLE_SHARD], shards, strict=False):
         _write_tensors(out / file, shard, rows, dtype, {}, buffers, naming)
         places |= {piece: file for name in shard for piece in naming.pieces(name)}
@@ -179,7 +179,7 @@ def _write_tensors(
         name: torch.int64 if s.integer else torch.float32 if s.parts[0] in buffers else dtype
         for name, s in tensors.items()
     }
-    entries = {}
+    entries: dict[str, tuple[torch.dtype, Sequence[int]]] = {}
     for name, (shape, *_) in tensors.items():
         pieces = naming.pieces(name)
         entries |= dict.fromkeys(pieces, (dtypes[name], (shape[0] // len(pieces), *shape[1:])))

@@ -60,6 +60,8 @@ def text_config(config: dict[str, Any]) -> dict[str, Any]:
     shared = {key: config[key] for key in _SHARED_KEYS if config.get(key) is not None}
     usual = {"model_type": _WHOLES[config["model_type"]].text}
     text = _under_known_type(usual | config["text_config"] | shared)
+    if text.get("ple_layer_ids") and (own := config["text_config"].get("eos_token_id")):
+        text.setdefault("ple_eos_token_id", own)  # Qwen 4's n-grams end at the text half's own.
     alone = _CLASSES.get(str(text["model_type"]))
     return text | {"architectures": [alone] if alone else None}
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from outsize.checkpoint.quantisation import FP8_TENSOR, Quantisation
-from outsize.checkpoint.quantised import CompanionNames, QuantisedTensor, check_shape, codes_type
+from outsize.checkpoint.quantised import CompanionNames, QuantisedTensor, check_shape, codes_types
 from outsize.checkpoint.safetensors_file import StoredTensor
 from outsize.checkpoint.schemes import Scheme
 from outsize.checkpoint.stored_rows import StoredRows, rows_in
@@ -179,10 +179,10 @@ def _schemes(tensor: StoredTensor, stack: Stack, quantisation: Quantisation) -> 
     suited = (
         scheme
         for scheme in quantisation.schemes
-        if codes_type(scheme) == tensor.dtype and not (scheme.transposed and stack.shape[2:])
+        if tensor.dtype in codes_types(scheme) and not (scheme.transposed and stack.shape[2:])
     )
     schemes = tuple(sorted(suited, key=lambda scheme: scheme != named))
     # A table may be in FP8 with one scale, whatever the config says of the other matrices.
-    if weight.role is Role.TABLE and tensor.dtype == codes_type(FP8_TENSOR):
+    if weight.role is Role.TABLE and tensor.dtype in codes_types(FP8_TENSOR):
         return *schemes, FP8_TENSOR
     return schemes

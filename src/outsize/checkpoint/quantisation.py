@@ -19,9 +19,10 @@ from outsize.system.files import read_json
 
 CONFIG_KEY = "quantization_config"
 OLDER_KEY = "compression_config"  # Of compressed-tensors.
+_MODELOPT_FILE, _INKLING = "hf_quant_config.json", "inkling2_loop_text"
 # Other places where tools declare it, and the method that each stands for.
 DECLARING_FILES = {
-    "hf_quant_config.json": "modelopt",
+    _MODELOPT_FILE: "modelopt",
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
     "quantization_config.json": None,
@@ -30,6 +31,7 @@ ACT_ORDER = "activation order (g_idx)"
 _PLACE = "declared_in"
 _EXPERT_NUMBER = re.compile(r"\.experts\.\d+\.")
 FP8_TENSOR, _FP8_CHANNEL = Scheme("fp8", 8, (WHOLE, WHOLE)), Scheme("fp8", 8, (1, WHOLE))
+_MXFP8 = Scheme("fp8", 8, (1, 32))
 _NVFP4, _MXFP4 = Scheme("nvfp4", 4, (1, 16)), Scheme("mxfp4", 4, (1, 32))
 
 _Settings = Mapping[str, Any]
@@ -64,7 +66,8 @@ class Quantisation:
             name = _EXPERT_NUMBER.sub(".experts.0.", name)
         if name not in self._known:
             module = name.rpartition(".")[0]
-            kind = "Embedding" if module.endswith(("embed_tokens", "embeddings")) else "Linear"
+            is_table = role in (Role.EMBEDDING, Role.TABLE) or module.endswith("embed_tokens")
+            kind = "Embedding" if is_table else "Linear"
             stored = text_name(self._naming.checkpoint_name(name)).rpartition(".")[0]
             found = (
                 scheme
@@ -85,6 +88,12 @@ class Quantisation:
 def with_quantisation(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The config, with what is declared elsewhere under its usual key."""
     own = config.get(CONFIG_KEY)
+    if own and config.get("model_type") == _INKLING and (folder / _MODELOPT_FILE).is_file():
+        groups = read_json(folder / _MODELOPT_FILE).get("model")  # Its config names one scheme.
+        if isinstance(groups, dict):
+            return config | {
+                CONFIG_KEY: groups | {"quant_method": "inkling2", _PLACE: _MODELOPT_FILE}
+            }
     if own and own != {"quant_method": "modelopt"}:
         return config
     for key, method in (OLDER_KEY, "compressed-tensors"), ("quantization", "MLX"):
@@ -111,7 +120,8 @@ def read_quantisation(config: Mapping[str, object]) -> Quantisation | None:
     try:
         if method not in _METHODS:
             raise _UnsupportedError(method)
-        quantisation = Quantisation(method, _METHODS[method](settings), naming_of(config))
+        rules = _of_family(config, method, _METHODS[method](settings))
+        quantisation = Quantisation(method, rules, naming_of(config))
     except _UnsupportedError as error:
         raise unsupported(f"{error} (says {place})" if place else str(error)) from None
     except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
@@ -132,6 +142,20 @@ def unsupported(method: str, subject: str = "This checkpoint") -> ModelError:
 
 class _UnsupportedError(Exception):
     """Names a method, or the variant of one."""
+
+
+def _of_family(config: Mapping[str, object], method: str, rules: _Rules) -> _Rules:
+    """With what the family's published checkpoints do, but their settings do not say."""
+    family, experts = config.get("model_type"), Modules(["experts"])
+    if (family, method) == ("deepseek_v4", "fp8"):
+        floats = Modules(["compressor.wkv", "compressor.wgate", "weights_proj"])
+        own: _Rules = [(experts, _MXFP4)] if config.get("expert_dtype") == "fp4" else []
+        return [(floats, None), *own, *rules]
+    if (family, method) == ("qwen4_exp_text", "fp8"):
+        return [*rules, (Modules(["ngram_embedding"]), FP8_TENSOR)]
+    if (family, method) == (_INKLING, "modelopt"):  # Only experts, and the last ones in MXFP8.
+        return [*((experts, scheme) for _, scheme in rules if scheme), (Modules([]), _MXFP8)]
+    return rules
 
 
 def _block(method: str, rows: object, columns: object) -> tuple[int, int]:
@@ -215,6 +239,17 @@ def _modelopt(settings: _Settings) -> _Rules:
     return [*rules, *((Modules(names), own) for own, names in layers.items())]
 
 
+def _inkling(settings: _Settings) -> _Rules:
+    schemes = {"nvfp4_nearest": _NVFP4, "mxfp8_nearest": _MXFP8, "cast": None}
+    rules: _Rules = []
+    for group in settings["parameter_groups"]:
+        if (rounding := group["weight_transform"]) not in schemes:
+            raise _UnsupportedError(f"Inkling's {rounding}")
+        if scheme := schemes[rounding]:
+            rules.append((Modules(name.rpartition(".")[0] for name in group["tensors"]), scheme))
+    return rules
+
+
 def _compressed_tensors(settings: _Settings) -> _Rules:
     if (settings.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise _UnsupportedError("compressed-tensors' sparse storage")
@@ -261,7 +296,7 @@ _MODELOPT = {
     "FP8": FP8_TENSOR,
     "FP8_PER_CHANNEL_PER_TOKEN": _FP8_CHANNEL,
     "FP8_PB_WO": Scheme("fp8", 8, (128, 128)),
-    "MXFP8": Scheme("fp8", 8, (1, 32)),
+    "MXFP8": _MXFP8,
     "NVFP4": _NVFP4,
     "W4A16_NVFP4": _NVFP4,
 }
@@ -273,4 +308,5 @@ _METHODS: dict[str, Callable[[_Settings], _Rules]] = {
     "gptq": _gptq,
     "modelopt": _modelopt,
     "compressed-tensors": _compressed_tensors,
+    "inkling2": _inkling,
 }

@@ -19,6 +19,7 @@ from outsize.formats.scaled import SIGNED, pack_nvfp4, pack_scaled
 from outsize.system.sizes import ceil_div, round_up
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # Which of a word's nibbles each of eight rows has.
+_TABLE_PART = re.compile(r"\.shard_\d+(?=\.weight$)")
 _POWERS = "U8", "F8_E8M0"
 _SCALE_TYPES = {
     "fp8": (*FLOATS, *_POWERS),
@@ -35,6 +36,7 @@ class CompanionNames(NamedTuple):
     zeros: tuple[str, ...] = ()
     factor: tuple[str, ...] = ()  # NVFP4's scale for the whole tensor.
     g_idx: tuple[str, ...] = ()
+    divisor: tuple[str, ...] = ()  # Of the factor, in Inkling's checkpoints.
 
     @classmethod
     def of(cls, codes: StoredTensor) -> "CompanionNames":
@@ -43,20 +45,20 @@ class CompanionNames(NamedTuple):
         if (stem := codes.name.removesuffix("_blocks")) != codes.name:
             return cls((stem + "_scales",))
         stem = codes.name.removesuffix("_packed")
+        scales = stem + "_scale", stem.removesuffix("weight") + "scale"  # The last is DeepSeek's.
         if codes.dtype == "F8_E4M3":
-            shared = re.sub(r"\.shard_\d+\.weight$", ".weight", stem)  # By a table's parts.
-            return cls(
-                tuple(dict.fromkeys([stem + "_scale_inv", stem + "_scale", shared + "_scale"]))
-            )
+            shared = [_TABLE_PART.sub("", stem) + "_scale"] if _TABLE_PART.search(stem) else []
+            return cls((stem + "_scale_inv", *scales, *shared))
         if codes.dtype == "U8":
-            return cls((stem + "_scale",), (), (stem + "_scale_2", stem + "_global_scale"))
-        return cls((stem + "_scale",), (stem + "_zero_point",), (), (stem + "_g_idx",))
+            factors = stem + "_scale_2", stem + "_global_scale", stem + "_amax"
+            return cls(scales, (), factors, (), (stem + "_outer_scale_denominator",))
+        return cls(scales, (stem + "_zero_point",), (), (stem + "_g_idx",))
 
 
-def codes_type(scheme: Scheme) -> str:
+def codes_types(scheme: Scheme) -> tuple[str, ...]:
     if scheme.kind == "int":
-        return "I8" if scheme.packing == "bytes" else "I32"
-    return "F8_E4M3" if scheme.kind == "fp8" else "U8"
+        return ("I8" if scheme.packing == "bytes" else "I32",)
+    return {"fp8": ("F8_E4M3",), "nvfp4": ("U8",), "mxfp4": ("U8", "I8")}[scheme.kind]
 
 
 class QuantisedTensor:
@@ -87,7 +89,7 @@ class QuantisedTensor:
 
         check_shape(codes, (*stacked, *self._codes_shape()))
         self.scales = find(names.scales, _SCALE_TYPES[scheme.kind])
-        self.zeros = self.factor = self.g_idx = None
+        self.zeros = self.factor = self.g_idx = self.divisor = None
         self._check_grid(self.scales, self.grid)
         if not scheme.symmetric:
             self.zeros = find(names.zeros, ("I32",) if scheme.transposed else ("I32", "I8"))
@@ -96,6 +98,10 @@ class QuantisedTensor:
         if scheme.kind == "nvfp4":
             self.factor = find(names.factor, (*FLOATS,))
             self._check_grid(self.factor, (1, 1))
+            if self.factor.name.endswith("_amax"):
+                self.factor = find(names.factor, ("F32",))
+                self.divisor = find(names.divisor, ("F32",))
+                check_shape(self.divisor, (1,))
         if any(name in found for name in names.g_idx):
             self.g_idx = find(names.g_idx, ("I32",))
             check_shape(self.g_idx, (self.columns,))
@@ -105,12 +111,15 @@ class QuantisedTensor:
 
     @property
     def tensors(self) -> list[StoredTensor]:
-        return list(filter(None, [self.codes, self.scales, self.zeros, self.factor, self.g_idx]))
+        others = self.zeros, self.factor, self.g_idx, self.divisor
+        return [self.codes, self.scales, *filter(None, others)]
 
     def fields(self, matrix: int) -> list[tuple[Path, RowField]] | None:
         """Where a matrix's codes and scales lie. None if interleaving them is not enough."""
         format, (rows, columns) = self.format, self.scheme.block
         if self.zeros or self.g_idx or format.scale_type is torch.int16:
+            return None
+        if self.factor and self.grid[1] % 4:  # The reader takes NVFP4's scales in whole words.
             return None
 
         def field(
@@ -121,9 +130,13 @@ class QuantisedTensor:
 
         codes = field(self.codes, self.height, format.code_bytes, xor=0x80808080 * self._flips)
         if self.factor:
-            dtype, sign = TORCH_DTYPES[self.factor.dtype], self._divides << 31
+            dtype, changed = TORCH_DTYPES[self.factor.dtype], self._divides << 31
+            if self.divisor:  # The reader cannot divide, so it is told which bits that changes.
+                stored = self._rows(self.factor, matrix, 1, np.zeros(1, int)).view(np.float32)
+                divided = _divided(stored, self.divisor)
+                changed = (stored.view(np.uint32) ^ divided.view(np.uint32)).item()
             factor = field(
-                self.factor, 1, dtype.itemsize, rows=WHOLE, groups=WHOLE, widen=dtype, xor=sign
+                self.factor, 1, dtype.itemsize, rows=WHOLE, groups=WHOLE, widen=dtype, xor=changed
             )
             return [codes, field(self.scales, self.height, format.group_columns // columns), factor]
         dtype = _scale_type(self.scales)
@@ -146,6 +159,8 @@ class QuantisedTensor:
             scales = self._rows(self.scales, matrix, self.grid[0], blocks)
             if self.factor:
                 factor = _floats(self._rows(self.factor, matrix, 1, rows[:1] * 0), self.factor)
+                if self.divisor:
+                    factor = _divided(factor, self.divisor)
                 return pack_nvfp4(codes, scales, factor.item(), self._divides, adjacent=True)
             scales, zeros = _floats(scales, self.scales), self._zero_points(matrix, blocks)
         return pack_scaled(
@@ -160,7 +175,8 @@ class QuantisedTensor:
     @property
     def _flips(self) -> bool:
         """Whether just one of the checkpoint and the format has signed bytes."""
-        return (self.codes.dtype == "I8") != (self.format in SIGNED)
+        signed = self.codes.dtype == "I8" and self.scheme.kind == "int"
+        return signed != (self.format in SIGNED)
 
     def _codes_shape(self) -> tuple[int, ...]:
         rows, columns, scheme = self.height, self.columns, self.scheme
@@ -242,6 +258,11 @@ def check_shape(tensor: StoredTensor, shape: tuple[int, ...]) -> None:
             f"{tensor.name} in {tensor.path} has shape {list(tensor.shape)}, but config.json "
             f"implies {list(shape)}. Check that the two belong together."
         )
+
+
+def _divided(factors: np.ndarray, divisor: StoredTensor) -> np.ndarray:
+    with np.errstate(all="ignore"):  # What is not finite is refused with the other scales.
+        return np.asarray(factors / divisor.read().view(np.float32))
 
 
 def _scale_type(tensor: StoredTensor) -> torch.dtype:
