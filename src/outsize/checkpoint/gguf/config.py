@@ -1,50 +1,11 @@
 """The `config.json` that a GGUF file's keys stand for."""
 
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-
-from outsize.checkpoint.gguf.file import GgufHeader, read_small
+from outsize.checkpoint.gguf import deepseek_configs, qwen_configs
+from outsize.checkpoint.gguf.file import GgufHeader
+from outsize.checkpoint.gguf.keys import Keys, Values, partly_rotated, rope_of
 from outsize.errors import ModelError
-
-Values = dict[str, Any]
-_MAX_LAYERS, _MAX_FACTORS = 4096, 1024
-_YARN_KEYS = {x: x for x in ("beta_fast", "beta_slow", "truncate")}
-_YARN_KEYS["attention_factor"] = "attn_factor"
-
-
-class _Keys:
-    def __init__(self, header: GgufHeader, architecture: str) -> None:
-        self.header, self._prefix = header, architecture
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return self.header.values.get(f"{self._prefix}.{key}", default)
-
-    def __getitem__(self, key: str) -> Any:
-        return self.header.values[f"{self._prefix}.{key}"]
-
-    def has(self, ending: str) -> bool:
-        return any(name.endswith(ending) for name in self.header.tensors)
-
-    def floats(self, name: str) -> list[float]:
-        stored = self.header.tensors[f"{name}.weight"]
-        if stored.dtype != "F32" or stored.size > 4 * _MAX_FACTORS:
-            raise ValueError(f"{name} is not a short list of floats")
-        return list(np.frombuffer(read_small(stored, self.header.open_file), np.float32).tolist())
-
-    @property
-    def layers(self) -> int:
-        """Without those for multi-token prediction."""
-        count = self["block_count"] - self.get("nextn_predict_layers", 0)
-        if not 0 < count <= _MAX_LAYERS:
-            raise ValueError(f"it has {count} blocks")
-        return int(count)
-
-    @property
-    def head_dim(self) -> int:
-        usual = self["embedding_length"] // self["attention.head_count"]
-        return int(self.get("attention.key_length", usual))
 
 
 def make_config(header: GgufHeader) -> Values:
@@ -57,72 +18,55 @@ def make_config(header: GgufHeader) -> Values:
         )
     if any("hadamard" in key for key in header.values):
         raise ValueError("its weights are stored rotated")
-    keys, (family, own) = _Keys(header, architecture), _FAMILIES[architecture]
+    keys, (family, own) = Keys(header, architecture), _FAMILIES[architecture]
     config = {
         "model_type": family,
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
         "hidden_size": keys["embedding_length"],
-        "intermediate_size": keys.get("feed_forward_length"),
+        "intermediate_size": max(keys.each("feed_forward_length", 0)) or None,
         "num_hidden_layers": keys.layers,
-        "num_attention_heads": keys["attention.head_count"],
-        "num_key_value_heads": keys.get("attention.head_count_kv", keys["attention.head_count"]),
+        "num_attention_heads": keys.heads,
+        "num_key_value_heads": max(keys.each("attention.head_count_kv", keys.heads)) or keys.heads,
         "head_dim": keys.head_dim,
         "max_position_embeddings": keys["context_length"],
-        "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
+        "rms_norm_eps": keys.epsilon,
         "tie_word_embeddings": "output.weight" not in header.tensors,
         "attention_bias": any(keys.has(f"attn_{x}.bias") for x in ("q", "qkv", "kv_a_mqa")),
-        "rope_parameters": _rope(keys),
+        "rope_parameters": rope_of(keys),
         "num_experts_per_tok": keys.get("expert_used_count") or None,
         "moe_intermediate_size": keys.get("expert_feed_forward_length"),
-    } | own(keys)
+    }
+    config |= own(keys)
     config = {key: value for key, value in config.items() if value is not None}
     for key in "bos_token_id", "eos_token_id":
         config[key] = header.values.get(f"tokenizer.ggml.{key}")
     return config | {"pad_token_id": None}
 
 
-def _rope(keys: _Keys) -> Values:
-    kind, trained = keys.get("rope.scaling.type", "none"), "rope.scaling.original_context_length"
-    rope = {
-        "rope_type": "default" if kind == "none" else kind,
-        "rope_theta": keys.get("rope.freq_base", 1e4),
-    }
-    if kind != "none":
-        rope["factor"] = keys.get("rope.scaling.factor", 1.0)
-    if kind == "yarn":
-        for name, key in _YARN_KEYS.items():
-            if (value := keys.get(f"rope.scaling.yarn_{key}")) is not None:
-                rope[name] = value
-        rope["original_max_position_embeddings"] = keys[trained]
-    # Llama 3's scaling is stored as a factor for each frequency, which is LongRoPE's form.
-    names = ["rope_factors_short", "rope_factors_long"]
-    if keys.has("rope_freqs.weight"):
-        names = ["rope_freqs"] * 2
-    if keys.has(f"{names[0]}.weight"):
-        first = keys.get(trained, keys["context_length"])
-        rope |= {
-            "rope_type": "longrope",
-            "short_factor": keys.floats(names[0]),
-            "long_factor": keys.floats(names[1]),
-            "factor": keys["context_length"] / first,
-            "attention_factor": keys.get("rope.scaling.attn_factor", 1.0),
-            "original_max_position_embeddings": first,
-        }
-    return rope
-
-
-def _partly_rotated(keys: _Keys) -> Values:
-    share = keys.get("rope.dimension_count", keys.head_dim) / keys.head_dim
-    return {"rope_parameters": _rope(keys) | {"partial_rotary_factor": share}}
-
-
-def _llama(keys: _Keys) -> Values:
+def _llama(keys: Keys) -> Values:
     if experts := keys.get("expert_count"):
         return {"model_type": "mixtral", "num_local_experts": experts}
     return {"mlp_bias": keys.has("ffn_up.bias")}
 
 
-def _granite(keys: _Keys) -> Values:
+def _mistral3(keys: Keys) -> Values:
+    if not (rate := keys.get("attention.temperature_scale")):
+        return {"model_type": "llama"}
+    strength = keys.get("rope.scaling.yarn_log_multiplier", 0)
+    own = {"llama_4_scaling_beta": rate, "mscale": 1.0, "mscale_all_dim": strength}
+    return {"rope_parameters": rope_of(keys) | own}
+
+
+def _minimax_m2(keys: Keys) -> Values:
+    scoring = "sigmoid" if keys.get("expert_gating_func", 2) == 2 else "softmax"
+    return partly_rotated(keys) | {
+        "num_local_experts": keys["expert_count"],
+        "moe_intermediate_size": None,
+        "scoring_func": scoring,
+    }
+
+
+def _granite(keys: Keys) -> Values:
     return {
         "attention_multiplier": keys.get("attention.scale", keys.head_dim**-0.5),
         "embedding_multiplier": keys.get("embedding_scale", 1.0),
@@ -133,7 +77,7 @@ def _granite(keys: _Keys) -> Values:
     }
 
 
-def _gemma3(keys: _Keys) -> Values:
+def _gemma3(keys: Keys) -> Values:
     """The file does not say how queries are scaled. Only the model of 62 layers differs."""
     wide = keys["embedding_length"] // keys["attention.head_count"]
     local = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", 1e4)}
@@ -143,91 +87,184 @@ def _gemma3(keys: _Keys) -> Values:
         "sliding_window": window,
         "sliding_window_pattern": keys.get("attention.sliding_window_pattern", 6) if window else 1,
         "final_logit_softcapping": keys.get("final_logit_softcapping"),
-        "rope_parameters": {"full_attention": _rope(keys), "sliding_attention": local},
+        "rope_parameters": {"full_attention": rope_of(keys), "sliding_attention": local},
     }
 
 
-def _phi3(keys: _Keys) -> Values:
-    return _partly_rotated(keys) | {
+def _gemma4(keys: Keys) -> Values:
+    """Full layers have a factor for each pair of columns, which is 1 for those that rotate."""
+    sliding, factors = keys.each("attention.sliding_window_pattern"), keys.floats("rope_freqs")
+    full, readers = [not x for x in sliding], keys.get("attention.shared_kv_layers", 0)
+    if any(1 != factor < 1e9 for factor in factors) or factors != sorted(factors):
+        raise ValueError("its RoPE is not proportional")
+    ropes = {
+        "sliding_attention": {
+            "rope_type": "default",
+            "rope_theta": keys.get("rope.freq_base_swa", 1e4),
+        },
+        "full_attention": {
+            "rope_type": "proportional",
+            "rope_theta": keys["rope.freq_base"],
+            "partial_rotary_factor": factors.count(1) / len(factors),
+        },
+    }
+    widths, extra = keys.each("feed_forward_length"), keys["embedding_length_per_layer_input"]
+    table = keys.header.tensors.get("per_layer_token_embd.weight")
+    apart = zip(keys.each_has("attn_k.weight"), keys.each_has("attn_v.weight"), strict=True)
+    return {
+        "layer_types": _windowed(sliding),
+        "rope_parameters": ropes,
+        "sliding_window": keys["attention.sliding_window"],
+        "head_dim": keys["attention.key_length_swa"],
+        "global_head_dim": keys.head_dim,
+        "num_key_value_heads": keys.same("attention.head_count_kv", sliding),
+        "num_global_key_value_heads": keys.same("attention.head_count_kv", full),
+        "attention_k_eq_v": (True, False) in apart,
+        "num_kv_shared_layers": readers,
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] > widths[0],
+        "hidden_size_per_layer_input": extra,
+        "vocab_size_per_layer_input": table and table.shape[0],
+        "enable_moe_block": bool(keys.get("expert_count")),
+        "num_experts": keys.get("expert_count") or None,
+        "top_k_experts": keys.get("expert_used_count") or None,
+        "num_experts_per_tok": None,
+        "final_logit_softcapping": keys.get("final_logit_softcapping") or None,
+        # The file does not say. It is so in the published models.
+        "use_bidirectional_attention": None if extra else "vision",
+    }
+
+
+def _muse_glimmer(keys: Keys) -> Values:
+    """The converter writes the queries' factor as the gain of a norm."""
+    sliding = keys.each("attention.sliding_window_pattern")
+    if type(period := keys["attention.sliding_window_pattern"]) is int:
+        sliding = [bool((layer + 1) % period) for layer in range(keys.layers)]
+    return {
+        "layer_types": _windowed(sliding),
+        "layer_rope_theta": [rope_of(keys)["rope_theta"] * rotates for rotates in sliding],
+        "sliding_window": keys["attention.sliding_window"],
+        "qk_scale_factor": keys.floats("blk.0.attn_q_norm")[0],
+        "output_multiplier": keys["logit_scale"],
+        "final_logit_softcapping": keys["final_logit_softcapping"],
+    }
+
+
+def _windowed(sliding: list[bool]) -> list[str]:
+    return ["sliding_attention" if each else "full_attention" for each in sliding]
+
+
+def _inkling2_loop(keys: Keys) -> Values:
+    sliding = keys.each("attention.sliding_window_pattern")
+    heads = {
+        f"{prefix}num_{name}_heads": keys.same(f"attention.{key}", layers)
+        for prefix, layers in (("swa_", sliding), ("", [not x for x in sliding]))
+        for name, key in (("attention", "head_count"), ("key_value", "head_count_kv"))
+    }
+    return (
+        keys.named(_INKLING)
+        | heads
+        | {
+            "layer_types": ["hybrid_sliding" if each else "hybrid" for each in sliding],
+            "intermediate_size": None,
+            "rope_parameters": None,
+        }
+    )
+
+
+def _nemotron_h(keys: Keys) -> Values:
+    telling = {"ssm_in": "linear_attention", "attn_output": "full_attention", "ffn_gate_inp": "moe"}
+    kinds = ["mlp"] * keys.layers
+    for name, kind in telling.items():
+        kinds = [
+            kind if has else x
+            for x, has in zip(kinds, keys.each_has(f"{name}.weight"), strict=True)
+        ]
+    heads = keys["ssm.time_step_rank"]
+    return (deepseek_configs.grouped(keys) if "moe" in kinds else {}) | {
+        "layers_block_type": kinds,
+        "first_k_dense_replace": None,
+        "rope_parameters": None,
+        "layer_norm_epsilon": keys.epsilon,
+        "mamba_num_heads": heads,
+        "mamba_head_dim": keys["ssm.inner_size"] // heads,
+        "ssm_state_size": keys["ssm.state_size"],
+        "n_groups": keys["ssm.group_count"],
+        "conv_kernel": keys["ssm.conv_kernel"],
+        "use_conv_bias": keys.has("ssm_conv1d.bias"),
+        "use_bias": keys.has("ssm_in.bias"),
+        "mlp_bias": keys.has("ffn_up.bias") or keys.has("ffn_up_shexp.bias"),
+        "moe_shared_expert_intermediate_size": keys.get("expert_shared_feed_forward_length"),
+        "moe_latent_size": keys.get("moe_latent_size") or None,
+    }
+
+
+def _phi3(keys: Keys) -> Values:
+    return partly_rotated(keys) | {
         "sliding_window": keys.get("attention.sliding_window") or None,
         "original_max_position_embeddings": keys.get("rope.scaling.original_context_length"),
     }
 
 
-def _gpt_oss(keys: _Keys) -> Values:
+def _gpt_oss(keys: Keys) -> Values:
     return {
         "num_local_experts": keys["expert_count"],
         "intermediate_size": keys["expert_feed_forward_length"],
         "sliding_window": keys["attention.sliding_window"],
-        "rope_parameters": {"truncate": False} | _rope(keys),
+        "rope_parameters": {"truncate": False} | rope_of(keys),
     }
 
 
-def _grouped(keys: _Keys) -> Values:
-    if keys.get("expert_gating_func") != 2:
-        raise ValueError("its experts are not chosen by a sigmoid")
-    return {
-        "n_routed_experts": keys["expert_count"],
-        "n_shared_experts": keys["expert_shared_count"],
-        "n_group": keys.get("expert_group_count", 1),
-        "topk_group": keys.get("expert_group_used_count", 1),
-        "first_k_dense_replace": keys.get("leading_dense_block_count", 0),
-        "routed_scaling_factor": keys.get("expert_weights_scale", 1.0),
-        "norm_topk_prob": keys.get("expert_weights_norm", False),
-    }
-
-
-def _glm4_moe(keys: _Keys) -> Values:
-    return _grouped(keys) | _partly_rotated(keys) | {"use_qk_norm": keys.has("attn_q_norm.weight")}
-
-
-def _deepseek(keys: _Keys) -> Values:
-    strength = 10 * keys.get("rope.scaling.yarn_log_multiplier", 0)
-    turned = keys["rope.dimension_count"]
-    scales = dict.fromkeys(["mscale", "mscale_all_dim"] if strength else [], strength)
-    return _grouped(keys) | {
-        "head_dim": turned,
-        "num_key_value_heads": keys["attention.head_count"],
-        "q_lora_rank": keys.get("attention.q_lora_rank", 0),
-        "kv_lora_rank": keys["attention.kv_lora_rank"],
-        "qk_nope_head_dim": keys["attention.key_length_mla"] - turned,
-        "qk_rope_head_dim": turned,
-        "v_head_dim": keys["attention.value_length_mla"],
-        "rope_parameters": _rope(keys) | scales,
-    }
-
-
-def _qwen3_5(keys: _Keys) -> Values:
-    """Value heads are in another order, which quantised rows cannot be put back from. So each gets
-    a copy of its key head."""
-    heads, tensors = keys["ssm.time_step_rank"], keys.header.tensors
-    kinds = ["linear" if f"blk.{n}.ssm_a" in tensors else "full" for n in range(keys.layers)]
-    return _partly_rotated(keys) | {
-        "layer_types": [f"{kind}_attention" for kind in kinds],
-        "linear_conv_kernel_dim": keys["ssm.conv_kernel"],
-        "linear_num_key_heads": heads,
-        "linear_num_value_heads": heads,
-        "linear_key_head_dim": keys["ssm.state_size"],
-        "linear_value_head_dim": keys["ssm.inner_size"] // heads,
-        "num_experts": keys.get("expert_count"),
-        "shared_expert_intermediate_size": keys.get("expert_shared_feed_forward_length"),
-    }
-
-
-_FAMILIES: dict[str, tuple[str, Callable[[_Keys], Values]]] = {
-    "deepseek2": ("deepseek_v3", _deepseek),
+_INKLING = {
+    "unpadded_vocab_size": "vocab_size_unpadded",
+    "swa_head_dim": "attention.key_length_swa",
+    "sliding_window_size": "attention.sliding_window",
+    "d_rel": "attention.relative_length",
+    "rel_extent": "attention.relative_extent",
+    "qk_l2_clip_threshold": "attention.qk_clip",
+    "rel_l2_clip_threshold": "attention.relative_clip",
+    "log_scaling_n_floor": "attention.log_scale_floor",
+    "log_scaling_alpha": "attention.log_scale_alpha",
+    "conv_kernel_size": "shortconv.l_cache",
+    "n_routed_experts": "expert_count",
+    "route_scale": "expert_weights_scale",
+    "mlp_gate_softcap": "activation.situ_beta",
+    "mlp_up_softcap": "activation.situ_linear_beta",
+    "n_layers_per_attn_res_block": "attn_res.block_size",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "loop_layer_index_start": "loop.start",
+    "loop_layer_index_end": "loop.end",
+    "loop_num_passes": "loop.count",
+    "loop_gate_rank": "loop.gate_rank",
+}
+_FAMILIES: dict[str, tuple[str, Callable[[Keys], Values]]] = {
+    "deepseek2": ("deepseek_v3", deepseek_configs.deepseek_v3),
+    "deepseek32": ("deepseek_v32", deepseek_configs.deepseek_v32),
+    "deepseek4": ("deepseek_v4", deepseek_configs.deepseek_v4),
     "gemma3": ("gemma3_text", _gemma3),
-    "glm4moe": ("glm4_moe", _glm4_moe),
+    "gemma4": ("gemma4_text", _gemma4),
+    "glm4moe": ("glm4_moe", deepseek_configs.glm4_moe),
+    "glm-dsa": ("glm_moe_dsa", deepseek_configs.glm_moe_dsa),
+    "glm5-next": ("glm5_next_text", deepseek_configs.glm5_next),
     "gpt-oss": ("gpt_oss", _gpt_oss),
     "granite": ("granite", _granite),
     "granitemoe": ("granitemoe", _granite),
+    "inkling2_loop": ("inkling2_loop_text", _inkling2_loop),
+    "kimi-linear": ("kimi_linear", deepseek_configs.kimi_linear),
     "llama": ("llama", _llama),
+    "minimax-m2": ("minimax_m2", _minimax_m2),
+    "mistral3": ("ministral3", _mistral3),
+    "muse-glimmer": ("muse_glimmer_text", _muse_glimmer),
+    "nemotron_h": ("nemotron_h", _nemotron_h),
+    "nemotron_h_moe": ("nemotron_h", _nemotron_h),
     "olmoe": ("olmoe", lambda keys: {"num_experts": keys["expert_count"]}),
     "phi3": ("phi3", _phi3),
     "qwen2": ("qwen2", lambda keys: {}),
     "qwen3": ("qwen3", lambda keys: {}),
-    "qwen35": ("qwen3_5_text", _qwen3_5),
-    "qwen35moe": ("qwen3_5_moe_text", _qwen3_5),
+    "qwen35": ("qwen3_5_text", qwen_configs.qwen3_5),
+    "qwen35moe": ("qwen3_5_moe_text", qwen_configs.qwen3_5),
+    "qwen3next": ("qwen3_next", qwen_configs.qwen3_next),
+    "qwen4exp": ("qwen4_exp_text", qwen_configs.qwen4_exp),
     "qwen3moe": (
         "qwen3_moe",
         lambda keys: {"num_experts": keys["expert_count"], "norm_topk_prob": True},

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 from outsize.checkpoint.safetensors_file import StoredTensor, unreadable
 from outsize.errors import ModelError
-from outsize.formats.layouts import FORMATS, FP8, Format
+from outsize.formats.layouts import F32, FORMATS, FP8, Format
 from outsize.system.sizes import MIB, round_up
 
 MAX_HEADER_BYTES, MAX_ENTRIES, MAX_FILES = 128 * MIB, 1 << 22, 999
@@ -19,6 +19,7 @@ _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _STRING, _ARRAY = 8, 9
 _FORMATS = {format.gguf.type: format for format in FORMATS.values() if format.gguf}
 _FORMATS[43] = FP8  # With no blocks: its scale is a tensor of its own.
+_I32 = 26  # Only for tables of experts. Its rows are as long as those of F32.
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
@@ -134,7 +135,8 @@ class _HeaderParser:
     def _tensor(
         self, start: int, name: str, shape: tuple[int, ...], kind: int, offset: int
     ) -> StoredTensor:
-        if (format := _FORMATS.get(kind)) is None:
+        indices = kind == _I32 and name.endswith("tid2eid.weight")
+        if (format := F32 if indices else _FORMATS.get(kind)) is None:
             raise ModelError(
                 f"{name} in {self._path} is of type {kind}, which is not one of llama.cpp's for "
                 "weights. Use a file that llama.cpp itself quantised."
@@ -142,5 +144,5 @@ class _HeaderParser:
         size = math.prod(shape[:-1]) * row_bytes(format, shape[-1])
         if start + offset + size > self._size:
             raise unreadable(self._path, f"it is cut short, before the end of {name}")
-        dtype = "F8_E4M3" if format is FP8 else format.name.upper()
+        dtype = "F8_E4M3" if format is FP8 else "I32" if indices else format.name.upper()
         return StoredTensor(self._path, name, dtype, shape, start + offset, size, format)

@@ -19,12 +19,22 @@ from outsize.formats.pack import pack_gguf, widen
 from outsize.formats.unpack import unpack
 from outsize.memory.weight import Role, Weight
 
-_PAIRED = "llama", "mixtral", "granite", "granitemoe"  # Their files rotate adjacent columns.
+# Their files have the columns that rotate together side by side, even Nemotron's, where none do.
+_PAIRED = (
+    "llama",
+    "mixtral",
+    "granite",
+    "granitemoe",
+    "ministral3",
+    "muse_glimmer_text",
+    "nemotron_h",
+)
+_TRANSPOSED = "kv_b_proj.keys", "relative_position_bias.proj"
 
 
 def packed_format(name: str, tensor: StoredTensor) -> Format:
-    """DeepSeek's `attn_k_b` is transposed, so its blocks are widened, which loses nothing."""
-    return F32 if name.endswith("kv_b_proj.keys") else tensor.format
+    """The blocks of a transposed tensor are widened, which loses nothing."""
+    return F32 if name.endswith(_TRANSPOSED) else tensor.format
 
 
 class GgufPart:
@@ -35,19 +45,20 @@ class GgufPart:
     ) -> None:
         self.weight, self.tensor, self.format = weight, tensor, packed_format(weight.name, tensor)
         shape, is_vector = tensor.shape, weight.role is Role.VECTOR
-        self._transposed = weight.name.endswith("kv_b_proj.keys")
+        self._transposed = weight.name.endswith(_TRANSPOSED)
         columns = 1 if is_vector else shape[-2 if self._transposed and shape[1:] else -1]
         matrices = 1 if expert is None else shape[0]
         rows = math.prod(shape) // max(1, columns * matrices)
         self._order = _row_order(weight, rows, config)
         given = rows if self._order is None else len(self._order)
         fits = (given, columns) == (*weight.shape, 1)[:2] and (expert or 0) < matrices
-        if not fits or (is_vector and self.format.scales) or (self._transposed and len(shape) != 3):
-            raise ModelError(
-                f"{self.tensor.name} in {self.tensor.path} is {self.tensor.dtype} of shape "
-                f"{list(shape)}, which does not suit the file's own keys. Convert the model again."
-            )
-        self._row_bytes, self._first = row_bytes(self.format, columns), (expert or 0) * rows
+        # A vector of ours may be a matrix to llama.cpp, which may then quantise it.
+        self._in_blocks = is_vector and bool(self.format.scales)
+        fits &= not self._in_blocks or (len(shape) == 2 and self.format is not FP8)
+        if not fits or (self._transposed and len(shape) != 3):
+            raise unsuited(tensor)
+        self._row_bytes = 0 if self._in_blocks else row_bytes(self.format, columns)
+        self._first = (expert or 0) * rows
 
     @property
     def tensors(self) -> list[StoredTensor]:
@@ -62,11 +73,25 @@ class GgufPart:
         return StoredRows(fields, self._first, self._order, gguf_nibble_run(format))
 
     def read_vector(self) -> np.ndarray:
-        values = widen(self._read(0, self.weight.shape[0]), self.format.dtype)
-        if not self.weight.name.endswith(".A_log"):
+        name, count = self.weight.name, self.weight.shape[0]
+        if self.tensor.dtype == "I32":
+            return self.tensor.read().view(np.int32).astype(np.float32)
+        if self._in_blocks:
+            values = self._all_floats(self.tensor).ravel()[self._first :]
+            values = values[:count] if self._order is None else values[self._order]
+        else:
+            values = widen(self._read(0, count), self.format.dtype)
+        if name.endswith(".static_weight"):  # The file has each column's taps, the oldest first.
+            return values.reshape(self.tensor.shape).T[::-1].ravel()
+        if not name.endswith(".A_log"):
             return values
         with np.errstate(all="ignore"):
             return np.log(-values.astype(np.float64)).astype(np.float32)
+
+    def _all_floats(self, tensor: StoredTensor) -> np.ndarray:
+        if (values := floats_of(tensor, np.arange(math.prod(tensor.shape[:-1])))) is None:
+            raise ModelError(f"{tensor.name} in {tensor.path} has scales that are not finite.")
+        return values
 
     def _read(self, first: int, count: int) -> np.ndarray:
         """The bytes of each row."""
@@ -81,17 +106,30 @@ class GgufPart:
     def read(self, first: int, count: int) -> np.ndarray | None:
         """Rows of a transposed weight, as floats. None if its scales are not numbers."""
         assert self._transposed
-        (_, rank, size), format = self.tensor.shape, self.tensor.format
+        _, rank, size = self.tensor.shape
         rows = np.arange(first // size * rank, ((first + count - 1) // size + 1) * rank)
-        data = self.tensor.read_rows(rows, row_bytes(format, size))
-        if format.dtype:
-            values = widen(data, format.dtype)
-        elif (packed := pack_gguf(format, data)) is None:
+        if (values := floats_of(self.tensor, rows)) is None:
             return None
-        else:
-            values = unpack(torch.from_numpy(packed), format, len(rows), size).numpy()
         turned = values.reshape(-1, rank, size).transpose(0, 2, 1).reshape(-1, rank)
         return np.ascontiguousarray(turned[first % size :][:count]).view(np.uint8)
+
+
+def floats_of(tensor: StoredTensor, rows: np.ndarray) -> np.ndarray | None:
+    """Those rows in fp32. None if their scales are not numbers."""
+    format, columns = tensor.format, tensor.shape[-1]
+    data = tensor.read_rows(rows, row_bytes(format, columns))
+    if format.dtype:
+        return widen(data, format.dtype)
+    if (packed := pack_gguf(format, data)) is None:
+        return None
+    return unpack(torch.from_numpy(packed), format, len(rows), columns).numpy()
+
+
+def unsuited(tensor: StoredTensor) -> ModelError:
+    return ModelError(
+        f"{tensor.name} in {tensor.path} is {tensor.dtype} of shape {list(tensor.shape)}, which "
+        "does not suit the file's own keys. Convert the model again."
+    )
 
 
 @lru_cache(8)
@@ -110,7 +148,8 @@ def _row_order(weight: Weight, rows: int, config: Mapping[str, Any]) -> np.ndarr
         if rows % (2 * half):
             return np.arange(0)
         return np.arange(rows).reshape(-1, half, 2).transpose(0, 2, 1).ravel()
-    if module in ("in_proj_qkv", "conv1d"):
+    repeats = ".linear_attn." in weight.name and config["model_type"] != "qwen3_next"
+    if module in ("in_proj_qkv", "conv1d") and repeats:
         taps = config["linear_conv_kernel_dim"] if module == "conv1d" else 1
         each = config["linear_num_value_heads"] * taps
         wanted = each * config["linear_key_head_dim"]

@@ -5,10 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from outsize.checkpoint.gguf.part import GgufPart
 from outsize.checkpoint.safetensors_file import StoredTensor
+from outsize.checkpoint.schemes import WHOLE
+from outsize.checkpoint.stored_rows import StoredRows
 from outsize.errors import ModelError
+from outsize.formats.interleaving import RowField
 from outsize.formats.layouts import F32, FP8, NVFP4, NVFP4_SCALED, Format
 from outsize.formats.scaled import pack_nvfp4, pack_scaled
 from outsize.memory.weight import Weight
@@ -59,6 +63,14 @@ class ScaledGgufPart(GgufPart):
     @property
     def tensors(self) -> list[StoredTensor]:
         return [self.tensor, self._scale] if self._scale else [self.tensor]
+
+    def stored_rows(self) -> StoredRows | None:
+        if self.format is not FP8 or not self._scale:
+            return None
+        codes = RowField(self.tensor.start, self._row_bytes, FP8.code_bytes, FP8.code_bytes)
+        scale = RowField(self._scale.start + self._place, 4, 4, 4, WHOLE, WHOLE, torch.float32)
+        fields = [(self.tensor.path, codes), (self._scale.path, scale)]
+        return StoredRows(fields, self._first, self._order, -FP8.nibble_run)
 
     def read(self, first: int, count: int) -> np.ndarray | None:
         data, factor = self._read(first, count), np.ones((1, 1), np.float32)

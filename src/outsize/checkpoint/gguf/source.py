@@ -10,7 +10,8 @@ from typing import Any, BinaryIO
 from outsize.checkpoint.gguf.config import make_config
 from outsize.checkpoint.gguf.file import GgufHeader, files_of, open_local, read_header, read_small
 from outsize.checkpoint.gguf.fused import split_fused
-from outsize.checkpoint.gguf.names import locate
+from outsize.checkpoint.gguf.joined import JoinedGgufPart, joined_format
+from outsize.checkpoint.gguf.names import following, locate
 from outsize.checkpoint.gguf.part import GgufPart, packed_format
 from outsize.checkpoint.gguf.scaled import ScaledGgufPart, scale_name, scaled_format
 from outsize.checkpoint.gguf.vocabulary import tokenizer_files
@@ -24,8 +25,8 @@ from outsize.memory.drive import checksum
 from outsize.memory.weight import Weight
 from outsize.system.files import write_atomically
 
-CONVERSION = 2  # Change it with what the small files hold.
-_MOST_SCALE_BYTES = 1 << 20  # A larger one is refused anyway, by its shape.
+CONVERSION = 3  # Change it with what the small files hold.
+_MOST_COPIED_BYTES = 16 << 20  # A larger scale or piece is refused anyway, by its shape.
 _BLOCK = re.compile(r"blk\.(\d{1,9})\.")
 
 
@@ -69,12 +70,17 @@ class GgufSource(Source):
     def format_of(self, name: str) -> Format | None:
         if (tensor := self._tensors.get(own := locate(name, self._tensors)[0])) is None:
             return None
+        if others := [self._tensors[x] for x in following(own) if x in self._tensors]:
+            return joined_format([tensor, *others])
         return scaled_format(tensor, self._scales.get(own)) or packed_format(name, tensor)
 
     def parts(self, weights: list[Weight]) -> Iterator[GgufPart | TensorSlice]:
         """Refuses a file with more in its blocks than that, which would run wrongly."""
         for weight, (name, expert) in zip(weights, self._places(weights), strict=True):
-            yield self._part(weight, self._tensors[name], expert, self._scales.get(name))
+            if others := following(name):
+                yield JoinedGgufPart(weight, [self._tensors[x] for x in (name, *others)])
+            else:
+                yield self._part(weight, self._tensors[name], expert, self._scales.get(name))
 
     def parts_in(
         self, shard: str, path: Path, weights: list[Weight]
@@ -87,7 +93,10 @@ class GgufSource(Source):
             if name in here
         }
         for weight, (name, expert) in zip(weights, self._places(weights), strict=True):
-            if name in here:
+            if others := name in here and following(name):
+                rest = (here.get(x) or self._at_hand(self._tensors[x]) for x in others)
+                yield JoinedGgufPart(weight, [here[name], *rest])
+            elif name in here:
                 yield self._part(weight, here[name], expert, scales.get(name))
 
     def _part(
@@ -99,7 +108,7 @@ class GgufSource(Source):
 
     def _at_hand(self, scale: StoredTensor) -> StoredTensor:
         """Copied into the cache, if its own file has not been downloaded or has been dropped."""
-        if scale.path.is_file() or scale.size > _MOST_SCALE_BYTES:
+        if scale.path.is_file() or scale.size > _MOST_COPIED_BYTES:
             return scale
         copy = self.folder / f"{digest([self.fingerprint(), scale.name])}.scale"
         write_atomically(copy, read_small(scale, self._open))
@@ -108,6 +117,7 @@ class GgufSource(Source):
     def _places(self, weights: list[Weight]) -> list[tuple[str, int | None]]:
         places = [locate(weight.name, self._tensors) for weight in weights]
         used = {name for name, _ in places}
+        used = used.union(*map(following, used))
         for name in used - self._tensors.keys():
             raise ModelError(f"{self.name} lacks {name}. Fetch or convert the model again.")
         # An input's scale is for rounding activations to the weights' type, which is never done.

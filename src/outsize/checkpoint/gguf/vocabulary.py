@@ -27,6 +27,12 @@ _ENDS = {
     "<|end|>",
     "<|return|>",
     "<|call|>",
+    "<|eot|>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|observation|>",
+    "<end_of_utterance>",
+    "[e~[",
 }
 _LONGEST_PIECE = 256
 _SAMPLING = {
@@ -54,15 +60,28 @@ def _by_case(ending: str, digits: str) -> list[str]:
     return [rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"]
 
 
-_WHOLE_WORDS = "llama3", "llama-v3", "llama-bpe", "falcon3", "glm4"  # No merges for a known word.
+_WHOLE_WORDS = (
+    "llama3",
+    "llama-v3",
+    "llama-bpe",
+    "falcon3",
+    "glm4",
+    "glm5",
+)  # No merges for a known word.
+_TEKKEN, _LIKE_GPT_4O = ("tekken", "pixtral"), ("gpt-4o", "llama4", "minimax-m2", "inkling2")
+_CAPITAL, _SMALL = (rf"{letters[:-1]}&&[^\p{{Han}}]]" for letters in (_UPPER, _LOWER))  # Kimi's.
 _PATTERNS = {
     **dict.fromkeys([*_WHOLE_WORDS, "dbrx", "smaug-bpe"], _by_letters(r"\p{L}", r"\p{N}{1,3}")),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _by_letters(r"\p{L}", r"\p{N}")),
     **{name: [r"\p{N}", _GPT2] for name in ("smollm", "refact", "starcoder")},
     **{name: [_GPT2] for name in ("gpt-2", "olmo")},
     "qwen35": _by_letters(r"\p{L}\p{M}", r"\p{N}"),
-    "gpt-4o": _by_case(f"{_SHORT}?", r"\p{N}{1,3}"),
-    "tekken": _by_case("", r"\p{N}"),
+    **dict.fromkeys(_LIKE_GPT_4O, _by_case(f"{_SHORT}?", r"\p{N}{1,3}")),
+    **dict.fromkeys(_TEKKEN, _by_case("", r"\p{N}")),
+    "kimi-k2": [
+        rf"\p{{Han}}+|{_LEAD}{_CAPITAL}*{_SMALL}+{_SHORT}?|{_LEAD}{_CAPITAL}+{_SMALL}*{_SHORT}?"
+        rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+    ],
     "deepseek-v3": [
         r"\p{N}{1,3}",
         "[\u4e00-\u9fa5\u3040-\u30ff]+",
@@ -76,10 +95,10 @@ def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
     """Raises KeyError, TypeError, IndexError or ValueError for keys that make no sense."""
     own = {key.removeprefix("tokenizer.ggml."): value for key, value in values.items()}
     tokens, kind = own["tokens"], own["model"]
-    if kind not in ("gpt2", "llama"):
+    if kind not in _MODELS:
         raise ModelError(f"The GGUF tokenizer {kind!r} is not supported. Use the model's folder.")
     ids = {token: number for number, token in reversed(list(enumerate(tokens)))}
-    tokenizer = _byte_level(own, ids) if kind == "gpt2" else _sentence_piece(own, ids)
+    tokenizer = _MODELS[kind](own, ids)
     # Phi-3's markers take the white space that follows them.
     strips = kind == "llama" and values["general.architecture"] == "phi3"
     added = [
@@ -96,7 +115,7 @@ def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
     named = {
         f"{x}_token": tokens[own[key]] for x in ("bos", "eos") if (key := f"{x}_token_id") in own
     }
-    usual = kind == "llama" or own.get("pre") in (*_WHOLE_WORDS[:4], "tekken")
+    usual = kind != "gpt2" or own.get("pre") in (*_WHOLE_WORDS[:4], *_TEKKEN)
     if own.get("add_bos_token", usual) and (bos := named.get("bos_token")):
         tokenizer.post_processor = processors.TemplateProcessing(
             ["first", "$A"], None, [{"id": "first", "ids": [ids[bos]], "tokens": [bos]}]
@@ -132,9 +151,8 @@ def _byte_level(own: Mapping[str, Any], ids: dict[str, int]) -> Tokenizer:
         raise ModelError(
             f"The GGUF pre-tokenizer {name!r} is not supported. These are: {', '.join(_PATTERNS)}."
         )
-    pairs = (merge.partition(" ") for merge in own["merges"])
-    merges = [(a, b) for a, _, b in pairs if a in ids and b in ids and a + b in ids]
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=name in (*_WHOLE_WORDS, "tekken")))
+    whole_words = name in (*_WHOLE_WORDS, *_TEKKEN, "inkling2")
+    tokenizer = Tokenizer(models.BPE(ids, _listed_merges(own, ids), ignore_merges=whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[name]]
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
@@ -143,13 +161,20 @@ def _byte_level(own: Mapping[str, Any], ids: dict[str, int]) -> Tokenizer:
 
 
 def _sentence_piece(own: Mapping[str, Any], ids: dict[str, int]) -> Tokenizer:
-    tokenizer = Tokenizer(models.BPE(ids, _merges(ids, own["scores"]), byte_fallback=True))
+    """Gemma 4's lists its merges, in place of the pieces' scores."""
+    merges = _listed_merges(own, ids) if own["model"] == "gemma4" else _merges(ids, own["scores"])
+    tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
     prefixed = bool(own.get("add_space_prefix", True))
     spaces = [*[normalizers.Prepend("▁")] * prefixed, normalizers.Replace(" ", "▁")]
     tokenizer.normalizer = normalizers.Sequence(spaces)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, *[decoders.Strip(" ", 1, 0)] * prefixed])
     return tokenizer
+
+
+def _listed_merges(own: Mapping[str, Any], ids: Mapping[str, int]) -> list[tuple[str, str]]:
+    pairs = (merge.partition(" ") for merge in own["merges"])
+    return [(a, b) for a, _, b in pairs if a in ids and b in ids and a + b in ids]
 
 
 def _merges(ids: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, str]]:
@@ -160,3 +185,6 @@ def _merges(ids: Mapping[str, int], scores: Sequence[float]) -> list[tuple[str, 
         for cut in range(1, min(len(piece), _LONGEST_PIECE))
         if piece[:cut] in ids and piece[cut:] in ids
     ]
+
+
+_MODELS = {"gpt2": _byte_level, "llama": _sentence_piece, "gemma4": _sentence_piece}
