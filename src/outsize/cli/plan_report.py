@@ -9,6 +9,8 @@ from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.source import Source
 from outsize.cli.options import Given
 from outsize.errors import BudgetError, InputError
+from outsize.memory.weight import Role
+from outsize.models.families import unknown_settings
 from outsize.options.loading import PLACEMENTS
 from outsize.planning.forecast import Workload
 from outsize.planning.plan import Plan
@@ -102,6 +104,7 @@ def _placement(planner: ModelPlanner, chosen: Plan, workload: Workload) -> dict[
     options = files.options
     experts = sum(len(layer.gates) for layer in files.model.moe_layers)
     speeds = planner.forecast(chosen, workload)
+    buffers = sum(weight.parameters for weight in set(files.model.buffers))
     draft = "the model in q4" if planner.draft else "prompt lookup"
     draft = "its layer for multi-token prediction" if planner.other_draft else draft
     draft = files.draft.source.name if files.draft else draft
@@ -110,7 +113,8 @@ def _placement(planner: ModelPlanner, chosen: Plan, workload: Workload) -> dict[
         "weights": files.precision,
         "compressed": files.packed_as != files.precision,
         "in_place": files.is_in_place,
-        "parameters": files.model.total(lambda weight: weight.parameters),
+        "parameters": files.model.total(lambda weight: weight.parameters) - buffers,
+        "unknown_settings": unknown_settings(files.config, files.cache.root),
         **machine(options),
         "workload": workload._asdict(),
         "max_model_len": chosen.max_model_len,
@@ -122,6 +126,7 @@ def _placement(planner: ModelPlanner, chosen: Plan, workload: Workload) -> dict[
             "ram": chosen.ram,
             "process": chosen.process,
             "weights": chosen.weights,
+            "tables": files.model.total(lambda weight: weight.size * (weight.role is Role.TABLE)),
             "pinned": chosen.pinned,
             "streamed": chosen.streamed,
             "ring": chosen.ring if chosen.pinned < chosen.weights else 0,
@@ -176,6 +181,8 @@ def _memory_rows(report: dict[str, Any]) -> Iterator[list[str]]:
     streamed = f"{size['streamed']} for each pass, through a ring of {size['ring']}"
     streamed = streamed if report["bytes"]["streamed"] else "nothing streams"
     yield ["Model", f"{report['model']}, {report['parameters'] / 1e9:.2f} billion parameters"]
+    if unknown := report["unknown_settings"]:
+        yield ["  unknown", f"these settings have no effect: {', '.join(unknown)}"]
     yield ["Processor", f"{report['threads']} threads, {report['hardware'] or report['isa']}"]
     if gpu := "gpu" in report:
         yield ["GPU", f"{report['gpu']}, up to {size['vram']}, --placement {report['placement']}"]
@@ -204,6 +211,8 @@ def _memory_rows(report: dict[str, Any]) -> Iterator[list[str]]:
         counts += " on the GPU" if gpu else " in memory"
         in_ram = report["experts"].get("in_ram")
         yield ["  experts", f"{counts}, and {in_ram:,} in RAM for the CPU" if in_ram else counts]
+    if report["bytes"]["tables"]:
+        yield ["Tables", f"{size['tables']} more, of which only the rows that are needed are read"]
     yield ["Activations", f"up to {size['activations']}, for {report['step_tokens']} tokens a step"]
     kv_cache = size["kv_cache"]
     yield ["KV cache", kv_cache if gpu else f"up to {kv_cache}, taken as it is needed"]

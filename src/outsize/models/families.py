@@ -39,6 +39,8 @@ from outsize.models import (
 from outsize.models.config import Config, invalid
 from outsize.models.decoder import layer_count
 from outsize.models.model import MakeWeight, Model, Weights
+from outsize.models.settings import beyond_defaults, check_fixed
+from outsize.models.unknown import unknown_family
 from outsize.models.vision.families import TOWERS, read_tower_config
 from outsize.system.collecting import without_collecting
 from outsize.system.memo import Memo
@@ -84,20 +86,24 @@ def read_config(stored: dict[str, Any], cache: Path | None = None) -> Config:
     if isinstance(family, str) and family in TOWERS:
         return read_tower_config(stored)
     if not isinstance(family, str) or family not in FAMILIES:
-        raise ModelError(
-            f"The model type {family!r} is not supported. These are: {', '.join(FAMILIES)}."
-        )
+        raise unknown_family(stored, FAMILIES)
     if "num_hidden_layers" in stored:
         layer_count(Config(stored))  # `transformers` would build a list of that length.
     if (values := (memo := Memo(cache, stored)).recall()) is None:
         memo.keep(values := _completed(stored))
-    config = Config(values)
+    check_fixed(config := Config(values))
     architectures = config.get("architectures", [])
     if not isinstance(architectures, list):
         raise invalid("architectures must be a list")
     if architectures and not any(str(name).endswith("ForCausalLM") for name in architectures):
         raise ModelError(f"{architectures[0]} does not generate text. Use a ForCausalLM model.")
     return config
+
+
+def unknown_settings(config: Config, cache: Path | None = None) -> list[str]:
+    """Those that neither `transformers` nor Outsize gives a meaning in that family."""
+    defaults = read_config({"model_type": config.get("model_type")}, cache)
+    return sorted(beyond_defaults(config, defaults))
 
 
 def _completed(stored: dict[str, Any]) -> Any:

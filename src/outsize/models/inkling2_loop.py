@@ -66,6 +66,9 @@ class _Pass:
 
 def build(config: Config, weights: Weights) -> Model:
     count = len(kinds := layer_choices(config, "layer_types", "hybrid", "hybrid_sliding"))
+    local = [layer for layer, kind in enumerate(kinds) if kind == "hybrid_sliding"]
+    if config.get("local_layer_ids", local) != local:
+        raise invalid("local_layer_ids differs from layer_types, whose default is five in six")
     loop = range(*(config.count(f"loop_layer_index_{x}", limit=count) for x in ("start", "end")))
     passes = config.count("loop_num_passes", limit=MAX_PASSES)
     span = config.count("n_layers_per_attn_res_block")

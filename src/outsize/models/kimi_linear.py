@@ -1,6 +1,6 @@
 """Kimi Linear: Kimi Delta Attention, latent attention with no rotation, and DeepSeek's experts."""
 
-from outsize.models.config import Config, invalid
+from outsize.models.config import Config
 from outsize.models.decoder import build_decoder, layer_choices, layer_kinds
 from outsize.models.deepseek_v3 import grouped_mlps
 from outsize.models.latent import LatentAttention
@@ -16,25 +16,9 @@ _KEYS = {
     "num_experts_per_tok": "num_experts_per_token",
     "n_shared_experts": "num_shared_experts",
 }
-# Options of Moonshot's own code, with the only values that `transformers` implements.
-_FIXED = {
-    "mla_use_nope": True,
-    "moe_router_activation_func": "sigmoid",
-    "moe_layer_freq": 1,
-    "mla_use_output_gate": False,
-    "use_full_rank_gate": False,
-    "gate_lower_bound": None,
-    "attn_res_block_size": None,
-    "routed_expert_hidden_size": None,
-    "dsa_config": None,
-}
 
 
 def build(config: Config, weights: Weights) -> Model:
-    options = Config({**config.values, **config.get("linear_attn_config", {})})
-    for key, value in _FIXED.items():
-        if options.get(key, value) != value:
-            raise invalid(f"{key} is {options.get(key)!r}, which is not supported")
     usual = {key: config.get(own) for key, own in _KEYS.items()}
     config = Config({**config.values, **usual, "first_k_dense_replace": 0})
     kinds = layer_kinds(config, "linear_attention")
