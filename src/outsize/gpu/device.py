@@ -12,7 +12,7 @@ from outsize.kernels.interface import Kernels
 from outsize.memory.space import Mark
 from outsize.ranks.group import Route
 
-NUMERICS = "gpu 4"  # Change it with any bit of the arithmetic: KV pages on disk depend on it.
+NUMERICS = "gpu 5"  # Change it with any bit of the arithmetic: KV pages on disk depend on it.
 _Result = TypeVar("_Result")
 
 
