@@ -7,7 +7,7 @@ the start of each sequence. So it does not matter which sequences share a pass.
 import triton
 import triton.language as tl
 
-from outsize.gpu.triton.lines import at, floats_at
+from outsize.gpu.triton.lines import at, floats_at, only_if
 from outsize.gpu.triton.matmul import TILE_ROWS, panels_of
 from outsize.gpu.triton.portable import exp
 from outsize.gpu.triton.rowwise import BLOCK, inverse_rms, own_columns, own_row
@@ -178,13 +178,13 @@ def rms_norm_gradient(
     for first in range(0, width, block):
         column = first + tl.arange(0, block)
         slopes = tl.load(own_row(gradient, width) + column, column < width, 0)
-        slopes *= tl.load(at(gain, tl.float32) + column, (column < width) & (gain != 0), 1)
+        slopes *= tl.load(at(gain, tl.float32) + column, only_if(gain != 0, column < width), 1)
         products += slopes * tl.load(own_row(x, width) + column, column < width, 0)
     pull = tl.div_rn(tl.sum(products), width.to(tl.float32)) * scale * scale
     for first in range(0, width, block):
         column = first + tl.arange(0, block)
         slopes = tl.load(own_row(gradient, width) + column, column < width, 0)
-        slopes *= tl.load(at(gain, tl.float32) + column, (column < width) & (gain != 0), 1)
+        slopes *= tl.load(at(gain, tl.float32) + column, only_if(gain != 0, column < width), 1)
         slopes -= tl.load(own_row(x, width) + column, column < width, 0) * pull
         tl.store(own_row(out, width) + column, slopes * scale, column < width)
     tl.store(own_row(inverses, 1), scale)

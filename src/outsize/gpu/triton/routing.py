@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from outsize.gpu.triton.dependent import await_inputs
-from outsize.gpu.triton.lines import at
+from outsize.gpu.triton.lines import at, only_if
 from outsize.gpu.triton.portable import exp, sigmoid, softplus
 from outsize.gpu.triton.variants import unspecialised
 
@@ -61,7 +61,9 @@ def route(
     vector, free = at(per_expert, tl.float32), expert < experts
     x = tl.load(row + expert, free, float("-inf"))
     if groups:
-        merits = _score(x, root_softplus) + tl.load(vector + expert, free & (per_expert != 0), 0)
+        merits = _score(x, root_softplus) + tl.load(
+            vector + expert, only_if(per_expert != 0, free), 0
+        )
         if kept < groups:
             allowed = _in_best_groups(merits, expert, experts, groups, kept)
             merits = tl.where(allowed, merits, float("-inf"))
@@ -85,7 +87,7 @@ def route(
         total = tl.sum(tl.where(turn < top_k, scores, 0))
         scores = tl.div_rn(scores, total + 1e-20 if groups else total)
     if not groups:
-        scores *= tl.load(vector + picks, (turn < top_k) & (per_expert != 0), 1)
+        scores *= tl.load(vector + picks, only_if(per_expert != 0, turn < top_k), 1)
     choice, wanted = token * top_k + turn, turn < top_k
     tl.store(at(weights, tl.float32) + choice, scores * scale, wanted)
     tl.store(at(chosen, tl.int32) + choice, picks, wanted)

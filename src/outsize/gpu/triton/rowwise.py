@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from outsize.gpu.triton.dependent import await_inputs
-from outsize.gpu.triton.lines import at, floats_at
+from outsize.gpu.triton.lines import at, floats_at, only_if
 from outsize.gpu.triton.portable import inverse
 from outsize.gpu.triton.prepared import store_prepared
 from outsize.gpu.triton.variants import unspecialised
@@ -53,7 +53,7 @@ def rms_norm(
     start = tl.program_id(0).to(tl.int64) * (4 * width) + tl.zeros((1,), tl.int64)
     column = tl.arange(0, block)[None, :]
     values = tl.load(floats_at(x + start, aligned)[:, None] + column, column < width, 0)
-    gains = tl.load(floats_at(gain, aligned) + column, (column < width) & (gain != 0), 1)
+    gains = tl.load(floats_at(gain, aligned) + column, only_if(gain != 0, column < width), 1)
     values = values * inverse_root_mean(values * values, 1.0 * width, epsilon) * gains
     tl.store(floats_at(out + start, aligned)[:, None] + column, values, column < width)
     store_prepared(also + start, column, values, column < width, to_kind, rotates)

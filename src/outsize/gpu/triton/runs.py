@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from outsize.gpu.triton.lines import at
+from outsize.gpu.triton.lines import at, only_if
 from outsize.gpu.triton.rowwise import BLOCK, own_columns, own_row
 from outsize.gpu.triton.variants import unspecialised
 
@@ -18,7 +18,7 @@ def mix_runs(
     for source in range(inputs):
         values = tl.load(own_row(x, inputs * run) + source * run + column % run, inside, 0)
         shares = own_row(weights, inputs * outputs) + source * outputs + column // run
-        total += tl.load(shares, inside & (weights != 0), 1) * values
+        total += tl.load(shares, only_if(weights != 0, inside), 1) * values
     tl.store(own_row(out, outputs * run) + column, total, inside)
 
 
