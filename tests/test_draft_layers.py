@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from support import draft_layers, jumbling, quantising, ranked, tiny
+from support import draft_layers, images, jumbling, quantising, ranked, tiny, vision
 from support.adapters import save_adapter
 from support.draft_layers import FAMILIES, Oracle, watching
 from support.driving import flip_byte, greedy, smallest_budget
@@ -112,12 +112,28 @@ def test_it_sees_an_image_in_a_long_step(folder):
     assert_matches(oracle, seen, inputs)
 
 
+def test_beside_a_vision_tower(tmp_path):
+    """The published checkpoints hold all three, and the layer's names lack the text half's."""
+    vision.tiny_vlm(folder := tmp_path / "whole", "qwen3_5")
+    layered = draft_layers.save(tmp_path / "text", "qwen3_5_text")
+    layer = {n: x for n, x in load_file(layered / "model.safetensors").items() if "mtp" in n}
+    save_file(load_file(path := folder / "model.safetensors") | layer, path)
+    replies = []
+    for speculation in "off", "auto":
+        with opened(folder, speculation=speculation) as engine, watching() as seen:
+            request = images.submit(engine, [images.asking("Look", vision.picture(50, 37))])
+            finish(engine)
+        replies.append(request.result.outputs)
+    assert replies[0] == replies[1]
+    assert seen
+
+
 @pytest.mark.parametrize(
     ("family", "count"),
     [
         ("qwen3_5_text", 3),
         *(thorough(family, 7) for family in ("deepseek_v4", "nemotron_h", "qwen4_exp_text")),
-        *(thorough(family, 3) for family in ("deepseek_v3", "glm5_next_text", "glm_moe_dsa")),
+        *(thorough(family, 5) for family in ("deepseek_v3", "glm5_next_text", "glm_moe_dsa")),
     ],
 )
 def test_same_bits_in_disorder(family, count, tmp_path):
