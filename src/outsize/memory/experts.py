@@ -97,5 +97,5 @@ class ExpertCache(_native.ExpertCache):
             self._buffer.keep_first(slots * self._slot_bytes)
 
 
-def _slabs(expert: Expert) -> tuple[Slab, ...]:
+def _slabs(expert: Expert) -> list[Slab]:
     return [slab for weight in expert for slab in weight.slabs]

@@ -163,7 +163,8 @@ def build_draft_layer(config: Config, make_weight: MakeWeight, as_gguf: bool = F
     parts = {each.name: getattr(model, each.name) for each in fields(model) if each.init}
     parts |= {"weights": [weight for weight in weights.declared if weight in own], "tied": {}}
     parts |= {"stacks": renamed(weights.stacks), "alternatives": renamed(weights.alternatives)}
-    return DraftLayer(**parts | {"head": model.collapse}, enter=enter, state=state)
+    parts["head"] = model.collapse
+    return DraftLayer(**parts, enter=enter, state=state)
 
 
 class _Projection:

@@ -211,5 +211,6 @@ class MoE:
         return ExpertLayer(self.matrices, self.gating.function, self.gating.floats, numbers, biases)
 
     def routing(self, top_k: int) -> Routing:
-        rule = self.groups or Groups(0, 0, None, 1)
-        return Routing(len(self.gates), top_k, self.normalise, *rule[:2], *rule[3:])
+        number, kept, _, scale, root_softplus, hashed = self.groups or Groups(0, 0, None, 1)
+        choice = len(self.gates), top_k, self.normalise
+        return Routing(*choice, number, kept, scale, root_softplus, hashed)

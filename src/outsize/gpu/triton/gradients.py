@@ -7,7 +7,7 @@ the start of each sequence. So it does not matter which sequences share a pass.
 import triton
 import triton.language as tl
 
-from outsize.gpu.triton.lines import at, floats_at, only_if
+from outsize.gpu.triton.lines import at, floats_at
 from outsize.gpu.triton.matmul import TILE_ROWS, panels_of
 from outsize.gpu.triton.portable import exp
 from outsize.gpu.triton.rowwise import BLOCK, inverse_rms, own_columns, own_row

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 
 from outsize.gpu.triton.dependent import await_inputs
-from outsize.gpu.triton.lines import at, only_if
+from outsize.gpu.triton.lines import at
 from outsize.gpu.triton.portable import exp, sigmoid, softplus
+from outsize.gpu.triton.tiles import only_if
 from outsize.gpu.triton.variants import unspecialised
 
 SCANNED = tl.constexpr(2048)

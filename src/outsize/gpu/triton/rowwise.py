@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 
 from outsize.gpu.triton.dependent import await_inputs
-from outsize.gpu.triton.lines import at, floats_at, only_if
+from outsize.gpu.triton.lines import at, floats_at
 from outsize.gpu.triton.portable import inverse
 from outsize.gpu.triton.prepared import store_prepared
+from outsize.gpu.triton.tiles import only_if
 from outsize.gpu.triton.variants import unspecialised
 
 BLOCK = tl.constexpr(1024)

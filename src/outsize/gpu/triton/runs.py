@@ -2,8 +2,9 @@
 
 import triton.language as tl
 
-from outsize.gpu.triton.lines import at, only_if
+from outsize.gpu.triton.lines import at
 from outsize.gpu.triton.rowwise import BLOCK, own_columns, own_row
+from outsize.gpu.triton.tiles import only_if
 from outsize.gpu.triton.variants import unspecialised
 
 

@@ -19,7 +19,7 @@ def tap_sums(x: Tensor, token_taps: Tensor, taps: Tensor, shape: ConvolutionShap
     windows: Tensor = x.unfold(0, shape.reach + 1, 1)[..., :: shape.dilation]
     if not shape.heads:
         return (windows * taps.view(-1, shape.width)).sum(2)
-    own = token_taps.unflatten(1, (shape.heads, -1))
+    own = token_taps.view(len(token_taps), shape.heads, -1)
     own = own.repeat_interleave(shape.columns // shape.heads, 1)
     return (windows * (taps.view(shape.width, -1).T + own).flip(2)).sum(2)
 
