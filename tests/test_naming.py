@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from support import tiny, tuning
 from support.driving import edit_json, prompt_logprobs, signature
 from support.marks import thorough
+from support.quantising import KINDS, quantise
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import outsize
@@ -17,8 +18,8 @@ from outsize import LLM
 TOKENS = list(range(3, 30))
 
 
-def ours(model):
-    with LLM(model, kv_cache="f32") as llm:
+def ours(model, **options):
+    with LLM(model, kv_cache="f32", **options) as llm:
         return prompt_logprobs(llm, TOKENS, tiny.VOCAB_SIZE)
 
 
@@ -28,10 +29,10 @@ def assert_same(found, model):
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-3)
 
 
-def multimodal(family, kind, folder, **vision):
-    text = tiny.random_model(kind, num_hidden_layers=2)
-    vision |= {"hidden_size": 16, "intermediate_size": 16}
-    vision |= {"num_hidden_layers": 1, "num_attention_heads": 1}
+def multimodal(family, kind, folder, shape=None, **vision):
+    text = tiny.random_model(kind, **shape or {})
+    vision |= {"hidden_size": 16, "intermediate_size": 16, "text_hidden_size": 72}
+    vision |= {"num_hidden_layers": 1, "num_attention_heads": 1, "depth": 1, "num_heads": 1}
     given = {"text_config": text.config.to_dict(), "vision_config": vision}
     config = AutoConfig.for_model(family, tie_word_embeddings=False, **given)
     whole = AutoModelForImageTextToText.from_config(config)
@@ -73,6 +74,8 @@ def test_kimi_k25_is_read_as_save_pretrained_writes_it(tmp_path):
         ("muse_glimmer", "muse_glimmer_text"),
         thorough("mistral3", "ministral3"),
         thorough("glm5_next", "glm5_next_text"),
+        thorough("inkling2_loop", "inkling2_loop_text"),
+        thorough("qwen4_exp", "qwen4_exp_text"),
     ],
 )
 def test_a_text_half_is_read_and_written(family, kind, tmp_path):
@@ -106,6 +109,23 @@ def test_a_missing_piece_of_a_convolution_is_named(save):
     save_file(tensors, path)
     with pytest.raises(outsize.OutsizeError, match=f"lacks {name}"):
         LLM(path.parent)
+
+
+@pytest.mark.thorough
+def test_kimi_k25_s_experts_in_int4(tmp_path):
+    """Under the published names and settings, which are within the text half's config."""
+    shape = {"hidden_size": 96, "moe_intermediate_size": 32}
+    multimodal("kimi_k25", "deepseek_v3", source := tmp_path / "source", shape)
+    tensors = load_file(path := source / "model.safetensors")
+    save_file(
+        {name.replace("model.blocks", "model.layers"): x for name, x in tensors.items()}, path
+    )
+    config, method, _ = KINDS["ct-int4-g32"]
+    config = config | {"ignore": ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*"]}
+    folder, twin = quantise(source, tmp_path, None, method, lambda name: ".experts." in name)
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    edit_json(folder / "config.json", text_config=text | {"quantization_config": config})
+    assert torch.equal(ours(folder, activations="fp32"), ours(twin))
 
 
 def test_kimi_k2_is_deepseek_v3(save):

@@ -30,6 +30,9 @@ COPYING = {"device": "cuda", "placement": "gpu"}
         thorough("gpt_oss", torch.bfloat16, "original", "f16"),
         thorough("deepseek_v3", torch.float16, "q8", "f32"),
         thorough("deepseek_v32", torch.bfloat16, "original", "q8"),
+        thorough("ministral3", torch.bfloat16, "original", "f16"),
+        thorough("minimax_m2", torch.bfloat16, "original", "f16"),
+        thorough("muse_glimmer_text", torch.bfloat16, "original", "f16"),
     ],
 )
 def test_the_same_bits_within_any_budgets(
