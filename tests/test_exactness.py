@@ -50,7 +50,7 @@ def test_same_bits(seed, save, monkeypatch, cache_dir):
     tight = smallest_budget(lambda ram: LLM(folder, ram=ram, **options)) + 80 * KIB
     draft = save(tiny.random_model(num_hidden_layers=1))
     settings = [
-        {"ram": rng.choice([None, 2 * tight]), "draft": draft},
+        {"ram": rng.choice([None, max(2 * tight, 1536 * KIB)]), "draft": draft},
         {"ram": tight},
         {"ram": max(tight, rng.randrange(1200, 1300) * KIB), "compression": "off"},
     ]
