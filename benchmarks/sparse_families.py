@@ -14,7 +14,8 @@ from statistics import median
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks import setting
 from outsize.engine.engine import Engine
@@ -23,7 +24,6 @@ from outsize.measuring.profile import profiling
 from outsize.planning.limits import READ_BYTES, probe_bandwidth
 from outsize.runtime.options import Options
 from outsize.system.processor import Processor
-from tests.support import tiny
 
 STEPS, MATMULS = 24, ("matmul", "experts", "heads")
 CONFIGS = {
@@ -47,7 +47,7 @@ CONFIGS = {
         "indexer_compress_ratio": 4,
         "ple_layer_ids": [2],
         "ple_embed_dim": 2560,
-        "eos_token_id": tiny.EOS,
+        "eos_token_id": 1,
     },
     "deepseek_v4": {  # Of 43 layers and 256 experts.
         "model_type": "deepseek_v4",
@@ -82,7 +82,8 @@ def write(family: str, folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     config.dtype = torch.bfloat16
     config.save_pretrained(folder)
-    tiny.tokenizer().save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"t{n}": n for n in range(config.vocab_size)}, "t0"))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
 
 
 def shares(engine: Engine, trace: Path) -> Counter[str]:

@@ -1,10 +1,31 @@
 #include "heads.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "team.h"
 
 namespace outsize {
+namespace {
+
+constexpr int kFewTokens = 16;
+
+// `linear` copies blocks of the weights, which few tokens do not repay. This reads them just once.
+void multiply_few(const Kernels& kernels, Team& team, MatmulArgs args) {
+  thread_local std::vector<float> prepared;
+  const int64_t groups = (args.columns + kGroupColumns - 1) / kGroupColumns;
+  prepared.resize(std::max<size_t>(prepared.size(), args.tokens * groups * kGroupColumns));
+  int32_t rows[kFewTokens];
+  for (int token = 0; token < args.tokens; ++token)
+    rows[token] = token * args.x_stride / args.columns;
+  kernels.prepare(team, {Activations::kFloat, static_cast<const float*>(args.x), args.tokens,
+                         args.columns, prepared.data(), rows});
+  args.x = prepared.data();
+  args.activations = Activations::kFloat;
+  kernels.matmul(team, args);
+}
+
+}  // namespace
 
 void multiply_heads(const Kernels& kernels, Team& team, const HeadArgs& args) {
   const int64_t first_head = args.first_row / args.head_rows, end = args.first_row + args.rows;
@@ -20,8 +41,10 @@ void multiply_heads(const Kernels& kernels, Team& team, const HeadArgs& args) {
     if (args.result == HeadResult::kNarrow) {
       const auto slab = reinterpret_cast<uintptr_t>(panels);
       const int64_t padded = (rows + kPanelRows - 1) / kPanelRows * kPanelRows;
-      return kernels.linear(own, {args.format, wide, args.tokens, args.columns, &slab, padded, rows,
-                                  nullptr, narrow, narrow_stride, wide_stride});
+      MatmulArgs product = {args.format, wide,    args.tokens, args.columns,  &slab,      padded,
+                            rows,        nullptr, narrow,      narrow_stride, wide_stride};
+      return args.tokens > kFewTokens ? kernels.linear(own, product)
+                                      : multiply_few(kernels, own, product);
     }
     const bool to_wide = args.result == HeadResult::kWide;
     (to_wide ? kernels.linear_input_gradient : kernels.linear_weight_gradient)(

@@ -141,6 +141,9 @@ def test_a_matrix_for_each_head_across_slabs(format, transposed):
     bench, x = Bench(), torch.randn(7, 5 * (32 if transposed else 137))
     layer = PerHead(bench.matrix(torch.randn(5 * 32, 137), format), 5)
     bench.check(lambda ops: ops.per_head(x, layer, transposed))
+    ops = bench.native(ISAS[0], 2)  # Many tokens take another kernel.
+    among_many = ops.per_head(x.repeat(5, 1), layer, transposed)[:7]
+    assert torch.equal(ops.per_head(x, layer, transposed), among_many)
 
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=str)

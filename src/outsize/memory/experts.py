@@ -1,7 +1,8 @@
 """A model's experts, and the cache of those in memory. csrc/expert_cache.h has its policy."""
 
 from collections.abc import Callable, Hashable, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate
+from operator import attrgetter
 
 import numpy as np
 from torch import Tensor
@@ -13,10 +14,11 @@ from outsize.memory.space import Buffer
 from outsize.memory.weight import Role, Slab, Weight
 
 Expert = tuple[Weight, ...]
+_SIZE = attrgetter("size")
 
 
 class Experts:
-    """A model's experts, through all its layers. Each is the consecutive weights of one module.
+    """A model's experts, through all its layers. Each is as many consecutive weights as the first.
 
     Those whose slabs are all `resident` in the tier anyway need no slot, and are counted apart.
     """
@@ -28,12 +30,14 @@ class Experts:
         own = [weight for weight in weights if weight.role is role]
         self.matrices: list[Expert] = []
         self.resident: list[Expert] = []
-        for _, weights_of_one in groupby(own, lambda weight: weight.name.rsplit(".", 2)[0]):
-            expert = tuple(weights_of_one)
+        module = own[0].name.rsplit(".", 2)[0] if own else ""
+        each = sum(weight.name.startswith(f"{module}.") for weight in own[:3]) or 1
+        for expert in zip(*(own[first::each] for first in range(each)), strict=True):
             is_resident = resident and all(map(resident, _slabs(expert)))
             (self.resident if is_resident else self.matrices).append(expert)
         self.count = len(self.matrices)
-        self.slot_bytes = max((sum(w.size for w in each) for each in self.matrices), default=0)
+        self.slot_bytes = max((sum(map(_SIZE, expert)) for expert in self.matrices), default=0)
+        self.mean_uses = sum(expert[0].uses for expert in self.matrices) / max(1, self.count)
         self.total_bytes = arena.footprint(self.count * self.slot_bytes)
         self.least_bytes = arena.footprint(self.slot_bytes)
 

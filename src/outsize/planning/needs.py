@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
 
 from outsize._native import GROUP_COLUMNS
 from outsize.formats.layouts import Format
@@ -103,8 +102,8 @@ class Needs:
 
 
 def _expert_use(model: Model, pins: PinOrder) -> float:
-    gates = [expert[0] for expert in pins.experts.matrices]
-    return min(1, model.use(gates[0]) * fmean(gate.uses for gate in gates)) if gates else 0
+    experts = pins.experts
+    return min(1, model.use(experts.matrices[0][0]) * experts.mean_uses) if experts.count else 0
 
 
 def _caches(*models: Model | None) -> list[KVCache]:
