@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from outsize._native import AdamRule
 from outsize.gpu.routes import direct_route
 from outsize.memory.swap_files import Partition, Record
 from outsize.memory.weight import Slab, Weight
@@ -23,6 +22,7 @@ from outsize.runtime.backends import GpuBackend
 from outsize.training.gpu_collectives import GpuCollectives, by_rounds
 from outsize.training.micro_batch import Logprobs, MicroBatch
 from outsize.training.model_state import ModelState
+from outsize.training.optimisers import Update
 from outsize.training.step import Loss, Progress, Step
 from outsize.training.trainer import StepResult, Trainer
 from outsize.training.transfer_queue import TransferQueue
@@ -86,9 +86,9 @@ class DataParallelTrainer(Trainer):
         logprobs, squares = self._perform(work, progress)
         return StepResult(logprobs, math.sqrt(self.ranks.total(squares)))
 
-    def _update(self, rule: AdamRule) -> None:
+    def _update(self, update: Update) -> None:
         self.memory.files.await_checkpoint()  # Even if this rank owns no slab.
-        self.state.schedule_update(rule, self.layout.owned)
+        self.state.schedule_update(update, self.layout.owned)
         self._perform(lambda step: self._collectives(step).all_gather_weights())
 
     def _collectives(self, step: Step) -> "_Collectives":

@@ -251,12 +251,11 @@ class PlannedJob(ABC):
         return find_accelerator(models, self.options, training=True)
 
     def _lay_out(self) -> None:
-        rank, alpha = self.settings.lora_rank, self.settings.lora_alpha
-        lora = (rank, alpha) if rank and alpha else None
-        packed = self._adapt(self.loader.model)
+        lora, packed = self.settings.lora_rank, self._adapt(self.loader.model)
         self.model = packed if lora else self._adapt(build_model(self.loader.config, master))
         self.reference = packed if self._wants_reference() else None  # Without any adapter.
-        self.layout = Layout(self.model, lora, None if lora else self.reference, self.options.ranks)
+        beside = None if lora else self.reference
+        self.layout = Layout(self.model, self.settings, beside, self.options.ranks)
 
 
 class Job(PlannedJob):

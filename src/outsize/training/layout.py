@@ -14,17 +14,19 @@ from outsize.memory.swap_files import Partition, Storage
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.models.model import Model
 from outsize.ops.training_store import Factors
+from outsize.options.training import Settings
 from outsize.planning.training_plan import OPTIMISER, StateGroup
 from outsize.ranks.group import ALONE, Ranks
 from outsize.system.collecting import without_collecting
 from outsize.system.sizes import round_up
+from outsize.training.optimisers import floats, make_optimiser
 from outsize.training.transfer_queue import queue_bytes
 
 
 class Layout:
     """The place of every slab of a run in its files. Checkpoints rely on the order of the state.
 
-    With a `lora` rank and alpha, the model is frozen. Otherwise its weights are the fp32 masters.
+    With a LoRA rank, the model is frozen. Otherwise its weights are the fp32 masters.
     A `reference` is the model as it is packed, to be scored beside the masters. Among `ranks`, each
     has the moments of the slabs that it owns, and rank 0 has a place for all in its checkpoints.
     """
@@ -32,7 +34,7 @@ class Layout:
     def __init__(
         self,
         model: Model,
-        lora: tuple[int, float] | None,
+        settings: Settings,
         reference: Model | None = None,
         ranks: Ranks = ALONE,
     ) -> None:
@@ -40,7 +42,8 @@ class Layout:
         self._reference = list(reference.weights) if reference else []
         self.unreached = {weight.name for weight in model.frozen}  # They do not even decay.
         self.factors: dict[Weight, Factors] = {}
-        if lora:
+        rank, alpha = settings.lora_rank, settings.lora_alpha
+        if lora := (rank, alpha) if rank and alpha else None:
             # In an MoE model, PEFT takes the names of an MLP's layers to mean the experts.
             projections = (
                 weight
@@ -68,8 +71,9 @@ class Layout:
         self.values = self._place(_slabs(self.frozen), Storage.MODEL) | self._place(
             slabs, Storage.STATE
         )
-        self.first_moments = self._place(slabs if ranks.leads else self.owned, Storage.STATE)
-        self.second_moments = self._place(slabs if ranks.leads else self.owned, Storage.STATE)
+        self.weight_of = {slab: weight for weight in self.trained for slab in weight.slabs}
+        self.optimiser = make_optimiser(settings)
+        self.moments = self._place_moments(slabs if ranks.leads else self.owned)
         self.gradients = self._place(slabs, Storage.SCRATCH)
         # Each use of a weight is summed apart, or the order would depend on the passes. These are
         # for the uses after the first: a tied table's lookups, and a loop's later turns.
@@ -78,8 +82,7 @@ class Layout:
             for _ in range(weight.uses - 1 + (weight.name in model.tied.values())):
                 for slab, partition in self._place(weight.slabs, Storage.SCRATCH).items():
                     self.later_gradients.setdefault(slab, []).append(partition)
-        # The floats of each slab, without the bytes that pad it for direct I/O.
-        self.counts = {slab: _count(w, slab) for w in self.trained for slab in w.slabs}
+        self.counts = {slab: floats(weight, slab) for slab, weight in self.weight_of.items()}
         vectors = [
             weight for weight in (*model.weights, *self._reference) if weight.role is Role.VECTOR
         ]
@@ -106,8 +109,8 @@ class Layout:
 
     def foreign_moments(self) -> list[tuple[Partition, int]]:
         """Those that have a place here and that rank 0 does not own, with their owners."""
-        both = self.first_moments, self.second_moments
-        return [(m[s], rank) for s, rank in self.owners.items() if rank for m in both if s in m]
+        foreign = [(slab, rank) for slab, rank in self.owners.items() if rank]
+        return [(each, rank) for slab, rank in foreign for each in self.moments.get(slab, ())]
 
     def groups(self) -> list[StateGroup]:
         """The partitions, by how often a step uses them."""
@@ -124,7 +127,7 @@ class Layout:
 
         def moments(slabs: Sequence[Slab]) -> list[Partition]:
             owned = (slab for slab in slabs if self.owners.get(slab) == self._rank)
-            return [of[slab] for slab in owned for of in (self.first_moments, self.second_moments)]
+            return [each for slab in owned for each in self.moments[slab]]
 
         vectors, head, full = having(Role.VECTOR), having(Role.HEAD), not self.factors
         roles = Role.PROJECTION, Role.LATENT, Role.ROUTER, Role.EXPERT
@@ -150,8 +153,21 @@ class Layout:
             StateGroup(OPTIMISER, moments(_slabs(matrices)), updated=True),
         ]
 
-    def _place(self, slabs: Sequence[Slab], storage: Storage) -> dict[Slab, Partition]:
-        sizes = [slab.size for slab in slabs]
+    def _place_moments(self, slabs: Sequence[Slab]) -> dict[Slab, list[Partition]]:
+        """Every slab's first partition, then every slab's second, and so on."""
+        sizes = {slab: self.optimiser.state_sizes(self.weight_of[slab], slab) for slab in slabs}
+        moments: dict[Slab, list[Partition]] = {slab: [] for slab in slabs}
+        for place in range(max(map(len, sizes.values()), default=0)):
+            having = [slab for slab in slabs if place < len(sizes[slab])]
+            placed = self._place(having, Storage.STATE, [sizes[slab][place] for slab in having])
+            for slab, partition in placed.items():
+                moments[slab].append(partition)
+        return moments
+
+    def _place(
+        self, slabs: Sequence[Slab], storage: Storage, sizes: Sequence[int] = ()
+    ) -> dict[Slab, Partition]:
+        sizes = sizes or [slab.size for slab in slabs]
         *offsets, self.ends[storage] = accumulate(sizes, initial=self.ends[storage])
         with without_collecting():
             return dict(zip(slabs, map(Partition, repeat(storage), offsets, sizes), strict=True))
@@ -180,11 +196,6 @@ def _owners(slabs: Sequence[Slab], ranks: int) -> dict[Slab, int]:
         owners[slab] = rank = held.index(min(held))
         held[rank] += slab.size
     return owners
-
-
-def _count(weight: Weight, slab: Slab) -> int:
-    vector = weight.role is Role.VECTOR
-    return slab.rows if vector else F32.matrix_bytes(slab.rows, weight.shape[1]) // 4
 
 
 def _slabs(weights: Sequence[Weight]) -> list[Slab]:

@@ -17,6 +17,7 @@ from outsize.memory.weight import Slab, Weight
 from outsize.ops.layers import Linear
 from outsize.ops.training_store import Factors, GradientSlab
 from outsize.training.layout import Layout
+from outsize.training.optimisers import Update
 
 Tier = Swapper | AccessTrace
 
@@ -45,8 +46,8 @@ class ModelState:
         self.layout, self.cpu, self.ram, self.device = layout, cpu, ram, device
         self.offloads = device is not ram
         self.last_pass = False  # Then a gradient is measured while it is at hand.
-        self.rule: _native.AdamRule | None = None
-        self.stale = OrderedDict[Slab, None]()  # They have yet to be updated by `rule`.
+        self.update: Update | None = None
+        self.stale = OrderedDict[Slab, None]()  # They have yet to take `update`.
         self._runs: dict[Weight, list[Run]] = {}
         self._squares: dict[Slab, float | None] = {}
         self.turn = 0  # That of the block whose gradients are being made, as in `Model.turns`.
@@ -61,8 +62,8 @@ class ModelState:
         }
         return Adapter(b"", 0, updates, lambda _: None) if updates else None
 
-    def schedule_update(self, rule: _native.AdamRule, slabs: Iterable[Slab]) -> None:
-        self.rule, self.stale = rule, OrderedDict.fromkeys(slabs)
+    def schedule_update(self, update: Update, slabs: Iterable[Slab]) -> None:
+        self.update, self.stale = update, OrderedDict.fromkeys(slabs)
         for slab in filter(self.stale.__contains__, reversed(self.layout.always_resident)):
             self.stale.move_to_end(slab, last=False)
         self._runs.clear()
@@ -214,20 +215,19 @@ class ModelState:
         return [self.layout.values[slab], *others]
 
     def _optimiser_inputs(self, slab: Slab) -> list[Partition]:
-        layout = self.layout
-        return [layout.gradients[slab], layout.first_moments[slab], layout.second_moments[slab]]
+        return [self.layout.gradients[slab], *self.layout.moments[slab]]
 
     def _apply_update(self, slab: Slab, values: int) -> None:
         layout, ram, partitions = self.layout, self.ram, self._optimiser_inputs(slab)
-        gradient, first, second = addresses = [ram.hold(partition) for partition in partitions]
+        addresses = [ram.hold(partition) for partition in partitions]
         for partition, address in zip(partitions, addresses, strict=True):
             if ram.is_empty(partition):
                 self.cpu.copy(address, 0, partition.size)
-        assert self.rule
+        assert self.update
         centre = layout.centres.get(slab.name, 0)
         if slab.name not in layout.unreached:
-            count = layout.counts[slab]
-            self.cpu.adamw(self.rule, centre, values, gradient, first, second, count)
+            weight, addresses = layout.weight_of[slab], [values, *addresses]
+            layout.optimiser.apply(self.cpu, self.update, weight, slab, centre, addresses)
         del self.stale[slab]
         ram.release(partitions[0], spent=True)
         for moment in partitions[1:]:

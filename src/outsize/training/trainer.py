@@ -23,6 +23,7 @@ from outsize.runtime.backends import Backend
 from outsize.training.layout import Layout
 from outsize.training.micro_batch import Examples, Logprobs, MicroBatch, divide
 from outsize.training.model_state import ModelState
+from outsize.training.optimisers import Update
 from outsize.training.step import Loss, Progress, Step, null_backend
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8  # AdamW's, as in PyTorch.
@@ -98,7 +99,8 @@ class Trainer:
         result = self._backward(self.divide(examples), loss, progress)
         if math.isfinite(result.grad_norm):
             self.updates += 1
-            self._update(adam_rule(self._settings, lr, self.updates, result.grad_norm))
+            rule = adam_rule(self._settings, lr, self.updates, result.grad_norm)
+            self._update(Update(rule, self.updates))
         else:
             self.memory.ram.discard(self.layout.gradients.values())
         return result
@@ -147,8 +149,8 @@ class Trainer:
 
         return self._perform(work, progress)
 
-    def _update(self, rule: AdamRule) -> None:
-        self.state.schedule_update(rule, self.layout.gradients)
+    def _update(self, update: Update) -> None:
+        self.state.schedule_update(update, self.layout.gradients)
 
     def _perform(
         self, work: Callable[[Step], _Result], progress: Progress = lambda share: None
@@ -167,7 +169,7 @@ class Trainer:
         ram = AccessTrace(memory.ram.resident)
         device = AccessTrace(memory.device.resident) if real.offloads else ram
         state = ModelState(self.layout, backend.compute.cpu, ram, device)
-        state.rule, state.stale = real.rule, real.stale.copy()
+        state.update, state.stale = real.update, real.stale.copy()
         work(Step(self.model, self._policy, state, backend, Heap(), memory.kv))
         memory.ram.follow(*ram.parts)
         if real.offloads:
