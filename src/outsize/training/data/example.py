@@ -1,7 +1,7 @@
 """What a pass takes whole: one sequence to train on, or a prompt with several completions."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -52,23 +52,41 @@ class Example:
 
 @dataclass(frozen=True)
 class PromptGroup:
-    """A prompt and the completions that were sampled for it, which share its keys and values."""
+    """A prompt and several completions of it, which share its keys and values."""
 
     prompt: np.ndarray
     completions: Sequence[np.ndarray]
+    # For each completion, whether each token is a label. Some are. With no masks, all are.
+    trained: Sequence[np.ndarray] = field(default=(), kw_only=True)
 
     images = embeddings = ()
 
+    @cached_property
+    def rows(self) -> list[np.ndarray]:
+        """The places of each completion's labels."""
+        if self.trained:
+            return [np.flatnonzero(mask) for mask in self.trained]
+        return [np.arange(len(own)) for own in self.completions]
+
+    @property
+    def labels(self) -> int:
+        return sum(map(len, self.rows))
+
+    @property
+    def inputs(self) -> int:
+        """The tokens that a pass must compute: those before each completion's last label."""
+        return len(self.prompt) - 1 + sum(int(rows[-1]) + 1 for rows in self.rows)
+
     @property
     def slots(self) -> int:
-        return round_up(len(self.prompt) - 1 + sum(map(len, self.completions)), PAGE_TOKENS)
+        """Its inputs, rounded up to whole KV pages."""
+        return round_up(self.inputs, PAGE_TOKENS)
 
     def segments(self) -> Iterator[TrainingSegment]:
         """The prompt, then each completion from the prompt's last token, which gives a label."""
         shared, last = self.prompt[:-1], self.prompt[-1:]
         if len(shared):
             yield TrainingSegment(shared, 0, last[:0], last[:0])
-        for own in self.completions:
-            yield TrainingSegment(
-                np.concatenate([last, own[:-1]]), len(shared), np.arange(len(own)), own
-            )
+        for own, rows in zip(self.completions, self.rows, strict=True):
+            inputs = np.concatenate([last, own[: rows[-1]]])
+            yield TrainingSegment(inputs, len(shared), rows, own[rows])
