@@ -68,6 +68,24 @@ def comma_separated(metavar: str) -> Kind:
     return Kind(metavar, list[str], parse)
 
 
+def names(metavar: str, *known: str, only: bool = False) -> Kind:
+    """A set of names, as one sorted text with commas, to which repeating the flag adds.
+
+    The `known` ones may be in any letter case. With `only`, no others are taken.
+    """
+
+    def parse(value: Any, name: str) -> str:
+        texts = value if isinstance(value, list | tuple | set | frozenset) else [value]
+        parts = {part.strip() for text in texts for part in str(text).split(",")} - {""}
+        if not parts or not all(isinstance(text, str) for text in texts):
+            raise InputError(f"{name} must be names, like {known[0]}, not {repr(value)[:40]}.")
+        if only:
+            parts = {choice(*known).parse(part, name) for part in parts}
+        return ",".join(sorted({x.lower() if x.lower() in known else x for x in parts}))
+
+    return Kind(metavar, list[str], parse)
+
+
 def series(each: Kind, most: int) -> Kind:
     """Up to `most` numbers above 0, like `1,4,16`, to which repeating the flag adds."""
     pattern = r"[0-9]{1,6}" if each.type is int else r"[0-9]{1,6}(\.[0-9]*)?|\.[0-9]+"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from outsize.errors import InputError
-from outsize.options.declaring import Default, OptionGroup, Parsed, option, variant
+from outsize.options.declaring import Default, OptionGroup, Parsed, flag, option, variant
 from outsize.options.kinds import (
     ABOVE_0,
     FLAG,
@@ -12,6 +12,7 @@ from outsize.options.kinds import (
     choice,
     comma_separated,
     integer,
+    names,
     number,
     repeated,
 )
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 MAX_RANK = 1024
 DEFAULT_MAX_LENGTH = 2048
+TARGET_GROUPS = "attention", "mlp", "experts", "head"
+GALORE_RANK, GALORE_UPDATE_STEPS = 128, 200
 Variables = str | Mapping[str, Any]
 
 
@@ -29,12 +32,17 @@ class Settings(OptionGroup):
     """The options that decide what a run computes. It records them, and resumes only with them."""
 
     lora_rank: int | None = option(
-        Default("all weights"), integer(1, MAX_RANK), "Train an adapter on all linear layers."
+        Default("all weights"), integer(1, MAX_RANK), "Train an adapter of this rank."
     )
     lora_alpha: float | None = option(
         Default("twice the rank", lambda o: o.lora_rank and 2.0 * o.lora_rank),
         number(ABOVE_0),
         "Scales the adapter by X / rank.",
+    )
+    lora_targets: Parsed[str | Sequence[str] | None, str | None] = option(
+        Default("attention and a dense model's mlp"),
+        names("NAME,...", *TARGET_GROUPS),
+        "What the adapter changes: attention, mlp, experts, head, or modules like q_proj.",
     )
     batch_size: int = option(8, integer(1, 1 << 16), "Rows in a step, whatever the memory.")
     lr: Parsed[float | None, float] = option(
@@ -46,6 +54,25 @@ class Settings(OptionGroup):
     warmup_steps: int = option(0, integer(0), "Steps in which it rises from zero.")
     weight_decay: float = option(0.0, number(), "AdamW's, on every trained weight.")
     max_grad_norm: float = option(1.0, number(), "Clips the global norm; 0 does not.")
+    optimizer: str = option(
+        "adamw", choice("adamw", "adamw8bit", "galore"), "The last two keep less state."
+    )
+    galore_rank: int | None = option(
+        Default(str(GALORE_RANK), lambda o: GALORE_RANK if o.optimizer == "galore" else None),
+        integer(1, MAX_RANK),
+        "The rank that galore projects gradients to.",
+    )
+    galore_update_steps: int | None = option(
+        Default(
+            str(GALORE_UPDATE_STEPS),
+            lambda o: GALORE_UPDATE_STEPS if o.optimizer == "galore" else None,
+        ),
+        integer(1),
+        "Steps between new projections.",
+    )
+    router_aux_loss_coef: float = option(
+        0.0, number(), "The weight of a mixture's load-balancing loss."
+    )
     epochs: float | None = option(
         Default("1, or what --max-steps needs", lambda o: None if o.max_steps else 1.0),
         number(ABOVE_0),
@@ -64,6 +91,16 @@ class Settings(OptionGroup):
         super()._check()
         if self.lora_alpha and not self.lora_rank:
             raise InputError("--lora-alpha scales an adapter. Give --lora-rank too.")
+        if self.lora_targets and not self.lora_rank:
+            raise InputError("--lora-targets places an adapter. Give --lora-rank too.")
+        for name in "galore_rank", "galore_update_steps":
+            if getattr(self, name) and self.optimizer != "galore":
+                raise InputError(f"{flag(name)} is for --optimizer galore. Give that too.")
+
+    @property
+    def targets(self) -> list[str]:
+        """The names in `lora_targets`, in order. There are none if it was not given."""
+        return self.lora_targets.split(",") if self.lora_targets else []
 
     def length_limit(self, context: int, default: int = DEFAULT_MAX_LENGTH) -> int:
         if self.max_length and self.max_length > context:
