@@ -14,6 +14,7 @@ from outsize.checkpoint.records import digest
 from outsize.checkpoint.side_files import SideFiles
 from outsize.checkpoint.source import token_ids
 from outsize.errors import ModelError
+from outsize.options.methods import MethodSettings
 from outsize.planning.training_plan import StepSizes
 from outsize.system.files import is_in_memory, nearest_existing
 from outsize.system.sizes import ceil_div
@@ -38,6 +39,12 @@ class SupervisedJob(Job):
     """A run of supervised fine-tuning."""
 
     plotted = "loss"
+
+    def __init__(
+        self, *arguments: Any, method: MethodSettings | None = None, **keywords: Any
+    ) -> None:
+        self.method_settings = method or MethodSettings()
+        super().__init__(*arguments, **keywords)
 
     def read(
         self, stack: ExitStack, data: Data, eval_data: Data | None, columns: Mapping[str, str]
