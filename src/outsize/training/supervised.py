@@ -29,7 +29,7 @@ from outsize.training.job import Job
 from outsize.training.micro_batch import Logprobs
 from outsize.training.report import SHOWN_ROWS, abridged
 from outsize.training.schedule import Schedule
-from outsize.training.step import Progress
+from outsize.training.step import Loss, Progress
 from outsize.training.trainer import Trainer
 
 SAMPLED_ROWS = 256
@@ -55,7 +55,7 @@ class SupervisedJob(Job):
 
         def dataset(rows: Data) -> TokenizedDataset:
             result = stack.enter_context(TokenizedDataset(place, vision))
-            result.read(rows, columns, tokenizer, self.model.vocab_size, self.variables)
+            result.read(rows, columns, tokenizer, self._vocab_size(), self.variables)
             return result
 
         self.data: TokenizedDataset = dataset(data)
@@ -114,6 +114,10 @@ class SupervisedJob(Job):
             lines += ["", self._marked(example)]
         return lines
 
+    def _vocab_size(self) -> int:
+        """The limit on the rows' token ids."""
+        return self.model.vocab_size
+
     def _image_needs(self, spare: int) -> ImageNeeds:
         if not self.vision:
             return ImageNeeds()
@@ -165,10 +169,7 @@ class Sft:
         examples = self._job.data.examples(self._job.schedule.rows(step))
         labels = sum(example.labels for example in examples)
         logprobs, grad_norm = self._trainer.step(
-            self._own(examples, progress),
-            lambda example, _: [-1 / labels] * example.labels,
-            lr,
-            progress,
+            self._own(examples, progress), self._loss(labels), lr, progress
         )
         return {
             "loss": -self._trainer.ranks.total(_sum(logprobs)) / labels,
@@ -182,8 +183,15 @@ class Sft:
         assert data
         for first in range(0, data.rows, size):
             examples = data.examples(range(data.rows)[first : first + size])
-            total -= _sum(self._trainer.score(self._own(examples, lambda _: None), lambda _: None))
+            total -= _sum(self._score(self._own(examples, lambda _: None)))
         return {"eval_loss": self._trainer.ranks.total(total) / data.labels}
+
+    def _loss(self, labels: int) -> Loss:
+        """For a step with that many labels."""
+        return lambda example, _: [-1 / labels] * example.labels
+
+    def _score(self, examples: Sequence[Example]) -> list[Logprobs]:
+        return self._trainer.score(examples, lambda _: None)
 
     def _own(self, examples: Sequence[Example], progress: Progress) -> list[Example]:
         """This rank's share, with the rows of its images."""
