@@ -46,6 +46,10 @@ class ExpertCache {
 
   // Where an expert is, or is being read to. It is 0 if it has no slot.
   uintptr_t slot(int number) const { return experts_.at(number).slot; }
+  // Whether an expert can be used where it lies, until the next call that may load another.
+  bool is_present(int number) const {
+    return !experts_.at(number).is_missing() && !experts_[number].arriving;
+  }
   int slots() const { return slots_; }
   bool is_whole() const { return present_ == experts_.size(); }
 
