@@ -3,29 +3,44 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, Protocol
 
 from outsize._native import PAGE_TOKENS
 from outsize.kernels.types import BLOCK_TOKENS
 from outsize.memory.adapters import Adapter
-from outsize.ops.batch import PREVIOUS_TOKENS, Batch, Segment
+from outsize.ops.batch import PREVIOUS_TOKENS, Batch, InputEmbeddings, Segment
 from outsize.planning.training import pass_starts
-from outsize.training.data.example import Example, PromptGroup
+from outsize.text.image_tokens import PromptImage
+from outsize.training.data.example import TrainingSegment
 
-Examples = Sequence[Example | PromptGroup]
+
+class PassExample(Protocol):
+    """What a pass takes whole, such as an `Example` or a `PromptGroup`."""
+
+    @property
+    def slots(self) -> int: ...
+    @property
+    def images(self) -> Sequence[PromptImage]: ...
+    @property
+    def embeddings(self) -> Sequence[InputEmbeddings]: ...
+    def segments(self) -> Iterator[TrainingSegment]: ...
+
+
+Examples = Sequence[PassExample]
+Adapters = Adapter | Sequence[Adapter | None] | None  # One for all the examples, or one for each.
 Logprobs = list[list[float]]  # Of an example's labels, for each of its sequences.
 
 
 class MicroBatch:
     """The examples of one pass, end to end. `rows` are the places whose next token is trained."""
 
-    def __init__(self, examples: Examples, adapter: Adapter | None) -> None:
+    def __init__(self, examples: Examples, adapters: Adapters) -> None:
         self.examples = examples
         self.rows: list[int] = []
         self.labels: list[int] = []
         self._spans: list[list[range]] = []  # Each example's sequences, among the labels.
         segments, tokens, page = list[Segment](), 0, 0
-        for example in examples:
+        for example, adapter in zip(examples, _for_each(examples, adapters), strict=True):
             pages = range(page, page := page + example.slots // PAGE_TOKENS)
             self._spans.append([])
             first = len(segments)  # Any that does not start at 0 is a branch of this one.
@@ -57,11 +72,15 @@ class MicroBatch:
         yield edges
 
 
-def divide(examples: Examples, adapter: Adapter | None, most_slots: int) -> list[MicroBatch]:
+def divide(examples: Examples, adapters: Adapters, most_slots: int) -> list[MicroBatch]:
     """In order, into as few passes as fit, and as evenly as may be."""
     if not (slots := [example.slots for example in examples]):
         return []
     limits, fewest = range(max(slots), most_slots + 1), len(pass_starts(slots, most_slots))
     least = bisect_left(limits, True, key=lambda limit: len(pass_starts(slots, limit)) == fewest)
-    firsts = pass_starts(slots, limits[least])
-    return [MicroBatch(examples[a:b], adapter) for a, b in pairwise([*firsts, len(examples)])]
+    firsts, own = pass_starts(slots, limits[least]), _for_each(examples, adapters)
+    return [MicroBatch(examples[a:b], own[a:b]) for a, b in pairwise([*firsts, len(examples)])]
+
+
+def _for_each(examples: Examples, adapters: Adapters) -> Sequence[Adapter | None]:
+    return [adapters] * len(examples) if isinstance(adapters, Adapter | None) else adapters
