@@ -17,6 +17,7 @@ from outsize.options.kinds import (
     repeated,
 )
 from outsize.options.loading import DeviceOptions, ImageOptions, ResourceOptions
+from outsize.options.methods import PREFERENCE_METHODS, MethodSettings
 
 if TYPE_CHECKING:
     from outsize.training.data.sources import Data
@@ -167,8 +168,19 @@ class TrainOptions(TrainingDeviceOptions, Outputs, Settings):
             raise InputError("--max-minutes would lose the run with --save-steps 0. Leave one out.")
 
 
-class SupervisedOptions(ImageOptions, TrainOptions):
+def _usual_lr(given: "SupervisedOptions") -> float:
+    full, adapter = (1e-6, 1e-5) if given.method in PREFERENCE_METHODS else (2e-5, 2e-4)
+    return adapter if given.lora_rank else full
+
+
+class SupervisedOptions(ImageOptions, TrainOptions, MethodSettings):
     """All the options of `train`."""
+
+    lr: Parsed[float | None, float] = variant(
+        TrainOptions,
+        "lr",
+        default=Default("2e-5, or 1e-6 for preferences; ten times that for an adapter", _usual_lr),
+    )
 
 
 class MergeOptions(ResourceOptions):

@@ -18,18 +18,18 @@ from outsize.gpu.cuda import default_context
 from outsize.options.declaring import function_of, part
 from outsize.options.keywords import advising
 from outsize.options.loading import StrPath
+from outsize.options.methods import MethodSettings
 from outsize.options.training import Outputs, Settings, SupervisedOptions, TrainOptions
 from outsize.ranks.joining import joined
 from outsize.reporting.progress import log
 from outsize.reporting.terminal import show, table
 from outsize.runtime.options import Options
-from outsize.training import loop, report
+from outsize.training import loop, methods, report
 from outsize.training.data.shapes import parse_columns, parse_variables
 from outsize.training.data.sources import Data
 from outsize.training.job import Job
 from outsize.training.metrics import tensorboard_writer
 from outsize.training.run_folder import RankFolder, RunFolder
-from outsize.training.supervised import SupervisedJob
 
 
 class TrainArguments(SupervisedOptions, kw_only=False):
@@ -47,7 +47,8 @@ def train(given: TrainArguments) -> Path:
 
     The options are those of the command line: see docs/training.md.
     """
-    make_job = partial(SupervisedJob, os.fspath(given.model), variables=template_variables(given))
+    method, model = part(MethodSettings, given), os.fspath(given.model)
+    make_job = partial(methods.make_job, method, model, variables=template_variables(given))
     return run_job("train", make_job, given.data, given.out, given)
 
 

@@ -63,9 +63,8 @@ class RunFolder:
         """Refuses unless the folder is unused, or holds a run that agrees with `identity`."""
         stored = self.identity
         if stored:  # A run that began before an option existed had its default.
-            stored = (
-                asdict(Settings()) | asdict(RlSettings()) | {"chat_template_kwargs": None} | stored
-            )
+            others = {"chat_template_kwargs": None, "method": "sft"}
+            stored = asdict(Settings()) | asdict(RlSettings()) | others | stored
         stored.pop("rows", None)  # The same data may be saved in many ways.
         stored.pop("device", None)  # A run may move, and then takes on the other's rounding.
         if stored.get("data") == self._relabelled:
