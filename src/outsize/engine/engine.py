@@ -16,6 +16,7 @@ from outsize.engine.stepping import Stepper
 from outsize.engine.writer import ReplyWriter, TokenUpdate
 from outsize.errors import DamagedError, InputError
 from outsize.models.config import Config
+from outsize.planning.plan import TrainerShare
 from outsize.runtime.image_memory import ImageMemory
 from outsize.runtime.loading import load, load_together
 from outsize.runtime.model_files import ModelFiles
@@ -48,14 +49,12 @@ class Engine:
         self.template = ChatTemplate(self.tokenizer, image_tokens=image_tokens)
         self.defaults = defaults
         eos = end_tokens(self.tokenizer, defaults.eos_token_ids)
-        self.input_processor = InputProcessor(
-            runner, vocabulary, eos, files.adapters, files.own_adapter
-        )
+        self.input_processor = InputProcessor(runner, vocabulary, eos, files)
         writer = ReplyWriter(runner.cpu, self.tokenizer, defaults.eos_token_ids)
         kind = PipelineStepper if runner.depth > 1 else LaneStepper if runner.lane else Stepper
         self._stepper = stepper = kind(runner, writer, files.options.speculation)
         self.step_time, self.speculator = stepper.step_time, stepper.speculator
-        self.sequences, self.add = writer.sequences, stepper.add
+        self.sequences, self.add, self.settle = writer.sequences, stepper.add, stepper.settle
         self.images: ImageEncoder | None = None
         if image_tokens and files.vision:
             memory = ImageMemory(files.vision, planner, runner)
@@ -72,10 +71,13 @@ class Engine:
         check_config: Callable[[Config], None] = lambda config: None,
         warm: bool = True,
         needs_images: bool = False,
+        plan_trainer: Callable[[ModelPlanner], TrainerShare] | None = None,
     ) -> "Engine":
         """With `grammars`, the tables of structured output are built now, within the budget.
-        Unless `warm`, experts may be left to be read when they are first chosen."""
-        planner = ModelPlanner.open(model, options)
+        Unless `warm`, experts may be left to be read when they are first chosen.
+        `plan_trainer` says what to leave to a trainer in the same pool."""
+        planner = ModelPlanner.open(model, options, trains=bool(plan_trainer))
+        planner.plan_trainer = plan_trainer
         check_config(planner.files.config)
         text = _read_text_side(planner.files, grammars)
         if needs_images and not text.image_tokens:

@@ -2,11 +2,13 @@
 
 import itertools
 import secrets
+import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from numbers import Integral
+from pathlib import Path
 
 from outsize.checkpoint.adapters import AdapterFolder
 from outsize.engine import sampler
@@ -18,7 +20,9 @@ from outsize.engine.token_filter import TokenFilter
 from outsize.errors import BudgetError, ContextError, InputError
 from outsize.memory.adapters import Adapter
 from outsize.memory.arena import footprint
+from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.runner import Runner
+from outsize.system.sizes import format_size
 from outsize.text.grammar import THINK_OPEN, Grammar, Thinking
 from outsize.text.harmony import markers
 from outsize.text.image_tokens import PromptImage
@@ -35,17 +39,29 @@ class InputProcessor:
         runner: Runner,
         vocabulary: Vocabulary,
         eos: Collection[int],
-        adapters: Mapping[str, AdapterFolder],
-        own_adapter: AdapterFolder | None,
+        files: ModelFiles,
     ) -> None:
-        self.adapters = adapters
-        self._own_adapter = own_adapter  # For requests that name none.
+        # It is replaced and never changed, so that any thread may go through it.
+        self.adapters: Mapping[str, AdapterFolder] = files.adapters
+        self._replacing, self._find_adapter = threading.Lock(), files.find_adapter
+        self._own_adapter = files.own_adapter  # For requests that name none.
         self._runner = runner
         self._vocabulary, self._eos = vocabulary, eos
         self._think_ids = vocabulary.tokenizer.ids_of([THINK_OPEN])
         self._ids = itertools.count()
         # Takes a prompt's length and its images, and gives the identity of the tower.
         self.check_images: Callable[[int, Sequence[PromptImage]], bytes] | None = None
+
+    def add_adapter(self, name: str, path: Path) -> None:
+        """Makes that the adapter of this name, for the requests that follow."""
+        self._check_room(name, (folder := self._find_adapter(path)).size)
+        with self._replacing:
+            self.adapters = {**self.adapters, name: folder}
+
+    def remove_adapter(self, name: str) -> None:
+        """Requests that have it already carry on."""
+        with self._replacing:
+            self.adapters = {own: each for own, each in self.adapters.items() if own != name}
 
     def prepare(
         self,
@@ -67,9 +83,10 @@ class InputProcessor:
         self._check_ids("allowed_token_ids", params.allowed_token_ids or ())
         if abs(priority) > MAX_PRIORITY:
             raise InputError(f"priority must be from -{MAX_PRIORITY} to {MAX_PRIORITY}.")
-        chosen = self._adapter(adapter)
-        if adapter is not None and not params.ignore_eos:  # Tuning may have taught it another end.
-            ends = [end for end in self.adapters[adapter].eos_token_ids if end not in self._eos]
+        folder, chosen = self._adapter(adapter)
+        if folder and adapter is not None and not params.ignore_eos:
+            # Tuning may have taught it another end.
+            ends = [end for end in folder.eos_token_ids if end not in self._eos]
             params.stop_token_ids = [*(params.stop_token_ids or ()), *ends]
         if grammar is None and params.structured_outputs:
             grammar = params.structured_outputs.as_grammar()
@@ -142,16 +159,20 @@ class InputProcessor:
         ending = range(len(prompt))[-_OPENING_TOKENS:]
         return next((place for place in ending if prompt[place] in self._think_ids), None)
 
-    def _adapter(self, name: str | None) -> Adapter | None:
-        if name is not None and name not in self.adapters:
+    def _adapter(self, name: str | None) -> tuple[AdapterFolder | None, Adapter | None]:
+        folder = self._own_adapter if name is None else self.adapters.get(name)
+        if name is not None and not folder:
             raise InputError(f"There is no adapter named {name!r}. Give it in `lora`.")
-        folder = self._own_adapter if name is None else self.adapters[name]
-        adapter = folder.current() if folder else None
-        if adapter and footprint(adapter.size) > self._runner.plan.adapters:
+        if adapter := folder.current() if folder else None:
+            self._check_room(name or "The adapter", adapter.size)
+        return folder, adapter
+
+    def _check_room(self, name: str, size: int) -> None:
+        if footprint(size) > (room := self._runner.plan.adapters):
             raise BudgetError(
-                f"{name or 'The adapter'} has outgrown the room planned for adapters. Start afresh."
+                f"{name} has outgrown the room planned for adapters: it takes "
+                f"{format_size(footprint(size))} of {format_size(room)}. Start afresh."
             )
-        return adapter
 
     def _check_length(self, length: int, params: SamplingParams) -> None:
         context = self._runner.plan.max_model_len

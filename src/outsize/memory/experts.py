@@ -1,6 +1,7 @@
 """A model's experts, and the cache of those in memory. csrc/expert_cache.h has its policy."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from itertools import accumulate
 from operator import attrgetter
 
@@ -93,6 +94,25 @@ class ExpertCache(_native.ExpertCache):
             return self._resident[number - first_resident]
         sizes = [slab.size for slab in _slabs(self._experts[number])]
         return list(accumulate(sizes[:-1], initial=self.slot(number)))
+
+    def find(self, slab: Slab) -> int | None:
+        """Its address, if it is an expert's that is present. That holds until the next step."""
+        number, offset = self._places.get(slab, (None, 0))
+        if number is None or not self.is_present(number):
+            return None
+        return self.slot(number) + offset
+
+    @cached_property
+    def _places(self) -> dict[Slab, tuple[int, int]]:
+        """Each slab's expert, and its offset from that one's slot. A resident one has no slot."""
+        places, first_resident = {}, len(self._experts) - len(self._resident)
+        for number, expert in enumerate(self._experts):
+            slabs = _slabs(expert)
+            offsets = list(accumulate(map(_SIZE, slabs[:-1]), initial=0))
+            if number >= first_resident:
+                offsets = self._resident[number - first_resident]
+            places |= {slab: (number, at) for slab, at in zip(slabs, offsets, strict=True)}
+        return places
 
     def resize(self, slots: int) -> None:
         """Between steps. The best experts stay."""

@@ -45,6 +45,10 @@ class WeightCache:
         self._indexed = self._streams = False
 
     @property
+    def source(self) -> SlabSource:
+        return self._source
+
+    @property
     def pinned_bytes(self) -> int:
         return self._order.offsets[self._pinned]
 

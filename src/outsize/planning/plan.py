@@ -20,6 +20,15 @@ class Budget:
 
 
 @dataclass(frozen=True)
+class TrainerShare:
+    """What an engine's plan leaves to a trainer beside it. Weights use its RAM while it is idle."""
+
+    ram: int = 0
+    vram: int = 0
+    largest_adapter: int = 0  # The engine itself keeps room to sample from one of this size.
+
+
+@dataclass(frozen=True)
 class InPlace:
     """The weights that a coherent GPU reads in RAM. A Plan counts them as pinned."""
 

@@ -107,8 +107,8 @@ def _prepare(planner: ModelPlanner) -> None:
 def _capacity(planner: ModelPlanner, plan: Plan) -> int:
     """In RAM, a self-speculative draft borrows from the weights. Any other has its own room."""
     draft = planner.draft if plan.gpu else planner.other_draft
-    images = 0 if plan.gpu else planner.files.image_memory
-    return plan.capacity + images + (planner.placed(draft).pins.total_bytes if draft else 0)
+    lent = 0 if plan.gpu else planner.files.image_memory + planner.trainer.ram
+    return plan.capacity + lent + (planner.placed(draft).pins.total_bytes if draft else 0)
 
 
 def _load_or_mend(planner: ModelPlanner, plan: Plan, shared: Pool, warm: bool) -> Runner:

@@ -40,11 +40,8 @@ class ModelFiles(PackedModel):
             raise InputError(
                 f"Weights in {self.precision} are made for int8. Leave out --activations fp32."
             )
-        given = self.model.weights, options.processor.isa, naming_of(self.config.values)
-        self.adapters = {
-            name: AdapterFolder(folder, *given) for name, folder in options.adapters.items()
-        }
-        self.own_adapter = AdapterFolder(own, *given) if own else None
+        self.adapters = {name: self.find_adapter(path) for name, path in options.adapters.items()}
+        self.own_adapter = self.find_adapter(own) if own else None
         self.draft = None if options.draft is None else _find_draft(options.draft, options)
         for folder in filter(None, [own, *options.adapters.values()]):
             if (trained_on := base_precision(folder)) not in (None, self.precision):
@@ -66,6 +63,10 @@ class ModelFiles(PackedModel):
     @cached_property
     def vision(self) -> Vision | None:
         return Vision.find(self)
+
+    def find_adapter(self, folder: Path) -> AdapterFolder:
+        isa, naming = self.options.processor.isa, naming_of(self.config.values)
+        return AdapterFolder(folder, self.model.weights, isa, naming)
 
     def scores_file(self, shard: str = "") -> Path:
         return self.cache.scores_for(self.source.name + shard)

@@ -1,6 +1,6 @@
 """Chooses how a model is to run: its compression, its placement, its draft, and so its Plan."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -21,7 +21,7 @@ from outsize.planning.forecast import USUAL, Forecast, Machine, Workload, predic
 from outsize.planning.gpu import left_to_cpu, make_gpu_plan
 from outsize.planning.images import with_tower_room
 from outsize.planning.needs import Needs
-from outsize.planning.plan import Budget, Plan
+from outsize.planning.plan import Budget, Plan, TrainerShare
 from outsize.planning.planner import STEP_TOKENS, make_plan, whole_granules
 from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.self_draft import draft_layer_pays, self_draft_pays
@@ -54,16 +54,23 @@ class ModelPlanner:
         self.files, self.accelerator, self._models = files, accelerator, models
         # Or else, if `plan` finds that it pays, the model's `layer` or the model itself in `q4`.
         self.draft = files.draft
+        self.trainer = TrainerShare()  # That of the last plan.
+        self.plan_trainer: Callable[[ModelPlanner], TrainerShare] | None = None
         self._options, self._may_compress = files.options, files.options.compression
 
     @classmethod
-    def open(cls, model: str | Source, options: Options, models: int = 1) -> Self:
-        """For the device that `options` name, or else for the faster one."""
+    def open(
+        cls, model: str | Source, options: Options, models: int = 1, trains: bool = False
+    ) -> Self:
+        """For the device that `options` name, or else for the faster one. If it `trains` too, a
+        GPU's kernels for that are checked."""
         files = ModelFiles(model, options)
 
         def find() -> Accelerator:
             own = [each.model for each in (files, files.draft) if each]
-            return find_accelerator(own, files.options, adapted=bool(files.adapter_folders))
+            return find_accelerator(
+                own, files.options, trains or bool(files.adapter_folders), trains
+            )
 
         def seconds(accelerator: Accelerator | None) -> float:
             own = cls(files, accelerator, models)._reply_seconds()
@@ -72,7 +79,8 @@ class ModelPlanner:
 
         times: dict[str | None, float] = {}
         accelerator = find() if options.placement else choose_gpu(files, find, seconds)
-        _suggest_placement(times, files.options.placement)
+        if not trains:
+            _suggest_placement(times, files.options.placement)
         return cls(files, accelerator, models)
 
     @cached_property
@@ -101,8 +109,11 @@ class ModelPlanner:
 
     def plan(self) -> Plan:
         """Raises if the model cannot run within its budgets."""
-        self.draft = self.files.draft
-        files, needs = self.files, self.choose_compression()
+        self.draft, self.trainer = self.files.draft, TrainerShare()
+        self.choose_compression()
+        if self.plan_trainer:
+            self.trainer = self.plan_trainer(self)
+        files, needs = self.files, self.needs()
         plan = self._with_self_draft(self._with_layer(self.divide(needs), needs), needs)
         if plan.from_disk and files.copy_to_stream():
             return self.plan()
@@ -119,6 +130,7 @@ class ModelPlanner:
     def needs(self) -> Needs:
         files, on_gpu = self.files, bool(self.accelerator)
         sizes = [folder.size for folder in files.adapter_folders]
+        sizes += filter(None, [self.trainer.largest_adapter])
         draft = self.placed(other) if (other := self.other_draft) else None
         model, kv_format = self.placed(files), self._options.kv_format
         needs = Needs.of(model, kv_format, sizes, draft, on_gpu, files.whole)
@@ -296,7 +308,7 @@ class ModelPlanner:
         assert self.accelerator
         reserved += self.placed(draft).pins.total_bytes if (draft := self.other_draft) else 0
         vram = self.accelerator.vram // self._models
-        reserved += self.files.image_memory
+        reserved += self.files.image_memory + self.trainer.vram
         return make_gpu_plan(
             needs, budget, vram, self.files.model.weights, reserved, on_cpu, shares
         )
@@ -308,8 +320,8 @@ class ModelPlanner:
             own = files.shard.staged_bytes(files.model, STEP_TOKENS[0])
         else:
             own = draft.model.pins.total_bytes if (draft := self.other_draft) else 0
-        reserve, disk = budget.reserve + others + own, budget.spill_disk // self._models
-        return replace(budget, reserve=reserve, spill_disk=disk)
+        reserve = budget.reserve + others + own + self.trainer.ram
+        return replace(budget, reserve=reserve, spill_disk=budget.spill_disk // self._models)
 
     def _decode_rate(self, plan: Plan) -> float:
         return self.forecast(plan).decode.tokens_per_second
