@@ -155,6 +155,9 @@ class KVCacheManager:
             self._commit(seq)
             if own.snapshots or seq.forks:
                 self._take_snapshots(seq)
+            if seq.output.finished() and (points := seq.request.end_points) is not None:
+                pages = [own.table[slot] for slot in self._tail(seq)]
+                points[seq.output.index] = self._fork_point(seq, pages, own.state)
         return True
 
     def release(self, seq: SequenceState) -> None:
@@ -295,12 +298,16 @@ class KVCacheManager:
         if state and planned:
             self._save_state(seq, state)
         if forking:
-            point = ForkPoint(secrets.randbits(255), state.taken if state else 0)
-            seq.request.fork_point = point
-            for group, page in enumerate(pages):
-                self.cache.insert(point.key + group, page)
-            for part, page in enumerate(state.target if state else (), self._width):
-                self.cache.insert(point.key + part, page)
+            seq.request.fork_point = self._fork_point(seq, pages, state)
+
+    def _fork_point(self, seq: SequenceState, tail: list[int], state: State | None) -> ForkPoint:
+        """Offers part-full pages and a state, which the sequence will not write to again."""
+        point = ForkPoint(seq.computed, secrets.randbits(255), state.taken if state else 0)
+        for group, page in enumerate(tail):
+            self.cache.insert(point.key + group, page)
+        for part, page in enumerate(state.target if state else (), self._width):
+            self.cache.insert(point.key + part, page)
+        return point
 
     def _save_state(self, seq: SequenceState, state: State) -> None:
         """If it is at a page boundary, the only place where other prompts look for one."""

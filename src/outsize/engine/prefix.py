@@ -63,11 +63,9 @@ def longest_prefix(groups: KVGroups, seq: SequenceState, has: Lookup) -> Prefix:
 
 
 def fork_prefix(groups: KVGroups, seq: SequenceState, has: Lookup) -> Prefix:
-    """The whole prompt, if its request has forked there and the sequence has its first token."""
-    if not (point := seq.request.fork_point) or not seq.output.token_ids:
+    """Its request's fork point, if the sequence has a token after that."""
+    if not (point := seq.request.fork_point) or point.tokens > seq.reusable:
         return Prefix()
-    hashes = [*seq.page_hashes(seq.prompt_length // PAGE_TOKENS), point.key]
-    keys = page_keys(groups, hashes, seq.prompt_length) | state_keys(groups, point.key)
-    return (
-        Prefix(seq.prompt_length, point.taken, keys) if all(map(has, keys.values())) else Prefix()
-    )
+    hashes = [*seq.page_hashes(point.tokens // PAGE_TOKENS), point.key]
+    keys = page_keys(groups, hashes, point.tokens) | state_keys(groups, point.key)
+    return Prefix(point.tokens, point.taken, keys) if all(map(has, keys.values())) else Prefix()

@@ -27,8 +27,9 @@ NO_PAGE = -1  # In a page table: behind the window, or not needed yet.
 
 
 class ForkPoint(NamedTuple):
-    """Where a request's sequences find the end of its prompt in the prefix cache."""
+    """Where sequences find the end of a prompt, or of an earlier reply, in the prefix cache."""
 
+    tokens: int  # Its position.
     key: int  # The base key of its part-full pages and its recurrent state.
     taken: int  # How many tokens that state has taken in.
 
@@ -65,6 +66,8 @@ class Request:
     images: Sequence[PromptImage] = ()  # Their embeddings are made only if they are needed,
     tower_identity: bytes = b""  # by the tower that this stands for.
     fork_point: ForkPoint | None = None
+    # If given, it gets the end of each reply, by index: the `fork_point` of that reply's next turn.
+    end_points: dict[int, ForkPoint] | None = None
 
     @cached_property
     def grids(self) -> list[Grid]:
