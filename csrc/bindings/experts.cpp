@@ -151,6 +151,7 @@ void bind_cache(nb::module_& module) {
           Unlocked())
       .def("missing", &ExpertCache::missing)
       .def("slot", &ExpertCache::slot)
+      .def("is_present", &ExpertCache::is_present)
       .def_prop_ro("slots", &ExpertCache::slots)
       .def_prop_ro("is_whole", &ExpertCache::is_whole)
       .def_ro("hits", &ExpertCache::hits)
