@@ -177,6 +177,13 @@ class Segments:
     starts: Sequence[int]
     last_seen: np.ndarray | None = None  # As in a `Batch`.
 
+    def within(self, first: int, count: int) -> "Segments":
+        """The bounds of those in a run of rows, from its start, for a weight's gradient."""
+        if count == self.bounds[-1]:
+            return self
+        inside = (bound - first for bound in self.bounds if first < bound < first + count)
+        return Segments([0, *inside, count], ())
+
     def records(self) -> list[tuple[int, int, int, int]]:
         """Each one's first row and end, its trunk's first row, and its start."""
         found, trunk = [], 0

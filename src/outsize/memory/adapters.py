@@ -3,13 +3,15 @@
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from outsize.formats.layouts import Format
+from outsize.formats.layouts import F32, Format
 from outsize.memory.arena import footprint
+from outsize.memory.factors import AdapterFactors, ExpertFactors, Factors
 from outsize.memory.space import Buffer, Space
 from outsize.memory.transfers import Transfers, abandon
+from outsize.memory.weight import Slab
 
 
 class LowRank(NamedTuple):
@@ -30,6 +32,24 @@ class Adapter:
     size: int
     updates: Mapping[str, LowRank]  # By the name of the weight.
     load: Callable[[int], None]  # Writes its bytes to an address.
+    experts: Mapping[str, ExpertFactors] = field(default_factory=dict)
+
+    @classmethod
+    def in_place(
+        cls,
+        factors: AdapterFactors,
+        resident: Callable[[Slab], int | None],
+        read: Callable[[Slab, int], None] | None = None,
+    ) -> "Adapter":
+        """One that is being trained. Experts' blocks that are not `resident` can be `read`."""
+        updates, experts = {}, {}
+        for name, each in factors.items():
+            if isinstance(each, Factors):
+                down, up = (resident(weight.slabs[0]) or 0 for weight in each.weights)
+                updates[name] = LowRank(each.rank, F32, down, up, each.scale)
+            else:
+                experts[name] = each
+        return cls(b"", 0, updates, lambda _: None, experts)
 
 
 @dataclass

@@ -184,7 +184,9 @@ def grouped_linear(
     store = ops.store
     if ops.compute.on_gpu:  # For an expert's prepared input, since a dry run visits no expert.
         store.workspace.borrow(len(x), round_up(x.shape[1] // top_k, GROUP_COLUMNS))
-    experts = store.visit(routing, kinds) if isinstance(store, TrainingStore) else routing.used()
+    experts = (
+        store.visit(routing, kinds, ()) if isinstance(store, TrainingStore) else routing.used()
+    )
     for expert, (own, *results) in _by_expert(routing, experts, top_k, x, *outs):
         ops.run_matmuls(own, [kind[expert] for kind in kinds], results)
     return outs
@@ -196,7 +198,7 @@ def _(
 ) -> list[Tensor]:
     out, top_k = ctx.take(*x.shape), x.shape[1] // kinds[0][0].weight.shape[1]
     inputs, sources, starts = x.load() if x.saved else out, routing.sources, routing.starts
-    experts = ctx.store.visit(routing, kinds, backwards=True)
+    experts = ctx.store.visit(routing, kinds, (), backwards=True)
     for expert, (own, result, *slopes) in _by_expert(
         routing, experts, top_k, inputs, out, *gradients
     ):

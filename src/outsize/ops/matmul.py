@@ -11,6 +11,7 @@ from torch import Tensor
 from outsize._native import BLOCKED_TOKENS, GROUP_COLUMNS, MOST_FUSED_WEIGHTS
 from outsize.formats.layouts import F32, Format
 from outsize.kernels.types import AdapterRows, Epilogue, Gating, Matrix, Segments
+from outsize.memory.factors import Factors
 from outsize.memory.store import Run
 from outsize.memory.weight import Role, Weight
 from outsize.ops.elementwise import FUNCTIONS, gating_function
@@ -51,7 +52,8 @@ def _(
     if x.saved:
         inputs = x.load()
         for layer, gradient in pairs:
-            add_weight_gradients(ctx, layer, inputs, gradient, ctx.segments, out)
+            add_weight_gradients(ctx, layer, inputs, gradient, ctx.segments)
+            _add_adapters_gradients(ctx, layer.weight, inputs, gradient, out)
     return [out]
 
 
@@ -233,29 +235,45 @@ def add_input_gradient(
 
 
 def add_weight_gradients(
-    ctx: Backward,
-    layer: Linear,
-    x: Tensor,
-    gradient: Tensor,
-    segments: Segments,
-    out: Tensor | None = None,
+    ctx: Backward, layer: Linear, x: Tensor, gradient: Tensor, segments: Segments
 ) -> None:
-    """To whatever trains of a layer. An adapter also adds to the input's gradient, `out`."""
+    """To whatever trains of a layer's own weights."""
     if ctx.store.trains(layer.weight):
         _add_matrix_gradient(ctx, layer.weight, x, gradient, segments)
     ctx.add_rows(gradient, layer.bias, segments)
-    if factors := ctx.store.factors(layer.weight):
-        (down, up, scale), rank = factors, factors.down.shape[0]
-        low, low_gradient = ctx.take(len(x), rank), ctx.take(len(x), rank)
-        matrix = Matrix(F32, rank, x.shape[1], down.slab_rows, [ctx.store.vector(down)])
-        ctx.kernels.matmul(x, 0, [(matrix, low)])
-        add_input_gradient(ctx, up, gradient, low_gradient, fresh=True)
-        for small in low, low_gradient:
-            ctx.kernels.elementwise(FUNCTIONS["scale"].with_constants(scale), small, small, small)
-        _add_matrix_gradient(ctx, up, low, gradient, segments)
-        _add_matrix_gradient(ctx, down, x, low_gradient, segments)
-        if out is not None:
-            add_input_gradient(ctx, down, low_gradient, out, fresh=False)
+
+
+def _add_adapters_gradients(
+    ctx: Backward, weight: Weight, x: Tensor, gradient: Tensor, out: Tensor | None
+) -> None:
+    """To each adapter's factors, from its own rows. They also add to the input's gradient."""
+    trained = ctx.store.factors(weight)
+    for first, count, adapter, *_ in ctx.ops.adapted:
+        if isinstance(factors := trained.get(adapter), Factors):
+            own, segments = slice(first, first + count), ctx.segments.within(first, count)
+            result = None if out is None else out[own]
+            _add_factors_gradients(ctx, factors, x[own], gradient[own], segments, result)
+
+
+def _add_factors_gradients(
+    ctx: Backward,
+    factors: Factors,
+    x: Tensor,
+    gradient: Tensor,
+    segments: Segments,
+    out: Tensor | None,
+) -> None:
+    (down, up, scale), rank = factors, factors.rank
+    low, low_gradient = ctx.take(len(x), rank), ctx.take(len(x), rank)
+    matrix = Matrix(F32, rank, x.shape[1], down.slab_rows, [ctx.store.vector(down)])
+    ctx.kernels.matmul(x, 0, [(matrix, low)])
+    add_input_gradient(ctx, up, gradient, low_gradient, fresh=True)
+    for small in low, low_gradient:
+        ctx.kernels.elementwise(FUNCTIONS["scale"].with_constants(scale), small, small, small)
+    _add_matrix_gradient(ctx, up, low, gradient, segments)
+    _add_matrix_gradient(ctx, down, x, low_gradient, segments)
+    if out is not None:
+        add_input_gradient(ctx, down, low_gradient, out, fresh=False)
 
 
 def _add_matrix_gradient(

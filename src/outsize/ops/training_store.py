@@ -1,22 +1,16 @@
 """What the backward pass asks of a trainer's memory, besides what a forward pass does."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 from outsize._native import Routing
+from outsize.memory.adapters import Adapter
+from outsize.memory.factors import ExpertFactors, Factors
 from outsize.memory.kv import KVPages
 from outsize.memory.store import Store, WeightSource
 from outsize.memory.weight import Slab, Weight
 from outsize.memory.workspace import Allocator
 from outsize.ops.layers import Linear
-
-
-class Factors(NamedTuple):
-    """A low-rank update that is being trained: scale * up @ down. Each factor is one slab."""
-
-    down: Weight
-    up: Weight
-    scale: float
 
 
 class GradientSlab(NamedTuple):
@@ -32,12 +26,18 @@ class TrainableWeights(WeightSource, Protocol):
 
     def trains(self, weight: Weight) -> bool: ...
 
-    def factors(self, weight: Weight) -> Factors | None: ...
+    def factors(self, weight: Weight) -> Mapping[Adapter, Factors | ExpertFactors]:
+        """Its own, in each adapter that is being trained. The first expert stands for all."""
 
     def visit(
-        self, routing: Routing, kinds: Sequence[Sequence[Linear]], backwards: bool = False
+        self,
+        routing: Routing,
+        kinds: Sequence[Sequence[Linear]],
+        factors: Sequence[ExpertFactors],
+        backwards: bool = False,
     ) -> Sequence[int]:
-        """The experts to go through next, in order, for each one's matrices of those `kinds`."""
+        """The experts to go through next, in order, for each one's matrices of those `kinds`,
+        and then its block of each of the `factors`."""
 
     def gradients(self, slabs: Sequence[Slab], lookup: bool = False) -> Iterator[GradientSlab]:
         """To be added to. `lookup` marks the gradient of an embedding's rows."""

@@ -2,24 +2,22 @@
 
 from collections import Counter
 from collections.abc import Container, Sequence
-from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, chain, repeat
 from typing import Any
 
-from outsize._native import PANEL_ROWS
 from outsize.formats.layouts import F32, Format
+from outsize.memory.factors import AdapterFactors, ExpertFactors, Factors, copy_of, weights_of
 from outsize.memory.kv import PageLayout
 from outsize.memory.swap_files import Partition, Storage
 from outsize.memory.weight import Role, Slab, Weight
 from outsize.models.model import Model
-from outsize.ops.training_store import Factors
 from outsize.options.training import Settings
 from outsize.planning.training_plan import OPTIMISER, StateGroup
 from outsize.ranks.group import ALONE, Ranks
 from outsize.system.collecting import without_collecting
-from outsize.system.sizes import round_up
 from outsize.training.optimisers import floats, make_optimiser
+from outsize.training.targets import choose_factors
 from outsize.training.transfer_queue import queue_bytes
 
 
@@ -29,6 +27,9 @@ class Layout:
     With a LoRA rank, the model is frozen. Otherwise its weights are the fp32 masters.
     A `reference` is the model as it is packed, to be scored beside the masters. Among `ranks`, each
     has the moments of the slabs that it owns, and rank 0 has a place for all in its checkpoints.
+
+    `factors` replace those that the settings describe. With `keeps_start` there is a frozen copy of
+    them, as a reference. Unless it `trains`, the whole model is frozen, and so are any `factors`.
     """
 
     def __init__(
@@ -37,36 +38,38 @@ class Layout:
         settings: Settings,
         reference: Model | None = None,
         ranks: Ranks = ALONE,
+        factors: AdapterFactors | None = None,
+        keeps_start: bool = False,
+        trains: bool = True,
     ) -> None:
         self._caches = [cache for each in (model, reference) if each for cache in each.caches]
         self._reference = list(reference.weights) if reference else []
         self.unreached = {weight.name for weight in model.frozen}  # They do not even decay.
-        self.factors: dict[Weight, Factors] = {}
         rank, alpha = settings.lora_rank, settings.lora_alpha
-        if lora := (rank, alpha) if rank and alpha else None:
-            # In an MoE model, PEFT takes the names of an MLP's layers to mean the experts.
-            projections = (
-                weight
-                for weight in model.weights
-                if weight.role is Role.PROJECTION
-                and weight.name not in self.unreached
-                and not (model.moe_layers and ".mlp." in weight.name)
-                and ".mixer.out_proj." not in weight.name  # PEFT refuses Mamba's.
-            )
-            self.factors = {weight: _factors(weight, *lora) for weight in projections}
-        adapters = [matrix for factors in self.factors.values() for matrix in factors[:2]]
-        frozen = dict.fromkeys(model.weights if lora else model.buffers + self._reference)
+        if factors is None and rank and alpha and trains:
+            factors = choose_factors(model, rank, alpha, settings.targets)
+        self.trains = trains
+        self.factors = factors or {}
+        self.reference_factors = copy_of(self.factors) if keeps_start else {}
+        self._full = trains and not self.factors
+        frozen = dict.fromkeys(model.buffers + self._reference if self._full else model.weights)
         self.on_drive = {weight for weight in frozen if weight.role is Role.TABLE}  # With no place.
         self.frozen = [weight for weight in frozen if weight not in self.on_drive]
-        self.trained = adapters + [weight for weight in model.weights if weight not in frozen]
-        self.trains_experts = any(weight.role is Role.EXPERT for weight in self.trained)
+        masters, adapters = [w for w in model.weights if w not in frozen], weights_of(self.factors)
+        self.trained = adapters + masters if trains else []
+        # No checkpoint is relied on for these: whoever opens the run sets them.
+        self.frozen_factors = weights_of(self.reference_factors) + ([] if trains else adapters)
+        self.trains_experts = any(weight.role is Role.EXPERT for weight in masters) or (
+            trains and bool(_blocks(self.factors))
+        )
         self.ends = Counter[Storage]()
         slabs, self._rank = _slabs(self.trained), ranks.rank
         self.owners = _owners(slabs, ranks.size)
         self.owned = [slab for slab in slabs if self.owners[slab] == ranks.rank]
-        self.queue_bytes = queue_bytes(max(slab.size for slab in slabs)) * (ranks.size > 1)
+        largest = max((slab.size for slab in slabs), default=0)
+        self.queue_bytes = queue_bytes(largest) * (ranks.size > 1)
         # On a GPU, room for a slab from each other rank, and the slabs whose gradients go there.
-        self.inbox_bytes = max(slab.size for slab in slabs) * (ranks.size - 1)
+        self.inbox_bytes = largest * (ranks.size - 1)
         self.summed_on_gpu: Container[Slab] = ()
         self.values = self._place(_slabs(self.frozen), Storage.MODEL) | self._place(
             slabs, Storage.STATE
@@ -74,6 +77,7 @@ class Layout:
         self.weight_of = {slab: weight for weight in self.trained for slab in weight.slabs}
         self.optimiser = make_optimiser(settings)
         self.moments = self._place_moments(slabs if ranks.leads else self.owned)
+        self.values |= self._place(_slabs(self.frozen_factors), Storage.STATE)
         self.gradients = self._place(slabs, Storage.SCRATCH)
         # Each use of a weight is summed apart, or the order would depend on the passes. These are
         # for the uses after the first: a tied table's lookups, and a loop's later turns.
@@ -86,7 +90,9 @@ class Layout:
         vectors = [
             weight for weight in (*model.weights, *self._reference) if weight.role is Role.VECTOR
         ]
-        self.always_resident = _slabs([*vectors, *adapters])
+        every = [*self.factors.values(), *self.reference_factors.values()]
+        linear = [weight for each in every if isinstance(each, Factors) for weight in each.weights]
+        self.always_resident = _slabs([*vectors, *linear])
         # Weight decay is of the values that a checkpoint holds.
         self.centres = {name: stack.shift for name, stack in model.stacks.items() if stack.shift}
         self._model = model
@@ -104,7 +110,8 @@ class Layout:
         """A weight's own, or its adapter's."""
         if weight in self.on_drive:
             return []
-        slabs = _slabs(self.factors[weight][:2] if weight in self.factors else [weight])
+        factors = self.factors.get(weight.name)
+        slabs = _slabs(factors.weights if factors else [weight])
         return [slab for slab in slabs if slab in self.gradients]
 
     def foreign_moments(self) -> list[tuple[Partition, int]]:
@@ -129,16 +136,22 @@ class Layout:
             owned = (slab for slab in slabs if self.owners.get(slab) == self._rank)
             return [each for slab in owned for each in self.moments[slab]]
 
-        vectors, head, full = having(Role.VECTOR), having(Role.HEAD), not self.factors
+        vectors, head, full = having(Role.VECTOR), having(Role.HEAD), self._full
         roles = Role.PROJECTION, Role.LATENT, Role.ROUTER, Role.EXPERT
         in_blocks = [
             weights(having(*roles, uses=n), reads_per_pass=2 * n, updated=full, sampled=True)
             for n in sorted({weight.uses for weight, _ in self._model.kinds})
         ]
-        matrices = [weight for weight in self.trained if weight.role is not Role.VECTOR]
+        if blocks := _blocks(self.factors):  # Small beside their experts, so they come first.
+            in_blocks.insert(
+                0, weights(blocks, reads_per_pass=2, updated=self.trains, sampled=True)
+            )
+        own_vectors = set(vectors)
+        matrices = [weight for weight in self.trained if weight not in own_vectors]
         others = gradients(_slabs([weight for weight in matrices if weight.role is not Role.HEAD]))
         others += chain.from_iterable(self.later_gradients.values())
         reference = _slabs([w for w in self._reference if w.role not in (Role.VECTOR, Role.TABLE)])
+        reference += _blocks(self.reference_factors)
         looked_up = having(Role.EMBEDDING, Role.TABLE) if full else having(Role.EMBEDDING)
         return [
             weights(self.always_resident, required=True),
@@ -177,16 +190,10 @@ def master(name: str, shape: tuple[int, ...], role: Role) -> Weight:
     return Weight.lay_out(name, shape, role, F32, "original")
 
 
-def _factors(weight: Weight, rank: int, alpha: float) -> Factors:
-    def matrix(letter: str, rows: int, columns: int) -> Weight:
-        name = f"base_model.model.{weight.name.removesuffix('.weight')}.lora_{letter}.weight"
-        whole = round_up(rows, PANEL_ROWS)
-        return replace(
-            weight, name=name, shape=(rows, columns), format=F32, slab_rows=whole, slab_sizes=()
-        )
-
-    rows, columns = weight.shape
-    return Factors(matrix("A", rank, columns), matrix("B", rows, rank), alpha / rank)
+def _blocks(factors: AdapterFactors) -> list[Slab]:
+    """Those on experts, which are swapped as the experts are."""
+    own = (each for each in factors.values() if isinstance(each, ExpertFactors))
+    return _slabs([weight for each in own for weight in each.weights])
 
 
 def _owners(slabs: Sequence[Slab], ranks: int) -> dict[Slab, int]:

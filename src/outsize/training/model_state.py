@@ -2,20 +2,20 @@
 
 import math
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 from outsize import _native
-from outsize.formats.layouts import F32
-from outsize.memory.adapters import Adapter, LowRank
+from outsize.memory.adapters import Adapter
 from outsize.memory.drive import SlabSource
+from outsize.memory.factors import AdapterFactors, ExpertFactors, Factors
 from outsize.memory.row_readers import RowReader
 from outsize.memory.store import Run
 from outsize.memory.swap_files import Partition
 from outsize.memory.swapper import AccessTrace, Swapper
 from outsize.memory.weight import Slab, Weight
 from outsize.ops.layers import Linear
-from outsize.ops.training_store import Factors, GradientSlab
+from outsize.ops.training_store import GradientSlab
 from outsize.training.layout import Layout
 from outsize.training.optimisers import Update
 
@@ -56,11 +56,12 @@ class ModelState:
     @cached_property
     def adapter(self) -> Adapter | None:
         """The one that is being trained, where it lies."""
-        updates = {
-            weight.name: LowRank(down.shape[0], F32, self.vector(down), self.vector(up), scale)
-            for weight, (down, up, scale) in self.layout.factors.items()
-        }
-        return Adapter(b"", 0, updates, lambda _: None) if updates else None
+        return self._in_place(self.layout.factors)
+
+    @cached_property
+    def reference_adapter(self) -> Adapter | None:
+        """A frozen copy of the one that the run began with, if the layout keeps one."""
+        return self._in_place(self.layout.reference_factors)
 
     def schedule_update(self, update: Update, slabs: Iterable[Slab]) -> None:
         self.update, self.stale = update, OrderedDict.fromkeys(slabs)
@@ -115,17 +116,27 @@ class ModelState:
     def trains(self, weight: Weight) -> bool:
         return weight not in self.layout.on_drive and weight.slabs[0] in self.layout.gradients
 
-    def factors(self, weight: Weight) -> Factors | None:
-        return self.layout.factors.get(weight)
+    def factors(self, weight: Weight) -> Mapping[Adapter, Factors | ExpertFactors]:
+        own = self.layout.factors.get(weight.name)
+        return {self.adapter: own} if own and self.adapter else {}
 
     def visit(
-        self, routing: _native.Routing, kinds: Sequence[Sequence[Linear]], backwards: bool = False
+        self,
+        routing: _native.Routing,
+        kinds: Sequence[Sequence[Linear]],
+        factors: Sequence[ExpertFactors],
+        backwards: bool = False,
     ) -> Sequence[int]:
         """The experts that have rows, so in a dry run none. An empty gradient counts as zero."""
         used, layout = routing.used(), self.layout
 
+        def weights() -> Iterator[Weight]:
+            for expert in used:
+                yield from (kind[expert].weight for kind in kinds)
+                yield from (each.weights[expert] for each in factors)
+
         def partitions() -> Iterator[Partition]:
-            for weight in (kind[expert].weight for expert in used for kind in kinds):
+            for weight in weights():
                 for slab in weight.slabs:
                     yield from [layout.values[slab]] if self.offloads else self._leased_in_ram(slab)
                 if backwards and self.trains(weight):
@@ -180,6 +191,17 @@ class ModelState:
             squares[slab] = self._sum_squares(slab, self.ram.hold(gradients[slab]))
             self.ram.release(gradients[slab])
         return math.sqrt(math.fsum(filter(None, squares.values())))
+
+    def _in_place(self, factors: AdapterFactors) -> Adapter | None:
+        values, ram, device = self.layout.values, self.ram, self.device
+
+        def resident(slab: Slab) -> int | None:
+            return device.resident(values[slab])
+
+        def read(slab: Slab, address: int) -> None:
+            ram.read(values[slab], address)
+
+        return Adapter.in_place(factors, resident, read) if factors else None
 
     def _gradient(self, slab: Slab, use: int) -> Partition:
         return self.layout.later_gradients[slab][use - 1] if use else self.layout.gradients[slab]
