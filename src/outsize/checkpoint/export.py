@@ -50,10 +50,7 @@ def check_out(out: Path) -> None:
         return
     mend = f"Name a folder, like --out {out.with_suffix('')}."
     if suffix == ".gguf":
-        mend += (
-            " For GGUF, run llama.cpp's convert_hf_to_gguf.py on a folder from `outsize train` or "
-            "`outsize merge`."
-        )
+        mend += f" Then `outsize export {out.with_suffix('')} --out {out}` makes the GGUF file."
     raise InputError(f"--out names a {suffix} file, but Outsize writes a folder. {mend}")
 
 
