@@ -66,7 +66,9 @@ def test_a_new_field_is_a_flag_and_a_keyword(capsys):
 @pytest.mark.parametrize("name", ["train", "rl"])
 def test_python_and_the_command_line_take_the_same_options(name):
     flags = {each.name for each in typer.main.get_command(app).commands[name].params}
-    assert flags - {"profile"} == typing.get_type_hints(getattr(outsize, name)).keys() - {"return"}
+    assert flags - {"profile", "config"} == typing.get_type_hints(getattr(outsize, name)).keys() - {
+        "return"
+    }
     with pytest.raises(TypeError, match=f"{name} takes no max_step. Did you mean max_steps?"):
         getattr(outsize, name)("model", max_step=1)
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from outsize.cli.options import CacheDir
+from outsize.cli.options import CacheDir, Config
 from outsize.cli.printing import notice
 from outsize.errors import InputError
 from outsize.reporting.terminal import table
@@ -23,7 +23,7 @@ def _cache(context: typer.Context, cache_dir: CacheDir = None) -> None:
 
 
 @app.command("list")
-def list_entries(context: typer.Context, cache_dir: CacheDir = None) -> None:
+def list_entries(context: typer.Context, cache_dir: CacheDir = None, config: Config = None) -> None:
     """List the packed models."""
     from outsize.checkpoint.cache import Cache
 
@@ -52,6 +52,7 @@ def remove(
     ] = False,
     prompts: Annotated[bool, typer.Option("--prompts", help="Remove the prompts.")] = False,
     cache_dir: CacheDir = None,
+    config: Config = None,
 ) -> None:
     """Remove packed models, or prompts. The models' sources are left alone."""
     from outsize.checkpoint.cache import Cache

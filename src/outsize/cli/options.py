@@ -10,6 +10,7 @@ from typing import Annotated, Any, Generic, TypeVar, get_args, get_origin
 
 import typer
 
+from outsize.cli.config_file import use_config
 from outsize.cli.printing import notice
 from outsize.errors import InputError
 from outsize.options.declaring import Default, Option, OptionGroup, declared, flag, with_signature
@@ -44,11 +45,20 @@ Model = Annotated[
 CacheDir = Annotated[
     Path | None, _typer_option("cache_dir", declared(ResourceOptions)["cache_dir"])
 ]
+Config = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="FILE",
+        help="YAML, TOML or JSON with any of these options. The command line wins. Repeatable.",
+        callback=use_config,
+        is_eager=True,
+    ),
+]
 _PROFILE = Option(Default(""), FILE, "Write a trace for Perfetto, and say where the time went.")
 
 
 def command(verb: Verb) -> Verb:
-    """A verb as Typer takes it: with `--profile`, and flags for each `Given[Group]` parameter."""
+    """A verb as Typer takes it: with `--config`, `--profile`, and flags for each `Given[Group]`."""
     parameters, groups = [], {}
     flags: dict[str, Option] = {}
     for each in signature(verb).parameters.values():
@@ -61,7 +71,7 @@ def command(verb: Verb) -> Verb:
             parameters.append(each)
 
     @functools.wraps(verb)
-    def run(profile: Path | None, **arguments: Any) -> None:
+    def run(profile: Path | None, config: object, **arguments: Any) -> None:
         with _profiling(profile, arguments) if profile else nullcontext():
             for parameter, (group, names) in groups.items():
                 arguments[parameter] = Given(group, {name: arguments.pop(name) for name in names})
@@ -72,6 +82,7 @@ def command(verb: Verb) -> Verb:
         value, typer_option = option.kind.type | None, _typer_option(name, option)
         kind = Annotated[value, typer_option]  # type: ignore[valid-type]
         parameters.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind))
+    parameters.append(Parameter("config", Parameter.KEYWORD_ONLY, default=None, annotation=Config))
     return with_signature(run, Signature(parameters))
 
 

@@ -43,7 +43,7 @@ def _announce(folder: Path, given: dict[str, Any]) -> None:
 
 
 def merge(
-    names: Annotated[
+    adapter: Annotated[
         list[str],
         Argument(metavar="[MODEL] ADAPTER", help="By default, the model that the adapter names."),
     ],
@@ -51,13 +51,13 @@ def merge(
     given: Given[MergeOptions],
 ) -> None:
     """Fold a LoRA adapter into its model."""
-    if len(names) > 2:
+    if len(names := adapter) > 2:
         raise InputError("Name one adapter, after its model if need be.")
     from outsize.checkpoint.adapters import base_model
     from outsize.runtime.options import Options
     from outsize.training import merge
 
-    adapter, out = Path(names[-1]).expanduser().absolute(), out.expanduser().resolve()
-    model = names[0] if names[1:] else base_model(adapter)
-    merge.merge(model, adapter, out, Options.of(given.parsed), given.parsed.save_dtype)
+    folder, out = Path(names[-1]).expanduser().absolute(), out.expanduser().resolve()
+    model = names[0] if names[1:] else base_model(folder)
+    merge.merge(model, folder, out, Options.of(given.parsed), given.parsed.save_dtype)
     notice(f"The model is in {out}")
