@@ -31,9 +31,9 @@ def test_no_values_stop_a_run(values):
     assert "step" in drawn(svg(Chart(lines, "step", 2)))[1]
 
 
-@pytest.mark.parametrize(("steps", "points"), [(6, [6, 2]), (3000, [1001, 1000])])
+@pytest.mark.parametrize(("steps", "points"), [(6, [6, 2]), (3000, [1000, 1000])])
 def test_a_runs_plot_has_its_steps_or_their_means(tmp_path, steps, points):
-    with closing(Metrics(tmp_path, 0, steps, False, "loss")) as metrics:
+    with closing(Metrics(tmp_path, 0, steps, "loss")) as metrics:
         for step in range(1, steps + 1):
             metrics.add({"step": step, "loss": 1 / step} | ({} if step % 3 else {"eval_loss": 1}))
         metrics.plot()

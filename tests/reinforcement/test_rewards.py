@@ -88,7 +88,7 @@ def test_functions_get_trl_s_arguments_and_are_weighted(tiny_folder, tmp_path):
     assert tuning.metrics(out)[0]["rewards/think_format_reward"] == 0
 
 
-@pytest.mark.parametrize("failing_call", [2, 3], ids=["in a step", "in evaluation"])
+@pytest.mark.parametrize("failing_call", [1, 3, 4], ids=["at step 0", "in a step", "in evaluation"])
 def test_a_reward_that_raises_shows_its_traceback_and_loses_nothing(
     failing_call, tiny_folder, call, tmp_path
 ):
@@ -109,7 +109,7 @@ def varied(completion_ids, **_):
     failed = call(*arguments)
     assert failed.code == 1
     assert f'{source}", line 5, in varied' in failed.err
-    assert f"resumes after step {failing_call - 1}" in failed.err
+    assert f"resumes after step {max(0, failing_call - 2)}" in failed.err
     source.write_text(code.format(-1))
     assert call(*arguments).code == 0
     expected = outsize.rl(tiny_folder, PROMPTS, varied, tmp_path / "whole", **STEPS)

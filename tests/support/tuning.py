@@ -109,8 +109,13 @@ def _saved_name(name):
     return name.replace(".default.", ".")
 
 
-def metrics(out):
+def records(out):
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def metrics(out):
+    """Those of the steps that were taken, without the scores of step 0."""
+    return [record for record in records(out) if record["step"]]
 
 
 def tensors(out):

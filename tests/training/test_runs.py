@@ -239,6 +239,8 @@ def test_the_plot_and_tensorboard_have_every_step(tiny_folder, out):
         {step["step"]: step["loss"] for step in tuning.metrics(out)}
     )
     assert "eval_loss" in (out / "loss.svg").read_text()
+    scores = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("eval_loss")
+    assert scores[0].step == 0
 
 
 def test_a_large_model_is_exported_in_shards_and_in_bf16_on_request(tiny_folder, out, monkeypatch):

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 MAX_RANK = 1024
 DEFAULT_MAX_LENGTH = 2048
 TARGET_GROUPS = "attention", "mlp", "experts", "head"
+TRACKERS = "tensorboard", "trackio", "mlflow", "wandb"
 GALORE_RANK, GALORE_UPDATE_STEPS = 128, 200
 Variables = str | Mapping[str, Any]
 
@@ -61,7 +62,7 @@ class Settings(OptionGroup):
     galore_rank: int | None = option(
         Default(str(GALORE_RANK), lambda o: GALORE_RANK if o.optimizer == "galore" else None),
         integer(1, MAX_RANK),
-        "The rank that galore projects gradients to.",
+        "The rank of galore's projections, where a matrix is wide enough.",
     )
     galore_update_steps: int | None = option(
         Default(
@@ -97,6 +98,11 @@ class Settings(OptionGroup):
         for name in "galore_rank", "galore_update_steps":
             if getattr(self, name) and self.optimizer != "galore":
                 raise InputError(f"{flag(name)} is for --optimizer galore. Give that too.")
+        if self.optimizer == "galore" and self.lora_rank:
+            raise InputError(
+                "--optimizer galore trains all weights, and an adapter is of low rank already. "
+                "Leave out --lora-rank, or use --optimizer adamw8bit."
+            )
 
     @property
     def targets(self) -> list[str]:
@@ -124,7 +130,15 @@ class Outputs(OptionGroup):
     eval_steps: int | None = option(
         None, integer(1), "Score --eval-data every N steps instead.", agreed=True
     )
-    tensorboard: bool = option(False, FLAG, "Also write its events.")
+    report_to: Parsed[str | Sequence[str] | None, str | None] = option(
+        None, names("|".join(TRACKERS), *TRACKERS, only=True), "Also send the metrics there."
+    )
+    tensorboard: bool = option(False, FLAG, "The same as --report-to tensorboard.")
+
+    @property
+    def trackers(self) -> list[str]:
+        named = self.report_to.split(",") if self.report_to else []
+        return sorted({*named, *["tensorboard"] * self.tensorboard})
 
 
 class TrainingDeviceOptions(DeviceOptions):
@@ -153,7 +167,7 @@ class TrainOptions(TrainingDeviceOptions, Outputs, Settings):
         None, repeated("JSON"), 'For the template, like {"enable_thinking": false}.'
     )
     eval_data: "Data | None" = option(
-        None, repeated("FILE"), "Rows to score after each epoch, and at the end."
+        None, repeated("FILE"), "Rows to score at the start, after each epoch and at the end."
     )
     max_minutes: float | None = option(
         None, number(ABOVE_0), "Save and stop after this long. The same command resumes."
@@ -179,7 +193,8 @@ class SupervisedOptions(ImageOptions, TrainOptions, MethodSettings):
     lr: Parsed[float | None, float] = variant(
         TrainOptions,
         "lr",
-        default=Default("2e-5, or 1e-6 for preferences; ten times that for an adapter", _usual_lr),
+        default=Default("2e-5, or 2e-4 for an adapter", _usual_lr),
+        help="The learning rate. For preferences, the default is a twentieth of this.",
     )
 
 

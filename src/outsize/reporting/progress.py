@@ -56,6 +56,12 @@ class StepBar:
             self._bar.set_description_str(self._status(share), refresh=False)
             self._bar.update(self._done + share - self._bar.n)
 
+    def start_from(self, scores: Mapping[str, float]) -> None:
+        """Logs the evaluation that comes before the first step."""
+        name = "eval_reward" if "eval_reward" in scores else "eval_loss"
+        log.info("%s, %s %.4f", self._status(0), name, scores[name])
+        self._started = time.monotonic()
+
     def finish_step(self, record: Mapping[str, float]) -> None:
         self._done += 1
         names = ("reward", "eval_reward") if "reward" in record else ("loss", "eval_loss")

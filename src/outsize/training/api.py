@@ -28,8 +28,8 @@ from outsize.training import loop, methods, report
 from outsize.training.data.shapes import parse_columns, parse_variables
 from outsize.training.data.sources import Data
 from outsize.training.job import Job
-from outsize.training.metrics import tensorboard_writer
 from outsize.training.run_folder import RankFolder, RunFolder
+from outsize.training.trackers import import_trackers
 
 
 class TrainArguments(SupervisedOptions, kw_only=False):
@@ -68,8 +68,8 @@ def run_job(
 ) -> Path:
     """Meets the other ranks, if any, and does this one's part of the job."""
     options = Options.of(given)
-    if given.tensorboard:
-        tensorboard_writer()  # Now, so that the plan counts its memory.
+    if not (options.launch and options.launch.rank):  # Only rank 0 reports.
+        options = replace(options, reserve=options.reserve + import_trackers(given.trackers))
     check_out(path := Path(out).expanduser().absolute())
     with default_context(), joined(options.launch, options.processor.threads, verb) as ranks:
         folder = RunFolder(path) if ranks.leads else RankFolder(path, ranks.rank)

@@ -16,6 +16,7 @@ from outsize.reporting.timeline import Span
 from outsize.training.job import Job, TrainingMethod
 from outsize.training.metrics import Metrics
 from outsize.training.opening import open_trainer
+from outsize.training.trackers import TrackedRun, Trackers
 from outsize.training.trainer import Trainer
 
 SAVE_SECONDS = 600
@@ -45,17 +46,18 @@ def run(job: Job, plan: TrainingPlan, stop_asked: Callable[[], bool]) -> None:
             log.info("Resuming after step %s of %s", f"{start.step:,}", f"{job.schedule.steps:,}")
         try:
             with ExitStack() as stack:
-                steps, tensorboard = job.schedule.steps, job.outputs.tensorboard
-                metrics = Metrics(folder.path, start.step, steps, tensorboard, job.plotted)
+                metrics = Metrics(folder.path, start.step, job.schedule.steps, job.plotted)
                 stack.enter_context(closing(metrics))
+                trackers = stack.enter_context(closing(_open_trackers(job, start.step)))
                 with Span("phase", "loading"):
                     trainer = open_trainer(stack, job, plan, start)
                 method = job.method(stack, trainer, start.step)
-                _Loop(job, trainer, method, metrics, start.step, stop_asked).run()
+                _Loop(job, trainer, method, metrics, trackers, start.step, stop_asked).run()
                 if not ranks.leads:
                     return
                 with Span("phase", "export"):
                     _export(job, trainer)
+                trackers.finished = True
         except DamagedError as error:
             if str(folder.state) in str(error):
                 raise folder.damaged(str(error)) from error
@@ -66,6 +68,12 @@ def run(job: Job, plan: TrainingPlan, stop_asked: Callable[[], bool]) -> None:
         folder.finish(job.identity | {"save_dtype": job.outputs.save_dtype})
 
 
+def _open_trackers(job: Job, done: int) -> Trackers:
+    settings = job.identity | {"model": job.loader.source.name}
+    run = TrackedRun(job.folder.path, settings, first_step=done + 1 if done else 0)
+    return Trackers(job.outputs.trackers if job.options.ranks.leads else [], run)
+
+
 class _Loop:
     def __init__(
         self,
@@ -73,11 +81,12 @@ class _Loop:
         trainer: Trainer,
         method: TrainingMethod,
         metrics: Metrics,
+        trackers: Trackers,
         done: int,
         stop: Callable[[], bool],
     ) -> None:
         self._job, self._trainer, self._metrics, self._stop_asked = job, trainer, metrics, stop
-        self._method = method
+        self._method, self._trackers = method, trackers
         self._done = self._saved = done
         self._saved_at = self._plotted_at = time.monotonic()
         self._skips = 0
@@ -88,6 +97,8 @@ class _Loop:
         halt: BaseException | None = None
         try:
             with closing(self._bar):
+                if job.eval_data and not self._done:
+                    self._score_start()
                 while self._done < job.schedule.steps:
                     with Span("phase", "training"):
                         self._step()
@@ -103,6 +114,16 @@ class _Loop:
         if halt and self._trainer.ranks.leads:  # The others wait for it, and end with it.
             log.warning("Stopped. The same command resumes after step %s.", f"{self._saved:,}")
             raise halt
+
+    def _score_start(self) -> None:
+        with Span("phase", "evaluation"):
+            record = {"step": 0} | self._method.evaluate(0)
+        self._report(record)
+        self._bar.start_from(record)
+
+    def _report(self, record: dict[str, Any]) -> None:
+        self._metrics.add(record)
+        self._trackers.add(record)
 
     def _step(self) -> None:
         job, memory, step = self._job, self._trainer.memory, self._done + 1
@@ -125,7 +146,7 @@ class _Loop:
                 with Span("phase", "evaluation"):
                     record |= self._method.evaluate(step)
         finally:
-            self._metrics.add(record)
+            self._report(record)
             self._done = step
         self._bar.finish_step(record)
         if self._skips == min(MOST_SKIPS, job.schedule.steps):

@@ -1,4 +1,4 @@
-"""What a run reports: `metrics.jsonl`, the plot of its loss or reward, and TensorBoard's events."""
+"""What a run reports: `metrics.jsonl`, and the plot of its loss or reward."""
 
 import json
 import math
@@ -9,30 +9,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from outsize.errors import InputError
 from outsize.reporting.charts import Chart, svg
 from outsize.system.files import write_atomically
 from outsize.system.sizes import ceil_div
 
-METRICS_FILE, EVENTS_FOLDER = "metrics.jsonl", "tensorboard"
+METRICS_FILE = "metrics.jsonl"
 _MOST_POINTS = 1000
-
-
-def tensorboard_writer() -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError as error:
-        raise InputError("--tensorboard needs `pip install tensorboard`.") from error
-    return SummaryWriter
 
 
 class JsonlLog:
     """A file with a line of JSON for each step. Opening it drops those after `step`, since a
-    resumed run takes them again."""
+    resumed run takes them again. With no step done, it drops step 0 too."""
 
     def __init__(self, path: Path, step: int) -> None:
         self._path, self._file = path, path.open("a+b", buffering=0)
-        self._file.truncate(max((end for r, end in self.records() if r["step"] <= step), default=0))
+        kept = (end for record, end in self.records() if step and record["step"] <= step)
+        self._file.truncate(max(kept, default=0))
 
     def add(self, record: Mapping[str, Any]) -> None:
         line = json.dumps(record, default=str).encode() + b"\n"
@@ -52,26 +44,20 @@ class JsonlLog:
             for line in lines:
                 end += len(line)
                 with suppress(ValueError, TypeError, KeyError):
-                    if line.endswith(b"\n") and (record := json.loads(line))["step"] > 0:
+                    if line.endswith(b"\n") and (record := json.loads(line))["step"] >= 0:
                         yield record, end
 
 
 class Metrics(JsonlLog):
     """The log of a run's metrics, which also plots one of them."""
 
-    def __init__(self, folder: Path, step: int, steps: int, events: bool, plotted: str) -> None:
+    def __init__(self, folder: Path, step: int, steps: int, plotted: str) -> None:
         super().__init__(folder / METRICS_FILE, step)
         self._steps, self._plotted = steps, plotted
-        self._events = None
-        if events:
-            self._events = tensorboard_writer()(folder / EVENTS_FOLDER, purge_step=step + 1)
 
     def add(self, record: Mapping[str, float]) -> None:
         """JSON has no NaN, so what is not finite is null."""
         super().add({name: x if math.isfinite(x) else None for name, x in record.items()})
-        if self._events:
-            for name in record.keys() - {"step"}:
-                self._events.add_scalar(name, record[name], record["step"])
 
     def plot(self) -> None:
         """In a long run, each point is the mean of several steps."""
@@ -80,13 +66,8 @@ class Metrics(JsonlLog):
         for record, _ in self.records():
             for name in names:
                 if record.get(name) is not None:
-                    point = sums[name][record["step"] // span]
+                    point = sums[name][ceil_div(record["step"], span)]
                     point[:] = point[0] + 1, point[1] + record["step"], point[2] + record[name]
         lines = {name: [(x / n, y / n) for n, x, y in sums[name].values()] for name in names}
         drawing = svg(Chart(lines, "step", self._steps, title=self._plotted))
         write_atomically(self._path.with_name(f"{self._plotted}.svg"), drawing.encode())
-
-    def close(self) -> None:
-        if self._events:
-            self._events.close()
-        super().close()
