@@ -285,7 +285,7 @@ def _unbroadcast(
     found = []
     for x, gradient in zip(inputs, gradients, strict=True):
         if x.shape[-1] < gradient.shape[1]:
-            gradient = _sum_of_each_row(ctx.ops, gradient)
+            gradient = sum_of_each_row(ctx.ops, gradient)
         if isinstance(x, Weight):
             ctx.add_rows(gradient, x, ctx.segments)
         else:
@@ -293,7 +293,7 @@ def _unbroadcast(
     return found
 
 
-def _sum_of_each_row(ops: EagerOps, x: Tensor) -> Tensor:
+def sum_of_each_row(ops: EagerOps, x: Tensor) -> Tensor:
     """Folds the rows in halves, and takes any odd column first. That is one order on any device."""
     total, halves = ops.take(len(x), 1), ops.take(len(x), x.shape[1] // 2)
     function, plus = (FUNCTIONS[name].with_constants(1) for name in ("scale", "add"))
