@@ -25,8 +25,9 @@ class Layout:
     """The place of every slab of a run in its files. Checkpoints rely on the order of the state.
 
     With a LoRA rank, the model is frozen. Otherwise its weights are the fp32 masters.
-    A `reference` is the model as it is packed, to be scored beside the masters. Among `ranks`, each
-    has the moments of the slabs that it owns, and rank 0 has a place for all in its checkpoints.
+    A `reference` is a frozen model that runs beside it: a teacher, or the model as it is packed.
+    Among `ranks`, each has the moments of the slabs that it owns, and rank 0 has a place for all
+    in its checkpoints.
 
     `factors` replace those that the settings describe. With `keeps_start` there is a frozen copy of
     them, as a reference. Unless it `trains`, the whole model is frozen, and so are any `factors`.
@@ -52,7 +53,9 @@ class Layout:
         self.factors = factors or {}
         self.reference_factors = copy_of(self.factors) if keeps_start else {}
         self._full = trains and not self.factors
-        frozen = dict.fromkeys(model.buffers + self._reference if self._full else model.weights)
+        frozen = dict.fromkeys(
+            chain(model.buffers if self._full else model.weights, self._reference)
+        )
         self.on_drive = {weight for weight in frozen if weight.role is Role.TABLE}  # With no place.
         self.frozen = [weight for weight in frozen if weight not in self.on_drive]
         masters, adapters = [w for w in model.weights if w not in frozen], weights_of(self.factors)
@@ -150,7 +153,8 @@ class Layout:
         matrices = [weight for weight in self.trained if weight not in own_vectors]
         others = gradients(_slabs([weight for weight in matrices if weight.role is not Role.HEAD]))
         others += chain.from_iterable(self.later_gradients.values())
-        reference = _slabs([w for w in self._reference if w.role not in (Role.VECTOR, Role.TABLE)])
+        reference_head = _slabs([w for w in self._reference if w.role is Role.HEAD])
+        reference = _slabs([w for w in self._reference if w.role in (*roles, Role.EMBEDDING)])
         reference += _blocks(self.reference_factors)
         looked_up = having(Role.EMBEDDING, Role.TABLE) if full else having(Role.EMBEDDING)
         return [
@@ -162,6 +166,7 @@ class Layout:
             weights(looked_up, reads_per_pass=1, updated=full),
             StateGroup("gradients", gradients(head), reads_per_chunk=1, summed=True),
             StateGroup("gradients", others, reads_per_pass=1, summed=True),
+            weights(reference_head, reads_per_chunk=1),
             weights(reference, reads_per_pass=1),
             StateGroup(OPTIMISER, moments(_slabs(matrices)), updated=True),
         ]
