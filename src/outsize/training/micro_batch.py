@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any, Protocol
 
+import numpy as np
+
 from outsize._native import PAGE_TOKENS
 from outsize.kernels.types import BLOCK_TOKENS
 from outsize.memory.adapters import Adapter
@@ -32,12 +34,14 @@ Logprobs = list[list[float]]  # Of an example's labels, for each of its sequence
 
 
 class MicroBatch:
-    """The examples of one pass, end to end. `rows` are the places whose next token is trained."""
+    """The examples of one pass, end to end. `rows` are the places whose next token is trained.
+    One may have several `labels`, and `label_rows` says which of them each label follows."""
 
     def __init__(self, examples: Examples, adapters: Adapters) -> None:
         self.examples = examples
         self.rows: list[int] = []
         self.labels: list[int] = []
+        self.label_rows: list[int] = []
         self._spans: list[list[range]] = []  # Each example's sequences, among the labels.
         segments, tokens, page = list[Segment](), 0, 0
         for example, adapter in zip(examples, _for_each(examples, adapters), strict=True):
@@ -48,7 +52,9 @@ class MicroBatch:
             for inputs, start, rows, labels in example.segments():
                 if len(labels):
                     self._spans[-1].append(range(len(self.labels), len(self.labels) + len(labels)))
-                self.rows += (rows + tokens).tolist()
+                distinct, places = np.unique(rows, return_inverse=True)
+                self.label_rows += (places + len(self.rows)).tolist()
+                self.rows += (distinct + tokens).tolist()
                 self.labels += labels.tolist()
                 previous = segments[first].token_ids[-PREVIOUS_TOKENS:] if start else ()
                 own: Any = {"embeddings": example.embeddings, "grids": grids, "previous": previous}
@@ -61,9 +67,10 @@ class MicroBatch:
         return [[logprobs[span.start : span.stop] for span in spans] for spans in self._spans]
 
     def chunks(self, size: int) -> Iterator[list[int]]:
-        """The edges of the blocks of labels in each chunk of at most `size`."""
+        """The edges of the blocks of `rows` in each chunk of at most `size`."""
         step, edges = min(size, BLOCK_TOKENS), [0]
-        for span in (span for spans in self._spans for span in spans):
+        for labels in (span for spans in self._spans for span in spans):
+            span = range(self.label_rows[labels[0]], self.label_rows[labels[-1]] + 1)
             for end in (min(start + step, span.stop) for start in span[::step]):
                 if end - edges[0] > size:
                     yield edges
