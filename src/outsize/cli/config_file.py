@@ -107,7 +107,7 @@ def _defaults(context: typer.Context, entries: Entries) -> dict[str, Any]:
     known: dict[str, Any] = {
         _key(spelling): parameter
         for parameter in context.command.params
-        for spelling in (*parameter.opts, *parameter.secondary_opts)
+        for spelling in (parameter.name or "", *parameter.opts, *parameter.secondary_opts)
         if parameter.name != "config"
     }
     defaults = {}
@@ -139,7 +139,7 @@ def _as_typed(parameter: Any, key: str, value: Any) -> Any:
         raise InputError(f"{key} must be true or false, not {words[0][:60]!r}.")
     if not parameter.secondary_opts:
         return is_on or None
-    return is_on == (key in map(_key, parameter.opts))
+    return is_on != (key in map(_key, parameter.secondary_opts))
 
 
 def _word(parameter: Any, key: str, value: Any) -> str:
