@@ -31,7 +31,7 @@ class Given(dict[str, Any], Generic[_Group]):
 
 
 def _typer_option(name: str, option: Option) -> Any:
-    spelled = flag(name) + f"/{flag('no_' + name)}" * (option.initial is True)
+    spelled = (option.flag or flag(name)) + f"/{flag('no_' + name)}" * (option.initial is True)
     if get_origin(option.kind.type) is list:
         option = replace(option, help=f"{option.help} Repeatable.")
     return typer.Option(

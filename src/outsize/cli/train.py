@@ -12,16 +12,14 @@ from outsize.errors import InputError
 from outsize.options.rl import RlOptions
 from outsize.options.training import MergeOptions, SupervisedOptions
 
-Data = Annotated[
-    list[str],
-    Option(
-        metavar="FILE",
-        help="JSONL, JSON, CSV, Parquet, a spreadsheet, a folder, or a data set's "
-        "ID[:CONFIG[:SPLIT]]. Repeatable.",
-    ),
-]
+_DATA = Option(
+    metavar="FILE",
+    help="JSONL, JSON, CSV, Parquet, a spreadsheet, a folder, or a data set's "
+    "ID[:CONFIG[:SPLIT]]. Repeatable.",
+)
+Data = Annotated[list[str], _DATA]
 Reward = Annotated[
-    list[str],
+    list[str] | None,
     Option(metavar="SPEC", help="FILE.py:FUNCTION, number[:COLUMN] or regex:PATTERN. Repeatable."),
 ]
 Out = Annotated[Path, Option(metavar="DIR", help="For the checkpoints, and then the result.")]
@@ -32,7 +30,14 @@ def train(model: Model, data: Data, out: Out, given: Given[SupervisedOptions]) -
     _announce(outsize.train(model, data, out, **given), given)
 
 
-def rl(model: Model, data: Data, reward: Reward, out: Out, given: Given[RlOptions]) -> None:
+def rl(
+    model: Model,
+    *,
+    data: Annotated[list[str] | None, _DATA] = None,  # An environment may stand in for these two.
+    reward: Reward = None,
+    out: Out,
+    given: Given[RlOptions],
+) -> None:
     """Train a model on rewards, with GRPO or a variant. The same command resumes."""
     _announce(outsize.rl(model, data, reward, out, **given), given)
 

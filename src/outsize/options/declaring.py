@@ -62,6 +62,7 @@ class Option:
     python_only: bool = False
     agreed: bool = False  # Whether all ranks must be given the same.
     envvar: str | None = None
+    flag: str | None = None  # If it is not the name's, as where each use gives one of several.
 
     @property
     def has_flag(self) -> bool:

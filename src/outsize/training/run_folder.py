@@ -63,7 +63,7 @@ class RunFolder:
         """Refuses unless the folder is unused, or holds a run that agrees with `identity`."""
         stored = self.identity
         if stored:  # A run that began before an option existed had its default.
-            others = {"chat_template_kwargs": None, "method": "sft"}
+            others = {"chat_template_kwargs": None, "method": "sft", "tools": None}
             stored = asdict(Settings()) | asdict(RlSettings()) | others | stored
         stored.pop("rows", None)  # The same data may be saved in many ways.
         stored.pop("device", None)  # A run may move, and then takes on the other's rounding.
