@@ -111,7 +111,7 @@ def _plan_beneath(top: TrainingPlan, needs: TrainingNeeds, budget: Budget) -> Tr
 
 def process_bytes(needs: TrainingNeeds, budget: Budget) -> int:
     fixed = budget.process_bytes + planner.RESERVE_BYTES + budget.reserve
-    fixed += budget.threads * THREAD_BYTES
+    fixed += budget.threads * THREAD_BYTES + sum(group.workspace for group in needs.groups)
     partitions = sum(len(group.partitions) for group in needs.groups)
     return fixed + partitions * PARTITION_BYTES + needs.step.largest * TOKEN_BYTES
 
@@ -134,6 +134,8 @@ def step_seconds(plan: TrainingPlan, needs: TrainingNeeds, rates: Rates) -> floa
     tokens = needs.step.tokens + fill * plan.passes
     labels = needs.step.labels + fill * _chunks(policy, needs, plan.passes)
     compute = tokens * (forwards + rates.backward_seconds) + labels * rates.head_seconds
+    scoring = tokens * rates.forward_seconds + labels * rates.head_seconds / 3
+    compute += needs.step.scorings * scoring
     drive = plan.read / rates.read_bytes_per_second + plan.written / rates.write_bytes_per_second
     busy = rates.busy_seconds_per_byte * (plan.read + plan.written)
     compute, sampling = compute * needs.step.updates, 0.0

@@ -65,6 +65,7 @@ class StateGroup:
     summed: bool = False  # Written as often as read.
     updated: bool = False  # Written once a step.
     sampled: bool = False  # Read by each pass of the rollouts.
+    workspace: int = 0  # The bytes of RAM that updating them takes, outside the pool.
 
     @cached_property
     def order(self) -> "ClaimOrder":
@@ -136,6 +137,7 @@ class StepSizes(NamedTuple):
     sequence_tokens: float
     rollouts: RolloutNeeds | None = None
     updates: int = 1
+    scorings: float = 0  # How many more times its tokens go forwards, as through a reference.
 
     def shared_by(self, ranks: int) -> "StepSizes":
         first_steps = [step[::ranks] for step in self.first_steps]

@@ -77,10 +77,13 @@ class Trainer:
         self._policy, self._settings = policy, settings
         self._record: Record | None = None
 
-    def initialise(self, values: Callable[[Weight, Slab], np.ndarray]) -> None:
-        """Sets every trained slab in RAM's tier from its rows in fp32."""
+    def initialise(
+        self, values: Callable[[Weight, Slab], np.ndarray], weights: Sequence[Weight] | None = None
+    ) -> None:
+        """Sets every trained slab in RAM's tier from its rows in fp32, or those of `weights`."""
         ram, partitions = self.memory.ram, self.layout.values
-        slabs = [(weight, slab) for weight in self.layout.trained for slab in weight.slabs]
+        weights = self.layout.trained if weights is None else weights
+        slabs = [(weight, slab) for weight in weights for slab in weight.slabs]
         ram.follow(partitions[slab] for _, slab in slabs)
         for weight, slab in slabs:
             address = ram.hold(partitions[slab])
@@ -108,8 +111,8 @@ class Trainer:
     def score(
         self, examples: Examples, progress: Progress, reference: Model | None = None
     ) -> list[Logprobs]:
-        """For each example. A `reference` is scored without the adapter."""
-        adapter = None if reference else self.state.adapter
+        """For each example. A `reference` has no adapter, or the one that the run began with."""
+        adapter = self.state.reference_adapter if reference else self.state.adapter
         passes = divide(examples, adapter, self._policy.pass_tokens)
 
         def work(step: Step) -> list[Logprobs]:
@@ -182,16 +185,28 @@ class Trainer:
 
 
 def adam_rule(settings: Settings, lr: float, count: int, grad_norm: float) -> AdamRule:
-    """For the `count`th update, from 1."""
-    first, second = BETAS
-    limit = settings.max_grad_norm
-    return AdamRule(
-        clip=min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0,
-        first_rate=1 - first,
-        second_rate=1 - second,
-        second_decay=second,
-        second_correction=(1 - second**count) ** -0.5,
-        epsilon=EPSILON,
-        weight_decay=1 - lr * settings.weight_decay,
-        step=lr / (1 - first**count),
-    )
+    adam = AdamSettings(BETAS, EPSILON, settings.weight_decay, settings.max_grad_norm)
+    return adam.rule(lr, count, grad_norm)
+
+
+class AdamSettings(NamedTuple):
+    """AdamW's, with the limit of the gradients' global norm, or 0 for none."""
+
+    betas: tuple[float, float]
+    epsilon: float
+    weight_decay: float
+    max_grad_norm: float
+
+    def rule(self, lr: float, count: int, grad_norm: float) -> AdamRule:
+        """For the `count`th update, from 1."""
+        (first, second), limit = self.betas, self.max_grad_norm
+        return AdamRule(
+            clip=min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0,
+            first_rate=1 - first,
+            second_rate=1 - second,
+            second_decay=second,
+            second_correction=(1 - second**count) ** -0.5,
+            epsilon=self.epsilon,
+            weight_decay=1 - lr * self.weight_decay,
+            step=lr / (1 - first**count),
+        )
