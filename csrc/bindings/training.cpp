@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "bindings/bindings.h"
+#include "optimisers.h"
 
 namespace outsize {
 namespace {
@@ -115,6 +116,46 @@ void bind_optimiser(nb::module_& module, nb::class_<Cpu>& cpu) {
       Unlocked());
 }
 
+void bind_less_state(nb::module_& module, nb::class_<Cpu>& cpu) {
+  module.def("moment_bytes", &moment_bytes);
+  cpu.def(
+      "adamw8bit",
+      [](Cpu& self, const AdamRule& rule, uint32_t seed, Address weights, Address gradients,
+         Address moments, int64_t panels, int64_t columns) {
+        const Adam8Args args = {at(weights), at(gradients), at<char>(moments),
+                                panels,      columns,       seed};
+        self.perform_once("update",
+                          [&] { optimiser_kernels(self.kernels).adamw8bit(self.team, rule, args); },
+                          {.bytes = 16.0 * panels * kPanelRows * columns});
+      },
+      Unlocked());
+  nb::class_<Projection>(module, "Projection")
+      .def(nb::init<int64_t, int64_t, int64_t>(), nb::arg("rows"), nb::arg("columns"),
+           nb::arg("rank"))
+      .def_prop_ro("moment_bytes", &Projection::moment_bytes)
+      .def_prop_ro("projector_bytes", &Projection::projector_bytes);
+  cpu.def(
+      "galore",
+      [](Cpu& self, const AdamRule& rule, const Projection& shape, int64_t number,
+         int64_t update_steps, Address weights, Address gradient, Address moments,
+         Address projector, Address workspace) {
+        const GaloreArgs args = {shape,
+                                 number,
+                                 update_steps,
+                                 at(weights),
+                                 at(gradient),
+                                 at<char>(moments),
+                                 at<char>(projector),
+                                 at(workspace)};
+        bool refreshed;
+        self.perform_once(
+            "update", [&] { refreshed = galore(self.kernels, self.team, rule, args); },
+            timeline::matmul_cost(Format::kF32, 2 * shape.rank, shape.rows, shape.columns));
+        return refreshed;
+      },
+      Unlocked(), "Gives whether the projector has changed.");
+}
+
 void bind_moves(nb::class_<Cpu>& cpu) {
   cpu.def(
       "copy",
@@ -162,6 +203,7 @@ void bind_moves(nb::class_<Cpu>& cpu) {
 void bind_training(nb::module_& module, nb::class_<Cpu>& cpu) {
   bind_gradients(cpu);
   bind_optimiser(module, cpu);
+  bind_less_state(module, cpu);
   bind_moves(cpu);
 }
 

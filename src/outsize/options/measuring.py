@@ -26,6 +26,10 @@ class TrainingWorkloadOptions(OptionGroup):
     """The options of the training step whose speed is predicted."""
 
     lora_rank: int | None = variant(Settings, "lora_rank", help="With --train: an adapter.")
+    optimizer: str = variant(
+        Settings, "optimizer", help="With --train: the last two keep less state."
+    )
+    galore_rank: int | None = variant(Settings, "galore_rank", help="With --train: galore's rank.")
     batch_size: int = variant(Settings, "batch_size", help="With --train: rows in a step.")
     max_length: int | None = option(
         Default(str(ROW_TOKENS)), integer(2), "With --train: tokens in every row."
