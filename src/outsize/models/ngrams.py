@@ -27,7 +27,7 @@ class NgramHash:
 
     def __init__(self, multipliers: list[int], sizes: list[int], end: int) -> None:
         self.multipliers, self.sizes, self.offsets = multipliers, sizes, [0, *accumulate(sizes)]
-        self._reach, self._end = len(multipliers) - 1, end
+        self._reach, self.end = len(multipliers) - 1, end
         self._sizes = np.reshape(sizes, (self._reach, -1))
         self._offsets = np.reshape(self.offsets[:-1], (self._reach, -1))
 
@@ -35,12 +35,12 @@ class NgramHash:
         reach, texts, places = self._reach, list[int](), list[int]()
         for segment in batch.segments:
             assert len(segment.previous) >= min(reach, segment.start)
-            texts += ([self._end] * reach + list(segment.previous))[-reach:]
+            texts += ([self.end] * reach + list(segment.previous))[-reach:]
             places += range(len(texts), len(texts) + len(segment.token_ids))
             texts += segment.token_ids
         grams = np.array(texts, np.int64)[np.subtract.outer(places, np.arange(reach + 1))]
         earlier = grams[:, 1:]
-        earlier[np.logical_or.accumulate(earlier == self._end, axis=1)] = self._end
+        earlier[np.logical_or.accumulate(earlier == self.end, axis=1)] = self.end
         mixed = np.bitwise_xor.accumulate(grams * self.multipliers, axis=1)[:, 1:, None]
         return np.asarray(mixed % self._sizes + self._offsets)
 

@@ -11,14 +11,14 @@ from outsize.errors import ModelError
 def make_config(header: GgufHeader) -> Values:
     """Raises KeyError, TypeError or ValueError for keys that are missing or make no sense."""
     architecture = header.values["general.architecture"]
-    if architecture not in _FAMILIES:
+    if architecture not in ARCHITECTURES:
         raise ModelError(
             f"The GGUF architecture {architecture!r} is not supported. These are: "
-            f"{', '.join(_FAMILIES)}."
+            f"{', '.join(ARCHITECTURES)}."
         )
     if any("hadamard" in key for key in header.values):
         raise ValueError("its weights are stored rotated")
-    keys, (family, own) = Keys(header, architecture), _FAMILIES[architecture]
+    keys, (family, own) = Keys(header, architecture), ARCHITECTURES[architecture]
     config = {
         "model_type": family,
         "vocab_size": header.tensors["token_embd.weight"].shape[0],
@@ -67,11 +67,8 @@ def _minimax_m2(keys: Keys) -> Values:
 
 
 def _granite(keys: Keys) -> Values:
-    return {
-        "attention_multiplier": keys.get("attention.scale", keys.head_dim**-0.5),
-        "embedding_multiplier": keys.get("embedding_scale", 1.0),
-        "residual_multiplier": keys.get("residual_scale", 1.0),
-        "logits_scaling": keys.get("logit_scale", 1.0),
+    usual = dict.fromkeys(GRANITE, 1.0) | {"attention_multiplier": keys.head_dim**-0.5}
+    return keys.named(GRANITE, **usual) | {
         "mlp_bias": keys.has("ffn_up.bias"),
         "num_local_experts": keys.get("expert_count") or None,
     }
@@ -140,13 +137,10 @@ def _muse_glimmer(keys: Keys) -> Values:
     sliding = keys.each("attention.sliding_window_pattern")
     if type(period := keys["attention.sliding_window_pattern"]) is int:
         sliding = [bool((layer + 1) % period) for layer in range(keys.layers)]
-    return {
+    return keys.named(MUSE_GLIMMER) | {
         "layer_types": _windowed(sliding),
         "layer_rope_theta": [rope_of(keys)["rope_theta"] * rotates for rotates in sliding],
-        "sliding_window": keys["attention.sliding_window"],
         "qk_scale_factor": keys.floats("blk.0.attn_q_norm")[0],
-        "output_multiplier": keys["logit_scale"],
-        "final_logit_softcapping": keys["final_logit_softcapping"],
     }
 
 
@@ -162,7 +156,7 @@ def _inkling2_loop(keys: Keys) -> Values:
         for name, key in (("attention", "head_count"), ("key_value", "head_count_kv"))
     }
     return (
-        keys.named(_INKLING)
+        keys.named(INKLING)
         | heads
         | {
             "layer_types": ["hybrid_sliding" if each else "hybrid" for each in sliding],
@@ -180,17 +174,13 @@ def _nemotron_h(keys: Keys) -> Values:
             kind if has else x
             for x, has in zip(kinds, keys.each_has(f"{name}.weight"), strict=True)
         ]
-    heads = keys["ssm.time_step_rank"]
-    return (deepseek_configs.grouped(keys) if "moe" in kinds else {}) | {
+    config = (deepseek_configs.grouped(keys) if "moe" in kinds else {}) | keys.named(MAMBA)
+    return config | {
         "layers_block_type": kinds,
         "first_k_dense_replace": None,
         "rope_parameters": None,
         "layer_norm_epsilon": keys.epsilon,
-        "mamba_num_heads": heads,
-        "mamba_head_dim": keys["ssm.inner_size"] // heads,
-        "ssm_state_size": keys["ssm.state_size"],
-        "n_groups": keys["ssm.group_count"],
-        "conv_kernel": keys["ssm.conv_kernel"],
+        "mamba_head_dim": keys["ssm.inner_size"] // config["mamba_num_heads"],
         "use_conv_bias": keys.has("ssm_conv1d.bias"),
         "use_bias": keys.has("ssm_in.bias"),
         "mlp_bias": keys.has("ffn_up.bias") or keys.has("ffn_up_shexp.bias"),
@@ -215,7 +205,24 @@ def _gpt_oss(keys: Keys) -> Values:
     }
 
 
-_INKLING = {
+GRANITE = {
+    "attention_multiplier": "attention.scale",
+    "embedding_multiplier": "embedding_scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+}
+MAMBA = {
+    "mamba_num_heads": "ssm.time_step_rank",
+    "ssm_state_size": "ssm.state_size",
+    "n_groups": "ssm.group_count",
+    "conv_kernel": "ssm.conv_kernel",
+}
+MUSE_GLIMMER = {
+    "sliding_window": "attention.sliding_window",
+    "output_multiplier": "logit_scale",
+    "final_logit_softcapping": "final_logit_softcapping",
+}
+INKLING = {
     "unpadded_vocab_size": "vocab_size_unpadded",
     "swa_head_dim": "attention.key_length_swa",
     "sliding_window_size": "attention.sliding_window",
@@ -237,7 +244,8 @@ _INKLING = {
     "loop_num_passes": "loop.count",
     "loop_gate_rank": "loop.gate_rank",
 }
-_FAMILIES: dict[str, tuple[str, Callable[[Keys], Values]]] = {
+# For each, the family and the settings that are its own.
+ARCHITECTURES: dict[str, tuple[str, Callable[[Keys], Values]]] = {
     "deepseek2": ("deepseek_v3", deepseek_configs.deepseek_v3),
     "deepseek32": ("deepseek_v32", deepseek_configs.deepseek_v32),
     "deepseek4": ("deepseek_v4", deepseek_configs.deepseek_v4),

@@ -2,14 +2,43 @@
 
 from outsize.checkpoint.gguf.keys import Keys, Values, partly_rotated, rope_of
 
-_SIGMOID = 2
-_SCORINGS = {1: "softmax", _SIGMOID: "sigmoid", 4: "sqrtsoftplus"}
-_INDEXER = {
+SIGMOID = 2
+SCORINGS = {1: "softmax", SIGMOID: "sigmoid", 4: "sqrtsoftplus"}
+GROUPED = {
+    "n_routed_experts": "expert_count",
+    "n_shared_experts": "expert_shared_count",
+    "n_group": "expert_group_count",
+    "topk_group": "expert_group_used_count",
+    "first_k_dense_replace": "leading_dense_block_count",
+    "routed_scaling_factor": "expert_weights_scale",
+    "norm_topk_prob": "expert_weights_norm",
+}
+LATENT = {
+    "q_lora_rank": "attention.q_lora_rank",
+    "kv_lora_rank": "attention.kv_lora_rank",
+    "qk_rope_head_dim": "rope.dimension_count",
+    "v_head_dim": "attention.value_length_mla",
+}
+DELTA_ATTENTION = {"linear_head_dim": "kda.head_dim", "linear_conv_kernel_dim": "ssm.conv_kernel"}
+DEEPSEEK_V4 = {
+    "compress_rope_theta": "attention.compress_rope_freq_base",
+    "qk_rope_head_dim": "rope.dimension_count",
+    "q_lora_rank": "attention.q_lora_rank",
+    "o_groups": "attention.output_group_count",
+    "o_lora_rank": "attention.output_lora_rank",
+    "sliding_window": "attention.sliding_window",
+    "num_hash_layers": "hash_layer_count",
+    "n_routed_experts": "expert_count",
+    "n_shared_experts": "expert_shared_count",
+    "routed_scaling_factor": "expert_weights_scale",
+    "norm_topk_prob": "expert_weights_norm",
+}
+INDEXER = {
     "index_n_heads": "attention.indexer.head_count",
     "index_head_dim": "attention.indexer.key_length",
     "index_topk": "attention.indexer.top_k",
 }
-_STREAMS = {
+STREAMS = {
     "hc_mult": "hyper_connection.count",
     "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
     "hc_eps": "hyper_connection.epsilon",
@@ -21,19 +50,18 @@ _V4_LAYERS = {
 }
 
 
-def grouped(keys: Keys, usual: int | None = _SIGMOID) -> Values:
+def grouped(keys: Keys, usual: int | None = SIGMOID) -> Values:
     """`usual` is how experts are scored if the file does not say."""
-    if keys.get("expert_gating_func", usual) != _SIGMOID:
+    if keys.get("expert_gating_func", usual) != SIGMOID:
         raise ValueError("its experts are not chosen by a sigmoid")
-    return {
-        "n_routed_experts": keys["expert_count"],
-        "n_shared_experts": keys["expert_shared_count"],
-        "n_group": keys.get("expert_group_count", 1),
-        "topk_group": keys.get("expert_group_used_count", 1),
-        "first_k_dense_replace": keys.get("leading_dense_block_count", 0),
-        "routed_scaling_factor": keys.get("expert_weights_scale", 1.0),
-        "norm_topk_prob": keys.get("expert_weights_norm", False),
-    }
+    return keys.named(
+        GROUPED,
+        n_group=1,
+        topk_group=1,
+        first_k_dense_replace=0,
+        routed_scaling_factor=1.0,
+        norm_topk_prob=False,
+    )
 
 
 def glm4_moe(keys: Keys) -> Values:
@@ -50,20 +78,16 @@ def _latent(keys: Keys) -> Values:
     strength = 10 * keys.get("rope.scaling.yarn_log_multiplier", 0)
     turned = keys["rope.dimension_count"]
     scales = dict.fromkeys(["mscale", "mscale_all_dim"] if strength else [], strength)
-    return {
+    return keys.named(LATENT, q_lora_rank=0) | {
         "head_dim": turned,
         "num_key_value_heads": keys["attention.head_count"],
-        "q_lora_rank": keys.get("attention.q_lora_rank", 0),
-        "kv_lora_rank": keys["attention.kv_lora_rank"],
         "qk_nope_head_dim": keys["attention.key_length_mla"] - turned,
-        "qk_rope_head_dim": turned,
-        "v_head_dim": keys["attention.value_length_mla"],
         "rope_parameters": rope_of(keys) | scales,
     }
 
 
 def deepseek_v32(keys: Keys) -> Values:
-    return grouped(keys) | _latent(keys) | keys.named(_INDEXER)
+    return grouped(keys) | _latent(keys) | keys.named(INDEXER)
 
 
 def glm_moe_dsa(keys: Keys) -> Values:
@@ -80,24 +104,13 @@ def deepseek_v4(keys: Keys) -> Values:
     if len(rates := set(zip(kinds, ratios, strict=True))) > len(set(kinds)):
         raise ValueError("layers of one kind compress by different ratios")
     rope = rope_of(keys)
-    return keys.named(_INDEXER | _STREAMS) | {
+    return keys.named(DEEPSEEK_V4 | INDEXER | STREAMS) | {
         "intermediate_size": None,
         "rope_theta": rope.pop("rope_theta"),
         "rope_parameters": rope,
-        "compress_rope_theta": keys["attention.compress_rope_freq_base"],
-        "qk_rope_head_dim": keys["rope.dimension_count"],
-        "q_lora_rank": keys["attention.q_lora_rank"],
-        "o_groups": keys["attention.output_group_count"],
-        "o_lora_rank": keys["attention.output_lora_rank"],
-        "sliding_window": keys["attention.sliding_window"],
         "layer_types": kinds,
         "compress_rates": {_V4_LAYERS[n]: dict(rates).get(_V4_LAYERS[n], n) for n in (4, 128)},
-        "num_hash_layers": keys["hash_layer_count"],
-        "n_routed_experts": keys["expert_count"],
-        "n_shared_experts": keys["expert_shared_count"],
-        "scoring_func": _SCORINGS[keys["expert_gating_func"]],
-        "routed_scaling_factor": keys["expert_weights_scale"],
-        "norm_topk_prob": keys["expert_weights_norm"],
+        "scoring_func": SCORINGS[keys["expert_gating_func"]],
         "swiglu_limit": _limit(keys),
     }
 
@@ -122,7 +135,7 @@ def kimi_linear(keys: Keys) -> Values:
 def glm5_next(keys: Keys) -> Values:
     return (
         _with_delta_attention(keys)
-        | keys.named(_INDEXER | _STREAMS)
+        | keys.named(INDEXER | STREAMS)
         | _indexer_types(keys, [True] * keys.layers)
         | {
             "linear_attn_config": {
@@ -138,15 +151,13 @@ def glm5_next(keys: Keys) -> Values:
 
 
 def _with_delta_attention(keys: Keys) -> Values:
-    config, kinds = grouped(keys) | _latent(keys), ("full_attention", "linear_attention")
-    dense = config["first_k_dense_replace"]
+    config = grouped(keys) | _latent(keys) | keys.named(DELTA_ATTENTION)
+    kinds, dense = ("full_attention", "linear_attention"), config["first_k_dense_replace"]
     return config | {
         "rope_parameters": None,
-        "q_lora_rank": keys.get("attention.q_lora_rank"),
+        "q_lora_rank": config["q_lora_rank"] or None,
         "layer_types": [kinds[linear] for linear in keys.each_has("ssm_a")],
         "mlp_layer_types": ["dense" if n < dense else "sparse" for n in range(keys.layers)],
-        "linear_head_dim": keys["kda.head_dim"],
-        "linear_conv_kernel_dim": keys["ssm.conv_kernel"],
     }
 
 

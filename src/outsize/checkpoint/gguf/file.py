@@ -5,7 +5,7 @@ import os
 import re
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,11 +15,12 @@ from outsize.formats.layouts import F32, FORMATS, FP8, Format
 from outsize.system.sizes import MIB, round_up
 
 MAX_HEADER_BYTES, MAX_ENTRIES, MAX_FILES = 128 * MIB, 1 << 22, 999
-_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
-_STRING, _ARRAY = 8, 9
+SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+STRING, ARRAY = 8, 9
 _FORMATS = {format.gguf.type: format for format in FORMATS.values() if format.gguf}
 _FORMATS[43] = FP8  # With no blocks: its scale is a tensor of its own.
-_I32 = 26  # Only for tables of experts. Its rows are as long as those of F32.
+TYPE_NUMBERS = {format: number for number, format in _FORMATS.items()}
+I32 = 26  # Only for tables of experts. Its rows are as long as those of F32.
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
@@ -30,6 +31,7 @@ class GgufHeader:
     values: dict[str, Any]
     tensors: dict[str, StoredTensor]
     open_file: Callable[[Path], BinaryIO]
+    spans: dict[str, range] = field(default_factory=dict)  # Where each key's type and value lie.
 
 
 def files_of(path: Path) -> list[Path]:
@@ -62,7 +64,8 @@ def read_small(tensor: StoredTensor, open_file: Callable[[Path], BinaryIO]) -> b
 def read_header(path: Path, open_file: Callable[[Path], BinaryIO] = open_local) -> GgufHeader:
     try:
         with open_file(path) as file:
-            return GgufHeader(*_HeaderParser(path, file).parse(), open_file)
+            parser = _HeaderParser(path, file)
+            return GgufHeader(*parser.parse(), open_file, parser.spans)
     except OSError as error:
         raise unreadable(path, error.strerror) from error
     except (ValueError, KeyError) as error:
@@ -74,6 +77,7 @@ class _HeaderParser:
         self._path, self._file, self._size = path, file, file.seek(0, os.SEEK_END)
         file.seek(0)
         self._left = min(self._size, MAX_HEADER_BYTES)
+        self.spans: dict[str, range] = {}
 
     def parse(self) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
         if (magic := self._take(4)) != b"GGUF":
@@ -82,7 +86,7 @@ class _HeaderParser:
         if (version := self._number("I")) not in (2, 3):
             raise ModelError(f"{self._path} is GGUF version {version}, and only 2 and 3 are read.")
         tensors, keys = self._count(), self._count()
-        values = {self._text(): self._value(self._number("I")) for _ in range(keys)}
+        values = dict(self._key() for _ in range(keys))
         entries = [self._entry() for _ in range(tensors)]
         if type(alignment := values.get("general.alignment", 32)) is not int or alignment < 1:
             raise ValueError("alignment")
@@ -116,13 +120,19 @@ class _HeaderParser:
             texts.append(read(size).decode("utf-8", "replace"))
         return texts
 
+    def _key(self) -> tuple[str, Any]:
+        key, start = self._text(), self._file.tell()
+        value = self._value(self._number("I"))
+        self.spans[key] = range(start, self._file.tell())
+        return key, value
+
     def _value(self, kind: int) -> Any:
-        if kind != _ARRAY:
-            return self._text() if kind == _STRING else self._number(_SCALARS[kind])
+        if kind != ARRAY:
+            return self._text() if kind == STRING else self._number(SCALARS[kind])
         kind, count = self._number("I"), self._count()
-        if kind == _STRING:
+        if kind == STRING:
             return self._texts(count)
-        code = f"<{count}{_SCALARS[kind]}"
+        code = f"<{count}{SCALARS[kind]}"
         return list(struct.unpack(code, self._take(struct.calcsize(code))))
 
     def _entry(self) -> tuple[str, tuple[int, ...], int, int]:
@@ -135,7 +145,7 @@ class _HeaderParser:
     def _tensor(
         self, start: int, name: str, shape: tuple[int, ...], kind: int, offset: int
     ) -> StoredTensor:
-        indices = kind == _I32 and name.endswith("tid2eid.weight")
+        indices = kind == I32 and name.endswith("tid2eid.weight")
         if (format := F32 if indices else _FORMATS.get(kind)) is None:
             raise ModelError(
                 f"{name} in {self._path} is of type {kind}, which is not one of llama.cpp's for "

@@ -9,8 +9,9 @@ from outsize.checkpoint.gguf.file import GgufHeader, read_small
 
 Values = dict[str, Any]
 _MAX_LAYERS, _MAX_FACTORS = 4096, 1024
-_YARN_KEYS = {x: x for x in ("beta_fast", "beta_slow", "truncate")}
-_YARN_KEYS["attention_factor"] = "attn_factor"
+# Such tables give the key for each setting of a config, to reading and to exporting alike.
+YARN = {x: f"rope.scaling.yarn_{x}" for x in ("beta_fast", "beta_slow", "truncate")}
+YARN["attention_factor"] = "rope.scaling.yarn_attn_factor"
 
 
 class Keys:
@@ -44,9 +45,12 @@ class Keys:
             raise ValueError(f"{key} differs between layers")
         return values.pop() if values else None
 
-    def named(self, names: Mapping[str, str]) -> Values:
-        """The settings of those names, each from its key."""
-        return {name: self[key] for name, key in names.items()}
+    def named(self, names: Mapping[str, str], **defaults: Any) -> Values:
+        """The settings of those names, each from its key. Those with `defaults` may be absent."""
+        return {
+            name: self.get(key, defaults[name]) if name in defaults else self[key]
+            for name, key in names.items()
+        }
 
     def floats(self, name: str) -> list[float]:
         stored = self.header.tensors[f"{name}.weight"]
@@ -88,8 +92,8 @@ def rope_of(keys: Keys) -> Values:
     if kind != "none":
         rope["factor"] = keys.get("rope.scaling.factor", 1.0)
     if kind == "yarn":
-        for name, key in _YARN_KEYS.items():
-            if (value := keys.get(f"rope.scaling.yarn_{key}")) is not None:
+        for name, key in YARN.items():
+            if (value := keys.get(key)) is not None:
                 rope[name] = value
         rope["original_max_position_embeddings"] = keys[trained]
     if sections := keys.get("rope.dimension_sections"):

@@ -29,28 +29,31 @@ _PAIRED = (
     "muse_glimmer_text",
     "nemotron_h",
 )
-_TRANSPOSED = "kv_b_proj.keys", "relative_position_bias.proj"
+TRANSPOSED = "kv_b_proj.keys", "relative_position_bias.proj"
 
 
 def packed_format(name: str, tensor: StoredTensor) -> Format:
     """The blocks of a transposed tensor are widened, which loses nothing."""
-    return F32 if name.endswith(_TRANSPOSED) else tensor.format
+    return F32 if name.endswith(TRANSPOSED) else tensor.format
 
 
 class GgufPart:
-    """A weight in a GGUF file. It is read as a `TensorSlice` is."""
+    """A weight in a GGUF file. It is read as a `TensorSlice` is.
+
+    Its row `r` is the tensor's row `first + order[r]`, or without an order, `first + r`.
+    """
 
     def __init__(
         self, weight: Weight, tensor: StoredTensor, expert: int | None, config: Mapping[str, Any]
     ) -> None:
         self.weight, self.tensor, self.format = weight, tensor, packed_format(weight.name, tensor)
         shape, is_vector = tensor.shape, weight.role is Role.VECTOR
-        self._transposed = weight.name.endswith(_TRANSPOSED)
+        self._transposed = weight.name.endswith(TRANSPOSED)
         columns = 1 if is_vector else shape[-2 if self._transposed and shape[1:] else -1]
         matrices = 1 if expert is None else shape[0]
         rows = math.prod(shape) // max(1, columns * matrices)
-        self._order = _row_order(weight, rows, config)
-        given = rows if self._order is None else len(self._order)
+        self.order = _row_order(weight, rows, config)
+        given = rows if self.order is None else len(self.order)
         fits = (given, columns) == (*weight.shape, 1)[:2] and (expert or 0) < matrices
         # A vector of ours may be a matrix to llama.cpp, which may then quantise it.
         self._in_blocks = is_vector and bool(self.format.scales)
@@ -58,7 +61,7 @@ class GgufPart:
         if not fits or (self._transposed and len(shape) != 3):
             raise unsuited(tensor)
         self._row_bytes = 0 if self._in_blocks else row_bytes(self.format, columns)
-        self._first = (expert or 0) * rows
+        self.first = (expert or 0) * rows
 
     @property
     def tensors(self) -> list[StoredTensor]:
@@ -70,15 +73,15 @@ class GgufPart:
         if self._transposed or format is not tensor.format or format is FP8:
             return None
         fields = _fields(format, tensor.path, tensor.start, self._row_bytes)
-        return StoredRows(fields, self._first, self._order, gguf_nibble_run(format))
+        return StoredRows(fields, self.first, self.order, gguf_nibble_run(format))
 
     def read_vector(self) -> np.ndarray:
         name, count = self.weight.name, self.weight.shape[0]
         if self.tensor.dtype == "I32":
             return self.tensor.read().view(np.int32).astype(np.float32)
         if self._in_blocks:
-            values = self._all_floats(self.tensor).ravel()[self._first :]
-            values = values[:count] if self._order is None else values[self._order]
+            values = self._all_floats(self.tensor).ravel()[self.first :]
+            values = values[:count] if self.order is None else values[self.order]
         else:
             values = widen(self._read(0, count), self.format.dtype)
         if name.endswith(".static_weight"):  # The file has each column's taps, the oldest first.
@@ -96,7 +99,7 @@ class GgufPart:
     def _read(self, first: int, count: int) -> np.ndarray:
         """The bytes of each row."""
         rows = np.arange(first, first + count)
-        wanted = self._first + (rows if self._order is None else self._order[rows])
+        wanted = self.first + (rows if self.order is None else self.order[rows])
         if (np.diff(wanted) == 1).all():
             return self.tensor.read_rows(wanted, self._row_bytes)
         rows, places = np.unique(wanted, return_inverse=True)
@@ -138,16 +141,22 @@ def _fields(format: Format, path: Path, start: int, row: int) -> list[tuple[Path
     return [(path, field) for field in gguf_fields(format, start, row)]
 
 
+def is_paired(name: str, family: str) -> bool:
+    return family in _PAIRED and name.rsplit(".", 2)[-2] in ("q_proj", "k_proj")
+
+
+def paired_order(rows: int, head_dim: int) -> np.ndarray:
+    """The file's row for each of a paired weight's."""
+    return np.arange(rows).reshape(-1, head_dim // 2, 2).transpose(0, 2, 1).ravel()
+
+
 def _row_order(weight: Weight, rows: int, config: Mapping[str, Any]) -> np.ndarray | None:
     """The file's row for each of the weight's, unless the same. Empty if they cannot match."""
     if rows > weight.shape[0]:
         return np.arange(0)
+    if is_paired(weight.name, config["model_type"]):
+        return np.arange(0) if rows % config["head_dim"] else paired_order(rows, config["head_dim"])
     module = weight.name.rsplit(".", 2)[-2]
-    if module in ("q_proj", "k_proj") and config["model_type"] in _PAIRED:
-        half = config["head_dim"] // 2
-        if rows % (2 * half):
-            return np.arange(0)
-        return np.arange(rows).reshape(-1, half, 2).transpose(0, 2, 1).ravel()
     repeats = ".linear_attn." in weight.name and config["model_type"] != "qwen3_next"
     if module in ("in_proj_qkv", "conv1d") and repeats:
         taps = config["linear_conv_kernel_dim"] if module == "conv1d" else 1

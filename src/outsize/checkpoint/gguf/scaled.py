@@ -70,7 +70,7 @@ class ScaledGgufPart(GgufPart):
         codes = RowField(self.tensor.start, self._row_bytes, FP8.code_bytes, FP8.code_bytes)
         scale = RowField(self._scale.start + self._place, 4, 4, 4, WHOLE, WHOLE, torch.float32)
         fields = [(self.tensor.path, codes), (self._scale.path, scale)]
-        return StoredRows(fields, self._first, self._order, -FP8.nibble_run)
+        return StoredRows(fields, self.first, self.order, -FP8.nibble_run)
 
     def read(self, first: int, count: int) -> np.ndarray | None:
         data, factor = self._read(first, count), np.ones((1, 1), np.float32)

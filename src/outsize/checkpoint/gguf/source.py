@@ -39,9 +39,7 @@ class GgufSource(Source):
         super().__init__(name, cache / "gguf" / digest(name))
         for file in filter(Path.is_file, self._files):
             self.stamp(file)  # Before its header is read, so that any later change is caught.
-        header, *others = (read_header(file, self._open) for file in self._files)
-        for other in others:
-            header.tensors |= other.tensors
+        header = self.header()
         try:
             self._config = make_config(header)
             self._tensors = split_fused(header.tensors, self._config)
@@ -59,6 +57,13 @@ class GgufSource(Source):
             name: scale for name in self._tensors if (scale := self._tensors.get(scale_name(name)))
         }
 
+    def header(self) -> GgufHeader:
+        """With the tensors of all its files. It is large, and so it is not kept."""
+        header, *others = (read_header(file, self._open) for file in self._files)
+        for other in others:
+            header.tensors |= other.tensors
+        return header
+
     def shards(self) -> list[str]:
         """Each file's whole path, so they need not lie in `folder`."""
         return list(map(str, self._files))
@@ -74,7 +79,7 @@ class GgufSource(Source):
             return joined_format([tensor, *others])
         return scaled_format(tensor, self._scales.get(own)) or packed_format(name, tensor)
 
-    def parts(self, weights: list[Weight]) -> Iterator[GgufPart | TensorSlice]:
+    def parts(self, weights: list[Weight]) -> Iterator[GgufPart]:
         """Refuses a file with more in its blocks than that, which would run wrongly."""
         for weight, (name, expert) in zip(weights, self._places(weights), strict=True):
             if others := following(name):

@@ -17,8 +17,8 @@ from tokenizers import (
 
 from outsize.errors import ModelError
 
-_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
-_ENDS = {
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)  # The types of tokens.
+ENDS = {
     "<|im_end|>",
     "<|eot_id|>",
     "<|eom_id|>",
@@ -35,7 +35,7 @@ _ENDS = {
     "[e~[",
 }
 _LONGEST_PIECE = 256
-_SAMPLING = {
+SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
@@ -70,7 +70,7 @@ _WHOLE_WORDS = (
 )  # No merges for a known word.
 _TEKKEN, _LIKE_GPT_4O = ("tekken", "pixtral"), ("gpt-4o", "llama4", "minimax-m2", "inkling2")
 _CAPITAL, _SMALL = (rf"{letters[:-1]}&&[^\p{{Han}}]]" for letters in (_UPPER, _LOWER))  # Kimi's.
-_PATTERNS = {
+PATTERNS = {
     **dict.fromkeys([*_WHOLE_WORDS, "dbrx", "smaug-bpe"], _by_letters(r"\p{L}", r"\p{N}{1,3}")),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], _by_letters(r"\p{L}", r"\p{N}")),
     **{name: [r"\p{N}", _GPT2] for name in ("smollm", "refact", "starcoder")},
@@ -104,12 +104,12 @@ def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
     added = [
         AddedToken(
             token,
-            special=type != _USER_DEFINED,
+            special=type != USER_DEFINED,
             normalized=False,
             rstrip=strips and token[:2] == "<|" and token != "<|endoftext|>",
         )
         for token, type in zip(tokens, own["token_type"], strict=True)
-        if type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        if type in (UNKNOWN, CONTROL, USER_DEFINED)
     ]
     tokenizer.add_tokens(added)
     named = {
@@ -120,7 +120,7 @@ def tokenizer_files(values: Mapping[str, Any]) -> dict[str, str]:
         tokenizer.post_processor = processors.TemplateProcessing(
             ["first", "$A"], None, [{"id": "first", "ids": [ids[bos]], "tokens": [bos]}]
         )
-    markers = _ENDS & {token.content for token in added}
+    markers = ENDS & {token.content for token in added}
     if "<|return|>" in markers:  # In the harmony format, <|end|> closes a message, but not a reply.
         markers.discard("<|end|>")
     ends = {ids[token] for token in markers}
@@ -140,24 +140,31 @@ def _sampling(values: Mapping[str, Any]) -> dict[str, Any]:
     """The file's floats are fp32, so rounding gives back what its checkpoint said."""
     given = {
         name: round(value, 6)
-        for key, name in _SAMPLING.items()
+        for key, name in SAMPLING.items()
         if (value := values.get(f"general.sampling.{key}")) is not None
     }
     return given | {"do_sample": bool(given.keys() - {"repetition_penalty"})}
 
 
 def _byte_level(own: Mapping[str, Any], ids: dict[str, int]) -> Tokenizer:
-    if (name := own.get("pre")) not in _PATTERNS:
+    if (name := own.get("pre")) not in PATTERNS:
         raise ModelError(
-            f"The GGUF pre-tokenizer {name!r} is not supported. These are: {', '.join(_PATTERNS)}."
+            f"The GGUF pre-tokenizer {name!r} is not supported. These are: {', '.join(PATTERNS)}."
         )
-    whole_words = name in (*_WHOLE_WORDS, *_TEKKEN, "inkling2")
-    tokenizer = Tokenizer(models.BPE(ids, _listed_merges(own, ids), ignore_merges=whole_words))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _PATTERNS[name]]
-    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, as_bytes])
-    tokenizer.decoder = decoders.ByteLevel()
+    merges = _listed_merges(own, ids)
+    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=keeps_whole_words(name)))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizer(name), decoders.ByteLevel()
     return tokenizer
+
+
+def keeps_whole_words(name: str) -> bool:
+    return name in (*_WHOLE_WORDS, *_TEKKEN, "inkling2")
+
+
+def pre_tokenizer(name: str) -> pre_tokenizers.PreTokenizer:
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in PATTERNS[name]]
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    return pre_tokenizers.Sequence([*splits, as_bytes])
 
 
 def _sentence_piece(own: Mapping[str, Any], ids: dict[str, int]) -> Tokenizer:
