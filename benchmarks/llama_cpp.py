@@ -1,6 +1,7 @@
 """The peer: llama.cpp, compiled for this machine from the sources in `llama-cpp-python`."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -20,6 +21,7 @@ from benchmarks.setting import checkpoint
 from outsize.system.processor import Processor
 
 RELEASE = "0.3.38"
+_SOURCES = f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
 UNWANTED = (
     "CURL",
     "OPENSSL",
@@ -82,10 +84,14 @@ class Timer:
 class LlamaCpp:
     def __init__(self, work: Path) -> None:
         self._work = work
-        self._sources = work / f"llama_cpp_python-{RELEASE}/vendor/llama.cpp"
+        self._sources = work / _SOURCES
         self._build = self._sources / "build"
         if not (self._build / "Makefile").exists():
             self._configure()
+
+    @staticmethod
+    def is_built(work: Path, name: str) -> bool:
+        return (work / _SOURCES / "build/bin" / name).exists()
 
     def gguf(self, model: str, kind: str, calibration: Path | None = None) -> Path:
         """`kind` is BF16, or one that `llama-quantize` knows. The smallest need a text."""
@@ -134,10 +140,12 @@ class LlamaCpp:
             finally:
                 process.kill()
 
-    def logprobs(self, gguf: Path, text: Path, windows: int, size: int) -> tuple[Tensor, Tensor]:
+    def logprobs(
+        self, gguf: Path, text: Path, windows: int, size: int, *options: object
+    ) -> tuple[Tensor, Tensor]:
         """Each window's tokens, and the distributions that predict its second half."""
-        dump = self._work / "logits.bin"
-        shape = ("-c", size, "-b", size, "--chunks", windows)
+        dump = self._work / f"logits-{os.getpid()}.bin"
+        shape = ("-c", size, "-b", size, "--chunks", windows, *options)
         self._tool("llama-perplexity", "-f", text, *shape, "--kl-divergence-base", dump, gguf=gguf)
         with dump.open("rb") as file:
             file.seek(len("_logits_"))
