@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -25,9 +25,11 @@ from outsize.runtime.vision import Vision
 from outsize.text.image_tokens import PromptImage
 from outsize.training.data.dataset import TokenizedDataset
 from outsize.training.data.example import Example
+from outsize.training.data.preference_dataset import RatedGroup
 from outsize.training.step import Progress
 
 _INDEX_BYTES = 192  # For the place of each image's rows on the drive.
+_Example = TypeVar("_Example", Example, RatedGroup)
 
 
 class ImageNeeds(NamedTuple):
@@ -102,14 +104,14 @@ class ImageEmbedder:
         stack.enter_context(closing(self._tower))
         self._file = folder and _RowFile(folder, stack)
 
-    def embedded(self, examples: Sequence[Example], progress: Progress) -> list[Example]:
+    def embedded(self, examples: Sequence[_Example], progress: Progress) -> list[_Example]:
         rows: dict[bytes, Tensor] = {}
         with Span("phase", "images"):
             for each in (image for example in examples for image in example.images):
                 if each.image.digest not in rows:
                     rows[each.image.digest] = self._rows(each, progress)
 
-        def embedded(example: Example) -> Example:
+        def embedded(example: _Example) -> _Example:
             parts = (each.embeddings(rows[each.image.digest]) for each in example.images)
             return replace(example, embeddings=[part for own in parts for part in own])
 

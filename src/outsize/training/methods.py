@@ -4,10 +4,16 @@ from typing import Any
 
 from outsize.options.methods import MethodSettings
 from outsize.training.job import Job
+from outsize.training.preference_jobs import DpoJob, KtoJob, OrpoJob
 from outsize.training.run_folder import RunFolder
 from outsize.training.supervised import SupervisedJob
 
-_JOBS: dict[str, type[SupervisedJob]] = {"sft": SupervisedJob}
+_JOBS: dict[str, type[SupervisedJob]] = {
+    "sft": SupervisedJob,
+    "dpo": DpoJob,
+    "kto": KtoJob,
+    "orpo": OrpoJob,
+}
 
 
 def make_job(

@@ -2,9 +2,11 @@
 
 import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ from outsize.checkpoint.source import token_ids
 from outsize.errors import ModelError
 from outsize.options.methods import MethodSettings
 from outsize.planning.training_plan import StepSizes
+from outsize.runtime.vision import Vision
 from outsize.system.files import is_in_memory, nearest_existing
 from outsize.system.sizes import ceil_div
 from outsize.text.chat import ChatTemplate
@@ -25,7 +28,7 @@ from outsize.training.data.example import Example
 from outsize.training.data.masks import RowTokenizer
 from outsize.training.data.sources import Data
 from outsize.training.images import ImageEmbedder, ImageNeeds
-from outsize.training.job import Job
+from outsize.training.job import Job, TrainingMethod
 from outsize.training.micro_batch import Logprobs
 from outsize.training.report import SHOWN_ROWS, abridged
 from outsize.training.schedule import Schedule
@@ -54,7 +57,7 @@ class SupervisedJob(Job):
         tokenizer = RowTokenizer(self.tokenizer, self.max_length, self.day, images)
 
         def dataset(rows: Data) -> TokenizedDataset:
-            result = stack.enter_context(TokenizedDataset(place, vision))
+            result = stack.enter_context(self._new_dataset(place, vision))
             result.read(rows, columns, tokenizer, self._vocab_size(), self.variables)
             return result
 
@@ -74,18 +77,8 @@ class SupervisedJob(Job):
             )
         super().prepare_model()
 
-    def method(self, stack: ExitStack, trainer: Trainer, done: int) -> "Sft":
-        if not (vision := self.vision):
-            return Sft(self, trainer, None)
-        if self.accelerator and not self.accelerator.can_run(vision.tower):
-            raise ModelError("This GPU's kernels fail their check for images. Use --device cpu.")
-        folder, steps = nearest_existing(self.folder.path), self.schedule.steps
-        comes_again = steps - done > self.schedule.steps_per_epoch or self.eval_data
-        room = shutil.disk_usage(folder).free - self.export_bytes - DISK_MARGIN
-        size = self.options.ranks.size * sum(each.image_sizes.total for each in self._sets)
-        kept = folder if comes_again and size <= room // 2 and not is_in_memory(folder) else None
-        images = ImageEmbedder(stack, vision, trainer.backend, self.image_needs.tower, kept)
-        return Sft(self, trainer, images)
+    def method(self, stack: ExitStack, trainer: Trainer, done: int) -> TrainingMethod:
+        return Sft(self, trainer, self._image_embedder(stack, trainer, done))
 
     def side_files(self) -> SideFiles:
         """They stop a reply, and show tools, as the rows did."""
@@ -114,6 +107,23 @@ class SupervisedJob(Job):
             lines += ["", self._marked(example)]
         return lines
 
+    def _new_dataset(self, folder: Path, vision: Vision | None) -> TokenizedDataset:
+        return TokenizedDataset(folder, vision)
+
+    def _image_embedder(
+        self, stack: ExitStack, trainer: Trainer, done: int
+    ) -> ImageEmbedder | None:
+        if not (vision := self.vision):
+            return None
+        if self.accelerator and not self.accelerator.can_run(vision.tower):
+            raise ModelError("This GPU's kernels fail their check for images. Use --device cpu.")
+        folder, steps = nearest_existing(self.folder.path), self.schedule.steps
+        comes_again = steps - done > self.schedule.steps_per_epoch or self.eval_data
+        room = shutil.disk_usage(folder).free - self.export_bytes - DISK_MARGIN
+        size = self.options.ranks.size * sum(each.image_sizes.total for each in self._sets)
+        kept = folder if comes_again and size <= room // 2 and not is_in_memory(folder) else None
+        return ImageEmbedder(stack, vision, trainer.backend, self.image_needs.tower, kept)
+
     def _vocab_size(self) -> int:
         """The limit on the rows' token ids."""
         return self.model.vocab_size
@@ -132,11 +142,14 @@ class SupervisedJob(Job):
         return StepSizes(
             max(each.longest for each in sets),
             max(min(each.slots, batch * each.largest_row) for each in sets),
-            [[example.slots for example in data.examples(schedule.rows(s))] for s in sampled],
+            [self._slots(schedule.rows(step)) for step in sampled],
             data.inputs / schedule.steps_per_epoch,
             data.labels / schedule.steps_per_epoch,
             data.slots / data.sequences,
         )
+
+    def _slots(self, rows: Sequence[int]) -> list[int]:
+        return [example.slots for example in self.data.examples(rows)]
 
     def _described(self, data: TokenizedDataset) -> str:
         shapes = ", ".join(data.shapes)
@@ -178,25 +191,35 @@ class Sft:
             "trained_tokens": labels,
         }
 
-    def evaluate(self, step: int) -> dict[str, float]:
-        data, size, total = self._job.eval_data, self._job.settings.batch_size, 0.0
+    def evaluate(self, step: int, progress: Progress = lambda share: None) -> dict[str, float]:
+        data, total = self._job.eval_data, 0.0
         assert data
-        for first in range(0, data.rows, size):
-            examples = data.examples(range(data.rows)[first : first + size])
-            total -= _sum(self._score(self._own(examples, lambda _: None)))
+        for rows, told in in_batches(data.rows, self._job.settings.batch_size, progress):
+            total -= _sum(self._score(self._own(data.examples(rows), told), told))
         return {"eval_loss": self._trainer.ranks.total(total) / data.labels}
 
     def _loss(self, labels: int) -> Loss:
         """For a step with that many labels."""
         return lambda example, _: [-1 / labels] * example.labels
 
-    def _score(self, examples: Sequence[Example]) -> list[Logprobs]:
-        return self._trainer.score(examples, lambda _: None)
+    def _score(self, examples: Sequence[Example], progress: Progress) -> list[Logprobs]:
+        return self._trainer.score(examples, progress)
 
     def _own(self, examples: Sequence[Example], progress: Progress) -> list[Example]:
         """This rank's share, with the rows of its images."""
         own = [examples[n] for n in self._trainer.own([each.inputs for each in examples])]
         return self._images.embedded(own, progress) if self._images else own
+
+
+def in_batches(count: int, size: int, progress: Progress) -> Iterator[tuple[range, Progress]]:
+    """The rows of each batch in order, and what reports its progress as a share of them all."""
+
+    def advance(rows: range, share: float) -> None:
+        progress((rows.start + share * len(rows)) / count)
+
+    for first in range(0, count, size):
+        rows = range(count)[first : first + size]
+        yield rows, partial(advance, rows)
 
 
 def _sum(logprobs: Sequence[Logprobs]) -> float:

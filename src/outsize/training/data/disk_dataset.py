@@ -31,6 +31,7 @@ class DiskDataset(ExitStack):
         super().__init__()
         self.rows = self.dropped = 0
         self.shapes = Counter[str]()
+        self.reasons = Counter[str]()  # For dropping rows.
         self.drops: list[str] = []  # The first few: where, and why.
         self.digest = ""  # Of the tokens, so how a file was saved does not matter.
         self.source_digest = ""  # Of the rows as read, so how they are labelled does not matter.
@@ -61,7 +62,7 @@ class DiskDataset(ExitStack):
     ) -> None:
         """Gives each row to `add`, which returns its bytes for the digest, or why it is dropped."""
         self._variables = variables or {}
-        digest, reasons = xxhash.xxh3_128(), Counter[str]()
+        digest, reasons = xxhash.xxh3_128(), self.reasons
         source = xxhash.xxh3_128(_fingerprint([sorted(columns.items()), self._variables]))
         with bar("Reading", None, " rows") as progress:
             for place, row in read_rows(data, header_names(columns)):

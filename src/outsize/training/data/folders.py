@@ -141,7 +141,7 @@ def as_described(rows: Rows, entry: Mapping[str, Any]) -> Rows:
                 )
             named = {role: cells[name] for role, name in roles.items() if name in cells}
             row = type(row)({k: v for k, v in row.items() if column_key(k) not in unused} | named)
-            for role in "messages", "conversations":
-                if isinstance(row.get(role), list):
-                    row[role] = list(map(message, row[role]))
+            for role in row.keys() & {"messages", "conversations", "chosen", "rejected"}:
+                cell = row[role]
+                row[role] = list(map(message, cell)) if isinstance(cell, list) else message(cell)
         yield place, row

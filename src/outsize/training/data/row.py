@@ -17,8 +17,9 @@ from outsize.training.data.cells import (
 from outsize.training.data.messages import MEDIA, trainable
 
 WEIGHTS = ("weight", "sample_weight", "loss_weight")
-_REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
-_CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
+REJECTED = ("rejected", "rejected_response", "rejected_messages", "non_preferred_output")
+CHOSEN = ("chosen", "chosen_response", "chosen_messages", "preferred_output")
+FALSE_TAG, FALSE_LABEL = "its kto_tag is false", "its label is false"
 _REPLIES = ("messages", "conversations", "assistant", "output", "completion", "text")
 
 
@@ -98,10 +99,10 @@ class Row:
 
     def check_no_preference(self) -> None:
         """Refuses preference data, unless `--columns` names the replies that are meant."""
-        rejected = self.filled(*_REJECTED)
+        rejected = self.filled(*REJECTED)
         if not rejected or self.named.keys() & _REPLIES:
             return
-        chosen = next((name for name in _CHOSEN if name in self), None)
+        chosen = next((name for name in CHOSEN if name in self), None)
         if not chosen and as_number(self[rejected]) == 0:  # A flag.
             return
         prompt = self.filled("prompt", "conversations", "instruction", "question")
@@ -110,28 +111,36 @@ class Row:
             mend = f"output={chosen}"
         raise self.refusal(
             rejected,
-            f"the row has {rejected}, so it is preference data, which `train` does not learn from."
-            + f" To train on the chosen replies, give --columns {mend}." * bool(chosen),
+            f"the row has {rejected}, so it is preference data. To learn from that, give "
+            "--method dpo, orpo or kto."
+            + f" To train on the chosen replies, give --columns {mend}."
+            * bool(chosen),
         )
 
-    def reason_to_drop(self, has_reply: bool, is_kto_shape: bool) -> str | None:
-        """Why the row is not trained. A `label` beside text, or a number there, is a class."""
+    def weight_reason(self) -> str | None:
+        """Why the row is not trained, if its weight says so."""
         for role in WEIGHTS:
             if (weight := as_number(self[role])) == 0:
                 return f"its {role} is 0"
             if weight not in (None, 1):
                 raise self.refusal(role, f"the row's {role} is {weight:g}, but can only be 0 or 1.")
+        return None
+
+    def reason_to_drop(self, has_reply: bool, is_kto_shape: bool) -> str | None:
+        """Why the row is not trained. A `label` beside text, or a number there, is a class."""
+        if reason := self.weight_reason():
+            return reason
         if self.filled("kto_tag") and (tag := as_number(self["kto_tag"])) != 1:
             if tag == 0:
-                return "its kto_tag is false"
+                return FALSE_TAG
             raise self.refusal("kto_tag", "the row's kto_tag must be true or false.")
         if has_reply and str(self["label"]).strip().lower() == "false":
-            return "its label is false"
+            return FALSE_LABEL
         if is_kto_shape and str(self["label"]).strip() in ("0", "0.0"):
             raise self.refusal(
                 "label",
-                "the row's label is 0, which may be a class or mark a bad reply. To leave such "
-                "rows out, give --columns kto_tag=label.",
+                "the row's label is 0, which may be a class or mark a bad reply. To learn from bad "
+                "replies, give --method kto. To leave them out, give --columns kto_tag=label.",
             )
         return None
 

@@ -34,8 +34,9 @@ ROLES = (
     *(name for names in SHAPES.values() for name in names),
     *("input", "history", "system", "tools", "chat_template_kwargs", "kto_tag", "images"),
 )
-_CHATS = ("messages", "conversations")
-_PROMPTS = ("prompt", "user", *_CHATS, "instruction")
+PREFERENCE_ROLES = ("chosen", "rejected", "label")
+CHATS = ("messages", "conversations")
+_PROMPTS = ("prompt", "user", *CHATS, "instruction")
 _NESTED_LIST = ("[[", "[(", "[{", "[array(", "['{")  # How one begins, when it is written as text.
 
 
@@ -78,17 +79,18 @@ def parse_columns(columns: str | Mapping[str, str] | None) -> dict[str, str]:
         parts = (pair.partition("=") for pair in pairs.split(","))
         pairs = {role if equals else "": name for role, equals, name in parts}
     named = {column_key(role): column_key(name or "") for role, name in pairs.items()}
-    if not all(role in ROLES if name else role for role, name in named.items()):
+    roles = (*ROLES, *PREFERENCE_ROLES)
+    if not all(role in roles if name else role for role, name in named.items()):
         raise InputError(
             "--columns must be like user=question,assistant=answer. The names on the left are: "
-            f"{', '.join(ROLES)}."
+            f"{', '.join(roles)}."
         )
     return named
 
 
 def header_names(columns: Mapping[str, str]) -> Iterable[str]:
     """The names by which a table's header can be told from a title."""
-    return (*ROLES, "chosen", "rejected", "answer", "label", *filter(None, columns.values()))
+    return (*ROLES, *PREFERENCE_ROLES, "answer", *filter(None, columns.values()))
 
 
 def parse_variables(given: object, name: str = "--chat-template-kwargs") -> dict[str, Any]:
@@ -128,12 +130,16 @@ def read_row(
         return shape, TextRow("", row.text("text"))
     if shape == "prompt and completion":
         return shape, _completed(row)
-    if reply in _CHATS:
-        return shape, _conversation(row, [], read_turns(row[reply], reply, row.images))
-    turns = _asked(row, SHAPES[shape][0])
+    if reply in CHATS:
+        return shape, conversation(row, [], read_turns(row[reply], reply, row.images))
+    turns = asked(row, SHAPES[shape][0])
     if not has_template:
-        return shape, TextRow(_as_text(row, turns), row.text(reply))
-    return shape, _conversation(row, [], [*turns, turn("assistant", row.text(reply))])
+        return shape, TextRow(as_text(row, turns), row.text(reply))
+    return shape, conversation(row, [], [*turns, turn("assistant", row.text(reply))])
+
+
+def has_prompt(given: object, columns: Mapping[str, str]) -> bool:
+    return bool(Row(given, columns, ROLES).filled(*_PROMPTS))
 
 
 def read_prompt(given: object, columns: Mapping[str, str], has_template: bool) -> PromptRow:
@@ -149,15 +155,15 @@ def read_prompt(given: object, columns: Mapping[str, str], has_template: bool) -
     if not (role := next((role for role in present if not row.lacks(role)), None)):
         return PromptRow("", None, others, dropped=f"its {present[0]} is missing")
     if role in ("user", "instruction"):
-        turns = _asked(row, role)
+        turns = asked(row, role)
         if not has_template:
-            return PromptRow(_as_text(row, turns), None, others)
-    elif messages := row[role] if role in _CHATS else as_messages(row[role]):
+            return PromptRow(as_text(row, turns), None, others)
+    elif messages := row[role] if role in CHATS else as_messages(row[role]):
         turns = read_turns(messages, role)
         turns = turns[:-1] if turns[1:] and turns[-1]["role"] == "assistant" else turns
     else:
-        return PromptRow(_plain_prompt(row), None, others)
-    chat = _conversation(row, turns, [])
+        return PromptRow(plain_prompt(row), None, others)
+    chat = conversation(row, turns, [])
     return PromptRow(chat.turns, chat.tools, others, chat.variables)
 
 
@@ -175,12 +181,12 @@ def _shape(row: Row) -> str:
         )
 
     def is_filled(role: str) -> bool:
-        return not row.lacks(role) if role in _CHATS else row[role] is not None
+        return not row.lacks(role) if role in CHATS else row[role] is not None
 
     return next((shape for shape in present if all(map(is_filled, SHAPES[shape]))), present[0])
 
 
-def _asked(row: Row, role: str) -> list[Turn]:
+def asked(row: Row, role: str) -> list[Turn]:
     """The history, and then the question."""
     parts = row.text(role), row.text("input") if role == "instruction" else ""
     return [*_history(row), turn("user", paragraphs(*parts))]
@@ -202,21 +208,22 @@ def _history(row: Row) -> list[Turn]:
         raise row.refusal("history", cause) from None
 
 
-def _as_text(row: Row, turns: list[Turn]) -> str:
+def as_text(row: Row, turns: list[Turn]) -> str:
     """A prompt for a model with no chat template."""
     parts = [row.text("system"), *(str(each.get("content", "")) for each in turns)]
     return paragraphs(*parts) + "\n\n"
 
 
-def _plain_prompt(row: Row) -> str:
+def plain_prompt(row: Row, as_chat: str = "user=prompt,assistant=completion") -> str:
+    """`as_chat` is the `--columns` that would make a chat of the row."""
     prompt = row.text("prompt")
-    row.check_no_images("To make one, give --columns user=prompt,assistant=completion.")
+    row.check_no_images(f"To make one, give --columns {as_chat}.")
     lost = "system" if row.text("system").strip() not in prompt else None
     if lost := lost or ("history" if _history(row) else None):
         raise row.refusal(
             lost,
             f"the row has {lost}, but a prompt of plain text is taken as it is. To make a chat, "
-            "name it like --columns user=prompt,assistant=completion.",
+            f"name it like --columns {as_chat}.",
         )
     return prompt
 
@@ -228,23 +235,23 @@ def _completed(row: Row) -> ChatRow | TextRow:
     if not row.is_table and not (prompt and completion):
         prompt, completion = (None if isinstance(x, str) else as_messages(x) for x in cells)
     if prompt is None and completion is None:
-        return TextRow(_plain_prompt(row), row.text("completion"))
+        return TextRow(plain_prompt(row), row.text("completion"))
     if completion is None:
         completion = [turn("assistant", row.text("completion"))]
     turns = read_turns(completion, "completion", row.images)
     if prompt is not None:
         context = read_turns(prompt, "prompt", row.images)
     elif turns[0]["role"] == "assistant":
-        context = _asked(row, "prompt")
+        context = asked(row, "prompt")
     else:
         context = []
-    # Preference data often repeats the prompt at the start of each reply.
-    repeated = len(context) * (turns[: len(context)] == context and len(turns) > len(context))
-    return _conversation(row, context, turns[repeated:])
+    return conversation(row, context, turns)
 
 
-def _conversation(row: Row, context: list[Turn], turns: list[Turn]) -> ChatRow:
-    """Only `turns` may be trained."""
+def conversation(row: Row, context: list[Turn], turns: list[Turn]) -> ChatRow:
+    """Only `turns` may be trained. Preference data often repeats the `context` at their start."""
+    if turns[: len(context)] == context and len(turns) > len(context):
+        turns = turns[len(context) :]
     if row.text("system") and (context or turns)[0]["role"] != "system":
         context = [turn("system", row.text("system")), *context]
     trained = [place for place, each in enumerate(turns, len(context)) if is_trained(each)]
@@ -254,7 +261,7 @@ def _conversation(row: Row, context: list[Turn], turns: list[Turn]) -> ChatRow:
         turns = row_images.with_column(turns, row.listed_images(), row.images)
     chat = ChatRow(turns, trained, tools, images=row.images)
     if chat.has_tools:
-        written = as_messages(row[row.filled(*_CHATS, "prompt") or "prompt"]) or []
+        written = as_messages(row[row.filled(*CHATS, "prompt") or "prompt"]) or []
         tools = without_padding(chat.turns, tools, written)
     variables = parse_variables(row["chat_template_kwargs"], "chat_template_kwargs")
     return chat._replace(tools=tools, variables=variables)
