@@ -46,7 +46,7 @@ enable_thinking = false
     "run.json": json.dumps(
         {"model": "model", "data": ["a.jsonl", "b.csv"], "out": "tuned", "--lr": 1e-4}
         | {"max_steps": 10, "ram": "2GiB", "shuffle": False, "dry_run": True, "seed": None}
-        | {"columns": ["user=question"], "report_to": "wandb"}
+        | {"columns": ["user=question"], "report_to": "wandb", "cache_dir": ""}
         | {"chat_template_kwargs": {"enable_thinking": False}},
         indent=2,
     ),

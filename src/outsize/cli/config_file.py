@@ -124,7 +124,7 @@ def _defaults(context: typer.Context, entries: Entries) -> dict[str, Any]:
 
 def _as_typed(parameter: Any, key: str, value: Any) -> Any:
     """The value as the command line would give it, to be checked alike. None leaves it unset."""
-    if value is None or value == []:
+    if value in (None, "", []):
         return None
     if isinstance(value, dict) and "=" in (parameter.metavar or ""):
         value = [f"{name}={each}" for name, each in value.items()]
