@@ -10,6 +10,7 @@
 
 #include "bindings/bindings.h"
 #include "expert_cache.h"
+#include "plain_factors.h"
 
 namespace outsize {
 namespace {
@@ -17,11 +18,12 @@ namespace {
 // A recorded call keeps such an argument alive.
 template <class T>
 using Shared = std::shared_ptr<T>;
+using Updates = std::vector<ExpertUpdate>;
 
 void run_wave(Cpu& cpu, const ExpertLayer& layer, const Routing& routing, const Wave& wave,
-              Address x, Address scratch, Address out) {
+              const Updates& updates, Address x, Address scratch, Address out) {
   const auto work = [&] {
-    run_experts(cpu.kernels, cpu.team, layer, routing, wave, at(x), at(scratch), at(out));
+    run_experts(cpu.kernels, cpu.team, layer, routing, wave, updates, at(x), at(scratch), at(out));
   };
   timeline::timed("experts", work, [&] {
     timeline::Cost cost;
@@ -103,6 +105,11 @@ void bind_types(nb::module_& module) {
              new (self) ExpertLayer{matrices, gating_named(function, constants), numbers, biases};
            })
       .def_ro("numbers", &ExpertLayer::numbers);
+  nb::class_<ExpertUpdate>(module, "ExpertUpdate")
+      .def("__init__", [](ExpertUpdate* self, int64_t first_token, int64_t end_token, bool of_down,
+                          int64_t rank, float scale, Address blocks) {
+        new (self) ExpertUpdate{first_token, end_token, of_down, rank, scale, at<Address>(blocks)};
+      });
   module.def("expert_row_floats", &expert_row_floats);
 }
 
@@ -149,6 +156,17 @@ void bind_cache(nb::module_& module) {
             return self.next_wave();
           },
           Unlocked())
+      .def(
+          "collect",
+          [](Shared<ExpertCache> self, Address table) {
+            Program::perform([=] {
+              for (const Wave* wave; !(wave = &self->next_wave())->empty();) {
+                for (const auto& [expert, slabs] : *wave) at<Address>(table)[expert] = slabs[0];
+              }
+            });
+          },
+          "Waits for all that was requested, which must fit, and notes where each expert is.",
+          Unlocked())
       .def("missing", &ExpertCache::missing)
       .def("slot", &ExpertCache::slot)
       .def("is_present", &ExpertCache::is_present)
@@ -158,6 +176,37 @@ void bind_cache(nb::module_& module) {
       .def_ro("prefetched", &ExpertCache::prefetched)
       .def_ro("misses", &ExpertCache::misses)
       .def_ro("loads", &ExpertCache::loads);
+}
+
+void bind_factors(nb::class_<Cpu>& cpu) {
+  cpu.def(
+      "project",
+      [](Cpu& self, Address x, int64_t tokens, int64_t columns, Address factor, int64_t rank,
+         float scale, Address low, bool fresh) {
+        self.perform_once("adapters", [&] {
+          project(self.team, at(x), nullptr, tokens, {at(factor), rank, columns}, scale, at(low),
+                  fresh);
+        });
+      },
+      Unlocked());
+  cpu.def(
+      "add_expanded",
+      [](Cpu& self, Address low, int64_t tokens, int64_t rank, Address factor, int64_t columns,
+         Address out) {
+        self.perform_once("adapters", [&] {
+          add_expanded(self.team, at(low), tokens, {at(factor), rank, columns}, at(out));
+        });
+      },
+      Unlocked());
+  cpu.def(
+      "factor_gradient",
+      [](Cpu& self, Address low, int64_t tokens, int64_t rank, Address x, int64_t columns,
+         Address sums, bool fresh) {
+        self.perform_once("adapters", [&] {
+          factor_gradient(self.team, at(low), at(x), tokens, {at(sums), rank, columns}, fresh);
+        });
+      },
+      Unlocked());
 }
 
 }  // namespace
@@ -174,6 +223,7 @@ Gating gating_named(const std::string& function, const std::array<float, 3>& con
 void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu) {
   bind_types(module);
   bind_cache(module);
+  bind_factors(cpu);
   cpu.def(
       "route",
       [](Cpu& self, Shared<Routing> routing, Address logits, Address offsets, int64_t tokens,
@@ -186,19 +236,20 @@ void bind_experts(nb::module_& module, nb::class_<Cpu>& cpu) {
   cpu.def(
       "run_experts",
       [](Cpu& self, Shared<ExpertLayer> layer, Shared<Routing> routing, Shared<ExpertCache> cache,
-         Address x, Address scratch, Address out) {
+         const Updates& updates, Address x, Address scratch, Address out) {
         Program::perform([=, &self] {
           for (const Wave* wave; !(wave = &cache->next_wave())->empty();) {
-            run_wave(self, *layer, *routing, *wave, x, scratch, out);
+            run_wave(self, *layer, *routing, *wave, updates, x, scratch, out);
           }
         });
       },
       "Runs the experts that were requested from the cache, as they arrive.", Unlocked());
   cpu.def(
       "run_wave",
-      [](Cpu& self, Shared<ExpertLayer> layer, Shared<Routing> routing, const Wave& wave, Address x,
-         Address scratch, Address out) {
-        Program::perform([=, &self] { run_wave(self, *layer, *routing, wave, x, scratch, out); });
+      [](Cpu& self, Shared<ExpertLayer> layer, Shared<Routing> routing, const Wave& wave,
+         const Updates& updates, Address x, Address scratch, Address out) {
+        Program::perform(
+            [=, &self] { run_wave(self, *layer, *routing, wave, updates, x, scratch, out); });
       },
       Unlocked());
   cpu.def(

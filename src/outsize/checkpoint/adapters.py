@@ -1,19 +1,21 @@
 """PEFT's LoRA adapters, read from their folders."""
 
 import hashlib
-import math
-import re
+import os
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from outsize import _native
+from outsize.checkpoint.adapter_tensors import AdapterTensors, match_tensors, unsupported
+from outsize.checkpoint.expert_adapters import StoredBlocks, StoredExperts, changed, parts_of
 from outsize.checkpoint.manifest import MANIFEST_FILE
-from outsize.checkpoint.multimodal import is_for_images
 from outsize.checkpoint.naming import Naming
 from outsize.checkpoint.namings import PLAIN
-from outsize.checkpoint.safetensors_file import StoredTensor, read_header, read_metadata
+from outsize.checkpoint.safetensors_file import StoredTensor, read_metadata
 from outsize.checkpoint.source import (
     SHARD_INDEX,
     SINGLE_SHARD,
@@ -22,19 +24,19 @@ from outsize.checkpoint.source import (
     latest_checkpoint,
 )
 from outsize.errors import InputError, ModelError
+from outsize.formats.layouts import F32
 from outsize.memory.adapters import Adapter, LowRank
 from outsize.memory.drive import checksum
-from outsize.memory.weight import Role, Weight
+from outsize.memory.expert_blocks import least_bytes
+from outsize.memory.factors import AdapterFactors, ExpertFactors, Factors
+from outsize.memory.weight import ALIGNMENT, Weight
 from outsize.options.loading import PRECISIONS
-from outsize.options.training import MAX_RANK
 from outsize.reporting.progress import log
-from outsize.system.files import read_json
+from outsize.system.files import is_in_memory, nearest_existing, read_json
+from outsize.system.sizes import round_up
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 BASE_PRECISION_KEY = "outsize_base_weights"  # In the metadata of the weights file.
-_MATRIX = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-# PEFT saves these beside an adapter on the head. They are frozen, so the model has them too.
-_FROZEN = re.compile(r"base_model\.model\..*lm_head\.base_layer\.weight")
 # Each of these makes an adapter compute something other than plain LoRA.
 _UNSUPPORTED = (
     "alora_invocation_tokens",
@@ -44,7 +46,6 @@ _UNSUPPORTED = (
     "layer_replication",
     "lora_bias",
     "modules_to_save",
-    "target_parameters",
     "trainable_token_indices",
     "use_bdlora",
     "use_dora",
@@ -53,19 +54,38 @@ _UNSUPPORTED = (
 _STARTS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
-class _Layout(NamedTuple):
-    updates: dict[str, LowRank]
-    tensors: list[tuple[StoredTensor, int]]  # And where each is packed to.
-    size: int
+class Update(NamedTuple):
+    """What an adapter adds to a weight, scale * up @ down, in fp32."""
+
+    down: np.ndarray
+    up: np.ndarray
+    scale: float
+
+    def add_to(self, cpu: _native.Cpu, rows: np.ndarray, first: int) -> None:
+        """To the weight's `rows` from the `first` on."""
+        (count, columns), rank = rows.shape, len(self.down)
+        down = np.empty(F32.matrix_bytes(rank, columns), np.uint8)
+        cpu.pack(F32.code, F32.code, self.down.ctypes.data, rank, columns, down.ctypes.data)
+        up = np.multiply(self.up[first : first + count], self.scale, order="C")
+        cpu.linear_input_gradient(
+            F32.code, down.ctypes.data, rank, columns, count,
+            up.ctypes.data, rank, rows.ctypes.data, False,
+        )  # fmt: skip
 
 
 class AdapterFolder:
-    """A LoRA adapter on disk. Making one reads the config and the header only."""
+    """A LoRA adapter on disk. Making one reads the config and the header only. Blocks for experts
+    that do not fit in memory are served from a file in `scratch`, if that is on a drive."""
 
     def __init__(
-        self, folder: Path, weights: Sequence[Weight], isa: str, naming: Naming = PLAIN
+        self,
+        folder: Path,
+        weights: Sequence[Weight],
+        isa: str,
+        naming: Naming = PLAIN,
+        scratch: Path | None = None,
     ) -> None:
-        self._naming = naming
+        self._naming, self._scratch = naming, scratch
         self._folder, self._weights, self._isa = latest_checkpoint(folder), weights, isa
         if self._folder != folder:
             log.info("Using %s, the latest checkpoint.", self._folder)
@@ -73,7 +93,10 @@ class AdapterFolder:
         self._files = Source(str(self._folder), self._folder)
         self.eos_token_ids = self._files.eos_token_ids()
         self._known: tuple[object, Adapter] | None = None
-        self.size = self._lay_out().size
+        self._blocks: dict[bool, tuple[StoredExperts, np.ndarray]] = {}  # The last of each kind.
+        self._tensors = self._read_tensors()
+        self.size = self._least_size(self._tensors)
+        self.expert_bytes = sum(each.factors.size for each in self._tensors.experts.values())
 
     def text_source(self, model: Source) -> Source:
         """Whose tokenizer and chat template it was trained with."""
@@ -87,74 +110,127 @@ class AdapterFolder:
             raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from error
         version = [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats]
         if self._known is None or self._known[0] != version:
-            layout = self._lay_out()
-            sums = [checksum(tensor.read().data) for tensor, _ in layout.tensors]
-            digest = hashlib.sha256(repr((layout.updates, sums)).encode()).digest()
-            load = partial(self._load, layout, sums)
-            self._known = version, Adapter(digest, layout.size, layout.updates, load)
+            self._known = version, self._adapter(self._read_tensors())
         return self._known[1]
 
-    def _load(self, layout: _Layout, sums: list[int], address: int) -> None:
+    @cached_property
+    def factors(self) -> AdapterFactors:
+        """Handles with its modules, ranks and scales. This and all below are as it was at first."""
+        linear, experts = self._tensors
+        own: dict[str, Factors | ExpertFactors] = {
+            weight.name: Factors.of(weight, linear[weight.name].rank, linear[weight.name].scale)
+            for weight in self._weights
+            if weight.name in linear
+        }
+        return own | {name: each.factors for name, each in experts.items()}
+
+    def values(self, handle: Weight) -> np.ndarray:
+        """In fp32, for one that has the name of one of its `factors`' weights."""
+        name, place = self._handles[handle.name]
+        if pair := self._tensors.linear.get(name):
+            return _floats((pair.down, pair.up)[place])
+        blocks = self._blocks_of(self._tensors.experts[name])
+        if place == len(blocks) - 1:
+            self._blocks.clear()
+        return np.asarray(blocks[place, : handle.shape[0]])
+
+    def rank_of(self, name: str) -> int:
+        """Of the update of the model's weight of that name, or 0."""
+        if found := self._experts.get(name):
+            return found[0].factors.rank
+        return pair.rank if (pair := self._tensors.linear.get(name)) else 0
+
+    def update_of(self, name: str) -> Update | None:
+        """Of the model's weight of that name. A layer's experts are read together, and kept."""
+        if pair := self._tensors.linear.get(name):
+            return Update(_floats(pair.down), _floats(pair.up), pair.scale)
+        if name not in self._experts:
+            return None
+        stored, kind, expert = self._experts[name]
+        factors, block = stored.factors, self._blocks_of(stored)[expert]
+        down, ups = factors.weights[expert].split(block, len(factors.matrices.kinds))
+        return Update(down, ups[kind].T, factors.scale)
+
+    @cached_property
+    def _handles(self) -> dict[str, tuple[str, int]]:
+        """Each one's weight, and its place among the handles for that."""
+        every = self.factors.items()
+        return {w.name: (name, n) for name, each in every for n, w in enumerate(each.weights)}
+
+    @cached_property
+    def _experts(self) -> dict[str, tuple[StoredExperts, int, int]]:
+        """By the name of an expert's matrix, with its kind and the expert's number."""
+        return {
+            weight.name: (stored, kind, expert)
+            for stored in self._tensors.experts.values()
+            for kind, weights in enumerate(stored.factors.matrices.kinds)
+            for expert, weight in enumerate(weights)
+        }
+
+    def _blocks_of(self, stored: StoredExperts) -> np.ndarray:
+        kind = stored.factors.matrices.are_downs
+        if kind not in self._blocks or self._blocks[kind][0] is not stored:
+            self._blocks.pop(kind, None)
+            self._blocks[kind] = stored, stored.blocks()
+        return self._blocks[kind][1]
+
+    def _read_tensors(self) -> AdapterTensors:
+        config, path = _read_config(self._folder), self._folder / WEIGHTS_FILE
+        if not path.is_file():
+            reason = f"it has no {WEIGHTS_FILE}, and pickled files are not read"
+            raise unsupported(self._folder, reason)
+        return match_tensors(path, config, self._weights, self._naming)
+
+    def _least_size(self, tensors: AdapterTensors) -> int:
+        every = [each.factors for each in tensors.experts.values()]
+        streams = every and self._scratch and _is_on_drive(self._scratch)
+        return _lay_out(tensors)[1] + (
+            least_bytes(every) if streams else sum(x.size for x in every)
+        )
+
+    def _adapter(self, tensors: AdapterTensors) -> Adapter:
+        updates, end = _lay_out(tensors)
+        placed = [
+            (tensor, offset, checksum(tensor.read().data))
+            for name, pair in tensors.linear.items()
+            for tensor, offset in ((pair.down, updates[name].down), (pair.up, updates[name].up))
+        ]
+        experts = {name: each.factors for name, each in tensors.experts.items()}
+        source = StoredBlocks(list(tensors.experts.values()), self._scratch)
+        content: tuple[object, ...] = updates, [known for _, _, known in placed]
+        if experts:
+            content += ([pair.scale for x in tensors.experts.values() for pair in x.pairs],)
+            content += list(experts), source.checksums
+        digest, load = hashlib.sha256(repr(content).encode()).digest(), partial(self._load, placed)
+        return Adapter(digest, self._least_size(tensors), updates, load, experts, source, end)
+
+    def _load(self, placed: Sequence[tuple[StoredTensor, int, int]], address: int) -> None:
         cpu = _native.Cpu(self._isa, 1)
-        for (tensor, offset), known in zip(layout.tensors, sums, strict=True):
+        for tensor, offset, known in placed:
             if checksum((data := tensor.read()).data) != known:
-                raise ModelError(f"{tensor.path} changed while in use. Send the request again.")
+                raise changed(tensor)
             (rows, columns), code = tensor.shape, tensor.format.code
             cpu.pack(code, code, data.ctypes.data, rows, columns, address + offset)
 
-    def _lay_out(self) -> _Layout:
-        config = _read_config(self._folder)
-        targets = {w.name: w.shape for w in self._weights if w.role is Role.PROJECTION}
-        (head,) = [weight for weight in self._weights if weight.role is Role.HEAD]
-        targets["lm_head.weight"] = head.shape
-        updates, tensors, size = {}, [], 0
-        for module, pair in sorted(self._pairs().items()):
-            name = self._naming.module_name(f"{module}.weight")
-            down, up = pair.get("A"), pair.get("B")
-            rank = down.shape[0] if down and down.shape else 0
-            within = name.removesuffix("weight")
-            if name not in targets and any(w.name.startswith(within) for w in self._weights):
-                raise self._unsupported(f"{module} is not a layer that takes an adapter")
-            rows, columns = targets.get(name, (-1, -1))
-            if not down or not up or (down.shape, up.shape) != ((rank, columns), (rows, rank)):
-                raise ModelError(
-                    f"The adapter in {self._folder} does not fit this model at {module}. Use it "
-                    "with the model that it was trained on."
-                )
-            if not 0 < rank <= MAX_RANK or up.format is not down.format:
-                raise self._unsupported(f"{module} needs one type, and a rank up to {MAX_RANK}")
-            middle = size + down.format.matrix_bytes(rank, columns)
-            update = LowRank(rank, down.format, size, middle, self._scale(config, module, rank))
-            updates[head.name if name == "lm_head.weight" else name] = update
-            tensors += [(down, size), (up, middle)]
-            size = middle + up.format.matrix_bytes(rows, rank)
-        if not updates:
-            raise self._unsupported("it holds no LoRA matrices")
-        return _Layout(updates, tensors, size)
 
-    def _pairs(self) -> dict[str, dict[str, StoredTensor]]:
-        if not (self._folder / WEIGHTS_FILE).is_file():
-            raise self._unsupported(f"it has no {WEIGHTS_FILE}, and pickled files are not read")
-        pairs: dict[str, dict[str, StoredTensor]] = {}
-        for name, tensor in read_header(self._folder / WEIGHTS_FILE).items():
-            if is_for_images(name.removeprefix("base_model.model.")) or _FROZEN.fullmatch(name):
-                continue
-            if not (match := _MATRIX.fullmatch(name)):
-                raise self._unsupported(f"{name} is not a LoRA matrix of a linear layer")
-            pairs.setdefault(match[1], {})[match[2]] = tensor
-        return pairs
+def _lay_out(tensors: AdapterTensors) -> tuple[dict[str, LowRank], int]:
+    """Where the linear layers' factors are packed to, and where they end."""
+    updates, size = {}, 0
+    for name, pair in tensors.linear.items():
+        format = pair.down.format
+        middle = size + format.matrix_bytes(*pair.down.shape)
+        updates[name] = LowRank(pair.rank, format, size, middle, pair.scale)
+        size = middle + format.matrix_bytes(*pair.up.shape)
+    return updates, round_up(size, ALIGNMENT) if tensors.experts else size
 
-    def _scale(self, config: Mapping[str, Any], module: str, rank: int) -> float:
-        try:
-            patterns = (config.get("alpha_pattern") or {}).items()
-            special = [alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module)]
-            alpha = float(special[0] if special else config.get("lora_alpha", 8))
-        except (AttributeError, TypeError, ValueError, re.error) as error:
-            raise self._unsupported("lora_alpha or alpha_pattern is not valid") from error
-        return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 
-    def _unsupported(self, reason: str) -> ModelError:
-        return _unsupported(self._folder, reason)
+def _is_on_drive(folder: Path) -> bool:
+    place = nearest_existing(folder)
+    return os.access(place, os.W_OK) and not is_in_memory(place)
+
+
+def _floats(tensor: StoredTensor) -> np.ndarray:
+    return np.concatenate([rows for _, rows in parts_of(tensor)])
 
 
 def is_adapter(folder: Path) -> bool:
@@ -206,17 +282,10 @@ def find_adapters(specs: Sequence[str] | Mapping[str, str | Path]) -> dict[str, 
 def _read_config(folder: Path) -> dict[str, Any]:
     config = read_json(folder / CONFIG_FILE)
     if config.get("peft_type") != "LORA":
-        raise _unsupported(folder, f"its peft_type is {config.get('peft_type')!r}, not LORA")
+        raise unsupported(folder, f"its peft_type is {config.get('peft_type')!r}, not LORA")
     for option in _UNSUPPORTED:
         if config.get(option):
-            raise _unsupported(folder, f"it sets {option}")
+            raise unsupported(folder, f"it sets {option}")
     if config.get("init_lora_weights", True) not in _STARTS_THAT_KEEP_THE_BASE:
-        raise _unsupported(folder, "its init_lora_weights changes the base model")
+        raise unsupported(folder, "its init_lora_weights changes the base model")
     return config
-
-
-def _unsupported(folder: Path, reason: str) -> ModelError:
-    return ModelError(
-        f"Cannot use the adapter in {folder}: {reason}. Save it as plain LoRA, or merge it into "
-        "its model with PEFT."
-    )

@@ -1,4 +1,4 @@
-"""Writes Hugging Face and PEFT folders a slab at a time. The file that makes one loadable, its
+"""Writes Hugging Face folders a slab at a time. The file that makes one loadable, its
 config, comes last."""
 
 import json
@@ -25,6 +25,7 @@ from outsize.checkpoint.safetensors_file import TORCH_DTYPES, StoredTensor, read
 from outsize.checkpoint.side_files import SideFiles, write_json
 from outsize.checkpoint.source import SHARD_INDEX, SINGLE_SHARD, Source
 from outsize.errors import InputError
+from outsize.memory.factors import PEFT_PREFIX
 from outsize.memory.stack import Stack
 from outsize.memory.weight import Weight
 from outsize.reporting.progress import bar
@@ -33,7 +34,6 @@ from outsize.system.sizes import MIB, round_up
 
 SHARD_BYTES = 5 * 10**9
 _COPIED_BYTES = 4 * MIB  # At a time.
-_PEFT_PREFIX = "base_model.model."
 SAVE_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _STORED_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _FILE_SUFFIXES = {
@@ -66,9 +66,11 @@ def export_model(
     rows: Rows,
     dtype: torch.dtype,
     buffers: Collection[Weight],
+    untie: bool = False,
 ) -> None:
     """Under the names that the family's checkpoints have. `buffers` stay in fp32, as
-    `transformers` keeps them. A multimodal model's other half is copied as it is."""
+    `transformers` keeps them. A multimodal model's other half is copied as it is. With `untie`,
+    `tensors` have a head of its own, which the source lacks."""
     whole, config, copied = source.whole_config(), source.config(), _other_half(source)
     naming = naming_of(config)
     tensors = {naming.checkpoint_name(n): stack for n, stack in naming.regroup(tensors).items()}
@@ -90,7 +92,7 @@ def export_model(
         stale.unlink()
     places: dict[str, str] = {}
     for file, shard in zip(files if count > 1 else [SINGLE_SHARD], shards, strict=False):
-        _write_tensors(out / file, shard, rows, dtype, {}, buffers, naming)
+        write_tensors(out / file, shard, rows, dtype, {}, buffers, naming)
         places |= {piece: file for name in shard for piece in naming.pieces(name)}
     if copied:
         _copy_tensors(out / files[-1], copied)
@@ -99,7 +101,12 @@ def export_model(
     if count > 1:
         write_json(out / SHARD_INDEX, {"metadata": {"total_size": total}, "weight_map": places})
     side_files.write(out)
-    write_json(out / "config.json", _in_floats(config, dtype))
+    write_json(out / "config.json", _in_floats(_untied(config) if untie else config, dtype))
+
+
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    half = {"text_config": _untied(config["text_config"])} if has_text_half(config) else {}
+    return config | half | {"tie_word_embeddings": False}
 
 
 def _in_floats(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
@@ -141,13 +148,13 @@ def export_adapter(
     metadata = {adapters.BASE_PRECISION_KEY: precision}
     whole, rename = source.whole_config(), whole_name if for_images else loaded_name
     tensors = {
-        _PEFT_PREFIX + rename(w.name.removeprefix(_PEFT_PREFIX), whole): Stack(w.shape, [w])
+        PEFT_PREFIX + rename(w.name.removeprefix(PEFT_PREFIX), whole): Stack(w.shape, [w])
         for w in weights
     }
     targets = sorted({weight.name.split(".")[-3] for weight in weights})
     # The layers that read images have the same short names.
     in_text_half = rf"model\.((language|text)_model\.)?(layers\..*\.)?({'|'.join(targets)})"
-    _write_tensors(out / adapters.WEIGHTS_FILE, tensors, rows, dtype, metadata)
+    write_tensors(out / adapters.WEIGHTS_FILE, tensors, rows, dtype, metadata)
     side_files.write(out)
     config = {
         "peft_type": "LORA",
@@ -163,7 +170,7 @@ def export_adapter(
     write_json(out / adapters.CONFIG_FILE, config)
 
 
-def _write_tensors(
+def write_tensors(
     path: Path,
     tensors: Mapping[str, Stack],
     rows: Rows,

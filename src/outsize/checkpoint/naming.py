@@ -59,6 +59,7 @@ class Naming:
     `pairs` go both ways, and `also_read` are further spellings, which `save_pretrained` writes.
     `joined` has the words for the equal parts of a vector that checkpoints hold apart.
     `regroup` makes any tensors that hold the weights in other ways than the modules do.
+    If it `interleaves_experts`, a gate's rows take turns with its up's in their fused parameter.
     """
 
     def __init__(
@@ -67,7 +68,9 @@ class Naming:
         also_read: Sequence[Pair] = (),
         joined: Mapping[str, Sequence[str]] | None = None,
         regroup: Callable[[Stacks], Stacks] = lambda stacks: stacks,
+        interleaves_experts: bool = False,
     ) -> None:
+        self.interleaves_experts = interleaves_experts
         self._to_module = _Renaming([*pairs, *also_read])
         self._to_checkpoint = _Renaming([(new, old) for old, new in reversed(pairs)])
         self._joined, self.regroup = joined or {}, regroup

@@ -145,6 +145,7 @@ _NAMINGS = {
     "deepseek_v4": Naming(_DEEPSEEK_V4, [("self_attn.norm", "self_attn.kv_norm")]),
     "gemma4_text": Naming(regroup=_stack_experts),
     "glm5_next_text": Naming([*_FORGET_GATE, *_HYPER_CONNECTIONS], joined=_CONVOLUTIONS),
+    "gpt_oss": Naming(interleaves_experts=True),
     "inkling2_loop_text": Naming(_INKLING, regroup=_regroup_inkling),
     "kimi_linear": Naming(_KIMI_LINEAR, [("block_sparse_moe", "mlp")], _CONVOLUTIONS),
     "minimax_m2": Naming([("block_sparse_moe", "mlp"), *_numbered("experts.#")]),

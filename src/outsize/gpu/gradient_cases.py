@@ -35,7 +35,27 @@ def gradient_cases(
         *(Case("attention_gradient", f.name, partial(_attention, f), True) for f in kv_formats),
         *attention_gradient_cases(kv_formats),
         *(Case(name, "", partial(_small, name)) for name in _SMALL),
+        *factor_cases(),
     ]
+
+
+def factor_cases() -> list[Case]:
+    """For adapters on experts, which are served too."""
+    names = "project", "add_expanded", "factor_gradient"
+    return [Case(name, "", partial(_factors, name)) for name in names]
+
+
+def _factors(name: str, kernels: Kernels, given: CaseInputs) -> Tensor:
+    x, low, factor = given.normal(37, 70), given.normal(37, 7), given.normal(7, 70)
+    for fresh in True, False:
+        if name == "project":
+            kernels.project(x, factor.data_ptr(), 0.07, out := low, fresh)
+        elif name == "add_expanded":
+            kernels.add_expanded(low, factor.data_ptr(), out := x)
+        else:
+            segments = Segments([0, 0, 34, 37], ())
+            kernels.factor_gradient(low, x, segments, (out := factor).data_ptr(), fresh)
+    return out
 
 
 def _to_input(format: Format, kernels: Kernels, given: CaseInputs) -> Tensor:

@@ -67,6 +67,20 @@ class CpuKernels(CpuSparseKernels):
         coded = [(*each[:3], each.format.code, *each[4:]) for each in updates]
         self._cpu.add_low_rank(coded, x.data_ptr(), x.shape[1], out.data_ptr(), out.shape[1])
 
+    def project(self, x: Tensor, factor: int, scale: float, low: Tensor, fresh: bool) -> None:
+        (tokens, columns), rank = x.shape, low.shape[1]
+        self._cpu.project(x.data_ptr(), tokens, columns, factor, rank, scale, low.data_ptr(), fresh)
+
+    def add_expanded(self, low: Tensor, factor: int, out: Tensor) -> None:
+        tokens, rank = low.shape
+        self._cpu.add_expanded(low.data_ptr(), tokens, rank, factor, out.shape[1], out.data_ptr())
+
+    def factor_gradient(
+        self, low: Tensor, x: Tensor, segments: Segments, sums: int, fresh: bool
+    ) -> None:
+        (tokens, rank), columns = low.shape, x.shape[1]
+        self._cpu.factor_gradient(low.data_ptr(), tokens, rank, x.data_ptr(), columns, sums, fresh)
+
     def per_head(self, slab: Matrix, narrow: Tensor, wide: Tensor, transposed: bool) -> None:
         self._multiply_heads(_WIDE if transposed else _NARROW, slab, narrow, wide, False)
 

@@ -1,8 +1,6 @@
 """KV spill: the pages of a long sequence's later positions, which live a tier down."""
 
 import ctypes
-import os
-import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -32,7 +30,7 @@ from outsize.memory.kv import (
 )
 from outsize.memory.ring import Ring
 from outsize.memory.space import RAM, Mark, Space
-from outsize.memory.written_file import WrittenFile, cannot_write
+from outsize.memory.written_file import WrittenFile, nameless_file
 from outsize.reporting import timeline
 from outsize.system.sizes import ceil_div, round_up
 
@@ -159,7 +157,7 @@ class SpilledPages(PageTier):
 
     def allocate(self) -> int:
         if self._file is None and self.used >= self._ram_pages:
-            self._file = _nameless_file(self._folder, self._pattern)
+            self._file = nameless_file(self._folder, ".outsize-kv", self._pattern)
         return super().allocate()
 
     def free(self, page: int) -> None:
@@ -391,16 +389,3 @@ def spill_ring_bytes(layout: PageLayout, slots: int) -> int:
 
 def staging_bytes(layout: PageLayout) -> int:
     return layout.page_bytes + max(_strides(layout).values())
-
-
-def _nameless_file(folder: Path, pattern: ReadPattern) -> WrittenFile:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor, name = tempfile.mkstemp(prefix=".outsize-kv", dir=folder)
-    except OSError as error:
-        raise cannot_write(folder, error) from error
-    try:
-        return WrittenFile(Path(name), pattern)
-    finally:
-        os.close(descriptor)
-        Path(name).unlink()

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -75,6 +76,20 @@ class WrittenFile(CheckedFile):
         fcntl.fcntl(self._descriptor, fcntl.F_SETFL, flags & ~os.O_DIRECT)
         self._direct = False
         return os.pwrite(self._descriptor, data, offset)
+
+
+def nameless_file(folder: Path, prefix: str, pattern: ReadPattern) -> WrittenFile:
+    """One that is gone once it is closed, even by a kill."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor, name = tempfile.mkstemp(prefix=prefix, dir=folder)
+    except OSError as error:
+        raise cannot_write(folder, error) from error
+    try:
+        return WrittenFile(Path(name), pattern)
+    finally:
+        os.close(descriptor)
+        Path(name).unlink()
 
 
 def cannot_write(path: Path, error: OSError) -> BudgetError:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -11,14 +11,26 @@ from outsize._native import GROUP_COLUMNS, Routing, at_each_replay
 from outsize.formats.layouts import Format
 from outsize.kernels.types import Places, Prepared, Segments, Vector
 from outsize.memory.adapters import Adapter
+from outsize.memory.expert_blocks import Blocks
 from outsize.memory.store import Store
 from outsize.memory.weight import Weight
-from outsize.ops import experts, matmul
+from outsize.ops import expert_adapters, experts, matmul
 from outsize.ops.batch import Batch
 from outsize.ops.compute import Compute, Gpu
+from outsize.ops.expert_adapters import AdaptedTokens
 from outsize.ops.interface import Ops
 from outsize.ops.layers import Linear, MoE, Rotary
 from outsize.ops.operation import Operation, R
+
+
+class AdaptedRun(NamedTuple):
+    """Consecutive rows under one adapter, and where that lies."""
+
+    first: int
+    tokens: int
+    adapter: Adapter
+    address: int
+    blocks: Blocks | None  # Those for experts.
 
 
 def table_room(batch: Batch) -> int:
@@ -101,6 +113,10 @@ class EagerOps(Ops):
         experts.request_experts(self, router_input, layer, routing)
         return experts.run_requested(self, x, layer, routing)
 
+    def expert_adapters(self, layer: MoE, routing: Routing) -> Sequence[AdaptedTokens]:
+        """The adapters on a layer's cached experts, with the chosen ones' blocks at hand."""
+        return expert_adapters.fetch_blocks(self, layer, routing)
+
     def address(self, weight: Weight | None) -> int:
         """Of a weight that is always in memory."""
         return self.store.vector(weight) if weight else 0
@@ -165,14 +181,12 @@ class EagerOps(Ops):
         return table
 
 
-def _adapted_runs(
-    store: Store, adapters: Sequence[Adapter | None]
-) -> list[tuple[int, int, Adapter, int]]:
-    """Each run of rows under one adapter: its start and length, the adapter, and its address."""
+def _adapted_runs(store: Store, adapters: Sequence[Adapter | None]) -> list[AdaptedRun]:
     runs, first = [], 0
     for adapter, run in groupby(adapters) if any(adapters) else ():
         count = len(list(run))
         if adapter:
-            runs.append((first, count, adapter, store.adapter_address(adapter)))
+            blocks = store.adapters.blocks(adapter) if store.adapters else None
+            runs.append(AdaptedRun(first, count, adapter, store.adapter_address(adapter), blocks))
         first += count
     return runs

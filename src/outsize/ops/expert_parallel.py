@@ -4,6 +4,7 @@ Rows travel while experts run. Rank 0 runs its own while the others' tokens are 
 a long step every rank sends one chunk of its results while it computes the next.
 """
 
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -75,7 +76,8 @@ class ExpertParallel:
             if theirs := sorted({sources[row] for chunk in chunks[peer] for row in chunk.rows}):
                 sends[peer], outgoing = outgoing[: len(theirs)], outgoing[len(theirs) :]
                 ops.copy_rows(sends[peer], range(len(theirs)), sent, theirs)
-                orders += ranks.send_object([self._numbers[layer], len(theirs), width], peer)
+                order = [self._numbers[layer], len(theirs), width, _adapters_of(ops, theirs)]
+                orders += ranks.send_object(order, peer)
         transfers = [ranks.exchange(sends, {})]
         returns = range(max(map(len, chunks[1:])))
         transfers += [ranks.exchange({}, self._expected(chunks, number)) for number in returns]
@@ -121,6 +123,15 @@ class ExpertParallel:
         """The place for that chunk of each peer that has so many."""
         peers = (peer for peer in self._ranks.peers if number < len(chunks[peer]))
         return {peer: chunks[peer][number].results for peer in peers}
+
+
+def _adapters_of(ops: EagerOps, tokens: Sequence[int]) -> list[tuple[int, int, str]]:
+    """The runs of those tokens that are under adapters on experts, each with its digest."""
+    return [
+        (bisect_left(tokens, first), bisect_left(tokens, first + count), adapter.digest.hex())
+        for first, count, adapter, *_ in ops.adapted
+        if adapter.experts
+    ]
 
 
 def _divide(experts: Sequence[int], starts: Sequence[int]) -> list[list[int]]:

@@ -16,7 +16,7 @@ from torch import Tensor
 from outsize._native import GROUP_COLUMNS, ExpertLayer, Routing, expert_row_floats
 from outsize.kernels.types import Segments
 from outsize.memory.weight import Weight
-from outsize.ops import gpu_experts, matmul
+from outsize.ops import expert_adapters, gpu_experts, matmul
 from outsize.ops.compute import NULL
 from outsize.ops.expert_layers import expert_layer
 from outsize.ops.layers import Linear, MoE
@@ -49,7 +49,7 @@ def _(ops: EagerOps, x: Tensor, layer: MoE, router_input: Tensor | None) -> Tens
     if (cache := ops.store.experts) is None:
         return moe.decompose(ops, x, layer, router_input)
     logits = router_logits(ops, routed := either(router_input, x), layer)
-    if ops.compute.on_gpu and cache.is_whole:
+    if ops.compute.on_gpu and cache.is_whole and not expert_adapters.is_adapted(ops, layer):
         return gpu_experts.run_resident(ops, x, logits, layer)
     routing = layer.routing(layer.top_k)
 
@@ -181,14 +181,16 @@ def grouped_linear(
     """For each kind of matrix, each expert's on its own grouped rows."""
     top_k = x.shape[1] // kinds[0][0].weight.shape[1]
     outs = [ops.take(len(x), top_k * kind[0].weight.shape[0]) for kind in kinds]
-    store = ops.store
+    store, runs = ops.store, expert_adapters.adapted_tokens(ops, kinds[0])
+    room = expert_adapters.room_for_low(ops, x, runs) if runs else x
     if ops.compute.on_gpu:  # For an expert's prepared input, since a dry run visits no expert.
         store.workspace.borrow(len(x), round_up(x.shape[1] // top_k, GROUP_COLUMNS))
-    experts = (
-        store.visit(routing, kinds, ()) if isinstance(store, TrainingStore) else routing.used()
-    )
-    for expert, (own, *results) in _by_expert(routing, experts, top_k, x, *outs):
+    experts: Sequence[int] = routing.used()
+    if isinstance(store, TrainingStore):
+        experts = store.visit(routing, kinds, [run.factors for run in runs])
+    for expert, tokens, (own, *results) in _by_expert(routing, experts, top_k, x, *outs):
         ops.run_matmuls(own, [kind[expert] for kind in kinds], results)
+        expert_adapters.add_leased_updates(ops, runs, expert, tokens, own, results, room)
     return outs
 
 
@@ -197,27 +199,29 @@ def _(
     ctx: Backward, gradients: list[Tensor], x: SavedTensor, routing: Routing, *kinds: list[Linear]
 ) -> list[Tensor]:
     out, top_k = ctx.take(*x.shape), x.shape[1] // kinds[0][0].weight.shape[1]
-    inputs, sources, starts = x.load() if x.saved else out, routing.sources, routing.starts
-    experts = ctx.store.visit(routing, kinds, (), backwards=True)
-    for expert, (own, result, *slopes) in _by_expert(
-        routing, experts, top_k, inputs, out, *gradients
-    ):
-        tokens = sources[starts[expert] : starts[expert + 1]]  # In ascending order.
+    inputs, runs = x.load() if x.saved else out, expert_adapters.adapted_tokens(ctx.ops, kinds[0])
+    rooms = [expert_adapters.room_for_low(ctx.ops, out, runs) for _ in range(2 if runs else 0)]
+    experts = ctx.store.visit(routing, kinds, [run.factors for run in runs], backwards=True)
+    for expert, tokens, buffers in _by_expert(routing, experts, top_k, inputs, out, *gradients):
+        own, result, *slopes = buffers
         segments = Segments([bisect_left(tokens, row) for row in ctx.segments.bounds], ())
         for place, (kind, slope) in enumerate(zip(kinds, slopes, strict=True)):
             matmul.add_input_gradient(ctx, kind[expert].weight, slope, result, fresh=place == 0)
             if x.saved:
                 matmul.add_weight_gradients(ctx, kind[expert], own, slope, segments)
+        expert_adapters.add_gradients(ctx, runs, expert, tokens, buffers, segments, rooms)
     return [out]
 
 
 def _by_expert(
     routing: Routing, experts: Iterable[int], top_k: int, *matrices: Tensor
-) -> Iterator[tuple[int, list[Tensor]]]:
-    """Each of those experts, with its grouped rows of the matrices, which may be none."""
+) -> Iterator[tuple[int, Sequence[int], list[Tensor]]]:
+    """Each of those experts, with its tokens in ascending order, and its rows of the matrices."""
+    sources = routing.sources
     starts, views = routing.starts, [x.view(-1, x.shape[1] // top_k) for x in matrices]
     for expert in experts:
-        yield expert, [x[starts[expert] : starts[expert + 1]] for x in views]
+        own = slice(starts[expert], starts[expert + 1])
+        yield expert, sources[own], [x[own] for x in views]
 
 
 def request_experts(
@@ -246,11 +250,16 @@ def run_requested(ops: EagerOps, x: Tensor, layer: MoE, routing: Routing) -> Ten
     """Runs the experts that were requested, as they arrive."""
     cache = ops.store.experts
     assert cache
+    runs = ops.expert_adapters(layer, routing)
     if ops.compute.on_gpu:
-        return gpu_experts.run_waves(ops, x, layer, routing, iter(cache.next_wave, []))
+        waves = iter(cache.next_wave, [])
+        if runs:
+            return gpu_experts.run_adapted(ops, x, layer, routing, waves, runs)
+        return gpu_experts.run_waves(ops, x, layer, routing, waves)
     out, scratch = room_on_cpu(ops, x, layer)
     addresses = x.data_ptr(), scratch.data_ptr(), out.data_ptr()
-    ops.compute.cpu.run_experts(native_layer(ops, layer), routing, cache, *addresses)
+    updates = [run.native() for run in runs]
+    ops.compute.cpu.run_experts(native_layer(ops, layer), routing, cache, updates, *addresses)
     return out
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,6 +21,7 @@ from outsize.kernels.types import (
 )
 from outsize.ops import matmul
 from outsize.ops.elementwise import gating_function
+from outsize.ops.expert_adapters import AdaptedTokens, add_update
 from outsize.ops.layers import MoE
 from outsize.system.sizes import ceil_div, round_up
 
@@ -83,6 +85,46 @@ def run_waves(
         return Grouping(on_device, put(np.array(tiles, np.int32)), size), _table(ops, layer, wave)
 
     return _run(ops, x, layer, map(tables, waves))
+
+
+def run_adapted(
+    ops: EagerOps,
+    x: Tensor,
+    layer: MoE,
+    routing: Routing,
+    waves: Iterable[Wave],
+    runs: Sequence[AdaptedTokens],
+) -> Tensor:
+    """The same under adapters, an expert at a time: an update comes between a matmul and the gating
+    that `grouped_mlp` fuses with it."""
+    starts, sources, (inner, columns) = routing.starts, routing.sources, layer.ups[0].weight.shape
+    out = ops.take(len(x) * layer.top_k, columns)
+    results = [ops.take(len(out), inner) for _ in layer.kinds[:-1]]
+    ops.copy_rows(grouped := ops.take(*out.shape), range(len(sources)), x, sources)
+    widest, function = max(run.factors.rank for run in runs), gating_function(layer.gating)
+
+    def multiply(expert: int, slabs: Iterator[int], down: bool, x: Tensor, *outs: Tensor) -> None:
+        for kind, out in zip([layer.downs] if down else layer.kinds[:-1], outs, strict=True):
+            weight, bias = kind[expert]
+            own = list(islice(slabs, len(weight.sizes)))
+            matrix = Matrix(
+                weight.format, out.shape[1], x.shape[1], weight.slab_rows, own, ops.address(bias)
+            )
+            ops.kernels.matmul(x, matmul.prepare(ops, x, weight.format), [(matrix, out)])
+        for run in runs:
+            rows = run.rows(sources[starts[expert] : starts[expert + 1]])
+            if run.factors.matrices.are_downs == down and rows.start < rows.stop:
+                assert run.addresses is not None
+                block, room = int(run.addresses[expert]), ops.store.workspace.borrow(len(x), widest)
+                add_update(ops, run.factors, block, x[rows], [out[rows] for out in outs], room)
+
+    for expert, addresses in chain.from_iterable(waves):
+        rows, slabs = slice(starts[expert], starts[expert + 1]), iter(addresses)
+        own = [each[rows] for each in results]
+        multiply(expert, slabs, False, grouped[rows], *own)
+        ops.kernels.elementwise(function, own[0], own[-1], own[-1])
+        multiply(expert, slabs, True, own[-1], out[rows])
+    return out.view(len(x), -1)
 
 
 def _run(ops: EagerOps, x: Tensor, layer: MoE, parts: Iterable[tuple[Grouping, Tensor]]) -> Tensor:

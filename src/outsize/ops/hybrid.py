@@ -1,9 +1,12 @@
 """Placements: policies for which of a GPU's operations the CPU does instead."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from outsize._native import Routing
@@ -17,6 +20,7 @@ from outsize.ops.batch import Batch
 from outsize.ops.compute import Compute, Gpu
 from outsize.ops.eager import EagerOps
 from outsize.ops.embedding import embed
+from outsize.ops.expert_adapters import AdaptedTokens
 from outsize.ops.expert_layers import expert_layer
 from outsize.ops.experts import likely_experts, moe, room_on_cpu, run_requested
 from outsize.ops.experts_in_ram import Costs, ExpertsInRam, only, scores_to_beat, share_of_cpu
@@ -45,6 +49,26 @@ class Host(NamedTuple):
         self.store.close()
 
 
+class _HostOps(EagerOps):
+    """The CPU's operations beside a GPU's. Adapters' blocks for experts are copied from there."""
+
+    def __init__(self, gpu: Gpu, store: Store, above: EagerOps) -> None:
+        super().__init__(Compute(gpu.cpu), store)
+        self._gpu, self._above = gpu, weakref.proxy(above)
+        self._copies: list[Tensor] = []  # Good until the next layer's are asked for.
+
+    def expert_adapters(self, layer: MoE, routing: Routing) -> Sequence[AdaptedTokens]:
+        self._copies, found = [], []
+        for run in self._above.expert_adapters(layer, routing):
+            addresses, floats = np.zeros_like(run.addresses), run.factors.weights[0].parameters
+            for expert in set(routing.chosen[run.first * layer.top_k : run.end * layer.top_k]):
+                block = self._gpu.view(int(run.addresses[expert]), 4 * floats).view(torch.float32)
+                self._copies.append(copy := self._gpu.fetch(block))
+                addresses[expert] = copy.data_ptr()
+            found.append(run._replace(addresses=addresses))
+        return found
+
+
 class HybridOps(EagerOps):
     """A GPU's operations, with a fixed set of weights used on the CPU, where they lie. Only
     activations cross the bus for those. Adapters stay on the GPU."""
@@ -56,7 +80,7 @@ class HybridOps(EagerOps):
         self._matrices = host.matrices if host.multiplies(len(adapters)) else {}
         self.fuses = self.fuses and not self._matrices
         self._link, self._device, self._host = gpu.link, gpu.device, host
-        self._cpu_ops = EagerOps(Compute(gpu.cpu), host.store)
+        self._cpu_ops = _HostOps(gpu, host.store, self)
 
     def dispatch(self, op: Operation[..., Any], *arguments: Any) -> Any:
         weight = arguments[0] if op is embed else op is moe and arguments[1].gates[0].weight
@@ -143,9 +167,11 @@ class DynamicOps(HybridOps):
             self._prefetch(routed, layer, cache, in_ram)
         results, scratch = room_on_cpu(self._cpu_ops, inputs, stored)
         own, addresses = in_ram.native(layer), [y.data_ptr() for y in (inputs, scratch, results)]
+        runs = self._cpu_ops.expert_adapters(layer, routing)
 
         def run(wave: Wave) -> None:
-            self.compute.cpu.run_wave(own, routing, wave, *addresses)
+            updates = [each.native() for each in runs]
+            self.compute.cpu.run_wave(own, routing, wave, updates, *addresses)
 
         with in_ram.meanwhile(lambda: run(first)):
             grouped = run_requested(self, x, layer, routing)

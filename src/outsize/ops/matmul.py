@@ -287,7 +287,7 @@ def _add_matrix_gradient(
 
 def _add_adapters(ops: EagerOps, x: Tensor, weight: Weight, out: Tensor) -> None:
     updates = []
-    for first, count, adapter, address in ops.adapted:
+    for first, count, adapter, address, _ in ops.adapted:
         assert first + count <= x.shape[0]
         if own := adapter.updates.get(weight.name):
             up = address + own.up + own.format.matrix_bytes(weight.first_row, own.rank)

@@ -32,6 +32,7 @@ class Needs:
     adapters: Sequence[int]  # The size of each.
     expert_use: float  # The share of the experts that a token needs.
     inbox_bytes: int = 0  # For each token of the largest step, at the end of the workspace.
+    adapted_experts: int = 0  # The bytes of all adapters' blocks for experts, which can stream.
 
     @classmethod
     def of(

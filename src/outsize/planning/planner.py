@@ -125,7 +125,8 @@ def divide(needs: Needs, budget: Budget, tier: Tier, process: int) -> tuple[Plan
 
     # Adapters may double, if they are overwritten. In RAM they get up to half of what is spare.
     share = max(capacity // 8, spare // 2 * tier.is_ram)
-    adapters = max(one_adapter, whole_granules(min(2 * sum(needs.adapters), share, most - kv)))
+    wanted = 2 * (sum(needs.adapters) + needs.adapted_experts)
+    adapters = max(one_adapter, whole_granules(min(wanted, share, most - kv)))
     most, spare = most - adapters, spare - adapters
 
     if not tier.is_ram:  # What KV takes there, weights that stream never get back.

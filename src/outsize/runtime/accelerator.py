@@ -10,7 +10,7 @@ from outsize.gpu.bus import Bus
 from outsize.gpu.case_inputs import Case
 from outsize.gpu.cases import cases
 from outsize.gpu.device import NUMERICS
-from outsize.gpu.gradient_cases import gradient_cases
+from outsize.gpu.gradient_cases import factor_cases, gradient_cases
 from outsize.gpu.recurrent_cases import recurrent_cases
 from outsize.gpu.sparse_cases import sparse_cases
 from outsize.gpu.trust import check, trusted_kernels
@@ -53,6 +53,7 @@ class Accelerator:
             checks += gradient_cases(formats, [options.kv_format], FUNCTIONS)
         else:  # The model's own shapes, below, take the place of these.
             checks = [each for each in checks if each.kernel not in SHAPED_KERNELS]
+            checks += factor_cases() if adapted else []
         checks += model_cases(models, options.kv_format)
         checks += recurrent_cases(training, recurrent_layers(models))
         if any(trace.is_sparse for model in models for trace in model.sizing.blocks):

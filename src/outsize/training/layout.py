@@ -7,6 +7,7 @@ from itertools import accumulate, chain, repeat
 from typing import Any
 
 from outsize.formats.layouts import F32, Format
+from outsize.memory.expert_blocks import least_bytes
 from outsize.memory.factors import AdapterFactors, ExpertFactors, Factors, copy_of, weights_of
 from outsize.memory.kv import PageLayout
 from outsize.memory.swap_files import Partition, Storage
@@ -81,6 +82,11 @@ class Layout:
         self.optimiser = make_optimiser(settings)
         self.moments = self._place_moments(slabs if ranks.leads else self.owned)
         self.values |= self._place(_slabs(self.frozen_factors), Storage.STATE)
+        self.projectors = {
+            state[-1]
+            for slab, state in self.moments.items()
+            if self.optimiser.projection(self.weight_of[slab], slab)
+        }
         self.gradients = self._place(slabs, Storage.SCRATCH)
         # Each use of a weight is summed apart, or the order would depend on the passes. These are
         # for the uses after the first: a tied table's lookups, and a loop's later turns.
@@ -104,6 +110,11 @@ class Layout:
     def slab_of(self) -> dict[Partition, Slab]:
         """For the values and the gradients of the trained slabs."""
         return {of[slab]: slab for of in (self.values, self.gradients) for slab in self.gradients}
+
+    @property
+    def block_cache_bytes(self) -> int:
+        """What rollouts need for the adapter's blocks for experts, where those are swapped."""
+        return least_bytes([x for x in self.factors.values() if isinstance(x, ExpertFactors)])
 
     def pages(self, format: Format) -> PageLayout:
         """A pass has whole sequences, so its layers take turns on the same KV pages."""
@@ -168,7 +179,7 @@ class Layout:
             StateGroup("gradients", others, reads_per_pass=1, summed=True),
             weights(reference_head, reads_per_chunk=1),
             weights(reference, reads_per_pass=1),
-            StateGroup(OPTIMISER, moments(_slabs(matrices)), updated=True),
+            *self.optimiser.groups(moments(_slabs(matrices)), self.projectors),
         ]
 
     def _place_moments(self, slabs: Sequence[Slab]) -> dict[Slab, list[Partition]]:

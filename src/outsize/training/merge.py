@@ -8,14 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from outsize import _native
 from outsize.checkpoint.export import SAVE_DTYPES, check_out, export_bytes, export_model
 from outsize.checkpoint.packing import DISK_MARGIN
 from outsize.checkpoint.rows import PackedRows
 from outsize.checkpoint.side_files import SideFiles
 from outsize.errors import BudgetError, DamagedError, InputError
 from outsize.memory import arena, weight
-from outsize.memory.adapters import LowRank
+from outsize.memory.stack import Stack
 from outsize.memory.weight import Weight
 from outsize.memory.written_file import cannot_write
 from outsize.planning import planner
@@ -34,28 +33,32 @@ def merge(model: str, adapter: Path, out: Path, options: Options, save_dtype: st
     if loader.own_adapter:
         raise InputError(f"{model} is an adapter. Name the model first, and the adapter second.")
     folder = loader.adapters["merged"]
-    factors, weights = folder.current(), loader.model.weights
     files = SideFiles(loader.source, folder.text_source(loader.source))
     files.stop_at(folder.eos_token_ids)
-    if factors.updates.keys() & loader.model.tied.values():
-        raise InputError(
-            "The adapter changes a head that is tied to the embedding. Use it unmerged."
-        )
     budget = loader.budget()
     need = budget.process_bytes + planner.RESERVE_BYTES + budget.threads * planner.THREAD_BYTES
-    need += arena.footprint(factors.size) + 3 * weight.SLAB_BYTES
+    need += arena.footprint(folder.size) + 3 * weight.SLAB_BYTES
     if need > budget.ram:
         raise planner.too_small(budget, need)
     loader.prepare()
     weights = loader.model.weights
-    size, free = export_bytes(weights, dtype), shutil.disk_usage(nearest_existing(out)).free
+    # An adapter on a tied head leaves the embedding as it is, so the head gets its own tensor.
+    heads = {
+        replace(table, name=name): table
+        for name, tied_to in loader.model.tied.items()
+        for table in weights
+        if table.name == tied_to and folder.rank_of(tied_to)
+    }
+    size, free = (
+        export_bytes([*weights, *heads], dtype),
+        shutil.disk_usage(nearest_existing(out)).free,
+    )
     if size + DISK_MARGIN > free:
         raise BudgetError(
             f"The merged model needs {format_size(size + DISK_MARGIN)} of disk in {out}, and "
             f"{format_size(free)} is free. Free some, or use --save-dtype bf16."
         )
-    cpu, memory = options.processor.start(), arena.Arena(factors.size)
-    factors.load(memory.address)
+    cpu = options.processor.start()
     # A folder that appears whole, so a merge that is cut short can simply be run again.
     draft = out.with_name(f".{out.name}.outsize-merge")
     shutil.rmtree(draft, ignore_errors=True)
@@ -64,22 +67,18 @@ def merge(model: str, adapter: Path, out: Path, options: Options, save_dtype: st
 
         def merged(wanted: Sequence[Weight]) -> Iterator[np.ndarray]:
             for each in wanted:
-                for first, rows in packed.scan(each):
-                    if update := factors.updates.get(each.name):
-                        _add(cpu, rows, first, update, memory.address)
+                stored = heads.get(each, each)
+                update = None if each in heads.values() else folder.update_of(stored.name)
+                for first, rows in packed.scan(stored):
+                    if update:
+                        update.add_to(cpu, rows, first)
                     yield rows
 
         try:
             draft.mkdir(parents=True)
-            export_model(
-                draft,
-                loader.source,
-                files,
-                loader.model.stored(),
-                merged,
-                dtype,
-                loader.model.buffers,
-            )
+            tensors = loader.model.stored() | {w.name: Stack(w.shape, [w]) for w in heads}
+            buffers = loader.model.buffers
+            export_model(draft, loader.source, files, tensors, merged, dtype, buffers, bool(heads))
             draft.replace(out)
         except DamagedError as error:
             raise loader.damaged(error) from error
@@ -87,16 +86,3 @@ def merge(model: str, adapter: Path, out: Path, options: Options, save_dtype: st
             raise cannot_write(out, error) from error
         finally:
             shutil.rmtree(draft, ignore_errors=True)
-
-
-def _add(cpu: _native.Cpu, rows: np.ndarray, first: int, update: LowRank, address: int) -> None:
-    """rows += scale * up[first:] @ down"""
-    (count, columns), rank, format = rows.shape, update.rank, update.format
-    up = np.empty((count, rank), np.float32)
-    up_address = address + update.up + format.matrix_bytes(first, rank)
-    cpu.unpack(format.code, up_address, 0, count, rank, up.ctypes.data)
-    up *= update.scale
-    cpu.linear_input_gradient(
-        format.code, address + update.down, rank, columns, count,
-        up.ctypes.data, rank, rows.ctypes.data, False,
-    )  # fmt: skip

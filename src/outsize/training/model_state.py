@@ -155,16 +155,20 @@ class ModelState:
             if slab in layout.summed_on_gpu:
                 device.keep(partition)
                 continue
+            at_hand = self.last_pass and not self.offloads
+            if use and lookup and at_hand:  # A tied table's last part, which need not be written.
+                self._summed_apart.pop(slab, None)
+                self._add_up(slab, [address])
+                device.release(partition, spent=True)
+                continue
             if use:
                 self._summed_apart.setdefault(slab, set()).add(use)
             else:
-                at_hand = self.last_pass and not self.offloads
                 self._squares[slab] = self._sum_squares(slab, address) if at_hand else None
             device.release(partition, dirty=True)
 
     def complete_gradients(self) -> None:
         """Brings them to RAM, and adds up those of each weight's uses."""
-        layout, ram = self.layout, self.ram
         if self.offloads:
             self.device.flush()
             self.device.wait()
@@ -173,15 +177,8 @@ class ModelState:
             for slab, uses in self._summed_apart.items()
         }
         self._announce(partition for each in sums.values() for partition in each)
-        for slab, (total, *parts) in sums.items():
-            address = ram.hold(total)
-            if ram.is_empty(total):
-                self.cpu.copy(address, 0, total.size)
-            for part in parts:
-                self.cpu.add_scaled(address, ram.hold(part), 1, layout.counts[slab], address)
-                ram.release(part, spent=True)
-            self._squares[slab] = self._sum_squares(slab, address)
-            ram.release(total, dirty=True)
+        for slab, (_, *parts) in sums.items():
+            self._add_up(slab, self._spending(parts))
 
     def gradient_norm(self) -> float:
         gradients, squares = self.layout.gradients, self._squares
@@ -205,6 +202,21 @@ class ModelState:
 
     def _gradient(self, slab: Slab, use: int) -> Partition:
         return self.layout.later_gradients[slab][use - 1] if use else self.layout.gradients[slab]
+
+    def _add_up(self, slab: Slab, parts: Iterable[int]) -> None:
+        """Completes a slab's gradient with those of its later uses, at these addresses."""
+        address = self.ram.hold(total := self.layout.gradients[slab])
+        if self.ram.is_empty(total):
+            self.cpu.copy(address, 0, total.size)
+        for part in parts:
+            self.cpu.add_scaled(address, part, 1, self.layout.counts[slab], address)
+        self._squares[slab] = self._sum_squares(slab, address)
+        self.ram.release(total, dirty=True)
+
+    def _spending(self, partitions: Iterable[Partition]) -> Iterator[int]:
+        for partition in partitions:
+            yield self.ram.hold(partition)
+            self.ram.release(partition, spent=True)
 
     def _announce(self, partitions: Iterable[Partition]) -> None:
         """What RAM holds next, if that depends on routing or on a GPU's timing."""
@@ -246,11 +258,13 @@ class ModelState:
             if ram.is_empty(partition):
                 self.cpu.copy(address, 0, partition.size)
         assert self.update
-        centre = layout.centres.get(slab.name, 0)
+        centre, refreshed = layout.centres.get(slab.name, 0), False
         if slab.name not in layout.unreached:
             weight, addresses = layout.weight_of[slab], [values, *addresses]
-            layout.optimiser.apply(self.cpu, self.update, weight, slab, centre, addresses)
+            refreshed = layout.optimiser.apply(
+                self.cpu, self.update, weight, slab, centre, addresses
+            )
         del self.stale[slab]
         ram.release(partitions[0], spent=True)
         for moment in partitions[1:]:
-            ram.release(moment, dirty=True)
+            ram.release(moment, dirty=refreshed or moment not in layout.projectors)

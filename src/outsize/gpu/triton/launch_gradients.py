@@ -9,7 +9,7 @@ from triton import next_power_of_2
 
 from outsize._native import Routing
 from outsize.formats.layouts import F32, Format
-from outsize.gpu.triton import attention_gradients, gradients
+from outsize.gpu.triton import attention_gradients, gradients, plain_factors
 from outsize.gpu.triton.launch_attention import biases_or
 from outsize.gpu.triton.launch_matmul import DEPTH, TILE_ROWS, panel_bytes
 from outsize.gpu.triton.launch_sparse import SparseTritonKernels
@@ -55,6 +55,36 @@ class TritonKernels(SparseTritonKernels):
             columns, int(fresh), kind=self._kind, aligned=are_aligned(gradient, x),
             num_stages=self._stages,
         )  # fmt: skip
+
+    def project(self, x: Tensor, factor: int, scale: float, low: Tensor, fresh: bool) -> None:
+        (tokens, columns), rank = x.shape, low.shape[1]
+        operands = x, columns, 1, factor, 1, columns
+        self._product(operands, low, (tokens, rank, columns), scale, fresh)
+
+    def add_expanded(self, low: Tensor, factor: int, out: Tensor) -> None:
+        (tokens, rank), columns = low.shape, out.shape[1]
+        self._product((low, rank, 1, factor, columns, 1), out, (tokens, columns, rank), 1, False)
+
+    def factor_gradient(
+        self, low: Tensor, x: Tensor, segments: Segments, sums: int, fresh: bool
+    ) -> None:
+        """A sequence at a time, so that it does not matter which share a pass."""
+        rank, columns = low.shape[1], x.shape[1]
+        for first, end in pairwise(dict.fromkeys(segments.bounds)):
+            operands = low[first:], 1, rank, x[first:], columns, 1
+            self._product(operands, sums, (rank, columns, end - first), 1, fresh and first == 0)
+
+    def _product(
+        self,
+        operands: Sequence[Tensor | int],
+        out: Tensor | int,
+        shape: Sequence[int],
+        scale: float,
+        fresh: bool,
+    ) -> None:
+        rows, columns = plain_factors.ROWS.value, plain_factors.COLUMNS.value
+        grid = ceil_div(shape[0], rows), ceil_div(shape[1], columns)
+        self.launch(plain_factors.product, grid, *operands, out, *shape, float(scale), int(fresh))
 
     def bias_gradient(self, gradient: Tensor, segments: Segments, sums: int) -> None:
         self._sum_columns(gradient, None, None, segments, 1, sums)

@@ -55,6 +55,23 @@ class MatmulKernels(AddressedKernels):
                 scale * low @ self._values(format, up, out.shape[1], rank).T
             )
 
+    def project(self, x: Tensor, factor: int, scale: float, low: Tensor, fresh: bool) -> None:
+        """Adds scale * x @ factor.T to `low`, if not `fresh`. This and the next two are for a
+        factor of plain floats, with a row for each column of `low`."""
+        rows = self._floats(factor, low.shape[1] * x.shape[1]).view(-1, x.shape[1])
+        low.copy_(scale * x @ rows.T + (0 if fresh else low))
+
+    def add_expanded(self, low: Tensor, factor: int, out: Tensor) -> None:
+        """Adds low @ factor."""
+        out += low @ self._floats(factor, low.shape[1] * out.shape[1]).view(-1, out.shape[1])
+
+    def factor_gradient(
+        self, low: Tensor, x: Tensor, segments: Segments, sums: int, fresh: bool
+    ) -> None:
+        """Adds low.T @ x to `sums`, if not `fresh`."""
+        total = self._floats(sums, low.shape[1] * x.shape[1])
+        total.copy_((low.T @ x).flatten() + (0 if fresh else total))
+
     def per_head(self, slab: Matrix, narrow: Tensor, wide: Tensor, transposed: bool) -> None:
         """One slab's share of narrow = wide @ matrix.T for each head, or if `transposed`, of
         wide = narrow @ matrix. Slabs come in order."""

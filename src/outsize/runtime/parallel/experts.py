@@ -9,6 +9,7 @@ from typing import Any, cast
 import numpy as np
 from torch import Tensor
 
+from outsize.memory.adapters import Adapter
 from outsize.memory.kv import KVCache
 from outsize.memory.store import Store
 from outsize.memory.weight import Role, Weight
@@ -119,7 +120,7 @@ class _DispatchingRunner(ShardRunner):
     """Rank 0 runs the model, and the others answer for their experts, layer by layer."""
 
     def execute(self, message: Any) -> None:
-        """ExpertParallel sends only a layer's number and the shape of its tokens."""
+        """ExpertParallel sends only a layer's number, and its tokens' shape and adapters."""
         super().execute(message if isinstance(message, dict) else {"calls": [], "step": message})
 
     def _lead(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Scores:
@@ -128,11 +129,19 @@ class _DispatchingRunner(ShardRunner):
         return executor.logits(hidden, scored, draws)
 
     def _follow(self, *step: Any) -> None:
-        number, tokens, width = step
-        self.make_room(tokens, 1)
+        number, tokens, width, runs = step
+        adapters: list[Adapter | None] = [None] * tokens
+        for first, end, name in runs:
+            adapters[first:end] = [self._find_adapter(name)] * (end - first)
+        with self._holding(adapters):
+            self._answer(number, adapters, width)
+
+    def _answer(self, number: int, adapters: Sequence[Adapter | None], width: int) -> None:
+        self.make_room(len(adapters), 1)
         shard, store = self._shard, cast(Store, self.store)
         if self._uses_draft() and self._draft and shard.draft:
             shard, store = shard.draft, Store(self._draft.weights, store.workspace, store.kv)
         store.workspace.top = 0
-        cast(ExpertShard, shard).experts.answer(self._backend.ops(store, ()), number, tokens, width)
+        ops = self._backend.ops(store, adapters)
+        cast(ExpertShard, shard).experts.answer(ops, number, len(adapters), width)
         self._backend.space.finish()

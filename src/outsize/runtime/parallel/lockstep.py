@@ -1,16 +1,13 @@
 """Ranks that all run every batch."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from outsize.checkpoint.adapters import AdapterFolder
 from outsize.checkpoint.records import digest
-from outsize.errors import ModelError
-from outsize.memory.adapters import Adapter
 from outsize.ops.batch import Batch, Grid, InputEmbeddings, Segment, State
 from outsize.ranks.group import Transfer
 from outsize.runtime.parallel.shard_runner import ShardRunner
@@ -21,7 +18,6 @@ class LockstepRunner(ShardRunner):
 
     def synchronize(self, folders: Sequence[AdapterFolder]) -> None:
         super().synchronize(folders)
-        self._folders, self._adapters = folders, dict[str, Adapter]()
         own, plan = self.store.kv_store, self.plan
         spare = plan.kv_pages if plan.gpu else -self.store.shortfall(plan.workspace) // plan.kv_page
         facts = self.executor.head_rows, spare, bool(own.disk), self.identity.hex()
@@ -67,7 +63,8 @@ class LockstepRunner(ShardRunner):
 
     def _follow(self, *step: Any) -> None:
         described, scored = step
-        with self._holding(batch := Batch([self._receive_segment(*each) for each in described])):
+        batch = Batch([self._receive_segment(*each) for each in described])
+        with self._holding(batch.adapters):
             self.make_room(len(batch), len(scored))
             self._follow_batch(batch, scored)
 
@@ -81,21 +78,3 @@ class LockstepRunner(ShardRunner):
         adapter, state = adapter and self._find_adapter(adapter), state and State(*state)
         where, grids = (start, pages, adapter, on_host, state, groups), [Grid(*x) for x in grids]
         return Segment(token_ids, *where, given, grids, previous)
-
-    @contextmanager
-    def _holding(self, batch: Batch) -> Iterator[None]:
-        pool, adapters = self.store.adapters, set(filter(None, batch.adapters))
-        if arrivals := [pool.hold(adapter) for adapter in adapters]:
-            self.make_room(len(batch), 1)
-        for arrival in arrivals:
-            arrival.result()
-        yield
-        for adapter in adapters:
-            pool.release(adapter)
-
-    def _find_adapter(self, name: str) -> Adapter:
-        if name not in self._adapters:
-            self._adapters |= {(each := f.current()).digest.hex(): each for f in self._folders}
-            if name not in self._adapters:
-                raise ModelError("An adapter is not what rank 0 has. Give all the same files.")
-        return self._adapters[name]

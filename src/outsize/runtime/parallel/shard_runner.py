@@ -1,11 +1,14 @@
 """A Runner for one rank's shard of a model, and the messages that keep the ranks in step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from outsize.checkpoint.adapters import AdapterFolder
+from outsize.errors import ModelError
 from outsize.gpu.routes import find_route
+from outsize.memory.adapters import Adapter
 from outsize.ops.batch import Batch
 from outsize.ranks.group import Ranks, Transfer
 from outsize.runtime.backends import Draws, GpuBackend, Scores
@@ -62,6 +65,7 @@ class ShardRunner(Runner, ABC):
 
     def synchronize(self, folders: Sequence[AdapterFolder]) -> None:
         """Agrees on what the ranks must have alike, once all have loaded."""
+        self._folders, self._adapters = folders, dict[str, Adapter]()
         self._connect()
 
     def load_self_draft(self) -> None:
@@ -118,6 +122,24 @@ class ShardRunner(Runner, ABC):
         """Finds the route for activations. Ranks that meet in a block are all on GPUs, or none."""
         if isinstance(backend := self._backend, GpuBackend):
             self.ranks.route = find_route(self.ranks, backend.device, backend.space)
+
+    @contextmanager
+    def _holding(self, each_token: Sequence[Adapter | None]) -> Iterator[None]:
+        pool, adapters = self.store.adapters, set(filter(None, each_token))
+        if arrivals := [pool.hold(adapter) for adapter in adapters]:
+            self.make_room(len(each_token), 1)
+        for arrival in arrivals:
+            arrival.result()
+        yield
+        for adapter in adapters:
+            pool.release(adapter)
+
+    def _find_adapter(self, name: str) -> Adapter:
+        if name not in self._adapters:
+            self._adapters |= {(each := f.current()).digest.hex(): each for f in self._folders}
+            if name not in self._adapters:
+                raise ModelError("An adapter is not what rank 0 has. Give all the same files.")
+        return self._adapters[name]
 
     def _uses_draft(self) -> bool:
         return self._drafting and self.draft_is_loaded
