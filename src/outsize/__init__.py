@@ -8,6 +8,7 @@ from outsize.errors import OutsizeError
 if TYPE_CHECKING:
     from outsize.engine.outputs import CompletionOutput, Logprob, RequestOutput
     from outsize.engine.params import SamplingParams, StructuredOutputsParams
+    from outsize.exporting.api import export
     from outsize.llm import LLM, LoRARequest
     from outsize.reinforcement.api import rl
     from outsize.training.api import train
@@ -21,6 +22,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "export",
     "rl",
     "train",
 ]
@@ -34,6 +36,7 @@ _HOMES = {
     "RequestOutput": "outsize.engine.outputs",
     "SamplingParams": "outsize.engine.params",
     "StructuredOutputsParams": "outsize.engine.params",
+    "export": "outsize.exporting.api",
     "rl": "outsize.reinforcement.api",
     "train": "outsize.training.api",
 }

@@ -101,7 +101,7 @@ def test_an_out_that_names_a_file_is_refused(name, tiny_folder, call, tmp_path, 
     ):
         run = call(verb, tiny_folder, *rest, "--out", tmp_path / name)
         assert (run.code, "Outsize writes a folder" in run.err) == (1, True)
-        assert ("convert_hf_to_gguf" in run.err) == name.lower().endswith("gguf")
+        assert ("outsize export" in run.err) == name.lower().endswith("gguf")
     assert not (tmp_path / name).exists()
     assert not (cache_dir / "models").exists()
 

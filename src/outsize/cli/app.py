@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import outsize
-from outsize.cli import bench, cache, doctor, generate, pack, plan, train, tune
+from outsize.cli import bench, cache, doctor, export, generate, pack, plan, train, tune
 from outsize.cli.options import command
 from outsize.cli.printing import NoticeHandler, notice
 from outsize.errors import RankError, RewardError
@@ -23,7 +23,7 @@ app = typer.Typer(
 )
 for verb in (
     generate.run, generate.chat, generate.serve, train.train, train.rl, train.merge,
-    plan.plan, pack.pack, bench.bench, tune.tune, doctor.doctor,
+    export.export, plan.plan, pack.pack, bench.bench, tune.tune, doctor.doctor,
 ):  # fmt: skip
     app.command()(command(verb))
 app.add_typer(cache.app, name="cache")
