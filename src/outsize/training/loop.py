@@ -7,7 +7,8 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
-from outsize.checkpoint.export import SAVE_DTYPES, export_adapter, export_model
+from outsize.checkpoint.adapter_export import export_adapter
+from outsize.checkpoint.export import SAVE_DTYPES, export_model
 from outsize.errors import DamagedError, OutsizeError, RewardError
 from outsize.memory.written_file import cannot_write
 from outsize.planning.training_plan import TrainingPlan
@@ -186,22 +187,13 @@ class _Loop:
 
 def _export(job: Job, trainer: Trainer) -> None:
     trainer.memory.files.drop_scratch()
-    weights, dtype = job.layout.trained, SAVE_DTYPES[job.outputs.save_dtype]
+    dtype = SAVE_DTYPES[job.outputs.save_dtype]
     out, source, rows = job.folder.path, job.loader.source, trainer.rows
     files = job.side_files()
     try:
-        if alpha := job.settings.lora_alpha:
-            export_adapter(
-                out,
-                source,
-                files,
-                job.loader.precision,
-                weights,
-                rows,
-                dtype,
-                alpha,
-                bool(job.vision),
-            )
+        if factors := job.layout.factors:
+            base = job.loader.precision, job.model.weights
+            export_adapter(out, source, files, *base, factors, rows, dtype, bool(job.vision))
         else:
             export_model(out, source, files, job.model.stored(), rows, dtype, job.model.buffers)
     except OSError as error:
