@@ -108,6 +108,18 @@ def test_rl_has_the_same_bits_too(family, options, save, simulate, monkeypatch, 
         assert bool(device.replays) == (family != "olmoe" and "vram" not in varied)
 
 
+def test_scores_are_the_cpus_where_inputs_could_be_prepared_ahead(save, simulate, tmp_path):
+    """That takes a width of whole groups."""
+    shape = {"num_hidden_layers": 1, "hidden_size": 64, "num_attention_heads": 4, "head_dim": 16}
+    folder, losses = save(tiny.random_model(**shape)), set()
+    simulate()
+    for device in "cpu", "cuda":
+        options = STEPS | {"max_steps": 1, "device": device}
+        out = outsize.train(folder, ROWS, tmp_path / device, **options)
+        losses.add(tuning.metrics(out)[-1]["eval_loss"])
+    assert len(losses) == 1
+
+
 @pytest.mark.thorough
 def test_a_run_that_is_cut_short_resumes_in_other_budgets(
     tiny_folder, simulate, plans, monkeypatch, tmp_path

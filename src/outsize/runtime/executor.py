@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from outsize.memory.adapters import Adapter
+from outsize.memory.heap import Heap
 from outsize.memory.store import Store
 from outsize.models.model import Halved, Model
 from outsize.ops.batch import Batch
@@ -105,7 +106,8 @@ class Executor:
     def ops(self, adapters: Sequence[Adapter | None]) -> EagerOps:
         """For rows under those adapters, with this model's weights."""
         ops = self._backend.ops(self._store, adapters)
-        if ops.compute.on_gpu:
+        # A result's prepared form is known only by its address, and a heap would reuse its room.
+        if ops.compute.on_gpu and not isinstance(self._store.workspace, Heap):
             ops.fuse_for(self.model.main_format)
         return ops
 
