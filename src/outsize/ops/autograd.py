@@ -55,22 +55,6 @@ class Backward:
         for sums in filter(None, self.vector_gradient(weight)):
             self.kernels.bias_gradient(gradient, segments, sums)
 
-    def label_logprobs(self, logits: Tensor, labels: Sequence[int]) -> list[float]:
-        """Turns `logits` into log-probabilities in place, and gives each row's for its label."""
-        (rows, columns), picked = logits.shape, self.take(len(labels), 1)
-        assert len(labels) == rows
-        assert all(0 <= label < columns for label in labels)
-        self.kernels.log_softmax(logits, logits)
-        places = [row * columns + label for row, label in enumerate(labels)]
-        self.ops.copy_rows(picked, range(rows), logits, places)
-        return list(self.ops.compute.fetch(picked).numpy().ravel().tolist())
-
-    def loss(self, logprobs: Tensor, labels: Sequence[int], weights: Sequence[float]) -> Tensor:
-        """In place: the logits' gradient, for the sum of each label's -weight * logprob."""
-        assert len(labels) == len(weights) == len(logprobs)
-        self.kernels.loss_gradient(logprobs, labels, weights)
-        return logprobs
-
 
 @dataclass(eq=False)
 class _Value:

@@ -194,6 +194,6 @@ def partial_rope(ops: Ops, x: Tensor, rotary: Rotary, head_dim: int, batch: Batc
 
 @operation()
 def log_softmax(ops: EagerOps, x: Tensor, /) -> Tensor:
-    """For sampling. Training has it in `Backward.label_logprobs`, with the loss."""
+    """For sampling. Training has it in training/labels.py, with the loss."""
     ops.kernels.log_softmax(x, out := ops.take(*x.shape))
     return out

@@ -14,7 +14,9 @@ from outsize.memory.weight import ALIGNMENT, Role
 from outsize.models.model import Model
 from outsize.planning.training_plan import ActivationPolicy, ActivationUsage
 from outsize.training.data.example import Example
+from outsize.training.distillation import Distillation
 from outsize.training.layout import Layout
+from outsize.training.load_balancing import LoadBalancing
 from outsize.training.micro_batch import MicroBatch
 from outsize.training.model_state import ModelState
 from outsize.training.step import Step, null_backend
@@ -26,12 +28,23 @@ class ActivationMeter:
     The heap's layout scales with a pass's tokens, so one small dry run serves every size.
     """
 
-    def __init__(self, model: Model, layout: Layout, kv_format: Format, on_gpu: bool) -> None:
+    def __init__(
+        self,
+        model: Model,
+        layout: Layout,
+        kv_format: Format,
+        on_gpu: bool,
+        distillation: Distillation | None = None,
+        balances: bool = False,
+    ) -> None:
         self._model, self._backend = model, null_backend(on_gpu)
+        self._distillation = distillation
+        self._balancing = LoadBalancing(1, 1) if balances else None
         tier = AccessTrace(resident=lambda partition: 1)
         self._state = ModelState(layout, self._backend.compute.cpu, tier, tier)
         self._kv = KVPages(layout.pages(kv_format), 1)
-        self._inputs = {(w.format, w.shape[1]) for w, _ in model.kinds if w.role is not Role.VECTOR}
+        kinds = model.kinds + (distillation.teacher.kinds if distillation else [])
+        self._inputs = {(w.format, w.shape[1]) for w, _ in kinds if w.role is not Role.VECTOR}
         self._known: dict[ActivationPolicy, tuple[int, int, int]] = {}
         self._scoring: dict[int, int] = {}
 
@@ -55,13 +68,14 @@ class ActivationMeter:
     def _dry_run(self, policy: ActivationPolicy) -> tuple[int, int, int]:
         """The heap's peak, and the size and number of the tensors that are offloaded."""
         heap, places = Heap(), np.arange(PAGE_TOKENS + 1)
-        step = Step(self._model, policy, self._state, self._backend, heap, self._kv)
+        parts = self._model, policy, self._state, self._backend, heap, self._kv
+        step = Step(*parts, balancing=self._balancing)
         # Two chunks of the head lay memory out as any more would.
         trained = places > max(0, PAGE_TOKENS - 2 * policy.head_rows)
         passes = [MicroBatch([Example(0 * places, trained)], self._state.adapter)]
-        step.accumulate(passes, lambda example, logprobs: logprobs()[0])
+        step.accumulate(passes, self._distillation or (lambda example, logprobs: logprobs()[0]))
         peak, heap.peak = heap.peak, 0
         if policy.head_rows not in self._scoring:  # It keeps nothing, whatever the policy.
-            step.score(passes)
+            step.score(passes, self._distillation)
             self._scoring[policy.head_rows] = heap.peak
         return max(peak, self._scoring[policy.head_rows]), step.offload.size, step.offload.tensors

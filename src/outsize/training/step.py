@@ -12,6 +12,7 @@ from outsize.models.model import Block, Model
 from outsize.ops.autograd import Backward, Keep, Saved, Tape
 from outsize.ops.batch import Batch
 from outsize.ops.compute import null_compute
+from outsize.ops.eager import EagerOps
 from outsize.ops.given_rows import replace_rows
 from outsize.ops.lookup import request_rows
 from outsize.ops.training_store import TrainingStore
@@ -19,12 +20,18 @@ from outsize.planning.training_plan import ActivationPolicy
 from outsize.runtime.backends import Backend, GpuBackend
 from outsize.runtime.executor import Executor
 from outsize.training.activation_offload import ActivationOffload
+from outsize.training.distillation import Distillation
+from outsize.training.labels import score_labels
+from outsize.training.load_balancing import BalancingTape, ExpertLoad, LoadBalancing
 from outsize.training.micro_batch import Logprobs, MicroBatch
 from outsize.training.model_state import ModelState
 
 # A loss, as its slope in the log-probability of each of an example's labels. It is given the
 # example, and a function that computes those log-probabilities, which costs a pass over the head.
-Loss = Callable[[Any, Callable[[], Logprobs]], Iterable[float]]
+LabelLoss = Callable[[Any, Callable[[], Logprobs]], Iterable[float]]
+Loss = LabelLoss | Distillation
+# From the logits of some of a pass's trained rows, their labels' scores and any gradient.
+ChunkLoss = Callable[[EagerOps, Tensor, range], tuple[list[float], Tensor | None]]
 Progress = Callable[[float], None]  # Gets the share that is done. It may raise, to stop the work.
 
 
@@ -40,22 +47,26 @@ class Step:
         heap: Heap,
         kv: KVPages,
         progress: Progress = lambda share: None,
+        balancing: LoadBalancing | None = None,
     ) -> None:
         self.model, self.state, self._kernels = model, state, backend.compute.kernels
         self.offload = ActivationOffload(state, heap, self._kernels)  # The last pass's.
         self._policy, self._backend, self._heap, self._progress = policy, backend, heap, progress
-        self._store = TrainingStore(state, heap, kv)
+        self._store, self._balancing = TrainingStore(state, heap, kv), balancing
         self._blocks_done = self._blocks_due = 0
         heap.rows = policy.pass_tokens
 
-    def score(self, passes: Sequence[MicroBatch]) -> list[Logprobs]:
-        """For each example, with no gradient."""
-        self._begin(len(passes))
+    def score(
+        self, passes: Sequence[MicroBatch], distillation: Distillation | None = None
+    ) -> list[Logprobs]:
+        """For each example, with no gradient. A `distillation` gives scores of its own."""
+        self._begin(len(passes), 1, distillation)
         executor, logprobs = Executor(self.model, self._backend, self._store), []
         for each in passes:
+            taught = self._teach(each, distillation) if distillation else None
             hidden = executor.forward(each.batch, before_block=self._advance).values
-            logprobs += each.split(self._head(each, hidden))
-            del hidden
+            logprobs += self._head(each, hidden, taught or partial(score_labels, each, None))
+            del hidden, taught
         return logprobs
 
     def accumulate(
@@ -68,15 +79,18 @@ class Step:
         """As `score`, and leaves the loss's gradients in RAM's tier. It says when the last update
         is whole, and from which block on the gradients are complete on the device."""
         state, logprobs = self.state, []
-        self._begin(2 * len(passes))
+        self._begin(len(passes), 2, loss)
         for each in passes:
             state.last_pass = each is passes[-1]
             self.offload = ActivationOffload(state, self._heap, self._kernels)
+            if isinstance(loss, Distillation):  # First, while the heap is empty.
+                chunk_loss = self._teach(each, loss)
             hidden, tapes = self._forward(each.batch)
             gradient: Tensor | None = self._heap.take(*hidden.shape)
-            weights = self._label_weights(each, hidden, loss)
-            logprobs += each.split(self._head(each, hidden, gradient, weights))
-            del hidden
+            if not isinstance(loss, Distillation):
+                chunk_loss = self._weigh_labels(each, hidden, loss)
+            logprobs += self._head(each, hidden, chunk_loss, gradient)
+            del hidden, chunk_loss
             if each is passes[0]:
                 state.finish_update()
                 on_updated()
@@ -94,8 +108,10 @@ class Step:
         state.complete_gradients()
         return logprobs
 
-    def _begin(self, sweeps: int) -> None:
-        self._blocks_done, self._blocks_due = 0, sweeps * (len(self.model.blocks) + 1)
+    def _begin(self, passes: int, sweeps: int, loss: Loss | None) -> None:
+        blocks = sweeps * (len(self.model.blocks) + 1)
+        blocks += len(loss.teacher.blocks) if isinstance(loss, Distillation) else 0
+        self._blocks_done, self._blocks_due = 0, passes * blocks
         self.state.begin_passes()
 
     def _advance(self, blocks: int = 1) -> None:
@@ -108,7 +124,9 @@ class Step:
         starts = [segment.start for segment in batch.segments]
         ops = self._backend.ops(self._store, batch.adapters)
         request_rows(ops, model.tables, batch)
-        new_tape = partial(Tape, Backward(ops, batch.bounds, starts))
+        backward = Backward(ops, batch.bounds, starts)
+        load = self._balancing and ExpertLoad(self._balancing, batch, model.moe_layers[0])
+        new_tape = partial(BalancingTape, load, backward) if load else partial(Tape, backward)
         tape = new_tape(_in_memory)
         hidden = tape.dispatch(replace_rows, model.embed(tape, batch), batch, self._backend.put)
         hidden = tape.end(model.expand(tape, hidden, batch))
@@ -125,58 +143,71 @@ class Step:
             else:
                 tapes.append(partial(_same, tape := new_tape(keep)))
             hidden = tape.end(block(tape, tape.begin(hidden, wanted), batch))
+        if load:
+            load.finish()
         return hidden, tapes
 
-    def _label_weights(self, each: MicroBatch, hidden: Tensor, loss: Loss) -> list[float]:
-        """The kernels take the gradient of the sum of each label's -weight * logprob."""
-        scores = cache(lambda: each.split(self._head(each, hidden)))
+    def _teach(self, each: MicroBatch, loss: Distillation) -> ChunkLoss:
+        """Runs the teacher's blocks. Only their result is kept, and its head runs in chunks."""
+        executor = Executor(loss.teacher, self._backend, self._store)
+        batch = MicroBatch(each.examples, None).batch
+        hidden = executor.forward(batch, before_block=self._advance).values
+
+        def chunk_loss(ops: EagerOps, logits: Tensor, rows: range) -> tuple[list[float], Tensor]:
+            own = each.rows[rows.start : rows.stop]
+            taught = loss.teacher.head(executor.ops(()), _gather(ops, hidden, own))
+            return loss.of_logits(ops, logits, taught)
+
+        return chunk_loss
+
+    def _weigh_labels(self, each: MicroBatch, hidden: Tensor, loss: LabelLoss) -> ChunkLoss:
+        scores = cache(lambda: self._head(each, hidden, partial(score_labels, each, None)))
 
         def logprobs(place: int) -> Logprobs:
             return scores()[place]
 
         examples = enumerate(each.examples)
-        return [-slope for n, example in examples for slope in loss(example, partial(logprobs, n))]
+        slopes = [slope for n, example in examples for slope in loss(example, partial(logprobs, n))]
+        assert len(slopes) == len(each.labels)
+        return partial(score_labels, each, [-slope for slope in slopes])
 
     def _head(
-        self,
-        each: MicroBatch,
-        hidden: Tensor,
-        gradient: Tensor | None = None,
-        weights: Sequence[float] = (),
-    ) -> list[float]:
+        self, each: MicroBatch, hidden: Tensor, loss: ChunkLoss, gradient: Tensor | None = None
+    ) -> list[Logprobs]:
         """Logits are made for trained rows only, a chunk at a time. Fills `gradient` if given."""
-        kernels, width = self._kernels, hidden.shape[1]
 
         def chunk(edges: list[int]) -> list[float]:
-            own = slice(edges[0], edges[-1])
-            rows, labels, places = each.rows[own], each.labels[own], range(own.stop - own.start)
+            own, rows = range(edges[0], edges[-1]), each.rows[edges[0] : edges[-1]]
             ops = self._backend.ops(self._store, [each.batch.adapters[row] for row in rows])
-            backward = Backward(ops, [edge - own.start for edge in edges], ())
-            chosen = self._heap.take(len(rows), width)
-            kernels.copy_rows(chosen.data_ptr(), places, hidden.data_ptr(), rows, width)
-            tape = Tape(backward, _in_memory)
-            logits = tape.end(self.model.head(tape, tape.begin(chosen, wanted=True)))
-            logprobs = backward.label_logprobs(logits, labels)
+            tape = Tape(Backward(ops, [edge - own.start for edge in edges], ()), _in_memory)
+            chosen = tape.begin(_gather(ops, hidden, rows), wanted=True)
+            scores, slopes = loss(ops, tape.end(self.model.head(tape, chosen)), own)
             if gradient is not None:
-                part = tape.backward(backward.loss(logits, labels, weights[own]))
+                assert slopes is not None
+                part = tape.backward(slopes)
                 assert part is not None
-                kernels.copy_rows(gradient.data_ptr(), rows, part.data_ptr(), places, width)
-            return logprobs
+                ops.copy_rows(gradient, rows, part, range(len(rows)))
+            return scores
 
         if gradient is not None:
-            kernels.copy(gradient.data_ptr(), 0, gradient.nbytes)
-        logprobs: list[float] = []
+            self._kernels.copy(gradient.data_ptr(), 0, gradient.nbytes)
+        scores: list[float] = []
         self._heap.rows = self._policy.head_rows
         for edges in each.chunks(self._policy.head_rows):
             self._advance(0)
-            logprobs += chunk(edges)
+            scores += chunk(edges)
         self._heap.rows = self._policy.pass_tokens
-        return logprobs
+        return each.split(scores)
 
 
 def null_backend(on_gpu: bool) -> Backend:
     """For dry runs."""
     return GpuBackend(null_compute(on_gpu), None, dynamic=False, replays=False)
+
+
+def _gather(ops: EagerOps, x: Tensor, rows: Sequence[int]) -> Tensor:
+    ops.copy_rows(out := ops.take(len(rows), x.shape[1]), range(len(rows)), x, rows)
+    return out
 
 
 def _recompute(
