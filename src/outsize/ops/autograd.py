@@ -119,7 +119,12 @@ class Tape(Ops):
         if op.decomposition:
             return op.decomposition(self, *arguments)
         store = self._backward.store
-        trains = any(store.trains(each) or store.factors(each) for each in weights_in(arguments))
+        # An adapter on a tied head does not change the lookups in its table.
+        multiplies = op.saves is Saves.INPUTS_IF_TRAINED
+        trains = any(
+            store.trains(each) or (multiplies and store.factors(each))
+            for each in weights_in(arguments)
+        )
         saves = trains if op.saves is Saves.INPUTS_IF_TRAINED else op.saves is not Saves.NOTHING
         recorded = self._recorded(arguments, saves)
         unread = self._needed is not None and len(self._nodes) >= self._needed
