@@ -109,10 +109,9 @@ class ModelPlanner:
 
     def plan(self) -> Plan:
         """Raises if the model cannot run within its budgets."""
-        self.draft, self.trainer = self.files.draft, TrainerShare()
+        self.draft = self.files.draft
         self.choose_compression()
-        if self.plan_trainer:
-            self.trainer = self.plan_trainer(self)
+        self._share_with_trainer()
         files, needs = self.files, self.needs()
         plan = self._with_self_draft(self._with_layer(self.divide(needs), needs), needs)
         if plan.from_disk and files.copy_to_stream():
@@ -169,12 +168,13 @@ class ModelPlanner:
         """The plan for the placement that was asked for. A GPU keeps `self_draft` bytes aside."""
         if not self.accelerator:
             # What ranks exchange is sized for STEP_TOKENS.
-            return make_plan(needs, self._budget(), long_steps=not self.files.shard.name)
+            return make_plan(needs, self.budget(), long_steps=not self.files.shard.name)
         return self._place(needs, self._options.placement, self_draft)
 
     def choose_compression(self, in_cache: bool = True, wanted: bool = True) -> Needs:
         """Decides once, for a model that would stream. It is never worth a download or an error."""
         wanted, self._may_compress = wanted and self._may_compress, False
+        self._share_with_trainer()  # Or a refusal would suggest too small a budget.
         files, needs = self.files, self.needs()
         if not (wanted and files.can_pack and files.packed_as == "original"):
             return needs
@@ -193,6 +193,11 @@ class ModelPlanner:
             log.info("Streaming without compression, which needs the checkpoint and more disk.")
             files.select("original")
         return self.needs()
+
+    def _share_with_trainer(self) -> None:
+        if self.plan_trainer:
+            self.trainer = TrainerShare()  # It sees the budget without its last share.
+            self.trainer = self.plan_trainer(self)
 
     def _with_layer(self, plan: Plan, needs: Needs) -> Plan:
         """It never shortens the context, nor changes which weights the CPU has, and so the bits."""
@@ -258,7 +263,7 @@ class ModelPlanner:
 
     def _plan_copying(self, needs: Needs, self_draft: int = 0) -> Plan:
         """For the GPU alone. If that is coherent with RAM, it may have nothing to copy."""
-        gpu, model, budget = self.accelerator, self.files.model, self._budget()
+        gpu, model, budget = self.accelerator, self.files.model, self.budget()
         assert gpu
         plan = self._plan_gpu(needs, budget, self_draft)
         if not gpu.is_coherent or self.placed(self.files) is not model:  # That has to be expanded.
@@ -278,7 +283,7 @@ class ModelPlanner:
             return copying
         needs = replace(needs, pins=model.divide(names)[0].pins)
         try:
-            hybrid = self._plan_gpu(needs, self._budget(), on_cpu=names)
+            hybrid = self._plan_gpu(needs, self.budget(), on_cpu=names)
         except BudgetError:  # There is RAM enough to copy, but not to compute.
             return copying
         if copying.weights < PROBE_BYTES:  # Timings say little about a small model.
@@ -287,7 +292,7 @@ class ModelPlanner:
 
     def _plan_dynamic(self, needs: Needs, self_draft: int) -> Plan:
         """No weight is left to the CPU for good: each step chooses."""
-        budget, lane = self._budget(), 0
+        budget, lane = self.budget(), 0
         needs = replace(needs, pins=self.placed(self.files).whole_pins)
         plan = self._plan_gpu(needs, budget, self_draft, shares=True)
         if is_all_on_device(plan) and not (plan.experts or self.other_draft or self_draft):
@@ -313,7 +318,7 @@ class ModelPlanner:
             needs, budget, vram, self.files.model.weights, reserved, on_cpu, shares
         )
 
-    def _budget(self) -> Budget:
+    def budget(self) -> Budget:
         files, budget = self.files, self.files.budget()
         others = (budget.ram - budget.process_bytes) * (self._models - 1) // self._models
         if self.accelerator:
