@@ -66,7 +66,7 @@ class ModelFiles(PackedModel):
 
     def find_adapter(self, folder: Path) -> AdapterFolder:
         isa, naming = self.options.processor.isa, naming_of(self.config.values)
-        return AdapterFolder(folder, self.model.weights, isa, naming)
+        return AdapterFolder(folder, self.model.weights, isa, naming, self.cache.root)
 
     def scores_file(self, shard: str = "") -> Path:
         return self.cache.scores_for(self.source.name + shard)

@@ -133,6 +133,7 @@ class ModelPlanner:
         draft = self.placed(other) if (other := self.other_draft) else None
         model, kv_format = self.placed(files), self._options.kv_format
         needs = Needs.of(model, kv_format, sizes, draft, on_gpu, files.whole)
+        needs = replace(needs, adapted_experts=sum(x.expert_bytes for x in files.adapter_folders))
         return replace(needs, inbox_bytes=on_gpu * files.shard.inboxes * needs.hidden_bytes)
 
     def placed(self, packed: PackedModel, on_cpu: Collection[str] = ()) -> Model:
