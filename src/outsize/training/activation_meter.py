@@ -73,7 +73,8 @@ class ActivationMeter:
         # Two chunks of the head lay memory out as any more would.
         trained = places > max(0, PAGE_TOKENS - 2 * policy.head_rows)
         passes = [MicroBatch([Example(0 * places, trained)], self._state.adapter)]
-        step.accumulate(passes, self._distillation or (lambda example, logprobs: logprobs()[0]))
+        if self._state.layout.trains:
+            step.accumulate(passes, self._distillation or (lambda _, logprobs: logprobs()[0]))
         peak, heap.peak = heap.peak, 0
         if policy.head_rows not in self._scoring:  # It keeps nothing, whatever the policy.
             step.score(passes, self._distillation)
