@@ -20,7 +20,9 @@ from outsize.options.training import Settings
 from outsize.planning.training_plan import ActivationPolicy
 from outsize.ranks.group import ALONE
 from outsize.runtime.backends import Backend
+from outsize.training.distillation import Distillation
 from outsize.training.layout import Layout
+from outsize.training.load_balancing import LoadBalancing
 from outsize.training.micro_batch import Examples, Logprobs, MicroBatch, divide
 from outsize.training.model_state import ModelState
 from outsize.training.optimisers import Update
@@ -76,6 +78,7 @@ class Trainer:
         self.updates = updates  # Steps so far, less those that were skipped.
         self._policy, self._settings = policy, settings
         self._record: Record | None = None
+        self._balancing: LoadBalancing | None = None  # The last step's.
 
     def initialise(
         self, values: Callable[[Weight, Slab], np.ndarray], weights: Sequence[Weight] | None = None
@@ -99,6 +102,8 @@ class Trainer:
 
     def step(self, examples: Examples, loss: Loss, lr: float, progress: Progress) -> StepResult:
         """On this rank's examples. Gradients that are not finite change nothing."""
+        if coefficient := self._settings.router_aux_loss_coef:
+            self._balancing = LoadBalancing(coefficient, self.ranks.total(len(examples)))
         result = self._backward(self.divide(examples), loss, progress)
         if math.isfinite(result.grad_norm):
             self.updates += 1
@@ -108,8 +113,17 @@ class Trainer:
             self.memory.ram.discard(self.layout.gradients.values())
         return result
 
+    def take_metrics(self) -> dict[str, float]:
+        """Of what it added to the last step's loss. Every rank must ask for them."""
+        balancing, self._balancing = self._balancing, None
+        return {"aux_loss": balancing.mean(self.ranks)} if balancing else {}
+
     def score(
-        self, examples: Examples, progress: Progress, reference: Model | None = None
+        self,
+        examples: Examples,
+        progress: Progress,
+        reference: Model | None = None,
+        distillation: Distillation | None = None,
     ) -> list[Logprobs]:
         """For each example. A `reference` has no adapter, or the one that the run began with."""
         adapter = self.state.reference_adapter if reference else self.state.adapter
@@ -117,7 +131,7 @@ class Trainer:
 
         def work(step: Step) -> list[Logprobs]:
             step.model = reference or self.model
-            return step.score(passes)
+            return step.score(passes, distillation)
 
         return self._perform(work, progress)
 
@@ -163,8 +177,8 @@ class Trainer:
             memory.files.await_checkpoint()
         if memory.ram.streams or memory.device.streams:
             self._trace(work)
-        step = Step(self.model, self._policy, state, self.backend, memory.heap, memory.kv, progress)
-        return work(step)
+        parts = self.model, self._policy, state, self.backend, memory.heap, memory.kv
+        return work(Step(*parts, progress, self._balancing))
 
     def _trace(self, work: Callable[[Step], object]) -> None:
         """Runs `work` dry, so that each tier can prefetch what it will hold."""
@@ -173,7 +187,8 @@ class Trainer:
         device = AccessTrace(memory.device.resident) if real.offloads else ram
         state = ModelState(self.layout, backend.compute.cpu, ram, device)
         state.update, state.stale = real.update, real.stale.copy()
-        work(Step(self.model, self._policy, state, backend, Heap(), memory.kv))
+        parts = self.model, self._policy, state, backend, Heap(), memory.kv
+        work(Step(*parts, balancing=self._balancing))
         memory.ram.follow(*ram.parts)
         if real.offloads:
             memory.device.follow(*map(real.updating, device.parts))
