@@ -94,7 +94,7 @@ def _carry_out(job: Job, data: Data, given: TrainOptions) -> None:
             return
         if folder.finished:
             folder.check_result()
-        elif not job.loader.is_ready:
+        elif not all(each.is_ready for each in job.loaders):
             job.plan()
         job.prepare_model()
         if ranks.broadcast(folder.finished):

@@ -41,8 +41,10 @@ from outsize.training import version_1
 from outsize.training.activation_meter import ActivationMeter
 from outsize.training.data.disk_dataset import DiskDataset
 from outsize.training.data.sources import Data
+from outsize.training.distillation import HEAD_COPIES, Distillation
 from outsize.training.images import ImageNeeds
 from outsize.training.layout import Layout, master
+from outsize.training.load_balancing import check_balancing
 from outsize.training.run_folder import RunFolder
 from outsize.training.schedule import Schedule
 from outsize.training.step import Progress
@@ -92,6 +94,8 @@ class PlannedJob(ABC):
             )
         if loader.config.get("attention_dropout"):
             log.warning("The model's config asks for attention dropout, which is not applied.")
+        check_balancing(loader.model, settings)
+        self.teacher = self._open_teacher()  # The files of a reference that is another model.
         self.max_length = self._length_limit(loader.model.context)
         self.identity: dict[str, Any] = asdict(settings) | {
             "max_length": self.max_length,
@@ -111,6 +115,14 @@ class PlannedJob(ABC):
         """Its data and steps, as rows of a table."""
 
     @property
+    def loaders(self) -> list[ModelFiles]:
+        """The model's files, and any teacher's."""
+        return [self.loader, *filter(None, [self.teacher])]
+
+    def distillation(self) -> Distillation | None:
+        return None
+
+    @property
     def checkpoints(self) -> bool:
         """Whether the state needs both of its slots."""
         wanted = self.outputs.save_steps != 0 and self.options.ranks.leads
@@ -122,13 +134,15 @@ class PlannedJob(ABC):
 
     def needs(self) -> TrainingNeeds:
         model, kv_format, on_gpu = self.model, self.options.kv_format, bool(self.accelerator)
-        inference = Needs.of(model, kv_format)
+        distillation, balances = self.distillation(), bool(self.settings.router_aux_loss_coef)
+        inference = Needs.of(model, kv_format, draft=distillation.teacher if distillation else None)
+        logits = inference.head_bytes / 2  # Here the softmax is in place.
         return TrainingNeeds(
             self.layout.groups(),
             len(model.blocks),
-            2 * inference.block_bytes / inference.head_bytes,  # Here the softmax is in place.
+            inference.block_bytes / (logits * (HEAD_COPIES if distillation else 1)),
             BLOCK_TOKENS if on_gpu else 1,
-            ActivationMeter(model, self.layout, kv_format, on_gpu),
+            ActivationMeter(model, self.layout, kv_format, on_gpu, distillation, balances),
             self._step_sizes().shared_by(self.options.ranks.size),
             self.checkpoints,
             self.layout.inbox_bytes,
@@ -138,7 +152,7 @@ class PlannedJob(ABC):
         """Refuses a run that the memory or the disk cannot hold."""
         loader, place = self.loader, nearest_existing(self.folder.path)
         free = loader.profile.free_disk(place) + self.folder.bytes_held() - DISK_MARGIN
-        free -= loader.bytes_to_store(place)
+        free -= sum(each.bytes_to_store(place) for each in self.loaders)
         plan = self._divide(free - self.export_bytes)
         if self.disk_bytes(plan) > free:
             raise BudgetError(
@@ -146,10 +160,12 @@ class PlannedJob(ABC):
                 f"{format_size(max(0, free))} is free. Free some, choose another --out, or need "
                 "less with --save-steps 0, --lora-rank or more --ram."
             )
-        frozen_on_disk = (self.layout.factors or self.reference) and plan.on_disk["weights"]
-        if frozen_on_disk and loader.copy_to_stream():
+        is_frozen = self.layout.factors or (self.reference and not self.teacher)
+        frozen = self.loaders if is_frozen else self.loaders[1:]
+        streamed = frozen if plan.on_disk["weights"] else []
+        if any(each.copy_to_stream() for each in streamed):
             return self.plan()
-        for folder, used in (place, plan.written), (loader.weights_place, frozen_on_disk):
+        for folder, used in (place, plan.written), *((x.weights_place, True) for x in streamed):
             if used and is_in_memory(folder):
                 raise BudgetError(
                     f"The run does not fit in {format_size(plan.ram)}, and {folder} is itself in "
@@ -191,8 +207,18 @@ class PlannedJob(ABC):
         attention = overheads.attention_operations_per_second if overheads else None
         trains_weights, length = not self.layout.factors, self._step_sizes().sequence_tokens
         reads, writes = profile.drive(self.folder.scratch), profile.drive_writes(self.folder.path)
+        forward, backward, head = arithmetic_seconds(
+            self.model, probe, attention, trains_weights, length
+        )
+        if self.teacher:  # It runs once for each token, as the backward pass does.
+            blocks, _, both_ways = arithmetic_seconds(
+                self.teacher.model, probe, attention, False, length
+            )
+            backward, head = backward + blocks, head + both_ways / 2
         return Rates(
-            *arithmetic_seconds(self.model, probe, attention, trains_weights, length),
+            forward,
+            backward,
+            head,
             reads.bytes_per_second,
             writes.bytes_per_second,
             gpu.bus_rate(profile) if gpu else math.inf,
@@ -208,6 +234,9 @@ class PlannedJob(ABC):
     @abstractmethod
     def _step_sizes(self) -> StepSizes: ...
 
+    def _open_teacher(self) -> ModelFiles | None:
+        return None
+
     def _open_tokenizer(self) -> None:
         self.tokenizer = Tokenizer(self.loader.source.folder, self.loader.source.side_files())
 
@@ -217,6 +246,8 @@ class PlannedJob(ABC):
     def _divide(self, disk: int) -> TrainingPlan:
         """A vision tower stays in memory if it takes little of it, and the run still fits."""
         budget, vram = self.loader.budget(), self.accelerator.vram if self.accelerator else None
+        if self.teacher:
+            budget = replace(budget, reserve=budget.reserve + self.teacher.budget().reserve)
 
         def beside(images: ImageNeeds) -> TrainingPlan:
             self.image_needs = images
@@ -242,9 +273,10 @@ class PlannedJob(ABC):
         self.accelerator = accelerator
 
     def _find_gpu(self) -> Accelerator:
-        if any(weight.format is COMPRESSED for weight in self.layout.frozen):
+        if compressed := {weight for weight in self.layout.frozen if weight.format is COMPRESSED}:
+            files = self.loaders[compressed.isdisjoint(self.loader.model.weights)]
             raise InputError(
-                f"A GPU cannot train over {self.loader.source.name}, which is packed "
+                f"A GPU cannot train over {files.source.name}, which is packed "
                 "with compression. Name the model that it was packed from."
             )
         models = [each for each in (self.model, self.reference) if each]
@@ -255,6 +287,8 @@ class PlannedJob(ABC):
         self.model = packed if lora else self._adapt(build_model(self.loader.config, master))
         self.reference = packed if self._wants_reference() else None  # Without any adapter.
         beside = None if lora else self.reference
+        if self.teacher:
+            self.reference = beside = self.teacher.model
         self.layout = Layout(self.model, self.settings, beside, self.options.ranks)
 
 

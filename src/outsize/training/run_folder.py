@@ -27,7 +27,9 @@ VERSION = 2
 RUN_FILE = "outsize-run.json"
 RANK_PREFIX = ".outsize-rank-"
 _RECORD = RecordFormat("run", VERSION)
-_NAMES = {"model": "the model", "data": "the data", "shuffle": "--no-shuffle"}
+_NAMES = {name: f"the {name}" for name in ("model", "teacher", "data")} | {
+    "shuffle": "--no-shuffle"
+}
 
 
 @dataclass(frozen=True)
