@@ -1,6 +1,5 @@
 """Opens a run's state: from its checkpoint, or else from the model."""
 
-import hashlib
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -9,6 +8,7 @@ from outsize import _native
 from outsize.checkpoint.rows import PackedRows
 from outsize.memory.drive import SlabSource
 from outsize.memory.heap import Heap
+from outsize.memory.joined_source import JoinedSource
 from outsize.memory.kv import KVPages
 from outsize.memory.pool import Pool
 from outsize.memory.swap_files import Partition, Storage, SwapFiles
@@ -22,6 +22,7 @@ from outsize.runtime.parallel.survey import kind_of
 from outsize.training.data_parallel import DataParallelTrainer
 from outsize.training.job import Job
 from outsize.training.run_folder import Checkpoint
+from outsize.training.targets import first_factor
 from outsize.training.trainer import Trainer, TrainingMemory
 
 
@@ -83,16 +84,6 @@ def _speeds(job: Job) -> list[float]:
     return [speeds[kinds.index(kind)] for kind in kinds]
 
 
-def first_factor(weight: Weight, seed: int) -> np.ndarray:
-    """As PEFT starts them: B is zero, and A is uniform within 1 / sqrt(its columns)."""
-    if ".lora_B." in weight.name:
-        return np.zeros(weight.shape, np.float32)
-    name = int.from_bytes(hashlib.sha256(weight.name.encode()).digest())
-    # NumPy promises that raw bits stay the same, but not what its distributions make of them.
-    bits = np.random.PCG64([seed, name]).random_raw(weight.shape) >> np.uint64(40)
-    return np.asarray((bits / 2**23 - 1) / weight.shape[1] ** 0.5, np.float32)
-
-
 def _widen_model(job: Job, trainer: Trainer, file: SlabSource) -> None:
     stored = {weight.name: weight for weight in job.loader.model.weights}
     size = sum(weight.size for weight in job.layout.trained)
@@ -110,6 +101,10 @@ def _open_files(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoin
     layout, folder, resident = job.layout, job.folder, set(plan.resident)
     pattern = job.loader.read_pattern(streams=bool(plan.ring))
     base = stack.enter_context(closing(job.loader.open_file(streams=bool(plan.ring))))
+    if (teacher := job.teacher) and job.reference:
+        second = stack.enter_context(closing(teacher.open_file(streams=bool(plan.ring))))
+        base = JoinedSource(base, second, job.reference.weights, teacher.damaged)
+        stack.enter_context(closing(base))
     *slots, scratch = (
         stack.enter_context(closing(WrittenFile(path, pattern)))
         for path in (*folder.slots, folder.scratch)
