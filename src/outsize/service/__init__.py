@@ -1,0 +1,1 @@
+"""A trainer beside a serving engine: several clients' adapters over one copy of the base."""
