@@ -44,7 +44,9 @@ def rl(
 
 def _announce(folder: Path, given: dict[str, Any]) -> None:
     if not (given.get("dry_run") or own_rank(given)):
-        notice(f"The {'adapter' if 'lora_rank' in given else 'model'} is in {folder}")
+        from outsize.checkpoint.adapters import is_adapter
+
+        notice(f"The {'adapter' if is_adapter(folder) else 'model'} is in {folder}")
 
 
 def merge(

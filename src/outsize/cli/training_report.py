@@ -13,11 +13,12 @@ from outsize.runtime.options import Options
 from outsize.runtime.what_if import sweep
 from outsize.system.sizes import format_duration, format_rate, format_size
 from outsize.training.report import summary
+from outsize.training.start import adapter_settings
 from outsize.training.synthetic import SyntheticJob
 
 
 def synthetic_job(source: Source, options: Options, given: dict[str, Any]) -> SyntheticJob:
-    settings = Settings(**given)
+    settings = Settings(**given | adapter_settings(source.name, given))
     model = ModelFiles(source, replace(options, max_model_len=settings.max_length)).model
     settings = replace(settings, max_length=settings.length_limit(model.context, ROW_TOKENS))
     return SyntheticJob(source, with_tokenizer(options, model.vocab_size), settings)

@@ -16,7 +16,7 @@ from outsize.options.kinds import (
     number,
     repeated,
 )
-from outsize.options.loading import DeviceOptions, ImageOptions, ResourceOptions
+from outsize.options.loading import DeviceOptions, ImageOptions, ResourceOptions, StrPath
 from outsize.options.methods import PREFERENCE_METHODS, MethodSettings
 
 if TYPE_CHECKING:
@@ -139,6 +139,13 @@ class Outputs(OptionGroup):
     def trackers(self) -> list[str]:
         named = self.report_to.split(",") if self.report_to else []
         return sorted({*named, *["tensorboard"] * self.tensorboard})
+
+
+class Scoring(Outputs):
+    """Stands in for the outputs of a job that only scores, and so trains and saves nothing."""
+
+    save_steps: int | None = 0
+    reference: StrPath | None = None  # What a method compares the model with.
 
 
 class TrainingDeviceOptions(DeviceOptions):

@@ -29,10 +29,11 @@ from outsize.training.data.shapes import parse_columns, parse_variables
 from outsize.training.data.sources import Data
 from outsize.training.job import Job
 from outsize.training.run_folder import RankFolder, RunFolder
+from outsize.training.start import CarryingOn
 from outsize.training.trackers import import_trackers
 
 
-class TrainArguments(SupervisedOptions, kw_only=False):
+class TrainArguments(CarryingOn, SupervisedOptions, kw_only=False):
     """The arguments of `train`."""
 
     model: StrPath

@@ -131,7 +131,7 @@ class _Loop:
         started, waited, written = time.perf_counter(), memory.waited, memory.files.bytes_written
         lr = job.schedule.lr(step - 1)
         record: dict[str, Any] = {"step": step} | self._method.step(step - 1, lr, self._progress)
-        record |= {
+        record |= self._trainer.take_metrics() | {
             "lr": lr,
             "seconds": time.perf_counter() - started,
             "io_wait_seconds": memory.waited - waited,

@@ -28,7 +28,8 @@ RUN_FILE = "outsize-run.json"
 RANK_PREFIX = ".outsize-rank-"
 _RECORD = RecordFormat("run", VERSION)
 _NAMES = {name: f"the {name}" for name in ("model", "teacher", "data")} | {
-    "shuffle": "--no-shuffle"
+    "adapter": "the adapter that it starts from",
+    "shuffle": "--no-shuffle",
 }
 
 
@@ -65,7 +66,7 @@ class RunFolder:
         """Refuses unless the folder is unused, or holds a run that agrees with `identity`."""
         stored = self.identity
         if stored:  # A run that began before an option existed had its default.
-            others = {"chat_template_kwargs": None, "method": "sft", "tools": None}
+            others = {"chat_template_kwargs": None, "adapter": None, "method": "sft", "tools": None}
             stored = asdict(Settings()) | asdict(RlSettings()) | others | stored
         stored.pop("rows", None)  # The same data may be saved in many ways.
         stored.pop("device", None)  # A run may move, and then takes on the other's rounding.
@@ -173,23 +174,30 @@ class RunFolder:
             raise self.damaged(str(error)) from error
 
 
-class RankFolder(RunFolder):
-    """The folder of a rank other than 0. Nothing in it outlives the process."""
+class TemporaryFolder(RunFolder):
+    """One in which nothing outlives the process."""
 
-    def __init__(self, run: Path, rank: int) -> None:
-        super().__init__(run / f"{RANK_PREFIX}{rank}")
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
 
     @contextmanager
     def claimed(self, identity: Mapping[str, Any]) -> Iterator[None]:
-        shutil.rmtree(self.path, ignore_errors=True)
+        self.remove()
         self.state.mkdir(parents=True)
         try:
             yield
         finally:
-            shutil.rmtree(self.path, ignore_errors=True)
+            self.remove()
 
     def _stored(self) -> dict[str, Any]:
         return {}
+
+
+class RankFolder(TemporaryFolder):
+    """The folder of a rank other than 0."""
+
+    def __init__(self, run: Path, rank: int) -> None:
+        super().__init__(run / f"{RANK_PREFIX}{rank}")
 
 
 def _write(path: Path, body: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ from outsize.planning.training_plan import StepSizes, TrainingNeeds
 from outsize.runtime.accelerator import Accelerator
 from outsize.runtime.options import Options
 from outsize.system.sizes import round_up
-from outsize.training.job import PlannedJob
+from outsize.training.planned_job import PlannedJob
 from outsize.training.run_folder import RunFolder
 
 
