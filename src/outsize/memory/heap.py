@@ -41,7 +41,8 @@ class Heap:
             tensor = torch.empty(rows, columns, dtype=torch.float32, device="meta")
         else:
             assert start + size <= self._size
-            tensor = self._floats.as_strided((rows, columns), (columns, 1), start // 4)
+            first = self._floats.storage_offset() + start // 4  # Its buffer may be part of another.
+            tensor = self._floats.as_strided((rows, columns), (columns, 1), first)
         weakref.finalize(tensor, self._free, start, start + size).atexit = False
         return tensor
 
