@@ -34,13 +34,13 @@ class BudgetError(OutsizeError):
 
 
 class RewardError(OutsizeError):
-    """The user's reward function failed. What it raised is this error's cause."""
+    """The user's reward or environment failed. What it raised is this error's cause."""
 
 
 class RankError(OutsizeError):
     """Another process of the job has failed, died or fallen silent. That is logged already."""
 
 
-def brief(error: Exception) -> str:
+def brief(error: BaseException) -> str:
     """Another library's message, as a clause of ours."""
     return " ".join(str(error).split())[:300].rstrip(".")

@@ -1,14 +1,17 @@
 """The options of `rl`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
-from outsize.options.declaring import Default, OptionGroup, Parsed, option, variant
-from outsize.options.kinds import choice, comma_separated, integer, number
+from outsize.errors import InputError
+from outsize.options.declaring import Default, OptionGroup, Parsed, declared, flag, option, variant
+from outsize.options.kinds import ABOVE_0, Kind, choice, comma_separated, integer, number, repeated
 from outsize.options.training import TrainOptions
 
 MAX_CHOICES = 1024  # Of one request to an engine.
 # For each loss, how far below and above 1 its paper lets a ratio go.
 EPSILONS = {"grpo": (0.2, 0.2), "dr_grpo": (0.2, 0.2), "dapo": (0.2, 0.28), "gspo": (3e-4, 4e-4)}
+_Code = str | Callable[..., Any]  # Itself, or where it is found.
 
 
 class RlSettings(OptionGroup):
@@ -41,9 +44,40 @@ class RlSettings(OptionGroup):
         "The same upwards.",
     )
     num_iterations: int = option(1, integer(1, 1000), "Updates on each batch.")
+    max_tool_calling_iterations: int | None = option(
+        Default("no limit"), integer(0), "The most turns of a completion whose calls are run."
+    )
+    max_tool_result_chars: int = option(16384, integer(1), "A longer result is cut.")
 
 
-class RlOptions(TrainOptions, RlSettings):
+class ToolOptions(RlSettings):
+    """Those, and the tools and environments that completions may call."""
+
+    tools: _Code | Sequence[_Code] | None = option(
+        None, repeated("FILE.py:FUNCTION"), "A function that the model may call.", flag="--tool"
+    )
+    environment_factory: _Code | Mapping[str, _Code] | None = option(
+        None, Kind("FILE.py:CLASS"), "An environment as in TRL, whose methods are tools."
+    )
+    tool_timeout: float = option(
+        60.0, number(ABOVE_0, 10**6, "SECONDS"), "A call that takes longer gives an error."
+    )
+    max_observation_length: int = option(
+        512, integer(0), "The most tokens that an environment's `reset` adds to a prompt."
+    )
+
+    def _check(self) -> None:
+        super()._check()
+        needs = {"max_observation_length": "--environment-factory"}
+        if not self.tools:
+            limits = "tool_timeout", "max_tool_calling_iterations", "max_tool_result_chars"
+            needs |= dict.fromkeys(limits, "--tool or --environment-factory")
+        for name, needed in needs.items() if self.environment_factory is None else ():
+            if getattr(self, name) != declared(self)[name].initial:
+                raise InputError(f"{flag(name)} needs {needed}.")
+
+
+class RlOptions(TrainOptions, ToolOptions):
     """All the options of `rl`."""
 
     reward_weights: str | Sequence[float] | None = option(

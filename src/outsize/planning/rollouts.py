@@ -24,12 +24,14 @@ class RolloutNeeds:
     group: int
     prompt_tokens: int  # A mean.
     length: int  # Of a completion.
+    observation_tokens: int = 0  # The most that an environment adds to each one's prompt.
 
     @property
     def pages(self) -> int:
         """For all of them at once."""
         shared = self.prompt_tokens // PAGE_TOKENS * len(self.needs.kv.groups.windows)
-        return self.prompts * (shared + self.group * self.needs.kv_pages(self.length + PAGE_TOKENS))
+        own = self.needs.kv_pages(self.observation_tokens + self.length + PAGE_TOKENS)
+        return self.prompts * (shared + self.group * own)
 
     @property
     def spill_bytes(self) -> int:

@@ -72,4 +72,5 @@ def regex_reward(pattern: str) -> Callable[..., list[float]]:
 
 
 def _text(completion: Any) -> str:
-    return completion if isinstance(completion, str) else str(completion[0]["content"])
+    """Of a conversation, the last reply."""
+    return completion if isinstance(completion, str) else str(completion[-1]["content"])

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from outsize._native import PAGE_TOKENS
+from outsize.checkpoint.records import digest
 from outsize.engine.defaults import GenerationDefaults
 from outsize.engine.writer import ReplyWriter
 from outsize.errors import InputError
@@ -20,6 +21,7 @@ from outsize.reinforcement.policy_update import MAX_GROUP_TOKENS, group_sizes
 from outsize.reinforcement.prompts import PromptSet
 from outsize.reinforcement.rewards import Rewards
 from outsize.reinforcement.rollouts import RolloutEngine
+from outsize.reinforcement.tools import Tools
 from outsize.runtime.options import Options
 from outsize.system.files import nearest_existing
 from outsize.system.sizes import round_up
@@ -49,9 +51,10 @@ class RlJob(Job):
         outputs: Outputs,
         rl: RlSettings,
         rewards: Rewards,
+        tools: Tools,
         variables: Mapping[str, Any] | None = None,
     ) -> None:
-        self.rl, self.rewards = rl, rewards
+        self.rl, self.rewards, self.tools = rl, rewards, tools
         super().__init__(model, folder, options, settings, outputs, variables)
         if rl.max_completion_length >= self.max_length:
             raise InputError(
@@ -59,17 +62,22 @@ class RlJob(Job):
                 "tokens. Lower it, or raise --max-length."
             )
         self.identity |= asdict(rl) | {"reward": rewards.names, "reward_weights": rewards.weights}
+        described = f"{', '.join(tools.names)} ({digest([*tools.schemas.values()])[:8]})"
+        self.identity["tools"] = described if tools else None
+        self.template = dated_template(self.tokenizer, self.day)
+        if tools.names and self.template:
+            self.template.format.calls  # noqa: B018 - it refuses a form that cannot be read
         named = self.loader.config.get("eos_token_id"), self.tokenizer.eos_token_id
         self.eos = GenerationDefaults.read(self.loader.source.folder, *named).eos_token_ids
 
     def read(
         self, stack: ExitStack, data: Data, eval_data: Data | None, columns: Mapping[str, str]
     ) -> None:
-        template = dated_template(self.tokenizer, self.day)
         self.tokenizer.limit = longest = self.max_length - self.rl.max_completion_length
 
         def prompts(rows: Data) -> PromptSet:
-            result = stack.enter_context(closing(PromptSet(nearest_existing(self.folder.path))))
+            folder, template = nearest_existing(self.folder.path), self.template
+            result = stack.enter_context(closing(PromptSet(folder, self.tools)))
             vocab = self.model.vocab_size
             result.read(rows, columns, self.tokenizer, template, longest, vocab, self.variables)
             return result
@@ -84,6 +92,11 @@ class RlJob(Job):
         engine = RolloutEngine(stack, trainer, self._rollout_needs(), writer, self.folder.state)
         return Grpo(self, trainer, engine, samples)
 
+    def longest_prompt(self, tokens: int) -> int:
+        """What a row's prompt of that length may grow to, with an environment's observation."""
+        more = self.tools.options.max_observation_length * bool(self.tools.factories)
+        return min(tokens + more, self.max_length - self.rl.max_completion_length)
+
     def describe(self) -> list[list[str]]:
         def described(data: PromptSet) -> str:
             text = f"{data.rows:,} prompts ({', '.join(data.shapes)}), {data.tokens:,} tokens"
@@ -95,6 +108,7 @@ class RlJob(Job):
             ["Data", described(self.data)],
             *[["Evaluation", described(each)] for each in [self.eval_data] if each],
             ["Reward", " + ".join(f"{weight:g} x {name}" for weight, name in weighed)],
+            *[["Tools", ", ".join(self.tools.names)]] * bool(self.tools.names),
             [
                 "Steps",
                 f"{self.schedule.steps:,} of {rl.loss}, each of {each} completions of up to "
@@ -116,10 +130,14 @@ class RlJob(Job):
         prompt, length = sampling.prompt_tokens, sampling.length
         slots = [round_up(prompt + n * length, PAGE_TOKENS) for n in group_sizes([length] * size)]
         fullest = min(size * length, max(length, MAX_GROUP_TOKENS))
-        longest, labels = round_up(data.longest + fullest, PAGE_TOKENS), batch * size * length
+        longest = round_up(self.longest_prompt(data.longest) + fullest, PAGE_TOKENS)
+        largest, labels = batch * len(slots) * longest, batch * size * length
+        if self.tools.factories:  # Each completion may have a prompt of its own.
+            alone = round_up(self.longest_prompt(data.longest) + length, PAGE_TOKENS)
+            largest = max(largest, batch * size * alone)
         return StepSizes(
             longest,
-            batch * len(slots) * longest,
+            largest,
             [slots * batch],
             batch * sum(slots),
             labels,
@@ -134,10 +152,11 @@ class RlJob(Job):
         return RolloutNeeds(
             Needs.of(self.model, self.options.kv_format, [0], gpu=on_gpu),
             in_ram=not on_gpu,
-            longest=longest + rl.max_completion_length,
+            longest=self.longest_prompt(longest) + rl.max_completion_length,
             prompts=min(self.settings.batch_size, data.rows),
             group=rl.num_generations,
             prompt_tokens=data.tokens // data.rows,
+            observation_tokens=self.longest_prompt(longest) - longest,
             length=rl.max_completion_length,
         )
 

@@ -1,7 +1,8 @@
 """From a step's rollouts and their advantages to updates of the weights."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -9,8 +10,8 @@ import numpy as np
 
 from outsize.models.model import Model
 from outsize.options.rl import RlSettings
+from outsize.reinforcement.episodes import Rollout
 from outsize.reinforcement.objective import Objective, Sample
-from outsize.reinforcement.rollouts import Rollout
 from outsize.training.data.example import PromptGroup
 from outsize.training.micro_batch import Logprobs
 from outsize.training.step import Progress
@@ -34,12 +35,11 @@ class PolicyUpdate:
         self,
         trainer: Trainer,
         settings: RlSettings,
-        prompts: Sequence[list[int]],
         groups: Sequence[Sequence[Rollout]],
         advantages: Sequence[Sequence[float]],
     ) -> None:
         self._trainer, self._iterations = trainer, settings.num_iterations
-        lengths = [len(rollout.tokens) for group in groups for rollout in group]
+        lengths = [len(rollout.logprobs) for group in groups for rollout in group]
         self._objective = Objective(settings, len(lengths), sum(lengths))
         trained = [
             [pair for pair in zip(group, own, strict=True) if pair[1] or settings.beta]
@@ -48,7 +48,7 @@ class PolicyUpdate:
         self._has_gradient = any(trained)
         if not self._has_gradient:  # One completion is still scored, to measure the gap.
             trained[0] = [(groups[0][0], 0)]
-        examples = list(chain.from_iterable(map(_examples, prompts, trained)))
+        examples = list(chain.from_iterable(map(_examples, trained)))
         self._examples = [examples[n] for n in trainer.own([each.slots for each in examples])]
         self._samples = [sample for example in self._examples for sample in example.samples]
 
@@ -110,9 +110,23 @@ def group_sizes(lengths: Sequence[int]) -> Iterator[int]:
         yield count
 
 
-def _examples(prompt: list[int], scored: Sequence[tuple[Rollout, float]]) -> Iterator[_ScoredGroup]:
-    completions, first = [np.array(rollout.tokens) for rollout, _ in scored], 0
-    samples = [Sample(rollout.logprobs, advantage) for rollout, advantage in scored]
-    for count in group_sizes([len(each) for each in completions]):
-        own = slice(first, first := first + count)
-        yield _ScoredGroup(np.array(prompt), completions[own], samples[own])
+def by_prompt(group: Iterable[Rollout]) -> dict[tuple[int, ...], list[Rollout]]:
+    """A group has one prompt, unless its environments have each added something else to it."""
+    alike = defaultdict(list)
+    for rollout in group:
+        alike[tuple(rollout.prompt)].append(rollout)
+    return alike
+
+
+def _examples(scored: Sequence[tuple[Rollout, float]]) -> Iterator[_ScoredGroup]:
+    advantages = dict(scored)
+    for prompt, rollouts in by_prompt(advantages).items():
+        first = 0
+        for count in group_sizes([len(each.tokens) for each in rollouts]):
+            own = rollouts[first : (first := first + count)]
+            yield _ScoredGroup(
+                np.array(prompt),
+                [np.array(each.tokens) for each in own],
+                [Sample(each.logprobs, advantages[each]) for each in own],
+                trained=[np.array(each.sampled) for each in own],
+            )

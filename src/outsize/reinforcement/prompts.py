@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from outsize.errors import ContextError, InputError
+from outsize.reinforcement.tools import Tools
 from outsize.text.chat import ChatTemplate
 from outsize.text.tokenizer import Tokenizer
 from outsize.training.data.disk_dataset import DiskDataset
-from outsize.training.data.shapes import read_prompt
+from outsize.training.data.shapes import has_prompt, read_prompt
 from outsize.training.data.sources import Data, describe
 
 MAX_COLUMNS = 1024
+EMPTY_PROMPT = {"prompt": [{"role": "user", "content": ""}]}  # For an environment to add to.
 
 
 class RlPrompt(NamedTuple):
@@ -22,13 +24,15 @@ class RlPrompt(NamedTuple):
     tokens: list[int]
     content: str | list[dict[str, Any]]  # As rewards get it.
     columns: dict[str, Any]
+    variables: Mapping[str, Any]  # For the chat template.
 
 
 class PromptSet(DiskDataset):
     """The prompts of a run. One that is too long is dropped, as a cut would change the task."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, tools: Tools) -> None:
         super().__init__(folder)
+        self._tools = tools
         self.tokens = self.longest = 0
         self.columns: dict[str, None] = {}
 
@@ -44,10 +48,19 @@ class PromptSet(DiskDataset):
     ) -> None:
         too_long = f"its prompt has more than {longest:,} tokens"
 
-        def add(row: object) -> bytes | str:
+        def add(row: Any) -> bytes | str:
+            if self._tools.factories and not has_prompt(row, columns):
+                row = {**row, **EMPTY_PROMPT}
             content, tools, others, own, dropped = read_prompt(row, columns, bool(template))
             if dropped:
                 return dropped
+            if self._tools:
+                if isinstance(content, str):
+                    raise InputError(
+                        "tools and environments need a chat, and its prompt is a text. Give "
+                        "messages, or --columns user=prompt, and a model with a chat template."
+                    )
+                tools = self._tools.schemas[self._tools.environment_of(others)] or None
             try:
                 if isinstance(content, str):
                     tokens = tokenizer.encode(content)
@@ -62,7 +75,7 @@ class PromptSet(DiskDataset):
                 )
             if len(tokens) > longest:
                 return too_long
-            return self._append(RlPrompt(tokens, content, others))
+            return self._append(RlPrompt(tokens, content, others, own))
 
         self._read(data, columns, variables, add)
         if not self.rows:

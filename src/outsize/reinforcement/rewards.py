@@ -1,22 +1,16 @@
 """Finds the user's reward functions, and calls them as TRL does."""
 
 import asyncio
-import importlib
-import importlib.machinery
-import importlib.util
 import inspect
 import math
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from outsize.errors import InputError, RewardError
 from outsize.options.kinds import MAX_COUNT
 from outsize.reinforcement.builtin_rewards import number_reward, regex_reward
+from outsize.reinforcement.user_code import UserCode, accepted, blaming
 
 Reward = str | Callable[..., Any]
 _FORMS = "FILE.py:FUNCTION, MODULE:FUNCTION, number, number:COLUMN or regex:PATTERN"
@@ -26,19 +20,24 @@ class Rewards:
     """A run's reward functions, with their names and weights."""
 
     def __init__(
-        self, given: Reward | Sequence[Reward], weights: str | Sequence[float] | None
+        self,
+        given: Reward | Sequence[Reward] | None,
+        weights: str | Sequence[float] | None,
+        code: UserCode | None = None,
+        environments: Sequence[Callable[..., Any]] = (),
     ) -> None:
-        listed = given if isinstance(given, list | tuple) else [given]
-        if not listed:
+        """The rewards of `environments` come last, and weigh 1."""
+        listed = given if isinstance(given, list | tuple) else [given] * (given is not None)
+        if not listed and not environments:
             raise InputError(f"Give at least one --reward: {_FORMS}.")
-        load = cache(_load)
-        self._functions = [_find(each, load) for each in listed]
+        code = code or UserCode()
+        self._functions = [*(_find(each, code) for each in listed), *environments]
         names = [getattr(f, "__name__", type(f).__name__) for f in self._functions]
         self.names = [
             name + f"_{names[: place + 1].count(name)}" * (names.count(name) > 1)
             for place, name in enumerate(names)
         ]
-        self.weights = _weights(weights, len(names))
+        self.weights = _weights(weights, len(listed)) + [1.0] * len(environments)
 
     def each(self, arguments: Mapping[str, Any]) -> dict[str, list[float | None]]:
         """Every function's reward for every completion."""
@@ -56,7 +55,7 @@ class Rewards:
         return [math.fsum(own) if own else None for own in parts]
 
 
-def _find(reward: object, load: Callable[[str], ModuleType]) -> Callable[..., Any]:
+def _find(reward: object, code: UserCode) -> Callable[..., Any]:
     if callable(reward):
         return reward
     kind, _, rest = str(reward).partition(":")
@@ -64,40 +63,7 @@ def _find(reward: object, load: Callable[[str], ModuleType]) -> Callable[..., An
         return number_reward(rest or "answer")
     if kind == "regex" and rest:
         return regex_reward(rest)
-    place, _, name = str(reward).rpartition(":")
-    if not (isinstance(reward, str) and place and name):
-        raise InputError(f"--reward must be one of {_FORMS}, not {reward!r}.")
-    if not callable(function := getattr(load(place), name, None)):
-        raise InputError(f"{place} has no function named {name}.")
-    return function  # type: ignore[no-any-return]
-
-
-def _load(place: str) -> ModuleType:
-    """A file may import its neighbours, as when it is run."""
-    path = Path(place).expanduser().absolute()
-    is_file = place.lower().endswith(".py")
-    if is_file and not path.is_file():
-        raise InputError(f"There is no file {path}. Check its name.")
-    if (folder := str(path.parent if is_file else Path.cwd())) not in sys.path:
-        sys.path.append(folder)
-    try:
-        if not is_file:
-            return importlib.import_module(place)
-        loader = importlib.machinery.SourceFileLoader(f"outsize_rewards_{path.stem}", str(path))
-        spec = importlib.util.spec_from_loader(loader.name, loader)
-        assert spec
-        sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
-        loader.exec_module(module)
-    except SystemExit as error:
-        raise RewardError(
-            f"{place} called sys.exit({error.code!r}) while it was imported. Put that code under "
-            '`if __name__ == "__main__":`.'
-        ) from error
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{place}.".startswith(f"{error.name}."):
-            raise InputError(f"There is no module {place}. --reward must be {_FORMS}.") from None
-        raise RewardError(f"{place} cannot be imported. Mend it, and try again.") from error
-    return module
+    return code.find(reward, "--reward", _FORMS)  # type: ignore[no-any-return]
 
 
 def _weights(given: str | Sequence[float] | None, count: int) -> list[float]:
@@ -114,26 +80,12 @@ def _weights(given: str | Sequence[float] | None, count: int) -> list[float]:
 
 
 def _call(name: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-    """A function without **kwargs gets only the arguments that it names."""
-    try:
-        named = inspect.signature(function).parameters
-        if not any(each.kind is each.VAR_KEYWORD for each in named.values()):
-            arguments = {key: value for key, value in arguments.items() if key in named}
-        result = function(**arguments)
+    with blaming(f"The reward {name}"):
+        result = function(**accepted(function, arguments))
         if inspect.iscoroutine(result):
             with ThreadPoolExecutor(1) as thread:  # In a notebook, this one has a loop already.
                 result = thread.submit(asyncio.run, result).result()
         return list(result) if isinstance(result, Iterator) else result
-    except InputError as error:
-        raise RewardError(f"The reward {name} failed: {error}") from None
-    except KeyboardInterrupt:
-        raise
-    except BaseException as error:  # An exit, even with status 0, must not pass for success.
-        is_exit = isinstance(error, SystemExit)
-        deed = f"called sys.exit({error})" if is_exit else f"raised {type(error).__name__}"
-        raise RewardError(
-            f"The reward {name} {deed}. Mend it, and run the same command to carry on."
-        ) from error
 
 
 def _checked(name: str, result: Any, count: int) -> list[float | None]:

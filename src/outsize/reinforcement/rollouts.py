@@ -1,18 +1,21 @@
 """Samples with the engine, from the very weights that are being trained."""
 
-from collections.abc import Sequence
-from concurrent.futures import Future
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from outsize.engine.outputs import CompletionOutput, RequestOutput
 from outsize.engine.params import SamplingParams
-from outsize.engine.request import Request
+from outsize.engine.request import ForkPoint, Request
 from outsize.engine.sampler import make_rule
 from outsize.engine.stepping import Stepper
-from outsize.engine.writer import ReplyWriter
+from outsize.engine.writer import ReplyWriter, TokenUpdate
+from outsize.memory.adapters import Adapter
 from outsize.memory.arena import Arena
 from outsize.memory.drive import ReadPattern, SlabSource
 from outsize.memory.kv_spill import SpilledPages
@@ -22,20 +25,12 @@ from outsize.memory.row_readers import FindRow, RowReader, SerialRowReader
 from outsize.memory.space import Mark, Suballocator
 from outsize.memory.weight import Slab, Weight
 from outsize.planning.rollouts import RolloutNeeds
+from outsize.reinforcement.episodes import Conversation, Episode
+from outsize.reinforcement.tools import POLL_SECONDS
 from outsize.reporting.timeline import Span
 from outsize.runtime.runner import Runner
 from outsize.training.step import Progress
 from outsize.training.trainer import Trainer
-
-
-@dataclass(eq=False)
-class Rollout:
-    """One completion, with the log-probability that each of its tokens had when it was sampled."""
-
-    text: str = ""
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    truncated: bool = False
 
 
 class TrainerSlabs(SlabSource):
@@ -112,47 +107,18 @@ class RolloutEngine:
         self._trainer = trainer
 
     def sample(
-        self, prompts: Sequence[list[int]], params: Sequence[SamplingParams], progress: Progress
-    ) -> list[list[Rollout]]:
-        """A group for each prompt. Ranks each sample some of the groups, and all get them all."""
-        ranks, own = self._trainer.ranks, self._trainer.own([1] * len(prompts))
-        requests = [self._request(n, prompts[n], params[n]) for n in own]
+        self,
+        groups: Mapping[int, Sequence[Episode]],
+        params: Sequence[SamplingParams],
+        progress: Progress,
+    ) -> None:
+        """Runs each group's episodes to their ends, with the `params` at its place."""
         with Span("phase", "rollouts"):
             self._trainer.finish_update()
             try:
-                groups = self._generate(requests, progress)
+                _Batch(self.stepper, self._trainer.state.adapter, groups, params).run(progress)
             finally:
                 self._hand_back()
-        sent = [[n, list(map(vars, group))] for n, group in zip(own, groups, strict=True)]
-        known = dict(pair for pairs in ranks.gather(sent) for pair in pairs)
-        return [[Rollout(**fields) for fields in known[n]] for n in range(len(prompts))]
-
-    def _request(self, turn: int, tokens: list[int], params: SamplingParams) -> Request:
-        outputs = [CompletionOutput(index) for index in range(params.n)]
-        result, rule = RequestOutput(str(turn), None, tokens, outputs), make_rule(params)
-        adapter = self._trainer.state.adapter
-        assert params.max_tokens
-        return Request(result, params, rule, params.max_tokens, turn, 0, adapter, b"", None, ())
-
-    def _generate(self, requests: Sequence[Request], progress: Progress) -> list[list[Rollout]]:
-        groups = {request: [Rollout() for _ in request.result.outputs] for request in requests}
-        done, most = 0, sum(request.max_tokens * request.params.n for request in requests)
-        for request in requests:
-            self.stepper.add(request)
-        while self.stepper.busy:
-            progress(done / most)
-            for update in self.stepper.step():
-                request, output = update.request, update.output
-                if request.error:
-                    raise request.error
-                rollout = groups[request][output.index]
-                rollout.logprobs.append(update.logprob)
-                done += 1
-                if update.is_last:
-                    rollout.text, rollout.tokens = output.text, output.token_ids
-                    rollout.truncated = output.finish_reason == "length"
-                    done += request.max_tokens - update.length
-        return list(groups.values())
 
     def _hand_back(self) -> None:
         """Memory changes hands only where the pool is short of it, which spares page faults."""
@@ -163,3 +129,88 @@ class RolloutEngine:
             runner.forget_sequences()
             runner.store.workspace.resize(0)
         memory.pool.settle([memory.device, memory.heap])
+
+
+class _Batch:
+    """Episodes under way. Each turn is a request, and one that waits for a tool has none.
+
+    A token's random number follows from its group's seed, its episode's index and its position. So
+    it is the same whenever the turn is asked for, and whatever shares its step.
+    """
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        adapter: Adapter | None,
+        groups: Mapping[int, Sequence[Episode]],
+        params: Sequence[SamplingParams],
+    ) -> None:
+        self._stepper, self._adapter, self._groups, self._params = stepper, adapter, groups, params
+        # For each episode that waits: its place, its index, and where its keys and values end.
+        self._waiting: dict[Episode, tuple[int, int, ForkPoint | None]] = {}
+
+    def run(self, progress: Progress) -> None:
+        stepper, episodes = self._stepper, [*chain.from_iterable(self._groups.values())]
+        most = sum(episode.room for episode in episodes)
+        for place, group in self._groups.items():
+            alike = defaultdict(list)
+            for index, episode in enumerate(group):
+                alike[tuple(episode.tokens)].append(index)
+            for indices in alike.values():
+                self._ask(place, indices)
+        while stepper.busy or self._waiting:
+            progress(1 - self._tokens_left() / most)
+            if stepper.busy:
+                for update in stepper.step():
+                    self._take(update)
+            else:
+                calls = [episode.call for episode in self._waiting if episode.call]
+                with Span("phase", "tools"):
+                    wait(calls, POLL_SECONDS, FIRST_COMPLETED)
+            self._poll()
+
+    def _tokens_left(self) -> int:
+        sequences = self._stepper.scheduler.sequences
+        asked = sum(seq.request.max_tokens - len(seq.output.token_ids) for seq in sequences)
+        return asked + sum(episode.room for episode in self._waiting)
+
+    def _ask(self, place: int, indices: Sequence[int], start: ForkPoint | None = None) -> None:
+        """For the next turn of some episodes of a group, which have the same tokens so far."""
+        episode = self._groups[place][indices[0]]
+        params = replace(self._params[place], stop_token_ids=episode.end_tokens)
+        outputs = [CompletionOutput(index) for index in indices]
+        request = Request(
+            RequestOutput(str(place), None, episode.tokens, outputs),
+            params,
+            make_rule(params),
+            max_tokens=episode.room,
+            arrival=place,
+            priority=0,
+            adapter=self._adapter,
+            identity=b"",
+            constraint=None,
+            shown_tokens=episode.shown_tokens,
+            thinking=episode.thinking,
+            fork_point=start,
+            end_points={} if isinstance(episode, Conversation) else None,
+        )
+        self._stepper.add(request)
+
+    def _take(self, update: TokenUpdate) -> None:
+        request, index = update.request, update.output.index
+        if request.error:
+            raise request.error
+        episode = self._groups[place := int(request.arrival)][index]
+        episode.rollout.logprobs.append(update.logprob)
+        if update.is_last:
+            episode.end_turn(update.output)
+            if not episode.is_over:
+                self._waiting[episode] = place, index, (request.end_points or {}).get(index)
+
+    def _poll(self) -> None:
+        for episode in list(self._waiting):
+            episode.poll()
+            if not episode.call:
+                place, index, start = self._waiting.pop(episode)
+                if not episode.is_over:
+                    self._ask(place, [index], start)

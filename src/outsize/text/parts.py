@@ -36,7 +36,6 @@ class ReplyParser:
         """`structured` says that the answer follows a grammar."""
         self.calls_are_whole = True
         self._markers, self._calls, self._structured = thinking.markers, calls, structured
-        self._tools = {tool.name: tool for tool in calls.tools} if calls else {}
         self._held, self._last = "", False
         self._parts: list[Part] = []
         self._seen: set[Kind] = set()
@@ -58,9 +57,13 @@ class ReplyParser:
     def _after_call(self) -> None:
         raise NotImplementedError
 
+    def _may_call(self, name: str) -> bool:
+        return bool(self._calls and self._calls.tool(name))
+
     def _open_arguments(self, name: str) -> None:
         assert self._calls
-        tool = self._tools[name]
+        tool = self._calls.tool(name)
+        assert tool
         enforced = self._calls.enforced_schema(tool) is not None
         self._reader = self._calls.format.syntax.reader(tool.parameters, enforced)
         self._parts.append(Part("call", name))
@@ -259,7 +262,7 @@ class MarkerParser(ReplyParser):
 
     def _is_offered(self, found: Any) -> bool:
         name = found.groupdict().get("name")
-        return name is None or name in self._tools
+        return name is None or self._may_call(name)
 
     def _may_become(self, pattern: Any) -> bool:
         """Whether more text is needed to tell where the pattern ends, or if it is there at all."""
@@ -273,7 +276,7 @@ def _call_in(text: str, calls: AllowedCalls) -> list[Part]:
         name = members.get(calls.format.keys[0], members.get("name"))
         given = next((members[key] for key in calls.format.arguments_keys if key in members), None)
         arguments = json.loads(given) if given and isinstance(given, str) else given or {}
-        if isinstance(arguments, dict) and any(tool.name == name for tool in calls.tools):
+        if isinstance(arguments, dict) and calls.tool(name):
             written = to_json(arguments).encode(errors="backslashreplace").decode()
             return [Part("call", name), Part("arguments", written)]
     return []

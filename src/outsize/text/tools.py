@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from outsize.errors import InputError
@@ -44,6 +45,19 @@ class AllowedCalls:
     required: bool
     parallel: bool
     otherwise: Grammar | None  # For an answer that makes no call. None is any text.
+    any_name: bool = False  # Whether a call of a tool that was not offered is read as a call too.
+
+    def tool(self, name: object) -> Tool | None:
+        """The one that a call names, if it may."""
+        if not isinstance(name, str):
+            return None
+        if name not in self._by_name and self.any_name and NAME.fullmatch(name):
+            return Tool(name, None, None)
+        return self._by_name.get(name)
+
+    @cached_property
+    def _by_name(self) -> dict[str, Tool]:
+        return {tool.name: tool for tool in self.tools}
 
     @property
     def leading(self) -> bool:

@@ -29,7 +29,7 @@ class HarmonyParser(ReplyParser):
             return
         self._held, header = rest, header.rpartition(markers.START)[2]
         recipient, channel = _RECIPIENT.search(header), _CHANNEL.search(header)
-        if recipient and recipient[1] and recipient[2] in self._tools:
+        if recipient and recipient[1] and self._may_call(recipient[2]):
             self._open_arguments(recipient[2])
         elif channel:
             self._open("text" if channel[1] == "final" else "reasoning")
