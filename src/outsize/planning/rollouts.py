@@ -48,9 +48,10 @@ class RolloutNeeds:
         needs, rows, fewest = self.needs, self.prompts * self.group, STEP_TOKENS[-1]
         least = needs.least_bytes(fewest, RING_SLOTS[-1]) - trainer_ring * self.in_ram
         least = max(least, needs.full_workspace_bytes(fewest))
-        least += planner.least_kv(needs, *self._limits(0))
+        least += planner.least_kv(needs, *self._limits(0)) + sum(needs.adapters)
         tokens = min((n for n in STEP_TOKENS if n >= max(rows, 64)), default=STEP_TOKENS[0])
         most = self.pages * needs.kv.page_bytes + needs.full_workspace_bytes(tokens)
+        most += 2 * sum(needs.adapters)
         halves = (arena.footprint(most >> shift) for shift in range(8))
         return [*(size for size in halves if size > least), least]
 

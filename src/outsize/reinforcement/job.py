@@ -150,7 +150,9 @@ class RlJob(Job):
         rl, data, on_gpu = self.rl, self.data, bool(self.accelerator)
         longest = max(each.longest for each in (data, self.eval_data) if each)
         return RolloutNeeds(
-            Needs.of(self.model, self.options.kv_format, [0], gpu=on_gpu),
+            Needs.of(
+                self.model, self.options.kv_format, [self.layout.block_cache_bytes], gpu=on_gpu
+            ),
             in_ram=not on_gpu,
             longest=self.longest_prompt(longest) + rl.max_completion_length,
             prompts=min(self.settings.batch_size, data.rows),
