@@ -18,8 +18,9 @@ def summary(job: PlannedJob, plan: TrainingPlan) -> list[list[str]]:
     trained = parameters(sum(weight.parameters for weight in job.layout.trained))
     rank = job.settings.lora_rank
     method = f"LoRA of rank {rank} over {job.loader.precision}" if rank else "full"
+    optimiser = f", with {job.settings.optimizer}" * (job.settings.optimizer != "adamw")
     rows = [
-        ["Training", f"{job.loader.source.name}: {method}, {trained} parameters"],
+        ["Training", f"{job.loader.source.name}: {method}, {trained} parameters{optimiser}"],
         *job.describe(),
         *[["Ranks", f"{job.options.ranks.size}; what follows is rank 0's"]]
         * (job.options.ranks.size > 1),
