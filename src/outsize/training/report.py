@@ -4,8 +4,9 @@ from outsize.memory.swap_files import Storage
 from outsize.planning.training_plan import TrainingPlan, describe_activations
 from outsize.reporting.terminal import table
 from outsize.system.sizes import format_duration, format_size
-from outsize.training.job import Job, PlannedJob
+from outsize.training.job import Job
 from outsize.training.loop import SAVE_SECONDS
+from outsize.training.planned_job import PlannedJob
 
 SHOWN_ROWS = 3
 SHOWN_LETTERS = 600
@@ -21,6 +22,7 @@ def summary(job: PlannedJob, plan: TrainingPlan) -> list[list[str]]:
     optimiser = f", with {job.settings.optimizer}" * (job.settings.optimizer != "adamw")
     rows = [
         ["Training", f"{job.loader.source.name}: {method}, {trained} parameters{optimiser}"],
+        *[["From", f"the adapter in {job.model_name}"]] * bool(job.start),
         *job.describe(),
         *[["Ranks", f"{job.options.ranks.size}; what follows is rank 0's"]]
         * (job.options.ranks.size > 1),

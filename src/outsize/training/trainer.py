@@ -187,6 +187,7 @@ class Trainer:
         device = AccessTrace(memory.device.resident) if real.offloads else ram
         state = ModelState(self.layout, backend.compute.cpu, ram, device)
         state.update, state.stale = real.update, real.stale.copy()
+        state.adapter = real.adapter  # The one that the passes name.
         parts = self.model, self._policy, state, backend, Heap(), memory.kv
         work(Step(*parts, balancing=self._balancing))
         memory.ram.follow(*ram.parts)
