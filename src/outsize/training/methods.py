@@ -3,6 +3,7 @@
 from typing import Any
 
 from outsize.options.methods import MethodSettings
+from outsize.training.distillation_job import DistillationJob
 from outsize.training.job import Job
 from outsize.training.preference_jobs import DpoJob, KtoJob, OrpoJob
 from outsize.training.run_folder import RunFolder
@@ -13,6 +14,7 @@ _JOBS: dict[str, type[SupervisedJob]] = {
     "dpo": DpoJob,
     "kto": KtoJob,
     "orpo": OrpoJob,
+    "distill": DistillationJob,
 }
 
 
