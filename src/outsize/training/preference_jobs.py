@@ -73,7 +73,7 @@ class DpoJob(PreferenceJob):
         return True
 
     def _step_sizes(self) -> StepSizes:
-        return super()._step_sizes()
+        return super()._step_sizes()._replace(scorings=self._reference_share())
 
 
 class KtoJob(PreferenceJob):
@@ -117,6 +117,7 @@ class KtoJob(PreferenceJob):
         return sizes._replace(
             longest=max(sizes.longest, slots),
             largest=max(sizes.largest, slots),
+            scorings=2 + self._reference_share(),
         )
 
 
