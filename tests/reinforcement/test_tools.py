@@ -11,6 +11,7 @@ import pytest
 from support import calling, tiny, tuning
 from support.calling import PROMPTS, STEPS, Tally, double, written
 from support.rewarding import varied
+from transformers import AutoTokenizer
 from transformers.utils import get_json_schema
 
 import outsize
@@ -217,6 +218,15 @@ def test_a_file_s_tools_and_rewards_share_its_state(caller, call, out, tmp_path)
     assert call(*given).code == 0
     (step,) = tuning.metrics(out)
     assert step["reward"] == round(6 * step["tools/call_frequency"]) > 0
+
+
+def test_the_result_s_template_shows_tools_as_the_rollouts_did(save, out):
+    folder = save(tiny.random_model(num_hidden_layers=1))
+    options = ONE_STEP | {"max_completion_length": 2}
+    outsize.rl(folder, PROMPTS, varied, out, tools=double, **options)
+    given = {"tools": [double], "tokenize": False}
+    shown = AutoTokenizer.from_pretrained(out).apply_chat_template(PROMPTS[0]["prompt"], **given)
+    assert json.dumps(get_json_schema(double)["function"]) in shown
 
 
 class Wordy:

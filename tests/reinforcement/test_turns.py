@@ -7,6 +7,7 @@ import threading
 import time
 from functools import wraps
 from itertools import chain
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -209,3 +210,27 @@ def test_what_is_put_between_turns_is_the_template_s_own(name, tokenizer):
         before = tokenizer.decode(whole.tokens[: -len(tokens)])
         assert before.endswith(end)
         assert end not in before.rpartition(tool)[2].removesuffix(end)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "llama3_1", "glm4moe", "gptoss"])
+def test_trl_puts_the_same_tokens_between_turns(name, tokenizer):
+    from trl import GRPOTrainer
+
+    backend = tokenizer.backend
+    backend.chat_template = SOURCES[name]
+    template = ChatTemplate(tokenizer)
+    trainer = SimpleNamespace(
+        processing_class=backend,
+        _tokenizer=backend,
+        _is_vlm=False,
+        chat_template=None,
+        chat_template_kwargs={},
+        eos_token_ids=template.end_token_ids,
+    )
+    result = {"role": "tool", "name": "double", "content": "4"}
+    call = {"type": "function", "function": {"name": "double", "arguments": {"n": 2}}}
+    since = [{"role": "assistant", "content": "", "tool_calls": [call]}, result]
+    form = TurnFormat(tokenizer, template, [Tool("double", "Doubles", None).for_template()], {})
+    tokens, _ = form.between(PROMPTS[0]["prompt"], since)
+    assert tokens == GRPOTrainer._get_tool_suffix_ids(trainer, [result])

@@ -17,9 +17,10 @@ from outsize.reinforcement.tools import Tools
 from outsize.reinforcement.user_code import UserCode
 from outsize.training.api import run_job, template_variables
 from outsize.training.data.sources import Data
+from outsize.training.start import CarryingOn
 
 
-class RlArguments(RlOptions, kw_only=False):
+class RlArguments(CarryingOn, RlOptions, kw_only=False):
     """The arguments of `rl`. An environment may stand in for `data` and for `reward`."""
 
     model: StrPath

@@ -7,6 +7,7 @@ from typing import Any
 
 from outsize._native import PAGE_TOKENS
 from outsize.checkpoint.records import digest
+from outsize.checkpoint.side_files import SideFiles
 from outsize.engine.defaults import GenerationDefaults
 from outsize.engine.writer import ReplyWriter
 from outsize.errors import InputError
@@ -25,6 +26,7 @@ from outsize.reinforcement.tools import Tools
 from outsize.runtime.options import Options
 from outsize.system.files import nearest_existing
 from outsize.system.sizes import round_up
+from outsize.text.chat import ChatTemplate
 from outsize.training.data.masks import dated_template
 from outsize.training.data.sources import Data
 from outsize.training.job import Job
@@ -68,7 +70,8 @@ class RlJob(Job):
         if tools.names and self.template:
             self.template.format.calls  # noqa: B018 - it refuses a form that cannot be read
         named = self.loader.config.get("eos_token_id"), self.tokenizer.eos_token_id
-        self.eos = GenerationDefaults.read(self.loader.source.folder, *named).eos_token_ids
+        own = self.start and self.start.eos_token_ids
+        self.eos = GenerationDefaults.read(self.loader.source.folder, *named, own).eos_token_ids
 
     def read(
         self, stack: ExitStack, data: Data, eval_data: Data | None, columns: Mapping[str, str]
@@ -91,6 +94,15 @@ class RlJob(Job):
         writer = ReplyWriter(trainer.state.cpu, self.tokenizer, self.eos)
         engine = RolloutEngine(stack, trainer, self._rollout_needs(), writer, self.folder.state)
         return Grpo(self, trainer, engine, samples)
+
+    def side_files(self) -> SideFiles:
+        """They show tools, and stop a reply with calls, as the rollouts did."""
+        files, template = super().side_files(), ChatTemplate(self.tokenizer)
+        if self.tools.names:
+            files.stop_at(template.end_token_ids)
+            if source := template.source_with_tools():
+                files.use_template(source)
+        return files
 
     def longest_prompt(self, tokens: int) -> int:
         """What a row's prompt of that length may grow to, with an environment's observation."""
