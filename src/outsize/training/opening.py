@@ -5,8 +5,10 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from outsize import _native
+from outsize.checkpoint.adapters import AdapterFolder
 from outsize.checkpoint.rows import PackedRows
 from outsize.memory.drive import SlabSource
+from outsize.memory.factors import AdapterFactors, weights_of
 from outsize.memory.heap import Heap
 from outsize.memory.joined_source import JoinedSource
 from outsize.memory.kv import KVPages
@@ -40,10 +42,14 @@ def open_trainer(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoi
     if not ranks.broadcast(start.locations is None):
         if isinstance(trainer, DataParallelTrainer):
             trainer.resume()
-    elif job.layout.factors:
-        trainer.initialise(lambda weight, _: first_factor(weight, job.settings.seed))
-    else:
+    elif job.trains_all:
         _widen_model(job, trainer, memory.files.model)
+    elif job.start:
+        _read_factors(trainer, job.start, job.layout.factors)
+    else:
+        trainer.initialise(lambda weight, _: first_factor(weight, job.settings.seed))
+    if job.reference_adapter:
+        _read_factors(trainer, job.reference_adapter, job.layout.reference_factors)
     if plan.gpu:
         memory.device.load(plan.gpu.resident)
     return trainer
@@ -82,6 +88,10 @@ def _speeds(job: Job) -> list[float]:
     rates = job.rates()
     speeds = ranks.gather(1 / (rates.forward_seconds + rates.backward_seconds + rates.head_seconds))
     return [speeds[kinds.index(kind)] for kind in kinds]
+
+
+def _read_factors(trainer: Trainer, adapter: AdapterFolder, factors: AdapterFactors) -> None:
+    trainer.initialise(lambda weight, _: adapter.values(weight), weights_of(factors))
 
 
 def _widen_model(job: Job, trainer: Trainer, file: SlabSource) -> None:
