@@ -51,6 +51,7 @@ def force(monkeypatch, *policy):
     [
         ("qwen3", {}),
         thorough("granite", {"lora_rank": 3, "weights": "q4", "kv_cache": "q8"}),
+        thorough("qwen3", {"optimizer": "galore", "galore_update_steps": 2}),
         thorough("gpt_oss", {}),
         thorough("deepseek_v3", {"kv_cache": "f32"}),
     ],
