@@ -224,6 +224,8 @@ def test_each_reply_is_cut_at_the_length(rated):
         ({"messages": [Q, A], "label": 3}, True, "label must be true, false, 1 or 0, not '3'"),
         ({"prompt": "Q", "good": "A", "rejected": "B"}, False, "no chosen"),
         ({"ask": "Q", "chosen": [A], "rejected": [B]}, False, "needs a prompt"),
+        ({"ask": "Q", "chosen": "Yes.", "rejected": "No."}, False, "needs a prompt"),
+        ({"ask": "Q", "output": "Yes.", "label": 1}, True, "needs a prompt"),
         ({"system": "S", "prompt": "Q", "chosen": "A", "rejected": "B"}, False, "user=prompt\\."),
         (CHATS["Orca"] | {"images": ["cat.png"]}, False, "only text can be trained"),
     ],

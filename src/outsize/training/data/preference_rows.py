@@ -123,13 +123,8 @@ def _sides(row: Row, roles: Sequence[str | None], has_template: bool) -> list[Ch
         return _chats(row, turns, replies)
     if are_whole:  # As in UltraFeedback, whatever is beside them.
         return _chats(row, *_shared_turns([_as_turns(reply) for reply in replies]))
-    if role is None and len(replies) > 1 and not has_turns:
-        return _shared_text(row, [str(reply) for reply in replies])
     if role is None:
-        raise InputError(
-            f"the row has {row.listed()}, but needs a prompt. Name its column like "
-            "--columns user=question."
-        )
+        return _shared_text(row, [reply for reply in replies if isinstance(reply, str)])
     if row.lacks(role):
         raise _MissingError(role)
     if has_turns or (has_template and role != "prompt"):
@@ -200,11 +195,14 @@ def _shared_turns(chats: Sequence[list[Turn]]) -> tuple[list[Turn], list[list[Tu
 
 def _shared_text(row: Row, texts: Sequence[str]) -> list[ChatRow | TextRow]:
     """The prompt is what the texts begin with. A space at its end belongs to the next word."""
-    row.check_no_images("Give its replies as messages.")
-    if row.filled("system"):
-        raise row.refusal("system", "the row has system, but no prompt to make a chat of.")
     starts = [text.rstrip()[:-1] for text in texts]  # Each reply keeps a character at least.
     prompt = os.path.commonprefix(starts).removesuffix(" ")  # noqa: RUF071 - they are no paths
+    if len(texts) < 2 or not prompt.strip() or row.filled("system"):
+        raise InputError(
+            f"the row has {row.listed()}, but needs a prompt. Name its column like "
+            "--columns user=question."
+        )
+    row.check_no_images("Give its replies as messages.")
     return [TextRow(prompt, text[len(prompt) :]) for text in texts]
 
 
