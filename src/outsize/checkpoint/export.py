@@ -11,12 +11,11 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from outsize.checkpoint import adapters, quantisation
+from outsize.checkpoint import quantisation
 from outsize.checkpoint.multimodal import (
     has_text_half,
     is_exported_whole,
     is_for_images,
-    loaded_name,
     whole_name,
 )
 from outsize.checkpoint.naming import Naming
@@ -25,7 +24,6 @@ from outsize.checkpoint.safetensors_file import TORCH_DTYPES, StoredTensor, read
 from outsize.checkpoint.side_files import SideFiles, write_json
 from outsize.checkpoint.source import SHARD_INDEX, SINGLE_SHARD, Source
 from outsize.errors import InputError
-from outsize.memory.factors import PEFT_PREFIX
 from outsize.memory.stack import Stack
 from outsize.memory.weight import Weight
 from outsize.reporting.progress import bar
@@ -130,44 +128,6 @@ def _other_half(source: Source) -> list[StoredTensor]:
     headers = (read_header(source.folder / shard) for shard in sorted(shards))
     found = [tensor for header in headers for name, tensor in header.items() if is_for_images(name)]
     return found if all(tensor.own_format for tensor in found) else []
-
-
-def export_adapter(
-    out: Path,
-    source: Source,
-    side_files: SideFiles,
-    precision: str,
-    weights: Sequence[Weight],
-    rows: Rows,
-    dtype: torch.dtype,
-    alpha: float,
-    for_images: bool = False,
-) -> None:
-    """`weights` are the factors under PEFT's names, each A before its B. An adapter `for_images`
-    is for the whole of a multimodal model, even where its text half can be loaded alone."""
-    metadata = {adapters.BASE_PRECISION_KEY: precision}
-    whole, rename = source.whole_config(), whole_name if for_images else loaded_name
-    tensors = {
-        PEFT_PREFIX + rename(w.name.removeprefix(PEFT_PREFIX), whole): Stack(w.shape, [w])
-        for w in weights
-    }
-    targets = sorted({weight.name.split(".")[-3] for weight in weights})
-    # The layers that read images have the same short names.
-    in_text_half = rf"model\.((language|text)_model\.)?(layers\..*\.)?({'|'.join(targets)})"
-    write_tensors(out / adapters.WEIGHTS_FILE, tensors, rows, dtype, metadata)
-    side_files.write(out)
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        **source.for_peft(),
-        "r": weights[0].shape[0],
-        "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
-        "lora_dropout": 0.0,
-        "bias": "none",
-        "target_modules": in_text_half if has_text_half(whole) else targets,
-        "inference_mode": True,
-    }
-    write_json(out / adapters.CONFIG_FILE, config)
 
 
 def write_tensors(
