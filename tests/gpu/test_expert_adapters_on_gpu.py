@@ -22,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeW
     [
         thorough("gpt_oss", "gpu", 1 << 24),
         thorough("qwen3_moe", "gpu", 0),
-        ("qwen3_moe", "hybrid", 500 * KIB),
+        ("qwen3_moe", "hybrid", 40 * KIB),
         thorough("qwen3_moe", "dynamic", 500 * KIB),
     ],
 )

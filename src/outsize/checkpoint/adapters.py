@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -94,6 +95,9 @@ class AdapterFolder:
         self.eos_token_ids = self._files.eos_token_ids()
         self._known: tuple[object, Adapter] | None = None
         self._blocks: dict[bool, tuple[StoredExperts, np.ndarray]] = {}  # The last of each kind.
+        self._first_version: object = None
+        with suppress(ModelError):  # Reading it says more.
+            self._first_version = self._version()
         self._tensors = self._read_tensors()
         self.size = self._least_size(self._tensors)
         self.expert_bytes = sum(each.factors.size for each in self._tensors.experts.values())
@@ -104,13 +108,10 @@ class AdapterFolder:
 
     def current(self) -> Adapter:
         """What the folder holds now. It is read again if its files have changed."""
-        try:
-            stats = [(self._folder / name).stat() for name in (CONFIG_FILE, WEIGHTS_FILE)]
-        except OSError as error:
-            raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from error
-        version = [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats]
+        version = self._version()
         if self._known is None or self._known[0] != version:
-            self._known = version, self._adapter(self._read_tensors())
+            tensors = self._tensors if version == self._first_version else self._read_tensors()
+            self._known = version, self._adapter(tensors)
         return self._known[1]
 
     @cached_property
@@ -173,6 +174,13 @@ class AdapterFolder:
             self._blocks.pop(kind, None)
             self._blocks[kind] = stored, stored.blocks()
         return self._blocks[kind][1]
+
+    def _version(self) -> object:
+        try:
+            stats = [(self._folder / name).stat() for name in (CONFIG_FILE, WEIGHTS_FILE)]
+        except OSError as error:
+            raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from error
+        return [(stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats]
 
     def _read_tensors(self) -> AdapterTensors:
         config, path = _read_config(self._folder), self._folder / WEIGHTS_FILE

@@ -118,18 +118,26 @@ class StoredBlocks(BlockSource):
         with self._preparing:
             if self._file:
                 return
-            file, offset = nameless_file(self._scratch, ".outsize-adapter", ReadPattern()), 0
-            weakref.finalize(self, file.close)
-            for factors in self._stored:
-                self.load(factors, room)
-                for number, (slab,) in enumerate(block.slabs for block in factors.weights):
-                    self._extents[slab] = file.write(room + number * slab.size, slab.size, offset)
-                    offset += slab.size
+            file = nameless_file(self._scratch, ".outsize-adapter", ReadPattern())
+            close = weakref.finalize(self, file.close)
+            try:
+                self._write(file, room)
+            except BaseException:
+                close()
+                raise
             self._file = file
 
     def read(self, slab: Slab, address: int) -> None:
         assert self._file
         self._file.read(address, slab.size, self._extents[slab], slab.name)
+
+    def _write(self, file: WrittenFile, room: int) -> None:
+        offset = 0
+        for factors in self._stored:
+            self.load(factors, room)
+            for number, (slab,) in enumerate(block.slabs for block in factors.weights):
+                self._extents[slab] = file.write(room + number * slab.size, slab.size, offset)
+                offset += slab.size
 
     def _checked(self, tensor: StoredTensor) -> Iterator[tuple[int, np.ndarray]]:
         for part, known in zip(parts_of(tensor), self.checksums[tensor.name], strict=True):

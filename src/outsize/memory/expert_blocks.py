@@ -56,10 +56,9 @@ class CachedBlocks:
     ) -> None:
         self._source, self._scores = _Source(read, space), list[np.ndarray]()
         self._layers: dict[ExpertFactors, _Layer] = {}
-        layers = size / least_bytes(every)
         for alike in _by_kind(every):
             slot_bytes = max(factors.weights[0].size for factors in alike)
-            slots = int(layers * _most_experts(alike))
+            slots = _most_experts(alike) * size // least_bytes(every)
             self._add_cache(alike, resident, address, slot_bytes).resize(slots)
             address += slots * slot_bytes
 
