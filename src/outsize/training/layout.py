@@ -30,8 +30,8 @@ class Layout:
     Among `ranks`, each has the moments of the slabs that it owns, and rank 0 has a place for all
     in its checkpoints.
 
-    `factors` replace those that the settings describe. With `keeps_start` there is a frozen copy of
-    them, as a reference. Unless it `trains`, the whole model is frozen, and so are any `factors`.
+    `factors` replace those that the settings describe. It keeps a frozen copy of any
+    `reference_factors`. Unless it `trains`, the whole model is frozen, and so are any `factors`.
     """
 
     def __init__(
@@ -43,6 +43,7 @@ class Layout:
         factors: AdapterFactors | None = None,
         keeps_start: bool = False,
         trains: bool = True,
+        reference_factors: AdapterFactors | None = None,
     ) -> None:
         self._caches = [cache for each in (model, reference) if each for cache in each.caches]
         self._reference = list(reference.weights) if reference else []
@@ -52,7 +53,7 @@ class Layout:
             factors = choose_factors(model, rank, alpha, settings.targets)
         self.trains = trains
         self.factors = factors or {}
-        self.reference_factors = copy_of(self.factors) if keeps_start else {}
+        self.reference_factors = copy_of(self.factors if keeps_start else reference_factors or {})
         self._full = trains and not self.factors
         frozen = dict.fromkeys(
             chain(model.buffers if self._full else model.weights, self._reference)
