@@ -34,7 +34,9 @@ def test_serving_has_the_cpus_bits(
     save_adapter(model, tmp_path / "a", **ON_EXPERTS)
     options = {"lora": tmp_path / "a", "max_model_len": 64, "speculation": "off"}
     expected, _ = replies(folder, PROMPTS, "a", **options)
-    simulate(), rates(2.5e10)
+    simulate()
+    if placement == "dynamic":  # At these rates, a hybrid would rather copy.
+        rates(2.5e10)
     monkeypatch.setattr(loading, "COPY_SECONDS", 0)
     options["placement"], on_cpu, fetch = placement, [], hybrid._HostOps.expert_adapters
     options["vram"] = least("vram", folder, monkeypatch, **options) + spare

@@ -16,10 +16,11 @@ from torch import Tensor
 from outsize._native import GROUP_COLUMNS, ExpertLayer, Routing, expert_row_floats
 from outsize.kernels.types import Segments
 from outsize.memory.weight import Weight
-from outsize.ops import expert_adapters, gpu_experts, matmul
+from outsize.ops import expert_adapters, gpu_experts
 from outsize.ops.compute import NULL
 from outsize.ops.expert_layers import expert_layer
 from outsize.ops.layers import Linear, MoE
+from outsize.ops.linear_gradients import add_input_gradient, add_weight_gradients
 from outsize.ops.operation import Saves, composite, operation
 from outsize.ops.training_store import TrainingStore
 from outsize.system.sizes import round_up
@@ -206,9 +207,9 @@ def _(
         own, result, *slopes = buffers
         segments = Segments([bisect_left(tokens, row) for row in ctx.segments.bounds], ())
         for place, (kind, slope) in enumerate(zip(kinds, slopes, strict=True)):
-            matmul.add_input_gradient(ctx, kind[expert].weight, slope, result, fresh=place == 0)
+            add_input_gradient(ctx, kind[expert].weight, slope, result, fresh=place == 0)
             if x.saved:
-                matmul.add_weight_gradients(ctx, kind[expert], own, slope, segments)
+                add_weight_gradients(ctx, kind[expert], own, slope, segments)
         expert_adapters.add_gradients(ctx, runs, expert, tokens, buffers, segments, rooms)
     return [out]
 

@@ -9,13 +9,18 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from outsize._native import BLOCKED_TOKENS, GROUP_COLUMNS, MOST_FUSED_WEIGHTS
-from outsize.formats.layouts import F32, Format
+from outsize.formats.layouts import Format
 from outsize.kernels.types import AdapterRows, Epilogue, Gating, Matrix, Segments
-from outsize.memory.factors import Factors
 from outsize.memory.store import Run
 from outsize.memory.weight import Role, Weight
 from outsize.ops.elementwise import FUNCTIONS, gating_function
 from outsize.ops.layers import SILU, Linear, PerHead
+from outsize.ops.linear_gradients import (
+    add_adapters_gradients,
+    add_input_gradient,
+    add_weight_gradients,
+    matrix_of,
+)
 from outsize.ops.operation import Saves, composite, operation
 from outsize.system.sizes import round_up
 
@@ -53,7 +58,7 @@ def _(
         inputs = x.load()
         for layer, gradient in pairs:
             add_weight_gradients(ctx, layer, inputs, gradient, ctx.segments)
-            _add_adapters_gradients(ctx, layer.weight, inputs, gradient, out)
+            add_adapters_gradients(ctx, layer.weight, inputs, gradient, out)
     return [out]
 
 
@@ -160,7 +165,7 @@ def _multiply_heads(
     slabs = iter(weight.slabs)
     for run in ops.store.lease(weight):
         for address, slab in zip(run.addresses, slabs, strict=False):
-            matrix = _matrix(weight, Run(slab.first_row, slab.rows, [address]))
+            matrix = matrix_of(weight, Run(slab.first_row, slab.rows, [address]))
             ops.kernels.per_head(matrix, narrow, wide, transposed)
 
 
@@ -168,7 +173,7 @@ def _add_heads_gradient(
     ctx: Backward, weight: Weight, narrow: Tensor, wide: Tensor, segments: Segments
 ) -> None:
     for slab, address, fresh in ctx.store.gradients(weight.slabs):
-        sums = _matrix(weight, Run(slab.first_row, slab.rows, [address]))
+        sums = matrix_of(weight, Run(slab.first_row, slab.rows, [address]))
         ctx.kernels.per_head_gradient(sums, narrow, wide, segments, fresh)
 
 
@@ -217,72 +222,13 @@ def run_matmuls(
                 together = []
             bias, runs = ops.address(layer.bias), ops.store.lease(layer.weight)
             for run in runs:
-                pair = _matrix(layer.weight, run, bias), out
+                pair = matrix_of(layer.weight, run, bias), out
                 if isinstance(runs, list) and len(runs) == 1 and not ending:
                     together.append(pair)
                 else:
                     ops.kernels.matmul(x, prepared, [pair], ending)
         if together:
             ops.kernels.matmul(x, prepared, together)
-
-
-def add_input_gradient(
-    ctx: Backward, weight: Weight, gradient: Tensor, out: Tensor, fresh: bool
-) -> None:
-    assert (gradient.shape[1], out.shape[1]) == weight.shape
-    for run in ctx.store.lease(weight):
-        ctx.kernels.input_gradient(gradient, _matrix(weight, run), out, fresh and not run.first_row)
-
-
-def add_weight_gradients(
-    ctx: Backward, layer: Linear, x: Tensor, gradient: Tensor, segments: Segments
-) -> None:
-    """To whatever trains of a layer's own weights."""
-    if ctx.store.trains(layer.weight):
-        _add_matrix_gradient(ctx, layer.weight, x, gradient, segments)
-    ctx.add_rows(gradient, layer.bias, segments)
-
-
-def _add_adapters_gradients(
-    ctx: Backward, weight: Weight, x: Tensor, gradient: Tensor, out: Tensor | None
-) -> None:
-    """To each adapter's factors, from its own rows. They also add to the input's gradient."""
-    trained = ctx.store.factors(weight)
-    for first, count, adapter, *_ in ctx.ops.adapted:
-        if isinstance(factors := trained.get(adapter), Factors):
-            own, segments = slice(first, first + count), ctx.segments.within(first, count)
-            result = None if out is None else out[own]
-            _add_factors_gradients(ctx, factors, x[own], gradient[own], segments, result)
-
-
-def _add_factors_gradients(
-    ctx: Backward,
-    factors: Factors,
-    x: Tensor,
-    gradient: Tensor,
-    segments: Segments,
-    out: Tensor | None,
-) -> None:
-    (down, up, scale), rank = factors, factors.rank
-    low, low_gradient = ctx.take(len(x), rank), ctx.take(len(x), rank)
-    matrix = Matrix(F32, rank, x.shape[1], down.slab_rows, [ctx.store.vector(down)])
-    ctx.kernels.matmul(x, 0, [(matrix, low)])
-    add_input_gradient(ctx, up, gradient, low_gradient, fresh=True)
-    for small in low, low_gradient:
-        ctx.kernels.elementwise(FUNCTIONS["scale"].with_constants(scale), small, small, small)
-    _add_matrix_gradient(ctx, up, low, gradient, segments)
-    _add_matrix_gradient(ctx, down, x, low_gradient, segments)
-    if out is not None:
-        add_input_gradient(ctx, down, low_gradient, out, fresh=False)
-
-
-def _add_matrix_gradient(
-    ctx: Backward, weight: Weight, x: Tensor, gradient: Tensor, segments: Segments
-) -> None:
-    assert (gradient.shape[1], x.shape[1]) == weight.shape
-    for slab, address, fresh in ctx.store.gradients(weight.slabs):
-        own = gradient[:, slab.first_row : slab.first_row + slab.rows]
-        ctx.kernels.weight_gradient(own, x, segments, address, fresh)
 
 
 def _add_adapters(ops: EagerOps, x: Tensor, weight: Weight, out: Tensor) -> None:
@@ -315,9 +261,4 @@ def _alike_and_whole(ops: EagerOps, *layers: Linear) -> list[Matrix] | None:
     if len(whole) < len(layers):
         return None
     pairs = zip(layers, whole, strict=True)
-    return [_matrix(layer.weight, run, ops.address(layer.bias)) for layer, run in pairs]
-
-
-def _matrix(weight: Weight, run: Run, bias: int = 0) -> Matrix:
-    first_row, rows, slabs = run
-    return Matrix(weight.format, rows, weight.shape[1], weight.slab_rows, slabs, bias, first_row)
+    return [matrix_of(layer.weight, run, ops.address(layer.bias)) for layer, run in pairs]
