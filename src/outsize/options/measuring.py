@@ -26,6 +26,9 @@ class TrainingWorkloadOptions(OptionGroup):
     """The options of the training step whose speed is predicted."""
 
     lora_rank: int | None = variant(Settings, "lora_rank", help="With --train: an adapter.")
+    lora_targets: Parsed[str | list[str] | None, str | None] = variant(
+        Settings, "lora_targets", help="With --train: what the adapter changes."
+    )
     optimizer: str = variant(
         Settings, "optimizer", help="With --train: the last two keep less state."
     )
