@@ -150,12 +150,15 @@ class Step:
     def _teach(self, each: MicroBatch, loss: Distillation) -> ChunkLoss:
         """Runs the teacher's blocks. Only their result is kept, and its head runs in chunks."""
         executor = Executor(loss.teacher, self._backend, self._store)
-        batch = MicroBatch(each.examples, None).batch
+        adapter = self.state.reference_adapter
+        batch = MicroBatch(each.examples, adapter).batch
         hidden = executor.forward(batch, before_block=self._advance).values
 
         def chunk_loss(ops: EagerOps, logits: Tensor, rows: range) -> tuple[list[float], Tensor]:
             own = each.rows[rows.start : rows.stop]
-            taught = loss.teacher.head(executor.ops(()), _gather(ops, hidden, own))
+            taught = loss.teacher.head(
+                executor.ops([adapter] * len(own)), _gather(ops, hidden, own)
+            )
             return loss.of_logits(ops, logits, taught)
 
         return chunk_loss
