@@ -87,6 +87,8 @@ def test_a_failed_save_or_load_loses_nothing(tiny_folder, tmp_path, monkeypatch)
             service.load(service.create(SPECS[0]), folder)
         with pytest.raises(InputError, match="holds no adapter"):
             service.load(adapter, tmp_path)
+    with pytest.raises(InputError, match="this is an adapter"):
+        opened(folder)
 
 
 def test_version_1_resumes(tmp_path):

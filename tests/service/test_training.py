@@ -1,6 +1,7 @@
 """Several clients' adapters over an engine's base: their mathematics, bits and memory."""
 
 import math
+import re
 from unittest import mock
 
 import numpy as np
@@ -105,12 +106,18 @@ def test_a_streamed_base_is_prefetched_and_read_once_for_all(family, save, monke
     folder = save(tiny.random_model(family))
     options = {"memory": MEMORY, "max_length": 32, "max_model_len": 32, "speculation": False}
     reads, surprises, fetch, take = [], [], BaseSwapper._fetch, Ring.take
-    monkeypatch.setattr(BaseSwapper, "_fetch", lambda *x: reads.append(x[1].size) or fetch(*x))
+
+    def counted(tier, partition, address):
+        assert not tier.resident(partition)
+        reads.append(partition.size)
+        return fetch(tier, partition, address)
+
+    monkeypatch.setattr(BaseSwapper, "_fetch", counted)
     monkeypatch.setattr(Ring, "take", lambda r, x: surprises.append(r.upcoming != x) or take(r, x))
     with opened(folder, ram=least_ram(folder, **options), **options) as service:
         spec = AdapterSpec(1)
         works = [Work(service.create(spec), batch(n, 1, 16)) for n in range(4)]
-        clients.squeeze(service)
+        clients.squeeze(service, spare=200 << 10)
         for work in works:
             service.forward_backward([work])
         in_turns = sum(reads)
@@ -139,13 +146,16 @@ def test_the_smallest_budget_takes_the_longest_sequence(tiny_folder):
             service.forward([Work(adapter, [Datum([5] * 101, [7] * 101)])])
         with pytest.raises(BudgetError, match=r"rank 1 .* others hold .*--train-memory"):
             service.create(adapter.spec)
-        with pytest.raises(BudgetError, match="rank 64"):
+        with pytest.raises(BudgetError, match="rank 64") as refusal:
             service.check_spec(AdapterSpec(64))
         Chats(service.engine).replies()
         service.drop(adapter)
         assert store.weights.size == idle
         with pytest.raises(InputError, match="dropped"):
             service.optim_step(adapter, ADAM)
+    memory = int(re.search(r"--train-memory (\d+)MiB", str(refusal.value))[1]) << 20
+    with opened(tiny_folder, memory, max_length=100) as service:
+        service.check_spec(AdapterSpec(64))
 
 
 def test_a_fault_harms_only_its_own_client(tiny_folder):

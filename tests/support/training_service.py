@@ -61,18 +61,18 @@ def train_alone(service, spec, steps=2):
     return seen
 
 
-def squeeze(service):
+def squeeze(service, spare=0):
     """Takes the room of further adapters, which would hold a tiny model whole, from its weights."""
     plan, store = service.engine.runner.plan, service.engine.runner.store
     if not plan.gpu:
         size = store.pool.spare(store.in_use) - plan.workspace - (plan.kv_pages + 1) * plan.kv_page
-        store.pool.add_client(Reservation(size), size)
+        store.pool.add_client(Reservation(size - spare), size)
         service.engine.settle()
     assert not store.weights.is_resident
 
 
 def train_together(service, specs, seed, steps=2, between=lambda: None):
-    """The same for several over a streamed base, with their sequences dealt at random into calls."""
+    """The same for several over a streamed base. Sequences are dealt at random into calls."""
     rng, adapters = random.Random(seed), [service.create(spec) for spec in specs]
     squeeze(service)
     seen = {adapter: [] for adapter in adapters}

@@ -95,7 +95,7 @@ class Swapper:
         """Says what is held next, where a dry run cannot know it, as after a router."""
         if self.streams:
             swapped = list(filterfalse(self.resident, partitions))
-            self._ring.follow(chain(swapped, next(self._parts, ())))
+            self._ring.follow(chain(swapped, filterfalse(self.resident, next(self._parts, ()))))
 
     def hold(self, partition: Partition) -> int:
         """Waits for a partition. Its address is good until `release`."""

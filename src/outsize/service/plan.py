@@ -56,6 +56,11 @@ class ServicePlan:
             return TrainerShare(ram, working + (1 + self.uses) * self.adapters, self.adapters)
         return TrainerShare(ram + working, 0, self.adapters)
 
+    def memory_for(self, adapters: int) -> int:
+        """Enough to train that much. Activations may take as much again, and the ring an eighth."""
+        state = (self.ram_copies + 1) * footprint(adapters)
+        return footprint((state + max(state, self.usage.memory)) * 8 // 7) + self.ring
+
     def passes_for(self, longest: int, total: int, streams: bool) -> tuple[ActivationPolicy, int]:
         """The policy for sequences of so many slots, and the most slots in a pass. A streamed model
         is read for each pass, so it takes long ones. Otherwise those only make chats wait."""
@@ -80,6 +85,11 @@ class ServicePlanner:
 
     def __call__(self, engine_planner: ModelPlanner) -> TrainerShare:
         self.engine_planner, files = engine_planner, engine_planner.files
+        if files.own_adapter:
+            raise InputError(
+                "Clients train over a model, and this is an adapter. Serve its model, or "
+                "`outsize merge` it first."
+            )
         if not self._passes or self._passes.model is not engine_planner.placed(files):
             self._passes = _Passes(engine_planner)
         self.plan = self._divide(self._passes, files.options.max_model_len or files.model.context)
@@ -109,9 +119,10 @@ class ServicePlanner:
             passes.memory(len(model.blocks), training.AMPLE_PASS_TOKENS[-1]),
             passes.memory(0, longest),
         )
-        ample_adapters = AMPLE_ADAPTERS * copies * footprint(passes.usual_adapter_bytes)
-        ample = training.LARGEST_RING + ample_activations + ample_adapters
-        memory = self._memory or max(least, min(ample, _spare(self.engine_planner)))
+        usual_adapter = copies * footprint(passes.usual_adapter_bytes)
+        usual = least_ring + least_activations + usual_adapter
+        ample = training.LARGEST_RING + ample_activations + AMPLE_ADAPTERS * usual_adapter
+        memory = self._memory or max(least, min(ample, _spare(self.engine_planner, usual)))
         if memory < least:
             raise BudgetError(
                 f"--train-memory is {format_size(memory)}, too little for sequences of "
@@ -119,9 +130,10 @@ class ServicePlanner:
                 f"{ceil_div(least, MIB)}MiB. A lower --train-max-length needs less."
             )
 
-        ring = min(training.LARGEST_RING, memory // 8, least_ring + memory - least)
+        # The ring and the activations get more than their least only after one usual adapter.
+        ring = min(training.LARGEST_RING, memory // 8, least_ring + memory - usual)
         left = memory - (ring := max(least_ring, whole_granules(ring)))
-        activations = min(ample_activations, left // 2, left - least_adapters)
+        activations = min(ample_activations, left // 2, left - usual_adapter)
         activations = max(least_activations, whole_granules(activations))
         adapters = whole_granules((left - activations) // copies)
         if passes.on_gpu and not self._memory:  # RAM holds more copies than the GPU does.
@@ -177,15 +189,16 @@ class _Passes:
         return ActivationPolicy(tokens, self._sixteenths, kept_blocks, recompute=True)
 
 
-def _spare(engine_planner: ModelPlanner) -> int:
-    """Half of what a whole model leaves, or a third of what a streamed one can do without."""
+def _spare(engine_planner: ModelPlanner, usual: int) -> int:
+    """Half of what a whole model leaves, or a third of what a streamed one can do without. It is
+    up to three quarters of that if the `usual` client needs it."""
     needs, accelerator = engine_planner.needs(), engine_planner.accelerator
     room = accelerator.vram - gpu.VRAM_RESERVE_BYTES if accelerator else _ram_room(engine_planner)
     context = engine_planner.files.options.max_model_len or planner.SHORTEST_CONTEXT
     room -= needs.kv_bytes(min(context, needs.context))
     whole = needs.pins.total_bytes + needs.full_workspace_bytes(STEP_TOKENS[0])
-    least = needs.least_bytes(STEP_TOKENS[-1], RING_SLOTS[-1])
-    return whole_granules(max((room - whole) // 2, (room - least) // 3))
+    free = room - needs.least_bytes(STEP_TOKENS[-1], RING_SLOTS[-1])
+    return whole_granules(max((room - whole) // 2, free // 3, min(usual, free * 3 // 4)))
 
 
 def _ram_room(engine_planner: ModelPlanner) -> int:

@@ -26,7 +26,7 @@ from outsize.service.client import AdamParams, AdapterSpec, ClientAdapter, adapt
 from outsize.service.datum import LABELS_PER_SLOT, Datum
 from outsize.service.plan import ServicePlanner
 from outsize.service.shared_state import BaseSwapper, FrozenBase, SharedState
-from outsize.system.sizes import format_size, round_up
+from outsize.system.sizes import MIB, ceil_div, format_size, round_up
 from outsize.training.layout import Layout
 from outsize.training.micro_batch import Logprobs, MicroBatch
 from outsize.training.step import Progress, Step, null_backend
@@ -186,10 +186,11 @@ class TrainingService:
     def _check_room(self, spec: AdapterSpec, size: int, taken: int) -> None:
         if taken + size > (room := self.plan.adapters):
             others = f", of which others hold {format_size(taken)}" * bool(taken)
+            enough = ceil_div(self.plan.memory_for(taken + size), MIB)
             raise BudgetError(
                 f"An adapter of rank {spec.rank} on those targets is {format_size(size)}, and "
                 f"there is room to train {format_size(room)}{others}. Choose a lower rank or fewer "
-                "targets, or raise --train-memory."
+                f"targets, or serve with --train-memory {enough}MiB."
             )
 
     def _reserve(self, adapters: int) -> None:
