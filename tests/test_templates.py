@@ -30,7 +30,7 @@ ENDS = {
     "inkling": ["<|content_model_end_sampling|>"],
     "laguna": ["</assistant>"],
     "llama": ["<|eot_id|>"],
-    "llava|mistral|olmo": ["</s>"],
+    "llava|mistral|olmo|tinyllama": ["</s>"],
     "muse": ["<|eot|>"],
     "phi3|phi4_mini": ["<|end|>"],
     "": ["<|im_end|>"],
@@ -128,6 +128,11 @@ def written_replies(name, backend, messages):
             yield (reasoning, content, calls), variables, reply.partition(end)[0], end
 
 
+def without_ids(text):
+    """Mistral's older templates take ids of one shape only, so those are made anew."""
+    return re.sub(r'"id": "[0-9a-z]{9}"', '"id": ""', text)
+
+
 MESSAGES = [("", ANSWER, []), (REASONING, ANSWER, []), ("", "", CALLS[:1]), ("", "", CALLS)]
 ALL_MESSAGES = [
     (reasoning, content, calls)
@@ -149,7 +154,8 @@ def test_a_reply_parses_back_and_is_just_what_is_trained(name, tokenizer, messag
         row = {"messages": [ASKED, assistant(*message)], "tools": tools}
         conversation = read_row(row, {}, True)[1]._replace(variables=variables)
         (example,) = row_tokenizer.tokenize(conversation).examples
-        assert tokenizer.decode(example.tokens[example.trained].tolist()) == reply + end
+        trained = tokenizer.decode(example.tokens[example.trained].tolist())
+        assert without_ids(trained) == without_ids(reply) + end
         assert tokenizer.backend.convert_tokens_to_ids(end) in template.end_token_ids
 
         prompt = template.prompt([ASKED], tools=tools, variables=variables)

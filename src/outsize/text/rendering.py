@@ -60,7 +60,8 @@ class Renderer:
         """Whether a conversation of this shape is accepted, and all its text shown in order.
 
         A letter is a turn: system, developer, user, assistant, tool, c for an assistant's call,
-        or x for a result with another call's id. A capital is a turn with no text.
+        b for both text and a call, or x for a result with another call's id. A capital is a turn
+        with no text.
         """
         if shape not in self._shown:
             turns = [_probe_turn(letter, place) for place, letter in enumerate(shape)]
@@ -144,6 +145,8 @@ def probe_calls(*arguments: Mapping[str, Any], ids: Sequence[str] = PROBE_IDS) -
 def _probe_turn(letter: str, place: int) -> Turn:
     if letter == "c":
         return probe_calls({})
+    if letter == "b":
+        return probe_calls({}) | {"content": f"probe_text_{place}"}
     turn = {"role": _ROLES[letter.lower()], "content": f"probe_text_{place}" * letter.islower()}
     return turn | {"tool_call_id": PROBE_IDS[letter == "x"]} if turn["role"] == "tool" else turn
 

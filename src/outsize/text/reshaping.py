@@ -1,7 +1,8 @@
 """Reshapes a conversation to the order of turns that a template accepts.
 
 Each mend applies only where a probe shows that the template needs it. What it does to a turn
-depends on that turn's neighbours alone, so a conversation that grows keeps its prompt's prefix.
+depends on that turn's neighbours alone, so a conversation that grows keeps its prompt's prefix
+wherever the template does.
 """
 
 from collections.abc import Collection, Iterator, Mapping
@@ -18,7 +19,7 @@ EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
 def reshaped(turns: list[Turn], template: Renderer) -> list[Turn]:
-    for mend in _instructions, _results, _empty_turns, _repeats, _openings:
+    for mend in _instructions, _results, _empty_turns, _repeats, _openings, _late_system:
         turns = list(mend(turns, template))
     return turns
 
@@ -80,7 +81,7 @@ def _results(turns: list[Turn], template: Renderer) -> Iterator[Turn]:
     waiting: list[str] = []
     called, before = False, ""
     for turn in turns:
-        if turn["role"] == "tool" and not before and not template.shows("t"):
+        if turn["role"] == "tool" and not before and not template.shows("ta"):
             yield _filler("user")
         if turn["role"] != "tool":
             if waiting and not template.shows("ucu"):
@@ -93,7 +94,7 @@ def _results(turns: list[Turn], template: Renderer) -> Iterator[Turn]:
             waiting.remove(turn["tool_call_id"])
         elif waiting and not template.shows("ucx"):
             turn = turn | {"tool_call_id": waiting.pop(0)}
-        elif not template.shows("ucx" if called else "uat" if before == "assistant" else "ut"):
+        elif not template.shows("ucx" if called else "uata" if before == "assistant" else "ut"):
             turn, called = result_as_user(turn), False
         if turn["role"] == "user" and before == "tool" and not template.shows("uctu"):
             yield _filler("assistant")
@@ -117,7 +118,12 @@ def _repeats(turns: list[Turn], template: Renderer) -> Iterator[Turn]:
     for role, turns_of_role in groupby(turns, lambda turn: turn["role"]):
         run = list(turns_of_role)
         must_join = run[1:] and role in shapes and not template.shows(shapes[role])
-        yield from [_joined(run)] if must_join else run
+        if not must_join:
+            yield from run
+        elif "tool_calls" in run[-1] and not template.shows("ub"):  # It drops text beside calls.
+            yield from [_joined(run[:-1]), _filler("user"), run[-1]]
+        else:
+            yield _joined(run)
 
 
 def _openings(turns: list[Turn], template: Renderer) -> Iterator[Turn]:
@@ -127,6 +133,18 @@ def _openings(turns: list[Turn], template: Renderer) -> Iterator[Turn]:
         asks = any(turn["role"] == "user" for turn in turns)
         if not template.shows("s" * bool(first) + "a" + "u" * asks):
             turns = [*turns[:first], _filler("user"), *turns[first:]]
+    yield from turns
+
+
+def _late_system(turns: list[Turn], template: Renderer) -> Iterator[Turn]:
+    """Mistral's older templates put the system message in the user's last turn, but only while
+    nothing follows that."""
+    users = [place for place, turn in enumerate(turns) if turn["role"] == "user"]
+    is_followed = users and turns[0]["role"] == "system" and turns[-1]["role"] != "user"
+    if is_followed and not template.shows("sua"):
+        asked, after = turns[users[-1]], turns[users[-1] + 1 :]
+        text = paragraphs(turns[0]["content"], asked["content"])
+        turns = [*turns[1 : users[-1]], asked | {"content": text}, *after]
     yield from turns
 
 

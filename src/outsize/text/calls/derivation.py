@@ -9,7 +9,7 @@ from typing import Any
 from outsize.text.calls.arguments import ArgumentSyntax
 from outsize.text.calls.form import CallFormat
 from outsize.text.calls.keywords import KeywordSyntax
-from outsize.text.calls.tagged import TaggedSyntax
+from outsize.text.calls.tagged import CDATA, TaggedSyntax
 from outsize.text.patterns import ID, INDEX, NAME, atoms, common_end, is_tag
 from outsize.text.rendering import PROBE_IDS, PROBE_KEYS, PROBE_NAMES
 
@@ -65,7 +65,8 @@ def _syntax(text: str, write: Write) -> tuple[ArgumentSyntax, int, int]:
     after_value = between.removesuffix(before_key)
     if not (before_key.strip() and after_value.strip() and text.startswith(after_value, end)):
         raise ValueError("Nothing marks where an argument ends.")
-    tags = TaggedSyntax(before_key, before_text, before_other, after_value)
+    has_cdata = "a<b".join(CDATA) in write([{PROBE_KEYS[0]: "a<b"}] * text.count(_VALUES[0]))
+    tags = TaggedSyntax(before_key, before_text, before_other, after_value, has_cdata)
     return tags, first_key - len(before_key), end + len(after_value)
 
 

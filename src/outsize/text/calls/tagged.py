@@ -23,6 +23,7 @@ from outsize.text.grammar import ANY_TEXT, any_of, json_rule, literal, terminal
 from outsize.text.patterns import GAP, escape, loosely, one_of, possible_start
 
 _KEY = r'[^<>"\n]{1,128}'
+CDATA = "<![CDATA[", "]]>"
 _LONGEST_LITERAL = 1 << 16  # Python's parser takes a hundred times a text's memory.
 
 
@@ -34,6 +35,7 @@ class TaggedSyntax(ArgumentSyntax):
     before_text: str
     before_other: str  # DeepSeek's tag says whether a value is text.
     after_value: str
+    has_cdata: bool = False  # Whether text that XML would misread is wrapped, as MiniCPM's is.
 
     @property
     def literals(self) -> tuple[str, ...]:
@@ -60,8 +62,10 @@ class TaggedSyntax(ArgumentSyntax):
 
     def write(self, arguments: Mapping[str, Any]) -> str:
         def written(value: object) -> str:
-            is_text = isinstance(value, str)
-            return f"{self.before_text}{value}" if is_text else self.before_other + to_json(value)
+            if not isinstance(value, str):
+                return self.before_other + to_json(value)
+            is_wrapped = self.has_cdata and any(mark in value for mark in "<&\n")
+            return self.before_text + (value.join(CDATA) if is_wrapped else value)
 
         each = (key + written(value) + self.after_value for key, value in arguments.items())
         return "".join(self.before_key + text for text in each)
@@ -103,12 +107,14 @@ class _TaggedReader:
     def __init__(self, syntax: TaggedSyntax, parameters: ParameterSchema, enforced: bool) -> None:
         self._syntax, self._parameters, self._enforced = syntax, parameters, enforced
         head = syntax.head_pattern(f"(?P<text>{_KEY})", f"(?P<other>{_KEY})")
-        self._head = regex.compile(f"{head}(?:{escape(syntax.padding[0])})?")
+        cdata = f"(?P<cdata>{escape(CDATA[0])})?" * syntax.has_cdata
+        self._head = regex.compile(f"{head}(?:{escape(syntax.padding[0])})?{cdata}")
+        self._padding = ""  # After the open value.
         self._types: set[str] | None = None  # That the open value may have.
         self._begun = False
 
     def read(self, text: str, last: bool) -> ReadResult:
-        closing, padding, out = self._syntax.closing, self._syntax.padding[1], ""
+        closing, out = self._syntax.closing, ""
         while True:
             if self._types is None:
                 if not last and self._head.fullmatch(text, partial=True):
@@ -119,15 +125,19 @@ class _TaggedReader:
                     return ReadResult(out + "{" * (not self._begun) + "}", text, True)
                 key = (head["text"] or head["other"]).strip()
                 self._types = self._types_of(key, bool(head["text"]))
+                self._padding = (
+                    CDATA[1] if head.groupdict().get("cdata") else self._syntax.padding[1]
+                )
                 out += (", " if self._begun else "{") + to_json(key) + ": "
                 out += '"' * (self._types == {"string"})
                 text, self._begun = text[head.end() :], True
             value, found, rest = text.partition(closing)
             is_text = self._types == {"string"}
             if not found:
-                sure = text[: possible_start(text, closing)].removesuffix(padding) * is_text
+                end = min(possible_start(text, x) for x in (closing, self._padding + closing))
+                sure = text[:end] * is_text
                 return ReadResult(out + to_json(sure)[1:-1], text[len(sure) :], False)
-            value = value.removesuffix(padding)
+            value = value.removesuffix(self._padding)
             out += to_json(value)[1:] if is_text else _typed(value, self._types)
             text, self._types = rest, None
 
