@@ -64,7 +64,7 @@ def chat(
 
 
 def serve(model: Model, given: Given[ServerOptions]) -> None:
-    """Serve a model over the OpenAI and Anthropic APIs."""
+    """Serve a model over the OpenAI and Anthropic APIs, and with --train-dir, Tinker's."""
     from outsize.runtime.options import Options
     from outsize.runtime.parallel.opening import lead_or_follow
     from outsize.server import serving

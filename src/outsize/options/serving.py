@@ -1,11 +1,12 @@
 """The options of `outsize serve`."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from outsize.errors import InputError
 from outsize.options.declaring import Default, Parsed, option, variant
 from outsize.options.kinds import DURATION, FLAG, SIZE, Kind, integer, repeated
-from outsize.options.loading import EngineOptions, ParallelOptions, Size
+from outsize.options.loading import EngineOptions, ParallelOptions, Size, StrPath
 from outsize.system.sizes import MIB
 
 
@@ -39,6 +40,13 @@ class ServerOptions(ParallelOptions):
         Default("20GiB, or a tenth of what is free"), SIZE, "Disk for prompts."
     )
     no_prompt_cache: bool = option(False, FLAG, "Keep prompts off the disk.")
+    train_dir: StrPath | None = option(
+        None, Kind("DIR", Path), "Also speak the Tinker API, and keep its checkpoints here."
+    )
+    train_memory: Size = option(Default("what is spare"), SIZE, "The part of --ram for training.")
+    train_max_length: int | None = option(
+        Default("what --train-memory holds"), integer(2), "The longest sequence to train on."
+    )
 
     @property
     def prompt_cache(self) -> int | bool:
@@ -49,6 +57,10 @@ class ServerOptions(ParallelOptions):
         super()._check()
         if self.no_prompt_cache and self.prompt_cache_size:
             raise InputError("--prompt-cache-size cannot go with --no-prompt-cache. Leave one out.")
+        if (self.train_memory or self.train_max_length) and not self.train_dir:
+            raise InputError("--train-memory and --train-max-length need --train-dir too.")
+        if self.train_dir and self.api_key and not self.api_key.startswith("tml-"):
+            raise InputError("The tinker SDK only sends keys that begin with tml-. Use such a key.")
         if self.api_key == "":
             raise InputError("--api-key is empty. Give a key, or leave the option out.")
         if self.request_memory and self.request_memory < 96 * MIB:

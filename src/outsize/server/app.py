@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
@@ -38,6 +38,7 @@ PROTOCOLS: dict[str, tuple[type[GenerationRequest], type[Reply[Any]]]] = {
     "/v1/messages": (MessagesRequest, MessagesReply),
 }
 SMALL_BODY_BYTES = 256 * KIB
+_Result = TypeVar("_Result")
 
 
 class _TokenizeRequest(Fields):
@@ -55,7 +56,7 @@ class Routes:
     """What each route does."""
 
     def __init__(self, processor: RequestProcessor, worker: Worker) -> None:
-        self._processor, self._worker = processor, worker
+        self.processor, self.worker = processor, worker
         self.budget = processor.budget
         self._created = int(time.time())
         # Parsing, templates and grammars stay off the event loop. Large bodies take memory one at a
@@ -68,71 +69,76 @@ class Routes:
 
         def prepare(given: Any) -> Reply[Any]:
             body = body_type.model_validate(given)
-            self._worker.check_size(body.choices)
-            return reply_type(body, self._processor.prepare(body, request.scope["account"]))
+            self.worker.check_size(body.choices)
+            return reply_type(body, self.processor.prepare(body, request.scope["account"]))
 
-        self._worker.check_room(1)
-        reply = await self._in_thread(prepare, request)
-        self._worker.open(reply.handle)
-        return ReplyResponse(reply, self._worker.close)
+        self.worker.check_room(1)
+        reply = await self.in_thread(prepare, request)
+        self.worker.open(reply.handle)
+        return ReplyResponse(reply, self.worker.close)
 
     async def answer(self, work: Callable[[Any, Account], Json], request: Request) -> Response:
         """Serves a route that needs no step of the engine."""
         account = request.scope["account"]
-        return json_response(await self._in_thread(lambda given: work(given, account), request))
+        return json_response(await self.in_thread(lambda given: work(given, account), request))
 
     def tokenize(self, given: Any, account: Account) -> Json:
         kind = ChatFields if isinstance(given, dict) and "messages" in given else _TokenizeRequest
         body = kind.model_validate(given)
-        self._processor.adapter_for(body.model)
+        self.processor.adapter_for(body.model)
         if isinstance(body, ChatFields):
-            tokens = self._processor.render(body.inputs(self._processor.images(account))).tokens
+            tokens = self.processor.render(body.inputs(self.processor.images(account))).tokens
         else:
-            tokens = self._processor.engine.tokenizer.encode(body.prompt, body.add_special_tokens)
-        return {"count": len(tokens), "max_model_len": self._processor.context, "tokens": tokens}
+            tokens = self.processor.engine.tokenizer.encode(body.prompt, body.add_special_tokens)
+        return {"count": len(tokens), "max_model_len": self.processor.context, "tokens": tokens}
 
     def detokenize(self, given: Any, account: Account) -> Json:
         body = _DetokenizeRequest.model_validate(given)
-        self._processor.adapter_for(body.model)
-        most, size = 2 * self._processor.context, self._processor.engine.runner.model.vocab_size
+        self.processor.adapter_for(body.model)
+        most, size = 2 * self.processor.context, self.processor.engine.runner.model.vocab_size
         if len(body.tokens) > most or not all(0 <= token < size for token in body.tokens):
             raise InputError(f"tokens must be up to {most} ids, from 0 to {size - 1}.")
-        return {"prompt": self._processor.decode(body.tokens)}
+        return {"prompt": self.processor.decode(body.tokens)}
 
     def count_tokens(self, given: Any, account: Account) -> Json:
         body = MessagesRequest.model_validate(given)
-        self._processor.adapter_for(body.model)
-        chat = body.inputs(self._processor.images(account))
-        return {"input_tokens": len(self._processor.render(chat).tokens)}
+        self.processor.adapter_for(body.model)
+        chat = body.inputs(self.processor.images(account))
+        return {"input_tokens": len(self.processor.render(chat).tokens)}
 
     async def models(self, request: Request) -> Response:
         if name := request.path_params.get("name"):
-            self._processor.adapter_for(name)
+            self.processor.adapter_for(name)
             return json_response(self._model(name))
-        return json_response({"object": "list", "data": [*map(self._model, self._processor.names)]})
+        return json_response({"object": "list", "data": [*map(self._model, self.processor.names)]})
 
     async def health(self, request: Request) -> Response:
-        self._worker.check_room(0)
+        self.worker.check_room(0)
         return json_response({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
-        report = generate_latest(self._worker.metrics.registry)
+        report = generate_latest(self.worker.metrics.registry)
         return Response(report, media_type=CONTENT_TYPE_LATEST)
 
-    def _model(self, name: str) -> Json:
-        entry = {"id": name, "object": "model", "created": self._created, "owned_by": "outsize"}
-        parent = None if name in self._processor.own_names else self._processor.name
-        return entry | {"parent": parent, "max_model_len": self._processor.context}
-
-    def _in_thread(self, work: Callable[[Any], Any], request: Request) -> Awaitable[Any]:
+    def in_thread(
+        self,
+        work: Callable[[Any], _Result],
+        request: Request,
+        parse: Callable[[Request], Any] = take_json,
+    ) -> Awaitable[_Result]:
         """Parses the body, and gives it to `work`."""
 
-        def run() -> Any:
+        def run() -> _Result:
             self.budget.trim()
-            return work(take_json(request))
+            return work(parse(request))
 
         is_small = len(request.scope["body"]) <= SMALL_BODY_BYTES
         return asyncio.wrap_future((self._for_small if is_small else self._for_large).submit(run))
+
+    def _model(self, name: str) -> Json:
+        entry = {"id": name, "object": "model", "created": self._created, "owned_by": "outsize"}
+        parent = None if name in self.processor.own_names else self.processor.name
+        return entry | {"parent": parent, "max_model_len": self.processor.context}
 
 
 def build_app(

@@ -76,18 +76,18 @@ class Account:
 
     def __init__(self, budget: RequestBudget) -> None:
         self.budget = budget
-        self._held = 0
+        self.held = 0
 
     @property
     def room(self) -> int:
         """What it might still take, if it were alone."""
-        return self.budget.largest - self._held
+        return self.budget.largest - self.held
 
     def _check(self, size: int, what: str) -> None:
         if size > self.room:
             raise ApiError(
                 400,
-                f"With its {what}, the request would take {format_size(self._held + size)}, over "
+                f"With its {what}, the request would take {format_size(self.held + size)}, over "
                 f"the limit of {format_size(self.budget.largest)}. Ask for less at a time, or "
                 "raise --request-memory.",
                 "request_too_large",
@@ -96,7 +96,7 @@ class Account:
     def charge(self, size: int, what: str) -> None:
         self._check(size, what)
         self.budget.take(size)
-        self._held += size
+        self.held += size
 
     @contextmanager
     def borrowing(self, size: int, what: str) -> Iterator[None]:
@@ -137,6 +137,12 @@ class Account:
         self._check(each * sum(request.max_tokens for request in requests), what)
         self.charge(each * sum(min(r.max_tokens, _USUAL_REPLY_TOKENS) for r in requests), what)
 
+    def hand_over(self) -> "Account":
+        """Moves all that it holds to a new account, for work that outlives its request."""
+        heir = Account(self.budget)
+        heir.held, self.held = self.held, 0
+        return heir
+
     def clear(self) -> None:
-        self.budget.take(-self._held)
-        self._held = 0
+        self.budget.take(-self.held)
+        self.held = 0

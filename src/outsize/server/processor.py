@@ -1,7 +1,7 @@
 """From any protocol's request to the engine's: rendering, tokenizing and compiling grammars."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from outsize.engine.engine import Engine
@@ -34,6 +34,7 @@ class RequestProcessor:
         self.context = engine.runner.plan.max_model_len
         self.name, self.own_names = name, list(dict.fromkeys([name, *aliases]))
         self._inputs = engine.input_processor
+        self.open_saved: Callable[[str], None] = lambda name: None  # Adds one to the adapters.
         self._sound: set[bytes] = set()  # The digests of images that have been checked.
         if both := [name for name in self.own_names if name in self._inputs.adapters]:
             raise InputError(f"The model and an adapter are both named {both[0]}. Rename one.")
@@ -43,6 +44,8 @@ class RequestProcessor:
         return [*self.own_names, *self._inputs.adapters]
 
     def adapter_for(self, model: str | None) -> str | None:
+        if model and model not in self.own_names:
+            self.open_saved(model)
         if model and model not in self.names:
             mend = f"Use {self.name!r}, or see /v1/models."
             message = f"There is no model {model[:200]!r} here. {mend}"

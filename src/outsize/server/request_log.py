@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outsize.reporting.progress import log
 
-_POLLED = ("/health", "/metrics")
+_POLLED = ("/health", "/metrics", "/api/v1/session_heartbeat", "/api/v1/retrieve_future")
 
 
 def note(scope: Scope, **facts: object) -> None:
@@ -33,7 +33,7 @@ class RequestLog:
         try:
             await self._app(scope, receive, send_and_note)
         finally:
-            if status != 200 or scope["path"] not in _POLLED:
+            if status not in (200, 408) or scope["path"] not in _POLLED:
                 client, path = (scope["client"] or "-")[0], quote(scope["path"][:200])
                 words = [f"{name}={_quoted(value)}" for name, value in facts.items()]
                 head = f"{time.strftime('%F %T')} {client} {scope['method'][:20]} {path} {status}"

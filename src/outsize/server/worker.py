@@ -3,8 +3,12 @@
 import asyncio
 import queue
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from functools import partial
+from typing import TypeVar
 
 from outsize.engine.engine import Engine
 from outsize.engine.outputs import CompletionOutput
@@ -16,19 +20,27 @@ from outsize.server.metrics import ServerMetrics
 
 _Delivery = tuple[RequestHandle, CompletionOutput | BaseException]
 _STOPPED = "The engine has failed, and the server is stopping. See its log."
+_Result = TypeVar("_Result")
+
+
+class _Halt(BaseException):
+    """Ends the thread from within a job, whose own errors only fail that job."""
 
 
 class Worker:
-    """The engine's thread. It takes commands from the event loop between steps."""
+    """The engine's thread. It takes commands from the event loop between steps, and also runs
+    jobs that need the model, such as passes of training."""
 
     def __init__(self, engine: Engine, max_queue: int) -> None:
         self.fault: BaseException | None = None
         self.metrics = ServerMetrics(engine)
-        self._engine, self._max_queue = engine, max_queue
+        self._engine, self.max_queue = engine, max_queue
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._handles: set[RequestHandle] = set()  # The event loop's own.
         # The engine thread's: each request's handle, and the number of its first choice.
         self._streams: dict[Request, tuple[RequestHandle, int]] = {}
+        self._jobs = deque[Callable[[], None]]()
+        self._owed = self._resumed = 0.0  # Seconds due to the streams, and when a job last went on.
         self._thread = threading.Thread(target=self._run, name="outsize-engine", daemon=True)
 
     def start(self, on_death: Callable[[], None]) -> None:
@@ -42,13 +54,13 @@ class Worker:
         await asyncio.to_thread(self._thread.join)
 
     def check_size(self, choices: int) -> None:
-        if choices > (limit := self._max_queue):
+        if choices > (limit := self.max_queue):
             raise ApiError(400, f"Prompts times n is {choices}, over the limit of {limit}.")
 
     def check_room(self, choices: int) -> None:
         if self.fault:
             raise ApiError(503, _STOPPED)
-        if sum(len(handle.sequences) for handle in self._handles) + choices > self._max_queue:
+        if sum(len(handle.sequences) for handle in self._handles) + choices > self.max_queue:
             raise ApiError(429, "The server's queue is full. Try again soon.", "queue_full")
 
     def open(self, handle: RequestHandle) -> None:
@@ -59,6 +71,33 @@ class Worker:
     def close(self, handle: RequestHandle) -> None:
         self._handles.discard(handle)
         self._commands.put(partial(self._drop, handle))
+
+    async def run_job(self, work: Callable[[], _Result]) -> _Result:
+        """On the engine's thread, after the jobs before it. A long one calls `share_time`."""
+        self.check_room(0)
+        result = Future[_Result]()
+
+        def job() -> None:
+            if result.set_running_or_notify_cancel():
+                try:
+                    result.set_result(work())
+                except Exception as error:
+                    result.set_exception(error)
+
+        self._commands.put(partial(self._jobs.append, job))
+        return await asyncio.wrap_future(result)
+
+    def share_time(self) -> None:
+        """From within a job: gives the streams as much time as the job has had."""
+        self._owed += time.monotonic() - self._resumed
+        try:
+            while not self._commands.empty() or (self._engine.busy and self._owed > 0):
+                started = time.monotonic()
+                self._take_turn()
+                self._owed -= time.monotonic() - started
+        except Exception as error:
+            raise _Halt from error
+        self._owed, self._resumed = self._owed * self._engine.busy, time.monotonic()
 
     def _add(self, handle: RequestHandle) -> None:
         for number, request in enumerate(handle.requests):
@@ -73,20 +112,26 @@ class Worker:
 
     def _run(self) -> None:
         try:
-            while self._take_turn():
-                pass
+            while True:
+                if self._jobs:
+                    self._resumed = time.monotonic()
+                    self._jobs.popleft()()
+                    self.share_time()
+                else:
+                    self._take_turn()
         except BaseException as error:
-            self._loop.call_soon_threadsafe(self._die, error)
+            if fault := error.__cause__ if isinstance(error, _Halt) else error:
+                self._loop.call_soon_threadsafe(self._die, fault)
 
-    def _take_turn(self) -> bool:
+    def _take_turn(self) -> None:
         """Does one command or one step, so that nothing of a finished request outlives it."""
         if self._engine.busy and self._commands.empty():
             if deliveries := [self._delivery(update) for update in self._engine.step()]:
                 self._loop.call_soon_threadsafe(_deliver, deliveries)
-            return True
-        if command := self._commands.get():
+        elif command := self._commands.get():
             command()
-        return command is not None
+        else:
+            raise _Halt
 
     def _delivery(self, update: TokenUpdate) -> _Delivery:
         request, output = update.request, update.output
