@@ -130,10 +130,11 @@ class ServicePlanner:
                 f"{ceil_div(least, MIB)}MiB. A lower --train-max-length needs less."
             )
 
-        # The ring and the activations get more than their least only after one usual adapter.
-        ring = min(training.LARGEST_RING, memory // 8, least_ring + memory - usual)
+        # One usual adapter has the first claim, if it can fit at all.
+        first = usual_adapter if memory >= usual else least_adapters
+        ring = min(training.LARGEST_RING, memory // 8, memory - least_activations - first)
         left = memory - (ring := max(least_ring, whole_granules(ring)))
-        activations = min(ample_activations, left // 2, left - usual_adapter)
+        activations = min(ample_activations, left // 2, left - first)
         activations = max(least_activations, whole_granules(activations))
         adapters = whole_granules((left - activations) // copies)
         if passes.on_gpu and not self._memory:  # RAM holds more copies than the GPU does.
