@@ -4,6 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find csrc -name '*.h' -o -name '*.cpp')
 LIST_DEV := import tomllib; p = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
   print(*p['dependencies'], *p['optional-dependencies']['dev'], sep='\n')
+LIST_THOROUGH := $(subst 'dev','thorough',$(LIST_DEV))
 # Runs two commands side by side, and fails if either does. Ctrl-C ends both.
 together = $(1) & trap "kill $$!; exit 130" INT; $(2); status=$$?; wait $$! && exit $$status
 
@@ -30,6 +31,8 @@ test: .venv/developing
 
 # It needs Debian's g++-aarch64-linux-gnu, qemu-user and valgrind, and for network namespaces iproute2 and root.
 test-thorough: .venv/developing
+	$(BIN)/python -c "$(LIST_THOROUGH)" > .venv/thorough.txt
+	$(PIP) -r .venv/thorough.txt
 	$(BIN)/pytest -m thorough -n 2
 	$(MAKE) gpu-check SIMULATE=1
 
