@@ -8,6 +8,7 @@ from outsize.errors import OutsizeError
 if TYPE_CHECKING:
     from outsize.engine.outputs import CompletionOutput, Logprob, RequestOutput
     from outsize.engine.params import SamplingParams, StructuredOutputsParams
+    from outsize.evaluation import evaluate
     from outsize.exporting.api import export
     from outsize.llm import LLM, LoRARequest
     from outsize.reinforcement.api import rl
@@ -22,6 +23,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "evaluate",
     "export",
     "rl",
     "train",
@@ -36,6 +38,7 @@ _HOMES = {
     "RequestOutput": "outsize.engine.outputs",
     "SamplingParams": "outsize.engine.params",
     "StructuredOutputsParams": "outsize.engine.params",
+    "evaluate": "outsize.evaluation",
     "export": "outsize.exporting.api",
     "rl": "outsize.reinforcement.api",
     "train": "outsize.training.api",

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import outsize
-from outsize.cli import bench, cache, doctor, export, generate, pack, plan, train, tune
+from outsize.cli import bench, cache, doctor, evaluate, export, generate, pack, plan, train, tune
 from outsize.cli.options import command
 from outsize.cli.printing import NoticeHandler, notice
 from outsize.errors import RankError, RewardError
@@ -22,10 +22,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for verb in (
-    generate.run, generate.chat, generate.serve, train.train, train.rl, train.merge,
-    export.export, plan.plan, pack.pack, bench.bench, tune.tune, doctor.doctor,
+    generate.run, generate.chat, generate.serve, train.train, train.rl, evaluate.evaluate,
+    train.merge, export.export, plan.plan, pack.pack, bench.bench, tune.tune, doctor.doctor,
 ):  # fmt: skip
-    app.command()(command(verb))
+    app.command("eval" if verb is evaluate.evaluate else None)(command(verb))
 app.add_typer(cache.app, name="cache")
 
 

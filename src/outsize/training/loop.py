@@ -118,7 +118,7 @@ class _Loop:
 
     def _score_start(self) -> None:
         with Span("phase", "evaluation"):
-            record = {"step": 0} | self._method.evaluate(0)
+            record = {"step": 0} | self._method.evaluate(0, lambda _: self._progress(0))
         self._report(record)
         self._bar.start_from(record)
 
