@@ -163,7 +163,7 @@ def test_a_type_checker_sees_every_keyword(tmp_path):
         'train("m", "d", out="o", ram=1 << 30, lr=None, lora_rank=8).exists()',
         'rl("m", [{"prompt": "p"}], "number", "o", beta=0.1)',
         'LLM("m", ram=1.5)',
-        'train("m", "d", "o", beta=0.1)',
+        'train("m", "d", "o", num_generations=4)',
         'rl("m", "d", "o")',
         'SamplingParams(temperature="0")',
     ]

@@ -20,6 +20,7 @@ from outsize.errors import BudgetError
 from outsize.gpu import trust
 from outsize.gpu.cuda import Allocations
 from outsize.kernels.interface import Kernels
+from outsize.kernels.types import Epilogue
 from outsize.ranks.direct import DirectGroup
 from outsize.ranks.watchdog import _abort
 from support.native_kernels import NativeKernels
@@ -102,6 +103,8 @@ def _alias(x):
     """Queued work must not keep a tensor's room from being reused, since a GPU's does not."""
     if type(x) in (list, tuple):
         return [_alias(each) for each in x]
+    if isinstance(x, Epilogue):
+        return x._replace(operand=x.operand.detach())
     return x.detach() if isinstance(x, torch.Tensor) else x
 
 

@@ -141,6 +141,19 @@ def test_a_method_s_scores_are_those_of_its_run(method, start, tiny_folder, save
     assert scores == scores_of(tuning.records(out)[-1])
 
 
+@pytest.mark.thorough
+def test_any_adapter_may_be_the_reference(tiny_folder, save, tmp_path):
+    """Swapping the model and its reference changes the sign of each reward."""
+    other = save(tiny.random_model("qwen3"))
+    a = outsize.train(tiny_folder, ROWS, tmp_path / "a", lora_rank=2, **STEPS)
+    b = outsize.train(other, ROWS, tmp_path / "b", lora_rank=3, lora_targets="mlp", **STEPS)
+    forth, back = (
+        outsize.evaluate(model, PAIRS, method="dpo", reference=reference)["rewards/chosen"]
+        for model, reference in [(a, b), (b, a)]
+    )
+    assert forth == -back != 0
+
+
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [

@@ -20,7 +20,7 @@ from outsize.text.tokenizer import Tokenizer
 from outsize.training.layout import Layout, master
 from outsize.training.load_balancing import check_balancing
 from outsize.training.run_folder import RunFolder
-from outsize.training.start import check_precision, check_targets, ranks_and_scales
+from outsize.training.start import check_precision, check_targets
 
 
 class JobSetup:
@@ -47,6 +47,8 @@ class JobSetup:
         self.text_source = self.start.text_source(loader.source) if self.start else loader.source
         self._check_model()
         self.teacher = self._open_teacher()  # The files of a reference that is another model.
+        if self.teacher:
+            self.reference_adapter = self.teacher.own_adapter
         self.max_length = self._length_limit(loader.model.context)
         self.identity: dict[str, Any] = asdict(settings) | {
             "max_length": self.max_length,
@@ -100,22 +102,13 @@ class JobSetup:
                 "Give --reference MODEL."
             )
         files = ModelFiles(name, replace(self.loader.options, ram=None))
-        has_same_base = files.source.folder.resolve() == self.loader.source.folder.resolve()
-        if adapter := files.own_adapter:
-            shapes = ranks_and_scales(adapter.factors)
-            if not (
-                has_same_base and self.start and ranks_and_scales(self.start.factors) == shapes
-            ):
-                raise InputError(
-                    f"{self.model_name} does not carry on from the adapter in {name}. "
-                    "`outsize merge` that one to make it the --reference."
-                )
-            self.reference_adapter = adapter
-        elif not has_same_base:
-            theirs = Tokenizer(files.source.folder, files.source.side_files())
-            is_smaller = files.model.vocab_size < self.loader.model.vocab_size
-            if is_smaller or not self.tokenizer.agrees_with(theirs):
-                raise InputError(f"{name} has another tokenizer, so it cannot be the --reference.")
+        self.reference_adapter = adapter = files.own_adapter
+        source = adapter.text_source(files.source) if adapter else files.source
+        theirs = Tokenizer(source.folder, source.side_files())
+        is_smaller = files.model.vocab_size < self.loader.model.vocab_size
+        if is_smaller or not self.tokenizer.agrees_with(theirs):
+            raise InputError(f"{name} has another tokenizer, so it cannot be the --reference.")
+        if (files.source.name, files.precision) != (self.loader.source.name, self.loader.precision):
             self.teacher, self.max_length = files, min(self.max_length, files.model.context)
 
     def _open_teacher(self) -> ModelFiles | None:
@@ -147,6 +140,6 @@ class JobSetup:
             beside,
             self.options.ranks,
             factors=self.start.factors if self.start else None,
-            keeps_start=bool(self.reference_adapter),
             trains=self.trains,
+            reference_factors=self.reference_adapter.factors if self.reference_adapter else None,
         )

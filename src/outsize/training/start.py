@@ -85,11 +85,8 @@ def check_targets(loader: ModelFiles, adapter: str, settings: Settings) -> None:
         )
 
 
-def ranks_and_scales(factors: AdapterFactors) -> dict[str, tuple[int, float]]:
-    return {each.module: (each.rank, each.scale) for each in factors.values()}
-
-
 def adapter_digest(name: str, factors: AdapterFactors) -> str:
     """Stands for all that the adapter computes, wherever it lies."""
+    scales = {each.module: each.scale for each in factors.values()}
     with (latest_checkpoint(Path(name).expanduser()) / adapters.WEIGHTS_FILE).open("rb") as file:
-        return digest([hashlib.file_digest(file, "sha256").hexdigest(), ranks_and_scales(factors)])
+        return digest([hashlib.file_digest(file, "sha256").hexdigest(), scales])
