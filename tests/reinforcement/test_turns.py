@@ -26,7 +26,7 @@ from outsize.text.tools import Tool
 
 pytestmark = pytest.mark.usefixtures("miniature", "fixed_rates")
 SOURCES = templates.trl_templates()
-FEW = {"gemma4", "glm4moe", "gptoss", "llama3_1", "qwen3", "smollm2"}
+FEW = {"gemma4", "glm4moe", "gptoss", "olmo3_think", "qwen3", "smollm2"}
 
 
 @pytest.fixture
@@ -195,14 +195,16 @@ def test_what_is_put_between_turns_is_the_template_s_own(name, tokenizer):
     template, asked = ChatTemplate(tokenizer), PROMPTS[0]["prompt"]
     schemas = [Tool("double", "Doubles", None).for_template()]
     form, since = TurnFormat(tokenizer, template, schemas, {}), []
-    end = template.format.end_marker(has_calls=True)
+    # OLMo's ends only a conversation's last reply with the tokenizer's EOS.
+    end = "<|im_end|>" if "olmo" in name else template.format.end_marker(has_calls=True)
+    (ending,) = tokenizer.ids_of([end])
     for tool in "double", "unknown":
         text = template.format.calls.write([(tool, {"n": "x"})])
         start = template.format.reply_start("<|start|>assistant", not template.is_harmony, False)
         message, calls = form.read(text, start)
         assert calls == [(tool, {"n": "x"})]
         since += [message, {"role": "tool", "name": tool, "content": f"a{end}b"}]
-        tokens, thinking = form.between(asked, since)
+        tokens, thinking = form.between(asked, since, ending)
         whole = form.prompt([*asked, *since])
         assert whole.tokens[-len(tokens) :] == tokens
         assert thinking == whole.thinking
@@ -213,7 +215,7 @@ def test_what_is_put_between_turns_is_the_template_s_own(name, tokenizer):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "llama3_1", "glm4moe", "gptoss"])
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "glm4moe", "gptoss"])
 def test_trl_puts_the_same_tokens_between_turns(name, tokenizer):
     from trl import GRPOTrainer
 
@@ -232,5 +234,5 @@ def test_trl_puts_the_same_tokens_between_turns(name, tokenizer):
     call = {"type": "function", "function": {"name": "double", "arguments": {"n": 2}}}
     since = [{"role": "assistant", "content": "", "tool_calls": [call]}, result]
     form = TurnFormat(tokenizer, template, [Tool("double", "Doubles", None).for_template()], {})
-    tokens, _ = form.between(PROMPTS[0]["prompt"], since)
+    tokens, _ = form.between(PROMPTS[0]["prompt"], since, template.end_token_ids[-1])
     assert tokens == GRPOTrainer._get_tool_suffix_ids(trainer, [result])

@@ -156,7 +156,8 @@ class Conversation(Episode):
         """As in TRL, results that leave no room for a reply are dropped, and end the rollout."""
         messages, self._results = self.rollout.messages + self._results, []
         try:
-            tokens, self.thinking = self._form.between(self.prompt_messages, messages)
+            ending = self.rollout.tokens[-1]
+            tokens, self.thinking = self._form.between(self.prompt_messages, messages, ending)
             fits = len(tokens) < self.room
         except ContextError:
             fits = False

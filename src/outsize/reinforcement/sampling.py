@@ -110,14 +110,15 @@ class BatchSampler:
     ) -> list[Conversation]:
         job, name = self._job, self._job.tools.environment_of(prompt.columns)
         form = TurnFormat(job.tokenizer, job.template, job.tools.schemas[name], prompt.variables)
+        opening = cache(partial(self._opening, prompt, form))
+        if not job.tools.factories:
+            return [Conversation(*opening(""), form, box, job.rl) for box in boxes]
         row = {key: x for key, x in prompt.columns.items() if name is None or key != SELECTOR}
-        opening, conversations = cache(partial(self._opening, prompt, form)), []
+        row["prompt"], conversations = prompt.content, []
         for index, box in enumerate(boxes):
-            observation = None
-            if box.environment is not None:
-                own = copy.deepcopy(row | {"prompt": prompt.content})
-                observation = box.reset(own, seed_of(seed, index), lambda: progress(0))
+            outcome = box.reset(copy.deepcopy(row), seed_of(seed, index), lambda: progress(0))
             with blaming(f"{type(box.environment).__name__}.reset"):
+                observation = outcome.result()
                 messages, first = opening("" if observation is None else as_text(observation))
             conversations.append(Conversation(messages, first, form, box, job.rl))
         return conversations

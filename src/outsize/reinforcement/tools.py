@@ -38,7 +38,7 @@ class Toolbox:
         self._loop, self._worker = loop, Worker(loop)
 
     def open(self, factory: Function) -> None:
-        self.environment = environment = self.result(self.start(factory))
+        self.environment = environment = self.run(factory).result()
         # Those of the class, since listing an instance's members would evaluate its properties.
         names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
         if "reset" not in names:
@@ -51,33 +51,29 @@ class Toolbox:
         worker = self._worker
         return worker.submit(lambda: convert(worker.awaited(call())))
 
-    def finish(self, call: Future[Any], between: Callable[[], None] = lambda: None) -> None:
-        """Waits until the call is over, or its time is."""
-        deadline = time.monotonic() + self.timeout
-        while not wait([call], POLL_SECONDS).done and time.monotonic() < deadline:
+    def run(
+        self, call: Callable[[], Any], between: Callable[[], None] = lambda: None
+    ) -> Future[Any]:
+        """Waits for a call, and gives its outcome. `between` may raise, to stop the wait."""
+        outcome, deadline = self.start(call), time.monotonic() + self.timeout
+        while not wait([outcome], POLL_SECONDS).done:
             between()
-
-    def result(self, call: Future[Any], waited: bool = False) -> Any:
-        if not waited:
-            self.finish(call)
-        if not call.done():
-            self.abandon()
-            raise InputError(f"it took more than {self.timeout:g} s. Raise --tool-timeout.")
-        return call.result()
+            if time.monotonic() > deadline:
+                self.abandon()
+                cause = f"it took more than {self.timeout:g} s. Raise --tool-timeout."
+                (outcome := Future[Any]()).set_exception(InputError(cause))
+        return outcome
 
     def abandon(self) -> None:
         """Gives up the call that is under way. Later ones get a new thread."""
         self.close()
         self._worker, self.is_spoilt = Worker(self._loop), True
 
-    def reset(self, row: Mapping[str, Any], seed: int, between: Callable[[], None]) -> object:
-        """Gives the first observation. `between` may raise, to stop the wait."""
+    def reset(self, row: Mapping[str, Any], seed: int, between: Callable[[], None]) -> Future[Any]:
+        """As `run`. Its result is the first observation."""
         reset = self.environment.reset
         with _seeded(seed):
-            call = self.start(lambda: reset(**accepted(reset, row)))
-            self.finish(call, between)
-        with blaming(f"{type(self.environment).__name__}.reset"):
-            return self.result(call, waited=True)
+            return self.run(lambda: reset(**accepted(reset, row)), between)
 
     def close(self) -> None:
         self._worker.close()
@@ -154,7 +150,7 @@ class Tools:
         def reward(environments: Sequence[Any]) -> list[float | None]:
             by_id = {id(box.environment): box for box in self._every_box()}
             return [
-                box.result(box.start(box.environment.get_reward))
+                box.run(box.environment.get_reward).result()
                 if type(box.environment) is kind
                 else None
                 for box in (by_id[id(each)] for each in environments)

@@ -72,8 +72,10 @@ class TurnFormat:
             message["tool_calls"] = [_call(name, arguments_object(own)) for name, own in written]
         return message, [Call(name, _arguments(own)) for name, own in written]
 
-    def between(self, prompt: Sequence[Turn], since: Sequence[Turn]) -> tuple[list[int], Thinking]:
-        """The tokens from the end of the last reply, through the results that follow it, to the
+    def between(
+        self, prompt: Sequence[Turn], since: Sequence[Turn], ending: int
+    ) -> tuple[list[int], Thinking]:
+        """The tokens from the last reply's `ending`, through the results that follow it, to the
         start of the next reply, and how that starts.
 
         Replies are rendered as bare calls, since templates may number those. What a template would
@@ -83,14 +85,14 @@ class TurnFormat:
         turns = [*prompt, *(_bare_calls(turn, mark) for turn in since)]
         text = template.escaped(turns, **self._options)
         rest, end = text.rpartition(mark)[2], template.format.end_marker(has_calls=True)
-        last = max(place for place, turn in enumerate(turns) if turn["role"] == "assistant")
         if end and end in rest:
             following = rest.partition(end)[2]
-        else:  # The template ends a reply with no token of its own.
-            reply = template.escaped(
-                turns[: last + 1], add_generation_prompt=False, **self._options
-            )
+        else:  # Such as OLMo's, which ends a reply otherwise when it is not the last.
+            while turns[-1]["role"] == "tool":
+                turns.pop()
+            reply = template.escaped(turns, add_generation_prompt=False, **self._options)
             following = rest.removeprefix(common_start(rest, reply.rpartition(mark)[2]))
+            following = following.removeprefix(self.tokenizer.decode([ending]))
         # After a token, as it stands in the whole, so that no tokenizer adds a space before it.
         tokens = escaping.encode(self.tokenizer, end + following)
         thinking = template.format.reply_start(text, continued=False, begun=False)
