@@ -14,8 +14,9 @@ from outsize.memory import expert_blocks
 from outsize.memory.ring import Ring
 from outsize.models.config import Config
 from outsize.models.families import build_model
+from outsize.options.training import Settings
 from outsize.runtime.options import Options
-from outsize.training.layout import master
+from outsize.training.layout import Layout, master
 from outsize.training.merge import merge
 from outsize.training.targets import choose_factors
 from outsize.training.trainer import Trainer
@@ -67,6 +68,16 @@ def test_what_names_choose(names, modules, deepseek):
 def test_names_that_are_refused(names, complaint, deepseek):
     with pytest.raises(OutsizeError, match=complaint):
         choose_factors(deepseek, 2, 4, names)
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora_rank": 2, "lora_targets": EVERYTHING}], ids=str)
+def test_every_partition_is_planned_once(lora, deepseek):
+    layout = Layout(deepseek, Settings(**lora))
+    moments = [each for own in layout.moments.values() for each in own]
+    planned = [partition for group in layout.groups() for partition in group.partitions]
+    assert sorted(planned) == sorted(
+        [*layout.values.values(), *layout.gradients.values(), *moments]
+    )
 
 
 def test_a_dense_model_has_no_experts(tiny_folder, tmp_path):

@@ -110,7 +110,8 @@ class StoredBlocks(BlockSource):
         self._preparing = threading.Lock()
 
     def load(self, factors: ExpertFactors, address: int) -> None:
-        out = np.frombuffer((ctypes.c_char * factors.size).from_address(address), np.float32)
+        memory = memoryview((ctypes.c_char * factors.size).from_address(address))
+        out = np.frombuffer(memory, np.float32)
         self._stored[factors].fill(out.reshape(len(factors.weights), -1), self._checked)
 
     def prepare(self, room: int) -> None:

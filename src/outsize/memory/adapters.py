@@ -181,7 +181,7 @@ class AdapterPool:
         writes = [(arena.address, adapter.blocks_offset, adapter.load)]
         blocks: Blocks
         if adapter.size and room == adapter.whole_size:
-            places = {}
+            places: dict[Slab, int] = {}
             for each in every:
                 writes.append((start, each.size, partial(source.load, each)))
                 places |= {w.slabs[0]: start + n * w.size for n, w in enumerate(each.weights)}

@@ -41,7 +41,6 @@ class Layout:
         reference: Model | None = None,
         ranks: Ranks = ALONE,
         factors: AdapterFactors | None = None,
-        keeps_start: bool = False,
         trains: bool = True,
         reference_factors: AdapterFactors | None = None,
     ) -> None:
@@ -53,7 +52,7 @@ class Layout:
             factors = choose_factors(model, rank, alpha, settings.targets)
         self.trains = trains
         self.factors = factors or {}
-        self.reference_factors = copy_of(self.factors if keeps_start else reference_factors or {})
+        self.reference_factors = copy_of(reference_factors or {})
         self._full = trains and not self.factors
         frozen = dict.fromkeys(
             chain(model.buffers if self._full else model.weights, self._reference)
@@ -162,7 +161,7 @@ class Layout:
                 0, weights(blocks, reads_per_pass=2, updated=self.trains, sampled=True)
             )
         own_vectors = set(vectors)
-        matrices = [weight for weight in self.trained if weight not in own_vectors]
+        matrices = [weight for weight in self.trained if weight.slabs[0] not in own_vectors]
         others = gradients(_slabs([weight for weight in matrices if weight.role is not Role.HEAD]))
         others += chain.from_iterable(self.later_gradients.values())
         reference_head = _slabs([w for w in self._reference if w.role is Role.HEAD])

@@ -98,7 +98,9 @@ class _PipelineRunner(LockstepRunner):
 
     def _start(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Callable[[], Scores]:
         stack = ExitStack()
-        stack.enter_context(self._holding(batch))  # Its request may be cancelled meanwhile.
+        stack.enter_context(
+            self._holding(batch.adapters)
+        )  # Its request may be cancelled meanwhile.
         executor, hidden = self._run_blocks(batch, scored)
         states = executor.gather(hidden, range(len(batch)))
         self._orders.append(orders := self._send_step(batch, scored))
