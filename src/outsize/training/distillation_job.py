@@ -4,9 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 
-from outsize.checkpoint.adapters import is_adapter
 from outsize.checkpoint.records import digest
 from outsize.errors import InputError
 from outsize.reporting.progress import log
@@ -17,6 +15,7 @@ from outsize.training.data.example import Example
 from outsize.training.data.sources import Data
 from outsize.training.distillation import Distillation
 from outsize.training.micro_batch import Logprobs
+from outsize.training.start import adapter_digest, check_finished
 from outsize.training.step import Loss, Progress
 from outsize.training.supervised import Sft, SupervisedJob
 from outsize.training.trainer import Trainer
@@ -38,9 +37,11 @@ class DistillationJob(SupervisedJob):
             )
 
     def prepare_model(self) -> None:
-        teacher = self.teacher
-        facts = [teacher.contents(), teacher.source.config(), teacher.activations]
-        self.identity["teacher"] = digest(facts)
+        teacher, adapter = self.teacher, self.reference_adapter
+        if self.trains or self.options.ranks.size > 1:  # It may have to read all the weights.
+            facts = [teacher.contents(), teacher.source.config(), teacher.activations]
+            adapted = adapter and adapter_digest(self._teacher_name, adapter.factors)
+            self.identity["teacher"] = digest([*facts, adapted])
         super().prepare_model()
 
     def method(self, stack: ExitStack, trainer: Trainer, done: int) -> "Distill":
@@ -50,7 +51,7 @@ class DistillationJob(SupervisedJob):
         teacher, own = self.teacher, self.method_settings
         size = format_size(teacher.model.total(lambda weight: weight.size))
         loss = f"beta {own.beta:g}, temperature {own.temperature:g}"
-        row = ["Teacher", f"{teacher.source.name}: {teacher.precision}, {size}; {loss}"]
+        row = ["Teacher", f"{self._teacher_name}: {teacher.precision}, {size}; {loss}"]
         return [row, *super().describe()]
 
     def distillation(self) -> Distillation:
@@ -58,11 +59,13 @@ class DistillationJob(SupervisedJob):
         own = self.method_settings
         return Distillation(self.reference, own.beta, own.temperature)
 
-    def _open_teacher(self) -> ModelFiles:
+    @property
+    def _teacher_name(self) -> str:
         assert self.method_settings.teacher
-        name = os.fspath(self.method_settings.teacher)
-        if is_adapter(Path(name).expanduser()):
-            raise InputError(f"{name} is an adapter. `outsize merge` it to make it the --teacher.")
+        return os.fspath(self.method_settings.teacher)
+
+    def _open_teacher(self) -> ModelFiles:
+        check_finished(self._teacher_name)
         options = replace(
             self.options,
             weights=self.method_settings.teacher_weights,
@@ -70,7 +73,7 @@ class DistillationJob(SupervisedJob):
             ram=None,  # These two are the run's, and are counted once.
             image_memory=None,
         )
-        return ModelFiles(name, options)
+        return ModelFiles(self._teacher_name, options)
 
     def _length_limit(self, context: int) -> int:
         theirs, asked = self.teacher.model.context, self.settings.max_length
@@ -83,12 +86,13 @@ class DistillationJob(SupervisedJob):
 
     def _open_tokenizer(self) -> None:
         super()._open_tokenizer()
-        own, source = self.tokenizer, self.teacher.source
+        own, base, adapter = self.tokenizer, self.teacher.source, self.reference_adapter
+        source = adapter.text_source(base) if adapter else base
         theirs = Tokenizer(source.folder, source.side_files())
         if not own.agrees_with(theirs):
             raise InputError(
-                f"{source.name} has another tokenizer, so it cannot be the --teacher. Choose one "
-                "of the student's family, or train with --method sft on replies that it wrote."
+                f"{self._teacher_name} has another tokenizer, so it cannot be the --teacher. "
+                "Choose one of the student's family, or use --method sft on replies that it wrote."
             )
         added = sorted(own.ids_of(own.added))
         if unknown := [token for token in added if own.decode([token]) != theirs.decode([token])]:
