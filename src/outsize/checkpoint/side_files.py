@@ -31,6 +31,11 @@ class SideFiles:
     def eos_token_ids(self) -> list[int]:
         return token_ids((self._config | self._json(GENERATION_FILE)).get("eos_token_id"))
 
+    @property
+    def template(self) -> object:
+        stated = self._files.get(_TEMPLATE) or self._json(_TOKENIZER_CONFIG).get("chat_template")
+        return read_text(stated) if isinstance(stated, Path) else stated
+
     def stop_at(self, ids: Sequence[int]) -> None:
         """Adds them to the tokens that end a reply, in front."""
         own = {key: self._config.get(key) for key in ("bos_token_id", "pad_token_id")}

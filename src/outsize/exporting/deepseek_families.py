@@ -9,6 +9,7 @@ from outsize.checkpoint.gguf.deepseek_configs import (
     SCORINGS,
     SIGMOID,
     STREAMS,
+    V4_LAYERS,
 )
 from outsize.exporting.refusals import require, unrunnable
 from outsize.exporting.settings import Settings
@@ -56,6 +57,7 @@ def glm_moe_dsa(settings: Settings, model: Model) -> None:
 def deepseek_v4(settings: Settings, model: Model) -> None:
     config, ropes = settings.config, settings.rope
     require(config, mlp_bias=False, tie_word_embeddings=False, scoring_func="sqrtsoftplus")
+    require(config, hc_mult=4, compress_rates={V4_LAYERS[n]: n for n in (4, 128)})
     rates, scorings = config.get("compress_rates"), {name: n for n, name in SCORINGS.items()}
     settings.add(DEEPSEEK_V4 | INDEXER | STREAMS)
     settings.add_rope(ropes["compress"])
@@ -74,10 +76,10 @@ def kimi_linear(settings: Settings, model: Model) -> None:
     require(settings.config, moe_renormalize=True)
     _add_delta_attention(settings)
     settings.add(_KIMI)
-    settings.keys["attention.value_length"] = settings.config.count("kv_lora_rank")
 
 
 def glm5_next(settings: Settings, model: Model) -> None:
+    require(settings.config, hc_mult=4)
     _add_delta_attention(settings)
     settings.add(INDEXER | STREAMS)
     settings.add(

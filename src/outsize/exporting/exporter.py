@@ -12,6 +12,7 @@ from outsize.checkpoint.gguf.keys import Values
 from outsize.checkpoint.gguf.qwen_configs import KEY_HEADS
 from outsize.checkpoint.gguf.source import GgufSource
 from outsize.checkpoint.rows import PackedRows
+from outsize.checkpoint.side_files import SideFiles
 from outsize.checkpoint.source import GENERATION_FILE, token_ids
 from outsize.errors import BudgetError, DamagedError, InputError
 from outsize.exporting import families, lora, vocabulary
@@ -28,6 +29,7 @@ from outsize.formats.layouts import F32, Format
 from outsize.memory.weight import SLAB_BYTES
 from outsize.models.families import read_config
 from outsize.planning import planner
+from outsize.reporting.progress import log
 from outsize.reporting.timeline import Span
 from outsize.runtime.model_files import ModelFiles
 from outsize.system.files import read_json
@@ -68,6 +70,10 @@ class Exporter:
             )
         if self._adapted & set(self._files.model.tied.values()):
             raise lora.needs_merging("it changes a head that is tied to the embedding")
+        for name, tensor in layout.items():
+            if tensor.adapted and lora.is_ignored(self._architecture, name):
+                raise lora.needs_merging(f"llama.cpp would not apply it to {name}")
+        self._point_out_text()
         keys = {"general.architecture": self._architecture, "general.name": out.stem} | lora.KEYS
         _write(out, keys, lora.lora_entries(layout, self._adapter, format or F32))
 
@@ -136,6 +142,17 @@ class Exporter:
             keys = {k: x for k, x in keys.items() if k not in vocabulary.END_KEYS}
             keys |= vocabulary.end_keys(tokenizer, ends, self._config.count("vocab_size"))
         return keys, []
+
+    def _point_out_text(self) -> None:
+        """A LoRA holds nothing but factors."""
+        assert self._adapter
+        source = self._files.source
+        own, taught = SideFiles(source), SideFiles(source, self._adapter.text_source(source))
+        if own.template != taught.template or {*self._adapter.eos_token_ids} - {*own.eos_token_ids}:
+            log.warning(
+                "The adapter was taught a chat template or an end token that its model lacks, and "
+                "a LoRA cannot hold those. --merge keeps them."
+            )
 
     def _tokenizer(self) -> Tokenizer:
         source = self._files.source

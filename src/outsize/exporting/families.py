@@ -125,6 +125,9 @@ def _gemma4(settings: Settings, model: Model) -> None:
     dims = {kind: layer.count("head_dim") for kind, layer in zip(sliding, layers, strict=True)}
     full, local = dims.get(False, settings.head_dim), dims.get(True, settings.head_dim)
     readers, width = config.get("num_kv_shared_layers", 0), config.count("intermediate_size")
+    if readers:  # llama.cpp takes the shared keys from the last two layers that have any.
+        sources = Config({"last_unshared_layers": config.get("layer_types")[:-readers][-2:]})
+        require(sources, last_unshared_layers=["sliding_attention", "full_attention"])
     wider = width * (1 + config.flag("use_double_wide_mlp"))
     settings.add(_WINDOW | _LOGIT_CAP)
     settings.add_head_dim(full)
@@ -198,6 +201,7 @@ def _qwen4_exp(settings: Settings, model: Model) -> None:
     if len(model.tables) > 1:
         raise unrunnable("there, only one layer has a table of n-grams")
     for table in model.tables:
+        require(config, ple_embed_dim=config.count("hidden_size"))
         hashing = table.rows_of
         assert isinstance(hashing, NgramHash)
         settings.add(NGRAMS)

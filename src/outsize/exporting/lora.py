@@ -1,6 +1,7 @@
 """An adapter as a GGUF LoRA: two factors for each of a file's tensors that it changes."""
 
 import math
+import re
 from collections.abc import Iterator
 from functools import partial
 
@@ -16,6 +17,17 @@ from outsize.formats.layouts import Format
 
 # Each module may have a scale of its own, so that is in its B. With no alpha, llama.cpp adds none.
 KEYS = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": 0.0}
+# llama.cpp multiplies by these tensors directly, and passes over their factors without a word.
+_IGNORED = {
+    **dict.fromkeys(["deepseek2", "deepseek32", "glm-dsa"], r"attn_(q|kv_a)|^output"),
+    **dict.fromkeys(["glm5-next", "kimi-linear"], r"attn_|ssm_|^output"),
+    "deepseek4": r"^output",
+    "nemotron_h_moe": r"ffn_latent",
+}
+
+
+def is_ignored(architecture: str, tensor: str) -> bool:
+    return architecture in _IGNORED and bool(re.search(_IGNORED[architecture], tensor))
 
 
 def needs_merging(reason: str) -> InputError:

@@ -39,7 +39,8 @@ def vocabulary_keys(tokenizer: Tokenizer, size: int, architecture: str) -> Value
     if model["type"] != "BPE":
         raise unwritable(f"its tokenizer is {model['type']}, and only BPE is written")
     merges = [x.split(" ") if isinstance(x, str) else x for x in model.pop("merges")]
-    tokens = [backend.id_to_token(number) for number in range(size)]
+    added = {n: each.content for n, each in backend.get_added_tokens_decoder().items()}
+    tokens = [added.get(number) or backend.id_to_token(number) for number in range(size)]
     own: Values
     if not model.get("byte_fallback"):
         # With no merges, every byte is a token however words are cut.

@@ -43,7 +43,7 @@ STREAMS = {
     "hc_sinkhorn_iters": "hyper_connection.sinkhorn_iterations",
     "hc_eps": "hyper_connection.epsilon",
 }
-_V4_LAYERS = {
+V4_LAYERS = {
     0: "sliding_attention",
     4: "compressed_sparse_attention",
     128: "heavily_compressed_attention",
@@ -100,7 +100,7 @@ def glm_moe_dsa(keys: Keys) -> Values:
 
 def deepseek_v4(keys: Keys) -> Values:
     ratios, indexed = keys.each("attention.compress_ratios"), keys.each_has("indexer.proj.weight")
-    kinds = [_V4_LAYERS[4 if own else n and 128] for n, own in zip(ratios, indexed, strict=True)]
+    kinds = [V4_LAYERS[4 if own else n and 128] for n, own in zip(ratios, indexed, strict=True)]
     if len(rates := set(zip(kinds, ratios, strict=True))) > len(set(kinds)):
         raise ValueError("layers of one kind compress by different ratios")
     rope = rope_of(keys)
@@ -109,7 +109,7 @@ def deepseek_v4(keys: Keys) -> Values:
         "rope_theta": rope.pop("rope_theta"),
         "rope_parameters": rope,
         "layer_types": kinds,
-        "compress_rates": {_V4_LAYERS[n]: dict(rates).get(_V4_LAYERS[n], n) for n in (4, 128)},
+        "compress_rates": {V4_LAYERS[n]: dict(rates).get(V4_LAYERS[n], n) for n in (4, 128)},
         "scoring_func": SCORINGS[keys["expert_gating_func"]],
         "swiglu_limit": _limit(keys),
     }
