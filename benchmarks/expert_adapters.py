@@ -11,18 +11,16 @@ from contextlib import closing
 from pathlib import Path
 
 import torch
-from peft import PeftModel
-from transformers import AutoModelForCausalLM
 
 from benchmarks import mixture_file, setting, tuning_runs
 from benchmarks.llama_cpp import LlamaCpp
-from benchmarks.resident import MIXTURE
 from outsize import LLM, SamplingParams
 from outsize.engine.engine import Engine
 from outsize.measuring import speed
 from outsize.runtime.options import Options
 from outsize.system.sizes import MIB, format_size, parse_size
 
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ADAPTER = "--lora-rank", 4, "--lora-targets", "experts", "--save-steps", 0, "--no-shuffle"
 PARTS = "drive", "peft", "large"
 
@@ -92,6 +90,9 @@ def drive(arguments: argparse.Namespace, folder: Path) -> None:
 
 
 def peft(arguments: argparse.Namespace, folder: Path) -> None:
+    from peft import PeftModel  # Only this part needs them.
+    from transformers import AutoModelForCausalLM
+
     checkpoint, out = setting.checkpoint(arguments.model), folder / "peft"
     train(arguments.model, out, *first_rows(arguments, folder, 2))
     question = json.loads(arguments.gsm8k.read_text().splitlines()[-1])["question"]
