@@ -44,6 +44,7 @@ from outsize.training.job import Job
 from outsize.training.opening import open_trainer
 from outsize.training.run_folder import Checkpoint, TemporaryFolder
 from outsize.training.start import check_finished
+from outsize.training.supervised import SupervisedJob
 
 _LARGEST_LOSS = math.log(sys.float_info.max)  # That has a perplexity.
 
@@ -100,10 +101,10 @@ def evaluate(given: EvalArguments) -> dict[str, float]:
         plan = job.plan()
         log.info("%s", table(_summary(job, plan)))
         scores = _score(job, plan, folder)
-    if given.method == "sft" and not given.is_rewarded:
+    if given.method == "sft" and isinstance(job, SupervisedJob):
         loss = scores["loss"]
         scores["perplexity"] = math.inf if loss > _LARGEST_LOSS else math.exp(loss)
-        scores["tokens"] = job.data.labels  # type: ignore[attr-defined]
+        scores["tokens"] = job.data.labels
     return scores | {"rows": job.data.rows}
 
 
@@ -137,7 +138,7 @@ def _summary(job: Job, plan: TrainingPlan) -> list[list[str]]:
 
 
 def _advance(rows: "tqdm[Any]", share: float) -> None:
-    rows.update(int(share * rows.total) - rows.n)
+    rows.update(int(share * (rows.total or 0)) - rows.n)
 
 
 def _score(job: Job, plan: TrainingPlan, folder: TemporaryFolder) -> dict[str, float]:

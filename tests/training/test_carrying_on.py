@@ -136,6 +136,12 @@ def test_options_that_agree_with_it_are_taken(first, out):
     outsize.train(first, ROWS, out, dry_run=True, **same)
 
 
+@pytest.mark.thorough
+def test_a_plan_is_for_the_adapter_s_own_rank(first, call):
+    result = call("plan", first, "--train", "--max-length=32", "--json")
+    assert "LoRA of rank 4 over q8" in result.out, result.err
+
+
 def test_a_run_resumes_only_from_its_own_start(first, tiny_folder, out, tmp_path):
     stop_after(1, outsize.train, first, ROWS, out, **STEPS)
     other = outsize.train(first, ROWS, tmp_path / "other", max_steps=1)

@@ -78,7 +78,7 @@ def _parse_yaml(text: str) -> Entries | None:
             return [value(item) for item in node.value]
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag.endswith(":null") else node.value
-        return yaml.SafeLoader("").construct_document(node)  # type: ignore[no-untyped-call]
+        return yaml.SafeLoader("").construct_document(node)
 
     try:
         if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):

@@ -16,6 +16,7 @@ from outsize.checkpoint.export import check_out
 from outsize.errors import OutsizeError
 from outsize.gpu.cuda import default_context
 from outsize.options.declaring import function_of, part
+from outsize.options.evaluation import EvalOptions
 from outsize.options.keywords import advising
 from outsize.options.loading import StrPath
 from outsize.options.methods import MethodSettings
@@ -53,7 +54,7 @@ def train(given: TrainArguments) -> Path:
     return run_job("train", make_job, given.data, given.out, given)
 
 
-def template_variables(given: TrainOptions) -> dict[str, Any]:
+def template_variables(given: TrainOptions | EvalOptions) -> dict[str, Any]:
     """Of several objects, a later one wins."""
     stated = given.chat_template_kwargs
     objects = map(parse_variables, stated if isinstance(stated, list | tuple) else [stated])

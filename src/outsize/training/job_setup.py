@@ -61,7 +61,7 @@ class JobSetup:
         self.identity["day"] = self.day.isoformat()
         self._open_tokenizer()
         if isinstance(outputs, Scoring) and self._wants_reference():
-            self._open_reference(outputs.reference and os.fspath(outputs.reference))
+            self._open_reference(os.fspath(outputs.reference or ""))
         self._lay_out()
 
     @property
@@ -92,7 +92,7 @@ class JobSetup:
             log.warning("The model's config asks for attention dropout, which is not applied.")
         check_balancing(loader.model, self.settings)
 
-    def _open_reference(self, name: str | None) -> None:
+    def _open_reference(self, name: str) -> None:
         """For scoring. A run's own reference is simply what it starts from."""
         if not name:
             if self.start:
