@@ -57,7 +57,10 @@ def adapter_settings(model: StrPath, given: Mapping[str, Any]) -> dict[str, Any]
 
 
 def check_finished(model: StrPath) -> None:
+    """A result's config is written last, so a folder with one is used whatever its record says."""
     folder = Path(model).expanduser()
+    if any((folder / name).is_file() for name in ("config.json", adapters.CONFIG_FILE)):
+        return
     if (folder / RUN_FILE).is_file() and not RunFolder(folder).finished:
         raise InputError(
             f"The run in {folder} has not finished, so it has no result yet. Repeat its command "
