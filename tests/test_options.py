@@ -139,7 +139,10 @@ def test_the_tables_of_options_in_the_docs_are_true():
     for name, facts in surface().items():
         if match := re.search(r" (--.*)", name):
             for flag in match[1], *facts.get("opposite", ()):
-                offered.setdefault(flag, set()).add(facts.get("default"))
+                default = facts.get("default")
+                # A method's page gives its own part of one like "0.1, or 0.5 for distill".
+                parts = re.fullmatch(r"([\d.]+), or ([\d.]+) for \w+", default or "")
+                offered.setdefault(flag, set()).update(parts.groups() if parts else [default])
     for page in (ROOT / "docs").glob("*.md"):
         for table in re.findall(r"^\| Option \|.*\n.*\n((?:\|.*\n)+)", page.read_text(), re.M):
             rows += [re.split(r" ?(?<!\\)\| ?", line)[1:-1] for line in table.splitlines()]

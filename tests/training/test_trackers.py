@@ -143,7 +143,7 @@ def test_a_tracker_s_memory_is_in_the_plan(tiny_folder, out, miniature, plans, m
 
 def test_a_missing_library_and_an_unknown_name_are_refused(tiny_folder, out, monkeypatch):
     monkeypatch.setitem(sys.modules, "trackio", None)
-    with pytest.raises(outsize.OutsizeError, match=r"pip install 'outsize\[trackio\]'"):
+    with pytest.raises(outsize.OutsizeError, match="`pip install trackio`"):
         outsize.train(tiny_folder, ROWS, out, report_to="trackio")
     with pytest.raises(outsize.OutsizeError, match="one of tensorboard, trackio, mlflow, wandb"):
         outsize.train(tiny_folder, ROWS, out, report_to="tensorboard,comet")

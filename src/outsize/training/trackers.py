@@ -160,7 +160,7 @@ def import_trackers(names: Sequence[str]) -> int:
         except ImportError as error:
             raise InputError(
                 f"--report-to {name} needs its library ({error}). Install it with "
-                f"`pip install 'outsize[{name}]'`."
+                f"`pip install {name}`."
             ) from error
     return sum(TRACKERS[name].reserve for name in names)
 
