@@ -122,7 +122,7 @@ def test_timing_budget_drafts_and_resuming_change_no_bit(family, options, reques
 
 def test_a_slow_tool_holds_up_only_its_own_rollout(monkeypatch, tmp_path):
     """The first rollout's first call returns only when the others have each made their third."""
-    _, tokenizer = calling.save_caller(folder := tmp_path / "model")
+    _, tokenizer = calling.save_caller(folder := tmp_path / "model", num_hidden_layers=1)
     others = threading.Semaphore(0)
 
     @wraps(double)

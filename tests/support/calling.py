@@ -3,6 +3,7 @@
 import json
 import random
 import sqlite3
+from functools import cache
 
 from outsize.engine import sampler
 from outsize.runtime.backends import Distribution
@@ -40,12 +41,16 @@ def save_caller(folder, family="llama", **config):
 def script(monkeypatch, tokenizer, replies):
     """Makes the model write `replies(index, turn)`, and then end its turn."""
 
+    @cache
+    def reply(index, prompt):
+        """Letter by letter, so that no added token spells it."""
+        text = replies(index, tokenizer.decode(prompt).count("assistant: ") - 1)
+        return [*(tokenizer.encode(letter)[1] for letter in text), tiny.END_OF_TURN]
+
     def next_token(cpu, seq, row):
-        turn = tokenizer.decode(seq.tokens[: seq.prompt_length]).count("assistant: ") - 1
-        text = replies(seq.output.index, turn)
-        tokens = [token for letter in text for token in tokenizer.encode(letter)[1:]]
+        tokens = reply(seq.output.index, tuple(seq.request.result.prompt_token_ids))
         logits = row.logits.clone()
-        logits[[*tokens, tiny.END_OF_TURN][len(seq.output.token_ids)]] += 1000
+        logits[tokens[len(seq.output.token_ids)]] += 1000
         return _NEXT_TOKEN(cpu, seq, Distribution(logits, row.logprobs))
 
     monkeypatch.setattr(sampler, "next_token", next_token)

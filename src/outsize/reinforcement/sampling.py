@@ -171,9 +171,8 @@ class BatchSampler:
             plain = json.loads(json.dumps(shown, default=str))
             return {"places": own, "scores": scores, "logged": logged, "shown": plain}
 
-        scores: dict[str, list[float | None]] = {
-            name: [None] * len(prompts) * size for name in job.rewards.names
-        }
+        unscored: list[float | None] = [None] * (len(prompts) * size)
+        scores = {name: unscored.copy() for name in job.rewards.names}
         logged, parts = defaultdict[str, list[float]](list), [*filter(None, self._each_rank(call))]
         for part in parts:
             rows = [n * size + index for n in part["places"] for index in range(size)]

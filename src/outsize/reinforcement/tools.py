@@ -146,7 +146,7 @@ class Tools:
     def _every_box(self) -> list[Toolbox]:
         return [box for boxes in self._boxes.values() for box in boxes]
 
-    def _reward(self, kind: type) -> Function:
+    def _reward(self, kind: type[Any]) -> Function:
         def reward(environments: Sequence[Any]) -> list[float | None]:
             by_id = {id(box.environment): box for box in self._every_box()}
             return [
