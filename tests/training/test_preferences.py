@@ -174,6 +174,19 @@ def test_kto_never_takes_a_pair_s_other_half_for_a_mismatched_reply(tiny_folder,
     assert seen == [True] * 6
 
 
+def test_kto_has_room_for_a_long_prompt_with_another_row_s_long_reply(
+    tiny_folder, out, monkeypatch
+):
+    def shortest_passes(search):
+        return search.place(training.ActivationPolicy(search._needs.step.longest, 3, 3))
+
+    monkeypatch.setattr(training.Search, "ample", shortest_passes)
+    rows = [{"prompt": "a" * 40, "completion": "b"}, {"prompt": "c", "completion": "d" * 40}]
+    rows = [row | {"label": place} for place, row in enumerate(rows)]
+    outsize.train(tiny_folder, rows, out, method="kto", max_length=64)
+    assert tuning.metrics(out)[0]["loss"] == 0.5
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("method", METHODS)
 def test_ranks_learn_as_one_process_does_and_resume_after_a_kill(method, tiny_folder, tmp_path):

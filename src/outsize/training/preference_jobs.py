@@ -113,7 +113,7 @@ class KtoJob(PreferenceJob):
         """Both models also score each prompt with another row's reply."""
         sizes, sets = super()._step_sizes(), filter(None, [self.data, self.eval_data])
         mismatched = max(each.longest_prompt + each.longest_replies for each in sets)
-        slots = round_up(min(mismatched, max(self.max_length, sizes.longest)), PAGE_TOKENS)
+        slots = round_up(min(mismatched, self.max_length), PAGE_TOKENS)
         return sizes._replace(
             longest=max(sizes.longest, slots),
             largest=max(sizes.largest, slots),

@@ -221,8 +221,8 @@ class Kto(PreferenceMethod):
         batch = super()._batch(data, rows, progress)
         back = 2 if "pairs" in data.shapes and len(rows) > 2 else 1
         others = {row: batch.groups[place - back] for place, row in enumerate(rows)}
-        mismatched = [x.with_replies_of(others[x.row], self._job.max_length) for x in batch.own]
-        mismatched = [group for group in mismatched if group.completions]
+        mismatched = [x.with_reply_of(others[x.row], self._job.max_length) for x in batch.own]
+        mismatched = [group for group in mismatched if group.labels]
         policy = self._scores(mismatched, progress)
         reference = self._scores(mismatched, progress, of_reference=True)
         total = math.fsum(policy[row].chosen - reference[row].chosen for row in policy)

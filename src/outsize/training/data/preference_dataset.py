@@ -62,13 +62,11 @@ class RatedGroup(PromptGroup):
             is_text[image.start : image.end] = False
         return replace(self, prompt_rows=np.flatnonzero(is_text[1:]))
 
-    def with_replies_of(self, other: "RatedGroup", max_length: int) -> "RatedGroup":
-        """This prompt with another's completions, or those that have a label within the length."""
-        room = max_length - len(self.prompt)
-        kept = [n for n, mask in enumerate(other.trained) if mask[:room].any()]
-        completions = [other.completions[n][:room] for n in kept]
-        trained = [other.trained[n][:room] for n in kept]
-        return replace(self, completions=completions, trained=trained, chosen=len(kept))
+    def with_reply_of(self, other: "RatedGroup", max_length: int) -> "RatedGroup":
+        """This prompt with another's first completion, cut at the length."""
+        tokens = other.completions[0][: max_length - len(self.prompt)]
+        trained = other.trained[0][: len(tokens)]
+        return replace(self, completions=[tokens], trained=[trained], chosen=1)
 
 
 class PreferenceDataset(TokenizedDataset):
