@@ -56,7 +56,9 @@ class MethodSettings(OptionGroup):
         None, Kind("MODEL"), "distill: the model whose distributions to learn."
     )
     teacher_weights: str | None = option(
-        None, choice("original", "q8", "q4"), "distill: how to store the teacher, as --weights."
+        Default("original"),
+        choice("original", "q8", "q4"),
+        "distill: how to store the teacher, as --weights.",
     )
     temperature: Parsed[float | None, float] = option(
         _default("temperature", "1"),
