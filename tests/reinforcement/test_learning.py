@@ -149,11 +149,10 @@ def test_any_plan_and_any_interruption_give_the_same_bits(
 
 
 def test_the_gap_shows_a_sampler_that_disagrees(tiny_folder, monkeypatch, tmp_path):
-    def disagreeing(*given, sample=RolloutEngine.sample):
-        groups = sample(*given)
-        for rollout in chain.from_iterable(groups):
-            rollout.logprobs[-1] -= 0.25
-        return groups
+    def disagreeing(engine, groups, *rest, sample=RolloutEngine.sample):
+        sample(engine, groups, *rest)
+        for episode in chain.from_iterable(groups.values()):
+            episode.rollout.logprobs[-1] -= 0.25
 
     monkeypatch.setattr(RolloutEngine, "sample", disagreeing)
     out = outsize.rl(tiny_folder, PROMPTS, varied, tmp_path / "out", **STEPS)

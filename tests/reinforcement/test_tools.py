@@ -220,6 +220,14 @@ def test_a_file_s_tools_and_rewards_share_its_state(caller, call, out, tmp_path)
     assert step["reward"] == round(6 * step["tools/call_frequency"]) > 0
 
 
+def test_eval_runs_the_tools_too(caller, call, monkeypatch, tmp_path):
+    calling.script(monkeypatch, caller[1], lambda _, turn: "6" if turn else written("double", n=3))
+    tuning.write_jsonl(data := tmp_path / "rows.jsonl", [PROMPTS[0] | {"answer": 6}])
+    given = "eval", caller[0], "--data", data, "--reward=number", "--json"
+    scores = json.loads(call(*given, "--tool=support.calling:double").out)
+    assert (scores["reward"], scores["turns"]) == (1, 2)
+
+
 def test_the_result_s_template_shows_tools_as_the_rollouts_did(save, out):
     folder = save(tiny.random_model(num_hidden_layers=1))
     options = ONE_STEP | {"max_completion_length": 2}
