@@ -61,8 +61,8 @@ def budget_for_half(path: Path, out: Path, options: list[object]) -> int:
     ram = size_in(report, "Memory +up to SIZE")
     while (missing := half - weights_on_disk(report)) > 0:
         ram -= max(missing, 32 * MIB)
-        report = "".join(watch(path, out, *options, "--dry-run", "--ram", ram)[:2])
-    return ram
+        report = "".join(watch(path, out, *options, "--dry-run", "--ram", f"{ram // MIB}MiB")[:2])
+    return ram // MIB * MIB
 
 
 def drive(arguments: argparse.Namespace, folder: Path) -> None:
@@ -71,7 +71,7 @@ def drive(arguments: argparse.Namespace, folder: Path) -> None:
     (held_out := folder / "held-out.jsonl").write_text("".join(last))
     options = [*first_rows(arguments, folder, arguments.steps), "--eval-data", held_out]
     ram = budget_for_half(path, folder / "tight", options)
-    tight = train(path, folder / "tight", *options, "--ram", ram)
+    tight = train(path, folder / "tight", *options, "--ram", f"{ram // MIB}MiB")
     ample = train(path, folder / "ample", *options)
     before, after = tight.steps[0]["eval_loss"], tight.steps[-1]["eval_loss"]
     results = [(folder / x / "adapter_model.safetensors").read_bytes() for x in ("tight", "ample")]
