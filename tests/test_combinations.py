@@ -214,13 +214,14 @@ CHOSEN = [
     chosen("deepseek_v4", "hybrid", None, "q8", adapter=False),
     chosen("deepseek_v4", None, "pipeline", adapter=False, kv_cache="q8"),
     chosen("deepseek_v4", None, "tensor", adapter=False, speculation="other model"),
-    chosen("glm5_next_text", "dynamic", None),
-    chosen("glm5_next_text", None, "expert", speculation="own q4"),
+    # These GPUs hold one state, so most sequences run in RAM, whose pages are not kept on disk.
+    chosen("glm5_next_text", "dynamic", None, disk=False),
+    chosen("qwen4_moe_text", "dynamic", "pipeline", disk=False),
+    chosen("glm5_next_text", None, "expert", speculation="other model"),
     chosen("glm5_next_text", "gpu", "tensor", "q4"),
     chosen("glm_moe_dsa", "gpu", "pipeline", cache="latent", spills=True),
     chosen("deepseek_v32", None, "expert", cache="latent", spills=True, kv_cache="q8"),
     chosen("qwen4_exp_text", None, "expert", "q4"),
-    chosen("qwen4_moe_text", "dynamic", "pipeline"),
     chosen("minimax_m2", "hybrid", None, cache="full"),
 ]
 
