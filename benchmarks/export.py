@@ -87,7 +87,7 @@ class Comparison:
 def tuned(comparison: Comparison) -> None:
     print(f"{DENSE}, tuned in full", flush=True)
     run = comparison.train(DENSE, "full", lr=1e-4)
-    files = {kind: comparison.export(run, kind, type=kind) for kind in ("BF16", "Q8_0")}
+    files = {kind: comparison.export(run, kind, type=kind) for kind in ("F16", "Q8_0")}
     comparison.report(run, [(kind, comparison.theirs(path)) for kind, path in files.items()])
 
 

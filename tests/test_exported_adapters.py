@@ -79,7 +79,7 @@ def test_on_experts_and_the_head(source, save, tmp_path):
 
 def test_merging_leaves_the_rest_of_a_file_as_it_is(tmp_path):
     model = gguf_files.small_model(num_hidden_layers=1)
-    path = gguf_files.write(model, tmp_path / "model.gguf", ["Q4_K", "Q6_K", "Q8_0", "F16"])
+    path = gguf_files.write(model, tmp_path / "model.gguf", ["Q4_K", "Q6_K", "Q8_0", "BF16"])
     own = {"target_modules": ["q_proj", "k_proj", "v_proj"], "lora_alpha": 1}
     expected = peft_logprobs(save_adapter(model, tmp_path / "adapter", **own))
     merged = outsize.export(tmp_path / "adapter", tmp_path / "x.gguf", merge=True, base=path)
@@ -90,7 +90,7 @@ def test_merging_leaves_the_rest_of_a_file_as_it_is(tmp_path):
         for name, (kind, data) in before.items()
         if data.tobytes() != after[name][1].tobytes()
     }
-    wider = {"attn_q": ("Q6_K", "Q8_0"), "attn_k": ("Q8_0", "F16"), "attn_v": ("F16", "F16")}
+    wider = {"attn_q": ("Q6_K", "Q8_0"), "attn_k": ("Q8_0", "F16"), "attn_v": ("BF16", "F16")}
     assert changed == wider
     error, change = ((logprobs(x) - expected).abs().mean() for x in (merged, path))
     assert error < change / 3

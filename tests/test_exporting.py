@@ -199,7 +199,7 @@ def test_a_k_quant_is_left_to_llama_quantize(tiny_folder, tmp_path, call):
     first, second = map(shlex.split, run.err.splitlines()[1:])
     assert (run.code, second) == (1, ["llama-quantize", first[4], str(out), "Q4_K_M"])
     assert call(*first[1:]).code == 0
-    assert types_of(first[4])["output.weight"] == "BF16"
+    assert types_of(first[4])["output.weight"] == "F16"
     assert "--imatrix" in call("export", tiny_folder, "--out", out, "--type", "IQ2_XS").err
 
 

@@ -104,7 +104,9 @@ def floats_of(path):
 def random_adapter(model, folder, targets=None, leave_out=lambda name: False):
     """As training would save it. By default it is on all that takes one."""
     files, random = ModelFiles(str(model), Options.parse()), np.random.default_rng(0)
-    factors = choose_factors(files.model, 3, 5, targets or target_groups(files.model))
+    factors = {}
+    for names in [targets] if targets else [[], target_groups(files.model)]:
+        factors |= choose_factors(files.model, 3, 5, names)
     factors = {name: each for name, each in factors.items() if not leave_out(name)}
 
     def rows(weights):

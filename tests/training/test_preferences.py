@@ -72,7 +72,7 @@ def trl_trainer(method, model, rows, held_out, out, options):
         ("dpo", {"loss": "hinge", "beta": 0.5}),
         ("dpo", {"loss": "robust", "label_smoothing": 0.2}),
         ("dpo", {"sft_weight": 0.5}),
-        *(thorough(method, {"lora_rank": 3, "lora_alpha": 6}) for method in METHODS),
+        *(thorough(method, {"lora_rank": 3, "lora_alpha": 6, "lr": 5e-3}) for method in METHODS),
     ],
     ids=str,
 )

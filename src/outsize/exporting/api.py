@@ -38,11 +38,8 @@ def export(given: ExportArguments) -> Path:
     if not adapter and (given.merge or given.base):
         option = "--merge" if given.merge else "--base"
         raise InputError(f"{option} is for an adapter, and {model} is not one. Leave it out.")
-    arguments = [
-        model,
-        *["--merge"] * bool(adapter),
-        *(["--base", given.base] if given.base else []),
-    ]
+    arguments = [model, "--merge"] if adapter else [model]
+    arguments += ["--base", given.base] if given.base else []
     format = None if given.type is None else parse_type(given.type, arguments, out)
     options = Options.of(given)
     if adapter and given.base:

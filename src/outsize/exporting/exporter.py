@@ -16,12 +16,7 @@ from outsize.checkpoint.side_files import SideFiles
 from outsize.checkpoint.source import GENERATION_FILE, token_ids
 from outsize.errors import BudgetError, DamagedError, InputError
 from outsize.exporting import families, lora, vocabulary
-from outsize.exporting.layout import (
-    Layout,
-    lay_out_file,
-    lay_out_model,
-    mark_adapted,
-)
+from outsize.exporting.layout import Layout, lay_out_file, lay_out_model, mark_adapted
 from outsize.exporting.tensor_types import choose_formats, file_type
 from outsize.exporting.tensors import TensorMaker, constant
 from outsize.exporting.writer import Entry, copied_keys, write_gguf
@@ -65,9 +60,7 @@ class Exporter:
             families.settings_of(self._config, self._files.model)  # For its refusals.
         layout, repeats = self._lay_out()
         if repeats:
-            raise lora.needs_merging(
-                "it has rows for each copy of a key head, and the file has one"
-            )
+            raise lora.needs_merging("it changes the copies of a key head, which the file lacks")
         if self._adapted & set(self._files.model.tied.values()):
             raise lora.needs_merging("it changes a head that is tied to the embedding")
         for name, tensor in layout.items():

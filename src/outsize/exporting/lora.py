@@ -22,6 +22,7 @@ _IGNORED = {
     **dict.fromkeys(["deepseek2", "deepseek32", "glm-dsa"], r"attn_(q|kv_a)|^output"),
     **dict.fromkeys(["glm5-next", "kimi-linear"], r"attn_|ssm_|^output"),
     "deepseek4": r"^output",
+    "gemma4": r"per_layer_model_proj",
     "nemotron_h_moe": r"ffn_latent",
 }
 

@@ -36,15 +36,15 @@ def parse_type(name: str, arguments: Sequence[str], out: Path) -> Format:
         return FORMATS[name.lower()]
     if not _OF_LLAMA_QUANTIZE.fullmatch(name):
         raise InputError(f"--type must be one of {', '.join(GGUF_TYPES)}, not {name[:40]!r}.")
-    wide = str(out.with_stem(f"{out.stem}-BF16"))
-    commands = [["outsize", "export", *arguments, "--out", wide, "--type", "BF16"]]
+    wide = str(out.with_stem(f"{out.stem}-F16"))  # BF16 would undo much of a short run.
+    commands = [["outsize", "export", *arguments, "--out", wide, "--type", "F16"]]
     weighted = []
     if name.startswith(_NEED_IMATRIX):
         weighted = ["--imatrix", str(out.with_stem(f"{out.stem}-imatrix"))]
         commands += [["llama-imatrix", "-m", wide, "-f", "SAMPLE.txt", "-o", weighted[1]]]
     commands += [["llama-quantize", *weighted, wide, str(out), name]]
     lines = "".join(f"\n  {shlex.join(command)}" for command in commands)
-    raise InputError(f"Only llama.cpp can round to {name}. Export in BF16, and have it:{lines}")
+    raise InputError(f"Only llama.cpp can round to {name}. Export in F16, and have it:{lines}")
 
 
 def file_type(format: Format) -> int:
@@ -104,11 +104,11 @@ def _stays_in_floats(name: str, tensor: Tensor, architecture: str) -> bool:
 def _own_format(tensor: Tensor) -> Format:
     """The weights' own, or else one that loses little.
 
-    Rounding to the same blocks again would undo most of an adapter's small changes.
+    Rounding to the same blocks or to BF16 again would undo much of an adapter's small changes.
     """
     own = {FORMATS[each.weight.format.name] for each in tensor.placements}
     format = F32 if len(own) > 1 else own.pop()
     format = format.compresses or format
-    if tensor.adapted and format.scales:
+    if tensor.adapted and format is not F32:
         return F16 if format.bits >= 8 else Q8_0
     return format if format in WRITABLE else Q8_0
