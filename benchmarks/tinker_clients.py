@@ -3,9 +3,10 @@
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import tinker
@@ -18,19 +19,18 @@ SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CLIENTS = 4
 ADAM = types.AdamParams(learning_rate=2e-4)
 ANIMALS = ["cat", "dog", "horse", "whale"]
+ON_ATTENTION = {"rank": 16, "train_mlp": False, "train_unembed": False}
+Connect = Callable[[], tinker.ServiceClient]  # Each is a session, whose adapters go when it ends.
 
 
 @contextmanager
-def connected(
-    model: str, work: os.PathLike[str], *options: object
-) -> Iterator[tinker.ServiceClient]:
+def serving(model: str, work: os.PathLike[str], *options: object) -> Iterator[Connect]:
     with (
         tempfile.TemporaryDirectory(dir=work) as folder,
         Server(model, "--train-dir", folder, "--no-request-log", *options) as server,
-        tinker.ServiceClient(base_url=server.url, api_key="tml-local") as service,
     ):
         print(server.log, end="")
-        yield service
+        yield partial(tinker.ServiceClient, base_url=server.url, api_key="tml-local")
 
 
 def datum(tokens: list[int], **inputs: list[float]) -> types.Datum:
@@ -74,7 +74,7 @@ def loops(service: tinker.ServiceClient, steps: int) -> None:
     print(f"Sampler and trainer differ by {gap}: {setting.verdict(gap == 0)}")
 
 
-def sharing(service: tinker.ServiceClient, model: str, tokens: int, steps: int) -> None:
+def sharing(connect: Connect, model: str, tokens: int, steps: int) -> None:
     def train(client: tinker.TrainingClient, seed: int) -> list[list[float]]:
         random, found = np.random.default_rng(seed), []
         for _ in range(steps):
@@ -85,12 +85,12 @@ def sharing(service: tinker.ServiceClient, model: str, tokens: int, steps: int) 
         return found
 
     def timed(at_once: int) -> tuple[float, list[list[list[float]]]]:
-        seeds = range(CLIENTS)
-        clients = [service.create_lora_training_client(model, 4, seed).result() for seed in seeds]
-        started = time.perf_counter()
-        with ThreadPoolExecutor(at_once) as threads:
-            found = list(threads.map(train, clients, seeds))
-        return time.perf_counter() - started, found
+        with connect() as service, ThreadPoolExecutor(at_once) as threads:
+            create = partial(service.create_lora_training_client, model, **ON_ATTENTION)
+            clients = [create(seed=seed).result() for seed in range(CLIENTS)]
+            started = time.perf_counter()
+            found = list(threads.map(train, clients, range(CLIENTS)))
+            return time.perf_counter() - started, found
 
     (turns, alone), (shared, together) = timed(1), timed(CLIENTS)
     print(
@@ -103,18 +103,20 @@ def sharing(service: tinker.ServiceClient, model: str, tokens: int, steps: int) 
 
 def main() -> None:
     parser = setting.parser(__doc__)
-    parser.add_argument("--ram", default="1.5GiB", help="less than the model takes")
-    parser.add_argument("--tokens", type=int, nargs="+", default=[32, 128], help="in each step")
+    parser.add_argument("--ram", default="2.5GiB", help="less than the model takes")
+    parser.add_argument("--train-memory", default="1.5GiB")
+    parser.add_argument("--tokens", type=int, nargs="+", default=[8, 32, 128], help="in each step")
     parser.add_argument("--steps", type=int, default=2)
     given = parser.parse_args()
     os.environ["TINKER_TELEMETRY"] = "0"
     given.work.mkdir(parents=True, exist_ok=True)
     setting.print_machine()
-    with connected(SMALL, given.work) as service:
+    with serving(SMALL, given.work) as connect, connect() as service:
         loops(service, steps=12)
-    for tokens in given.tokens:
-        with connected(given.model, given.work, "--ram", given.ram) as service:
-            sharing(service, given.model, tokens, given.steps)
+    sizes = "--ram", given.ram, "--train-memory", given.train_memory, "--train-max-length", 512
+    with serving(given.model, given.work, *sizes) as connect:
+        for tokens in given.tokens:
+            sharing(connect, given.model, tokens, given.steps)
 
 
 if __name__ == "__main__":
