@@ -29,7 +29,7 @@ test: .venv/developing
 	$(call together,$(MAKE) lint,$(BIN)/pytest --collect-only -qq $(PYTEST_ARGS) > /dev/null || true)
 	$(BIN)/pytest --basetemp .venv/scratch -n 2 --dist worksteal $(PYTEST_ARGS)
 
-# It needs Debian's g++-aarch64-linux-gnu, qemu-user and valgrind, and for network namespaces iproute2 and root.
+# It needs Debian's chromium, g++-aarch64-linux-gnu, qemu-user and valgrind, and for network namespaces iproute2 and root.
 test-thorough: .venv/developing
 	$(BIN)/python -c "$(LIST_THOROUGH)" > .venv/thorough.txt
 	$(PIP) -r .venv/thorough.txt

@@ -135,7 +135,7 @@ class LlamaCpp:
         with subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL) as process:
             try:
                 while process.poll() is None and not _is_ready(url):
-                    time.sleep(0.2)
+                    time.sleep(0.02)
                 yield url
             finally:
                 process.kill()

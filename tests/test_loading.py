@@ -123,7 +123,7 @@ def test_a_missing_file_is_named(folder, name, complaint):
     [
         ({"model_type": "mamba"}, "'mamba' is not supported"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised with bitsandbytes"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "does not generate"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"hidden_size": "wide"}, "hidden_size"),

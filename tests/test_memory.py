@@ -171,38 +171,6 @@ def test_sizes(text, size):
 
 
 @pytest.mark.usefixtures("miniature")
-def test_two_models_take_turns_in_one_pool_and_each_gives_its_own_bits(tiny_folder, save):
-    folders = [str(tiny_folder), str(save(tiny.random_model("mixtral")))]
-
-    def reply(engine):
-        request = engine.submit([3, 4, 5], greedy(6, ignore_eos=True, logprobs=2))
-        while engine.busy:
-            engine.step()
-            held = sum(each.runner.store.size + each.runner.store.weights.size for each in engines)
-            assert held <= engine.runner.store.pool.capacity
-        return request.result.outputs
-
-    expected, sizes = [], []
-    for folder in folders:
-        with closing(Engine.open(folder, Options.parse())) as alone:
-            engines = [alone]
-            expected.append(reply(alone))
-            sizes.append(alone.runner.plan.weights)
-    ram = max(sizes) + min(sizes) // 2
-    engines = Engine.open_together(folders, Options.parse(ram=ram, max_model_len=32))
-    weights = [engine.runner.store.weights for engine in engines]
-    assert engines[0].runner.store.pool.capacity <= ram
-    for turn in 0, 1, 0, 1:
-        assert reply(engines[turn]) == expected[turn]
-        # The one that runs has more than its half, and the other keeps what is left.
-        assert weights[turn].size >= sizes[turn] > ram // 2 * (sizes[turn] == max(sizes))
-        assert 0 < weights[1 - turn].size < sizes[1 - turn]
-    engines.pop().close()
-    assert reply(engines[0]) == expected[0]
-    engines.pop().close()
-
-
-@pytest.mark.usefixtures("miniature")
 def test_two_llms_keep_budgets_of_their_own_in_two_threads(tiny_folder):
     def reply(ram):
         with LLM(tiny_folder, ram=ram) as llm:

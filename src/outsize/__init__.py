@@ -10,18 +10,24 @@ if TYPE_CHECKING:
     from outsize.engine.params import SamplingParams, StructuredOutputsParams
     from outsize.evaluation import evaluate
     from outsize.exporting.api import export
-    from outsize.llm import LLM, LoRARequest
+    from outsize.llm.asynchronous import AsyncLLM
+    from outsize.llm.base import LoRARequest
+    from outsize.llm.blocking import LLM
+    from outsize.llm.results import EmbeddingRequestOutput, ScoringRequestOutput
     from outsize.reinforcement.api import rl
     from outsize.training.api import train
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CompletionOutput",
+    "EmbeddingRequestOutput",
     "LoRARequest",
     "Logprob",
     "OutsizeError",
     "RequestOutput",
     "SamplingParams",
+    "ScoringRequestOutput",
     "StructuredOutputsParams",
     "evaluate",
     "export",
@@ -31,8 +37,11 @@ __all__ = [
 
 # Imported on first use, since torch takes seconds and `outsize --help` should not.
 _HOMES = {
-    "LLM": "outsize.llm",
-    "LoRARequest": "outsize.llm",
+    "LLM": "outsize.llm.blocking",
+    "AsyncLLM": "outsize.llm.asynchronous",
+    "LoRARequest": "outsize.llm.base",
+    "EmbeddingRequestOutput": "outsize.llm.results",
+    "ScoringRequestOutput": "outsize.llm.results",
     "CompletionOutput": "outsize.engine.outputs",
     "Logprob": "outsize.engine.outputs",
     "RequestOutput": "outsize.engine.outputs",

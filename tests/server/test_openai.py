@@ -217,8 +217,9 @@ def test_responses(client, chat):
     format = {"format": {"type": "json_schema", "name": "trip", "schema": SCHEMA}}
     final = respond(input=[*HELLO, *called.output, result], text=format)
     jsonschema.validate(json.loads(final.output_text), SCHEMA)
-    with pytest.raises(openai.BadRequestError, match="previous_response_id is not supported"):
-        client.responses.create(model="tiny", input="More", previous_response_id=final.id)
+
+    stored = {"input": [result], "text": format, "previous_response_id": called.id}
+    assert respond(**stored).output_text == final.output_text
 
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "cat.png"}}]}]

@@ -5,6 +5,7 @@ from outsize.engine import speculation
 from outsize.engine.speculation_cost import SpeculationCostModel
 from outsize.memory import arena, usage, weight
 from outsize.planning import planner, self_draft, training
+from outsize.runtime import shared_budget
 from outsize.training.job import Job
 
 
@@ -15,6 +16,8 @@ def shrink(monkeypatch):
     monkeypatch.setattr(usage, "process_bytes", lambda: 0)
     for name in "RESERVE_BYTES", "THREAD_BYTES", "ADAPTER_THREAD_BYTES", "SUGGESTION_SLACK":
         monkeypatch.setattr(planner, name, 0)
+    monkeypatch.setattr(shared_budget, "MODEL_BYTES", 0)
+    monkeypatch.setattr(shared_budget, "KV_BYTES", 1 << 20)
     for name in "THREAD_BYTES", "PARTITION_BYTES", "TOKEN_BYTES":
         monkeypatch.setattr(training, name, 0)
 

@@ -6,10 +6,13 @@ import json
 import httpx
 
 from outsize.engine import sampler
+from outsize.engine.group import EngineGroup
 from outsize.runtime.backends import Distribution
-from outsize.server.app import Routes, build_app
-from outsize.server.processor import RequestProcessor
-from outsize.server.worker import Worker
+from outsize.server.app import build_app
+from outsize.server.budget import RequestBudget
+from outsize.server.routes import Routes
+from outsize.server.served import ServedModels
+from outsize.server.worker import ServerWorker
 
 _NEXT_TOKEN = sampler.next_token
 
@@ -31,18 +34,19 @@ def wants(monkeypatch, tokenizer, text):
 
 def post(engine, route, body):
     async def exchange():
-        worker = Worker(engine, 16)
-        app = build_app(Routes(RequestProcessor(engine, "tiny"), worker), None, ())
-        worker.start(on_death=lambda: None)
+        worker, served = ServerWorker(EngineGroup(engine), 16), ServedModels(RequestBudget())
+        served.add(engine, "tiny")
+        app = build_app(Routes(served, worker), None, ())
+        worker.start()
         try:
             async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
                 return await client.post(
-                    f"http://127.0.0.1/v1/{route}",
+                    "http://127.0.0.1" + (route if route[0] == "/" else f"/v1/{route}"),
                     content=json.dumps({"seed": 0} | body),
                     headers={"content-type": "application/json"},
                 )
         finally:
-            await worker.stop()
+            worker.stop()
 
     return asyncio.run(exchange())
 

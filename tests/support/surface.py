@@ -63,7 +63,8 @@ def _python(path, thing):
         )
     if dataclasses.is_dataclass(thing):
         yield from ((f"{path}.{field.name}", {}) for field in dataclasses.fields(thing))
-    for name, member in vars(thing).items() if isinstance(thing, type) else ():
+    own = [x for x in getattr(thing, "__mro__", ()) if x.__module__.startswith("outsize.")]
+    for name, member in {k: x for base in reversed(own) for k, x in vars(base).items()}.items():
         if not name.startswith("_") or name in ("__enter__", "__exit__"):
             inner = f"{path}.{name}"
             yield from _python(inner, member) if inspect.isfunction(member) else [(inner, {})]

@@ -42,6 +42,7 @@ _CLASSES = {
 }
 _SHARED_KEYS = "tie_word_embeddings", "eos_token_id", "dtype", "torch_dtype", "quantization_config"
 _PREFIX = re.compile(r"(model\.)?(language_model|text_model|llm)\.(model\.)?")
+_BARE = "layers.", "embed_tokens.", "norm."  # In a model that was saved without its head.
 _OTHER_HALF = re.compile(
     r"(model\.)?(vision_(tower|model|adapter|projection)|visual|(multi_modal|mm)_projector"
     r"|connector|embed_(vision|audio)|audio(_tower)?)\."
@@ -76,7 +77,7 @@ def _under_known_type(config: dict[str, Any]) -> dict[str, Any]:
 def text_name(name: str) -> str:
     """What a tensor or a module is called in the language model alone."""
     if not (prefix := _PREFIX.match(name)):
-        return name
+        return f"model.{name}" if name.startswith(_BARE) else name
     rest = name[prefix.end() :]
     return rest if rest.startswith("lm_head") else f"model.{rest}"
 

@@ -140,7 +140,16 @@ _KIMI_LINEAR = [
     *((f"block_sparse_moe.{x}", f"mlp.{x}") for x in ("gate", "experts", "shared_experts")),
     *_numbered("experts.#"),
 ]
+_ENCODER = Naming(
+    also_read=[
+        *((f"^{x}.{y}", f"^{y}") for x in ("bert", "roberta") for y in ("embeddings", "encoder")),
+        ("^bert.pooler", "^pooler"),
+        ("LayerNorm.gamma", "LayerNorm.weight"),
+        ("LayerNorm.beta", "LayerNorm.bias"),
+    ]
+)
 _NAMINGS = {
+    **dict.fromkeys(["bert", "roberta", "xlm-roberta"], _ENCODER),
     "deepseek_v3": Naming(also_read=[("^model.blocks", "^model.layers")]),  # Within Kimi K2.5.
     "deepseek_v4": Naming(_DEEPSEEK_V4, [("self_attn.norm", "self_attn.kv_norm")]),
     "gemma4_text": Naming(regroup=_stack_experts),

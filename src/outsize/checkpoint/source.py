@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+from outsize.checkpoint import pooling
 from outsize.checkpoint.multimodal import text_config
 from outsize.checkpoint.quantisation import DECLARING_FILES, with_quantisation
 from outsize.checkpoint.safetensors_file import unreadable
@@ -28,6 +29,7 @@ SIDE_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "vocab.json",
+    "vocab.txt",
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
@@ -35,6 +37,7 @@ SIDE_FILES = (
     "preprocessor_config.json",
     "processor_config.json",
     "video_preprocessor_config.json",
+    *pooling.FILES,
 )
 
 
@@ -78,6 +81,9 @@ class Source:
     def config(self) -> dict[str, object]:
         """That of the language model, with any quantisation that a file beside it declares."""
         path, config = self._config_file(), text_config(self.whole_config())
+        if pooling.is_pooled(self.folder) and self._lacks_head(config):
+            names = config.get("architectures") or ["ForCausalLM"]
+            config["architectures"] = [str(x).replace("ForCausalLM", "Model") for x in names[:1]]
         return with_quantisation(config, path.parent) if path.name == "config.json" else config
 
     def whole_config(self) -> dict[str, Any]:
@@ -139,6 +145,10 @@ class Source:
                 "files, are not read: save the model again with save_pretrained()."
             )
         return ModelError(f"{self.name} lacks {shard}, which its index names. Fetch it again.")
+
+    def _lacks_head(self, config: dict[str, Any]) -> bool:
+        """An embedding model's config may name a head that was not saved with it."""
+        return not (config.get("tie_word_embeddings") or "lm_head.weight" in (self.index() or ()))
 
     def _config_file(self) -> Path:
         if not (self.folder / "config.json").exists():

@@ -9,7 +9,19 @@ from typing import Annotated
 import typer
 
 import outsize
-from outsize.cli import bench, cache, doctor, evaluate, export, generate, pack, plan, train, tune
+from outsize.cli import (
+    bench,
+    cache,
+    doctor,
+    evaluate,
+    export,
+    generate,
+    models,
+    pack,
+    plan,
+    train,
+    tune,
+)
 from outsize.cli.options import command
 from outsize.cli.printing import NoticeHandler, notice
 from outsize.errors import RankError, RewardError
@@ -22,11 +34,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for verb in (
-    generate.run, generate.chat, generate.serve, train.train, train.rl, evaluate.evaluate,
-    train.merge, export.export, plan.plan, pack.pack, bench.bench, tune.tune, doctor.doctor,
+    generate.run, generate.chat, generate.serve, generate.batch, train.train, train.rl,
+    evaluate.evaluate, train.merge, export.export, plan.plan, pack.pack, bench.bench, tune.tune,
+    doctor.doctor,
 ):  # fmt: skip
     app.command("eval" if verb is evaluate.evaluate else None)(command(verb))
 app.add_typer(cache.app, name="cache")
+app.add_typer(models.app, name="models")
 
 
 def _print_version(asked: bool) -> None:

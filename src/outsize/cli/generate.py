@@ -1,4 +1,4 @@
-"""`outsize run`, `outsize chat` and `outsize serve`."""
+"""`outsize run`, `chat`, `serve` and `batch`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +9,7 @@ from outsize.cli.options import Given, Model
 from outsize.engine.params import SamplingParams
 from outsize.errors import InputError
 from outsize.options.loading import GenerationOptions, ParallelOptions
-from outsize.options.serving import ServerOptions
+from outsize.options.serving import BatchOptions, ServerOptions
 from outsize.system.collecting import without_collecting
 
 System = Annotated[str | None, Option(metavar="TEXT", help="A system message.")]
@@ -63,11 +63,42 @@ def chat(
     replies.converse(model, Options.of(loading.parsed), sampling, system)
 
 
-def serve(model: Model, given: Given[ServerOptions]) -> None:
-    """Serve a model over the OpenAI and Anthropic APIs, and with --train-dir, Tinker's."""
+def serve(
+    given: Given[ServerOptions],
+    model: Annotated[
+        list[str] | None,
+        Argument(metavar="MODEL", help="Hugging Face ids, folders, GGUF files or adapters."),
+    ] = None,
+) -> None:
+    """Serve models over the OpenAI, Anthropic and Ollama APIs, with a page to chat at."""
     from outsize.runtime.options import Options
     from outsize.runtime.parallel.opening import lead_or_follow
-    from outsize.server import serving
+    from outsize.server.lineup import entries_of, lineup
 
-    options = Options.of(given.parsed)
-    lead_or_follow(model, options, lambda joined: serving.serve(model, joined, given.parsed))
+    entries = entries_of(model or (), settings := given.parsed)
+    first, *others = lineup(entries, settings)
+
+    def lead(joined: Options) -> None:
+        from outsize.server import serving
+
+        serving.serve([first._replace(options=joined), *others], settings, entries[0].names[0])
+
+    lead_or_follow(first.entry.model, first.options, lead)
+
+
+def batch(
+    model: Model,
+    data: Annotated[Path, Option(metavar="FILE", help="Requests, in OpenAI's batch format.")],
+    out: Annotated[Path, Option(metavar="FILE", help="Where their results go, as JSON Lines.")],
+    loading: Given[BatchOptions],
+) -> None:
+    """Answer a file of requests in the largest passes that fit. Run it again to resume."""
+    from outsize.runtime.options import Options
+    from outsize.runtime.parallel.opening import lead_or_follow
+
+    def lead(joined: Options) -> None:
+        from outsize.batching.job import run_batch
+
+        run_batch(model, joined, data.expanduser(), out.expanduser())
+
+    lead_or_follow(model, Options.of(loading.parsed), lead)

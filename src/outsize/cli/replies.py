@@ -75,6 +75,7 @@ def converse(model: str, options: Options, sampling: dict[str, Any], system: str
 
 def _open(model: str, options: Options, images: bool = False) -> Engine:
     engine = Engine.open(model, options, warm=False, needs_images=images)
+    engine.planner.files.check_generates()
     plan = engine.runner.plan
     place, way = ("on the GPU", "cross the bus") if plan.gpu else ("in memory", "stream from disk")
     cpu, others = plan.cpu, []

@@ -43,11 +43,22 @@ class ImageEncoder:
 
     def __init__(self, memory: ImageMemory, runner: Runner, settle: Callable[[], None]) -> None:
         self.encoded = self.reused = 0  # Counts of images.
+        self.beside = 0  # The bytes that other models in the pool must be left.
         self._memory, self._runner, self._settle = memory, runner, settle
         self._held: dict[bytes, Tensor] = {}
         self._readers: list[SequenceState] = []
         self._job: _Job | None = None
         self._restarted: str | None = None  # The id of the last request that was.
+
+    @property
+    def claimed_bytes(self) -> int:
+        held = sum(rows.nbytes for rows in self._held.values())
+        return held + (self._work_bytes(self._job.image) if self._job else 0)
+
+    def wanted_bytes(self, seq: SequenceState) -> int:
+        """What a sequence must be able to claim, to go on."""
+        image = seq.next_image
+        return self._work_bytes(image) if image and image not in seq.encoded else 0
 
     def check(self, tokens: int, images: Sequence[PromptImage]) -> bytes:
         """Refuses, in any thread, a prompt whose images it could never encode. Gives the tower's
@@ -180,10 +191,7 @@ class ImageEncoder:
         return self._memory.work_bytes(image.tiles, image.image.decoding_bytes)
 
     def _pages_for(self, more: int) -> int:
-        size = more + sum(rows.nbytes for rows in self._held.values())
-        return self._memory.room.pages_for(
-            size + (self._work_bytes(self._job.image) if self._job else 0)
-        )
+        return self._memory.room.pages_for(more + self.claimed_bytes + self.beside)
 
     def _claim(self, scheduler: Scheduler, more: int) -> bool:
         """Makes sure of room for all that it has, and `more`."""

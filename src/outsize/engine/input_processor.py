@@ -4,7 +4,7 @@ import itertools
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from numbers import Integral
@@ -15,6 +15,8 @@ from outsize.engine import sampler
 from outsize.engine.constraint import Constraint, Vocabulary
 from outsize.engine.outputs import CompletionOutput, RequestOutput
 from outsize.engine.params import SamplingParams
+from outsize.engine.pooler import PooledInput
+from outsize.engine.pooling import Pooling
 from outsize.engine.request import Request
 from outsize.engine.token_filter import TokenFilter
 from outsize.errors import BudgetError, ContextError, InputError
@@ -45,16 +47,17 @@ class InputProcessor:
         self.adapters: Mapping[str, AdapterFolder] = files.adapters
         self._replacing, self._find_adapter = threading.Lock(), files.find_adapter
         self._own_adapter = files.own_adapter  # For requests that name none.
-        self._runner = runner
+        self._runner, self.check_generates = runner, files.check_generates
         self._vocabulary, self._eos = vocabulary, eos
         self._think_ids = vocabulary.tokenizer.ids_of([THINK_OPEN])
         self._ids = itertools.count()
         # Takes a prompt's length and its images, and gives the identity of the tower.
         self.check_images: Callable[[int, Sequence[PromptImage]], bytes] | None = None
 
-    def add_adapter(self, name: str, path: Path) -> None:
+    def add_adapter(self, name: str, path: Path | AdapterFolder) -> None:
         """Makes that the adapter of this name, for the requests that follow."""
-        self._check_room(name, (folder := self._find_adapter(path)).size)
+        folder = self._find_adapter(path) if isinstance(path, Path) else path
+        self._check_room(name, folder.size)
         with self._replacing:
             self.adapters = {**self.adapters, name: folder}
 
@@ -75,8 +78,11 @@ class InputProcessor:
         grammar: Grammar | None = None,
         shown_tokens: Collection[int] = (),
         images: Sequence[PromptImage] = (),
+        pooling: Pooling | None = None,
     ) -> Request:
         """Makes a request. A `grammar` replaces the one that `params` asks for."""
+        if not pooling:
+            self.check_generates()
         params, vocabulary = sampler.with_seed(params), self._vocabulary
         result = self._result(tokens, text, params)
         self._check_ids("logit_bias", params.logit_bias or ())
@@ -115,6 +121,7 @@ class InputProcessor:
             thinking=thinking,
             images=images,
             tower_identity=tower_identity,
+            pooling=pooling,
         )
 
     def prepare_like(
@@ -136,6 +143,21 @@ class InputProcessor:
             arrival=time.monotonic(),
             history_length=self._history_length(result.prompt_token_ids),
         )
+
+    def prepare_pooled(
+        self, inputs: Iterable[PooledInput], adapter: str | None = None, priority: int = 0
+    ) -> Iterator[Request]:
+        """The requests of one call for embeddings or scores."""
+        first, params = None, SamplingParams(max_tokens=0, seed=0)
+        for tokens, pooling in inputs:
+            if first is None:
+                first = self.prepare(
+                    tokens, params, adapter=adapter, priority=priority, pooling=pooling
+                )
+                yield first
+            else:
+                (request := self.prepare_like(first, tokens, None, reseed=False)).pooling = pooling
+                yield request
 
     def _result(
         self, tokens: Sequence[int], text: str | None, params: SamplingParams
@@ -168,7 +190,7 @@ class InputProcessor:
         return folder, adapter
 
     def _check_room(self, name: str, size: int) -> None:
-        if footprint(size) > (room := self._runner.plan.adapters):
+        if footprint(size) > (room := self._runner.store.adapters.limit):
             raise BudgetError(
                 f"{name} has outgrown the room planned for adapters: it takes "
                 f"{format_size(footprint(size))} of {format_size(room)}. Start afresh."

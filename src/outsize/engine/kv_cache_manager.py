@@ -253,7 +253,7 @@ class KVCacheManager:
     def _publish(self, seq: SequenceState, rows: int) -> list[tuple[int, int]]:
         """Offers its new pages, up to row `rows`. Gives those that were taken, with their keys."""
         own, taken = seq.kv, []
-        for row in range(own.full_rows, rows):
+        for row in () if seq.request.bidirectional else range(own.full_rows, rows):
             self._pending.pop(base := seq.page_hash(row), None)
             for group in range(self._width):
                 if self.cache.insert(base + group, page := own.table[row * self._width + group]):
@@ -270,7 +270,8 @@ class KVCacheManager:
         if rows == own.full_rows:
             return
         for key, page in self._publish(seq, rows):
-            self.store.save(key, page)
+            if not seq.request.pooling:  # Documents would only wear the drive.
+                self.store.save(key, page)
         for group, window in enumerate(self._windows):
             behind = (first_visible(n * PAGE_TOKENS, window) for n in (own.full_rows, rows))
             for slot in (row * self._width + group for row in range(*behind)):

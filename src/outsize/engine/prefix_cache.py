@@ -29,7 +29,7 @@ class PrefixCache:
     @property
     def held_pages(self) -> int:
         """In memory, as are the idle ones below."""
-        return self._store.pages.count - self.room(0)
+        return self._store.pages.used - len(self._idle[0])
 
     @property
     def idle_bytes(self) -> int:

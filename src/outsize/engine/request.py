@@ -14,6 +14,7 @@ from outsize.engine.constraint import Constraint
 from outsize.engine.fair_share import RequestGroup
 from outsize.engine.outputs import CompletionOutput, RequestOutput
 from outsize.engine.params import SamplingParams
+from outsize.engine.pooling import Pooling
 from outsize.engine.token_filter import TokenFilter
 from outsize.memory.adapters import Adapter
 from outsize.ops.batch import PREVIOUS_TOKENS, Grid, InputEmbeddings, Segment, State
@@ -65,9 +66,15 @@ class Request:
     embeddings: Sequence[InputEmbeddings] = ()  # For parts of the prompt.
     images: Sequence[PromptImage] = ()  # Their embeddings are made only if they are needed,
     tower_identity: bytes = b""  # by the tower that this stands for.
+    pooling: Pooling | None = None  # If it is for an embedding or a score, and not for a reply.
     fork_point: ForkPoint | None = None
     # If given, it gets the end of each reply, by index: the `fork_point` of that reply's next turn.
     end_points: dict[int, ForkPoint] | None = None
+
+    @property
+    def bidirectional(self) -> bool:
+        """If so, it is read in one step, and its pages are of no use afterwards."""
+        return bool(self.pooling and self.pooling.bidirectional)
 
     @cached_property
     def grids(self) -> list[Grid]:
@@ -168,6 +175,8 @@ class SequenceState:
     @property
     def reusable(self) -> int:
         """How many tokens may come from the prefix cache, which holds no logits."""
+        if (pooling := self.request.pooling) and pooling.wanted:
+            return 0 if pooling.bidirectional else pooling.wanted.start
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
     def segment(self, token_ids: Sequence[int], start: int) -> Segment:
@@ -180,6 +189,8 @@ class SequenceState:
             self._embeddings or request.embeddings,
             request.grids,
             previous=previous,
+            bidirectional=request.bidirectional,
+            second_text=request.pooling.second_text if request.pooling else None,
         )
 
     def page_hash(self, row: int) -> int:

@@ -118,6 +118,8 @@ class Scheduler:
             count = self.step_time.chunk(seq.computed, most, seconds, tokens)
             if tokens <= len(streams):  # Prefill never stops altogether.
                 count = max(count, min(most, 1))
+            if seq.request.bidirectional and count < seq.left:
+                count = seq.left * (not tokens)
             if count and seq.request.images:
                 count = self._with_images(seq, count, tokens, is_first=tokens <= len(streams))
             if count:
@@ -262,6 +264,8 @@ class Scheduler:
             return prefix
         if self._lane_tokens and any(image.spans for image in seq.request.images):
             return None  # A lane's steps are too short for them.
+        if self._lane_tokens and seq.request.pooling:
+            return None  # A lane gives only logits.
         if self._lane_tokens:
             # Its step takes a pass over the weights from the GPU, so it must give more tokens.
             on_host = sum(each.on_host for each in self.running)

@@ -24,6 +24,8 @@ class StepTimeModel:
 
     def __init__(self, target: float | None, experts_stream: bool = False) -> None:
         self.target, self._experts_stream = target, experts_stream
+        self.tokens = 0  # In all steps so far.
+        self.has_rivals = False  # Whether other models wait for their turn.
         self.pass_seconds = self.token_seconds = self._work_seconds = 0.0
 
     @property
@@ -33,6 +35,7 @@ class StepTimeModel:
     def observe(self, spans: Iterable[tuple[int, int]], seconds: float, attending: float) -> None:
         spans = list(spans)
         tokens, dense = sum(end - start for start, end in spans), seconds - attending
+        self.tokens += tokens
         work = sum(attention_work(*span) for span in spans)
         if tokens == 1 or dense < self.pass_seconds:
             self.pass_seconds = _blend(self.pass_seconds, dense)
@@ -49,9 +52,10 @@ class StepTimeModel:
     def allowance(self, decoding: float) -> float:
         """The time for prefill, in a step whose decoding costs so much."""
         # Even a short prefill reads nearly every absent expert, so cutting it spares no newcomer.
-        if self.target is None or (self._experts_stream and not decoding):
+        is_quiet = not (decoding or self.has_rivals)
+        if self.target is None or (self._experts_stream and is_quiet):
             return float("inf")
-        if not decoding:
+        if is_quiet:
             return QUIET_FACTOR * self.reachable_target
         return max(self.reachable_target, HEADROOM * decoding) - decoding
 

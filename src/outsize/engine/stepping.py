@@ -113,10 +113,11 @@ class Stepper:
                     seq.request.group.observe(time.perf_counter() - started)
             except Exception as error:  # One request's fault ends only that request.
                 failed[seq.request] = error
+        failed |= self._pool(step) if step.pooled else {}
         for seq, _, end in step.work:
             seq.computed = end
             only_scores = not seq.request.max_tokens
-            if only_scores and not seq.left and seq not in cancelled:
+            if only_scores and not seq.left and seq not in cancelled and seq.request not in failed:
                 for output in seq.request.result.outputs:
                     output.finish_reason = "length"
                     updates.append(TokenUpdate(seq.request, output, "", 0))
@@ -126,6 +127,22 @@ class Stepper:
             self.speculator.follow(step)
         self.scheduler.drop_finished()
         return updates + [self.fail(*failure) for failure in failed.items()], accepted
+
+    def _pool(self, step: ModelInput) -> dict[Request, Exception]:
+        """Gives the requests that fail."""
+        failed, pooling = dict[Request, Exception](), step.pooled[0][0].pooling
+        assert pooling
+        assert pooling.head
+        rows = self.runner.outputs(step.pooled_rows, pooling.head).numpy()
+        for request, count in step.pooled:
+            assert request.pooling
+            started, own, rows = time.perf_counter(), rows[:count], rows[count:]
+            try:
+                request.pooling.add(own)
+            except Exception as error:
+                failed[request] = error
+            request.group.observe(time.perf_counter() - started)
+        return failed
 
     def _name_phase(self, work: list[ScheduledTokens]) -> list[SequenceState]:
         """Gives the decoding sequences, if the step is theirs alone."""
@@ -146,7 +163,7 @@ class Stepper:
             wait(transfers, timeout=0.02, return_when=FIRST_COMPLETED)
 
     def _drop_unloadable(self) -> list[TokenUpdate]:
-        if not self.runner.plan.adapters:
+        if not self.runner.store.adapters.limit:
             return []
         arrivals = {seq.request: seq.adapter_arrival for seq in self.scheduler.running}
         return [

@@ -33,6 +33,16 @@ class TokenUpdate(NamedTuple):
     def is_last(self) -> bool:
         return self.output.finished() and self.length == len(self.output.token_ids)
 
+    def delta(self, first_index: int = 0) -> CompletionOutput:
+        """What the output has gained. It has no token if only the prompt was read."""
+        output, new = self.output, slice(self.length - 1, self.length)
+        delta = CompletionOutput(first_index + output.index, self.text, output.token_ids[new])
+        delta.logprobs = None if output.logprobs is None else output.logprobs[new]
+        if self.is_last:
+            delta.finish_reason, delta.stop_reason = output.finish_reason, output.stop_reason
+            delta.cumulative_logprob = output.cumulative_logprob
+        return delta
+
 
 class ReplyWriter:
     """Samples each sequence's tokens, and writes them into its request's result."""
@@ -60,6 +70,10 @@ class ReplyWriter:
         """Takes in what the model predicts after `position`."""
         if math.isnan(row.logprob if isinstance(row, Drawn) else row.logprob_of[0]):
             raise ModelError("The model's logits are not finite. Check its weights for NaNs.")
+        if pooling := seq.request.pooling:
+            assert not isinstance(row, Drawn)
+            pooling.add(row.logits.numpy()[None])
+            return []
         if position == len(seq.tokens) - 1:
             return [self._extend(seq, row)]
         assert not isinstance(row, Drawn)

@@ -47,6 +47,7 @@ def export(given: ExportArguments) -> Path:
         files = ModelFiles(given.base, replace(options, adapters={"": adapter}, weights=weights))
     else:
         files = ModelFiles(model, options)
+    files.check_generates()
     if len(files.adapter_folders) > 1:
         raise InputError(f"--base {given.base} is an adapter too. Name a model.")
     exporter = Exporter(files)

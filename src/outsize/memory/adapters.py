@@ -157,6 +157,10 @@ class AdapterPool:
             return None
         return adapter.own_blocks or self._residents[adapter.digest].blocks
 
+    def free_idle(self) -> None:
+        for digest in [key for key, resident in self._residents.items() if not resident.holders]:
+            self._drop(digest)
+
     def free_all(self) -> None:
         for digest in list(self._residents):
             self._drop(digest)

@@ -1,13 +1,16 @@
 """Address space on huge pages, which costs memory only where it has been touched."""
 
 import ctypes
+import mmap
 from functools import cache
+from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from outsize import _native
-from outsize.system.sizes import round_up
+from outsize.system.sizes import GIB, round_up
 from outsize.system.topology import memory_nodes
 
 GRANULE = _native.HUGE_PAGE  # Memory is committed and handed back in these units.
@@ -19,6 +22,18 @@ def footprint(size: int) -> int:
     return round_up(size, GRANULE)
 
 
+def resident_bytes() -> int:
+    """The memory that all arenas have touched, and not handed back."""
+    mincore, pages, total = ctypes.CDLL(None).mincore, np.empty(GIB // mmap.PAGESIZE, np.uint8), 0
+    mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
+    for each in list(_ARENAS):
+        for offset in range(0, each.size, GIB):
+            size = min(GIB, each.size - offset)
+            if not mincore(each.address + offset, size, pages.ctypes.data):
+                total += int(np.count_nonzero(pages[: size // mmap.PAGESIZE] & 1))
+    return total * mmap.PAGESIZE
+
+
 class Arena:
     """A buffer in RAM."""
 
@@ -26,6 +41,7 @@ class Arena:
         self.size = footprint(max(size, 1))
         self._mapping = _native.Mapping(self.size)
         self.address = self._mapping.address
+        _ARENAS.add(self)
         # Every thread reads every weight, so all buses should serve.
         if len(nodes := _nodes()) > 1:
             self._mapping.interleave(nodes)
@@ -45,3 +61,6 @@ class Arena:
     def keep_first(self, size: int) -> None:
         """Hands back everything after the first `size` bytes."""
         self.discard(footprint(size), self.size - footprint(size))
+
+
+_ARENAS = WeakSet[Arena]()

@@ -80,6 +80,11 @@ class ExpertCache(_native.ExpertCache):
         return arena.footprint(self.slots * self._slot_bytes)
 
     @property
+    def held_bytes(self) -> int:
+        """Of the slots that have an expert."""
+        return int(self.held().sum()) * self._slot_bytes
+
+    @property
     def bytes_read(self) -> int:
         return self.loads * self._slot_bytes
 
@@ -105,7 +110,8 @@ class ExpertCache(_native.ExpertCache):
     @cached_property
     def _places(self) -> dict[Slab, tuple[int, int]]:
         """Each slab's expert, and its offset from that one's slot. A resident one has no slot."""
-        places, first_resident = {}, len(self._experts) - len(self._resident)
+        places: dict[Slab, tuple[int, int]] = {}
+        first_resident = len(self._experts) - len(self._resident)
         for number, expert in enumerate(self._experts):
             slabs = _slabs(expert)
             offsets = list(accumulate(map(_SIZE, slabs[:-1]), initial=0))

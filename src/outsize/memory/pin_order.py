@@ -67,7 +67,7 @@ class PinOrder:
         self._traffic = [0, *accumulate(uses[slab] * slab.size for slab in self.slabs)]
         self.offsets = [0, *accumulate(slab.size for slab in self.slabs)]
         self.scanned_count = len(vectors) + len(scan)
-        required = len(vectors) + len(head - self.held.keys())
+        self.required_count = required = len(vectors) + len(head - self.held.keys())
         self.required_bytes = footprint(self.offsets[required]) + self.experts.least_bytes
         self.scanned_bytes = self.offsets[self.scanned_count]
         self.total_bytes = footprint(self.offsets[-1]) + self.experts.total_bytes

@@ -33,7 +33,8 @@ class Pool:
     """A memory budget that models, drafts and trainers share. They take turns, in one thread.
 
     Clients take what they need. The caches that are about to be used get the rest, and idle ones
-    keep what is then left, most recently used first.
+    keep what is then left, most recently used first. An idle cache that has been given a weight
+    keeps its share even against those in use.
 
     Buffers in a `space` that cannot shrink, such as a GPU's, hold all their memory from the start.
     There everyone keeps the room that it was admitted with.
@@ -41,6 +42,8 @@ class Pool:
 
     def __init__(self, capacity: int, space: Space = RAM) -> None:
         self.capacity, self.space = capacity, space
+        self.is_shared = False  # By several models, whose weights then come and go.
+        self._weights: dict[Evictable, float] = {}
         self._clients: list[PoolClient] = []
         self._rooms: dict[Evictable, int] = {}  # Most recently used first.
         self._reserved: dict[PoolClient | Evictable, int] = {}
@@ -72,10 +75,16 @@ class Pool:
             [x for x in own if x is not cache] for own in (self._first, self._last)
         )
 
+    def weigh(self, cache: Evictable, weight: float) -> None:
+        """Sets its claim while it is idle. The caches in use have 1 together."""
+        if cache in self._rooms and self._weights.get(cache, 0) != weight:
+            self._weights[cache], self._settled = weight, None
+
     def remove(self, member: PoolClient | Evictable) -> None:
         """For a client or a cache that has handed its memory back for good."""
         self._clients = [client for client in self._clients if client is not member]
         self._rooms = {cache: room for cache, room in self._rooms.items() if cache is not member}
+        self._weights = {cache: x for cache, x in self._weights.items() if cache is not member}
         self._reserved.pop(member, None)
         self.let_idle(member)
         self._settled = None
@@ -121,12 +130,36 @@ class Pool:
     def _divide(self, caches: Sequence[Evictable]) -> dict[Evictable, int]:
         spare = self.spare(caches)
         assert spare >= 0, "clients hold more than their plans allow"
-        rooms = {}
-        for cache in filter(self._rooms.__contains__, self._in_use(caches)):
+        in_use = [cache for cache in self._in_use(caches) if cache in self._rooms]
+        rooms, kept = {}, self._kept(in_use, spare)
+        spare -= sum(kept.values())
+        for cache in in_use:
             rooms[cache] = min(cache.total_bytes, cache.least_bytes + spare)
             spare -= rooms[cache] - cache.least_bytes
         for idle, room in self._rooms.items():
             if idle not in rooms:
+                spare += kept.get(idle, 0)
                 rooms[idle] = min(room, spare)
                 spare -= rooms[idle]
         return rooms
+
+    def _kept(self, in_use: Sequence[Evictable], spare: int) -> dict[Evictable, int]:
+        """What each idle cache with a weight may keep. Less than its least would be of no use."""
+        idle = [x for x, weight in self._weights.items() if weight and x not in in_use]
+        wants = [sum(x.total_bytes for x in in_use), *(self._rooms[x] for x in idle)]
+        total, kept = spare + sum(x.least_bytes for x in in_use), {}
+        _, *shares = fair_shares(total, wants, [1, *(self._weights[x] for x in idle)])
+        for cache, share in zip(idle, shares, strict=True):
+            if (share := min(share, spare)) >= cache.least_bytes:
+                kept[cache], spare = share, spare - share
+        return kept
+
+
+def fair_shares(total: int, wants: Sequence[int], weights: Sequence[float]) -> list[int]:
+    """Weighted max-min fairness: those who want less than their share leave the rest to others."""
+    shares, left = [0] * len(wants), sorted(range(len(wants)), key=lambda n: wants[n] / weights[n])
+    for turn, place in enumerate(left):
+        part = weights[place] / sum(weights[n] for n in left[turn:])
+        shares[place] = min(wants[place], int(total * part))
+        total -= shares[place]
+    return shares

@@ -12,13 +12,17 @@ from outsize.memory.pool import OnRead, Pool
 from outsize.memory.ring import SlabRing, ring_bytes
 from outsize.memory.row_readers import RowReader
 from outsize.memory.store import Run
+from outsize.memory.transfers import abandon
 from outsize.memory.weight import Slab, Weight
 from outsize.reporting.timeline import Span, awaited
 
 
 class WeightCache:
     """The pool's policy for weights that do not change. Without `ring_slots` nothing can stream,
-    so they are in memory whole or not at all, as suits a draft model."""
+    so they are in memory whole or not at all, as suits a draft model.
+
+    In a shared pool, a pass starts while its slabs are still arriving, and waits for each in turn.
+    """
 
     def __init__(
         self, order: PinOrder, source: SlabSource, pool: Pool, ring_slots: int = 0
@@ -42,6 +46,8 @@ class WeightCache:
         self._pinned = 0  # How many slabs are, from the start of the order.
         self._addresses = dict(order.held)  # And then the pinned slabs', in order.
         self._whole: dict[Weight, list[Run]] = {}
+        self._arriving: dict[Slab, Future[None]] = {}  # They count as pinned.
+        self._returned_bytes = 0
         self._indexed = self._streams = False
 
     @property
@@ -58,6 +64,11 @@ class WeightCache:
         return self._ring.streamed_bytes
 
     @property
+    def read_bytes(self) -> int:
+        """Those, and the slabs that have come back to a shared pool."""
+        return self.streamed_bytes + self._returned_bytes
+
+    @property
     def size(self) -> int:
         """The bytes of weights that it keeps in memory."""
         return self.pinned_bytes + self.experts.size
@@ -71,13 +82,19 @@ class WeightCache:
     def arrangement(self) -> Hashable | None:
         """The number of pinned slabs decides every address, in the ring too. Once all experts are
         present, a GPU relies on where they lie."""
+        if self._arriving and not self._have_arrived():
+            return None
         experts = self.experts.loads if self.experts.is_whole else None
         return (self._pinned, experts) if self._indexed else None
 
     def lease(self, weight: Weight) -> Iterable[Run]:
+        if self._arriving:
+            self._receive(weight.slabs)
         return self._whole.get(weight) or self._stream(weight)
 
     def lease_out_of_turn(self, slabs: Sequence[Slab]) -> Iterator[int]:
+        if self._arriving:
+            self._receive(slabs, out_of_turn=True)
         for slab in slabs:
             if slab not in self._addresses:
                 with Span("wait", "transfer"):
@@ -92,6 +109,8 @@ class WeightCache:
 
     def find(self, slab: Slab) -> int | None:
         """Its address, if it is pinned."""
+        if self._arriving:
+            self._receive([slab], out_of_turn=True)
         return self._addresses.get(slab)
 
     def evict(self, room: int) -> None:
@@ -101,7 +120,8 @@ class WeightCache:
             self._indexed = False
             self._ring.empty()
             while self._pinned > count:
-                self._addresses.popitem()
+                if arrival := self._arriving.pop(self._addresses.popitem()[0], None):
+                    abandon(arrival)
                 self._pinned -= 1
             self._arena.keep_first(self.pinned_bytes)
 
@@ -110,7 +130,11 @@ class WeightCache:
         count, slots = self._divide(room)
         self.experts.resize(slots)
         if not self._indexed:
-            self._pin(count, on_read)
+            if self._pool.is_shared and not on_read:
+                self._pin(self._order.required_count, None)
+                self._start_pinning(count)
+            else:
+                self._pin(count, on_read)
             self._index()
 
     def close(self) -> None:
@@ -135,6 +159,32 @@ class WeightCache:
                     on_read(slab.size)
         finally:
             wait(reads)
+
+    def _start_pinning(self, count: int) -> None:
+        """Reads are queued in the order of their use."""
+        homes = dict(map(self._home, range(self._pinned, count)))
+        self._addresses |= homes
+        self._pinned += len(homes)
+        for slab in dict.fromkeys([*scan_order(self._order.dense), *homes] if homes else ()):
+            if slab in homes:
+                self._arriving[slab] = self._source.fetch(slab, homes[slab])
+
+    def _receive(self, slabs: Sequence[Slab], out_of_turn: bool = False) -> None:
+        """A slab whose read has failed is read again at each use, until that succeeds."""
+        for slab in [slab for slab in slabs if slab in self._arriving]:
+            arrival = self._arriving[slab]
+            is_dropped = arrival.cancel() if out_of_turn else arrival.cancelled()
+            if is_dropped or (arrival.done() and arrival.exception()):
+                self._source.read(slab, self._addresses[slab])
+            else:
+                awaited(arrival)
+            del self._arriving[slab]
+            self._returned_bytes += slab.size
+
+    def _have_arrived(self) -> bool:
+        if all(arrival.done() for arrival in self._arriving.values()):
+            self._receive(list(self._arriving))
+        return not self._arriving
 
     def _home(self, place: int) -> tuple[Slab, int]:
         return self._order.slabs[place], self._arena.address + self._order.offsets[place]

@@ -82,6 +82,21 @@ def layer_count(config: Config) -> int:
     return config.count("num_hidden_layers", limit=4096)
 
 
+def generates(config: Config) -> bool:
+    names = config.get("architectures") or ["ForCausalLM"]
+    return any(str(name).endswith("ForCausalLM") for name in names)
+
+
+def label_count(config: Config) -> int:
+    """Of a classifier of sequences. Any other model has none."""
+    names = config.get("architectures", ())
+    if not any(str(name).endswith("ForSequenceClassification") for name in names):
+        return 0
+    if (count := len(config.get("id2label", ()))) != 1:
+        raise invalid(f"it classifies into {count} labels, and only a reranker's one is supported")
+    return count
+
+
 def layer_choices(config: Config, key: str, *known: str) -> list[str]:
     """A list that has one of the `known` names for each layer, and may go on for draft layers."""
     kinds, count = config.get(key), layer_count(config)
@@ -124,19 +139,23 @@ def assemble_decoder(
     """Puts an embedding before the blocks, and a head after them."""
     config, vocab_size = size.config, size.config.count("vocab_size")
     table_name, head_name = f"{variant.table_name}.weight", "lm_head.weight"
-    tied = config.flag("tie_word_embeddings")
+    tied = config.flag("tie_word_embeddings") and generates(config)
     table = weights.declare(
         table_name, Role.HEAD if tied else Role.EMBEDDING, vocab_size, size.hidden
     )
     vocab_size = variant.head_rows or vocab_size
-    output = Linear(
-        table if tied else weights.declare(head_name, Role.HEAD, vocab_size, size.hidden)
-    )
+    output = Linear(table) if tied else None
+    if labels := label_count(config):
+        output = weights.linear("score", labels, size.hidden, role=Role.HEAD)
+    elif generates(config) and not tied:
+        output = Linear(weights.declare(head_name, Role.HEAD, vocab_size, size.hidden))
 
     def embed(ops: Ops, batch: Batch) -> Tensor:
         return _scaled(ops, ops.embed(table, batch), variant.embedding_scale)
 
     def unembed(ops: Ops, x: Tensor) -> Tensor:
+        if not output or labels:
+            return ops.linear(x, output)[0] if output else x
         logits = _scaled(ops, ops.linear(x, output)[0], variant.logit_scale)
         return ops.softcap(logits, variant.logit_cap) if variant.logit_cap else logits
 
@@ -160,6 +179,7 @@ def assemble_decoder(
         residual.collapse,
         unembed,
         frozen=weights.frozen,
+        generates=generates(config),
     )
 
 

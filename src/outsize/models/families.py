@@ -7,6 +7,7 @@ from typing import Any
 
 from outsize.errors import ModelError, brief
 from outsize.models import (
+    bert,
     deepseek_v3,
     deepseek_v4,
     deepseek_v32,
@@ -46,6 +47,7 @@ from outsize.system.collecting import without_collecting
 from outsize.system.memo import Memo
 
 FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
+    **dict.fromkeys(bert.FAMILIES, bert.build),
     "deepseek_v3": deepseek_v3.build,
     "deepseek_v32": deepseek_v32.build,
     "deepseek_v4": deepseek_v4.build,
@@ -78,6 +80,8 @@ FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
     "qwen4_moe_text": qwen4.build,
     "qwen4_text": qwen4.build,
 }
+_DECODER_HEADS = "ForCausalLM", "ForSequenceClassification", "Model"
+_ENCODER_HEADS = "Model", "ForSequenceClassification", "ForMaskedLM", "ForPreTraining"
 
 
 def read_config(stored: dict[str, Any], cache: Path | None = None) -> Config:
@@ -95,8 +99,12 @@ def read_config(stored: dict[str, Any], cache: Path | None = None) -> Config:
     architectures = config.get("architectures", [])
     if not isinstance(architectures, list):
         raise invalid("architectures must be a list")
-    if architectures and not any(str(name).endswith("ForCausalLM") for name in architectures):
-        raise ModelError(f"{architectures[0]} does not generate text. Use a ForCausalLM model.")
+    heads = _ENCODER_HEADS if family in bert.FAMILIES else _DECODER_HEADS
+    if architectures and not any(str(name).endswith(heads) for name in architectures):
+        raise ModelError(
+            f"{architectures[0]} does not generate text, embeddings or scores. Use a model whose "
+            f"class ends in {' or '.join(heads)}."
+        )
     return config
 
 

@@ -184,6 +184,9 @@ class Model:
     unembed: Callable[[Ops, Tensor], Tensor]
     # Training leaves these as they are, and gives them no adapter.
     frozen: Sequence[Weight] = field(default=(), kw_only=True)
+    # If not, `head` gives a classifier's logits, or only what `collapse` does.
+    generates: bool = field(default=True, kw_only=True)
+    bidirectional: bool = field(default=False, kw_only=True)  # Then a sequence takes one step.
     _divisions: dict[frozenset[str], tuple["Model", "Model"]] = field(
         default_factory=dict, init=False
     )

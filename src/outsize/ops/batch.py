@@ -69,6 +69,8 @@ class Segment:
     embeddings: Sequence[InputEmbeddings] = ()  # Those outside the segment are ignored.
     grids: Sequence[Grid] = ()  # All of the sequence's, in order.
     previous: Sequence[int] = ()  # The last PREVIOUS_TOKENS ids before `start`.
+    bidirectional: bool = False  # Whether it is a whole sequence, whose tokens all see one another.
+    second_text: int | None = None  # The position at which that of a pair begins.
 
     @property
     def end(self) -> int:
@@ -152,6 +154,9 @@ class Batch:
         """The last position that each token sees, unless each one's is its own."""
         found = None
         for row, segment in zip(self.bounds, self.segments, strict=False):
+            if segment.bidirectional:
+                found = self.positions.copy() if found is None else found
+                found[row : row + segment.end] = segment.end - 1
             for each in segment.embeddings:
                 if each.bidirectional and each.overlaps(segment.start, segment.end):
                     end, origin = each.start + len(each.rows), row - segment.start
@@ -159,6 +164,12 @@ class Batch:
                     found = self.positions.copy() if found is None else found
                     found[max(row, origin + each.start) : origin + end] = end - 1
         return found
+
+    @property
+    def in_second_text(self) -> np.ndarray:
+        """For each token, 1 or 0."""
+        starts = [each.second_text or each.end for each in self.segments]
+        return (self.positions >= np.repeat(starts, np.diff(self.bounds))).astype(np.int32)
 
     @cached_property
     def turns(self) -> list[slice]:

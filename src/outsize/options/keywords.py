@@ -20,6 +20,7 @@ class Foreign(NamedTuple):
 
 _PLANNED = "The planner chooses that, within ram= and vram=. Leave it out."
 _RANKS = "Use `outsize serve --parallel` under torchrun."
+_TASK = "What a model does follows from its files. Leave it out."
 _PROCESSOR = Foreign("Use LLM(max_image_tokens=...), or scale the images.", ({},))
 _STRUCTURE = Foreign("Use SamplingParams(structured_outputs=StructuredOutputsParams(...)).")
 _IN_CONFIG = Foreign("Edit config.json in a copy of the model's folder.", ({},))
@@ -54,8 +55,8 @@ OF_LLM = {
     "max_lora_rank": Foreign("Room is planned for the adapters in lora=. Leave it out."),
     "max_logprobs": Foreign("Any request may ask for 1,024. Leave it out.", tuple(range(1025))),
     "speculative_config": Foreign("Use draft=MODEL. Prompt lookup is on by default."),
-    "task": Foreign("Models only generate. Leave it out.", ("auto", "generate")),
-    "runner": Foreign("Models only generate. Leave it out.", ("auto", "generate")),
+    "task": Foreign(_TASK, ("auto", "generate", "embed", "score")),
+    "runner": Foreign(_TASK, ("auto", "generate", "pooling")),
     "generation_config": Foreign("Pass SamplingParams to override the model's.", ("auto",)),
     "chat_template": Foreign("Give it to chat()."),
     "hf_overrides": _IN_CONFIG,
@@ -79,7 +80,7 @@ OF_SAMPLING = {
     "truncate_prompt_tokens": Foreign('Cut the prompt, and give {"prompt_token_ids": ids}.'),
     "detokenize": Foreign("Text is always made. Leave it out.", (True,)),
     "spaces_between_special_tokens": Foreign("None are added. Leave it out.", (False,)),
-    "output_kind": Foreign("Results come whole. For a stream, use `outsize serve`."),
+    "output_kind": Foreign("Results come whole. For a stream, use LLM.stream()."),
 }
 OF_STRUCTURE = {
     "grammar": Foreign("Use json, regex or choice."),

@@ -1,22 +1,38 @@
-"""The options of `outsize serve`."""
+"""The options of `outsize serve` and `outsize batch`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from outsize.errors import InputError
 from outsize.options.declaring import Default, Parsed, option, variant
 from outsize.options.kinds import DURATION, FLAG, SIZE, Kind, integer, repeated
 from outsize.options.loading import EngineOptions, ParallelOptions, Size, StrPath
+from outsize.options.served_models import ModelEntry, parse_models
 from outsize.system.sizes import MIB
 
 
+class BatchOptions(ParallelOptions):
+    """The options of `outsize batch`."""
+
+    lora: Sequence[str] | None = variant(EngineOptions, "lora")
+
+
 class ServerOptions(ParallelOptions):
-    """The options of a server, and of the model that it loads."""
+    """The options of a server, and of the models that it loads."""
 
     host: str = option("127.0.0.1", Kind("ADDRESS"), "Where to listen.")
     port: int = option(8000, integer(0, 65535), "0 takes a free one.")
     served_model_name: Sequence[str] | None = option(
-        Default("MODEL"), repeated("NAME"), "What clients call it."
+        Default("MODEL"), repeated("NAME"), "What clients call the first model."
+    )
+    models: Parsed[str | Mapping[str, Any] | None, Sequence[ModelEntry] | None] = option(
+        None,
+        Kind("JSON", str, parse_models),
+        "More models by name, each with its aliases and options, as --config gives them.",
+    )
+    model_dir: Sequence[str] | None = option(
+        None, repeated("DIR"), "Let clients add what is in this folder, and remove models."
     )
     api_key: str | None = option(
         None,
@@ -61,6 +77,10 @@ class ServerOptions(ParallelOptions):
             raise InputError("--train-memory and --train-max-length need --train-dir too.")
         if self.train_dir and self.api_key and not self.api_key.startswith("tml-"):
             raise InputError("The tinker SDK only sends keys that begin with tml-. Use such a key.")
+        if missing := [x for x in self.model_dir or () if not Path(x).expanduser().is_dir()]:
+            raise InputError(f"--model-dir {missing[0]} is not a folder. Check the path.")
+        if self.model_dir and self.parallel:
+            raise InputError("Ranks serve one model, so --model-dir cannot go with --parallel.")
         if self.api_key == "":
             raise InputError("--api-key is empty. Give a key, or leave the option out.")
         if self.request_memory and self.request_memory < 96 * MIB:

@@ -33,6 +33,7 @@ class Needs:
     expert_use: float  # The share of the experts that a token needs.
     inbox_bytes: int = 0  # For each token of the largest step, at the end of the workspace.
     adapted_experts: int = 0  # The bytes of all adapters' blocks for experts, which can stream.
+    bidirectional: bool = False  # Whether a step must hold the whole of a sequence.
 
     @classmethod
     def of(
@@ -71,6 +72,7 @@ class Needs:
             head_bytes,
             [footprint(size) for size in adapters],
             _expert_use(model, pins),
+            bidirectional=model.bidirectional,
         )
 
     def for_models(self, *models: Model | None) -> "Needs":

@@ -29,6 +29,19 @@ class TrainerShare:
 
 
 @dataclass(frozen=True)
+class Share:
+    """A model's part of the budgets of a process that serves several."""
+
+    reserve: int = 0  # The RAM that the others take.
+    vram: int | None = None
+    models: int = 1  # They divide the disk equally.
+    # Once any is loaded, the process is not measured again: these are its budget, and the part of
+    # that which is left for this model's pool.
+    ram: int = 0
+    room: int = 0
+
+
+@dataclass(frozen=True)
 class InPlace:
     """The weights that a coherent GPU reads in RAM. A Plan counts them as pinned."""
 

@@ -116,8 +116,14 @@ def divide(needs: Needs, budget: Budget, tier: Tier, process: int) -> tuple[Plan
         )
     pins, groups, page, capacity = needs.pins, needs.kv.groups, needs.kv.page_bytes, tier.capacity
     context = budget.max_model_len or needs.context
+    if needs.bidirectional:
+        choices = sorted({*tier.step_tokens, *LONG_STEP_TOKENS, context}, reverse=True)
+        least = budget.max_model_len or min(context, SHORTEST_CONTEXT)
+        longest = max(context, tier.step_tokens[0])
+        tier = tier._replace(step_tokens=[n for n in choices if least <= n <= longest])
     one_adapter, kv = max(needs.adapters, default=0), least_kv(needs, budget, tier)
     step_tokens, slots = choose_buffers(needs, tier, one_adapter + kv)
+    context = min(context, step_tokens) if needs.bidirectional else context
     workspace = needs.full_workspace_bytes(step_tokens)
     # What is left if as many weights as possible stream, and if none does.
     most = capacity - needs.least_bytes(step_tokens, slots)
@@ -198,7 +204,7 @@ def _plan_spill(needs: Needs, tier: Tier, context: int, room: int, spare: int) -
     modest = (n for n in SPILL_RING_SLOTS if tier.spill_buffers(needs, n) <= room // 8)
     buffers = tier.spill_buffers(needs, slots := next(modest, SPILL_RING_SLOTS[-1]))
     in_memory, left = groups.tokens_in(room // page), room - buffers
-    if in_memory >= context or left < groups.state_pages * page:
+    if in_memory >= context or needs.bidirectional or left < groups.state_pages * page:
         return None
     own = min(left, max(spare - buffers, left * 3 // 4))
     spill = SpillPlan.of(groups, context, own // page, slots)

@@ -17,6 +17,8 @@ from outsize.ops.lookup import request_rows
 from outsize.runtime.backends import Backend, Draws, Scores
 from outsize.runtime.replay import MOST_STREAMS
 
+Head = Callable[[Ops, Tensor], Tensor]
+
 
 class HiddenStates(NamedTuple):
     """A batch's rows after the blocks. They are good until the workspace's next pass."""
@@ -74,6 +76,12 @@ class Executor:
             chosen = self.gather(hidden, rows[part])
             ops = self.ops([hidden.batch.adapters[row] for row in rows[part]])
             yield from self._backend.rows(head, chosen, self._store, ops, draws[part])
+
+    def outputs(self, hidden: HiddenStates, rows: Sequence[int], head: Head) -> Tensor:
+        """What `head` makes of the `rows`, in RAM. It must take no more room than a block."""
+        chosen = self.gather(hidden, rows)
+        ops = self.ops([hidden.batch.adapters[row] for row in rows])
+        return ops.compute.fetch(head(ops, chosen))
 
     def gather(self, hidden: HiddenStates, rows: Sequence[int]) -> Tensor:
         """The hidden states in `rows`, side by side in the workspace."""

@@ -71,47 +71,43 @@ def _pack_tower(files: ModelFiles, out: Path) -> None:
         log.warning("The packed model will take no images. %s", error)
 
 
-def load(planner: ModelPlanner, plan: Plan | None = None, warm: bool = True) -> Runner:
-    """A model alone in its pool. Ranks give the `plan` that they have agreed on."""
-    return load_together([planner], [plan] if plan else None, warm)[0]
+def load(
+    planner: ModelPlanner, plan: Plan | None = None, warm: bool = True, pool: Pool | None = None
+) -> Runner:
+    """Ranks give the `plan` that they have agreed on. In another model's `pool`, it must have been
+    prepared, and its weights are read when they are first used."""
+    if not pool:
+        prepare(planner)
+    plan = plan or planner.plan()  # Only now, since that makes the process grow.
+    if pool:
+        _warn_of_context(planner, plan)
+        return _load(planner, plan, pool, experts=False, lazily=True)
+    return _load_or_mend(planner, plan, Pool(pool_bytes(planner, plan)), warm)
 
 
-def load_together(
-    planners: Sequence[ModelPlanner], plans: Sequence[Plan] | None = None, warm: bool = True
-) -> list[Runner]:
-    """Models on the CPU share one pool, where the weights of whichever runs displace the others'.
-    Each is sure of its own plan's room for everything else."""
-    for planner in planners:
-        _prepare(planner)
-    # Only now, since that makes the process grow.
-    pairs = list(zip(planners, plans or [planner.plan() for planner in planners], strict=True))
-    shared = Pool(sum(_capacity(*pair) for pair in pairs if not pair[1].gpu))
-    runners = []
-    with ExitStack() as undo:
-        for planner, plan in pairs:
-            runners.append(runner := _load_or_mend(planner, plan, shared, warm))
-            undo.callback(runner.close)
-        undo.pop_all()
-    return runners
-
-
-def _prepare(planner: ModelPlanner) -> None:
+def prepare(planner: ModelPlanner) -> None:
+    """Downloads and packs whatever the plan needs."""
     planner.choose_compression()
     if not planner.files.is_ready:
         planner.plan()
-    for each in filter(None, [planner.files, planner.files.draft]):
-        each.prepare()
+    fetch(planner)
     planner.prepare_layer()
 
 
-def _capacity(planner: ModelPlanner, plan: Plan) -> int:
+def fetch(planner: ModelPlanner) -> None:
+    """The slow part of that, once its compression has been chosen. It uses no GPU."""
+    for each in filter(None, [planner.files, planner.files.draft]):
+        each.prepare()
+
+
+def pool_bytes(planner: ModelPlanner, plan: Plan) -> int:
     """In RAM, a self-speculative draft borrows from the weights. Any other has its own room."""
     draft = planner.draft if plan.gpu else planner.other_draft
     lent = 0 if plan.gpu else planner.files.image_memory + planner.trainer.ram
     return plan.capacity + lent + (planner.placed(draft).pins.total_bytes if draft else 0)
 
 
-def _load_or_mend(planner: ModelPlanner, plan: Plan, shared: Pool, warm: bool) -> Runner:
+def _warn_of_context(planner: ModelPlanner, plan: Plan) -> None:
     files = planner.files
     if plan.max_model_len < files.model.context and not files.options.max_model_len:
         log.warning(
@@ -119,6 +115,11 @@ def _load_or_mend(planner: ModelPlanner, plan: Plan, shared: Pool, warm: bool) -
             "and the cache folder.",
             *(f"{plan.max_model_len:,}", f"{files.model.context:,}", format_size(plan.ram)),
         )
+
+
+def _load_or_mend(planner: ModelPlanner, plan: Plan, shared: Pool, warm: bool) -> Runner:
+    files = planner.files
+    _warn_of_context(planner, plan)
     try:
         # A packed copy is always read whole, since only now can damage to it be mended.
         return _load(planner, plan, shared, experts=warm or not files.is_in_place)
@@ -133,7 +134,9 @@ def _load_or_mend(planner: ModelPlanner, plan: Plan, shared: Pool, warm: bool) -
     return _load(planner, plan, shared)
 
 
-def _load(planner: ModelPlanner, plan: Plan, pool: Pool, experts: bool = True) -> Runner:
+def _load(
+    planner: ModelPlanner, plan: Plan, pool: Pool, experts: bool = True, lazily: bool = False
+) -> Runner:
     files, on_cpu = planner.files, plan.cpu.names if plan.cpu else ()
     identity, cpu = _identity(planner, plan), files.options.processor.start()
     needs, model = planner.needs(), planner.placed(files, on_cpu)
@@ -149,7 +152,7 @@ def _load(planner: ModelPlanner, plan: Plan, pool: Pool, experts: bool = True) -
         source: SlabSource
         if plan.gpu:
             backend, source = _open_gpu(planner, model, needs, plan, cpu, undo)
-            pool = Pool(_capacity(planner, plan), backend.space)
+            pool = Pool(pool_bytes(planner, plan), backend.space)
             if plan.gpu.in_place:
                 needs = replace(needs, pins=PinOrder(model.weights, source.resident))
         else:
@@ -168,10 +171,11 @@ def _load(planner: ModelPlanner, plan: Plan, pool: Pool, experts: bool = True) -
         )
         runner.resources = undo.pop_all()
         undo.callback(runner.close)
-        if files.options.prompt_cache:
+        if files.options.prompt_cache and not model.bidirectional:
             _open_prompt_cache(files, runner)
         # A GPU that has every expert need not tell the host of its routing.
-        runner.load(experts or (bool(plan.gpu) and plan.cached_experts == plan.experts))
+        experts |= bool(plan.gpu) and plan.cached_experts == plan.experts
+        runner.load(experts, lazily and not plan.gpu)
         undo.pop_all()
     return runner
 

@@ -36,6 +36,12 @@ class ModelFiles(PackedModel):
             model = base_model(own)
             options = replace(options, weights=options.weights or base_precision(own))
         super().__init__(model, options)
+        if not self.model.generates:
+            if options.draft:
+                raise InputError(f"{self.source.name} generates no text. Leave out --draft.")
+            # An encoder's keys and values last for one block, so they are never rounded.
+            kv_cache = "f32" if self.model.bidirectional else options.kv_cache
+            self.options = replace(self.options, speculation=False, kv_cache=kv_cache)
         if options.activations == "fp32" and self.precision != "original":
             raise InputError(
                 f"Weights in {self.precision} are made for int8. Leave out --activations fp32."
@@ -63,6 +69,13 @@ class ModelFiles(PackedModel):
     @cached_property
     def vision(self) -> Vision | None:
         return Vision.find(self)
+
+    def check_generates(self) -> None:
+        if not self.model.generates:
+            raise InputError(
+                f"{self.source.name} makes embeddings or scores, and does not generate text. See "
+                "docs/embeddings.md."
+            )
 
     def find_adapter(self, folder: Path) -> AdapterFolder:
         isa, naming = self.options.processor.isa, naming_of(self.config.values)

@@ -14,6 +14,7 @@ from outsize.gpu.slabs import on_device
 from outsize.memory.weight import LOSSLESS, Role
 from outsize.models.model import Model
 from outsize.options.loading import PLACEMENTS
+from outsize.planning import planner as planning
 from outsize.planning.coherent import with_both_memories
 from outsize.planning.demand import Demand
 from outsize.planning.dynamic import LANE_TOKENS, with_overflow
@@ -21,7 +22,7 @@ from outsize.planning.forecast import USUAL, Forecast, Machine, Workload, predic
 from outsize.planning.gpu import left_to_cpu, make_gpu_plan
 from outsize.planning.images import with_tower_room
 from outsize.planning.needs import Needs
-from outsize.planning.plan import Budget, Plan, TrainerShare
+from outsize.planning.plan import Budget, Plan, Share, TrainerShare
 from outsize.planning.planner import STEP_TOKENS, make_plan, whole_granules
 from outsize.planning.probe import PROBE_BYTES
 from outsize.planning.self_draft import draft_layer_pays, self_draft_pays
@@ -43,15 +44,10 @@ _EXPANDED = WeakKeyDictionary[Model, Model]()
 
 
 class ModelPlanner:
-    """Plans a model for the CPU, or for an `accelerator`. It reads no weights.
+    """Plans a model for the CPU, or for an `accelerator`. It reads no weights."""
 
-    A process that is to serve several `models` plans each within an equal part of its budgets.
-    """
-
-    def __init__(
-        self, files: ModelFiles, accelerator: Accelerator | None = None, models: int = 1
-    ) -> None:
-        self.files, self.accelerator, self._models = files, accelerator, models
+    def __init__(self, files: ModelFiles, accelerator: Accelerator | None = None) -> None:
+        self.files, self.accelerator, self.share = files, accelerator, Share()
         # Or else, if `plan` finds that it pays, the model's `layer` or the model itself in `q4`.
         self.draft = files.draft
         self.trainer = TrainerShare()  # That of the last plan.
@@ -59,9 +55,7 @@ class ModelPlanner:
         self._options, self._may_compress = files.options, files.options.compression
 
     @classmethod
-    def open(
-        cls, model: str | Source, options: Options, models: int = 1, trains: bool = False
-    ) -> Self:
+    def open(cls, model: str | Source, options: Options, trains: bool = False) -> Self:
         """For the device that `options` name, or else for the faster one. If it `trains` too, a
         GPU's kernels for that are checked."""
         files = ModelFiles(model, options)
@@ -73,7 +67,7 @@ class ModelPlanner:
             )
 
         def seconds(accelerator: Accelerator | None) -> float:
-            own = cls(files, accelerator, models)._reply_seconds()
+            own = cls(files, accelerator)._reply_seconds()
             times.update(own)
             return own[files.options.placement]
 
@@ -81,7 +75,7 @@ class ModelPlanner:
         accelerator = find() if options.placement else choose_gpu(files, find, seconds)
         if not trains:
             _suggest_placement(times, files.options.placement)
-        return cls(files, accelerator, models)
+        return cls(files, accelerator)
 
     @cached_property
     def layer(self) -> PackedLayer | None:
@@ -313,21 +307,25 @@ class ModelPlanner:
     ) -> Plan:
         assert self.accelerator
         reserved += self.placed(draft).pins.total_bytes if (draft := self.other_draft) else 0
-        vram = self.accelerator.vram // self._models
+        vram = self.accelerator.vram if self.share.vram is None else self.share.vram
         reserved += self.files.image_memory + self.trainer.vram
         return make_gpu_plan(
             needs, budget, vram, self.files.model.weights, reserved, on_cpu, shares
         )
 
     def budget(self) -> Budget:
-        files, budget = self.files, self.files.budget()
-        others = (budget.ram - budget.process_bytes) * (self._models - 1) // self._models
+        files, budget, share = self.files, self.files.budget(), self.share
+        if share.ram:
+            process = share.ram - share.room - planning.RESERVE_BYTES
+            budget = replace(budget, ram=share.ram, process_bytes=process, threads=0)
+            budget = replace(budget, reserve=files.image_memory)
         if self.accelerator:
             own = files.shard.staged_bytes(files.model, STEP_TOKENS[0])
         else:
             own = draft.model.pins.total_bytes if (draft := self.other_draft) else 0
-        reserve = budget.reserve + others + own + self.trainer.ram
-        return replace(budget, reserve=reserve, spill_disk=budget.spill_disk // self._models)
+        reserve = budget.reserve + share.reserve + own + self.trainer.ram
+        spill_disk = 0 if files.model.bidirectional else budget.spill_disk // share.models
+        return replace(budget, reserve=reserve, spill_disk=spill_disk)
 
     def _decode_rate(self, plan: Plan) -> float:
         return self.forecast(plan).decode.tokens_per_second

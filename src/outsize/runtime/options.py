@@ -27,6 +27,7 @@ class Options(EngineOptions):
     launch: Launch | None = None
     ranks: Ranks = ALONE  # Once they have met.
     chooses_device: bool = False  # Whether `--device auto` has yet to choose.
+    caps_context: bool = False  # Whether `max_model_len` is for several models, and so only a cap.
     reserve: int = 0  # Memory that the caller will take later.
     hardware: Hardware | None = None  # These two are only for plans.
     any_vram: bool = False  # Whether `vram` stands, even if the GPU has less.

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -80,6 +81,8 @@ class PackedModel:
             self.select(options.weights or "original")
         else:
             self._find_packed()
+        if options.caps_context and (options.max_model_len or 0) > self.model.context:
+            self.options = replace(options, max_model_len=None)
 
     def declare(self, make_weight: MakeWeight) -> Model:
         return build_model(self.config, make_weight)

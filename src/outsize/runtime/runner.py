@@ -31,7 +31,7 @@ from outsize.ranks.group import ALONE
 from outsize.reporting.progress import bar, log
 from outsize.reporting.timeline import Span
 from outsize.runtime.backends import Backend, Draws, GpuBackend, Scores
-from outsize.runtime.executor import Executor, HiddenStates
+from outsize.runtime.executor import Executor, Head, HiddenStates
 from outsize.runtime.expert_scores import read_scores, write_scores
 from outsize.runtime.lane import Lane
 from outsize.runtime.layer_executor import LayerExecutor
@@ -126,17 +126,27 @@ class Runner:
         return len(self.store.in_use) > 1
 
     @property
+    def caches(self) -> list[WeightCache]:
+        """Its weights, and any draft's."""
+        return [self.store.weights, *([self._draft.weights] if self._draft else [])]
+
+    @property
     def head_is_pinned(self) -> bool:
         """Plans with a draft layer see to that, unless a placement orders the weights itself."""
         return all(map(self.store.weights.find, self._head_slabs))
 
-    def load(self, experts: bool = True) -> None:
-        """Reads the weights that stay in memory. Without `experts`, those wait to be chosen."""
+    def load(self, experts: bool = True, lazily: bool = False) -> None:
+        """Reads the weights that stay in memory. Without `experts`, those wait to be chosen, and
+        `lazily` all wait for the first step."""
         if self._scores_file:
             read_scores(self._scores_file, self._experts.scores)
         on_cpu = self.plan.cpu.pinned if self.plan.cpu else 0
         total = self.plan.pinned + on_cpu if experts else None
         with Span("phase", "loading"), bar("Loading", total) as progress:
+            if lazily:
+                if self._draft and not self._draft.is_self:
+                    self.store.in_use = self._draft.weights, self.store.weights
+                return
             if self._draft and not self._draft.is_self and (error := self._load_draft()):
                 if not self.draft_layer:  # Not as damage, or the model would be packed again.
                     raise ModelError(str(error)) from error
@@ -181,6 +191,11 @@ class Runner:
             batch = self._backend.padded(batch, self.plan.step_tokens)
         self._hidden = self._forward(batch, scored)
         return self.executor.logits(self._hidden, scored, draws)
+
+    def outputs(self, rows: Sequence[int], head: Head) -> Tensor:
+        """What a small `head` makes of some other rows of the batch that was last run, once its
+        scores have been read. They are in RAM, and good until the next step."""
+        return self.executor.outputs(self._hidden, rows, head)
 
     def start(self, batch: Batch, scored: Sequence[int], draws: Draws) -> Callable[[], Scores]:
         """As `run`, in two halves. Steps are finished in the order that they were started."""

@@ -10,6 +10,7 @@ from outsize.engine.request import Request
 from outsize.engine.scores import scores_bytes
 from outsize.memory import usage
 from outsize.server.errors import ApiError
+from outsize.server.response_store import ResponseStore
 from outsize.system.sizes import KIB, MIB, format_size
 from outsize.text.grammar import Grammar
 
@@ -44,17 +45,23 @@ def share_one_heap() -> None:
 class RequestBudget:
     """The memory that is kept for requests.
 
-    Half is for those that are open. The rest is for the one that is being parsed and tokenized.
+    Half is for those that are open, and stored responses may use what they leave of it. The rest is
+    for the one that is being parsed and tokenized.
     """
 
-    def __init__(self, reserve: int = RESERVE_BYTES, images: bool = False) -> None:
-        self.takes_images = images  # Text never needs a larger body, but those do.
-        self.largest_body = MAX_BODY_BYTES * (reserve if images else RESERVE_BYTES) // RESERVE_BYTES
+    def __init__(self, reserve: int = RESERVE_BYTES) -> None:
+        self.takes_images, self.largest_body, self._reserve = False, MAX_BODY_BYTES, reserve
         self.capacity = reserve // 2
         self.largest = self.capacity * 3 // 4  # So that no request shuts the others out.
         self.longest_text = (reserve - self.capacity) // _BYTES_TO_RENDER_A_CHAR
         self._used = self._freed = 0
         self._lock = threading.Lock()
+        self.responses = ResponseStore(self.capacity // 2, lambda: self.capacity - self._used)
+
+    def allow_images(self) -> None:
+        """Text never needs a larger body, but those do."""
+        self.takes_images = True
+        self.largest_body = MAX_BODY_BYTES * self._reserve // RESERVE_BYTES
 
     def take(self, size: int) -> None:
         """Takes memory, or with a negative size gives it back."""
@@ -63,6 +70,7 @@ class RequestBudget:
                 raise ApiError(429, "Too many large requests are open. Try again soon.")
             self._used += size
             self._freed -= min(size, 0)
+        self.responses.make_room()
 
     def trim(self) -> None:
         """Once much has been freed, hands it back to the system."""

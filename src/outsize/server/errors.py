@@ -51,6 +51,10 @@ class ApiError(OutsizeError):
         error = {"message": str(self)[:2000], "type": kind, "param": self.param, "code": self.code}
         return {"type": "error", "error": error}
 
+    def plain_body(self) -> dict[str, Any]:
+        """Ollama's shape."""
+        return {"error": str(self)[:2000]}
+
 
 def unsupported(param: str, mend: str = "Leave it out.") -> ApiError:
     return ApiError(400, f"{param} is not supported. {mend}", "unsupported_parameter", param)

@@ -1,12 +1,15 @@
 """What all request bodies share. A field that is not declared is refused, and null is absent."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from outsize.engine.engine import Engine
 from outsize.engine.params import SamplingParams, StructuredOutputsParams
+from outsize.engine.pooler import PooledInput
+from outsize.server.budget import Account
 from outsize.server.conversation import MAX_MESSAGES, Conversation
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError
@@ -47,22 +50,41 @@ class TextPrompts(NamedTuple):
     prompts: Sequence[str | Sequence[int]]
     add_special_tokens: bool
     echo: bool  # Whether the reply needs their text.
+    suffix: str = ""  # With one, the reply is what lies between a prompt and it.
 
 
-class GenerationRequest(Fields):
-    """The body of a route that generates. Each protocol adds its own fields."""
+class ModelRequest(Fields):
+    """The body of a route that takes steps of a model."""
 
+    capability: ClassVar[str] = "completion"  # Which that must have.
     model: str | None = None
-    stream: bool = False
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    seed: int | None = None
     priority: int = 0
 
     @property
     def choices(self) -> int:
         return 1
+
+    def recall(self, account: Account) -> None:
+        """Takes in whatever it refers to that the server has stored."""
+
+
+class PooledRequest(ModelRequest):
+    """The body of a route that gives embeddings or scores."""
+
+    capability = "embedding"
+
+    def inputs(self, engine: Engine) -> Iterable[PooledInput]:
+        raise NotImplementedError
+
+
+class GenerationRequest(ModelRequest):
+    """The body of a route that generates. Each protocol adds its own fields."""
+
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
 
     def inputs(self, images: MessageImages | None = None) -> Conversation | TextPrompts:
         """`images` gets those of a conversation, for a model that takes them."""

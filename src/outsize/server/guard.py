@@ -2,15 +2,18 @@
 
 import asyncio
 import hmac
+import ipaddress
 import json
 import sys
 from collections.abc import Collection
 from typing import Any
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from outsize.server import page
 from outsize.server.budget import Account, RequestBudget
 from outsize.server.errors import ApiError
 from outsize.server.transport import error_response
@@ -25,9 +28,14 @@ class Guard:
     """Middleware that checks the caller, reads the body, and turns any error into a response."""
 
     def __init__(
-        self, app: ASGIApp, api_key: str | None, origins: Collection[str], budget: RequestBudget
+        self,
+        app: ASGIApp,
+        api_key: str | None,
+        origins: Collection[str],
+        budget: RequestBudget,
+        host: str,
     ) -> None:
-        self._app = app
+        self._app, self._host = app, host.lower()
         self._key = api_key and api_key.encode()
         self._origins = origins
         self._budget = budget
@@ -38,6 +46,7 @@ class Guard:
             request = Request(scope, receive)
             self._check_caller(scope["path"], request.headers)
             scope["body"] = await _read_body(request, account)
+            scope["size"] = len(scope["body"])
             await self._app(scope, receive, send)
         except Exception as error:
             await error_response(error, scope)(scope, receive, send)
@@ -46,14 +55,28 @@ class Guard:
 
     def _check_caller(self, path: str, headers: Headers) -> None:
         # Any web page can make a browser post to localhost, but cannot hide where it comes from.
-        origin = headers.get("origin")
-        if origin is not None and not {origin, "*"} & set(self._origins):
-            raise ApiError(403, "Web pages may not call this server. See --allow-origin.")
+        origin, host = headers.get("origin"), headers.get("host", "").lower()
+        if path in page.PATHS:
+            return
+        if origin is None and path == "/status":  # A page's GET to its own site names no origin.
+            origin = next((x for x in self._origins if x == f"https://{host}"), f"http://{host}")
+        is_own = origin == f"http://{host}" and self._is_own_name(host)
+        if origin is not None and not is_own and not {origin, "*"} & set(self._origins):
+            mend = f"Start it with --allow-origin {origin[:200]}, if that site is yours."
+            raise ApiError(403, f"Web pages may not call this server. {mend}")
         if self._key and path != "/health":
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
             given = [headers.get("x-api-key", ""), bearer.strip() * (scheme.lower() == "bearer")]
             if not any(hmac.compare_digest(key.encode("latin-1"), self._key) for key in given):
                 raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
+
+    def _is_own_name(self, host: str) -> bool:
+        """Another site can point its own name at this machine, and then it has the same origin."""
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            return name in ("localhost", self._host) or bool(ipaddress.ip_address(name))
+        except ValueError:
+            return False
 
 
 def take_json(request: Request) -> Any:

@@ -1,21 +1,24 @@
 """From any protocol's request to the engine's: rendering, tokenizing and compiling grammars."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from outsize.checkpoint.side_files import SideFiles
 from outsize.engine.engine import Engine
+from outsize.engine.handle import RequestHandle
 from outsize.engine.params import SamplingParams
 from outsize.engine.request import Request
 from outsize.errors import InputError
 from outsize.server.budget import Account, RequestBudget
 from outsize.server.conversation import Conversation
-from outsize.server.errors import ApiError
-from outsize.server.fields import GenerationRequest, TextPrompts
-from outsize.server.handle import RequestHandle
-from outsize.text.chat import Prompt
+from outsize.server.errors import ApiError, unsupported
+from outsize.server.fields import GenerationRequest, PooledRequest, TextPrompts
+from outsize.text.chat import ChatTemplate, Prompt
 from outsize.text.image_parts import MessageImages
 from outsize.text.images import InputImage
+from outsize.text.infilling import Infilling
 
 _KNOWN_IMAGES = 4096
 
@@ -35,6 +38,9 @@ class RequestProcessor:
         self.name, self.own_names = name, list(dict.fromkeys([name, *aliases]))
         self._inputs = engine.input_processor
         self.open_saved: Callable[[str], None] = lambda name: None  # Adds one to the adapters.
+        self.is_trained = False  # Whether it is the base of a training service.
+        self.infilling, self.created = Infilling.find(engine.tokenizer), int(time.time())
+        self._templates: dict[str | None, ChatTemplate] = {}  # Of adapters that have their own.
         self._sound: set[bytes] = set()  # The digests of images that have been checked.
         if both := [name for name in self.own_names if name in self._inputs.adapters]:
             raise InputError(f"The model and an adapter are both named {both[0]}. Rename one.")
@@ -42,6 +48,34 @@ class RequestProcessor:
     @property
     def names(self) -> list[str]:
         return [*self.own_names, *self._inputs.adapters]
+
+    @property
+    def capabilities(self) -> list[str]:
+        """In Ollama's words, with `rerank` besides."""
+        pooler, template = self.engine.pooler, self.engine.template
+        generates = self.engine.runner.model.generates
+        found = {
+            "embedding": pooler and not pooler.scores,
+            "rerank": pooler,
+            "completion": generates,
+            "tools": generates and template,
+            "thinking": generates and template and template.format.reasons,
+            "insert": generates and self.infilling,
+            "vision": template.image_tokens,
+        }
+        return [name for name, has in found.items() if has]
+
+    def use_own_template(self, adapter: str) -> None:
+        """For an adapter that is served as a model, and may have been trained with another."""
+        engine, source = self.engine, self.engine.planner.files.source
+        own = SideFiles(source, self._inputs.adapters[adapter].text_source(source)).template
+        if isinstance(own, str) and own != SideFiles(source).template:
+            images = engine.template.image_tokens
+            self._templates[adapter] = ChatTemplate(engine.tokenizer, own, images)
+
+    def remove_adapter(self, name: str) -> None:
+        self._inputs.remove_adapter(name)
+        self._templates.pop(name, None)
 
     def adapter_for(self, model: str | None) -> str | None:
         if model and model not in self.own_names:
@@ -58,8 +92,9 @@ class RequestProcessor:
             return None
         return MessageImages(on_image=lambda image: account.charge(image.held_bytes, "images"))
 
-    def render(self, chat: Conversation) -> Prompt:
-        return chat.render(self.engine.template, self.budget.longest_text, self.context)
+    def render(self, chat: Conversation, model: str | None) -> Prompt:
+        self._inputs.check_generates()
+        return chat.render(self._template(model), self.budget.longest_text, self.context)
 
     def decode(self, tokens: Sequence[int]) -> str:
         tokenizer, longest = self.engine.tokenizer, self.budget.longest_text
@@ -69,6 +104,7 @@ class RequestProcessor:
 
     def prepare(self, body: GenerationRequest, account: Account) -> RequestHandle:
         """Makes the engine's requests. Each part is charged before more is made of it."""
+        self._inputs.check_generates()
         engine, inputs = self.engine, body.inputs(self.images(account))
         given = {name: value for name, value in body.sampling().items() if value is not None}
         params = SamplingParams(**{"max_tokens": None, **engine.defaults.sampling, **given})
@@ -81,22 +117,32 @@ class RequestProcessor:
             requests = list(self._text_requests(inputs, params, account, grammar=answer, **options))
             parsers = []
         else:
-            calls = inputs.allowed_calls(engine.template, answer)
-            _, tokens, thinking, images = self.render(inputs)
-            form = engine.template.format
+            template = self._template(body.model)
+            calls, form = inputs.allowed_calls(template, answer), template.format
+            _, tokens, thinking, images = self.render(inputs, body.model)
             grammar = form.grammar(thinking, calls, bool(inputs.tools) and not answer) or answer
             account.charge_grammar(grammar)
             options |= {"thinking": thinking, "grammar": grammar}
-            options["shown_tokens"] = engine.template.marker_ids if calls else ()
+            options["shown_tokens"] = template.marker_ids if calls else ()
             requests = [self._inputs.prepare(tokens, params, images=images, **options)]
             for each in images:
                 self._check(each.image, account)
             account.charge_prompt(requests[0])
             parsers = [form.parser(thinking, calls, bool(answer)) for _ in range(params.n)]
         account.charge_replies(requests)
-        sequences = [seq for request in requests for seq in engine.sequences(request)]
-        model = body.model or self.name
-        return RequestHandle(model, engine.tokenizer, requests, sequences, parsers)
+        return RequestHandle.of(body.model or self.name, engine, requests, parsers)
+
+    def prepare_pooled(self, body: PooledRequest, account: Account) -> RequestHandle:
+        inputs, adapter, requests = body.inputs(self.engine), self.adapter_for(body.model), []
+        for request in self._inputs.prepare_pooled(inputs, adapter, body.priority):
+            assert self.engine.pooler
+            account.charge_prompt(request)
+            account.charge(4 * self.engine.pooler.width, "embeddings")
+            requests.append(request)
+        return RequestHandle.of(body.model or self.name, self.engine, requests)
+
+    def _template(self, model: str | None) -> ChatTemplate:
+        return self._templates.get(model, self.engine.template)
 
     def _check(self, image: InputImage, account: Account) -> None:
         """Finds damage before a stream starts. An agent sends the same images with every turn.
@@ -114,9 +160,16 @@ class RequestProcessor:
         self, inputs: TextPrompts, params: SamplingParams, account: Account, **options: Any
     ) -> Iterator[Request]:
         tokenizer, first, reseed = self.engine.tokenizer, None, params.seed is None
+        if infilling := self.infilling if inputs.suffix else None:
+            ends = () if params.ignore_eos else infilling.end_token_ids
+            params.stop_token_ids = [*(params.stop_token_ids or ()), *ends]
+        elif inputs.suffix:
+            raise unsupported("suffix", "This model has no tokens for filling in the middle.")
         for prompt in inputs.prompts:
             text = None
-            if isinstance(prompt, str):
+            if infilling:
+                prompt = infilling.prompt(str(prompt), inputs.suffix, inputs.add_special_tokens)
+            elif isinstance(prompt, str):
                 text, prompt = prompt, tokenizer.encode(prompt, inputs.add_special_tokens)
             if first is None:
                 request = first = self._inputs.prepare(prompt, params, text, **options)

@@ -2,16 +2,16 @@
 
 import uuid
 from collections.abc import Iterable, Iterator
-from typing import Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
+from outsize.engine.handle import RequestHandle
 from outsize.engine.outputs import CompletionOutput
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError
-from outsize.server.fields import GenerationRequest
-from outsize.server.handle import RequestHandle
+from outsize.server.fields import GenerationRequest, ModelRequest
 from outsize.text.parts import Part
 
-Body = TypeVar("Body", bound=GenerationRequest)
+Body = TypeVar("Body", bound=ModelRequest)
 
 
 class Reply(Generic[Body]):
@@ -20,17 +20,28 @@ class Reply(Generic[Body]):
     An event is encoded before the next is asked for, so it may hold what will change.
     """
 
+    in_lines: ClassVar[bool] = False  # Whether a stream is JSON Lines, and not server-sent events.
+
     def __init__(self, body: Body, handle: RequestHandle) -> None:
         self.body, self.handle = body, handle
+        self.is_streamed = isinstance(body, GenerationRequest) and body.stream
+
+    async def collected(self) -> Json:
+        """The whole, once the handle has been opened."""
+        list(self.start())
+        while not self.handle.finished:
+            list(self.add(await self.handle.next()))
+        list(self.end())
+        return self.whole()
 
     def start(self) -> Iterable[Json]:
         return ()
 
     def add(self, delta: CompletionOutput) -> Iterable[Json]:
-        raise NotImplementedError
+        return ()
 
     def end(self) -> Iterable[Json | str]:
-        raise NotImplementedError
+        return ()
 
     def fail(self, error: ApiError) -> Json:
         """The event that ends a stream early."""

@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from outsize.reporting.progress import log
 
-_POLLED = ("/health", "/metrics", "/api/v1/session_heartbeat", "/api/v1/retrieve_future")
+_POLLED = ("/health", "/metrics", "/status", "/api/v1/session_heartbeat", "/api/v1/retrieve_future")
 
 
 def note(scope: Scope, **facts: object) -> None:

@@ -6,51 +6,54 @@ import ipaddress
 import logging
 import socket
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from outsize.engine.engine import Engine
+from outsize.engine.group import BeforePlan, EngineGroup
 from outsize.errors import InputError
 from outsize.options.serving import ServerOptions
 from outsize.reporting.progress import log
 from outsize.runtime.options import Options
-from outsize.server.app import Routes, build_app
+from outsize.server.app import build_app
 from outsize.server.budget import RequestBudget, default_reserve, share_one_heap
 from outsize.server.connections import HttpServer
-from outsize.server.processor import RequestProcessor
-from outsize.server.worker import Worker
+from outsize.server.lineup import ModelToServe
+from outsize.server.management import Management
+from outsize.server.management_routes import ManagementRoutes
+from outsize.server.routes import Routes
+from outsize.server.served import ServedModels
+from outsize.server.worker import ServerWorker
 
 if TYPE_CHECKING:
     from outsize.server.tinker.routes import TinkerRoutes
 
 
-def serve(model: str, options: Options, settings: ServerOptions) -> None:
+def serve(models: Sequence[ModelToServe], settings: ServerOptions, first_name: str) -> None:
     share_one_heap()
-    name, *aliases = [name for name in settings.served_model_name or () if name] or [model]
     origins = [origin.rstrip("/").lower() for origin in settings.allow_origin or ()]
-    options = replace(options, reserve=settings.request_memory or default_reserve(options.ram))
+    reserve = settings.request_memory or default_reserve(settings.ram)
+    to_open = [(each.entry.model, replace(each.options, reserve=reserve)) for each in models]
     with ExitStack() as stack:
         listener = stack.enter_context(_bind(settings))  # A port that is taken should not wait.
-        if settings.train_dir:
-            engine, make_tinker = _open_training(stack, model, options, settings)
-        else:
-            engine = stack.enter_context(closing(Engine.open(model, options, grammars=True)))
-        budget = RequestBudget(options.reserve, images=bool(engine.template.image_tokens))
-        processor = RequestProcessor(engine, name, aliases, budget)
-        if (reachable := engine.aim_for(settings.target_tpot)) > settings.target_tpot:
-            log.warning(
-                "One pass over the weights takes %.0f ms, so --target-tpot is raised to %.0f ms.",
-                *(1000 * engine.step_time.pass_seconds, 1000 * reachable),
-            )
-        worker = Worker(engine, settings.max_queue)
-        routes = Routes(processor, worker)
-        app = build_app(routes, settings.api_key, origins, not settings.no_request_log)
-        if tinker := make_tinker(routes) if settings.train_dir else None:
-            app.routes.extend(tinker.table())
+        training = _Training(stack, *to_open[0], settings) if settings.train_dir else None
+        group = EngineGroup.open(to_open, training.open if training else None)
+        stack.callback(group.close)
+        served = _name(group, models, RequestBudget(reserve))
+        served.first_name = first_name
+        _aim(group, settings.target_tpot)
+        worker = ServerWorker(group, settings.max_queue)
+        routes, logged = Routes(served, worker), not settings.no_request_log
+        app = build_app(routes, settings.api_key, origins, logged, settings.host)
+        management = Management(served, worker, settings)
+        changes = ManagementRoutes(routes, management, settings.model_dir or ())
+        tinker = training.routes(routes) if training else None
+        app.routes.extend([*changes.table(), *(tinker.table() if tinker else ())])
         logging.getLogger("uvicorn").setLevel(logging.ERROR)
         server = HttpServer(app, listener, settings.max_queue)
         # The engine takes the GIL back after every kernel, so it cannot wait 5 ms for it.
@@ -60,30 +63,74 @@ def serve(model: str, options: Options, settings: ServerOptions) -> None:
         host, port = listener.getsockname()[:2]
         if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
             log.warning("Anyone who can reach this machine can use the model. See --api-key.")
-        log.info("Serving %s at http://%s:%d", name, f"[{host}]" if ":" in host else host, port)
-        asyncio.run(_run(server, worker, tinker))
+        names = ", ".join(each.name for each in served.processors)
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+        async def run() -> None:
+            commands = await changes.listen(port)
+            log.info("Serving %s at %s", names, url)
+            await _run(server, worker, tinker)
+            if commands:
+                commands.close()
+
+        asyncio.run(run())
     if worker.fault:
         raise worker.fault
 
 
-def _open_training(
-    stack: ExitStack, model: str, options: Options, settings: ServerOptions
-) -> tuple[Engine, Callable[[Routes], "TinkerRoutes"]]:
-    """The SDK is imported first, so that the plan counts its memory."""
-    if not find_spec("tinker"):
-        raise InputError("--train-dir needs the SDK's schemas. Run `pip install tinker`.")
-    from outsize.server.tinker.checkpoints import claimed
-    from outsize.server.tinker.routes import TinkerRoutes
-    from outsize.service.service import TrainingService
-
-    stack.enter_context(claimed(folder := Path(settings.train_dir or "").expanduser().absolute()))
-    sizes = settings.train_memory, settings.train_max_length
-    service = stack.enter_context(closing(TrainingService.open(model, options, *sizes)))
-    log.info("%s", service.describe())
-    return service.engine, lambda routes: TinkerRoutes(routes, service, folder, model)
+def _name(
+    group: EngineGroup, models: Sequence[ModelToServe], budget: RequestBudget
+) -> ServedModels:
+    served = ServedModels(budget)
+    for engine, (entry, _, adapters) in zip(group.members, models, strict=True):
+        processor = served.add(engine, entry.names[0], entry.names[1:])
+        for name in adapters:
+            processor.use_own_template(name)
+    return served
 
 
-async def _run(server: HttpServer, worker: Worker, tinker: "TinkerRoutes | None") -> None:
+def _aim(group: EngineGroup, target: float) -> None:
+    """Only the first model is in memory, and so is timed. The others learn from their steps."""
+    first, *others = group.members
+    for engine in others:
+        engine.step_time.target = target
+    if (reachable := first.aim_for(target)) > target:
+        log.warning(
+            "One pass over the weights takes %.0f ms, so --target-tpot is raised to %.0f ms.",
+            *(1000 * first.step_time.pass_seconds, 1000 * reachable),
+        )
+
+
+class _Training:
+    """Opens the first model with a training service. The SDK is imported first, so that the plan
+    counts its memory."""
+
+    def __init__(
+        self, stack: ExitStack, model: str, options: Options, settings: ServerOptions
+    ) -> None:
+        if not find_spec("tinker"):
+            raise InputError("--train-dir needs the SDK's schemas. Run `pip install tinker`.")
+        from outsize.server.tinker.checkpoints import claimed
+        from outsize.server.tinker.routes import TinkerRoutes
+        from outsize.service.service import TrainingService
+
+        folder = Path(settings.train_dir or "").expanduser().absolute()
+        stack.enter_context(claimed(folder))
+        sizes = settings.train_memory, settings.train_max_length
+        self._open = partial(TrainingService.open, model, options, *sizes)
+        self._routes = partial(TinkerRoutes, folder=folder, tokenizer=model)
+
+    def open(self, before_plan: BeforePlan) -> Engine:
+        self._service = service = self._open(before_plan=before_plan)
+        service.engine.runner.resources.callback(service.release)
+        log.info("%s", service.describe())
+        return service.engine
+
+    def routes(self, routes: Routes) -> "TinkerRoutes":
+        return self._routes(routes, self._service)
+
+
+async def _run(server: HttpServer, worker: ServerWorker, tinker: "TinkerRoutes | None") -> None:
     worker.start(on_death=lambda: setattr(server, "should_exit", True))
     try:
         async with asyncio.TaskGroup() as tasks:
@@ -92,7 +139,7 @@ async def _run(server: HttpServer, worker: Worker, tinker: "TinkerRoutes | None"
             if training:
                 training.cancel()
     finally:
-        await worker.stop()
+        await asyncio.to_thread(worker.stop)
 
 
 def _bind(settings: ServerOptions) -> socket.socket:

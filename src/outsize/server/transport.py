@@ -1,4 +1,4 @@
-"""Sends a reply whole or as server-sent events, and notices a client that leaves."""
+"""Sends a reply whole or as a stream of events, and notices a client that leaves."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -8,9 +8,9 @@ from typing import Any
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from outsize.engine.handle import RequestHandle
 from outsize.server.encoding import Json, encode
 from outsize.server.errors import ApiError
-from outsize.server.handle import RequestHandle
 from outsize.server.replies import Reply
 from outsize.server.request_log import note
 from outsize.system.sizes import KIB
@@ -18,7 +18,7 @@ from outsize.system.sizes import KIB
 # Clients give up on a silent connection, and then repeat a prefill that was under way.
 SILENCE_SECONDS = 3
 CHUNK_BYTES = 64 * KIB
-_STREAM_TYPE = "text/event-stream"
+_STREAM_TYPE, _LINES_TYPE = "text/event-stream", "application/x-ndjson"
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -33,7 +33,8 @@ def json_response(content: object, status: int = 200) -> Response:
 
 def error_response(error: BaseException, scope: Scope) -> Response:
     note(scope, error=str(known := ApiError.of(error, scope["path"])))
-    return json_response(known.body(), known.status)
+    is_ollamas = scope["path"].startswith("/api/") and not scope["path"].startswith("/api/v1/")
+    return json_response(known.plain_body() if is_ollamas else known.body(), known.status)
 
 
 class ReplyResponse(Response):
@@ -60,20 +61,16 @@ class ReplyResponse(Response):
             note(scope, finish=",".join(sorted(endings)))
 
     async def _send(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply, handle = self._reply, self._handle
-        if reply.body.stream:
-            events = StreamingResponse(self._stream(scope), 200, _STREAM_HEADERS, _STREAM_TYPE)
+        if self._reply.is_streamed:
+            kind = _LINES_TYPE if self._reply.in_lines else _STREAM_TYPE
+            events = StreamingResponse(self._stream(scope), 200, _STREAM_HEADERS, kind)
             await events.stream_response(send)
-            return
-        list(reply.start())
-        while not handle.finished:
-            list(reply.add(await handle.next()))
-        list(reply.end())
-        await json_response(reply.whole())(scope, receive, send)
+        else:
+            await json_response(await self._reply.collected())(scope, receive, send)
 
     async def _stream(self, scope: Scope) -> AsyncIterator[bytes]:
         reply, handle, clock = self._reply, self._handle, asyncio.get_running_loop().time
-        chunks, deadline = _events(reply.start()), clock() + SILENCE_SECONDS
+        chunks, deadline = self._events(reply.start()), clock() + SILENCE_SECONDS
         try:
             while not handle.finished:
                 async for chunk in _paced(chunks):
@@ -81,14 +78,18 @@ class ReplyResponse(Response):
                     deadline = clock() + SILENCE_SECONDS
                 try:
                     async with asyncio.timeout_at(deadline):
-                        chunks = _events(reply.add(await handle.next()))
+                        chunks = self._events(reply.add(await handle.next()))
                 except TimeoutError:
-                    chunks = iter([b": working\n\n"])
-            async for chunk in _paced(chain(chunks, _events(reply.end()))):
+                    chunks = iter([b" " if reply.in_lines else b": working\n\n"])
+            async for chunk in _paced(chain(chunks, self._events(reply.end()))):
                 yield chunk
         except Exception as error:
             note(scope, error=str(known := ApiError.of(error, scope["path"])))
-            yield b"".join(_events([reply.fail(known)]))
+            yield b"".join(self._events([reply.fail(known)]))
+
+    def _events(self, events: Iterable[Json | str]) -> Iterator[bytes]:
+        frame = _line if self._reply.in_lines else _event
+        return _chunks(text for event in events for text in frame(event))
 
 
 async def _paced(chunks: Iterable[bytes]) -> AsyncIterator[bytes]:
@@ -110,8 +111,9 @@ def _chunks(texts: Iterable[str]) -> Iterator[bytes]:
         yield bytes(held)
 
 
-def _events(events: Iterable[Json | str]) -> Iterator[bytes]:
-    return _chunks(text for event in events for text in _event(event))
+def _line(event: Json | str) -> Iterator[str]:
+    yield from encode(event)
+    yield "\n"
 
 
 def _event(event: Json | str) -> Iterator[str]:

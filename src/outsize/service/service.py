@@ -20,6 +20,7 @@ from outsize.memory.swapper import AccessTrace, Reservation
 from outsize.options.training import Settings
 from outsize.planning.training import pass_starts
 from outsize.planning.training_plan import ActivationPolicy
+from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.options import Options
 from outsize.service import saving
 from outsize.service.client import AdamParams, AdapterSpec, ClientAdapter, adapter_bytes
@@ -71,6 +72,7 @@ class TrainingService:
         memory: int | None = None,
         max_length: int | None = None,
         grammars: bool = False,
+        before_plan: Callable[[ModelPlanner], None] = lambda planner: None,
     ) -> Self:
         """With an engine of its own, whose plan leaves it `memory`."""
         if options.parallel:
@@ -79,7 +81,9 @@ class TrainingService:
             raise InputError("Training does all its matmuls on the GPU. Use --placement gpu.")
         options = replace(options, placement=options.placement and "gpu")
         planner = ServicePlanner(memory, max_length)
-        engine = Engine.open(model, options, grammars, plan_trainer=planner)
+        engine = Engine.open(
+            model, options, grammars, plan_trainer=planner, before_plan=before_plan
+        )
         planner.forget()
         with ExitStack() as undo:
             undo.callback(engine.close)
@@ -168,11 +172,15 @@ class TrainingService:
         saving.load(self._open(adapter), folder, self._files, optimiser)
 
     def close(self) -> None:
+        self.release()
+        self.engine.close()
+
+    def release(self) -> None:
+        """Gives up all but the engine."""
         while self._clients:
             self._clients.pop().close()
         self._working.keep_first(0)
         self.engine.runner.store.pool.remove(self._held)
-        self.engine.close()
 
     @property
     def _taken(self) -> int:

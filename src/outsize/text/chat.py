@@ -49,6 +49,10 @@ class ChatTemplate:
     def __bool__(self) -> bool:
         return bool(self._renderer.source)
 
+    @property
+    def source(self) -> str:
+        return self._renderer.source
+
     @cached_property
     def marker_ids(self) -> frozenset[int]:
         """The special tokens that mark the parts of a reply, and so must stay in its text."""

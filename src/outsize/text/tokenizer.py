@@ -18,6 +18,11 @@ def likely_bytes(vocab_size: int) -> int:
     return 1536 * vocab_size
 
 
+def check_unicode(text: str) -> None:
+    if not text.isascii() and (surrogate := _SURROGATE.search(text)):
+        raise InputError(f"The prompt is not valid UTF-8 at character {surrogate.start()}.")
+
+
 class Tokenizer:
     """A model's tokenizer, which also gives each token's bytes, and bounds a long text's memory."""
 
@@ -115,8 +120,7 @@ class Tokenizer:
 
     def _windows(self, text: str, add_special_tokens: bool) -> Iterator[TokenWindow]:
         """A text's tokens in parts, of which a short text has just one."""
-        if not text.isascii() and (surrogate := _SURROGATE.search(text)):
-            raise InputError(f"The prompt is not valid UTF-8 at character {surrogate.start()}.")
+        check_unicode(text)
         if self.limit is None or len(text) <= WINDOW:
             yield TokenWindow(0, *self._with_offsets(text, add_special_tokens))
             return

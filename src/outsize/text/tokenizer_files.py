@@ -13,7 +13,7 @@ from outsize.system.files import has_byte_order_mark, read_json, read_text
 from outsize.system.memo import Memo
 from outsize.text import byte_ranks
 
-_USUAL = {"tokenizer.json", "tokenizer.model", "vocab.json"}
+_USUAL = {"tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"}
 _RANKED = {"tekken.json": byte_ranks.from_tekken, "tiktoken.model": byte_ranks.from_tiktoken}
 _SETTINGS = "tokenizer_config.json"
 

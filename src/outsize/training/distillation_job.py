@@ -73,7 +73,8 @@ class DistillationJob(SupervisedJob):
             ram=None,  # These two are the run's, and are counted once.
             image_memory=None,
         )
-        return ModelFiles(self._teacher_name, options)
+        (files := ModelFiles(self._teacher_name, options)).check_generates()
+        return files
 
     def _length_limit(self, context: int) -> int:
         theirs, asked = self.teacher.model.context, self.settings.max_length

@@ -77,7 +77,8 @@ class JobSetup:
         limited = replace(options, max_model_len=self.settings.max_length, int8=int8)
         if self.trains and is_adapter(Path(self.model_name).expanduser()):
             check_precision(self.model_name, options.weights)
-        return ModelFiles(model, limited)
+        (files := ModelFiles(model, limited)).check_generates()
+        return files
 
     def _check_model(self) -> None:
         loader = self.loader

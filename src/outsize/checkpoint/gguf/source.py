@@ -79,7 +79,7 @@ class GgufSource(Source):
             return joined_format([tensor, *others])
         return scaled_format(tensor, self._scales.get(own)) or packed_format(name, tensor)
 
-    def parts(self, weights: list[Weight]) -> Iterator[GgufPart]:
+    def parts(self, weights: list[Weight]) -> Iterator[GgufPart | TensorSlice]:
         """Refuses a file with more in its blocks than that, which would run wrongly."""
         for weight, (name, expert) in zip(weights, self._places(weights), strict=True):
             if others := following(name):

@@ -1,8 +1,10 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import ClassVar, Literal
 
+from outsize.engine.handle import RequestHandle
 from outsize.engine.outputs import CompletionOutput, Logprob
 from outsize.engine.scores import unpacked
 from outsize.server import conversation
@@ -10,7 +12,6 @@ from outsize.server.conversation import ROLES, Conversation, Effort, ToolMode, V
 from outsize.server.encoding import Json, LazyList, batches
 from outsize.server.errors import ApiError, unsupported
 from outsize.server.fields import Fields, Objects
-from outsize.server.handle import RequestHandle
 from outsize.server.protocols.openai import OpenAiReply, OpenAiRequest, TopCount, top_logprobs
 from outsize.server.replies import new_id
 from outsize.text.image_parts import MessageImages
@@ -148,15 +149,17 @@ class ChatReply(OpenAiReply[ChatRequest]):
         return self._chunk({"index": index, "delta": delta, **blank, **fields})
 
     def _logprobs(self, output: CompletionOutput) -> LazyList:
-        def entry(token: int, scores: dict[int, Logprob]) -> Json:
-            top = top_logprobs(scores, self.body.top_logprobs)
-            return _score(scores[token]) | {"top_logprobs": list(map(_score, top))}
-
+        entry = partial(token_entry, count=self.body.top_logprobs)
         logprobs = output.logprobs or []
         return LazyList(
             list(map(entry, output.token_ids[batch], map(unpacked, logprobs[batch])))
             for batch in batches(len(logprobs))
         )
+
+
+def token_entry(token: int, scores: dict[int, Logprob], count: int) -> Json:
+    """A token's log-probability, with those of the `count` likeliest."""
+    return _score(scores[token]) | {"top_logprobs": list(map(_score, top_logprobs(scores, count)))}
 
 
 def _score(score: Logprob) -> Json:

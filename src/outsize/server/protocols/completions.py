@@ -2,22 +2,22 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import starmap
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
+from outsize.engine.handle import RequestHandle
 from outsize.engine.outputs import CompletionOutput, Logprob
 from outsize.engine.scores import unpacked
 from outsize.server.encoding import Json, LazyList, batches
 from outsize.server.errors import ApiError, unsupported
 from outsize.server.fields import TextPrompts
-from outsize.server.handle import RequestHandle
 from outsize.server.protocols.openai import OpenAiReply, OpenAiRequest, TopCount, top_logprobs
 
 
 class CompletionRequest(OpenAiRequest):
     """The body of a text completion."""
 
-    neutral: ClassVar[Json] = {"suffix": ""}
     prompt: str | list[Any]
+    suffix: str = ""
     max_tokens: int = 16
     best_of: int | None = None
     echo: bool = False
@@ -35,7 +35,9 @@ class CompletionRequest(OpenAiRequest):
         elif kinds not in ({str}, {list}):
             message = "prompt must be a text, token ids, or a list of either."
             raise ApiError(400, message, param="prompt")
-        return TextPrompts(prompts, self.add_special_tokens, self.echo)
+        if self.suffix and (self.echo or kinds != {str}):
+            raise unsupported("suffix", "It needs a prompt of text, and no echo.")
+        return TextPrompts(prompts, self.add_special_tokens, self.echo, self.suffix)
 
     def sampling(self) -> Json:
         if self.best_of not in (None, self.n):

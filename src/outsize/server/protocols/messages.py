@@ -9,13 +9,13 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from outsize.engine.handle import RequestHandle
 from outsize.errors import InputError
 from outsize.server import conversation
 from outsize.server.conversation import Conversation, Effort, ToolMode
 from outsize.server.encoding import Json
 from outsize.server.errors import unsupported
 from outsize.server.fields import Fields, GenerationRequest, Items, Objects, SchemaFormat
-from outsize.server.handle import RequestHandle
 from outsize.server.replies import BlockReply, new_id
 from outsize.text.image_parts import MessageImages
 from outsize.text.messages import text_of, tool_call

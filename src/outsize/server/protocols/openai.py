@@ -6,12 +6,12 @@ from typing import Annotated, ClassVar, Literal, TypeVar
 
 from pydantic import Field
 
+from outsize.engine.handle import RequestHandle
 from outsize.engine.outputs import Logprob
 from outsize.engine.params import StructuredOutputsParams
 from outsize.server.encoding import Json, LazyList
 from outsize.server.errors import ApiError, unsupported
 from outsize.server.fields import Fields, GenerationRequest, Items, SchemaFormat
-from outsize.server.handle import RequestHandle
 from outsize.server.replies import Reply, new_id
 
 MAX_N = 128

@@ -1,30 +1,34 @@
-"""`/v1/responses`. Nothing is stored, so a client sends the whole conversation."""
+"""`/v1/responses`."""
 
 import itertools
+import json
 import time
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
+from outsize.engine.handle import RequestHandle
 from outsize.engine.outputs import CompletionOutput
 from outsize.server import conversation
+from outsize.server.budget import Account
 from outsize.server.conversation import Conversation, Effort, ToolMode, Verbosity
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError, unsupported
 from outsize.server.fields import Fields, GenerationRequest, Items, SchemaFormat
-from outsize.server.handle import RequestHandle
 from outsize.server.protocols.openai import HARMLESS
 from outsize.server.protocols.responses_tools import BUILT_IN, INPUT, SEARCH, ToolSet, flat_name
 from outsize.server.replies import BlockReply, new_id
+from outsize.server.response_store import ResponseStore, StoredTurn
 from outsize.text.image_parts import MessageImages
 from outsize.text.messages import arguments_object, text_of, tool_call
 from outsize.text.parts import Part
 
 # What `include` may ask for that does not arise here: reasoning is given in the clear.
 _NEVER_GIVEN = (*BUILT_IN, "reasoning.encrypted_content")
-_ECHOED = {"instructions", "max_tokens", "parallel_tool_calls"}
+_ECHOED = {"instructions", "max_tokens", "parallel_tool_calls", "previous_response_id"}
+_PARSED_BYTES = 3  # For each byte of a stored conversation.
 # For each kind of block: its item's type, and the name of its events.
 _KINDS = {
     "reasoning": ("reasoning", "reasoning_text"),
@@ -65,7 +69,7 @@ class ResponsesRequest(GenerationRequest):
     """The body of `/v1/responses`."""
 
     # `max_tool_calls` counts only calls of built-in tools.
-    harmless = (*HARMLESS, "client_metadata", "max_tool_calls", "stream_options")
+    harmless = (*{*HARMLESS} - {"store"}, "client_metadata", "max_tool_calls", "stream_options")
     neutral: ClassVar[Json] = {"background": False, "top_logprobs": 0, "truncation": "disabled"}
     input: str | Annotated[Items[Json], Field(max_length=4 * conversation.MAX_MESSAGES)]
     instructions: str | None = None
@@ -76,6 +80,30 @@ class ResponsesRequest(GenerationRequest):
     parallel_tool_calls: bool = True
     text: _TextConfig = _TextConfig()
     reasoning: _ReasoningConfig = _ReasoningConfig()
+    previous_response_id: str | None = None
+    store: bool = True
+    _earlier: list[StoredTurn] = PrivateAttr(default_factory=list)
+    _own_items: bytes = b""
+    _responses: ResponseStore | None = None
+
+    def recall(self, account: Account) -> None:
+        given, responses = self.input, account.budget.responses
+        items: list[Json] = (
+            [{"role": "user", "content": given}] if isinstance(given, str) else given
+        )
+        self._earlier = responses.conversation(self.previous_response_id or "")
+        size = sum(turn.size for turn in self._earlier)
+        account.charge(_PARSED_BYTES * size, "earlier turns")
+        if self.store:
+            self._responses, self._own_items = responses, json.dumps(items).encode()
+        earlier = (json.loads(part) for turn in self._earlier for part in turn.items)
+        self.input = [*itertools.chain.from_iterable(earlier), *items]
+
+    def remember(self, response: Json) -> None:
+        if self._responses:
+            items = self._own_items, json.dumps(response["output"]).encode()
+            turn = StoredTurn(response["id"], self.previous_response_id or None, items)
+            self._responses.add([*self._earlier, turn])
 
     @cached_property
     def tool_set(self) -> ToolSet:
@@ -218,6 +246,7 @@ class ResponsesReply(BlockReply[ResponsesRequest]):
             "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
             "total_tokens": prompt + reply,
         }
+        self.body.remember(self._response)
         yield self._event(status, response=self._response)
 
     def fail(self, error: ApiError) -> Json:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from outsize.server.worker import Worker
+from outsize.server.worker import ServerWorker
 from outsize.service.client import ClientAdapter
 from outsize.service.service import TrainingService, Work
 
@@ -35,7 +35,7 @@ class _Call:
 class CallQueue:
     """Each client's calls run in the order that it made them. It belongs to the event loop."""
 
-    def __init__(self, service: TrainingService, worker: Worker) -> None:
+    def __init__(self, service: TrainingService, worker: ServerWorker) -> None:
         self._service, self._worker = service, worker
         self._calls: dict[ClientAdapter | None, deque[_Call]] = {}
         self._expected: set[ClientAdapter] = set()  # Those of the last pass, and any new ones.
@@ -68,10 +68,10 @@ class CallQueue:
             elif others:
                 await self._run_other(*others[0])
             elif self._expected - self._calls.keys() and (
-                time.monotonic() < (deadline := deadline or self._deadline())
+                (left := (deadline := deadline or self._deadline()) - time.monotonic()) > 0
             ):
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._arrived.wait(), deadline - time.monotonic())
+                    await asyncio.wait_for(self._arrived.wait(), left)
             else:
                 await self._run_pass(passes[0].backward)
                 deadline = None

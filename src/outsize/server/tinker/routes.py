@@ -12,10 +12,10 @@ from starlette.routing import Route
 
 from outsize.errors import OutsizeError
 from outsize.reporting.progress import log
-from outsize.server.app import Routes
 from outsize.server.budget import Account
 from outsize.server.encoding import Json
 from outsize.server.errors import ApiError
+from outsize.server.routes import Routes
 from outsize.server.tinker import bodies, wire
 from outsize.server.tinker.checkpoints import Checkpoint, Checkpoints
 from outsize.server.tinker.futures import Futures, Result
@@ -49,11 +49,12 @@ class TinkerRoutes:
         self, routes: Routes, service: TrainingService, folder: Path, tokenizer: str
     ) -> None:
         self._routes, self._service, self._tokenizer = routes, service, tokenizer
-        self._processor = processor = routes.processor
+        self._processor = processor = routes.served.processors[0]
         checkpoints = Checkpoints(folder, processor.engine.input_processor, processor.own_names)
         self._checkpoints, self._futures = checkpoints, Futures()
         self._training = Training(service, routes.worker, checkpoints, self._futures)
         self._sessions, self._sampler = self._training.sessions, Sampler(processor, routes.worker)
+        processor.is_trained = True
         processor.open_saved = checkpoints.open
 
     def table(self) -> list[Route]:
@@ -96,8 +97,8 @@ class TinkerRoutes:
             f"DELETE {checkpoint}": _from_drive(records.delete),
             f"PUT {checkpoint}/ttl": _from_drive(records.set_ttl),
         }
-        rows = [(*key.split(), handler) for key, handler in handlers.items()]
-        return [Route(f"/api/v1/{path}", handler, methods=[verb]) for verb, path, handler in rows]
+        rows = [(key.split(), handler) for key, handler in handlers.items()]
+        return [Route(f"/api/v1/{path}", handler, methods=[verb]) for (verb, path), handler in rows]
 
     async def run(self) -> None:
         """The work behind the routes, until it is cancelled."""

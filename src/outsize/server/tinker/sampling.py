@@ -3,16 +3,17 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
+from outsize.engine.handle import RequestHandle
 from outsize.engine.params import SamplingParams
 from outsize.errors import InputError
 from outsize.server.budget import Account
 from outsize.server.errors import ApiError
-from outsize.server.handle import RequestHandle
 from outsize.server.processor import RequestProcessor
 from outsize.server.tinker import wire
 from outsize.server.tinker.bodies import Sample
-from outsize.server.worker import Worker
+from outsize.server.worker import ServerWorker
 
 _RETRY_SECONDS = 0.1
 
@@ -21,7 +22,7 @@ class Sampler:
     """A step of RL asks for thousands of sequences at once. They wait here, and take at most half
     of the engine's queue, so that chat still finds room."""
 
-    def __init__(self, processor: RequestProcessor, worker: Worker) -> None:
+    def __init__(self, processor: RequestProcessor, worker: ServerWorker) -> None:
         self._processor, self._worker = processor, worker
         self._sequences = 0
         self._turn, self._freed = asyncio.Lock(), asyncio.Event()
@@ -57,10 +58,12 @@ class Sampler:
 
     async def _open(self, body: Sample, model: str | None, account: Account) -> RequestHandle:
         """The call has been accepted, so where another request would get a 429, it waits."""
-        handle, held = None, account.held
+        handle: RequestHandle | None = None
+        held = account.held
         while True:
             try:
-                handle = handle or await asyncio.to_thread(self._prepare, body, model, account)
+                if not handle:
+                    handle = await asyncio.to_thread(self._prepare, body, model, account)
                 self._worker.open(handle)
                 return handle
             except ApiError as error:
@@ -77,12 +80,12 @@ class Sampler:
         account.charge_prompt(request)
         account.charge_replies([request])
         name = model or self._processor.name
-        return RequestHandle(name, engine.tokenizer, [request], engine.sequences(request), [])
+        return RequestHandle.of(name, engine, [request])
 
 
 def _params(body: Sample) -> SamplingParams:
     given = body.sampling_params
-    stops = [given.stop] if isinstance(given.stop, str) else given.stop or []
+    stops: list[Any] = [given.stop] if isinstance(given.stop, str) else given.stop or []
     if (kinds := set(map(type, stops))) not in ({str}, {int}, set()):
         raise InputError("stop must be a text, a list of texts, or a list of token ids.")
     scores_prompt = body.prompt_logprobs or body.topk_prompt_logprobs

@@ -16,7 +16,7 @@ from outsize.server.tinker.call_queue import CallQueue
 from outsize.server.tinker.checkpoints import SAMPLER, SNAPSHOT, STATE, Checkpoint, Checkpoints
 from outsize.server.tinker.futures import Futures
 from outsize.server.tinker.sessions import DOUBTFUL_SECONDS, Model, Session, Sessions
-from outsize.server.worker import Worker
+from outsize.server.worker import ServerWorker
 from outsize.service.client import AdamParams, AdapterSpec, ClientAdapter
 from outsize.service.datum import Datum
 from outsize.service.saving import read_spec
@@ -29,7 +29,11 @@ class Training:
     """The training clients. A call joins its client's queue before it first waits."""
 
     def __init__(
-        self, service: TrainingService, worker: Worker, checkpoints: Checkpoints, futures: Futures
+        self,
+        service: TrainingService,
+        worker: ServerWorker,
+        checkpoints: Checkpoints,
+        futures: Futures,
     ) -> None:
         self.sessions, self.queue = Sessions(), CallQueue(service, worker)
         self._service, self._between = service, worker.share_time

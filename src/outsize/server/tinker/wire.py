@@ -159,7 +159,7 @@ def _tensor(name: str, message: schema.Tensor, shape: tuple[int, ...]) -> np.nda
 
 
 def _dense(name: str, sparse: schema.SparseCsr, dtype: type, shape: tuple[int, ...]) -> np.ndarray:
-    values = np.zeros(shape, dtype)
+    values: np.ndarray = np.zeros(shape, dtype)
     try:
         counts = np.diff(_array(sparse.crow_indices, np.int64))
         rows = np.arange(shape[0]).repeat(counts.clip(None, MAX_TARGETS))

@@ -1,8 +1,11 @@
 """An accepted request, and the queue by which its output reaches the event loop."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
+from outsize.engine.engine import Engine
 from outsize.engine.outputs import CompletionOutput
 from outsize.engine.request import Request, SequenceState
 from outsize.text.parts import ReplyParser
@@ -21,13 +24,33 @@ class RequestHandle:
     """
 
     model: str
-    tokenizer: Tokenizer
+    engine: Engine
     requests: list[Request]  # One for each prompt.
     sequences: list[SequenceState]  # One for each choice.
     parsers: list[ReplyParser]  # One for each choice of a chat.
+    loop: asyncio.AbstractEventLoop = field(init=False)  # The one that opened it.
     _ended: int = 0
     _queue: asyncio.Queue[CompletionOutput | BaseException] = field(default_factory=asyncio.Queue)
     _newest: dict[int, CompletionOutput] = field(default_factory=dict)  # Queued, by choice.
+
+    @classmethod
+    def of(
+        cls,
+        model: str,
+        engine: Engine,
+        requests: list[Request],
+        parsers: Sequence[ReplyParser] = (),
+    ) -> Self:
+        sequences = [seq for request in requests for seq in engine.sequences(request)]
+        return cls(model, engine, requests, sequences, list(parsers))
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.engine.tokenizer
+
+    @property
+    def is_pooled(self) -> bool:
+        return bool(self.requests and self.requests[0].pooling)
 
     @property
     def outputs(self) -> list[CompletionOutput]:
@@ -50,7 +73,8 @@ class RequestHandle:
                 waiting.token_ids += item.token_ids
                 if waiting.logprobs and item.logprobs:
                     waiting.logprobs += item.logprobs
-                waiting.finish_reason = item.finish_reason
+                waiting.finish_reason, waiting.stop_reason = item.finish_reason, item.stop_reason
+                waiting.cumulative_logprob = item.cumulative_logprob
                 return
             self._newest[item.index] = item
         self._queue.put_nowait(item)

@@ -1,4 +1,4 @@
-"""The Python interface, named and shaped as in vLLM."""
+"""What `LLM` and `AsyncLLM` share: an open model, and the way from arguments to its requests."""
 
 import ctypes
 import os
@@ -9,20 +9,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from outsize.engine.engine import Engine
-from outsize.engine.outputs import RequestOutput
 from outsize.engine.params import SamplingParams
+from outsize.engine.pooled_call import Scoring, embedding_inputs
+from outsize.engine.pooler import PoolingOptions, Text
 from outsize.engine.request import Request
-from outsize.engine.scores import unpacked
 from outsize.errors import InputError, OutsizeError
 from outsize.gpu.cuda import default_context
 from outsize.models.config import Config
-from outsize.options.declaring import method_of
-from outsize.options.keywords import OF_GENERATE, OF_LLM, advising
 from outsize.options.loading import LlmOptions, StrPath, dtype_name
-from outsize.reporting.progress import bar
 from outsize.runtime.options import Options
 from outsize.text.chat import ChatTemplate
 from outsize.text.grammar import Thinking
@@ -33,6 +30,9 @@ from outsize.text.messages import Message
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = str | Sequence[str | None] | None
+Conversations = Sequence[Message] | Sequence[Sequence[Message]]
+Texts = str | Sequence[str]
+Tools = Sequence[Mapping[str, Any]] | None
 _Encoded = tuple[str | None, Sequence[int], Thinking, Sequence[PromptImage]]
 
 
@@ -54,84 +54,20 @@ class LlmArguments(LlmOptions, kw_only=False):
     model: StrPath
 
 
-class LLM:
-    """A model, ready to generate. `model` is a Hugging Face id, a folder or a GGUF file.
+class BaseLLM:
+    """A model. A subclass says how its requests are run, and sets `_close_engine`."""
 
-    The options are those of the command line: see docs/commands.md and docs/python.md.
-    """
+    _close_engine: "weakref.finalize[..., Any]"
 
-    @advising(OF_LLM)
-    @method_of(LlmArguments)
     def __init__(self, given: LlmArguments) -> None:
         name, options = _at_revision(os.fspath(given.model), given.revision), Options.of(given)
         self._seeds = None if given.seed is None else random.Random(given.seed)
         with default_context():
             engine = Engine.open(name, options, True, partial(_check_dtype, given.dtype))
         self._open_engine: Engine | None = engine
-        self._close_engine = weakref.finalize(self, engine.close)
-        self._close_engine.atexit = False
         self._adapter_folders = options.adapters
         self._lock, self._forked = threading.Lock(), False
         _OPEN.add(self)
-
-    @advising(OF_GENERATE)
-    def generate(
-        self,
-        prompts: Prompt | Sequence[Prompt],
-        sampling_params: Params = None,
-        *,
-        use_tqdm: bool = True,
-        adapter: Adapters = None,
-        lora_request: LoRARequests = None,
-        priority: Sequence[int] | None = None,
-    ) -> list[RequestOutput]:
-        """Continues each prompt: a text, `{"prompt": text}` or `{"prompt_token_ids": ids}`.
-
-        Beside a text with placeholders, `"multi_modal_data": {"image": ...}` has images.
-        """
-        if isinstance(prompts, str | Mapping):
-            prompts = [prompts]
-        adapter = self._chosen_adapters(adapter, lora_request)
-        with self._lock:
-            encoded = [self._encode(prompt) for prompt in prompts]
-            return self._run(encoded, sampling_params, adapter, priority, use_tqdm)
-
-    @advising(OF_GENERATE)
-    def chat(
-        self,
-        messages: Sequence[Message] | Sequence[Sequence[Message]],
-        sampling_params: Params = None,
-        *,
-        use_tqdm: bool = True,
-        adapter: Adapters = None,
-        lora_request: LoRARequests = None,
-        chat_template: str | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[RequestOutput]:
-        """Replies to one conversation, or to each of a list of them."""
-        several = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
-        conversations: Sequence[Any] = messages if several else [messages]
-        adapter = self._chosen_adapters(adapter, lora_request)
-        with self._lock:
-            template = self._engine.template
-            if chat_template is not None:
-                template = ChatTemplate(
-                    self._engine.tokenizer, chat_template, template.image_tokens
-                )
-            prompts = [
-                template.prompt(
-                    *_with_images(conversation, template),
-                    tools=tools,
-                    add_generation_prompt=add_generation_prompt,
-                    continue_final_message=continue_final_message,
-                    variables=chat_template_kwargs,
-                )
-                for conversation in conversations
-            ]
-            return self._run(prompts, sampling_params, adapter, None, use_tqdm)
 
     def get_tokenizer(self) -> Any:
         """The model's `transformers` tokenizer."""
@@ -140,18 +76,6 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """With the values of the model's `generation_config.json`."""
         return SamplingParams(**self._engine.defaults.sampling)
-
-    def close(self) -> None:
-        """Gives all memory back."""
-        with self._lock:
-            self._close_engine()
-            self._open_engine = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     @property
     def _engine(self) -> Engine:
@@ -221,16 +145,80 @@ class LLM:
         ids, placed = tokens.in_tokens(ids, images)
         return text, ids, Thinking.NEVER, placed
 
-    @default_context()
-    def _run(
+    def _completions(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: Params,
+        adapter: Adapters,
+        lora_request: LoRARequests,
+        priority: Sequence[int] | None = None,
+    ) -> list[Request]:
+        self._engine.input_processor.check_generates()
+        prompts = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        adapter = self._chosen_adapters(adapter, lora_request)
+        return self._requests(list(map(self._encode, prompts)), params, adapter, priority)
+
+    def _chats(
+        self,
+        messages: Conversations,
+        params: Params,
+        adapter: Adapters,
+        lora_request: LoRARequests,
+        chat_template: str | None = None,
+        **options: Any,
+    ) -> list[Request]:
+        """`options` are those of a template's `prompt`."""
+        self._engine.input_processor.check_generates()
+        several = bool(messages) and all(isinstance(item, list | tuple) for item in messages)
+        conversations: Sequence[Any] = messages if several else [messages]
+        adapter, template = self._chosen_adapters(adapter, lora_request), self._engine.template
+        if chat_template is not None:
+            template = ChatTemplate(self._engine.tokenizer, chat_template, template.image_tokens)
+        prompts = [template.prompt(*_with_images(x, template), **options) for x in conversations]
+        return self._requests(prompts, params, adapter, None)
+
+    def _streamed(
+        self,
+        prompt: Prompt | Sequence[Message],
+        params: SamplingParams | None,
+        adapter: str | None,
+        tools: Tools,
+        variables: Mapping[str, Any] | None,
+    ) -> Request:
+        if isinstance(prompt, str | Mapping):
+            if tools or variables:
+                raise InputError("tools and chat_template_kwargs need a list of messages.")
+            requests = self._completions(prompt, params, adapter, None)
+        else:
+            requests = self._chats(prompt, params, adapter, None, tools=tools, variables=variables)
+        if len(requests) != 1:
+            raise InputError("stream takes one prompt, or one conversation.")
+        return requests[0]
+
+    def _embeddings(
+        self, prompts: Prompt | Sequence[Prompt], options: PoolingOptions, adapter: str | None
+    ) -> list[Request]:
+        prompts = [prompts] if isinstance(prompts, str | Mapping) else prompts
+        inputs = embedding_inputs(self._engine, list(map(_text_or_ids, prompts)), options)
+        return list(self._engine.input_processor.prepare_pooled(inputs, adapter))
+
+    def _scores(
+        self, queries: Texts, documents: Texts, options: PoolingOptions, adapter: str | None
+    ) -> tuple[Scoring, list[Request]]:
+        queries, documents = ([x] if isinstance(x, str) else list(x) for x in (queries, documents))
+        queries = queries * len(documents) if len(queries) == 1 else queries
+        if len(queries) != len(documents) or {*map(type, (*queries, *documents))} - {str}:
+            raise InputError("score takes texts: documents, and one query or one for each.")
+        scoring = Scoring(self._engine, list(zip(queries, documents, strict=True)), options)
+        return scoring, list(self._engine.input_processor.prepare_pooled(scoring.inputs(), adapter))
+
+    def _requests(
         self,
         prompts: Sequence[_Encoded],
         params: Params,
         adapter: Adapters,
         priority: Sequence[int] | None,
-        use_tqdm: bool,
-    ) -> list[RequestOutput]:
-        engine = self._engine
+    ) -> list[Request]:
         params = self.get_default_sampling_params() if params is None else params
         each = params if isinstance(params, Sequence) else [params] * len(prompts)
         if len(each) != len(prompts) or not all(isinstance(p, SamplingParams) for p in each):
@@ -241,23 +229,23 @@ class LLM:
         levels = [0] * len(prompts) if priority is None else priority
         if not isinstance(levels, Sequence) or [*map(type, levels)] != [int] * len(prompts):
             raise InputError("priority must be a whole number for each prompt.")
-        requests: list[Request] = []
-        try:
-            for prompt, own, name, level in zip(prompts, each, names, levels, strict=True):
-                text, tokens, thinking, images = prompt
-                if self._seeds and own.seed is None:
-                    own = replace(own, seed=self._seeds.getrandbits(64))
-                options = {"text": text, "adapter": name, "priority": level, "thinking": thinking}
-                requests.append(engine.submit(tokens, own, images=images, **options))
-            with bar("Generating", sum(p.n for p in each), " replies", shown=use_tqdm) as progress:
-                while engine.busy:
-                    for update in engine.step():
-                        if update.request.error:
-                            raise update.request.error
-                        progress.update(update.is_last)
-        finally:
-            engine.cancel(*requests)
-        return [_with_plain_scores(request.result) for request in requests]
+        requests, prepare = [], self._engine.input_processor.prepare
+        for prompt, own, name, level in zip(prompts, each, names, levels, strict=True):
+            text, tokens, thinking, images = prompt
+            if self._seeds and own.seed is None:
+                own = replace(own, seed=self._seeds.getrandbits(64))
+            options: dict[str, Any] = {"adapter": name, "priority": level, "thinking": thinking}
+            requests.append(prepare(tokens, own, text, images=images, **options))
+        return requests
+
+
+def _text_or_ids(prompt: Prompt) -> Text:
+    fields: Mapping[str, Any] = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+    if fields.keys() == {"prompt"} and isinstance(text := fields["prompt"], str):
+        return text
+    if fields.keys() == {"prompt_token_ids"} and hasattr(fields["prompt_token_ids"], "__len__"):
+        return list(fields["prompt_token_ids"])
+    raise InputError('A prompt must be a string, or like {"prompt_token_ids": [1, 2, 3]}.')
 
 
 def _with_images(messages: Any, template: ChatTemplate) -> tuple[Any, MessageImages | None]:
@@ -266,15 +254,6 @@ def _with_images(messages: Any, template: ChatTemplate) -> tuple[Any, MessageIma
         return messages, None
     images = MessageImages(local=True)
     return images.in_messages(messages or ()), images
-
-
-def _with_plain_scores(result: RequestOutput) -> RequestOutput:
-    """As dicts, which can be pickled."""
-    if result.prompt_logprobs:
-        result.prompt_logprobs = [scores and unpacked(scores) for scores in result.prompt_logprobs]
-    for output in result.outputs:
-        output.logprobs = output.logprobs and [unpacked(scores) for scores in output.logprobs]
-    return result
 
 
 def _at_revision(model: str, revision: str | None) -> str:
@@ -300,5 +279,5 @@ def _abandon_all() -> None:
         llm._abandon()
 
 
-_OPEN: weakref.WeakSet[LLM] = weakref.WeakSet()
+_OPEN: weakref.WeakSet[BaseLLM] = weakref.WeakSet()
 os.register_at_fork(after_in_child=_abandon_all)

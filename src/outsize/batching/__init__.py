@@ -1,0 +1,1 @@
+"""`outsize batch`: a file of requests, answered for throughput."""

@@ -1,0 +1,1 @@
+"""The Python interface, named and shaped as in vLLM."""
