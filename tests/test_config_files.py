@@ -58,7 +58,7 @@ def given(call, monkeypatch, tmp_path):
     """What `outsize train` passes on to Python."""
     calls = []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(vars(outsize), "train", lambda *a, **options: calls.append((a, options)))
+    monkeypatch.setitem(vars(outsize), "train", lambda *a, **x: calls.append((a, x)) or tmp_path)
 
     def run(*words):
         result = call("train", *words)
@@ -124,7 +124,8 @@ def test_a_bad_file_is_refused_with_its_cause(name, text, message, call, tmp_pat
 
 def test_every_verb_takes_one(tiny_folder, call, tmp_path):
     verbs = typer.main.get_command(app).commands
-    for verb in *verbs.pop("cache").commands.values(), *verbs.values():
+    inner = [x for name in ("cache", "models") for x in verbs.pop(name).commands.values()]
+    for verb in *inner, *verbs.values():
         assert "config" in [each.name for each in verb.params], verb.name
     path = tmp_path / "run.yaml"
     path.write_text(f"model: {tiny_folder}\nprompt: yes\nspeculation: off\nmax_tokens: 4\nseed: 1")

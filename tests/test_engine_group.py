@@ -192,6 +192,16 @@ def test_memory_is_not_taken_from_a_context_that_was_promised(folders):
         assert len(request.result.outputs[0].token_ids) == 6
 
 
+def test_the_ring_of_idle_spilled_pages_is_given_up(folders):
+    options = {"max_model_len": 600}
+    with open_group([folders[0]] * 2, ram=least_ram(folders[:1], **options), **options) as group:
+        for engine in group.members:
+            request = submit(engine, [5] * 590)
+            finish(group)
+            assert engine.runner.store.spilled.used
+        assert [bits(request)] == alone(folders[0], [([5] * 590,)])
+
+
 def test_images_and_drafts_beside_another_model(folders, tmp_path):
     vision.tiny_vlm(folder := tmp_path / "sighted", "qwen3_5")
     chat = [images.asking(vision.picture(90, 60), "What is it?")]

@@ -127,12 +127,12 @@ def test_a_scaled_tensor_loses_its_scale_once_it_is_merged(tmp_path):
     model = gguf_files.small_model(num_hidden_layers=1)
     scales = {f"blk.0.attn_{x}.scale": np.float32([0.5]) for x in "qk"}
     path = gguf_files.write(model, tmp_path / "model.gguf", ["NVFP4"], extra=scales)
-    save_adapter(model, adapter := tmp_path / "adapter", target_modules=["q_proj"])
+    save_adapter(model, adapter := tmp_path / "adapter", target_modules=["q_proj"], lora_alpha=0.01)
     edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(path))
     merged = outsize.export(adapter, tmp_path / "x.gguf", merge=True)
     assert [x for x in types_of(merged) if x.endswith("scale")] == ["blk.0.attn_k.scale"]
     values = [floats_of(x)["blk.0.attn_q.weight"][1] for x in (merged, path)]
-    assert values[0].std() == pytest.approx(values[1].std() / 2, rel=0.1)
+    np.testing.assert_allclose(values[0], values[1] / 2, atol=0.01)
 
 
 def test_what_an_adapter_was_taught_goes_into_a_merged_file(tmp_path, caplog):

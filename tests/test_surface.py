@@ -17,7 +17,9 @@ def test_the_released_surface_is_kept(release):
         assert name in now
         if (facts.get("takes"), now[name].get("takes")) == ("one", "several"):
             facts["takes"] = "several"
-        if " " in name and "required" not in now[name]:  # Giving it still works.
+        if name == "outsize serve":  # It takes any number of models, in place of just one.
+            facts["arguments"] = [["MODEL...", False, -1]]
+        if " --" in name and "required" not in now[name]:  # Giving it still works.
             facts.pop("required", None)
         if "default" not in facts:  # --help may come to state one that it left unsaid.
             now[name].pop("default", None)

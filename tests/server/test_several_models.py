@@ -249,6 +249,7 @@ def test_an_adapter_among_the_models_shares_its_base(shelf):
         ("models: {a: {weights: q5}}", "For the model 'a': --weights must be"),
         ("models: {a: {aliases: [1]}}", "A name must be a text"),
         ("models: {a: {lora: 3}}", "lora must name"),
+        ("models: {a: b, c: {aliases: a}}", "Two models are named 'a'"),
         ("models: a", "must map names to models"),
     ],
 )

@@ -1,5 +1,6 @@
 """The real `tinker` SDK against `outsize serve --train-dir`."""
 
+import json
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +26,7 @@ RELEASED = Path(__file__).parents[1] / "fixtures/tinker-1"
 def start(folder, train_dir):
     options = ["--served-model-name=tiny", "--kv-cache=f32", "--ram=4GiB", "--api-key", KEY]
     options += ["--max-queue=16", "--cache-dir", train_dir.with_name("cache")]
+    options += ["--models", json.dumps({"other": str(folder)})]
     server = Server(folder, *options, "--train-dir", train_dir)
     server.http.headers["x-api-key"], server.train_dir = KEY, train_dir
     return server
@@ -339,3 +341,15 @@ def test_options_that_cannot_work(arguments, complaint, call, tiny_folder):
 def test_the_folder_must_be_free(call, tiny_folder, server):
     for folder, complaint in (tiny_folder, "something else"), (server.train_dir, "Another server"):
         assert complaint in call("serve", tiny_folder, "--port=0", "--train-dir", folder).err
+
+
+def test_another_model_is_served_beside_training(server, service):
+    def say(model):
+        body = {"model": model, "prompt": "Hi", "max_tokens": 200, "temperature": 0, "logprobs": 0}
+        return server.http.post("/v1/completions", json=body).json()["choices"]
+
+    expected = learn(trainer(service), 1), say("tiny")
+    with ThreadPoolExecutor(1) as thread:
+        learning = thread.submit(learn, trainer(service), 1)
+        assert say("other") == expected[1]
+    assert learning.result() == expected[0]

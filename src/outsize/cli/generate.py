@@ -67,7 +67,7 @@ def serve(
     given: Given[ServerOptions],
     model: Annotated[
         list[str] | None,
-        Argument(metavar="MODEL", help="Hugging Face ids, folders, GGUF files or adapters."),
+        Argument(metavar="MODEL...", help="Hugging Face ids, folders, GGUF files or adapters."),
     ] = None,
 ) -> None:
     """Serve models over the OpenAI, Anthropic and Ollama APIs, with a page to chat at."""

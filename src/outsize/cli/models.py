@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from outsize.cli.options import Given, command
+from outsize.cli.options import Config, Given, command
 from outsize.cli.printing import print_report
 from outsize.options.served_models import ModelOptions
 from outsize.system import control
@@ -22,7 +22,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON, with sizes in bytes.
 
 
 @app.command("list")
-def list_models(port: Port = 8000, as_json: AsJson = False) -> None:
+def list_models(port: Port = 8000, as_json: AsJson = False, config: Config = None) -> None:
     """Show each model, and where its bytes lie."""
     _show(control.send(port, {"verb": "list"}), as_json)
 
@@ -59,6 +59,7 @@ app.command()(command(add))
 def remove(
     name: Annotated[str, Argument(metavar="NAME", help="A model's or an adapter's, as listed.")],
     port: Port = 8000,
+    config: Config = None,
 ) -> None:
     """Stop serving one, once its open requests have finished. Its files stay."""
     _show(control.send(port, {"verb": "remove", "name": name}))

@@ -192,6 +192,8 @@ class EngineGroup:
         if not member.in_pool:
             return True
         others = sorted((x for x in self._in_pool() if x is not member), key=lambda x: x.used_at)
+        for cache in member.engine.runner.caches:  # A draft that it has put aside has no claim.
+            self.pool.weigh(cache, 0)
         if not (others or member.deficit > 0):
             return member.leave(0)
         for each in others:

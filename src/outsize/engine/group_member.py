@@ -92,6 +92,7 @@ class GroupMember:
         if weight < 1:
             self._store.workspace.resize(0)
         if not weight:
+            cache.evict_all()
             self._store.adapters.free_idle()
 
     def preempt_last(self) -> None:

@@ -78,6 +78,12 @@ class PrefixCache:
         """Frees the page that has been idle longest."""
         self._free(self._idle[tier].popitem(last=False)[0])
 
+    def evict_all(self) -> None:
+        """Spilled pages too, since any of those keeps its ring in memory."""
+        for tier, idle in enumerate(self._idle):
+            while idle:
+                self.evict(tier)
+
     def withhold(self, count: int) -> bool:
         """Keeps the last `count` pages in memory out of use, so that their bytes can serve others.
         It fails if one of them is held."""

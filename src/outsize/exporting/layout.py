@@ -79,7 +79,8 @@ def lay_out_file(
     An adapter changes each copy in its own way, so they cannot be folded back into one.
     """
     layout = {name: Tensor(stored.shape, stored=stored) for name, stored in header.tensors.items()}
-    parts = [x for x in source.parts(list(model.weights)) if not isinstance(x, JoinedGgufPart)]
+    found = source.parts(list(model.weights))
+    parts = [x for x in found if isinstance(x, GgufPart) and not isinstance(x, JoinedGgufPart)]
     repeats = any(part.weight.name in adapted and _repeats_rows(part) for part in parts)
     for part in parts:
         weight, name = part.weight, part.tensor.name

@@ -14,7 +14,6 @@ from outsize.ops.batch import Batch
 from outsize.ops.interface import Ops
 from outsize.ops.layers import Heads
 
-FAMILIES = "bert", "roberta", "xlm-roberta"
 _ROBERTA_HEAD = "classifier.dense", "classifier.out_proj"
 _ACTIVATIONS = {"gelu": Ops.gelu_erf, "gelu_new": Ops.gelu, "gelu_pytorch_tanh": Ops.gelu}
 

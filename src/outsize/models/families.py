@@ -47,7 +47,6 @@ from outsize.system.collecting import without_collecting
 from outsize.system.memo import Memo
 
 FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
-    **dict.fromkeys(bert.FAMILIES, bert.build),
     "deepseek_v3": deepseek_v3.build,
     "deepseek_v32": deepseek_v32.build,
     "deepseek_v4": deepseek_v4.build,
@@ -80,6 +79,7 @@ FAMILIES: dict[str, Callable[[Config, Weights], Model]] = {
     "qwen4_moe_text": qwen4.build,
     "qwen4_text": qwen4.build,
 }
+ENCODERS = dict.fromkeys(["bert", "roberta", "xlm-roberta"], bert.build)
 _DECODER_HEADS = "ForCausalLM", "ForSequenceClassification", "Model"
 _ENCODER_HEADS = "Model", "ForSequenceClassification", "ForMaskedLM", "ForPreTraining"
 
@@ -89,8 +89,8 @@ def read_config(stored: dict[str, Any], cache: Path | None = None) -> Config:
     family = stored.get("model_type")
     if isinstance(family, str) and family in TOWERS:
         return read_tower_config(stored)
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise unknown_family(stored, FAMILIES)
+    if not isinstance(family, str) or family not in FAMILIES | ENCODERS:
+        raise unknown_family(stored, FAMILIES | ENCODERS)
     if "num_hidden_layers" in stored:
         layer_count(Config(stored))  # `transformers` would build a list of that length.
     if (values := (memo := Memo(cache, stored)).recall()) is None:
@@ -99,7 +99,7 @@ def read_config(stored: dict[str, Any], cache: Path | None = None) -> Config:
     architectures = config.get("architectures", [])
     if not isinstance(architectures, list):
         raise invalid("architectures must be a list")
-    heads = _ENCODER_HEADS if family in bert.FAMILIES else _DECODER_HEADS
+    heads = _ENCODER_HEADS if family in ENCODERS else _DECODER_HEADS
     if architectures and not any(str(name).endswith(heads) for name in architectures):
         raise ModelError(
             f"{architectures[0]} does not generate text, embeddings or scores. Use a model whose "
@@ -132,5 +132,5 @@ def _untagged(value: dict[str, Any]) -> Any:
 def build_model(config: Config, make_weight: MakeWeight) -> Model:
     with without_collecting():
         family = config.get("model_type")
-        build = TOWERS[family].build if family in TOWERS else FAMILIES[family]
+        build = TOWERS[family].build if family in TOWERS else (FAMILIES | ENCODERS)[family]
         return build(config, Weights(make_weight))

@@ -1,7 +1,8 @@
 """A server's models: the names of each, and the options in which it differs from the others."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any, NamedTuple
@@ -90,6 +91,11 @@ def parse_entry(
             raise InputError(f"{key} must name a model or a path, not {repr(value)[:60]}.")
     group(**options)
     return ModelEntry(model, list(dict.fromkeys(names)), options)
+
+
+def check_distinct(names: Iterable[str]) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"Two models are named {twice[0][:200]!r}. Give one another name.")
 
 
 def _are_texts(value: object, several: bool) -> bool:

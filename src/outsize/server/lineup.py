@@ -9,7 +9,7 @@ from outsize.checkpoint.adapters import base_model, base_precision, is_adapter
 from outsize.errors import InputError
 from outsize.options.declaring import shared
 from outsize.options.loading import EngineOptions
-from outsize.options.served_models import OF_ONE_MODEL, ModelEntry
+from outsize.options.served_models import OF_ONE_MODEL, ModelEntry, check_distinct
 from outsize.options.serving import ServerOptions
 from outsize.runtime.options import Options
 
@@ -32,7 +32,8 @@ def entries_of(models: Sequence[str], settings: ServerOptions) -> list[ModelEntr
     if len(entries) > 1 and settings.parallel:
         raise InputError("Ranks serve one model. Give one, or leave out --parallel.")
     if names := [name for name in settings.served_model_name or () if name]:
-        entries[0] = entries[0]._replace(names=names)
+        entries[0] = entries[0]._replace(names=list(dict.fromkeys(names)))
+    check_distinct(name for entry in entries for name in entry.names)
     return entries
 
 

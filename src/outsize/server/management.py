@@ -13,7 +13,7 @@ from outsize.checkpoint.adapters import base_model, base_precision
 from outsize.checkpoint.cache import Cache
 from outsize.checkpoint.hub import find_source
 from outsize.engine.engine import Engine, OpenedModel
-from outsize.errors import InputError
+from outsize.errors import BudgetError, InputError
 from outsize.options.served_models import ModelEntry
 from outsize.options.serving import ServerOptions
 from outsize.planning.probe import PROBE_BYTES
@@ -134,7 +134,7 @@ class Management:
     async def _open(self, entry: ModelEntry) -> Engine:
         group, budget = self._group, self._group.budget
         options = await asyncio.to_thread(options_for, entry, self._settings)
-        self._served.check_unused(list(options.adapters))
+        self._served.check_unused([*entry.names, *options.adapters])
         if options.chooses_device and budget.vram_left is not None and budget.vram_left < MIB:
             options = replace(options, chooses_device=False)
         async with self._borrowing(OPENING_BYTES):
@@ -146,7 +146,11 @@ class Management:
 
         def plan() -> None:
             budget.assign(planner)
-            group.fit()
+            try:
+                group.fit()
+            except BudgetError:  # No step may see the pool as it now is.
+                budget.release(planner)
+                raise
             group.vacate(PROBE_BYTES)
             planner.plan()
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from outsize.engine.engine import Engine
-from outsize.errors import InputError
+from outsize.options.served_models import check_distinct
 from outsize.server.budget import RequestBudget
 from outsize.server.processor import RequestProcessor
 
@@ -22,8 +22,7 @@ class ServedModels:
         return [name for each in self.processors for name in each.names]
 
     def check_unused(self, names: Sequence[str]) -> None:
-        if taken := [name for name in names if name in self.names]:
-            raise InputError(f"Two models are named {taken[0][:200]!r}. Give one another name.")
+        check_distinct([*self.names, *names])
 
     def add(self, engine: Engine, name: str, aliases: Sequence[str] = ()) -> RequestProcessor:
         processor = RequestProcessor(engine, name, aliases, self.budget)
