@@ -125,6 +125,13 @@ def test_a_packed_copy_keeps_its_pooling(bert, tmp_path, call):
         np.testing.assert_allclose(vectors(packed), vectors(llm), atol=0.03)
 
 
+@pytest.mark.parametrize(("family", "is_reranker"), [("bert", True), ("qwen3", False)])
+def test_the_head_is_that_of_a_model_which_is_packed_as_it_opens(family, is_reranker, tmp_path):
+    folder = save_plain(tmp_path / "model", family, is_reranker)
+    with LLM(folder, weights="q8") as packed, LLM(folder) as llm:
+        np.testing.assert_allclose(scores(packed), scores(llm), atol=0.05)
+
+
 def test_a_tied_model_embeds_and_generates_in_the_same_steps(tmp_path):
     folder = save_with_modules(tmp_path / "model", "qwen3", "lasttoken", tie_word_embeddings=True)
     edit_json(folder / "config.json", architectures=["Qwen3ForCausalLM"])

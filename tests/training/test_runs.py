@@ -109,7 +109,7 @@ def test_an_out_that_names_a_file_is_refused(name, tiny_folder, call, tmp_path, 
 def test_a_folder_that_is_not_the_run_s_is_left_alone(tiny_folder, out):
     before = contents(tiny_folder)
     for place in tiny_folder, tiny_folder / "config.json", tiny_folder / "config.json/out":
-        with pytest.raises(outsize.OutsizeError, match="already holds|run starts from"):
+        with pytest.raises(outsize.OutsizeError, match=r"already holds|run starts from"):
             outsize.train(tiny_folder, ROWS, place)
     assert contents(tiny_folder) == before
     with FileLock(out / ".outsize.lock"), pytest.raises(outsize.OutsizeError, match="Another"):

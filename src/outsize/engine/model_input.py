@@ -33,7 +33,7 @@ class ModelInput:
                 positions += range(end - 1, end + len(drafted))
             if pooling := seq.request.pooling:
                 wanted = range(max(start, pooling.wanted.start), min(end, pooling.wanted.stop))
-                if not pooling.head:
+                if pooling.takes_logits:
                     positions += wanted
                 elif wanted:
                     self.pooled.append((seq.request, len(wanted)))

@@ -41,9 +41,9 @@ class Pooler:
     def __init__(
         self, config: PoolingConfig, model: Model, tokenizer: Tokenizer, scores: bool
     ) -> None:
-        self.config, self.scores, self._model, self._tokenizer = config, scores, model, tokenizer
+        self.config, self.scores, self._tokenizer = config, scores, tokenizer
         self.max_length = min(config.max_length or model.context, model.context)
-        self._head = None if config.logit_tokens else model.head if scores else model.collapse
+        self._bidirectional = model.bidirectional
         self._renderer = (
             None if config.template_options is None else Renderer(tokenizer.backend, None)
         )
@@ -151,5 +151,5 @@ class Pooler:
     ) -> PooledInput:
         positions, (mode, *others) = range(skipped, len(tokens)), self.config.modes
         positions = positions[_ENDS[mode]] if mode in _ENDS and not others else positions
-        details = options.dimensions, second_text, self._model.bidirectional
-        return PooledInput(tokens, Pooling(self.config, self._head, positions, *details))
+        details = options.dimensions, second_text, self._bidirectional
+        return PooledInput(tokens, Pooling(self.config, positions, *details))

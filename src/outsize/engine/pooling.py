@@ -11,7 +11,6 @@ import numpy as np
 
 from outsize.checkpoint.pooling import Dense, PoolingConfig
 from outsize.errors import ModelError
-from outsize.runtime.executor import Head
 
 _ACTIVATIONS: dict[str, Callable[[float], float]] = {
     "Identity": lambda x: x,
@@ -24,10 +23,10 @@ _DENSE_ROWS = 64  # Of a weight, at a time.
 
 @dataclass(eq=False)
 class Pooling:
-    """`positions` are those whose rows it is made from. Without a `head`, they are the logits."""
+    """`positions` are those whose rows it is made from: of the logits, or else of the model's `head`
+    if it is a score, or of its `collapse`."""
 
     config: PoolingConfig
-    head: Head | None
     positions: range
     dimensions: int | None = None
     second_text: int | None = None
@@ -37,6 +36,14 @@ class Pooling:
     def __post_init__(self) -> None:
         self.wanted = self.positions
         self._parts: dict[str, np.ndarray] = {}
+
+    @property
+    def takes_logits(self) -> bool:
+        return bool(self.config.logit_tokens)
+
+    @property
+    def is_score(self) -> bool:
+        return bool(self.config.activation)
 
     def add(self, rows: np.ndarray) -> None:
         """Takes in the first of those that are still `wanted`."""

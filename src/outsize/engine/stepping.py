@@ -132,8 +132,8 @@ class Stepper:
         """Gives the requests that fail."""
         failed, pooling = dict[Request, Exception](), step.pooled[0][0].pooling
         assert pooling
-        assert pooling.head
-        rows = self.runner.outputs(step.pooled_rows, pooling.head).numpy()
+        head = self.runner.model.head if pooling.is_score else self.runner.model.collapse
+        rows = self.runner.outputs(step.pooled_rows, head).numpy()
         for request, count in step.pooled:
             assert request.pooling
             started, own, rows = time.perf_counter(), rows[:count], rows[count:]

@@ -77,6 +77,7 @@ _NO_BEARING = re.compile(
     r"|initializer_range|pretraining_tp|ep_size|.*(quantization|compression)(_config)?"
     r"|(vision|audio|text)_config|unsloth.*|num_logits_to_keep"
     r"|is_decoder|pruned_heads|tf_legacy_loss|tie_encoder_decoder|torchscript|use_bfloat16"
+    r"|gradient_checkpointing|sbert_ce_default_activation_function|sentence_transformers"
 )
 _FOR_DRAFTS = re.compile("mtp|nextn")
 # Some are read, and the others restate in an older form what is.
@@ -86,6 +87,7 @@ ALSO_KNOWN = {
     *("first_k_dense_replace", "full_attention_interval", "linear_attn_config", "loop_config"),
     *("sliding_window_pattern", "max_window_layers", "local_layer_ids", "indexer_rope_interleave"),
     *("index_topk_pattern", "index_topk_freq", "index_skip_topk_offset", "time_step_rank"),
+    "position_embedding_type",
     *("experts_per_token", "initial_context_length", "swiglu_alpha", "linear_split_qkvz"),
     *("ple_layer_multipliers", "ple_head_vocab_sizes", "ple_table_rows"),
 }
