@@ -51,7 +51,7 @@ class Speculator:
     ) -> dict[SequenceState, Proposal]:
         """`decoding` is empty if the step has any prefill."""
         self._sequences = len(decoding)
-        self._place_self_draft(decoding)
+        self._place_self_draft(decoding, scheduler.step_time.has_rivals)
         self._started = time.perf_counter()
         if not decoding or not self._costs.steps:
             return {}
@@ -116,7 +116,8 @@ class Speculator:
                     active.append(proposal)
                     room -= 1
 
-    def _place_self_draft(self, decoding: Sequence[SequenceState]) -> None:
+    def _place_self_draft(self, decoding: Sequence[SequenceState], has_rivals: bool) -> None:
+        """It is of use only whole, so it would take a busy model's share of the pool."""
         runner, now = self._runner, time.monotonic()
         if not runner.has_self_draft:
             return
@@ -126,9 +127,12 @@ class Speculator:
             lost = False
             if plain and costs.steps >= TRIAL_STEPS:
                 lost = costs.sequence_tokens_per_second < plain.sequence_tokens_per_second
-            if lost or self._idle_steps >= IDLE_STEPS or len(decoding) > MOST_SEQUENCES:
+            is_crowded = has_rivals or len(decoding) > MOST_SEQUENCES
+            if lost or is_crowded or self._idle_steps >= IDLE_STEPS:
                 runner.unload_self_draft()
                 self._rests_until = now + REST_FACTOR * min(now - self._loaded_at, 10) * lost
+        elif has_rivals:
+            return
         elif plain and plain.steps and now >= self._rests_until and _are_worth_it(decoding):
             runner.load_self_draft()
             self._idle_steps, self._loaded_at = 0, now
