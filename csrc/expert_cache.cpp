@@ -64,11 +64,7 @@ void ExpertCache::resize(int slots) {
 
 void ExpertCache::fill(const std::function<void(int64_t)>& on_read) {
   unpin_all();
-  std::vector<int> best(experts_.size());
-  std::iota(best.begin(), best.end(), 0);
-  std::erase_if(best, [&](int number) { return !experts_[number].is_missing(); });
-  std::ranges::stable_sort(best, [&](int a, int b) { return scores_[a] > scores_[b]; });
-  best.resize(std::min(best.size(), free_.size()));
+  std::vector<int> best = best_missing(free_.size());
   // From several stretches of the model in turns, which may lie on different drives.
   constexpr size_t kStretches = 8;
   std::ranges::sort(best);
@@ -84,6 +80,18 @@ void ExpertCache::fill(const std::function<void(int64_t)>& on_read) {
     }
     receive(best[received]);
     on_read(slot_bytes_);
+  }
+}
+
+void ExpertCache::top_up(int most) {
+  if (is_whole() || (free_.empty() && slots_ < std::ssize(experts_))) return;
+  unpin_all();
+  for (int number = 0; number < std::ssize(experts_); ++number) {
+    most -= experts_[number].arriving && !has_arrived(number);
+  }
+  for (int number : best_missing(std::clamp<int>(most, 0, free_.size()))) {
+    load(number);
+    pin(number, false);
   }
 }
 
@@ -165,6 +173,15 @@ std::vector<ExpertCache::Choice> ExpertCache::chosen(const ExpertLayer& layer,
     if (number >= 0) choices.push_back({expert, number});
   }
   return choices;
+}
+
+std::vector<int> ExpertCache::best_missing(size_t count) const {
+  std::vector<int> best(count ? experts_.size() : 0);
+  std::iota(best.begin(), best.end(), 0);
+  std::erase_if(best, [&](int number) { return !experts_[number].is_missing(); });
+  std::ranges::stable_sort(best, [&](int a, int b) { return scores_[a] > scores_[b]; });
+  best.resize(std::min(best.size(), count));
+  return best;
 }
 
 void ExpertCache::pin(int number, bool pinned) {

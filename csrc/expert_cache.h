@@ -32,6 +32,9 @@ class ExpertCache {
   void resize(int slots);
   // Loads the best experts into the free slots, and tells `on_read` each one's size.
   void fill(const std::function<void(int64_t)>& on_read);
+  // As `fill`, a little between each two steps: it keeps up to `most` reads under way, and never
+  // waits for one.
+  void top_up(int most);
 
   // Starts to read the chosen experts that are missing, other than the `skipped`.
   void request(const ExpertLayer& layer, const Routing& routing, std::span<const int> skipped);
@@ -76,6 +79,7 @@ class ExpertCache {
   static constexpr int kGroup = 256;
 
   std::vector<Choice> chosen(const ExpertLayer& layer, const Routing& routing) const;
+  std::vector<int> best_missing(size_t count) const;
   void pin(int number, bool pinned);
   void unpin_all();
   int victim(int end);

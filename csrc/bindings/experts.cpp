@@ -124,6 +124,7 @@ void bind_cache(nb::module_& module) {
              new (self) ExpertCache(source, sizes, resident, at(scores), address, slot_bytes);
            })
       .def("resize", &ExpertCache::resize, Unlocked())
+      .def("top_up", &ExpertCache::top_up, Unlocked())
       .def("fill",
            [](ExpertCache& self, nb::typed<nb::callable, nb::object(int64_t)> on_read) {
              nb::gil_scoped_release unlocked;

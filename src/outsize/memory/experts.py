@@ -13,8 +13,10 @@ from outsize.memory import arena
 from outsize.memory.drive import SlabSource
 from outsize.memory.space import Buffer
 from outsize.memory.weight import Role, Slab, Weight
+from outsize.system.sizes import MIB
 
 Expert = tuple[Weight, ...]
+TOP_UP_BYTES = 32 * MIB  # Little enough that a chosen expert never waits long behind them.
 _SIZE = attrgetter("size")
 
 
@@ -57,6 +59,7 @@ class ExpertCache(_native.ExpertCache):
 
     def __init__(self, experts: Experts, source: SlabSource, buffer: Buffer) -> None:
         self._slot_bytes, self._buffer = experts.slot_bytes, buffer
+        self.in_flight = max(1, TOP_UP_BYTES // max(1, experts.slot_bytes))  # For `top_up`.
         gates = [expert[0] for expert in experts.matrices + experts.resident]
         self.numbers = {gate: number for number, gate in enumerate(gates)}
         self.scores = np.zeros(len(gates), np.float32)

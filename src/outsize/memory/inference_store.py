@@ -65,6 +65,8 @@ class InferenceStore(Store):
         if (slack := self.workspace.size - footprint(workspace_bytes)) and not self._keeps(slack):
             self.workspace.resize(workspace_bytes)
         self.pool.settle(self.in_use, on_read)
+        if self.pool.is_shared:  # Experts that are seldom chosen would be long in coming back.
+            self.weights.experts.top_up(self.weights.experts.in_flight)
         self._transfers.start()
         self.kv_store.start_transfers()
 
