@@ -78,6 +78,8 @@ class Combination(NamedTuple):
             )
             # Half of a tiny gpt_oss is mostly biases, so no budget would suit its draft.
             too_small = drafts_itself and family == "gpt_oss" and drawn.parallel in modes[:2]
+            # Nor would any suit one beside a tiny recurrent mixture's spilled pages.
+            too_small |= drafts_itself and drawn.spills and family == "qwen3_5_moe_text" and drawn.parallel == "expert"
             if not (drawn.is_refused or too_small):
                 return drawn
 
@@ -223,6 +225,10 @@ CHOSEN = [
     chosen("deepseek_v32", None, "expert", cache="latent", spills=True, kv_cache="q8"),
     chosen("qwen4_exp_text", None, "expert", "q4"),
     chosen("minimax_m2", "hybrid", None, cache="full"),
+    chosen("qwen3_5_moe_text", None, "context", spills=True, speculation="other model"),
+    chosen("gpt_oss", "gpu", "context", cache="windowed", spills=True, kv_cache="q8"),
+    chosen("llama", None, "context", cache="full", speculation="own q4"),
+    chosen("deepseek_v4", "gpu", "context", adapter=False),
 ]
 
 
@@ -280,7 +286,7 @@ def test_the_usual_seeds_draw_every_feature():
         assert name == "family" or set(some) >= set(filter(None, every)), name
 
 
-@pytest.mark.parametrize("parallel", ["tensor", "expert"])
+@pytest.mark.parametrize("parallel", ["tensor", "expert", "context"])
 @pytest.mark.parametrize("placement", ["hybrid", "dynamic"])
 def test_ranks_that_share_a_block_must_round_alike(parallel, placement, monkeypatch):
     for name, value in ("RANK", "0"), ("WORLD_SIZE", "2"), ("MASTER_ADDR", ""), ("MASTER_PORT", ""):

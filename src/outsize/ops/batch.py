@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, pairwise
 from typing import NamedTuple
@@ -76,6 +76,12 @@ class Segment:
     def end(self) -> int:
         return self.start + len(self.token_ids)
 
+    def part(self, first: int, end: int) -> "Segment":
+        """Its tokens in that range, which counts from its start."""
+        previous = [*self.previous, *self.token_ids[max(0, first - PREVIOUS_TOKENS) : first]]
+        token_ids, start = self.token_ids[first:end], self.start + first
+        return replace(self, token_ids=token_ids, start=start, previous=previous[-PREVIOUS_TOKENS:])
+
     @property
     def own_embeddings(self) -> list[InputEmbeddings]:
         """The parts of `embeddings` that lie in it."""
@@ -94,8 +100,8 @@ class Batch:
     `table_starts`, each of `page_tables` and any `grid_table`, and are all that changes when a step
     is replayed."""
 
-    def __init__(self, segments: Sequence[Segment]) -> None:
-        self.segments = segments
+    def __init__(self, segments: Sequence[Segment], part_of: "Batch | None" = None) -> None:
+        self.segments, self.part_of = segments, part_of
         self.token_ids: list[int] = []
         self.adapters: list[Adapter | None] = []
         self.bounds = [0]
@@ -120,6 +126,17 @@ class Batch:
             self._grid_table = _grid_table(segments)
             self.grid_table = self._grid_table.buffer_info()[0]
             self.addresses.append(self.grid_table)
+
+    @property
+    def whole(self) -> "Batch":
+        """The step's, of which a rank may run only a part."""
+        return self.part_of or self
+
+    def part(self, first: int, end: int) -> "Batch":
+        """Its rows in that range."""
+        placed = zip(self.segments, pairwise(self.bounds), strict=True)
+        own = ((each, low) for each, (low, high) in placed if low < end and first < high)
+        return Batch([each.part(max(0, first - low), end - low) for each, low in own], self)
 
     @cached_property
     def positions(self) -> np.ndarray:

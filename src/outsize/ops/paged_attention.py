@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import TYPE_CHECKING
@@ -58,7 +58,7 @@ def _(
         q, k, norms = ops.rms_norm(q, norms[0]), ops.rms_norm(k, norms[1]), ()
     gains, epsilon = [ops.vector(norm.gain) for norm in norms], norms[0].epsilon if norms else 0.0
     turning = Turning(ops.rope_table(turn.rotary, batch), gains, epsilon, ops.take(*q.shape))
-    buffers = _with_results(ops, q, k, v, cache)
+    buffers = with_results(ops, q, k, v, cache)
     also = None if cache.value_dim % GROUP_COLUMNS else ops.room_to_prepare(buffers[3])
     places = ops.places(batch, ops.store.kv.layout.group_of[cache], batch.turns[0])
     ops.kernels.rotary_attention(
@@ -111,38 +111,45 @@ def attention_and_softmax(
     ops: EagerOps, q: Tensor, k: Tensor, v: Tensor, layer: Heads, batch: Batch, /, *biases: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Also gives each query's largest score and sum, which the backward reads."""
-    started, on_gpu, layout = time.perf_counter(), ops.compute.on_gpu, ops.store.kv.layout
-    cache, scale, sinks, causal = layer
+    started, on_gpu = time.perf_counter(), ops.compute.on_gpu
+    cache, scale, sinks, _ = layer
     assert len(q) == len(batch)
     assert not biases or (biases[0].shape[1] == q.shape[1] // cache.head_dim and not sinks)
-    buffers, scores = [*_with_results(ops, q, k, v, cache), *biases], ops.address(sinks)
-    last_seen = None if causal else batch.last_seen
-
-    def seeing(places: Places, rows: slice) -> Places:
-        if last_seen is None:
-            return places
-        return replace(places, last_seen=ops.compute.put(last_seen[rows]))
-
-    spilled = ops.store.spilled
-    spilled = spilled if spilled and spilled.has_pages_of(cache) else None
-    pages = _resident_pages(
-        ops, cache, spilled.resident_pages * PAGE_TOKENS if spilled else _NO_END
-    )
+    buffers, scores = [*with_results(ops, q, k, v, cache), *biases], ops.address(sinks)
     spare = ops.store.workspace.rest() if on_gpu else None
-    for rows in batch.turns:
-        own = buffers if len(batch.turns) == 1 else [x[rows] for x in buffers]
-        places = seeing(ops.places(batch, layout.group_of[cache], rows), rows)
-        ops.kernels.attention(own, pages, places, scale, scores, spare)
-    for run, address in spilled.visit(cache) if spilled else ():
-        rows = _rows_that_see(run.rows, batch, last_seen)
-        pages = Pages(cache, layout.format, address, run.stride, run.start, run.end)
-        places = Places.of(batch.positions[rows], batch.table_starts[rows], None, ops.compute.put)
-        ops.kernels.attention(
-            [x[rows] for x in buffers], pages, seeing(places, rows), scale, scores
-        )
+    for rows, pages, places_of in visit_pages(ops, layer, batch):
+        own = buffers if rows == slice(0, len(q)) else [x[rows] for x in buffers]
+        ops.kernels.attention(own, pages, places_of(rows), scale, scores, spare)
     if not on_gpu:  # There it has only been queued.
         ops.attention_seconds += time.perf_counter() - started
     return buffers[3], buffers[4]
+
+
+def visit_pages(
+    ops: EagerOps, layer: Heads, batch: Batch
+) -> Iterator[tuple[slice, Pages, Callable[[slice], Places]]]:
+    """A layer's pages that are in memory, and then each run of those that are not. They come with
+    the rows that see them, and a function that gives the places of any of those."""
+    cache, layout, put = layer.cache, ops.store.kv.layout, ops.compute.put
+    last_seen = None if layer.causal else batch.last_seen
+
+    def seeing(places: Places, rows: slice) -> Places:
+        return places if last_seen is None else replace(places, last_seen=put(last_seen[rows]))
+
+    def in_table(rows: slice) -> Places:
+        return seeing(ops.places(batch, layout.group_of[cache], rows), rows)
+
+    def end_to_end(rows: slice) -> Places:
+        return seeing(Places.of(batch.positions[rows], batch.table_starts[rows], None, put), rows)
+
+    spilled = ops.store.spilled
+    spilled = spilled if spilled and spilled.has_pages_of(cache) else None
+    until = spilled.resident_pages * PAGE_TOKENS if spilled else _NO_END
+    for rows in batch.turns:
+        yield rows, _resident_pages(ops, cache, until), in_table
+    for run, address in spilled.visit(cache) if spilled else ():
+        pages = Pages(cache, layout.format, address, run.stride, run.start, run.end)
+        yield _rows_that_see(run.rows, batch, last_seen), pages, end_to_end
 
 
 @attention_and_softmax.register_backward
@@ -186,7 +193,7 @@ def encoder_attention(
     """Each row sees all rows of its own sequence, in fp32, and nothing is cached. `bounds` are each
     sequence's first row and then the end, if there are several. It has no backward."""
     cache = KVCache(k.shape[1] // head_dim, head_dim)
-    buffers, stride = _with_results(ops, q, k, v, cache), PageLayout([cache], F32).page_bytes
+    buffers, stride = with_results(ops, q, k, v, cache), PageLayout([cache], F32).page_bytes
     room = ops.take(ceil_div(min(len(q), _ENCODER_KEYS), PAGE_TOKENS), stride // 4)
     for first, end in pairwise(bounds or (0, len(q))):
         own, positions = [x[first:end] for x in buffers], np.arange(end - first, dtype=np.int32)
@@ -210,7 +217,7 @@ def _rows_that_see(rows: range, batch: Batch, last_seen: np.ndarray | None) -> s
     return slice(first, rows.stop)
 
 
-def _with_results(ops: EagerOps, q: Tensor, k: Tensor, v: Tensor, cache: KVCache) -> list[Tensor]:
+def with_results(ops: EagerOps, q: Tensor, k: Tensor, v: Tensor, cache: KVCache) -> list[Tensor]:
     """The kernel's buffers: those three, and room for the result and for the softmax's sums."""
     tokens, (heads, rest) = q.shape[0], divmod(q.shape[1], cache.head_dim)
     assert (rest, heads % cache.kv_heads) == (0, 0)

@@ -65,6 +65,8 @@ class Trace(EagerOps):
         self.fuses = False  # As under an adapter, which takes more room.
         self.attention_operations = Counter[KVCache]()  # For a token and each position in sight.
         self.prepared_bytes = 0  # What a GPU takes beyond `peak`, mostly for prepared forms.
+        # A token's floats at each dense attention: its query, its key and value, and its sums.
+        self.attention_floats: list[tuple[int, int, int]] = []
         self.layers: list[Linear] = []  # Without a MoE's.
         self.recurrences: list[Convolution | Recurrence] = []
         self.tables: list[Table] = []
@@ -114,6 +116,11 @@ class Trace(EagerOps):
             self.attention_operations.update(op.flops_per_position(*arguments))
         if op.gpu_floats:
             self.prepared_bytes += allocation_bytes(4 * op.gpu_floats(*arguments))
+        if op is attention:
+            q, k, v, layer, _, *biases = arguments
+            queries = sum(x.shape[1] for x in (q, *biases))
+            sums = result.shape[1] + 2 * q.shape[1] // layer.cache.head_dim
+            self.attention_floats.append((queries, k.shape[1] + v.shape[1], sums))
         if op is attention and all(makers):
             self.by_head[arguments[3].cache] = [*filter(None, makers), *weights_in(arguments)]
         elif op.run_width and makers[0]:

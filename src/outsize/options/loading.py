@@ -10,6 +10,7 @@ from outsize.options.kinds import FLAG, SEED, SIZE, SWITCH, Kind, choice, intege
 
 PRECISIONS = "original", "q8", "q4"
 PLACEMENTS = "gpu", "hybrid", "dynamic"
+MEETING_IN_BLOCKS = "tensor", "expert", "context"  # Their ranks all have to round alike.
 IMAGE_TOKENS = 2048  # Enough for a screen of 1,920 x 1,080, pixel for pixel.
 StrPath = str | os.PathLike[str]
 Size = Parsed[str | int | None, int | None]
@@ -133,7 +134,7 @@ class ParallelOptions(GenerationOptions):
 
     parallel: str | None = option(
         None,
-        choice("pipeline", "tensor", "expert", "auto"),
+        choice("pipeline", *MEETING_IN_BLOCKS, "auto"),
         "Share the model among torchrun's ranks.",
     )
 

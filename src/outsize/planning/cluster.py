@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from outsize.memory.weight import Role
 from outsize.models.model import Model
+from outsize.ops.context_parallel import Tiling
 from outsize.ops.tracing import Trace
 from outsize.planning.forecast import Workload
 from outsize.planning.hardware import Interconnect
+from outsize.planning.tiling import AttentionCosts, choose_tiling
 from outsize.system.sizes import ceil_div
 
 LOADED = Workload(batch=16)  # What a division is made for.
@@ -86,7 +88,7 @@ class Cluster:
         self._ends = self._size - sum(weight.size for weight in set(inner))
         self._experts = sum(w.size for w in set(inner) if w.role is Role.EXPERT)
         work = {w: model.use(w) * w.uses * w.parameters for w in model.weights}
-        whole = sum(work.values())
+        self._work = whole = sum(work.values())
         self._end_work = 1 - sum(work[weight] for weight in set(inner)) / whole
         self._expert_work = sum(n for w, n in work.items() if w.role is Role.EXPERT) / whole
         self._touched = sum(model.use(weight) * weight.size for weight in work) / self._size
@@ -99,8 +101,8 @@ class Cluster:
         return None
 
     def counts(self, mode: str) -> list[int]:
-        """Each rank's blocks, or its share of the rows or of the experts. They are handed out one
-        at a time, to the rank whose step would then be shortest."""
+        """Each rank's blocks, or its share of the rows, the experts or the tokens. They are handed
+        out one at a time, to the rank whose step would then be shortest."""
         total, counts = self._units(mode), [1] * len(self.members)
 
         def offer(rank: int) -> tuple[float, int]:
@@ -119,6 +121,13 @@ class Cluster:
     def held(self, mode: str) -> list[int]:
         """Each rank's bytes of weights."""
         return [int(self._part(mode, *pair, 0)[1]) for pair in enumerate(self.counts(mode))]
+
+    def tiling(self, link: Interconnect, tokens: int, workload: Workload) -> Tiling:
+        """For `context`, and prompts of up to so many tokens. The members were timed on the
+        `workload`, and attention is taken to run at the rate of their matmuls."""
+        rate = 2 * self._work * workload.prompt_tokens / max(x.prefill for x in self.members)
+        costs = AttentionCosts.of(self.traces)
+        return choose_tiling(costs, len(self.members), tokens, rate, link.rate)
 
     def speeds(self, mode: str, link: Interconnect, workload: Workload) -> Speeds:
         counts, model = self.counts(mode), self._model
@@ -141,6 +150,16 @@ class Cluster:
                 1 / (sum(times("decode", 1)) + size * sending(1, model.residual_size)),
                 batch / round_trip,
             )
+
+        if mode == "context":  # In decoding, every rank does all the work.
+            moved = AttentionCosts.of(self.traces).moved_bytes(Tiling(size), prompt) / size
+            meetings = 2 * len(self.traces) * (size - 1)
+            one, many = (
+                max(self._seconds(mode, rank, _GRAINS, *work) for rank in range(size))
+                for work in (("decode", 1), ("batch", batch))
+            )
+            prefill = max(times("prefill", prompt)) + sending(meetings, moved / 4)
+            return Speeds(prompt / prefill, 1 / (one + sending(1, 0)), batch / (many + sending(1, 0)))
 
         top_k = model.moe_layers[0].top_k if model.moe_layers else 0
         gathers, floats = len(model.moe_layers), len(model.moe_layers) * top_k * model.hidden_size
@@ -169,6 +188,8 @@ class Cluster:
         share, leads = count / self._units(mode), rank == 0
         if mode == "tensor":
             return share, share * (self._size + kv)
+        if mode == "context":
+            return share, self._size + kv
         if mode == "expert":
             dense = self._size - self._experts + kv
             return share * self._expert_work, leads * dense + share * self._experts

@@ -43,7 +43,8 @@ class Route(Protocol):
 
 
 class Ranks:
-    """A job's process group, or with no arguments a process alone. Messages keep their order."""
+    """A job's process group, or with no arguments a process alone. Messages with the same tag
+    keep their order."""
 
     def __init__(
         self,
@@ -88,11 +89,11 @@ class Ranks:
         transfers += [self.send(x, peer) for peer, x in sends.items()]
         return lambda: self.wait(transfers)
 
-    def send(self, x: Tensor, peer: int) -> Transfer:
-        return self._post(self._group.send, x, peer)
+    def send(self, x: Tensor, peer: int, tag: int = 0) -> Transfer:
+        return self._post(self._group.send, x, peer, tag)
 
-    def receive(self, out: Tensor, peer: int) -> Transfer:
-        return self._post(self._group.recv, out, peer)
+    def receive(self, out: Tensor, peer: int, tag: int = 0) -> Transfer:
+        return self._post(self._group.recv, out, peer, tag)
 
     def wait(self, transfers: Iterable[Transfer]) -> None:
         for work, peer in transfers:
@@ -151,9 +152,9 @@ class Ranks:
         if self._watchdog:
             self._watchdog.on_fault(listener)
 
-    def _post(self, post: Any, x: Tensor, peer: int) -> Transfer:
+    def _post(self, post: Any, x: Tensor, peer: int, tag: int) -> Transfer:
         try:
-            return Transfer(post([x], peer, 0) if x.numel() else None, peer)
+            return Transfer(post([x], peer, tag) if x.numel() else None, peer)
         except RuntimeError as error:
             raise self._explain(peer) from error
 

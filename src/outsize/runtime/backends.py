@@ -86,7 +86,7 @@ class CpuBackend(Backend):
         super().__init__(Compute(cpu), RAM, None, replays)
 
     def perform(self, work: Callable[[], None], store: Store, ops: EagerOps, batch: Batch) -> None:
-        plain = len(batch.segments) == 1 or len(batch.turns) == 1
+        plain = (len(batch.segments) == 1 or len(batch.turns) == 1) and not batch.part_of
         if plain and batch.last_seen is None and not (store.spilled and store.spilled.in_use):
             kind = "blocks with grids" if batch.grid_table else "blocks"
             self._replay((kind, len(batch)), work, store, ops, batch.addresses)
@@ -148,7 +148,7 @@ class GpuBackend(Backend):
 
     def perform(self, work: Callable[[], None], store: Store, ops: EagerOps, batch: Batch) -> None:
         plain = not (batch.by_tier[1] or (store.spilled and store.spilled.in_use))
-        plain = plain and batch.last_seen is None
+        plain = plain and not batch.part_of and batch.last_seen is None
         if plain and len(batch) <= self._most_replayed and len(batch.turns) == 1:
             shape = tuple(batch.bounds), table_room(batch), *ops.adapted
             self._replays.run(store, shape, GpuRecording(self.device, ops.refill, work, batch))

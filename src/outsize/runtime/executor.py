@@ -56,7 +56,7 @@ class Executor:
         self._backend.copy(hidden, model.expand(ops, self.embed(ops, batch), batch))
 
         # Of a long step, few tokens are scored, and only those need the last block's second half.
-        unfinished, is_long = None, len(batch) > MOST_STREAMS
+        unfinished, is_long = None, len(batch) > MOST_STREAMS and not batch.part_of
         if resident and is_long and model.blocks and isinstance(last := model.blocks[-1], Halved):
             unfinished = last
         states = HiddenStates(batch, hidden, top, unfinished)
@@ -126,7 +126,7 @@ class Executor:
         (batch, hidden, top, unfinished), backend, store = states, self._backend, self._store
         if spilled := store.spilled:
             caches = [cache for block in self.model.blocks for cache in block.caches]
-            spilled.begin(caches, batch.by_tier[0].spans)
+            spilled.begin(caches, batch.whole.by_tier[0].spans)
         blocks: list[Callable[[Ops, Tensor, Batch], Tensor]] = list(self.model.blocks)
         if unfinished:
             blocks[-1] = unfinished.mix

@@ -10,7 +10,7 @@ from outsize.checkpoint.adapters import find_adapters
 from outsize.errors import InputError
 from outsize.formats.layouts import FORMATS, Format
 from outsize.options.declaring import OptionGroup, shared
-from outsize.options.loading import EngineOptions
+from outsize.options.loading import MEETING_IN_BLOCKS, EngineOptions
 from outsize.planning.hardware import Hardware
 from outsize.ranks.group import ALONE, Ranks
 from outsize.ranks.launch import Launch
@@ -45,13 +45,13 @@ class Options(EngineOptions):
     def parse(cls, parallel: str | None = None, **keywords: Any) -> Self:
         given = EngineOptions(**keywords)
         if not given.placement and (given.gpu_flags or given.device == "cuda"):
-            usual = "gpu" if parallel in ("tensor", "expert", "auto") else "hybrid"
+            usual = "gpu" if parallel in (*MEETING_IN_BLOCKS, "auto") else "hybrid"
             given = replace(given, placement=usual)
         launch, processor = Launch.read() if parallel else None, Processor.detect(given.threads)
         if launch and given.threads is None:
             processor = replace(processor, threads=max(1, processor.threads // launch.local_size))
         if launch and given.placement:
-            if parallel in ("tensor", "expert") and given.placement != "gpu":
+            if parallel in MEETING_IN_BLOCKS and given.placement != "gpu":
                 raise InputError(f"--parallel {parallel} needs GPUs alone. Use --placement gpu.")
             launch.claim_gpu()
         lora = given.lora or ()

@@ -243,11 +243,11 @@ class Runner:
         return self._workspace_for(tokens, min(scored, self.executor.head_rows))
 
     def _forward(self, batch: Batch, scored: Sequence[int]) -> HiddenStates:
-        self.make_room(len(batch), len(scored))
+        self.make_room(len(batch.whole), len(scored))
         if time.monotonic() - self._scores_saved > SCORES_SECONDS:
             self._save_scores()
         if self._draft and not (self._draft.is_self or self.draft_layer):
-            self._forward_draft(batch)
+            self._forward_draft(batch.whole)
         # Beside a lane, benchmarks/overlap.py decodes at half the speed without this wait.
         waits = not scored or self.lane is not None
         resident = self._is_resident() and not self.draft_layer  # That needs every row finished.

@@ -11,6 +11,8 @@ from outsize.memory.kv import KVGroups
 from outsize.memory.kv_spill import SpillPlan, spill_memory, spilled_page_bytes
 from outsize.memory.weight import LOSSLESS
 from outsize.options.declaring import agreed
+from outsize.options.loading import MEETING_IN_BLOCKS
+from outsize.ops.context_parallel import Tiling
 from outsize.planning.cluster import CHUNK_TOKENS, LOADED, Cluster, Member, fastest
 from outsize.planning.plan import Plan
 from outsize.planning.planner import whole_granules
@@ -21,6 +23,7 @@ from outsize.runtime.loading import load
 from outsize.runtime.model_files import ModelFiles
 from outsize.runtime.model_planner import ModelPlanner
 from outsize.runtime.options import Options
+from outsize.runtime.parallel.context import ContextShard
 from outsize.runtime.parallel.experts import ExpertShard
 from outsize.runtime.parallel.pipeline import PipelineStage
 from outsize.runtime.parallel.shard_runner import ShardRunner
@@ -79,6 +82,8 @@ def load_shard(planner: ModelPlanner) -> ShardRunner:
     counts = cluster.counts(mode)
     if mode == "pipeline":
         files.keep_only(PipelineStage(ranks, counts))
+    elif mode == "context":
+        files.keep_only(ContextShard(ranks, counts, _choose_tiling(files, cluster)))
     else:
         kind = TensorShard if mode == "tensor" else ExpertShard
         files.keep_only(kind(mode, ranks, counts, files.whole, files.scores_file()))
@@ -94,11 +99,12 @@ def possible_modes(
     files: ModelFiles, cluster: Cluster, placements: Sequence[str | None]
 ) -> dict[str, str | None]:
     """For each, why it cannot be used, if so."""
-    reasons = {mode: cluster.refusal(mode) for mode in ("pipeline", "tensor", "expert")}
+    reasons = {mode: cluster.refusal(mode) for mode in ("pipeline", *MEETING_IN_BLOCKS)}
     if files.packed_as == LOSSLESS:
         reasons["tensor"] = "this model is packed with compression, and its rows cannot be cut"
     if set(placements) not in ({None}, {"gpu"}):  # Each would round its share in its own way.
-        reasons["tensor"] = reasons["expert"] = "it needs CPUs alone, or --placement gpu everywhere"
+        reason = "it needs CPUs alone, or --placement gpu everywhere"
+        reasons |= dict.fromkeys(MEETING_IN_BLOCKS, reason)
     return reasons
 
 
@@ -114,6 +120,15 @@ def _choose(files: ModelFiles, options: Options, cluster: Cluster) -> str:
             f"--parallel {mode} is not possible, since {reasons[mode]}. Choose another."
         )
     return mode
+
+
+def _choose_tiling(files: ModelFiles, cluster: Cluster) -> Tiling:
+    """GPUs keep to one column. NCCL's sends would wait for their peers, and so stall a row."""
+    options, ranks = files.options, files.options.ranks
+    if options.placement:
+        return Tiling(ranks.size)
+    tiling = cluster.tiling(measure_link(ranks), options.max_model_len or files.whole.context, LOADED)
+    return Tiling(*ranks.broadcast(tiling))
 
 
 def _image_span(files: ModelFiles) -> int:
