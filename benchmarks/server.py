@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Self
 
@@ -28,14 +29,14 @@ class Server:
         self._reader = threading.Thread(target=lambda: list(iter(self._read_line, "")), daemon=True)
         self._reader.start()
 
-    def metrics(self) -> dict[str, float]:
-        """By name and label, like `kv_pages:held`."""
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return {
-            ":".join([sample.name.removeprefix("outsize_"), *sample.labels.values()]): sample.value
-            for family in families
-            for sample in family.samples
-        }
+    def metrics(self, without: str = "") -> dict[str, float]:
+        """By name and labels, like `kv_pages:held`. They are summed over the label `without`."""
+        found = defaultdict[str, float](float)
+        for family in text_string_to_metric_families(self.http.get("/metrics").text):
+            for name, labels, value, *_ in family.samples:
+                own = (x for label, x in labels.items() if label != without)
+                found[":".join([name.removeprefix("outsize_"), *own])] += value
+        return dict(found)
 
     def wait_for(self, metric: str, least: float, most: float = float("inf")) -> None:
         deadline = time.monotonic() + 60

@@ -79,7 +79,12 @@ class Combination(NamedTuple):
             # Half of a tiny gpt_oss is mostly biases, so no budget would suit its draft.
             too_small = drafts_itself and family == "gpt_oss" and drawn.parallel in modes[:2]
             # Nor would any suit one beside a tiny recurrent mixture's spilled pages.
-            too_small |= drafts_itself and drawn.spills and family == "qwen3_5_moe_text" and drawn.parallel == "expert"
+            too_small |= (
+                drafts_itself
+                and drawn.spills
+                and family == "qwen3_5_moe_text"
+                and drawn.parallel == "expert"
+            )
             if not (drawn.is_refused or too_small):
                 return drawn
 

@@ -182,7 +182,7 @@ def test_a_request_with_many_choices_takes_turns_beside_another_stream(paced):
 def test_a_newcomer_passes_a_group_of_many_prompts(paced):
     first = submit(paced, 3, 40, 1)
     for token in range(4, 60):
-        paced.add(paced.input_processor.prepare_like(first, [token] * 40, None, reseed=True))
+        paced.add(paced.input_processor.prepare_like(first, [token] * 40, None, seed=token))
     paced.step()
     newcomer = submit(paced, 99, 60, 1)
     for _ in range(4):

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from collections import Counter
 from types import SimpleNamespace
 
@@ -156,6 +157,17 @@ def test_a_pass_starts_before_its_weights_are_back(folders, monkeypatch):
         finish(group)
         assert bits(request) == expected
         assert engine.runner.store.weights.arrangement is not None
+
+
+def test_experts_that_nobody_chooses_come_back_too(folders, save):
+    mixture = save(tiny.random_model("mixtral", num_local_experts=32, num_experts_per_tok=1))
+    with open_group([folders[0], mixture], speculation="off") as group:
+        _, engine = group.members
+        for _ in range(20):
+            submit(engine, [1], 1)
+            finish(group)
+            time.sleep(0.01)
+        assert engine.runner.store.experts.is_whole
 
 
 def test_a_slab_that_does_not_come_back_is_never_used(folders, monkeypatch):

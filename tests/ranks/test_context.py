@@ -98,7 +98,9 @@ def test_spilled_pages_are_tiled_too(tiling, save):
     assert seen[0]["spilled"]
 
 
-@pytest.mark.parametrize("tiling", [Tiling(2), thorough(Tiling(4)), thorough(Tiling(2, 2, 512))], ids=str)
+@pytest.mark.parametrize(
+    "tiling", [Tiling(2), thorough(Tiling(4)), thorough(Tiling(2, 2, 512))], ids=str
+)
 def test_the_planner_knows_what_is_sent(tiling, save):
     folder = save(model := tiny.random_model(**LONG))
     _, seen = on_ranks(tiling, folder, {}, [(*prompts_of(1024), greedy(1))])
@@ -114,7 +116,9 @@ def test_the_chosen_tiling_never_moves_more_than_a_ring():
         queries = 512 * (heads := rng.choice([8, 32, 128]))
         kv = 1024 * heads // rng.choice([1, 1, 4, 8])
         costs = AttentionCosts(queries, kv, queries + 8 * heads, queries)
-        tiling = choose_tiling(costs, ranks, tokens, 10 ** rng.uniform(11, 15), 10 ** rng.uniform(7, 11))
+        tiling = choose_tiling(
+            costs, ranks, tokens, 10 ** rng.uniform(11, 15), 10 ** rng.uniform(7, 11)
+        )
         assert tiling in tilings(ranks, tokens)
         for length in tokens, rng.randint(1, tokens):
             assert costs.moved_bytes(tiling, length) <= length * kv * (ranks - 1)

@@ -15,6 +15,7 @@ from outsize.batching.admission import Admission
 from outsize.batching.journal import Journal, open_journal
 from outsize.batching.rows import Row, read_rows
 from outsize.engine.group import EngineGroup
+from outsize.engine.stamp import Stamp
 from outsize.engine.worker import Worker
 from outsize.errors import InputError
 from outsize.reporting.progress import LOG_SECONDS, bar, log
@@ -23,7 +24,7 @@ from outsize.server.budget import Account, RequestBudget, default_reserve, share
 from outsize.server.calls import PROTOCOLS, prepare_reply
 from outsize.server.encoding import Json, encode
 from outsize.server.errors import ApiError, unsupported
-from outsize.server.replies import Reply, new_id
+from outsize.server.replies import Reply
 from outsize.server.served import ServedModels
 from outsize.system.sizes import format_duration
 
@@ -154,6 +155,7 @@ class BatchJob:
         self._record(row, known.status, known.body())
 
     def _record(self, row: Row, status: int, body: Json) -> None:
+        new_id = Stamp().new_id
         response = {"status_code": status, "request_id": new_id("req_"), "body": body}
         head = {"id": new_id("batch_req_"), "custom_id": json.loads(row.custom_id)}
         line = "".join(encode(head | {"response": response, "error": None}))

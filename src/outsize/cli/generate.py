@@ -76,6 +76,10 @@ def serve(
     from outsize.server.lineup import entries_of, lineup
 
     entries = entries_of(model or (), settings := given.parsed)
+    if settings.replicas:
+        from outsize.fleet.serving import serve_fleet
+
+        return serve_fleet(model or (), settings)
     first, *others = lineup(entries, settings)
 
     def lead(joined: Options) -> None:
@@ -83,7 +87,7 @@ def serve(
 
         serving.serve([first._replace(options=joined), *others], settings, entries[0].names[0])
 
-    lead_or_follow(first.entry.model, first.options, lead)
+    return lead_or_follow(first.entry.model, first.options, lead)
 
 
 def batch(

@@ -89,6 +89,8 @@ def command(verb: Verb) -> Verb:
 def _profiling(path: Path, given: dict[str, Any]) -> AbstractContextManager[None]:
     from outsize.measuring.profile import profiling
 
+    on_ray = [name for name in ("replicas", "workers") if given.get(name)]
+    refuse(on_ray, "cannot go with --profile, which sees only this process")
     if rank := own_rank(given):
         path = path.with_stem(f"{path.stem}-rank-{rank}")
     return profiling(path.expanduser(), given.get("threads"), (lambda _: None) if rank else notice)

@@ -61,7 +61,8 @@ class OpenedModel(NamedTuple):
 class Engine:
     """A model that serves requests: its tokenizer and chat template, and a stepper over a runner.
 
-    Only `input_processor`, `template`, `tokenizer` and `sequences` may be used from other threads.
+    Only `input_processor`, `template`, `tokenizer`, `sequences` and `append` may be used from other
+    threads.
     """
 
     def __init__(self, runner: Runner, opened: OpenedModel) -> None:
@@ -77,7 +78,7 @@ class Engine:
         kind = PipelineStepper if runner.depth > 1 else LaneStepper if runner.lane else Stepper
         self._stepper = stepper = kind(runner, writer, files.options.speculation)
         self.step_time, self.speculator = stepper.step_time, stepper.speculator
-        self.sequences, self.add = writer.sequences, stepper.add
+        self.sequences, self.append, self.add = writer.sequences, writer.append, stepper.add
         self.images: ImageEncoder | None = None
         if image_tokens and files.vision:
             memory = ImageMemory(files.vision, planner, runner)

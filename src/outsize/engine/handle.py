@@ -1,13 +1,14 @@
 """An accepted request, and the queue by which its output reaches the event loop."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 from outsize.engine.engine import Engine
 from outsize.engine.outputs import CompletionOutput
 from outsize.engine.request import Request, SequenceState
+from outsize.engine.stamp import Stamp
 from outsize.text.parts import ReplyParser
 from outsize.text.tokenizer import Tokenizer
 
@@ -28,8 +29,12 @@ class RequestHandle:
     requests: list[Request]  # One for each prompt.
     sequences: list[SequenceState]  # One for each choice.
     parsers: list[ReplyParser]  # One for each choice of a chat.
+    stamp: Stamp = field(default_factory=Stamp)
+    # As `next` is called, it gets the last delta, which the caller has finished with by then.
+    on_next: Callable[[CompletionOutput | None], None] = lambda delta: None
     loop: asyncio.AbstractEventLoop = field(init=False)  # The one that opened it.
-    _ended: int = 0
+    ended: int = 0  # How many choices have had their last delta.
+    _last: CompletionOutput | None = None
     _queue: asyncio.Queue[CompletionOutput | BaseException] = field(default_factory=asyncio.Queue)
     _newest: dict[int, CompletionOutput] = field(default_factory=dict)  # Queued, by choice.
 
@@ -58,7 +63,7 @@ class RequestHandle:
 
     @property
     def finished(self) -> bool:
-        return self._ended == len(self.sequences)
+        return self.ended == len(self.sequences)
 
     def usage(self) -> tuple[int, int, int]:
         """The tokens of the prompts, those of them that were cached, and those of the replies."""
@@ -80,6 +85,8 @@ class RequestHandle:
         self._queue.put_nowait(item)
 
     async def next(self) -> CompletionOutput:
+        last, self._last = self._last, None
+        self.on_next(last)
         if not self._queue.empty():
             await asyncio.sleep(0)  # A backlog must not keep other clients waiting.
         delta = await self._queue.get()
@@ -87,5 +94,6 @@ class RequestHandle:
             raise delta
         if self._newest.get(delta.index) is delta:
             del self._newest[delta.index]
-        self._ended += delta.finish_reason is not None
+        self.ended += delta.finish_reason is not None
+        self._last = delta
         return delta

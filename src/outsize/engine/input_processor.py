@@ -1,7 +1,6 @@
 """Checks and prepares requests. This never touches the engine's state, so any thread may."""
 
 import itertools
-import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -125,13 +124,13 @@ class InputProcessor:
         )
 
     def prepare_like(
-        self, first: Request, tokens: Sequence[int], text: str | None, reseed: bool
+        self, first: Request, tokens: Sequence[int], text: str | None, seed: int | None = None
     ) -> Request:
         """Another prompt of the same group. It shares all that was compiled for the first."""
         params, rule = first.params, first.rule
-        if reseed:
+        if seed is not None:
             params = copy(params)
-            params.seed = secrets.randbits(64)
+            params.seed = seed
             rule = sampler.make_rule(params)
         result = self._result(tokens, text, params)
         return replace(
@@ -156,7 +155,7 @@ class InputProcessor:
                 )
                 yield first
             else:
-                (request := self.prepare_like(first, tokens, None, reseed=False)).pooling = pooling
+                (request := self.prepare_like(first, tokens, None)).pooling = pooling
                 yield request
 
     def _result(

@@ -11,7 +11,7 @@ from collections import Counter
 from operator import attrgetter
 
 from outsize._native import PAGE_TOKENS, STATE_LAG
-from outsize.engine.prefix import Prefix, fork_prefix, longest_prefix, state_keys
+from outsize.engine.prefix import Prefix, fork_prefix, last_boundary, longest_prefix, state_keys
 from outsize.engine.prefix_cache import PrefixCache
 from outsize.engine.request import NO_PAGE, ForkPoint, Restore, SequencePages, SequenceState
 from outsize.memory.kv import LEAST_CHUNK_TOKENS, UNBOUNDED, first_visible
@@ -38,6 +38,11 @@ class KVCacheManager:
     def free_pages(self) -> int:
         return min(map(self.cache.room, range(len(self.store.tiers))))
 
+    def cached_tokens(self, seq: SequenceState) -> int:
+        """Of its longest prefix in memory or on disk. Any thread may ask."""
+        cache, disk = self.cache, self.store.disk or ()
+        return longest_prefix(self._groups, seq, lambda key: key in cache or key in disk).tokens
+
     def should_wait(self, seq: SequenceState) -> bool:
         """Whether a running sequence is about to do some of this one's work."""
         hashes = seq.page_hashes(seq.reusable // PAGE_TOKENS)
@@ -53,9 +58,10 @@ class KVCacheManager:
         # A preempted sequence swaps back in only if that beats computing its pages again.
         if disk and seq.preempted and disk.page_seconds * self._width > PAGE_TOKENS * token_seconds:
             disk = None
+        stored, incoming = disk or (), seq.incoming or ()
         found = (
             fork_prefix(self._groups, seq, cache.__contains__),
-            longest_prefix(self._groups, seq, lambda key: key in cache or key in (disk or ())),
+            longest_prefix(self._groups, seq, lambda x: x in cache or x in stored or x in incoming),
             Prefix(),
         )
         for prefix in sorted(found, key=attrgetter("tokens", "attended"), reverse=True):
@@ -65,12 +71,13 @@ class KVCacheManager:
         return None
 
     def admit(self, seq: SequenceState, prefix: Prefix) -> None:
-        """Gives a sequence its pages, and starts to read those of the prefix that are on disk."""
+        """Gives a sequence its pages, and starts to fetch those of the prefix that it lacks."""
+        incoming, seq.incoming = seq.incoming, None
+        local = self.cached_tokens(seq) if incoming else prefix.tokens
         missing = self._attach(seq, prefix)
         own, hashes = seq.kv, seq.page_hashes(len(seq.tokens) // PAGE_TOKENS)
-        history = None if seq.output.token_ids else seq.request.history_length
         if own.state:
-            last = (history or len(seq.tokens) - 1) // PAGE_TOKENS * PAGE_TOKENS
+            last = last_boundary(self._groups, seq)
             parts = prefix.attended - prefix.tokens >= LEAST_SHARED_TOKENS
             wanted = {last, prefix.attended if parts else last}
             own.snapshots = sorted(each for each in wanted if each > prefix.tokens)
@@ -79,9 +86,12 @@ class KVCacheManager:
         if missing:
             keys, pages = [prefix.keys[slot] for slot in missing], list(missing.values())
             in_memory = longest_prefix(self._groups, seq, self.cache.__contains__).tokens
-            own.restore = Restore(keys, pages, self.store.restore(keys, pages), in_memory)
+            reads = self.store.restore(keys, pages, incoming)
+            own.restore = Restore(keys, pages, reads, in_memory, local, incoming)
         else:
-            self._count(seq, prefix.tokens)
+            self._count(seq)
+        if incoming:
+            incoming.decline()
 
     def adopt(self, seq: SequenceState, source: "KVCacheManager") -> bool:
         """Takes over a decoding sequence from the host's store, if it fits in this one's memory."""
@@ -146,7 +156,7 @@ class KVCacheManager:
             self._publish(seq, min(end, self.store.resident_tokens) // PAGE_TOKENS)
 
     def update(self, seq: SequenceState) -> bool:
-        """Takes in the last step, or the pages that have arrived from disk. It gives False if some
+        """Takes in the last step, or the pages that have arrived. It gives False if some
         of those were damaged, and the sequence must then be admitted again."""
         own = seq.kv
         if own.restore:
@@ -324,18 +334,22 @@ class KVCacheManager:
         seq.kv.restore = None
         sound = set(self.store.finish_restore(restore.keys, restore.pages))
         for key, page in zip(restore.keys, restore.pages, strict=True):
-            if page in sound:
-                self.cache.insert(key, page)
+            if page in sound and self.cache.insert(key, page) and restore.incoming:
+                self.store.save(key, page)
         if len(sound) < len(restore.pages):
             return False
         for each in seq.page_hashes(seq.kv.full_rows):
             self._pending.pop(each, None)
-        self._count(seq, restore.in_memory)
+        self._count(seq, restore)
         return True
 
-    def _count(self, seq: SequenceState, in_memory: int) -> None:
-        if seq.output.index == 0 and not seq.preempted:
-            on_disk = max(0, seq.computed - in_memory)
-            found = {"asked": seq.prompt_length, "ram": seq.computed - on_disk, "disk": on_disk}
-            self.cache.prompt_tokens.update(found)
-            seq.request.result.num_cached_tokens += seq.computed
+    def _count(self, seq: SequenceState, restore: Restore | None = None) -> None:
+        export = seq.request.export
+        if seq.output.index or seq.preempted or (export and not export.computes):
+            return
+        local = min(seq.computed, restore.local) if restore else seq.computed
+        in_memory = min(local, restore.in_memory) if restore else local
+        found = {"ram": in_memory, "disk": local - in_memory, "replica": seq.computed - local}
+        self.cache.prompt_tokens.update(found, asked=seq.prompt_length)
+        was_computed = restore and restore.incoming and not restore.incoming.was_cached
+        seq.request.result.num_cached_tokens += local if was_computed else seq.computed

@@ -23,8 +23,8 @@ _DENSE_ROWS = 64  # Of a weight, at a time.
 
 @dataclass(eq=False)
 class Pooling:
-    """`positions` are those whose rows it is made from: of the logits, or else of the model's `head`
-    if it is a score, or of its `collapse`."""
+    """`positions` are those whose rows it is made from: of the logits, or else of the model's
+    `head` if it is a score, or of its `collapse`."""
 
     config: PoolingConfig
     positions: range

@@ -39,6 +39,27 @@ def page_keys(groups: KVGroups, hashes: list[int], position: int) -> dict[int, i
     }
 
 
+def keys_at(groups: KVGroups, seq: SequenceState, position: int) -> dict[int, int]:
+    """Of all that a sequence needs in order to resume at a page boundary."""
+    hashes = seq.page_hashes(position // PAGE_TOKENS)
+    return page_keys(groups, hashes, position) | state_keys(groups, hashes[-1])
+
+
+def keys_between(groups: KVGroups, seq: SequenceState, known: int, position: int) -> dict[int, int]:
+    """The same, for one that can already resume at `known`."""
+    first = known // PAGE_TOKENS * len(groups.windows)
+    return {
+        slot: key for slot, key in keys_at(groups, seq, position).items() if not 0 <= slot < first
+    }
+
+
+def last_boundary(groups: KVGroups, seq: SequenceState) -> int:
+    """The furthest at which others will be able to resume, once its tokens have been computed. A
+    state is kept where the next turn will want it."""
+    history = groups.state_pages and not seq.output.token_ids and seq.request.history_length
+    return (history or len(seq.tokens) - 1) // PAGE_TOKENS * PAGE_TOKENS
+
+
 def longest_prefix(groups: KVGroups, seq: SequenceState, has: Lookup) -> Prefix:
     """The furthest page boundary at which a sequence can resume."""
     hashes = seq.page_hashes(seq.reusable // PAGE_TOKENS)
@@ -57,8 +78,7 @@ def longest_prefix(groups: KVGroups, seq: SequenceState, has: Lookup) -> Prefix:
         first_part = hashes[end - 1] + len(reaches)
         if all(map(has, range(first_part, first_part + groups.state_pages))):
             tokens = end * PAGE_TOKENS
-            keys = page_keys(groups, hashes, tokens) | state_keys(groups, hashes[end - 1])
-            return Prefix(tokens, tokens, keys, attended)
+            return Prefix(tokens, tokens, keys_at(groups, seq, tokens), attended)
     return Prefix(attended=attended)
 
 

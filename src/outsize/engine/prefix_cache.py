@@ -12,7 +12,7 @@ class PrefixCache:
     """
 
     def __init__(self, store: KVStore) -> None:
-        self.prompt_tokens = Counter[str]()  # Those "asked" for, and found in "ram" or on "disk".
+        self.prompt_tokens = Counter[str]()  # Those "asked" for, and by where they were found.
         self._store, self._withheld = store, 0
         self._pages: dict[int, int] = {}
         self._keys: dict[int, list[int]] = {}
@@ -39,6 +39,9 @@ class PrefixCache:
         """The pages that are free or idle."""
         pages = self._store.tiers[tier]
         return pages.count - self._withheld * (tier == 0) - pages.used + len(self._idle[tier])
+
+    def find(self, key: int) -> int | None:
+        return self._pages.get(key)
 
     def is_held(self, key: int) -> bool:
         return self._pages.get(key) in self._holders

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from outsize import _native
 from outsize._native import PAGE_TOKENS
@@ -17,10 +17,14 @@ from outsize.engine.params import SamplingParams
 from outsize.engine.pooling import Pooling
 from outsize.engine.token_filter import TokenFilter
 from outsize.memory.adapters import Adapter
+from outsize.memory.incoming_pages import IncomingPages
 from outsize.ops.batch import PREVIOUS_TOKENS, Grid, InputEmbeddings, Segment, State
 from outsize.text.grammar import Thinking
 from outsize.text.image_tokens import PromptImage
 from outsize.text.reply import IncrementalDetokenizer
+
+if TYPE_CHECKING:
+    from outsize.engine.page_export import PageExport
 
 # One level of priority is worth this much waiting, so a request of any level gets its turn.
 PRIORITY_SECONDS = 10
@@ -36,12 +40,14 @@ class ForkPoint(NamedTuple):
 
 
 class Restore(NamedTuple):
-    """The pages of a prefix that are on their way from disk."""
+    """The pages of a prefix that are on their way from disk, or from another replica."""
 
     keys: list[int]
     pages: list[int]
     reads: Collection[Future[Any]]
-    in_memory: int  # How many tokens the prefix would have had without them.
+    in_memory: int  # How many tokens the prefix would have had without them,
+    local: int  # and without those of another replica.
+    incoming: IncomingPages | None
 
 
 @dataclass(eq=False)
@@ -67,6 +73,8 @@ class Request:
     images: Sequence[PromptImage] = ()  # Their embeddings are made only if they are needed,
     tower_identity: bytes = b""  # by the tower that this stands for.
     pooling: Pooling | None = None  # If it is for an embedding or a score, and not for a reply.
+    export: "PageExport | None" = None  # If it is for its pages, which another replica wants.
+    scorer: int = 0  # The sequence that gives any log-probabilities of the prompt.
     fork_point: ForkPoint | None = None
     # If given, it gets the end of each reply, by index: the `fork_point` of that reply's next turn.
     end_points: dict[int, ForkPoint] | None = None
@@ -111,6 +119,7 @@ class SequenceState:
     hashes: list[int] = field(default_factory=list)  # Those that `page_hash` has made so far.
     forks: list["SequenceState"] = field(default_factory=list)  # They wait for it to prefill.
     adapter_arrival: Future[None] | None = None
+    incoming: IncomingPages | None = None  # Until it is admitted.
     preempted: bool = False
     on_host: bool = False  # Whether its pages are in RAM, beside a GPU's.
     encoded: dict[PromptImage, list[InputEmbeddings]] = field(default_factory=dict)
@@ -128,6 +137,8 @@ class SequenceState:
     def ready(self) -> bool:
         """Whether nothing that it needs is still on its way from disk, or from the tower."""
         if (image := self.next_image) and image not in self.encoded:
+            return False
+        if (export := self.request.export) and not export.may_compute:
             return False
         arrival = self.adapter_arrival
         return not self.kv.restore and (
@@ -166,9 +177,9 @@ class SequenceState:
 
     @property
     def unscored(self) -> range:
-        """Prompt positions whose logits are still wanted. The first sequence scores the prompt."""
+        """Prompt positions whose logits are still wanted."""
         scores = self.request.result.prompt_logprobs
-        if scores is None or self.output.index > 0:
+        if scores is None or self.output.index != self.request.scorer:
             return range(0)
         return range(len(scores) - 1, self.prompt_length - 1)
 

@@ -3,7 +3,7 @@
 import math
 from bisect import insort
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
@@ -38,10 +38,12 @@ class Scheduler:
     own. Streams are spread over as many steps as the runner may have under way at once.
     """
 
-    def __init__(self, runner: Runner, step_time: StepTimeModel) -> None:
+    def __init__(
+        self, runner: Runner, step_time: StepTimeModel, managers: Sequence[KVCacheManager] = ()
+    ) -> None:
         self._lane_tokens = runner.plan.cpu.lane_tokens if runner.plan.cpu else 0
         self._adapters, self._depth = runner.store.adapters, runner.depth
-        self._managers = [KVCacheManager(store) for store in runner.kv_stores]
+        self._managers = managers or [KVCacheManager(store) for store in runner.kv_stores]
         self.cache = self._managers[0].cache
         self._managers[-1].cache.prompt_tokens = self.cache.prompt_tokens
         self.busy: set[SequenceState] = set()  # They await the scores of a step that is under way.
@@ -50,7 +52,7 @@ class Scheduler:
         self.waiting: list[SequenceState] = []  # Both are in order of turn.
         self.running: list[SequenceState] = []
         self.preemptions = 0
-        self._steps = 0
+        self.steps = 0
         self._kept_tokens = 0  # Of the next step, for an image that found no room beside streams.
 
     @property
@@ -59,8 +61,13 @@ class Scheduler:
         return [each for seq in (*self.running, *self.waiting) for each in (seq, *seq.forks)]
 
     def add(self, *sequences: SequenceState) -> None:
-        """Of each request, the first sequence computes the prompt, and the others fork from it."""
-        for _, (first, *others) in groupby(sequences, attrgetter("request")):
+        """Of each request, the first sequence computes the prompt, and the others fork from it.
+        One that was begun on another replica goes on as if it had been preempted."""
+        for seq in sequences:
+            if seq.preempted and not seq.output.finished():
+                insort(self.waiting, seq, key=_turn)
+        fresh = (seq for seq in sequences if not seq.preempted)
+        for _, (first, *others) in groupby(fresh, attrgetter("request")):
             first.forks = others
             insort(self.waiting, first, key=_turn)
 
@@ -87,7 +94,7 @@ class Scheduler:
         self._managers[0].store.flush(only_if_due=self.cache.in_use)
 
     def schedule(self) -> list[ScheduledTokens]:
-        self._steps += 1
+        self.steps += 1
         if self.waiting or self._managers[0].free_pages < len(self.running):
             for running in self._available():
                 self.manager_of(running).truncate(running)
@@ -234,6 +241,8 @@ class Scheduler:
     def _next_prompt(self, passed: set[SequenceState], may_admit: bool) -> SequenceState | None:
         """Every other step is for the first in turn, so nothing starves behind short prompts."""
         prompts = [seq for seq in self._available() if seq not in passed]
+        # Those that another replica is reading must not keep short ones out.
+        prompts = [seq for seq in prompts if not (seq.kv.restore and seq.kv.restore.incoming)]
         ready = [seq for seq in prompts if seq.ready]
         opened = Counter(seq.request.group for seq in prompts)
         while may_admit and len(prompts) < OPEN_PROMPTS and (self.step_time.target or not ready):
@@ -243,7 +252,7 @@ class Scheduler:
             prompts.append(seq)
             opened[seq.request.group] += 1
             ready += [seq] * seq.ready
-        if self.step_time.target and self._steps % 2:
+        if self.step_time.target and self.steps % 2:
             return min(
                 ready,
                 key=lambda seq: (seq.request.priority, opened[seq.request.group] > 1, seq.left),

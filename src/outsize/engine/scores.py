@@ -23,6 +23,14 @@ class TokenScores(Mapping[int, Logprob]):
         self._packed = b"".join(_ENTRY.pack(*entry) for entry in entries)
         self._tokenizer = tokenizer
 
+    @classmethod
+    def of_packed(cls, tokenizer: Tokenizer, packed: bytes) -> "TokenScores":
+        return cls(tokenizer, _ENTRY.iter_unpack(packed))
+
+    @property
+    def packed(self) -> bytes:
+        return self._packed
+
     def unpacked(self) -> dict[int, Logprob]:
         return {entry[0]: self._score(*entry) for entry in _ENTRY.iter_unpack(self._packed)}
 

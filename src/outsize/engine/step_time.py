@@ -32,6 +32,10 @@ class StepTimeModel:
     def reachable_target(self) -> float:
         return max(self.target or 0, HEADROOM * self.pass_seconds)
 
+    def least_token_seconds(self, step_tokens: int) -> float:
+        """What a token of a long prompt costs, where a step holds so many."""
+        return max(self.token_seconds, self.pass_seconds / step_tokens, 1e-6)
+
     def observe(self, spans: Iterable[tuple[int, int]], seconds: float, attending: float) -> None:
         spans = list(spans)
         tokens, dense = sum(end - start for start, end in spans), seconds - attending

@@ -1,7 +1,9 @@
 """One step: schedule, run the batch, and write the tokens that it gives."""
 
 import time
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import contextmanager
 from typing import Any
 
 from outsize.engine.drafts import Proposal
@@ -40,6 +42,9 @@ class Stepper:
     def step(self) -> list[TokenUpdate]:
         """Runs one batch. If it raises, only `reset` may follow."""
         with Span("phase", "idle") as self._phase:
+            for seq in self.scheduler.running:
+                if seq.request.export and not seq.kv.restore:
+                    seq.request.export.before_step(self.scheduler.manager_of(seq))
             updates = self._drop_unloadable() + self.advance(self.speculator)
             self.scheduler.write_behind()
         return updates
@@ -83,13 +88,30 @@ class Stepper:
 
         executor = self.runner.executor
         started, attended = time.perf_counter(), executor.attention_seconds
-        scores = self.runner.run(step.batch, step.rows, step.draws() if self._on_gpu else ())
-        updates, accepted = self._take_in(step, scores)
+        with self._exporting(work):
+            scores = self.runner.run(step.batch, step.rows, step.draws() if self._on_gpu else ())
+            updates, accepted = self._take_in(step, scores)
         seconds = time.perf_counter() - started
         self.step_time.observe(step.spans, seconds, executor.attention_seconds - attended)
         if speculator:
             speculator.observe(accepted, seconds)
         return updates
+
+    @contextmanager
+    def _exporting(self, work: list[ScheduledTokens]) -> Iterator[None]:
+        """Sends the pages that a step fills for other replicas."""
+        runner, scheduler = self.runner, self.scheduler
+        exports = {each: export for each in work if (export := each.seq.request.export)}
+        store = runner.store.kv_store
+        runner.block_listeners = [
+            export.during_step(store, runner.model, *each)
+            for each, export in exports.items()
+            if not each.seq.on_host
+        ]
+        yield
+        runner.block_listeners = []
+        for (seq, _, _), export in exports.items():
+            export.after_step(scheduler.manager_of(seq), seq)
 
     def _take_in(
         self, step: ModelInput, scores: Scores

@@ -90,8 +90,7 @@ class ReplyWriter:
         return token in request.shown_tokens or request.thinking.is_marked_by(spelling)
 
     def _extend(self, seq: SequenceState, row: Row) -> TokenUpdate:
-        request, output, reply, constraint = seq.request, seq.output, seq.reply, seq.constraint
-        params, tokenizer = request.params, self._tokenizer
+        output, params, tokenizer = seq.output, seq.request.params, self._tokenizer
         if isinstance(row, Drawn):
             token, seq.logprob = row
         else:
@@ -101,6 +100,12 @@ class ReplyWriter:
                 output.logprobs.append(
                     sampler.scores(tokenizer, row.logprobs, token, params.logprobs or 0)
                 )
+        return self.append(seq, token)
+
+    def append(self, seq: SequenceState, token: int) -> TokenUpdate:
+        """Adds a token that has been chosen. Any thread may, until the sequence is scheduled."""
+        request, output, reply, constraint = seq.request, seq.output, seq.reply, seq.constraint
+        params, tokenizer = request.params, self._tokenizer
         seq.tokens.append(token)
         output.token_ids.append(token)
         output.cumulative_logprob += seq.logprob

@@ -115,6 +115,9 @@ class AdapterPool:
         self._transfers = transfers
         self._residents: OrderedDict[bytes, _Resident] = OrderedDict()
 
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._residents
+
     def has_room(self, adapter: Adapter) -> bool:
         if adapter.own_blocks or adapter.digest in self._residents:
             return True

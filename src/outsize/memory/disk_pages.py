@@ -36,7 +36,7 @@ class DiskPages:
     ) -> None:
         self.size = self.read_bytes = self.written_bytes = 0
         self.page_seconds = 0.0  # What reading a page has lately taken.
-        self._folder, self._limit, self._page_bytes, self._views = folder, limit, page_bytes, views
+        self._folder, self.limit, self._page_bytes, self._views = folder, limit, page_bytes, views
         self._salt = int.from_bytes(hashlib.sha256(salt.encode()).digest())
         self._file_pages = max(1, min(MAX_PAGES, min(FILE_BYTES, limit // 8) // page_bytes))
         self._lock = threading.RLock()  # For `size` and the next two.
@@ -160,11 +160,11 @@ class DiskPages:
                 self._files.move_to_end(file.path) if file.path in used else self._remove(file)
 
     def _make_room(self, size: int) -> bool:
-        while size <= self._limit < self.size + size:
+        while size <= self.limit < self.size + size:
             with self._lock:
                 oldest = next(iter(self._files.values()))
             self._remove(oldest)
-        return size <= self._limit
+        return size <= self.limit
 
     def _add(self, file: PageFile) -> None:
         with self._lock:

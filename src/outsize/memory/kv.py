@@ -158,10 +158,15 @@ class PageLayout:
         floats = (0 if shared else cache.state_floats for cache in caches)
         *starts, state = accumulate(floats, initial=0)
         self.state_offsets = dict(zip(caches, starts, strict=True))  # In floats.
+        self.layer_bytes = size  # The part of a page that keys and values take.
         size = max(size, ceil_div(4 * state, MOST_STATE_PAGES))
         # An odd number of blocks, or one head's pages would all compete for the same cache sets.
         self.page_bytes = (ceil_div(size, ALIGNMENT) | 1) * ALIGNMENT
         self.groups = KVGroups(windows, ceil_div(4 * state, self.page_bytes))
+
+    def __str__(self) -> str:
+        """It is the same only where one model's pages are laid out alike."""
+        return f"{self.groups.windows} {self.sizes} {self.page_bytes}"
 
     def alias(self, cache: KVCache, original: KVCache) -> None:
         """Lets a layer of the model's own quantised copy use the original's keys and values."""
@@ -193,24 +198,24 @@ class PageTier(ABC):
         self._holes.clear()
         self._staging.keep_first(0)
 
-    def views(self, pages: Iterable[int], writing: bool) -> Iterator[list[memoryview]]:
-        """The pages' bytes in RAM, some at a time. Each list is good until the next is asked for,
-        which is also when what was written to it takes effect."""
+    def views(self, pages: Iterable[int], writing: bool, part: range) -> Iterator[list[memoryview]]:
+        """A `part` of each page's bytes in RAM, some at a time. It has whole layers. Each list is
+        good until the next is asked for, which is also when what was written to it takes effect."""
         for page in pages:
             with self._staging_lock:
                 if not writing:
-                    self._stage(page)
-                yield [self._staged]
+                    self._stage(page, part)
+                yield [self._staged[part.start : part.stop]]
                 if writing:
-                    self._unstage(page)
+                    self._unstage(page, part)
 
     @abstractmethod
-    def _stage(self, page: int) -> None:
-        """Copies a page to the staging buffer."""
+    def _stage(self, page: int, part: range) -> None:
+        """Copies part of a page to the same part of the staging buffer."""
 
     @abstractmethod
-    def _unstage(self, page: int) -> None:
-        """Copies the staging buffer to a page."""
+    def _unstage(self, page: int, part: range) -> None:
+        """The other way."""
 
 
 class KVPages(PageTier):
@@ -247,24 +252,24 @@ class KVPages(PageTier):
         if not keep_memory:
             self._arena.keep_first(0)
 
-    def views(self, pages: Iterable[int], writing: bool) -> Iterator[list[memoryview]]:
+    def views(self, pages: Iterable[int], writing: bool, part: range) -> Iterator[list[memoryview]]:
         if isinstance(self._arena, arena.Arena):
             whole, size = self._arena.view(), self.layout.page_bytes
-            yield [whole[page * size :][:size] for page in pages]
+            yield [whole[page * size :][part.start : part.stop] for page in pages]
         else:
-            yield from super().views(pages, writing)
+            yield from super().views(pages, writing, part)
 
-    def _stage(self, page: int) -> None:
-        size, staged = self.layout.page_bytes, self._staging.address
-        self._space.read(
-            self.address + page * size, size, lambda x: ctypes.memmove(staged, x, size)
-        )
+    def _stage(self, page: int, part: range) -> None:
+        place, staged, size = self._places(page, part)
+        self._space.read(place, size, lambda x: ctypes.memmove(staged, x, size))
 
-    def _unstage(self, page: int) -> None:
-        size, staged = self.layout.page_bytes, self._staging.address
-        self._space.write(
-            self.address + page * size, size, lambda x: ctypes.memmove(x, staged, size)
-        )
+    def _unstage(self, page: int, part: range) -> None:
+        place, staged, size = self._places(page, part)
+        self._space.write(place, size, lambda x: ctypes.memmove(x, staged, size))
+
+    def _places(self, page: int, part: range) -> tuple[int, int, int]:
+        place = self.address + page * self.layout.page_bytes
+        return place + part.start, self._staging.address + part.start, len(part)
 
     def _granules(self, page: int) -> range:
         start, end = page * self.layout.page_bytes, (page + 1) * self.layout.page_bytes

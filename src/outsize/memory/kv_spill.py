@@ -231,21 +231,21 @@ class SpilledPages(PageTier):
         while self._writes:
             self._writes.pop().result()
 
-    def _stage(self, page: int) -> None:
-        for run, buffer, place, size in self._layers_of(page):
+    def _stage(self, page: int, part: range) -> None:
+        for run, buffer, place, size in self._layers_of(page, part):
             # A group with fewer layers than others never writes the page's last parts.
             if (slot := page - self.first) < self._ram_pages or self._checksums[run.offset][slot]:
                 self._read(run, buffer)
                 ctypes.memmove(place, buffer, size)
 
-    def _unstage(self, page: int) -> None:
-        for run, buffer, place, size in self._layers_of(page):
+    def _unstage(self, page: int, part: range) -> None:
+        for run, buffer, place, size in self._layers_of(page, part):
             ctypes.memmove(buffer, place, size)
             self._write(run, buffer)
 
-    def _layers_of(self, page: int) -> Iterator[tuple[SpilledRun, int, int, int]]:
+    def _layers_of(self, page: int, part: range) -> Iterator[tuple[SpilledRun, int, int, int]]:
         staged = self._staging.address
-        for offset, size in self._layout.sizes.items():
+        for offset, size in (x for x in self._layout.sizes.items() if x[0] in part):
             run = SpilledRun(
                 offset, self._strides[offset], 0, 0, range(0), [page], range(1), range(1)
             )

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from outsize._native import PAGE_TOKENS
 from outsize.memory.disk_pages import DiskPages
+from outsize.memory.incoming_pages import IncomingPages
 from outsize.memory.kv import UNBOUNDED, KVPages, PageTier
 from outsize.memory.kv_spill import SpilledPages
 from outsize.memory.transfers import Transfers, abandon
@@ -63,11 +64,19 @@ class KVStore:
     def keep_on_disk(self, folder: Path, limit: int, share: str = "") -> None:
         """Opens the prompt cache. `share` stands for this rank's part of a page."""
         layout = self.pages.layout
-        salt = f"{layout.groups.windows} {layout.sizes} {layout.page_bytes} {share}"
-        self.disk = DiskPages(folder, limit, layout.page_bytes, salt, self._views)
+        self.disk = DiskPages(folder, limit, layout.page_bytes, f"{layout} {share}", self.views)
 
     def tier_of(self, page: int) -> int:
         return page >= self.pages.count
+
+    def views(
+        self, pages: Sequence[int], writing: bool, part: range | None = None
+    ) -> Generator[list[memoryview], None, None]:
+        """As a `PageTier` gives them. By default they are of whole pages."""
+        for tier, run in groupby(pages, self.tier_of):
+            yield from self.tiers[tier].views(
+                run, writing, part or range(self.pages.layout.page_bytes)
+            )
 
     def allocate(self, tier: int) -> int:
         self._replicate("allocate", tier)
@@ -86,6 +95,8 @@ class KVStore:
         """Frees every page, whoever holds it."""
         self._replicate("free_all")
         self._transfers.abandon_all()
+        for restore in self._restores.values():
+            abandon(restore)
         self._copies, self._restores = {}, {}
         if self.disk:
             self.disk.drain()
@@ -124,24 +135,32 @@ class KVStore:
             self._replicate("touch", keys)
             self.disk.touch(keys)
 
-    def restore(self, keys: Sequence[int], pages: Sequence[int]) -> set[Future[set[int]]]:
-        """Reads pages from disk. Call `finish_restore` when the reads that this gives are done."""
-        assert self.disk
+    def restore(
+        self, keys: Sequence[int], pages: Sequence[int], incoming: IncomingPages | None = None
+    ) -> set[Future[set[int]]]:
+        """Takes pages from those `incoming`, or else reads them from disk. Call `finish_restore`
+        when the reads that this gives are done."""
         self._replicate("restore", keys, pages, at_once=True)
-        for file, slots in self.disk.locate(keys, pages).items():
-            read = self._transfers.defer(partial(self.disk.read, file, slots))
-            self._restores |= dict.fromkeys(slots.values(), read)
+        wanted = dict(zip(keys, pages, strict=True))
+        if incoming and (coming := {key: wanted.pop(key) for key in keys if key in incoming}):
+            incoming.expect(coming, self.views)
+            self._transfers.defer(incoming.open)
+            self._restores |= dict.fromkeys(coming.values(), incoming.arrival)
+        if disk := self.disk:
+            for file, slots in disk.locate([*wanted], [*wanted.values()]).items():
+                read = self._transfers.defer(partial(disk.read, file, slots))
+                self._restores |= dict.fromkeys(slots.values(), read)
         return {self._restores[page] for page in pages if page in self._restores}
 
     def finish_restore(self, keys: Sequence[int], pages: Sequence[int]) -> list[int]:
         """The pages that arrived whole on every rank. The others' keys are no longer on disk."""
-        assert self.disk
         reads = {self._restores.pop(page) for page in pages if page in self._restores}
         sound = {page for read in reads for page in read.result()}
         if self.replicas:
             self.replicas.repeat("finish_restore", keys, pages)
             sound.intersection_update(*self.replicas.results())
-        self.disk.forget(key for key, page in zip(keys, pages, strict=False) if page not in sound)
+        if self.disk:
+            self.disk.forget(x for x, page in zip(keys, pages, strict=False) if page not in sound)
         return sorted(sound)
 
     def start_transfers(self) -> None:
@@ -161,17 +180,11 @@ class KVStore:
 
     def _copy(self, page: int, source: "KVStore", original: int) -> None:
         with (
-            closing(source._views([original], False)) as originals,
-            closing(self._views([page], True)) as copies,
+            closing(source.views([original], False)) as originals,
+            closing(self.views([page], True)) as copies,
         ):
             for (old,), (new,) in zip(originals, copies, strict=True):
                 new[:] = old
-
-    def _views(
-        self, pages: Sequence[int], writing: bool
-    ) -> Generator[list[memoryview], None, None]:
-        for tier, run in groupby(pages, self.tier_of):
-            yield from self.tiers[tier].views(run, writing)
 
     def _replicate(self, method: str, *arguments: Any, at_once: bool = False) -> None:
         if self.replicas:

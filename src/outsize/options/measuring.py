@@ -7,6 +7,7 @@ from outsize.errors import InputError
 from outsize.options.declaring import Default, OptionGroup, Parsed, option, variant
 from outsize.options.kinds import ABOVE_0, DURATION, FILE, Kind, integer, number, series
 from outsize.options.loading import InferenceOptions, StrPath
+from outsize.options.serving import ServerOptions
 from outsize.options.training import Settings
 
 MOST_RUNS = 16
@@ -58,12 +59,10 @@ class TuneOptions(OptionGroup):
     time_limit: Parsed[str, float] = option("300s", DURATION, "When to stop searching.")
 
 
-class TraceOptions(OptionGroup):
-    """The options of replaying a trace against a server."""
+class ReplayOptions(OptionGroup):
+    """The options of replaying a trace."""
 
-    trace: Path | None = option(
-        None, FILE, "With --url: requests' times and lengths, as in Azure's trace."
-    )
+    trace: Path | None = option(None, FILE, "Requests' times and lengths, as in Azure's trace.")
     requests: int | None = option(None, integer(1), "Only its first N.")
     rate: Parsed[str | list[str] | None, list[float] | None] = option(
         Default("the trace's"),
@@ -74,11 +73,6 @@ class TraceOptions(OptionGroup):
     ttft: Parsed[str, float] = option("3s", DURATION, "The SLO for a first token.")
     tpot: Parsed[str, float] = option("100ms", DURATION, "The SLO for each later one, on average.")
     plot: Path | None = option(None, FILE._replace(metavar="FILE.svg"), "Draws the spread of both.")
-    api_key: str | None = option(
-        Default("$OUTSIZE_API_KEY", lambda _: os.environ.get("OUTSIZE_API_KEY")),
-        Kind("KEY"),
-        "The server's.",
-    )
 
     def _check(self) -> None:
         super()._check()
@@ -86,3 +80,27 @@ class TraceOptions(OptionGroup):
             plot.suffix.lower() != ".svg" or plot.is_dir() or not plot.absolute().parent.is_dir()
         ):
             raise InputError("--plot must name an .svg file, in a folder that exists.")
+
+
+class TraceOptions(ReplayOptions):
+    """The options of replaying one against a server."""
+
+    api_key: str | None = option(
+        Default("$OUTSIZE_API_KEY", lambda _: os.environ.get("OUTSIZE_API_KEY")),
+        Kind("KEY"),
+        "The server's.",
+    )
+
+
+class SimulationOptions(ReplayOptions):
+    """The options of replaying one against a described fleet."""
+
+    attainment: float = option(
+        0.9,
+        number(ABOVE_0, 1, "SHARE"),
+        "With --fleet: the share of requests that must meet the SLO.",
+    )
+    target_tpot: Parsed[str, float] = variant(
+        ServerOptions, "target_tpot", help="With --fleet: as for `serve`."
+    )
+    max_queue: int = variant(ServerOptions, "max_queue", help="With --fleet: as for `serve`.")

@@ -5,6 +5,7 @@ from typing import Any
 
 from outsize.errors import InputError
 from outsize.options.declaring import Default, OptionGroup, Parsed, declared, flag, option, variant
+from outsize.options.fleet import MAX_WORKERS, RayOptions
 from outsize.options.kinds import ABOVE_0, Kind, choice, comma_separated, integer, number, repeated
 from outsize.options.training import TrainOptions
 
@@ -77,7 +78,7 @@ class ToolOptions(RlSettings):
                 raise InputError(f"{flag(name)} needs {needed}.")
 
 
-class RlOptions(TrainOptions, ToolOptions):
+class RlOptions(RayOptions, TrainOptions, ToolOptions):
     """All the options of `rl`."""
 
     reward_weights: str | Sequence[float] | None = option(
@@ -100,3 +101,28 @@ class RlOptions(TrainOptions, ToolOptions):
     seed: int = variant(
         TrainOptions, "seed", help="For sampling, the order of rows, and an adapter."
     )
+    workers: int | None = option(
+        None, integer(1, MAX_WORKERS), "Sample, score and train on so many Ray actors."
+    )
+    samplers: int | None = option(
+        Default("they move"),
+        integer(1, MAX_WORKERS),
+        "Keep so many workers to sampling, and the rest to training.",
+    )
+
+    def _check(self) -> None:
+        super()._check()
+        if not self.workers:
+            return self._refuse_without("--workers", "samplers", "ray_address")
+        if (self.samplers or 0) >= self.workers:
+            raise InputError(
+                "--samplers must be less than --workers, so that one is left to train."
+            )
+        if self.parallel:
+            raise InputError("--workers cannot go with --parallel. Choose Ray or torchrun.")
+        if self.router_aux_loss_coef:
+            raise InputError(
+                "--router-aux-loss-coef is shared among a step's examples, which workers do not "
+                "know in advance. Leave out one of it and --workers."
+            )
+        return None

@@ -6,6 +6,7 @@ from typing import Any
 
 from outsize.errors import InputError
 from outsize.options.declaring import Default, Parsed, option, variant
+from outsize.options.fleet import FleetOptions
 from outsize.options.kinds import DURATION, FLAG, SIZE, Kind, integer, repeated
 from outsize.options.loading import EngineOptions, ParallelOptions, Size, StrPath
 from outsize.options.served_models import ModelEntry, parse_models
@@ -18,7 +19,7 @@ class BatchOptions(ParallelOptions):
     lora: Sequence[str] | None = variant(EngineOptions, "lora")
 
 
-class ServerOptions(ParallelOptions):
+class ServerOptions(FleetOptions, ParallelOptions):
     """The options of a server, and of the models that it loads."""
 
     host: str = option("127.0.0.1", Kind("ADDRESS"), "Where to listen.")
@@ -69,8 +70,24 @@ class ServerOptions(ParallelOptions):
         """As an engine takes it."""
         return self.prompt_cache_size or not self.no_prompt_cache
 
+    @property
+    def origins(self) -> list[str]:
+        return [origin.rstrip("/").lower() for origin in self.allow_origin or ()]
+
     def _check(self) -> None:
         super()._check()
+        if self.replicas and (self.model_dir or self.train_dir):
+            raise InputError(
+                "Replicas all keep the models that they started with, so --replicas cannot go with "
+                "--model-dir or --train-dir."
+            )
+        if self.replicas and bool(self.parallel) != bool(self.ranks):
+            raise InputError("For replicas that are groups of ranks, give --parallel and --ranks.")
+        if self.prefill_replicas and self.parallel:
+            raise InputError(
+                "Ranks each have part of a KV page, which cannot move between replicas. Leave out "
+                "--prefill-replicas or --parallel."
+            )
         if self.no_prompt_cache and self.prompt_cache_size:
             raise InputError("--prompt-cache-size cannot go with --no-prompt-cache. Leave one out.")
         if (self.train_memory or self.train_max_length) and not self.train_dir:

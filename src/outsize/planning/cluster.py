@@ -159,7 +159,9 @@ class Cluster:
                 for work in (("decode", 1), ("batch", batch))
             )
             prefill = max(times("prefill", prompt)) + sending(meetings, moved / 4)
-            return Speeds(prompt / prefill, 1 / (one + sending(1, 0)), batch / (many + sending(1, 0)))
+            return Speeds(
+                prompt / prefill, 1 / (one + sending(1, 0)), batch / (many + sending(1, 0))
+            )
 
         top_k = model.moe_layers[0].top_k if model.moe_layers else 0
         gathers, floats = len(model.moe_layers), len(model.moe_layers) * top_k * model.hidden_size

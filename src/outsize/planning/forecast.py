@@ -94,9 +94,9 @@ Seconds = dict[str, float]  # A step's, under the name of what takes longest.
 Timing = Callable[[StepShape], Seconds]
 
 
-def predict(
+def step_timing(
     plan: Plan, workload: Workload, machine: Machine, demand: Demand, beside: Demand | None = None
-) -> Forecast:
+) -> Timing:
     """`demand` is on the processor that the plan is for, and `beside` on a CPU beside a GPU."""
     profile, processor, weights_file, gpu, in_place = machine
     held = plan.weights + plan.workspace + workload.kv_bytes(plan)
@@ -114,7 +114,7 @@ def predict(
         if in_place and own:
             extra = INTERLEAVING_PASSES / max(each.bytes_per_second for each in own.values())
             disk = disk._replace(busy_seconds_per_byte=disk.busy_seconds_per_byte + extra)
-        return _through(plan, workload, _seconds(plan, demand, own, overheads, disk))
+        return _seconds(plan, demand, own, overheads, disk)
     rates = {each: gpu.rates(profile, each, plan.capacity - 24 * MIB) for each in demand.formats}
     overheads = _assumed(*rates.values() or [gpu.rates(profile, F32, 0)])
     link = _Link("bus", gpu.bus_rate(profile))
@@ -125,12 +125,12 @@ def predict(
         resident = replace(plan, streamed=0, cached_experts=plan.experts)
         on_gpu = _launched(demand, is_whole, _seconds(resident, demand, rates, overheads, link))
         own = on_cpu(beside, cpu.capacity)
-        return _through(plan, workload, _shared(plan, beside, own, on_gpu, link, disk))
+        return _shared(plan, beside, own, on_gpu, link, disk)
     on_gpu = _launched(demand, is_whole, _seconds(plan, demand, rates, overheads, link))
     if plan.gpu.from_disk:
         on_gpu = _behind_drive(plan, demand, on_gpu, plan.gpu.from_disk / plan.streamed, disk)
     if not (beside and (cpu := plan.cpu) and cpu.names):
-        return _through(plan, workload, on_gpu)
+        return on_gpu
     host = replace(plan, weights=cpu.weights, pinned=cpu.pinned, streamed=cpu.streamed)
     host = replace(host, experts=cpu.experts, cached_experts=cpu.cached_experts)
     on_host = _seconds(host, beside, on_cpu(beside, cpu.capacity), None, disk)
@@ -139,7 +139,7 @@ def predict(
         """Each waits for the other's share of a pass."""
         return _added(on_gpu(step), {_of_cpu(name): each for name, each in on_host(step).items()})
 
-    return _through(plan, workload, in_turn)
+    return in_turn
 
 
 def roofline(
@@ -160,7 +160,7 @@ def roofline(
         }
         return dict([max(times.items(), key=lambda item: item[1])])
 
-    return _through(plan, workload, seconds)
+    return predict(plan, workload, seconds)
 
 
 def _assumed(*rates: ComputeRates) -> Overheads:
@@ -304,7 +304,7 @@ def _added(first: Seconds, second: Seconds) -> Seconds:
     return {name: first.get(name, 0) + second.get(name, 0) for name in first | second}
 
 
-def _through(plan: Plan, workload: Workload, seconds: Timing) -> Forecast:
+def predict(plan: Plan, workload: Workload, seconds: Timing) -> Forecast:
     def speed(steps: list[StepShape]) -> Speed:
         totals = Counter[str]()
         for step in steps:

@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from outsize.errors import InputError, ModelError
-from outsize.options.kinds import integer
+from outsize.options.fleet import MAX_REPLICAS
+from outsize.options.kinds import integer, optional
+from outsize.options.kinds import number as amount
 from outsize.ranks.launch import MAX_RANKS
 from outsize.system.files import read_text
 from outsize.system.processor import MAX_THREADS
 from outsize.system.sizes import KIB, format_size, parse_size
 
 MAX_FILE_BYTES = 64 * KIB
+MAX_KINDS = 16  # Of machine, in a fleet.
 _LINK = {"link_gb_s": ("rate", 1e9), "link_latency_us": ("latency", 1e-6)}
 _OPTIONAL = "name", "coherent"  # In a [gpu] table.
 
@@ -58,6 +61,16 @@ class Hardware:
     gpu: GpuHardware | None = None
 
 
+class FleetMachine(NamedTuple):
+    """One kind of machine in a fleet, each of which holds a replica."""
+
+    hardware: Hardware
+    count: int  # type: ignore[assignment]
+    price_per_hour: float | None
+    watts: float | None  # During a step, and otherwise.
+    idle_watts: float | None
+
+
 # Each key's field, and the unit of a rate.
 _MACHINE, _GPU = (
     {x.metadata.get("key", x.name): (x.name, x.metadata.get("unit", 0)) for x in own}
@@ -83,6 +96,33 @@ def read_cluster(path: Path) -> tuple[list[Hardware], Interconnect]:
     if len(link := _parse(given, _LINK, str(path))) < len(_LINK):
         raise InputError(f"{path} needs {' and '.join(_LINK)}, before its first [[rank]].")
     return machines, Interconnect(**link)
+
+
+def read_fleet(path: Path) -> list[FleetMachine]:
+    given, machines = _read(path), []
+    tables = given.pop("machine", None)
+    if not (isinstance(tables, list) and tables and all(isinstance(x, dict) for x in tables)):
+        raise InputError(f"{path} has no [[machine]] tables. See examples/fleet.toml.")
+    if given:
+        raise InputError(f"{path}: {next(iter(given))!r} must be within a [[machine]] table.")
+    if len(tables) > MAX_KINDS:
+        raise InputError(f"{path} has more than {MAX_KINDS} [[machine]] tables. Use `count`.")
+    for number, table in enumerate(tables, 1):
+        own, place = _folded(table, path), f"{path}, [[machine]] {number}"
+        count = integer(1, MAX_REPLICAS).parse(own.pop("count", 1), f"{place}: count")
+        price, watts, idle = (
+            optional(amount(0, 10**7)).parse(own.pop(key, None), f"{place}: {key}")
+            for key in ("price_per_hour", "watts", "idle_watts")
+        )
+        if idle is not None and (watts is None or idle > watts):
+            raise InputError(f"{place}: idle_watts needs `watts` too, which must be no less.")
+        hardware = _machine({"name": f"Machine {number}"} | own, path, place)
+        machines.append(
+            FleetMachine(hardware, count, price, watts, watts if idle is None else idle)
+        )
+    if sum(each.count for each in machines) > MAX_REPLICAS:
+        raise InputError(f"{path} has more than {MAX_REPLICAS:,} machines.")
+    return machines
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -40,7 +40,9 @@ class AttentionCosts(NamedTuple):
         blocks_seen = sum(tokens - start for start in range(0, tokens, tiling.block))
         return tokens * each + blocks_seen * self.sum_bytes
 
-    def seconds(self, tiling: Tiling, tokens: int, operation_rate: float, link_rate: float) -> float:
+    def seconds(
+        self, tiling: Tiling, tokens: int, operation_rate: float, link_rate: float
+    ) -> float:
         """A prompt comes in steps, and in each the first column has the most keys."""
         rounds, rest = np.divmod(np.linspace(0, tokens, 257), tiling.block * tiling.columns)
         keys = float(np.mean(rounds * tiling.block + np.minimum(rest, tiling.block)))

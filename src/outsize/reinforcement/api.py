@@ -10,6 +10,7 @@ from outsize.options.declaring import function_of, part
 from outsize.options.keywords import advising
 from outsize.options.loading import StrPath
 from outsize.options.rl import RlOptions, RlSettings
+from outsize.ranks.ray_cluster import require_ray
 from outsize.reinforcement.job import RlJob
 from outsize.reinforcement.prompts import EMPTY_PROMPT
 from outsize.reinforcement.rewards import Reward, Rewards
@@ -40,7 +41,14 @@ def rl(given: RlArguments) -> Path:
         rewards = Rewards(given.reward, given.reward_weights, code, tools.rewards)
         model, own = os.fspath(given.model), part(RlSettings, given)
         make_job = partial(RlJob, model, rl=own, rewards=rewards, tools=tools, variables=variables)
-        return run_job("rl", make_job, _rows(given, tools), given.out, given)
+        if not given.workers:
+            return run_job("rl", make_job, _rows(given, tools), given.out, given)
+        require_ray("--workers", given.ray_address)
+        from outsize.reinforcement.distributed.job import LeadingJob, for_leader, sharing_ram
+
+        given = sharing_ram(given)
+        leading = partial(LeadingJob, *make_job.args, **make_job.keywords, given=given)
+        return run_job("rl", leading, _rows(given, tools), given.out, for_leader(given))
 
 
 def _rows(given: RlArguments, tools: Tools) -> Data:

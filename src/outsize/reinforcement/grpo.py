@@ -11,8 +11,7 @@ from outsize.engine.params import SamplingParams
 from outsize.reinforcement.objective import advantages
 from outsize.reinforcement.policy_update import PolicyUpdate, by_prompt
 from outsize.reinforcement.prompts import RlPrompt
-from outsize.reinforcement.rollouts import RolloutEngine
-from outsize.reinforcement.sampling import BatchSampler, Scored, seed_of
+from outsize.reinforcement.sampling import Sampler, Scored, seed_of
 from outsize.reporting.progress import log
 from outsize.training.metrics import JsonlLog
 from outsize.training.step import Progress
@@ -27,26 +26,18 @@ SAMPLING_SHARE = 0.4  # Of a step, for the progress bar.
 class Grpo:
     """GRPO and its variants: each completion is pushed by its advantage within its group."""
 
-    def __init__(
-        self, job: "RlJob", trainer: Trainer, engine: RolloutEngine, samples: JsonlLog
-    ) -> None:
-        self._job, self._trainer, self._samples = job, trainer, samples
-        self._sampler = BatchSampler(job, trainer, engine)
+    def __init__(self, job: "RlJob", trainer: Trainer, sampler: Sampler, samples: JsonlLog) -> None:
+        self._job, self._trainer, self._sampler, self._samples = job, trainer, sampler, samples
         self._warned: set[str] = set()  # The tools that have raised.
 
     def step(self, step: int, lr: float, progress: Progress) -> dict[str, Any]:
         job, rl = self._job, self._job.rl
         prompts, size = [job.data[row] for row in job.schedule.rows(step)], rl.num_generations
         params = [self._params(step, place) for place in range(len(prompts))]
-        scored = self._sampler.run(
-            step, job.data, prompts, params, lambda x: progress(SAMPLING_SHARE * x)
-        )
+        scored, figures = self._learn(step, prompts, params, lr, progress)
         groups, totals = scored.groups, scored.totals
         rewards = [totals[at : at + size] for at in range(0, len(totals), size)]
         gains = [advantages(own, rl.loss) for own in rewards]
-        figures = PolicyUpdate(self._trainer, rl, groups, gains).run(
-            lr, job.reference, lambda x: progress(SAMPLING_SHARE + (1 - SAMPLING_SHARE) * x)
-        )
         self._log(step, prompts[0], scored, gains[0])
         rollouts = [rollout for group in groups for rollout in group]
         spreads = [stdev(known) for own in rewards if len(known := _known(own)) > 1]
@@ -83,6 +74,25 @@ class Grpo:
         figures = {name: _mean(values) for name, values in series.items()}
         figures |= _tool_figures(counts, data.rows)
         return {f"eval_{name}": value for name, value in figures.items()}
+
+    def _learn(
+        self,
+        step: int,
+        prompts: Sequence[RlPrompt],
+        params: Sequence[SamplingParams],
+        lr: float,
+        progress: Progress,
+    ) -> tuple[Scored, dict[str, float]]:
+        """Samples, and updates the weights."""
+        job, size = self._job, self._job.rl.num_generations
+        scored = self._sampler.run(
+            step, job.data, prompts, params, lambda x: progress(SAMPLING_SHARE * x)
+        )
+        firsts = range(0, len(scored.totals), size)
+        gains = [advantages(scored.totals[at : at + size], job.rl.loss) for at in firsts]
+        return scored, PolicyUpdate(self._trainer, job.rl, scored.groups, gains).run(
+            lr, job.reference, lambda x: progress(SAMPLING_SHARE + (1 - SAMPLING_SHARE) * x)
+        )
 
     def _params(self, step: int, place: int) -> SamplingParams:
         """The policy's logits are divided by the temperature already."""

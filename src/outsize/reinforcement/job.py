@@ -22,6 +22,7 @@ from outsize.reinforcement.policy_update import MAX_GROUP_TOKENS, group_sizes
 from outsize.reinforcement.prompts import PromptSet
 from outsize.reinforcement.rewards import Rewards
 from outsize.reinforcement.rollouts import RolloutEngine
+from outsize.reinforcement.sampling import BatchSampler
 from outsize.reinforcement.tools import Tools
 from outsize.runtime.options import Options
 from outsize.system.files import nearest_existing
@@ -90,10 +91,15 @@ class RlJob(Job):
         self.schedule = Schedule(self.settings, self.data.rows)
 
     def method(self, stack: ExitStack, trainer: Trainer, done: int) -> Grpo:
-        samples = stack.enter_context(closing(JsonlLog(self.folder.path / SAMPLES_FILE, done)))
+        sampler = BatchSampler(self, trainer, self.open_engine(stack, trainer))
+        return Grpo(self, trainer, sampler, self.open_samples(stack, done))
+
+    def open_engine(self, stack: ExitStack, trainer: Trainer) -> RolloutEngine:
         writer = ReplyWriter(trainer.state.cpu, self.tokenizer, self.eos)
-        engine = RolloutEngine(stack, trainer, self._rollout_needs(), writer, self.folder.state)
-        return Grpo(self, trainer, engine, samples)
+        return RolloutEngine(stack, trainer, self._rollout_needs(), writer, self.folder.state)
+
+    def open_samples(self, stack: ExitStack, done: int) -> JsonlLog:
+        return stack.enter_context(closing(JsonlLog(self.folder.path / SAMPLES_FILE, done)))
 
     def side_files(self) -> SideFiles:
         """They show tools, and stop a reply with calls, as the rollouts did."""

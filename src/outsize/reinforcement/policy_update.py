@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,9 +28,19 @@ class _ScoredGroup(PromptGroup):
     samples: Sequence[Sample]  # One for each completion.
 
 
+class Sums(NamedTuple):
+    """What one pass over some completions adds to a step's figures."""
+
+    loss: float
+    clipped: int
+    gap: float
+    kl: float = 0.0
+    trained_tokens: int = 0
+
+
 class PolicyUpdate:
     """One step's updates. Without a KL term, a completion with no advantage has no gradient, and
-    is left out."""
+    is left out. An `objective` is that of a larger step, of which these groups are a part."""
 
     def __init__(
         self,
@@ -37,10 +48,11 @@ class PolicyUpdate:
         settings: RlSettings,
         groups: Sequence[Sequence[Rollout]],
         advantages: Sequence[Sequence[float]],
+        objective: Objective | None = None,
     ) -> None:
         self._trainer, self._iterations = trainer, settings.num_iterations
         lengths = [len(rollout.logprobs) for group in groups for rollout in group]
-        self._objective = Objective(settings, len(lengths), sum(lengths))
+        self._objective = objective or Objective(settings, len(lengths), sum(lengths))
         trained = [
             [pair for pair in zip(group, own, strict=True) if pair[1] or settings.beta]
             for group, own in zip(groups, advantages, strict=True)
@@ -59,27 +71,47 @@ class PolicyUpdate:
         if not self._has_gradient:
             gap = self._gap(trainer.score(self._examples, progress))
             return {"loss": 0.0, "grad_norm": 0.0, "trained_tokens": 0, "logprob_gap": gap}
-        tokens = sum(len(sample.logprobs) for sample in self._samples)
-        figures: dict[str, float] = {"trained_tokens": int(total(tokens))}
+        figures: dict[str, float] = {"trained_tokens": int(total(self._tokens))}
         if reference:
-            scores = trainer.score(self._examples, lambda _: progress(0), reference)
-            for sample, logprobs in self._paired(scores):
-                sample.reference = logprobs
-            kl = math.fsum(objective.kl(each, each.logprobs).loss for each in self._samples)
-            figures["kl"] = total(kl) / objective.tokens
+            figures["kl"] = total(self._kl(reference, lambda _: progress(0))) / objective.tokens
         losses, norms, clipped = [], [], 0
         for turn in range(count):
             # Only the first update may be cut short, since a checkpoint is of a whole step.
             told = (lambda _: None) if turn else lambda share: progress(share / count)
             loss = self._later_loss if turn else self._first_loss
             result = trainer.step(self._examples, loss, lr, told)
-            figures.setdefault("logprob_gap", self._gap(result.logprobs))
-            pairs = self._paired(result.logprobs)
-            losses.append(total(math.fsum(objective.loss(*pair).loss for pair in pairs)))
-            clipped += sum(objective.policy(*p).slopes.count(0) for p in pairs if p[0].advantage)
+            figures.setdefault("logprob_gap", (sums := self._sums(result.logprobs)).gap)
+            losses.append(total(sums.loss))
+            clipped += sums.clipped
             norms.append(result.grad_norm)
         figures["clipped"] = total(clipped) / count / objective.tokens
         return {"loss": sum(losses) / count, "grad_norm": sum(norms) / count} | figures
+
+    def gradient(self, reference: Model | None, is_first: bool) -> Sums:
+        """Leaves that of one update in the trainer, and changes no weight."""
+        trainer = self._trainer
+        if not self._has_gradient:
+            return Sums(0, 0, self._gap(trainer.score(self._examples, lambda _: None)))
+        kl = self._kl(reference, lambda _: None) if reference else 0
+        loss = self._first_loss if is_first else self._later_loss
+        result = trainer.gradient(self._examples, loss, lambda _: None)
+        return self._sums(result.logprobs)._replace(kl=kl, trained_tokens=self._tokens)
+
+    @property
+    def _tokens(self) -> int:
+        return sum(len(sample.logprobs) for sample in self._samples)
+
+    def _kl(self, reference: Model, progress: Progress) -> float:
+        """It also gives each sample its log-probabilities under the reference."""
+        scores = self._trainer.score(self._examples, progress, reference)
+        for sample, logprobs in self._paired(scores):
+            sample.reference = logprobs
+        return math.fsum(self._objective.kl(each, each.logprobs).loss for each in self._samples)
+
+    def _sums(self, scores: Sequence[Logprobs]) -> Sums:
+        objective, pairs = self._objective, self._paired(scores)
+        clipped = sum(objective.policy(*x).slopes.count(0) for x in pairs if x[0].advantage)
+        return Sums(math.fsum(objective.loss(*x).loss for x in pairs), clipped, self._gap(scores))
 
     def _first_loss(self, group: _ScoredGroup, logprobs: Callable[[], Logprobs]) -> list[float]:
         """The sampler has given the very log-probabilities already."""

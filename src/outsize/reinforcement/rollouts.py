@@ -1,7 +1,7 @@
 """Samples with the engine, from the very weights that are being trained."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -113,10 +113,20 @@ class RolloutEngine:
         progress: Progress,
     ) -> None:
         """Runs each group's episodes to their ends, with the `params` at its place."""
+        deque(self.stream(groups, params, progress), maxlen=0)
+
+    def stream(
+        self,
+        groups: Mapping[int, Sequence[Episode]],
+        params: Sequence[SamplingParams],
+        progress: Progress,
+    ) -> Iterator[int]:
+        """The same, and yields each group's place as it ends."""
         with Span("phase", "rollouts"):
             self._trainer.finish_update()
             try:
-                _Batch(self.stepper, self._trainer.state.adapter, groups, params).run(progress)
+                adapter = self._trainer.state.adapter
+                yield from _Batch(self.stepper, adapter, groups, params).run(progress)
             finally:
                 self._hand_back()
 
@@ -148,8 +158,9 @@ class _Batch:
         self._stepper, self._adapter, self._groups, self._params = stepper, adapter, groups, params
         # For each episode that waits: its place, its index, and where its keys and values end.
         self._waiting: dict[Episode, tuple[int, int, ForkPoint | None]] = {}
+        self._touched: dict[int, None] = {}  # The groups in which a turn or a call has just ended.
 
-    def run(self, progress: Progress) -> None:
+    def run(self, progress: Progress) -> Iterator[int]:
         stepper, episodes = self._stepper, [*chain.from_iterable(self._groups.values())]
         most = sum(episode.room for episode in episodes)
         for place, group in self._groups.items():
@@ -168,6 +179,8 @@ class _Batch:
                 with Span("phase", "tools"):
                     wait(calls, POLL_SECONDS, FIRST_COMPLETED)
             self._poll()
+            touched, self._touched = self._touched, {}
+            yield from (n for n in touched if all(each.is_over for each in self._groups[n]))
 
     def _tokens_left(self) -> int:
         sequences = self._stepper.scheduler.sequences
@@ -204,6 +217,7 @@ class _Batch:
         episode.rollout.logprobs.append(update.logprob)
         if update.is_last:
             episode.end_turn(update.output)
+            self._touched[place] = None
             if not episode.is_over:
                 self._waiting[episode] = place, index, (request.end_points or {}).get(index)
 
@@ -212,5 +226,6 @@ class _Batch:
             episode.poll()
             if not episode.call:
                 place, index, start = self._waiting.pop(episode)
+                self._touched[place] = None
                 if not episode.is_over:
                     self._ask(place, [index], start)

@@ -5,10 +5,10 @@ import hashlib
 import json
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from outsize.engine.params import SamplingParams
 from outsize.errors import ContextError, InputError, RewardError, brief
@@ -41,6 +41,31 @@ class Scored(NamedTuple):
     first_prompts: list[Any]  # Of each rollout of the first group, as rewards got them.
     sampling_seconds: float = 0.0
 
+    @classmethod
+    def joined(cls, parts: Sequence["Scored"], seconds: float) -> "Scored":
+        """Of groups that were scored one at a time."""
+        scores, logged = defaultdict[str, list[Any]](list), defaultdict[str, list[Any]](list)
+        for part in parts:
+            for whole, own in (scores, part.scores), (logged, part.logged):
+                for name, values in own.items():
+                    whole[name] += values
+        groups = [group for part in parts for group in part.groups]
+        totals = [total for part in parts for total in part.totals]
+        return cls(groups, scores, totals, logged, parts[0].extra, parts[0].first_prompts, seconds)
+
+
+class Sampler(Protocol):
+    """What turns a step's prompts into scored rollouts."""
+
+    def run(
+        self,
+        step: int,
+        data: PromptSet,
+        prompts: Sequence[RlPrompt],
+        params: Sequence[SamplingParams],
+        progress: Progress,
+    ) -> Scored: ...
+
 
 class BatchSampler:
     """Samples and scores. Ranks each sample some of the groups, and all get them all."""
@@ -68,6 +93,20 @@ class BatchSampler:
         groups = [[Rollout(**fields) for fields in known[n]] for n in range(len(prompts))]
         seconds = time.perf_counter() - started
         return self._score(step, data, prompts, groups, episodes)._replace(sampling_seconds=seconds)
+
+    def stream(
+        self,
+        step: int,
+        data: PromptSet,
+        prompts: Sequence[RlPrompt],
+        params: Sequence[SamplingParams],
+        progress: Progress,
+    ) -> Iterator[tuple[int, Scored]]:
+        """For a process alone. Each group is scored by itself, as soon as it ends."""
+        episodes = self._begin(range(len(prompts)), prompts, params, progress)
+        for n in self._engine.stream(episodes, params, progress):
+            rollouts = [each.rollout for each in episodes[n]]
+            yield n, self._score(step, data, [prompts[n]], [rollouts], {0: episodes[n]})
 
     def _each_rank(self, work: Callable[[], _Result]) -> list[_Result]:
         """Every rank's result. If the user's code fails on one, they all stop."""

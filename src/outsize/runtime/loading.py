@@ -138,7 +138,7 @@ def _load(
     planner: ModelPlanner, plan: Plan, pool: Pool, experts: bool = True, lazily: bool = False
 ) -> Runner:
     files, on_cpu = planner.files, plan.cpu.names if plan.cpu else ()
-    identity, cpu = _identity(planner, plan), files.options.processor.start()
+    identity, cpu = identity_of(planner, plan), files.options.processor.start()
     needs, model = planner.needs(), planner.placed(files, on_cpu)
     # Pages are laid out by the caches of the very models that will run.
     other = planner.other_draft
@@ -180,11 +180,11 @@ def _load(
     return runner
 
 
-def _identity(planner: ModelPlanner, plan: Plan) -> bytes:
-    files = planner.files
+def identity_of(planner: ModelPlanner, plan: Plan, portable: bool = False) -> bytes:
+    """As `PackedModel.identity`, for a model as it runs."""
     numerics = planner.accelerator.numerics if planner.accelerator else ""
-    identity = files.identity() + numerics.encode()
-    identity += other.identity() if (other := planner.other_draft) else b""
+    identity = planner.files.identity(portable) + numerics.encode()
+    identity += other.identity(portable) if (other := planner.other_draft) else b""
     if plan.cpu:  # The two processors round differently.
         identity += digest(sorted(plan.cpu.names)).encode()
     return identity

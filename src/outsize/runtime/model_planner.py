@@ -18,7 +18,15 @@ from outsize.planning import planner as planning
 from outsize.planning.coherent import with_both_memories
 from outsize.planning.demand import Demand
 from outsize.planning.dynamic import LANE_TOKENS, with_overflow
-from outsize.planning.forecast import USUAL, Forecast, Machine, Workload, predict
+from outsize.planning.forecast import (
+    USUAL,
+    Forecast,
+    Machine,
+    Timing,
+    Workload,
+    predict,
+    step_timing,
+)
 from outsize.planning.gpu import left_to_cpu, make_gpu_plan
 from outsize.planning.images import with_tower_room
 from outsize.planning.needs import Needs
@@ -143,6 +151,9 @@ class ModelPlanner:
         return model if on_cpu else _EXPANDED.setdefault(stored, model)
 
     def forecast(self, plan: Plan, workload: Workload = USUAL) -> Forecast:
+        return predict(plan, workload, self.timing(plan, workload))
+
+    def timing(self, plan: Plan, workload: Workload) -> Timing:
         files, options = self.files, self._options
         file, gpu = files.file_to_probe, self.accelerator
         machine = Machine(files.profile, options.processor, file, gpu, files.is_in_place)
@@ -151,7 +162,8 @@ class ModelPlanner:
             parts = [parts[0].divide(names)[0], files.model.divide(names)[1]]
         elif plan.cpu and plan.cpu.shared:
             parts.append(files.model.divide(plan.cpu.shared)[1])
-        return predict(plan, workload, machine, *(Demand.of(p, options.kv_format) for p in parts))
+        demands = (Demand.of(each, options.kv_format) for each in parts)
+        return step_timing(plan, workload, machine, *demands)
 
     def overflow_rate(self) -> float:
         """The bytes a second at which the weights that do not stay arrive."""

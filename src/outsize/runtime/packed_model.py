@@ -213,9 +213,10 @@ class PackedModel:
             packing.run(out, self.options.processor, keep_downloads=False)
 
     @without_collecting()
-    def identity(self) -> bytes:
-        """Stands for all that its keys and values depend on, besides tokens and adapters."""
-        weights = self.version() if self.is_in_place else self.contents()
+    def identity(self, portable: bool = False) -> bytes:
+        """Stands for all that its keys and values depend on, besides tokens and adapters. One that
+        is `portable` is the same for other copies of its files, and may take reading them."""
+        weights = self.version() if self.is_in_place and not portable else self.contents()
         formats = NUMERICS, version("outsize"), self.options.kv_format.name
         facts = [formats, self.activations, weights, self.config.values]
         return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).digest()

@@ -1,7 +1,7 @@
 """A model in memory, under its Plan."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
@@ -35,6 +35,7 @@ from outsize.runtime.executor import Executor, Head, HiddenStates
 from outsize.runtime.expert_scores import read_scores, write_scores
 from outsize.runtime.lane import Lane
 from outsize.runtime.layer_executor import LayerExecutor
+from outsize.runtime.replay import MOST_STREAMS
 
 SCORES_SECONDS = 300  # How often experts' scores are saved, in case the process is killed.
 
@@ -80,6 +81,7 @@ class Runner:
         self.cpu = backend.compute.cpu
         self.resources = ExitStack()  # Whatever is to be closed after it.
         self.workspace_floor = 0  # Rows that it keeps room for while a model drafts.
+        self.block_listeners: Sequence[Iterator[None]] = ()  # Each is advanced before each block.
         self._workspace_for = lru_cache(256)(needs.workspace_bytes)
         self._backend, self._draft = backend, draft
 
@@ -251,7 +253,13 @@ class Runner:
         # Beside a lane, benchmarks/overlap.py decodes at half the speed without this wait.
         waits = not scored or self.lane is not None
         resident = self._is_resident() and not self.draft_layer  # That needs every row finished.
-        return self.executor.forward(batch, resident=resident, waits=waits)
+        listeners = self.block_listeners if len(batch) > MOST_STREAMS else ()  # Or it is recorded.
+
+        def before_block() -> None:
+            for each in listeners:
+                next(each)
+
+        return self.executor.forward(batch, resident, before_block, waits)
 
     def _forward_draft(self, batch: Batch) -> HiddenStates:
         if not self.has_self_draft:

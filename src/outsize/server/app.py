@@ -11,6 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from outsize.server import page
+from outsize.server.budget import RequestBudget
 from outsize.server.calls import PROTOCOLS
 from outsize.server.errors import ApiError
 from outsize.server.guard import Guard
@@ -40,7 +41,18 @@ def build_app(
     app.add_route("/metrics", routes.metrics)
     app.add_route("/status", routes.status)
     app.routes.extend([*OllamaRoutes(routes).table(), *page.table()])
-    app.add_middleware(Guard, api_key=api_key, origins=origins, budget=routes.budget, host=host)
+    return guarded(app, routes.budget, api_key, origins, logged, host)
+
+
+def guarded(
+    app: Starlette,
+    budget: RequestBudget,
+    api_key: str | None,
+    origins: Collection[str],
+    logged: bool,
+    host: str,
+) -> Starlette:
+    app.add_middleware(Guard, api_key=api_key, origins=origins, budget=budget, host=host)
     if origins:
         app.add_middleware(CORSMiddleware, list(origins), allow_methods=["*"], allow_headers=["*"])
     if logged:

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from outsize import _native
 from outsize.engine.request import Request
 from outsize.engine.scores import scores_bytes
+from outsize.engine.stamp import Stamp
 from outsize.memory import usage
 from outsize.server.errors import ApiError
 from outsize.server.response_store import ResponseStore
@@ -85,6 +86,7 @@ class Account:
     def __init__(self, budget: RequestBudget) -> None:
         self.budget = budget
         self.held = 0
+        self.stamp, self.responses = Stamp(), budget.responses  # An ingress may supply these two.
 
     @property
     def room(self) -> int:

@@ -48,6 +48,9 @@ def prepare_reply(
     processor = served.find(body.model)
     body.recall(account)
     if isinstance(body, PooledRequest):
-        return reply_type(body, processor.prepare_pooled(body, account))
-    assert isinstance(body, GenerationRequest)
-    return reply_type(body, processor.prepare(body, account))
+        handle = processor.prepare_pooled(body, account)
+    else:
+        assert isinstance(body, GenerationRequest)
+        handle = processor.prepare(body, account)
+    handle.stamp = account.stamp
+    return reply_type(body, handle)

@@ -41,7 +41,7 @@ class Guard:
         self._budget = budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        scope["account"] = account = Account(self._budget)
+        account = scope.setdefault("account", Account(self._budget))
         try:
             request = Request(scope, receive)
             self._check_caller(scope["path"], request.headers)

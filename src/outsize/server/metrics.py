@@ -64,7 +64,6 @@ class ServerMetrics(Collector):
     def _of(self, engine: Engine) -> Iterator[Metric]:
         scheduler, store = engine.scheduler, engine.runner.store
         cache, disk, kv, adapters = scheduler.cache, store.kv_store.disk, store.kv, store.adapters
-        asked, ram, restored = (cache.prompt_tokens[name] for name in ("asked", "ram", "disk"))
         held, idle = cache.held_pages, cache.idle_bytes // kv.layout.page_bytes
         running = len(scheduler.running)
         waiting = len(scheduler.sequences) - running
@@ -84,7 +83,8 @@ class ServerMetrics(Collector):
         yield _counter("disk_read_bytes", "While serving.", "content", weights=weights, **reads)
         writes = {name: file.written_bytes if file else 0 for name, file in files.items()}
         yield _counter("disk_written_bytes", "While serving.", "content", **writes)
-        sources = {"ram": ram, "disk": restored, "computed": asked - ram - restored}
+        sources = {name: cache.prompt_tokens[name] for name in ("ram", "disk", "replica")}
+        sources["computed"] = cache.prompt_tokens["asked"] - sum(sources.values())
         yield _counter("prompt_tokens", "By where their KV came from.", "tier", **sources)
         uses = {"ram": adapters.hits, "disk": adapters.loads}
         yield _counter("adapter_uses", "By where the adapter was.", "tier", **uses)

@@ -109,12 +109,15 @@ class RequestProcessor:
         given = {name: value for name, value in body.sampling().items() if value is not None}
         params = SamplingParams(**{"max_tokens": None, **engine.defaults.sampling, **given})
         options: dict[str, Any] = {"priority": body.priority}
+        reseed = account.stamp.seed if params.seed is None else lambda: None
+        params.seed = reseed() if params.seed is None else params.seed
         options["adapter"] = self.adapter_for(body.model)
         account.charge_bad_words(params.bad_words or ())
         answer = params.structured_outputs.as_grammar() if params.structured_outputs else None
         if isinstance(inputs, TextPrompts):
             account.charge_grammar(answer)
-            requests = list(self._text_requests(inputs, params, account, grammar=answer, **options))
+            options["grammar"] = answer
+            requests = list(self._text_requests(inputs, params, account, reseed, **options))
             parsers = []
         else:
             template = self._template(body.model)
@@ -157,9 +160,14 @@ class RequestProcessor:
             self._sound.add(image.digest)
 
     def _text_requests(
-        self, inputs: TextPrompts, params: SamplingParams, account: Account, **options: Any
+        self,
+        inputs: TextPrompts,
+        params: SamplingParams,
+        account: Account,
+        reseed: Callable[[], int | None],
+        **options: Any,
     ) -> Iterator[Request]:
-        tokenizer, first, reseed = self.engine.tokenizer, None, params.seed is None
+        tokenizer, first = self.engine.tokenizer, None
         if infilling := self.infilling if inputs.suffix else None:
             ends = () if params.ignore_eos else infilling.end_token_ids
             params.stop_token_ids = [*(params.stop_token_ids or ()), *ends]
@@ -174,7 +182,7 @@ class RequestProcessor:
             if first is None:
                 request = first = self._inputs.prepare(prompt, params, text, **options)
             else:
-                request = self._inputs.prepare_like(first, prompt, text, reseed=reseed)
+                request = self._inputs.prepare_like(first, prompt, text, reseed())
             account.charge_prompt(request)
             if inputs.echo and not text:
                 request.result.prompt = self.decode(request.result.prompt_token_ids)

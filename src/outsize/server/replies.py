@@ -1,6 +1,5 @@
 """What all protocols' replies share. The same code makes a stream's events and a whole reply."""
 
-import uuid
 from collections.abc import Iterable, Iterator
 from typing import ClassVar, Generic, TypeVar
 
@@ -25,10 +24,12 @@ class Reply(Generic[Body]):
     def __init__(self, body: Body, handle: RequestHandle) -> None:
         self.body, self.handle = body, handle
         self.is_streamed = isinstance(body, GenerationRequest) and body.stream
+        self.has_started = False  # Whether it has on another replica, whose work it carries on.
+        self.new_id = handle.stamp.new_id
 
     async def collected(self) -> Json:
         """The whole, once the handle has been opened."""
-        list(self.start())
+        list(() if self.has_started else self.start())
         while not self.handle.finished:
             list(self.add(await self.handle.next()))
         list(self.end())
@@ -80,7 +81,3 @@ class BlockReply(Reply[Body]):
 
     def _close(self) -> Iterator[Json]:
         raise NotImplementedError
-
-
-def new_id(prefix: str) -> str:
-    return prefix + uuid.uuid4().hex

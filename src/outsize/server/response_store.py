@@ -31,6 +31,11 @@ class ResponseStore:
         self._turns: OrderedDict[str, StoredTurn] = OrderedDict()
         self._lock = threading.Lock()
 
+    @property
+    def turns(self) -> list[StoredTurn]:
+        """Least recently used first."""
+        return list(self._turns.values())
+
     def conversation(self, last: str) -> list[StoredTurn]:
         """Its turns, from the first."""
         turns, wanted = [], last or None

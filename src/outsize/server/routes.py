@@ -61,6 +61,8 @@ class Routes:
 
         self.worker.check_room(1)
         reply = await self.in_thread(prepare, request, parse)
+        if before_opening := request.scope.get("before_opening"):  # A replica's.
+            await before_opening(reply)
         self.worker.open(reply.handle)
         return ReplyResponse(reply, self.worker.close)
 

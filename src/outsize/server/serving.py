@@ -2,11 +2,8 @@
 
 import asyncio
 import gc
-import ipaddress
-import logging
-import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -24,6 +21,7 @@ from outsize.server.app import build_app
 from outsize.server.budget import RequestBudget, default_reserve, share_one_heap
 from outsize.server.connections import HttpServer
 from outsize.server.lineup import ModelToServe
+from outsize.server.listening import bind, listen
 from outsize.server.management import Management
 from outsize.server.management_routes import ManagementRoutes
 from outsize.server.routes import Routes
@@ -35,40 +33,23 @@ if TYPE_CHECKING:
 
 
 def serve(models: Sequence[ModelToServe], settings: ServerOptions, first_name: str) -> None:
-    share_one_heap()
-    origins = [origin.rstrip("/").lower() for origin in settings.allow_origin or ()]
-    reserve = settings.request_memory or default_reserve(settings.ram)
-    to_open = [(each.entry.model, replace(each.options, reserve=reserve)) for each in models]
     with ExitStack() as stack:
-        listener = stack.enter_context(_bind(settings))  # A port that is taken should not wait.
-        training = _Training(stack, *to_open[0], settings) if settings.train_dir else None
-        group = EngineGroup.open(to_open, training.open if training else None)
-        stack.callback(group.close)
-        served = _name(group, models, RequestBudget(reserve))
-        served.first_name = first_name
-        _aim(group, settings.target_tpot)
-        worker = ServerWorker(group, settings.max_queue)
-        routes, logged = Routes(served, worker), not settings.no_request_log
-        app = build_app(routes, settings.api_key, origins, logged, settings.host)
+        listener = stack.enter_context(bind(settings))  # A port that is taken should not wait.
+        training = _Training(stack, settings) if settings.train_dir else None
+        routes = open_models(
+            stack, models, settings, first_name, training.open if training else None
+        )
+        served, worker, logged = routes.served, routes.worker, not settings.no_request_log
+        app = build_app(routes, settings.api_key, settings.origins, logged, settings.host)
         management = Management(served, worker, settings)
         changes = ManagementRoutes(routes, management, settings.model_dir or ())
         tinker = training.routes(routes) if training else None
         app.routes.extend([*changes.table(), *(tinker.table() if tinker else ())])
-        logging.getLogger("uvicorn").setLevel(logging.ERROR)
-        server = HttpServer(app, listener, settings.max_queue)
-        # The engine takes the GIL back after every kernel, so it cannot wait 5 ms for it.
-        sys.setswitchinterval(0.0003)
-        gc.freeze()  # A full collection over the libraries' objects would stall every stream.
-        listener.listen(2048)
-        host, port = listener.getsockname()[:2]
-        if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
-            log.warning("Anyone who can reach this machine can use the model. See --api-key.")
-        names = ", ".join(each.name for each in served.processors)
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        server, url = listen(app, listener, settings, settings.max_queue)
 
         async def run() -> None:
-            commands = await changes.listen(port)
-            log.info("Serving %s at %s", names, url)
+            commands = await changes.listen(listener.getsockname()[1])
+            log.info("Serving %s at %s", ", ".join(x.name for x in served.processors), url)
             await _run(server, worker, tinker)
             if commands:
                 commands.close()
@@ -76,6 +57,28 @@ def serve(models: Sequence[ModelToServe], settings: ServerOptions, first_name: s
         asyncio.run(run())
     if worker.fault:
         raise worker.fault
+
+
+def open_models(
+    stack: ExitStack,
+    models: Sequence[ModelToServe],
+    settings: ServerOptions,
+    first_name: str,
+    open_first: Callable[[str, Options, BeforePlan], Engine] | None = None,
+) -> Routes:
+    """They are closed with the `stack`. The worker is yet to be started."""
+    share_one_heap()
+    reserve = settings.request_memory or default_reserve(settings.ram)
+    to_open = [(each.entry.model, replace(each.options, reserve=reserve)) for each in models]
+    group = EngineGroup.open(to_open, partial(open_first, *to_open[0]) if open_first else None)
+    stack.callback(group.close)
+    served = _name(group, models, RequestBudget(reserve))
+    served.first_name = first_name
+    _aim(group, settings.target_tpot)
+    # The engine takes the GIL back after every kernel, so it cannot wait 5 ms for it.
+    sys.setswitchinterval(0.0003)
+    gc.freeze()  # A full collection over the libraries' objects would stall every stream.
+    return Routes(served, ServerWorker(group, settings.max_queue))
 
 
 def _name(
@@ -105,9 +108,7 @@ class _Training:
     """Opens the first model with a training service. The SDK is imported first, so that the plan
     counts its memory."""
 
-    def __init__(
-        self, stack: ExitStack, model: str, options: Options, settings: ServerOptions
-    ) -> None:
+    def __init__(self, stack: ExitStack, settings: ServerOptions) -> None:
         if not find_spec("tinker"):
             raise InputError("--train-dir needs the SDK's schemas. Run `pip install tinker`.")
         from outsize.server.tinker.checkpoints import claimed
@@ -116,18 +117,18 @@ class _Training:
 
         folder = Path(settings.train_dir or "").expanduser().absolute()
         stack.enter_context(claimed(folder))
-        sizes = settings.train_memory, settings.train_max_length
-        self._open = partial(TrainingService.open, model, options, *sizes)
-        self._routes = partial(TinkerRoutes, folder=folder, tokenizer=model)
+        self._sizes = settings.train_memory, settings.train_max_length
+        self._open, self._routes = TrainingService.open, partial(TinkerRoutes, folder=folder)
 
-    def open(self, before_plan: BeforePlan) -> Engine:
-        self._service = service = self._open(before_plan=before_plan)
+    def open(self, model: str, options: Options, before_plan: BeforePlan) -> Engine:
+        service = self._open(model, options, *self._sizes, before_plan=before_plan)
+        self._service, self._model = service, model
         service.engine.runner.resources.callback(service.release)
         log.info("%s", service.describe())
         return service.engine
 
     def routes(self, routes: Routes) -> "TinkerRoutes":
-        return self._routes(routes, self._service)
+        return self._routes(routes, self._service, tokenizer=self._model)
 
 
 async def _run(server: HttpServer, worker: ServerWorker, tinker: "TinkerRoutes | None") -> None:
@@ -140,19 +141,3 @@ async def _run(server: HttpServer, worker: ServerWorker, tinker: "TinkerRoutes |
                 training.cancel()
     finally:
         await asyncio.to_thread(worker.stop)
-
-
-def _bind(settings: ServerOptions) -> socket.socket:
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(
-            settings.host, settings.port, type=socket.SOCK_STREAM
-        )[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind(address)
-    except (OSError, UnicodeError) as error:
-        raise InputError(
-            f"Cannot listen on {settings.host}, port {settings.port}: "
-            f"{getattr(error, 'strerror', error)}. Choose another --host or --port."
-        ) from error
-    return listener

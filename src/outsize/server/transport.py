@@ -19,6 +19,7 @@ from outsize.system.sizes import KIB
 SILENCE_SECONDS = 3
 CHUNK_BYTES = 64 * KIB
 _STREAM_TYPE, _LINES_TYPE = "text/event-stream", "application/x-ndjson"
+KEEP_ALIVE = {_STREAM_TYPE: b": working\n\n", _LINES_TYPE: b" "}
 _STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}
 
 
@@ -70,7 +71,8 @@ class ReplyResponse(Response):
 
     async def _stream(self, scope: Scope) -> AsyncIterator[bytes]:
         reply, handle, clock = self._reply, self._handle, asyncio.get_running_loop().time
-        chunks, deadline = self._events(reply.start()), clock() + SILENCE_SECONDS
+        chunks = self._events(() if reply.has_started else reply.start())
+        deadline = clock() + SILENCE_SECONDS
         try:
             while not handle.finished:
                 async for chunk in _paced(chunks):
@@ -80,7 +82,7 @@ class ReplyResponse(Response):
                     async with asyncio.timeout_at(deadline):
                         chunks = self._events(reply.add(await handle.next()))
                 except TimeoutError:
-                    chunks = iter([b" " if reply.in_lines else b": working\n\n"])
+                    chunks = iter([KEEP_ALIVE[_LINES_TYPE if reply.in_lines else _STREAM_TYPE]])
             async for chunk in _paced(chain(chunks, self._events(reply.end()))):
                 yield chunk
         except Exception as error:

@@ -27,6 +27,8 @@ class JobSetup:
     """A run's models, tokenizer and layout. It reads only small files, so refusals come before
     long work. With `Scoring` for its outputs, it trains nothing."""
 
+    computes = updates = True  # Whether this process runs the model, and the optimiser.
+
     def __init__(
         self,
         model: str | Source,
@@ -143,4 +145,5 @@ class JobSetup:
             factors=self.start.factors if self.start else None,
             trains=self.trains,
             reference_factors=self.reference_adapter.factors if self.reference_adapter else None,
+            updates=self.updates,
         )

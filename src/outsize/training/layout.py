@@ -32,6 +32,7 @@ class Layout:
 
     `factors` replace those that the settings describe. It keeps a frozen copy of any
     `reference_factors`. Unless it `trains`, the whole model is frozen, and so are any `factors`.
+    Unless it `updates`, it makes gradients for another process, and has no moments.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Layout:
         factors: AdapterFactors | None = None,
         trains: bool = True,
         reference_factors: AdapterFactors | None = None,
+        updates: bool = True,
     ) -> None:
         self._caches = [cache for each in (model, reference) if each for cache in each.caches]
         self._reference = list(reference.weights) if reference else []
@@ -67,9 +69,9 @@ class Layout:
             trains and bool(_blocks(self.factors))
         )
         self.ends = Counter[Storage]()
-        slabs, self._rank = _slabs(self.trained), ranks.rank
+        slabs = _slabs(self.trained)
         self.owners = _owners(slabs, ranks.size)
-        self.owned = [slab for slab in slabs if self.owners[slab] == ranks.rank]
+        self.owned = [slab for slab in slabs if self.owners[slab] == ranks.rank and updates]
         largest = max((slab.size for slab in slabs), default=0)
         self.queue_bytes = queue_bytes(largest) * (ranks.size > 1)
         # On a GPU, room for a slab from each other rank, and the slabs whose gradients go there.
@@ -80,7 +82,7 @@ class Layout:
         )
         self.weight_of = {slab: weight for weight in self.trained for slab in weight.slabs}
         self.optimiser = make_optimiser(settings)
-        self.moments = self._place_moments(slabs if ranks.leads else self.owned)
+        self.moments = self._place_moments(slabs if ranks.leads and updates else self.owned)
         self.values |= self._place(_slabs(self.frozen_factors), Storage.STATE)
         self.projectors = {
             state[-1]
@@ -147,9 +149,9 @@ class Layout:
             return [self.gradients[slab] for slab in slabs if slab in self.gradients]
 
         def moments(slabs: Sequence[Slab]) -> list[Partition]:
-            owned = (slab for slab in slabs if self.owners.get(slab) == self._rank)
-            return [each for slab in owned for each in self.moments[slab]]
+            return [each for slab in slabs if slab in owned for each in self.moments[slab]]
 
+        owned = set(self.owned)
         vectors, head, full = having(Role.VECTOR), having(Role.HEAD), self._full
         roles = Role.PROJECTION, Role.LATENT, Role.ROUTER, Role.EXPERT
         in_blocks = [

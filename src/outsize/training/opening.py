@@ -37,7 +37,7 @@ def open_trainer(stack: ExitStack, job: Job, plan: TrainingPlan, start: Checkpoi
         if ranks.size > 1
         else Trainer(*arguments)
     )
-    memory.ram.load(plan.resident)
+    memory.ram.load(x for x in plan.resident if job.computes or x.storage is not Storage.MODEL)
     memory.ram.wait()
     if not ranks.broadcast(start.locations is None):
         if isinstance(trainer, DataParallelTrainer):

@@ -101,17 +101,24 @@ class Trainer:
         return divide(examples, self.state.adapter, self._policy.pass_tokens)
 
     def step(self, examples: Examples, loss: Loss, lr: float, progress: Progress) -> StepResult:
-        """On this rank's examples. Gradients that are not finite change nothing."""
+        """On this rank's examples."""
+        self.update((result := self.gradient(examples, loss, progress)).grad_norm, lr)
+        return result
+
+    def gradient(self, examples: Examples, loss: Loss, progress: Progress) -> StepResult:
+        """The first half of a step, which leaves the gradients in RAM's tier."""
         if coefficient := self._settings.router_aux_loss_coef:
             self._balancing = LoadBalancing(coefficient, self.ranks.total(len(examples)))
-        result = self._backward(self.divide(examples), loss, progress)
-        if math.isfinite(result.grad_norm):
+        return self._backward(self.divide(examples), loss, progress)
+
+    def update(self, grad_norm: float, lr: float) -> None:
+        """The second half. Gradients that are not finite change nothing."""
+        if math.isfinite(grad_norm):
             self.updates += 1
-            rule = adam_rule(self._settings, lr, self.updates, result.grad_norm)
+            rule = adam_rule(self._settings, lr, self.updates, grad_norm)
             self._update(Update(rule, self.updates))
         else:
             self.memory.ram.discard(self.layout.gradients.values())
-        return result
 
     def take_metrics(self) -> dict[str, float]:
         """Of what it added to the last step's loss. Every rank must ask for them."""

@@ -1,8 +1,8 @@
 """From a launch to every rank's Runner: agree, divide, plan, load."""
 
 import signal
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 from outsize.checkpoint.records import digest
@@ -10,9 +10,9 @@ from outsize.errors import BudgetError, InputError
 from outsize.memory.kv import KVGroups
 from outsize.memory.kv_spill import SpillPlan, spill_memory, spilled_page_bytes
 from outsize.memory.weight import LOSSLESS
+from outsize.ops.context_parallel import Tiling
 from outsize.options.declaring import agreed
 from outsize.options.loading import MEETING_IN_BLOCKS
-from outsize.ops.context_parallel import Tiling
 from outsize.planning.cluster import CHUNK_TOKENS, LOADED, Cluster, Member, fastest
 from outsize.planning.plan import Plan
 from outsize.planning.planner import whole_granules
@@ -34,14 +34,18 @@ from outsize.system.sizes import format_size
 
 def lead_or_follow(model: str, options: Options, lead: Callable[[Options], None]) -> None:
     """Rank 0, or a process alone, does `lead`, which is to open an Engine."""
+    with among_ranks(options) as own:
+        lead(own) if own.ranks.leads else follow(model, own)
+
+
+@contextmanager
+def among_ranks(options: Options) -> Iterator[Options]:
+    """Meets any other ranks. At the end, rank 0 lets them go."""
     work = f"inference, --parallel {options.parallel}"
     with joined(options.launch, options.processor.threads, work) as ranks:
-        options = replace(options, ranks=ranks)
+        yield replace(options, ranks=ranks)
         if ranks.leads:
-            lead(options)
             ranks.broadcast(None)
-        else:
-            follow(model, options)
 
 
 def follow(model: str, options: Options) -> None:
@@ -127,7 +131,9 @@ def _choose_tiling(files: ModelFiles, cluster: Cluster) -> Tiling:
     options, ranks = files.options, files.options.ranks
     if options.placement:
         return Tiling(ranks.size)
-    tiling = cluster.tiling(measure_link(ranks), options.max_model_len or files.whole.context, LOADED)
+    tiling = cluster.tiling(
+        measure_link(ranks), options.max_model_len or files.whole.context, LOADED
+    )
     return Tiling(*ranks.broadcast(tiling))
 
 

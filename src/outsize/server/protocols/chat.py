@@ -1,6 +1,6 @@
 """`/v1/chat/completions`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import ClassVar, Literal
 
@@ -13,7 +13,6 @@ from outsize.server.encoding import Json, LazyList, batches
 from outsize.server.errors import ApiError, unsupported
 from outsize.server.fields import Fields, Objects
 from outsize.server.protocols.openai import OpenAiReply, OpenAiRequest, TopCount, top_logprobs
-from outsize.server.replies import new_id
 from outsize.text.image_parts import MessageImages
 from outsize.text.messages import tool_call
 from outsize.text.parts import Part
@@ -126,7 +125,7 @@ class ChatReply(OpenAiReply[ChatRequest]):
     def add(self, delta: CompletionOutput) -> Iterator[Json]:
         choice, parser = self._choices[delta.index], self.handle.parsers[delta.index]
         message, last = choice["message"], delta.finish_reason is not None
-        changes = [_apply(part, message) for part in parser.add(delta.text, last)]
+        changes = [_apply(part, message, self.new_id) for part in parser.add(delta.text, last)]
         scores = {"content": self._logprobs(delta), "refusal": []} if delta.logprobs else None
         for change in changes or [{}] * bool(scores):
             yield self._delta(delta.index, change, logprobs=scores)
@@ -166,7 +165,7 @@ def _score(score: Logprob) -> Json:
     return {"token": score.decoded_token, "logprob": score.logprob, "bytes": list(score.bytes)}
 
 
-def _apply(part: Part, message: Json) -> Json:
+def _apply(part: Part, message: Json, new_id: Callable[[str], str]) -> Json:
     """Adds a part to the message, and gives it as a delta."""
     if part.kind in ("text", "reasoning"):
         # Clients are split over the name of the reasoning.

@@ -12,7 +12,7 @@ from outsize.engine.pooler import PooledInput, PoolingOptions, Text
 from outsize.server.encoding import Json, LazyList
 from outsize.server.errors import ApiError
 from outsize.server.fields import Fields, PooledRequest
-from outsize.server.replies import Reply, new_id
+from outsize.server.replies import Reply
 
 MAX_TEXTS = 2048
 
@@ -105,4 +105,9 @@ class RerankReply(Reply[RerankRequest]):
         for each in results if body.return_documents else ():
             each["document"] = {"text": texts[each["index"]]}
         usage = dict.fromkeys(["prompt_tokens", "total_tokens"], handle.usage()[0])
-        return {"id": new_id("rerank-"), "model": handle.model, "results": results, "usage": usage}
+        return {
+            "id": self.new_id("rerank-"),
+            "model": handle.model,
+            "results": results,
+            "usage": usage,
+        }

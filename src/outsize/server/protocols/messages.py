@@ -16,7 +16,7 @@ from outsize.server.conversation import Conversation, Effort, ToolMode
 from outsize.server.encoding import Json
 from outsize.server.errors import unsupported
 from outsize.server.fields import Fields, GenerationRequest, Items, Objects, SchemaFormat
-from outsize.server.replies import BlockReply, new_id
+from outsize.server.replies import BlockReply
 from outsize.text.image_parts import MessageImages
 from outsize.text.messages import text_of, tool_call
 from outsize.text.parts import Part
@@ -233,7 +233,7 @@ class MessagesReply(BlockReply[MessagesRequest]):
         super().__init__(body, handle)
         is_shown = not body.thinking or body.thinking.display == "summarized"
         self._hidden = None if is_shown else "reasoning"  # The kind of block.
-        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant"}
+        self._head = {"id": self.new_id("msg_"), "type": "message", "role": "assistant"}
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
 
     def start(self) -> Iterator[Json]:
@@ -257,7 +257,7 @@ class MessagesReply(BlockReply[MessagesRequest]):
         return message | self._ending | {"usage": self._usage()}
 
     def _open(self, part: Part) -> Iterator[Json]:
-        call = {"id": new_id("toolu_"), "name": part.text} if part.kind == "call" else {}
+        call = {"id": self.new_id("toolu_"), "name": part.text} if part.kind == "call" else {}
         self._blocks.append(_BLOCKS[part.kind][0] | call)
         yield self._event("start", content_block=self._blocks[-1])
 

@@ -29,7 +29,7 @@ from outsize.server.fields import (
 from outsize.server.protocols.chat import ChatFields, token_entry
 from outsize.server.protocols.embeddings import MAX_TEXTS
 from outsize.server.protocols.openai import TopCount
-from outsize.server.replies import BlockReply, Reply, new_id
+from outsize.server.replies import BlockReply, Reply
 from outsize.text.image_parts import MessageImages
 from outsize.text.messages import arguments_object
 from outsize.text.parts import Part
@@ -211,7 +211,7 @@ class _OllamaReply(BlockReply[_Body]):
         if self._kind == "call":
             function = self._blocks[-1] | {"arguments": arguments_object(self._text)}
             function["index"] = len(self._calls)
-            self._calls.append({"id": new_id("call_"), "function": function})
+            self._calls.append({"id": self.new_id("call_"), "function": function})
             yield self._line("", "", self._calls[-1:])
 
     def _entries(self, output: CompletionOutput) -> list[Json]:

@@ -1,6 +1,5 @@
 """What OpenAI's chat and text completions share, with vLLM's extensions."""
 
-import time
 from collections.abc import Iterable, Iterator
 from typing import Annotated, ClassVar, Literal, TypeVar
 
@@ -12,7 +11,7 @@ from outsize.engine.params import StructuredOutputsParams
 from outsize.server.encoding import Json, LazyList
 from outsize.server.errors import ApiError, unsupported
 from outsize.server.fields import Fields, GenerationRequest, Items, SchemaFormat
-from outsize.server.replies import Reply, new_id
+from outsize.server.replies import Reply
 
 MAX_N = 128
 MAX_TOP_LOGPROBS = 20
@@ -90,7 +89,7 @@ class OpenAiReply(Reply[_Body]):
 
     def __init__(self, body: _Body, handle: RequestHandle) -> None:
         super().__init__(body, handle)
-        self._head = {"id": new_id(self.id_prefix), "created": int(time.time())}
+        self._head = {"id": self.new_id(self.id_prefix), "created": handle.stamp.created}
         self._head["model"] = handle.model
 
     def end(self) -> Iterator[Json | str]:

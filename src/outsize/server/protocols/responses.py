@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import time
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Annotated, ClassVar, Literal
@@ -19,7 +18,7 @@ from outsize.server.errors import ApiError, unsupported
 from outsize.server.fields import Fields, GenerationRequest, Items, SchemaFormat
 from outsize.server.protocols.openai import HARMLESS
 from outsize.server.protocols.responses_tools import BUILT_IN, INPUT, SEARCH, ToolSet, flat_name
-from outsize.server.replies import BlockReply, new_id
+from outsize.server.replies import BlockReply
 from outsize.server.response_store import ResponseStore, StoredTurn
 from outsize.text.image_parts import MessageImages
 from outsize.text.messages import arguments_object, text_of, tool_call
@@ -87,7 +86,7 @@ class ResponsesRequest(GenerationRequest):
     _responses: ResponseStore | None = None
 
     def recall(self, account: Account) -> None:
-        given, responses = self.input, account.budget.responses
+        given, responses = self.input, account.responses
         items: list[Json] = (
             [{"role": "user", "content": given}] if isinstance(given, str) else given
         )
@@ -207,9 +206,9 @@ class ResponsesReply(BlockReply[ResponsesRequest]):
         params = handle.requests[0].params
         choice = body.model_dump(include={"tool_choice"}, exclude_unset=True)
         self._response: Json = {
-            "id": new_id("resp_"),
+            "id": self.new_id("resp_"),
             "object": "response",
-            "created_at": int(time.time()),
+            "created_at": handle.stamp.created,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -259,9 +258,9 @@ class ResponsesReply(BlockReply[ResponsesRequest]):
     def _open(self, part: Part) -> Iterator[Json]:
         item: Json = {"type": _KINDS[part.kind][0], "status": "in_progress"}
         if part.kind == "call":
-            item |= self.body.tool_set.calls[part.text] | {"call_id": new_id("call_")}
+            item |= self.body.tool_set.calls[part.text] | {"call_id": self.new_id("call_")}
         prefix, empty = _ITEMS[item["type"]]
-        self._blocks.append(item | empty | {"id": new_id(prefix)})
+        self._blocks.append(item | empty | {"id": self.new_id(prefix)})
         yield self._item_event("output_item.added", item=self._blocks[-1])
         if part.kind != "call":
             yield self._content_event("content_part.added", part=self._content())

@@ -1,0 +1,1 @@
+"""Reinforcement learning on Ray actors: they sample and make gradients, and one process updates."""
