@@ -28,7 +28,7 @@ from support import on_ray
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PLAIN = "--threads=1", "--no-prompt-cache", "--speculation=off", "--no-request-log"
-INSTALL = "benchmarks.simulated_device:install"
+INSTALL = "benchmarks.simulated_device:SERVING.install"
 
 
 def round_robin() -> None:
@@ -43,8 +43,8 @@ def serving(
 ) -> Iterator[Server]:
     own = ("--ray-address", address) if address else ()
     command = (*on_ray.command()[:-1], patch) if patch else COMMAND
-    device = "--device=cuda" if patch == INSTALL else "--device=cpu"
-    with Server(model, *PLAIN, device, *own, *options, command=command) as server:
+    device = ["--device=cuda", "--vram=600MiB"] if patch == INSTALL else ["--device=cpu"]
+    with Server(model, *PLAIN, *device, *own, *options, command=command) as server:
         try:
             yield server
         finally:
@@ -99,7 +99,7 @@ def rate(given: argparse.Namespace, address: str) -> None:
             ),
         ):
             marks = []
-            for seconds in 8, 20:
+            for seconds in 10, 50:
                 time.sleep(seconds)
                 marks.append(
                     (
@@ -248,17 +248,17 @@ def simulated(
 
 def simulator(given: argparse.Namespace, address: str) -> None:
     """The tokenizer has a token for each byte, so prompts take the lengths that were measured."""
-    trace, slo = traces.read_trace(given.trace, 120, 0.025), latency.Slo(3, 0.1)
+    trace, slo = traces.read_trace(given.trace, 90, 0.025), latency.Slo(3, 0.1)
     trace = [each._replace(reply_tokens=4 * each.reply_tokens) for each in trace]
     with serving(address, given.simulated, "--replicas=3", patch=INSTALL) as server:
         client = LoadGenerator(f"{server.url}/v1", None, None)
         client._extras["allowed_token_ids"] = simulated_device.tiny.word_ids("one", "O", "ST")
-        runs = {each: client.replay(traces.at_rate(trace, each)) for each in (3, 6)}
+        runs = {each: client.replay(traces.at_rate(trace, each)) for each in (1.5, 2.5)}
     for offered, timings in runs.items():
         arrivals = [traces.Arrival(x.due, x.prompt_tokens, x.reply_tokens) for x in timings]
         ours = simulated(
             given.simulated,
-            f"count = 3\n{simulated_device.MACHINE}",
+            f"count = 3\n{simulated_device.SERVING.machine}",
             arrivals,
             given.simulated.parent,
         )
@@ -308,7 +308,7 @@ def main() -> None:
     setting.print_machine()
     os.environ.update(on_ray.environment())
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        given.simulated = simulated_device.save_model(Path(scratch) / "model")
+        given.simulated = simulated_device.SERVING.save_model(Path(scratch) / "model")
         address = "" if given.part == ["hour"] else stack.enter_context(on_ray.cluster(4, gpus=1))
         for name in given.part or parts:
             parts[name](given, address)

@@ -22,7 +22,7 @@ WORKERS, STEPS, LONGEST = 4, 8, 64
 
 def lengthening() -> None:
     """A group's length is drawn from its seed, around one that grows with each step."""
-    simulated_device.install()
+    simulated_device.TRAINING.install()
     stream = BatchSampler.stream
 
     def with_lengths(sampler: BatchSampler, step: int, *arguments: Any) -> Any:
@@ -50,7 +50,7 @@ def main() -> None:
     os.environ.update(on_ray.environment())
     seconds, results = {}, set()
     with tempfile.TemporaryDirectory() as scratch, on_ray.cluster(WORKERS, gpus=1) as address:
-        model = simulated_device.save_model(Path(scratch) / "model")
+        model = simulated_device.TRAINING.save_model(Path(scratch) / "model")
         (data := model.parent / "rows.jsonl").write_text(
             "".join(f'{{"prompt": "Row {n}"}}\n' for n in range(99))
         )

@@ -26,6 +26,7 @@ def words(seed, count=200):
 
 
 def served(router, request):
+    router.update(sorted(each.facts for each in router._replicas.values()))  # As an ingress does.
     chosen = router.assign(request).id
     router.release(request)
     return chosen

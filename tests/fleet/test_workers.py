@@ -72,7 +72,7 @@ def test_workers_learn_as_one_process_does_though_one_dies(tiny_folder, tmp_path
 def test_the_bits_are_those_of_any_other_split(family, options, address, save, tmp_path):
     folder = save(tiny.random_model(family))
     run = partial(outsize.rl, folder, PROMPTS, **STEPS | options)
-    on_workers = partial(run, ray_address=address, threads=1, ram="1GiB")
+    on_workers = partial(run, ray_address=address, threads=1, ram="4GiB")
     expected = signature(one := on_workers(varied, tmp_path / "one", workers=1))
     assert signature(on_workers(varied, tmp_path / "fixed", workers=3, samplers=2)) == expected
     assert_learns_alike(one, run(varied, tmp_path / "alone"))
@@ -86,7 +86,7 @@ def test_the_bits_are_those_of_any_other_split(family, options, address, save, t
 
 @pytest.mark.thorough
 def test_steps_with_nothing_to_learn_send_nothing(tiny_folder, address, tmp_path):
-    options = STEPS | {"workers": 2, "ray_address": address, "threads": 1, "ram": "1GiB"}
+    options = STEPS | {"workers": 2, "ray_address": address, "threads": 1, "ram": "4GiB"}
     out = outsize.rl(tiny_folder, PROMPTS, "regex:never said", tmp_path / "out", **options)
     figures = [
         (x["weights_sent"], x["trained_tokens"], x["logprob_gap"]) for x in tuning.metrics(out)

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from statistics import fmean
 from typing import NamedTuple
 
@@ -46,6 +47,7 @@ class _Replica:
 
     def __init__(self, facts: ReplicaFacts) -> None:
         self.facts = facts
+        self.last_used = 0
         self.unread = self.streams = 0  # The tokens of prompts that have had no reply yet.
         self.models = Counter[str | None]()  # Of its streams.
         self.blocks = OrderedDict[int, None]()  # Least recently used first.
@@ -80,7 +82,7 @@ class Router:
     def __init__(self) -> None:
         self._replicas: dict[str, _Replica] = {}
         self._assigned: dict[RoutedRequest, tuple[_Replica, int]] = {}  # With its unread tokens.
-        self._lock = threading.RLock()
+        self._lock, self._turns = threading.RLock(), count(1)
 
     def update(self, replicas: Iterable[ReplicaFacts]) -> None:
         """Takes all that there are now."""
@@ -105,13 +107,15 @@ class Router:
             able = [x for x in self._replicas.values() if pages in (None, x.facts.pages)]
             if not able:
                 return None
-            replica = min(_preferred(able, request), key=lambda each: each.seconds(request))
+            replica = min(
+                _preferred(able, request), key=lambda x: (x.seconds(request), x.last_used)
+            )
             self._assigned[request] = replica, (unread := replica.uncached_tokens(request))
             replica.unread += unread
             replica.streams += 1
             replica.models[request.model] += 1
             replica.remember(request.blocks)
-            self._replicas[replica.facts.id] = self._replicas.pop(replica.facts.id)
+            replica.last_used = next(self._turns)
             return replica.facts
 
     def holder(self, request: RoutedRequest) -> ReplicaFacts | None:
