@@ -110,7 +110,8 @@ def rate(given: argparse.Namespace, address: str) -> None:
         rates[replicas] = (marks[1][0] - marks[0][0]) / (marks[1][1] - marks[0][1])
     ratio = rates[4] / rates[1]
     print(
-        f"SIMULATED: {rates[1]:.1f} tokens/s on one replica, {rates[4]:.1f} on four: {ratio:.2f}x; target 3.5: {setting.verdict(ratio >= 3.5)}"
+        f"SIMULATED: {rates[1]:.1f} tokens/s on one replica, {rates[4]:.1f} on four: "
+        f"{ratio:.2f}x; target 3.5: {setting.verdict(ratio >= 3.5)}"
     )
 
 
@@ -149,7 +150,8 @@ def prefixes(given: argparse.Namespace, address: str) -> None:
         tier = "prompt_tokens_total:" + "replicas:" * bool(own)
         found[name] = metrics[tier + "computed"], replies
         print(
-            f"  {name}: {found[name][0]:,.0f} prompt tokens computed, {metrics[tier + 'replica']:,.0f} fetched",
+            f"  {name}: {found[name][0]:,.0f} prompt tokens computed, "
+            f"{metrics[tier + 'replica']:,.0f} fetched",
             flush=True,
         )
     share, is_same = (
@@ -157,7 +159,8 @@ def prefixes(given: argparse.Namespace, address: str) -> None:
         all(x == replies for _, x in found.values()),
     )
     print(
-        f"{share:.0%} of round-robin's; target 60%: {setting.verdict(share <= 0.6)}. One server's bits: {setting.verdict(is_same)}"
+        f"{share:.0%} of round-robin's; target 60%: {setting.verdict(share <= 0.6)}. "
+        f"One server's bits: {setting.verdict(is_same)}"
     )
 
 
@@ -182,7 +185,8 @@ def kills(given: argparse.Namespace, address: str) -> None:
                 time.sleep(1.5)
         moved = server.metrics()["moved_requests_total"]
     print(
-        f"{given.kills} kills moved {moved:.0f} streams. {sum(outcomes)} of {len(outcomes)} had one server's tokens and log-probabilities: {setting.verdict(all(outcomes))}"
+        f"{given.kills} kills moved {moved:.0f} streams. {sum(outcomes)} of {len(outcomes)} had "
+        f"one server's tokens and log-probabilities: {setting.verdict(all(outcomes))}"
     )
 
 
@@ -210,7 +214,7 @@ def autoscaling(given: argparse.Namespace, address: str) -> None:
 
 
 def transfer(given: argparse.Namespace, address: str) -> None:
-    """Both have the ingress, and take turns. On the cluster the two replicas are on different nodes."""
+    """All have the ingress, and take turns. On the cluster the replicas are on different nodes."""
     times: dict[str, list[float]] = {"alone": [], "network": [], "shared memory": []}
     options, apart = ("--replicas=1", "--target-tpot=100s"), "--prefill-replicas=1"
     with ExitStack() as stack:
@@ -231,8 +235,9 @@ def transfer(given: argparse.Namespace, address: str) -> None:
     for (name, own), tokens in list(zip(times.items(), moved, strict=True))[1:]:
         more = statistics.median(a / b for a, b in zip(own, times["alone"], strict=True)) - 1
         print(
-            f"By {name}: {statistics.median(own):.2f} s against {statistics.median(times['alone']):.2f}, with "
-            f"{tokens / (1 + given.rounds):,.0f} tokens moved: {more:+.1%}; target 10%: {setting.verdict(more < 0.1 and tokens > 0)}"
+            f"By {name}: {statistics.median(own):.2f} s against "
+            f"{statistics.median(times['alone']):.2f}, with {tokens / (1 + given.rounds):,.0f} "
+            f"tokens moved: {more:+.1%}; target 10%: {setting.verdict(more < 0.1 and tokens > 0)}"
         )
 
 
@@ -268,7 +273,9 @@ def simulator(given: argparse.Namespace, address: str) -> None:
         for name, (real, predicted) in figures.items():
             off = predicted / real - 1
             print(
-                f"SIMULATED devices, {offered}/s, {name}: {real:.3g} measured, {predicted:.3g} predicted: {off:+.0%}; target 15%: {setting.verdict(abs(off) <= 0.15)}"
+                f"SIMULATED devices, {offered}/s, {name}: {real:.3g} measured, "
+                f"{predicted:.3g} predicted: {off:+.0%}; "
+                f"target 15%: {setting.verdict(abs(off) <= 0.15)}"
             )
 
 
@@ -287,7 +294,9 @@ def hour(given: argparse.Namespace, _: str) -> None:
     run = simulated(setting.MODEL, f"count = 100\n{machine}", arrivals, given.simulated.parent)
     seconds = time.perf_counter() - started
     print(
-        f"{run['requests']:,} requests, {run['reply_tokens']:,} tokens of reply, p90 TTFT {run['ttft']['p90']:.2f} s: {seconds:.0f} s; target 300: {setting.verdict(seconds <= 300)}"
+        f"{run['requests']:,} requests, {run['reply_tokens']:,} tokens of reply, "
+        f"p90 TTFT {run['ttft']['p90']:.2f} s: {seconds:.0f} s; "
+        f"target 300: {setting.verdict(seconds <= 300)}"
     )
 
 

@@ -111,7 +111,7 @@ def test_workers_move_when_the_phases_change_but_not_for_noise():
         seen.append(split.samplers)
     assert max(seen[5:30]) <= 2
     assert min(seen[35:]) >= 3
-    assert sum(a != b for a, b in zip(seen, seen[1:], strict=False)) <= 5
+    assert sum(a != b for a, b in itertools.pairwise(seen)) <= 5
 
 
 @pytest.mark.parametrize(

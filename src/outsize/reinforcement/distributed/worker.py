@@ -166,7 +166,8 @@ class Worker:
         yield Trained(sums, numbers, time.perf_counter() - started)
         for number in numbers:
             yield self._slabs.take_gradient(number)
-        yield None  # In place of a fault, which the leader can thus find without fetching a gradient.
+        # In place of a fault, which the leader can thus find without fetching a gradient.
+        yield None
 
     def close(self) -> None:
         if hasattr(self, "_stack"):
