@@ -279,7 +279,7 @@ def test_without_ray_the_options_say_what_to_install(call, tiny_folder, tmp_path
     (data := tmp_path / "rows.jsonl").write_text('{"prompt": "a"}')
     learning = "rl", tiny_folder, "--data", data, "--reward=regex:a", "--out", tmp_path / "out"
     for arguments in ("serve", tiny_folder, "--replicas=2"), (*learning, "--workers=2"):
-        assert 'needs Ray. Run `pip install "outsize[ray]"`' in call(*arguments).err
+        assert 'needs Ray. In a checkout, run `pip install ".[ray]"`' in call(*arguments).err
 
 
 def test_only_the_modules_for_ray_import_it():

@@ -1,5 +1,6 @@
 """Reinforcement learning on Ray actors: no bit depends on who did what."""
 
+import itertools
 import os
 import random
 from functools import partial

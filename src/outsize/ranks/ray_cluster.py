@@ -21,7 +21,7 @@ log = logging.getLogger("outsize")
 def require_ray(option: str, address: str | None) -> None:
     """Before Ray is first imported, since it reads its settings then."""
     if not all(map(find_spec, ("ray", "fastapi", "grpc"))):
-        raise InputError(f'{option} needs Ray. Run `pip install "outsize[ray]"`.')
+        raise InputError(f'{option} needs Ray. In a checkout, run `pip install ".[ray]"`.')
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     if not (address or "ray" in sys.modules):
