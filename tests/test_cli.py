@@ -114,7 +114,8 @@ def test_a_repeated_option_adds_things_or_replaces_a_value(call, tiny_folder, tm
 def test_every_option_that_takes_a_list_may_be_repeated():
     for verb in typer.main.get_command(app).commands.values():
         for option in verb.params:
-            assert option.multiple or "..." not in (option.metavar or ""), option.name
+            repeats = option.multiple or option.nargs == -1
+            assert repeats or "..." not in (option.metavar or ""), option.name
 
 
 def test_help_does_not_import_torch(monkeypatch):

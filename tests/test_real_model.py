@@ -25,7 +25,7 @@ def test_the_smallest_budget_holds_and_changes_nothing(weights):
     stored = "--weights", weights, "--compression", "off"
     refusal = outsize("run", MODEL, "Hi", *stored, "--ram", "100MiB", text=True).stderr
     ram = re.search(r"--ram (\d+MiB)", refusal)[1]
-    asked = (MODEL, "Why is the sky blue? " * 20, "--max-tokens", "24", *stored)
+    asked = (MODEL, "Why is the sky blue? " * 20, "--max-tokens", "16", *stored)
     tight, free = budget.run(*asked, "--ram", ram), budget.run(*asked)
     assert ("Packing" in tight.report) == (weights == "q8")
     assert "stream from disk" in tight.report

@@ -86,6 +86,7 @@ def totals(server):
     return server.metrics(without="replica")
 
 
+@pytest.mark.thorough
 def test_replicas_with_prefill_apart(serve, single):
     """On a Ray that the command starts. One test has it all, since that takes long."""
     options = "--replicas=2", "--prefill-replicas=1", "--api-key=key"

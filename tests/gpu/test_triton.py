@@ -116,20 +116,18 @@ def compiled(*arguments):
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
-@pytest.mark.parametrize(
-    ("target", "formats"),
-    [("sm_89", "--forward"), *(thorough(target, "--share") for target in SHARED_LIMITS)],
-)
-def test_they_compile(target, formats):
-    reports = compiled(target, formats)
+@pytest.mark.thorough
+@pytest.mark.parametrize("target", SHARED_LIMITS)
+def test_they_compile(target):
+    reports = compiled(target, "--share")
     for report in reports:
         assert report["shared"] <= SHARED_LIMITS[target], report
         assert not report["float_atomics"], report
         if report["kernel"] in MATMULS and report["constants"]["kind"] != "f32":
             assert report["tensor_cores"], report
     kernels = {report["kernel"] for report in reports}
-    assert kernels > {name for name in MATMULS if formats == "--share" or "gradient" not in name}
-    assert formats == "--forward" or len(kernels) >= 36
+    assert kernels > set(MATMULS)
+    assert len(kernels) >= 36
     assert any(report["approximate"] for report in reports) == target.startswith("sm")
 
 

@@ -69,7 +69,7 @@ def on_ranks(tiling, *arguments):
 @pytest.mark.parametrize(
     ("tiling", "family"),
     [
-        (Tiling(2), "qwen3_5_text"),
+        thorough(Tiling(2), "qwen3_5_text"),
         (Tiling(2, 2, 256), "gpt_oss"),
         thorough(Tiling(4), "llama"),
         thorough(Tiling(1, 2, 512), "deepseek_v3"),
@@ -87,7 +87,8 @@ def test_every_tiling_gives_the_same_bits(tiling, family, save):
     assert found == [alone(folder, options, *each) for each in requests]
 
 
-@pytest.mark.parametrize("tiling", [thorough(Tiling(2)), Tiling(1, 2, 256)], ids=str)
+@pytest.mark.thorough
+@pytest.mark.parametrize("tiling", [Tiling(2), Tiling(1, 2, 256)], ids=str)
 def test_spilled_pages_are_tiled_too(tiling, save):
     folder = save(tiny.random_model(num_hidden_layers=4, **LONG))
     options, params = {"max_model_len": 2048}, greedy(4, logprobs=1)

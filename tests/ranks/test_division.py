@@ -40,6 +40,7 @@ def test_shares_follow_speed_until_memory_runs_out(plan):
     fast, slow = plan(link() + rank(speed=3) + rank(), "--json")["modes"]["tensor"]["bytes"]
     assert fast / slow == pytest.approx(3, 0.05)
     modes = plan(link() + rank("3GiB", speed=3) + rank(), "--json")["modes"]
+    assert len(set(modes.pop("context")["bytes"])) == 1  # Each of its ranks holds everything.
     assert all(mode["bytes"][0] < 2.5 * 2**30 < mode["bytes"][1] for mode in modes.values())
 
 

@@ -2,7 +2,7 @@
 
 It runs as its own process, since Triton decides on import whether to interpret. The target that
 is named takes bf16, and with `--share` a quarter of the other formats, or with `--all` all of
-them. `--forward` leaves out training's kernels, and `--portable` is `--portable-math`.
+them. `--portable` is `--portable-math`.
 """
 
 import json
@@ -49,10 +49,9 @@ if __name__ == "__main__":
     share = share if everything or "--share" in sys.argv else slice(0)
     weights, caches = [each for each in FORMATS.values() if each is not BF16], [Q8, F32]
     chosen = cases([BF16, COMPRESSED, *weights[share]], [F16, *caches[share]], FUNCTIONS)
-    if training := "--forward" not in sys.argv:
-        chosen += gradient_cases([BF16, *weights[share]], [F16, *caches * everything], FUNCTIONS)
-    chosen += [case for case in recurrent_cases(training) if training or not case.label]
-    chosen += sparse_cases([F16, *caches[share]], training) if training else []
+    chosen += gradient_cases([BF16, *weights[share]], [F16, *caches * everything], FUNCTIONS)
+    chosen += recurrent_cases(True)
+    chosen += sparse_cases([F16, *caches[share]], True)
     compiler = OnceEach(TARGETS[name], "f32" if "--portable" in sys.argv else "bf16")
     device = Simulator()
     for case in chosen:

@@ -41,9 +41,8 @@ def assert_same_steps(out, expected, tolerance=1e-4):
 
 @pytest.mark.parametrize(
     ("case", "lora"),
-    [(case, {}) for case in (1, 22)]
-    + [(case, LORA) for case in (14,)]
-    + [thorough(case, {}) for case in (0, 4, 5, 7, *range(9, 22), *ADDED)]
+    [(1, {}), (14, LORA)]
+    + [thorough(case, {}) for case in (0, 4, 5, 7, *range(9, 23), *ADDED)]
     + [thorough(case, LORA) for case in (1, 4, 9, 11, 15, 16, 18, 19, 20, 21, 22, *ADDED)],
     ids=lambda value: value if isinstance(value, int) else "lora" if value else "full",
 )
