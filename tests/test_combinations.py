@@ -39,7 +39,7 @@ FAMILIES = {
 }
 PLACEMENTS = "gpu", "hybrid", "dynamic"
 BUDGETS = [int(8 * MIB * 0.95**n) for n in range(90)]
-USUAL_SEEDS = 7, 9, 10, 91, 108
+USUAL_SEEDS = 7, 9, 10, 25, 33, 91, 108
 
 
 class Combination(NamedTuple):

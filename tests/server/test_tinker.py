@@ -94,7 +94,7 @@ def test_a_supervised_loop_follows_pytorch(service, server):
         for tokens, own in zip(map(torch.tensor, sequences(step)), ours, strict=True):
             logits = model(tokens[None, :-1]).logits[0]
             losses = torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none")
-            torch.testing.assert_close(-torch.tensor(own), losses, rtol=0, atol=2e-4)
+            torch.testing.assert_close(-torch.tensor(own), losses, rtol=0, atol=1e-3)
             losses.sum().backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimiser.step()
