@@ -82,8 +82,9 @@ gpu-check:
 	$(PYTHON) -m benchmarks.gpu $(ARGS)
 endif
 
+# The pip that comes with Python 3.11 takes twice as long to install everything.
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --upgrade-deps .venv
 
 .venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/python
 	@echo "Installing Outsize and compiling its kernels. The first time takes a few minutes."

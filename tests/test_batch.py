@@ -82,6 +82,7 @@ def test_results_keep_their_order_and_requests_go_by_prefix(
     assert not list(tmp_path.glob("out.*"))
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("miniature")
 def test_it_fills_the_cache_without_preempting(batch, monkeypatch):
     rows, widths, schedule = (

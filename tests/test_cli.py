@@ -126,6 +126,7 @@ def test_help_does_not_import_torch(monkeypatch):
     assert " torch" not in run.stderr
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("ending", ["Ctrl-C", thorough("closed pipe")])
 def test_leaving_mid_reply_is_quiet(save, ending):
     endless = tiny.reciting_model(tiny.word_ids("?", "Y", "?"), max_position_embeddings=1 << 20)

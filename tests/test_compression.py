@@ -75,6 +75,7 @@ def test_only_a_model_that_would_stream_is_compressed(folder, cache_dir):
     assert kinds(cache_dir) == ["compressed"]
 
 
+@pytest.mark.thorough
 def test_it_can_make_a_model_fit(folder, call):
     def streamed(*options):
         report = json.loads(call("plan", folder, "--json", "--ram", "2700KiB", *options).out)

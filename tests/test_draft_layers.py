@@ -128,6 +128,7 @@ def test_beside_a_vision_tower(tmp_path):
     assert seen
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("family", "count"),
     [

@@ -5,6 +5,7 @@ import torch
 from support import tiny
 from support.driving import edit_json, greedy, ids, prompt_logprobs, signature
 from support.families import VARIANTS
+from support.marks import thorough
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from outsize import LLM, OutsizeError
@@ -49,7 +50,11 @@ def assert_matches(model, folder, count=16):
     torch.testing.assert_close(torch.tensor(found), torch.tensor(expected), rtol=0, atol=3e-4)
 
 
-@pytest.mark.parametrize(("family", "config"), [(f, {}) for f in FAMILIES] + VARIANTS, ids=str)
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [(f, {}) for f in FAMILIES] + [thorough(*each) for each in VARIANTS],
+    ids=str,
+)
 def test_logprobs_and_greedy_tokens(save, family, config):
     model = tiny.random_model(family, **config)
     folder = save(model)

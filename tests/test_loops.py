@@ -56,6 +56,7 @@ def test_a_loop_is_pinned_first_and_costs_each_turn_s_arithmetic(save):
     assert claims == sorted(claims, reverse=True)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("fixed_rates")
 @pytest.mark.parametrize("lora_rank", [None, thorough(3)])
 def test_gradients_do_not_depend_on_the_size_of_a_pass(lora_rank, save, monkeypatch, tmp_path):

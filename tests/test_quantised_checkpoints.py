@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from support import tiny, tuning
 from support.driving import prompt_logprobs, signature
+from support.marks import thorough
 from support.quantising import write
 from transformers import AutoModelForCausalLM
 
@@ -73,7 +74,7 @@ def test_they_keep_their_own_size(save, call):
 
 
 @either
-@pytest.mark.parametrize("lora_rank", [None, 4])
+@pytest.mark.parametrize("lora_rank", [thorough(None), 4])
 def test_they_fine_tune_as_their_plain_copy_does(quantise, lora_rank, save, tmp_path):
     folder, rows = quantise(save), tuning.chats(3, longest=20)
     plain = outsize.train(folder, rows, tmp_path / "plain", max_steps=1, lr=1e-44)

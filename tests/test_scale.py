@@ -78,6 +78,7 @@ def test_packing_is_linear_in_the_layers(mixture, monkeypatch):
     assert many < 4 * few
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("flags", "most"),
     [([], 25), (["--weights=q4"], 30), (["--train", "--lora-rank=8", "--max-length=64"], 150)],

@@ -28,6 +28,7 @@ def kernels():
 
 
 # With an odd offset, a step with a state takes other code than one without.
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("dims", "offset", "dilation"),
     [

@@ -76,7 +76,7 @@ def draws_for(rules, seed):
     [
         ("spread", 4200),
         ("tied", 300),
-        ("close", 50),
+        thorough("close", 50),
         *(thorough(kind, 9001) for kind in ("spread", "masked", "close", "tied", "flat")),
         thorough("spread", 1),
         thorough("spread", 262_208),

@@ -77,6 +77,7 @@ def test_the_hot_kernels_pass(options):
     assert len(done.stdout.splitlines()) > 6
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("constants", "missed"),
     [

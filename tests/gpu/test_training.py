@@ -91,6 +91,7 @@ def test_the_same_bits_within_any_budgets(
     assert not surprises
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("family", "options"),
     [("qwen3", {"beta": 0.1}), thorough("olmoe", {"lora_rank": 3}), thorough("qwen3_5_text", {})],

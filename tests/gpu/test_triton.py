@@ -41,15 +41,15 @@ def interpreting(device, kind):
 
 
 def is_slow(case):
-    """Gradients are slow, and every kernel reads a format through `load_tile`."""
+    """To interpret. Few formats are needed, since every kernel reads them through `load_tile`."""
     if case.kernel in vars(SparseKernels):
         return (case.kernel, case.label) != ("choose_entries", "f16")
     if "gradient" in case.kernel or "aligned" in case.label or "gated" in case.label:
         return True
-    if case.kernel == "delta_rule":
-        return bool(case.label)
+    if case.kernel in ("delta_rule", "convolve"):
+        return True
     if "attention" in case.kernel and case.kernel != "rotary_attention":
-        return (case.kernel, case.label) != ("attention", "f16")
+        return True
     format = case.label.split(",")[0]
     quick = {"matmul": ("f16", "q4z"), "embed": ("q4z", "iq2_xs")}.get(case.kernel, ())
     return format in FORMATS and format not in ("bf16", *quick)

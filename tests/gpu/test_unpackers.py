@@ -30,6 +30,7 @@ def unpack_tile(
     tl.store(out + row * 64 * tl.num_programs(0) + column, tile.to(tl.float32))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("format", [f for f in FORMATS.values() if not f.compresses], ids=str)
 def test_tiles_hold_the_formats_values(format):
     packed = torch.from_numpy(random_matrix(format, ROWS, COLUMNS, np.random.default_rng(0)))

@@ -84,6 +84,7 @@ def both_ways(verb, given, out, options, **variables):
     return [seen for _, seen in results]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("size", "nccl", "family", "config", "options"),
     [
@@ -109,6 +110,7 @@ def test_gradients_and_weights_stay_on_the_gpus(
     assert all(own["downloaded"] < 1.25 * whole / size for own in traffic[1:])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "tight",
     [thorough({"vram": 1600 * KIB}), {"vram": 3000 * KIB, "ram": 1000 * KIB}],

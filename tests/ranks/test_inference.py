@@ -55,6 +55,7 @@ def test_same_bits(mode, size, family, config, weights, save):
     assert bool(seen[size]) == (mode == "pipeline"), "a step is under way on every rank"
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("miniature")
 @pytest.mark.parametrize(
     ("mode", "size", "family", "shared_gpu"),

@@ -90,6 +90,7 @@ def test_no_token_is_computed_twice(family, batches, monkeypatch, tmp_path):
     assert sum(computed) <= len(group[0].prompt) + sum(len(each.tokens) - 1 for each in group)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("family", "options"),
     [("llama", {"lora_rank": 2}), thorough("qwen3_5_text", {}), thorough("gemma3_text", {})],

@@ -1,12 +1,14 @@
 import json
 import random
 
-import lm_eval
 import pytest
-from lm_eval.tasks import TaskManager
 
 
+@pytest.mark.thorough
 def test_lm_eval_scores_as_it_does_through_transformers(server, folder, tmp_path):
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
     rng = random.Random(0)
 
     def words(count):

@@ -126,6 +126,7 @@ def test_no_value_anywhere_in_a_body_gives_a_500(server):
     assert {result for _, result in outcomes} == {200, 400}
 
 
+@pytest.mark.thorough
 def test_a_slow_prefill_is_kept_alive_and_a_retry_reuses_it(slow):
     assert "--target-tpot is raised to" in slow.log
     prompt = [token % 200 + 3 for token in range(1500)]
@@ -161,6 +162,7 @@ def test_a_full_queue_a_failing_request_and_then_a_drain(slow, cache_dir):
     assert not (cache_dir / "prompts").exists()
 
 
+@pytest.mark.thorough
 def test_if_the_engine_dies_clients_hear_and_the_process_fails(slow):
     with streaming(slow) as response:
         assert complete(slow, prompt=[66, 6, 66]).status_code == 503

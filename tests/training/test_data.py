@@ -183,6 +183,7 @@ def test_a_bad_row_is_named_by_file_and_line(case, read, tmp_path):
         read(tmp_path / name)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("orient", ["records", pytest.param("columns", marks=pytest.mark.thorough)])
 def test_memory_does_not_grow_with_the_data(orient, tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "_CHUNK_CHARS", 4096)

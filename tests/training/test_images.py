@@ -118,6 +118,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.thorough
 def test_the_shapes_of_data_sets(folder, tmp_path):
     (data := tmp_path / "data").joinpath("pictures").mkdir(parents=True)
     (data / "sets").mkdir()

@@ -112,6 +112,7 @@ def bits(out):
     return steps, {path.name: path.read_bytes() for path in out.glob("*.safetensors")}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("method", "family", "lora_rank"),
     [

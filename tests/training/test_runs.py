@@ -148,7 +148,7 @@ def test_too_little_disk_is_refused_at_the_start(tiny_folder, out, monkeypatch):
     outsize.train(tiny_folder, ROWS, out, save_steps=0)
 
 
-@pytest.mark.parametrize("share", [thorough(0.1), 0.35, thorough(0.6), 0.97])
+@pytest.mark.parametrize("share", [thorough(0.1), 0.35, thorough(0.6), thorough(0.97)])
 def test_a_full_disk_loses_no_checkpoint(share, tiny_folder, miniature, out, monkeypatch):
     options = STEPS | {"save_steps": 1}
     options["ram"] = 2 * tuning.smallest_budget(tiny_folder, ROWS, out, **options)

@@ -21,7 +21,7 @@ from outsize.training.trainer import Trainer
 ROWS = tuning.chats(13, longest=40)
 
 
-@pytest.mark.parametrize("seed", [0, 3, *map(thorough, (1, 2, 4, 5, 6, 7))])
+@pytest.mark.parametrize("seed", [0, *map(thorough, (1, 2, 3, 4, 5, 6, 7))])
 def test_any_plan_gives_the_same_bits(seed, save, miniature, plans, monkeypatch, tmp_path):
     """Each run takes a random one of the plans that fit, and resumes from the one before it."""
     rng = random.Random(seed)
@@ -60,7 +60,7 @@ def test_any_plan_gives_the_same_bits(seed, save, miniature, plans, monkeypatch,
     assert tuning.signature(tmp_path / "broken") == expected
 
 
-@pytest.mark.parametrize("lora_rank", [None, 3])
+@pytest.mark.parametrize("lora_rank", [None, thorough(3)])
 def test_every_policy_and_instruction_set_gives_the_same_bits(
     lora_rank, save, miniature, monkeypatch, tmp_path
 ):
