@@ -47,6 +47,9 @@ def serving(
     with Server(model, *PLAIN, *device, *own, *options, command=command) as server:
         try:
             yield server
+        except Exception as error:
+            error.add_note(server.log)
+            raise
         finally:
             server.stop()
 
@@ -225,19 +228,24 @@ def transfer(given: argparse.Namespace, address: str) -> None:
         ]
         stack.callback(servers[2].stop)
         for seed in range(1 + given.rounds):
-            results = [stream(server, noise(2000, 1, seed)) for server in servers]
+            order = [(seed + n) % len(servers) for n in range(len(servers))]
+            found = {n: stream(servers[n], noise(2000, 1, seed)) for n in order}
+            results = [found[n] for n in sorted(found)]
             assert all(choices == results[0][0] for choices, _ in results)
             for own, (_, seconds) in zip(times.values(), results, strict=True):
                 own += [seconds] * bool(seed)
+            print(" ", *(f"{seconds:.2f} s" for _, seconds in results), flush=True)
         moved = [
             each.metrics("replica")["prompt_tokens_total:replicas:replica"] for each in servers
         ]
     for (name, own), tokens in list(zip(times.items(), moved, strict=True))[1:]:
-        more = statistics.median(a / b for a, b in zip(own, times["alone"], strict=True)) - 1
+        each = [a / b - 1 for a, b in zip(own, times["alone"], strict=True)]
+        more = statistics.median(each)
         print(
             f"By {name}: {statistics.median(own):.2f} s against "
             f"{statistics.median(times['alone']):.2f}, with {tokens / (1 + given.rounds):,.0f} "
-            f"tokens moved: {more:+.1%}; target 10%: {setting.verdict(more < 0.1 and tokens > 0)}"
+            f"tokens moved: {more:+.1%} ({min(each):+.0%} to {max(each):+.0%}); "
+            f"target 10%: {setting.verdict(more < 0.1 and tokens > 0)}"
         )
 
 
@@ -310,7 +318,7 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, required=True, help="such as Azure's")
     parser.add_argument("--part", action="append", choices=parts, help="default: all")
     parser.add_argument("--model", default=SMALL, help="for the transfer")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--hourly-rate", type=float, default=100, help="requests a second")
     given = parser.parse_args()

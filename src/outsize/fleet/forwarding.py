@@ -16,8 +16,9 @@ from outsize.server.request_log import note
 from outsize.server.response_store import ResponseStore
 from outsize.server.transport import KEEP_ALIVE, SILENCE_SECONDS
 
-# In a row, with no token between. The request itself may be what kills them.
-MOST_LOSSES = 4
+# In a row, with no token between. The request itself may be what kills them. But a stream that has
+# moved is silent while it is computed again, so in a storm of failures it can lose several.
+MOST_LOSSES = 8
 
 
 class Fleet:
