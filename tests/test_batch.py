@@ -168,6 +168,7 @@ def test_a_bad_file_is_refused_before_the_model_is_opened(batch, rows, complaint
     assert not list(tmp_path.glob("out.*"))
 
 
+@pytest.mark.thorough
 def test_it_resumes_after_a_kill(batch, tiny_folder, tmp_path, save, monkeypatch):
     expected, out = texts(batch(ROWS)), tmp_path / "out.jsonl"
     words = "batch", tiny_folder, "--data", tmp_path / "requests.jsonl", "--out", out

@@ -101,6 +101,7 @@ def test_the_prompt_cache_keeps_them_across_a_restart(folder, budgets):
     assert results[1].outputs == results[0].outputs
 
 
+@pytest.mark.thorough
 def test_a_step_reads_each_page_once_and_a_window_spares_the_rest(save):
     def pages_read(window):
         model = tiny.random_model("mistral", max_position_embeddings=2048, sliding_window=window)

@@ -71,6 +71,7 @@ def test_every_block_has_about_the_same_share_pinned(large, share):
         assert sum(slab in pinned for slab in slabs) / len(slabs) == pytest.approx(share, abs=0.06)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("miniature")
 def test_growing_kv_unpins_weights_and_freed_kv_pins_them_again(tiny_folder):
     with closing(Engine.open(str(tiny_folder), Options.parse(ram="700KiB"))) as engine:

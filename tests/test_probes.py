@@ -61,6 +61,7 @@ def test_the_probes_give_plausible_figures(tmp_path):
     assert 1e-12 < own.drive_writes(tmp_path).cpu_seconds_per_byte < 1e-7
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("quick_probes")
 @pytest.mark.parametrize("format", FORMATS.values(), ids=str)
 def test_every_format_can_be_probed(format):

@@ -113,6 +113,7 @@ def test_prompts_get_only_what_disk_leaves(tiny_folder, cache_dir, call):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("miniature")
 @pytest.mark.parametrize(("page_seconds", "swaps"), [(0, True), (10, False)])
 def test_a_preempted_request_swaps_if_that_is_cheaper(

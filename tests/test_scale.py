@@ -213,6 +213,7 @@ def test_a_steps_python_does_not_grow_with_experts_misses_or_streamed_slabs(mixt
     assert max(few[1], many[1]) <= resident[1] + 10  # The embedding's lookup may be a read.
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("miniature", "fixed_rates")
 @pytest.mark.parametrize("lora_rank", [4, None])
 def test_a_streamed_step_follows_the_experts_that_it_uses(

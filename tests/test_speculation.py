@@ -113,6 +113,7 @@ def test_an_moe_drafts_for_itself_only_where_that_is_predicted_to_pay(save, monk
     assert reply() == (expected, True)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("eager")
 def test_the_self_draft_gives_way_to_a_long_context(folder):
     with closing(Engine.open(str(folder), Options.parse(**TIGHT))) as engine:

@@ -109,6 +109,7 @@ def test_adapters_a_draft_and_the_prompt_cache(
             assert (engine.runner.store.kv_store.disk.read_bytes > 0) == restarted
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("stream", ["uploads", "downloads"])
 def test_a_missing_wait_is_noticed(stream, tiny_folder, simulate, monkeypatch):
     """Which shows that the tests above can fail."""
@@ -125,6 +126,7 @@ def test_a_missing_wait_is_noticed(stream, tiny_folder, simulate, monkeypatch):
     assert "not finite" in complaint
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
 @pytest.mark.parametrize("kernel", ["matmul", "attention"])
 def test_the_reference_stands_in_for_a_kernel_that_fails(

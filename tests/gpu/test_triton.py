@@ -46,7 +46,7 @@ def is_slow(case):
         return (case.kernel, case.label) != ("choose_entries", "f16")
     if "gradient" in case.kernel or "aligned" in case.label or "gated" in case.label:
         return True
-    if case.kernel in ("delta_rule", "convolve"):
+    if case.kernel in ("delta_rule", "convolve", "route", "grouped_mlp"):
         return True
     if "attention" in case.kernel and case.kernel != "rotary_attention":
         return True

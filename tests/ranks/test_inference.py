@@ -26,7 +26,7 @@ CASES = [
         "q4",
     ),
     thorough("tensor", 3, "gpt_oss", {"dtype": torch.bfloat16}, "original"),
-    ("pipeline", 3, "qwen3_5_text", {}, "original"),
+    thorough("pipeline", 3, "qwen3_5_text", {}, "original"),
     thorough("tensor", 2, "qwen3_5_moe_text", {}, "q8"),
     ("expert", 2, "deepseek_v3", {}, "original"),
     thorough("expert", 3, "granitemoe", families.GRANITE, "q8"),

@@ -73,6 +73,7 @@ def test_with_room_to_spare_recordings_last_and_nothing_is_copied_or_handed_over
     assert not any(step["fetch_all"] or step["evict"] for step in steps)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("lora_rank", [None, 3])
 def test_experts_are_cached_in_the_memory_that_the_trainer_hands_over(
     lora_rank, save, steppers, monkeypatch, tmp_path

@@ -125,6 +125,7 @@ def test_echo_scores_the_prompt(client, server, max_tokens):
     )
 
 
+@pytest.mark.thorough
 def test_every_tool_choice(chat, server):
     def names(**fields):
         called = []

@@ -112,6 +112,7 @@ def test_api_key_and_cors(folder):
         assert (taken.returncode, "Choose another --host or --port" in taken.stderr) == (1, True)
 
 
+@pytest.mark.thorough
 def test_a_crowd_leaves_no_fault_and_no_page(server):
     outcomes = soak.crowd(server, range(400), clients=32)
     assert outcomes["sound", 200] == 320

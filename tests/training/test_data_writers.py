@@ -91,6 +91,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_shape_from_every_writer(name, read, tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "_CHUNK_CHARS", 7)

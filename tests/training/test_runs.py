@@ -209,6 +209,7 @@ def test_a_run_of_version_1_resumes(kind, tmp_path):
     assert tuning.metrics(out)[0]["seconds"] == 0  # Its own mark: the step was not taken again.
 
 
+@pytest.mark.thorough
 def test_every_read_is_prefetched_and_writes_are_as_planned(
     tiny_folder, miniature, plans, out, monkeypatch
 ):
@@ -252,6 +253,7 @@ def test_a_large_model_is_exported_in_shards_and_in_bf16_on_request(tiny_folder,
     torch.testing.assert_close(loaded, {n: t.bfloat16() for n, t in exact.items()}, rtol=0, atol=0)
 
 
+@pytest.mark.thorough
 @pytest.mark.probes
 def test_a_dry_run_shows_and_predicts_but_writes_nothing(tiny_folder, out, monkeypatch, cache_dir):
     monkeypatch.setattr("sys.stdout", screen := io.TextIOWrapper(io.BytesIO(), "ascii"))

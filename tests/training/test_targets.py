@@ -162,6 +162,7 @@ def test_blocks_that_are_swapped_and_resumed_give_the_same_bits(
     assert not surprises
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("miniature", "fixed_rates")
 def test_rollouts_have_no_gap_wherever_the_blocks_lie(save, monkeypatch, tmp_path):
     job = save(mixture("olmoe", num_hidden_layers=3)), rewarding.PROMPTS, rewarding.varied
