@@ -49,7 +49,9 @@ def assert_same_model(first, second, atol=1e-4, **options):
 @pytest.mark.parametrize("case", [x if x in QUICK else thorough(x) for x in exporting.CASES])
 def test_a_family_reads_back_as_the_same_model(case, save, out):
     folder = save(exporting.model_of(case))
-    assert_same_model(folder, outsize.export(folder, out), max_model_len=640)
+    # The length chooses LongRoPE's table.
+    found = [logprobs(x, max_model_len=640) for x in (outsize.export(folder, out), folder)]
+    torch.testing.assert_close(*found, rtol=0, atol=1e-4)
 
 
 # These have what llama.cpp cannot run. That does not change the tensors.
@@ -70,13 +72,15 @@ def test_tensors_and_keys_are_those_of_llama_cpp_s_converter(
         fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
         edit_json(folder / "config.json", quantization_config=fp8, expert_dtype="fp4")
     ours, theirs = outsize.export(folder, tmp_path / "out.gguf"), converted / f"{name}.gguf"
-    expected = exporting.unfused(floats_of(theirs), made := floats_of(ours))
-    expected = {key: x for key, x in expected.items() if name != "qwen4exp" or "blk.3." not in key}
+    kept = {k: x for k, x in floats_of(theirs).items() if name != "qwen4exp" or "blk.3." not in k}
+    expected = exporting.unfused(kept, made := floats_of(ours))
     assert made.keys() == expected.keys()
     for key, (kind, data) in made.items():
         assert kind == expected[key][0], key
         np.testing.assert_allclose(data, expected[key][1], rtol=1e-6, err_msg=key, strict=True)
     own, others = keys_of(ours), keys_of(theirs)
+    if name == "deepseek4":  # Ours names the commonest format, and these experts are tiny.
+        del others["general.file_type"]
     for key in exporting.DIFFERENT_KEYS.get(name, ()):
         del others[f"{name.partition('.')[0]}.{key}"]
     for key, (value, types) in others.items():
