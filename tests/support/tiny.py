@@ -4,7 +4,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from support import text_alone
+from . import text_alone  # The benchmarks import this package under another name.
 
 text_alone.register()
 
